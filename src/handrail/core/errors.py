@@ -1,0 +1,50 @@
+"""What can go wrong, by who can fix it. A message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HandrailError(Exception):
+    """Base of every error that Handrail raises on purpose."""
+
+
+class InputError(HandrailError, ValueError):
+    """The request is at fault. `field` is the part of it to change."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
+class PromptTooLongError(InputError):
+    """The prompt leaves no room for an answer."""
+
+
+class LoadError(HandrailError):
+    """The model cannot be served as it was uploaded or configured."""
+
+
+class SettingsError(LoadError):
+    """A setting is unknown, has a bad value, or comes from a place that may not set it."""
+
+
+class EngineError(HandrailError):
+    """A valid request could not be finished."""
+
+
+class OverloadedError(EngineError):
+    """The queue is full. The same request may succeed later."""
+
+
+class ClosedError(EngineError):
+    """The engine was closed or has died, and takes no more requests."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the known name nearest to a misspelt one, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.6)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,88 @@
+"""The boundary between the engine, which holds no tensors, and the runners, which do no scheduling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from handrail.core.events import Token
+from handrail.core.request import Request
+
+BLOCK_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """One sequence's part of a step: a chunk of its prompt, its last token, or that token and a draft.
+
+    The runner feeds `history[start:stop]` and then `draft`, at positions from `start`. Keys and values of position
+    p live in slot `p % BLOCK_TOKENS` of block `blocks[p // BLOCK_TOKENS]`, and those before `start` are there already.
+    """
+
+    sequence: int
+    request: Request
+    history: Sequence[int]  # the prompt and the reply so far; valid only during the step
+    start: int
+    stop: int
+    blocks: Sequence[int]
+    draft: tuple[int, ...] = ()
+    copy: tuple[int, int] | None = None  # before the step, copy this block (source, target)
+    score: bool = False  # report the logprob of the prompt token after each one fed
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.history[self.start : self.stop], *self.draft]
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start + len(self.draft)
+
+    @property
+    def samples(self) -> bool:
+        """Whether the step reaches the end of the history, and so yields a token."""
+        return self.stop == len(self.history)
+
+    @property
+    def logit_rows(self) -> int:
+        """How many of the last positions fed need logits."""
+        if self.score:
+            return self.size
+        return 1 + len(self.draft) if self.samples else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """`tokens` is the part of the draft that the sampler also picked, then one more; empty in mid-prompt."""
+
+    tokens: tuple[Token, ...] = ()
+    prompt_logprobs: tuple[float, ...] = ()
+    error: Exception | None = None  # this work alone failed
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a runner can do. The engine asks for nothing else."""
+
+    name: str
+    cache_blocks: int
+    step_tokens: int  # most tokens in one step
+    step_sequences: int | None = None  # most sequences in one step
+    chunks_prompts: bool = True  # if not, a prompt comes whole, whatever `step_tokens` says
+    paged: bool = True  # keeps its cache in the engine's blocks, so prefixes can be shared and drafts undone
+    cheap_rows: int = 8  # a step of up to this many tokens costs little more than a step of one
+    cache_reserved: bool = False  # the cache's memory is taken at load, so keeping old prefixes in it is free
+
+
+class Runner(Protocol):
+    """Called from the engine's thread alone."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    def run(self, works: Sequence[Work]) -> list[Outcome]:
+        """One outcome for each work. If it raises, it has advanced no constraint: each work is then retried alone."""
+
+    def release(self, sequence: int) -> None:
+        """The sequence ended or was preempted. If it comes back, it starts afresh."""
+
+    def close(self) -> None:
+        """Free the weights, the cache and any threads."""

@@ -1,0 +1,21 @@
+from typing import Literal
+
+from pydantic import Field
+
+from handrail.core.settings.group import Group
+from handrail.core.validation import Positive, Strings
+
+
+class PromptSettings(Group):
+    """Prompts"""
+
+    prompt_format: Literal["auto", "chat", "raw"] = Field(
+        "auto", description="Whether a string becomes a user turn. `auto`: unless it is formatted already."
+    )
+    system_prompt: str | None = Field(None, description="Opens every chat that has no system message of its own.")
+    prompt_template: str | None = Field(
+        None, description="Wraps a string in place of the model's template. `{input}` stands for the string."
+    )
+    prompt_markers: Strings = Field((), description="A string that holds one of these is formatted already.")
+    max_input_tokens: Positive | None = Field(None, description="Longest prompt. Unset: the context, less one token.")
+    overflow: Literal["refuse", "truncate"] = Field("refuse", description="What happens to a longer prompt.")

@@ -1,0 +1,5 @@
+from handrail.core.settings.group import Group
+
+
+class ServerSettings(Group):
+    """Server"""

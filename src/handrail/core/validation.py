@@ -1,0 +1,50 @@
+"""Field types that forgive numbers sent as strings, and plain wording for pydantic's errors."""
+
+import reprlib
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 60
+
+
+def brief(value: object) -> str:
+    """A value as an error message may quote it: short, whatever its size."""
+    try:
+        return _brief.repr(value)
+    except ValueError:  # an integer with more digits than Python will print
+        return "a huge number"
+
+
+def check_unicode(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which no tokenizer accepts."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"is not valid Unicode: it has a lone surrogate at character {error.start}") from None
+    return text
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Integer = Annotated[int, BeforeValidator(_no_boolean)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolean)]
+Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
+Strings = Annotated[tuple[Annotated[str, AfterValidator(check_unicode)], ...], BeforeValidator(_listed)]
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The first bad field's name, and what is wrong with it."""
+    found = error.errors()[0]
+    field = ".".join(str(part)[:60] for part in found["loc"] if part != "[key]")
+    problem = found["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid tuple", "a list")
+    return field, f"{problem}; got {brief(found['input'])}."

@@ -1,0 +1,1 @@
+"""Runners turn a step's works into tokens. They hold every tensor."""
