@@ -52,7 +52,9 @@ def resolve_settings(
     }
     merged: dict[str, Any] = {}
     for source, values in sources.items():
-        given = {name: value for name, value in values.items() if value is not None or name not in Settings.model_fields}
+        given = {
+            name: value for name, value in values.items() if value is not None or name not in Settings.model_fields
+        }
         checked = _validate(given, source)
         merged |= given
         # Decided for each source, so that a later temperature overrides an earlier `do_sample = false`.
@@ -102,7 +104,9 @@ def _from_file(file: Path) -> dict[str, Any]:
     try:
         data = file.read_bytes()
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        values = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
+        values = tomllib.loads(
+            data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        )
     except UnicodeDecodeError:
         raise SettingsError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, tomllib.TOMLDecodeError) as error:

@@ -1,0 +1,186 @@
+"""The thread that owns the runner: take arrivals, schedule, run, report."""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from handrail.core.errors import ClosedError, EngineError, HandrailError, OverloadedError
+from handrail.core.events import Finish, FinishReason, Timing
+from handrail.core.request import Request
+from handrail.core.runner import BLOCK_TOKENS, Outcome, Runner, Work
+from handrail.core.settings import Settings
+from handrail.engine.scheduler import Scheduler
+from handrail.engine.sequence import SequenceState, Sink
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counts since the start."""
+
+    steps: int = 0
+    sequence_steps: int = 0  # divided by `steps`, the mean batch size
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Occupancy:
+    waiting: int
+    running: int
+    cache_tokens: int
+    used_tokens: int  # in blocks that running sequences hold
+    kept_tokens: int  # in blocks that only the prefix cache holds
+
+
+class Engine:
+    """Safe to call from any thread. Owns the runner, and closes it."""
+
+    def __init__(self, runner: Runner, settings: Settings) -> None:
+        self.traits = runner.traits
+        self.totals = Totals()
+        self._runner = runner
+        self._max_queue = settings.max_queue
+        self._scheduler = Scheduler(self.traits, settings)
+        self._ids = itertools.count()
+        self._arrivals: list[SequenceState] = []
+        self._wake = threading.Condition()  # reentrant, as a collected handler may close us from any line
+        self._closed: str | None = None
+        self._thread = threading.Thread(target=self._loop, name="handrail-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._closed is None and self._thread.is_alive()
+
+    @property
+    def occupancy(self) -> Occupancy:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        tokens = (blocks * BLOCK_TOKENS for blocks in (pool.size, pool.size - pool.available, pool.idle))
+        return Occupancy(len(self._arrivals) + len(scheduler.waiting), len(scheduler.running), *tokens)
+
+    def submit(self, requests: Sequence[tuple[Request, Sink]]) -> list[SequenceState]:
+        """Queue all of the requests, or raise and queue none."""
+        with self._wake:
+            if not self.healthy:
+                raise ClosedError(self._closed or "The engine's thread is gone. After a fork, make a new handler.")
+            if self.occupancy.waiting + len(requests) > self._max_queue:
+                raise OverloadedError(f"The queue is full (max_queue is {self._max_queue}). Try again shortly.")
+            sequences = [SequenceState(next(self._ids), request, sink) for request, sink in requests]
+            self._arrivals += sequences
+            self._wake.notify()
+        return sequences
+
+    def close(self) -> None:
+        """Fail what is unfinished, and free the runner and the thread."""
+        with self._wake:
+            self._closed = self._closed or "The handler is closed."
+            self._wake.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _loop(self) -> None:
+        scheduler = self._scheduler
+        try:
+            while self._take_arrivals():
+                self._step()
+        except BaseException as error:
+            logger.exception("The engine stopped.")
+            with self._wake:
+                self._closed = f"The engine stopped on {type(error).__name__}: {error}. Restart the process."
+        for sequence in (*scheduler.running, *scheduler.waiting, *self._arrivals):
+            self._tell(sequence, ClosedError(self._closed))
+        self._runner.close()
+
+    def _take_arrivals(self) -> bool:
+        scheduler = self._scheduler
+        with self._wake:
+            self._wake.wait_for(lambda: self._closed or self._arrivals or scheduler.waiting or scheduler.running)
+            scheduler.waiting += self._arrivals
+            self._arrivals = []
+            return self._closed is None
+
+    def _step(self) -> None:
+        scheduler = self._scheduler
+        for sequence in [s for s in (*scheduler.running, *scheduler.waiting) if s.cancelled]:
+            self._end(sequence, "cancelled")
+        for sequence in scheduler.make_room():
+            self._runner.release(sequence.id)
+            self.totals.preemptions += 1
+        if not (step := scheduler.schedule()):
+            return
+        works = [work for _, work in step]
+        read_prompt = not all(sequence.decoding for sequence, _ in step)
+        began = time.perf_counter()
+        outcomes = self._run(works)
+        scheduler.pacer.record(sum(work.size for work in works), time.perf_counter() - began, read_prompt)
+        self.totals.steps += 1
+        self.totals.sequence_steps += len(step)
+        for (sequence, work), outcome in zip(step, outcomes, strict=True):
+            sequence.started = sequence.started or began
+            self._settle(sequence, work, outcome)
+
+    def _run(self, works: list[Work]) -> list[Outcome]:
+        """A failed step is run again one work at a time, so that only its cause fails."""
+        try:
+            return self._runner.run(works)
+        except Exception as error:
+            if len(works) == 1:
+                return [Outcome(error=error)]
+        return [outcome for work in works for outcome in self._run([work])]
+
+    def _settle(self, sequence: SequenceState, work: Work, outcome: Outcome) -> None:
+        if outcome.error:
+            self._end(sequence, _as_failure(outcome.error))
+            return
+        if work.score:
+            sequence.prompt_logprobs[work.start :] = outcome.prompt_logprobs
+        self.totals.drafted_tokens += len(work.draft)
+        self.totals.accepted_tokens += len(outcome.tokens[1:])
+        ending: FinishReason | HandrailError | None = None
+        try:
+            for token in outcome.tokens:
+                sequence.first_token = sequence.first_token or time.perf_counter()
+                ending = sequence.append(token.id)
+                ending = "stop_sequence" if sequence.sink.token(token, ending) else ending
+                if ending:
+                    break
+        except Exception as error:
+            ending = _as_failure(error)
+        # The newest token has not been fed yet.
+        self._scheduler.advance(sequence, len(sequence.history) - 1 if outcome.tokens else work.stop)
+        if ending:
+            self._end(sequence, ending)
+
+    def _end(self, sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
+        self._runner.release(sequence.id)
+        self._scheduler.remove(sequence)
+        if isinstance(ending, HandrailError):
+            self._tell(sequence, ending)
+            return
+        now = time.perf_counter()
+        timing = Timing(
+            *((moment or now) - sequence.submitted for moment in (sequence.started, sequence.first_token, now))
+        )
+        self._tell(sequence, Finish(ending, sequence.cached_tokens, tuple(sequence.prompt_logprobs), timing))
+
+    @staticmethod
+    def _tell(sequence: SequenceState, outcome: Finish | HandrailError) -> None:
+        try:
+            sequence.sink.end(outcome)
+        except Exception:
+            logger.exception("A caller could not be told that its request ended.")
+
+
+def _as_failure(error: Exception) -> HandrailError:
+    if isinstance(error, HandrailError):
+        return error
+    logger.error("A request failed.", exc_info=error)
+    failure = EngineError(f"Generation failed with {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure

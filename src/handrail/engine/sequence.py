@@ -1,0 +1,72 @@
+"""One request's state inside the engine."""
+
+import time
+from typing import Protocol
+
+from handrail.core.errors import HandrailError
+from handrail.core.events import Finish, FinishReason, Token
+from handrail.core.request import Request
+from handrail.engine.blocks import Block
+from handrail.engine.drafts import Drafter
+
+
+class Sink(Protocol):
+    """Receives one request's events on the engine's thread, so it must be quick and never block."""
+
+    def token(self, token: Token, reason: FinishReason | None) -> bool:
+        """`reason` is set on the last token. Return True to end the request at a stop string."""
+
+    def end(self, outcome: Finish | HandrailError) -> None:
+        """Called exactly once, whatever happens."""
+
+
+class SequenceState:
+    """Only `cancel` may be called from outside the engine's thread."""
+
+    def __init__(self, number: int, request: Request, sink: Sink) -> None:
+        self.id = number
+        self.request = request
+        self.sink = sink
+        self.history = list(request.prompt)
+        self.computed = 0  # positions whose keys and values are in the cache
+        self.blocks: list[Block] = []
+        self.source: Block | None = None  # held until the first step has copied it into the first block of our own
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[float] = []
+        self.drafter: Drafter | None = None
+        self.last_step = -1
+        self.cancelled = False
+        self.submitted = time.perf_counter()
+        self.started: float | None = None
+        self.first_token: float | None = None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    @property
+    def generated(self) -> int:
+        return len(self.history) - len(self.request.prompt)
+
+    @property
+    def pending(self) -> int:
+        return len(self.history) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.pending == 1 and self.generated > 0
+
+    @property
+    def scoring(self) -> bool:
+        """Whether the prompt's logprobs are still owed, which a cached prefix would skip."""
+        return self.request.prompt_logprobs and not self.generated
+
+    def append(self, token: int) -> FinishReason | None:
+        self.history.append(token)
+        if self.drafter:
+            self.drafter.append(token)
+        if token in self.request.end_tokens:
+            return "eos_token"
+        if self.generated < self.request.max_new_tokens:
+            return None
+        # A text that its grammar calls complete was not cut short, though there was no room for the end token.
+        return "eos_token" if self.request.constraint and self.request.constraint.finished else "length"
