@@ -1,0 +1,8 @@
+"""Serve a fine-tuned language model as it was uploaded. These names are the whole public Python interface."""
+
+from handrail.core.errors import EngineError, HandrailError, InputError, LoadError, OverloadedError
+from handrail.core.version import VERSION
+from handrail.handler import EndpointHandler
+
+__version__ = VERSION
+__all__ = ["EndpointHandler", "EngineError", "HandrailError", "InputError", "LoadError", "OverloadedError"]

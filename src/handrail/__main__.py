@@ -1,0 +1,3 @@
+from handrail.cli.app import main
+
+main()

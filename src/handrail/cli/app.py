@@ -1,0 +1,48 @@
+"""The commands, and how their logs and errors are shown."""
+
+import io
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from handrail.cli.chat import chat
+from handrail.cli.generate import generate
+from handrail.core.errors import HandrailError
+from handrail.core.version import VERSION
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (generate, chat):
+    app.command(no_args_is_help=True)(command)
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show every log line, and tracebacks.")] = False,
+) -> None:
+    """Serve a fine-tuned language model as it was uploaded."""
+    if version:
+        print(f"handrail {VERSION}")
+        raise typer.Exit
+    logger = logging.getLogger("handrail")
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    if not debug:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write more than the console's encoding holds
+    logger = logging.getLogger("handrail")
+    logger.addHandler(logging.StreamHandler())
+    logger.propagate = False
+    try:
+        app(prog_name="handrail")
+    except Exception as error:
+        logger.debug("The command failed.", exc_info=True)
+        unforeseen = f"{type(error).__name__}: {error}\n`handrail --debug ...` shows where."
+        typer.secho(f"Error: {error if isinstance(error, HandrailError) else unforeseen}", err=True, fg="red")
+        sys.exit(1)

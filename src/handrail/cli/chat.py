@@ -1,0 +1,58 @@
+"""`handrail chat`."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from handrail.cli.generate import Seed
+from handrail.cli.options import Model, with_settings
+from handrail.cli.terminal import note, print_reply
+from handrail.core.errors import InputError
+from handrail.core.parameters import Parameters
+from handrail.core.query import Chat, Message, Query
+from handrail.core.settings.handler import HandlerSettings
+from handrail.core.settings.limits import LimitSettings
+from handrail.core.settings.server import ServerSettings
+from handrail.dialects.messages import parse_text
+
+if TYPE_CHECKING:
+    from handrail.service import Service
+
+
+@with_settings(ServerSettings, HandlerSettings, LimitSettings)
+def chat(model: Model, seed: Seed = None, *, settings: dict[str, Any]) -> None:
+    """Talk with the model. The oldest turns drop out when the context is full."""
+    parameters = Parameters.parse({"seed": seed})
+
+    from handrail.assembly import load_service
+
+    with contextlib.closing(load_service(model, {"overflow": "truncate"} | settings)) as service:
+        service.prepare([Query(Chat((Message("user", "Hello"),)), field="MODEL")])  # a model with no template fails now
+        note("/clear starts afresh. Ctrl-C stops an answer. /exit or Ctrl-D leaves.")
+        _converse(service, parameters)
+
+
+def _converse(service: "Service", parameters: Parameters) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() editing and history)
+
+    history: tuple[Message, ...] = ()
+    while (line := _read_line()) != "/exit":
+        if line == "/clear":
+            history = ()
+        elif line:
+            try:
+                asked = (*history, Message("user", parse_text(line, "message")))
+                answer = print_reply(service, Query(Chat(asked), parameters, field="message"))
+                history = (*asked, Message("assistant", answer))
+            except InputError as error:
+                note(str(error))
+            except KeyboardInterrupt:
+                note("Stopped. That turn is forgotten.")
+
+
+def _read_line() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return "/exit"

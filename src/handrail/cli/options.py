@@ -1,0 +1,73 @@
+"""What every command shares: the model argument, and a flag for each setting."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+
+from handrail.core.settings import Settings
+from handrail.core.settings.listing import groups
+from handrail.core.settings.sources import value_from_text
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.", show_default=False)]
+Command = Callable[..., None]
+
+
+def with_settings(*without: type[BaseModel]) -> Callable[[Command], Command]:
+    """Give a command a flag for each setting outside the groups named. Those given arrive in its `settings` dict."""
+
+    def decorate(command: Command) -> Command:
+        own = [
+            parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "settings"
+        ]
+        flags = [
+            _flag(name, title)
+            for title, group in groups().items()
+            if group not in without
+            for name in group.model_fields
+        ]
+
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            given = {flag.name: arguments.pop(flag.name) for flag in flags}
+            settings = {name: _value(name, value) for name, value in given.items() if value is not None}
+            command(**arguments, settings=settings)
+
+        run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        return run
+
+    return decorate
+
+
+def _flag(name: str, panel: str) -> inspect.Parameter:
+    """Values stay text, so that a flag is checked, and refused, just as a variable is."""
+    field = Settings.model_fields[name]
+    switch = field.annotation in (bool, bool | None)
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    default = (
+        ""
+        if field.default in (None, (), {})
+        else f" Default: {str(field.default).lower() if switch else field.default}."
+    )
+    option = typer.Option(
+        help=f"{field.description}{' One of: ' + ', '.join(choices) + '.' if choices else ''}{default}".replace(
+            "`", ""
+        ),
+        metavar=None if switch else "VALUE",
+        rich_help_panel=panel,
+        show_default=False,
+    )
+    kind: Any = Annotated[bool | None, option] if switch else Annotated[list[str] | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+
+
+def _value(name: str, given: bool | list[str]) -> Any:
+    """A repeated flag adds to a setting that is a list of strings, such as `stop`; for others the last wins."""
+    if isinstance(given, bool):
+        return given
+    repeats = len(given) > 1 and "tuple" in str(Settings.model_fields[name].annotation)
+    return given if repeats else value_from_text(name, given[-1])

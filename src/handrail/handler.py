@@ -1,0 +1,55 @@
+"""The door that Hugging Face Inference Endpoints, and plain Python, come in by."""
+
+import os
+import weakref
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Self
+
+from handrail.core.events import Delta
+from handrail.dialects.handler import echo, parse_call, reply_json, streamable
+
+if TYPE_CHECKING:
+    from handrail.service import Prepared
+
+
+class EndpointHandler:
+    """Serves the model at `path`, a folder or a Hub id. Calls from many threads share batches.
+
+    Bad input raises InputError, a ValueError. A model that cannot be served raises LoadError.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] = "", **settings: Any) -> None:
+        from handrail.assembly import load_service  # imports torch, which `import handrail` should not wait for
+
+        self._service = load_service(os.fspath(path), settings)
+        self._close = weakref.finalize(self, self._service.close)
+
+    def __call__(self, payload: Mapping[str, Any]) -> Any:
+        """A list with one reply for each input, in order."""
+        queries = parse_call(payload, self._service.settings).queries
+        completions = self._service.complete(self._service.prepare(queries))
+        return [reply_json(query, completion) for query, completion in zip(queries, completions, strict=True)]
+
+    def stream(self, payload: Mapping[str, Any]) -> Generator[str, None, None]:
+        """The `generated_text` of one input, as it is made. Closing or dropping the generator cancels the rest."""
+        [prepared] = self._service.prepare([streamable(parse_call(payload, self._service.settings))])
+        return self._texts(prepared)
+
+    def close(self) -> None:
+        """Free the model and its threads. Calls in progress fail."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _texts(self, prepared: "Prepared") -> Generator[str, None, None]:
+        if start := echo(prepared.query):
+            yield start
+        with closing(self._service.events([prepared])) as events:
+            for event in events:
+                if isinstance(event, Delta) and event.piece.text:
+                    yield event.piece.text

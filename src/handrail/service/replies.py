@@ -1,0 +1,105 @@
+"""Token events become text events here, on the engine's thread, so a stop string costs no extra step."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from handrail.core.errors import HandrailError
+from handrail.core.events import (
+    Completion,
+    Delta,
+    Done,
+    Event,
+    Failed,
+    Finish,
+    FinishReason,
+    Piece,
+    TextToken,
+    Token,
+)
+from handrail.core.request import Request
+from handrail.service.checking import Prepared
+from handrail.text.reply import Reply
+from handrail.text.vocabulary import Vocabulary
+
+Listener = Callable[[Event], None]
+
+
+class ReplySink:
+    """The engine's sink for one request."""
+
+    def __init__(
+        self, index: int, prepared: Prepared, request: Request, vocabulary: Vocabulary, listener: Listener
+    ) -> None:
+        self._index = index
+        self._request = request
+        self._vocabulary = vocabulary
+        self._listener = listener
+        self._reply = Reply(vocabulary, request.prompt, stops=prepared.stops, strip=prepared.query.strip)
+        self._tokens: list[TextToken] = []
+        self._pieces: list[Piece] = []
+
+    def token(self, token: Token, reason: FinishReason | None) -> bool:
+        pieces = [] if token.id in self._request.end_tokens else [self._reply.push(token.id)]
+        last = reason is not None or self._reply.stopped
+        if last:
+            pieces.append(self._reply.finish())
+        top = tuple(self._shown(*other) for other in token.top)
+        self._tokens.append(shown := self._shown(token.id, token.logprob, top))
+        self._pieces.append(piece := _joined(pieces))
+        self._listener(Delta(self._index, shown, piece, last))
+        return self._reply.stopped
+
+    def end(self, outcome: Finish | HandrailError) -> None:
+        if isinstance(outcome, HandrailError):
+            self._listener(Failed(self._index, outcome))
+            return
+        request, whole = self._request, _joined(self._pieces)
+        scores = (None, *outcome.prompt_logprobs) if request.prompt_logprobs else ()
+        completion = Completion(
+            text=whole.text,
+            finish_reason=outcome.reason,
+            tokens=tuple(self._tokens),
+            prompt_tokens=len(request.prompt),
+            cached_tokens=outcome.cached_tokens,
+            seed=None if request.sampling.greedy else request.sampling.seed,
+            prefill=tuple(map(self._shown, request.prompt, scores)),
+            reasoning=whole.reasoning,
+            timing=outcome.timing,
+        )
+        self._listener(Done(self._index, completion))
+
+    def _shown(self, token: int, logprob: float | None, top: tuple[TextToken, ...] = ()) -> TextToken:
+        return replace(self._vocabulary.token(token), logprob=logprob, top=top)
+
+
+class BestOf:
+    """Listens to the candidates of one query, and passes on one ending: the highest mean logprob wins."""
+
+    def __init__(self, count: int, listener: Listener) -> None:
+        self._count = count
+        self._listener = listener
+        self._endings: list[Done | Failed] = []
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            return
+        self._endings.append(event)
+        if len(self._endings) < self._count:
+            return
+        if failure := next((ending for ending in self._endings if isinstance(ending, Failed)), None):
+            self._listener(failure)
+            return
+        best, *others = sorted((ending.completion for ending in self._endings if isinstance(ending, Done)), key=_rank)
+        self._listener(Done(event.index, replace(best, runners_up=tuple(others))))
+
+
+def _rank(completion: Completion) -> tuple[float, int | None]:
+    return -sum(token.logprob or 0 for token in completion.tokens) / max(1, len(completion.tokens)), completion.seed
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    return Piece(
+        "".join(piece.text for piece in pieces),
+        "".join(piece.reasoning for piece in pieces),
+        tuple(part for piece in pieces for part in piece.tool_calls),
+    )
