@@ -1,0 +1,1 @@
+"""Find a checkpoint, check it, plan for the hardware, and load it. `checkpoint.open_checkpoint` is the way in."""

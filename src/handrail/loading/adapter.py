@@ -1,0 +1,142 @@
+"""An adapter's tensors, matched to its base."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from handrail.core.errors import LoadError
+from handrail.loading.adapter_config import FILE, AdapterConfig
+from handrail.loading.files import some
+from handrail.loading.layout import Layout
+from handrail.loading.tensor_files import Stored
+from handrail.loading.weights import Weights, read_headers
+
+_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save))\.default(?=\.|$)")
+_FROZEN_COPY = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
+_WRONG_BASE = "Set base_model to the model that it was trained on."
+
+
+@dataclass(frozen=True, slots=True)
+class Lora:
+    """Adds `scale * b @ (a @ x)` to a layer's output. `a` is [rank, in] and `b` is [out, rank], as stored."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """`weights` are the adapter's own. Whole tensors that it replaces are in the checkpoint's weights instead."""
+
+    file: Path
+    base: str
+    config: AdapterConfig
+    weights: Weights
+    reason: str | None  # why it is not plain
+
+    @property
+    def plain(self) -> bool:
+        """Whether `lora` says all that it does."""
+        return self.reason is None
+
+    @cached_property
+    def lora(self) -> Mapping[str, Lora]:
+        """By module name, which may be "lm_head". Empty unless plain."""
+        modules = [name.removesuffix(".lora_A.weight") for name in self.weights if name.endswith(".lora_A.weight")]
+        return {
+            module: Lora(self._factor(module, "A"), self._factor(module, "B"), self.config.scale(module))
+            for module in (modules if self.plain else ())
+        }
+
+    def _factor(self, module: str, letter: str) -> torch.Tensor:
+        return self.weights.read(f"{module}.lora_{letter}.weight").clone()
+
+
+def read_adapter(
+    file: Path, config: AdapterConfig, base: str, layout: Layout, tied: bool
+) -> tuple[Adapter, dict[str, Stored]]:
+    """The adapter, and the whole tensors with which it replaces the base's."""
+    tensors = {_ADAPTER_NAME.sub(r"\1", name): stored for name, stored in read_headers([file])[0].items()}
+    if not tensors or any(0 in stored.shape for stored in tensors.values() if config.peft_type == "LORA"):
+        raise LoadError(
+            f"{file} holds no values for the adapter. It was saved while split among processes, or with a patched "
+            "state_dict. Save it again, or upload the adapter from a checkpoint folder."
+        )
+    if not any(name.startswith(layout.prefix) or name.startswith(layout.output[:-6]) for name in tensors):
+        tensors = {layout.prefix + name: stored for name, stored in tensors.items()}  # trained without the head
+    frozen, trained, own = {}, {}, {}
+    for name, stored in tensors.items():
+        whole = _FROZEN_COPY.sub("", name).replace(".modules_to_save.", ".")
+        if whole not in layout.shapes:
+            own[name] = stored
+        elif config.saves_whole(whole) and not _FROZEN_COPY.search(name):
+            trained[whole] = stored
+        else:
+            frozen[whole] = stored
+    ends = (layout.embeddings, layout.output)
+    if tied:
+        # peft trains a copy of a module in modules_to_save, and the other end keeps the matrix that they shared.
+        for group in (frozen, trained) if config.ensure_weight_tying else (frozen,):
+            if shared := next((group[name] for name in ends if name in group), None):
+                group |= dict.fromkeys(ends, shared) | group
+    if lacking := [name for name in layout.shapes if config.saves_whole(name) and name not in trained]:
+        raise LoadError(f"{file} lacks tensors that {FILE} calls for: {some(lacking)}. Save the adapter again.")
+    for name, stored in (frozen | trained).items():
+        skip = 1 if name in ends or name == layout.output.replace(".weight", ".bias") else 0
+        if stored.shape[skip:] != layout.shapes[name][skip:]:
+            raise _misfit(file, base, name, stored.shape, layout.shapes[name])
+    reason = config.needs_peft
+    if not reason and any(".lora_embedding_" in name for name in own):
+        reason = "it adapts the embeddings"
+    return Adapter(file, base, config, Weights(own), reason), frozen | trained
+
+
+def check_lora(adapter: Adapter, layout: Layout) -> None:
+    """peft ignores a tensor that it has no place for, and leaves untrained a layer that it has no tensor for."""
+    file, config = adapter.file, adapter.config
+    factors = {(found[1], found[2]): name for name in adapter.weights if (found := _FACTOR.fullmatch(name))}
+    modules = {module for module, _ in factors}
+    layers = {name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2}
+    strays = {name for (module, _), name in factors.items() if module not in layers}
+    if adapter.plain:
+        strays |= set(adapter.weights) - set(factors.values())
+    if strays or not modules:
+        raise LoadError(
+            f"The adapter {file} has tensors that match no layer of {adapter.base}: "
+            f"{some(strays or adapter.weights, 2) or 'it has no LoRA tensors'}. {_WRONG_BASE}"
+        )
+    if untargeted := [module for module in modules if config.targets(module) is False]:
+        raise LoadError(
+            f"The adapter {file} has tensors for layers that {FILE} does not target: {some(untargeted, 2)}. Upload "
+            f"the {FILE} that was saved with it."
+        )
+    wanted = modules | {layer for layer in layers if config.targets(layer)}
+    if lacking := [f"{module}.lora_{x}" for module in wanted for x in "AB" if (module, x) not in factors]:
+        raise LoadError(
+            f"{file} lacks tensors that {FILE} calls for: {some(lacking)}. Save it again. Or: {_WRONG_BASE}"
+        )
+    for module in sorted(modules):
+        weight, rank = f"{module}.weight", config.rank(module)
+        a, b = (adapter.weights.shape(factors[module, letter]) for letter in "AB")
+        if a[:1] != (rank,) or b[1:] != (rank,):
+            raise LoadError(
+                f"The adapter {file} has the shapes {list(a)} and {list(b)} for {module}, and {FILE} gives it rank "
+                f"{rank}. Upload the {FILE} that was saved with it."
+            )
+        flipped = weight in layout.transposed or weight == layout.embeddings
+        shape = (*a[1:], b[0]) if flipped else (b[0], *a[1:])
+        if shape != layout.shapes[weight]:
+            raise _misfit(file, adapter.base, weight, shape, layout.shapes[weight])
+
+
+def _misfit(file: Path, base: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> LoadError:
+    return LoadError(
+        f"The adapter {file} was made for a {name} of shape {list(shape)}, and that of {base} is {list(expected)}. "
+        + _WRONG_BASE
+    )

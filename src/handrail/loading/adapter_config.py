@@ -1,0 +1,116 @@
+"""adapter_config.json, read without peft: importing it costs seconds that plain LoRA need not pay."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from handrail.core.errors import LoadError
+from handrail.core.validation import first_problem
+from handrail.loading.repo import Folder
+
+FILE = "adapter_config.json"
+# Options that change nothing once training is over, or only together with a switch that is judged by itself.
+_INERT = frozenset({
+    "auto_mapping", "inference_mode", "peft_version", "lora_dropout", "fan_in_fan_out", "bias", "megatron_core",
+    "qalora_group_size", "runtime_config", "loftq_config", "eva_config", "corda_config", "lora_ga_config",
+})  # fmt: skip
+# Other ways to start (PiSSA, OLoRA, LoftQ) also change the base's weights, which peft does again at each load.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# These act on a whole prompt or pick their own weights, which a step-by-step engine would get silently wrong.
+_UNSERVABLE = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "CPT", "CARTRIDGE", "XLORA")
+
+
+class AdapterConfig(BaseModel):
+    """The options that Handrail itself follows, with peft's defaults. The rest are in `model_extra`."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    peft_type: str
+    task_type: str | None = None
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    r: int = Field(8, ge=0)
+    lora_alpha: float = Field(8, allow_inf_nan=False)
+    use_rslora: bool = False
+    rank_pattern: dict[str, Any] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
+    modules_to_save: list[str] = []
+    ensure_weight_tying: bool = False
+    init_lora_weights: bool | str = True
+
+    @property
+    def other_options(self) -> dict[str, Any]:
+        """Those that are switched on, and may change the answer."""
+        return {name: value for name, value in (self.model_extra or {}).items() if value and name not in _INERT}
+
+    @property
+    def needs_peft(self) -> str | None:
+        """Why this is more than a low-rank term on some layers."""
+        if self.peft_type != "LORA":
+            return f"it is of the kind {self.peft_type}"
+        if self.init_lora_weights not in _PLAIN_STARTS:
+            return f"it was started by {self.init_lora_weights}, which changes the base"
+        return f"it sets {', '.join(self.other_options)}" if self.other_options else None
+
+    def rank(self, module: str) -> int:
+        return int(_by_pattern(self.rank_pattern, module, self.r))
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        return _by_pattern(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def saves_whole(self, module: str) -> bool:
+        return any(re.match(rf"(.*\.)?{name}($|\.)", module) for name in self.modules_to_save)
+
+    def targets(self, module: str) -> bool | None:
+        """Whether peft would adapt the module. None where the config leaves that to peft's own tables."""
+        if not self.target_modules or self.target_modules == "all-linear":
+            return None
+        if _names(self.exclude_modules, module) or self.saves_whole(module) or not _names(self.target_modules, module):
+            return False
+        layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
+        if not layers or isinstance(self.target_modules, str) or module in self.target_modules:
+            return True
+        number = re.search(r"\.(\d+)\.", module)
+        return number is not None and int(number[1]) in layers
+
+
+def _names(choice: list[str] | str | None, module: str) -> bool:
+    if isinstance(choice, str):
+        return re.fullmatch(choice, module) is not None
+    return any(f".{module}".endswith(f".{name}") for name in choice or ())
+
+
+def _by_pattern(patterns: Mapping[str, float], module: str, default: float) -> float:
+    return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)), default)
+
+
+def read_adapter_config(folder: Folder) -> AdapterConfig:
+    file = f"{folder}/{FILE}"
+    if FILE not in folder:
+        raise LoadError(f"{folder} has an adapter's weights but no {FILE}. Upload the one that was saved with them.")
+    try:
+        config = AdapterConfig.model_validate({k: v for k, v in folder.json(FILE).items() if v is not None})
+        choices = [each for each in (config.target_modules, config.exclude_modules) if isinstance(each, str)]
+        for pattern in (*choices, *config.rank_pattern, *config.alpha_pattern, *config.modules_to_save):
+            re.compile(pattern)
+    except ValidationError as error:
+        raise LoadError(f"{file} has a bad value: {': '.join(first_problem(error))} Correct it.") from None
+    except re.error as error:
+        raise LoadError(f"{file} has a bad value: the pattern {error.pattern!r} ({error}). Correct it.") from None
+    if config.task_type not in (None, "CAUSAL_LM"):
+        raise LoadError(f"{file} has task_type {config.task_type}. Handrail serves causal language models.")
+    activated = "alora_invocation_tokens" in config.other_options
+    if config.peft_type in _UNSERVABLE or activated:
+        raise LoadError(
+            f"{file} describes {'an activated LoRA' if activated else config.peft_type}, which Handrail cannot "
+            "serve. Train an adapter that changes the weights, such as LoRA."
+        )
+    return config

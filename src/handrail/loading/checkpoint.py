@@ -1,0 +1,155 @@
+"""From a path to a checked description of the model. No weights are loaded."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from handrail.core.errors import LoadError
+from handrail.core.settings import FILE_NAME, Settings, resolve_settings
+from handrail.loading import adapter_config
+from handrail.loading.adapter import Adapter, Lora, check_lora, read_adapter
+from handrail.loading.base import find_base
+from handrail.loading.config import context_length, read_config, stored_quantization
+from handrail.loading.hub import open_repo
+from handrail.loading.layout import Layout, is_tabled, layout_of
+from handrail.loading.repo import Folder
+from handrail.loading.search import adapter_file, find_model, has_full_weights, weight_files
+from handrail.loading.tensor_check import compare, is_tied, settle_tie, with_both_ends, with_model_names
+from handrail.loading.tensor_files import Stored
+from handrail.loading.tokenizer import load_tokenizer
+from handrail.loading.weights import Weights, read_headers
+
+__all__ = ["Adapter", "Checkpoint", "Lora", "Weights", "open_checkpoint"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`config` describes `weights` as they are served: resized or untied, where an adapter did that."""
+
+    name: str
+    revision: str | None
+    folder: Path
+    settings: Settings
+    config: Any
+    tokenizer: Any
+    end_tokens: frozenset[int]
+    context_length: int
+    vocab_size: int
+    notes: tuple[str, ...]
+    weights: Weights
+    adapter: Adapter | None
+
+
+def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
+    resolve_settings(arguments)  # a bad argument is refused before anything is downloaded
+    notes: list[str] = []
+    root = Folder(open_repo(_model_path(path), os.environ.get("HF_REVISION")))
+    settings_file = root.file(FILE_NAME) if FILE_NAME in root else None
+    settings = resolve_settings(arguments, settings_file)
+    trusted = settings.trust_remote_code
+
+    folder = find_model(root, settings.subfolder, notes)
+    options = adapter_config.read_adapter_config(folder) if _means_adapter(folder, settings, notes) else None
+    base = find_base(folder, options, settings, notes) if options else folder
+    places = [*_own_places(folder), *(_own_places(base) if options else ())]
+
+    config = read_config(base, trusted, notes)
+    tokenizer = load_tokenizer(places, config, trusted, notes)
+    generation = next((p.json("generation_config.json") for p in places if "generation_config.json" in p), {})
+    settings = resolve_settings(arguments, settings_file, generation)
+
+    layout = layout_of(config, trusted)
+    tensors, wrapped = read_headers(base.fetch(*weight_files(base, notes)))
+    if wrapped:
+        notes.append("Removed a training wrapper's prefix from the tensors' names.")
+    tensors = with_both_ends(with_model_names(tensors, layout), layout, config)
+    layout = _resized(tensors, layout, config, trusted, notes)
+    if is_tabled(config, trusted):
+        compare(tensors, layout, bool(stored_quantization(config)), str(base))
+    adapter = None
+    if options:
+        file = folder.file(adapter_file(folder) or "")
+        adapter, replaced = read_adapter(file, options, str(base), layout, is_tied(config))
+        tensors |= replaced
+        layout = _resized(tensors, layout, config, trusted, notes)
+        if options.peft_type == "LORA":
+            check_lora(adapter, layout)
+    settle_tie(tensors, layout, config, notes)
+
+    vocab_size = config.get_text_config().vocab_size
+    return Checkpoint(
+        name=root.repo.name,
+        revision=root.repo.revision,
+        folder=folder.path,
+        settings=settings,
+        config=config,
+        tokenizer=tokenizer,
+        end_tokens=_end_tokens(tokenizer, config, generation, vocab_size),
+        context_length=context_length(config, notes),
+        vocab_size=vocab_size,
+        notes=tuple(notes),
+        weights=Weights(tensors),
+        adapter=adapter,
+    )
+
+
+def _model_path(path: str) -> str:
+    if found := os.fspath(path or "") or os.environ.get("HF_MODEL_DIR") or os.environ.get("HF_MODEL_ID"):
+        return found
+    raise LoadError("No model was named. Give a folder or a Hub id, or set HF_MODEL_DIR or HF_MODEL_ID.")
+
+
+def _means_adapter(folder: Folder, settings: Settings, notes: list[str]) -> bool:
+    file, full, choice = adapter_file(folder), has_full_weights(folder), settings.use_adapter
+    if full and choice is None and (file or adapter_config.FILE in folder):
+        raise LoadError(
+            f"{folder} holds full weights beside an adapter ({file or adapter_config.FILE}), and either could be "
+            "the trained model. Set use_adapter to false if the adapter is merged into those weights, or to true to "
+            "apply it to its base."
+        )
+    if choice is not None and not (file if choice else full):
+        lacks = "adapter_model.safetensors" if choice else "full weights"
+        raise LoadError(
+            f"use_adapter is {str(choice).lower()}, but {folder} has no {lacks}. Unset it, or set subfolder."
+        )
+    adapted = file is not None and choice is not False
+    if settings.base_model and not adapted:
+        notes.append("base_model is set, and has no effect: full weights are served, with no adapter.")
+    return adapted
+
+
+def _own_places(folder: Folder) -> Iterator[Folder]:
+    """A trainer leaves the tokenizer above its checkpoints. Files beside another model's weights are that model's."""
+    for place in folder.lineage():
+        other = place != folder and (has_full_weights(place) or adapter_file(place))
+        if not other or (place.inside == folder.inside.parent and "checkpoint" in folder.inside.name):
+            yield place
+
+
+def _resized(tensors: Mapping[str, Stored], layout: Layout, config: Any, trusted: bool, notes: list[str]) -> Layout:
+    """The embeddings' size comes from the saved tensors: a tokenizer may be shorter, and a config out of date."""
+    text = config.get_text_config()
+    ends = [tensors[name].shape for name in (layout.embeddings, layout.output) if name in tensors]
+    rows = {shape[0] for shape in ends if len(shape) == 2 and shape[1:] == layout.shapes[layout.embeddings][1:]}
+    if len(rows) > 1:
+        raise LoadError(
+            f"The embeddings have {ends[0][0]:,} rows and the output layer has {ends[1][0]:,}. Save both after "
+            "resizing: for an adapter, save_pretrained(folder, save_embedding_layers=True)."
+        )
+    if not rows or rows == {layout.shapes[layout.embeddings][0]}:
+        return layout
+    notes.append(f"The saved embeddings have {min(rows):,} rows, where config.json has {text.vocab_size:,}.")
+    text.vocab_size = min(rows)
+    return layout_of(config, trusted)
+
+
+def _end_tokens(tokenizer: Any, config: Any, generation: Mapping[str, Any], vocab_size: int) -> frozenset[int]:
+    named = [getattr(each, "eos_token_id", None) for each in (tokenizer, config, config.get_text_config())]
+    ids = [
+        each
+        for value in (*named, generation.get("eos_token_id"))
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    return frozenset(each for each in ids if isinstance(each, int) and 0 <= each < vocab_size)

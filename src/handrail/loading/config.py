@@ -1,0 +1,90 @@
+"""config.json, as a transformers config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from handrail.core.errors import LoadError
+from handrail.loading import versions
+from handrail.loading.repo import Folder
+
+UNKNOWN_CONTEXT = 2048
+_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+
+
+def read_config(folder: Folder, trusted: bool, notes: list[str]) -> Any:
+    file = f"{folder}/config.json"
+    if "config.json" not in folder:
+        raise LoadError(f"{folder} has weights but no config.json. Upload the one that was saved with them.")
+    saved = folder.json("config.json")
+    family = saved.get("model_type")
+    known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
+    code = saved.get("auto_map") if isinstance(saved.get("auto_map"), dict) else {}
+    if code and trusted:
+        folder.fetch(*(name for name in folder.files if name.endswith(".py")))
+    elif code and not known:
+        raise LoadError(
+            f"{file} needs the repo's own Python code. Read that code, and if you trust it, set trust_remote_code "
+            "where the model runs (HANDRAIL_TRUST_REMOTE_CODE=true)."
+        )
+    elif code:
+        notes.append(f"The repo's own code is not run without trust_remote_code. Using transformers' {family}.")
+    if not family:
+        raise LoadError(f"{file} has no model_type. Upload the config.json that was saved with the weights.")
+    own_class = code.get("AutoConfig") if code and trusted else None
+    if not known and not own_class:
+        raise LoadError(
+            f"{file} has model_type {family!r}, which transformers {versions.VERSION} does not know. Install a "
+            f"version that does (it was saved by {saved.get('transformers_version', 'an unknown one')})."
+        )
+    kind = repo_class(own_class, folder.path) if own_class else transformers.CONFIG_MAPPING[family]
+    try:
+        config = kind.from_dict(versions.config_for_this_version(saved, file, notes))
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"{file} has a bad value: {' '.join(str(error).split())[:300]} Correct it.") from error
+    if getattr(config, "is_encoder_decoder", False):
+        raise LoadError(
+            f"{file} describes an encoder-decoder model ({family}). Handrail serves causal language models."
+        )
+    config.name_or_path = str(folder.path)
+    return config
+
+
+def repo_class(reference: str, folder: Path) -> Any:
+    """Runs the repo's code: call it only with the operator's consent."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    try:
+        return get_class_from_dynamic_module(reference, str(folder))
+    except Exception as error:
+        raise LoadError(
+            f"The repo's own code ({reference}) failed under transformers {versions.VERSION}: {error!r}. Install "
+            "what it imports, in the versions that it was written for."
+        ) from error
+
+
+def context_length(config: Any, notes: list[str]) -> int:
+    text = config.get_text_config()
+    lengths = [value for name in _CONTEXT_NAMES if isinstance(value := getattr(text, name, None), int) and value > 0]
+    if not lengths:
+        notes.append(f"config.json gives no context length, so it is {UNKNOWN_CONTEXT:,}. Add max_position_embeddings.")
+        return UNKNOWN_CONTEXT
+    rope = versions.rope_of(text)
+    if rope["rope_type"] == "yarn":
+        # The documented way to turn YaRN on leaves max_position_embeddings at the length before scaling.
+        original = rope.get("original_max_position_embeddings") or lengths[0]
+        return max(lengths[0], int(original * (rope.get("factor") or 1)))
+    return lengths[0]
+
+
+def stored_quantization(config: Any) -> Mapping[str, Any]:
+    """How the checkpoint was quantised before it was saved. Empty if it was not."""
+    found = getattr(config, "quantization_config", None) or {}
+    values = dict(found if isinstance(found, dict) else found.to_dict())
+    if values.get("load_in_4bit") or values.get("load_in_8bit"):
+        values["quant_method"] = "bitsandbytes"
+    return values

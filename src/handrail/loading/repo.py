@@ -1,0 +1,87 @@
+"""A folder of a repo, on this disk or on the Hub, whose files are fetched only when asked for."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
+
+from handrail.loading.files import read_json
+
+ROOT = PurePosixPath()
+
+
+class Repo(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def revision(self) -> str | None: ...
+
+    @property
+    def root(self) -> Path:
+        """Where its files lie once fetched."""
+
+    def entries(self, folder: PurePosixPath) -> tuple[frozenset[str], frozenset[str]]:
+        """The names of a folder's files, and of its folders."""
+
+    def fetch(self, files: Sequence[PurePosixPath]) -> None: ...
+
+
+@dataclass(frozen=True)
+class LocalRepo:
+    name: str
+    root: Path
+    revision: str | None = None
+
+    def entries(self, folder: PurePosixPath) -> tuple[frozenset[str], frozenset[str]]:
+        _, folders, files = next(os.walk(self.root / folder), ("", [], []))
+        return frozenset(files), frozenset(folders)
+
+    def fetch(self, files: Sequence[PurePosixPath]) -> None:
+        """They are here already."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    repo: Repo
+    inside: PurePosixPath = ROOT
+
+    def __str__(self) -> str:
+        return self.repo.name if self.inside == ROOT else f"{self.repo.name}/{self.inside}"
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.repo, self.inside / name)
+
+    @property
+    def path(self) -> Path:
+        return self.repo.root / self.inside
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        # Hidden files include the "._name" twins that macOS leaves in archives.
+        return frozenset(name for name in self.repo.entries(self.inside)[0] if not name.startswith("."))
+
+    @property
+    def folders(self) -> list["Folder"]:
+        return [self / name for name in sorted(self.repo.entries(self.inside)[1]) if not name.startswith(".")]
+
+    def lineage(self) -> Iterator["Folder"]:
+        """This folder, then each above it, up to the repo's root."""
+        yield self
+        yield from (Folder(self.repo, parent) for parent in self.inside.parents)
+
+    def fetch(self, *names: str) -> list[Path]:
+        self.repo.fetch([self.inside / name for name in names])
+        return [self.path / name for name in names]
+
+    def file(self, name: str) -> Path:
+        return self.fetch(name)[0]
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        return read_json(self.file(name)) if name in self else {}

@@ -1,0 +1,145 @@
+"""The tokenizer and its chat template, from the model's own files."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from handrail.core.errors import LoadError
+from handrail.loading import versions
+from handrail.loading.files import read_json, read_start, read_text
+from handrail.loading.repo import Folder
+
+_SETTINGS = "tokenizer_config.json"
+_SIDE_FILES = ("special_tokens_map.json", "added_tokens.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
+# The classes that, in 4.x, let add_bos_token overrule tokenizer.json. The others ignore it.
+_BOS_BY_SETTING = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")
+
+
+def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes: list[str]) -> Any:
+    """`folders` are the places that belong to this model, nearest first: its own, those above, then its base's."""
+    home = next((folder for folder in folders if _has_vocabulary(folder)), None)
+    if home is None:
+        raise LoadError(
+            f"{folders[0]} has no tokenizer (tokenizer.json, tokenizer.model, or vocab.json with merges.txt). "
+            "Upload the one that the model was trained with: tokenizer.save_pretrained(folder)."
+        )
+    if home != folders[0]:
+        notes.append(f"The tokenizer comes from {home}.")
+    nearer = folders[: folders.index(home) + 1]
+    described = next((folder for folder in nearer if _SETTINGS in folder), home)
+    try:
+        tokenizer = _build(home, described, config, trusted)
+    except LoadError:
+        raise
+    except Exception as error:
+        if "tokenizer.json" in home:
+            home.json("tokenizer.json")  # names the line, if that is the fault
+        raise LoadError(
+            f"The tokenizer in {home} cannot be loaded: {' '.join(str(error).split())[:300]} Save it again with "
+            "tokenizer.save_pretrained(folder), which writes tokenizer.json and tokenizer_config.json."
+        ) from error
+    tokenizer.name_or_path = str(home)
+    # A template further away than the vocabulary was written for another tokenizer.
+    tokenizer.chat_template = next(filter(None, map(_chat_template, nearer)), None)
+    return tokenizer
+
+
+def _has_vocabulary(folder: Folder) -> bool:
+    return any(name in folder for name in _VOCABULARIES) or any(name.endswith(".tiktoken") for name in folder.files)
+
+
+def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
+    """transformers reads only clean files of its own version, so it is given such copies."""
+    saved = described.json(_SETTINGS)
+    values = versions.tokenizer_config_for_this_version(saved)
+    values.pop("chat_template", None)
+    own_code = trusted and bool(values.get("auto_map"))
+    with tempfile.TemporaryDirectory(prefix="handrail-") as scratch:
+        stage = Path(scratch)
+        for name in _SIDE_FILES:
+            if name in described:
+                (stage / name).write_text(json.dumps(described.json(name)))
+        if "tokenizer.json" in home and not own_code:
+            # Taken as it is. A family's class in 5.x would rebuild the pipeline, and split text otherwise than 4.x.
+            for name in ("auto_map", "tokenizer_class", "tokenizer_file", "add_bos_token", "add_eos_token"):
+                values.pop(name, None)
+            (stage / _SETTINGS).write_text(json.dumps(values))
+            return _from_pipeline(stage, home.file("tokenizer.json"), saved, config.get_text_config())
+        if values.get("auto_map") and not trusted:
+            raise LoadError(
+                f"{described}/{_SETTINGS} needs the repo's own Python code. Read that code, and if you trust it, set "
+                "trust_remote_code where the model runs (HANDRAIL_TRUST_REMOTE_CODE=true)."
+            )
+        (stage / _SETTINGS).write_text(json.dumps(values))
+        wanted = (*_VOCABULARIES, "merges.txt", ".tiktoken", *((".py", ".txt", ".model") if own_code else ()))
+        for file in home.fetch(*(name for name in home.files if name.endswith(wanted))):
+            read_start(file, 64)
+            if file.suffix in (".json", ".txt"):
+                (stage / file.name).write_text(read_text(file), encoding="utf-8")
+            else:
+                shutil.copyfile(file, stage / file.name)
+        return transformers.AutoTokenizer.from_pretrained(stage, config=config, trust_remote_code=own_code)
+
+
+def _from_pipeline(stage: Path, file: Path, saved: dict[str, Any], config: Any) -> Any:
+    copy = stage / file.name
+    copy.write_text(read_text(file), encoding="utf-8")
+    try:
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(stage)
+    except Exception:
+        # Parsing megabytes a second time is left to the rare file that needs it.
+        copy.write_text(json.dumps(read_json(file)))
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(stage)
+    # Trainers save these switched on, and they would cut or pad a prompt.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    for role in ("bos_token", "eos_token"):
+        # Old repos, such as GPT-2's, leave these to the family's class. config.json has the same ids.
+        number = getattr(config, f"{role}_id", None)
+        if role not in saved and getattr(tokenizer, role) is None and number in range(len(tokenizer)):
+            tokenizer.add_special_tokens({role: tokenizer.convert_ids_to_tokens(number)})
+    if str(saved.get("tokenizer_class")).startswith(_BOS_BY_SETTING) and "add_bos_token" in saved:
+        _set_bos(tokenizer, bool(saved["add_bos_token"]))
+    return tokenizer
+
+
+def _set_bos(tokenizer: Any, wanted: bool) -> None:
+    from tokenizers.processors import TemplateProcessing
+
+    bos = tokenizer.bos_token_id
+    if bos is not None and (tokenizer.encode("a")[:1] == [bos]) != wanted:
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single="bos $A" if wanted else "$A",
+            special_tokens=[{"id": "bos", "ids": [bos], "tokens": [tokenizer.bos_token]}],
+        )
+
+
+def _chat_template(folder: Folder) -> str | dict[str, str] | None:
+    """Files of their own win over tokenizer_config.json, as in transformers."""
+    extra = folder / "additional_chat_templates"
+    named = {
+        name.removesuffix(".jinja"): read_text(extra.file(name)) for name in extra.files if name.endswith(".jinja")
+    }
+    if "chat_template.jinja" in folder:
+        named["default"] = read_text(folder.file("chat_template.jinja"))
+    for name in (_SETTINGS, "chat_template.json"):
+        if not named.get("default", "").strip():
+            named.pop("default", None)
+            named = _named(folder.json(name).get("chat_template"), f"{folder}/{name}") | named
+    named = {name: text for name, text in named.items() if text.strip()}
+    return named["default"] if named.keys() == {"default"} else named or None
+
+
+def _named(value: Any, file: str) -> dict[str, str]:
+    if isinstance(value, list) and all(isinstance(each, dict) for each in value):
+        value = {each.get("name"): each.get("template") for each in value}
+    named = value if isinstance(value, dict) else {"default": value or ""}
+    if not all(isinstance(text, str) for pair in named.items() for text in pair):
+        raise LoadError(f"chat_template in {file} must be a string, or a list of objects with a name and a template.")
+    return named

@@ -1,0 +1,109 @@
+"""Every difference between transformers 4.51 and 5.x that loading meets, and between the pefts that go with them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from handrail.core.errors import LoadError
+
+VERSION: str = transformers.__version__
+IS_5 = int(VERSION.partition(".")[0]) >= 5
+DTYPE_ARGUMENT = "dtype" if IS_5 else "torch_dtype"
+BITSANDBYTES_ON_CPU = IS_5
+
+
+def rope_of(config: Any) -> dict[str, Any]:
+    """A config's RoPE options in one flat dict, which always has `rope_type` and `rope_theta`."""
+    rope = dict(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {})
+    old_name = rope.pop("type", "default")
+    rope.setdefault("rope_type", old_name)
+    rope.setdefault("rope_theta", getattr(config, "rope_theta", 10_000.0))
+    if (factor := getattr(config, "partial_rotary_factor", None)) is not None:
+        rope.setdefault("partial_rotary_factor", factor)
+    return rope
+
+
+def config_for_this_version(saved: Mapping[str, Any], file: str, notes: list[str]) -> dict[str, Any]:
+    """The values of a config.json that either version saved, as the installed one must be given them."""
+    values = {
+        name: config_for_this_version(value, file, notes) if name.endswith("_config") and _is_model(value) else value
+        for name, value in saved.items()
+    }
+    if dtype := values.pop("dtype", None) or values.get("torch_dtype"):
+        values.pop("torch_dtype", None)
+        values[DTYPE_ARGUMENT] = dtype.removeprefix("torch.") if isinstance(dtype, str) else dtype
+    if values.get("use_sliding_window") is False:
+        values["sliding_window"] = None  # 4.51 masks by this size even when the window is off
+    if not IS_5:
+        if rope := values.pop("rope_parameters", None):
+            values |= _rope_for_4(rope, values, file)
+            notes.append(f"Read the RoPE options that transformers 5 saved, which {VERSION} would ignore.")
+        values |= _layers_for_4(values, file)
+    return values
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, dict) and "model_type" in value
+
+
+def _rope_for_4(rope: Mapping[str, Any], values: Mapping[str, Any], file: str) -> dict[str, Any]:
+    if "full_attention" in rope:
+        local = rope.get("sliding_attention") or {}
+        if not values["model_type"].startswith("gemma3") or local.get("rope_type", "default") != "default":
+            raise _needs_5(file, "rope_parameters for each kind of layer")
+        return _rope_for_4(rope["full_attention"], values, file) | {
+            "rope_local_base_freq": local.get("rope_theta", 1e4)
+        }
+    # As in 5.x: a rope_scaling that was added by hand replaces rope_parameters, whose theta beats the top-level one.
+    scaling = dict(values.get("rope_scaling") or rope)
+    moved = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
+    if values["model_type"] == "gpt_neox":
+        old_names = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+        moved |= {old_names[name]: value for name, value in moved.items()}
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    if values["model_type"] == "phi3" and kind != "default":
+        # Its check wants these three keys and no other.
+        return moved | {"rope_scaling": {"type": kind} | {key: scaling[key] for key in ("short_factor", "long_factor")}}
+    return moved | {"rope_scaling": None if kind == "default" else scaling | {"rope_type": kind}}
+
+
+def _layers_for_4(values: Mapping[str, Any], file: str) -> dict[str, Any]:
+    """4.51 has no list of layer types: each family has its own rule for which layers slide."""
+    slides = [kind == "sliding_attention" for kind in values.get("layer_types") or ()]
+    family, count = values.get("model_type", ""), len(slides)
+    if not slides:
+        return {}
+    if family in ("gemma3_text", "cohere2"):
+        period = slides.index(False) + 1 if False in slides else count + 1
+        rule, changes = [(n + 1) % period != 0 for n in range(count)], {"sliding_window_pattern": period}
+    elif family == "gemma2":
+        rule, changes = [n % 2 == 0 for n in range(count)], {}
+    elif not any(slides):
+        return {"sliding_window": None, "use_sliding_window": False} if "use_sliding_window" in values else {}
+    elif family in ("qwen2", "qwen3"):
+        first = slides.index(True)
+        rule, changes = [n >= first for n in range(count)], {"max_window_layers": first}
+    else:
+        rule, changes = [True] * count, {}
+    if rule != slides:
+        raise _needs_5(file, "a list of layer_types")
+    return changes
+
+
+def _needs_5(file: str, what: str) -> LoadError:
+    return LoadError(f"{file} has {what}, which transformers {VERSION} cannot follow. Install transformers 5.")
+
+
+def tokenizer_config_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """5.x lists unnamed special tokens under the key that 4.x keeps for named ones. Both read the 4.x form."""
+    values = {name: value for name, value in saved.items() if name not in ("backend", "is_local", "local_files_only")}
+    named = values.pop("model_specific_special_tokens", None) or {}
+    extra = values.pop("extra_special_tokens", None)
+    if isinstance(extra, list):
+        values["additional_special_tokens"] = [*(values.get("additional_special_tokens") or ()), *extra]
+    elif extra:
+        named = named | extra
+    if named:
+        values["extra_special_tokens"] = named
+    return values
