@@ -1,0 +1,72 @@
+"""The self-check's yardstick: the stock model's logits for two short texts, and how near another path must come."""
+
+import random
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from handrail.core.errors import LoadError
+from handrail.runners.transformers_model import Model, devices
+
+LENGTHS = (21, 12)
+# Relative errors. Rounding stays well below them, and a lost or misplaced cache entry lands well above.
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.12}
+
+
+class UnsupportedError(Exception):
+    """A way of running the model does not serve this one. The message is the reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    texts: tuple[tuple[int, ...], ...]
+    logits: tuple[torch.Tensor, ...]
+    tolerance: float
+
+    @classmethod
+    def of(cls, model: Model, vocab_size: int, context_length: int) -> Self:
+        chance = random.Random(0)
+        # Low ids are common, well-trained tokens in most vocabularies, after the control tokens.
+        ids = range(vocab_size // 8, vocab_size) if vocab_size < 4000 else range(1000, 4000)
+        texts = tuple(tuple(chance.choices(ids, k=min(length, context_length))) for length in LENGTHS)
+        try:
+            logits = tuple(plain_logits(model, text) for text in texts)
+        except Exception as error:
+            raise LoadError(f"The model's own forward pass fails: {describe(error)}") from error
+        if any(rows.isnan().any() or rows.isposinf().any() for rows in logits):
+            raise LoadError(
+                f"The model's own forward pass gives logits that are not numbers in {model.dtype}. "
+                "Set dtype to bfloat16 or float32; if that does not help, the weights are damaged."
+            )
+        # Quantised layers round their inputs, LLM.int8 differently according to what else is in the batch.
+        dtype = torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype
+        return cls(texts, logits, TOLERANCES.get(dtype, TOLERANCES[torch.bfloat16]))
+
+    def check(self, text: int, start: int, logits: torch.Tensor) -> float:
+        """Raise unless these are the logits of the given text's positions from `start` on. Returns the error."""
+        error = distance(logits, self.logits[text][start : start + len(logits)])
+        if not error <= self.tolerance:
+            raise UnsupportedError(f"its logits differ from the stock model's by {error:.1%} on the probe")
+        return error
+
+
+@torch.inference_mode()
+def plain_logits(model: Model, text: tuple[int, ...]) -> torch.Tensor:
+    ids = torch.tensor([text], device=devices(model)[0])
+    output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)
+    logits: torch.Tensor = output.logits[0, -len(text) :].float().cpu()
+    return logits
+
+
+def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """Each row's error as a share of its spread, averaged. An offset common to a row changes no probability."""
+    kept = (expected > -1e4).all(0)  # some models rule tokens out with a huge negative number
+    logits, expected = logits.float().cpu()[:, kept], expected[:, kept]
+    return float(((logits - expected).std(-1) / expected.std(-1).clamp_min(1e-6)).mean())
+
+
+def describe(error: Exception) -> str:
+    """A reason that fits in a line of the log."""
+    line = str(error).strip().partition("\n")[0][:300]
+    return line if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {line}"

@@ -1,0 +1,86 @@
+"""What `packed` and `sequential` both need to know of a loaded transformers model."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from handrail.core.resources import available_memory
+
+Model = Any  # a transformers causal LM, perhaps inside peft's wrapper
+
+
+def unwrapped(model: Model) -> Model:
+    """Without peft's wrapper. Adapter layers stay where peft put them, inside the model."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def text_config(model: Model) -> Any:
+    return unwrapped(model).config.get_text_config()
+
+
+def arguments(module: torch.nn.Module) -> frozenset[str]:
+    """The names that a forward pass takes. accelerate's hooks keep the signature of the method that they wrap."""
+    return frozenset(inspect.signature(module.forward).parameters)
+
+
+def adapter_configs(model: Model) -> list[Any]:
+    return list(getattr(model, "peft_config", {}).values())
+
+
+def adapter_reads_history(model: Model) -> bool:
+    """Activated LoRA looks for its trigger in the tokens that it is given, so it must be given them all."""
+    return any(getattr(config, "alora_invocation_tokens", None) for config in adapter_configs(model))
+
+
+def devices(model: Model) -> list[torch.device]:
+    """Where the model computes, the device that takes its input first. Offloaded weights rest on `meta`."""
+    found: dict[torch.device, None] = {}
+    for module in (unwrapped(model).get_input_embeddings(), *model.modules()):
+        hooked = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+        places = [torch.device(hooked)] if hooked is not None else [p.device for p in module.parameters(recurse=False)]
+        found.update(dict.fromkeys(place for place in places if place.type != "meta"))
+    return list(found)
+
+
+def length_dependent_rope(model: Model) -> Iterator[tuple[Any, str]]:
+    """Rotary modules whose frequencies follow the longest position that they are given, each with its kind."""
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        for kind in set(kinds.values()) if isinstance(kinds, dict) else {kinds}:
+            if isinstance(kind, str) and (kind == "longrope" or "dynamic" in kind):
+                yield module, kind
+
+
+def longrope_switch(model: Model) -> int | None:
+    """With LongRoPE, a sequence longer than this uses other frequencies at every position, so its old keys are void."""
+    config = text_config(model)
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if not isinstance(rope, dict) or "long_factor" not in rope:
+        return None
+    key = "original_max_position_embeddings"
+    return int(getattr(config, key, None) or rope.get(key) or config.max_position_embeddings)
+
+
+def cache_room(device: torch.device) -> int:
+    """Bytes that a KV cache and a step's activations may take."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        # Left for what lives outside torch's allocator (kernels, graphs), and for fragmentation.
+        return free - max(total // 25, 512 << 20)
+    if device.type == "mps":
+        return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_memory()) // 2
+    return available_memory() // 2
+
+
+def use_threads(count: int | None) -> None:
+    """OpenMP keeps a count for each calling thread, and the engine's thread is not the one that loaded the model."""
+    if count is not None and torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
+def free_device_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
