@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from handrail.cli.chat import chat
+from handrail.cli.check import check
 from handrail.cli.generate import generate
 from handrail.core.errors import HandrailError
 from handrail.core.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate, chat):
+for command in (generate, chat, check):
     app.command(no_args_is_help=True)(command)
 
 

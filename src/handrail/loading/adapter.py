@@ -15,7 +15,7 @@ from handrail.loading.layout import Layout
 from handrail.loading.tensor_files import Stored
 from handrail.loading.weights import Weights, read_headers
 
-_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save))\.default(?=\.|$)")
 _FROZEN_COPY = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
 _WRONG_BASE = "Set base_model to the model that it was trained on."
@@ -68,7 +68,7 @@ def read_adapter(
             f"{file} holds no values for the adapter. It was saved while split among processes, or with a patched "
             "state_dict. Save it again, or upload the adapter from a checkpoint folder."
         )
-    if not any(name.startswith(layout.prefix) or name.startswith(layout.output[:-6]) for name in tensors):
+    if not any(name.startswith((layout.prefix, layout.output.removesuffix("weight"))) for name in tensors):
         tensors = {layout.prefix + name: stored for name, stored in tensors.items()}  # trained without the head
     frozen, trained, own = {}, {}, {}
     for name, stored in tensors.items():
@@ -94,6 +94,8 @@ def read_adapter(
     reason = config.needs_peft
     if not reason and any(".lora_embedding_" in name for name in own):
         reason = "it adapts the embeddings"
+    if not reason and any(len(shape) > 2 for shape in layout.shapes.values()):
+        reason = "its base has layers that peft arranges in its own way"
     return Adapter(file, base, config, Weights(own), reason), frozen | trained
 
 
@@ -103,9 +105,7 @@ def check_lora(adapter: Adapter, layout: Layout) -> None:
     factors = {(found[1], found[2]): name for name in adapter.weights if (found := _FACTOR.fullmatch(name))}
     modules = {module for module, _ in factors}
     layers = {name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2}
-    strays = {name for (module, _), name in factors.items() if module not in layers}
-    if adapter.plain:
-        strays |= set(adapter.weights) - set(factors.values())
+    strays = set(adapter.weights) - {name for (module, _), name in factors.items() if module in layers}
     if strays or not modules:
         raise LoadError(
             f"The adapter {file} has tensors that match no layer of {adapter.base}: "
@@ -129,8 +129,7 @@ def check_lora(adapter: Adapter, layout: Layout) -> None:
                 f"The adapter {file} has the shapes {list(a)} and {list(b)} for {module}, and {FILE} gives it rank "
                 f"{rank}. Upload the {FILE} that was saved with it."
             )
-        flipped = weight in layout.transposed or weight == layout.embeddings
-        shape = (*a[1:], b[0]) if flipped else (b[0], *a[1:])
+        shape = (*a[1:], b[0]) if weight in layout.transposed else (b[0], *a[1:])
         if shape != layout.shapes[weight]:
             raise _misfit(file, adapter.base, weight, shape, layout.shapes[weight])
 

@@ -51,11 +51,15 @@ class AdapterConfig(BaseModel):
         return {name: value for name, value in (self.model_extra or {}).items() if value and name not in _INERT}
 
     @property
+    def changes_base(self) -> bool:
+        return self.init_lora_weights not in _PLAIN_STARTS
+
+    @property
     def needs_peft(self) -> str | None:
         """Why this is more than a low-rank term on some layers."""
         if self.peft_type != "LORA":
             return f"it is of the kind {self.peft_type}"
-        if self.init_lora_weights not in _PLAIN_STARTS:
+        if self.changes_base:
             return f"it was started by {self.init_lora_weights}, which changes the base"
         return f"it sets {', '.join(self.other_options)}" if self.other_options else None
 

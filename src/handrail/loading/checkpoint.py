@@ -13,7 +13,7 @@ from handrail.loading.adapter import Adapter, Lora, check_lora, read_adapter
 from handrail.loading.base import find_base
 from handrail.loading.config import context_length, read_config, stored_quantization
 from handrail.loading.hub import open_repo
-from handrail.loading.layout import Layout, is_tabled, layout_of
+from handrail.loading.layout import Layout, empty_model, is_tabled, layout_of
 from handrail.loading.repo import Folder
 from handrail.loading.search import adapter_file, find_model, has_full_weights, weight_files
 from handrail.loading.tensor_check import compare, is_tied, settle_tie, with_both_ends, with_model_names
@@ -66,17 +66,16 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
         notes.append("Removed a training wrapper's prefix from the tensors' names.")
     tensors = with_both_ends(with_model_names(tensors, layout), layout, config)
     layout = _resized(tensors, layout, config, trusted, notes)
-    if is_tabled(config, trusted):
-        compare(tensors, layout, bool(stored_quantization(config)), str(base))
+    _check_tensors(tensors, layout, config, trusted, str(base))
     adapter = None
     if options:
         file = folder.file(adapter_file(folder) or "")
         adapter, replaced = read_adapter(file, options, str(base), layout, is_tied(config))
         tensors |= replaced
         layout = _resized(tensors, layout, config, trusted, notes)
-        if options.peft_type == "LORA":
-            check_lora(adapter, layout)
     settle_tie(tensors, layout, config, notes)
+    if adapter:
+        _check_adapter(adapter, layout, config, trusted)
 
     vocab_size = config.get_text_config().vocab_size
     return Checkpoint(
@@ -143,6 +142,25 @@ def _resized(tensors: Mapping[str, Stored], layout: Layout, config: Any, trusted
     notes.append(f"The saved embeddings have {min(rows):,} rows, where config.json has {text.vocab_size:,}.")
     text.vocab_size = min(rows)
     return layout_of(config, trusted)
+
+
+def _check_tensors(tensors: Mapping[str, Stored], layout: Layout, config: Any, trusted: bool, place: str) -> None:
+    quantized = bool(stored_quantization(config))
+    if is_tabled(config, trusted) or tensors.keys() == layout.shapes.keys():
+        compare(tensors, layout, quantized, place)
+    elif not quantized:  # else only the format's own package can tell, which it does at the load
+        from handrail.loading.stock_model import rehearse
+
+        rehearse(config, Weights(tensors), trusted, place)
+
+
+def _check_adapter(adapter: Adapter, layout: Layout, config: Any, trusted: bool) -> None:
+    if adapter.plain:
+        check_lora(adapter, layout)
+    else:
+        from handrail.loading.peft_model import with_adapter
+
+        with_adapter(empty_model(config, trusted), adapter)
 
 
 def _end_tokens(tokenizer: Any, config: Any, generation: Mapping[str, Any], vocab_size: int) -> frozenset[int]:

@@ -1,7 +1,11 @@
 """The tensors that a config calls for."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
+
+import torch
+import transformers
 
 from handrail.core.errors import LoadError
 from handrail.loading import versions
@@ -30,8 +34,6 @@ def layout_of(config: Any, trusted: bool) -> Layout:
 
 
 def model_class(config: Any, trusted: bool) -> Any:
-    import transformers
-
     if reference := _own_class(config, trusted):
         return repo_class(reference, config.name_or_path)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -76,17 +78,18 @@ def _from_table(config: Any) -> Layout:
     return Layout(shapes, embeddings, output, "model.")
 
 
-def _from_model(config: Any, trusted: bool) -> Layout:
-    import copy
-
-    import torch
-
+def empty_model(config: Any, trusted: bool) -> Any:
+    """Its tensors have shapes and no values."""
     kind = model_class(config, trusted)
     try:
         with torch.device("meta"):
-            model = kind._from_config(copy.deepcopy(config), attn_implementation="eager")
+            return kind._from_config(copy.deepcopy(config), attn_implementation="eager")
     except Exception as error:
         raise LoadError(f"config.json has a bad value: no {kind.__name__} can be built from it ({error!r}).") from error
+
+
+def _from_model(config: Any, trusted: bool) -> Layout:
+    model = empty_model(config, trusted)
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
     return Layout(
         {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()},

@@ -11,6 +11,7 @@ VERSION: str = transformers.__version__
 IS_5 = int(VERSION.partition(".")[0]) >= 5
 DTYPE_ARGUMENT = "dtype" if IS_5 else "torch_dtype"
 BITSANDBYTES_ON_CPU = IS_5
+AWQ_PACKAGE = ("gptqmodel", "gptqmodel") if IS_5 else ("awq", "autoawq")
 
 
 def rope_of(config: Any) -> dict[str, Any]:

@@ -46,6 +46,9 @@ class Weights:
     def state_dict(self) -> dict[str, torch.Tensor]:
         return map_all(self.stored)
 
+    def placeholders(self) -> dict[str, torch.Tensor]:
+        return {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in self.stored.items()}
+
 
 def clean_name(name: str) -> str:
     return _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))

@@ -1,0 +1,88 @@
+"""`handrail check`."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from handrail.cli.options import Model, with_settings
+from handrail.core.settings.handler import HandlerSettings
+from handrail.core.settings.limits import LimitSettings
+from handrail.core.settings.server import ServerSettings
+
+if TYPE_CHECKING:
+    from handrail.report import Report
+
+_HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
+_INDENT = 12
+
+
+@with_settings(ServerSettings, HandlerSettings, LimitSettings)
+def check(
+    model: Model,
+    hardware: Annotated[str | None, typer.Option(help=_HARDWARE, show_default=False)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    generate: Annotated[bool, typer.Option(help="Load the model and answer one question, if it fits here.")] = True,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Show how a model would be served, or what is wrong with it."""
+    from handrail.report import check_model
+
+    if not logging.getLogger("handrail").isEnabledFor(logging.DEBUG):
+        logging.getLogger("handrail.assembly").setLevel(logging.WARNING)  # the report says the same
+    with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
+        report = check_model(model, settings, hardware, generate)
+    if as_json:
+        print(json.dumps(report.as_json(), indent=2))
+    else:
+        print_report(report)
+    if report.fault:
+        raise typer.Exit(1)
+
+
+def print_report(report: "Report") -> None:
+    previous = None
+    for title, text in _lines(report):
+        heading = typer.style(f"{title if title != previous else '':<{_INDENT}}", bold=True)
+        # Names and text come from the repo, and a terminal would obey their control characters.
+        shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+        colour = {"Fault": "red", "Warning": "yellow", "Result": "green"}.get(title)
+        typer.echo(heading + typer.style(shown.replace("\n", "\n" + " " * _INDENT), fg=colour))
+        previous = title
+
+
+def _lines(report: "Report") -> Iterator[tuple[str, str]]:
+    from handrail.loading.plan import size
+
+    if model := report.model:
+        yield "Model", model["name"] + (f" at {model['revision'][:12]}" if model["revision"] else "")
+        count = f"{model['parameters']:,} parameters" if model["parameters"] else "quantised"
+        yield "Model", f"{model['family']}, {count}, {size(model['weight_bytes'])}, context {model['context_length']:,}"
+        if adapter := model["adapter"]:
+            yield "Adapter", f"{adapter['kind']} on {adapter['base']}"
+    yield from (("Notes", note) for note in report.notes)
+    if prompt := report.prompt:
+        yield "Prompt", prompt["text"].replace("\n", "\\n\n").removesuffix("\n")
+        yield "Prompt", f"({prompt['tokens']} tokens)"
+        yield "End tokens", ", ".join(f"{token['text']} ({token['id']})" for token in report.end_tokens) or "none"
+    if report.hardware:
+        yield "Hardware", report.hardware
+    if plan := report.plan:
+        yield "Plan", plan["summary"]
+        need, room, weights = (size(plan[f"{part}_bytes"]) for part in ("need", "room", "weight"))
+        yield "Plan", f"needs {need} of {room} free; the weights take {weights}"
+        for rung in report.ladder[: report.ladder.index(plan)]:
+            yield "Passed over", f"{rung['summary']}: {rung['obstacle']}"
+        yield from (("Warning", f"This plan {cost}.") for cost in plan["costs"])
+    yield from (("Requires", f"the line `{line}` in requirements.txt") for line in report.requirements)
+    if reply := report.generation:
+        yield "Answer", reply["text"]
+        yield "Answer", f"({reply['tokens']} tokens, {reply['finish_reason']}; {reply['runner']}, {reply['loaded_as']})"
+    if report.not_generated:
+        yield "Not run", report.not_generated
+    yield ("Fault", report.fault) if report.fault else ("Result", "No fault found.")

@@ -1,0 +1,117 @@
+"""What `handrail check` finds out about a model, apart from how it is shown."""
+
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from handrail.assembly import machine_for, plan_for, start
+from handrail.core.errors import HandrailError, LoadError
+from handrail.core.parameters import Parameters
+from handrail.core.query import Query, Text
+from handrail.loading.checkpoint import Checkpoint, open_checkpoint
+from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
+from handrail.loading.plan import Plan
+from handrail.text.prompts import Prompter
+
+QUESTION = "What is the capital of France?"
+SAMPLE_TOKENS = 24
+
+
+@dataclass
+class Report:
+    """Filled in order. After a fault, the parts that were not reached stay empty."""
+
+    model: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+    prompt: dict[str, Any] | None = None
+    end_tokens: list[dict[str, Any]] = field(default_factory=list)
+    hardware: str | None = None
+    plan: dict[str, Any] | None = None
+    ladder: list[dict[str, Any]] = field(default_factory=list)
+    requirements: list[str] = field(default_factory=list)  # beyond Handrail itself
+    generation: dict[str, Any] | None = None
+    not_generated: str | None = None
+    fault: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": self.fault is None} | asdict(self)
+
+
+def check_model(
+    path: str,
+    arguments: Mapping[str, Any],
+    hardware: str | None = None,
+    generate: bool = True,
+    question: str = QUESTION,
+) -> Report:
+    """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised."""
+    report = Report()
+    try:
+        target = named_hardware(hardware) if hardware else None
+        checkpoint = open_checkpoint(path, arguments)
+        report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
+        _add_prompt(report, checkpoint, question)
+        plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
+        if generate:
+            _add_generation(report, checkpoint, None if target else plan, question)
+    except HandrailError as error:
+        report.fault = str(error)
+    return report
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    weights, adapter = checkpoint.weights, checkpoint.adapter
+    quantized = getattr(checkpoint.config, "quantization_config", None)
+    return {
+        "name": checkpoint.name,
+        "revision": checkpoint.revision,
+        "folder": str(checkpoint.folder),
+        "family": checkpoint.config.model_type,
+        "parameters": None if quantized else sum(math.prod(weights.shape(name)) for name in weights),
+        "weight_bytes": weights.nbytes,
+        "context_length": checkpoint.context_length,
+        "vocab_size": checkpoint.vocab_size,
+        "adapter": adapter and {"kind": adapter.config.peft_type, "base": adapter.base},
+    }
+
+
+def _add_prompt(report: Report, checkpoint: Checkpoint, question: str) -> None:
+    prompter = Prompter(checkpoint.tokenizer, checkpoint.settings)
+    report.notes += prompter.notes
+    encoded = prompter.encode(Text(question), checkpoint.context_length - 1, False, "prompt")
+    report.prompt = {"text": encoded.text, "tokens": len(encoded.ids)}
+    ends = sorted(token for token in checkpoint.end_tokens | prompter.end_tokens if token < checkpoint.vocab_size)
+    report.end_tokens = [{"id": token, "text": checkpoint.tokenizer.convert_ids_to_tokens(token)} for token in ends]
+    if not ends:
+        report.notes.append("No file names an end token, so every reply runs to its limit. Set stop.")
+
+
+def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Plan:
+    report.hardware = str(hardware)
+    plan = plan_for(checkpoint, hardware)
+    best = plan.rungs[0]
+    report.notes += plan.notes
+    report.plan, report.ladder = best.as_json(), [rung.as_json() for rung in plan.ladder]
+    format_used = "bitsandbytes" if best.quantize != "none" and not best.fused else best.stored_format
+    report.requirements = [PACKAGES[format_used][1]] if format_used in PACKAGES else []
+    return plan
+
+
+def _add_generation(report: Report, checkpoint: Checkpoint, plan: Plan | None, question: str) -> None:
+    try:
+        plan = plan or plan_for(checkpoint)
+    except LoadError as error:
+        report.not_generated = str(error)  # no fault of the model: it is meant for other hardware
+        return
+    parameters = Parameters.parse({"max_new_tokens": SAMPLE_TOKENS, "do_sample": False})
+    with closing(start(checkpoint, plan)) as service:
+        [reply] = service.complete(service.prepare([Query(Text(question), parameters, field="prompt")]))
+        report.generation = {
+            "text": reply.text,
+            "finish_reason": reply.finish_reason,
+            "tokens": len(reply.tokens),
+            "runner": service.plan["runner"],
+            "loaded_as": service.plan["summary"],
+        }
