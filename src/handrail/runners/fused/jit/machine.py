@@ -1,0 +1,83 @@
+"""The processor to compile for, and machine code for it."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from llvmlite import binding
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @classmethod
+    def host(cls) -> Self:
+        try:
+            features = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+        except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
+            features = frozenset()
+        return cls(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+    @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def lanes(self) -> int:
+        """float32 numbers in a vector register."""
+        return 16 if "avx512f" in self.features else 8 if "avx2" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.x86 and "avx512f" not in self.features else 32
+
+    @property
+    def fused_multiply_add(self) -> bool:
+        return "fma" in self.features or not self.x86
+
+    @property
+    def reads_float16(self) -> bool:
+        return "f16c" in self.features or not self.x86
+
+    def machine(self) -> Any:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        # A virtual machine may hide features that its CPU's name implies, so on x86 the name only tunes.
+        hidden = {"avx", "avx2", "avx512f", "fma", "f16c", "bmi", "bmi2"} - self.features if self.x86 else set()
+        features = [f"+{name}" for name in sorted(self.features)] + [f"-{name}" for name in sorted(hidden)]
+        target = binding.Target.from_triple(self.triple)
+        return target.create_target_machine(cpu=self.cpu, features=",".join(features), opt=2, jit=True)
+
+
+def optimised(source: str, machine: Any) -> Any:
+    """The kernels are vectorised and unrolled as written, so a few quick passes are all that they need."""
+    module = binding.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module
+
+
+class Library:
+    """Compiled functions. Their code lives as long as this object."""
+
+    def __init__(self, source: str, target: Target) -> None:
+        machine = target.machine()
+        self._engine = binding.create_mcjit_compiler(optimised(source, machine), machine)
+        self._engine.finalize_object()
+
+    def function(self, function: Any) -> Callable[..., None]:
+        """Callable with integers and addresses. It runs without the GIL."""
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(function.args))
+        native = signature(self._engine.get_function_address(function.name))
+        native.library = self  # type: ignore[attr-defined]
+        return native

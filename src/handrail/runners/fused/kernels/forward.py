@@ -1,0 +1,96 @@
+"""A whole forward pass as one native call, which any number of threads may join at any time.
+
+Each thread works through its own share of an operation's tasks, which keeps its reads of the weights consecutive, and
+then takes what the others have left. Threads wait for tasks, never for each other: a late one holds nobody up.
+"""
+
+from collections.abc import Sequence
+
+from handrail.runners.fused.formats import Format
+from handrail.runners.fused.jit import I64, Code, Function, Module, Pointer, Value, Variable
+from handrail.runners.fused.kernels.attention import define_attention
+from handrail.runners.fused.kernels.matmul import define_matmul, matmul_tasks, panel_of
+from handrail.runners.fused.kernels.records import Fields, Kind, Op, Step
+from handrail.runners.fused.kernels.rowwise import gather, norm, rotate
+from handrail.runners.fused.shape import Shape
+
+_LINE = 8  # counters in a cache line
+_SPINS = 200  # before a waiting thread offers its core to whichever thread it is waiting for
+
+
+def counter_count(ops: int, threads: int) -> int:
+    return _LINE + ops * threads
+
+
+def define_forward(module: Module, shape: Shape, formats: Sequence[Format]) -> Function:
+    """forward(step, thread)"""
+    others = {
+        Kind.NORM: module.define(norm, shape),
+        Kind.ROTATE: module.define(rotate, shape),
+        Kind.ATTEND: define_attention(module, shape),
+        Kind.GATHER: module.define(gather, shape),
+    }
+    matmul = define_matmul(module, formats, shape.row_stride)
+    return module.define(_forward, shape, matmul, [others[kind] for kind in sorted(others)])
+
+
+def _forward(
+    code: Code, shape: Shape, matmul: Function, others: Sequence[Function], record: Value, thread: Value
+) -> None:
+    step = Fields(Step, record)
+    finished, earlier = step.counters.pointer(I64), Variable(code.integer(0))
+    for index in code.range(0, step.op_count):
+        op = Fields(Op, step.ops, index)
+        rows, tasks = _rows(op, step), _tasks(code, shape, op, step)
+        with code.when(op.waits > 0):
+            _wait(code, step, finished, earlier.get())
+        done = Variable(code.integer(0))
+        for turn in code.range(0, step.threads):
+            owner = (thread + turn) % step.threads
+            start, stop = (tasks * owner).ceil_div(step.threads), (tasks * (owner + 1)).ceil_div(step.threads)
+            claimed = finished + (owner * step.op_count + index + _LINE)
+            task = Variable(start + code.load_acquire(claimed))
+            with code.when(task.get() < stop):
+                task.set(start + code.fetch_add(claimed, 1))
+            for _ in code.loop(lambda: task.get() < stop):  # noqa: B023
+                with code.when(op.kind.equals(Kind.MATMUL.value)):
+                    code.call(matmul, op.address, rows, task.get(), _ahead(op, step, thread, task.get() + 1, stop))
+                code.call_one(op.kind - 1, others, op.address, record, task.get())
+                done.set(done.get() + 1)
+                task.set(start + code.fetch_add(claimed, 1))
+        with code.when(done.get() > 0):
+            code.fetch_add(finished, done.get())
+        earlier.set(earlier.get() + tasks)
+    with code.when(thread.equals(0)):
+        _wait(code, step, finished, earlier.get())
+
+
+def _rows(op: Fields, step: Fields) -> Value:
+    return (op.logit_rows_only > 0).select(step.logit_rows, step.rows)
+
+
+def _tasks(code: Code, shape: Shape, op: Fields, step: Fields) -> Value:
+    tasks = Variable(_rows(op, step))
+    with code.when(op.kind.equals(Kind.MATMUL.value)):
+        tasks.set(matmul_tasks(op, tasks.get()))
+    with code.when(op.kind.equals(Kind.ATTEND.value)):
+        tasks.set(step.span_count * shape.kv_heads)
+    with code.when(op.kind.equals(Kind.GATHER.value)):
+        tasks.set(2)
+    return tasks.get()
+
+
+def _ahead(op: Fields, step: Fields, thread: Value, task: Value, stop: Value) -> Value:
+    """The panel of the next task in this share or, after the last, the first of this thread's in the next product."""
+    following = Fields(Op, op.next_matmul)
+    first = (matmul_tasks(following, _rows(following, step)) * thread).ceil_div(step.threads)
+    return (task < stop).select(panel_of(op, task), panel_of(following, first))
+
+
+def _wait(code: Code, step: Fields, finished: Pointer, count: Value) -> None:
+    spins = Variable(code.integer(0))
+    for _ in code.loop(lambda: code.load_acquire(finished) < count):
+        code.pause()
+        spins.set(spins.get() + 1)
+        with code.when(spins.get() > _SPINS):
+            code.call_address(step.give_way)

@@ -1,0 +1,47 @@
+"""Memory straight from the system: zeroed, resident only once touched, and handed back whole when dropped."""
+
+import contextlib
+import math
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_HUGE_PAGE = 2 << 20
+_SLAB = 256 << 20
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    """On huge pages where the system has them: streaming weights through 4 KB pages costs a tenth of the speed."""
+    private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE}
+    try:
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, **private)
+    except OSError as error:
+        raise MemoryError(f"cannot reserve {size / 1e6:,.0f} MB: {error}") from error
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    return memory[-address(memory) % _HUGE_PAGE :][:size]
+
+
+def address(array: NDArray[Any]) -> int:
+    return int(array.ctypes.data)
+
+
+class Arena:
+    """Hands out arrays, aligned to cache lines, and keeps them alive: kernels know them by address alone."""
+
+    def __init__(self) -> None:
+        self._slabs: list[NDArray[np.uint8]] = []
+        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._rest):
+            self._slabs.append(reserve(max(size, _SLAB)))
+            self._rest = self._slabs[-1]
+        taken, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
+        return taken.view(dtype).reshape(shape)

@@ -1,0 +1,156 @@
+"""A checkpoint as a list of operations over packed weights: the model's architecture is written down here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from handrail.loading.checkpoint import Checkpoint
+from handrail.runners.fused.cache import Cache
+from handrail.runners.fused.formats import FLOAT32, Format, format_for
+from handrail.runners.fused.jit import Target
+from handrail.runners.fused.kernels.records import Ending, Kind, Op
+from handrail.runners.fused.kernels.tiles import tile_rows
+from handrail.runners.fused.matrices import Matrix, Packer
+from handrail.runners.fused.memory import Arena, address
+from handrail.runners.fused.shape import Shape
+from handrail.runners.fused.support import EMBEDDINGS, HEAD
+
+Rows = NDArray[np.float32]
+
+_L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
+_DEEPEST = 2560  # a deeper product that adds to its target is cut into several, to leave room there for enough rows
+
+
+class Program:
+    """Reads and repacks one tensor at a time, so loading needs little more memory than the result."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, quantize: str, shape: Shape, cache: Cache, target: Target, rows: int
+    ) -> None:
+        self._weights, self._quantize, self._shape, self._target = checkpoint.weights, quantize, shape, target
+        self._lora = checkpoint.adapter.lora if checkpoint.adapter else {}
+        self._packer, self._arena = Packer(target), Arena()
+        self._ops: list[Op] = []
+        self._logit_rows_only = False
+        self._gains: torch.Tensor | None = None  # of the latest norm
+        self.formats: list[Format] = []
+        self.bytes_per_step = 0  # of weights, which every step reads once
+
+        self.hidden, self._normed, self._queries, self._keys, self._values, self._mixed, self._gated, self._low_rank = (
+            self._arena.zeros((rows, shape.row_stride)) for _ in range(8)
+        )
+        self.logits: Rows = Arena().zeros((rows, -(-checkpoint.vocab_size // 128) * 128 + 16))
+
+        self.embeddings = self._pack_vocabulary(EMBEDDINGS)
+        head = self._pack_vocabulary(HEAD) if f"{HEAD}.weight" in self._weights else self.embeddings
+        for layer in range(shape.layers):
+            self._layer(
+                f"model.layers.{layer}", cache.layer_address(layer), shape.windows[layer], layer == shape.layers - 1
+            )
+        self._norm("model.norm")
+        self._matmul(head, address(self._normed), self.logits, **self._lower_rank(self._normed, HEAD).get(HEAD, {}))
+        self.ops = self._link()
+
+    def _layer(self, name: str, cache: int, window: int | None, last: bool) -> None:
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        self._norm(f"{name}.input_layernorm")
+        heads = {"q": self._queries, "k": self._keys, "v": self._values}
+        self._linear(self._normed, {f"{attention}.{part}_proj": (rows, Ending.STORE) for part, rows in heads.items()})
+        self._add(
+            Kind.ROTATE,
+            address(self._queries),
+            keys=address(self._keys),
+            values=address(self._values),
+            cache=cache,
+            weights=self._vector(f"{attention}.q_norm.weight"),
+            key_weights=self._vector(f"{attention}.k_norm.weight"),
+        )
+        self._add(Kind.ATTEND, address(self._queries), target=address(self._mixed), cache=cache, window=window or 0)
+        if last:  # every key and value is in the cache now, so rows that need no logits are done
+            self._add(Kind.GATHER, address(self.hidden), target=address(self._mixed))
+            self._logit_rows_only = True
+        self._linear(self._mixed, {f"{attention}.o_proj": (self.hidden, Ending.ADD)})
+        self._norm(f"{name}.post_attention_layernorm")
+        gated = {f"{mlp}.gate_proj": (self._gated, Ending.SILU), f"{mlp}.up_proj": (self._gated, Ending.MULTIPLY)}
+        self._linear(self._normed, gated)
+        self._linear(self._gated, {f"{mlp}.down_proj": (self.hidden, Ending.ADD)})
+
+    def _norm(self, name: str) -> None:
+        self._gains = self._weights.read(f"{name}.weight")
+        self._add(
+            Kind.NORM, address(self.hidden), target=address(self._normed), weights=self._packer.vector(self._gains)
+        )
+
+    def _linear(self, source: Rows, layers: Mapping[str, tuple[Rows, Ending]]) -> None:
+        """Linear layers that read the same rows."""
+        adapters = self._lower_rank(source, *layers)
+        for place, (name, (target, ending)) in enumerate(layers.items()):
+            weight = self._weights.read(f"{name}.weight")
+            format = format_for(weight.dtype, self._quantize, vocabulary=False)
+            once = {"bias": self._vector(f"{name}.bias"), **adapters.get(name, {})}
+            waits = place == 0 or ending is not Ending.STORE
+            inputs = weight.shape[1]
+            pieces = -(-inputs // _DEEPEST) if ending is Ending.ADD else 1
+            depth = -(-inputs // pieces // 64) * 64
+            for start in range(0, inputs, depth):
+                gains = self._gains if source is self._normed else None
+                matrix = self._packer.pack(weight[:, start : start + depth], format, gains)
+                self._matmul(matrix, address(source) + 4 * start, target, ending=ending, waits=waits, **once)
+                once = {}
+
+    def _lower_rank(self, source: Rows, *names: str) -> dict[str, dict[str, int]]:
+        """Multiply by the layers' LoRA A matrices. Returns, for each, the fields that add B's share to its product.
+
+        The adapter stays apart and in float32: merged into 16-bit weights, much of it would be rounded away.
+        """
+        adapted = {name: self._lora[name] for name in names if name in self._lora}
+        if not adapted:
+            return {}
+        stacked = torch.cat([lora.a.float() for lora in adapted.values()])
+        self._matmul(self._packer.pack(stacked, FLOAT32), address(source), self._low_rank)
+        fields, start = {}, 0
+        for name, lora in adapted.items():
+            b = self._packer.pack(lora.b.float() * lora.scale, FLOAT32)
+            self.bytes_per_step += b.data.nbytes
+            source_address = address(self._low_rank) + 4 * start
+            fields[name] = {"lora_weights": address(b.data), "lora_source": source_address, "lora_rank": b.inputs}
+            start += b.inputs
+        return fields
+
+    def _matmul(self, matrix: Matrix, source: int, target: Rows, **fields: Any) -> None:
+        if matrix.format not in self.formats:
+            self.formats.append(matrix.format)
+        self.bytes_per_step += matrix.data.nbytes
+        tile = tile_rows(self._target)
+        self._add(
+            Kind.MATMUL,
+            source,
+            target=address(target),
+            target_stride=target.shape[1],
+            weights=address(matrix.data),
+            format=self.formats.index(matrix.format),
+            panels=matrix.data.shape[0],
+            steps=matrix.data.shape[1],
+            panel_bytes=matrix.data[0].nbytes,
+            block_rows=max(24, _L2_SHARE // (4 * matrix.inputs) // tile * tile),
+            **fields,
+        )
+
+    def _add(self, kind: Kind, source: int, **fields: int) -> None:
+        self._ops.append(Op(kind, source, logit_rows_only=self._logit_rows_only, **fields))
+
+    def _vector(self, name: str) -> int:
+        return self._packer.vector(self._weights.read(name)) if name in self._weights else 0
+
+    def _pack_vocabulary(self, name: str) -> Matrix:
+        weight = self._weights.read(f"{name}.weight")
+        return self._packer.pack(weight, format_for(weight.dtype, self._quantize, vocabulary=True))
+
+    def _link(self) -> NDArray[np.int64]:
+        table = np.array(self._ops, np.int64)
+        products = np.flatnonzero(table[:, Op._fields.index("kind")] == Kind.MATMUL)
+        table[products, Op._fields.index("next_matmul")] = address(table) + np.roll(products, -1) * table.strides[0]
+        return table
