@@ -1,13 +1,15 @@
 """A query becomes a request here, once: defaults filled in, limits applied, the prompt in tokens."""
 
 import secrets
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 from handrail.core.errors import InputError
 from handrail.core.parameters import Defaults, Parameters, wants_sampling
 from handrail.core.query import Query
-from handrail.core.request import Request, Sampling
+from handrail.core.request import Constraint, Request, Sampling
 from handrail.core.settings import Settings
+from handrail.runners.grammar.compiler import Compiler
+from handrail.text.forms import Form, form_of
 from handrail.text.prompts import Prompter
 
 DEFAULT_NEW_TOKENS = 512
@@ -22,12 +24,14 @@ class Prepared:
     requests: tuple[Request, ...]  # several for best_of
     stops: tuple[str, ...]
     prompt_text: str  # as the model sees it
+    form: Form = field(default_factory=Form)
 
 
 @dataclass(frozen=True, slots=True)
 class Checker:
     settings: Settings
     prompter: Prompter
+    grammars: Compiler
     end_tokens: frozenset[int]
     vocab_size: int
     context_length: int  # the model's, or the cache's if that is less
@@ -61,14 +65,23 @@ class Checker:
             prompt_logprobs=bool(given.decoder_input_details),
         )
         seeded = (replace(sampling, seed=(sampling.seed + n) % 2**64) for n in range(candidates))
-        return Prepared(query, tuple(replace(request, sampling=one) for one in seeded), stops, prompt.text)
+        form = form_of(query, prompt.text, self.prompter.habits)
+        requests = tuple(replace(request, sampling=one, constraint=self._constraint(form, given)) for one in seeded)
+        return Prepared(query, requests, stops, prompt.text, form)
+
+    def _constraint(self, form: Form, given: Parameters) -> Constraint | None:
+        if form.grammar is None:
+            return None
+        if given.ignore_eos:
+            raise InputError("ignore_eos", f"cannot be combined with {form.grammar.field}, which ends the reply.")
+        return self.grammars.compile(form.grammar)
 
     def _sampling(self, given: Parameters, merged: Parameters) -> Sampling:
         if merged.logit_bias:
             self._check_ids("logit_bias", *merged.logit_bias)
         asked = wants_sampling(given)
         samples = self.settings.do_sample if asked is None else asked
-        values = {field.name: getattr(merged, field.name) for field in fields(Sampling)} | {
+        values = {one.name: getattr(merged, one.name) for one in fields(Sampling)} | {
             "temperature": (merged.temperature or 1.0) if samples else 0.0,
             "top_k": max(merged.top_k or 0, 0),
             # 53 bits, so that a JavaScript client can send the reported seed back unchanged.

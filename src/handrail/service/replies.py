@@ -18,7 +18,7 @@ from handrail.core.events import (
 )
 from handrail.core.request import Request
 from handrail.service.checking import Prepared
-from handrail.text.reply import Reply
+from handrail.text.reply import Reply, whole_calls
 from handrail.text.vocabulary import Vocabulary
 
 Listener = Callable[[Event], None]
@@ -34,7 +34,9 @@ class ReplySink:
         self._request = request
         self._vocabulary = vocabulary
         self._listener = listener
-        self._reply = Reply(vocabulary, request.prompt, stops=prepared.stops, strip=prepared.query.strip)
+        self._reply = Reply(
+            vocabulary, request.prompt, stops=prepared.stops, strip=prepared.query.strip, form=prepared.form
+        )
         self._tokens: list[TextToken] = []
         self._pieces: list[Piece] = []
 
@@ -64,6 +66,7 @@ class ReplySink:
             seed=None if request.sampling.greedy else request.sampling.seed,
             prefill=tuple(map(self._shown, request.prompt, scores)),
             reasoning=whole.reasoning,
+            tool_calls=whole_calls(whole.tool_calls),
             timing=outcome.timing,
         )
         self._listener(Done(self._index, completion))

@@ -4,6 +4,7 @@ import queue
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from handrail.core.errors import HandrailError, InputError, LoadError
@@ -15,8 +16,10 @@ from handrail.core.runner import BLOCK_TOKENS, Runner
 from handrail.engine.engine import Engine
 from handrail.engine.sequence import SequenceState
 from handrail.loading.checkpoint import Checkpoint
+from handrail.runners.grammar.compiler import Compiler
 from handrail.service.checking import Checker, Prepared
 from handrail.service.replies import BestOf, Listener, ReplySink
+from handrail.text.forms import MARKUP
 from handrail.text.prompts import Prompter
 from handrail.text.vocabulary import Vocabulary
 
@@ -43,11 +46,13 @@ class Service:
         try:
             self.vocabulary = Vocabulary(checkpoint.tokenizer)
             self.prompter = Prompter(checkpoint.tokenizer, self.settings)
-            end_tokens = checkpoint.end_tokens | self.prompter.end_tokens
+            named = checkpoint.end_tokens | self.prompter.end_tokens
+            end_tokens = frozenset(token for token in named if 0 <= token < checkpoint.vocab_size)
             self.checker = Checker(
                 self.settings,
                 self.prompter,
-                frozenset(token for token in end_tokens if 0 <= token < checkpoint.vocab_size),
+                Compiler(partial(self.vocabulary.in_reply, markup=MARKUP), checkpoint.vocab_size, end_tokens),
+                end_tokens,
                 checkpoint.vocab_size,
                 min(checkpoint.context_length, runner.traits.cache_blocks * BLOCK_TOKENS),
             )

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from handrail.text.forms import Habits
 from handrail.text.probe import AGAIN, ANSWER, CALLING, RESULT, SYSTEM, USER, Probe
+from handrail.text.reasoning import CLOSE
 from handrail.text.templates import INPUT, Literally
+from handrail.text.tools import HERMES, format_of
 from handrail.text.vocabulary import special_ids
 
 _TAG = re.compile(r"<.*\w.*>|\[.*\w.*\]")
@@ -58,6 +61,14 @@ def writes_bos(probe: Probe, bos: str) -> bool:
     if not bos or not probe.render([USER]).lstrip().startswith(bos):
         return False
     return probe.render([USER, ANSWER, AGAIN]).count(bos) < 3
+
+
+def habits_of(probe: Probe | None, added: Mapping[str, int]) -> Habits:
+    if probe is None:
+        return Habits(thinks=CLOSE in added)
+    # A template that shows no tools gets Handrail's tool prompt, and so its format.
+    written = probe.render([USER, CALLING, RESULT]).partition(USER.content)[2] if probe.can.tools else ""
+    return Habits(format_of(written) if written else HERMES, CLOSE in probe.template.source or CLOSE in added)
 
 
 def _leading(text: str, controls: Mapping[str, int]) -> str | None:

@@ -10,15 +10,15 @@ from handrail.core.query import Chat, Message, Prompt, RawText, Text, TokenIds
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
 from handrail.text.chats import ChatWriter
-from handrail.text.controls import control_tokens, opening_markers, turn_ends, writes_bos
+from handrail.text.controls import control_tokens, habits_of, opening_markers, turn_ends, writes_bos
 from handrail.text.encoder import Encoder
 from handrail.text.fitting import Measured, estimate_if_far_over, fit_chat, keep_end
+from handrail.text.forms import MARKUP, Habits
 from handrail.text.probe import Probe, UnusableTemplateError
 from handrail.text.spans import Span, locate
 from handrail.text.templates import Jinja, Literally, named_sources, reserved_arguments
 from handrail.text.vocabulary import Vocabulary
 
-_REPLY_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _NO_LIMIT = 1 << 62
 _FIX = "Add a chat_template.jinja to the model, or set prompt_template"
 
@@ -45,11 +45,13 @@ class Prompter:
         controls = control_tokens(tokenizer, probes)
         self._encoder = Encoder(tokenizer, controls)
 
-        markup = [name for name in _REPLY_MARKUP if name in controls]
+        markup = MARKUP.intersection(controls)
         writers = {probe: ChatWriter(probe, self._encoder.guard, markup) for probe in probes}
         self._for_strings, self._for_chats, self._for_tools = (
             writers[probe] if probe else None for probe in (literal or own, own or literal, for_tools or own or literal)
         )
+
+        self.habits: Habits = habits_of(for_tools or own, self._vocabulary.added)
 
         bos = tokenizer.bos_token or ""
         self._bos: int | None = tokenizer.bos_token_id

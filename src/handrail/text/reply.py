@@ -1,36 +1,86 @@
 """One reply's tokens, turned into text as they come."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from handrail.core.events import Piece
+from handrail.core.events import Piece, ToolCallPart
+from handrail.core.query import ToolCall
+from handrail.text.forms import Form
 from handrail.text.holdback import Finder, Stripper
+from handrail.text.reasoning import Reasoning
+from handrail.text.tools.reader import CallReader
 from handrail.text.vocabulary import Vocabulary
+
+_FREE_TEXT = Form()
 
 
 class Reply:
-    """Runs on the engine's thread: a push costs the same however long the reply is."""
+    """Runs on the engine's thread: a push costs the same however long the reply is.
 
-    def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int], *, stops: Sequence[str], strip: bool) -> None:
+    Bytes become characters; reasoning and then tool calls are taken out; stop strings and stripping see what is left.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt_ids: Sequence[int],
+        *,
+        stops: Sequence[str],
+        strip: bool,
+        form: Form = _FREE_TEXT,
+    ) -> None:
         self.stopped = False
         self._vocabulary = vocabulary
-        self._stops = Finder(stops)
-        self._stripper = Stripper() if strip else None
+        self._markup = form.markup
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # A prompt given as ids may end inside a character, which the reply then completes.
-        self._decoder.decode(b"".join(vocabulary.token(id).utf8 for id in prompt_ids[-3:]))
+        self._reasoning = Reasoning(form.reasoning == "opened") if form.reasoning else None
+        self._calls = CallReader(form.tool_use, form.calls) if form.tool_use else None
+        self._one_call = form.tool_use is not None and not form.tool_use.parallel and form.grammar is None
+        # A stop string would end a reply that its grammar calls unfinished.
+        self._stops = Finder(() if form.grammar else stops)
+        self._stripper = Stripper() if strip and not form.exact else None
+        if form.grammar is None:
+            # A prompt given as ids may end inside a character, which the reply then completes.
+            self._decoder.decode(b"".join(vocabulary.token(id).utf8 for id in prompt_ids[-3:]))
 
     def push(self, token_id: int) -> Piece:
         token = self._vocabulary.token(token_id)
-        if self.stopped or token.special:
+        if self.stopped or (token.special and token.text not in self._markup):
             return Piece()
-        text, stop, _ = self._stops.push(self._decoder.decode(token.utf8))
-        self.stopped = stop is not None
-        return self._piece(text)
+        text = self._decoder.decode(token.utf8)
+        thought, text = self._reasoning.push(text) if self._reasoning else ("", text)
+        return self._piece(thought, self._calls.push(text) if self._calls else (text,))
 
     def finish(self) -> Piece:
         """What was held back. The bytes of a character that the token limit cut short are dropped."""
-        return self._piece(self._stops.flush())
+        if self.stopped:
+            return Piece(self._stripped(self._stops.flush()))
+        thought, text = self._reasoning.flush() if self._reasoning else ("", "")
+        piece = self._piece(thought, (*self._calls.push(text), self._calls.flush()) if self._calls else (text,))
+        return Piece(piece.text + self._stripped(self._stops.flush()), thought, piece.tool_calls)
 
-    def _piece(self, text: str) -> Piece:
-        return Piece(self._stripper.push(text) if self._stripper else text)
+    def _piece(self, thought: str, parts: Iterable[str | ToolCallPart]) -> Piece:
+        text, calls = "", []
+        for part in parts:
+            if isinstance(part, str):
+                before, stop, _ = self._stops.push(part)
+                text, self.stopped = text + before, stop is not None
+            else:
+                calls.append(part)
+                self.stopped = self._one_call
+            if self.stopped:
+                break
+        return Piece(self._stripped(text), thought, tuple(calls))
+
+    def _stripped(self, text: str) -> str:
+        return self._stripper.push(text) if self._stripper else text
+
+
+def whole_calls(parts: Iterable[ToolCallPart]) -> tuple[ToolCall, ...]:
+    by_index: dict[int, list[ToolCallPart]] = {}
+    for part in parts:
+        by_index.setdefault(part.index, []).append(part)
+    return tuple(
+        ToolCall(own[0].id or "", own[0].name or "", "".join(part.arguments for part in own))
+        for own in by_index.values()
+    )

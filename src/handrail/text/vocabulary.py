@@ -1,6 +1,7 @@
 """What each token adds to a text."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from handrail.core.events import TextToken
@@ -42,6 +43,10 @@ class Vocabulary:
             special = id in self.special or not utf8
             token = self._known[id] = TextToken(id, utf8.decode(errors="replace"), special=special, utf8=utf8)
         return token
+
+    def in_reply(self, id: int, markup: Collection[str]) -> bytes:
+        """What the token adds to a reply in which the special tokens in `markup` count as text."""
+        return b"" if id in self.special and self._contents.get(id) not in markup else self.utf8(id)
 
     def utf8(self, id: int) -> bytes:
         """The token's bytes, which may be part of a character. Not cached."""

@@ -1,0 +1,1 @@
+"""Grammars, compiled by llguidance into the constraints that the samplers apply."""

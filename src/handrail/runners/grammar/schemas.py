@@ -1,0 +1,94 @@
+"""What a JSON Schema needs before llguidance sees it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from handrail.core.errors import InputError
+
+# One space, or one line break and its indentation: a model that prefers whitespace soon runs out of it.
+_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}"}
+_STRUCTURE = frozenset({"type", "properties", "required", "items", "prefixItems", "additionalProperties"})
+_REFERRING = frozenset({"$ref", "anyOf"})
+_CONSTRAINING = _STRUCTURE | _REFERRING | {"enum", "const", "oneOf", "allOf", "patternProperties", "pattern", "format"}
+_NAMED_PARTS = ("properties", "patternProperties", "$defs", "definitions")
+_PARTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
+    if _CONSTRAINING.isdisjoint(schema):
+        raise InputError(
+            field, "has an empty schema, without `type` or `properties`. Add them, or ask for type json_object."
+        )
+    if not _can_end(schema):
+        raise InputError(field, "has a schema that nothing satisfies, as it requires itself. Make the $ref optional.")
+    # Where schemas are intersected or told apart, closing one of them would change what the others mean.
+    independent = not any(map(_intersects, _walk(schema)))
+    # A caller's own x-guidance could switch off the checks that make a reply valid.
+    return {**(_closed(schema) if independent else schema), "x-guidance": _OPTIONS}
+
+
+def _walk(schema: Any) -> Iterator[Mapping[str, Any]]:
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _walk(part)
+    elif isinstance(schema, Mapping):
+        yield schema
+        yield from _walk([schema[key] for key in _PARTS if key in schema])
+        yield from _walk([list(schema[key].values()) for key in _NAMED_PARTS if isinstance(schema.get(key), Mapping)])
+
+
+def _intersects(schema: Mapping[str, Any]) -> bool:
+    if "allOf" in schema or "oneOf" in schema or "patternProperties" in schema:
+        return True
+    return not _REFERRING.isdisjoint(schema) and len((_CONSTRAINING - {"type"}).intersection(schema)) > 1
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others unless it asks for them: models invent keys without end."""
+    if isinstance(schema, list):
+        return [_closed(part) for part in schema]
+    if not isinstance(schema, Mapping) or "enum" in schema or "const" in schema:
+        return schema
+    closed = dict(schema) | {key: _closed(schema[key]) for key in _PARTS if key in schema}
+    for key in _NAMED_PARTS:
+        if isinstance(schema.get(key), Mapping):
+            closed[key] = {name: _closed(part) for name, part in schema[key].items()}
+    listed = schema.get("properties")
+    sufficient = isinstance(listed, Mapping) and listed and all(name in listed for name in _required(schema))
+    if sufficient and "minProperties" not in schema:
+        closed.setdefault("additionalProperties", False)
+    return closed
+
+
+def _required(schema: Mapping[str, Any]) -> list[str]:
+    names = schema.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def _can_end(root: Mapping[str, Any]) -> bool:
+    """False if every instance would have to hold another, without end. llguidance accepts such a schema."""
+    targets = {"#": root}
+    for key in ("$defs", "definitions"):
+        if isinstance(root.get(key), Mapping):
+            targets |= {f"#/{key}/{name}": part for name, part in root[key].items()}
+    endless = set(targets)
+
+    def ends(schema: Any) -> bool:
+        if not isinstance(schema, Mapping):
+            return True
+        needed = list(schema["allOf"]) if isinstance(schema.get("allOf"), list) else []
+        if schema.get("type") == "object" and isinstance(schema.get("properties"), Mapping):
+            needed += [schema["properties"].get(name) for name in _required(schema)]
+        if schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
+            needed.append(schema.get("items"))
+        choices = [schema[key] for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) and schema[key]]
+        refers = isinstance(schema.get("$ref"), str) and schema["$ref"] in endless
+        return not refers and all(map(ends, needed)) and all(any(map(ends, options)) for options in choices)
+
+    # Each round settles one more link of a chain of references. A longer chain is given the benefit of the doubt.
+    for _ in range(16):
+        settled = {name for name in endless if ends(targets[name])}
+        if not settled or "#" in settled:
+            return bool(settled)
+        endless -= settled
+    return True

@@ -1,0 +1,13 @@
+"""Tool calls in a reply. Each format that models write has one file."""
+
+from handrail.text.tools.format import CallFormat
+from handrail.text.tools.hermes import HERMES
+from handrail.text.tools.llama import LLAMA
+from handrail.text.tools.mistral import MISTRAL
+
+FORMATS = (HERMES, MISTRAL, LLAMA)
+
+
+def format_of(written: str) -> CallFormat:
+    """The format of a call as a template writes it. Hermes if none fits, as Handrail's own tool prompt asks for it."""
+    return next((format for format in FORMATS if format.signature in written), HERMES)

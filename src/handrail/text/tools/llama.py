@@ -1,0 +1,12 @@
+"""Llama 3.1: the reply is the call, with or without a marker before it."""
+
+from handrail.text.tools.format import CallFormat
+
+LLAMA = CallFormat(
+    marker="<|python_tag|>",
+    start="",
+    link="; ",
+    end="",
+    arguments_key="parameters",
+    signature='"parameters":',
+)

@@ -1,0 +1,30 @@
+"""The grammar that makes a model call a tool."""
+
+import json
+
+from handrail.core.query import Grammar, Tool, ToolUse
+from handrail.runners.grammar.lark import literal, rule
+from handrail.text.tools.format import CallFormat
+
+
+def call_rules(use: ToolUse, format: CallFormat) -> str:
+    """Lines that define the rule `calls`. A tool chosen by name is called once."""
+    tools = [tool for tool in use.tools if use.only in (None, tool.name)]
+    more = f"({literal(format.link)} call)*" if use.parallel and use.only is None else ""
+    options = (f'{literal(_head(tool, format))} arguments_{at} "}}"' for at, tool in enumerate(tools))
+    lines = f"calls: {literal(format.start)} call {more} {literal(format.end)}\ncall: {' | '.join(options)}\n"
+    # Each schema is compiled on its own, so that its $refs keep their meaning.
+    return lines + "".join(rule(f"arguments_{at}", _arguments(tool)) for at, tool in enumerate(tools))
+
+
+def _head(tool: Tool, format: CallFormat) -> str:
+    return f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{format.arguments_key}": '
+
+
+def _arguments(tool: Tool) -> Grammar:
+    schema = {**(tool.parameters or {}), "type": "object"}
+    if not schema.get("properties") and not schema.get("required"):
+        unsaid = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf", "allOf"}
+        if unsaid.isdisjoint(schema):
+            schema = {"const": {}}
+    return Grammar("json_schema", schema, "tools")
