@@ -19,7 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 def load_service(path: str, arguments: Mapping[str, Any]) -> Service:
-    checkpoint = open_checkpoint(path, arguments)
+    checkpoint = open_checkpoint(path, arguments, download=False)
+    if not checkpoint.weights.downloaded:
+        plan_for(checkpoint)  # a model that cannot fit is refused before its gigabytes are fetched
+        checkpoint = open_checkpoint(path, arguments)
     for note in checkpoint.notes:
         logger.info("%s", note)
     return start(checkpoint, plan_for(checkpoint))

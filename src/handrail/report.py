@@ -50,12 +50,13 @@ def check_model(
     report = Report()
     try:
         target = named_hardware(hardware) if hardware else None
-        checkpoint = open_checkpoint(path, arguments)
+        checkpoint = open_checkpoint(path, arguments, download=False)
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
         _add_prompt(report, checkpoint, question)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
-        if generate:
-            _add_generation(report, checkpoint, None if target else plan, question)
+        if generate and (here := _plan_here(report, checkpoint) if target else plan):
+            checkpoint = checkpoint if checkpoint.weights.downloaded else open_checkpoint(path, arguments)
+            _add_generation(report, checkpoint, here, question)
     except HandrailError as error:
         report.fault = str(error)
     return report
@@ -99,12 +100,15 @@ def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Pla
     return plan
 
 
-def _add_generation(report: Report, checkpoint: Checkpoint, plan: Plan | None, question: str) -> None:
+def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
     try:
-        plan = plan or plan_for(checkpoint)
+        return plan_for(checkpoint)
     except LoadError as error:
         report.not_generated = str(error)  # no fault of the model: it is meant for other hardware
-        return
+        return None
+
+
+def _add_generation(report: Report, checkpoint: Checkpoint, plan: Plan, question: str) -> None:
     parameters = Parameters.parse({"max_new_tokens": SAMPLE_TOKENS, "do_sample": False})
     with closing(start(checkpoint, plan)) as service:
         [reply] = service.complete(service.prepare([Query(Text(question), parameters, field="prompt")]))

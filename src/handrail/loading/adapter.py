@@ -12,6 +12,8 @@ from handrail.core.errors import LoadError
 from handrail.loading.adapter_config import FILE, AdapterConfig
 from handrail.loading.files import some
 from handrail.loading.layout import Layout
+from handrail.loading.repo import Folder
+from handrail.loading.search import adapter_file
 from handrail.loading.tensor_files import Stored
 from handrail.loading.weights import Weights, read_headers
 
@@ -59,10 +61,12 @@ class Adapter:
 
 
 def read_adapter(
-    file: Path, config: AdapterConfig, base: str, layout: Layout, tied: bool
+    folder: Folder, config: AdapterConfig, base: str, layout: Layout, tied: bool
 ) -> tuple[Adapter, dict[str, Stored]]:
     """The adapter, and the whole tensors with which it replaces the base's."""
-    tensors = {_ADAPTER_NAME.sub(r"\1", name): stored for name, stored in read_headers([file])[0].items()}
+    saved = adapter_file(folder) or ""
+    file = folder.path / saved
+    tensors = {_ADAPTER_NAME.sub(r"\1", name): stored for name, stored in read_headers(folder, [saved])[0].items()}
     if not tensors or any(0 in stored.shape for stored in tensors.values() if config.peft_type == "LORA"):
         raise LoadError(
             f"{file} holds no values for the adapter. It was saved while split among processes, or with a patched "

@@ -32,7 +32,7 @@ def find_base(adapter: Folder, config: AdapterConfig, settings: Settings, notes:
 def _inside(adapter: Folder, name: str) -> Folder | None:
     """A relative name is first looked for in the repo, so that a repo can carry its base."""
     path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts:
+    if path.is_absolute():
         return None
     return next((folder / name for folder in adapter.lineage() if has_full_weights(folder / name)), None)
 

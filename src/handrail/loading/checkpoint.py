@@ -19,6 +19,7 @@ from handrail.loading.search import adapter_file, find_model, has_full_weights, 
 from handrail.loading.tensor_check import compare, is_tied, settle_tie, with_both_ends, with_model_names
 from handrail.loading.tensor_files import Stored
 from handrail.loading.tokenizer import load_tokenizer
+from handrail.loading.tokens import check_vocabulary, end_tokens
 from handrail.loading.weights import Weights, read_headers
 
 __all__ = ["Adapter", "Checkpoint", "Lora", "Weights", "open_checkpoint"]
@@ -42,7 +43,8 @@ class Checkpoint:
     adapter: Adapter | None
 
 
-def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
+def open_checkpoint(path: str, arguments: Mapping[str, Any], download: bool = True) -> Checkpoint:
+    """Without `download`, weights on the Hub are described from their headers: enough to check and to plan."""
     resolve_settings(arguments)  # a bad argument is refused before anything is downloaded
     notes: list[str] = []
     root = Folder(open_repo(_model_path(path), os.environ.get("HF_REVISION")))
@@ -61,7 +63,7 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
     settings = resolve_settings(arguments, settings_file, generation)
 
     layout = layout_of(config, trusted)
-    tensors, wrapped = read_headers(base.fetch(*weight_files(base, notes)))
+    tensors, wrapped = read_headers(base, weight_files(base, notes), download)
     if wrapped:
         notes.append("Removed a training wrapper's prefix from the tensors' names.")
     tensors = with_both_ends(with_model_names(tensors, layout), layout, config)
@@ -69,8 +71,7 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
     _check_tensors(tensors, layout, config, trusted, str(base))
     adapter = None
     if options:
-        file = folder.file(adapter_file(folder) or "")
-        adapter, replaced = read_adapter(file, options, str(base), layout, is_tied(config))
+        adapter, replaced = read_adapter(folder, options, str(base), layout, is_tied(config))
         tensors |= replaced
         layout = _resized(tensors, layout, config, trusted, notes)
     settle_tie(tensors, layout, config, notes)
@@ -78,6 +79,7 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
         _check_adapter(adapter, layout, config, trusted)
 
     vocab_size = config.get_text_config().vocab_size
+    check_vocabulary(tokenizer, vocab_size, notes)
     return Checkpoint(
         name=root.repo.name,
         revision=root.repo.revision,
@@ -85,7 +87,7 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
         settings=settings,
         config=config,
         tokenizer=tokenizer,
-        end_tokens=_end_tokens(tokenizer, config, generation, vocab_size),
+        end_tokens=end_tokens(tokenizer, config, generation, vocab_size),
         context_length=context_length(config, notes),
         vocab_size=vocab_size,
         notes=tuple(notes),
@@ -161,13 +163,3 @@ def _check_adapter(adapter: Adapter, layout: Layout, config: Any, trusted: bool)
         from handrail.loading.peft_model import with_adapter
 
         with_adapter(empty_model(config, trusted), adapter)
-
-
-def _end_tokens(tokenizer: Any, config: Any, generation: Mapping[str, Any], vocab_size: int) -> frozenset[int]:
-    named = [getattr(each, "eos_token_id", None) for each in (tokenizer, config, config.get_text_config())]
-    ids = [
-        each
-        for value in (*named, generation.get("eos_token_id"))
-        for each in (value if isinstance(value, list) else [value])
-    ]
-    return frozenset(each for each in ids if isinstance(each, int) and 0 <= each < vocab_size)

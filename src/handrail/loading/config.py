@@ -8,6 +8,7 @@ import transformers
 
 from handrail.core.errors import LoadError
 from handrail.loading import versions
+from handrail.loading.config_values import with_types
 from handrail.loading.repo import Folder
 
 UNKNOWN_CONTEXT = 2048
@@ -41,7 +42,7 @@ def read_config(folder: Folder, trusted: bool, notes: list[str]) -> Any:
         )
     kind = repo_class(own_class, folder.path) if own_class else transformers.CONFIG_MAPPING[family]
     try:
-        config = kind.from_dict(versions.config_for_this_version(saved, file, notes))
+        config = kind.from_dict(versions.config_for_this_version(with_types(saved, kind, file), file, notes))
     except LoadError:
         raise
     except Exception as error:
@@ -51,7 +52,22 @@ def read_config(folder: Folder, trusted: bool, notes: list[str]) -> Any:
             f"{file} describes an encoder-decoder model ({family}). Handrail serves causal language models."
         )
     config.name_or_path = str(folder.path)
+    _check_format(config, saved, file)
     return config
+
+
+def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
+    """transformers passes over a format that it does not know, and would load the packed numbers as weights."""
+    if not (saved.get("quantization_config") or saved.get("quantization")):
+        return
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+    method = stored_quantization(config).get("quant_method") or ("MLX" if "quantization" in saved else None)
+    if method != "bitsandbytes" and str(method) not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+        raise LoadError(
+            f"{file} names a quantised format ({method}) that transformers {versions.VERSION} cannot load. Upload "
+            "the weights from before they were quantised."
+        )
 
 
 def repo_class(reference: str, folder: Path) -> Any:
@@ -84,7 +100,7 @@ def context_length(config: Any, notes: list[str]) -> int:
 def stored_quantization(config: Any) -> Mapping[str, Any]:
     """How the checkpoint was quantised before it was saved. Empty if it was not."""
     found = getattr(config, "quantization_config", None) or {}
-    values = dict(found if isinstance(found, dict) else found.to_dict())
+    values = dict(found) if isinstance(found, dict) else {"quant_method": found}
     if values.get("load_in_4bit") or values.get("load_in_8bit"):
         values["quant_method"] = "bitsandbytes"
     return values

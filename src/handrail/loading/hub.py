@@ -1,8 +1,10 @@
 """Repos on the Hugging Face Hub. One request pins the commit and lists it; cached files then cost none."""
 
+import json
 import logging
 import os
 import re
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
 from handrail.core.errors import LoadError
-from handrail.loading.repo import LocalRepo, Repo
+from handrail.loading.repo import Header, LocalRepo, Repo
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LISTING_SECONDS = 10
@@ -53,6 +55,20 @@ class HubRepo:
             with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
                 list(pool.map(self._download, absent))
 
+    def peek(self, files: Sequence[PurePosixPath]) -> list[Header] | None:
+        if all((self.root / file).exists() for file in files) or any(file.suffix != ".safetensors" for file in files):
+            return None
+        try:
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                return list(pool.map(self._header, files))
+        except Exception as error:
+            logger.debug("No header could be had (%s). The whole file will show why.", _first_line(error))
+            return None
+
+    def _header(self, file: PurePosixPath) -> Header:
+        found = HfApi().parse_safetensors_file_metadata(self.name, str(file), revision=self.revision, token=_token())
+        return {name: (tensor.dtype, tensor.shape) for name, tensor in found.tensors.items()}
+
     def _download(self, file: PurePosixPath) -> None:
         logger.info("Downloading %s from %s.", file, self.name)
         try:
@@ -69,38 +85,48 @@ def _open_on_hub(name: str, revision: str) -> Repo:
         info = HfApi().model_info(name, revision=revision, token=_token(), timeout=_LISTING_SECONDS)
     except Exception as error:
         # The HTTP client, and so the class of a network error, differs between versions of huggingface_hub.
-        if refusal := _refusal(name, revision, error):
-            raise refusal from error
         return _open_cached(name, revision, error)
     repo = HubRepo(name, str(info.sha), frozenset(PurePosixPath(file.rfilename) for file in info.siblings or ()))
-    _remember(repo, revision)
+    # For a later start without a network. Downloads by commit leave no record of the branch, and the cached files
+    # alone could pass one folder of the repo off as the whole.
+    _keep(_listing(name, repo.revision), json.dumps(sorted(map(str, repo.files))))
+    if revision != repo.revision:
+        _keep(_cache(name) / "refs" / revision, repo.revision)
     return repo
 
 
-def _remember(repo: HubRepo, revision: str) -> None:
-    """Downloads by commit leave no record of the branch, which a later start without a network needs."""
-    ref = _cache(repo.name) / "refs" / revision
+def _keep(file: Path, text: str) -> None:
     try:
-        if revision != repo.revision and not (ref.exists() and ref.read_text() == repo.revision):
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            ref.write_text(repo.revision)
+        if not file.exists() or file.read_text() != text:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            draft = file.with_name(f".{uuid.uuid4().hex}")
+            draft.write_text(text)
+            draft.replace(file)
     except OSError:
         logger.debug("The Hub cache is read-only.")
 
 
 def _open_cached(name: str, revision: str, error: Exception) -> Repo:
     ref = _cache(name) / "refs" / revision
-    commit = ref.read_text().strip() if ref.is_file() else revision
+    commit = ref.read_text().strip() if os.path.isfile(ref) else revision  # noqa: PTH113
     root = _cache(name) / "snapshots" / commit
     offline = isinstance(error, errors.OfflineModeIsEnabled)
     cause = "HF_HUB_OFFLINE is set" if offline else f"the Hub cannot be reached ({_first_line(error)})"
-    if not root.is_dir():
-        raise LoadError(
+    refusal = _refusal(name, revision, error)
+    if not os.path.isdir(root):  # noqa: PTH112
+        raise refusal or LoadError(
             f"{name} is not a folder and is not in the download cache, and {cause}. "
             "Start once with a network, or give a folder."
         ) from error
-    logger.log(logging.INFO if offline else logging.WARNING, "Using the cached copy of %s: %s.", name, cause)
+    level = logging.INFO if offline else logging.WARNING
+    logger.log(level, "Using the cached copy of %s: %s.", name, "the Hub refuses access" if refusal else cause)
+    if (listing := _listing(name, commit)).is_file():
+        return HubRepo(name, commit, frozenset(map(PurePosixPath, json.loads(listing.read_text()))))
     return LocalRepo(name, root, commit)
+
+
+def _listing(name: str, commit: str) -> Path:
+    return _cache(name) / ".handrail" / f"{commit}.json"
 
 
 def _refusal(name: str, revision: str, error: Exception) -> LoadError | None:

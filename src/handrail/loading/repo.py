@@ -1,7 +1,7 @@
 """A folder of a repo, on this disk or on the Hub, whose files are fetched only when asked for."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from handrail.loading.files import read_json
 
 ROOT = PurePosixPath()
+Header = Mapping[str, tuple[str, Sequence[int]]]  # each tensor's type, as safetensors names it, and shape
 
 
 class Repo(Protocol):
@@ -28,6 +29,9 @@ class Repo(Protocol):
 
     def fetch(self, files: Sequence[PurePosixPath]) -> None: ...
 
+    def peek(self, files: Sequence[PurePosixPath]) -> list[Header] | None:
+        """The headers of weight files, where that spares a download."""
+
 
 @dataclass(frozen=True)
 class LocalRepo:
@@ -41,6 +45,9 @@ class LocalRepo:
 
     def fetch(self, files: Sequence[PurePosixPath]) -> None:
         """They are here already."""
+
+    def peek(self, files: Sequence[PurePosixPath]) -> None:
+        return None
 
 
 @dataclass(frozen=True)

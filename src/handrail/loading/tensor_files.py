@@ -3,16 +3,17 @@
 import json
 import math
 import mmap
+import struct
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from handrail.core.errors import LoadError
+from handrail.loading.faults import is_out_of_memory
 from handrail.loading.files import read_start
 
 _DTYPES = {
@@ -20,6 +21,7 @@ _DTYPES = {
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "U16": "uint16", "U32": "uint32",
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
 }  # fmt: skip
+_ZIP_HEADER = 30  # bytes before an entry's name and extra field, whose lengths are its last four
 _MAX_HEADER = 100_000_000  # the format's own limit
 # Smaller tensors are copied: a mapping holds a file descriptor for as long as its tensor lives.
 _MAP_FROM = 1 << 20
@@ -63,7 +65,7 @@ def tensors_in(file: Path) -> dict[str, Stored]:
     if not start:
         raise LoadError(f"{file} is empty. Upload it again.")
     # By content: some tools write one format under the other's name.
-    if start[8:9] == b"{":
+    if start[5:9] == b"\0\0\0{" and not start.startswith(b"PK\x03\x04"):
         return _safetensors(file, int.from_bytes(start[:8], "little"))
     if start.startswith((b"PK\x03\x04", b"\x80")):
         return _pickle(file, zipped=start.startswith(b"PK"))
@@ -100,8 +102,7 @@ def _safetensors(file: Path, header_size: int) -> dict[str, Stored]:
         header = json.loads(read_start(file, start)[8:])
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            if not (dtype := getattr(torch, _DTYPES.get(entry["dtype"], ""), None)):
-                raise LoadError(f"{file} stores {name} as {entry['dtype']}, which cannot be read. Save it as bfloat16.")
+            dtype = dtype_named(entry["dtype"], file)
             first, last = map(int, entry["data_offsets"])
             tensors[name] = stored = Stored(file, tuple(map(int, entry["shape"])), dtype, start + first)
             if min(first, *stored.shape, 0) < 0 or stored.nbytes != last - first:
@@ -116,37 +117,58 @@ def _safetensors(file: Path, header_size: int) -> dict[str, Stored]:
     return tensors
 
 
+def dtype_named(name: str, file: Path) -> torch.dtype:
+    if isinstance(dtype := getattr(torch, _DTYPES.get(name, ""), None), torch.dtype):
+        return dtype
+    raise LoadError(f"{file} has tensors of the type {name}, which cannot be read. Save the model as bfloat16.")
+
+
 def _cut_short(file: Path, size: int, needed: int) -> LoadError:
     return LoadError(f"{file} is cut short: it has {size:,} bytes of at least {needed:,}. Upload it again.")
 
 
 def _pickle(file: Path, zipped: bool) -> dict[str, Stored]:
-    if zipped and not zipfile.is_zipfile(file):
-        raise LoadError(f"{file} is cut short: the end of its archive is missing. Upload it again.")
-    state = _unpickle(file, zipped)
-    if not zipped:
-        # The format from before torch 1.6 cannot be mapped, so it is read once and kept.
-        return {name: Stored(file, tuple(t.shape), t.dtype, None, t.contiguous) for name, t in state.items()}
+    records = _records(file) if zipped else None
+    state = _unpickle(file, mapped=records is not None)
+    # torch maps the whole file, so addresses differ from offsets by one constant. With the offsets known, that
+    # mapping can go, and a pickle is read as safetensors are.
+    addresses = sorted({t.untyped_storage().data_ptr() for t in state.values() if t.untyped_storage().nbytes()})
+    shift = addresses[0] - records[0] if addresses and records else 0
+    located = records == [address - shift for address in addresses]
     return {
-        name: Stored(file, tuple(t.shape), t.dtype, None, partial(_from_pickle, file, name))
-        for name, t in state.items()
+        name: Stored(file, tuple(tensor.shape), tensor.dtype, tensor.data_ptr() - shift)
+        if located and tensor.is_contiguous()
+        else Stored(file, tuple(tensor.shape), tensor.dtype, None, tensor.contiguous)
+        for name, tensor in state.items()
     }
 
 
-def _from_pickle(file: Path, name: str) -> torch.Tensor:
-    return _unpickle(file, zipped=True)[name].contiguous()
+def _records(file: Path) -> list[int] | None:
+    """Where each storage's bytes start in the archive. None if it was compressed, and so cannot be mapped."""
+    try:
+        with zipfile.ZipFile(file) as archive, file.open("rb") as stream:
+            entries = [entry for entry in archive.infolist() if "/data/" in entry.filename and entry.file_size]
+            starts = []
+            for entry in entries:
+                stream.seek(entry.header_offset + _ZIP_HEADER - 4)
+                starts.append(entry.header_offset + _ZIP_HEADER + sum(struct.unpack("<HH", stream.read(4))))
+    except (zipfile.BadZipFile, struct.error):
+        raise LoadError(f"{file} is cut short: the end of its archive is missing. Upload it again.") from None
+    return None if any(entry.compress_type for entry in entries) else sorted(starts)
 
 
-def _unpickle(file: Path, zipped: bool) -> dict[str, torch.Tensor]:
+def _unpickle(file: Path, mapped: bool) -> dict[str, torch.Tensor]:
     try:
         with file.open("rb") as stream:
-            state = torch.load(str(file) if zipped else stream, map_location="cpu", weights_only=True, mmap=zipped)
+            state = torch.load(str(file) if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:
-        if "weights_only" in str(error):
+        if is_out_of_memory(error):
+            raise LoadError(f"Memory ran out in reading {file}. Save the model again, as safetensors.") from error
+        if "GLOBAL" in str(error):
             raise LoadError(
                 f"{file} holds more than tensors, and reading it could run code. Save the model with save_pretrained."
             ) from None
-        raise LoadError(f"{file} is damaged ({str(error)[:120]}). Upload it again.") from None
+        raise LoadError(f"{file} is damaged or cut short ({type(error).__name__}). Upload it again.") from error
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise LoadError(f"{file} holds more than tensors. Save the model with save_pretrained.")
     return {str(name): tensor.detach() for name, tensor in state.items()}

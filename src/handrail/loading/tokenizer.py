@@ -45,8 +45,11 @@ def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes:
             "tokenizer.save_pretrained(folder), which writes tokenizer.json and tokenizer_config.json."
         ) from error
     tokenizer.name_or_path = str(home)
-    # A template further away than the vocabulary was written for another tokenizer.
-    tokenizer.chat_template = next(filter(None, map(_chat_template, nearer)), None)
+    # Its own file is easily left out of an upload. A tokenizer starts with its base's, so that is the one it had.
+    source, template = next(((f, found) for f in folders if (found := _chat_template(f))), (home, None))
+    tokenizer.chat_template = template
+    if source not in nearer:
+        notes.append(f"The chat template comes from {source}.")
     return tokenizer
 
 

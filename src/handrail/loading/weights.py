@@ -1,13 +1,14 @@
 """A model's tensors, under the names that transformers gives them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 
 from handrail.core.errors import LoadError
-from handrail.loading.tensor_files import Stored, map_all, tensors_in
+from handrail.loading.repo import Folder, Header
+from handrail.loading.tensor_files import Stored, dtype_named, map_all, tensors_in
 
 # torch.compile, FSDP and activation checkpointing wrap single layers too; the others wrap the whole model.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -33,6 +34,10 @@ class Weights:
     def nbytes(self) -> int:
         return sum(stored.nbytes for stored in self.stored.values())
 
+    @property
+    def downloaded(self) -> bool:
+        return all(file.exists() for file in {stored.file for stored in self.stored.values()})
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self.stored[name].shape
 
@@ -54,15 +59,27 @@ def clean_name(name: str) -> str:
     return _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))
 
 
-def read_headers(files: Iterable[Path]) -> tuple[dict[str, Stored], bool]:
+def read_headers(folder: Folder, names: Sequence[str], download: bool = True) -> tuple[dict[str, Stored], bool]:
     """The tensors of all the files by their clean names, and whether any name had a wrapper's prefix."""
+    headers = None if download else folder.repo.peek([folder.inside / name for name in names])
+    files = map(partial(_not_here, folder), names, headers) if headers else map(tensors_in, folder.fetch(*names))
     tensors: dict[str, Stored] = {}
     wrapped = False
-    for file in files:
-        for saved, stored in tensors_in(file).items():
-            name = clean_name(saved)
-            if name in tensors:
-                raise LoadError(f"{name} is stored twice, in {tensors[name].file} and {file}. Save the model again.")
-            tensors[name] = stored
-            wrapped |= name != saved
+    for saved, stored in (pair for file in files for pair in file.items()):
+        name = clean_name(saved)
+        if name in tensors:
+            raise LoadError(f"{name} is stored twice, in {tensors[name].file} and {stored.file}. Save the model again.")
+        tensors[name] = stored
+        wrapped |= name != saved
     return tensors, wrapped
+
+
+def _not_here(folder: Folder, file: str, header: Header) -> dict[str, Stored]:
+    def read(name: str) -> torch.Tensor:
+        return tensors_in(folder.file(file))[name].read()
+
+    path = folder.path / file
+    return {
+        name: Stored(path, tuple(shape), dtype_named(dtype, path), None, partial(read, name))
+        for name, (dtype, shape) in header.items()
+    }
