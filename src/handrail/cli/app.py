@@ -11,12 +11,14 @@ import typer
 from handrail.cli.chat import chat
 from handrail.cli.check import check
 from handrail.cli.generate import generate
+from handrail.cli.serve import serve
 from handrail.core.errors import HandrailError
 from handrail.core.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (generate, chat, check):
     app.command(no_args_is_help=True)(command)
+app.command()(serve)  # hosts start it with no arguments
 
 
 @app.callback(invoke_without_command=True)

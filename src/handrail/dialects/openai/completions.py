@@ -1,0 +1,111 @@
+"""`/v1/completions`: raw prompts, as text or as token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from handrail.core.errors import InputError
+from handrail.core.events import Completion, Delta, Done, TextToken
+from handrail.core.query import Query, RawText, TokenIds
+from handrail.core.validation import Positive, brief
+from handrail.dialects.exchange import Context, Exchange, Json, parse_flag, parse_value
+from handrail.dialects.messages import parse_text
+from handrail.dialects.openai.envelope import Envelope, finish_reason, token_name
+from handrail.dialects.openai.fields import TOP_COUNT, Common, parse_common
+
+_FIELDS = ("prompt", "echo", "logprobs", "best_of")
+_COUNT: TypeAdapter[int] = TypeAdapter(Positive)
+
+
+def parse_completion(body: Mapping[str, Any], context: Context) -> Exchange:
+    common = parse_common(body, context.settings, _FIELDS)
+    prompts = _prompts(body.get("prompt"), context.settings.max_inputs // common.n)
+    echo = parse_flag(body.get("echo"), "echo")
+    top = None if body.get("logprobs") is False else parse_value(TOP_COUNT, body.get("logprobs"), "logprobs")
+    scored = top is not None
+    if echo and scored and common.stream:
+        raise InputError("echo", "cannot be streamed together with logprobs. Remove one of the three.")
+    extras = {"details": scored, "top_n_tokens": top, "decoder_input_details": echo and scored}
+    parameters = common.parameters.model_copy(update=extras | {"best_of": _best_of(body.get("best_of"), common)})
+    queries = tuple(
+        choice
+        for field, prompt in prompts.items()
+        for choice in common.choices(Query(prompt, parameters, common.grammar, strip=False, field=field))
+    )
+    envelope = Envelope(context, common, "cmpl")
+    choices = _Choices([prompt for prompt in prompts.values() for _ in range(common.n)], context, echo, scored)
+
+    def whole(completions: Sequence[Completion]) -> Json:
+        return envelope.whole("text_completion", [choices.whole(*pair) for pair in enumerate(completions)], completions)
+
+    return Exchange(queries, whole, envelope.stream("text_completion", len(queries), choices.part))
+
+
+def _prompts(value: object, most: int) -> dict[str, RawText | TokenIds]:
+    if not (isinstance(value, list) and value and isinstance(value[0], str | list)):
+        return {"prompt": _prompt(value, "prompt")}
+    if len(value) > most:
+        raise InputError("prompt", f"has {len(value):,} prompts, and the limit (max_inputs, over n) is {most:,}.")
+    return {f"prompt[{index}]": _prompt(item, f"prompt[{index}]") for index, item in enumerate(value)}
+
+
+def _prompt(value: object, field: str) -> RawText | TokenIds:
+    if isinstance(value, str):
+        return RawText(parse_text(value, field))
+    if isinstance(value, list) and set(map(type, value)) == {int}:
+        return TokenIds(tuple(value))
+    raise InputError(field, f"should be a string, a list of token ids, or a list of either; got {brief(value)}.")
+
+
+def _best_of(value: object, common: Common) -> int | None:
+    count: int | None = parse_value(_COUNT, value, "best_of")
+    if count in (None, 1, common.n):
+        return None
+    if common.n > 1 or common.stream:
+        raise InputError("best_of", "picks one whole reply, so it goes with neither n nor stream. Remove it.")
+    return count
+
+
+class _Choices:
+    def __init__(self, prompts: Sequence[RawText | TokenIds], context: Context, echo: bool, scored: bool) -> None:
+        self._prompts = prompts
+        self._spell = context.spell
+        self._echo = echo
+        self._scored = scored
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
+
+    def whole(self, index: int, completion: Completion) -> Json:
+        tokens = (*completion.prefill, *(token for token in completion.tokens if not token.special))
+        return self._choice(index, completion.text, tokens) | {"finish_reason": finish_reason(completion)}
+
+    def part(self, event: Delta | Done) -> list[Json]:
+        if isinstance(event, Done):
+            return [self._choice(event.index, "", ()) | {"finish_reason": finish_reason(event.completion)}]
+        tokens = (event.token,) if self._scored and not event.token.special else ()
+        return [self._choice(event.index, event.piece.text, tokens)] if tokens or event.piece.text else []
+
+    def _choice(self, index: int, text: str, tokens: Sequence[TextToken]) -> Json:
+        if self._echo and index not in self._offsets:
+            prompt = self._prompts[index]
+            text = (prompt.text if isinstance(prompt, RawText) else self._spell(prompt.ids)) + text
+        offsets = [self._offsets.get(index, 0)]
+        for token in tokens:
+            # A character counts where it starts. A BOS that the tokenizer added is not in the text.
+            added = token.special and len(offsets) == 1 and not text.startswith(token.text)
+            offsets.append(offsets[-1] + (0 if added else sum(byte & 0xC0 != 0x80 for byte in token.utf8)))
+        self._offsets[index] = offsets.pop()
+        logprobs = _logprobs(tokens, offsets) if self._scored else None
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
+
+
+def _logprobs(tokens: Sequence[TextToken], offsets: list[int]) -> Json:
+    return {
+        "tokens": [token_name(token) for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [
+            {token_name(other): other.logprob for other in (*token.top, token)} if token.top else None
+            for token in tokens
+        ],
+        "text_offset": offsets,
+    }

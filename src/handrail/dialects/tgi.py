@@ -1,0 +1,83 @@
+"""TGI's `/generate`, `/generate_stream` and its `POST /`: raw prompts, and a stop string that stays in the text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from handrail.core.errors import InputError, suggest
+from handrail.core.events import Completion
+from handrail.core.parameters import Parameters
+from handrail.core.query import Query, RawText
+from handrail.core.settings import Settings
+from handrail.dialects.details import details_json
+from handrail.dialects.exchange import Context, Exchange, Json, parse_flag
+from handrail.dialects.messages import parse_text
+from handrail.dialects.parameters import PARAMETER_NAMES, parse_parameters
+from handrail.dialects.tgi_stream import TokenStream
+
+_KEYS = ("inputs", "parameters", "stream", "model", "options")
+
+
+def parse_generate(body: Mapping[str, Any], context: Context) -> Exchange:
+    if parse_flag(body.get("stream"), "stream"):
+        raise InputError("stream", "is not available on this route. Post to /generate_stream.")
+    return _exchange(body, context.settings, stream=False, echo=False)
+
+
+def parse_generate_stream(body: Mapping[str, Any], context: Context) -> Exchange:
+    return _exchange(body, context.settings, stream=True, echo=False)
+
+
+def parse_compatible(body: Mapping[str, Any], context: Context) -> Exchange:
+    """TGI's own `POST /`, which answers with a list of one, and repeats the prompt unless told not to."""
+    single = _exchange(body, context.settings, stream=parse_flag(body.get("stream"), "stream"), echo=True)
+    return replace(single, whole=lambda completions: [single.whole(completions)])
+
+
+def _exchange(body: Mapping[str, Any], settings: Settings, *, stream: bool, echo: bool) -> Exchange:
+    if not settings.tgi_compat:
+        _check_keys(body)
+    if body.get("inputs") in (None, ""):
+        raise InputError("inputs", 'is missing or empty. Send {"inputs": "Some text"}.')
+    prompt = parse_text(body["inputs"], "inputs")
+    given, grammar = parse_parameters(body.get("parameters"), ignore_unknown=settings.tgi_compat)
+    # TGI samples when there are no parameters at all.
+    bare = body.get("parameters") is None and settings.do_sample is None
+    parameters = given.model_copy(update={"do_sample": bare or _samples(given)})
+    query = Query(RawText(prompt), parameters, grammar, strip=False, fill_context=True)
+    start = prompt if (echo if given.return_full_text is None else given.return_full_text) else ""
+    stops = (settings.stop if given.stop is None else given.stop) or ()
+
+    def whole(completions: Sequence[Completion]) -> Json:
+        completion = _with_stop(completions[0], stops, start)
+        if given.details or given.decoder_input_details:
+            return {"generated_text": completion.text, "details": details_json(completion)}
+        return {"generated_text": completion.text}
+
+    tokens = TokenStream(given, start, lambda completion: _with_stop(completion, stops).text) if stream else None
+    return Exchange((query,), whole, tokens)
+
+
+def _check_keys(body: Mapping[str, Any]) -> None:
+    for name, value in body.items():
+        if name not in _KEYS and value is not None:
+            hint = " Put it inside parameters." if name in PARAMETER_NAMES else suggest(name, _KEYS) or " Remove it."
+            raise InputError(name[:60], f"is not a part of the request.{hint}")
+
+
+def _samples(given: Parameters) -> bool | None:
+    """In TGI a shaping parameter outweighs `do_sample: false`, which its client always sends. None: no wish."""
+    shaping = (given.temperature, given.top_p, given.typical_p)
+    if given.do_sample or (given.top_k or 0) > 0 or given.min_p or any(value not in (None, 1) for value in shaping):
+        return True
+    return None if (given.do_sample, given.top_k, *shaping) == (None,) * 5 else False
+
+
+def _with_stop(completion: Completion, stops: Sequence[str], start: str = "") -> Completion:
+    stop = ""
+    if completion.finish_reason == "stop_sequence":
+        written = b"".join(token.utf8 for token in completion.tokens if not token.special).decode(errors="replace")
+        found = (stop for stop in stops if stop and written.startswith(stop, len(completion.text)))
+        stop = min(found, key=len, default="")
+    others = tuple(_with_stop(other, stops, start) for other in completion.runners_up)
+    return replace(completion, text=start + completion.text + stop, runners_up=others)

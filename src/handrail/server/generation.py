@@ -1,0 +1,132 @@
+"""From a parsed request to its reply, across the boundary between the engine's thread and the event loop."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from handrail.core.events import Completion, Delta, Done, Event, Failed
+from handrail.dialects.exchange import Exchange, Json, Parser, Stream
+from handrail.server.visit import Visit
+from handrail.server.wire import encode, encode_events
+
+if TYPE_CHECKING:
+    from handrail.service import Prepared
+
+# Proxies close a connection that stays silent, as one does while it is queued or its prompt is read.
+KEEP_ALIVE_SECONDS = 15.0
+# A reply of more tokens than this, counting the alternatives to each, is worded off the event loop.
+_LONG_REPLY = 1024
+
+
+class Inbox:
+    """The engine's listener. The loop is woken once for however many events gather, and never for unwanted ones."""
+
+    def __init__(self, deltas: bool) -> None:
+        self._deltas = deltas
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[Event] = deque()
+        self._arrived = asyncio.Event()
+        self._woken = False
+
+    def __call__(self, event: Event) -> None:
+        if not self._deltas and isinstance(event, Delta):
+            return
+        self._events.append(event)
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._arrived.set)
+
+    async def take(self) -> list[Event]:
+        """What has gathered: nothing, if it is time to show that the connection is alive."""
+        alarm = self._loop.call_later(KEEP_ALIVE_SECONDS, self._arrived.set)
+        try:
+            await self._arrived.wait()
+        finally:
+            alarm.cancel()
+        self._arrived.clear()
+        self._woken = False  # before the events are taken, so that none is left without a wake-up
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+
+async def generate(visit: Visit, parse: Parser) -> None:
+    """Every refusal comes before the first byte of the reply, so a stream too gets an honest status."""
+    service, context = visit.gateway.service, visit.context
+
+    def check() -> tuple[Exchange, list["Prepared"]]:
+        exchange = parse(visit.body, context)
+        return exchange, service.prepare(exchange.queries)
+
+    exchange, prepared = await visit.off_loop(check)
+    validation = visit.elapsed
+    headers = {
+        "x-compute-type": service.engine.traits.name,
+        "x-compute-characters": str(sum(len(one.prompt_text) for one in prepared)),
+    }
+    inbox = Inbox(deltas=exchange.stream is not None)
+    job = service.submit(prepared, inbox)
+    try:
+        if exchange.stream:
+            await visit.start_stream(headers)
+        completions = await _follow(visit, inbox, exchange.stream, len(prepared))
+    finally:
+        job.cancel()
+    for one, completion in zip(prepared, completions, strict=True):
+        visit.gateway.metrics.count_reply(completion, one.requests[0].max_new_tokens, validation)
+    if exchange.stream:
+        await visit.write(b"", last=True)
+        return
+
+    def word() -> bytes:
+        return encode(exchange.whole(completions))
+
+    body = await visit.gateway.off_loop("small", word) if _weight(completions) > _LONG_REPLY else word()
+    await visit.reply(body, headers=headers | _timing_headers(completions, validation, visit.elapsed))
+
+
+async def _follow(visit: Visit, inbox: Inbox, stream: Stream | None, count: int) -> list[Completion]:
+    finished: dict[int, Completion] = {}
+    while len(finished) < count:
+        events, error = await inbox.take(), None
+        data: list[Json | str] = []
+        for event in events:
+            if isinstance(event, Failed):
+                error = event.error
+                break
+            if isinstance(event, Done):
+                finished[event.index] = event.completion
+                visit.completions.append(event.completion)
+            data += stream(event) if stream else ()
+        if stream and (data or not events):
+            await visit.write(encode_events(data) or b": keep-alive\n\n")
+        if error:
+            raise error
+    return [finished[index] for index in range(count)]
+
+
+def _weight(completions: Sequence[Completion]) -> int:
+    return sum(
+        len(one.prefill) + len(one.tokens) * (1 + len(one.tokens[0].top) if one.tokens else 0) + _weight(one.runners_up)
+        for one in completions
+    )
+
+
+def _timing_headers(completions: Sequence[Completion], validation: float, total: float) -> dict[str, str]:
+    queue = min(one.timing.started for one in completions)
+    inference = max(one.timing.finished for one in completions) - queue
+    generated = sum(len(one.tokens) for one in completions)
+    milliseconds = {
+        "x-total-time": total,
+        "x-validation-time": validation,
+        "x-queue-time": queue,
+        "x-inference-time": inference,
+        "x-time-per-token": inference / max(1, generated),
+    }
+    return {
+        "x-compute-time": f"{total:.3f}",
+        "x-prompt-tokens": str(sum(one.prompt_tokens for one in completions)),
+        "x-generated-tokens": str(generated),
+        **{name: str(round(seconds * 1000)) for name, seconds in milliseconds.items()},
+    }

@@ -1,0 +1,88 @@
+"""Bodies in and out. The JSON parser holds the interpreter while it runs, so its work is bounded beforehand."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import Receive
+
+from handrail.core.settings import Settings
+from handrail.core.validation import brief
+from handrail.dialects.exchange import Json
+from handrail.server.failures import BadJsonError, GoneError, SlowBodyError, TooLargeError
+
+MAX_DEPTH = 64
+MAX_CONTAINERS = 50_000
+
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
+
+async def read_body(receive: Receive, headers: Headers, settings: Settings) -> bytes:
+    if headers.get("content-encoding", "identity").lower() != "identity":
+        raise BadJsonError("body", "has a Content-Encoding, which is not supported. Send plain JSON.")
+    declared = headers.get("content-length", "")
+    _check_size(int(declared) if declared.isdecimal() else 0, settings)
+    body = bytearray()
+    while True:
+        try:
+            async with asyncio.timeout(settings.client_timeout):
+                message = await receive()
+        except TimeoutError:
+            problem = f"stopped arriving for {settings.client_timeout:g} s (client_timeout). Send all of it."
+            raise SlowBodyError("body", problem) from None
+        if message["type"] == "http.disconnect":
+            raise GoneError
+        body += message.get("body", b"")
+        _check_size(len(body), settings)
+        if not message.get("more_body"):
+            return bytes(body)
+
+
+def decode(body: bytes) -> Json:
+    if not body.strip():
+        raise BadJsonError("body", "is empty. Send a JSON object.")
+    try:
+        text = body.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadJsonError("body", f"is not UTF-8, from byte {error.start:,}. Encode the JSON as UTF-8.") from None
+    _check_shape(body)
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise BadJsonError("body", f"is not valid JSON. {error}.") from None
+    except ValueError:
+        raise BadJsonError("body", "has a JSON number with thousands of digits. Shorten it.") from None
+    if not isinstance(value, dict):
+        raise BadJsonError("body", f"should be a JSON object; got {brief(value)}.")
+    return value
+
+
+def encode(value: Any) -> bytes:
+    """ASCII only: huggingface_hub splits a stream at U+2028 and U+0085."""
+    try:
+        return _ENCODER.encode(value).encode()
+    except ValueError:  # a logprob of minus infinity, which JSON cannot hold
+        return _ENCODER.encode(json.loads(json.dumps(value), parse_constant=lambda _: None)).encode()
+
+
+def encode_events(events: Iterable[Json | str]) -> bytes:
+    return b"".join(b"data: %s\n\n" % (event.encode() if isinstance(event, str) else encode(event)) for event in events)
+
+
+def _check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_body_bytes:
+        limit = f"the limit (max_body_bytes) is {settings.max_body_bytes:,} bytes"
+        raise TooLargeError("body", f"is too large: {limit}. Shorten it, or split the call.")
+
+
+def _check_shape(body: bytes) -> None:
+    outside_strings = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+    brackets = b"".join(outside_strings).translate(None, _NOT_BRACKETS)
+    if len(brackets) > 2 * MAX_CONTAINERS:
+        raise TooLargeError("body", f"is over the limit of {MAX_CONTAINERS:,} lists and objects. Split the call.")
+    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
+        raise BadJsonError("body", f"has JSON nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
