@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from handrail.core.errors import InputError
-from handrail.core.query import Chat
+from handrail.core.query import Chat, Message
 from handrail.text.guard import Guard
 from handrail.text.probe import Probe
-from handrail.text.repairs import repair, with_tool_prompt
+from handrail.text.repairs import filled_in, repair, with_tool_prompt
 from handrail.text.templates import describe
 
 
@@ -38,8 +38,11 @@ class ChatWriter:
     def _write(self, chat: Chat, field: str) -> str:
         messages, use, tools = list(chat.messages), chat.tool_use, None
         if use and use.choice != "none":
+            if all(message.role != "user" for message in messages):  # some templates show tools in a user turn
+                messages.insert(int(messages[0].role == "system"), Message("user", ""))
             if self.probe.can.tools:
-                tools = self._guard.hide_within([describe(tool) for tool in use.tools])
+                shown = use.tools if self.probe.can.bare_tools else map(filled_in, use.tools)
+                tools = self._guard.hide_within([describe(tool) for tool in shown])
             else:
                 messages = with_tool_prompt(messages, use)
         messages = repair(messages, self.probe.can)

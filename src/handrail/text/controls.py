@@ -56,6 +56,13 @@ def opening_markers(probe: Probe, controls: Mapping[str, int], bos: str) -> Iter
             yield marker
 
 
+def user_frame(probe: Probe, controls: Mapping[str, int]) -> tuple[str, str]:
+    """What the template writes before a user's text, and from its end to the start of the answer."""
+    between, _, after = probe.render([USER, ANSWER, AGAIN]).partition(ANSWER.content)[2].partition(AGAIN.content)
+    between = between.lstrip()
+    return between.removeprefix(_leading(between, controls) or "").lstrip(), after.rstrip()
+
+
 def writes_bos(probe: Probe, bos: str) -> bool:
     """Not so where the BOS is merely the token that opens every turn, as with SmolLM2."""
     if not bos or not probe.render([USER]).lstrip().startswith(bos):

@@ -1,5 +1,6 @@
 """Measures a prompt against its limit and cuts it to fit, at a cost that follows the limit rather than the input."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -38,13 +39,21 @@ def keep_end(cutter: Cutter, text: str, limit: int, measure: Callable[[str], Mea
     size = 4 * room + 64
     while len(offsets := cutter.offsets(tail := text[-size:])) <= room + 8 and size < len(text):
         size *= 2
-    # Tokens of one character share its start, and a cut can change how its neighbours merge: so check, and step down.
-    room = min(room, len(offsets))
-    while True:
-        measured = measure(tail[offsets[-room][0] :] if offsets else tail)
-        if measured.count <= limit or room <= 1:
-            return measured
-        room = max(1, room // 2, room - (measured.count - limit))
+    # The count in place can differ: tokens of one character share its start, and typed control tokens are spelt out.
+    # So the offsets only give the first two guesses, which are nearly always enough, and bisection does the rest.
+    best: Measured | None = None
+    fits, over = 0, min(room, len(offsets)) + 1
+    kept = over - 1
+    for guess in itertools.count():
+        measured = measure(tail[offsets[-kept][0] :] if offsets else tail)
+        if measured.count <= limit:
+            fits, best = kept, measured
+        else:
+            over = kept
+        if over - fits <= 1 or measured.count == limit:
+            break
+        kept = (fits + over) // 2 if guess else max(1, kept - (measured.count - limit))
+    return best or measured
 
 
 def fit_chat(
@@ -70,6 +79,21 @@ def fit_chat(
         else:
             over = trial
     return best
+
+
+def fit_formatted(
+    cutter: Cutter, text: str, frame: tuple[str, str], limit: int, measure: Callable[[str], Measured]
+) -> Measured:
+    """Cut a chat that the caller has formatted as `fit_chat` would. `frame` is what surrounds a user's text."""
+    opening, closing = frame
+    head, *turns = text.split(opening)
+    cut = turns[-1].rfind(closing) if closing and closing in turns[-1] else len(turns[-1])
+    turns[-1], tail = turns[-1][:cut], turns[-1][cut:]
+
+    def measure_turns(kept: Sequence[Message]) -> Measured:
+        return measure(head + "".join(opening + turn.content for turn in kept) + tail)
+
+    return fit_chat(cutter, [Message("user", turn) for turn in turns], limit, measure_turns)
 
 
 def _cut_last_turn(

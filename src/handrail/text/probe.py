@@ -24,9 +24,11 @@ class UnusableTemplateError(Exception):
 @dataclass(frozen=True, slots=True)
 class Abilities:
     system: bool
+    system_anywhere: bool  # kept when the chat does not end with a user turn
     late_system: bool  # a system message after the first message
     any_order: bool  # neighbours of one role, or an assistant first
     tools: bool
+    bare_tools: bool  # without a description or parameters
     calls: bool
     parallel_calls: bool
     any_call_id: bool
@@ -112,9 +114,11 @@ class Probe:
         knows_role = re.search(r"""['"]tool['"]""", self.template.source) is not None
         return Abilities(
             system=self._shows([SYSTEM, USER]),
+            system_anywhere=self._shows([SYSTEM, USER, ANSWER]) or not self._shows([USER, ANSWER]),
             late_system=self._shows([USER, ANSWER, SYSTEM, AGAIN]),
             any_order=self._shows([USER, AGAIN]) and self._shows([ANSWER, USER]),
             tools=TOOL.name in self.render([USER], tools=[describe(TOOL)]),
+            bare_tools=TOOL.name in self.render([USER], tools=[describe(Tool(TOOL.name))]),
             calls=calls,
             parallel_calls=self._shows(both),
             any_call_id=self._shows(long_id),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,9 +11,9 @@ from handrail.core.query import Chat, Message, Prompt, RawText, Text, TokenIds
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
 from handrail.text.chats import ChatWriter
-from handrail.text.controls import control_tokens, habits_of, opening_markers, turn_ends, writes_bos
+from handrail.text.controls import control_tokens, habits_of, opening_markers, turn_ends, user_frame, writes_bos
 from handrail.text.encoder import Encoder
-from handrail.text.fitting import Measured, estimate_if_far_over, fit_chat, keep_end
+from handrail.text.fitting import Measured, estimate_if_far_over, fit_chat, fit_formatted, keep_end
 from handrail.text.forms import MARKUP, Habits
 from handrail.text.probe import Probe, UnusableTemplateError
 from handrail.text.spans import Span, locate
@@ -59,6 +60,8 @@ class Prompter:
         template_bos = self._bos is not None and own is not None and writes_bos(own, bos)
         self._formatted_lead = self._lead or ((tokenizer.bos_token_id,) if template_bos else ())
         markers = {marker for probe in probes for marker in opening_markers(probe, controls, bos)}
+        frames = (user_frame(probe, controls) for probe in (literal, own) if probe)
+        self._frames = tuple(frame for frame in frames if frame[0])
         self._openers = tuple(markers | ({bos} if bos and self._bos in self._lead else set()))
 
         closers = {name: controls[name] for probe in probes for name in turn_ends(probe, controls)}
@@ -132,7 +135,12 @@ class Prompter:
     def _from_string(self, prompt: Text, limit: int, truncate: bool, field: str) -> Measured:
         if self._is_formatted(prompt.text):
             lead = self._lead if self._settings.prompt_format == "raw" else self._formatted_lead
-            return self._from_raw(prompt.text, lead, limit, truncate, field)
+            frame = next((frame for frame in self._frames if frame[0] in prompt.text), None)
+            measured = self._from_raw(prompt.text, lead, limit, truncate and not frame, field)
+            if frame and truncate and measured.count > limit:
+                measure = partial(self._measure, lead=lead, limit=limit, field=field, guarded=False)
+                return fit_formatted(self._encoder.plain, prompt.text, frame, limit, measure)
+            return measured
         if self._for_strings or self._settings.prompt_format == "chat":
             return self._from_chat(self._for_strings, Chat((Message("user", prompt.text),)), limit, truncate, field)
         head = f"{self._settings.system_prompt}\n\n" if self._settings.system_prompt else ""

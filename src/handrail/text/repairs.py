@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from handrail.core.query import Message, ToolUse
+from handrail.core.query import Message, Tool, ToolUse
 from handrail.text.probe import Abilities
 from handrail.text.templates import describe
 
@@ -20,8 +20,15 @@ def repair(messages: Sequence[Message], can: Abilities) -> list[Message]:
         chat = chat if can.any_call_id else [_short_ids(message) for message in chat]
     if not can.results:
         chat = _results_as_text(chat)
+    if chat[-1].role != "user" and not can.system_anywhere:
+        can = replace(can, system=False)
     chat = _place_system(chat, can)
     return chat if can.any_order else _alternate(chat)
+
+
+def filled_in(tool: Tool) -> Tool:
+    """For a template that takes a description and parameters for granted."""
+    return Tool(tool.name, tool.description or "", {"type": "object", "properties": {}, **(tool.parameters or {})})
 
 
 def with_tool_prompt(messages: Sequence[Message], use: ToolUse) -> list[Message]:

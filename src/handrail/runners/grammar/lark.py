@@ -4,6 +4,7 @@ import json
 
 from llguidance import regex_to_lark
 
+from handrail.core.errors import InputError
 from handrail.core.query import Grammar
 from handrail.runners.grammar.schemas import for_llguidance
 
@@ -15,7 +16,9 @@ def literal(text: str) -> str:
 def rule(name: str, grammar: Grammar) -> str:
     """Lines that define the rule `name`."""
     if grammar.kind == "regex":
-        return f"{name}: /{regex_to_lark(grammar.value)}/\n"
+        if (len(grammar.value) - len(grammar.value.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise InputError(grammar.field, "has a pattern that ends in a lone backslash. Double it, or remove it.")
+        return f"{name}: /{regex_to_lark(grammar.value, 'd')}/\n"
     if grammar.kind == "choice":  # as one terminal, since a rule's alternatives are limited in number
         return f"{name}: {name.upper()}\n{name.upper()}: {' | '.join(map(literal, grammar.value))}\n"
     schema = {"type": "object"} if grammar.kind == "json_object" else grammar.value

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-from handrail.core.errors import InputError
+from handrail.core.errors import EngineError, InputError
 
 SAFE_LENGTH = 8192  # characters: too few to nest deep enough
 SECONDS = 10
@@ -31,5 +31,7 @@ def try_apart(source: str, field: str) -> None:
         ended = subprocess.run(command, input=source.encode(), capture_output=True, timeout=SECONDS, env=environment)
     except subprocess.TimeoutExpired:
         raise InputError(field, f"has a grammar that takes over {SECONDS} s to compile. Simplify it.") from None
+    except OSError as error:
+        raise EngineError(f"A large grammar is tried in a new process, and none could be started: {error}.") from None
     if ended.returncode:
         raise InputError(field, "has a grammar too deep or too large to compile. Use fewer $refs or properties.")

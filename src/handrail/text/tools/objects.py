@@ -9,6 +9,7 @@ from collections.abc import Collection
 from handrail.core.events import ToolCallPart
 
 _HEAD = re.compile(r'\{"name": "([^"]+)", "\w+":\s*')
+_KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})
 
 
 def new_call_id() -> str:
@@ -66,6 +67,8 @@ class CallObject:
         """The whole call, if it is valid JSON and names one of the tools."""
         try:
             call = json.loads(self.text, strict=False)
+            if not _KEYS.issuperset(call):
+                return None
             name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             if not isinstance(name, str) or name not in names or not isinstance(arguments, dict | None):

@@ -25,6 +25,7 @@ class CallReader:
         self.count = 0
         self._names = frozenset(tool.name for tool in use.tools)
         self._enforced = enforced
+        self._required = use.choice == "required"
         self._formats = {} if enforced else {format.marker: format for format in FORMATS}
         self._markers = Finder(self._formats)
         self._out: list[str | ToolCallPart] = []
@@ -44,7 +45,7 @@ class CallReader:
     def flush(self) -> str:
         if self._state == self._in_text:
             return self._markers.flush()
-        if self._enforced and (self._state == self._in_object or self._after_call or self._gap.strip()):
+        if self._enforced and (self._state == self._in_object or self._after_call or self._required):
             return ""
         if self._state == self._in_object:
             return self._unspent_gap() + self._object.text

@@ -6,6 +6,21 @@ from handrail.core.query import Grammar, Tool, ToolUse
 from handrail.runners.grammar.lark import literal, rule
 from handrail.text.tools.format import CallFormat
 
+# A schema with none of these asks for no arguments.
+_ASKING = (
+    "properties",
+    "required",
+    "additionalProperties",
+    "patternProperties",
+    "minProperties",
+    "$ref",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "enum",
+    "const",
+)
+
 
 def call_rules(use: ToolUse, format: CallFormat) -> str:
     """Lines that define the rule `calls`. A tool chosen by name is called once."""
@@ -14,17 +29,15 @@ def call_rules(use: ToolUse, format: CallFormat) -> str:
     options = (f'{literal(_head(tool, format))} arguments_{at} "}}"' for at, tool in enumerate(tools))
     lines = f"calls: {literal(format.start)} call {more} {literal(format.end)}\ncall: {' | '.join(options)}\n"
     # Each schema is compiled on its own, so that its $refs keep their meaning.
-    return lines + "".join(rule(f"arguments_{at}", _arguments(tool)) for at, tool in enumerate(tools))
+    return lines + "".join(_arguments(f"arguments_{at}", tool) for at, tool in enumerate(tools))
 
 
 def _head(tool: Tool, format: CallFormat) -> str:
     return f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{format.arguments_key}": '
 
 
-def _arguments(tool: Tool) -> Grammar:
+def _arguments(name: str, tool: Tool) -> str:
     schema = {**(tool.parameters or {}), "type": "object"}
-    if not schema.get("properties") and not schema.get("required"):
-        unsaid = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf", "allOf"}
-        if unsaid.isdisjoint(schema):
-            schema = {"const": {}}
-    return Grammar("json_schema", schema, "tools")
+    if not any(schema.get(keyword) not in (None, False, [], {}) for keyword in _ASKING):
+        return f'{name}: "{{}}"\n'
+    return rule(name, Grammar("json_schema", schema, "tools"))
