@@ -66,6 +66,7 @@ class Traits:
     cache_blocks: int
     step_tokens: int  # most tokens in one step
     step_sequences: int | None = None  # most sequences in one step
+    max_sequences: int | None = None  # most sequences that have started and not ended
     chunks_prompts: bool = True  # if not, a prompt comes whole, whatever `step_tokens` says
     paged: bool = True  # keeps its cache in the engine's blocks, so prefixes can be shared and drafts undone
     cheap_rows: int = 8  # a step of up to this many tokens costs little more than a step of one

@@ -23,7 +23,7 @@ class Scheduler:
 
     def __init__(self, traits: Traits, settings: Settings) -> None:
         self._traits = traits
-        self._max_running = min(settings.max_batch_size, traits.step_tokens)
+        self._max_running = min(settings.max_batch_size, traits.step_tokens, traits.max_sequences or traits.step_tokens)
         self._shares = traits.paged and settings.prefix_cache
         self._drafts = traits.paged and settings.speculation
         kept = settings.prefix_cache_tokens or (None if traits.cache_reserved else _KEPT_TOKENS)

@@ -15,7 +15,7 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
-    """On huge pages where the system has them: streaming weights through 4 KB pages costs a tenth of the speed."""
+    """On huge pages where the system has them, which spares a stream of weights most of its TLB misses."""
     private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE}
     try:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, **private)
@@ -35,13 +35,23 @@ class Arena:
     """Hands out arrays, aligned to cache lines, and keeps them alive: kernels know them by address alone."""
 
     def __init__(self) -> None:
-        self._slabs: list[NDArray[np.uint8]] = []
-        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._slabs: list[NDArray[np.uint8]] = [np.empty(0, np.uint8)]
+        self._used = 0  # of the last slab
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._rest):
+        if self._used + size > len(self._slabs[-1]):
             self._slabs.append(reserve(max(size, _SLAB)))
-            self._rest = self._slabs[-1]
-        taken, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
+            self._used = 0
+        taken = self._slabs[-1][self._used :][:size]
+        self._used += -(-size // 64) * 64
         return taken.view(dtype).reshape(shape)
+
+    def keep(self, array: NDArray[Any]) -> NDArray[Any]:
+        copy = self.zeros(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def take_back(self, latest: NDArray[Any]) -> None:
+        latest[...] = 0
+        self._used = address(latest) - address(self._slabs[-1])

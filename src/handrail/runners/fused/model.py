@@ -1,6 +1,7 @@
 """Works in, logits out: lays a step out for the kernels and runs it."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,8 @@ class FusedModel:
         self._vocab_size, self._blocks = checkpoint.vocab_size, blocks
         self._frequencies = rope.frequencies(rope_of(checkpoint.config), shape.head_size)
         self._cache = Cache(CacheLayout(shape), blocks)
-        self.program = Program(checkpoint, quantize, shape, self._cache, target, STEP_TOKENS)
+        with ThreadPoolExecutor(threads) as pool:
+            self.program = Program(checkpoint, quantize, self._cache, target, STEP_TOKENS, pool)
         module = Module(target)
         forward = define_forward(module, shape, self.program.formats)
         self._give_way = give_way_address()

@@ -1,11 +1,13 @@
 """A checkpoint as a list of operations over packed weights: the model's architecture is written down here."""
 
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import pad
 
 from handrail.loading.checkpoint import Checkpoint
 from handrail.runners.fused.cache import Cache
@@ -13,7 +15,8 @@ from handrail.runners.fused.formats import FLOAT32, Format, format_for
 from handrail.runners.fused.jit import Target
 from handrail.runners.fused.kernels.records import Ending, Kind, Op
 from handrail.runners.fused.kernels.tiles import tile_rows
-from handrail.runners.fused.matrices import Matrix, Packer
+from handrail.runners.fused.matrices import Matrix
+from handrail.runners.fused.packer import Packer
 from handrail.runners.fused.memory import Arena, address
 from handrail.runners.fused.shape import Shape
 from handrail.runners.fused.support import EMBEDDINGS, HEAD
@@ -28,11 +31,13 @@ class Program:
     """Reads and repacks one tensor at a time, so loading needs little more memory than the result."""
 
     def __init__(
-        self, checkpoint: Checkpoint, quantize: str, shape: Shape, cache: Cache, target: Target, rows: int
+        self, checkpoint: Checkpoint, quantize: str, cache: Cache, target: Target, rows: int, pool: Executor
     ) -> None:
-        self._weights, self._quantize, self._shape, self._target = checkpoint.weights, quantize, shape, target
+        shape = Shape.of(checkpoint.config)
+        self._weights, self._quantize, self._target = checkpoint.weights, quantize, target
         self._lora = checkpoint.adapter.lora if checkpoint.adapter else {}
-        self._packer, self._arena = Packer(target), Arena()
+        self._arena = Arena()
+        self._packer = Packer(target, self._arena, pool)
         self._ops: list[Op] = []
         self._logit_rows_only = False
         self._gains: torch.Tensor | None = None  # of the latest norm
@@ -52,7 +57,7 @@ class Program:
             )
         self._norm("model.norm")
         self._matmul(head, address(self._normed), self.logits, **self._lower_rank(self._normed, HEAD).get(HEAD, {}))
-        self.ops = self._link()
+        self.ops = np.array(self._ops, np.int64)
 
     def _layer(self, name: str, cache: int, window: int | None, last: bool) -> None:
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
@@ -109,35 +114,33 @@ class Program:
         adapted = {name: self._lora[name] for name in names if name in self._lora}
         if not adapted:
             return {}
-        stacked = torch.cat([lora.a.float() for lora in adapted.values()])
-        self._matmul(self._packer.pack(stacked, FLOAT32), address(source), self._low_rank)
-        fields, start = {}, 0
-        for name, lora in adapted.items():
+        # An even rank fills both halves of B, which then reads no column but its own.
+        factors = [pad(lora.a.float(), (0, 0, 0, len(lora.a) % 2)) for lora in adapted.values()]
+        self._matmul(self._packer.pack(torch.cat(factors), FLOAT32), address(source), self._low_rank)
+        fields, start = {}, address(self._low_rank)
+        for (name, lora), a in zip(adapted.items(), factors, strict=True):
             b = self._packer.pack(lora.b.float() * lora.scale, FLOAT32)
-            self.bytes_per_step += b.data.nbytes
-            source_address = address(self._low_rank) + 4 * start
-            fields[name] = {"lora_weights": address(b.data), "lora_source": source_address, "lora_rank": b.inputs}
-            start += b.inputs
+            fields[name] = {"lora_weights": self._record(b), "lora_source": start}
+            start += 4 * len(a)
         return fields
 
     def _matmul(self, matrix: Matrix, source: int, target: Rows, **fields: Any) -> None:
-        if matrix.format not in self.formats:
-            self.formats.append(matrix.format)
-        self.bytes_per_step += matrix.data.nbytes
         tile = tile_rows(self._target)
         self._add(
             Kind.MATMUL,
             source,
             target=address(target),
             target_stride=target.shape[1],
-            weights=address(matrix.data),
-            format=self.formats.index(matrix.format),
-            panels=matrix.data.shape[0],
-            steps=matrix.data.shape[1],
-            panel_bytes=matrix.data[0].nbytes,
+            weights=self._record(matrix),
             block_rows=max(24, _L2_SHARE // (4 * matrix.inputs) // tile * tile),
             **fields,
         )
+
+    def _record(self, matrix: Matrix) -> int:
+        if matrix.format not in self.formats:
+            self.formats.append(matrix.format)
+        self.bytes_per_step += matrix.nbytes
+        return address(self._arena.keep(np.array(matrix.record(self.formats.index(matrix.format)), np.int64)))
 
     def _add(self, kind: Kind, source: int, **fields: int) -> None:
         self._ops.append(Op(kind, source, logit_rows_only=self._logit_rows_only, **fields))
@@ -148,9 +151,3 @@ class Program:
     def _pack_vocabulary(self, name: str) -> Matrix:
         weight = self._weights.read(f"{name}.weight")
         return self._packer.pack(weight, format_for(weight.dtype, self._quantize, vocabulary=True))
-
-    def _link(self) -> NDArray[np.int64]:
-        table = np.array(self._ops, np.int64)
-        products = np.flatnonzero(table[:, Op._fields.index("kind")] == Kind.MATMUL)
-        table[products, Op._fields.index("next_matmul")] = address(table) + np.roll(products, -1) * table.strides[0]
-        return table

@@ -7,8 +7,9 @@ from typing import Literal
 import torch
 
 from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.config import stored_quantization
 from handrail.loading.versions import rope_of
-from handrail.runners.fused.formats import format_for
+from handrail.runners.fused.formats import BFLOAT16, HALVES, TIGHT, format_for
 from handrail.runners.fused.rope import ROPE_TYPES
 from handrail.runners.fused.shape import Shape
 
@@ -27,10 +28,10 @@ def decline_reason(checkpoint: Checkpoint) -> str | None:
         return f"it has no kernels for {platform.machine()} processors"
     if checkpoint.settings.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
         return "the repo brings its own model code"
-    if getattr(config, "quantization_config", None):
+    if stored_quantization(config):
         return "the checkpoint is stored quantised"
     if checkpoint.adapter and not checkpoint.adapter.plain:
-        return "the adapter is not plain LoRA"
+        return f"the adapter is not plain LoRA ({checkpoint.adapter.reason})"
     if option := _unknown_option(checkpoint):
         return f"it does not implement {option}"
     return None
@@ -44,7 +45,9 @@ def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
             total += 4 * math.prod(shape)
             continue
         format = format_for(weights.dtype(name), quantize, vocabulary=name.startswith((EMBEDDINGS, HEAD)))
-        total += shape[0] * format.steps(shape[1]) * format.step_bytes
+        # TIGHT depends on the values, so it counts as the bfloat16 that it may fall back to.
+        format = BFLOAT16 if format is TIGHT else format
+        total += shape[0] * HALVES * format.steps(shape[1]) * format.step_bytes
     adapters = checkpoint.adapter.lora.values() if checkpoint.adapter else ()
     return total + sum(4 * (lora.a.numel() + lora.b.numel()) for lora in adapters)
 

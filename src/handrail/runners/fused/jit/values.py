@@ -59,6 +59,9 @@ class Value:
     def __or__(self, other: "Value | int") -> "Value":
         return self._binary(other, "or_")
 
+    def __xor__(self, other: "Value | int") -> "Value":
+        return self._binary(other, "xor")
+
     def __lt__(self, other: "Value | float") -> "Value":
         return self._compare("<", other)
 
@@ -76,6 +79,12 @@ class Value:
 
     def equals(self, other: "Value | float") -> "Value":
         return self._compare("==", other)
+
+    def any(self) -> "Value":
+        """Whether a comparison holds in any lane."""
+        return self._new(
+            self.builder.icmp_unsigned("!=", self.builder.bitcast(self.raw, kind := ir.IntType(self.width)), kind(0))
+        )
 
     def select(self, yes: "Value", no: "Value | float") -> "Value":
         return self._new(self.builder.select(self.raw, yes.raw, yes.like(no).raw))

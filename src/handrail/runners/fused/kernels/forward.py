@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from handrail.runners.fused.formats import Format
 from handrail.runners.fused.jit import I64, Code, Function, Module, Pointer, Value, Variable
 from handrail.runners.fused.kernels.attention import define_attention
-from handrail.runners.fused.kernels.matmul import define_matmul, matmul_tasks, panel_of
+from handrail.runners.fused.kernels.matmul import define_matmul, matmul_tasks
 from handrail.runners.fused.kernels.records import Fields, Kind, Op, Step
 from handrail.runners.fused.kernels.rowwise import gather, norm, rotate
 from handrail.runners.fused.shape import Shape
@@ -54,7 +54,7 @@ def _forward(
                 task.set(start + code.fetch_add(claimed, 1))
             for _ in code.loop(lambda: task.get() < stop):  # noqa: B023
                 with code.when(op.kind.equals(Kind.MATMUL.value)):
-                    code.call(matmul, op.address, rows, task.get(), _ahead(op, step, thread, task.get() + 1, stop))
+                    code.call(matmul, op.address, rows, task.get())
                 code.call_one(op.kind - 1, others, op.address, record, task.get())
                 done.set(done.get() + 1)
                 task.set(start + code.fetch_add(claimed, 1))
@@ -78,13 +78,6 @@ def _tasks(code: Code, shape: Shape, op: Fields, step: Fields) -> Value:
     with code.when(op.kind.equals(Kind.GATHER.value)):
         tasks.set(2)
     return tasks.get()
-
-
-def _ahead(op: Fields, step: Fields, thread: Value, task: Value, stop: Value) -> Value:
-    """The panel of the next task in this share or, after the last, the first of this thread's in the next product."""
-    following = Fields(Op, op.next_matmul)
-    first = (matmul_tasks(following, _rows(following, step)) * thread).ceil_div(step.threads)
-    return (task < stop).select(panel_of(op, task), panel_of(following, first))
 
 
 def _wait(code: Code, step: Fields, finished: Pointer, count: Value) -> None:

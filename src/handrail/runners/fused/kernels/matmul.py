@@ -1,71 +1,84 @@
 """A linear layer. One task is a block of rows times one panel, with the bias, the adapter and what follows fused in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from handrail.runners.fused.formats import FLOAT32, Format
-from handrail.runners.fused.jit import Code, Function, Module, Pointer, Value, Variable
+from handrail.runners.fused.formats import HALVES, Format
+from handrail.runners.fused.jit import I32, I64, Code, Function, Module, Pointer, Value, Variable
+from handrail.runners.fused.kernels import tight
 from handrail.runners.fused.kernels.arithmetic import silu
-from handrail.runners.fused.kernels.records import Ending, Fields, Op
-from handrail.runners.fused.kernels.tiles import VECTORS, panel_width, tile, tile_rows
+from handrail.runners.fused.kernels.records import Ending, Fields, Op, Panels
+from handrail.runners.fused.kernels.tiles import panel_width, tile, tile_rows
+
+_NEAR = 3072  # bytes: how far ahead a lone tile prefetches
 
 
 def define_matmul(module: Module, formats: Sequence[Format], stride: int) -> Function:
     heights = range(1, tile_rows(module.target) + 1)
-    tiles = {format: [module.define(tile, format, rows, stride) for rows in heights] for format in formats}
-    return module.define(_matmul, tiles, stride)
+    tiles = [module.define(tile, format, rows, stride) for format in formats for rows in heights]
+    return module.define(_matmul, module.define(_product, tiles, stride), stride)
 
 
 def matmul_tasks(op: Fields, rows: Value) -> Value:
-    return op.panels * rows.ceil_div(op.block_rows)
+    return Fields(Panels, op.weights).panels * rows.ceil_div(op.block_rows)
 
 
-def panel_of(op: Fields, task: Value) -> Value:
-    return op.weights + task % op.panels * op.panel_bytes
-
-
-def _matmul(
-    code: Code,
-    tiles: Mapping[Format, list[Function]],
-    stride: int,
-    record: Value,
-    rows: Value,
-    task: Value,
-    ahead: Value,
-) -> None:
-    """`ahead` is the panel that this thread will probably read next."""
+def _matmul(code: Code, product: Function, stride: int, record: Value, rows: Value, task: Value) -> None:
     op = Fields(Op, record)
     lanes, width, most = code.target.lanes, panel_width(code.target), tile_rows(code.target)
-    sums = code.stack(most * width)
-    column = task % op.panels * width
+    sums, lora_sums = code.stack(HALVES * most * width), code.stack(HALVES * most * width)
+    panels = Fields(Panels, op.weights).panels
+    panel, block, blocks = task % panels, task // panels, rows.ceil_div(op.block_rows)
 
     # Blocks and tiles are of even height: two tiles of 8 rows run faster than one of 12 and one of 4.
-    block, blocks = task // op.panels, rows.ceil_div(op.block_rows)
     start = rows * block // blocks
     height = rows * (block + 1) // blocks - start
     count = height.ceil_div(most)
-    cell_bytes = Variable(code.integer(4))
-    for index, format in enumerate(tiles):
-        cell_bytes.set(op.format.equals(index).select(code.integer(format.cell_bytes), cell_bytes.get()))
-    pace = (cell_bytes.get() * width).ceil_div(count)
-    every_tile = [function for functions in tiles.values() for function in functions]
-
     for index in code.range(0, count):
         first = start + height * index // count
         size = start + height * (index + 1) // count - first
-        for offset in code.range(0, size * width, lanes):
-            sums[offset] = code.floats(0, lanes)
-        share = ahead + op.panel_bytes * index // count
-        source = op.source.pointer() + first * stride
-        code.call_one(op.format * most + size - 1, every_tile, panel_of(op, task), op.steps, source, sums, share, pace)
-        if FLOAT32 in tiles:
-            with code.when(op.lora_rank > 0):
-                panel = op.lora_weights.pointer() + column * op.lora_rank
-                following, source = panel + op.lora_rank * width, op.lora_source.pointer() + first * stride
-                code.call_one(size - 1, tiles[FLOAT32], panel, op.lora_rank, source, sums, following, 4 * width)
+        code.call(product, op.weights, panel, op.source.pointer() + first * stride, size, sums, index, count)
+        with code.when(op.lora_weights > 0):
+            source = op.lora_source.pointer() + first * stride
+            code.call(product, op.lora_weights, panel, source, size, lora_sums, index, count)
+            for offset in code.range(0, size * width, lanes):
+                sums[offset] = (sums + offset).load(lanes) + (lora_sums + offset).load(lanes)
         for row in code.range(0, size):
-            target = op.target.pointer() + ((first + row) * op.target_stride + column)
-            for offset in range(0, VECTORS * lanes, lanes):
-                _finish(code, op, (sums + (row * width + offset)).load(lanes), column + offset, target + offset)
+            target = op.target.pointer() + ((first + row) * op.target_stride + panel * width)
+            _finish(code, op, (sums + row * width).load(width), panel * width, target)
+
+
+def _product(
+    code: Code,
+    tiles: Sequence[Function],
+    stride: int,
+    record: Value,
+    panel: Value,
+    source: Value,
+    rows: Value,
+    sums_address: Value,
+    index: Value,
+    count: Value,
+) -> None:
+    """sums[rows, width] = source @ panel, for the `index`th of `count` tiles that read this panel."""
+    matrix, sums = Fields(Panels, record), sums_address.pointer()
+    width, most = panel_width(code.target), tile_rows(code.target)
+    # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
+    ahead = (count > 1).select(matrix.panel_bytes + matrix.panel_bytes * index // count, _NEAR)
+    place = (matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes, matrix.steps)
+    pace = (matrix.cell_bytes * width).ceil_div(count)
+    code.call_one(matrix.format * most + rows - 1, tiles, *place, source, sums, ahead, pace)
+
+    scales, scale = matrix.scales.pointer() + panel * width, Variable(code.floats(1, width))
+    with code.when(matrix.scales > 0):
+        scale.set(scales.load(width))
+    for offset in code.range(0, rows * width, width):
+        sums[offset] = ((sums + offset).load(width) + (sums + (offset + most * width)).load(width)) * scale.get()
+    with code.when(matrix.scales > 0):
+        starts = matrix.exception_starts.pointer(I64) + panel
+        entries = matrix.exceptions.pointer(I32) + starts[0] * 3
+        code.prefetch((scales + width).address, level=1)
+        code.prefetch((entries + 32).address, level=1)
+        tight.correct(code, entries, starts[1] - starts[0], scales, source.pointer(), stride, rows, sums, width)
 
 
 def _finish(code: Code, op: Fields, total: Value, column: Value, target: Pointer) -> None:

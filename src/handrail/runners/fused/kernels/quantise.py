@@ -17,7 +17,7 @@ _SEARCH = {8: (2, 126.0, 126.8), 4: (16, 6.9, 8.9)}
 
 
 def quantise(
-    code: Code, exact: Format, format: Format, source: Value, target: Value, steps: Value, importance: Value
+    code: Code, exact: Format, format: Format, source: Value, target: Value, steps: Value, importance: Pointer
 ) -> None:
     """One panel, `steps` groups deep. `importance` weighs the squared error for each input."""
     lanes, width = code.target.lanes, panel_width(code.target)
@@ -30,7 +30,7 @@ def quantise(
                 for index, vector in enumerate(vectors):
                     weights[(cell * exact.cell_weights + depth) * width + index * lanes] = vector
         stored = target + step * (width * format.step_bytes)
-        unit = _best_unit(code, format, weights, importance.pointer() + step * format.group)
+        unit = _best_unit(code, format, weights, importance + step * format.group)
         stored.pointer(I16)[0] = (unit.bits_as(I32) >> 16).to(I16)
         for cell, word, _ in _round(code, format, weights, unit):
             (stored + 2 * width).pointer(I32)[cell * width] = word
@@ -39,9 +39,11 @@ def quantise(
 def _best_unit(code: Code, format: Format, weights: Pointer, importance: Pointer) -> Value:
     """For each output, the bfloat16 worth of 1 in a shifted cell that leaves the least error."""
     width = panel_width(code.target)
-    largest = Variable(code.floats(1e-20, width))
+    largest, poison = Variable(code.floats(1e-20, width)), Variable(code.floats(0, width))
     for depth in code.range(0, format.group):
-        largest.set(code.abs((weights + depth * width).load(width)).at_least(largest.get()))
+        weight = (weights + depth * width).load(width)
+        largest.set(largest.get().at_least(code.abs(weight)))
+        poison.set(poison.get() + weight * 0.0)  # a broken weight must stay NaN, not become a plausible integer
     tries, low, high = _SEARCH[format.bits]
     best, least = Variable(largest.get()), Variable(code.floats(float("inf"), width))
     for attempt in code.range(0, tries):
@@ -54,7 +56,7 @@ def _best_unit(code: Code, format: Format, weights: Pointer, importance: Pointer
         better = error.get() < least.get()
         best.set(better.select(unit, best.get()))
         least.set(better.select(error.get(), least.get()))
-    return best.get()
+    return best.get() + poison.get()
 
 
 def _round(code: Code, format: Format, weights: Pointer, unit: Value) -> Iterator[tuple[Value, Value, list[Value]]]:

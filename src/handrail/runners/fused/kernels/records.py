@@ -31,26 +31,47 @@ class Op(NamedTuple):
     target: int = 0
     waits: int = 1  # for all earlier operations
     logit_rows_only: int = 0
-    weights: int = 0
+    weights: int = 0  # a Panels record for MATMUL, and otherwise floats
     # MATMUL
-    format: int = 0  # an index into the formats that the program was compiled for
-    panels: int = 0
-    steps: int = 0
-    panel_bytes: int = 0
     block_rows: int = 0  # this many rows of the source stay in the L2 cache
     target_stride: int = 0
     ending: int = Ending.STORE
     bias: int = 0
-    lora_weights: int = 0  # float32 panels, `lora_rank` steps deep, multiplied with `lora_source` and added
+    lora_weights: int = 0  # a Panels record; its product with `lora_source` is added
     lora_source: int = 0
-    lora_rank: int = 0
-    next_matmul: int = 0  # the address of the next MATMUL's record, to prefetch from
     # ROTATE and ATTEND
     keys: int = 0
     values: int = 0
     key_weights: int = 0
     cache: int = 0  # this layer's place in block 0
     window: int = 0
+
+
+class Panels(NamedTuple):
+    """A packed matrix; see `formats`."""
+
+    data: int
+    format: int  # an index into the formats that the program was compiled for
+    cell_bytes: int
+    panels: int
+    steps: int
+    panel_bytes: int
+    scales: int = 0  # this and the rest for TIGHT alone
+    exceptions: int = 0
+    exception_starts: int = 0
+
+
+class Packing(NamedTuple):
+    """A matrix to fill from a tensor."""
+
+    matrix: int
+    rows: int
+    row_bytes: int
+    inputs: int
+    importance: int  # quantised formats: for each input, the weight of a squared error
+    exceptions: int  # TIGHT: `capacity` entries for each panel
+    capacity: int
+    counts: int  # TIGHT: each panel's exceptions; above `capacity` if the format cannot hold the panel
 
 
 class Step(NamedTuple):
@@ -81,7 +102,9 @@ class Span(NamedTuple):
 class Fields:
     """A record as a kernel reads it: each attribute emits a load."""
 
-    def __init__(self, record: type[Op | Step | Span], address: Value, index: Value | int = 0) -> None:
+    def __init__(
+        self, record: type[Op | Panels | Packing | Step | Span], address: Value, index: Value | int = 0
+    ) -> None:
         self._names = record._fields
         self._start = address.pointer(I64) + index * len(self._names)
         self.address = self._start.address

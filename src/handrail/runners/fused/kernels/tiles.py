@@ -1,9 +1,10 @@
 """The inner loop of every product: a few rows times one panel, with all of the sums in registers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from handrail.runners.fused.formats import BFLOAT16, FLOAT16, Format
-from handrail.runners.fused.jit import F16, F32, I16, I32, Code, Target, Value, Variable
+from handrail.runners.fused.formats import BFLOAT16, FLOAT16, HALVES, TIGHT, Format
+from handrail.runners.fused.jit import F16, F32, I16, I32, Code, Pointer, Target, Value, Variable
+from handrail.runners.fused.kernels import tight
 
 VECTORS = 2  # in a panel's width
 
@@ -21,20 +22,24 @@ def cell_weights(code: Code, format: Format, cells: Value) -> Iterator[list[Valu
     """For each input that one row of cells covers, a panel's width of float32 weights."""
     lanes = code.target.lanes
 
-    def load(element: object) -> list[Value]:
-        return [(cells.pointer(element) + lanes * vector).load(lanes) for vector in range(VECTORS)]
+    def vectors(element: object) -> list[Pointer]:
+        return [cells.pointer(element) + lanes * vector for vector in range(VECTORS)]
 
-    if format.group:
+    if format is TIGHT:
+        for words in zip(*(tight.read_pairs(at, VECTORS * lanes, lanes) for at in vectors(I32)), strict=True):
+            yield [tight.widen(word << 16) for word in words]
+            yield [tight.widen(word) for word in words]
+    elif format.group:
         # An integer weight is its field together with all lower fields as a fraction, so one shift extracts it.
-        words = load(I32)
+        loaded = [at.load(lanes) for at in vectors(I32)]
         for shift in reversed(range(0, 32, format.bits)):
-            yield [(word << shift).to(F32) for word in words]
+            yield [(word << shift).to(F32) for word in loaded]
     elif format is BFLOAT16:
-        words = load(I32)
-        yield [(word << 16).bits_as(F32) for word in words]
-        yield [(word & -65536).bits_as(F32) for word in words]
+        loaded = [at.load(lanes) for at in vectors(I32)]
+        yield [(word << 16).bits_as(F32) for word in loaded]
+        yield [(word & -65536).bits_as(F32) for word in loaded]
     else:
-        yield [vector.to(F32) for vector in load(F16 if format is FLOAT16 else F32)]
+        yield [at.load(lanes).to(F32) for at in vectors(F16 if format is FLOAT16 else F32)]
 
 
 def tile(
@@ -43,53 +48,87 @@ def tile(
     rows: int,
     stride: int,
     panel: Value,
+    half_bytes: Value,
     steps: Value,
     source: Value,
     sums: Value,
     ahead: Value,
-    ahead_pace: Value,
+    pace: Value,
 ) -> None:
-    """sums[rows, width] += source[rows, :] @ panel.
+    """sums[half, rows, width] = source[rows, that half of the inputs] @ that half's panel.
 
-    Each row of cells also prefetches from `ahead`, which then moves on by `ahead_pace` bytes. So memory stays busy
-    with the next panel while this one, already in the cache, is multiplied.
+    One or two rows take both halves at once: two streams keep memory busier than one, and two sums hide each other's
+    latency. Each row of cells prefetches from `ahead` bytes past the panel's start, and then `pace` bytes further on.
     """
-    lanes, width = code.target.lanes, panel_width(code.target)
-    row_bytes = width * format.cell_bytes
-    places = [[sums.pointer() + (row * width + vector * lanes) for vector in range(VECTORS)] for row in range(rows)]
-    inputs, cells, fetched = Variable(source), Variable(panel), Variable(ahead)
+    half_sums = tile_rows(code.target) * panel_width(code.target)
 
-    def multiply(count: Value | int, totals: list[list[Variable]]) -> None:
-        for _ in code.range(0, count):
-            for line in range(0, row_bytes, 64):
-                code.prefetch(fetched.get() + line)
-            for depth, weights in enumerate(cell_weights(code, format, cells.get())):
-                for row in range(rows):
-                    value = inputs.get().pointer()[row * stride + depth].spread(lanes)
-                    for weight, total in zip(weights, totals[row], strict=True):
-                        total.set(code.multiply_add(weight, value, total.get()))
-            inputs.set(inputs.get() + 4 * format.cell_weights)
-            cells.set(cells.get() + row_bytes)
-            fetched.set(fetched.get() + ahead_pace)
+    def stream(half: Value) -> _Stream:
+        inputs = source.pointer() + half * steps * format.step_depth
+        return _Stream(code, format, rows, panel + half * half_bytes, ahead, inputs, sums.pointer() + half * half_sums)
 
+    if rows <= 2:
+        _multiply(code, format, [stream(code.integer(half)) for half in range(HALVES)], stride, steps, pace)
+    else:
+        for half in code.range(0, HALVES):
+            _multiply(code, format, [stream(half)], stride, steps, pace)
+
+
+class _Stream:
+    """A pass along one half of a panel."""
+
+    def __init__(
+        self, code: Code, format: Format, rows: int, cells: Value, ahead: Value, inputs: Pointer, sums: Pointer
+    ) -> None:
+        self.code, self.format, self.lanes, self.width = code, format, code.target.lanes, panel_width(code.target)
+        self.cells, self.fetched, self.inputs = Variable(cells), Variable(cells + ahead), Variable(inputs.address)
+        self.places = [sums + index * self.lanes for index in range(rows * VECTORS)]
+        self.totals = [Variable(code.floats(0, self.lanes)) for _ in self.places]
+
+    def multiply_cells(self, stride: int, pace: Value) -> None:
+        code, row_bytes = self.code, self.width * self.format.cell_bytes
+        for line in range(0, row_bytes, 64):
+            code.prefetch(self.fetched.get() + line, level=1)
+        for depth, weights in enumerate(cell_weights(code, self.format, self.cells.get())):
+            for row in range(len(self.totals) // VECTORS):
+                value = self.inputs.get().pointer()[row * stride + depth].spread(self.lanes)
+                for weight, total in zip(weights, self.totals[row * VECTORS :], strict=False):
+                    total.set(code.multiply_add(weight, value, total.get()))
+        self.inputs.set(self.inputs.get() + 4 * self.format.cell_weights)
+        self.cells.set(self.cells.get() + row_bytes)
+        self.fetched.set(self.fetched.get() + pace)
+
+    def store(self) -> None:
+        for place, total in zip(self.places, self.totals, strict=True):
+            place[0] = total.get()
+
+    def open_group(self, pace: Value) -> Pointer:
+        """Steps over the group's scales, and returns where they are."""
+        scales = self.cells.get().pointer(I16)
+        self.code.prefetch(self.fetched.get(), level=1)
+        self.cells.set(self.cells.get() + 2 * self.width)
+        self.fetched.set(self.fetched.get() + pace // 2)
+        for total in self.totals:
+            total.set(0.0)
+        return scales
+
+    def close_group(self, stored: Pointer) -> None:
+        scales = [((stored + v * self.lanes).load(self.lanes).to(I32) << 16).bits_as(F32) for v in range(VECTORS)]
+        for index, (place, total) in enumerate(zip(self.places, self.totals, strict=True)):
+            place[0] = self.code.multiply_add(total.get(), scales[index % VECTORS], place.load(self.lanes))
+
+
+def _multiply(code: Code, format: Format, streams: Sequence[_Stream], stride: int, steps: Value, pace: Value) -> None:
     if not format.group:
-        totals = [[Variable(place.load(lanes)) for place in row] for row in places]
-        multiply(steps, totals)
-        for row, row_totals in zip(places, totals, strict=True):
-            for place, total in zip(row, row_totals, strict=True):
-                place[0] = total.get()
-        return
-
-    for _ in code.range(0, steps):
-        stored_scales = cells.get().pointer(I16)
-        cells.set(cells.get() + 2 * width)
-        code.prefetch(fetched.get())
-        fetched.set(fetched.get() + ahead_pace // 2)
-        totals = [[Variable(code.floats(0, lanes)) for _ in row] for row in places]
-        multiply(format.group // format.cell_weights, totals)
-        scales = [
-            ((stored_scales + lanes * vector).load(lanes).to(I32) << 16).bits_as(F32) for vector in range(VECTORS)
-        ]
-        for row, row_totals in zip(places, totals, strict=True):
-            for place, total, scale in zip(row, row_totals, scales, strict=True):
-                place[0] = code.multiply_add(total.get(), scale, place.load(lanes))
+        for _ in code.range(0, steps):
+            for stream in streams:
+                stream.multiply_cells(stride, pace)
+    for stream in streams:
+        stream.store()
+    if format.group:
+        for _ in code.range(0, steps):
+            scales = [stream.open_group(pace) for stream in streams]
+            for _ in code.range(0, format.group // format.cell_weights):
+                for stream in streams:
+                    stream.multiply_cells(stride, pace)
+            for stream, stored in zip(streams, scales, strict=True):
+                stream.close_group(stored)

@@ -1,0 +1,124 @@
+"""bfloat16 weights in 12 bits, with nothing lost. Decoding is bound by memory, so a quarter fewer bytes is speed.
+
+Of an exponent's 8 bits, a trained layer needs 4: nearly all weights of one output lie within 2^16 of its largest. So
+each output has a power-of-two scale, and its weights are stored as numbers in [2^-15, 2), whose exponents all start
+with the same 4 bits. Three words hold three pairs of weights in place, and a fourth pair in the bits so freed.
+
+The few smaller weights (about 1 in 5,000, and zeros) are stored as FLOOR and listed as exceptions with their true value.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from handrail.runners.fused.jit import F32, I32, I64, Code, Pointer, Value, Variable
+
+FLOOR = 2.0**-15
+EXCEPTION = np.dtype([("input", np.int32), ("column", np.int32), ("weight", np.float32)])  # `weight` is unscaled
+
+_SPARE = 0x78007800  # the upper half of each exponent in a pair
+_KEPT = ~_SPARE
+_BIAS = 0x38003800  # what the spare bits stand for
+_TURNS = (4, 8, 12)  # turned right by these, the three words' spare bits tile the kept bits of the fourth
+
+
+def _turned(bits: int, turn: int) -> int:
+    turned = (bits >> turn | bits << (32 - turn)) & 0xFFFFFFFF
+    return turned - (turned >> 31 << 32)
+
+
+def _turn_right(word: Value, turn: int) -> Value:
+    return (word >> turn) | (word << (32 - turn))
+
+
+def read_pairs(cells: Pointer, row: int, lanes: int) -> Iterator[Value]:
+    """A cell's four words, with anything in their spare bits. `row` is the distance between its stored words."""
+    fourth = None
+    for index, turn in enumerate(_TURNS):
+        word = (cells + index * row).load(lanes)
+        yield word
+        turned = _turn_right(word, turn)
+        fourth = turned if fourth is None else fourth ^ ((fourth ^ turned) & _turned(_SPARE, turn))
+    assert fourth is not None
+    yield fourth
+
+
+def widen(upper: Value) -> Value:
+    """The weight in a word's upper half, as a float."""
+    return (upper & (_KEPT & -65536) | (_BIAS & -65536)).bits_as(F32)
+
+
+def read_cells(words: NDArray[np.uint32]) -> NDArray[np.uint16]:
+    """In NumPy: [..., 3] words to [..., 8] bfloat16 patterns."""
+    spare = words & np.uint32(_SPARE)
+    turns = np.array(_TURNS, np.uint32)
+    fourth = np.bitwise_or.reduce(spare >> turns | spare << (32 - turns), axis=-1, keepdims=True)
+    return np.ascontiguousarray(np.concatenate([words ^ spare, fourth], axis=-1) | np.uint32(_BIAS)).view(np.uint16)
+
+
+def top_exponents(code: Code, pairs: Pointer, count: Value, width: int) -> tuple[Value, Value]:
+    """For each output of a bfloat16 panel, the exponent field of its largest weight, and whether it is out of reach."""
+    largest = Variable(code.floats(0, width).bits_as(I32))
+    for index in code.range(0, count):
+        word = (pairs + index * width).load(width)
+        largest.set(largest.get().at_least(word & 0x7FFF).at_least((word >> 16) & 0x7FFF))
+    top = largest.get() >> 7
+    return top, (largest.get() > 0) & ((top < 16) | (top > 254))
+
+
+def write_cell(
+    code: Code, pairs: Pointer, top: Value, first_input: Value, target: Pointer, log: "ExceptionLog"
+) -> None:
+    """Four rows of bfloat16 pairs become three rows of words."""
+    width = top.width or 0
+    words = []
+    for index in range(4):
+        pair, word = (pairs + index * width).load(width), top.like(0)
+        for half, bits in enumerate((pair & 0xFFFF, pair >> 16)):
+            exponent = ((bits >> 7) & 0xFF) - top + 15
+            log.note(exponent < 0, bits << 16, first_input + (2 * index + half))
+            word |= (exponent >= 0).select((bits & 0x807F) | (exponent << 7), 0) << (16 * half)
+        words.append(word)
+    for index, turn in enumerate(_TURNS):
+        target[index * width] = words[index] | (_turn_right(words[3], 32 - turn) & _SPARE)
+
+
+class ExceptionLog:
+    """One panel's exceptions. `count` goes on past `capacity`, so that the caller can tell."""
+
+    def __init__(self, code: Code, width: int, entries: Pointer, capacity: Value, inputs: Value) -> None:
+        self._code, self._entries, self._capacity, self._inputs = code, entries, capacity, inputs
+        self._small, self._weights = code.stack(width, I32), code.stack(width, I32)
+        self.count = Variable(code.integer(0))
+
+    def note(self, small: Value, weights: Value, input: Value) -> None:
+        code = self._code
+        with code.when(small.any() & (input < self._inputs)):  # padding meets inputs that are 0
+            self._small[0], self._weights[0] = small.select(weights.like(1), 0), weights
+            for column in code.range(0, small.width or 0):
+                with code.when(self._small[column] > 0):
+                    entry = self._entries + self.count.get().at_most(self._capacity - 1) * 3
+                    entry[0], entry[1], entry[2] = input.to(I32), column.to(I32), self._weights[column]
+                    self.count.set(self.count.get() + 1)
+
+
+def correct(
+    code: Code,
+    entries: Pointer,
+    count: Value,
+    scales: Pointer,
+    source: Pointer,
+    stride: int,
+    rows: Value,
+    sums: Pointer,
+    width: int,
+) -> None:
+    """Put right, in a tile's scaled sums, what reading the exceptions as FLOOR got wrong."""
+    for index in code.range(0, count):
+        entry = entries + index * 3
+        input, column = entry[0].to(I64), entry[1].to(I64)
+        difference = entry[2].bits_as(F32) - scales[column] * FLOOR
+        for row in code.range(0, rows):
+            place = sums + (row * width + column)
+            place[0] = code.multiply_add(source[row * stride + input], difference, place[0])
