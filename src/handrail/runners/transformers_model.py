@@ -1,5 +1,6 @@
 """What `packed` and `sequential` both need to know of a loaded transformers model."""
 
+import gc
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -83,4 +84,5 @@ def use_threads(count: int | None) -> None:
 
 def free_device_memory() -> None:
     if torch.cuda.is_initialized():
+        gc.collect()  # accelerate's hooks tie a model into reference cycles
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The `sequential` runner. Sequences take turns within a step, each with the cache that the model made for it."""
+"""The `sequential` runner. Sequences take turns, each with the cache that the model made for it."""
 
 import logging
 from collections.abc import Sequence
@@ -19,8 +19,6 @@ from handrail.runners.sequential.survey import find_manner, weigh
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = 512
-# Turns add no throughput. A few keep a short request from waiting out a long one; more would only slow them all.
-TURNS = 8
 
 
 class SequentialRunner:
@@ -37,12 +35,13 @@ class SequentialRunner:
         room = min(stock.cache_room(place) for place in places) * len(places)
         if places[0].type == "cuda":
             room = room * 3 // 4  # the rest is for activations, and for the copy by which a cache grows
-        turns = 1 if manner.exclusive else max(1, min(TURNS, room // 2 // max(1, per_sequence)))
+        held = 1 if manner.exclusive else max(1, min(settings.max_batch_size, room // 2 // max(1, per_sequence)))
         self.traits = Traits(
             name="sequential",
-            cache_blocks=cache_blocks(settings, context_length, per_token, room - turns * per_sequence),
+            cache_blocks=cache_blocks(settings, context_length, per_token, room - held * per_sequence),
             step_tokens=STEP_TOKENS,
-            step_sequences=turns,
+            step_sequences=1,
+            max_sequences=held,
             chunks_prompts=manner.chunks,
             paged=False,
             cheap_rows=1,

@@ -1,0 +1,99 @@
+"""A step's works as index tensors. They are views of one array, so a step costs one upload."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from handrail.core.runner import BLOCK_TOKENS, Work
+
+TILE_TOKENS = 32
+_FIELDS = 6
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, which attend together."""
+
+    first: int  # place in the batch
+    size: int
+    start: int  # position in the sequence
+    table: int  # where the sequence's blocks begin in `Batch.blocks`
+    slot: int | None  # the slot of position 0, if the blocks are adjacent and can be read where they lie
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens before the first span are *rows*: each attends alone, and one kernel call serves them all."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    rotary: torch.Tensor  # the positions as the model's rotary embedding is told them
+    slots: torch.Tensor  # where each token's key and value go
+    tables: torch.Tensor  # for each token, where its sequence's blocks begin in `blocks`
+    wanted: torch.Tensor  # the tokens that need logits, in the order of the works; then zeros
+    blocks: torch.Tensor
+    tiles: torch.Tensor  # 0, 1, 2, ...: at least as many as the rows' histories fill
+    spans: tuple[Span, ...] = ()
+
+    @classmethod
+    def over(cls, buffer: torch.Tensor, size: int, tiles: int, spans: tuple[Span, ...] = ()) -> Self:
+        tokens, positions, rotary, slots, tables, wanted = buffer[: head_length(size)].view(_FIELDS, -1)[:, :size]
+        blocks = buffer[head_length(size) :]
+        numbers = torch.arange(tiles, device=buffer.device)
+        return cls(tokens, positions, rotary, slots, tables, wanted, blocks, numbers, spans)
+
+    def on(self, device: torch.device) -> Self:
+        """For a layer on another device. It needs only what attention reads."""
+        moved = {name: getattr(self, name).to(device) for name in ("positions", "slots", "tables", "blocks", "tiles")}
+        return replace(self, **moved)
+
+    def slots_at(self, tables: torch.Tensor | int, positions: torch.Tensor) -> torch.Tensor:
+        return self.blocks[tables + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+
+
+@dataclass(frozen=True, slots=True)
+class Packer:
+    spare_block: int  # belongs to no sequence: padding writes to it and attends to it
+    rope_switch: int | None = None  # see `RotaryTable`
+
+    def pack(self, works: Sequence[Work], rows: Sequence[bool], size: int) -> tuple[torch.Tensor, tuple[Span, ...]]:
+        """The buffer that `Batch.over` reads, on the host, padded to `size` tokens. `rows` has a flag for each work."""
+        order = sorted(range(len(works)), key=lambda index: not rows[index])
+        firsts = dict(zip(order, accumulate((works[index].size for index in order), initial=0), strict=False))
+        fields = np.zeros(head_length(size), np.int64).reshape(_FIELDS, -1)
+        tokens, positions, rotary, _, tables, _ = fields
+        blocks, wanted, spans = [self.spare_block], list[int](), []
+        for index, work in enumerate(works):
+            first, last, end = firsts[index], firsts[index] + work.size, work.start + work.size
+            own = list(work.blocks[: -(-end // BLOCK_TOKENS)])
+            if len(own) * BLOCK_TOKENS < end:
+                raise ValueError(f"{len(own)} blocks cannot hold {end} tokens")
+            tokens[first:last] = work.tokens
+            rotary[first:last] = positions[first:last] = range(work.start, end)
+            if self.rope_switch is not None and len(work.history) > self.rope_switch:
+                rotary[first:last] += self.rope_switch
+            tables[first:last] = len(blocks)
+            wanted += range(last - work.logit_rows, last)
+            if not rows[index]:
+                adjacent = own == list(range(own[0], own[0] + len(own)))
+                spans.append(
+                    Span(first, work.size, work.start, len(blocks), own[0] * BLOCK_TOKENS if adjacent else None)
+                )
+            blocks += own
+        flat = np.array(blocks, np.int64)
+        fields[3] = flat[tables + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        fields[5, : len(wanted)] = wanted
+        return torch.from_numpy(np.concatenate([fields.ravel(), flat])), tuple(spans)
+
+
+def head_length(size: int) -> int:
+    """Of the buffer before the blocks. Fields begin 16 bytes apart, since Triton compiles anew for each alignment."""
+    return _FIELDS * (size + size % 2)
+
+
+def tiles_in(work: Work) -> int:
+    """How many tiles the histories of this work's tokens fill, if they go as rows."""
+    return sum(position // TILE_TOKENS + 1 for position in range(work.start, work.start + work.size))

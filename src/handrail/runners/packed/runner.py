@@ -1,0 +1,64 @@
+"""The `packed` runner."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from handrail.core.errors import ClosedError, EngineError
+from handrail.core.runner import Outcome, Traits, Work
+from handrail.runners import transformers_model as stock
+from handrail.runners.packed.steps import EagerSteps, FixedSteps
+from handrail.runners.sampler import decide
+
+Sampler = Callable[[Sequence[Work], torch.Tensor], list[Outcome]]
+
+
+def decide_on_host(works: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
+    parts = logits.float().cpu().split([work.logit_rows for work in works])
+    return [decide(work, rows.numpy()) if len(rows) else Outcome() for work, rows in zip(works, parts, strict=True)]
+
+
+class PackedRunner:
+    def __init__(
+        self, traits: Traits, eager: EagerSteps, fixed: FixedSteps | None, sampler: Sampler, threads: int | None
+    ) -> None:
+        self.traits = traits
+        self.sampler = sampler
+        self.eager: EagerSteps | None = eager
+        self.fixed = fixed
+        self._threads = threads
+
+    def run(self, works: Sequence[Work]) -> list[Outcome]:
+        stock.use_threads(self._threads)
+        try:
+            return self.sampler(works, self.logits(works))
+        except torch.OutOfMemoryError:
+            pass  # the traceback holds the failed step's tensors until this block ends
+        stock.free_device_memory()
+        raise EngineError("The GPU ran out of memory. Send a shorter prompt, or lower cache_tokens or max_batch_size.")
+
+    def release(self, sequence: int) -> None:
+        """All that a sequence has is in the engine's blocks."""
+
+    def close(self) -> None:
+        self.eager = self.fixed = None
+        stock.free_device_memory()
+
+    def logits(self, works: Sequence[Work]) -> torch.Tensor:
+        """Safe to repeat: a step writes only what it would write again."""
+        if self.eager is None:
+            raise ClosedError("The runner is closed.")
+        self.eager.cache.copy_blocks([work.copy for work in works if work.copy])
+        for work in works:
+            if work.start == self.eager.model.rope_switch == len(work.history) - 1:
+                self._reread(self.eager, work)
+        if self.fixed and (shape := self.fixed.shape_for(works)):
+            return self.fixed.logits(works, shape)
+        return self.eager.logits(works)
+
+    def _reread(self, eager: EagerSteps, work: Work) -> None:
+        """The sequence has just outgrown LongRoPE's short frequencies, with which its cache was made."""
+        for start in range(0, work.start, self.traits.step_tokens):
+            stop = min(start + self.traits.step_tokens, work.start)
+            eager.logits([replace(work, start=start, stop=stop, score=False)])
