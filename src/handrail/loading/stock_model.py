@@ -45,10 +45,18 @@ def load_model(config: Any, weights: Weights, trusted: bool, rung: Rung, place: 
     return model
 
 
-def rehearse(config: Any, weights: Weights, trusted: bool, place: str) -> Any:
+def rehearse(config: Any, weights: Weights, trusted: bool, place: str) -> None:
     """A load of shapes alone. transformers knows which tensors it renames, joins or passes over for each family."""
     options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
-    return _from_tensors(copy.deepcopy(config), weights.placeholders(), trusted, place, options)
+    try:
+        _from_tensors(
+            copy.deepcopy(config), weights.placeholders(), trusted, place, {**options, **versions.NO_HUB_KERNELS}
+        )
+    except RuntimeError as error:
+        raise LoadError(
+            f"{place} lacks tensors that config.json calls for, or has misshapen ones: transformers cannot join them "
+            "into its layers (the experts of a mixture, say). Save the whole model again."
+        ) from error
 
 
 def _from_tensors(

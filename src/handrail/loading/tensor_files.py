@@ -164,11 +164,11 @@ def _unpickle(file: Path, mapped: bool) -> dict[str, torch.Tensor]:
     except Exception as error:
         if is_out_of_memory(error):
             raise LoadError(f"Memory ran out in reading {file}. Save the model again, as safetensors.") from error
-        if "GLOBAL" in str(error):
+        if "GLOBAL" in str(error) and mapped:
             raise LoadError(
                 f"{file} holds more than tensors, and reading it could run code. Save the model with save_pretrained."
             ) from None
-        raise LoadError(f"{file} is damaged or cut short ({type(error).__name__}). Upload it again.") from error
+        raise LoadError(f"{file} is damaged or cut short, or holds more than tensors. Upload it again.") from error
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise LoadError(f"{file} holds more than tensors. Save the model with save_pretrained.")
     return {str(name): tensor.detach() for name, tensor in state.items()}

@@ -70,9 +70,9 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
                 (stage / name).write_text(json.dumps(described.json(name)))
         if "tokenizer.json" in home and not own_code:
             # Taken as it is. A family's class in 5.x would rebuild the pipeline, and split text otherwise than 4.x.
-            for name in ("auto_map", "tokenizer_class", "tokenizer_file", "add_bos_token", "add_eos_token"):
+            for name in ("auto_map", "tokenizer_file", "add_bos_token", "add_eos_token"):
                 values.pop(name, None)
-            (stage / _SETTINGS).write_text(json.dumps(values))
+            (stage / _SETTINGS).write_text(json.dumps(values | {"tokenizer_class": "PreTrainedTokenizerFast"}))
             return _from_pipeline(stage, home.file("tokenizer.json"), saved, config.get_text_config())
         if values.get("auto_map") and not trusted:
             raise LoadError(
