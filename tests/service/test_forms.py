@@ -73,7 +73,7 @@ def test_a_grammar_leaves_alone_a_reply_that_follows_it(serve):
 
 
 def test_each_candidate_has_its_own_place_in_the_grammar(serve):
-    best = serve()(grammar=SCHEMA, best_of=3, temperature=1, seed=0)
+    best = serve()(grammar=SCHEMA, split=False, best_of=3, temperature=1, seed=0)
     for reply in (best, *best.runners_up):
         jsonschema.validate(json.loads(reply.text), CITY)
 
@@ -91,10 +91,12 @@ def test_a_required_call_is_made_whatever_the_model_would_rather_say(serve, name
 
 
 def test_required_calls_stream_and_may_be_several(serve):
-    ask, twice = serve(), f"{CALL}\n{CALL}"
+    ask, twice = serve(templates.TAGGED_CALLS), f"{CALL}\n{CALL}"
     assert calls_of(ask(twice, use=ToolUse(TOOLS, "required"))) == [("weather", OSLO)] * 2
     assert len(ask.parts) > 4
     assert calls_of(ask(twice, use=ToolUse(TOOLS, "required", parallel=False))) == [("weather", OSLO)]
+    untrained = serve(templates.PLAIN)
+    assert calls_of(untrained(twice, use=ToolUse(TOOLS, "required"))) == [("weather", OSLO)]
 
 
 def test_a_free_model_may_call_or_answer(serve):

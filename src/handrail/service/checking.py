@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from handrail.core.errors import InputError
 from handrail.core.parameters import Defaults, Parameters, wants_sampling
@@ -81,7 +82,7 @@ class Checker:
             self._check_ids("logit_bias", *merged.logit_bias)
         asked = wants_sampling(given)
         samples = self.settings.do_sample if asked is None else asked
-        values = {one.name: getattr(merged, one.name) for one in fields(Sampling)} | {
+        values: dict[str, Any] = {one.name: getattr(merged, one.name) for one in fields(Sampling)} | {
             "temperature": (merged.temperature or 1.0) if samples else 0.0,
             "top_k": max(merged.top_k or 0, 0),
             # 53 bits, so that a JavaScript client can send the reported seed back unchanged.

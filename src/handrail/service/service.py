@@ -9,7 +9,6 @@ from typing import Any
 
 from handrail.core.errors import HandrailError, InputError, LoadError
 from handrail.core.events import Completion, Delta, Done, Event, Failed
-from handrail.core.parameters import Parameters
 from handrail.core.query import Query, TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_TOKENS, Runner
@@ -73,6 +72,10 @@ class Service:
             raise InputError(field, f"{problem} Split the call.")
         return prepared
 
+    def expect_grammars(self) -> None:
+        """Do now what the first grammar would do, which pauses every stream. For a server, before it is ready."""
+        self.checker.grammars.alphabet()
+
     def submit(self, prepared: Sequence[Prepared], listener: Listener) -> Job:
         """Returns at once, or raises OverloadedError or ClosedError.
 
@@ -112,6 +115,6 @@ class Service:
         prefix = self.prompter.system_prefix() if self.settings.prefix_cache and self.engine.traits.paged else ()
         ids = (prefix or (0, 0))[: self.checker.context_length - 2]
         try:
-            self.complete([Prepared(Query(TokenIds(ids), Parameters()), (Request(ids, 2),), (), "")])
+            self.complete([Prepared(Query(TokenIds(ids)), (Request(ids, 2),), (), "")])
         except HandrailError as error:
             raise LoadError(f"The model loaded but failed its warm-up. {error}") from error.__cause__ or error

@@ -8,7 +8,7 @@ from handrail.text.forms import Habits
 from handrail.text.probe import AGAIN, ANSWER, CALLING, RESULT, SYSTEM, USER, Probe
 from handrail.text.reasoning import CLOSE
 from handrail.text.templates import INPUT, Literally
-from handrail.text.tools import HERMES, format_of
+from handrail.text.tools import format_of
 from handrail.text.vocabulary import special_ids
 
 _TAG = re.compile(r"<.*\w.*>|\[.*\w.*\]")
@@ -75,7 +75,8 @@ def habits_of(probe: Probe | None, added: Mapping[str, int]) -> Habits:
         return Habits(thinks=CLOSE in added)
     # A template that shows no tools gets Handrail's tool prompt, and so its format.
     written = probe.render([USER, CALLING, RESULT]).partition(USER.content)[2] if probe.can.tools else ""
-    return Habits(format_of(written) if written else HERMES, CLOSE in probe.template.source or CLOSE in added)
+    thinks = CLOSE in probe.template.source or CLOSE in added
+    return Habits(format_of(written), thinks, probe.can.tools and probe.can.parallel_calls)
 
 
 def _leading(text: str, controls: Mapping[str, int]) -> str | None:

@@ -33,19 +33,28 @@ def estimate_if_far_over(cutter: Cutter, text: str, limit: int) -> int | None:
     return None
 
 
+def _starts(cutter: Cutter, text: str) -> list[int]:
+    """Where each token starts. The byte tokens of a run of unknown characters all claim the whole run: spread them."""
+    starts: list[int] = []
+    for (start, stop), sharing in itertools.groupby(cutter.offsets(text)):
+        count = len(list(sharing))
+        starts += (start + (stop - start) * at // count for at in range(count))
+    return starts
+
+
 def keep_end(cutter: Cutter, text: str, limit: int, measure: Callable[[str], Measured]) -> Measured:
     """Measure the longest end of `text` that fits. The result is over the limit if not even one token of it does."""
     room = max(1, limit - measure("").count)
     size = 4 * room + 64
-    while len(offsets := cutter.offsets(tail := text[-size:])) <= room + 8 and size < len(text):
+    while len(starts := _starts(cutter, tail := text[-size:])) <= room + 8 and size < len(text):
         size *= 2
     # The count in place can differ: tokens of one character share its start, and typed control tokens are spelt out.
     # So the offsets only give the first two guesses, which are nearly always enough, and bisection does the rest.
     best: Measured | None = None
-    fits, over = 0, min(room, len(offsets)) + 1
+    fits, over = 0, min(room, len(starts)) + 1
     kept = over - 1
     for guess in itertools.count():
-        measured = measure(tail[offsets[-kept][0] :] if offsets else tail)
+        measured = measure(tail[starts[-kept] :] if starts else tail)
         if measured.count <= limit:
             fits, best = kept, measured
         else:

@@ -1,6 +1,6 @@
 """The form of a reply: the grammar that it must follow, and how it is to be read. The two have to agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from handrail.core.errors import InputError
@@ -23,6 +23,7 @@ class Habits:
 
     calls: CallFormat = HERMES
     thinks: bool = False
+    parallel: bool = False  # a model that never learnt to make several calls repeats its first without end
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ def form_of(query: Query, prompt_text: str, habits: Habits) -> Form:
         raise InputError(answer.field, f"cannot be combined with {why}. Send one of them.")
     if reasoning == "possible" and (not habits.thinks or prompt_text.rstrip().endswith(CLOSE)):
         reasoning = None
+    use = replace(use, parallel=False) if use and not habits.parallel else use
     exact = answer is not None and _is_exact(answer)
     # After a template, a SentencePiece model starts every word with a space. It may, where that is stripped again.
     source = _source(answer, use, habits.calls, reasoning, spaced=query.strip and not exact)

@@ -67,13 +67,12 @@ class Vocabulary:
                 return bytes(_BYTE_OF[letter] for letter in name)
         return text.encode()
 
-    def _name(self, id: int) -> str | bytes | None:
-        name: str | bytes | None
+    def _name(self, id: int) -> Any:
+        """Text, or bytes for some tokenizers written in Python; None for a gap in the ids."""
         try:
-            name = self._backend.id_to_token(id) if self._backend else self._tokenizer.convert_ids_to_tokens(id)
+            return self._backend.id_to_token(id) if self._backend else self._tokenizer.convert_ids_to_tokens(id)
         except (IndexError, KeyError):
             return None
-        return name
 
     def _decode(self, ids: list[int]) -> str:
         if self._backend:

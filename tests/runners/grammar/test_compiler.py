@@ -97,6 +97,15 @@ def test_unlisted_properties_have_to_be_asked_for(compiler, extra, allowed):
     assert follow(constraint, '{"a":null,"b":1}') == allowed
 
 
+def test_a_tagged_union_is_closed_but_closing_never_hides_an_overlap(compiler):
+    options = {"a": record(kind={"const": "a"}), "b": record(kind={"const": "b"})}
+    tagged = Grammar("json_schema", {"oneOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}], "$defs": options})
+    assert follow(compiler.compile(tagged), '{"kind":"b"}') and not follow(compiler.compile(tagged), '{"kind":"b",')
+    overlapping = [record(a={"type": "null"}), record([], b={"type": "null"})]
+    with pytest.raises(InputError, match="oneOf"):
+        compiler.compile(Grammar("json_schema", {"oneOf": overlapping}))
+
+
 def test_a_draft_spells_the_forced_text_and_changes_nothing(compiler):
     grammar = Grammar("regex", "temperature!(a|b)")
     drafting, other = compiler.compile(grammar), compiler.compile(grammar)

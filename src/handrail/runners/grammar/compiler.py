@@ -33,8 +33,8 @@ class Compiler:
         if not self._end_tokens:
             raise InputError(grammar.field, "needs a model with an end token. Set eos_token_id in its config.json.")
         source = grammar.value if grammar.kind == "lark" else rule("start", grammar)
+        alphabet = self.alphabet()
         with self._lock:
-            alphabet = self._alphabet = self._alphabet or self._build_alphabet()
             start = self._recent.pop(source, None)
             if start is not None:
                 self._recent[source] = start
@@ -45,6 +45,12 @@ class Compiler:
             if len(self._recent) > _KEPT:
                 del self._recent[next(iter(self._recent))]
             return start.fork()
+
+    def alphabet(self) -> Alphabet:
+        """Built once. That, unlike compiling, holds the GIL: for about 5 microseconds a token."""
+        with self._lock:
+            self._alphabet = self._alphabet or self._build_alphabet()
+            return self._alphabet
 
     def _build_alphabet(self) -> Alphabet:
         spelt = (b"" if token in self._end_tokens else self._spell(token) for token in range(self._size))

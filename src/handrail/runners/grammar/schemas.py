@@ -8,8 +8,8 @@ from handrail.core.errors import InputError
 # One space, or one line break and its indentation: a model that prefers whitespace soon runs out of it.
 _OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}"}
 _STRUCTURE = frozenset({"type", "properties", "required", "items", "prefixItems", "additionalProperties"})
-_REFERRING = frozenset({"$ref", "anyOf"})
-_CONSTRAINING = _STRUCTURE | _REFERRING | {"enum", "const", "oneOf", "allOf", "patternProperties", "pattern", "format"}
+_REFERRING = frozenset({"$ref", "anyOf", "oneOf"})
+_CONSTRAINING = _STRUCTURE | _REFERRING | {"enum", "const", "allOf", "patternProperties", "pattern", "format"}
 _NAMED_PARTS = ("properties", "patternProperties", "$defs", "definitions")
 _PARTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
@@ -19,10 +19,11 @@ def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
         raise InputError(
             field, "has an empty schema, without `type` or `properties`. Add them, or ask for type json_object."
         )
-    if not _can_end(schema):
+    targets = _targets(schema)
+    if not _can_end(targets):
         raise InputError(field, "has a schema that nothing satisfies, as it requires itself. Make the $ref optional.")
     # Where schemas are intersected or told apart, closing one of them would change what the others mean.
-    independent = not any(map(_intersects, _walk(schema)))
+    independent = not any(_intersects(part, targets) for part in _walk(schema))
     # A caller's own x-guidance could switch off the checks that make a reply valid.
     return {**(_closed(schema) if independent else schema), "x-guidance": _OPTIONS}
 
@@ -37,8 +38,32 @@ def _walk(schema: Any) -> Iterator[Mapping[str, Any]]:
         yield from _walk([list(schema[key].values()) for key in _NAMED_PARTS if isinstance(schema.get(key), Mapping)])
 
 
-def _intersects(schema: Mapping[str, Any]) -> bool:
-    if "allOf" in schema or "oneOf" in schema or "patternProperties" in schema:
+def _targets(root: Mapping[str, Any]) -> dict[str, Any]:
+    """What the usual references point at."""
+    targets = {"#": root}
+    for key in ("$defs", "definitions"):
+        if isinstance(root.get(key), Mapping):
+            targets |= {f"#/{key}/{name}": part for name, part in root[key].items()}
+    return targets
+
+
+def _tagged(options: Any, targets: Mapping[str, Any]) -> bool:
+    """Whether one required string tells the options apart, as in pydantic's discriminated unions."""
+    try:
+        objects = [targets[option["$ref"]] if "$ref" in option else option for option in options]
+        if any(one["type"] != "object" for one in objects):
+            return False
+        tags = [{key: one["properties"][key].get("const") for key in _required(one)} for one in objects]
+        columns = ([tag.get(key) for tag in tags] for key in tags[0])
+        return any(all(isinstance(tag, str) for tag in column) and len(set(column)) == len(tags) for column in columns)
+    except (LookupError, TypeError, AttributeError):  # some other shape, valid or not
+        return False
+
+
+def _intersects(schema: Mapping[str, Any], targets: Mapping[str, Any]) -> bool:
+    if "allOf" in schema or "patternProperties" in schema:
+        return True
+    if "oneOf" in schema and not _tagged(schema["oneOf"], targets):
         return True
     return not _REFERRING.isdisjoint(schema) and len((_CONSTRAINING - {"type"}).intersection(schema)) > 1
 
@@ -53,6 +78,8 @@ def _closed(schema: Any) -> Any:
     for key in _NAMED_PARTS:
         if isinstance(schema.get(key), Mapping):
             closed[key] = {name: _closed(part) for name, part in schema[key].items()}
+    if "oneOf" in closed:  # tagged, so the same as anyOf, which llguidance cannot always prove through a $ref
+        closed["anyOf"] = closed.pop("oneOf")
     listed = schema.get("properties")
     sufficient = isinstance(listed, Mapping) and listed and all(name in listed for name in _required(schema))
     if sufficient and "minProperties" not in schema:
@@ -65,12 +92,8 @@ def _required(schema: Mapping[str, Any]) -> list[str]:
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
-def _can_end(root: Mapping[str, Any]) -> bool:
+def _can_end(targets: Mapping[str, Any]) -> bool:
     """False if every instance would have to hold another, without end. llguidance accepts such a schema."""
-    targets = {"#": root}
-    for key in ("$defs", "definitions"):
-        if isinstance(root.get(key), Mapping):
-            targets |= {f"#/{key}/{name}": part for name, part in root[key].items()}
     endless = set(targets)
 
     def ends(schema: Any) -> bool:

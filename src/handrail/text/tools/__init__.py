@@ -5,6 +5,8 @@ from handrail.text.tools.hermes import HERMES
 from handrail.text.tools.llama import LLAMA
 from handrail.text.tools.mistral import MISTRAL
 
+__all__ = ["FORMATS", "HERMES", "LLAMA", "MISTRAL", "CallFormat", "format_of"]
+
 FORMATS = (HERMES, MISTRAL, LLAMA)
 
 
