@@ -49,6 +49,7 @@ class Gateway:
 
     def open(self, service: "Service") -> None:
         """From now on the settings include those of the model's own files."""
+        service.expect_grammars()
         self.settings, self.loaded = service.settings, service
 
     @property

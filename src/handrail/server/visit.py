@@ -48,7 +48,7 @@ class Visit:
         def spell(ids: Sequence[int]) -> str:
             return b"".join(service.vocabulary.token(id).utf8 for id in ids).decode(errors="replace")
 
-        return Context(service.settings, service.name, secrets.token_hex(12), int(time.time()), spell)
+        return Context(self.gateway.settings, service.name, secrets.token_hex(12), int(time.time()), spell)
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await self.gateway.off_loop("large" if self.size > LARGE_BODY else "small", work)

@@ -70,7 +70,8 @@ class _Deltas:
         self._logprobs = logprobs
         # It also needs the choices to appear in order, so all of them open with the first token of any.
         opening = {"role": "assistant", "content": None if may_call else ""}
-        self._openings = [_chunk(index, opening) for index in range(count)]
+        scores = {"logprobs": _logprobs(()) if logprobs else None}
+        self._openings = [_chunk(index, opening) | scores for index in range(count)]
 
     def __call__(self, event: Delta | Done) -> list[Json]:
         chunks, self._openings = self._openings, []

@@ -1,5 +1,6 @@
 """`/v1/completions`: raw prompts, as text or as token ids."""
 
+import codecs
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ class _Choices:
         self._spell = context.spell
         self._echo = echo
         self._scored = scored
-        self._offsets: dict[int, int] = {}  # for each choice that has begun, where its next token starts
+        self._rulers: dict[int, _Ruler] = {}  # for each choice that has begun
 
     def whole(self, index: int, completion: Completion) -> Json:
         tokens = (*completion.prefill, *(token for token in completion.tokens if not token.special))
@@ -86,17 +87,29 @@ class _Choices:
         return [self._choice(event.index, event.piece.text, tokens)] if tokens or event.piece.text else []
 
     def _choice(self, index: int, text: str, tokens: Sequence[TextToken]) -> Json:
-        if self._echo and index not in self._offsets:
-            prompt = self._prompts[index]
-            text = (prompt.text if isinstance(prompt, RawText) else self._spell(prompt.ids)) + text
-        offsets = [self._offsets.get(index, 0)]
-        for token in tokens:
-            # A character counts where it starts. A BOS that the tokenizer added is not in the text.
-            added = token.special and len(offsets) == 1 and not text.startswith(token.text)
-            offsets.append(offsets[-1] + (0 if added else sum(byte & 0xC0 != 0x80 for byte in token.utf8)))
-        self._offsets[index] = offsets.pop()
+        if index not in self._rulers:
+            self._rulers[index] = _Ruler()
+            if self._echo:
+                prompt = self._prompts[index]
+                text = (prompt.text if isinstance(prompt, RawText) else self._spell(prompt.ids)) + text
+        # A BOS that the tokenizer added is not in the text.
+        added = int(bool(tokens) and tokens[0].special and not text.startswith(tokens[0].text))
+        offsets = [0] * added + [self._rulers[index].place(token) for token in tokens[added:] if self._scored]
         logprobs = _logprobs(tokens, offsets) if self._scored else None
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
+
+
+class _Ruler:
+    """Where each token starts, in characters. The tokens of a split character all start where it does."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
+
+    def place(self, token: TextToken) -> int:
+        start = self._length
+        self._length += len(self._decoder.decode(token.utf8))
+        return start if "\ufffd" in token.text else self._length - len(token.text)
 
 
 def _logprobs(tokens: Sequence[TextToken], offsets: list[int]) -> Json:

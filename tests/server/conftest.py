@@ -1,0 +1,36 @@
+import pytest
+
+from handrail.loading.checkpoint import open_checkpoint
+from tests.support.server import parrot_service, serving, wait_until
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tiny_repo):
+    return open_checkpoint(str(tiny_repo), {})
+
+
+@pytest.fixture(scope="session")
+def _shared(checkpoint):
+    service, parrot = parrot_service(checkpoint)
+    with serving(service) as live:
+        yield service, parrot, live
+    service.close()
+
+
+@pytest.fixture
+def parrot(_shared):
+    service, parrot, _ = _shared
+    yield parrot
+    parrot.pause = 0
+    parrot.open.set()
+    wait_until(lambda: service.engine.occupancy.running == service.engine.occupancy.waiting == 0)
+
+
+@pytest.fixture
+def service(_shared, parrot):
+    return _shared[0]
+
+
+@pytest.fixture
+def live(_shared, parrot):
+    return _shared[2]

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from handrail.core.errors import InputError
+from handrail.server.wire import MAX_DEPTH, decode, encode
+
+pytestmark = pytest.mark.once
+
+
+@given(st.text('[]{}"\\a', max_size=12), st.integers(MAX_DEPTH - 2, MAX_DEPTH + 2))
+def test_depth_is_measured_outside_strings_alone(text, depth):
+    value = text
+    for _ in range(depth):
+        value = {text: value}
+    if depth <= MAX_DEPTH:
+        assert decode(json.dumps(value).encode()) == value
+    else:
+        with pytest.raises(InputError, match="nested"):
+            decode(json.dumps(value).encode())
+
+
+@given(st.binary(max_size=20) | st.text('[]{}":,\\a1', max_size=12).map(str.encode))
+def test_any_body_is_an_object_or_an_input_error(body):
+    try:
+        assert isinstance(decode(body), dict)
+    except InputError as error:
+        assert error.field == "body"
+
+
+def test_what_is_sent_is_ascii_and_strict_json():
+    assert encode(["\u2028", float("-inf")]) == b'["\\u2028",null]'
