@@ -41,6 +41,7 @@ class HubRepo:
     name: str
     revision: str
     files: frozenset[PurePosixPath]
+    cut_off: str | None = None  # why nothing can be downloaded, where that is known already
 
     @property
     def root(self) -> Path:
@@ -52,11 +53,17 @@ class HubRepo:
 
     def fetch(self, files: Sequence[PurePosixPath]) -> None:
         if absent := [file for file in files if not (self.root / file).exists()]:
+            if self.cut_off:
+                raise LoadError(
+                    f"{absent[0]} of {self.name} is not in the download cache, and {self.cut_off}. Start once with a "
+                    "network, or give a folder."
+                )
             with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
                 list(pool.map(self._download, absent))
 
     def peek(self, files: Sequence[PurePosixPath]) -> list[Header] | None:
-        if all((self.root / file).exists() for file in files) or any(file.suffix != ".safetensors" for file in files):
+        cached = all((self.root / file).exists() for file in files)
+        if cached or self.cut_off or any(file.suffix != ".safetensors" for file in files):
             return None
         try:
             with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
@@ -119,9 +126,10 @@ def _open_cached(name: str, revision: str, error: Exception) -> Repo:
             "Start once with a network, or give a folder."
         ) from error
     level = logging.INFO if offline else logging.WARNING
-    logger.log(level, "Using the cached copy of %s: %s.", name, "the Hub refuses access" if refusal else cause)
+    cause = "the Hub refuses access (check HF_TOKEN)" if refusal else cause
+    logger.log(level, "Using the cached copy of %s: %s.", name, cause)
     if (listing := _listing(name, commit)).is_file():
-        return HubRepo(name, commit, frozenset(map(PurePosixPath, json.loads(listing.read_text()))))
+        return HubRepo(name, commit, frozenset(map(PurePosixPath, json.loads(listing.read_text()))), cause)
     return LocalRepo(name, root, commit)
 
 
@@ -131,7 +139,8 @@ def _listing(name: str, commit: str) -> Path:
 
 def _refusal(name: str, revision: str, error: Exception) -> LoadError | None:
     """What the Hub's answer means, if it gave one."""
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
+    refused = any(getattr(response, "status_code", None) in (401, 403, 404) for response in responses)
     if isinstance(error, errors.GatedRepoError):
         return LoadError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, and set HF_TOKEN to a token of "
@@ -139,7 +148,7 @@ def _refusal(name: str, revision: str, error: Exception) -> LoadError | None:
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return LoadError(f"{name} has no revision {revision}. Correct HF_REVISION, or unset it.")
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or refused:
         return LoadError(
             f"{name} is not a folder, and the Hub shows no such model. Check the spelling. If it is private, set "
             "HF_TOKEN to a token that may read it."

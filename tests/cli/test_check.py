@@ -1,0 +1,55 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from handrail import assembly
+from handrail.cli.app import app
+from handrail.loading.hardware import Hardware
+from handrail.report import QUESTION, SAMPLE_TOKENS
+from tests.support.models import greedy_of
+from tests.support.uploads import POINTER, edit_json, opened, small, upload
+
+pytestmark = pytest.mark.once
+PROMPT = f"<|turn|>user\n{QUESTION}</s><|turn|>assistant\n"
+
+
+def check(*arguments):
+    return CliRunner().invoke(app, ["check", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return upload(small(), tmp_path / "run/checkpoint-3")
+
+
+def test_the_report_holds_a_real_generation(tmp_path, model):
+    result = check(tmp_path, "--json", "--hardware", "t4", "--runner", "sequential")
+    report, tokenizer = json.loads(result.stdout), opened(tmp_path).tokenizer
+    assert (result.exit_code, report["ok"]) == (0, True)
+    assert report["model"]["parameters"] == model.num_parameters()
+    assert "Found the model in run/checkpoint-3." in report["notes"]
+    assert report["prompt"]["text"] == PROMPT
+    assert report["end_tokens"] == [{"id": 2, "text": "</s>"}]
+    assert report["plan"]["summary"] == "float16 on GPU 0, sdpa"
+    answer = greedy_of(model, tokenizer.encode(PROMPT), SAMPLE_TOKENS)[: report["generation"]["tokens"]]
+    expected = tokenizer.decode(answer, skip_special_tokens=True)
+    assert report["generation"]["text"].replace("\ufffd", "").strip() == expected.replace("\ufffd", "").strip() != ""
+
+
+def test_a_model_that_fits_only_there_is_planned_and_not_run(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(assembly, "this_machine", lambda **_: Hardware(host_memory=1000))
+    result = check(tmp_path, "--hardware", "l4", "--quantize", "int4")
+    assert result.exit_code == 0
+    assert all(part in result.stdout for part in ("bitsandbytes NF4", "line `bitsandbytes`", "Not run", "<|turn|>user"))
+    assert check(tmp_path).exit_code == 1
+
+
+def test_a_fault_is_reported_and_fails_the_command(tmp_path, model):
+    assert "Unknown hardware 'tpu'" in check(tmp_path, "--hardware", "tpu").stdout
+    edit_json(tmp_path / "run/checkpoint-3/tokenizer_config.json", chat_template="{% for %}")
+    assert "chat template cannot be used" in check(tmp_path, "--no-generate").stdout
+    (tmp_path / "run/checkpoint-3/model.safetensors").write_text(POINTER)
+    result = check(tmp_path, "--json")
+    assert result.exit_code == 1
+    assert "model.safetensors is a Git LFS pointer" in json.loads(result.stdout)["fault"]

@@ -1,0 +1,137 @@
+"""The real huggingface_hub client, against a small Hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+import pytest
+from huggingface_hub import HfApi, constants, file_download, hf_hub_url
+
+from handrail import assembly
+from handrail.core.errors import LoadError
+from handrail.loading.hardware import Hardware
+from handrail.report import check_model
+from tests.support.uploads import assert_holds, assert_loads, edit_json, opened, refusal, small, upload, upload_adapter
+
+COMMIT = "c" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves <root>/<owner>/<name>. The owner "gated" needs a token for its files."""
+
+    def do_GET(self):
+        parts = urlparse(self.path).path.strip("/").split("/")
+        listing = parts[0] == "api"
+        owner, name, _, revision, *file = parts[2:] if listing else parts
+        folder = self.server.root / owner / name
+        self.server.seen.append((self.command, "/".join(file), self.headers.get("Range")))
+        if self.server.down:
+            self.close_connection = True
+        elif not folder.is_dir():
+            self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        elif revision not in ("main", "v1", COMMIT):
+            self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        elif listing:
+            files = [{"rfilename": str(f.relative_to(folder))} for f in folder.rglob("*") if f.is_file()]
+            self.answer(200, {}, json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": files}).encode())
+        elif owner == "gated" and self.headers.get("Authorization") != "Bearer hf_mine":
+            self.answer(401, {"X-Error-Code": "GatedRepo"})
+        elif span := self.headers.get("Range"):
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            self.answer(206, {}, folder.joinpath(*file).read_bytes()[first : last + 1])
+        else:
+            data = folder.joinpath(*file).read_bytes()
+            self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}, data)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, repo):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.root, server.seen, server.down = tmp_path / "hub", [], False
+        shutil.copytree(repo, server.root / "me/model")
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        for module in (constants, file_download):  # 0.30 keeps a copy
+            template = address + "/{repo_id}/resolve/{revision}/{filename}"
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert HfApi().endpoint == address
+        assert all(hf_hub_url("a/b", "c", endpoint=each).startswith(address) for each in (None, address))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        for name in ("HF_TOKEN", "HF_HUB_TOKEN", "HF_REVISION"):
+            monkeypatch.delenv(name, raising=False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def downloads(hub):
+    return {file for method, file, span in hub.seen if method == "GET" and file and not span}
+
+
+def test_only_what_is_needed_is_downloaded_and_a_warm_start_asks_once(hub, repo, model):
+    run = hub.root / "me/run"
+    for step in (1, 2):
+        shutil.copytree(repo, run / f"checkpoint-{step}")
+        for name in ("optimizer.pt", "pytorch_model.bin", "vocab.json", "notes.py"):
+            (run / f"checkpoint-{step}" / name).write_text("unused")
+    checkpoint = opened("me/run")
+    assert_holds(checkpoint, model)
+    assert (checkpoint.name, checkpoint.revision) == ("me/run", COMMIT)
+    assert downloads(hub) == {f"checkpoint-2/{file.name}" for file in repo.iterdir()}
+    hub.seen.clear()
+    opened("me/run")
+    assert len(hub.seen) == 1
+
+
+def test_a_plan_or_a_refusal_needs_no_weights(hub, monkeypatch):
+    assert check_model("me/model", {}, "t4", generate=False).plan["dtype"] == "float16"
+    monkeypatch.setattr(assembly, "this_machine", lambda **_: Hardware(host_memory=1000))
+    with pytest.raises(LoadError, match="No way to load"):
+        assembly.load_service("me/model", {})
+    assert "model.safetensors" not in downloads(hub)
+
+
+def test_without_a_network_the_cache_serves_the_same_model_or_none(hub, model):
+    upload(small(seed=1), hub.root / "me/model/other")
+    opened("me/model", subfolder="other")
+    hub.down = True
+    assert "the Hub cannot be reached" in refusal("me/absent")
+    assert opened("me/model", subfolder="other").revision == COMMIT
+    assert "config.json of me/model is not in the download cache" in refusal("me/model")
+    hub.down = False
+    assert_holds(opened("me/model"), model)
+
+
+def test_missing_and_gated_repos(hub, monkeypatch):
+    shutil.copytree(hub.root / "me", hub.root / "gated")
+    assert "the Hub shows no such model" in refusal("me/absent")
+    assert "is gated. Accept its terms" in refusal("gated/model")
+    monkeypatch.setenv("HF_HUB_TOKEN", "hf_mine")
+    assert opened("gated/model").weights.downloaded
+    monkeypatch.setenv("HF_REVISION", "v2")
+    assert "has no revision v2" in refusal("me/model")
+    monkeypatch.setenv("HF_REVISION", "v1")
+    assert opened("me/model").revision == COMMIT
+
+
+@pytest.mark.parametrize("base", ["me/base", f"/home/trainer/.cache/hub/models--me--base/snapshots/{COMMIT}"])
+def test_an_adapters_base_on_the_hub(hub, base):
+    model = upload_adapter(hub.root / "me/lora", hub.root / "me/base")
+    edit_json(hub.root / "me/lora/adapter_config.json", base_model_name_or_path=base)
+    assert assert_loads("me/lora", model).adapter.base == "me/base"

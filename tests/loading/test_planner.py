@@ -1,0 +1,147 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from handrail.core.errors import LoadError
+from handrail.core.settings import Settings
+from handrail.loading.hardware import GB, named_hardware
+from handrail.loading.needs import Needs, needs_of
+from handrail.loading.planner import make_plan
+from tests.support.uploads import opened
+
+pytestmark = pytest.mark.once
+
+
+def shaped(total, vocabulary, hidden, cache_values, context):
+    other = 2 * vocabulary * hidden
+    fused = {"none": 2 * total, "int8": total + total // 16, "int4": total * 5 // 8}
+    return Needs(total - other, other, cache_values, context, fused_bytes=fused)
+
+
+LLAMA = shaped(8_030_261_248, 128_256, 4096, 2 * 32 * 8 * 128, 131_072)
+QWEN = shaped(7_615_616_512, 152_064, 3584, 2 * 28 * 4 * 128, 32_768)
+MISTRAL = shaped(7_241_732_096, 32_000, 4096, 2 * 32 * 8 * 128, 32_768)
+LLAMA_70B = shaped(70_553_706_496, 128_256, 8192, 2 * 80 * 8 * 128, 131_072)
+STORED_NF4 = Needs(
+    0, 1_050_939_392, 65_536, 8192, 3_600_000_000, "bfloat16", "bitsandbytes", 4, fused_declines="packed"
+)
+NOT_FUSED = replace(MISTRAL, fused_bytes={}, fused_declines="it has no kernels for it")
+
+
+def machine(name, add=(), remove=(), **changes):
+    hardware = named_hardware(name)
+    return replace(hardware, packages=hardware.packages - set(remove) | set(add), **changes)
+
+
+def plan(needs, hardware, **settings):
+    return make_plan(needs, machine(hardware) if isinstance(hardware, str) else hardware, Settings(**settings))
+
+
+@pytest.mark.parametrize("needs", [LLAMA, QWEN, MISTRAL], ids=["llama", "qwen", "mistral"])
+@pytest.mark.parametrize(
+    ("hardware", "best", "announced"),
+    [
+        ("t4", "float16 on GPU 0, bitsandbytes 8-bit, sdpa", True),
+        ("t4x4", "float16 on 4 GPUs, sdpa", False),
+        ("l4", "bfloat16 on GPU 0, sdpa", False),
+        ("a10g", "bfloat16 on GPU 0, sdpa", False),
+        ("a100x2", "bfloat16 on GPU 0, sdpa", False),
+        (machine("a100", add=["flash_attn"]), "bfloat16 on GPU 0, flash_attention_2", False),
+        (machine("t4x2", add=["flash_attn"]), "float16 on 2 GPUs, sdpa", False),
+        (machine("t4", remove=["bitsandbytes"], host_memory=30 * GB), "float32 on the CPU, fused kernels", True),
+        ("cpu-32gb", "float32 on the CPU, fused kernels", False),
+        ("cpu-12gb", "float32 on the CPU, 8-bit weights, fused kernels", True),
+        ("cpu-8gb", "float32 on the CPU, 4-bit weights, fused kernels", True),
+    ],
+)
+def test_real_models_on_real_hardware(needs, hardware, best, announced):
+    rung = plan(needs, hardware).rungs[0]
+    assert (str(rung), bool(rung.costs)) == (best, announced)
+
+
+@pytest.mark.parametrize(
+    ("needs", "hardware", "settings", "best"),
+    [
+        (LLAMA_70B, "a100", {}, "bfloat16 on GPU 0, bitsandbytes 8-bit, sdpa"),
+        (LLAMA_70B, "l40s", {}, "bfloat16 on GPU 0, bitsandbytes NF4, sdpa"),
+        (LLAMA_70B, "a100x2", {}, "bfloat16 on 2 GPUs, sdpa"),
+        (LLAMA, "t4", {"quantize": "int4", "fallback": False}, "float16 on GPU 0, bitsandbytes NF4, sdpa"),
+        (LLAMA, "l4", {"cache_tokens": 65_536}, "bfloat16 on GPU 0, bitsandbytes 8-bit, sdpa"),
+        (LLAMA, "l4", {"device": "cpu", "fallback": False}, "float32 on the CPU, fused kernels"),
+        (LLAMA, "l4", {"runner": "fused", "fallback": False}, "float32 on the CPU, fused kernels"),
+        (LLAMA, "l4", {"device": "cpu", "dtype": "bfloat16"}, "bfloat16 on the CPU, sdpa"),
+        (LLAMA, machine("a100", add=["flash_attn"]), {"dtype": "float32"}, "float32 on GPU 0, sdpa"),
+        (LLAMA, machine("cpu", mps_memory=24 * GB), {"device": "mps"}, "bfloat16 on the Apple GPU, sdpa"),
+        (replace(LLAMA, stored_dtype="float16"), "a100", {}, "float16 on GPU 0, sdpa"),
+        (replace(MISTRAL, fits_float16=False, attention=("eager",)), "t4x4", {}, "float32 on 4 GPUs, eager"),
+        (NOT_FUSED, "cpu-32gb", {}, "float32 on the CPU, sdpa"),
+        (NOT_FUSED, "cpu-24gb", {}, "bfloat16 on the CPU, sdpa"),
+        (STORED_NF4, "t4", {"quantize": "int4"}, "float16 on GPU 0, bitsandbytes as stored, sdpa"),
+    ],
+)
+def test_settings_and_formats(needs, hardware, settings, best):
+    assert str(plan(needs, hardware, **settings).rungs[0]) == best
+
+
+def test_the_roomiest_gpu_is_taken_and_a_full_one_left_out():
+    card = named_hardware("l4").gpus[0]
+    hardware = machine("l4", gpus=(replace(card, free=0), replace(card, free=9 * GB), card))
+    assert [rung.gpus for rung in plan(LLAMA, hardware).rungs[:2]] == [(2,), (1, 2)]
+
+
+def test_an_old_gpu_skips_8_bits():
+    hardware = machine("t4", gpus=(replace(named_hardware("t4").gpus[0], capability=(7, 0)),))
+    assert plan(LLAMA, hardware).rungs[0].quantize == "int4"
+
+
+@pytest.mark.parametrize(
+    ("needs", "hardware", "settings", "cause"),
+    [
+        (LLAMA, "t4", {"fallback": False}, r"needs 17\.2 GB of 15\.5 GB free(?s:.*)fallback is false"),
+        (LLAMA_70B, "cpu", {}, r"needs 14\d\.\d GB of 15\.0 GB free"),
+        (LLAMA, machine("t4", remove=["bitsandbytes"]), {"quantize": "int4", "device": "cuda"}, "line `bitsandbytes`"),
+        (STORED_NF4, machine("t4", remove=["bitsandbytes"]), {}, "line `bitsandbytes` to requirements.txt"),
+        (STORED_NF4, machine("cpu", bitsandbytes_on_cpu=False), {}, "needs transformers 5"),
+        (STORED_NF4, "t4", {"quantize": "int8"}, "keeps its format"),
+        (LLAMA, "cpu", {"device": "cuda"}, "finds no such GPU"),
+        (LLAMA, "l4", {"runner": "fused", "device": "cuda"}, "float32 on the CPU"),
+        (NOT_FUSED, "cpu", {"runner": "fused"}, "no kernels for it"),
+    ],
+)
+def test_refusals(needs, hardware, settings, cause):
+    with pytest.raises(LoadError, match=cause):
+        plan(needs, hardware, **settings)
+
+
+def test_missing_flash_attention_is_explained():
+    assert "compute capability 8.0" in plan(LLAMA, "t4").notes[0]
+    assert "flash-attn is not installed" in plan(LLAMA, "l4").notes[0]
+
+
+@given(
+    frees=st.lists(st.integers(0, 40 * GB), max_size=3),
+    host=st.integers(0, 40 * GB),
+    needs=st.sampled_from([LLAMA, NOT_FUSED]),
+)
+def test_without_fallback_nothing_is_lost_and_every_rung_fits(frees, host, needs):
+    card = named_hardware("l4").gpus[0]
+    hardware = machine("l4", gpus=tuple(replace(card, free=free) for free in frees), host_memory=host)
+    try:
+        rungs = plan(needs, hardware, fallback=False).rungs
+    except LoadError:
+        assert max(frees, default=host) < 31 * GB
+        return
+    for rung in rungs:
+        assert (rung.quantize, rung.device, rung.dtype) == (
+            ("none", "cuda", "bfloat16") if frees else ("none", "cpu", "float32")
+        )
+        assert rung.weight_bytes < (sum(frees[index] for index in rung.gpus) if frees else host)
+
+
+def test_needs_are_counted_from_headers(repo, model):
+    needs = needs_of(opened(repo), {}, None)
+    assert needs.linear_values == sum(p.numel() for name, p in model.named_parameters() if "_proj" in name)
+    assert needs.linear_values + needs.other_values == model.num_parameters()
+    assert (needs.cache_values, needs.stored_dtype) == (2 * 2 * 2 * 8, "float32")

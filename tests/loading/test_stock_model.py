@@ -1,0 +1,80 @@
+"""bitsandbytes, really run, on the CPU."""
+
+import importlib.util
+from contextlib import closing
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+from handrail.assembly import load_service
+from handrail.core.errors import LoadError
+from handrail.loading.versions import BITSANDBYTES_ON_CPU
+from tests.support.uploads import (
+    assert_loads,
+    assert_serves,
+    edit_json,
+    edit_tensors,
+    refusal,
+    served_logprobs,
+    small,
+    true_logprobs,
+    upload,
+)
+
+INSTALLED = importlib.util.find_spec("bitsandbytes") is not None
+runs_bitsandbytes = pytest.mark.skipif(not (INSTALLED and BITSANDBYTES_ON_CPU), reason="needs bitsandbytes on a CPU")
+FORMATS = {
+    "int8": {"load_in_8bit": True},
+    "int4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+}
+
+
+def quantised(folder, kind):
+    """Saves a full model in `folder`, and loads it as transformers quantises it."""
+    upload(small(hidden_size=64, intermediate_size=128, initializer_range=0.1), folder)
+    config = transformers.BitsAndBytesConfig(**FORMATS[kind])
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, dtype=torch.float32, device_map="cpu"
+    )
+
+
+@runs_bitsandbytes
+@pytest.mark.parametrize("kind", FORMATS)
+def test_quantising_at_load(tmp_path, kind):
+    oracle = true_logprobs(quantised(tmp_path, kind))
+    full = true_logprobs(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    with closing(load_service(str(tmp_path), {"quantize": kind, "runner": "sequential"})) as service:
+        np.testing.assert_allclose(served_logprobs(service), oracle, atol=1e-4)
+    assert np.abs(oracle - full).max() > 1e-3
+
+
+@runs_bitsandbytes
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_stored_format_is_kept(tmp_path, kind):
+    stored = tmp_path / "stored"
+    model = upload(quantised(tmp_path / "full", kind), stored)
+    assert assert_serves(stored, model)["stored_format"] == "bitsandbytes"
+
+    edit_tensors(stored / "model.safetensors", lambda found: {n: t for n, t in found.items() if "1.mlp.up" not in n})
+    assert "calls for: model.layers.1.mlp.up_proj.weight" in refusal(stored)
+    edit_json(stored / "config.json", drop=["quantization_config"])
+    assert "no quantization_config" in refusal(stored)
+
+
+@runs_bitsandbytes
+def test_an_adapter_on_a_4_bit_base(tmp_path):
+    base = upload(quantised(tmp_path / "full", "int4"), tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(base, config).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    assert_loads(tmp_path / "adapter", model, base_model=str(tmp_path / "base"))
+
+
+@pytest.mark.skipif(INSTALLED, reason="needs bitsandbytes to be absent")
+def test_a_stored_format_without_its_package(repo):
+    edit_json(repo / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(LoadError, match="line `bitsandbytes` to requirements.txt"):
+        load_service(str(repo), {})

@@ -1,0 +1,127 @@
+"""Tiny repos as people upload them, with a tokenizer small enough to load hundreds of times."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from handrail.assembly import load_service, plan_for, stock_model
+from handrail.core.errors import LoadError
+from handrail.core.parameters import Parameters
+from handrail.core.query import Query, TokenIds
+from handrail.loading.checkpoint import open_checkpoint
+from tests.support.models import logits_of, tiny
+
+SPECIAL = ("<unk>", "<s>", "</s>", "<|turn|>")
+ROWS = len(SPECIAL) + 256
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+IDS = (1, 77, 130, 9, 201, 45, 3, 258, 99, 12, 180, 66)
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+
+
+def small(model_type="llama", seed=0, **options):
+    return tiny(model_type, seed, **{"vocab_size": ROWS} | options)
+
+
+def write_tokenizer(folder, added=(), **settings):
+    vocabulary = {token: n for n, token in enumerate((*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([*SPECIAL, *added])
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    usual = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(usual | {"chat_template": TEMPLATE} | settings, indent=2))
+
+
+def upload(model, folder, tokenizer=True, **options):
+    model.save_pretrained(folder, **options)
+    if tokenizer:
+        write_tokenizer(folder)
+    return model
+
+
+def upload_adapter(folder, base, config=None, rows=None, model=None, save=None, **lora):
+    """Save a base in `base`, and in `folder` an adapter whose every trainable tensor has moved."""
+    model = upload(model or small(), base)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    config = config or peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "down_proj"]} | lora)
+    model = peft.get_peft_model(model, config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) / 5 if parameter.requires_grad else 0
+    embedded = bool(rows) or bool({"embed_tokens", "lm_head"} & set(lora.get("target_modules", ())))
+    model.save_pretrained(folder, **{"save_embedding_layers": embedded} | (save or {}))
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
+    return model
+
+
+def edit_json(file, drop=(), **changes):
+    values = {name: value for name, value in json.loads(file.read_text()).items() if name not in drop}
+    file.write_text(json.dumps(values | changes, indent=2))
+
+
+def edit_tensors(file, change):
+    tensors = change({name: tensor.clone() for name, tensor in load_file(file).items()})
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file, {"format": "pt"})
+
+
+def served_logprobs(service, ids=IDS):
+    parameters = Parameters.parse({"max_new_tokens": 1, "details": True, "decoder_input_details": True})
+    [reply] = service.complete(service.prepare([Query(TokenIds(ids), parameters)]))
+    return np.array([token.logprob for token in reply.prefill[1:]])
+
+
+def true_logprobs(model, ids=IDS):
+    logprobs = torch.from_numpy(logits_of(model, ids)).log_softmax(-1)
+    return np.array([logprobs[n, token] for n, token in enumerate(ids[1:])])
+
+
+def assert_serves(folder, model, tolerance=2e-4, **settings):
+    """Returns the plan that was taken."""
+    with closing(load_service(str(folder), settings)) as service:
+        np.testing.assert_allclose(served_logprobs(service), true_logprobs(model), atol=tolerance)
+        return service.plan
+
+
+def assert_loads(folder, model, **settings):
+    """Cheaper than serving: the model that the stock runners are given, and the terms that `fused` is given."""
+    checkpoint = opened(folder, runner="sequential", **settings)
+    rung = plan_for(checkpoint).rungs[0]
+    np.testing.assert_allclose(logits_of(stock_model(checkpoint, rung), IDS), logits_of(model, IDS), atol=2e-4)
+    if checkpoint.adapter and checkpoint.adapter.plain:
+        bare = stock_model(replace(checkpoint, adapter=None), rung)
+        for name, lora in checkpoint.adapter.lora.items():
+            bare.get_submodule(name).register_forward_hook(
+                lambda _, given, out, lora=lora: out + given[0] @ lora.a.T @ lora.b.T * lora.scale
+            )
+        np.testing.assert_allclose(logits_of(bare, IDS), logits_of(model, IDS), atol=2e-4)
+        assert ("lm_head.weight" in checkpoint.weights) != checkpoint.config.tie_word_embeddings
+    return checkpoint
+
+
+def assert_holds(checkpoint, model):
+    saved = model.state_dict()
+    assert set(checkpoint.weights) == set(saved)
+    assert all(torch.equal(checkpoint.weights.read(name), tensor) for name, tensor in saved.items())
+
+
+def opened(folder, **settings):
+    return open_checkpoint(str(folder), settings)
+
+
+def refusal(folder, **settings):
+    with pytest.raises(LoadError) as caught:
+        opened(folder, **settings)
+    return str(caught.value)

@@ -1,0 +1,106 @@
+import logging
+import weakref
+from contextlib import closing
+
+import pytest
+import torch
+
+from handrail import assembly
+from handrail.core.errors import LoadError
+from handrail.loading.hardware import Gpu, Hardware, named_hardware
+from handrail.runners.sequential.runner import SequentialRunner
+from tests.support.uploads import assert_serves, edit_json, small, upload
+
+SEQUENTIAL = {"runner": "sequential"}
+
+
+@pytest.fixture(scope="module")
+def uploaded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("assembly")
+    return str(folder), upload(small(), folder)
+
+
+def run_out_of_memory():
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def intercept(monkeypatch, before):
+    """Calls `before(rung)` ahead of each real load. Returns the rungs tried."""
+    tried, load = [], assembly.stock_model
+
+    def stock_model(checkpoint, rung):
+        tried.append(rung)
+        before(rung)
+        return load(checkpoint, rung)
+
+    monkeypatch.setattr(assembly, "stock_model", stock_model)
+    return tried
+
+
+def test_a_llama_on_a_cpu_runs_fused(uploaded):
+    assert assert_serves(*uploaded, device="cpu")["runner"] == "fused"
+
+
+def test_a_forced_runner_that_declines_says_why(tmp_path):
+    upload(small(), tmp_path)
+    edit_json(tmp_path / "config.json", hidden_act="gelu")
+    with pytest.raises(LoadError, match="fused declines this model.*gelu"):
+        assembly.load_service(str(tmp_path), {"runner": "fused"})
+
+
+def test_out_of_memory_frees_everything_and_steps_down_loudly(uploaded, monkeypatch, caplog):
+    held = []
+
+    def before(rung):
+        assert all(tensor() is None for tensor in held)
+        if rung.device == "cuda":
+            cycle = [torch.ones(9)]
+            cycle.append(cycle)
+            held.append(weakref.ref(cycle[0]))
+            run_out_of_memory()
+
+    monkeypatch.setattr(assembly, "this_machine", lambda **_: named_hardware("t4"))
+    tried = intercept(monkeypatch, before)
+    monkeypatch.setattr(logging.getLogger("handrail"), "propagate", True)
+    plan = assert_serves(*uploaded, **SEQUENTIAL)
+    steps = [("cuda", "none"), ("cuda", "int8"), ("cuda", "int4"), ("cpu", "none")]
+    assert [(rung.device, rung.quantize) for rung in tried] == steps
+    assert len(plan["passed_over"]) == 3
+    assert any(r.levelno == logging.WARNING and "runs on the CPU" in r.getMessage() for r in caplog.records)
+
+
+def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkeypatch):
+    tried, run = intercept(monkeypatch, lambda rung: None), SequentialRunner.run
+    monkeypatch.setattr(
+        SequentialRunner, "run", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else run(*given)
+    )
+    with closing(assembly.load_service(uploaded[0], SEQUENTIAL | {"device": "cpu"})) as service:
+        assert service.plan["dtype"] == "bfloat16"
+    with pytest.raises(LoadError, match="Memory ran out(?s:.*)fallback is false"):
+        assembly.load_service(uploaded[0], SEQUENTIAL | {"device": "cpu", "fallback": False})
+
+
+def test_a_fault_that_no_rung_cures_stops_at_once(uploaded, monkeypatch):
+    tried = intercept(monkeypatch, lambda rung: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(LoadError, match="failed to load as .* RuntimeError"):
+        assembly.load_service(uploaded[0], SEQUENTIAL)
+    assert len(tried) == 1
+
+
+def test_a_flash_attention_fault_costs_only_flash_attention(uploaded, monkeypatch):
+    def before(rung):
+        raise ImportError("flash_attn_2_cuda: undefined symbol") if "flash" in rung.attention else MemoryError
+
+    hardware = Hardware(0, (Gpu("L4", 10**10, (8, 9)),), frozenset({"flash_attn"}))
+    monkeypatch.setattr(assembly, "this_machine", lambda **_: hardware)
+    tried = intercept(monkeypatch, before)
+    with pytest.raises(LoadError):
+        assembly.load_service(uploaded[0], {})
+    assert [(rung.dtype, rung.attention) for rung in tried] == [("bfloat16", "flash_attention_2"), ("bfloat16", "sdpa")]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize(("quantize", "tolerance"), [("none", 0.2), ("int8", 0.5), ("int4", 2.0)])
+def test_the_gpu_rungs(uploaded, quantize, tolerance):
+    assert assert_serves(*uploaded, tolerance, quantize=quantize)["device"] == "cuda"
