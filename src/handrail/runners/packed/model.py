@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PretrainedConfig
 
 from handrail.runners import transformers_model as stock
 from handrail.runners.packed.attention import CARRIER, NAME, Attention, Carrier, attention_function, current_device
@@ -28,9 +28,11 @@ class PackedModel:
         self._head = base.get_output_embeddings()
         self._takes_cache_position = "cache_position" in stock.arguments(base)
         self._carrier = Carrier()
+        held = (getattr(module, "config", None) for module in base.modules())  # a part may have its own copy
+        configs = {id(config): config for config in held if isinstance(config, PretrainedConfig)}
         self._swaps: list[tuple[dict[str, Any], str, Any]] = [
             (vars(config), name, value)
-            for config in (base.config, stock.text_config(base))
+            for config in configs.values()
             for name, value in ((_IMPLEMENTATION, NAME), (CARRIER, self._carrier))
         ]
         if table := rotary_table(base, context_length):

@@ -24,9 +24,10 @@ class TritonKernel:
         splits = 16 if count <= 8 else 4
         parts = query.new_empty((count, query_heads, splits, value_size), dtype=torch.float32)
         totals = query.new_empty((count, query_heads, splits), dtype=torch.float32)
+        # One stage: Triton 3.1 cannot pipeline loads whose addresses are themselves loaded.
         attend_split[count, heads, splits](
             query.contiguous(), keys, values, batch.positions, batch.tables, batch.blocks, parts, totals,
-            **constants(query, values, scoring, splits), num_warps=4, num_stages=2,
+            **constants(query, values, scoring, splits), num_warps=4, num_stages=1,
         )  # fmt: skip
         if scoring.sinks is not None:
             totals = torch.cat([totals, scoring.sinks.float().view(1, -1, 1).expand(count, -1, -1)], dim=-1)

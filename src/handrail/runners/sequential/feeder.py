@@ -1,7 +1,7 @@
 """Feeding tokens to a model that keeps its own cache, in whichever way that model expects."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,8 @@ from transformers import DynamicCache, GenerationMixin
 from handrail.runners import transformers_model as stock
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+# Convolution caches (Mamba, RecurrentGemma) go wrong if begun on fewer tokens than their kernel is wide.
+SHORTEST_CACHED = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,11 @@ def needs_windowed_cache(model: stock.Model) -> bool:
     return getattr(stock.text_config(model), "cache_implementation", None) == "hybrid" and _old_caches()
 
 
+def _cache_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Under one name only: an output may answer to an old name too."""
+    return next(({name: values[name]} for name in CACHE_NAMES if values.get(name) is not None), {})
+
+
 def _old_caches() -> bool:
     return not hasattr(DynamicCache(), "layers")
 
@@ -72,7 +79,7 @@ class Feeder:
     @torch.inference_mode()
     def feed(self, state: State, history: Sequence[int], stop: int, rows: int) -> torch.Tensor:
         """Bring the state up to `history[:stop]`, and return the logits of the last `rows` positions."""
-        cached = self.manner.cached and (self._sound_below is None or stop < self._sound_below)
+        cached = self.manner.cached and SHORTEST_CACHED <= stop < (self._sound_below or stop + 1)
         if not cached or (self._switch is not None and state.length <= self._switch < stop):
             state.cache, state.length = {}, 0
         if cached and not state.length and self.manner.given_cache:
@@ -83,8 +90,7 @@ class Feeder:
         finally:
             self._reset_rotaries()
         if cached:
-            returned = {name: output[name] for name in CACHE_NAMES if output.get(name) is not None}
-            state.cache = returned or {name: inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None}
+            state.cache = _cache_in(output) or _cache_in(inputs)
             state.length = stop
         logits: torch.Tensor = output.logits[0]
         return logits[len(logits) - rows :]

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product, zip_longest
+from itertools import pairwise, product, zip_longest
 
 import torch
 
 from handrail.core.errors import LoadError
 from handrail.runners import transformers_model as stock
 from handrail.runners.probe import Probe, describe, distance, plain_logits
-from handrail.runners.sequential.feeder import Feeder, Manner, State, needs_windowed_cache
+from handrail.runners.sequential.feeder import SHORTEST_CACHED, Feeder, Manner, State, needs_windowed_cache
 
 log = logging.getLogger(__name__)
 
@@ -75,14 +75,16 @@ def _error(model: stock.Model, manner: Manner, probe: Probe) -> float | None:
 
 def _run(feeder: Feeder, text: tuple[int, ...]) -> Iterator[torch.Tensor]:
     prompt = max(1, len(text) - SINGLE_STEPS)
-    stops = {max(1, prompt // 2), prompt} if feeder.manner.chunks else {prompt}
+    stops = {min(SHORTEST_CACHED, prompt), prompt} if feeder.manner.chunks else {prompt}
     state = State()
-    for stop in sorted(stops | set(range(prompt, len(text) + 1))):
-        rows = stop - state.length
+    for start, stop in pairwise(sorted({0, *stops, *range(prompt, len(text) + 1)})):
+        rows = stop - start
         logits = feeder.feed(state, text, stop, rows)
         if len(logits) != rows:
             raise ValueError(f"{len(logits)} rows of logits came back for {rows} tokens")
         yield logits
+    if feeder.manner.prepared and not state.cache:
+        raise ValueError("no cache came back")
 
 
 def _require_causal(model: stock.Model, probe: Probe) -> None:

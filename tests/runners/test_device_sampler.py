@@ -1,0 +1,137 @@
+"""The device sampler against the host's, on a CPU and, where there is one, on a GPU."""
+
+import copy
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from handrail.core.request import Request, Sampling
+from handrail.core.runner import Work
+from handrail.runners.device_sampler import decide_on_device
+from handrail.runners.packed.runner import decide_on_host
+from tests.support.stock import Operations
+
+pytestmark = pytest.mark.once
+
+SIZE = 40
+END = 2
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
+def device(request):
+    return request.param
+
+
+class Alternating:
+    """A grammar: odd and even tokens in turn."""
+
+    finished = False
+
+    def __init__(self):
+        self.taken = []
+
+    def allowed(self):
+        return np.arange(SIZE) % 2 == len(self.taken) % 2
+
+    def advance(self, token):
+        assert self.allowed()[token]
+        self.taken.append(token)
+
+    def fork(self):
+        return copy.deepcopy(self)
+
+
+def step(request, history=None, draft=()):
+    history = history or request.prompt
+    return Work(0, request, history, len(history) - 1, len(history), (), draft)
+
+
+def random_work(chance):
+    options = {
+        "temperature": [0.3, 1.0, 2.5, 1e-40],
+        "top_k": [1, 5, 500],
+        "min_p": [0.2, 1.0],
+        "typical_p": [0.1, 0.8],
+        "repetition_penalty": [0.5, 1.7],
+        "frequency_penalty": [-0.5, 0.9],
+        "presence_penalty": [1.2],
+        "no_repeat_ngram_size": [1, 2],
+        "logit_bias": [{3: 4.0, 7: -100.0}],
+    }
+    chosen = {name: chance.choice(values) for name, values in options.items() if chance.random() < 0.45}
+    if "typical_p" in chosen:  # alone, top_p spends the seed differently
+        chosen["top_p"] = chance.choice([0.5, 0.9, 1.0])
+    history = tuple(chance.choices(range(12), k=chance.randint(3, 12)))
+    request = Request(
+        history[:3],
+        50,
+        Sampling(seed=chance.getrandbits(64), **chosen),
+        frozenset({END}),
+        min_new_tokens=chance.choice([0, 20]),
+        logprobs=chance.random() < 0.3,
+        top_tokens=chance.choice([0, 0, 3, 100]),
+        constraint=chance.choice([None, Alternating()]),
+    )
+    kind = chance.random()
+    if kind < 0.3:
+        return Work(0, request, history, 1, chance.randint(2, len(history)), (), score=kind < 0.2)
+    return step(request, history, tuple(chance.choices(range(2, 6), k=chance.randint(0, 3))))
+
+
+def test_batches_of_any_requests_get_the_hosts_outcomes(device):
+    accepted = 0
+    for seed in range(60):
+        chance = random.Random(seed)
+        works = [random_work(chance) for _ in range(chance.randint(1, 8))]
+        twins = copy.deepcopy(works)
+        logits = torch.randn(sum(w.logit_rows for w in works), SIZE, generator=torch.Generator().manual_seed(seed))
+        logits[:, 2:6] += 3  # so that drafts are often right
+        found, expected = decide_on_device(works, logits.to(device)), decide_on_host(twins, logits.clone())
+        for work, twin, ours, theirs in zip(works, twins, found, expected, strict=True):
+            assert ours.error is theirs.error is None
+            assert [token.id for token in ours.tokens] == [token.id for token in theirs.tokens]
+            assert ours.prompt_logprobs == pytest.approx(theirs.prompt_logprobs, abs=1e-5)
+            for one, other in zip(ours.tokens, theirs.tokens, strict=True):
+                assert one.logprob == pytest.approx(other.logprob, abs=1e-5)
+                np.testing.assert_allclose(one.top, other.top, atol=1e-5)
+            if work.request.constraint:
+                assert work.request.constraint.taken == twin.request.constraint.taken
+            accepted += len(ours.tokens) > 1
+    assert accepted > 10
+
+
+def test_top_p_has_the_right_distribution_and_a_seed_ignores_the_batch(device):
+    logits = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15], device=device).log().expand(2000, -1)
+    works = [step(Request((1,), 1, Sampling(1.0, top_p=0.8, seed=seed))) for seed in range(2000)]
+    drawn = [outcome.tokens[0].id for outcome in decide_on_device(works, logits)]
+    shares = {token: count / 2000 for token, count in Counter(drawn).items()}
+    assert shares == pytest.approx({1: 0.4 / 0.85, 3: 0.3 / 0.85, 4: 0.15 / 0.85}, abs=0.03)
+    assert [decide_on_device([work], logits[:1])[0].tokens[0].id for work in works[:20]] == drawn[:20]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, top_k=3, top_p=0.9, typical_p=0.9)])
+def test_a_failure_is_one_works_own(sampling, device):
+    request = Request((1,), 5, sampling)
+    outside = replace(request, sampling=replace(sampling, logit_bias={SIZE: 1.0}))
+    ruled_out = replace(request, end_tokens=frozenset(range(SIZE)), min_new_tokens=1)
+    logits = torch.zeros(5, SIZE, device=device)
+    logits[0, 5], logits[1, 5], logits[4, 9] = torch.nan, torch.inf, 50
+    *failed, fine = decide_on_device([step(it) for it in (request, request, outside, ruled_out, request)], logits)
+    for outcome, cause in zip(failed, ["not finite", "not finite", "outside the vocabulary", "ruled out"], strict=True):
+        assert cause in str(outcome.error)
+    assert fine.tokens[0].id == 9
+
+
+def test_a_step_reads_back_once(monkeypatch):
+    chance, reads = random.Random(1), []
+    works = [random_work(chance) for _ in range(40)]
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: reads.append(tensor) or tensor)
+    with Operations() as run:
+        outcomes = decide_on_device(works, torch.randn(sum(work.logit_rows for work in works), SIZE))
+    assert any(outcome.tokens for outcome in outcomes)
+    assert (len(reads), run.waits) == (1, [])

@@ -1,0 +1,85 @@
+import logging
+
+import pytest
+import torch
+
+from handrail.core.errors import LoadError
+from handrail.runners.packed import attention
+from tests.support.stock import WINDOW, asking, assert_matches, family, runner_for, serve, small, text
+
+DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+
+
+@pytest.fixture(autouse=True)
+def verbose(caplog):
+    caplog.set_level(logging.INFO, "handrail")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_attention_model_gets_packed(dtype, caplog):
+    assert runner_for(small("llama", initializer_range=0.1).to(dtype)).traits.name == "packed"
+    assert "Runner packed" in caplog.text
+
+
+def test_dynamic_rope_is_packed_within_its_trained_length():
+    model = small("llama", **DYNAMIC)
+    assert_matches(model, serve(runner_for(model, runner="packed"), [asking(text(100)), asking(text(5))])[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("mamba", {}, "recurrent or convolution state"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent or convolution state"),
+        ("bloom", {}, "cannot be told its tokens' positions"),
+        ("gpt_neox_japanese", {}, "attention interface"),
+        ("llama", DYNAMIC | {"max_position_embeddings": 64}, "dynamic RoPE"),
+        ("llama", {"sliding_window": WINDOW}, "sliding window"),
+        ("llama", {"attention_chunk_size": WINDOW}, "chunked"),
+    ],
+)
+def test_what_packed_declines_goes_to_sequential_unless_packed_is_forced(kind, options, reason, caplog):
+    model = small(kind, **options)
+    assert runner_for(model).traits.name == "sequential"
+    assert reason in caplog.text
+    with pytest.raises(LoadError, match=f"{reason}.*Set runner to auto"):
+        runner_for(model, runner="packed")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_wrong_attention_fails_the_self_check(dtype, monkeypatch, caplog):
+    right = attention.attend_span
+    monkeypatch.setattr(attention, "attend_span", lambda q, k, v, how: right(q, k[-len(q) :], v[-len(q) :], how))
+    model = small("llama").to(dtype)
+    runner = runner_for(model)
+    assert runner.traits.name == "sequential"
+    assert "its logits differ from the stock model's" in caplog.text
+    if dtype == torch.float32:
+        assert_matches(model, serve(runner, [asking(text(9))])[0])
+
+
+def test_weights_that_give_nan_are_refused():
+    model = small("llama")
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(LoadError, match="not numbers.*dtype"):
+        runner_for(model)
+
+
+@pytest.mark.parametrize("runner", ["auto", "sequential"])
+def test_no_room_for_a_cache_is_a_load_error(runner, monkeypatch):
+    monkeypatch.setattr("handrail.runners.transformers_model.available_memory", lambda: 10_000)
+    with pytest.raises(LoadError, match="KV cache"):
+        runner_for(family("llama"), runner=runner, cache_tokens=None)
+
+
+@pytest.mark.parametrize("runner", ["packed", "sequential"])
+def test_the_engines_thread_uses_the_threads_that_were_set(runner):
+    model, seen, before = small("llama"), set(), torch.get_num_threads()
+    try:
+        made = runner_for(model, runner=runner, threads=3)
+        torch.set_num_threads(1)
+        model.register_forward_pre_hook(lambda *_: seen.add(torch.get_num_threads()))
+        serve(made, [asking(text(3), 1)])
+    finally:
+        torch.set_num_threads(before)
+    assert seen == {3}
