@@ -14,7 +14,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from handrail.server import create_app, generation, routes
+from handrail.server import create_app, inbox, routes
 from handrail.server.gateway import LARGE_BODY
 from tests.support.server import CONTEXT, events_of, parrot_service, say, serving, wait_until
 
@@ -116,7 +116,7 @@ def test_the_deadline_ends_a_request_and_a_stream(service, parrot):
 
 
 def test_a_silent_stream_is_kept_alive(live, parrot, monkeypatch):
-    monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(inbox, "KEEP_ALIVE_SECONDS", 0.01)
     parrot.open.clear()
     with live.http.stream("POST", "/generate_stream", json={"inputs": "say:a"}) as reply:
         parts = reply.iter_text()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from handrail.core.errors import ClosedError, OverloadedError
 from handrail.core.settings import Settings
+from handrail.server.inbox import Bell
 from handrail.server.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Gateway:
         self.metrics = Metrics()
         self.started = int(time.time())
         self.loaded: Service | None = None
+        self._bell: Bell | None = None
         self._draining = False
         self._interrupts: set[Interrupt] = set()
         self._large_waiting = 0
@@ -57,6 +59,13 @@ class Gateway:
         if self.loaded is None:
             raise ClosedError("The model is still loading. Try again shortly.")
         return self.loaded
+
+    @property
+    def bell(self) -> Bell:
+        """For the running loop, which need not exist when a gateway is made."""
+        if self._bell is None or self._bell.loop is not asyncio.get_running_loop():
+            self._bell = Bell()
+        return self._bell
 
     @property
     def in_flight(self) -> int:

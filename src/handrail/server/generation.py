@@ -1,54 +1,19 @@
-"""From a parsed request to its reply, across the boundary between the engine's thread and the event loop."""
+"""From a request's body to its reply, whole or streamed."""
 
-import asyncio
-import contextlib
-from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from handrail.core.events import Completion, Delta, Done, Event, Failed
+from handrail.core.events import Completion, Done, Failed
 from handrail.dialects.exchange import Exchange, Json, Parser, Stream
+from handrail.server.inbox import Inbox
 from handrail.server.visit import Visit
 from handrail.server.wire import encode, encode_events
 
 if TYPE_CHECKING:
     from handrail.service import Prepared
 
-# Proxies close a connection that stays silent, as one does while it is queued or its prompt is read.
-KEEP_ALIVE_SECONDS = 15.0
 # A reply of more tokens than this, counting the alternatives to each, is worded off the event loop.
 _LONG_REPLY = 1024
-
-
-class Inbox:
-    """The engine's listener. The loop is woken once for however many events gather, and never for unwanted ones."""
-
-    def __init__(self, deltas: bool) -> None:
-        self._deltas = deltas
-        self._loop = asyncio.get_running_loop()
-        self._events: deque[Event] = deque()
-        self._arrived = asyncio.Event()
-        self._woken = False
-
-    def __call__(self, event: Event) -> None:
-        if not self._deltas and isinstance(event, Delta):
-            return
-        self._events.append(event)
-        if not self._woken:
-            self._woken = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._arrived.set)
-
-    async def take(self) -> list[Event]:
-        """What has gathered: nothing, if it is time to show that the connection is alive."""
-        alarm = self._loop.call_later(KEEP_ALIVE_SECONDS, self._arrived.set)
-        try:
-            await self._arrived.wait()
-        finally:
-            alarm.cancel()
-        self._arrived.clear()
-        self._woken = False  # before the events are taken, so that none is left without a wake-up
-        return [self._events.popleft() for _ in range(len(self._events))]
 
 
 async def generate(visit: Visit, parse: Parser) -> None:
@@ -65,7 +30,7 @@ async def generate(visit: Visit, parse: Parser) -> None:
         "x-compute-type": service.engine.traits.name,
         "x-compute-characters": str(sum(len(one.prompt_text) for one in prepared)),
     }
-    inbox = Inbox(deltas=exchange.stream is not None)
+    inbox = Inbox(visit.gateway.bell, deltas=exchange.stream is not None)
     job = service.submit(prepared, inbox)
     try:
         if exchange.stream:
