@@ -119,6 +119,12 @@ def test_a_pickled_adapter_with_the_names_of_a_live_model(folder, base):
     assert_loads(folder, model)
 
 
+def test_numbers_that_a_tool_rewrote(folder, base):
+    model = upload_adapter(folder, base, rank_pattern={"q_proj": 3})
+    edit_json(folder / CONFIG, peft_type="lora", r="2", rank_pattern={"q_proj": 3.0}, lora_dropout="0.1")
+    assert_loads(folder, model)
+
+
 def test_options_from_a_newer_peft(folder, base):
     upload_adapter(folder, base)
     edit_json(folder / CONFIG, peft_version="9.0", qalora_group_size=16, unset=None, off=False, none_of_them=[])

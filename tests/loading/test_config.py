@@ -74,6 +74,7 @@ def test_values_whose_type_a_tool_changed(repo, model):
         ({"model_type": "llama9"}, "'llama9', which transformers"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"model_type": "vit"}, "no causal language model"),
+        ({"hidden_act": "SILU"}, "Did you mean silu?"),
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),

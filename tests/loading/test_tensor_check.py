@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from handrail.loading.layout import TABLED, empty_model, layout_of
+from handrail.loading.config import TABLED
+from handrail.loading.layout import empty_model, layout_of
 from tests.support.uploads import (
     ROWS,
     assert_holds,

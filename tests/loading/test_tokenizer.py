@@ -69,7 +69,6 @@ def test_a_vocabulary_with_merges(repo):
 
 
 def test_a_sentencepiece_model_alone(repo):
-    pytest.importorskip("google.protobuf")
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["the sea and the sky"] * 9), model_writer=trained, vocab_size=20, model_type="bpe"
@@ -98,6 +97,15 @@ def test_the_template_is_found_wherever_it_is_kept(repo, files, in_settings, fou
         (repo / name).parent.mkdir(exist_ok=True)
         (repo / name).write_bytes(text.encode())
     assert opened(repo).tokenizer.chat_template == found
+
+
+def test_a_template_file_is_never_passed_over(repo):
+    edit_json(repo / SETTINGS, chat_template=None, model_max_length="2")
+    (repo / "chat_template.JINJA").write_text("a")
+    tokenizer = opened(repo).tokenizer
+    assert (tokenizer.chat_template, len(tokenizer.encode("abc"))) == ("a", 3)
+    (repo / "chat_template.JINJA").write_text("")
+    assert "chat_template.jinja is empty" in refusal(repo)
 
 
 def test_what_this_version_saves(repo):

@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from handrail.core.errors import LoadError
 from handrail.core.validation import first_problem
@@ -28,14 +28,14 @@ class AdapterConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    peft_type: str
+    peft_type: Annotated[str, StringConstraints(strip_whitespace=True, to_upper=True)] = ""
     task_type: str | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
     r: int = Field(8, ge=0)
     lora_alpha: float = Field(8, allow_inf_nan=False)
     use_rslora: bool = False
-    rank_pattern: dict[str, Any] = {}
+    rank_pattern: dict[str, int] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: list[str] | str | None = None
     exclude_modules: list[str] | str | None = None
@@ -109,6 +109,8 @@ def read_adapter_config(folder: Folder) -> AdapterConfig:
         raise LoadError(f"{file} has a bad value: {': '.join(first_problem(error))} Correct it.") from None
     except re.error as error:
         raise LoadError(f"{file} has a bad value: the pattern {error.pattern!r} ({error}). Correct it.") from None
+    if not config.peft_type:
+        raise LoadError(f"{file} has no peft_type. Upload the one that peft saved with the adapter.")
     if config.task_type not in (None, "CAUSAL_LM"):
         raise LoadError(f"{file} has task_type {config.task_type}. Handrail serves causal language models.")
     activated = "alora_invocation_tokens" in config.other_options

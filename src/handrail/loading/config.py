@@ -6,11 +6,13 @@ from typing import Any
 
 import transformers
 
-from handrail.core.errors import LoadError
+from handrail.core.errors import LoadError, suggest
 from handrail.loading import versions
 from handrail.loading.config_values import with_types
 from handrail.loading.repo import Folder
 
+# Their tensors are known without building a model, whose imports alone take seconds.
+TABLED = ("llama", "mistral", "qwen2", "qwen3")
 UNKNOWN_CONTEXT = 2048
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
@@ -53,6 +55,7 @@ def read_config(folder: Folder, trusted: bool, notes: list[str]) -> Any:
         )
     config.name_or_path = str(folder.path)
     _check_format(config, saved, file)
+    _check_activation(saved, file)
     return config
 
 
@@ -68,6 +71,15 @@ def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
             f"{file} names a quantised format ({method}) that transformers {versions.VERSION} cannot load. Upload "
             "the weights from before they were quantised."
         )
+
+
+def _check_activation(saved: Mapping[str, Any], file: str) -> None:
+    if (name := saved.get("hidden_act", "silu")) == "silu" or saved["model_type"] not in TABLED:
+        return  # the other families are built once before loading, which shows any such fault
+    from transformers.activations import ACT2CLS
+
+    if str(name) not in ACT2CLS:
+        raise LoadError(f"{file} has a bad value: hidden_act is {name!r}. Correct it.{suggest(str(name), ACT2CLS)}")
 
 
 def repo_class(reference: str, folder: Path) -> Any:

@@ -9,11 +9,9 @@ import transformers
 
 from handrail.core.errors import LoadError
 from handrail.loading import versions
-from handrail.loading.config import repo_class
+from handrail.loading.config import TABLED, repo_class
 
 Shape = tuple[int, ...]
-# Known without building a model, whose imports alone take seconds.
-TABLED = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True)

@@ -58,10 +58,12 @@ def _peft_config(adapter: Adapter, rehearsal: bool) -> Any:
     if unknown:
         raise LoadError(
             f"{file} sets {some(unknown)}, which peft {peft.__version__} does not know. Install a newer peft, or "
-            "upload the result of merge_and_unload()."
+            "upload the result of merge_and_unload(). If it is a remark of your own, remove it."
         )
     # Whole tensors, biases among them, are in the model already.
-    values = saved.model_dump(exclude_unset=True, exclude={"modules_to_save", "runtime_config", "auto_mapping"})
+    values = saved.model_dump(
+        exclude_unset=True, exclude={"modules_to_save", "lora_dropout", "runtime_config", "auto_mapping"}
+    )
     values |= {"inference_mode": True, "task_type": "CAUSAL_LM", "base_model_name_or_path": None}
     if rehearsal or not saved.changes_base:
         values["init_lora_weights"] = True

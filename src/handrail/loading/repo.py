@@ -59,7 +59,7 @@ class Folder:
         return self.repo.name if self.inside == ROOT else f"{self.repo.name}/{self.inside}"
 
     def __contains__(self, name: str) -> bool:
-        return name in self.files
+        return self._saved_as(name) in self.files
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.repo, self.inside / name)
@@ -83,8 +83,9 @@ class Folder:
         yield from (Folder(self.repo, parent) for parent in self.inside.parents)
 
     def fetch(self, *names: str) -> list[Path]:
-        self.repo.fetch([self.inside / name for name in names])
-        return [self.path / name for name in names]
+        saved = [self._saved_as(name) for name in names]
+        self.repo.fetch([self.inside / name for name in saved])
+        return [self.path / name for name in saved]
 
     def file(self, name: str) -> Path:
         return self.fetch(name)[0]
@@ -92,3 +93,7 @@ class Folder:
     def json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         return read_json(self.file(name)) if name in self else {}
+
+    def _saved_as(self, name: str) -> str:
+        """A name in other capitals works on Windows and macOS, and must not be passed over once deployed."""
+        return name if name in self.files else min((f for f in self.files if f.lower() == name.lower()), default=name)

@@ -41,7 +41,7 @@ def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes:
         if "tokenizer.json" in home:
             home.json("tokenizer.json")  # names the line, if that is the fault
         raise LoadError(
-            f"The tokenizer in {home} cannot be loaded: {' '.join(str(error).split())[:300]} Save it again with "
+            f"The tokenizer in {home} cannot be loaded: {' '.join(str(error).split())[:300].rstrip('.')}. Save it again with "
             "tokenizer.save_pretrained(folder), which writes tokenizer.json and tokenizer_config.json."
         ) from error
     tokenizer.name_or_path = str(home)
@@ -61,7 +61,8 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
     """transformers reads only clean files of its own version, so it is given such copies."""
     saved = described.json(_SETTINGS)
     values = versions.tokenizer_config_for_this_version(saved)
-    values.pop("chat_template", None)
+    for name in ("chat_template", "model_max_length"):  # the second is often the length trained on, not a limit
+        values.pop(name, None)
     own_code = trusted and bool(values.get("auto_map"))
     with tempfile.TemporaryDirectory(prefix="handrail-") as scratch:
         stage = Path(scratch)
@@ -91,7 +92,7 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
 
 
 def _from_pipeline(stage: Path, file: Path, saved: dict[str, Any], config: Any) -> Any:
-    copy = stage / file.name
+    copy = stage / "tokenizer.json"
     copy.write_text(read_text(file), encoding="utf-8")
     try:
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(stage)
@@ -136,6 +137,8 @@ def _chat_template(folder: Folder) -> str | dict[str, str] | None:
             named.pop("default", None)
             named = _named(folder.json(name).get("chat_template"), f"{folder}/{name}") | named
     named = {name: text for name, text in named.items() if text.strip()}
+    if not named and "chat_template.jinja" in folder:
+        raise LoadError(f"{folder}/chat_template.jinja is empty. Upload it again, or delete it.")
     return named["default"] if named.keys() == {"default"} else named or None
 
 
