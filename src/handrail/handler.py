@@ -6,11 +6,18 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Self
 
+from handrail.core.errors import HandrailError, InputError
 from handrail.core.events import Delta
-from handrail.dialects.handler import echo, parse_call, reply_json, streamable
+from handrail.dialects.handler import parse_call, streamable
+from handrail.dialects.handler_replies import echo, inline_error, whole_reply
 
 if TYPE_CHECKING:
     from handrail.service import Prepared
+
+_NO_STREAM = (
+    "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "
+    "handrail.toml, run `handrail serve`, or in Python call handler.stream(payload)."
+)
 
 
 class EndpointHandler:
@@ -24,12 +31,23 @@ class EndpointHandler:
 
         self._service = load_service(os.fspath(path), settings)
         self._close = weakref.finalize(self, self._service.close)
+        if self._service.settings.extend_host:
+            from handrail.hosting import extend_host
+
+            extend_host(self, self._service, overridden=type(self).__call__ is not EndpointHandler.__call__)
 
     def __call__(self, payload: Mapping[str, Any]) -> Any:
-        """A list with one reply for each input, in order."""
-        queries = parse_call(payload, self._service.settings).queries
-        completions = self._service.complete(self._service.prepare(queries))
-        return [reply_json(query, completion) for query, completion in zip(queries, completions, strict=True)]
+        """A list with one reply for each input, in order, unless the settings give it another shape."""
+        service = self._service
+        try:
+            call = parse_call(payload, service.settings)
+            if call.stream:  # a client that waits for events reads nothing from JSON, and says nothing of it
+                raise InputError("stream", _NO_STREAM)
+            return whole_reply(call, service.complete(service.prepare(call.queries)), service.settings)
+        except HandrailError as error:
+            if (reply := inline_error(error, payload, service.settings)) is None:
+                raise
+            return reply
 
     def stream(self, payload: Mapping[str, Any]) -> Generator[str, None, None]:
         """The `generated_text` of one input, as it is made. Closing or dropping the generator cancels the rest."""
@@ -47,7 +65,7 @@ class EndpointHandler:
         self.close()
 
     def _texts(self, prepared: "Prepared") -> Generator[str, None, None]:
-        if start := echo(prepared.query):
+        if start := echo(prepared.query, self._service.settings):
             yield start
         with closing(self._service.events([prepared])) as events:
             for event in events:

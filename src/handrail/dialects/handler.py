@@ -1,17 +1,15 @@
-"""The handler's payloads and replies."""
+"""The handler's payloads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic import TypeAdapter, ValidationError
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.events import Completion
 from handrail.core.query import Chat, Query, Text
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
-from handrail.dialects.details import details_json
 from handrail.dialects.messages import parse_messages, parse_text
 from handrail.dialects.parameters import PARAMETER_NAMES, parse_parameters
 
@@ -24,28 +22,34 @@ _BOOLEAN = TypeAdapter(bool)
 class Call:
     queries: tuple[Query, ...]
     stream: bool = False  # the payload asks for a stream
+    batch: bool = False  # `inputs` is a list of prompts, if only of one
 
 
 def parse_call(payload: object, settings: Settings) -> Call:
     if not isinstance(payload, Mapping):
         raise InputError("payload", f'should be an object such as {{"inputs": "Hello"}}; got {brief(payload)}.')
     prompts = _prompts(payload)
-    parameters, grammar = parse_parameters(_gathered_parameters(payload))
+    lenient = settings.ignore_unknown_parameters
+    given = _gathered_parameters(payload, lenient)
+    if settings.clamp and isinstance(given, Mapping):  # first, as a clamp also rescues a value that is out of bounds
+        given = {name: settings.clamped(name, value) for name, value in given.items()}
+    parameters, grammar = parse_parameters(given, ignore_unknown=lenient)
     # After the caller's own text, the reply's leading space is part of the sentence.
     queries = (
         Query(
             prompt,
             parameters,
             grammar,
-            strip=not (parameters.return_full_text and isinstance(prompt, Text)),
+            strip=settings.strip_reply and not (parameters.return_full_text and isinstance(prompt, Text)),
             field=field,
         )
         for field, prompt in prompts.items()
     )
     try:
-        return Call(tuple(queries), _BOOLEAN.validate_python(payload.get("stream") or False))
+        stream = _BOOLEAN.validate_python(payload.get("stream") or False)
     except ValidationError:
         raise InputError("stream", f"should be true or false; got {brief(payload['stream'])}.") from None
+    return Call(tuple(queries), stream, is_batch(payload.get("inputs")))
 
 
 def streamable(call: Call) -> Query:
@@ -60,28 +64,17 @@ def streamable(call: Call) -> Query:
     return query
 
 
-def echo(query: Query) -> str:
-    """What `return_full_text` puts before the new text."""
-    match query.prompt:
-        case Text(text) if query.parameters.return_full_text:
-            return text
-        case Chat(messages) if query.parameters.return_full_text:
-            return "".join(f"{message.content}\n" for message in messages)
-    return ""
+def wants_stream(payload: Mapping[str, Any]) -> bool:
+    """Also true of a value that cannot be read as a flag, which `parse_call` refuses."""
+    try:
+        return _BOOLEAN.validate_python(payload.get("stream") or False)
+    except ValidationError:
+        return True
 
 
-def reply_json(query: Query, completion: Completion) -> dict[str, Any]:
-    reply = {
-        "generated_text": echo(query) + completion.text,
-        "finish_reason": completion.finish_reason,
-        "generated_tokens": len(completion.tokens),
-        "input_length": completion.prompt_tokens,
-        "output_length": len(completion.tokens),
-    }
-    asked = query.parameters
-    if asked.details or asked.decoder_input_details or asked.top_n_tokens:
-        reply["details"] = details_json(completion) | {"cached_tokens": completion.cached_tokens}
-    return reply
+def is_batch(inputs: object) -> TypeGuard[Sequence[object]]:
+    """A list of messages is one prompt."""
+    return isinstance(inputs, list | tuple) and bool(inputs) and not isinstance(inputs[0], Mapping)
 
 
 def _prompts(payload: Mapping[str, Any]) -> dict[str, Text | Chat]:
@@ -95,7 +88,7 @@ def _prompts(payload: Mapping[str, Any]) -> dict[str, Text | Chat]:
         raise InputError(
             "inputs", 'is missing. Send {"inputs": ...} with a string, a list of messages or a list of those.'
         )
-    if isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], Mapping):
+    if is_batch(inputs):
         return {f"inputs[{index}]": parse_prompt(item, f"inputs[{index}]") for index, item in enumerate(inputs)}
     return {"inputs": parse_prompt(inputs, "inputs")}
 
@@ -110,12 +103,14 @@ def parse_prompt(value: object, field: str) -> Text | Chat:
     return Text(parse_text(value, field))
 
 
-def _gathered_parameters(payload: Mapping[str, Any]) -> object:
+def _gathered_parameters(payload: Mapping[str, Any], lenient: bool) -> object:
     """Parameters beside `inputs`, where OpenAI-style callers put them, count as well."""
     inner = payload.get("parameters")
     outer = {name: value for name, value in payload.items() if name not in _KEYS and value is not None}
     if not outer or not isinstance(inner, Mapping | None):
         return inner
+    if lenient:
+        return outer | {name: value for name, value in (inner or {}).items() if value is not None}
     for name, value in outer.items():
         if name not in PARAMETER_NAMES and (hint := suggest(str(name), _KEYS[:4])):
             raise InputError(str(name)[:60], f"is not a part of the payload.{hint}")

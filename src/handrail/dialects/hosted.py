@@ -9,7 +9,8 @@ from handrail.core.events import Completion
 from handrail.core.query import Query
 from handrail.core.validation import brief
 from handrail.dialects.exchange import Context, Exchange, Json, parse_object
-from handrail.dialects.handler import echo, parse_call, reply_json, streamable
+from handrail.dialects.handler import Call, parse_call, streamable
+from handrail.dialects.handler_replies import echo, whole_reply
 from handrail.dialects.tgi_stream import TokenStream
 
 
@@ -17,12 +18,13 @@ def parse_payload(body: Mapping[str, Any], context: Context) -> Exchange:
     call = parse_call(body, context.settings)
 
     def whole(completions: Sequence[Completion]) -> Any:
-        return [reply_json(*pair) for pair in zip(call.queries, completions, strict=True)]
+        return whole_reply(call, completions, context.settings)
 
     if not call.stream:
         return Exchange(call.queries, whole)
     query = streamable(call)
-    return Exchange(call.queries, whole, TokenStream(query.parameters, echo(query), lambda done: done.text))
+    tokens = TokenStream(query.parameters, echo(query, context.settings), lambda done: done.text)
+    return Exchange(call.queries, whole, tokens)
 
 
 def instance_payloads(body: Mapping[str, Any], most: int) -> list[Json]:
@@ -46,9 +48,16 @@ def parse_instances(body: Mapping[str, Any], context: Context) -> Exchange:
     queries = tuple(_instance(payload, context, f"instances[{index}]") for index, payload in enumerate(payloads))
 
     def whole(completions: Sequence[Completion]) -> Json:
-        return {"predictions": [reply_json(*pair) for pair in zip(queries, completions, strict=True)]}
+        calls = (Call((query,)) for query in queries)
+        replies = [whole_reply(call, [one], context.settings) for call, one in zip(calls, completions, strict=True)]
+        return {"predictions": [prediction(reply) for reply in replies]}
 
     return Exchange(queries, whole)
+
+
+def prediction(reply: Any) -> Any:
+    """An instance has one prompt, so its reply needs no list around it."""
+    return reply[0] if isinstance(reply, list) and len(reply) == 1 else reply
 
 
 def _instance(payload: Json, context: Context, field: str) -> Query:

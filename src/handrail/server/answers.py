@@ -9,6 +9,7 @@ from typing import Any
 from handrail.core.errors import HandrailError, InputError
 from handrail.dialects import hosted, openai, tgi
 from handrail.dialects.exchange import Json, Parser, parse_flag
+from handrail.dialects.handler_replies import inline_error
 from handrail.server.endpoint import Answer
 from handrail.server.generation import generate
 from handrail.server.visit import Visit
@@ -27,8 +28,16 @@ async def handler(visit: Visit) -> None:
         visit.body["parameters"] = dict(visit.query)
     if custom := visit.gateway.custom:
         await visit.reply(encode(await _call(visit, custom, visit.body)))
+    elif visit.gateway.settings.tgi_compat:
+        await generate(visit, tgi.parse_compatible)
     else:
-        await generate(visit, tgi.parse_compatible if visit.gateway.settings.tgi_compat else hosted.parse_payload)
+        try:
+            await generate(visit, hosted.parse_payload)
+        except HandrailError as error:
+            if (reply := inline_error(error, visit.body, visit.gateway.settings)) is None:
+                raise
+            await visit.reply(encode(reply))
+            raise  # for the log and the metrics; nothing more is sent once a reply is complete
 
 
 async def instances(visit: Visit) -> None:
@@ -38,8 +47,7 @@ async def instances(visit: Visit) -> None:
         return
     payloads = hosted.instance_payloads(visit.body, visit.gateway.settings.max_inputs)
     replies = await asyncio.gather(*(_call(visit, custom, payload) for payload in payloads))
-    predictions = [reply[0] if isinstance(reply, list) and len(reply) == 1 else reply for reply in replies]
-    await visit.reply(encode({"predictions": predictions}))
+    await visit.reply(encode({"predictions": [hosted.prediction(reply) for reply in replies]}))
 
 
 async def invocations(visit: Visit) -> None:

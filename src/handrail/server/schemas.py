@@ -136,7 +136,13 @@ def _tgi_replies() -> Json:
             {"top_tokens": _list(tokens), "best_of_sequences": _list(_OBJECT), "cached_tokens": _INTEGER},
         ),
         "Generated": _object(text, details),
-        "Replies": _list(_object(text, reason | counts | details)),
+        "Replies": _either(
+            _list(_object(text, reason | counts | details | {"error": _STRING})),
+            # With the settings error_format and reply_format.
+            _list(_object({"error": _STRING})),
+            _list(_STRING),
+            _STRING,
+        ),
         "TokenEvent": _object(
             {
                 "index": _INTEGER,

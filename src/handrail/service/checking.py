@@ -45,6 +45,8 @@ class Checker:
         given = query.parameters
         unset = {name: getattr(self.settings, name) for name in Defaults.model_fields if getattr(given, name) is None}
         merged = given.model_copy(update=unset)
+        bounded = {name: self.settings.clamped(name, getattr(merged, name)) for name in self.settings.clamp}
+        merged = merged.model_copy(update=bounded)
         sampling, stops = self._sampling(given, merged), self._stops(merged)
         candidates = self._candidates(merged, sampling)
 
@@ -109,7 +111,7 @@ class Checker:
     def _max_new_tokens(self, query: Query, merged: Parameters, room: int) -> int:
         least = query.parameters.min_new_tokens or 0
         default = merged.max_new_tokens or (room if query.fill_context else DEFAULT_NEW_TOKENS)
-        most = query.parameters.max_new_tokens or max(default, least)
+        most: int = self.settings.clamped("max_new_tokens", query.parameters.max_new_tokens or max(default, least))
         if least > most:
             raise InputError("min_new_tokens", f"is {least:,}, above max_new_tokens ({most:,}). Change one of them.")
         if least > room:

@@ -1,0 +1,1 @@
+"""Ways to put a model on a host."""

@@ -1,0 +1,82 @@
+"""The handler's replies, in the shape that the settings give them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
+from handrail.core.events import Completion
+from handrail.core.query import Chat, Query, Text
+from handrail.core.settings import Settings
+from handrail.dialects.details import details_json
+from handrail.dialects.handler import Call, is_batch, wants_stream
+
+
+def whole_reply(call: Call, completions: Sequence[Completion], settings: Settings) -> Any:
+    replies = [reply_json(*pair, settings) for pair in zip(call.queries, completions, strict=True)]
+    return _shaped(replies, call.batch, settings)
+
+
+def reply_json(query: Query, completion: Completion, settings: Settings) -> dict[str, Any]:
+    reply = {
+        "generated_text": echo(query, settings) + completion.text,
+        "finish_reason": completion.finish_reason,
+        "generated_tokens": len(completion.tokens),
+        "input_length": completion.prompt_tokens,
+        "output_length": len(completion.tokens),
+    }
+    if settings.reply_keys:
+        reply = {key: reply[key] for key in settings.reply_keys}
+    asked = query.parameters
+    if asked.details or asked.decoder_input_details or asked.top_n_tokens:
+        reply["details"] = details_json(completion) | {"cached_tokens": completion.cached_tokens}
+    return reply
+
+
+def echo(query: Query, settings: Settings) -> str:
+    """What `return_full_text` puts before the new text."""
+    match query.prompt:
+        case Text(text) if query.parameters.return_full_text:
+            return _in_template(text, settings)
+        case Chat(messages) if query.parameters.return_full_text:
+            return "".join(f"{message.content}\n" for message in messages)
+    return ""
+
+
+def inline_error(error: Exception, payload: object, settings: Settings) -> Any | None:
+    """The reply that stands for `error`, or None if it is to be raised.
+
+    Overload and shutdown are always raised, as only a status makes a caller or a balancer try again. So is whatever
+    ends a request to stream: its client would read nothing from a JSON reply.
+    """
+    if not isinstance(error, InputError | EngineError) or isinstance(error, OverloadedError | ClosedError):
+        return None
+    body = payload if isinstance(payload, Mapping) else {}
+    if settings.error_format == "raise" or wants_stream(body):
+        return None
+    reply = {
+        "error": {"error": str(error)},
+        "error_and_text": {"error": str(error), "generated_text": ""},
+        "text": {"generated_text": f"Error: {error}"},
+    }[settings.error_format]
+    batch = is_batch(body.get("inputs"))
+    replies = [dict(reply) for _ in range(min(len(body["inputs"]), settings.max_inputs) if batch else 1)]
+    return _shaped(replies, batch, settings) if settings.error_format == "text" else replies
+
+
+def _shaped(replies: list[dict[str, Any]], batch: bool, settings: Settings) -> Any:
+    if settings.reply_format == "objects":
+        return replies
+    texts = [reply["generated_text"] for reply in replies]
+    return texts if batch else texts[0]
+
+
+def _in_template(text: str, settings: Settings) -> str:
+    """Callers of a handler with a literal template find the answer by splitting at the template's end."""
+    template = settings.prompt_template
+    if template is None or settings.prompt_format == "raw":
+        return text
+    opening = template.partition("{input}")[0].split()[:1]
+    marked = any(marker.lower() in text.lower() for marker in settings.prompt_markers)
+    if settings.prompt_format == "auto" and (marked or text.lstrip().startswith(tuple(opening))):
+        return text
+    return template.replace("{input}", text)

@@ -1,0 +1,86 @@
+"""Our routes go in front of the host's own, which keep whatever we do not answer."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from handrail.hosting import TOOLKIT
+from handrail.server import Gateway, routes
+from handrail.server.metrics import MEDIA_TYPE
+
+if TYPE_CHECKING:
+    from handrail.service import Service
+
+
+def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | None) -> None:
+    """The host's router is changed in one last step, so that a failure leaves it as it was."""
+    gateway = Gateway.around(service, custom)
+    health_paths = ("/", "/health", os.environ.get("AIP_HEALTH_ROUTE"))
+    # hf-serve counts a request as in progress only until its reply begins, which for a stream is at once.
+    gauge = getattr(sys.modules.get("hf_serve.middleware.prometheus"), "REQUEST_IN_PROGRESS", None)
+
+    async def metrics(_: Request) -> Response:
+        theirs = _toolkit_gauges(gateway) if host == TOOLKIT else generate_latest()
+        # The host reads this route without our key, so with a key set it shows no more than it used to.
+        ours = b"" if gateway.settings.api_key else gateway.metrics.render(service.engine)
+        return Response(theirs + ours, media_type=MEDIA_TYPE)
+
+    added = [Route("/metrics", metrics)]
+    for route in routes(gateway, os.environ):
+        methods = list(route.methods or ())
+        if "GET" in methods and route.path in health_paths:
+            added.append(_WhenDown(route, service))
+        elif route.path not in ("/metrics", "/ping", "/invocations"):
+            counted = gauge is not None and "POST" in methods
+            added.append(Route(route.path, _Counted(route.app, gauge), methods=methods) if counted else route)
+    app.router.routes[:0] = added
+
+
+def _toolkit_gauges(gateway: Gateway) -> bytes:
+    """The toolkit reads these off its one-call lock, which our routes never take. Its autoscaler would see no load."""
+    now = gateway.service.engine.occupancy
+    waiting = max(now.waiting, gateway.in_flight - now.running)
+    return f"inf_batch_current_size {now.running}\ninf_queue_size {waiting}\n".encode()
+
+
+class _WhenDown(Route):
+    """The host says "healthy" in its own words, but would go on saying it over a dead engine."""
+
+    def __init__(self, route: Route, service: "Service") -> None:
+        super().__init__(route.path, route.app, methods=["GET"])
+        self._engine = service.engine
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        return (Match.NONE, {}) if self._engine.healthy else super().matches(scope)
+
+
+@dataclass(frozen=True, slots=True)
+class _Counted:
+    """Holds the gauge up from the start of a reply to its end."""
+
+    app: ASGIApp
+    gauge: Any
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gauge = self.gauge.labels(method="POST", path=scope["path"])
+        begun = False
+
+        async def counting(message: Message) -> None:
+            nonlocal begun
+            if not begun:
+                begun = True
+                gauge.inc()
+            await send(message)
+
+        try:
+            await self.app(scope, receive, counting)
+        finally:
+            gauge.dec(begun)
