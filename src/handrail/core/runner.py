@@ -70,6 +70,7 @@ class Traits:
     chunks_prompts: bool = True  # if not, a prompt comes whole, whatever `step_tokens` says
     paged: bool = True  # keeps its cache in the engine's blocks, so prefixes can be shared and drafts undone
     cheap_rows: int = 8  # a step of up to this many tokens costs little more than a step of one
+    step_bytes: int | None = None  # of weights that a step reads, where the runner knows
     cache_reserved: bool = False  # the cache's memory is taken at load, so keeping old prefixes in it is free
 
 

@@ -93,7 +93,7 @@ class BlockPool:
             shared.append(parent := block)
 
     def publish(self, chain: list[Block], tokens: Sequence[int], start: int, stop: int) -> None:
-        """Positions from `start` to `stop` are computed. A block that fills up as a twin of another becomes that one."""
+        """Positions from `start` to `stop` are computed. A full block that has a twin becomes that twin."""
         for index in range(start // BLOCK_TOKENS, blocks_for(stop)):
             block, parent = chain[index], chain[index - 1] if index else self._root
             content = tuple(tokens[index * BLOCK_TOKENS : min(stop, (index + 1) * BLOCK_TOKENS)])

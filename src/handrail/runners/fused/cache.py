@@ -11,7 +11,7 @@ from handrail.runners.fused.shape import Shape
 
 @dataclass(frozen=True, slots=True)
 class CacheLayout:
-    """Sizes in floats. A block has a page for each layer and head: keys[dimension, slot], then values[slot, dimension]."""
+    """In floats. A block has a page for each layer and head: keys[dimension, slot], then values[slot, dimension]."""
 
     shape: Shape
 

@@ -56,5 +56,5 @@ def plain_format(dtype: torch.dtype) -> Format:
 def format_for(dtype: torch.dtype, quantize: str, *, vocabulary: bool) -> Format:
     """The embeddings and the output layer suffer most from rounding, so they never go below 8 bits."""
     if quantize == "none":
-        return TIGHT if dtype is torch.bfloat16 else plain_format(dtype)
+        return plain_format(dtype)
     return INT8 if vocabulary or quantize == "int8" else INT4

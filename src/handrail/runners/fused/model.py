@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.core.request import Request
 from handrail.core.runner import BLOCK_TOKENS, Work
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.versions import rope_of
-from handrail.runners.fused import rope
+from handrail.runners.fused import calibration, rope
 from handrail.runners.fused.cache import Cache, CacheLayout
 from handrail.runners.fused.crew import Crew, give_way_address
 from handrail.runners.fused.jit import Module, Target
@@ -22,23 +25,53 @@ from handrail.runners.fused.shape import Shape
 from handrail.runners.fused.support import Quantize
 
 STEP_TOKENS = 288
+_SAMPLE_BLOCKS = calibration.TOKENS // BLOCK_TOKENS
+
+
+class _Layout(NamedTuple):
+    arrays: dict[str, NDArray[np.generic]]  # by their field in Step
+    block_tables: list[NDArray[np.int64]]  # which the spans point into
 
 
 class FusedModel:
     def __init__(self, checkpoint: Checkpoint, quantize: Quantize, blocks: int, threads: int, target: Target) -> None:
         self._shape = shape = Shape.of(checkpoint.config)
-        self._vocab_size, self._blocks = checkpoint.vocab_size, blocks
+        self._vocab_size, self._blocks = checkpoint.vocab_size, max(blocks, _SAMPLE_BLOCKS)
         self._frequencies = rope.frequencies(rope_of(checkpoint.config), shape.head_size)
-        self._cache = Cache(CacheLayout(shape), blocks)
+        self._cache = Cache(CacheLayout(shape), self._blocks)
+        self._give_way = give_way_address()
         with ThreadPoolExecutor(threads) as pool:
             self.program = Program(checkpoint, quantize, self._cache, target, STEP_TOKENS, pool)
-        module = Module(target)
-        forward = define_forward(module, shape, self.program.formats)
-        self._give_way = give_way_address()
-        self._crew = Crew(module.compile().function(forward), threads)
+            module = Module(target)
+            forward = define_forward(module, shape, self.program.formats)
+            self._crew = Crew(module.compile().function(forward), threads)
+            try:
+                self._calibrate(checkpoint)
+            except BaseException:
+                self.close()
+                raise
 
     def forward(self, works: Sequence[Work]) -> list[NDArray[np.float32]]:
         """For each work, its `logit_rows` rows of logits. The next call overwrites them."""
+        self._run(self._lay_out(works), 0, len(self.program.ops))
+        logits, ends = self.program.logits, accumulate(work.logit_rows for work in works)
+        return [logits[end - work.logit_rows : end, : self._vocab_size] for work, end in zip(works, ends, strict=True)]
+
+    def close(self) -> None:
+        self._crew.close()
+
+    def _calibrate(self, checkpoint: Checkpoint) -> None:
+        """Run a sample through the model, and round each int4 matrix just as the sample reaches it."""
+        if not self.program.unfilled:
+            return
+        ids = calibration.sample(checkpoint.tokenizer, self._vocab_size)
+        layout = self._lay_out([Work(0, Request(tuple(ids), 1), ids, 0, len(ids), range(_SAMPLE_BLOCKS), score=True)])
+        for first, stop in pairwise([0, *self.program.unfilled]):
+            self._run(layout, first, stop)
+            self.program.unfilled.pop(stop)(len(ids))
+
+    def _lay_out(self, works: Sequence[Work]) -> _Layout:
+        """Also makes the block copies, and puts the embeddings in place."""
         tokens: list[int] = []
         positions: list[int] = []
         row_blocks: list[int] = []
@@ -65,25 +98,20 @@ class FusedModel:
         lists = {"positions": positions, "row_blocks": row_blocks, "logit_row_indices": logit_rows, "spans": spans}
         arrays: dict[str, NDArray[np.generic]] = {name: np.array(values, np.int64) for name, values in lists.items()}
         arrays["angles"] = rope.angles(np.array(positions), self._frequencies)
-        arrays["counters"] = np.zeros(counter_count(len(program.ops), self._crew.size), np.int64)
+        return _Layout(arrays, tables)
+
+    def _run(self, layout: _Layout, first: int, stop: int) -> None:
+        """The ops from `first` to `stop`."""
+        arrays = layout.arrays | {"counters": np.zeros(counter_count(stop - first, self._crew.size), np.int64)}
         step = Step(
-            ops=address(program.ops),
-            op_count=len(program.ops),
+            ops=address(self.program.ops[first:]),
+            op_count=stop - first,
             threads=self._crew.size,
             give_way=self._give_way,
-            rows=len(tokens),
-            logit_rows=len(logit_rows),
-            span_count=len(spans),
+            rows=len(arrays["positions"]),
+            logit_rows=len(arrays["logit_row_indices"]),
+            span_count=len(arrays["spans"]),
             **{name: address(array) for name, array in arrays.items()},
         )
         record = np.array(step, np.int64)
-        self._crew.run(address(record), (record, arrays, tables, program))
-
-        ends = np.cumsum([work.logit_rows for work in works])
-        return [
-            program.logits[end - work.logit_rows : end, : self._vocab_size]
-            for work, end in zip(works, ends, strict=True)
-        ]
-
-    def close(self) -> None:
-        self._crew.close()
+        self._crew.run(address(record), (record, arrays, layout, self.program))

@@ -35,40 +35,57 @@ class Packer:
         """The address of a float32 copy, padded to whole panels."""
         return address(self._arena.keep(np.pad(values.detach().float().numpy(), (0, self._width))))
 
-    def pack(self, weight: torch.Tensor, format: Format, gains: torch.Tensor | None = None) -> Matrix:
-        """`weight` is [outputs, inputs]. `gains` says how large each input tends to be, to guide rounding."""
-        format = self._readable(format)
-        stored = format if format in DTYPES else self._readable(plain_format(weight.dtype))
-        outputs, inputs = weight.shape
-        panels, steps = -(-outputs // self._width), format.steps(inputs)
-        depth = HALVES * steps * format.step_depth
-        rows = weight.detach().to(DTYPES[stored])
-        if rows.shape != (panels * self._width, depth) or rows.stride(1) != 1:
-            rows = torch.nn.functional.pad(rows, (0, depth - inputs, 0, panels * self._width - outputs)).contiguous()
-
-        tight = format is TIGHT
-        scales = self._arena.zeros((panels * self._width * tight,))
-        data = self._arena.zeros((HALVES, panels, steps, self._width * format.step_bytes), np.uint8)
-        capacity = inputs * tight + 16
-        exceptions, counts = np.empty((panels, capacity), EXCEPTION), np.zeros(panels, np.int64)
-        matrix = Matrix(format, inputs, data, scales, np.empty(0, EXCEPTION), np.empty(0, np.int64))
-        importance = np.ones(depth, np.float32)
-        if gains is not None:
-            importance[:inputs] = gains.float().square().numpy() + 1e-12
-        record = np.array(matrix.record(), np.int64)
-        job = Packing(
-            address(record), rows.data_ptr(), rows.stride(0) * rows.element_size(), inputs,
-            address(importance), address(exceptions), capacity, address(counts),
-        )  # fmt: skip
-        self._run(self._kernel(stored, format), np.array(job, np.int64), panels, depth)
-        if not tight:
+    def pack(self, weight: torch.Tensor, format: Format) -> Matrix:
+        """`weight` is [outputs, inputs]."""
+        # Without AVX-512's rotations and three-way logic, unpacking TIGHT costs more than its fewer bytes save.
+        if format is BFLOAT16 and "avx512f" in self._target.features and (matrix := self.tighten(weight)):
             return matrix
-        if counts.max() > capacity or counts.sum() > _MOST_EXCEPTIONS * weight.numel() + 16:
-            self._arena.take_back(data)
-            return self.pack(weight, BFLOAT16)
+        self.fill(matrix := self.blank(weight.shape[0], weight.shape[1], format), weight)
+        return matrix
+
+    def tighten(self, weight: torch.Tensor) -> Matrix | None:
+        """A bfloat16 tensor as TIGHT, if its values allow."""
+        exceptions, counts = self.fill(matrix := self.blank(weight.shape[0], weight.shape[1], TIGHT), weight)
+        if counts.max() > exceptions.shape[1] or counts.sum() > _MOST_EXCEPTIONS * weight.numel() + 16:
+            self._arena.take_back(matrix.data)
+            return None
         listed = np.concatenate([panel[:count] for panel, count in zip(exceptions, counts, strict=True)])
         starts = np.concatenate([[0], counts.cumsum()])
         return replace(matrix, exceptions=self._arena.keep(listed), exception_starts=self._arena.keep(starts))
+
+    def blank(self, outputs: int, inputs: int, format: Format) -> Matrix:
+        format, panels = self._readable(format), -(-outputs // self._width)
+        scales = self._arena.zeros((panels * self._width if format is TIGHT else 0,))
+        data = self._arena.zeros((HALVES, panels, format.steps(inputs), self._width * format.step_bytes), np.uint8)
+        return Matrix(format, inputs, data, scales, np.empty(0, EXCEPTION), np.empty(0, np.int64))
+
+    def fill(
+        self, matrix: Matrix, weight: torch.Tensor, moments: NDArray[np.float32] | None = None
+    ) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """`moments` of the inputs guide rounding. Returns each panel's exceptions, and how many it has."""
+        format, (_, panels, steps, _) = matrix.format, matrix.data.shape
+        stored = format if format in DTYPES else self._readable(plain_format(weight.dtype))
+        outputs, depth = panels * self._width, HALVES * steps * format.step_depth
+        rows = weight.detach().to(DTYPES[stored])
+        if rows.shape != (outputs, depth) or rows.stride(1) != 1:
+            rows = torch.nn.functional.pad(rows, (0, depth - matrix.inputs, 0, outputs - len(rows))).contiguous()
+        padded_moments = np.zeros((depth, 2), np.float32)
+        padded_moments[: matrix.inputs] = (1, 0) if moments is None else moments
+        capacity = matrix.inputs + 16 if format is TIGHT else 0
+        exceptions, counts = np.empty((panels, capacity), EXCEPTION), np.zeros(panels, np.int64)
+        record = np.array(matrix.record(), np.int64)
+        job = Packing(
+            matrix=address(record),
+            rows=rows.data_ptr(),
+            row_bytes=rows.stride(0) * rows.element_size(),
+            inputs=matrix.inputs,
+            moments=address(padded_moments),
+            exceptions=address(exceptions),
+            capacity=capacity,
+            counts=address(counts),
+        )
+        self._run(self._kernel(stored, format), np.array(job, np.int64), panels, depth)
+        return exceptions, counts
 
     def _run(self, kernel: Callable[..., None], job: NDArray[Any], panels: int, depth: int) -> None:
         size = max(1, _JOB_WEIGHTS // (depth * self._width))

@@ -1,6 +1,6 @@
 """A checkpoint as a list of operations over packed weights: the model's architecture is written down here."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -11,20 +11,21 @@ from torch.nn.functional import pad
 
 from handrail.loading.checkpoint import Checkpoint
 from handrail.runners.fused.cache import Cache
-from handrail.runners.fused.formats import FLOAT32, Format, format_for
+from handrail.runners.fused.calibration import input_moments
+from handrail.runners.fused.formats import FLOAT32, INT4, Format, format_for
 from handrail.runners.fused.jit import Target
+from handrail.runners.fused.kernels.matmul import DEEPEST
 from handrail.runners.fused.kernels.records import Ending, Kind, Op
 from handrail.runners.fused.kernels.tiles import tile_rows
 from handrail.runners.fused.matrices import Matrix
-from handrail.runners.fused.packer import Packer
 from handrail.runners.fused.memory import Arena, address
+from handrail.runners.fused.packer import Packer
 from handrail.runners.fused.shape import Shape
 from handrail.runners.fused.support import EMBEDDINGS, HEAD
 
 Rows = NDArray[np.float32]
 
 _L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
-_DEEPEST = 2560  # a deeper product that adds to its target is cut into several, to leave room there for enough rows
 
 
 class Program:
@@ -40,7 +41,8 @@ class Program:
         self._packer = Packer(target, self._arena, pool)
         self._ops: list[Op] = []
         self._logit_rows_only = False
-        self._gains: torch.Tensor | None = None  # of the latest norm
+        # By op: int4 matrices, which are to be filled once a sample's first rows have reached their inputs.
+        self.unfilled: dict[int, Callable[[int], None]] = {}
         self.formats: list[Format] = []
         self.bytes_per_step = 0  # of weights, which every step reads once
 
@@ -84,27 +86,34 @@ class Program:
         self._linear(self._gated, {f"{mlp}.down_proj": (self.hidden, Ending.ADD)})
 
     def _norm(self, name: str) -> None:
-        self._gains = self._weights.read(f"{name}.weight")
-        self._add(
-            Kind.NORM, address(self.hidden), target=address(self._normed), weights=self._packer.vector(self._gains)
-        )
+        self._add(Kind.NORM, address(self.hidden), target=address(self._normed), weights=self._vector(f"{name}.weight"))
 
     def _linear(self, source: Rows, layers: Mapping[str, tuple[Rows, Ending]]) -> None:
         """Linear layers that read the same rows."""
         adapters = self._lower_rank(source, *layers)
         for place, (name, (target, ending)) in enumerate(layers.items()):
-            weight = self._weights.read(f"{name}.weight")
-            format = format_for(weight.dtype, self._quantize, vocabulary=False)
             once = {"bias": self._vector(f"{name}.bias"), **adapters.get(name, {})}
             waits = place == 0 or ending is not Ending.STORE
-            inputs = weight.shape[1]
-            pieces = -(-inputs // _DEEPEST) if ending is Ending.ADD else 1
+            inputs = self._weights.shape(f"{name}.weight")[1]
+            pieces = -(-inputs // DEEPEST) if ending is Ending.ADD else 1
             depth = -(-inputs // pieces // 64) * 64
             for start in range(0, inputs, depth):
-                gains = self._gains if source is self._normed else None
-                matrix = self._packer.pack(weight[:, start : start + depth], format, gains)
+                matrix = self._matrix(f"{name}.weight", slice(start, min(inputs, start + depth)), source)
                 self._matmul(matrix, address(source) + 4 * start, target, ending=ending, waits=waits, **once)
                 once = {}
+
+    def _matrix(self, name: str, columns: slice, source: Rows) -> Matrix:
+        weights, packer = self._weights, self._packer
+        format = format_for(weights.dtype(name), self._quantize, vocabulary=False)
+        if format is not INT4:
+            return packer.pack(weights.read(name)[:, columns], format)
+        matrix = packer.blank(weights.shape(name)[0], columns.stop - columns.start, format)
+
+        def fill(rows: int) -> None:
+            packer.fill(matrix, weights.read(name)[:, columns], input_moments(source[:rows, columns]))
+
+        self.unfilled[len(self._ops)] = fill
+        return matrix
 
     def _lower_rank(self, source: Rows, *names: str) -> dict[str, dict[str, int]]:
         """Multiply by the layers' LoRA A matrices. Returns, for each, the fields that add B's share to its product.

@@ -22,7 +22,7 @@ class FusedRunner:
         layout = CacheLayout(Shape.of(checkpoint.config))
         blocks = cache_blocks(settings, checkpoint.context_length, layout.bytes_per_token, room)
         self.model = FusedModel(checkpoint, quantize, blocks, settings.threads or available_cores(), target)
-        self.traits = Traits("fused", blocks, STEP_TOKENS, cheap_rows=8 if target.lanes == 16 else 6)
+        self.traits = Traits("fused", blocks, STEP_TOKENS, cheap_rows=6, step_bytes=self.model.program.bytes_per_step)
 
     def run(self, works: Sequence[Work]) -> list[Outcome]:
         return [decide(work, logits) for work, logits in zip(works, self.model.forward(works), strict=True)]

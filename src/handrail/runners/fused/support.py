@@ -9,7 +9,7 @@ import torch
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import stored_quantization
 from handrail.loading.versions import rope_of
-from handrail.runners.fused.formats import BFLOAT16, HALVES, TIGHT, format_for
+from handrail.runners.fused.formats import HALVES, format_for
 from handrail.runners.fused.rope import ROPE_TYPES
 from handrail.runners.fused.shape import Shape
 
@@ -38,6 +38,7 @@ def decline_reason(checkpoint: Checkpoint) -> str | None:
 
 
 def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
+    """At most: bfloat16 may turn out to fit in 12 bits."""
     weights, total = checkpoint.weights, 0
     for name in weights:
         shape = weights.shape(name)
@@ -45,8 +46,6 @@ def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
             total += 4 * math.prod(shape)
             continue
         format = format_for(weights.dtype(name), quantize, vocabulary=name.startswith((EMBEDDINGS, HEAD)))
-        # TIGHT depends on the values, so it counts as the bfloat16 that it may fall back to.
-        format = BFLOAT16 if format is TIGHT else format
         total += shape[0] * HALVES * format.steps(shape[1]) * format.step_bytes
     adapters = checkpoint.adapter.lora.values() if checkpoint.adapter else ()
     return total + sum(4 * (lora.a.numel() + lora.b.numel()) for lora in adapters)

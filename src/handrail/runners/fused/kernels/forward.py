@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from handrail.runners.fused.formats import Format
 from handrail.runners.fused.jit import I64, Code, Function, Module, Pointer, Value, Variable
 from handrail.runners.fused.kernels.attention import define_attention
-from handrail.runners.fused.kernels.matmul import define_matmul, matmul_tasks
+from handrail.runners.fused.kernels.matmul import DEEPEST, define_matmul, matmul_tasks
 from handrail.runners.fused.kernels.records import Fields, Kind, Op, Step
 from handrail.runners.fused.kernels.rowwise import gather, norm, rotate
 from handrail.runners.fused.shape import Shape
@@ -30,7 +30,7 @@ def define_forward(module: Module, shape: Shape, formats: Sequence[Format]) -> F
         Kind.ATTEND: define_attention(module, shape),
         Kind.GATHER: module.define(gather, shape),
     }
-    matmul = define_matmul(module, formats, shape.row_stride)
+    matmul = define_matmul(module, formats, shape.row_stride, max(shape.hidden, DEEPEST))
     return module.define(_forward, shape, matmul, [others[kind] for kind in sorted(others)])
 
 

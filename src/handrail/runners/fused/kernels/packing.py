@@ -32,8 +32,8 @@ def pack(code: Code, stored: Format, format: Format, record: Value, scratch: Val
                     for row, source in enumerate(sources):
                         turned_cells[index * width + band + row] = source[index]
             if format.group:
-                importance = job.importance.pointer() + half * matrix.steps * format.group
-                quantise(code, stored, format, turned(half), target(half), matrix.steps, importance)
+                moments = job.moments.pointer() + half * matrix.steps * (2 * format.group)
+                quantise(code, stored, format, turned(half), target(half), matrix.steps, moments)
         if format is TIGHT:
             _tighten(code, job, panel, scratch)
 

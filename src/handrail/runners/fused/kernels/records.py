@@ -68,7 +68,7 @@ class Packing(NamedTuple):
     rows: int
     row_bytes: int
     inputs: int
-    importance: int  # quantised formats: for each input, the weight of a squared error
+    moments: int  # quantised formats: each input's variance and mean
     exceptions: int  # TIGHT: `capacity` entries for each panel
     capacity: int
     counts: int  # TIGHT: each panel's exceptions; above `capacity` if the format cannot hold the panel

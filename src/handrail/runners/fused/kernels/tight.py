@@ -4,7 +4,7 @@ Of an exponent's 8 bits, a trained layer needs 4: nearly all weights of one outp
 each output has a power-of-two scale, and its weights are stored as numbers in [2^-15, 2), whose exponents all start
 with the same 4 bits. Three words hold three pairs of weights in place, and a fourth pair in the bits so freed.
 
-The few smaller weights (about 1 in 5,000, and zeros) are stored as FLOOR and listed as exceptions with their true value.
+The few smaller weights, zeros included, are stored as FLOOR and listed as exceptions with their true value.
 """
 
 from collections.abc import Iterator
@@ -42,6 +42,10 @@ def read_pairs(cells: Pointer, row: int, lanes: int) -> Iterator[Value]:
         fourth = turned if fourth is None else fourth ^ ((fourth ^ turned) & _turned(_SPARE, turn))
     assert fourth is not None
     yield fourth
+
+
+def as_bfloat16(pair: Value) -> Value:
+    return pair & _KEPT | _BIAS
 
 
 def widen(upper: Value) -> Value:

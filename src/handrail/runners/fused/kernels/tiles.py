@@ -53,24 +53,38 @@ def tile(
     source: Value,
     sums: Value,
     ahead: Value,
+    ahead_half_bytes: Value,
     pace: Value,
 ) -> None:
     """sums[half, rows, width] = source[rows, that half of the inputs] @ that half's panel.
 
     One or two rows take both halves at once: two streams keep memory busier than one, and two sums hide each other's
-    latency. Each row of cells prefetches from `ahead` bytes past the panel's start, and then `pace` bytes further on.
+    latency. Each row of cells prefetches from `ahead`, which then moves on by `pace` bytes.
     """
     half_sums = tile_rows(code.target) * panel_width(code.target)
 
     def stream(half: Value) -> _Stream:
         inputs = source.pointer() + half * steps * format.step_depth
-        return _Stream(code, format, rows, panel + half * half_bytes, ahead, inputs, sums.pointer() + half * half_sums)
+        cells, fetched = panel + half * half_bytes, ahead + half * ahead_half_bytes
+        return _Stream(code, format, rows, cells, fetched, inputs, sums.pointer() + half * half_sums)
 
     if rows <= 2:
         _multiply(code, format, [stream(code.integer(half)) for half in range(HALVES)], stride, steps, pace)
     else:
         for half in code.range(0, HALVES):
             _multiply(code, format, [stream(half)], stride, steps, pace)
+
+
+def loosen(code: Code, panel: Value, half_bytes: Value, steps: Value, target: Value) -> None:
+    """Copy a TIGHT panel's halves, one after the other, as BFLOAT16."""
+    width, lanes = panel_width(code.target), code.target.lanes
+    for half in code.range(0, HALVES):
+        for step in code.range(0, steps):
+            cells = panel + half * half_bytes + step * (width * TIGHT.cell_bytes)
+            loose = target.pointer(I32) + (half * steps + step) * (TIGHT.cell_weights // BFLOAT16.cell_weights * width)
+            for offset in range(0, width, lanes):
+                for index, word in enumerate(tight.read_pairs(cells.pointer(I32) + offset, width, lanes)):
+                    loose[index * width + offset] = tight.as_bfloat16(word)
 
 
 class _Stream:
@@ -80,7 +94,7 @@ class _Stream:
         self, code: Code, format: Format, rows: int, cells: Value, ahead: Value, inputs: Pointer, sums: Pointer
     ) -> None:
         self.code, self.format, self.lanes, self.width = code, format, code.target.lanes, panel_width(code.target)
-        self.cells, self.fetched, self.inputs = Variable(cells), Variable(cells + ahead), Variable(inputs.address)
+        self.cells, self.fetched, self.inputs = Variable(cells), Variable(ahead), Variable(inputs.address)
         self.places = [sums + index * self.lanes for index in range(rows * VECTORS)]
         self.totals = [Variable(code.floats(0, self.lanes)) for _ in self.places]
 
