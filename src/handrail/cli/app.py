@@ -8,6 +8,9 @@ from typing import Annotated
 
 import typer
 
+from handrail.cli.batch import batch
+from handrail.cli.bench import bench
+from handrail.cli.bundle import bundle
 from handrail.cli.chat import chat
 from handrail.cli.check import check
 from handrail.cli.generate import generate
@@ -16,7 +19,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate, chat, check):
+for command in (generate, chat, check, bundle, batch, bench):
     app.command(no_args_is_help=True)(command)
 app.command()(serve)  # hosts start it with no arguments
 

@@ -1,0 +1,122 @@
+"""llama.cpp through its C interface, as llama-cpp-python compiles it for this CPU. Llama-family checkpoints only."""
+
+import ctypes
+import json
+
+import gguf
+import llama_cpp as ll
+import numpy as np
+from safetensors.torch import load_file
+
+from benchmarks.peers.stepping import time_steps
+
+_BATCH = 2048
+_SILENCE = ll.llama_log_callback(lambda *_: None)
+
+
+class LlamaCpp:
+    def __init__(self, folder, threads, kind, scratch):
+        ll.llama_log_set(_SILENCE, ctypes.c_void_p())
+        ll.llama_backend_init()
+        self._vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
+        self._threads = threads
+        self._model = ll.llama_model_load_from_file(
+            bytes(_converted(folder, kind, scratch)), ll.llama_model_default_params()
+        )
+        self._batch = ll.llama_batch_init(_BATCH, 0, 1)
+        self._contexts = {}
+
+    def time(self, prompts, new_tokens):
+        """Its flash attention wins some work on a CPU and loses other, so both are run and the faster counts."""
+        plain, flash = (self._time(self._context(len(prompts), on), prompts, new_tokens) for on in (False, True))
+        return type(plain)(
+            min(plain.first_token, flash.first_token), max(plain.decoded_a_second, flash.decoded_a_second)
+        )
+
+    def logits(self, ids):
+        return self._decode(self._context(1, False), [(0, at, token, True) for at, token in enumerate(ids)]).copy()
+
+    def _time(self, context, prompts, new_tokens):
+        length, tokens = len(prompts[0]), []
+
+        def read():
+            rows = [(s, at, token, at == length - 1) for s, ids in enumerate(prompts) for at, token in enumerate(ids)]
+            tokens[:] = self._decode(context, rows).argmax(axis=1).tolist()
+
+        def step():
+            nonlocal length
+            rows = [(sequence, length, token, True) for sequence, token in enumerate(tokens)]
+            tokens[:] = self._decode(context, rows).argmax(axis=1).tolist()
+            length += 1
+
+        return time_steps(read, step, len(prompts), new_tokens)
+
+    def _context(self, sequences, flash):
+        """An empty one."""
+        if (sequences, flash) not in self._contexts:
+            options = ll.llama_context_default_params()
+            options.n_ctx, options.n_batch, options.n_seq_max = 4096, _BATCH, sequences
+            options.n_threads = options.n_threads_batch = self._threads
+            options.flash_attn_type = int(flash)
+            self._contexts[sequences, flash] = ll.llama_init_from_model(self._model, options)
+        context = self._contexts[sequences, flash]
+        ll.llama_memory_clear(ll.llama_get_memory(context), False)
+        return context
+
+    def _decode(self, context, rows):
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for row, (sequence, position, token, wanted) in enumerate(rows):
+            batch.token[row], batch.pos[row], batch.logits[row] = token, position, wanted
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+        if status := ll.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        return np.ctypeslib.as_array(ll.llama_get_logits(context), (sum(row[3] for row in rows), self._vocab_size))
+
+
+def _converted(folder, kind, scratch):
+    file = scratch / f"{kind}.gguf"
+    if file.exists():
+        return file
+    if kind == "F16":
+        _write_gguf(folder, file)
+    else:
+        options = ll.llama_model_quantize_default_params()
+        options.ftype = getattr(ll, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if ll.llama_model_quantize(bytes(_converted(folder, "F16", scratch)), bytes(file), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp could not quantise to {kind}")
+    return file
+
+
+def _write_gguf(folder, file):
+    """With no tokenizer: every system is handed token ids."""
+    config = json.loads((folder / "config.json").read_text())
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    counts = {
+        "vocab_size": "vocab_size",
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.head_count_kv": "num_key_value_heads",
+    }
+    out = gguf.GGUFWriter(file, "llama")
+    for key, name in counts.items():
+        out.add_uint32(f"llama.{key}", config[name])
+    out.add_float32("llama.rope.freq_base", config.get("rope_parameters", config)["rope_theta"])
+    out.add_float32("llama.attention.layer_norm_rms_epsilon", config["rms_norm_eps"])
+    out.add_string("tokenizer.ggml.model", "none")
+
+    # Dimensions d and d + half of a head turn together in transformers, and must be neighbours in llama.cpp.
+    paired = np.arange(head_size).reshape(2, -1).T.ravel()
+    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for shard in sorted(folder.glob("*.safetensors")):
+        for name, tensor in load_file(shard).items():
+            array = tensor.float().numpy()
+            if ".q_proj." in name or ".k_proj." in name:
+                array = array.reshape(-1, head_size, array.shape[1])[:, paired].reshape(array.shape)
+            target = renamed.get_name(name.removesuffix(".weight")) + ".weight"
+            out.add_tensor(target, array.astype(np.float16) if array.ndim == 2 else array)
+    for write in (out.write_header_to_file, out.write_kv_data_to_file, out.write_tensors_to_file, out.close):
+        write()

@@ -1,0 +1,32 @@
+"""Handrail, timed through its service."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from handrail.assembly import load_service
+from handrail.bench.workloads import UNAIDED, time_service
+from handrail.core.request import Request
+from handrail.core.runner import BLOCK_TOKENS, Work
+from handrail.loading.checkpoint import open_checkpoint
+from handrail.runners.fused.jit import Target
+from handrail.runners.fused.model import FusedModel
+
+
+class Handrail:
+    def __init__(self, folder, threads, quantize):
+        self._folder, self._threads, self._quantize = str(folder), threads, quantize
+        self.service = load_service(self._folder, UNAIDED | {"threads": threads, "quantize": quantize})
+
+    def time(self, prompts, new_tokens):
+        return time_service(self.service, prompts, new_tokens)
+
+    def logits(self, ids):
+        """The service gives only the top of each distribution, so this loads the same kernels by themselves."""
+        blocks = range(len(ids) // BLOCK_TOKENS + 1)
+        model = FusedModel(open_checkpoint(self._folder, {}), self._quantize, len(blocks), self._threads, Target.host())
+        whole = Work(0, Request(tuple(ids), 1), ids, 0, len(ids), blocks, score=True)
+        chunks = [replace(whole, start=start, stop=min(start + 128, len(ids))) for start in range(0, len(ids), 128)]
+        logits = np.concatenate([model.forward([chunk])[0].copy() for chunk in chunks])
+        model.close()
+        return logits

@@ -1,0 +1,1 @@
+"""Measures a model on this machine, for `handrail bench` and the comparisons in benchmarks/."""
