@@ -146,10 +146,12 @@ def test_a_shutdown_finishes_short_replies_and_tells_long_ones(service, parrot):
         (b'{"inputs": ' + b"9" * 5000 + b"}", 400, "digits"),
         (b'{"inputs": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "64 levels"),
         (b'{"inputs": [' + b"[]," * 60_000 + b"[]]}", 413, "50,000 lists"),
+        (b'{"prompt": [' + b"1," * 300_000 + b"1]}", 413, "300,000 JSON values"),
+        (b'{"parameters": {"stop": [' + b"1," * 10_000 + b"1]}}", 413, "stop: has 10,001 items"),
         (b" " * 4_000_001, 413, "max_body_bytes"),
         (iter([b" " * 2_000_001] * 2), 413, "max_body_bytes"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_body_that_cannot_be_read_is_refused(live, content, status, words):
     reply = live.http.post("/", content=content)

@@ -30,5 +30,10 @@ def test_any_body_is_an_object_or_an_input_error(body):
         assert error.field == "body"
 
 
+def test_a_prompt_of_token_ids_may_be_longer_than_other_lists():
+    body = {"prompt": [[1] * 131_072], "stop": ["," * 400_000]}
+    assert decode(json.dumps(body).encode()) == body
+
+
 def test_what_is_sent_is_ascii_and_strict_json():
     assert encode(["\u2028", float("-inf")]) == b'["\\u2028",null]'

@@ -1,9 +1,9 @@
-"""Bodies in and out. The JSON parser holds the interpreter while it runs, so its work is bounded beforehand."""
+"""Bodies in and out. The JSON parser and pydantic hold the interpreter as they run, so their work is bounded first."""
 
 import asyncio
 import json
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -16,6 +16,8 @@ from handrail.server.failures import BadJsonError, GoneError, SlowBodyError, Too
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 50_000
+MAX_VALUES = 300_000
+MAX_ITEMS = 10_000  # in one list or object, other than a prompt of token ids
 
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
@@ -49,7 +51,7 @@ def decode(body: bytes) -> Json:
         text = body.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadJsonError("body", f"is not UTF-8, from byte {error.start:,}. Encode the JSON as UTF-8.") from None
-    _check_shape(body)
+    commas = _check_shape(body)
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -58,6 +60,8 @@ def decode(body: bytes) -> Json:
         raise BadJsonError("body", "has a JSON number with thousands of digits. Shorten it.") from None
     if not isinstance(value, dict):
         raise BadJsonError("body", f"should be a JSON object; got {brief(value)}.")
+    if commas >= MAX_ITEMS:
+        _check_items({name: item for name, item in value.items() if name != "prompt"})
     return value
 
 
@@ -79,10 +83,24 @@ def _check_size(size: int, settings: Settings) -> None:
         raise TooLargeError("body", f"is too large: {limit}. Shorten it, or split the call.")
 
 
-def _check_shape(body: bytes) -> None:
-    outside_strings = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
-    brackets = b"".join(outside_strings).translate(None, _NOT_BRACKETS)
+def _check_shape(body: bytes) -> int:
+    """Returns the number of commas, which is about that of the values."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # A value and its key have four quotes at most. Whatever lies beyond the last cut is over the limit anyway.
+    structure = b"".join(unescaped.split(b'"', 4 * MAX_VALUES)[::2])
+    if (commas := structure.count(b",")) >= MAX_VALUES:
+        raise TooLargeError("body", f"is over the limit of {MAX_VALUES:,} JSON values. Split the call.")
+    brackets = structure.translate(None, _NOT_BRACKETS)
     if len(brackets) > 2 * MAX_CONTAINERS:
         raise TooLargeError("body", f"is over the limit of {MAX_CONTAINERS:,} lists and objects. Split the call.")
     if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
         raise BadJsonError("body", f"has JSON nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+    return commas
+
+
+def _check_items(value: Json | list[Any], field: str = "body") -> None:
+    if len(value) > MAX_ITEMS:
+        raise TooLargeError(field[:60], f"has {len(value):,} items, and the limit is {MAX_ITEMS:,}. Shorten it.")
+    for name, item in value.items() if isinstance(value, dict) else zip(repeat(field), value):
+        if isinstance(item, dict | list):
+            _check_items(item, name)
