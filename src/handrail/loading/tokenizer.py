@@ -40,8 +40,9 @@ def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes:
     except Exception as error:
         if "tokenizer.json" in home:
             home.json("tokenizer.json")  # names the line, if that is the fault
+        cause = " ".join(str(error).split())[:300].rstrip(".")
         raise LoadError(
-            f"The tokenizer in {home} cannot be loaded: {' '.join(str(error).split())[:300].rstrip('.')}. Save it again with "
+            f"The tokenizer in {home} cannot be loaded: {cause}. Save it again with "
             "tokenizer.save_pretrained(folder), which writes tokenizer.json and tokenizer_config.json."
         ) from error
     tokenizer.name_or_path = str(home)
