@@ -18,7 +18,9 @@ class Defaults(BaseModel):
 
     max_new_tokens: Positive | None = Field(None, description="Most tokens to generate. Unset: 512.")
     min_new_tokens: Integer | None = Field(None, ge=0, description="End tokens are ruled out until this many are made.")
-    do_sample: bool | None = Field(None, description="Sample, rather than take the likeliest token.")
+    do_sample: bool | None = Field(
+        None, description='Sample, rather than take the likeliest token. In a file, `"model"` lets the model decide.'
+    )
     temperature: Number | None = Field(None, ge=0, description="Divides the logits. 0 is greedy.")
     top_k: Integer | None = Field(None, ge=-1, description="Keep this many likeliest tokens. 0 or -1: all.")
     top_p: Number | None = Field(None, ge=0, le=1, description="Keep the likeliest tokens that add up to this.")

@@ -28,7 +28,7 @@ class Call:
 def parse_call(payload: object, settings: Settings) -> Call:
     if not isinstance(payload, Mapping):
         raise InputError("payload", f'should be an object such as {{"inputs": "Hello"}}; got {brief(payload)}.')
-    prompts = _prompts(payload)
+    prompts = _prompts(payload, settings.max_inputs)
     lenient = settings.ignore_unknown_parameters
     given = _gathered_parameters(payload, lenient)
     if settings.clamp and isinstance(given, Mapping):  # first, as a clamp also rescues a value that is out of bounds
@@ -77,7 +77,7 @@ def is_batch(inputs: object) -> TypeGuard[Sequence[object]]:
     return isinstance(inputs, list | tuple) and bool(inputs) and not isinstance(inputs[0], Mapping)
 
 
-def _prompts(payload: Mapping[str, Any]) -> dict[str, Text | Chat]:
+def _prompts(payload: Mapping[str, Any], most: int) -> dict[str, Text | Chat]:
     """By the name that errors give each."""
     inputs, messages = payload.get("inputs"), payload.get("messages")
     if messages is not None:
@@ -89,6 +89,9 @@ def _prompts(payload: Mapping[str, Any]) -> dict[str, Text | Chat]:
             "inputs", 'is missing. Send {"inputs": ...} with a string, a list of messages or a list of those.'
         )
     if is_batch(inputs):
+        if len(inputs) > most:  # before any work is done for each
+            problem = f"asks for {len(inputs):,} replies, and the limit (max_inputs) is {most:,}."
+            raise InputError("inputs", f"{problem} Split the call.")
         return {f"inputs[{index}]": parse_prompt(item, f"inputs[{index}]") for index, item in enumerate(inputs)}
     return {"inputs": parse_prompt(inputs, "inputs")}
 

@@ -55,10 +55,12 @@ def resolve_settings(
         given = {
             name: value for name, value in values.items() if value is not None or name not in Settings.model_fields
         }
+        if inherits := given.get("do_sample") == "model":  # this source's temperature is not to turn sampling on
+            del given["do_sample"]
         checked = _validate(given, source)
         merged |= given
         # Decided for each source, so that a later temperature overrides an earlier `do_sample = false`.
-        if (sampling := wants_sampling(checked)) is not None:
+        if not inherits and (sampling := wants_sampling(checked)) is not None:
             merged["do_sample"] = sampling
     return _validate(merged, "the settings")
 
