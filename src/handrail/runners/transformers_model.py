@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from handrail.core.errors import EngineError
 from handrail.core.resources import available_memory
 
 Model = Any  # a transformers causal LM, perhaps inside peft's wrapper
@@ -40,7 +41,9 @@ def devices(model: Model) -> list[torch.device]:
     found: dict[torch.device, None] = {}
     for module in (unwrapped(model).get_input_embeddings(), *model.modules()):
         hooked = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-        places = [torch.device(hooked)] if hooked is not None else [p.device for p in module.parameters(recurse=False)]
+        # A tensor's device always has its index, which a hook's "cuda" lacks.
+        held = module.parameters(recurse=False) if hooked is None else [torch.empty(0, device=hooked)]
+        places = [tensor.device for tensor in held]
         found.update(dict.fromkeys(place for place in places if place.type != "meta"))
     return list(found)
 
@@ -86,3 +89,9 @@ def free_device_memory() -> None:
     if torch.cuda.is_initialized():
         gc.collect()  # accelerate's hooks tie a model into reference cycles
         torch.cuda.empty_cache()
+
+
+def recover_from_out_of_memory() -> EngineError:
+    """Call it after the `except` block, whose traceback holds the failed step's tensors."""
+    free_device_memory()
+    return EngineError("The GPU ran out of memory. Send a shorter prompt, or lower cache_tokens or max_batch_size.")

@@ -139,12 +139,12 @@ def test_a_failure_is_one_works_own_and_leaves_no_half_written_cache():
 
     def fail_once(*_):
         hook.remove()
-        raise MemoryError
+        raise torch.OutOfMemoryError
 
     hook = model.model.layers[1].register_forward_pre_hook(fail_once)
     failed, other = runner.run([work(0, 7, 8), work(1, 7, 8)])
     [retried] = runner.run([work(0, 7, 8)])
-    assert isinstance(failed.error, MemoryError)
+    assert "ran out of memory" in str(failed.error)
     assert retried.tokens[0].logprob == pytest.approx(other.tokens[0].logprob, abs=1e-5)
 
 

@@ -29,8 +29,8 @@ from handrail.runners.probe import Probe, describe
 log = logging.getLogger(__name__)
 
 _CPU_STEP_TOKENS, _CUDA_STEP_TOKENS = 512, 2048
-# Guesses for CUDA, where reading the weights takes longer than multiplying this many rows by them.
-_CPU_CHEAP_ROWS, _CUDA_CHEAP_ROWS = 8, 16
+# On a CPU, 16 rows cost what 4 do. On a GPU, reading the weights should take longer than multiplying 16 rows by them.
+_CHEAP_ROWS = 16
 
 
 def packed_runner(
@@ -51,7 +51,7 @@ def packed_runner(
         cache_blocks=blocks,
         step_tokens=step_tokens,
         paged=packed.rope_switch is None,  # with LongRoPE, a prefix's keys depend on the length of what follows
-        cheap_rows=_CUDA_CHEAP_ROWS if on_cuda else _CPU_CHEAP_ROWS,
+        cheap_rows=_CHEAP_ROWS,
         cache_reserved=on_cuda,
     )
     largest = max(settings.max_batch_size, traits.cheap_rows if settings.speculation else 1)

@@ -32,7 +32,7 @@ def check(probe: Probe, logits: Logits, most_tokens: int | None = None) -> None:
         steps = [[work for work in works if work] for works in zip_longest(*texts)]
     found: list[list[torch.Tensor]] = [[] for _ in texts]
     for works in steps:
-        for work, rows in zip(works, logits(works).split([work.size for work in works]), strict=True):
+        for work, rows in zip(works, torch.split(logits(works), [work.size for work in works]), strict=True):
             found[work.sequence].append(rows)
     for index, parts in enumerate(found):
         probe.check(index, 0, torch.cat(parts))
@@ -46,8 +46,9 @@ def check_kernel(kernel: Kernel, layers: Sequence[Layer], lengths: Sequence[Sequ
         chance = torch.Generator().manual_seed(0)
         count = -(-max(histories) // BLOCK_TOKENS)
         cache = Cache([layer], count)
+        [keys], [values] = cache.keys, cache.values
         query = torch.empty(len(histories), layer.query_heads, layer.key_size, dtype=layer.dtype, device=layer.device)
-        for part in (query, *cache.keys, *cache.values):
+        for part in (query, keys, values):
             part.copy_(torch.randn(part.shape, generator=chance))
         works = [
             Work(0, Request((0,), 1), [0] * n, n - 1, n, torch.randperm(count, generator=chance).tolist())
@@ -57,7 +58,7 @@ def check_kernel(kernel: Kernel, layers: Sequence[Layer], lengths: Sequence[Sequ
         batch = Batch.over(buffer.to(layer.device), len(works), sum(map(tiles_in, works)))
         scoring = layer.scoring._replace(scale=layer.key_size**-0.5)
         with current_device(layer.device):
-            found, expected = (it(batch)(query, *cache.keys, *cache.values, scoring) for it in (kernel, TileKernel))
+            found, expected = (it(batch)(query, keys, values, scoring) for it in (kernel, TileKernel))
         errors = (found - expected).float().flatten(1).norm(dim=1) / expected.float().flatten(1).norm(dim=1)
         if not (error := float(errors.max())) <= TOLERANCES[layer.dtype] / 3:
             raise UnsupportedError(f"it differs from the portable kernel by {error:.1%}")

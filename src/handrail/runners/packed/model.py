@@ -11,6 +11,7 @@ from transformers import AttentionInterface, PretrainedConfig
 from handrail.runners import transformers_model as stock
 from handrail.runners.packed.attention import CARRIER, NAME, Attention, Carrier, attention_function, current_device
 from handrail.runners.packed.batch import Batch
+from handrail.runners.packed.linear import few_row_forwards
 from handrail.runners.packed.rotary import rope_switch, rotary_table
 
 _IMPLEMENTATION = "_attn_implementation_internal"
@@ -37,6 +38,7 @@ class PackedModel:
         ]
         if table := rotary_table(base, context_length):
             self._swaps.append((table[0]._modules, "rotary_emb", table[1]))
+        self._eager_swaps = [(vars(layer), "forward", forward) for layer, forward in few_row_forwards(base)]
         self._constants: dict[str, Any] = {"use_cache": False}
         if importlib.util.find_spec("transformers.masking_utils") is None:
             # Before 4.53, a model builds a dense mask across the batch unless it is handed a 4-D one, and Gemma reads
@@ -47,15 +49,16 @@ class PackedModel:
                 self._constants["last_cache_position"] = 0
 
     @contextmanager
-    def engaged(self) -> Iterator[None]:
-        before = [place.get(name, _ABSENT) for place, name, _ in self._swaps]
-        for place, name, value in self._swaps:
+    def engaged(self, eager: bool = False) -> Iterator[None]:
+        swaps = self._swaps + self._eager_swaps if eager else self._swaps
+        before = [place.get(name, _ABSENT) for place, name, _ in swaps]
+        for place, name, value in swaps:
             place[name] = value
         try:
             with current_device(self.devices[0]):
                 yield
         finally:
-            for (place, name, _), value in zip(self._swaps, before, strict=True):
+            for (place, name, _), value in zip(swaps, before, strict=True):
                 if value is _ABSENT:
                     place.pop(name, None)
                 else:
@@ -81,5 +84,5 @@ class PackedModel:
         def select(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
             return inputs[0].index_select(-2, wanted.to(inputs[0].device))
 
-        with self.engaged(), self._head.register_forward_pre_hook(select):
+        with self.engaged(eager=True), self._head.register_forward_pre_hook(select):
             return self.all_logits(batch, attention)[:count]

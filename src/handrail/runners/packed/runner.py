@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from handrail.core.errors import ClosedError, EngineError
+from handrail.core.errors import ClosedError
 from handrail.core.runner import Outcome, Traits, Work
 from handrail.runners import transformers_model as stock
 from handrail.runners.packed.steps import EagerSteps, FixedSteps
@@ -15,7 +15,7 @@ Sampler = Callable[[Sequence[Work], torch.Tensor], list[Outcome]]
 
 
 def decide_on_host(works: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
-    parts = logits.float().cpu().split([work.logit_rows for work in works])
+    parts = torch.split(logits.float().cpu(), [work.logit_rows for work in works])
     return [decide(work, rows.numpy()) if len(rows) else Outcome() for work, rows in zip(works, parts, strict=True)]
 
 
@@ -34,9 +34,8 @@ class PackedRunner:
         try:
             return self.sampler(works, self.logits(works))
         except torch.OutOfMemoryError:
-            pass  # the traceback holds the failed step's tensors until this block ends
-        stock.free_device_memory()
-        raise EngineError("The GPU ran out of memory. Send a shorter prompt, or lower cache_tokens or max_batch_size.")
+            pass
+        raise stock.recover_from_out_of_memory()
 
     def release(self, sequence: int) -> None:
         """All that a sequence has is in the engine's blocks."""

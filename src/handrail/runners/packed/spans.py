@@ -19,7 +19,7 @@ def attend_span(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, s
     size, length = len(query), len(keys)
     # [key heads, queries that share one, tokens, size]. Every fused kernel takes a head that is repeated by stride
     # alone, while `enable_gqa` falls back to the unfused one on a T4.
-    grouped = query.unflatten(1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
+    grouped = torch.unflatten(query, 1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
     keys, values = keys.transpose(0, 1)[:, None], values.transpose(0, 1)[:, None]
     if scoring.softcap or scoring.sinks is not None or keys.shape[-1] != values.shape[-1]:
         return _unfused(grouped, keys, values, scoring).permute(2, 0, 1, 3).flatten(1, 2)
@@ -48,7 +48,7 @@ def _unfused(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scor
     heads, group, size, _ = query.shape
     length = keys.shape[2]
     parts, position = [], length - size
-    for part in (query * scoring.scale).split(max(1, _SCORES_AT_ONCE // (heads * group * length)), dim=2):
+    for part in torch.split(query * scoring.scale, max(1, _SCORES_AT_ONCE // (heads * group * length)), dim=2):
         count = part.shape[2]
         scores = (part.flatten(1, 2) @ keys[:, 0].mT).float().view(heads, group, count, length)
         scores = capped(scores, scoring.softcap)

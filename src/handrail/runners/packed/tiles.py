@@ -33,7 +33,7 @@ class TileKernel:
         rows, entries, hidden = self._tilings[heads, scoring.window]
         keys = keys.flatten(0, 1).index_select(0, entries).view(-1, heads, TILE_TOKENS, keys.shape[-1])
         values = values.flatten(0, 1).index_select(0, entries).view(-1, heads, TILE_TOKENS, values.shape[-1])
-        query = (query * scoring.scale).unflatten(1, (heads, -1))
+        query = torch.unflatten(query * scoring.scale, 1, (heads, -1))
         scores = capped((query.index_select(0, rows) @ keys.mT).float(), scoring.softcap)
         scores = scores.masked_fill(hidden, -torch.inf)
 

@@ -66,7 +66,7 @@ def _padded(size: int) -> int:
     return padded
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a meaning of its own
     query, keys, values, positions, tables, blocks, parts, totals,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,

@@ -76,5 +76,8 @@ class SequentialRunner:
         try:
             logits = self.logits(work)
             return decide(work, logits.float().cpu().numpy()) if work.logit_rows else Outcome()
+        except torch.OutOfMemoryError:
+            pass
         except Exception as error:
             return Outcome(error=error)
+        return Outcome(error=stock.recover_from_out_of_memory())
