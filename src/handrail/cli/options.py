@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic import BaseModel
 
-from handrail.core.settings import Settings
+from handrail.core.settings import Settings, resolve_settings
 from handrail.core.settings.listing import groups
 from handrail.core.settings.sources import value_from_text
 
@@ -34,6 +34,7 @@ def with_settings(*without: type[BaseModel]) -> Callable[[Command], Command]:
         def run(**arguments: Any) -> None:
             given = {flag.name: arguments.pop(flag.name) for flag in flags}
             settings = {name: _value(name, value) for name, value in given.items() if value is not None}
+            resolve_settings(settings)  # refuses a bad flag before the command imports torch
             command(**arguments, settings=settings)
 
         run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]

@@ -39,7 +39,9 @@ def _listed(value: object) -> object:
 Integer = Annotated[int, BeforeValidator(_no_boolean)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolean)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
-Strings = Annotated[tuple[Annotated[str, AfterValidator(check_unicode)], ...], BeforeValidator(_listed)]
+Strings = Annotated[
+    tuple[Annotated[str, AfterValidator(check_unicode)], ...], Field(fail_fast=True), BeforeValidator(_listed)
+]
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from handrail.core.errors import InputError
+from handrail.core.errors import InputError, PromptTooLongError
 from handrail.core.parameters import Defaults, Parameters, wants_sampling
 from handrail.core.query import Query
 from handrail.core.request import Constraint, Request, Sampling
@@ -52,7 +52,11 @@ class Checker:
 
         limit = min(self.max_input_tokens, given.truncate or self.max_input_tokens)
         truncate = given.truncate is not None or self.settings.overflow == "truncate"
-        prompt = self.prompter.encode(query.prompt, limit, truncate, query.field)
+        try:
+            prompt = self.prompter.encode(query.prompt, limit, truncate, query.field)
+        except PromptTooLongError as error:
+            context = f"The context is {self.context_length} tokens, the reply's included."
+            raise PromptTooLongError(error.field, f"{error.problem} {context}") from None
         if not prompt.ids:
             raise InputError(query.field, "has no tokens. Send some text.")
         self._check_ids(query.field, min(prompt.ids), max(prompt.ids))

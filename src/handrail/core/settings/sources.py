@@ -1,6 +1,7 @@
 """Where settings come from. Later wins: built-in, generation_config.json, handrail.toml, variables, arguments."""
 
 import codecs
+import functools
 import json
 import logging
 import os
@@ -76,6 +77,12 @@ def value_from_text(name: str, text: str) -> Any:
     return text
 
 
+@functools.cache
+def _warn_once(message: str) -> None:
+    """One load resolves its settings several times, as it learns where the files are."""
+    logger.warning("%s", message)
+
+
 def _holds_several(annotation: Any) -> bool:
     return get_origin(annotation) in (tuple, dict) or any(map(_holds_several, get_args(annotation)))
 
@@ -94,7 +101,7 @@ def _validate(values: Mapping[str, Any], source: str) -> Settings:
 def _from_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
     for name, neutral in _NOT_APPLIED.items():
         if config.get(name) not in (None, neutral):
-            logger.warning("generation_config.json sets %s, which Handrail does not apply.", name)
+            _warn_once(f"generation_config.json sets {name}, which Handrail does not apply.")
     values = {name: config[name] for name in Defaults.model_fields if name in config}
     if config.get("stop_strings"):
         values["stop"] = config["stop_strings"]
@@ -139,5 +146,5 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         if name in Settings.model_fields:
             values[name] = value_from_text(name, text)
         else:
-            logger.warning("%s is no setting, and is ignored.%s", variable, suggest(name, Settings.model_fields))
+            _warn_once(f"{variable} is no setting, and is ignored.{suggest(name, Settings.model_fields)}")
     return values

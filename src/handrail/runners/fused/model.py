@@ -15,9 +15,9 @@ from handrail.loading.versions import rope_of
 from handrail.runners.fused import calibration, rope
 from handrail.runners.fused.cache import Cache, CacheLayout
 from handrail.runners.fused.crew import Crew, give_way_address
-from handrail.runners.fused.jit import Module, Target
+from handrail.runners.fused.jit import Target
 from handrail.runners.fused.kernels.attention import span_rows
-from handrail.runners.fused.kernels.forward import counter_count, define_forward
+from handrail.runners.fused.kernels.forward import compile_forward, counter_count
 from handrail.runners.fused.kernels.records import Span, Step
 from handrail.runners.fused.memory import address
 from handrail.runners.fused.program import Program
@@ -42,9 +42,7 @@ class FusedModel:
         self._give_way = give_way_address()
         with ThreadPoolExecutor(threads) as pool:
             self.program = Program(checkpoint, quantize, self._cache, target, STEP_TOKENS, pool)
-            module = Module(target)
-            forward = define_forward(module, shape, self.program.formats)
-            self._crew = Crew(module.compile().function(forward), threads)
+            self._crew = Crew(compile_forward(target, shape, tuple(self.program.formats)), threads)
             try:
                 self._calibrate(checkpoint)
             except BaseException:

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from handrail.runners.fused.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, HALVES, TIGHT, Format, plain_format
-from handrail.runners.fused.jit import Module, Target
-from handrail.runners.fused.kernels.packing import pack
+from handrail.runners.fused.jit import Target
+from handrail.runners.fused.kernels.packing import compile_packing
 from handrail.runners.fused.kernels.records import Packing
 from handrail.runners.fused.kernels.tight import EXCEPTION
 from handrail.runners.fused.kernels.tiles import panel_width
@@ -29,7 +29,6 @@ class Packer:
     def __init__(self, target: Target, arena: Arena, pool: Executor) -> None:
         self._target, self._arena, self._pool = target, arena, pool
         self._width = panel_width(target)
-        self._kernels: dict[tuple[Format, Format], Callable[..., None]] = {}
 
     def vector(self, values: torch.Tensor) -> int:
         """The address of a float32 copy, padded to whole panels."""
@@ -84,7 +83,7 @@ class Packer:
             capacity=capacity,
             counts=address(counts),
         )
-        self._run(self._kernel(stored, format), np.array(job, np.int64), panels, depth)
+        self._run(compile_packing(self._target, stored, format), np.array(job, np.int64), panels, depth)
         return exceptions, counts
 
     def _run(self, kernel: Callable[..., None], job: NDArray[Any], panels: int, depth: int) -> None:
@@ -105,10 +104,3 @@ class Packer:
 
     def _readable(self, format: Format) -> Format:
         return FLOAT32 if format is FLOAT16 and not self._target.reads_float16 else format
-
-    def _kernel(self, stored: Format, format: Format) -> Callable[..., None]:
-        if (stored, format) not in self._kernels:
-            module = Module(self._target)
-            function = module.define(pack, stored, format)
-            self._kernels[stored, format] = module.compile().function(function)
-        return self._kernels[stored, format]

@@ -4,10 +4,11 @@ Each thread works through its own share of an operation's tasks, which keeps its
 then takes what the others have left. Threads wait for tasks, never for each other: a late one holds nobody up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from handrail.runners.fused.formats import Format
-from handrail.runners.fused.jit import I64, Code, Function, Module, Pointer, Value, Variable
+from handrail.runners.fused.jit import I64, Code, Function, Module, Pointer, Target, Value, Variable
 from handrail.runners.fused.kernels.attention import define_attention
 from handrail.runners.fused.kernels.matmul import DEEPEST, define_matmul, matmul_tasks
 from handrail.runners.fused.kernels.records import Fields, Kind, Op, Step
@@ -20,6 +21,13 @@ _SPINS = 200  # before a waiting thread offers its core to whichever thread it i
 
 def counter_count(ops: int, threads: int) -> int:
     return _LINE + ops * threads
+
+
+@lru_cache(maxsize=16)
+def compile_forward(target: Target, shape: Shape, formats: tuple[Format, ...]) -> Callable[[int, int], None]:
+    module = Module(target)
+    forward = define_forward(module, shape, formats)
+    return module.compile().function(forward)
 
 
 def define_forward(module: Module, shape: Shape, formats: Sequence[Format]) -> Function:

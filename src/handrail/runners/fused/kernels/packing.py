@@ -1,14 +1,24 @@
 """From a checkpoint's rows to panels, at load."""
 
+from collections.abc import Callable
+from functools import cache
+
 from handrail.runners.fused.formats import HALVES, TIGHT, Format
-from handrail.runners.fused.jit import F32, I16, I32, I64, Code, Value
+from handrail.runners.fused.jit import F32, I16, I32, I64, Code, Module, Target, Value
 from handrail.runners.fused.kernels import tight
 from handrail.runners.fused.kernels.quantise import quantise
 from handrail.runners.fused.kernels.records import Fields, Packing, Panels
 from handrail.runners.fused.kernels.tiles import panel_width
 
 
-def pack(code: Code, stored: Format, format: Format, record: Value, scratch: Value, first: Value, stop: Value) -> None:
+@cache
+def compile_packing(target: Target, stored: Format, format: Format) -> Callable[[int, int, int, int], None]:
+    module = Module(target)
+    function = module.define(_pack, stored, format)
+    return module.compile().function(function)
+
+
+def _pack(code: Code, stored: Format, format: Format, record: Value, scratch: Value, first: Value, stop: Value) -> None:
     """Panels `first` to `stop`. `scratch` has room for one whole panel as `stored`."""
     job = Fields(Packing, record)
     matrix, width = Fields(Panels, job.matrix), panel_width(code.target)

@@ -1,0 +1,60 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from handrail import EndpointHandler
+from handrail.cli.app import app
+from tests.support.uploads import small, upload
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    upload(small(), folder := tmp_path_factory.mktemp("model"))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def answer(folder):
+    with EndpointHandler(folder) as handler:
+        yield lambda inputs, **parameters: handler({"inputs": inputs, "parameters": parameters})[0]["generated_text"]
+
+
+def run(*arguments, typed=None):
+    result = CliRunner().invoke(app, arguments, input=typed, catch_exceptions=False)
+    assert result.exit_code == 0
+    return result.stdout_bytes.decode()
+
+
+def test_generate_prints_the_answer_alone_and_takes_settings_as_flags(folder, answer):
+    flags = ["--max-new-tokens", "20", "--temperature", "0.9", "--seed", "3", "--stop", "zz", "--stop", "[yy]"]
+    expected = answer("Hi", max_new_tokens=20, temperature=0.9, seed=3)
+    assert run("generate", folder, "-", *flags, "--no-speculation", typed="Hi") == expected + "\n"
+
+
+def test_chat_remembers_until_it_is_cleared(folder, answer):
+    first = answer("Hi", max_new_tokens=9)
+    turns = [("user", "Hi"), ("assistant", first), ("user", "More")]
+    second = answer([{"role": role, "content": text} for role, text in turns], max_new_tokens=9)
+    printed = run("chat", folder, "--max-new-tokens", "9", typed="Hi\n\nMore\n/clear\nHi\n/exit\nUnread\n")
+    assert printed == f"{first}\n{second}\n{first}\n"
+
+
+def test_bench_reports_each_figure_that_the_model_has_room_for(folder):
+    report = json.loads(run("bench", folder, "--json", "--rounds", "1"))
+    values = {name: figure["value"] for name, figure in report["figures"].items()}
+    assert report["runner"] == "fused"
+    assert values.pop("long_context") is None  # the context is 512 tokens
+    assert {"start_up", "first_token", "decode", "decode_4", "decode_16", "prompt", "bandwidth_share"} < values.keys()
+    assert all(value > 0 for value in values.values())
+
+
+def test_an_error_is_one_line():
+    command = [sys.executable, "-m", "handrail", "generate", "any", "Hi", "--top-p", "90"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr == "Error: Setting top_p in the arguments: should be less than or equal to 1; got '90'.\n"

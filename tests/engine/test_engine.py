@@ -1,0 +1,202 @@
+import threading
+import time
+from contextlib import closing
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from handrail.core.errors import ClosedError, EngineError, OverloadedError
+from handrail.core.events import Finish
+from handrail.core.request import Request
+from handrail.core.runner import BLOCK_TOKENS
+from handrail.core.settings import Settings
+from handrail.engine.engine import Engine
+from tests.support.fake_runner import POISON, Collector, FakeRunner, reply_to
+
+pytestmark = pytest.mark.once
+
+STEMS = [tuple(range(10, 60)), (*range(10, 31), *range(100, 130)), (5,) * 50]
+
+
+def engine_on(runner, **options):
+    return closing(Engine(runner, Settings(**options)))
+
+
+def submit(engine, *requests):
+    sinks = [Collector(request) for request in requests]
+    return sinks, engine.submit([(sink.request, sink) for sink in sinks])
+
+
+def run(engine, *requests):
+    sinks, _ = submit(engine, *requests)
+    return [sink.wait() for sink in sinks], sinks
+
+
+@st.composite
+def sinks(draw):
+    stem = draw(st.sampled_from(STEMS))[: draw(st.integers(1, 50))]
+    prompt = (*stem, *draw(st.lists(st.integers(0, 6), max_size=5)))
+    ends = draw(st.sampled_from([frozenset(), frozenset(), frozenset({3})]))
+    request = Request(prompt, draw(st.integers(1, 40)), end_tokens=ends, prompt_logprobs=draw(st.integers(0, 5)) == 0)
+    return Collector(request, stop_at=draw(st.none() | st.integers(1, 30)))
+
+
+@settings(max_examples=150)
+@given(
+    rounds=st.lists(st.lists(sinks(), min_size=1, max_size=7), min_size=1, max_size=3),
+    blocks=st.sampled_from([6, 7, 9, 14, 60]),
+    step_tokens=st.sampled_from([1, 5, 17, 200]),
+    step_sequences=st.sampled_from([None, None, 1]),
+    options=st.fixed_dictionaries(
+        {
+            "max_batch_size": st.sampled_from([1, 3, 64]),
+            "prefix_cache": st.booleans(),
+            "prefix_cache_tokens": st.sampled_from([None, 1, 40]),
+            "speculation": st.booleans(),
+        }
+    ),
+    cancel_at=st.integers(0, 60),
+)
+def test_no_schedule_changes_an_answer_or_loses_a_block(
+    rounds, blocks, step_tokens, step_sequences, options, cancel_at
+):
+    runner, handles, faults = FakeRunner(blocks, step_tokens, step_sequences=step_sequences), [], []
+    with engine_on(runner, **options) as engine:
+        scheduler = engine._scheduler
+
+        def inspect(works):
+            try:
+                scheduler.pool.check(b for s in scheduler.running for b in (*s.blocks, s.source) if b)
+                assert sum(work.size for work in works) <= step_tokens
+                assert len(works) <= min(step_sequences or 64, options["max_batch_size"])
+            except AssertionError as fault:
+                faults.append(fault)
+            if len(runner.steps) == cancel_at and handles:
+                handles[-1].cancel()
+
+        runner.before_step = inspect
+        for together in rounds:
+            handles += engine.submit([(sink.request, sink) for sink in together])
+            for sink in together:
+                sink.wait()
+        scheduler.pool.check([])
+        assert engine.occupancy.used_tokens == 0
+    assert not faults
+    for sink in (sink for together in rounds for sink in together):
+        [ending], expected = sink.endings, reply_to(sink.request)[: sink.stop_at]
+        assert isinstance(ending, Finish), ending
+        assert sink.tokens == (expected[: len(sink.tokens)] if ending.reason == "cancelled" else expected)
+        if sink.request.prompt_logprobs and ending.reason != "cancelled":
+            assert ending.prompt_logprobs == tuple(-float(token) for token in sink.request.prompt[1:])
+
+
+def test_a_small_cache_preempts_and_still_answers():
+    requests = [Request((n, n + 1), 60) for n in range(4)]
+    with engine_on(FakeRunner(blocks=8)) as engine:
+        _, sinks = run(engine, *requests)
+    assert engine.totals.preemptions > 0
+    assert [sink.tokens for sink in sinks] == list(map(reply_to, requests))
+
+
+def test_drafts_save_steps_and_can_be_turned_off():
+    steps = {}
+    for speculation in (True, False):
+        with engine_on(FakeRunner(), speculation=speculation) as engine:
+            run(engine, Request((1, 2, 3), 200))
+        steps[speculation] = engine.totals.steps
+    assert steps[False] == 200
+    assert steps[True] < 160
+
+
+def test_a_full_batch_drafts_nothing():
+    with engine_on(runner := FakeRunner(cheap_rows=4)) as engine:
+        run(engine, *(Request((n, 1, 2, 1, 2), 20) for n in range(4)))
+    assert not any(work.draft for works in runner.steps if len(works) == 4 for work in works)
+
+
+@pytest.mark.parametrize(("enabled", "expected"), [(True, [0, 49, 49, 20]), (False, [0, 0, 0, 0])])
+def test_a_repeated_prompt_and_its_prefix_are_cached_to_the_token(enabled, expected):
+    with engine_on(FakeRunner(), prefix_cache=enabled) as engine:
+        endings = [run(engine, Request(STEMS[0][:length], 3))[0][0] for length in (50, 50, 50, 21)]
+    assert [ending.cached_tokens for ending in endings] == expected
+
+
+def test_a_prefix_shared_within_a_batch_is_read_once():
+    with engine_on(runner := FakeRunner(step_tokens=500)) as engine:
+        run(engine, *(Request((*STEMS[0], n, n), 1) for n in range(8)))
+    assert sum(work.size for works in runner.steps for work in works) == 50 + 8 * 2
+
+
+def test_the_prefix_cache_is_bounded_and_drops_the_least_recently_used():
+    first, second, third = (Request((n,) * 32, 1) for n in range(3))
+    with engine_on(FakeRunner(), prefix_cache_tokens=4 * BLOCK_TOKENS) as engine:
+        endings = [run(engine, request)[0][0] for request in (first, second, first, third, first, second)]
+        assert engine.occupancy.kept_tokens <= 4 * BLOCK_TOKENS
+    assert [ending.cached_tokens for ending in endings] == [0, 0, 31, 0, 31, 0]
+
+
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
+    with engine_on(runner := FakeRunner(blocks=200, step_tokens=32), speculation=False) as engine:
+        endings, _ = run(engine, Request(tuple(range(1000, 2000)), 1), Request((1, 2, 3), 10))
+    assert endings[1].timing.finished < endings[0].timing.first_token
+    assert all(len(works) == 2 for works in runner.steps[:10])
+
+
+def test_one_failure_stays_its_own():
+    good = Request((1, 2, 3), 8)
+    with engine_on(FakeRunner()) as engine:
+        (before, failed, after), sinks = run(engine, good, Request((4, POISON), 8), good)
+        assert engine.healthy
+        assert engine.occupancy.used_tokens == 0
+    assert isinstance(failed, EngineError)
+    assert "poisoned" in str(failed)
+    assert (before.reason, after.reason) == ("length", "length")
+    assert sinks[0].tokens == sinks[2].tokens == reply_to(good)
+
+
+def test_a_sink_that_raises_fails_only_itself():
+    broken, sound = Collector(Request((1,), 5)), Collector(Request((2,), 5))
+    broken.token = lambda *_: 1 / 0
+    with engine_on(FakeRunner()) as engine:
+        engine.submit([(sink.request, sink) for sink in (broken, sound)])
+        assert isinstance(broken.wait(), EngineError)
+        assert sound.wait().reason == "length"
+
+
+def test_a_full_queue_refuses_the_whole_call_and_cancelling_frees_it():
+    runner = FakeRunner()
+    runner.gate = threading.Semaphore(0)
+    with engine_on(runner, max_queue=2, max_batch_size=1) as engine:
+        running, handles = submit(engine, Request((1,), 500))
+        while not engine.occupancy.running:
+            time.sleep(0.001)
+        queued, more = submit(engine, Request((2,), 500))
+        with pytest.raises(OverloadedError, match="max_queue is 2"):
+            submit(engine, Request((3,), 1), Request((4,), 1))
+        assert engine.occupancy.waiting == 1
+        for handle in (*handles, *more):
+            handle.cancel()
+        runner.gate.release()
+        assert [sink.wait().reason for sink in (*running, *queued)] == ["cancelled"] * 2
+    assert len(runner.steps) == 1
+
+
+def test_closing_ends_every_request_and_the_runner():
+    runner = FakeRunner()
+    runner.before_step = lambda _: time.sleep(0.01)
+    with engine_on(runner, max_batch_size=1) as engine:
+        sinks, _ = submit(engine, Request((1,), 900), Request((2,), 900))
+    assert [[type(ending) for ending in sink.endings] for sink in sinks] == [[ClosedError]] * 2
+    assert runner.closed
+    with pytest.raises(ClosedError, match="closed"):
+        submit(engine, Request((1,), 1))
+
+
+def test_a_dead_engine_says_so_to_everybody():
+    runner = FakeRunner()
+    runner.release = lambda _: 1 / 0
+    with engine_on(runner) as engine:
+        endings, _ = run(engine, Request((1,), 1), Request((2,), 9))
+        assert not engine.healthy
+    assert all(isinstance(ending, ClosedError) and "ZeroDivisionError" in str(ending) for ending in endings)

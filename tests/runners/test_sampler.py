@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from handrail.core.request import Request, Sampling
+from handrail.core.runner import Work
+from handrail.runners.drawing import draw
+from handrail.runners.penalties import penalise
+from handrail.runners.sampler import decide
+
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 1200).astype(np.float32)
+LOGITS[[3, 700, 1199]] += 5
+
+
+def work_for(history, draft=(), prompt=None, **options):
+    request = Request(tuple(history[:prompt]), 99, **options)
+    return Work(0, request, history, len(history) - 1, len(history), (), draft)
+
+
+def chances_in_transformers(sampling):
+    scores = torch.tensor(LOGITS)[None] / sampling.temperature
+    warpers = [
+        sampling.top_k and transformers.TopKLogitsWarper(sampling.top_k),
+        sampling.top_p < 1 and transformers.TopPLogitsWarper(sampling.top_p),
+        sampling.min_p and transformers.MinPLogitsWarper(sampling.min_p),
+        sampling.typical_p < 1 and transformers.TypicalLogitsWarper(sampling.typical_p),
+    ]
+    for warper in filter(None, warpers):
+        scores = warper(None, scores)
+    return scores[0].softmax(-1).numpy()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 7},
+        {"top_p": 0.3},
+        {"top_p": 0.0},
+        {"min_p": 0.05},
+        {"typical_p": 0.2},
+        {"temperature": 1.4, "top_k": 100, "top_p": 0.6, "min_p": 0.1},
+        {"top_k": 50, "top_p": 0.9, "min_p": 0.01, "typical_p": 0.5},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution_that_transformers_samples(options):
+    sampling, count = Sampling(**{"temperature": 1.0} | options), 2500
+    drawn = [draw(LOGITS.copy(), int(LOGITS.argmax()), sampling, position) for position in range(count)]
+    expected, found = chances_in_transformers(sampling), np.bincount(drawn, minlength=len(LOGITS)) / count
+    assert not found[expected == 0].any()
+    assert found[expected > 0.005].all()
+    order = expected.argsort()
+    assert np.abs((found - expected)[order].cumsum()).max() < 1.95 / count**0.5  # Kolmogorov-Smirnov at 0.1%
+
+
+@pytest.mark.parametrize("temperature", [1e-300, 1e-40, 1e300])
+def test_extreme_temperatures_keep_to_allowed_tokens(temperature):
+    logits = np.array([0, -np.inf, 3, 1], np.float32)
+    drawn = {draw(logits.copy(), 2, Sampling(temperature), position) for position in range(60)}
+    assert drawn == ({2} if temperature < 1 else {0, 2, 3})
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=25), st.integers(1, 4), st.sampled_from([0.7, 1.3]))
+def test_repetition_controls_equal_those_of_transformers(history, size, penalty):
+    logits, ids = LOGITS[:8].copy(), torch.tensor([history])
+    expected = transformers.RepetitionPenaltyLogitsProcessor(penalty)(ids, torch.tensor(logits)[None])
+    expected = transformers.NoRepeatNGramLogitsProcessor(size)(ids, expected)
+    sampling = Sampling(repetition_penalty=penalty, no_repeat_ngram_size=size)
+    penalise(logits, Request(tuple(history[:1]), 9, sampling), history)
+    np.testing.assert_allclose(logits, expected[0], rtol=1e-6)
+
+
+def test_openai_penalties_and_biases_add_and_ignore_the_prompt():
+    logits = np.zeros(4, np.float32)
+    sampling = Sampling(frequency_penalty=0.5, presence_penalty=0.25, logit_bias={3: 2.0})
+    penalise(logits, Request((0, 0), 9, sampling), [0, 0, 1, 2, 1])
+    assert logits.tolist() == [0, -1.25, -0.75, 2]
+
+
+@pytest.mark.parametrize(("history", "expected"), [([5, 6], 1), ([5, 6, 6], 0)])
+def test_end_tokens_wait_for_min_new_tokens(history, expected):
+    work = work_for(history, prompt=1, end_tokens=frozenset({0}), min_new_tokens=2)
+    assert decide(work, np.array([[9, 1, 0]], np.float32)).tokens[0].id == expected
+
+
+def test_logprobs_are_the_models_own():
+    work = work_for([1], logprobs=True, top_tokens=3, sampling=Sampling(logit_bias={5: 100}))
+    [token], expected = decide(work, LOGITS[None].copy()).tokens, torch.tensor(LOGITS).log_softmax(-1)
+    assert (token.id, token.logprob) == (5, pytest.approx(float(expected[5]), abs=1e-5))
+    assert [other for other, _ in token.top] == expected.topk(3).indices.tolist()
+
+
+@pytest.mark.parametrize("wrong_at", [0, 2, None])
+def test_a_draft_yields_what_single_steps_would(wrong_at):
+    options = {"prompt": 2, "sampling": Sampling(1.0, top_p=0.9, frequency_penalty=2, seed=4)}
+    history = [1, 2]
+    for _ in range(4):
+        history.append(decide(work_for(history, **options), LOGITS[None].copy()).tokens[0].id)
+    draft = tuple(token + (place == wrong_at) for place, token in enumerate(history[2:5]))
+    outcome = decide(work_for([1, 2], draft, **options), np.tile(LOGITS, (4, 1)))
+    assert [token.id for token in outcome.tokens] == history[2:][: 4 if wrong_at is None else wrong_at + 1]
+
+
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "not finite"), (np.inf, "not finite"), (-np.inf, "ruled out")])
+def test_unusable_logits_are_an_error_and_not_a_token(value, cause):
+    outcome = decide(work_for([1]), np.array([[-np.inf, value]], np.float32))
+    assert not outcome.tokens
+    assert cause in str(outcome.error)

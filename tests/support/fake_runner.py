@@ -1,0 +1,87 @@
+"""A runner with no model. Its next token is a function of all that it reads back from the engine's blocks."""
+
+import queue
+import threading
+
+from handrail.core.events import Token
+from handrail.core.runner import BLOCK_TOKENS, Outcome, Traits
+
+POISON = 999
+
+
+def next_token(history):
+    """Often repeats itself, so that some drafts are right, and otherwise depends on every token."""
+    mixed = hash(tuple(history))
+    return history[-3] if len(history) > 2 and mixed % 4 else mixed % 7
+
+
+def reply_to(request):
+    history = list(request.prompt)
+    for _ in range(request.max_new_tokens):
+        history.append(next_token(history))
+        if history[-1] in request.end_tokens:
+            break
+    return history[len(request.prompt) :]
+
+
+class FakeRunner:
+    def __init__(self, blocks=64, step_tokens=64, **traits):
+        self.traits = Traits("fake", blocks, step_tokens, **traits)
+        self.cache, self.steps, self.closed = {}, [], False
+        self.gate = threading.Semaphore(1_000_000)  # a test may replace it, to let steps through one by one
+        self.before_step = lambda works: None
+
+    def run(self, works):
+        assert self.gate.acquire(timeout=20)
+        self.before_step(works)
+        self.steps.append(list(works))
+        if any(POISON in work.tokens for work in works):
+            raise RuntimeError("poisoned")
+        for source, target in (work.copy for work in works if work.copy):
+            self.cache[target] = dict(self.cache[source])
+        for work in works:
+            for position, token in enumerate(work.tokens, work.start):
+                # As with real keys, an entry is right only at its own position.
+                self.cache.setdefault(work.blocks[position // BLOCK_TOKENS], {})[position % BLOCK_TOKENS] = (
+                    position,
+                    token,
+                )
+        return [self._outcome(work) for work in works]
+
+    def _outcome(self, work):
+        entries = [
+            self.cache[work.blocks[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(work.start + work.size)
+        ]
+        assert [position for position, _ in entries] == list(range(len(entries)))
+        seen, tokens = [token for _, token in entries], []
+        for count, drafted in enumerate((*work.draft, None) if work.samples else ()):
+            tokens.append(next_token(seen[: work.stop + count]))
+            if tokens[-1] != drafted:
+                break
+        scores = work.history[work.start + 1 : work.stop + 1] if work.score else ()
+        return Outcome(tuple(map(Token, tokens)), tuple(-float(token) for token in scores))
+
+    def release(self, sequence):
+        pass
+
+    def close(self):
+        self.closed = True
+
+
+class Collector:
+    """A sink. It asks to stop at its `stop_at`th token."""
+
+    def __init__(self, request, stop_at=None):
+        self.request, self.stop_at, self.tokens, self.endings = request, stop_at, [], []
+        self._ended = queue.SimpleQueue()
+
+    def token(self, token, reason):
+        self.tokens.append(token.id)
+        return len(self.tokens) == self.stop_at
+
+    def end(self, outcome):
+        self.endings.append(outcome)
+        self._ended.put(outcome)
+
+    def wait(self):
+        return self._ended.get(timeout=20)
