@@ -52,7 +52,8 @@ def time_service(service: Service, prompts: Sequence[Sequence[int]], new_tokens:
     most = new_tokens if len(prompts) == 1 else new_tokens + len(prompts) * len(prompts[0])
     parameters = Parameters(max_new_tokens=most, do_sample=False, ignore_eos=True, stop=())
     prepared = service.prepare([Query(TokenIds(tuple(ids)), parameters) for ids in prompts])
-    wanted, started = (new_tokens - 1) * len(prompts), set()
+    wanted = (new_tokens - 1) * len(prompts)
+    started: set[int] = set()
     began = first = time.perf_counter()
     decoded = 0
     for event in (events := service.events(prepared)):

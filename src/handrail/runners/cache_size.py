@@ -16,6 +16,6 @@ def cache_blocks(settings: Settings, context_length: int, bytes_per_token: int, 
         raise LoadError(
             f"A KV cache of {needed:,} tokens needs {needed * bytes_per_token / 1e6:,.0f} MB, and "
             f"{max(0, room) / 1e6:,.0f} MB of memory is left for it. {fix}, or use a machine with more memory."
-        )
+        ) from MemoryError()  # so that the load steps down to lighter weights
     tokens = settings.cache_tokens or min(fits, context_length * settings.max_batch_size)
     return -(-tokens // BLOCK_TOKENS)
