@@ -1,0 +1,1 @@
+"""A file of prompts in, a file of replies out, in order and resumable."""

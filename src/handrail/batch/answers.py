@@ -1,0 +1,145 @@
+"""Rows through the engine: many at once, answered in order, and by nothing but the row, the model and the settings."""
+
+import hashlib
+import queue
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from handrail.batch.rows import Json, Row
+from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
+from handrail.core.events import Completion, Delta, Done, Event, Failed
+from handrail.core.parameters import Parameters
+from handrail.core.query import Query, TokenIds
+from handrail.dialects.handler import is_batch, parse_call
+from handrail.dialects.handler_replies import reply_json
+
+if TYPE_CHECKING:
+    from handrail.service import Job, Prepared, Service
+
+Answered = tuple[Row, Json]
+
+REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
+OPTIONAL_KEYS = ("details", "replies")
+_ASK_FOR_DETAILS = ("details", "decoder_input_details", "top_n_tokens")
+# In batches: the sequences handed to the engine, and the rows that may be finished behind a slow one.
+_SUBMITTED, _HELD = 2, 32
+
+
+def optional_keys(payload: Json) -> set[str]:
+    """Those of OPTIONAL_KEYS that the reply to this payload may have."""
+    if is_batch(payload.get("inputs")):
+        return {"replies"}
+    inner = payload.get("parameters")
+    places = (payload, inner) if isinstance(inner, Mapping) else (payload,)
+    return {"details"} if any(place.get(name) for place in places for name in _ASK_FOR_DETAILS) else set()
+
+
+def row_seed(seed: int, number: int, index: int) -> int:
+    """Part of the stored format: a job that an older release began must go on with the same draws."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {number} {index}".encode()).digest()[:8]) >> 11
+
+
+@dataclass(slots=True)
+class _Slot:
+    row: Row
+    prepared: list["Prepared"] = field(default_factory=list)
+    job: "Job | None" = None
+    endings: dict[int, Done | Failed] = field(default_factory=dict)
+    reply: Json | None = None
+
+    @property
+    def sequences(self) -> int:
+        return sum(len(one.requests) for one in self.prepared)
+
+
+def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answered, None, None]:
+    """Several may run on one service at once. Closing the generator cancels what is unfinished."""
+    size, remaining = service.settings.max_batch_size, iter(rows)
+    slots: deque[_Slot] = deque()
+    inbox: queue.SimpleQueue[tuple[_Slot, Done | Failed]] = queue.SimpleQueue()
+    submitted = 0
+
+    def hear(slot: _Slot, event: Event) -> None:
+        if not isinstance(event, Delta):
+            inbox.put((slot, event))
+
+    try:
+        while True:
+            while slots and (reply := slots[0].reply) is not None:
+                yield slots.popleft().row, reply
+            room = submitted < _SUBMITTED * size and len(slots) < _HELD * size
+            if room and inbox.empty() and (row := next(remaining, None)):
+                slots.append(slot := _prepare(service, row, seed))
+                if slot.prepared:
+                    slot.job = _submit(service, slot.prepared, partial(hear, slot))
+                    submitted += slot.sequences
+            elif slots:
+                slot, ending = inbox.get()
+                slot.endings[ending.index] = ending
+                if len(slot.endings) == len(slot.prepared):
+                    submitted -= slot.sequences
+                    slot.reply = _reply(service, slot)
+                    slot.prepared, slot.job, slot.endings = [], None, {}  # tokens outweigh the reply many times
+            else:
+                return
+    finally:
+        for slot in slots:
+            if slot.job:
+                slot.job.cancel()
+
+
+def _prepare(service: "Service", row: Row, seed: int) -> _Slot:
+    if row.fault:
+        return _Slot(row, reply={"error": row.fault})
+    try:
+        queries = parse_call(row.payload, service.settings).queries
+        seeded = [_seeded(query, row_seed(seed, row.number, index)) for index, query in enumerate(queries)]
+        return _Slot(row, service.prepare(seeded))
+    except InputError as error:
+        return _Slot(row, reply={"error": str(error)})
+
+
+def _seeded(query: Query, seed: int) -> Query:
+    if query.parameters.seed is not None:
+        return query
+    return replace(query, parameters=query.parameters.model_copy(update={"seed": seed}))
+
+
+def _submit(service: "Service", prepared: list["Prepared"], listener: Any) -> "Job":
+    """A full queue is no fault of the row's. It empties by itself, and `prepare` saw that the row fits an empty one."""
+    while True:
+        try:
+            return service.submit(prepared, listener)
+        except OverloadedError:
+            time.sleep(0.005)
+
+
+def _reply(service: "Service", slot: _Slot) -> Json:
+    replies = []
+    for index, prepared in enumerate(slot.prepared):
+        if isinstance(ending := slot.endings[index], Failed):
+            _check_engine(service, ending)
+            return {"error": str(ending.error)}
+        replies.append(_worded(service, prepared.query, ending.completion))
+    return {"replies": replies} if "replies" in optional_keys(slot.row.payload) else replies[0]
+
+
+def _worded(service: "Service", query: Query, completion: Completion) -> Json:
+    reply = reply_json(query, completion, service.settings)
+    reply.get("details", {}).pop("cached_tokens", None)  # it depends on where the job was resumed
+    return reply
+
+
+def _check_engine(service: "Service", failed: Failed) -> None:
+    """An error that is written stays. So if the engine fails on any prompt, as after a CUDA fault, stop instead."""
+    if isinstance(failed.error, ClosedError):
+        raise failed.error
+    probe = service.prepare([Query(TokenIds((0,)), Parameters(max_new_tokens=1, min_new_tokens=0))])
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    _submit(service, probe, events.put)
+    if isinstance(events.get(), Failed):
+        raise EngineError(f"{failed.error}\nThe engine now fails on any prompt. Run the same command to resume.")

@@ -1,0 +1,130 @@
+"""Rows as every reader gives them, and how a row's fields become a prompt."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any
+
+from handrail.batch.values import parse_json
+from handrail.core.errors import HandrailError, InputError, suggest
+from handrail.core.validation import brief
+from handrail.dialects.parameters import PARAMETER_NAMES
+
+Json = dict[str, Any]
+
+_PROMPT_NAMES = ("messages", "inputs", "prompt")
+# Any other brace is text, so that a template can show JSON. `{{name}}` is the text `{name}`.
+_PLACE = re.compile(r"\{(\{\w[\w .-]*\})\}|\{ ?(\w[\w .-]*?) ?\}")
+
+
+class BatchError(HandrailError):
+    """The job cannot start or go on. What it has written stays."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """`number` counts from 1 and passes over blank rows, so it does not depend on how the file was saved."""
+
+    number: int
+    own: Json  # copied to the output
+    payload: Json
+    fault: str | None = None
+
+
+def folded(name: str) -> str:
+    return "_".join(name.replace("-", " ").replace("_", " ").casefold().split())
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """Where a row's prompt is. With neither a column nor a template, under one of the usual names."""
+
+    column: str | None = None
+    template: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.column is not None and self.template is not None:
+            raise BatchError("--column and --template both say where the prompt is. Give one of them.")
+        if self.template is not None and not self.names:
+            raise BatchError("--template names no column. Put a column's name in single braces: 'Summarise: {text}'.")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        if self.template is not None:
+            return tuple(place[2] for place in _PLACE.finditer(self.template) if place[2])
+        return _PROMPT_NAMES if self.column is None else (self.column,)
+
+    def fits(self, names: Iterable[str]) -> bool:
+        present = set(map(folded, names))
+        return (any if self.template is None else all)(folded(name) in present for name in self.names)
+
+    def misfit(self, names: Iterable[str]) -> str:
+        """Why a file with these columns has no prompts."""
+        names = list(names)
+        listed = f"It has {', '.join(map(brief, names[:20])) or 'none'}{' and more' * (len(names) > 20)}."
+        if self.column is None and self.template is None:
+            return f"has no column named inputs, messages or prompt. {listed} Give --column NAME or --template TEXT."
+        missing = next((name for name in self.names if folded(name) not in map(folded, names)), None)
+        if missing is None:
+            return "has no row with all of the columns that --template names."
+        return f"has no column {brief(missing)}. {listed}{suggest(missing, names)}"
+
+    def row(self, number: int, fields: Json, tabular: bool, fault: str | None = None) -> Row:
+        """In a table a column such as `temperature` is data. In a payload it is a parameter, as for the handler."""
+        own = dict(fields)
+        try:
+            payload = self._take_prompt(own, tabular) | _take_parameters(own)
+        except InputError as error:
+            return Row(number, own, {}, fault or str(error))
+        if not tabular and self.column is None and self.template is None:
+            payload |= {name: own.pop(name) for name in list(own) if name in PARAMETER_NAMES}
+        return Row(number, own, payload, fault)
+
+    def _take_prompt(self, own: Json, tabular: bool) -> Json:
+        if self.template is not None:
+            return {"inputs": _PLACE.sub(lambda place: place[1] or _as_text(own, place[2]), self.template)}
+        payload = {}
+        for name in self.names:
+            # Beside a prompt under a name of ours, `prompt` is the row's own field.
+            if (key := _find(own, name)) is None or (name == "prompt" and payload):
+                continue
+            if (value := own.pop(key)) in (None, ""):
+                continue
+            if folded(name) == "messages":
+                payload["messages"] = _decoded(value, "messages") if tabular else value
+            else:
+                payload["inputs"] = value
+        if not payload:
+            raise InputError(self.column or "inputs", "is missing or empty in this row. Give it a prompt.")
+        return payload
+
+
+def _take_parameters(own: Json) -> Json:
+    if (key := _find(own, "parameters")) is not None:
+        return {"parameters": _decoded(own.pop(key), "parameters")}
+    for name, value in own.items():
+        if isinstance(value, dict) and SequenceMatcher(None, folded(name[:60]), "parameters").ratio() > 0.74:
+            raise InputError(name[:60], "is not a part of the payload. Did you mean parameters?")
+    return {}
+
+
+def _find(fields: Mapping[str, Any], name: str) -> str | None:
+    if name in fields:
+        return name
+    wanted = folded(name)
+    return next((key for key in fields if folded(key) == wanted), None)
+
+
+def _as_text(fields: Mapping[str, Any], name: str) -> str:
+    if (key := _find(fields, name)) is None or (value := fields[key]) is None:
+        raise InputError(name, "is missing in this row, and --template needs it.")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _decoded(value: object, field: str) -> object:
+    """A cell holds a structure as JSON text."""
+    if not isinstance(value, str):
+        return value
+    return parse_json(value, field) if value.strip() else None

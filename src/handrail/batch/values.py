@@ -1,0 +1,44 @@
+"""Values from a file, made fit to be written as standard JSON."""
+
+import base64
+import json
+import math
+from typing import Any
+
+from handrail.core.errors import InputError
+from handrail.core.validation import brief
+
+MAX_DEPTH = 64
+
+
+def parse_json(text: str, field: str) -> Any:
+    try:
+        return plain(json.loads(text))
+    except json.JSONDecodeError as error:
+        problem = f"is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
+    except RecursionError:
+        problem = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+    except ValueError:
+        problem = "has a number with thousands of digits"
+    raise InputError(field, f"{problem}; got {brief(text)}.")
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """NaN and the infinities become null. Dates and decimals become text, and bytes too, in base64 unless UTF-8."""
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    match value:
+        case None | str() | int():
+            return value
+        case float():
+            return value if math.isfinite(value) else None
+        case dict():
+            return {str(name): plain(item, depth + 1) for name, item in value.items()}
+        case list() | tuple():
+            return [plain(item, depth + 1) for item in value]
+        case bytes():
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return base64.b64encode(value).decode()
+    return str(value)

@@ -1,0 +1,136 @@
+"""`handrail batch --ray`. Only the machine that runs the command opens the input and the output."""
+
+import logging
+import os
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from handrail.batch.job import Order, Runs, Worker
+from handrail.batch.rows import BatchError
+from handrail.core.errors import HandrailError
+from handrail.core.settings import resolve_settings
+from handrail.core.settings.server import ServerSettings
+from handrail.deploy.ray_local import staying_local
+
+Block = Mapping[str, Sequence[bytes]]
+
+# A worker has this many chunks of one batch each under way, so that its engine is full while one of them tails off.
+_OVERLAP = 3
+_READ_AHEAD = 32_000_000  # bytes for each worker. Ray's own limit is half of the cluster's object store.
+
+logger = logging.getLogger(__name__)
+
+
+def on_ray(order: Order, skip: int, workers: int | None = None) -> Runs:
+    # Workers have another working directory, and on a cluster other variables.
+    settings = resolve_settings(order.settings)
+    given = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
+    model = str(Path(order.model).expanduser().resolve()) if Path(order.model).expanduser().is_dir() else order.model
+    order = replace(order, model=model, settings=given, source=replace(order.source, path=order.source.path.absolute()))
+    with _connected() as alone:
+        import ray.data
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        count, share = plan_workers(nodes, workers, settings.device != "cpu")
+        left = order.source.count - skip
+        size = max(1, min(settings.max_batch_size, -(-left // count)))
+        count = max(1, min(count, -(-left // size)))
+        if alone and count > nodes[0]["GPU" if "num_gpus" in share else "CPU"]:
+            raise BatchError(f"This machine has too few CPUs or GPUs for {count} workers. Lower --workers.")
+        logger.info("Running on Ray, with %d copies of the model.", count)
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+            object_store_memory=_READ_AHEAD * count
+        )
+        context.target_max_block_size = 1  # each chunk is a block, and so a unit of scheduling, by itself
+        context.enable_progress_bars = context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        # The reader asks for no CPU, as the workers may hold them all.
+        chunks = ray.data.from_items([0]).map_batches(
+            _chunks,
+            fn_args=(order, skip, size),
+            num_cpus=0,
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+        )
+        pool = ray.data.ActorPoolStrategy(
+            size=count, max_concurrent_calls_per_actor=_OVERLAP, enable_true_multi_threading=True
+        )
+        runs = chunks.map_batches(_Answerer, fn_constructor_args=(order,), compute=pool, **share)
+        for block in runs.iter_batches(batch_size=None):
+            for run in map(pickle.loads, block["chunk"]):
+                if isinstance(run, HandrailError):
+                    raise run
+                yield run
+
+
+def plan_workers(nodes: Sequence[Mapping[str, float]], workers: int | None, gpu: bool) -> tuple[int, dict[str, float]]:
+    """How many copies of the model, and what each asks Ray for. Those that do not fit yet make a cluster grow."""
+    if gpu and (gpus := int(sum(node.get("GPU", 0) for node in nodes))):
+        return workers or gpus, {"num_gpus": 1, "num_cpus": 1}
+    if not (cpus := [node["CPU"] for node in nodes if node.get("CPU")]):
+        raise BatchError("The Ray cluster has no node with a CPU to give. Start a worker node.")
+    count = workers or len(cpus)
+    return count, {"num_cpus": max(1, min(cpus) // -(-count // len(cpus)))}
+
+
+@contextmanager
+def _connected() -> Iterator[bool]:
+    """To the cluster that RAY_ADDRESS names, or else to a Ray of our own that ends with the job: then true."""
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        if address == "local":
+            logger.info("RAY_ADDRESS is not set, so Ray starts on this machine alone. `auto` joins a running cluster.")
+            stack.enter_context(staying_local())
+        import ray
+
+        stack.callback(ray.shutdown)
+        try:
+            options = {"include_dashboard": False} if address == "local" else {}
+            ray.init(address, logging_level=logging.ERROR, **options)
+        except ConnectionError as error:
+            raise BatchError(f"No Ray cluster answers at RAY_ADDRESS={address}: {error}") from None
+        yield address == "local"
+
+
+def _chunks(_: object, order: Order, skip: int, size: int) -> Iterator[Block]:
+    """Rows travel pickled, since Arrow would force one type on each field. So do our errors, to arrive as they are."""
+    rows = order.source.rows(skip)
+    try:
+        yield _packed(list(islice(rows, size)))  # even if empty: the model is to be checked against the output's
+        while chunk := list(islice(rows, size)):
+            yield _packed(chunk)
+    except HandrailError as error:
+        yield _packed(error)
+
+
+class _Answerer:
+    def __init__(self, order: Order) -> None:
+        from handrail.deploy.ray_share import with_threads
+
+        self._worker: Worker | HandrailError
+        try:
+            self._worker = Worker(replace(order, settings=with_threads(order.settings)))
+        except HandrailError as error:
+            self._worker = error
+
+    def __call__(self, block: Block) -> Iterator[Block]:
+        for rows in map(pickle.loads, block["chunk"]):
+            try:
+                yield _packed(self._run(rows))
+            except HandrailError as error:
+                yield _packed(error)
+
+    def _run(self, rows: Any) -> object:
+        if isinstance(self._worker, HandrailError):
+            return self._worker
+        return rows if isinstance(rows, HandrailError) else (self._worker.maker, list(self._worker.answer(rows)))
+
+
+def _packed(value: object) -> Block:
+    return {"chunk": [pickle.dumps(value)]}

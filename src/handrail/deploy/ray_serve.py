@@ -1,0 +1,47 @@
+"""The server as a Ray Serve application: `serve run handrail.deploy.ray_serve:application model=MODEL`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+from starlette.types import ASGIApp
+
+from handrail.core.settings import resolve_settings
+from handrail.deploy.ray_share import with_threads
+from handrail.server import Gateway, create_app
+
+
+def application(arguments: Mapping[str, Any]) -> Any:
+    """`arguments` are `model` and any settings. The deployment is named Handrail, for a config file to adjust."""
+    given = dict(arguments)
+    model = str(given.pop("model", ""))
+    settings = resolve_settings(given)  # a bad one fails the deploy, rather than each replica in turn
+    deployment = serve.deployment(serve.ingress()(Replica)).options(
+        name="Handrail",
+        # Ray's own default of 5 would starve the batch. Beyond this, requests wait in Ray, free to go to any replica.
+        max_ongoing_requests=2 * settings.max_batch_size,
+        max_queued_requests=settings.max_queue,
+        graceful_shutdown_timeout_s=settings.drain_timeout,
+        health_check_period_s=5,
+    )
+    return deployment.bind(model, given)
+
+
+class Replica:
+    """Ray sends it no request until the model is loaded, and replaces it when `check_health` raises."""
+
+    def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
+        from handrail.assembly import load_service
+
+        logger = logging.getLogger("handrail")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(logging.StreamHandler())
+        logger.propagate = False
+        self._gateway = Gateway.around(load_service(model, with_threads(settings)))
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(self._gateway)
+
+    async def check_health(self) -> None:
+        self._gateway.check_health()

@@ -1,0 +1,59 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from handrail.batch.rows import BatchError
+from handrail.cli.app import app
+from tests.support.batch import mixed_rows, read_jsonl, run_on, write_jsonl
+from tests.support.server import wait_until
+
+FLAGS = ["--max-new-tokens", "4", "--threads", "1"]
+
+
+def batch(*arguments):
+    return CliRunner().invoke(app, ["batch", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.mark.once
+def test_a_job_killed_and_resumed_equals_an_unbroken_one(worker, tiny_repo, tmp_path):
+    source, out = write_jsonl(tmp_path / "in.jsonl", mixed_rows(300)), tmp_path / "out.jsonl"
+    run_on(worker, source, tmp_path / "unbroken.jsonl")
+    command = [sys.executable, "-m", "handrail", "batch", tiny_repo, source, out, *FLAGS, "--max-batch-size", "2"]
+    with subprocess.Popen(command) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or (out.exists() and out.stat().st_size > 10_000), 200)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGKILL and 0 < out.read_bytes().count(b"\n") < 300
+    said = batch(tiny_repo, source, out, *FLAGS).output
+    assert "300 rows, 6 with an error (the first is row 8)" in said and "Resumed after row" in said
+    assert out.read_bytes() == (tmp_path / "unbroken.jsonl").read_bytes()
+
+
+def test_a_table_through_a_template_and_then_with_other_settings(tiny_repo, tmp_path):
+    (source := tmp_path / "in.csv").write_text("id;topic\n1;rivers\n2;rivers\n")
+    arguments = [tiny_repo, source, out := tmp_path / "new/out.jsonl", "--template", "On {topic}", *FLAGS]
+    assert "2 rows, 0 with an error" in batch(*arguments).output
+    first, second = read_jsonl(out)
+    assert first["generated_text"] and first | {"input_row": 2, "id": "2"} == second
+    with pytest.raises(BatchError, match="--seed was 0 and is 1"):
+        batch(*arguments, "--seed", "1")
+    with pytest.raises(BatchError, match="max_new_tokens was 4 and is 5"):
+        batch(*arguments, "--max-new-tokens", "5")
+
+
+def test_a_job_that_cannot_start_leaves_no_file(tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", mixed_rows(1))
+    for cause, arguments in {
+        "does not exist": [tmp_path / "none.jsonl", tmp_path / "out.jsonl"],
+        "End its name in .jsonl or .csv": [source, tmp_path / "out.parquet"],
+        "not a plain file": [source, tmp_path],
+        "goes with --ray": [source, tmp_path / "out.jsonl", "--workers", "2"],
+        "has no weights": [source, tmp_path / "out.jsonl"],
+    }.items():
+        with pytest.raises(Exception, match=cause):
+            batch(tmp_path, *arguments)
+    assert list(tmp_path.iterdir()) == [source]
