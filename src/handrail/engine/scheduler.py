@@ -77,7 +77,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """First come, first served; a sequence starts with blocks for its whole history."""
-        deferred = []
+        deferred: list[SequenceState] = []
         while self.waiting and len(self.running) + len(deferred) < self._max_running:
             sequence = self.waiting[0]
             # The last token is always fed, for its logits.

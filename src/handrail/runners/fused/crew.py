@@ -39,8 +39,7 @@ class Crew:
         for inbox in self._inboxes:
             inbox.put(None)
         for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join()
+            thread.join(timeout=1)  # it may be the very thread that collected the handler, and so waits for us
 
     def _help(self, number: int, inbox: "queue.SimpleQueue[tuple[int, object] | None]") -> None:
         while job := inbox.get():

@@ -43,6 +43,7 @@ class Matrix:
             typed = self.data[..., start:stop].view(dtype).reshape(*self.data.shape[:3], -1, width)
             return np.ascontiguousarray(typed[:, panels, :, :, columns])
 
+        weights: NDArray[np.float32]
         if self.format.group:
             shifts = np.arange(32 - self.format.bits, -1, -self.format.bits, dtype=np.int32)
             weights = (cells(2 * width, None, np.int32)[..., None] << shifts).astype(np.float32)

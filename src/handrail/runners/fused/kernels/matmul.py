@@ -83,7 +83,7 @@ def _product(
                 code.call(loosener, data, half_bytes, matrix.steps, scratch)
             ratio = TIGHT.cell_weights // BFLOAT16.cell_weights
             steps = matrix.steps * ratio
-            loose = (formats.index(BFLOAT16), scratch, steps * (4 * width), steps, pace.ceil_div(ratio))
+            loose = (code.integer(formats.index(BFLOAT16)), scratch, steps * (4 * width), steps, pace.ceil_div(ratio))
             for variable, value in zip(call, loose, strict=True):
                 variable.set(value)
     format, *place, pace = (variable.get() for variable in call)

@@ -58,8 +58,8 @@ def _best_unit(code: Code, format: Format, weights: Pointer, moments: Pointer, d
         unit = ((largest.get() / reach).bits_as(I32) & -65536).bits_as(F32)
         noise, bias = Variable(code.floats(0, width)), Variable(inherited)
         for cell, _, misses in _round(code, format, weights, unit):
-            for depth, miss in enumerate(misses):
-                own = moments + (cell * format.cell_weights + depth) * 2
+            for place, miss in enumerate(misses):
+                own = moments + (cell * format.cell_weights + place) * 2
                 noise.set(code.multiply_add(miss * miss, own[0], noise.get()))
                 bias.set(code.multiply_add(miss, own[1], bias.get()))
         error = code.multiply_add(bias.get() * _DRIFT_WEIGHT, bias.get(), noise.get())

@@ -1,0 +1,163 @@
+"""What the engine adds to the kernels. Each part runs its two sides in turn, and prints their ratio.
+
+python -m benchmarks.engine [handler] [drafts] [lora] [pauses] [sampling]
+"""
+
+import argparse
+import random
+import statistics
+import tempfile
+import threading
+import time
+from contextlib import closing
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from handrail import EndpointHandler
+from handrail.assembly import load_service
+from handrail.bench.workloads import DECODE, UNAIDED, time_service
+from handrail.core.parameters import Parameters
+from handrail.core.query import Query, TokenIds
+from handrail.core.request import Request, Sampling
+from handrail.core.runner import Work
+from handrail.runners.sampler import decide
+
+PARAGRAPHS = Path(__file__).with_name("prose.txt").read_text().strip().split("\n\n")
+THINGS = ["a lighthouse", "a piano", "a submarine", "a windmill", "a camera", "a telescope", "a kettle", "a compass"]
+
+
+def chat(question, system="Answer in plain English."):
+    return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+
+
+# title: (calls, each a list of chats; new tokens)
+CALLS = {
+    "One chat, 64 new tokens": ([[chat(f"Tell the history of {thing}.")] for thing in THINGS[:3]], 64),
+    "A list of 16 chats, 32 each": ([[chat(f"{ask} {one}?") for ask in ("What is", "Who uses") for one in THINGS]], 32),
+    "Copying from the prompt": ([[chat(text, "Repeat the user's text exactly.")] for text in PARAGRAPHS[:3]], 64),
+    "A long shared system prompt, 4 new tokens": (
+        [[chat(f"Does the story mention {thing}?", " ".join(PARAGRAPHS))] for thing in THINGS[1:4]],
+        4,
+    ),
+}
+
+
+def through(handler):
+    def answer(chats, tokens):
+        replies = handler({"inputs": chats, "parameters": {"max_new_tokens": tokens, "do_sample": False}})
+        return [reply["generated_text"] for reply in replies]
+
+    return answer
+
+
+def speed_up(slow, fast, calls, tokens):
+    seconds, texts = {slow: 0.0, fast: 0.0}, {slow: [], fast: []}
+    for side in seconds:
+        side([chat("Hello.", calls[0][0][0]["content"])], 2)
+    for turn, chats in enumerate(calls):
+        for side in (slow, fast)[:: -1 if turn % 2 else 1]:
+            began = time.perf_counter()
+            texts[side] += side(chats, tokens)
+            seconds[side] += time.perf_counter() - began
+    return f"{seconds[slow] / seconds[fast]:.2f}×, texts {'equal' if texts[slow] == texts[fast] else 'DIFFER'}"
+
+
+def handler(model):
+    """Against a handler that calls float32 `generate` for each chat."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(model).float()
+
+    def by_hand(chats, tokens):
+        for messages in chats:
+            ids = torch.tensor([tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)])
+            made = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)
+            yield tokenizer.decode(made[0, ids.shape[1] :], skip_special_tokens=True).strip()
+
+    with EndpointHandler(model) as ours:
+        for title, (calls, tokens) in CALLS.items():
+            print(f"{title}: {speed_up(by_hand, through(ours), calls, tokens)}", flush=True)
+
+
+def drafts(model):
+    """Speculation on against off."""
+    with EndpointHandler(model, speculation=False) as off, EndpointHandler(model) as on:
+        work = {
+            "Copying from the prompt": CALLS["Copying from the prompt"],
+            "Short new text, where drafts cannot help": ([[chat(f"Describe {thing}.")] for thing in THINGS * 3], 24),
+        }
+        for title, (calls, tokens) in work.items():
+            print(f"{title}: {speed_up(through(off), through(on), calls, tokens)}", flush=True)
+
+
+def lora(model):
+    """Decoding with a LoRA on every linear layer against the base."""
+    with closing(load_service(model, UNAIDED)) as base:
+        for rank in (16, 64):
+            with tempfile.TemporaryDirectory() as folder:
+                config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False, lora_alpha=0.1)
+                stock = transformers.AutoModelForCausalLM.from_pretrained(model).float()
+                peft.get_peft_model(stock, config).save_pretrained(folder)
+                with closing(load_service(folder, UNAIDED)) as adapted:
+                    ratios = []
+                    for seed in range(9):
+                        prompts = DECODE.prompts(base.checker.vocab_size, seed)
+                        a, b = (time_service(side, prompts, 17).decoded_a_second for side in (adapted, base))
+                        ratios.append(a / b)
+            print(f"LoRA of rank {rank}: {statistics.median(ratios):.0%} of the base's speed", flush=True)
+
+
+def pauses(model):
+    """The longest gap in a stream while another request's 4,000-token prompt is read."""
+    with closing(load_service(model, {})) as service:
+        ids = tuple(random.Random(0).choices(range(1000, 20_000), k=4000))
+        long = service.prepare([Query(TokenIds(ids), Parameters(max_new_tokens=1))])
+        stream = service.prepare([Query(TokenIds(ids[-16:]), Parameters(max_new_tokens=4000, ignore_eos=True))])
+        reader, moments = threading.Thread(target=service.complete, args=(long,)), []
+        with closing(service.events(stream)) as events:
+            for _ in events:
+                moments.append(time.perf_counter())
+                if len(moments) == 8:
+                    reader.start()
+                elif len(moments) > 8 and not reader.is_alive():
+                    break
+    gaps = [later - earlier for earlier, later in pairwise(moments[7:])]
+    print(f"Read in {sum(gaps):.1f} s; gaps: median {statistics.median(gaps):.2f} s, longest {max(gaps):.2f} s")
+
+
+def sampling(_model):
+    """One token with top_p 0.9 over 150,000 logits, against transformers' warper and draw."""
+    for title, spread in (("flat", 1), ("peaked", 5)):
+        logits = np.random.default_rng(0).normal(0, spread, (1, 150_000)).astype(np.float32)
+        ours, theirs = [], []
+        for seed in range(100):
+            work, row = Work(0, Request((1,), 1, Sampling(0.8, top_p=0.9, seed=seed)), [1], 0, 1, ()), logits.copy()
+            began = time.perf_counter()
+            assert decide(work, row).tokens
+            ours.append(time.perf_counter() - began)
+        for _ in range(20):
+            began = time.perf_counter()
+            transformers.TopPLogitsWarper(0.9)(None, torch.from_numpy(logits) / 0.8).softmax(-1).multinomial(1)
+            theirs.append(time.perf_counter() - began)
+        print(
+            f"{title} logits: {statistics.mean(ours) * 1e3:.2f} ms; transformers {statistics.mean(theirs) * 1e3:.0f} ms"
+        )
+
+
+def main():
+    parts = {part.__name__: part for part in (handler, drafts, lora, pauses, sampling)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    args = parser.parse_args()
+    for name in args.parts:
+        print(f"## {parts[name].__doc__}")
+        parts[name](args.model)
+
+
+if __name__ == "__main__":
+    main()
