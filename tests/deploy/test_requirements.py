@@ -65,7 +65,7 @@ def test_a_line_that_rules_ours_out_is_refused(line):
         merge(line, True)
 
 
-@pytest.mark.parametrize("line", ["pydantic>2.7", "pydantic!=2.7", "bitsandbytes==0.46.*", "pydantic<2; os_name=='nt'"])
+@pytest.mark.parametrize("line", ["pydantic>2.8", "pydantic!=2.8", "bitsandbytes==0.46.*", "pydantic<2; os_name=='nt'"])
 def test_a_line_that_leaves_room_is_not(line):
     assert merge(line, True).startswith(line)
 

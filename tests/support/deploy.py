@@ -141,7 +141,10 @@ def hosted(app, handler):
 
 
 class _Hub(BaseHTTPRequestHandler):
-    """The three calls of an upload. Every file is asked for inline, so none goes to large-file storage."""
+    """The calls of an upload. Every file is asked for inline, so none goes to large-file storage."""
+
+    def do_GET(self):
+        self._reply(200, {"id": "me/model", "xetEnabled": False})
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["content-length"]))

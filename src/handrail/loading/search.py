@@ -20,7 +20,8 @@ _OTHER_FORMATS = {
     r".*\.(zip|tar|gz|tgz)": "Unpack the archive.",
     r".*\.(safetensors|bin)": "Name the weights model.safetensors, or adapter_model.safetensors for an adapter.",
 }
-_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state.*)\.\w+")
+# A trainer's state, and a bundle's code.
+_NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state.*)\.\w+|handrail\.zip")
 
 
 def has_full_weights(folder: Folder) -> bool:
@@ -83,7 +84,7 @@ def _no_weights(folder: Folder) -> LoadError:
     wanted = "adapter_model.safetensors" if "adapter_config.json" in folder else "model.safetensors"
     names = sorted(folder.files | {child.inside.name for child in folder.folders})
     for pattern, fix in _OTHER_FORMATS.items():
-        if other := [name for name in names if re.fullmatch(pattern, name) and not _TRAINER_STATE.fullmatch(name)]:
+        if other := [name for name in names if re.fullmatch(pattern, name) and not _NOT_WEIGHTS.fullmatch(name)]:
             return LoadError(f"{folder} has no weights in a file such as {wanted}, only {some(other)}. {fix}")
     return LoadError(f"{folder} has no weights in a file such as {wanted}. Upload all that save_pretrained wrote.")
 
