@@ -1,0 +1,45 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+
+INSTALL = -m pip install --quiet --no-compile --disable-pip-version-check
+PYTEST = -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q
+
+.PHONY: run test lint test-container test-gpu docs
+
+run: .venv/.package
+	.venv/bin/handrail generate "$(MODEL)" "$(PROMPT)"
+
+test: .venv/.tools
+	.venv/bin/python $(PYTEST)
+
+lint: .venv/.tools
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports
+	.venv/bin/mypy
+
+# The same tests under the versions in Inference Endpoints' default container.
+test-container: .venv-container/.tools
+	.venv-container/bin/python $(PYTEST) -m "not once"
+
+# Installs nothing and needs no network, so it runs in whichever environment has a CUDA build of torch.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -q -m gpu tests/runners
+
+docs: .venv/.package
+	.venv/bin/python -m tests.support.settings_page
+
+.venv/.package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(INSTALL) -c constraints.txt -e .
+	touch $@
+
+.venv/.tools: .venv/.package
+	.venv/bin/python $(INSTALL) -c constraints.txt -e ".[test,lint,bitsandbytes,ray]"
+	touch $@
+
+.venv-container/.tools: pyproject.toml constraints-container.txt
+	$(PYTHON) -m venv .venv-container
+	.venv-container/bin/python $(INSTALL) -c constraints-container.txt -e ".[test]"
+	touch $@
