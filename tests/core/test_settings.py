@@ -79,3 +79,13 @@ def test_stray_variables_and_options_are_reported_but_not_fatal(monkeypatch, cap
     assert resolve_settings({}, None, {"num_beams": 4}).port is None
     assert "Did you mean temperature" in caplog.text
     assert "num_beams" in caplog.text
+
+
+@pytest.mark.parametrize("value", ["[" * 2000, "9" * 5000], ids=["deep", "long"])
+def test_a_value_that_overwhelms_a_parser_is_refused(tmp_path, monkeypatch, value):
+    (tmp_path / "handrail.toml").write_text(f"top_k = {value}")
+    with pytest.raises(SettingsError, match="cannot be read as TOML"):
+        resolve_settings({}, tmp_path / "handrail.toml")
+    monkeypatch.setenv("HANDRAIL_CLAMP", value)
+    with pytest.raises(SettingsError, match="clamp"):
+        resolve_settings({})

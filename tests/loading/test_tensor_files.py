@@ -109,3 +109,11 @@ def test_a_pickle_runs_no_code(tmp_path):
     with pytest.raises(LoadError, match="could run code"):
         tensors_in(tmp_path / "weights")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("entry", [b"[" * 2000, b'{"dtype": "F32", "shape": [0, 1e308], "data_offsets": [0, 0]}'])
+def test_a_header_too_deep_or_a_shape_too_large_is_damage(tmp_path, entry):
+    header = b'{"a": %s}' % entry
+    (tmp_path / "weights").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(LoadError, match="is damaged"):
+        tensors_in(tmp_path / "weights")

@@ -105,9 +105,10 @@ def _safetensors(file: Path, header_size: int) -> dict[str, Stored]:
             dtype = dtype_named(entry["dtype"], file)
             first, last = map(int, entry["data_offsets"])
             tensors[name] = stored = Stored(file, tuple(map(int, entry["shape"])), dtype, start + first)
-            if min(first, *stored.shape, 0) < 0 or stored.nbytes != last - first:
+            huge = math.prod(filter(None, stored.shape)) >= 2**60  # even an empty tensor's strides must fit
+            if huge or min(first, *stored.shape, 0) < 0 or stored.nbytes != last - first:
                 raise ValueError(f"the size of {name} does not fit its shape")
-    except (ValueError, KeyError, TypeError, OverflowError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise LoadError(f"{file} is damaged ({error}). Upload it again.") from None
     end = max(((stored.offset or 0) + stored.nbytes for stored in tensors.values()), default=start)
     if end > size:

@@ -72,7 +72,7 @@ def value_from_text(name: str, text: str) -> Any:
     if _holds_several(annotation) and text.lstrip().startswith(("[", "{")):
         try:
             return json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             pass  # one string that happens to start so, such as "[INST]"
     return text
 
@@ -118,7 +118,7 @@ def _from_file(file: Path) -> dict[str, Any]:
         )
     except UnicodeDecodeError:
         raise SettingsError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"{file} cannot be read as TOML: {error}") from None
     version = values.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
