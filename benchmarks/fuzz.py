@@ -248,4 +248,4 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     logging.disable()
-    sys.exit(any([fuzz(name, arguments.seconds, arguments.seed) for name in arguments.targets or TARGETS]))
+    sys.exit(sum(fuzz(name, arguments.seconds, arguments.seed) for name in arguments.targets or TARGETS) > 0)

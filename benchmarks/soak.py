@@ -71,6 +71,12 @@ def server(model: str, log: Path, flags: list[str]) -> Iterator[tuple[psutil.Pop
             process.terminate()
 
 
+def resident(process: psutil.Process) -> int:
+    """Without the pages of files, which the system may take back at any time, and so hide a leak."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 async def send(port: int, number: int, call: Call, found: Findings) -> None:
     found.kinds[call.kind] += 1
     try:
@@ -102,7 +108,7 @@ async def soak(process: psutil.Popen, port: int, count: int, callers: int) -> tu
     async def caller() -> None:
         for number, call in calls:
             await send(port, number, call, found)
-            found.resident.append(process.memory_info().rss)
+            found.resident.append(resident(process))
 
     await asyncio.gather(*(caller() for _ in range(callers)))
     for _ in range(100):  # the last callers to hang up may not have been missed yet

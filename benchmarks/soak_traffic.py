@@ -73,6 +73,8 @@ def mixed(chance: random.Random) -> Call:
     [kind] = chance.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
     short = {"max_new_tokens": chance.randint(1, 40)}
     match kind:
+        case "plain" if chance.random() < 0.1:  # replies that outgrow the blocks they started with
+            return _call(kind, "/v1/completions", {"prompt": "a", "n": 3, "max_tokens": 70, "ignore_eos": True})
         case "plain":
             extra = chance.choice(({}, {"stop": ["e"]}, {"decoder_input_details": True}, {"repetition_penalty": 1.3}))
             return _call(kind, "/generate", {"inputs": _text(chance, 1, 12), "parameters": short | extra})

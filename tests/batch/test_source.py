@@ -148,6 +148,11 @@ def test_a_parameter_is_data_in_a_table_and_a_parameter_in_a_payload(read):
     ]
 
 
+def test_parameters_are_never_a_rows_own_nor_lost_for_being_infinite(read):
+    no_prompt, infinite = read('{"top_k": 1, "parameters": {}}\n{"inputs": "a", "top_p": Infinity}', "a.jsonl")
+    assert no_prompt[0] == {} and infinite[1]["top_p"] == float("inf")
+
+
 def test_parquet_values_become_json(read):
     data = parquet(
         text=["a", None],

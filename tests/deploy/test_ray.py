@@ -11,7 +11,7 @@ from handrail.batch.rows import BatchError
 from handrail.deploy.ray_data import plan_workers
 from handrail.deploy.ray_local import staying_local
 from tests.support.batch import mixed_rows, run_on, write_jsonl
-from tests.support.ray_cluster import CALLERS, run_apart
+from tests.support.ray_cluster import CALLERS, namespace, run_apart
 from tests.support.uploads import small, upload
 
 pytestmark = pytest.mark.once
@@ -39,6 +39,8 @@ def test_ray_resumes_a_local_job_to_the_same_bytes(model, tmp_path):
 
 @needs_ray
 def test_killing_one_of_two_replicas_fails_only_its_requests_and_it_comes_back(model, tmp_path):
+    if not namespace():
+        pytest.skip("Ray Serve's replicas listen on every interface, so they run only in a network namespace")
     run_apart("-m", "tests.support.ray_cluster", model, tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert {"/generate_stream", "/v1/chat/completions", "/metrics"} <= set(report["paths"])

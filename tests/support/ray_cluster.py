@@ -28,8 +28,8 @@ BODY = {"inputs": "Hello", "parameters": {"max_new_tokens": 300, "min_new_tokens
 
 
 @functools.cache
-def _namespace():
-    """Nothing where the system has no namespaces: `staying_local` keeps Ray on loopback by itself."""
+def namespace():
+    """Empty where the system has none. `staying_local` keeps Ray on loopback even so, but for Serve's replicas."""
     for flags in ("-n", "-rn"):
         prefix = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
         with suppress(OSError):
@@ -41,7 +41,10 @@ def _namespace():
 def run_apart(*arguments, seconds=400):
     """Run Python, and leave none of Ray's processes behind."""
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    command = [*_namespace(), sys.executable, *map(str, arguments)]
+    # On a busy machine Serve's proxy takes longer to import than Serve waits for it.
+    variables |= {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "60" for check in ("READY", "HEALTH")}
+    variables["RAY_worker_niceness"] = "0"  # at Ray's 15, other tests would starve the replicas
+    command = [*namespace(), sys.executable, *map(str, arguments)]
     with psutil.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
             said = process.communicate(timeout=seconds)[0].decode()
@@ -140,10 +143,11 @@ def _scenario(model):
             "calls": _kill_under_load(http, victim),
         }
         began = time.monotonic()
-        _wait(lambda: two_running(without=victim))
+        replicas = _wait(lambda: two_running(without=victim))
         report["back_after"] = time.monotonic() - began
         report["afterwards"] = [_call(http, stream=False) for _ in range(4)]
-    sockets = [each for process in psutil.Process().children(recursive=True) for each in _sockets(process)]
+    others = (process for process in psutil.Process().children(recursive=True) if process.pid not in replicas)
+    sockets = [each for process in others for each in _sockets(process)]
     return report | {"listening": sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})}
 
 

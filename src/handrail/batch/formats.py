@@ -43,7 +43,8 @@ def format_for(path: Path, source: Source) -> Format:
 
 
 def _record(row: Row, reply: Json) -> Json:
-    return {NUMBER: row.number, **{_own_name(name): value for name, value in row.own.items()}, **reply}
+    own = {_own_name(name): value for name, value in row.own.items()}
+    return {NUMBER: row.number, **plain(own | reply, finite=True)}
 
 
 def _own_name(name: str) -> str:
@@ -55,7 +56,7 @@ class JsonLines:
     header = b""
 
     def encode(self, row: Row, reply: Json) -> bytes:
-        text = json.dumps(_record(row, plain(reply)), ensure_ascii=False).translate(_LINE_BREAKS)
+        text = json.dumps(_record(row, reply), ensure_ascii=False).translate(_LINE_BREAKS)
         return text.encode(errors="backslashreplace") + b"\n"  # which is JSON's own escape for a lone surrogate
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
@@ -77,7 +78,7 @@ class Csv:
         self.header = "\ufeff".encode() + _line(self._columns)  # without the mark, Excel assumes an old code page
 
     def encode(self, row: Row, reply: Json) -> bytes:
-        return _line(map(_record(row, plain(reply)).get, self._columns))
+        return _line(map(_record(row, reply).get, self._columns))
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         """Quotes come in pairs, so a line that ends after an even number of them ends a record."""

@@ -74,30 +74,29 @@ class Recipe:
     def row(self, number: int, fields: Json, tabular: bool, fault: str | None = None) -> Row:
         """In a table a column such as `temperature` is data. In a payload it is a parameter, as for the handler."""
         own = dict(fields)
+        is_payload = not tabular and self.column is None and self.template is None
+        beside = {name: own.pop(name) for name in fields if is_payload and name in PARAMETER_NAMES}
         try:
-            payload = self._take_prompt(own, tabular) | _take_parameters(own)
+            return Row(number, own, beside | _take_parameters(own) | self._take_prompt(own, tabular), fault)
         except InputError as error:
             return Row(number, own, {}, fault or str(error))
-        if not tabular and self.column is None and self.template is None:
-            payload |= {name: own.pop(name) for name in list(own) if name in PARAMETER_NAMES}
-        return Row(number, own, payload, fault)
 
     def _take_prompt(self, own: Json, tabular: bool) -> Json:
         if self.template is not None:
             return {"inputs": _PLACE.sub(lambda place: place[1] or _as_text(own, place[2]), self.template)}
-        payload = {}
+        payload, field = {}, self.column or "inputs"
         for name in self.names:
             # Beside a prompt under a name of ours, `prompt` is the row's own field.
             if (key := _find(own, name)) is None or (name == "prompt" and payload):
                 continue
             if (value := own.pop(key)) in (None, ""):
-                continue
-            if folded(name) == "messages":
+                field = key
+            elif folded(name) == "messages":
                 payload["messages"] = _decoded(value, "messages") if tabular else value
             else:
                 payload["inputs"] = value
         if not payload:
-            raise InputError(self.column or "inputs", "is missing or empty in this row. Give it a prompt.")
+            raise InputError(field, "is missing or empty in this row. Give it a prompt.")
         return payload
 
 

@@ -23,19 +23,22 @@ def parse_json(text: str, field: str) -> Any:
     raise InputError(field, f"{problem}; got {brief(text)}.")
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """NaN and the infinities become null. Dates and decimals become text, and bytes too, in base64 unless UTF-8."""
+def plain(value: Any, finite: bool = False, depth: int = 0) -> Any:
+    """Dates and decimals become text, and bytes too, in base64 unless UTF-8. NaN is how tables say "missing": null.
+
+    With `finite` so is infinity, which JSON cannot hold. Until then it stays, to be refused where it is a parameter.
+    """
     if depth > MAX_DEPTH:
         raise RecursionError
     match value:
         case None | str() | int():
             return value
         case float():
-            return value if math.isfinite(value) else None
+            return None if math.isnan(value) or (finite and math.isinf(value)) else value
         case dict():
-            return {str(name): plain(item, depth + 1) for name, item in value.items()}
+            return {str(name): plain(item, finite, depth + 1) for name, item in value.items()}
         case list() | tuple():
-            return [plain(item, depth + 1) for item in value]
+            return [plain(item, finite, depth + 1) for item in value]
         case bytes():
             try:
                 return value.decode()

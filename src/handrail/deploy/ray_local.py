@@ -18,7 +18,7 @@ def staying_local() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="handrail-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         variables = {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback alone
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address loopback
             "RAY_USAGE_STATS_ENABLED": "0",
             "HOME": home,
             # Models, the Hub token and packages stay where the real home has them.

@@ -1,0 +1,67 @@
+"""How a batch job's time and memory grow with its rows, and its speed beside the same rows handed over all at once.
+
+usage: python benchmarks/batch.py [MODEL] [--rows 300]
+
+With no MODEL it makes a tiny random Llama, beside which the job's own costs show most.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+from soak import resident, tiny_model
+
+from handrail import EndpointHandler
+from handrail.batch.job import Order, Runs, Worker, run_job
+from handrail.batch.rows import Recipe
+from handrail.batch.source import Source
+
+SETTINGS = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "max_inputs": 1024}
+
+
+def prompts(count: int) -> list[str]:
+    return [f"Question {number} of {count}: what comes next?" for number in range(count)]
+
+
+def job(worker: Worker, folder: Path, count: int) -> float:
+    def loaded(order: Order, skip: int) -> Runs:
+        yield worker.maker, worker.answer(order.source.rows(skip))
+
+    source, process, sizes = folder / f"{count}.jsonl", psutil.Process(), [0]
+    source.write_text("".join(json.dumps({"id": text, "inputs": text}) + "\n" for text in prompts(count)))
+
+    def watch(_: object) -> None:
+        sizes[0] = max(sizes[0], resident(process))
+
+    began, cpu = time.perf_counter(), time.process_time()
+    run_job(Order("", {}, Source.survey(source, Recipe())), folder / f"{count}.out", loaded, watch)
+    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+    print(f"{count:,} rows: {seconds:.2f} s, {cpu:.2f} s of CPU, at most {sizes[0] / 1e6:.1f} MB resident")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?")
+    parser.add_argument("--rows", type=int, default=300)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder, rows = Path(name), arguments.rows
+        model = arguments.model or tiny_model(folder / "model")
+        (folder / "empty.jsonl").touch()
+        with closing(Worker(Order(model, SETTINGS, Source.survey(folder / "empty.jsonl", Recipe())))) as worker:
+            _, few, many = (job(worker, folder, count) for count in (rows // 2, rows, 10 * rows))  # the first warms up
+        with EndpointHandler(model, **SETTINGS) as handler:
+            handler({"inputs": prompts(rows // 2)})
+            began = time.perf_counter()
+            handler({"inputs": prompts(rows)})
+            at_once = time.perf_counter() - began
+    print(f"Ten times the rows take {many / few:.1f} times as long. Speed beside one call: {at_once / few:.2f}.")
+
+
+if __name__ == "__main__":
+    main()
