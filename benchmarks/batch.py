@@ -2,7 +2,8 @@
 
 usage: python benchmarks/batch.py [MODEL] [--rows 300]
 
-With no MODEL it makes a tiny random Llama, beside which the job's own costs show most.
+With no MODEL it makes a tiny random Llama, beside which the job's own costs show most. It runs on one thread
+and counts CPU time, which other work on the machine changes little.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from handrail.batch.job import Order, Runs, Worker, run_job
 from handrail.batch.rows import Recipe
 from handrail.batch.source import Source
 
-SETTINGS = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "max_inputs": 1024}
+SETTINGS = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "max_inputs": 1024, "threads": 1}
 
 
 def prompts(count: int) -> list[str]:
@@ -37,10 +38,10 @@ def job(worker: Worker, folder: Path, count: int) -> float:
     def watch(_: object) -> None:
         sizes[0] = max(sizes[0], resident(process))
 
-    began, cpu = time.perf_counter(), time.process_time()
+    began = time.process_time()
     run_job(Order("", {}, Source.survey(source, Recipe())), folder / f"{count}.out", loaded, watch)
-    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
-    print(f"{count:,} rows: {seconds:.2f} s, {cpu:.2f} s of CPU, at most {sizes[0] / 1e6:.1f} MB resident")
+    seconds = time.process_time() - began
+    print(f"{count:,} rows: {seconds:.2f} s of CPU, at most {sizes[0] / 1e6:.1f} MB resident")
     return seconds
 
 
@@ -57,9 +58,9 @@ def main() -> None:
             _, few, many = (job(worker, folder, count) for count in (rows // 2, rows, 10 * rows))  # the first warms up
         with EndpointHandler(model, **SETTINGS) as handler:
             handler({"inputs": prompts(rows // 2)})
-            began = time.perf_counter()
+            began = time.process_time()
             handler({"inputs": prompts(rows)})
-            at_once = time.perf_counter() - began
+            at_once = time.process_time() - began
     print(f"Ten times the rows take {many / few:.1f} times as long. Speed beside one call: {at_once / few:.2f}.")
 
 

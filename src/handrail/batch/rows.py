@@ -84,7 +84,8 @@ class Recipe:
     def _take_prompt(self, own: Json, tabular: bool) -> Json:
         if self.template is not None:
             return {"inputs": _PLACE.sub(lambda place: place[1] or _as_text(own, place[2]), self.template)}
-        payload, field = {}, self.column or "inputs"
+        payload: Json = {}
+        field = self.column or "inputs"
         for name in self.names:
             # Beside a prompt under a name of ours, `prompt` is the row's own field.
             if (key := _find(own, name)) is None or (name == "prompt" and payload):

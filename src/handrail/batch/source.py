@@ -41,8 +41,8 @@ class Source:
     @classmethod
     def survey(cls, path: Path, recipe: Recipe) -> Self:
         if not path.is_file():
-            problem = "is not a plain file, and resuming needs one" if path.exists() else "does not exist"
-            raise BatchError(f"The input {path} {problem}.")
+            why = "is not a plain file, and resuming needs one" if path.exists() else "does not exist"
+            raise BatchError(f"The input {path} {why}.")
         count, usable, fault = 0, False, None
         names: dict[str, None] = {}
         own: dict[str, None] = {}

@@ -141,7 +141,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _encoding(start: bytes) -> str:
-    unmarked = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
+    unmarked: dict[tuple[bool, ...], str] = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
     marked = (name for mark, name in _MARKS.items() if start.startswith(mark))
     return next(marked, None) or unmarked.get(tuple(byte == 0 for byte in start), "utf-8")
 
