@@ -1,6 +1,7 @@
 """What each preset's callers expect: the prompt that the model sees, the sampling, and the reply."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tests.support.deploy import witnesses
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GREEDY = {"do_sample": False}
 CHAT = [{"role": "user", "content": "Hi"}]
-INSTRUCTION = "Extract the json format in from the data present in . Write nothing else."
+INSTRUCTION = tomllib.loads(presets()["json_extractor"])["system_prompt"]
 
 
 @pytest.fixture
