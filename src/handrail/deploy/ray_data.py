@@ -42,7 +42,7 @@ def on_ray(order: Order, skip: int, workers: int | None = None) -> Runs:
         count = max(1, min(count, -(-left // size)))
         if alone and count > nodes[0]["GPU" if "num_gpus" in share else "CPU"]:
             raise BatchError(f"This machine has too few CPUs or GPUs for {count} workers. Lower --workers.")
-        logger.info("Running on Ray, with %d copies of the model.", count)
+        logger.info("Running on Ray. Copies of the model: %d.", count)
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
         context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
