@@ -6,6 +6,7 @@ from typing import Any
 
 from handrail.core.events import TextToken
 
+_REMEMBERED = 4096  # tokens; a whole vocabulary would be tens of megabytes, gathered over days
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -39,6 +40,8 @@ class Vocabulary:
         """An id that the tokenizer lacks, as in padded embeddings, is special and has no text."""
         token = self._known.get(id)
         if token is None:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
             utf8 = self.utf8(id)
             special = id in self.special or not utf8
             token = self._known[id] = TextToken(id, utf8.decode(errors="replace"), special=special, utf8=utf8)
