@@ -19,7 +19,7 @@ from handrail.deploy.bundle import HANDLER, plan_bundle, write_bundle
 from handrail.deploy.settings_file import STARTER, presets
 from handrail.report import check_model
 from tests.support.deploy import hub_stand_in
-from tests.support.uploads import edit_json, upload_adapter
+from tests.support.uploads import mark_as_8_bit, upload_adapter
 
 FILES = {"handler.py", "handrail.toml", "requirements.txt", "handrail.zip"}
 # As hf-serve loads a handler: the folder is not on sys.path, and the module is not in sys.modules.
@@ -157,7 +157,7 @@ def test_the_starters_suggestions_are_real_settings(tmp_path):
 )
 def test_bitsandbytes_is_added_where_it_is_needed(folder, options, stored, needed):
     if stored:
-        edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})
+        mark_as_8_bit(folder)
     assert (b"bitsandbytes" in plan_bundle(str(folder), **options).files["requirements.txt"]) == needed
 
 

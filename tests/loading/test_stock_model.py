@@ -17,6 +17,7 @@ from tests.support.uploads import (
     assert_serves,
     edit_json,
     edit_tensors,
+    mark_as_8_bit,
     refusal,
     served_logprobs,
     small,
@@ -75,6 +76,6 @@ def test_an_adapter_on_a_4_bit_base(tmp_path):
 
 @pytest.mark.skipif(INSTALLED, reason="needs bitsandbytes to be absent")
 def test_a_stored_format_without_its_package(repo):
-    edit_json(repo / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    mark_as_8_bit(repo)
     with pytest.raises(LoadError, match="line `bitsandbytes` to requirements.txt"):
         load_service(str(repo), {})

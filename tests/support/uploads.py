@@ -125,3 +125,11 @@ def refusal(folder, **settings):
     with pytest.raises(LoadError) as caught:
         opened(folder, **settings)
     return str(caught.value)
+
+
+def mark_as_8_bit(folder):
+    """What bitsandbytes leaves in a checkpoint, without needing the package."""
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})
+    tensors, name = load_file(file := folder / "model.safetensors"), "model.layers.0.mlp.up_proj"
+    weight = tensors[f"{name}.weight"]
+    save_file(tensors | {f"{name}.weight": weight.char(), f"{name}.SCB": weight.abs().amax(1)}, file)

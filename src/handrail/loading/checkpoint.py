@@ -11,7 +11,7 @@ from handrail.core.settings import FILE_NAME, Settings, resolve_settings
 from handrail.loading import adapter_config
 from handrail.loading.adapter import Adapter, Lora, check_lora, read_adapter
 from handrail.loading.base import find_base
-from handrail.loading.config import context_length, read_config, stored_quantization
+from handrail.loading.config import context_length, drop_stale_quantization, read_config, stored_quantization
 from handrail.loading.hub import open_repo
 from handrail.loading.layout import Layout, empty_model, is_tabled, layout_of
 from handrail.loading.repo import Folder
@@ -53,6 +53,12 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any], download: bool = Tr
     trusted = settings.trust_remote_code
 
     folder = find_model(root, settings.subfolder, notes)
+    if folder != root and FILE_NAME in folder:
+        if not settings_file:
+            raise LoadError(f"{folder}/{FILE_NAME} would not be read. Move it to the repo's root, or delete it.")
+        notes.append(f"{folder}/{FILE_NAME} is not read: the one at the repo's root is.")
+    if f"{FILE_NAME}.txt" in root:
+        notes.append(f"{FILE_NAME}.txt is not read. Rename it to {FILE_NAME}.")
     options = adapter_config.read_adapter_config(folder) if _means_adapter(folder, settings, notes) else None
     base = find_base(folder, options, settings, notes) if options else folder
     places = [*_own_places(folder), *(_own_places(base) if options else ())]
@@ -66,6 +72,7 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any], download: bool = Tr
     tensors, wrapped = read_headers(base, weight_files(base, notes), download)
     if wrapped:
         notes.append("Removed a training wrapper's prefix from the tensors' names.")
+    drop_stale_quantization(config, tensors, notes)
     tensors = with_both_ends(with_model_names(tensors, layout), layout, config)
     layout = _resized(tensors, layout, config, trusted, notes)
     _check_tensors(tensors, layout, config, trusted, str(base))

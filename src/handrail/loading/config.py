@@ -1,6 +1,6 @@
 """config.json, as a transformers config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ def read_config(folder: Folder, trusted: bool, notes: list[str]) -> Any:
     file = f"{folder}/config.json"
     if "config.json" not in folder:
         raise LoadError(f"{folder} has weights but no config.json. Upload the one that was saved with them.")
-    saved = folder.json("config.json")
+    saved = {name: value for name, value in folder.json("config.json").items() if not _says_nothing(name, value)}
     family = saved.get("model_type")
     known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
     code = saved.get("auto_map") if isinstance(saved.get("auto_map"), dict) else {}
@@ -57,6 +57,20 @@ def read_config(folder: Folder, trusted: bool, notes: list[str]) -> Any:
     _check_format(config, saved, file)
     _check_activation(saved, file)
     return config
+
+
+def _says_nothing(name: str, value: object) -> bool:
+    """Leftovers of the arguments that a model was loaded with for training, which break a load but change no logit."""
+    unset = (name, value) in (("quantization_config", None), ("torch_dtype", "auto"), ("dtype", "auto"))
+    return unset or name == "return_dict"
+
+
+def drop_stale_quantization(config: Any, tensor_names: Iterable[str], notes: list[str]) -> None:
+    """A QLoRA that is merged into 16-bit weights can keep the config of its quantised base."""
+    claimed = stored_quantization(config).get("quant_method") == "bitsandbytes"
+    if claimed and not any(name.endswith((".absmax", ".SCB")) for name in tensor_names):
+        del config.quantization_config
+        notes.append("config.json says that the weights are quantised, but none is. They are served as they are.")
 
 
 def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
