@@ -12,7 +12,9 @@ from handrail.core.request import Sampling
 Weights = NDArray[np.float32]
 
 _CHUNK = 512
-_LOWEST_EXPONENT = -80.0  # below this a weight is 0; exp and sums of subnormal numbers are very slow
+# Below this a weight is 0: exp and sums of subnormal numbers are very slow.
+_LOWEST_EXPONENT = np.float32(-60)
+_LOWEST_WEIGHT = np.exp(np.array([_LOWEST_EXPONENT]))[0]
 
 
 def uniform(seed: int, position: int, attempt: int = 0) -> float:
@@ -22,18 +24,20 @@ def uniform(seed: int, position: int, attempt: int = 0) -> float:
 
 
 def draw(logits: NDArray[np.float32], best: int, sampling: Sampling, position: int) -> int:
-    """`best` is the index of the highest logit, which is finite. Tokens tied at a filter's edge are all kept."""
+    """Overwrites `logits`, whose highest is at `best` and finite. Tokens tied at a filter's edge are all kept."""
     top, ids = logits[best], None
     if 0 < sampling.top_k < len(logits):
         ids = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
         logits = logits[ids]
+    weights = logits  # in place from here on: a pass over a large vocabulary costs less than allocating for it
     with np.errstate(over="ignore"):
-        weights = logits - top
+        weights -= top
         weights *= np.float32(min(max(1 / sampling.temperature, 1e-30), 1e30))
-    np.putmask(weights, weights < _LOWEST_EXPONENT, -np.inf)
-    np.exp(weights, out=weights)
+    np.exp(weights.clip(_LOWEST_EXPONENT, 0, out=weights), out=weights)
+    weights -= _LOWEST_WEIGHT
     if sampling.typical_p < 1:
-        index = _pick(_typical(_nucleus(weights, sampling), sampling.typical_p), uniform(sampling.seed, position))
+        weights = _typical(_nucleus(weights, sampling), sampling.typical_p)
+        index = _pick(weights, _chunk_sums(weights), uniform(sampling.seed, position))
     else:
         index = _pick_in_nucleus(weights, sampling, position)
     return index if ids is None else int(ids[index])
@@ -44,15 +48,18 @@ def _pick_in_nucleus(weights: Weights, sampling: Sampling, position: int) -> int
 
     A rejected token shows that all no likelier are outside too, so each attempt about halves the mass that is left.
     """
-    limit = sampling.top_p * float(weights.sum())
+    chunks = _chunk_sums(weights)
+    limit = sampling.top_p * float(chunks.sum())
     if sampling.min_p:
         weights *= weights >= sampling.min_p  # the highest weight is 1
+        chunks = _chunk_sums(weights)
     for attempt in itertools.count():
-        index = _pick(weights, uniform(sampling.seed, position, attempt))
+        index = _pick(weights, chunks, uniform(sampling.seed, position, attempt))
         if sampling.top_p == 1 or weights[index] == 1:
             break
         weights *= weights > weights[index]
-        if weights.sum() < limit:
+        chunks = _chunk_sums(weights)
+        if chunks.sum() < limit:
             break
     return index
 
@@ -78,9 +85,12 @@ def _typical(weights: Weights, typical_p: float) -> Weights:
     return weights
 
 
-def _pick(weights: Weights, fraction: float) -> int:
+def _chunk_sums(weights: Weights) -> Weights:
+    return np.add.reduceat(weights, np.arange(0, len(weights), _CHUNK))
+
+
+def _pick(weights: Weights, chunks: Weights, fraction: float) -> int:
     """Invert the cumulative distribution, in two levels because one long cumulative sum is slow."""
-    chunks = np.add.reduceat(weights, np.arange(0, len(weights), _CHUNK))
     chunk, fraction = _locate(chunks, fraction)
     return chunk * _CHUNK + _locate(weights[chunk * _CHUNK : (chunk + 1) * _CHUNK], fraction)[0]
 
