@@ -14,11 +14,11 @@ def settled(seconds_for, decoding):
     return tokens
 
 
-def test_steps_shrink_to_a_quarter_second_only_while_somebody_streams():
+def test_steps_shrink_to_a_fifth_of_a_second_only_while_somebody_streams():
     def seconds_for(tokens):
         return 0.03 + tokens / 200
 
-    assert 0.2 < seconds_for(settled(seconds_for, decoding=2)) <= 0.25
+    assert 0.15 < seconds_for(settled(seconds_for, decoding=2)) <= 0.2
     assert 0.9 < seconds_for(settled(seconds_for, decoding=0)) <= 1
 
 

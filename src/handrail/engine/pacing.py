@@ -3,7 +3,7 @@
 from handrail.core.runner import Traits
 
 # Seconds for a step while replies are streaming, and otherwise; the second bounds the wait of a newcomer or a cancel.
-_STREAMING_STEP = 0.25
+_STREAMING_STEP = 0.2
 _QUIET_STEP = 1.0
 
 
