@@ -65,6 +65,9 @@ def test_endings(smol):
     assert (whole["generated_text"], whole["finish_reason"]) == ("The capital of France is Paris.", "eos_token")
     stopped = ask(smol, stop=["of Fra", "never"])
     assert (stopped["generated_text"], stopped["finish_reason"]) == ("The capital", "stop_sequence")
+    named = ask(smol, stop="<|im_end|>", ignore_eos=True)
+    assert (named["generated_text"], named["finish_reason"]) == (whole["generated_text"], "stop_sequence")
+    assert ask(smol, stop="<|im_end|>") == whole
     assert ask(smol, min_new_tokens=12)["generated_tokens"] == 12
 
 

@@ -47,7 +47,15 @@ def test_every_form_of_input(payload, prompts):
 
 def test_parameters_may_be_strings_aliases_nulls_neutral_or_beside_the_inputs():
     given = {"max_tokens": "12", "do_sample": "false", "stop_sequences": "x", "stop": [], "top_k": None}
-    neutral = {"watermark": "false", "num_beams": "1", "pad_token_id": 0, "grammar": None, "whatever": None}
+    neutral = {
+        "watermark": "false",
+        "num_beams": "1",
+        "pad_token_id": 0,
+        "truncate": False,
+        "tools": [],
+        "grammar": None,
+        "whatever": None,
+    }
     [query] = queries({"inputs": "Hi", "temperature": "0.5", "parameters": given | neutral})
     assert query.parameters == Parameters(max_new_tokens=12, do_sample=False, stop=("x",), temperature=0.5)
 
@@ -90,6 +98,8 @@ def test_a_bad_parameter_is_refused_by_name(parameters, cause):
         ({"inputs": "Hi", "messages": [USER]}, "together with messages"),
         ({"inputs": "Hi", "paramters": {}}, "Did you mean parameters"),
         ({"inputs": [{"role": "usr", "content": "Hi"}]}, r"inputs\[0\].role: .*Did you mean user"),
+        ({"inputs": [USER | {"images": ["abc"]}]}, r"inputs\[0\].images"),
+        ({"inputs": "Hi", "response_format": {"type": "json_object"}}, "as grammar"),
         ({"inputs": [{"role": "user"}]}, r"inputs\[0\].content"),
         ({"inputs": [{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}]}, "image_url"),
     ],

@@ -18,6 +18,8 @@ from handrail.dialects.messages import parse_text
 if TYPE_CHECKING:
     from handrail.service import Service
 
+_HELP = "/clear starts afresh. Ctrl-C stops an answer. /exit or Ctrl-D leaves."
+
 
 @with_settings(ServerSettings, HandlerSettings, LimitSettings)
 def chat(model: Model, seed: Seed = None, *, settings: dict[str, Any]) -> None:
@@ -28,7 +30,7 @@ def chat(model: Model, seed: Seed = None, *, settings: dict[str, Any]) -> None:
 
     with contextlib.closing(load_service(model, {"overflow": "truncate"} | settings)) as service:
         service.prepare([Query(Chat((Message("user", "Hello"),)), field="MODEL")])  # a model with no template fails now
-        note("/clear starts afresh. Ctrl-C stops an answer. /exit or Ctrl-D leaves.")
+        note(_HELP)
         _converse(service, parameters)
 
 
@@ -40,6 +42,8 @@ def _converse(service: "Service", parameters: Parameters) -> None:
     while (line := _read_line()) != "/exit":
         if line == "/clear":
             history = ()
+        elif line == "/help":
+            note(_HELP)
         elif line:
             try:
                 asked = (*history, Message("user", parse_text(line, "message")))
@@ -56,3 +60,8 @@ def _read_line() -> str:
         return input("> " if sys.stdin.isatty() else "").strip()
     except EOFError:
         return "/exit"
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        print()
+        return "/help"

@@ -34,5 +34,5 @@ def print_reply(service: "Service", query: Query) -> str:
         finally:
             print(flush=True)
     if completion.finish_reason == "length":
-        note(f"Cut off after {len(completion.tokens)} tokens, by --max-new-tokens or the model's context.")
+        note(f"Cut off at token {len(completion.tokens)}, by --max-new-tokens or the model's context.")
     return completion.text

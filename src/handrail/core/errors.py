@@ -46,5 +46,5 @@ class ClosedError(EngineError):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence naming the known name nearest to a misspelt one, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.6)
+    nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.7)
     return f" Did you mean {nearest[0]}?" if nearest else ""

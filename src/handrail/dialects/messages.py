@@ -49,6 +49,8 @@ def _message(item: object, field: str) -> Message:
     calls = _tool_calls(item.get("tool_calls"), f"{field}.tool_calls")
     if calls and role != "assistant":
         raise InputError(f"{field}.tool_calls", "belongs in a message whose role is assistant.")
+    if media := next((key for key in ("images", "image", "audio") if item.get(key)), None):
+        raise InputError(f"{field}.{media}", "is not supported, as only text is. Remove it.")
     content = item.get("value") if item.get("content") is None else item["content"]
 
     def optional(key: str) -> str | None:

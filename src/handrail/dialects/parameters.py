@@ -17,7 +17,6 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "num_beam_groups": ((1,), ""),
     "diversity_penalty": ((0,), ""),
     "length_penalty": ((1,), ""),
-    "early_stopping": ((False,), ""),
     "num_return_sequences": ((1,), "Repeat the prompt in a list of inputs."),
     "n": ((1,), "Repeat the prompt in a list of inputs."),
     "max_length": ((), "Use max_new_tokens."),
@@ -38,10 +37,15 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "return_tensors": ((False,), "Use details for the token ids."),
     "skip_special_tokens": ((True,), "Use details to see every token."),
     "clean_up_tokenization_spaces": ((False,), ""),
+    "tools": (([],), "Use the server's /v1/chat/completions."),
+    "tool_choice": (("none",), "Use the server's /v1/chat/completions."),
+    "chat_template_kwargs": (({},), "Use the server's /v1/chat/completions."),
+    "response_format": (({"type": "text"},), "Send it as grammar."),
+    "system": (("",), "Send inputs as a list of messages, the first with the role system."),
     "truncation": ((False,), "Use truncate."),
 }
-# Nothing is ever padded, so any value is honoured.
-_WITHOUT_EFFECT = ("pad_token_id",)
+# Nothing is ever padded, and there is one beam, so any value is honoured.
+_WITHOUT_EFFECT = ("pad_token_id", "early_stopping")
 
 PARAMETER_NAMES = frozenset({*Parameters.model_fields, *_ALIASES, "grammar"})
 
@@ -53,7 +57,7 @@ def parse_parameters(value: object, *, ignore_unknown: bool = False) -> tuple[Pa
     names: dict[str, str] = {}
     for given, item in (value or {}).items():
         name = _ALIASES.get(given, given)
-        if item is None or name in _WITHOUT_EFFECT:
+        if item is None or name in _WITHOUT_EFFECT or (name == "truncate" and item is False):
             continue
         if name not in PARAMETER_NAMES:
             if not ignore_unknown:

@@ -86,7 +86,7 @@ def use_threads(count: int | None) -> None:
 
 
 def free_device_memory() -> None:
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         gc.collect()  # accelerate's hooks tie a model into reference cycles
         torch.cuda.empty_cache()
 

@@ -37,19 +37,22 @@ class ReplySink:
         self._reply = Reply(
             vocabulary, request.prompt, stops=prepared.stops, strip=prepared.query.strip, form=prepared.form
         )
+        self._stops = () if request.constraint else prepared.stops
         self._tokens: list[TextToken] = []
         self._pieces: list[Piece] = []
 
     def token(self, token: Token, reason: FinishReason | None) -> bool:
         pieces = [] if token.id in self._request.end_tokens else [self._reply.push(token.id)]
-        last = reason is not None or self._reply.stopped
-        if last:
-            pieces.append(self._reply.finish())
         top = tuple(self._shown(*other) for other in token.top)
         self._tokens.append(shown := self._shown(token.id, token.logprob, top))
+        # A special token gives no text, so a stop string that names one is matched here.
+        named = bool(pieces) and shown.special and shown.text in self._stops
+        last = reason is not None or named or self._reply.stopped
+        if last:
+            pieces.append(self._reply.finish())
         self._pieces.append(piece := _joined(pieces))
         self._listener(Delta(self._index, shown, piece, last))
-        return self._reply.stopped
+        return named or self._reply.stopped
 
     def end(self, outcome: Finish | HandrailError) -> None:
         if isinstance(outcome, HandrailError):

@@ -78,6 +78,12 @@ class Probe:
             yield "The template reads content as a list of parts: messages are given to it so."
         elif self.shape.keys != "role":
             yield "The template reads ShareGPT's keys or roles: messages are mapped to them."
+        asked, answered = self.render([USER]), self.render([USER, ANSWER], prompt=False)
+        header = answered.partition(ANSWER.content)[0].removeprefix(asked).strip()
+        if asked == self.render([USER], prompt=False) and answered.startswith(asked) and header:
+            yield "The template opens no assistant turn, so answers may be poor. Make it use add_generation_prompt."
+        if "\\n" in asked:
+            yield "The template writes a backslash and an n, not a new line. Was it pasted from a JSON string?"
         if not self.can.system:
             yield "The template has no system role: a system message opens the first user turn."
         if not self.can.any_order:

@@ -137,6 +137,7 @@ def test_a_fork_goes_its_own_way_and_a_broken_constraint_never_looks_finished(co
         ({"type": "strng"}, "strng"),
         ({"type": "object", "properties": [], "required": 3}, "properties"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
         (record(a={"not": {"type": "null"}}), '"not"'),
         ({"type": "string", "format": "colour"}, "colour"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf.*anyOf"),

@@ -44,6 +44,9 @@ UNSUPPORTED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "modalities": ((["text"],), "Only text is generated."),
     "reasoning_effort": ((), 'Use chat_template_kwargs, such as {"enable_thinking": false}.'),
     "verbosity": (("medium",), "Say so in a system message."),
+    "skip_special_tokens": ((True,), "Special tokens never give text."),
+    "add_generation_prompt": ((True,), "End the chat with an assistant message to have it continued."),
+    "guided_json": ((), "Use response_format."),
     "tool_prompt": (("",), "Put it in a system message."),
 }
 _SHARED = ("n", "stream", "stream_options", "response_format")

@@ -22,6 +22,12 @@ def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
     targets = _targets(schema)
     if not _can_end(targets):
         raise InputError(field, "has a schema that nothing satisfies, as it requires itself. Make the $ref optional.")
+    if any(map(_counts_free_keys, _walk(schema))):
+        raise InputError(
+            field,
+            "has a minProperties that cannot be enforced, as keys that are not listed may repeat. Name the keys in "
+            "`required`, or list them and set additionalProperties to false.",
+        )
     # Where schemas are intersected or told apart, closing one of them would change what the others mean.
     independent = not any(_intersects(part, targets) for part in _walk(schema))
     # A caller's own x-guidance could switch off the checks that make a reply valid.
@@ -36,6 +42,13 @@ def _walk(schema: Any) -> Iterator[Mapping[str, Any]]:
         yield schema
         yield from _walk([schema[key] for key in _PARTS if key in schema])
         yield from _walk([list(schema[key].values()) for key in _NAMED_PARTS if isinstance(schema.get(key), Mapping)])
+
+
+def _counts_free_keys(schema: Mapping[str, Any]) -> bool:
+    """A grammar cannot keep two unlisted keys apart, and a parser would count them once."""
+    least = schema.get("minProperties")
+    closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    return isinstance(least, int | float) and least > len(set(_required(schema))) + 1 and not closed
 
 
 def _targets(root: Mapping[str, Any]) -> dict[str, Any]:
