@@ -1,5 +1,7 @@
 """The commands, and how their logs and errors are shown."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -40,6 +42,10 @@ def _start(
 
 
 def main() -> None:
+    # Importing torch and transformers makes 300,000 lasting objects. Searching them for cycles again and again, and
+    # once more at exit, would add about a second to every command.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can write more than the console's encoding holds
     logger = logging.getLogger("handrail")
