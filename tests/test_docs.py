@@ -1,0 +1,43 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from handrail.dialects.parameters import PARAMETER_NAMES
+from tests.support import settings_page
+
+pytestmark = pytest.mark.once
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_settings_page_is_current():
+    assert settings_page.PAGE.read_text() == settings_page.current(), "run `make docs`"
+
+
+def test_every_parameter_is_documented():
+    page = (ROOT / "docs/payloads.md").read_text()
+    assert [name for name in PARAMETER_NAMES if f"`{name}`" not in page] == []
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor and target.exists() else []
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append((page.name, path, anchor))
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_the_readmes_python_example_prints_what_it_says(capsys):
+    example = re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)[1]
+    exec(example, {})
+    assert capsys.readouterr().out.strip() == re.search(r"# (.*)", example)[1]
