@@ -84,11 +84,13 @@ def test_qwen_has_its_window_on_the_later_layers(tmp_path):
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=2e-4)
 
 
-def test_lora_of_odd_ranks_on_every_layer_equals_peft(tmp_path):
+@pytest.mark.parametrize("narrow", [False, True])
+def test_lora_of_odd_ranks_on_every_layer_equals_peft(tmp_path, narrow):
     modules = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
     options = {"r": 3, "lora_alpha": 2, "rank_pattern": {"k_proj": 6}, "target_modules": modules}
     reference = upload_adapter(tmp_path / "adapter", tmp_path / "base", **options)
-    with fused(tmp_path / "adapter") as model:
+    plainest = Target(Target.host().triple, "generic", frozenset())
+    with fused(tmp_path / "adapter", target=plainest if narrow else None) as model:
         np.testing.assert_allclose(assert_same_bits_however_cut(model), logits_of(reference, IDS), atol=3e-4)
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from handrail.runners.fused.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, HALVES, TIGHT, Format, plain_format
 from handrail.runners.fused.jit import Target
+from handrail.runners.fused.kernels.low_rank import GROUP
 from handrail.runners.fused.kernels.packing import compile_packing
 from handrail.runners.fused.kernels.records import Packing
 from handrail.runners.fused.kernels.tight import EXCEPTION
@@ -33,6 +34,12 @@ class Packer:
     def vector(self, values: torch.Tensor) -> int:
         """The address of a float32 copy, padded to whole panels."""
         return address(self._arena.keep(np.pad(values.detach().float().numpy(), (0, self._width))))
+
+    def low_rank(self, weight: torch.Tensor) -> NDArray[np.float32]:
+        """`weight` is [ranks, inputs]. See kernels/low_rank.py."""
+        lanes, (ranks, inputs) = self._target.lanes, weight.shape
+        padded = np.pad(weight.detach().float().numpy(), ((0, -ranks % GROUP), (0, -inputs % lanes)))
+        return self._arena.keep(padded.reshape(len(padded) // GROUP, GROUP, -1, lanes).swapaxes(1, 2))
 
     def pack(self, weight: torch.Tensor, format: Format) -> Matrix:
         """`weight` is [outputs, inputs]."""

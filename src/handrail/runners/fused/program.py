@@ -125,7 +125,11 @@ class Program:
             return {}
         # An even rank fills both halves of B, which then reads no column but its own.
         factors = [pad(lora.a.float(), (0, 0, 0, len(lora.a) % 2)) for lora in adapted.values()]
-        self._matmul(self._packer.pack(torch.cat(factors), FLOAT32), address(source), self._low_rank)
+        packed = self._packer.low_rank(torch.cat(factors))
+        self.bytes_per_step += packed.nbytes
+        groups, vectors, _, lanes = packed.shape
+        sizes = {"groups": groups, "depth": vectors * lanes}
+        self._add(Kind.LOWER, address(source), target=address(self._low_rank), weights=address(packed), **sizes)
         fields, start = {}, address(self._low_rank)
         for (name, lora), a in zip(adapted.items(), factors, strict=True):
             b = self._packer.pack(lora.b.float() * lora.scale, FLOAT32)

@@ -10,8 +10,9 @@ from functools import lru_cache
 from handrail.runners.fused.formats import Format
 from handrail.runners.fused.jit import I64, Code, Function, Module, Pointer, Target, Value, Variable
 from handrail.runners.fused.kernels.attention import define_attention
+from handrail.runners.fused.kernels.low_rank import lower, lower_tasks
 from handrail.runners.fused.kernels.matmul import DEEPEST, define_matmul, matmul_tasks
-from handrail.runners.fused.kernels.records import Fields, Kind, Op, Step
+from handrail.runners.fused.kernels.records import Fields, Kind, Op, Step, rows_of
 from handrail.runners.fused.kernels.rowwise import gather, norm, rotate
 from handrail.runners.fused.shape import Shape
 
@@ -37,6 +38,7 @@ def define_forward(module: Module, shape: Shape, formats: Sequence[Format]) -> F
         Kind.ROTATE: module.define(rotate, shape),
         Kind.ATTEND: define_attention(module, shape),
         Kind.GATHER: module.define(gather, shape),
+        Kind.LOWER: module.define(lower, shape),
     }
     matmul = define_matmul(module, formats, shape.row_stride, max(shape.hidden, DEEPEST))
     return module.define(_forward, shape, matmul, [others[kind] for kind in sorted(others)])
@@ -49,7 +51,7 @@ def _forward(
     finished, earlier = step.counters.pointer(I64), Variable(code.integer(0))
     for index in code.range(0, step.op_count):
         op = Fields(Op, step.ops, index)
-        rows, tasks = _rows(op, step), _tasks(code, shape, op, step)
+        rows, tasks = rows_of(op, step), _tasks(code, shape, op, step)
         with code.when(op.waits > 0):
             _wait(code, step, finished, earlier.get())
         done = Variable(code.integer(0))
@@ -73,14 +75,12 @@ def _forward(
         _wait(code, step, finished, earlier.get())
 
 
-def _rows(op: Fields, step: Fields) -> Value:
-    return (op.logit_rows_only > 0).select(step.logit_rows, step.rows)
-
-
 def _tasks(code: Code, shape: Shape, op: Fields, step: Fields) -> Value:
-    tasks = Variable(_rows(op, step))
+    tasks = Variable(rows_of(op, step))
     with code.when(op.kind.equals(Kind.MATMUL.value)):
         tasks.set(matmul_tasks(op, tasks.get()))
+    with code.when(op.kind.equals(Kind.LOWER.value)):
+        tasks.set(lower_tasks(op, tasks.get()))
     with code.when(op.kind.equals(Kind.ATTEND.value)):
         tasks.set(step.span_count * shape.kv_heads)
     with code.when(op.kind.equals(Kind.GATHER.value)):

@@ -12,6 +12,7 @@ class Kind(IntEnum):
     ROTATE = 2
     ATTEND = 3
     GATHER = 4
+    LOWER = 5
 
 
 class Ending(IntEnum):
@@ -39,6 +40,9 @@ class Op(NamedTuple):
     bias: int = 0
     lora_weights: int = 0  # a Panels record; its product with `lora_source` is added
     lora_source: int = 0
+    # LOWER
+    groups: int = 0
+    depth: int = 0  # the inputs, in whole vectors
     # ROTATE and ATTEND
     keys: int = 0
     values: int = 0
@@ -111,3 +115,8 @@ class Fields:
 
     def __getattr__(self, name: str) -> Value:
         return self._start[self._names.index(name)]
+
+
+def rows_of(op: Fields, step: Fields) -> Value:
+    """How many rows an operation works on."""
+    return (op.logit_rows_only > 0).select(step.logit_rows, step.rows)
