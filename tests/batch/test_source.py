@@ -193,3 +193,9 @@ def test_a_damaged_file_is_read_or_refused(read, name, changes):
         data = data[:place] + piece + data[place + cut :]
     with suppress(BatchError):
         assert all(payload or fault for _, payload, fault in read(data, name))
+
+
+def test_a_misspelt_parameter_is_pointed_out(read, caplog):
+    [(own, _, _)] = read('{"inputs": "Hi", "max_new_token": 3, "topic": "a", "speed": 1, "detail_id": 2}', "in.jsonl")
+    assert len(own) == 4
+    assert caplog.messages == ["max_new_token: copied as data. Did you mean the parameter max_new_tokens?"]

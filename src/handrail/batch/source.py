@@ -4,12 +4,13 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Literal, Self
 
 from handrail.batch.answers import optional_keys
 from handrail.batch.parquet import parquet_rows
-from handrail.batch.rows import BatchError, Recipe, Row
+from handrail.batch.rows import BatchError, Recipe, Row, folded
 from handrail.batch.text_files import Fields, json_lines, starts_as_json, table
 from handrail.dialects.parameters import PARAMETER_NAMES
 
@@ -64,6 +65,9 @@ class Source:
             raise BatchError(f"{path} {why}")
         if copied := sorted(own.keys() & PARAMETER_NAMES):
             logger.warning("%s: copied as data. To apply a parameter, put it in `parameters`.", ", ".join(copied))
+        for name in own:
+            if name not in PARAMETER_NAMES and (near := get_close_matches(folded(name[:60]), PARAMETER_NAMES, 1, 0.9)):
+                logger.warning("%s: copied as data. Did you mean the parameter %s?", name[:60], near[0])
         return cls(path, kind, recipe, stamp, digest, count, tuple(own), frozenset(optional))
 
     def rows(self, skip: int = 0) -> Iterator[Row]:
