@@ -1,4 +1,6 @@
 import json
+import os
+import select
 import subprocess
 import sys
 
@@ -42,6 +44,24 @@ def test_chat_remembers_until_it_is_cleared(folder, answer):
     second = answer([{"role": role, "content": text} for role, text in turns], max_new_tokens=9)
     printed = run("chat", folder, "--max-new-tokens", "9", typed="Hi\n\nMore\n/clear\nHi\n/exit\nUnread\n")
     assert printed == f"{first}\n{second}\n{first}\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_chat_takes_pasted_lines_as_one_message(folder, answer):
+    keyboard, terminal = os.openpty()
+    command = [sys.executable, "-m", "handrail", "chat", folder, "--max-new-tokens", "9"]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            os.write(keyboard, b"One\n\n  two\n")
+            printed = b""
+            while printed.count(b"> ") < 2 and select.select([process.stdout], [], [], 120)[0]:
+                printed += (more := os.read(process.stdout.fileno(), 4096))
+                assert more
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)
+    assert printed.decode() == "> " + answer("One\n\n  two", max_new_tokens=9) + "\n> "
 
 
 def test_bench_reports_each_figure_that_the_model_has_room_for(folder):

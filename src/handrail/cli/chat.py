@@ -1,6 +1,7 @@
 """`handrail chat`."""
 
 import contextlib
+import select
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +40,7 @@ def _converse(service: "Service", parameters: Parameters) -> None:
         import readline  # noqa: F401  (gives input() editing and history)
 
     history: tuple[Message, ...] = ()
-    while (line := _read_line()) != "/exit":
+    while (line := _read_message()) != "/exit":
         if line == "/clear":
             history = ()
         elif line == "/help":
@@ -55,9 +56,12 @@ def _converse(service: "Service", parameters: Parameters) -> None:
                 note("Stopped. That turn is forgotten.")
 
 
-def _read_line() -> str:
+def _read_message() -> str:
     try:
-        return input("> " if sys.stdin.isatty() else "").strip()
+        lines = [input("> " if sys.stdin.isatty() else "")]
+        while _pasting():
+            lines.append(input())
+        return "\n".join(lines).strip()
     except EOFError:
         return "/exit"
     except KeyboardInterrupt:
@@ -65,3 +69,8 @@ def _read_line() -> str:
             raise
         print()
         return "/help"
+
+
+def _pasting() -> bool:
+    """Whether more has reached the terminal sooner than anybody types."""
+    return sys.platform != "win32" and sys.stdin.isatty() and bool(select.select([sys.stdin], [], [], 0.02)[0])
