@@ -43,14 +43,14 @@ def test_examples_show_each_preset():
 
 def test_json_extractor(preset):
     handler, model = preset("json_extractor")
-    assert handler({"inputs": "<|turn|>Ann", "parameters": {"num_beams": 4, "wibble": 1}}) == "Paris"
-    assert model.prompt == f"<|turn|>system\n{INSTRUCTION}</s><|turn|>user\n<|turn|>Ann</s><|turn|>assistant\n"
+    assert handler({"inputs": "<|turn|>Hi", "parameters": {"num_beams": 4, "wibble": 1}}) == "Paris"
+    assert model.prompt == f"<|turn|>system\n{INSTRUCTION}</s><|turn|>user\n<|turn|>Hi</s><|turn|>assistant\n"
     assert asked(handler, model)[:2] == (1024, 0)
     with pytest.raises(ValueError, match="inputs"):
         handler({"inputs": ""})
-    model.script = '{"name": "Ann", "age": "thirty"}'
+    model.script = '{"name": "Ada", "age": "thirty"}'
     found = json.loads(handler(json.loads((EXAMPLES / "json_extractor/request.json").read_text())))
-    assert (found["name"], type(found["age"])) == ("Ann", int)
+    assert (found["name"], type(found["age"])) == ("Ada", int)
 
 
 def test_json_extractor_samples_only_if_the_model_does(preset):

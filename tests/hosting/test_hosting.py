@@ -128,8 +128,8 @@ def test_vertex_routes_are_taken_over_too(start):
 @BOTH
 def test_a_subclass_keeps_its_own_steps(start, host):
     with start(host, SUBCLASS) as (http, model):
-        model.script = json.dumps({"name": "Ann", "age": 31})
-        assert http.post("/", json={"inputs": "Ann is 31."}).json() == {"contact": {"name": "Ann", "age": 31}}
+        model.script = json.dumps({"name": "Ada", "age": 36})
+        assert http.post("/", json={"inputs": "Ada was 36."}).json() == {"contact": {"name": "Ada", "age": 36}}
         assert "Who is this about?" in model.prompt
         assert http.post("/", json={"inputs": 1}).status_code == 422
         assert http.post("/", json={"inputs": "a", "stream": True}).json()["error"].startswith("stream")

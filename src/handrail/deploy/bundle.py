@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import tomllib
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from handrail.core.settings import FILE_NAME, resolve_settings
 from handrail.deploy import container, requirements, settings_file
 from handrail.deploy.archive import ARCHIVE, build_archive, is_our_archive
 from handrail.deploy.errors import BundleError
+from handrail.deploy.old_handler import system_prompt_of
 from handrail.loading.files import read_start, read_text
 from handrail.report import Report, check_model
 
@@ -57,9 +59,11 @@ def plan_bundle(
     root, settings = _root(folder), settings or {}
     old = _settings_text(root, settings)
     text, displaced = _choose_settings(old, preset, force)
+    handler, remarks = _bytes(root / HANDLER_FILE), list[str]()
+    if preset and "system_prompt" not in settings:
+        text, remarks = _keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
     text = settings_file.with_values(text, settings)
 
-    handler = _bytes(root / HANDLER_FILE)
     # One that loads the archive began as ours, and may hold the user's subclass by now.
     theirs = handler is not None and ARCHIVE.encode() not in handler
     foreign = {HANDLER_FILE: theirs, ARCHIVE: (root / ARCHIVE).exists() and not is_our_archive(root / ARCHIVE)}
@@ -84,6 +88,7 @@ def plan_bundle(
         *(container.unmet(line) for line in report.requirements if line != "bitsandbytes" and line not in listed),
         *requirements.hazards(merged),
         *settings_file.not_extending(text),
+        *remarks,
     ]
     report.requirements = []
     files = {
@@ -140,6 +145,19 @@ def _choose_settings(old: str | None, preset: str | None, force: bool) -> tuple[
         return old, set()
     untouched = old in (settings_file.STARTER, *settings_file.presets().values())
     return settings_file.replaced(old, new), set() if untouched else {FILE_NAME}
+
+
+def _keep_system_prompt(text: str, preset: str, handlers: list[bytes | None]) -> tuple[str, list[str]]:
+    """A preset's system prompt only holds the place of the one that the model was trained with."""
+    ours = tomllib.loads(settings_file.preset_text(preset)).get("system_prompt")
+    if ours is None or tomllib.loads(text).get("system_prompt") != ours:
+        return text, []
+    if found := next(filter(None, map(system_prompt_of, filter(None, handlers))), None):
+        return settings_file.with_values(text, {"system_prompt": found}), []
+    return text, [
+        f"No system prompt could be read from a {HANDLER_FILE} of yours, so {FILE_NAME} has the preset's. "
+        "If the model was trained with another, give it with --system-prompt."
+    ]
 
 
 def _bytes(file: Path) -> bytes | None:
