@@ -30,7 +30,7 @@ def test_exp_is_as_exact_as_float32():
 def test_the_kernels_compile_to_vector_code_for_arm():
     target = Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}))
     module, machine = Module(target), target.machine()
-    define_forward(module, Shape(64, 128, 4, 2, 16, 1e-5, True, (None,)), [BFLOAT16, FLOAT16, INT4])
+    define_forward(module, Shape(64, 128, 4, 2, 16, 1e-5, True, (None,)), [BFLOAT16, FLOAT16, INT4], adapted=True)
     assembly = machine.emit_assembly(optimised(str(module.ir), machine))
     assert "fmla" in assembly
     assert "__extendhf" not in assembly  # a call into a runtime library, which the process may not have

@@ -42,7 +42,8 @@ class FusedModel:
         self._give_way = give_way_address()
         with ThreadPoolExecutor(threads) as pool:
             self.program = Program(checkpoint, quantize, self._cache, target, STEP_TOKENS, pool)
-            self._crew = Crew(compile_forward(target, shape, tuple(self.program.formats)), threads)
+            forward = compile_forward(target, shape, tuple(self.program.formats), checkpoint.adapter is not None)
+            self._crew = Crew(forward, threads)
             try:
                 self._calibrate(checkpoint)
             except BaseException:

@@ -25,21 +25,24 @@ def counter_count(ops: int, threads: int) -> int:
 
 
 @lru_cache(maxsize=16)
-def compile_forward(target: Target, shape: Shape, formats: tuple[Format, ...]) -> Callable[[int, int], None]:
+def compile_forward(
+    target: Target, shape: Shape, formats: tuple[Format, ...], adapted: bool
+) -> Callable[[int, int], None]:
     module = Module(target)
-    forward = define_forward(module, shape, formats)
+    forward = define_forward(module, shape, formats, adapted)
     return module.compile().function(forward)
 
 
-def define_forward(module: Module, shape: Shape, formats: Sequence[Format]) -> Function:
-    """forward(step, thread)"""
+def define_forward(module: Module, shape: Shape, formats: Sequence[Format], adapted: bool) -> Function:
+    """forward(step, thread). Only a model `adapted` by a LoRA waits for that kernel to compile."""
     others = {
         Kind.NORM: module.define(norm, shape),
         Kind.ROTATE: module.define(rotate, shape),
         Kind.ATTEND: define_attention(module, shape),
         Kind.GATHER: module.define(gather, shape),
-        Kind.LOWER: module.define(lower, shape),
     }
+    if adapted:
+        others[Kind.LOWER] = module.define(lower, shape)
     matmul = define_matmul(module, formats, shape.row_stride, max(shape.hidden, DEEPEST))
     return module.define(_forward, shape, matmul, [others[kind] for kind in sorted(others)])
 

@@ -12,7 +12,7 @@ class Kind(IntEnum):
     ROTATE = 2
     ATTEND = 3
     GATHER = 4
-    LOWER = 5
+    LOWER = 5  # last, since a model without a LoRA leaves it out
 
 
 class Ending(IntEnum):
@@ -42,7 +42,7 @@ class Op(NamedTuple):
     lora_source: int = 0
     # LOWER
     groups: int = 0
-    depth: int = 0  # the inputs, in whole vectors
+    depth: int = 0  # the inputs, padded to fill the last vector
     # ROTATE and ATTEND
     keys: int = 0
     values: int = 0
