@@ -37,7 +37,6 @@ class ReplySink:
         self._reply = Reply(
             vocabulary, request.prompt, stops=prepared.stops, strip=prepared.query.strip, form=prepared.form
         )
-        self._stops = () if request.constraint else prepared.stops
         self._tokens: list[TextToken] = []
         self._pieces: list[Piece] = []
 
@@ -46,7 +45,7 @@ class ReplySink:
         top = tuple(self._shown(*other) for other in token.top)
         self._tokens.append(shown := self._shown(token.id, token.logprob, top))
         # A special token gives no text, so a stop string that names one is matched here.
-        named = bool(pieces) and shown.special and shown.text in self._stops
+        named = bool(pieces) and shown.special and shown.text in self._reply.stop_strings
         last = reason is not None or named or self._reply.stopped
         if last:
             pieces.append(self._reply.finish())

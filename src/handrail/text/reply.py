@@ -37,7 +37,8 @@ class Reply:
         self._calls = CallReader(form.tool_use, form.calls) if form.tool_use else None
         self._one_call = form.tool_use is not None and not form.tool_use.parallel and form.grammar is None
         # A stop string would end a reply that its grammar calls unfinished.
-        self._stops = Finder(() if form.grammar else stops)
+        self.stop_strings = () if form.grammar else stops
+        self._stops = Finder(self.stop_strings)
         self._stripper = Stripper() if strip and not form.exact else None
         if form.grammar is None:
             # A prompt given as ids may end inside a character, which the reply then completes.
