@@ -40,7 +40,7 @@ def test_a_cut_at_any_byte_resumes_to_the_same_file(source, out, monkeypatch):
     monkeypatch.setattr(output_module.os, "fsync", lambda _: None)
     tally, whole = run_on(echo, source, out).tally, out.read_bytes()
     assert (tally.rows, tally.errors, tally.first_error) == (9, 1, 8)
-    for size in (*range(min(330, len(whole))), *range(len(whole) - 90, len(whole) + 1)):
+    for size in range(len(whole) + 1):
         out.write_bytes(whole[:size] + b"\0" * (size % 2 * 40))  # a power cut can leave zeros
         summary = run_on(echo, source, out)
         assert (out.read_bytes(), summary.tally) == (whole, tally), size
