@@ -130,6 +130,8 @@ def refusal(folder, **settings):
 def mark_as_8_bit(folder):
     """What bitsandbytes leaves in a checkpoint, without needing the package."""
     edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})
-    tensors, name = load_file(file := folder / "model.safetensors"), "model.layers.0.mlp.up_proj"
-    weight = tensors[f"{name}.weight"]
-    save_file(tensors | {f"{name}.weight": weight.char(), f"{name}.SCB": weight.abs().amax(1)}, file)
+    weight, scale = "model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.up_proj.SCB"
+    edit_tensors(
+        folder / "model.safetensors",
+        lambda tensors: tensors | {weight: tensors[weight].char(), scale: tensors[weight].abs().amax(1)},
+    )

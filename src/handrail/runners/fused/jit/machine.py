@@ -79,5 +79,5 @@ class Library:
         """Callable with integers and addresses. It runs without the GIL."""
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(function.args))
         native = signature(self._engine.get_function_address(function.name))
-        native.library = self  # type: ignore[attr-defined]
+        native.owner = self  # type: ignore[attr-defined]  # keeps the code alive
         return native
