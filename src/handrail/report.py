@@ -1,7 +1,7 @@
 """What `handrail check` finds out about a model, apart from how it is shown."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -45,8 +45,12 @@ def check_model(
     hardware: str | None = None,
     generate: bool = True,
     question: str = QUESTION,
+    planned: Callable[[Report], None] = lambda _: None,
 ) -> Report:
-    """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised."""
+    """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised.
+
+    `planned` is called once the plan is made, before any weights are downloaded or loaded.
+    """
     report = Report()
     try:
         target = named_hardware(hardware) if hardware else None
@@ -54,6 +58,7 @@ def check_model(
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
         _add_prompt(report, checkpoint, question)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
+        planned(report)
         if generate and (here := _plan_here(report, checkpoint) if target else plan):
             checkpoint = checkpoint if checkpoint.weights.downloaded else open_checkpoint(path, arguments)
             _add_generation(report, checkpoint, here, question)

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from handrail import assembly
 from handrail.cli.app import app
+from handrail.core.errors import LoadError
 from handrail.loading.hardware import Hardware
 from handrail.report import QUESTION, SAMPLE_TOKENS
 from tests.support.models import greedy_of
@@ -35,6 +36,19 @@ def test_the_report_holds_a_real_generation(tmp_path, model):
     answer = greedy_of(model, tokenizer.encode(PROMPT), SAMPLE_TOKENS)[: report["generation"]["tokens"]]
     expected = tokenizer.decode(answer, skip_special_tokens=True)
     assert report["generation"]["text"].replace("\ufffd", "").strip() == expected.replace("\ufffd", "").strip() != ""
+
+
+def test_the_plan_is_printed_once_and_before_the_load(tmp_path, model, monkeypatch):
+    def start(*_):
+        print("<loading>", flush=True)
+        raise LoadError("Out of memory.")
+
+    monkeypatch.setattr("handrail.report.start", start)
+    result = check(tmp_path)
+    before, after = result.output.split("<loading>\n")
+    assert "the weights take" in before
+    assert after.split() == ["Fault", "Out", "of", "memory."]
+    assert (result.stdout.count("the weights take"), result.exit_code) == (1, 1)
 
 
 def test_a_model_that_fits_only_there_is_planned_and_not_run(tmp_path, model, monkeypatch):

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,10 +35,19 @@ def check(
 
     if not logging.getLogger("handrail").isEnabledFor(logging.DEBUG):
         logging.getLogger("handrail.assembly").setLevel(logging.WARNING)  # the report says the same
+    stdout = sys.stdout
+
+    def show_plan(so_far: "Report") -> None:  # at once, as the answer may take minutes
+        if not as_json:
+            with redirect_stdout(stdout):
+                _print(_findings(so_far))
+
     with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
-        report = check_model(model, settings, hardware, generate)
+        report = check_model(model, settings, hardware, generate, planned=show_plan)
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
+    elif report.plan:
+        _print(_outcome(report))
     else:
         print_report(report)
     if report.fault:
@@ -46,8 +55,12 @@ def check(
 
 
 def print_report(report: "Report") -> None:
+    _print([*_findings(report), *_outcome(report)])
+
+
+def _print(lines: Iterable[tuple[str, str]]) -> None:
     previous = None
-    for title, text in _lines(report):
+    for title, text in lines:
         heading = typer.style(f"{title if title != previous else '':<{_INDENT}}", bold=True)
         # Names and text come from the repo, and a terminal would obey their control characters.
         shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
@@ -56,7 +69,7 @@ def print_report(report: "Report") -> None:
         previous = title
 
 
-def _lines(report: "Report") -> Iterator[tuple[str, str]]:
+def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     from handrail.loading.plan import size
 
     if model := report.model:
@@ -80,6 +93,9 @@ def _lines(report: "Report") -> Iterator[tuple[str, str]]:
             yield "Passed over", f"{rung['summary']}: {rung['obstacle']}"
         yield from (("Warning", f"This plan {cost}.") for cost in plan["costs"])
     yield from (("Requires", f"the line `{line}` in requirements.txt") for line in report.requirements)
+
+
+def _outcome(report: "Report") -> Iterator[tuple[str, str]]:
     if reply := report.generation:
         yield "Answer", reply["text"]
         yield "Answer", f"({reply['tokens']} tokens, {reply['finish_reason']}; {reply['runner']}, {reply['loaded_as']})"
