@@ -32,6 +32,7 @@ class Checkpoint:
     name: str
     revision: str | None
     folder: Path
+    base_folder: Path  # of the full weights: `folder` itself, unless that holds an adapter
     settings: Settings
     config: Any
     tokenizer: Any
@@ -91,6 +92,7 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any], download: bool = Tr
         name=root.repo.name,
         revision=root.repo.revision,
         folder=folder.path,
+        base_folder=base.path,
         settings=settings,
         config=config,
         tokenizer=tokenizer,
