@@ -1,0 +1,233 @@
+"""Serve a tiny random model of every causal and image-text family in transformers, and compare it with transformers.
+
+usage: python -m benchmarks.families [--only llama,gemma3] [--lora] > families.jsonl
+       python -m benchmarks.families --markdown families.jsonl
+
+Prints a line of JSON for each case, with one of these verdicts, and exits 1 if any is wrong or crashed.
+
+  right    each token is the greedy choice of float32 transformers on the same files, with the same logprob
+  wrong    the model was served, and that does not hold
+  refused  loading raised LoadError
+  crashed  anything else was raised, or the time or the memory ran out
+  unbuilt  transformers or peft cannot build, reload or run the tiny model on text alone
+
+HANDRAIL_RUNNER forces a runner, as anywhere. Each family runs in a forked process, so this needs Linux or macOS.
+"""
+
+import argparse
+import gc
+import json
+import logging
+import multiprocessing
+import os
+import random
+import string
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+import handrail.runners.fused.runner
+import handrail.runners.stock  # noqa: F401 (imported once, here, and not by each child)
+from handrail import EndpointHandler, LoadError
+from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW, UnbuiltError, save_family, save_lora
+from tests.support.uploads import ROWS, SPECIAL
+
+# A letter is a token. One reply leaves the window, two prompts start beyond it, and the last takes several chunks.
+LENGTHS = (2, WINDOW - 3, 3 * WINDOW + 1, 530)
+NEW_TOKENS = 8
+TOLERANCE = 2e-3
+# A placeholder in a reply would stand for an image when transformers reads that reply back.
+BANNED = [*range(len(SPECIAL)), *range(ROWS, VOCAB_SIZE)]
+SECONDS, MEMORY = 120, 4 * 2**30
+
+Row = dict[str, Any]
+
+
+def prompts() -> list[str]:
+    texts = ["".join(random.Random(length).choices(string.ascii_letters, k=length)) for length in LENGTHS]
+    return [*texts, texts[2][: 2 * WINDOW + 3] + texts[1]]  # for the prefix cache
+
+
+def in_one_pass(model: Any, prompt: list[int], reply: list[int]) -> torch.Tensor:
+    return model(input_ids=torch.tensor([prompt + reply[:-1]]), use_cache=False).logits[0, -len(reply) :]
+
+
+def by_generate(model: Any, prompt: list[int], reply: list[int]) -> torch.Tensor:
+    """Differs from one pass in a family whose prompt is read both ways, or whose RoPE follows the length."""
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=len(reply),
+        forced_eos_token_id=None,
+        prefix_allowed_tokens_fn=lambda _, so_far: [reply[len(so_far) - len(prompt)]],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits)
+
+
+def difference(logits: torch.Tensor, tokens: list[Row]) -> float:
+    """The most that a logprob is off, or that another token leads the chosen one by."""
+    logprobs = logits.log_softmax(-1)
+    expected = logprobs[range(len(tokens)), [token["id"] for token in tokens]]
+    lead = logprobs[:, len(SPECIAL) : ROWS].amax(-1) - expected
+    off = (expected - torch.tensor([token["logprob"] for token in tokens])).abs()
+    return float(torch.maximum(lead, off).max().nan_to_num(nan=float("inf")))
+
+
+@torch.no_grad()
+def compare(model: Any, tokenizer: Tokenizer, replies: list[Row]) -> Row:
+    largest, row = 0.0, {"verdict": "right"}
+    for text, reply in zip(prompts(), replies, strict=True):
+        prompt, tokens = tokenizer.encode(text).ids, reply["details"]["tokens"]
+        if (found := (reply["input_length"], len(tokens))) != (expected := (len(prompt), NEW_TOKENS)):
+            return {"verdict": "wrong", "message": f"The tokens in and out number {found}, not {expected}."}
+        ids = [token["id"] for token in tokens]
+        off = difference(in_one_pass(model, prompt, ids), tokens)
+        if off > TOLERANCE:
+            with suppress(Exception):  # then the first verdict stands
+                off = min(off, difference(by_generate(model, prompt, ids), tokens))
+            row["message"] = "Agrees with generate(), which differs from one pass without a cache."
+        if off > TOLERANCE:
+            return {"verdict": "wrong", "message": f"Off by {off:.3g} after a prompt of {len(prompt)} tokens."}
+        largest = max(largest, off)
+    return row | {"difference": float(f"{largest:.2g}")}
+
+
+def serve(folder: Path, base: Path, model: Any) -> Row:
+    parameters = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "ignore_eos": True, "details": True}
+    parameters["logit_bias"] = dict.fromkeys(BANNED, -100)
+    row: Row = {}
+    try:
+        with EndpointHandler(folder, prompt_format="raw", device="cpu", dtype="float32") as handler:
+            row["runner"] = handler._service.plan["runner"]
+            replies = handler({"inputs": prompts(), "parameters": parameters})
+    except Exception as error:
+        logging.getLogger("families").debug("%s", traceback.format_exc())
+        message = " ".join(str(error).replace(f"{folder.parent}{os.sep}", "").split())
+        if isinstance(error, LoadError):
+            return {"verdict": "refused", "message": message}
+        return {"verdict": "crashed", "message": f"{type(error).__name__}: {message}"} | row
+    return compare(model, Tokenizer.from_file(str(base / "tokenizer.json")), replies) | row
+
+
+def run_cases(family: str, cases: list[str], root: Path, build_only: bool, pipe: Connection) -> None:
+    """In the child. Sends None when a case is built, and then its row."""
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
+    base, model = root / family, None
+    for case in cases:
+        folder = base if case == "full" else root / f"{family}+lora"
+        try:
+            model = save_family(family, base) if model is None else model
+            model = save_lora(model, base, folder) if case == "lora" else model
+        except UnbuiltError as error:
+            logging.getLogger("families").debug("%s", traceback.format_exc())
+            pipe.send({"verdict": "unbuilt", "message": str(error)})
+        else:
+            pipe.send(None)
+            pipe.send({"verdict": "built"} if build_only else serve(folder, base, model))
+
+
+def receive(pipe: Connection, child: Any) -> Row | None:
+    """Raises EOFError if the child died, or went over a limit."""
+    deadline = time.monotonic() + SECONDS
+    while not pipe.poll(0.1):
+        with suppress(psutil.NoSuchProcess):
+            if time.monotonic() > deadline or psutil.Process(child.pid).memory_info().rss > MEMORY:
+                raise EOFError(f"It took more than {SECONDS} s or {MEMORY >> 30} GiB.")
+    return pipe.recv()
+
+
+def run_family(family: str, cases: list[str], root: Path, build_only: bool) -> Iterator[Row]:
+    context = multiprocessing.get_context("fork")
+    pipe, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=run_cases, args=(family, cases, root, build_only, theirs))
+    child.start()
+    theirs.close()
+    try:
+        for case in cases:
+            failure = "unbuilt"
+            try:
+                while (row := receive(pipe, child)) is None:
+                    failure = "crashed"
+            except EOFError as error:
+                child.kill()
+                row = {"verdict": failure, "message": str(error) or "The process died."}
+            yield {"family": family, "case": case} | row
+    finally:
+        child.kill()
+        child.join()
+
+
+def markdown(rows: list[Row]) -> str:
+    """A family is listed once, by its full weights. A mark says that its LoRA fared otherwise."""
+    loras = {row["family"]: row["verdict"] for row in rows if row["case"] == "lora"}
+    groups = defaultdict(list)
+    for row in rows:
+        if row["case"] == "full":
+            lora = loras.get(row["family"], row["verdict"])
+            mark = "" if lora == row["verdict"] else f" (LoRA {lora})"
+            groups[row["verdict"], row.get("runner", "")].append(row["family"] + mark)
+    order = ("right", "wrong", "crashed", "refused", "built", "unbuilt")
+    lines = ["| Verdict | Runner | Count | Families |", "|---|---|---|---|"]
+    for (verdict, runner), names in sorted(groups.items(), key=lambda group: (order.index(group[0][0]), group[0])):
+        lines.append(f"| {verdict} | {runner and f'`{runner}`'} | {len(names)} | {', '.join(names)} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", help="families, by model_type, with commas between")
+    parser.add_argument("--lora", action="store_true", help="also serve a LoRA that peft saved")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the saved folders here")
+    parser.add_argument("--build-only", action="store_true", help="save and reload, and serve nothing")
+    parser.add_argument("--debug", action="store_true", help="show tracebacks and Handrail's log")
+    parser.add_argument(
+        "--markdown", nargs="?", const="", metavar="JSONL", help="print the docs' table, of this run or of a saved one"
+    )
+    args = parser.parse_args()
+    families = args.only.split(",") if args.only else list(FAMILIES)
+    if unknown := [family for family in families if family not in FAMILIES]:
+        parser.error(f"transformers {transformers.__version__} has no such family: {', '.join(unknown)}")
+
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    for name in ("handrail", "families"):
+        logging.getLogger(name).addHandler(logging.StreamHandler())
+        logging.getLogger(name).setLevel(logging.DEBUG if args.debug else logging.CRITICAL)
+    gc.freeze()  # or each child's collector copies the parent's memory
+
+    rows = []
+    if args.markdown:
+        rows, families = [json.loads(line) for line in Path(args.markdown).read_text().splitlines()], []
+    for family in families:
+        with tempfile.TemporaryDirectory() as scratch:
+            root = Path(args.keep or scratch).resolve()
+            for row in run_family(family, ["full", "lora"] if args.lora else ["full"], root, args.build_only):
+                rows.append(row)
+                print(json.dumps(row), file=sys.stdout if args.markdown is None else sys.stderr, flush=True)
+    if args.markdown is not None:
+        print(markdown(rows))
+    counts = Counter(row["verdict"] for row in rows)
+    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()), file=sys.stderr)
+    sys.exit(1 if counts["wrong"] or counts["crashed"] else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""The benchmark that the docs' table of families comes from must be able to fail."""
+
+import pytest
+
+from benchmarks import families
+from tests.support.families import save_family, save_lora
+
+
+def test_the_verdict_tells_the_saved_model_from_another(tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    model = save_lora(save_family("gpt2", base), base, adapter)
+    right = families.serve(adapter, base, model)
+    assert (right["verdict"], right["runner"]) == ("right", "packed")
+    assert families.serve(base, base, model)["verdict"] == "wrong"
+    (base / "model.safetensors").unlink()
+    assert families.serve(base, base, model)["verdict"] == "refused"
+
+
+@pytest.mark.once
+def test_the_table_groups_families_and_marks_a_lora_that_fared_otherwise():
+    rows = [
+        {"family": "a", "case": "full", "verdict": "refused"},
+        {"family": "b", "case": "full", "verdict": "right", "runner": "fused"},
+        {"family": "b", "case": "lora", "verdict": "refused"},
+        {"family": "c", "case": "full", "verdict": "right", "runner": "fused"},
+    ]
+    assert families.markdown(rows).splitlines()[2:] == [
+        "| right | `fused` | 2 | b (LoRA refused), c |",
+        "| refused |  | 1 | a |",
+    ]
