@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.events import Delta
 from handrail.dialects.handler import parse_call, streamable
-from handrail.dialects.handler_replies import echo, inline_error, whole_reply
+from handrail.dialects.handler_replies import inline_error, whole_reply
 
 if TYPE_CHECKING:
     from handrail.service import Prepared
@@ -65,8 +65,8 @@ class EndpointHandler:
         self.close()
 
     def _texts(self, prepared: "Prepared") -> Generator[str, None, None]:
-        if start := echo(prepared.query, self._service.settings):
-            yield start
+        if prepared.echo:
+            yield prepared.echo
         with closing(self._service.events([prepared])) as events:
             for event in events:
                 if isinstance(event, Delta) and event.piece.text:

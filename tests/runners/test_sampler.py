@@ -5,10 +5,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from handrail.core.errors import InputError
+from handrail.core.parameters import Parameters
 from handrail.core.request import Request, Sampling
 from handrail.core.runner import Work
 from handrail.runners.drawing import draw
-from handrail.runners.penalties import penalise
+from handrail.runners.penalties import banned_tokens, penalise
 from handrail.runners.sampler import decide
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 1200).astype(np.float32)
@@ -73,6 +75,16 @@ def test_repetition_controls_equal_those_of_transformers(history, size, penalty)
     sampling = Sampling(repetition_penalty=penalty, no_repeat_ngram_size=size)
     penalise(logits, Request(tuple(history[:1]), 9, sampling), history)
     np.testing.assert_allclose(logits, expected[0], rtol=1e-6)
+
+
+def test_the_longest_ngram_is_banned_and_a_longer_one_is_refused():
+    history = [1] * 1023 + [2] + [1] * 1022 + [3] + [1] * 1023
+    request = Request((1,), 9, Sampling(no_repeat_ngram_size=1024))
+    assert banned_tokens(request, history) == [2]
+    assert banned_tokens(request, [1] * 32_000) == [1]
+    assert Parameters.parse({"no_repeat_ngram_size": 1024}).no_repeat_ngram_size == 1024
+    with pytest.raises(InputError, match="no_repeat_ngram_size: .*1024"):
+        Parameters.parse({"no_repeat_ngram_size": 16_000})
 
 
 def test_openai_penalties_and_biases_add_and_ignore_the_prompt():

@@ -62,3 +62,12 @@ TEXT_ARGUMENTS = with_tools(
 )
 THINKING = PLAIN + "{% if add_generation_prompt and think is false %}<think></think>{% endif %}"
 OPENS_THINKING = THINKING + "{% if add_generation_prompt %}<think>\n{% endif %}"
+
+
+def endless():
+    return "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
+
+
+def on_word(word, code):
+    """Runs `code` for a chat that ends with `word`, and so not at load."""
+    return f"{{% if messages[-1].content == '{word}' %}}{code}{{% endif %}}{PLAIN}"

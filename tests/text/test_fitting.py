@@ -1,9 +1,11 @@
 """Prompts that are too long."""
 
 import re
+import threading
 
 import pytest
 
+from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import PromptTooLongError
 from handrail.core.query import Chat, Message, RawText, Text, TokenIds
 from handrail.core.settings import Settings
@@ -68,6 +70,12 @@ def test_raw_prompts_lose_their_start_but_not_their_bos(prompter):
 def test_what_may_not_be_cut_is_refused(prompter):
     with pytest.raises(PromptTooLongError, match="even when truncated.*limit is 8"):
         prompter.encode(Text("hello " * 50), 8, True, "inputs")
+
+
+def test_tokenising_stops_when_it_is_cancelled(prompter):
+    (cancelled := threading.Event()).set()
+    with pytest.raises(Cancelled):
+        run_cancellable(lambda: prompter.encode(RawText("hello"), 100, True, "inputs"), cancelled)
 
 
 def test_a_huge_prompt_is_never_tokenised_in_full(prompter, monkeypatch):

@@ -81,6 +81,7 @@ class Completion:
     tool_calls: tuple[ToolCall, ...] = ()
     timing: Timing = Timing()
     runners_up: tuple["Completion", ...] = ()  # with best_of
+    echo: str = ""  # what `return_full_text` puts before the text
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from handrail.core.errors import InputError
 from handrail.core.validation import Integer, Number, Positive, Strings, first_problem
 
 MAX_TOP_TOKENS = 20
+MAX_NGRAM_SIZE = 1024  # each step may pass over the history once for each token of it
 
 
 class Defaults(BaseModel):
@@ -29,7 +30,9 @@ class Defaults(BaseModel):
     repetition_penalty: Number | None = Field(None, gt=0, description="Above 1, weakens tokens in prompt or reply.")
     frequency_penalty: Number | None = Field(None, ge=-2, le=2, description="Subtracted for each use in the reply.")
     presence_penalty: Number | None = Field(None, ge=-2, le=2, description="Subtracted once if used in the reply.")
-    no_repeat_ngram_size: Integer | None = Field(None, ge=0, description="No run of this many tokens occurs twice.")
+    no_repeat_ngram_size: Integer | None = Field(
+        None, ge=0, le=MAX_NGRAM_SIZE, description="No run of this many tokens occurs twice. At most 1,024."
+    )
     stop: Strings | None = Field(None, description="Strings that end the reply.")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
 from handrail.core.events import Completion
-from handrail.core.query import Chat, Query, Text
+from handrail.core.query import Query
 from handrail.core.settings import Settings
 from handrail.dialects.details import details_json
 from handrail.dialects.handler import Call, is_batch, wants_stream
@@ -18,7 +18,7 @@ def whole_reply(call: Call, completions: Sequence[Completion], settings: Setting
 
 def reply_json(query: Query, completion: Completion, settings: Settings) -> dict[str, Any]:
     reply = {
-        "generated_text": echo(query, settings) + completion.text,
+        "generated_text": completion.echo + completion.text,
         "finish_reason": completion.finish_reason,
         "generated_tokens": len(completion.tokens),
         "input_length": completion.prompt_tokens,
@@ -30,16 +30,6 @@ def reply_json(query: Query, completion: Completion, settings: Settings) -> dict
     if asked.details or asked.decoder_input_details or asked.top_n_tokens:
         reply["details"] = details_json(completion) | {"cached_tokens": completion.cached_tokens}
     return reply
-
-
-def echo(query: Query, settings: Settings) -> str:
-    """What `return_full_text` puts before the new text."""
-    match query.prompt:
-        case Text(text) if query.parameters.return_full_text:
-            return _in_template(text, settings)
-        case Chat(messages) if query.parameters.return_full_text:
-            return "".join(f"{message.content}\n" for message in messages)
-    return ""
 
 
 def inline_error(error: Exception, payload: object, settings: Settings) -> Any | None:
@@ -68,15 +58,3 @@ def _shaped(replies: list[dict[str, Any]], batch: bool, settings: Settings) -> A
         return replies
     texts = [reply["generated_text"] for reply in replies]
     return texts if batch else texts[0]
-
-
-def _in_template(text: str, settings: Settings) -> str:
-    """Callers of a handler with a literal template find the answer by splitting at the template's end."""
-    template = settings.prompt_template
-    if template is None or settings.prompt_format == "raw":
-        return text
-    opening = template.partition("{input}")[0].split()[:1]
-    marked = any(marker.lower() in text.lower() for marker in settings.prompt_markers)
-    if settings.prompt_format == "auto" and (marked or text.lstrip().startswith(tuple(opening))):
-        return text
-    return template.replace("{input}", text)

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import InputError
 from handrail.core.events import Completion
 from handrail.core.query import Query
 from handrail.core.validation import brief
 from handrail.dialects.exchange import Context, Exchange, Json, parse_object
 from handrail.dialects.handler import Call, parse_call, streamable
-from handrail.dialects.handler_replies import echo, whole_reply
+from handrail.dialects.handler_replies import whole_reply
 from handrail.dialects.tgi_stream import TokenStream
 
 
@@ -22,9 +23,7 @@ def parse_payload(body: Mapping[str, Any], context: Context) -> Exchange:
 
     if not call.stream:
         return Exchange(call.queries, whole)
-    query = streamable(call)
-    tokens = TokenStream(query.parameters, echo(query, context.settings), lambda done: done.text)
-    return Exchange(call.queries, whole, tokens)
+    return Exchange(call.queries, whole, TokenStream(streamable(call).parameters, lambda done: done.text))
 
 
 def instance_payloads(body: Mapping[str, Any], most: int) -> list[Json]:
@@ -61,6 +60,7 @@ def prediction(reply: Any) -> Any:
 
 
 def _instance(payload: Json, context: Context, field: str) -> Query:
+    check_cancelled()  # shared parameters are parsed again for each instance
     try:
         call = parse_call(payload, context.settings)
     except InputError as error:

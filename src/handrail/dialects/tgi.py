@@ -43,18 +43,18 @@ def _exchange(body: Mapping[str, Any], settings: Settings, *, stream: bool, echo
     given, grammar = parse_parameters(body.get("parameters"), ignore_unknown=settings.tgi_compat)
     # TGI samples when there are no parameters at all.
     bare = body.get("parameters") is None and settings.do_sample is None
-    parameters = given.model_copy(update={"do_sample": bare or _samples(given)})
+    full_text = echo if given.return_full_text is None else given.return_full_text
+    parameters = given.model_copy(update={"do_sample": bare or _samples(given), "return_full_text": full_text})
     query = Query(RawText(prompt), parameters, grammar, strip=False, fill_context=True)
-    start = prompt if (echo if given.return_full_text is None else given.return_full_text) else ""
     stops = (settings.stop if given.stop is None else given.stop) or ()
 
     def whole(completions: Sequence[Completion]) -> Json:
-        completion = _with_stop(completions[0], stops, start)
+        completion = _with_stop(completions[0], stops, completions[0].echo)
         if given.details or given.decoder_input_details:
             return {"generated_text": completion.text, "details": details_json(completion)}
         return {"generated_text": completion.text}
 
-    tokens = TokenStream(given, start, lambda completion: _with_stop(completion, stops).text) if stream else None
+    tokens = TokenStream(given, lambda completion: _with_stop(completion, stops).text) if stream else None
     return Exchange((query,), whole, tokens)
 
 

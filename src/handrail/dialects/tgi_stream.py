@@ -12,13 +12,12 @@ from handrail.dialects.exchange import Json
 class TokenStream:
     """A token's `text` is what it adds to the reply, so the texts join up to `final(completion)` in any client."""
 
-    def __init__(self, asked: Parameters, echo: str, final: Callable[[Completion], str]) -> None:
+    def __init__(self, asked: Parameters, final: Callable[[Completion], str]) -> None:
         if (asked.best_of or 1) > 1:
             raise InputError("best_of", "cannot be streamed, as the best is known only at the end. Remove it.")
         if asked.decoder_input_details:
             raise InputError("decoder_input_details", "cannot be streamed. Remove it.")
         self._details = asked.details
-        self._echo = echo
         self._final = final
         self._events = 0
         self._characters = 0
@@ -48,5 +47,5 @@ class TokenStream:
             "seed": completion.seed,
             "input_length": completion.prompt_tokens,
         }
-        ending = {"generated_text": self._echo + text, "details": details if self._details else None}
+        ending = {"generated_text": completion.echo + text, "details": details if self._details else None}
         return self._event(delta, text[self._characters :]) | ending

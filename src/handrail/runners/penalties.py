@@ -41,10 +41,10 @@ def banned_tokens(request: Request, history: Sequence[int]) -> list[int]:
 def _ngram_completions(history: Sequence[int], size: int) -> list[int]:
     if not 0 < size <= len(history):
         return []
-    tokens = np.asarray(history)
-    followers = np.arange(size - 1, len(tokens))
+    tokens = np.asarray(history, np.int32)
+    matches = np.ones(len(tokens) - size + 1, np.bool_)  # for each n-gram: whether it starts as the history ends
     for back in range(1, size):
-        followers = followers[tokens[followers - back] == tokens[-back]]
-        if not len(followers):
-            break
-    return list(tokens[followers].tolist())
+        matches &= tokens[size - 1 - back : -back] == tokens[-back]
+        if not matches.any():
+            return []
+    return list(np.unique(tokens[size - 1 :][matches]).tolist())

@@ -46,7 +46,12 @@ async def instances(visit: Visit) -> None:
         await generate(visit, hosted.parse_instances)
         return
     payloads = hosted.instance_payloads(visit.body, visit.gateway.settings.max_inputs)
-    replies = await asyncio.gather(*(_call(visit, custom, payload) for payload in payloads))
+    calls = [asyncio.create_task(_call(visit, custom, payload)) for payload in payloads]
+    try:
+        replies = await asyncio.gather(*calls)
+    finally:
+        for call in calls:  # after one fails, nobody waits for the others
+            call.cancel()
     await visit.reply(encode({"predictions": [hosted.prediction(reply) for reply in replies]}))
 
 

@@ -1,12 +1,14 @@
 """What all the routes of one server share."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+from handrail.core.cancellation import run_cancellable
 from handrail.core.errors import ClosedError, OverloadedError
 from handrail.core.settings import Settings
 from handrail.server.inbox import Bell
@@ -90,13 +92,15 @@ class Gateway:
             self._interrupts.discard(interrupt)
 
     async def off_loop(self, lane: Lane, work: Callable[[], T]) -> T:
-        large = lane == "large"
+        """When the wait is cancelled, so is the work."""
+        large, cancelled = lane == "large", threading.Event()
         if large and self._large_waiting >= MAX_LARGE_WAITING:
             raise OverloadedError(f"{MAX_LARGE_WAITING} large requests are being read already. Try again shortly.")
         self._large_waiting += large
         try:
-            return await asyncio.wrap_future(self._lanes[lane].submit(work))
+            return await asyncio.wrap_future(self._lanes[lane].submit(run_cancellable, work, cancelled))
         finally:
+            cancelled.set()
             self._large_waiting -= large
 
     def drain(self) -> None:

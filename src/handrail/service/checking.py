@@ -1,9 +1,11 @@
 """A query becomes a request here, once: defaults filled in, limits applied, the prompt in tokens."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import InputError, PromptTooLongError
 from handrail.core.parameters import Defaults, Parameters, wants_sampling
 from handrail.core.query import Query
@@ -26,6 +28,7 @@ class Prepared:
     stops: tuple[str, ...]
     prompt_text: str  # as the model sees it
     form: Form = field(default_factory=Form)
+    echo: str = ""  # what `return_full_text` puts before the new text
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,19 @@ class Checker:
     def max_input_tokens(self) -> int:
         return min(self.context_length - 1, self.settings.max_input_tokens or self.context_length)
 
-    def prepare(self, query: Query) -> Prepared:
+    def prepare(self, queries: Sequence[Query]) -> list[Prepared]:
+        """The choices of one prompt are checked, tokenised and compiled once."""
+        prepared: list[Prepared] = []
+        for query in queries:
+            check_cancelled()
+            if prepared and _is_another_choice(query, (last := prepared[-1]).query):
+                requests = _seeded(last.requests[0], query.parameters.seed, len(last.requests))
+                prepared.append(replace(last, query=query, requests=requests))
+            else:
+                prepared.append(self._prepare(query))
+        return prepared
+
+    def _prepare(self, query: Query) -> Prepared:
         given = query.parameters
         unset = {name: getattr(self.settings, name) for name in Defaults.model_fields if getattr(given, name) is None}
         merged = given.model_copy(update=unset)
@@ -62,19 +77,20 @@ class Checker:
         self._check_ids(query.field, min(prompt.ids), max(prompt.ids))
 
         most = self._max_new_tokens(query, merged, self.context_length - len(prompt.ids))
+        form = form_of(query, prompt.text, self.prompter.habits)
         request = Request(
             prompt=prompt.ids,
             max_new_tokens=most,
+            sampling=sampling,
             min_new_tokens=min(merged.min_new_tokens or 0, most),
             end_tokens=frozenset() if given.ignore_eos else self.end_tokens,
             logprobs=bool(given.details or given.decoder_input_details or candidates > 1),
             top_tokens=given.top_n_tokens or 0,
             prompt_logprobs=bool(given.decoder_input_details),
+            constraint=self._constraint(form, given),
         )
-        seeded = (replace(sampling, seed=(sampling.seed + n) % 2**64) for n in range(candidates))
-        form = form_of(query, prompt.text, self.prompter.habits)
-        requests = tuple(replace(request, sampling=one, constraint=self._constraint(form, given)) for one in seeded)
-        return Prepared(query, requests, stops, prompt.text, form)
+        echo = self.prompter.echo(query.prompt) if given.return_full_text else ""
+        return Prepared(query, _seeded(request, given.seed, candidates), stops, prompt.text, form, echo)
 
     def _constraint(self, form: Form, given: Parameters) -> Constraint | None:
         if form.grammar is None:
@@ -91,8 +107,6 @@ class Checker:
         values: dict[str, Any] = {one.name: getattr(merged, one.name) for one in fields(Sampling)} | {
             "temperature": (merged.temperature or 1.0) if samples else 0.0,
             "top_k": max(merged.top_k or 0, 0),
-            # 53 bits, so that a JavaScript client can send the reported seed back unchanged.
-            "seed": secrets.randbits(53) if merged.seed is None else merged.seed,
         }
         return Sampling(**{name: value for name, value in values.items() if value is not None})
 
@@ -126,3 +140,24 @@ class Checker:
         for token in ids:
             if not 0 <= token < self.vocab_size:
                 raise InputError(field, f"has token id {token}, and the model's ids end at {self.vocab_size - 1}.")
+
+
+def _is_another_choice(query: Query, other: Query) -> bool:
+    """Prompts and grammars go by identity: two schemas can be equal, and order their properties differently."""
+    if query.prompt is not other.prompt or query.grammar is not other.grammar:
+        return False
+    return replace(query, parameters=query.parameters.model_copy(update={"seed": other.parameters.seed})) == other
+
+
+def _seeded(request: Request, seed: int | None, count: int) -> tuple[Request, ...]:
+    """Copies with seeds that count up, each with a position of its own in the grammar."""
+    # 53 bits, so that a JavaScript client can send the reported seed back unchanged.
+    first = secrets.randbits(53) if seed is None else seed
+    return tuple(
+        replace(
+            request,
+            sampling=replace(request.sampling, seed=(first + index) % 2**64),
+            constraint=request.constraint.fork() if request.constraint else None,
+        )
+        for index in range(count)
+    )

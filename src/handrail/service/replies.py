@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from handrail.core.errors import HandrailError
+from handrail.core.errors import HandrailError, InputError
 from handrail.core.events import (
     Completion,
     Delta,
@@ -24,14 +24,36 @@ from handrail.text.vocabulary import Vocabulary
 Listener = Callable[[Event], None]
 
 
+class TopTokenBudget:
+    """Shared by the replies of one call. It counts what they make, as few replies reach the length that they may."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._spent = 0
+
+    def spend(self, count: int) -> None:
+        self._spent += count
+        if count and self._spent > self._limit:
+            problem = f"came to over {self._limit:,} top tokens in one call, which is the limit (max_top_tokens)."
+            raise InputError("logprobs", f"{problem} Ask for fewer at each position, or fewer or shorter replies.")
+
+
 class ReplySink:
     """The engine's sink for one request."""
 
     def __init__(
-        self, index: int, prepared: Prepared, request: Request, vocabulary: Vocabulary, listener: Listener
+        self,
+        index: int,
+        prepared: Prepared,
+        request: Request,
+        vocabulary: Vocabulary,
+        listener: Listener,
+        budget: TopTokenBudget,
     ) -> None:
         self._index = index
         self._request = request
+        self._echo = prepared.echo
+        self._budget = budget
         self._vocabulary = vocabulary
         self._listener = listener
         self._reply = Reply(
@@ -41,6 +63,7 @@ class ReplySink:
         self._pieces: list[Piece] = []
 
     def token(self, token: Token, reason: FinishReason | None) -> bool:
+        self._budget.spend(len(token.top))
         pieces = [] if token.id in self._request.end_tokens else [self._reply.push(token.id)]
         top = tuple(self._shown(*other) for other in token.top)
         self._tokens.append(shown := self._shown(token.id, token.logprob, top))
@@ -70,11 +93,13 @@ class ReplySink:
             reasoning=whole.reasoning,
             tool_calls=whole_calls(whole.tool_calls),
             timing=outcome.timing,
+            echo=self._echo,
         )
         self._listener(Done(self._index, completion))
 
     def _shown(self, token: int, logprob: float | None, top: tuple[TextToken, ...] = ()) -> TextToken:
-        return replace(self._vocabulary.token(token), logprob=logprob, top=top)
+        known = self._vocabulary.token(token)
+        return TextToken(token, known.text, logprob, known.special, known.utf8, top)
 
 
 class BestOf:

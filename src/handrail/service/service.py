@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import HandrailError, InputError, LoadError
 from handrail.core.events import Completion, Delta, Done, Event, Failed
 from handrail.core.query import Query, TokenIds
@@ -17,7 +18,7 @@ from handrail.engine.sequence import SequenceState
 from handrail.loading.checkpoint import Checkpoint
 from handrail.runners.grammar.compiler import Compiler
 from handrail.service.checking import Checker, Prepared
-from handrail.service.replies import BestOf, Listener, ReplySink
+from handrail.service.replies import BestOf, Listener, ReplySink, TopTokenBudget
 from handrail.text.forms import MARKUP
 from handrail.text.prompts import Prompter
 from handrail.text.vocabulary import Vocabulary
@@ -66,7 +67,7 @@ class Service:
         if len(queries) > settings.max_inputs:
             problem = f"asks for {len(queries):,} replies, and the limit (max_inputs) is {settings.max_inputs:,}."
             raise InputError(field, f"{problem} Split the call.")
-        prepared = [self.checker.prepare(query) for query in queries]
+        prepared = self.checker.prepare(queries)
         if (count := sum(len(one.requests) for one in prepared)) > settings.max_queue:
             problem = f"needs {count:,} sequences, and the limit (max_queue) is {settings.max_queue:,}."
             raise InputError(field, f"{problem} Split the call.")
@@ -81,10 +82,11 @@ class Service:
 
         `listener` is called on the engine's thread and must not block. A query with best_of gets no Deltas.
         """
-        requests = []
+        requests, budget = [], TopTokenBudget(self.settings.max_top_tokens)
         for index, one in enumerate(prepared):
             hears = listener if len(one.requests) == 1 else BestOf(len(one.requests), listener)
-            requests += [(request, ReplySink(index, one, request, self.vocabulary, hears)) for request in one.requests]
+            for request in one.requests:
+                requests.append((request, ReplySink(index, one, request, self.vocabulary, hears, budget)))
         return Job(self.engine.submit(requests))
 
     def events(self, prepared: Sequence[Prepared]) -> Generator[Delta | Done, None, None]:
@@ -95,6 +97,7 @@ class Service:
             unfinished = len(prepared)
             while unfinished:
                 event = inbox.get()
+                check_cancelled()
                 if isinstance(event, Failed):
                     raise event.error
                 unfinished -= isinstance(event, Done)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from tokenizers import AddedToken, Tokenizer
 
+from handrail.core.cancellation import check_cancelled
 from handrail.text.guard import Guard
 
 # Only the batch call releases the GIL. Below this many characters that is not worth a hop to its thread pool.
@@ -46,6 +47,7 @@ class _Fast:
         return list(self._encode(text).offsets)
 
     def _encode(self, text: str) -> Any:
+        check_cancelled()
         return self._own.encode(text) if len(text) < _LONG else self._own.encode_batch([text])[0]
 
 
@@ -58,6 +60,7 @@ class _Slow:
 
     def ids(self, text: str, **options: bool) -> list[int]:
         with self._lock:
+            check_cancelled()
             return list(self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text, **options)))
 
     def offsets(self, text: str) -> list[tuple[int, int]]:

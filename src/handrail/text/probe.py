@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from handrail.core.query import Message, Tool, ToolCall
+from handrail.text.sandbox import TemplateLimitError
 from handrail.text.templates import Json, Shape, Template, describe
 
 SYSTEM = Message("system", "Zqsystem")
@@ -18,7 +19,7 @@ RESULT = Message("tool", "Zqresult", tool_call_id=CALL.id, name="zqtool")
 
 
 class UnusableTemplateError(Exception):
-    """No shape of message gets a user's words through the template."""
+    """No shape of message gets a user's words through the template, or a small chat takes it over a limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Probe:
             as_text = replace(self.shape, text_arguments=True)
             self.shape = as_text if self._shows([USER, CALLING, RESULT], as_text) else self.shape
         self.can = self._abilities()
+        self.notes = tuple(self._notes())
 
     def render(
         self,
@@ -58,6 +60,8 @@ class Probe:
         spelt = (shape or self.shape).spell(messages, lambda value, _: value)
         try:
             return self.template.render(spelt, tools or self._tools, prompt, {})
+        except TemplateLimitError as error:
+            raise UnusableTemplateError(str(error)) from None
         except Exception as error:
             self._failure = f"it fails with {type(error).__name__}: {error}"
             return ""
@@ -73,7 +77,7 @@ class Probe:
         if self.can.system:
             yield self.render([SYSTEM, USER]).partition(SYSTEM.content)[0]
 
-    def notes(self) -> Iterator[str]:
+    def _notes(self) -> Iterator[str]:
         if self.shape.keys == "parts":
             yield "The template reads content as a list of parts: messages are given to it so."
         elif self.shape.keys != "role":
@@ -99,7 +103,7 @@ class Probe:
                 if self._shows(chat, shape):
                     return shape
         self.render([USER], shape=Shape())
-        raise UnusableTemplateError(self._failure)
+        raise UnusableTemplateError(f"{self._failure}. It should read each message's `role` and `content`")
 
     def _shows(self, messages: Sequence[Message], shape: Shape | None = None) -> bool:
         text = self.render(messages, shape=shape).lower()

@@ -17,7 +17,7 @@ from handrail.text.fitting import Measured, estimate_if_far_over, fit_chat, fit_
 from handrail.text.forms import MARKUP, Habits
 from handrail.text.probe import Probe, UnusableTemplateError
 from handrail.text.spans import Span, locate
-from handrail.text.templates import Jinja, Literally, named_sources, reserved_arguments
+from handrail.text.templates import INPUT, Jinja, Literally, named_sources, reserved_arguments
 from handrail.text.vocabulary import Vocabulary
 
 _NO_LIMIT = 1 << 62
@@ -66,7 +66,7 @@ class Prompter:
 
         closers = {name: controls[name] for probe in probes for name in turn_ends(probe, controls)}
         self.end_tokens: frozenset[int] = frozenset({*closers.values(), tokenizer.eos_token_id} - {None})
-        notes = list(own.notes()) if own else [f"Strings are not put in a chat template: {self._no_template}."]
+        notes = list(own.notes) if own else [f"Strings are not put in a chat template: {self._no_template}."]
         notes = [note for note in notes if not (for_tools and "tool prompt" in note)]
         notes += [
             f"The template ends a turn with {name}, which is not the tokenizer's end token: a reply stops at either."
@@ -94,6 +94,18 @@ class Prompter:
             raise InputError(field, "is empty. Give the model some text to go on from.")
         return Encoded(tuple(measured.ids), measured.text)
 
+    def echo(self, prompt: Prompt) -> str:
+        """What `return_full_text` puts before the new text."""
+        if isinstance(prompt, TokenIds):
+            return self._spell(prompt.ids)
+        if isinstance(prompt, Chat):
+            return "".join(f"{message.content}\n" for message in prompt.messages)
+        # Callers of a handler with a literal template find the answer by splitting at the template's end.
+        template = self._settings.prompt_template
+        if template and isinstance(prompt, Text) and not self._is_formatted(prompt.text):
+            return template.replace(INPUT, prompt.text)
+        return prompt.text
+
     def system_prefix(self) -> tuple[int, ...]:
         """The ids that start every prompt made from a string, when the `system_prompt` setting is in use."""
         if not self._settings.system_prompt or self._settings.prompt_format == "raw":
@@ -115,8 +127,8 @@ class Prompter:
             self._no_template = f"this model's chat template cannot be used, as {error}"
             if self._settings.prompt_template is None and self._settings.prompt_format != "raw":
                 raise LoadError(
-                    f"The chat template cannot be used, as {error}. It should read each message's `role` and "
-                    '`content`. Correct it, or set prompt_template, or prompt_format = "raw".'
+                    f"The chat template cannot be used, as {error}. Correct it, or set prompt_template, or "
+                    'prompt_format = "raw".'
                 ) from None
             return None, None
         try:

@@ -4,10 +4,12 @@ import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from handrail.core.errors import LoadError
 from handrail.core.query import Message, Tool
+from handrail.text import sandbox
 
 Json = dict[str, Any]
 INPUT = "{input}"
@@ -22,15 +24,22 @@ class Template(Protocol):
 
 
 class Jinja:
-    """The model's own template, rendered by transformers."""
+    """The model's own template, with the variables that transformers gives it."""
 
     def __init__(self, tokenizer: Any, source: str) -> None:
         self.source = source
         self._apply = tokenizer.apply_chat_template
+        self._defaults = {"documents": None, **tokenizer.special_tokens_map}
 
     def render(self, messages: list[Json], tools: list[Json] | None, prompt: bool, arguments: Json) -> str:
-        options = {"chat_template": self.source, "add_generation_prompt": prompt, "tokenize": False}
-        return str(self._apply(messages, tools=tools, **options, **arguments))
+        variables = {"tools": tools, "add_generation_prompt": prompt, **arguments}
+        if not self._apply.__module__.startswith("transformers."):  # the repo's trusted code has a way of its own
+            return str(self._apply(messages, chat_template=self.source, tokenize=False, **variables))
+        return sandbox.render(self._compiled, self._defaults | variables | {"messages": messages})
+
+    @cached_property
+    def _compiled(self) -> Any:
+        return sandbox.compile_template(self.source)
 
 
 class Literally:

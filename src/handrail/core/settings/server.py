@@ -22,6 +22,8 @@ class ServerSettings(Group):
     max_body_bytes: Positive = Field(4_000_000, description="Largest request body.")
     request_timeout: Number = Field(600, gt=0, description="Seconds that a request may take in all.")
     client_timeout: Number = Field(
-        30, gt=0, description="Seconds that a caller may stall while sending its body or reading its reply."
+        30,
+        gt=0,
+        description="Seconds that a caller may idle, take over its headers, or stall in its body or its reply.",
     )
     drain_timeout: Number = Field(25, ge=0, description="Seconds that running requests get to finish after SIGTERM.")
