@@ -18,21 +18,22 @@ from starlette.types import ASGIApp
 from handrail.core.errors import EngineError, SettingsError
 from handrail.core.settings import Settings
 from handrail.server.app import create_app
+from handrail.server.connections import Connections, raise_open_files_limit
 from handrail.server.gateway import Gateway
 from handrail.server.hosts import choose_port
 
 if TYPE_CHECKING:
     from handrail.service import Service
 
-# Longer than a load balancer's idle time, commonly 60 s: if we close first, it sends a request into a dead connection.
-_IDLE_SECONDS = 75
 _BACKLOG = 2048
+_ACCEPTS_AT_ONCE = 8  # few, so that connections are counted before they can use up the descriptors
+_EXIT_SECONDS = 2  # after the drain's deadline, to tell the callers who are left
 
 logger = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, load: Callable[[], "Service"]) -> None:
-    """Call on the main thread. Returns once drained."""
+    """Call on the main thread. Returns once drained, and the process must then end."""
     gateway = Gateway(settings)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     # While loading there is nothing to drain, and a download cannot be interrupted.
@@ -53,6 +54,7 @@ def serve(settings: Settings, load: Callable[[], "Service"]) -> None:
                     raise EngineError("The HTTP server stopped. The log above says why.")
             _on_signal(lambda number: os._exit(128 + number))
             logger.info("Stopping, with %d requests to finish. A second signal stops at once.", gateway.in_flight)
+            _exit_after(gateway.settings.drain_timeout + _EXIT_SECONDS)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -74,18 +76,19 @@ def url_of(listener: socket.socket) -> str:
 @contextmanager
 def running(app: ASGIApp, gateway: Gateway, listener: socket.socket) -> Iterator[threading.Thread]:
     """Serve from another thread. Leaving the block drains."""
+    connections = Connections(gateway, raise_open_files_limit())
     config = uvicorn.Config(
         app,
+        http=connections.protocol(),
         interface="asgi3",
         lifespan="off",
         ws="none",
         log_config=None,
         access_log=False,
         server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_IDLE_SECONDS,
+        backlog=_ACCEPTS_AT_ONCE,
     )
-    server = _Server(config, gateway)
+    server = _Server(config, gateway, connections)
     thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), name="handrail-http", daemon=True)
     thread.start()
     try:
@@ -96,15 +99,29 @@ def running(app: ASGIApp, gateway: Gateway, listener: socket.socket) -> Iterator
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway) -> None:
+    def __init__(self, config: uvicorn.Config, gateway: Gateway, connections: Connections) -> None:
         super().__init__(config)
         self._gateway = gateway
+        self._connections = connections
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._connections.on_loop_error)
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)  # asyncio has one number for the kernel's queue and for its accepts at once
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn's own cut-off is silent to the caller, so ours comes first.
-        self.config.timeout_graceful_shutdown = int(self._gateway.settings.drain_timeout) + 2
+        self.config.timeout_graceful_shutdown = int(self._gateway.settings.drain_timeout) + _EXIT_SECONDS
         self._gateway.drain()
         await super().shutdown(sockets)
+
+
+def _exit_after(seconds: float) -> None:
+    """A step of the model, or one call of a tokenizer, cannot be interrupted, and a tidy exit would wait for it."""
+    timer = threading.Timer(seconds, os._exit, [0])
+    timer.daemon = True
+    timer.start()
 
 
 def _on_signal(act: Callable[[int], object]) -> None:
