@@ -1,3 +1,5 @@
+import os
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -9,7 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from handrail.core.errors import LoadError
-from handrail.loading.tensor_files import map_all, tensors_in
+from handrail.loading.tensor_files import tensors_in
+from handrail.loading.weights import Weights
 from tests.support.uploads import POINTER
 
 pytestmark = pytest.mark.once
@@ -56,21 +59,59 @@ def test_tensors_come_back_as_saved(tmp_path, write):
     tensors = samples()
     write(tensors, tmp_path / "weights")
     stored = tensors_in(tmp_path / "weights")
-    for found in ({name: each.read() for name, each in stored.items()}, map_all(stored)):
-        torch.testing.assert_close(found, tensors, rtol=0, atol=0)
+    torch.testing.assert_close({name: each.read() for name, each in stored.items()}, tensors, rtol=0, atol=0)
+    lazy = Weights(stored).state_dict()
+    torch.testing.assert_close({name: each[...] for name, each in lazy.items()}, tensors, rtol=0, atol=0)
+
+
+def test_a_state_dict_is_described_without_its_file(tmp_path):
+    save_file(samples(), tmp_path / "weights")
+    half = Weights(tensors_in(tmp_path / "weights")).state_dict()["half"]
+    assert type(half.to("cpu")) is type(torch.stack([half, half])) is torch.Tensor
+    (tmp_path / "weights").unlink()
+    assert (half.shape, half.dtype, half.numel(), half.is_floating_point()) == ((3, 5), torch.bfloat16, 15, True)
+
+
+def copy_keeping_the_time(other, file):
+    before = file.stat()
+    shutil.copyfile(other, file)
+    while file.stat().st_ctime_ns == before.st_ctime_ns or file.stat().st_mtime_ns != before.st_mtime_ns:
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("write", [save_file, write_views])
+@pytest.mark.parametrize(
+    "change",
+    [shutil.copyfile, copy_keeping_the_time, os.replace, lambda _, f: os.truncate(f, 99), lambda _, f: f.unlink()],
+)
+def test_a_file_that_changes_after_its_header_was_read_is_refused(tmp_path, write, change):
+    file, other, tensors = tmp_path / "first", tmp_path / "other", samples()
+    write(tensors, file)
+    os.utime(file, (0, 0))
+    write({name: tensor + 1 for name, tensor in samples().items()}, other)
+    stored = tensors_in(file)
+    before = {name: each.read() for name, each in stored.items()}
+    change(other, file)
+    torch.testing.assert_close(before, tensors, rtol=0, atol=0)
+    for name in stored.keys() - {"empty"}:
+        with pytest.raises(LoadError, match="changed while it was being read"):
+            stored[name].read()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("write", [save_file, torch.save])
-def test_pages_go_with_the_tensor_and_the_file_is_never_written(tmp_path, write):
-    file = tmp_path / "weights"
-    write(samples(), file)
-    large = tensors_in(file)["large"]
-    tensor = large.read().zero_()
-    assert Path("/proc/self/maps").read_text().count(str(file)) == 1
-    del tensor
-    assert str(file) not in Path("/proc/self/maps").read_text()
-    assert torch.equal(large.read(), samples()["large"])
+def test_a_file_larger_than_memory_is_read_a_tensor_at_a_time(tmp_path, write):
+    import resource
+
+    write({str(n): torch.full((1 << 20,), n, dtype=torch.int32) for n in range(32)}, tmp_path / "weights")
+    used = int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0]) << 10
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + (64 << 20), limits[1]))  # half of the file
+    try:
+        found = [int(tensor[-1]) for tensor in Weights(tensors_in(tmp_path / "weights")).state_dict().values()]
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+    assert sorted(found) == list(range(32))
 
 
 @pytest.mark.parametrize("write", [save_file, torch.save, write_legacy])

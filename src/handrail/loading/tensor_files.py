@@ -1,14 +1,18 @@
-"""Tensors in safetensors and pickle files: described from headers, and read one at a time."""
+"""Tensors in safetensors and pickle files: described from headers, and read one at a time.
 
+Tensors are copied out of the file, never mapped: a mapped tensor changes when its file is overwritten, and kills the
+process when the file is cut short.
+"""
+
+import contextlib
 import json
 import math
 import mmap
 import struct
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -23,74 +27,86 @@ _DTYPES = {
 }  # fmt: skip
 _ZIP_HEADER = 30  # bytes before an entry's name and extra field, whose lengths are its last four
 _MAX_HEADER = 100_000_000  # the format's own limit
-# Smaller tensors are copied: a mapping holds a file descriptor for as long as its tensor lives.
-_MAP_FROM = 1 << 20
+_OWN_PAGES_FROM = 1 << 20
+
+Stamp = tuple[int, int, int]  # a file's size, and when its contents and its inode last changed
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """One tensor of a file. `offset` is None where its bytes are not one plain run."""
+    """One tensor of a file. `offset` is None where its bytes are not one plain run, and `load` gives it then."""
 
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
     offset: int | None
     load: Callable[[], torch.Tensor] | None = None
+    stamp: Stamp | None = None  # of the file, from before its header was read
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
-        """Maps this tensor's pages alone, copy-on-write, and unmaps them when the tensor is dropped."""
+        """Refuses a file that is no longer the one whose header was read."""
         if self.load:
             return self.load()
         assert self.offset is not None
         if not self.nbytes:
             return torch.empty(self.shape, dtype=self.dtype)
-        with self.file.open("rb") as stream:
-            if self.nbytes < _MAP_FROM or self.offset % self.dtype.itemsize:
-                tensor = torch.empty(self.nbytes, dtype=torch.uint8)
+        data = _allocate(self.nbytes)
+        try:
+            with self.file.open("rb") as stream:
                 stream.seek(self.offset)
-                if stream.readinto(tensor.numpy().data) != self.nbytes:
-                    raise LoadError(f"{self.file} changed while it was being read. Start again.")
-                return tensor.view(self.dtype).view(self.shape)
-            lead = self.offset % mmap.ALLOCATIONGRANULARITY
-            pages = mmap.mmap(stream.fileno(), lead + self.nbytes, access=mmap.ACCESS_COPY, offset=self.offset - lead)
-        return torch.frombuffer(pages, dtype=self.dtype, offset=lead).view(self.shape)
+                count = stream.readinto(data.numpy().data)
+        except OSError as error:
+            _require_unchanged(self.file, self.stamp)
+            raise LoadError(f"{self.file} cannot be read: {error.strerror}. Check its disk.") from error
+        _require_unchanged(self.file, self.stamp, whole=count == self.nbytes)
+        return data.view(self.dtype).view(self.shape)
 
 
 def tensors_in(file: Path) -> dict[str, Stored]:
+    stamp = _stamp(file)
     start = read_start(file, 64)
     if not start:
         raise LoadError(f"{file} is empty. Upload it again.")
     # By content: some tools write one format under the other's name.
     if start[5:9] == b"\0\0\0{" and not start.startswith(b"PK\x03\x04"):
-        return _safetensors(file, int.from_bytes(start[:8], "little"))
-    if start.startswith((b"PK\x03\x04", b"\x80")):
-        return _pickle(file, zipped=start.startswith(b"PK"))
-    raise LoadError(f"{file} is damaged: it does not start as a file of weights does. Upload it again.")
+        tensors = _safetensors(file, stamp, int.from_bytes(start[:8], "little"))
+    elif start.startswith((b"PK\x03\x04", b"\x80")):
+        tensors = _pickle(file, stamp, zipped=start.startswith(b"PK"))
+    else:
+        raise LoadError(f"{file} is damaged: it does not start as a file of weights does. Upload it again.")
+    _require_unchanged(file, stamp)
+    return tensors
 
 
-def map_all(tensors: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
-    """Every tensor at once, through one mapping a file. Pages are read when they are touched."""
-    files: dict[Path, Any] = {}
-    mapped = {}
-    for name, stored in tensors.items():
-        if stored.offset is None or stored.offset % stored.dtype.itemsize or not stored.nbytes:
-            mapped[name] = stored.read()
-            continue
-        if stored.file not in files:
-            with stored.file.open("rb") as stream:
-                files[stored.file] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
-        flat = torch.frombuffer(
-            files[stored.file], dtype=stored.dtype, count=math.prod(stored.shape), offset=stored.offset
-        )
-        mapped[name] = flat.view(stored.shape)
-    return mapped
+def _stamp(file: Path) -> Stamp | None:
+    # Not the inode's number, which a mounted bucket may change at will.
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _safetensors(file: Path, header_size: int) -> dict[str, Stored]:
+def _require_unchanged(file: Path, stamp: Stamp | None, whole: bool = True) -> None:
+    if not whole or _stamp(file) != stamp:
+        raise LoadError(f"{file} changed while it was being read. Start again once it is saved.")
+
+
+def _allocate(size: int) -> torch.Tensor:
+    """A large tensor gets pages of its own, which go back to the system once it is converted. malloc would keep them."""
+    if size < _OWN_PAGES_FROM:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def _safetensors(file: Path, stamp: Stamp | None, header_size: int) -> dict[str, Stored]:
     # Read here because the safetensors package gives no offsets, and maps a whole file to read one tensor.
     size, start = file.stat().st_size, 8 + header_size
     if start > size:
@@ -104,7 +120,7 @@ def _safetensors(file: Path, header_size: int) -> dict[str, Stored]:
         for name, entry in header.items():
             dtype = dtype_named(entry["dtype"], file)
             first, last = map(int, entry["data_offsets"])
-            tensors[name] = stored = Stored(file, tuple(map(int, entry["shape"])), dtype, start + first)
+            tensors[name] = stored = Stored(file, tuple(map(int, entry["shape"])), dtype, start + first, stamp=stamp)
             huge = math.prod(filter(None, stored.shape)) >= 2**60  # even an empty tensor's strides must fit
             if huge or min(first, *stored.shape, 0) < 0 or stored.nbytes != last - first:
                 raise ValueError(f"the size of {name} does not fit its shape")
@@ -128,20 +144,44 @@ def _cut_short(file: Path, size: int, needed: int) -> LoadError:
     return LoadError(f"{file} is cut short: it has {size:,} bytes of at least {needed:,}. Upload it again.")
 
 
-def _pickle(file: Path, zipped: bool) -> dict[str, Stored]:
+def _pickle(file: Path, stamp: Stamp | None, zipped: bool) -> dict[str, Stored]:
     records = _records(file) if zipped else None
-    state = _unpickle(file, mapped=records is not None)
-    # torch maps the whole file, so addresses differ from offsets by one constant. With the offsets known, that
-    # mapping can go, and a pickle is read as safetensors are.
-    addresses = sorted({t.untyped_storage().data_ptr() for t in state.values() if t.untyped_storage().nbytes()})
-    shift = addresses[0] - records[0] if addresses and records else 0
-    located = records == [address - shift for address in addresses]
+    if records is not None and (located := _locate(file, records)):
+        return {name: _within(file, stamp, tensor, start) for name, (tensor, start) in located.items()}
     return {
-        name: Stored(file, tuple(tensor.shape), tensor.dtype, tensor.data_ptr() - shift)
-        if located and tensor.is_contiguous()
-        else Stored(file, tuple(tensor.shape), tensor.dtype, None, tensor.contiguous)
-        for name, tensor in state.items()
+        name: Stored(file, tuple(tensor.shape), tensor.dtype, None, tensor.contiguous)
+        for name, tensor in _unpickle(file, "cpu").items()
     }
+
+
+def _locate(file: Path, records: list[int]) -> dict[str, tuple[torch.Tensor, int]] | None:
+    """Each tensor, whose values are never touched, and where its storage starts. None if that cannot be told."""
+    try:
+        state = _unpickle(file, "cpu", mapped=True)
+        # torch maps the whole file, so addresses differ from offsets by one constant.
+        storages = [tensor.untyped_storage() for tensor in state.values()]
+        shift = min((each.data_ptr() for each in storages if each.nbytes()), default=0) - min(records, default=0)
+        starts = [each.data_ptr() - shift for each in storages]
+    except LoadError as error:
+        if not is_out_of_memory(error):
+            raise
+        # The file is larger than the system will map. Recent versions of torch note the offsets without a mapping.
+        state = _unpickle(file, "meta")
+        storages = [tensor.untyped_storage() for tensor in state.values()]
+        starts = [getattr(each, "_checkpoint_offset", -1) for each in storages]
+    if {start for start, each in zip(starts, storages, strict=True) if each.nbytes()} != set(records):
+        return None
+    return {name: (tensor, start) for (name, tensor), start in zip(state.items(), starts, strict=True)}
+
+
+def _within(file: Path, stamp: Stamp | None, tensor: torch.Tensor, start: int) -> Stored:
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    offset = start + int(tensor.storage_offset()) * tensor.itemsize
+    if tensor.is_contiguous():
+        return Stored(file, shape, tensor.dtype, offset, stamp=stamp)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    run = Stored(file, (span,), tensor.dtype, offset, stamp=stamp)
+    return Stored(file, shape, tensor.dtype, None, lambda: run.read().as_strided(shape, strides).contiguous())
 
 
 def _records(file: Path) -> list[int] | None:
@@ -158,10 +198,10 @@ def _records(file: Path) -> list[int] | None:
     return None if any(entry.compress_type for entry in entries) else sorted(starts)
 
 
-def _unpickle(file: Path, mapped: bool) -> dict[str, torch.Tensor]:
+def _unpickle(file: Path, device: str, mapped: bool = False) -> dict[str, torch.Tensor]:
     try:
         with file.open("rb") as stream:
-            state = torch.load(str(file) if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped)
+            state = torch.load(str(file) if mapped else stream, map_location=device, weights_only=True, mmap=mapped)
     except Exception as error:
         if is_out_of_memory(error):
             raise LoadError(f"Memory ran out in reading {file}. Save the model again, as safetensors.") from error

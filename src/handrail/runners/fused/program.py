@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -97,20 +98,21 @@ class Program:
             inputs = self._weights.shape(f"{name}.weight")[1]
             pieces = -(-inputs // DEEPEST) if ending is Ending.ADD else 1
             depth = -(-inputs // pieces // 64) * 64
+            read = lru_cache(partial(self._weights.read, f"{name}.weight"))  # once for all of its pieces
             for start in range(0, inputs, depth):
-                matrix = self._matrix(f"{name}.weight", slice(start, min(inputs, start + depth)), source)
+                matrix = self._matrix(f"{name}.weight", read, slice(start, min(inputs, start + depth)), source)
                 self._matmul(matrix, address(source) + 4 * start, target, ending=ending, waits=waits, **once)
                 once = {}
 
-    def _matrix(self, name: str, columns: slice, source: Rows) -> Matrix:
+    def _matrix(self, name: str, read: Callable[[], torch.Tensor], columns: slice, source: Rows) -> Matrix:
         weights, packer = self._weights, self._packer
         format = format_for(weights.dtype(name), self._quantize, vocabulary=False)
         if format is not INT4:
-            return packer.pack(weights.read(name)[:, columns], format)
+            return packer.pack(read()[:, columns], format)
         matrix = packer.blank(weights.shape(name)[0], columns.stop - columns.start, format)
 
         def fill(rows: int) -> None:
-            packer.fill(matrix, weights.read(name)[:, columns], input_moments(source[:rows, columns]))
+            packer.fill(matrix, read()[:, columns], input_moments(source[:rows, columns]))
 
         self.unfilled[len(self._ops)] = fill
         return matrix
