@@ -1,10 +1,12 @@
 """The real huggingface_hub client, against a small Hub on loopback."""
 
+import errno
 import hashlib
 import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlparse
 
 import pytest
@@ -12,11 +14,14 @@ from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 
 from handrail import assembly
 from handrail.core.errors import LoadError
+from handrail.loading import hub as client
+from handrail.loading.checkpoint import open_checkpoint
 from handrail.loading.hardware import Hardware
 from handrail.report import check_model
 from tests.support.uploads import assert_holds, assert_loads, edit_json, opened, refusal, small, upload, upload_adapter
 
 COMMIT = "c" * 40
+SILENCE = "silence"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -28,8 +33,14 @@ class Hub(BaseHTTPRequestHandler):
         owner, name, _, revision, *file = parts[2:] if listing else parts
         folder = self.server.root / owner / name
         self.server.seen.append((self.command, "/".join(file), self.headers.get("Range")))
+        kind = "listing" if listing else "header" if self.headers.get("Range") else f"{self.command} {file[-1]}"
         if self.server.down:
             self.close_connection = True
+        elif troubles := self.server.troubles.get(kind):
+            if (trouble := troubles.pop(0)) == SILENCE:
+                self.rfile.read(1)  # until the client hangs up
+            else:
+                self.answer(*trouble)
         elif not folder.is_dir():
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
         elif revision not in ("main", "v1", COMMIT):
@@ -63,6 +74,8 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch, repo):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.seen, server.down = tmp_path / "hub", [], False
+        server.troubles, server.waits = {}, []
+        monkeypatch.setattr(client, "time", SimpleNamespace(sleep=server.waits.append))
         shutil.copytree(repo, server.root / "me/model")
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -135,3 +148,50 @@ def test_an_adapters_base_on_the_hub(hub, base):
     model = upload_adapter(hub.root / "me/lora", hub.root / "me/base")
     edit_json(hub.root / "me/lora/adapter_config.json", base_model_name_or_path=base)
     assert assert_loads("me/lora", model).adapter.base == "me/base"
+
+
+@pytest.mark.parametrize("kind", ["listing", "header"])
+@pytest.mark.parametrize(("trouble", "wait"), [((429, {"Retry-After": 7}), 7), ((503, {}), 1), (SILENCE, 1)])
+def test_a_busy_hub_is_asked_again(hub, monkeypatch, kind, trouble, wait):
+    monkeypatch.setattr(client, "_TIMEOUT_SECONDS", 1 if trouble == SILENCE else 10)
+    hub.troubles[kind] = [trouble]
+    assert not open_checkpoint("me/model", {}, download=False).weights.downloaded
+    assert hub.waits[0] == wait
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+@pytest.mark.parametrize("trouble", [(429, {"Retry-After": 0}), (502, {})])
+def test_a_download_is_tried_again(hub, model, method, trouble):
+    troubles = hub.troubles[f"{method} model.safetensors"] = [trouble]
+    assert_holds(opened("me/model"), model)
+    assert not troubles
+
+
+def test_retries_are_bounded(hub):
+    hub.troubles["listing"] = [(500, {})] * 9
+    assert "HTTP 500" in refusal("me/model")
+    assert (len(hub.seen), hub.waits) == (4, [1, 2, 4])
+    hub.waits.clear()
+    hub.troubles["listing"] = [(429, {"Retry-After": 3600})]
+    assert "retry after 3600 s" in refusal("me/model")
+    assert "no such model" in refusal("me/absent")
+    assert not hub.waits
+    opened("me/model")
+    hub.troubles["listing"] = [(500, {})] * 9
+    assert (opened("me/model").revision, hub.waits) == (COMMIT, [1])
+
+
+def test_a_long_header_is_read_without_the_weights(hub, monkeypatch, model):
+    monkeypatch.setattr(client, "_HEADER_GUESS", 64)
+    weights = open_checkpoint("me/model", {}, download=False).weights
+    assert {name: weights.shape(name) for name in weights} == {n: t.shape for n, t in model.state_dict().items()}
+    assert not weights.downloaded
+
+
+def test_a_full_disk_is_named_in_a_download(hub, monkeypatch, tmp_path):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(file_download, "http_get", no_room)
+    assert f"the disk that holds {tmp_path / 'cache'} is full" in refusal("me/model")
+    assert not hub.waits

@@ -1,5 +1,6 @@
 import io
 import json
+import tempfile
 
 import pytest
 import sentencepiece
@@ -144,3 +145,22 @@ def test_a_default_of_the_configs_class_is_no_end_token(repo):
     edit_json(repo / SETTINGS, eos_token="<|turn|>")
     (repo / "generation_config.json").unlink()
     assert opened(repo).end_tokens == {3}
+
+
+def test_no_room_for_temporary_files_is_the_disks_fault(repo):
+    resource = pytest.importorskip("resource")
+    opened(repo)  # so that nothing is left to import, which writes files too
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        message = refusal(repo)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"temporary files cannot be written to {tempfile.gettempdir()}" in message
+    assert "tokenizer" not in message.replace(tempfile.gettempdir(), "")
+
+
+def test_no_folder_for_temporary_files_is_the_disks_fault(repo, monkeypatch):
+    opened(repo)
+    monkeypatch.setattr(tempfile, "tempdir", str(repo / "absent"))
+    assert "set TMPDIR" in refusal(repo)

@@ -1,8 +1,9 @@
-"""Which faults another rung can cure."""
+"""What kind of fault lies behind a library's exception, and so what can cure it."""
 
 import errno
 import gc
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -23,12 +24,31 @@ def is_flash_attention(error: BaseException) -> bool:
     return any("flash" in str(each).lower() for each in _causes(error))
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def is_disk_full(error: BaseException) -> bool:
+    """In words too, as the Hub's download client is not written in Python."""
+    return any(
+        getattr(each, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(each)
+        for each in _causes(error)
+    )
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Each HTTP client has its own class for it, raised while it handles the socket's."""
+    return any(isinstance(each, TimeoutError) for each in _causes(error, implicit=True))
+
+
+def http_response(error: BaseException) -> Any:
+    """The response that an error is about, or None."""
+    responses = (getattr(each, "response", None) for each in _causes(error))
+    return next((response for response in responses if response is not None), None)
+
+
+def _causes(error: BaseException | None, implicit: bool = False) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__
+        error = error.__cause__ or (error.__context__ if implicit else None)
 
 
 def free_memory() -> None:

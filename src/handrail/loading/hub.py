@@ -4,22 +4,33 @@ import json
 import logging
 import os
 import re
+import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
 
 from handrail.core.errors import LoadError
+from handrail.loading import faults
 from handrail.loading.repo import Header, LocalRepo, Repo
+from handrail.loading.tensor_files import MAX_HEADER
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_LISTING_SECONDS = 10
+_TIMEOUT_SECONDS = 10
+_BACKOFF_SECONDS = (1, 2, 4)  # before each retry, unless the Hub asks for longer
+_LONGEST_WAIT_SECONDS = 60
+_HEADER_GUESS = 100_000  # bytes, which hold most headers whole
 _DOWNLOADS_AT_ONCE = 4
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def open_repo(name: str, revision: str | None = None) -> Repo:
@@ -73,23 +84,67 @@ class HubRepo:
             return None
 
     def _header(self, file: PurePosixPath) -> Header:
-        found = HfApi().parse_safetensors_file_metadata(self.name, str(file), revision=self.revision, token=_token())
-        return {name: (tensor.dtype, tensor.shape) for name, tensor in found.tensors.items()}
+        # huggingface_hub 0.30 reads a header with no timeout, and so may wait for ever.
+        start = _retried(partial(self._start_of, file, _HEADER_GUESS))
+        end = 8 + int.from_bytes(start[:8], "little")
+        if len(start) < end <= MAX_HEADER:
+            start = _retried(partial(self._start_of, file, end))
+        entries = json.loads(start[8:end])
+        return {name: (entry["dtype"], entry["shape"]) for name, entry in entries.items() if name != "__metadata__"}
+
+    def _start_of(self, file: PurePosixPath, count: int) -> bytes:
+        url = hf_hub_url(self.name, str(file), revision=self.revision)
+        headers = build_hf_headers(token=_token()) | {"Range": f"bytes=0-{count - 1}"}
+        response = get_session().get(url, headers=headers, timeout=_TIMEOUT_SECONDS)
+        response.raise_for_status()
+        return response.content
 
     def _download(self, file: PurePosixPath) -> None:
         logger.info("Downloading %s from %s.", file, self.name)
         try:
-            hf_hub_download(self.name, str(file), revision=self.revision, token=_token())
+            _retried(partial(hf_hub_download, self.name, str(file), revision=self.revision, token=_token()))
         except Exception as error:
+            if faults.is_disk_full(error):
+                raise LoadError(
+                    f"{file} of {self.name} could not be downloaded: the disk that holds {constants.HF_HUB_CACHE} is "
+                    "full. Free some space, or set HF_HOME to a folder on a larger disk."
+                ) from error
             raise _refusal(self.name, self.revision, error) or LoadError(
-                f"{file} of {self.name} could not be downloaded: {_first_line(error)} "
-                "Check the network and the free disk space, and start again."
+                f"{file} of {self.name} could not be downloaded: {_first_line(error).rstrip('.')}. "
+                "Check the network, and start again."
             ) from error
 
 
+def _retried(call: Callable[[], T], backoff: Sequence[float] = _BACKOFF_SECONDS) -> T:
+    """huggingface_hub's own backoff covers neither a listing nor, in 0.30, Retry-After."""
+    for seconds in backoff:
+        try:
+            return call()
+        except Exception as error:
+            wait = _wait_after(error, seconds)
+            if wait is None or wait > _LONGEST_WAIT_SECONDS:
+                raise
+            logger.warning("The Hub is busy (%s). Trying again in %g s.", _first_line(error), wait)
+        time.sleep(wait)
+    return call()
+
+
+def _wait_after(error: Exception, least: float) -> float | None:
+    """Seconds until the same request may succeed. None if waiting is no cure."""
+    response = faults.http_response(error)
+    if response is None:
+        return least if faults.is_timeout(error) else None
+    if response.status_code not in (408, 429) and response.status_code < 500:
+        return None
+    asked = response.headers.get("Retry-After", "")
+    return max(least, int(asked)) if asked.isdecimal() else least
+
+
 def _open_on_hub(name: str, revision: str) -> Repo:
+    listing = partial(HfApi().model_info, name, revision=revision, token=_token(), timeout=_TIMEOUT_SECONDS)
     try:
-        info = HfApi().model_info(name, revision=revision, token=_token(), timeout=_LISTING_SECONDS)
+        # With a copy to fall back on, an outage should not hold the start up for long.
+        info = _retried(listing, _BACKOFF_SECONDS[:1] if _cached_commit(name, revision) else _BACKOFF_SECONDS)
     except Exception as error:
         # The HTTP client, and so the class of a network error, differs between versions of huggingface_hub.
         return _open_cached(name, revision, error)
@@ -113,14 +168,18 @@ def _keep(file: Path, text: str) -> None:
         logger.debug("The Hub cache is read-only.")
 
 
-def _open_cached(name: str, revision: str, error: Exception) -> Repo:
+def _cached_commit(name: str, revision: str) -> str | None:
     ref = _cache(name) / "refs" / revision
     commit = ref.read_text().strip() if os.path.isfile(ref) else revision  # noqa: PTH113
-    root = _cache(name) / "snapshots" / commit
+    return commit if os.path.isdir(_cache(name) / "snapshots" / commit) else None  # noqa: PTH112
+
+
+def _open_cached(name: str, revision: str, error: Exception) -> Repo:
+    commit = _cached_commit(name, revision)
     offline = isinstance(error, errors.OfflineModeIsEnabled)
     cause = "HF_HUB_OFFLINE is set" if offline else f"the Hub cannot be reached ({_first_line(error)})"
     refusal = _refusal(name, revision, error)
-    if not os.path.isdir(root):  # noqa: PTH112
+    if commit is None:
         raise refusal or LoadError(
             f"{name} is not a folder and is not in the download cache, and {cause}. "
             "Start once with a network, or give a folder."
@@ -130,7 +189,7 @@ def _open_cached(name: str, revision: str, error: Exception) -> Repo:
     logger.log(level, "Using the cached copy of %s: %s.", name, cause)
     if (listing := _listing(name, commit)).is_file():
         return HubRepo(name, commit, frozenset(map(PurePosixPath, json.loads(listing.read_text()))), cause)
-    return LocalRepo(name, root, commit)
+    return LocalRepo(name, _cache(name) / "snapshots" / commit, commit)
 
 
 def _listing(name: str, commit: str) -> Path:
@@ -139,8 +198,7 @@ def _listing(name: str, commit: str) -> Path:
 
 def _refusal(name: str, revision: str, error: Exception) -> LoadError | None:
     """What the Hub's answer means, if it gave one."""
-    responses = [getattr(each, "response", None) for each in (error, error.__cause__)]
-    refused = any(getattr(response, "status_code", None) in (401, 403, 404) for response in responses)
+    refused = getattr(faults.http_response(error), "status_code", None) in (401, 403, 404)
     if isinstance(error, errors.GatedRepoError):
         return LoadError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, and set HF_TOKEN to a token of "
@@ -166,4 +224,7 @@ def _token() -> str | None:
 
 
 def _first_line(error: Exception) -> str:
+    if (response := faults.http_response(error)) is not None and response.status_code >= 400:
+        asked = response.headers.get("Retry-After", "")
+        return f"HTTP {response.status_code}" + (f", retry after {asked} s" if asked.isdecimal() else "")
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

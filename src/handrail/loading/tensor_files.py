@@ -26,7 +26,7 @@ _DTYPES = {
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
 }  # fmt: skip
 _ZIP_HEADER = 30  # bytes before an entry's name and extra field, whose lengths are its last four
-_MAX_HEADER = 100_000_000  # the format's own limit
+MAX_HEADER = 100_000_000  # the format's own limit
 _OWN_PAGES_FROM = 1 << 20
 
 Stamp = tuple[int, int, int]  # a file's size, and when its contents and its inode last changed
@@ -97,7 +97,7 @@ def _require_unchanged(file: Path, stamp: Stamp | None, whole: bool = True) -> N
 
 
 def _allocate(size: int) -> torch.Tensor:
-    """A large tensor gets pages of its own, which go back to the system once it is converted. malloc would keep them."""
+    """A large tensor gets pages of its own, which go back to the system when it is dropped. malloc may keep them."""
     if size < _OWN_PAGES_FROM:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
@@ -113,7 +113,7 @@ def _safetensors(file: Path, stamp: Stamp | None, header_size: int) -> dict[str,
         raise _cut_short(file, size, start)
     tensors = {}
     try:
-        if header_size > _MAX_HEADER:
+        if header_size > MAX_HEADER:
             raise ValueError("its header is too long")
         header = json.loads(read_start(file, start)[8:])
         header.pop("__metadata__", None)

@@ -1,9 +1,9 @@
 """The tokenizer and its chat template, from the model's own files."""
 
 import json
-import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -65,42 +65,54 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
     for name in ("chat_template", "model_max_length"):  # the second is often the length trained on, not a limit
         values.pop(name, None)
     own_code = trusted and bool(values.get("auto_map"))
-    with tempfile.TemporaryDirectory(prefix="handrail-") as scratch:
-        stage = Path(scratch)
-        for name in _SIDE_FILES:
-            if name in described:
-                (stage / name).write_text(json.dumps(described.json(name)))
-        if "tokenizer.json" in home and not own_code:
-            # Taken as it is. A family's class in 5.x would rebuild the pipeline, and split text otherwise than 4.x.
-            for name in ("auto_map", "tokenizer_file", "add_bos_token", "add_eos_token"):
-                values.pop(name, None)
-            (stage / _SETTINGS).write_text(json.dumps(values | {"tokenizer_class": "PreTrainedTokenizerFast"}))
-            return _from_pipeline(stage, home.file("tokenizer.json"), saved, config.get_text_config())
-        if values.get("auto_map") and not trusted:
-            raise LoadError(
-                f"{described}/{_SETTINGS} needs the repo's own Python code. Read that code, and if you trust it, set "
-                "trust_remote_code where the model runs (HANDRAIL_TRUST_REMOTE_CODE=true)."
-            )
-        (stage / _SETTINGS).write_text(json.dumps(values))
-        wanted = (*_VOCABULARIES, "merges.txt", ".tiktoken", *((".py", ".txt", ".model") if own_code else ()))
-        for file in home.fetch(*(name for name in home.files if name.endswith(wanted))):
-            read_start(file, 64)
-            if file.suffix in (".json", ".txt"):
-                (stage / file.name).write_text(read_text(file), encoding="utf-8")
-            else:
-                shutil.copyfile(file, stage / file.name)
+    files = {name: json.dumps(described.json(name)).encode() for name in _SIDE_FILES if name in described}
+    if "tokenizer.json" in home and not own_code:
+        # Taken as it is. A family's class in 5.x would rebuild the pipeline, and split text otherwise than 4.x.
+        for name in ("auto_map", "tokenizer_file", "add_bos_token", "add_eos_token"):
+            values.pop(name, None)
+        files[_SETTINGS] = json.dumps(values | {"tokenizer_class": "PreTrainedTokenizerFast"}).encode()
+        return _from_pipeline(files, home.file("tokenizer.json"), saved, config.get_text_config())
+    if values.get("auto_map") and not trusted:
+        raise LoadError(
+            f"{described}/{_SETTINGS} needs the repo's own Python code. Read that code, and if you trust it, set "
+            "trust_remote_code where the model runs (HANDRAIL_TRUST_REMOTE_CODE=true)."
+        )
+    files[_SETTINGS] = json.dumps(values).encode()
+    wanted = (*_VOCABULARIES, "merges.txt", ".tiktoken", *((".py", ".txt", ".model") if own_code else ()))
+    for file in home.fetch(*(name for name in home.files if name.endswith(wanted))):
+        files[file.name] = read_text(file).encode() if file.suffix in (".json", ".txt") else read_start(file)
+    with _staged(files) as stage:
         return transformers.AutoTokenizer.from_pretrained(stage, config=config, trust_remote_code=own_code)
 
 
-def _from_pipeline(stage: Path, file: Path, saved: dict[str, Any], config: Any) -> Any:
-    copy = stage / "tokenizer.json"
-    copy.write_text(read_text(file), encoding="utf-8")
+@contextmanager
+def _staged(files: Mapping[str, bytes]) -> Iterator[Path]:
+    """A temporary folder that holds these files."""
+    with ExitStack() as stack:
+        try:
+            stage = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="handrail-")))
+            for name, data in files.items():
+                (stage / name).write_bytes(data)
+        except OSError as error:
+            raise LoadError(
+                f"The model cannot be loaded: temporary files cannot be written to {tempfile.tempdir or 'any disk'} "
+                f"({error.strerror}). Free some disk space, or set TMPDIR to a writable folder with room."
+            ) from error
+        yield stage
+
+
+def _from_pipeline(files: Mapping[str, bytes], file: Path, saved: dict[str, Any], config: Any) -> Any:
+    def load(pipeline: str) -> Any:
+        with _staged({**files, "tokenizer.json": pipeline.encode()}) as stage:
+            return transformers.PreTrainedTokenizerFast.from_pretrained(stage)
+
     try:
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(stage)
+        tokenizer = load(read_text(file))
+    except LoadError:
+        raise
     except Exception:
         # Parsing megabytes a second time is left to the rare file that needs it.
-        copy.write_text(json.dumps(read_json(file)))
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(stage)
+        tokenizer = load(json.dumps(read_json(file)))
     # Trainers save these switched on, and they would cut or pad a prompt.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
