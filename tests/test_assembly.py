@@ -8,6 +8,7 @@ import torch
 from handrail import assembly
 from handrail.core.errors import LoadError
 from handrail.loading.hardware import Gpu, Hardware, named_hardware
+from handrail.runners.packed import build
 from handrail.runners.sequential.runner import SequentialRunner
 from tests.support.uploads import assert_serves, edit_json, small, upload
 
@@ -78,6 +79,18 @@ def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkey
         assert service.plan["dtype"] == "bfloat16"
     with pytest.raises(LoadError, match="Memory ran out(?s:.*)fallback is false"):
         assembly.load_service(uploaded[0], SEQUENTIAL | {"device": "cpu", "fallback": False})
+
+
+def test_running_out_while_packed_is_built_takes_the_next_rung_not_sequential(tmp_path, monkeypatch):
+    upload(small(hidden_act="gelu"), tmp_path)  # which fused declines
+    tried, cache = intercept(monkeypatch, lambda rung: None), build.Cache
+    monkeypatch.setattr(
+        build, "Cache", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else cache(*given)
+    )
+    with closing(assembly.load_service(str(tmp_path), {"device": "cpu"})) as service:
+        assert (service.plan["runner"], service.plan["dtype"]) == ("packed", "bfloat16")
+    with pytest.raises(LoadError, match="Memory ran out(?s:.*)fallback is false"):
+        assembly.load_service(str(tmp_path), {"device": "cpu", "fallback": False})
 
 
 def test_a_fault_that_no_rung_cures_stops_at_once(uploaded, monkeypatch):

@@ -3,9 +3,14 @@ import logging
 import pytest
 import torch
 
+from handrail.assembly import plan_for, stock_model
 from handrail.core.errors import LoadError
-from handrail.runners.packed import attention
+from handrail.loading.versions import BITSANDBYTES_ON_CPU
+from handrail.runners.packed import attention, build
+from handrail.runners.stock import stock_runner
+from tests.support.models import SMALL
 from tests.support.stock import WINDOW, asking, assert_matches, family, runner_for, serve, small, text
+from tests.support.uploads import opened
 
 DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
 
@@ -13,6 +18,15 @@ DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
 @pytest.fixture(autouse=True)
 def verbose(caplog):
     caplog.set_level(logging.INFO, "handrail")
+
+
+def warnings_in(caplog):
+    return "\n".join(record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
+
+
+def forget_earlier_chunks(monkeypatch):
+    right = attention.attend_span
+    monkeypatch.setattr(attention, "attend_span", lambda q, k, v, how: right(q, k[-len(q) :], v[-len(q) :], how))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -40,22 +54,45 @@ def test_dynamic_rope_is_packed_within_its_trained_length():
 )
 def test_what_packed_declines_goes_to_sequential_unless_packed_is_forced(kind, options, reason, caplog):
     model = small(kind, **options)
-    assert runner_for(model).traits.name == "sequential"
-    assert reason in caplog.text
+    assert runner_for(model, fallback=False).traits.name == "sequential"
+    assert reason in warnings_in(caplog)
+    assert "FALLBACK" not in caplog.text
     with pytest.raises(LoadError, match=f"{reason}.*Set runner to auto"):
         runner_for(model, runner="packed")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_wrong_attention_fails_the_self_check(dtype, monkeypatch, caplog):
-    right = attention.attend_span
-    monkeypatch.setattr(attention, "attend_span", lambda q, k, v, how: right(q, k[-len(q) :], v[-len(q) :], how))
+    forget_earlier_chunks(monkeypatch)
     model = small("llama").to(dtype)
     runner = runner_for(model)
     assert runner.traits.name == "sequential"
-    assert "its logits differ from the stock model's" in caplog.text
+    assert "FALLBACK: the runner is sequential, as packed failed: its logits differ" in warnings_in(caplog)
+    with pytest.raises(LoadError, match="fallback is false: its logits differ"):
+        runner_for(model, fallback=False)
     if dtype == torch.float32:
         assert_matches(model, serve(runner, [asking(text(9))])[0])
+
+
+def test_an_unforeseen_exception_is_a_step_down(monkeypatch, caplog):
+    monkeypatch.setattr(build, "Cache", lambda *_: {}["surprise"])
+    assert runner_for(family("llama")).traits.name == "sequential"
+    assert "FALLBACK: the runner is sequential, as packed failed: KeyError" in warnings_in(caplog)
+    with pytest.raises(LoadError, match="fallback is false: KeyError"):
+        runner_for(family("llama"), fallback=False)
+
+
+@pytest.mark.skipif(not BITSANDBYTES_ON_CPU, reason="needs transformers 5")
+def test_eight_bits_batch_in_silence_and_a_fault_still_fails_the_check(monkeypatch, caplog):
+    """On a trained model: a random one has none of the outliers that make LLM.int8 depend on the batch."""
+    pytest.importorskip("bitsandbytes")
+    checkpoint = opened(SMALL, quantize="int8", dtype="bfloat16", device="cpu", runner="packed", cache_tokens=256)
+    model = stock_model(checkpoint, plan_for(checkpoint).rungs[0])
+    assert stock_runner(model, checkpoint).traits.name == "packed"
+    assert not [record for record in caplog.records if record.name.startswith("bitsandbytes")]
+    forget_earlier_chunks(monkeypatch)
+    with pytest.raises(LoadError, match="its logits differ"):
+        stock_runner(model, checkpoint)
 
 
 def test_weights_that_give_nan_are_refused():

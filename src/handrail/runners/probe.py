@@ -1,6 +1,7 @@
 """The self-check's yardstick: the stock model's logits for two short texts, and how near another path must come."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,10 +13,17 @@ from handrail.runners.transformers_model import Model, devices
 LENGTHS = (21, 12)
 # Relative errors. Rounding stays well below them, and a lost or misplaced cache entry lands well above.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.12}
+# A quantised model may differ from itself by more. It is allowed a multiple of that, short of what a lost entry costs.
+_ROUNDING_MARGIN = 2.5
+_WIDEST_TOLERANCE = 0.28
 
 
 class UnsupportedError(Exception):
-    """A way of running the model does not serve this one. The message is the reason."""
+    """By its design, a way of running the model does not serve this one. The message is the reason."""
+
+
+class SelfCheckError(Exception):
+    """A way of running the model should serve this one, and gives other results."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +40,7 @@ class Probe:
         texts = tuple(tuple(chance.choices(ids, k=min(length, context_length))) for length in LENGTHS)
         try:
             logits = tuple(plain_logits(model, text) for text in texts)
+            tolerance = _tolerance(model, texts, logits)
         except Exception as error:
             raise LoadError(f"The model's own forward pass fails: {describe(error)}") from error
         if any(rows.isnan().any() or rows.isposinf().any() for rows in logits):
@@ -39,21 +48,34 @@ class Probe:
                 f"The model's own forward pass gives logits that are not numbers in {model.dtype}. "
                 "Set dtype to bfloat16 or float32; if that does not help, the weights are damaged."
             )
-        # Quantised layers round their inputs, LLM.int8 differently according to what else is in the batch.
-        dtype = torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype
-        return cls(texts, logits, TOLERANCES.get(dtype, TOLERANCES[torch.bfloat16]))
+        return cls(texts, logits, tolerance)
 
     def check(self, text: int, start: int, logits: torch.Tensor) -> float:
         """Raise unless these are the logits of the given text's positions from `start` on. Returns the error."""
         error = distance(logits, self.logits[text][start : start + len(logits)])
         if not error <= self.tolerance:
-            raise UnsupportedError(f"its logits differ from the stock model's by {error:.1%} on the probe")
+            raise SelfCheckError(
+                f"its logits differ from the stock model's by {error:.1%} on the probe, and rounding explains at most "
+                f"{self.tolerance:.1%}"
+            )
         return error
 
 
+def _tolerance(model: Model, texts: Sequence[tuple[int, ...]], logits: Sequence[torch.Tensor]) -> float:
+    if not getattr(model, "is_quantized", False):
+        return TOLERANCES.get(model.dtype, TOLERANCES[torch.bfloat16])
+    # Quantised layers round their inputs, LLM.int8 differently according to what else is in the batch. So the stock
+    # model is compared with itself, alone and beside another text.
+    rounding = max(
+        distance(plain_logits(model, text, text[::-1]), alone) for text, alone in zip(texts, logits, strict=True)
+    )
+    return min(max(TOLERANCES[torch.bfloat16], _ROUNDING_MARGIN * rounding), _WIDEST_TOLERANCE)
+
+
 @torch.inference_mode()
-def plain_logits(model: Model, text: tuple[int, ...]) -> torch.Tensor:
-    ids = torch.tensor([text], device=devices(model)[0])
+def plain_logits(model: Model, text: tuple[int, ...], *beside: tuple[int, ...]) -> torch.Tensor:
+    """`beside` are texts of the same length that share its batch."""
+    ids = torch.tensor([text, *beside], device=devices(model)[0])
     output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)
     logits: torch.Tensor = output.logits[0, -len(text) :].float().cpu()
     return logits
@@ -69,4 +91,4 @@ def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
 def describe(error: Exception) -> str:
     """A reason that fits in a line of the log."""
     line = str(error).strip().partition("\n")[0][:300]
-    return line if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {line}"
+    return line if isinstance(error, UnsupportedError | SelfCheckError) else f"{type(error).__name__}: {line}"

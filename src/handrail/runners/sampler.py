@@ -18,8 +18,7 @@ Logits = NDArray[np.float32]
 def decide(work: Work, logits: Logits) -> Outcome:
     """`logits` has `work.logit_rows` rows, and may be overwritten."""
     try:
-        following = work.history[work.start + 1 : work.stop + 1] if work.score else ()
-        scores = tuple(float(_log_softmax(row)[token]) for row, token in zip(logits, following, strict=False))
+        scores = prompt_logprobs(work, logits) if work.score else ()
         if not work.samples:
             return Outcome(prompt_logprobs=scores)
         # A drafted token is kept only if it is the very token that would have been picked without the draft.
@@ -33,6 +32,12 @@ def decide(work: Work, logits: Logits) -> Outcome:
         return Outcome(tuple(tokens), scores)
     except Exception as error:
         return Outcome(error=error)
+
+
+def prompt_logprobs(work: Work, logits: Logits, first_row: int = 0) -> tuple[float, ...]:
+    """Of the prompt token that follows each row. `logits` are the work's rows from `first_row` on, or some of them."""
+    following = work.history[work.start + first_row + 1 : work.stop + 1]
+    return tuple(float(_log_softmax(row)[token]) for row, token in zip(logits, following, strict=False))
 
 
 def _next_token(request: Request, history: Sequence[int], logits: Logits) -> Token:

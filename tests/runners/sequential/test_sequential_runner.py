@@ -62,6 +62,19 @@ def test_long_prompts_go_in_chunks_and_survive_preemption():
     assert_matches(model, replies)
 
 
+@pytest.mark.parametrize("kind", ["mamba", "gemma2", "recurrent_gemma"])
+def test_a_prompt_that_comes_whole_is_scored_a_few_rows_at_a_time(kind, monkeypatch):
+    monkeypatch.setattr("handrail.runners.sequential.survey._may_chunk", lambda _: False)
+    monkeypatch.setattr("handrail.runners.sequential.runner.SCORED_ROWS", 16)
+    model, rows = small(kind, **KINDS[kind]), []
+    runner = sequential(model)
+    requests = [asking(text(n, n), 3, prompt_logprobs=True) for n in (1, 48, 65)] + [asking(text(70), 2)]
+    with model.get_output_embeddings().register_forward_hook(lambda _, __, logits: rows.append(logits.shape[1])):
+        replies, _ = serve(runner, requests)
+    assert max(rows) == 16
+    assert_matches(model, replies)
+
+
 def test_distilgpt2_equals_generate():
     from handrail import EndpointHandler
 

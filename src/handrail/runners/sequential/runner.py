@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -12,13 +13,15 @@ from handrail.core.settings import Settings
 from handrail.runners import transformers_model as stock
 from handrail.runners.cache_size import cache_blocks
 from handrail.runners.probe import Probe
-from handrail.runners.sampler import decide
+from handrail.runners.sampler import decide, prompt_logprobs
 from handrail.runners.sequential.feeder import Feeder, State
+from handrail.runners.sequential.head import Head, find_head
 from handrail.runners.sequential.survey import find_manner, weigh
 
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = 512
+SCORED_ROWS = 128  # of logits at a time, when a prompt that comes whole is scored
 
 
 class SequentialRunner:
@@ -29,6 +32,7 @@ class SequentialRunner:
         if not manner.cached:
             log.warning("No way of using this model's cache matches its plain forward pass. Long texts will be slow.")
         self._feeder: Feeder | None = Feeder(model, manner)
+        self._head = None if manner.chunks else find_head(model, self._feeder, probe)
         self._states: dict[int, State] = {}
 
         per_token, per_sequence = weigh(self._feeder, probe)
@@ -56,7 +60,7 @@ class SequentialRunner:
 
     def close(self) -> None:
         self._states.clear()
-        self._feeder = None
+        self._feeder = self._head = None
         stock.free_device_memory()
 
     def logits(self, work: Work) -> torch.Tensor:
@@ -72,8 +76,24 @@ class SequentialRunner:
         self._states[work.sequence] = state
         return logits
 
+    def _advance_whole(self, work: Work, head: Head) -> Outcome:
+        """A prompt of any length may come in one work, so its logits are never held all at once."""
+        with head.last_row_only() as inputs:
+            last = self.logits(work).float().cpu().numpy()
+        scores: list[float] = []
+        if work.score:
+            hidden = inputs.pop()[:, -work.size :]
+            for first in range(0, work.size, SCORED_ROWS):
+                rows = head.logits(hidden[:, first : first + SCORED_ROWS])
+                scores += prompt_logprobs(work, rows.float().cpu().numpy(), first)
+            if self.manner.exclusive:
+                self._states.clear()  # those passes overwrote the state, so the prompt is read again
+        return replace(decide(replace(work, score=False), last), prompt_logprobs=tuple(scores))
+
     def _advance(self, work: Work) -> Outcome:
         try:
+            if self._head:
+                return self._advance_whole(work, self._head)
             logits = self.logits(work)
             return decide(work, logits.float().cpu().numpy()) if work.logit_rows else Outcome()
         except torch.OutOfMemoryError:
