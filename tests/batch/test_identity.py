@@ -1,14 +1,33 @@
 import shutil
+from contextlib import closing
 
-from handrail.batch.identity import maker_of
+import pytest
+
+from handrail import assembly
+from handrail.batch import job
+from handrail.batch.identity import model_digest, settings_of
+from handrail.batch.job import Order, Worker
+from handrail.batch.rows import BatchError
 from handrail.loading.checkpoint import open_checkpoint
+from tests.support.deploy import witnesses
 from tests.support.uploads import edit_json, small, upload, upload_adapter, write_tokenizer
 
 PLAN = {"dtype": "float32", "quantize": "none"}
 
 
 def maker(folder, **settings):
-    return maker_of(open_checkpoint(str(folder), settings), PLAN)
+    checkpoint = open_checkpoint(str(folder), settings)
+    return {"model": model_digest(checkpoint), "settings": settings_of(checkpoint, PLAN)}
+
+
+def before(monkeypatch, module, name, event):
+    function = getattr(module, name)
+
+    def late(*arguments):
+        event()
+        return function(*arguments)
+
+    monkeypatch.setattr(module, name, late)
 
 
 def test_a_model_is_known_by_its_content_and_not_its_place(tmp_path):
@@ -42,3 +61,29 @@ def test_only_settings_that_change_answers_are_kept(tmp_path):
     assert maker(tmp_path, **speed, overflow="refuse") == maker(tmp_path)
     (tmp_path / "handrail.toml").write_text('stop = ["x"]')
     assert maker(tmp_path, cache_tokens=64)["settings"].items() >= (PLAN | {"stop": ["x"], "cache_tokens": 64}).items()
+
+
+def test_a_checkpoint_saved_during_the_load_is_not_taken_for_the_loaded_one(tmp_path, monkeypatch):
+    upload(small(), tmp_path / "checkpoint-100")
+    witnesses(monkeypatch)
+    before(monkeypatch, assembly, "start", lambda: upload(small(seed=1), tmp_path / "checkpoint-200"))
+    with closing(Worker(Order(str(tmp_path), {}, None))) as worker:
+        assert worker.maker["model"] == maker(tmp_path / "checkpoint-100")["model"] != maker(tmp_path)["model"]
+
+
+@pytest.mark.parametrize(("module", "moment"), [(job, "model_digest"), (assembly, "start")])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda folder: upload(small(seed=1), folder),
+        lambda folder: edit_json(folder / "config.json", rms_norm_eps=0.1),
+        shutil.rmtree,
+    ],
+    ids=["weights", "config", "deleted"],
+)
+def test_files_that_change_during_the_load_stop_the_job(tmp_path, monkeypatch, module, moment, change):
+    upload(small(), folder := tmp_path / "model")
+    witnesses(monkeypatch)
+    before(monkeypatch, module, moment, lambda: change(folder))
+    with pytest.raises(BatchError, match="changed while it was loading"):
+        Worker(Order(str(folder), {}, None))

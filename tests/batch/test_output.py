@@ -9,7 +9,9 @@ import pytest
 
 from handrail.batch import output as output_module
 from handrail.batch.answers import row_seed
-from handrail.batch.rows import BatchError
+from handrail.batch.job import Order, run_job
+from handrail.batch.rows import BatchError, Recipe
+from handrail.batch.source import Source
 from tests.support.batch import mixed_rows, read_csv, read_jsonl, run_on, write_jsonl
 
 pytestmark = pytest.mark.once
@@ -94,6 +96,41 @@ def test_a_second_job_on_one_output_is_refused(source, out):
 def test_an_input_that_changes_stops_the_job(source, out):
     with pytest.raises(BatchError, match="changed while the job ran"):
         run_on(echo, source, out, progress=lambda tally: tally.rows == 2 and write_jsonl(source, mixed_rows(3)))
+
+
+MISHAPS = {
+    "deleted": Path.unlink,
+    "replaced": lambda out: Path(shutil.copy(out, out.with_name("copy"))).replace(out),
+    "truncated": lambda out: out.write_bytes(out.read_bytes()[:-30]),
+}
+
+
+@pytest.mark.parametrize("row", [3, 9])
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_an_output_that_changes_stops_the_job_and_resumes(source, out, mishap, row):
+    run_on(echo, source, out)
+    whole = out.read_bytes()
+    out.unlink()
+    with pytest.raises(BatchError, match="saved over while the job ran"):
+        run_on(echo, source, out, progress=lambda tally: tally.rows == row and MISHAPS[mishap](out))
+    run_on(echo, source, out)
+    assert out.read_bytes() == whole
+
+
+@pytest.mark.parametrize(("model", "cut", "cause"), [("n", 0, "model is another one"), ("m", 30, "saved over")])
+def test_each_run_of_a_cluster_is_checked_before_it_is_written(source, out, model, cut, cause):
+    left = []
+
+    def where(order, _):
+        rows = list(order.source.rows())
+        yield MAKER, _echo(rows[:4])
+        left.append(out.read_bytes()[: -cut or None])
+        out.write_bytes(left[0])
+        yield MAKER | {"model": model}, _echo(rows[4:])
+
+    with pytest.raises(BatchError, match=cause):
+        run_job(Order("", {}, Source.survey(source, Recipe())), out, where)
+    assert [out.read_bytes()] == left
 
 
 def test_a_full_disk_keeps_whole_rows_and_resumes(source, out, monkeypatch):

@@ -88,6 +88,63 @@ def test_one_column_keeps_its_commas(read):
 
 
 @pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("id,prompt,note\n1,Say hello, then count,\n2,Hi,ok\n", [None, "Hi"]),
+        ("id,prompt,note\n1,Say hello, then count,\n2,Hi, you,\n", [None, None]),
+        ("id,prompt,note\n1,Add 1,000,\n", [None]),
+        ("id,prompt,note,\n1,Say hello, then count,,\n2,Hi,,\n", [None, "Hi"]),
+        ("id,prompt\n1,Dear Ann,\n2,Hi\n", [None, "Hi"]),
+        ("id,prompt,note\n1,Hello,ok,\n2,Hi,,\n", ["Hello", "Hi"]),
+        ("id,prompt,note\n1,Hello\n", ["Hello"]),
+    ],
+)
+def test_a_stray_comma_never_cuts_a_prompt_short(read, text, prompts):
+    rows = read(text)
+    assert [None if fault else payload["inputs"] for _, payload, fault in rows] == prompts
+    assert all("Put quotes around a cell that holds ','" in fault for _, _, fault in rows if fault)
+
+
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize(("header", "row"), [("id,text", "7,{}"), ("Title\n\nid,text", "7,{}"), ("text", "{}")])
+def test_a_row_that_has_the_columns_name_is_no_header(read, header, row, place):
+    prompts = ["Name a colour", "Say hello"]
+    prompts.insert(place, "Formats: image | text | audio")
+    rows = read("\n".join([header, *map(row.format, prompts)]), column="text")
+    assert [payload["inputs"] for _, payload, _ in rows] == prompts
+
+
+@pytest.mark.parametrize(
+    ("text", "prompt"),
+    [
+        ("id,prompt\n1,    return x", "    return x"),
+        ("prompt\n    return x", "    return x"),
+        ('"id, old"\tprompt\n1\t  x', "  x"),
+        ('"id, old",prompt\n1,  x', "  x"),
+        ("id, prompt\n1, x", "x"),
+        ('"id", "prompt"\n1, "  x, y"', "  x, y"),
+    ],
+)
+def test_leading_spaces_are_kept_unless_the_header_has_them_too(read, text, prompt):
+    assert [(payload, fault) for _, payload, fault in read(text)] == [({"inputs": prompt}, None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tsv", 'Title\nid\tprompt\n1\t"Open\n2\tb\n3\tA pipe of 5"\n4\td\n'),
+        ("a.csv", 'Title\nid,prompt\n1,"Open\n2,b\n3,A pipe of 5"\n4,d\n'),
+        ("a.tsv", 'Title\nprompt\n"Open\nb\nA pipe of 5"\nd\n'),
+    ],
+)
+def test_rows_that_a_quote_joins_are_pointed_out_once(read, caplog, name, text):
+    assert read(CSV) == CLEAN and not caplog.messages
+    assert len(read(text, name)) == 2
+    [warning] = caplog.messages
+    assert name in warning and "lines 3 to 5 into one row" in warning
+
+
+@pytest.mark.parametrize(
     ("data", "name", "recipe", "cause"),
     [
         (CSV.encode("cp1252"), "a.csv", {}, "not UTF-8 text, from line 2"),

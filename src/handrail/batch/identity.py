@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,26 +25,39 @@ _WITHOUT_EFFECT = frozenset(
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json")
 
 
-def maker_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
+def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
     """Settings at their defaults are left out, so that a release which adds one still resumes older jobs."""
     values, defaults = checkpoint.settings.model_dump(mode="json"), Settings().model_dump(mode="json")
     settings = {name: values[name] for name in values.keys() - _WITHOUT_EFFECT if values[name] != defaults[name]}
     settings |= {"dtype": plan["dtype"], "quantize": plan["quantize"]}
     if (cache := checkpoint.settings.cache_tokens) and cache < checkpoint.context_length:
         settings["cache_tokens"] = cache  # it is the context, then
-    return {"model": model_digest(checkpoint), "settings": dict(sorted(settings.items()))}
+    return dict(sorted(settings.items()))
 
 
 def model_digest(checkpoint: "Checkpoint") -> str:
     """By content: a model may move, and a trainer may save other weights of the same size in its place."""
+    with ThreadPoolExecutor(8) as pool:
+        digests = sorted(set(pool.map(_digest, _files(checkpoint))))
+    facts = [digests, checkpoint.tokenizer.chat_template, sorted(checkpoint.end_tokens)]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def model_stamps(checkpoint: "Checkpoint") -> dict[Path, tuple[int, ...]]:
+    """Equal at two moments only if no file of the digest was written, replaced or deleted between them."""
+    stamps: dict[Path, tuple[int, ...]] = {}
+    for file in _files(checkpoint):
+        with suppress(FileNotFoundError):
+            status = file.stat()
+            stamps[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamps
+
+
+def _files(checkpoint: "Checkpoint") -> set[Path]:
     parts = [checkpoint.weights, *([checkpoint.adapter.weights] if checkpoint.adapter else ())]
     files = {stored.file for weights in parts for stored in weights.stored.values()}
     base = {file.parent / "config.json" for file in files}
-    files |= {file for file in (*base, *(checkpoint.folder / name for name in _DESCRIPTIONS)) if file.is_file()}
-    with ThreadPoolExecutor(8) as pool:
-        digests = sorted(set(pool.map(_digest, files)))
-    facts = [digests, checkpoint.tokenizer.chat_template, sorted(checkpoint.end_tokens)]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+    return files | {file for file in (*base, *(checkpoint.folder / name for name in _DESCRIPTIONS)) if file.is_file()}
 
 
 def _digest(file: Path) -> str:

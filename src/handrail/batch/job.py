@@ -1,5 +1,6 @@
 """A job from start to end, whether its rows are answered here or on a cluster."""
 
+import logging
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from handrail.batch.answers import Answered, answer
 from handrail.batch.formats import format_for
-from handrail.batch.identity import maker_of
+from handrail.batch.identity import model_digest, model_stamps, settings_of
 from handrail.batch.output import Tally, open_output
 from handrail.batch.rows import BatchError, Json, Row
 from handrail.batch.source import Source
@@ -16,6 +17,8 @@ from handrail.batch.source import Source
 # Runs of answered rows in order, each with the model and settings that made it. At least one, even for no rows.
 Runs = Generator[tuple[Json, Iterable[Answered]], None, None]
 Progress = Callable[[Tally], None]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,16 +37,40 @@ class Summary:
 
 
 class Worker:
-    """The loaded model."""
+    """The loaded model, and in `maker` what the output records of it. A trainer may be saving beside it."""
 
     def __init__(self, order: Order) -> None:
-        from handrail.assembly import load_service  # imports torch, so the files are checked first
+        from handrail.assembly import plan_for, start  # imports torch, so the files are checked first
         from handrail.loading.checkpoint import open_checkpoint
 
         self._seed = order.seed
-        self._service = load_service(order.model, order.settings)
+        found = open_checkpoint(order.model, order.settings, download=False)
+        if not found.weights.downloaded:
+            plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched
+            found = open_checkpoint(order.model, order.settings)
+        # Opening finds the files, but reads some too. So it is done again once they are stamped.
+        stamps = model_stamps(found)
+        checkpoint = open_checkpoint(order.model, order.settings)
+        for note in checkpoint.notes:
+            logger.info("%s", note)
+
+        def check_unchanged() -> None:
+            if model_stamps(checkpoint) != stamps:
+                raise BatchError(
+                    f"The files of {order.model} changed while it was loading. Wait until they are saved and run the "
+                    "same command, or give a copy of the checkpoint."
+                )
+
+        plan = plan_for(checkpoint)
         try:
-            self.maker = maker_of(open_checkpoint(order.model, order.settings), self._service.plan)
+            digest = model_digest(checkpoint)
+            self._service = start(checkpoint, plan)
+        except Exception:
+            check_unchanged()  # the true cause, if so
+            raise
+        try:
+            check_unchanged()
+            self.maker = {"model": digest, "settings": settings_of(checkpoint, self._service.plan)}
         except BaseException:
             self.close()
             raise

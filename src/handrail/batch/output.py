@@ -44,22 +44,27 @@ class Output:
         self._job_file = path.with_name(f"{path.name}.resume")
         self._size = 0  # of the header and the whole records
         self._synced = time.monotonic()
-        self._stored = self._read_job() if os.fstat(file.fileno()).st_size else None
+        self._opened = os.fstat(file.fileno())
+        self._size_on_disk = self._opened.st_size  # with a cut record, until `begin` drops it
+        self._stored = self._read_job() if self._size_on_disk else None
         if self._stored is not None:
             self._compare(job)
             self._scan()
 
     def begin(self, maker: Json) -> None:
         """`maker` is the model and the settings, which are known only once the model is loaded."""
+        self.check_unchanged()
         if self._stored is None:
             self._write_job(self._job | maker)
         self._compare(maker)
-        self._file.truncate(self._size)
+        if self._size_on_disk > self._size:
+            self._size_on_disk = self._file.truncate(self._size)
         if not self._size:
             self._append(self._format.header)
 
     def write(self, row: Row, reply: Json) -> None:
         assert row.number == self.tally.rows + 1, "rows must come in order"
+        self.check_unchanged()
         self._append(self._format.encode(row, reply))
         self.tally.count("error" in reply)
         if time.monotonic() - self._synced > _SYNC_SECONDS:
@@ -70,12 +75,23 @@ class Output:
             os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
+    def check_unchanged(self) -> None:
+        """Writing to a file that has lost its name, or some of its rows, still succeeds."""
+        with self._writing(), suppress(FileNotFoundError):
+            now = self._path.stat()
+            if os.path.samestat(now, self._opened) and now.st_size == self._size_on_disk:
+                return
+        raise BatchError(
+            f"{self._path} was deleted, moved or saved over while the job ran. Close the program that did so, "
+            "and run the same command: it goes on from the rows that the file has."
+        )
+
     def _append(self, data: bytes) -> None:
         with self._writing():
             rest = memoryview(data)
             while rest:
                 rest = rest[self._file.write(rest) :]
-        self._size += len(data)
+        self._size = self._size_on_disk = self._size + len(data)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -164,6 +180,7 @@ def open_output(path: Path, form: Format, job: Json) -> Iterator[Output]:
             output = Output(path, file, form, job)
             yield output
             output.sync()
+            output.check_unchanged()
         except BaseException:
             with suppress(OSError):
                 if not existed and not path.stat().st_size:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -48,11 +48,12 @@ class Source:
         names: dict[str, None] = {}
         own: dict[str, None] = {}
         optional: set[str] = set()
+        merged: list[range] = []
         try:
             stamp, kind = _stamp(path), _kind(path)
             with path.open("rb") as stream:
                 digest = hashlib.file_digest(stream, "sha256").hexdigest()
-            for count, (fields, problem) in enumerate(_fields(path, kind, recipe), 1):
+            for count, (fields, problem) in enumerate(_fields(path, kind, recipe, merged.append), 1):
                 row = recipe.row(count, fields, kind != "jsonl", problem)
                 usable, fault = usable or recipe.fits(fields), fault or problem
                 names |= dict.fromkeys(fields) if len(names) <= MAX_COLUMNS else {}
@@ -63,6 +64,14 @@ class Source:
         if count and not usable:
             why = f"has no usable row. The first {fault}" if fault and not names else recipe.misfit(names)
             raise BatchError(f"{path} {why}")
+        if merged:
+            spans = ", ".join(f"{lines[0]} to {lines[-1]}" for lines in merged[:5]) + " and more" * (len(merged) > 5)
+            logger.warning(
+                "%s: a quoted cell joins lines %s into one row. If they are rows of their own, put quotes around "
+                'the cell that starts with a quote, and write each quote inside it as "".',
+                path,
+                spans,
+            )
         if copied := sorted(own.keys() & PARAMETER_NAMES):
             logger.warning("%s: copied as data. To apply a parameter, put it in `parameters`.", ", ".join(copied))
         for name in own:
@@ -99,7 +108,7 @@ def _kind(path: Path) -> Kind:
     return _KINDS.get(path.suffix.lower()) or ("jsonl" if starts_as_json(path) else "csv")
 
 
-def _fields(path: Path, kind: Kind, recipe: Recipe) -> Fields:
+def _fields(path: Path, kind: Kind, recipe: Recipe, merged: Callable[[range], None] = lambda _: None) -> Fields:
     if kind == "csv":
-        return table(path, recipe)
+        return table(path, recipe, merged)
     return json_lines(path) if kind == "jsonl" else parquet_rows(path)
