@@ -1,9 +1,14 @@
+import enum
 import json
 import re
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
+from openai import pydantic_function_tool
 
 from handrail.core.errors import EngineError, InputError
 from handrail.core.query import Grammar
@@ -21,6 +26,41 @@ def record(required=None, **properties):
     return {"type": "object", "properties": properties, "required": list(properties) if required is None else required}
 
 
+def optional(count, prefix="p"):
+    return record([], **{f"{prefix}{at}": {"type": "integer"} for at in range(count)})
+
+
+def keyed(**names):
+    return {"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}}
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    size: Literal[1] = 1
+
+
+class Lion(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    size: Literal[2] = 2
+
+
+class Box(pydantic.BaseModel):
+    kind: Literal["box", "crate"] = "box"
+    holds: "Thing | None" = None
+
+
+Thing = Annotated[
+    Annotated[Cat | Lion, pydantic.Field(discriminator="size")] | Box, pydantic.Field(discriminator="kind")
+]
+Box.model_rebuild()
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]}
 NODE = record(["n"], n={"type": "integer", "minimum": -3, "maximum": 40}, next={"$ref": "#/$defs/node"})
 SCHEMAS = [
     record(name={"type": "string", "minLength": 2, "maxLength": 5}, ok={"type": ["boolean", "null"]}),
@@ -64,6 +104,55 @@ def follow(constraint, text):
 def test_a_finished_reply_validates(compiler, schema):
     for seed in range(12):
         jsonschema.validate(json.loads(walk(compiler.compile(Grammar("json_schema", schema)), seed)), schema)
+
+
+@pytest.mark.parametrize("strict", [False, True], ids=["pydantic", "openai"])
+@pytest.mark.parametrize(
+    "kind",
+    [Path, bytes, pydantic.SecretStr, dict[Colour, bool], dict[Literal["x", "y"], bool], tuple[bool, Colour], Thing],
+)
+def test_a_reply_to_a_pydantic_model_parses_as_it(compiler, kind, strict):
+    model = pydantic.create_model("Reply", value=(kind, ...))
+    schema = pydantic_function_tool(model)["function"]["parameters"] if strict else model.model_json_schema()
+    sent = json.dumps(schema)
+    for seed in range(6):
+        reply = walk(compiler.compile(Grammar("json_schema", schema)), seed)
+        model.model_validate_json(reply)
+        jsonschema.validate(json.loads(reply), schema)
+    assert json.dumps(schema) == sent
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (keyed(type="string"), [{}, {"a": 1, "": 2}], [{"a": "1"}]),
+        (keyed(type="string", enum=["a", "b"]), [{"b": 1}, {"a": 1, "b": 2}], [{"c": 1}, {"a": "1"}]),
+        (keyed(enum=["a", "b"]) | {"required": ["a", "b"]}, [{"a": 1, "b": 2}], [{"a": 1}, {"a": 1, "b": 2, "c": 3}]),
+        (keyed(pattern="^[a-z]+$"), [{"ab": 1, "c": 2}], [{"A": 1}, {"a": "1"}]),
+        (keyed(minLength=1, maxLength=2), [{"é\n": 1}], [{"": 1}, {"abc": 1}]),
+        (keyed(minLength=2) | {"properties": {"a": {}, "bb": {}}}, [{"bb": None, "cc": 1}], [{"a": 1}]),
+        (record(a=keyed(const="k"), b={"$ref": "#/properties/a/additionalProperties"}), [{"a": {}, "b": 1}], []),
+        ({"type": "string", "format": "starts_with", "pattern": "^a.*"}, ["ab"], ["b"]),
+        (record(format={"type": "string", "format": "path"}), [{"format": "?"}], [{}, {"format": 1}]),
+        ({"type": "string", "format": "date"}, ["2024-01-31"], ["soon"]),
+        ({"type": "string", "pattern": ZOD_EMAIL}, ["a.b'c@d.org"], [".a@d.org", "a..b@d.org", "a.@d.org"]),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, ["a"], [1]),
+        ({"type": "array", "uniqueItems": False}, [[1, 1]], [1]),
+        (record([], a={"$ref": "#", "deprecated": True}), [{"a": {}}], [{"a": 1}]),
+        (DECIMAL, [1.5], ["+"]),
+        ({"$schema": DRAFT_7} | record(a={"$id": "#/properties/a", "type": "null"}), [{"a": None}], [{"a": 1}]),
+        ({"$schema": DRAFT_7, "type": "array", "items": [{}], "additionalItems": False}, [[1]], [[1, 2]]),
+        ({"oneOf": [record([], ok={"const": True}), record([], ok={"const": False})]}, [{"ok": False}], [{}]),
+        (optional(520), [{"p0": 1, "p1": 2, "p519": 3}], [{"p520": 1}]),
+        (record(a=optional(1000) | {"additionalProperties": True}), [{"a": {"p0": 1, "p1": 2, "x": 3}}], []),
+    ],
+)
+def test_an_everyday_schema_is_taken_and_enforced(compiler, schema, good, bad):
+    def fits(value):
+        constraint = compiler.compile(Grammar("json_schema", schema))
+        return follow(constraint, json.dumps(value, ensure_ascii=False)) and constraint.allowed()[min(ENDS)]
+
+    assert [value for value in good + bad if fits(value)] == good
 
 
 @pytest.mark.parametrize("pattern", [r"^\d{3}-[a-c]+$", r"(yes|no)/\n?", r" é\.{2} ", r"a\\"])
@@ -139,7 +228,12 @@ def test_a_fork_goes_its_own_way_and_a_broken_constraint_never_looks_finished(co
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         (record(a={"not": {"type": "null"}}), '"not"'),
-        ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "object", "propertyNames": {"format": "uuid"}}, "propertyNames"),
+        ({"type": "object", "propertyNames": {"enum": ["a", "bb"], "minLength": 2}}, "propertyNames"),
+        ({"$schema": DRAFT_7, "type": "object", "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"oneOf": [record([], kind={"enum": ["a", "b"]}), record([], kind={"const": "b"})]}, "oneOf.*anyOf"),
+        (optional(1001), "1,001 optional properties.*limit of 1,000"),
+        (record(a={"anyOf": [optional(600, "a"), optional(600, "b")]}), "1,200 optional properties"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf.*anyOf"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "Unsatisfiable"),
         (record(child={"$ref": "#"}), "requires itself"),

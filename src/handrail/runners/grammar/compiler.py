@@ -11,11 +11,14 @@ from handrail.core.errors import EngineError, InputError
 from handrail.core.query import Grammar
 from handrail.runners.grammar.constraint import Alphabet, GrammarConstraint
 from handrail.runners.grammar.lark import rule
+from handrail.runners.grammar.schemas import MAX_OPTIONAL
 from handrail.runners.grammar.trial import try_apart
 
 _KEPT = 16
 # With forcing, a mask would hold one spelling of a fixed text, and not always the one that the model was trained on.
 _HEADER = '%llguidance {"no_forcing": true}\n'
+# A property that may come next is four items of the parser's row. The defaults end a reply at 500 of them.
+_LIMITS = LLParserLimits(max_items_in_row=8 * MAX_OPTIONAL, step_max_items=200 * MAX_OPTIONAL, verbose_errors=False)
 
 
 class Compiler:
@@ -64,7 +67,7 @@ class Compiler:
 
 def _start(alphabet: Alphabet, source: str, field: str) -> GrammarConstraint:
     try_apart(_HEADER + source, field)
-    matcher = LLMatcher(alphabet.tokenizer, _HEADER + source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(alphabet.tokenizer, _HEADER + source, log_level=0, limits=_LIMITS)
     start = GrammarConstraint(alphabet, matcher)
     try:
         if start.allowed().any():
