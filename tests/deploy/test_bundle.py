@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 
 import pytest
 import transformers
+from huggingface_hub.repocard import RepoCard
 from typer.testing import CliRunner
 
 from handrail import EndpointHandler
@@ -16,10 +17,11 @@ from handrail.core.errors import HandrailError
 from handrail.core.settings import resolve_settings
 from handrail.deploy import container
 from handrail.deploy.bundle import HANDLER, plan_bundle, write_bundle
+from handrail.deploy.push import push
 from handrail.deploy.settings_file import STARTER, presets
 from handrail.report import check_model
 from tests.support.deploy import hub_stand_in
-from tests.support.uploads import mark_as_8_bit, upload_adapter
+from tests.support.uploads import edit_json, mark_as_8_bit, upload_adapter, write_tokenizer
 
 FILES = {"handler.py", "handrail.toml", "requirements.txt", "handrail.zip"}
 # As hf-serve loads a handler: the folder is not on sys.path, and the module is not in sys.modules.
@@ -169,6 +171,24 @@ def test_a_change_of_preset_drops_the_old_one_and_keeps_the_model(folder, tmp_pa
     assert "bitsandbytes" not in (tmp_path / "requirements.txt").read_text()
 
 
+def test_a_change_of_preset_is_checked_without_the_old_settings(folder, tmp_path):
+    write_tokenizer(folder, chat_template="{{ raise_exception('Broken') }}")
+    bundle(folder, preset="inst_chat")  # which has a template of its own
+    before = contents(tmp_path)
+    with pytest.raises(HandrailError, match="Nothing was written.*Broken"):
+        bundle(folder, preset="json_extractor", force=True)
+    assert contents(tmp_path) == before and list(tmp_path.iterdir()) == [folder]
+
+
+def test_the_check_before_a_change_of_preset_is_the_check_after_it(tmp_path):
+    upload_adapter(repo := tmp_path / "repo", tmp_path / "base")
+    edit_json(repo / "adapter_config.json", base_model_name_or_path="../base")
+    bundle(repo, preset="inst_chat")
+    planned = plan_bundle(str(repo), preset="json_extractor", force=True)
+    write_bundle(planned)
+    assert planned.report == plan_bundle(str(repo)).report and planned.model_folders == [repo]
+
+
 def test_what_would_fail_only_on_the_endpoint_is_pointed_out(folder, tmp_path):
     assert plan_bundle(str(folder)).warnings == []
     upload_adapter(tmp_path / "repo/rust-coder", tmp_path / "base")
@@ -220,3 +240,54 @@ def test_push_uploads_the_served_model_in_one_private_commit(folder, tmp_path, m
     assert hub.created.get("private") or hub.created["visibility"] == "private"
     sent = {name: data for name, data in contents(run).items() if name in {*FILES, *model, "LICENSE"}}
     assert hub.commits == [("/api/models/me/model/commit/main", sent)]
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with hub_stand_in(monkeypatch) as hub:
+        monkeypatch.setenv("HF_TOKEN", "hf_write")
+        yield hub
+
+
+def test_the_card_that_peft_wrote_goes_up_without_its_local_base(tmp_path, hub):
+    upload_adapter(repo := tmp_path / "repo", base := tmp_path / "base")
+    card = f"---\nbase_model: {base}\nlibrary_name: peft\ntags:\n- base_model:adapter:{base}\n- lora\n---\n# Mine é\n"
+    (repo / "README.md").write_text(card)
+    result = CliRunner().invoke(app, ["bundle", str(repo), "--push", "me/model"])
+    assert result.exit_code == 0, result.exception
+    assert hub.commits[0][1]["README.md"].decode() == "---\nlibrary_name: peft\ntags:\n- lora\n---\n# Mine é\n"
+    assert (repo / "README.md").read_text() == card
+
+
+@pytest.mark.parametrize(
+    ("written", "sent"),
+    [
+        ("base_model: ./base", {"base_model": "org/base"}),
+        ("base_model: ''", {"base_model": "org/base"}),
+        ("base_model: ['C:\\base', a/b]", {"base_model": ["a/b"]}),
+        ("datasets: [/data/train.jsonl]\nlicense: mit", {"license": "mit"}),
+        ("base_model:   a/b  # mine", None),
+    ],
+)
+def test_only_paths_are_corrected_in_a_card(tmp_path, hub, written, sent):
+    (card := tmp_path / "README.md").write_text(f"---\n{written}\n---\nText")
+    push(tmp_path, [card], "me/model", "org/base")
+    text = hub.commits[0][1]["README.md"].decode()
+    assert RepoCard(text).data.to_dict() == sent if sent else text == card.read_text()
+
+
+@pytest.mark.parametrize(
+    ("licence", "status", "words"),
+    [
+        ("my own", 200, '"license".*\n.*Correct'),
+        ("mit", 400, "Correct"),
+        ("mit", 403, "HF_TOKEN"),
+        ("mit", 500, "again"),
+    ],
+)
+def test_only_an_upload_that_may_work_later_is_to_be_run_again(tmp_path, hub, licence, status, words):
+    (card := tmp_path / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
+    hub.commit_status = status
+    with pytest.raises(HandrailError, match=words) as caught:
+        push(tmp_path, [card], "me/model")
+    assert ("again" in str(caught.value)) == (status == 500)

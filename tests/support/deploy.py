@@ -4,6 +4,7 @@ import asyncio
 import base64
 import importlib.util
 import json
+import re
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import ModuleType
 
 import httpx
+from huggingface_hub.repocard import RepoCard
 from prometheus_client import REGISTRY, Gauge
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -140,6 +142,15 @@ def hosted(app, handler):
             getattr(handler, "inner", handler).close()
 
 
+def _card_faults(text):
+    data = RepoCard(text).data.to_dict()
+    for key in ("base_model", "datasets", "license"):
+        names = data.get(key, [])
+        for name in names if isinstance(names, list) else [names]:
+            if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+                yield f'"{key}" with value "{name}" is not valid.'
+
+
 class _Hub(BaseHTTPRequestHandler):
     """The calls of an upload. Every file is asked for inline, so none goes to large-file storage."""
 
@@ -150,6 +161,11 @@ class _Hub(BaseHTTPRequestHandler):
         hub, body = self.server, self.rfile.read(int(self.headers["content-length"]))
         if self.headers["authorization"] != "Bearer hf_write":
             return self._reply(401, {"error": "Invalid credentials"})
+        if self.path == "/api/validate-yaml":
+            errors = [{"message": message} for message in _card_faults(json.loads(body)["content"])]
+            return self._reply(400 if errors else 200, {"errors": errors, "warnings": []})
+        if "/commit/" in self.path and hub.commit_status != 200:
+            return self._reply(hub.commit_status, {"error": "Not taken"})
         if self.path == "/api/repos/create":
             hub.created = json.loads(body)
             return self._reply(200, {"url": f"{hub.url}/me/{hub.created['name']}"})
@@ -176,6 +192,7 @@ class _Hub(BaseHTTPRequestHandler):
 def hub_stand_in(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
         hub.url, hub.commits = f"http://127.0.0.1:{hub.server_port}", []
+        hub.commit_status = 200
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()

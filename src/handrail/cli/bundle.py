@@ -48,5 +48,6 @@ def bundle(
         return
     files = hub.files_to_push(planned.root, planned.model_folders)
     typer.echo(f"Uploading {len(files):,} files, {size(sum(file.stat().st_size for file in files))}.")
-    url = hub.push(planned.root, files, push)
+    adapter = planned.report.model and planned.report.model["adapter"]
+    url = hub.push(planned.root, files, push, adapter["base"] if adapter else None)
     typer.echo(f"Pushed to {url}\nNext: create an Inference Endpoint from that repo, with the default container.")

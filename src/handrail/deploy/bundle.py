@@ -1,12 +1,14 @@
 """From a model's folder to one that a host can serve. Nothing is written until everything has been checked."""
 
 import itertools
+import json
 import os
 import shutil
+import tempfile
 import tomllib
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +77,7 @@ def plan_bundle(
         displaced |= {HANDLER_FILE} if handler not in (None, HANDLER.encode()) else set()
         handler = HANDLER.encode()
 
-    report = check_model(str(root), settings_file.changes(old or "", text) | dict(settings), hardware or _ROOMY, False)
+    report = _check(root, old or "", text, settings, hardware or _ROOMY)
     if report.fault or not report.model:
         raise BundleError(f"Nothing was written, as the model cannot be served. {report.fault}")
     if not hardware:
@@ -116,6 +118,29 @@ def write_bundle(bundle: Bundle) -> dict[str, str]:
         except OSError as error:
             raise BundleError(f"{file} cannot be written: {error.strerror}. Mend that, or bundle a copy.") from None
     return outcomes
+
+
+def _check(root: Path, old: str, new: str, settings: Mapping[str, Any], hardware: str) -> Report:
+    """The folder as it will be, with `new` for its settings in place of `old`."""
+    values = settings_file.values_of(new)
+    arguments = values | dict(settings)
+    if settings_file.values_of(old).keys() <= values.keys():
+        return check_model(str(root), arguments, hardware, False)
+    # No argument can unset a line of the old file, so links to all else are checked. As a sibling, they keep "../base".
+    try:
+        beside = root.parent if os.access(root.parent, os.W_OK) else None
+        with tempfile.TemporaryDirectory(prefix=".handrail-", dir=beside) as twin:
+            for entry in root.iterdir():
+                if entry.name.lower() != FILE_NAME:
+                    Path(twin, entry.name).symlink_to(entry, entry.is_dir())
+            Path(twin, FILE_NAME).write_text(new, "utf-8")
+            report = check_model(twin, arguments, hardware, False)
+    except OSError as error:
+        raise BundleError(
+            f"The new settings cannot be checked beside the old: {error}. Move {root / FILE_NAME} away first."
+        ) from None
+    twin_text, root_text = (json.dumps(str(path))[1:-1] for path in (twin, root))
+    return Report(**json.loads(json.dumps(asdict(report)).replace(twin_text, root_text)))
 
 
 def _root(folder: str) -> Path:

@@ -81,11 +81,8 @@ def with_values(text: str, values: Mapping[str, Any]) -> str:
     return tomlkit.dumps(document)
 
 
-def changes(old: str, new: str) -> dict[str, Any]:
-    """The arguments under which a folder that holds `old` is checked as if it held `new`."""
-    before, after = tomllib.loads(old), tomllib.loads(new)
-    dropped = {name: Settings.model_fields[name].default for name in before.keys() - after.keys() - {"format_version"}}
-    return dropped | {name: value for name, value in after.items() if name != "format_version"}
+def values_of(text: str) -> dict[str, Any]:
+    return {name: value for name, value in tomllib.loads(text).items() if name != "format_version"}
 
 
 def not_extending(text: str) -> list[str]:
