@@ -98,7 +98,7 @@ def stock_model(checkpoint: Checkpoint, rung: Rung) -> Any:
     from handrail.loading.stock_model import load_model
 
     trusted = checkpoint.settings.trust_remote_code
-    model = load_model(checkpoint.config, checkpoint.weights, trusted, rung, checkpoint.name)
+    model = load_model(checkpoint.config, checkpoint.weights, checkpoint.layout, trusted, rung, checkpoint.name)
     if checkpoint.adapter is None:
         return model
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from handrail.loading.architecture import empty_model
 from handrail.loading.config import TABLED
-from handrail.loading.layout import empty_model, layout_of
+from handrail.loading.layout import layout_of
 from tests.support.uploads import (
     ROWS,
     assert_holds,

@@ -1,7 +1,7 @@
 """An adapter's tensors, matched to its base."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,10 +14,12 @@ from handrail.loading.files import some
 from handrail.loading.layout import Layout
 from handrail.loading.repo import Folder
 from handrail.loading.search import adapter_file
+from handrail.loading.tensor_check import note_unused
 from handrail.loading.tensor_files import Stored
 from handrail.loading.weights import Weights, read_headers
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+_LORA_PART = re.compile(r"\.lora_\w+(\.\w+)?$")
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save))\.default(?=\.|$)")
 _FROZEN_COPY = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
 _WRONG_BASE = "Set base_model to the model that it was trained on."
@@ -61,9 +63,9 @@ class Adapter:
 
 
 def read_adapter(
-    folder: Folder, config: AdapterConfig, base: str, layout: Layout, tied: bool
-) -> tuple[Adapter, dict[str, Stored]]:
-    """The adapter, and the whole tensors with which it replaces the base's."""
+    folder: Folder, config: AdapterConfig, base: str, layout: Layout, notes: list[str]
+) -> tuple[Adapter | None, dict[str, Stored]]:
+    """The adapter, and the whole tensors with which it replaces the base's. None if text reaches nothing else of it."""
     saved = adapter_file(folder) or ""
     file = folder.path / saved
     tensors = {_ADAPTER_NAME.sub(r"\1", name): stored for name, stored in read_headers(folder, [saved])[0].items()}
@@ -72,35 +74,65 @@ def read_adapter(
             f"{file} holds no values for the adapter. It was saved while split among processes, or with a patched "
             "state_dict. Save it again, or upload the adapter from a checkpoint folder."
         )
-    if not any(name.startswith((layout.prefix, layout.output.removesuffix("weight"))) for name in tensors):
-        tensors = {layout.prefix + name: stored for name, stored in tensors.items()}  # trained without the head
-    frozen, trained, own = {}, {}, {}
+    config = config.respelled(_names_in_training(tensors, layout))
+    frozen, trained, own = (dict[str, Stored]() for _ in range(3))
+    unused = {}
     for name, stored in tensors.items():
-        whole = _FROZEN_COPY.sub("", name).replace(".modules_to_save.", ".")
-        if whole not in layout.shapes:
-            own[name] = stored
-        elif config.saves_whole(whole) and not _FROZEN_COPY.search(name):
-            trained[whole] = stored
-        else:
-            frozen[whole] = stored
+        whole = layout.loadable(_FROZEN_COPY.sub("", name).replace(".modules_to_save.", "."))
+        if (place := layout.place(whole)) in layout.shapes:
+            is_trained = config.saves_whole(place) and not _FROZEN_COPY.search(name)
+            (trained if is_trained else frozen)[whole if layout.is_converted(whole) else place] = stored
+        elif not layout.place(_model_name(name, layout)) and (reason := layout.why_unused(_as_base_tensor(name))):
+            unused[name] = reason
+        elif own.setdefault(_model_name(name, layout), stored) is not stored:
+            raise LoadError(f"{name} is stored twice in {file}, under two spellings. Save the adapter again.")
+    note_unused(unused, "the adapter's", notes)
     ends = (layout.embeddings, layout.output)
-    if tied:
+    if layout.tied:
         # peft trains a copy of a module in modules_to_save, and the other end keeps the matrix that they shared.
         for group in (frozen, trained) if config.ensure_weight_tying else (frozen,):
             if shared := next((group[name] for name in ends if name in group), None):
                 group |= dict.fromkeys(ends, shared) | group
-    if lacking := [name for name in layout.shapes if config.saves_whole(name) and name not in trained]:
+    filled = {name if name in layout.shapes else layout.place(name) for name in trained}
+    if lacking := [name for name in layout.shapes if config.saves_whole(name) and name not in filled]:
         raise LoadError(f"{file} lacks tensors that {FILE} calls for: {some(lacking)}. Save the adapter again.")
     for name, stored in (frozen | trained).items():
         skip = 1 if name in ends or name == layout.output.replace(".weight", ".bias") else 0
-        if stored.shape[skip:] != layout.shapes[name][skip:]:
+        if name in layout.shapes and stored.shape[skip:] != layout.shapes[name][skip:]:
             raise _misfit(file, base, name, stored.shape, layout.shapes[name])
+    if unused and not own:
+        return None, frozen | trained
     reason = config.needs_peft
     if not reason and any(".lora_embedding_" in name for name in own):
         reason = "it adapts the embeddings"
     if not reason and any(len(shape) > 2 for shape in layout.shapes.values()):
         reason = "its base has layers that peft arranges in its own way"
     return Adapter(file, base, config, Weights(own), reason), frozen | trained
+
+
+def _as_base_tensor(name: str) -> str:
+    """The weight of the layer that a LoRA's tensor belongs to."""
+    return _LORA_PART.sub(".weight", name)
+
+
+def _model_name(name: str, layout: Layout) -> str:
+    """peft follows transformers' renamings in some families and versions only, so it is given the model's names."""
+    if (part := _LORA_PART.search(name)) is None:
+        return layout.respell(name)
+    weight = layout.loadable(_as_base_tensor(name))
+    place = None if layout.is_converted(weight) else layout.place(weight)
+    return place.removesuffix(".weight") + part[0] if place else layout.respell(name)
+
+
+def _names_in_training(saved: Collection[str], layout: Layout) -> dict[str, str]:
+    """For each of the model's modules, the name that the adapter's tensors show it to have had."""
+    names = {module: module for module in layout.modules}
+    for name in saved:
+        theirs, ours = name.split("."), _model_name(name, layout).split(".")
+        for back in range(1, min(len(theirs), len(ours))):
+            if (module := ".".join(ours[:-back])) in names:
+                names[module] = ".".join(theirs[:-back])
+    return names
 
 
 def check_lora(adapter: Adapter, layout: Layout) -> None:

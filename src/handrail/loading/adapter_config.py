@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from handrail.core.errors import LoadError
 from handrail.core.validation import first_problem
+from handrail.loading.other_kinds import refuse_head
 from handrail.loading.repo import Folder
 
 FILE = "adapter_config.json"
@@ -73,6 +74,30 @@ class AdapterConfig(BaseModel):
     def saves_whole(self, module: str) -> bool:
         return any(re.match(rf"(.*\.)?{name}($|\.)", module) for name in self.modules_to_save)
 
+    def respelled(self, saved_as: Mapping[str, str]) -> Self:
+        """For a model whose modules had other names in training. `saved_as` has that name for each of them."""
+        renamed = {module: saved for module, saved in saved_as.items() if module != saved}
+        if not renamed:
+            return self
+        values = self.model_dump(exclude_unset=True)
+        for option in ("target_modules", "exclude_modules", "feedforward_modules", "modules_to_save"):
+            if (choice := values.get(option)) and choice != "all-linear":
+                lost = [m for m, saved in renamed.items() if _names(choice, saved) and not _names(choice, m)]
+                kept = [m for m in saved_as if _names(choice, m)] if isinstance(choice, str) else choice
+                values[option] = [*kept, *lost] if lost else choice
+        for option, default in (("rank_pattern", self.r), ("alpha_pattern", self.lora_alpha)):
+            if patterns := values.get(option):
+                found = {m: _by_pattern(patterns, saved, default) for m, saved in renamed.items()}
+                lost = [m for m, value in found.items() if value not in (default, _by_pattern(patterns, m, default))]
+                values[option] = {re.escape(module): found[module] for module in lost} | patterns
+        modules = {saved: module for module, saved in renamed.items()}
+        if isinstance(tokens := values.get("trainable_token_indices"), dict):
+            values["trainable_token_indices"] = {modules.get(name, name): ids for name, ids in tokens.items()}
+        if parameters := values.get("target_parameters"):
+            parts = (name.rpartition(".") for name in parameters)
+            values["target_parameters"] = [modules.get(module, module) + dot + leaf for module, dot, leaf in parts]
+        return self.model_validate(values)
+
     def targets(self, module: str) -> bool | None:
         """Whether peft would adapt the module. None where the config leaves that to peft's own tables."""
         if not self.target_modules or self.target_modules == "all-linear":
@@ -114,6 +139,7 @@ def read_adapter_config(folder: Folder) -> AdapterConfig:
     if config.peft_type == "LORA" and "lora_alpha" not in config.model_fields_set:
         raise LoadError(f"{file} has no lora_alpha, which sets the adapter's strength. Add the value used in training.")
     if config.task_type not in (None, "CAUSAL_LM"):
+        refuse_head(folder, f"an adapter with task_type {config.task_type}")
         raise LoadError(f"{file} has task_type {config.task_type}. Handrail serves causal language models.")
     activated = "alora_invocation_tokens" in config.other_options
     if config.peft_type in _UNSERVABLE or activated:

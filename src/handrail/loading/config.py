@@ -9,15 +9,16 @@ import transformers
 from handrail.core.errors import LoadError, suggest
 from handrail.loading import versions
 from handrail.loading.config_values import with_types
+from handrail.loading.other_kinds import refuse_other_architectures
 from handrail.loading.repo import Folder
+from handrail.loading.rope import with_added_scaling, with_rope_of
 
 # Their tensors are known without building a model, whose imports alone take seconds.
 TABLED = ("llama", "mistral", "qwen2", "qwen3")
-UNKNOWN_CONTEXT = 2048
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
-def read_config(folder: Folder, trusted: bool, notes: list[str]) -> Any:
+def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: list[str]) -> Any:
+    """`folder` holds the full weights. A config.json beside the adapter says which RoPE options it was trained with."""
     file = f"{folder}/config.json"
     if "config.json" not in folder:
         raise LoadError(f"{folder} has weights but no config.json. Upload the one that was saved with them.")
@@ -43,20 +44,29 @@ def read_config(folder: Folder, trusted: bool, notes: list[str]) -> Any:
             f"version that does (it was saved by {saved.get('transformers_version', 'an unknown one')})."
         )
     kind = repo_class(own_class, folder.path) if own_class else transformers.CONFIG_MAPPING[family]
-    try:
-        config = kind.from_dict(versions.config_for_this_version(with_types(saved, kind, file), file, notes))
-    except LoadError:
-        raise
-    except Exception as error:
-        raise LoadError(f"{file} has a bad value: {' '.join(str(error).split())[:300]} Correct it.") from error
-    if getattr(config, "is_encoder_decoder", False):
-        raise LoadError(
-            f"{file} describes an encoder-decoder model ({family}). Handrail serves causal language models."
-        )
+    config = _build(kind, saved, file, notes)
+    refuse_other_architectures(folder, saved, config)
+    if adapter and (changed := with_rope_of(saved, adapter.json("config.json"))) != saved:
+        before, config = config, _build(kind, changed, f"{adapter}/config.json", [])
+        if versions.rope_of(before.get_text_config()) != versions.rope_of(config.get_text_config()):
+            notes.append(f"The RoPE options are those of {adapter}/config.json, which differ from the base's.")
     config.name_or_path = str(folder.path)
     _check_format(config, saved, file)
     _check_activation(saved, file)
     return config
+
+
+def _build(kind: Any, saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
+    try:
+        values = with_added_scaling(with_types(saved, kind, file), file, notes)
+        config = kind.from_dict(versions.config_for_this_version(values, file, notes))
+    except LoadError:
+        raise
+    except ImportError as error:
+        raise LoadError(f"{kind.__name__} needs a package that is not installed. {str(error).strip()}") from error
+    except Exception as error:
+        raise LoadError(f"{file} has a bad value: {' '.join(str(error).split())[:300]} Correct it.") from error
+    return getattr(config, "thinker_config", config)  # the rest of an "omni" model speaks the text aloud
 
 
 def _says_nothing(name: str, value: object) -> bool:
@@ -107,20 +117,6 @@ def repo_class(reference: str, folder: Path) -> Any:
             f"The repo's own code ({reference}) failed under transformers {versions.VERSION}: {error!r}. Install "
             "what it imports, in the versions that it was written for."
         ) from error
-
-
-def context_length(config: Any, notes: list[str]) -> int:
-    text = config.get_text_config()
-    lengths = [value for name in _CONTEXT_NAMES if isinstance(value := getattr(text, name, None), int) and value > 0]
-    if not lengths:
-        notes.append(f"config.json gives no context length, so it is {UNKNOWN_CONTEXT:,}. Add max_position_embeddings.")
-        return UNKNOWN_CONTEXT
-    rope = versions.rope_of(text)
-    if rope["rope_type"] == "yarn":
-        # The documented way to turn YaRN on leaves max_position_embeddings at the length before scaling.
-        original = rope.get("original_max_position_embeddings") or lengths[0]
-        return max(lengths[0], int(original * (rope.get("factor") or 1)))
-    return lengths[0]
 
 
 def stored_quantization(config: Any) -> Mapping[str, Any]:

@@ -44,6 +44,8 @@ def with_types(saved: Mapping[str, Any], kind: Any, file: str) -> dict[str, Any]
 def _typed(name: str, value: Any, examples: Mapping[str, Any], file: str) -> Any:
     if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
         return {key: _typed(key, each, _EXAMPLES, file) for key, each in value.items()}
+    if name == "text_config" and isinstance(value, dict) and examples.get(name) is not None:
+        return with_types(value, type(examples[name]), file)
     wanted = int if name.endswith("_token_id") else type(examples.get(name))
     if wanted not in _WORDS or type(value) in (wanted, list, dict, type(None)) or value == "auto":
         return value

@@ -1,17 +1,30 @@
-"""The tensors that a config calls for."""
+"""The tensors that a config calls for, and which of them a name in a file means."""
 
-import copy
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 
-from handrail.core.errors import LoadError
 from handrail.loading import versions
-from handrail.loading.config import TABLED, repo_class
+from handrail.loading.architecture import TOWER, empty_model, own_class
+from handrail.loading.config import TABLED
 
 Shape = tuple[int, ...]
+
+_ATTENTION = ("flash_attention_2", "sdpa", "eager")
+# The modules that a text model may sit in. Which of them a name has depends on the class and the version that saved it.
+_WRAPPERS = ("model", "language_model", "text_model", "thinker")
+_NO_PART_IN_LOGITS = {
+    r"(^|\.)(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|(attn|attention)\.(masked_)?bias)$": (
+        "they are constants, which the model computes itself"
+    ),
+    r"^v_head\.": "they are the value head that PPO trains beside a model",
+    r"(^|\.)mtp(_layers)?\.": "they are a multi-token prediction head, which only drafts tokens",
+}
 
 
 @dataclass(frozen=True)
@@ -19,31 +32,79 @@ class Layout:
     shapes: dict[str, Shape]  # with the output layer, tied or not
     embeddings: str
     output: str
-    prefix: str  # of every name but the output layer's
+    tied: bool
+    linears: frozenset[str]  # the layers that a quantised format may pack
+    prefix: str = "model"
+    attention: tuple[str, ...] = _ATTENTION  # the implementations that it supports, best first
     transposed: frozenset[str] = frozenset()  # GPT-2's layers keep their weights as [in, out]
+    towers: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()  # patterns of the names that the model's class declares it has no use for
+    # A name after transformers' renamings, and after its conversions too, which join or split tensors.
+    renamer: Callable[[str], tuple[str, str]] = lambda name: (name, name)
+
+    @cached_property
+    def modules(self) -> frozenset[str]:
+        return frozenset(name[: dot.start()] for name in self.shapes for dot in re.finditer(r"\.", name))
+
+    def place(self, name: str) -> str | None:
+        """The model's name for the tensor that transformers would load this one into, or for a part of a packed one."""
+        places = (self.renamer(name)[1], name)
+        return next((place for place in places if place in self.shapes or self.linear_of(place)), None)
+
+    def is_converted(self, name: str) -> bool:
+        """Whether it is only a piece of its place, or more than it, as one expert's matrix is of them all."""
+        renamed, converted = self.renamer(name)
+        return renamed != converted and converted in self.shapes
+
+    def linear_of(self, name: str) -> str | None:
+        return next((layer for dot in re.finditer(r"\.", name) if (layer := name[: dot.start()]) in self.linears), None)
+
+    def respell(self, name: str) -> str:
+        """With the wrappers that it has in this model, such as `model.language_model.` for `language_model.model.`."""
+        inner = self._unwrapped(name)
+        wrappers = self._wrappers.get(inner.partition(".")[0])
+        return name if wrappers is None else wrappers + inner
+
+    def loadable(self, name: str) -> str:
+        """A name under which transformers finds the tensor's place: its own, wherever that will do."""
+        for spelling in (name, self.respell(name)):
+            if place := self.place(spelling):
+                return place if place in (self.embeddings, self.output) else spelling
+        return self.respell(name)
+
+    def why_unused(self, name: str) -> str | None:
+        """For a tensor without a place: why leaving it out changes no logit. None if it might."""
+        spellings = {name, self.respell(name), self.renamer(name)[0]}
+        for inner in map(self._unwrapped, spellings):
+            outermost = inner.partition(".")[0]
+            built = any(f"{inner}.".startswith(f"{self._unwrapped(tower)}.") for tower in self.towers)
+            if built or (TOWER.search(outermost) and outermost not in self._wrappers):
+                return "they are for images or sound, and text does not reach them"
+        reasons = _NO_PART_IN_LOGITS | dict.fromkeys(self.ignored, "transformers has no use for them in this family")
+        return next((why for pattern, why in reasons.items() if any(re.search(pattern, s) for s in spellings)), None)
+
+    def _unwrapped(self, name: str) -> str:
+        outer, _, inner = name.partition(".")
+        return self._unwrapped(inner) if inner and outer in (*_WRAPPERS, self.prefix) else name
+
+    @cached_property
+    def _wrappers(self) -> dict[str, str | None]:
+        """By the outermost module that is no wrapper. None for one that is in two places."""
+        found: dict[str, str | None] = {}
+        for name in self.shapes:
+            inner = self._unwrapped(name)
+            outermost, wrappers = inner.partition(".")[0], name.removesuffix(inner)
+            found[outermost] = wrappers if found.get(outermost, wrappers) == wrappers else None
+        return found
 
 
 def is_tabled(config: Any, trusted: bool) -> bool:
-    return config.model_type in TABLED and not _own_class(config, trusted)
+    alike = not getattr(config, "is_heterogeneous", False)
+    return config.model_type in TABLED and alike and not own_class(config, trusted)
 
 
 def layout_of(config: Any, trusted: bool) -> Layout:
-    return _from_table(config) if is_tabled(config, trusted) else _from_model(config, trusted)
-
-
-def model_class(config: Any, trusted: bool) -> Any:
-    if reference := _own_class(config, trusted):
-        return repo_class(reference, config.name_or_path)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LoadError(
-            f"config.json has model_type {config.model_type!r}, which is no causal language model in transformers "
-            f"{versions.VERSION}. Handrail serves causal language models."
-        )
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-
-
-def _own_class(config: Any, trusted: bool) -> str | None:
-    return (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM") if trusted else None
+    return _from_table(config) if is_tabled(config, trusted) else _from_model(empty_model(config, trusted))
 
 
 def _from_table(config: Any) -> Layout:
@@ -73,26 +134,33 @@ def _from_table(config: Any) -> Layout:
     }
     embeddings, output = "model.embed_tokens.weight", "lm_head.weight"
     shapes |= {"model.norm.weight": (hidden,)} | dict.fromkeys((embeddings, output), (config.vocab_size, hidden))
-    return Layout(shapes, embeddings, output, "model.")
+    layers = frozenset(name.removesuffix(".weight") for name in shapes if len(shapes[name]) == 2 and name != embeddings)
+    return Layout(shapes, embeddings, output, bool(config.tie_word_embeddings), layers)
 
 
-def empty_model(config: Any, trusted: bool) -> Any:
-    """Its tensors have shapes and no values."""
-    kind = model_class(config, trusted)
-    try:
-        with torch.device("meta"):
-            return kind._from_config(copy.deepcopy(config), attn_implementation="eager")
-    except Exception as error:
-        raise LoadError(f"config.json has a bad value: no {kind.__name__} can be built from it ({error!r}).") from error
-
-
-def _from_model(config: Any, trusted: bool) -> Layout:
-    model = empty_model(config, trusted)
-    names = {module: f"{name}.weight" for name, module in model.named_modules()}
+def _from_model(model: Any) -> Layout:
+    names = {module: name for name, module in model.named_modules()}
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    transposed = {name for module, name in names.items() if type(module).__name__ == "Conv1D"}
+    parts = [module for module in names if isinstance(module, transformers.PreTrainedModel)]
     return Layout(
-        {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()},
-        names.get(model.get_input_embeddings(), ""),
-        names.get(model.get_output_embeddings(), ""),
-        f"{model.base_model_prefix}.",
-        frozenset(name for module, name in names.items() if type(module).__name__ == "Conv1D"),
+        shapes={name: tuple(tensor.shape) for name, tensor in model.state_dict().items()},
+        embeddings=f"{names[first]}.weight" if first in names else "",
+        output=f"{names[last]}.weight" if last in names else "",
+        tied=getattr(first, "weight", None) is getattr(last, "weight", False),
+        linears=frozenset(transposed | {name for module, name in names.items() if isinstance(module, torch.nn.Linear)}),
+        prefix=model.base_model_prefix,
+        attention=tuple(kind for kind in _ATTENTION if all(_supports(part, kind) for part in parts)),
+        transposed=frozenset(f"{name}.weight" for name in transposed),
+        towers=getattr(model, "towers", ()),
+        ignored=tuple(pattern for part in parts for pattern in part._keys_to_ignore_on_load_unexpected or ()),
+        renamer=versions.renamer_of(model),
     )
+
+
+def _supports(model: Any, attention: str) -> bool:
+    if attention == "flash_attention_2":
+        return any(getattr(model, flag, False) for flag in ("_supports_flash_attn", "_supports_flash_attn_2"))
+    # SDPA would silently leave out the cap on the scores.
+    capped = any(versions.per_layer(model.config.get_text_config(), "attn_logit_softcapping"))
+    return attention == "eager" or (model._supports_sdpa and not capped)

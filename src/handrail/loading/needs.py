@@ -4,14 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any
 
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import stored_quantization
-from handrail.loading.layout import is_tabled, model_class
+from handrail.loading.versions import per_layer
 
 # Their activations pass float16's largest number.
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+_WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ def needs_of(checkpoint: Checkpoint, fused_bytes: Mapping[str, int], fused_decli
         stored_dtype=max(dtypes, key=dtypes.__getitem__, default="bfloat16"),
         stored_format=stored.get("quant_method"),
         stored_bits=4 if stored.get("load_in_4bit") else 8 if stored.get("load_in_8bit") else stored.get("bits"),
-        attention=_attention(checkpoint),
+        attention=checkpoint.layout.attention,
         fits_float16=text.model_type not in _OVERFLOW_FLOAT16,
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,
@@ -63,23 +65,12 @@ def needs_of(checkpoint: Checkpoint, fused_bytes: Mapping[str, int], fused_decli
 
 
 def _cache_values(config: Any) -> int:
-    """Zero for a family without attention heads, whose state does not grow."""
-
-    def number(name: str) -> int:
-        value = getattr(config, name, None)
-        return value if isinstance(value, int) else 0
-
-    heads = number("num_attention_heads")
-    head = number("head_dim") or (number("hidden_size") // heads if heads else 0)
-    return 2 * number("num_hidden_layers") * (number("num_key_value_heads") or heads) * head
-
-
-def _attention(checkpoint: Checkpoint) -> tuple[str, ...]:
-    config, trusted = checkpoint.config, checkpoint.settings.trust_remote_code
-    if is_tabled(config, trusted):
-        return ("flash_attention_2", "sdpa", "eager")
-    kind = model_class(config, trusted)
-    flash = getattr(kind, "_supports_flash_attn", False) or getattr(kind, "_supports_flash_attn_2", False)
-    # SDPA would silently leave out the cap on the scores.
-    sdpa = kind._supports_sdpa and not getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    return (*(["flash_attention_2"] if flash else []), *(["sdpa"] if sdpa else []), "eager")
+    """A layer without attention heads has a state that does not grow."""
+    names = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    sizes = ([value if isinstance(value, int) else 0 for value in per_layer(config, name)] for name in names)
+    kinds = chain(getattr(config, "layer_types", None) or (), repeat(""))
+    return sum(
+        2 * (kv_heads or heads) * (head_dim or hidden // heads)
+        for hidden, heads, kv_heads, head_dim, kind in zip(*sizes, kinds, strict=False)
+        if heads and kind not in _WITHOUT_KEYS
+    )

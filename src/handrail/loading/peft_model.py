@@ -5,8 +5,10 @@ from typing import Any
 
 import peft
 import torch
+from packaging.version import InvalidVersion, Version
 
 from handrail.core.errors import LoadError
+from handrail.loading.accounting import Ledger
 from handrail.loading.adapter import Adapter
 from handrail.loading.adapter_config import FILE
 from handrail.loading.files import some
@@ -19,12 +21,13 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
     """Not merged: adding it to 16-bit or quantised weights would round much of it away."""
     rehearsal = model.device.type == "meta"
     config = _peft_config(adapter, rehearsal)
-    tensors = adapter.weights.placeholders() if rehearsal else adapter.weights.state_dict()
-    own = {name for name, _ in model.named_parameters()}
+    ledger = Ledger(adapter.weights, model.dtype, dry_run=rehearsal)
+    tensors = {_PREFIX + name: tensor for name, tensor in ledger.state_dict().items()}
+    own = dict(model.named_parameters()) | dict(model.named_buffers())
     try:
         with quietly():
             wrapped = peft.get_peft_model(model, config)
-            found = peft.set_peft_model_state_dict(wrapped, {_PREFIX + name: t for name, t in tensors.items()})
+            found = peft.set_peft_model_state_dict(wrapped, _in_this_expert_layout(tensors, wrapped, adapter))
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError) or "memory" in str(error):
             raise
@@ -38,10 +41,39 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
             f"{some(map(_plain, found.unexpected_keys), 2)}. Set base_model to the model that it was trained on."
         )
     saved = {_plain(name) for name in peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)}
-    unset = {_plain(name) for name in found.missing_keys} & saved - own
+    unset = {_plain(name) for name in found.missing_keys} & saved - own.keys()
     if lacking := [name for name in unset if ".base_layer." not in name and not adapter.config.saves_whole(name)]:
         raise LoadError(f"{adapter.file} lacks tensors that {FILE} calls for: {some(lacking)}. Save the adapter again.")
+    before = set(map(id, own.values()))
+    if dropped := ledger.unaccounted(t for t in (*wrapped.parameters(), *wrapped.buffers()) if id(t) not in before):
+        raise LoadError(
+            f"The model that peft {peft.__version__} built does not hold these tensors of {adapter.file}: "
+            f"{some(dropped)}. Install the version of peft that saved it, or upload the result of merge_and_unload()."
+        )
     return wrapped.eval().requires_grad_(False)
+
+
+def _in_this_expert_layout(tensors: dict[str, torch.Tensor], model: Any, adapter: Adapter) -> dict[str, torch.Tensor]:
+    """peft 0.19 exchanged the two sides of a LoRA on fused experts. Where those are square, no shape shows it."""
+    options = adapter.config.model_extra or {}
+    if not options.get("target_parameters"):
+        return tensors
+    try:  # 0.17 could adapt them, and did not yet note its version
+        saved_by = Version(str(options.get("peft_version", "0.17")).partition("@")[0]).release
+    except InvalidVersion:
+        raise LoadError(f"{adapter.file.with_name(FILE)} has a bad value: peft_version. Correct it.") from None
+    if saved_by >= (0, 19) > Version(peft.__version__).release:
+        raise LoadError(f"{adapter.file} adapts experts in the layout of peft 0.19 and later. Install a newer peft.")
+    if saved_by >= (0, 19):
+        return tensors
+    exchanged = {}
+    for name, layer in model.named_modules():
+        a, b = f"{name}.lora_A.weight", f"{name}.lora_B.weight"
+        if getattr(layer, "_did_swap_in_out_features", False) and a in tensors and b in tensors:
+            # A's rows go expert by expert, and B's columns rank by rank.
+            exchanged[a] = torch.unflatten(tensors[b], 1, (-1, layer.num_experts)).permute(2, 1, 0).flatten(0, 1)
+            exchanged[b] = torch.unflatten(tensors[a], 0, (layer.num_experts, -1)).permute(2, 1, 0).flatten(1, 2)
+    return tensors | exchanged
 
 
 def _plain(name: str) -> str:

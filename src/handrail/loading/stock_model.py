@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,13 +13,16 @@ import transformers
 
 from handrail.core.errors import LoadError
 from handrail.loading import versions
-from handrail.loading.layout import model_class
+from handrail.loading.accounting import Ledger
+from handrail.loading.architecture import model_class
+from handrail.loading.files import some
+from handrail.loading.layout import Layout
 from handrail.loading.plan import Rung
-from handrail.loading.tensor_check import refuse_differences
+from handrail.loading.tensor_check import is_plain, refuse_differences
 from handrail.loading.weights import Weights
 
 
-def load_model(config: Any, weights: Weights, trusted: bool, rung: Rung, place: str) -> Any:
+def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, rung: Rung, place: str) -> Any:
     options: dict[str, Any] = {
         versions.DTYPE_ARGUMENT: getattr(torch, rung.dtype),
         "attn_implementation": rung.attention,
@@ -39,19 +43,17 @@ def load_model(config: Any, weights: Weights, trusted: bool, rung: Rung, place: 
     if rung.stored_format == "bitsandbytes":
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
         config.quantization_config["bnb_4bit_compute_dtype"] = rung.dtype
-    model = _from_tensors(config, weights.state_dict(), trusted, place, options)
+    model = _from_tensors(config, weights, layout, trusted, place, options)
     if rung.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
     return model
 
 
-def rehearse(config: Any, weights: Weights, trusted: bool, place: str) -> None:
+def rehearse(config: Any, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
     """A load of shapes alone. transformers knows which tensors it renames, joins or passes over for each family."""
     options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
     try:
-        _from_tensors(
-            copy.deepcopy(config), weights.placeholders(), trusted, place, {**options, **versions.NO_HUB_KERNELS}
-        )
+        _from_tensors(copy.deepcopy(config), weights, layout, trusted, place, {**options, **versions.NO_HUB_KERNELS})
     except RuntimeError as error:
         raise LoadError(
             f"{place} lacks tensors that config.json calls for, or has misshapen ones: transformers cannot join them "
@@ -60,9 +62,10 @@ def rehearse(config: Any, weights: Weights, trusted: bool, place: str) -> None:
 
 
 def _from_tensors(
-    config: Any, tensors: dict[str, torch.Tensor], trusted: bool, place: str, options: Mapping[str, Any]
+    config: Any, weights: Weights, layout: Layout, trusted: bool, place: str, options: Mapping[str, Any]
 ) -> Any:
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    ledger = Ledger(weights, options[versions.DTYPE_ARGUMENT], dry_run=options["device_map"] == {"": "meta"})
+    tensors, shapes = ledger.state_dict(), {name: weights.shape(name) for name in weights}
     with quietly():
         model, found = model_class(config, trusted).from_pretrained(
             None, config=config, state_dict=tensors, output_loading_info=True, ignore_mismatched_sizes=True, **options
@@ -77,7 +80,27 @@ def _from_tensors(
     refuse_differences(found["missing_keys"], found["unexpected_keys"], wrong, place)
     if found.get("error_msgs"):
         raise LoadError(f"transformers could not load {place}: {found['error_msgs'][0]}")
+    if dropped := _unaccounted(model, ledger, weights, layout):
+        raise LoadError(
+            f"The model that transformers {versions.VERSION} built does not hold these tensors of {place}: "
+            f"{some(dropped)}. It would not be the model that was trained. Install the version of transformers that "
+            "saved it, or load it with that version and save it again."
+        )
     return model.eval().requires_grad_(False)
+
+
+def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -> list[str]:
+    held = model.state_dict(keep_vars=True)
+    if not getattr(model, "is_quantized", False):
+        computed = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_missing or ()]
+        places = set(map(layout.place, weights))
+        return ledger.unaccounted(t for n, t in held.items() if n in places or not any(p.search(n) for p in computed))
+    # A packed layer has other values than its file, and transformers' own report must do for it.
+    plain = {n: t for n, t in held.items() if is_plain(t.dtype) and t.shape == layout.shapes.get(n)}
+    names = [
+        n for n in weights if layout.place(n) in plain and is_plain(weights.dtype(n)) and not layout.is_converted(n)
+    ]
+    return ledger.unaccounted((plain[layout.place(name) or name] for name in names), names)
 
 
 @contextmanager

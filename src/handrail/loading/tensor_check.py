@@ -1,50 +1,80 @@
 """Do the stored tensors make the model that the config describes? Decided from headers."""
 
-import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from handrail.core.errors import LoadError
+from handrail.loading.config import stored_quantization
 from handrail.loading.files import some
 from handrail.loading.layout import Layout, Shape
+from handrail.loading.other_kinds import refuse_head
 from handrail.loading.tensor_files import Stored
 
-# Constants that old versions saved, and the value head that PPO trains beside a model. None changes the logits.
-_UNUSED = re.compile(
-    r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)|v_head\..*|.*\.(attn|attention)\.(masked_)?bias"
+# Where each quantised format lists the layers that it leaves as they are.
+_SKIP_LISTS = {"bitsandbytes": "llm_int8_skip_modules", "compressed-tensors": "ignore"} | dict.fromkeys(
+    ("awq", "fp8", "fbgemm_fp8", "mxfp4", "eetq", "quanto"), "modules_to_not_convert"
 )
 
 
-def with_model_names(tensors: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
-    """Adds the prefix that a model saved without its head lacks, and drops what is of no use."""
-    if lora := [name for name in tensors if ".lora_" in name and name not in layout.shapes]:
+def with_model_names(tensors: Mapping[str, Stored], layout: Layout, notes: list[str]) -> dict[str, Stored]:
+    """Under names that transformers will find, and without the tensors that change no logit."""
+    if lora := [name for name in tensors if ".lora_" in name and layout.place(name) not in layout.shapes]:
         raise LoadError(
             f"{tensors[lora[0]].file} holds an adapter's tensors that were not merged ({some(lora, 2)}). Save the "
             "result of merge_and_unload(), or the adapter alone with the peft model's save_pretrained."
         )
-    if not any(name.startswith(layout.prefix) for name in tensors):
-        tensors = {(layout.prefix + n if layout.prefix + n in layout.shapes else n): t for n, t in tensors.items()}
-    return {name: stored for name, stored in tensors.items() if name in layout.shapes or not _UNUSED.fullmatch(name)}
+    named, claims, unused = {}, dict[str, str](), {}
+    for saved, stored in tensors.items():
+        name = layout.loadable(saved)
+        if not layout.place(name) and (reason := layout.why_unused(saved)):
+            unused[saved] = reason
+            continue
+        if (rival := claims.setdefault(layout.renamer(name)[0], saved)) != saved:
+            raise LoadError(f"{saved} is stored twice in {stored.file}, also as {rival}. Save the model again.")
+        named[name] = stored
+    note_unused(unused, "the model's", notes)
+    return named
 
 
-def with_both_ends(tensors: dict[str, Stored], layout: Layout, config: Any) -> dict[str, Stored]:
+def note_unused(reasons: Mapping[str, str], whose: str, notes: list[str]) -> None:
+    groups = defaultdict(list)
+    for name, reason in reasons.items():
+        groups[reason].append(name)
+    for reason, names in groups.items():
+        notes.append(f"Passed over {len(names):,} of {whose} tensors, such as {min(names)}: {reason}.")
+
+
+def with_both_ends(tensors: dict[str, Stored], layout: Layout) -> dict[str, Stored]:
     """A tied model's file may hold its one matrix under either name."""
-    ends = [name for name in (layout.embeddings, layout.output) if name]
+    ends = (layout.embeddings, layout.output)
     shared = next((tensors[name] for name in ends if name in tensors), None)
-    return dict.fromkeys(ends, shared) | tensors if shared and is_tied(config) else tensors
+    return dict.fromkeys(ends, shared) | tensors if shared and layout.tied else tensors
 
 
-def is_tied(config: Any) -> bool:
-    return bool(getattr(config, "tie_word_embeddings", getattr(config.get_text_config(), "tie_word_embeddings", False)))
+def with_replaced(tensors: Mapping[str, Stored], whole: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
+    """The base's tensors with an adapter's whole ones in their places, however each of the two spells a name."""
+    saved_as = {layout.renamer(name)[0]: name for name in tensors}
+    places = {layout.place(name) for name in whole if not layout.is_converted(name)}
+
+    def is_replaced(name: str) -> bool:
+        place = layout.place(name) or name
+        packs = place not in layout.shapes and f"{layout.linear_of(place)}.weight" in places
+        return place in places or packs
+
+    kept = {name: stored for name, stored in tensors.items() if not is_replaced(name)}
+    return kept | {saved_as.get(layout.renamer(name)[0], name): stored for name, stored in whole.items()}
 
 
 def settle_tie(tensors: dict[str, Stored], layout: Layout, config: Any, notes: list[str]) -> None:
     """Leaves the output layer among the tensors exactly when it is not tied. 4.51 would overwrite a trained one."""
     first, last = tensors.get(layout.embeddings), tensors.get(layout.output)
-    if not (first and last and is_tied(config)):
+    if not (first and last and layout.tied):
         return
+    if not (first.file.exists() and last.file.exists()):
+        return  # only their headers are here, and a plan has room for both
     if first is last or (first.shape == last.shape and torch.equal(first.read(), last.read())):
         del tensors[layout.output]
     else:
@@ -52,31 +82,41 @@ def settle_tie(tensors: dict[str, Stored], layout: Layout, config: Any, notes: l
         notes.append("config.json ties the output layer to the embeddings, but they differ. Each is served as saved.")
 
 
+def settle_skipped_layers(tensors: Mapping[str, Stored], layout: Layout, config: Any) -> None:
+    """A stored format lists the layers that it skipped by the names of the version that saved it. The tensors tell."""
+    stored = stored_quantization(config)
+    if not (option := _SKIP_LISTS.get(stored.get("quant_method", ""))):
+        return
+    plain = {
+        place.removesuffix(".weight")
+        for name, tensor in tensors.items()
+        if (place := layout.place(name)) and is_plain(tensor.dtype) and tensor.shape == layout.shapes.get(place)
+    }
+    listed = () if stored["quant_method"] == "bitsandbytes" else stored.get(option) or ()
+    skipped = (plain | {layout.output.removesuffix(".weight")} if layout.tied else plain) & layout.linears
+    config.quantization_config[option] = [*listed, *sorted(skipped.difference(listed))]
+
+
 def compare(tensors: Mapping[str, Stored], layout: Layout, quantized: bool, place: str) -> None:
     """For a family whose names on disk are those of its model."""
     expected, found = layout.shapes, set(tensors)
     if quantized:
         # Each format packs a layer's weight, and names its parts, in its own way.
-        layers = {name.removesuffix("weight") for name, shape in expected.items() if len(shape) == 2}
-        parts = {name: layer for name in found if (layer := _layer_of(name, layers)) and not name.endswith(".bias")}
-        found = (found - parts.keys()) | {f"{layer}weight" for layer in parts.values()}
-        found -= {f"{layer}bias" for layer in layers} - expected.keys()
+        parts = {name: layer for name in found if (layer := layout.linear_of(name)) and not name.endswith(".bias")}
+        found = (found - parts.keys()) | {f"{layer}.weight" for layer in parts.values()}
+        found -= {f"{layer}.bias" for layer in layout.linears} - expected.keys()
     wrong = {
         name: (stored.shape, expected[name])
         for name, stored in tensors.items()
         if name in expected and stored.shape != expected[name] and not (quantized and len(expected[name]) == 2)
     }
     refuse_differences(expected.keys() - found, found - expected.keys(), wrong, place)
-    if not quantized and (packed := [name for name, stored in tensors.items() if not _is_plain(stored.dtype)]):
+    if not quantized and (packed := [name for name, stored in tensors.items() if not is_plain(stored.dtype)]):
         raise _undeclared(packed, place)
 
 
-def _is_plain(dtype: torch.dtype) -> bool:
+def is_plain(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1
-
-
-def _layer_of(name: str, layers: Collection[str]) -> str | None:
-    return next((name[: dot.end()] for dot in re.finditer(r"\.", name) if name[: dot.end()] in layers), None)
 
 
 def _undeclared(names: Collection[str], place: str) -> LoadError:
@@ -92,8 +132,10 @@ def refuse_differences(
     """`wrong` has the stored and the expected shape of each tensor whose two differ."""
     if packed := [name for name in left_over if name.endswith((".absmax", ".SCB", ".qweight", ".weight_scale"))]:
         raise _undeclared(packed, place)
-    if heads := [name for name in left_over if name.startswith(("score.", "classifier.", "qa_outputs."))]:
-        raise LoadError(f"{place} holds a classifier ({some(heads)}). Handrail serves causal language models.")
+    if any(name.startswith(("score.", "classifier.")) for name in left_over):
+        refuse_head(place, "ForSequenceClassification")
+    if any(name.startswith("qa_outputs.") for name in left_over):
+        refuse_head(place, "ForQuestionAnswering")
     if missing:
         unknown = f" It has these instead: {some(left_over)}." if left_over else ""
         raise LoadError(

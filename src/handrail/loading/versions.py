@@ -1,6 +1,7 @@
 """Every difference between transformers 4.51 and 5.x that loading meets, and between the pefts that go with them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import transformers
@@ -16,9 +17,40 @@ NO_HUB_KERNELS: Mapping[str, bool] = {"use_kernels": False} if IS_5 else {}
 AWQ_PACKAGE = ("gptqmodel", "gptqmodel") if IS_5 else ("awq", "autoawq")
 
 
+def generating_classes() -> list[Any]:
+    """transformers' tables from a config's class to a model that writes text. The first that has one wins."""
+    tasks = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL_LM")
+    return [table for task in tasks if (table := getattr(transformers, f"MODEL_FOR_{task}_MAPPING", None)) is not None]
+
+
+def renamer_of(model: Any) -> Callable[[str], tuple[str, str]]:
+    """A saved tensor's name after transformers' renamings, and after its conversions too. 4.51 has neither."""
+    if not IS_5:
+        return lambda name: (name, name)
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    conversions = [rule for rule in rules if not isinstance(rule, WeightRenaming)]
+    return functools.cache(
+        lambda name: (rename_source_key(name, renamings, [])[0], rename_source_key(name, renamings, conversions)[0])
+    )
+
+
+def per_layer(config: Any, name: str) -> list[Any]:
+    """An option's value in each layer, or None. 5.x refuses to give one value for layers that differ."""
+    if getattr(config, "is_heterogeneous", False):
+        return [getattr(layer, name, None) for layer in config.per_layer_config]
+    count = getattr(config, "num_hidden_layers", None)
+    return [getattr(config, name, None)] * (count if isinstance(count, int) else 1)
+
+
 def rope_of(config: Any) -> dict[str, Any]:
-    """A config's RoPE options in one flat dict, which always has `rope_type` and `rope_theta`."""
-    rope = dict(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {})
+    """The full-attention layers' RoPE options in one flat dict, which always has `rope_type` and `rope_theta`."""
+    config = config.per_layer_config[-1] if getattr(config, "is_heterogeneous", False) else config
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    rope = dict(rope.get("full_attention") or rope)
     old_name = rope.pop("type", "default")
     rope.setdefault("rope_type", old_name)
     rope.setdefault("rope_theta", getattr(config, "rope_theta", 10_000.0))
@@ -39,6 +71,10 @@ def config_for_this_version(saved: Mapping[str, Any], file: str, notes: list[str
     if values.get("use_sliding_window") is False:
         values["sliding_window"] = None  # 4.51 masks by this size even when the window is off
     if not IS_5:
+        if values.get("model_type") in ("qwen2_vl", "qwen2_5_vl") and (text := values.pop("text_config", None)):
+            values = values | text | {"model_type": values["model_type"]}  # 4.51 keeps the text model's at the top
+        if values.get("per_layer_config"):
+            raise _needs_5(file, "options for single layers")
         if rope := values.pop("rope_parameters", None):
             values |= _rope_for_4(rope, values, file)
             notes.append(f"Read the RoPE options that transformers 5 saved, which {VERSION} would ignore.")
@@ -58,9 +94,8 @@ def _rope_for_4(rope: Mapping[str, Any], values: Mapping[str, Any], file: str) -
         return _rope_for_4(rope["full_attention"], values, file) | {
             "rope_local_base_freq": local.get("rope_theta", 1e4)
         }
-    # As in 5.x: a rope_scaling that was added by hand replaces rope_parameters, whose theta beats the top-level one.
-    scaling = dict(values.get("rope_scaling") or rope)
-    moved = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
+    scaling = dict(rope)
+    moved: dict[str, Any] = {n: scaling.pop(n) for n in ("rope_theta", "partial_rotary_factor") if n in scaling}
     if values["model_type"] == "gpt_neox":
         old_names = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
         moved |= {old_names[name]: value for name, value in moved.items()}
@@ -68,7 +103,8 @@ def _rope_for_4(rope: Mapping[str, Any], values: Mapping[str, Any], file: str) -
     if values["model_type"] == "phi3" and kind != "default":
         # Its check wants these three keys and no other.
         return moved | {"rope_scaling": {"type": kind} | {key: scaling[key] for key in ("short_factor", "long_factor")}}
-    return moved | {"rope_scaling": None if kind == "default" else scaling | {"rope_type": kind}}
+    unscaled = kind == "default" and "mrope_section" not in scaling
+    return moved | {"rope_scaling": None if unscaled else scaling | {"rope_type": kind}}
 
 
 def _layers_for_4(values: Mapping[str, Any], file: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 
 from handrail.core.errors import EngineError
 from handrail.core.resources import available_memory
+from handrail.loading.versions import rope_of
 
 Model = Any  # a transformers causal LM, perhaps inside peft's wrapper
 
@@ -60,8 +61,7 @@ def length_dependent_rope(model: Model) -> Iterator[tuple[Any, str]]:
 def longrope_switch(model: Model) -> int | None:
     """With LongRoPE, a sequence longer than this uses other frequencies at every position, so its old keys are void."""
     config = text_config(model)
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    if not isinstance(rope, dict) or "long_factor" not in rope:
+    if "long_factor" not in (rope := rope_of(config)):
         return None
     key = "original_max_position_embeddings"
     return int(getattr(config, key, None) or rope.get(key) or config.max_position_embeddings)

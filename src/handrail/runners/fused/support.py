@@ -53,6 +53,8 @@ def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
 
 def _unknown_option(checkpoint: Checkpoint) -> str | None:
     config, weights = checkpoint.config, checkpoint.weights
+    if config.to_dict().get("per_layer_config"):
+        return "settings that differ by layer"
     shape, rope = Shape.of(config), rope_of(config)
     partial = rope.get("partial_rotary_factor") or getattr(config, "partial_rotary_factor", None) or 1
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -65,7 +67,6 @@ def _unknown_option(checkpoint: Checkpoint) -> str | None:
         f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in ROPE_TYPES,
         "partial_rotary_factor": partial != 1,
         f"layer_types {sorted(kinds - known_kinds)}": bool(kinds - known_kinds),
-        "settings that differ by layer": bool(config.to_dict().get("per_layer_config")),
         "attention that is not causal": getattr(config, "is_causal", True) is False,
         "an odd head size": shape.head_size % 2 == 1,
         "query heads that do not divide among the key heads": shape.heads % shape.kv_heads != 0,

@@ -40,6 +40,8 @@ def rotary_table(model: stock.Model, context_length: int) -> tuple[torch.nn.Modu
         raise UnsupportedError("its rotary embedding depends on the sequence's length in an unknown way")
     rotary, kind = found[0]
     if kind != "longrope" and context_length > stock.text_config(model).max_position_embeddings:
-        raise UnsupportedError("its dynamic RoPE changes at every step past max_position_embeddings")
+        raise UnsupportedError(
+            'its dynamic RoPE changes at every step past max_position_embeddings (runner = "packed" stops there)'
+        )
     like = torch.empty(1, dtype=model.dtype, device=stock.devices(model)[0])
     return holders[0], RotaryTable(rotary, like, context_length, switch)

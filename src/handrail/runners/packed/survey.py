@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from handrail.loading.versions import per_layer
 from handrail.runners import transformers_model as stock
 from handrail.runners.packed.batch import Batch, head_length
 from handrail.runners.packed.cache import Layer, Scoring
@@ -30,7 +31,7 @@ def require_plain_attention(model: stock.Model) -> None:
         raise UnsupportedError("it keeps recurrent or convolution state besides keys and values")
     if others := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
         raise UnsupportedError(f"it has layers of type {min(others)}")
-    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", None):
+    if any(per_layer(config, "attention_chunk_size")) or getattr(config, "attn_temperature_tuning", None):
         raise UnsupportedError("it has chunked or position-scaled attention")
     if "position_ids" not in stock.arguments(base):
         raise UnsupportedError("it cannot be told its tokens' positions")
@@ -51,8 +52,7 @@ def survey_layers(model: stock.Model, packed: PackedModel, context_length: int) 
         told = sum(windows) >= kinds.count("sliding_attention")
     else:
         told = any(windows) or not getattr(config, "use_sliding_window", True)
-    window = getattr(config, "sliding_window", None)
-    if isinstance(window, int) and 0 < window < context_length and not told:
+    if not told and any(isinstance(n, int) and 0 < n < context_length for n in per_layer(config, "sliding_window")):
         raise UnsupportedError("its layers do not tell the attention function of their sliding window")
     return survey.layers
 

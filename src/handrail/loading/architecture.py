@@ -1,0 +1,129 @@
+"""The transformers class that runs a config, without the towers that text never reaches."""
+
+import copy
+import functools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, Self
+
+import torch
+import transformers
+
+from handrail.core.errors import LoadError
+from handrail.loading import versions
+from handrail.loading.config import repo_class
+
+# The words by which transformers names the parts that take or make images, video and sound.
+TOWER = re.compile(
+    r"(^|_)(vision|visual|image|video|audio|speech|sound|vit|vq|vqmodel|multi_?modal|mm|projector|connector|aligner"
+    r"|qformer|perceiver|resampler|merger|talker|token2wav|code2wav)(_|$)"
+)
+# Gemma 3n looks up the last ids of its vocabulary in these, in every pass.
+_REACHED_BY_TEXT = {"gemma3n": ("embed_vision", "embed_audio")}
+
+
+def own_class(config: Any, trusted: bool) -> str | None:
+    """The class in the repo's own code, if it is to be run."""
+    return (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM") if trusted else None
+
+
+def model_class(config: Any, trusted: bool) -> Any:
+    """A text model in a multimodal wrapper is run by the wrapper's class, as it was in training.
+
+    The text model's own class is no substitute: wrappers differ from it in logit scales, masks and positions.
+    """
+    if reference := own_class(config, trusted):
+        return repo_class(reference, config.name_or_path)
+    for mapping in versions.generating_classes():
+        if type(config) in mapping:
+            kind = mapping[type(config)]
+            return _without_towers(kind) if any(map(TOWER.search, config.sub_configs)) else kind
+    raise LoadError(
+        f"config.json has model_type {config.model_type!r}, which is no causal language model in transformers "
+        f"{versions.VERSION}. Handrail serves causal language models. Hugging Face's default handler serves the "
+        "tasks of transformers' pipelines."
+    )
+
+
+def empty_model(config: Any, trusted: bool) -> Any:
+    """Its tensors have shapes and no values."""
+    kind = model_class(config, trusted)
+    try:
+        with torch.device("meta"):
+            return kind._from_config(copy.deepcopy(config), attn_implementation="eager")
+    except ImportError as error:
+        cause = " ".join(str(error).split())[:300]
+        raise LoadError(f"{kind.__name__} needs a package that is not installed. {cause}") from error
+    except Exception as error:
+        raise LoadError(
+            f"transformers {versions.VERSION} cannot build a {kind.__name__} from config.json ({error!r}). If the "
+            "file is as training saved it, install the version of transformers that saved it."
+        ) from error
+
+
+class Absent(torch.nn.Module):
+    """Stands where a tower was. It fails if it is reached after all, so that no answer is made without it."""
+
+    def forward(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError("this family needs its image or audio layers for text too")
+
+    @classmethod
+    def _from_config(cls, config: Any, **_: Any) -> Self:
+        return cls()
+
+
+@functools.cache
+def _without_towers(kind: Any) -> Any:
+    def build(model: Any, config: Any, *arguments: Any, **options: Any) -> None:
+        towers = [tower for name in filter(TOWER.search, config.sub_configs) if (tower := getattr(config, name, None))]
+        for tower in towers:
+            tower._attn_implementation = "eager"  # the kernel chosen for text may be one that a tower refuses
+        with _timm_not_needed(towers):
+            kind.__init__(model, config, *arguments, **options)
+        model.towers = tuple(_remove_towers(model, config, towers))
+        if tied := getattr(model, "all_tied_weights_keys", None):
+            gone = tuple(f"{tower}." for tower in model.towers)
+            model.all_tied_weights_keys = {name: to for name, to in tied.items() if not name.startswith(gone)}
+
+    # transformers finds a class's renamings by its name, and trusts them only within its own modules.
+    return type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
+
+
+def _remove_towers(module: Any, config: Any, towers: list[Any]) -> Iterator[str]:
+    """Yields their names. Weights are not loaded yet, so the towers have cost no memory."""
+    for name, _ in list(module.named_parameters(recurse=False)):
+        if TOWER.search(name):
+            delattr(module, name)
+            module.register_buffer(name, torch.empty(0), persistent=False)
+            yield name
+    for name, child in list(module.named_children()):
+        own_config = getattr(child, "config", None)
+        if name in _REACHED_BY_TEXT.get(config.model_type, ()) or own_config is config.get_text_config() is not config:
+            continue
+        if TOWER.search(name) or isinstance(child, Absent) or any(own_config is tower for tower in towers):
+            setattr(module, name, Absent())
+            yield name
+        elif not isinstance(child, torch.nn.ModuleList):
+            yield from (f"{name}.{inner}" for inner in _remove_towers(child, config, towers))
+
+
+@contextmanager
+def _timm_not_needed(towers: list[Any]) -> Iterator[None]:
+    """A tower that timm would build is not built even for a moment: its config passes for one of `Absent`."""
+    names = transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
+    kinds = [(tower, tower.__class__) for tower in towers if names.get(tower.model_type) == "TimmWrapperModel"]
+    for tower, kind in kinds:
+        tower.__class__ = _absent_config(kind)
+    try:
+        yield
+    finally:
+        for tower, kind in kinds:
+            tower.__class__ = kind
+
+
+@functools.cache
+def _absent_config(kind: Any) -> Any:
+    config = type("AbsentConfig", (kind,), {"__module__": __name__})
+    transformers.AutoModel.register(config, type("Absent", (Absent,), {"config_class": config}))
+    return config
