@@ -1,7 +1,17 @@
 import pytest
 
 from handrail.loading.versions import IS_5, rope_of
-from tests.support.uploads import assert_loads, edit_json, opened, refusal, small, upload
+from tests.support.uploads import (
+    IDS,
+    assert_loads,
+    assert_serves,
+    edit_json,
+    opened,
+    refusal,
+    small,
+    upload,
+    upload_adapter,
+)
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "rotary_pct", "rotary_emb_base", "partial_rotary_factor")
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -97,6 +107,45 @@ def test_yarn_lengthens_the_context(repo):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
     edit_json(repo / "config.json", drop=ROPE_KEYS, rope_scaling=yarn)
     assert opened(repo).context_length == 2048
+
+
+@pytest.mark.parametrize(("kind", "runner"), [("linear", "fused"), ("dynamic", "sequential")])
+def test_linear_and_dynamic_scaling_lengthen_the_context(tmp_path, kind, runner):
+    model = upload(small(max_position_embeddings=24, rope_scaling={"rope_type": kind, "factor": 4.0}), tmp_path)
+    assert opened(tmp_path).context_length == 96
+    assert assert_serves(tmp_path, model, ids=IDS * 3)["runner"] == runner
+
+
+def test_packed_keeps_dynamic_rope_within_its_unscaled_length(tmp_path):
+    model = upload(small(max_position_embeddings=24, rope_scaling={"rope_type": "dynamic", "factor": 4.0}), tmp_path)
+    assert opened(tmp_path, runner="packed").context_length == 24
+    assert_serves(tmp_path, model, runner="packed")
+
+
+def test_gemma_3s_context_is_scaled_already(tmp_path):
+    upload(small("gemma3_text", head_dim=8), tmp_path)
+    edit_json(tmp_path / "config.json", drop=ROPE_KEYS, rope_scaling={"rope_type": "linear", "factor": 8.0})
+    assert opened(tmp_path).context_length == 512
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_scaling_added_by_hand_keeps_the_trained_theta(tmp_path, key):
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 128}
+    model = upload(small(rope_theta=50.0, rope_scaling=yarn | {"rope_type": "yarn"}), tmp_path)
+    trained = {"rope_type": "default", "rope_theta": 50.0}
+    edit_json(tmp_path / "config.json", drop=ROPE_KEYS, rope_parameters=trained, rope_scaling=yarn | {key: "yarn"})
+    assert_loads(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    "rope", [{"rope_theta": 50.0}, {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}], ids=str
+)
+def test_the_rope_options_beside_an_adapter_are_used(tmp_path, rope):
+    folder, base = tmp_path / "adapter", tmp_path / "base"
+    model = upload_adapter(folder, base, model=small(**rope))
+    model.config.save_pretrained(folder)
+    small().config.save_pretrained(base)
+    assert any("RoPE options are those of" in note for note in assert_loads(folder, model).notes)
 
 
 def test_own_code_runs_only_with_the_operators_consent(repo, model, tmp_path):

@@ -88,10 +88,10 @@ def true_logprobs(model, ids=IDS):
     return np.array([logprobs[n, token] for n, token in enumerate(ids[1:])])
 
 
-def assert_serves(folder, model, tolerance=2e-4, **settings):
+def assert_serves(folder, model, tolerance=2e-4, ids=IDS, **settings):
     """Returns the plan that was taken."""
     with closing(load_service(str(folder), settings)) as service:
-        np.testing.assert_allclose(served_logprobs(service), true_logprobs(model), atol=tolerance)
+        np.testing.assert_allclose(served_logprobs(service, ids), true_logprobs(model, ids), atol=tolerance)
         return service.plan
 
 
@@ -107,7 +107,8 @@ def assert_loads(folder, model, **settings):
                 lambda _, given, out, lora=lora: out + given[0] @ lora.a.T @ lora.b.T * lora.scale
             )
         np.testing.assert_allclose(logits_of(bare, IDS), logits_of(model, IDS), atol=2e-4)
-        assert ("lm_head.weight" in checkpoint.weights) != checkpoint.config.tie_word_embeddings
+        tied = bare.get_input_embeddings().weight is bare.get_output_embeddings().weight
+        assert (checkpoint.layout.output in checkpoint.weights) != tied
     return checkpoint
 
 

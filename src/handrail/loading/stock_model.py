@@ -81,6 +81,7 @@ def _from_tensors(
     if found.get("error_msgs"):
         raise LoadError(f"transformers could not load {place}: {found['error_msgs'][0]}")
     if dropped := _unaccounted(model, ledger, weights, layout):
+        dropped = [name for name in dropped if not layout.is_converted(name)] or dropped
         raise LoadError(
             f"The model that transformers {versions.VERSION} built does not hold these tensors of {place}: "
             f"{some(dropped)}. It would not be the model that was trained. Install the version of transformers that "
