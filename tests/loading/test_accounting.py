@@ -79,6 +79,17 @@ def test_a_tensor_that_peft_drops_stops_the_load(tmp_path, monkeypatch):
 
 
 @needs_5
+def test_an_adapter_on_the_shared_experts_alone(tmp_path):
+    """Its config names them by endings that the routed experts have too."""
+    base = small("qwen2_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
+    names = ["gate_proj", "up_proj", "down_proj"]
+    targets = [f"shared_expert.{name}" for name in names]
+    model = upload_adapter(tmp_path / "adapter", tmp_path / "base", model=base, target_modules=targets)
+    edit_json(tmp_path / "adapter/adapter_config.json", target_modules=names)
+    assert_loads(tmp_path / "adapter", model)
+
+
+@needs_5
 @pytest.mark.parametrize("inner", [16, 24], ids=["square", "oblong"])
 @pytest.mark.parametrize("version", ["0.18.1", None])
 def test_fused_experts_adapted_by_an_older_peft(tmp_path, inner, version):

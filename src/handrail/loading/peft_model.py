@@ -1,6 +1,7 @@
 """An adapter put on a transformers model by peft, with every tensor accounted for."""
 
 import dataclasses
+from collections import defaultdict
 from typing import Any
 
 import peft
@@ -42,6 +43,7 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
         )
     saved = {_plain(name) for name in peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)}
     unset = {_plain(name) for name in found.missing_keys} & saved - own.keys()
+    unset -= _never_trained(wrapped, unset, adapter)
     if lacking := [name for name in unset if ".base_layer." not in name and not adapter.config.saves_whole(name)]:
         raise LoadError(f"{adapter.file} lacks tensors that {FILE} calls for: {some(lacking)}. Save the adapter again.")
     before = set(map(id, own.values()))
@@ -51,6 +53,17 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
             f"{some(dropped)}. Install the version of peft that saved it, or upload the result of merge_and_unload()."
         )
     return wrapped.eval().requires_grad_(False)
+
+
+def _never_trained(model: Any, unset: set[str], adapter: Adapter) -> set[str]:
+    """peft takes a target such as `down_proj` to mean the fused experts too, where training may have met only the dense
+    layers of that name. Layers that it adds so, with a tensor for none of them, stay at zero."""
+    asked = [name.rpartition(".")[2] for name in adapter.config.other_options.get("target_parameters", ())]
+    added = defaultdict(set)
+    for name, layer in model.named_modules():
+        if (parameter := getattr(layer, "parameter_name", None)) and parameter not in asked:
+            added[parameter] |= {f"{_plain(name)}.lora_{letter}.weight" for letter in "AB"}
+    return {name for names in added.values() if names <= unset for name in names}
 
 
 def _in_this_expert_layout(tensors: dict[str, torch.Tensor], model: Any, adapter: Adapter) -> dict[str, torch.Tensor]:
