@@ -114,7 +114,7 @@ def serve(folder: Path, base: Path, model: Any) -> Row:
     parameters["logit_bias"] = dict.fromkeys(BANNED, -100)
     row: Row = {}
     try:
-        with EndpointHandler(folder, prompt_format="raw", device="cpu", dtype="float32") as handler:
+        with EndpointHandler(folder, prompt_format="raw", device="cpu", dtype="float32", threads=1) as handler:
             row["runner"] = handler._service.plan["runner"]
             replies = handler({"inputs": prompts(), "parameters": parameters})
     except Exception as error:
@@ -211,6 +211,9 @@ def main() -> None:
     for name in ("handrail", "families"):
         logging.getLogger(name).addHandler(logging.StreamHandler())
         logging.getLogger(name).setLevel(logging.DEBUG if args.debug else logging.CRITICAL)
+    torch.set_num_threads(1)  # tiny models gain nothing from more
+    with suppress(ImportError):
+        import peft.tuners.lora.bnb  # noqa: F401 (takes seconds, which each child would spend again)
     gc.freeze()  # or each child's collector copies the parent's memory
 
     rows = []

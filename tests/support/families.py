@@ -222,7 +222,7 @@ def _shrink(config, narrow, spare_ids, tower=False):
             return HEAD_SIZE // 2
         for pattern, limit in _LIMITS.items():
             if re.fullmatch(pattern, name):
-                return limit if limit == VOCAB_SIZE else min(value, limit)
+                return limit if limit in (VOCAB_SIZE, CONTEXT) else min(value, limit)
         if re.fullmatch(_WIDTH, name) or (value == width and re.search("size|dim|width", name)):
             return HEADS * head_size
         return min(value, HEADS * HEAD_SIZE) if re.fullmatch(_OTHER_WIDTHS, name) else value
