@@ -59,7 +59,7 @@ def _never_trained(model: Any, unset: set[str], adapter: Adapter) -> set[str]:
     """peft takes a target such as `down_proj` to mean the fused experts too, where training may have met only the dense
     layers of that name. Layers that it adds so, with a tensor for none of them, stay at zero."""
     asked = [name.rpartition(".")[2] for name in adapter.config.other_options.get("target_parameters", ())]
-    added = defaultdict(set)
+    added = defaultdict[str, set[str]](set)
     for name, layer in model.named_modules():
         if (parameter := getattr(layer, "parameter_name", None)) and parameter not in asked:
             added[parameter] |= {f"{_plain(name)}.lora_{letter}.weight" for letter in "AB"}
