@@ -1,15 +1,18 @@
 """Whatever transformers and peft do to names, a tensor of the user's is in the built model, or the load stops."""
 
+from dataclasses import replace
+
 import peft
 import pytest
 import torch
 import transformers
 
-from handrail.assembly import load_service
+from handrail.assembly import load_service, plan_for, start
 from handrail.core.errors import LoadError
 from handrail.loading import checkpoint
 from handrail.loading.versions import IS_5
-from tests.support.uploads import assert_loads, edit_json, edit_tensors, small, upload, upload_adapter
+from handrail.loading.weights import Weights
+from tests.support.uploads import assert_loads, edit_json, edit_tensors, opened, small, upload, upload_adapter
 
 needs_5 = pytest.mark.skipif(not IS_5, reason="needs fused experts")
 
@@ -62,6 +65,13 @@ def test_a_tensor_that_transformers_initialises_again_stops_the_load(tmp_path, m
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(forgetful))
     with pytest.raises(LoadError, match="does not hold these tensors"):
         load(tmp_path, dtype=dtype)
+
+
+def test_a_tensor_that_fused_has_no_operation_for_stops_the_load(repo):
+    found = opened(repo)
+    extra = {"model.layers.0.self_attn.sinks": found.weights.stored["model.norm.weight"]}
+    with pytest.raises(LoadError, match=r"does not hold these tensors: model\.layers\.0\.self_attn\.sinks"):
+        start(replace(found, weights=Weights({**found.weights.stored, **extra})), plan_for(found))
 
 
 def test_a_tensor_that_peft_drops_stops_the_load(tmp_path, monkeypatch):

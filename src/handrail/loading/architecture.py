@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NoReturn, Self
 
 import torch
@@ -35,10 +36,11 @@ def model_class(config: Any, trusted: bool) -> Any:
     """
     if reference := own_class(config, trusted):
         return repo_class(reference, config.name_or_path)
-    for mapping in versions.generating_classes():
-        if type(config) in mapping:
-            kind = mapping[type(config)]
-            return _without_towers(kind) if any(map(TOWER.search, config.sub_configs)) else kind
+    listed = (table[type(config)] for table in versions.generating_classes() if type(config) in table)
+    named: list[Any] = [getattr(transformers, str(name), None) for name in config.architectures or ()]
+    writing = (kind for kind in named if getattr(kind, "config_class", None) is type(config) and kind.can_generate())
+    for kind in chain(listed, writing):
+        return _without_towers(kind) if any(map(TOWER.search, config.sub_configs)) else kind
     raise LoadError(
         f"config.json has model_type {config.model_type!r}, which is no causal language model in transformers "
         f"{versions.VERSION}. Handrail serves causal language models. Hugging Face's default handler serves the "

@@ -24,6 +24,11 @@ _BOS_BY_SETTING = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")
 def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes: list[str]) -> Any:
     """`folders` are the places that belong to this model, nearest first: its own, those above, then its base's."""
     home = next((folder for folder in folders if _has_vocabulary(folder)), None)
+    if home is None and any("tekken.json" in folder for folder in folders):
+        raise LoadError(
+            f"{folders[0]} has only tekken.json, the tokenizer of mistral-common, which vLLM serves. For Handrail, add "
+            "tokenizer.json, tokenizer_config.json and the chat template from the base's repo in transformers' format."
+        )
     if home is None:
         raise LoadError(
             f"{folders[0]} has no tokenizer (tokenizer.json, tokenizer.model, or vocab.json with merges.txt). "

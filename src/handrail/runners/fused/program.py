@@ -10,7 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
+from handrail.core.errors import LoadError
 from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.files import some
 from handrail.runners.fused.cache import Cache
 from handrail.runners.fused.calibration import input_moments
 from handrail.runners.fused.formats import FLOAT32, INT4, Format, format_for
@@ -38,6 +40,7 @@ class Program:
         shape = Shape.of(checkpoint.config)
         self._weights, self._quantize, self._target = checkpoint.weights, quantize, target
         self._lora = checkpoint.adapter.lora if checkpoint.adapter else {}
+        self._unused = {*self._weights, *self._lora}
         self._arena = Arena()
         self._packer = Packer(target, self._arena, pool)
         self._ops: list[Op] = []
@@ -61,6 +64,10 @@ class Program:
         self._norm("model.norm")
         self._matmul(head, address(self._normed), self.logits, **self._lower_rank(self._normed, HEAD).get(HEAD, {}))
         self.ops = np.array(self._ops, np.int64)
+        if self._unused:
+            raise LoadError(
+                f"The runner fused does not hold these tensors: {some(self._unused)}. Set runner to packed."
+            )
 
     def _layer(self, name: str, cache: int, window: int | None, last: bool) -> None:
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
@@ -95,7 +102,7 @@ class Program:
         for place, (name, (target, ending)) in enumerate(layers.items()):
             once = {"bias": self._vector(f"{name}.bias"), **adapters.get(name, {})}
             waits = place == 0 or ending is not Ending.STORE
-            inputs = self._weights.shape(f"{name}.weight")[1]
+            inputs = self._weights.shape(self._use(f"{name}.weight"))[1]
             pieces = -(-inputs // DEEPEST) if ending is Ending.ADD else 1
             depth = -(-inputs // pieces // 64) * 64
             read = lru_cache(partial(self._weights.read, f"{name}.weight"))  # once for all of its pieces
@@ -122,7 +129,7 @@ class Program:
 
         The adapter stays apart and in float32: merged into 16-bit weights, much of it would be rounded away.
         """
-        adapted = {name: self._lora[name] for name in names if name in self._lora}
+        adapted = {name: self._lora[self._use(name)] for name in names if name in self._lora}
         if not adapted:
             return {}
         # An even rank fills both halves of B, which then reads no column but its own.
@@ -160,9 +167,13 @@ class Program:
     def _add(self, kind: Kind, source: int, **fields: int) -> None:
         self._ops.append(Op(kind, source, logit_rows_only=self._logit_rows_only, **fields))
 
+    def _use(self, name: str) -> str:
+        self._unused.discard(name)
+        return name
+
     def _vector(self, name: str) -> int:
-        return self._packer.vector(self._weights.read(name)) if name in self._weights else 0
+        return self._packer.vector(self._weights.read(self._use(name))) if name in self._weights else 0
 
     def _pack_vocabulary(self, name: str) -> Matrix:
-        weight = self._weights.read(f"{name}.weight")
+        weight = self._weights.read(self._use(f"{name}.weight"))
         return self._packer.pack(weight, format_for(weight.dtype, self._quantize, vocabulary=True))

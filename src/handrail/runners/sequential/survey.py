@@ -15,6 +15,8 @@ from handrail.runners.sequential.feeder import SHORTEST_CACHED, Feeder, Manner, 
 log = logging.getLogger(__name__)
 
 SINGLE_STEPS = 3
+# Sparse attention keeps the best-scored keys. Many scores tie, and which of those win depends on the chunk's shape.
+_KEY_BUDGETS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_window_size")
 
 
 def find_manner(model: stock.Model, probe: Probe) -> Manner:
@@ -53,7 +55,8 @@ def _candidates(model: stock.Model) -> Iterator[Manner]:
 def _may_chunk(model: stock.Model) -> bool:
     """In these cases chunks go wrong only at lengths that the probe does not reach."""
     by_length = stock.longrope_switch(model) is not None or any(stock.length_dependent_rope(model))
-    return not by_length and not needs_windowed_cache(model)
+    sparse = any(hasattr(stock.text_config(model), name) for name in _KEY_BUDGETS)
+    return not (by_length or sparse or needs_windowed_cache(model))
 
 
 def _error(model: stock.Model, manner: Manner, probe: Probe) -> float | None:
