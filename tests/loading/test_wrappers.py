@@ -56,6 +56,13 @@ def test_a_publishers_layout_answers_text(tmp_path, family):
     assert_loads(tmp_path / "lora", save_lora(model, tmp_path / "base", tmp_path / "lora"))
 
 
+@needs_5
+@pytest.mark.parametrize("family", ["laguna", "inkling2_text"])
+def test_an_adapter_whose_names_transformers_would_rename_again(tmp_path, family):
+    model = save_family(family, tmp_path / "base")
+    assert_loads(tmp_path / "lora", save_lora(model, tmp_path / "base", tmp_path / "lora"))
+
+
 def test_towers_are_neither_loaded_nor_required(tmp_path):
     model = upload(gemma3(), tmp_path)
     checkpoint = assert_loads(tmp_path, model)

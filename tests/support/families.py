@@ -93,6 +93,7 @@ OVERRIDES = {
     "molmo2_adapter": {"vision_feature_layer": [0]},
     "molmo3_adapter": {"vision_feature_layer": [0]},
     "nemotron": {"num_key_value_heads": 2},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": VOCAB_SIZE - 1},
     "qwen2_5_vl_text": _sections(2, 3, 3),
     "qwen2_vl_text": _sections(2, 3, 3),
     "qwen3_vl_moe_text": _sections(4, 2, 2, mrope_interleaved=True),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class Layout:
     def place(self, name: str) -> str | None:
         """The model's name for the tensor that transformers would load this one into, or for a part of a packed one."""
         places = (self.renamer(name)[1], name)
-        return next((place for place in places if place in self.shapes or self.linear_of(place)), None)
+        return next(chain(filter(self.shapes.__contains__, places), filter(self.linear_of, places)), None)
 
     def is_converted(self, name: str) -> bool:
         """Whether it is only a piece of its place, or more than it, as one expert's matrix is of them all."""
@@ -69,12 +70,13 @@ class Layout:
         """A name under which transformers finds the tensor's place: its own, wherever that will do."""
         for spelling in (name, self.respell(name)):
             if place := self.place(spelling):
-                return place if place in (self.embeddings, self.output) else spelling
+                is_end = place in (self.embeddings, self.output) and not self.is_converted(spelling)
+                return place if is_end else spelling
         return self.respell(name)
 
     def why_unused(self, name: str) -> str | None:
         """For a tensor without a place: why leaving it out changes no logit. None if it might."""
-        spellings = {name, self.respell(name), self.renamer(name)[0]}
+        spellings = {name, self.respell(name), *self.renamer(name)}
         for inner in map(self._unwrapped, spellings):
             outermost = inner.partition(".")[0]
             built = any(f"{inner}.".startswith(f"{self._unwrapped(tower)}.") for tower in self.towers)

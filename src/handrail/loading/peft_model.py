@@ -1,6 +1,7 @@
 """An adapter put on a transformers model by peft, with every tensor accounted for."""
 
 import dataclasses
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from handrail.loading.files import some
 from handrail.loading.stock_model import quietly
 
 _PREFIX = "base_model.model."
+_FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
 
 
 def with_adapter(model: Any, adapter: Adapter) -> Any:
@@ -28,7 +30,9 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
     try:
         with quietly():
             wrapped = peft.get_peft_model(model, config)
-            found = peft.set_peft_model_state_dict(wrapped, _in_this_expert_layout(tensors, wrapped, adapter))
+            tensors = _in_this_expert_layout(tensors, wrapped, adapter)
+            placed = _place_factors(wrapped, tensors)
+            found = peft.set_peft_model_state_dict(wrapped, {n: t for n, t in tensors.items() if n not in placed})
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         if isinstance(error, torch.OutOfMemoryError) or "memory" in str(error):
             raise
@@ -42,7 +46,7 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
             f"{some(map(_plain, found.unexpected_keys), 2)}. Set base_model to the model that it was trained on."
         )
     saved = {_plain(name) for name in peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)}
-    unset = {_plain(name) for name in found.missing_keys} & saved - own.keys()
+    unset = {_plain(name) for name in found.missing_keys} & saved - own.keys() - set(map(_plain, placed))
     unset -= _never_trained(wrapped, unset, adapter)
     if lacking := [name for name in unset if ".base_layer." not in name and not adapter.config.saves_whole(name)]:
         raise LoadError(f"{adapter.file} lacks tensors that {FILE} calls for: {some(lacking)}. Save the adapter again.")
@@ -53,6 +57,15 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
             f"{some(dropped)}. Install the version of peft that saved it, or upload the result of merge_and_unload()."
         )
     return wrapped.eval().requires_grad_(False)
+
+
+def _place_factors(model: Any, tensors: dict[str, torch.Tensor]) -> set[str]:
+    """Copy in the LoRA factors that have the model's own names. peft would rename them again, in some families."""
+    factors = {name.replace(".default.", "."): each for name, each in model.named_parameters() if _FACTOR.search(name)}
+    placed = {name for name, tensor in tensors.items() if name in factors and factors[name].shape == tensor.shape}
+    for name in placed:
+        factors[name].data.copy_(tensors[name])
+    return placed
 
 
 def _never_trained(model: Any, unset: set[str], adapter: Adapter) -> set[str]:

@@ -8,6 +8,7 @@ from itertools import pairwise, product, zip_longest
 import torch
 
 from handrail.core.errors import LoadError
+from handrail.loading.faults import is_out_of_memory
 from handrail.runners import transformers_model as stock
 from handrail.runners.probe import Probe, describe, distance, plain_logits
 from handrail.runners.sequential.feeder import SHORTEST_CACHED, Feeder, Manner, State, needs_windowed_cache
@@ -71,6 +72,8 @@ def _error(model: stock.Model, manner: Manner, probe: Probe) -> float | None:
             first, *later = (part for part in parts if part is not None)
             errors += [probe.check(index, 0, first), probe.check(index, len(first), torch.cat(later))]
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         log.debug("%s does not suit the model: %s", manner, describe(error))
         return None
     return max(errors)
@@ -97,7 +100,8 @@ def _require_causal(model: stock.Model, probe: Probe) -> None:
     if distance(changed[:kept], probe.logits[0][:kept]) > probe.tolerance:
         raise LoadError(
             f"{type(stock.unwrapped(model)).__name__} is not a causal language model as configured: what it predicts "
-            "at one position depends on later tokens. If it was trained as a decoder, set is_decoder in config.json."
+            "at one position depends on later tokens, as in an encoder or a model that reads its prompt both ways. "
+            "transformers' pipeline serves those. If it was trained as a decoder, set is_decoder in config.json."
         )
 
 
