@@ -34,7 +34,7 @@ _HEAD_SIZE = r"((swa|global|attention|v|swa_v)_)?head_dim|kv_channels|d_head|dim
 _LIMITS = {
     r"(unpadded_|decoder_)?vocab_size(_per_layer_input)?": VOCAB_SIZE,
     r".*vocab.*|codebook_size|num_embeddings": 64,
-    r"max_position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length|context_length": CONTEXT,
+    r"max_position_embeddings|n_positions|n_ctx|max_target_positions|max_seq_len|model_max_length|context_length": CONTEXT,
     r"original_max_position_embeddings": CONTEXT // 4,
     r"sliding_window(_size)?|(attention_|keep_)?window_size|attention_chunk_size|local_attention|floor_scale": WINDOW,
     r"(mamba_)?chunk_size|index_topk|indexer_budget": 32,
@@ -96,6 +96,7 @@ OVERRIDES = {
     "qwen2_5_omni_thinker": {"vision_start_token_id": VOCAB_SIZE - 1},
     "qwen2_5_vl_text": _sections(2, 3, 3),
     "qwen2_vl_text": _sections(2, 3, 3),
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": VOCAB_SIZE - 1},
     "qwen3_vl_moe_text": _sections(4, 2, 2, mrope_interleaved=True),
     "qwen3_vl_text": _sections(4, 2, 2, mrope_interleaved=True),
     "zamba": _ZAMBA | {"layers_block_type": ["mamba", "hybrid"] * 2},

@@ -7,7 +7,14 @@ from handrail.core.errors import LoadError
 from handrail.loading import versions
 
 UNKNOWN_CONTEXT = 2048
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_CONTEXT_NAMES = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "max_target_positions",
+)
 _ROPE_NAMES = ("rope_parameters", "rope_scaling", "rope_theta")
 # What a model is trained with, as opposed to the scaling that is put on top.
 _TRAINED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")

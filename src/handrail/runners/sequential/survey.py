@@ -16,6 +16,11 @@ from handrail.runners.sequential.feeder import SHORTEST_CACHED, Feeder, Manner, 
 log = logging.getLogger(__name__)
 
 SINGLE_STEPS = 3
+# Other kinds may treat a prompt unlike the tokens after it, as one does whose window slides over the reply alone.
+_CHUNKED_LAYERS = {
+    "full_attention", "sliding_attention", "chunked_attention", "linear_attention", "attention", "mamba", "conv",
+    "hybrid", "moe", "mlp",
+}  # fmt: skip
 # Sparse attention keeps the best-scored keys. Many scores tie, and which of those win depends on the chunk's shape.
 _KEY_BUDGETS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_window_size")
 
@@ -56,8 +61,10 @@ def _candidates(model: stock.Model) -> Iterator[Manner]:
 def _may_chunk(model: stock.Model) -> bool:
     """In these cases chunks go wrong only at lengths that the probe does not reach."""
     by_length = stock.longrope_switch(model) is not None or any(stock.length_dependent_rope(model))
-    sparse = any(hasattr(stock.text_config(model), name) for name in _KEY_BUDGETS)
-    return not (by_length or sparse or needs_windowed_cache(model))
+    config = stock.text_config(model)
+    sparse = any(hasattr(config, name) for name in _KEY_BUDGETS)
+    unknown = set(getattr(config, "layer_types", None) or ()) - _CHUNKED_LAYERS
+    return not (by_length or sparse or unknown or needs_windowed_cache(model))
 
 
 def _error(model: stock.Model, manner: Manner, probe: Probe) -> float | None:
