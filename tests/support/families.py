@@ -34,7 +34,7 @@ _HEAD_SIZE = r"((swa|global|attention|v|swa_v)_)?head_dim|kv_channels|d_head|dim
 _LIMITS = {
     r"(unpadded_|decoder_)?vocab_size(_per_layer_input)?": VOCAB_SIZE,
     r".*vocab.*|codebook_size|num_embeddings": 64,
-    r"max_position_embeddings|n_positions|n_ctx|max_target_positions|max_seq_len|model_max_length|context_length": CONTEXT,
+    r"max_position_embeddings|(n|max_target)_positions|n_ctx|max_seq_len|model_max_length|context_length": CONTEXT,
     r"original_max_position_embeddings": CONTEXT // 4,
     r"sliding_window(_size)?|(attention_|keep_)?window_size|attention_chunk_size|local_attention|floor_scale": WINDOW,
     r"(mamba_)?chunk_size|index_topk|indexer_budget": 32,
