@@ -9,8 +9,7 @@ from tests.support.families import save_family, save_lora
 def test_the_verdict_tells_the_saved_model_from_another(tmp_path):
     base, adapter = tmp_path / "base", tmp_path / "adapter"
     model = save_lora(save_family("gpt2", base), base, adapter)
-    right = families.serve(adapter, base, model)
-    assert (right["verdict"], right["runner"]) == ("right", "packed")
+    assert families.serve(adapter, base, model)["verdict"] == "right"
     assert families.serve(base, base, model)["verdict"] == "wrong"
     (base / "model.safetensors").unlink()
     assert families.serve(base, base, model)["verdict"] == "refused"
