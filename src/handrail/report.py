@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from handrail.assembly import machine_for, plan_for, start
 from handrail.core.errors import HandrailError, LoadError
@@ -14,6 +14,9 @@ from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
 from handrail.loading.plan import Plan
 from handrail.text.prompts import Prompter
+
+if TYPE_CHECKING:
+    from handrail.verify import Served
 
 QUESTION = "What is the capital of France?"
 SAMPLE_TOKENS = 24
@@ -33,6 +36,7 @@ class Report:
     requirements: list[str] = field(default_factory=list)  # beyond Handrail itself
     generation: dict[str, Any] | None = None
     not_generated: str | None = None
+    verification: dict[str, Any] | None = None
     fault: str | None = None
 
     def as_json(self) -> dict[str, Any]:
@@ -46,10 +50,12 @@ def check_model(
     generate: bool = True,
     question: str = QUESTION,
     planned: Callable[[Report], None] = lambda _: None,
+    verify: bool = False,
 ) -> Report:
     """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised.
 
-    `planned` is called once the plan is made, before any weights are downloaded or loaded.
+    `planned` is called once the plan is made, before any weights are downloaded or loaded. With `verify`, the
+    model that answered is compared with plain transformers, and it is a fault if that cannot be done.
     """
     report = Report()
     try:
@@ -61,7 +67,10 @@ def check_model(
         planned(report)
         if generate and (here := _plan_here(report, checkpoint) if target else plan):
             checkpoint = checkpoint if checkpoint.weights.downloaded else open_checkpoint(path, arguments)
-            _add_generation(report, checkpoint, here, question)
+            if served := _add_generation(report, checkpoint, here, question, verify):
+                _add_verification(report, checkpoint, served)
+        elif verify:
+            report.fault = "Not verified: the model was not run here. Verify it on the machine that will serve it."
     except HandrailError as error:
         report.fault = str(error)
     return report
@@ -113,7 +122,8 @@ def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
         return None
 
 
-def _add_generation(report: Report, checkpoint: Checkpoint, plan: Plan, question: str) -> None:
+def _add_generation(report: Report, checkpoint: Checkpoint, plan: Plan, question: str, verify: bool) -> "Served | None":
+    """The service ends with this call, so that the reference has its memory."""
     parameters = Parameters.parse({"max_new_tokens": SAMPLE_TOKENS, "do_sample": False})
     with closing(start(checkpoint, plan)) as service:
         [reply] = service.complete(service.prepare([Query(Text(question), parameters, field="prompt")]))
@@ -124,3 +134,15 @@ def _add_generation(report: Report, checkpoint: Checkpoint, plan: Plan, question
             "runner": service.plan["runner"],
             "loaded_as": service.plan["summary"],
         }
+        if not verify:
+            return None
+        from handrail.verify import run_prompts  # imports peft, which takes seconds
+
+        return run_prompts(service, checkpoint, question)
+
+
+def _add_verification(report: Report, checkpoint: Checkpoint, served: "Served") -> None:
+    from handrail.verify import compare
+
+    verification = compare(checkpoint, served)
+    report.verification, report.fault = asdict(verification), verification.fault

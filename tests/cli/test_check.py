@@ -38,6 +38,16 @@ def test_the_report_holds_a_real_generation(tmp_path, model):
     assert report["generation"]["text"].replace("\ufffd", "").strip() == expected.replace("\ufffd", "").strip() != ""
 
 
+def test_the_users_question_is_shown_and_answered(tmp_path, model):
+    report = json.loads(check(tmp_path, "--json", "--runner", "sequential", "--prompt", "Why?").stdout)
+    tokenizer, prompt = opened(tmp_path).tokenizer, PROMPT.replace(QUESTION, "Why?")
+    assert (report["prompt"]["text"], report["verification"]) == (prompt, None)
+    answer = greedy_of(model, tokenizer.encode(prompt), SAMPLE_TOKENS)[: report["generation"]["tokens"]]
+    expected = tokenizer.decode(answer, skip_special_tokens=True)
+    assert report["generation"]["text"].replace("\ufffd", "").strip() == expected.replace("\ufffd", "").strip() != ""
+    assert check(tmp_path, "--prompt", "x" * 600).exit_code == 1
+
+
 def test_the_plan_is_printed_once_and_before_the_load(tmp_path, model, monkeypatch):
     def start(*_):
         print("<loading>", flush=True)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from handrail.report import Report
 
 _HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
+_VERIFY = "Compare the served model's logprobs with those of plain transformers and peft. Exit 1 if they disagree."
 _INDENT = 12
 
 
@@ -27,15 +28,19 @@ def check(
     hardware: Annotated[str | None, typer.Option(help=_HARDWARE, show_default=False)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     generate: Annotated[bool, typer.Option(help="Load the model and answer one question, if it fits here.")] = True,
+    verify: Annotated[bool, typer.Option("--verify", help=_VERIFY)] = False,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Ask this in place of our question.")] = None,
     *,
     settings: dict[str, Any],
 ) -> None:
     """Show how a model would be served, or what is wrong with it."""
-    from handrail.report import check_model
+    if verify and not generate:
+        raise typer.BadParameter("--verify runs the model, and --no-generate loads nothing. Drop one of them.")
+    from handrail.report import QUESTION, check_model
 
     if not logging.getLogger("handrail").isEnabledFor(logging.DEBUG):
         logging.getLogger("handrail.assembly").setLevel(logging.WARNING)  # the report says the same
-    stdout = sys.stdout
+    stdout, question = sys.stdout, QUESTION if prompt is None else prompt
 
     def show_plan(so_far: "Report") -> None:  # at once, as the answer may take minutes
         if not as_json:
@@ -43,7 +48,7 @@ def check(
                 _print(_findings(so_far))
 
     with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
-        report = check_model(model, settings, hardware, generate, planned=show_plan)
+        report = check_model(model, settings, hardware, generate, question, show_plan, verify)
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
     elif report.plan:
@@ -99,6 +104,18 @@ def _outcome(report: "Report") -> Iterator[tuple[str, str]]:
     if reply := report.generation:
         yield "Answer", reply["text"]
         yield "Answer", f"({reply['tokens']} tokens, {reply['finish_reason']}; {reply['runner']}, {reply['loaded_as']})"
+    if report.verification:
+        yield from _verification(report.verification)
     if report.not_generated:
         yield "Not run", report.not_generated
     yield ("Fault", report.fault) if report.fault else ("Result", "No fault found.")
+
+
+def _verification(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    title, lengths = "Agrees" if found["agrees"] else "Differs", ", ".join(map(str, found["prompt_tokens"]))
+    yield "Reference", found["reference"]
+    yield "Reference", f"{found['logprobs']:,} logprobs compared, from prompts of {lengths} tokens and their replies"
+    for kind in ("largest", "mean"):
+        allowed = f" (up to {limit:.2g} is allowed)" if (limit := found[f"{kind}_tolerance"]) else ""
+        yield title, f"{kind} difference {found[f'{kind}_difference']:.2g}{allowed}"
+    yield from (("Warning", line) for line in (*found["reference_faults"], *found["warnings"]))
