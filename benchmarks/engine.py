@@ -21,10 +21,10 @@ import transformers
 from handrail import EndpointHandler
 from handrail.assembly import load_service
 from handrail.bench.workloads import DECODE, UNAIDED, time_service
-from handrail.core.parameters import Parameters
-from handrail.core.query import Query, TokenIds
-from handrail.core.request import Request, Sampling
+from handrail.core.prompt import TokenIds
+from handrail.core.request import Request
 from handrail.core.runner import Work
+from handrail.core.sampling import SamplingParams
 from handrail.runners.sampler import decide
 
 PARAGRAPHS = Path(__file__).with_name("prose.txt").read_text().strip().split("\n\n")
@@ -105,7 +105,7 @@ def lora(model):
                 with closing(load_service(folder, UNAIDED)) as adapted:
                     ratios = []
                     for seed in range(9):
-                        prompts = DECODE.prompts(base.checker.vocab_size, seed)
+                        prompts = DECODE.prompts(base.vocab_size, seed)
                         a, b = (time_service(side, prompts, 17).decoded_a_second for side in (adapted, base))
                         ratios.append(a / b)
             print(f"LoRA of rank {rank}: {statistics.median(ratios):.0%} of the base's speed", flush=True)
@@ -115,10 +115,12 @@ def pauses(model):
     """The longest gap in a stream while another request's 4,000-token prompt is read."""
     with closing(load_service(model, {})) as service:
         ids = tuple(random.Random(0).choices(range(1000, 20_000), k=4000))
-        long = service.prepare([Query(TokenIds(ids), Parameters(max_new_tokens=1))])
-        stream = service.prepare([Query(TokenIds(ids[-16:]), Parameters(max_new_tokens=4000, ignore_eos=True))])
-        reader, moments = threading.Thread(target=service.complete, args=(long,)), []
-        with closing(service.events(stream)) as events:
+        long = [Request(TokenIds(ids), SamplingParams(max_new_tokens=1))]
+        stream = service.prepare(
+            [Request(TokenIds(ids[-16:]), SamplingParams(max_new_tokens=4000, ignore_eos=True), stream=True)]
+        )
+        reader, moments = threading.Thread(target=service.generate, args=(long,)), []
+        with closing(service.outputs(stream)) as events:
             for _ in events:
                 moments.append(time.perf_counter())
                 if len(moments) == 8:
@@ -135,7 +137,10 @@ def sampling(_model):
         logits = np.random.default_rng(0).normal(0, spread, (1, 150_000)).astype(np.float32)
         ours, theirs = [], []
         for seed in range(100):
-            work, row = Work(0, Request((1,), 1, Sampling(0.8, top_p=0.9, seed=seed)), [1], 0, 1, ()), logits.copy()
+            work, row = (
+                Work(0, Request.from_token_ids([1], temperature=0.8, top_p=0.9, seed=seed), [1], 0, 1, ()),
+                logits.copy(),
+            )
             began = time.perf_counter()
             assert decide(work, row).tokens
             ours.append(time.perf_counter() - began)

@@ -24,16 +24,16 @@ from handrail.batch.formats import Csv, JsonLines
 from handrail.batch.rows import BatchError, Recipe
 from handrail.batch.source import Source
 from handrail.core.errors import InputError, LoadError
-from handrail.core.events import Done
-from handrail.core.query import Tool, ToolUse
+from handrail.core.output import join_outputs
+from handrail.core.prompt import Tool, ToolUse
+from handrail.core.request import OutputFormat
 from handrail.core.settings import Settings, resolve_settings
 from handrail.core.settings.sources import value_from_text
 from handrail.dialects import hosted, openai, tgi
 from handrail.dialects.exchange import Context
 from handrail.loading.tensor_files import tensors_in
 from handrail.server.wire import decode, encode, encode_events
-from handrail.text.forms import Form
-from handrail.text.reply import Reply, whole_calls
+from handrail.text.reply import Reply
 from handrail.text.vocabulary import Vocabulary
 from tests.support import templates, tokenizers
 from tests.support.scripted import scripted
@@ -108,16 +108,16 @@ def dialects(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
     def trial() -> None:
         with suppress(InputError):
             exchange = parse(decode(body), context)
-            prepared = [
-                replace(one, requests=tuple(replace(each, max_new_tokens=3) for each in one.requests))
-                for one in service.prepare(exchange.queries)
-            ]
-            events = list(service.events(prepared))
+            prepared = service.prepare(exchange.queries)
+            outputs = list(
+                service.outputs([replace(one, params=one.params.replace(max_new_tokens=3)) for one in prepared])
+            )
+            wholes = [join_outputs([one for one in outputs if one.index == index]) for index in range(len(prepared))]
             if exchange.stream:
-                encode_events([data for event in events for data in exchange.stream(event)])
+                pairs = ((output, wholes[output.index] if output.finished else None) for output in outputs)
+                encode_events([data for pair in pairs for data in exchange.stream(*pair)])
             else:
-                done = sorted((event for event in events if isinstance(event, Done)), key=lambda event: event.index)
-                encode(exchange.whole([event.completion for event in done]))
+                encode(exchange.whole(wholes))
 
     with closing(service):
         while True:
@@ -139,7 +139,7 @@ def replies(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
     def read(ids: list[int]) -> tuple[str, str, list[tuple[str, str]]]:
         reply = Reply(vocabulary, (), stops=stops, strip=strip, form=form)
         pieces = [*map(reply.push, ids), reply.finish()]
-        calls = whole_calls(tuple(part for piece in pieces for part in piece.tool_calls))
+        calls = join_outputs(pieces).tool_calls
         text, thought = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
         return text, thought, [(call.name, call.arguments) for call in calls]
 
@@ -154,7 +154,7 @@ def replies(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
         text = "".join(chance.choices(scraps, [0.05 if len(s) > 99 else 1 for s in scraps], k=chance.randint(1, 9)))
         stops, strip = chance.choice(((), ("END",), ("é🙂", " \n", "D<"))), chance.random() < 0.5
         tools = chance.choice((None, *(ToolUse((Tool("weather"),), parallel=many) for many in (True, False))))
-        form = Form(reasoning=chance.choice((None, "possible", "opened")), tool_use=tools)
+        form = OutputFormat(reasoning=chance.choice((None, "possible", "opened")), tool_use=tools)
         yield (text, stops, strip, form), trial
 
 

@@ -70,7 +70,9 @@ def handrail(model: Any, compile: bool) -> Iterator[Generate]:
 
     def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
         replies = [Reply() for _ in prompts]
-        engine.submit([(Request(tuple(ids), count), reply) for ids, reply in zip(prompts, replies, strict=True)])
+        engine.submit(
+            [(Request.from_token_ids(ids, count), reply) for ids, reply in zip(prompts, replies, strict=True)]
+        )
         for reply in replies:
             reply.ended.wait()
             if isinstance(reply.outcome, Exception):

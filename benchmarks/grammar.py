@@ -7,12 +7,13 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 
 from handrail.assembly import load_service
-from handrail.core.events import Delta
-from handrail.core.parameters import Parameters
-from handrail.core.query import Grammar, Query, Text
+from handrail.core.prompt import Text
+from handrail.core.request import Grammar, Request
+from handrail.core.sampling import SamplingParams
 from handrail.service import Service
 
 TOKENS, ROUNDS = 40, 5
@@ -23,13 +24,13 @@ PEOPLE = Grammar("json_schema", {"type": "array", "items": PERSON, "minItems": 1
 WIDE = Grammar("json_schema", {"properties": {f"key{at}": {"type": "string"} for at in range(2000)}})
 
 
-def query(grammar: Grammar | None, tokens: int = TOKENS) -> Query:
-    return Query(PROMPT, Parameters(max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False), grammar)
+def query(grammar: Grammar | None, tokens: int = TOKENS) -> Request:
+    return Request(PROMPT, SamplingParams(max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False), grammar)
 
 
 def speed(service: Service, grammar: Grammar | None, batch: int) -> float:
     """Tokens a second, from the first token on."""
-    replies = service.complete(service.prepare([query(grammar)] * batch))
+    replies = service.generate([query(grammar)] * batch)
     seconds = max(one.timing.finished for one in replies) - min(one.timing.first_token for one in replies)
     return sum(len(one.tokens) - 1 for one in replies) / seconds
 
@@ -44,8 +45,8 @@ def longest_pause(service: Service, grammar: Grammar | None) -> str:
 
     with ThreadPoolExecutor(1) as pool:
         moments, other = [], None
-        for event in service.events(service.prepare([query(None, 400)])):
-            moments += [time.perf_counter()] if isinstance(event, Delta) else []
+        for _ in service.outputs(service.prepare([replace(query(None, 400), stream=True)])):
+            moments.append(time.perf_counter())
             other = other or pool.submit(prepare)
             if other.done() and len(moments) > TOKENS:
                 break

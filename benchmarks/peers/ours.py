@@ -25,7 +25,7 @@ class Handrail:
         """The service gives only the top of each distribution, so this loads the same kernels by themselves."""
         blocks = range(len(ids) // BLOCK_TOKENS + 1)
         model = FusedModel(open_checkpoint(self._folder, {}), self._quantize, len(blocks), self._threads, Target.host())
-        whole = Work(0, Request(tuple(ids), 1), ids, 0, len(ids), blocks, score=True)
+        whole = Work(0, Request.from_token_ids(ids), ids, 0, len(ids), blocks, score=True)
         chunks = [replace(whole, start=start, stop=min(start + 128, len(ids))) for start in range(0, len(ids), 128)]
         logits = np.concatenate([model.forward([chunk])[0].copy() for chunk in chunks])
         model.close()

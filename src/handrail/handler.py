@@ -4,15 +4,12 @@ import os
 import weakref
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from handrail.core.errors import HandrailError, InputError
-from handrail.core.events import Delta
+from handrail.core.request import Request
 from handrail.dialects.handler import parse_call, streamable
 from handrail.dialects.handler_replies import inline_error, whole_reply
-
-if TYPE_CHECKING:
-    from handrail.service import Prepared
 
 _NO_STREAM = (
     "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "
@@ -43,7 +40,7 @@ class EndpointHandler:
             call = parse_call(payload, service.settings)
             if call.stream:  # a client that waits for events reads nothing from JSON, and says nothing of it
                 raise InputError("stream", _NO_STREAM)
-            return whole_reply(call, service.complete(service.prepare(call.queries)), service.settings)
+            return whole_reply(call, service.generate(call.queries), service.settings)
         except HandrailError as error:
             if (reply := inline_error(error, payload, service.settings)) is None:
                 raise
@@ -64,10 +61,8 @@ class EndpointHandler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _texts(self, prepared: "Prepared") -> Generator[str, None, None]:
+    def _texts(self, prepared: Request) -> Generator[str, None, None]:
         if prepared.echo:
             yield prepared.echo
-        with closing(self._service.events([prepared])) as events:
-            for event in events:
-                if isinstance(event, Delta) and event.piece.text:
-                    yield event.piece.text
+        with closing(self._service.outputs([prepared])) as outputs:
+            yield from (output.text for output in outputs if output.text)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from handrail.assembly import machine_for, plan_for, start
 from handrail.core.errors import HandrailError, LoadError
-from handrail.core.parameters import Parameters
-from handrail.core.query import Query, Text
+from handrail.core.prompt import Text
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
 from handrail.loading.plan import Plan
@@ -124,9 +125,9 @@ def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
 
 def _add_generation(report: Report, checkpoint: Checkpoint, plan: Plan, question: str, verify: bool) -> "Served | None":
     """The service ends with this call, so that the reference has its memory."""
-    parameters = Parameters.parse({"max_new_tokens": SAMPLE_TOKENS, "do_sample": False})
+    parameters = SamplingParams.parse({"max_new_tokens": SAMPLE_TOKENS, "do_sample": False})
     with closing(start(checkpoint, plan)) as service:
-        [reply] = service.complete(service.prepare([Query(Text(question), parameters, field="prompt")]))
+        [reply] = service.generate([Request(Text(question), parameters, field="prompt")])
         report.generation = {
             "text": reply.text,
             "finish_reason": reply.finish_reason,

@@ -18,10 +18,11 @@ import torch
 import transformers
 
 from handrail.core.errors import LoadError
-from handrail.core.events import Completion
-from handrail.core.parameters import Parameters
-from handrail.core.query import Prompt, Query, Text, TokenIds
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import Prompt, Text, TokenIds
+from handrail.core.request import Request
 from handrail.core.resources import available_memory
+from handrail.core.sampling import SamplingParams
 from handrail.loading import faults, versions
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.files import some
@@ -103,7 +104,7 @@ class _Reference:
 
 def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Served:
     """All in one batch. The long prompt goes twice, as a prompt that is scored is cut into smaller chunks."""
-    room = min(service.checker.max_input_tokens, max(1, service.checker.context_length - NEW_TOKENS))
+    room = min(service.max_input_tokens, max(1, service.context_length - NEW_TOKENS))
     saved = _saved_config(checkpoint)
     windows = {*_windows(saved), *_windows(checkpoint.config.to_dict())}
     window = max((size for size in windows if size < checkpoint.context_length - 1), default=0)
@@ -113,8 +114,8 @@ def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Serv
     )
     queries = [_query(Text(question), True), _query(code, True), _query(long, False), _query(long, True)]
     prepared = [one for query in queries for one in service.prepare([query])]
-    prompts = [one.requests[0].prompt for one in prepared]
-    samples = tuple(map(_sample, prompts, service.complete(prepared)))
+    prompts = [request.prompt_token_ids for request in prepared]
+    samples = tuple(map(_sample, prompts, sorted(service.outputs(prepared), key=lambda output: output.index)))
     warnings = []
     if length <= window:
         warnings.append(f"Only {length:,} tokens fit in a prompt here, so the window of {window:,} was not passed.")
@@ -160,10 +161,10 @@ def compare(checkpoint: Checkpoint, served: Served) -> Verification:
     )
 
 
-def _query(prompt: Prompt, scored: bool) -> Query:
+def _query(prompt: Prompt, scored: bool) -> Request:
     parameters = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "ignore_eos": True, "stop": [], "details": True}
     scores = {"top_n_tokens": TOP_TOKENS, "decoder_input_details": scored}
-    return Query(prompt, Parameters.parse(parameters | scores), field="prompt")
+    return Request(prompt, SamplingParams.parse(parameters | scores), field="prompt")
 
 
 def _ledger(tokens: int) -> str:
@@ -195,7 +196,7 @@ def _windows(config: Any) -> Iterator[int]:
                 yield from _windows(value)
 
 
-def _sample(prompt: tuple[int, ...], reply: Completion) -> Sample:
+def _sample(prompt: tuple[int, ...], reply: RequestOutput) -> Sample:
     ids = (*prompt, *(token.id for token in reply.tokens[:-1]))
     given = [(position, [token]) for position, token in enumerate(reply.prefill[1:])]
     made = [(position, [token, *token.top]) for position, token in enumerate(reply.tokens, len(prompt) - 1)]

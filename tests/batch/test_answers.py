@@ -39,7 +39,7 @@ def test_a_row_gets_the_handlers_reply(worker):
     service = worker._service
     payloads = [{"inputs": "Hi"}, {"inputs": "Hi", "parameters": {"temperature": 1, "seed": 0, "max_new_tokens": 9}}]
     queries = [parse_call(payload, service.settings).queries[0] for payload in payloads]
-    completions = service.complete(service.prepare(queries))
+    completions = service.generate(queries)
     expected = [reply_json(*pair, service.settings) for pair in zip(queries, completions, strict=True)]
     assert replies_to(service, *payloads) == expected
 
@@ -90,7 +90,9 @@ def test_stopping_cancels_the_rest(small_engine):
 def test_one_failure_is_that_rows_and_a_broken_engine_stops_the_job(small_engine):
     service, runner = small_engine
     run, failure = runner.run, Outcome(error=RuntimeError("device fault"))
-    runner.run = lambda works: [failure if work.request.max_new_tokens == 3 else run([work])[0] for work in works]
+    runner.run = lambda works: [
+        failure if work.request.params.max_new_tokens == 3 else run([work])[0] for work in works
+    ]
     failed, fine = replies_to(service, {"inputs": "a", "max_new_tokens": 3}, {"inputs": "b"})
     assert "device fault" in failed["error"] and "error" not in fine
     runner.run = lambda works: [failure] * len(works)

@@ -33,7 +33,7 @@ def preset(folder, monkeypatch):
 
 def asked(handler, model, inputs="Hi", **parameters):
     handler({"inputs": inputs, "parameters": {"seed": 1} | parameters})
-    return model.request.max_new_tokens, model.request.sampling.temperature, model.request.sampling.top_p
+    return model.request.params.max_new_tokens, model.request.params.temperature, model.request.params.top_p
 
 
 def test_examples_show_each_preset():
@@ -66,7 +66,7 @@ def test_chatml_8bit(preset):
     assert model.prompt == "<|im_start|>system\nBe"
     assert asked(handler, model, max_new_tokens=5000, temperature=0, top_p=1.5) == (1024, 0.1, 1)
     asked(handler, model, "a" * 4000 + " Why?")
-    assert len(model.request.prompt) == 3072
+    assert len(model.request.prompt_token_ids) == 3072
     assert model.prompt.endswith("a Why?<|im_end|>\n<|im_start|>assistant\n")
     assert handler({"inputs": ""}) == [{"error": "inputs: is empty. Send some text.", "generated_text": ""}]
 
@@ -75,7 +75,7 @@ def test_inst_chat(preset):
     handler, model = preset("inst_chat")
     reply = handler({"inputs": "Hi", "parameters": GREEDY})
     assert reply == [{"generated_text": "Paris", "input_length": 17, "output_length": 7}]
-    assert (model.prompt, model.request.sampling.repetition_penalty) == ("[INST] Hi [/INST]", 1.1)
+    assert (model.prompt, model.request.params.repetition_penalty) == ("[INST] Hi [/INST]", 1.1)
     for formatted in ("Say [inst] Hi", "### INSTRUCTION: Hi", "user: Hi", "Hi\nAssistant:"):
         assert asked(handler, model, formatted) == (256, 0.7, 0.9)
         assert model.prompt == formatted
@@ -83,7 +83,7 @@ def test_inst_chat(preset):
         [reply] = handler({"inputs": inputs, "parameters": GREEDY | {"return_full_text": True}})
         assert reply["generated_text"] == whole
     asked(handler, model, "a" * 3000 + " Why?")
-    assert (len(model.request.prompt), model.prompt[-14:]) == (2048, "a Why? [/INST]")
+    assert (len(model.request.prompt_token_ids), model.prompt[-14:]) == (2048, "a Why? [/INST]")
     assert [list(reply) for reply in handler({})] == [["error"]]
 
 

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from handrail.core.errors import InputError
-from handrail.core.query import Grammar, Tool, ToolUse
+from handrail.core.prompt import Tool, ToolUse
+from handrail.core.request import Grammar
 from handrail.dialects.grammars import parse_grammar, parse_tools
 
 pytestmark = pytest.mark.once

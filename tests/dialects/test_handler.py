@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.core.errors import InputError
-from handrail.core.parameters import Parameters
-from handrail.core.query import Chat, Message, Text, ToolCall
+from handrail.core.prompt import Chat, Message, Text, ToolCall
+from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.dialects.handler import parse_call
 from handrail.dialects.parameters import PARAMETER_NAMES
@@ -57,7 +57,7 @@ def test_parameters_may_be_strings_aliases_nulls_neutral_or_beside_the_inputs():
         "whatever": None,
     }
     [query] = queries({"inputs": "Hi", "temperature": "0.5", "parameters": given | neutral})
-    assert query.parameters == Parameters(max_new_tokens=12, do_sample=False, stop=("x",), temperature=0.5)
+    assert query.params == SamplingParams(max_new_tokens=12, do_sample=False, stop=("x",), temperature=0.5)
 
 
 @pytest.mark.parametrize(

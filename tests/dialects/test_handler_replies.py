@@ -76,7 +76,7 @@ def test_a_clamp_holds_on_every_route_and_for_defaults(doors):
         assert counts == [4, 2, 3, 4, 4]
         assert call(inputs="a", max_tokens=99)[0]["generated_tokens"] == 4
         assert live.post("/v1/completions", prompt="a", top_k=50).json()["usage"]["completion_tokens"] == 4
-        assert model.request.sampling.top_k == 1
+        assert model.request.params.top_k == 1
         for bad in (True, "many", [1], "nan"):
             assert live.post("/", inputs="a", max_new_tokens=bad).json()["error"].startswith("max_new_tokens")
 

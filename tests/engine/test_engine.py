@@ -7,12 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.core.errors import ClosedError, EngineError, OverloadedError
-from handrail.core.events import Finish
-from handrail.core.request import Request
 from handrail.core.runner import BLOCK_TOKENS
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from tests.support.fake_runner import POISON, Collector, FakeRunner, reply_to
+from tests.support.requests import request_for
 
 pytestmark = pytest.mark.once
 
@@ -38,7 +37,9 @@ def sinks(draw):
     stem = draw(st.sampled_from(STEMS))[: draw(st.integers(1, 50))]
     prompt = (*stem, *draw(st.lists(st.integers(0, 6), max_size=5)))
     ends = draw(st.sampled_from([frozenset(), frozenset(), frozenset({3})]))
-    request = Request(prompt, draw(st.integers(1, 40)), end_tokens=ends, prompt_logprobs=draw(st.integers(0, 5)) == 0)
+    request = request_for(
+        prompt, draw(st.integers(1, 40)), eos_token_ids=ends, decoder_input_details=draw(st.integers(0, 5)) == 0
+    )
     return Collector(request, stop_at=draw(st.none() | st.integers(1, 30)))
 
 
@@ -85,14 +86,16 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
     assert not faults
     for sink in (sink for together in rounds for sink in together):
         [ending], expected = sink.endings, reply_to(sink.request)[: sink.stop_at]
-        assert isinstance(ending, Finish), ending
-        assert sink.tokens == (expected[: len(sink.tokens)] if ending.reason == "cancelled" else expected)
-        if sink.request.prompt_logprobs and ending.reason != "cancelled":
-            assert ending.prompt_logprobs == tuple(-float(token) for token in sink.request.prompt[1:])
+        assert ending.error is None
+        assert sink.tokens == (expected[: len(sink.tokens)] if ending.finish_reason == "cancelled" else expected)
+        if sink.request.params.prompt_logprobs and ending.finish_reason != "cancelled":
+            assert tuple(token.logprob for token in ending.prefill[1:]) == tuple(
+                -float(token) for token in sink.request.prompt_token_ids[1:]
+            )
 
 
 def test_a_small_cache_preempts_and_still_answers():
-    requests = [Request((n, n + 1), 60) for n in range(4)]
+    requests = [request_for((n, n + 1), 60) for n in range(4)]
     with engine_on(FakeRunner(blocks=8)) as engine:
         _, sinks = run(engine, *requests)
     assert engine.totals.preemptions > 0
@@ -103,7 +106,7 @@ def test_drafts_save_steps_and_can_be_turned_off():
     steps = {}
     for speculation in (True, False):
         with engine_on(FakeRunner(), speculation=speculation) as engine:
-            run(engine, Request((1, 2, 3), 200))
+            run(engine, request_for((1, 2, 3), 200))
         steps[speculation] = engine.totals.steps
     assert steps[False] == 200
     assert steps[True] < 160
@@ -111,74 +114,74 @@ def test_drafts_save_steps_and_can_be_turned_off():
 
 def test_a_full_batch_drafts_nothing():
     with engine_on(runner := FakeRunner(cheap_rows=4)) as engine:
-        run(engine, *(Request((n, 1, 2, 1, 2), 20) for n in range(4)))
+        run(engine, *(request_for((n, 1, 2, 1, 2), 20) for n in range(4)))
     assert not any(work.draft for works in runner.steps if len(works) == 4 for work in works)
 
 
 @pytest.mark.parametrize(("enabled", "expected"), [(True, [0, 49, 49, 20]), (False, [0, 0, 0, 0])])
 def test_a_repeated_prompt_and_its_prefix_are_cached_to_the_token(enabled, expected):
     with engine_on(FakeRunner(), prefix_cache=enabled) as engine:
-        endings = [run(engine, Request(STEMS[0][:length], 3))[0][0] for length in (50, 50, 50, 21)]
-    assert [ending.cached_tokens for ending in endings] == expected
+        endings = [run(engine, request_for(STEMS[0][:length], 3))[0][0] for length in (50, 50, 50, 21)]
+    assert [ending.num_cached_tokens for ending in endings] == expected
 
 
 def test_a_prefix_shared_within_a_batch_is_read_once():
     with engine_on(runner := FakeRunner(step_tokens=500)) as engine:
-        run(engine, *(Request((*STEMS[0], n, n), 1) for n in range(8)))
+        run(engine, *(request_for((*STEMS[0], n, n), 1) for n in range(8)))
     assert sum(work.size for works in runner.steps for work in works) == 50 + 8 * 2
 
 
 def test_the_prefix_cache_is_bounded_and_drops_the_least_recently_used():
-    first, second, third = (Request((n,) * 32, 1) for n in range(3))
+    first, second, third = (request_for((n,) * 32, 1) for n in range(3))
     with engine_on(FakeRunner(), prefix_cache_tokens=4 * BLOCK_TOKENS) as engine:
         endings = [run(engine, request)[0][0] for request in (first, second, first, third, first, second)]
         assert engine.occupancy.kept_tokens <= 4 * BLOCK_TOKENS
-    assert [ending.cached_tokens for ending in endings] == [0, 0, 31, 0, 31, 0]
+    assert [ending.num_cached_tokens for ending in endings] == [0, 0, 31, 0, 31, 0]
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
     with engine_on(runner := FakeRunner(blocks=200, step_tokens=32), speculation=False) as engine:
-        endings, _ = run(engine, Request(tuple(range(1000, 2000)), 1), Request((1, 2, 3), 10))
+        endings, _ = run(engine, request_for(tuple(range(1000, 2000)), 1), request_for((1, 2, 3), 10))
     assert endings[1].timing.finished < endings[0].timing.first_token
     assert all(len(works) == 2 for works in runner.steps[:10])
 
 
 def test_one_failure_stays_its_own():
-    good = Request((1, 2, 3), 8)
+    good = request_for((1, 2, 3), 8)
     with engine_on(FakeRunner()) as engine:
-        (before, failed, after), sinks = run(engine, good, Request((4, POISON), 8), good)
+        (before, failed, after), sinks = run(engine, good, request_for((4, POISON), 8), good)
         assert engine.healthy
         assert engine.occupancy.used_tokens == 0
-    assert isinstance(failed, EngineError)
-    assert "poisoned" in str(failed)
-    assert (before.reason, after.reason) == ("length", "length")
+    assert isinstance(failed.error, EngineError)
+    assert "poisoned" in str(failed.error)
+    assert (before.finish_reason, after.finish_reason) == ("length", "length")
     assert sinks[0].tokens == sinks[2].tokens == reply_to(good)
 
 
 def test_a_sink_that_raises_fails_only_itself():
-    broken, sound = Collector(Request((1,), 5)), Collector(Request((2,), 5))
+    broken, sound = Collector(request_for((1,), 5)), Collector(request_for((2,), 5))
     broken.token = lambda *_: 1 / 0
     with engine_on(FakeRunner()) as engine:
         engine.submit([(sink.request, sink) for sink in (broken, sound)])
-        assert isinstance(broken.wait(), EngineError)
-        assert sound.wait().reason == "length"
+        assert isinstance(broken.wait().error, EngineError)
+        assert sound.wait().finish_reason == "length"
 
 
 def test_a_full_queue_refuses_the_whole_call_and_cancelling_frees_it():
     runner = FakeRunner()
     runner.gate = threading.Semaphore(0)
     with engine_on(runner, max_queue=2, max_batch_size=1) as engine:
-        running, handles = submit(engine, Request((1,), 500))
+        running, handles = submit(engine, request_for((1,), 500))
         while not engine.occupancy.running:
             time.sleep(0.001)
-        queued, more = submit(engine, Request((2,), 500))
+        queued, more = submit(engine, request_for((2,), 500))
         with pytest.raises(OverloadedError, match="max_queue is 2"):
-            submit(engine, Request((3,), 1), Request((4,), 1))
+            submit(engine, request_for((3,), 1), request_for((4,), 1))
         assert engine.occupancy.waiting == 1
         for handle in (*handles, *more):
             handle.cancel()
         runner.gate.release()
-        assert [sink.wait().reason for sink in (*running, *queued)] == ["cancelled"] * 2
+        assert [sink.wait().finish_reason for sink in (*running, *queued)] == ["cancelled"] * 2
     assert len(runner.steps) == 1
 
 
@@ -186,17 +189,17 @@ def test_closing_ends_every_request_and_the_runner():
     runner = FakeRunner()
     runner.before_step = lambda _: time.sleep(0.01)
     with engine_on(runner, max_batch_size=1) as engine:
-        sinks, _ = submit(engine, Request((1,), 900), Request((2,), 900))
-    assert [[type(ending) for ending in sink.endings] for sink in sinks] == [[ClosedError]] * 2
+        sinks, _ = submit(engine, request_for((1,), 900), request_for((2,), 900))
+    assert [[type(ending.error) for ending in sink.endings] for sink in sinks] == [[ClosedError]] * 2
     assert runner.closed
     with pytest.raises(ClosedError, match="closed"):
-        submit(engine, Request((1,), 1))
+        submit(engine, request_for((1,), 1))
 
 
 def test_a_dead_engine_says_so_to_everybody():
     runner = FakeRunner()
     runner.release = lambda _: 1 / 0
     with engine_on(runner) as engine:
-        endings, _ = run(engine, Request((1,), 1), Request((2,), 9))
+        endings, _ = run(engine, request_for((1,), 1), request_for((2,), 9))
         assert not engine.healthy
-    assert all(isinstance(ending, ClosedError) and "ZeroDivisionError" in str(ending) for ending in endings)
+    assert all(isinstance(ending.error, ClosedError) and "ZeroDivisionError" in str(ending.error) for ending in endings)

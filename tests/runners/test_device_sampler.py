@@ -3,16 +3,15 @@
 import copy
 import random
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from handrail.core.request import Request, Sampling
 from handrail.core.runner import Work
 from handrail.runners.device_sampler import decide_on_device
 from handrail.runners.packed.runner import decide_on_host
+from tests.support.requests import request_for
 from tests.support.stock import Operations
 
 pytestmark = pytest.mark.once
@@ -47,7 +46,7 @@ class Alternating:
 
 
 def step(request, history=None, draft=()):
-    history = history or request.prompt
+    history = history or request.prompt_token_ids
     return Work(0, request, history, len(history) - 1, len(history), (), draft)
 
 
@@ -67,14 +66,15 @@ def random_work(chance):
     if "typical_p" in chosen:  # alone, top_p spends the seed differently
         chosen["top_p"] = chance.choice([0.5, 0.9, 1.0])
     history = tuple(chance.choices(range(12), k=chance.randint(3, 12)))
-    request = Request(
+    request = request_for(
         history[:3],
         50,
-        Sampling(seed=chance.getrandbits(64), **chosen),
-        frozenset({END}),
+        {END},
+        seed=chance.getrandbits(64),
+        **chosen,
         min_new_tokens=chance.choice([0, 20]),
-        logprobs=chance.random() < 0.3,
-        top_tokens=chance.choice([0, 0, 3, 100]),
+        details=chance.random() < 0.3,
+        top_n_tokens=chance.choice([0, 0, 3, 20]),
         constraint=chance.choice([None, Alternating()]),
     )
     kind = chance.random()
@@ -98,7 +98,9 @@ def test_batches_of_any_requests_get_the_hosts_outcomes(device):
             assert ours.prompt_logprobs == pytest.approx(theirs.prompt_logprobs, abs=1e-5)
             for one, other in zip(ours.tokens, theirs.tokens, strict=True):
                 assert one.logprob == pytest.approx(other.logprob, abs=1e-5)
-                np.testing.assert_allclose(one.top, other.top, atol=1e-5)
+                np.testing.assert_allclose(
+                    *([(top.id, top.logprob) for top in each.top] for each in (one, other)), atol=1e-5
+                )
             if work.request.constraint:
                 assert work.request.constraint.taken == twin.request.constraint.taken
             accepted += len(ours.tokens) > 1
@@ -107,18 +109,18 @@ def test_batches_of_any_requests_get_the_hosts_outcomes(device):
 
 def test_top_p_has_the_right_distribution_and_a_seed_ignores_the_batch(device):
     logits = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15], device=device).log().expand(2000, -1)
-    works = [step(Request((1,), 1, Sampling(1.0, top_p=0.8, seed=seed))) for seed in range(2000)]
+    works = [step(request_for((1,), temperature=1.0, top_p=0.8, seed=seed)) for seed in range(2000)]
     drawn = [outcome.tokens[0].id for outcome in decide_on_device(works, logits)]
     shares = {token: count / 2000 for token, count in Counter(drawn).items()}
     assert shares == pytest.approx({1: 0.4 / 0.85, 3: 0.3 / 0.85, 4: 0.15 / 0.85}, abs=0.03)
     assert [decide_on_device([work], logits[:1])[0].tokens[0].id for work in works[:20]] == drawn[:20]
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, top_k=3, top_p=0.9, typical_p=0.9)])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_k": 3, "top_p": 0.9, "typical_p": 0.9}])
 def test_a_failure_is_one_works_own(sampling, device):
-    request = Request((1,), 5, sampling)
-    outside = replace(request, sampling=replace(sampling, logit_bias={SIZE: 1.0}))
-    ruled_out = replace(request, end_tokens=frozenset(range(SIZE)), min_new_tokens=1)
+    request = request_for((1,), 5, **sampling)
+    outside = request_for((1,), 5, logit_bias={SIZE: 1.0}, **sampling)
+    ruled_out = request_for((1,), 5, range(SIZE), min_new_tokens=1, **sampling)
     logits = torch.zeros(5, SIZE, device=device)
     logits[0, 5], logits[1, 5], logits[4, 9] = torch.nan, torch.inf, 50
     *failed, fine = decide_on_device([step(it) for it in (request, request, outside, ruled_out, request)], logits)

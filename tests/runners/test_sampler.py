@@ -6,19 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.core.errors import InputError
-from handrail.core.parameters import Parameters
-from handrail.core.request import Request, Sampling
 from handrail.core.runner import Work
+from handrail.core.sampling import SamplingParams
 from handrail.runners.drawing import draw
 from handrail.runners.penalties import banned_tokens, penalise
 from handrail.runners.sampler import decide
+from tests.support.requests import request_for
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 1200).astype(np.float32)
 LOGITS[[3, 700, 1199]] += 5
 
 
 def work_for(history, draft=(), prompt=None, **options):
-    request = Request(tuple(history[:prompt]), 99, **options)
+    request = request_for(history[:prompt], 99, **options)
     return Work(0, request, history, len(history) - 1, len(history), (), draft)
 
 
@@ -51,7 +51,7 @@ def chances_in_transformers(sampling):
     ids=str,
 )
 def test_draws_follow_the_distribution_that_transformers_samples(options):
-    sampling, count = Sampling(**{"temperature": 1.0} | options), 2500
+    sampling, count = SamplingParams(**{"temperature": 1.0} | options), 2500
     drawn = [draw(LOGITS.copy(), int(LOGITS.argmax()), sampling, position) for position in range(count)]
     expected, found = chances_in_transformers(sampling), np.bincount(drawn, minlength=len(LOGITS)) / count
     assert not found[expected == 0].any()
@@ -63,7 +63,7 @@ def test_draws_follow_the_distribution_that_transformers_samples(options):
 @pytest.mark.parametrize("temperature", [1e-300, 1e-40, 1e300])
 def test_extreme_temperatures_keep_to_allowed_tokens(temperature):
     logits = np.array([0, -np.inf, 3, 1], np.float32)
-    drawn = {draw(logits.copy(), 2, Sampling(temperature), position) for position in range(60)}
+    drawn = {draw(logits.copy(), 2, SamplingParams(temperature=temperature), position) for position in range(60)}
     assert drawn == ({2} if temperature < 1 else {0, 2, 3})
 
 
@@ -72,44 +72,44 @@ def test_repetition_controls_equal_those_of_transformers(history, size, penalty)
     logits, ids = LOGITS[:8].copy(), torch.tensor([history])
     expected = transformers.RepetitionPenaltyLogitsProcessor(penalty)(ids, torch.tensor(logits)[None])
     expected = transformers.NoRepeatNGramLogitsProcessor(size)(ids, expected)
-    sampling = Sampling(repetition_penalty=penalty, no_repeat_ngram_size=size)
-    penalise(logits, Request(tuple(history[:1]), 9, sampling), history)
+    sampling = SamplingParams(repetition_penalty=penalty, no_repeat_ngram_size=size)
+    penalise(logits, request_for(tuple(history[:1]), 9, **sampling.given), history)
     np.testing.assert_allclose(logits, expected[0], rtol=1e-6)
 
 
 def test_the_longest_ngram_is_banned_and_a_longer_one_is_refused():
     history = [1] * 1023 + [2] + [1] * 1022 + [3] + [1] * 1023
-    request = Request((1,), 9, Sampling(no_repeat_ngram_size=1024))
+    request = request_for((1,), 9, no_repeat_ngram_size=1024)
     assert banned_tokens(request, history) == [2]
     assert banned_tokens(request, [1] * 32_000) == [1]
-    assert Parameters.parse({"no_repeat_ngram_size": 1024}).no_repeat_ngram_size == 1024
+    assert SamplingParams.parse({"no_repeat_ngram_size": 1024}).no_repeat_ngram_size == 1024
     with pytest.raises(InputError, match="no_repeat_ngram_size: .*1024"):
-        Parameters.parse({"no_repeat_ngram_size": 16_000})
+        SamplingParams.parse({"no_repeat_ngram_size": 16_000})
 
 
 def test_openai_penalties_and_biases_add_and_ignore_the_prompt():
     logits = np.zeros(4, np.float32)
-    sampling = Sampling(frequency_penalty=0.5, presence_penalty=0.25, logit_bias={3: 2.0})
-    penalise(logits, Request((0, 0), 9, sampling), [0, 0, 1, 2, 1])
+    sampling = SamplingParams(frequency_penalty=0.5, presence_penalty=0.25, logit_bias={3: 2.0})
+    penalise(logits, request_for((0, 0), 9, **sampling.given), [0, 0, 1, 2, 1])
     assert logits.tolist() == [0, -1.25, -0.75, 2]
 
 
 @pytest.mark.parametrize(("history", "expected"), [([5, 6], 1), ([5, 6, 6], 0)])
 def test_end_tokens_wait_for_min_new_tokens(history, expected):
-    work = work_for(history, prompt=1, end_tokens=frozenset({0}), min_new_tokens=2)
+    work = work_for(history, prompt=1, eos_token_ids=frozenset({0}), min_new_tokens=2)
     assert decide(work, np.array([[9, 1, 0]], np.float32)).tokens[0].id == expected
 
 
 def test_logprobs_are_the_models_own():
-    work = work_for([1], logprobs=True, top_tokens=3, sampling=Sampling(logit_bias={5: 100}))
+    work = work_for([1], details=True, top_n_tokens=3, logit_bias={5: 100})
     [token], expected = decide(work, LOGITS[None].copy()).tokens, torch.tensor(LOGITS).log_softmax(-1)
     assert (token.id, token.logprob) == (5, pytest.approx(float(expected[5]), abs=1e-5))
-    assert [other for other, _ in token.top] == expected.topk(3).indices.tolist()
+    assert [other.id for other in token.top] == expected.topk(3).indices.tolist()
 
 
 @pytest.mark.parametrize("wrong_at", [0, 2, None])
 def test_a_draft_yields_what_single_steps_would(wrong_at):
-    options = {"prompt": 2, "sampling": Sampling(1.0, top_p=0.9, frequency_penalty=2, seed=4)}
+    options = {"prompt": 2, "temperature": 1.0, "top_p": 0.9, "frequency_penalty": 2, "seed": 4}
     history = [1, 2]
     for _ in range(4):
         history.append(decide(work_for(history, **options), LOGITS[None].copy()).tokens[0].id)

@@ -104,8 +104,9 @@ def test_choices_are_sampled_by_default_differ_and_follow_the_seed(live):
     assert chat(live, "a", n=3).usage.prompt_tokens == chat(live, "a").usage.prompt_tokens
 
 
-def test_a_greedy_default_of_the_operator_wins_over_openais(service):
-    with serving(service, do_sample=False) as live:
+def test_a_greedy_default_of_the_operator_wins_over_openais(service, monkeypatch):
+    monkeypatch.setattr(service, "settings", service.settings.model_copy(update={"do_sample": False}))
+    with serving(service) as live:
         reply = live.post("/v1/completions", prompt="Go", max_tokens=3).json()
     assert reply["choices"][0]["text"] == "\n\n\n"
 

@@ -144,7 +144,7 @@ def test_checking_stops_when_nobody_waits_for_it(monkeypatch, ending):
 
 def test_a_handler_of_the_users_own_stops_generating_when_its_caller_leaves(service, parrot):
     def custom(payload):
-        return service.complete(service.prepare(parse_call(payload, service.settings).queries))
+        return service.generate(parse_call(payload, service.settings).queries)
 
     parrot.pause = 0.01
     with serving(service, custom=custom) as live:

@@ -6,8 +6,9 @@ from unittest.mock import Mock
 import pytest
 
 from handrail.core.errors import InputError
-from handrail.core.parameters import Parameters
-from handrail.core.query import Grammar, Query, Text
+from handrail.core.prompt import Text
+from handrail.core.request import Grammar, Request
+from handrail.core.sampling import SamplingParams
 from handrail.dialects.exchange import Context
 from handrail.dialects.openai import parse_chat
 from tests.support import templates
@@ -30,29 +31,33 @@ def test_choices_are_tokenised_and_compiled_once_and_answer_as_if_alone(service,
     schema = {"type": "array", "items": {"type": "integer"}, "minItems": 3}
     form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
     queries = choices(service, n=5, seed=7, max_tokens=12, response_format=form)
-    alone = [service.complete(service.prepare([query]))[0] for query in queries]
+    alone = [service.generate(choices(service, seed=7 + n, max_tokens=12, response_format=form))[0] for n in range(5)]
     monkeypatch.setattr(service.prompter, "encode", encode := Mock(wraps=service.prompter.encode))
-    monkeypatch.setattr(service.checker.grammars, "compile", compile := Mock(wraps=service.checker.grammars.compile))
-    together = service.complete(service.prepare(queries))
+    monkeypatch.setattr(service.grammars, "compile", compile := Mock(wraps=service.grammars.compile))
+    together = service.generate(queries)
     assert (encode.call_count, compile.call_count) == (1, 1)
     assert [(one.seed, one.text) for one in together] == [(one.seed, one.text) for one in alone]
     assert len({one.text for one in together}) > 1
 
 
 def test_choices_without_a_seed_each_draw_their_own(service):
-    assert len({one.requests[0].sampling.seed for one in service.prepare(choices(service, n=5))}) == 5
+    assert len({one.params.seed for one in service.prepare(choices(service, n=5))}) == 5
 
 
 def test_queries_that_share_only_a_prompt_keep_what_is_their_own(service):
-    prompt, short = Text("Hi"), Parameters(max_new_tokens=2)
-    queries = [Query(prompt), Query(prompt, short), Query(prompt, short, Grammar("regex", "a"))]
-    requests = [one.requests[0] for one in service.prepare(queries)]
-    assert [(one.max_new_tokens, bool(one.constraint)) for one in requests] == [(512, False), (2, False), (2, True)]
+    prompt, short = Text("Hi"), SamplingParams(max_new_tokens=2)
+    queries = [Request(prompt), Request(prompt, short), Request(prompt, short, Grammar("regex", "a"))]
+    requests = service.prepare(queries)
+    assert [(one.params.max_new_tokens, bool(one.constraint)) for one in requests] == [
+        (512, False),
+        (2, False),
+        (2, True),
+    ]
 
 
 def test_top_tokens_are_limited_over_a_call_by_what_is_made(service):
     def complete(**body):
-        return service.complete(service.prepare(choices(service, logprobs=True, top_logprobs=10, **body)))
+        return service.generate(choices(service, logprobs=True, top_logprobs=10, **body))
 
     with pytest.raises(InputError, match="100 top tokens .*max_top_tokens"):
         complete(n=2, max_tokens=6, ignore_eos=True)
@@ -74,5 +79,5 @@ def test_top_tokens_are_limited_over_a_call_by_what_is_made(service):
 def test_the_echo_is_what_the_model_saw(text, settings):
     template = "### Question:\n{input}\n\n### Answer:\n"
     with closing(scripted(build(template=templates.PLAIN), prompt_template=template, **settings)[0]) as service:
-        [prepared] = service.prepare([Query(Text(text), Parameters(return_full_text=True, max_new_tokens=1))])
-        assert service.complete([prepared])[0].echo == prepared.prompt_text.removeprefix("<s>")
+        [prepared] = service.prepare([Request(Text(text), SamplingParams(return_full_text=True, max_new_tokens=1))])
+        assert next(service.outputs([prepared])).echo == prepared.prompt_text.removeprefix("<s>")

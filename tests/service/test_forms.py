@@ -1,13 +1,16 @@
 """Grammars, tools and reasoning, from a query to its events."""
 
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
 
 from handrail.core.errors import InputError
-from handrail.core.parameters import Parameters
-from handrail.core.query import Chat, Grammar, Message, Query, Tool, ToolUse
+from handrail.core.output import join_outputs
+from handrail.core.prompt import Chat, Message, Tool, ToolUse
+from handrail.core.request import Grammar, Request
+from handrail.core.sampling import SamplingParams
 from handrail.text.forms import MARKUP
 from tests.support import templates
 from tests.support.scripted import scripted
@@ -34,13 +37,14 @@ def serve(request):
         def ask(script="", grammar=None, use=None, split=True, arguments=None, **parameters):
             runner.script = script
             chat = Chat((Message("user", "Hi"),), use, arguments or {})
-            query = Query(chat, Parameters(**{"max_new_tokens": 400} | parameters), grammar, split_reasoning=split)
-            *deltas, done = service.events(service.prepare([query]))
-            whole, ask.parts = done.completion, [part for delta in deltas for part in delta.piece.tool_calls]
-            if whole.runners_up:  # best_of does not stream
-                return whole
-            assert "".join(delta.piece.text for delta in deltas) == whole.text
-            assert "".join(delta.piece.reasoning for delta in deltas) == whole.reasoning
+            params = SamplingParams(**{"max_new_tokens": 400, "seed": 0} | parameters)
+            request = Request(chat, params, grammar, split_reasoning=split)
+            [whole] = service.generate([request])
+            deltas = list(service.outputs(service.prepare([replace(request, stream=True)])))
+            ask.parts = [part for delta in deltas for part in delta.tool_calls]
+            assert "".join(delta.text for delta in deltas) == whole.text
+            assert "".join(delta.reasoning for delta in deltas) == whole.reasoning
+            whole = join_outputs(deltas)
             assert [part.id for part in ask.parts if part.id or part.name] == [call.id for call in whole.tool_calls]
             return whole
 

@@ -3,7 +3,7 @@
 import queue
 import threading
 
-from handrail.core.events import Token
+from handrail.core.output import Token
 from handrail.core.runner import BLOCK_TOKENS, Outcome, Traits
 
 POISON = 999
@@ -16,12 +16,12 @@ def next_token(history):
 
 
 def reply_to(request):
-    history = list(request.prompt)
-    for _ in range(request.max_new_tokens):
+    history = list(request.prompt_token_ids)
+    for _ in range(request.params.max_new_tokens):
         history.append(next_token(history))
-        if history[-1] in request.end_tokens:
+        if history[-1] in request.eos_token_ids:
             break
-    return history[len(request.prompt) :]
+    return history[len(request.prompt_token_ids) :]
 
 
 class FakeRunner:

@@ -27,7 +27,7 @@ class ScriptedRunner:
         return [decide(work, self._rows(work)) for work in works]
 
     def _rows(self, work):
-        reply = [*work.history[len(work.request.prompt) :], *work.draft]
+        reply = [*work.history[len(work.request.prompt_token_ids) :], *work.draft]
         rows = [self._row(reply[: len(reply) - back]) for back in reversed(range(work.logit_rows))]
         return np.array(rows, np.float32).reshape(-1, len(self._bytes))
 

@@ -55,7 +55,7 @@ class Parrot:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _outcome(self, work):
-        prompt = work.request.prompt
+        prompt = work.request.prompt_token_ids
         if work.sequence not in self._scripts:
             _, told, words = self._tokenizer.decode(prompt).rpartition("say:")
             self._scripts[work.sequence] = self._ids(words.partition(END)[0] + END) if told else []

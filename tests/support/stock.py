@@ -12,13 +12,13 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from handrail.runners.packed.build import packed_runner
 from handrail.runners.probe import Probe
 from handrail.runners.stock import stock_runner
 from tests.support.models import logits_of, tiny
+from tests.support.requests import request_for
 
 VOCABULARY = 96
 CONTEXT = 128
@@ -84,7 +84,7 @@ def text(length, seed=0):
 
 
 def asking(prompt, count=6, **options):
-    return Request(tuple(prompt), count, **{"logprobs": True} | options)
+    return request_for(prompt, count, **{"details": True} | options)
 
 
 class Reply:
@@ -119,9 +119,9 @@ def serve(runner, *rounds, **settings):
 def assert_matches(model, replies, stepwise=False):
     """Greedy tokens and logprobs equal those of a plain forward pass; `stepwise`, of one for each new token."""
     for reply in replies:
-        assert not isinstance(reply.ending, Exception), reply.ending
-        prompt, ids = reply.request.prompt, [token.id for token in reply.tokens]
-        assert len(ids) == reply.request.max_new_tokens
+        assert reply.ending.error is None
+        prompt, ids = reply.request.prompt_token_ids, [token.id for token in reply.tokens]
+        assert len(ids) == reply.request.params.max_new_tokens
         whole = [*prompt, *ids[:-1]]
         logits = logits_of(model, prompt if stepwise else whole)
         logits = logits[-len(prompt if stepwise else whole) :]  # an adapter may add virtual tokens
@@ -132,9 +132,9 @@ def assert_matches(model, replies, stepwise=False):
         best = expected[len(prompt) - 1 :].max(-1)
         assert ids == best.indices.tolist()
         np.testing.assert_allclose([token.logprob for token in reply.tokens], best.values, atol=5e-4)
-        if reply.request.prompt_logprobs:
+        if reply.request.params.prompt_logprobs:
             scores = expected[range(len(prompt) - 1), list(prompt[1:])]
-            np.testing.assert_allclose(reply.ending.prompt_logprobs, scores, atol=5e-4)
+            np.testing.assert_allclose([token.logprob for token in reply.ending.prefill[1:]], scores, atol=5e-4)
 
 
 class Operations(TorchDispatchMode):

@@ -13,8 +13,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from handrail.assembly import load_service, plan_for, stock_model
 from handrail.core.errors import LoadError
-from handrail.core.parameters import Parameters
-from handrail.core.query import Query, TokenIds
+from handrail.core.prompt import TokenIds
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
 from handrail.loading.checkpoint import open_checkpoint
 from tests.support.models import logits_of, tiny
 
@@ -78,8 +79,8 @@ def edit_tensors(file, change):
 
 
 def served_logprobs(service, ids=IDS):
-    parameters = Parameters.parse({"max_new_tokens": 1, "details": True, "decoder_input_details": True})
-    [reply] = service.complete(service.prepare([Query(TokenIds(ids), parameters)]))
+    parameters = SamplingParams.parse({"max_new_tokens": 1, "details": True, "decoder_input_details": True})
+    [reply] = service.generate([Request(TokenIds(ids), parameters)])
     return np.array([token.logprob for token in reply.prefill[1:]])
 
 

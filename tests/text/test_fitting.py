@@ -7,7 +7,7 @@ import pytest
 
 from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import PromptTooLongError
-from handrail.core.query import Chat, Message, RawText, Text, TokenIds
+from handrail.core.prompt import Chat, Message, RawText, Text, TokenIds
 from handrail.core.settings import Settings
 from handrail.text import encoder
 from handrail.text.prompts import Prompter

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
 from handrail.core.errors import InputError
-from handrail.core.query import Chat, Message, RawText, Text, Tool, ToolCall, ToolUse
+from handrail.core.prompt import Chat, Message, RawText, Text, Tool, ToolCall, ToolUse
 from handrail.core.settings import Settings
 from handrail.text.prompts import Prompter
 from tests.support import templates

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from handrail.core.errors import InputError, LoadError
-from handrail.core.query import Chat, Message, RawText, Text, TokenIds
+from handrail.core.prompt import Chat, Message, RawText, Text, TokenIds
 from handrail.core.settings import Settings
 from handrail.text.prompts import Prompter
 from tests.support import templates

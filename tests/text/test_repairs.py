@@ -3,7 +3,7 @@
 import pytest
 
 from handrail.core.errors import InputError
-from handrail.core.query import Chat, Message, Tool, ToolCall, ToolUse
+from handrail.core.prompt import Chat, Message, Tool, ToolCall, ToolUse
 from handrail.core.settings import Settings
 from handrail.text.prompts import Prompter
 from handrail.text.tools import HERMES, LLAMA, MISTRAL

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.text.forms import Form
+from handrail.core.request import OutputFormat
 from handrail.text.reply import Reply
 from handrail.text.vocabulary import Vocabulary
 from tests.support.tokenizers import KINDS, build, ids_of
@@ -26,7 +26,7 @@ def stream(text, kind="bytes", stops=(), strip=False, form=None, drop=0):
     prompt = ids_of(tokenizer, "the")
     ids = ids_of(tokenizer, "the" + text)
     assert ids[: len(prompt)] == prompt
-    reply = Reply(Vocabulary(tokenizer), prompt, stops=stops, strip=strip, form=form or Form())
+    reply = Reply(Vocabulary(tokenizer), prompt, stops=stops, strip=strip, form=form or OutputFormat())
     return [*map(reply.push, ids[len(prompt) : len(ids) - drop]), reply.finish()], reply.stopped
 
 
@@ -95,5 +95,5 @@ def test_the_real_vocabulary_decodes_as_transformers_does():
     ],
 )
 def test_reasoning_is_set_apart(reasoning, text, expected):
-    pieces, _ = stream(text, stops=["END"], strip=True, form=Form(reasoning=reasoning))
+    pieces, _ = stream(text, stops=["END"], strip=True, form=OutputFormat(reasoning=reasoning))
     assert (joined(pieces, "reasoning"), joined(pieces)) == expected

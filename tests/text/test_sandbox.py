@@ -6,7 +6,7 @@ import pytest
 
 from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import InputError, LoadError
-from handrail.core.query import Text
+from handrail.core.prompt import Text
 from handrail.core.settings import Settings
 from handrail.text import sandbox
 from handrail.text.prompts import Prompter

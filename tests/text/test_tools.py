@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.core.query import Tool, ToolUse
-from handrail.text.reply import whole_calls
+from handrail.core.output import RequestOutput, join_outputs
+from handrail.core.prompt import Tool, ToolUse
 from handrail.text.tools.reader import CallReader
 
 pytestmark = pytest.mark.once
@@ -21,7 +21,7 @@ BOTH = [("f", ARGUMENTS), ("g", {})]
 def read(chunks):
     reader = CallReader(USE, None)
     parts = [*(part for chunk in chunks for part in reader.push(chunk)), reader.flush()]
-    calls = whole_calls(part for part in parts if not isinstance(part, str))
+    calls = join_outputs([RequestOutput(tool_calls=[part for part in parts if not isinstance(part, str)])]).tool_calls
     assert len({call.id for call in calls}) == len(calls)
     return "".join(part for part in parts if isinstance(part, str)), [(c.name, json.loads(c.arguments)) for c in calls]
 

@@ -4,21 +4,22 @@ import hashlib
 import queue
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from handrail.batch.rows import Json, Row
-from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
-from handrail.core.events import Completion, Delta, Done, Event, Failed
-from handrail.core.parameters import Parameters
-from handrail.core.query import Query, TokenIds
+from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import TokenIds
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
 from handrail.dialects.handler import is_batch, parse_call
 from handrail.dialects.handler_replies import reply_json
 
 if TYPE_CHECKING:
-    from handrail.service import Job, Prepared, Service
+    from handrail.service import Service
 
 Answered = tuple[Row, Json]
 
@@ -46,26 +47,25 @@ def row_seed(seed: int, number: int, index: int) -> int:
 @dataclass(slots=True)
 class _Slot:
     row: Row
-    prepared: list["Prepared"] = field(default_factory=list)
-    job: "Job | None" = None
-    endings: dict[int, Done | Failed] = field(default_factory=dict)
+    prepared: list[Request] = field(default_factory=list)
+    cancel: Callable[[], None] | None = None
+    endings: dict[int, RequestOutput] = field(default_factory=dict)
     reply: Json | None = None
 
     @property
     def sequences(self) -> int:
-        return sum(len(one.requests) for one in self.prepared)
+        return sum(one.params.best_of for one in self.prepared)
 
 
 def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answered, None, None]:
     """Several may run on one service at once. Closing the generator cancels what is unfinished."""
     size, remaining = service.settings.max_batch_size, iter(rows)
     slots: deque[_Slot] = deque()
-    inbox: queue.SimpleQueue[tuple[_Slot, Done | Failed]] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[tuple[_Slot, RequestOutput]] = queue.SimpleQueue()
     submitted = 0
 
-    def hear(slot: _Slot, event: Event) -> None:
-        if not isinstance(event, Delta):
-            inbox.put((slot, event))
+    def hear(slot: _Slot, output: RequestOutput) -> None:
+        inbox.put((slot, output))
 
     try:
         while True:
@@ -75,7 +75,7 @@ def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answ
             if room and inbox.empty() and (row := next(remaining, None)):
                 slots.append(slot := _prepare(service, row, seed))
                 if slot.prepared:
-                    slot.job = _submit(service, slot.prepared, partial(hear, slot))
+                    slot.cancel = _submit(service, slot.prepared, partial(hear, slot))
                     submitted += slot.sequences
             elif slots:
                 slot, ending = inbox.get()
@@ -83,13 +83,13 @@ def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answ
                 if len(slot.endings) == len(slot.prepared):
                     submitted -= slot.sequences
                     slot.reply = _reply(service, slot)
-                    slot.prepared, slot.job, slot.endings = [], None, {}  # tokens outweigh the reply many times
+                    slot.prepared, slot.cancel, slot.endings = [], None, {}  # tokens outweigh the reply many times
             else:
                 return
     finally:
         for slot in slots:
-            if slot.job:
-                slot.job.cancel()
+            if slot.cancel:
+                slot.cancel()
 
 
 def _prepare(service: "Service", row: Row, seed: int) -> _Slot:
@@ -103,13 +103,13 @@ def _prepare(service: "Service", row: Row, seed: int) -> _Slot:
         return _Slot(row, reply={"error": str(error)})
 
 
-def _seeded(query: Query, seed: int) -> Query:
-    if query.parameters.seed is not None:
+def _seeded(query: Request, seed: int) -> Request:
+    if "seed" in query.params.given:
         return query
-    return replace(query, parameters=query.parameters.model_copy(update={"seed": seed}))
+    return replace(query, params=query.params.replace(seed=seed))
 
 
-def _submit(service: "Service", prepared: list["Prepared"], listener: Any) -> "Job":
+def _submit(service: "Service", prepared: list[Request], listener: Any) -> Callable[[], None]:
     """A full queue is no fault of the row's. It empties by itself, and `prepare` saw that the row fits an empty one."""
     while True:
         try:
@@ -121,25 +121,25 @@ def _submit(service: "Service", prepared: list["Prepared"], listener: Any) -> "J
 def _reply(service: "Service", slot: _Slot) -> Json:
     replies = []
     for index, prepared in enumerate(slot.prepared):
-        if isinstance(ending := slot.endings[index], Failed):
-            _check_engine(service, ending)
+        if (ending := slot.endings[index]).error:
+            _check_engine(service, ending.error)
             return {"error": str(ending.error)}
-        replies.append(_worded(service, prepared.query, ending.completion))
+        replies.append(_worded(service, prepared, ending))
     return {"replies": replies} if "replies" in optional_keys(slot.row.payload) else replies[0]
 
 
-def _worded(service: "Service", query: Query, completion: Completion) -> Json:
+def _worded(service: "Service", query: Request, completion: RequestOutput) -> Json:
     reply = reply_json(query, completion, service.settings)
     reply.get("details", {}).pop("cached_tokens", None)  # it depends on where the job was resumed
     return reply
 
 
-def _check_engine(service: "Service", failed: Failed) -> None:
+def _check_engine(service: "Service", error: HandrailError) -> None:
     """An error that is written stays. So if the engine fails on any prompt, as after a CUDA fault, stop instead."""
-    if isinstance(failed.error, ClosedError):
-        raise failed.error
-    probe = service.prepare([Query(TokenIds((0,)), Parameters(max_new_tokens=1, min_new_tokens=0))])
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    if isinstance(error, ClosedError):
+        raise error
+    probe = service.prepare([Request(TokenIds((0,)), SamplingParams(max_new_tokens=1, min_new_tokens=0))])
+    events: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
     _submit(service, probe, events.put)
-    if isinstance(events.get(), Failed):
-        raise EngineError(f"{failed.error}\nThe engine now fails on any prompt. Run the same command to resume.")
+    if events.get().error:
+        raise EngineError(f"{error}\nThe engine now fails on any prompt. Run the same command to resume.")

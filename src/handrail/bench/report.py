@@ -56,16 +56,16 @@ def measure(model: str, settings: Mapping[str, Any], rounds: int, show: Callable
 
 
 def _runs(service: Service, workload: Workload, rounds: int) -> list[Speed]:
-    checker, tokens = service.checker, workload.prompt_tokens + workload.new_tokens
+    tokens = workload.prompt_tokens + workload.new_tokens
     at_once = min(service.settings.max_batch_size, service.engine.traits.max_sequences or workload.sequences)
     if (
-        tokens > checker.max_input_tokens
+        tokens > service.max_input_tokens
         or workload.sequences > at_once
         or workload.sequences * tokens * (2 if workload.sequences > 1 else 1) > service.engine.occupancy.cache_tokens
     ):
         return []
     return [
-        time_service(service, workload.prompts(checker.vocab_size, seed), workload.new_tokens) for seed in range(rounds)
+        time_service(service, workload.prompts(service.vocab_size, seed), workload.new_tokens) for seed in range(rounds)
     ]
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from handrail.core.errors import EngineError
-from handrail.core.events import Delta
-from handrail.core.parameters import Parameters
-from handrail.core.query import Query, TokenIds
+from handrail.core.prompt import TokenIds
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
 from handrail.service import Service
 
 
@@ -50,15 +50,13 @@ def time_service(service: Service, prompts: Sequence[Sequence[int]], new_tokens:
     """Greedy, through the whole service: scheduling, sampling and text decoding are included."""
     # A sequence that starts early must still be decoding when the last one starts.
     most = new_tokens if len(prompts) == 1 else new_tokens + len(prompts) * len(prompts[0])
-    parameters = Parameters(max_new_tokens=most, do_sample=False, ignore_eos=True, stop=())
-    prepared = service.prepare([Query(TokenIds(tuple(ids)), parameters) for ids in prompts])
+    parameters = SamplingParams(max_new_tokens=most, do_sample=False, ignore_eos=True, stop=())
+    prepared = service.prepare([Request(TokenIds(tuple(ids)), parameters, stream=True) for ids in prompts])
     wanted = (new_tokens - 1) * len(prompts)
     started: set[int] = set()
     began = first = time.perf_counter()
     decoded = 0
-    for event in (events := service.events(prepared)):
-        if not isinstance(event, Delta):
-            break
+    for event in (events := service.outputs(prepared)):
         if len(started) < len(prompts):
             started.add(event.index)
             first = time.perf_counter()
@@ -70,5 +68,7 @@ def time_service(service: Service, prompts: Sequence[Sequence[int]], new_tokens:
             while service.engine.occupancy.running:  # a step in flight would slow whatever is timed next
                 time.sleep(0.005)
             return speed
+        if event.finished:
+            break
     events.close()
     raise EngineError(f"{len(prompts)} sequences did not run together. Raise max_batch_size or cache_tokens.")

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from handrail.cli.options import Model, with_settings
-from handrail.core.parameters import Defaults
+from handrail.core.settings.generation import GenerationSettings
 from handrail.core.settings.handler import HandlerSettings
 from handrail.core.settings.limits import LimitSettings
 from handrail.core.settings.prompts import PromptSettings
 from handrail.core.settings.server import ServerSettings
 
 
-@with_settings(ServerSettings, HandlerSettings, LimitSettings, PromptSettings, Defaults)
+@with_settings(ServerSettings, HandlerSettings, LimitSettings, PromptSettings, GenerationSettings)
 def bench(
     model: Model,
     rounds: Annotated[int, typer.Option(min=1, help="Times to run each short workload. The median is shown.")] = 3,

@@ -9,8 +9,9 @@ from handrail.cli.generate import Seed
 from handrail.cli.options import Model, with_settings
 from handrail.cli.terminal import note, print_reply
 from handrail.core.errors import InputError
-from handrail.core.parameters import Parameters
-from handrail.core.query import Chat, Message, Query
+from handrail.core.prompt import Chat, Message
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
 from handrail.core.settings.handler import HandlerSettings
 from handrail.core.settings.limits import LimitSettings
 from handrail.core.settings.server import ServerSettings
@@ -25,17 +26,19 @@ _HELP = "/clear starts afresh. Ctrl-C stops an answer. /exit or Ctrl-D leaves."
 @with_settings(ServerSettings, HandlerSettings, LimitSettings)
 def chat(model: Model, seed: Seed = None, *, settings: dict[str, Any]) -> None:
     """Talk with the model. The oldest turns drop out when the context is full."""
-    parameters = Parameters.parse({"seed": seed})
+    parameters = SamplingParams.parse({"seed": seed})
 
     from handrail.assembly import load_service
 
     with contextlib.closing(load_service(model, {"overflow": "truncate"} | settings)) as service:
-        service.prepare([Query(Chat((Message("user", "Hello"),)), field="MODEL")])  # a model with no template fails now
+        service.prepare(
+            [Request(Chat((Message("user", "Hello"),)), field="MODEL")]
+        )  # a model with no template fails now
         note(_HELP)
         _converse(service, parameters)
 
 
-def _converse(service: "Service", parameters: Parameters) -> None:
+def _converse(service: "Service", parameters: SamplingParams) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
 
@@ -48,7 +51,7 @@ def _converse(service: "Service", parameters: Parameters) -> None:
         elif line:
             try:
                 asked = (*history, Message("user", parse_text(line, "message")))
-                answer = print_reply(service, Query(Chat(asked), parameters, field="message"))
+                answer = print_reply(service, Request(Chat(asked), parameters, field="message"))
                 history = (*asked, Message("assistant", answer))
             except InputError as error:
                 note(str(error))

@@ -8,8 +8,8 @@ import typer
 
 from handrail.cli.options import Model, with_settings
 from handrail.cli.terminal import print_reply
-from handrail.core.parameters import Parameters
-from handrail.core.query import Query
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
 from handrail.core.settings.handler import HandlerSettings
 from handrail.core.settings.limits import LimitSettings
 from handrail.core.settings.server import ServerSettings
@@ -27,9 +27,9 @@ def generate(
     settings: dict[str, Any],
 ) -> None:
     """Stream the answer to one prompt."""
-    query = Query(
+    query = Request(
         parse_prompt(sys.stdin.read() if prompt == "-" else prompt, "PROMPT"),
-        Parameters.parse({"seed": seed}),
+        SamplingParams.parse({"seed": seed}),
         field="PROMPT",
     )
 

@@ -3,12 +3,13 @@
 import re
 import sys
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import typer
 
-from handrail.core.events import Delta
-from handrail.core.query import Query
+from handrail.core.output import join_outputs
+from handrail.core.request import Request
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -21,18 +22,19 @@ def note(text: str) -> None:
     typer.secho(text, err=True, dim=True)
 
 
-def print_reply(service: "Service", query: Query) -> str:
+def print_reply(service: "Service", query: Request) -> str:
     """Print a reply as it is made, and return it."""
-    with closing(service.events(service.prepare([query]))) as events:
+    parts = []
+    with closing(service.outputs(service.prepare([replace(query, stream=True)]))) as outputs:
         try:
-            for event in events:
-                if isinstance(event, Delta):
-                    text = event.piece.text
-                    print(_CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
-                else:
-                    completion = event.completion
+            for output in outputs:
+                parts.append(output)
+                print(
+                    _CONTROL_CHARACTERS.sub("", output.text) if sys.stdout.isatty() else output.text, end="", flush=True
+                )
         finally:
             print(flush=True)
-    if completion.finish_reason == "length":
-        note(f"Cut off at token {len(completion.tokens)}, by --max-new-tokens or the model's context.")
-    return completion.text
+    reply = join_outputs(parts)
+    if reply.finish_reason == "length":
+        note(f"Cut off at token {len(reply.tokens)}, by --max-new-tokens or the model's context.")
+    return reply.text

@@ -1,11 +1,24 @@
-"""A checked request, in tokens: all that the engine and the runners know of a caller."""
+"""The one request type, which a door makes and the engine and the runners read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Protocol, Self
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from handrail.core.prompt import Prompt, TokenIds, ToolUse
+from handrail.core.sampling import Convention, SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """The form that a reply must take. `value` is a schema, a pattern, strings to choose from, or Lark source."""
+
+    kind: Literal["json_schema", "json_object", "regex", "choice", "lark"]
+    value: Any = None
+    field: str = "grammar"  # what the caller named it, for errors
 
 
 class Constraint(Protocol):
@@ -28,36 +41,64 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
-    """How to pick a token. The defaults are greedy and change no logit."""
+class ToolCallFormat:
+    """Calls are JSON objects with a name and arguments: `start`, an object, (`link`, an object)..., `end`.
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    no_repeat_ngram_size: int = 0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int = 0
+    These are spelt as the model's template spells them. A reply may differ from that in whitespace.
+    """
 
-    @property
-    def greedy(self) -> bool:
-        return self.temperature == 0
+    marker: str  # announces calls; often a token of its own
+    start: str  # empty if calls may open a reply unannounced
+    link: str
+    end: str
+    arguments_key: str
+    signature: str  # shows that a template writes this format
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """The grammar that a reply must follow, and how to parse it. The default is free text, passed on as it is."""
+
+    grammar: Grammar | None = None
+    exact: bool = False  # whitespace around the answer is part of what the grammar asked for
+    reasoning: Literal["possible", "opened"] | None = None
+    tool_use: ToolUse | None = None
+    calls: ToolCallFormat | None = None  # the format that the grammar enforces
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Invariant: the prompt is not empty, and with `max_new_tokens` it fits the context and the cache."""
+    """One prompt, in no protocol's terms. A door fills in the first fields, and `Service.prepare` the rest.
 
-    prompt: tuple[int, ...]
-    max_new_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
-    end_tokens: frozenset[int] = frozenset()
-    min_new_tokens: int = 0
-    logprobs: bool = False
-    top_tokens: int = 0
-    prompt_logprobs: bool = False
+    Once prepared, its params are resolved, its prompt is not empty and with `max_new_tokens` fits the context and the
+    KV cache, and it is for one reply. Submit it once: its constraint has state.
+    """
+
+    prompt: Prompt
+    params: SamplingParams = dataclasses.field(default_factory=SamplingParams)
+    grammar: Grammar | None = None
+    n: int = 1  # replies, which share the work of preparing
+    convention: Convention = "handler"
+    stream: bool = False  # give an output for each token, not one for all
+    strip: bool = True  # drop whitespace around the reply
+    split_reasoning: bool = False  # report <think> spans apart from the text
+    fill_context: bool = False  # with no token limit given or set, use all the room left rather than 512
+    field: str = "inputs"  # what the caller named the prompt, for errors
+
+    prompt_token_ids: tuple[int, ...] = ()
+    prompt_text: str = ""  # as the model sees it
+    echo: str = ""  # what `return_full_text` puts before the new text
+    eos_token_ids: frozenset[int] = frozenset()
+    output_format: OutputFormat = OutputFormat()
     constraint: Constraint | None = None
+
+    @classmethod
+    def from_token_ids(cls, token_ids: Iterable[int], max_new_tokens: int = 1, **params: Any) -> Self:
+        """Prepared already, for warm-ups and self-checks. No token ends it."""
+        ids = tuple(token_ids)
+        return cls(TokenIds(ids), SamplingParams(max_new_tokens=max_new_tokens, **params), prompt_token_ids=ids)
+
+    def fork(self, number: int) -> Self:
+        """The `number`th of several replies: with a seed that counts up, and a position of its own in the grammar."""
+        params = self.params.replace(seed=(self.params.seed + number) % 2**64)
+        return dataclasses.replace(self, params=params, n=1, constraint=self.constraint and self.constraint.fork())

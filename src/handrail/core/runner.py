@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from handrail.core.events import Token
+from handrail.core.output import Token
 from handrail.core.request import Request
 
 BLOCK_TOKENS = 16

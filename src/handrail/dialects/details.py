@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from handrail.core.events import Completion, TextToken
+from handrail.core.output import RequestOutput, Token
 
 
-def token_json(token: TextToken) -> dict[str, Any]:
+def token_json(token: Token) -> dict[str, Any]:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
 
 
-def details_json(completion: Completion) -> dict[str, Any]:
+def details_json(completion: RequestOutput) -> dict[str, Any]:
     details: dict[str, Any] = {
         "finish_reason": completion.finish_reason,
         "generated_tokens": len(completion.tokens),

@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from handrail.core.errors import InputError
-from handrail.core.events import Completion, Delta, Done
-from handrail.core.query import Query
+from handrail.core.output import RequestOutput
+from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, first_problem
 
 Json = dict[str, Any]
-# Gives the server-sent events for each of the engine's. A string is sent as it is, and anything else as JSON.
-Stream = Callable[[Delta | Done], Sequence[Json | str]]
+# Gives the server-sent events for an output, and with the last, for the whole reply. A string is sent as it is.
+Stream = Callable[[RequestOutput, RequestOutput | None], Sequence[Json | str]]
 
 _FLAG = TypeAdapter(bool)
 
@@ -32,8 +32,8 @@ class Context:
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    queries: tuple[Query, ...]
-    whole: Callable[[Sequence[Completion]], Any]
+    queries: tuple[Request, ...]
+    whole: Callable[[Sequence[RequestOutput]], Any]
     stream: Stream | None = None  # set if the caller asked for one
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.query import Grammar, Tool, ToolUse
+from handrail.core.prompt import Tool, ToolUse
+from handrail.core.request import Grammar
 from handrail.core.validation import brief
 
 MAX_GRAMMAR_BYTES = 262_144

@@ -1,13 +1,14 @@
 """The handler's payloads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
 from pydantic import TypeAdapter, ValidationError
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.query import Chat, Query, Text
+from handrail.core.prompt import Chat, Text
+from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
 from handrail.dialects.messages import parse_messages, parse_text
@@ -20,7 +21,7 @@ _BOOLEAN = TypeAdapter(bool)
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    queries: tuple[Query, ...]
+    queries: tuple[Request, ...]
     stream: bool = False  # the payload asks for a stream
     batch: bool = False  # `inputs` is a list of prompts, if only of one
 
@@ -36,7 +37,7 @@ def parse_call(payload: object, settings: Settings) -> Call:
     parameters, grammar = parse_parameters(given, ignore_unknown=lenient)
     # After the caller's own text, the reply's leading space is part of the sentence.
     queries = (
-        Query(
+        Request(
             prompt,
             parameters,
             grammar,
@@ -52,16 +53,16 @@ def parse_call(payload: object, settings: Settings) -> Call:
     return Call(tuple(queries), stream, is_batch(payload.get("inputs")))
 
 
-def streamable(call: Call) -> Query:
+def streamable(call: Call) -> Request:
     """The call's one query, if its reply can be streamed."""
     query, *others = call.queries
     if others:
         raise InputError("inputs", f"has {len(call.queries)} prompts, and a stream takes one. Stream each by itself.")
-    if (query.parameters.best_of or 1) > 1:
+    if query.params.best_of > 1:
         raise InputError("best_of", "cannot be streamed, as the best is known only at the end. Remove it.")
-    if query.parameters.decoder_input_details:
+    if query.params.decoder_input_details:
         raise InputError("decoder_input_details", "cannot be streamed. Remove it.")
-    return query
+    return replace(query, stream=True)
 
 
 def wants_stream(payload: Mapping[str, Any]) -> bool:

@@ -4,31 +4,31 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
-from handrail.core.events import Completion
-from handrail.core.query import Query
+from handrail.core.output import RequestOutput
+from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.dialects.details import details_json
 from handrail.dialects.handler import Call, is_batch, wants_stream
 
 
-def whole_reply(call: Call, completions: Sequence[Completion], settings: Settings) -> Any:
+def whole_reply(call: Call, completions: Sequence[RequestOutput], settings: Settings) -> Any:
     replies = [reply_json(*pair, settings) for pair in zip(call.queries, completions, strict=True)]
     return _shaped(replies, call.batch, settings)
 
 
-def reply_json(query: Query, completion: Completion, settings: Settings) -> dict[str, Any]:
-    reply = {
+def reply_json(query: Request, completion: RequestOutput, settings: Settings) -> dict[str, Any]:
+    reply: dict[str, Any] = {
         "generated_text": completion.echo + completion.text,
         "finish_reason": completion.finish_reason,
         "generated_tokens": len(completion.tokens),
-        "input_length": completion.prompt_tokens,
+        "input_length": completion.num_prompt_tokens,
         "output_length": len(completion.tokens),
     }
     if settings.reply_keys:
         reply = {key: reply[key] for key in settings.reply_keys}
-    asked = query.parameters
+    asked = query.params
     if asked.details or asked.decoder_input_details or asked.top_n_tokens:
-        reply["details"] = details_json(completion) | {"cached_tokens": completion.cached_tokens}
+        reply["details"] = details_json(completion) | {"cached_tokens": completion.num_cached_tokens}
     return reply
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import InputError
-from handrail.core.events import Completion
-from handrail.core.query import Query
+from handrail.core.output import RequestOutput
+from handrail.core.request import Request
 from handrail.core.validation import brief
 from handrail.dialects.exchange import Context, Exchange, Json, parse_object
 from handrail.dialects.handler import Call, parse_call, streamable
@@ -18,12 +18,13 @@ from handrail.dialects.tgi_stream import TokenStream
 def parse_payload(body: Mapping[str, Any], context: Context) -> Exchange:
     call = parse_call(body, context.settings)
 
-    def whole(completions: Sequence[Completion]) -> Any:
+    def whole(completions: Sequence[RequestOutput]) -> Any:
         return whole_reply(call, completions, context.settings)
 
     if not call.stream:
         return Exchange(call.queries, whole)
-    return Exchange(call.queries, whole, TokenStream(streamable(call).parameters, lambda done: done.text))
+    query = streamable(call)
+    return Exchange((query,), whole, TokenStream(query.params, lambda done: done.text))
 
 
 def instance_payloads(body: Mapping[str, Any], most: int) -> list[Json]:
@@ -46,7 +47,7 @@ def parse_instances(body: Mapping[str, Any], context: Context) -> Exchange:
     payloads = instance_payloads(body, context.settings.max_inputs)
     queries = tuple(_instance(payload, context, f"instances[{index}]") for index, payload in enumerate(payloads))
 
-    def whole(completions: Sequence[Completion]) -> Json:
+    def whole(completions: Sequence[RequestOutput]) -> Json:
         calls = (Call((query,)) for query in queries)
         replies = [whole_reply(call, [one], context.settings) for call, one in zip(calls, completions, strict=True)]
         return {"predictions": [prediction(reply) for reply in replies]}
@@ -59,7 +60,7 @@ def prediction(reply: Any) -> Any:
     return reply[0] if isinstance(reply, list) and len(reply) == 1 else reply
 
 
-def _instance(payload: Json, context: Context, field: str) -> Query:
+def _instance(payload: Json, context: Context, field: str) -> Request:
     check_cancelled()  # shared parameters are parsed again for each instance
     try:
         call = parse_call(payload, context.settings)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.query import Message, Role, ToolCall
+from handrail.core.prompt import Message, Role, ToolCall
 from handrail.core.validation import brief, check_unicode
 
 _ROLES: Mapping[str, Role] = {

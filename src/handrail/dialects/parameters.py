@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.parameters import Parameters
-from handrail.core.query import Grammar
+from handrail.core.request import Grammar
+from handrail.core.sampling import SamplingParams
 from handrail.core.validation import brief
 from handrail.dialects.grammars import parse_grammar
 
@@ -47,10 +47,10 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[object, ...], str]] = {
 # Nothing is ever padded, and there is one beam, so any value is honoured.
 _WITHOUT_EFFECT = ("pad_token_id", "early_stopping")
 
-PARAMETER_NAMES = frozenset({*Parameters.model_fields, *_ALIASES, "grammar"})
+PARAMETER_NAMES = frozenset({*SamplingParams.model_fields, *_ALIASES, "grammar"})
 
 
-def parse_parameters(value: object, *, ignore_unknown: bool = False) -> tuple[Parameters, Grammar | None]:
+def parse_parameters(value: object, *, ignore_unknown: bool = False) -> tuple[SamplingParams, Grammar | None]:
     if not isinstance(value, Mapping | None):
         raise InputError("parameters", f"should be an object; got {brief(value)}.")
     values: dict[str, Any] = {}
@@ -67,7 +67,7 @@ def parse_parameters(value: object, *, ignore_unknown: bool = False) -> tuple[Pa
         elif item not in ([], values[name]):
             raise InputError(given, f"means the same as {names[name]}, but has another value. Send one of them.")
     grammar = parse_grammar(values.pop("grammar", None), "grammar")
-    return Parameters.parse(values, names), grammar
+    return SamplingParams.parse(values, names), grammar
 
 
 def _check_neutral(name: str, value: object) -> None:

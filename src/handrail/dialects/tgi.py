@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.events import Completion
-from handrail.core.parameters import Parameters
-from handrail.core.query import Query, RawText
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import RawText
+from handrail.core.request import Request
+from handrail.core.sampling import Convention
 from handrail.core.settings import Settings
 from handrail.dialects.details import details_json
 from handrail.dialects.exchange import Context, Exchange, Json, parse_flag
@@ -41,20 +42,20 @@ def _exchange(body: Mapping[str, Any], settings: Settings, *, stream: bool, echo
         raise InputError("inputs", 'is missing or empty. Send {"inputs": "Some text"}.')
     prompt = parse_text(body["inputs"], "inputs")
     given, grammar = parse_parameters(body.get("parameters"), ignore_unknown=settings.tgi_compat)
-    # TGI samples when there are no parameters at all.
-    bare = body.get("parameters") is None and settings.do_sample is None
-    full_text = echo if given.return_full_text is None else given.return_full_text
-    parameters = given.model_copy(update={"do_sample": bare or _samples(given), "return_full_text": full_text})
-    query = Query(RawText(prompt), parameters, grammar, strip=False, fill_context=True)
-    stops = (settings.stop if given.stop is None else given.stop) or ()
+    # TGI samples when there are no parameters at all, as OpenAI does.
+    convention: Convention = "openai" if body.get("parameters") is None else "tgi"
+    params = given.replace(return_full_text=given.given.get("return_full_text", echo))
+    query = Request(
+        RawText(prompt), params, grammar, convention=convention, stream=stream, strip=False, fill_context=True
+    )
 
-    def whole(completions: Sequence[Completion]) -> Json:
-        completion = _with_stop(completions[0], stops, completions[0].echo)
+    def whole(completions: Sequence[RequestOutput]) -> Json:
+        completion = _with_stop(completions[0], completions[0].echo)
         if given.details or given.decoder_input_details:
             return {"generated_text": completion.text, "details": details_json(completion)}
         return {"generated_text": completion.text}
 
-    tokens = TokenStream(given, lambda completion: _with_stop(completion, stops).text) if stream else None
+    tokens = TokenStream(given, lambda completion: _with_stop(completion).text) if stream else None
     return Exchange((query,), whole, tokens)
 
 
@@ -65,19 +66,6 @@ def _check_keys(body: Mapping[str, Any]) -> None:
             raise InputError(name[:60], f"is not a part of the request.{hint}")
 
 
-def _samples(given: Parameters) -> bool | None:
-    """In TGI a shaping parameter outweighs `do_sample: false`, which its client always sends. None: no wish."""
-    shaping = (given.temperature, given.top_p, given.typical_p)
-    if given.do_sample or (given.top_k or 0) > 0 or given.min_p or any(value not in (None, 1) for value in shaping):
-        return True
-    return None if (given.do_sample, given.top_k, *shaping) == (None,) * 5 else False
-
-
-def _with_stop(completion: Completion, stops: Sequence[str], start: str = "") -> Completion:
-    stop = ""
-    if completion.finish_reason == "stop_sequence":
-        written = b"".join(token.utf8 for token in completion.tokens if not token.special).decode(errors="replace")
-        found = (stop for stop in stops if stop and written.startswith(stop, len(completion.text)))
-        stop = min(found, key=len, default="")
-    others = tuple(_with_stop(other, stops, start) for other in completion.runners_up)
-    return replace(completion, text=start + completion.text + stop, runners_up=others)
+def _with_stop(completion: RequestOutput, start: str = "") -> RequestOutput:
+    others = tuple(_with_stop(other, start) for other in completion.runners_up)
+    return replace(completion, text=start + completion.text + completion.stop_string, runners_up=others)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from handrail.core.errors import InputError
-from handrail.core.events import Completion, Delta, Done
-from handrail.core.parameters import Parameters
+from handrail.core.output import RequestOutput
+from handrail.core.sampling import SamplingParams
 from handrail.dialects.details import token_json
 from handrail.dialects.exchange import Json
 
@@ -12,8 +12,8 @@ from handrail.dialects.exchange import Json
 class TokenStream:
     """A token's `text` is what it adds to the reply, so the texts join up to `final(completion)` in any client."""
 
-    def __init__(self, asked: Parameters, final: Callable[[Completion], str]) -> None:
-        if (asked.best_of or 1) > 1:
+    def __init__(self, asked: SamplingParams, final: Callable[[RequestOutput], str]) -> None:
+        if asked.best_of > 1:
             raise InputError("best_of", "cannot be streamed, as the best is known only at the end. Remove it.")
         if asked.decoder_input_details:
             raise InputError("decoder_input_details", "cannot be streamed. Remove it.")
@@ -21,31 +21,27 @@ class TokenStream:
         self._final = final
         self._events = 0
         self._characters = 0
-        self._last: Delta | None = None
 
-    def __call__(self, event: Delta | Done) -> list[Json]:
-        if isinstance(event, Done):
-            return [self._closing(self._last, event.completion)] if self._last else []
-        if event.last:
-            self._last = event
+    def __call__(self, delta: RequestOutput, whole: RequestOutput | None) -> list[Json]:
+        if not delta.tokens:
             return []
-        return [self._event(event, event.piece.text)]
+        return [self._closing(delta, whole) if whole else self._event(delta, delta.text)]
 
-    def _event(self, delta: Delta, text: str) -> Json:
+    def _event(self, delta: RequestOutput, text: str) -> Json:
         self._events += 1
         self._characters += len(text)
         # Clients skip special tokens, so an end token that releases held text must not be called one.
-        token = token_json(delta.token) | {"text": text, "special": delta.token.special and not text}
-        top = {"top_tokens": [token_json(other) for other in delta.token.top]} if delta.token.top else {}
+        token = token_json(delta.tokens[0]) | {"text": text, "special": delta.tokens[0].special and not text}
+        top = {"top_tokens": [token_json(other) for other in delta.tokens[0].top]} if delta.tokens[0].top else {}
         return {"index": self._events, "token": token, **top, "generated_text": None, "details": None}
 
-    def _closing(self, delta: Delta, completion: Completion) -> Json:
+    def _closing(self, delta: RequestOutput, completion: RequestOutput) -> Json:
         text = self._final(completion)
         details = {
             "finish_reason": completion.finish_reason,
             "generated_tokens": len(completion.tokens),
             "seed": completion.seed,
-            "input_length": completion.prompt_tokens,
+            "input_length": completion.num_prompt_tokens,
         }
         ending = {"generated_text": completion.echo + text, "details": details if self._details else None}
         return self._event(delta, text[self._characters :]) | ending

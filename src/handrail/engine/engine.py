@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from handrail.core.errors import ClosedError, EngineError, HandrailError, OverloadedError
-from handrail.core.events import Finish, FinishReason, Timing
+from handrail.core.output import FinishReason
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_TOKENS, Outcome, Runner, Work
 from handrail.core.settings import Settings
@@ -160,19 +160,12 @@ class Engine:
     def _end(self, sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
         self._runner.release(sequence.id)
         self._scheduler.remove(sequence)
-        if isinstance(ending, HandrailError):
-            self._tell(sequence, ending)
-            return
-        now = time.perf_counter()
-        timing = Timing(
-            *((moment or now) - sequence.submitted for moment in (sequence.started, sequence.first_token, now))
-        )
-        self._tell(sequence, Finish(ending, sequence.cached_tokens, tuple(sequence.prompt_logprobs), timing))
+        self._tell(sequence, ending)
 
     @staticmethod
-    def _tell(sequence: SequenceState, outcome: Finish | HandrailError) -> None:
+    def _tell(sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
         try:
-            sequence.sink.end(outcome)
+            sequence.sink.end(sequence.output(ending))
         except Exception:
             logger.exception("A caller could not be told that its request ended.")
 

@@ -131,7 +131,7 @@ class Scheduler:
         return chunks
 
     def _draft(self, sequence: SequenceState, rows: int) -> tuple[int, ...]:
-        limit = min(rows, sequence.request.max_new_tokens - sequence.generated - 1)
+        limit = min(rows, sequence.request.params.max_new_tokens - sequence.generated - 1)
         if limit <= 0 or sequence.drafter is None:
             return ()
         constraint = sequence.request.constraint

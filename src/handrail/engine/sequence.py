@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from handrail.core.errors import HandrailError
-from handrail.core.events import Finish, FinishReason, Token
+from handrail.core.output import FinishReason, RequestOutput, Timing, Token
 from handrail.core.request import Request
 from handrail.engine.blocks import Block
 from handrail.engine.drafts import Drafter
@@ -16,8 +16,8 @@ class Sink(Protocol):
     def token(self, token: Token, reason: FinishReason | None) -> bool:
         """`reason` is set on the last token. Return True to end the request at a stop string."""
 
-    def end(self, outcome: Finish | HandrailError) -> None:
-        """Called exactly once, whatever happens."""
+    def end(self, ending: RequestOutput) -> None:
+        """Called exactly once, whatever happens. `ending` has no tokens, as `token` has had them."""
 
 
 class SequenceState:
@@ -27,7 +27,7 @@ class SequenceState:
         self.id = number
         self.request = request
         self.sink = sink
-        self.history = list(request.prompt)
+        self.history = list(request.prompt_token_ids)
         self.computed = 0  # positions whose keys and values are in the cache
         self.blocks: list[Block] = []
         self.source: Block | None = None  # held until the first step has copied it into the first block of our own
@@ -45,7 +45,7 @@ class SequenceState:
 
     @property
     def generated(self) -> int:
-        return len(self.history) - len(self.request.prompt)
+        return len(self.history) - len(self.request.prompt_token_ids)
 
     @property
     def pending(self) -> int:
@@ -58,15 +58,28 @@ class SequenceState:
     @property
     def scoring(self) -> bool:
         """Whether the prompt's logprobs are still owed, which a cached prefix would skip."""
-        return self.request.prompt_logprobs and not self.generated
+        return self.request.params.prompt_logprobs and not self.generated
+
+    def output(self, ending: FinishReason | HandrailError) -> RequestOutput:
+        if isinstance(ending, HandrailError):
+            return RequestOutput(finish_reason="error", error=ending)
+        prompt, now = self.request.prompt_token_ids, time.perf_counter()
+        logprobs = (None, *self.prompt_logprobs) if self.request.params.prompt_logprobs else ()
+        return RequestOutput(
+            finish_reason=ending,
+            num_prompt_tokens=len(prompt),
+            num_cached_tokens=self.cached_tokens,
+            prefill=tuple(map(Token, prompt, logprobs)),
+            timing=Timing(*((moment or now) - self.submitted for moment in (self.started, self.first_token, now))),
+        )
 
     def append(self, token: int) -> FinishReason | None:
         self.history.append(token)
         if self.drafter:
             self.drafter.append(token)
-        if token in self.request.end_tokens:
+        if token in self.request.eos_token_ids:
             return "eos_token"
-        if self.generated < self.request.max_new_tokens:
+        if self.generated < self.request.params.max_new_tokens:
             return None
         # A text that its grammar calls complete was not cut short, though there was no room for the end token.
         return "eos_token" if self.request.constraint and self.request.constraint.finished else "length"

@@ -32,7 +32,7 @@ def row_for(request: Request, history: Sequence[int], vocab_size: int) -> Row:
     banned = banned_tokens(request, history)
     allowed = np.array(request.constraint.allowed()) if request.constraint else None
     # On CUDA an index out of range ends every request, and the process's use of the GPU with them.
-    if any(not 0 <= token < vocab_size for token in (*banned, *request.sampling.logit_bias)):
+    if any(not 0 <= token < vocab_size for token in (*banned, *request.params.logit_bias)):
         raise IndexError(f"A token id is outside the vocabulary of {vocab_size}.")
     if allowed is not None and allowed.shape != (vocab_size,):
         raise IndexError(f"The grammar's mask does not fit the vocabulary of {vocab_size}.")
@@ -48,12 +48,12 @@ def penalise_rows(logits: torch.Tensor, rows: Sequence[Row]) -> None:
     """In place, and in the host's order. Within a kind of change no entry comes twice."""
     biases, repeats, uses, bans = (_Entries(logits) for _ in range(4))
     for index, row in enumerate(rows):
-        sampling = row.request.sampling
+        sampling = row.request.params
         biases.add(index, list(sampling.logit_bias), list(sampling.logit_bias.values()))
         if sampling.repetition_penalty != 1:
             repeats.add(index, list(set(row.history)), sampling.repetition_penalty)
         if sampling.frequency_penalty or sampling.presence_penalty:
-            counts = Counter(row.history[len(row.request.prompt) :])
+            counts = Counter(row.history[len(row.request.prompt_token_ids) :])
             amounts = np.array(list(counts.values())) * sampling.frequency_penalty + sampling.presence_penalty
             uses.add(index, list(counts), amounts)
         bans.add(index, row.banned, 0)
@@ -77,7 +77,7 @@ def penalise_rows(logits: torch.Tensor, rows: Sequence[Row]) -> None:
 def draw_rows(logits: torch.Tensor, best: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
     """`best` is each row's highest logit. A row where it is not finite gets some token, which the caller discards."""
     size = logits.shape[1]
-    samplings = [row.request.sampling for row in rows]
+    samplings = [row.request.params for row in rows]
     ranks = [min(sampling.top_k or size, size) for sampling in samplings]
     numbers = [
         (

@@ -9,7 +9,7 @@ from itertools import accumulate, islice
 
 import torch
 
-from handrail.core.events import Token
+from handrail.core.output import Token
 from handrail.core.runner import Outcome, Work
 from handrail.runners.device_rules import Row, draw_rows, penalise_rows, row_for, upload
 from handrail.runners.sampler import no_token_error
@@ -64,7 +64,7 @@ def _plan(work: Work, first: int, vocab_size: int) -> _Plan:
         plan.rows.append(row_for(request, history, vocab_size))
         for drafted in work.draft:
             allowed = plan.rows[-1].allowed
-            if drafted in request.end_tokens or (allowed is not None and not allowed[drafted]):
+            if drafted in request.eos_token_ids or (allowed is not None and not allowed[drafted]):
                 break
             if request.constraint:
                 request.constraint.advance(drafted)
@@ -78,16 +78,16 @@ def _plan(work: Work, first: int, vocab_size: int) -> _Plan:
 
 def _pick(logits: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
     """For each row: the token and the best logit; then, if any asks, its logprob, the top ids and their logprobs."""
-    asked = any(row.request.logprobs or row.request.top_tokens for row in rows)
+    asked = any(row.request.params.logprobs or row.request.params.top_n_tokens for row in rows)
     logprobs = _logprobs(logits) if asked else None
     penalise_rows(logits, rows)
     best, tokens = logits.max(-1)
-    if drawn := [index for index, row in enumerate(rows) if not row.request.sampling.greedy]:
+    if drawn := [index for index, row in enumerate(rows) if not row.request.params.greedy]:
         at = upload(drawn, logits)
         tokens[at] = draw_rows(logits[at], best[at], [rows[index] for index in drawn])
     columns = [tokens[:, None], best[:, None]]
     if logprobs is not None:
-        top = logprobs.topk(min(max(row.request.top_tokens for row in rows), logits.shape[1]))
+        top = logprobs.topk(min(max(row.request.params.top_n_tokens for row in rows), logits.shape[1]))
         columns += [logprobs.gather(1, tokens[:, None]), top.indices, top.values]
     return torch.cat([column.double() for column in columns], dim=1)
 
@@ -105,8 +105,8 @@ def _outcome(plan: _Plan, picks: list[list[float]], all_scores: Iterator[float])
         for (picked, best, *rest), drafted in zip(picks, (*plan.work.draft, None), strict=False):
             if not abs(best) < torch.inf:
                 raise no_token_error(best)
-            tokens.append(token := _token(int(picked), rest, request.logprobs, request.top_tokens))
-            if request.constraint and token.id not in request.end_tokens:
+            tokens.append(token := _token(int(picked), rest, request.params.logprobs, request.params.top_n_tokens))
+            if request.constraint and token.id not in request.eos_token_ids:
                 request.constraint.advance(token.id)
             if token.id != drafted:
                 break
@@ -119,5 +119,5 @@ def _token(token: int, numbers: list[float], logprobs: bool, count: int) -> Toke
     if not logprobs and not count:
         return Token(token)
     width = len(numbers) // 2
-    top = zip(map(int, numbers[1 : 1 + width]), numbers[1 + width :], strict=True)
-    return Token(token, numbers[0], tuple(sorted(top, key=lambda pair: (-pair[1], pair[0]))[:count]))
+    top = map(Token, map(int, numbers[1 : 1 + width]), numbers[1 + width :])
+    return Token(token, numbers[0], tuple(sorted(top, key=lambda other: (-(other.logprob or 0), other.id))[:count]))

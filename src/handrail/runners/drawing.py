@@ -7,7 +7,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from handrail.core.request import Sampling
+from handrail.core.sampling import SamplingParams
 
 Weights = NDArray[np.float32]
 
@@ -23,7 +23,7 @@ def uniform(seed: int, position: int, attempt: int = 0) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def draw(logits: NDArray[np.float32], best: int, sampling: Sampling, position: int) -> int:
+def draw(logits: NDArray[np.float32], best: int, sampling: SamplingParams, position: int) -> int:
     """Overwrites `logits`, whose highest is at `best` and finite. Tokens tied at a filter's edge are all kept."""
     top, ids = logits[best], None
     if 0 < sampling.top_k < len(logits):
@@ -43,7 +43,7 @@ def draw(logits: NDArray[np.float32], best: int, sampling: Sampling, position: i
     return index if ids is None else int(ids[index])
 
 
-def _pick_in_nucleus(weights: Weights, sampling: Sampling, position: int) -> int:
+def _pick_in_nucleus(weights: Weights, sampling: SamplingParams, position: int) -> int:
     """Rejection sampling, which needs no sort: a token is in the nucleus if the likelier ones add up to under top_p.
 
     A rejected token shows that all no likelier are outside too, so each attempt about halves the mass that is left.
@@ -64,7 +64,7 @@ def _pick_in_nucleus(weights: Weights, sampling: Sampling, position: int) -> int
     return index
 
 
-def _nucleus(weights: Weights, sampling: Sampling) -> Weights:
+def _nucleus(weights: Weights, sampling: SamplingParams) -> Weights:
     floor = sampling.min_p
     if sampling.top_p < 1:
         falling = np.sort(weights)[::-1]

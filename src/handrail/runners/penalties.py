@@ -12,7 +12,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 def penalise(logits: NDArray[np.float32], request: Request, history: Sequence[int]) -> None:
     """In place. `history` is the prompt and the reply so far."""
-    sampling = request.sampling
+    sampling = request.params
     if sampling.logit_bias:
         logits[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
     if sampling.repetition_penalty != 1:  # transformers': multiplicative, and the prompt counts
@@ -20,7 +20,7 @@ def penalise(logits: NDArray[np.float32], request: Request, history: Sequence[in
         values, penalty = logits[seen].astype(np.float64), sampling.repetition_penalty
         with np.errstate(over="ignore"):
             logits[seen] = np.where(values < 0, values * penalty, values / penalty).clip(-_LARGEST, _LARGEST)
-    reply = history[len(request.prompt) :]
+    reply = history[len(request.prompt_token_ids) :]
     if reply and (sampling.frequency_penalty or sampling.presence_penalty):  # OpenAI's: additive, the reply alone
         used, counts = np.unique(reply, return_counts=True)
         logits[used] -= (counts * sampling.frequency_penalty + sampling.presence_penalty).astype(np.float32)
@@ -32,9 +32,9 @@ def penalise(logits: NDArray[np.float32], request: Request, history: Sequence[in
 
 def banned_tokens(request: Request, history: Sequence[int]) -> list[int]:
     """What `no_repeat_ngram_size` and `min_new_tokens` rule out next. A grammar that is complete may always end."""
-    banned = _ngram_completions(history, request.sampling.no_repeat_ngram_size)
-    if len(history) - len(request.prompt) < request.min_new_tokens:
-        banned += request.end_tokens
+    banned = _ngram_completions(history, request.params.no_repeat_ngram_size)
+    if len(history) - len(request.prompt_token_ids) < request.params.min_new_tokens:
+        banned += request.eos_token_ids
     return [] if banned and request.constraint and request.constraint.finished else banned
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.errors import EngineError
-from handrail.core.events import Token
+from handrail.core.output import Token
 from handrail.core.request import Request
 from handrail.core.runner import Outcome, Work
 from handrail.runners.drawing import draw
@@ -26,7 +26,7 @@ def decide(work: Work, logits: Logits) -> Outcome:
         history = work.history
         for row, drafted in zip(logits[-1 - len(work.draft) :], (*work.draft, None), strict=True):
             tokens.append(token := _next_token(work.request, history, row))
-            if token.id != drafted or token.id in work.request.end_tokens:
+            if token.id != drafted or token.id in work.request.eos_token_ids:
                 break
             history = [*history, token.id]
         return Outcome(tuple(tokens), scores)
@@ -41,17 +41,17 @@ def prompt_logprobs(work: Work, logits: Logits, first_row: int = 0) -> tuple[flo
 
 
 def _next_token(request: Request, history: Sequence[int], logits: Logits) -> Token:
-    logprobs = _log_softmax(logits) if request.logprobs or request.top_tokens else None
+    logprobs = _log_softmax(logits) if request.params.logprobs or request.params.top_n_tokens else None
     penalise(logits, request, history)
     best = int(logits.argmax())  # the first NaN, if there is one
     if not np.isfinite(logits[best]):
         raise no_token_error(float(logits[best]))
-    token = best if request.sampling.greedy else draw(logits, best, request.sampling, len(history))
-    if request.constraint and token not in request.end_tokens:
+    token = best if request.params.greedy else draw(logits, best, request.params, len(history))
+    if request.constraint and token not in request.eos_token_ids:
         request.constraint.advance(token)
     if logprobs is None:
         return Token(token)
-    return Token(token, float(logprobs[token]), _likeliest(logprobs, request.top_tokens))
+    return Token(token, float(logprobs[token]), _likeliest(logprobs, request.params.top_n_tokens))
 
 
 def no_token_error(best_logit: float) -> EngineError:
@@ -68,10 +68,10 @@ def _log_softmax(logits: Logits) -> Logits:
     return np.maximum(shifted, np.finfo(np.float32).min, out=shifted)  # JSON has no infinity
 
 
-def _likeliest(logprobs: Logits, count: int) -> tuple[tuple[int, float], ...]:
+def _likeliest(logprobs: Logits, count: int) -> tuple[Token, ...]:
     if not count:
         return ()
     count = min(count, len(logprobs))
     ids = np.flatnonzero(logprobs >= np.partition(logprobs, -count)[-count])
     ids = ids[np.argsort(-logprobs[ids], kind="stable")[:count]]
-    return tuple(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
+    return tuple(map(Token, ids.tolist(), logprobs[ids].tolist()))

@@ -82,9 +82,9 @@ async def chat_tokenize(visit: Visit) -> None:
 
 def _tokens(visit: Visit, parse: Parser) -> Json:
     service = visit.gateway.service
-    query, most = parse(visit.body, visit.context).queries[0], service.checker.max_input_tokens
-    truncate = query.parameters.truncate is not None or service.settings.overflow == "truncate"
-    limit = min(most, query.parameters.truncate or most) if truncate else max(most, MAX_TOKENIZED)
+    query, most = parse(visit.body, visit.context).queries[0], service.max_input_tokens
+    truncate = query.params.truncate is not None or service.settings.overflow == "truncate"
+    limit = min(most, query.params.truncate or most) if truncate else max(most, MAX_TOKENIZED)
     encoded = service.prompter.encode(query.prompt, limit, truncate, query.field)
     spans = service.prompter.spans(encoded)
     return {"tokenize_response": [asdict(span) for span in spans], "templated_text": encoded.text}

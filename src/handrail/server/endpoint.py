@@ -126,8 +126,8 @@ def _log(visit: Visit, operation: Operation, failure: Failure | None) -> None:
         words.append(f"error={failure.kind}")
     if done := visit.completions:
         words += [
-            f"prompt_tokens={sum(one.prompt_tokens for one in done)}",
-            f"cached_tokens={sum(one.cached_tokens for one in done)}",
+            f"prompt_tokens={sum(one.num_prompt_tokens for one in done)}",
+            f"cached_tokens={sum(one.num_cached_tokens for one in done)}",
             f"generated_tokens={sum(len(one.tokens) for one in done)}",
             f"queue_ms={min(one.timing.started for one in done) * 1000:.0f}",
             f"first_token_ms={min(one.timing.first_token for one in done) * 1000:.0f}",

@@ -1,16 +1,14 @@
 """From a request's body to its reply, whole or streamed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from handrail.core.events import Completion, Done, Failed
+from handrail.core.output import RequestOutput, join_outputs
+from handrail.core.request import Request
 from handrail.dialects.exchange import Exchange, Json, Parser, Stream
 from handrail.server.inbox import Inbox
 from handrail.server.visit import Visit
 from handrail.server.wire import encode, encode_events
-
-if TYPE_CHECKING:
-    from handrail.service import Prepared
 
 # A reply of more tokens than this, counting the alternatives to each, is worded off the event loop.
 _LONG_REPLY = 1024
@@ -20,7 +18,7 @@ async def generate(visit: Visit, parse: Parser) -> None:
     """Every refusal comes before the first byte of the reply, so a stream too gets an honest status."""
     service, context = visit.gateway.service, visit.context
 
-    def check() -> tuple[Exchange, list["Prepared"]]:
+    def check() -> tuple[Exchange, list[Request]]:
         exchange = parse(visit.body, context)
         return exchange, service.prepare(exchange.queries)
 
@@ -30,16 +28,16 @@ async def generate(visit: Visit, parse: Parser) -> None:
         "x-compute-type": service.engine.traits.name,
         "x-compute-characters": str(sum(len(one.prompt_text) for one in prepared)),
     }
-    inbox = Inbox(visit.gateway.bell, deltas=exchange.stream is not None)
-    job = service.submit(prepared, inbox)
+    inbox = Inbox(visit.gateway.bell)
+    cancel = service.submit(prepared, inbox)
     try:
         if exchange.stream:
             await visit.start_stream(headers)
         completions = await _follow(visit, inbox, exchange.stream, len(prepared))
     finally:
-        job.cancel()
+        cancel()
     for one, completion in zip(prepared, completions, strict=True):
-        visit.gateway.metrics.count_reply(completion, one.requests[0].max_new_tokens, validation)
+        visit.gateway.metrics.count_reply(completion, one.params.max_new_tokens, validation)
     if exchange.stream:
         await visit.write(b"", last=True)
         return
@@ -51,19 +49,20 @@ async def generate(visit: Visit, parse: Parser) -> None:
     await visit.reply(body, headers=headers | _timing_headers(completions, validation, visit.elapsed))
 
 
-async def _follow(visit: Visit, inbox: Inbox, stream: Stream | None, count: int) -> list[Completion]:
-    finished: dict[int, Completion] = {}
+async def _follow(visit: Visit, inbox: Inbox, stream: Stream | None, count: int) -> list[RequestOutput]:
+    finished: dict[int, RequestOutput] = {}
+    parts: dict[int, list[RequestOutput]] = defaultdict(list)
     while len(finished) < count:
         events, error = await inbox.take(), None
         data: list[Json | str] = []
-        for event in events:
-            if isinstance(event, Failed):
-                error = event.error
+        for output in events:
+            if error := output.error:
                 break
-            if isinstance(event, Done):
-                finished[event.index] = event.completion
-                visit.completions.append(event.completion)
-            data += stream(event) if stream else ()
+            parts[output.index].append(output)
+            if output.finished:
+                finished[output.index] = join_outputs(parts.pop(output.index))
+                visit.completions.append(finished[output.index])
+            data += stream(output, finished.get(output.index)) if stream else ()
         if stream and (data or not events):
             await visit.write(encode_events(data) or b": keep-alive\n\n")
         if error:
@@ -71,14 +70,14 @@ async def _follow(visit: Visit, inbox: Inbox, stream: Stream | None, count: int)
     return [finished[index] for index in range(count)]
 
 
-def _weight(completions: Sequence[Completion]) -> int:
+def _weight(completions: Sequence[RequestOutput]) -> int:
     return sum(
         len(one.prefill) + len(one.tokens) * (1 + len(one.tokens[0].top) if one.tokens else 0) + _weight(one.runners_up)
         for one in completions
     )
 
 
-def _timing_headers(completions: Sequence[Completion], validation: float, total: float) -> dict[str, str]:
+def _timing_headers(completions: Sequence[RequestOutput], validation: float, total: float) -> dict[str, str]:
     queue = min(one.timing.started for one in completions)
     inference = max(one.timing.finished for one in completions) - queue
     generated = sum(len(one.tokens) for one in completions)
@@ -91,7 +90,7 @@ def _timing_headers(completions: Sequence[Completion], validation: float, total:
     }
     return {
         "x-compute-time": f"{total:.3f}",
-        "x-prompt-tokens": str(sum(one.prompt_tokens for one in completions)),
+        "x-prompt-tokens": str(sum(one.num_prompt_tokens for one in completions)),
         "x-generated-tokens": str(generated),
         **{name: str(round(seconds * 1000)) for name, seconds in milliseconds.items()},
     }

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import deque
 
-from handrail.core.events import Delta, Event
+from handrail.core.output import RequestOutput
 
 # Proxies close a connection that stays silent, as one does while it is queued or its prompt is read.
 KEEP_ALIVE_SECONDS = 15.0
@@ -33,20 +33,18 @@ class Bell:
 
 
 class Inbox:
-    """The engine's listener for one request. Without `deltas`, the loop hears of nothing but endings."""
+    """The engine's listener for one request."""
 
-    def __init__(self, bell: Bell, deltas: bool) -> None:
+    def __init__(self, bell: Bell) -> None:
         self._bell = bell
-        self._deltas = deltas
-        self._events: deque[Event] = deque()
+        self._events: deque[RequestOutput] = deque()
         self._arrived = asyncio.Event()
 
-    def __call__(self, event: Event) -> None:
-        if self._deltas or not isinstance(event, Delta):
-            self._events.append(event)
-            self._bell.ring(self._arrived)
+    def __call__(self, event: RequestOutput) -> None:
+        self._events.append(event)
+        self._bell.ring(self._arrived)
 
-    async def take(self) -> list[Event]:
+    async def take(self) -> list[RequestOutput]:
         """All that has gathered: nothing, if it is time to show that the connection is alive."""
         loop = self._bell.loop
         until = loop.time() + KEEP_ALIVE_SECONDS

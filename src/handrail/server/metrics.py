@@ -9,7 +9,7 @@ from prometheus_client import Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
-from handrail.core.events import Completion
+from handrail.core.output import RequestOutput
 
 if TYPE_CHECKING:
     from handrail.engine.engine import Engine
@@ -49,17 +49,17 @@ class Metrics:
             self._successes += 1
             self._histograms["tgi_request_duration"].observe(seconds)
 
-    def count_reply(self, completion: Completion, max_new_tokens: int, validation: float) -> None:
+    def count_reply(self, completion: RequestOutput, max_new_tokens: int, validation: float) -> None:
         timing, tokens = completion.timing, len(completion.tokens)
         inference = timing.finished - timing.started
-        self._cached_tokens += completion.cached_tokens
+        self._cached_tokens += completion.num_cached_tokens
         for name, value in {
             "tgi_request_validation_duration": validation,
             "tgi_request_queue_duration": timing.started,
             "tgi_request_inference_duration": inference,
             "tgi_request_mean_time_per_token_duration": inference / max(1, tokens),
             "handrail_time_to_first_token_seconds": validation + timing.first_token,
-            "tgi_request_input_length": completion.prompt_tokens,
+            "tgi_request_input_length": completion.num_prompt_tokens,
             "tgi_request_generated_tokens": tokens,
             "tgi_request_max_new_tokens": max_new_tokens,
         }.items():

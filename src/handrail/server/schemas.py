@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from handrail.core.parameters import MAX_TOP_TOKENS, Parameters
+from handrail.core.sampling import MAX_TOP_TOKENS, SamplingParams
 from handrail.dialects.exchange import Json
 from handrail.dialects.openai.fields import MAX_TEMPERATURE, PARAMETERS, WITHOUT_EFFECT
 
@@ -52,8 +52,8 @@ def _standard(schema: Any) -> Any:
 
 def _parameters() -> Json:
     found = {}
-    for name, schema in Parameters.model_json_schema()["properties"].items():
-        kind, _ = schema.pop("anyOf")
+    for name, schema in SamplingParams.model_json_schema()["properties"].items():
+        kind = schema.pop("anyOf", [{}])[0]
         found[name] = _standard(kind | schema)
     found["stop"] = _either(_STRING, found["stop"])
     found["logit_bias"]["propertyNames"] = {"pattern": "^[0-9]+$"}

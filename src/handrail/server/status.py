@@ -30,8 +30,8 @@ async def info(visit: Visit) -> None:
         "max_concurrent_requests": settings.max_batch_size + settings.max_queue,
         "max_best_of": settings.max_best_of,
         "max_stop_sequences": settings.max_stop_sequences,
-        "max_input_tokens": service.checker.max_input_tokens,
-        "max_total_tokens": service.checker.context_length,
+        "max_input_tokens": service.max_input_tokens,
+        "max_total_tokens": service.context_length,
         "max_client_batch_size": settings.max_inputs,
         "validation_workers": visit.gateway.workers["small"],
         "router": "handrail",
@@ -75,5 +75,5 @@ def _model(visit: Visit) -> dict[str, object]:
         "object": "model",
         "created": visit.gateway.started,
         "owned_by": "handrail",
-        "max_model_len": service.checker.context_length,
+        "max_model_len": service.context_length,
     }

@@ -10,7 +10,7 @@ from typing import TypeVar
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import Message, Scope, Send
 
-from handrail.core.events import Completion
+from handrail.core.output import RequestOutput
 from handrail.dialects.exchange import Context, Json
 from handrail.server.failures import Dialect, GoneError
 from handrail.server.gateway import LARGE_BODY, Gateway
@@ -34,7 +34,7 @@ class Visit:
         self.body: Json = {}
         self.status: int | None = None  # set once the reply has begun
         self.streaming = False
-        self.completions: list[Completion] = []
+        self.completions: list[RequestOutput] = []
         self._send = send
 
     @property

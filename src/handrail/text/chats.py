@@ -6,15 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from handrail.core.errors import InputError
-from handrail.core.query import Chat, Message
+from handrail.core.prompt import Chat, Message
 from handrail.text.guard import Guard
 from handrail.text.probe import Probe
 from handrail.text.repairs import filled_in, repair, with_tool_prompt
 from handrail.text.templates import describe
-
-
-def is_continued(chat: Chat) -> bool:
-    return chat.messages[-1].role == "assistant" and not chat.messages[-1].tool_calls
 
 
 class ChatWriter:
@@ -46,7 +42,7 @@ class ChatWriter:
             else:
                 messages = with_tool_prompt(messages, use)
         messages = repair(messages, self.probe.can)
-        continued = is_continued(chat)
+        continued = chat.is_continued
         if continued:
             messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{self._cut} ")
         spelt = self.probe.shape.spell(messages, self._hide)

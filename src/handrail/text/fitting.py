@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from handrail.core.query import Message
+from handrail.core.prompt import Message
 from handrail.text.encoder import Cutter
 
 _CHUNK = 1 << 15

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from handrail.core.errors import InputError
-from handrail.core.query import Chat, Grammar, Query, ToolUse
+from handrail.core.prompt import Chat, ToolUse
+from handrail.core.request import Grammar, OutputFormat, Request, ToolCallFormat
 from handrail.runners.grammar.lark import rule
-from handrail.text.chats import is_continued
 from handrail.text.reasoning import CLOSE, OPEN
-from handrail.text.tools import FORMATS, HERMES, CallFormat
+from handrail.text.tools import FORMATS, HERMES
 from handrail.text.tools.rules import call_rules
 
 # Tokens that the model writes to give its reply a structure. Some tokenizers flag them special.
@@ -21,30 +21,19 @@ MARKUP = THINK_MARKUP | CALL_MARKUP
 class Habits:
     """What a model's template shows of its replies."""
 
-    calls: CallFormat = HERMES
+    calls: ToolCallFormat = HERMES
     thinks: bool = False
     parallel: bool = False  # a model that never learnt to make several calls repeats its first without end
 
 
-@dataclass(frozen=True, slots=True)
-class Form:
-    """The default is free text, passed on as it is."""
-
-    grammar: Grammar | None = None
-    exact: bool = False  # whitespace around the answer is part of what the grammar asked for
-    reasoning: Literal["possible", "opened"] | None = None
-    tool_use: ToolUse | None = None
-    calls: CallFormat | None = None  # the format that the grammar enforces
-
-    @property
-    def markup(self) -> frozenset[str]:
-        """The special tokens that count as text in this reply. A grammar counts on all of them doing so."""
-        if self.grammar:
-            return MARKUP
-        return frozenset().union(THINK_MARKUP if self.reasoning else (), CALL_MARKUP if self.tool_use else ())
+def markup_of(form: OutputFormat) -> frozenset[str]:
+    """The special tokens that count as text in a reply. A grammar counts on all of them doing so."""
+    if form.grammar:
+        return MARKUP
+    return frozenset().union(THINK_MARKUP if form.reasoning else (), CALL_MARKUP if form.tool_use else ())
 
 
-def form_of(query: Query, prompt_text: str, habits: Habits) -> Form:
+def form_of(query: Request, prompt_text: str, habits: Habits) -> OutputFormat:
     use = query.prompt.tool_use if isinstance(query.prompt, Chat) else None
     use = use if use and use.choice != "none" else None
     reasoning: Literal["possible", "opened"] | None = None
@@ -52,7 +41,7 @@ def form_of(query: Query, prompt_text: str, habits: Habits) -> Form:
         reasoning = "opened" if _opens_reasoning(query, prompt_text) else "possible"
     answer = query.grammar
     if answer is None and not (use and use.choice == "required"):
-        return Form(None, False, reasoning, use)
+        return OutputFormat(None, False, reasoning, use)
     if answer and use and (use.choice == "required" or not habits.calls.start):
         why = "a required tool call" if use.choice == "required" else "tools on this model, whose calls are bare JSON"
         raise InputError(answer.field, f"cannot be combined with {why}. Send one of them.")
@@ -63,11 +52,11 @@ def form_of(query: Query, prompt_text: str, habits: Habits) -> Form:
     # After a template, a SentencePiece model starts every word with a space. It may, where that is stripped again.
     source = _source(answer, use, habits.calls, reasoning, spaced=query.strip and not exact)
     grammar = Grammar("lark", source, answer.field if answer else "tools")
-    return Form(grammar, exact, reasoning, use, habits.calls if use else None)
+    return OutputFormat(grammar, exact, reasoning, use, habits.calls if use else None)
 
 
-def _opens_reasoning(query: Query, prompt_text: str) -> bool:
-    if isinstance(query.prompt, Chat) and is_continued(query.prompt):
+def _opens_reasoning(query: Request, prompt_text: str) -> bool:
+    if isinstance(query.prompt, Chat) and query.prompt.is_continued:
         begun = query.prompt.messages[-1].content
         if begun.lstrip().startswith(OPEN):
             return CLOSE not in begun
@@ -78,7 +67,9 @@ def _is_exact(grammar: Grammar) -> bool:
     return grammar.kind == "regex" or (grammar.kind == "choice" and any(one != one.strip() for one in grammar.value))
 
 
-def _source(answer: Grammar | None, use: ToolUse | None, calls: CallFormat, reasoning: str | None, spaced: bool) -> str:
+def _source(
+    answer: Grammar | None, use: ToolUse | None, calls: ToolCallFormat, reasoning: str | None, spaced: bool
+) -> str:
     bodies = {"answer": rule("answer", answer) if answer else "", "calls": call_rules(use, calls) if use else ""}
     body = f"({' | '.join(name for name, lines in bodies.items() if lines)})"
     plain = f'" "? {body}' if spaced else body

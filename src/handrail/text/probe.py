@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from handrail.core.query import Message, Tool, ToolCall
+from handrail.core.prompt import Message, Tool, ToolCall
 from handrail.text.sandbox import TemplateLimitError
 from handrail.text.templates import Json, Shape, Template, describe
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from handrail.core.errors import InputError, LoadError, PromptTooLongError
-from handrail.core.query import Chat, Message, Prompt, RawText, Text, TokenIds
+from handrail.core.prompt import Chat, Message, Prompt, RawText, Text, TokenIds
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
 from handrail.text.chats import ChatWriter

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from handrail.core.query import Message, Tool, ToolUse
+from handrail.core.prompt import Message, Tool, ToolUse
 from handrail.text.probe import Abilities
 from handrail.text.templates import describe
 

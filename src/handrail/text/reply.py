@@ -2,16 +2,18 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from handrail.core.events import Piece, ToolCallPart
-from handrail.core.query import ToolCall
-from handrail.text.forms import Form
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import ToolCall
+from handrail.core.request import OutputFormat
+from handrail.text.forms import markup_of
 from handrail.text.holdback import Finder, Stripper
 from handrail.text.reasoning import Reasoning
 from handrail.text.tools.reader import CallReader
 from handrail.text.vocabulary import Vocabulary
 
-_FREE_TEXT = Form()
+_FREE_TEXT = OutputFormat()
 
 
 class Reply:
@@ -27,11 +29,11 @@ class Reply:
         *,
         stops: Sequence[str],
         strip: bool,
-        form: Form = _FREE_TEXT,
+        form: OutputFormat = _FREE_TEXT,
     ) -> None:
-        self.stopped = False
+        self.stopped, self.stop_string = False, ""
         self._vocabulary = vocabulary
-        self._markup = form.markup
+        self._markup = markup_of(form)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._reasoning = Reasoning(form.reasoning == "opened") if form.reasoning else None
         self._calls = CallReader(form.tool_use, form.calls) if form.tool_use else None
@@ -44,44 +46,34 @@ class Reply:
             # A prompt given as ids may end inside a character, which the reply then completes.
             self._decoder.decode(b"".join(vocabulary.token(id).utf8 for id in prompt_ids[-3:]))
 
-    def push(self, token_id: int) -> Piece:
+    def push(self, token_id: int) -> RequestOutput:
         token = self._vocabulary.token(token_id)
         if self.stopped or (token.special and token.text not in self._markup):
-            return Piece()
+            return RequestOutput()
         text = self._decoder.decode(token.utf8)
         thought, text = self._reasoning.push(text) if self._reasoning else ("", text)
         return self._piece(thought, self._calls.push(text) if self._calls else (text,))
 
-    def finish(self) -> Piece:
+    def finish(self) -> RequestOutput:
         """What was held back. The bytes of a character that the token limit cut short are dropped."""
         if self.stopped:
-            return Piece(self._stripped(self._stops.flush()))
+            return RequestOutput(text=self._stripped(self._stops.flush()))
         thought, text = self._reasoning.flush() if self._reasoning else ("", "")
         piece = self._piece(thought, (*self._calls.push(text), self._calls.flush()) if self._calls else (text,))
-        return Piece(piece.text + self._stripped(self._stops.flush()), thought, piece.tool_calls)
+        return replace(piece, text=piece.text + self._stripped(self._stops.flush()))
 
-    def _piece(self, thought: str, parts: Iterable[str | ToolCallPart]) -> Piece:
+    def _piece(self, thought: str, parts: Iterable[str | ToolCall]) -> RequestOutput:
         text, calls = "", []
         for part in parts:
             if isinstance(part, str):
                 before, stop, _ = self._stops.push(part)
-                text, self.stopped = text + before, stop is not None
+                text, self.stopped, self.stop_string = text + before, stop is not None, stop or ""
             else:
                 calls.append(part)
                 self.stopped = self._one_call
             if self.stopped:
                 break
-        return Piece(self._stripped(text), thought, tuple(calls))
+        return RequestOutput(text=self._stripped(text), reasoning=thought, tool_calls=tuple(calls))
 
     def _stripped(self, text: str) -> str:
         return self._stripper.push(text) if self._stripper else text
-
-
-def whole_calls(parts: Iterable[ToolCallPart]) -> tuple[ToolCall, ...]:
-    by_index: dict[int, list[ToolCallPart]] = {}
-    for part in parts:
-        by_index.setdefault(part.index, []).append(part)
-    return tuple(
-        ToolCall(own[0].id or "", own[0].name or "", "".join(part.arguments for part in own))
-        for own in by_index.values()
-    )

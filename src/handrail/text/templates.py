@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from handrail.core.errors import LoadError
-from handrail.core.query import Message, Tool
+from handrail.core.prompt import Message, Tool
 from handrail.text import sandbox
 
 Json = dict[str, Any]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from handrail.core.events import TextToken
+from handrail.core.output import Token
 
 _REMEMBERED = 4096  # tokens; a whole vocabulary would be tens of megabytes, gathered over days
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -34,9 +34,9 @@ class Vocabulary:
         anchor = tokenizer.convert_tokens_to_ids("a")
         self._anchor = [] if anchor is None or anchor in self.special else [anchor]
         self._lead = len(self._decode(self._anchor))
-        self._known: dict[int, TextToken] = {}
+        self._known: dict[int, Token] = {}
 
-    def token(self, id: int) -> TextToken:
+    def token(self, id: int) -> Token:
         """An id that the tokenizer lacks, as in padded embeddings, is special and has no text."""
         token = self._known.get(id)
         if token is None:
@@ -44,7 +44,7 @@ class Vocabulary:
                 self._known.clear()
             utf8 = self.utf8(id)
             special = id in self.special or not utf8
-            token = self._known[id] = TextToken(id, utf8.decode(errors="replace"), special=special, utf8=utf8)
+            token = self._known[id] = Token(id, text=utf8.decode(errors="replace"), special=special, utf8=utf8)
         return token
 
     def in_reply(self, id: int, markup: Collection[str]) -> bytes:

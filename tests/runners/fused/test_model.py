@@ -48,7 +48,7 @@ def fused(folder, quantize="none", threads=2, target=None):
 
 def work(start=0, stop=None, first_block=0, ids=IDS):
     blocks = list(range(first_block, first_block + 18))[::-1]
-    return Work(0, Request(tuple(ids), 1), ids, start, stop or len(ids), blocks, score=True)
+    return Work(0, Request.from_token_ids(ids), ids, start, stop or len(ids), blocks, score=True)
 
 
 def assert_same_bits_however_cut(model):

@@ -11,7 +11,7 @@ import pytest
 from openai import pydantic_function_tool
 
 from handrail.core.errors import EngineError, InputError
-from handrail.core.query import Grammar
+from handrail.core.request import Grammar
 from handrail.runners.grammar import trial
 from handrail.runners.grammar.compiler import Compiler
 

@@ -21,7 +21,7 @@ EXPERTS = ("mixtral", "gpt_oss")  # routing reads counts back from the device, s
 
 
 def traffic():
-    mixed = [asking(text(n, n), 4 + n % 9, prompt_logprobs=n == 70) for n in (1, 7, 16, 21, 33, 70)]
+    mixed = [asking(text(n, n), 4 + n % 9, decoder_input_details=n == 70) for n in (1, 7, 16, 21, 33, 70)]
     return mixed, [asking(text(70, 70)[:37] + text(5))], [asking(text(4) * 7, 40)]
 
 
@@ -32,9 +32,9 @@ def on_gpu(model):
 def assert_near(model, replies, tolerance):
     """For types whose rounding can change the greedy token: the stock model scores the same tokens alike."""
     for reply in replies:
-        assert not isinstance(reply.ending, Exception), reply.ending
+        assert reply.ending.error is None
         ids = [token.id for token in reply.tokens]
-        logprobs = plain_logits(model, (*reply.request.prompt, *ids[:-1]))[-len(ids) :].log_softmax(-1)
+        logprobs = plain_logits(model, (*reply.request.prompt_token_ids, *ids[:-1]))[-len(ids) :].log_softmax(-1)
         errors = logprobs[range(len(ids)), ids] - torch.tensor([token.logprob for token in reply.tokens])
         assert errors.abs().mean() < tolerance * logprobs.std(-1).mean()
 
@@ -119,7 +119,7 @@ def test_running_out_of_memory_fails_one_request():
 
     model.model.norm.register_forward_pre_hook(exhaust)
     (large, other), _ = serve(runner, [asking(text(118)), asking(text(9, 1))])
-    assert isinstance(large.ending, EngineError)
+    assert isinstance(large.ending.error, EngineError)
     assert_matches(family("llama"), [other])
 
 

@@ -37,7 +37,7 @@ def packed(model, **settings):
 
 def mixed():
     lengths = (1, 7, 16, 21, 33, 70)
-    return [asking(text(n, n), 4 + n % 9, prompt_logprobs=n == 70) for n in lengths]
+    return [asking(text(n, n), 4 + n % 9, decoder_input_details=n == 70) for n in lengths]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -46,7 +46,7 @@ def test_mixed_batches_and_prefix_hits_match_transformers_past_the_window(name):
     shared = text(70, 70)[:37]  # two whole blocks, and part of a third that must be copied
     replies, totals = serve(packed(model), mixed(), [asking(shared + text(5, 1)), asking(shared + text(30, 2))])
     assert totals.sequence_steps > 2 * totals.steps
-    assert [reply.ending.cached_tokens for reply in replies[-2:]] == [37, 37]
+    assert [reply.ending.num_cached_tokens for reply in replies[-2:]] == [37, 37]
     assert_matches(model, replies)
 
 
@@ -153,8 +153,8 @@ def test_running_out_of_memory_fails_only_the_request_that_is_too_large():
 
     model.model.layers[1].mlp.register_forward_pre_hook(limit)
     (small_one, large, other), _ = serve(runner, [asking(text(9)), asking(text(CONTEXT - 10, 1)), asking(text(20, 2))])
-    assert isinstance(large.ending, EngineError)
-    assert "ran out of memory" in str(large.ending)
+    assert isinstance(large.ending.error, EngineError)
+    assert "ran out of memory" in str(large.ending.error)
     assert_matches(model, [small_one, other])
 
 

@@ -48,7 +48,7 @@ def test_each_kind_of_cache_is_used_and_matches_transformers(kind):
     model = small(kind, **KINDS[kind])
     runner = sequential(model)
     assert runner.manner.cached
-    requests = [asking(text(19), 10), asking(text(1, 1), 4), asking(text(40, 2), 3, prompt_logprobs=True)]
+    requests = [asking(text(19), 10), asking(text(1, 1), 4), asking(text(40, 2), 3, decoder_input_details=True)]
     assert_matches(model, serve(runner, requests)[0])
 
 
@@ -56,7 +56,7 @@ def test_long_prompts_go_in_chunks_and_survive_preemption():
     model = family("mistral")
     runner = sequential(model, cache_tokens=CONTEXT)
     assert runner.traits.chunks_prompts
-    requests = [asking(text(30), 50), asking(text(30, 1), 50), asking(text(100, 2), 2, prompt_logprobs=True)]
+    requests = [asking(text(30), 50), asking(text(30, 1), 50), asking(text(100, 2), 2, decoder_input_details=True)]
     replies, totals = serve(runner, requests)
     assert totals.preemptions
     assert_matches(model, replies)
@@ -132,7 +132,7 @@ def test_a_model_that_ignores_the_cache_is_fed_its_whole_history(caplog):
     runner = runner_for(model)
     assert not runner.manner.cached
     assert "Long texts will be slow" in caplog.text
-    assert_matches(model, serve(runner, [asking(text(9)), asking(text(5, 1), prompt_logprobs=True)])[0])
+    assert_matches(model, serve(runner, [asking(text(9)), asking(text(5, 1), decoder_input_details=True)])[0])
 
 
 def test_a_model_that_looks_ahead_is_refused():

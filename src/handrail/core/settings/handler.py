@@ -2,13 +2,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
-from handrail.core.parameters import Defaults
+from handrail.core.settings.generation import GenerationSettings
 from handrail.core.settings.group import Group
 from handrail.core.validation import Number, brief, first_problem
 
 ReplyKey = Literal["generated_text", "finish_reason", "generated_tokens", "input_length", "output_length"]
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_NUMBERS = tuple(name for name in Defaults.model_fields if name not in ("do_sample", "stop"))
+_NUMBERS = tuple(name for name in GenerationSettings.model_fields if name not in ("do_sample", "stop"))
 
 
 class HandlerSettings(Group):
@@ -63,7 +63,7 @@ def _range(name: str, low: float, high: float) -> tuple[float, float]:
     if low > high:
         raise ValueError(f"should give the lowest {name} first")
     try:
-        ends = [getattr(Defaults.model_validate({name: end}), name) for end in (low, high)]
+        ends = [getattr(GenerationSettings.model_validate({name: end}), name) for end in (low, high)]
     except ValidationError as error:
         raise ValueError(f"has a range for {name}, which {first_problem(error)[1].partition(';')[0]}") from None
     return ends[0], ends[1]

@@ -2,14 +2,9 @@
 
 from pydantic import BaseModel
 
-from handrail.core.parameters import Defaults
 from handrail.core.settings.model import Settings
 
 
 def groups() -> dict[str, type[BaseModel]]:
     """By title, which is a group's docstring."""
-    return {
-        "Generation" if group is Defaults else str(group.__doc__): group
-        for group in reversed(Settings.__bases__)
-        if issubclass(group, BaseModel)
-    }
+    return {str(group.__doc__): group for group in reversed(Settings.__bases__) if issubclass(group, BaseModel)}

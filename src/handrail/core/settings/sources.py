@@ -13,7 +13,8 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 
 from handrail.core.errors import SettingsError, suggest
-from handrail.core.parameters import Defaults, wants_sampling
+from handrail.core.sampling import Convention, wants_sampling
+from handrail.core.settings.generation import GenerationSettings
 from handrail.core.settings.group import OPERATOR_ONLY
 from handrail.core.settings.model import Settings
 from handrail.core.validation import brief, first_problem
@@ -61,7 +62,8 @@ def resolve_settings(
         checked = _validate(given, source)
         merged |= given
         # Decided for each source, so that a later temperature overrides an earlier `do_sample = false`.
-        if not inherits and (sampling := wants_sampling(checked)) is not None:
+        convention: Convention = "generation_config" if source == "generation_config.json" else "handler"
+        if not inherits and (sampling := wants_sampling(checked.sampling_defaults, convention)) is not None:
             merged["do_sample"] = sampling
     return _validate(merged, "the settings")
 
@@ -102,11 +104,10 @@ def _from_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
     for name, neutral in _NOT_APPLIED.items():
         if config.get(name) not in (None, neutral):
             _warn_once(f"generation_config.json sets {name}, which Handrail does not apply.")
-    values = {name: config[name] for name in Defaults.model_fields if name in config}
+    values = {name: config[name] for name in GenerationSettings.model_fields if name in config}
     if config.get("stop_strings"):
         values["stop"] = config["stop_strings"]
-    # In this file a temperature alone does not turn sampling on.
-    return values | {"do_sample": config.get("do_sample") or False} if values else {}
+    return values
 
 
 def _from_file(file: Path) -> dict[str, Any]:

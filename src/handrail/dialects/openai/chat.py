@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from handrail.core.errors import InputError
-from handrail.core.events import Completion, Delta, Done, Piece, TextToken, ToolCallPart
-from handrail.core.query import Chat, Query
+from handrail.core.output import RequestOutput, Token
+from handrail.core.prompt import Chat, ToolCall
+from handrail.core.request import Request
 from handrail.dialects.exchange import Context, Exchange, Json, parse_flag, parse_object, parse_value
 from handrail.dialects.grammars import parse_tools
 from handrail.dialects.messages import parse_messages
@@ -34,19 +35,29 @@ def parse_chat(body: Mapping[str, Any], context: Context) -> Exchange:
     top = parse_value(TOP_COUNT, body.get("top_logprobs"), "top_logprobs")
     if top and not logprobs:
         raise InputError("top_logprobs", "needs logprobs. Set logprobs to true.")
-    parameters = common.parameters.model_copy(update={"details": logprobs, "top_n_tokens": top})
-    query = Query(chat, parameters, common.grammar, split_reasoning=True, fill_context=True, field="messages")
+    parameters = common.parameters.replace(details=logprobs, top_n_tokens=top or 0)
+    query = Request(
+        chat,
+        parameters,
+        common.grammar,
+        common.n,
+        "openai",
+        common.stream,
+        split_reasoning=True,
+        fill_context=True,
+        field="messages",
+    )
     envelope = Envelope(context, common, "chatcmpl")
 
-    def whole(completions: Sequence[Completion]) -> Json:
+    def whole(completions: Sequence[RequestOutput]) -> Json:
         choices = [_choice(index, completion, logprobs) for index, completion in enumerate(completions)]
         return envelope.whole("chat.completion", choices, completions)
 
     deltas = _Deltas(common.n, logprobs, may_call=chat.tool_use is not None)
-    return Exchange(tuple(common.choices(query)), whole, envelope.stream("chat.completion.chunk", common.n, deltas))
+    return Exchange((query,), whole, envelope.stream("chat.completion.chunk", common.n, deltas))
 
 
-def _choice(index: int, completion: Completion, logprobs: bool) -> Json:
+def _choice(index: int, completion: RequestOutput, logprobs: bool) -> Json:
     message: Json = {"role": "assistant", "content": completion.text or (None if completion.tool_calls else "")}
     if completion.reasoning:
         message["reasoning_content"] = completion.reasoning
@@ -73,15 +84,14 @@ class _Deltas:
         scores = {"logprobs": _logprobs(()) if logprobs else None}
         self._openings = [_chunk(index, opening) | scores for index in range(count)]
 
-    def __call__(self, event: Delta | Done) -> list[Json]:
+    def __call__(self, output: RequestOutput, whole: RequestOutput | None) -> list[Json]:
         chunks, self._openings = self._openings, []
-        if isinstance(event, Done):
-            completion = event.completion
-            delta = {} if completion.text or completion.tool_calls else {"content": ""}
-            return [*chunks, _chunk(event.index, delta) | {"finish_reason": finish_reason(completion)}]
-        scored = self._logprobs and not event.token.special
-        if (delta := _delta(event.piece)) or scored:
-            chunks.append(_chunk(event.index, delta) | {"logprobs": _logprobs([event.token]) if scored else None})
+        scored = self._logprobs and any(not token.special for token in output.tokens)
+        if (delta := _delta(output)) or scored:
+            chunks.append(_chunk(output.index, delta) | {"logprobs": _logprobs(output.tokens) if scored else None})
+        if whole:
+            delta = {} if whole.text or whole.tool_calls else {"content": ""}
+            chunks.append(_chunk(output.index, delta) | {"finish_reason": finish_reason(whole)})
         return chunks
 
 
@@ -89,23 +99,23 @@ def _chunk(index: int, delta: Mapping[str, Any]) -> Json:
     return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
 
-def _delta(piece: Piece) -> Json:
+def _delta(piece: RequestOutput) -> Json:
     calls = [_call_part(part) for part in piece.tool_calls]
     parts = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
     return {name: value for name, value in parts.items() if value}
 
 
-def _call_part(part: ToolCallPart) -> Json:
-    if part.id is None:
+def _call_part(part: ToolCall) -> Json:
+    if not part.id:
         return {"index": part.index, "function": {"arguments": part.arguments}}
     function = {"name": part.name, "arguments": part.arguments}
     return {"index": part.index, "id": part.id, "type": "function", "function": function}
 
 
-def _logprobs(tokens: Sequence[TextToken]) -> Json:
+def _logprobs(tokens: Sequence[Token]) -> Json:
     shown = (token for token in tokens if not token.special)
     return {"content": [_scored(token) | {"top_logprobs": list(map(_scored, token.top))} for token in shown]}
 
 
-def _scored(token: TextToken) -> Json:
+def _scored(token: Token) -> Json:
     return {"token": token_name(token), "logprob": token.logprob, "bytes": list(token.utf8)}

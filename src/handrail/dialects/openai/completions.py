@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from handrail.core.errors import InputError
-from handrail.core.events import Completion, Delta, Done, TextToken
-from handrail.core.query import Query, RawText, TokenIds
+from handrail.core.output import RequestOutput, Token
+from handrail.core.prompt import RawText, TokenIds
+from handrail.core.request import Request
 from handrail.core.validation import Positive, brief
 from handrail.dialects.exchange import Context, Exchange, Json, parse_flag, parse_value
 from handrail.dialects.messages import parse_text
@@ -27,20 +28,23 @@ def parse_completion(body: Mapping[str, Any], context: Context) -> Exchange:
     scored = top is not None
     if echo and scored and common.stream:
         raise InputError("echo", "cannot be streamed together with logprobs. Remove one of the three.")
-    extras = {"details": scored, "top_n_tokens": top, "decoder_input_details": echo and scored}
-    parameters = common.parameters.model_copy(update=extras | {"best_of": _best_of(body.get("best_of"), common)})
+    parameters = common.parameters.replace(
+        details=scored,
+        top_n_tokens=top or 0,
+        decoder_input_details=echo and scored,
+        best_of=_best_of(body.get("best_of"), common) or 1,
+    )
     queries = tuple(
-        choice
+        Request(prompt, parameters, common.grammar, common.n, "openai", common.stream, strip=False, field=field)
         for field, prompt in prompts.items()
-        for choice in common.choices(Query(prompt, parameters, common.grammar, strip=False, field=field))
     )
     envelope = Envelope(context, common, "cmpl")
     choices = _Choices([prompt for prompt in prompts.values() for _ in range(common.n)], context, echo, scored)
 
-    def whole(completions: Sequence[Completion]) -> Json:
+    def whole(completions: Sequence[RequestOutput]) -> Json:
         return envelope.whole("text_completion", [choices.whole(*pair) for pair in enumerate(completions)], completions)
 
-    return Exchange(queries, whole, envelope.stream("text_completion", len(queries), choices.part))
+    return Exchange(queries, whole, envelope.stream("text_completion", len(queries) * common.n, choices.part))
 
 
 def _prompts(value: object, most: int) -> dict[str, RawText | TokenIds]:
@@ -76,17 +80,18 @@ class _Choices:
         self._scored = scored
         self._rulers: dict[int, _Ruler] = {}  # for each choice that has begun
 
-    def whole(self, index: int, completion: Completion) -> Json:
+    def whole(self, index: int, completion: RequestOutput) -> Json:
         tokens = (*completion.prefill, *(token for token in completion.tokens if not token.special))
         return self._choice(index, completion.text, tokens) | {"finish_reason": finish_reason(completion)}
 
-    def part(self, event: Delta | Done) -> list[Json]:
-        if isinstance(event, Done):
-            return [self._choice(event.index, "", ()) | {"finish_reason": finish_reason(event.completion)}]
-        tokens = (event.token,) if self._scored and not event.token.special else ()
-        return [self._choice(event.index, event.piece.text, tokens)] if tokens or event.piece.text else []
+    def part(self, output: RequestOutput, whole: RequestOutput | None) -> list[Json]:
+        tokens = [token for token in output.tokens if self._scored and not token.special]
+        chunks = [self._choice(output.index, output.text, tokens)] if tokens or output.text else []
+        if whole:
+            chunks.append(self._choice(output.index, "", ()) | {"finish_reason": finish_reason(whole)})
+        return chunks
 
-    def _choice(self, index: int, text: str, tokens: Sequence[TextToken]) -> Json:
+    def _choice(self, index: int, text: str, tokens: Sequence[Token]) -> Json:
         if index not in self._rulers:
             self._rulers[index] = _Ruler()
             if self._echo:
@@ -106,13 +111,13 @@ class _Ruler:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._length = 0
 
-    def place(self, token: TextToken) -> int:
+    def place(self, token: Token) -> int:
         start = self._length
         self._length += len(self._decoder.decode(token.utf8))
         return start if "\ufffd" in token.text else self._length - len(token.text)
 
 
-def _logprobs(tokens: Sequence[TextToken], offsets: list[int]) -> Json:
+def _logprobs(tokens: Sequence[Token], offsets: list[int]) -> Json:
     return {
         "tokens": [token_name(token) for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],

@@ -1,15 +1,16 @@
 """The request fields that chat and text completions share. Each is honoured, or refused by name."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.parameters import MAX_TOP_TOKENS, Defaults, Parameters
-from handrail.core.query import Grammar, Query
+from handrail.core.request import Grammar
+from handrail.core.sampling import MAX_TOP_TOKENS, SamplingParams
 from handrail.core.settings import Settings
+from handrail.core.settings.generation import GenerationSettings
 from handrail.core.validation import Integer, Positive, brief
 from handrail.dialects.exchange import parse_flag, parse_object, parse_value
 from handrail.dialects.grammars import parse_grammar
@@ -22,7 +23,7 @@ PARAMETERS: Mapping[str, str] = {
     "max_completion_tokens": "max_new_tokens",
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
-    **{name: name for name in (*Defaults.model_fields, "seed", "logit_bias", "ignore_eos", "truncate")},
+    **{name: name for name in (*GenerationSettings.model_fields, "seed", "logit_bias", "ignore_eos", "truncate")},
 }
 # Labels and hints that cannot change a reply, so any value is honoured.
 WITHOUT_EFFECT = (
@@ -55,17 +56,11 @@ _COUNT: TypeAdapter[int] = TypeAdapter(Positive)
 
 @dataclass(frozen=True, slots=True)
 class Common:
-    parameters: Parameters
+    parameters: SamplingParams
     grammar: Grammar | None
     n: int
     stream: bool
     include_usage: bool
-
-    def choices(self, query: Query) -> list[Query]:
-        """A query for each of the `n` choices. They get different seeds, or they would all be the same."""
-        given = query.parameters
-        seeds = (None if given.seed is None else (given.seed + index) % 2**64 for index in range(self.n))
-        return [replace(query, parameters=given.model_copy(update={"seed": seed})) for seed in seeds]
 
 
 def parse_common(body: Mapping[str, Any], settings: Settings, own: Collection[str]) -> Common:
@@ -79,7 +74,7 @@ def parse_common(body: Mapping[str, Any], settings: Settings, own: Collection[st
         raise InputError("n", f"is {brief(n)}, and the limit (max_inputs) is {settings.max_inputs:,}.")
     options = parse_object(body.get("stream_options"), "stream_options")
     return Common(
-        _parameters(body, settings),
+        _parameters(body),
         parse_grammar(body.get("response_format"), "response_format"),
         n,
         parse_flag(body.get("stream"), "stream"),
@@ -87,7 +82,7 @@ def parse_common(body: Mapping[str, Any], settings: Settings, own: Collection[st
     )
 
 
-def _parameters(body: Mapping[str, Any], settings: Settings) -> Parameters:
+def _parameters(body: Mapping[str, Any]) -> SamplingParams:
     values: dict[str, Any] = {}
     names: dict[str, str] = {}
     for given, name in PARAMETERS.items():
@@ -96,11 +91,8 @@ def _parameters(body: Mapping[str, Any], settings: Settings) -> Parameters:
         if name in values and values[name] != value:
             raise InputError(given, f"means the same as {names[name]}, but has another value. Send one of them.")
         values[name], names[name] = value, given
-    # OpenAI samples by default. The model's own config, or the operator, may still have said otherwise.
-    if settings.do_sample is None:
-        values.setdefault("do_sample", True)
-    parameters = Parameters.parse(values, names)
-    if (parameters.temperature or 0) > MAX_TEMPERATURE:
+    parameters = SamplingParams.parse(values, names)
+    if parameters.temperature > MAX_TEMPERATURE:
         raise InputError("temperature", f"should be from 0 to {MAX_TEMPERATURE}; got {parameters.temperature}.")
     return parameters
 

@@ -64,7 +64,9 @@ class FusedModel:
         if not self.program.unfilled:
             return
         ids = calibration.sample(checkpoint.tokenizer, self._vocab_size)
-        layout = self._lay_out([Work(0, Request(tuple(ids), 1), ids, 0, len(ids), range(_SAMPLE_BLOCKS), score=True)])
+        layout = self._lay_out(
+            [Work(0, Request.from_token_ids(ids), ids, 0, len(ids), range(_SAMPLE_BLOCKS), score=True)]
+        )
         for first, stop in pairwise([0, *self.program.unfilled]):
             self._run(layout, first, stop)
             self.program.unfilled.pop(stop)(len(ids))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from handrail.core.errors import EngineError, InputError
-from handrail.core.query import Grammar
+from handrail.core.request import Grammar
 from handrail.runners.grammar.constraint import Alphabet, GrammarConstraint
 from handrail.runners.grammar.lark import rule
 from handrail.runners.grammar.schemas import MAX_OPTIONAL

@@ -5,7 +5,7 @@ import json
 from llguidance import regex_to_lark
 
 from handrail.core.errors import InputError
-from handrail.core.query import Grammar
+from handrail.core.request import Grammar
 from handrail.runners.grammar.schemas import for_llguidance
 
 

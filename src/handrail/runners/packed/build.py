@@ -86,7 +86,9 @@ def _step_memory(
     """What to keep free on each device, from a trial of the largest step."""
     text, blocks = probe.texts[0][:1] * tokens, range(-(-tokens // BLOCK_TOKENS))
     eager = EagerSteps(packed, Cache(layers, len(blocks)), kernel)
-    peaks = peak_memory(packed.devices, partial(eager.logits, [Work(0, Request(text, 1), text, 0, tokens, blocks)]))
+    peaks = peak_memory(
+        packed.devices, partial(eager.logits, [Work(0, Request.from_token_ids(text), text, 0, tokens, blocks)])
+    )
     taken = {device: 2 * peak for device, peak in peaks.items()}  # graphs have a pool of their own
     taken[packed.devices[0]] += sampler_bytes(settings.max_batch_size, probe.logits[0].shape[-1])
     return taken

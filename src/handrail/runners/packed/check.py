@@ -51,7 +51,7 @@ def check_kernel(kernel: Kernel, layers: Sequence[Layer], lengths: Sequence[Sequ
         for part in (query, keys, values):
             part.copy_(torch.randn(part.shape, generator=chance))
         works = [
-            Work(0, Request((0,), 1), [0] * n, n - 1, n, torch.randperm(count, generator=chance).tolist())
+            Work(0, Request.from_token_ids([0]), [0] * n, n - 1, n, torch.randperm(count, generator=chance).tolist())
             for n in histories
         ]
         buffer, _ = Packer(cache.spare_block).pack(works, [True] * len(works), len(works))
@@ -72,5 +72,5 @@ def _works(probe: Probe, index: int, most_tokens: int | None) -> list[Work]:
         stops = set(range(0, len(text), max(1, most_tokens // len(probe.texts))))
     edges = sorted({0, len(text)} | {stop for stop in stops if stop > 0})
     blocks = range(index, CHECK_BLOCKS, len(probe.texts))[::-1]
-    request = Request(text, 1)
+    request = Request.from_token_ids(text)
     return [Work(index, request, text, a, b, blocks, score=True) for a, b in pairwise(edges)]

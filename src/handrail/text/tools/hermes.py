@@ -1,8 +1,8 @@
 """Hermes and Qwen: each call in its own pair of tags."""
 
-from handrail.text.tools.format import CallFormat
+from handrail.core.request import ToolCallFormat
 
-HERMES = CallFormat(
+HERMES = ToolCallFormat(
     marker="<tool_call>",
     start="<tool_call>\n",
     link="\n</tool_call>\n<tool_call>\n",

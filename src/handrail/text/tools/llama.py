@@ -1,8 +1,8 @@
 """Llama 3.1: the reply is the call, with or without a marker before it."""
 
-from handrail.text.tools.format import CallFormat
+from handrail.core.request import ToolCallFormat
 
-LLAMA = CallFormat(
+LLAMA = ToolCallFormat(
     marker="<|python_tag|>",
     start="",
     link="; ",

@@ -1,8 +1,8 @@
 """Mistral: a marker, then a JSON list of calls."""
 
-from handrail.text.tools.format import CallFormat
+from handrail.core.request import ToolCallFormat
 
-MISTRAL = CallFormat(
+MISTRAL = ToolCallFormat(
     marker="[TOOL_CALLS]",
     start="[TOOL_CALLS] [",
     link=", ",

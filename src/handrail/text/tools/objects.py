@@ -6,7 +6,7 @@ import secrets
 import string
 from collections.abc import Collection
 
-from handrail.core.events import ToolCallPart
+from handrail.core.prompt import ToolCall
 
 _HEAD = re.compile(r'\{"name": "([^"]+)", "\w+":\s*')
 _KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})
@@ -53,17 +53,17 @@ class CallObject:
                     return text[at + 1 :]
         return ""
 
-    def streamed(self) -> ToolCallPart | None:
+    def streamed(self) -> ToolCall | None:
         """What is new since the last call. Only for an object that a grammar vouches for."""
         if self._arguments is None or not (fresh := "".join(self._letters[self._arguments])):
             return None
         self._arguments = slice(self._arguments.start + len(fresh), self._arguments.stop)
         if self._named or not (head := _HEAD.match(self.text)):
-            return ToolCallPart(self._index, fresh)
+            return ToolCall("", "", fresh, self._index)
         self._named = True
-        return ToolCallPart(self._index, fresh, new_call_id(), head[1])
+        return ToolCall(new_call_id(), head[1], fresh, self._index)
 
-    def parsed(self, names: Collection[str]) -> ToolCallPart | None:
+    def parsed(self, names: Collection[str]) -> ToolCall | None:
         """The whole call, if it is valid JSON and names one of the tools."""
         try:
             call = json.loads(self.text, strict=False)
@@ -77,4 +77,4 @@ class CallObject:
             text.encode()  # raises on half a surrogate pair
         except (ValueError, RecursionError):
             return None
-        return ToolCallPart(self._index, text, new_call_id(), name)
+        return ToolCall(new_call_id(), name, text, self._index)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from handrail.core.events import ToolCallPart
-from handrail.core.query import ToolUse
+from handrail.core.prompt import ToolCall, ToolUse
+from handrail.core.request import ToolCallFormat
 from handrail.text.holdback import Finder
-from handrail.text.tools import FORMATS, LLAMA, CallFormat
+from handrail.text.tools import FORMATS, LLAMA
 from handrail.text.tools.objects import CallObject
 
 _LONGEST_GAP = 256
@@ -21,14 +21,14 @@ class CallReader:
     A call under a grammar is certain, so its arguments stream.
     """
 
-    def __init__(self, use: ToolUse, enforced: CallFormat | None) -> None:
+    def __init__(self, use: ToolUse, enforced: ToolCallFormat | None) -> None:
         self.count = 0
         self._names = frozenset(tool.name for tool in use.tools)
         self._enforced = enforced
         self._required = use.choice == "required"
         self._formats = {} if enforced else {format.marker: format for format in FORMATS}
         self._markers = Finder(self._formats)
-        self._out: list[str | ToolCallPart] = []
+        self._out: list[str | ToolCall] = []
         # A reply starts in a gap: a call may come first, in a format that needs no marker.
         self._format = enforced or LLAMA
         self._gap = ""
@@ -36,7 +36,7 @@ class CallReader:
         self._object = CallObject(0)
         self._state: Callable[[str], str] = self._in_gap
 
-    def push(self, text: str) -> Iterator[str | ToolCallPart]:
+    def push(self, text: str) -> Iterator[str | ToolCall]:
         while text:
             text = self._state(text)
         out, self._out = self._out, []

@@ -2,9 +2,9 @@
 
 import json
 
-from handrail.core.query import Grammar, Tool, ToolUse
+from handrail.core.prompt import Tool, ToolUse
+from handrail.core.request import Grammar, ToolCallFormat
 from handrail.runners.grammar.lark import literal, rule
-from handrail.text.tools.format import CallFormat
 
 # A schema with none of these asks for no arguments.
 _ASKING = (
@@ -22,7 +22,7 @@ _ASKING = (
 )
 
 
-def call_rules(use: ToolUse, format: CallFormat) -> str:
+def call_rules(use: ToolUse, format: ToolCallFormat) -> str:
     """Lines that define the rule `calls`. A tool chosen by name is called once."""
     tools = [tool for tool in use.tools if use.only in (None, tool.name)]
     more = f"({literal(format.link)} call)*" if use.parallel and use.only is None else ""
@@ -32,7 +32,7 @@ def call_rules(use: ToolUse, format: CallFormat) -> str:
     return lines + "".join(_arguments(f"arguments_{at}", tool) for at, tool in enumerate(tools))
 
 
-def _head(tool: Tool, format: CallFormat) -> str:
+def _head(tool: Tool, format: ToolCallFormat) -> str:
     return f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{format.arguments_key}": '
 
 

@@ -1,19 +1,20 @@
-"""What a caller asks for, in no dialect's terms and before any tokenizer has seen it."""
+"""What a caller asks about, in no protocol's terms and before any tokenizer has seen it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
-
-from handrail.core.parameters import Parameters
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """In a streamed reply, a piece of the `index`th call. Only its first piece has the id and the name."""
+
     id: str
     name: str
     arguments: str  # a JSON object, as text
+    index: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,11 @@ class Chat:
     tool_use: ToolUse | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_continued(self) -> bool:
+        """Whether the reply goes on with the last turn, rather than opening one."""
+        return self.messages[-1].role == "assistant" and not self.messages[-1].tool_calls
+
 
 @dataclass(frozen=True, slots=True)
 class TokenIds:
@@ -68,25 +74,3 @@ class TokenIds:
 
 
 Prompt = Text | RawText | Chat | TokenIds
-
-
-@dataclass(frozen=True, slots=True)
-class Grammar:
-    """The form that a reply must take. `value` is a schema, a pattern, strings to choose from, or Lark source."""
-
-    kind: Literal["json_schema", "json_object", "regex", "choice", "lark"]
-    value: Any = None
-    field: str = "grammar"  # what the caller named it, for errors
-
-
-@dataclass(frozen=True, slots=True)
-class Query:
-    """One prompt, for one reply."""
-
-    prompt: Prompt
-    parameters: Parameters = field(default_factory=Parameters)
-    grammar: Grammar | None = None
-    strip: bool = True  # drop whitespace around the reply
-    split_reasoning: bool = False  # report <think> spans apart from the text
-    fill_context: bool = False  # with no token limit given or set, use all the room left rather than 512
-    field: str = "inputs"  # what the caller named the prompt, for errors

@@ -1,0 +1,183 @@
+"""One loaded model, ready for requests from any thread: request -> tokens -> engine -> output."""
+
+import queue
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from handrail.core.cancellation import check_cancelled
+from handrail.core.errors import HandrailError, InputError, LoadError, PromptTooLongError
+from handrail.core.output import RequestOutput
+from handrail.core.request import Constraint, OutputFormat, Request
+from handrail.core.runner import BLOCK_TOKENS, Runner
+from handrail.core.sampling import SamplingParams
+from handrail.engine.engine import Engine
+from handrail.loading.checkpoint import Checkpoint
+from handrail.runners.grammar.compiler import Compiler
+from handrail.text.forms import MARKUP, form_of
+from handrail.text.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
+from handrail.text.prompts import Encoded, Prompter
+from handrail.text.vocabulary import Vocabulary
+
+MAX_STOP_LENGTH = 256
+
+
+class Service:
+    """Takes over the runner: it is closed if the warm-up fails, and by `close`."""
+
+    def __init__(self, checkpoint: Checkpoint, runner: Runner, plan: Mapping[str, Any]) -> None:
+        self.name, self.revision, self.plan = checkpoint.name, checkpoint.revision, plan
+        self.settings = settings = checkpoint.settings
+        self.vocab_size = checkpoint.vocab_size
+        self.context_length = min(checkpoint.context_length, runner.traits.cache_blocks * BLOCK_TOKENS)
+        self.max_input_tokens = min(self.context_length - 1, settings.max_input_tokens or self.context_length)
+        self.engine = Engine(runner, settings)
+        try:
+            self.vocabulary = Vocabulary(checkpoint.tokenizer)
+            self.prompter = Prompter(checkpoint.tokenizer, settings)
+            named = checkpoint.end_tokens | self.prompter.end_tokens
+            self.eos_token_ids = frozenset(token for token in named if 0 <= token < self.vocab_size)
+            spell = partial(self.vocabulary.in_reply, markup=MARKUP)
+            self.grammars = Compiler(spell, self.vocab_size, self.eos_token_ids)
+            self._warm_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def prepare(self, requests: Sequence[Request]) -> list[Request]:
+        """Check and tokenise, or raise InputError. Gives a request for each reply, in time that follows the prompts."""
+        settings, field = self.settings, requests[0].field.partition("[")[0]
+        if (count := sum(request.n for request in requests)) > settings.max_inputs:
+            problem = f"asks for {count:,} replies, and the limit (max_inputs) is {settings.max_inputs:,}."
+            raise InputError(field, f"{problem} Split the call.")
+        prepared = [first.fork(number) for first in map(self._prepare, requests) for number in range(first.n)]
+        if (count := sum(request.params.best_of for request in prepared)) > settings.max_queue:
+            problem = f"needs {count:,} sequences, and the limit (max_queue) is {settings.max_queue:,}."
+            raise InputError(field, f"{problem} Split the call.")
+        return prepared
+
+    def submit(self, prepared: Sequence[Request], listener: Listener) -> Callable[[], None]:
+        """Returns at once, or raises OverloadedError or ClosedError.
+
+        `listener` is called on the engine's thread and must not block. The function that is returned cancels what is
+        unfinished, which then ends before the next step with the reason "cancelled".
+        """
+        sinks, budget = [], TopTokenBudget(self.settings.max_top_tokens)
+        for index, request in enumerate(prepared):
+            candidates, hears = [request], listener
+            if (count := request.params.best_of) > 1:
+                candidates = [replace(request, stream=False).fork(number) for number in range(count)]
+                hears = BestOf(count, listener)
+            sinks += [(each, OutputProcessor(index, each, self.vocabulary, hears, budget)) for each in candidates]
+        sequences = self.engine.submit(sinks)
+
+        def cancel() -> None:
+            for sequence in sequences:
+                sequence.cancel()
+
+        return cancel
+
+    def outputs(self, prepared: Sequence[Request]) -> Generator[RequestOutput, None, None]:
+        """Submit, and wait for each output. A failure is raised; that, or closing the generator, cancels the rest."""
+        outputs: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
+        cancel = self.submit(prepared, outputs.put)
+        try:
+            unfinished = len(prepared)
+            while unfinished:
+                check_cancelled()
+                try:
+                    output = outputs.get(timeout=0.1)
+                except queue.Empty:
+                    continue
+                if output.error:
+                    raise output.error
+                unfinished -= output.finished
+                yield output
+        finally:
+            cancel()
+
+    def generate(self, requests: Sequence[Request]) -> list[RequestOutput]:
+        """Prepare requests that are not streamed, and wait for their replies, in order."""
+        with closing(self.outputs(self.prepare(requests))) as outputs:
+            return sorted(outputs, key=lambda output: output.index)
+
+    def expect_grammars(self) -> None:
+        """Do now what the first grammar would do, which pauses every stream. For a server, before it is ready."""
+        self.grammars.alphabet()
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _prepare(self, request: Request) -> Request:
+        check_cancelled()
+        params = request.params.resolve(self.settings.sampling_defaults, self.settings.clamp, request.convention)
+        self._check_limits(params)
+        prompt = self._tokenize(request)
+        most = self._max_new_tokens(request, params, self.context_length - len(prompt.ids))
+        output_format = form_of(request, prompt.text, self.prompter.habits)
+        return replace(
+            request,
+            params=params.replace(max_new_tokens=most, min_new_tokens=min(params.min_new_tokens, most)),
+            prompt_token_ids=prompt.ids,
+            prompt_text=prompt.text,
+            echo=self.prompter.echo(request.prompt) if params.return_full_text else "",
+            eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids,
+            output_format=output_format,
+            constraint=self._constraint(output_format, params),
+        )
+
+    def _check_limits(self, params: SamplingParams) -> None:
+        self._check_ids("logit_bias", *params.logit_bias)
+        if len(params.stop) > (most := self.settings.max_stop_sequences):
+            raise InputError("stop", f"has {len(params.stop):,} strings, and the limit (max_stop_sequences) is {most}.")
+        if (longest := max(map(len, params.stop), default=0)) > MAX_STOP_LENGTH:
+            raise InputError("stop", f"has a string of {longest:,} characters, and the limit is {MAX_STOP_LENGTH}.")
+        if params.best_of > (most := self.settings.max_best_of):
+            raise InputError("best_of", f"is {params.best_of:,}, and the limit (max_best_of) is {most}.")
+        if params.best_of > 1 and params.greedy:
+            raise InputError("best_of", "needs sampling, as greedy replies are all the same. Set a temperature.")
+
+    def _tokenize(self, request: Request) -> Encoded:
+        asked = request.params.truncate
+        limit = min(self.max_input_tokens, asked or self.max_input_tokens)
+        truncate = asked is not None or self.settings.overflow == "truncate"
+        try:
+            prompt = self.prompter.encode(request.prompt, limit, truncate, request.field)
+        except PromptTooLongError as error:
+            context = f"The context is {self.context_length} tokens, the reply's included."
+            raise PromptTooLongError(error.field, f"{error.problem} {context}") from None
+        self._check_ids(request.field, min(prompt.ids), max(prompt.ids))
+        return prompt
+
+    def _max_new_tokens(self, request: Request, resolved: SamplingParams, room: int) -> int:
+        least = request.params.min_new_tokens
+        most = room if request.fill_context and "max_new_tokens" not in resolved.given else resolved.max_new_tokens
+        if "max_new_tokens" not in request.params.given:
+            most = self.settings.clamped("max_new_tokens", max(most, least))
+        if least > most:
+            raise InputError("min_new_tokens", f"is {least:,}, above max_new_tokens ({most:,}). Change one of them.")
+        if least > room:
+            raise InputError("min_new_tokens", f"is {least:,}, but the prompt leaves room for {room:,}. Lower it.")
+        return min(most, room)
+
+    def _constraint(self, output_format: OutputFormat, params: SamplingParams) -> Constraint | None:
+        if (grammar := output_format.grammar) is None:
+            return None
+        if params.ignore_eos:
+            raise InputError("ignore_eos", f"cannot be combined with {grammar.field}, which ends the reply.")
+        return self.grammars.compile(grammar)
+
+    def _check_ids(self, field: str, *ids: int) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise InputError(field, f"has token id {token}, and the model's ids end at {self.vocab_size - 1}.")
+
+    def _warm_up(self) -> None:
+        """Prefill and decode once. The prompt is the configured system prompt, which so enters the prefix cache."""
+        prefix = self.prompter.system_prefix() if self.settings.prefix_cache and self.engine.traits.paged else ()
+        try:
+            list(self.outputs([Request.from_token_ids((prefix or (0, 0))[: self.context_length - 2], 2)]))
+        except HandrailError as error:
+            raise LoadError(f"The model loaded but failed its warm-up. {error}") from error.__cause__ or error

@@ -1,0 +1,10 @@
+"""Requests as the engine gets them, without a tokenizer."""
+
+from dataclasses import replace
+
+from handrail.core.request import Request
+
+
+def request_for(token_ids, max_new_tokens=1, eos_token_ids=(), constraint=None, **params):
+    request = Request.from_token_ids(token_ids, max_new_tokens, **params)
+    return replace(request, eos_token_ids=frozenset(eos_token_ids), constraint=constraint)
