@@ -108,7 +108,7 @@ def main():
     print(f"\nMemory bandwidth: {statistics.median(bandwidths) / 1e9:.1f} GB/s")
     for name, decoded in speeds.get("decode", {}).items():
         if name.startswith("Handrail"):
-            read = systems[name].service.engine.traits.step_bytes
+            read = systems[name].service.engine.capabilities.step_bytes
             share = statistics.median(speed * read / limit for speed, limit in zip(decoded, bandwidths, strict=True))
             print(f"{name} reads {read / 1e6:.0f} MB for a token, at {share:.0%} of it")
     print(json.dumps(speeds), file=sys.stderr)

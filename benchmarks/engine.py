@@ -25,7 +25,7 @@ from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
-from handrail.runners.sampler import decide
+from handrail.runners.sampler import sample
 
 PARAGRAPHS = Path(__file__).with_name("prose.txt").read_text().strip().split("\n\n")
 THINGS = ["a lighthouse", "a piano", "a submarine", "a windmill", "a camera", "a telescope", "a kettle", "a compass"]
@@ -142,7 +142,7 @@ def sampling(_model):
                 logits.copy(),
             )
             began = time.perf_counter()
-            assert decide(work, row).tokens
+            assert sample(work, row).tokens
             ours.append(time.perf_counter() - began)
         for _ in range(20):
             began = time.perf_counter()

@@ -29,12 +29,12 @@ from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import OutputFormat
 from handrail.core.settings import Settings, resolve_settings
 from handrail.core.settings.sources import value_from_text
-from handrail.dialects import hosted, openai, tgi
-from handrail.dialects.exchange import Context
 from handrail.loading.tensor_files import tensors_in
+from handrail.outputs.reply import Reply
+from handrail.outputs.vocabulary import Vocabulary
+from handrail.protocols import hosted, openai, tgi
+from handrail.protocols.exchange import Context
 from handrail.server.wire import decode, encode, encode_events
-from handrail.text.reply import Reply
-from handrail.text.vocabulary import Vocabulary
 from tests.support import templates, tokenizers
 from tests.support.scripted import scripted
 

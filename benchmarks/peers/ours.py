@@ -7,7 +7,7 @@ import numpy as np
 from handrail.assembly import load_service
 from handrail.bench.workloads import UNAIDED, time_service
 from handrail.core.request import Request
-from handrail.core.runner import BLOCK_TOKENS, Work
+from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.checkpoint import open_checkpoint
 from handrail.runners.fused.jit import Target
 from handrail.runners.fused.model import FusedModel
@@ -23,7 +23,7 @@ class Handrail:
 
     def logits(self, ids):
         """The service gives only the top of each distribution, so this loads the same kernels by themselves."""
-        blocks = range(len(ids) // BLOCK_TOKENS + 1)
+        blocks = range(len(ids) // BLOCK_SIZE + 1)
         model = FusedModel(open_checkpoint(self._folder, {}), self._quantize, len(blocks), self._threads, Target.host())
         whole = Work(0, Request.from_token_ids(ids), ids, 0, len(ids), blocks, score=True)
         chunks = [replace(whole, start=start, stop=min(start + 128, len(ids))) for start in range(0, len(ids), 128)]

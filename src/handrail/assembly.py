@@ -76,9 +76,9 @@ def start(checkpoint: Checkpoint, plan: Plan) -> Service:
 
 def _serve(checkpoint: Checkpoint, rung: Rung, passed_over: list[str]) -> Service:
     runner = _runner(checkpoint, rung)
-    description = rung.as_json() | {"runner": runner.traits.name, "passed_over": list(passed_over)}
+    description = rung.as_json() | {"runner": runner.capabilities.name, "passed_over": list(passed_over)}
     service = Service(checkpoint, runner, description)
-    logger.info("Ready, on the runner %s.", runner.traits.name)
+    logger.info("Ready, on the runner %s.", runner.capabilities.name)
     return service
 
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.request import Request
-from handrail.dialects.handler import parse_call, streamable
-from handrail.dialects.handler_replies import inline_error, whole_reply
+from handrail.protocols.handler import parse_call, streamable
+from handrail.protocols.handler_replies import inline_error, whole_reply
 
 _NO_STREAM = (
     "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "

@@ -14,7 +14,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
 from handrail.loading.plan import Plan
-from handrail.text.prompts import Prompter
+from handrail.prompts.prompter import Prompter
 
 if TYPE_CHECKING:
     from handrail.verify import Served
@@ -98,7 +98,7 @@ def _add_prompt(report: Report, checkpoint: Checkpoint, question: str) -> None:
     report.notes += prompter.notes
     encoded = prompter.encode(Text(question), checkpoint.context_length - 1, False, "prompt")
     report.prompt = {"text": encoded.text, "tokens": len(encoded.ids)}
-    ends = sorted(token for token in checkpoint.end_tokens | prompter.end_tokens if token < checkpoint.vocab_size)
+    ends = sorted(token for token in checkpoint.eos_token_ids | prompter.eos_token_ids if token < checkpoint.vocab_size)
     report.end_tokens = [{"id": token, "text": checkpoint.tokenizer.convert_ids_to_tokens(token)} for token in ends]
     if not ends:
         report.notes.append("No file names an end token, so every reply runs to its limit. Set stop.")

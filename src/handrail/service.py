@@ -11,15 +11,15 @@ from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import HandrailError, InputError, LoadError, PromptTooLongError
 from handrail.core.output import RequestOutput
 from handrail.core.request import Constraint, OutputFormat, Request
-from handrail.core.runner import BLOCK_TOKENS, Runner
+from handrail.core.runner import BLOCK_SIZE, Runner
 from handrail.core.sampling import SamplingParams
 from handrail.engine.engine import Engine
 from handrail.loading.checkpoint import Checkpoint
-from handrail.runners.grammar.compiler import Compiler
-from handrail.text.forms import MARKUP, form_of
-from handrail.text.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
-from handrail.text.prompts import Encoded, Prompter
-from handrail.text.vocabulary import Vocabulary
+from handrail.outputs.forms import MARKUP, form_of
+from handrail.outputs.grammar.compiler import Compiler
+from handrail.outputs.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
+from handrail.outputs.vocabulary import Vocabulary
+from handrail.prompts.prompter import Encoded, Prompter
 
 MAX_STOP_LENGTH = 256
 
@@ -31,13 +31,13 @@ class Service:
         self.name, self.revision, self.plan = checkpoint.name, checkpoint.revision, plan
         self.settings = settings = checkpoint.settings
         self.vocab_size = checkpoint.vocab_size
-        self.context_length = min(checkpoint.context_length, runner.traits.cache_blocks * BLOCK_TOKENS)
+        self.context_length = min(checkpoint.context_length, runner.capabilities.num_blocks * BLOCK_SIZE)
         self.max_input_tokens = min(self.context_length - 1, settings.max_input_tokens or self.context_length)
         self.engine = Engine(runner, settings)
         try:
             self.vocabulary = Vocabulary(checkpoint.tokenizer)
             self.prompter = Prompter(checkpoint.tokenizer, settings)
-            named = checkpoint.end_tokens | self.prompter.end_tokens
+            named = checkpoint.eos_token_ids | self.prompter.eos_token_ids
             self.eos_token_ids = frozenset(token for token in named if 0 <= token < self.vocab_size)
             spell = partial(self.vocabulary.in_reply, markup=MARKUP)
             self.grammars = Compiler(spell, self.vocab_size, self.eos_token_ids)
@@ -176,7 +176,7 @@ class Service:
 
     def _warm_up(self) -> None:
         """Prefill and decode once. The prompt is the configured system prompt, which so enters the prefix cache."""
-        prefix = self.prompter.system_prefix() if self.settings.prefix_cache and self.engine.traits.paged else ()
+        prefix = self.prompter.system_prefix() if self.settings.prefix_cache and self.engine.capabilities.paged else ()
         try:
             list(self.outputs([Request.from_token_ids((prefix or (0, 0))[: self.context_length - 2], 2)]))
         except HandrailError as error:

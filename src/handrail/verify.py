@@ -108,7 +108,7 @@ def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Serv
     saved = _saved_config(checkpoint)
     windows = {*_windows(saved), *_windows(checkpoint.config.to_dict())}
     window = max((size for size in windows if size < checkpoint.context_length - 1), default=0)
-    length = min(room, max(window + POSITIONS, service.engine.traits.step_tokens + POSITIONS // 4))
+    length = min(room, max(window + POSITIONS, service.engine.capabilities.max_batched_tokens + POSITIONS // 4))
     long, code = (
         TokenIds(tuple(checkpoint.tokenizer.encode(text, verbose=False)[:length])) for text in (_ledger(length), _CODE)
     )

@@ -6,8 +6,8 @@ from handrail.batch.answers import answer
 from handrail.batch.rows import Row
 from handrail.core.errors import EngineError
 from handrail.core.runner import Outcome
-from handrail.dialects.handler import parse_call
-from handrail.dialects.handler_replies import reply_json
+from handrail.protocols.handler import parse_call
+from handrail.protocols.handler_replies import reply_json
 from tests.support.batch import read_csv, run_on, write_jsonl
 from tests.support.scripted import scripted
 from tests.support.server import wait_until

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.core.errors import ClosedError, EngineError, OverloadedError
-from handrail.core.runner import BLOCK_TOKENS
+from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from tests.support.fake_runner import POISON, Collector, FakeRunner, reply_to
@@ -47,7 +47,7 @@ def sinks(draw):
 @given(
     rounds=st.lists(st.lists(sinks(), min_size=1, max_size=7), min_size=1, max_size=3),
     blocks=st.sampled_from([6, 7, 9, 14, 60]),
-    step_tokens=st.sampled_from([1, 5, 17, 200]),
+    max_batched_tokens=st.sampled_from([1, 5, 17, 200]),
     step_sequences=st.sampled_from([None, None, 1]),
     options=st.fixed_dictionaries(
         {
@@ -60,16 +60,16 @@ def sinks(draw):
     cancel_at=st.integers(0, 60),
 )
 def test_no_schedule_changes_an_answer_or_loses_a_block(
-    rounds, blocks, step_tokens, step_sequences, options, cancel_at
+    rounds, blocks, max_batched_tokens, step_sequences, options, cancel_at
 ):
-    runner, handles, faults = FakeRunner(blocks, step_tokens, step_sequences=step_sequences), [], []
+    runner, handles, faults = FakeRunner(blocks, max_batched_tokens, step_sequences=step_sequences), [], []
     with engine_on(runner, **options) as engine:
         scheduler = engine._scheduler
 
         def inspect(works):
             try:
                 scheduler.pool.check(b for s in scheduler.running for b in (*s.blocks, s.source) if b)
-                assert sum(work.size for work in works) <= step_tokens
+                assert sum(work.size for work in works) <= max_batched_tokens
                 assert len(works) <= min(step_sequences or 64, options["max_batch_size"])
             except AssertionError as fault:
                 faults.append(fault)
@@ -113,7 +113,7 @@ def test_drafts_save_steps_and_can_be_turned_off():
 
 
 def test_a_full_batch_drafts_nothing():
-    with engine_on(runner := FakeRunner(cheap_rows=4)) as engine:
+    with engine_on(runner := FakeRunner(speculative_budget=4)) as engine:
         run(engine, *(request_for((n, 1, 2, 1, 2), 20) for n in range(4)))
     assert not any(work.draft for works in runner.steps if len(works) == 4 for work in works)
 
@@ -126,21 +126,21 @@ def test_a_repeated_prompt_and_its_prefix_are_cached_to_the_token(enabled, expec
 
 
 def test_a_prefix_shared_within_a_batch_is_read_once():
-    with engine_on(runner := FakeRunner(step_tokens=500)) as engine:
+    with engine_on(runner := FakeRunner(max_batched_tokens=500)) as engine:
         run(engine, *(request_for((*STEMS[0], n, n), 1) for n in range(8)))
     assert sum(work.size for works in runner.steps for work in works) == 50 + 8 * 2
 
 
 def test_the_prefix_cache_is_bounded_and_drops_the_least_recently_used():
     first, second, third = (request_for((n,) * 32, 1) for n in range(3))
-    with engine_on(FakeRunner(), prefix_cache_tokens=4 * BLOCK_TOKENS) as engine:
+    with engine_on(FakeRunner(), prefix_cache_tokens=4 * BLOCK_SIZE) as engine:
         endings = [run(engine, request)[0][0] for request in (first, second, first, third, first, second)]
-        assert engine.occupancy.kept_tokens <= 4 * BLOCK_TOKENS
+        assert engine.occupancy.kept_tokens <= 4 * BLOCK_SIZE
     assert [ending.num_cached_tokens for ending in endings] == [0, 0, 31, 0, 31, 0]
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
-    with engine_on(runner := FakeRunner(blocks=200, step_tokens=32), speculation=False) as engine:
+    with engine_on(runner := FakeRunner(blocks=200, max_batched_tokens=32), speculation=False) as engine:
         endings, _ = run(engine, request_for(tuple(range(1000, 2000)), 1), request_for((1, 2, 3), 10))
     assert endings[1].timing.finished < endings[0].timing.first_token
     assert all(len(works) == 2 for works in runner.steps[:10])

@@ -1,13 +1,13 @@
 import pytest
 
-from handrail.core.runner import Traits
+from handrail.core.runner import RunnerCapabilities
 from handrail.engine.pacing import Pacer
 
 pytestmark = pytest.mark.once
 
 
 def settled(seconds_for, decoding):
-    pacer = Pacer(Traits("fake", 10, step_tokens=512, cheap_rows=6))
+    pacer = Pacer(RunnerCapabilities("fake", 10, max_batched_tokens=512, speculative_budget=6))
     for _ in range(10):
         tokens = pacer.prompt_budget(decoding) + decoding
         pacer.record(tokens, seconds_for(tokens), read_prompt=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from handrail.text.prompts import Prompter
+from handrail.prompts.prompter import Prompter
 from tests.support.uploads import (
     TEMPLATE,
     assert_serves,

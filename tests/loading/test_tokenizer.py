@@ -18,7 +18,7 @@ def test_a_real_tokenizer_splits_as_in_transformers():
     checkpoint, oracle = opened(SMALL), small_tokenizer()
     assert checkpoint.tokenizer.encode(TEXT) == oracle.encode(TEXT)
     assert checkpoint.tokenizer.chat_template == oracle.chat_template
-    assert checkpoint.end_tokens == {oracle.eos_token_id}
+    assert checkpoint.eos_token_ids == {oracle.eos_token_id}
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_tokens_without_embeddings(repo, tmp_path):
 def test_end_tokens_are_the_union(repo):
     edit_json(repo / "config.json", eos_token_id=[7, 99999])
     (repo / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, "9", "<|turn|>"], "top_k": 5}))
-    assert opened(repo).end_tokens == {2, 3, 7, 8, 9}
+    assert opened(repo).eos_token_ids == {2, 3, 7, 8, 9}
     assert opened(repo).settings.top_k == 5
     edit_json(repo / "generation_config.json", eos_token_id="stop")
     assert "generation_config.json has a bad value" in refusal(repo)
@@ -144,7 +144,7 @@ def test_a_default_of_the_configs_class_is_no_end_token(repo):
     edit_json(repo / "config.json", drop=("eos_token_id",))
     edit_json(repo / SETTINGS, eos_token="<|turn|>")
     (repo / "generation_config.json").unlink()
-    assert opened(repo).end_tokens == {3}
+    assert opened(repo).eos_token_ids == {3}
 
 
 def test_no_room_for_temporary_files_is_the_disks_fault(repo):

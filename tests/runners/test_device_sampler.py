@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from handrail.core.runner import Work
-from handrail.runners.device_sampler import decide_on_device
-from handrail.runners.packed.runner import decide_on_host
+from handrail.runners.device_sampler import sample_on_device
+from handrail.runners.packed.runner import sample_on_host
 from tests.support.requests import request_for
 from tests.support.stock import Operations
 
@@ -91,7 +91,7 @@ def test_batches_of_any_requests_get_the_hosts_outcomes(device):
         twins = copy.deepcopy(works)
         logits = torch.randn(sum(w.logit_rows for w in works), SIZE, generator=torch.Generator().manual_seed(seed))
         logits[:, 2:6] += 3  # so that drafts are often right
-        found, expected = decide_on_device(works, logits.to(device)), decide_on_host(twins, logits.clone())
+        found, expected = sample_on_device(works, logits.to(device)), sample_on_host(twins, logits.clone())
         for work, twin, ours, theirs in zip(works, twins, found, expected, strict=True):
             assert ours.error is theirs.error is None
             assert [token.id for token in ours.tokens] == [token.id for token in theirs.tokens]
@@ -110,10 +110,10 @@ def test_batches_of_any_requests_get_the_hosts_outcomes(device):
 def test_top_p_has_the_right_distribution_and_a_seed_ignores_the_batch(device):
     logits = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15], device=device).log().expand(2000, -1)
     works = [step(request_for((1,), temperature=1.0, top_p=0.8, seed=seed)) for seed in range(2000)]
-    drawn = [outcome.tokens[0].id for outcome in decide_on_device(works, logits)]
+    drawn = [outcome.tokens[0].id for outcome in sample_on_device(works, logits)]
     shares = {token: count / 2000 for token, count in Counter(drawn).items()}
     assert shares == pytest.approx({1: 0.4 / 0.85, 3: 0.3 / 0.85, 4: 0.15 / 0.85}, abs=0.03)
-    assert [decide_on_device([work], logits[:1])[0].tokens[0].id for work in works[:20]] == drawn[:20]
+    assert [sample_on_device([work], logits[:1])[0].tokens[0].id for work in works[:20]] == drawn[:20]
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_k": 3, "top_p": 0.9, "typical_p": 0.9}])
@@ -123,7 +123,7 @@ def test_a_failure_is_one_works_own(sampling, device):
     ruled_out = request_for((1,), 5, range(SIZE), min_new_tokens=1, **sampling)
     logits = torch.zeros(5, SIZE, device=device)
     logits[0, 5], logits[1, 5], logits[4, 9] = torch.nan, torch.inf, 50
-    *failed, fine = decide_on_device([step(it) for it in (request, request, outside, ruled_out, request)], logits)
+    *failed, fine = sample_on_device([step(it) for it in (request, request, outside, ruled_out, request)], logits)
     for outcome, cause in zip(failed, ["not finite", "not finite", "outside the vocabulary", "ruled out"], strict=True):
         assert cause in str(outcome.error)
     assert fine.tokens[0].id == 9
@@ -134,6 +134,6 @@ def test_a_step_reads_back_once(monkeypatch):
     works = [random_work(chance) for _ in range(40)]
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: reads.append(tensor) or tensor)
     with Operations() as run:
-        outcomes = decide_on_device(works, torch.randn(sum(work.logit_rows for work in works), SIZE))
+        outcomes = sample_on_device(works, torch.randn(sum(work.logit_rows for work in works), SIZE))
     assert any(outcome.tokens for outcome in outcomes)
     assert (len(reads), run.waits) == (1, [])

@@ -10,7 +10,7 @@ from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
 from handrail.runners.drawing import draw
 from handrail.runners.penalties import banned_tokens, penalise
-from handrail.runners.sampler import decide
+from handrail.runners.sampler import sample
 from tests.support.requests import request_for
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 1200).astype(np.float32)
@@ -97,12 +97,12 @@ def test_openai_penalties_and_biases_add_and_ignore_the_prompt():
 @pytest.mark.parametrize(("history", "expected"), [([5, 6], 1), ([5, 6, 6], 0)])
 def test_end_tokens_wait_for_min_new_tokens(history, expected):
     work = work_for(history, prompt=1, eos_token_ids=frozenset({0}), min_new_tokens=2)
-    assert decide(work, np.array([[9, 1, 0]], np.float32)).tokens[0].id == expected
+    assert sample(work, np.array([[9, 1, 0]], np.float32)).tokens[0].id == expected
 
 
 def test_logprobs_are_the_models_own():
     work = work_for([1], details=True, top_n_tokens=3, logit_bias={5: 100})
-    [token], expected = decide(work, LOGITS[None].copy()).tokens, torch.tensor(LOGITS).log_softmax(-1)
+    [token], expected = sample(work, LOGITS[None].copy()).tokens, torch.tensor(LOGITS).log_softmax(-1)
     assert (token.id, token.logprob) == (5, pytest.approx(float(expected[5]), abs=1e-5))
     assert [other.id for other in token.top] == expected.topk(3).indices.tolist()
 
@@ -112,14 +112,14 @@ def test_a_draft_yields_what_single_steps_would(wrong_at):
     options = {"prompt": 2, "temperature": 1.0, "top_p": 0.9, "frequency_penalty": 2, "seed": 4}
     history = [1, 2]
     for _ in range(4):
-        history.append(decide(work_for(history, **options), LOGITS[None].copy()).tokens[0].id)
+        history.append(sample(work_for(history, **options), LOGITS[None].copy()).tokens[0].id)
     draft = tuple(token + (place == wrong_at) for place, token in enumerate(history[2:5]))
-    outcome = decide(work_for([1, 2], draft, **options), np.tile(LOGITS, (4, 1)))
+    outcome = sample(work_for([1, 2], draft, **options), np.tile(LOGITS, (4, 1)))
     assert [token.id for token in outcome.tokens] == history[2:][: 4 if wrong_at is None else wrong_at + 1]
 
 
 @pytest.mark.parametrize(("value", "cause"), [(np.nan, "not finite"), (np.inf, "not finite"), (-np.inf, "ruled out")])
 def test_unusable_logits_are_an_error_and_not_a_token(value, cause):
-    outcome = decide(work_for([1]), np.array([[-np.inf, value]], np.float32))
+    outcome = sample(work_for([1]), np.array([[-np.inf, value]], np.float32))
     assert not outcome.tokens
     assert cause in str(outcome.error)

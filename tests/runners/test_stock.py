@@ -31,7 +31,7 @@ def forget_earlier_chunks(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_an_attention_model_gets_packed(dtype, caplog):
-    assert runner_for(small("llama", initializer_range=0.1).to(dtype)).traits.name == "packed"
+    assert runner_for(small("llama", initializer_range=0.1).to(dtype)).capabilities.name == "packed"
     assert "Runner packed" in caplog.text
 
 
@@ -54,7 +54,7 @@ def test_dynamic_rope_is_packed_within_its_trained_length():
 )
 def test_what_packed_declines_goes_to_sequential_unless_packed_is_forced(kind, options, reason, caplog):
     model = small(kind, **options)
-    assert runner_for(model, fallback=False).traits.name == "sequential"
+    assert runner_for(model, fallback=False).capabilities.name == "sequential"
     assert reason in warnings_in(caplog)
     assert "FALLBACK" not in caplog.text
     with pytest.raises(LoadError, match=f"{reason}.*Set runner to auto"):
@@ -66,7 +66,7 @@ def test_wrong_attention_fails_the_self_check(dtype, monkeypatch, caplog):
     forget_earlier_chunks(monkeypatch)
     model = small("llama").to(dtype)
     runner = runner_for(model)
-    assert runner.traits.name == "sequential"
+    assert runner.capabilities.name == "sequential"
     assert "FALLBACK: the runner is sequential, as packed failed: its logits differ" in warnings_in(caplog)
     with pytest.raises(LoadError, match="fallback is false: its logits differ"):
         runner_for(model, fallback=False)
@@ -76,7 +76,7 @@ def test_wrong_attention_fails_the_self_check(dtype, monkeypatch, caplog):
 
 def test_an_unforeseen_exception_is_a_step_down(monkeypatch, caplog):
     monkeypatch.setattr(build, "Cache", lambda *_: {}["surprise"])
-    assert runner_for(family("llama")).traits.name == "sequential"
+    assert runner_for(family("llama")).capabilities.name == "sequential"
     assert "FALLBACK: the runner is sequential, as packed failed: KeyError" in warnings_in(caplog)
     with pytest.raises(LoadError, match="fallback is false: KeyError"):
         runner_for(family("llama"), fallback=False)
@@ -88,7 +88,7 @@ def test_eight_bits_batch_in_silence_and_a_fault_still_fails_the_check(monkeypat
     pytest.importorskip("bitsandbytes")
     checkpoint = opened(SMALL, quantize="int8", dtype="bfloat16", device="cpu", runner="packed", cache_tokens=256)
     model = stock_model(checkpoint, plan_for(checkpoint).rungs[0])
-    assert stock_runner(model, checkpoint).traits.name == "packed"
+    assert stock_runner(model, checkpoint).capabilities.name == "packed"
     assert not [record for record in caplog.records if record.name.startswith("bitsandbytes")]
     forget_earlier_chunks(monkeypatch)
     with pytest.raises(LoadError, match="its logits differ"):

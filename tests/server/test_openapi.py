@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.dialects.openai.fields import PARAMETERS
-from handrail.dialects.parameters import PARAMETER_NAMES
+from handrail.protocols.openai.fields import PARAMETERS
+from handrail.protocols.parameters import PARAMETER_NAMES
 from handrail.server import routes
 from tests.support.server import events_of, say
 

@@ -13,8 +13,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import httpx
 import pytest
 
-from handrail.dialects.handler import parse_call
-from handrail.text import sandbox
+from handrail.prompts import sandbox
+from handrail.protocols.handler import parse_call
 from tests.support import templates
 from tests.support.scripted import scripted
 from tests.support.server import serving, wait_until

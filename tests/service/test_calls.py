@@ -9,8 +9,8 @@ from handrail.core.errors import InputError
 from handrail.core.prompt import Text
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
-from handrail.dialects.exchange import Context
-from handrail.dialects.openai import parse_chat
+from handrail.protocols.exchange import Context
+from handrail.protocols.openai import parse_chat
 from tests.support import templates
 from tests.support.scripted import scripted
 from tests.support.tokenizers import build

@@ -4,7 +4,7 @@ import queue
 import threading
 
 from handrail.core.output import Token
-from handrail.core.runner import BLOCK_TOKENS, Outcome, Traits
+from handrail.core.runner import BLOCK_SIZE, Outcome, RunnerCapabilities
 
 POISON = 999
 
@@ -25,8 +25,8 @@ def reply_to(request):
 
 
 class FakeRunner:
-    def __init__(self, blocks=64, step_tokens=64, **traits):
-        self.traits = Traits("fake", blocks, step_tokens, **traits)
+    def __init__(self, blocks=64, max_batched_tokens=64, **capabilities):
+        self.capabilities = RunnerCapabilities("fake", blocks, max_batched_tokens, **capabilities)
         self.cache, self.steps, self.closed = {}, [], False
         self.gate = threading.Semaphore(1_000_000)  # a test may replace it, to let steps through one by one
         self.before_step = lambda works: None
@@ -42,7 +42,7 @@ class FakeRunner:
         for work in works:
             for position, token in enumerate(work.tokens, work.start):
                 # As with real keys, an entry is right only at its own position.
-                self.cache.setdefault(work.blocks[position // BLOCK_TOKENS], {})[position % BLOCK_TOKENS] = (
+                self.cache.setdefault(work.block_table[position // BLOCK_SIZE], {})[position % BLOCK_SIZE] = (
                     position,
                     token,
                 )
@@ -50,7 +50,7 @@ class FakeRunner:
 
     def _outcome(self, work):
         entries = [
-            self.cache[work.blocks[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(work.start + work.size)
+            self.cache[work.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in range(work.start + work.size)
         ]
         assert [position for position, _ in entries] == list(range(len(entries)))
         seen, tokens = [token for _, token in entries], []
@@ -58,7 +58,7 @@ class FakeRunner:
             tokens.append(next_token(seen[: work.stop + count]))
             if tokens[-1] != drafted:
                 break
-        scores = work.history[work.start + 1 : work.stop + 1] if work.score else ()
+        scores = work.token_ids[work.start + 1 : work.stop + 1] if work.score else ()
         return Outcome(tuple(map(Token, tokens)), tuple(-float(token) for token in scores))
 
     def release(self, sequence):

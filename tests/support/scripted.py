@@ -4,17 +4,17 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from handrail.core.runner import Traits
+from handrail.core.runner import RunnerCapabilities
 from handrail.core.settings import Settings
-from handrail.runners.sampler import decide
+from handrail.outputs.vocabulary import Vocabulary
+from handrail.runners.sampler import sample
 from handrail.service import Service
-from handrail.text.vocabulary import Vocabulary
 
 
 class ScriptedRunner:
     """Prefers the longest token that goes on with `script`, then the end token. Off the script it is random."""
 
-    traits = Traits("scripted", cache_blocks=512, step_tokens=4096)
+    capabilities = RunnerCapabilities("scripted", num_blocks=512, max_batched_tokens=4096)
 
     def __init__(self, tokenizer, vocab_size):
         self.script, self.favourites, self.steps = "", [], 0
@@ -24,10 +24,10 @@ class ScriptedRunner:
 
     def run(self, works):
         self.steps += 1
-        return [decide(work, self._rows(work)) for work in works]
+        return [sample(work, self._rows(work)) for work in works]
 
     def _rows(self, work):
-        reply = [*work.history[len(work.request.prompt_token_ids) :], *work.draft]
+        reply = [*work.token_ids[len(work.request.prompt_token_ids) :], *work.draft]
         rows = [self._row(reply[: len(reply) - back]) for back in reversed(range(work.logit_rows))]
         return np.array(rows, np.float32).reshape(-1, len(self._bytes))
 
@@ -56,7 +56,7 @@ def scripted(tokenizer, **settings):
         revision=None,
         settings=Settings(**settings),
         tokenizer=tokenizer,
-        end_tokens=frozenset(),
+        eos_token_ids=frozenset(),
         vocab_size=size,
         context_length=4096,
         notes=(),

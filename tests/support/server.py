@@ -11,9 +11,9 @@ import httpx
 import numpy as np
 import openai
 
-from handrail.core.runner import Outcome, Traits
+from handrail.core.runner import Outcome, RunnerCapabilities
 from handrail.core.settings import Settings
-from handrail.runners.sampler import decide
+from handrail.runners.sampler import sample
 from handrail.server import Gateway, create_app
 from handrail.server.process import listen, running, url_of
 from handrail.service import Service
@@ -29,7 +29,7 @@ class Parrot:
     """
 
     def __init__(self, checkpoint):
-        self.traits = Traits("parrot", cache_blocks=8192, step_tokens=CONTEXT, paged=False)
+        self.capabilities = RunnerCapabilities("parrot", num_blocks=8192, max_batched_tokens=CONTEXT, paged=False)
         self.pause = 0.0
         self.open = threading.Event()
         self.open.set()
@@ -59,14 +59,14 @@ class Parrot:
         if work.sequence not in self._scripts:
             _, told, words = self._tokenizer.decode(prompt).rpartition("say:")
             self._scripts[work.sequence] = self._ids(words.partition(END)[0] + END) if told else []
-        wanted = self._scripts[work.sequence][len(work.history) - len(prompt) :][:1]
+        wanted = self._scripts[work.sequence][len(work.token_ids) - len(prompt) :][:1]
         if wanted == [self._die]:
             raise SystemExit("the parrot died")
         if wanted == [self._boom]:
             return Outcome(error=RuntimeError("the parrot choked"))
         logits = self._logits.repeat(work.logit_rows, axis=0)
         logits[-1:, wanted] = 50
-        return decide(work, logits)
+        return sample(work, logits)
 
 
 def parrot_service(checkpoint, **settings):

@@ -15,8 +15,8 @@ from handrail.core.output import RequestOutput
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.dialects.handler import is_batch, parse_call
-from handrail.dialects.handler_replies import reply_json
+from handrail.protocols.handler import is_batch, parse_call
+from handrail.protocols.handler_replies import reply_json
 
 if TYPE_CHECKING:
     from handrail.service import Service

@@ -39,7 +39,7 @@ def model_digest(checkpoint: "Checkpoint") -> str:
     """By content: a model may move, and a trainer may save other weights of the same size in its place."""
     with ThreadPoolExecutor(8) as pool:
         digests = sorted(set(pool.map(_digest, _files(checkpoint))))
-    facts = [digests, checkpoint.tokenizer.chat_template, sorted(checkpoint.end_tokens)]
+    facts = [digests, checkpoint.tokenizer.chat_template, sorted(checkpoint.eos_token_ids)]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from handrail.batch.values import parse_json
 from handrail.core.errors import HandrailError, InputError, suggest
 from handrail.core.validation import brief
-from handrail.dialects.parameters import PARAMETER_NAMES
+from handrail.protocols.parameters import PARAMETER_NAMES
 
 Json = dict[str, Any]
 

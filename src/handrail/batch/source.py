@@ -12,7 +12,7 @@ from handrail.batch.answers import optional_keys
 from handrail.batch.parquet import parquet_rows
 from handrail.batch.rows import BatchError, Recipe, Row, folded
 from handrail.batch.text_files import Fields, json_lines, starts_as_json, table
-from handrail.dialects.parameters import PARAMETER_NAMES
+from handrail.protocols.parameters import PARAMETER_NAMES
 
 Kind = Literal["jsonl", "csv", "parquet"]
 

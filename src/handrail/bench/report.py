@@ -43,7 +43,7 @@ def measure(model: str, settings: Mapping[str, Any], rounds: int, show: Callable
 
         threads, device = service.settings.threads or available_cores(), service.plan["device"]
         bandwidth = host_bandwidth(threads) if device == "cpu" else device_bandwidth(device)
-        read = service.engine.traits.step_bytes or service.plan["weight_bytes"]
+        read = service.engine.capabilities.step_bytes or service.plan["weight_bytes"]
         share = speeds["decode"] and 100 * speeds["decode"] * read / bandwidth
         show(Figure("bandwidth", "Memory bandwidth", bandwidth / 1e9, "GB/s"))
         show(Figure("bandwidth_share", "Share of it that decoding reaches", share, "%"))
@@ -57,7 +57,7 @@ def measure(model: str, settings: Mapping[str, Any], rounds: int, show: Callable
 
 def _runs(service: Service, workload: Workload, rounds: int) -> list[Speed]:
     tokens = workload.prompt_tokens + workload.new_tokens
-    at_once = min(service.settings.max_batch_size, service.engine.traits.max_sequences or workload.sequences)
+    at_once = min(service.settings.max_batch_size, service.engine.capabilities.max_sequences or workload.sequences)
     if (
         tokens > service.max_input_tokens
         or workload.sequences > at_once

@@ -15,7 +15,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.core.settings.handler import HandlerSettings
 from handrail.core.settings.limits import LimitSettings
 from handrail.core.settings.server import ServerSettings
-from handrail.dialects.messages import parse_text
+from handrail.protocols.messages import parse_text
 
 if TYPE_CHECKING:
     from handrail.service import Service

@@ -13,7 +13,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.core.settings.handler import HandlerSettings
 from handrail.core.settings.limits import LimitSettings
 from handrail.core.settings.server import ServerSettings
-from handrail.dialects.handler import parse_prompt
+from handrail.protocols.handler import parse_prompt
 
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.", show_default=False)]
 

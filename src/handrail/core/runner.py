@@ -7,30 +7,30 @@ from typing import Protocol
 from handrail.core.output import Token
 from handrail.core.request import Request
 
-BLOCK_TOKENS = 16
+BLOCK_SIZE = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
     """One sequence's part of a step: a chunk of its prompt, its last token, or that token and a draft.
 
-    The runner feeds `history[start:stop]` and then `draft`, at positions from `start`. Keys and values of position
-    p live in slot `p % BLOCK_TOKENS` of block `blocks[p // BLOCK_TOKENS]`, and those before `start` are there already.
+    The runner feeds `token_ids[start:stop]` and then `draft`, at positions from `start`. Keys and values of position
+    p live in slot `p % BLOCK_SIZE` of block `block_table[p // BLOCK_SIZE]`, and those before `start` are there already.
     """
 
     sequence: int
     request: Request
-    history: Sequence[int]  # the prompt and the reply so far; valid only during the step
+    token_ids: Sequence[int]  # the prompt and the reply so far; valid only during the step
     start: int
     stop: int
-    blocks: Sequence[int]
+    block_table: Sequence[int]
     draft: tuple[int, ...] = ()
     copy: tuple[int, int] | None = None  # before the step, copy this block (source, target)
     score: bool = False  # report the logprob of the prompt token after each one fed
 
     @property
     def tokens(self) -> list[int]:
-        return [*self.history[self.start : self.stop], *self.draft]
+        return [*self.token_ids[self.start : self.stop], *self.draft]
 
     @property
     def size(self) -> int:
@@ -38,8 +38,8 @@ class Work:
 
     @property
     def samples(self) -> bool:
-        """Whether the step reaches the end of the history, and so yields a token."""
-        return self.stop == len(self.history)
+        """Whether the step reaches the end of the sequence, and so yields a token."""
+        return self.stop == len(self.token_ids)
 
     @property
     def logit_rows(self) -> int:
@@ -59,17 +59,17 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class RunnerCapabilities:
     """What a runner can do. The engine asks for nothing else."""
 
     name: str
-    cache_blocks: int
-    step_tokens: int  # most tokens in one step
+    num_blocks: int
+    max_batched_tokens: int  # most tokens in one step
     step_sequences: int | None = None  # most sequences in one step
     max_sequences: int | None = None  # most sequences that have started and not ended
-    chunks_prompts: bool = True  # if not, a prompt comes whole, whatever `step_tokens` says
+    chunked_prefill: bool = True  # if not, a prompt comes whole, whatever `max_batched_tokens` says
     paged: bool = True  # keeps its cache in the engine's blocks, so prefixes can be shared and drafts undone
-    cheap_rows: int = 8  # a step of up to this many tokens costs little more than a step of one
+    speculative_budget: int = 8  # a step of up to this many tokens costs little more than a step of one
     step_bytes: int | None = None  # of weights that a step reads, where the runner knows
     cache_reserved: bool = False  # the cache's memory is taken at load, so keeping old prefixes in it is free
 
@@ -78,7 +78,7 @@ class Runner(Protocol):
     """Called from the engine's thread alone."""
 
     @property
-    def traits(self) -> Traits: ...
+    def capabilities(self) -> RunnerCapabilities: ...
 
     def run(self, works: Sequence[Work]) -> list[Outcome]:
         """One outcome for each work. If it raises, it has advanced no constraint: each work is then retried alone."""

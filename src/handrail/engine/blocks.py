@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from handrail.core.runner import BLOCK_TOKENS
+from handrail.core.runner import BLOCK_SIZE
 
 _BY_TOKENS = attrgetter("tokens")
 
@@ -16,7 +16,7 @@ class Block:
     """In the tree when it has a parent: its keys and values are then those of `tokens`, after its ancestors'."""
 
     id: int
-    users: int = 0
+    ref_count: int = 0
     tokens: tuple[int, ...] = ()
     parent: "Block | None" = None
     children: list["Block"] = field(default_factory=list)  # sorted by tokens
@@ -32,7 +32,7 @@ class Match:
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+    return -(-tokens // BLOCK_SIZE)
 
 
 class BlockPool:
@@ -61,18 +61,18 @@ class BlockPool:
         if not self._free:
             self._evict()
         block = self._free.pop()
-        block.users = 1
+        block.ref_count = 1
         return block
 
     def hold(self, block: Block) -> Block:
-        block.users += 1
+        block.ref_count += 1
         self._idle.pop(block, None)
         return block
 
     def release(self, chain: Sequence[Block]) -> None:
         for block in reversed(chain):
-            block.users -= 1
-            if block.users:
+            block.ref_count -= 1
+            if block.ref_count:
                 continue
             if block.parent is None or self._redundant(block.parent, block):
                 self._unlink(block)
@@ -86,20 +86,20 @@ class BlockPool:
         shared: list[Block] = []
         parent = self._root
         while True:
-            start = len(shared) * BLOCK_TOKENS
-            block, length = _nearest(parent.children, tuple(tokens[start : start + BLOCK_TOKENS]))
-            if block is None or length < BLOCK_TOKENS:
+            start = len(shared) * BLOCK_SIZE
+            block, length = _nearest(parent.children, tuple(tokens[start : start + BLOCK_SIZE]))
+            if block is None or length < BLOCK_SIZE:
                 return Match(shared, block, start + length)
             shared.append(parent := block)
 
     def publish(self, chain: list[Block], tokens: Sequence[int], start: int, stop: int) -> None:
         """Positions from `start` to `stop` are computed. A full block that has a twin becomes that twin."""
-        for index in range(start // BLOCK_TOKENS, blocks_for(stop)):
+        for index in range(start // BLOCK_SIZE, blocks_for(stop)):
             block, parent = chain[index], chain[index - 1] if index else self._root
-            content = tuple(tokens[index * BLOCK_TOKENS : min(stop, (index + 1) * BLOCK_TOKENS)])
+            content = tuple(tokens[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)])
             self._unlink(block)
             twin, length = _nearest(parent.children, content)
-            if twin is not None and length == BLOCK_TOKENS:
+            if twin is not None and length == BLOCK_SIZE:
                 chain[index] = self.hold(twin)
                 self.release([block])
             else:
@@ -112,7 +112,7 @@ class BlockPool:
         everything = [*users, *self._idle, *self._free]
         faults = {
             "a block is lost or listed twice": sorted(block.id for block in everything) != list(range(self._made)),
-            "a count of users is wrong": any(block.users != users[block] for block in everything),
+            "a count of users is wrong": any(block.ref_count != users[block] for block in everything),
             "a free block is in the tree": any(block.parent or block.children for block in self._free),
             "too many blocks are kept": len(self._idle) > self._keep,
         }

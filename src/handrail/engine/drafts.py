@@ -10,7 +10,7 @@ _MEMORY = 0.92
 _WORTHWHILE = 0.22
 
 
-class Drafter:
+class NgramProposer:
     """Scores its guess at every token, drafted or not, so it backs off and comes back without wasting a row."""
 
     def __init__(self, prompt: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from handrail.core.errors import ClosedError, EngineError, HandrailError, OverloadedError
 from handrail.core.output import FinishReason
 from handrail.core.request import Request
-from handrail.core.runner import BLOCK_TOKENS, Outcome, Runner, Work
+from handrail.core.runner import BLOCK_SIZE, Outcome, Runner, Work
 from handrail.core.settings import Settings
 from handrail.engine.scheduler import Scheduler
 from handrail.engine.sequence import SequenceState, Sink
@@ -42,11 +42,11 @@ class Engine:
     """Safe to call from any thread. Owns the runner, and closes it."""
 
     def __init__(self, runner: Runner, settings: Settings) -> None:
-        self.traits = runner.traits
+        self.capabilities = runner.capabilities
         self.totals = Totals()
         self._runner = runner
         self._max_queue = settings.max_queue
-        self._scheduler = Scheduler(self.traits, settings)
+        self._scheduler = Scheduler(self.capabilities, settings)
         self._ids = itertools.count()
         self._arrivals: list[SequenceState] = []
         self._wake = threading.Condition()  # reentrant, as a collected handler may close us from any line
@@ -61,7 +61,7 @@ class Engine:
     @property
     def occupancy(self) -> Occupancy:
         scheduler, pool = self._scheduler, self._scheduler.pool
-        tokens = (blocks * BLOCK_TOKENS for blocks in (pool.size, pool.size - pool.available, pool.idle))
+        tokens = (blocks * BLOCK_SIZE for blocks in (pool.size, pool.size - pool.available, pool.idle))
         return Occupancy(len(self._arrivals) + len(scheduler.waiting), len(scheduler.running), *tokens)
 
     def submit(self, requests: Sequence[tuple[Request, Sink]]) -> list[SequenceState]:
@@ -153,7 +153,7 @@ class Engine:
         except Exception as error:
             ending = _as_failure(error)
         # The newest token has not been fed yet.
-        self._scheduler.advance(sequence, len(sequence.history) - 1 if outcome.tokens else work.stop)
+        self._scheduler.advance(sequence, len(sequence.token_ids) - 1 if outcome.tokens else work.stop)
         if ending:
             self._end(sequence, ending)
 

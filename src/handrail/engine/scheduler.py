@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from handrail.core.runner import BLOCK_TOKENS, Traits, Work
+from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.engine.blocks import BlockPool, Match, blocks_for
-from handrail.engine.drafts import Drafter
+from handrail.engine.drafts import NgramProposer
 from handrail.engine.pacing import Pacer
 from handrail.engine.sequence import SequenceState
 
@@ -21,14 +21,18 @@ Step = list[tuple[SequenceState, Work]]
 class Scheduler:
     """`running` is in order of arrival. The oldest is never preempted and fits alone, so there is always progress."""
 
-    def __init__(self, traits: Traits, settings: Settings) -> None:
-        self._traits = traits
-        self._max_running = min(settings.max_batch_size, traits.step_tokens, traits.max_sequences or traits.step_tokens)
-        self._shares = traits.paged and settings.prefix_cache
-        self._drafts = traits.paged and settings.speculation
-        kept = settings.prefix_cache_tokens or (None if traits.cache_reserved else _KEPT_TOKENS)
-        self.pool = BlockPool(traits.cache_blocks, blocks_for(kept) if kept else traits.cache_blocks)
-        self.pacer = Pacer(traits)
+    def __init__(self, capabilities: RunnerCapabilities, settings: Settings) -> None:
+        self._capabilities = capabilities
+        self._max_running = min(
+            settings.max_batch_size,
+            capabilities.max_batched_tokens,
+            capabilities.max_sequences or capabilities.max_batched_tokens,
+        )
+        self._shares = capabilities.paged and settings.prefix_cache
+        self._drafts = capabilities.paged and settings.speculation
+        kept = settings.prefix_cache_tokens or (None if capabilities.cache_reserved else _KEPT_TOKENS)
+        self.pool = BlockPool(capabilities.num_blocks, blocks_for(kept) if kept else capabilities.num_blocks)
+        self.pacer = Pacer(capabilities)
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self._steps = 0
@@ -37,7 +41,7 @@ class Scheduler:
         """Give each running sequence a slot for its next token. Returns those preempted to find one."""
         preempted = []
         for sequence in self.running:  # shrinks from its end as we go
-            while not self._grow(sequence, len(sequence.history)):
+            while not self._grow(sequence, len(sequence.token_ids)):
                 preempted.append(victim := self.running[-1])
                 self.remove(victim)
                 self.waiting.appendleft(victim)
@@ -50,11 +54,15 @@ class Scheduler:
         self._admit()
         self._steps += 1
         chosen = self.running
-        if self._traits.step_sequences:
-            chosen = sorted(chosen, key=lambda sequence: sequence.last_step)[: self._traits.step_sequences]
+        if self._capabilities.step_sequences:
+            chosen = sorted(chosen, key=lambda sequence: sequence.last_step)[: self._capabilities.step_sequences]
         decoding = [sequence for sequence in chosen if sequence.decoding]
         chunks = self._chunks([sequence for sequence in chosen if not sequence.decoding], len(decoding))
-        spare = 0 if chunks else min(self._traits.cheap_rows, self._traits.step_tokens) - len(decoding)
+        spare = (
+            0
+            if chunks
+            else min(self._capabilities.speculative_budget, self._capabilities.max_batched_tokens) - len(decoding)
+        )
         step = []
         for place, sequence in enumerate(decoding):
             draft = self._draft(sequence, -(-spare // (len(decoding) - place)))
@@ -66,14 +74,14 @@ class Scheduler:
         """A step has left the first `computed` tokens of the history in the cache."""
         self._drop_source(sequence)
         if self._shares:
-            self.pool.publish(sequence.blocks, sequence.history, sequence.computed, computed)
-        sequence.computed = computed
+            self.pool.publish(sequence.blocks, sequence.token_ids, sequence.num_computed_tokens, computed)
+        sequence.num_computed_tokens = computed
 
     def remove(self, sequence: SequenceState) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
         self._drop_source(sequence)
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.num_computed_tokens = [], 0
 
     def _admit(self) -> None:
         """First come, first served; a sequence starts with blocks for its whole history."""
@@ -82,7 +90,7 @@ class Scheduler:
             sequence = self.waiting[0]
             # The last token is always fed, for its logits.
             shares = self._shares and not sequence.scoring
-            match = self.pool.match(sequence.history[:-1]) if shares else Match()
+            match = self.pool.match(sequence.token_ids[:-1]) if shares else Match()
             if shares and self._being_read(sequence, match.length + _WORTH_WAITING):
                 deferred.append(self.waiting.popleft())
             elif self._start(sequence, match):
@@ -92,31 +100,33 @@ class Scheduler:
         self.waiting.extendleft(reversed(deferred))
 
     def _being_read(self, sequence: SequenceState, length: int) -> bool:
-        if length >= len(sequence.history):
+        if length >= len(sequence.token_ids):
             return False
-        prefix = sequence.history[:length]
-        reading = (other.history for other in self.running if other.computed < length <= len(other.history))
+        prefix = sequence.token_ids[:length]
+        reading = (
+            other.token_ids for other in self.running if other.num_computed_tokens < length <= len(other.token_ids)
+        )
         return any(other[length - 1] == prefix[-1] and other[:length] == prefix for other in reading)
 
     def _start(self, sequence: SequenceState, match: Match) -> bool:
-        needed = blocks_for(len(sequence.history)) - sum(block.users > 0 for block in match.shared)
+        needed = blocks_for(len(sequence.token_ids)) - sum(block.ref_count > 0 for block in match.shared)
         # A spare block for each running sequence keeps a newcomer from being preempted at once.
         spare = self.pool.available - needed - len(self.running)
         if spare < 0:
             return False
         sequence.blocks = [self.pool.hold(block) for block in match.shared]
-        sequence.computed = len(match.shared) * BLOCK_TOKENS
+        sequence.num_computed_tokens = len(match.shared) * BLOCK_SIZE
         if match.source and spare:
-            sequence.source, sequence.computed = self.pool.hold(match.source), match.length
+            sequence.source, sequence.num_computed_tokens = self.pool.hold(match.source), match.length
         if sequence.started is None:
-            sequence.cached_tokens = sequence.computed
-        if self._drafts and sequence.drafter is None:
-            sequence.drafter = Drafter(sequence.history)
-        return self._grow(sequence, len(sequence.history))
+            sequence.cached_tokens = sequence.num_computed_tokens
+        if self._drafts and sequence.proposer is None:
+            sequence.proposer = NgramProposer(sequence.token_ids)
+        return self._grow(sequence, len(sequence.token_ids))
 
     def _chunks(self, reading: list[SequenceState], decoding: int) -> list[tuple[SequenceState, int]]:
         """Shortest first, so that a long prompt holds up nobody; the oldest keeps a share, so that it ends too."""
-        if not reading or not self._traits.chunks_prompts:
+        if not reading or not self._capabilities.chunked_prefill:
             return [(sequence, sequence.pending) for sequence in reading[:1]]
         budget = self.pacer.prompt_budget(decoding)
         kept = {reading[0]: min(reading[0].pending, budget // 4)}
@@ -132,18 +142,26 @@ class Scheduler:
 
     def _draft(self, sequence: SequenceState, rows: int) -> tuple[int, ...]:
         limit = min(rows, sequence.request.params.max_new_tokens - sequence.generated - 1)
-        if limit <= 0 or sequence.drafter is None:
+        if limit <= 0 or sequence.proposer is None:
             return ()
         constraint = sequence.request.constraint
-        draft = tuple(constraint.forced()[:limit] if constraint else ()) or sequence.drafter.propose(limit)
-        return draft if self._grow(sequence, len(sequence.history) + len(draft)) else ()
+        draft = tuple(constraint.forced()[:limit] if constraint else ()) or sequence.proposer.propose(limit)
+        return draft if self._grow(sequence, len(sequence.token_ids) + len(draft)) else ()
 
     def _work(self, sequence: SequenceState, size: int, draft: tuple[int, ...] = ()) -> Work:
         sequence.last_step = self._steps
-        start, blocks = sequence.computed, [block.id for block in sequence.blocks]
-        copy = (sequence.source.id, blocks[start // BLOCK_TOKENS]) if sequence.source else None
+        start, blocks = sequence.num_computed_tokens, [block.id for block in sequence.blocks]
+        copy = (sequence.source.id, blocks[start // BLOCK_SIZE]) if sequence.source else None
         return Work(
-            sequence.id, sequence.request, sequence.history, start, start + size, blocks, draft, copy, sequence.scoring
+            sequence.id,
+            sequence.request,
+            sequence.token_ids,
+            start,
+            start + size,
+            blocks,
+            draft,
+            copy,
+            sequence.scoring,
         )
 
     def _grow(self, sequence: SequenceState, tokens: int) -> bool:

@@ -7,7 +7,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.output import FinishReason, RequestOutput, Timing, Token
 from handrail.core.request import Request
 from handrail.engine.blocks import Block
-from handrail.engine.drafts import Drafter
+from handrail.engine.drafts import NgramProposer
 
 
 class Sink(Protocol):
@@ -27,13 +27,13 @@ class SequenceState:
         self.id = number
         self.request = request
         self.sink = sink
-        self.history = list(request.prompt_token_ids)
-        self.computed = 0  # positions whose keys and values are in the cache
+        self.token_ids = list(request.prompt_token_ids)
+        self.num_computed_tokens = 0  # positions whose keys and values are in the cache
         self.blocks: list[Block] = []
         self.source: Block | None = None  # held until the first step has copied it into the first block of our own
         self.cached_tokens = 0
         self.prompt_logprobs: list[float] = []
-        self.drafter: Drafter | None = None
+        self.proposer: NgramProposer | None = None
         self.last_step = -1
         self.cancelled = False
         self.submitted = time.perf_counter()
@@ -45,11 +45,11 @@ class SequenceState:
 
     @property
     def generated(self) -> int:
-        return len(self.history) - len(self.request.prompt_token_ids)
+        return len(self.token_ids) - len(self.request.prompt_token_ids)
 
     @property
     def pending(self) -> int:
-        return len(self.history) - self.computed
+        return len(self.token_ids) - self.num_computed_tokens
 
     @property
     def decoding(self) -> bool:
@@ -74,9 +74,9 @@ class SequenceState:
         )
 
     def append(self, token: int) -> FinishReason | None:
-        self.history.append(token)
-        if self.drafter:
-            self.drafter.append(token)
+        self.token_ids.append(token)
+        if self.proposer:
+            self.proposer.append(token)
         if token in self.request.eos_token_ids:
             return "eos_token"
         if self.generated < self.request.params.max_new_tokens:

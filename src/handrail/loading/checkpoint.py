@@ -46,7 +46,7 @@ class Checkpoint:
     settings: Settings
     config: Any
     tokenizer: Any
-    end_tokens: frozenset[int]
+    eos_token_ids: frozenset[int]
     context_length: int
     vocab_size: int
     notes: tuple[str, ...]
@@ -123,7 +123,7 @@ def _open(path: str, arguments: Mapping[str, Any], download: bool) -> Checkpoint
         settings=settings,
         config=config,
         tokenizer=tokenizer,
-        end_tokens=end_tokens(tokenizer, config, generation, vocab_size),
+        eos_token_ids=end_tokens(tokenizer, config, generation, vocab_size),
         context_length=context_length(config, settings.runner != "packed", notes),
         vocab_size=vocab_size,
         notes=tuple(notes),

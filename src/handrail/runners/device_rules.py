@@ -23,7 +23,7 @@ class Row:
     """What the host works out for one position, while the device is still busy with the logits."""
 
     request: Request
-    history: Sequence[int]
+    token_ids: Sequence[int]
     banned: list[int]
     allowed: NDArray[np.bool_] | None
 
@@ -51,9 +51,9 @@ def penalise_rows(logits: torch.Tensor, rows: Sequence[Row]) -> None:
         sampling = row.request.params
         biases.add(index, list(sampling.logit_bias), list(sampling.logit_bias.values()))
         if sampling.repetition_penalty != 1:
-            repeats.add(index, list(set(row.history)), sampling.repetition_penalty)
+            repeats.add(index, list(set(row.token_ids)), sampling.repetition_penalty)
         if sampling.frequency_penalty or sampling.presence_penalty:
-            counts = Counter(row.history[len(row.request.prompt_token_ids) :])
+            counts = Counter(row.token_ids[len(row.request.prompt_token_ids) :])
             amounts = np.array(list(counts.values())) * sampling.frequency_penalty + sampling.presence_penalty
             uses.add(index, list(counts), amounts)
         bans.add(index, row.banned, 0)
@@ -85,7 +85,7 @@ def draw_rows(logits: torch.Tensor, best: torch.Tensor, rows: Sequence[Row]) -> 
             it.top_p,
             it.min_p,
             it.typical_p,
-            uniform(it.seed, len(row.history)),
+            uniform(it.seed, len(row.token_ids)),
         )
         for it, row in zip(samplings, rows, strict=True)
     ]

@@ -34,7 +34,7 @@ def sampler_bytes(rows: int, vocab_size: int) -> int:
 
 
 @torch.inference_mode()
-def decide_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
+def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
     """`logits` has each work's `logit_rows`, in order. No constraint advances until the device's part is over."""
     firsts = accumulate((work.logit_rows for work in works), initial=0)
     plans = [_plan(work, first, logits.shape[1]) for work, first in zip(works, firsts, strict=False)]
@@ -54,10 +54,10 @@ def decide_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[Outcom
 
 
 def _plan(work: Work, first: int, vocab_size: int) -> _Plan:
-    plan = _Plan(work, first, work.history[work.start + 1 : work.stop + 1] if work.score else ())
+    plan = _Plan(work, first, work.token_ids[work.start + 1 : work.stop + 1] if work.score else ())
     if not work.samples:
         return plan
-    request, history = work.request, work.history
+    request, history = work.request, work.token_ids
     try:
         if request.constraint and work.draft:
             request = replace(request, constraint=request.constraint.fork())

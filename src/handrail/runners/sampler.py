@@ -15,7 +15,7 @@ from handrail.runners.penalties import penalise
 Logits = NDArray[np.float32]
 
 
-def decide(work: Work, logits: Logits) -> Outcome:
+def sample(work: Work, logits: Logits) -> Outcome:
     """`logits` has `work.logit_rows` rows, and may be overwritten."""
     try:
         scores = prompt_logprobs(work, logits) if work.score else ()
@@ -23,7 +23,7 @@ def decide(work: Work, logits: Logits) -> Outcome:
             return Outcome(prompt_logprobs=scores)
         # A drafted token is kept only if it is the very token that would have been picked without the draft.
         tokens: list[Token] = []
-        history = work.history
+        history = work.token_ids
         for row, drafted in zip(logits[-1 - len(work.draft) :], (*work.draft, None), strict=True):
             tokens.append(token := _next_token(work.request, history, row))
             if token.id != drafted or token.id in work.request.eos_token_ids:
@@ -36,7 +36,7 @@ def decide(work: Work, logits: Logits) -> Outcome:
 
 def prompt_logprobs(work: Work, logits: Logits, first_row: int = 0) -> tuple[float, ...]:
     """Of the prompt token that follows each row. `logits` are the work's rows from `first_row` on, or some of them."""
-    following = work.history[work.start + first_row + 1 : work.stop + 1]
+    following = work.token_ids[work.start + first_row + 1 : work.stop + 1]
     return tuple(float(_log_softmax(row)[token]) for row, token in zip(logits, following, strict=False))
 
 

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from handrail.core.errors import HandrailError, InputError
-from handrail.dialects import hosted, openai, tgi
-from handrail.dialects.exchange import Json, Parser, parse_flag
-from handrail.dialects.handler_replies import inline_error
+from handrail.protocols import hosted, openai, tgi
+from handrail.protocols.exchange import Json, Parser, parse_flag
+from handrail.protocols.handler_replies import inline_error
 from handrail.server.endpoint import Answer
 from handrail.server.generation import generate
 from handrail.server.visit import Visit

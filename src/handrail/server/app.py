@@ -7,7 +7,7 @@ from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from handrail.core.errors import suggest
-from handrail.dialects import openai, tgi
+from handrail.protocols import openai, tgi
 from handrail.server import answers, status
 from handrail.server.endpoint import Endpoint, Operation, report
 from handrail.server.failures import NoRouteError, WrongMethodError, describe

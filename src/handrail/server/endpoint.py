@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
 
-from handrail.dialects.openai.envelope import END_OF_STREAM
+from handrail.protocols.openai.envelope import END_OF_STREAM
 from handrail.server.failures import DeadlineError, Dialect, Failure, GoneError, UnauthorizedError, describe
 from handrail.server.gateway import LARGE_BODY, Gateway, Interrupt
 from handrail.server.visit import Visit

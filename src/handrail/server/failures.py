@@ -12,7 +12,7 @@ from handrail.core.errors import (
     OverloadedError,
     PromptTooLongError,
 )
-from handrail.dialects.exchange import Json
+from handrail.protocols.exchange import Json
 
 Dialect = Literal["tgi", "openai"]
 

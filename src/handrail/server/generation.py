@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from handrail.core.output import RequestOutput, join_outputs
 from handrail.core.request import Request
-from handrail.dialects.exchange import Exchange, Json, Parser, Stream
+from handrail.protocols.exchange import Exchange, Json, Parser, Stream
 from handrail.server.inbox import Inbox
 from handrail.server.visit import Visit
 from handrail.server.wire import encode, encode_events
@@ -25,7 +25,7 @@ async def generate(visit: Visit, parse: Parser) -> None:
     exchange, prepared = await visit.off_loop(check)
     validation = visit.elapsed
     headers = {
-        "x-compute-type": service.engine.traits.name,
+        "x-compute-type": service.engine.capabilities.name,
         "x-compute-characters": str(sum(len(one.prompt_text) for one in prepared)),
     }
     inbox = Inbox(visit.gateway.bell)

@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from handrail.core.settings import Settings
 from handrail.core.version import VERSION
-from handrail.dialects.exchange import Json
+from handrail.protocols.exchange import Json
 from handrail.server.endpoint import Operation
 from handrail.server.schemas import ref, schemas
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from handrail.core.sampling import MAX_TOP_TOKENS, SamplingParams
-from handrail.dialects.exchange import Json
-from handrail.dialects.openai.fields import MAX_TEMPERATURE, PARAMETERS, WITHOUT_EFFECT
+from handrail.protocols.exchange import Json
+from handrail.protocols.openai.fields import MAX_TEMPERATURE, PARAMETERS, WITHOUT_EFFECT
 
 _STRING, _INTEGER, _BOOLEAN, _OBJECT = ({"type": kind} for kind in ("string", "integer", "boolean", "object"))
 _TEXT = {"type": "string", "minLength": 1}

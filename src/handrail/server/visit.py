@@ -11,7 +11,7 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.types import Message, Scope, Send
 
 from handrail.core.output import RequestOutput
-from handrail.dialects.exchange import Context, Json
+from handrail.protocols.exchange import Context, Json
 from handrail.server.failures import Dialect, GoneError
 from handrail.server.gateway import LARGE_BODY, Gateway
 

@@ -11,7 +11,7 @@ from starlette.types import Receive
 
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
-from handrail.dialects.exchange import Json
+from handrail.protocols.exchange import Json
 from handrail.server.failures import BadJsonError, GoneError, SlowBodyError, TooLargeError
 
 MAX_DEPTH = 64

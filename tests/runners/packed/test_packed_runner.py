@@ -8,7 +8,7 @@ import transformers
 
 from handrail.core.errors import EngineError
 from handrail.core.runner import Work
-from handrail.runners.device_sampler import decide_on_device
+from handrail.runners.device_sampler import sample_on_device
 from tests.support.models import greedy_of
 from tests.support.stock import (
     CONTEXT,
@@ -67,7 +67,7 @@ def test_preemption_and_drafts_change_nothing(name):
 def test_the_device_sampler_serves_the_engine_with_its_drafts():
     model = family("llama")
     runner = packed(model)
-    runner.sampler = decide_on_device
+    runner.sampler = sample_on_device
     replies, totals = serve(runner, mixed(), [asking(text(5) * 4, 100)])
     assert totals.drafted_tokens > totals.accepted_tokens
     assert_matches(model, replies)

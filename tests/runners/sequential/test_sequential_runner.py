@@ -55,7 +55,7 @@ def test_each_kind_of_cache_is_used_and_matches_transformers(kind):
 def test_long_prompts_go_in_chunks_and_survive_preemption():
     model = family("mistral")
     runner = sequential(model, cache_tokens=CONTEXT)
-    assert runner.traits.chunks_prompts
+    assert runner.capabilities.chunked_prefill
     requests = [asking(text(30), 50), asking(text(30, 1), 50), asking(text(100, 2), 2, decoder_input_details=True)]
     replies, totals = serve(runner, requests)
     assert totals.preemptions
@@ -105,7 +105,7 @@ def test_one_sequence_does_not_stretch_dynamic_rope_for_another():
 def test_adapters_with_virtual_tokens_step_down_to_here(config):
     model = peft.get_peft_model(small("llama"), config(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
     runner = runner_for(model)
-    assert runner.traits.name == "sequential"
+    assert runner.capabilities.name == "sequential"
     assert_matches(model, serve(runner, [asking(text(9)), asking(text(4, 1))])[0])
 
 
@@ -163,6 +163,6 @@ def test_a_failure_is_one_works_own_and_leaves_no_half_written_cache():
 
 def test_memory_bounds_the_tokens_and_the_recurrent_states_held(monkeypatch):
     monkeypatch.setattr("handrail.runners.transformers_model.available_memory", lambda: 2 * 256 * 320)
-    assert sequential(family("llama"), cache_tokens=None).traits.cache_blocks * 16 == 320  # 256 bytes a token
-    held = sequential(small("mamba", state_size=4), cache_tokens=None).traits.max_sequences
+    assert sequential(family("llama"), cache_tokens=None).capabilities.num_blocks * 16 == 320  # 256 bytes a token
+    held = sequential(small("mamba", state_size=4), cache_tokens=None).capabilities.max_sequences
     assert 1 < held < settings_with().max_batch_size

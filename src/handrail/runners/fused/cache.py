@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from handrail.core.runner import BLOCK_TOKENS
+from handrail.core.runner import BLOCK_SIZE
 from handrail.runners.fused.memory import address, reserve
 from handrail.runners.fused.shape import Shape
 
@@ -17,7 +17,7 @@ class CacheLayout:
 
     @property
     def values(self) -> int:
-        return BLOCK_TOKENS * self.shape.head_size
+        return BLOCK_SIZE * self.shape.head_size
 
     @property
     def page(self) -> int:
@@ -30,7 +30,7 @@ class CacheLayout:
 
     @property
     def bytes_per_token(self) -> int:
-        return 4 * self.block_stride // BLOCK_TOKENS
+        return 4 * self.block_stride // BLOCK_SIZE
 
 
 class Cache:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.request import Request
-from handrail.core.runner import BLOCK_TOKENS, Work
+from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.versions import rope_of
 from handrail.runners.fused import calibration, rope
@@ -25,7 +25,7 @@ from handrail.runners.fused.shape import Shape
 from handrail.runners.fused.support import Quantize
 
 STEP_TOKENS = 288
-_SAMPLE_BLOCKS = calibration.TOKENS // BLOCK_TOKENS
+_SAMPLE_BLOCKS = calibration.TOKENS // BLOCK_SIZE
 
 
 class _Layout(NamedTuple):
@@ -78,7 +78,7 @@ class FusedModel:
         row_blocks: list[int] = []
         logit_rows: list[int] = []
         spans: list[Span] = []
-        tables = [np.array(work.blocks, np.int64) for work in works]
+        tables = [np.array(work.block_table, np.int64) for work in works]
         most = span_rows(self._shape)
         for work, table in zip(works, tables, strict=True):
             if not 0 <= table.min() <= table.max() < self._blocks:  # the kernels check nothing
@@ -88,7 +88,7 @@ class FusedModel:
             row, size, own = len(tokens), work.size, range(work.start, work.start + work.size)
             tokens += work.tokens
             positions += own
-            row_blocks += [work.blocks[position // BLOCK_TOKENS] for position in own]
+            row_blocks += [work.block_table[position // BLOCK_SIZE] for position in own]
             logit_rows += range(row + size - work.logit_rows, row + size)
             spans += [
                 Span(row + at, min(most, size - at), work.start + at, address(table)) for at in range(0, size, most)

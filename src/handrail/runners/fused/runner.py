@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from handrail.core.resources import available_cores, available_memory
-from handrail.core.runner import Outcome, Traits, Work
+from handrail.core.runner import Outcome, RunnerCapabilities, Work
 from handrail.loading.checkpoint import Checkpoint
-from handrail.runners.cache_size import cache_blocks
+from handrail.runners.cache_size import num_blocks
 from handrail.runners.fused.cache import CacheLayout
 from handrail.runners.fused.jit import Target
 from handrail.runners.fused.model import STEP_TOKENS, FusedModel
 from handrail.runners.fused.shape import Shape
 from handrail.runners.fused.support import Quantize, weight_bytes
-from handrail.runners.sampler import decide
+from handrail.runners.sampler import sample
 
 
 class FusedRunner:
@@ -20,12 +20,14 @@ class FusedRunner:
         # Half of what the weights leave: the rest is for activations, requests, and whatever else runs here.
         room = (available_memory() - weight_bytes(checkpoint, quantize)) // (1 if settings.cache_tokens else 2)
         layout = CacheLayout(Shape.of(checkpoint.config))
-        blocks = cache_blocks(settings, checkpoint.context_length, layout.bytes_per_token, room)
+        blocks = num_blocks(settings, checkpoint.context_length, layout.bytes_per_token, room)
         self.model = FusedModel(checkpoint, quantize, blocks, settings.threads or available_cores(), target)
-        self.traits = Traits("fused", blocks, STEP_TOKENS, cheap_rows=6, step_bytes=self.model.program.bytes_per_step)
+        self.capabilities = RunnerCapabilities(
+            "fused", blocks, STEP_TOKENS, speculative_budget=6, step_bytes=self.model.program.bytes_per_step
+        )
 
     def run(self, works: Sequence[Work]) -> list[Outcome]:
-        return [decide(work, logits) for work, logits in zip(works, self.model.forward(works), strict=True)]
+        return [sample(work, logits) for work, logits in zip(works, self.model.forward(works), strict=True)]
 
     def release(self, sequence: int) -> None:
         """Nothing is kept outside the engine's blocks."""

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from handrail.core.runner import BLOCK_TOKENS, Work
+from handrail.core.runner import BLOCK_SIZE, Work
 
 TILE_TOKENS = 32
 _FIELDS = 6
@@ -51,7 +51,7 @@ class Batch:
         return replace(self, **moved)
 
     def slots_at(self, tables: torch.Tensor | int, positions: torch.Tensor) -> torch.Tensor:
-        return self.blocks[tables + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        return self.blocks[tables + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,23 +68,21 @@ class Packer:
         blocks, wanted, spans = [self.spare_block], list[int](), []
         for index, work in enumerate(works):
             first, last, end = firsts[index], firsts[index] + work.size, work.start + work.size
-            own = list(work.blocks[: -(-end // BLOCK_TOKENS)])
-            if len(own) * BLOCK_TOKENS < end:
+            own = list(work.block_table[: -(-end // BLOCK_SIZE)])
+            if len(own) * BLOCK_SIZE < end:
                 raise ValueError(f"{len(own)} blocks cannot hold {end} tokens")
             tokens[first:last] = work.tokens
             rotary[first:last] = positions[first:last] = range(work.start, end)
-            if self.rope_switch is not None and len(work.history) > self.rope_switch:
+            if self.rope_switch is not None and len(work.token_ids) > self.rope_switch:
                 rotary[first:last] += self.rope_switch
             tables[first:last] = len(blocks)
             wanted += range(last - work.logit_rows, last)
             if not rows[index]:
                 adjacent = own == list(range(own[0], own[0] + len(own)))
-                spans.append(
-                    Span(first, work.size, work.start, len(blocks), own[0] * BLOCK_TOKENS if adjacent else None)
-                )
+                spans.append(Span(first, work.size, work.start, len(blocks), own[0] * BLOCK_SIZE if adjacent else None))
             blocks += own
         flat = np.array(blocks, np.int64)
-        fields[3] = flat[tables + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        fields[3] = flat[tables + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         fields[5, : len(wanted)] = wanted
         return torch.from_numpy(np.concatenate([fields.ravel(), flat])), tuple(spans)
 

@@ -10,17 +10,17 @@ import torch
 
 from handrail.core.request import Request
 from handrail.core.resources import available_cores
-from handrail.core.runner import BLOCK_TOKENS, Traits, Work
+from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.runners import transformers_model as stock
-from handrail.runners.cache_size import cache_blocks
-from handrail.runners.device_sampler import decide_on_device, sampler_bytes
+from handrail.runners.cache_size import num_blocks
+from handrail.runners.device_sampler import sample_on_device, sampler_bytes
 from handrail.runners.packed.attention import Kernel
 from handrail.runners.packed.cache import Cache, Layer
 from handrail.runners.packed.check import CHECK_BLOCKS, check, check_kernel
 from handrail.runners.packed.cuda import GraphCapture, peak_memory
 from handrail.runners.packed.model import PackedModel
-from handrail.runners.packed.runner import PackedRunner, decide_on_host
+from handrail.runners.packed.runner import PackedRunner, sample_on_host
 from handrail.runners.packed.steps import Capture, EagerSteps, FixedSteps, Step
 from handrail.runners.packed.survey import require_plain_attention, survey_layers
 from handrail.runners.packed.tiles import TileKernel
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _CPU_STEP_TOKENS, _CUDA_STEP_TOKENS = 512, 2048
 # On a CPU, 16 rows cost what 4 do. On a GPU, reading the weights should take longer than multiplying 16 rows by them.
-_CHEAP_ROWS = 16
+_SPECULATIVE_BUDGET = 16
 
 
 def packed_runner(
@@ -42,22 +42,26 @@ def packed_runner(
     layers = survey_layers(model, packed, context_length)
     kernel = _best_kernel(packed, layers, probe)
     on_cuda = packed.devices[0].type == "cuda"
-    step_tokens = _CUDA_STEP_TOKENS if on_cuda else _CPU_STEP_TOKENS
-    taken = _step_memory(packed, layers, kernel, probe, min(step_tokens, context_length), settings) if on_cuda else {}
+    max_batched_tokens = _CUDA_STEP_TOKENS if on_cuda else _CPU_STEP_TOKENS
+    taken = (
+        _step_memory(packed, layers, kernel, probe, min(max_batched_tokens, context_length), settings)
+        if on_cuda
+        else {}
+    )
     blocks = _blocks_that_fit(layers, settings, context_length, taken)
     eager = EagerSteps(packed, Cache(layers, max(blocks, CHECK_BLOCKS)), kernel)
-    traits = Traits(
+    capabilities = RunnerCapabilities(
         name="packed",
-        cache_blocks=blocks,
-        step_tokens=step_tokens,
+        num_blocks=blocks,
+        max_batched_tokens=max_batched_tokens,
         paged=packed.rope_switch is None,  # with LongRoPE, a prefix's keys depend on the length of what follows
-        cheap_rows=_CHEAP_ROWS,
+        speculative_budget=_SPECULATIVE_BUDGET,
         cache_reserved=on_cuda,
     )
-    largest = max(settings.max_batch_size, traits.cheap_rows if settings.speculation else 1)
+    largest = max(settings.max_batch_size, capabilities.speculative_budget if settings.speculation else 1)
     fixed = _best_fixed_steps(model, eager, probe, context_length, largest, settings.compile, capture)
     threads = None if on_cuda else settings.threads or available_cores()
-    return PackedRunner(traits, eager, fixed, decide_on_device if on_cuda else decide_on_host, threads)
+    return PackedRunner(capabilities, eager, fixed, sample_on_device if on_cuda else sample_on_host, threads)
 
 
 def _best_kernel(packed: PackedModel, layers: Sequence[Layer], probe: Probe) -> Kernel:
@@ -84,7 +88,7 @@ def _step_memory(
     packed: PackedModel, layers: Sequence[Layer], kernel: Kernel, probe: Probe, tokens: int, settings: Settings
 ) -> dict[torch.device, int]:
     """What to keep free on each device, from a trial of the largest step."""
-    text, blocks = probe.texts[0][:1] * tokens, range(-(-tokens // BLOCK_TOKENS))
+    text, blocks = probe.texts[0][:1] * tokens, range(-(-tokens // BLOCK_SIZE))
     eager = EagerSteps(packed, Cache(layers, len(blocks)), kernel)
     peaks = peak_memory(
         packed.devices, partial(eager.logits, [Work(0, Request.from_token_ids(text), text, 0, tokens, blocks)])
@@ -102,7 +106,7 @@ def _blocks_that_fit(
         per_token[layer.device] += layer.bytes_per_token
     gathered = max(layer.bytes_per_token for layer in layers)  # attention may copy one layer's history
     return min(
-        cache_blocks(settings, context_length, size + gathered, stock.cache_room(device) - taken.get(device, 0))
+        num_blocks(settings, context_length, size + gathered, stock.cache_room(device) - taken.get(device, 0))
         for device, size in per_token.items()
     )
 

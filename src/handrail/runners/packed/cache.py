@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from handrail.core.runner import BLOCK_TOKENS
+from handrail.core.runner import BLOCK_SIZE
 
 
 class Scoring(NamedTuple):
@@ -42,7 +42,7 @@ class Cache:
 
     def __init__(self, layers: Sequence[Layer], blocks: int) -> None:
         self.spare_block = blocks
-        slots = (blocks + 1) * BLOCK_TOKENS
+        slots = (blocks + 1) * BLOCK_SIZE
         self.keys = [torch.empty(slots, it.heads, it.key_size, dtype=it.dtype, device=it.device) for it in layers]
         self.values = [torch.empty(slots, it.heads, it.value_size, dtype=it.dtype, device=it.device) for it in layers]
 
@@ -54,5 +54,5 @@ class Cache:
         placed = {device: ends.to(device) for device in {keys.device for keys in self.keys}}
         for slots in (*self.keys, *self.values):
             sources, targets = placed[slots.device]
-            blocks = slots.view(len(slots) // BLOCK_TOKENS, -1)
+            blocks = slots.view(len(slots) // BLOCK_SIZE, -1)
             blocks.index_copy_(0, targets, blocks.index_select(0, sources))

@@ -7,7 +7,7 @@ from itertools import pairwise, product, zip_longest
 import torch
 
 from handrail.core.request import Request
-from handrail.core.runner import BLOCK_TOKENS, Work
+from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners.packed.attention import Kernel, current_device
 from handrail.runners.packed.batch import Batch, Packer, tiles_in
 from handrail.runners.packed.cache import Cache, Layer
@@ -44,7 +44,7 @@ def check_kernel(kernel: Kernel, layers: Sequence[Layer], lengths: Sequence[Sequ
     kinds = {replace(layer, scoring=layer.scoring._replace(sinks=None)): layer for layer in layers}
     for layer, histories in product(kinds.values(), lengths):
         chance = torch.Generator().manual_seed(0)
-        count = -(-max(histories) // BLOCK_TOKENS)
+        count = -(-max(histories) // BLOCK_SIZE)
         cache = Cache([layer], count)
         [keys], [values] = cache.keys, cache.values
         query = torch.empty(len(histories), layer.query_heads, layer.key_size, dtype=layer.dtype, device=layer.device)

@@ -6,24 +6,29 @@ from dataclasses import replace
 import torch
 
 from handrail.core.errors import ClosedError
-from handrail.core.runner import Outcome, Traits, Work
+from handrail.core.runner import Outcome, RunnerCapabilities, Work
 from handrail.runners import transformers_model as stock
 from handrail.runners.packed.steps import EagerSteps, FixedSteps
-from handrail.runners.sampler import decide
+from handrail.runners.sampler import sample
 
 Sampler = Callable[[Sequence[Work], torch.Tensor], list[Outcome]]
 
 
-def decide_on_host(works: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
+def sample_on_host(works: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
     parts = torch.split(logits.float().cpu(), [work.logit_rows for work in works])
-    return [decide(work, rows.numpy()) if len(rows) else Outcome() for work, rows in zip(works, parts, strict=True)]
+    return [sample(work, rows.numpy()) if len(rows) else Outcome() for work, rows in zip(works, parts, strict=True)]
 
 
 class PackedRunner:
     def __init__(
-        self, traits: Traits, eager: EagerSteps, fixed: FixedSteps | None, sampler: Sampler, threads: int | None
+        self,
+        capabilities: RunnerCapabilities,
+        eager: EagerSteps,
+        fixed: FixedSteps | None,
+        sampler: Sampler,
+        threads: int | None,
     ) -> None:
-        self.traits = traits
+        self.capabilities = capabilities
         self.sampler = sampler
         self.eager: EagerSteps | None = eager
         self.fixed = fixed
@@ -50,7 +55,7 @@ class PackedRunner:
             raise ClosedError("The runner is closed.")
         self.eager.cache.copy_blocks([work.copy for work in works if work.copy])
         for work in works:
-            if work.start == self.eager.model.rope_switch == len(work.history) - 1:
+            if work.start == self.eager.model.rope_switch == len(work.token_ids) - 1:
                 self._reread(self.eager, work)
         if self.fixed and (shape := self.fixed.shape_for(works)):
             return self.fixed.logits(works, shape)
@@ -58,6 +63,6 @@ class PackedRunner:
 
     def _reread(self, eager: EagerSteps, work: Work) -> None:
         """The sequence has just outgrown LongRoPE's short frequencies, with which its cache was made."""
-        for start in range(0, work.start, self.traits.step_tokens):
-            stop = min(start + self.traits.step_tokens, work.start)
+        for start in range(0, work.start, self.capabilities.max_batched_tokens):
+            stop = min(start + self.capabilities.max_batched_tokens, work.start)
             eager.logits([replace(work, start=start, stop=stop, score=False)])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from handrail.core.runner import BLOCK_TOKENS, Work
+from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners.packed.attention import Kernel, PagedAttention
 from handrail.runners.packed.batch import TILE_TOKENS, Batch, Packer, head_length, tiles_in
 from handrail.runners.packed.cache import Cache
@@ -64,7 +64,7 @@ class FixedSteps:
         model, cache, kernel = eager.model, eager.cache, eager.kernel
         self._packer = eager.packer
         sizes = [size for size, smaller in zip(SIZES, (0, *SIZES), strict=False) if smaller < largest]
-        room = head_length(sizes[-1]) + 1 + sizes[-1] * -(-context_length // BLOCK_TOKENS)
+        room = head_length(sizes[-1]) + 1 + sizes[-1] * -(-context_length // BLOCK_SIZE)
         self._buffer = torch.zeros(room, dtype=torch.long, device=model.devices[0])
 
         def forward(batch: Batch) -> torch.Tensor:

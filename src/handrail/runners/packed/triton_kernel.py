@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from handrail.core.runner import BLOCK_TOKENS
+from handrail.core.runner import BLOCK_SIZE
 from handrail.runners.packed.batch import Batch
 from handrail.runners.packed.cache import Scoring
 
@@ -53,7 +53,7 @@ def constants(query: torch.Tensor, values: torch.Tensor, scoring: Scoring, split
         "KEY_PAD": _padded(key_size),
         "VALUE_PAD": _padded(value_size),
         "SPLITS": splits,
-        "PAGE": BLOCK_TOKENS,
+        "PAGE": BLOCK_SIZE,
         # A T4 has 64 KB of shared memory for a tile of keys and a tile of values.
         "TILE": 32 if _padded(key_size) * values.element_size() <= 256 else 16,
     }

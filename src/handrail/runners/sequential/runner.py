@@ -8,12 +8,12 @@ import torch
 
 from handrail.core.errors import ClosedError
 from handrail.core.resources import available_cores
-from handrail.core.runner import Outcome, Traits, Work
+from handrail.core.runner import Outcome, RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.runners import transformers_model as stock
-from handrail.runners.cache_size import cache_blocks
+from handrail.runners.cache_size import num_blocks
 from handrail.runners.probe import Probe
-from handrail.runners.sampler import decide, prompt_logprobs
+from handrail.runners.sampler import prompt_logprobs, sample
 from handrail.runners.sequential.feeder import Feeder, State
 from handrail.runners.sequential.head import Head, find_head
 from handrail.runners.sequential.survey import find_manner, weigh
@@ -40,15 +40,15 @@ class SequentialRunner:
         if places[0].type == "cuda":
             room = room * 3 // 4  # the rest is for activations, and for the copy by which a cache grows
         held = 1 if manner.exclusive else max(1, min(settings.max_batch_size, room // 2 // max(1, per_sequence)))
-        self.traits = Traits(
+        self.capabilities = RunnerCapabilities(
             name="sequential",
-            cache_blocks=cache_blocks(settings, context_length, per_token, room - held * per_sequence),
-            step_tokens=STEP_TOKENS,
+            num_blocks=num_blocks(settings, context_length, per_token, room - held * per_sequence),
+            max_batched_tokens=STEP_TOKENS,
             step_sequences=1,
             max_sequences=held,
-            chunks_prompts=manner.chunks,
+            chunked_prefill=manner.chunks,
             paged=False,
-            cheap_rows=1,
+            speculative_budget=1,
         )
 
     def run(self, works: Sequence[Work]) -> list[Outcome]:
@@ -72,7 +72,7 @@ class SequentialRunner:
             state = State()
         if self.manner.exclusive:
             self._states.clear()
-        logits = self._feeder.feed(state, work.history, work.stop, work.logit_rows)
+        logits = self._feeder.feed(state, work.token_ids, work.stop, work.logit_rows)
         self._states[work.sequence] = state
         return logits
 
@@ -88,14 +88,14 @@ class SequentialRunner:
                 scores += prompt_logprobs(work, rows.float().cpu().numpy(), first)
             if self.manner.exclusive:
                 self._states.clear()  # those passes overwrote the state, so the prompt is read again
-        return replace(decide(replace(work, score=False), last), prompt_logprobs=tuple(scores))
+        return replace(sample(replace(work, score=False), last), prompt_logprobs=tuple(scores))
 
     def _advance(self, work: Work) -> Outcome:
         try:
             if self._head:
                 return self._advance_whole(work, self._head)
             logits = self.logits(work)
-            return decide(work, logits.float().cpu().numpy()) if work.logit_rows else Outcome()
+            return sample(work, logits.float().cpu().numpy()) if work.logit_rows else Outcome()
         except torch.OutOfMemoryError:
             pass
         except Exception as error:

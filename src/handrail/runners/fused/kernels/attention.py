@@ -6,7 +6,7 @@ nothing. So a query's result does not depend on which other queries share its sp
 
 from collections.abc import Sequence
 
-from handrail.core.runner import BLOCK_TOKENS
+from handrail.core.runner import BLOCK_SIZE
 from handrail.runners.fused.cache import CacheLayout
 from handrail.runners.fused.jit import F32, I32, I64, Code, Function, Module, Pointer, Target, Value, Variable
 from handrail.runners.fused.kernels.arithmetic import across, exp
@@ -14,7 +14,7 @@ from handrail.runners.fused.kernels.records import Fields, Op, Span, Step
 from handrail.runners.fused.shape import Shape
 
 CHUNK = 128
-_CHUNK_BLOCKS = CHUNK // BLOCK_TOKENS
+_CHUNK_BLOCKS = CHUNK // BLOCK_SIZE
 _TILE = 6  # queries whose sums are in registers together
 _SPAN_QUERIES = 48
 _UNSEEN = -1e30
@@ -33,7 +33,7 @@ def define_attention(module: Module, shape: Shape) -> Function:
 
 def _tile_width(target: Target) -> int:
     """Floats of sums for each query of a tile."""
-    return max(BLOCK_TOKENS, target.registers * 3 // 4 // _TILE * target.lanes)
+    return max(BLOCK_SIZE, target.registers * 3 // 4 // _TILE * target.lanes)
 
 
 def _attend(
@@ -70,7 +70,7 @@ def _attend(
     end, tiles = span.position + span.rows, count.ceil_div(_TILE)
     for start in code.range(first_seen(span.position) // CHUNK * CHUNK, end, CHUNK):
         for index in code.range(0, 2 * _CHUNK_BLOCKS):
-            block = span.blocks.pointer(I64)[(start // BLOCK_TOKENS + index).at_most((end - 1) // BLOCK_TOKENS)]
+            block = span.blocks.pointer(I64)[(start // BLOCK_SIZE + index).at_most((end - 1) // BLOCK_SIZE)]
             pages[index] = (op.cache.pointer() + (block * layout.block_stride + head * layout.page)).address
         for tile in code.range(0, tiles):
             first, stop = count * tile // tiles, count * (tile + 1) // tiles
@@ -129,12 +129,12 @@ def _soften(
 
 def _score(code: Code, shape: Shape, count: int, pages: Value, length: Value, queries: Value, scores: Value) -> None:
     """scores[count, length] = queries[count, :] @ keys, while the same pages' values are fetched."""
-    together, values = _tile_width(code.target) // BLOCK_TOKENS, CacheLayout(shape).values
-    for first in code.range(0, length.at_least(0).ceil_div(BLOCK_TOKENS), together):
+    together, values = _tile_width(code.target) // BLOCK_SIZE, CacheLayout(shape).values
+    for first in code.range(0, length.at_least(0).ceil_div(BLOCK_SIZE), together):
         keys = [pages.pointer(I64)[first + index].pointer(F32) for index in range(together)]
-        totals = [[Variable(code.floats(0, BLOCK_TOKENS)) for _ in keys] for _ in range(count)]
+        totals = [[Variable(code.floats(0, BLOCK_SIZE)) for _ in keys] for _ in range(count)]
         for dimension in code.range(0, shape.head_size):
-            lines = [page + dimension * BLOCK_TOKENS for page in keys]
+            lines = [page + dimension * BLOCK_SIZE for page in keys]
             for line in lines:
                 code.prefetch((line + values).address)
             _outer(
@@ -142,11 +142,11 @@ def _score(code: Code, shape: Shape, count: int, pages: Value, length: Value, qu
                 totals,
                 queries.pointer() + dimension,
                 shape.head_size,
-                [line.load(BLOCK_TOKENS) for line in lines],
+                [line.load(BLOCK_SIZE) for line in lines],
             )
         for query, row in enumerate(totals):
             for index, total in enumerate(row):
-                scores.pointer()[(first + index) * BLOCK_TOKENS + query * CHUNK] = total.get()
+                scores.pointer()[(first + index) * BLOCK_SIZE + query * CHUNK] = total.get()
 
 
 def _mix(code: Code, shape: Shape, count: int, pages: Value, length: Value, weights: Value, mixed: Value) -> None:
@@ -155,10 +155,10 @@ def _mix(code: Code, shape: Shape, count: int, pages: Value, length: Value, weig
     for offset, width in code.spans(size, _tile_width(code.target)):
         places = [mixed.pointer() + (offset + query * size) for query in range(count)]
         totals = [[Variable(place.load(width))] for place in places]
-        for first in code.range(0, length, BLOCK_TOKENS):
-            entry = pages.pointer(I64) + first // BLOCK_TOKENS
+        for first in code.range(0, length, BLOCK_SIZE):
+            entry = pages.pointer(I64) + first // BLOCK_SIZE
             page, ahead = entry[0].pointer() + (offset + values), entry[_CHUNK_BLOCKS].pointer() + offset
-            for slot in code.range(0, (length - first).at_most(BLOCK_TOKENS)):
+            for slot in code.range(0, (length - first).at_most(BLOCK_SIZE)):
                 for line in range(0, width, 16):
                     code.prefetch((ahead + (slot * size + line)).address)
                 _outer(code, totals, weights.pointer() + (first + slot), CHUNK, [(page + slot * size).load(width)])

@@ -1,6 +1,6 @@
 """The operations whose task is one token's row."""
 
-from handrail.core.runner import BLOCK_TOKENS
+from handrail.core.runner import BLOCK_SIZE
 from handrail.runners.fused.cache import CacheLayout
 from handrail.runners.fused.jit import I64, Code, Pointer, Value, Variable
 from handrail.runners.fused.kernels.arithmetic import across
@@ -38,13 +38,13 @@ def rotate(code: Code, shape: Shape, record: Value, step_record: Value, row: Val
         turn(op.source.pointer() + (row * shape.row_stride + head * size), op.weights)
 
     block = op.cache.pointer() + step.row_blocks.pointer(I64)[row] * layout.block_stride
-    slot = step.positions.pointer(I64)[row] % BLOCK_TOKENS
+    slot = step.positions.pointer(I64)[row] % BLOCK_SIZE
     for head in code.range(0, shape.kv_heads):
         key, value = (buffer.pointer() + (row * shape.row_stride + head * size) for buffer in (op.keys, op.values))
         page = block + head * layout.page
         turn(key, op.key_weights)
         for dimension in code.range(0, size):
-            page[dimension * BLOCK_TOKENS + slot] = key[dimension]
+            page[dimension * BLOCK_SIZE + slot] = key[dimension]
         for offset, width in code.spans(size, code.target.lanes):
             page[slot * size + offset + layout.values] = (value + offset).load(width)
 

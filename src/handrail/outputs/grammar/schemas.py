@@ -1,0 +1,201 @@
+"""What a JSON Schema needs before llguidance sees it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import groupby, takewhile
+from typing import Any
+
+from handrail.core.errors import InputError
+from handrail.outputs.grammar.keywords import is_decimal_text, respell
+
+MAX_OPTIONAL = 1000  # properties that may come next at one place. A token's cost grows with the square of that.
+# One space, or one line break and its indentation: a model that prefers whitespace soon runs out of it.
+_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}"}
+_STRUCTURE = frozenset({"type", "properties", "required", "items", "prefixItems", "additionalProperties"})
+_REFERRING = frozenset({"$ref", "anyOf", "oneOf"})
+_CONSTRAINING = _STRUCTURE | _REFERRING | {"enum", "const", "allOf", "patternProperties", "pattern", "format"}
+_NAMED_PARTS = ("properties", "patternProperties", "$defs", "definitions")
+_PARTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
+    # A copy, to be changed in place. Under an older draft's name, llguidance would ignore the later keywords.
+    schema = json.loads(json.dumps({key: value for key, value in schema.items() if key != "$schema"}))
+    if _CONSTRAINING.isdisjoint(schema):
+        raise InputError(
+            field, "has an empty schema, without `type` or `properties`. Add them, or ask for type json_object."
+        )
+    targets = _targets(schema)
+    if not _can_end(targets):
+        raise InputError(field, "has a schema that nothing satisfies, as it requires itself. Make the $ref optional.")
+    if any(map(_counts_free_keys, _walk(schema))):
+        raise InputError(
+            field,
+            "has a minProperties that cannot be enforced, as keys that are not listed may repeat. Name the keys in "
+            "`required`, or list them and set additionalProperties to false.",
+        )
+    parts = list(_walk(schema))
+    # Asking more of a reply is safe, except inside a oneOf whose options may overlap: it would hide the overlap.
+    tags = [(part["oneOf"], _tag(part, targets)) for part in parts if "oneOf" in part]
+    told_apart = all(tag is not None for _, tag in tags)
+    if told_apart:
+        for options, tag in tags:
+            for option in _options(options, targets):
+                option["required"] = list(dict.fromkeys([*_required(option), tag]))
+        for part in parts:
+            if isinstance(options := part.get("anyOf"), list) and any(map(_is_number, options)):
+                part["anyOf"] = [False if is_decimal_text(option) else option for option in options]
+    if (most := max(_most_optional(part, targets) for part in parts)) > MAX_OPTIONAL:
+        raise InputError(
+            field,
+            f"has a schema in which {most:,} optional properties may come next, over the limit of {MAX_OPTIONAL:,}. "
+            "Require some of them, or group them in nested objects.",
+        )
+    # Where schemas are intersected or told apart, closing one of them would change what the others mean.
+    if told_apart and not any(map(_intersects, parts)):
+        schema = _closed(schema)
+    for part in list(_walk(schema)):
+        respell(part, targets)
+    # A caller's own x-guidance could switch off the checks that make a reply valid.
+    return {**schema, "x-guidance": _OPTIONS}
+
+
+def _walk(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _walk(part)
+    elif isinstance(schema, dict):
+        yield schema
+        yield from _walk([schema[key] for key in _PARTS if key in schema])
+        yield from _walk([list(schema[key].values()) for key in _NAMED_PARTS if isinstance(schema.get(key), Mapping)])
+
+
+def _counts_free_keys(schema: Mapping[str, Any]) -> bool:
+    """A grammar cannot keep two unlisted keys apart, and a parser would count them once."""
+    least = schema.get("minProperties")
+    closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    return isinstance(least, int | float) and least > len(set(_required(schema))) + 1 and not closed
+
+
+def _targets(root: Mapping[str, Any]) -> dict[str, Any]:
+    """What the usual references point at."""
+    targets = {"#": root}
+    for key in ("$defs", "definitions"):
+        if isinstance(root.get(key), Mapping):
+            targets |= {f"#/{key}/{name}": part for name, part in root[key].items()}
+    return targets
+
+
+def _options(union: Any, targets: Mapping[str, Any]) -> Iterator[Any]:
+    """What a value may be, through references and unions within unions."""
+    waiting, seen = [union], set()
+    while waiting:
+        one = waiting.pop()
+        if isinstance(one, list):
+            waiting += one
+        elif not isinstance(one, dict) or "properties" in one or _REFERRING.isdisjoint(one):
+            yield one
+        elif "$ref" not in one:
+            waiting.append(one.get("oneOf", one.get("anyOf")))
+        elif (name := str(one["$ref"])) not in seen:
+            seen.add(name)
+            waiting.append(targets.get(name, True))
+
+
+def _tag(union: Mapping[str, Any], targets: Mapping[str, Any]) -> str | None:
+    """The property whose fixed values tell a oneOf's options apart. pydantic leaves it optional if it has a default."""
+
+    def values(objects: list[Any], key: str) -> set[Any]:
+        parts = _options([one["properties"][key] for one in objects], targets)
+        return {value for part in parts for value in ([part["const"]] if "const" in part else part["enum"])}
+
+    try:
+        groups = [list(_options(option, targets)) for option in union["oneOf"]]
+        objects = [one for group in groups for one in group]
+        if any(one["type"] != "object" or not isinstance(one.get("required", []), list) for one in objects):
+            return None
+        named = union["discriminator"].get("propertyName") if isinstance(union.get("discriminator"), dict) else None
+        required = set(_required(objects[0]))
+        keys: list[str] = sorted(objects[0]["properties"], key=lambda key: (key != named, key not in required))
+    except (LookupError, TypeError):  # some other shape, valid or not
+        return None
+    for key in keys:
+        with suppress(LookupError, TypeError):
+            each = [values(group, key) for group in groups]
+            if len(set().union(*each)) == sum(map(len, each)):
+                return key
+    return None
+
+
+def _is_number(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == "number"
+
+
+def _most_optional(schema: Mapping[str, Any], targets: Mapping[str, Any]) -> int:
+    """Its longest run of optional properties, or all of those that its options may start with."""
+
+    def optional(one: Any) -> list[bool]:
+        if not isinstance(one, Mapping) or not isinstance(one.get("properties"), Mapping):
+            return []
+        required = set(_required(one))
+        return [name not in required for name in one["properties"]]
+
+    runs = [sum(run) for _, run in groupby(optional(schema))]
+    options = _options([schema.get(key) for key in ("anyOf", "oneOf", "allOf")], targets)
+    return max([*runs, sum(sum(takewhile(bool, optional(option))) for option in options)])
+
+
+def _intersects(schema: Mapping[str, Any]) -> bool:
+    if "allOf" in schema or "patternProperties" in schema:
+        return True
+    return not _REFERRING.isdisjoint(schema) and len((_CONSTRAINING - {"type"}).intersection(schema)) > 1
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others unless it asks for them: models invent keys without end."""
+    if isinstance(schema, list):
+        return [_closed(part) for part in schema]
+    if not isinstance(schema, Mapping) or "enum" in schema or "const" in schema:
+        return schema
+    closed = dict(schema) | {key: _closed(schema[key]) for key in _PARTS if key in schema}
+    for key in _NAMED_PARTS:
+        if isinstance(schema.get(key), Mapping):
+            closed[key] = {name: _closed(part) for name, part in schema[key].items()}
+    if "oneOf" in closed:  # tagged, so the same as anyOf, which llguidance cannot always prove through a $ref
+        closed["anyOf"] = closed.pop("oneOf")
+    listed = schema.get("properties")
+    sufficient = isinstance(listed, Mapping) and listed and all(name in listed for name in _required(schema))
+    if sufficient and "minProperties" not in schema:
+        closed.setdefault("additionalProperties", False)
+    return closed
+
+
+def _required(schema: Mapping[str, Any]) -> list[str]:
+    names = schema.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def _can_end(targets: Mapping[str, Any]) -> bool:
+    """False if every instance would have to hold another, without end. llguidance accepts such a schema."""
+    endless = set(targets)
+
+    def ends(schema: Any) -> bool:
+        if not isinstance(schema, Mapping):
+            return True
+        needed = list(schema["allOf"]) if isinstance(schema.get("allOf"), list) else []
+        if schema.get("type") == "object" and isinstance(schema.get("properties"), Mapping):
+            needed += [schema["properties"].get(name) for name in _required(schema)]
+        if schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
+            needed.append(schema.get("items"))
+        choices = [schema[key] for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) and schema[key]]
+        refers = isinstance(schema.get("$ref"), str) and schema["$ref"] in endless
+        return not refers and all(map(ends, needed)) and all(any(map(ends, options)) for options in choices)
+
+    # Each round settles one more link of a chain of references. A longer chain is given the benefit of the doubt.
+    for _ in range(16):
+        settled = {name for name in endless if ends(targets[name])}
+        if not settled or "#" in settled:
+            return bool(settled)
+        endless -= settled
+    return True

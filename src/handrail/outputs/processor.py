@@ -1,0 +1,97 @@
+"""Tokens become a request's outputs here, on the engine's thread, so a stop string costs no extra step."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from handrail.core.errors import InputError
+from handrail.core.output import FinishReason, RequestOutput, Token, join_outputs
+from handrail.core.request import Request
+from handrail.outputs.reply import Reply
+from handrail.outputs.vocabulary import Vocabulary
+
+Listener = Callable[[RequestOutput], None]
+
+
+class TopTokenBudget:
+    """Shared by the replies of one call. It counts what they make, as few replies reach the length that they may."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._spent = 0
+
+    def spend(self, count: int) -> None:
+        self._spent += count
+        if count and self._spent > self._limit:
+            problem = f"came to over {self._limit:,} top tokens in one call, which is the limit (max_top_tokens)."
+            raise InputError("logprobs", f"{problem} Ask for fewer at each position, or fewer or shorter replies.")
+
+
+class OutputProcessor:
+    """The engine's sink for one request."""
+
+    def __init__(
+        self, index: int, request: Request, vocabulary: Vocabulary, listener: Listener, budget: TopTokenBudget
+    ) -> None:
+        self._index = index
+        self._request = request
+        self._budget = budget
+        self._vocabulary = vocabulary
+        self._listener = listener
+        self._reply = Reply(
+            vocabulary,
+            request.prompt_token_ids,
+            stops=request.params.stop,
+            strip=request.strip,
+            form=request.output_format,
+        )
+        self._unsent: list[RequestOutput] = []
+
+    def token(self, token: Token, reason: FinishReason | None) -> bool:
+        self._budget.spend(len(token.top))
+        shown, is_eos = self._detokenized(token), token.id in self._request.eos_token_ids
+        added = RequestOutput() if is_eos else self._reply.push(token.id)
+        self._unsent.append(replace(added, index=self._index, tokens=(shown,)))
+        # A special token gives no text, so a stop string that names one is matched here.
+        named = not is_eos and shown.special and shown.text in self._reply.stop_strings
+        if reason or named or self._reply.stopped:
+            self._unsent.append(self._reply.finish())  # the last token goes out with the ending
+        elif self._request.stream:
+            self._listener(self._unsent.pop())
+        return named or self._reply.stopped
+
+    def end(self, ending: RequestOutput) -> None:
+        request = self._request
+        ending = replace(
+            ending,
+            index=self._index,
+            stop_string=self._reply.stop_string,
+            echo=request.echo,
+            prefill=tuple(map(self._detokenized, ending.prefill)),
+            seed=None if request.params.greedy else request.params.seed,
+        )
+        self._listener(ending if ending.error else join_outputs([*self._unsent, ending]))
+
+    def _detokenized(self, token: Token) -> Token:
+        known = self._vocabulary.token(token.id)
+        top = tuple(map(self._detokenized, token.top))
+        return Token(token.id, token.logprob, top, known.text, known.special, known.utf8)
+
+
+class BestOf:
+    """Listens to the candidates of one request, and passes on one output: the highest mean logprob wins."""
+
+    def __init__(self, count: int, listener: Listener) -> None:
+        self._count = count
+        self._listener = listener
+        self._candidates: list[RequestOutput] = []
+
+    def __call__(self, output: RequestOutput) -> None:
+        self._candidates.append(output)
+        if len(self._candidates) == self._count:
+            best, *others = sorted(self._candidates, key=_rank)
+            failed = next((candidate for candidate in self._candidates if candidate.error), None)
+            self._listener(failed or replace(best, runners_up=tuple(others)))
+
+
+def _rank(output: RequestOutput) -> tuple[float, int | None]:
+    return -sum(token.logprob or 0 for token in output.tokens) / max(1, len(output.tokens)), output.seed

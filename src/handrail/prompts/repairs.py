@@ -1,0 +1,134 @@
+"""Rewrites a chat so that a template neither refuses it nor drops a part. What the template can do is left alone."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from handrail.core.prompt import Message, Tool, ToolUse
+from handrail.prompts.probe import Abilities
+from handrail.prompts.templates import describe
+
+
+def repair(messages: Sequence[Message], can: Abilities) -> list[Message]:
+    chat = list(messages)
+    if not can.calls:
+        chat = [_calls_as_text(message) for message in chat]
+    else:
+        chat = chat if can.parallel_calls else list(_one_call_a_turn(chat))
+        chat = chat if can.any_call_id else [_short_ids(message) for message in chat]
+    if not can.results:
+        chat = _results_as_text(chat)
+    if chat[-1].role != "user" and not can.system_anywhere:
+        can = replace(can, system=False)
+    chat = _place_system(chat, can)
+    return chat if can.any_order else _alternate(chat)
+
+
+def filled_in(tool: Tool) -> Tool:
+    """For a template that takes a description and parameters for granted."""
+    return Tool(tool.name, tool.description or "", {"type": "object", "properties": {}, **(tool.parameters or {})})
+
+
+def with_tool_prompt(messages: Sequence[Message], use: ToolUse) -> list[Message]:
+    """For a template that shows no tools. It asks for the Hermes format, the one that most models have met."""
+    tools = [tool for tool in use.tools if use.only in (None, tool.name)]
+    listing = "\n".join(json.dumps(describe(tool)["function"], ensure_ascii=False) for tool in tools)
+    prompt = (
+        f"You can use these tools, each described in JSON:\n{listing}\n\n"
+        'To use one, reply in this form:\n<tool_call>\n{"name": "the tool\'s name", "arguments": {...}}\n</tool_call>\n'
+        + ("You must use a tool now." if use.choice == "required" else "If none is needed, answer in plain words.")
+    )
+    if messages[0].role == "system":
+        return [replace(messages[0], content=_join(messages[0].content, prompt)), *messages[1:]]
+    return [Message("system", prompt), *messages]
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _merge(run: Sequence[Message]) -> Message:
+    calls = tuple(call for message in run for call in message.tool_calls)
+    return replace(run[-1], content=_join(*(message.content for message in run)), tool_calls=calls)
+
+
+def _calls_as_text(message: Message) -> Message:
+    calls = [
+        json.dumps({"name": call.name, "arguments": json.loads(call.arguments.strip() or "{}")}, ensure_ascii=False)
+        for call in message.tool_calls
+    ]
+    blocks = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+    return replace(message, content="\n".join(filter(None, [message.content, *blocks])), tool_calls=())
+
+
+def _results_as_text(chat: Sequence[Message]) -> list[Message]:
+    repaired: list[Message] = []
+    for role, run in itertools.groupby(chat, key=lambda message: message.role):
+        if role == "tool":
+            blocks = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
+            repaired.append(Message("user", "\n".join(blocks)))
+        else:
+            repaired += run
+    return repaired
+
+
+def _one_call_a_turn(chat: Sequence[Message]) -> Iterator[Message]:
+    """Each call is followed by its own result."""
+    at = 0
+    while at < len(chat):
+        message, at = chat[at], at + 1
+        if len(message.tool_calls) < 2:
+            yield message
+            continue
+        results: dict[str | None, list[Message]] = {}
+        while at < len(chat) and chat[at].role == "tool":
+            results.setdefault(chat[at].tool_call_id, []).append(chat[at])
+            at += 1
+        for index, call in enumerate(message.tool_calls):
+            yield Message("assistant", "", (call,)) if index else replace(message, tool_calls=(call,))
+            yield from results.pop(call.id, ())
+        yield from itertools.chain.from_iterable(results.values())
+
+
+def _short_ids(message: Message) -> Message:
+    """Mistral's templates insist on nine letters or digits."""
+
+    def short(id: str) -> str:
+        return id if len(id) == 9 and id.isalnum() else hashlib.sha256(id.encode()).hexdigest()[:9]
+
+    calls = tuple(replace(call, id=short(call.id)) for call in message.tool_calls)
+    answered = short(message.tool_call_id or "") if message.role == "tool" else None
+    return replace(message, tool_calls=calls, tool_call_id=answered)
+
+
+def _place_system(chat: Sequence[Message], can: Abilities) -> list[Message]:
+    """A system message that the template cannot take where it stands opens the next user turn, or becomes one."""
+    if can.system and can.late_system:
+        return list(chat)
+    placed: list[Message] = []
+    waiting: list[str] = []
+    for role, group in itertools.groupby(chat, key=lambda message: message.role):
+        run = list(group)
+        if role == "system" and can.system and not placed:
+            run = [_merge(run)]
+        elif role == "system":
+            waiting, run = [message.content for message in run], []
+        elif waiting and role == "user":
+            run[0], waiting = replace(run[0], content=_join(*waiting, run[0].content)), []
+        elif waiting:
+            run, waiting = [Message("user", _join(*waiting)), *run], []
+        placed += run
+    return [*placed, Message("user", _join(*waiting))] if waiting else placed
+
+
+def _alternate(chat: Sequence[Message]) -> list[Message]:
+    merged: list[Message] = []
+    for role, group in itertools.groupby(chat, key=lambda message: message.role):
+        run = list(group)
+        merged += run if role == "tool" else [_merge(run)]
+    first = int(merged[0].role == "system")
+    if first == len(merged) or merged[first].role != "user":
+        merged.insert(first, Message("user", ""))
+    return merged

@@ -1,1 +1,0 @@
-"""Between text and tokens: prompts on the way in, replies on the way out."""
