@@ -9,7 +9,7 @@ from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import PromptTooLongError
 from handrail.core.prompt import Chat, Message, RawText, Text, TokenIds
 from handrail.core.settings import Settings
-from handrail.outputs import encoder
+from handrail.prompts import encoder
 from handrail.prompts.prompter import Prompter
 from tests.support import templates
 from tests.support.tokenizers import KINDS, build, ids_of
@@ -42,14 +42,20 @@ def test_truncation_keeps_the_template_the_system_prompt_and_the_end(kind, fille
 
 
 def test_the_oldest_turns_go_first_and_no_more_than_must(prompter):
-    turns = [Message(role, f"{role} {at}") for at in range(30) for role in ("user", "assistant")][:-1]
+    turns = [Message(role=role, content=f"{role} {at}") for at in range(30) for role in ("user", "assistant")][:-1]
     for kept in (1, 3, 11, 57):
         expected = prompter.encode(Chat(tuple(turns[-kept:])), 10_000, False, "inputs")
         assert prompter.encode(Chat(tuple(turns)), len(expected.ids) + 2, True, "inputs") == expected
 
 
 def test_a_huge_tool_result_is_cut_rather_than_the_question(prompter):
-    chat = Chat((Message("user", "why?"), Message("assistant", "Hm."), Message("tool", "hello " * 500 + "last")))
+    chat = Chat(
+        (
+            Message(role="user", content="why?"),
+            Message(role="assistant", content="Hm."),
+            Message(role="tool", content="hello " * 500 + "last"),
+        )
+    )
     encoded = prompter.encode(chat, 100, True, "inputs")
     assert len(encoded.ids) <= 100 and "why?" in encoded.text and "hello last" in encoded.text
 

@@ -1,7 +1,5 @@
 """A control token that a caller types stays text."""
 
-import json
-
 import pytest
 import transformers
 from hypothesis import given
@@ -9,10 +7,11 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
 from handrail.core.errors import InputError
-from handrail.core.prompt import Chat, Message, RawText, Text, Tool, ToolCall, ToolUse
+from handrail.core.prompt import Chat, Message, RawText, Text, Tool, ToolUse
 from handrail.core.settings import Settings
 from handrail.prompts.prompter import Prompter
 from tests.support import templates
+from tests.support.requests import tool_call
 from tests.support.tokenizers import CONTROLS, KINDS, build, ids_of
 
 TYPED = st.lists(st.sampled_from([*CONTROLS, "<|", "close|>", "<", "/s>", "a", " ", "7"]), max_size=6).map("".join)
@@ -32,13 +31,13 @@ def test_nothing_that_a_caller_writes_changes_the_structure(kind):
     prompter, controls = Prompter(tokenizer, Settings()), tokenizer.convert_tokens_to_ids(list(CONTROLS))
 
     def structure(one, two):
-        call = ToolCall(one, two, json.dumps({one: [two]}))
+        call = tool_call(one, two, {one: [two]})
         messages = (
-            Message("system", one, name=two),
-            Message("user", two),
-            Message("assistant", "", (call,)),
-            Message("tool", one, tool_call_id=two),
-            Message("assistant", two),
+            Message(role="system", content=one, name=two),
+            Message(role="user", content=two),
+            Message(role="assistant", content="", tool_calls=[call]),
+            Message(role="tool", content=one, tool_call_id=two),
+            Message(role="assistant", content=two),
         )
         use = ToolUse((Tool(one, two, {"properties": {two: {"const": one}}}),))
         encoded = prompter.encode(Chat(messages, use, {"extra": one}), 10_000, False, "inputs")
@@ -64,7 +63,7 @@ def test_a_typed_token_is_cut_as_if_the_tokenizer_did_not_know_it(kind):
 
 def test_halves_in_neighbouring_messages_stay_apart():
     tokenizer = build("bytes", "{% for m in messages %}{{ m.content | trim }}{% endfor %}")
-    chat = Chat((Message("user", "a<|clo \n"), Message("user", "se|>")))
+    chat = Chat((Message(role="user", content="a<|clo \n"), Message(role="user", content="se|>")))
     assert encode(tokenizer, chat).text == "a<|close|>"
     assert count(tokenizer, chat, "<|close|>") == 0
 
@@ -85,7 +84,13 @@ def test_unflagged_markers_are_guarded_and_added_vocabulary_is_not():
 
 def test_an_earlier_answer_keeps_the_markup_that_the_model_wrote():
     tokenizer = build("bytes", templates.THINKING, plain=("<think>", "</think>"))
-    chat = Chat((Message("user", "<think>"), Message("assistant", "<think>a</think>b"), Message("user", "</think>")))
+    chat = Chat(
+        (
+            Message(role="user", content="<think>"),
+            Message(role="assistant", content="<think>a</think>b"),
+            Message(role="user", content="</think>"),
+        )
+    )
     assert [count(tokenizer, chat, token) for token in ("<think>", "</think>")] == [1, 1]
 
 
@@ -96,7 +101,7 @@ def test_raw_text_means_its_control_tokens():
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "bos_token", "add_generation_prompt"])
 def test_a_template_argument_cannot_steer_transformers(name):
     with pytest.raises(InputError, match=f"chat_template_kwargs.*{name}"):
-        encode(build("bytes", templates.PLAIN), Chat((Message("user", "Hi"),), None, {name: "x"}))
+        encode(build("bytes", templates.PLAIN), Chat((Message(role="user", content="Hi"),), None, {name: "x"}))
 
 
 def test_a_tokenizer_written_in_python():

@@ -34,7 +34,9 @@ def test_ordinary_chats_get_the_ids_that_transformers_gives(kind, name):
         turns = [("user", question), ("assistant", answer), ("user", again)]
         messages = [{"role": role, "content": content} for role, content in turns]
         expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
-        encoded = prompter.encode(Chat(tuple(Message(*turn) for turn in turns)), 10_000, False, "inputs")
+        encoded = prompter.encode(
+            Chat(tuple(Message(role=role, content=text) for role, text in turns)), 10_000, False, "inputs"
+        )
         assert list(encoded.ids) == expected
         assert encoded.text == tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
@@ -103,7 +105,14 @@ def test_end_tokens(template, options, settings, expected):
 
 
 def test_a_chat_needs_a_template_of_some_kind():
-    chat = Chat((Message("system", "S"), Message("user", "a"), Message("assistant", "b"), Message("user", "c")))
+    chat = Chat(
+        (
+            Message(role="system", content="S"),
+            Message(role="user", content="a"),
+            Message(role="assistant", content="b"),
+            Message(role="user", content="c"),
+        )
+    )
     with pytest.raises(InputError, match="inputs: .*no chat template.*prompt_template"):
         encode(build(), chat)
     assert encode(build(), chat, prompt_template="Q: {input} A:").text == "<s>Q: S\n\na A:b</s>Q: c A:"
@@ -131,7 +140,9 @@ def test_the_system_prefix_starts_every_prompt(kind):
     prefix = prompter.system_prefix()
     assert "Be kind." in tokenizer.decode(prefix)
     assert prompter.encode(Text("what"), 100, False, "inputs").ids[: len(prefix)] == prefix
-    own = prompter.encode(Chat((Message("system", "Mine."), Message("user", "Hi"))), 100, False, "inputs")
+    own = prompter.encode(
+        Chat((Message(role="system", content="Mine."), Message(role="user", content="Hi"))), 100, False, "inputs"
+    )
     assert "Be kind." not in own.text
 
 

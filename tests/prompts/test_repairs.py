@@ -3,20 +3,21 @@
 import pytest
 
 from handrail.core.errors import InputError
-from handrail.core.prompt import Chat, Message, Tool, ToolCall, ToolUse
+from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.core.settings import Settings
 from handrail.outputs.tools import HERMES, LLAMA, MISTRAL
 from handrail.prompts.prompter import Prompter
 from tests.support import templates
+from tests.support.requests import tool_call
 from tests.support.tokenizers import build
 
 NAMES = [name for name in vars(templates) if name.isupper() and not name.startswith("_")]
-CALLS = (ToolCall("call_1", "first_tool", '{"city": "Oslo"}'), ToolCall("call_2", "second_tool", "{}"))
+CALLS = [tool_call("call_1", "first_tool", {"city": "Oslo"}), tool_call("call_2", "second_tool", {})]
 HISTORY = (
-    Message("user", "Question"),
-    Message("assistant", "", CALLS),
-    Message("tool", "Result1", tool_call_id="call_1"),
-    Message("tool", "Result2", tool_call_id="call_2"),
+    Message(role="user", content="Question"),
+    Message(role="assistant", content="", tool_calls=CALLS),
+    Message(role="tool", content="Result1", tool_call_id="call_1"),
+    Message(role="tool", content="Result2", tool_call_id="call_2"),
 )
 USE = ToolUse((Tool("first_tool", "Purpose"), Tool("unused_tool")))
 
@@ -34,35 +35,52 @@ def test_nothing_is_lost(name):
     prompter = prompter_of(getattr(templates, name))
     roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
     for order in ("s", "su", "ssu", "uu", "usu", "us", "au", "sau", "uaau", "uasu", "sua", "ut", "t", "suatu"):
-        messages = tuple(Message(roles[letter], f"Word{at}") for at, letter in enumerate(order))
+        messages = tuple(Message(role=roles[letter], content=f"Word{at}") for at, letter in enumerate(order))
         text = prompter.encode(Chat(messages), 10_000, False, "messages").text
-        assert all(text.count(message.content) == 1 for message in messages), (order, text)
-    text = prompter.encode(Chat((Message("system", "Rules"), *HISTORY), USE), 10_000, False, "messages").text
+        assert all(text.count(message["content"]) == 1 for message in messages), (order, text)
+    text = prompter.encode(
+        Chat((Message(role="system", content="Rules"), *HISTORY), USE), 10_000, False, "messages"
+    ).text
     for word in ("Rules", "Question", "Purpose", "unused_tool", "Oslo", "second_tool", "Result1", "Result2"):
         assert word in text
 
 
 @pytest.mark.parametrize("name", ["SHAREGPT", "PARTS"])
 def test_other_shapes_of_message_are_mapped_and_noted(name):
-    chat = (Message("system", "S"), Message("user", "a"), Message("assistant", "b"), Message("user", "c"))
+    chat = (
+        Message(role="system", content="S"),
+        Message(role="user", content="a"),
+        Message(role="assistant", content="b"),
+        Message(role="user", content="c"),
+    )
     assert text_of(getattr(templates, name), *chat) == text_of(templates.PLAIN, *chat)
     assert "The template reads" in prompter_of(getattr(templates, name)).notes[0]
 
 
 def test_a_strict_template_gets_folded_and_merged_turns():
-    chat = (Message("system", "S"), Message("user", "a"), Message("user", "b"), Message("tool", "3"))
+    chat = (
+        Message(role="system", content="S"),
+        Message(role="user", content="a"),
+        Message(role="user", content="b"),
+        Message(role="tool", content="3"),
+    )
     assert text_of(templates.STRICT, *chat) == "<s>[ASK] S\n\na\n\nb\n\n<tool_response>\n3\n</tool_response> [/ASK]"
     notes = " ".join(prompter_of(templates.STRICT).notes)
     assert "no system role" in notes and "alternate" in notes
 
 
 def test_a_tolerant_template_gets_its_turns_unmerged():
-    assert text_of(templates.PLAIN, Message("user", "a"), Message("user", "b")).count("<|open|>user") == 2
+    assert (
+        text_of(templates.PLAIN, Message(role="user", content="a"), Message(role="user", content="b")).count(
+            "<|open|>user"
+        )
+        == 2
+    )
 
 
 @pytest.mark.parametrize(("template", "end"), [(templates.PLAIN, "It is "), (templates.TRIMMING, "It is")])
 def test_a_final_assistant_turn_is_continued(template, end):
-    text = text_of(template, Message("user", "It is "), Message("assistant", "It is "))
+    text = text_of(template, Message(role="user", content="It is "), Message(role="assistant", content="It is "))
     assert text.endswith(f"<|close|>\n<|open|>assistant\n{end}")
 
 
@@ -76,7 +94,7 @@ def test_a_template_of_single_calls_gets_each_call_with_its_result():
 
 
 def test_the_default_tool_prompt_is_used_only_where_it_is_needed():
-    question = Message("user", "Hi")
+    question = Message(role="user", content="Hi")
     assert "You can use these tools" in text_of(templates.PLAIN, question, use=USE)
     assert "You can use these tools" not in text_of(templates.TAGGED_CALLS, question, use=USE)
     assert "first_tool" not in text_of(templates.TAGGED_CALLS, question, use=ToolUse(USE.tools, "none"))
@@ -84,8 +102,8 @@ def test_the_default_tool_prompt_is_used_only_where_it_is_needed():
 
 def test_the_tool_use_template_serves_chats_with_tools():
     named = {"default": templates.STRICT, "tool_use": "{{ tools | length }}" + templates.TAGGED_CALLS}
-    assert text_of(named, Message("user", "Hi")).startswith("<s>[ASK]")
-    assert text_of(named, Message("user", "Hi"), use=USE).startswith("2<|open|>tools")
+    assert text_of(named, Message(role="user", content="Hi")).startswith("<s>[ASK]")
+    assert text_of(named, Message(role="user", content="Hi"), use=USE).startswith("2<|open|>tools")
 
 
 @pytest.mark.parametrize(
@@ -98,4 +116,4 @@ def test_the_format_of_calls_is_learnt_from_the_template(name, format):
 def test_a_templates_own_refusal_is_passed_on():
     template = "{% if mood %}{{ raise_exception('No ' ~ mood) }}{% endif %}" + templates.PLAIN
     with pytest.raises(InputError, match="messages: .*No </s> here"):
-        text_of(template, Message("user", "Hi"), mood="</s> here")
+        text_of(template, Message(role="user", content="Hi"), mood="</s> here")

@@ -6,15 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.core.errors import InputError
-from handrail.core.prompt import Chat, Message, Text, ToolCall
+from handrail.core.prompt import Chat, Message, Text
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.protocols.handler import parse_call
 from handrail.protocols.parameters import PARAMETER_NAMES
+from tests.support.requests import tool_call
 
 pytestmark = pytest.mark.once
 
-HI = Chat((Message("user", "Hi"),))
+HI = Chat((Message(role="user", content="Hi"),))
 USER = {"role": "user", "content": "Hi"}
 
 
@@ -37,7 +38,7 @@ def queries(payload):
                     {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": ""}}]}
                 ]
             },
-            [Chat((Message("assistant", "", (ToolCall("c", "f", "{}"),)),))],
+            [Chat((Message(role="assistant", content="", tool_calls=[tool_call("c", "f", {})]),))],
         ),
     ],
 )

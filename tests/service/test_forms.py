@@ -36,7 +36,7 @@ def serve(request):
 
         def ask(script="", grammar=None, use=None, split=True, arguments=None, **parameters):
             runner.script = script
-            chat = Chat((Message("user", "Hi"),), use, arguments or {})
+            chat = Chat((Message(role="user", content="Hi"),), use, arguments or {})
             params = SamplingParams(**{"max_new_tokens": 400, "seed": 0} | parameters)
             request = Request(chat, params, grammar, split_reasoning=split)
             [whole] = service.generate([request])

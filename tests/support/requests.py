@@ -8,3 +8,7 @@ from handrail.core.request import Request
 def request_for(token_ids, max_new_tokens=1, eos_token_ids=(), constraint=None, **params):
     request = Request.from_token_ids(token_ids, max_new_tokens, **params)
     return replace(request, eos_token_ids=frozenset(eos_token_ids), constraint=constraint)
+
+
+def tool_call(id, name, arguments):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -32,7 +32,7 @@ def chat(model: Model, seed: Seed = None, *, settings: dict[str, Any]) -> None:
 
     with contextlib.closing(load_service(model, {"overflow": "truncate"} | settings)) as service:
         service.prepare(
-            [Request(Chat((Message("user", "Hello"),)), field="MODEL")]
+            [Request(Chat((Message(role="user", content="Hello"),)), field="MODEL")]
         )  # a model with no template fails now
         note(_HELP)
         _converse(service, parameters)
@@ -50,9 +50,9 @@ def _converse(service: "Service", parameters: SamplingParams) -> None:
             note(_HELP)
         elif line:
             try:
-                asked = (*history, Message("user", parse_text(line, "message")))
+                asked = (*history, Message(role="user", content=parse_text(line, "message")))
                 answer = print_reply(service, Request(Chat(asked), parameters, field="message"))
-                history = (*asked, Message("assistant", answer))
+                history = (*asked, Message(role="assistant", content=answer))
             except InputError as error:
                 note(str(error))
             except KeyboardInterrupt:

@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import Literal
 
 from handrail.core.errors import HandrailError
-from handrail.core.prompt import ToolCall
 
 FinishReason = Literal["eos_token", "length", "stop_sequence", "cancelled", "error"]
 
@@ -24,6 +23,16 @@ class Token:
     text: str = ""
     special: bool = False
     utf8: bytes = b""  # may be part of a character
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a streamed reply, a piece of the `index`th call. Only its first piece has the id and the name."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object, as text
+    index: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,29 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    """In a streamed reply, a piece of the `index`th call. Only its first piece has the id and the name."""
-
-    id: str
+class FunctionCall(TypedDict):
     name: str
-    arguments: str  # a JSON object, as text
-    index: int = 0
+    arguments: dict[str, Any]  # an object, as templates take it, where OpenAI's API has JSON text
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class MessageToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Message(TypedDict):
+    """A turn in the shape that chat templates take. A door validates it once, and leaves out what it lacks."""
+
     role: Role
     content: str
-    tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str | None = None
-    name: str | None = None
-    reasoning: str | None = None
+    name: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[MessageToolCall]]  # never empty
+    tool_call_id: NotRequired[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +67,7 @@ class Chat:
     @property
     def is_continued(self) -> bool:
         """Whether the reply goes on with the last turn, rather than opening one."""
-        return self.messages[-1].role == "assistant" and not self.messages[-1].tool_calls
+        return self.messages[-1]["role"] == "assistant" and "tool_calls" not in self.messages[-1]
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,7 +57,7 @@ def form_of(query: Request, prompt_text: str, habits: Habits) -> OutputFormat:
 
 def _opens_reasoning(query: Request, prompt_text: str) -> bool:
     if isinstance(query.prompt, Chat) and query.prompt.is_continued:
-        begun = query.prompt.messages[-1].content
+        begun = query.prompt.messages[-1]["content"]
         if begun.lstrip().startswith(OPEN):
             return CLOSE not in begun
     return prompt_text[-100:].rstrip().endswith(OPEN)

@@ -4,8 +4,7 @@ import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from handrail.core.output import RequestOutput
-from handrail.core.prompt import ToolCall
+from handrail.core.output import RequestOutput, ToolCall
 from handrail.core.request import OutputFormat
 from handrail.outputs.forms import markup_of
 from handrail.outputs.holdback import Finder, Stripper

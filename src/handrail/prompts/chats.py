@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from handrail.core.errors import InputError
@@ -34,8 +33,8 @@ class ChatWriter:
     def _write(self, chat: Chat, field: str) -> str:
         messages, use, tools = list(chat.messages), chat.tool_use, None
         if use and use.choice != "none":
-            if all(message.role != "user" for message in messages):  # some templates show tools in a user turn
-                messages.insert(int(messages[0].role == "system"), Message("user", ""))
+            if all(message["role"] != "user" for message in messages):  # some templates show tools in a user turn
+                messages.insert(int(messages[0]["role"] == "system"), Message(role="user", content=""))
             if self.probe.can.tools:
                 shown = use.tools if self.probe.can.bare_tools else map(filled_in, use.tools)
                 tools = self._guard.hide_within([describe(tool) for tool in shown])
@@ -44,7 +43,7 @@ class ChatWriter:
         messages = repair(messages, self.probe.can)
         continued = chat.is_continued
         if continued:
-            messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{self._cut} ")
+            messages[-1] = messages[-1] | {"content": messages[-1]["content"] + f"{self._cut} "}
         spelt = self.probe.shape.spell(messages, self._hide)
         text = self.probe.template.render(spelt, tools, not continued, self._guard.hide_within(chat.template_arguments))
         if not continued:

@@ -58,7 +58,7 @@ def opening_markers(probe: Probe, controls: Mapping[str, int], bos: str) -> Iter
 
 def user_frame(probe: Probe, controls: Mapping[str, int]) -> tuple[str, str]:
     """What the template writes before a user's text, and from its end to the start of the answer."""
-    between, _, after = probe.render([USER, ANSWER, AGAIN]).partition(ANSWER.content)[2].partition(AGAIN.content)
+    between, _, after = probe.render([USER, ANSWER, AGAIN]).partition(ANSWER["content"])[2].partition(AGAIN["content"])
     between = between.lstrip()
     return between.removeprefix(_leading(between, controls) or "").lstrip(), after.rstrip()
 
@@ -74,7 +74,7 @@ def habits_of(probe: Probe | None, added: Mapping[str, int]) -> Habits:
     if probe is None:
         return Habits(thinks=CLOSE in added)
     # A template that shows no tools gets Handrail's tool prompt, and so its format.
-    written = probe.render([USER, CALLING, RESULT]).partition(USER.content)[2] if probe.can.tools else ""
+    written = probe.render([USER, CALLING, RESULT]).partition(USER["content"])[2] if probe.can.tools else ""
     thinks = CLOSE in probe.template.source or CLOSE in added
     return Habits(format_of(written), thinks, probe.can.tools and probe.can.parallel_calls)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from handrail.core.prompt import Message
 from handrail.prompts.encoder import Cutter
@@ -69,8 +69,8 @@ def fit_chat(
     cutter: Cutter, messages: Sequence[Message], limit: int, measure: Callable[[Sequence[Message]], Measured]
 ) -> Measured:
     """Drop the oldest turns, then the start of the last turn's longest text. System messages stay."""
-    starts = [at for at, message in enumerate(messages) if message.role == "user"] or [0]
-    systems = [at for at, message in enumerate(messages) if message.role == "system"]
+    starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
+    systems = [at for at, message in enumerate(messages) if message["role"] == "system"]
 
     def last_turns(count: int) -> list[Message]:
         start = starts[-count]
@@ -100,20 +100,20 @@ def fit_formatted(
     turns[-1], tail = turns[-1][:cut], turns[-1][cut:]
 
     def measure_turns(kept: Sequence[Message]) -> Measured:
-        return measure(head + "".join(opening + turn.content for turn in kept) + tail)
+        return measure(head + "".join(opening + turn["content"] for turn in kept) + tail)
 
-    return fit_chat(cutter, [Message("user", turn) for turn in turns], limit, measure_turns)
+    return fit_chat(cutter, [Message(role="user", content=turn) for turn in turns], limit, measure_turns)
 
 
 def _cut_last_turn(
     cutter: Cutter, turn: list[Message], limit: int, measure: Callable[[Sequence[Message]], Measured]
 ) -> Measured | None:
-    texts = [at for at, message in enumerate(turn) if message.role in ("user", "tool")]
+    texts = [at for at, message in enumerate(turn) if message["role"] in ("user", "tool")]
     if not texts:
         return None
-    at = max(texts, key=lambda at: len(turn[at].content))
+    at = max(texts, key=lambda at: len(turn[at]["content"]))
 
     def with_text(text: str) -> Measured:
-        return measure([*turn[:at], replace(turn[at], content=text), *turn[at + 1 :]])
+        return measure([*turn[:at], turn[at] | {"content": text}, *turn[at + 1 :]])
 
-    return keep_end(cutter, turn[at].content, limit, with_text)
+    return keep_end(cutter, turn[at]["content"], limit, with_text)

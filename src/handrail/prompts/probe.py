@@ -4,18 +4,18 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from handrail.core.prompt import Message, Tool, ToolCall
+from handrail.core.prompt import Message, MessageToolCall, Tool
 from handrail.prompts.sandbox import TemplateLimitError
 from handrail.prompts.templates import Json, Shape, Template, describe
 
-SYSTEM = Message("system", "Zqsystem")
-USER = Message("user", "Zquser")
-ANSWER = Message("assistant", "Zqanswer")
-AGAIN = Message("user", "Zqagain")
+SYSTEM = Message(role="system", content="Zqsystem")
+USER = Message(role="user", content="Zquser")
+ANSWER = Message(role="assistant", content="Zqanswer")
+AGAIN = Message(role="user", content="Zqagain")
 TOOL = Tool("zqtool", "Zqpurpose", {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}})
-CALL = ToolCall("zq0000001", "zqcalled", '{"key": "zqvalue"}')
-CALLING = Message("assistant", "", (CALL,))
-RESULT = Message("tool", "Zqresult", tool_call_id=CALL.id, name="zqtool")
+CALL = MessageToolCall(id="zq0000001", type="function", function={"name": "zqcalled", "arguments": {"key": "zqvalue"}})
+CALLING = Message(role="assistant", content="", tool_calls=[CALL])
+RESULT = Message(role="tool", content="Zqresult", tool_call_id=CALL["id"], name="zqtool")
 
 
 class UnusableTemplateError(Exception):
@@ -68,14 +68,14 @@ class Probe:
 
     def after_answer(self) -> str:
         """What follows the text of an assistant turn."""
-        last = self.render([USER, ANSWER], prompt=False).partition(ANSWER.content)[2].strip()
-        return last or self.render([USER, ANSWER, AGAIN]).partition(ANSWER.content)[2].strip()
+        last = self.render([USER, ANSWER], prompt=False).partition(ANSWER["content"])[2].strip()
+        return last or self.render([USER, ANSWER, AGAIN]).partition(ANSWER["content"])[2].strip()
 
     def openings(self) -> Iterator[str]:
         """What comes before the first text of a chat."""
-        yield self.render([USER]).partition(USER.content)[0]
+        yield self.render([USER]).partition(USER["content"])[0]
         if self.can.system:
-            yield self.render([SYSTEM, USER]).partition(SYSTEM.content)[0]
+            yield self.render([SYSTEM, USER]).partition(SYSTEM["content"])[0]
 
     def _notes(self) -> Iterator[str]:
         if self.shape.keys == "parts":
@@ -83,7 +83,7 @@ class Probe:
         elif self.shape.keys != "role":
             yield "The template reads ShareGPT's keys or roles: messages are mapped to them."
         asked, answered = self.render([USER]), self.render([USER, ANSWER], prompt=False)
-        header = answered.partition(ANSWER.content)[0].removeprefix(asked).strip()
+        header = answered.partition(ANSWER["content"])[0].removeprefix(asked).strip()
         if asked == self.render([USER], prompt=False) and answered.startswith(asked) and header:
             yield "The template opens no assistant turn, so answers may be poor. Make it use add_generation_prompt."
         if "\\n" in asked:
@@ -107,18 +107,24 @@ class Probe:
 
     def _shows(self, messages: Sequence[Message], shape: Shape | None = None) -> bool:
         text = self.render(messages, shape=shape).lower()
-        words = [message.content for message in messages]
-        words += [word for message in messages for call in message.tool_calls for word in (call.name, "zqvalue")]
+        words = [message["content"] for message in messages]
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        words += [word for call in calls for word in (call["function"]["name"], "zqvalue")]
         return bool(text) and all(word.lower() in text for word in words)
 
     def _abilities(self) -> Abilities:
         calls = self._shows([USER, CALLING, RESULT])
-        other = ToolCall("zq0000002", "zqother", CALL.arguments)
-        both = [USER, replace(CALLING, tool_calls=(CALL, other)), RESULT, replace(RESULT, tool_call_id=other.id)]
-        long_id = [
+        other: MessageToolCall = CALL | {"id": "zq0000002", "function": CALL["function"] | {"name": "zqother"}}
+        both: list[Message] = [
             USER,
-            replace(CALLING, tool_calls=(replace(CALL, id="call_1"),)),
-            replace(RESULT, tool_call_id="call_1"),
+            CALLING | {"tool_calls": [CALL, other]},
+            RESULT,
+            RESULT | {"tool_call_id": other["id"]},
+        ]
+        long_id: list[Message] = [
+            USER,
+            CALLING | {"tool_calls": [CALL | {"id": "call_1"}]},
+            RESULT | {"tool_call_id": "call_1"},
         ]
         # Many templates print any role that they are given, though the model has never seen a `tool` turn.
         knows_role = re.search(r"""['"]tool['"]""", self.template.source) is not None

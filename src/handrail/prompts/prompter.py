@@ -99,7 +99,7 @@ class Prompter:
         if isinstance(prompt, TokenIds):
             return self._spell(prompt.ids)
         if isinstance(prompt, Chat):
-            return "".join(f"{message.content}\n" for message in prompt.messages)
+            return "".join(f"{message['content']}\n" for message in prompt.messages)
         # Callers of a handler with a literal template find the answer by splitting at the template's end.
         template = self._settings.prompt_template
         if template and isinstance(prompt, Text) and not self._is_formatted(prompt.text):
@@ -154,7 +154,9 @@ class Prompter:
                 return fit_formatted(self._encoder.plain, prompt.text, frame, limit, measure)
             return measured
         if self._for_strings or self._settings.prompt_format == "chat":
-            return self._from_chat(self._for_strings, Chat((Message("user", prompt.text),)), limit, truncate, field)
+            return self._from_chat(
+                self._for_strings, Chat((Message(role="user", content=prompt.text),)), limit, truncate, field
+            )
         head = f"{self._settings.system_prompt}\n\n" if self._settings.system_prompt else ""
         return self._from_raw(prompt.text, self._lead, limit, truncate, field, head)
 
@@ -166,8 +168,8 @@ class Prompter:
         if taken := sorted(self._reserved.intersection(chat.template_arguments)):
             raise InputError("chat_template_kwargs", f"may not set {brief(taken[0])}. Remove it.")
         messages = chat.messages
-        if self._settings.system_prompt and all(message.role != "system" for message in messages):
-            messages = (Message("system", self._settings.system_prompt), *messages)
+        if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
+            messages = (Message(role="system", content=self._settings.system_prompt), *messages)
         # The model's own template decides on the BOS, as it did in training.
         lead = self._formatted_lead if isinstance(writer.probe.template, Literally) else ()
 

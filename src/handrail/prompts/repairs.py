@@ -20,7 +20,7 @@ def repair(messages: Sequence[Message], can: Abilities) -> list[Message]:
         chat = chat if can.any_call_id else [_short_ids(message) for message in chat]
     if not can.results:
         chat = _results_as_text(chat)
-    if chat[-1].role != "user" and not can.system_anywhere:
+    if chat[-1]["role"] != "user" and not can.system_anywhere:
         can = replace(can, system=False)
     chat = _place_system(chat, can)
     return chat if can.any_order else _alternate(chat)
@@ -40,9 +40,9 @@ def with_tool_prompt(messages: Sequence[Message], use: ToolUse) -> list[Message]
         'To use one, reply in this form:\n<tool_call>\n{"name": "the tool\'s name", "arguments": {...}}\n</tool_call>\n'
         + ("You must use a tool now." if use.choice == "required" else "If none is needed, answer in plain words.")
     )
-    if messages[0].role == "system":
-        return [replace(messages[0], content=_join(messages[0].content, prompt)), *messages[1:]]
-    return [Message("system", prompt), *messages]
+    if messages[0]["role"] == "system":
+        return [messages[0] | {"content": _join(messages[0]["content"], prompt)}, *messages[1:]]
+    return [Message(role="system", content=prompt), *messages]
 
 
 def _join(*texts: str) -> str:
@@ -50,25 +50,25 @@ def _join(*texts: str) -> str:
 
 
 def _merge(run: Sequence[Message]) -> Message:
-    calls = tuple(call for message in run for call in message.tool_calls)
-    return replace(run[-1], content=_join(*(message.content for message in run)), tool_calls=calls)
+    merged: Message = run[-1] | {"content": _join(*(message["content"] for message in run))}
+    if calls := [call for message in run for call in message.get("tool_calls", ())]:
+        merged["tool_calls"] = calls
+    return merged
 
 
 def _calls_as_text(message: Message) -> Message:
-    calls = [
-        json.dumps({"name": call.name, "arguments": json.loads(call.arguments.strip() or "{}")}, ensure_ascii=False)
-        for call in message.tool_calls
-    ]
+    message = message.copy()
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
     blocks = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
-    return replace(message, content="\n".join(filter(None, [message.content, *blocks])), tool_calls=())
+    return message | {"content": "\n".join(filter(None, [message["content"], *blocks]))}
 
 
 def _results_as_text(chat: Sequence[Message]) -> list[Message]:
     repaired: list[Message] = []
-    for role, run in itertools.groupby(chat, key=lambda message: message.role):
+    for role, run in itertools.groupby(chat, key=lambda message: message["role"]):
         if role == "tool":
-            blocks = (f"<tool_response>\n{message.content}\n</tool_response>" for message in run)
-            repaired.append(Message("user", "\n".join(blocks)))
+            blocks = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            repaired.append(Message(role="user", content="\n".join(blocks)))
         else:
             repaired += run
     return repaired
@@ -79,16 +79,18 @@ def _one_call_a_turn(chat: Sequence[Message]) -> Iterator[Message]:
     at = 0
     while at < len(chat):
         message, at = chat[at], at + 1
-        if len(message.tool_calls) < 2:
+        if len(calls := message.get("tool_calls", [])) < 2:
             yield message
             continue
         results: dict[str | None, list[Message]] = {}
-        while at < len(chat) and chat[at].role == "tool":
-            results.setdefault(chat[at].tool_call_id, []).append(chat[at])
+        while at < len(chat) and chat[at]["role"] == "tool":
+            results.setdefault(chat[at].get("tool_call_id"), []).append(chat[at])
             at += 1
-        for index, call in enumerate(message.tool_calls):
-            yield Message("assistant", "", (call,)) if index else replace(message, tool_calls=(call,))
-            yield from results.pop(call.id, ())
+        for index, call in enumerate(calls):
+            yield (
+                Message(role="assistant", content="", tool_calls=[call]) if index else message | {"tool_calls": [call]}
+            )
+            yield from results.pop(call["id"], ())
         yield from itertools.chain.from_iterable(results.values())
 
 
@@ -98,9 +100,11 @@ def _short_ids(message: Message) -> Message:
     def short(id: str) -> str:
         return id if len(id) == 9 and id.isalnum() else hashlib.sha256(id.encode()).hexdigest()[:9]
 
-    calls = tuple(replace(call, id=short(call.id)) for call in message.tool_calls)
-    answered = short(message.tool_call_id or "") if message.role == "tool" else None
-    return replace(message, tool_calls=calls, tool_call_id=answered)
+    message = message.copy()
+    if "tool_calls" in message:
+        message["tool_calls"] = [call | {"id": short(call["id"])} for call in message["tool_calls"]]
+    answered = message.pop("tool_call_id", "")
+    return message | {"tool_call_id": short(answered)} if message["role"] == "tool" else message
 
 
 def _place_system(chat: Sequence[Message], can: Abilities) -> list[Message]:
@@ -109,26 +113,26 @@ def _place_system(chat: Sequence[Message], can: Abilities) -> list[Message]:
         return list(chat)
     placed: list[Message] = []
     waiting: list[str] = []
-    for role, group in itertools.groupby(chat, key=lambda message: message.role):
+    for role, group in itertools.groupby(chat, key=lambda message: message["role"]):
         run = list(group)
         if role == "system" and can.system and not placed:
             run = [_merge(run)]
         elif role == "system":
-            waiting, run = [message.content for message in run], []
+            waiting, run = [message["content"] for message in run], []
         elif waiting and role == "user":
-            run[0], waiting = replace(run[0], content=_join(*waiting, run[0].content)), []
+            run[0], waiting = run[0] | {"content": _join(*waiting, run[0]["content"])}, []
         elif waiting:
-            run, waiting = [Message("user", _join(*waiting)), *run], []
+            run, waiting = [Message(role="user", content=_join(*waiting)), *run], []
         placed += run
-    return [*placed, Message("user", _join(*waiting))] if waiting else placed
+    return [*placed, Message(role="user", content=_join(*waiting))] if waiting else placed
 
 
 def _alternate(chat: Sequence[Message]) -> list[Message]:
     merged: list[Message] = []
-    for role, group in itertools.groupby(chat, key=lambda message: message.role):
+    for role, group in itertools.groupby(chat, key=lambda message: message["role"]):
         run = list(group)
         merged += run if role == "tool" else [_merge(run)]
-    first = int(merged[0].role == "system")
-    if first == len(merged) or merged[first].role != "user":
-        merged.insert(first, Message("user", ""))
+    first = int(merged[0]["role"] == "system")
+    if first == len(merged) or merged[first]["role"] != "user":
+        merged.insert(first, Message(role="user", content=""))
     return merged

@@ -2,13 +2,13 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from handrail.core.errors import LoadError
-from handrail.core.prompt import Message, Tool
+from handrail.core.prompt import Message, MessageToolCall, Tool
 from handrail.prompts import sandbox
 
 Json = dict[str, Any]
@@ -96,7 +96,7 @@ class Shape:
         return [self._spell(message, hide) for message in messages]
 
     def _spell(self, message: Message, hide: Callable[[Any, str], Any]) -> Json:
-        role, content = message.role, hide(message.content, message.role)
+        role, content = message["role"], hide(message["content"], message["role"])
         spelt: Json = {
             "role": role,
             "content": [{"type": "text", "text": content}] if self.keys == "parts" else content,
@@ -104,16 +104,16 @@ class Shape:
         if self.keys in ("sharegpt", "from"):
             speaker = _SHAREGPT.get(role, role) if self.keys == "sharegpt" else role
             spelt |= {"role": speaker, "from": speaker, "value": content}
-        extras: Mapping[str, Any] = {
-            "name": message.name,
-            "tool_call_id": message.tool_call_id or ("" if role == "tool" else None),
-            "reasoning_content": message.reasoning,
-            "thinking": message.reasoning,
-            "tool_calls": [self._call(call.id, call.name, call.arguments) for call in message.tool_calls] or None,
-        }
-        return spelt | {key: hide(value, "user") for key, value in extras.items() if value is not None}
+        extras: Json = {key: value for key, value in message.items() if key not in spelt}
+        if role == "tool":
+            extras.setdefault("tool_call_id", "")
+        if "reasoning_content" in message:
+            extras["thinking"] = message["reasoning_content"]
+        if self.text_arguments and "tool_calls" in message:
+            extras["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        return spelt | {key: hide(value, "user") for key, value in extras.items()}
 
-    def _call(self, id: str, name: str, arguments: str) -> Json:
-        parsed = json.loads(arguments.strip() or "{}")
-        value = json.dumps(parsed, ensure_ascii=False) if self.text_arguments else parsed
-        return {"id": id, "type": "function", "function": {"name": name, "arguments": value}}
+
+def _with_text_arguments(call: MessageToolCall) -> Json:
+    function = call["function"]
+    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}

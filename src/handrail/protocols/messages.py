@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.prompt import Message, Role, ToolCall
+from handrail.core.prompt import Message, MessageToolCall, Role
 from handrail.core.validation import brief, check_unicode
 
 _ROLES: Mapping[str, Role] = {
@@ -52,18 +52,14 @@ def _message(item: object, field: str) -> Message:
     if media := next((key for key in ("images", "image", "audio") if item.get(key)), None):
         raise InputError(f"{field}.{media}", "is not supported, as only text is. Remove it.")
     content = item.get("value") if item.get("content") is None else item["content"]
-
-    def optional(key: str) -> str | None:
-        return None if item.get(key) is None else parse_text(item[key], f"{field}.{key}")
-
-    return Message(
-        role,
-        "" if content is None and calls else _content(content, f"{field}.content"),
-        calls,
-        optional("tool_call_id"),
-        optional("name"),
-        optional("reasoning_content"),
-    )
+    text = "" if content is None and calls else _content(content, f"{field}.content")
+    message = Message(role=role, content=text)
+    if calls:
+        message["tool_calls"] = calls
+    for key in ("tool_call_id", "name", "reasoning_content"):
+        if item.get(key) is not None:
+            message[key] = parse_text(item[key], f"{field}.{key}")
+    return message
 
 
 def _role(value: object, field: str) -> Role:
@@ -89,15 +85,15 @@ def _part(part: object, field: str) -> str:
     return parse_text(part.get("text"), f"{field}.text")
 
 
-def _tool_calls(value: object, field: str) -> tuple[ToolCall, ...]:
+def _tool_calls(value: object, field: str) -> list[MessageToolCall]:
     if value is None:
-        return ()
+        return []
     if not isinstance(value, list | tuple):
         raise InputError(field, f"should be a list; got {brief(value)}.")
-    return tuple(_tool_call(call, f"{field}[{index}]", index) for index, call in enumerate(value))
+    return [_tool_call(call, f"{field}[{index}]", index) for index, call in enumerate(value)]
 
 
-def _tool_call(call: Any, field: str, index: int) -> ToolCall:
+def _tool_call(call: Any, field: str, index: int) -> MessageToolCall:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise InputError(field, f"should hold a function with a name and arguments; got {brief(call)}.")
@@ -109,8 +105,8 @@ def _tool_call(call: Any, field: str, index: int) -> ToolCall:
         text = None
     if text is None:
         raise InputError(f"{field}.function.arguments", f"should be a JSON object; got {brief(arguments)}.")
-    return ToolCall(
-        parse_text(call.get("id") or f"call{index:05}", f"{field}.id"),
-        parse_text(function.get("name"), f"{field}.function.name"),
-        text,
-    )
+    return {
+        "id": parse_text(call.get("id") or f"call{index:05}", f"{field}.id"),
+        "type": "function",
+        "function": {"name": parse_text(function.get("name"), f"{field}.function.name"), "arguments": json.loads(text)},
+    }

@@ -6,7 +6,7 @@ import secrets
 import string
 from collections.abc import Collection
 
-from handrail.core.prompt import ToolCall
+from handrail.core.output import ToolCall
 
 _HEAD = re.compile(r'\{"name": "([^"]+)", "\w+":\s*')
 _KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})

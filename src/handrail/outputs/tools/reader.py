@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from handrail.core.prompt import ToolCall, ToolUse
+from handrail.core.output import ToolCall
+from handrail.core.prompt import ToolUse
 from handrail.core.request import ToolCallFormat
 from handrail.outputs.holdback import Finder
 from handrail.outputs.tools import FORMATS, LLAMA

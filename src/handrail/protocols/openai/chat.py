@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from handrail.core.errors import InputError
-from handrail.core.output import RequestOutput, Token
-from handrail.core.prompt import Chat, ToolCall
+from handrail.core.output import RequestOutput, Token, ToolCall
+from handrail.core.prompt import Chat
 from handrail.core.request import Request
 from handrail.protocols.exchange import Context, Exchange, Json, parse_flag, parse_object, parse_value
 from handrail.protocols.grammars import parse_tools
