@@ -27,8 +27,7 @@ from handrail.core.errors import InputError, LoadError
 from handrail.core.output import join_outputs
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import OutputFormat
-from handrail.core.settings import Settings, resolve_settings
-from handrail.core.settings.sources import value_from_text
+from handrail.core.settings import Settings, resolve_settings, value_from_text
 from handrail.loading.tensor_files import tensors_in
 from handrail.outputs.reply import Reply
 from handrail.outputs.vocabulary import Vocabulary

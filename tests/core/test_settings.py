@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from handrail.core.errors import SettingsError
-from handrail.core.settings import resolve_settings
+from handrail.core.settings import SettingsSources, resolve_settings
 
 pytestmark = pytest.mark.once
 
@@ -89,3 +89,20 @@ def test_a_value_that_overwhelms_a_parser_is_refused(tmp_path, monkeypatch, valu
     monkeypatch.setenv("HANDRAIL_CLAMP", value)
     with pytest.raises(SettingsError, match="clamp"):
         resolve_settings({})
+
+
+def test_a_load_reads_each_source_once(toml, monkeypatch, caplog):
+    monkeypatch.setenv("HANDRAIL_TEMPRATURE", "1")
+    file = toml("top_k = 2")
+    sources = SettingsSources({"top_p": "0.5"}).with_file(file)
+    file.unlink()
+    assert sources.resolve().top_k == 2
+    found = sources.resolve({"top_k": 1, "min_p": 0.1})
+    assert (found.top_k, found.top_p, found.min_p) == (2, 0.5, 0.1)
+    assert caplog.text.count("HANDRAIL_TEMPRATURE") == 1
+
+
+def test_a_files_text_stands_in_for_the_file_under_the_same_rules():
+    assert resolve_settings({}, "top_k = 2").top_k == 2
+    with pytest.raises(SettingsError, match=r"handrail\.toml sets api_key"):
+        resolve_settings({}, 'api_key = "k"')

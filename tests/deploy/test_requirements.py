@@ -22,7 +22,7 @@ LINES = [
     "git+https://a.example/b.git",
 ]
 IN_BOTH_HOSTS = {*PINS, "accelerate", "jinja2", "numpy", "packaging", "protobuf", "psutil", "safetensors"}
-IN_BOTH_HOSTS |= {"sentencepiece", "starlette", "tokenizers", "uvicorn"}
+IN_BOTH_HOSTS |= {"filelock", "sentencepiece", "starlette", "tokenizers", "uvicorn"}
 FOR_COMMANDS = {"rich", "tomlkit", "typer"}
 
 
@@ -41,7 +41,7 @@ def test_nothing_added_depends_on_what_the_hosts_pin():
     for name in names:
         found = map(Requirement, requires(name) or ())
         names += {canonicalize_name(one.name) for one in found if not one.marker or one.marker.evaluate()} - {*names}
-    assert "pydantic-core" in names
+    assert {"pydantic-core", "python-dotenv"} <= {*names}
     assert not {*PINS, "starlette"} & {*names}
 
 
@@ -55,7 +55,7 @@ def test_the_users_lines_stay_and_a_second_merge_changes_nothing(lines, bitsandb
 
 
 def test_an_older_block_is_renewed_and_a_stray_line_in_it_kept():
-    older = merge("einops", False).replace(NEEDED[0], "llguidance>=0.7\nscipy")
+    older = merge("einops", False).replace(NEEDED[1], "llguidance>=0.7\nscipy")
     assert merge(older, False) == merge("einops\nscipy", False)
 
 

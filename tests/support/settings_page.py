@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from handrail.core.settings.group import OPERATOR_ONLY
-from handrail.core.settings.listing import groups
+from handrail.core.settings import GROUPS, OPERATOR_ONLY
 
 PAGE = Path(__file__).parents[2] / "docs/settings.md"
 MARKER = "<!-- `make docs` writes the rest of this page. -->"
@@ -26,7 +25,7 @@ def current():
     tables = "".join(
         f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n"
         + "".join(row(*item) for item in group.model_fields.items())
-        for title, group in groups().items()
+        for title, group in GROUPS.items()
     )
     return f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n{tables}"
 

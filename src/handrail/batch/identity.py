@@ -9,10 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handrail.batch.rows import Json
-from handrail.core.settings import Settings
-from handrail.core.settings.engine import EngineSettings
-from handrail.core.settings.loading import LoadingSettings
-from handrail.core.settings.server import ServerSettings
+from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings
 
 if TYPE_CHECKING:
     from handrail.loading.checkpoint import Checkpoint

@@ -12,9 +12,7 @@ import typer
 
 from handrail.cli.options import Model, with_settings
 from handrail.cli.terminal import note
-from handrail.core.settings import resolve_settings
-from handrail.core.settings.handler import HandlerSettings
-from handrail.core.settings.server import ServerSettings
+from handrail.core.settings import HandlerSettings, ServerSettings, resolve_settings
 
 if TYPE_CHECKING:
     from handrail.batch.job import Progress

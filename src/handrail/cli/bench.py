@@ -6,11 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from handrail.cli.options import Model, with_settings
-from handrail.core.settings.generation import GenerationSettings
-from handrail.core.settings.handler import HandlerSettings
-from handrail.core.settings.limits import LimitSettings
-from handrail.core.settings.prompts import PromptSettings
-from handrail.core.settings.server import ServerSettings
+from handrail.core.settings import GenerationSettings, HandlerSettings, LimitSettings, PromptSettings, ServerSettings
 
 
 @with_settings(ServerSettings, HandlerSettings, LimitSettings, PromptSettings, GenerationSettings)

@@ -8,7 +8,7 @@ import typer
 
 from handrail.cli.check import print_report
 from handrail.cli.options import with_settings
-from handrail.core.settings.server import ServerSettings
+from handrail.core.settings import ServerSettings
 from handrail.deploy.settings_file import presets
 
 _PRESET = f"Behave as a well-known hand-written handler does: {', '.join(presets())}."

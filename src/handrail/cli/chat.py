@@ -12,9 +12,7 @@ from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.core.settings.handler import HandlerSettings
-from handrail.core.settings.limits import LimitSettings
-from handrail.core.settings.server import ServerSettings
+from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
 from handrail.protocols.messages import parse_text
 
 if TYPE_CHECKING:

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from handrail.cli.options import Model, with_settings
-from handrail.core.settings.handler import HandlerSettings
-from handrail.core.settings.limits import LimitSettings
-from handrail.core.settings.server import ServerSettings
+from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
 
 if TYPE_CHECKING:
     from handrail.report import Report

@@ -10,9 +10,7 @@ from handrail.cli.options import Model, with_settings
 from handrail.cli.terminal import print_reply
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.core.settings.handler import HandlerSettings
-from handrail.core.settings.limits import LimitSettings
-from handrail.core.settings.server import ServerSettings
+from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
 from handrail.protocols.handler import parse_prompt
 
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.", show_default=False)]

@@ -8,9 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic import BaseModel
 
-from handrail.core.settings import Settings, resolve_settings
-from handrail.core.settings.listing import groups
-from handrail.core.settings.sources import value_from_text
+from handrail.core.settings import GROUPS, Settings, SettingsSources, value_from_text
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.", show_default=False)]
 Command = Callable[..., None]
@@ -24,17 +22,14 @@ def with_settings(*without: type[BaseModel]) -> Callable[[Command], Command]:
             parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "settings"
         ]
         flags = [
-            _flag(name, title)
-            for title, group in groups().items()
-            if group not in without
-            for name in group.model_fields
+            _flag(name, title) for title, group in GROUPS.items() if group not in without for name in group.model_fields
         ]
 
         @functools.wraps(command)
         def run(**arguments: Any) -> None:
             given = {flag.name: arguments.pop(flag.name) for flag in flags}
             settings = {name: _value(name, value) for name, value in given.items() if value is not None}
-            resolve_settings(settings)  # refuses a bad flag before the command imports torch
+            SettingsSources(settings, warn=False)  # refuses a bad flag before the command imports torch
             command(**arguments, settings=settings)
 
         run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]

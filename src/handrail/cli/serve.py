@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from handrail.cli.options import with_settings
-from handrail.core.settings import resolve_settings
+from handrail.core.settings import SettingsSources
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -30,4 +30,4 @@ def serve(
 
         return load_service(path, settings)
 
-    process.serve(resolve_settings(settings), load)
+    process.serve(SettingsSources(settings, warn=False).resolve(), load)

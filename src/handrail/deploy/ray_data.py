@@ -13,8 +13,7 @@ from typing import Any
 from handrail.batch.job import Order, Runs, Worker
 from handrail.batch.rows import BatchError
 from handrail.core.errors import HandrailError
-from handrail.core.settings import resolve_settings
-from handrail.core.settings.server import ServerSettings
+from handrail.core.settings import ServerSettings, resolve_settings
 from handrail.deploy.ray_local import staying_local
 
 Block = Mapping[str, Sequence[bytes]]

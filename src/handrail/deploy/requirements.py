@@ -13,7 +13,14 @@ from handrail.deploy.errors import BundleError
 FILE = "requirements.txt"
 # What the hosts lack. None of these depends on anything that a host pins. They are installed afresh at every start,
 # so each has a ceiling: a new release must not take a running endpoint down.
-NEEDED = ("llguidance>=1.9,<2", "llvmlite>=0.45,<0.51", "prometheus-client>=0.20,<1", "pydantic>=2.8,<3")
+NEEDED = (
+    "json-with-comments>=1.3,<2",
+    "llguidance>=1.9,<2",
+    "llvmlite>=0.45,<0.51",
+    "prometheus-client>=0.20,<1",
+    "pydantic>=2.8,<3",
+    "pydantic-settings>=2.7,<3",
+)
 # A later release may ask for a newer torch, and pip would fetch it.
 BITSANDBYTES = "bitsandbytes>=0.45,<0.51"
 

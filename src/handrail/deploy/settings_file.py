@@ -8,8 +8,7 @@ from typing import Any
 import tomlkit
 
 from handrail.core.errors import suggest
-from handrail.core.settings import FILE_NAME, FORMAT_VERSION, Settings
-from handrail.core.settings.group import OPERATOR_ONLY
+from handrail.core.settings import FILE_NAME, FORMAT_VERSION, OPERATOR_ONLY, Settings
 from handrail.core.validation import brief
 from handrail.deploy.errors import BundleError
 

@@ -9,8 +9,7 @@ from pydantic import Field, TypeAdapter
 from handrail.core.errors import InputError, suggest
 from handrail.core.request import Grammar
 from handrail.core.sampling import MAX_TOP_TOKENS, SamplingParams
-from handrail.core.settings import Settings
-from handrail.core.settings.generation import GenerationSettings
+from handrail.core.settings import GenerationSettings, Settings
 from handrail.core.validation import Integer, Positive, brief
 from handrail.protocols.exchange import parse_flag, parse_object, parse_value
 from handrail.protocols.grammars import parse_grammar

@@ -1,0 +1,379 @@
+"""The settings, by group, and the sources of their values.
+
+A later source wins: built in, generation_config.json, handrail.toml, HANDRAIL_ variables, arguments.
+"""
+
+import json
+import logging
+import tomllib
+from collections.abc import Mapping
+from copy import copy
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast, get_args, get_origin
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    create_model,
+    field_validator,
+)
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, EnvSettingsSource
+
+from handrail.core.errors import SettingsError, suggest
+from handrail.core.files import decode_text
+from handrail.core.sampling import Convention, SamplingParams, wants_sampling
+from handrail.core.validation import Integer, Number, Positive, Strings, brief, first_problem
+
+FILE_NAME = "handrail.toml"
+FORMAT_VERSION = 1
+ENV_PREFIX = "HANDRAIL_"
+
+# Annotates a setting that grants trust, or holds a key or an address: a repo's own file may not set it.
+OPERATOR_ONLY = "operator only"
+
+logger = logging.getLogger(__name__)
+
+
+class Group(BaseModel):
+    """A group's docstring is its title. A field's description is its help text and its row in docs/settings.md."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+# The sampling params that are also settings. As settings they are optional, so that unset differs from the default.
+_PARAMS = {name: field for name, field in SamplingParams.model_fields.items() if field.description}
+
+if TYPE_CHECKING:
+    _OptionalParams = Group
+else:
+    _OptionalParams = create_model(
+        "OptionalParams",
+        __base__=Group,
+        **{
+            name: (Annotated[field.annotation | None, *field.metadata, Field(description=field.description)], None)
+            for name, field in _PARAMS.items()
+        },
+    )
+
+
+class GenerationSettings(_OptionalParams):
+    """Generation"""
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {name: value for name in _PARAMS if (value := getattr(self, name)) is not None}
+
+
+class PromptSettings(Group):
+    """Prompts"""
+
+    prompt_format: Literal["auto", "chat", "raw"] = Field(
+        "auto", description="Whether a string becomes a user turn. `auto`: unless it is formatted already."
+    )
+    system_prompt: str | None = Field(None, description="Opens every chat that has no system message of its own.")
+    prompt_template: str | None = Field(
+        None, description="Wraps a string in place of the model's template. `{input}` stands for the string."
+    )
+    prompt_markers: Strings = Field(
+        (), description="A string that holds one of these, in any case, is formatted already."
+    )
+    max_input_tokens: Positive | None = Field(None, description="Longest prompt. Unset: the context, less one token.")
+    overflow: Literal["refuse", "truncate"] = Field("refuse", description="What happens to a longer prompt.")
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_a_place_for_the_input(cls, template: str | None) -> str | None:
+        if template is not None and "{input}" not in template:
+            raise ValueError("should hold {input}, where the caller's text goes")
+        return template
+
+    @field_validator("prompt_markers")
+    @classmethod
+    def _no_empty_marker(cls, markers: tuple[str, ...]) -> tuple[str, ...]:
+        if "" in markers:
+            raise ValueError("should not hold an empty string, which every prompt would match")
+        return markers
+
+
+class LoadingSettings(Group):
+    """Loading"""
+
+    subfolder: str | None = Field(None, description="The folder of the repo that holds the model. Unset: search.")
+    base_model: str | None = Field(None, description="An adapter's base: a folder or a Hub id.")
+    use_adapter: bool | None = Field(
+        None, description="Where full weights lie beside an adapter: serve the adapter on its base, or the weights."
+    )
+    trust_remote_code: Annotated[bool, OPERATOR_ONLY] = Field(False, description="Run the repo's own Python code.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="Where the model runs.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field("auto", description="The type computed in.")
+    quantize: Literal["auto", "none", "int8", "int4"] = Field("auto", description="Lighter weights, made at load.")
+    fallback: bool = Field(True, description="Allow lossy weights, the CPU, or `sequential` when the better way fails.")
+
+
+class EngineSettings(Group):
+    """Engine"""
+
+    runner: Literal["auto", "fused", "packed", "sequential"] = Field("auto", description="What runs the model.")
+    threads: Positive | None = Field(None, description="CPU threads. Unset: the cores that the CPU quota allows.")
+    compile: bool = Field(False, description="Add `torch.compile` to the `packed` runner's decoding step.")
+    max_batch_size: Positive = Field(64, description="Most sequences generating at once.")
+    max_queue: Positive = Field(1024, description="Most sequences waiting their turn. More are refused as overload.")
+    cache_tokens: Positive | None = Field(None, description="Size of the KV cache. Unset: from the free memory.")
+    prefix_cache: bool = Field(True, description="Compute a shared start of prompts once.")
+    prefix_cache_tokens: Positive | None = Field(
+        None, description="Most tokens kept from finished requests. Unset: 8,192 on a CPU, the whole cache on a GPU."
+    )
+    speculation: bool = Field(True, description="Check drafted tokens several at a time. Changes no answer.")
+
+
+class LimitSettings(Group):
+    """Limits on one call"""
+
+    max_inputs: Positive = Field(256, description="Most replies that one call may ask for.")
+    max_best_of: Positive = Field(8, description="Highest `best_of`.")
+    max_stop_sequences: Positive = Field(32, description="Most stop strings, each of up to 256 characters.")
+    max_top_tokens: Positive = Field(
+        1_000_000, description="Most `top_logprobs` or `top_n_tokens` entries, summed over a call's replies."
+    )
+
+
+ReplyKey = Literal["generated_text", "finish_reason", "generated_tokens", "input_length", "output_length"]
+_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_NUMBERS = tuple(name for name in GenerationSettings.model_fields if name not in ("do_sample", "stop"))
+
+
+class HandlerSettings(Group):
+    """Handler"""
+
+    extend_host: bool = Field(False, description="Add Handrail's routes to the host's app that loads `handler.py`.")
+    reply_format: Literal["objects", "string"] = Field(
+        "objects", description="`string`: the text alone, or a list of texts for a list of prompts."
+    )
+    reply_keys: Annotated[tuple[ReplyKey, ...], _Listed] = Field(
+        (), description="The only keys of a reply's object, apart from `details`. Unset: all."
+    )
+    strip_reply: bool = Field(True, description="Drop the whitespace around the handler's `generated_text`.")
+    error_format: Literal["raise", "error", "error_and_text", "text"] = Field(
+        "raise", description="Return errors as replies: under `error`, also with an empty text, or as the text."
+    )
+    ignore_unknown_parameters: bool = Field(
+        False, description="The handler passes over parameters that it does not know or support."
+    )
+    clamp: dict[str, tuple[Number, Number]] = Field(
+        {}, description='Moves a parameter into a range, as in `{"max_new_tokens": [1, 1024]}`.'
+    )
+
+    def clamped(self, name: str, value: Any) -> Any:
+        """What is no number comes back as it is, for validation to refuse."""
+        if name not in self.clamp or isinstance(value, bool):
+            return value
+        low, high = self.clamp[name]
+        try:
+            number = float(value) if isinstance(value, str) else value
+            return low if number < low else high if number > high else value
+        except (TypeError, ValueError):
+            return value
+
+    @field_validator("reply_keys")
+    @classmethod
+    def _keeps_the_text(cls, keys: tuple[ReplyKey, ...]) -> tuple[ReplyKey, ...]:
+        if keys and "generated_text" not in keys:
+            raise ValueError("should include generated_text")
+        return keys
+
+    @field_validator("clamp")
+    @classmethod
+    def _ranges_of_valid_values(cls, ranges: dict[str, tuple[float, float]]) -> dict[str, tuple[float, float]]:
+        return {name: _range(name, *ends) for name, ends in ranges.items()}
+
+
+def _range(name: str, low: float, high: float) -> tuple[float, float]:
+    """The ends in the parameter's own type, so that a clamped count is an integer."""
+    if name not in _NUMBERS:
+        raise ValueError(f"names {brief(name)}, which is none of {', '.join(_NUMBERS)}")
+    if low > high:
+        raise ValueError(f"should give the lowest {name} first")
+    try:
+        ends = [getattr(GenerationSettings.model_validate({name: end}), name) for end in (low, high)]
+    except ValidationError as error:
+        raise ValueError(f"has a range for {name}, which {first_problem(error)[1].partition(';')[0]}") from None
+    return ends[0], ends[1]
+
+
+class ServerSettings(Group):
+    """Server"""
+
+    host: Annotated[str, OPERATOR_ONLY] = Field(
+        "127.0.0.1", min_length=1, description="The address to listen on. `0.0.0.0` lets other machines in."
+    )
+    port: Annotated[Integer | None, OPERATOR_ONLY] = Field(
+        None, ge=0, le=65535, description="The port; 0 takes a free one. Unset: the hosting platform's, or 8080."
+    )
+    api_key: Annotated[SecretStr | None, OPERATOR_ONLY] = Field(
+        None, min_length=1, description="Callers must send it as a Bearer token, on every route but health."
+    )
+    tgi_compat: bool = Field(False, description="`POST /` takes raw prompts and answers as TGI does.")
+    max_body_bytes: Positive = Field(4_000_000, description="Largest request body.")
+    request_timeout: Number = Field(600, gt=0, description="Seconds that a request may take in all.")
+    client_timeout: Number = Field(
+        30,
+        gt=0,
+        description="Seconds that a caller may idle, take over its headers, or stall in its body or its reply.",
+    )
+    drain_timeout: Number = Field(25, ge=0, description="Seconds that running requests get to finish after SIGTERM.")
+
+
+class Settings(
+    ServerSettings, HandlerSettings, LimitSettings, EngineSettings, LoadingSettings, PromptSettings, GenerationSettings
+):
+    """Frozen and validated. Names are flat, so each is one keyword, one flag, one variable and one TOML key."""
+
+
+# By title, in the order that help texts and the docs show them.
+GROUPS = {str(group.__doc__): group for group in reversed(Settings.__bases__) if issubclass(group, Group)}
+
+
+class SettingsSources:
+    """One load's sources. Each is read and validated once, so a fault names its source and a warning is not repeated.
+
+    A load learns of them in turn: the arguments lead to the repo's file, and that to generation_config.json.
+    """
+
+    def __init__(self, arguments: Mapping[str, Any], warn: bool = True) -> None:
+        """`warn=False` is for a look ahead of the load, which will itself warn of unknown variables."""
+        self._file: dict[str, Any] = {}
+        self._variables = _validated(_read_variables(warn), f"the {ENV_PREFIX} variables")
+        self._arguments = _validated(arguments, "the arguments")
+
+    def with_file(self, file: Path | str | None) -> Self:
+        """With the repo's handrail.toml, if it has one. A string is the file's text."""
+        sources = copy(self)
+        name = str(file) if isinstance(file, Path) else FILE_NAME
+        sources._file = {} if file is None else _validated(_read_file(file, name), name)
+        return sources
+
+    def resolve(self, generation_config: Mapping[str, Any] | None = None) -> Settings:
+        model = _read_generation_config(generation_config or {})
+        model = _validated(model, "generation_config.json", "generation_config")
+        return Settings.model_construct(**(model | self._file | self._variables | self._arguments))
+
+
+def resolve_settings(
+    arguments: Mapping[str, Any], file: Path | str | None = None, generation_config: Mapping[str, Any] | None = None
+) -> Settings:
+    return SettingsSources(arguments).with_file(file).resolve(generation_config)
+
+
+def value_from_text(name: str, text: str) -> Any:
+    """A variable's or a flag's value. Settings that hold several values take JSON."""
+    if _holds_several(Settings.model_fields[name].annotation) and text.lstrip().startswith(("[", "{")):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            pass  # one string that happens to start so, such as "[INST]"
+    return text
+
+
+def _holds_several(annotation: Any) -> bool:
+    return get_origin(annotation) in (tuple, dict) or any(map(_holds_several, get_args(annotation)))
+
+
+def _validated(values: Mapping[str, Any], source: str, convention: Convention = "handler") -> dict[str, Any]:
+    """What one source sets, in the settings' own types. None is "not set"."""
+    for name in values:
+        if name not in Settings.model_fields:
+            raise SettingsError(f"Unknown setting {brief(name)} in {source}.{suggest(name, Settings.model_fields)}")
+    given = {name: value for name, value in values.items() if value is not None}
+    if inherits := given.get("do_sample") == "model":  # this source's temperature is not to turn sampling on
+        del given["do_sample"]
+    try:
+        settings = Settings.model_validate(given)
+    except ValidationError as error:
+        name, problem = first_problem(error)
+        raise SettingsError(f"Setting {name} in {source}: {problem}") from None
+    given = {name: getattr(settings, name) for name in given}
+    # Decided for each source, so that a later temperature overrides an earlier `do_sample = false`.
+    if not inherits and (sampling := wants_sampling(settings.sampling_defaults, convention)) is not None:
+        given["do_sample"] = sampling
+    return given
+
+
+# Options of generation_config.json that would change the text in transformers, with the value that does not.
+_NOT_APPLIED: Mapping[str, object] = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+}
+
+
+def _read_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    for name, neutral in _NOT_APPLIED.items():
+        if config.get(name) not in (None, neutral):
+            logger.warning("generation_config.json sets %s, which Handrail does not apply.", name)
+    values = {name: config[name] for name in GenerationSettings.model_fields if name in config}
+    if config.get("stop_strings"):
+        values["stop"] = config["stop_strings"]
+    return values
+
+
+def _read_file(file: Path | str, name: str) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(decode_text(file.read_bytes()) if isinstance(file, Path) else file)
+    except UnicodeDecodeError:
+        raise SettingsError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingsError(f"{name} cannot be read as TOML: {error}") from None
+    version = values.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise SettingsError(
+            f"{name} has format_version {brief(version)}, and this Handrail reads {FORMAT_VERSION}. Upgrade Handrail."
+        )
+    for setting, field in Settings.model_fields.items():
+        if setting in values and OPERATOR_ONLY in field.metadata:
+            raise SettingsError(
+                f"{name} sets {setting}, which a repo's own file may not. "
+                f"Remove it there and set {ENV_PREFIX}{setting.upper()} where the model runs."
+            )
+    return values
+
+
+class _Variables(EnvSettingsSource):
+    """Kubernetes describes a Service named "handrail" in variables with our prefix. They are passed over."""
+
+    def prepare_field_value(self, field_name: str, field: FieldInfo, value: Any, value_is_complex: bool) -> Any:
+        return None if value is None or value.startswith("tcp://") else value_from_text(field_name, value)
+
+    def unknown(self) -> list[str]:
+        prefix = self.env_prefix.lower()
+        names = []
+        for variable, text in self.env_vars.items():
+            name = variable.removeprefix(prefix)
+            from_kubernetes = name.startswith(("service_", "port_")) or str(text).startswith("tcp://")
+            if variable.startswith(prefix) and name not in Settings.model_fields and not from_kubernetes:
+                names.append(name)
+        return names
+
+
+def _read_variables(warn: bool) -> dict[str, Any]:
+    # Settings is no BaseSettings, which would read the variables whenever one is built.
+    variables = _Variables(cast(type[BaseSettings], Settings), env_prefix=ENV_PREFIX, env_ignore_empty=True)
+    if warn:
+        for name in variables.unknown():
+            hint = suggest(name, Settings.model_fields)
+            logger.warning("%s%s is no setting, and is ignored.%s", ENV_PREFIX, name.upper(), hint)
+    return variables()
