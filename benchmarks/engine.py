@@ -25,7 +25,7 @@ from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
-from handrail.runners.sampler import sample
+from handrail.runners.sampling.host import sample
 
 PARAGRAPHS = Path(__file__).with_name("prose.txt").read_text().strip().split("\n\n")
 THINGS = ["a lighthouse", "a piano", "a submarine", "a windmill", "a camera", "a telescope", "a kettle", "a compass"]

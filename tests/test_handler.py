@@ -40,7 +40,7 @@ def test_greedy_text_equals_that_of_float32_transformers(smol):
     chat = [{"role": "user", "content": COPY}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
     ids = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-    accepted = smol._service.engine.totals.accepted_tokens
+    accepted = smol._service.engine.stats.accepted_tokens
     assert ask(smol, COPY, max_new_tokens=16) == {
         "generated_text": tokenizer.decode(ids, skip_special_tokens=True).strip(),
         "finish_reason": "eos_token",
@@ -48,7 +48,7 @@ def test_greedy_text_equals_that_of_float32_transformers(smol):
         "input_length": prompt["input_ids"].shape[1],
         "output_length": len(ids),
     }
-    assert smol._service.engine.totals.accepted_tokens > accepted
+    assert smol._service.engine.stats.accepted_tokens > accepted
     assert smol._service.plan["runner"] == "fused"
 
 
@@ -90,7 +90,7 @@ def test_logprobs_have_the_same_bits_alone_and_among_other_requests(folder, hand
     ]
     with EndpointHandler(folder, prefix_cache=False, speculation=False, threads=1) as plain:
         alone = [plain(payload)[0]["details"]["tokens"] for payload in payloads]
-    totals, start = handler._service.engine.totals, threading.Barrier(len(payloads))
+    totals, start = handler._service.engine.stats, threading.Barrier(len(payloads))
     steps = totals.steps
 
     def call(payload):
@@ -169,13 +169,13 @@ def test_it_can_be_called_inside_a_running_event_loop(handler):
 
 
 def test_dropping_a_stream_cancels_it(smol):
-    totals = smol._service.engine.totals
+    totals = smol._service.engine.stats
     steps = totals.steps
     stream = smol.stream({"inputs": "Count.", "parameters": {"ignore_eos": True, "max_new_tokens": 400}})
     next(stream)
     del stream
     ask(smol, max_new_tokens=2)
-    assert smol._service.engine.occupancy.running == 0
+    assert smol._service.engine.scheduler_stats.running == 0
     assert totals.steps - steps < 50
 
 

@@ -5,7 +5,7 @@ import pytest
 from handrail.batch.answers import answer
 from handrail.batch.rows import Row
 from handrail.core.errors import EngineError
-from handrail.core.runner import Outcome
+from handrail.core.runner import RunnerOutput
 from handrail.protocols.handler import parse_call
 from handrail.protocols.handler_replies import reply_json
 from tests.support.batch import read_csv, run_on, write_jsonl
@@ -62,7 +62,7 @@ def test_csv_has_a_column_for_everything_that_a_reply_holds(worker, tmp_path):
 
 
 def test_the_engine_stays_full(worker):
-    totals = worker._service.engine.totals
+    totals = worker._service.engine.stats
     steps, sequences = totals.steps, totals.sequence_steps
     replies_to(worker._service, *({"inputs": f"Row {n}", "max_new_tokens": 16} for n in range(128)))
     assert (totals.sequence_steps - sequences) / (totals.steps - steps) > 16
@@ -83,13 +83,13 @@ def test_stopping_cancels_the_rest(small_engine):
     replies = answer(service, rows_of({"inputs": "a"}, {"inputs": "b", "max_new_tokens": 4000, "ignore_eos": True}), 0)
     next(replies)
     replies.close()
-    wait_until(lambda: not service.engine.occupancy.running)
+    wait_until(lambda: not service.engine.scheduler_stats.running)
     assert runner.steps < 4000
 
 
 def test_one_failure_is_that_rows_and_a_broken_engine_stops_the_job(small_engine):
     service, runner = small_engine
-    run, failure = runner.run, Outcome(error=RuntimeError("device fault"))
+    run, failure = runner.run, RunnerOutput(error=RuntimeError("device fault"))
     runner.run = lambda works: [
         failure if work.request.params.max_new_tokens == 3 else run([work])[0] for work in works
     ]

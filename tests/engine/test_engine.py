@@ -82,7 +82,7 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
             for sink in together:
                 sink.wait()
         scheduler.pool.check([])
-        assert engine.occupancy.used_tokens == 0
+        assert engine.scheduler_stats.used_tokens == 0
     assert not faults
     for sink in (sink for together in rounds for sink in together):
         [ending], expected = sink.endings, reply_to(sink.request)[: sink.stop_at]
@@ -98,7 +98,7 @@ def test_a_small_cache_preempts_and_still_answers():
     requests = [request_for((n, n + 1), 60) for n in range(4)]
     with engine_on(FakeRunner(blocks=8)) as engine:
         _, sinks = run(engine, *requests)
-    assert engine.totals.preemptions > 0
+    assert engine.stats.preemptions > 0
     assert [sink.tokens for sink in sinks] == list(map(reply_to, requests))
 
 
@@ -107,7 +107,7 @@ def test_drafts_save_steps_and_can_be_turned_off():
     for speculation in (True, False):
         with engine_on(FakeRunner(), speculation=speculation) as engine:
             run(engine, request_for((1, 2, 3), 200))
-        steps[speculation] = engine.totals.steps
+        steps[speculation] = engine.stats.steps
     assert steps[False] == 200
     assert steps[True] < 160
 
@@ -135,7 +135,7 @@ def test_the_prefix_cache_is_bounded_and_drops_the_least_recently_used():
     first, second, third = (request_for((n,) * 32, 1) for n in range(3))
     with engine_on(FakeRunner(), prefix_cache_tokens=4 * BLOCK_SIZE) as engine:
         endings = [run(engine, request)[0][0] for request in (first, second, first, third, first, second)]
-        assert engine.occupancy.kept_tokens <= 4 * BLOCK_SIZE
+        assert engine.scheduler_stats.kept_tokens <= 4 * BLOCK_SIZE
     assert [ending.num_cached_tokens for ending in endings] == [0, 0, 31, 0, 31, 0]
 
 
@@ -151,7 +151,7 @@ def test_one_failure_stays_its_own():
     with engine_on(FakeRunner()) as engine:
         (before, failed, after), sinks = run(engine, good, request_for((4, POISON), 8), good)
         assert engine.healthy
-        assert engine.occupancy.used_tokens == 0
+        assert engine.scheduler_stats.used_tokens == 0
     assert isinstance(failed.error, EngineError)
     assert "poisoned" in str(failed.error)
     assert (before.finish_reason, after.finish_reason) == ("length", "length")
@@ -172,12 +172,12 @@ def test_a_full_queue_refuses_the_whole_call_and_cancelling_frees_it():
     runner.gate = threading.Semaphore(0)
     with engine_on(runner, max_queue=2, max_batch_size=1) as engine:
         running, handles = submit(engine, request_for((1,), 500))
-        while not engine.occupancy.running:
+        while not engine.scheduler_stats.running:
             time.sleep(0.001)
         queued, more = submit(engine, request_for((2,), 500))
         with pytest.raises(OverloadedError, match="max_queue is 2"):
             submit(engine, request_for((3,), 1), request_for((4,), 1))
-        assert engine.occupancy.waiting == 1
+        assert engine.scheduler_stats.waiting == 1
         for handle in (*handles, *more):
             handle.cancel()
         runner.gate.release()

@@ -150,7 +150,7 @@ def test_the_system_prefix_starts_every_prompt(kind):
 def test_spans_count_bytes(kind):
     prompter = Prompter(build(kind, templates.STRICT), Settings())
     encoded = prompter.encode(Text("héllo 😀 world"), 100, False, "inputs")
-    spans, data = prompter.spans(encoded), encoded.text.encode()
+    spans, data = prompter.token_offsets(encoded), encoded.text.encode()
     assert tuple(span.id for span in spans) == encoded.ids
     assert b"".join(data[span.start : span.stop] for span in spans).replace(b" ", b"") == data.replace(b" ", b"")
     assert (spans[0].text, spans[-1].text, spans[-1].stop) == ("<s>", "[/ASK]", len(data))

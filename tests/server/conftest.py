@@ -23,7 +23,7 @@ def parrot(_shared):
     yield parrot
     parrot.pause = 0
     parrot.open.set()
-    wait_until(lambda: service.engine.occupancy.running == service.engine.occupancy.waiting == 0)
+    wait_until(lambda: service.engine.scheduler_stats.running == service.engine.scheduler_stats.waiting == 0)
 
 
 @pytest.fixture

@@ -56,17 +56,17 @@ def test_a_caller_who_leaves_is_gone_within_two_steps(narrow, wrap, stream):
     engine, parrot.pause = service.engine, 0.002
     with serving(service, wrap) as live:
         running = live.send(CHAT, ENDLESS | {"stream": stream})
-        wait_until(lambda: engine.occupancy.running == 1)
+        wait_until(lambda: engine.scheduler_stats.running == 1)
         queued = live.send(CHAT, ENDLESS | {"stream": stream})
-        wait_until(lambda: engine.occupancy.waiting == 1)
+        wait_until(lambda: engine.scheduler_stats.waiting == 1)
         for connection, left in ((queued, (1, 0)), (running, (0, 0))):
             parrot.open.clear()
             connection.close()
             wait_until(lambda left=left: live.gateway.in_flight == left[0])
-            steps = engine.totals.steps
+            steps = engine.stats.steps
             parrot.open.set()
-            wait_until(lambda left=left: (engine.occupancy.running, engine.occupancy.waiting) == left)
-        assert engine.totals.steps - steps <= 2
+            wait_until(lambda left=left: (engine.scheduler_stats.running, engine.scheduler_stats.waiting) == left)
+        assert engine.stats.steps - steps <= 2
         assert 'tgi_request_failure{err="cancelled"} 2.0' in live.http.get("/metrics").text
 
 
@@ -77,12 +77,12 @@ def test_a_caller_who_stops_reading_loses_the_slot(service, parrot, monkeypatch)
         return listener
 
     monkeypatch.setattr(socket, "create_server", small_buffers)
-    parrot.pause, steps = 0.001, service.engine.totals.steps
+    parrot.pause, steps = 0.001, service.engine.stats.steps
     body = ENDLESS | {"stream": True, "logprobs": True, "top_logprobs": 20}
     with serving(service, client_timeout=0.2) as live, live.send(CHAT, body, buffer=4096):
-        wait_until(lambda: service.engine.totals.steps > steps)
-        wait_until(lambda: live.gateway.in_flight == service.engine.occupancy.running == 0)
-    assert service.engine.totals.steps - steps < CONTEXT / 2
+        wait_until(lambda: service.engine.stats.steps > steps)
+        wait_until(lambda: live.gateway.in_flight == service.engine.scheduler_stats.running == 0)
+    assert service.engine.stats.steps - steps < CONTEXT / 2
 
 
 def test_a_body_that_stops_arriving_is_408(service):
@@ -95,13 +95,13 @@ def test_overload_is_429_with_retry_after(narrow):
     parrot.pause = 0.002
     with serving(service) as live:
         with live.send(CHAT, ENDLESS):
-            wait_until(lambda: service.engine.occupancy.running == 1)
+            wait_until(lambda: service.engine.scheduler_stats.running == 1)
             both = live.post(CHAT, messages=say("a"), n=2)
             assert "max_queue" in both.json()["error"]["message"]
             with live.send(CHAT, ENDLESS):
-                wait_until(lambda: service.engine.occupancy.waiting == 1)
+                wait_until(lambda: service.engine.scheduler_stats.waiting == 1)
                 reply = live.post("/generate_stream", inputs="a")
-        wait_until(lambda: service.engine.occupancy.running == service.engine.occupancy.waiting == 0)
+        wait_until(lambda: service.engine.scheduler_stats.running == service.engine.scheduler_stats.waiting == 0)
         assert live.post("/", inputs="say:a").status_code == 200
     assert (reply.status_code, reply.headers["retry-after"], reply.json()["error_type"]) == (429, "1", "overloaded")
 
@@ -129,7 +129,7 @@ def test_a_shutdown_finishes_short_replies_and_tells_long_ones(service, parrot):
     parrot.pause = 0.02
     with serving(service, drain_timeout=1.5) as live:
         connections = [live.send(CHAT, body | {"stream": True}) for body in ({"messages": say(" a" * 15)}, ENDLESS)]
-        wait_until(lambda: service.engine.occupancy.running == 2)
+        wait_until(lambda: service.engine.scheduler_stats.running == 2)
     with connections[0], connections[1]:
         short, long = (connection.makefile().read() for connection in connections)
     assert '"finish_reason":"stop"' in short

@@ -89,8 +89,8 @@ def test_the_page_asks_for_the_key_and_stop_frees_the_slot(browser, service, par
         page["#mode option[value=raw]"].click()
         page.fill("#max_tokens", "5000")
         page.fill("#message", "Go on\n")
-        wait_until(lambda: service.engine.occupancy.running == 1)
+        wait_until(lambda: service.engine.scheduler_stats.running == 1)
         page["#send"].click()
-        wait_until(lambda: service.engine.occupancy.running == 0 and page[".note"].text == "Stopped.")
+        wait_until(lambda: service.engine.scheduler_stats.running == 0 and page[".note"].text == "Stopped.")
         assert page["#prompt"].text == "Go on"
         assert "sesame" not in page["#curl"].text

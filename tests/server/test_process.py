@@ -149,8 +149,8 @@ def test_a_handler_of_the_users_own_stops_generating_when_its_caller_leaves(serv
     parrot.pause = 0.01
     with serving(service, custom=custom) as live:
         with live.send("/", {"inputs": "a", "ignore_eos": True, "max_new_tokens": 8000}):
-            wait_until(lambda: service.engine.occupancy.running == 1)
-        wait_until(lambda: service.engine.occupancy.running == 0)
+            wait_until(lambda: service.engine.scheduler_stats.running == 1)
+        wait_until(lambda: service.engine.scheduler_stats.running == 0)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import queue
 import threading
 
 from handrail.core.output import Token
-from handrail.core.runner import BLOCK_SIZE, Outcome, RunnerCapabilities
+from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput
 
 POISON = 999
 
@@ -59,7 +59,7 @@ class FakeRunner:
             if tokens[-1] != drafted:
                 break
         scores = work.token_ids[work.start + 1 : work.stop + 1] if work.score else ()
-        return Outcome(tuple(map(Token, tokens)), tuple(-float(token) for token in scores))
+        return RunnerOutput(tuple(map(Token, tokens)), tuple(-float(token) for token in scores))
 
     def release(self, sequence):
         pass

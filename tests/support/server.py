@@ -11,9 +11,9 @@ import httpx
 import numpy as np
 import openai
 
-from handrail.core.runner import Outcome, RunnerCapabilities
+from handrail.core.runner import RunnerCapabilities, RunnerOutput
 from handrail.core.settings import Settings
-from handrail.runners.sampler import sample
+from handrail.runners.sampling.host import sample
 from handrail.server import Gateway, create_app
 from handrail.server.process import listen, running, url_of
 from handrail.service import Service
@@ -63,7 +63,7 @@ class Parrot:
         if wanted == [self._die]:
             raise SystemExit("the parrot died")
         if wanted == [self._boom]:
-            return Outcome(error=RuntimeError("the parrot choked"))
+            return RunnerOutput(error=RuntimeError("the parrot choked"))
         logits = self._logits.repeat(work.logit_rows, axis=0)
         logits[-1:, wanted] = 50
         return sample(work, logits)

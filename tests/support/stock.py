@@ -113,7 +113,7 @@ def serve(runner, *rounds, **settings):
             replies += [reply.wait() for reply in waiting]
     finally:
         engine.close()
-    return replies, engine.totals
+    return replies, engine.stats
 
 
 def assert_matches(model, replies, stepwise=False):

@@ -61,7 +61,8 @@ def _runs(service: Service, workload: Workload, rounds: int) -> list[Speed]:
     if (
         tokens > service.max_input_tokens
         or workload.sequences > at_once
-        or workload.sequences * tokens * (2 if workload.sequences > 1 else 1) > service.engine.occupancy.cache_tokens
+        or workload.sequences * tokens * (2 if workload.sequences > 1 else 1)
+        > service.engine.scheduler_stats.cache_tokens
     ):
         return []
     return [

@@ -65,7 +65,7 @@ def time_service(service: Service, prompts: Sequence[Sequence[int]], new_tokens:
         if len(started) == len(prompts) and decoded == wanted:
             speed = Speed(first - began, decoded / (time.perf_counter() - first) if decoded else 0.0)
             events.close()
-            while service.engine.occupancy.running:  # a step in flight would slow whatever is timed next
+            while service.engine.scheduler_stats.running:  # a step in flight would slow whatever is timed next
                 time.sleep(0.005)
             return speed
         if event.finished:

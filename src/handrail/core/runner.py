@@ -50,7 +50,7 @@ class Work:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class RunnerOutput:
     """`tokens` is the part of the draft that the sampler also picked, then one more; empty in mid-prompt."""
 
     tokens: tuple[Token, ...] = ()
@@ -80,7 +80,7 @@ class Runner(Protocol):
     @property
     def capabilities(self) -> RunnerCapabilities: ...
 
-    def run(self, works: Sequence[Work]) -> list[Outcome]:
+    def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         """One outcome for each work. If it raises, it has advanced no constraint: each work is then retried alone."""
 
     def release(self, sequence: int) -> None:

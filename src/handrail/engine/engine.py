@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from handrail.core.errors import ClosedError, EngineError, HandrailError, OverloadedError
 from handrail.core.output import FinishReason
 from handrail.core.request import Request
-from handrail.core.runner import BLOCK_SIZE, Outcome, Runner, Work
+from handrail.core.runner import BLOCK_SIZE, Runner, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.engine.scheduler import Scheduler
 from handrail.engine.sequence import SequenceState, Sink
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Totals:
+class EngineStats:
     """Counts since the start."""
 
     steps: int = 0
@@ -30,7 +30,7 @@ class Totals:
 
 
 @dataclass(frozen=True, slots=True)
-class Occupancy:
+class SchedulerStats:
     waiting: int
     running: int
     cache_tokens: int
@@ -43,7 +43,7 @@ class Engine:
 
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self.capabilities = runner.capabilities
-        self.totals = Totals()
+        self.stats = EngineStats()
         self._runner = runner
         self._max_queue = settings.max_queue
         self._scheduler = Scheduler(self.capabilities, settings)
@@ -59,17 +59,17 @@ class Engine:
         return self._closed is None and self._thread.is_alive()
 
     @property
-    def occupancy(self) -> Occupancy:
+    def scheduler_stats(self) -> SchedulerStats:
         scheduler, pool = self._scheduler, self._scheduler.pool
         tokens = (blocks * BLOCK_SIZE for blocks in (pool.size, pool.size - pool.available, pool.idle))
-        return Occupancy(len(self._arrivals) + len(scheduler.waiting), len(scheduler.running), *tokens)
+        return SchedulerStats(len(self._arrivals) + len(scheduler.waiting), len(scheduler.running), *tokens)
 
     def submit(self, requests: Sequence[tuple[Request, Sink]]) -> list[SequenceState]:
         """Queue all of the requests, or raise and queue none."""
         with self._wake:
             if not self.healthy:
                 raise ClosedError(self._closed or "The engine's thread is gone. After a fork, make a new handler.")
-            if self.occupancy.waiting + len(requests) > self._max_queue:
+            if self.scheduler_stats.waiting + len(requests) > self._max_queue:
                 raise OverloadedError(f"The queue is full (max_queue is {self._max_queue}). Try again shortly.")
             sequences = [SequenceState(next(self._ids), request, sink) for request, sink in requests]
             self._arrivals += sequences
@@ -111,7 +111,7 @@ class Engine:
             self._end(sequence, "cancelled")
         for sequence in scheduler.make_room():
             self._runner.release(sequence.id)
-            self.totals.preemptions += 1
+            self.stats.preemptions += 1
         if not (step := scheduler.schedule()):
             return
         works = [work for _, work in step]
@@ -119,29 +119,29 @@ class Engine:
         began = time.perf_counter()
         outcomes = self._run(works)
         scheduler.pacer.record(sum(work.size for work in works), time.perf_counter() - began, read_prompt)
-        self.totals.steps += 1
-        self.totals.sequence_steps += len(step)
+        self.stats.steps += 1
+        self.stats.sequence_steps += len(step)
         for (sequence, work), outcome in zip(step, outcomes, strict=True):
             sequence.started = sequence.started or began
             self._settle(sequence, work, outcome)
 
-    def _run(self, works: list[Work]) -> list[Outcome]:
+    def _run(self, works: list[Work]) -> list[RunnerOutput]:
         """A failed step is run again one work at a time, so that only its cause fails."""
         try:
             return self._runner.run(works)
         except Exception as error:
             if len(works) == 1:
-                return [Outcome(error=error)]
+                return [RunnerOutput(error=error)]
         return [outcome for work in works for outcome in self._run([work])]
 
-    def _settle(self, sequence: SequenceState, work: Work, outcome: Outcome) -> None:
+    def _settle(self, sequence: SequenceState, work: Work, outcome: RunnerOutput) -> None:
         if outcome.error:
             self._end(sequence, _as_failure(outcome.error))
             return
         if work.score:
             sequence.prompt_logprobs[work.start :] = outcome.prompt_logprobs
-        self.totals.drafted_tokens += len(work.draft)
-        self.totals.accepted_tokens += len(outcome.tokens[1:])
+        self.stats.drafted_tokens += len(work.draft)
+        self.stats.accepted_tokens += len(outcome.tokens[1:])
         ending: FinishReason | HandrailError | None = None
         try:
             for token in outcome.tokens:

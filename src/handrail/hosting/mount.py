@@ -46,7 +46,7 @@ def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | 
 
 def _toolkit_gauges(gateway: Gateway) -> bytes:
     """The toolkit reads these off its one-call lock, which our routes never take. Its autoscaler would see no load."""
-    now = gateway.service.engine.occupancy
+    now = gateway.service.engine.scheduler_stats
     waiting = max(now.waiting, gateway.in_flight - now.running)
     return f"inf_batch_current_size {now.running}\ninf_queue_size {waiting}\n".encode()
 

@@ -115,7 +115,7 @@ class Prompter:
         columns = map(set, zip(*prompts, strict=False))
         return tuple(column.pop() for column in takewhile(lambda column: len(column) == 1, columns))
 
-    def spans(self, encoded: Encoded) -> tuple[Span, ...]:
+    def token_offsets(self, encoded: Encoded) -> tuple[Span, ...]:
         """Each token with the bytes of `encoded.text` that it stands for."""
         return locate(self._vocabulary, encoded.ids, encoded.text)
 

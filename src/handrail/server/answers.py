@@ -86,7 +86,7 @@ def _tokens(visit: Visit, parse: Parser) -> Json:
     truncate = query.params.truncate is not None or service.settings.overflow == "truncate"
     limit = min(most, query.params.truncate or most) if truncate else max(most, MAX_TOKENIZED)
     encoded = service.prompter.encode(query.prompt, limit, truncate, query.field)
-    spans = service.prompter.spans(encoded)
+    spans = service.prompter.token_offsets(encoded)
     return {"tokenize_response": [asdict(span) for span in spans], "templated_text": encoded.text}
 
 

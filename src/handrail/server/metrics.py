@@ -92,7 +92,7 @@ class _Snapshot(Collector):
 
 
 def _engine(engine: "Engine") -> Iterator[Metric]:
-    now, totals = engine.occupancy, engine.totals
+    now, totals = engine.scheduler_stats, engine.stats
     yield GaugeMetricFamily("tgi_queue_size", "Sequences waiting.", now.waiting)
     yield GaugeMetricFamily("tgi_batch_current_size", "Sequences running.", now.running)
     yield GaugeMetricFamily("tgi_batch_current_max_tokens", "Cache tokens that they hold.", now.used_tokens)

@@ -8,7 +8,7 @@ import transformers
 
 from handrail.core.errors import EngineError
 from handrail.core.runner import Work
-from handrail.runners.device_sampler import sample_on_device
+from handrail.runners.sampling.device import sample_on_device
 from tests.support.models import greedy_of
 from tests.support.stock import (
     CONTEXT,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from handrail.core.resources import available_cores, available_memory
-from handrail.core.runner import Outcome, RunnerCapabilities, Work
+from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.loading.checkpoint import Checkpoint
 from handrail.runners.cache_size import num_blocks
 from handrail.runners.fused.cache import CacheLayout
@@ -11,7 +11,7 @@ from handrail.runners.fused.jit import Target
 from handrail.runners.fused.model import STEP_TOKENS, FusedModel
 from handrail.runners.fused.shape import Shape
 from handrail.runners.fused.support import Quantize, weight_bytes
-from handrail.runners.sampler import sample
+from handrail.runners.sampling.host import sample
 
 
 class FusedRunner:
@@ -26,7 +26,7 @@ class FusedRunner:
             "fused", blocks, STEP_TOKENS, speculative_budget=6, step_bytes=self.model.program.bytes_per_step
         )
 
-    def run(self, works: Sequence[Work]) -> list[Outcome]:
+    def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         return [sample(work, logits) for work, logits in zip(works, self.model.forward(works), strict=True)]
 
     def release(self, sequence: int) -> None:

@@ -14,17 +14,18 @@ from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.runners import transformers_model as stock
 from handrail.runners.cache_size import num_blocks
-from handrail.runners.device_sampler import sample_on_device, sampler_bytes
 from handrail.runners.packed.attention import Kernel
 from handrail.runners.packed.cache import Cache, Layer
 from handrail.runners.packed.check import CHECK_BLOCKS, check, check_kernel
 from handrail.runners.packed.cuda import GraphCapture, peak_memory
 from handrail.runners.packed.model import PackedModel
-from handrail.runners.packed.runner import PackedRunner, sample_on_host
+from handrail.runners.packed.runner import PackedRunner
 from handrail.runners.packed.steps import Capture, EagerSteps, FixedSteps, Step
 from handrail.runners.packed.survey import require_plain_attention, survey_layers
 from handrail.runners.packed.tiles import TileKernel
 from handrail.runners.probe import Probe, describe
+from handrail.runners.sampling.device import sample_on_device, sampler_bytes
+from handrail.runners.sampling.host import sample_on_host
 
 log = logging.getLogger(__name__)
 

@@ -6,17 +6,11 @@ from dataclasses import replace
 import torch
 
 from handrail.core.errors import ClosedError
-from handrail.core.runner import Outcome, RunnerCapabilities, Work
+from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.runners import transformers_model as stock
 from handrail.runners.packed.steps import EagerSteps, FixedSteps
-from handrail.runners.sampler import sample
 
-Sampler = Callable[[Sequence[Work], torch.Tensor], list[Outcome]]
-
-
-def sample_on_host(works: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
-    parts = torch.split(logits.float().cpu(), [work.logit_rows for work in works])
-    return [sample(work, rows.numpy()) if len(rows) else Outcome() for work, rows in zip(works, parts, strict=True)]
+Sampler = Callable[[Sequence[Work], torch.Tensor], list[RunnerOutput]]
 
 
 class PackedRunner:
@@ -34,7 +28,7 @@ class PackedRunner:
         self.fixed = fixed
         self._threads = threads
 
-    def run(self, works: Sequence[Work]) -> list[Outcome]:
+    def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         stock.use_threads(self._threads)
         try:
             return self.sampler(works, self.logits(works))

@@ -8,12 +8,12 @@ import torch
 
 from handrail.core.errors import ClosedError
 from handrail.core.resources import available_cores
-from handrail.core.runner import Outcome, RunnerCapabilities, Work
+from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.runners import transformers_model as stock
 from handrail.runners.cache_size import num_blocks
 from handrail.runners.probe import Probe
-from handrail.runners.sampler import prompt_logprobs, sample
+from handrail.runners.sampling.host import prompt_logprobs, sample
 from handrail.runners.sequential.feeder import Feeder, State
 from handrail.runners.sequential.head import Head, find_head
 from handrail.runners.sequential.survey import find_manner, weigh
@@ -51,7 +51,7 @@ class SequentialRunner:
             speculative_budget=1,
         )
 
-    def run(self, works: Sequence[Work]) -> list[Outcome]:
+    def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         stock.use_threads(self._threads)
         return [self._advance(work) for work in works]
 
@@ -76,7 +76,7 @@ class SequentialRunner:
         self._states[work.sequence] = state
         return logits
 
-    def _advance_whole(self, work: Work, head: Head) -> Outcome:
+    def _advance_whole(self, work: Work, head: Head) -> RunnerOutput:
         """A prompt of any length may come in one work, so its logits are never held all at once."""
         with head.last_row_only() as inputs:
             last = self.logits(work).float().cpu().numpy()
@@ -90,14 +90,14 @@ class SequentialRunner:
                 self._states.clear()  # those passes overwrote the state, so the prompt is read again
         return replace(sample(replace(work, score=False), last), prompt_logprobs=tuple(scores))
 
-    def _advance(self, work: Work) -> Outcome:
+    def _advance(self, work: Work) -> RunnerOutput:
         try:
             if self._head:
                 return self._advance_whole(work, self._head)
             logits = self.logits(work)
-            return sample(work, logits.float().cpu().numpy()) if work.logit_rows else Outcome()
+            return sample(work, logits.float().cpu().numpy()) if work.logit_rows else RunnerOutput()
         except torch.OutOfMemoryError:
             pass
         except Exception as error:
-            return Outcome(error=error)
-        return Outcome(error=stock.recover_from_out_of_memory())
+            return RunnerOutput(error=error)
+        return RunnerOutput(error=stock.recover_from_out_of_memory())

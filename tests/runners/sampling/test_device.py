@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from handrail.core.runner import Work
-from handrail.runners.device_sampler import sample_on_device
-from handrail.runners.packed.runner import sample_on_host
+from handrail.runners.sampling.device import sample_on_device
+from handrail.runners.sampling.host import sample_on_host
 from tests.support.requests import request_for
 from tests.support.stock import Operations
 
@@ -45,9 +45,9 @@ class Alternating:
         return copy.deepcopy(self)
 
 
-def step(request, history=None, draft=()):
-    history = history or request.prompt_token_ids
-    return Work(0, request, history, len(history) - 1, len(history), (), draft)
+def step(request, token_ids=None, draft=()):
+    token_ids = token_ids or request.prompt_token_ids
+    return Work(0, request, token_ids, len(token_ids) - 1, len(token_ids), (), draft)
 
 
 def random_work(chance):
@@ -65,9 +65,9 @@ def random_work(chance):
     chosen = {name: chance.choice(values) for name, values in options.items() if chance.random() < 0.45}
     if "typical_p" in chosen:  # alone, top_p spends the seed differently
         chosen["top_p"] = chance.choice([0.5, 0.9, 1.0])
-    history = tuple(chance.choices(range(12), k=chance.randint(3, 12)))
+    token_ids = tuple(chance.choices(range(12), k=chance.randint(3, 12)))
     request = request_for(
-        history[:3],
+        token_ids[:3],
         50,
         {END},
         seed=chance.getrandbits(64),
@@ -79,8 +79,8 @@ def random_work(chance):
     )
     kind = chance.random()
     if kind < 0.3:
-        return Work(0, request, history, 1, chance.randint(2, len(history)), (), score=kind < 0.2)
-    return step(request, history, tuple(chance.choices(range(2, 6), k=chance.randint(0, 3))))
+        return Work(0, request, token_ids, 1, chance.randint(2, len(token_ids)), (), score=kind < 0.2)
+    return step(request, token_ids, tuple(chance.choices(range(2, 6), k=chance.randint(0, 3))))
 
 
 def test_batches_of_any_requests_get_the_hosts_outcomes(device):
@@ -110,10 +110,10 @@ def test_batches_of_any_requests_get_the_hosts_outcomes(device):
 def test_top_p_has_the_right_distribution_and_a_seed_ignores_the_batch(device):
     logits = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15], device=device).log().expand(2000, -1)
     works = [step(request_for((1,), temperature=1.0, top_p=0.8, seed=seed)) for seed in range(2000)]
-    drawn = [outcome.tokens[0].id for outcome in sample_on_device(works, logits)]
-    shares = {token: count / 2000 for token, count in Counter(drawn).items()}
+    sampled = [output.tokens[0].id for output in sample_on_device(works, logits)]
+    shares = {token: count / 2000 for token, count in Counter(sampled).items()}
     assert shares == pytest.approx({1: 0.4 / 0.85, 3: 0.3 / 0.85, 4: 0.15 / 0.85}, abs=0.03)
-    assert [sample_on_device([work], logits[:1])[0].tokens[0].id for work in works[:20]] == drawn[:20]
+    assert [sample_on_device([work], logits[:1])[0].tokens[0].id for work in works[:20]] == sampled[:20]
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_k": 3, "top_p": 0.9, "typical_p": 0.9}])
@@ -124,8 +124,8 @@ def test_a_failure_is_one_works_own(sampling, device):
     logits = torch.zeros(5, SIZE, device=device)
     logits[0, 5], logits[1, 5], logits[4, 9] = torch.nan, torch.inf, 50
     *failed, fine = sample_on_device([step(it) for it in (request, request, outside, ruled_out, request)], logits)
-    for outcome, cause in zip(failed, ["not finite", "not finite", "outside the vocabulary", "ruled out"], strict=True):
-        assert cause in str(outcome.error)
+    for output, cause in zip(failed, ["not finite", "not finite", "outside the vocabulary", "ruled out"], strict=True):
+        assert cause in str(output.error)
     assert fine.tokens[0].id == 9
 
 
@@ -134,6 +134,6 @@ def test_a_step_reads_back_once(monkeypatch):
     works = [random_work(chance) for _ in range(40)]
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: reads.append(tensor) or tensor)
     with Operations() as run:
-        outcomes = sample_on_device(works, torch.randn(sum(work.logit_rows for work in works), SIZE))
-    assert any(outcome.tokens for outcome in outcomes)
+        outputs = sample_on_device(works, torch.randn(sum(work.logit_rows for work in works), SIZE))
+    assert any(output.tokens for output in outputs)
     assert (len(reads), run.waits) == (1, [])

@@ -1,0 +1,266 @@
+"""The sampler's back end in torch, for logits that stay on a GPU. A step waits once, to read one small tensor back.
+
+A seed gives the same token as on the host, except under `top_p` alone, where only the distribution is the same.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from handrail.core.output import Token
+from handrail.core.request import Request
+from handrail.core.runner import RunnerOutput, Work
+from handrail.core.sampling import SamplingParams
+from handrail.runners.sampling.sampler import (
+    MAX_LOGIT,
+    MIN_LOGPROB,
+    accept_draft,
+    banned_token_ids,
+    check_max_logit,
+    inverse_temperature,
+    needs_logprobs,
+    uniform,
+)
+
+# Weights are summed as integers: a parallel sum of floats can vary between runs, and can rise at a weight of 0.
+_WEIGHT_UNITS = 2.0**32
+
+
+@dataclass(frozen=True, slots=True)
+class _Position:
+    """What the host works out for one row of logits, while the device is still busy with them."""
+
+    request: Request
+    token_ids: Sequence[int]
+    banned: list[int]
+    allowed: NDArray[np.bool_] | None
+
+    @classmethod
+    def after(cls, token_ids: Sequence[int], request: Request, vocab_size: int) -> Self:
+        banned = banned_token_ids(request, token_ids)
+        allowed = np.array(request.constraint.allowed()) if request.constraint else None
+        # On CUDA an index out of range ends every request, and the process's use of the GPU with them.
+        if any(not 0 <= token < vocab_size for token in (*banned, *request.params.logit_bias)):
+            raise IndexError(f"A token id is outside the vocabulary of {vocab_size}.")
+        if allowed is not None and allowed.shape != (vocab_size,):
+            raise IndexError(f"The grammar's mask does not fit the vocabulary of {vocab_size}.")
+        return cls(request, token_ids, banned, allowed)
+
+
+@dataclass(slots=True)
+class _Plan:
+    """One work's share of the step."""
+
+    work: Work
+    scored: Sequence[int]  # the prompt tokens whose logprobs are asked for
+    positions: list[_Position] = field(default_factory=list)
+    error: Exception | None = None
+
+
+def sampler_bytes(rows: int, vocab_size: int) -> int:
+    """A bound on the memory that sampling takes: sorts, 64-bit sums and their copies."""
+    return max(rows, 64) * vocab_size * 64
+
+
+@torch.inference_mode()
+def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[RunnerOutput]:
+    """`logits` has each work's `logit_rows`, in order. No constraint advances until the device's part is over."""
+    plans = [_plan(work, logits.shape[1]) for work in works]
+    positions = [position for plan in plans for position in plan.positions]
+    sampled_rows: list[int] = []
+    scored: list[tuple[int, int]] = []  # a row, and the prompt token that follows it
+    first = 0
+    for plan in plans:
+        last_token = first + plan.work.logit_rows - 1 - len(plan.work.draft)
+        sampled_rows += range(last_token, last_token + len(plan.positions))
+        scored += enumerate(plan.scored, first)
+        first += plan.work.logit_rows
+
+    table = logits.new_empty(0, 0, dtype=torch.double)
+    if positions:
+        table = _sample_positions(logits[_upload(sampled_rows, logits)].float(), positions)
+    results = [table.flatten()]
+    if scored:
+        rows, tokens = _upload(scored, logits).T
+        results.append(_log_softmax(logits[rows].float()).gather(1, tokens[:, None]).flatten().double())
+    on_host = torch.cat(results).cpu()
+
+    samples = iter(on_host[: table.numel()].view(table.shape).tolist())
+    scores = iter(on_host[table.numel() :].tolist())
+    return [_output(plan, samples, scores) for plan in plans]
+
+
+def _plan(work: Work, vocab_size: int) -> _Plan:
+    """Every position is sampled at once, so each is prepared as if the draft before it were accepted."""
+    plan = _Plan(work, work.token_ids[work.start + 1 : work.stop + 1] if work.score else ())
+    if not work.samples:
+        return plan
+    request, token_ids = work.request, work.token_ids
+    try:
+        if request.constraint and work.draft:
+            request = replace(request, constraint=request.constraint.fork())
+        plan.positions.append(_Position.after(token_ids, request, vocab_size))
+        for drafted in work.draft:
+            allowed = plan.positions[-1].allowed
+            if drafted in request.eos_token_ids or (allowed is not None and not allowed[drafted]):
+                break
+            if request.constraint:
+                request.constraint.advance(drafted)
+            token_ids = [*token_ids, drafted]
+            plan.positions.append(_Position.after(token_ids, request, vocab_size))
+    except Exception as error:
+        if not plan.positions:  # a later position's failure is the draft's, and may never be reached
+            plan.error = error
+    return plan
+
+
+def _output(plan: _Plan, all_samples: Iterator[list[float]], all_scores: Iterator[float]) -> RunnerOutput:
+    """Takes the work's share off the step's results."""
+    samples, scores = list(islice(all_samples, len(plan.positions))), tuple(islice(all_scores, len(plan.scored)))
+    if plan.error:
+        return RunnerOutput(error=plan.error)
+    try:
+        sampled = (_read_token(row, plan.work.request.params) for row in samples)
+        return RunnerOutput(accept_draft(plan.work, sampled), scores)
+    except Exception as error:
+        return RunnerOutput(error=error)
+
+
+def _sample_positions(logits: torch.Tensor, positions: Sequence[_Position]) -> torch.Tensor:
+    """A row for each: the token and the highest logit; then, if any asks, its logprob, top ids and their logprobs."""
+    params = [position.request.params for position in positions]
+    logprobs = _log_softmax(logits) if any(map(needs_logprobs, params)) else None
+    _apply_penalties(logits, positions)
+    max_logits, tokens = logits.max(-1)
+    if random := [row for row, one in enumerate(params) if not one.greedy]:
+        rows = _upload(random, logits)
+        tokens[rows] = _random_sample(logits[rows], max_logits[rows], [positions[row] for row in random])
+    columns = [tokens[:, None], max_logits[:, None]]
+    if logprobs is not None:
+        top = logprobs.topk(min(max(one.top_n_tokens for one in params), logits.shape[1]))
+        columns += [logprobs.gather(1, tokens[:, None]), top.indices, top.values]
+    return torch.cat([column.double() for column in columns], dim=1)
+
+
+def _read_token(row: list[float], params: SamplingParams) -> Token:
+    """From a row of `_sample_positions`."""
+    token, max_logit, *rest = row
+    check_max_logit(max_logit)
+    if not needs_logprobs(params):
+        return Token(int(token))
+    logprob, *top = rest
+    ids, logprobs = top[: len(top) // 2], top[len(top) // 2 :]
+    ranked = sorted(map(Token, map(int, ids), logprobs), key=lambda other: (-(other.logprob or 0), other.id))
+    return Token(int(token), logprob, tuple(ranked[: params.top_n_tokens]))
+
+
+def _log_softmax(logits: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(-1).clamp_min(MIN_LOGPROB)
+
+
+def _apply_penalties(logits: torch.Tensor, positions: Sequence[_Position]) -> None:
+    """In place, and in the host's order. Within a kind of change no logit comes twice."""
+    biases, repetitions, frequencies, bans = (_SparseUpdate(logits) for _ in range(4))
+    for row, position in enumerate(positions):
+        params = position.request.params
+        biases.add(row, list(params.logit_bias), list(params.logit_bias.values()))
+        if params.repetition_penalty != 1:
+            repetitions.add(row, list(set(position.token_ids)), params.repetition_penalty)
+        if params.frequency_penalty or params.presence_penalty:
+            counts = Counter(position.token_ids[len(position.request.prompt_token_ids) :])
+            penalties = np.array(list(counts.values())) * params.frequency_penalty + params.presence_penalty
+            frequencies.add(row, list(counts), penalties)
+        bans.add(row, position.banned, 0)
+
+    flat = logits.view(-1)
+    if biases:
+        at, amounts = biases.upload()
+        flat[at] += amounts.float()
+    if repetitions:
+        at, penalty = repetitions.upload()
+        values = flat[at].double()
+        flat[at] = torch.where(values < 0, values * penalty, values / penalty).clamp(-MAX_LOGIT, MAX_LOGIT).float()
+    if frequencies:
+        at, amounts = frequencies.upload()
+        flat[at] -= amounts.float()
+    if bans:
+        at, _ = bans.upload()
+        flat.index_fill_(0, at, -torch.inf)
+    if masks := {row: position.allowed for row, position in enumerate(positions) if position.allowed is not None}:
+        rows = _upload(list(masks), logits)
+        logits[rows] = logits[rows].masked_fill_(~_upload(list(masks.values()), logits), -torch.inf)
+
+
+def _random_sample(logits: torch.Tensor, max_logits: torch.Tensor, positions: Sequence[_Position]) -> torch.Tensor:
+    """A row whose highest logit is not finite gets some token, which `_read_token` refuses."""
+    vocab_size = logits.shape[1]
+    params = [position.request.params for position in positions]
+    numbers = [
+        (inverse_temperature(one), one.top_p, one.min_p, one.typical_p, uniform(one.seed, len(position.token_ids)))
+        for one, position in zip(params, positions, strict=True)
+    ]
+    inverse_temperatures, top_p, min_p, typical_p, fraction = _upload(numbers, logits).T[..., None]
+    weights = ((logits - max_logits[:, None]) * inverse_temperatures.float()).exp_().nan_to_num_(0.0, 0.0)
+
+    top_ks = [min(one.top_k or vocab_size, vocab_size) for one in params]
+    if largest := max((k for k in top_ks if k < vocab_size), default=0):
+        top_k = _upload(top_ks, logits)[:, None]
+        edge = logits.topk(largest).values.gather(1, top_k.clamp_max(largest) - 1)
+        weights.masked_fill_((logits < edge) & (top_k < vocab_size), 0)
+    if any(one.top_p < 1 for one in params):
+        falling = weights.sort(descending=True).values
+        weights.masked_fill_((weights < falling.gather(1, _reaching(falling, top_p))) & (top_p < 1), 0)
+    weights.masked_fill_(weights < min_p.float(), 0)  # the highest weight is 1
+    if any(one.typical_p < 1 for one in params):
+        probs = weights / weights.sum(-1, keepdim=True)
+        distance = (-probs.log() - torch.special.entr(probs).sum(-1, keepdim=True)).abs_()
+        nearest, order = distance.sort()
+        edge = nearest.gather(1, _reaching(weights.gather(1, order), typical_p))
+        weights.masked_fill_((distance > edge) & (typical_p < 1), 0)
+        weights = (weights / weights.amax(-1, keepdim=True)).nan_to_num_(0.0)  # the likeliest may be gone
+
+    mass = _cumulative(weights)
+    target = (fraction * mass[:, -1:]).long().minimum(mass[:, -1:] - 1)
+    return torch.searchsorted(mass, target, right=True).clamp_max(vocab_size - 1)[:, 0]
+
+
+def _cumulative(weights: torch.Tensor) -> torch.Tensor:
+    return (weights * _WEIGHT_UNITS).long().cumsum(-1)
+
+
+def _reaching(weights: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
+    """For each row, the first place at which the running sum reaches that share of the total."""
+    mass = _cumulative(weights)
+    return torch.searchsorted(mass, (share * mass[:, -1:]).ceil().long()).clamp_max(weights.shape[1] - 1)
+
+
+def _upload(values: Any, like: torch.Tensor) -> torch.Tensor:
+    """Without waiting for the device. Integers and floats go as 64 bits."""
+    return torch.from_numpy(np.asarray(values)).to(like.device, non_blocking=True)
+
+
+class _SparseUpdate:
+    """Scattered logits, each with an amount. False while there are none."""
+
+    def __init__(self, logits: torch.Tensor) -> None:
+        self._logits = logits
+        self._indices: list[NDArray[np.int64]] = []  # into the flattened logits
+        self._amounts: list[NDArray[np.float64]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._indices)
+
+    def add(self, row: int, token_ids: list[int], amounts: Any) -> None:
+        if token_ids:
+            self._indices.append(np.array(token_ids, np.int64) + row * self._logits.shape[1])
+            self._amounts.append(np.broadcast_to(np.asarray(amounts, np.float64), len(token_ids)))
+
+    def upload(self) -> tuple[torch.Tensor, torch.Tensor]:
+        indices, amounts = np.concatenate(self._indices), np.concatenate(self._amounts)
+        return _upload(indices, self._logits), _upload(amounts, self._logits)

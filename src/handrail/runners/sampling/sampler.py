@@ -1,0 +1,85 @@
+"""What sampling means on either back end: which drafts are accepted, which tokens are banned, and what a seed does.
+
+A back end takes each position's logits through the same stages, in transformers' order: logit bias, penalties, bans
+and the grammar's mask; then temperature, top_k, top_p, min_p and typical_p.
+"""
+
+import hashlib
+import math
+import struct
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from handrail.core.errors import EngineError
+from handrail.core.output import Token
+from handrail.core.request import Request
+from handrail.core.runner import Work
+from handrail.core.sampling import SamplingParams
+
+MAX_LOGIT = float(np.finfo(np.float32).max)
+MIN_LOGPROB = -MAX_LOGIT  # JSON has no infinity
+
+
+def accept_draft(work: Work, sampled: Iterable[Token]) -> tuple[Token, ...]:
+    """The tokens that a step yields. `sampled` has one for each position, given that the draft before it was right.
+
+    A drafted token is accepted only if it is the very token that was sampled, so speculation changes no answer.
+    The next of `sampled` is asked for only once the constraint stands at its position, so a back end may be lazy.
+    """
+    request = work.request
+    accepted = []
+    for token, drafted in zip(sampled, (*work.draft, None), strict=False):
+        accepted.append(token)
+        if token.id in request.eos_token_ids:
+            break
+        if request.constraint:
+            request.constraint.advance(token.id)
+        if token.id != drafted:
+            break
+    return tuple(accepted)
+
+
+def check_max_logit(max_logit: float) -> None:
+    """No token can be sampled unless the highest logit is finite."""
+    if max_logit == -math.inf:
+        raise EngineError("Every token is ruled out. Loosen no_repeat_ngram_size, min_new_tokens or the grammar.")
+    if not math.isfinite(max_logit):
+        raise EngineError(
+            "The model's logits are not finite. Check the weights for NaN; in float16, try another dtype."
+        )
+
+
+def uniform(seed: int, position: int, attempt: int = 0) -> float:
+    """In [0, 1), and a function of its arguments alone: batching, preemption and drafts cannot change it."""
+    digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, position, attempt), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def inverse_temperature(params: SamplingParams) -> float:
+    """Bounded, so that in float32 it is neither 0 nor infinite."""
+    return min(max(1 / params.temperature, 1e-30), 1e30)
+
+
+def needs_logprobs(params: SamplingParams) -> bool:
+    return params.logprobs or params.top_n_tokens > 0
+
+
+def banned_token_ids(request: Request, token_ids: Sequence[int]) -> list[int]:
+    """What `no_repeat_ngram_size` and `min_new_tokens` rule out next. A grammar that is complete may always end."""
+    banned = _ngram_completions(token_ids, request.params.no_repeat_ngram_size)
+    if len(token_ids) - len(request.prompt_token_ids) < request.params.min_new_tokens:
+        banned += request.eos_token_ids
+    return [] if banned and request.constraint and request.constraint.finished else banned
+
+
+def _ngram_completions(token_ids: Sequence[int], size: int) -> list[int]:
+    if not 0 < size <= len(token_ids):
+        return []
+    tokens = np.asarray(token_ids, np.int32)
+    matches = np.ones(len(tokens) - size + 1, np.bool_)  # for each n-gram: whether it starts as the sequence ends
+    for back in range(1, size):
+        matches &= tokens[size - 1 - back : -back] == tokens[-back]
+        if not matches.any():
+            return []
+    return list(np.unique(tokens[size - 1 :][matches]).tolist())
