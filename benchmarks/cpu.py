@@ -16,12 +16,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.chart import draw
-from handrail.bench import workloads
-from handrail.bench.bandwidth import host_bandwidth
+from handrail import bench
 from handrail.core.resources import available_cores
 from handrail.loading.checkpoint import open_checkpoint
 
-WORK = {"decode": workloads.DECODE, "long": workloads.LONG, "batch": workloads.DECODE_16, "prompt": workloads.PROMPT}
+WORK = {"decode": bench.DECODE, "long": bench.LONG, "batch": bench.DECODE_16, "prompt": bench.PROMPT}
 # name: (module, class, precision, the llama.cpp format that it is compared with)
 SYSTEMS = {
     "transformers float32": ("stock", "Transformers", None, "F16"),
@@ -53,9 +52,9 @@ def race(systems, work, rounds, vocab_size, threads):
     speeds = {key: {} for key in work}
     bandwidths = []
     for system in systems.values():
-        system.time(workloads.DECODE.prompts(vocab_size, -1), 2)
+        system.time(bench.DECODE.prompts(vocab_size, -1), 2)
     for turn in range(rounds):
-        bandwidths.append(host_bandwidth(threads))
+        bandwidths.append(bench.host_bandwidth(threads))
         for key in work:
             prompts = WORK[key].prompts(vocab_size, turn)
             for name in list(systems)[:: -1 if turn % 2 else 1]:

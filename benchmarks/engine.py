@@ -20,7 +20,7 @@ import transformers
 
 from handrail import EndpointHandler
 from handrail.assembly import load_service
-from handrail.bench.workloads import DECODE, UNAIDED, time_service
+from handrail.bench import DECODE, UNAIDED, time_service
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import Work

@@ -20,10 +20,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from handrail.batch.formats import Csv, JsonLines
-from handrail.batch.rows import BatchError, Recipe
+from handrail.batch.output import Csv, JsonLines
+from handrail.batch.rows import Recipe
 from handrail.batch.source import Source
-from handrail.core.errors import InputError, LoadError
+from handrail.core.errors import BatchError, InputError, LoadError
 from handrail.core.output import join_outputs
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import OutputFormat

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from handrail.assembly import load_service
-from handrail.bench.workloads import UNAIDED, time_service
+from handrail.bench import UNAIDED, time_service
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.checkpoint import open_checkpoint

@@ -2,7 +2,7 @@
 
 import time
 
-from handrail.bench.workloads import Speed
+from handrail.bench import Speed
 
 
 def time_steps(first_step, next_step, sequences, new_tokens):

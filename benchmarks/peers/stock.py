@@ -5,7 +5,7 @@ import time
 import torch
 import transformers
 
-from handrail.bench.workloads import Speed
+from handrail.bench import Speed
 
 
 class Transformers:

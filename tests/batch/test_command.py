@@ -5,8 +5,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from handrail.batch.rows import BatchError
 from handrail.cli.app import app
+from handrail.core.errors import BatchError
 from tests.support.batch import mixed_rows, read_jsonl, run_on, write_jsonl
 from tests.support.server import wait_until
 

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.batch.formats import Csv, JsonLines
-from handrail.batch.rows import BatchError, Recipe
+from handrail.batch.output import Csv, JsonLines
+from handrail.batch.rows import Recipe
 from handrail.batch.source import Source
+from handrail.core.errors import BatchError
 
 pytestmark = pytest.mark.once
 

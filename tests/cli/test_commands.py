@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -78,3 +79,10 @@ def test_an_error_is_one_line():
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr == "Error: Setting top_p in the arguments: should be less than or equal to 1; got '90'.\n"
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "check", "serve", "bundle", "batch", "bench"])
+def test_help_leads_with_an_example_and_the_commands_own_options(command):
+    text = run(command, "--help")
+    assert text.index(f"  handrail {command} ./") < text.index("\nOptions:") < text.index("\nLoading:")
+    assert not re.search(r"<(bool|str|int|path)|\[\[|\{[A-Z]+\}", text)

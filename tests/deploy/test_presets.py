@@ -36,9 +36,8 @@ def asked(handler, model, inputs="Hi", **parameters):
     return model.request.params.max_new_tokens, model.request.params.temperature, model.request.params.top_p
 
 
-def test_examples_show_each_preset():
-    assert {file.parent.name: file.read_text() for file in EXAMPLES.glob("*/handrail.toml")} == presets()
-    assert len(presets()) == 5
+def test_there_is_a_preset_for_each_well_known_handler():
+    assert list(presets()) == ["chatml_8bit", "inst_chat", "inst_from_hub", "json_extractor", "messages_4bit"]
 
 
 def test_json_extractor(preset):

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from handrail.batch.job import Order, Worker
-from handrail.batch.rows import BatchError
-from handrail.deploy.ray_data import plan_workers
-from handrail.deploy.ray_local import staying_local
+from handrail.core.errors import BatchError
+from handrail.deploy.ray_data import plan_workers, staying_local
 from tests.support.batch import mixed_rows, run_on, write_jsonl
 from tests.support.ray_cluster import CALLERS, namespace, run_apart
 from tests.support.uploads import small, upload

@@ -20,7 +20,7 @@ import httpx
 import psutil
 import yaml
 
-from handrail.deploy.ray_local import staying_local
+from handrail.deploy.ray_data import staying_local
 
 ROOT = Path(__file__).parents[2]
 CALLERS = 8

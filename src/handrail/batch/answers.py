@@ -4,18 +4,18 @@ import hashlib
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from handrail.batch.rows import Json, Row
+from handrail.batch.rows import Json, Row, optional_keys
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.protocols.handler import is_batch, parse_call
+from handrail.protocols.handler import parse_call
 from handrail.protocols.handler_replies import reply_json
 
 if TYPE_CHECKING:
@@ -23,20 +23,8 @@ if TYPE_CHECKING:
 
 Answered = tuple[Row, Json]
 
-REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
-OPTIONAL_KEYS = ("details", "replies")
-_ASK_FOR_DETAILS = ("details", "decoder_input_details", "top_n_tokens")
 # In batches: the sequences handed to the engine, and the rows that may be finished behind a slow one.
 _SUBMITTED, _HELD = 2, 32
-
-
-def optional_keys(payload: Json) -> set[str]:
-    """Those of OPTIONAL_KEYS that the reply to this payload may have."""
-    if is_batch(payload.get("inputs")):
-        return {"replies"}
-    inner = payload.get("parameters")
-    places = (payload, inner) if isinstance(inner, Mapping) else (payload,)
-    return {"details"} if any(place.get(name) for place in places for name in _ASK_FOR_DETAILS) else set()
 
 
 def row_seed(seed: int, number: int, index: int) -> int:

@@ -1,22 +1,39 @@
-"""A job from start to end, whether its rows are answered here or on a cluster."""
+"""A job from start to end, whether its rows are answered here or on a cluster.
 
+The digest and the settings that identify a job are stored, so neither may change between releases.
+"""
+
+import hashlib
+import json
 import logging
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from handrail.batch.answers import Answered, answer
-from handrail.batch.formats import format_for
-from handrail.batch.identity import model_digest, model_stamps, settings_of
-from handrail.batch.output import Tally, open_output
-from handrail.batch.rows import BatchError, Json, Row
+from handrail.batch.output import Tally, format_for, open_output
+from handrail.batch.rows import Json, Row
 from handrail.batch.source import Source
+from handrail.core.errors import BatchError
+from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings
+
+if TYPE_CHECKING:
+    from handrail.loading.checkpoint import Checkpoint
+
 
 # Runs of answered rows in order, each with the model and settings that made it. At least one, even for no rows.
 Runs = Generator[tuple[Json, Iterable[Answered]], None, None]
 Progress = Callable[[Tally], None]
+
+# The loading settings count through what they loaded, and the others change no row.
+_WITHOUT_EFFECT = frozenset(
+    {*ServerSettings.model_fields, *EngineSettings.model_fields, *LoadingSettings.model_fields}
+    | {"extend_host", "reply_format", "error_format"}
+)
+_DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json")
 
 logger = logging.getLogger(__name__)
 
@@ -112,3 +129,43 @@ def run_job(
         if output.tally.rows != source.count:
             raise BatchError(f"{path} has {output.tally.rows:,} rows, and the input has {source.count:,}.")
     return Summary(output.tally, done, tokens)
+
+
+def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
+    """Settings at their defaults are left out, so that a release which adds one still resumes older jobs."""
+    values, defaults = checkpoint.settings.model_dump(mode="json"), Settings().model_dump(mode="json")
+    settings = {name: values[name] for name in values.keys() - _WITHOUT_EFFECT if values[name] != defaults[name]}
+    settings |= {"dtype": plan["dtype"], "quantize": plan["quantize"]}
+    if (cache := checkpoint.settings.cache_tokens) and cache < checkpoint.context_length:
+        settings["cache_tokens"] = cache  # it is the context, then
+    return dict(sorted(settings.items()))
+
+
+def model_digest(checkpoint: "Checkpoint") -> str:
+    """By content: a model may move, and a trainer may save other weights of the same size in its place."""
+    with ThreadPoolExecutor(8) as pool:
+        digests = sorted(set(pool.map(_digest, _files(checkpoint))))
+    facts = [digests, checkpoint.tokenizer.chat_template, sorted(checkpoint.eos_token_ids)]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def model_stamps(checkpoint: "Checkpoint") -> dict[Path, tuple[int, ...]]:
+    """Equal at two moments only if no file of the digest was written, replaced or deleted between them."""
+    stamps: dict[Path, tuple[int, ...]] = {}
+    for file in _files(checkpoint):
+        with suppress(FileNotFoundError):
+            status = file.stat()
+            stamps[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamps
+
+
+def _files(checkpoint: "Checkpoint") -> set[Path]:
+    parts = [checkpoint.weights, *([checkpoint.adapter.weights] if checkpoint.adapter else ())]
+    files = {stored.file for weights in parts for stored in weights.stored.values()}
+    base = {file.parent / "config.json" for file in files}
+    return files | {file for file in (*base, *(checkpoint.folder / name for name in _DESCRIPTIONS)) if file.is_file()}
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,26 +1,28 @@
-"""Rows as every reader gives them, and how a row's fields become a prompt."""
+"""A row as every reader gives it: its values, and how its fields become a payload of the handler."""
 
+import base64
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any
 
-from handrail.batch.values import parse_json
-from handrail.core.errors import HandrailError, InputError, suggest
+from handrail.core.errors import BatchError, InputError, suggest
 from handrail.core.validation import brief
+from handrail.protocols.handler import is_batch
 from handrail.protocols.parameters import PARAMETER_NAMES
 
 Json = dict[str, Any]
 
+MAX_DEPTH = 64
+REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
+OPTIONAL_KEYS = ("details", "replies")
+_ASK_FOR_DETAILS = ("details", "decoder_input_details", "top_n_tokens")
 _PROMPT_NAMES = ("messages", "inputs", "prompt")
 # Any other brace is text, so that a template can show JSON. `{{name}}` is the text `{name}`.
 _PLACE = re.compile(r"\{(\{\w[\w .-]*\})\}|\{ ?(\w[\w .-]*?) ?\}")
-
-
-class BatchError(HandrailError):
-    """The job cannot start or go on. What it has written stays."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,4 +129,50 @@ def _decoded(value: object, field: str) -> object:
     """A cell holds a structure as JSON text."""
     if not isinstance(value, str):
         return value
-    return parse_json(value, field) if value.strip() else None
+    return parse_value(value, field) if value.strip() else None
+
+
+def optional_keys(payload: Json) -> set[str]:
+    """Those of OPTIONAL_KEYS that the reply to this payload may have."""
+    if is_batch(payload.get("inputs")):
+        return {"replies"}
+    inner = payload.get("parameters")
+    places = (payload, inner) if isinstance(inner, Mapping) else (payload,)
+    return {"details"} if any(place.get(name) for place in places for name in _ASK_FOR_DETAILS) else set()
+
+
+def parse_value(text: str, field: str) -> Any:
+    """A line or a cell of standard JSON."""
+    try:
+        return plain(json.loads(text))
+    except json.JSONDecodeError as error:
+        problem = f"is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
+    except RecursionError:
+        problem = f"is nested deeper than the limit of {MAX_DEPTH} levels"
+    except ValueError:
+        problem = "has a number with thousands of digits"
+    raise InputError(field, f"{problem}; got {brief(text)}.")
+
+
+def plain(value: Any, finite: bool = False, depth: int = 0) -> Any:
+    """Dates and decimals become text, and bytes too, in base64 unless UTF-8. NaN is how tables say "missing": null.
+
+    With `finite` so is infinity, which JSON cannot hold. Until then it stays, to be refused where it is a parameter.
+    """
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    match value:
+        case None | str() | int():
+            return value
+        case float():
+            return None if math.isnan(value) or (finite and math.isinf(value)) else value
+        case dict():
+            return {str(name): plain(item, finite, depth + 1) for name, item in value.items()}
+        case list() | tuple():
+            return [plain(item, finite, depth + 1) for item in value]
+        case bytes():
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                return base64.b64encode(value).decode()
+    return str(value)

@@ -10,20 +10,17 @@ from typing import Annotated
 
 import typer
 
-from handrail.cli.batch import batch
-from handrail.cli.bench import bench
-from handrail.cli.bundle import bundle
-from handrail.cli.chat import chat
-from handrail.cli.check import check
-from handrail.cli.generate import generate
-from handrail.cli.serve import serve
+from handrail.cli.check import bundle, check
+from handrail.cli.generate import chat, generate
+from handrail.cli.options import HelpByGroup
+from handrail.cli.run import batch, bench, serve
 from handrail.core.errors import HandrailError
 from handrail.core.version import VERSION
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (generate, chat, check, bundle, batch, bench):
-    app.command(no_args_is_help=True)(command)
-app.command()(serve)  # hosts start it with no arguments
+    app.command(cls=HelpByGroup, no_args_is_help=True)(command)
+app.command(cls=HelpByGroup)(serve)  # hosts start it with no arguments
 
 
 @app.callback(invoke_without_command=True)

@@ -1,4 +1,4 @@
-"""`handrail check`."""
+"""`handrail check` and `handrail bundle`, which both print a model's report."""
 
 import json
 import logging
@@ -11,6 +11,7 @@ import typer
 
 from handrail.cli.options import Model, with_settings
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
+from handrail.deploy.settings_file import presets
 
 if TYPE_CHECKING:
     from handrail.report import Report
@@ -18,12 +19,14 @@ if TYPE_CHECKING:
 _HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 _VERIFY = "Compare the served model's logprobs with those of plain transformers and peft. Exit 1 if they disagree."
 _INDENT = 12
+_PRESET = f"Behave as a well-known hand-written handler does: {', '.join(presets())}."
+_ENDPOINT = "The endpoint's, to check that the model fits: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 
 
 @with_settings(ServerSettings, HandlerSettings, LimitSettings)
 def check(
     model: Model,
-    hardware: Annotated[str | None, typer.Option(help=_HARDWARE, show_default=False)] = None,
+    hardware: Annotated[str | None, typer.Option(metavar="NAME", help=_HARDWARE, show_default=False)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     generate: Annotated[bool, typer.Option(help="Load the model and answer one question, if it fits here.")] = True,
     verify: Annotated[bool, typer.Option("--verify", help=_VERIFY)] = False,
@@ -31,7 +34,12 @@ def check(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Show how a model would be served, or what is wrong with it."""
+    """Show how a model would be served, or what is wrong with it.
+
+    \b
+    Example:
+      handrail check ./my-model --hardware t4
+    """
     if verify and not generate:
         raise typer.BadParameter("--verify runs the model, and --no-generate loads nothing. Drop one of them.")
     from handrail.report import QUESTION, check_model
@@ -52,12 +60,55 @@ def check(
     elif report.plan:
         _print(_outcome(report))
     else:
-        print_report(report)
+        _print_report(report)
     if report.fault:
         raise typer.Exit(1)
 
 
-def print_report(report: "Report") -> None:
+@with_settings(ServerSettings)
+def bundle(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The model's folder.", show_default=False)],
+    preset: Annotated[str | None, typer.Option(metavar="NAME", help=_PRESET, show_default=False)] = None,
+    hardware: Annotated[str | None, typer.Option(metavar="NAME", help=_ENDPOINT, show_default=False)] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Upload the folder to this Hub repo, private if it is new.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files of your own, keeping copies.")] = False,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Make a model's folder deployable on Inference Endpoints. Settings given here go into its handrail.toml.
+
+    \b
+    Example:
+      handrail bundle ./my-model --push me/my-model
+    """
+    from handrail.deploy import push as hub
+    from handrail.deploy.bundle import plan_bundle, write_bundle
+    from handrail.loading.plan import size
+
+    if push is not None:
+        hub.check_name(push)
+    with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
+        planned = plan_bundle(folder, settings, preset, hardware, force)
+    _print_report(planned.report)
+    typer.echo()
+    for name, outcome in write_bundle(planned).items():
+        typer.echo(f"{name:<18}{outcome}")
+    typer.echo()
+    for warning in planned.warnings:
+        typer.secho(f"Warning: {warning}", fg="yellow")
+    if push is None:
+        typer.echo("Next: run this again with --push OWNER/NAME, and create an Inference Endpoint from that repo.")
+        return
+    files = hub.files_to_push(planned.root, planned.model_folders)
+    typer.echo(f"Uploading {len(files):,} files, {size(sum(file.stat().st_size for file in files))}.")
+    adapter = planned.report.model and planned.report.model["adapter"]
+    url = hub.push(planned.root, files, push, adapter["base"] if adapter else None)
+    typer.echo(f"Pushed to {url}\nNext: create an Inference Endpoint from that repo, with the default container.")
+
+
+def _print_report(report: "Report") -> None:
     _print([*_findings(report), *_outcome(report)])
 
 

@@ -1,17 +1,45 @@
-"""What every command shares: the model argument, and a flag for each setting."""
+"""What every command shares: the model argument, a flag for each setting, and the layout of its help."""
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
+from typer.core import TyperArgument, TyperCommand
 
 from handrail.core.settings import GROUPS, Settings, SettingsSources, value_from_text
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.", show_default=False)]
 Command = Callable[..., None]
+
+
+class HelpByGroup(TyperCommand):
+    """A command's own arguments and options first, then the settings under their groups' titles."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [each for each in self.params if isinstance(each, TyperArgument)]
+        return [*(str(each.metavar) if each.required else f"[{each.metavar}]" for each in arguments), "[OPTIONS]"]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: defaultdict[str, list[Any]] = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, TyperArgument):
+                sections["Arguments"].append((parameter.metavar, parameter.help))
+            else:
+                title = getattr(parameter, "rich_help_panel", None) or "Options"
+                sections[title].append(parameter.get_help_record(ctx))
+        for title in ("Arguments", "Options", *GROUPS):
+            if sections[title]:
+                with formatter.section(title):
+                    formatter.write_dl(sections[title])
+
+
+def note(text: str) -> None:
+    """Only answers go to standard output, so that a pipe gets the text alone."""
+    typer.secho(text, err=True, dim=True)
 
 
 def with_settings(*without: type[BaseModel]) -> Callable[[Command], Command]:
@@ -44,18 +72,13 @@ def _flag(name: str, panel: str) -> inspect.Parameter:
     field = Settings.model_fields[name]
     switch = field.annotation in (bool, bool | None)
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    default = (
-        ""
-        if field.default in (None, (), {})
-        else f" Default: {str(field.default).lower() if switch else field.default}."
-    )
+    sentences = [str(field.description).replace("`", "")]
+    if choices:
+        sentences.append(f"One of: {', '.join(choices)}.")
+    if field.default not in (None, (), {}):
+        sentences.append(f"Default: {str(field.default).lower() if switch else field.default}.")
     option = typer.Option(
-        help=f"{field.description}{' One of: ' + ', '.join(choices) + '.' if choices else ''}{default}".replace(
-            "`", ""
-        ),
-        metavar=None if switch else "VALUE",
-        rich_help_panel=panel,
-        show_default=False,
+        help=" ".join(sentences), metavar=None if switch else "VALUE", rich_help_panel=panel, show_default=False
     )
     kind: Any = Annotated[bool | None, option] if switch else Annotated[list[str] | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)

@@ -44,6 +44,14 @@ class ClosedError(EngineError):
     """The engine was closed or has died, and takes no more requests."""
 
 
+class BatchError(HandrailError):
+    """A batch job cannot start or go on. What it has written stays."""
+
+
+class BundleError(HandrailError):
+    """A folder cannot be made into a bundle, or uploaded."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence naming the known name nearest to a misspelt one, or nothing if none is near."""
     nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.7)

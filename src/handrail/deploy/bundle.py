@@ -1,25 +1,31 @@
 """From a model's folder to one that a host can serve. Nothing is written until everything has been checked."""
 
+import io
 import itertools
 import json
 import os
 import shutil
 import tempfile
-import tomllib
-import uuid
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from importlib.resources import files as package_files
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-from handrail.core.settings import FILE_NAME, resolve_settings
-from handrail.deploy import container, requirements, settings_file
-from handrail.deploy.archive import ARCHIVE, build_archive, is_our_archive
-from handrail.deploy.errors import BundleError
-from handrail.deploy.old_handler import system_prompt_of
+from handrail.core.errors import BundleError
+from handrail.core.files import write_atomically
+from handrail.core.settings import FILE_NAME, SettingsSources
+from handrail.core.version import VERSION
+from handrail.deploy import container, settings_file
 from handrail.loading.files import read_start, read_text
 from handrail.report import Report, check_model
 
+# Handrail's own code. One file, unlike a folder, passes the host's download filter whatever its members are called,
+# costs one request at each start, and leaves nothing stale behind an upgrade.
+ARCHIVE = "handrail.zip"
+_STAMP = b"Written by `handrail bundle`, version "
 HANDLER_FILE = "handler.py"
 # hf-serve does not put the folder on sys.path. In a Hub cache this file is a link, which must not be followed.
 HANDLER = f'''\
@@ -59,16 +65,18 @@ def plan_bundle(
 ) -> Bundle:
     """`settings` go into handrail.toml. `hardware` is the endpoint's, as `handrail check` names it."""
     root, settings = _root(folder), settings or {}
-    old = _settings_text(root, settings)
-    text, displaced = _choose_settings(old, preset, force)
+    file = root / FILE_NAME if (root / FILE_NAME).exists() else None
+    sources = SettingsSources(settings, warn=False).with_file(file)  # so that all that follows may trust both
+    old = read_text(file) if file else None
+    text, displaced = settings_file.choose_settings(old, preset, force)
     handler, remarks = _bytes(root / HANDLER_FILE), list[str]()
     if preset and "system_prompt" not in settings:
-        text, remarks = _keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
+        text, remarks = settings_file.keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
     text = settings_file.with_values(text, settings)
 
     # One that loads the archive began as ours, and may hold the user's subclass by now.
     theirs = handler is not None and ARCHIVE.encode() not in handler
-    foreign = {HANDLER_FILE: theirs, ARCHIVE: (root / ARCHIVE).exists() and not is_our_archive(root / ARCHIVE)}
+    foreign = {HANDLER_FILE: theirs, ARCHIVE: (root / ARCHIVE).exists() and not _is_our_archive(root / ARCHIVE)}
     displaced |= {name for name, is_foreign in foreign.items() if is_foreign}
     if displaced and not force:
         names = " and ".join(sorted(displaced))
@@ -83,19 +91,23 @@ def plan_bundle(
     if not hardware:
         report.hardware = report.plan = None
 
-    listed = read_text(root / requirements.FILE) if (root / requirements.FILE).exists() else ""
-    merged = requirements.merge(listed, "bitsandbytes" in report.requirements)
+    listed = read_text(root / container.REQUIREMENTS) if (root / container.REQUIREMENTS).exists() else ""
+    merged = container.merge_requirements(listed, "bitsandbytes" in report.requirements)
     warnings = [
-        *container.surprises(root, report.model, resolve_settings(settings).trust_remote_code),
-        *(container.unmet(line) for line in report.requirements if line != "bitsandbytes" and line not in listed),
-        *requirements.hazards(merged),
-        *settings_file.not_extending(text),
+        *container.model_warnings(root, report.model, sources.resolve().trust_remote_code),
+        *(
+            container.unmet_warning(line)
+            for line in report.requirements
+            if line != "bitsandbytes" and line not in listed
+        ),
+        *container.requirement_warnings(merged),
+        *settings_file.extend_host_warnings(text),
         *remarks,
     ]
     report.requirements = []
     files = {
-        ARCHIVE: build_archive(),
-        requirements.FILE: _encoded(root / requirements.FILE, listed, merged),
+        ARCHIVE: _build_archive(),
+        container.REQUIREMENTS: _encoded(root / container.REQUIREMENTS, listed, merged),
         FILE_NAME: _encoded(root / FILE_NAME, old, text),
         HANDLER_FILE: handler,  # last, since it is what makes a host look for the others
     }
@@ -114,7 +126,7 @@ def write_bundle(bundle: Bundle) -> dict[str, str]:
         try:
             if name in bundle.displaced:
                 outcomes[name] = f"replaced; yours is now {_back_up(file).name}"
-            _replace(file, data)
+            write_atomically(file, data)  # which also never writes through a link into the Hub's cache
         except OSError as error:
             raise BundleError(f"{file} cannot be written: {error.strerror}. Mend that, or bundle a copy.") from None
     return outcomes
@@ -153,38 +165,6 @@ def _root(folder: str) -> Path:
     return root
 
 
-def _settings_text(root: Path, settings: Mapping[str, Any]) -> str | None:
-    file = root / FILE_NAME
-    resolve_settings(settings, file if file.exists() else None)  # so that all that follows may trust both
-    return read_text(file) if file.exists() else None
-
-
-def _choose_settings(old: str | None, preset: str | None, force: bool) -> tuple[str, set[str]]:
-    """Only a preset displaces the user's settings, and not the preset that they began from, unless forced."""
-    if preset is None:
-        return settings_file.STARTER if old is None else old, set()
-    new = settings_file.preset_text(preset)
-    if old is None:
-        return new, set()
-    if settings_file.is_start_of(old, new) and not force:
-        return old, set()
-    untouched = old in (settings_file.STARTER, *settings_file.presets().values())
-    return settings_file.replaced(old, new), set() if untouched else {FILE_NAME}
-
-
-def _keep_system_prompt(text: str, preset: str, handlers: list[bytes | None]) -> tuple[str, list[str]]:
-    """A preset's system prompt only holds the place of the one that the model was trained with."""
-    ours = tomllib.loads(settings_file.preset_text(preset)).get("system_prompt")
-    if ours is None or tomllib.loads(text).get("system_prompt") != ours:
-        return text, []
-    if found := next(filter(None, map(system_prompt_of, filter(None, handlers))), None):
-        return settings_file.with_values(text, {"system_prompt": found}), []
-    return text, [
-        f"No system prompt could be read from a {HANDLER_FILE} of yours, so {FILE_NAME} has the preset's. "
-        "If the model was trained with another, give it with --system-prompt."
-    ]
-
-
 def _bytes(file: Path) -> bytes | None:
     return read_start(file) if file.exists() else None
 
@@ -202,11 +182,31 @@ def _back_up(file: Path) -> Path:
     return Path(shutil.copyfile(file, next(name for name in names if not name.exists())))
 
 
-def _replace(file: Path, data: bytes) -> None:
-    """Never half a file, and never a write through a link into the Hub's cache."""
-    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
+def _build_archive() -> bytes:
+    """The same code gives the same bytes, so a second run that changes nothing uploads nothing."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.comment = _STAMP + VERSION.encode()
+        for name, data in sorted(_members(package_files("handrail"), "handrail")):
+            entry = zipfile.ZipInfo(name)
+            entry.create_system, entry.external_attr = 3, 0o100644 << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def _is_our_archive(file: Path) -> bool:
     try:
-        draft.write_bytes(data)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+        with zipfile.ZipFile(file) as archive:
+            return archive.comment.startswith(_STAMP)
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def _members(folder: Traversable, prefix: str) -> Iterator[tuple[str, bytes]]:
+    for entry in folder.iterdir():
+        if entry.name.startswith(".") or entry.name == "__pycache__":
+            continue
+        if entry.is_dir():
+            yield from _members(entry, f"{prefix}/{entry.name}")
+        else:
+            yield f"{prefix}/{entry.name}", entry.read_bytes()

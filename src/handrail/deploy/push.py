@@ -9,8 +9,8 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.repocard import RepoCard
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from handrail.core.errors import BundleError
 from handrail.core.version import VERSION
-from handrail.deploy.errors import BundleError
 
 # What training and bundling leave behind, which the endpoint would download at each start. Hidden files hold secrets.
 _LEFTOVERS = re.compile(

@@ -1,8 +1,13 @@
-"""`handrail batch --ray`. Only the machine that runs the command opens the input and the output."""
+"""`handrail batch --ray`. Only the machine that runs the command opens the input and the output.
+
+Ray is imported inside functions, since it reads the variables of `staying_local` at its import.
+"""
 
 import logging
 import os
 import pickle
+import site
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,10 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from handrail.batch.job import Order, Runs, Worker
-from handrail.batch.rows import BatchError
-from handrail.core.errors import HandrailError
-from handrail.core.settings import ServerSettings, resolve_settings
-from handrail.deploy.ray_local import staying_local
+from handrail.core.errors import BatchError, HandrailError
+from handrail.core.resources import available_cores
+from handrail.core.settings import ServerSettings, SettingsSources, resolve_settings
 
 Block = Mapping[str, Sequence[bytes]]
 
@@ -97,6 +101,48 @@ def _connected() -> Iterator[bool]:
         yield address == "local"
 
 
+@contextmanager
+def staying_local() -> Iterator[None]:
+    """The variables under which Ray, imported and started inside the block, contacts no other host.
+
+    By default it finds its address by a route to 8.8.8.8 and listens there. And even with the dashboard and usage
+    statistics off, it asks the clouds' metadata services where it runs, unless its home holds a launcher's file.
+    """
+    with tempfile.TemporaryDirectory(prefix="handrail-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        variables = {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address loopback
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "HOME": home,
+            # Models, the Hub token and packages stay where the real home has them.
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+            "PYTHONUSERBASE": site.getuserbase(),
+        }
+        before = {name: os.environ.get(name) for name in variables}
+        _set(variables)
+        try:
+            yield
+        finally:
+            _set(before)
+
+
+def _set(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def with_threads(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Ray counts CPUs and does not enforce them, so each copy of the model would start a thread for every core."""
+    import ray
+
+    cpus = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
+    threads = SettingsSources(settings, warn=False).resolve().threads or max(1, min(cpus, available_cores()))
+    return {**settings, "threads": threads}
+
+
 def _chunks(_: object, order: Order, skip: int, size: int) -> Iterator[Block]:
     """Rows travel pickled, since Arrow would force one type on each field. So do our errors, to arrive as they are."""
     rows = order.source.rows(skip)
@@ -110,8 +156,6 @@ def _chunks(_: object, order: Order, skip: int, size: int) -> Iterator[Block]:
 
 class _Answerer:
     def __init__(self, order: Order) -> None:
-        from handrail.deploy.ray_share import with_threads
-
         self._worker: Worker | HandrailError
         try:
             self._worker = Worker(replace(order, settings=with_threads(order.settings)))

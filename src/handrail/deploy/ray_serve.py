@@ -8,7 +8,7 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from handrail.core.settings import resolve_settings
-from handrail.deploy.ray_share import with_threads
+from handrail.deploy.ray_data import with_threads
 from handrail.server import Gateway, create_app
 
 

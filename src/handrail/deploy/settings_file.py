@@ -1,5 +1,6 @@
 """The bundle's handrail.toml: a commented start, or a preset, with the user's settings kept."""
 
+import ast
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
@@ -7,10 +8,9 @@ from typing import Any
 
 import tomlkit
 
-from handrail.core.errors import suggest
+from handrail.core.errors import BundleError, suggest
 from handrail.core.settings import FILE_NAME, FORMAT_VERSION, OPERATOR_ONLY, Settings
 from handrail.core.validation import brief
-from handrail.deploy.errors import BundleError
 
 STARTER = f"""\
 # Handrail's settings for this model. A variable such as HANDRAIL_MAX_NEW_TOKENS overrides its line here.
@@ -47,19 +47,19 @@ def presets() -> dict[str, str]:
     return {file.name[:-5]: file.read_text("utf-8") for file in found if file.name.endswith(".toml")}
 
 
-def preset_text(name: str) -> str:
+def _preset_text(name: str) -> str:
     known = presets()
     if name not in known:
         raise BundleError(f"There is no preset {brief(name)}, only {', '.join(known)}.{suggest(name, known)}")
     return known[name]
 
 
-def is_start_of(text: str, preset: str) -> bool:
+def _is_start_of(text: str, preset: str) -> bool:
     """A preset's first line names it, and stays through the user's edits."""
     return preset.partition("\n")[0] in text.splitlines()
 
 
-def replaced(old: str, new: str) -> str:
+def _with_locators(old: str, new: str) -> str:
     values = tomllib.loads(old)
     return with_values(new, {name: values[name] for name in _LOCATORS if name in values})
 
@@ -84,6 +84,73 @@ def values_of(text: str) -> dict[str, Any]:
     return {name: value for name, value in tomllib.loads(text).items() if name != "format_version"}
 
 
-def not_extending(text: str) -> list[str]:
+def extend_host_warnings(text: str) -> list[str]:
     advice = f"Add extend_host = true to {FILE_NAME} for streaming, /v1 and batching across requests."
     return [] if "extend_host" in tomllib.loads(text) else [advice]
+
+
+def choose_settings(old: str | None, preset: str | None, force: bool) -> tuple[str, set[str]]:
+    """Only a preset displaces the user's settings, and not the preset that they began from, unless forced."""
+    if preset is None:
+        return STARTER if old is None else old, set()
+    new = _preset_text(preset)
+    if old is None:
+        return new, set()
+    if _is_start_of(old, new) and not force:
+        return old, set()
+    untouched = old in (STARTER, *presets().values())
+    return _with_locators(old, new), set() if untouched else {FILE_NAME}
+
+
+def keep_system_prompt(text: str, preset: str, handlers: list[bytes | None]) -> tuple[str, list[str]]:
+    """A preset's system prompt only holds the place of the one that the model was trained with."""
+    ours = tomllib.loads(_preset_text(preset)).get("system_prompt")
+    if ours is None or tomllib.loads(text).get("system_prompt") != ours:
+        return text, []
+    if found := next(filter(None, map(system_prompt_of, filter(None, handlers))), None):
+        return with_values(text, {"system_prompt": found}), []
+    return text, [
+        f"No system prompt could be read from a handler.py of yours, so {FILE_NAME} has the preset's. "
+        "If the model was trained with another, give it with --system-prompt."
+    ]
+
+
+def system_prompt_of(source: bytes) -> str | None:
+    """The text of a handler's `{"role": "system", "content": ...}`, if that is always one and the same literal.
+
+    The handler is read, and never run.
+    """
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    contents = [content for node in nodes if (content := _system_content(node))]
+    texts = {_text(value) for content in contents for value in _assigned(content, nodes) or [content]}
+    return texts.pop() if len(texts) == 1 else None
+
+
+def _system_content(node: ast.AST) -> ast.AST | None:
+    if not isinstance(node, ast.Dict):
+        return None
+    items = {_text(key): value for key, value in zip(node.keys, node.values, strict=True)}
+    return items.get("content") if _text(items.get("role")) == "system" else None
+
+
+def _assigned(variable: ast.AST, nodes: list[ast.AST]) -> list[ast.AST | None]:
+    """Everything that is stored under its name. None stands for a value that is not written out, as after `+=`."""
+    if (name := _name(variable)) is None:
+        return []
+    values: dict[ast.AST, ast.AST | None] = {}
+    for node in nodes:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            values |= dict.fromkeys(node.targets if isinstance(node, ast.Assign) else [node.target], node.value)
+    stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+    return [values.get(node) for node in stores if _name(node) == name]
+
+
+def _name(node: ast.AST) -> str | None:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+
+
+def _text(node: ast.AST | None) -> str | None:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None

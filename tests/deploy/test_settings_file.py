@@ -3,7 +3,7 @@ import tomllib
 import pytest
 
 from handrail.deploy.bundle import plan_bundle, write_bundle
-from handrail.deploy.old_handler import system_prompt_of
+from handrail.deploy.settings_file import system_prompt_of
 
 pytestmark = pytest.mark.once
 

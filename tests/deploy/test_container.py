@@ -9,8 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from handrail.core.errors import HandrailError
-from handrail.deploy.container import PINS
-from handrail.deploy.requirements import BITSANDBYTES, NEEDED, hazards, merge
+from handrail.deploy.container import BITSANDBYTES, NEEDED, PINS, merge_requirements, requirement_warnings
 
 LINES = [
     "einops",
@@ -47,27 +46,27 @@ def test_nothing_added_depends_on_what_the_hosts_pin():
 
 @given(st.lists(st.sampled_from(LINES)), st.booleans())
 def test_the_users_lines_stay_and_a_second_merge_changes_nothing(lines, bitsandbytes):
-    merged = merge("".join(f"{line}\n" for line in lines), bitsandbytes)
+    merged = merge_requirements("".join(f"{line}\n" for line in lines), bitsandbytes)
     assert merged.splitlines()[: len(lines)] == lines
-    assert merge(merged, False) == merged
+    assert merge_requirements(merged, False) == merged
     assert (BITSANDBYTES in merged) == (bitsandbytes and "bitsandbytes" not in lines)
     assert ("pydantic>=" in merged) == (LINES[4] not in lines)
 
 
 def test_an_older_block_is_renewed_and_a_stray_line_in_it_kept():
-    older = merge("einops", False).replace(NEEDED[1], "llguidance>=0.7\nscipy")
-    assert merge(older, False) == merge("einops\nscipy", False)
+    older = merge_requirements("einops", False).replace(NEEDED[1], "llguidance>=0.7\nscipy")
+    assert merge_requirements(older, False) == merge_requirements("einops\nscipy", False)
 
 
 @pytest.mark.parametrize("line", ["pydantic==1.10.2", "pydantic<2.7", "llvmlite~=0.44.0", "bitsandbytes==0.41.*"])
 def test_a_line_that_rules_ours_out_is_refused(line):
     with pytest.raises(HandrailError, match="Change or remove"):
-        merge(line, True)
+        merge_requirements(line, True)
 
 
 @pytest.mark.parametrize("line", ["pydantic>2.8", "pydantic!=2.8", "bitsandbytes==0.46.*", "pydantic<2; os_name=='nt'"])
 def test_a_line_that_leaves_room_is_not(line):
-    assert merge(line, True).startswith(line)
+    assert merge_requirements(line, True).startswith(line)
 
 
 @pytest.mark.parametrize(
@@ -85,4 +84,4 @@ def test_a_line_that_leaves_room_is_not(line):
     ],
 )
 def test_a_line_that_would_break_the_endpoint_is_pointed_out(line, count):
-    assert len(list(hazards(merge(line, True)))) == count
+    assert len(list(requirement_warnings(merge_requirements(line, True)))) == count

@@ -5,9 +5,8 @@ import pytest
 
 from handrail import assembly
 from handrail.batch import job
-from handrail.batch.identity import model_digest, settings_of
-from handrail.batch.job import Order, Worker
-from handrail.batch.rows import BatchError
+from handrail.batch.job import Order, Worker, model_digest, settings_of
+from handrail.core.errors import BatchError
 from handrail.loading.checkpoint import open_checkpoint
 from tests.support.deploy import witnesses
 from tests.support.uploads import edit_json, small, upload, upload_adapter, write_tokenizer

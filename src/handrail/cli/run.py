@@ -1,6 +1,8 @@
-"""`handrail batch`."""
+"""The commands that run a model unattended: `serve`, `batch` and `bench`."""
 
 import importlib.util
+import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +12,50 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.options import Model, with_settings
-from handrail.cli.terminal import note
-from handrail.core.settings import HandlerSettings, ServerSettings, resolve_settings
+from handrail.cli.options import Model, note, with_settings
+from handrail.core.errors import BatchError
+from handrail.core.settings import (
+    GenerationSettings,
+    HandlerSettings,
+    LimitSettings,
+    PromptSettings,
+    ServerSettings,
+    SettingsSources,
+)
 
 if TYPE_CHECKING:
     from handrail.batch.job import Progress
     from handrail.batch.output import Tally
+    from handrail.service import Service
 
+_HELP = "A folder or a Hub id. Left out: HF_MODEL_DIR, HF_MODEL_ID, or the hosting platform's mount."
 _LOG_SECONDS = 30
+
+
+@with_settings()
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_HELP, show_default=False)] = "",
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Serve over HTTP.
+
+    It has the handler's, OpenAI's and TGI's protocols, and a playground.
+
+    \b
+    Example:
+      handrail serve ./my-model --port 8080
+    """
+    from handrail.server import hosts, process
+
+    path = hosts.choose_model(model, os.environ)
+
+    def load() -> "Service":
+        from handrail.assembly import load_service  # imports torch, so the port opens first
+
+        return load_service(path, settings)
+
+    process.serve(SettingsSources(settings, warn=False).resolve(), load)
 
 
 @with_settings(ServerSettings, HandlerSettings)
@@ -32,20 +69,25 @@ def batch(
     template: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Makes the prompt from columns: 'Summarise: {text}'.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Decides the draws of rows that sample and have no seed.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Decides the draws of rows that sample and have no seed.")] = 0,
     ray: Annotated[bool, typer.Option("--ray", help="Spread the job over a Ray cluster.")] = False,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="With --ray: copies of the model. Unset: one a GPU, or one a machine.")
+        int | None,
+        typer.Option(metavar="N", min=1, help="With --ray: copies of the model. Unset: one a GPU, or one a machine."),
     ] = None,
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Answer a file of prompts. If the job is stopped, the same command resumes it."""
+    """Answer a file of prompts. If the job is stopped, the same command resumes it.
+
+    \b
+    Example:
+      handrail batch ./my-model prompts.csv replies.csv
+    """
     from handrail.batch.job import Order, here, run_job
-    from handrail.batch.rows import BatchError, Recipe
+    from handrail.batch.rows import Recipe
     from handrail.batch.source import Source
 
-    resolve_settings(settings)
     if workers and not ray:
         raise BatchError("--workers goes with --ray. Without Ray, one copy of the model uses the whole machine.")
     if ray and not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
@@ -97,3 +139,36 @@ def _progress(total: int) -> Iterator["Progress"]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+@with_settings(ServerSettings, HandlerSettings, LimitSettings, PromptSettings, GenerationSettings)
+def bench(
+    model: Model,
+    rounds: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Times to run each short workload. The median is shown.")
+    ] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Measure the model's speed and memory on this machine.
+
+    Speculation and the prefix cache are off.
+
+    \b
+    Example:
+      handrail bench ./my-model --quantize int8
+    """
+    from handrail.bench import Figure, measure
+
+    figures = {}
+
+    def show(figure: Figure) -> None:
+        figures[figure.name] = {"value": figure.value, "unit": figure.unit}
+        if not as_json:
+            value = "  does not fit the limits" if figure.value is None else f"{figure.value:10,.1f} {figure.unit}"
+            print(f"{figure.title:34}{value}", flush=True)
+
+    about = measure(model, settings, rounds, show)
+    summary = "{model}: {plan}; runner {runner}, {threads} threads".format(**about)
+    print(json.dumps(about | {"figures": figures}, indent=2) if as_json else summary)

@@ -1,1 +1,0 @@
-"""Measures a model on this machine, for `handrail bench` and the comparisons in benchmarks/."""
