@@ -29,8 +29,7 @@ from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import OutputFormat
 from handrail.core.settings import Settings, resolve_settings, value_from_text
 from handrail.loading.tensor_files import tensors_in
-from handrail.outputs.reply import Reply
-from handrail.outputs.vocabulary import Vocabulary
+from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from handrail.protocols import hosted, openai, tgi
 from handrail.protocols.exchange import Context
 from handrail.server.wire import decode, encode, encode_events
@@ -136,7 +135,7 @@ def replies(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
     scraps += [', "arguments": ', '"\\ud800"', "NaN", "1e999", "9" * 4400, "[" * 1100, "{}", *'{}[]",:\\ \né🙂']
 
     def read(ids: list[int]) -> tuple[str, str, list[tuple[str, str]]]:
-        reply = Reply(vocabulary, (), stops=stops, strip=strip, form=form)
+        reply = IncrementalDetokenizer(vocabulary, (), stop=stops, strip=strip, output_format=form)
         pieces = [*map(reply.push, ids), reply.finish()]
         calls = join_outputs(pieces).tool_calls
         text, thought = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)

@@ -46,11 +46,11 @@ class Reply:
         self.ended = threading.Event()
         self.outcome: object = None
 
-    def token(self, token: Any, ending: object) -> bool:
+    def on_token(self, token: Any, ending: object) -> bool:
         self.ids.append(token.id)
         return False
 
-    def end(self, outcome: object) -> None:
+    def on_finish(self, outcome: object) -> None:
         self.outcome = outcome
         self.ended.set()
 

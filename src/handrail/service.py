@@ -15,11 +15,12 @@ from handrail.core.runner import BLOCK_SIZE, Runner
 from handrail.core.sampling import SamplingParams
 from handrail.engine.engine import Engine
 from handrail.loading.checkpoint import Checkpoint
-from handrail.outputs.forms import MARKUP, form_of
-from handrail.outputs.grammar.compiler import Compiler
+from handrail.outputs.detokenizer import Vocabulary
+from handrail.outputs.formats import MARKUP, resolve_output_format
+from handrail.outputs.grammar import GrammarCompiler
 from handrail.outputs.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
-from handrail.outputs.vocabulary import Vocabulary
-from handrail.prompts.prompter import Encoded, Prompter
+from handrail.prompts.prompter import Prompter
+from handrail.prompts.truncation import TokenizedPrompt
 
 MAX_STOP_LENGTH = 256
 
@@ -39,8 +40,8 @@ class Service:
             self.prompter = Prompter(checkpoint.tokenizer, settings)
             named = checkpoint.eos_token_ids | self.prompter.eos_token_ids
             self.eos_token_ids = frozenset(token for token in named if 0 <= token < self.vocab_size)
-            spell = partial(self.vocabulary.in_reply, markup=MARKUP)
-            self.grammars = Compiler(spell, self.vocab_size, self.eos_token_ids)
+            token_bytes = partial(self.vocabulary.in_reply, markup=MARKUP)
+            self.grammars = GrammarCompiler(token_bytes, self.vocab_size, self.eos_token_ids)
             self._warm_up()
         except BaseException:
             self.close()
@@ -64,14 +65,16 @@ class Service:
         `listener` is called on the engine's thread and must not block. The function that is returned cancels what is
         unfinished, which then ends before the next step with the reason "cancelled".
         """
-        sinks, budget = [], TopTokenBudget(self.settings.max_top_tokens)
+        submissions, budget = [], TopTokenBudget(self.settings.max_top_tokens)
         for index, request in enumerate(prepared):
-            candidates, hears = [request], listener
+            candidates, receiver = [request], listener
             if (count := request.params.best_of) > 1:
                 candidates = [replace(request, stream=False).fork(number) for number in range(count)]
-                hears = BestOf(count, listener)
-            sinks += [(each, OutputProcessor(index, each, self.vocabulary, hears, budget)) for each in candidates]
-        sequences = self.engine.submit(sinks)
+                receiver = BestOf(count, listener)
+            submissions += [
+                (each, OutputProcessor(index, each, self.vocabulary, receiver, budget)) for each in candidates
+            ]
+        sequences = self.engine.submit(submissions)
 
         def cancel() -> None:
             for sequence in sequences:
@@ -105,7 +108,7 @@ class Service:
 
     def expect_grammars(self) -> None:
         """Do now what the first grammar would do, which pauses every stream. For a server, before it is ready."""
-        self.grammars.alphabet()
+        self.grammars.tokenizer_info()
 
     def close(self) -> None:
         self.engine.close()
@@ -116,7 +119,7 @@ class Service:
         self._check_limits(params)
         prompt = self._tokenize(request)
         most = self._max_new_tokens(request, params, self.context_length - len(prompt.ids))
-        output_format = form_of(request, prompt.text, self.prompter.habits)
+        output_format = resolve_output_format(request, prompt.text, self.prompter.parser_config)
         return replace(
             request,
             params=params.replace(max_new_tokens=most, min_new_tokens=min(params.min_new_tokens, most)),
@@ -139,7 +142,7 @@ class Service:
         if params.best_of > 1 and params.greedy:
             raise InputError("best_of", "needs sampling, as greedy replies are all the same. Set a temperature.")
 
-    def _tokenize(self, request: Request) -> Encoded:
+    def _tokenize(self, request: Request) -> TokenizedPrompt:
         asked = request.params.truncate
         limit = min(self.max_input_tokens, asked or self.max_input_tokens)
         truncate = asked is not None or self.settings.overflow == "truncate"

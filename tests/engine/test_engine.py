@@ -1,5 +1,6 @@
 import threading
 import time
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -23,17 +24,27 @@ def engine_on(runner, **options):
 
 
 def submit(engine, *requests):
-    sinks = [Collector(request) for request in requests]
-    return sinks, engine.submit([(sink.request, sink) for sink in sinks])
+    streamers = [Collector(request) for request in requests]
+    return streamers, engine.submit([(streamer.request, streamer) for streamer in streamers])
 
 
 def run(engine, *requests):
-    sinks, _ = submit(engine, *requests)
-    return [sink.wait() for sink in sinks], sinks
+    streamers, _ = submit(engine, *requests)
+    return [streamer.wait() for streamer in streamers], streamers
+
+
+def check_pool(pool, held):
+    """`held` lists each block once for each of its holders."""
+    holders = Counter(held)
+    blocks = [*holders, *pool._idle, *pool._free]
+    assert sorted(block.id for block in blocks) == list(range(pool._num_created)), "a block is lost or listed twice"
+    assert all(block.ref_count == holders[block] for block in blocks)
+    assert not any(block.parent or block.children for block in pool._free), "a free block is in the tree"
+    assert pool.num_idle_blocks <= pool._max_idle_blocks
 
 
 @st.composite
-def sinks(draw):
+def streamers(draw):
     stem = draw(st.sampled_from(STEMS))[: draw(st.integers(1, 50))]
     prompt = (*stem, *draw(st.lists(st.integers(0, 6), max_size=5)))
     ends = draw(st.sampled_from([frozenset(), frozenset(), frozenset({3})]))
@@ -45,7 +56,7 @@ def sinks(draw):
 
 @settings(max_examples=150)
 @given(
-    rounds=st.lists(st.lists(sinks(), min_size=1, max_size=7), min_size=1, max_size=3),
+    rounds=st.lists(st.lists(streamers(), min_size=1, max_size=7), min_size=1, max_size=3),
     blocks=st.sampled_from([6, 7, 9, 14, 60]),
     max_batched_tokens=st.sampled_from([1, 5, 17, 200]),
     step_sequences=st.sampled_from([None, None, 1]),
@@ -68,7 +79,7 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
 
         def inspect(works):
             try:
-                scheduler.pool.check(b for s in scheduler.running for b in (*s.blocks, s.source) if b)
+                check_pool(scheduler.pool, [b for s in scheduler.running for b in (*s.block_table, s.copy_source) if b])
                 assert sum(work.size for work in works) <= max_batched_tokens
                 assert len(works) <= min(step_sequences or 64, options["max_batch_size"])
             except AssertionError as fault:
@@ -78,28 +89,30 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
 
         runner.before_step = inspect
         for together in rounds:
-            handles += engine.submit([(sink.request, sink) for sink in together])
-            for sink in together:
-                sink.wait()
-        scheduler.pool.check([])
+            handles += engine.submit([(streamer.request, streamer) for streamer in together])
+            for streamer in together:
+                streamer.wait()
+        check_pool(scheduler.pool, [])
         assert engine.scheduler_stats.used_tokens == 0
     assert not faults
-    for sink in (sink for together in rounds for sink in together):
-        [ending], expected = sink.endings, reply_to(sink.request)[: sink.stop_at]
+    for streamer in (streamer for together in rounds for streamer in together):
+        [ending], expected = streamer.endings, reply_to(streamer.request)[: streamer.stop_at]
         assert ending.error is None
-        assert sink.tokens == (expected[: len(sink.tokens)] if ending.finish_reason == "cancelled" else expected)
-        if sink.request.params.prompt_logprobs and ending.finish_reason != "cancelled":
+        assert streamer.tokens == (
+            expected[: len(streamer.tokens)] if ending.finish_reason == "cancelled" else expected
+        )
+        if streamer.request.params.prompt_logprobs and ending.finish_reason != "cancelled":
             assert tuple(token.logprob for token in ending.prefill[1:]) == tuple(
-                -float(token) for token in sink.request.prompt_token_ids[1:]
+                -float(token) for token in streamer.request.prompt_token_ids[1:]
             )
 
 
 def test_a_small_cache_preempts_and_still_answers():
     requests = [request_for((n, n + 1), 60) for n in range(4)]
     with engine_on(FakeRunner(blocks=8)) as engine:
-        _, sinks = run(engine, *requests)
+        _, streamers = run(engine, *requests)
     assert engine.stats.preemptions > 0
-    assert [sink.tokens for sink in sinks] == list(map(reply_to, requests))
+    assert [streamer.tokens for streamer in streamers] == list(map(reply_to, requests))
 
 
 def test_drafts_save_steps_and_can_be_turned_off():
@@ -125,7 +138,7 @@ def test_a_repeated_prompt_and_its_prefix_are_cached_to_the_token(enabled, expec
     assert [ending.num_cached_tokens for ending in endings] == expected
 
 
-def test_a_prefix_shared_within_a_batch_is_read_once():
+def test_a_prefix_shared_within_a_batch_is_prefilled_once():
     with engine_on(runner := FakeRunner(max_batched_tokens=500)) as engine:
         run(engine, *(request_for((*STEMS[0], n, n), 1) for n in range(8)))
     assert sum(work.size for works in runner.steps for work in works) == 50 + 8 * 2
@@ -149,20 +162,20 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
 def test_one_failure_stays_its_own():
     good = request_for((1, 2, 3), 8)
     with engine_on(FakeRunner()) as engine:
-        (before, failed, after), sinks = run(engine, good, request_for((4, POISON), 8), good)
+        (before, failed, after), streamers = run(engine, good, request_for((4, POISON), 8), good)
         assert engine.healthy
         assert engine.scheduler_stats.used_tokens == 0
     assert isinstance(failed.error, EngineError)
     assert "poisoned" in str(failed.error)
     assert (before.finish_reason, after.finish_reason) == ("length", "length")
-    assert sinks[0].tokens == sinks[2].tokens == reply_to(good)
+    assert streamers[0].tokens == streamers[2].tokens == reply_to(good)
 
 
-def test_a_sink_that_raises_fails_only_itself():
+def test_a_streamer_that_raises_fails_only_itself():
     broken, sound = Collector(request_for((1,), 5)), Collector(request_for((2,), 5))
-    broken.token = lambda *_: 1 / 0
+    broken.on_token = lambda *_: 1 / 0
     with engine_on(FakeRunner()) as engine:
-        engine.submit([(sink.request, sink) for sink in (broken, sound)])
+        engine.submit([(streamer.request, streamer) for streamer in (broken, sound)])
         assert isinstance(broken.wait().error, EngineError)
         assert sound.wait().finish_reason == "length"
 
@@ -181,7 +194,7 @@ def test_a_full_queue_refuses_the_whole_call_and_cancelling_frees_it():
         for handle in (*handles, *more):
             handle.cancel()
         runner.gate.release()
-        assert [sink.wait().finish_reason for sink in (*running, *queued)] == ["cancelled"] * 2
+        assert [streamer.wait().finish_reason for streamer in (*running, *queued)] == ["cancelled"] * 2
     assert len(runner.steps) == 1
 
 
@@ -189,8 +202,8 @@ def test_closing_ends_every_request_and_the_runner():
     runner = FakeRunner()
     runner.before_step = lambda _: time.sleep(0.01)
     with engine_on(runner, max_batch_size=1) as engine:
-        sinks, _ = submit(engine, request_for((1,), 900), request_for((2,), 900))
-    assert [[type(ending.error) for ending in sink.endings] for sink in sinks] == [[ClosedError]] * 2
+        streamers, _ = submit(engine, request_for((1,), 900), request_for((2,), 900))
+    assert [[type(ending.error) for ending in streamer.endings] for streamer in streamers] == [[ClosedError]] * 2
     assert runner.closed
     with pytest.raises(ClosedError, match="closed"):
         submit(engine, request_for((1,), 1))

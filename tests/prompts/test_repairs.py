@@ -5,7 +5,7 @@ import pytest
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.core.settings import Settings
-from handrail.outputs.tools import HERMES, LLAMA, MISTRAL
+from handrail.outputs.tool_parser import HERMES, LLAMA, MISTRAL
 from handrail.prompts.prompter import Prompter
 from tests.support import templates
 from tests.support.requests import tool_call
@@ -110,7 +110,7 @@ def test_the_tool_use_template_serves_chats_with_tools():
     ("name", "format"), [("TAGGED_CALLS", HERMES), ("LISTED_CALLS", MISTRAL), ("BARE_CALLS", LLAMA), ("PLAIN", HERMES)]
 )
 def test_the_format_of_calls_is_learnt_from_the_template(name, format):
-    assert prompter_of(getattr(templates, name)).habits.calls == format
+    assert prompter_of(getattr(templates, name)).parser_config.tool_call_format == format
 
 
 def test_a_templates_own_refusal_is_passed_on():

@@ -10,7 +10,7 @@ from handrail.core.prompt import Text
 from handrail.core.settings import Settings
 from handrail.prompts import sandbox
 from handrail.prompts.prompter import Prompter
-from handrail.prompts.templates import Jinja
+from handrail.prompts.templates import JinjaRenderer
 from tests.support import templates
 from tests.support.tokenizers import build
 
@@ -84,7 +84,7 @@ def test_a_template_renders_as_in_transformers(source):
     tokenizer = build("bytes", source)
     messages = [{"role": "user", "content": "é<"}, {"role": "assistant", "content": "b"}]
     expected = tokenizer.apply_chat_template(messages, tokenize=False, extra=7)
-    assert Jinja(tokenizer, source).render(messages, None, False, {"extra": 7}) == expected
+    assert JinjaRenderer(tokenizer, source).render(messages, None, False, {"extra": 7}) == expected
 
 
 def test_a_tokenizer_with_its_own_way_of_templating_keeps_it():

@@ -9,19 +9,19 @@ from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput
 POISON = 999
 
 
-def next_token(history):
+def next_token(token_ids):
     """Often repeats itself, so that some drafts are right, and otherwise depends on every token."""
-    mixed = hash(tuple(history))
-    return history[-3] if len(history) > 2 and mixed % 4 else mixed % 7
+    mixed = hash(tuple(token_ids))
+    return token_ids[-3] if len(token_ids) > 2 and mixed % 4 else mixed % 7
 
 
 def reply_to(request):
-    history = list(request.prompt_token_ids)
+    token_ids = list(request.prompt_token_ids)
     for _ in range(request.params.max_new_tokens):
-        history.append(next_token(history))
-        if history[-1] in request.eos_token_ids:
+        token_ids.append(next_token(token_ids))
+        if token_ids[-1] in request.eos_token_ids:
             break
-    return history[len(request.prompt_token_ids) :]
+    return token_ids[len(request.prompt_token_ids) :]
 
 
 class FakeRunner:
@@ -46,9 +46,9 @@ class FakeRunner:
                     position,
                     token,
                 )
-        return [self._outcome(work) for work in works]
+        return [self._output(work) for work in works]
 
-    def _outcome(self, work):
+    def _output(self, work):
         entries = [
             self.cache[work.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in range(work.start + work.size)
         ]
@@ -69,19 +69,19 @@ class FakeRunner:
 
 
 class Collector:
-    """A sink. It asks to stop at its `stop_at`th token."""
+    """A streamer. It asks to stop at its `stop_at`th token."""
 
     def __init__(self, request, stop_at=None):
         self.request, self.stop_at, self.tokens, self.endings = request, stop_at, [], []
         self._ended = queue.SimpleQueue()
 
-    def token(self, token, reason):
+    def on_token(self, token, reason):
         self.tokens.append(token.id)
         return len(self.tokens) == self.stop_at
 
-    def end(self, outcome):
-        self.endings.append(outcome)
-        self._ended.put(outcome)
+    def on_finish(self, output):
+        self.endings.append(output)
+        self._ended.put(output)
 
     def wait(self):
         return self._ended.get(timeout=20)

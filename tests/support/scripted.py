@@ -6,7 +6,7 @@ import numpy as np
 
 from handrail.core.runner import RunnerCapabilities
 from handrail.core.settings import Settings
-from handrail.outputs.vocabulary import Vocabulary
+from handrail.outputs.detokenizer import Vocabulary
 from handrail.runners.sampling.host import sample
 from handrail.service import Service
 

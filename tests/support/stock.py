@@ -91,11 +91,11 @@ class Reply:
     def __init__(self, request):
         self.request, self.tokens, self._ended = request, [], queue.Queue()
 
-    def token(self, token, ending):
+    def on_token(self, token, ending):
         self.tokens.append(token)
         return False
 
-    def end(self, outcome):
+    def on_finish(self, outcome):
         self._ended.put(outcome)
 
     def wait(self):

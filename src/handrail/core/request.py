@@ -14,7 +14,7 @@ from handrail.core.sampling import Convention, SamplingParams
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """The form that a reply must take. `value` is a schema, a pattern, strings to choose from, or Lark source."""
+    """What a reply must match. `value` is a schema, a pattern, strings to choose from, or Lark source."""
 
     kind: Literal["json_schema", "json_object", "regex", "choice", "lark"]
     value: Any = None
@@ -63,7 +63,7 @@ class OutputFormat:
     exact: bool = False  # whitespace around the answer is part of what the grammar asked for
     reasoning: Literal["possible", "opened"] | None = None
     tool_use: ToolUse | None = None
-    calls: ToolCallFormat | None = None  # the format that the grammar enforces
+    tool_call_format: ToolCallFormat | None = None  # the one that the grammar enforces
 
 
 @dataclass(frozen=True, slots=True)

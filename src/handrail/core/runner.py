@@ -12,7 +12,7 @@ BLOCK_SIZE = 16
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """One sequence's part of a step: a chunk of its prompt, its last token, or that token and a draft.
+    """One sequence's part of a step: a prefill chunk, a decode, or a decode and a draft to verify.
 
     The runner feeds `token_ids[start:stop]` and then `draft`, at positions from `start`. Keys and values of position
     p live in slot `p % BLOCK_SIZE` of block `block_table[p // BLOCK_SIZE]`, and those before `start` are there already.
@@ -51,7 +51,7 @@ class Work:
 
 @dataclass(frozen=True, slots=True)
 class RunnerOutput:
-    """`tokens` is the part of the draft that the sampler also picked, then one more; empty in mid-prompt."""
+    """`tokens` is the part of the draft that the sampler also picked, then one more; empty in mid-prefill."""
 
     tokens: tuple[Token, ...] = ()
     prompt_logprobs: tuple[float, ...] = ()
@@ -67,11 +67,11 @@ class RunnerCapabilities:
     max_batched_tokens: int  # most tokens in one step
     step_sequences: int | None = None  # most sequences in one step
     max_sequences: int | None = None  # most sequences that have started and not ended
-    chunked_prefill: bool = True  # if not, a prompt comes whole, whatever `max_batched_tokens` says
-    paged: bool = True  # keeps its cache in the engine's blocks, so prefixes can be shared and drafts undone
+    chunked_prefill: bool = True  # if not, a prefill comes whole, whatever `max_batched_tokens` says
+    paged: bool = True  # its KV cache is in the engine's blocks, so prefixes can be shared and drafts undone
     speculative_budget: int = 8  # a step of up to this many tokens costs little more than a step of one
     step_bytes: int | None = None  # of weights that a step reads, where the runner knows
-    cache_reserved: bool = False  # the cache's memory is taken at load, so keeping old prefixes in it is free
+    cache_reserved: bool = False  # the KV cache's memory is taken at load, so keeping old prefixes in it is free
 
 
 class Runner(Protocol):
@@ -81,10 +81,10 @@ class Runner(Protocol):
     def capabilities(self) -> RunnerCapabilities: ...
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
-        """One outcome for each work. If it raises, it has advanced no constraint: each work is then retried alone."""
+        """One output for each work. If it raises, it has advanced no constraint: each work is then retried alone."""
 
     def release(self, sequence: int) -> None:
         """The sequence ended or was preempted. If it comes back, it starts afresh."""
 
     def close(self) -> None:
-        """Free the weights, the cache and any threads."""
+        """Free the weights, the KV cache and any threads."""

@@ -10,7 +10,7 @@ from handrail.core.errors import InputError
 from handrail.core.validation import Integer, Number, Positive, Strings, first_problem
 
 MAX_TOP_TOKENS = 20
-MAX_NGRAM_SIZE = 1024  # each step may pass over the history once for each token of it
+MAX_NGRAM_SIZE = 1024  # each step may pass over the sequence once for each token of it
 
 # Whose rules say whether a set of params asks for sampling. See `wants_sampling`.
 Convention = Literal["handler", "openai", "tgi", "generation_config"]

@@ -1,1 +1,1 @@
-"""Continuous batching: who runs in each step, and in which cache blocks. No tensors."""
+"""Continuous batching: who runs in each step, and in which blocks of the KV cache. No tensors."""

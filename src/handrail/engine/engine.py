@@ -13,7 +13,7 @@ from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.engine.scheduler import Scheduler
-from handrail.engine.sequence import SequenceState, Sink
+from handrail.engine.sequence import SequenceState, Streamer
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,11 @@ class EngineStats:
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStats:
+    """The queue and the KV cache, now."""
+
     waiting: int
     running: int
-    cache_tokens: int
+    cache_tokens: int  # the KV cache's size
     used_tokens: int  # in blocks that running sequences hold
     kept_tokens: int  # in blocks that only the prefix cache holds
 
@@ -61,17 +63,22 @@ class Engine:
     @property
     def scheduler_stats(self) -> SchedulerStats:
         scheduler, pool = self._scheduler, self._scheduler.pool
-        tokens = (blocks * BLOCK_SIZE for blocks in (pool.size, pool.size - pool.available, pool.idle))
-        return SchedulerStats(len(self._arrivals) + len(scheduler.waiting), len(scheduler.running), *tokens)
+        return SchedulerStats(
+            waiting=len(self._arrivals) + len(scheduler.waiting),
+            running=len(scheduler.running),
+            cache_tokens=pool.num_blocks * BLOCK_SIZE,
+            used_tokens=(pool.num_blocks - pool.num_free_blocks) * BLOCK_SIZE,
+            kept_tokens=pool.num_idle_blocks * BLOCK_SIZE,
+        )
 
-    def submit(self, requests: Sequence[tuple[Request, Sink]]) -> list[SequenceState]:
+    def submit(self, requests: Sequence[tuple[Request, Streamer]]) -> list[SequenceState]:
         """Queue all of the requests, or raise and queue none."""
         with self._wake:
             if not self.healthy:
                 raise ClosedError(self._closed or "The engine's thread is gone. After a fork, make a new handler.")
             if self.scheduler_stats.waiting + len(requests) > self._max_queue:
                 raise OverloadedError(f"The queue is full (max_queue is {self._max_queue}). Try again shortly.")
-            sequences = [SequenceState(next(self._ids), request, sink) for request, sink in requests]
+            sequences = [SequenceState(next(self._ids), request, streamer) for request, streamer in requests]
             self._arrivals += sequences
             self._wake.notify()
         return sequences
@@ -94,7 +101,7 @@ class Engine:
             with self._wake:
                 self._closed = f"The engine stopped on {type(error).__name__}: {error}. Restart the process."
         for sequence in (*scheduler.running, *scheduler.waiting, *self._arrivals):
-            self._tell(sequence, ClosedError(self._closed))
+            self._notify(sequence, ClosedError(self._closed))
         self._runner.close()
 
     def _take_arrivals(self) -> bool:
@@ -108,22 +115,22 @@ class Engine:
     def _step(self) -> None:
         scheduler = self._scheduler
         for sequence in [s for s in (*scheduler.running, *scheduler.waiting) if s.cancelled]:
-            self._end(sequence, "cancelled")
+            self._finish(sequence, "cancelled")
         for sequence in scheduler.make_room():
             self._runner.release(sequence.id)
             self.stats.preemptions += 1
-        if not (step := scheduler.schedule()):
+        if not (batch := scheduler.schedule()):
             return
-        works = [work for _, work in step]
-        read_prompt = not all(sequence.decoding for sequence, _ in step)
+        works = [work for _, work in batch]
+        has_prefill = not all(sequence.is_decoding for sequence, _ in batch)
         began = time.perf_counter()
-        outcomes = self._run(works)
-        scheduler.pacer.record(sum(work.size for work in works), time.perf_counter() - began, read_prompt)
+        outputs = self._run(works)
+        scheduler.pacer.record(sum(work.size for work in works), time.perf_counter() - began, has_prefill)
         self.stats.steps += 1
-        self.stats.sequence_steps += len(step)
-        for (sequence, work), outcome in zip(step, outcomes, strict=True):
-            sequence.started = sequence.started or began
-            self._settle(sequence, work, outcome)
+        self.stats.sequence_steps += len(batch)
+        for (sequence, work), output in zip(batch, outputs, strict=True):
+            sequence.first_scheduled_time = sequence.first_scheduled_time or began
+            self._update_from_output(sequence, work, output)
 
     def _run(self, works: list[Work]) -> list[RunnerOutput]:
         """A failed step is run again one work at a time, so that only its cause fails."""
@@ -132,40 +139,40 @@ class Engine:
         except Exception as error:
             if len(works) == 1:
                 return [RunnerOutput(error=error)]
-        return [outcome for work in works for outcome in self._run([work])]
+        return [output for work in works for output in self._run([work])]
 
-    def _settle(self, sequence: SequenceState, work: Work, outcome: RunnerOutput) -> None:
-        if outcome.error:
-            self._end(sequence, _as_failure(outcome.error))
+    def _update_from_output(self, sequence: SequenceState, work: Work, output: RunnerOutput) -> None:
+        if output.error:
+            self._finish(sequence, _as_failure(output.error))
             return
         if work.score:
-            sequence.prompt_logprobs[work.start :] = outcome.prompt_logprobs
+            sequence.prompt_logprobs[work.start :] = output.prompt_logprobs
         self.stats.drafted_tokens += len(work.draft)
-        self.stats.accepted_tokens += len(outcome.tokens[1:])
+        self.stats.accepted_tokens += len(output.tokens[1:])
         ending: FinishReason | HandrailError | None = None
         try:
-            for token in outcome.tokens:
-                sequence.first_token = sequence.first_token or time.perf_counter()
+            for token in output.tokens:
+                sequence.first_token_time = sequence.first_token_time or time.perf_counter()
                 ending = sequence.append(token.id)
-                ending = "stop_sequence" if sequence.sink.token(token, ending) else ending
+                ending = "stop_sequence" if sequence.streamer.on_token(token, ending) else ending
                 if ending:
                     break
         except Exception as error:
             ending = _as_failure(error)
         # The newest token has not been fed yet.
-        self._scheduler.advance(sequence, len(sequence.token_ids) - 1 if outcome.tokens else work.stop)
+        self._scheduler.advance(sequence, len(sequence.token_ids) - 1 if output.tokens else work.stop)
         if ending:
-            self._end(sequence, ending)
+            self._finish(sequence, ending)
 
-    def _end(self, sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
+    def _finish(self, sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
         self._runner.release(sequence.id)
         self._scheduler.remove(sequence)
-        self._tell(sequence, ending)
+        self._notify(sequence, ending)
 
     @staticmethod
-    def _tell(sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
+    def _notify(sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
         try:
-            sequence.sink.end(sequence.output(ending))
+            sequence.streamer.on_finish(sequence.final_output(ending))
         except Exception:
             logger.exception("A caller could not be told that its request ended.")
 

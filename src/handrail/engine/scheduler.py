@@ -1,21 +1,47 @@
-"""Decides each step's works: running replies first, then drafts or prompt chunks in the room that is left."""
+"""Decides each step's works: decodes first, then drafts or prefill chunks in the room that is left."""
 
 from collections import deque
 
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
 from handrail.core.settings import Settings
-from handrail.engine.blocks import BlockPool, Match, blocks_for
-from handrail.engine.drafts import NgramProposer
-from handrail.engine.pacing import Pacer
+from handrail.engine.block_pool import BlockPool, PrefixMatch, blocks_for
+from handrail.engine.ngram_proposer import NgramProposer
 from handrail.engine.sequence import SequenceState
 
-_KEPT_TOKENS = 8192
-# A prompt waits for another one to be read if that saves it this many tokens.
+_PREFIX_CACHE_TOKENS = 8192
+# A prompt waits for another's prefill if that saves it this many tokens.
 _WORTH_WAITING = 8
-# Scoring needs a row of logits for each token, and a row can be 1 MB.
-_SCORED_CHUNK = 64
+# In one step. A prompt's logprobs need a row of logits for each token, and a row can be 1 MB.
+_MAX_PROMPT_LOGPROBS = 64
+# Seconds for a step while replies are streaming, and otherwise; the second bounds the wait of a newcomer or a cancel.
+_STREAMING_STEP = 0.2
+_QUIET_STEP = 1.0
 
-Step = list[tuple[SequenceState, Work]]
+ScheduledBatch = list[tuple[SequenceState, Work]]
+
+
+class PrefillPacer:
+    """How many tokens a step may prefill without making anybody wait long.
+
+    It scales the last large step to the time allowed, so it follows the machine, the model and the context.
+    """
+
+    def __init__(self, capabilities: RunnerCapabilities) -> None:
+        self._small_step = capabilities.speculative_budget
+        self._max_batched_tokens = capabilities.max_batched_tokens
+        self._tokens_per_second = 8.0 * self._small_step
+
+    def record(self, num_tokens: int, seconds: float, has_prefill: bool) -> None:
+        rate = num_tokens / max(seconds, 1e-6)
+        # A small step pays for reading the weights, so it says little about a large one unless it was faster still.
+        if (has_prefill and num_tokens >= 2 * self._small_step) or rate > self._tokens_per_second:
+            self._tokens_per_second = rate
+
+    def prefill_budget(self, num_decodes: int) -> int:
+        fits = int(self._tokens_per_second * (_STREAMING_STEP if num_decodes else _QUIET_STEP)) - num_decodes
+        # Where even a small step is too slow, a smaller one would only waste the pass over the weights.
+        least = max(2 * self._small_step, num_decodes) if num_decodes else 6 * self._small_step
+        return max(0, min(max(fits, least), self._max_batched_tokens - num_decodes))
 
 
 class Scheduler:
@@ -28,11 +54,11 @@ class Scheduler:
             capabilities.max_batched_tokens,
             capabilities.max_sequences or capabilities.max_batched_tokens,
         )
-        self._shares = capabilities.paged and settings.prefix_cache
-        self._drafts = capabilities.paged and settings.speculation
-        kept = settings.prefix_cache_tokens or (None if capabilities.cache_reserved else _KEPT_TOKENS)
+        self._prefix_caching = capabilities.paged and settings.prefix_cache
+        self._speculative_decoding = capabilities.paged and settings.speculation
+        kept = settings.prefix_cache_tokens or (None if capabilities.cache_reserved else _PREFIX_CACHE_TOKENS)
         self.pool = BlockPool(capabilities.num_blocks, blocks_for(kept) if kept else capabilities.num_blocks)
-        self.pacer = Pacer(capabilities)
+        self.pacer = PrefillPacer(capabilities)
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self._steps = 0
@@ -41,7 +67,7 @@ class Scheduler:
         """Give each running sequence a slot for its next token. Returns those preempted to find one."""
         preempted = []
         for sequence in self.running:  # shrinks from its end as we go
-            while not self._grow(sequence, len(sequence.token_ids)):
+            while not self._allocate_slots(sequence, len(sequence.token_ids)):
                 preempted.append(victim := self.running[-1])
                 self.remove(victim)
                 self.waiting.appendleft(victim)
@@ -49,49 +75,46 @@ class Scheduler:
                     break
         return preempted
 
-    def schedule(self) -> Step:
+    def schedule(self) -> ScheduledBatch:
         """Call `make_room` first. Empty only if there are no sequences."""
         self._admit()
         self._steps += 1
         chosen = self.running
         if self._capabilities.step_sequences:
             chosen = sorted(chosen, key=lambda sequence: sequence.last_step)[: self._capabilities.step_sequences]
-        decoding = [sequence for sequence in chosen if sequence.decoding]
-        chunks = self._chunks([sequence for sequence in chosen if not sequence.decoding], len(decoding))
-        spare = (
-            0
-            if chunks
-            else min(self._capabilities.speculative_budget, self._capabilities.max_batched_tokens) - len(decoding)
-        )
-        step = []
-        for place, sequence in enumerate(decoding):
-            draft = self._draft(sequence, -(-spare // (len(decoding) - place)))
+        decodes = [sequence for sequence in chosen if sequence.is_decoding]
+        chunks = self._prefill_chunks([sequence for sequence in chosen if not sequence.is_decoding], len(decodes))
+        speculative_budget = min(self._capabilities.speculative_budget, self._capabilities.max_batched_tokens)
+        spare = 0 if chunks else speculative_budget - len(decodes)
+        batch = []
+        for place, sequence in enumerate(decodes):
+            draft = self._draft(sequence, -(-spare // (len(decodes) - place)))
             spare -= len(draft)
-            step.append((sequence, self._work(sequence, 1, draft)))
-        return step + [(sequence, self._work(sequence, size)) for sequence, size in chunks]
+            batch.append((sequence, self._work(sequence, 1, draft)))
+        return batch + [(sequence, self._work(sequence, size)) for sequence, size in chunks]
 
     def advance(self, sequence: SequenceState, computed: int) -> None:
-        """A step has left the first `computed` tokens of the history in the cache."""
-        self._drop_source(sequence)
-        if self._shares:
-            self.pool.publish(sequence.blocks, sequence.token_ids, sequence.num_computed_tokens, computed)
+        """A step has left the sequence's first `computed` tokens in the KV cache."""
+        self._release_copy_source(sequence)
+        if self._prefix_caching:
+            self.pool.cache_blocks(sequence.block_table, sequence.token_ids, sequence.num_computed_tokens, computed)
         sequence.num_computed_tokens = computed
 
     def remove(self, sequence: SequenceState) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self._drop_source(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.num_computed_tokens = [], 0
+        (self.running if sequence.block_table else self.waiting).remove(sequence)
+        self._release_copy_source(sequence)
+        self.pool.release(sequence.block_table)
+        sequence.block_table, sequence.num_computed_tokens = [], 0
 
     def _admit(self) -> None:
-        """First come, first served; a sequence starts with blocks for its whole history."""
+        """First come, first served; a sequence starts with blocks for all of its tokens."""
         deferred: list[SequenceState] = []
         while self.waiting and len(self.running) + len(deferred) < self._max_running:
             sequence = self.waiting[0]
             # The last token is always fed, for its logits.
-            shares = self._shares and not sequence.scoring
-            match = self.pool.match(sequence.token_ids[:-1]) if shares else Match()
-            if shares and self._being_read(sequence, match.length + _WORTH_WAITING):
+            shares = self._prefix_caching and not sequence.needs_prompt_logprobs
+            match = self.pool.match(sequence.token_ids[:-1]) if shares else PrefixMatch()
+            if shares and self._in_prefill(sequence, match.length + _WORTH_WAITING):
                 deferred.append(self.waiting.popleft())
             elif self._start(sequence, match):
                 self.running.append(self.waiting.popleft())
@@ -99,79 +122,84 @@ class Scheduler:
                 break
         self.waiting.extendleft(reversed(deferred))
 
-    def _being_read(self, sequence: SequenceState, length: int) -> bool:
+    def _in_prefill(self, sequence: SequenceState, length: int) -> bool:
+        """Whether a running sequence is about to compute this one's first `length` tokens."""
         if length >= len(sequence.token_ids):
             return False
         prefix = sequence.token_ids[:length]
-        reading = (
+        prefilling = (
             other.token_ids for other in self.running if other.num_computed_tokens < length <= len(other.token_ids)
         )
-        return any(other[length - 1] == prefix[-1] and other[:length] == prefix for other in reading)
+        return any(other[length - 1] == prefix[-1] and other[:length] == prefix for other in prefilling)
 
-    def _start(self, sequence: SequenceState, match: Match) -> bool:
+    def _start(self, sequence: SequenceState, match: PrefixMatch) -> bool:
         needed = blocks_for(len(sequence.token_ids)) - sum(block.ref_count > 0 for block in match.shared)
         # A spare block for each running sequence keeps a newcomer from being preempted at once.
-        spare = self.pool.available - needed - len(self.running)
+        spare = self.pool.num_free_blocks - needed - len(self.running)
         if spare < 0:
             return False
-        sequence.blocks = [self.pool.hold(block) for block in match.shared]
+        sequence.block_table = [self.pool.hold(block) for block in match.shared]
         sequence.num_computed_tokens = len(match.shared) * BLOCK_SIZE
         if match.source and spare:
-            sequence.source, sequence.num_computed_tokens = self.pool.hold(match.source), match.length
-        if sequence.started is None:
-            sequence.cached_tokens = sequence.num_computed_tokens
-        if self._drafts and sequence.proposer is None:
+            sequence.copy_source, sequence.num_computed_tokens = self.pool.hold(match.source), match.length
+        if sequence.first_scheduled_time is None:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+        if self._speculative_decoding and sequence.proposer is None:
             sequence.proposer = NgramProposer(sequence.token_ids)
-        return self._grow(sequence, len(sequence.token_ids))
+        return self._allocate_slots(sequence, len(sequence.token_ids))
 
-    def _chunks(self, reading: list[SequenceState], decoding: int) -> list[tuple[SequenceState, int]]:
+    def _prefill_chunks(self, prefills: list[SequenceState], num_decodes: int) -> list[tuple[SequenceState, int]]:
         """Shortest first, so that a long prompt holds up nobody; the oldest keeps a share, so that it ends too."""
-        if not reading or not self._capabilities.chunked_prefill:
-            return [(sequence, sequence.pending) for sequence in reading[:1]]
-        budget = self.pacer.prompt_budget(decoding)
-        kept = {reading[0]: min(reading[0].pending, budget // 4)}
-        budget -= kept[reading[0]]
-        chunks, scorable = [], _SCORED_CHUNK
-        for sequence in sorted(reading, key=lambda sequence: sequence.pending):
-            budget += kept.get(sequence, 0)
-            if size := min(sequence.pending, budget, scorable if sequence.scoring else budget):
+        if not prefills or not self._capabilities.chunked_prefill:
+            return [(sequence, sequence.num_uncomputed_tokens) for sequence in prefills[:1]]
+        budget, logprobs_budget = self.pacer.prefill_budget(num_decodes), _MAX_PROMPT_LOGPROBS
+        oldest = prefills[0]
+        reserved = min(oldest.num_uncomputed_tokens, budget // 4)
+        budget -= reserved
+        chunks = []
+        for sequence in sorted(prefills, key=lambda sequence: sequence.num_uncomputed_tokens):
+            if sequence is oldest:
+                budget += reserved
+            size = min(sequence.num_uncomputed_tokens, budget)
+            if sequence.needs_prompt_logprobs:
+                size = min(size, logprobs_budget)
+                logprobs_budget -= size
+            if size:
                 chunks.append((sequence, size))
                 budget -= size
-                scorable -= size * sequence.scoring
         return chunks
 
-    def _draft(self, sequence: SequenceState, rows: int) -> tuple[int, ...]:
-        limit = min(rows, sequence.request.params.max_new_tokens - sequence.generated - 1)
+    def _draft(self, sequence: SequenceState, budget: int) -> tuple[int, ...]:
+        limit = min(budget, sequence.request.params.max_new_tokens - sequence.num_output_tokens - 1)
         if limit <= 0 or sequence.proposer is None:
             return ()
         constraint = sequence.request.constraint
         draft = tuple(constraint.forced()[:limit] if constraint else ()) or sequence.proposer.propose(limit)
-        return draft if self._grow(sequence, len(sequence.token_ids) + len(draft)) else ()
+        return draft if self._allocate_slots(sequence, len(sequence.token_ids) + len(draft)) else ()
 
     def _work(self, sequence: SequenceState, size: int, draft: tuple[int, ...] = ()) -> Work:
         sequence.last_step = self._steps
-        start, blocks = sequence.num_computed_tokens, [block.id for block in sequence.blocks]
-        copy = (sequence.source.id, blocks[start // BLOCK_SIZE]) if sequence.source else None
+        start, block_table = sequence.num_computed_tokens, [block.id for block in sequence.block_table]
         return Work(
-            sequence.id,
-            sequence.request,
-            sequence.token_ids,
-            start,
-            start + size,
-            blocks,
-            draft,
-            copy,
-            sequence.scoring,
+            sequence=sequence.id,
+            request=sequence.request,
+            token_ids=sequence.token_ids,
+            start=start,
+            stop=start + size,
+            block_table=block_table,
+            draft=draft,
+            copy=(sequence.copy_source.id, block_table[start // BLOCK_SIZE]) if sequence.copy_source else None,
+            score=sequence.needs_prompt_logprobs,
         )
 
-    def _grow(self, sequence: SequenceState, tokens: int) -> bool:
-        missing = blocks_for(tokens) - len(sequence.blocks)
-        if missing > self.pool.available:
+    def _allocate_slots(self, sequence: SequenceState, num_tokens: int) -> bool:
+        missing = blocks_for(num_tokens) - len(sequence.block_table)
+        if missing > self.pool.num_free_blocks:
             return False
-        sequence.blocks += [self.pool.take() for _ in range(missing)]
+        sequence.block_table += [self.pool.allocate() for _ in range(missing)]
         return True
 
-    def _drop_source(self, sequence: SequenceState) -> None:
-        if sequence.source:
-            self.pool.release([sequence.source])
-            sequence.source = None
+    def _release_copy_source(self, sequence: SequenceState) -> None:
+        if sequence.copy_source:
+            self.pool.release([sequence.copy_source])
+            sequence.copy_source = None

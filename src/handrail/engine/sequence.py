@@ -6,71 +6,72 @@ from typing import Protocol
 from handrail.core.errors import HandrailError
 from handrail.core.output import FinishReason, RequestOutput, Timing, Token
 from handrail.core.request import Request
-from handrail.engine.blocks import Block
-from handrail.engine.drafts import NgramProposer
+from handrail.engine.block_pool import Block
+from handrail.engine.ngram_proposer import NgramProposer
 
 
-class Sink(Protocol):
-    """Receives one request's events on the engine's thread, so it must be quick and never block."""
+class Streamer(Protocol):
+    """Receives one request's tokens on the engine's thread, so it must be quick and never block."""
 
-    def token(self, token: Token, reason: FinishReason | None) -> bool:
+    def on_token(self, token: Token, reason: FinishReason | None) -> bool:
         """`reason` is set on the last token. Return True to end the request at a stop string."""
 
-    def end(self, ending: RequestOutput) -> None:
-        """Called exactly once, whatever happens. `ending` has no tokens, as `token` has had them."""
+    def on_finish(self, final: RequestOutput) -> None:
+        """Called exactly once, whatever happens. `final` has no tokens, as `on_token` has had them."""
 
 
 class SequenceState:
     """Only `cancel` may be called from outside the engine's thread."""
 
-    def __init__(self, number: int, request: Request, sink: Sink) -> None:
-        self.id = number
+    def __init__(self, id: int, request: Request, streamer: Streamer) -> None:
+        self.id = id
         self.request = request
-        self.sink = sink
+        self.streamer = streamer
         self.token_ids = list(request.prompt_token_ids)
-        self.num_computed_tokens = 0  # positions whose keys and values are in the cache
-        self.blocks: list[Block] = []
-        self.source: Block | None = None  # held until the first step has copied it into the first block of our own
-        self.cached_tokens = 0
+        self.num_computed_tokens = 0  # positions whose keys and values are in the KV cache
+        self.block_table: list[Block] = []
+        self.copy_source: Block | None = None  # a partly matching block, held until the first step has copied it
+        self.num_cached_tokens = 0
         self.prompt_logprobs: list[float] = []
         self.proposer: NgramProposer | None = None
         self.last_step = -1
         self.cancelled = False
-        self.submitted = time.perf_counter()
-        self.started: float | None = None
-        self.first_token: float | None = None
+        self.arrival_time = time.perf_counter()
+        self.first_scheduled_time: float | None = None
+        self.first_token_time: float | None = None
 
     def cancel(self) -> None:
         self.cancelled = True
 
     @property
-    def generated(self) -> int:
+    def num_output_tokens(self) -> int:
         return len(self.token_ids) - len(self.request.prompt_token_ids)
 
     @property
-    def pending(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
 
     @property
-    def decoding(self) -> bool:
-        return self.pending == 1 and self.generated > 0
+    def is_decoding(self) -> bool:
+        return self.num_uncomputed_tokens == 1 and self.num_output_tokens > 0
 
     @property
-    def scoring(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         """Whether the prompt's logprobs are still owed, which a cached prefix would skip."""
-        return self.request.params.prompt_logprobs and not self.generated
+        return self.request.params.prompt_logprobs and not self.num_output_tokens
 
-    def output(self, ending: FinishReason | HandrailError) -> RequestOutput:
+    def final_output(self, ending: FinishReason | HandrailError) -> RequestOutput:
         if isinstance(ending, HandrailError):
             return RequestOutput(finish_reason="error", error=ending)
         prompt, now = self.request.prompt_token_ids, time.perf_counter()
         logprobs = (None, *self.prompt_logprobs) if self.request.params.prompt_logprobs else ()
+        moments = (self.first_scheduled_time, self.first_token_time, now)
         return RequestOutput(
             finish_reason=ending,
             num_prompt_tokens=len(prompt),
-            num_cached_tokens=self.cached_tokens,
+            num_cached_tokens=self.num_cached_tokens,
             prefill=tuple(map(Token, prompt, logprobs)),
-            timing=Timing(*((moment or now) - self.submitted for moment in (self.started, self.first_token, now))),
+            timing=Timing(*((moment or now) - self.arrival_time for moment in moments)),
         )
 
     def append(self, token: int) -> FinishReason | None:
@@ -79,7 +80,7 @@ class SequenceState:
             self.proposer.append(token)
         if token in self.request.eos_token_ids:
             return "eos_token"
-        if self.generated < self.request.params.max_new_tokens:
+        if self.num_output_tokens < self.request.params.max_new_tokens:
             return None
         # A text that its grammar calls complete was not cut short, though there was no room for the end token.
         return "eos_token" if self.request.constraint and self.request.constraint.finished else "length"

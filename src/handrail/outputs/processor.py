@@ -6,8 +6,7 @@ from dataclasses import replace
 from handrail.core.errors import InputError
 from handrail.core.output import FinishReason, RequestOutput, Token, join_outputs
 from handrail.core.request import Request
-from handrail.outputs.reply import Reply
-from handrail.outputs.vocabulary import Vocabulary
+from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 
 Listener = Callable[[RequestOutput], None]
 
@@ -27,7 +26,7 @@ class TopTokenBudget:
 
 
 class OutputProcessor:
-    """The engine's sink for one request."""
+    """The engine's streamer for one request."""
 
     def __init__(
         self, index: int, request: Request, vocabulary: Vocabulary, listener: Listener, budget: TopTokenBudget
@@ -37,43 +36,43 @@ class OutputProcessor:
         self._budget = budget
         self._vocabulary = vocabulary
         self._listener = listener
-        self._reply = Reply(
+        self._detokenizer = IncrementalDetokenizer(
             vocabulary,
             request.prompt_token_ids,
-            stops=request.params.stop,
+            stop=request.params.stop,
             strip=request.strip,
-            form=request.output_format,
+            output_format=request.output_format,
         )
         self._unsent: list[RequestOutput] = []
 
-    def token(self, token: Token, reason: FinishReason | None) -> bool:
+    def on_token(self, token: Token, reason: FinishReason | None) -> bool:
         self._budget.spend(len(token.top))
-        shown, is_eos = self._detokenized(token), token.id in self._request.eos_token_ids
-        added = RequestOutput() if is_eos else self._reply.push(token.id)
+        shown, is_eos = self._with_text(token), token.id in self._request.eos_token_ids
+        added = RequestOutput() if is_eos else self._detokenizer.push(token.id)
         self._unsent.append(replace(added, index=self._index, tokens=(shown,)))
         # A special token gives no text, so a stop string that names one is matched here.
-        named = not is_eos and shown.special and shown.text in self._reply.stop_strings
-        if reason or named or self._reply.stopped:
-            self._unsent.append(self._reply.finish())  # the last token goes out with the ending
+        named = not is_eos and shown.special and shown.text in self._detokenizer.stop_strings
+        if reason or named or self._detokenizer.stopped:
+            self._unsent.append(self._detokenizer.finish())  # the last token goes out with the final output
         elif self._request.stream:
             self._listener(self._unsent.pop())
-        return named or self._reply.stopped
+        return named or self._detokenizer.stopped
 
-    def end(self, ending: RequestOutput) -> None:
+    def on_finish(self, final: RequestOutput) -> None:
         request = self._request
-        ending = replace(
-            ending,
+        final = replace(
+            final,
             index=self._index,
-            stop_string=self._reply.stop_string,
+            stop_string=self._detokenizer.stop_string,
             echo=request.echo,
-            prefill=tuple(map(self._detokenized, ending.prefill)),
+            prefill=tuple(map(self._with_text, final.prefill)),
             seed=None if request.params.greedy else request.params.seed,
         )
-        self._listener(ending if ending.error else join_outputs([*self._unsent, ending]))
+        self._listener(final if final.error else join_outputs([*self._unsent, final]))
 
-    def _detokenized(self, token: Token) -> Token:
+    def _with_text(self, token: Token) -> Token:
         known = self._vocabulary.token(token.id)
-        top = tuple(map(self._detokenized, token.top))
+        top = tuple(map(self._with_text, token.top))
         return Token(token.id, token.logprob, top, known.text, known.special, known.utf8)
 
 

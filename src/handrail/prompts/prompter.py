@@ -1,7 +1,7 @@
 """A caller's prompt, as the tokens that the model was trained to see."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -10,24 +10,31 @@ from handrail.core.errors import InputError, LoadError, PromptTooLongError
 from handrail.core.prompt import Chat, Message, Prompt, RawText, Text, TokenIds
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
-from handrail.outputs.forms import MARKUP, Habits
-from handrail.outputs.vocabulary import Vocabulary
-from handrail.prompts.chats import ChatWriter
-from handrail.prompts.controls import control_tokens, habits_of, opening_markers, turn_ends, user_frame, writes_bos
-from handrail.prompts.encoder import Encoder
-from handrail.prompts.fitting import Measured, estimate_if_far_over, fit_chat, fit_formatted, keep_end
-from handrail.prompts.probe import Probe, UnusableTemplateError
-from handrail.prompts.spans import Span, locate
-from handrail.prompts.templates import INPUT, Jinja, Literally, named_sources, reserved_arguments
+from handrail.outputs.detokenizer import Vocabulary
+from handrail.outputs.formats import ParserConfig
+from handrail.outputs.parsers import THINK_END
+from handrail.outputs.tool_parser import detect_format
+from handrail.prompts.chat import render_chat
+from handrail.prompts.templates import (
+    INPUT,
+    ChatTemplate,
+    JinjaRenderer,
+    LiteralRenderer,
+    UnusableTemplateError,
+    reserved_kwargs,
+    template_sources,
+)
+from handrail.prompts.tokenizer import GuardedTokenizer, TokenOffset, control_tokens, token_offsets
+from handrail.prompts.truncation import (
+    TokenizedPrompt,
+    estimate_if_far_over,
+    truncate_chat,
+    truncate_formatted,
+    truncate_text,
+)
 
 _NO_LIMIT = 1 << 62
 _FIX = "Add a chat_template.jinja to the model, or set prompt_template"
-
-
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    ids: tuple[int, ...]
-    text: str  # as the model sees it
 
 
 class Prompter:
@@ -36,68 +43,68 @@ class Prompter:
     def __init__(self, tokenizer: Any, settings: Settings) -> None:
         self._settings = settings
         self._vocabulary = Vocabulary(tokenizer)
-        self._reserved = reserved_arguments(tokenizer)
+        self._reserved_kwargs = reserved_kwargs(tokenizer)
         self._no_template = "this model has no chat template"
-        own, for_tools = self._probe_model(tokenizer)
+
+        own, for_tools = self._load_templates(tokenizer)
         literal = None
         if settings.prompt_template is not None:
-            literal = Probe(Literally(settings.prompt_template, tokenizer.eos_token or "\n"))
-        probes = [probe for probe in (own, for_tools, literal) if probe]
-        controls = control_tokens(tokenizer, probes)
-        self._encoder = Encoder(tokenizer, controls)
+            literal = ChatTemplate(LiteralRenderer(settings.prompt_template, tokenizer.eos_token or "\n"))
+        templates = [template for template in (own, for_tools, literal) if template]
+        self._string_template = literal or own
+        self._chat_template = own or literal
+        self._tool_template = for_tools or own or literal
+        self.parser_config = _parser_config(for_tools or own, self._vocabulary.added)
 
-        markup = MARKUP.intersection(controls)
-        writers = {probe: ChatWriter(probe, self._encoder.guard, markup) for probe in probes}
-        self._for_strings, self._for_chats, self._for_tools = (
-            writers[probe] if probe else None for probe in (literal or own, own or literal, for_tools or own or literal)
-        )
+        controls = control_tokens(tokenizer, templates)
+        self._tokenizer = GuardedTokenizer(tokenizer, controls)
 
-        self.habits: Habits = habits_of(for_tools or own, self._vocabulary.added)
+        # What a string that the caller has formatted looks like, and the BOS that it gets if it has none.
+        bos, prefix = tokenizer.bos_token or "", self._tokenizer.prefix_ids
+        self._bos_token_id: int | None = tokenizer.bos_token_id
+        template_bos = self._bos_token_id is not None and own is not None and own.writes_bos(bos)
+        self._formatted_prefix = prefix or ((tokenizer.bos_token_id,) if template_bos else ())
+        markers = {marker for template in templates for marker in template.opening_markers(controls, bos)}
+        self._opening_markers = tuple(markers | ({bos} if bos and self._bos_token_id in prefix else set()))
+        frames = (template.user_frame(controls) for template in (literal, own) if template)
+        self._user_frames = tuple(frame for frame in frames if frame[0])
 
-        bos = tokenizer.bos_token or ""
-        self._bos: int | None = tokenizer.bos_token_id
-        self._lead = _lead_of(tokenizer, self._encoder.plain.ids("a"))
-        template_bos = self._bos is not None and own is not None and writes_bos(own, bos)
-        self._formatted_lead = self._lead or ((tokenizer.bos_token_id,) if template_bos else ())
-        markers = {marker for probe in probes for marker in opening_markers(probe, controls, bos)}
-        frames = (user_frame(probe, controls) for probe in (literal, own) if probe)
-        self._frames = tuple(frame for frame in frames if frame[0])
-        self._openers = tuple(markers | ({bos} if bos and self._bos in self._lead else set()))
+        turn_ends = {name: controls[name] for template in templates if (name := template.end_of_turn(controls))}
+        self.eos_token_ids: frozenset[int] = frozenset({*turn_ends.values(), tokenizer.eos_token_id} - {None})
 
-        closers = {name: controls[name] for probe in probes for name in turn_ends(probe, controls)}
-        self.eos_token_ids: frozenset[int] = frozenset({*closers.values(), tokenizer.eos_token_id} - {None})
         notes = list(own.notes) if own else [f"Strings are not put in a chat template: {self._no_template}."]
         notes = [note for note in notes if not (for_tools and "tool prompt" in note)]
         notes += [
             f"The template ends a turn with {name}, which is not the tokenizer's end token: a reply stops at either."
-            for name, id in closers.items()
+            for name, id in turn_ends.items()
             if id != tokenizer.eos_token_id
         ]
-        if own and self._lead and not template_bos:
+        if own and prefix and not template_bos:
             notes.append("The tokenizer adds a BOS but the template writes none: chats follow the template.")
         self.notes = tuple(notes)
 
-    def encode(self, prompt: Prompt, limit: int, truncate: bool, field: str) -> Encoded:
+    def encode(self, prompt: Prompt, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
         """At most `limit` tokens. A longer prompt is cut if `truncate`, and otherwise refused."""
         if isinstance(prompt, TokenIds):
-            measured = self._from_ids(prompt.ids, limit, truncate)
+            tokenized = self._encode_ids(prompt.ids, limit, truncate)
         elif isinstance(prompt, Chat):
-            writer = self._for_tools if prompt.tool_use and prompt.tool_use.choice != "none" else self._for_chats
-            measured = self._from_chat(writer, prompt, limit, truncate, field)
+            has_tools = prompt.tool_use and prompt.tool_use.choice != "none"
+            template = self._tool_template if has_tools else self._chat_template
+            tokenized = self._encode_chat(template, prompt, limit, truncate, field)
         elif isinstance(prompt, RawText):
-            measured = self._from_raw(prompt.text, self._lead, limit, truncate, field)
+            tokenized = self._encode_raw(prompt.text, self._tokenizer.prefix_ids, limit, truncate, field)
         else:
-            measured = self._from_string(prompt, limit, truncate, field)
-        if measured.ids is None or measured.count > limit:
-            raise PromptTooLongError(field, _too_long(measured, limit, truncate))
-        if not measured.ids:
+            tokenized = self._encode_string(prompt.text, limit, truncate, field)
+        if tokenized.num_tokens > limit:
+            raise PromptTooLongError(field, _too_long(tokenized, limit, truncate))
+        if not tokenized.ids:
             raise InputError(field, "is empty. Give the model some text to go on from.")
-        return Encoded(tuple(measured.ids), measured.text)
+        return tokenized
 
     def echo(self, prompt: Prompt) -> str:
         """What `return_full_text` puts before the new text."""
         if isinstance(prompt, TokenIds):
-            return self._spell(prompt.ids)
+            return self._vocabulary.decode(prompt.ids)
         if isinstance(prompt, Chat):
             return "".join(f"{message['content']}\n" for message in prompt.messages)
         # Callers of a handler with a literal template find the answer by splitting at the template's end.
@@ -115,14 +122,15 @@ class Prompter:
         columns = map(set, zip(*prompts, strict=False))
         return tuple(column.pop() for column in takewhile(lambda column: len(column) == 1, columns))
 
-    def token_offsets(self, encoded: Encoded) -> tuple[Span, ...]:
-        """Each token with the bytes of `encoded.text` that it stands for."""
-        return locate(self._vocabulary, encoded.ids, encoded.text)
+    def token_offsets(self, prompt: TokenizedPrompt) -> tuple[TokenOffset, ...]:
+        """Each token with the bytes of `prompt.text` that it stands for."""
+        return token_offsets(self._vocabulary, prompt.ids, prompt.text)
 
-    def _probe_model(self, tokenizer: Any) -> tuple[Probe | None, Probe | None]:
-        plain, with_tools = named_sources(tokenizer.chat_template)
+    def _load_templates(self, tokenizer: Any) -> tuple[ChatTemplate | None, ChatTemplate | None]:
+        """The model's own template, and the one for chats with tools if that is another."""
+        plain, with_tools = template_sources(tokenizer.chat_template)
         try:
-            own = Probe(Jinja(tokenizer, plain)) if plain else None
+            own = ChatTemplate(JinjaRenderer(tokenizer, plain)) if plain else None
         except UnusableTemplateError as error:
             self._no_template = f"this model's chat template cannot be used, as {error}"
             if self._settings.prompt_template is None and self._settings.prompt_format != "raw":
@@ -132,103 +140,116 @@ class Prompter:
                 ) from None
             return None, None
         try:
-            return own, Probe(Jinja(tokenizer, with_tools), needs_tools=True) if with_tools else None
+            return own, ChatTemplate(JinjaRenderer(tokenizer, with_tools), needs_tools=True) if with_tools else None
         except UnusableTemplateError:
             return own, None
 
     def _is_formatted(self, text: str) -> bool:
         if self._settings.prompt_format != "auto":
             return self._settings.prompt_format == "raw"
-        if text.lstrip().startswith(self._openers):
+        if text.lstrip().startswith(self._opening_markers):
             return True
         lowered = text.lower() if self._settings.prompt_markers else ""
         return any(marker.lower() in lowered for marker in self._settings.prompt_markers)
 
-    def _from_string(self, prompt: Text, limit: int, truncate: bool, field: str) -> Measured:
-        if self._is_formatted(prompt.text):
-            lead = self._lead if self._settings.prompt_format == "raw" else self._formatted_lead
-            frame = next((frame for frame in self._frames if frame[0] in prompt.text), None)
-            measured = self._from_raw(prompt.text, lead, limit, truncate and not frame, field)
-            if frame and truncate and measured.count > limit:
-                measure = partial(self._measure, lead=lead, limit=limit, field=field, guarded=False)
-                return fit_formatted(self._encoder.plain, prompt.text, frame, limit, measure)
-            return measured
-        if self._for_strings or self._settings.prompt_format == "chat":
-            return self._from_chat(
-                self._for_strings, Chat((Message(role="user", content=prompt.text),)), limit, truncate, field
-            )
+    def _encode_string(self, text: str, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
+        if self._is_formatted(text):
+            return self._encode_formatted(text, limit, truncate, field)
+        if self._string_template or self._settings.prompt_format == "chat":
+            chat = Chat((Message(role="user", content=text),))
+            return self._encode_chat(self._string_template, chat, limit, truncate, field)
         head = f"{self._settings.system_prompt}\n\n" if self._settings.system_prompt else ""
-        return self._from_raw(prompt.text, self._lead, limit, truncate, field, head)
+        return self._encode_raw(text, self._tokenizer.prefix_ids, limit, truncate, field, head)
 
-    def _from_chat(self, writer: ChatWriter | None, chat: Chat, limit: int, truncate: bool, field: str) -> Measured:
-        if writer is None:
+    def _encode_formatted(self, text: str, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
+        prefix = self._tokenizer.prefix_ids if self._settings.prompt_format == "raw" else self._formatted_prefix
+        frame = next((frame for frame in self._user_frames if frame[0] in text), None)
+        if frame is None:
+            return self._encode_raw(text, prefix, limit, truncate, field)
+        tokenize = partial(self._tokenize, prefix=prefix, limit=limit, field=field)
+        whole = tokenize(text)
+        if truncate and whole.num_tokens > limit:
+            return truncate_formatted(self._tokenizer.plain, text, frame, limit, tokenize)
+        return whole
+
+    def _encode_chat(
+        self, template: ChatTemplate | None, chat: Chat, limit: int, truncate: bool, field: str
+    ) -> TokenizedPrompt:
+        if template is None:
             raise InputError(field, f"cannot be a chat: {self._no_template}. {_FIX}, or send a plain string.")
         if not chat.messages:
             raise InputError(field, "has no messages. Send at least one.")
-        if taken := sorted(self._reserved.intersection(chat.template_arguments)):
+        if taken := sorted(self._reserved_kwargs.intersection(chat.template_arguments)):
             raise InputError("chat_template_kwargs", f"may not set {brief(taken[0])}. Remove it.")
         messages = chat.messages
         if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
             messages = (Message(role="system", content=self._settings.system_prompt), *messages)
         # The model's own template decides on the BOS, as it did in training.
-        lead = self._formatted_lead if isinstance(writer.probe.template, Literally) else ()
+        prefix = self._formatted_prefix if template.is_literal else ()
 
-        def measure(kept: Sequence[Message]) -> Measured:
-            return self._measure(writer.write(replace(chat, messages=tuple(kept)), field), lead, limit, field, True)
+        def tokenize(kept: Sequence[Message]) -> TokenizedPrompt:
+            text = render_chat(template, replace(chat, messages=tuple(kept)), self._tokenizer.guard, field)
+            return self._tokenize(text, prefix, limit, field, escaped=True)
 
-        whole = measure(messages)
-        return fit_chat(self._encoder.plain, messages, limit, measure) if truncate and whole.count > limit else whole
+        whole = tokenize(messages)
+        if truncate and whole.num_tokens > limit:
+            return truncate_chat(self._tokenizer.plain, messages, limit, tokenize)
+        return whole
 
-    def _from_raw(
-        self, text: str, lead: tuple[int, ...], limit: int, truncate: bool, field: str, head: str = ""
-    ) -> Measured:
-        def measure(kept: str) -> Measured:
-            return self._measure(head + kept, lead, limit, field, False)
+    def _encode_raw(
+        self, text: str, prefix: tuple[int, ...], limit: int, truncate: bool, field: str, head: str = ""
+    ) -> TokenizedPrompt:
+        def tokenize(kept: str) -> TokenizedPrompt:
+            return self._tokenize(head + kept, prefix, limit, field)
 
-        whole = measure(text)
-        return keep_end(self._encoder.plain, text, limit, measure) if truncate and whole.count > limit else whole
+        whole = tokenize(text)
+        if truncate and whole.num_tokens > limit:
+            return truncate_text(self._tokenizer.plain, text, limit, tokenize)
+        return whole
 
-    def _from_ids(self, ids: Sequence[int], limit: int, truncate: bool) -> Measured:
+    def _encode_ids(self, ids: tuple[int, ...], limit: int, truncate: bool) -> TokenizedPrompt:
         if len(ids) > limit:
             if not truncate:
-                return Measured("", len(ids), ids)
-            kept = int(limit > 1 and ids[0] in self._lead)
+                return TokenizedPrompt("", ids)
+            kept = int(limit > 1 and ids[0] in self._tokenizer.prefix_ids)
             ids = (*ids[:kept], *ids[kept - limit :])
-        return Measured(self._spell(ids), len(ids), ids)
+        return TokenizedPrompt(self._vocabulary.decode(ids), tuple(ids))
 
-    def _measure(self, source: str, lead: tuple[int, ...], limit: int, field: str, guarded: bool) -> Measured:
-        text = self._encoder.guard.reveal(source) if guarded else source
+    def _tokenize(
+        self, source: str, prefix: tuple[int, ...], limit: int, field: str, escaped: bool = False
+    ) -> TokenizedPrompt:
+        """The ids start with `prefix`, and with no more than one BOS."""
+        tokenizer = self._tokenizer
+        text = tokenizer.guard.unescape(source) if escaped else source
         try:
             check_unicode(text)
         except ValueError:
             raise InputError(field, "is not valid Unicode: it has a lone surrogate. Remove it.") from None
-        if estimate := estimate_if_far_over(self._encoder.plain, text, limit):
-            return Measured(text, estimate, None)
-        ids = self._encoder.guarded(source) if guarded else self._encoder.plain.ids(text)
-        if tuple(ids[: len(lead)]) != lead:
-            ids, text = [*lead, *ids], self._spell(lead) + text
-        extra = next((at for at, id in enumerate(ids) if id != self._bos), len(ids)) - 1
+        if estimate := estimate_if_far_over(tokenizer.plain, text, limit):
+            return TokenizedPrompt(text, (), estimate)
+        ids = tokenizer.encode_escaped(source) if escaped else tokenizer.plain.encode(text)
+        if tuple(ids[: len(prefix)]) != prefix:
+            ids, text = [*prefix, *ids], self._vocabulary.decode(prefix) + text
+        extra = next((at for at, id in enumerate(ids) if id != self._bos_token_id), len(ids)) - 1
         if extra > 0:
-            ids, text = ids[extra:], text.replace(self._spell(ids[:1]), "", extra)
-        return Measured(text, len(ids), ids)
-
-    def _spell(self, ids: Sequence[int]) -> str:
-        return b"".join(self._vocabulary.token(id).utf8 for id in ids).decode(errors="replace")
+            ids, text = ids[extra:], text.replace(self._vocabulary.decode(ids[:1]), "", extra)
+        return TokenizedPrompt(text, tuple(ids))
 
 
-def _lead_of(tokenizer: Any, bare: list[int]) -> tuple[int, ...]:
-    """What the tokenizer puts before a text. What it puts after, an EOS left on from training, would end the prompt."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None:
-        full = tokenizer.encode("a")
-    else:
-        encoding = backend.encode("a")
-        full = [id for id, real in zip(encoding.ids, encoding.attention_mask, strict=True) if real]
-    return tuple(full[: full.index(bare[0])]) if bare and bare[0] in full else ()
+def _parser_config(template: ChatTemplate | None, added_tokens: Mapping[str, int]) -> ParserConfig:
+    if template is None:
+        return ParserConfig(reasoning=THINK_END in added_tokens)
+    supports = template.supports
+    return ParserConfig(
+        # A template that shows no tools gets Handrail's tool prompt, and so its format.
+        tool_call_format=detect_format(template.sample_tool_call() if supports.tools else ""),
+        reasoning=THINK_END in template.source or THINK_END in added_tokens,
+        parallel_tool_calls=supports.tools and supports.parallel_tool_calls,
+    )
 
 
-def _too_long(measured: Measured, limit: int, truncated: bool) -> str:
-    count = f"{'about ' if measured.ids is None else ''}{measured.count} tokens"
+def _too_long(prompt: TokenizedPrompt, limit: int, truncated: bool) -> str:
+    count = f"{'about ' if prompt.estimate else ''}{prompt.num_tokens} tokens"
     if truncated:
         return (
             f"is too long even when truncated: what may not be cut, such as the template and the system prompt, "

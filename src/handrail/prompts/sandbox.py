@@ -31,11 +31,16 @@ class _Budget:
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
-def compile_template(source: str) -> Template:
+def _transformers_environment() -> Any:
+    """PRIVATE API of transformers, used here alone. It has no public way to its filters, globals and extensions."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    # The source itself is not given to transformers: compiling it there would work out `"a" * 10**10`.
-    environment = _compile_jinja_template("").environment.overlay()
+    # The real source is not given to transformers: compiling it there would work out `"a" * 10**10`.
+    return _compile_jinja_template("").environment
+
+
+def compile_template(source: str) -> Template:
+    environment = _transformers_environment().overlay()
     environment.filters = environment.filters | {check.__name__: check for check in (_each, _result, _width)}
     environment.intercepted_binops = frozenset({"*", "**"})
     environment.binop_table = environment.binop_table | {"*": _multiply, "**": _power}

@@ -1,11 +1,14 @@
-"""The two kinds of template, and the shapes in which they want their messages."""
+"""Chat templates, and what each can do. That is found by probing: rendering small chats and looking for their words."""
 
 import inspect
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
+
+from jinja2 import Template
 
 from handrail.core.errors import LoadError
 from handrail.core.prompt import Message, MessageToolCall, Tool
@@ -15,15 +18,34 @@ Json = dict[str, Any]
 INPUT = "{input}"
 _SHAREGPT = {"user": "human", "assistant": "gpt"}
 
+# Probes are made of words that no template has.
+_SYSTEM = Message(role="system", content="Zqsystem")
+_USER = Message(role="user", content="Zquser")
+_ANSWER = Message(role="assistant", content="Zqanswer")
+_AGAIN = Message(role="user", content="Zqagain")
+_TOOL = Tool("zqtool", "Zqpurpose", {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}})
 
-class Template(Protocol):
-    source: str
 
-    def render(self, messages: list[Json], tools: list[Json] | None, prompt: bool, arguments: Json) -> str:
-        """`prompt`: open an assistant turn at the end. May raise anything: a template is the model's own code."""
+def _call(id: str, name: str = "zqcalled") -> MessageToolCall:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": {"key": "zqvalue"}}}
 
 
-class Jinja:
+def _result(call: MessageToolCall) -> Message:
+    return Message(role="tool", content="Zqresult", name=_TOOL.name, tool_call_id=call["id"])
+
+
+def _tool_round(*calls: MessageToolCall) -> list[Message]:
+    return [_USER, Message(role="assistant", content="", tool_calls=list(calls)), *map(_result, calls)]
+
+
+_CALL = _call("zq0000001")
+
+
+class UnusableTemplateError(Exception):
+    """No format of message gets a user's words through the template, or a small chat takes it over a limit."""
+
+
+class JinjaRenderer:
     """The model's own template, with the variables that transformers gives it."""
 
     def __init__(self, tokenizer: Any, source: str) -> None:
@@ -31,34 +53,212 @@ class Jinja:
         self._apply = tokenizer.apply_chat_template
         self._defaults = {"documents": None, **tokenizer.special_tokens_map}
 
-    def render(self, messages: list[Json], tools: list[Json] | None, prompt: bool, arguments: Json) -> str:
-        variables = {"tools": tools, "add_generation_prompt": prompt, **arguments}
+    def render(self, messages: list[Json], tools: list[Json] | None, add_generation_prompt: bool, kwargs: Json) -> str:
+        """May raise anything: a template is the model's own code."""
+        variables = {"tools": tools, "add_generation_prompt": add_generation_prompt, **kwargs}
         if not self._apply.__module__.startswith("transformers."):  # the repo's trusted code has a way of its own
             return str(self._apply(messages, chat_template=self.source, tokenize=False, **variables))
         return sandbox.render(self._compiled, self._defaults | variables | {"messages": messages})
 
     @cached_property
-    def _compiled(self) -> Any:
+    def _compiled(self) -> Template:
         return sandbox.compile_template(self.source)
 
 
-class Literally:
-    """The `prompt_template` setting: it wraps each user turn, and the end token closes each answer."""
+class LiteralRenderer:
+    """The `prompt_template` setting: it wraps each user turn, and the EOS token closes each answer."""
 
-    def __init__(self, source: str, end: str) -> None:
+    def __init__(self, source: str, eos: str) -> None:
         self.source = source
-        self._end = end
+        self._eos = eos
 
-    def render(self, messages: list[Json], tools: list[Json] | None, prompt: bool, arguments: Json) -> str:
+    def render(self, messages: list[Json], tools: list[Json] | None, add_generation_prompt: bool, kwargs: Json) -> str:
         if any(message["role"] != ("user", "assistant")[at % 2] for at, message in enumerate(messages)):
             raise ValueError("roles must alternate")
         return "".join(
-            message["content"] + self._end if at % 2 else self.source.replace(INPUT, message["content"])
+            message["content"] + self._eos if at % 2 else self.source.replace(INPUT, message["content"])
             for at, message in enumerate(messages)
         )
 
 
-def named_sources(chat_template: Any) -> tuple[str | None, str | None]:
+@dataclass(frozen=True, slots=True)
+class MessageFormat:
+    """How a template wants its messages. Most take them as they are."""
+
+    keys: Literal["role", "sharegpt", "from", "parts"] = "role"
+    text_arguments: bool = False  # a call's arguments as JSON text, not as an object
+
+    def apply(self, message: Message) -> Json:
+        role, content = message["role"], message["content"]
+        formatted: Json = dict(message)
+        if self.keys == "parts":
+            formatted["content"] = [{"type": "text", "text": content}]
+        elif self.keys != "role":
+            speaker = _SHAREGPT.get(role, role) if self.keys == "sharegpt" else role
+            formatted |= {"role": speaker, "from": speaker, "value": content}
+        if role == "tool":
+            formatted.setdefault("tool_call_id", "")
+        if "reasoning_content" in message:
+            formatted["thinking"] = message["reasoning_content"]
+        if self.text_arguments and "tool_calls" in message:
+            formatted["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        return formatted
+
+
+def _with_text_arguments(call: MessageToolCall) -> Json:
+    function = call["function"]
+    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateCapabilities:
+    """What a template renders, rather than refusing or dropping it."""
+
+    system: bool
+    system_anywhere: bool  # kept when the chat does not end with a user turn
+    late_system: bool  # a system message after the first message
+    any_order: bool  # neighbours of one role, or an assistant first
+    tools: bool
+    bare_tools: bool  # without a description or parameters
+    tool_calls: bool
+    parallel_tool_calls: bool
+    any_call_id: bool
+    tool_results: bool
+
+
+class ChatTemplate:
+    """A template, probed. Methods that take `controls` want the ids of the control tokens, by their text."""
+
+    def __init__(self, renderer: JinjaRenderer | LiteralRenderer, *, needs_tools: bool = False) -> None:
+        self.renderer = renderer
+        self.source = renderer.source
+        self.is_literal = isinstance(renderer, LiteralRenderer)
+        self._tools = [tool_json(_TOOL)] if needs_tools else None
+        self._failure = "it leaves out the text of the messages"
+        self.message_format = self._probe_message_format()
+        self.supports = self._probe_capabilities()
+        self.notes = tuple(self._notes())
+
+    def samples(self) -> list[str]:
+        """Prompts that between them have every kind of turn."""
+        return [self._probe(chat) for chat in ([_USER, _ANSWER, _AGAIN], [_SYSTEM, _USER], _tool_round(_CALL))]
+
+    def sample_tool_call(self) -> str:
+        """A prompt from the user's last word on, with a call and its result."""
+        return self._probe(_tool_round(_CALL)).partition(_USER["content"])[2]
+
+    def end_of_turn(self, controls: Mapping[str, int]) -> str | None:
+        """The control token with which the template ends an assistant turn."""
+        if self.is_literal:
+            # It shows no answer, but ChatML and its kin close every turn alike.
+            closer = _leading(self.source.rpartition(INPUT)[2].lstrip(), controls)
+            return closer if closer and re.search("end|eot", closer, re.IGNORECASE) else None
+        last = self._probe([_USER, _ANSWER], add_generation_prompt=False).partition(_ANSWER["content"])[2].strip()
+        return _leading(last or self._after_answer().strip(), controls)
+
+    def opening_markers(self, controls: Mapping[str, int], bos: str) -> Iterator[str]:
+        """What a prompt in this template starts with, after any BOS: a control token, or else the first line."""
+        for chat in ([_USER], [_SYSTEM, _USER]) if self.supports.system else ([_USER],):
+            opening = self._probe(chat).partition(chat[0]["content"])[0].lstrip()
+            if bos and opening.startswith(bos):
+                yield bos
+            if self.writes_bos(bos):
+                opening = opening.removeprefix(bos).lstrip()
+            marker = _leading(opening, controls) or opening.partition("\n")[0].strip()
+            if len(marker) > 1 or marker in controls:
+                yield marker
+
+    def user_frame(self, controls: Mapping[str, int]) -> tuple[str, str]:
+        """What the template writes before a user's text, and from its end to the start of the answer."""
+        before, _, after = self._after_answer().lstrip().partition(_AGAIN["content"])
+        return before.removeprefix(_leading(before, controls) or "").lstrip(), after.rstrip()
+
+    def writes_bos(self, bos: str) -> bool:
+        """Not so where the BOS is merely the token that opens every turn, as with SmolLM2."""
+        if not bos or not self._probe([_USER]).lstrip().startswith(bos):
+            return False
+        return self._probe([_USER, _ANSWER, _AGAIN]).count(bos) < 3
+
+    def _probe(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        tools: list[Json] | None = None,
+        message_format: MessageFormat | None = None,
+    ) -> str:
+        """The prompt, or nothing if the template raises."""
+        formatted = [(message_format or self.message_format).apply(message) for message in messages]
+        try:
+            return self.renderer.render(formatted, tools or self._tools, add_generation_prompt, {})
+        except sandbox.TemplateLimitError as error:
+            raise UnusableTemplateError(str(error)) from None
+        except Exception as error:
+            self._failure = f"it fails with {type(error).__name__}: {error}"
+            return ""
+
+    def _shows(self, messages: Sequence[Message], message_format: MessageFormat | None = None) -> bool:
+        text = self._probe(messages, message_format=message_format).lower()
+        words = [message["content"] for message in messages]
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                words += [call["function"]["name"], *call["function"]["arguments"].values()]
+        return bool(text) and all(word.lower() in text for word in words)
+
+    def _after_answer(self) -> str:
+        return self._probe([_USER, _ANSWER, _AGAIN]).partition(_ANSWER["content"])[2]
+
+    def _probe_message_format(self) -> MessageFormat:
+        formats = (MessageFormat(), MessageFormat("sharegpt"), MessageFormat("from"), MessageFormat("parts"))
+        chats = ([_USER, _ANSWER, _AGAIN], [_USER])  # some templates for single questions show only the last turn
+        found = next((format for chat in chats for format in formats if self._shows(chat, format)), None)
+        if found is None:
+            self._probe([_USER], message_format=MessageFormat())  # the failure to report is the usual format's
+            raise UnusableTemplateError(f"{self._failure}. It should read each message's `role` and `content`")
+        as_text = replace(found, text_arguments=True)
+        return next((format for format in (found, as_text) if self._shows(_tool_round(_CALL), format)), found)
+
+    def _probe_capabilities(self) -> TemplateCapabilities:
+        tool_calls = self._shows(_tool_round(_CALL))
+        # Many templates print any role that they are given, though the model has never seen a `tool` turn.
+        knows_role = re.search(r"""['"]tool['"]""", self.source) is not None
+        return TemplateCapabilities(
+            system=self._shows([_SYSTEM, _USER]),
+            system_anywhere=self._shows([_SYSTEM, _USER, _ANSWER]) or not self._shows([_USER, _ANSWER]),
+            late_system=self._shows([_USER, _ANSWER, _SYSTEM, _AGAIN]),
+            any_order=self._shows([_USER, _AGAIN]) and self._shows([_ANSWER, _USER]),
+            tools=_TOOL.name in self._probe([_USER], tools=[tool_json(_TOOL)]),
+            bare_tools=_TOOL.name in self._probe([_USER], tools=[tool_json(Tool(_TOOL.name))]),
+            tool_calls=tool_calls,
+            parallel_tool_calls=self._shows(_tool_round(_CALL, _call("zq0000002", "zqother"))),
+            any_call_id=self._shows(_tool_round(_call("call_1"))),
+            tool_results=tool_calls or (knows_role and self._shows([_USER, _ANSWER, _result(_CALL)])),
+        )
+
+    def _notes(self) -> Iterator[str]:
+        if self.message_format.keys == "parts":
+            yield "The template reads content as a list of parts: messages are given to it so."
+        elif self.message_format.keys != "role":
+            yield "The template reads ShareGPT's keys or roles: messages are mapped to them."
+        asked, answered = self._probe([_USER]), self._probe([_USER, _ANSWER], add_generation_prompt=False)
+        header = answered.partition(_ANSWER["content"])[0].removeprefix(asked).strip()
+        if asked == self._probe([_USER], add_generation_prompt=False) and answered.startswith(asked) and header:
+            yield "The template opens no assistant turn, so answers may be poor. Make it use add_generation_prompt."
+        if "\\n" in asked:
+            yield "The template writes a backslash and an n, not a new line. Was it pasted from a JSON string?"
+        if not self.supports.system:
+            yield "The template has no system role: a system message opens the first user turn."
+        if not self.supports.any_order:
+            yield "The template needs roles to alternate: neighbours of one role are merged."
+        if not self.supports.tools:
+            yield "The template does not show tools: a request with tools gets Handrail's own tool prompt."
+
+
+def _leading(text: str, controls: Mapping[str, int]) -> str | None:
+    return max((control for control in controls if text.startswith(control.lstrip())), key=len, default=None)
+
+
+def template_sources(chat_template: Any) -> tuple[str | None, str | None]:
     """The template for plain chats, and the one for chats with tools if that is another."""
     if isinstance(chat_template, list):
         chat_template = {entry["name"]: entry["template"] for entry in chat_template}
@@ -72,48 +272,13 @@ def named_sources(chat_template: Any) -> tuple[str | None, str | None]:
     return chat_template["default"], chat_template.get("tool_use")
 
 
-def reserved_arguments(tokenizer: Any) -> frozenset[str]:
+def reserved_kwargs(tokenizer: Any) -> frozenset[str]:
     """Names that would steer transformers or replace a control token, rather than reach the template."""
     options = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"documents"}
     return frozenset({*options, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, "messages", "conversations", "self"})
 
 
-def describe(tool: Tool) -> Json:
+def tool_json(tool: Tool) -> Json:
     """A tool in OpenAI's shape, which is the one that templates read."""
     function: Json = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
-
-
-@dataclass(frozen=True, slots=True)
-class Shape:
-    """How a template wants a message spelt."""
-
-    keys: Literal["role", "sharegpt", "from", "parts"] = "role"
-    text_arguments: bool = False  # a call's arguments as JSON text, not as an object
-
-    def spell(self, messages: Sequence[Message], hide: Callable[[Any, str], Any]) -> list[Json]:
-        """`hide(value, role)` is applied to all that the caller wrote."""
-        return [self._spell(message, hide) for message in messages]
-
-    def _spell(self, message: Message, hide: Callable[[Any, str], Any]) -> Json:
-        role, content = message["role"], hide(message["content"], message["role"])
-        spelt: Json = {
-            "role": role,
-            "content": [{"type": "text", "text": content}] if self.keys == "parts" else content,
-        }
-        if self.keys in ("sharegpt", "from"):
-            speaker = _SHAREGPT.get(role, role) if self.keys == "sharegpt" else role
-            spelt |= {"role": speaker, "from": speaker, "value": content}
-        extras: Json = {key: value for key, value in message.items() if key not in spelt}
-        if role == "tool":
-            extras.setdefault("tool_call_id", "")
-        if "reasoning_content" in message:
-            extras["thinking"] = message["reasoning_content"]
-        if self.text_arguments and "tool_calls" in message:
-            extras["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-        return spelt | {key: hide(value, "user") for key, value in extras.items()}
-
-
-def _with_text_arguments(call: MessageToolCall) -> Json:
-    function = call["function"]
-    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}

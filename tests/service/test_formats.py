@@ -11,7 +11,7 @@ from handrail.core.output import join_outputs
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
-from handrail.outputs.forms import MARKUP
+from handrail.outputs.formats import MARKUP
 from tests.support import templates
 from tests.support.scripted import scripted
 from tests.support.tokenizers import CONTROLS, build, ids_of

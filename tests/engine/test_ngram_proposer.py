@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from handrail.engine.drafts import NgramProposer
+from handrail.engine.ngram_proposer import NgramProposer
 
 pytestmark = pytest.mark.once
 

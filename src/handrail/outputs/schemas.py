@@ -7,7 +7,6 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from handrail.core.errors import InputError
-from handrail.outputs.grammar.keywords import is_decimal_text, respell
 
 MAX_OPTIONAL = 1000  # properties that may come next at one place. A token's cost grows with the square of that.
 # One space, or one line break and its indentation: a model that prefers whitespace soon runs out of it.
@@ -17,6 +16,12 @@ _REFERRING = frozenset({"$ref", "anyOf", "oneOf"})
 _CONSTRAINING = _STRUCTURE | _REFERRING | {"enum", "const", "allOf", "patternProperties", "pattern", "format"}
 _NAMED_PARTS = ("properties", "patternProperties", "$defs", "definitions")
 _PARTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$comment"})
+# The pattern for an email address in some versions of zod, and one that matches the same without look-ahead.
+_EMAIL_END = r"[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)" + _EMAIL_END
+_PLAIN_EMAIL = r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*" + _EMAIL_END
 
 
 def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
@@ -45,7 +50,7 @@ def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
                 option["required"] = list(dict.fromkeys([*_required(option), tag]))
         for part in parts:
             if isinstance(options := part.get("anyOf"), list) and any(map(_is_number, options)):
-                part["anyOf"] = [False if is_decimal_text(option) else option for option in options]
+                part["anyOf"] = [False if _is_decimal_text(option) else option for option in options]
     if (most := max(_most_optional(part, targets) for part in parts)) > MAX_OPTIONAL:
         raise InputError(
             field,
@@ -56,7 +61,7 @@ def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
     if told_apart and not any(map(_intersects, parts)):
         schema = _closed(schema)
     for part in list(_walk(schema)):
-        respell(part, targets)
+        _rewrite_keywords(part, targets)
     # A caller's own x-guidance could switch off the checks that make a reply valid.
     return {**schema, "x-guidance": _OPTIONS}
 
@@ -199,3 +204,59 @@ def _can_end(targets: Mapping[str, Any]) -> bool:
             return bool(settled)
         endless -= settled
     return True
+
+
+def _rewrite_keywords(schema: dict[str, Any], targets: Mapping[str, Any]) -> None:
+    """Say in llguidance's keywords what zod and pydantic say in others. It refuses by name those that are left.
+
+    In place, and with the same meaning. The schema's parts stay where they are, as a $ref may point at them.
+    """
+    if _only_annotates(schema.get("format")):
+        del schema["format"]
+    for annotation in ("discriminator", "deprecated"):  # beside these, llguidance cannot follow a recursive $ref
+        schema.pop(annotation, None)
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+    if schema.get("pattern") == _ZOD_EMAIL:
+        schema["pattern"] = _PLAIN_EMAIL
+    if not isinstance(schema.get("allOf", []), list):
+        return
+    if schema.get("not") == {}:
+        del schema["not"]
+        schema["allOf"] = [*schema.get("allOf", []), False]
+    if "propertyNames" in schema and (keys := _allowed_keys(schema["propertyNames"], targets)) is not None:
+        del schema["propertyNames"]
+        if keys:
+            schema["allOf"] = [*schema.get("allOf", []), keys | {"additionalProperties": False}]
+
+
+def _is_decimal_text(schema: Any) -> bool:
+    """pydantic's Decimal is a number or this, a string whose pattern has look-ahead in some versions."""
+    return isinstance(schema, dict) and str(schema.get("pattern")).startswith("^(?!^[-+.]*$)")
+
+
+def _only_annotates(format: object) -> bool:
+    return isinstance(format, str) and format not in _FORMATS
+
+
+def _allowed_keys(names: Any, targets: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The keyword that lists the keys which `names` allows. Empty if it allows all, and None if there is none."""
+    if isinstance(names, dict) and names.keys() - _ANNOTATIONS == {"$ref"}:
+        names = targets.get(str(names["$ref"]))
+    if not isinstance(names, dict):
+        return {} if names is True else None
+    rules = {key: value for key, value in names.items() if key not in _ANNOTATIONS}
+    if rules.pop("type", "string") != "string":
+        return None
+    if _only_annotates(rules.get("format")):
+        del rules["format"]
+    if not rules:
+        return {}
+    listed = [rules["const"]] if "const" in rules else rules.get("enum")
+    if len(rules) == 1 and isinstance(listed, list):
+        return {"properties": {name: True for name in listed if isinstance(name, str)}}
+    if len(rules) == 1 and isinstance(rules.get("pattern"), str):
+        return {"patternProperties": {rules["pattern"]: True}}
+    if rules.keys() <= {"minLength", "maxLength"} and all(type(length) is int for length in rules.values()):
+        return {"patternProperties": {rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$": True}}
+    return None

@@ -9,8 +9,8 @@ from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import PromptTooLongError
 from handrail.core.prompt import Chat, Message, RawText, Text, TokenIds
 from handrail.core.settings import Settings
-from handrail.prompts import encoder
 from handrail.prompts.prompter import Prompter
+from handrail.prompts.tokenizer import _FastEncoder
 from tests.support import templates
 from tests.support.tokenizers import KINDS, build, ids_of
 
@@ -85,8 +85,8 @@ def test_tokenising_stops_when_it_is_cancelled(prompter):
 
 
 def test_a_huge_prompt_is_never_tokenised_in_full(prompter, monkeypatch):
-    seen, real = [], encoder._Fast._encode
-    monkeypatch.setattr(encoder._Fast, "_encode", lambda self, text: seen.append(len(text)) or real(self, text))
+    seen, real = [], _FastEncoder._encoding
+    monkeypatch.setattr(_FastEncoder, "_encoding", lambda self, text: seen.append(len(text)) or real(self, text))
     prompt = Text(" world" * 1_000_000 + " why?")
     with pytest.raises(PromptTooLongError, match="limit is 100") as refusal:
         prompter.encode(prompt, 100, False, "inputs")

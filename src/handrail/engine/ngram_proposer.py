@@ -1,4 +1,4 @@
-"""Guess the next tokens from the sequence's own past: what followed the last time that it ended this way."""
+"""Speculative decoding by prompt lookup: the draft is what followed the last time the sequence ended this way."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,9 @@ _WORTHWHILE = 0.22
 class NgramProposer:
     """Scores its guess at every token, drafted or not, so it backs off and comes back without wasting a row."""
 
-    def __init__(self, prompt: Sequence[int]) -> None:
+    def __init__(self, token_ids: Sequence[int]) -> None:
         # One character for each token makes the search a str.rfind. Ids stay far below the 1.1 million code points.
-        self._text = "".join(map(chr, prompt))
+        self._text = "".join(map(chr, token_ids))
         self._hits = [0.0] * len(_PRIOR)
         self._tries = [0.0] * len(_PRIOR)
         self._follower, self._matched = self._search()

@@ -12,8 +12,7 @@ from openai import pydantic_function_tool
 
 from handrail.core.errors import EngineError, InputError
 from handrail.core.request import Grammar
-from handrail.outputs.grammar import trial
-from handrail.outputs.grammar.compiler import Compiler
+from handrail.outputs.grammar import GrammarCompiler
 
 pytestmark = pytest.mark.once
 
@@ -76,7 +75,7 @@ SCHEMAS = [
 
 @pytest.fixture(scope="module")
 def compiler():
-    return Compiler(SPELLINGS.__getitem__, len(SPELLINGS), ENDS)
+    return GrammarCompiler(SPELLINGS.__getitem__, len(SPELLINGS), ENDS)
 
 
 def walk(constraint, seed, liked=b'"}],'):
@@ -258,14 +257,14 @@ def test_a_large_grammar_is_tried_where_its_crash_or_delay_does_no_harm(compiler
     assert follow(compiler.compile(chain(100)), '{"a":{"a":')
     with pytest.raises(InputError, match="too deep"):
         compiler.compile(chain(2500))
-    monkeypatch.setattr(trial, "SECONDS", 0.1)
+    monkeypatch.setattr("handrail.outputs.grammar.MAX_COMPILE_SECONDS", 0.1)
     with pytest.raises(InputError, match="takes over"):
         compiler.compile(Grammar("regex", "a?" * 100_000))
 
 
 def test_the_vocabulary_is_read_once_and_only_when_needed():
     asked = []
-    compiler = Compiler(lambda token: asked.append(token) or SPELLINGS[token], len(SPELLINGS), ENDS)
+    compiler = GrammarCompiler(lambda token: asked.append(token) or SPELLINGS[token], len(SPELLINGS), ENDS)
     assert not asked
     for count in range(20):
         compiler.compile(Grammar("regex", f"a{{{count + 1}}}"))

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.core.request import OutputFormat
-from handrail.outputs.reply import Reply
-from handrail.outputs.vocabulary import Vocabulary
+from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from tests.support.tokenizers import KINDS, build, ids_of
 
 WORDS = st.sampled_from(["hello", " world", " ", "\n", "😀", "é", "你", "EN", "D", "TER", ",", "<gène>", "\ufffd"])
@@ -26,7 +25,9 @@ def stream(text, kind="bytes", stops=(), strip=False, form=None, drop=0):
     prompt = ids_of(tokenizer, "the")
     ids = ids_of(tokenizer, "the" + text)
     assert ids[: len(prompt)] == prompt
-    reply = Reply(Vocabulary(tokenizer), prompt, stops=stops, strip=strip, form=form or OutputFormat())
+    reply = IncrementalDetokenizer(
+        Vocabulary(tokenizer), prompt, stop=stops, strip=strip, output_format=form or OutputFormat()
+    )
     return [*map(reply.push, ids[len(prompt) : len(ids) - drop]), reply.finish()], reply.stopped
 
 
@@ -69,7 +70,7 @@ def test_special_tokens_and_padding_give_no_text():
 def test_a_reply_completes_a_character_that_the_prompt_began():
     tokenizer = tokenizer_of("bytes")
     ids = ids_of(tokenizer, "a😀")
-    reply = Reply(Vocabulary(tokenizer), ids[:-1], stops=(), strip=False)
+    reply = IncrementalDetokenizer(Vocabulary(tokenizer), ids[:-1], stop=(), strip=False, output_format=OutputFormat())
     assert reply.push(ids[-1]).text == "😀"
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from handrail.core.output import RequestOutput, join_outputs
 from handrail.core.prompt import Tool, ToolUse
-from handrail.outputs.tools.reader import CallReader
+from handrail.outputs.tool_parser import ToolCallParser
 
 pytestmark = pytest.mark.once
 
@@ -19,8 +19,8 @@ BOTH = [("f", ARGUMENTS), ("g", {})]
 
 
 def read(chunks):
-    reader = CallReader(USE, None)
-    parts = [*(part for chunk in chunks for part in reader.push(chunk)), reader.flush()]
+    parser = ToolCallParser(USE, None)
+    parts = [*(part for chunk in chunks for part in parser.push(chunk)), parser.flush()]
     calls = join_outputs([RequestOutput(tool_calls=[part for part in parts if not isinstance(part, str)])]).tool_calls
     assert len({call.id for call in calls}) == len(calls)
     return "".join(part for part in parts if isinstance(part, str)), [(c.name, json.loads(c.arguments)) for c in calls]

@@ -1,40 +1,89 @@
-"""Rewrites a chat so that a template neither refuses it nor drops a part. What the template can do is left alone."""
+"""A chat as the text of a prompt. It is first repaired, so that its template neither refuses it nor drops a part."""
 
 import hashlib
 import itertools
 import json
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from handrail.core.prompt import Message, Tool, ToolUse
-from handrail.prompts.probe import Abilities
-from handrail.prompts.templates import describe
+from handrail.core.errors import InputError
+from handrail.core.prompt import Chat, Message, Tool, ToolUse
+from handrail.outputs.formats import MARKUP
+from handrail.prompts.templates import ChatTemplate, Json, TemplateCapabilities, tool_json
+from handrail.prompts.tokenizer import Guard
+
+# Marks the end of a turn that the reply goes on with. Digits survive a template's filters, and no caller sees these.
+_CONTINUE_HERE = f"{secrets.randbelow(10**20):020}"
 
 
-def repair(messages: Sequence[Message], can: Abilities) -> list[Message]:
+def render_chat(template: ChatTemplate, chat: Chat, guard: Guard, field: str) -> str:
+    """The prompt, in which the control tokens that the caller typed are escaped."""
+    try:
+        text = _render(template, chat, guard)
+    except Exception as error:
+        reason = guard.unescape(str(error)).replace(_CONTINUE_HERE, "")[:300]
+        raise InputError(field, f"the model's chat template cannot show this chat: {reason}") from None
+    if not chat.is_continued:
+        return text
+    text, found, rest = text.rpartition(_CONTINUE_HERE)
+    if not found:
+        raise InputError(field, "the model's chat template drops a final assistant turn. End with a user turn.")
+    # A template that trims the space after the mark would have trimmed the turn's own.
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+def _render(template: ChatTemplate, chat: Chat, guard: Guard) -> str:
+    messages, use, tools = list(chat.messages), chat.tool_use, None
+    if use and use.choice != "none":
+        if all(message["role"] != "user" for message in messages):  # some templates show tools in a user turn
+            messages.insert(int(messages[0]["role"] == "system"), Message(role="user", content=""))
+        if template.supports.tools:
+            shown = use.tools if template.supports.bare_tools else map(_filled_in, use.tools)
+            tools = guard.escape_json([tool_json(tool) for tool in shown])
+        else:
+            messages = _with_tool_prompt(messages, use)
+    messages = _repair(messages, template.supports)
+    if chat.is_continued:
+        messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_HERE} "}
+    escaped = [_escaped(message, template, guard) for message in messages]
+    return template.renderer.render(escaped, tools, not chat.is_continued, guard.escape_json(chat.template_arguments))
+
+
+def _escaped(message: Message, template: ChatTemplate, guard: Guard) -> Json:
+    """In the template's format, and with all that the caller wrote escaped."""
+    # An earlier answer or a system prompt may hold the tokens that the model itself writes, such as <think>.
+    keep = MARKUP if message["role"] in ("assistant", "system") else ()
+    formatted = template.message_format.apply(message | {"content": guard.escape(message["content"], keep)})
+    others = formatted.keys() - {"role", "content", "from", "value"}
+    return formatted | {key: guard.escape_json(formatted[key]) for key in others}
+
+
+def _repair(messages: Sequence[Message], supports: TemplateCapabilities) -> list[Message]:
+    """What the template can do is left alone."""
     chat = list(messages)
-    if not can.calls:
+    if not supports.tool_calls:
         chat = [_calls_as_text(message) for message in chat]
     else:
-        chat = chat if can.parallel_calls else list(_one_call_a_turn(chat))
-        chat = chat if can.any_call_id else [_short_ids(message) for message in chat]
-    if not can.results:
+        chat = chat if supports.parallel_tool_calls else list(_one_call_a_turn(chat))
+        chat = chat if supports.any_call_id else [_short_ids(message) for message in chat]
+    if not supports.tool_results:
         chat = _results_as_text(chat)
-    if chat[-1]["role"] != "user" and not can.system_anywhere:
-        can = replace(can, system=False)
-    chat = _place_system(chat, can)
-    return chat if can.any_order else _alternate(chat)
+    if chat[-1]["role"] != "user" and not supports.system_anywhere:
+        supports = replace(supports, system=False)
+    chat = _place_system(chat, supports)
+    return chat if supports.any_order else _alternate(chat)
 
 
-def filled_in(tool: Tool) -> Tool:
+def _filled_in(tool: Tool) -> Tool:
     """For a template that takes a description and parameters for granted."""
     return Tool(tool.name, tool.description or "", {"type": "object", "properties": {}, **(tool.parameters or {})})
 
 
-def with_tool_prompt(messages: Sequence[Message], use: ToolUse) -> list[Message]:
+def _with_tool_prompt(messages: Sequence[Message], use: ToolUse) -> list[Message]:
     """For a template that shows no tools. It asks for the Hermes format, the one that most models have met."""
     tools = [tool for tool in use.tools if use.only in (None, tool.name)]
-    listing = "\n".join(json.dumps(describe(tool)["function"], ensure_ascii=False) for tool in tools)
+    listing = "\n".join(json.dumps(tool_json(tool)["function"], ensure_ascii=False) for tool in tools)
     prompt = (
         f"You can use these tools, each described in JSON:\n{listing}\n\n"
         'To use one, reply in this form:\n<tool_call>\n{"name": "the tool\'s name", "arguments": {...}}\n</tool_call>\n'
@@ -58,7 +107,8 @@ def _merge(run: Sequence[Message]) -> Message:
 
 def _calls_as_text(message: Message) -> Message:
     message = message.copy()
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
+    functions = [call["function"] for call in message.pop("tool_calls", ())]
+    calls = [json.dumps({"name": one["name"], "arguments": one["arguments"]}, ensure_ascii=False) for one in functions]
     blocks = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
     return message | {"content": "\n".join(filter(None, [message["content"], *blocks]))}
 
@@ -107,15 +157,15 @@ def _short_ids(message: Message) -> Message:
     return message | {"tool_call_id": short(answered)} if message["role"] == "tool" else message
 
 
-def _place_system(chat: Sequence[Message], can: Abilities) -> list[Message]:
+def _place_system(chat: Sequence[Message], supports: TemplateCapabilities) -> list[Message]:
     """A system message that the template cannot take where it stands opens the next user turn, or becomes one."""
-    if can.system and can.late_system:
+    if supports.system and supports.late_system:
         return list(chat)
     placed: list[Message] = []
     waiting: list[str] = []
     for role, group in itertools.groupby(chat, key=lambda message: message["role"]):
         run = list(group)
-        if role == "system" and can.system and not placed:
+        if role == "system" and supports.system and not placed:
             run = [_merge(run)]
         elif role == "system":
             waiting, run = [message["content"] for message in run], []

@@ -1,16 +1,16 @@
 import pytest
 
 from handrail.core.runner import RunnerCapabilities
-from handrail.engine.pacing import Pacer
+from handrail.engine.scheduler import PrefillPacer
 
 pytestmark = pytest.mark.once
 
 
 def settled(seconds_for, decoding):
-    pacer = Pacer(RunnerCapabilities("fake", 10, max_batched_tokens=512, speculative_budget=6))
+    pacer = PrefillPacer(RunnerCapabilities("fake", 10, max_batched_tokens=512, speculative_budget=6))
     for _ in range(10):
-        tokens = pacer.prompt_budget(decoding) + decoding
-        pacer.record(tokens, seconds_for(tokens), read_prompt=True)
+        tokens = pacer.prefill_budget(decoding) + decoding
+        pacer.record(tokens, seconds_for(tokens), has_prefill=True)
     return tokens
 
 

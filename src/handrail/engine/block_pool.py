@@ -1,0 +1,141 @@
+"""The blocks of the KV cache, and the prefix cache: the filled blocks form a tree of prefixes."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from handrail.core.runner import BLOCK_SIZE
+
+_BY_TOKEN_IDS = attrgetter("token_ids")
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """In the tree when it has a parent: its keys and values are then those of `token_ids`, after its ancestors'."""
+
+    id: int
+    ref_count: int = 0
+    token_ids: tuple[int, ...] = ()
+    parent: "Block | None" = None
+    children: list["Block"] = field(default_factory=list)  # sorted by token_ids
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixMatch:
+    """The longest cached prefix: whole blocks to share, then part of one block, to copy."""
+
+    shared: list[Block] = field(default_factory=list)
+    source: Block | None = None
+    length: int = 0
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
+class BlockPool:
+    """Whoever holds a block holds its ancestors and lets go of them last, so the oldest idle block is a leaf."""
+
+    def __init__(self, num_blocks: int, max_idle_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._max_idle_blocks = max_idle_blocks
+        self._root = Block(-1)
+        self._num_created = 0
+        self._free: list[Block] = []  # a stack, so that memory already touched is used first
+        self._idle: OrderedDict[Block, None] = OrderedDict()  # cached and unused, least recently used first
+
+    @property
+    def num_free_blocks(self) -> int:
+        """Idle blocks count, as they are evicted on demand."""
+        return self.num_blocks - self._num_created + len(self._free) + len(self._idle)
+
+    @property
+    def num_idle_blocks(self) -> int:
+        return len(self._idle)
+
+    def allocate(self) -> Block:
+        if not self._free and self._num_created < self.num_blocks:
+            self._free.append(Block(self._num_created))
+            self._num_created += 1
+        if not self._free:
+            self._evict()
+        block = self._free.pop()
+        block.ref_count = 1
+        return block
+
+    def hold(self, block: Block) -> Block:
+        block.ref_count += 1
+        self._idle.pop(block, None)
+        return block
+
+    def release(self, block_table: Sequence[Block]) -> None:
+        for block in reversed(block_table):
+            block.ref_count -= 1
+            if block.ref_count:
+                continue
+            if block.parent is None or self._redundant(block.parent, block):
+                self._unlink(block)
+                self._free.append(block)
+            else:
+                self._idle[block] = None
+        while len(self._idle) > self._max_idle_blocks:
+            self._evict()
+
+    def match(self, token_ids: Sequence[int]) -> PrefixMatch:
+        shared: list[Block] = []
+        parent = self._root
+        while True:
+            start = len(shared) * BLOCK_SIZE
+            block, length = _nearest(parent.children, tuple(token_ids[start : start + BLOCK_SIZE]))
+            if block is None or length < BLOCK_SIZE:
+                return PrefixMatch(shared, block, start + length)
+            shared.append(parent := block)
+
+    def cache_blocks(self, block_table: list[Block], token_ids: Sequence[int], start: int, stop: int) -> None:
+        """Positions from `start` to `stop` are computed. A full block that has a twin becomes that twin."""
+        for index in range(start // BLOCK_SIZE, blocks_for(stop)):
+            block, parent = block_table[index], block_table[index - 1] if index else self._root
+            content = tuple(token_ids[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)])
+            self._unlink(block)
+            twin, length = _nearest(parent.children, content)
+            if twin is not None and length == BLOCK_SIZE:
+                block_table[index] = self.hold(twin)
+                self.release([block])
+            else:
+                block.token_ids, block.parent = content, parent
+                insort(parent.children, block, key=_BY_TOKEN_IDS)
+
+    def _evict(self) -> None:
+        block, _ = self._idle.popitem(last=False)
+        self._unlink(block)
+        self._free.append(block)
+
+    @staticmethod
+    def _redundant(parent: Block, block: Block) -> bool:
+        """Whether a sibling holds all of this block's tokens. Such siblings sort from the same place on."""
+        first = bisect_left(parent.children, block.token_ids, key=_BY_TOKEN_IDS)
+        others = (other for other in parent.children[first : first + 2] if other is not block)
+        return any(other.token_ids[: len(block.token_ids)] == block.token_ids for other in others)
+
+    @staticmethod
+    def _unlink(block: Block) -> None:
+        if block.parent is not None:
+            siblings = block.parent.children
+            del siblings[siblings.index(block, bisect_left(siblings, block.token_ids, key=_BY_TOKEN_IDS))]
+            block.token_ids, block.parent = (), None
+
+
+def _nearest(siblings: list[Block], token_ids: tuple[int, ...]) -> tuple[Block | None, int]:
+    """The sibling that starts with most of `token_ids`, and how many. In a sorted list it is next to their place."""
+    place = bisect_left(siblings, token_ids, key=_BY_TOKEN_IDS)
+    best, longest = None, 0
+    for block in siblings[max(0, place - 1) : place + 1]:
+        if block.token_ids == token_ids:
+            return block, len(token_ids)
+        pairs = list(zip(block.token_ids, token_ids, strict=False))
+        length = next((i for i, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
+        if length > longest:
+            best, longest = block, length
+    return best, longest

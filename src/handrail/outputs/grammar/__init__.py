@@ -1,1 +1,0 @@
-"""Grammars, compiled by llguidance into the constraints that the samplers apply."""
