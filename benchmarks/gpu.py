@@ -23,8 +23,9 @@ import transformers
 from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
-from handrail.runners.packed.build import packed_runner
-from handrail.runners.probe import Probe, describe
+from handrail.loading.faults import describe
+from handrail.runners.packed.runner import build_packed_runner
+from handrail.runners.reference import Reference
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -65,8 +66,8 @@ def handrail(model: Any, compile: bool) -> Iterator[Generate]:
         max_batch_size=max(BATCHES),
         threads=torch.get_num_threads(),
     )
-    probe = Probe.of(model, model.config.vocab_size, CONTEXT)
-    engine = Engine(packed_runner(model, settings, CONTEXT, probe), settings)
+    reference = Reference.of(model, settings, model.config.vocab_size, CONTEXT)
+    engine = Engine(build_packed_runner(model, settings, CONTEXT, reference), settings)
 
     def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
         replies = [Reply() for _ in prompts]

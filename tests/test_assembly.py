@@ -8,7 +8,7 @@ import torch
 from handrail import assembly
 from handrail.core.errors import LoadError
 from handrail.loading.hardware import Gpu, Hardware, named_hardware
-from handrail.runners.packed import build
+from handrail.runners.packed import runner as build
 from handrail.runners.sequential.runner import SequentialRunner
 from tests.support.uploads import assert_serves, edit_json, small, upload
 
@@ -26,15 +26,15 @@ def run_out_of_memory():
 
 
 def intercept(monkeypatch, before):
-    """Calls `before(rung)` ahead of each real load. Returns the rungs tried."""
-    tried, load = [], assembly.stock_model
+    """Calls `before(option)` ahead of each real load. Returns the rungs tried."""
+    tried, load = [], assembly.load_transformers_model
 
-    def stock_model(checkpoint, rung):
-        tried.append(rung)
-        before(rung)
-        return load(checkpoint, rung)
+    def load_transformers_model(checkpoint, option):
+        tried.append(option)
+        before(option)
+        return load(checkpoint, option)
 
-    monkeypatch.setattr(assembly, "stock_model", stock_model)
+    monkeypatch.setattr(assembly, "load_transformers_model", load_transformers_model)
     return tried
 
 
@@ -52,9 +52,9 @@ def test_a_forced_runner_that_declines_says_why(tmp_path):
 def test_out_of_memory_frees_everything_and_steps_down_loudly(uploaded, monkeypatch, caplog):
     held = []
 
-    def before(rung):
+    def before(option):
         assert all(tensor() is None for tensor in held)
-        if rung.device == "cuda":
+        if option.device == "cuda":
             cycle = [torch.ones(9)]
             cycle.append(cycle)
             held.append(weakref.ref(cycle[0]))
@@ -65,13 +65,13 @@ def test_out_of_memory_frees_everything_and_steps_down_loudly(uploaded, monkeypa
     monkeypatch.setattr(logging.getLogger("handrail"), "propagate", True)
     plan = assert_serves(*uploaded, **SEQUENTIAL)
     steps = [("cuda", "none"), ("cuda", "int8"), ("cuda", "int4"), ("cpu", "none")]
-    assert [(rung.device, rung.quantize) for rung in tried] == steps
+    assert [(option.device, option.quantize) for option in tried] == steps
     assert len(plan["passed_over"]) == 3
     assert any(r.levelno == logging.WARNING and "runs on the CPU" in r.getMessage() for r in caplog.records)
 
 
 def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkeypatch):
-    tried, run = intercept(monkeypatch, lambda rung: None), SequentialRunner.run
+    tried, run = intercept(monkeypatch, lambda option: None), SequentialRunner.run
     monkeypatch.setattr(
         SequentialRunner, "run", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else run(*given)
     )
@@ -83,9 +83,9 @@ def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkey
 
 def test_running_out_while_packed_is_built_takes_the_next_rung_not_sequential(tmp_path, monkeypatch):
     upload(small(hidden_act="gelu"), tmp_path)  # which fused declines
-    tried, cache = intercept(monkeypatch, lambda rung: None), build.Cache
+    tried, cache = intercept(monkeypatch, lambda option: None), build.KVCache
     monkeypatch.setattr(
-        build, "Cache", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else cache(*given)
+        build, "KVCache", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else cache(*given)
     )
     with closing(assembly.load_service(str(tmp_path), {"device": "cpu"})) as service:
         assert (service.plan["runner"], service.plan["dtype"]) == ("packed", "bfloat16")
@@ -94,22 +94,25 @@ def test_running_out_while_packed_is_built_takes_the_next_rung_not_sequential(tm
 
 
 def test_a_fault_that_no_rung_cures_stops_at_once(uploaded, monkeypatch):
-    tried = intercept(monkeypatch, lambda rung: torch.ones(2) @ torch.ones(3))
+    tried = intercept(monkeypatch, lambda option: torch.ones(2) @ torch.ones(3))
     with pytest.raises(LoadError, match="failed to load as .* RuntimeError"):
         assembly.load_service(uploaded[0], SEQUENTIAL)
     assert len(tried) == 1
 
 
 def test_a_flash_attention_fault_costs_only_flash_attention(uploaded, monkeypatch):
-    def before(rung):
-        raise ImportError("flash_attn_2_cuda: undefined symbol") if "flash" in rung.attention else MemoryError
+    def before(option):
+        raise ImportError("flash_attn_2_cuda: undefined symbol") if "flash" in option.attention else MemoryError
 
     hardware = Hardware(0, (Gpu("L4", 10**10, (8, 9)),), frozenset({"flash_attn"}))
     monkeypatch.setattr(assembly, "this_machine", lambda **_: hardware)
     tried = intercept(monkeypatch, before)
     with pytest.raises(LoadError):
         assembly.load_service(uploaded[0], {})
-    assert [(rung.dtype, rung.attention) for rung in tried] == [("bfloat16", "flash_attention_2"), ("bfloat16", "sdpa")]
+    assert [(option.dtype, option.attention) for option in tried] == [
+        ("bfloat16", "flash_attention_2"),
+        ("bfloat16", "sdpa"),
+    ]
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""The one place that picks implementations: from a path and settings to a running service."""
+"""From a path and settings to a running service. The one place that chooses a runner, and steps down."""
 
 import logging
 from collections.abc import Mapping
@@ -7,25 +7,22 @@ from typing import Any
 
 from handrail.core.errors import HandrailError, LoadError
 from handrail.core.runner import Runner
+from handrail.core.settings import Settings
 from handrail.loading import faults
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.hardware import Hardware, this_machine
-from handrail.loading.needs import needs_of
-from handrail.loading.plan import Plan, Quantize, Rung
-from handrail.loading.planner import make_plan
+from handrail.loading.memory import estimate_memory
+from handrail.loading.plan import LoadOption, Plan, Quantize, make_plan
+from handrail.runners import UnsupportedError
 from handrail.service import Service
+
+_SLOWER = "Requests take turns, which is much slower under load"
 
 logger = logging.getLogger(__name__)
 
 
 def load_service(path: str, arguments: Mapping[str, Any]) -> Service:
-    checkpoint = open_checkpoint(path, arguments, download=False)
-    if not checkpoint.weights.downloaded:
-        plan_for(checkpoint)  # a model that cannot fit is refused before its gigabytes are fetched
-        checkpoint = open_checkpoint(path, arguments)
-    for note in checkpoint.notes:
-        logger.info("%s", note)
-    return start(checkpoint, plan_for(checkpoint))
+    return start(open_checkpoint(path, arguments))
 
 
 def machine_for(checkpoint: Checkpoint) -> Hardware:
@@ -39,66 +36,47 @@ def plan_for(checkpoint: Checkpoint, hardware: Hardware | None = None) -> Plan:
     wanted = checkpoint.settings.runner in ("auto", "fused")
     declines = decline_reason(checkpoint) if wanted else None
     sizes: dict[str, int] = {each: weight_bytes(checkpoint, each) for each in formats if wanted and not declines}
-    return make_plan(needs_of(checkpoint, sizes, declines), hardware or machine_for(checkpoint), checkpoint.settings)
+    estimate = estimate_memory(checkpoint, sizes, declines)
+    return make_plan(estimate, hardware or machine_for(checkpoint), checkpoint.settings)
 
 
-def start(checkpoint: Checkpoint, plan: Plan) -> Service:
-    """Take the best rung. Step down when memory really runs out, and stop at any fault that no rung can cure."""
-    for note in plan.notes:
+def start(checkpoint: Checkpoint, plan: Plan | None = None) -> Service:
+    """Take the plan's best option, and the next when memory really runs out. Stop at a fault that none can cure."""
+    plan = plan or plan_for(checkpoint)  # a model that cannot fit is refused before its gigabytes are fetched
+    checkpoint = checkpoint.download()
+    for note in (*checkpoint.notes, *plan.notes):
         logger.info("%s", note)
-    passed_over = [f"{rung}: {rung.obstacle}." for rung in plan.above(plan.rungs[0])]
-    rungs = list(plan.rungs)
-    while rungs:
-        rung = rungs.pop(0)
-        _announce(checkpoint, rung, passed_over)
+    options = list(plan.usable)
+    better = plan.above(options[0])
+    passed_over = [f"{option}: {option.obstacle}." for option in better]
+    while options:
+        option = options.pop(0)
+        _announce(checkpoint, option, passed_over)
         try:
-            return _serve(checkpoint, rung, passed_over)
+            return _serve(checkpoint, option, passed_over)
         except Exception as error:
             if faults.is_out_of_memory(error):
-                passed_over.append(f"{rung}: ran out of memory ({_first_line(error)}).")
-                # A rung that needs as much of the same memory would fail too.
-                rungs = [
-                    r for r in rungs if (r.device, r.gpus) != (rung.device, rung.gpus) or r.need_bytes < rung.need_bytes
-                ]
-            elif rung.attention == "flash_attention_2" and faults.is_flash_attention(error):
-                passed_over.append(f"{rung}: failed ({_first_line(error)}).")
-                rungs = [_without_flash(each, checkpoint) for each in (rung, *rungs)]
+                passed_over.append(f"{option}: ran out of memory ({faults.describe(error)}).")
+                options = [other for other in options if not other.needs_as_much_as(option)]
+            elif option.attention == "flash_attention_2" and faults.is_flash_attention(error):
+                passed_over.append(f"{option}: failed ({faults.describe(error)}).")
+                options = [_without_flash(each, checkpoint) for each in (option, *options)]
             elif isinstance(error, HandrailError):
                 raise
             else:
-                raise LoadError(f"{checkpoint.name} failed to load as {rung}. {_first_line(error)}") from error
+                raise LoadError(f"{checkpoint.name} failed to load as {option}. {faults.describe(error)}") from error
         logger.warning("%s", passed_over[-1])
         faults.free_memory()
-    barred = [f"{rung}: {rung.obstacle}." for rung in plan.ladder[len(plan.above(plan.rungs[0])) :] if rung.obstacle]
+    barred = [f"{option}: {option.obstacle}." for option in plan.options[len(better) :] if option.obstacle]
     lines = "".join(f"\n  {line}" for line in (*passed_over, *barred))
     raise LoadError(f"Memory ran out on every way to load the model:{lines}\nUse a machine with more memory.")
 
 
-def _serve(checkpoint: Checkpoint, rung: Rung, passed_over: list[str]) -> Service:
-    runner = _runner(checkpoint, rung)
-    description = rung.as_json() | {"runner": runner.capabilities.name, "passed_over": list(passed_over)}
-    service = Service(checkpoint, runner, description)
-    logger.info("Ready, on the runner %s.", runner.capabilities.name)
-    return service
-
-
-def _runner(checkpoint: Checkpoint, rung: Rung) -> Runner:
-    # Each side's imports take seconds that the other need not pay.
-    if rung.fused:
-        from handrail.runners.fused.runner import FusedRunner
-
-        return FusedRunner(checkpoint, rung.quantize)
-
-    from handrail.runners.stock import stock_runner
-
-    return stock_runner(stock_model(checkpoint, rung), checkpoint)
-
-
-def stock_model(checkpoint: Checkpoint, rung: Rung) -> Any:
-    from handrail.loading.stock_model import load_model
+def load_transformers_model(checkpoint: Checkpoint, option: LoadOption) -> Any:
+    from handrail.loading.transformers_model import load_model
 
     trusted = checkpoint.settings.trust_remote_code
-    model = load_model(checkpoint.config, checkpoint.weights, checkpoint.layout, trusted, rung, checkpoint.name)
+    model = load_model(checkpoint.config, checkpoint.weights, checkpoint.layout, trusted, option, checkpoint.name)
     if checkpoint.adapter is None:
         return model
 
@@ -107,26 +85,88 @@ def stock_model(checkpoint: Checkpoint, rung: Rung) -> Any:
     return with_adapter(model, checkpoint.adapter)
 
 
-def _announce(checkpoint: Checkpoint, rung: Rung, passed_over: list[str]) -> None:
-    logger.info("Loading %s: %s (%s).", checkpoint.name, rung, rung.memory)
+def choose_runner(checkpoint: Checkpoint, model: Any | None, quantize: Quantize = "none") -> Runner:
+    """`fused` if there is no transformers `model`. Else `packed` where it passes its self-check, else `sequential`.
+
+    The settings may name one. Each side's imports take seconds that the other need not pay.
+    """
+    if model is None:
+        from handrail.runners.fused.runner import FusedRunner
+
+        return FusedRunner(checkpoint, quantize)
+
+    from handrail.runners.packed.runner import build_packed_runner
+    from handrail.runners.reference import Reference
+    from handrail.runners.sequential.runner import SequentialRunner
+
+    settings, context_length = checkpoint.settings, checkpoint.context_length
+    reference = Reference.of(model, settings, checkpoint.vocab_size, context_length)
+    if settings.runner == "sequential":
+        logger.info("Runner sequential: the settings ask for it.")
+    elif settings.runner == "auto" and model.device.type == "mps":
+        logger.warning("Runner sequential: packed is not tuned for mps. %s.", _SLOWER)
+    else:
+        try:
+            runner = build_packed_runner(model, settings, context_length, reference)
+        except Exception as error:
+            if isinstance(error, LoadError) or faults.is_out_of_memory(error):
+                raise  # lighter weights are the cure
+            _announce_sequential(error, settings)
+        else:
+            logger.info("Runner packed: all of the model's state is keys and values, and it passed the self-check.")
+            return runner
+        faults.free_memory()
+    if settings.compile:
+        logger.warning("compile is set, and has no effect on the sequential runner.")
+    return SequentialRunner(model, settings, context_length, reference)
+
+
+def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> Service:
+    """A frame of its own, so that whatever a failed attempt loaded goes with its traceback."""
+    model = None if option.fused else load_transformers_model(checkpoint, option)
+    runner = choose_runner(checkpoint, model, option.quantize)
+    name = runner.capabilities.name
+    service = Service(checkpoint, runner, option.as_json() | {"runner": name, "passed_over": list(passed_over)})
+    logger.info("Ready, on the runner %s.", name)
+    return service
+
+
+def _announce(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> None:
+    logger.info("Loading %s: %s (%s).", checkpoint.name, option, option.memory)
     lines = "".join(f"\n  {line}" for line in passed_over)
-    if rung.costs:
+    if option.costs:
         logger.warning(
             "FALLBACK: the model is loaded as %s. That %s. Set fallback = false to stop instead. Passed over:%s",
-            rung,
-            ", and ".join(rung.costs),
+            option,
+            ", and ".join(option.costs),
             lines,
         )
     elif passed_over:
         logger.info("Passed over:%s", lines)
 
 
-def _without_flash(rung: Rung, checkpoint: Checkpoint) -> Rung:
-    if rung.attention != "flash_attention_2":
-        return rung
-    return replace(rung, attention=needs_of(checkpoint, {}, None).attention[1])
+def _announce_sequential(error: Exception, settings: Settings) -> None:
+    """Say why `sequential` takes over from `packed`, or raise if the settings forbid it."""
+    reason = faults.describe(error)
+    if settings.runner == "packed":
+        raise LoadError(
+            f"The packed runner cannot serve this model: {reason}. Set runner to auto or sequential."
+        ) from error
+    if isinstance(error, UnsupportedError):  # no failure: sequential is the runner for such a model
+        logger.warning("Runner sequential: packed cannot serve this model: %s. %s.", reason, _SLOWER)
+    elif settings.fallback:
+        logger.warning(
+            "FALLBACK: the runner is sequential, as packed failed: %s. %s. Set fallback = false to stop instead.",
+            reason,
+            _SLOWER,
+        )
+    else:
+        raise LoadError(
+            f"The packed runner failed, and fallback is false: {reason}. Set runner to sequential, or allow fallback."
+        ) from error
 
 
-def _first_line(error: Exception) -> str:
-    first = str(error).strip().partition("\n")[0][:300]
-    return first if isinstance(error, HandrailError) else f"{type(error).__name__}: {first}"
+def _without_flash(option: LoadOption, checkpoint: Checkpoint) -> LoadOption:
+    if option.attention != "flash_attention_2":
+        return option
+    return replace(option, attention=checkpoint.layout.attention[1])

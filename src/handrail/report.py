@@ -61,13 +61,13 @@ def check_model(
     report = Report()
     try:
         target = named_hardware(hardware) if hardware else None
-        checkpoint = open_checkpoint(path, arguments, download=False)
+        checkpoint = open_checkpoint(path, arguments)
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
         _add_prompt(report, checkpoint, question)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
         planned(report)
         if generate and (here := _plan_here(report, checkpoint) if target else plan):
-            checkpoint = checkpoint if checkpoint.weights.downloaded else open_checkpoint(path, arguments)
+            checkpoint = checkpoint.download()
             if served := _add_generation(report, checkpoint, here, question, verify):
                 _add_verification(report, checkpoint, served)
         elif verify:
@@ -107,9 +107,9 @@ def _add_prompt(report: Report, checkpoint: Checkpoint, question: str) -> None:
 def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Plan:
     report.hardware = str(hardware)
     plan = plan_for(checkpoint, hardware)
-    best = plan.rungs[0]
+    best = plan.usable[0]
     report.notes += plan.notes
-    report.plan, report.ladder = best.as_json(), [rung.as_json() for rung in plan.ladder]
+    report.plan, report.ladder = best.as_json(), [option.as_json() for option in plan.options]
     format_used = "bitsandbytes" if best.quantize != "none" and not best.fused else best.stored_format
     report.requirements = [PACKAGES[format_used][1]] if format_used in PACKAGES else []
     return plan

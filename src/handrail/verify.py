@@ -25,7 +25,7 @@ from handrail.core.resources import available_memory
 from handrail.core.sampling import SamplingParams
 from handrail.loading import faults, versions
 from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.files import some
+from handrail.loading.repo import some
 from handrail.service import Service
 
 NEW_TOKENS, TOP_TOKENS = 16, 5
@@ -181,7 +181,7 @@ def _ledger(tokens: int) -> str:
 def _saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Empty if it is not plain JSON, which the reference will report."""
     try:
-        return dict(json.loads((checkpoint.base_folder / "config.json").read_bytes()))
+        return dict(json.loads((checkpoint.files.base.path / "config.json").read_bytes()))
     except ValueError:
         return {}
 
@@ -248,7 +248,7 @@ def _libraries(checkpoint: Checkpoint) -> str:
 
 def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> _Reference:
     options = _load_options(checkpoint, served.plan)
-    with _without_adapter(checkpoint.base_folder) as folder:
+    with _without_adapter(checkpoint.files.base.path) as folder:
         model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
     problems = list(_left_out("transformers", found["missing_keys"], found["unexpected_keys"]))
     saved = _saved_config(checkpoint)

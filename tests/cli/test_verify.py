@@ -139,10 +139,10 @@ def test_other_families_agree(tmp_path, family):
 def test_the_served_model_is_freed_first_and_few_logits_are_held(tmp_path, monkeypatch):
     upload(small(), tmp_path)
     served, alive, rows = [], [], []
-    stock_model, load_options = assembly.stock_model, verify._load_options
+    load_transformers_model, load_options = assembly.load_transformers_model, verify._load_options
 
     def load(*arguments):
-        model = stock_model(*arguments)
+        model = load_transformers_model(*arguments)
         served.extend(map(weakref.ref, model.parameters()))
         return model
 
@@ -154,7 +154,7 @@ def test_the_served_model_is_freed_first_and_few_logits_are_held(tmp_path, monke
         alive.append(sum(parameter() is not None for parameter in served))
         return load_options(*arguments)
 
-    monkeypatch.setattr(assembly, "stock_model", load)
+    monkeypatch.setattr(assembly, "load_transformers_model", load)
     monkeypatch.setattr(verify, "_load_options", options)
     with torch.nn.modules.module.register_module_forward_hook(count_rows):
         assert verified(tmp_path, *STOCK)[1] is None

@@ -6,7 +6,7 @@ import pytest
 from handrail.core.errors import LoadError
 from handrail.core.resources import available_cores, available_memory
 from handrail.core.settings import Settings
-from handrail.runners.cache_size import num_blocks
+from handrail.loading.memory import num_kv_blocks
 
 pytestmark = pytest.mark.once
 
@@ -50,7 +50,7 @@ def test_without_cgroups_the_machine_is_the_limit(tmp_path):
 
 
 def test_the_cache_takes_what_fits_and_no_more_than_it_could_use():
-    assert num_blocks(Settings(), 8192, 1000, room=1_600_000) == 100
-    assert num_blocks(Settings(max_batch_size=2), 160, 1000, room=10**9) == 20
+    assert num_kv_blocks(Settings(), 8192, 1000, room=1_600_000) == 100
+    assert num_kv_blocks(Settings(max_batch_size=2), 160, 1000, room=10**9) == 20
     with pytest.raises(LoadError, match="needs 1,000 MB, and 2 MB"):
-        num_blocks(Settings(cache_tokens=10**6), 8192, 1000, room=2_000_000)
+        num_kv_blocks(Settings(cache_tokens=10**6), 8192, 1000, room=2_000_000)

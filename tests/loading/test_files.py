@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.core.errors import LoadError
-from handrail.loading.files import read_json
+from handrail.loading.repo import read_json
 from tests.support.uploads import POINTER
 
 pytestmark = pytest.mark.once

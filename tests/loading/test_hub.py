@@ -155,7 +155,7 @@ def test_an_adapters_base_on_the_hub(hub, base):
 def test_a_busy_hub_is_asked_again(hub, monkeypatch, kind, trouble, wait):
     monkeypatch.setattr(client, "_TIMEOUT_SECONDS", 1 if trouble == SILENCE else 10)
     hub.troubles[kind] = [trouble]
-    assert not open_checkpoint("me/model", {}, download=False).weights.downloaded
+    assert not open_checkpoint("me/model", {}).weights.downloaded
     assert hub.waits[0] == wait
 
 
@@ -183,7 +183,7 @@ def test_retries_are_bounded(hub):
 
 def test_a_long_header_is_read_without_the_weights(hub, monkeypatch, model):
     monkeypatch.setattr(client, "_HEADER_GUESS", 64)
-    weights = open_checkpoint("me/model", {}, download=False).weights
+    weights = open_checkpoint("me/model", {}).weights
     assert {name: weights.shape(name) for name in weights} == {n: t.shape for n, t in model.state_dict().items()}
     assert not weights.downloaded
 

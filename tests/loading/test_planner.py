@@ -7,24 +7,24 @@ from hypothesis import strategies as st
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
 from handrail.loading.hardware import GB, named_hardware
-from handrail.loading.needs import Needs, needs_of
-from handrail.loading.planner import make_plan
+from handrail.loading.memory import MemoryEstimate, estimate_memory
+from handrail.loading.plan import make_plan
 from tests.support.uploads import opened
 
 pytestmark = pytest.mark.once
 
 
-def shaped(total, vocabulary, hidden, cache_values, context):
+def shaped(total, vocabulary, hidden, kv_values, context):
     other = 2 * vocabulary * hidden
     fused = {"none": 2 * total, "int8": total + total // 16, "int4": total * 5 // 8}
-    return Needs(total - other, other, cache_values, context, fused_bytes=fused)
+    return MemoryEstimate(total - other, other, kv_values, context, fused_bytes=fused)
 
 
 LLAMA = shaped(8_030_261_248, 128_256, 4096, 2 * 32 * 8 * 128, 131_072)
 QWEN = shaped(7_615_616_512, 152_064, 3584, 2 * 28 * 4 * 128, 32_768)
 MISTRAL = shaped(7_241_732_096, 32_000, 4096, 2 * 32 * 8 * 128, 32_768)
 LLAMA_70B = shaped(70_553_706_496, 128_256, 8192, 2 * 80 * 8 * 128, 131_072)
-STORED_NF4 = Needs(
+STORED_NF4 = MemoryEstimate(
     0, 1_050_939_392, 65_536, 8192, 3_600_000_000, "bfloat16", "bitsandbytes", 4, fused_declines="packed"
 )
 NOT_FUSED = replace(MISTRAL, fused_bytes={}, fused_declines="it has no kernels for it")
@@ -57,8 +57,8 @@ def plan(needs, hardware, **settings):
     ],
 )
 def test_real_models_on_real_hardware(needs, hardware, best, announced):
-    rung = plan(needs, hardware).rungs[0]
-    assert (str(rung), bool(rung.costs)) == (best, announced)
+    option = plan(needs, hardware).usable[0]
+    assert (str(option), bool(option.costs)) == (best, announced)
 
 
 @pytest.mark.parametrize(
@@ -82,18 +82,18 @@ def test_real_models_on_real_hardware(needs, hardware, best, announced):
     ],
 )
 def test_settings_and_formats(needs, hardware, settings, best):
-    assert str(plan(needs, hardware, **settings).rungs[0]) == best
+    assert str(plan(needs, hardware, **settings).usable[0]) == best
 
 
 def test_the_roomiest_gpu_is_taken_and_a_full_one_left_out():
     card = named_hardware("l4").gpus[0]
     hardware = machine("l4", gpus=(replace(card, free=0), replace(card, free=9 * GB), card))
-    assert [rung.gpus for rung in plan(LLAMA, hardware).rungs[:2]] == [(2,), (1, 2)]
+    assert [option.gpus for option in plan(LLAMA, hardware).usable[:2]] == [(2,), (1, 2)]
 
 
 def test_an_old_gpu_skips_8_bits():
     hardware = machine("t4", gpus=(replace(named_hardware("t4").gpus[0], capability=(7, 0)),))
-    assert plan(LLAMA, hardware).rungs[0].quantize == "int4"
+    assert plan(LLAMA, hardware).usable[0].quantize == "int4"
 
 
 @pytest.mark.parametrize(
@@ -129,19 +129,19 @@ def test_without_fallback_nothing_is_lost_and_every_rung_fits(frees, host, needs
     card = named_hardware("l4").gpus[0]
     hardware = machine("l4", gpus=tuple(replace(card, free=free) for free in frees), host_memory=host)
     try:
-        rungs = plan(needs, hardware, fallback=False).rungs
+        rungs = plan(needs, hardware, fallback=False).usable
     except LoadError:
         assert max(frees, default=host) < 31 * GB
         return
-    for rung in rungs:
-        assert (rung.quantize, rung.device, rung.dtype) == (
+    for option in rungs:
+        assert (option.quantize, option.device, option.dtype) == (
             ("none", "cuda", "bfloat16") if frees else ("none", "cpu", "float32")
         )
-        assert rung.weight_bytes < (sum(frees[index] for index in rung.gpus) if frees else host)
+        assert option.weight_bytes < (sum(frees[index] for index in option.gpus) if frees else host)
 
 
 def test_needs_are_counted_from_headers(repo, model):
-    needs = needs_of(opened(repo), {}, None)
+    needs = estimate_memory(opened(repo), {}, None)
     assert needs.linear_values == sum(p.numel() for name, p in model.named_parameters() if "_proj" in name)
     assert needs.linear_values + needs.other_values == model.num_parameters()
-    assert (needs.cache_values, needs.stored_dtype) == (2 * 2 * 2 * 8, "float32")
+    assert (needs.kv_values, needs.stored_dtype) == (2 * 2 * 2 * 8, "float32")

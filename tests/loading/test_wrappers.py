@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from handrail.assembly import plan_for, stock_model
+from handrail.assembly import load_transformers_model, plan_for
 from handrail.loading.architecture import Absent
 from handrail.loading.versions import BITSANDBYTES_ON_CPU, IS_5
 from tests.support.families import save_family, save_lora
@@ -68,7 +68,7 @@ def test_towers_are_neither_loaded_nor_required(tmp_path):
     checkpoint = assert_loads(tmp_path, model)
     assert [name for name in checkpoint.weights if re.search("vision|projector", name)] == []
     assert any("text does not reach them" in note for note in checkpoint.notes)
-    built = stock_model(checkpoint, plan_for(checkpoint).rungs[0])
+    built = load_transformers_model(checkpoint, plan_for(checkpoint).usable[0])
     assert sum(isinstance(module, Absent) for module in built.modules()) == 2
 
     edit_tensors(tmp_path / WEIGHTS, lambda tensors: {n: t for n, t in tensors.items() if "language_model" in n})

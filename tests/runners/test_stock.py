@@ -3,11 +3,11 @@ import logging
 import pytest
 import torch
 
-from handrail.assembly import plan_for, stock_model
+from handrail.assembly import choose_runner, load_transformers_model, plan_for
 from handrail.core.errors import LoadError
 from handrail.loading.versions import BITSANDBYTES_ON_CPU
-from handrail.runners.packed import attention, build
-from handrail.runners.stock import stock_runner
+from handrail.runners.packed import attention
+from handrail.runners.packed import runner as build
 from tests.support.models import SMALL
 from tests.support.stock import WINDOW, asking, assert_matches, family, runner_for, serve, small, text
 from tests.support.uploads import opened
@@ -25,8 +25,8 @@ def warnings_in(caplog):
 
 
 def forget_earlier_chunks(monkeypatch):
-    right = attention.attend_span
-    monkeypatch.setattr(attention, "attend_span", lambda q, k, v, how: right(q, k[-len(q) :], v[-len(q) :], how))
+    right = attention.attend_chunk
+    monkeypatch.setattr(attention, "attend_chunk", lambda q, k, v, how: right(q, k[-len(q) :], v[-len(q) :], how))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -75,7 +75,7 @@ def test_wrong_attention_fails_the_self_check(dtype, monkeypatch, caplog):
 
 
 def test_an_unforeseen_exception_is_a_step_down(monkeypatch, caplog):
-    monkeypatch.setattr(build, "Cache", lambda *_: {}["surprise"])
+    monkeypatch.setattr(build, "KVCache", lambda *_: {}["surprise"])
     assert runner_for(family("llama")).capabilities.name == "sequential"
     assert "FALLBACK: the runner is sequential, as packed failed: KeyError" in warnings_in(caplog)
     with pytest.raises(LoadError, match="fallback is false: KeyError"):
@@ -87,12 +87,12 @@ def test_eight_bits_batch_in_silence_and_a_fault_still_fails_the_check(monkeypat
     """On a trained model: a random one has none of the outliers that make LLM.int8 depend on the batch."""
     pytest.importorskip("bitsandbytes")
     checkpoint = opened(SMALL, quantize="int8", dtype="bfloat16", device="cpu", runner="packed", cache_tokens=256)
-    model = stock_model(checkpoint, plan_for(checkpoint).rungs[0])
-    assert stock_runner(model, checkpoint).capabilities.name == "packed"
+    model = load_transformers_model(checkpoint, plan_for(checkpoint).usable[0])
+    assert choose_runner(checkpoint, model).capabilities.name == "packed"
     assert not [record for record in caplog.records if record.name.startswith("bitsandbytes")]
     forget_earlier_chunks(monkeypatch)
     with pytest.raises(LoadError, match="its logits differ"):
-        stock_runner(model, checkpoint)
+        choose_runner(checkpoint, model)
 
 
 def test_weights_that_give_nan_are_refused():
@@ -104,7 +104,7 @@ def test_weights_that_give_nan_are_refused():
 
 @pytest.mark.parametrize("runner", ["auto", "sequential"])
 def test_no_room_for_a_cache_is_a_load_error(runner, monkeypatch):
-    monkeypatch.setattr("handrail.runners.transformers_model.available_memory", lambda: 10_000)
+    monkeypatch.setattr("handrail.loading.memory.available_memory", lambda: 10_000)
     with pytest.raises(LoadError, match="KV cache"):
         runner_for(family("llama"), runner=runner, cache_tokens=None)
 

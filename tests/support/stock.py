@@ -12,17 +12,17 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from handrail.assembly import choose_runner
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
-from handrail.runners.packed.build import packed_runner
-from handrail.runners.probe import Probe
-from handrail.runners.stock import stock_runner
+from handrail.runners.packed.runner import build_packed_runner
+from handrail.runners.reference import Reference
 from tests.support.models import logits_of, tiny
 from tests.support.requests import request_for
 
 VOCABULARY = 96
 CONTEXT = 128
-WINDOW = 24  # longer than the self-check's probe, so only a test goes past it
+WINDOW = 24  # longer than the self-check's reference, so only a test goes past it
 
 _QWEN = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 0}
 _GEMMA = {"head_dim": 16, "sliding_window": WINDOW, "query_pre_attn_scalar": 11}
@@ -71,12 +71,12 @@ def settings_with(**settings):
 
 def runner_for(model, context=CONTEXT, **settings):
     checkpoint = SimpleNamespace(settings=settings_with(**settings), context_length=context, vocab_size=VOCABULARY)
-    return stock_runner(model, checkpoint)
+    return choose_runner(checkpoint, model)
 
 
 def captured_runner(model, capture, **settings):
     settings = settings_with(**{"max_batch_size": 4} | settings)
-    return packed_runner(model, settings, CONTEXT, Probe.of(model, VOCABULARY, CONTEXT), capture)
+    return build_packed_runner(model, settings, CONTEXT, Reference.of(model, settings, VOCABULARY, CONTEXT), capture)
 
 
 def text(length, seed=0):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from handrail.assembly import load_service, plan_for, stock_model
+from handrail.assembly import load_service, load_transformers_model, plan_for
 from handrail.core.errors import LoadError
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
@@ -99,10 +99,12 @@ def assert_serves(folder, model, tolerance=2e-4, ids=IDS, **settings):
 def assert_loads(folder, model, **settings):
     """Cheaper than serving: the model that the stock runners are given, and the terms that `fused` is given."""
     checkpoint = opened(folder, runner="sequential", **settings)
-    rung = plan_for(checkpoint).rungs[0]
-    np.testing.assert_allclose(logits_of(stock_model(checkpoint, rung), IDS), logits_of(model, IDS), atol=2e-4)
+    rung = plan_for(checkpoint).usable[0]
+    np.testing.assert_allclose(
+        logits_of(load_transformers_model(checkpoint, rung), IDS), logits_of(model, IDS), atol=2e-4
+    )
     if checkpoint.adapter and checkpoint.adapter.plain:
-        bare = stock_model(replace(checkpoint, adapter=None), rung)
+        bare = load_transformers_model(replace(checkpoint, adapter=None), rung)
         for name, lora in checkpoint.adapter.lora.items():
             bare.get_submodule(name).register_forward_hook(
                 lambda _, given, out, lora=lora: out + given[0] @ lora.a.T @ lora.b.T * lora.scale
@@ -120,7 +122,7 @@ def assert_holds(checkpoint, model):
 
 
 def opened(folder, **settings):
-    return open_checkpoint(str(folder), settings)
+    return open_checkpoint(str(folder), settings).download()
 
 
 def refusal(folder, **settings):

@@ -61,7 +61,7 @@ class Worker:
         from handrail.loading.checkpoint import open_checkpoint
 
         self._seed = order.seed
-        found = open_checkpoint(order.model, order.settings, download=False)
+        found = open_checkpoint(order.model, order.settings)
         if not found.weights.downloaded:
             plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched
             found = open_checkpoint(order.model, order.settings)

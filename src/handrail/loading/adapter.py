@@ -10,10 +10,9 @@ import torch
 
 from handrail.core.errors import LoadError
 from handrail.loading.adapter_config import FILE, AdapterConfig
-from handrail.loading.files import some
+from handrail.loading.find import adapter_file
 from handrail.loading.layout import Layout
-from handrail.loading.repo import Folder
-from handrail.loading.search import adapter_file
+from handrail.loading.repo import Folder, some
 from handrail.loading.tensor_check import note_unused
 from handrail.loading.tensor_files import Stored
 from handrail.loading.weights import Weights, read_headers
@@ -67,7 +66,7 @@ def read_adapter(
 ) -> tuple[Adapter | None, dict[str, Stored]]:
     """The adapter, and the whole tensors with which it replaces the base's. None if text reaches nothing else of it."""
     saved = adapter_file(folder) or ""
-    file = folder.path / saved
+    file = folder.file(saved)
     tensors = {_ADAPTER_NAME.sub(r"\1", name): stored for name, stored in read_headers(folder, [saved])[0].items()}
     if not tensors or any(0 in stored.shape for stored in tensors.values() if config.peft_type == "LORA"):
         raise LoadError(

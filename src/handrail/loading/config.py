@@ -5,16 +5,31 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from pydantic import TypeAdapter, ValidationError
 
 from handrail.core.errors import LoadError, suggest
+from handrail.core.validation import brief
 from handrail.loading import versions
-from handrail.loading.config_values import with_types
 from handrail.loading.other_kinds import refuse_other_architectures
 from handrail.loading.repo import Folder
 from handrail.loading.rope import with_added_scaling, with_rope_of
 
 # Their tensors are known without building a model, whose imports alone take seconds.
 TABLED = ("llama", "mistral", "qwen2", "qwen3")
+# The most that each size may be. A table of tensors is built from them before any file can contradict them.
+_SIZES = {
+    "vocab_size": 1 << 26,
+    "hidden_size": 1 << 20,
+    "num_hidden_layers": 1 << 12,
+    "num_attention_heads": 1 << 12,
+    "max_position_embeddings": 1 << 31,
+}
+# Each version has its own place and default for these.
+_EXAMPLES = {
+    "rope_theta": 1.0, "factor": 1.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0, "partial_rotary_factor": 1.0,
+    "original_max_position_embeddings": 1, "head_dim": 1, "sliding_window": 1, "tie_word_embeddings": True,
+}  # fmt: skip
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: list[str]) -> Any:
@@ -58,7 +73,7 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
 
 def _build(kind: Any, saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
     try:
-        values = with_added_scaling(with_types(saved, kind, file), file, notes)
+        values = with_added_scaling(_with_types(saved, kind, file), file, notes)
         config = kind.from_dict(versions.config_for_this_version(values, file, notes))
     except LoadError:
         raise
@@ -126,3 +141,42 @@ def stored_quantization(config: Any) -> Mapping[str, Any]:
     if values.get("load_in_4bit") or values.get("load_in_8bit"):
         values["quant_method"] = "bitsandbytes"
     return values
+
+
+def _with_types(saved: Mapping[str, Any], kind: Any, file: str) -> dict[str, Any]:
+    """4.51 would take the string "false" as true, and 5.x refuses 4096.0 as a size."""
+    try:
+        examples = vars(kind()) | _EXAMPLES
+    except Exception:  # a few families have no complete defaults
+        examples = _EXAMPLES
+    values = {name: _typed(name, value, examples, file) for name, value in saved.items()}
+    for name, most in _SIZES.items():
+        if name in values and type(examples.get(name)) is int and not 0 < (values[name] or 0) <= most:
+            raise _bad(file, name, values[name], f"from 1 to {most:,}")
+    # The class's own default may be an ordinary token of this vocabulary.
+    values.setdefault("eos_token_id", None)
+    if isinstance(pad := values.get("pad_token_id"), int) and pad >= values.get("vocab_size", pad + 1):
+        values["pad_token_id"] = None  # it has no part in generation, and torch refuses it
+    return values
+
+
+def _typed(name: str, value: Any, examples: Mapping[str, Any], file: str) -> Any:
+    if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
+        return {key: _typed(key, each, _EXAMPLES, file) for key, each in value.items()}
+    if name == "text_config" and isinstance(value, dict) and examples.get(name) is not None:
+        return _with_types(value, type(examples[name]), file)
+    wanted = int if name.endswith("_token_id") else type(examples.get(name))
+    if wanted not in _WORDS or type(value) in (wanted, list, dict, type(None)) or value == "auto":
+        return value
+    if wanted is int and isinstance(value, float) and not value.is_integer() and name not in _SIZES:
+        return value  # a ratio whose default happens to be whole
+    try:
+        return TypeAdapter(wanted).validate_python(value)
+    except ValidationError:
+        if isinstance(value, str) and not value.strip():
+            return None
+        raise _bad(file, name, value, _WORDS[wanted]) from None
+
+
+def _bad(file: str, name: str, value: Any, wanted: str) -> LoadError:
+    return LoadError(f"{file} has a bad value: {name} is {brief(value)}, and should be {wanted}. Correct it.")

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from handrail.core.errors import HandrailError
+
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed", "enough gpu ram")
 
 
@@ -49,6 +51,12 @@ def _causes(error: BaseException | None, implicit: bool = False) -> Iterator[Bas
         seen.add(id(error))
         yield error
         error = error.__cause__ or (error.__context__ if implicit else None)
+
+
+def describe(error: BaseException) -> str:
+    """A reason that fits in a line of the log. A library's is given with its class."""
+    line = str(error).strip().partition("\n")[0][:300]
+    return line if isinstance(error, HandrailError) else f"{type(error).__name__}: {line}"
 
 
 def free_memory() -> None:

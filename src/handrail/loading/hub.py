@@ -1,11 +1,14 @@
-"""Repos on the Hugging Face Hub. One request pins the commit and lists it; cached files then cost none."""
+"""Repos on the Hugging Face Hub. One request pins the commit and lists it; cached files then cost none.
+
+The listing lets a model be found among a trainer's checkpoints, and checked and planned for from its headers, before
+anything is downloaded. `snapshot_download` would ask for the listing again at each call.
+"""
 
 import json
 import logging
 import os
 import re
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_ur
 from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
 
 from handrail.core.errors import LoadError
+from handrail.core.files import write_atomically
 from handrail.loading import faults
 from handrail.loading.repo import Header, LocalRepo, Repo
 from handrail.loading.tensor_files import MAX_HEADER
@@ -161,9 +165,7 @@ def _keep(file: Path, text: str) -> None:
     try:
         if not file.exists() or file.read_text() != text:
             file.parent.mkdir(parents=True, exist_ok=True)
-            draft = file.with_name(f".{uuid.uuid4().hex}")
-            draft.write_text(text)
-            draft.replace(file)
+            write_atomically(file, text.encode())
     except OSError:
         logger.debug("The Hub cache is read-only.")
 
@@ -227,4 +229,4 @@ def _first_line(error: Exception) -> str:
     if (response := faults.http_response(error)) is not None and response.status_code >= 400:
         asked = response.headers.get("Retry-After", "")
         return f"HTTP {response.status_code}" + (f", retry after {asked} s" if asked.isdecimal() else "")
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return faults.describe(error)

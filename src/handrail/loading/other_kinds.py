@@ -6,9 +6,7 @@ from typing import Any
 from transformers.models.auto import modeling_auto
 
 from handrail.core.errors import LoadError
-from handrail.loading.files import read_text
-from handrail.loading.repo import Folder
-from handrail.loading.search import adapter_file
+from handrail.loading.repo import Folder, read_text
 
 _TEI = "Text Embeddings Inference (TEI)"
 _PIPELINE = "Hugging Face's default handler, with no handler.py, or transformers' pipeline"
@@ -40,7 +38,7 @@ def refuse_other_libraries(folder: Folder) -> None:
     if "modules.json" in folder and "Pooling" in read_text(folder.file("modules.json")):
         kind = "a sentence-transformers embedding model (if it also generates text, delete its modules.json)"
         raise not_served(folder, kind, f"sentence-transformers or {_TEI}")
-    if "adapters.safetensors" in folder and not adapter_file(folder):
+    if "adapters.safetensors" in folder and not any(name.startswith("adapter_model.") for name in folder.files):
         raise LoadError(
             f"{folder} holds an MLX adapter (adapters.safetensors), which mlx_lm.server serves. For Handrail, merge "
             "it into its base with `mlx_lm.fuse --dequantize`, and upload the result."

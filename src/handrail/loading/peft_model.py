@@ -13,8 +13,8 @@ from handrail.core.errors import LoadError
 from handrail.loading.accounting import Ledger
 from handrail.loading.adapter import Adapter
 from handrail.loading.adapter_config import FILE
-from handrail.loading.files import some
-from handrail.loading.stock_model import quietly
+from handrail.loading.repo import some
+from handrail.loading.transformers_model import quietly
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
@@ -22,9 +22,9 @@ _FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
 
 def with_adapter(model: Any, adapter: Adapter) -> Any:
     """Not merged: adding it to 16-bit or quantised weights would round much of it away."""
-    rehearsal = model.device.type == "meta"
-    config = _peft_config(adapter, rehearsal)
-    ledger = Ledger(adapter.weights, model.dtype, dry_run=rehearsal)
+    dry_run = model.device.type == "meta"
+    config = _peft_config(adapter, dry_run)
+    ledger = Ledger(adapter.weights, model.dtype, dry_run=dry_run)
     tensors = {_PREFIX + name: tensor for name, tensor in ledger.state_dict().items()}
     own = dict(model.named_parameters()) | dict(model.named_buffers())
     try:
@@ -106,7 +106,7 @@ def _plain(name: str) -> str:
     return name.removeprefix(_PREFIX).replace(".default", "")
 
 
-def _peft_config(adapter: Adapter, rehearsal: bool) -> Any:
+def _peft_config(adapter: Adapter, dry_run: bool) -> Any:
     saved, file = adapter.config, adapter.file.with_name(FILE)
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(saved.peft_type)
     known = {field.name for field in dataclasses.fields(kind) if field.init} if kind else set()
@@ -123,7 +123,7 @@ def _peft_config(adapter: Adapter, rehearsal: bool) -> Any:
         exclude_unset=True, exclude={"modules_to_save", "lora_dropout", "runtime_config", "auto_mapping"}
     )
     values |= {"inference_mode": True, "task_type": "CAUSAL_LM", "base_model_name_or_path": None}
-    if rehearsal or not saved.changes_base:
+    if dry_run or not saved.changes_base:
         values["init_lora_weights"] = True
     try:
         return kind(**{name: value for name, value in values.items() if name in known})

@@ -1,9 +1,23 @@
-"""Ways to load a model, best first."""
+"""The ways to load a model on a machine, best first: a pure function of its memory estimate and the settings."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from handrail.core.errors import LoadError, SettingsError
+from handrail.core.settings import Settings
+from handrail.loading.hardware import PACKAGES, Gpu, Hardware
+from handrail.loading.memory import MemoryEstimate, working_bytes
+
 Quantize = Literal["none", "int8", "int4"]
+# An option fits if it leaves room for a cache of this many tokens, unless `cache_tokens` says how many.
+CACHE_TOKENS = 2048
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+# NF4 with double quantisation: 4 bits, 8 more for each 64 values, and 32 for each 256 of those.
+_QUANTIZED_BITS = {"int8": 8.01, "int4": 4.127}
+_LEAST_CAPABILITY = {"int8": (7, 5), "int4": (6, 0)}
+_ALL: tuple[Quantize, ...] = ("none", "int8", "int4")
+_ADD = "Add the line `{}` to requirements.txt, or install it with pip"
 
 
 def size(count: int) -> str:
@@ -11,7 +25,7 @@ def size(count: int) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Rung:
+class LoadOption:
     fused: bool
     device: Literal["cpu", "cuda", "mps"]
     gpus: tuple[int, ...]
@@ -35,6 +49,10 @@ class Rung:
         weights = stored or (ours if self.fused else theirs).get(self.quantize)
         return ", ".join(filter(None, (f"{self.dtype} on {place}", weights, self.attention or "fused kernels")))
 
+    def needs_as_much_as(self, other: "LoadOption") -> bool:
+        """Of the same memory: so it would run out where the other did."""
+        return (self.device, self.gpus) == (other.device, other.gpus) and self.need_bytes >= other.need_bytes
+
     @property
     def memory(self) -> str:
         return f"needs {size(self.need_bytes)} of {size(self.room_bytes)} free"
@@ -45,12 +63,168 @@ class Rung:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    ladder: tuple[Rung, ...]  # all that the settings allow, with or without an obstacle
+    options: tuple[LoadOption, ...]  # all that the settings allow, with or without an obstacle
     notes: tuple[str, ...] = ()
 
     @property
-    def rungs(self) -> tuple[Rung, ...]:
-        return tuple(rung for rung in self.ladder if not rung.obstacle)
+    def usable(self) -> tuple[LoadOption, ...]:
+        return tuple(option for option in self.options if not option.obstacle)
 
-    def above(self, rung: Rung) -> tuple[Rung, ...]:
-        return self.ladder[: self.ladder.index(rung)]
+    def above(self, option: LoadOption) -> tuple[LoadOption, ...]:
+        return self.options[: self.options.index(option)]
+
+
+def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Plan:
+    """Raises LoadError if no option can be taken."""
+    _refuse_conflicts(estimate, hardware, settings)
+    on_gpu = bool(hardware.gpus) and settings.device in ("auto", "cuda") and settings.runner != "fused"
+    options = list(_gpu_options(estimate, hardware, settings)) if on_gpu else []
+    if settings.device == "mps":
+        dtype = _half(estimate, has_bfloat16=True) if settings.dtype == "auto" else settings.dtype
+        options.append(_option(estimate, hardware, settings, "mps", (), dtype, _choices(estimate, settings)[0]))
+    elif settings.device != "cuda":
+        slow = ("runs on the CPU, which is many times slower than the GPU",) if on_gpu else ()
+        options += [
+            replace(option, costs=(*slow, *option.costs)) for option in _cpu_options(estimate, hardware, settings)
+        ]
+    plan = Plan(
+        tuple(_judged(option, hardware, settings) for option in options), tuple(_notes(options, estimate, hardware))
+    )
+    if not plan.usable:
+        raise _nothing_fits(plan, hardware)
+    return plan
+
+
+def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> None:
+    if settings.runner == "fused":
+        if settings.device not in ("auto", "cpu") or settings.dtype not in ("auto", "float32"):
+            raise SettingsError("The runner fused computes in float32 on the CPU. Unset runner, or device and dtype.")
+        if estimate.fused_declines:
+            raise LoadError(
+                f"The runner fused declines this model: {estimate.fused_declines.rstrip('.')}. Unset runner."
+            )
+    if (settings.device == "cuda" and not hardware.gpus) or (settings.device == "mps" and not hardware.mps_memory):
+        raise SettingsError(
+            f"device is {settings.device}, but torch finds no such GPU. Unset device, or check the driver and that "
+            "torch is not a CPU-only build."
+        )
+    if estimate.stored_format and settings.quantize not in ("auto", "none", f"int{estimate.stored_bits}"):
+        raise SettingsError(
+            f"quantize is {settings.quantize}, but the checkpoint is already quantised ({estimate.stored_format}) and "
+            "keeps its format. Unset quantize."
+        )
+    module, line = PACKAGES.get(estimate.stored_format or "", (None, None))
+    if module and module not in hardware.packages:
+        raise LoadError(f"The checkpoint is stored in the {estimate.stored_format} format. {_ADD.format(line)}.")
+
+
+def _choices(estimate: MemoryEstimate, settings: Settings) -> tuple[Quantize, ...]:
+    if estimate.stored_format:
+        return ("none",)
+    return _ALL if settings.quantize == "auto" else (settings.quantize,)
+
+
+def _half(estimate: MemoryEstimate, has_bfloat16: bool) -> str:
+    if estimate.fits_float16 and (estimate.stored_dtype == "float16" or not has_bfloat16):
+        return "float16"  # bfloat16 would round away three bits of each float16 weight
+    return "bfloat16" if has_bfloat16 else "float32"
+
+
+def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Iterator[LoadOption]:
+    indexes = range(len(hardware.gpus))
+    roomiest = (max(indexes, key=lambda index: hardware.gpus[index].free),)
+    usable = tuple(index for index in indexes if _has_room(hardware.gpus[index]))
+    for quantize in _choices(estimate, settings):
+        for gpus in (roomiest, usable) if len(usable) > 1 else (roomiest,):
+            modern = all(hardware.gpus[index].capability >= (8, 0) for index in gpus)
+            dtype = _half(estimate, has_bfloat16=modern) if settings.dtype == "auto" else settings.dtype
+            option = _option(estimate, hardware, settings, "cuda", gpus, dtype, quantize)
+            if modern and dtype != "float32" and "flash_attn" in hardware.packages:
+                option = replace(option, attention=estimate.attention[0])
+            yield option
+
+
+def _has_room(gpu: Gpu) -> bool:
+    return gpu.free > 2 * working_bytes("cuda", gpu.free)
+
+
+def _cpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Iterator[LoadOption]:
+    choices = _choices(estimate, settings)
+    if estimate.fused_bytes and settings.runner in ("auto", "fused") and settings.dtype in ("auto", "float32"):
+        for quantize in choices:
+            option = _option(estimate, hardware, settings, "cpu", (), "float32", quantize)
+            weights = estimate.fused_bytes[quantize]
+            need = option.need_bytes - option.weight_bytes + weights
+            yield replace(option, fused=True, attention=None, weight_bytes=weights, need_bytes=need)
+    elif settings.dtype != "auto":
+        yield from (_option(estimate, hardware, settings, "cpu", (), settings.dtype, quantize) for quantize in choices)
+    else:
+        yield _option(estimate, hardware, settings, "cpu", (), "float32", choices[0])
+        for quantize in choices:
+            option = _option(estimate, hardware, settings, "cpu", (), "bfloat16", quantize)
+            yield replace(option, costs=("computes in bfloat16, which can change answers", *option.costs))
+
+
+def _option(
+    estimate: MemoryEstimate,
+    hardware: Hardware,
+    settings: Settings,
+    device: Literal["cpu", "cuda", "mps"],
+    gpus: tuple[int, ...],
+    dtype: str,
+    quantize: Quantize,
+) -> LoadOption:
+    width = _BYTES[dtype]
+    linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
+    weights = linear + estimate.other_values * width + estimate.fixed_bytes
+    cache = estimate.kv_values * width * (settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length))
+    frees = [hardware.gpus[index].free for index in gpus]
+    work = sum(working_bytes(device, free) for free in frees or [0])
+    room = sum(frees) if gpus else hardware.mps_memory if device == "mps" else hardware.host_memory
+    unasked = quantize != "none" and settings.quantize == "auto"
+    costs = (f"rounds the weights to {quantize[3:]} bits, which changes answers",) if unasked else ()
+    attention = "sdpa" if "sdpa" in estimate.attention else "eager"
+    need = weights + cache + work
+    return LoadOption(
+        False, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, need, room, costs
+    )
+
+
+def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadOption:
+    obstacle = None
+    bitsandbytes = not option.fused and (option.quantize != "none" or option.stored_format == "bitsandbytes")
+    least = _LEAST_CAPABILITY.get(option.quantize, (0, 0))
+    if option.need_bytes > option.room_bytes:
+        obstacle = option.memory
+    elif bitsandbytes and option.device != "cuda" and not hardware.bitsandbytes_on_cpu:
+        obstacle = "would fit, but without a GPU bitsandbytes needs transformers 5"
+    elif bitsandbytes and any(hardware.gpus[index].capability < least for index in option.gpus):
+        obstacle = f"would fit, but needs compute capability {least[0]}.{least[1]}"
+    elif bitsandbytes and "bitsandbytes" not in hardware.packages:
+        obstacle = f"would fit, but bitsandbytes is not installed. {_ADD.format('bitsandbytes')}"
+    elif option.costs and not settings.fallback:
+        obstacle = "would fit, but fallback is false"
+    return replace(option, obstacle=obstacle)
+
+
+def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardware) -> Iterator[str]:
+    best = options[0]
+    if best.device == "cpu" and estimate.fused_declines:
+        yield f"The runner fused declines this model: {estimate.fused_declines.rstrip('.')}."
+    if best.device == "cuda" and best.attention != "flash_attention_2":
+        if any(hardware.gpus[index].capability < (8, 0) for index in best.gpus):
+            cause = "it needs compute capability 8.0"
+        elif "flash_attn" not in hardware.packages:
+            cause = "flash-attn is not installed"
+        else:
+            cause = "it does not take float32" if best.dtype == "float32" else "this family does not support it"
+        yield f"Attention is {best.attention}, not flash attention: {cause}."
+    if best.device != "cpu" and estimate.stored_dtype != best.dtype != "float32" and not estimate.stored_format:
+        yield f"The weights are stored in {estimate.stored_dtype} and converted to {best.dtype}."
+
+
+def _nothing_fits(plan: Plan, hardware: Hardware) -> LoadError:
+    lines = "".join(f"\n  {option}: {option.obstacle}." for option in plan.options)
+    short = any(option.need_bytes > option.room_bytes for option in plan.options)
+    fix = "\nUse a machine with more memory, or loosen device, dtype, quantize or cache_tokens." if short else ""
+    return LoadError(f"No way to load the model is open on this machine ({hardware}):{lines}{fix}")

@@ -8,9 +8,9 @@ import torch
 
 from handrail.core.errors import LoadError
 from handrail.loading.config import stored_quantization
-from handrail.loading.files import some
-from handrail.loading.layout import Layout, Shape
+from handrail.loading.layout import Layout, Shape, layout_of
 from handrail.loading.other_kinds import refuse_head
+from handrail.loading.repo import some
 from handrail.loading.tensor_files import Stored
 
 # Where each quantised format lists the layers that it leaves as they are.
@@ -73,8 +73,8 @@ def settle_tie(tensors: dict[str, Stored], layout: Layout, config: Any, notes: l
     first, last = tensors.get(layout.embeddings), tensors.get(layout.output)
     if not (first and last and layout.tied):
         return
-    if not (first.file.exists() and last.file.exists()):
-        return  # only their headers are here, and a plan has room for both
+    if first is not last and not (first.file.exists() and last.file.exists()):
+        return  # only their headers are here, so this is settled after the download
     if first is last or (first.shape == last.shape and torch.equal(first.read(), last.read())):
         del tensors[layout.output]
     else:
@@ -154,3 +154,29 @@ def refuse_differences(
         raise LoadError(
             f"{name} in {place} has the shape {list(stored)}, and config.json calls for {list(expected)}. {fix}"
         )
+
+
+def follow_resized_embeddings(
+    tensors: Mapping[str, Stored], layout: Layout, config: Any, trusted: bool, notes: list[str]
+) -> Layout:
+    """The embeddings' size comes from the saved tensors: a tokenizer may be shorter, and a config out of date."""
+    text = config.get_text_config()
+    ends = {name: tensors[name].shape for name in (layout.embeddings, layout.output) if name in tensors}
+    # Some families have more embeddings than outputs, so it is the growth that must agree.
+    growths = {
+        shape[0] - layout.shapes[name][0]
+        for name, shape in ends.items()
+        if len(shape) == 2 and shape[1:] == layout.shapes[name][1:]
+    }
+    if len(growths) > 1:
+        raise LoadError(
+            f"The embeddings have {ends[layout.embeddings][0]:,} rows and the output layer has "
+            f"{ends[layout.output][0]:,}. Save both after resizing: for an adapter, save_pretrained(folder, "
+            "save_embedding_layers=True)."
+        )
+    if not any(growths):
+        return layout
+    rows = text.vocab_size + growths.pop()
+    notes.append(f"The saved embeddings have {rows:,} rows, where config.json has {text.vocab_size:,}.")
+    text.vocab_size = rows
+    return layout_of(config, trusted)

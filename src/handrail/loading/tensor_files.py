@@ -18,7 +18,7 @@ import torch
 
 from handrail.core.errors import LoadError
 from handrail.loading.faults import is_out_of_memory
-from handrail.loading.files import read_start
+from handrail.loading.repo import read_start
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",

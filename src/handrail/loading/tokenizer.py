@@ -1,4 +1,4 @@
-"""The tokenizer and its chat template, from the model's own files."""
+"""The tokenizer and its chat template, from the model's own files: whether it fits the model, and its EOS tokens."""
 
 import json
 import tempfile
@@ -10,9 +10,9 @@ from typing import Any
 import transformers
 
 from handrail.core.errors import LoadError
+from handrail.core.validation import brief
 from handrail.loading import versions
-from handrail.loading.files import read_json, read_start, read_text
-from handrail.loading.repo import Folder
+from handrail.loading.repo import Folder, read_json, read_start, read_text, some
 
 _SETTINGS = "tokenizer_config.json"
 _SIDE_FILES = ("special_tokens_map.json", "added_tokens.json")
@@ -167,3 +167,52 @@ def _named(value: Any, file: str) -> dict[str, str]:
     if not all(isinstance(text, str) for pair in named.items() for text in pair):
         raise LoadError(f"chat_template in {file} must be a string, or a list of objects with a name and a template.")
     return named
+
+
+def check_vocabulary(tokenizer: Any, rows: int, notes: list[str]) -> None:
+    """A pad token without a row is common and harmless. Any other token that a prompt can hold needs one."""
+    beyond = [str(token) for number, token in tokenizer.added_tokens_decoder.items() if number >= rows]
+    templates = str(tokenizer.chat_template or "")
+    needed = [token for token in beyond if token in templates or token in (tokenizer.bos_token, tokenizer.eos_token)]
+    if tokenizer.vocab_size - len(beyond) > rows:
+        raise LoadError(
+            f"The tokenizer of {tokenizer.name_or_path} has {len(tokenizer):,} tokens, and the model has embeddings "
+            f"for {rows:,}. Upload the tokenizer that the model was trained with."
+        )
+    if needed:
+        raise LoadError(
+            f"The tokenizer of {tokenizer.name_or_path} adds {some(needed)}, for which the model has no embeddings. "
+            "Save the model after resize_token_embeddings: for an adapter, with save_embedding_layers=True."
+        )
+    if beyond:
+        notes.append(f"The model has no embeddings for the added tokens {some(beyond)}.")
+    if len(tokenizer) < rows * 0.9:  # padding for speed adds a few per cent at most
+        notes.append(
+            f"The tokenizer has only {len(tokenizer):,} tokens for {rows:,} embeddings. Check that it is this model's."
+        )
+
+
+def eos_token_ids(tokenizer: Any, config: Any, generation: Mapping[str, Any], rows: int) -> frozenset[int]:
+    sources = {
+        "the tokenizer": [tokenizer.eos_token_id],
+        "config.json": [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())],
+        "generation_config.json": [generation.get("eos_token_id")],
+    }
+    found = {
+        _token_id(each, tokenizer, source)
+        for source, values in sources.items()
+        for value in values
+        for each in (value if isinstance(value, list | tuple) else [value])
+        if each is not None
+    }
+    return frozenset(token for token in found if 0 <= token < rows)
+
+
+def _token_id(value: Any, tokenizer: Any, source: str) -> int:
+    if type(value) is int or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
+    if isinstance(value, str) and value in tokenizer.get_added_vocab():
+        return int(tokenizer.convert_tokens_to_ids(value))
+    raise LoadError(f"{source} has a bad value: eos_token_id holds {brief(value)}, which is no token's id. Correct it.")

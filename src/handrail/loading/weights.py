@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,7 +43,11 @@ class Weights:
 
     @property
     def downloaded(self) -> bool:
-        return all(file.exists() for file in {stored.file for stored in self.stored.values()})
+        return all(file.exists() for file in self.files)
+
+    @property
+    def files(self) -> set[Path]:
+        return {stored.file for stored in self.stored.values()}
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.stored[name].shape
@@ -81,18 +86,17 @@ class _LazyTensor(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def clean_name(name: str) -> str:
-    return _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))
+def read_headers(folder: Folder, names: Sequence[str]) -> tuple[dict[str, Stored], bool]:
+    """The tensors of all the files by their clean names, and whether any name had a wrapper's prefix.
 
-
-def read_headers(folder: Folder, names: Sequence[str], download: bool = True) -> tuple[dict[str, Stored], bool]:
-    """The tensors of all the files by their clean names, and whether any name had a wrapper's prefix."""
-    headers = None if download else folder.repo.peek([folder.inside / name for name in names])
-    files = map(partial(_not_here, folder), names, headers) if headers else map(tensors_in, folder.fetch(*names))
+    Safetensors on the Hub are described from their headers, and downloaded when one of their tensors is first read.
+    """
+    headers = folder.repo.peek([folder.inside / name for name in names])
+    files = map(partial(_on_the_hub, folder), names, headers) if headers else map(tensors_in, folder.fetch(*names))
     tensors: dict[str, Stored] = {}
     wrapped = False
     for saved, stored in (pair for file in files for pair in file.items()):
-        name = clean_name(saved)
+        name = _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", saved))
         if name in tensors:
             raise LoadError(f"{name} is stored twice, in {tensors[name].file} and {stored.file}. Save the model again.")
         tensors[name] = stored
@@ -100,9 +104,11 @@ def read_headers(folder: Folder, names: Sequence[str], download: bool = True) ->
     return tensors, wrapped
 
 
-def _not_here(folder: Folder, file: str, header: Header) -> dict[str, Stored]:
+def _on_the_hub(folder: Folder, file: str, header: Header) -> dict[str, Stored]:
+    downloaded = cache(lambda: tensors_in(folder.file(file)))
+
     def read(name: str) -> torch.Tensor:
-        return tensors_in(folder.file(file))[name].read()
+        return downloaded()[name].read()
 
     path = folder.path / file
     return {

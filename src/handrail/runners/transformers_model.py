@@ -1,6 +1,5 @@
 """What `packed` and `sequential` both need to know of a loaded transformers model."""
 
-import gc
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 import torch
 
 from handrail.core.errors import EngineError
-from handrail.core.resources import available_memory
+from handrail.core.resources import available_cores
+from handrail.core.settings import Settings
+from handrail.loading.faults import free_memory
 from handrail.loading.versions import rope_of
 
 Model = Any  # a transformers causal LM, perhaps inside peft's wrapper
@@ -26,15 +27,6 @@ def text_config(model: Model) -> Any:
 def arguments(module: torch.nn.Module) -> frozenset[str]:
     """The names that a forward pass takes. accelerate's hooks keep the signature of the method that they wrap."""
     return frozenset(inspect.signature(module.forward).parameters)
-
-
-def adapter_configs(model: Model) -> list[Any]:
-    return list(getattr(model, "peft_config", {}).values())
-
-
-def adapter_reads_history(model: Model) -> bool:
-    """Activated LoRA looks for its trigger in the tokens that it is given, so it must be given them all."""
-    return any(getattr(config, "alora_invocation_tokens", None) for config in adapter_configs(model))
 
 
 def devices(model: Model) -> list[torch.device]:
@@ -67,16 +59,9 @@ def longrope_switch(model: Model) -> int | None:
     return int(getattr(config, key, None) or rope.get(key) or config.max_position_embeddings)
 
 
-def cache_room(device: torch.device) -> int:
-    """Bytes that a KV cache and a step's activations may take."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        # Left for what lives outside torch's allocator (kernels, graphs), and for fragmentation.
-        return free - max(total // 25, 512 << 20)
-    if device.type == "mps":
-        return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_memory()) // 2
-    return available_memory() // 2
+def threads_for(model: Model, settings: Settings) -> int | None:
+    """None for a model on a GPU, where torch's CPU threads are left as they are."""
+    return (settings.threads or available_cores()) if devices(model)[0].type == "cpu" else None
 
 
 def use_threads(count: int | None) -> None:
@@ -87,8 +72,7 @@ def use_threads(count: int | None) -> None:
 
 def free_device_memory() -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        gc.collect()  # accelerate's hooks tie a model into reference cycles
-        torch.cuda.empty_cache()
+        free_memory()  # with a collection, as accelerate's hooks tie a model into reference cycles
 
 
 def recover_from_out_of_memory() -> EngineError:

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from handrail.core.errors import EngineError
-from handrail.runners.packed.cache import Layer, Scoring
-from handrail.runners.packed.check import check_kernel
-from handrail.runners.packed.tiles import TileKernel
-from handrail.runners.probe import TOLERANCES, plain_logits
+from handrail.runners.packed.kernels import TileKernel
+from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
+from handrail.runners.packed.self_check import check_kernel
+from handrail.runners.reference import TOLERANCES, plain_logits
 from tests.support.stock import FAMILIES, asking, assert_matches, family, longrope, runner_for, serve, small, text
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
@@ -30,7 +30,7 @@ def on_gpu(model):
 
 
 def assert_near(model, replies, tolerance):
-    """For types whose rounding can change the greedy token: the stock model scores the same tokens alike."""
+    """For types whose rounding can change the greedy token: the transformers model scores the same tokens alike."""
     for reply in replies:
         assert reply.ending.error is None
         ids = [token.id for token in reply.tokens]
@@ -43,14 +43,14 @@ def assert_near(model, replies, tolerance):
 def test_each_family_matches_transformers_on_the_cpu(name):
     runner = runner_for(on_gpu(family(name)), runner="packed")
     assert runner.eager.kernel is not TileKernel
-    assert runner.fixed or name in EXPERTS
+    assert runner.graphs or name in EXPERTS
     assert_matches(family(name), serve(runner, *traffic())[0])
 
 
 def test_graphs_work_without_triton(monkeypatch):
-    monkeypatch.setattr("handrail.runners.packed.build.check_kernel", lambda *_: 1 / 0)
+    monkeypatch.setattr("handrail.runners.packed.runner.check_kernel", lambda *_: 1 / 0)
     runner = runner_for(on_gpu(family("gemma2")))
-    assert runner.eager.kernel is TileKernel and runner.fixed
+    assert runner.eager.kernel is TileKernel and runner.graphs
     assert_matches(family("gemma2"), serve(runner, *traffic())[0])
 
 
@@ -61,9 +61,9 @@ def test_the_triton_kernel_equals_the_portable_one(dtype):
     from handrail.runners.packed.triton_kernel import TritonKernel
 
     layers = [
-        Layer(32, 8, 128, 128, dtype, DEVICE, Scoring(0.09)),
-        Layer(16, 8, 256, 256, dtype, DEVICE, Scoring(0.06, 500, 50.0)),
-        Layer(32, 32, 96, 96, dtype, DEVICE, Scoring(0.1, 2047)),
+        AttentionLayer(32, 8, 128, 128, dtype, DEVICE, AttentionParams(0.09)),
+        AttentionLayer(16, 8, 256, 256, dtype, DEVICE, AttentionParams(0.06, 500, 50.0)),
+        AttentionLayer(32, 32, 96, 96, dtype, DEVICE, AttentionParams(0.1, 2047)),
     ]
     check_kernel(TritonKernel, layers, [(9000,), range(1, 3000, 47)])
 
@@ -72,20 +72,20 @@ def test_llama_8bs_layers_in_float16():
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     model = small("llama", **shape, initializer_range=0.02).to(DEVICE, torch.float16)
     runner = runner_for(model, cache_tokens=None)
-    assert runner.fixed
+    assert runner.graphs
     assert_near(model, serve(runner, *traffic())[0], TOLERANCES[torch.float16])
 
 
 def test_longrope_is_captured():
     model = longrope()
     runner = runner_for(on_gpu(model))
-    assert runner.fixed
+    assert runner.graphs
     assert_matches(model, serve(runner, [asking(text(37), 7), asking(text(9), 7)])[0], stepwise=True)
 
 
 def test_compile_is_captured(caplog):
     runner = runner_for(on_gpu(family("llama")), compile=True, max_batch_size=16)
-    assert runner.fixed and "Stepping down" not in caplog.text
+    assert runner.graphs and "Stepping down" not in caplog.text
     assert_matches(family("llama"), serve(runner, *traffic())[0])
 
 
@@ -96,7 +96,7 @@ def test_bitsandbytes(bits, tmp_path):
     config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_compute_dtype=torch.float16)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map={"": 0})
     runner = runner_for(model, runner="packed")
-    assert runner.fixed or bits == 8  # LLM.int8 looks for outliers on the host
+    assert runner.graphs or bits == 8  # LLM.int8 looks for outliers on the host
     assert_near(model, serve(runner, *traffic())[0], TOLERANCES[torch.bfloat16])
 
 
@@ -104,7 +104,7 @@ def test_a_model_that_waits_for_the_gpu_steps_down_and_leaves_it_usable(caplog):
     model = on_gpu(family("llama"))
     model.model.norm.register_forward_hook(lambda _, __, output: output if output.sum() != 7 else None)
     runner = runner_for(model)
-    assert runner.fixed is None and "reads values back" in caplog.text
+    assert runner.graphs is None and "reads values back" in caplog.text
     assert torch.randn(3, device=DEVICE).isfinite().all()
     assert_matches(family("llama"), serve(runner, *traffic())[0])
 

@@ -27,7 +27,7 @@ DENSE = [name for name in FAMILIES if name not in ("mixtral", "gpt_oss")]
 
 @pytest.fixture(autouse=True)
 def few_shapes(monkeypatch):
-    monkeypatch.setattr("handrail.runners.packed.steps.SIZES", (4, 8))
+    monkeypatch.setattr("handrail.runners.packed.graphs.SIZES", (4, 8))
 
 
 def uncaptured(step):
@@ -55,16 +55,16 @@ def test_replays_over_fixed_buffers_match_transformers(name):
 
 @pytest.mark.parametrize("name", DENSE)
 def test_the_step_never_waits_for_the_device_and_its_shapes_ignore_the_data(name):
-    fixed = captured_runner(family(name), uncaptured, speculation=False).fixed
-    [shape] = fixed.shapes
+    graph_runner = captured_runner(family(name), uncaptured, speculation=False).graphs
+    [graph] = graph_runner.captured
     traces = []
     for works in (
         [Work(0, asking((3,)), text(1), 0, 1, [5])],
         [Work(0, asking((3,)), text(99), 98, 99, range(9), (4, 5))],
     ):
-        fixed.logits(works, shape)
+        graph_runner.logits(works, graph)
         with Operations() as run:
-            shape.step()
+            graph.step()
         assert not run.waits
         traces.append([(operation, getattr(result, "shape", None)) for operation, _, _, result in run.calls])
     assert traces[0] == traces[1]
@@ -72,9 +72,9 @@ def test_the_step_never_waits_for_the_device_and_its_shapes_ignore_the_data(name
 
 def test_the_step_runs_on_tensors_that_hold_no_data():
     """This also rules out `tolist` and `numpy`, which are no operations and so leave no trace."""
-    [shape] = captured_runner(small("llama"), uncaptured, speculation=False).fixed.shapes
+    [graph] = captured_runner(small("llama"), uncaptured, speculation=False).graphs.captured
     with FakeTensorMode(allow_non_fake_inputs=True):
-        assert shape.step().shape[0] == shape.size
+        assert graph.step().shape[0] == graph.size
 
 
 def test_padding_touches_no_sequences_block():
@@ -88,12 +88,12 @@ def test_padding_touches_no_sequences_block():
 
 
 def test_a_step_takes_the_smallest_shape_with_room_for_its_histories(monkeypatch):
-    monkeypatch.setattr("handrail.runners.packed.steps._HISTORIES", (32, 64))
-    fixed = captured_runner(family("llama"), uncaptured).fixed
+    monkeypatch.setattr("handrail.runners.packed.graphs._CONTEXTS", (32, 64))
+    graph_runner = captured_runner(family("llama"), uncaptured).graphs
 
     def chosen(*lengths):
-        shape = fixed.shape_for([Work(0, asking((3,)), text(n), n - 1, n, range(8)) for n in lengths])
-        return shape and (shape.size, shape.tiles)
+        graph = graph_runner.graph_for([Work(0, asking((3,)), text(n), n - 1, n, range(8)) for n in lengths])
+        return graph and (graph.size, graph.tiles)
 
     assert [chosen(9), chosen(33), chosen(*[9] * 5), chosen(*[99] * 3)] == [(4, 4), (4, 8), (8, 8), None]
     assert chosen(*[9] * 9) is None
@@ -103,7 +103,7 @@ def test_a_model_that_waits_for_the_device_steps_down_to_eager(caplog):
     model = small("llama")
     model.model.norm.register_forward_hook(lambda _, __, output: output if output.sum() != 7 else None)
     runner = captured_runner(model, record_and_replay)
-    assert runner.fixed is None
+    assert runner.graphs is None
     assert "Stepping down from CUDA graphs: RuntimeError: operation not permitted" in caplog.text
     assert_matches(model, serve(runner, *traffic())[0])
 
@@ -113,7 +113,7 @@ def test_a_graph_that_ignores_its_buffers_fails_the_self_check(caplog):
         output = step()
         return lambda: output
 
-    assert captured_runner(family("llama"), frozen).fixed is None
+    assert captured_runner(family("llama"), frozen).graphs is None
     assert "Stepping down from CUDA graphs: its logits differ" in caplog.text
 
 
@@ -139,6 +139,6 @@ def test_a_failed_compilation_keeps_the_graphs(monkeypatch, caplog):
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: no_compiler)
     with caplog.at_level(logging.INFO, "handrail"):
-        assert captured_runner(family("llama"), uncaptured, compile=True).fixed
+        assert captured_runner(family("llama"), uncaptured, compile=True).graphs
     assert "Stepping down from CUDA graphs with torch.compile: RuntimeError: no C++ compiler" in caplog.text
     assert "use CUDA graphs." in caplog.text

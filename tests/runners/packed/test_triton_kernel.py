@@ -8,10 +8,10 @@ import sys
 import pytest
 import torch
 
-from handrail.runners.packed.cache import Layer, Scoring
-from handrail.runners.packed.check import check_kernel
-from handrail.runners.packed.tiles import TileKernel
-from handrail.runners.probe import UnsupportedError
+from handrail.runners import UnsupportedError
+from handrail.runners.packed.kernels import TileKernel
+from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
+from handrail.runners.packed.self_check import check_kernel
 
 pytestmark = pytest.mark.once
 
@@ -28,7 +28,7 @@ def test_a_kernel_that_is_wrong_only_on_long_histories_is_caught():
     def forgetful(batch):
         return lambda query, keys, values, how: TileKernel(batch)(query, keys, values, how._replace(window=512))
 
-    layers = [Layer(4, 2, 16, 16, torch.bfloat16, CPU, Scoring(0.25))]
+    layers = [AttentionLayer(4, 2, 16, 16, torch.bfloat16, CPU, AttentionParams(0.25))]
     check_kernel(TileKernel, layers)
     with pytest.raises(UnsupportedError, match="differs from the portable kernel"):
         check_kernel(forgetful, layers)
@@ -38,8 +38,8 @@ if __name__ == "__main__":
     from handrail.runners.packed.triton_kernel import TritonKernel
 
     LAYERS = [
-        Layer(4, 2, 16, 16, torch.float32, CPU, Scoring(0.25)),
-        Layer(3, 1, 24, 12, torch.float32, CPU, Scoring(0.2, 37, 1.5, torch.tensor([0.5, -1.0, 3.0]))),
-        Layer(1, 1, 32, 32, torch.float16, CPU, Scoring(0.2)),
+        AttentionLayer(4, 2, 16, 16, torch.float32, CPU, AttentionParams(0.25)),
+        AttentionLayer(3, 1, 24, 12, torch.float32, CPU, AttentionParams(0.2, 37, 1.5, torch.tensor([0.5, -1.0, 3.0]))),
+        AttentionLayer(1, 1, 32, 32, torch.float16, CPU, AttentionParams(0.2)),
     ]
     check_kernel(TritonKernel, LAYERS, [(600,), (1, 2, 16, 17, 32, 33, 40, 41, 200)])

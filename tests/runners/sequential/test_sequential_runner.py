@@ -7,6 +7,7 @@ import transformers
 
 from handrail.core.errors import LoadError
 from handrail.core.runner import Work
+from handrail.loading.memory import working_bytes
 from tests.support.models import GPT2
 from tests.support.stock import (
     CONTEXT,
@@ -47,7 +48,7 @@ def sequential(model, **settings):
 def test_each_kind_of_cache_is_used_and_matches_transformers(kind):
     model = small(kind, **KINDS[kind])
     runner = sequential(model)
-    assert runner.manner.cached
+    assert runner.mode.cached
     requests = [asking(text(19), 10), asking(text(1, 1), 4), asking(text(40, 2), 3, decoder_input_details=True)]
     assert_matches(model, serve(runner, requests)[0])
 
@@ -64,11 +65,11 @@ def test_long_prompts_go_in_chunks_and_survive_preemption():
 
 @pytest.mark.parametrize("kind", ["mamba", "gemma2", "recurrent_gemma"])
 def test_a_prompt_that_comes_whole_is_scored_a_few_rows_at_a_time(kind, monkeypatch):
-    monkeypatch.setattr("handrail.runners.sequential.survey._may_chunk", lambda _: False)
+    monkeypatch.setattr("handrail.runners.sequential.cache_mode._may_chunk", lambda _: False)
     monkeypatch.setattr("handrail.runners.sequential.runner.SCORED_ROWS", 16)
     model, rows = small(kind, **KINDS[kind]), []
     runner = sequential(model)
-    requests = [asking(text(n, n), 3, prompt_logprobs=True) for n in (1, 48, 65)] + [asking(text(70), 2)]
+    requests = [asking(text(n, n), 3, decoder_input_details=True) for n in (1, 48, 65)] + [asking(text(70), 2)]
     with model.get_output_embeddings().register_forward_hook(lambda _, __, logits: rows.append(logits.shape[1])):
         replies, _ = serve(runner, requests)
     assert max(rows) == 16
@@ -130,7 +131,7 @@ class Handwritten(transformers.PreTrainedModel):
 def test_a_model_that_ignores_the_cache_is_fed_its_whole_history(caplog):
     model = Handwritten().eval()
     runner = runner_for(model)
-    assert not runner.manner.cached
+    assert not runner.mode.cached
     assert "Long texts will be slow" in caplog.text
     assert_matches(model, serve(runner, [asking(text(9)), asking(text(5, 1), decoder_input_details=True)])[0])
 
@@ -162,7 +163,7 @@ def test_a_failure_is_one_works_own_and_leaves_no_half_written_cache():
 
 
 def test_memory_bounds_the_tokens_and_the_recurrent_states_held(monkeypatch):
-    monkeypatch.setattr("handrail.runners.transformers_model.available_memory", lambda: 2 * 256 * 320)
+    monkeypatch.setattr("handrail.loading.memory.available_memory", lambda: working_bytes("cpu", 0) + 2 * 256 * 320)
     assert sequential(family("llama"), cache_tokens=None).capabilities.num_blocks * 16 == 320  # 256 bytes a token
     held = sequential(small("mamba", state_size=4), cache_tokens=None).capabilities.max_sequences
     assert 1 < held < settings_with().max_batch_size

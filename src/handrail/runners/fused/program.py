@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from handrail.core.errors import LoadError
 from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.files import some
+from handrail.loading.repo import some
 from handrail.runners.fused.cache import Cache
 from handrail.runners.fused.calibration import input_moments
 from handrail.runners.fused.formats import FLOAT32, INT4, Format, format_for

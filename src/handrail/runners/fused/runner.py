@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from handrail.core.resources import available_cores, available_memory
+from handrail.core.resources import available_cores
 from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.loading.checkpoint import Checkpoint
-from handrail.runners.cache_size import num_blocks
+from handrail.loading.memory import kv_cache_room, num_kv_blocks
 from handrail.runners.fused.cache import CacheLayout
 from handrail.runners.fused.jit import Target
 from handrail.runners.fused.model import STEP_TOKENS, FusedModel
@@ -17,10 +17,9 @@ from handrail.runners.sampling.host import sample
 class FusedRunner:
     def __init__(self, checkpoint: Checkpoint, quantize: Quantize = "none") -> None:
         settings, target = checkpoint.settings, Target.host()
-        # Half of what the weights leave: the rest is for activations, requests, and whatever else runs here.
-        room = (available_memory() - weight_bytes(checkpoint, quantize)) // (1 if settings.cache_tokens else 2)
+        room = kv_cache_room("cpu", settings, unloaded=weight_bytes(checkpoint, quantize))
         layout = CacheLayout(Shape.of(checkpoint.config))
-        blocks = num_blocks(settings, checkpoint.context_length, layout.bytes_per_token, room)
+        blocks = num_kv_blocks(settings, checkpoint.context_length, layout.bytes_per_token, room)
         self.model = FusedModel(checkpoint, quantize, blocks, settings.threads or available_cores(), target)
         self.capabilities = RunnerCapabilities(
             "fused", blocks, STEP_TOKENS, speculative_budget=6, step_bytes=self.model.program.bytes_per_step

@@ -6,26 +6,28 @@ from typing import Any, Protocol
 
 import torch
 
-from handrail.runners.packed.batch import Batch, Span
-from handrail.runners.packed.cache import Cache, Scoring
-from handrail.runners.packed.spans import attend_span
+from handrail.runners.packed.batch import Batch, Chunk
+from handrail.runners.packed.kernels import attend_chunk
+from handrail.runners.packed.kv_cache import AttentionParams, KVCache
 
 NAME = "handrail"
-CARRIER = "_handrail_carrier"
+FORWARD_CONTEXT = "_handrail_forward_context"
 
-RowAttention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Scoring], torch.Tensor]
+RowAttention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionParams], torch.Tensor]
 Kernel = Callable[[Batch], RowAttention]
 
 
 class Attention(Protocol):
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: AttentionParams
+    ) -> torch.Tensor:
         """Called by each layer in turn. Tensors are [tokens, heads, size]."""
 
     def inspect(self, module: torch.nn.Module, mask: Any, options: dict[str, Any]) -> None:
         """Sees the rest of what the layer passed."""
 
 
-class Carrier:
+class ForwardContext:
     """Holds the pass's `Attention`. It rides on the config, as not every model hands keywords down to its layers."""
 
     attention: Attention | None = None
@@ -39,10 +41,10 @@ def attention_function(
     attention_mask: Any = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    attention: Attention = getattr(module.config, CARRIER).attention
+    attention: Attention = getattr(module.config, FORWARD_CONTEXT).attention
     attention.inspect(module, attention_mask, options)
     scale, sinks = options.get("scaling"), options.get("s_aux")
-    scoring = Scoring(
+    scoring = AttentionParams(
         query.shape[-1] ** -0.5 if scale is None else scale,
         options.get("sliding_window") or None,
         options.get("softcap"),
@@ -57,18 +59,20 @@ def attention_function(
 class PagedAttention:
     """One forward pass. Layers are told apart by the order of their calls, so one that runs twice has two caches."""
 
-    def __init__(self, cache: Cache, batch: Batch, kernel: Kernel) -> None:
+    def __init__(self, cache: KVCache, batch: Batch, kernel: Kernel) -> None:
         self._cache = cache
         self._kernel = kernel
         self._home = batch.tokens.device
         self._placed = {self._home: (batch, kernel(batch))}
-        self._histories: dict[tuple[torch.device, int, int], torch.Tensor] = {}
+        self._pasts: dict[tuple[torch.device, int, int], torch.Tensor] = {}
         self._layer = 0
 
     def inspect(self, module: torch.nn.Module, mask: Any, options: dict[str, Any]) -> None:
         """The survey has seen to it."""
 
-    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: AttentionParams
+    ) -> torch.Tensor:
         keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
         self._layer += 1
         if keys.device not in self._placed:
@@ -77,28 +81,28 @@ class PagedAttention:
         batch, attend_rows = self._placed[keys.device]
         keys.index_put_((batch.slots,), key)
         values.index_put_((batch.slots,), value)
-        if not batch.spans and keys.device == self._home:
+        if not batch.chunks and keys.device == self._home:
             return attend_rows(query, keys, values, scoring)
         parts = []
-        if rows := batch.spans[0].first if batch.spans else len(query):
+        if rows := batch.chunks[0].first if batch.chunks else len(query):
             with current_device(keys.device):
                 parts.append(attend_rows(query[:rows], keys, values, scoring))
-        for span in batch.spans:
-            own = slice(span.first, span.first + span.size)
-            seen = self._history(batch, span, scoring.window, keys, values) if span.start else (key[own], value[own])
-            parts.append(attend_span(query[own], *seen, scoring))
+        for chunk in batch.chunks:
+            own = slice(chunk.first, chunk.first + chunk.size)
+            seen = self._past(batch, chunk, scoring.window, keys, values) if chunk.start else (key[own], value[own])
+            parts.append(attend_chunk(query[own], *seen, scoring))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def _history(
-        self, batch: Batch, span: Span, window: int | None, keys: torch.Tensor, values: torch.Tensor
+    def _past(
+        self, batch: Batch, chunk: Chunk, window: int | None, keys: torch.Tensor, values: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        first, stop = max(0, span.start - window + 1) if window else 0, span.start + span.size
-        if span.slot is not None:
-            return keys[span.slot + first : span.slot + stop], values[span.slot + first : span.slot + stop]
-        name = (keys.device, span.first, first)
-        if name not in self._histories:
-            self._histories[name] = batch.slots_at(span.table, torch.arange(first, stop, device=keys.device))
-        return keys.index_select(0, self._histories[name]), values.index_select(0, self._histories[name])
+        first, stop = max(0, chunk.start - window + 1) if window else 0, chunk.start + chunk.size
+        if chunk.slot is not None:
+            return keys[chunk.slot + first : chunk.slot + stop], values[chunk.slot + first : chunk.slot + stop]
+        name = (keys.device, chunk.first, first)
+        if name not in self._pasts:
+            self._pasts[name] = batch.slots_at(chunk.table, torch.arange(first, stop, device=keys.device))
+        return keys.index_select(0, self._pasts[name]), values.index_select(0, self._pasts[name])
 
 
 def current_device(device: torch.device) -> AbstractContextManager[Any]:

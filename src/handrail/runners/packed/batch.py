@@ -14,7 +14,7 @@ TILE_TOKENS = 32
 _FIELDS = 6
 
 
-class Span(NamedTuple):
+class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, which attend together."""
 
     first: int  # place in the batch
@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens before the first span are *rows*: each attends alone, and one kernel call serves them all."""
+    """The tokens before the first chunk are *rows*: each attends alone, and one kernel call serves them all."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
@@ -35,15 +35,15 @@ class Batch:
     tables: torch.Tensor  # for each token, where its sequence's blocks begin in `blocks`
     wanted: torch.Tensor  # the tokens that need logits, in the order of the works; then zeros
     blocks: torch.Tensor
-    tiles: torch.Tensor  # 0, 1, 2, ...: at least as many as the rows' histories fill
-    spans: tuple[Span, ...] = ()
+    tiles: torch.Tensor  # 0, 1, 2, ...: at least as many as the rows' contexts fill
+    chunks: tuple[Chunk, ...] = ()
 
     @classmethod
-    def over(cls, buffer: torch.Tensor, size: int, tiles: int, spans: tuple[Span, ...] = ()) -> Self:
+    def over(cls, buffer: torch.Tensor, size: int, tiles: int, chunks: tuple[Chunk, ...] = ()) -> Self:
         tokens, positions, rotary, slots, tables, wanted = buffer[: head_length(size)].view(_FIELDS, -1)[:, :size]
         blocks = buffer[head_length(size) :]
         numbers = torch.arange(tiles, device=buffer.device)
-        return cls(tokens, positions, rotary, slots, tables, wanted, blocks, numbers, spans)
+        return cls(tokens, positions, rotary, slots, tables, wanted, blocks, numbers, chunks)
 
     def on(self, device: torch.device) -> Self:
         """For a layer on another device. It needs only what attention reads."""
@@ -55,17 +55,17 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Packer:
+class BatchBuilder:
     spare_block: int  # belongs to no sequence: padding writes to it and attends to it
     rope_switch: int | None = None  # see `RotaryTable`
 
-    def pack(self, works: Sequence[Work], rows: Sequence[bool], size: int) -> tuple[torch.Tensor, tuple[Span, ...]]:
+    def pack(self, works: Sequence[Work], rows: Sequence[bool], size: int) -> tuple[torch.Tensor, tuple[Chunk, ...]]:
         """The buffer that `Batch.over` reads, on the host, padded to `size` tokens. `rows` has a flag for each work."""
         order = sorted(range(len(works)), key=lambda index: not rows[index])
         firsts = dict(zip(order, accumulate((works[index].size for index in order), initial=0), strict=False))
         fields = np.zeros(head_length(size), np.int64).reshape(_FIELDS, -1)
         tokens, positions, rotary, _, tables, _ = fields
-        blocks, wanted, spans = [self.spare_block], list[int](), []
+        blocks, wanted, chunks = [self.spare_block], list[int](), []
         for index, work in enumerate(works):
             first, last, end = firsts[index], firsts[index] + work.size, work.start + work.size
             own = list(work.block_table[: -(-end // BLOCK_SIZE)])
@@ -79,12 +79,14 @@ class Packer:
             wanted += range(last - work.logit_rows, last)
             if not rows[index]:
                 adjacent = own == list(range(own[0], own[0] + len(own)))
-                spans.append(Span(first, work.size, work.start, len(blocks), own[0] * BLOCK_SIZE if adjacent else None))
+                chunks.append(
+                    Chunk(first, work.size, work.start, len(blocks), own[0] * BLOCK_SIZE if adjacent else None)
+                )
             blocks += own
         flat = np.array(blocks, np.int64)
         fields[3] = flat[tables + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         fields[5, : len(wanted)] = wanted
-        return torch.from_numpy(np.concatenate([fields.ravel(), flat])), tuple(spans)
+        return torch.from_numpy(np.concatenate([fields.ravel(), flat])), tuple(chunks)
 
 
 def head_length(size: int) -> int:
@@ -93,5 +95,5 @@ def head_length(size: int) -> int:
 
 
 def tiles_in(work: Work) -> int:
-    """How many tiles the histories of this work's tokens fill, if they go as rows."""
+    """How many tiles the contexts of this work's tokens fill, if they go as rows."""
     return sum(position // TILE_TOKENS + 1 for position in range(work.start, work.start + work.size))

@@ -1,40 +1,48 @@
-"""The stock model, called on packed tokens."""
+"""The transformers model, called on packed tokens, with the few modules that are swapped for that."""
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, PretrainedConfig
 
-from handrail.runners import transformers_model as stock
-from handrail.runners.packed.attention import CARRIER, NAME, Attention, Carrier, attention_function, current_device
+from handrail.runners import UnsupportedError
+from handrail.runners import transformers_model as hf
+from handrail.runners.packed.attention import (
+    FORWARD_CONTEXT,
+    NAME,
+    Attention,
+    ForwardContext,
+    attention_function,
+    current_device,
+)
 from handrail.runners.packed.batch import Batch
-from handrail.runners.packed.linear import few_row_forwards
-from handrail.runners.packed.rotary import rope_switch, rotary_table
 
 _IMPLEMENTATION = "_attn_implementation_internal"
 _ABSENT = object()
+_FEW_ROWS = range(6, 65)
 
 
 class PackedModel:
     """Outside `engaged` the model is as it was loaded, so stepping down to `sequential` has nothing to undo."""
 
-    def __init__(self, model: stock.Model, context_length: int) -> None:
+    def __init__(self, model: hf.Model, context_length: int) -> None:
         AttentionInterface.register(NAME, attention_function)
-        self.devices = stock.devices(model)
+        self.devices = hf.devices(model)
         self.rope_switch = rope_switch(model, context_length)
-        self._model = base = stock.unwrapped(model)
+        self._model = base = hf.unwrapped(model)
         self._head = base.get_output_embeddings()
-        self._takes_cache_position = "cache_position" in stock.arguments(base)
-        self._carrier = Carrier()
+        self._takes_cache_position = "cache_position" in hf.arguments(base)
+        self._context = ForwardContext()
         held = (getattr(module, "config", None) for module in base.modules())  # a part may have its own copy
         configs = {id(config): config for config in held if isinstance(config, PretrainedConfig)}
         self._swaps: list[tuple[dict[str, Any], str, Any]] = [
             (vars(config), name, value)
             for config in configs.values()
-            for name, value in ((_IMPLEMENTATION, NAME), (CARRIER, self._carrier))
+            for name, value in ((_IMPLEMENTATION, NAME), (FORWARD_CONTEXT, self._context))
         ]
         if table := rotary_table(base, context_length):
             self._swaps.append((table[0]._modules, "rotary_emb", table[1]))
@@ -45,7 +53,7 @@ class PackedModel:
             # the last position back from the device unless it is told one. Only that mask depends on it.
             self._constants["attention_mask"] = torch.zeros(1, 1, 1, 1, dtype=base.dtype, device=self.devices[0])
             stacks = (child for child in base.modules() if hasattr(child, "layers"))
-            if any("last_cache_position" in stock.arguments(stack) for stack in stacks):
+            if any("last_cache_position" in hf.arguments(stack) for stack in stacks):
                 self._constants["last_cache_position"] = 0
 
     @contextmanager
@@ -63,14 +71,14 @@ class PackedModel:
                     place.pop(name, None)
                 else:
                     place[name] = value
-            self._carrier.attention = None
+            self._context.attention = None
 
     def all_logits(self, batch: Batch, attention: Attention) -> torch.Tensor:
         """A row for each token. Call it inside `engaged`."""
         extra = {"cache_position": batch.positions} if self._takes_cache_position else {}
-        self._carrier.attention = attention
+        self._context.attention = attention
         output = self._model(input_ids=batch.tokens[None], position_ids=batch.rotary[None], **self._constants, **extra)
-        self._carrier.attention = None  # here too, or a compiled step would rebuild it on the way out
+        self._context.attention = None  # here too, or a compiled step would rebuild it on the way out
         logits: torch.Tensor = output[0][0]
         return logits
 
@@ -86,3 +94,61 @@ class PackedModel:
 
         with self.engaged(eager=True), self._head.register_forward_pre_hook(select):
             return self.all_logits(batch, attention)[:count]
+
+
+class RotaryTable(torch.nn.Module):
+    """What the model's own module returns for each position, computed once.
+
+    With LongRoPE the first `switch` rows serve sequences of up to that length. Position p of a longer sequence is in
+    row `switch + p`. A look-up also spares the model's own module's test of the length, which would stall a CUDA graph.
+    """
+
+    def __init__(self, rotary: torch.nn.Module, like: torch.Tensor, context_length: int, switch: int | None) -> None:
+        super().__init__()
+        lengths = [context_length] if switch is None else [switch, context_length]
+        tables = [rotary(like, torch.arange(length, device=like.device)[None]) for length in lengths]
+        self._parts = [torch.cat(parts, dim=1)[0].to(like.device) for parts in zip(*tables, strict=True)]
+
+    def forward(self, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(part[position_ids.to(part.device)] for part in self._parts)
+
+
+def rope_switch(model: hf.Model, context_length: int) -> int | None:
+    switch = hf.longrope_switch(model)
+    return switch if switch is not None and switch < context_length else None
+
+
+@torch.no_grad()
+def rotary_table(model: hf.Model, context_length: int) -> tuple[torch.nn.Module, RotaryTable] | None:
+    """The module whose `rotary_emb` must be replaced, and the replacement."""
+    found = list(hf.length_dependent_rope(model))
+    switch = rope_switch(model, context_length)
+    if not found and switch is None:
+        return None
+    holders = [module for module in model.modules() if found and getattr(module, "rotary_emb", None) is found[0][0]]
+    if len(found) != 1 or len(holders) != 1 or hf.arguments(found[0][0]) != {"x", "position_ids"}:
+        raise UnsupportedError("its rotary embedding depends on the sequence's length in an unknown way")
+    rotary, kind = found[0]
+    if kind != "longrope" and context_length > hf.text_config(model).max_position_embeddings:
+        raise UnsupportedError(
+            'its dynamic RoPE changes at every step past max_position_embeddings (runner = "packed" stops there)'
+        )
+    like = torch.empty(1, dtype=model.dtype, device=hf.devices(model)[0])
+    return holders[0], RotaryTable(rotary, like, context_length, switch)
+
+
+def few_row_forwards(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Callable[..., torch.Tensor]]]:
+    """Plain layers alone: a subclass or a hook of accelerate's has a forward pass of its own."""
+    for module in model.modules():
+        if type(module) is not torch.nn.Linear or "forward" in vars(module):
+            continue
+        if module.weight.device.type == "cpu" and module.weight.dtype == torch.float32:
+            yield module, partial(_forward, module)
+
+
+def _forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    if inputs.numel() // inputs.shape[-1] not in _FEW_ROWS:
+        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    # MKL is up to half as fast again with the large matrix on the left.
+    outputs = (layer.weight @ inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs.add_(layer.bias)

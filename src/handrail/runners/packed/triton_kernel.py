@@ -9,7 +9,7 @@ import triton.language as tl
 
 from handrail.core.runner import BLOCK_SIZE
 from handrail.runners.packed.batch import Batch
-from handrail.runners.packed.cache import Scoring
+from handrail.runners.packed.kv_cache import AttentionParams
 
 _SMALLEST_DOT = 16
 
@@ -18,9 +18,11 @@ class TritonKernel:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
 
-    def __call__(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def __call__(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionParams
+    ) -> torch.Tensor:
         batch, (count, query_heads, _), (_, heads, value_size) = self._batch, query.shape, values.shape
-        # A few rows would leave most of the card idle, so each history is split among several programs.
+        # A few rows would leave most of the card idle, so each context is split among several programs.
         splits = 16 if count <= 8 else 4
         parts = query.new_empty((count, query_heads, splits, value_size), dtype=torch.float32)
         totals = query.new_empty((count, query_heads, splits), dtype=torch.float32)
@@ -34,7 +36,7 @@ class TritonKernel:
         return (parts * totals.softmax(-1)[..., :splits, None]).sum(2).to(values.dtype)
 
 
-def constants(query: torch.Tensor, values: torch.Tensor, scoring: Scoring, splits: int) -> dict[str, float]:
+def constants(query: torch.Tensor, values: torch.Tensor, scoring: AttentionParams, splits: int) -> dict[str, float]:
     heads, group, key_size, value_size = (
         values.shape[1],
         query.shape[1] // values.shape[1],
@@ -74,7 +76,7 @@ def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a 
     GROUP_PAD: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     SPLITS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """One row, one key head, one part of the history: that part's attention, and the log of its total weight."""
+    """One row, one key head, one part of the context: that part's attention, and the log of its total weight."""
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     stop = tl.load(positions + row).to(tl.int32) + 1
     first = tl.maximum(stop - WINDOW, 0) if WINDOW > 0 else stop * 0

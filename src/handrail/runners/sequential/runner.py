@@ -1,58 +1,102 @@
 """The `sequential` runner. Sequences take turns, each with the cache that the model made for it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
 from handrail.core.errors import ClosedError
-from handrail.core.resources import available_cores
 from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
-from handrail.runners import transformers_model as stock
-from handrail.runners.cache_size import num_blocks
-from handrail.runners.probe import Probe
+from handrail.loading.faults import describe, is_out_of_memory
+from handrail.loading.memory import kv_cache_room, num_kv_blocks
+from handrail.runners import transformers_model as hf
+from handrail.runners.reference import Reference
 from handrail.runners.sampling.host import prompt_logprobs, sample
-from handrail.runners.sequential.feeder import Feeder, State
-from handrail.runners.sequential.head import Head, find_head
-from handrail.runners.sequential.survey import find_manner, weigh
+from handrail.runners.sequential.cache_mode import Feeder, State, find_cache_mode, measure_cache
 
-log = logging.getLogger(__name__)
-
-STEP_TOKENS = 512
+MAX_BATCHED_TOKENS = 512
 SCORED_ROWS = 128  # of logits at a time, when a prompt that comes whole is scored
+
+logger = logging.getLogger(__name__)
+
+
+class Head:
+    """A model's output layer on a few rows at a time. The logits of a whole prompt can outweigh the model."""
+
+    def __init__(self, layer: torch.nn.Module, feeder: Feeder, token: int) -> None:
+        self._layer, self._feeder, self._token = layer, feeder, token
+
+    @contextmanager
+    def last_row_only(self) -> Iterator[list[torch.Tensor]]:
+        """A forward pass within it gives one row of logits. The list receives the layer's whole input."""
+        inputs: list[torch.Tensor] = []
+
+        def withhold(_: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            inputs.append(given[0])
+            return given[0][:, -1:]
+
+        with self._layer.register_forward_pre_hook(withhold):
+            yield inputs
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """`hidden` stands in for the layer's input in a pass of one token, so the model scales or caps it as ever."""
+        with self._layer.register_forward_pre_hook(lambda *_: hidden):
+            return self._feeder.feed(State(), (self._token,), 1, hidden.shape[1])
+
+
+def find_head(model: hf.Model, feeder: Feeder, reference: Reference) -> Head | None:
+    """None if the model does not give the reference's logits that way."""
+    text = reference.texts[0]
+    try:
+        head = Head(hf.unwrapped(model).get_output_embeddings(), feeder, text[0])
+        with head.last_row_only() as inputs:
+            last = feeder.feed(State(), text, len(text), len(text))
+        [hidden] = inputs
+        reference.check(0, 0, torch.cat([head.logits(hidden[:, -len(text) : -1]), last]))
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        logger.warning(
+            "AttentionParams a prompt will hold all of its logits at once, on this model: %s", describe(error)
+        )
+        return None
+    return head
 
 
 class SequentialRunner:
-    def __init__(self, model: stock.Model, settings: Settings, context_length: int, probe: Probe) -> None:
-        places = stock.devices(model)
-        self._threads = (settings.threads or available_cores()) if places[0].type == "cpu" else None
-        self.manner = manner = find_manner(model, probe)
-        if not manner.cached:
-            log.warning("No way of using this model's cache matches its plain forward pass. Long texts will be slow.")
-        self._feeder: Feeder | None = Feeder(model, manner)
-        self._head = None if manner.chunks else find_head(model, self._feeder, probe)
+    def __init__(self, model: hf.Model, settings: Settings, context_length: int, reference: Reference) -> None:
+        places = hf.devices(model)
+        self._threads = hf.threads_for(model, settings)
+        self.mode = mode = find_cache_mode(model, reference)
+        if not mode.cached:
+            logger.warning(
+                "No way of using this model's cache matches its plain forward pass. Long texts will be slow."
+            )
+        self._feeder: Feeder | None = Feeder(model, mode)
+        self._head = None if mode.chunks else find_head(model, self._feeder, reference)
         self._states: dict[int, State] = {}
 
-        per_token, per_sequence = weigh(self._feeder, probe)
-        room = min(stock.cache_room(place) for place in places) * len(places)
+        per_token, per_sequence = measure_cache(self._feeder, reference)
+        room = min(kv_cache_room(place, settings) for place in places) * len(places)
         if places[0].type == "cuda":
             room = room * 3 // 4  # the rest is for activations, and for the copy by which a cache grows
-        held = 1 if manner.exclusive else max(1, min(settings.max_batch_size, room // 2 // max(1, per_sequence)))
+        held = 1 if mode.exclusive else max(1, min(settings.max_batch_size, room // 2 // max(1, per_sequence)))
         self.capabilities = RunnerCapabilities(
             name="sequential",
-            num_blocks=num_blocks(settings, context_length, per_token, room - held * per_sequence),
-            max_batched_tokens=STEP_TOKENS,
+            num_blocks=num_kv_blocks(settings, context_length, per_token, room - held * per_sequence),
+            max_batched_tokens=MAX_BATCHED_TOKENS,
             step_sequences=1,
             max_sequences=held,
-            chunked_prefill=manner.chunks,
+            chunked_prefill=mode.chunks,
             paged=False,
             speculative_budget=1,
         )
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
-        stock.use_threads(self._threads)
+        hf.use_threads(self._threads)
         return [self._advance(work) for work in works]
 
     def release(self, sequence: int) -> None:
@@ -61,7 +105,7 @@ class SequentialRunner:
     def close(self) -> None:
         self._states.clear()
         self._feeder = self._head = None
-        stock.free_device_memory()
+        hf.free_device_memory()
 
     def logits(self, work: Work) -> torch.Tensor:
         if self._feeder is None:
@@ -70,7 +114,7 @@ class SequentialRunner:
         state = self._states.pop(work.sequence, None)
         if state is None or state.length != work.start:
             state = State()
-        if self.manner.exclusive:
+        if self.mode.exclusive:
             self._states.clear()
         logits = self._feeder.feed(state, work.token_ids, work.stop, work.logit_rows)
         self._states[work.sequence] = state
@@ -86,7 +130,7 @@ class SequentialRunner:
             for first in range(0, work.size, SCORED_ROWS):
                 rows = head.logits(hidden[:, first : first + SCORED_ROWS])
                 scores += prompt_logprobs(work, rows.float().cpu().numpy(), first)
-            if self.manner.exclusive:
+            if self.mode.exclusive:
                 self._states.clear()  # those passes overwrote the state, so the prompt is read again
         return replace(sample(replace(work, score=False), last), prompt_logprobs=tuple(scores))
 
@@ -100,4 +144,4 @@ class SequentialRunner:
             pass
         except Exception as error:
             return RunnerOutput(error=error)
-        return RunnerOutput(error=stock.recover_from_out_of_memory())
+        return RunnerOutput(error=hf.recover_from_out_of_memory())

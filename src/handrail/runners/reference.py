@@ -1,5 +1,6 @@
-"""The self-check's yardstick: the stock model's logits for two short texts, and how near another path must come."""
+"""The self-check's yardstick: transformers' own logits for two short texts, and how near a runner must come."""
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,10 @@ from typing import Self
 import torch
 
 from handrail.core.errors import LoadError
-from handrail.runners.transformers_model import Model, devices
+from handrail.core.settings import Settings
+from handrail.loading.faults import describe
+from handrail.runners import SelfCheckError
+from handrail.runners.transformers_model import Model, devices, threads_for, use_threads
 
 LENGTHS = (21, 12)
 # Relative errors. Rounding stays well below them, and a lost or misplaced cache entry lands well above.
@@ -18,22 +22,16 @@ _ROUNDING_MARGIN = 2.5
 _WIDEST_TOLERANCE = 0.28
 
 
-class UnsupportedError(Exception):
-    """By its design, a way of running the model does not serve this one. The message is the reason."""
-
-
-class SelfCheckError(Exception):
-    """A way of running the model should serve this one, and gives other results."""
-
-
 @dataclass(frozen=True, slots=True)
-class Probe:
+class Reference:
     texts: tuple[tuple[int, ...], ...]
     logits: tuple[torch.Tensor, ...]
     tolerance: float
 
     @classmethod
-    def of(cls, model: Model, vocab_size: int, context_length: int) -> Self:
+    def of(cls, model: Model, settings: Settings, vocab_size: int, context_length: int) -> Self:
+        use_threads(threads_for(model, settings))
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
         chance = random.Random(0)
         # Low ids are common, well-trained tokens in most vocabularies, after the control tokens.
         ids = range(vocab_size // 8, vocab_size) if vocab_size < 4000 else range(1000, 4000)
@@ -55,8 +53,8 @@ class Probe:
         error = distance(logits, self.logits[text][start : start + len(logits)])
         if not error <= self.tolerance:
             raise SelfCheckError(
-                f"its logits differ from the stock model's by {error:.1%} on the probe, and rounding explains at most "
-                f"{self.tolerance:.1%}"
+                f"its logits differ from transformers' own by {error:.1%} in the self-check, and rounding explains "
+                f"at most {self.tolerance:.1%}"
             )
         return error
 
@@ -64,7 +62,7 @@ class Probe:
 def _tolerance(model: Model, texts: Sequence[tuple[int, ...]], logits: Sequence[torch.Tensor]) -> float:
     if not getattr(model, "is_quantized", False):
         return TOLERANCES.get(model.dtype, TOLERANCES[torch.bfloat16])
-    # Quantised layers round their inputs, LLM.int8 differently according to what else is in the batch. So the stock
+    # Quantised layers round their inputs, LLM.int8 differently according to what else is in the batch. So the
     # model is compared with itself, alone and beside another text.
     rounding = max(
         distance(plain_logits(model, text, text[::-1]), alone) for text, alone in zip(texts, logits, strict=True)
@@ -88,7 +86,6 @@ def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return float(((logits - expected).std(-1) / expected.std(-1).clamp_min(1e-6)).mean())
 
 
-def describe(error: Exception) -> str:
-    """A reason that fits in a line of the log."""
-    line = str(error).strip().partition("\n")[0][:300]
-    return line if isinstance(error, UnsupportedError | SelfCheckError) else f"{type(error).__name__}: {line}"
+def _is_news(record: logging.LogRecord) -> bool:
+    """bitsandbytes says that it casts its inputs to float16 at each call of each 8-bit layer."""
+    return "inputs will be cast" not in str(record.msg)

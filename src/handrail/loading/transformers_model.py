@@ -15,41 +15,41 @@ from handrail.core.errors import LoadError
 from handrail.loading import versions
 from handrail.loading.accounting import Ledger
 from handrail.loading.architecture import model_class
-from handrail.loading.files import some
 from handrail.loading.layout import Layout
-from handrail.loading.plan import Rung
+from handrail.loading.plan import LoadOption
+from handrail.loading.repo import some
 from handrail.loading.tensor_check import is_plain, refuse_differences
 from handrail.loading.weights import Weights
 
 
-def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, rung: Rung, place: str) -> Any:
+def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, option: LoadOption, place: str) -> Any:
     options: dict[str, Any] = {
-        versions.DTYPE_ARGUMENT: getattr(torch, rung.dtype),
-        "attn_implementation": rung.attention,
-        "device_map": "balanced" if len(rung.gpus) > 1 else {"": rung.gpus[0] if rung.gpus else rung.device},
+        versions.DTYPE_ARGUMENT: getattr(torch, option.dtype),
+        "attn_implementation": option.attention,
+        "device_map": "balanced" if len(option.gpus) > 1 else {"": option.gpus[0] if option.gpus else option.device},
     }
-    if len(rung.gpus) > 1:
+    if len(option.gpus) > 1:
         # Naming no host memory keeps layers from being offloaded to it unannounced.
-        options["max_memory"] = {index: torch.cuda.mem_get_info(index)[0] for index in rung.gpus}
-    if rung.quantize != "none":
+        options["max_memory"] = {index: torch.cuda.mem_get_info(index)[0] for index in option.gpus}
+    if option.quantize != "none":
         options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_8bit=rung.quantize == "int8",
-            load_in_4bit=rung.quantize == "int4",
+            load_in_8bit=option.quantize == "int8",
+            load_in_4bit=option.quantize == "int4",
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=getattr(torch, rung.dtype),
+            bnb_4bit_compute_dtype=getattr(torch, option.dtype),
         )
     config = copy.deepcopy(config)
-    if rung.stored_format == "bitsandbytes":
+    if option.stored_format == "bitsandbytes":
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
-        config.quantization_config["bnb_4bit_compute_dtype"] = rung.dtype
+        config.quantization_config["bnb_4bit_compute_dtype"] = option.dtype
     model = _from_tensors(config, weights, layout, trusted, place, options)
-    if rung.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+    if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
     return model
 
 
-def rehearse(config: Any, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
+def dry_run(config: Any, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
     """A load of shapes alone. transformers knows which tensors it renames, joins or passes over for each family."""
     options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
     try:

@@ -1,11 +1,17 @@
-"""Which folder of a repo holds the model, and which of its files hold the weights."""
+"""Which folder of a repo holds the model, which of its files hold the weights, and where an adapter's base is."""
 
+import os
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from handrail.core.errors import LoadError
-from handrail.loading.files import some
-from handrail.loading.repo import Folder
+from handrail.core.settings import FILE_NAME, Settings
+from handrail.loading.adapter_config import FILE, AdapterConfig, read_adapter_config
+from handrail.loading.hub import open_repo
+from handrail.loading.other_kinds import refuse_other_libraries
+from handrail.loading.repo import Folder, some
 
 MAX_DEPTH = 4
 _FULL = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
@@ -22,6 +28,43 @@ _OTHER_FORMATS = {
 }
 # A trainer's state, and a bundle's code.
 _NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state.*)\.\w+|handrail\.zip")
+_CACHE_PATH = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?")
+_FIX = "Set base_model to the folder or Hub id of the model that it was trained on."
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Folder  # of the full weights or, if there is one, of the adapter
+    base: Folder  # of the full weights
+    adapter_config: AdapterConfig | None
+
+    @property
+    def places(self) -> list[Folder]:
+        """Where the model's other files may be, nearest first: its own folder, those above it, then its base's."""
+        return [*_own_places(self.folder), *(_own_places(self.base) if self.adapter_config else ())]
+
+
+def find_repo(path: str) -> Folder:
+    if not (name := path or os.environ.get("HF_MODEL_DIR") or os.environ.get("HF_MODEL_ID")):
+        raise LoadError("No model was named. Give a folder or a Hub id, or set HF_MODEL_DIR or HF_MODEL_ID.")
+    return Folder(open_repo(name, os.environ.get("HF_REVISION")))
+
+
+def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles:
+    if not settings.subfolder and not has_full_weights(root):
+        refuse_other_libraries(root)
+    folder = _find_model(root, settings.subfolder, notes)
+    refuse_other_libraries(folder)
+    if folder != root and FILE_NAME in folder:
+        if FILE_NAME not in root:
+            raise LoadError(f"{folder}/{FILE_NAME} would not be read. Move it to the repo's root, or delete it.")
+        notes.append(f"{folder}/{FILE_NAME} is not read: the one at the repo's root is.")
+    if f"{FILE_NAME}.txt" in root:
+        notes.append(f"{FILE_NAME}.txt is not read. Rename it to {FILE_NAME}.")
+    if not _means_adapter(folder, settings, notes):
+        return ModelFiles(folder, folder, None)
+    config = read_adapter_config(folder)
+    return ModelFiles(folder, _find_base(folder, config, settings, notes), config)
 
 
 def has_full_weights(folder: Folder) -> bool:
@@ -32,7 +75,7 @@ def adapter_file(folder: Folder) -> str | None:
     return next((name for name in _ADAPTER if name in folder), None)
 
 
-def find_model(root: Folder, subfolder: str | None, notes: list[str]) -> Folder:
+def _find_model(root: Folder, subfolder: str | None, notes: list[str]) -> Folder:
     """A folder with weights wins over those below it, and the highest checkpoint-N over its siblings."""
     start = _named(root, subfolder) if subfolder else root
     found = _candidates(start, MAX_DEPTH)
@@ -129,3 +172,66 @@ def _numbered_shards(folder: Folder, shards: list[str]) -> list[str]:
     number, total = re.findall(r"\d+", shards[0])
     first = min(1, int(number))
     return [min(series).format(str(first + n).zfill(len(number))) for n in range(min(int(total), 10_000))]
+
+
+def _find_base(adapter: Folder, config: AdapterConfig, settings: Settings, notes: list[str]) -> Folder:
+    name = settings.base_model or config.base_model_name_or_path
+    if not name:
+        raise LoadError(f"{adapter}/{FILE} names no base for the adapter. {_FIX}")
+    try:
+        folder = _inside(adapter, name) or _elsewhere(name, None if settings.base_model else config.revision, notes)
+    except LoadError as error:
+        source = "the setting base_model" if settings.base_model else f"{adapter}/{FILE}"
+        raise LoadError(f"The adapter's base is {name}, by {source}, and cannot be opened. {error} {_FIX}") from error
+    # Weights beside another adapter may or may not have it merged in. Beside this one, the operator has chosen.
+    if not has_full_weights(folder) or (adapter_file(folder) and not settings.base_model):
+        raise LoadError(f"The adapter's base, {name}, holds an adapter itself. {_FIX}")
+    return folder
+
+
+def _inside(adapter: Folder, name: str) -> Folder | None:
+    """A relative name is first looked for in the repo, so that a repo can carry its base."""
+    path = PurePosixPath(name)
+    if path.is_absolute():
+        return None
+    return next((folder / name for folder in adapter.lineage() if has_full_weights(folder / name)), None)
+
+
+def _elsewhere(name: str, revision: str | None, notes: list[str]) -> Folder:
+    try:
+        repo = open_repo(name, revision)
+    except LoadError:
+        # A path into the trainer's download cache still says exactly which model it was.
+        if not (cached := _CACHE_PATH.fullmatch(name.replace("\\", "/"))):
+            raise
+        repo = open_repo(f"{cached[1]}/{cached[2]}", cached[3])
+        notes.append(f"The base was named by a path in another machine's cache. Using that commit of {repo.name}.")
+    root = Folder(repo)
+    return root if has_full_weights(root) else _find_model(root, None, notes)
+
+
+def _means_adapter(folder: Folder, settings: Settings, notes: list[str]) -> bool:
+    file, full, choice = adapter_file(folder), has_full_weights(folder), settings.use_adapter
+    if full and choice is None and (file or FILE in folder):
+        raise LoadError(
+            f"{folder} holds full weights beside an adapter ({file or FILE}), and either could be "
+            "the trained model. Set use_adapter to false if the adapter is merged into those weights, or to true to "
+            "apply it to its base."
+        )
+    if choice is not None and not (file if choice else full):
+        lacks = "adapter_model.safetensors" if choice else "full weights"
+        raise LoadError(
+            f"use_adapter is {str(choice).lower()}, but {folder} has no {lacks}. Unset it, or set subfolder."
+        )
+    adapted = file is not None and choice is not False
+    if settings.base_model and not adapted:
+        notes.append("base_model is set, and has no effect: full weights are served, with no adapter.")
+    return adapted
+
+
+def _own_places(folder: Folder) -> Iterator[Folder]:
+    """A trainer leaves the tokenizer above its checkpoints. Files beside another model's weights are that model's."""
+    for place in folder.lineage():
+        other = place != folder and (has_full_weights(place) or adapter_file(place))
+        if not other or (place.inside == folder.inside.parent and "checkpoint" in folder.inside.name):
+            yield place

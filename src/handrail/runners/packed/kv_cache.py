@@ -9,7 +9,7 @@ import torch
 from handrail.core.runner import BLOCK_SIZE
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     """How a layer scores keys."""
 
     scale: float
@@ -19,28 +19,28 @@ class Scoring(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class AttentionLayer:
     query_heads: int
     heads: int  # of keys and values
     key_size: int
     value_size: int
     dtype: torch.dtype
     device: torch.device
-    scoring: Scoring
+    scoring: AttentionParams
 
     @property
     def bytes_per_token(self) -> int:
         return self.heads * (self.key_size + self.value_size) * self.dtype.itemsize
 
 
-class Cache:
+class KVCache:
     """For each layer, keys and values of shape [slots, heads, size], on that layer's device.
 
     Never zeroed, so on a CPU a page becomes resident only when a token lands in it. A kernel must therefore read no
     slot that its sequence has not written, even under a mask: the slot may hold NaN, and 0 * NaN is NaN.
     """
 
-    def __init__(self, layers: Sequence[Layer], blocks: int) -> None:
+    def __init__(self, layers: Sequence[AttentionLayer], blocks: int) -> None:
         self.spare_block = blocks
         slots = (blocks + 1) * BLOCK_SIZE
         self.keys = [torch.empty(slots, it.heads, it.key_size, dtype=it.dtype, device=it.device) for it in layers]

@@ -1,0 +1,163 @@
+"""Two ways from works to logits: eager, for any step, and in fixed shapes, for a CUDA graph or a compiler."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.runners import UnsupportedError
+from handrail.runners.packed.attention import Kernel, PagedAttention
+from handrail.runners.packed.batch import TILE_TOKENS, Batch, BatchBuilder, head_length, tiles_in
+from handrail.runners.packed.kernels import TileKernel
+from handrail.runners.packed.kv_cache import KVCache
+from handrail.runners.packed.model import PackedModel
+
+Forward = Callable[[], torch.Tensor]
+Capture = Callable[[Forward], Forward]
+
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+# The tile kernel's work is fixed by its shapes, so each size comes with room for these mean lengths of context.
+_CONTEXTS = (256, 1024, 4096)
+_MOST_TILED_TOKENS = 1 << 16
+_LONGEST_DRAFT_ROWS = 8
+# On a CPU, tiles pay only where they save many small calls: they are a copy, and a chunk often needs none.
+_CPU_TILED_CONTEXT, _CPU_TILED_ROWS = 384, 4
+
+
+class EagerRunner:
+    def __init__(self, model: PackedModel, cache: KVCache, kernel: Kernel) -> None:
+        self.model, self.cache, self.kernel = model, cache, kernel
+        self.builder = BatchBuilder(cache.spare_block, model.rope_switch)
+
+    @torch.inference_mode()
+    def logits(self, works: Sequence[Work], rows: Sequence[bool] | None = None) -> torch.Tensor:
+        """`logit_rows` rows for each work, in order. `rows` overrides the choice between rows and chunks."""
+        rows = self._rows(works) if rows is None else rows
+        size = sum(work.size for work in works)
+        buffer, chunks = self.builder.pack(works, rows, size)
+        tiles = sum(tiles_in(work) for work, row in zip(works, rows, strict=True) if row)
+        batch = Batch.over(buffer.to(self.model.devices[0], non_blocking=True), size, tiles, chunks)
+        attention = PagedAttention(self.cache, batch, self.kernel)
+        return self.model.wanted_logits(batch, attention, sum(work.logit_rows for work in works))
+
+    def _rows(self, works: Sequence[Work]) -> list[bool]:
+        if self.model.devices[0].type != "cpu":
+            return [work.size <= _LONGEST_DRAFT_ROWS for work in works]
+        rows = [work.size == 1 and work.stop <= _CPU_TILED_CONTEXT for work in works]
+        return rows if sum(rows) >= _CPU_TILED_ROWS else [False] * len(works)
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    size: int
+    tiles: int  # 0 for a kernel that needs none
+    batch: Batch
+    step: Forward
+
+
+class GraphRunner:
+    """Every token goes as a row, so decoding, drafts and short prompts all fit. Only the buffer's contents change."""
+
+    def __init__(
+        self, eager: EagerRunner, context_length: int, largest: int, capture: Capture, compiled: bool = False
+    ) -> None:
+        model, cache, kernel = eager.model, eager.cache, eager.kernel
+        self._builder = eager.builder
+        sizes = [size for size, smaller in zip(SIZES, (0, *SIZES), strict=False) if smaller < largest]
+        room = head_length(sizes[-1]) + 1 + sizes[-1] * -(-context_length // BLOCK_SIZE)
+        self._buffer = torch.zeros(room, dtype=torch.long, device=model.devices[0])
+
+        def forward(batch: Batch) -> torch.Tensor:
+            return model.all_logits(batch, PagedAttention(cache, batch, kernel))
+
+        run = torch.compile(forward, fullgraph=True) if compiled else forward
+
+        def step_over(batch: Batch) -> Forward:
+            def step() -> torch.Tensor:
+                with torch.no_grad(), model.engaged():
+                    return run(batch)
+
+            return step
+
+        self.captured: list[Graph] = []
+        for size in reversed(sizes):  # the largest first, so that the others fit in the memory that it leaves
+            self._fill([], size)
+            for tiles in reversed(_tile_counts(size, context_length) if kernel is TileKernel else [0]):
+                batch = Batch.over(self._buffer, size, tiles)
+                self.captured.insert(0, Graph(size, tiles, batch, capture(step_over(batch))))
+
+    def graph_for(self, works: Sequence[Work]) -> Graph | None:
+        size = sum(work.size for work in works)
+        if size > self.captured[-1].size:
+            return None
+        tiles = sum(map(tiles_in, works))
+        roomy = (graph for graph in self.captured if not graph.tiles or tiles + graph.size - size <= graph.tiles)
+        return next((graph for graph in roomy if size <= graph.size), None)
+
+    def logits(self, works: Sequence[Work], graph: Graph) -> torch.Tensor:
+        """A copy: the step's own output is overwritten by the next replay of any of them."""
+        self._fill(works, graph.size)
+        return graph.step().index_select(0, graph.batch.wanted[: sum(work.logit_rows for work in works)])
+
+    def _fill(self, works: Sequence[Work], size: int) -> None:
+        packed, _ = self._builder.pack(works, [True] * len(works), size)
+        # From pageable memory, so CUDA has taken its own copy by the time this returns.
+        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+
+
+def _tile_counts(size: int, context_length: int) -> list[int]:
+    tokens = {min(size * min(context, context_length), _MOST_TILED_TOKENS) for context in _CONTEXTS}
+    return [max(size, -(-count // TILE_TOKENS)) for count in sorted(tokens)]
+
+
+class GraphCapture:
+    """Turns a step into the replay of a CUDA graph. The graphs share their memory, as they never run together."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def __call__(self, step: Forward) -> Forward:
+        with torch.cuda.device(self._device):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self._stream):
+                step()  # compiles kernels and makes cuBLAS's workspace for this stream, which a capture cannot do
+                _require_no_waiting(step)
+                graph = torch.cuda.CUDAGraph()
+                # The outer stream context matters: when a capture fails, torch's own does not restore the stream.
+                # Thread-local mode lets the rest of the process go on using CUDA meanwhile.
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    output = step()
+            torch.cuda.synchronize()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+def peak_memory(devices: Sequence[torch.device], action: Callable[[], object]) -> dict[torch.device, int]:
+    """The most that the action holds at once on each CUDA device."""
+    before = {device: torch.cuda.memory_allocated(device) for device in devices if device.type == "cuda"}
+    for device in before:
+        torch.cuda.reset_peak_memory_stats(device)
+    action()
+    return {device: torch.cuda.max_memory_allocated(device) - held for device, held in before.items()}
+
+
+def _require_no_waiting(step: Forward) -> None:
+    """A capture that breaks off can leave torch's allocator unusable, so the usual cause is looked for first."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")  # not "error": the mode is the whole process's
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if any("called a synchronizing CUDA operation" in str(warning.message) for warning in caught):
+        raise UnsupportedError("the model reads values back from the GPU within a step")

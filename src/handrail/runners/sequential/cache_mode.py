@@ -1,0 +1,244 @@
+"""Feeding tokens to a model that keeps its own cache, in the way that a trial finds best."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, product, zip_longest
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationMixin
+
+from handrail.core.errors import LoadError
+from handrail.loading.faults import describe, is_out_of_memory
+from handrail.runners import transformers_model as hf
+from handrail.runners.reference import Reference, distance, plain_logits
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+# Convolution caches (Mamba, RecurrentGemma) go wrong if begun on fewer tokens than their kernel is wide.
+SHORTEST_CACHED = 5
+
+SINGLE_STEPS = 3
+# Other kinds may treat a prompt unlike the tokens after it, as one does whose window slides over the reply alone.
+_CHUNKED_LAYERS = {
+    "full_attention", "sliding_attention", "chunked_attention", "linear_attention", "attention", "mamba", "conv",
+    "hybrid", "moe", "mlp",
+}  # fmt: skip
+# Sparse attention keeps the best-scored keys. Many scores tie, and which of those win depends on the chunk's shape.
+_KEY_BUDGETS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_window_size")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class CacheMode:
+    """Models and versions differ in all of these, and what they declare is not reliable. So each is tried."""
+
+    cached: bool = True
+    given_cache: bool = False  # starts from an empty DynamicCache, not one that it makes itself
+    prepared: bool = False  # its inputs go through its `prepare_inputs_for_generation`
+    positioned: bool = True  # is told the positions; RoBERTa and its kin count theirs from an offset
+    chunks: bool = False  # takes several tokens at once on top of a cache
+    exclusive: bool = False  # keeps state in its modules, so only the last sequence fed can go on
+
+
+@dataclass(slots=True)
+class State:
+    """A sequence's cache, as keyword arguments, and how many tokens it holds."""
+
+    cache: dict[str, Any] = field(default_factory=dict)
+    length: int = 0
+
+
+class WindowedCache(DynamicCache):  # type: ignore[misc]
+    """For Gemma 2 and its kin in transformers 4.51, whose sliding layers expect to be handed one window of keys.
+
+    Their own HybridCache takes its full size at once, and drops a key one step early.
+    """
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, options: Any = None) -> Any:
+        window = (options or {}).get("sliding_window")
+        kept = max(window, keys.shape[-2]) if window else 0
+        return tuple(part[..., -kept:, :] for part in super().update(keys, values, layer, options))
+
+
+def needs_windowed_cache(model: hf.Model) -> bool:
+    return getattr(hf.text_config(model), "cache_implementation", None) == "hybrid" and _old_caches()
+
+
+def _cache_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Under one name only: an output may answer to an old name too."""
+    return next(({name: values[name]} for name in CACHE_NAMES if values.get(name) is not None), {})
+
+
+def _old_caches() -> bool:
+    return not hasattr(DynamicCache(), "layers")
+
+
+class Feeder:
+    def __init__(self, model: hf.Model, mode: CacheMode) -> None:
+        self.mode = mode
+        self._model = model
+        self._base = hf.unwrapped(model)
+        self._arguments = hf.arguments(self._base)
+        self._device = hf.devices(model)[0]
+        self._switch = hf.longrope_switch(model)
+        # RecurrentGemma's cache in transformers 4.51 breaks as soon as its window is full.
+        self._sound_below = getattr(hf.text_config(model), "attention_window_size", None) if _old_caches() else None
+        self._rotaries = [
+            (module, dict(vars(module)), dict(module._buffers))
+            for module, kind in hf.length_dependent_rope(model)
+            if kind != "longrope"
+        ]
+
+    @torch.inference_mode()
+    def feed(self, state: State, token_ids: Sequence[int], stop: int, rows: int) -> torch.Tensor:
+        """Bring the state up to `token_ids[:stop]`, and return the logits of the last `rows` positions."""
+        cached = self.mode.cached and SHORTEST_CACHED <= stop < (self._sound_below or stop + 1)
+        if not cached or (self._switch is not None and state.length <= self._switch < stop):
+            state.cache, state.length = {}, 0
+        if cached and not state.length and self.mode.given_cache:
+            state.cache = self._empty_cache()
+        inputs = self._inputs(state, token_ids, stop, rows) | {"use_cache": cached}
+        try:
+            output = (self._base if self.mode.prepared else self._model)(**inputs | {"return_dict": True})
+        finally:
+            self._reset_rotaries()
+        if cached:
+            state.cache = _cache_in(output) or _cache_in(inputs)
+            state.length = stop
+        logits: torch.Tensor = output.logits[0]
+        return logits[len(logits) - rows :]
+
+    def _inputs(self, state: State, token_ids: Sequence[int], stop: int, rows: int) -> dict[str, Any]:
+        start, device = state.length, self._device
+        positions = torch.arange(start, stop, device=device)
+        optional = {"cache_position": positions, "logits_to_keep": max(rows, 1), "num_logits_to_keep": max(rows, 1)}
+        inputs = {name: value for name, value in optional.items() if name in self._arguments}
+        inputs |= state.cache | {"use_cache": self.mode.cached}
+        inputs["attention_mask"] = torch.ones(1, stop, dtype=torch.long, device=device)
+        positioned = self.mode.positioned and "position_ids" in self._arguments
+        if not self.mode.prepared:
+            inputs |= {"position_ids": positions[None]} if positioned else {}
+            return inputs | {"input_ids": torch.tensor([token_ids[start:stop]], device=device)}
+        if "next_sequence_length" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters:
+            inputs |= {"next_sequence_length": stop - start if start else None, "is_first_iteration": not start}
+            if positioned:
+                inputs["position_ids"] = torch.arange(stop, device=device)[None]
+        else:
+            inputs["cache_position"] = positions
+        ids = torch.tensor([token_ids[:stop]], device=device)
+        prepared = dict(self._model.prepare_inputs_for_generation(ids, **inputs))
+        return prepared | {name: optional[name] for name in prepared if name.endswith("logits_to_keep")}
+
+    def _empty_cache(self) -> dict[str, Any]:
+        name = next((name for name in CACHE_NAMES if name in self._arguments), "past_key_values")
+        if needs_windowed_cache(self._model):
+            return {name: WindowedCache()}
+        by_layer = "config" in inspect.signature(DynamicCache).parameters
+        return {name: DynamicCache(config=hf.text_config(self._model)) if by_layer else DynamicCache()}
+
+    def _reset_rotaries(self) -> None:
+        """Dynamic RoPE remembers the longest sequence that it has seen, which may be somebody else's."""
+        for module, attributes, buffers in self._rotaries:
+            vars(module).clear()
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
+
+
+def find_cache_mode(model: hf.Model, reference: Reference) -> CacheMode:
+    for mode in _candidates(model):
+        if (rounding := _error(model, mode, reference)) is not None:
+            chunked = replace(mode, chunks=True)
+            error = _error(model, chunked, reference) if _may_chunk(model) else None
+            # In 16 bits the tolerance is wide enough to hide one layer that forgets its state between chunks.
+            return chunked if error is not None and error <= 2 * rounding + reference.tolerance / 8 else mode
+    _require_causal(model, reference)
+    return CacheMode(cached=False, positioned=False)
+
+
+def measure_cache(feeder: Feeder, reference: Reference) -> tuple[int, int]:
+    """The cache's bytes for each token, and its bytes for each sequence whatever the length."""
+    text = reference.texts[0]
+    sizes = []
+    for length in (len(text) - 1, len(text)):
+        state = State()
+        feeder.feed(state, text, length, 0)
+        sizes.append(_bytes_in(state.cache, set()))
+    per_token = max(0, sizes[1] - sizes[0])
+    return per_token, max(0, sizes[1] - per_token * len(text))
+
+
+def _candidates(model: hf.Model) -> Iterator[CacheMode]:
+    # Left to itself, such a model makes a cache with no room after the prompt. On CUDA, overrunning it is fatal.
+    givens = (True,) if needs_windowed_cache(model) else (False, True)
+    for exclusive, prepared, given, positioned in product((False, True), (False, True), givens, (True, False)):
+        if positioned or not prepared:
+            yield CacheMode(given_cache=given, prepared=prepared, positioned=positioned, exclusive=exclusive)
+
+
+def _may_chunk(model: hf.Model) -> bool:
+    """In these cases chunks go wrong only at lengths that the reference does not reach."""
+    by_length = hf.longrope_switch(model) is not None or any(hf.length_dependent_rope(model))
+    config = hf.text_config(model)
+    sparse = any(hasattr(config, name) for name in _KEY_BUDGETS)
+    unknown = set(getattr(config, "layer_types", None) or ()) - _CHUNKED_LAYERS
+    return not (by_length or sparse or unknown or needs_windowed_cache(model))
+
+
+def _error(model: hf.Model, mode: CacheMode, reference: Reference) -> float | None:
+    """How far this mode is from a plain forward pass. None if too far, or if the model rejects it."""
+    errors = []
+    feeder = Feeder(model, mode)
+    runs = [_run(feeder, text) for text in reference.texts]
+    try:
+        # In turns, unless exclusive: a model that keeps state outside its cache then mixes the texts up.
+        pieces = [list(run) for run in runs] if mode.exclusive else zip(*zip_longest(*runs), strict=True)
+        for index, parts in enumerate(pieces):
+            first, *later = (part for part in parts if part is not None)
+            errors += [reference.check(index, 0, first), reference.check(index, len(first), torch.cat(later))]
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        logger.debug("%s does not suit the model: %s", mode, describe(error))
+        return None
+    return max(errors)
+
+
+def _run(feeder: Feeder, text: tuple[int, ...]) -> Iterator[torch.Tensor]:
+    prompt = max(1, len(text) - SINGLE_STEPS)
+    stops = {min(SHORTEST_CACHED, prompt), prompt} if feeder.mode.chunks else {prompt}
+    state = State()
+    for start, stop in pairwise(sorted({0, *stops, *range(prompt, len(text) + 1)})):
+        rows = stop - start
+        logits = feeder.feed(state, text, stop, rows)
+        if len(logits) != rows:
+            raise ValueError(f"{len(logits)} rows of logits came back for {rows} tokens")
+        yield logits
+    if feeder.mode.prepared and not state.cache:
+        raise ValueError("no cache came back")
+
+
+def _require_causal(model: hf.Model, reference: Reference) -> None:
+    text = reference.texts[0]
+    kept = len(text) // 2
+    changed = plain_logits(model, text[:kept] + text[:1] * (len(text) - kept))
+    if distance(changed[:kept], reference.logits[0][:kept]) > reference.tolerance:
+        raise LoadError(
+            f"{type(hf.unwrapped(model)).__name__} is not a causal language model as configured: what it predicts "
+            "at one position depends on later tokens, as in an encoder or a model that reads its prompt both ways. "
+            "transformers' pipeline serves those. If it was trained as a decoder, set is_decoder in config.json."
+        )
+
+
+def _bytes_in(value: object, seen: set[int]) -> int:
+    if id(value) in seen or isinstance(value, torch.nn.Module | type):
+        return 0
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    if isinstance(value, list | tuple):
+        return sum(_bytes_in(item, seen) for item in value)
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(_bytes_in(item, seen) for item in members.values())
