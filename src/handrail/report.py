@@ -52,6 +52,7 @@ def check_model(
     question: str = QUESTION,
     planned: Callable[[Report], None] = lambda _: None,
     verify: bool = False,
+    settings_text: str | None = None,
 ) -> Report:
     """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised.
 
@@ -61,7 +62,7 @@ def check_model(
     report = Report()
     try:
         target = named_hardware(hardware) if hardware else None
-        checkpoint = open_checkpoint(path, arguments)
+        checkpoint = open_checkpoint(path, arguments, settings_text)
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
         _add_prompt(report, checkpoint, question)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))

@@ -1,9 +1,6 @@
 import pytest
 import torch
 
-from handrail.loading.architecture import empty_model
-from handrail.loading.config import TABLED
-from handrail.loading.layout import layout_of
 from tests.support.uploads import (
     ROWS,
     assert_holds,
@@ -23,14 +20,6 @@ OTHER_FAMILIES = {
     "mixtral": {"num_local_experts": 2},
     "gemma2": {"tie_word_embeddings": True, "head_dim": 8, "attn_logit_softcapping": 0.5},
 }
-
-
-@pytest.mark.parametrize("family", TABLED)
-@pytest.mark.parametrize("options", [{}, {"attention_bias": True, "mlp_bias": True, "head_dim": 16}])
-def test_the_table_is_what_transformers_builds(family, options):
-    config = small(family, **options).config
-    built = {name: tuple(tensor.shape) for name, tensor in empty_model(config, False).state_dict().items()}
-    assert layout_of(config, False).shapes == built
 
 
 @pytest.mark.parametrize(

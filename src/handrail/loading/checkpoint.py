@@ -2,21 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from handrail.core.errors import HandrailError, LoadError
-from handrail.core.settings import FILE_NAME, Settings, resolve_settings
+from handrail.core.settings import FILE_NAME, Settings, SettingsSources
 from handrail.loading import tensor_check, versions
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
 from handrail.loading.architecture import empty_model
 from handrail.loading.config import drop_stale_quantization, read_config, stored_quantization
 from handrail.loading.faults import describe
 from handrail.loading.find import ModelFiles, find_files, find_repo, weight_files
-from handrail.loading.layout import Layout, is_tabled, layout_of
+from handrail.loading.layout import Layout, describe_model, layout_of
 from handrail.loading.rope import context_length
 from handrail.loading.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
 from handrail.loading.weights import Weights, read_headers
+from handrail.models import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Checkpoint:
     def folder(self) -> Path:
         return self.files.folder.path
 
+    @cached_property
+    def model_config(self) -> ModelConfig | None:
+        return describe_model(self.config, self.settings.trust_remote_code)
+
     def download(self) -> Self:
         """Fetch the weights, if they are on the Hub, and settle what their headers could not."""
         if self.weights.downloaded:
@@ -51,9 +57,11 @@ class Checkpoint:
         return replace(self, weights=Weights(tensors), notes=tuple(dict.fromkeys(notes)))
 
 
-def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
+def open_checkpoint(path: str, arguments: Mapping[str, Any], settings_text: str | None = None) -> Checkpoint:
+    """`settings_text` stands in for the repo's handrail.toml."""
+    sources = SettingsSources(arguments)  # a bad argument is refused before anything is downloaded
     try:
-        return _open(path, arguments)
+        return _open(path, sources, settings_text)
     except HandrailError:
         raise
     except Exception as error:
@@ -63,15 +71,15 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
         ) from error
 
 
-def _open(path: str, arguments: Mapping[str, Any]) -> Checkpoint:
-    resolve_settings(arguments)  # a bad argument is refused before anything is downloaded
+def _open(path: str, sources: SettingsSources, settings_text: str | None) -> Checkpoint:
     notes: list[str] = []
     root = find_repo(path)
-    settings_file = root.file(FILE_NAME) if FILE_NAME in root else None
-    files = find_files(root, resolve_settings(arguments, settings_file), notes)
+    own_file = settings_text is None and FILE_NAME in root
+    sources = sources.with_file(root.file(FILE_NAME) if own_file else settings_text)
+    files = find_files(root, sources.resolve(), notes)
 
     generation = next((p.json("generation_config.json") for p in files.places if "generation_config.json" in p), {})
-    settings = resolve_settings(arguments, settings_file, generation)
+    settings = sources.resolve(generation)
     trusted = settings.trust_remote_code
     config = read_config(files.base, files.folder if files.adapter_config else None, trusted, notes)
     layout = layout_of(config, trusted)
@@ -109,7 +117,7 @@ def _check_tensors(
     tensors = tensor_check.with_both_ends(tensor_check.with_model_names(tensors, layout, notes), layout)
     layout = tensor_check.follow_resized_embeddings(tensors, layout, config, trusted, notes)
     quantized = bool(stored_quantization(config))
-    if is_tabled(config, trusted) or tensors.keys() == layout.shapes.keys():
+    if describe_model(config, trusted) or tensors.keys() == layout.shapes.keys():
         tensor_check.compare(tensors, layout, quantized, base)
     elif not quantized:  # else only the format's own package can tell, which it does at the load
         from handrail.loading.transformers_model import dry_run

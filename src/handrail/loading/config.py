@@ -13,9 +13,8 @@ from handrail.loading import versions
 from handrail.loading.other_kinds import refuse_other_architectures
 from handrail.loading.repo import Folder
 from handrail.loading.rope import with_added_scaling, with_rope_of
+from handrail.models import MODEL_TYPES
 
-# Their tensors are known without building a model, whose imports alone take seconds.
-TABLED = ("llama", "mistral", "qwen2", "qwen3")
 # The most that each size may be. A table of tensors is built from them before any file can contradict them.
 _SIZES = {
     "vocab_size": 1 << 26,
@@ -113,7 +112,7 @@ def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
 
 
 def _check_activation(saved: Mapping[str, Any], file: str) -> None:
-    if (name := saved.get("hidden_act", "silu")) == "silu" or saved["model_type"] not in TABLED:
+    if (name := saved.get("hidden_act", "silu")) == "silu" or saved["model_type"] not in MODEL_TYPES:
         return  # the other families are built once before loading, which shows any such fault
     from transformers.activations import ACT2CLS
 

@@ -12,7 +12,7 @@ import transformers
 
 from handrail.loading import versions
 from handrail.loading.architecture import TOWER, empty_model, own_class
-from handrail.loading.config import TABLED
+from handrail.models import MODEL_TYPES, ModelConfig, model_config
 
 Shape = tuple[int, ...]
 
@@ -100,44 +100,17 @@ class Layout:
         return found
 
 
-def is_tabled(config: Any, trusted: bool) -> bool:
-    alike = not getattr(config, "is_heterogeneous", False)
-    return config.model_type in TABLED and alike and not own_class(config, trusted)
+def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
+    """None for a family without a file in `models`, and for a repo's own code."""
+    described = config.model_type in MODEL_TYPES and not own_class(config, trusted)
+    return model_config(config.to_dict()) if described else None
 
 
 def layout_of(config: Any, trusted: bool) -> Layout:
-    return _from_table(config) if is_tabled(config, trusted) else _from_model(empty_model(config, trusted))
-
-
-def _from_table(config: Any) -> Layout:
-    family, hidden, inner = config.model_type, config.hidden_size, config.intermediate_size
-    head = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-    queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    mlp_bias = family == "llama" and config.mlp_bias
-    linears = {
-        "self_attn.q_proj": (queries, hidden, attention_bias or family == "qwen2"),
-        "self_attn.k_proj": (keys, hidden, attention_bias or family == "qwen2"),
-        "self_attn.v_proj": (keys, hidden, attention_bias or family == "qwen2"),
-        "self_attn.o_proj": (hidden, queries, attention_bias),
-        "mlp.gate_proj": (inner, hidden, mlp_bias),
-        "mlp.up_proj": (inner, hidden, mlp_bias),
-        "mlp.down_proj": (hidden, inner, mlp_bias),
-    }
-    layer: dict[str, Shape] = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    if family == "qwen3":
-        layer |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-    for name, (rows, columns, bias) in linears.items():
-        layer[f"{name}.weight"] = (rows, columns)
-        if bias:
-            layer[f"{name}.bias"] = (rows,)
-    shapes = {
-        f"model.layers.{n}.{name}": shape for n in range(config.num_hidden_layers) for name, shape in layer.items()
-    }
-    embeddings, output = "model.embed_tokens.weight", "lm_head.weight"
-    shapes |= {"model.norm.weight": (hidden,)} | dict.fromkeys((embeddings, output), (config.vocab_size, hidden))
-    layers = frozenset(name.removesuffix(".weight") for name in shapes if len(shapes[name]) == 2 and name != embeddings)
-    return Layout(shapes, embeddings, output, bool(config.tie_word_embeddings), layers)
+    """From the family's description where there is one: the imports that build a model alone take seconds."""
+    if model := describe_model(config, trusted):
+        return Layout(model.tensor_shapes(), model.embeddings, model.output, model.tie_word_embeddings, model.linears)
+    return _from_model(empty_model(config, trusted))
 
 
 def _from_model(model: Any) -> Layout:

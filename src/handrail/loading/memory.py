@@ -63,7 +63,7 @@ def estimate_memory(
     return MemoryEstimate(
         linear_values=linear,
         other_values=other,
-        kv_values=_kv_values(text),
+        kv_values=checkpoint.model_config.kv_values_per_token if checkpoint.model_config else _kv_values(text),
         context_length=checkpoint.context_length,
         fixed_bytes=fixed,
         stored_dtype=max(dtypes, key=dtypes.__getitem__, default="bfloat16"),

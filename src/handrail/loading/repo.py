@@ -1,8 +1,6 @@
 """A folder of a repo, on this disk or on the Hub, and its text files. A file is fetched only when asked for."""
 
-import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,14 +8,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
 from handrail.core.errors import LoadError
-from handrail.core.files import decode_text
+from handrail.core.files import decode_text, parse_json
 
 ROOT = PurePosixPath()
 Header = Mapping[str, tuple[str, Sequence[int]]]  # each tensor's type, as safetensors names it, and shape
 _POINTER = b"version https://git-lfs"
-_STRING = r'("(?:[^"\\]|\\.)*+")'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/", re.DOTALL)
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])", re.DOTALL)
 
 
 class Repo(Protocol):
@@ -135,20 +130,12 @@ def read_json(file: Path) -> dict[str, Any]:
     if not text.strip():
         raise LoadError(f"{file} is empty. Upload it again.")
     try:
-        try:
-            value = json.loads(text, object_hook=_special_float)
-        except ValueError:
-            value = json.loads(_strict(text), object_hook=_special_float, strict=False)
-    except (ValueError, RecursionError) as error:
+        value = parse_json(text, _special_float)
+    except ValueError as error:
         raise LoadError(f"{file} is not valid JSON: {error}. Correct it, or upload it again.") from None
     if not isinstance(value, dict):
         raise LoadError(f"{file} is not valid JSON for its purpose: it must hold one object, in braces.")
     return value
-
-
-def _strict(text: str) -> str:
-    text = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
-    return _TRAILING_COMMA.sub(lambda found: found[1] or " ", text).rstrip("\0\x1a \t\n")
 
 
 def _special_float(value: dict[str, Any]) -> Any:
