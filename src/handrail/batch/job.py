@@ -64,12 +64,10 @@ class Worker:
         found = open_checkpoint(order.model, order.settings)
         if not found.weights.downloaded:
             plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched
-            found = open_checkpoint(order.model, order.settings)
+            found = found.download()
         # Opening finds the files, but reads some too. So it is done again once they are stamped.
         stamps = model_stamps(found)
         checkpoint = open_checkpoint(order.model, order.settings)
-        for note in checkpoint.notes:
-            logger.info("%s", note)
 
         def check_unchanged() -> None:
             if model_stamps(checkpoint) != stamps:

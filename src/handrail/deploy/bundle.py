@@ -19,7 +19,7 @@ from handrail.core.files import write_atomically
 from handrail.core.settings import FILE_NAME, SettingsSources
 from handrail.core.version import VERSION
 from handrail.deploy import container, settings_file
-from handrail.loading.files import read_start, read_text
+from handrail.loading.repo import read_start, read_text
 from handrail.report import Report, check_model
 
 # Handrail's own code. One file, unlike a folder, passes the host's download filter whatever its members are called,
