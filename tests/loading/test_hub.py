@@ -18,7 +18,17 @@ from handrail.loading import hub as client
 from handrail.loading.checkpoint import open_checkpoint
 from handrail.loading.hardware import Hardware
 from handrail.report import check_model
-from tests.support.uploads import assert_holds, assert_loads, edit_json, opened, refusal, small, upload, upload_adapter
+from tests.support.uploads import (
+    assert_holds,
+    assert_loads,
+    edit_json,
+    edit_tensors,
+    opened,
+    refusal,
+    small,
+    upload,
+    upload_adapter,
+)
 
 COMMIT = "c" * 40
 SILENCE = "silence"
@@ -118,6 +128,17 @@ def test_a_plan_or_a_refusal_needs_no_weights(hub, monkeypatch):
     with pytest.raises(LoadError, match="No way to load"):
         assembly.load_service("me/model", {})
     assert "model.safetensors" not in downloads(hub)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_tied_matrices_that_are_both_stored_are_compared_only_after_the_download(hub, trained):
+    folder = hub.root / "me/tied"
+    matrix = upload(small(tie_word_embeddings=True), folder).lm_head.weight.detach()
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | {"lm_head.weight": matrix + trained})
+    assert check_model("me/tied", {}, generate=False).fault is None
+    assert "model.safetensors" not in downloads(hub)
+    checkpoint = opened("me/tied")
+    assert ("lm_head.weight" in checkpoint.weights) == trained != checkpoint.model_config.tie_word_embeddings
 
 
 def test_without_a_network_the_cache_serves_the_same_model_or_none(hub, model):

@@ -63,7 +63,10 @@ class Witness(ScriptedRunner):
 def witnesses(monkeypatch):
     """Every model loaded from now on is run by a Witness, which is added to the list returned."""
     made = []
-    monkeypatch.setattr("handrail.assembly._runner", lambda checkpoint, _: made.append(Witness(checkpoint)) or made[-1])
+    monkeypatch.setattr("handrail.assembly.load_transformers_model", lambda *_: None)
+    monkeypatch.setattr(
+        "handrail.assembly.choose_runner", lambda checkpoint, *_: made.append(Witness(checkpoint)) or made[-1]
+    )
     return made
 
 
