@@ -30,9 +30,9 @@ from handrail.core.request import OutputFormat
 from handrail.core.settings import Settings, resolve_settings, value_from_text
 from handrail.loading.tensor_files import tensors_in
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
-from handrail.protocols import hosted, openai, tgi
-from handrail.protocols.exchange import Context
-from handrail.server.wire import decode, encode, encode_events
+from handrail.protocols import handler, openai, tgi
+from handrail.protocols.base import encode_json
+from handrail.server.body import parse_json
 from tests.support import templates, tokenizers
 from tests.support.scripted import scripted
 
@@ -59,17 +59,20 @@ TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "par
 FORMAT = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 BODIES = (
-    (hosted.parse_payload, {"inputs": ["a", CHAT[1:2]], "parameters": OURS | {"best_of": 2}}),
-    (hosted.parse_payload, {"messages": CHAT, "stream": True, "max_tokens": 2}),
-    (hosted.parse_instances, {"instances": ["a", {"inputs": "b", "parameters": {"top_k": 1}}], "parameters": SHARED}),
-    (tgi.parse_generate, {"inputs": "a", "parameters": {"grammar": {"type": "json", "value": SCHEMA}}}),
-    (tgi.parse_compatible, {"inputs": "a", "parameters": OURS | {"decoder_input_details": True}}),
-    (tgi.parse_generate_stream, {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "a+"}}}),
-    (openai.parse_chat, {"messages": CHAT, "tools": TOOLS, "tool_choice": {"function": {"name": "f"}}} | STREAM),
-    (openai.parse_chat, {"messages": CHAT[:2], "response_format": FORMAT, "chat_template_kwargs": {"a": 1}}),
-    (openai.parse_chat, {"messages": CHAT[:2], "n": 2, "logprobs": True, "top_logprobs": 2} | SHARED),
-    (openai.parse_completion, {"prompt": [[7, 8], "a"], "echo": True, "logprobs": 1, "best_of": 2} | SHARED),
-    (openai.parse_completion, {"prompt": "a", "n": 2, "logprobs": 1} | STREAM),
+    (handler.HandlerRequest, {"inputs": ["a", CHAT[1:2]], "parameters": OURS | {"best_of": 2}}),
+    (handler.HandlerRequest, {"messages": CHAT, "stream": True, "max_tokens": 2}),
+    (handler.VertexRequest, {"instances": ["a", {"inputs": "b", "parameters": {"top_k": 1}}], "parameters": SHARED}),
+    (tgi.GenerateRequest, {"inputs": "a", "parameters": {"grammar": {"type": "json", "value": SCHEMA}}}),
+    (tgi.CompatGenerateRequest, {"inputs": "a", "parameters": OURS | {"decoder_input_details": True}}),
+    (tgi.GenerateStreamRequest, {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "a+"}}}),
+    (
+        openai.ChatCompletionRequest,
+        {"messages": CHAT, "tools": TOOLS, "tool_choice": {"function": {"name": "f"}}} | STREAM,
+    ),
+    (openai.ChatCompletionRequest, {"messages": CHAT[:2], "response_format": FORMAT, "chat_template_kwargs": {"a": 1}}),
+    (openai.ChatCompletionRequest, {"messages": CHAT[:2], "n": 2, "logprobs": True, "top_logprobs": 2} | SHARED),
+    (openai.CompletionRequest, {"prompt": [[7, 8], "a"], "echo": True, "logprobs": 1, "best_of": 2} | SHARED),
+    (openai.CompletionRequest, {"prompt": "a", "n": 2, "logprobs": 1} | STREAM),
 )
 
 
@@ -98,31 +101,31 @@ def damaged(chance: random.Random, data: bytes) -> bytes:
     return data
 
 
-def dialects(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
+def protocols(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
     """From the body's bytes, through the template and the engine, to the reply's."""
     service, _ = scripted(tokenizers.build(template=templates.turns()), max_new_tokens=3)
-    context = Context(service.settings, "model", "id", 0, lambda ids: "text")
 
     def trial() -> None:
         with suppress(InputError):
-            exchange = parse(decode(body), context)
-            prepared = service.prepare(exchange.queries)
+            parsed = protocol.parse(parse_json(body), service.settings)
+            prepared = service.prepare(parsed.to_requests(service.settings))
             outputs = list(
                 service.outputs([replace(one, params=one.params.replace(max_new_tokens=3)) for one in prepared])
             )
             wholes = [join_outputs([one for one in outputs if one.index == index]) for index in range(len(prepared))]
-            if exchange.stream:
-                pairs = ((output, wholes[output.index] if output.finished else None) for output in outputs)
-                encode_events([data for pair in pairs for data in exchange.stream(*pair)])
+            if prepared[0].stream:
+                encode = parsed.stream_encoder(service)
+                for output in outputs:
+                    encode(output, wholes[output.index] if output.finished else None)
             else:
-                encode(exchange.whole(wholes))
+                encode_json(parsed.to_response(wholes, service))
 
     with closing(service):
         while True:
-            parse, valid = chance.choice(BODIES)
+            protocol, valid = chance.choice(BODIES)
             body = json.dumps(valid if (whole := chance.random() < 0.1) else mutated(chance, valid)).encode()
             body = damaged(chance, body) if whole else body
-            yield (parse.__name__, body), trial
+            yield (protocol.__name__, body), trial
 
 
 def replies(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
@@ -215,7 +218,7 @@ def files(chance: random.Random, folder: Path) -> Iterator[tuple[object, Trial]]
         yield (data, recipe), trial
 
 
-TARGETS = {target.__name__: target for target in (dialects, replies, weights, settings, files)}
+TARGETS = {target.__name__: target for target in (protocols, replies, weights, settings, files)}
 
 
 def fuzz(name: str, seconds: float, seed: int) -> int:

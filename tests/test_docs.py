@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from handrail.protocols.parameters import PARAMETER_NAMES
+from handrail.protocols.tgi import PARAMETER_NAMES
 from tests.support import settings_page
 
 pytestmark = pytest.mark.once

@@ -8,8 +8,7 @@ from typing import Any, Self
 
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.request import Request
-from handrail.protocols.handler import parse_call, streamable
-from handrail.protocols.handler_replies import inline_error, whole_reply
+from handrail.protocols.handler import HandlerRequest, inline_error
 
 _NO_STREAM = (
     "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "
@@ -29,7 +28,7 @@ class EndpointHandler:
         self._service = load_service(os.fspath(path), settings)
         self._close = weakref.finalize(self, self._service.close)
         if self._service.settings.extend_host:
-            from handrail.hosting import extend_host
+            from handrail.server.hosts import extend_host
 
             extend_host(self, self._service, overridden=type(self).__call__ is not EndpointHandler.__call__)
 
@@ -37,10 +36,10 @@ class EndpointHandler:
         """A list with one reply for each input, in order, unless the settings give it another shape."""
         service = self._service
         try:
-            call = parse_call(payload, service.settings)
-            if call.stream:  # a client that waits for events reads nothing from JSON, and says nothing of it
+            body = HandlerRequest.parse(payload, service.settings)
+            if body.stream:  # a client that waits for events reads nothing from JSON, and says nothing of it
                 raise InputError("stream", _NO_STREAM)
-            return whole_reply(call, service.generate(call.queries), service.settings)
+            return body.to_response(service.generate(body.to_requests(service.settings)), service)
         except HandrailError as error:
             if (reply := inline_error(error, payload, service.settings)) is None:
                 raise
@@ -48,7 +47,9 @@ class EndpointHandler:
 
     def stream(self, payload: Mapping[str, Any]) -> Generator[str, None, None]:
         """The `generated_text` of one input, as it is made. Closing or dropping the generator cancels the rest."""
-        [prepared] = self._service.prepare([streamable(parse_call(payload, self._service.settings))])
+        settings = self._service.settings
+        body = HandlerRequest.parse(payload, settings).with_stream(True)
+        [prepared] = self._service.prepare(body.to_requests(settings))
         return self._texts(prepared)
 
     def close(self) -> None:

@@ -6,8 +6,7 @@ from handrail.batch.answers import answer
 from handrail.batch.rows import Row
 from handrail.core.errors import EngineError
 from handrail.core.runner import RunnerOutput
-from handrail.protocols.handler import parse_call
-from handrail.protocols.handler_replies import reply_json
+from handrail.protocols.handler import parse_payload, to_reply
 from tests.support.batch import read_csv, run_on, write_jsonl
 from tests.support.scripted import scripted
 from tests.support.server import wait_until
@@ -38,9 +37,11 @@ def small_engine(tmp_path):
 def test_a_row_gets_the_handlers_reply(worker):
     service = worker._service
     payloads = [{"inputs": "Hi"}, {"inputs": "Hi", "parameters": {"temperature": 1, "seed": 0, "max_new_tokens": 9}}]
-    queries = [parse_call(payload, service.settings).queries[0] for payload in payloads]
+    queries = [parse_payload(payload, service.settings)[0] for payload in payloads]
     completions = service.generate(queries)
-    expected = [reply_json(*pair, service.settings) for pair in zip(queries, completions, strict=True)]
+    expected = [
+        to_reply(one.params, output, service.settings) for one, output in zip(queries, completions, strict=True)
+    ]
     assert replies_to(service, *payloads) == expected
 
 

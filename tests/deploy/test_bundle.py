@@ -35,10 +35,10 @@ assert not {"starlette", "torch"} & set(sys.modules)
 handler = module.EndpointHandler(sys.argv[1])
 async def call():
     return handler({"inputs": "Hi", "parameters": {"max_new_tokens": 4}})
-import handrail.hosting.mount
+import handrail.server.mount
 from importlib.resources import files
 assert files("handrail.server").joinpath("playground.html").read_bytes()
-assert "def mount" in inspect.getsource(handrail.hosting.mount.mount)  # Triton compiles kernels from their source
+assert "def mount" in inspect.getsource(handrail.server.mount.mount)  # Triton compiles kernels from their source
 print(json.dumps([handrail.__file__, asyncio.run(call())]))
 """
 

@@ -5,12 +5,24 @@ import pytest
 from handrail.core.errors import InputError
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import Grammar
-from handrail.protocols.grammars import parse_grammar, parse_tools
+from handrail.core.settings import Settings
+from handrail.protocols.grammars import ToolOptions
+from handrail.protocols.handler import parse_payload
+from handrail.protocols.openai import CompletionRequest
 
 pytestmark = pytest.mark.once
 
 SCHEMA = {"type": "object", "properties": {"schema": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds.", "parameters": SCHEMA}}]
+
+
+def parse_grammar(value):
+    return parse_payload({"inputs": "Hi", "grammar": value}, Settings())[0].grammar
+
+
+def parse_tools(tools, choice, parallel):
+    given = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
+    return ToolOptions.parse(given, Settings()).to_tool_use()
 
 
 def nested(depth):
@@ -33,14 +45,16 @@ def nested(depth):
     ],
 )
 def test_every_clients_schema(value):
-    assert parse_grammar(value, "format") == Grammar("json_schema", SCHEMA, "format")
+    assert parse_grammar(value) == Grammar("json_schema", SCHEMA, "grammar")
+    [request] = CompletionRequest.parse({"prompt": "a", "response_format": value}, Settings()).to_requests(Settings())
+    assert request.grammar == Grammar("json_schema", SCHEMA, "response_format")
 
 
 def test_the_other_kinds():
-    assert parse_grammar(None, "grammar") is parse_grammar({"type": "text"}, "grammar") is None
-    assert parse_grammar({"type": "json_object"}, "grammar") == Grammar("json_object")
-    assert parse_grammar({"type": "regex", "value": "a+"}, "grammar") == Grammar("regex", "a+")
-    assert parse_grammar({"type": "choice", "value": ["a", "b"]}, "grammar") == Grammar("choice", ("a", "b"))
+    assert parse_grammar(None) is parse_grammar({"type": "text"}) is None
+    assert parse_grammar({"type": "json_object"}) == Grammar("json_object")
+    assert parse_grammar({"type": "regex", "value": "a+"}) == Grammar("regex", "a+")
+    assert parse_grammar({"type": "choice", "value": ["a", "b"]}) == Grammar("choice", ("a", "b"))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +79,7 @@ def test_the_other_kinds():
 )
 def test_bad_grammars(value, cause):
     with pytest.raises(InputError, match=f"^grammar.*{cause}"):
-        parse_grammar(value, "grammar")
+        parse_grammar(value)
 
 
 @pytest.mark.parametrize(

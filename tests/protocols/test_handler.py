@@ -9,8 +9,8 @@ from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message, Text
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
-from handrail.protocols.handler import parse_call
-from handrail.protocols.parameters import PARAMETER_NAMES
+from handrail.protocols.handler import parse_payload
+from handrail.protocols.tgi import PARAMETER_NAMES
 from tests.support.requests import tool_call
 
 pytestmark = pytest.mark.once
@@ -19,8 +19,8 @@ HI = Chat((Message(role="user", content="Hi"),))
 USER = {"role": "user", "content": "Hi"}
 
 
-def queries(payload):
-    return parse_call(payload, Settings()).queries
+def requests(payload):
+    return parse_payload(payload, Settings())
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def queries(payload):
     ],
 )
 def test_every_form_of_input(payload, prompts):
-    assert [query.prompt for query in queries(payload)] == prompts
+    assert [request.prompt for request in requests(payload)] == prompts
 
 
 def test_parameters_may_be_strings_aliases_nulls_neutral_or_beside_the_inputs():
@@ -57,8 +57,8 @@ def test_parameters_may_be_strings_aliases_nulls_neutral_or_beside_the_inputs():
         "grammar": None,
         "whatever": None,
     }
-    [query] = queries({"inputs": "Hi", "temperature": "0.5", "parameters": given | neutral})
-    assert query.params == SamplingParams(max_new_tokens=12, do_sample=False, stop=("x",), temperature=0.5)
+    [request] = requests({"inputs": "Hi", "temperature": "0.5", "parameters": given | neutral})
+    assert request.params == SamplingParams(max_new_tokens=12, do_sample=False, stop=("x",), temperature=0.5)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_parameters_may_be_strings_aliases_nulls_neutral_or_beside_the_inputs():
 )
 def test_a_bad_parameter_is_refused_by_name(parameters, cause):
     with pytest.raises(ValueError, match=cause):
-        queries({"inputs": "Hi", "parameters": parameters})
+        requests({"inputs": "Hi", "parameters": parameters})
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,10 @@ def test_a_bad_parameter_is_refused_by_name(parameters, cause):
         ({"inputs": ["Hi", 3]}, r"inputs\[1\]"),
         ({"inputs": "a\ud83d"}, "surrogate"),
         ({"inputs": "Hi", "messages": [USER]}, "together with messages"),
+        ({"inputs": "Hi", "params": {"top_k": 1}}, "^params: "),
+        ({"inputs": "Hi", "parameters": {"params": {"top_k": 1}}}, "^params: is not a parameter"),
+        ({"inputs": "Hi", "a\ud83d": 1}, "is not a parameter"),
+        ({"inputs": "Hi", 3: 1}, "^3: is not a parameter"),
         ({"inputs": "Hi", "paramters": {}}, "Did you mean parameters"),
         ({"inputs": [{"role": "usr", "content": "Hi"}]}, r"inputs\[0\].role: .*Did you mean user"),
         ({"inputs": [USER | {"images": ["abc"]}]}, r"inputs\[0\].images"),
@@ -108,7 +112,7 @@ def test_a_bad_parameter_is_refused_by_name(parameters, cause):
 )
 def test_bad_inputs_are_refused_by_field(payload, cause):
     with pytest.raises(InputError, match=cause):
-        queries(payload)
+        requests(payload)
 
 
 WORDS = st.sampled_from(
@@ -129,5 +133,5 @@ def test_any_json_is_parsed_or_refused_and_left_alone(inputs, parameters):
     payload = {"inputs": inputs, "parameters": parameters}
     before = copy.deepcopy(payload)
     with contextlib.suppress(InputError):
-        assert queries(payload)
+        assert requests(payload)
     assert payload == before

@@ -14,7 +14,7 @@ import pytest
 
 from handrail.core.errors import LoadError, SettingsError
 from handrail.core.settings import Settings, resolve_settings
-from handrail.server import create_app
+from handrail.server.app import create_app
 from handrail.server.hosts import choose_model, choose_port
 from tests.support.server import events_of, say, serving
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.protocols.openai.fields import PARAMETERS
-from handrail.protocols.parameters import PARAMETER_NAMES
-from handrail.server import routes
+from handrail.protocols.openai import ChatCompletionRequest
+from handrail.protocols.tgi import PARAMETER_NAMES
+from handrail.server.app import create_routes
 from tests.support.server import events_of, say
 
 pytestmark = pytest.mark.once
@@ -38,7 +38,7 @@ def check_reply(document, path, reply):
 
 
 def test_every_route_is_described_by_valid_schemas(live, document):
-    assert set(document["paths"]) == {route.path_format for route in routes(live.gateway)}
+    assert set(document["paths"]) == {route.path_format for route in create_routes(live.state)}
     for schema in document["components"]["schemas"].values():
         jsonschema.Draft202012Validator.check_schema(schema)
     top_p = document["components"]["schemas"]["Parameters"]["properties"]["top_p"]["anyOf"][0]
@@ -78,7 +78,7 @@ def test_requests_replies_and_errors_match_the_document(live, document, path, bo
 
 
 FIELDS = "inputs messages prompt instances parameters n stream stream_options response_format tools tool_choice echo"
-NAMES = st.sampled_from(sorted({*FIELDS.split(), "logprobs", "chat_template_kwargs", *PARAMETERS, *PARAMETER_NAMES}))
+NAMES = st.sampled_from(sorted({*FIELDS.split(), *ChatCompletionRequest.known_names(), *PARAMETER_NAMES}))
 VALUES = st.recursive(
     st.sampled_from([None, True, False, 0, 1, -1, 0.5, 1e308, "", "a", "2"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES | st.just("type"), inner, max_size=2),

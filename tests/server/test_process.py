@@ -14,7 +14,8 @@ import httpx
 import pytest
 
 from handrail.prompts import sandbox
-from handrail.protocols.handler import parse_call
+from handrail.protocols.handler import parse_payload
+from handrail.server import process as server_process
 from tests.support import templates
 from tests.support.scripted import scripted
 from tests.support.server import serving, wait_until
@@ -66,10 +67,21 @@ def read_to_end(connection):
 
 
 @pytest.mark.parametrize("sent", [b"", HEALTH[:-2], HEALTH, HEALTH + HEALTH[:-2]], ids=range(4))
-def test_a_connection_with_no_request_is_closed(service, sent):
+def test_a_connection_with_no_request_is_closed(service, monkeypatch, sent):
+    monkeypatch.setattr(server_process, "KEEP_ALIVE_TIMEOUT", 1 if sent == HEALTH else 600)
     with serving(service, client_timeout=0.5) as live, connect(live.url) as connection:
         connection.sendall(sent)
         assert read_to_end(connection).count(b"200 OK") == sent.count(HEALTH)
+
+
+def test_a_connection_may_idle_for_longer_between_requests_than_within_one(service):
+    with serving(service, client_timeout=0.3) as live, connect(live.url) as connection:
+        for _ in range(2):
+            connection.sendall(HEALTH)
+            assert connection.recv(9999).startswith(b"HTTP/1.1 200")
+            time.sleep(0.7)
+        connection.sendall(HEALTH[:-2])
+        assert read_to_end(connection) == b""
 
 
 def test_headers_that_trickle_in_gain_no_time(service):
@@ -96,7 +108,7 @@ def test_a_large_reply_waits_for_a_slow_reader_and_not_for_one_who_stalls(servic
     ):
         reply.readline()
         time.sleep(3 * stalls)
-        while received < size and (part := reply.read(1 << 18)):
+        while received < size and (part := reply.read(min(1 << 18, size - received))):
             received += len(part)
             time.sleep(0.02)
     assert (received < size) == stalls
@@ -144,7 +156,7 @@ def test_checking_stops_when_nobody_waits_for_it(monkeypatch, ending):
 
 def test_a_handler_of_the_users_own_stops_generating_when_its_caller_leaves(service, parrot):
     def custom(payload):
-        return service.generate(parse_call(payload, service.settings).queries)
+        return service.generate(parse_payload(payload, service.settings))
 
     parrot.pause = 0.01
     with serving(service, custom=custom) as live:

@@ -9,8 +9,7 @@ from handrail.core.errors import InputError
 from handrail.core.prompt import Text
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
-from handrail.protocols.exchange import Context
-from handrail.protocols.openai import parse_chat
+from handrail.protocols.openai import ChatCompletionRequest
 from tests.support import templates
 from tests.support.scripted import scripted
 from tests.support.tokenizers import build
@@ -24,7 +23,7 @@ def service():
 
 def choices(service, **body):
     body["messages"] = [{"role": "user", "content": "Hi"}]
-    return parse_chat(body, Context(service.settings, "model", "id", 0, str)).queries
+    return ChatCompletionRequest.parse(body, service.settings).to_requests(service.settings)
 
 
 def test_choices_are_tokenised_and_compiled_once_and_answer_as_if_alone(service, monkeypatch):

@@ -22,8 +22,8 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.routing import Route
 
 from handrail.core.settings import Settings
-from handrail.server import Gateway
 from handrail.server.process import listen, running, url_of
+from handrail.server.state import ServerState
 from tests.support.scripted import ScriptedRunner
 from tests.support.uploads import ROWS, small, upload, write_tokenizer
 
@@ -136,7 +136,7 @@ def _install(monkeypatch, name, **names):
 def hosted(app, handler):
     with (
         listen("127.0.0.1", 0) as listener,
-        running(app, Gateway(Settings(drain_timeout=1)), listener),
+        running(app, ServerState(Settings(drain_timeout=1)), listener),
         httpx.Client(base_url=url_of(listener), timeout=20, trust_env=False, verify=False) as http,
     ):
         try:

@@ -14,8 +14,9 @@ import openai
 from handrail.core.runner import RunnerCapabilities, RunnerOutput
 from handrail.core.settings import Settings
 from handrail.runners.sampling.host import sample
-from handrail.server import Gateway, create_app
+from handrail.server.app import create_app
 from handrail.server.process import listen, running, url_of
+from handrail.server.state import ServerState
 from handrail.service import Service
 
 CONTEXT = 8192
@@ -78,12 +79,12 @@ def parrot_service(checkpoint, **settings):
 @dataclass
 class Live:
     url: str
-    gateway: Gateway
+    state: ServerState
     http: httpx.Client
 
     @property
     def engine(self):
-        return self.gateway.service.engine
+        return self.state.service.engine
 
     def sdk(self, key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=self.http)
@@ -112,14 +113,14 @@ class Live:
 @contextmanager
 def serving(service, wrap=create_app, custom=None, **settings):
     """`settings` are the server's own, which need no second service. With no service, the model is still loading."""
-    gateway = Gateway.around(service, custom) if service else Gateway(Settings())
-    gateway.settings = Settings(**gateway.settings.model_dump() | {"drain_timeout": 1} | settings)
+    state = ServerState.from_service(service, custom) if service else ServerState(Settings())
+    state.settings = Settings(**state.settings.model_dump() | {"drain_timeout": 1} | settings)
     with (
         listen("127.0.0.1", 0) as listener,
         httpx.Client(base_url=url_of(listener), timeout=20, trust_env=False, verify=False) as http,
-        running(wrap(gateway), gateway, listener),
+        running(wrap(state), state, listener),
     ):
-        yield Live(url_of(listener), gateway, http)
+        yield Live(url_of(listener), state, http)
 
 
 def events_of(text):

@@ -15,8 +15,7 @@ from handrail.core.output import RequestOutput
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.protocols.handler import parse_call
-from handrail.protocols.handler_replies import reply_json
+from handrail.protocols.handler import parse_payload, to_reply
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -84,7 +83,7 @@ def _prepare(service: "Service", row: Row, seed: int) -> _Slot:
     if row.fault:
         return _Slot(row, reply={"error": row.fault})
     try:
-        queries = parse_call(row.payload, service.settings).queries
+        queries = parse_payload(row.payload, service.settings)
         seeded = [_seeded(query, row_seed(seed, row.number, index)) for index, query in enumerate(queries)]
         return _Slot(row, service.prepare(seeded))
     except InputError as error:
@@ -117,7 +116,7 @@ def _reply(service: "Service", slot: _Slot) -> Json:
 
 
 def _worded(service: "Service", query: Request, completion: RequestOutput) -> Json:
-    reply = reply_json(query, completion, service.settings)
+    reply = to_reply(query.params, completion, service.settings)
     reply.get("details", {}).pop("cached_tokens", None)  # it depends on where the job was resumed
     return reply
 

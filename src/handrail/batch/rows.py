@@ -12,7 +12,7 @@ from typing import Any
 from handrail.core.errors import BatchError, InputError, suggest
 from handrail.core.validation import brief
 from handrail.protocols.handler import is_batch
-from handrail.protocols.parameters import PARAMETER_NAMES
+from handrail.protocols.tgi import PARAMETER_NAMES
 
 Json = dict[str, Any]
 

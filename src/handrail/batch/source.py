@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple, Self
 from handrail.batch.rows import Json, Recipe, Row, folded, optional_keys, parse_value, plain
 from handrail.core.errors import BatchError, InputError
 from handrail.core.validation import brief
-from handrail.protocols.parameters import PARAMETER_NAMES
+from handrail.protocols.tgi import PARAMETER_NAMES
 
 Kind = Literal["jsonl", "csv", "parquet"]
 # What a reader yields: a row's fields, and what is wrong with it, if anything.

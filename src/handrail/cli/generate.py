@@ -16,8 +16,8 @@ from handrail.core.prompt import Chat, Message
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
+from handrail.protocols.base import parse_text
 from handrail.protocols.handler import parse_prompt
-from handrail.protocols.messages import parse_text
 
 if TYPE_CHECKING:
     from handrail.service import Service

@@ -9,7 +9,8 @@ from starlette.types import ASGIApp
 
 from handrail.core.settings import resolve_settings
 from handrail.deploy.ray_data import with_threads
-from handrail.server import Gateway, create_app
+from handrail.server.app import create_app
+from handrail.server.state import ServerState
 
 
 def application(arguments: Mapping[str, Any]) -> Any:
@@ -38,10 +39,10 @@ class Replica:
         logger.setLevel(logging.INFO)
         logger.addHandler(logging.StreamHandler())
         logger.propagate = False
-        self._gateway = Gateway.around(load_service(model, with_threads(settings)))
+        self._state = ServerState.from_service(load_service(model, with_threads(settings)))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(self._gateway)
+        return create_app(self._state)
 
     async def check_health(self) -> None:
-        self._gateway.check_health()
+        self._state.check_health()

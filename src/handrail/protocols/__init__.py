@@ -1,1 +1,1 @@
-"""Pure functions between each protocol's JSON and the core types. No dialect translates into another."""
+"""Each protocol is one module: its models, their conversion to `Request` and from `RequestOutput`, and its errors."""

@@ -1,14 +1,21 @@
-"""Grammars and tools, in the shapes that OpenAI's, TGI's and huggingface_hub's clients send."""
+"""Grammars and tools, in the shapes that OpenAI's, TGI's and huggingface_hub's clients send.
+
+Only the shape is checked here. What is inside a schema or a pattern is checked when it is compiled.
+"""
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
 from handrail.core.errors import InputError, suggest
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import Grammar
+from handrail.core.settings import Settings
 from handrail.core.validation import brief
+from handrail.protocols.base import Json, RequestModel, String, expect
 
 MAX_GRAMMAR_BYTES = 262_144
 MAX_DEPTH = 64
@@ -17,95 +24,61 @@ _TYPES = ("json_schema", "json_object", "json", "regex", "choice", "text")
 _TOOL_NAME = re.compile(r'[^\s"\\\x00-\x1f\x7f\ud800-\udfff]{1,128}')
 
 
-def parse_grammar(value: object, field: str) -> Grammar | None:
-    """Checks the shape. What is inside a schema or a pattern is checked when it is compiled."""
-    if value is None:
-        return None
-    given = _decoded(value, field)
-    if not isinstance(given, Mapping):
-        example = '{"type": "json_schema", "value": {...}}'
-        raise InputError(field, f"should be an object such as {example}; got {brief(value)}.")
-    kind, body = given.get("type"), given.get("value")
-    if kind not in _TYPES:
-        hint = suggest(kind, _TYPES) if isinstance(kind, str) else ""
-        if kind in ("object", "array") or "properties" in given:
-            hint = ' Wrap a schema as {"type": "json_schema", "value": SCHEMA}.'
-        raise InputError(f"{field}.type", f"should be one of {', '.join(_TYPES)}; got {brief(kind)}.{hint}")
-    if kind == "regex":
-        if not isinstance(body, str) or not body:
-            raise InputError(f"{field}.value", f"should be a regular expression; got {brief(body)}.")
-        return Grammar("regex", _plain(body, field), field)
-    if kind == "choice":
-        if not isinstance(body, list | tuple) or not body or not all(item and isinstance(item, str) for item in body):
-            raise InputError(f"{field}.value", f"should be a list of strings, none empty; got {brief(body)}.")
-        return Grammar("choice", tuple(_plain(body, field)), field)
-    return None if kind == "text" else _json_grammar(given, field)
+class ResponseFormat(RequestModel):
+    """TGI's `grammar`, and OpenAI's `response_format`."""
+
+    expected = 'an object such as {"type": "json_schema", "value": {...}}'
+
+    type: Literal["json_schema", "json_object", "json", "regex", "choice", "text"]
+    value: Json | str | list[str] | None = Field(None, description="A JSON Schema, a pattern, or the choices.")
+    json_schema: Json | None = Field(None, description='OpenAI\'s way to give a schema: `{"name", "schema"}`.')
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_json_text(cls, value: object) -> Any:
+        return _decoded(value, "")
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        """Leaves a type that `Grammar` has, or "text", and its value."""
+        kind, value = given.get("type"), given.get("value")
+        if kind not in _TYPES:
+            hint = suggest(kind, _TYPES) if isinstance(kind, str) else ""
+            if kind in ("object", "array") or "properties" in given:
+                hint = ' Wrap a schema as {"type": "json_schema", "value": SCHEMA}.'
+            raise InputError("type", f"should be one of {', '.join(_TYPES)}; got {brief(kind)}.{hint}")
+        if kind == "text":
+            return {"type": kind}
+        if kind == "regex":
+            if not isinstance(value, str) or not value:
+                raise InputError("value", f"should be a regular expression; got {brief(value)}.")
+        elif kind == "choice":
+            if not (isinstance(value, list | tuple) and value and all(one and isinstance(one, str) for one in value)):
+                raise InputError("value", f"should be a list of strings, none empty; got {brief(value)}.")
+        elif (value := _find_schema(given)) is not None:
+            kind = "json_schema"
+        elif kind != "json_object":
+            raise InputError("", 'has no schema. Add one, or send {"type": "json_object"} for any JSON object.')
+        return {"type": kind, "value": _bounded_copy(value)}
+
+    def to_grammar(self, field: str) -> Grammar | None:
+        if self.type == "text":
+            return None
+        kind = "json_schema" if self.type == "json" else self.type
+        return Grammar(kind, tuple(self.value) if isinstance(self.value, list) else self.value, field)
 
 
-def parse_tools(tools: object, tool_choice: object, parallel_tool_calls: object) -> ToolUse | None:
-    if not isinstance(tools, list | tuple | None):
-        raise InputError("tools", f"should be a list; got {brief(tools)}.")
-    if not isinstance(parallel_tool_calls, bool | None):
-        raise InputError("parallel_tool_calls", f"should be true or false; got {brief(parallel_tool_calls)}.")
-    if not tools:
-        if tool_choice not in (None, "auto", "none"):
-            raise InputError("tool_choice", f"is {brief(tool_choice)}, but there are no tools. Send `tools` too.")
-        return None
-    if len(tools) > MAX_TOOLS:
-        raise InputError("tools", f"has {len(tools):,} tools, and the limit is {MAX_TOOLS}.")
-    parsed = tuple(_tool(tool, f"tools[{index}]") for index, tool in enumerate(_plain(tools, "tools")))
-    names = [tool.name for tool in parsed]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise InputError("tools", f"has two tools named {twice}. Give each its own name.")
-    parallel = parallel_tool_calls is not False
-    if tool_choice is None or tool_choice == "auto":
-        return ToolUse(parsed, "auto", None, parallel)
-    if tool_choice == "none":
-        return ToolUse(parsed, "none", None, parallel)
-    return ToolUse(parsed, "required", None if tool_choice == "required" else _chosen(tool_choice, names), parallel)
-
-
-def _json_grammar(given: Mapping[str, Any], field: str) -> Grammar:
-    key = next((key for key in ("json_schema", "value", "schema") if given.get(key) is not None), None)
+def _find_schema(given: Json) -> Mapping[str, Any] | None:
+    key = next((key for key in ("json_schema", "value", "schema") if key in given), None)
     if key is None:
-        if given["type"] == "json_object":
-            return Grammar("json_object", None, field)
-        raise InputError(field, 'has no schema. Add one, or send {"type": "json_object"} for any JSON object.')
-    schema = _decoded(given[key], f"{field}.{key}")
+        return None
+    schema = _decoded(given[key], key)
     # OpenAI and TGI wrap the schema together with a name. `schema` is no keyword, so a bare schema cannot be mistaken.
     if isinstance(schema, Mapping) and "schema" in schema:
-        schema = _decoded(schema["schema"], f"{field}.{key}.schema")
+        schema = _decoded(schema["schema"], f"{key}.schema")
     if not isinstance(schema, Mapping):
-        raise InputError(f"{field}.{key}", f"should hold a JSON Schema, which is an object; got {brief(schema)}.")
-    return Grammar("json_schema", _plain(schema, field), field)
-
-
-def _tool(tool: object, field: str) -> Tool:
-    function = tool.get("function") if isinstance(tool, dict) and tool.get("type") in ("function", None) else None
-    if not isinstance(function, dict):
-        example = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
-        raise InputError(field, f"should be {example}; got {brief(tool)}.")
-    name, description = function.get("name"), function.get("description")
-    if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
-        problem = "should be 1 to 128 characters, without spaces, quotes or backslashes"
-        raise InputError(f"{field}.function.name", f"{problem}; got {brief(name)}.")
-    if not isinstance(description, str | None):
-        raise InputError(f"{field}.function.description", f"should be a string; got {brief(description)}.")
-    schema = function.get("parameters", function.get("arguments"))
-    if schema is not None and (not isinstance(schema, dict) or schema.get("type", "object") != "object"):
-        raise InputError(f"{field}.function.parameters", f"should be the schema of an object; got {brief(schema)}.")
-    return Tool(name, description, schema)
-
-
-def _chosen(choice: object, names: list[str]) -> str:
-    named = choice.get("function", choice) if isinstance(choice, Mapping) else choice
-    name = named.get("name") if isinstance(named, Mapping) else named
-    if not isinstance(name, str) or name not in names:
-        hint = suggest(name, [*names, "auto", "none", "required"]) if isinstance(name, str) else ""
-        raise InputError(
-            "tool_choice", f"should be auto, none, required or one of the tools; got {brief(choice)}.{hint}"
-        )
-    return name
+        raise InputError(key, f"should hold a JSON Schema, which is an object; got {brief(schema)}.")
+    return schema
 
 
 def _decoded(value: object, field: str) -> Any:
@@ -117,21 +90,103 @@ def _decoded(value: object, field: str) -> Any:
         raise InputError(field, f"should be an object, or JSON that holds one; got {brief(value)}.") from None
 
 
-def _plain(value: object, field: str) -> Any:
-    """A copy made of JSON's own types, within the limits that keep compiling it quick."""
+def _bounded_copy(value: object) -> Any:
+    """Made of JSON's own types, and within the limits that keep compiling it quick."""
+    too_deep = InputError("", f"is nested more than {MAX_DEPTH} deep. Flatten it with $ref.")
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     except RecursionError:
-        raise InputError(field, f"is nested more than {MAX_DEPTH} deep. Flatten it with $ref.") from None
+        raise too_deep from None
     except (TypeError, ValueError) as error:
-        raise InputError(field, f"is not valid JSON: {str(error)[:200]}.") from None
+        raise InputError("", f"is not valid JSON: {str(error)[:200]}.") from None
     if len(text) > MAX_GRAMMAR_BYTES:
-        raise InputError(field, f"is {len(text):,} bytes as JSON, and the limit is {MAX_GRAMMAR_BYTES:,}. Shorten it.")
+        raise InputError("", f"is {len(text):,} bytes as JSON, and the limit is {MAX_GRAMMAR_BYTES:,}. Shorten it.")
     copy = json.loads(text)
     level = [copy]
     for _ in range(MAX_DEPTH):
         nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in nested for item in items]
     if level:
-        raise InputError(field, f"is nested more than {MAX_DEPTH} deep. Flatten it with $ref.")
+        raise too_deep
     return copy
+
+
+def _tool_name(name: object) -> str:
+    if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
+        raise ValueError("should be 1 to 128 characters, without spaces, quotes or backslashes")
+    return name
+
+
+def _object_schema(schema: object) -> Json:
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise ValueError("should be the schema of an object")
+    return schema
+
+
+def _bounded_tools(tools: Sequence[object]) -> Any:
+    if len(tools) > MAX_TOOLS:
+        raise InputError("", f"has {len(tools):,} tools, and the limit is {MAX_TOOLS}.")
+    return _bounded_copy(tools)
+
+
+class FunctionDefinition(RequestModel):
+    name: Annotated[str, BeforeValidator(_tool_name)]
+    description: String | None = None
+    parameters: Annotated[Json, BeforeValidator(_object_schema)] | None = None
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        return {"parameters": given.get("arguments"), **given}  # TGI's name for it
+
+
+class ToolDefinition(RequestModel):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_function(cls, tool: object) -> Json:
+        if isinstance(tool, dict) and tool.get("type") in ("function", None) and isinstance(tool.get("function"), dict):
+            return tool
+        raise ValueError('should be {"type": "function", "function": {"name": ..., "parameters": ...}}')
+
+
+Tools = Annotated[list[ToolDefinition], BeforeValidator(_bounded_tools), expect(list | tuple, "a list")]
+
+
+class ToolOptions(RequestModel):
+    """The fields of a chat that offer tools."""
+
+    tools: Tools | None = None
+    tool_choice: SkipValidation[str | Json | None] = Field(  # checked against the tools' names
+        None, description='auto, none, required, a tool\'s name, or `{"type": "function", "function": {"name"}}`.'
+    )
+    parallel_tool_calls: Annotated[bool, expect(bool, "true or false")] | None = None
+
+    def to_tool_use(self) -> ToolUse | None:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls is not False
+        if not self.tools:
+            if choice not in (None, "auto", "none"):
+                raise InputError("tool_choice", f"is {brief(choice)}, but there are no tools. Send `tools` too.")
+            return None
+        functions = [tool.function for tool in self.tools]
+        tools = tuple(Tool(function.name, function.description, function.parameters) for function in functions)
+        names = [tool.name for tool in tools]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise InputError("tools", f"has two tools named {twice}. Give each its own name.")
+        if choice is None or choice == "auto":
+            return ToolUse(tools, "auto", None, parallel)
+        if choice == "none":
+            return ToolUse(tools, "none", None, parallel)
+        return ToolUse(tools, "required", None if choice == "required" else _chosen(choice, names), parallel)
+
+
+def _chosen(choice: object, names: list[str]) -> str:
+    named = choice.get("function", choice) if isinstance(choice, Mapping) else choice
+    name = named.get("name") if isinstance(named, Mapping) else named
+    if not isinstance(name, str) or name not in names:
+        hint = suggest(name, [*names, "auto", "none", "required"]) if isinstance(name, str) else ""
+        raise InputError(
+            "tool_choice", f"should be auto, none, required or one of the tools; got {brief(choice)}.{hint}"
+        )
+    return name

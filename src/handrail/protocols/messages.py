@@ -1,12 +1,16 @@
 """Chat messages as people and libraries write them: OpenAI's shape, content parts, and ShareGPT's from/value."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, Tag, WithJsonSchema, model_validator
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.prompt import Message, MessageToolCall, Role
+from handrail.core.prompt import FunctionCall, Message, MessageToolCall, Role
+from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
+from handrail.protocols.base import Json, RequestModel, String, expect, one_of
 
 _ROLES: Mapping[str, Role] = {
     "system": "system",
@@ -22,91 +26,116 @@ _ROLES: Mapping[str, Role] = {
     "ipython": "tool",
     "observation": "tool",
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_CONTENT = "a string or a list of text parts"
 
 
-def parse_messages(value: object, field: str) -> tuple[Message, ...]:
-    if not isinstance(value, list | tuple):
-        raise InputError(field, f"should be a list of messages, each with a role and content; got {brief(value)}.")
-    if not value:
-        raise InputError(field, "is empty. Send at least one message.")
-    return tuple(_message(item, f"{field}[{index}]") for index, item in enumerate(value))
-
-
-def parse_text(value: object, field: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(field, f"should be a string; got {brief(value)}.")
-    try:
-        return check_unicode(value)
-    except ValueError as error:
-        raise InputError(field, f"{error}.") from None
-
-
-def _message(item: object, field: str) -> Message:
-    if not isinstance(item, Mapping):
-        raise InputError(field, f"should be a message with a role and content; got {brief(item)}.")
-    role = _role(item.get("role") or item.get("from"), f"{field}.role")
-    calls = _tool_calls(item.get("tool_calls"), f"{field}.tool_calls")
-    if calls and role != "assistant":
-        raise InputError(f"{field}.tool_calls", "belongs in a message whose role is assistant.")
-    if media := next((key for key in ("images", "image", "audio") if item.get(key)), None):
-        raise InputError(f"{field}.{media}", "is not supported, as only text is. Remove it.")
-    content = item.get("value") if item.get("content") is None else item["content"]
-    text = "" if content is None and calls else _content(content, f"{field}.content")
-    message = Message(role=role, content=text)
-    if calls:
-        message["tool_calls"] = calls
-    for key in ("tool_call_id", "name", "reasoning_content"):
-        if item.get(key) is not None:
-            message[key] = parse_text(item[key], f"{field}.{key}")
-    return message
-
-
-def _role(value: object, field: str) -> Role:
+def _known_role(value: object) -> str:
     if isinstance(value, str) and value.lower() in _ROLES:
         return _ROLES[value.lower()]
     hint = suggest(value, set(_ROLES.values())) if isinstance(value, str) else ""
-    raise InputError(field, f"should be system, user, assistant or tool; got {brief(value)}.{hint}")
+    raise InputError("", f"should be system, user, assistant or tool; got {brief(value)}.{hint}")
 
 
-def _content(value: object, field: str) -> str:
-    if isinstance(value, list | tuple):
-        return "".join(_part(part, f"{field}[{index}]") for index, part in enumerate(value))
-    if isinstance(value, str):
-        return parse_text(value, field)
-    raise InputError(field, f"should be a string or a list of text parts; got {brief(value)}.")
-
-
-def _part(part: object, field: str) -> str:
-    if not isinstance(part, Mapping):
-        return parse_text(part, field)
-    if part.get("type", "text") not in _TEXT_PARTS:
-        raise InputError(field, f"is of type {brief(part['type'])}, and only text is supported. Remove the part.")
-    return parse_text(part.get("text"), f"{field}.text")
-
-
-def _tool_calls(value: object, field: str) -> list[MessageToolCall]:
-    if value is None:
-        return []
-    if not isinstance(value, list | tuple):
-        raise InputError(field, f"should be a list; got {brief(value)}.")
-    return [_tool_call(call, f"{field}[{index}]", index) for index, call in enumerate(value)]
-
-
-def _tool_call(call: Any, field: str, index: int) -> MessageToolCall:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping):
-        raise InputError(field, f"should hold a function with a name and arguments; got {brief(call)}.")
-    arguments = function.get("arguments") or {}
+def _json_object(value: object) -> Any:
     try:
-        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-        text = check_unicode(json.dumps(parsed, ensure_ascii=False)) if isinstance(parsed, dict) else None
+        parsed = json.loads(value) if isinstance(value, str) and value else value or {}
+        if isinstance(parsed, dict):
+            return json.loads(check_unicode(json.dumps(parsed, ensure_ascii=False)))  # a copy in JSON's own types
     except (TypeError, ValueError, RecursionError):
-        text = None
-    if text is None:
-        raise InputError(f"{field}.function.arguments", f"should be a JSON object; got {brief(arguments)}.")
-    return {
-        "id": parse_text(call.get("id") or f"call{index:05}", f"{field}.id"),
-        "type": "function",
-        "function": {"name": parse_text(function.get("name"), f"{field}.function.name"), "arguments": json.loads(text)},
-    }
+        pass
+    raise ValueError("should be a JSON object")
+
+
+def _not_empty(messages: Sequence[object]) -> Sequence[object]:
+    if not messages:
+        raise InputError("", "is empty. Send at least one message.")
+    return messages
+
+
+class TextPart(RequestModel):
+    type: Literal["text"] = "text"
+    text: String
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        if (kind := given.pop("type", "text")) not in ("text", "input_text", "output_text"):
+            raise InputError("", f"is of type {brief(kind)}, and only text is supported. Remove the part.")
+        return given
+
+
+ContentPart = Annotated[Annotated[String, Tag("<string>")] | Annotated[TextPart, Tag("<object>")], one_of("a string")]
+Content = Annotated[
+    Annotated[String, Tag("<string>")] | Annotated[list[ContentPart], Field(fail_fast=True), Tag("<array>")],
+    one_of(_CONTENT),
+]
+
+
+class ChatFunctionCall(RequestModel):
+    arguments: Annotated[Json, BeforeValidator(_json_object), WithJsonSchema({"type": ["string", "object"]})]
+    name: String
+
+
+class ChatToolCall(RequestModel):
+    function: ChatFunctionCall
+    id: String | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_function(cls, call: object) -> Json:
+        """Some libraries put the name and the arguments in the call itself."""
+        if isinstance(call, Mapping) and isinstance(function := call.get("function", call), Mapping):
+            return {"function": function, "id": call.get("id") or None}
+        raise ValueError("should hold a function with a name and arguments")
+
+    def to_tool_call(self, index: int) -> MessageToolCall:
+        function = FunctionCall(name=self.function.name, arguments=self.function.arguments)
+        return MessageToolCall(id=self.id or f"call{index:05}", type="function", function=function)
+
+
+class ChatMessage(RequestModel):
+    expected = "a message with a role and content"
+
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_known_role)]
+    tool_calls: Annotated[list[ChatToolCall], Field(fail_fast=True), expect(list | tuple, "a list")] | None = None
+    content: Content | None = None
+    tool_call_id: String | None = None
+    name: String | None = None
+    reasoning_content: String | None = None
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        for media in ("images", "image", "audio"):
+            if given.get(media):
+                raise InputError(media, "is not supported, as only text is. Remove it.")
+        return {"content": given.get("value"), **given, "role": given.get("role") or given.get("from")}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise InputError("tool_calls", "belongs in a message whose role is assistant.")
+        if self.content is None and not self.tool_calls:
+            raise InputError("content", f"should be {_CONTENT}; got None.")
+        return self
+
+    def to_message(self) -> Message:
+        parts = self.content if isinstance(self.content, list) else [self.content or ""]
+        text = "".join(part if isinstance(part, str) else part.text for part in parts)
+        message = Message(role=_ROLES[self.role], content=text)
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_tool_call(index) for index, call in enumerate(self.tool_calls)]
+        for key in ("tool_call_id", "name", "reasoning_content"):
+            if (value := getattr(self, key)) is not None:
+                message[key] = value
+        return message
+
+
+Messages = Annotated[
+    list[ChatMessage],
+    Field(min_length=1, fail_fast=True),
+    BeforeValidator(_not_empty),
+    expect(list | tuple, "a list of messages, each with a role and content"),
+]
+
+
+def to_messages(messages: Sequence[ChatMessage]) -> tuple[Message, ...]:
+    return tuple(message.to_message() for message in messages)

@@ -1,81 +1,105 @@
 """The table of routes, from which both the router and the OpenAPI document are made."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import operator
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from http import HTTPStatus
+from typing import Any, Self
 
-from starlette.routing import Match, Route, Router
-from starlette.types import ASGIApp, Receive, Scope, Send
+from pydantic import TypeAdapter
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Match, Route, compile_path
 
 from handrail.core.errors import suggest
-from handrail.protocols import openai, tgi
-from handrail.server import answers, status
-from handrail.server.endpoint import Endpoint, Operation, report
-from handrail.server.failures import NoRouteError, WrongMethodError, describe
-from handrail.server.gateway import Gateway
-from handrail.server.openapi import document
-from handrail.server.visit import Visit
-from handrail.server.wire import encode
+from handrail.core.version import VERSION
+from handrail.protocols import handler, openai, tgi
+from handrail.protocols.base import ErrorFormat, ErrorInfo, GenerationRequest, Json
+from handrail.server import endpoints
+from handrail.server.middleware import JSONResponse, get_context, request_id, route_middleware
+from handrail.server.state import ServerState
 
-_JSON, _EVENTS = "application/json", "text/event-stream"
-_HANDLER = Operation(
-    "POST", "/", answers.handler, "Call the handler", "Payload", {_JSON: "Replies", _EVENTS: "TokenEvent"}
+_DESCRIPTION = (
+    "Requests are described in their standard form. The server forgives more: numbers and booleans sent as strings, "
+    "ShareGPT's messages, and other libraries' names for a parameter. It refuses, by name, a field that it does not "
+    "know, a prompt that is too long, and a grammar that does not compile."
 )
-_INVOCATIONS = Operation(
+_POST_FAILURES = (400, 408, 413, 422, 424, 429, 500, 504)
+_BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+
+
+@dataclass(frozen=True, slots=True)
+class APIRoute:
+    """The models are types that pydantic can describe. A route with a `request_model` takes a JSON body."""
+
+    method: str
+    path: str
+    endpoint: Callable[[Request], Awaitable[Response]]
+    summary: str
+    response_model: Any = None
+    request_model: Any = None
+    event_model: Any = None  # of each event, if it can stream
+    media_type: str = "application/json"
+    errors: ErrorFormat = tgi.ERRORS
+    public: bool = False  # needs no key
+
+    @classmethod
+    def generating(cls, path: str, protocol: type[GenerationRequest], summary: str) -> Self:
+        endpoint = partial(endpoints.generate, protocol)
+        models = (protocol.response_model, protocol, protocol.event_model)
+        return cls("POST", path, endpoint, summary, *models, errors=protocol.errors)
+
+
+def _union(*models: Any) -> Any:
+    return reduce(operator.or_, models)
+
+
+_PREDICT = replace(APIRoute.generating("/", handler.HandlerRequest, "Call the handler"), endpoint=endpoints.predict)
+_INVOKED = (handler.HandlerRequest, openai.ChatCompletionRequest, openai.CompletionRequest, handler.VertexRequest)
+_INVOCATIONS = APIRoute(
     "POST",
     "/invocations",
-    answers.invocations,
+    endpoints.invocations,
     "Any of the bodies, for SageMaker",
-    "Invocation",
-    {_JSON: "AnyReply", _EVENTS: "AnyEvent"},
+    response_model=_union(*(protocol.response_model for protocol in _INVOKED)),
+    request_model=_union(*_INVOKED),
+    event_model=_union(*(protocol.event_model for protocol in _INVOKED if protocol.event_model)),
 )
-_HEALTH = Operation("GET", "/health", status.health, "200 when ready, and otherwise 503", guarded=False)
-_OPERATIONS = (
-    _HANDLER,
-    replace(_HANDLER, path="/predict"),
-    Operation(
-        "POST",
-        "/v1/chat/completions",
-        answers.generating(openai.parse_chat),
-        "Answer a chat",
-        "ChatRequest",
-        {_JSON: "ChatCompletion", _EVENTS: "ChatChunk"},
-        "openai",
+_HEALTH = APIRoute("GET", "/health", endpoints.health, "200 when ready, and otherwise 503", public=True)
+
+ROUTES = (
+    _PREDICT,
+    replace(_PREDICT, path="/predict"),
+    APIRoute.generating("/v1/chat/completions", openai.ChatCompletionRequest, "Answer a chat"),
+    APIRoute.generating("/v1/completions", openai.CompletionRequest, "Continue raw prompts"),
+    APIRoute.generating("/generate", tgi.GenerateRequest, "Continue a raw prompt"),
+    APIRoute.generating("/generate_stream", tgi.GenerateStreamRequest, "Continue a raw prompt, token by token"),
+    APIRoute(
+        "POST", "/tokenize", endpoints.tokenize, "Tokenise a raw prompt", list[tgi.SimpleToken], tgi.GenerateRequest
     ),
-    Operation(
+    APIRoute(
         "POST",
-        "/v1/completions",
-        answers.generating(openai.parse_completion),
-        "Continue raw prompts",
-        "CompletionRequest",
-        {_JSON: "TextCompletion", _EVENTS: "TextCompletion"},
-        "openai",
+        "/chat_tokenize",
+        endpoints.chat_tokenize,
+        "Template a chat",
+        tgi.ChatTokenizeResponse,
+        openai.ChatCompletionRequest,
     ),
-    Operation(
-        "POST",
-        "/generate",
-        answers.generating(tgi.parse_generate),
-        "Continue a raw prompt",
-        "GenerateRequest",
-        {_JSON: "Generated"},
-    ),
-    Operation(
-        "POST",
-        "/generate_stream",
-        answers.generating(tgi.parse_generate_stream),
-        "Continue a raw prompt, token by token",
-        "GenerateRequest",
-        {_EVENTS: "TokenEvent"},
-    ),
-    Operation("POST", "/tokenize", answers.tokenize, "Tokenise a raw prompt", "GenerateRequest", {_JSON: "Spans"}),
-    Operation("POST", "/chat_tokenize", answers.chat_tokenize, "Template a chat", "ChatRequest", {_JSON: "ChatSpans"}),
     _INVOCATIONS,
-    Operation("GET", "/v1/models", status.models, "List the one model", None, {_JSON: "Models"}, "openai"),
-    Operation(
-        "GET", "/v1/models/{name:path}", status.model, "The model, by any name", None, {_JSON: "Model"}, "openai"
+    APIRoute("GET", "/v1/models", endpoints.list_models, "List the one model", openai.ModelList, errors=openai.ERRORS),
+    APIRoute(
+        "GET",
+        "/v1/models/{name:path}",
+        endpoints.get_model,
+        "The model, by any name",
+        openai.ModelCard,
+        errors=openai.ERRORS,
     ),
-    Operation("GET", "/info", status.info, "The model, its limits and its load plan", None, {_JSON: "Info"}),
-    Operation("GET", "/metrics", status.metrics, "Prometheus metrics", None, {"text/plain": "Text"}),
-    Operation("GET", "/playground", status.playground, "A page to try it", None, {"text/html": "Text"}, guarded=False),
+    APIRoute("GET", "/info", endpoints.info, "The model, its limits and its load plan", tgi.Info),
+    APIRoute("GET", "/metrics", endpoints.metrics, "Prometheus metrics", str, media_type="text/plain"),
+    APIRoute("GET", "/playground", endpoints.playground, "A page to try it", str, media_type="text/html", public=True),
     _HEALTH,
     replace(_HEALTH, path="/"),
     replace(_HEALTH, path="/ping"),
@@ -83,53 +107,131 @@ _OPERATIONS = (
 )
 
 
-def routes(gateway: Gateway, environment: Mapping[str, str] | None = None) -> list[Route]:
-    """One route for each method and path. `environment` may name Vertex AI's."""
-    operations = {(operation.method, operation.path): operation for operation in _OPERATIONS}
+def create_app(state: ServerState, environment: Mapping[str, str] | None = None) -> Starlette:
+    app = Starlette(routes=create_routes(state, environment), exception_handlers={404: _no_route, 405: _no_route})
+    app.router.redirect_slashes = False
+    return app
+
+
+def create_routes(state: ServerState, environment: Mapping[str, str] | None = None) -> list[Route]:
+    """One for each method and path, ready for any Starlette app. `environment` may name Vertex AI's."""
+    table = {(route.method, route.path): route for route in ROUTES}
     if path := (environment or {}).get("AIP_HEALTH_ROUTE"):
-        operations["GET", _rooted(path)] = replace(_HEALTH, path=_rooted(path))
+        table["GET", _rooted(path)] = replace(_HEALTH, path=_rooted(path))
     if path := (environment or {}).get("AIP_PREDICT_ROUTE"):
-        other = operations.get(("POST", _rooted(path)), _INVOCATIONS)
-        answer = answers.instances_or(other.answer) if other.request else answers.invocations
-        operations["POST", _rooted(path)] = replace(
-            _INVOCATIONS, path=_rooted(path), answer=answer, summary="Predict, for Vertex AI", dialect=other.dialect
-        )
+        table["POST", _rooted(path)] = _vertex_route(_rooted(path), table.get(("POST", _rooted(path))))
 
-    async def openapi(visit: Visit) -> None:
-        await visit.reply(encode(document(operations.values(), gateway.settings)))
+    async def openapi(request: Request) -> Response:
+        keyed = state.settings.api_key is not None
+        return await get_context(request).run_in_thread(lambda: JSONResponse(_document(list(table.values()), keyed)))
 
-    operations["GET", "/openapi.json"] = Operation("GET", "/openapi.json", openapi, "This", None, {_JSON: "Object"})
+    table["GET", "/openapi.json"] = APIRoute("GET", "/openapi.json", openapi, "This", Json)
+    routes = []
     # Fixed paths first: a host's route may lie under /v1/models/.
-    ordered = sorted(operations.values(), key=lambda operation: "{" in operation.path)
-    return [Route(one.path, Endpoint(gateway, one), methods=[one.method], name=one.summary) for one in ordered]
-
-
-def create_app(gateway: Gateway, environment: Mapping[str, str] | None = None) -> ASGIApp:
-    return _App(gateway, routes(gateway, environment))
-
-
-class _App(Router):
-    """Starlette's own 404 and 405 are plain text, and its `Allow` names the methods of one route alone."""
-
-    def __init__(self, gateway: Gateway, table: list[Route]) -> None:
-        super().__init__(table)
-        self._gateway = gateway
-        self._table = table
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        matches = [(route.matches(scope)[0], route) for route in self._table]
-        if scope["type"] != "http" or any(match is Match.FULL for match, _ in matches):
-            await super().__call__(scope, receive, send)
-            return
-        visit = Visit(self._gateway, scope, send, "openai" if "/v1/" in scope["path"] else "tgi")
-        methods = {method for match, route in matches if match is Match.PARTIAL for method in route.methods or ()}
-        if allowed := ", ".join(sorted(methods)):
-            failure = describe(WrongMethodError(f"This route takes {allowed}."), visit.dialect)
-            await report(visit, replace(failure, headers={"allow": allowed}))
-        else:
-            hint = suggest(scope["path"], [route.path for route in self._table]) or " /openapi.json lists them."
-            await report(visit, describe(NoRouteError(f"There is no such route.{hint}"), visit.dialect))
+    for route in sorted(table.values(), key=lambda route: "{" in route.path):
+        has_body = route.request_model is not None
+        middleware = route_middleware(state, route.path, route.errors, public=route.public, has_body=has_body)
+        routes.append(
+            Route(route.path, route.endpoint, methods=[route.method], name=route.summary, middleware=middleware)
+        )
+    return routes
 
 
 def _rooted(path: str) -> str:
     return f"/{path.lstrip('/')}"
+
+
+def _vertex_route(path: str, taken: APIRoute | None) -> APIRoute:
+    """Vertex AI's route may be one of ours, and its `rawPredict` forwards any body."""
+    other = taken if taken and taken.request_model else _INVOCATIONS
+
+    async def endpoint(request: Request) -> Response:
+        if "instances" in get_context(request).body:
+            return await endpoints.predict_instances(request)
+        return await other.endpoint(request)
+
+    return replace(_INVOCATIONS, path=path, endpoint=endpoint, summary="Predict, for Vertex AI", errors=other.errors)
+
+
+async def _no_route(request: Request, _: Exception) -> Response:
+    """Starlette's own 404 and 405 are plain text, and its `Allow` names the methods of one route alone."""
+    routes, path = request.app.routes, request.scope["path"]
+    headers = {"x-request-id": request_id(request.headers)}
+    at_path = (route for route in routes if route.matches(request.scope)[0] is Match.PARTIAL)
+    if allowed := ", ".join(sorted({method for route in at_path for method in route.methods})):
+        error = ErrorInfo(405, "method_not_allowed", message=f"This route takes {allowed}.")
+        headers["allow"] = allowed
+    else:
+        hint = suggest(path, [route.path for route in routes]) or " /openapi.json lists them."
+        error = ErrorInfo(404, "not_found", message=f"There is no such route.{hint}")
+    errors = openai.ERRORS if "/v1/" in path else tgi.ERRORS
+    return JSONResponse(errors.to_response(error), error.status, headers)
+
+
+def _document(routes: Sequence[APIRoute], keyed: bool) -> Json:
+    models = {
+        model
+        for route in routes
+        for model in (route.request_model, route.response_model, route.event_model, _error_model(route))
+        if model is not None
+    }
+    found, definitions = TypeAdapter.json_schemas(
+        [(model, "validation", TypeAdapter(model)) for model in models], ref_template="#/components/schemas/{model}"
+    )
+    schemas = {model: schema for (model, _), schema in found.items()}
+    paths: dict[str, Json] = {}
+    for route in routes:
+        _, path, parameters = compile_path(route.path)
+        operation = paths.setdefault(path, {})[route.method.lower()] = _operation(route, schemas, keyed)
+        if parameters:
+            operation["parameters"] = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in parameters
+            ]
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Handrail", "version": VERSION, "description": _DESCRIPTION},
+        "paths": paths,
+        "components": {
+            "schemas": _standard_bounds(definitions["$defs"]),
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: APIRoute, schemas: Mapping[Any, Json], keyed: bool) -> Json:
+    error, guarded = schemas[_error_model(route)], keyed and not route.public
+    content = {route.media_type: {"schema": schemas[route.response_model]}} if route.response_model else {}
+    if route.event_model:
+        data = {"contentMediaType": "application/json", "contentSchema": {"anyOf": [schemas[route.event_model], error]}}
+        event = {"data": {"anyOf": [{"type": "string", **data}, {"const": "[DONE]"}]}}
+        content["text/event-stream"] = {"schema": {"description": "Each event of the stream.", "properties": event}}
+    responses = {"200": {"description": "OK"} | ({"content": content} if content else {})}
+    failures = {503, 401} if guarded else {503}
+    if route.request_model:
+        renamed = {} if route.request_model is _INVOCATIONS.request_model else route.errors.statuses
+        failures |= {renamed.get(status, status) for status in _POST_FAILURES}
+    for status in sorted(failures):
+        failure = {"application/json": {"schema": error}}
+        responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": failure}
+    if keyed and route.media_type == "text/html":
+        responses["401"] = {"description": "The same page, which asks for the key", "content": content}
+    operation: Json = {"summary": route.summary, "responses": responses}
+    if route.request_model:
+        body = {"application/json": {"schema": schemas[route.request_model]}}
+        operation["requestBody"] = {"required": True, "content": body}
+    if guarded:
+        operation["security"] = [{"key": []}]
+    return operation
+
+
+def _error_model(route: APIRoute) -> Any:
+    if route.request_model is _INVOCATIONS.request_model:
+        return _union(*(protocol.errors.response_model for protocol in _INVOKED))
+    return route.errors.response_model
+
+
+def _standard_bounds(schema: Any) -> Any:
+    """pydantic leaves a bound under its own name when a validator stands between it and the type."""
+    if isinstance(schema, dict):
+        return {_BOUNDS.get(key, key): _standard_bounds(value) for key, value in schema.items()}
+    return [_standard_bounds(item) for item in schema] if isinstance(schema, list) else schema

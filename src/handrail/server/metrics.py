@@ -49,17 +49,17 @@ class Metrics:
             self._successes += 1
             self._histograms["tgi_request_duration"].observe(seconds)
 
-    def count_reply(self, completion: RequestOutput, max_new_tokens: int, validation: float) -> None:
-        timing, tokens = completion.timing, len(completion.tokens)
+    def count_output(self, output: RequestOutput, max_new_tokens: int, validation: float) -> None:
+        timing, tokens = output.timing, len(output.tokens)
         inference = timing.finished - timing.started
-        self._cached_tokens += completion.num_cached_tokens
+        self._cached_tokens += output.num_cached_tokens
         for name, value in {
             "tgi_request_validation_duration": validation,
             "tgi_request_queue_duration": timing.started,
             "tgi_request_inference_duration": inference,
             "tgi_request_mean_time_per_token_duration": inference / max(1, tokens),
             "handrail_time_to_first_token_seconds": validation + timing.first_token,
-            "tgi_request_input_length": completion.num_prompt_tokens,
+            "tgi_request_input_length": output.num_prompt_tokens,
             "tgi_request_generated_tokens": tokens,
             "tgi_request_max_new_tokens": max_new_tokens,
         }.items():

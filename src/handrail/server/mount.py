@@ -1,4 +1,4 @@
-"""Our routes go in front of the host's own, which keep whatever we do not answer."""
+"""`extend_host`: our routes go in front of the host's own, which keep whatever we do not answer."""
 
 import os
 import sys
@@ -12,9 +12,10 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handrail.hosting import TOOLKIT
-from handrail.server import Gateway, routes
+from handrail.server.app import create_routes
+from handrail.server.hosts import TOOLKIT
 from handrail.server.metrics import MEDIA_TYPE
+from handrail.server.state import ServerState
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -22,19 +23,19 @@ if TYPE_CHECKING:
 
 def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | None) -> None:
     """The host's router is changed in one last step, so that a failure leaves it as it was."""
-    gateway = Gateway.around(service, custom)
+    state = ServerState.from_service(service, custom)
     health_paths = ("/", "/health", os.environ.get("AIP_HEALTH_ROUTE"))
     # hf-serve counts a request as in progress only until its reply begins, which for a stream is at once.
     gauge = getattr(sys.modules.get("hf_serve.middleware.prometheus"), "REQUEST_IN_PROGRESS", None)
 
     async def metrics(_: Request) -> Response:
-        theirs = _toolkit_gauges(gateway) if host == TOOLKIT else generate_latest()
+        theirs = _toolkit_gauges(state) if host == TOOLKIT else generate_latest()
         # The host reads this route without our key, so with a key set it shows no more than it used to.
-        ours = b"" if gateway.settings.api_key else gateway.metrics.render(service.engine)
+        ours = b"" if state.settings.api_key else state.metrics.render(service.engine)
         return Response(theirs + ours, media_type=MEDIA_TYPE)
 
     added = [Route("/metrics", metrics)]
-    for route in routes(gateway, os.environ):
+    for route in create_routes(state, os.environ):
         methods = list(route.methods or ())
         if "GET" in methods and route.path in health_paths:
             added.append(_WhenDown(route, service))
@@ -44,10 +45,10 @@ def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | 
     app.router.routes[:0] = added
 
 
-def _toolkit_gauges(gateway: Gateway) -> bytes:
+def _toolkit_gauges(state: ServerState) -> bytes:
     """The toolkit reads these off its one-call lock, which our routes never take. Its autoscaler would see no load."""
-    now = gateway.service.engine.scheduler_stats
-    waiting = max(now.waiting, gateway.in_flight - now.running)
+    now = state.service.engine.scheduler_stats
+    waiting = max(now.waiting, state.in_flight - now.running)
     return f"inf_batch_current_size {now.running}\ninf_queue_size {waiting}\n".encode()
 
 

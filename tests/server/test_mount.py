@@ -162,5 +162,5 @@ def test_another_host_gets_one_line_and_a_plain_handler(bundled, monkeypatch, ca
     monkeypatch.setitem(sys.modules, "webservice_starlette", host)
     with EndpointHandler(bundled) as handler:
         assert handler({"inputs": "a"})[0]["generated_text"] == "Paris"
-    [line] = [record.getMessage() for record in caplog.records if record.name == "handrail.hosting"]
+    [line] = [record.getMessage() for record in caplog.records if record.name == "handrail.server.hosts"]
     assert words in line

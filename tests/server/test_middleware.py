@@ -14,22 +14,23 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from handrail.server import create_app, inbox, routes
-from handrail.server.gateway import LARGE_BODY
+from handrail.server import endpoints
+from handrail.server.app import create_app, create_routes
+from handrail.server.state import LARGE_BODY
 from tests.support.server import CONTEXT, events_of, parrot_service, say, serving, wait_until
 
 CHAT = "/v1/chat/completions"
 ENDLESS = {"messages": say(""), "ignore_eos": True, "temperature": 0}
 
 
-def in_a_host(gateway):
+def in_a_host(state):
     """Somebody else's app, with the middleware that hides disconnects and a catch-all for errors."""
     host = Starlette(
         routes=[Route("/health", lambda request: PlainTextResponse("the host's"))],
         middleware=[Middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request))],
         exception_handlers={Exception: lambda request, error: PlainTextResponse("the host's", 400)},
     )
-    host.router.routes[:0] = [route for route in routes(gateway) if route.path != "/health"]
+    host.router.routes[:0] = [route for route in create_routes(state) if route.path != "/health"]
     return host
 
 
@@ -62,7 +63,7 @@ def test_a_caller_who_leaves_is_gone_within_two_steps(narrow, wrap, stream):
         for connection, left in ((queued, (1, 0)), (running, (0, 0))):
             parrot.open.clear()
             connection.close()
-            wait_until(lambda left=left: live.gateway.in_flight == left[0])
+            wait_until(lambda left=left: live.state.in_flight == left[0])
             steps = engine.stats.steps
             parrot.open.set()
             wait_until(lambda left=left: (engine.scheduler_stats.running, engine.scheduler_stats.waiting) == left)
@@ -81,7 +82,7 @@ def test_a_caller_who_stops_reading_loses_the_slot(service, parrot, monkeypatch)
     body = ENDLESS | {"stream": True, "logprobs": True, "top_logprobs": 20}
     with serving(service, client_timeout=0.2) as live, live.send(CHAT, body, buffer=4096):
         wait_until(lambda: service.engine.stats.steps > steps)
-        wait_until(lambda: live.gateway.in_flight == service.engine.scheduler_stats.running == 0)
+        wait_until(lambda: live.state.in_flight == service.engine.scheduler_stats.running == 0)
     assert service.engine.stats.steps - steps < CONTEXT / 2
 
 
@@ -116,7 +117,7 @@ def test_the_deadline_ends_a_request_and_a_stream(service, parrot):
 
 
 def test_a_silent_stream_is_kept_alive(live, parrot, monkeypatch):
-    monkeypatch.setattr(inbox, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(endpoints, "KEEP_ALIVE_SECONDS", 0.01)
     parrot.open.clear()
     with live.http.stream("POST", "/generate_stream", json={"inputs": "say:a"}) as reply:
         parts = reply.iter_text()
@@ -173,9 +174,9 @@ def test_large_prompts_do_not_keep_a_small_one_waiting(live, service, monkeypatc
 
     monkeypatch.setattr(service, "prepare", slow)
     large = [live.send("/", {"inputs": " a" * LARGE_BODY}) for _ in range(4)]
-    wait_until(lambda: live.gateway.in_flight == 4)
+    wait_until(lambda: live.state.in_flight == 4)
     assert live.post("/", inputs="say:a").status_code == live.http.get("/health").status_code == 200
-    assert live.gateway.in_flight >= 4
+    assert live.state.in_flight >= 4
     release.set()
     for connection in large:
         with connection:
@@ -184,7 +185,7 @@ def test_large_prompts_do_not_keep_a_small_one_waiting(live, service, monkeypatc
 
 def test_the_key_guards_all_but_health(service):
     with serving(service, api_key="sésame") as live:
-        table = [(method, route.path) for route in routes(live.gateway) for method in route.methods - {"HEAD"}]
+        table = [(method, route.path) for route in create_routes(live.state) for method in route.methods - {"HEAD"}]
         unguarded = {pair for pair in table if live.http.request(*pair).status_code != 401}
         assert live.http.get("/info", headers={"authorization": "Bearer sésame".encode()}).status_code == 200
         with pytest.raises(openai.AuthenticationError):
@@ -198,7 +199,7 @@ def test_health_is_503_while_loading_and_after_the_engine_dies(checkpoint):
         for reply in (live.http.get("/health"), live.post("/", inputs="a"), live.http.get("/v1/models")):
             assert (reply.status_code, reply.json()["error_type"]) == (503, "healthcheck")
             assert "loading" in reply.text
-        live.gateway.open(service)
+        live.state.open(service)
         assert live.http.get("/health").status_code == 200
         assert "the parrot died" in live.events("/generate_stream", inputs="say:a die")[-1]["error"]
         assert live.http.get("/health").status_code == live.post("/", inputs="a").status_code == 503

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.core.errors import InputError
-from handrail.server.wire import MAX_DEPTH, decode, encode
+from handrail.protocols.base import encode_json
+from handrail.server.body import MAX_DEPTH, parse_json
 
 pytestmark = pytest.mark.once
 
@@ -16,24 +17,24 @@ def test_depth_is_measured_outside_strings_alone(text, depth):
     for _ in range(depth):
         value = {text: value}
     if depth <= MAX_DEPTH:
-        assert decode(json.dumps(value).encode()) == value
+        assert parse_json(json.dumps(value).encode()) == value
     else:
         with pytest.raises(InputError, match="nested"):
-            decode(json.dumps(value).encode())
+            parse_json(json.dumps(value).encode())
 
 
 @given(st.binary(max_size=20) | st.text('[]{}":,\\a1', max_size=12).map(str.encode))
 def test_any_body_is_an_object_or_an_input_error(body):
     try:
-        assert isinstance(decode(body), dict)
+        assert isinstance(parse_json(body), dict)
     except InputError as error:
         assert error.field == "body"
 
 
 def test_a_prompt_of_token_ids_may_be_longer_than_other_lists():
     body = {"prompt": [[1] * 131_072], "stop": ["," * 400_000]}
-    assert decode(json.dumps(body).encode()) == body
+    assert parse_json(json.dumps(body).encode()) == body
 
 
 def test_what_is_sent_is_ascii_and_strict_json():
-    assert encode(["\u2028", float("-inf")]) == b'["\\u2028",null]'
+    assert encode_json(["\u2028", float("-inf")]) == b'["\\u2028",null]'

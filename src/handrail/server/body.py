@@ -1,18 +1,16 @@
-"""Bodies in and out. The JSON parser and pydantic hold the interpreter as they run, so their work is bounded first."""
+"""Reading a request's body. The JSON parser and pydantic hold the interpreter, so their work is bounded first."""
 
 import asyncio
 import json
-from collections.abc import Iterable
 from itertools import accumulate, repeat
 from typing import Any
 
-from starlette.datastructures import Headers
-from starlette.types import Receive
+from starlette.requests import Request
 
+from handrail.core.errors import InputError
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
-from handrail.protocols.exchange import Json
-from handrail.server.failures import BadJsonError, GoneError, SlowBodyError, TooLargeError
+from handrail.protocols.base import Json
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 50_000
@@ -20,31 +18,39 @@ MAX_VALUES = 300_000
 MAX_ITEMS = 10_000  # in one list or object, other than a prompt of token ids
 
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
-async def read_body(receive: Receive, headers: Headers, settings: Settings) -> bytes:
-    if headers.get("content-encoding", "identity").lower() != "identity":
+class BadJsonError(InputError):
+    """The body cannot be read."""
+
+
+class TooLargeError(InputError):
+    """The body is over a limit."""
+
+
+class SlowBodyError(InputError):
+    """The caller stopped sending."""
+
+
+async def read_body(request: Request, settings: Settings) -> bytes:
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise BadJsonError("body", "has a Content-Encoding, which is not supported. Send plain JSON.")
-    declared = headers.get("content-length", "")
+    declared = request.headers.get("content-length", "")
     _check_size(int(declared) if declared.isdecimal() else 0, settings)
     body = bytearray()
-    while True:
-        try:
-            async with asyncio.timeout(settings.client_timeout):
-                message = await receive()
-        except TimeoutError:
-            problem = f"stopped arriving for {settings.client_timeout:g} s (client_timeout). Send all of it."
-            raise SlowBodyError("body", problem) from None
-        if message["type"] == "http.disconnect":
-            raise GoneError
-        body += message.get("body", b"")
-        _check_size(len(body), settings)
-        if not message.get("more_body"):
-            return bytes(body)
+    try:
+        async with asyncio.timeout(settings.client_timeout) as stall:
+            async for chunk in request.stream():
+                body += chunk
+                _check_size(len(body), settings)
+                stall.reschedule(asyncio.get_running_loop().time() + settings.client_timeout)
+    except TimeoutError:
+        problem = f"stopped arriving for {settings.client_timeout:g} s (client_timeout). Send all of it."
+        raise SlowBodyError("body", problem) from None
+    return bytes(body)
 
 
-def decode(body: bytes) -> Json:
+def parse_json(body: bytes) -> Json:
     if not body.strip():
         raise BadJsonError("body", "is empty. Send a JSON object.")
     try:
@@ -63,18 +69,6 @@ def decode(body: bytes) -> Json:
     if commas >= MAX_ITEMS:
         _check_items({name: item for name, item in value.items() if name != "prompt"})
     return value
-
-
-def encode(value: Any) -> bytes:
-    """ASCII only: huggingface_hub splits a stream at U+2028 and U+0085."""
-    try:
-        return _ENCODER.encode(value).encode()
-    except ValueError:  # a logprob of minus infinity, which JSON cannot hold
-        return _ENCODER.encode(json.loads(json.dumps(value), parse_constant=lambda _: None)).encode()
-
-
-def encode_events(events: Iterable[Json | str]) -> bytes:
-    return b"".join(b"data: %s\n\n" % (event.encode() if isinstance(event, str) else encode(event)) for event in events)
 
 
 def _check_size(size: int, settings: Settings) -> None:

@@ -1,0 +1,287 @@
+"""What answers each route. The middleware has read the body by now, and words whatever is raised here."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+from starlette.requests import Request as HTTPRequest
+from starlette.responses import HTMLResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from handrail.core.errors import HandrailError, InputError
+from handrail.core.output import RequestOutput, join_outputs
+from handrail.core.request import Request
+from handrail.core.version import VERSION
+from handrail.protocols import handler, openai, tgi
+from handrail.protocols.base import GenerationRequest, Json, StreamEncoder
+from handrail.server.metrics import MEDIA_TYPE
+from handrail.server.middleware import JSONResponse, RequestContext, get_context, is_authorized
+from handrail.server.state import CustomHandler, ServerState
+
+# Proxies close a stream that stays silent, as one does while it is queued or in prefill.
+KEEP_ALIVE_SECONDS = 15.0
+# People tokenise a prompt to learn how far over the context it is, so this may exceed the context.
+MAX_TOKENIZED = 32_768
+# A response of more tokens than this, counting the alternatives to each, is built off the event loop.
+_LONG_RESPONSE = 1024
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+}
+
+
+async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> Response:
+    """Every refusal comes before the first byte of the response, so a stream too gets an honest status."""
+    context = get_context(request)
+    context.errors = protocol.errors
+    settings, service = context.state.settings, context.state.service
+
+    def prepare() -> tuple[GenerationRequest, list[Request], StreamEncoder | None]:
+        body = protocol.parse(context.body, settings)
+        prepared = service.prepare(body.to_requests(settings))
+        return body, prepared, body.stream_encoder(service) if prepared[0].stream else None
+
+    body, prepared, encoder = await context.run_in_thread(prepare)
+    headers = {
+        "x-compute-type": service.engine.capabilities.name,
+        "x-compute-characters": str(sum(len(one.prompt_text) for one in prepared)),
+    }
+    generation = _Generation(context, prepared)
+    if encoder:
+        return _EventStreamResponse(generation.stream(encoder), headers=_STREAM_HEADERS | headers)
+    outputs = await generation.wait()
+
+    def respond() -> Response:
+        return JSONResponse(body.to_response(outputs, service), headers=headers)
+
+    is_long = _num_tokens(outputs) > _LONG_RESPONSE
+    response = await context.state.run_in_thread("small", respond) if is_long else respond()
+    response.headers.update(_timing_headers(outputs, generation.validation_time, context.elapsed))
+    return response
+
+
+class _Generation:
+    """Submits prepared requests, and follows them through the engine. They are cancelled if the HTTP request ends."""
+
+    def __init__(self, context: RequestContext, prepared: Sequence[Request]) -> None:
+        self.validation_time = context.elapsed
+        self._context = context
+        self._prepared = prepared
+        self._queue = context.state.output_queue()
+        self._parts: dict[int, list[RequestOutput]] = defaultdict(list)
+        self._finished: dict[int, RequestOutput] = {}
+        context.cleanup.callback(context.state.service.submit(prepared, self._queue.put))
+
+    async def wait(self) -> list[RequestOutput]:
+        while len(self._finished) < len(self._prepared):
+            for output in await self._queue.get_all(KEEP_ALIVE_SECONDS):
+                self._add(output)
+        return [self._finished[index] for index in range(len(self._prepared))]
+
+    async def stream(self, encode: StreamEncoder) -> AsyncIterator[bytes]:
+        """One write for all the outputs that have gathered."""
+        while len(self._finished) < len(self._prepared):
+            outputs = await self._queue.get_all(KEEP_ALIVE_SECONDS)
+            events = [] if outputs else [b": keep-alive\n\n"]
+            try:
+                for output in outputs:
+                    events.append(encode(output, self._add(output)))
+            except Exception as error:  # too late for a status
+                yield b"".join(events) + self._context.errors.to_event(self._context.fail(error))
+                return
+            if data := b"".join(events):
+                yield data
+
+    def _add(self, output: RequestOutput) -> RequestOutput | None:
+        """Returns the request's whole output, if this is the last part of it."""
+        if output.error:
+            raise output.error
+        self._parts[output.index].append(output)
+        if not output.finished:
+            return None
+        whole = self._finished[output.index] = join_outputs(self._parts.pop(output.index))
+        self._context.outputs.append(whole)
+        if len(self._finished) == len(self._prepared):
+            for index, finished in self._finished.items():
+                allowed = self._prepared[index].params.max_new_tokens
+                self._context.state.metrics.count_output(finished, allowed, self.validation_time)
+        return whole
+
+
+class _EventStreamResponse(StreamingResponse):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Without Starlette's listener for a disconnect, which would take that message from the middleware's."""
+        await self.stream_response(send)
+
+
+def _num_tokens(outputs: Sequence[RequestOutput]) -> int:
+    count = 0
+    for output in outputs:
+        alternatives = len(output.tokens[0].top) if output.tokens else 0
+        count += len(output.prefill) + len(output.tokens) * (1 + alternatives) + _num_tokens(output.runners_up)
+    return count
+
+
+def _timing_headers(outputs: Sequence[RequestOutput], validation: float, total: float) -> dict[str, str]:
+    queue = min(output.timing.started for output in outputs)
+    inference = max(output.timing.finished for output in outputs) - queue
+    generated = sum(len(output.tokens) for output in outputs)
+    milliseconds = {
+        "x-total-time": total,
+        "x-validation-time": validation,
+        "x-queue-time": queue,
+        "x-inference-time": inference,
+        "x-time-per-token": inference / max(1, generated),
+    }
+    return {
+        "x-compute-time": f"{total:.3f}",
+        "x-prompt-tokens": str(sum(output.num_prompt_tokens for output in outputs)),
+        "x-generated-tokens": str(generated),
+        **{name: str(round(seconds * 1000)) for name, seconds in milliseconds.items()},
+    }
+
+
+async def predict(request: HTTPRequest) -> Response:
+    """The handler's route."""
+    context = get_context(request)
+    state = context.state
+    if request.query_params and "parameters" not in context.body:  # as Inference Endpoints' default container has it
+        context.body["parameters"] = dict(request.query_params)
+    if state.custom:
+        return JSONResponse(await _call_custom(state, state.custom, context.body))
+    if state.settings.tgi_compat:
+        return await generate(tgi.CompatGenerateRequest, request)
+    try:
+        return await generate(handler.HandlerRequest, request)
+    except HandrailError as error:
+        if (reply := handler.inline_error(error, context.body, state.settings)) is None:
+            raise
+        context.fail(error)
+        return JSONResponse(reply)
+
+
+async def predict_instances(request: HTTPRequest) -> Response:
+    """Vertex AI's route."""
+    context = get_context(request)
+    state = context.state
+    if not state.custom:
+        return await generate(handler.VertexRequest, request)
+    context.errors = handler.VertexRequest.errors
+    payloads = handler.instance_payloads(context.body, state.settings)
+    calls = [asyncio.create_task(_call_custom(state, state.custom, payload)) for payload in payloads]
+    try:
+        return JSONResponse(handler.to_predictions(await asyncio.gather(*calls)))
+    finally:
+        for call in calls:  # after one fails, nobody waits for the others
+            call.cancel()
+
+
+async def invocations(request: HTTPRequest) -> Response:
+    """For hosts that forward a single route: the body shows which protocol is meant."""
+    given = {name for name, value in get_context(request).body.items() if value is not None}
+    if "instances" in given:
+        return await predict_instances(request)
+    if given & {"messages", "prompt"} and not given & {"inputs", "parameters"}:
+        protocol = openai.ChatCompletionRequest if "messages" in given else openai.CompletionRequest
+        return await generate(protocol, request)
+    return await predict(request)
+
+
+async def _call_custom(state: ServerState, custom: CustomHandler, payload: Json) -> Any:
+    if handler.wants_stream(payload):
+        raise InputError("stream", "is not available here, as this endpoint reworks whole replies. Remove it.")
+    try:
+        return await state.run_in_thread("custom", partial(custom, payload))
+    except HandrailError:
+        raise
+    except ValueError as error:  # how a handler says that the input is bad
+        raise InputError("payload", str(error)) from None
+
+
+async def tokenize(request: HTTPRequest) -> Response:
+    context = get_context(request)
+    return await context.run_in_thread(lambda: JSONResponse(_tokenize(tgi.GenerateRequest, context)[0]))
+
+
+async def chat_tokenize(request: HTTPRequest) -> Response:
+    context = get_context(request)
+
+    def respond() -> Response:
+        tokens, text = _tokenize(openai.ChatCompletionRequest, context)
+        return JSONResponse(tgi.ChatTokenizeResponse(tokenize_response=tokens, templated_text=text))
+
+    return await context.run_in_thread(respond)
+
+
+def _tokenize(protocol: type[GenerationRequest], context: RequestContext) -> tuple[list[Any], str]:
+    settings, service = context.state.settings, context.state.service
+    [request] = protocol.parse(context.body, settings).to_requests(settings)
+    most = service.max_input_tokens
+    truncate = request.params.truncate is not None or settings.overflow == "truncate"
+    limit = min(most, request.params.truncate or most) if truncate else max(most, MAX_TOKENIZED)
+    encoded = service.prompter.encode(request.prompt, limit, truncate, request.field)
+    return [asdict(token) for token in service.prompter.token_offsets(encoded)], encoded.text
+
+
+async def health(request: HTTPRequest) -> Response:
+    get_context(request).state.check_health()
+    return Response()
+
+
+async def info(request: HTTPRequest) -> Response:
+    state = get_context(request).state
+    service, settings = state.service, state.settings
+    facts = tgi.Info(
+        model_id=service.name,
+        model_sha=service.revision,
+        model_pipeline_tag="text-generation",
+        max_concurrent_requests=settings.max_batch_size + settings.max_queue,
+        max_best_of=settings.max_best_of,
+        max_stop_sequences=settings.max_stop_sequences,
+        max_input_tokens=service.max_input_tokens,
+        max_total_tokens=service.context_length,
+        max_client_batch_size=settings.max_inputs,
+        validation_workers=state.workers["small"],
+        router="handrail",
+        version=VERSION,
+        sha=None,
+        docker_label=None,
+        plan=dict(service.plan),
+    )
+    return JSONResponse(facts)
+
+
+async def list_models(request: HTTPRequest) -> Response:
+    return JSONResponse(openai.ModelList(object="list", data=[_model_card(get_context(request).state)]))
+
+
+async def get_model(request: HTTPRequest) -> Response:
+    return JSONResponse(_model_card(get_context(request).state))
+
+
+def _model_card(state: ServerState) -> openai.ModelCard:
+    return {
+        "id": state.service.name,
+        "object": "model",
+        "created": state.started,
+        "owned_by": "handrail",
+        "max_model_len": state.service.context_length,
+    }
+
+
+async def metrics(request: HTTPRequest) -> Response:
+    state = get_context(request).state
+    return Response(state.metrics.render(state.loaded.engine if state.loaded else None), media_type=MEDIA_TYPE)
+
+
+async def playground(request: HTTPRequest) -> Response:
+    """A browser cannot send a key with a link, so the refusal is the page itself, which holds nothing and asks."""
+    page = files(__package__).joinpath("playground.html").read_bytes()
+    if is_authorized(request.headers, get_context(request).state.settings):
+        return HTMLResponse(page, headers=_PAGE_HEADERS)
+    return HTMLResponse(page, 401, _PAGE_HEADERS | {"www-authenticate": "Bearer"})

@@ -1,0 +1,161 @@
+"""What all the routes of one server share, and how work crosses between its event loop and other threads."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+from handrail.core.cancellation import run_cancellable
+from handrail.core.errors import ClosedError, OverloadedError
+from handrail.core.output import RequestOutput
+from handrail.core.settings import Settings
+from handrail.server.metrics import Metrics
+
+if TYPE_CHECKING:
+    from handrail.service import Service
+
+T = TypeVar("T")
+Pool = Literal["small", "large", "custom"]
+Abort = Callable[[Exception], None]
+CustomHandler = Callable[[Mapping[str, Any]], Any]
+
+LARGE_BODY = 65_536
+MAX_LARGE_WAITING = 32
+
+
+class ServerState:
+    """Needs no lifespan: threads start on demand, and end when it is dropped. `open` may come from any thread.
+
+    `custom` is a handler with a `__call__` of its own. Given one, the handler's routes pass it their payloads.
+    """
+
+    def __init__(self, settings: Settings, custom: CustomHandler | None = None) -> None:
+        self.settings = settings
+        self.custom = custom
+        self.metrics = Metrics()
+        self.started = int(time.time())
+        self.loaded: Service | None = None
+        self._waker: _Waker | None = None
+        self._draining = False
+        self._aborts: set[Abort] = set()  # one for each request in flight
+        self._large_waiting = 0
+        # Large bodies have threads of their own, so that no number of them keeps a small one waiting.
+        self.workers: dict[Pool, int] = {"small": 32, "large": 2, "custom": settings.max_batch_size}
+        self._pools = {pool: ThreadPoolExecutor(count, f"handrail-{pool}") for pool, count in self.workers.items()}
+
+    @classmethod
+    def from_service(cls, service: "Service", custom: CustomHandler | None = None) -> Self:
+        state = cls(service.settings, custom)
+        state.open(service)
+        return state
+
+    def open(self, service: "Service") -> None:
+        """From now on the settings include those of the model's own files."""
+        service.expect_grammars()
+        self.settings, self.loaded = service.settings, service
+
+    @property
+    def service(self) -> "Service":
+        if self.loaded is None:
+            raise ClosedError("The model is still loading. Try again shortly.")
+        return self.loaded
+
+    @property
+    def in_flight(self) -> int:
+        """POST requests that have been read and not yet answered in full."""
+        return len(self._aborts)
+
+    def check_health(self) -> None:
+        if self._draining:
+            raise ClosedError("The server is shutting down. Try again.")
+        if not self.service.engine.healthy:
+            raise ClosedError("The engine has stopped. The server's log says why; restart it.")
+
+    @contextmanager
+    def admit(self, abort: Abort) -> Iterator[None]:
+        self.check_health()
+        if self.in_flight >= self.settings.max_queue + self.settings.max_batch_size:
+            raise OverloadedError(f"The queue is full (max_queue is {self.settings.max_queue}). Try again shortly.")
+        self._aborts.add(abort)
+        try:
+            yield
+        finally:
+            self._aborts.discard(abort)
+
+    async def run_in_thread(self, pool: Pool, work: Callable[[], T]) -> T:
+        """When the wait is cancelled, so is the work."""
+        large, cancelled = pool == "large", threading.Event()
+        if large and self._large_waiting >= MAX_LARGE_WAITING:
+            raise OverloadedError(f"{MAX_LARGE_WAITING} large requests are being read already. Try again shortly.")
+        self._large_waiting += large
+        try:
+            return await asyncio.wrap_future(self._pools[pool].submit(run_cancellable, work, cancelled))
+        finally:
+            cancelled.set()
+            self._large_waiting -= large
+
+    def output_queue(self) -> "OutputQueue":
+        """For the running loop, which need not exist when the state is made."""
+        if self._waker is None or self._waker.loop is not asyncio.get_running_loop():
+            self._waker = _Waker()
+        return OutputQueue(self._waker)
+
+    def drain(self) -> None:
+        """Take no more requests, and end with an error those that outlast `drain_timeout`. Call on the event loop."""
+        self._draining = True
+        asyncio.get_running_loop().call_later(self.settings.drain_timeout, self._abort_all)
+
+    def _abort_all(self) -> None:
+        for abort in list(self._aborts):
+            abort(ClosedError("The server shut down before the reply was finished. Try again."))
+
+
+class OutputQueue:
+    """One HTTP request's outputs, from the engine's thread to the event loop."""
+
+    def __init__(self, waker: "_Waker") -> None:
+        self._waker = waker
+        self._outputs: deque[RequestOutput] = deque()
+        self._arrived = asyncio.Event()
+
+    def put(self, output: RequestOutput) -> None:
+        self._outputs.append(output)
+        self._waker.set_threadsafe(self._arrived)
+
+    async def get_all(self, timeout: float) -> list[RequestOutput]:
+        """Waits for the first, and gives nothing after `timeout` seconds."""
+        loop = self._waker.loop
+        until = loop.time() + timeout
+        while not self._outputs and loop.time() < until:
+            self._arrived.clear()
+            timer = loop.call_at(until, self._arrived.set)
+            try:
+                await self._arrived.wait()
+            finally:
+                timer.cancel()
+        return [self._outputs.popleft() for _ in range(len(self._outputs))]
+
+
+class _Waker:
+    """Wakes the loop once for all the streams of a step: at each wake-up the engine may lose the interpreter to it."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._due: deque[asyncio.Event] = deque()
+        self._scheduled = False
+
+    def set_threadsafe(self, event: asyncio.Event) -> None:
+        self._due.append(event)
+        if not self._scheduled:
+            self._scheduled = True
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self._set_all)
+
+    def _set_all(self) -> None:
+        self._scheduled = False  # first, so that whatever is added from here on wakes the loop again
+        while self._due:
+            self._due.popleft().set()
