@@ -9,8 +9,8 @@ from handrail.bench import UNAIDED, time_service
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.checkpoint import open_checkpoint
-from handrail.runners.fused.jit import Target
-from handrail.runners.fused.model import FusedModel
+from handrail.runners.fused.machine import Target
+from handrail.runners.fused.runner import FusedModel
 
 
 class Handrail:

@@ -19,8 +19,9 @@ from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.resources import available_cores, available_memory
 from handrail.core.sampling import SamplingParams
-from handrail.runners.fused.jit import Code, Module, Target, Value, Variable
-from handrail.runners.fused.memory import address, reserve
+from handrail.runners.fused.jit import Code, F32Ptr, Int, Variable, compile_kernel
+from handrail.runners.fused.machine import Target
+from handrail.runners.fused.memory import reserve
 from handrail.service import Service
 
 # For memory bandwidth.
@@ -157,14 +158,12 @@ def host_bandwidth(threads: int) -> float:
     Read in several prefetched streams, which a plain sum falls well short of.
     """
     share = min(_SIZE, available_memory() // 2) // threads // (_STREAMS * 4096) * _STREAMS * 4096
-    memory, sums = reserve(share * threads), np.zeros((threads, 16), np.float32)
-    memory.view(np.float32)[:] = 1
-    module = Module(Target.host())
-    function = module.define(_read)
-    read = module.compile().function(function)
+    memory, sums = reserve(share * threads).view(np.float32).reshape(threads, -1), np.zeros((threads, 16), np.float32)
+    memory[:] = 1
+    read = compile_kernel(Target.host(), _read)
 
     def read_share(thread: int) -> None:
-        read(address(memory) + thread * share, share // _STREAMS // 4, address(sums[thread]))
+        read(start=memory[thread], length=share // _STREAMS // 4, result=sums[thread])
 
     with ThreadPoolExecutor(threads) as pool:
         return share * threads / _quickest(lambda: list(pool.map(read_share, range(threads))))
@@ -187,11 +186,11 @@ def _quickest(action: Callable[[], object]) -> float:
     return min(seconds)
 
 
-def _read(code: Code, start: Value, length: Value, result: Value) -> None:
+def _read(code: Code, *, start: F32Ptr, length: Int, result: F32Ptr) -> None:
     totals = [Variable(code.floats(0, 16)) for _ in range(_STREAMS)]
     for offset in code.range(0, length, 16):
         for stream, total in enumerate(totals):
-            line = start.pointer() + (length * stream + offset)
-            code.prefetch(line.address + 1024, level=1)
+            line = start + (length * stream + offset)
+            code.prefetch(line + 256, level=1)
             total.set(total.get() + line.load(16))
-    result.pointer()[0] = sum((total.get() for total in totals[1:]), totals[0].get())
+    result[0] = sum((total.get() for total in totals[1:]), totals[0].get())

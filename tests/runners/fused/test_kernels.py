@@ -1,36 +1,96 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
 from handrail.runners.fused.formats import BFLOAT16, FLOAT16, INT4
-from handrail.runners.fused.jit import Module, Target
-from handrail.runners.fused.jit.machine import optimised
-from handrail.runners.fused.kernels.arithmetic import exp
-from handrail.runners.fused.kernels.forward import define_forward
-from handrail.runners.fused.memory import address
-from handrail.runners.fused.shape import Shape
+from handrail.runners.fused.jit import F32Ptr, Float, Int, Module, Struct, compile_kernel
+from handrail.runners.fused.kernels.attention import HeadLayout, PagedAttention
+from handrail.runners.fused.kernels.forward import forward
+from handrail.runners.fused.kernels.matmul import LoraShrink, Matmul
+from handrail.runners.fused.kernels.rowwise import GatherLogitRows, Normalize, RopeAndCache
+from handrail.runners.fused.machine import Target, optimized
 
 pytestmark = pytest.mark.once
+
+
+class Term(Struct):
+    values: F32Ptr
+    factor: Float
+
+
+def add(code, size, *, term: Term, offset: Float, target: F32Ptr):
+    target[0] = target.load(size) + term.values.load(size) * term.factor + offset
+
+
+def add_all(code, size, *, terms: Term, count: Int, offset: Float, target: F32Ptr):
+    for index in code.range(0, count):
+        code.call(add, size, target=target, offset=offset, term=terms[index])
+
+
+def test_arguments_reach_a_kernel_by_name_and_a_record_keeps_its_arrays():
+    values, target = np.arange(4, dtype=np.float32), np.zeros(4, np.float32)
+    terms = Term.array([Term.record(factor=-0.5, values=values), Term.record(values=values[::-1].copy(), factor=2)])
+    alive = weakref.ref(values)
+    del values
+    gc.collect()
+    assert alive() is not None
+    compile_kernel(Target.host(), add_all, 4)(target=target, count=2, offset=-0.25, terms=terms)
+    assert target.tolist() == [5.5, 3, 0.5, -2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"target": np.zeros(4)}, "target is not"),
+        ({"target": 4096}, "target is not"),
+        ({"count": 0.5}, "count is not"),
+        ({"count": None}, "count is not"),
+        ({"terms": GatherLogitRows.Args.record(buffer=None, width=0)}, "terms is not"),
+        ({"scale": 1}, "got .*scale"),
+    ],
+)
+def test_python_cannot_pass_the_wrong_thing(changes, cause):
+    arguments = {"terms": None, "count": 0, "offset": 0.0, "target": None}
+    with pytest.raises(TypeError, match=cause):
+        compile_kernel(Target.host(), add_all, 4)(**arguments | changes)
+
+
+def test_a_kernel_cannot_pass_the_wrong_thing():
+    def swapped(code, *, term: Term, offset: Float, target: F32Ptr):
+        code.call(add, 4, term=term, offset=target, target=offset)
+
+    with pytest.raises(TypeError, match="offset is not"):
+        compile_kernel(Target.host(), swapped)
 
 
 def test_exp_is_as_exact_as_float32():
     values = np.append(np.linspace(-87, 87, 20_001, dtype=np.float32), np.float32(0))
     results = np.zeros_like(values)
 
-    def kernel(code, source, target):
-        for offset, width in code.spans(len(values), code.target.lanes):
-            target.pointer()[offset] = exp(code, (source.pointer() + offset).load(width))
+    def kernel(code, *, source: F32Ptr, target: F32Ptr):
+        for offset, width in code.vectors(len(values), code.target.lanes):
+            target[offset] = code.exp((source + offset).load(width))
 
-    module = Module(Target.host())
-    function = module.define(kernel)
-    module.compile().function(function)(address(values), address(results))
+    compile_kernel(Target.host(), kernel)(source=values, target=results)
     np.testing.assert_allclose(results, np.exp(values.astype(np.float64)), rtol=1.5e-7)
     assert results[-1] == 1
 
 
 def test_the_kernels_compile_to_vector_code_for_arm():
     target = Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}))
-    module, machine = Module(target), target.machine()
-    define_forward(module, Shape(64, 128, 4, 2, 16, 1e-5, True, (None,)), [BFLOAT16, FLOAT16, INT4], adapted=True)
-    assembly = machine.emit_assembly(optimised(str(module.ir), machine))
+    module, machine, stride = Module(target), target.machine(), 144
+    layout = HeadLayout(num_heads=4, num_kv_heads=2, head_dim=16, row_stride=stride, block_stride=1536)
+    table = (
+        *(Matmul(format, stride, 128, lora=True) for format in (BFLOAT16, FLOAT16, INT4)),
+        LoraShrink(stride),
+        Normalize(64, 1e-5, stride),
+        RopeAndCache(layout, 1e-5, 1e-5),
+        PagedAttention(layout, 0.25),
+        GatherLogitRows(stride),
+    )
+    module.define(forward, table)
+    assembly = machine.emit_assembly(optimized(str(module.ir), machine))
     assert "fmla" in assembly
     assert "__extendhf" not in assembly  # a call into a runtime library, which the process may not have

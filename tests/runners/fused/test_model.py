@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from handrail.core.request import Request
 from handrail.core.runner import Work
-from handrail.runners.fused.jit import Target
-from handrail.runners.fused.model import FusedModel
+from handrail.models import MODEL_TYPES
+from handrail.runners.fused.formats import TIGHT
+from handrail.runners.fused.machine import Target
+from handrail.runners.fused.runner import FusedModel
 from handrail.runners.fused.support import decline_reason
 from tests.support.models import logits_of
 from tests.support.uploads import ROWS, edit_json, opened, small, upload, upload_adapter
@@ -33,10 +36,16 @@ FAMILIES = {
 }
 
 
-def saved(folder, family):
+def built(family):
     model_type, dtype, options = FAMILIES[family]
-    model = small(model_type, dtype=dtype, **options)
-    upload(copy.deepcopy(model).to(dtype), folder)
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    return small(model_type, dtype=dtype, **options)
+
+
+def saved(folder, family):
+    model = built(family)
+    upload(copy.deepcopy(model).to(FAMILIES[family][1]), folder)
     return model
 
 
@@ -54,7 +63,7 @@ def work(start=0, stop=None, first_block=0, ids=IDS):
 def assert_same_bits_however_cut(model):
     """Returns the logits. Every tile height is met, among other sequences, over a cache full of NaN."""
     [whole] = [logits.copy() for logits in model.forward([work()])]
-    model._cache._blocks[:] = np.nan
+    model.cache.blocks[:] = np.nan
     start = 0
     for size in [*range(1, 14), 25, 60, 1, 103]:
         company = [work(0, size % 4, 40, IDS[::-1])] if size % 4 else []
@@ -63,6 +72,10 @@ def assert_same_bits_however_cut(model):
         start += size
     assert start == len(IDS)
     return whole
+
+
+def test_every_family_is_compared():
+    assert {model_type for model_type, _, _ in FAMILIES.values()} == set(MODEL_TYPES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -84,11 +97,11 @@ def test_qwen_has_its_window_on_the_later_layers(tmp_path):
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=2e-4)
 
 
-@pytest.mark.parametrize("narrow", [False, True])
-def test_lora_of_odd_ranks_on_every_layer_equals_peft(tmp_path, narrow):
+@pytest.mark.parametrize(("family", "narrow"), [(None, False), (None, True)])
+def test_lora_of_odd_ranks_on_every_layer_equals_peft(tmp_path, family, narrow):
     modules = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
     options = {"r": 3, "lora_alpha": 2, "rank_pattern": {"k_proj": 6}, "target_modules": modules}
-    reference = upload_adapter(tmp_path / "adapter", tmp_path / "base", **options)
+    reference = upload_adapter(tmp_path / "adapter", tmp_path / "base", model=family and built(family), **options)
     plainest = Target(Target.host().triple, "generic", frozenset())
     with fused(tmp_path / "adapter", target=plainest if narrow else None) as model:
         np.testing.assert_allclose(assert_same_bits_however_cut(model), logits_of(reference, IDS), atol=3e-4)
@@ -108,10 +121,26 @@ def test_narrower_vectors_give_the_same_model(tmp_path, cpu, features, family):
         np.testing.assert_allclose(assert_same_bits_however_cut(model), logits_of(reference, IDS), atol=2e-4)
 
 
+class Wide(Target):
+    """The kernels for AVX-512, which alone read bfloat16 in 12 bits, in this processor's instructions."""
+
+    def machine(self):
+        return Target.host().machine()
+
+
+@pytest.mark.once
+def test_the_widest_vectors_and_twelve_bit_weights_give_the_same_model(tmp_path):
+    host, reference = Target.host(), saved(tmp_path, "llama")
+    with fused(tmp_path, threads=1, target=Wide(host.triple, host.cpu, host.features | {"avx512f"})) as model:
+        assert TIGHT in {getattr(kernel, "format", None) for kernel in model.program.kernels}
+        np.testing.assert_allclose(assert_same_bits_however_cut(model), logits_of(reference, IDS), atol=2e-4)
+
+
 @pytest.mark.once
 @pytest.mark.parametrize(("quantize", "least", "most"), [("int8", 1e-3, 0.05), ("int4", 0.03, 0.45)])
-def test_lighter_weights_are_close_and_repeatable(tmp_path, quantize, least, most):
-    expected = logits_of(saved(tmp_path, "qwen3"), IDS)
+@pytest.mark.parametrize("family", ["qwen3"])
+def test_lighter_weights_are_close_and_repeatable(tmp_path, family, quantize, least, most):
+    expected = logits_of(saved(tmp_path, family), IDS)
     with fused(tmp_path, quantize) as model:
         logits = assert_same_bits_however_cut(model)
     assert least < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < most

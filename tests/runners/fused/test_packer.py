@@ -6,11 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.runners.fused.calibration import input_moments
 from handrail.runners.fused.formats import DTYPES, INT4, INT8, TIGHT
-from handrail.runners.fused.jit import Target
+from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena
-from handrail.runners.fused.packer import Packer
+from handrail.runners.fused.packer import Packer, input_moments
 
 pytestmark = pytest.mark.once
 

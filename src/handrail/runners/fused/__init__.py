@@ -1,1 +1,5 @@
-"""Llama, Mistral, Qwen2 and Qwen3 on a CPU, with our own kernels. docs/architecture.md has the map."""
+"""The families in `models/` on a CPU, with our own kernels.
+
+`program` turns a model's description into operations over the weights that `packer` lays out in one of the `formats`.
+The `kernels` that perform them are written in the language of `jit`, and `runner` runs them once for each step.
+"""

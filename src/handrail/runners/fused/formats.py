@@ -1,13 +1,16 @@
 """How a weight matrix is stored.
 
 The inputs are cut into two halves, and each half into panels that are two vectors of outputs wide. A panel is a run of
-steps along the inputs, in the order that the kernel reads them. A step holds one or more cells for each output, and a
-cell one or more of its weights.
+slices along the inputs, in the order that the kernel reads them. A slice holds one or more cells for each output, and
+a cell one or more of its weights.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
+
+Quantize = Literal["none", "int8", "int4"]
 
 HALVES = 2
 
@@ -17,25 +20,25 @@ class Format:
     name: str
     cell_bytes: int
     cell_weights: int
-    group: int = 0  # quantised formats: this many weights of an output share a bfloat16 scale, which opens the step
+    group: int = 0  # if quantized: this many weights of an output share a bfloat16 scale, which opens the slice
 
     @property
     def bits(self) -> int:
         return 8 * self.cell_bytes // self.cell_weights
 
     @property
-    def step_depth(self) -> int:
-        """Inputs that a step covers."""
+    def slice_depth(self) -> int:
+        """Inputs that a slice covers."""
         return self.group or self.cell_weights
 
     @property
-    def step_bytes(self) -> int:
+    def slice_bytes(self) -> int:
         """For one output."""
-        return self.step_depth * self.bits // 8 + (2 if self.group else 0)
+        return self.slice_depth * self.bits // 8 + (2 if self.group else 0)
 
-    def steps(self, inputs: int) -> int:
+    def slices(self, inputs: int) -> int:
         """In each half."""
-        return -(-inputs // (HALVES * self.step_depth))
+        return -(-inputs // (HALVES * self.slice_depth))
 
 
 FLOAT32 = Format("float32", 4, 1)
@@ -53,7 +56,7 @@ def plain_format(dtype: torch.dtype) -> Format:
     return {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}.get(dtype, FLOAT32)
 
 
-def format_for(dtype: torch.dtype, quantize: str, *, vocabulary: bool) -> Format:
+def format_for(dtype: torch.dtype, quantize: Quantize, *, vocabulary: bool) -> Format:
     """The embeddings and the output layer suffer most from rounding, so they never go below 8 bits."""
     if quantize == "none":
         return plain_format(dtype)

@@ -31,27 +31,31 @@ def address(array: NDArray[Any]) -> int:
     return int(array.ctypes.data)
 
 
+def row_stride(width: int) -> int:
+    """Floats from one row to the next: an odd number of cache lines, or a tile's rows would fight over cache sets."""
+    return -(-width // 128) * 128 + 16
+
+
 class Arena:
-    """Hands out arrays, aligned to cache lines, and keeps them alive: kernels know them by address alone."""
+    """Hands out arrays that are aligned to cache lines, from slabs that last as long as any of their arrays."""
 
     def __init__(self) -> None:
-        self._slabs: list[NDArray[np.uint8]] = [np.empty(0, np.uint8)]
-        self._used = 0  # of the last slab
+        self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._used = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if self._used + size > len(self._slabs[-1]):
-            self._slabs.append(reserve(max(size, _SLAB)))
-            self._used = 0
-        taken = self._slabs[-1][self._used :][:size]
+        if self._used + size > len(self._slab):
+            self._slab, self._used = reserve(max(size, _SLAB)), 0
+        taken = self._slab[self._used :][:size]
         self._used += -(-size // 64) * 64
         return taken.view(dtype).reshape(shape)
 
-    def keep(self, array: NDArray[Any]) -> NDArray[Any]:
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
         copy = self.zeros(array.shape, array.dtype)
         copy[...] = array
         return copy
 
     def take_back(self, latest: NDArray[Any]) -> None:
         latest[...] = 0
-        self._used = address(latest) - address(self._slabs[-1])
+        self._used = address(latest) - address(self._slab)

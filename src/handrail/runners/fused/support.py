@@ -1,28 +1,24 @@
-"""Whether the fused runner can serve a checkpoint, and in how much memory. Reads headers only."""
+"""Whether the fused runner can serve a checkpoint, and in how much memory. It compiles nothing and reads no weights."""
 
 import math
 import platform
-from typing import Literal
 
 import torch
 
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import stored_quantization
-from handrail.loading.versions import rope_of
-from handrail.runners.fused.formats import HALVES, format_for
-from handrail.runners.fused.rope import ROPE_TYPES
-from handrail.runners.fused.shape import Shape
+from handrail.models import MODEL_TYPES, ModelConfig
+from handrail.models.config import Linear
+from handrail.runners.fused.formats import HALVES, Quantize, format_for
+from handrail.runners.fused.memory import row_stride
 
-Quantize = Literal["none", "int8", "int4"]
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
 _MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def decline_reason(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.config
-    if config.model_type not in FAMILIES:
+    if config.model_type not in MODEL_TYPES:
         return f"it has no kernels for {config.model_type} models"
     if platform.machine().lower() not in _MACHINES:
         return f"it has no kernels for {platform.machine()} processors"
@@ -32,47 +28,52 @@ def decline_reason(checkpoint: Checkpoint) -> str | None:
         return "the checkpoint is stored quantised"
     if checkpoint.adapter and not checkpoint.adapter.plain:
         return f"the adapter is not plain LoRA ({checkpoint.adapter.reason})"
-    if option := _unknown_option(checkpoint):
+    if config.to_dict().get("per_layer_config"):
+        return "it does not implement settings that differ by layer"
+    if checkpoint.model_config is None:
+        return "it cannot follow the values in config.json"
+    if option := _missing_option(checkpoint, checkpoint.model_config):
         return f"it does not implement {option}"
     return None
 
 
 def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
     """At most: bfloat16 may turn out to fit in 12 bits."""
-    weights, total = checkpoint.weights, 0
+    config, weights, total = description_of(checkpoint), checkpoint.weights, 0
     for name in weights:
         shape = weights.shape(name)
         if len(shape) != 2:
             total += 4 * math.prod(shape)
             continue
-        format = format_for(weights.dtype(name), quantize, vocabulary=name.startswith((EMBEDDINGS, HEAD)))
-        total += shape[0] * HALVES * format.steps(shape[1]) * format.step_bytes
+        format = format_for(weights.dtype(name), quantize, vocabulary=name in (config.embeddings, config.output))
+        total += shape[0] * HALVES * format.slices(shape[1]) * format.slice_bytes
     adapters = checkpoint.adapter.lora.values() if checkpoint.adapter else ()
     return total + sum(4 * (lora.a.numel() + lora.b.numel()) for lora in adapters)
 
 
-def _unknown_option(checkpoint: Checkpoint) -> str | None:
-    config, weights = checkpoint.config, checkpoint.weights
-    if config.to_dict().get("per_layer_config"):
-        return "settings that differ by layer"
-    shape, rope = Shape.of(config), rope_of(config)
-    partial = rope.get("partial_rotary_factor") or getattr(config, "partial_rotary_factor", None) or 1
-    kinds = set(getattr(config, "layer_types", None) or ())
-    known_kinds = (
-        {"full_attention", "sliding_attention"} if config.model_type.startswith("qwen") else {"full_attention"}
-    )
+def description_of(checkpoint: Checkpoint) -> ModelConfig:
+    """Of a checkpoint that is not declined."""
+    if checkpoint.model_config is None:
+        raise ValueError(f"{checkpoint.name} has no description in handrail.models")
+    return checkpoint.model_config
+
+
+def activation_stride(config: ModelConfig) -> int:
+    """Floats from one token's row to the next. It is the same in every buffer, so that one kernel reads them all."""
+    linears = [module for layer in config.layers for module in layer.modules() if isinstance(module, Linear)]
+    return row_stride(max(max(linear.in_features, linear.out_features) for linear in linears))
+
+
+def _missing_option(checkpoint: Checkpoint, config: ModelConfig) -> str | None:
+    if config.unsupported:
+        return config.unsupported
+    if any(layer.attention.head_dim % 2 for layer in config.layers):
+        return "an odd head size"
+    if any(layer.attention.num_heads % layer.attention.num_kv_heads for layer in config.layers):
+        return "query heads that do not divide among the key heads"
     ranks = [len(lora.a) for lora in checkpoint.adapter.lora.values()] if checkpoint.adapter else []
-    options = {
-        f"hidden_act {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
-        f"RoPE of type {rope['rope_type']}": rope["rope_type"] not in ROPE_TYPES,
-        "partial_rotary_factor": partial != 1,
-        f"layer_types {sorted(kinds - known_kinds)}": bool(kinds - known_kinds),
-        "attention that is not causal": getattr(config, "is_causal", True) is False,
-        "an odd head size": shape.head_size % 2 == 1,
-        "query heads that do not divide among the key heads": shape.heads % shape.kv_heads != 0,
-        "a LoRA rank near the layers' own width": 3 * max(ranks, default=0) + 32 > shape.row_stride,
-        "integer or 8-bit tensors": any(
-            weights.dtype(name) not in (torch.bfloat16, torch.float16, torch.float32, torch.float64) for name in weights
-        ),
-    }
-    return next((option for option, present in options.items() if present), None)
+    if 3 * max(ranks, default=0) + 32 > activation_stride(config):  # queries, keys and values share one buffer of ranks
+        return "a LoRA rank near the layers' own width"
+    if any(checkpoint.weights.dtype(name) not in _FLOATS for name in checkpoint.weights):
+        return "integer or 8-bit tensors"
+    return None

@@ -2,3 +2,46 @@
 
 Tiles, threads and the other tokens of a step decide when a sum is computed, never the order of its terms.
 """
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from handrail.runners.fused.jit import Code, I64Ptr, Int, Struct, Value
+
+
+class Segment(Struct):
+    """Consecutive rows of one sequence, which share a pass over its keys and values."""
+
+    row: Int
+    rows: Int
+    position: Int
+    block_table: I64Ptr
+
+
+class ForwardBatch(Struct):
+    """The tokens of one step. Each has a row in every activation buffer."""
+
+    rows: Int
+    positions: I64Ptr  # for each row
+    blocks: I64Ptr  # for each row, the block that its key and value go to
+    logit_rows: Int
+    logit_row_indices: I64Ptr  # ascending
+    num_segments: Int
+    segments: Segment
+
+
+class Kernel(ABC):
+    """A kind of operation, cut into tasks that threads may run in any order.
+
+    A subclass is a frozen dataclass of what is compiled in, so that equal ones share their code. `Args` is what each
+    operation gives it when it runs.
+    """
+
+    Args: ClassVar[type[Struct]]
+
+    def num_tasks(self, code: Code, args: Any, batch: ForwardBatch, rows: Value) -> Value:
+        return rows
+
+    @abstractmethod
+    def run(self, code: Code, *, args: Any, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        """Emit one task of an operation on the first `rows` rows."""

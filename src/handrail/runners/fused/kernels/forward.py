@@ -4,97 +4,130 @@ Each thread works through its own share of an operation's tasks, which keeps its
 then takes what the others have left. Threads wait for tasks, never for each other: a late one holds nobody up.
 """
 
+import ctypes
+import queue
+import sys
+import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
-from handrail.runners.fused.formats import Format
-from handrail.runners.fused.jit import I64, Code, Function, Module, Pointer, Target, Value, Variable
-from handrail.runners.fused.kernels.attention import define_attention
-from handrail.runners.fused.kernels.low_rank import lower, lower_tasks
-from handrail.runners.fused.kernels.matmul import DEEPEST, define_matmul, matmul_tasks
-from handrail.runners.fused.kernels.records import Fields, Kind, Op, Step, rows_of
-from handrail.runners.fused.kernels.rowwise import gather, norm, rotate
-from handrail.runners.fused.shape import Shape
+import numpy as np
+
+from handrail.runners.fused.jit import Code, I64Ptr, Int, Pointer, Record, Struct, Value, Variable
+from handrail.runners.fused.kernels import ForwardBatch, Kernel
 
 _LINE = 8  # counters in a cache line
-_SPINS = 200  # before a waiting thread offers its core to whichever thread it is waiting for
+_SPINS = 200  # before a waiting thread yields its core to whichever thread it is waiting for
 
 
-def counter_count(ops: int, threads: int) -> int:
-    return _LINE + ops * threads
+class Op(Struct):
+    kernel: Int  # an index into the table that the pass was compiled for
+    args: Struct  # that kernel's `Args`
+    waits: Int  # for all earlier operations
+    logit_rows_only: Int
 
 
-@lru_cache(maxsize=16)
-def compile_forward(
-    target: Target, shape: Shape, formats: tuple[Format, ...], adapted: bool
-) -> Callable[[int, int], None]:
-    module = Module(target)
-    forward = define_forward(module, shape, formats, adapted)
-    return module.compile().function(forward)
+class Launch(Struct):
+    """The operations from `first` to `stop`, on one batch."""
+
+    ops: Op
+    first: Int
+    stop: Int
+    batch: ForwardBatch
+    threads: Int
+    counters: I64Ptr  # zeroed: a cache line for the tasks finished, then for each thread the tasks claimed of each op
+    yield_core: Int  # the address of a C function
 
 
-def define_forward(module: Module, shape: Shape, formats: Sequence[Format], adapted: bool) -> Function:
-    """forward(step, thread). Only a model `adapted` by a LoRA waits for that kernel to compile."""
-    others = {
-        Kind.NORM: module.define(norm, shape),
-        Kind.ROTATE: module.define(rotate, shape),
-        Kind.ATTEND: define_attention(module, shape),
-        Kind.GATHER: module.define(gather, shape),
-    }
-    if adapted:
-        others[Kind.LOWER] = module.define(lower, shape)
-    matmul = define_matmul(module, formats, shape.row_stride, max(shape.hidden, DEEPEST))
-    return module.define(_forward, shape, matmul, [others[kind] for kind in sorted(others)])
-
-
-def _forward(
-    code: Code, shape: Shape, matmul: Function, others: Sequence[Function], record: Value, thread: Value
-) -> None:
-    step = Fields(Step, record)
-    finished, earlier = step.counters.pointer(I64), Variable(code.integer(0))
-    for index in code.range(0, step.op_count):
-        op = Fields(Op, step.ops, index)
-        rows, tasks = rows_of(op, step), _tasks(code, shape, op, step)
+def forward(code: Code, table: Sequence[Kernel], *, launch: Launch, thread: Int) -> None:
+    batch, threads = launch.batch, launch.threads
+    finished, earlier = launch.counters, Variable(code.integer(0))
+    for index in code.range(launch.first, launch.stop):
+        op = launch.ops[index]
+        rows = (op.logit_rows_only > 0).select(batch.logit_rows, batch.rows)
+        tasks = _num_tasks(code, table, op, batch, rows)
         with code.when(op.waits > 0):
-            _wait(code, step, finished, earlier.get())
+            _wait(code, launch, finished, earlier.get())
         done = Variable(code.integer(0))
-        for turn in code.range(0, step.threads):
-            owner = (thread + turn) % step.threads
-            start, stop = (tasks * owner).ceil_div(step.threads), (tasks * (owner + 1)).ceil_div(step.threads)
-            claimed = finished + (owner * step.op_count + index + _LINE)
+        for turn in code.range(0, threads):
+            owner = (thread + turn) % threads
+            start, stop = (tasks * owner).ceil_div(threads), (tasks * (owner + 1)).ceil_div(threads)
+            claimed = finished + (owner * launch.stop + index + _LINE)
             task = Variable(start + code.load_acquire(claimed))
             with code.when(task.get() < stop):
                 task.set(start + code.fetch_add(claimed, 1))
             for _ in code.loop(lambda: task.get() < stop):  # noqa: B023
-                with code.when(op.kind.equals(Kind.MATMUL.value)):
-                    code.call(matmul, op.address, rows, task.get())
-                code.call_one(op.kind - 1, others, op.address, record, task.get())
+                _run_task(code, table, op, batch, rows, task.get())
                 done.set(done.get() + 1)
                 task.set(start + code.fetch_add(claimed, 1))
         with code.when(done.get() > 0):
             code.fetch_add(finished, done.get())
         earlier.set(earlier.get() + tasks)
     with code.when(thread.equals(0)):
-        _wait(code, step, finished, earlier.get())
+        _wait(code, launch, finished, earlier.get())
 
 
-def _tasks(code: Code, shape: Shape, op: Fields, step: Fields) -> Value:
-    tasks = Variable(rows_of(op, step))
-    with code.when(op.kind.equals(Kind.MATMUL.value)):
-        tasks.set(matmul_tasks(op, tasks.get()))
-    with code.when(op.kind.equals(Kind.LOWER.value)):
-        tasks.set(lower_tasks(op, tasks.get()))
-    with code.when(op.kind.equals(Kind.ATTEND.value)):
-        tasks.set(step.span_count * shape.kv_heads)
-    with code.when(op.kind.equals(Kind.GATHER.value)):
-        tasks.set(2)
+def _num_tasks(code: Code, table: Sequence[Kernel], op: Op, batch: ForwardBatch, rows: Value) -> Value:
+    tasks = Variable(code.integer(0))
+    for index in code.switch(op.kernel, range(len(table))):
+        kernel = table[index]
+        tasks.set(kernel.num_tasks(code, kernel.Args(op.args.address), batch, rows))
     return tasks.get()
 
 
-def _wait(code: Code, step: Fields, finished: Pointer, count: Value) -> None:
+def _run_task(code: Code, table: Sequence[Kernel], op: Op, batch: ForwardBatch, rows: Value, task: Value) -> None:
+    for index in code.switch(op.kernel, range(len(table))):
+        kernel = table[index]
+        code.call(kernel.run, args=kernel.Args(op.args.address), batch=batch, rows=rows, task=task)
+
+
+def _wait(code: Code, launch: Launch, finished: Pointer, count: Value) -> None:
     spins = Variable(code.integer(0))
     for _ in code.loop(lambda: code.load_acquire(finished) < count):
         code.pause()
         spins.set(spins.get() + 1)
         with code.when(spins.get() > _SPINS):
-            code.call_address(step.give_way)
+            code.call_address(launch.yield_core)
+
+
+class ThreadPool:
+    """The threads that join the caller's in each pass of a compiled `forward`.
+
+    Between passes they sleep, so an idle model costs nothing and shares no pool with torch.
+    """
+
+    def __init__(self, compiled: Callable[..., None], size: int) -> None:
+        self._compiled, self._size = compiled, size
+        function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._yield_core = ctypes.cast(function, ctypes.c_void_p).value
+        self._queues: list[queue.SimpleQueue[Record | None]] = [queue.SimpleQueue() for _ in range(1, size)]
+        self._threads = [
+            threading.Thread(target=self._work, args=(number, launches), name=f"handrail-kernels-{number}", daemon=True)
+            for number, launches in enumerate(self._queues, 1)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def run(self, ops: Record, first: int, stop: int, batch: Record) -> None:
+        """Returns when the pass is done. A late thread may look into it after that: its record keeps it all alive."""
+        launch = Launch.record(
+            ops=ops,
+            first=first,
+            stop=stop,
+            batch=batch,
+            threads=self._size,
+            counters=np.zeros(_LINE + stop * self._size, np.int64),
+            yield_core=self._yield_core,
+        )
+        for launches in self._queues:
+            launches.put(launch)
+        self._compiled(launch=launch, thread=0)
+
+    def close(self) -> None:
+        for launches in self._queues:
+            launches.put(None)
+        for thread in self._threads:
+            thread.join(timeout=1)  # it may be the very thread that collected the handler, and so waits for us
+
+    def _work(self, number: int, launches: "queue.SimpleQueue[Record | None]") -> None:
+        while (launch := launches.get()) is not None:
+            self._compiled(launch=launch, thread=number)

@@ -1,115 +1,252 @@
-"""A linear layer. One task is a block of rows times one panel, with the bias, the adapter and what follows fused in."""
+"""Linear layers: the product with a packed matrix, and with a LoRA's two factors."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 
-from handrail.runners.fused.formats import BFLOAT16, HALVES, TIGHT, Format
-from handrail.runners.fused.jit import I32, I64, Code, Function, Module, Pointer, Value, Variable
-from handrail.runners.fused.kernels import tight
-from handrail.runners.fused.kernels.arithmetic import silu
-from handrail.runners.fused.kernels.records import Ending, Fields, Op, Panels
-from handrail.runners.fused.kernels.tiles import loosen, panel_width, tile, tile_rows
+from handrail.runners.fused.formats import BFLOAT16, FLOAT32, HALVES, TIGHT, Format
+from handrail.runners.fused.jit import (
+    I8,
+    I32,
+    BytePtr,
+    Code,
+    F32Ptr,
+    Float,
+    I32Ptr,
+    I64Ptr,
+    Int,
+    Pointer,
+    Struct,
+    Value,
+    Variable,
+)
+from handrail.runners.fused.kernels import ForwardBatch, Kernel, tight
+from handrail.runners.fused.kernels.tiles import multiply_tile, panel_width, tile_rows
+from handrail.runners.fused.machine import Target
 
+RANK_GROUP = 4  # of a LoRA's ranks, in one task
 _SHARED_UNPACKING = 3  # tiles
-DEEPEST = 2560  # a deeper product that adds to its target is cut into several, to leave the L2 cache room for rows
-_NEAR = 3072  # bytes: how far ahead a lone tile prefetches
+_NEAR = 3072  # bytes: how far ahead a lone stream of weights is prefetched
+_L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
+_SHRINK_TILE = 3  # rows; with RANK_GROUP, the sums fit the registers of every target
+_SHRINK_TASK = 48  # rows
 
 
-def define_matmul(module: Module, formats: Sequence[Format], stride: int, deepest: int) -> Function:
-    """`deepest` is the most inputs that a matrix has."""
-    formats = [*formats, BFLOAT16] if TIGHT in formats and BFLOAT16 not in formats else formats
-    heights = range(1, tile_rows(module.target) + 1)
-    tiles = [module.define(tile, format, rows, stride) for format in formats for rows in heights]
-    product = module.define(_product, formats, tiles, module.define(loosen), stride)
-    return module.define(_matmul, product, stride, deepest)
+def task_rows(target: Target, inputs: int) -> int:
+    """The most rows that one task multiplies."""
+    tile = tile_rows(target)
+    return max(24, _L2_SHARE // (4 * inputs) // tile * tile)
 
 
-def matmul_tasks(op: Fields, rows: Value) -> Value:
-    return Fields(Panels, op.weights).panels * rows.ceil_div(op.block_rows)
+class Panels(Struct):
+    """A packed matrix; see `formats`."""
+
+    data: BytePtr
+    panels: Int
+    slices: Int
+    panel_bytes: Int  # in one half
+    # For TIGHT:
+    scales: F32Ptr
+    exceptions: I32Ptr
+    exception_starts: I64Ptr
+
+    def cells(self, half: Value, panel: Value) -> Pointer:
+        return self.data + (half * self.panels + panel) * self.panel_bytes
 
 
-def _matmul(code: Code, product: Function, stride: int, deepest: int, record: Value, rows: Value, task: Value) -> None:
-    op = Fields(Op, record)
-    lanes, width, most = code.target.lanes, panel_width(code.target), tile_rows(code.target)
-    sums, lora_sums = code.stack(HALVES * most * width), code.stack(HALVES * most * width)
-    scratch = code.stack((deepest + 16) * width // BFLOAT16.cell_weights)
-    panels = Fields(Panels, op.weights).panels
-    panel, block, blocks = task % panels, task // panels, rows.ceil_div(op.block_rows)
+class Epilogue(IntEnum):
+    """What a product does with its result."""
 
-    # Blocks and tiles are of even height: two tiles of 8 rows run faster than one of 12 and one of 4.
-    start = rows * block // blocks
-    height = rows * (block + 1) // blocks - start
-    count = height.ceil_div(most)
-    for index in code.range(0, count):
-        first = start + height * index // count
-        size = start + height * (index + 1) // count - first
-        code.call(product, op.weights, panel, op.source.pointer() + first * stride, size, sums, scratch, index, count)
-        with code.when(op.lora_weights > 0):
-            source = op.lora_source.pointer() + first * stride
-            code.call(product, op.lora_weights, panel, source, size, lora_sums, scratch, index, count)
-            for offset in code.range(0, size * width, lanes):
-                sums[offset] = (sums + offset).load(lanes) + (lora_sums + offset).load(lanes)
-        for row in code.range(0, size):
-            target = op.target.pointer() + ((first + row) * op.target_stride + panel * width)
-            _finish(code, op, (sums + row * width).load(width), panel * width, target)
+    STORE = 0
+    ADD = 1
+    SILU = 2
+    MULTIPLY = 3
+
+
+@dataclass(frozen=True)
+class Matmul(Kernel):
+    """target = epilogue((source @ weight.T + lora_source @ lora_b.T + bias) * multiplier)
+
+    One task is some rows times one panel.
+    """
+
+    format: Format
+    stride: int  # of the sources' rows
+    max_inputs: int
+    lora: bool
+
+    class Args(Struct):
+        source: F32Ptr
+        weight: Panels
+        bias: F32Ptr  # or None
+        lora_source: F32Ptr  # what `LoraShrink` made of the source
+        lora_b: Panels
+        multiplier: Float
+        epilogue: Int
+        target: F32Ptr
+        target_stride: Int
+        task_rows: Int
+
+    def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
+        return args.weight.panels * rows.ceil_div(args.task_rows)
+
+    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        lanes, width, most = code.target.lanes, panel_width(code.target), tile_rows(code.target)
+        sums, lora_sums = code.stack(HALVES * most * width), code.stack(HALVES * most * width)
+        scratch = code.stack((self.max_inputs + 16) * width // BFLOAT16.cell_weights, I32)
+        panels = args.weight.panels
+        panel, band, bands = task % panels, task // panels, rows.ceil_div(args.task_rows)
+
+        # Bands and tiles are of even height: two tiles of 8 rows run faster than one of 12 and one of 4.
+        start = rows * band // bands
+        height = rows * (band + 1) // bands - start
+        tiles = height.ceil_div(most)
+        products = [(self.format, args.weight, args.source, sums)]
+        if self.lora:
+            products.append((FLOAT32, args.lora_b, args.lora_source, lora_sums))
+        for tile in code.range(0, tiles):
+            first = start + height * tile // tiles
+            size = start + height * (tile + 1) // tiles - first
+            for format, matrix, source, result in products:
+                code.call(
+                    _product,
+                    format,
+                    self.stride,
+                    source=source + first * self.stride,
+                    rows=size,
+                    matrix=matrix,
+                    panel=panel,
+                    sums=result,
+                    tile=tile,
+                    tiles=tiles,
+                    scratch=scratch,
+                )
+            if self.lora:
+                for offset in code.range(0, size * width, lanes):
+                    sums[offset] = (sums + offset).load(lanes) + (lora_sums + offset).load(lanes)
+            for row in code.range(0, size):
+                target = args.target + ((first + row) * args.target_stride + panel * width)
+                _epilogue(code, args, (sums + row * width).load(width), panel * width, target)
+
+
+def _epilogue(code: Code, args: Matmul.Args, total: Value, column: Value, target: Pointer) -> None:
+    biased = Variable(total)
+    with code.when(args.bias.is_set()):
+        biased.set(total + (args.bias + column).load(total.width))
+    result = biased.get() * args.multiplier
+    for epilogue in code.switch(args.epilogue, Epilogue):
+        match epilogue:
+            case Epilogue.STORE:
+                target[0] = result
+            case Epilogue.ADD:
+                target[0] = result + target.load(total.width)
+            case Epilogue.SILU:
+                target[0] = result / (code.exp((result * -1.0).at_least(-60.0).at_most(60.0)) + 1.0)
+            case Epilogue.MULTIPLY:
+                target[0] = result * target.load(total.width)
 
 
 def _product(
     code: Code,
-    formats: Sequence[Format],
-    tiles: Sequence[Function],
-    loosener: Function,
+    format: Format,
     stride: int,
-    record: Value,
-    panel: Value,
-    source: Value,
-    rows: Value,
-    sums_address: Value,
-    scratch: Value,
-    index: Value,
-    count: Value,
+    *,
+    source: F32Ptr,
+    rows: Int,
+    matrix: Panels,
+    panel: Int,
+    sums: F32Ptr,
+    tile: Int,
+    tiles: Int,
+    scratch: I32Ptr,
 ) -> None:
-    """sums[rows, width] = source @ panel, for the `index`th of `count` tiles that read this panel."""
-    matrix, sums = Fields(Panels, record), sums_address.pointer()
+    """sums[rows, width] = source @ panel, for one of the `tiles` that read this panel in turn."""
     width, most = panel_width(code.target), tile_rows(code.target)
-    data, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes
+    cells, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes
     # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
-    ahead = data + (count > 1).select(matrix.panel_bytes + matrix.panel_bytes * index // count, _NEAR)
-    pace = (matrix.cell_bytes * width).ceil_div(count)
-    call = [Variable(value) for value in (matrix.format, data, half_bytes, matrix.steps, pace)]
-    if TIGHT in formats:
-        # Unpacking costs about as much as two rows do, so many tiles share one unpacked copy. Their sums are the same.
-        with code.when(matrix.format.equals(formats.index(TIGHT)) & (count >= _SHARED_UNPACKING)):
-            with code.when(index.equals(0)):
-                code.call(loosener, data, half_bytes, matrix.steps, scratch)
-            ratio = TIGHT.cell_weights // BFLOAT16.cell_weights
-            steps = matrix.steps * ratio
-            loose = (code.integer(formats.index(BFLOAT16)), scratch, steps * (4 * width), steps, pace.ceil_div(ratio))
-            for variable, value in zip(call, loose, strict=True):
-                variable.set(value)
-    format, *place, pace = (variable.get() for variable in call)
-    code.call_one(format * most + rows - 1, tiles, *place, source, sums, ahead, half_bytes, pace)
+    ahead = cells + (tiles > 1).select(matrix.panel_bytes + matrix.panel_bytes * tile // tiles, _NEAR)
+    pace = code.integer(format.cell_bytes * width).ceil_div(tiles)
 
-    scales, scale = matrix.scales.pointer() + panel * width, Variable(code.floats(1, width))
-    with code.when(matrix.scales > 0):
-        scale.set(scales.load(width))
+    def multiply(read_as: Format, first_half: Pointer, distance: Value, slices: Value, pace: Value) -> None:
+        for height in code.switch(rows, range(1, most + 1)):
+            code.call(
+                multiply_tile,
+                read_as,
+                height,
+                stride,
+                cells=first_half,
+                half_bytes=distance,
+                slices=slices,
+                source=source,
+                sums=sums,
+                ahead=ahead,
+                ahead_half_bytes=half_bytes,
+                pace=pace,
+            )
+
+    if format is not TIGHT:
+        multiply(format, cells, half_bytes, matrix.slices, pace)
+        for offset in code.range(0, rows * width, width):
+            sums[offset] = (sums + offset).load(width) + (sums + (offset + most * width)).load(width)
+        return
+
+    with code.when(tiles < _SHARED_UNPACKING):
+        multiply(TIGHT, cells, half_bytes, matrix.slices, pace)
+    # Unpacking costs about as much as two rows do, so many tiles share one unpacked copy. Their sums are the same.
+    with code.when(tiles >= _SHARED_UNPACKING):
+        with code.when(tile.equals(0)):
+            code.call(tight.unpack, width, cells=cells, half_bytes=half_bytes, slices=matrix.slices, target=scratch)
+        ratio = TIGHT.cell_weights // BFLOAT16.cell_weights
+        slices = matrix.slices * ratio
+        multiply(BFLOAT16, scratch.cast(I8), slices * (BFLOAT16.cell_bytes * width), slices, pace.ceil_div(ratio))
+    scales = matrix.scales + panel * width
+    scale = scales.load(width)
     for offset in code.range(0, rows * width, width):
-        sums[offset] = ((sums + offset).load(width) + (sums + (offset + most * width)).load(width)) * scale.get()
-    with code.when(matrix.scales > 0):
-        starts = matrix.exception_starts.pointer(I64) + panel
-        entries = matrix.exceptions.pointer(I32) + starts[0] * 3
-        code.prefetch((scales + width).address, level=1)
-        code.prefetch((entries + 32).address, level=1)
-        tight.correct(code, entries, starts[1] - starts[0], scales, source.pointer(), stride, rows, sums, width)
+        sums[offset] = ((sums + offset).load(width) + (sums + (offset + most * width)).load(width)) * scale
+    starts = matrix.exception_starts + panel
+    entries = matrix.exceptions + starts[0] * 3
+    code.prefetch(scales + width, level=1)
+    code.prefetch(entries + 32, level=1)
+    tight.correct(code, entries, starts[1] - starts[0], scales, source, stride, rows, sums, width)
 
 
-def _finish(code: Code, op: Fields, total: Value, column: Value, target: Pointer) -> None:
-    result = Variable(total)
-    with code.when(op.bias > 0):
-        result.set(total + (op.bias.pointer() + column).load(total.width))
-    with code.when(op.ending.equals(Ending.ADD.value)):
-        result.set(result.get() + target.load(total.width))
-    with code.when(op.ending.equals(Ending.SILU.value)):
-        result.set(silu(code, result.get()))
-    with code.when(op.ending.equals(Ending.MULTIPLY.value)):
-        result.set(result.get() * target.load(total.width))
-    target[0] = result.get()
+@dataclass(frozen=True)
+class LoraShrink(Kernel):
+    """target = source @ lora_a.T. One task is some rows times one group of ranks.
+
+    A has too few outputs to fill panels, or to share them among threads, so here a vector runs along the inputs.
+    """
+
+    stride: int
+
+    class Args(Struct):
+        source: F32Ptr
+        lora_a: F32Ptr  # [group of ranks, vector of inputs, rank, lane]
+        groups: Int
+        depth: Int  # the inputs, padded to fill the last vector
+        target: F32Ptr
+
+    def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
+        return args.groups * rows.ceil_div(_SHRINK_TASK)
+
+    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        lanes = code.target.lanes
+        group, start = task % args.groups, task // args.groups * _SHRINK_TASK
+        stop = rows.at_most(start + _SHRINK_TASK)
+        weights = args.lora_a + group * args.depth * RANK_GROUP
+        for first in code.range(start, stop, _SHRINK_TILE):
+            # A short tile repeats its last row, and stores the same sums again.
+            offsets = [(first + index).at_most(stop - 1) * self.stride for index in range(_SHRINK_TILE)]
+            sources = [args.source + offset for offset in offsets]
+            totals = [[Variable(code.floats(0, lanes)) for _ in sources] for _ in range(RANK_GROUP)]
+            for column in code.range(0, args.depth, lanes):
+                cells = weights + column * RANK_GROUP
+                for line in range(0, 4 * RANK_GROUP * lanes, 64):
+                    code.prefetch(cells.cast(I8) + (_NEAR + line), level=1)
+                inputs = [(source + column).load(lanes) for source in sources]
+                for rank, sums in enumerate(totals):
+                    weight = (cells + rank * lanes).load(lanes)
+                    for value, total in zip(inputs, sums, strict=True):
+                        total.set(code.multiply_add(weight, value, total.get()))
+            for rank, sums in enumerate(totals):
+                for offset, total in zip(offsets, sums, strict=True):
+                    args.target[offset + group * RANK_GROUP + rank] = total.get().sum()

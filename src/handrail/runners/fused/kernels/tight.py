@@ -12,7 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from handrail.runners.fused.jit import F32, I32, I64, Code, Pointer, Value, Variable
+from handrail.runners.fused.formats import BFLOAT16, HALVES, TIGHT
+from handrail.runners.fused.jit import F32, I32, I64, BytePtr, Code, I32Ptr, Int, Pointer, Value, Variable
 
 FLOOR = 2.0**-15
 EXCEPTION = np.dtype([("input", np.int32), ("column", np.int32), ("weight", np.float32)])  # `weight` is unscaled
@@ -44,8 +45,16 @@ def read_pairs(cells: Pointer, row: int, lanes: int) -> Iterator[Value]:
     yield fourth
 
 
-def as_bfloat16(pair: Value) -> Value:
-    return pair & _KEPT | _BIAS
+def unpack(code: Code, width: int, *, cells: BytePtr, half_bytes: Int, slices: Int, target: I32Ptr) -> None:
+    """Copy a panel's halves, one after the other, as BFLOAT16."""
+    lanes = code.target.lanes
+    for half in code.range(0, HALVES):
+        for index in code.range(0, slices):
+            packed = (cells + half * half_bytes + index * (width * TIGHT.cell_bytes)).cast(I32)
+            pairs = target + (half * slices + index) * (TIGHT.cell_weights // BFLOAT16.cell_weights * width)
+            for offset in range(0, width, lanes):
+                for row, word in enumerate(read_pairs(packed + offset, width, lanes)):
+                    pairs[row * width + offset] = word & _KEPT | _BIAS
 
 
 def widen(upper: Value) -> Value:

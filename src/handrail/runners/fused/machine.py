@@ -53,7 +53,7 @@ class Target:
         return target.create_target_machine(cpu=self.cpu, features=",".join(features), opt=2, jit=True)
 
 
-def optimised(source: str, machine: Any) -> Any:
+def optimized(source: str, machine: Any) -> Any:
     """The kernels are vectorised and unrolled as written, so a few quick passes are all that they need."""
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -67,17 +67,11 @@ def optimised(source: str, machine: Any) -> Any:
     return module
 
 
-class Library:
-    """Compiled functions. Their code lives as long as this object."""
-
-    def __init__(self, source: str, target: Target) -> None:
-        machine = target.machine()
-        self._engine = binding.create_mcjit_compiler(optimised(source, machine), machine)
-        self._engine.finalize_object()
-
-    def function(self, function: Any) -> Callable[..., None]:
-        """Callable with integers and addresses. It runs without the GIL."""
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(function.args))
-        native = signature(self._engine.get_function_address(function.name))
-        native.owner = self  # type: ignore[attr-defined]  # keeps the code alive
-        return native
+def native_function(target: Target, source: str, name: str, arguments: int) -> Callable[..., None]:
+    """Compile LLVM source, and return a function of it that takes 64-bit integers."""
+    machine = target.machine()
+    engine = binding.create_mcjit_compiler(optimized(source, machine), machine)
+    engine.finalize_object()
+    native = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(engine.get_function_address(name))
+    native.engine = engine  # type: ignore[attr-defined]  # keeps the code alive
+    return native

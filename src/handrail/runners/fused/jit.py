@@ -1,0 +1,493 @@
+"""A small language for vector kernels, embedded in Python and compiled at load by LLVM through llvmlite.
+
+Running a kernel's Python emits its code. So a plain `for` over `range` unrolls, a plain `if` specialises, and a list
+of variables is a set of registers, while `code.range` and `code.when` become loops and branches in the machine code.
+
+A kernel is written `def scale(code, size, *, values: F32Ptr, factor: Float)`. Its positional parameters are constants
+that are compiled in. Its keyword-only ones are passed when it runs, and are checked against their annotations.
+
+No instruction carries a fast-math flag: sums happen in the order written, which is what makes results repeatable.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar, get_args
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import NDArray
+
+from handrail.runners.fused.machine import Target, native_function
+from handrail.runners.fused.memory import address
+
+P = ParamSpec("P")
+Case = TypeVar("Case", bound=int)
+
+F16, F32 = ir.HalfType(), ir.FloatType()
+I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_DTYPES: dict[Any, np.dtype[Any]] = {
+    F16: np.dtype(np.float16),
+    F32: np.dtype(np.float32),
+    I8: np.dtype(np.uint8),
+    I16: np.dtype(np.int16),
+    I32: np.dtype(np.int32),
+    I64: np.dtype(np.int64),
+}
+_BYTES = {element: dtype.itemsize for element, dtype in _DTYPES.items()}
+
+# Adding this to a small float rounds it to an integer, and leaves that integer in the low bits.
+ROUNDER = 1.5 * 2**23
+# ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _of_width(element: Any, width: int | None) -> Any:
+    return ir.VectorType(element, width) if width else element
+
+
+class Value:
+    """A scalar or a vector, whose operators emit instructions.
+
+    Integers are signed. A Python number or a scalar is spread over the lanes of a vector that it meets.
+    """
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder, self.raw = builder, raw
+        vector = isinstance(raw.type, ir.VectorType)
+        self.width: int | None = raw.type.count if vector else None
+        self.element = raw.type.element if vector else raw.type
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self._binary(other, "add", "fadd")
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self._binary(other, "sub", "fsub")
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self._binary(other, "mul", "fmul")
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self._binary(other, "fdiv", "fdiv")
+
+    def __floordiv__(self, other: "Value | int") -> "Value":
+        """Neither side may be negative, here or in `%`."""
+        return self._binary(other, "udiv")
+
+    def __mod__(self, other: "Value | int") -> "Value":
+        return self._binary(other, "urem")
+
+    def __lshift__(self, other: int) -> "Value":
+        return self._binary(other, "shl")
+
+    def __rshift__(self, other: int) -> "Value":
+        """Shifts zeros in."""
+        return self._binary(other, "lshr")
+
+    def __and__(self, other: "Value | int") -> "Value":
+        return self._binary(other, "and_")
+
+    def __or__(self, other: "Value | int") -> "Value":
+        return self._binary(other, "or_")
+
+    def __xor__(self, other: "Value | int") -> "Value":
+        return self._binary(other, "xor")
+
+    def __lt__(self, other: "Value | float") -> "Value":
+        return self._compare("<", other)
+
+    def __le__(self, other: "Value | float") -> "Value":
+        return self._compare("<=", other)
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self._compare(">", other)
+
+    def __ge__(self, other: "Value | float") -> "Value":
+        return self._compare(">=", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("This value is known only when the kernel runs. Use code.when or select.")
+
+    def equals(self, other: "Value | float") -> "Value":
+        return self._compare("==", other)
+
+    def any(self) -> "Value":
+        """Whether a comparison holds in any lane."""
+        return self._new(
+            self.builder.icmp_unsigned("!=", self.builder.bitcast(self.raw, kind := ir.IntType(self.width)), kind(0))
+        )
+
+    def select(self, yes: "Value", no: "Value | float") -> "Value":
+        return self._new(self.builder.select(self.raw, yes.raw, yes.like(no).raw))
+
+    def at_least(self, floor: "Value | float") -> "Value":
+        """A NaN stays a NaN, here and in `at_most`."""
+        return (self < floor).select(self.like(floor), self)
+
+    def at_most(self, ceiling: "Value | float") -> "Value":
+        return (self > ceiling).select(self.like(ceiling), self)
+
+    def ceil_div(self, divisor: "Value | int") -> "Value":
+        return (self + divisor - 1) // divisor
+
+    def like(self, other: "Value | float") -> "Value":
+        """`other` in this value's type."""
+        if not isinstance(other, Value):
+            return self._new(ir.Constant(self.raw.type, [other] * self.width if self.width else other))
+        return other.spread(self.width) if self.width and not other.width else other
+
+    def spread(self, width: int) -> "Value":
+        empty = ir.Constant(ir.VectorType(self.element, width), ir.Undefined)
+        return self._new(self.builder.insert_element(empty, self.raw, I32(0))).lanes([0] * width)
+
+    def lanes(self, indices: Sequence[int]) -> "Value":
+        mask = ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
+        return self._new(self.builder.shuffle_vector(self.raw, self.raw, mask))
+
+    def lane(self, index: int) -> "Value":
+        return self._new(self.builder.extract_element(self.raw, I32(index)))
+
+    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Fold the lanes into a scalar, half onto half."""
+        width = self.width or 0
+        if width == 1:
+            return self.lane(0)
+        half = width // 2
+        folded = combine(self.lanes(range(half)), self.lanes(range(half, 2 * half))).reduce(combine)
+        return combine(folded, self.lane(width - 1)) if width % 2 else folded
+
+    def sum(self) -> "Value":
+        return self.reduce(Value.__add__)
+
+    def to(self, element: Any) -> "Value":
+        """The same number in another type. A float is cut towards zero."""
+        if element == self.element:
+            return self
+        if isinstance(self.element, ir.IntType):
+            resize = "zext" if _BYTES[element] > _BYTES[self.element] else "trunc"
+            name = "sitofp" if element == F32 else resize
+        else:
+            name = "fpext" if element == F32 else "fptosi"
+        return self._new(getattr(self.builder, name)(self.raw, _of_width(element, self.width)))
+
+    def bits_as(self, element: Any) -> "Value":
+        return self._new(self.builder.bitcast(self.raw, _of_width(element, self.width)))
+
+    def pointer(self, element: Any = F32) -> "Pointer":
+        return Pointer(self, element)
+
+    def _new(self, raw: Any) -> "Value":
+        return Value(self.builder, raw)
+
+    def _binary(self, other: "Value | float", for_integers: str, for_floats: str = "") -> "Value":
+        instruction = getattr(self.builder, for_floats if self.element == F32 else for_integers)
+        return self._new(instruction(self.raw, self.like(other).raw))
+
+    def _compare(self, operator: str, other: "Value | float") -> "Value":
+        compare = self.builder.fcmp_ordered if self.element == F32 else self.builder.icmp_signed
+        return self._new(compare(operator, self.raw, self.like(other).raw))
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """Offsets count elements. Nothing checks bounds."""
+
+    address: Value
+    element: Any
+
+    def __add__(self, offset: Value | int) -> "Pointer":
+        return Pointer(self.address + offset * _BYTES[self.element], self.element)
+
+    def __getitem__(self, offset: Value | int) -> Value:
+        return (self + offset).load()
+
+    def __setitem__(self, offset: Value | int, value: Value) -> None:
+        """A vector fills as many elements as it has lanes."""
+        builder = self.address.builder
+        builder.store(value.raw, (self + offset).raw(), align=_BYTES[self.element])
+
+    def load(self, width: int | None = None) -> Value:
+        builder = self.address.builder
+        return Value(builder, builder.load(self.raw(), align=_BYTES[self.element], typ=_of_width(self.element, width)))
+
+    def cast(self, element: Any) -> "Pointer":
+        return Pointer(self.address, element)
+
+    def is_set(self) -> Value:
+        """Whether Python passed an array here, and not None."""
+        return self.address > 0
+
+    def raw(self) -> Any:
+        return self.address.builder.inttoptr(self.address.raw, ir.PointerType())
+
+
+# The types of a kernel's arguments and of a struct's fields, beside structs themselves. Each takes one 64-bit word.
+Int = Annotated[Value, I64]
+Float = Annotated[Value, F32]
+BytePtr = Annotated[Pointer, I8]
+I32Ptr = Annotated[Pointer, I32]
+I64Ptr = Annotated[Pointer, I64]
+F32Ptr = Annotated[Pointer, F32]
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A struct, or an array of them, as Python holds it."""
+
+    struct: "type[Struct]"
+    words: NDArray[np.int64]
+    referents: object  # what the words point to, which so lives as long as they do
+
+
+class Struct:
+    """A subclass lists its fields as annotations. Python fills in a `record`; in a kernel, each field emits a load."""
+
+    fields: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, address: Value) -> None:
+        self.address = address
+
+    def __init_subclass__(cls) -> None:
+        def field(index: int, kind: Any) -> property:
+            return property(lambda self: _from_word(kind, self.address.pointer(I64)[index]))
+
+        cls.fields = inspect.get_annotations(cls)
+        for index, (name, kind) in enumerate(cls.fields.items()):
+            setattr(cls, name, field(index, kind))
+
+    def __getitem__(self, index: Value) -> Self:
+        return type(self)((self.address.pointer(I64) + index * len(self.fields)).address)
+
+    @classmethod
+    def record(cls, **values: object) -> Record:
+        return Record(cls, np.array(_words(_python_word, cls.fields, values), np.int64), values)
+
+    @classmethod
+    def array(cls, records: Sequence[Record]) -> Record:
+        return Record(cls, np.array([record.words for record in records], np.int64), records)
+
+
+def _from_word(kind: Any, word: Value) -> Any:
+    if isinstance(kind, type):
+        return kind(word)
+    holder, element = get_args(kind)
+    if holder is Pointer:
+        return Pointer(word, element)
+    return word.to(I32).bits_as(F32) if element == F32 else word
+
+
+def _words(convert: Callable[[Any, Any], Any], kinds: Mapping[str, Any], values: Mapping[str, object]) -> list[Any]:
+    """Nothing checks a kernel once it runs, so names and types are checked here. `convert` gives None for a misfit."""
+    if values.keys() != kinds.keys():
+        raise TypeError(f"expected {', '.join(kinds)}, and got {', '.join(values)}")
+    words = []
+    for name, kind in kinds.items():
+        if (word := convert(kind, values[name])) is None:
+            raise TypeError(f"{name} is not of the type {kind}")
+        words.append(word)
+    return words
+
+
+def _python_word(kind: Any, value: object) -> int | None:
+    holder, element = (kind, None) if isinstance(kind, type) else get_args(kind)
+    if value is None and holder is not Value:
+        return 0
+    if isinstance(value, Record) and issubclass(value.struct, holder):
+        return address(value.words)
+    if isinstance(value, np.ndarray) and holder is Pointer and value.dtype == _DTYPES[element]:
+        return address(value)
+    if isinstance(value, int | float) and kind is Float:
+        return int(np.float32(value).view(np.uint32))
+    return int(value) if isinstance(value, int) and kind is Int else None
+
+
+def _kernel_word(kind: Any, value: Value | Pointer | Struct) -> Any:
+    if isinstance(value, Struct):
+        return value.address.raw if type(value) is kind else None
+    if (type(value), value.element) != get_args(kind):
+        return None
+    if isinstance(value, Pointer):
+        return value.address.raw
+    return (value.bits_as(I32).to(I64) if kind is Float else value).raw
+
+
+class Variable:
+    """A value that changes in a loop or a branch. It ends up in a register."""
+
+    def __init__(self, first: Value) -> None:
+        self._builder, self._first = first.builder, first
+        with self._builder.goto_entry_block():
+            self._slot = self._builder.alloca(first.raw.type)
+        self.set(first)
+
+    def get(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot, typ=self._first.raw.type))
+
+    def set(self, value: Value | float) -> None:
+        self._builder.store(self._first.like(value).raw, self._slot)
+
+
+class Code:
+    """The function being written."""
+
+    def __init__(self, module: "Module", function: Any) -> None:
+        self.target, self._module = module.target, module
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        body = function.append_basic_block()
+        self.builder.branch(body)  # the entry block holds the variables alone
+        self.builder.position_at_end(body)
+
+    def integer(self, number: Value | int) -> Value:
+        return number if isinstance(number, Value) else Value(self.builder, I64(number))
+
+    def floats(self, number: float, width: int) -> Value:
+        return Value(self.builder, ir.Constant(ir.VectorType(F32, width), [float(number)] * width))
+
+    def lane_numbers(self, width: int) -> Value:
+        return Value(self.builder, ir.Constant(ir.VectorType(I32, width), list(range(width))))
+
+    def stack(self, count: int, element: Any = F32) -> Pointer:
+        """Uninitialised scratch memory for this call."""
+        with self.builder.goto_entry_block():
+            memory = self.builder.alloca(ir.ArrayType(element, count))
+            memory.align = 64
+        return Pointer(Value(self.builder, self.builder.ptrtoint(memory, I64)), element)
+
+    def loop(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`for _ in code.loop(...)` is a while loop. The Python body runs once, to emit it."""
+        head, body, after = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(head)
+        self.builder.position_at_end(head)
+        self.builder.cbranch(condition().raw, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(head)
+        self.builder.position_at_end(after)
+
+    def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        index = Variable(self.integer(start))
+        for _ in self.loop(lambda: index.get() < stop):
+            yield (current := index.get())
+            index.set(current + step)
+
+    def vectors(self, count: int, width: int) -> Iterator[tuple[Value, int]]:
+        """The offset and width of vectors that cover `count` elements exactly: a loop, then a narrower tail."""
+        if whole := count - count % width:
+            yield from ((offset, width) for offset in self.range(0, whole, width))
+        if count % width:
+            yield self.integer(whole), count % width
+
+    def when(self, condition: Value) -> AbstractContextManager[Any]:
+        return self.builder.if_then(condition.raw)  # type: ignore[no-any-return]
+
+    def switch(self, value: Value, cases: Iterable[Case]) -> Iterator[Case]:
+        """A jump by table. The Python body runs once for each case, to emit what is done when `value` equals it."""
+        after = self.builder.append_basic_block()
+        switch = self.builder.switch(value.raw, after)
+        for case in cases:
+            self.builder.position_at_end(block := self.builder.append_basic_block())
+            switch.add_case(I64(int(case)), block)
+            yield case
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    def call(self, kernel: Callable[Concatenate["Code", P], None], /, *constants: P.args, **values: P.kwargs) -> None:
+        """Call `kernel` as a function of its own, which is emitted once for each set of constants."""
+        self.builder.call(self._module.define(kernel, *constants), _words(_kernel_word, _parameters(kernel), values))
+
+    def call_address(self, address: Value) -> None:
+        """Call a C function that takes nothing."""
+        self.builder.call(self.builder.inttoptr(address.raw, ir.FunctionType(I32, []).as_pointer()), [])
+
+    def multiply_add(self, a: Value, b: Value | float, c: Value | float) -> Value:
+        """Fused everywhere or nowhere, so that every kernel rounds alike."""
+        if not self.target.fused_multiply_add:
+            return a * b + c
+        return self._float_intrinsic("fma", a, a.like(b), a.like(c))
+
+    def sqrt(self, value: Value) -> Value:
+        return self._float_intrinsic("sqrt", value)
+
+    def abs(self, value: Value) -> Value:
+        return self._float_intrinsic("fabs", value)
+
+    def exp(self, x: Value) -> Value:
+        """Within about one unit in the last place, for x within ±87. exp(0) is exactly 1."""
+        shifted = self.multiply_add(x, 1 / math.log(2), ROUNDER)
+        power = shifted - ROUNDER
+        rest = self.multiply_add(power, -_LN2_LOW, self.multiply_add(power, -_LN2_HIGH, x))
+        series = x.like(1 / math.factorial(7))
+        for order in reversed(range(7)):
+            series = self.multiply_add(series, rest, 1 / math.factorial(order))
+        return series * ((shifted.bits_as(I32) + 127) << 23).bits_as(F32)
+
+    def prefetch(self, line: Pointer, level: int = 2) -> None:
+        """Start loading a line into the cache of this level. Any address is safe."""
+        self._intrinsic("prefetch.p0", ir.VoidType(), line.raw(), I32(0), I32(4 - level), I32(1))
+
+    def fetch_add(self, counter: Pointer, amount: Value | int) -> Value:
+        return Value(self.builder, self.builder.atomic_rmw("add", counter.raw(), self.integer(amount).raw, "acq_rel"))
+
+    def load_acquire(self, counter: Pointer) -> Value:
+        return Value(self.builder, self.builder.load_atomic(counter.raw(), "acquire", 8, typ=I64))
+
+    def pause(self) -> None:
+        """Tell the core that this is a spin loop."""
+        if self.target.x86:
+            self._intrinsic("x86.sse2.pause", ir.VoidType())
+
+    def _float_intrinsic(self, name: str, *arguments: Value) -> Value:
+        first = arguments[0]
+        suffix = f"v{first.width}f32" if first.width else "f32"
+        return Value(self.builder, self._intrinsic(f"{name}.{suffix}", first.raw.type, *(one.raw for one in arguments)))
+
+    def _intrinsic(self, name: str, result: Any, *arguments: Any) -> Any:
+        module, name = self.builder.module, f"llvm.{name}"
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
+
+
+class Module:
+    """The functions that are compiled together."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.ir = ir.Module()
+        self._functions: dict[tuple[object, ...], Any] = {}
+
+    def define(self, kernel: Callable[..., None], *constants: object) -> Any:
+        key = (kernel, *constants)
+        if key not in self._functions:
+            self._functions[key] = self._emit(kernel, constants)
+        return self._functions[key]
+
+    def _emit(self, kernel: Callable[..., None], constants: Sequence[object]) -> Any:
+        parameters = _parameters(kernel)
+        signature = ir.FunctionType(ir.VoidType(), [I64] * len(parameters))
+        function = ir.Function(self.ir, signature, self.ir.get_unique_name(kernel.__name__))
+        function.attributes.add("noinline")  # each kernel has the registers to itself
+        function.attributes.add("nounwind")
+        code = Code(self, function)
+        words = (Value(code.builder, word) for word in function.args)
+        kernel(code, *constants, **{name: _from_word(kind, next(words)) for name, kind in parameters.items()})
+        code.builder.ret_void()
+        return function
+
+
+@lru_cache(maxsize=64)
+def compile_kernel(target: Target, kernel: Callable[..., None], *constants: Hashable) -> Callable[..., None]:
+    """The result takes the kernel's keyword arguments as numbers, arrays and records. It runs without the GIL."""
+    module, parameters = Module(target), _parameters(kernel)
+    name = module.define(kernel, *constants).name
+    native = native_function(target, str(module.ir), name, len(parameters))
+    return lambda **values: native(*_words(_python_word, parameters, values))
+
+
+def _parameters(kernel: Callable[..., None]) -> dict[str, Any]:
+    """The types of the arguments that it is passed when it runs."""
+    parameters = inspect.signature(kernel).parameters.values()
+    return {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
