@@ -155,7 +155,7 @@ def route_middleware(
 ) -> list[Middleware]:
     """Outermost first."""
     middleware = [
-        Middleware(ContextMiddleware, state, errors, path if has_body else None),
+        Middleware(ContextMiddleware, state=state, errors=errors, logged_path=path if has_body else None),
         # For the endpoint too, these take the place of a host's handlers.
         Middleware(ExceptionMiddleware, handlers={Exception: _handle_error, HTTPException: _handle_error}),
     ]
