@@ -27,12 +27,24 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 ODD = {"hidden_size": 42, "intermediate_size": 77, "num_attention_heads": 7, "num_key_value_heads": 1}
+BIASES = {"attention_bias": True, "mlp_bias": True}
+MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 0.6,
+}
 FAMILIES = {
     "llama": ("llama", torch.bfloat16, {"tie_word_embeddings": True, "rope_scaling": LLAMA3, "head_dim": 80}),
-    "odd sizes": ("llama", torch.float32, ODD | {"attention_bias": True, "mlp_bias": True}),
+    "odd sizes": ("llama", torch.float32, ODD | BIASES),
     "mistral": ("mistral", torch.float16, {"sliding_window": 37, "intermediate_size": 2700, "initializer_range": 0.1}),
     "qwen2": ("qwen2", torch.bfloat16, {"rope_scaling": {"rope_type": "linear", "factor": 3.0}, "rope_theta": 500.0}),
     "qwen3": ("qwen3", torch.bfloat16, {"head_dim": 20, "num_key_value_heads": 4}),
+    "granite": (
+        "granite",
+        torch.bfloat16,
+        MULTIPLIERS | BIASES | {"intermediate_size": 2700, "initializer_range": 0.1},
+    ),
 }
 
 
@@ -97,7 +109,7 @@ def test_qwen_has_its_window_on_the_later_layers(tmp_path):
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=2e-4)
 
 
-@pytest.mark.parametrize(("family", "narrow"), [(None, False), (None, True)])
+@pytest.mark.parametrize(("family", "narrow"), [(None, False), (None, True), ("granite", False)])
 def test_lora_of_odd_ranks_on_every_layer_equals_peft(tmp_path, family, narrow):
     modules = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
     options = {"r": 3, "lora_alpha": 2, "rank_pattern": {"k_proj": 6}, "target_modules": modules}
@@ -138,7 +150,7 @@ def test_the_widest_vectors_and_twelve_bit_weights_give_the_same_model(tmp_path)
 
 @pytest.mark.once
 @pytest.mark.parametrize(("quantize", "least", "most"), [("int8", 1e-3, 0.05), ("int4", 0.03, 0.45)])
-@pytest.mark.parametrize("family", ["qwen3"])
+@pytest.mark.parametrize("family", ["qwen3", "granite"])
 def test_lighter_weights_are_close_and_repeatable(tmp_path, family, quantize, least, most):
     expected = logits_of(saved(tmp_path, family), IDS)
     with fused(tmp_path, quantize) as model:
