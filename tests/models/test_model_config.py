@@ -79,7 +79,14 @@ def test_an_option_that_cannot_be_described_is_named_and_the_shapes_hold(model_t
         {"num_attention_heads": 0},
         {"num_attention_heads": 256},
         {"layer_types": ["full_attention"]},
+        {"model_type": "smollm3", "no_rope_layers": [1]},
     ],
 )
 def test_there_is_no_description_where_the_shapes_cannot_be_told(options):
     assert model_config(SIZES | {"model_type": "llama"} | options) is None
+
+
+def test_smollm3_layers_that_slide_without_a_window_are_not_guessed_at():
+    saved = SIZES | {"model_type": "smollm3", "layer_types": ["sliding_attention"] * 4, "sliding_window": 9}
+    assert "sliding window is off" in model_config(saved).unsupported
+    assert model_config(saved | {"use_sliding_window": True}).unsupported is None

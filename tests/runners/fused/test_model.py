@@ -34,6 +34,7 @@ MULTIPLIERS = {
     "residual_multiplier": 0.3,
     "logits_scaling": 0.6,
 }
+WINDOW = {"use_sliding_window": True, "sliding_window": 21}
 FAMILIES = {
     "llama": ("llama", torch.bfloat16, {"tie_word_embeddings": True, "rope_scaling": LLAMA3, "head_dim": 80}),
     "odd sizes": ("llama", torch.float32, ODD | BIASES),
@@ -45,6 +46,8 @@ FAMILIES = {
         torch.bfloat16,
         MULTIPLIERS | BIASES | {"intermediate_size": 2700, "initializer_range": 0.1},
     ),
+    "smollm3": ("smollm3", torch.bfloat16, BIASES | {"num_hidden_layers": 4, "tie_word_embeddings": True}),
+    "smollm3 with a window": ("smollm3", torch.float16, WINDOW | {"no_rope_layers": [0, 1]}),
 }
 
 
@@ -109,7 +112,9 @@ def test_qwen_has_its_window_on_the_later_layers(tmp_path):
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=2e-4)
 
 
-@pytest.mark.parametrize(("family", "narrow"), [(None, False), (None, True), ("granite", False)])
+@pytest.mark.parametrize(
+    ("family", "narrow"), [(None, False), (None, True), ("granite", False), ("smollm3 with a window", False)]
+)
 def test_lora_of_odd_ranks_on_every_layer_equals_peft(tmp_path, family, narrow):
     modules = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
     options = {"r": 3, "lora_alpha": 2, "rank_pattern": {"k_proj": 6}, "target_modules": modules}
@@ -150,7 +155,7 @@ def test_the_widest_vectors_and_twelve_bit_weights_give_the_same_model(tmp_path)
 
 @pytest.mark.once
 @pytest.mark.parametrize(("quantize", "least", "most"), [("int8", 1e-3, 0.05), ("int4", 0.03, 0.45)])
-@pytest.mark.parametrize("family", ["qwen3", "granite"])
+@pytest.mark.parametrize("family", ["qwen3", "granite", "smollm3 with a window"])
 def test_lighter_weights_are_close_and_repeatable(tmp_path, family, quantize, least, most):
     expected = logits_of(saved(tmp_path, family), IDS)
     with fused(tmp_path, quantize) as model:

@@ -1,0 +1,48 @@
+"""SmolLM3: Llama with some layers that have no RoPE, and those may have a sliding window."""
+
+from dataclasses import replace
+from typing import ClassVar, Self
+
+from pydantic import PositiveInt, model_validator
+
+from handrail.models import llama
+from handrail.models.base import Flag
+from handrail.models.config import Attention
+
+
+class ModelArgs(llama.ModelArgs):
+    known_layer_types: ClassVar[set[str]] = {"full_attention", "sliding_attention"}
+
+    num_key_value_heads: PositiveInt | None = 4
+    tie_word_embeddings: Flag = True
+    rope_theta: float = 2_000_000.0
+    no_rope_layers: list[bool] | None = None  # despite its name, true for each layer that has RoPE
+    no_rope_layer_interval: PositiveInt = 4
+    use_sliding_window: Flag = False
+    sliding_window: int | None = None
+
+    @model_validator(mode="after")
+    def _check_rope_layers(self) -> Self:
+        if self.no_rope_layers is not None and len(self.no_rope_layers) < self.num_hidden_layers:
+            raise ValueError("no_rope_layers leaves out some layers")
+        return self
+
+    def attention(self, index: int) -> Attention:
+        return replace(
+            super().attention(index),
+            rope=self.rope() if self._has_rope(index) else None,
+            sliding_window=self.sliding_window if self._slides(index) else None,
+        )
+
+    def unsupported(self) -> str | None:
+        if "sliding_attention" in (self.layer_types or ()) and not (self.use_sliding_window and self.sliding_window):
+            return "sliding_attention layers while the sliding window is off"
+        return super().unsupported()
+
+    def _has_rope(self, index: int) -> bool:
+        return self.no_rope_layers[index] if self.no_rope_layers else (index + 1) % self.no_rope_layer_interval != 0
+
+    def _slides(self, index: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[index] == "sliding_attention"
+        return self.use_sliding_window and not self._has_rope(index)
