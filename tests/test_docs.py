@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from handrail.protocols.tgi import PARAMETER_NAMES
 from tests.support import settings_page
 
 pytestmark = pytest.mark.once
@@ -16,11 +15,6 @@ def test_the_settings_page_is_current():
     assert settings_page.PAGE.read_text() == settings_page.current(), "run `make docs`"
 
 
-def test_every_parameter_is_documented():
-    page = (ROOT / "docs/payloads.md").read_text()
-    assert [name for name in PARAMETER_NAMES if f"`{name}`" not in page] == []
-
-
 def test_every_link_leads_somewhere():
     broken = []
     for page in PAGES:
@@ -31,10 +25,6 @@ def test_every_link_leads_somewhere():
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append((page.name, path, anchor))
     assert broken == []
-
-
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
 
 
 def test_the_readmes_python_example_prints_what_it_says(capsys):

@@ -1,4 +1,4 @@
-# kubectl apply -f rayservice.yaml, on a cluster with the KubeRay operator. docs/operations.md explains each part.
+# kubectl apply -f rayservice.yaml, on a cluster with the KubeRay operator. See docs/deploy.md, under Ray Serve.
 # Replace both images with one of your own that has handrail[ray] installed: the Dockerfile beside this file makes it.
 apiVersion: ray.io/v1
 kind: RayService
