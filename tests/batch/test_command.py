@@ -45,6 +45,13 @@ def test_a_table_through_a_template_and_then_with_other_settings(tiny_repo, tmp_
         batch(*arguments, "--max-new-tokens", "5")
 
 
+@pytest.mark.once
+def test_a_misspelt_variable_is_pointed_out_once(tiny_repo, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("HANDRAIL_TEMPRATURE", "1")
+    batch(tiny_repo, write_jsonl(tmp_path / "in.jsonl", mixed_rows(1)), tmp_path / "out.jsonl", *FLAGS)
+    assert caplog.text.count("HANDRAIL_TEMPRATURE") == 1
+
+
 def test_a_job_that_cannot_start_leaves_no_file(tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", mixed_rows(1))
     for cause, arguments in {

@@ -6,9 +6,9 @@ The digest and the settings that identify a job are stored, so neither may chang
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,8 +35,6 @@ _WITHOUT_EFFECT = frozenset(
 )
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json")
 
-logger = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True, slots=True)
 class Order:
@@ -62,12 +60,11 @@ class Worker:
 
         self._seed = order.seed
         found = open_checkpoint(order.model, order.settings)
-        if not found.weights.downloaded:
-            plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched
-            found = found.download()
+        plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
+        stamps = model_stamps(found.download())
         # Opening finds the files, but reads some too. So it is done again once they are stamped.
-        stamps = model_stamps(found)
-        checkpoint = open_checkpoint(order.model, order.settings)
+        with _without_settings_warnings():
+            checkpoint = open_checkpoint(order.model, order.settings).download()
 
         def check_unchanged() -> None:
             if model_stamps(checkpoint) != stamps:
@@ -76,10 +73,9 @@ class Worker:
                     "same command, or give a copy of the checkpoint."
                 )
 
-        plan = plan_for(checkpoint)
         try:
             digest = model_digest(checkpoint)
-            self._service = start(checkpoint, plan)
+            self._service = start(checkpoint)
         except Exception:
             check_unchanged()  # the true cause, if so
             raise
@@ -95,6 +91,18 @@ class Worker:
 
     def close(self) -> None:
         self._service.close()
+
+
+@contextmanager
+def _without_settings_warnings() -> Iterator[None]:
+    """For a second opening, which would repeat those of the first."""
+    logger = logging.getLogger(Settings.__module__)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def here(order: Order, skip: int) -> Runs:

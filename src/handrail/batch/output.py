@@ -292,7 +292,10 @@ def open_output(path: Path, form: Format, job: Json) -> Iterator[Output]:
 
 
 def _lock(file: FileIO, path: Path) -> None:
-    """The kernel lets go when the process dies. Some network file systems have no locks, and must work all the same."""
+    """On the output itself, so that no lock file is left behind: the kernel lets go when the process dies.
+
+    Some network file systems have no locks, and must work all the same.
+    """
     if sys.platform != "win32":
         import fcntl
 

@@ -2,13 +2,11 @@
 
 import io
 import itertools
-import json
 import os
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.resources import files as package_files
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -85,7 +83,9 @@ def plan_bundle(
         displaced |= {HANDLER_FILE} if handler not in (None, HANDLER.encode()) else set()
         handler = HANDLER.encode()
 
-    report = _check(root, old or "", text, settings, hardware or _ROOMY)
+    # Given as arguments too, so that the new file's values outweigh this machine's variables.
+    arguments = settings_file.values_of(text) | dict(settings)
+    report = check_model(str(root), arguments, hardware or _ROOMY, generate=False, settings_text=text)
     if report.fault or not report.model:
         raise BundleError(f"Nothing was written, as the model cannot be served. {report.fault}")
     if not hardware:
@@ -93,13 +93,10 @@ def plan_bundle(
 
     listed = read_text(root / container.REQUIREMENTS) if (root / container.REQUIREMENTS).exists() else ""
     merged = container.merge_requirements(listed, "bitsandbytes" in report.requirements)
+    unmet = [line for line in report.requirements if line != "bitsandbytes" and line not in listed]
     warnings = [
         *container.model_warnings(root, report.model, sources.resolve().trust_remote_code),
-        *(
-            container.unmet_warning(line)
-            for line in report.requirements
-            if line != "bitsandbytes" and line not in listed
-        ),
+        *map(container.unmet_warning, unmet),
         *container.requirement_warnings(merged),
         *settings_file.extend_host_warnings(text),
         *remarks,
@@ -130,29 +127,6 @@ def write_bundle(bundle: Bundle) -> dict[str, str]:
         except OSError as error:
             raise BundleError(f"{file} cannot be written: {error.strerror}. Mend that, or bundle a copy.") from None
     return outcomes
-
-
-def _check(root: Path, old: str, new: str, settings: Mapping[str, Any], hardware: str) -> Report:
-    """The folder as it will be, with `new` for its settings in place of `old`."""
-    values = settings_file.values_of(new)
-    arguments = values | dict(settings)
-    if settings_file.values_of(old).keys() <= values.keys():
-        return check_model(str(root), arguments, hardware, False)
-    # No argument can unset a line of the old file, so links to all else are checked. As a sibling, they keep "../base".
-    try:
-        beside = root.parent if os.access(root.parent, os.W_OK) else None
-        with tempfile.TemporaryDirectory(prefix=".handrail-", dir=beside) as twin:
-            for entry in root.iterdir():
-                if entry.name.lower() != FILE_NAME:
-                    Path(twin, entry.name).symlink_to(entry, entry.is_dir())
-            Path(twin, FILE_NAME).write_text(new, "utf-8")
-            report = check_model(twin, arguments, hardware, False)
-    except OSError as error:
-        raise BundleError(
-            f"The new settings cannot be checked beside the old: {error}. Move {root / FILE_NAME} away first."
-        ) from None
-    twin_text, root_text = (json.dumps(str(path))[1:-1] for path in (twin, root))
-    return Report(**json.loads(json.dumps(asdict(report)).replace(twin_text, root_text)))
 
 
 def _root(folder: str) -> Path:
