@@ -129,7 +129,7 @@ def test_an_adapter_beside_the_weights_counts_only_if_it_is_served(tmp_path):
     assert verified(tmp_path, *STOCK, "--no-use-adapter")[1] is None
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2", "mamba"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gemma3", "mistral3", "gpt2", "mamba"])
 def test_other_families_agree(tmp_path, family):
     save_lora(save_family(family, tmp_path / "base"), tmp_path / "base", tmp_path / "adapter")
     found, fault = verified(tmp_path / "adapter")
