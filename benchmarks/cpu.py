@@ -23,7 +23,7 @@ from handrail.loading.checkpoint import open_checkpoint
 WORK = {"decode": bench.DECODE, "long": bench.LONG, "batch": bench.DECODE_16, "prompt": bench.PROMPT}
 # name: (module, class, precision, the llama.cpp format that it is compared with)
 SYSTEMS = {
-    "transformers float32": ("stock", "Transformers", None, "F16"),
+    "transformers float32": ("hf", "Transformers", None, "F16"),
     "llama.cpp F16": ("llama_cpp", "LlamaCpp", "F16", "F16"),
     "Handrail": ("ours", "Handrail", "none", "F16"),
     "ONNX GenAI int8": ("onnx_genai", "OnnxGenAI", "int8", "Q8_0"),
@@ -37,7 +37,7 @@ SYSTEMS = {
 
 def load(name, folder, threads, scratch):
     module, kind, precision, _ = SYSTEMS[name]
-    extra = {"stock": (), "ours": (precision,)}.get(module, (precision, scratch))
+    extra = {"hf": (), "ours": (precision,)}.get(module, (precision, scratch))
     return getattr(import_module(f"benchmarks.peers.{module}"), kind)(folder, threads, *extra)
 
 

@@ -70,12 +70,12 @@ def speed_up(slow, fast, calls, tokens):
 def handler(model):
     """Against a handler that calls float32 `generate` for each chat."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(model).float()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model).float()
 
     def by_hand(chats, tokens):
         for messages in chats:
             ids = torch.tensor([tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)])
-            made = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)
+            made = reference.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)
             yield tokenizer.decode(made[0, ids.shape[1] :], skip_special_tokens=True).strip()
 
     with EndpointHandler(model) as ours:
@@ -100,8 +100,8 @@ def lora(model):
         for rank in (16, 64):
             with tempfile.TemporaryDirectory() as folder:
                 config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False, lora_alpha=0.1)
-                stock = transformers.AutoModelForCausalLM.from_pretrained(model).float()
-                peft.get_peft_model(stock, config).save_pretrained(folder)
+                reference = transformers.AutoModelForCausalLM.from_pretrained(model).float()
+                peft.get_peft_model(reference, config).save_pretrained(folder)
                 with closing(load_service(folder, UNAIDED)) as adapted:
                     ratios = []
                     for seed in range(9):

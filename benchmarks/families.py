@@ -34,12 +34,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import handrail.runners.stock  # noqa: F401 (imported once, here, and not by each child)
 import psutil
 import torch
 import transformers
 from tokenizers import Tokenizer
 
+import handrail.runners.packed.runner
+import handrail.runners.sequential.runner  # noqa: F401 (imported once, here, and not by each child)
 from handrail import EndpointHandler, LoadError
 from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW, UnbuiltError, save_family, save_lora
 from tests.support.uploads import ROWS, SPECIAL

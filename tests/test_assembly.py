@@ -26,7 +26,7 @@ def run_out_of_memory():
 
 
 def intercept(monkeypatch, before):
-    """Calls `before(option)` ahead of each real load. Returns the rungs tried."""
+    """Calls `before(option)` ahead of each real load. Returns the options tried."""
     tried, load = [], assembly.load_transformers_model
 
     def load_transformers_model(checkpoint, option):
@@ -81,7 +81,7 @@ def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkey
         assembly.load_service(uploaded[0], SEQUENTIAL | {"device": "cpu", "fallback": False})
 
 
-def test_running_out_while_packed_is_built_takes_the_next_rung_not_sequential(tmp_path, monkeypatch):
+def test_running_out_while_packed_is_built_takes_the_next_option_not_sequential(tmp_path, monkeypatch):
     upload(small(hidden_act="gelu"), tmp_path)  # which fused declines
     tried, cache = intercept(monkeypatch, lambda option: None), build.KVCache
     monkeypatch.setattr(
@@ -93,7 +93,7 @@ def test_running_out_while_packed_is_built_takes_the_next_rung_not_sequential(tm
         assembly.load_service(str(tmp_path), {"device": "cpu", "fallback": False})
 
 
-def test_a_fault_that_no_rung_cures_stops_at_once(uploaded, monkeypatch):
+def test_a_fault_that_no_option_cures_stops_at_once(uploaded, monkeypatch):
     tried = intercept(monkeypatch, lambda option: torch.ones(2) @ torch.ones(3))
     with pytest.raises(LoadError, match="failed to load as .* RuntimeError"):
         assembly.load_service(uploaded[0], SEQUENTIAL)
@@ -118,5 +118,5 @@ def test_a_flash_attention_fault_costs_only_flash_attention(uploaded, monkeypatc
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize(("quantize", "tolerance"), [("none", 0.2), ("int8", 0.5), ("int4", 2.0)])
-def test_the_gpu_rungs(uploaded, quantize, tolerance):
+def test_the_gpu_options(uploaded, quantize, tolerance):
     assert assert_serves(*uploaded, tolerance, quantize=quantize)["device"] == "cuda"

@@ -15,7 +15,7 @@ from handrail.loading.hardware import Hardware
 from tests.support.families import save_family, save_lora
 from tests.support.uploads import ROWS, edit_json, small, upload, upload_adapter
 
-STOCK = ("--runner", "packed")
+PACKED = ("--runner", "packed")
 
 
 def run(folder, *arguments):
@@ -57,21 +57,21 @@ def test_each_runner_agrees_with_peft(tmp_path, runner):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_rounding_passes_and_a_dropped_adapter_does_not(tmp_path, monkeypatch, dtype):
     upload_adapter(tmp_path / "adapter", tmp_path / "base")
-    assert verified(tmp_path / "adapter", *STOCK, "--dtype", dtype)[1] is None
+    assert verified(tmp_path / "adapter", *PACKED, "--dtype", dtype)[1] is None
     serve_otherwise(monkeypatch, lambda checkpoint: replace(checkpoint, adapter=None))
-    result = run(tmp_path / "adapter", *STOCK, "--dtype", dtype)
+    result = run(tmp_path / "adapter", *PACKED, "--dtype", dtype)
     assert result.exit_code == 1
     assert all(part in result.stdout for part in ("Differs", "largest difference", "disagrees with the reference"))
 
 
 def test_a_lost_window_shows_however_wide_it_is(tmp_path, monkeypatch):
     upload(small("mistral", sliding_window=700, max_position_embeddings=2048), tmp_path)
-    found, fault = verified(tmp_path, *STOCK)
+    found, fault = verified(tmp_path, *PACKED)
     assert (fault, found["prompt_tokens"][-1]) == (None, 700 + verify.POSITIONS)
-    [warning] = verified(tmp_path, *STOCK, "--cache-tokens", "512")[0]["warnings"]
+    [warning] = verified(tmp_path, *PACKED, "--cache-tokens", "512")[0]["warnings"]
     assert "window of 700 was not passed" in warning
     serve_otherwise(monkeypatch, with_config(sliding_window=None))
-    assert "disagrees" in verified(tmp_path, *STOCK)[1]
+    assert "disagrees" in verified(tmp_path, *PACKED)[1]
 
 
 def test_windows_are_found_in_the_text_model_and_its_layers():
@@ -93,7 +93,7 @@ def test_files_that_only_handrail_loads_in_full_are_not_verified(tmp_path):
     upload(small(), tmp_path)
     file = tmp_path / "model.safetensors"
     save_file({f"_orig_mod.{name}": t.clone() for name, t in load_file(file).items()}, file, {"format": "pt"})
-    found, fault = verified(tmp_path, *STOCK)
+    found, fault = verified(tmp_path, *PACKED)
     assert fault.startswith("Not verified")
     assert "finds no values for" in found["reference_faults"][0] and "_orig_mod." in found["reference_faults"][1]
 
@@ -102,7 +102,7 @@ def test_tensors_that_peft_drops_are_named(tmp_path):
     upload_adapter(tmp_path / "adapter", tmp_path / "base")
     file = tmp_path / "adapter/adapter_model.safetensors"
     save_file({name.replace("model.model.", "model."): t.clone() for name, t in load_file(file).items()}, file)
-    found, fault = verified(tmp_path / "adapter", *STOCK)
+    found, fault = verified(tmp_path / "adapter", *PACKED)
     assert fault.startswith("Not verified")
     assert [line.split(" for ")[0] for line in found["reference_faults"]] == [
         "Plain peft finds no values",
@@ -113,20 +113,20 @@ def test_tensors_that_peft_drops_are_named(tmp_path):
 def test_files_that_transformers_cannot_load_are_not_verified(tmp_path):
     upload(small(), tmp_path)
     edit_json(tmp_path / "config.json", vocab_size=ROWS - 1)
-    found, fault = verified(tmp_path, *STOCK)
+    found, fault = verified(tmp_path, *PACKED)
     assert found is None and f"plain transformers {versions.VERSION} cannot load" in fault
 
 
 def test_an_adapter_with_new_tokens_is_verified(tmp_path):
     options = {"modules_to_save": ["embed_tokens", "lm_head"], "save": {"save_embedding_layers": False}}
     upload_adapter(tmp_path / "adapter", tmp_path / "base", rows=ROWS + 4, **options)
-    found, fault = verified(tmp_path / "adapter", *STOCK)
+    found, fault = verified(tmp_path / "adapter", *PACKED)
     assert (fault, found["reference_faults"]) == (None, [])
 
 
 def test_an_adapter_beside_the_weights_counts_only_if_it_is_served(tmp_path):
     upload_adapter(tmp_path, tmp_path)
-    assert verified(tmp_path, *STOCK, "--no-use-adapter")[1] is None
+    assert verified(tmp_path, *PACKED, "--no-use-adapter")[1] is None
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gemma3", "mistral3", "gpt2", "mamba"])
@@ -157,7 +157,7 @@ def test_the_served_model_is_freed_first_and_few_logits_are_held(tmp_path, monke
     monkeypatch.setattr(assembly, "load_transformers_model", load)
     monkeypatch.setattr(verify, "_load_options", options)
     with torch.nn.modules.module.register_module_forward_hook(count_rows):
-        assert verified(tmp_path, *STOCK)[1] is None
+        assert verified(tmp_path, *PACKED)[1] is None
     assert served and alive == [0]
     assert max(rows) == verify.POSITIONS
 

@@ -97,14 +97,14 @@ def assert_serves(folder, model, tolerance=2e-4, ids=IDS, **settings):
 
 
 def assert_loads(folder, model, **settings):
-    """Cheaper than serving: the model that the stock runners are given, and the terms that `fused` is given."""
+    """Cheaper than serving: the model that `packed` and `sequential` are given, and the terms that `fused` is given."""
     checkpoint = opened(folder, runner="sequential", **settings)
-    rung = plan_for(checkpoint).usable[0]
+    option = plan_for(checkpoint).usable[0]
     np.testing.assert_allclose(
-        logits_of(load_transformers_model(checkpoint, rung), IDS), logits_of(model, IDS), atol=2e-4
+        logits_of(load_transformers_model(checkpoint, option), IDS), logits_of(model, IDS), atol=2e-4
     )
     if checkpoint.adapter and checkpoint.adapter.plain:
-        bare = load_transformers_model(replace(checkpoint, adapter=None), rung)
+        bare = load_transformers_model(replace(checkpoint, adapter=None), option)
         for name, lora in checkpoint.adapter.lora.items():
             bare.get_submodule(name).register_forward_hook(
                 lambda _, given, out, lora=lora: out + given[0] @ lora.a.T @ lora.b.T * lora.scale

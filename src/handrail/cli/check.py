@@ -143,8 +143,8 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Plan", plan["summary"]
         need, room, weights = (size(plan[f"{part}_bytes"]) for part in ("need", "room", "weight"))
         yield "Plan", f"needs {need} of {room} free; the weights take {weights}"
-        for rung in report.ladder[: report.ladder.index(plan)]:
-            yield "Passed over", f"{rung['summary']}: {rung['obstacle']}"
+        for option in report.ladder[: report.ladder.index(plan)]:
+            yield "Passed over", f"{option['summary']}: {option['obstacle']}"
         yield from (("Warning", f"This plan {cost}.") for cost in plan["costs"])
     yield from (("Requires", f"the line `{line}` in requirements.txt") for line in report.requirements)
 

@@ -12,7 +12,7 @@ from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
 from handrail.runners.packed.self_check import check_kernel
 from handrail.runners.reference import TOLERANCES, plain_logits
-from tests.support.stock import FAMILIES, asking, assert_matches, family, longrope, runner_for, serve, small, text
+from tests.support.runners import FAMILIES, asking, assert_matches, family, longrope, runner_for, serve, small, text
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 

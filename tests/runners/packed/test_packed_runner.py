@@ -10,7 +10,7 @@ from handrail.core.errors import EngineError
 from handrail.core.runner import Work
 from handrail.runners.sampling.device import sample_on_device
 from tests.support.models import greedy_of
-from tests.support.stock import (
+from tests.support.runners import (
     CONTEXT,
     FAMILIES,
     VOCABULARY,

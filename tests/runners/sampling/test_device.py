@@ -12,7 +12,7 @@ from handrail.core.runner import Work
 from handrail.runners.sampling.device import sample_on_device
 from handrail.runners.sampling.host import sample_on_host
 from tests.support.requests import request_for
-from tests.support.stock import Operations
+from tests.support.runners import Operations
 
 pytestmark = pytest.mark.once
 

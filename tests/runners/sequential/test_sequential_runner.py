@@ -9,7 +9,7 @@ from handrail.core.errors import LoadError
 from handrail.core.runner import Work
 from handrail.loading.memory import working_bytes
 from tests.support.models import GPT2
-from tests.support.stock import (
+from tests.support.runners import (
     CONTEXT,
     FAMILIES,
     VOCABULARY,

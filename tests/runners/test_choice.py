@@ -9,7 +9,7 @@ from handrail.loading.versions import BITSANDBYTES_ON_CPU
 from handrail.runners.packed import attention
 from handrail.runners.packed import runner as build
 from tests.support.models import SMALL
-from tests.support.stock import WINDOW, asking, assert_matches, family, runner_for, serve, small, text
+from tests.support.runners import WINDOW, asking, assert_matches, family, runner_for, serve, small, text
 from tests.support.uploads import opened
 
 DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}

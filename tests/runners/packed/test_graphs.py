@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from handrail.core.runner import Work
-from tests.support.stock import (
+from tests.support.runners import (
     FAMILIES,
     Operations,
     asking,

@@ -129,11 +129,11 @@ def test_without_fallback_nothing_is_lost_and_every_rung_fits(frees, host, needs
     card = named_hardware("l4").gpus[0]
     hardware = machine("l4", gpus=tuple(replace(card, free=free) for free in frees), host_memory=host)
     try:
-        rungs = plan(needs, hardware, fallback=False).usable
+        options = plan(needs, hardware, fallback=False).usable
     except LoadError:
         assert max(frees, default=host) < 31 * GB
         return
-    for option in rungs:
+    for option in options:
         assert (option.quantize, option.device, option.dtype) == (
             ("none", "cuda", "bfloat16") if frees else ("none", "cpu", "float32")
         )
