@@ -1,8 +1,10 @@
 """Limits, keys, deadlines, callers who leave, and an engine that fails."""
 
+import gc
 import logging
 import socket
 import threading
+import weakref
 from contextlib import closing
 
 import openai
@@ -158,6 +160,21 @@ def test_a_body_that_cannot_be_read_is_refused(live, content, status, words):
     reply = live.http.post("/", content=content)
     assert reply.status_code == status
     assert words in reply.json()["error"]
+
+
+def test_an_idle_connection_keeps_nothing_of_its_last_request(service):
+    class Witness:
+        pass
+
+    kept = weakref.WeakSet()
+
+    def mark(payload):
+        kept.add(payload.setdefault("witness", Witness()))
+        return len(kept)
+
+    with serving(service, custom=mark) as live:
+        assert live.post("/", inputs="a").json() == 1
+        wait_until(lambda: gc.collect() >= 0 and not kept)
 
 
 def test_a_bom_and_a_missing_content_type_are_forgiven(live):

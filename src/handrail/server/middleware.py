@@ -204,7 +204,10 @@ class ContextMiddleware:
                 context.fail(ClientDisconnect())
                 context.abort(ClientDisconnect())
 
-        await self.app(scope, receive, send_in_time)
+        try:
+            await self.app(scope, receive, send_in_time)
+        finally:
+            del scope[_CONTEXT]  # an idle connection keeps its last scope, and would keep the body and the outputs
         if self.logged_path:
             self.state.metrics.count_request(context.error.error_type if context.error else None, context.elapsed)
             _log(scope["method"], self.logged_path, context)
