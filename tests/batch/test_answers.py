@@ -1,3 +1,4 @@
+import time
 from contextlib import closing
 
 import pytest
@@ -70,8 +71,14 @@ def test_the_engine_stays_full(worker):
 
 
 def test_a_slow_row_lets_only_so_many_pass_and_a_small_queue_fails_none(small_engine):
-    service, _ = small_engine
-    taken = []
+    service, runner = small_engine
+    taken, run = [], runner.run
+
+    def slowly(works):
+        time.sleep(0.01 if len(taken) <= 4 else 0)  # or the slow row may end before a busy machine submits the next
+        return run(works)
+
+    runner.run = slowly
     rows = rows_of({"inputs": "a", "max_new_tokens": 400, "ignore_eos": True}, *[{"inputs": "b"}] * 150)
     replies = answer(service, (taken.append(row) or row for row in rows), 0)
     assert next(replies)[1]["generated_tokens"] == 400

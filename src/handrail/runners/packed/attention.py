@@ -19,7 +19,7 @@ Kernel = Callable[[Batch], RowAttention]
 
 class Attention(Protocol):
     def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: AttentionParams
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams
     ) -> torch.Tensor:
         """Called by each layer in turn. Tensors are [tokens, heads, size]."""
 
@@ -44,7 +44,7 @@ def attention_function(
     attention: Attention = getattr(module.config, FORWARD_CONTEXT).attention
     attention.inspect(module, attention_mask, options)
     scale, sinks = options.get("scaling"), options.get("s_aux")
-    scoring = AttentionParams(
+    params = AttentionParams(
         query.shape[-1] ** -0.5 if scale is None else scale,
         options.get("sliding_window") or None,
         options.get("softcap"),
@@ -52,7 +52,7 @@ def attention_function(
     )
     query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
     # An adapter kept in float32 can widen the queries and keys alone.
-    output = attention.attend(query.to(value.dtype), key.to(value.dtype), value, scoring)
+    output = attention.attend(query.to(value.dtype), key.to(value.dtype), value, params)
     return output.contiguous()[None], None
 
 
@@ -71,7 +71,7 @@ class PagedAttention:
         """The survey has seen to it."""
 
     def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: AttentionParams
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams
     ) -> torch.Tensor:
         keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
         self._layer += 1
@@ -82,15 +82,15 @@ class PagedAttention:
         keys.index_put_((batch.slots,), key)
         values.index_put_((batch.slots,), value)
         if not batch.chunks and keys.device == self._home:
-            return attend_rows(query, keys, values, scoring)
+            return attend_rows(query, keys, values, params)
         parts = []
         if rows := batch.chunks[0].first if batch.chunks else len(query):
             with current_device(keys.device):
-                parts.append(attend_rows(query[:rows], keys, values, scoring))
+                parts.append(attend_rows(query[:rows], keys, values, params))
         for chunk in batch.chunks:
             own = slice(chunk.first, chunk.first + chunk.size)
-            seen = self._past(batch, chunk, scoring.window, keys, values) if chunk.start else (key[own], value[own])
-            parts.append(attend_chunk(query[own], *seen, scoring))
+            seen = self._past(batch, chunk, params.window, keys, values) if chunk.start else (key[own], value[own])
+            parts.append(attend_chunk(query[own], *seen, params))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _past(

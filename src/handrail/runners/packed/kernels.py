@@ -22,7 +22,7 @@ _SCORES_AT_ONCE = 1 << 24
 
 
 def attend_chunk(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionParams
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams
 ) -> torch.Tensor:
     """The queries are those of the last keys. No key lies before the first query's window."""
     size, length = len(query), len(keys)
@@ -30,16 +30,16 @@ def attend_chunk(
     # alone, while `enable_gqa` falls back to the unfused one on a T4.
     grouped = torch.unflatten(query, 1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
     keys, values = keys.transpose(0, 1)[:, None], values.transpose(0, 1)[:, None]
-    if scoring.softcap or scoring.sinks is not None or keys.shape[-1] != values.shape[-1]:
-        return _unfused(grouped, keys, values, scoring).permute(2, 0, 1, 3).flatten(1, 2)
+    if params.softcap or params.sinks is not None or keys.shape[-1] != values.shape[-1]:
+        return _unfused(grouped, keys, values, params).permute(2, 0, 1, 3).flatten(1, 2)
     if size == 1:  # the group's heads stand in for tokens, so each key is read once
-        return _fused(grouped.transpose(1, 2), keys, values, None, scoring).flatten(0, 2)[None]
-    if scoring.window and length > scoring.window:
-        mask = _visible(length - size, length, length, scoring.window, query.device)
+        return _fused(grouped.transpose(1, 2), keys, values, None, params).flatten(0, 2)[None]
+    if params.window and length > params.window:
+        mask = _visible(length - size, length, length, params.window, query.device)
     else:
         mask = causal_lower_right(size, length)
     keys, values = (part.expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
-    return _fused(grouped, keys, values, mask, scoring).permute(2, 0, 1, 3).flatten(1, 2)
+    return _fused(grouped, keys, values, mask, params).permute(2, 0, 1, 3).flatten(1, 2)
 
 
 def capped(scores: torch.Tensor, softcap: float | None) -> torch.Tensor:
@@ -47,24 +47,24 @@ def capped(scores: torch.Tensor, softcap: float | None) -> torch.Tensor:
 
 
 def _fused(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, scoring: AttentionParams
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None, params: AttentionParams
 ) -> torch.Tensor:
     with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
-        return scaled_dot_product_attention(query, keys, values, mask, scale=scoring.scale)
+        return scaled_dot_product_attention(query, keys, values, mask, scale=params.scale)
 
 
-def _unfused(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionParams) -> torch.Tensor:
+def _unfused(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams) -> torch.Tensor:
     heads, group, size, _ = query.shape
     length = keys.shape[2]
     parts, position = [], length - size
-    for part in torch.split(query * scoring.scale, max(1, _SCORES_AT_ONCE // (heads * group * length)), dim=2):
+    for part in torch.split(query * params.scale, max(1, _SCORES_AT_ONCE // (heads * group * length)), dim=2):
         count = part.shape[2]
         scores = (part.flatten(1, 2) @ keys[:, 0].mT).float().view(heads, group, count, length)
-        scores = capped(scores, scoring.softcap)
-        scores.masked_fill_(~_visible(position, position + count, length, scoring.window, query.device), -torch.inf)
+        scores = capped(scores, params.softcap)
+        scores.masked_fill_(~_visible(position, position + count, length, params.window, query.device), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
-        if scoring.sinks is not None:
-            total = total.logaddexp(scoring.sinks.float().view(heads, group, 1, 1))
+        if params.sinks is not None:
+            total = total.logaddexp(params.sinks.float().view(heads, group, 1, 1))
         weights = (scores - total).exp_().to(values.dtype)
         parts.append((weights.flatten(1, 2) @ values[:, 0]).view(heads, group, count, -1))
         position += count
@@ -90,22 +90,22 @@ class TileKernel:
         self._tilings: dict[tuple[int, int | None], Tiling] = {}
 
     def __call__(
-        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionParams
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams
     ) -> torch.Tensor:
         count, heads = query.shape[0], keys.shape[1]
-        if (heads, scoring.window) not in self._tilings:
-            self._tilings[heads, scoring.window] = self._tile(count, heads, scoring.window)
-        rows, entries, hidden = self._tilings[heads, scoring.window]
+        if (heads, params.window) not in self._tilings:
+            self._tilings[heads, params.window] = self._tile(count, heads, params.window)
+        rows, entries, hidden = self._tilings[heads, params.window]
         keys = keys.flatten(0, 1).index_select(0, entries).view(-1, heads, TILE_TOKENS, keys.shape[-1])
         values = values.flatten(0, 1).index_select(0, entries).view(-1, heads, TILE_TOKENS, values.shape[-1])
-        query = torch.unflatten(query * scoring.scale, 1, (heads, -1))
-        scores = capped((query.index_select(0, rows) @ keys.mT).float(), scoring.softcap)
+        query = torch.unflatten(query * params.scale, 1, (heads, -1))
+        scores = capped((query.index_select(0, rows) @ keys.mT).float(), params.softcap)
         scores = scores.masked_fill(hidden, -torch.inf)
 
         # A sink is one more score, so it is where each row's maximum and sum begin.
         floor = scores.new_full(query.shape[:-1], -torch.inf)
-        if scoring.sinks is not None:
-            floor = scoring.sinks.float().view(1, heads, -1).repeat(count, 1, 1)
+        if params.sinks is not None:
+            floor = params.sinks.float().view(1, heads, -1).repeat(count, 1, 1)
         highest = scores.amax(-1)
         top = floor.scatter_reduce(0, rows[:, None, None].expand_as(highest), highest, "amax")
         weights = (scores - top.index_select(0, rows)[..., None]).exp()

@@ -26,7 +26,7 @@ class AttentionLayer:
     value_size: int
     dtype: torch.dtype
     device: torch.device
-    scoring: AttentionParams
+    params: AttentionParams
 
     @property
     def bytes_per_token(self) -> int:

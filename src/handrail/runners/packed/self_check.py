@@ -55,7 +55,7 @@ def survey_layers(model: hf.Model, packed: PackedModel, context_length: int) -> 
     config = hf.text_config(model)
     if len(survey.layers) < max(1, getattr(config, "num_hidden_layers", 1)):
         raise UnsupportedError("not all of its layers use transformers' attention interface")
-    windows = [layer.scoring.window is not None for layer in survey.layers]
+    windows = [layer.params.window is not None for layer in survey.layers]
     if kinds := getattr(config, "layer_types", None):
         told = sum(windows) >= kinds.count("sliding_attention")
     else:
@@ -82,14 +82,14 @@ class _Survey:
             raise UnsupportedError(f"its attention takes {min(unknown)}")
 
     def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: AttentionParams
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams
     ) -> torch.Tensor:
         self.layers.append(
             AttentionLayer(
-                query.shape[1], key.shape[1], key.shape[2], value.shape[2], value.dtype, value.device, scoring
+                query.shape[1], key.shape[1], key.shape[2], value.shape[2], value.dtype, value.device, params
             )
         )
-        return attend_chunk(query, key, value, scoring)
+        return attend_chunk(query, key, value, params)
 
 
 def check(reference: Reference, logits: Logits, most_tokens: int | None = None) -> None:
@@ -115,7 +115,7 @@ def check_kernel(
     kernel: Kernel, layers: Sequence[AttentionLayer], lengths: Sequence[Sequence[int]] = _CONTEXTS
 ) -> None:
     """Against the portable kernel, on random contexts longer than the reference's, for each kind of layer."""
-    kinds = {replace(layer, scoring=layer.scoring._replace(sinks=None)): layer for layer in layers}
+    kinds = {replace(layer, params=layer.params._replace(sinks=None)): layer for layer in layers}
     for layer, contexts in product(kinds.values(), lengths):
         chance = torch.Generator().manual_seed(0)
         count = -(-max(contexts) // BLOCK_SIZE)
@@ -130,9 +130,9 @@ def check_kernel(
         ]
         buffer, _ = BatchBuilder(cache.spare_block).pack(works, [True] * len(works), len(works))
         batch = Batch.over(buffer.to(layer.device), len(works), sum(map(tiles_in, works)))
-        scoring = layer.scoring._replace(scale=layer.key_size**-0.5)
+        params = layer.params._replace(scale=layer.key_size**-0.5)
         with current_device(layer.device):
-            found, expected = (it(batch)(query, keys, values, scoring) for it in (kernel, TileKernel))
+            found, expected = (it(batch)(query, keys, values, params) for it in (kernel, TileKernel))
         errors = (found - expected).float().flatten(1).norm(dim=1) / expected.float().flatten(1).norm(dim=1)
         if not (error := float(errors.max())) <= TOLERANCES[layer.dtype] / 3:
             raise UnsupportedError(f"it differs from the portable kernel by {error:.1%}")

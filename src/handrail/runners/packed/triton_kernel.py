@@ -19,7 +19,7 @@ class TritonKernel:
         self._batch = batch
 
     def __call__(
-        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionParams
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams
     ) -> torch.Tensor:
         batch, (count, query_heads, _), (_, heads, value_size) = self._batch, query.shape, values.shape
         # A few rows would leave most of the card idle, so each context is split among several programs.
@@ -29,14 +29,14 @@ class TritonKernel:
         # One stage: Triton 3.1 cannot pipeline loads whose addresses are themselves loaded.
         attend_split[count, heads, splits](
             query.contiguous(), keys, values, batch.positions, batch.tables, batch.blocks, parts, totals,
-            **constants(query, values, scoring, splits), num_warps=4, num_stages=1,
+            **constants(query, values, params, splits), num_warps=4, num_stages=1,
         )  # fmt: skip
-        if scoring.sinks is not None:
-            totals = torch.cat([totals, scoring.sinks.float().view(1, -1, 1).expand(count, -1, -1)], dim=-1)
+        if params.sinks is not None:
+            totals = torch.cat([totals, params.sinks.float().view(1, -1, 1).expand(count, -1, -1)], dim=-1)
         return (parts * totals.softmax(-1)[..., :splits, None]).sum(2).to(values.dtype)
 
 
-def constants(query: torch.Tensor, values: torch.Tensor, scoring: AttentionParams, splits: int) -> dict[str, float]:
+def constants(query: torch.Tensor, values: torch.Tensor, params: AttentionParams, splits: int) -> dict[str, float]:
     heads, group, key_size, value_size = (
         values.shape[1],
         query.shape[1] // values.shape[1],
@@ -44,9 +44,9 @@ def constants(query: torch.Tensor, values: torch.Tensor, scoring: AttentionParam
         values.shape[2],
     )
     return {
-        "SCALE": scoring.scale,
-        "SOFTCAP": scoring.softcap or 0.0,
-        "WINDOW": scoring.window or 0,
+        "SCALE": params.scale,
+        "SOFTCAP": params.softcap or 0.0,
+        "WINDOW": params.window or 0,
         "HEADS": heads,
         "GROUP": group,
         "KEY": key_size,

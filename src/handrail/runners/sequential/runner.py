@@ -59,9 +59,7 @@ def find_head(model: hf.Model, feeder: Feeder, reference: Reference) -> Head | N
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        logger.warning(
-            "AttentionParams a prompt will hold all of its logits at once, on this model: %s", describe(error)
-        )
+        logger.warning("Scoring a prompt will hold all of its logits at once, on this model: %s", describe(error))
         return None
     return head
 
