@@ -129,20 +129,21 @@ class Matmul(Kernel):
 
 
 def _epilogue(code: Code, args: Matmul.Args, total: Value, column: Value, target: Pointer) -> None:
-    biased = Variable(total)
+    result = Variable(total)
     with code.when(args.bias.is_set()):
-        biased.set(total + (args.bias + column).load(total.width))
-    result = biased.get() * args.multiplier
-    for epilogue in code.switch(args.epilogue, Epilogue):
-        match epilogue:
-            case Epilogue.STORE:
-                target[0] = result
-            case Epilogue.ADD:
-                target[0] = result + target.load(total.width)
-            case Epilogue.SILU:
-                target[0] = result / (code.exp((result * -1.0).at_least(-60.0).at_most(60.0)) + 1.0)
-            case Epilogue.MULTIPLY:
-                target[0] = result * target.load(total.width)
+        result.set(total + (args.bias + column).load(total.width))
+    result.set(result.get() * args.multiplier)
+    with code.when(args.epilogue.equals(Epilogue.ADD.value)):
+        result.set(result.get() + target.load(total.width))
+    with code.when(args.epilogue.equals(Epilogue.SILU.value)):
+        result.set(_silu(code, result.get()))
+    with code.when(args.epilogue.equals(Epilogue.MULTIPLY.value)):
+        result.set(result.get() * target.load(total.width))
+    target[0] = result.get()
+
+
+def _silu(code: Code, x: Value) -> Value:
+    return x / (code.exp((x * -1.0).at_least(-60.0).at_most(60.0)) + 1.0)
 
 
 def _product(
