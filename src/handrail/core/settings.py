@@ -224,7 +224,7 @@ class ServerSettings(Group):
     client_timeout: Number = Field(
         30,
         gt=0,
-        description="Seconds that a caller may idle, take over its headers, or stall in its body or its reply.",
+        description="Seconds that a caller may take over its headers, or stall in its body or its reply.",
     )
     drain_timeout: Number = Field(25, ge=0, description="Seconds that running requests get to finish after SIGTERM.")
 
