@@ -471,6 +471,7 @@ class Module:
         function = ir.Function(self.ir, signature, self.ir.get_unique_name(kernel.__name__))
         function.attributes.add("noinline")  # each kernel has the registers to itself
         function.attributes.add("nounwind")
+        function.attributes.alignstack = 32  # or a vector that an inner loop spills may straddle cache lines
         code = Code(self, function)
         words = (Value(code.builder, word) for word in function.args)
         kernel(code, *constants, **{name: _from_word(kind, next(words)) for name, kind in parameters.items()})
