@@ -6,11 +6,10 @@ a cell one or more of its weights.
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
-Quantize = Literal["none", "int8", "int4"]
+from handrail.loading.plan import Quantize
 
 HALVES = 2
 

@@ -13,9 +13,10 @@ from torch.nn.functional import pad
 
 from handrail.core.errors import LoadError
 from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.plan import Quantize
 from handrail.loading.repo import some
 from handrail.models.config import MLP, Attention, Linear, LinearScaling, Llama3Scaling, RMSNorm, RoPE
-from handrail.runners.fused.formats import FLOAT32, INT4, Quantize, format_for
+from handrail.runners.fused.formats import FLOAT32, INT4, format_for
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel
 from handrail.runners.fused.kernels.attention import HeadLayout, KVCache, PagedAttention

@@ -12,7 +12,7 @@ from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput, Work
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.memory import kv_cache_room, num_kv_blocks
-from handrail.runners.fused.formats import Quantize
+from handrail.loading.plan import Quantize
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import ForwardBatch, Segment
 from handrail.runners.fused.kernels.attention import KVCache

@@ -7,9 +7,10 @@ import torch
 
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import stored_quantization
+from handrail.loading.plan import Quantize
 from handrail.models import MODEL_TYPES, ModelConfig
 from handrail.models.config import Linear
-from handrail.runners.fused.formats import HALVES, Quantize, format_for
+from handrail.runners.fused.formats import HALVES, format_for
 from handrail.runners.fused.memory import row_stride
 
 _MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
