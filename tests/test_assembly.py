@@ -4,9 +4,11 @@ from contextlib import closing
 
 import pytest
 import torch
+import transformers
 
 from handrail import assembly
 from handrail.core.errors import LoadError
+from handrail.loading import versions
 from handrail.loading.hardware import Gpu, Hardware, named_hardware
 from handrail.runners.packed import runner as build
 from handrail.runners.sequential.runner import SequentialRunner
@@ -120,3 +122,22 @@ def test_a_flash_attention_fault_costs_only_flash_attention(uploaded, monkeypatc
 @pytest.mark.parametrize(("quantize", "tolerance"), [("none", 0.2), ("int8", 0.5), ("int4", 2.0)])
 def test_the_gpu_options(uploaded, quantize, tolerance):
     assert assert_serves(*uploaded, tolerance, quantize=quantize)["device"] == "cuda"
+
+
+def test_no_load_fetches_kernels_from_the_hub(uploaded, monkeypatch):
+    asked, load = [], transformers.LlamaForCausalLM.from_pretrained
+
+    def from_pretrained(*args, **options):
+        asked.append(options.get("use_kernels"))
+        return load(*args, **options)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "from_pretrained", from_pretrained)
+    assert_serves(*uploaded, **SEQUENTIAL)
+    assert set(asked) == {False if versions.IS_5 else None}
+
+
+def test_a_context_that_the_cache_cuts_is_announced(uploaded, caplog):
+    assembly.load_service(uploaded[0], SEQUENTIAL).close()
+    assert "context is cut" not in caplog.text
+    assembly.load_service(uploaded[0], SEQUENTIAL | {"cache_tokens": 32}).close()
+    assert "to the 32 that the KV cache holds. For more, raise cache_tokens" in caplog.text

@@ -1,5 +1,6 @@
 """One loaded model, ready for requests from any thread: request -> tokens -> engine -> output."""
 
+import logging
 import queue
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
@@ -24,6 +25,8 @@ from handrail.prompts.truncation import TokenizedPrompt
 
 MAX_STOP_LENGTH = 256
 
+logger = logging.getLogger(__name__)
+
 
 class Service:
     """Takes over the runner: it is closed if the warm-up fails, and by `close`."""
@@ -33,6 +36,13 @@ class Service:
         self.settings = settings = checkpoint.settings
         self.vocab_size = checkpoint.vocab_size
         self.context_length = min(checkpoint.context_length, runner.capabilities.num_blocks * BLOCK_SIZE)
+        if self.context_length < checkpoint.context_length:
+            logger.warning(
+                "The context is cut from %d tokens to the %d that the KV cache holds. For more, %s.",
+                checkpoint.context_length,
+                self.context_length,
+                "raise cache_tokens" if settings.cache_tokens else "set quantize or use a machine with more memory",
+            )
         self.max_input_tokens = min(self.context_length - 1, settings.max_input_tokens or self.context_length)
         self.engine = Engine(runner, settings)
         try:

@@ -282,6 +282,7 @@ def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, 
         versions.DTYPE_ARGUMENT: dtype,
         "device_map": "balanced" if len(gpus) > 1 else {"": gpus[0] if gpus else plan["device"]},
         "trust_remote_code": checkpoint.settings.trust_remote_code,
+        **versions.NO_HUB_KERNELS,
     }
     if len(gpus) > 1:
         options["max_memory"] = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from handrail.assembly import load_transformers_model, plan_for
 from tests.support.uploads import (
     ROWS,
     TEMPLATE,
@@ -16,6 +17,7 @@ from tests.support.uploads import (
     opened,
     refusal,
     small,
+    true_logprobs,
     upload,
     upload_adapter,
     write_tokenizer,
@@ -207,3 +209,12 @@ def test_lora_holds_the_saved_factors_unrounded(folder, base):
     lora, saved = opened(folder).adapter.lora["model.layers.0.self_attn.q_proj"], load_file(folder / WEIGHTS)
     assert torch.equal(lora.b, saved["base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"])
     assert lora.scale == 3
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])  # with biases, and with transposed weights
+def test_dora_works_out_its_scales_once(folder, base, family, monkeypatch):
+    model = upload_adapter(folder, base, model=small(family), use_dora=True, target_modules="all-linear")
+    expected, checkpoint = true_logprobs(model), opened(folder, runner="packed")
+    loaded = load_transformers_model(checkpoint, plan_for(checkpoint).usable[0])
+    monkeypatch.delattr("peft.tuners.lora.dora.DoraLinearLayer.get_weight_norm")
+    torch.testing.assert_close(true_logprobs(loaded), expected, atol=1e-4, rtol=0)

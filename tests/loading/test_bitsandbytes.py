@@ -11,6 +11,7 @@ import transformers
 
 from handrail.assembly import load_service
 from handrail.core.errors import LoadError
+from handrail.loading.memory import estimate_memory
 from handrail.loading.versions import BITSANDBYTES_ON_CPU
 from tests.support.uploads import (
     assert_loads,
@@ -18,6 +19,7 @@ from tests.support.uploads import (
     edit_json,
     edit_tensors,
     mark_as_8_bit,
+    opened,
     refusal,
     served_logprobs,
     small,
@@ -33,10 +35,10 @@ FORMATS = {
 }
 
 
-def quantised(folder, kind):
+def quantised(folder, kind, **options):
     """Saves a full model in `folder`, and loads it as transformers quantises it."""
     upload(small(hidden_size=64, intermediate_size=128, initializer_range=0.1), folder)
-    config = transformers.BitsAndBytesConfig(**FORMATS[kind])
+    config = transformers.BitsAndBytesConfig(**FORMATS[kind], **options)
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=config, dtype=torch.float32, device_map="cpu"
     )
@@ -79,3 +81,19 @@ def test_a_stored_format_without_its_package(repo):
     mark_as_8_bit(repo)
     with pytest.raises(LoadError, match="line `bitsandbytes` to requirements.txt"):
         load_service(str(repo), {})
+
+
+@runs_bitsandbytes
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gpt2", {}), ("mixtral", {"num_local_experts": 3})])
+def test_the_plan_counts_as_quantised_what_bitsandbytes_quantises(tmp_path, family, options):
+    upload(small(family, **options), tmp_path)
+    config = transformers.BitsAndBytesConfig(**FORMATS["int8"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
+    packed = sum(weight.numel() for weight in model.parameters() if weight.dtype == torch.int8)
+    assert estimate_memory(opened(tmp_path), {}, None).linear_values == packed > 0
+
+
+@runs_bitsandbytes
+def test_4_bit_weights_stored_in_16_bit_words(tmp_path):
+    model = quantised(tmp_path / "full", "int4", bnb_4bit_quant_storage=torch.bfloat16)
+    assert_loads(tmp_path / "stored", upload(model, tmp_path / "stored"))

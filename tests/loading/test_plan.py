@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
-from handrail.loading.hardware import GB, named_hardware
+from handrail.loading.hardware import GB, named_hardware, this_machine
 from handrail.loading.memory import MemoryEstimate, estimate_memory
 from handrail.loading.plan import make_plan
 from tests.support.uploads import opened
@@ -145,3 +145,19 @@ def test_needs_are_counted_from_headers(repo, model):
     assert needs.linear_values == sum(p.numel() for name, p in model.named_parameters() if "_proj" in name)
     assert needs.linear_values + needs.other_values == model.num_parameters()
     assert (needs.kv_values, needs.stored_dtype) == (2 * 2 * 2 * 8, "float32")
+
+
+@pytest.mark.parametrize(("visible", "broken"), [(None, True), ("0", True), ("", False), ("-1", False)])
+def test_a_card_that_torch_cannot_use_is_a_fallback(tmp_path, monkeypatch, visible, broken):
+    monkeypatch.setattr("handrail.loading.hardware._DEVICE_FILES", tmp_path)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("os.environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+    (tmp_path / "nvidiactl").touch()
+    assert not this_machine().cuda_is_broken
+    (tmp_path / "nvidia0").touch()
+    hardware = replace(this_machine(), host_memory=32 * GB)
+    assert bool(plan(LLAMA, hardware).usable[0].costs) == broken
+    assert not plan(LLAMA, hardware, device="cpu").usable[0].costs
+    if broken:
+        with pytest.raises(LoadError, match="fallback is false.*update the driver"):
+            plan(LLAMA, hardware, fallback=False)

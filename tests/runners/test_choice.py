@@ -1,15 +1,29 @@
 import logging
+from contextlib import closing
 
 import pytest
 import torch
 
 from handrail.assembly import choose_runner, load_transformers_model, plan_for
 from handrail.core.errors import LoadError
+from handrail.engine.engine import Engine
 from handrail.loading.versions import BITSANDBYTES_ON_CPU
+from handrail.runners import transformers_model as hf
 from handrail.runners.packed import attention
 from handrail.runners.packed import runner as build
 from tests.support.models import SMALL
-from tests.support.runners import WINDOW, asking, assert_matches, family, runner_for, serve, small, text
+from tests.support.runners import (
+    WINDOW,
+    Reply,
+    asking,
+    assert_matches,
+    family,
+    runner_for,
+    serve,
+    settings_with,
+    small,
+    text,
+)
 from tests.support.uploads import opened
 
 DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
@@ -120,3 +134,20 @@ def test_the_engines_thread_uses_the_threads_that_were_set(runner):
     finally:
         torch.set_num_threads(before)
     assert seen == {3}
+
+
+@pytest.mark.parametrize("runner", ["packed", "sequential"])
+@pytest.mark.parametrize("lost", [False, True])
+def test_a_lost_gpu_stops_the_engine_and_any_other_fault_only_its_request(runner, lost, monkeypatch):
+    def fault(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    built, require_working = runner_for(family("llama"), runner=runner), hf.require_working
+    monkeypatch.setattr(built, "logits", fault)
+    monkeypatch.setattr(hf, "require_working", lambda _: require_working([torch.device("cuda", 0)]))
+    monkeypatch.setattr(torch.cuda, "synchronize", fault if lost else lambda _: None)
+    with closing(Engine(built, settings_with())) as engine:
+        reply = Reply(asking(text(5)))
+        engine.submit([(reply.request, reply)])
+        assert "illegal memory access" in str(reply.wait().ending.error)
+        assert engine.healthy != lost

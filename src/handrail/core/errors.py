@@ -44,6 +44,10 @@ class ClosedError(EngineError):
     """The engine was closed or has died, and takes no more requests."""
 
 
+class DeviceLostError(EngineError):
+    """A fault has left the GPU unusable for the life of the process, so the engine stops."""
+
+
 class BatchError(HandrailError):
     """A batch job cannot start or go on. What it has written stays."""
 

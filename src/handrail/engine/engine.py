@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from handrail.core.errors import ClosedError, EngineError, HandrailError, OverloadedError
+from handrail.core.errors import ClosedError, DeviceLostError, EngineError, HandrailError, OverloadedError
 from handrail.core.output import FinishReason
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerOutput, Work
@@ -136,6 +136,8 @@ class Engine:
         """A failed step is run again one work at a time, so that only its cause fails."""
         try:
             return self._runner.run(works)
+        except DeviceLostError:
+            raise
         except Exception as error:
             if len(works) == 1:
                 return [RunnerOutput(error=error)]

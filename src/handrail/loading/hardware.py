@@ -3,8 +3,10 @@
 import importlib
 import importlib.util
 import logging
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -22,6 +24,7 @@ PACKAGES = {
     "compressed-tensors": ("compressed_tensors", "compressed-tensors"),
     "hqq": ("hqq", "hqq"),
 }
+_DEVICE_FILES = Path("/dev")
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class Hardware:
     packages: frozenset[str] = frozenset()  # by module name
     bitsandbytes_on_cpu: bool = True
     mps_memory: int = 0
+    cuda_is_broken: bool = False  # an NVIDIA card is attached, and torch cannot use it
 
     def __str__(self) -> str:
         gpus = [f"{gpu.name} ({gpu.free / GB:.1f} GB free)" for gpu in self.gpus] or ["no GPU"]
@@ -85,7 +89,13 @@ def this_machine(look_for_gpus: bool = True) -> Hardware:
         packages.add("flash_attn")
     host = available_memory()
     mps = min(host, torch.mps.recommended_max_memory()) if torch.backends.mps.is_available() else 0
-    return Hardware(host, gpus, frozenset(packages), versions.BITSANDBYTES_ON_CPU, mps)
+    broken = look_for_gpus and not gpus and _has_card()
+    return Hardware(host, gpus, frozenset(packages), versions.BITSANDBYTES_ON_CPU, mps, broken)
+
+
+def _has_card() -> bool:
+    """By the driver's device files, which need no CUDA. One that was hidden on purpose does not count."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def _gpu(index: int) -> Gpu:

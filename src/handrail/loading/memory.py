@@ -15,6 +15,7 @@ from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import stored_quantization
+from handrail.loading.layout import Layout
 from handrail.loading.versions import per_layer
 
 # Their activations pass float16's largest number.
@@ -49,13 +50,13 @@ def estimate_memory(
     linear = other = 0
     fixed = 2 * checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0  # peft widens it to float32
     dtypes: Counter[str] = Counter()
-    for tensor in checkpoint.weights.stored.values():
+    for name, tensor in checkpoint.weights.stored.items():
         count = math.prod(tensor.shape)
         if not tensor.dtype.is_floating_point or tensor.dtype.itemsize == 1:
             fixed += tensor.nbytes
             continue
         dtypes[str(tensor.dtype).removeprefix("torch.")] += count
-        if len(tensor.shape) == 2 and tensor.shape[0] != checkpoint.vocab_size and not stored:
+        if len(tensor.shape) == 2 and not stored and _is_quantizable(name, checkpoint.layout):
             linear += count
         else:
             other += count
@@ -74,6 +75,12 @@ def estimate_memory(
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,
     )
+
+
+def _is_quantizable(name: str, layout: Layout) -> bool:
+    """bitsandbytes takes linear layers but the last. transformers 5 joins experts into tensors that are none."""
+    place = layout.place(name) or name
+    return place != layout.output and layout.linear_of(place) is not None
 
 
 def _kv_values(config: Any) -> int:

@@ -13,6 +13,7 @@ from handrail.core.errors import LoadError
 from handrail.loading.accounting import Ledger
 from handrail.loading.adapter import Adapter
 from handrail.loading.adapter_config import FILE
+from handrail.loading.dora import freeze_dora
 from handrail.loading.repo import some
 from handrail.loading.transformers_model import quietly
 
@@ -56,6 +57,8 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
             f"The model that peft {peft.__version__} built does not hold these tensors of {adapter.file}: "
             f"{some(dropped)}. Install the version of peft that saved it, or upload the result of merge_and_unload()."
         )
+    if not dry_run:
+        freeze_dora(wrapped)
     return wrapped.eval().requires_grad_(False)
 
 

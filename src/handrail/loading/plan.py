@@ -77,13 +77,13 @@ class Plan:
 def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Plan:
     """Raises LoadError if no option can be taken."""
     _refuse_conflicts(estimate, hardware, settings)
-    on_gpu = bool(hardware.gpus) and settings.device in ("auto", "cuda") and settings.runner != "fused"
-    options = list(_gpu_options(estimate, hardware, settings)) if on_gpu else []
+    wants_gpu = settings.device in ("auto", "cuda") and settings.runner != "fused"
+    options = list(_gpu_options(estimate, hardware, settings)) if wants_gpu and hardware.gpus else []
     if settings.device == "mps":
         dtype = _half(estimate, has_bfloat16=True) if settings.dtype == "auto" else settings.dtype
         options.append(_option(estimate, hardware, settings, "mps", (), dtype, _choices(estimate, settings)[0]))
     elif settings.device != "cuda":
-        slow = ("runs on the CPU, which is many times slower than the GPU",) if on_gpu else ()
+        slow = _costs_of_the_cpu(hardware) if wants_gpu else ()
         options += [
             replace(option, costs=(*slow, *option.costs)) for option in _cpu_options(estimate, hardware, settings)
         ]
@@ -93,6 +93,15 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
     if not plan.usable:
         raise _nothing_fits(plan, hardware)
     return plan
+
+
+def _costs_of_the_cpu(hardware: Hardware) -> tuple[str, ...]:
+    if hardware.cuda_is_broken:
+        return (
+            "runs on the CPU, as torch cannot use this machine's NVIDIA GPU (update the driver, install a CUDA build "
+            "of torch that the driver supports, or set device to cpu)",
+        )
+    return ("runs on the CPU, which is many times slower than the GPU",) if hardware.gpus else ()
 
 
 def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> None:
@@ -203,7 +212,7 @@ def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadO
     elif bitsandbytes and "bitsandbytes" not in hardware.packages:
         obstacle = f"would fit, but bitsandbytes is not installed. {_ADD.format('bitsandbytes')}"
     elif option.costs and not settings.fallback:
-        obstacle = "would fit, but fallback is false"
+        obstacle = f"would fit, but fallback is false and it {', and '.join(option.costs)}"
     return replace(option, obstacle=obstacle)
 
 

@@ -15,6 +15,7 @@ from handrail.core.errors import LoadError
 from handrail.loading import versions
 from handrail.loading.accounting import Ledger
 from handrail.loading.architecture import model_class
+from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout
 from handrail.loading.plan import LoadOption
 from handrail.loading.repo import some
@@ -53,7 +54,7 @@ def dry_run(config: Any, weights: Weights, layout: Layout, trusted: bool, place:
     """A load of shapes alone. transformers knows which tensors it renames, joins or passes over for each family."""
     options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
     try:
-        _from_tensors(copy.deepcopy(config), weights, layout, trusted, place, {**options, **versions.NO_HUB_KERNELS})
+        _from_tensors(copy.deepcopy(config), weights, layout, trusted, place, options)
     except RuntimeError as error:
         raise LoadError(
             f"{place} lacks tensors that config.json calls for, or has misshapen ones: transformers cannot join them "
@@ -66,9 +67,12 @@ def _from_tensors(
 ) -> Any:
     ledger = Ledger(weights, options[versions.DTYPE_ARGUMENT], dry_run=options["device_map"] == {"": "meta"})
     tensors, shapes = ledger.state_dict(), {name: weights.shape(name) for name in weights}
+    # Misshapen tensors are listed for the refusal below, but 4.51 would list 4-bit weights stored in 16-bit words too.
+    listed = versions.IS_5 or not stored_quantization(config)
+    options = {**options, **versions.NO_HUB_KERNELS, "ignore_mismatched_sizes": listed}
     with quietly():
         model, found = model_class(config, trusted).from_pretrained(
-            None, config=config, state_dict=tensors, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            None, config=config, state_dict=tensors, output_loading_info=True, **options
         )
     # transformers fills what is missing or misshapen with random numbers, and only warns.
     built = model.state_dict() if found["mismatched_keys"] else {}

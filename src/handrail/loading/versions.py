@@ -12,7 +12,7 @@ VERSION: str = transformers.__version__
 IS_5 = int(VERSION.partition(".")[0]) >= 5
 DTYPE_ARGUMENT = "dtype" if IS_5 else "torch_dtype"
 BITSANDBYTES_ON_CPU = IS_5
-# With the `kernels` package, 5.x looks for kernels by default, and fails on a model that is on no device.
+# With the `kernels` package, 5.x by default downloads code from the Hub and runs it, which also fails offline.
 NO_HUB_KERNELS: Mapping[str, bool] = {"use_kernels": False} if IS_5 else {}
 AWQ_PACKAGE = ("gptqmodel", "gptqmodel") if IS_5 else ("awq", "autoawq")
 

@@ -1,15 +1,15 @@
 """What `packed` and `sequential` both need to know of a loaded transformers model."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from handrail.core.errors import EngineError
+from handrail.core.errors import DeviceLostError, EngineError
 from handrail.core.resources import available_cores
 from handrail.core.settings import Settings
-from handrail.loading.faults import free_memory
+from handrail.loading.faults import describe, free_memory
 from handrail.loading.versions import rope_of
 
 Model = Any  # a transformers causal LM, perhaps inside peft's wrapper
@@ -73,6 +73,16 @@ def use_threads(count: int | None) -> None:
 def free_device_memory() -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         free_memory()  # with a collection, as accelerate's hooks tie a model into reference cycles
+
+
+def require_working(places: Iterable[torch.device]) -> None:
+    """Call it after a failed step. A fault inside a kernel makes every later CUDA call fail, and a wait shows that."""
+    for place in places:
+        if place.type == "cuda":
+            try:
+                torch.cuda.synchronize(place)
+            except RuntimeError as error:
+                raise DeviceLostError(f"GPU {place.index} no longer works ({describe(error)})") from error
 
 
 def recover_from_out_of_memory() -> EngineError:

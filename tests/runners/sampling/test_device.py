@@ -137,3 +137,11 @@ def test_a_step_reads_back_once(monkeypatch):
         outputs = sample_on_device(works, torch.randn(sum(work.logit_rows for work in works), SIZE))
     assert any(output.tokens for output in outputs)
     assert (len(reads), run.waits) == (1, [])
+
+
+def test_a_step_in_mid_prefill_still_waits_for_the_device(monkeypatch):
+    copied = []
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copied.append(tensor.numel()) or tensor)
+    request = request_for((3, 4, 5), 1)
+    [output] = sample_on_device([Work(0, request, request.prompt_token_ids, 0, 2, ())], torch.empty(0, SIZE))
+    assert output.tokens == () and copied == [1]

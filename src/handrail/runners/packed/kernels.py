@@ -3,6 +3,9 @@
 The kernel for rows is the reference for the Triton one. Each row's context is cut into tiles, all tiles are scored in
 one product, and a row's tiles share one softmax. So a row costs its own length, whatever the others' are, and shapes
 depend only on the numbers of rows and of tiles.
+
+Scores are computed in float32. With biases as large as Qwen2.5's they reach thousands, where 16 bits cannot tell them
+apart.
 """
 
 from contextlib import nullcontext
@@ -34,11 +37,14 @@ def attend_chunk(
         return _unfused(grouped, keys, values, params).permute(2, 0, 1, 3).flatten(1, 2)
     if size == 1:  # the group's heads stand in for tokens, so each key is read once
         return _fused(grouped.transpose(1, 2), keys, values, None, params).flatten(0, 2)[None]
+    keys, values = (part.expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
     if params.window and length > params.window:
         mask = _visible(length - size, length, length, params.window, query.device)
+        # Given heads of stride 0, CUDA's memory-efficient kernel reads the mask's first row for the last query when
+        # that query is alone in its block, as in a chunk of 33 or 65.
+        keys, values = keys.contiguous(), values.contiguous()
     else:
         mask = causal_lower_right(size, length)
-    keys, values = (part.expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
     return _fused(grouped, keys, values, mask, params).permute(2, 0, 1, 3).flatten(1, 2)
 
 
@@ -57,9 +63,10 @@ def _unfused(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, para
     heads, group, size, _ = query.shape
     length = keys.shape[2]
     parts, position = [], length - size
-    for part in torch.split(query * params.scale, max(1, _SCORES_AT_ONCE // (heads * group * length)), dim=2):
+    query, keys = query.float() * params.scale, keys.float()
+    for part in torch.split(query, max(1, _SCORES_AT_ONCE // (heads * group * length)), dim=2):
         count = part.shape[2]
-        scores = (part.flatten(1, 2) @ keys[:, 0].mT).float().view(heads, group, count, length)
+        scores = (part.flatten(1, 2) @ keys[:, 0].mT).view(heads, group, count, length)
         scores = capped(scores, params.softcap)
         scores.masked_fill_(~_visible(position, position + count, length, params.window, query.device), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
@@ -98,8 +105,8 @@ class TileKernel:
         rows, entries, hidden = self._tilings[heads, params.window]
         keys = keys.flatten(0, 1).index_select(0, entries).view(-1, heads, TILE_TOKENS, keys.shape[-1])
         values = values.flatten(0, 1).index_select(0, entries).view(-1, heads, TILE_TOKENS, values.shape[-1])
-        query = torch.unflatten(query * params.scale, 1, (heads, -1))
-        scores = capped((query.index_select(0, rows) @ keys.mT).float(), params.softcap)
+        query = torch.unflatten(query.float() * params.scale, 1, (heads, -1))
+        scores = capped(query.index_select(0, rows) @ keys.float().mT, params.softcap)
         scores = scores.masked_fill(hidden, -torch.inf)
 
         # A sink is one more score, so it is where each row's maximum and sum begin.

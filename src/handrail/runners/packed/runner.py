@@ -21,7 +21,14 @@ from handrail.runners.packed.graphs import Capture, EagerRunner, Forward, GraphC
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, KVCache
 from handrail.runners.packed.model import PackedModel
-from handrail.runners.packed.self_check import CHECK_BLOCKS, check, check_kernel, require_plain_attention, survey_layers
+from handrail.runners.packed.self_check import (
+    CHECK_BLOCKS,
+    check,
+    check_kernel,
+    check_windows,
+    require_plain_attention,
+    survey_layers,
+)
 from handrail.runners.reference import Reference
 from handrail.runners.sampling.device import sample_on_device, sampler_bytes
 from handrail.runners.sampling.host import sample_on_host
@@ -56,6 +63,9 @@ class PackedRunner:
             return self.sampler(works, self.logits(works))
         except torch.OutOfMemoryError:
             pass
+        except Exception:
+            hf.require_working(self.eager.model.devices if self.eager else ())
+            raise
         raise hf.recover_from_out_of_memory()
 
     def release(self, sequence: int) -> None:
@@ -91,6 +101,7 @@ def build_packed_runner(
     require_plain_attention(model)
     packed = PackedModel(model, context_length)
     layers = survey_layers(model, packed, context_length)
+    check_windows(layers)
     kernel = _best_kernel(packed, layers, reference)
     on_cuda = packed.devices[0].type == "cuda"
     max_batched_tokens = _CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS
@@ -123,7 +134,6 @@ def _best_kernel(packed: PackedModel, layers: Sequence[AttentionLayer], referenc
         check(reference, lambda works: eager.logits(works, [work.size == 1 for work in works]))
         return kernel
 
-    checked(TileKernel)
     if all(layer.device.type == "cuda" for layer in layers):
         try:
             from handrail.runners.packed.triton_kernel import TritonKernel
@@ -132,7 +142,7 @@ def _best_kernel(packed: PackedModel, layers: Sequence[AttentionLayer], referenc
             return checked(TritonKernel)
         except Exception as error:
             logger.warning("Using the portable attention kernel, as the Triton one is unusable: %s", describe(error))
-    return TileKernel
+    return checked(TileKernel)
 
 
 def _step_memory(
@@ -160,7 +170,7 @@ def _blocks_that_fit(
     per_token = Counter[torch.device]()
     for layer in layers:
         per_token[layer.device] += layer.bytes_per_token
-    gathered = max(layer.bytes_per_token for layer in layers)  # attention may copy one layer's context
+    gathered = 2 * max(layer.bytes_per_token for layer in layers)  # attention may copy and widen one layer's context
     return min(
         num_kv_blocks(
             settings, context_length, size + gathered, kv_cache_room(device, settings, activations=taken.get(device, 0))

@@ -4,7 +4,7 @@ The comparison catches what differs within a few tokens. The rules are for what 
 than 16-bit rounding.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise, product, zip_longest
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.versions import per_layer
-from handrail.runners import UnsupportedError
+from handrail.runners import SelfCheckError, UnsupportedError
 from handrail.runners import transformers_model as hf
 from handrail.runners.packed.attention import Kernel, current_device
 from handrail.runners.packed.batch import Batch, BatchBuilder, head_length, tiles_in
@@ -27,6 +27,7 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux", "sinks"}
 CHECK_BLOCKS = 4
 _CONTEXTS = ((1100,), (1, 2, 16, 17, 32, 33, 129, 300, 700))
+_WINDOW, _WINDOWED_CHUNKS = 24, (33, 65)  # one query more than a fused kernel's block holds
 
 Logits = Callable[[Sequence[Work]], torch.Tensor]
 
@@ -111,12 +112,34 @@ def check(reference: Reference, logits: Logits, most_tokens: int | None = None) 
 
 
 @torch.inference_mode()
+def check_windows(layers: Sequence[AttentionLayer]) -> None:
+    """The reference's texts end before any real window. So a masked chunk is compared with its queries one by one."""
+    for layer, size in product(_kinds(layer for layer in layers if layer.params.window), _WINDOWED_CHUNKS):
+        chance = torch.Generator().manual_seed(0)
+        length, params = size + _WINDOW - 1, layer.params._replace(scale=layer.key_size**-0.5, window=_WINDOW)
+        query, keys, values = (
+            torch.randn(shape, generator=chance).to(layer.device, layer.dtype)
+            for shape in (
+                (size, layer.query_heads, layer.key_size),
+                (length, layer.heads, layer.key_size),
+                (length, layer.heads, layer.value_size),
+            )
+        )
+        alone = [
+            attend_chunk(query[at, None], keys[at : at + _WINDOW], values[at : at + _WINDOW], params)
+            for at in range(size)
+        ]
+        error = _largest_error(attend_chunk(query, keys, values, params), torch.cat(alone))
+        if not error <= TOLERANCES[layer.dtype] / 3:
+            raise SelfCheckError(f"torch's attention is off by {error:.1%} past a sliding window")
+
+
+@torch.inference_mode()
 def check_kernel(
     kernel: Kernel, layers: Sequence[AttentionLayer], lengths: Sequence[Sequence[int]] = _CONTEXTS
 ) -> None:
     """Against the portable kernel, on random contexts longer than the reference's, for each kind of layer."""
-    kinds = {replace(layer, params=layer.params._replace(sinks=None)): layer for layer in layers}
-    for layer, contexts in product(kinds.values(), lengths):
+    for layer, contexts in product(_kinds(layers), lengths):
         chance = torch.Generator().manual_seed(0)
         count = -(-max(contexts) // BLOCK_SIZE)
         cache = KVCache([layer], count)
@@ -133,9 +156,17 @@ def check_kernel(
         params = layer.params._replace(scale=layer.key_size**-0.5)
         with current_device(layer.device):
             found, expected = (it(batch)(query, keys, values, params) for it in (kernel, TileKernel))
-        errors = (found - expected).float().flatten(1).norm(dim=1) / expected.float().flatten(1).norm(dim=1)
-        if not (error := float(errors.max())) <= TOLERANCES[layer.dtype] / 3:
+        if not (error := _largest_error(found, expected)) <= TOLERANCES[layer.dtype] / 3:
             raise UnsupportedError(f"it differs from the portable kernel by {error:.1%}")
+
+
+def _kinds(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
+    return list({replace(layer, params=layer.params._replace(sinks=None)): layer for layer in layers}.values())
+
+
+def _largest_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """Of any token, as a share of its norm."""
+    return float(((found - expected).float().flatten(1).norm(dim=1) / expected.float().flatten(1).norm(dim=1)).max())
 
 
 def _works(reference: Reference, index: int, most_tokens: int | None) -> list[Work]:

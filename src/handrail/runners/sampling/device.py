@@ -89,7 +89,8 @@ def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[Runner
     if scored:
         rows, tokens = _upload(scored, logits).T
         results.append(_log_softmax(logits[rows].float()).gather(1, tokens[:, None]).flatten().double())
-    on_host = torch.cat(results).cpu()
+    # One value more, as a copy of nothing would not wait for the device, and the scheduler times mid-prefill steps too.
+    on_host = torch.cat([*results, table.new_zeros(1)]).cpu()
 
     samples = iter(on_host[: table.numel()].view(table.shape).tolist())
     scores = iter(on_host[table.numel() :].tolist())

@@ -66,7 +66,7 @@ def find_head(model: hf.Model, feeder: Feeder, reference: Reference) -> Head | N
 
 class SequentialRunner:
     def __init__(self, model: hf.Model, settings: Settings, context_length: int, reference: Reference) -> None:
-        places = hf.devices(model)
+        self._places = places = hf.devices(model)
         self._threads = hf.threads_for(model, settings)
         self.mode = mode = find_cache_mode(model, reference)
         if not mode.cached:
@@ -141,5 +141,6 @@ class SequentialRunner:
         except torch.OutOfMemoryError:
             pass
         except Exception as error:
+            hf.require_working(self._places)
             return RunnerOutput(error=error)
         return RunnerOutput(error=hf.recover_from_out_of_memory())
