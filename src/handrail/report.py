@@ -69,7 +69,8 @@ def check_model(
         planned(report)
         if generate and (here := _plan_here(report, checkpoint) if target else plan):
             checkpoint = checkpoint.download()
-            if served := _add_generation(report, checkpoint, here, question, verify):
+            tokens = arguments.get("max_new_tokens", SAMPLE_TOKENS)
+            if served := _add_generation(report, checkpoint, here, question, tokens, verify):
                 _add_verification(report, checkpoint, served)
         elif verify:
             report.fault = "Not verified: the model was not run here. Verify it on the machine that will serve it."
@@ -124,9 +125,11 @@ def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
         return None
 
 
-def _add_generation(report: Report, checkpoint: Checkpoint, plan: Plan, question: str, verify: bool) -> "Served | None":
+def _add_generation(
+    report: Report, checkpoint: Checkpoint, plan: Plan, question: str, tokens: int, verify: bool
+) -> "Served | None":
     """The service ends with this call, so that the reference has its memory."""
-    parameters = SamplingParams.parse({"max_new_tokens": SAMPLE_TOKENS, "do_sample": False})
+    parameters = SamplingParams.parse({"max_new_tokens": tokens, "do_sample": False})
     with closing(start(checkpoint, plan)) as service:
         [reply] = service.generate([Request(Text(question), parameters, field="prompt")])
         report.generation = {

@@ -48,6 +48,18 @@ def test_the_users_question_is_shown_and_answered(tmp_path, model):
     assert check(tmp_path, "--prompt", "x" * 600).exit_code == 1
 
 
+def test_a_flag_sets_the_answers_length(tmp_path, model):
+    report = json.loads(check(tmp_path, "--json", "--runner", "sequential", "--max-new-tokens", "2").stdout)
+    assert report["generation"]["tokens"] == 2
+
+
+@pytest.mark.parametrize(("typed", "shown"), [("\\n", "Q:\\\\nHi"), ("\n", "Q:\\n\n")])
+def test_a_typed_backslash_n_is_told_from_a_line_break(tmp_path, model, typed, shown):
+    result = check(tmp_path, "--no-generate", "--prompt", "Hi", "--prompt-template", f"Q:{typed}{{input}}")
+    assert shown in result.stdout
+    assert ("not a line break" in result.stderr) == (typed != "\n")
+
+
 def test_the_plan_is_printed_once_and_before_the_load(tmp_path, model, monkeypatch):
     def start(*_):
         print("<loading>", flush=True)

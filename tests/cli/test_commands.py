@@ -85,4 +85,5 @@ def test_an_error_is_one_line():
 def test_help_leads_with_an_example_and_the_commands_own_options(command):
     text = run(command, "--help")
     assert text.index(f"  handrail {command} ./") < text.index("\nOptions:") < text.index("\nLoading:")
+    assert command != "serve" or text.index("--api-key") < text.index("\nLoading:")
     assert not re.search(r"<(bool|str|int|path)|\[\[|\{[A-Z]+\}", text)

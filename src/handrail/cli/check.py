@@ -134,7 +134,7 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
             yield "Adapter", f"{adapter['kind']} on {adapter['base']}"
     yield from (("Notes", note) for note in report.notes)
     if prompt := report.prompt:
-        yield "Prompt", prompt["text"].replace("\n", "\\n\n").removesuffix("\n")
+        yield "Prompt", prompt["text"].replace("\\", "\\\\").replace("\n", "\\n\n").removesuffix("\n")
         yield "Prompt", f"({prompt['tokens']} tokens)"
         yield "End tokens", ", ".join(f"{token['text']} ({token['id']})" for token in report.end_tokens) or "none"
     if report.hardware:

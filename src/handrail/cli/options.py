@@ -10,7 +10,7 @@ import typer
 from pydantic import BaseModel
 from typer.core import TyperArgument, TyperCommand
 
-from handrail.core.settings import GROUPS, Settings, SettingsSources, value_from_text
+from handrail.core.settings import GROUPS, ServerSettings, Settings, SettingsSources, value_from_text
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.", show_default=False)]
 Command = Callable[..., None]
@@ -31,7 +31,8 @@ class HelpByGroup(TyperCommand):
             else:
                 title = getattr(parameter, "rich_help_panel", None) or "Options"
                 sections[title].append(parameter.get_help_record(ctx))
-        for title in ("Arguments", "Options", *GROUPS):
+        own = [str(ServerSettings.__doc__)] if self.name == "serve" else []
+        for title in dict.fromkeys(["Arguments", "Options", *own, *GROUPS]):
             if sections[title]:
                 with formatter.section(title):
                     formatter.write_dl(sections[title])
@@ -89,4 +90,8 @@ def _value(name: str, given: bool | list[str]) -> Any:
     if isinstance(given, bool):
         return given
     repeats = len(given) > 1 and "tuple" in str(Settings.model_fields[name].annotation)
-    return given if repeats else value_from_text(name, given[-1])
+    value = given if repeats else value_from_text(name, given[-1])
+    if any(isinstance(text, str) and "\\n" in text for text in (value if isinstance(value, list) else [value])):
+        flag = name.replace("_", "-")
+        note(f"Warning: --{flag} holds a backslash and an n, not a line break. For a break, write $'...\\n' in bash.")
+    return value

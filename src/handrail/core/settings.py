@@ -286,9 +286,12 @@ def _holds_several(annotation: Any) -> bool:
 
 def _validated(values: Mapping[str, Any], source: str, convention: Convention = "handler") -> dict[str, Any]:
     """What one source sets, in the settings' own types. None is "not set"."""
-    for name in values:
+    for name, value in values.items():
         if name not in Settings.model_fields:
-            raise SettingsError(f"Unknown setting {brief(name)} in {source}.{suggest(name, Settings.model_fields)}")
+            hint = suggest("max_new_tokens" if name == "max_tokens" else name, Settings.model_fields)
+            if isinstance(value, dict) and value.keys() & Settings.model_fields.keys():
+                hint = " Settings go at the top level, so remove that heading."
+            raise SettingsError(f"Unknown setting {brief(name)} in {source}.{hint}")
     given = {name: value for name, value in values.items() if value is not None}
     if inherits := given.get("do_sample") == "model":  # this source's temperature is not to turn sampling on
         del given["do_sample"]
@@ -337,7 +340,8 @@ def _read_file(file: Path | str, name: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise SettingsError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
-        raise SettingsError(f"{name} cannot be read as TOML: {error}") from None
+        hint = ". Put text in quotes, and write true and false in lower case." if "Invalid value" in str(error) else ""
+        raise SettingsError(f"{name} cannot be read as TOML: {error}{hint}") from None
     version = values.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise SettingsError(

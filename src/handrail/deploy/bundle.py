@@ -78,7 +78,7 @@ def plan_bundle(
     displaced |= {name for name, is_foreign in foreign.items() if is_foreign}
     if displaced and not force:
         names = " and ".join(sorted(displaced))
-        raise BundleError(f"{root} has its own {names}. Add --force to replace that, with a copy kept as NAME.bak.")
+        raise BundleError(f"{root} has its own {names}. Add --force to replace that, and keep a .bak copy.")
     if handler is None or force:
         displaced |= {HANDLER_FILE} if handler not in (None, HANDLER.encode()) else set()
         handler = HANDLER.encode()

@@ -98,7 +98,9 @@ def _named(root: Folder, subfolder: str) -> Folder:
     folder = root
     for part in PurePosixPath(subfolder.replace("\\", "/").strip("/")).parts:
         if part not in folder.repo.entries(folder.inside)[1]:
-            known = some(str(found.inside) for found in _candidates(root, MAX_DEPTH))
+            known = some(
+                str(found.inside) if found.inside.parts else "the root" for found in _candidates(root, MAX_DEPTH)
+            )
             hint = f" There are models in: {known}." if known else ""
             raise LoadError(f"{root} has no folder {subfolder}. Correct the setting subfolder.{hint}")
         folder /= part
