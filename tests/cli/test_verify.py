@@ -38,7 +38,7 @@ def serve_otherwise(monkeypatch, change):
 def with_config(**changes):
     def change(checkpoint):
         checkpoint.config.update(changes)
-        return checkpoint
+        return replace(checkpoint)  # which describes the model anew
 
     return change
 

@@ -9,7 +9,7 @@ import transformers
 
 from handrail.assembly import load_service, plan_for, start
 from handrail.core.errors import LoadError
-from handrail.loading import checkpoint
+from handrail.loading import tensor_check
 from handrail.loading.versions import IS_5
 from handrail.loading.weights import Weights
 from tests.support.uploads import assert_loads, edit_json, edit_tensors, opened, small, upload, upload_adapter
@@ -45,7 +45,7 @@ def test_a_renaming_that_we_do_not_know_of_stops_the_load(tmp_path, monkeypatch)
     upload_adapter(
         tmp_path / "adapter", tmp_path / "base", model=mixtral(), target_modules=["q_proj"], modules_to_save=["gate"]
     )
-    monkeypatch.setattr(checkpoint, "with_replaced", lambda tensors, whole, layout: tensors | whole)
+    monkeypatch.setattr(tensor_check, "with_replaced", lambda tensors, whole, layout: tensors | whole)
     with pytest.raises(LoadError, match=r"does not hold these tensors.*gate\.weight"):
         load(tmp_path / "adapter")
 
