@@ -26,6 +26,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.loading import faults, versions
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.repo import some
+from handrail.loading.transformers_model import bitsandbytes_config
 from handrail.service import Service
 
 NEW_TOKENS, TOP_TOKENS = 16, 5
@@ -290,13 +291,7 @@ def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, 
     if plan["attention"] == "eager" or (saved.get("text_config") or saved).get("attn_logit_softcapping"):
         options["attn_implementation"] = "eager"  # the default, sdpa, leaves out a soft cap
     if plan["quantize"] != "none" and not plan["fused"]:
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_8bit=plan["quantize"] == "int8",
-            load_in_4bit=plan["quantize"] == "int4",
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
+        options["quantization_config"] = bitsandbytes_config(plan["quantize"], dtype)
     return options
 
 

@@ -17,7 +17,7 @@ from handrail.loading.accounting import Ledger
 from handrail.loading.architecture import model_class
 from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout
-from handrail.loading.plan import LoadOption
+from handrail.loading.plan import LoadOption, Quantize
 from handrail.loading.repo import some
 from handrail.loading.tensor_check import is_plain, refuse_differences
 from handrail.loading.weights import Weights
@@ -33,13 +33,7 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
         # Naming no host memory keeps layers from being offloaded to it unannounced.
         options["max_memory"] = {index: torch.cuda.mem_get_info(index)[0] for index in option.gpus}
     if option.quantize != "none":
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_8bit=option.quantize == "int8",
-            load_in_4bit=option.quantize == "int4",
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=getattr(torch, option.dtype),
-        )
+        options["quantization_config"] = bitsandbytes_config(option.quantize, getattr(torch, option.dtype))
     config = copy.deepcopy(config)
     if option.stored_format == "bitsandbytes":
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
@@ -48,6 +42,16 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
     if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
     return model
+
+
+def bitsandbytes_config(quantize: Quantize, dtype: torch.dtype) -> Any:
+    return transformers.BitsAndBytesConfig(
+        load_in_8bit=quantize == "int8",
+        load_in_4bit=quantize == "int4",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
 
 
 def dry_run(config: Any, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
