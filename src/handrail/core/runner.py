@@ -16,6 +16,14 @@ class Work:
 
     The runner feeds `token_ids[start:stop]` and then `draft`, at positions from `start`. Keys and values of position
     p live in slot `p % BLOCK_SIZE` of block `block_table[p // BLOCK_SIZE]`, and those before `start` are there already.
+
+    Where the runner has window blocks, its sliding layers find theirs in `window_table` in the same way. An entry that
+    lies wholly behind the window is a valid block, but holds another sequence's keys and values.
+
+    Where it has recurrent layers, they begin from the state in slot `state_source`, or from zeros if that is None. For
+    each (length, slot) of `state_targets`, they store the state after the sequence's first `length` tokens, a draft's
+    included. Lengths rise, and the last is the end of the work. No target is a source in the same step, so a failed
+    step or a rejected draft spoils nothing, and works may share a source.
     """
 
     sequence: int
@@ -27,6 +35,10 @@ class Work:
     draft: tuple[int, ...] = ()
     copy: tuple[int, int] | None = None  # before the step, copy this block (source, target)
     score: bool = False  # report the logprob of the prompt token after each one fed
+    window_table: Sequence[int] = ()
+    window_copy: tuple[int, int] | None = None
+    state_source: int | None = None
+    state_targets: tuple[tuple[int, int], ...] = ()
 
     @property
     def tokens(self) -> list[int]:
@@ -72,6 +84,10 @@ class RunnerCapabilities:
     speculative_budget: int = 8  # a step of up to this many tokens costs little more than a step of one
     step_bytes: int | None = None  # of weights that a step reads, where the runner knows
     cache_reserved: bool = False  # the KV cache's memory is taken at load, so keeping old prefixes in it is free
+    # Sliding layers may keep their keys and values in blocks of their own, which are freed as the window passes.
+    num_window_blocks: int = 0
+    sliding_window: int = 0  # the widest of those layers': how many positions a token sees, its own included
+    num_states: int = 0  # slots that each hold the state of all recurrent layers, at one position of one sequence
 
 
 class Runner(Protocol):
