@@ -225,6 +225,7 @@ class Program:
             bias=bias,
             lora_source=lora.source if lora else None,
             lora_b=lora.b.record() if lora else None,
+            dora_scales=None,
             multiplier=projection.multiplier,
             epilogue=projection.epilogue,
             target=projection.target,

@@ -20,6 +20,7 @@ from handrail.runners.fused.jit import (
     Variable,
 )
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, tight
+from handrail.runners.fused.kernels.activations import gelu, silu
 from handrail.runners.fused.kernels.tiles import multiply_tile, panel_width, tile_rows
 from handrail.runners.fused.machine import Target
 
@@ -60,11 +61,12 @@ class Epilogue(IntEnum):
     ADD = 1
     SILU = 2
     MULTIPLY = 3
+    GELU = 4
 
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
-    """target = epilogue((source @ weight.T + lora_source @ lora_b.T + bias) * multiplier)
+    """target = epilogue(((source @ weight.T + lora_source @ lora_b.T) * dora_scales + bias) * multiplier)
 
     One task is some rows times one panel.
     """
@@ -80,6 +82,7 @@ class Matmul(Kernel):
         bias: F32Ptr  # or None
         lora_source: F32Ptr  # what `LoraShrink` made of the source
         lora_b: Panels
+        dora_scales: F32Ptr  # or None
         multiplier: Float
         epilogue: Int
         target: F32Ptr
@@ -130,20 +133,20 @@ class Matmul(Kernel):
 
 def _epilogue(code: Code, args: Matmul.Args, total: Value, column: Value, target: Pointer) -> None:
     result = Variable(total)
+    with code.when(args.dora_scales.is_set()):
+        result.set(total * (args.dora_scales + column).load(total.width))
     with code.when(args.bias.is_set()):
-        result.set(total + (args.bias + column).load(total.width))
+        result.set(result.get() + (args.bias + column).load(total.width))
     result.set(result.get() * args.multiplier)
     with code.when(args.epilogue.equals(Epilogue.ADD.value)):
         result.set(result.get() + target.load(total.width))
     with code.when(args.epilogue.equals(Epilogue.SILU.value)):
-        result.set(_silu(code, result.get()))
+        result.set(silu(code, result.get()))
+    with code.when(args.epilogue.equals(Epilogue.GELU.value)):
+        result.set(gelu(code, result.get()))
     with code.when(args.epilogue.equals(Epilogue.MULTIPLY.value)):
         result.set(result.get() * target.load(total.width))
     target[0] = result.get()
-
-
-def _silu(code: Code, x: Value) -> Value:
-    return x / (code.exp((x * -1.0).at_least(-60.0).at_most(60.0)) + 1.0)
 
 
 def _product(
