@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 Role = Literal["system", "user", "assistant", "tool"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class FunctionCall(TypedDict):
@@ -63,11 +64,14 @@ class Chat:
     messages: tuple[Message, ...]
     tool_use: ToolUse | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: ReasoningEffort | None = None  # None leaves it to the template
+    continue_final_message: bool = True  # if that is the assistant's
 
     @property
     def is_continued(self) -> bool:
         """Whether the reply goes on with the last turn, rather than opening one."""
-        return self.messages[-1]["role"] == "assistant" and "tool_calls" not in self.messages[-1]
+        last = self.messages[-1]
+        return self.continue_final_message and last["role"] == "assistant" and "tool_calls" not in last
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,7 @@ class SamplingParams(BaseModel):
         0, ge=0, le=MAX_NGRAM_SIZE, description="No run of this many tokens occurs twice. At most 1,024."
     )
     stop: Strings = Field((), description="Strings that end the reply.")
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the reply's text. Unset: true.")
     logit_bias: dict[Annotated[Integer, Field(ge=0)], Annotated[Number, Field(ge=-100, le=100)]] = {}
     seed: Integer = Field(0, ge=-(2**63), lt=2**64)
     truncate: Positive | None = None

@@ -145,7 +145,7 @@ class LimitSettings(Group):
 
 ReplyKey = Literal["generated_text", "finish_reason", "generated_tokens", "input_length", "output_length"]
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_NUMBERS = tuple(name for name in GenerationSettings.model_fields if name not in ("do_sample", "stop"))
+_NUMBERS = tuple(name for name, field in _PARAMS.items() if type(field.default) in (int, float))
 
 
 class HandlerSettings(Group):

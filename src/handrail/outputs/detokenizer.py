@@ -107,9 +107,11 @@ class IncrementalDetokenizer:
         stop: Sequence[str],
         strip: bool,
         output_format: OutputFormat,
+        skip_special_tokens: bool = True,
     ) -> None:
         self.stopped, self.stop_string = False, ""
         self._vocabulary = vocabulary
+        self._skip_special_tokens = skip_special_tokens
         self._markup = markup_tokens(output_format)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         reasoning, tool_use = output_format.reasoning, output_format.tool_use
@@ -126,7 +128,7 @@ class IncrementalDetokenizer:
 
     def push(self, token_id: int) -> RequestOutput:
         token = self._vocabulary.token(token_id)
-        if self.stopped or (token.special and token.text not in self._markup):
+        if self.stopped or (self._skip_special_tokens and token.special and token.text not in self._markup):
             return RequestOutput()
         text = self._decoder.decode(token.utf8)
         reasoning, text = self._reasoning_parser.push(text) if self._reasoning_parser else ("", text)

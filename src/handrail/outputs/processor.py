@@ -41,6 +41,7 @@ class OutputProcessor:
             request.prompt_token_ids,
             stop=request.params.stop,
             strip=request.strip,
+            skip_special_tokens=request.params.skip_special_tokens,
             output_format=request.output_format,
         )
         self._unsent: list[RequestOutput] = []

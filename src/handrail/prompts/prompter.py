@@ -181,6 +181,12 @@ class Prompter:
             raise InputError(field, "has no messages. Send at least one.")
         if taken := sorted(self._reserved_kwargs.intersection(chat.template_arguments)):
             raise InputError("chat_template_kwargs", f"may not set {brief(taken[0])}. Remove it.")
+        if chat.reasoning_effort:
+            arguments = template.effort_arguments(chat.reasoning_effort)
+            # Without a switch, a model that reasons always does, and any other never.
+            if not arguments and (chat.reasoning_effort == "none") == self.parser_config.reasoning:
+                raise InputError("reasoning_effort", "is not read by this model's chat template. Remove it.")
+            chat = replace(chat, template_arguments={**arguments, **chat.template_arguments})
         messages = chat.messages
         if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
             messages = (Message(role="system", content=self._settings.system_prompt), *messages)

@@ -11,12 +11,17 @@ from typing import Any, Literal
 from jinja2 import Template
 
 from handrail.core.errors import LoadError
-from handrail.core.prompt import Message, MessageToolCall, Tool
+from handrail.core.prompt import Message, MessageToolCall, ReasoningEffort, Tool
 from handrail.prompts import sandbox
 
 Json = dict[str, Any]
 INPUT = "{input}"
 _SHAREGPT = {"user": "human", "assistant": "gpt"}
+# Each with a value for less thought and one for more.
+_EFFORT_VARIABLES: Json = {
+    "reasoning_effort": ("low", "high"),
+    **dict.fromkeys(("enable_thinking", "thinking", "enable_reasoning"), (False, True)),
+}
 
 # Probes are made of words that no template has.
 _SYSTEM = Message(role="system", content="Zqsystem")
@@ -147,6 +152,18 @@ class ChatTemplate:
         """A prompt from the user's last word on, with a call and its result."""
         return self._probe(_tool_round(_CALL)).partition(_USER["content"])[2]
 
+    def effort_arguments(self, effort: ReasoningEffort) -> Json:
+        """The template's own variables for it, which may be none."""
+        return {name: effort if name == "reasoning_effort" else effort != "none" for name in self._effort_variables}
+
+    @cached_property
+    def _effort_variables(self) -> list[str]:
+        return [
+            name
+            for name, (less, more) in _EFFORT_VARIABLES.items()
+            if name in self.source and self._probe([_USER], **{name: less}) != self._probe([_USER], **{name: more})
+        ]
+
     def end_of_turn(self, controls: Mapping[str, int]) -> str | None:
         """The control token with which the template ends an assistant turn."""
         if self.is_literal:
@@ -186,11 +203,12 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         tools: list[Json] | None = None,
         message_format: MessageFormat | None = None,
+        **arguments: Any,
     ) -> str:
         """The prompt, or nothing if the template raises."""
         formatted = [(message_format or self.message_format).apply(message) for message in messages]
         try:
-            return self.renderer.render(formatted, tools or self._tools, add_generation_prompt, {})
+            return self.renderer.render(formatted, tools or self._tools, add_generation_prompt, arguments)
         except sandbox.TemplateLimitError as error:
             raise UnusableTemplateError(str(error)) from None
         except Exception as error:

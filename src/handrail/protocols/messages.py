@@ -107,13 +107,15 @@ class ChatMessage(RequestModel):
         for media in ("images", "image", "audio"):
             if given.get(media):
                 raise InputError(media, "is not supported, as only text is. Remove it.")
+        thoughts = (given.get(key) for key in ("reasoning", "thinking"))  # vLLM's name for it, and Ollama's
+        given.setdefault("reasoning_content", next((text for text in thoughts if text and isinstance(text, str)), None))
         return {"content": given.get("value"), **given, "role": given.get("role") or given.get("from")}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.tool_calls and self.role != "assistant":
             raise InputError("tool_calls", "belongs in a message whose role is assistant.")
-        if self.content is None and not self.tool_calls:
+        if self.content is None and not (self.tool_calls or self.reasoning_content):
             raise InputError("content", f"should be {_CONTENT}; got None.")
         return self
 

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from handrail.core.errors import InputError
 from handrail.core.output import RequestOutput, Token, ToolCall
-from handrail.core.prompt import Chat, Prompt, RawText, TokenIds
+from handrail.core.prompt import Chat, Prompt, RawText, ReasoningEffort, TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import MAX_TOP_TOKENS, SamplingParams
 from handrail.core.settings import Settings
@@ -54,9 +54,7 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "functions": (([],), "Use tools."),
     "function_call": (("none",), "Use tool_choice."),
     "modalities": ((["text"],), "Only text is generated."),
-    "reasoning_effort": ((), 'Use chat_template_kwargs, such as {"enable_thinking": false}.'),
     "verbosity": (("medium",), "Say so in a system message."),
-    "skip_special_tokens": ((True,), "Special tokens never give text."),
     "add_generation_prompt": ((True,), "End the chat with an assistant message to have it continued."),
     "guided_json": ((), "Use response_format."),
     "tool_prompt": (("",), "Put it in a system message."),
@@ -304,13 +302,25 @@ class ChatCompletionRequest(OpenAIRequest, ToolOptions):
 
     messages: Messages
     chat_template_kwargs: Annotated[Json, expect(Mapping, "an object")] | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
     def to_requests(self, settings: Settings) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs", "needs logprobs. Set logprobs to true.")
-        chat = Chat(to_messages(self.messages), self.to_tool_use(), self.chat_template_kwargs or {})
+        chat = Chat(
+            to_messages(self.messages),
+            self.to_tool_use(),
+            self.chat_template_kwargs or {},
+            self.reasoning_effort,
+            continue_final_message=self.continue_final_message is not False,
+        )
+        if not chat.is_continued and (self.continue_final_message or not self.add_generation_prompt):
+            field = "continue_final_message" if self.continue_final_message else "add_generation_prompt"
+            raise InputError(field, "asks to go on with a final assistant message, and there is none to go on with.")
         params = self.params.replace(details=self.logprobs, top_n_tokens=self.top_logprobs)
         return [self._request(chat, params, split_reasoning=True, fill_context=True, field="messages")]
 

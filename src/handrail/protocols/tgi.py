@@ -55,7 +55,6 @@ _UNSUPPORTED: Mapping[str, tuple[tuple[object, ...], str]] = {
     "use_cache": ((True,), ""),
     "return_text": ((True,), ""),
     "return_tensors": ((False,), "Use details for the token ids."),
-    "skip_special_tokens": ((True,), "Use details to see every token."),
     "clean_up_tokenization_spaces": ((False,), ""),
     "tools": (([],), "Use the server's /v1/chat/completions."),
     "tool_choice": (("none",), "Use the server's /v1/chat/completions."),
