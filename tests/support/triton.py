@@ -1,0 +1,76 @@
+"""Triton kernels without a GPU: run in Triton's interpreter, or compiled for a card and not run.
+
+Triton chooses between the two when it is imported. These contexts choose at each launch, so one process can do both.
+"""
+
+import functools
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from torch.utils._python_dispatch import _disable_current_modes
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+core = tl.core  # the interpreter patches the language modules that it finds among a function's globals
+
+# By compute capability, the bytes of shared memory that one program may have: T4, A10G, L4, H100.
+SHARED_MEMORY = {75: 64 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+
+
+@contextmanager
+def interpreted():
+    """Kernels run on CPU tensors, in any thread. Yields a list that gains the name of each one launched.
+
+    The interpreter computes with numpy, which has no bfloat16: use float16 or float32.
+    """
+    from triton.runtime import interpreter
+
+    launches, twin = [], functools.cache(lambda function: interpreter.InterpretedFunction(function))
+
+    def launch(kernel, *args, **options):
+        launches.append(kernel.fn.__name__)
+        with _disable_current_modes():  # the interpreter's own copies are no operations of the model's
+            twin(kernel.fn).run(*args, **options)
+
+    def call(function, *args, **options):
+        return twin(function.fn).rewrite()(*args, **options)
+
+    language = interpreter._patch_lang(launch)  # once, and not at every call, which would take most of the time
+    try:
+        with (
+            mock.patch.object(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope()),
+            mock.patch.multiple(triton.JITFunction, run=launch, __call__=call),
+        ):
+            yield launches
+    finally:
+        language.restore()
+
+
+@contextmanager
+def compiled_for(capability):
+    """A launch compiles its kernel to machine code, specialised as on that card, and runs nothing.
+
+    So tensors may be on `meta`. Fails if the card lacks the shared memory. Yields a list that gains each kernel.
+    """
+    from triton.backends.compiler import GPUTarget
+
+    kernels, run = [], triton.JITFunction.run
+    card = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",  # Triton keeps compiled kernels by device
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def launch(kernel, *args, **options):
+        compiled = run(kernel, *args, **options | {"warmup": True})
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_MEMORY[capability], f"{compiled.name} needs too much shared memory"
+        kernels.append(compiled)
+
+    with (
+        mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=card)),
+        mock.patch.object(triton.JITFunction, "run", launch),
+    ):
+        yield kernels
