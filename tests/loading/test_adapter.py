@@ -207,7 +207,9 @@ def test_full_weights_beside_an_adapter_need_a_choice(folder, base):
 def test_lora_holds_the_saved_factors_unrounded(folder, base):
     upload_adapter(folder, base, r=4, lora_alpha=6, use_rslora=True)
     lora, saved = opened(folder).adapter.lora["model.layers.0.self_attn.q_proj"], load_file(folder / WEIGHTS)
-    assert torch.equal(lora.b, saved["base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"])
+    assert torch.equal(
+        torch.from_numpy(lora.b), saved["base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"]
+    )
     assert lora.scale == 3
 
 

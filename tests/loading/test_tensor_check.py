@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from handrail.loading.torch_tensors import read_tensor
 from tests.support.uploads import (
     ROWS,
     assert_holds,
@@ -85,7 +86,7 @@ def test_a_tied_matrix_may_be_stored_under_either_name(tmp_path, names):
     )
     weights = opened(tmp_path).weights
     assert "lm_head.weight" not in weights
-    assert torch.equal(weights.read("model.embed_tokens.weight"), matrix)
+    assert torch.equal(read_tensor(weights.stored["model.embed_tokens.weight"]), matrix)
 
 
 @pytest.mark.parametrize("family", OTHER_FAMILIES)

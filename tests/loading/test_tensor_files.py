@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from handrail.core.errors import LoadError
-from handrail.loading.tensor_files import tensors_in
-from handrail.loading.weights import Weights
+from handrail.loading.tensor_files import FLOATS, as_float32, tensors_in
+from handrail.loading.torch_tensors import LazyTensor, read_tensor
 from tests.support.uploads import POINTER
 
 pytestmark = pytest.mark.once
@@ -59,14 +59,23 @@ def test_tensors_come_back_as_saved(tmp_path, write):
     tensors = samples()
     write(tensors, tmp_path / "weights")
     stored = tensors_in(tmp_path / "weights")
-    torch.testing.assert_close({name: each.read() for name, each in stored.items()}, tensors, rtol=0, atol=0)
-    lazy = Weights(stored).state_dict()
+    torch.testing.assert_close({name: read_tensor(each) for name, each in stored.items()}, tensors, rtol=0, atol=0)
+    lazy = {name: LazyTensor.of(each) for name, each in stored.items()}
     torch.testing.assert_close({name: each[...] for name, each in lazy.items()}, tensors, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_numpy_widens_each_type_as_torch_does(tmp_path, dtype):
+    tensor = torch.randn(3, 5).to(getattr(torch, dtype))
+    save_file({"a": tensor}, tmp_path / "weights")
+    stored = tensors_in(tmp_path / "weights")["a"]
+    assert stored.dtype == dtype
+    assert as_float32(stored.read()).tolist() == tensor.float().tolist()
 
 
 def test_a_state_dict_is_described_without_its_file(tmp_path):
     save_file(samples(), tmp_path / "weights")
-    half = Weights(tensors_in(tmp_path / "weights")).state_dict()["half"]
+    half = LazyTensor.of(tensors_in(tmp_path / "weights")["half"])
     assert type(half.to("cpu")) is type(torch.stack([half, half])) is torch.Tensor
     (tmp_path / "weights").unlink()
     assert (half.shape, half.dtype, half.numel(), half.is_floating_point()) == ((3, 5), torch.bfloat16, 15, True)
@@ -90,7 +99,7 @@ def test_a_file_that_changes_after_its_header_was_read_is_refused(tmp_path, writ
     os.utime(file, (0, 0))
     write({name: tensor + 1 for name, tensor in samples().items()}, other)
     stored = tensors_in(file)
-    before = {name: each.read() for name, each in stored.items()}
+    before = {name: read_tensor(each) for name, each in stored.items()}
     change(other, file)
     torch.testing.assert_close(before, tensors, rtol=0, atol=0)
     for name in stored.keys() - {"empty"}:
@@ -108,7 +117,7 @@ def test_a_file_larger_than_memory_is_read_a_tensor_at_a_time(tmp_path, write):
     limits = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (used + (64 << 20), limits[1]))  # half of the file
     try:
-        found = [int(tensor[-1]) for tensor in Weights(tensors_in(tmp_path / "weights")).state_dict().values()]
+        found = [int(tensor[-1]) for tensor in map(LazyTensor.of, tensors_in(tmp_path / "weights").values())]
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, limits)
     assert sorted(found) == list(range(32))

@@ -17,6 +17,7 @@ from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.loading.checkpoint import open_checkpoint
+from handrail.loading.torch_tensors import read_tensor
 from tests.support.models import logits_of, tiny
 
 SPECIAL = ("<unk>", "<s>", "</s>", "<|turn|>")
@@ -107,7 +108,7 @@ def assert_loads(folder, model, **settings):
         bare = load_transformers_model(replace(checkpoint, adapter=None), option)
         for name, lora in checkpoint.adapter.lora.items():
             bare.get_submodule(name).register_forward_hook(
-                lambda _, given, out, lora=lora: out + given[0] @ lora.a.T @ lora.b.T * lora.scale
+                lambda _, given, out, lora=lora: out + given[0] @ torch.from_numpy(lora.a.T @ lora.b.T) * lora.scale
             )
         np.testing.assert_allclose(logits_of(bare, IDS), logits_of(model, IDS), atol=2e-4)
         tied = bare.get_input_embeddings().weight is bare.get_output_embeddings().weight
@@ -118,7 +119,7 @@ def assert_loads(folder, model, **settings):
 def assert_holds(checkpoint, model):
     saved = model.state_dict()
     assert set(checkpoint.weights) == set(saved)
-    assert all(torch.equal(checkpoint.weights.read(name), tensor) for name, tensor in saved.items())
+    assert all(torch.equal(read_tensor(checkpoint.weights.stored[name]), tensor) for name, tensor in saved.items())
 
 
 def opened(folder, **settings):

@@ -7,13 +7,13 @@ guard goes by values alone: each tensor's count of values and a checksum, which 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from handrail.loading.tensor_files import Stored
+from handrail.loading.torch_tensors import LazyTensor, placeholder, read_tensor
 from handrail.loading.weights import Weights
 
 _VALUES_AT_ONCE = 1 << 22
@@ -35,11 +35,10 @@ class Ledger:
         self._read: dict[str, Fingerprint] = {}
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        if self._dry_run:
-            return self._weights.placeholders()
-        stored = self._weights.stored.items()
-        noting = {name: replace(each, offset=None, load=partial(self._note, name, each)) for name, each in stored}
-        return Weights(noting).state_dict()
+        return {
+            name: placeholder(stored) if self._dry_run else LazyTensor.of(stored, partial(self._note, name))
+            for name, stored in self._weights.stored.items()
+        }
 
     def unaccounted(self, held: Iterable[torch.Tensor], names: Collection[str] | None = None) -> list[str]:
         """Those of `names`, or of all, that are not in `held`. That has a tied tensor once for each of its names."""
@@ -61,7 +60,7 @@ class Ledger:
         return [name for name in left if name not in self._read] or list(left)
 
     def _note(self, name: str, stored: Stored) -> torch.Tensor:
-        tensor = stored.read()
+        tensor = read_tensor(stored)
         self._read[name] = self._fingerprint(tensor)
         return tensor
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from handrail.core.errors import LoadError
 from handrail.loading.adapter_config import FILE, AdapterConfig
@@ -14,7 +15,7 @@ from handrail.loading.find import adapter_file
 from handrail.loading.layout import Layout
 from handrail.loading.repo import Folder, some
 from handrail.loading.tensor_check import note_unused
-from handrail.loading.tensor_files import Stored
+from handrail.loading.tensor_files import Stored, as_float32
 from handrail.loading.weights import Weights, read_headers
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
@@ -26,10 +27,10 @@ _WRONG_BASE = "Set base_model to the model that it was trained on."
 
 @dataclass(frozen=True, slots=True)
 class Lora:
-    """Adds `scale * b @ (a @ x)` to a layer's output. `a` is [rank, in] and `b` is [out, rank], as stored."""
+    """Adds `scale * b @ (a @ x)` to a layer's output. `a` is [rank, in] and `b` is [out, rank]."""
 
-    a: torch.Tensor
-    b: torch.Tensor
+    a: NDArray[np.float32]
+    b: NDArray[np.float32]
     scale: float
 
 
@@ -57,8 +58,8 @@ class Adapter:
             for module in (modules if self.plain else ())
         }
 
-    def _factor(self, module: str, letter: str) -> torch.Tensor:
-        return self.weights.read(f"{module}.lora_{letter}.weight").clone()
+    def _factor(self, module: str, letter: str) -> NDArray[np.float32]:
+        return as_float32(self.weights.read(f"{module}.lora_{letter}.weight"))
 
 
 def read_adapter(

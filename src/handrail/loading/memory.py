@@ -16,6 +16,7 @@ from handrail.core.settings import Settings
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout
+from handrail.loading.tensor_files import FLOATS
 from handrail.loading.versions import per_layer
 
 # Their activations pass float16's largest number.
@@ -52,10 +53,10 @@ def estimate_memory(
     dtypes: Counter[str] = Counter()
     for name, tensor in checkpoint.weights.stored.items():
         count = math.prod(tensor.shape)
-        if not tensor.dtype.is_floating_point or tensor.dtype.itemsize == 1:
+        if tensor.dtype not in FLOATS:
             fixed += tensor.nbytes
             continue
-        dtypes[str(tensor.dtype).removeprefix("torch.")] += count
+        dtypes[tensor.dtype] += count
         if len(tensor.shape) == 2 and not stored and _is_quantizable(name, checkpoint.layout):
             linear += count
         else:

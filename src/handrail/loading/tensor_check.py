@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
+import numpy as np
 
 from handrail.core.errors import LoadError
 from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout, Shape, layout_of
 from handrail.loading.other_kinds import refuse_head
 from handrail.loading.repo import some
-from handrail.loading.tensor_files import Stored
+from handrail.loading.tensor_files import FLOATS, Stored, as_float32
 
 # Where each quantised format lists the layers that it leaves as they are.
 _SKIP_LISTS = {"bitsandbytes": "llm_int8_skip_modules", "compressed-tensors": "ignore"} | dict.fromkeys(
@@ -75,11 +75,18 @@ def settle_tie(tensors: dict[str, Stored], layout: Layout, config: Any, notes: l
         return
     if first is not last and not (first.file.exists() and last.file.exists()):
         return  # only their headers are here, so this is settled after the download
-    if first is last or (first.shape == last.shape and torch.equal(first.read(), last.read())):
+    if first is last or _equal(first, last):
         del tensors[layout.output]
     else:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         notes.append("config.json ties the output layer to the embeddings, but they differ. Each is served as saved.")
+
+
+def _equal(first: Stored, last: Stored) -> bool:
+    if first.shape != last.shape:
+        return False
+    a, b = first.read(), last.read()
+    return np.array_equal(a, b) if first.dtype == last.dtype else np.array_equal(as_float32(a), as_float32(b))
 
 
 def settle_skipped_layers(tensors: Mapping[str, Stored], layout: Layout, config: Any) -> None:
@@ -90,7 +97,7 @@ def settle_skipped_layers(tensors: Mapping[str, Stored], layout: Layout, config:
     plain = {
         place.removesuffix(".weight")
         for name, tensor in tensors.items()
-        if (place := layout.place(name)) and is_plain(tensor.dtype) and tensor.shape == layout.shapes.get(place)
+        if (place := layout.place(name)) and tensor.dtype in FLOATS and tensor.shape == layout.shapes.get(place)
     }
     listed = () if stored["quant_method"] == "bitsandbytes" else stored.get(option) or ()
     skipped = (plain | {layout.output.removesuffix(".weight")} if layout.tied else plain) & layout.linears
@@ -111,12 +118,8 @@ def compare(tensors: Mapping[str, Stored], layout: Layout, quantized: bool, plac
         if name in expected and stored.shape != expected[name] and not (quantized and len(expected[name]) == 2)
     }
     refuse_differences(expected.keys() - found, found - expected.keys(), wrong, place)
-    if not quantized and (packed := [name for name, stored in tensors.items() if not is_plain(stored.dtype)]):
+    if not quantized and (packed := [name for name, stored in tensors.items() if stored.dtype not in FLOATS]):
         raise _undeclared(packed, place)
-
-
-def is_plain(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize > 1
 
 
 def _undeclared(names: Collection[str], place: str) -> LoadError:

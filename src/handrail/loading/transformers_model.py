@@ -19,7 +19,9 @@ from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout
 from handrail.loading.plan import LoadOption, Quantize
 from handrail.loading.repo import some
-from handrail.loading.tensor_check import is_plain, refuse_differences
+from handrail.loading.tensor_check import refuse_differences
+from handrail.loading.tensor_files import FLOATS
+from handrail.loading.torch_tensors import dtype_name
 from handrail.loading.weights import Weights
 
 
@@ -105,9 +107,9 @@ def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -
         places = set(map(layout.place, weights))
         return ledger.unaccounted(t for n, t in held.items() if n in places or not any(p.search(n) for p in computed))
     # A packed layer has other values than its file, and transformers' own report must do for it.
-    plain = {n: t for n, t in held.items() if is_plain(t.dtype) and t.shape == layout.shapes.get(n)}
+    plain = {n: t for n, t in held.items() if dtype_name(t.dtype) in FLOATS and t.shape == layout.shapes.get(n)}
     names = [
-        n for n in weights if layout.place(n) in plain and is_plain(weights.dtype(n)) and not layout.is_converted(n)
+        n for n in weights if layout.place(n) in plain and weights.dtype(n) in FLOATS and not layout.is_converted(n)
     ]
     return ledger.unaccounted((plain[layout.place(name) or name] for name in names), names)
 

@@ -6,8 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils._pytree import tree_map_only
+from numpy.typing import NDArray
 
 from handrail.core.errors import LoadError
 from handrail.loading.repo import Folder, Header
@@ -16,10 +15,6 @@ from handrail.loading.tensor_files import Stored, dtype_named, tensors_in
 # torch.compile, FSDP and activation checkpointing wrap single layers too; the others wrap the whole model.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.|_forward_module\.)+")
-_DESCRIPTIONS = {
-    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "ndim")),
-    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "element_size", "is_floating_point")),
-}
 
 
 class Weights:
@@ -52,38 +47,13 @@ class Weights:
     def shape(self, name: str) -> tuple[int, ...]:
         return self.stored[name].shape
 
-    def dtype(self, name: str) -> torch.dtype:
+    def dtype(self, name: str) -> str:
+        """Such as "bfloat16"."""
         return self.stored[name].dtype
 
-    def read(self, name: str) -> torch.Tensor:
-        """Contiguous, in its stored type. Nothing that happens to the file later can change it."""
+    def read(self, name: str) -> NDArray[Any]:
+        """Contiguous, in its stored type, with bfloat16 as uint16. No later change to the file can reach it."""
         return self.stored[name].read()
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        """Each tensor is read when it is used, so a loader that converts or moves them never holds them all."""
-        return {name: _LazyTensor.of(stored) for name, stored in self.stored.items()}
-
-    def placeholders(self) -> dict[str, torch.Tensor]:
-        return {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in self.stored.items()}
-
-
-class _LazyTensor(torch.Tensor):
-    """Knows its shape and type. Any other use reads it from its file, and gives plain tensors."""
-
-    stored: Stored
-
-    @classmethod
-    def of(cls, stored: Stored) -> "_LazyTensor":
-        tensor = torch.empty(stored.shape, dtype=stored.dtype, device="meta").as_subclass(cls)
-        tensor.stored = stored
-        return tensor
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DESCRIPTIONS:
-            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        args, kwargs = tree_map_only(cls, lambda tensor: tensor.stored.read(), (args, kwargs or {}))
-        return func(*args, **kwargs)
 
 
 def read_headers(folder: Folder, names: Sequence[str]) -> tuple[dict[str, Stored], bool]:
@@ -107,7 +77,7 @@ def read_headers(folder: Folder, names: Sequence[str]) -> tuple[dict[str, Stored
 def _on_the_hub(folder: Folder, file: str, header: Header) -> dict[str, Stored]:
     downloaded = cache(lambda: tensors_in(folder.file(file)))
 
-    def read(name: str) -> torch.Tensor:
+    def read(name: str) -> NDArray[Any]:
         return downloaded()[name].read()
 
     path = folder.path / file

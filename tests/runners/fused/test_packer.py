@@ -6,7 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.runners.fused.formats import DTYPES, INT4, INT8, TIGHT
+from handrail.loading.torch_tensors import to_numpy
+from handrail.runners.fused.formats import BFLOAT16, DTYPES, INT4, INT8, TIGHT
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena
 from handrail.runners.fused.packer import Packer, input_moments
@@ -30,8 +31,8 @@ def unpacked(matrix, weight):
 
 @given(st.sampled_from(list(DTYPES)), st.integers(1, 70), st.integers(1, 70))
 def test_stored_types_lose_nothing_at_any_size(packer, format, outputs, inputs):
-    weight = random(outputs, inputs).to(DTYPES[format])
-    np.testing.assert_array_equal(unpacked(packer.pack(weight, format), weight), weight.float())
+    weight = random(outputs, inputs).to(getattr(torch, DTYPES[format]))
+    np.testing.assert_array_equal(unpacked(packer.pack(to_numpy(weight), format), weight), weight.float())
 
 
 @given(st.integers(1, 70), st.integers(4, 200), st.integers(-90, 100))
@@ -39,7 +40,7 @@ def test_twelve_bits_hold_bfloat16_exactly(packer, outputs, inputs, exponent):
     weight = (random(outputs, inputs) * 2.0**exponent).bfloat16()
     weight[0, :3] = torch.tensor([0.0, -(2.0 ** (exponent - 30)), 1e-39])
     weight[1:2] = 0
-    matrix = packer.tighten(weight)
+    matrix = packer.tighten(to_numpy(weight))
     assert matrix.format is TIGHT
     assert len(matrix.exceptions) >= 3
     np.testing.assert_array_equal(unpacked(matrix, weight), weight.float())
@@ -50,10 +51,8 @@ def test_twelve_bits_hold_bfloat16_exactly(packer, outputs, inputs, exponent):
 )
 def test_values_that_twelve_bits_do_not_suit_stay_as_they_are(packer, spoil):
     spoil(weight := random(64, 64).bfloat16())
-    assert packer.tighten(weight) is None
-    np.testing.assert_array_equal(
-        unpacked(packer.pack(weight, next(f for f in DTYPES if DTYPES[f] is weight.dtype)), weight), weight.float()
-    )
+    assert packer.tighten(to_numpy(weight)) is None
+    np.testing.assert_array_equal(unpacked(packer.pack(to_numpy(weight), BFLOAT16), weight), weight.float())
 
 
 @pytest.mark.parametrize(("format", "limit"), [(INT8, 127), (INT4, 7.5)])
@@ -62,14 +61,14 @@ def test_rounding_beats_the_plain_kind(packer, format, limit):
     groups = weight.view(50, -1, 32)
     step = groups.abs().amax(-1, keepdim=True) / limit
     plain = ((groups / step).round() * step - groups).norm()
-    assert np.linalg.norm(unpacked(packer.pack(weight, format), weight) - weight.numpy()) < plain
+    assert np.linalg.norm(unpacked(packer.pack(to_numpy(weight), format), weight) - weight.numpy()) < plain
 
 
 def test_knowing_the_inputs_lowers_the_error_of_the_outputs(packer):
     weight, inputs = random(64, 256), random(400, 256, seed=1).numpy() + 0.5
     inputs[:, ::40] *= 20
-    blind, guided = packer.pack(weight, INT4), packer.blank(64, 256, INT4)
-    packer.fill(guided, weight, input_moments(inputs[:200]))
+    blind, guided = packer.pack(to_numpy(weight), INT4), packer.blank(64, 256, INT4)
+    packer.fill(guided, to_numpy(weight), input_moments(inputs[:200]))
     errors = [np.linalg.norm(inputs[200:] @ (unpacked(m, weight) - weight.numpy()).T) for m in (blind, guided)]
     assert errors[1] < 0.6 * errors[0]
 
@@ -77,4 +76,4 @@ def test_knowing_the_inputs_lowers_the_error_of_the_outputs(packer):
 def test_quantising_does_not_hide_a_broken_weight(packer):
     weight = random(2, 64)
     weight[0, 5] = torch.nan
-    assert np.isnan(unpacked(packer.pack(weight, INT8), weight)).any(axis=1).tolist() == [True, False]
+    assert np.isnan(unpacked(packer.pack(to_numpy(weight), INT8), weight)).any(axis=1).tolist() == [True, False]

@@ -7,8 +7,6 @@ a cell one or more of its weights.
 
 from dataclasses import dataclass
 
-import torch
-
 from handrail.loading.plan import Quantize
 
 HALVES = 2
@@ -47,15 +45,15 @@ TIGHT = Format("bfloat16 in 12 bits", 12, 8)  # see kernels/tight.py
 INT8 = Format("int8", 4, 4, group=32)
 INT4 = Format("int4", 4, 8, group=32)
 
-DTYPES = {FLOAT32: torch.float32, BFLOAT16: torch.bfloat16, FLOAT16: torch.float16}
+DTYPES = {FLOAT32: "float32", BFLOAT16: "bfloat16", FLOAT16: "float16"}
 
 
-def plain_format(dtype: torch.dtype) -> Format:
+def plain_format(dtype: str) -> Format:
     """The format that holds a stored tensor as it is."""
-    return {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}.get(dtype, FLOAT32)
+    return {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(dtype, FLOAT32)
 
 
-def format_for(dtype: torch.dtype, quantize: Quantize, *, vocabulary: bool) -> Format:
+def format_for(dtype: str, quantize: Quantize, *, vocabulary: bool) -> Format:
     """The embeddings and the output layer suffer most from rounding, so they never go below 8 bits."""
     if quantize == "none":
         return plain_format(dtype)

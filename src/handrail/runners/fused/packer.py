@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from handrail.loading.tensor_files import as_float32
 from handrail.runners.fused.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, HALVES, TIGHT, Format, plain_format
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import tight
@@ -107,28 +107,28 @@ class Packer:
         self._target, self._arena, self._executor = target, arena, executor
         self._width = panel_width(target)
 
-    def vector(self, values: torch.Tensor) -> NDArray[np.float32]:
+    def vector(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """Padded to whole panels."""
-        return self._arena.copy(np.pad(values.detach().float().numpy(), (0, self._width)))
+        return self._arena.copy(np.pad(as_float32(values), (0, self._width)))
 
-    def lora_a(self, weight: torch.Tensor) -> NDArray[np.float32]:
+    def lora_a(self, weight: NDArray[Any]) -> NDArray[np.float32]:
         """From [ranks, inputs] to the order that `LoraShrink` reads."""
         lanes, (ranks, inputs) = self._target.lanes, weight.shape
-        padded = np.pad(weight.detach().float().numpy(), ((0, -ranks % RANK_GROUP), (0, -inputs % lanes)))
+        padded = np.pad(as_float32(weight), ((0, -ranks % RANK_GROUP), (0, -inputs % lanes)))
         return self._arena.copy(padded.reshape(len(padded) // RANK_GROUP, RANK_GROUP, -1, lanes).swapaxes(1, 2))
 
-    def pack(self, weight: torch.Tensor, format: Format) -> Matrix:
-        """`weight` is [outputs, inputs]."""
+    def pack(self, weight: NDArray[Any], format: Format) -> Matrix:
+        """`weight` is [outputs, inputs], with bfloat16 as uint16."""
         # Without AVX-512's rotations and three-way logic, unpacking TIGHT costs more than its fewer bytes save.
         if format is BFLOAT16 and "avx512f" in self._target.features and (matrix := self.tighten(weight)):
             return matrix
         self.fill(matrix := self.blank(weight.shape[0], weight.shape[1], format), weight)
         return matrix
 
-    def tighten(self, weight: torch.Tensor) -> Matrix | None:
+    def tighten(self, weight: NDArray[Any]) -> Matrix | None:
         """A bfloat16 tensor as TIGHT, if its values allow."""
         exceptions, counts = self.fill(matrix := self.blank(weight.shape[0], weight.shape[1], TIGHT), weight)
-        if counts.max() > exceptions.shape[1] or counts.sum() > _MOST_EXCEPTIONS * weight.numel() + 16:
+        if counts.max() > exceptions.shape[1] or counts.sum() > _MOST_EXCEPTIONS * weight.size + 16:
             self._arena.take_back(matrix.data)
             return None
         listed = np.concatenate([panel[:count] for panel, count in zip(exceptions, counts, strict=True)])
@@ -142,23 +142,24 @@ class Packer:
         return Matrix(format, inputs, data, scales, np.empty(0, tight.EXCEPTION), np.empty(0, np.int64))
 
     def fill(
-        self, matrix: Matrix, weight: torch.Tensor, moments: NDArray[np.float32] | None = None
+        self, matrix: Matrix, weight: NDArray[Any], moments: NDArray[np.float32] | None = None
     ) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """`moments` of the inputs guide rounding. Returns each panel's exceptions, and how many it has."""
         format, (_, panels, slices, _) = matrix.format, matrix.data.shape
-        stored = format if format in DTYPES else self._readable(plain_format(weight.dtype))
+        given = BFLOAT16 if weight.dtype == np.uint16 else plain_format(weight.dtype.name)
+        stored = format if format in DTYPES else self._readable(given)
         outputs, depth = panels * self._width, HALVES * slices * format.slice_depth
-        rows = weight.detach().to(DTYPES[stored])
-        if rows.shape != (outputs, depth) or rows.stride(1) != 1:
-            rows = torch.nn.functional.pad(rows, (0, depth - matrix.inputs, 0, outputs - len(rows))).contiguous()
+        rows = as_float32(weight) if stored is FLOAT32 else weight
+        if rows.shape != (outputs, depth) or rows.strides[1] != rows.itemsize:
+            rows = np.ascontiguousarray(np.pad(rows, ((0, outputs - len(rows)), (0, depth - matrix.inputs))))
         padded_moments = np.zeros((depth, 2), np.float32)
         padded_moments[: matrix.inputs] = (1, 0) if moments is None else moments
         capacity = matrix.inputs + 16 if format is TIGHT else 0
         exceptions, counts = np.empty((panels, capacity), tight.EXCEPTION), np.zeros(panels, np.int64)
         job = Packing.record(
             matrix=matrix.record(),
-            rows=rows.view(torch.uint8).numpy(),
-            row_bytes=rows.stride(0) * rows.element_size(),
+            rows=rows.view(np.uint8),
+            row_bytes=rows.strides[0],
             inputs=matrix.inputs,
             moments=padded_moments,
             exceptions=exceptions.view(np.int32),

@@ -4,12 +4,10 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.nn.functional import pad
 
 from handrail.core.errors import LoadError
 from handrail.loading.checkpoint import Checkpoint
@@ -172,7 +170,7 @@ class Program:
                 self._matmul(source[:, columns], matrix, projection, bias, lora, waits)
                 bias = lora = None  # the first piece has added them
 
-    def _matrix(self, name: str, read: Callable[[], torch.Tensor], columns: slice, source: Rows) -> Matrix:
+    def _matrix(self, name: str, read: Callable[[], NDArray[Any]], columns: slice, source: Rows) -> Matrix:
         weights, packer = self._weights, self._packer
         format = format_for(weights.dtype(name), self._quantize, vocabulary=False)
         if format is not INT4:
@@ -194,15 +192,15 @@ class Program:
         if not adapted:
             return {}
         # An even rank fills both halves of B, which then reads no column but its own.
-        factors = [pad(lora.a.float(), (0, 0, 0, len(lora.a) % 2)) for lora in adapted.values()]
-        packed = self._packer.lora_a(torch.cat(factors))
+        factors = [np.pad(lora.a, ((0, len(lora.a) % 2), (0, 0))) for lora in adapted.values()]
+        packed = self._packer.lora_a(np.concatenate(factors))
         self.bytes_per_step += packed.nbytes
         groups, vectors, _, lanes = packed.shape
         kernel = LoraShrink(self._stride)
         self._add(kernel, source=source, lora_a=packed, groups=groups, depth=vectors * lanes, target=self._shrunk)
         expands, start = {}, 0
         for (linear, lora), a in zip(adapted.items(), factors, strict=True):
-            b = self._packer.pack(lora.b.float() * lora.scale, FLOAT32)
+            b = self._packer.pack(lora.b * np.float32(lora.scale), FLOAT32)
             expands[linear] = _LoraExpand(self._shrunk[:, start:], b)
             start += len(a)
         return expands
@@ -252,7 +250,7 @@ class Program:
 
     def _pack_vocabulary(self, name: str) -> Matrix:
         weight = self._weights.read(self._use(name))
-        return self._packer.pack(weight, format_for(weight.dtype, self._quantize, vocabulary=True))
+        return self._packer.pack(weight, format_for(self._weights.dtype(name), self._quantize, vocabulary=True))
 
     def _use(self, name: str) -> str:
         self._unused.discard(name)
@@ -264,16 +262,18 @@ class _RotaryTable:
 
     def __init__(self, rope: RoPE, cos_sin: Rows) -> None:
         self.cos_sin = cos_sin  # for each row of a step, the cosines and then the sines
-        self._inv_freq = _inv_freq(rope, head_dim=cos_sin.shape[1]).numpy()
+        self._inv_freq = _inv_freq(rope, head_dim=cos_sin.shape[1])
 
     def fill(self, positions: NDArray[np.int64]) -> None:
         radians = (positions.astype(np.float32)[:, None] * self._inv_freq).astype(np.float64)
         self.cos_sin[: len(positions)] = np.concatenate([np.cos(radians), np.sin(radians)], axis=1)
 
 
-def _inv_freq(rope: RoPE, head_dim: int) -> torch.Tensor:
+def _inv_freq(rope: RoPE, head_dim: int) -> Rows:
     """Radians for each position, for each pair of a head's dimensions."""
-    plain: torch.Tensor = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    # NumPy's float32 power is less exact than torch's, on some processors.
+    plain: Rows = np.reciprocal(np.power(np.float32(rope.theta), exponents, dtype=np.float64).astype(np.float32))
     match rope.scaling:
         case None:
             return plain
@@ -281,6 +281,7 @@ def _inv_freq(rope: RoPE, head_dim: int) -> torch.Tensor:
             return plain / factor
         case Llama3Scaling(factor, low, high, original_context):
             # It slows the pairs that turn little over the original context, keeps the fast ones, and blends the rest.
-            turns: torch.Tensor = original_context / (2 * math.pi / plain)
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            return (1 - kept) * (plain / factor) + kept * plain
+            turns: NDArray[Any] = original_context / (2 * math.pi / plain)
+            kept: NDArray[Any] = ((turns - low) / (high - low)).clip(0, 1)
+            blended: Rows = (1 - kept) * (plain / factor) + kept * plain
+            return blended

@@ -3,18 +3,16 @@
 import math
 import platform
 
-import torch
-
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import stored_quantization
 from handrail.loading.plan import Quantize
+from handrail.loading.tensor_files import FLOATS
 from handrail.models import MODEL_TYPES, ModelConfig
 from handrail.models.config import Linear
 from handrail.runners.fused.formats import HALVES, format_for
 from handrail.runners.fused.memory import row_stride
 
 _MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def decline_reason(checkpoint: Checkpoint) -> str | None:
@@ -49,7 +47,7 @@ def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
         format = format_for(weights.dtype(name), quantize, vocabulary=name in (config.embeddings, config.output))
         total += shape[0] * HALVES * format.slices(shape[1]) * format.slice_bytes
     adapters = checkpoint.adapter.lora.values() if checkpoint.adapter else ()
-    return total + sum(4 * (lora.a.numel() + lora.b.numel()) for lora in adapters)
+    return total + sum(4 * (lora.a.size + lora.b.size) for lora in adapters)
 
 
 def description_of(checkpoint: Checkpoint) -> ModelConfig:
@@ -75,6 +73,6 @@ def _missing_option(checkpoint: Checkpoint, config: ModelConfig) -> str | None:
     ranks = [len(lora.a) for lora in checkpoint.adapter.lora.values()] if checkpoint.adapter else []
     if 3 * max(ranks, default=0) + 32 > activation_stride(config):  # queries, keys and values share one buffer of ranks
         return "a LoRA rank near the layers' own width"
-    if any(checkpoint.weights.dtype(name) not in _FLOATS for name in checkpoint.weights):
+    if any(checkpoint.weights.dtype(name) not in FLOATS for name in checkpoint.weights):
         return "integer or 8-bit tensors"
     return None
