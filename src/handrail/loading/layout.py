@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -103,13 +103,27 @@ class Layout:
 def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
     """None for a family without a file in `models`, and for a repo's own code."""
     described = config.model_type in MODEL_TYPES and not own_class(config, trusted)
-    return model_config(config.to_dict()) if described else None
+    model = model_config(config.to_dict()) if described else None
+    return model if config.get_text_config() is config else _in_wrapper(model)
+
+
+def _in_wrapper(part: Any) -> Any:
+    """A text model's description, or a part of it, with the names that the installed transformers gives a wrapper's."""
+    if isinstance(part, str) and part.partition(".")[0] in ("model", "lm_head"):
+        return versions.name_in_wrapper(part)
+    if isinstance(part, tuple):
+        return tuple(map(_in_wrapper, part))
+    if is_dataclass(part) and not isinstance(part, type):
+        return replace(part, **{field.name: _in_wrapper(getattr(part, field.name)) for field in fields(part)})
+    return part
 
 
 def layout_of(config: Any, trusted: bool) -> Layout:
     """From the family's description where there is one: the imports that build a model alone take seconds."""
     if model := describe_model(config, trusted):
-        return Layout(model.tensor_shapes(), model.embeddings, model.output, model.tie_word_embeddings, model.linears)
+        shapes, tied = model.tensor_shapes(), model.tie_word_embeddings
+        attention = tuple(kind for kind in _ATTENTION if kind != "sdpa" or not _caps_scores(config))
+        return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention)
     return _from_model(empty_model(config, trusted))
 
 
@@ -136,6 +150,9 @@ def _from_model(model: Any) -> Layout:
 def _supports(model: Any, attention: str) -> bool:
     if attention == "flash_attention_2":
         return any(getattr(model, flag, False) for flag in ("_supports_flash_attn", "_supports_flash_attn_2"))
-    # SDPA would silently leave out the cap on the scores.
-    capped = any(versions.per_layer(model.config.get_text_config(), "attn_logit_softcapping"))
-    return attention == "eager" or (model._supports_sdpa and not capped)
+    return attention == "eager" or (model._supports_sdpa and not _caps_scores(model.config))
+
+
+def _caps_scores(config: Any) -> bool:
+    """SDPA would silently leave the cap out."""
+    return any(versions.per_layer(config.get_text_config(), "attn_logit_softcapping"))

@@ -38,6 +38,13 @@ def renamer_of(model: Any) -> Callable[[str], tuple[str, str]]:
     )
 
 
+def name_in_wrapper(name: str) -> str:
+    """Of a text model's module. Up to 4.51 a wrapper holds the whole text model, and later all but its output layer."""
+    if VERSION.startswith("4.51."):
+        return f"language_model.{name}"
+    return name.replace("model", "model.language_model", 1) if name.startswith("model") else name
+
+
 def per_layer(config: Any, name: str) -> list[Any]:
     """An option's value in each layer, or None. 5.x refuses to give one value for layers that differ."""
     if getattr(config, "is_heterogeneous", False):

@@ -1,6 +1,8 @@
 """What a model is made of, told from its config's values alone. Nothing here imports torch or transformers.
 
 A family is one module, named for its `model_type`, with a class `ModelArgs` that says how it differs from `base`.
+It may be given config.json as it was saved, so its fields' defaults are transformers'. A multimodal wrapper's module
+describes the text model, under the names that this has alone; `loading.layout` moves those into the wrapper.
 """
 
 import importlib
