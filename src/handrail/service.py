@@ -134,6 +134,7 @@ class Service:
             request,
             params=params.replace(max_new_tokens=most, min_new_tokens=min(params.min_new_tokens, most)),
             prompt_token_ids=prompt.ids,
+            turn_ends=self._turn_ends(prompt.ids),
             prompt_text=prompt.text,
             echo=self.prompter.echo(request.prompt) if params.return_full_text else "",
             eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids,
@@ -163,6 +164,11 @@ class Service:
             raise PromptTooLongError(error.field, f"{error.problem} {context}") from None
         self._check_ids(request.field, min(prompt.ids), max(prompt.ids))
         return prompt
+
+    def _turn_ends(self, ids: Sequence[int]) -> tuple[int, ...]:
+        """Of the first turn, which may be a system prompt, and of the last, after which templates rewrite a chat."""
+        ends = [length for length, token in enumerate(ids, 1) if token in self.eos_token_ids]
+        return (*ends[:1], *ends[-1:])
 
     def _max_new_tokens(self, request: Request, resolved: SamplingParams, room: int) -> int:
         least = request.params.min_new_tokens

@@ -2,6 +2,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -43,6 +44,22 @@ def check_pool(pool, held):
     assert pool.num_idle_blocks <= pool._max_idle_blocks
 
 
+def check_slots(pool, held):
+    holders = Counter(slot for slot in held if slot is not None)
+    assert sorted([*holders, *pool._idle, *pool._free]) == list(range(pool.num_slots)), "a slot is lost or listed twice"
+    assert pool._ref_counts == holders
+    assert all(block.parent for block in pool._slots), "a slot is kept for a block that left the tree"
+    assert pool.num_idle_slots <= pool._max_idle_slots
+
+
+def check_cache(cache, allocations):
+    check_pool(cache.blocks, [block for a in allocations for block in (*a.block_table, a.copy_source) if block])
+    check_slots(
+        cache.windows, [slot for a in allocations for slot in (*a.window_blocks.values(), a.window_copy_source)]
+    )
+    check_slots(cache.states, [slot for a in allocations for slot in (a.state, *a.next_states.values())])
+
+
 @st.composite
 def streamers(draw):
     stem = draw(st.sampled_from(STEMS))[: draw(st.integers(1, 50))]
@@ -51,15 +68,18 @@ def streamers(draw):
     request = request_for(
         prompt, draw(st.integers(1, 40)), eos_token_ids=ends, decoder_input_details=draw(st.integers(0, 5)) == 0
     )
+    request = replace(request, cache_salt=draw(st.sampled_from([None, None, "a"])), turn_ends=(len(stem),))
     return Collector(request, stop_at=draw(st.none() | st.integers(1, 30)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(
     rounds=st.lists(st.lists(streamers(), min_size=1, max_size=7), min_size=1, max_size=3),
     blocks=st.sampled_from([6, 7, 9, 14, 60]),
     max_batched_tokens=st.sampled_from([1, 5, 17, 200]),
     step_sequences=st.sampled_from([None, None, 1]),
+    window=st.sampled_from([(0, 0), (0, 0), (1, 2), (16, 2), (20, 3), (20, 5), (33, 40), (200, 6)]),
+    num_states=st.sampled_from([0, 0, 0, 2, 6, 9, 40]),
     options=st.fixed_dictionaries(
         {
             "max_batch_size": st.sampled_from([1, 3, 64]),
@@ -71,15 +91,16 @@ def streamers(draw):
     cancel_at=st.integers(0, 60),
 )
 def test_no_schedule_changes_an_answer_or_loses_a_block(
-    rounds, blocks, max_batched_tokens, step_sequences, options, cancel_at
+    rounds, blocks, max_batched_tokens, step_sequences, window, num_states, options, cancel_at
 ):
-    runner, handles, faults = FakeRunner(blocks, max_batched_tokens, step_sequences=step_sequences), [], []
+    layout = {"sliding_window": window[0], "num_window_blocks": window[1], "num_states": num_states}
+    runner, handles, faults = FakeRunner(blocks, max_batched_tokens, step_sequences=step_sequences, **layout), [], []
     with engine_on(runner, **options) as engine:
         scheduler = engine._scheduler
 
         def inspect(works):
             try:
-                check_pool(scheduler.pool, [b for s in scheduler.running for b in (*s.block_table, s.copy_source) if b])
+                check_cache(scheduler.cache, [sequence.allocation for sequence in scheduler.running])
                 assert sum(work.size for work in works) <= max_batched_tokens
                 assert len(works) <= min(step_sequences or 64, options["max_batch_size"])
             except AssertionError as fault:
@@ -92,7 +113,7 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
             handles += engine.submit([(streamer.request, streamer) for streamer in together])
             for streamer in together:
                 streamer.wait()
-        check_pool(scheduler.pool, [])
+        check_cache(scheduler.cache, [])
         assert engine.scheduler_stats.used_tokens == 0
     assert not faults
     for streamer in (streamer for together in rounds for streamer in together):
@@ -152,6 +173,47 @@ def test_the_prefix_cache_is_bounded_and_drops_the_least_recently_used():
     assert [ending.num_cached_tokens for ending in endings] == [0, 0, 31, 0, 31, 0]
 
 
+def test_only_requests_with_the_same_salt_share_a_prefix_and_no_salt_is_remembered():
+    with engine_on(FakeRunner(), prefix_cache_tokens=8 * BLOCK_SIZE) as engine:
+        requests = [replace(request_for(STEMS[0], 1), cache_salt=salt) for salt in ("a", None, "a", *"bcdefg")]
+        assert [run(engine, request)[0][0].num_cached_tokens for request in requests[:4]] == [0, 0, 49, 0]
+        assert [ending.num_cached_tokens for ending in run(engine, *requests[4:])[0]] == [0] * 5
+        assert len(engine._scheduler.cache.blocks._roots) <= 8
+
+
+def test_a_sequence_holds_only_the_window_blocks_that_it_sees():
+    request, held = request_for(tuple(range(1000, 1400)), 200), []
+    with engine_on(runner := FakeRunner(64, 32, sliding_window=32, num_window_blocks=64), speculation=False) as engine:
+        runner.before_step = lambda _: held.append(64 - engine._scheduler.cache.windows.num_free_slots)
+        _, [streamer] = run(engine, request)
+        [again], _ = run(engine, request_for((*request.prompt_token_ids, *streamer.tokens, 1), 1))
+    assert streamer.tokens == reply_to(request)
+    assert max(held) <= 5
+    assert again.num_cached_tokens == 599
+
+
+def test_a_recurrent_model_computes_a_system_prompt_and_earlier_turns_once():
+    def turn(*token_ids):
+        [ending], [streamer] = run(engine, replace(request_for(token_ids, 20), turn_ends=(50, len(token_ids) - 3)))
+        return ending.num_cached_tokens, streamer.tokens
+
+    with engine_on(FakeRunner(num_states=16)) as engine:
+        cached, reply = turn(*STEMS[0], *STEMS[1])
+        assert cached == 0
+        assert turn(*STEMS[0], *STEMS[2])[0] == 48
+        assert turn(*STEMS[0], *STEMS[1], *reply, 1, 2, 3)[0] == 50 + 51 + 19
+        assert turn(*STEMS[0], *STEMS[1][:-2], *reply, 1, 2, 3)[0] == 96  # a template that rewrites the last turn
+
+
+def test_a_recurrent_model_keeps_a_snapshot_where_prompts_branch():
+    requests = [request_for((*STEMS[0], *(n,) * 40), 1) for n in range(8)]
+    with engine_on(runner := FakeRunner(max_batched_tokens=500, num_states=40)) as engine:
+        run(engine, *requests)
+    assert sum(work.size for works in runner.steps for work in works) == 48 + 8 * 42
+    with engine_on(FakeRunner(num_states=40)) as engine:
+        assert [run(engine, request)[0][0].num_cached_tokens for request in requests[:3]] == [0, 0, 48]
+
+
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
     with engine_on(runner := FakeRunner(blocks=200, max_batched_tokens=32), speculation=False) as engine:
         endings, _ = run(engine, request_for(tuple(range(1000, 2000)), 1), request_for((1, 2, 3), 10))
@@ -159,9 +221,10 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
     assert all(len(works) == 2 for works in runner.steps[:10])
 
 
-def test_one_failure_stays_its_own():
+@pytest.mark.parametrize("num_states", [0, 16])
+def test_one_failure_stays_its_own(num_states):
     good = request_for((1, 2, 3), 8)
-    with engine_on(FakeRunner()) as engine:
+    with engine_on(FakeRunner(num_states=num_states)) as engine:
         (before, failed, after), streamers = run(engine, good, request_for((4, POISON), 8), good)
         assert engine.healthy
         assert engine.scheduler_stats.used_tokens == 0

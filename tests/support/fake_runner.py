@@ -1,4 +1,4 @@
-"""A runner with no model. Its next token is a function of all that it reads back from the engine's blocks."""
+"""A runner with no model. Its next token is a function of all that it reads back from the engine's cache."""
 
 import queue
 import threading
@@ -27,7 +27,7 @@ def reply_to(request):
 class FakeRunner:
     def __init__(self, blocks=64, max_batched_tokens=64, **capabilities):
         self.capabilities = RunnerCapabilities("fake", blocks, max_batched_tokens, **capabilities)
-        self.cache, self.steps, self.closed = {}, [], False
+        self.cache, self.windows, self.states, self.steps, self.closed = {}, {}, {}, [], False
         self.gate = threading.Semaphore(1_000_000)  # a test may replace it, to let steps through one by one
         self.before_step = lambda works: None
 
@@ -35,25 +35,47 @@ class FakeRunner:
         assert self.gate.acquire(timeout=20)
         self.before_step(works)
         self.steps.append(list(works))
-        if any(POISON in work.tokens for work in works):
+        self._write(self.cache, works, lambda work: (work.block_table, work.copy))
+        if self.capabilities.num_window_blocks:
+            self._write(self.windows, works, lambda work: (work.window_table, work.window_copy))
+        if self.capabilities.num_states:
+            self._write_states(works)
+        if any(POISON in work.tokens for work in works):  # after the writes, as a real step may fail late
             raise RuntimeError("poisoned")
-        for source, target in (work.copy for work in works if work.copy):
-            self.cache[target] = dict(self.cache[source])
-        for work in works:
-            for position, token in enumerate(work.tokens, work.start):
-                # As with real keys, an entry is right only at its own position.
-                self.cache.setdefault(work.block_table[position // BLOCK_SIZE], {})[position % BLOCK_SIZE] = (
-                    position,
-                    token,
-                )
         return [self._output(work) for work in works]
 
+    @staticmethod
+    def _write(cache, works, tables):
+        for source, target in filter(None, (tables(work)[1] for work in works)):
+            cache[target] = dict(cache[source])
+        for work in works:
+            token_ids = [*work.token_ids[: work.start], *work.tokens]
+            for position in range(work.start, len(token_ids)):
+                # As with real keys, an entry is right only after the same tokens.
+                block = cache.setdefault(tables(work)[0][position // BLOCK_SIZE], {})
+                block[position % BLOCK_SIZE] = (hash(tuple(token_ids[:position])), token_ids[position])
+
+    def _write_states(self, works):
+        """A state is the tokens that led to it."""
+        targets = [slot for work in works for _, slot in work.state_targets]
+        assert len(set(targets)) == len(targets)
+        assert not {work.state_source for work in works} & set(targets)
+        for work in works:
+            before = [] if work.state_source is None else self.states[work.state_source]
+            assert before == list(work.token_ids[: work.start])
+            lengths = [length for length, _ in work.state_targets]
+            assert work.start < lengths[0] and lengths == sorted(lengths) and lengths[-1] == work.start + work.size
+            for length, slot in work.state_targets:
+                self.states[slot] = [*before, *work.tokens][:length]
+
     def _output(self, work):
-        entries = [
-            self.cache[work.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in range(work.start + work.size)
-        ]
-        assert [position for position, _ in entries] == list(range(len(entries)))
+        positions = range(work.start + work.size)
+        entries = [self.cache[work.block_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in positions]
+        if self.capabilities.num_window_blocks:
+            for at in positions[max(0, work.start - self.capabilities.sliding_window + 1) :]:
+                assert self.windows[work.window_table[at // BLOCK_SIZE]][at % BLOCK_SIZE] == entries[at]
         seen, tokens = [token for _, token in entries], []
+        assert [before for before, _ in entries] == [hash(tuple(seen[:at])) for at in positions]
         for count, drafted in enumerate((*work.draft, None) if work.samples else ()):
             tokens.append(next_token(seen[: work.stop + count]))
             if tokens[-1] != drafted:

@@ -84,8 +84,10 @@ class Request:
     split_reasoning: bool = False  # report <think> spans apart from the text
     fill_context: bool = False  # with no token limit given or set, use all the room left rather than 512
     field: str = "inputs"  # what the caller named the prompt, for errors
+    cache_salt: str | None = None  # only requests with the same one share cached prefixes
 
     prompt_token_ids: tuple[int, ...] = ()
+    turn_ends: tuple[int, ...] = ()  # lengths of the prompt that later prompts are likely to begin with
     prompt_text: str = ""  # as the model sees it
     echo: str = ""  # what `return_full_text` puts before the new text
     eos_token_ids: frozenset[int] = frozenset()

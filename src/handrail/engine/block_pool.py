@@ -5,13 +5,15 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from weakref import WeakValueDictionary
 
 from handrail.core.runner import BLOCK_SIZE
+from handrail.engine.slot_pool import SlotPool
 
 _BY_TOKEN_IDS = attrgetter("token_ids")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Block:
     """In the tree when it has a parent: its keys and values are then those of `token_ids`, after its ancestors'."""
 
@@ -38,10 +40,12 @@ def blocks_for(num_tokens: int) -> int:
 class BlockPool:
     """Whoever holds a block holds its ancestors and lets go of them last, so the oldest idle block is a leaf."""
 
-    def __init__(self, num_blocks: int, max_idle_blocks: int) -> None:
+    def __init__(self, num_blocks: int, max_idle_blocks: int, attachments: Sequence[SlotPool] = ()) -> None:
         self.num_blocks = num_blocks
         self._max_idle_blocks = max_idle_blocks
-        self._root = Block(-1)
+        self._attachments = attachments
+        # A tree for each cache salt, so that no hit tells one caller what another sent. Its blocks keep a root alive.
+        self._roots: WeakValueDictionary[str | None, Block] = WeakValueDictionary()
         self._num_created = 0
         self._free: list[Block] = []  # a stack, so that memory already touched is used first
         self._idle: OrderedDict[Block, None] = OrderedDict()  # cached and unused, least recently used first
@@ -83,9 +87,9 @@ class BlockPool:
         while len(self._idle) > self._max_idle_blocks:
             self._evict()
 
-    def match(self, token_ids: Sequence[int]) -> PrefixMatch:
+    def match(self, token_ids: Sequence[int], salt: str | None) -> PrefixMatch:
         shared: list[Block] = []
-        parent = self._root
+        parent = self._root(salt)
         while True:
             start = len(shared) * BLOCK_SIZE
             block, length = _nearest(parent.children, tuple(token_ids[start : start + BLOCK_SIZE]))
@@ -93,10 +97,12 @@ class BlockPool:
                 return PrefixMatch(shared, block, start + length)
             shared.append(parent := block)
 
-    def cache_blocks(self, block_table: list[Block], token_ids: Sequence[int], start: int, stop: int) -> None:
+    def cache_blocks(
+        self, block_table: list[Block], token_ids: Sequence[int], start: int, stop: int, salt: str | None
+    ) -> None:
         """Positions from `start` to `stop` are computed. A full block that has a twin becomes that twin."""
         for index in range(start // BLOCK_SIZE, blocks_for(stop)):
-            block, parent = block_table[index], block_table[index - 1] if index else self._root
+            block, parent = block_table[index], block_table[index - 1] if index else self._root(salt)
             content = tuple(token_ids[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)])
             self._unlink(block)
             twin, length = _nearest(parent.children, content)
@@ -106,6 +112,9 @@ class BlockPool:
             else:
                 block.token_ids, block.parent = content, parent
                 insort(parent.children, block, key=_BY_TOKEN_IDS)
+
+    def _root(self, salt: str | None) -> Block:
+        return self._roots.setdefault(salt, Block(-1))
 
     def _evict(self) -> None:
         block, _ = self._idle.popitem(last=False)
@@ -119,8 +128,9 @@ class BlockPool:
         others = (other for other in parent.children[first : first + 2] if other is not block)
         return any(other.token_ids[: len(block.token_ids)] == block.token_ids for other in others)
 
-    @staticmethod
-    def _unlink(block: Block) -> None:
+    def _unlink(self, block: Block) -> None:
+        for pool in self._attachments:
+            pool.detach(block)
         if block.parent is not None:
             siblings = block.parent.children
             del siblings[siblings.index(block, bisect_left(siblings, block.token_ids, key=_BY_TOKEN_IDS))]

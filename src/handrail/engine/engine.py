@@ -62,7 +62,7 @@ class Engine:
 
     @property
     def scheduler_stats(self) -> SchedulerStats:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler, pool = self._scheduler, self._scheduler.cache.blocks
         return SchedulerStats(
             waiting=len(self._arrivals) + len(scheduler.waiting),
             running=len(scheduler.running),
@@ -162,7 +162,7 @@ class Engine:
         except Exception as error:
             ending = _as_failure(error)
         # The newest token has not been fed yet.
-        self._scheduler.advance(sequence, len(sequence.token_ids) - 1 if output.tokens else work.stop)
+        self._scheduler.cache.advance(sequence.allocation, len(sequence.token_ids) - 1 if output.tokens else work.stop)
         if ending:
             self._finish(sequence, ending)
 

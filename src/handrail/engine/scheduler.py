@@ -1,14 +1,15 @@
 """Decides each step's works: decodes first, then drafts or prefill chunks in the room that is left."""
 
+from bisect import bisect_left
 from collections import deque
 
-from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
+from handrail.core.runner import RunnerCapabilities, Work
 from handrail.core.settings import Settings
-from handrail.engine.block_pool import BlockPool, PrefixMatch, blocks_for
+from handrail.engine.block_pool import PrefixMatch
+from handrail.engine.cache_manager import CacheManager
 from handrail.engine.ngram_proposer import NgramProposer
 from handrail.engine.sequence import SequenceState
 
-_PREFIX_CACHE_TOKENS = 8192
 # A prompt waits for another's prefill if that saves it this many tokens.
 _WORTH_WAITING = 8
 # In one step. A prompt's logprobs need a row of logits for each token, and a row can be 1 MB.
@@ -54,10 +55,8 @@ class Scheduler:
             capabilities.max_batched_tokens,
             capabilities.max_sequences or capabilities.max_batched_tokens,
         )
-        self._prefix_caching = capabilities.paged and settings.prefix_cache
         self._speculative_decoding = capabilities.paged and settings.speculation
-        kept = settings.prefix_cache_tokens or (None if capabilities.cache_reserved else _PREFIX_CACHE_TOKENS)
-        self.pool = BlockPool(capabilities.num_blocks, blocks_for(kept) if kept else capabilities.num_blocks)
+        self.cache = CacheManager(capabilities, settings)
         self.pacer = PrefillPacer(capabilities)
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
@@ -67,7 +66,7 @@ class Scheduler:
         """Give each running sequence a slot for its next token. Returns those preempted to find one."""
         preempted = []
         for sequence in self.running:  # shrinks from its end as we go
-            while not self._allocate_slots(sequence, len(sequence.token_ids)):
+            while not self.cache.make_room(sequence.allocation):
                 preempted.append(victim := self.running[-1])
                 self.remove(victim)
                 self.waiting.appendleft(victim)
@@ -89,32 +88,22 @@ class Scheduler:
         batch = []
         for place, sequence in enumerate(decodes):
             draft = self._draft(sequence, -(-spare // (len(decodes) - place)))
-            spare -= len(draft)
-            batch.append((sequence, self._work(sequence, 1, draft)))
+            batch.append((sequence, work := self._work(sequence, 1, draft)))
+            spare -= len(work.draft)
         return batch + [(sequence, self._work(sequence, size)) for sequence, size in chunks]
 
-    def advance(self, sequence: SequenceState, computed: int) -> None:
-        """A step has left the sequence's first `computed` tokens in the KV cache."""
-        self._release_copy_source(sequence)
-        if self._prefix_caching:
-            self.pool.cache_blocks(sequence.block_table, sequence.token_ids, sequence.num_computed_tokens, computed)
-        sequence.num_computed_tokens = computed
-
     def remove(self, sequence: SequenceState) -> None:
-        (self.running if sequence.block_table else self.waiting).remove(sequence)
-        self._release_copy_source(sequence)
-        self.pool.release(sequence.block_table)
-        sequence.block_table, sequence.num_computed_tokens = [], 0
+        (self.running if sequence.allocation.block_table else self.waiting).remove(sequence)
+        self.cache.free(sequence.allocation)
 
     def _admit(self) -> None:
-        """First come, first served; a sequence starts with blocks for all of its tokens."""
+        """First come, first served."""
         deferred: list[SequenceState] = []
         while self.waiting and len(self.running) + len(deferred) < self._max_running:
             sequence = self.waiting[0]
-            # The last token is always fed, for its logits.
-            shares = self._prefix_caching and not sequence.needs_prompt_logprobs
-            match = self.pool.match(sequence.token_ids[:-1]) if shares else PrefixMatch()
-            if shares and self._in_prefill(sequence, match.length + _WORTH_WAITING):
+            shares = self.cache.prefix_caching and not sequence.needs_prompt_logprobs
+            match = self.cache.match(sequence.allocation) if shares else PrefixMatch()
+            if shares and self._awaits_prefix(sequence, self.cache.resumable(match).length):
                 deferred.append(self.waiting.popleft())
             elif self._start(sequence, match):
                 self.running.append(self.waiting.popleft())
@@ -122,31 +111,25 @@ class Scheduler:
                 break
         self.waiting.extendleft(reversed(deferred))
 
-    def _in_prefill(self, sequence: SequenceState, length: int) -> bool:
-        """Whether a running sequence is about to compute this one's first `length` tokens."""
-        if length >= len(sequence.token_ids):
-            return False
-        prefix = sequence.token_ids[:length]
-        prefilling = (
-            other.token_ids for other in self.running if other.num_computed_tokens < length <= len(other.token_ids)
-        )
-        return any(other[length - 1] == prefix[-1] and other[:length] == prefix for other in prefilling)
+    def _awaits_prefix(self, sequence: SequenceState, cached: int) -> bool:
+        """Whether a running sequence is about to compute more of this one's prefix. If so, it will keep it."""
+        for other in self.running:
+            if other.is_decoding or other.request.cache_salt != sequence.request.cache_salt:
+                continue
+            length = self.cache.shareable_length(_common_length(sequence.token_ids[:-1], other.token_ids))
+            if length >= cached + _WORTH_WAITING and length > other.allocation.num_computed_tokens:
+                other.allocation.snapshot_lengths.add(length)
+                return True
+        return False
 
     def _start(self, sequence: SequenceState, match: PrefixMatch) -> bool:
-        needed = blocks_for(len(sequence.token_ids)) - sum(block.ref_count > 0 for block in match.shared)
-        # A spare block for each running sequence keeps a newcomer from being preempted at once.
-        spare = self.pool.num_free_blocks - needed - len(self.running)
-        if spare < 0:
+        if not self.cache.start(sequence.allocation, match):
             return False
-        sequence.block_table = [self.pool.hold(block) for block in match.shared]
-        sequence.num_computed_tokens = len(match.shared) * BLOCK_SIZE
-        if match.source and spare:
-            sequence.copy_source, sequence.num_computed_tokens = self.pool.hold(match.source), match.length
         if sequence.first_scheduled_time is None:
-            sequence.num_cached_tokens = sequence.num_computed_tokens
+            sequence.num_cached_tokens = sequence.allocation.num_computed_tokens
         if self._speculative_decoding and sequence.proposer is None:
             sequence.proposer = NgramProposer(sequence.token_ids)
-        return self._allocate_slots(sequence, len(sequence.token_ids))
+        return True
 
     def _prefill_chunks(self, prefills: list[SequenceState], num_decodes: int) -> list[tuple[SequenceState, int]]:
         """Shortest first, so that a long prompt holds up nobody; the oldest keeps a share, so that it ends too."""
@@ -174,32 +157,15 @@ class Scheduler:
         if limit <= 0 or sequence.proposer is None:
             return ()
         constraint = sequence.request.constraint
-        draft = tuple(constraint.forced()[:limit] if constraint else ()) or sequence.proposer.propose(limit)
-        return draft if self._allocate_slots(sequence, len(sequence.token_ids) + len(draft)) else ()
+        return tuple(constraint.forced()[:limit] if constraint else ()) or sequence.proposer.propose(limit)
 
     def _work(self, sequence: SequenceState, size: int, draft: tuple[int, ...] = ()) -> Work:
         sequence.last_step = self._steps
-        start, block_table = sequence.num_computed_tokens, [block.id for block in sequence.block_table]
-        return Work(
-            sequence=sequence.id,
-            request=sequence.request,
-            token_ids=sequence.token_ids,
-            start=start,
-            stop=start + size,
-            block_table=block_table,
-            draft=draft,
-            copy=(sequence.copy_source.id, block_table[start // BLOCK_SIZE]) if sequence.copy_source else None,
-            score=sequence.needs_prompt_logprobs,
-        )
+        size, drafted = self.cache.reserve(sequence.allocation, size, len(draft))
+        return self.cache.work(sequence.allocation, size, draft[:drafted], sequence.needs_prompt_logprobs)
 
-    def _allocate_slots(self, sequence: SequenceState, num_tokens: int) -> bool:
-        missing = blocks_for(num_tokens) - len(sequence.block_table)
-        if missing > self.pool.num_free_blocks:
-            return False
-        sequence.block_table += [self.pool.allocate() for _ in range(missing)]
-        return True
 
-    def _release_copy_source(self, sequence: SequenceState) -> None:
-        if sequence.copy_source:
-            self.pool.release([sequence.copy_source])
-            sequence.copy_source = None
+def _common_length(ours: list[int], theirs: list[int]) -> int:
+    """By bisection, as comparing lists is much faster than a loop over their tokens."""
+    lengths = range(1, min(len(ours), len(theirs)) + 1)
+    return bisect_left(lengths, True, key=lambda length: ours[:length] != theirs[:length])

@@ -6,7 +6,7 @@ from typing import Protocol
 from handrail.core.errors import HandrailError
 from handrail.core.output import FinishReason, RequestOutput, Timing, Token
 from handrail.core.request import Request
-from handrail.engine.block_pool import Block
+from handrail.engine.cache_manager import Allocation
 from handrail.engine.ngram_proposer import NgramProposer
 
 
@@ -28,9 +28,7 @@ class SequenceState:
         self.request = request
         self.streamer = streamer
         self.token_ids = list(request.prompt_token_ids)
-        self.num_computed_tokens = 0  # positions whose keys and values are in the KV cache
-        self.block_table: list[Block] = []
-        self.copy_source: Block | None = None  # a partly matching block, held until the first step has copied it
+        self.allocation = Allocation(id, request, self.token_ids)
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[float] = []
         self.proposer: NgramProposer | None = None
@@ -49,7 +47,7 @@ class SequenceState:
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        return len(self.token_ids) - self.num_computed_tokens
+        return self.allocation.num_uncomputed_tokens
 
     @property
     def is_decoding(self) -> bool:

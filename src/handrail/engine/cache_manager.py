@@ -1,0 +1,238 @@
+"""What each sequence holds of a runner's cache: blocks, window blocks and recurrent states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from handrail.core.request import Request
+from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
+from handrail.core.settings import Settings
+from handrail.engine.block_pool import Block, BlockPool, PrefixMatch, blocks_for
+from handrail.engine.slot_pool import SlotPool
+
+_PREFIX_CACHE_TOKENS = 8192
+_TOKENS_PER_SNAPSHOT = 256  # of `prefix_cache_tokens`
+_MIN_SNAPSHOTS = 8
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """One sequence's part of one runner's cache."""
+
+    sequence: int
+    request: Request
+    token_ids: list[int]  # the sequence's own list, which grows
+    num_computed_tokens: int = 0
+    block_table: list[Block] = field(default_factory=list)
+    window_blocks: dict[int, int] = field(default_factory=dict)  # by place in the block table, in order
+    state: int | None = None  # the slot of the state after the computed tokens
+    next_states: dict[int, int] = field(default_factory=dict)  # by length: the slots that the step under way fills
+    snapshot_lengths: set[int] = field(default_factory=set)  # where another prompt is likely to branch off
+    copy_source: Block | None = None  # a partly matching block, held until the first step has copied it
+    window_copy_source: int | None = None
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
+
+
+class CacheManager:
+    """A sequence starts with blocks for all of its tokens, and takes window blocks and states step by step.
+
+    A state is never changed once written, so keeping a snapshot or undoing a draft is only a choice among slots.
+    """
+
+    def __init__(self, capabilities: RunnerCapabilities, settings: Settings) -> None:
+        self.prefix_caching = capabilities.paged and settings.prefix_cache
+        self._window = capabilities.sliding_window if capabilities.num_window_blocks else 0
+        self._recurrent = capabilities.num_states > 0
+        kept = settings.prefix_cache_tokens or (
+            capabilities.num_blocks * BLOCK_SIZE if capabilities.cache_reserved else _PREFIX_CACHE_TOKENS
+        )
+        self.windows = SlotPool(capabilities.num_window_blocks, blocks_for(kept))
+        snapshots = min(max(_MIN_SNAPSHOTS, kept // _TOKENS_PER_SNAPSHOT), capabilities.num_states // 2)
+        self.states = SlotPool(capabilities.num_states, snapshots)
+        self.blocks = BlockPool(capabilities.num_blocks, blocks_for(kept), attachments=(self.windows, self.states))
+        # A sequence reads one state and writes another. A quarter of the slots stay for snapshots and drafts.
+        self.max_sequences = max(1, 3 * capabilities.num_states // 8) if self._recurrent else capabilities.num_blocks
+        self._started: set[Allocation] = set()
+
+    def match(self, allocation: Allocation) -> PrefixMatch:
+        """The longest prefix whose keys and values are cached. The last token is always fed, for its logits."""
+        if not self.prefix_caching:
+            return PrefixMatch()
+        return self.blocks.match(allocation.token_ids[:-1], allocation.request.cache_salt)
+
+    def resumable(self, match: PrefixMatch) -> PrefixMatch:
+        """As much of a match as also has its window blocks, and ends at a snapshot."""
+        if not self._window and not self._recurrent:
+            return match
+        blocks = [*match.shared, match.source] if match.source else match.shared
+        best, gap = 0, -1
+        for place, block in enumerate(blocks):
+            length = min(match.length, (place + 1) * BLOCK_SIZE)
+            if self._window and block not in self.windows:
+                gap = place
+            has_state = block in self.states and place * BLOCK_SIZE + len(block.token_ids) == length
+            if gap < self._first_window_block(length) and gap < place and (has_state or not self._recurrent):
+                best = length
+        whole, part = divmod(best, BLOCK_SIZE)
+        return PrefixMatch(blocks[:whole], blocks[whole] if part else None, best)
+
+    def shareable_length(self, length: int) -> int:
+        """How much of a prefix that is yet to be computed another sequence can then take over."""
+        return length - length % BLOCK_SIZE if self._recurrent else length
+
+    def start(self, allocation: Allocation, match: PrefixMatch) -> bool:
+        """Take over what is resumable of the match, and blocks for the other tokens. False if there is no room."""
+        branch, match = match.length, self.resumable(match)
+        # A spare block for each running sequence keeps a newcomer from being preempted at once.
+        needed = blocks_for(len(allocation.token_ids)) - sum(block.ref_count > 0 for block in match.shared)
+        spare = self.blocks.num_free_blocks - needed - len(self._started)
+        if self._window:
+            owed = sum(self._missing_window_blocks(each) for each in (allocation, *self._started))
+            spare = min(spare, self.windows.num_free_slots - owed - len(self._started))
+        if spare < 0 or len(self._started) == self.max_sequences:
+            return False
+        if match.source and not spare:
+            match = self.resumable(PrefixMatch(match.shared, None, len(match.shared) * BLOCK_SIZE))
+        self._started.add(allocation)
+        self._resume(allocation, match)
+        if self._recurrent and self.prefix_caching:
+            lengths = (branch, *allocation.request.turn_ends, len(allocation.request.prompt_token_ids) - 1)
+            allocation.snapshot_lengths = set(map(self.shareable_length, lengths))
+        return self.make_room(allocation)
+
+    def make_room(self, allocation: Allocation) -> bool:
+        """Whether the sequence has blocks for all of its tokens, and can compute at least one more."""
+        return self._allocate_blocks(allocation, len(allocation.token_ids)) and self._allocate_window(allocation, 1) > 0
+
+    def reserve(self, allocation: Allocation, size: int, num_draft_tokens: int = 0) -> tuple[int, int]:
+        """Room to feed that many tokens and then a draft, in one step. Returns how many of each there is room for."""
+        start, wanted = allocation.num_computed_tokens, size + num_draft_tokens
+        if not self._allocate_blocks(allocation, start + wanted):
+            wanted = size
+        fed = self._allocate_window(allocation, wanted)
+        size = min(size, fed)
+        if self._recurrent:
+            fed = self._allocate_states(allocation, size, fed)
+        return size, fed - size
+
+    def work(self, allocation: Allocation, size: int, draft: Sequence[int] = (), score: bool = False) -> Work:
+        """For no more than is reserved."""
+        start, block_table = allocation.num_computed_tokens, [block.id for block in allocation.block_table]
+        first, end = start // BLOCK_SIZE, start + size + len(draft)
+        source, window_source = allocation.copy_source, allocation.window_copy_source
+        window_table = [allocation.window_blocks.get(place, 0) for place in range(len(block_table)) if self._window]
+        return Work(
+            sequence=allocation.sequence,
+            request=allocation.request,
+            token_ids=allocation.token_ids,
+            start=start,
+            stop=start + size,
+            block_table=block_table,
+            draft=tuple(draft),
+            copy=(source.id, block_table[first]) if source else None,
+            score=score,
+            window_table=window_table,
+            window_copy=None if window_source is None else (window_source, window_table[first]),
+            state_source=allocation.state,
+            state_targets=tuple(sorted(target for target in allocation.next_states.items() if target[0] <= end)),
+        )
+
+    def advance(self, allocation: Allocation, computed: int) -> None:
+        """A step has left the sequence's first `computed` tokens in the cache."""
+        self._release_copy_sources(allocation)
+        if self.prefix_caching:
+            self._cache(allocation, computed)
+        allocation.num_computed_tokens = computed
+        self._release_window(allocation, self._first_window_block(computed))
+        if self._recurrent:
+            self._release_states(allocation, keep=computed)
+
+    def free(self, allocation: Allocation) -> None:
+        """Its last state becomes a snapshot, for the chat's next turn or for the end of a preemption."""
+        if allocation not in self._started:
+            return
+        self._started.remove(allocation)
+        if self.prefix_caching and allocation.state is not None and not allocation.copy_source:
+            self.states.attach(allocation.state, allocation.block_table[blocks_for(allocation.num_computed_tokens) - 1])
+        self._release_copy_sources(allocation)
+        self._release_window(allocation, len(allocation.block_table))
+        self._release_states(allocation)
+        self.blocks.release(allocation.block_table)
+        allocation.block_table, allocation.num_computed_tokens = [], 0
+
+    def _resume(self, allocation: Allocation, match: PrefixMatch) -> None:
+        allocation.num_computed_tokens = match.length
+        allocation.block_table = [self.blocks.hold(block) for block in match.shared]
+        allocation.copy_source = match.source and self.blocks.hold(match.source)
+        if self._window:
+            places = range(self._first_window_block(match.length), len(match.shared))
+            allocation.window_blocks = {place: self.windows.hold(self.windows[match.shared[place]]) for place in places}
+            if match.source:
+                allocation.window_copy_source = self.windows.hold(self.windows[match.source])
+        if self._recurrent and match.length:
+            allocation.state = self.states.hold(self.states[match.source or match.shared[-1]])
+
+    def _cache(self, allocation: Allocation, computed: int) -> None:
+        start, table = allocation.num_computed_tokens, allocation.block_table
+        self.blocks.cache_blocks(table, allocation.token_ids, start, computed, allocation.request.cache_salt)
+        for place in range(start // BLOCK_SIZE, blocks_for(computed)) if self._window else ():
+            self.windows.attach(allocation.window_blocks[place], table[place])
+        for length in allocation.snapshot_lengths & allocation.next_states.keys():
+            if length <= computed:
+                self.states.attach(allocation.next_states[length], table[length // BLOCK_SIZE - 1])
+
+    def _first_window_block(self, position: int) -> int:
+        """The place of the earliest block that the token at this position sees."""
+        return max(0, position - self._window + 1) // BLOCK_SIZE
+
+    def _missing_window_blocks(self, allocation: Allocation) -> int:
+        """Of those that it will hold once its tokens are computed."""
+        most = min(blocks_for(len(allocation.token_ids)), blocks_for(self._window) + 1)
+        return max(0, most - len(allocation.window_blocks))
+
+    def _allocate_blocks(self, allocation: Allocation, num_tokens: int) -> bool:
+        missing = blocks_for(num_tokens) - len(allocation.block_table)
+        if missing > self.blocks.num_free_blocks:
+            return False
+        allocation.block_table += [self.blocks.allocate() for _ in range(missing)]
+        return True
+
+    def _allocate_window(self, allocation: Allocation, size: int) -> int:
+        """Window blocks for the next `size` tokens. Returns how many of those have one."""
+        start = allocation.num_computed_tokens
+        for place in range(start // BLOCK_SIZE, blocks_for(start + size)) if self._window else ():
+            if place not in allocation.window_blocks:
+                if not self.windows.num_free_slots:
+                    return max(0, place * BLOCK_SIZE - start)
+                allocation.window_blocks[place] = self.windows.allocate()
+        return size
+
+    def _allocate_states(self, allocation: Allocation, size: int, fed: int) -> int:
+        """A slot for the end of the `size` tokens, and spare ones for each drafted token and for snapshots."""
+        start, next_states = allocation.num_computed_tokens, allocation.next_states
+        spare = self.states.num_slots - sum(1 + max(1, len(each.next_states)) for each in self._started)
+        fed = min(fed, size + max(0, spare - self.states.num_idle_slots))  # a draft is not worth a snapshot
+        snapshots = [length for length in sorted(allocation.snapshot_lengths) if start < length < start + size]
+        for length in (*snapshots[: spare - (fed - size)], *range(start + size, start + fed + 1)):
+            next_states[length] = self.states.allocate()
+        return fed
+
+    def _release_window(self, allocation: Allocation, stop: int) -> None:
+        for place in [place for place in allocation.window_blocks if place < stop]:
+            self.windows.release(allocation.window_blocks.pop(place))
+
+    def _release_states(self, allocation: Allocation, keep: int | None = None) -> None:
+        old, allocation.state = allocation.state, None if keep is None else allocation.next_states.pop(keep)
+        for slot in (old, *allocation.next_states.values()):
+            if slot is not None:
+                self.states.release(slot)
+        allocation.next_states = {}
+
+    def _release_copy_sources(self, allocation: Allocation) -> None:
+        if allocation.window_copy_source is not None:
+            self.windows.release(allocation.window_copy_source)
+        if allocation.copy_source:
+            self.blocks.release([allocation.copy_source])
+        allocation.copy_source = allocation.window_copy_source = None

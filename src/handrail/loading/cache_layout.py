@@ -1,0 +1,74 @@
+"""What a model's cache costs, and how a budget is divided among blocks, window blocks and recurrent states."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from handrail.core.errors import LoadError
+from handrail.core.runner import BLOCK_SIZE
+from handrail.core.settings import Settings
+
+_MIN_TOKENS = 256
+_CHUNK_TOKENS = 512  # window blocks beyond one window, for a prefill chunk
+_MIN_STATES = 4
+_STATES_PER_SEQUENCE, _SPARE_STATES = 3, 24  # see `CacheManager`
+
+
+class CacheSize(NamedTuple):
+    """As `RunnerCapabilities` names them."""
+
+    num_blocks: int
+    num_window_blocks: int = 0
+    num_states: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class CacheLayout:
+    token_bytes: int  # keys and values of one token, in the layers that keep all tokens
+    window_token_bytes: int = 0  # the same in the sliding layers
+    sliding_window: int = 0  # the widest of those layers'
+    state_bytes: int = 0  # of all recurrent layers, for one sequence
+
+    def bytes_of(self, size: CacheSize) -> int:
+        tokens = size.num_blocks * self.token_bytes + size.num_window_blocks * self.window_token_bytes
+        return BLOCK_SIZE * tokens + size.num_states * self.state_bytes
+
+    def least_size(self, tokens: int, context_length: int, max_batch_size: int) -> CacheSize:
+        """For sequences that have so many tokens in all."""
+        states = _MIN_STATES if self.state_bytes else 0
+        if not self.window_token_bytes:
+            return CacheSize(_blocks(tokens), 0, states)
+        # Long sequences need few window blocks, and short ones as many as blocks. A quarter serves a mixture.
+        window = self.sliding_window + BLOCK_SIZE
+        share = max(window, tokens // 4, tokens * window // context_length)
+        return CacheSize(
+            _blocks(tokens), _blocks(min(tokens, _CHUNK_TOKENS + min(share, max_batch_size * window))), states
+        )
+
+    def size_for(self, room: int, settings: Settings, context_length: int) -> CacheSize:
+        """What fits in `room` bytes, and no more than a full batch of full contexts could use."""
+
+        def least(tokens: int) -> CacheSize:
+            return self.least_size(tokens, context_length, settings.max_batch_size)
+
+        tokens = settings.cache_tokens or min(_MIN_TOKENS, context_length)
+        if (needed := self.bytes_of(least(tokens))) > room:
+            fix = "Lower cache_tokens" if settings.cache_tokens else "Set quantize"
+            raise LoadError(
+                f"A KV cache of {tokens:,} tokens needs {needed / 1e6:,.0f} MB, and "
+                f"{max(0, room) / 1e6:,.0f} MB of memory is left for it. {fix}, or use a machine with more memory."
+            ) from MemoryError()  # so that the load steps down to lighter weights
+        more_states = 0
+        if self.state_bytes:  # they take up to half of the rest
+            wanted = _STATES_PER_SEQUENCE * settings.max_batch_size + _SPARE_STATES
+            more_states = min(wanted, (room - needed) // 2 // self.state_bytes)
+            room -= more_states * self.state_bytes
+        if not settings.cache_tokens:
+            choices = range(tokens, context_length * settings.max_batch_size + 1)
+            tokens = choices[bisect_right(choices, room, key=lambda count: self.bytes_of(least(count))) - 1]
+        size = least(tokens)
+        return size._replace(num_states=size.num_states + more_states)
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
