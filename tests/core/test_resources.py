@@ -3,10 +3,7 @@ import os
 import psutil
 import pytest
 
-from handrail.core.errors import LoadError
 from handrail.core.resources import available_cores, available_memory
-from handrail.core.settings import Settings
-from handrail.loading.memory import num_kv_blocks
 
 pytestmark = pytest.mark.once
 
@@ -47,10 +44,3 @@ def test_cgroup_limits_count_and_the_page_cache_does_not(tmp_path, files):
 def test_without_cgroups_the_machine_is_the_limit(tmp_path):
     assert available_cores(tmp_path) == 8
     assert available_memory(tmp_path) > 1e6
-
-
-def test_the_cache_takes_what_fits_and_no_more_than_it_could_use():
-    assert num_kv_blocks(Settings(), 8192, 1000, room=1_600_000) == 100
-    assert num_kv_blocks(Settings(max_batch_size=2), 160, 1000, room=10**9) == 20
-    with pytest.raises(LoadError, match="needs 1,000 MB, and 2 MB"):
-        num_kv_blocks(Settings(cache_tokens=10**6), 8192, 1000, room=2_000_000)

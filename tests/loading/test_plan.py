@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
+from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.hardware import GB, named_hardware, this_machine
 from handrail.loading.memory import MemoryEstimate, estimate_memory
 from handrail.loading.plan import make_plan
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.once
 def shaped(total, vocabulary, hidden, kv_values, context):
     other = 2 * vocabulary * hidden
     fused = {"none": 2 * total, "int8": total + total // 16, "int4": total * 5 // 8}
-    return MemoryEstimate(total - other, other, kv_values, context, fused_bytes=fused)
+    return MemoryEstimate(total - other, other, CacheLayout(kv_values), context, fused_bytes=fused)
 
 
 LLAMA = shaped(8_030_261_248, 128_256, 4096, 2 * 32 * 8 * 128, 131_072)
@@ -25,7 +26,7 @@ QWEN = shaped(7_615_616_512, 152_064, 3584, 2 * 28 * 4 * 128, 32_768)
 MISTRAL = shaped(7_241_732_096, 32_000, 4096, 2 * 32 * 8 * 128, 32_768)
 LLAMA_70B = shaped(70_553_706_496, 128_256, 8192, 2 * 80 * 8 * 128, 131_072)
 STORED_NF4 = MemoryEstimate(
-    0, 1_050_939_392, 65_536, 8192, 3_600_000_000, "bfloat16", "bitsandbytes", 4, fused_declines="packed"
+    0, 1_050_939_392, CacheLayout(65_536), 8192, 3_600_000_000, "bfloat16", "bitsandbytes", 4, fused_declines="packed"
 )
 NOT_FUSED = replace(MISTRAL, fused_bytes={}, fused_declines="it has no kernels for it")
 
@@ -144,7 +145,7 @@ def test_needs_are_counted_from_headers(repo, model):
     needs = estimate_memory(opened(repo), {}, None)
     assert needs.linear_values == sum(p.numel() for name, p in model.named_parameters() if "_proj" in name)
     assert needs.linear_values + needs.other_values == model.num_parameters()
-    assert (needs.kv_values, needs.stored_dtype) == (2 * 2 * 2 * 8, "float32")
+    assert (needs.cache, needs.stored_dtype) == (CacheLayout(2 * 2 * 2 * 8), "float32")
 
 
 @pytest.mark.parametrize(("visible", "broken"), [(None, True), ("0", True), ("", False), ("-1", False)])

@@ -1,8 +1,8 @@
 """What a model's cache costs, and how a budget is divided among blocks, window blocks and recurrent states."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from handrail.core.errors import LoadError
 from handrail.core.runner import BLOCK_SIZE
@@ -28,6 +28,10 @@ class CacheLayout:
     window_token_bytes: int = 0  # the same in the sliding layers
     sliding_window: int = 0  # the widest of those layers'
     state_bytes: int = 0  # of all recurrent layers, for one sequence
+
+    def widened(self, width: int) -> Self:
+        """Of one that counts keys and values, where each takes `width` bytes. States are float32 everywhere."""
+        return replace(self, token_bytes=width * self.token_bytes, window_token_bytes=width * self.window_token_bytes)
 
     def bytes_of(self, size: CacheSize) -> int:
         tokens = size.num_blocks * self.token_bytes + size.num_window_blocks * self.window_token_bytes

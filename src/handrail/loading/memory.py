@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from handrail.core.errors import LoadError
 from handrail.core.resources import available_memory
-from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
+from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout
@@ -22,7 +21,6 @@ from handrail.loading.versions import per_layer
 # Their activations pass float16's largest number.
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 _WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
-_MIN_KV_TOKENS = 256
 _ACTIVATION_BYTES = 256 << 20
 
 
@@ -32,7 +30,7 @@ class MemoryEstimate:
 
     linear_values: int  # in the layers that bitsandbytes quantises
     other_values: int  # in the rest, which take the type computed in
-    kv_values: int  # for each token
+    cache: CacheLayout  # as if a key or a value took one byte
     context_length: int
     fixed_bytes: int = 0  # an adapter's, and what was stored quantised
     stored_dtype: str = "bfloat16"
@@ -65,7 +63,9 @@ def estimate_memory(
     return MemoryEstimate(
         linear_values=linear,
         other_values=other,
-        kv_values=checkpoint.model_config.kv_values_per_token if checkpoint.model_config else _kv_values(text),
+        cache=CacheLayout(checkpoint.model_config.kv_values_per_token)
+        if checkpoint.model_config
+        else _cache_values(text),
         context_length=checkpoint.context_length,
         fixed_bytes=fixed,
         stored_dtype=max(dtypes, key=dtypes.__getitem__, default="bfloat16"),
@@ -84,16 +84,32 @@ def _is_quantizable(name: str, layout: Layout) -> bool:
     return place != layout.output and layout.linear_of(place) is not None
 
 
-def _kv_values(config: Any) -> int:
-    """A layer without attention heads has a state that does not grow."""
+def _cache_values(config: Any) -> CacheLayout:
+    """From transformers' config, with one byte for each key or value. A layer without attention heads has none."""
     names = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     sizes = ([value if isinstance(value, int) else 0 for value in per_layer(config, name)] for name in names)
-    kinds = chain(getattr(config, "layer_types", None) or (), repeat(""))
-    return sum(
-        2 * (kv_heads or heads) * (head_dim or hidden // heads)
-        for hidden, heads, kv_heads, head_dim, kind in zip(*sizes, kinds, strict=False)
-        if heads and kind not in _WITHOUT_KEYS
-    )
+    kinds = list(getattr(config, "layer_types", None) or ())
+    values: Counter[bool] = Counter()  # by whether the layer slides
+    layers = list(zip(*sizes, chain(kinds, repeat("")), strict=False))
+    for hidden, heads, kv_heads, head_dim, kind in layers[
+        : len(layers) - (getattr(config, "num_kv_shared_layers", 0) or 0)
+    ]:
+        if heads and kind not in _WITHOUT_KEYS:
+            values[kind == "sliding_attention"] += 2 * (kv_heads or heads) * (head_dim or hidden // heads)
+    state = sum(_state_values(config, kind) for kind in kinds)
+    window = max(filter(None, per_layer(config, "sliding_window")), default=0) if values[True] else 0
+    return CacheLayout(values[False], values[True], window, 4 * state)
+
+
+def _state_values(config: Any, layer_type: str) -> int:
+    """Of the recurrent layers that batch: a short convolution, or Gated DeltaNet's with its matrix for each head."""
+    if layer_type == "conv" and hasattr(config, "conv_L_cache"):
+        return int(config.hidden_size * config.conv_L_cache)
+    if layer_type == "linear_attention" and hasattr(config, "linear_num_value_heads"):
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        return int((2 * keys + values) * config.linear_conv_kernel_dim + config.linear_key_head_dim * values)
+    return 0
 
 
 def working_bytes(device_type: str, free: int) -> int:
@@ -120,17 +136,3 @@ def kv_cache_room(device: torch.device | str, settings: Settings, unloaded: int 
     room = free - unloaded - working_bytes(device.type, free + held) - max(0, activations - _ACTIVATION_BYTES)
     # Host memory is shared with requests and with whatever else runs here, so unasked the cache takes half.
     return room if device.type == "cuda" or settings.cache_tokens else room // 2
-
-
-def num_kv_blocks(settings: Settings, context_length: int, bytes_per_token: int, room: int) -> int:
-    """Blocks that fit in `room` bytes, and no more than a full batch of full contexts could use."""
-    fits = room // max(1, bytes_per_token)
-    needed = settings.cache_tokens or min(_MIN_KV_TOKENS, context_length)
-    if needed > fits:
-        fix = "Lower cache_tokens" if settings.cache_tokens else "Set quantize"
-        raise LoadError(
-            f"A KV cache of {needed:,} tokens needs {needed * bytes_per_token / 1e6:,.0f} MB, and "
-            f"{max(0, room) / 1e6:,.0f} MB of memory is left for it. {fix}, or use a machine with more memory."
-        ) from MemoryError()  # so that the load steps down to lighter weights
-    tokens = settings.cache_tokens or min(fits, context_length * settings.max_batch_size)
-    return -(-tokens // BLOCK_SIZE)

@@ -186,7 +186,8 @@ def _option(
     width = _BYTES[dtype]
     linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
     weights = linear + estimate.other_values * width + estimate.fixed_bytes
-    cache = estimate.kv_values * width * (settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length))
+    layout, tokens = estimate.cache.widened(width), settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length)
+    cache = layout.bytes_of(layout.least_size(tokens, estimate.context_length, settings.max_batch_size))
     frees = [hardware.gpus[index].free for index in gpus]
     work = sum(working_bytes(device, free) for free in frees or [0])
     room = sum(frees) if gpus else hardware.mps_memory if device == "mps" else hardware.host_memory

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from handrail.core.request import Request
 from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput, Work
+from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.memory import kv_cache_room, num_kv_blocks
+from handrail.loading.memory import kv_cache_room
 from handrail.loading.plan import Quantize
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import ForwardBatch, Segment
@@ -31,7 +32,7 @@ class FusedRunner:
     def __init__(self, checkpoint: Checkpoint, quantize: Quantize = "none") -> None:
         settings, bytes_per_token = checkpoint.settings, KVCache.bytes_per_token(description_of(checkpoint))
         room = kv_cache_room("cpu", settings, unloaded=weight_bytes(checkpoint, quantize))
-        blocks = num_kv_blocks(settings, checkpoint.context_length, bytes_per_token, room)
+        blocks = CacheLayout(bytes_per_token).size_for(room, settings, checkpoint.context_length).num_blocks
         self.model = FusedModel(checkpoint, quantize, blocks, settings.threads or available_cores(), Target.host())
         self.capabilities = RunnerCapabilities(
             "fused", blocks, MAX_BATCHED_TOKENS, speculative_budget=6, step_bytes=self.model.program.bytes_per_step

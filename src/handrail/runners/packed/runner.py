@@ -13,8 +13,9 @@ from handrail.core.errors import ClosedError
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
+from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.faults import describe
-from handrail.loading.memory import kv_cache_room, num_kv_blocks
+from handrail.loading.memory import kv_cache_room
 from handrail.runners import transformers_model as hf
 from handrail.runners.packed.attention import Kernel
 from handrail.runners.packed.graphs import Capture, EagerRunner, Forward, GraphCapture, GraphRunner, peak_memory
@@ -172,9 +173,9 @@ def _blocks_that_fit(
         per_token[layer.device] += layer.bytes_per_token
     gathered = 2 * max(layer.bytes_per_token for layer in layers)  # attention may copy and widen one layer's context
     return min(
-        num_kv_blocks(
-            settings, context_length, size + gathered, kv_cache_room(device, settings, activations=taken.get(device, 0))
-        )
+        CacheLayout(size + gathered)
+        .size_for(kv_cache_room(device, settings, activations=taken.get(device, 0)), settings, context_length)
+        .num_blocks
         for device, size in per_token.items()
     )
 

@@ -10,8 +10,9 @@ import torch
 from handrail.core.errors import ClosedError
 from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
+from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.faults import describe, is_out_of_memory
-from handrail.loading.memory import kv_cache_room, num_kv_blocks
+from handrail.loading.memory import kv_cache_room
 from handrail.runners import transformers_model as hf
 from handrail.runners.reference import Reference
 from handrail.runners.sampling.host import prompt_logprobs, sample
@@ -84,7 +85,7 @@ class SequentialRunner:
         held = 1 if mode.exclusive else max(1, min(settings.max_batch_size, room // 2 // max(1, per_sequence)))
         self.capabilities = RunnerCapabilities(
             name="sequential",
-            num_blocks=num_kv_blocks(settings, context_length, per_token, room - held * per_sequence),
+            num_blocks=CacheLayout(per_token).size_for(room - held * per_sequence, settings, context_length).num_blocks,
             max_batched_tokens=MAX_BATCHED_TOKENS,
             step_sequences=1,
             max_sequences=held,
