@@ -205,6 +205,8 @@ def test_the_key_guards_all_but_health(service):
         table = [(method, route.path) for route in create_routes(live.state) for method in route.methods - {"HEAD"}]
         unguarded = {pair for pair in table if live.http.request(*pair).status_code != 401}
         assert live.http.get("/info", headers={"authorization": "Bearer sésame".encode()}).status_code == 200
+        for key, status in (("sésame", 200), ("sesame", 401), ("", 401)):
+            assert live.http.get("/info", headers={"x-api-key": key.encode()}).status_code == status
         with pytest.raises(openai.AuthenticationError):
             live.sdk("wrong").models.list()
     assert unguarded == {("GET", "/"), ("GET", "/health"), ("GET", "/ping"), ("POST", "/ping")}

@@ -72,6 +72,15 @@ def test_real_clients_call_stream_and_chat(start, host):
         assert chat.choices[0].message.content == "Paris"
 
 
+@BOTH
+def test_an_allowed_origin_is_let_in_through_a_host(start, host):
+    origin = {"origin": "https://app.example"}
+    with start(host, HANDRAIL_CORS_ORIGINS=origin["origin"]) as (http, _):
+        preflight = http.options("/v1/chat/completions", headers=origin | {"access-control-request-method": "POST"})
+        for reply in (preflight, http.post("/", json={"inputs": "a"}, headers=origin)):
+            assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, origin["origin"])
+
+
 def test_requests_share_batches_and_the_autoscaler_sees_them(start):
     with start(toolkit, HANDRAIL_MAX_BATCH_SIZE="6") as (http, model), ThreadPoolExecutor(8) as pool:
         model.open.clear()

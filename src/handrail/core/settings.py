@@ -5,6 +5,7 @@ A later source wins: built in, generation_config.json, handrail.toml, HANDRAIL_ 
 
 import json
 import logging
+import re
 import tomllib
 from collections.abc import Mapping
 from copy import copy
@@ -216,7 +217,10 @@ class ServerSettings(Group):
         None, ge=0, le=65535, description="The port; 0 takes a free one. Unset: the hosting platform's, or 8080."
     )
     api_key: Annotated[SecretStr | None, OPERATOR_ONLY] = Field(
-        None, min_length=1, description="Callers must send it as a Bearer token, on every route but health."
+        None, min_length=1, description="Callers must send it, as a Bearer token or `x-api-key`, on all but health."
+    )
+    cors_origins: Annotated[Strings, OPERATOR_ONLY] = Field(
+        (), description="Sites whose pages may call the server, such as `https://app.example`. `*`: any."
     )
     tgi_compat: bool = Field(False, description="`POST /` takes raw prompts and answers as TGI does.")
     max_body_bytes: Positive = Field(4_000_000, description="Largest request body.")
@@ -227,6 +231,15 @@ class ServerSettings(Group):
         description="Seconds that a caller may take over its headers, or stall in its body or its reply.",
     )
     drain_timeout: Number = Field(25, ge=0, description="Seconds that running requests get to finish after SIGTERM.")
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        """They are compared as strings, so any other spelling would never match."""
+        origins = [origin.lower().removesuffix("/") for text in given for origin in text.replace(",", " ").split()]
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", origin) for origin in origins):
+            raise ValueError("should be * or origins such as https://app.example, with a scheme and without a path")
+        return tuple(re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin) for origin in origins)
 
 
 class Settings(

@@ -67,6 +67,7 @@ class ErrorFormat(ABC):
 
     response_model: ClassVar[Any]
     statuses: ClassVar[Mapping[int, int]] = {}  # those that differ from TGI's
+    id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)  # where its clients look for the request's id
 
     @abstractmethod
     def to_response(self, error: ErrorInfo) -> Any: ...

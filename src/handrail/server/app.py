@@ -9,11 +9,14 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match, Route, compile_path
 
 from handrail.core.errors import suggest
+from handrail.core.settings import Settings
 from handrail.core.version import VERSION
 from handrail.protocols import handler, openai, tgi
 from handrail.protocols.base import ErrorFormat, ErrorInfo, GenerationRequest, Json
@@ -108,9 +111,21 @@ ROUTES = (
 
 
 def create_app(state: ServerState, environment: Mapping[str, str] | None = None) -> Starlette:
-    app = Starlette(routes=create_routes(state, environment), exception_handlers={404: _no_route, 405: _no_route})
+    app = Starlette(
+        routes=create_routes(state, environment),
+        middleware=cors_middleware(state.settings),
+        exception_handlers={404: _no_route, 405: _no_route},
+    )
     app.router.redirect_slashes = False
     return app
+
+
+def cors_middleware(settings: Settings) -> list[Middleware]:
+    """The SDKs send headers of their own, so any are allowed. Cookies are not: the key travels in a header."""
+    if not settings.cors_origins:
+        return []
+    allowed: Json = {"allow_methods": ("GET", "POST"), "allow_headers": ("*",), "expose_headers": ("*",)}
+    return [Middleware(CORSMiddleware, allow_origins=settings.cors_origins, **allowed)]
 
 
 def create_routes(state: ServerState, environment: Mapping[str, str] | None = None) -> list[Route]:

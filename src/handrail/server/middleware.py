@@ -145,9 +145,10 @@ def request_id(headers: Headers) -> str:
 def is_authorized(headers: Headers, settings: Settings) -> bool:
     if settings.api_key is None:
         return True
-    scheme, _, given = headers.get("authorization", "").partition(" ")
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     key = settings.api_key.get_secret_value().strip().encode()
-    return scheme.lower() == "bearer" and bool(key) and hmac.compare_digest(given.strip().encode("latin-1"), key)
+    return bool(key) and any(hmac.compare_digest(given.strip().encode("latin-1"), key) for given in offered)
 
 
 def route_middleware(
@@ -192,7 +193,7 @@ class ContextMiddleware:
                 return
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                headers["x-request-id"] = context.id
+                headers.update(dict.fromkeys(context.errors.id_headers, context.id))
                 context.status, context.streaming = message["status"], "content-length" not in headers
             elif not message.get("more_body"):
                 context.streaming = False

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handrail.server.app import create_routes
+from handrail.server.app import cors_middleware, create_routes
 from handrail.server.hosts import TOOLKIT
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.state import ServerState
@@ -35,13 +35,16 @@ def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | 
         return Response(theirs + ours, media_type=MEDIA_TYPE)
 
     added = [Route("/metrics", metrics)]
+    cors = cors_middleware(state.settings)  # for each route, as the host's app has started and takes no more
     for route in create_routes(state, os.environ):
         methods = list(route.methods or ())
         if "GET" in methods and route.path in health_paths:
             added.append(_WhenDown(route, service))
         elif route.path not in ("/metrics", "/ping", "/invocations"):
-            counted = gauge is not None and "POST" in methods
-            added.append(Route(route.path, _Counted(route.app, gauge), methods=methods) if counted else route)
+            endpoint = _Counted(route.app, gauge) if gauge is not None and "POST" in methods else route.app
+            added.append(Route(route.path, endpoint, methods=methods, middleware=cors))
+            if cors:
+                added.append(Route(route.path, Response(status_code=204), methods=["OPTIONS"], middleware=cors))
     app.router.routes[:0] = added
 
 
