@@ -1,4 +1,4 @@
-"""Runs a chat template in transformers' own Jinja environment, with limits on its time and on what it builds."""
+"""Runs a chat template with limits on its time and on what it builds."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +10,7 @@ from jinja2 import Template, nodes, pass_context
 from jinja2.visitor import NodeTransformer
 
 from handrail.core.cancellation import check_cancelled
+from handrail.prompts.environment import chat_environment
 
 MAX_SECONDS = 5.0  # of the thread's own CPU time, so a busy machine refuses nothing
 MAX_LENGTH = 16_000_000  # of a string or a list, on top of four times the template's input
@@ -31,16 +32,8 @@ class _Budget:
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
-def _transformers_environment() -> Any:
-    """PRIVATE API of transformers, used here alone. It has no public way to its filters, globals and extensions."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    # The real source is not given to transformers: compiling it there would work out `"a" * 10**10`.
-    return _compile_jinja_template("").environment
-
-
 def compile_template(source: str) -> Template:
-    environment = _transformers_environment().overlay()
+    environment: Any = chat_environment()
     environment.filters = environment.filters | {check.__name__: check for check in (_each, _result, _width)}
     environment.intercepted_binops = frozenset({"*", "**"})
     environment.binop_table = environment.binop_table | {"*": _multiply, "**": _power}

@@ -1,6 +1,5 @@
 """Chat templates, and what each can do. That is found by probing: rendering small chats and looking for their words."""
 
-import inspect
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +21,12 @@ _EFFORT_VARIABLES: Json = {
     "reasoning_effort": ("low", "high"),
     **dict.fromkeys(("enable_thinking", "thinking", "enable_reasoning"), (False, True)),
 }
+# The arguments of transformers' apply_chat_template, but for `documents`.
+_OPTIONS = (
+    "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize", "padding",
+    "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs",
+    "sanitize_control_tokens", "kwargs",
+)  # fmt: skip
 
 # Probes are made of words that no template has.
 _SYSTEM = Message(role="system", content="Zqsystem")
@@ -55,13 +60,13 @@ class JinjaRenderer:
 
     def __init__(self, tokenizer: Any, source: str) -> None:
         self.source = source
-        self._apply = tokenizer.apply_chat_template
+        self._apply = getattr(tokenizer, "apply_chat_template", None)
         self._defaults = {"documents": None, **tokenizer.special_tokens_map}
 
     def render(self, messages: list[Json], tools: list[Json] | None, add_generation_prompt: bool, kwargs: Json) -> str:
         """May raise anything: a template is the model's own code."""
         variables = {"tools": tools, "add_generation_prompt": add_generation_prompt, **kwargs}
-        if not self._apply.__module__.startswith("transformers."):  # the repo's trusted code has a way of its own
+        if self._apply and not self._apply.__module__.startswith("transformers."):  # the repo's trusted code
             return str(self._apply(messages, chat_template=self.source, tokenize=False, **variables))
         return sandbox.render(self._compiled, self._defaults | variables | {"messages": messages})
 
@@ -292,8 +297,7 @@ def template_sources(chat_template: Any) -> tuple[str | None, str | None]:
 
 def reserved_kwargs(tokenizer: Any) -> frozenset[str]:
     """Names that would steer transformers or replace a control token, rather than reach the template."""
-    options = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"documents"}
-    return frozenset({*options, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, "messages", "conversations", "self"})
+    return frozenset({*_OPTIONS, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, "messages", "conversations", "self"})
 
 
 def tool_json(tool: Tool) -> Json:
