@@ -26,7 +26,8 @@ def load_service(path: str, arguments: Mapping[str, Any]) -> Service:
 
 
 def machine_for(checkpoint: Checkpoint) -> Hardware:
-    return this_machine(look_for_gpus=checkpoint.settings.device in ("auto", "cuda"))
+    device = checkpoint.settings.device
+    return this_machine(look_for_gpus=device in ("auto", "cuda"), look_for_mps=device == "mps")
 
 
 def plan_for(checkpoint: Checkpoint, hardware: Hardware | None = None) -> Plan:

@@ -2,10 +2,9 @@
 
 import errno
 import gc
+import sys
 from collections.abc import Iterator
 from typing import Any
-
-import torch
 
 from handrail.core.errors import HandrailError
 
@@ -14,8 +13,9 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate mem
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's GPU allocator has a class for it. Its CPU allocator, cuBLAS and transformers say it in words."""
+    kinds = (MemoryError, torch.OutOfMemoryError) if (torch := sys.modules.get("torch")) else MemoryError
     return any(
-        isinstance(each, MemoryError | torch.OutOfMemoryError)
+        isinstance(each, kinds)
         or (isinstance(each, OSError) and each.errno == errno.ENOMEM)
         or (isinstance(each, RuntimeError | ValueError) and any(words in str(each).lower() for words in _OUT_OF_MEMORY))
         for each in _causes(error)
@@ -62,7 +62,9 @@ def describe(error: BaseException) -> str:
 def free_memory() -> None:
     """Call it once the error is gone: a traceback holds the frames that hold the tensors."""
     gc.collect()
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if not (torch := sys.modules.get("torch")):
+        return
+    if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()

@@ -1,14 +1,15 @@
 """A machine as plain data: this one, or a kind that can be rented."""
 
+import ctypes
 import importlib
 import importlib.util
 import logging
 import os
 import re
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
 
 from handrail.core.errors import SettingsError
 from handrail.core.resources import available_memory
@@ -25,6 +26,8 @@ PACKAGES = {
     "hqq": ("hqq", "hqq"),
 }
 _DEVICE_FILES = Path("/dev")
+# CUDA's on Linux (also under WSL) and on Windows, and ROCm's on Windows.
+_DRIVERS = ("libcuda.so.1", "nvcuda.dll", "amdhip64_6.dll", "amdhip64_7.dll")
 
 logger = logging.getLogger(__name__)
 
@@ -80,30 +83,53 @@ def named_hardware(name: str) -> Hardware:
     return Hardware(host * count, (gpu,) * count, packages, versions.BITSANDBYTES_ON_CPU)
 
 
-def this_machine(look_for_gpus: bool = True) -> Hardware:
+def this_machine(look_for_gpus: bool = True, look_for_mps: bool = False) -> Hardware:
     """Asking a GPU for its memory takes some of it, so a model that is bound for the CPU does not ask."""
-    count = torch.cuda.device_count() if look_for_gpus and torch.cuda.is_available() else 0
-    gpus = tuple(map(_gpu, range(count)))
+    gpus = _gpus() if look_for_gpus and ("torch" in sys.modules or _may_have_gpu()) else ()
     packages = {module for module, _ in PACKAGES.values() if importlib.util.find_spec(module)}
     if gpus and _imports("flash_attn"):
         packages.add("flash_attn")
-    host = available_memory()
-    mps = min(host, torch.mps.recommended_max_memory()) if torch.backends.mps.is_available() else 0
+    mps = _mps_memory() if look_for_mps else 0
     broken = look_for_gpus and not gpus and _has_card()
-    return Hardware(host, gpus, frozenset(packages), versions.BITSANDBYTES_ON_CPU, mps, broken)
+    return Hardware(available_memory(), gpus, frozenset(packages), versions.BITSANDBYTES_ON_CPU, mps, broken)
+
+
+def _may_have_gpu() -> bool:
+    """Without a driver torch would find none, and take seconds to import first. kfd is ROCm's, and dxg WSL's."""
+    if _gpus_are_hidden():
+        return False
+    for name in _DRIVERS:
+        with suppress(OSError):
+            return bool(ctypes.CDLL(name))
+    return _has_card() or any((_DEVICE_FILES / name).exists() for name in ("kfd", "dxg"))
+
+
+def _gpus_are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def _has_card() -> bool:
     """By the driver's device files, which need no CUDA. One that was hidden on purpose does not count."""
-    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+    return not _gpus_are_hidden() and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
-def _gpu(index: int) -> Gpu:
-    try:
-        free = torch.cuda.mem_get_info(index)[0]
-    except RuntimeError:  # too full even for a context
-        free = 0
-    return Gpu(torch.cuda.get_device_name(index), free, torch.cuda.get_device_capability(index))
+def _gpus() -> tuple[Gpu, ...]:
+    import torch
+
+    gpus = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        try:
+            free = torch.cuda.mem_get_info(index)[0]
+        except RuntimeError:  # too full even for a context
+            free = 0
+        gpus.append(Gpu(torch.cuda.get_device_name(index), free, torch.cuda.get_device_capability(index)))
+    return tuple(gpus)
+
+
+def _mps_memory() -> int:
+    import torch
+
+    return min(available_memory(), torch.mps.recommended_max_memory()) if torch.backends.mps.is_available() else 0
 
 
 def _imports(module: str) -> bool:

@@ -5,9 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from handrail.core.resources import available_memory
 from handrail.core.settings import Settings
@@ -17,6 +15,9 @@ from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout
 from handrail.loading.tensor_files import FLOATS
 from handrail.loading.versions import per_layer
+
+if TYPE_CHECKING:
+    import torch
 
 # Their activations pass float16's largest number.
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
@@ -120,19 +121,20 @@ def working_bytes(device_type: str, free: int) -> int:
     return _ACTIVATION_BYTES + (max(free // 25, 512 << 20) if device_type == "cuda" else 0)
 
 
-def kv_cache_room(device: torch.device | str, settings: Settings, unloaded: int = 0, activations: int = 0) -> int:
+def kv_cache_room(device: "torch.device | str", settings: Settings, unloaded: int = 0, activations: int = 0) -> int:
     """Bytes for the KV cache, once any `unloaded` weights are in. `activations` are a step's, where measured."""
-    device = torch.device(device)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, held = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
-    elif device.type == "mps":
-        free, held = (
-            min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_memory()),
-            0,
-        )
-    else:
-        free, held = available_memory(), 0
-    room = free - unloaded - working_bytes(device.type, free + held) - max(0, activations - _ACTIVATION_BYTES)
+    kind = str(device).partition(":")[0]
+    free, held = (available_memory(), 0) if kind == "cpu" else _gpu_memory(device)
+    room = free - unloaded - working_bytes(kind, free + held) - max(0, activations - _ACTIVATION_BYTES)
     # Host memory is shared with requests and with whatever else runs here, so unasked the cache takes half.
-    return room if device.type == "cuda" or settings.cache_tokens else room // 2
+    return room if kind == "cuda" or settings.cache_tokens else room // 2
+
+
+def _gpu_memory(device: "torch.device | str") -> tuple[int, int]:
+    """The bytes that are free, and those that torch holds."""
+    import torch
+
+    if torch.device(device).type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+    return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_memory()), 0
