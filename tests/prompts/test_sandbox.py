@@ -1,8 +1,10 @@
 """Templates that run away, and ordinary ones, which the checks must leave as transformers renders them."""
 
+import inspect
 import threading
 
 import pytest
+from jinja2 import TemplateError
 
 from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import InputError, LoadError
@@ -10,7 +12,7 @@ from handrail.core.prompt import Text
 from handrail.core.settings import Settings
 from handrail.prompts import sandbox
 from handrail.prompts.prompter import Prompter
-from handrail.prompts.templates import JinjaRenderer
+from handrail.prompts.templates import JinjaRenderer, reserved_kwargs
 from tests.support import templates
 from tests.support.tokenizers import build
 
@@ -77,14 +79,39 @@ def test_a_template_stops_when_it_is_cancelled():
         "{% filter upper | indent(2) %}a\nb{% endfilter %}{% set s | trim %} c {% endset %}{{ s.rjust(3, '.') }}",
         "{{ messages | tojson(indent=2) }}{{ tools }}{{ documents }}{{ extra }}{{ strftime_now('%%') }}",
         "{% if false %}{{ 1 | unknown }}{% endif %}{{ (missing | default([1]) + [2]) | join(',') }}{{ 2 ** -1 }}",
+        "{{ messages | tojson(true, none, (',', ':')) }}{{ messages | tojson(sort_keys=true) }}",
+        "{% generation %}{% set x = 1 %}{{ x }}{% endgeneration %}{{ x }}",
+        "{{ dict(messages[0], a=1) }}{{ dict.fromkeys(['a'], 1) }}",
+        "{% set n = namespace({'a': 1}, b=2) %}{% set n.a = n.a + n.b %}{{ n.a }}{{ n.c is defined }}",
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_a_template_renders_as_in_transformers(source):
     tokenizer = build("bytes", source)
     messages = [{"role": "user", "content": "é<"}, {"role": "assistant", "content": "b"}]
     expected = tokenizer.apply_chat_template(messages, tokenize=False, extra=7)
     assert JinjaRenderer(tokenizer, source).render(messages, None, False, {"extra": 7}) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ raise_exception('No.') }}",
+        "{{ messages.pop() }}",
+        "{{ dict.clear(messages[0]) }}",
+        "{{ namespace(__html__=1) }}",
+        "{% set n = namespace() %}{% set n.__html__ = 1 %}",
+    ],
+)
+def test_a_template_that_refuses_or_oversteps_fails(source):
+    with pytest.raises(TemplateError):
+        JinjaRenderer(build(), source).render([{"role": "user", "content": "a"}], None, False, {})
+
+
+def test_every_option_of_transformers_is_reserved():
+    tokenizer = build()
+    options = inspect.signature(tokenizer.apply_chat_template).parameters
+    assert options.keys() - reserved_kwargs(tokenizer) == {"documents"}
 
 
 def test_a_tokenizer_with_its_own_way_of_templating_keeps_it():

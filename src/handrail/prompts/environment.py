@@ -50,8 +50,10 @@ def _raise(message: str) -> NoReturn:
 class _Dict:
     """Makes dicts. The class itself would let a template change its input, by `dict.clear(message)`."""
 
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
 
 
 class _Namespace(Namespace):
