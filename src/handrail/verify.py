@@ -26,7 +26,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.loading import faults, versions
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.repo import some
-from handrail.loading.transformers_model import bitsandbytes_config
+from handrail.loading.transformers_model import quantization_config
 from handrail.service import Service
 
 NEW_TOKENS, TOP_TOKENS = 16, 5
@@ -291,7 +291,7 @@ def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, 
     if plan["attention"] == "eager" or (saved.get("text_config") or saved).get("attn_logit_softcapping"):
         options["attn_implementation"] = "eager"  # the default, sdpa, leaves out a soft cap
     if plan["quantize"] != "none" and not plan["fused"]:
-        options["quantization_config"] = bitsandbytes_config(plan["quantize"], dtype)
+        options["quantization_config"] = quantization_config(plan["quantize"], plan["weight_only_int8"], dtype)
     return options
 
 

@@ -44,14 +44,16 @@ def plan(needs, hardware, **settings):
 @pytest.mark.parametrize(
     ("hardware", "best", "announced"),
     [
-        ("t4", "float16 on GPU 0, bitsandbytes 8-bit, sdpa", True),
+        ("t4", "float16 on GPU 0, 8-bit weights, sdpa", True),
         ("t4x4", "float16 on 4 GPUs, sdpa", False),
         ("l4", "bfloat16 on GPU 0, sdpa", False),
         ("a10g", "bfloat16 on GPU 0, sdpa", False),
         ("a100x2", "bfloat16 on GPU 0, sdpa", False),
         (machine("a100", add=["flash_attn"]), "bfloat16 on GPU 0, flash_attention_2", False),
         (machine("t4x2", add=["flash_attn"]), "float16 on 2 GPUs, sdpa", False),
-        (machine("t4", remove=["bitsandbytes"], host_memory=30 * GB), "float32 on the CPU, fused kernels", True),
+        (machine("t4", remove=["bitsandbytes"]), "float16 on GPU 0, 8-bit weights, sdpa", True),
+        (machine("t4", remove=["triton"]), "float16 on GPU 0, bitsandbytes NF4, sdpa", True),
+        (machine("t4", remove=["triton", "bitsandbytes"]), "float16 on GPU 0, 8-bit weights, sdpa", True),
         ("cpu-32gb", "float32 on the CPU, fused kernels", False),
         ("cpu-12gb", "float32 on the CPU, 8-bit weights, fused kernels", True),
         ("cpu-8gb", "float32 on the CPU, 4-bit weights, fused kernels", True),
@@ -65,11 +67,11 @@ def test_real_models_on_real_hardware(needs, hardware, best, announced):
 @pytest.mark.parametrize(
     ("needs", "hardware", "settings", "best"),
     [
-        (LLAMA_70B, "a100", {}, "bfloat16 on GPU 0, bitsandbytes 8-bit, sdpa"),
+        (LLAMA_70B, "a100", {}, "bfloat16 on GPU 0, 8-bit weights, sdpa"),
         (LLAMA_70B, "l40s", {}, "bfloat16 on GPU 0, bitsandbytes NF4, sdpa"),
         (LLAMA_70B, "a100x2", {}, "bfloat16 on 2 GPUs, sdpa"),
         (LLAMA, "t4", {"quantize": "int4", "fallback": False}, "float16 on GPU 0, bitsandbytes NF4, sdpa"),
-        (LLAMA, "l4", {"cache_tokens": 65_536}, "bfloat16 on GPU 0, bitsandbytes 8-bit, sdpa"),
+        (LLAMA, "l4", {"cache_tokens": 65_536}, "bfloat16 on GPU 0, 8-bit weights, sdpa"),
         (LLAMA, "l4", {"device": "cpu", "fallback": False}, "float32 on the CPU, fused kernels"),
         (LLAMA, "l4", {"runner": "fused", "fallback": False}, "float32 on the CPU, fused kernels"),
         (LLAMA, "l4", {"device": "cpu", "dtype": "bfloat16"}, "bfloat16 on the CPU, sdpa"),
@@ -92,9 +94,24 @@ def test_the_roomiest_gpu_is_taken_and_a_full_one_left_out():
     assert [option.gpus for option in plan(LLAMA, hardware).usable[:2]] == [(2,), (1, 2)]
 
 
-def test_an_old_gpu_skips_8_bits():
-    hardware = machine("t4", gpus=(replace(named_hardware("t4").gpus[0], capability=(7, 0)),))
-    assert plan(LLAMA, hardware).usable[0].quantize == "int4"
+@pytest.mark.parametrize(("capability", "quantize"), [((7, 0), "int8"), ((6, 1), "int4"), ((5, 2), "int8")])
+def test_an_old_gpu_takes_the_fastest_format_that_it_has(capability, quantize):
+    hardware = machine("t4", gpus=(replace(named_hardware("t4").gpus[0], capability=capability),))
+    assert plan(LLAMA, hardware).usable[0].quantize == quantize
+
+
+@pytest.mark.parametrize("settings", [{}, {"quantize": "int8"}])
+@pytest.mark.parametrize("needs", [LLAMA, replace(STORED_NF4, stored_bits=8)])
+def test_no_gpu_runs_llm_int8(needs, settings):
+    options = [option for option in plan(needs, "t4x2", **settings).options if option.gpus]
+    in_8_bits = [option for option in options if option.quantize == "int8" or option.stored_format]
+    assert in_8_bits and all(option.weight_only_int8 for option in in_8_bits)
+    assert all(option.needs_bitsandbytes == bool(needs.stored_format) for option in in_8_bits)
+
+
+def test_graphs_need_one_gpu_and_packed():
+    cases = [("t4", {}), ("t4x2", {}), ("t4", {"runner": "sequential"}), ("cpu-32gb", {})]
+    assert [plan(LLAMA, name, **settings).usable[0].graphs for name, settings in cases] == [True, False, False, False]
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,8 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Plan", plan["summary"]
         need, room, weights = (size(plan[f"{part}_bytes"]) for part in ("need", "room", "weight"))
         yield "Plan", f"needs {need} of {room} free; the weights take {weights}"
+        if plan["graphs"]:
+            yield "Plan", "decodes in CUDA graphs, if the model passes their self-check at load"
         for option in report.ladder[: report.ladder.index(plan)]:
             yield "Passed over", f"{option['summary']}: {option['obstacle']}"
         yield from (("Warning", f"This plan {cost}.") for cost in plan["costs"])

@@ -25,6 +25,7 @@ PACKAGES = {
     "compressed-tensors": ("compressed_tensors", "compressed-tensors"),
     "hqq": ("hqq", "hqq"),
 }
+_MODULES = ("triton", *(module for module, _ in PACKAGES.values()))
 _DEVICE_FILES = Path("/dev")
 # CUDA's on Linux (also under WSL) and on Windows, and ROCm's on Windows.
 _DRIVERS = ("libcuda.so.1", "nvcuda.dll", "amdhip64_6.dll", "amdhip64_7.dll")
@@ -69,7 +70,7 @@ _PROCESS = 1 * GB  # Python with torch and transformers imported
 
 def named_hardware(name: str) -> Hardware:
     """Such as t4, a10gx4 or cpu-32gb. Quantisation packages count as installed, since they can be."""
-    packages = frozenset(module for module, _ in PACKAGES.values())
+    packages = frozenset(_MODULES)
     text = name.strip().lower().removeprefix("nvidia-")
     if cpu := re.fullmatch(r"cpu(?:-([1-9]\d{0,3})gb)?", text):
         return Hardware(int(cpu[1] or 16) * GB - _PROCESS, (), packages, versions.BITSANDBYTES_ON_CPU)
@@ -86,7 +87,7 @@ def named_hardware(name: str) -> Hardware:
 def this_machine(look_for_gpus: bool = True, look_for_mps: bool = False) -> Hardware:
     """Asking a GPU for its memory takes some of it, so a model that is bound for the CPU does not ask."""
     gpus = _gpus() if look_for_gpus and ("torch" in sys.modules or _may_have_gpu()) else ()
-    packages = {module for module, _ in PACKAGES.values() if importlib.util.find_spec(module)}
+    packages = set(filter(importlib.util.find_spec, _MODULES))
     if gpus and _imports("flash_attn"):
         packages.add("flash_attn")
     mps = _mps_memory() if look_for_mps else 0

@@ -15,7 +15,7 @@ CACHE_TOKENS = 2048
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # NF4 with double quantisation: 4 bits, 8 more for each 64 values, and 32 for each 256 of those.
 _QUANTIZED_BITS = {"int8": 8.01, "int4": 4.127}
-_LEAST_CAPABILITY = {"int8": (7, 5), "int4": (6, 0)}
+_NF4_CAPABILITY, _TRITON_CAPABILITY = (6, 0), (7, 0)
 _ALL: tuple[Quantize, ...] = ("none", "int8", "int4")
 _ADD = "Add the line `{}` to requirements.txt, or install it with pip"
 
@@ -38,6 +38,8 @@ class LoadOption:
     room_bytes: int
     costs: tuple[str, ...] = ()  # what it gives up that nobody asked it to
     obstacle: str | None = None  # why it cannot be taken
+    weight_only_int8: bool = False  # its 8-bit layers are `Int8Linear`, whether rounded at load or stored as LLM.int8
+    graphs: bool = False  # nothing in the option keeps decoding from CUDA graphs, though the model may
 
     def __str__(self) -> str:
         place = {"cpu": "the CPU", "mps": "the Apple GPU"}.get(self.device) or (
@@ -46,12 +48,17 @@ class LoadOption:
         ours = {"int8": "8-bit weights", "int4": "4-bit weights"}
         theirs = {"int8": "bitsandbytes 8-bit", "int4": "bitsandbytes NF4"}
         stored = self.stored_format and f"{self.stored_format} as stored"
-        weights = stored or (ours if self.fused else theirs).get(self.quantize)
+        weights = stored or (theirs if self.needs_bitsandbytes else ours).get(self.quantize)
         return ", ".join(filter(None, (f"{self.dtype} on {place}", weights, self.attention or "fused kernels")))
 
     def needs_as_much_as(self, other: "LoadOption") -> bool:
         """Of the same memory: so it would run out where the other did."""
         return (self.device, self.gpus) == (other.device, other.gpus) and self.need_bytes >= other.need_bytes
+
+    @property
+    def needs_bitsandbytes(self) -> bool:
+        made_at_load = self.quantize != "none" and not self.fused and not self.weight_only_int8
+        return made_at_load or self.stored_format == "bitsandbytes"
 
     @property
     def memory(self) -> str:
@@ -143,14 +150,20 @@ def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Setting
     indexes = range(len(hardware.gpus))
     roomiest = (max(indexes, key=lambda index: hardware.gpus[index].free),)
     usable = tuple(index for index in indexes if _has_room(hardware.gpus[index]))
-    for quantize in _choices(estimate, settings):
+    choices = _choices(estimate, settings)
+    has_triton = "triton" in hardware.packages and hardware.gpus[roomiest[0]].capability >= _TRITON_CAPABILITY
+    if choices == _ALL and not has_triton:
+        choices = ("none", "int4", "int8")  # without their kernel, 8 bits are several times slower than 4
+    stored_llm_int8 = estimate.stored_format == "bitsandbytes" and estimate.stored_bits == 8
+    for quantize in choices:
         for gpus in (roomiest, usable) if len(usable) > 1 else (roomiest,):
             modern = all(hardware.gpus[index].capability >= (8, 0) for index in gpus)
             dtype = _half(estimate, has_bfloat16=modern) if settings.dtype == "auto" else settings.dtype
             option = _option(estimate, hardware, settings, "cuda", gpus, dtype, quantize)
             if modern and dtype != "float32" and "flash_attn" in hardware.packages:
                 option = replace(option, attention=estimate.attention[0])
-            yield option
+            graphs = len(gpus) == 1 and settings.runner != "sequential"
+            yield replace(option, weight_only_int8=quantize == "int8" or stored_llm_int8, graphs=graphs)
 
 
 def _has_room(gpu: Gpu) -> bool:
@@ -202,14 +215,13 @@ def _option(
 
 def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadOption:
     obstacle = None
-    bitsandbytes = not option.fused and (option.quantize != "none" or option.stored_format == "bitsandbytes")
-    least = _LEAST_CAPABILITY.get(option.quantize, (0, 0))
+    bitsandbytes = option.needs_bitsandbytes
     if option.need_bytes > option.room_bytes:
         obstacle = option.memory
     elif bitsandbytes and option.device != "cuda" and not hardware.bitsandbytes_on_cpu:
         obstacle = "would fit, but without a GPU bitsandbytes needs transformers 5"
-    elif bitsandbytes and any(hardware.gpus[index].capability < least for index in option.gpus):
-        obstacle = f"would fit, but needs compute capability {least[0]}.{least[1]}"
+    elif option.quantize == "int4" and any(hardware.gpus[index].capability < _NF4_CAPABILITY for index in option.gpus):
+        obstacle = "would fit, but needs compute capability {}.{}".format(*_NF4_CAPABILITY)
     elif bitsandbytes and "bitsandbytes" not in hardware.packages:
         obstacle = f"would fit, but bitsandbytes is not installed. {_ADD.format('bitsandbytes')}"
     elif option.costs and not settings.fallback:

@@ -16,6 +16,8 @@ from handrail.loading import versions
 from handrail.loading.accounting import Ledger
 from handrail.loading.architecture import model_class
 from handrail.loading.config import stored_quantization
+from handrail.loading.int8.linear import use_kernel
+from handrail.loading.int8.quantizer import Int8Config, replace_llm_int8
 from handrail.loading.layout import Layout
 from handrail.loading.plan import LoadOption, Quantize
 from handrail.loading.repo import some
@@ -26,8 +28,9 @@ from handrail.loading.weights import Weights
 
 
 def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, option: LoadOption, place: str) -> Any:
+    dtype = getattr(torch, option.dtype)
     options: dict[str, Any] = {
-        versions.DTYPE_ARGUMENT: getattr(torch, option.dtype),
+        versions.DTYPE_ARGUMENT: dtype,
         "attn_implementation": option.attention,
         "device_map": "balanced" if len(option.gpus) > 1 else {"": option.gpus[0] if option.gpus else option.device},
     }
@@ -35,7 +38,7 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
         # Naming no host memory keeps layers from being offloaded to it unannounced.
         options["max_memory"] = {index: torch.cuda.mem_get_info(index)[0] for index in option.gpus}
     if option.quantize != "none":
-        options["quantization_config"] = bitsandbytes_config(option.quantize, getattr(torch, option.dtype))
+        options["quantization_config"] = quantization_config(option.quantize, option.weight_only_int8, dtype)
     config = copy.deepcopy(config)
     if option.stored_format == "bitsandbytes":
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
@@ -43,10 +46,15 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
     model = _from_tensors(config, weights, layout, trusted, place, options)
     if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
+    if option.weight_only_int8:
+        replace_llm_int8(model)
+        use_kernel(model, dtype)
     return model
 
 
-def bitsandbytes_config(quantize: Quantize, dtype: torch.dtype) -> Any:
+def quantization_config(quantize: Quantize, weight_only_int8: bool, dtype: torch.dtype) -> Any:
+    if weight_only_int8:
+        return Int8Config()
     return transformers.BitsAndBytesConfig(
         load_in_8bit=quantize == "int8",
         load_in_4bit=quantize == "int4",
