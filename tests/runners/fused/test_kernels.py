@@ -93,4 +93,5 @@ def test_the_kernels_compile_to_vector_code_for_arm():
     module.define(forward, table)
     assembly = machine.emit_assembly(optimized(str(module.ir), machine))
     assert "fmla" in assembly
+    assert "yield" in assembly  # the spin hint
     assert "__extendhf" not in assembly  # a call into a runtime library, which the process may not have

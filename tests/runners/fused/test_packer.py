@@ -57,7 +57,7 @@ def test_values_that_twelve_bits_do_not_suit_stay_as_they_are(packer, spoil):
 
 @pytest.mark.parametrize(("format", "limit"), [(INT8, 127), (INT4, 7.5)])
 def test_rounding_beats_the_plain_kind(packer, format, limit):
-    weight = random(50, 320)
+    weight = random(50, 320) * random(50, 320, seed=1).mul(0.3).exp()  # trained weights have such long tails
     groups = weight.view(50, -1, 32)
     step = groups.abs().amax(-1, keepdim=True) / limit
     plain = ((groups / step).round() * step - groups).norm()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from handrail.loading.plan import Quantize
 
 HALVES = 2
+GROUP = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class Format:
     cell_bytes: int
     cell_weights: int
     group: int = 0  # if quantized: this many weights of an output share a bfloat16 scale, which opens the slice
+    mixed: bool = False  # whether each group is stored after a Hadamard transform; see kernels/integer.py
 
     @property
     def bits(self) -> int:
@@ -42,8 +44,8 @@ FLOAT32 = Format("float32", 4, 1)
 FLOAT16 = Format("float16", 2, 1)
 BFLOAT16 = Format("bfloat16", 4, 2)
 TIGHT = Format("bfloat16 in 12 bits", 12, 8)  # see kernels/tight.py
-INT8 = Format("int8", 4, 4, group=32)
-INT4 = Format("int4", 4, 8, group=32)
+INT8 = Format("int8", 4, 4, GROUP, mixed=True)
+INT4 = Format("int4", 4, 8, GROUP)  # plus 8; a cell has its first four weights in the low halves of its bytes
 
 DTYPES = {FLOAT32: "float32", BFLOAT16: "bfloat16", FLOAT16: "float16"}
 

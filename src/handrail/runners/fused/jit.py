@@ -88,6 +88,10 @@ class Value:
         """Shifts zeros in."""
         return self._binary(other, "lshr")
 
+    def signed_shift(self, bits: int) -> "Value":
+        """To the right, keeping the sign."""
+        return self._binary(bits, "ashr")
+
     def __and__(self, other: "Value | int") -> "Value":
         return self._binary(other, "and_")
 
@@ -144,20 +148,24 @@ class Value:
         empty = ir.Constant(ir.VectorType(self.element, width), ir.Undefined)
         return self._new(self.builder.insert_element(empty, self.raw, I32(0))).lanes([0] * width)
 
-    def lanes(self, indices: Sequence[int]) -> "Value":
+    def lanes(self, indices: Sequence[int], then: "Value | None" = None) -> "Value":
+        """Indices past this vector's lanes count on into those of `then`."""
         mask = ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
-        return self._new(self.builder.shuffle_vector(self.raw, self.raw, mask))
+        return self._new(self.builder.shuffle_vector(self.raw, (self if then is None else then).raw, mask))
 
     def lane(self, index: int) -> "Value":
         return self._new(self.builder.extract_element(self.raw, I32(index)))
+
+    def halves(self) -> tuple["Value", "Value"]:
+        half = (self.width or 0) // 2
+        return self.lanes(range(half)), self.lanes(range(half, 2 * half))
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Fold the lanes into a scalar, half onto half."""
         width = self.width or 0
         if width == 1:
             return self.lane(0)
-        half = width // 2
-        folded = combine(self.lanes(range(half)), self.lanes(range(half, 2 * half))).reduce(combine)
+        folded = combine(*self.halves()).reduce(combine)
         return combine(folded, self.lane(width - 1)) if width % 2 else folded
 
     def sum(self) -> "Value":
@@ -175,7 +183,9 @@ class Value:
         return self._new(getattr(self.builder, name)(self.raw, _of_width(element, self.width)))
 
     def bits_as(self, element: Any) -> "Value":
-        return self._new(self.builder.bitcast(self.raw, _of_width(element, self.width)))
+        """A vector keeps its size, so it has more lanes of a smaller type."""
+        width = self.width and self.width * _BYTES[self.element] // _BYTES[element]
+        return self._new(self.builder.bitcast(self.raw, _of_width(element, width)))
 
     def pointer(self, element: Any = F32) -> "Pointer":
         return Pointer(self, element)
@@ -439,6 +449,18 @@ class Code:
         """Tell the core that this is a spin loop."""
         if self.target.x86:
             self._intrinsic("x86.sse2.pause", ir.VoidType())
+        else:
+            self._intrinsic("aarch64.hint", ir.VoidType(), I32(1))  # YIELD
+            self._intrinsic("aarch64.isb", ir.VoidType(), I32(15))  # YIELD takes no time on most cores, and this does
+
+    def instruction(self, name: str, element: Any, bits: int, *operands: Value) -> Value:
+        """One of the processor's own, by LLVM's name, on registers of `bits`. Longer vectors go half by half."""
+        if (operands[0].width or 1) * _BYTES[operands[0].element] * 8 == bits:
+            result = ir.VectorType(element, bits // 8 // _BYTES[element])
+            return Value(self.builder, self._intrinsic(name, result, *(operand.raw for operand in operands)))
+        halves = zip(*(operand.halves() for operand in operands), strict=True)
+        low, high = (self.instruction(name, element, bits, *half) for half in halves)
+        return low.lanes(range(2 * (low.width or 0)), high)
 
     def _float_intrinsic(self, name: str, *arguments: Value) -> Value:
         first = arguments[0]

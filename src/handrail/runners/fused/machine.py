@@ -1,11 +1,14 @@
 """The processor to compile for, and machine code for it."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from llvmlite import binding
+
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +23,10 @@ class Target:
             features = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
         except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
             features = frozenset()
-        return cls(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+        triple = binding.get_process_triple()
+        if not triple.startswith("x86_64") and _has_arm_dot_product():
+            features |= {"dotprod"}
+        return cls(triple, binding.get_host_cpu_name(), features)
 
     @property
     def x86(self) -> bool:
@@ -51,6 +57,13 @@ class Target:
         features = [f"+{name}" for name in sorted(self.features)] + [f"-{name}" for name in sorted(hidden)]
         target = binding.Target.from_triple(self.triple)
         return target.create_target_machine(cpu=self.cpu, features=",".join(features), opt=2, jit=True)
+
+
+def _has_arm_dot_product() -> bool:
+    """LLVM does not list this feature. Every Mac with an Arm processor has it, and Linux says whether it is there."""
+    if sys.platform != "linux":
+        return sys.platform == "darwin"
+    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
 
 
 def optimized(source: str, machine: Any) -> Any:

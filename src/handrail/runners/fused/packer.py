@@ -9,7 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.loading.tensor_files import as_float32
-from handrail.runners.fused.formats import BFLOAT16, DTYPES, FLOAT16, FLOAT32, HALVES, TIGHT, Format, plain_format
+from handrail.runners.fused.formats import (
+    BFLOAT16,
+    DTYPES,
+    FLOAT16,
+    FLOAT32,
+    GROUP,
+    HALVES,
+    INT4,
+    TIGHT,
+    Format,
+    plain_format,
+)
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import tight
 from handrail.runners.fused.kernels.matmul import RANK_GROUP, Panels
@@ -21,6 +32,8 @@ from handrail.runners.fused.memory import Arena
 _JOB_WEIGHTS = 1 << 19  # for one thread at a time
 # With more exceptions than this share, as in a pruned model, plain bfloat16 is faster than TIGHT.
 _MOST_EXCEPTIONS = 0.005
+_HADAMARD = np.array([[(-1) ** (i & j).bit_count() for i in range(GROUP)] for j in range(GROUP)], np.float32)
+_BLIND_TRIES, _GUIDED_TRIES = 4, 16  # of int4 grids, without and with calibration
 
 # int4 rounds with most care where it matters. What a layer's inputs are like is learnt from this text.
 CALIBRATION_TOKENS = 192
@@ -79,9 +92,12 @@ class Matrix:
 
         weights: NDArray[np.float32]
         if self.format.group:
-            shifts = np.arange(32 - self.format.bits, -1, -self.format.bits, dtype=np.int32)
-            weights = (cells(2 * width, None, np.int32)[..., None] << shifts).astype(np.float32)
-            weights *= _from_bfloat16(cells(0, 2 * width, np.uint16))[..., None]
+            levels = cells(2 * width, None, np.int32)[..., None].view(np.int8)
+            if self.format is INT4:
+                levels = np.concatenate([levels & 15, levels >> 4 & 15], axis=-1) - 8
+            weights = levels * _from_bfloat16(cells(0, 2 * width, np.uint16))[..., None]
+            if self.format.mixed:  # exactly, as each sum is a small integer times the scale
+                weights = np.einsum("gi,ij->gj", weights.reshape(-1, GROUP), _HADAMARD)
         elif self.format is TIGHT:
             weights = _from_bfloat16(tight.read_cells(cells(0, None, np.uint32))).reshape(len(outputs), -1)
             weights *= self.scales[list(outputs), None]
@@ -162,6 +178,7 @@ class Packer:
             row_bytes=rows.strides[0],
             inputs=matrix.inputs,
             moments=padded_moments,
+            tries=_BLIND_TRIES if moments is None else _GUIDED_TRIES,
             exceptions=exceptions.view(np.int32),
             capacity=capacity,
             counts=counts,

@@ -19,6 +19,7 @@ from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel
 from handrail.runners.fused.kernels.attention import HeadLayout, KVCache, PagedAttention
 from handrail.runners.fused.kernels.forward import Op
+from handrail.runners.fused.kernels.integer import QuantizeRows
 from handrail.runners.fused.kernels.matmul import Epilogue, LoraShrink, Matmul, task_rows
 from handrail.runners.fused.kernels.rowwise import GatherLogitRows, Normalize, RopeAndCache
 from handrail.runners.fused.machine import Target
@@ -50,14 +51,22 @@ class _LoraExpand(NamedTuple):
 class Program:
     """Reads and repacks one tensor at a time, so loading needs little more memory than the result.
 
-    Its buffers have room for `rows` tokens.
+    Its buffers have room for `rows` tokens. Without `calibrate`, int4 weights are rounded at once, and less well.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, quantize: Quantize, cache: KVCache, target: Target, rows: int, executor: Executor
+        self,
+        checkpoint: Checkpoint,
+        quantize: Quantize,
+        cache: KVCache,
+        target: Target,
+        rows: int,
+        executor: Executor,
+        calibrate: bool = True,
     ) -> None:
         self._config = config = description_of(checkpoint)
         self._weights, self._quantize, self._target = checkpoint.weights, quantize, target
+        self._calibrate = calibrate
         self._lora = checkpoint.adapter.lora if checkpoint.adapter else {}
         self._unused = {*self._weights, *self._lora}
         self._arena = Arena()
@@ -66,6 +75,7 @@ class Program:
         self._hidden, self._normed, self._queries, self._keys, self._values, self._mixed, self._gated, self._shrunk = (
             self._arena.zeros((rows, self._stride)) for _ in range(8)
         )
+        self._rounded = self._arena.zeros((rows, self._stride))  # the inputs of the latest integer product
         self._rotary: dict[tuple[RoPE, int], _RotaryTable] = {}
         self._ops: list[Record] = []
         self._logit_rows_only = False
@@ -108,7 +118,7 @@ class Program:
         self._norm(config.norm)
         lora = self._lora_shrink(self._normed, [config.lm_head]).get(config.lm_head)
         logits = _Projection(config.lm_head, self.logits, multiplier=config.logit_multiplier)
-        self._matmul(self._normed, head, logits, self._bias(config.lm_head), lora, waits=True)
+        self._matmul(self._inputs(self._normed, head), head, logits, self._bias(config.lm_head), lora, waits=True)
 
     def _norm(self, norm: RMSNorm) -> None:
         kernel = Normalize(norm.size, norm.eps, self._stride)
@@ -167,13 +177,14 @@ class Program:
             for start in range(0, inputs, depth):
                 columns = slice(start, min(inputs, start + depth))
                 matrix = self._matrix(name, read, columns, source)
-                self._matmul(source[:, columns], matrix, projection, bias, lora, waits)
+                rows = self._inputs(source[:, columns], matrix, again=place > 0 and pieces == 1)
+                self._matmul(rows, matrix, projection, bias, lora, waits)
                 bias = lora = None  # the first piece has added them
 
     def _matrix(self, name: str, read: Callable[[], NDArray[Any]], columns: slice, source: Rows) -> Matrix:
         weights, packer = self._weights, self._packer
         format = format_for(weights.dtype(name), self._quantize, vocabulary=False)
-        if format is not INT4:
+        if format is not INT4 or not self._calibrate:
             return packer.pack(read()[:, columns], format)
         matrix = packer.blank(weights.shape(name)[0], columns.stop - columns.start, format)
 
@@ -182,6 +193,15 @@ class Program:
 
         self.unfilled[len(self._ops)] = fill
         return matrix
+
+    def _inputs(self, source: Rows, matrix: Matrix, again: bool = False) -> Rows:
+        """`source` as a product with `matrix` reads it. `again` if the product before it read the same."""
+        if not matrix.format.group:
+            return source
+        if not again:
+            kernel = QuantizeRows(matrix.format, self._stride)
+            self._add(kernel, source=source, inputs=matrix.inputs, target=self._rounded)
+        return self._rounded
 
     def _lora_shrink(self, source: Rows, linears: list[Linear]) -> dict[Linear, _LoraExpand]:
         """Multiply by the A matrices of those layers that have a LoRA, all at once.
@@ -228,7 +248,7 @@ class Program:
             epilogue=projection.epilogue,
             target=projection.target,
             target_stride=projection.target.shape[1],
-            task_rows=task_rows(self._target, matrix.inputs),
+            task_rows=task_rows(self._target, matrix.format, matrix.inputs),
         )
 
     def _add(self, kernel: Kernel, waits: bool = True, **args: object) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from handrail.runners.fused.formats import BFLOAT16, FLOAT32, HALVES, TIGHT, Format
+from handrail.runners.fused.formats import BFLOAT16, FLOAT32, GROUP, HALVES, TIGHT, Format
 from handrail.runners.fused.jit import (
     I8,
     I32,
@@ -21,6 +21,7 @@ from handrail.runners.fused.jit import (
 )
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, tight
 from handrail.runners.fused.kernels.activations import gelu, silu
+from handrail.runners.fused.kernels.integer import GROUP_WORDS
 from handrail.runners.fused.kernels.tiles import multiply_tile, panel_width, tile_rows
 from handrail.runners.fused.machine import Target
 
@@ -32,10 +33,10 @@ _SHRINK_TILE = 3  # rows; with RANK_GROUP, the sums fit the registers of every t
 _SHRINK_TASK = 48  # rows
 
 
-def task_rows(target: Target, inputs: int) -> int:
+def task_rows(target: Target, format: Format, inputs: int) -> int:
     """The most rows that one task multiplies."""
-    tile = tile_rows(target)
-    return max(24, _L2_SHARE // (4 * inputs) // tile * tile)
+    tile, words = tile_rows(target, format), inputs * GROUP_WORDS / GROUP if format.group else inputs
+    return max(24, int(_L2_SHARE / (4 * words)) // tile * tile)
 
 
 class Panels(Struct):
@@ -77,7 +78,7 @@ class Matmul(Kernel):
     lora: bool
 
     class Args(Struct):
-        source: F32Ptr
+        source: F32Ptr  # for int8 and int4, what `QuantizeRows` made of it
         weight: Panels
         bias: F32Ptr  # or None
         lora_source: F32Ptr  # what `LoraShrink` made of the source
@@ -102,7 +103,7 @@ class Matmul(Kernel):
         # Bands and tiles are of even height: two tiles of 8 rows run faster than one of 12 and one of 4.
         start = rows * band // bands
         height = rows * (band + 1) // bands - start
-        tiles = height.ceil_div(most)
+        tiles = height.ceil_div(tile_rows(code.target, self.format))
         products = [(self.format, args.weight, args.source, sums)]
         if self.lora:
             products.append((FLOAT32, args.lora_b, args.lora_source, lora_sums))
@@ -168,10 +169,10 @@ def _product(
     cells, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes
     # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
     ahead = cells + (tiles > 1).select(matrix.panel_bytes + matrix.panel_bytes * tile // tiles, _NEAR)
-    pace = code.integer(format.cell_bytes * width).ceil_div(tiles)
+    pace = code.integer(format.slice_bytes * width).ceil_div(tiles)
 
     def multiply(read_as: Format, first_half: Pointer, distance: Value, slices: Value, pace: Value) -> None:
-        for height in code.switch(rows, range(1, most + 1)):
+        for height in code.switch(rows, range(1, tile_rows(code.target, format) + 1)):
             code.call(
                 multiply_tile,
                 read_as,

@@ -1,13 +1,6 @@
-"""From a checkpoint's rows to panels, at load, rounding them to int8 or int4 if that is the format.
+"""From a checkpoint's rows to panels, at load, rounding them to int8 or int4 if that is the format."""
 
-A field is read together with the fields below it in its cell, as a fraction (see `cell_weights`). Fields are
-therefore chosen from the lowest up, each rounded given the fraction that it will carry. That shifts each weight's grid
-by chance, so every scale that is tried is a fresh draw of rounding errors, and the best of several is a real gain.
-"""
-
-from collections.abc import Iterator
-
-from handrail.runners.fused.formats import HALVES, TIGHT, Format
+from handrail.runners.fused.formats import GROUP, HALVES, INT4, TIGHT, Format
 from handrail.runners.fused.jit import (
     F32,
     I16,
@@ -28,8 +21,8 @@ from handrail.runners.fused.kernels import tight
 from handrail.runners.fused.kernels.matmul import Panels
 from handrail.runners.fused.kernels.tiles import cell_weights, panel_width
 
-# By bits: how many scales to try, and the range of the largest weight's size over them, in steps of the grid.
-_SEARCH = {8: (2, 126.0, 126.8), 4: (16, 6.9, 8.9)}
+# The int4 grids that are tried put a group's largest weight between these levels.
+_REACH = (-6.6, -9.0)
 # Below 1, as later groups can still cancel what this one leaves.
 _DRIFT_WEIGHT = 0.25
 
@@ -41,7 +34,8 @@ class Packing(Struct):
     rows: BytePtr  # the tensor's, padded to whole panels and slices
     row_bytes: Int
     inputs: Int
-    moments: F32Ptr  # each input's variance and mean, which guide rounding
+    moments: F32Ptr  # each input's variance and mean, which guide rounding to int4
+    tries: Int  # int4 grids, for each group
     # For TIGHT:
     exceptions: I32Ptr  # `capacity` entries for each panel
     capacity: Int
@@ -63,8 +57,7 @@ def pack(code: Code, stored: Format, format: Format, *, job: Packing, scratch: B
                     for row, source in enumerate(sources):
                         transposed.cast(cell)[index * width + band + row] = source[index]
             if format.group:
-                moments = job.moments + half * matrix.slices * (2 * format.group)
-                _quantize(code, stored, format, transposed, target, matrix.slices, moments)
+                _quantize(code, stored, format, transposed, target, job, half)
         if format is TIGHT:
             _tighten(code, job, panel, scratch.cast(I32))
 
@@ -84,67 +77,91 @@ def _tighten(code: Code, job: Packing, panel: Value, pairs: Pointer) -> None:
 
 
 def _quantize(
-    code: Code, exact: Format, format: Format, source: Pointer, target: Pointer, groups: Value, moments: Pointer
+    code: Code, exact: Format, format: Format, source: Pointer, target: Pointer, job: Packing, half: Value
 ) -> None:
     """One half of a panel."""
     lanes, width = code.target.lanes, panel_width(code.target)
-    weights = code.stack(format.group * width)
-    drift = Variable(code.floats(0, width))
-    source_cells = format.group // exact.cell_weights
+    weights, groups = code.stack(GROUP * width), job.matrix.slices
+    drift = Variable(code.floats(0, width))  # the error that the groups so far make on the mean input
+    source_cells = GROUP // exact.cell_weights
     for group in code.range(0, groups):
         for cell in code.range(0, source_cells):
             cells = source + (group * source_cells + cell) * (width * exact.cell_bytes)
             for depth, vectors in enumerate(cell_weights(code, exact, cells)):
                 for index, vector in enumerate(vectors):
                     weights[(cell * exact.cell_weights + depth) * width + index * lanes] = vector
+        if format.mixed:
+            _mix(code, weights)
+        highest, lowest, poison = (Variable(code.floats(0, width)) for _ in range(3))
+        for offset in code.range(0, GROUP * width, width):
+            weight = (weights + offset).load(width)
+            highest.set(highest.get().at_least(weight))
+            lowest.set(lowest.get().at_most(weight))
+            poison.set(code.multiply_add(weight, 0.0, poison.get()))  # a NaN must not become a plausible integer
+        peak = (highest.get() + lowest.get() < 0.0).select(lowest.get().at_most(-1e-20), highest.get().at_least(1e-20))
+        own = job.moments + (half * groups + group) * (2 * GROUP)
+        scale = _best_scale(code, weights, peak, own, job.tries, drift) if format is INT4 else peak * (1 / 127)
+        # To bfloat16, away from 0, so that the peak stays within reach.
+        bits = (scale.bits_as(I32) + (0x8000 if format is INT4 else 0xFFFF)) & -65536
         stored = target + group * (width * format.slice_bytes)
-        unit = _best_unit(code, format, weights, moments + group * (2 * format.group), drift)
-        stored.cast(I16)[0] = (unit.bits_as(I32) >> 16).to(I16)
-        for cell, word, _ in _round(code, format, weights, unit):
-            (stored + 2 * width).cast(I32)[cell * width] = word
+        stored.cast(I16)[0] = ((bits.bits_as(F32) + poison.get()).bits_as(I32) >> 16).to(I16)
+        inverse = peak.like(1.0) / bits.bits_as(F32)
+        for cell in code.range(0, GROUP // format.cell_weights):
+            word = bits.like(0)
+            for depth in range(format.cell_weights):
+                weight = (weights + (cell * format.cell_weights + depth) * width).load(width)
+                level = _level(format, weight * inverse).bits_as(I32) & (2**format.bits - 1)
+                word |= level << (depth % 4 * 8 + depth // 4 * 4)
+            (stored + 2 * width).cast(I32)[cell * width] = word ^ -0x77777778 if format is INT4 else word
 
 
-def _best_unit(code: Code, format: Format, weights: Pointer, moments: Pointer, drift: Variable) -> Value:
-    """For each output, the bfloat16 worth of 1 in a shifted cell that leaves the least expected error in its sum.
+def _mix(code: Code, weights: Pointer) -> None:
+    """The inverse of the Hadamard transform that the inputs get, for each output of a group."""
+    lanes, width = code.target.lanes, panel_width(code.target)
+    # In two passes, so that the values of each fit in registers.
+    for size, apart, starts, factor in ((8, 1, range(0, GROUP, 8), 1.0), (4, 8, range(8), 1 / GROUP)):
+        for first in code.range(0, starts.stop * width, starts.step * width):
+            for column in code.range(0, width, lanes):
+                places = [weights + (first + column) + index * apart * width for index in range(size)]
+                values = [place.load(lanes) for place in places]
+                for _ in range(size.bit_length() - 1):
+                    pairs = list(zip(values[::2], values[1::2], strict=True))
+                    values = [a + b for a, b in pairs] + [a - b for a, b in pairs]
+                for place, value in zip(places, values, strict=True):
+                    place[0] = value * factor
 
-    `drift` is the error that earlier groups make on the mean input. This group may cancel it.
+
+def _level(format: Format, wanted: Value) -> Value:
+    """The nearest integer that the format holds, plus ROUNDER."""
+    return (wanted.at_least(-8.0).at_most(7.0) if format is INT4 else wanted) + ROUNDER
+
+
+def _best_scale(code: Code, weights: Pointer, peak: Value, moments: Pointer, tries: Value, drift: Variable) -> Value:
+    """For each output, the int4 scale that leaves the least expected error in its sum. It may cancel some `drift`.
+
+    Each try rounds the weights on one grid. Given those integers the error is a parabola in the scale, and the try
+    counts with its lowest point.
     """
     width = panel_width(code.target)
-    largest, poison = Variable(code.floats(1e-20, width)), Variable(code.floats(0, width))
-    for depth in code.range(0, format.group):
-        weight = (weights + depth * width).load(width)
-        largest.set(largest.get().at_least(code.abs(weight)))
-        poison.set(poison.get() + weight * 0.0)  # a broken weight must stay NaN, not become a plausible integer
-    tries, low, high = _SEARCH[format.bits]
-    best, least = Variable(largest.get()), Variable(code.floats(float("inf"), width))
-    inherited = drift.get()
+    wanted = Variable(drift.get() * -1.0)  # of this group, on the mean input
+    for depth in code.range(0, GROUP):
+        wanted.set(code.multiply_add((weights + depth * width).load(width), moments[depth * 2 + 1], wanted.get()))
+    best, most = Variable(peak * -(1 / 8)), Variable(code.floats(0, width))
     for attempt in code.range(0, tries):
-        reach = (attempt.to(F32) * ((high - low) / (tries - 1)) + low) * 2.0 ** (32 - format.bits)
-        unit = ((largest.get() / reach).bits_as(I32) & -65536).bits_as(F32)
-        noise, bias = Variable(code.floats(0, width)), Variable(inherited)
-        for cell, _, misses in _round(code, format, weights, unit):
-            for place, miss in enumerate(misses):
-                own = moments + (cell * format.cell_weights + place) * 2
-                noise.set(code.multiply_add(miss * miss, own[0], noise.get()))
-                bias.set(code.multiply_add(miss, own[1], bias.get()))
-        error = code.multiply_add(bias.get() * _DRIFT_WEIGHT, bias.get(), noise.get())
-        better = error < least.get()
-        drift.set(better.select(bias.get(), drift.get()))
-        best.set(better.select(unit, best.get()))
-        least.set(better.select(error, least.get()))
-    return best.get() + poison.get()
-
-
-def _round(code: Code, format: Format, weights: Pointer, unit: Value) -> Iterator[tuple[Value, Value, list[Value]]]:
-    """Loops over the group's cells, giving each one's index, its word and the errors of its weights."""
-    width, top, limit = panel_width(code.target), 32 - format.bits, 2.0 ** (format.bits - 1)
-    per_level = unit.like(2.0**-top) / unit
-    for cell in code.range(0, format.group // format.cell_weights):
-        word, misses = code.floats(0, width).bits_as(I32), []
-        for depth in range(format.cell_weights):
-            weight = (weights + (cell * format.cell_weights + depth) * width).load(width)
-            word >>= format.bits
-            wanted = code.multiply_add(word.to(F32), -(2.0**-top), weight * per_level)
-            word |= (wanted.at_least(-limit).at_most(limit - 1) + ROUNDER).bits_as(I32) << top
-            misses.append(word.to(F32) * unit - weight)
-        yield cell, word, misses
+        inverse = peak.like((attempt.to(F32) + 0.5) / tries.to(F32) * (_REACH[1] - _REACH[0]) + _REACH[0]) / peak
+        squares, products, mean = (Variable(code.floats(0, width)) for _ in range(3))
+        for depth in code.range(0, GROUP):
+            weight = (weights + depth * width).load(width)
+            level = _level(INT4, weight * inverse) - ROUNDER
+            weighted = level * moments[depth * 2]
+            squares.set(code.multiply_add(weighted, level, squares.get()))
+            products.set(code.multiply_add(weighted, weight, products.get()))
+            mean.set(code.multiply_add(level, moments[depth * 2 + 1], mean.get()))
+        square = code.multiply_add(mean.get() * _DRIFT_WEIGHT, mean.get(), squares.get())
+        product = code.multiply_add(mean.get() * _DRIFT_WEIGHT, wanted.get(), products.get())
+        scale = product / square
+        better = scale * product > most.get()
+        best.set(better.select(scale, best.get()))
+        most.set(better.select(scale * product, most.get()))
+        drift.set(better.select(scale * mean.get() - wanted.get(), drift.get()))
+    return best.get()

@@ -1,10 +1,10 @@
 """The inner loop of every product: a few rows times one panel, with all of the sums in registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from handrail.runners.fused.formats import BFLOAT16, FLOAT16, HALVES, TIGHT, Format
-from handrail.runners.fused.jit import F16, F32, I8, I16, I32, BytePtr, Code, F32Ptr, Int, Pointer, Value, Variable
-from handrail.runners.fused.kernels import tight
+from handrail.runners.fused.formats import BFLOAT16, FLOAT16, GROUP, HALVES, INT4, TIGHT, Format
+from handrail.runners.fused.jit import F16, F32, I16, I32, BytePtr, Code, F32Ptr, Int, Pointer, Value, Variable
+from handrail.runners.fused.kernels import integer, tight
 from handrail.runners.fused.machine import Target
 
 _VECTORS = 2  # in a panel's width
@@ -14,8 +14,10 @@ def panel_width(target: Target) -> int:
     return _VECTORS * target.lanes
 
 
-def tile_rows(target: Target) -> int:
-    """The sums take three quarters of the registers; the rest hold weights and inputs."""
+def tile_rows(target: Target, format: Format | None = None) -> int:
+    """The sums take three quarters of the registers, or half in integer products, whose operands need more."""
+    if format and format.group:
+        return target.registers // 2 // _VECTORS
     return target.registers * 3 // 4 // _VECTORS
 
 
@@ -30,11 +32,6 @@ def cell_weights(code: Code, format: Format, cells: Pointer) -> Iterator[list[Va
         for words in zip(*(tight.read_pairs(at, _VECTORS * lanes, lanes) for at in vectors(I32)), strict=True):
             yield [tight.widen(word << 16) for word in words]
             yield [tight.widen(word) for word in words]
-    elif format.group:
-        # An integer weight is its field together with all lower fields as a fraction, so one shift extracts it.
-        loaded = [at.load(lanes) for at in vectors(I32)]
-        for shift in reversed(range(0, 32, format.bits)):
-            yield [(word << shift).to(F32) for word in loaded]
     elif format is BFLOAT16:
         loaded = [at.load(lanes) for at in vectors(I32)]
         yield [(word << 16).bits_as(F32) for word in loaded]
@@ -60,79 +57,96 @@ def multiply_tile(
 ) -> None:
     """sums[half, rows, width] = source[rows, that half of the inputs] @ that half's panel.
 
-    One or two rows take both halves at once: two streams keep memory busier than one, and two sums hide each other's
-    latency. Each row of cells prefetches from `ahead`, which then moves on by `pace` bytes.
+    A few rows take both halves at once: two streams keep memory busier than one, and two sums hide each other's
+    latency. Each slice prefetches from `ahead`, which then moves on by `pace` bytes.
     """
-    half_sums = tile_rows(code.target) * panel_width(code.target)
+    width = panel_width(code.target)
+    slice_bytes, slice_words = width * format.slice_bytes, integer.GROUP_WORDS if format.group else format.slice_depth
 
-    def stream(half: Value) -> _Stream:
-        inputs = source + half * slices * format.slice_depth
-        own, fetched = cells + half * half_bytes, ahead + half * ahead_half_bytes
-        return _Stream(code, format, rows, own, fetched, inputs, sums + half * half_sums)
+    def multiply(halves: list[Value]) -> None:
+        kind = _IntegerSums if format.group else _FloatSums
+        totals = [kind(code, format, rows, stride, sums + half * (tile_rows(code.target) * width)) for half in halves]
+        starts = [(cells + half * half_bytes, ahead + half * ahead_half_bytes) for half in halves]
+        inputs = [source + half * slices * slice_words for half in halves]
+        for index in code.range(0, slices):
+            for total, (own, fetched), first in zip(totals, starts, inputs, strict=True):
+                for line in range(0, slice_bytes, 64):
+                    code.prefetch(fetched + (index * pace + line), level=1)
+                total.add(own + index * slice_bytes, first + index * slice_words)
+        for total in totals:
+            total.store()
 
     if rows <= 2:
-        _multiply(code, format, [stream(code.integer(half)) for half in range(HALVES)], stride, slices, pace)
+        multiply([code.integer(half) for half in range(HALVES)])
     else:
         for half in code.range(0, HALVES):
-            _multiply(code, format, [stream(half)], stride, slices, pace)
+            multiply([half])
 
 
-class _Stream:
-    """A pass along one half of a panel."""
+class _FloatSums:
+    """The sums of a tile's rows along one half of a panel."""
 
-    def __init__(
-        self, code: Code, format: Format, rows: int, cells: Pointer, ahead: Pointer, inputs: Pointer, sums: Pointer
-    ) -> None:
-        self.code, self.format, self.lanes, self.width = code, format, code.target.lanes, panel_width(code.target)
-        self.cells, self.fetched, self.inputs = (Variable(pointer.address) for pointer in (cells, ahead, inputs))
-        self.places = [sums + index * self.lanes for index in range(rows * _VECTORS)]
-        self.totals = [Variable(code.floats(0, self.lanes)) for _ in self.places]
+    def __init__(self, code: Code, format: Format, rows: int, stride: int, target: Pointer) -> None:
+        self.code, self.format, self.stride, self.target = code, format, stride, target
+        self.totals = [[Variable(code.floats(0, code.target.lanes)) for _ in range(_VECTORS)] for _ in range(rows)]
 
-    def multiply_cells(self, stride: int, pace: Value) -> None:
-        code, row_bytes = self.code, self.width * self.format.cell_bytes
-        for line in range(0, row_bytes, 64):
-            code.prefetch(self.fetched.get().pointer(I8) + line, level=1)
-        for depth, weights in enumerate(cell_weights(code, self.format, self.cells.get().pointer(I8))):
-            for row in range(len(self.totals) // _VECTORS):
-                value = self.inputs.get().pointer()[row * stride + depth].spread(self.lanes)
-                for weight, total in zip(weights, self.totals[row * _VECTORS :], strict=False):
-                    total.set(code.multiply_add(weight, value, total.get()))
-        self.inputs.set(self.inputs.get() + 4 * self.format.cell_weights)
-        self.cells.set(self.cells.get() + row_bytes)
-        self.fetched.set(self.fetched.get() + pace)
+    def add(self, cells: Pointer, inputs: Pointer) -> None:
+        """One slice."""
+        for depth, weights in enumerate(cell_weights(self.code, self.format, cells)):
+            for row, totals in enumerate(self.totals):
+                value = inputs[row * self.stride + depth].spread(self.code.target.lanes)
+                for weight, total in zip(weights, totals, strict=True):
+                    total.set(self.code.multiply_add(weight, value, total.get()))
 
     def store(self) -> None:
-        for place, total in zip(self.places, self.totals, strict=True):
-            place[0] = total.get()
-
-    def open_group(self, pace: Value) -> Pointer:
-        """Moves past the group's scales, and returns where they are."""
-        scales = self.cells.get().pointer(I16)
-        self.code.prefetch(self.fetched.get().pointer(I8), level=1)
-        self.cells.set(self.cells.get() + 2 * self.width)
-        self.fetched.set(self.fetched.get() + pace // 2)
-        for total in self.totals:
-            total.set(0.0)
-        return scales
-
-    def close_group(self, stored: Pointer) -> None:
-        scales = [((stored + v * self.lanes).load(self.lanes).to(I32) << 16).bits_as(F32) for v in range(_VECTORS)]
-        for index, (place, total) in enumerate(zip(self.places, self.totals, strict=True)):
-            place[0] = self.code.multiply_add(total.get(), scales[index % _VECTORS], place.load(self.lanes))
+        for index, total in enumerate(total for totals in self.totals for total in totals):
+            self.target[index * self.code.target.lanes] = total.get()
 
 
-def _multiply(code: Code, format: Format, streams: Sequence[_Stream], stride: int, slices: Value, pace: Value) -> None:
-    if not format.group:
-        for _ in code.range(0, slices):
-            for stream in streams:
-                stream.multiply_cells(stride, pace)
-    for stream in streams:
-        stream.store()
-    if format.group:
-        for _ in code.range(0, slices):
-            scales = [stream.open_group(pace) for stream in streams]
-            for _ in code.range(0, format.group // format.cell_weights):
-                for stream in streams:
-                    stream.multiply_cells(stride, pace)
-            for stream, stored in zip(streams, scales, strict=True):
-                stream.close_group(stored)
+class _IntegerSums:
+    """The same for rounded inputs. The registers hold one group's integer sums, so the scaled ones stay in memory."""
+
+    def __init__(self, code: Code, format: Format, rows: int, stride: int, target: Pointer) -> None:
+        self.code, self.format, self.rows, self.stride, self.target = code, format, rows, stride, target
+        self.dot = integer.dot_for(code.target)(code, format)
+        for index in range(rows * _VECTORS):
+            target[index * code.target.lanes] = code.floats(0, code.target.lanes)
+
+    def add(self, cells: Pointer, inputs: Pointer) -> None:
+        code, dot, lanes, width = self.code, self.dot, self.code.target.lanes, panel_width(self.code.target)
+        rows = [inputs.cast(I32) + row * self.stride for row in range(self.rows)]
+        starts = [row[integer.START].spread(lanes) if dot.zero else code.lane_numbers(lanes).like(0) for row in rows]
+        sums = [[Variable(start) for _ in range(_VECTORS)] for start in starts]
+
+        # In words of four inputs. Unrolled further, the code would take longer to compile and run no faster.
+        at_once = dot.inputs_at_once // 4
+        step, per_cell = max(at_once, 2 if self.rows > 1 else GROUP // 4), self.format.cell_weights // 4
+        words = (cells + 2 * width).cast(I32)
+        for first in code.range(0, GROUP // 4, step):
+            for offset in range(0, step, at_once):
+                own = words + first * (width // per_cell)
+                weights = [self._weights(own, offset + word) for word in range(at_once)]
+                for row, totals in zip(rows, sums, strict=True):
+                    loaded = (row + first + offset).load(at_once)
+                    for word, vectors in enumerate(weights):
+                        for vector, total in zip(vectors, totals, strict=True):
+                            total.set(dot.add(total.get(), vector, loaded.lanes([word] * lanes)))
+
+        stored = [(cells.cast(I16) + vector * lanes).load(lanes) for vector in range(_VECTORS)]
+        scales = [(each.to(I32) << 16).bits_as(F32) for each in stored]
+        for index, (row, totals) in enumerate(zip(rows, sums, strict=True)):
+            own_scale = row.cast(F32)[integer.SCALE].spread(lanes)
+            for column, scale, total in zip(range(0, width, lanes), scales, totals, strict=True):
+                place = self.target + (index * width + column)
+                place[0] = code.multiply_add(dot.total(total.get()).to(F32), scale * own_scale, place.load(lanes))
+
+    def store(self) -> None:
+        """They are in place."""
+
+    def _weights(self, cells: Pointer, word: int) -> list[list[Value]]:
+        """For each vector of a panel's width, the weights that meet this word of inputs."""
+        lanes, (cell, nibble) = self.code.target.lanes, divmod(word, self.format.cell_weights // 4)
+        stored = [(cells + (cell * _VECTORS + vector) * lanes).load(lanes) for vector in range(_VECTORS)]
+        if self.format is INT4:
+            stored = [(each >> 4 if nibble else each) & 0x0F0F0F0F for each in stored]
+        return [self.dot.weights(each) for each in stored]

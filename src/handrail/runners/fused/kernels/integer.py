@@ -1,0 +1,165 @@
+"""Products of int8 or int4 weights with activations that are rounded to 8 bits.
+
+Each group of 32 activations has its own scale, as each group of weights has. A group's products are summed as integers,
+which is exact, and the sum is then scaled in float32. So every kind of `Dot` gives the same bits.
+
+A few activations are far larger than the rest, and rounding a group on their scale would triple int8's error. So there
+a Hadamard transform first spreads each over its group, and the stored weights undo it. int4 goes without: its error is
+in the weights, which are rounded with most care where the activations are large.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from handrail.runners.fused.formats import GROUP, INT4, Format
+from handrail.runners.fused.jit import F32, I8, I16, I32, ROUNDER, Code, F32Ptr, Int, Struct, Value
+from handrail.runners.fused.kernels import ForwardBatch, Kernel
+from handrail.runners.fused.machine import Target
+
+# A rounded group is a run of 32-bit words: its bytes, its scale, and the word that a `Dot`'s sums start from.
+SCALE, START, GROUP_WORDS = range(GROUP // 4, GROUP // 4 + 3)
+
+
+@dataclass(frozen=True)
+class QuantizeRows(Kernel):
+    """Round the inputs of products whose weights are in `format`."""
+
+    format: Format
+    stride: int
+
+    class Args(Struct):
+        source: F32Ptr
+        inputs: Int
+        target: F32Ptr
+
+    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        source, target, inputs = args.source + task * self.stride, args.target + task * self.stride, args.inputs
+        dot = dot_for(code.target)(code, self.format)
+        for group in code.range(0, inputs.ceil_div(2 * GROUP) * 2):
+            real = code.lane_numbers(GROUP) < (inputs - group * GROUP).to(I32)
+            values = real.select((source + group * GROUP).load(GROUP), 0.0)
+            if self.format.mixed:
+                values = _hadamard(code, values)
+            # Compared as integers, a NaN is the largest. It so reaches the scale, and is not hidden.
+            largest = (values.bits_as(I32) & 0x7FFFFFFF).reduce(Value.at_least).bits_as(F32).at_least(1e-30)
+            rounded = (values * (largest.like(127.0) / largest) + ROUNDER).bits_as(I32)
+            words = target + group * GROUP_WORDS
+            words.cast(I8)[0] = rounded.to(I8)
+            words[SCALE] = largest * (1 / 127)
+            words.cast(I32)[START] = dot.start(((rounded.sum() << 16).signed_shift(16)) * -dot.zero)
+
+
+def _hadamard(code: Code, values: Value) -> Value:
+    for bit in range(GROUP.bit_length() - 1):
+        signs = code.lane_numbers(GROUP) >> bit << 31
+        values = values.lanes([lane ^ 1 << bit for lane in range(GROUP)]) + (values.bits_as(I32) ^ signs).bits_as(F32)
+    return values
+
+
+class Dot:
+    """Sums of four neighbouring products of bytes, in each 32-bit lane. This kind is for any processor.
+
+    An int4 weight is stored and multiplied as 0 to 15. What that adds to a sum depends on the activations alone, so
+    `QuantizeRows` works it out once, and each sum starts that far below 0.
+    """
+
+    inputs_at_once: ClassVar[int] = 4  # of one row, in one load
+
+    def __init__(self, code: Code, format: Format) -> None:
+        self.code, self.nibbles = code, format is INT4
+        self.zero = 8 if self.nibbles else 0  # how a weight of 0 is multiplied
+
+    def start(self, total: Value) -> Value:
+        """The lane that stands for `total`."""
+        return total
+
+    def weights(self, stored: Value) -> list[Value]:
+        """What `add` needs of a vector of weights, a byte each. All rows share it."""
+        return _even_and_odd(stored)
+
+    def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
+        even, odd = _even_and_odd(inputs)
+        pairs = (even * weights[0] + odd * weights[1]).bits_as(I32)
+        return sums + (pairs << 16).signed_shift(16) + pairs.signed_shift(16)
+
+    def total(self, sums: Value) -> Value:
+        return sums
+
+
+def _even_and_odd(words: Value) -> list[Value]:
+    pairs = words.bits_as(I16)
+    return [(pairs << 8).signed_shift(8), pairs.signed_shift(8)]
+
+
+class _ArmDot(Dot):
+    """SDOT, which can pick its four inputs out of a register of sixteen."""
+
+    inputs_at_once = 16
+
+    def weights(self, stored: Value) -> list[Value]:
+        return [stored.bits_as(I8)]
+
+    def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
+        return self.code.instruction("aarch64.neon.sdot.v4i32.v16i8", I32, 128, sums, weights[0], inputs.bits_as(I8))
+
+
+class _VnniDot(Dot):
+    """VPDPBUSD. Its weights are unsigned, so int8 ones are raised too."""
+
+    def __init__(self, code: Code, format: Format) -> None:
+        super().__init__(code, format)
+        self.zero = 8 if self.nibbles else 128
+
+    def weights(self, stored: Value) -> list[Value]:
+        return [stored if self.nibbles else (stored.bits_as(I8) ^ -128).bits_as(I32)]
+
+    def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
+        bits = 32 * self.code.target.lanes if "avx512vnni" in self.code.target.features else 256
+        return self.code.instruction(f"x86.avx512.vpdpbusd.{bits}", I32, bits, sums, weights[0], inputs)
+
+
+class _Avx2Dot(Dot):
+    """VPMADDUBSW, which sums two products of an unsigned and a signed byte in 16 bits.
+
+    With int4, half of a group's sum fits there, so a lane is two such halves until the group ends. With int8, even two
+    products fit only if the weights hand their signs to the inputs.
+    """
+
+    def start(self, total: Value) -> Value:
+        return total & 0xFFFF
+
+    def weights(self, stored: Value) -> list[Value]:
+        signed = stored.bits_as(I8)
+        return [signed] if self.nibbles else [(signed < 0).select(signed.like(0) - signed, signed), signed]
+
+    def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
+        inputs = inputs.bits_as(I8)
+        if self.nibbles:
+            return (sums.bits_as(I16) + self._pairs(weights[0], inputs)).bits_as(I32)
+        if "avx512bw" in self.code.target.features:  # which has no VPSIGNB
+            inputs = (weights[1] < 0).select(inputs.like(0) - inputs, inputs)
+        else:
+            inputs = self.code.instruction("x86.avx2.psign.b", I8, 256, inputs, weights[1])
+        return sums + self._widen(self._pairs(weights[0], inputs))
+
+    def total(self, sums: Value) -> Value:
+        return self._widen(sums.bits_as(I16)) if self.nibbles else sums
+
+    def _pairs(self, unsigned: Value, signed: Value) -> Value:
+        return self._widest("pmadd.ub.sw", "pmaddubs.w", I16, unsigned, signed)
+
+    def _widen(self, halves: Value) -> Value:
+        return self._widest("pmadd.wd", "pmaddw.d", I32, halves, halves.like(1))
+
+    def _widest(self, avx2: str, avx512: str, element: object, *operands: Value) -> Value:
+        if "avx512bw" in self.code.target.features:
+            return self.code.instruction(f"x86.avx512.{avx512}.512", element, 512, *operands)
+        return self.code.instruction(f"x86.avx2.{avx2}", element, 256, *operands)
+
+
+def dot_for(target: Target) -> type[Dot]:
+    if "dotprod" in target.features:
+        return _ArmDot
+    if {"avx512vnni", "avxvnni"} & target.features:
+        return _VnniDot
+    return _Avx2Dot if "avx2" in target.features else Dot
