@@ -66,6 +66,7 @@ class Chat:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: ReasoningEffort | None = None  # None leaves it to the template
     continue_final_message: bool = True  # if that is the assistant's
+    effort_field: str | None = "reasoning_effort"  # the caller's name for it. None: a template need not read it
 
     @property
     def is_continued(self) -> bool:

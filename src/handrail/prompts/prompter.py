@@ -184,8 +184,9 @@ class Prompter:
         if chat.reasoning_effort:
             arguments = template.effort_arguments(chat.reasoning_effort)
             # Without a switch, a model that reasons always does, and any other never.
-            if not arguments and (chat.reasoning_effort == "none") == self.parser_config.reasoning:
-                raise InputError("reasoning_effort", "is not read by this model's chat template. Remove it.")
+            unmet = not arguments and (chat.reasoning_effort == "none") == self.parser_config.reasoning
+            if unmet and chat.effort_field:
+                raise InputError(chat.effort_field, "is not read by this model's chat template. Remove it.")
             chat = replace(chat, template_arguments={**arguments, **chat.template_arguments})
         messages = chat.messages
         if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
