@@ -30,7 +30,7 @@ from handrail.core.request import OutputFormat
 from handrail.core.settings import Settings, resolve_settings, value_from_text
 from handrail.loading.tensor_files import tensors_in
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
-from handrail.protocols import handler, openai, tgi
+from handrail.protocols import anthropic, handler, openai, tgi
 from handrail.protocols.base import encode_json
 from handrail.server.body import parse_json
 from tests.support import templates, tokenizers
@@ -58,6 +58,25 @@ OURS |= {"details": True, "top_n_tokens": 2, "min_new_tokens": 1, "no_repeat_ngr
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": SCHEMA}}]
 FORMAT = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+ITEMS = [
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]},
+    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "b"}]},
+    {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f", "arguments": "{}"},
+    {"type": "custom_tool_call_output", "call_id": "1", "output": "c"},
+]
+CUSTOM = {"type": "custom", "name": "g", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
+OFFERED = [{"type": "namespace", "name": "n", "tools": [TOOLS[0]["function"]]}, CUSTOM]
+ALLOWED = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "g"}]}
+BLOCKS = [
+    {"type": "thinking", "thinking": "", "signature": "s"},
+    {"type": "tool_use", "id": "1", "name": "f", "input": {}},
+]
+TURNS = [
+    {"role": "user", "content": [{"type": "text", "text": "a"}]},
+    {"role": "assistant", "content": BLOCKS},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "b", "is_error": True}]},
+]
+FORCED = {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "tool", "name": "f"}}
 BODIES = (
     (handler.HandlerRequest, {"inputs": ["a", CHAT[1:2]], "parameters": OURS | {"best_of": 2}}),
     (handler.HandlerRequest, {"messages": CHAT, "stream": True, "max_tokens": 2}),
@@ -73,6 +92,10 @@ BODIES = (
     (openai.ChatCompletionRequest, {"messages": CHAT[:2], "n": 2, "logprobs": True, "top_logprobs": 2} | SHARED),
     (openai.CompletionRequest, {"prompt": [[7, 8], "a"], "echo": True, "logprobs": 1, "best_of": 2} | SHARED),
     (openai.CompletionRequest, {"prompt": "a", "n": 2, "logprobs": 1} | STREAM),
+    (openai.ResponsesRequest, {"input": ITEMS, "tools": OFFERED, "tool_choice": ALLOWED} | STREAM),
+    (openai.ResponsesRequest, {"input": "a", "text": {"format": FORMAT}, "reasoning": {"effort": "low"}} | SHARED),
+    (anthropic.MessagesRequest, {"messages": TURNS, "system": [{"text": "s"}], "stream": True} | FORCED),
+    (anthropic.MessagesRequest, {"messages": TURNS[:1], "thinking": {"type": "enabled", "budget_tokens": 9}}),
 )
 
 
@@ -114,7 +137,7 @@ def protocols(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
             )
             wholes = [join_outputs([one for one in outputs if one.index == index]) for index in range(len(prepared))]
             if prepared[0].stream:
-                encode = parsed.stream_encoder(service)
+                encode = parsed.stream_encoder(prepared, service)
                 for output in outputs:
                     encode(output, wholes[output.index] if output.finished else None)
             else:

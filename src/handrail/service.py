@@ -14,6 +14,7 @@ from handrail.core.output import RequestOutput
 from handrail.core.request import Constraint, OutputFormat, Request
 from handrail.core.runner import BLOCK_SIZE, Runner
 from handrail.core.sampling import SamplingParams
+from handrail.core.validation import brief
 from handrail.engine.engine import Engine
 from handrail.loading.checkpoint import Checkpoint
 from handrail.outputs.detokenizer import Vocabulary
@@ -127,7 +128,7 @@ class Service:
         check_cancelled()
         params = request.params.resolve(self.settings.sampling_defaults, self.settings.clamp, request.convention)
         self._check_limits(params)
-        prompt = self._tokenize(request)
+        prompt = self._tokenize(request, params)
         most = self._max_new_tokens(request, params, self.context_length - len(prompt.ids))
         output_format = resolve_output_format(request, prompt.text, self.prompter.parser_config)
         return replace(
@@ -153,10 +154,13 @@ class Service:
         if params.best_of > 1 and params.greedy:
             raise InputError("best_of", "needs sampling, as greedy replies are all the same. Set a temperature.")
 
-    def _tokenize(self, request: Request) -> TokenizedPrompt:
+    def _tokenize(self, request: Request, resolved: SamplingParams) -> TokenizedPrompt:
         asked = request.params.truncate
         limit = min(self.max_input_tokens, asked or self.max_input_tokens)
         truncate = asked is not None or self.settings.overflow == "truncate"
+        if request.if_no_room == "cut_prompt":  # but to no less than half the context, however long a reply may be
+            limit = min(limit, max(self.context_length - resolved.max_new_tokens, self.context_length // 2))
+            truncate = True
         try:
             prompt = self.prompter.encode(request.prompt, limit, truncate, request.field)
         except PromptTooLongError as error:
@@ -175,6 +179,11 @@ class Service:
         most = room if request.fill_context and "max_new_tokens" not in resolved.given else resolved.max_new_tokens
         if "max_new_tokens" not in request.params.given:
             most = self.settings.clamped("max_new_tokens", max(most, least))
+        elif not request.params.max_new_tokens:  # the prompt is only read, whatever range `clamp` sets for replies
+            most = 0
+        elif most > room and request.if_no_room == "refuse":
+            problem = f"is {brief(most)}, but the prompt leaves room for {room:,} of {self.context_length:,} tokens."
+            raise PromptTooLongError("max_new_tokens", f"{problem} Lower it, or leave it out to use all the room.")
         if least > most:
             raise InputError("min_new_tokens", f"is {least:,}, above max_new_tokens ({most:,}). Change one of them.")
         if least > room:

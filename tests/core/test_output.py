@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from handrail.core.output import RequestOutput, Token, ToolCall, join_outputs
@@ -13,7 +15,7 @@ def test_text_and_tokens_are_joined_and_the_rest_is_the_last_parts():
     ]
     tokens = (Token(5), Token(6), Token(7))
     expected = RequestOutput(2, tokens, "Yes", "Hm.", finish_reason="length", num_prompt_tokens=4, seed=9)
-    assert join_outputs(parts) == expected
+    assert join_outputs(parts) == join_outputs([join_outputs(parts)]) == replace(expected, num_reasoning_tokens=2)
     assert not join_outputs(parts[:2]).finished
 
 

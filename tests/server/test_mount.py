@@ -70,6 +70,9 @@ def test_real_clients_call_stream_and_chat(start, host):
         sdk = openai.OpenAI(base_url=str(http.base_url.join("v1")), api_key="none", http_client=http)
         chat = sdk.chat.completions.create(model="", messages=[{"role": "user", "content": "a"}], temperature=0)
         assert chat.choices[0].message.content == "Paris"
+        assert sdk.responses.create(model="", input="a", temperature=0).output_text == "Paris"
+        message = http.post("/v1/messages", json={"messages": [{"role": "user", "content": "a"}], "temperature": 0})
+        assert message.json()["content"] == [{"type": "text", "text": "Paris"}]
 
 
 @BOTH

@@ -84,6 +84,7 @@ def test_a_stream_joined_is_the_whole_reply(_shared, words, most, logprobs):
         ({"max_tokens": 2}, "one two", "length"),
         ({"max_completion_tokens": 1}, "one", "length"),
         ({"max_tokens": 6, "temperature": 0, "extra_body": {"ignore_eos": True}}, "one two three", "length"),
+        ({"prompt_cache_options": {"mode": "explicit", "ttl": "30m"}}, "one two three", "stop"),
         ({"presence_penalty": 0, "top_p": 1, "user": "u", "store": False}, "one two three", "stop"),
     ],
 )
@@ -185,6 +186,18 @@ def test_calls_that_the_model_chooses_to_make_are_parsed(live):
     assert both_ways(live, "Hi", tools=[WEATHER])[0].finish_reason == "stop"
 
 
+def test_allowed_tools_narrow_what_may_be_called(live):
+    def allowed(mode):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [CLOCK]}}
+
+    words = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    options = {"tools": [WEATHER, CLOCK], "temperature": 0, "max_tokens": 300}
+    assert chat(live, words, **options).choices[0].finish_reason == "tool_calls"
+    assert chat(live, words, tool_choice=allowed("auto"), **options).choices[0].message.tool_calls is None
+    [choice] = chat(live, words, tool_choice=allowed("required"), **options).choices
+    assert [call.function.name for call in choice.message.tool_calls] == ["clock"]
+
+
 def test_completions_take_several_prompts_and_keep_their_spaces(live):
     options = {"model": "any", "prompt": ["say: a", "say: b c"], "n": 2, "echo": True}
     reply = live.sdk().completions.create(**options)
@@ -227,6 +240,9 @@ def test_completions_give_transformers_own_text_and_logprobs(tiny_repo):
         (CHAT, {"stream_options": True}, "stream_options"),
         (CHAT, {"stop": list("abcdefghijklmnopqrstuvwxyzABCDEFG")}, "stop"),
         (CHAT, {"temprature": 1}, "temprature"),
+        (CHAT, {"tools": [CLOCK], "tool_choice": {"type": "allowed_tools", "tools": [WEATHER]}}, "tool_choice"),
+        (CHAT, {"tools": [CLOCK], "tool_choice": {"type": "allowed_tools", "allowed_tools": 1}}, "tool_choice"),
+        (CHAT, {"cache_salt": ""}, "cache_salt"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),

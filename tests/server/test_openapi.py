@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.protocols.openai import ChatCompletionRequest
+from handrail.protocols.anthropic import MessagesRequest
+from handrail.protocols.openai import ChatCompletionRequest, ResponsesRequest
 from handrail.protocols.tgi import PARAMETER_NAMES
 from handrail.server.app import create_routes
 from tests.support.server import events_of, say
@@ -15,6 +16,9 @@ pytestmark = pytest.mark.once
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required", "max_tokens": 60}
 DETAILS = {"details": True, "top_n_tokens": 1, "stop": "z"}
 CHAT = {"messages": say("<think>a</think>b"), "logprobs": True, "top_logprobs": 1}
+FORCED = {"temperature": 0, "stream": True}
+RESPONSES = {"input": say("<think>a</think>b"), "top_logprobs": 1}
+MESSAGES = {"messages": say("<think>a</think>b"), "system": [{"type": "text", "text": "s"}]}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -65,6 +69,17 @@ def test_descriptions_match_the_document(live, document, path):
         ("/v1/chat/completions", {"messages": say("a"), "temperature": 0} | TOOLS | STREAM),
         ("/v1/completions", {"prompt": "say:a", "logprobs": 1, "echo": True}),
         ("/v1/completions", {"prompt": ["say:a"], "logprobs": 1} | STREAM),
+        ("/v1/responses", RESPONSES),
+        ("/v1/responses", RESPONSES | STREAM),
+        ("/v1/responses", FORCED | {"input": "a", "tools": [{"type": "function", "name": "f"}], "tool_choice": "f"}),
+        ("/v1/responses/input_tokens", RESPONSES),
+        ("/v1/messages", MESSAGES),
+        ("/v1/messages", MESSAGES | {"stream": True}),
+        (
+            "/v1/messages",
+            MESSAGES | FORCED | {"tools": [{"name": "f", "input_schema": {}}], "tool_choice": {"type": "any"}},
+        ),
+        ("/v1/messages/count_tokens", MESSAGES),
         ("/invocations", {"instances": ["say:a"]}),
         ("/invocations", CHAT | STREAM),
     ],
@@ -78,7 +93,8 @@ def test_requests_replies_and_errors_match_the_document(live, document, path, bo
 
 
 FIELDS = "inputs messages prompt instances parameters n stream stream_options response_format tools tool_choice echo"
-NAMES = st.sampled_from(sorted({*FIELDS.split(), *ChatCompletionRequest.known_names(), *PARAMETER_NAMES}))
+KNOWN = {name for api in (ChatCompletionRequest, ResponsesRequest, MessagesRequest) for name in api.known_names()}
+NAMES = st.sampled_from(sorted({*FIELDS.split(), *KNOWN, *PARAMETER_NAMES}))
 VALUES = st.recursive(
     st.sampled_from([None, True, False, 0, 1, -1, 0.5, 1e308, "", "a", "2"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES | st.just("type"), inner, max_size=2),
@@ -90,11 +106,13 @@ BODIES = {
     "/chat_tokenize": {"messages": say("a")},
     "/v1/chat/completions": {"messages": say("a"), "max_tokens": 2},
     "/v1/completions": {"prompt": "say:a", "max_tokens": 2},
+    "/v1/responses": {"input": "say:a", "max_output_tokens": 2},
+    "/v1/messages": {"messages": say("a"), "max_tokens": 2},
     "/invocations": {"instances": ["say:a"], "parameters": {"max_new_tokens": 2}},
 }
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(st.sampled_from(sorted(BODIES)), NAMES, VALUES)
 def test_no_value_of_any_field_is_a_server_error(_shared, document, path, name, value):
     body = BODIES[path] | {name: value}

@@ -99,6 +99,16 @@ def test_tgi_compat_makes_the_root_tgis(service):
     assert events[-1]["generated_text"] == " a"
 
 
+@pytest.mark.parametrize("path", ["/", "/generate", "/generate_stream"])
+def test_tgi_compat_refuses_more_tokens_than_the_context_has_room_for(service, live, path):
+    room = service.context_length - len(live.post("/tokenize", inputs="say:a").json())
+    assert live.post(path, inputs="say:a", parameters={"max_new_tokens": room + 1}).status_code == 200
+    with serving(service, tgi_compat=True) as compat:
+        replies = [compat.post(path, inputs="say:a", parameters={"max_new_tokens": n}) for n in (None, room, room + 1)]
+    assert [reply.status_code for reply in replies] == [200, 200, 422]
+    assert replies[2].json()["error"].startswith("max_new_tokens: ")
+
+
 def test_the_hub_client_generates_and_streams(live):
     client, words = InferenceClient(live.url, token="none"), "a\u2028b\x85 🦜 EN"
     assert client.text_generation(f"say:{words}") == words

@@ -124,7 +124,7 @@ def serving(service, wrap=create_app, custom=None, **settings):
 
 
 def events_of(text):
-    data = [line.removeprefix("data: ") for line in text.split("\n\n") if line.startswith("data: ")]
+    data = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
     return [item if item == "[DONE]" else json.loads(item) for item in data]
 
 

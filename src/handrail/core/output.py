@@ -56,6 +56,7 @@ class RequestOutput:
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    num_reasoning_tokens: int = 0  # of `tokens`, those up to the end of the reasoning, as `join_outputs` counts them
     finish_reason: FinishReason | None = None
     error: HandrailError | None = None  # with the reason "error"
     stop_string: str = ""  # which the text stopped before
@@ -81,4 +82,14 @@ def join_outputs(parts: Sequence[RequestOutput]) -> RequestOutput:
         text="".join(part.text for part in parts),
         reasoning="".join(part.reasoning for part in parts),
         tool_calls=tuple(replace(own[0], arguments="".join(call.arguments for call in own)) for own in calls),
+        num_reasoning_tokens=_num_reasoning_tokens(parts),
     )
+
+
+def _num_reasoning_tokens(parts: Sequence[RequestOutput]) -> int:
+    count = before = 0
+    for part in parts:
+        if part.reasoning:
+            count = before + (part.num_reasoning_tokens or len(part.tokens))
+        before += len(part.tokens)
+    return count

@@ -83,6 +83,7 @@ class Request:
     strip: bool = True  # drop whitespace around the reply
     split_reasoning: bool = False  # report <think> spans apart from the text
     fill_context: bool = False  # with no token limit given or set, use all the room left rather than 512
+    if_no_room: Literal["cut_reply", "cut_prompt", "refuse"] = "cut_reply"  # for all the tokens that it asks for
     field: str = "inputs"  # what the caller named the prompt, for errors
     cache_salt: str | None = None  # only requests with the same one share cached prefixes
 

@@ -8,13 +8,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Discriminator,
+    Field,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -27,13 +28,15 @@ from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode, first_problem
-
-if TYPE_CHECKING:
-    from handrail.outputs.detokenizer import Vocabulary
+from handrail.protocols.hints import field_hint
 
 Json = dict[str, Any]
 # Gives the server-sent events for what one token adds. With a request's last token comes its whole output.
 StreamEncoder = Callable[[RequestOutput, RequestOutput | None], bytes]
+# Fields that we know of and do not implement: the values that ask for nothing, and what to do instead.
+Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
+
+MAX_SALT_LENGTH = 1024
 
 _JSON_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
@@ -100,6 +103,24 @@ def json_type(value: object) -> str | None:
 def one_of(description: str, tag_of: Callable[[Any], str | None] = json_type) -> Discriminator:
     """Picks a union's member before validating it, so that an error is about the member that the caller meant."""
     return Discriminator(tag_of, custom_error_type="one_of", custom_error_message=f"should be {description}")
+
+
+def type_tag(default: str | None = None) -> Discriminator:
+    """Picks a union's member by the object's `type`, which `of_type` has checked."""
+    return Discriminator(lambda value: f"<{value.get('type') or default}>")
+
+
+def of_type(*kinds: str | None, advice: str) -> BeforeValidator:
+    """Refuse an object of any other `type`. None stands for one that leaves it out."""
+
+    def check(value: object) -> object:
+        if not isinstance(value, Mapping):
+            raise ValueError("should be an object")
+        if (kind := value.get("type")) not in kinds:
+            raise InputError("type", "is missing." if kind is None else f"{brief(kind)} is not supported. {advice}")
+        return value
+
+    return BeforeValidator(check)
 
 
 def parse_text(value: object, field: str = "") -> str:
@@ -173,19 +194,15 @@ class RequestModel(BaseModel):
         return {name: None for name, declared in cls.model_fields.items() if declared.is_required()} | given
 
 
-class SamplingModel(RequestModel):
-    """An object with sampling params among its fields. Each name in it is honoured, or refused by name."""
+class StrictModel(RequestModel):
+    """An object in which each name is honoured, or refused by name."""
 
-    sampling_names: ClassVar[Mapping[str, str]]  # by the caller's name, that in SamplingParams
-    # What we know of and do not implement: the values that ask for nothing, and what to do instead.
-    unsupported: ClassVar[Mapping[str, tuple[tuple[object, ...], str]]]
-    member: ClassVar[str]  # completes "is not"
-
-    params: SkipJsonSchema[SamplingParams]  # gathered by `normalize`
+    unsupported: ClassVar[Unsupported] = {}
+    member: ClassVar[str] = "a field of this object"  # completes "is not"
 
     @classmethod
     def known_names(cls) -> frozenset[str]:
-        return frozenset({*cls.sampling_names, *cls.model_fields} - {"params"})
+        return frozenset(cls.model_fields)
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
@@ -193,7 +210,39 @@ class SamplingModel(RequestModel):
         for name, value in given.items():
             if name not in known:
                 cls._check_neutral(name, value)
-        return given | {"params": cls._sampling_params(given)}
+        return given
+
+    @classmethod
+    def _check_neutral(cls, name: str, value: object) -> None:
+        if name not in cls.unsupported:
+            raise unknown_field(name, f"is not {cls.member}.{cls._hint(name)}")
+        neutral, advice = cls.unsupported[name]
+        if _from_string(value) not in neutral:
+            raise InputError(name, f"{brief(value)} is not supported. {advice or 'Remove it.'}")
+
+    @classmethod
+    def _hint(cls, name: object) -> str:
+        return suggest(str(name), cls.known_names()) or " Remove it."
+
+
+class SamplingModel(StrictModel):
+    """An object with sampling params among its fields."""
+
+    sampling_names: ClassVar[Mapping[str, str]]  # by the caller's name, that in SamplingParams
+    allows_no_tokens: ClassVar[bool] = False  # a limit of 0 has the prompt read, to score it or to cache it
+
+    params: SkipJsonSchema[SamplingParams]  # gathered by `normalize`
+    cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = Field(
+        None, description="Only requests with the same salt share the prefix cache."
+    )
+
+    @classmethod
+    def known_names(cls) -> frozenset[str]:
+        return frozenset({*cls.sampling_names, *cls.model_fields} - {"params"})
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        return super().normalize(given, settings) | {"params": cls._sampling_params(given)}
 
     @classmethod
     def extend_schema(cls, schema: Json) -> None:
@@ -202,16 +251,14 @@ class SamplingModel(RequestModel):
         for alias, name in cls.sampling_names.items():
             # The defaults that count are the settings' and the model's.
             own = {key: value for key, value in declared[name].items() if key not in ("title", "default")}
+            if name == "max_new_tokens" and cls.allows_no_tokens:
+                own = {"type": "integer", "minimum": 0, "description": "Most tokens to generate, or 0 for none."}
             others = ("string", "null") if name == "stop" else ("null",)
             schema["properties"][alias] = {"anyOf": [own, *({"type": other} for other in others)]}
 
     @classmethod
-    def _check_neutral(cls, name: str, value: object) -> None:
-        if name not in cls.unsupported:
-            raise unknown_field(name, f"is not {cls.member}.{suggest(str(name), cls.known_names()) or ' Remove it.'}")
-        neutral, advice = cls.unsupported[name]
-        if _from_string(value) not in neutral:
-            raise InputError(name, f"{brief(value)} is not supported. {advice or 'Remove it.'}")
+    def _hint(cls, name: object) -> str:
+        return field_hint(name, cls.known_names())
 
     @classmethod
     def _sampling_params(cls, given: Json) -> SamplingParams:
@@ -224,6 +271,8 @@ class SamplingModel(RequestModel):
                 values[name], aliases[name] = given[alias], alias
             elif given[alias] not in ([], values[name]):
                 raise InputError(alias, f"means the same as {aliases[name]}, but has another value. Send one of them.")
+        if cls.allows_no_tokens and (most := values.get("max_new_tokens")) in (0, "0") and most is not False:
+            return SamplingParams.parse(values | {"max_new_tokens": None}, aliases).replace(max_new_tokens=0)
         return SamplingParams.parse(values, aliases)
 
 
@@ -241,7 +290,6 @@ class ServedModel(Protocol):
 
     name: str
     settings: Settings
-    vocabulary: "Vocabulary"
 
 
 class GenerationRequest(RequestModel):
@@ -258,5 +306,6 @@ class GenerationRequest(RequestModel):
     @abstractmethod
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any: ...
 
-    def stream_encoder(self, model: ServedModel) -> StreamEncoder:
+    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
+        """If it is also an `ErrorFormat`, it words what fails from then on."""
         raise NotImplementedError

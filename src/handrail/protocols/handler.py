@@ -26,6 +26,7 @@ from handrail.protocols.base import (
     one_of,
     unknown_field,
 )
+from handrail.protocols.hints import route_hint
 from handrail.protocols.messages import ChatMessage, Messages, to_messages
 
 _KEYS = ("inputs", "messages", "parameters", "stream")
@@ -106,7 +107,9 @@ class HandlerRequest(GenerationRequest):
                 raise InputError("inputs", "came together with messages. Send one of them.")
         elif "inputs" not in given:
             example = '{"inputs": ...} with a string, a list of messages or a list of those'
-            raise InputError("inputs", f"is missing. Send {example}.")
+            sent = next((name for name in ("prompt", "input") if name in given), None)
+            other = f" You sent {sent}.{route_hint(sent, ())}" if sent else ""
+            raise InputError("inputs", f"is missing. Send {example}.{other}")
         elif is_batch(inputs := given["inputs"]) and len(inputs) > settings.max_inputs:  # before any work on each
             problem = f"asks for {len(inputs):,} replies, and the limit (max_inputs) is {settings.max_inputs:,}."
             raise InputError("inputs", f"{problem} Split the call.")
@@ -122,8 +125,8 @@ class HandlerRequest(GenerationRequest):
         return self.model_copy(update={"stream": stream})
 
     def to_requests(self, settings: Settings) -> list[Request]:
-        prompts, params = self._prompts(), self.params
-        grammar = (self.parameters or tgi.NO_PARAMETERS).to_grammar()
+        prompts, parameters = self._prompts(), self.parameters or tgi.NO_PARAMETERS
+        params, grammar, salt = parameters.params, parameters.to_grammar(), parameters.cache_salt
         if self.stream:
             if len(prompts) > 1:
                 problem = f"has {len(prompts)} prompts, and a stream takes one."
@@ -133,14 +136,16 @@ class HandlerRequest(GenerationRequest):
         for field, prompt in prompts.items():
             # After the caller's own text, the reply's leading space is part of the sentence.
             strip = settings.strip_reply and not (params.return_full_text and isinstance(prompt, Text))
-            requests.append(Request(prompt, params, grammar, stream=bool(self.stream), strip=strip, field=field))
+            requests.append(
+                Request(prompt, params, grammar, stream=bool(self.stream), strip=strip, field=field, cache_salt=salt)
+            )
         return requests
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
         replies = [to_reply(self.params, output, model.settings) for output in outputs]
         return _shaped(replies, self.batch is not None, model.settings)
 
-    def stream_encoder(self, model: ServedModel) -> StreamEncoder:
+    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
         return tgi.TokenStream(self.params.details, lambda output: output.text)
 
     @property

@@ -1,7 +1,8 @@
 """Chat messages as people and libraries write them: OpenAI's shape, content parts, and ShareGPT's from/value."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, Tag, WithJsonSchema, model_validator
@@ -46,19 +47,21 @@ def _json_object(value: object) -> Any:
     raise ValueError("should be a JSON object")
 
 
-def _not_empty(messages: Sequence[object]) -> Sequence[object]:
+def not_empty(messages: Sequence[object]) -> Sequence[object]:
     if not messages:
         raise InputError("", "is empty. Send at least one message.")
     return messages
 
 
 class TextPart(RequestModel):
-    type: Literal["text"] = "text"
+    type: Literal["text", "input_text", "output_text"] = "text"
     text: String
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        if (kind := given.pop("type", "text")) not in ("text", "input_text", "output_text"):
+        if (kind := given.pop("type", "text")) == "refusal":  # another model's, earlier in the chat
+            return {"text": given.get("refusal")}
+        if kind not in ("text", "input_text", "output_text"):
             raise InputError("", f"is of type {brief(kind)}, and only text is supported. Remove the part.")
         return given
 
@@ -68,10 +71,20 @@ Content = Annotated[
     Annotated[String, Tag("<string>")] | Annotated[list[ContentPart], Field(fail_fast=True), Tag("<array>")],
     one_of(_CONTENT),
 ]
+Arguments = Annotated[Json, BeforeValidator(_json_object), WithJsonSchema({"type": ["string", "object"]})]
+
+
+def text_of(content: str | Sequence[str | TextPart] | None, separator: str = "") -> str:
+    parts = [content] if isinstance(content, str) else content or ()
+    return separator.join(part if isinstance(part, str) else part.text for part in parts)
+
+
+def tool_call(id: str, name: str, arguments: Json) -> MessageToolCall:
+    return MessageToolCall(id=id, type="function", function=FunctionCall(name=name, arguments=arguments))
 
 
 class ChatFunctionCall(RequestModel):
-    arguments: Annotated[Json, BeforeValidator(_json_object), WithJsonSchema({"type": ["string", "object"]})]
+    arguments: Arguments
     name: String
 
 
@@ -88,8 +101,7 @@ class ChatToolCall(RequestModel):
         raise ValueError("should hold a function with a name and arguments")
 
     def to_tool_call(self, index: int) -> MessageToolCall:
-        function = FunctionCall(name=self.function.name, arguments=self.function.arguments)
-        return MessageToolCall(id=self.id or f"call{index:05}", type="function", function=function)
+        return tool_call(self.id or f"call{index:05}", self.function.name, self.function.arguments)
 
 
 class ChatMessage(RequestModel):
@@ -120,9 +132,7 @@ class ChatMessage(RequestModel):
         return self
 
     def to_message(self) -> Message:
-        parts = self.content if isinstance(self.content, list) else [self.content or ""]
-        text = "".join(part if isinstance(part, str) else part.text for part in parts)
-        message = Message(role=_ROLES[self.role], content=text)
+        message = Message(role=_ROLES[self.role], content=text_of(self.content))
         if self.tool_calls:
             message["tool_calls"] = [call.to_tool_call(index) for index, call in enumerate(self.tool_calls)]
         for key in ("tool_call_id", "name", "reasoning_content"):
@@ -134,10 +144,28 @@ class ChatMessage(RequestModel):
 Messages = Annotated[
     list[ChatMessage],
     Field(min_length=1, fail_fast=True),
-    BeforeValidator(_not_empty),
+    BeforeValidator(not_empty),
     expect(list | tuple, "a list of messages, each with a role and content"),
 ]
 
 
 def to_messages(messages: Sequence[ChatMessage]) -> tuple[Message, ...]:
     return tuple(message.to_message() for message in messages)
+
+
+def join_turns(parts: Iterable[Message]) -> tuple[Message, ...]:
+    """For APIs that list a thought, text and calls one by one, where a template takes them as one assistant turn."""
+    messages: list[Message] = []
+    for role, group in groupby(parts, lambda part: part["role"]):
+        run = list(group)
+        messages += [_one_turn(run)] if role == "assistant" else run
+    return tuple(messages)
+
+
+def _one_turn(parts: Sequence[Message]) -> Message:
+    turn = Message(role="assistant", content="\n\n".join(part["content"] for part in parts if part["content"]))
+    if thoughts := [thought for part in parts if (thought := part.get("reasoning_content"))]:
+        turn["reasoning_content"] = "\n\n".join(thoughts)
+    if calls := [call for part in parts for call in part.get("tool_calls", ())]:
+        turn["tool_calls"] = calls
+    return turn

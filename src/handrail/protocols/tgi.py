@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NotRequired
 
 from typing_extensions import TypedDict
 
-from handrail.core.errors import InputError, suggest
+from handrail.core.errors import InputError
 from handrail.core.output import FinishReason, RequestOutput, Token
 from handrail.core.prompt import RawText
 from handrail.core.request import Grammar, Request
@@ -24,15 +24,17 @@ from handrail.protocols.base import (
     ServedModel,
     StreamEncoder,
     String,
+    Unsupported,
     encode_event,
     unknown_field,
 )
 from handrail.protocols.grammars import ResponseFormat
+from handrail.protocols.hints import field_hint
 
 _BODY_KEYS = ("inputs", "parameters", "stream", "model", "options")
 _ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop", "stop_strings": "stop"}
 # Of transformers and of TGI.
-_UNSUPPORTED: Mapping[str, tuple[tuple[object, ...], str]] = {
+_UNSUPPORTED: Unsupported = {
     "num_beams": ((1,), "Beam search is not available; best_of picks the likeliest of several samples."),
     "num_beam_groups": ((1,), ""),
     "diversity_penalty": ((0,), ""),
@@ -207,8 +209,8 @@ class TgiRequest(GenerationRequest):
         if settings.tgi_compat:
             given["parameters"] = drop_unknown(given.get("parameters"))
         elif (name := next((name for name in given if name not in _BODY_KEYS), None)) is not None:
-            hint = " Put it inside parameters." if name in PARAMETER_NAMES else suggest(name, _BODY_KEYS)
-            raise unknown_field(name, f"is not a part of the request.{hint or ' Remove it.'}")
+            hint = " Put it inside parameters." if name in PARAMETER_NAMES else field_hint(name, _BODY_KEYS)
+            raise unknown_field(name, f"is not a part of the request.{hint}")
         if given.get("inputs", "") == "":
             raise InputError("inputs", 'is missing or empty. Send {"inputs": "Some text"}.')
         return given
@@ -220,15 +222,18 @@ class TgiRequest(GenerationRequest):
     def to_requests(self, settings: Settings) -> list[Request]:
         if self.stream:
             check_streamable(self.params)
+        parameters = self.parameters or NO_PARAMETERS
         request = Request(
             RawText(self.inputs),
             self.params.replace(return_full_text=self.params.given.get("return_full_text", self.return_full_text)),
-            (self.parameters or NO_PARAMETERS).to_grammar(),
+            parameters.to_grammar(),
             # TGI samples when there are no parameters at all, as OpenAI does.
             convention="tgi" if self.parameters else "openai",
             stream=bool(self.stream),
             strip=False,
             fill_context=True,
+            if_no_room="refuse" if settings.tgi_compat else "cut_reply",
+            cache_salt=parameters.cache_salt,
         )
         return [request]
 
@@ -239,7 +244,7 @@ class TgiRequest(GenerationRequest):
             response["details"] = to_details(output)
         return response
 
-    def stream_encoder(self, model: ServedModel) -> StreamEncoder:
+    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
         return TokenStream(self.params.details, lambda output: _with_stop_string(output).text)
 
 

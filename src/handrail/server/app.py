@@ -18,7 +18,8 @@ from starlette.routing import Match, Route, compile_path
 from handrail.core.errors import suggest
 from handrail.core.settings import Settings
 from handrail.core.version import VERSION
-from handrail.protocols import handler, openai, tgi
+from handrail.protocols import anthropic, handler, openai, tgi
+from handrail.protocols.api import APIRequest, TokenCount
 from handrail.protocols.base import ErrorFormat, ErrorInfo, GenerationRequest, Json
 from handrail.server import endpoints
 from handrail.server.middleware import JSONResponse, get_context, request_id, route_middleware
@@ -54,6 +55,11 @@ class APIRoute:
         models = (protocol.response_model, protocol, protocol.event_model)
         return cls("POST", path, endpoint, summary, *models, errors=protocol.errors)
 
+    @classmethod
+    def counting(cls, path: str, protocol: type[APIRequest]) -> Self:
+        endpoint = partial(endpoints.count_tokens, protocol)
+        return cls("POST", path, endpoint, "Count a prompt's tokens", TokenCount, protocol, errors=protocol.errors)
+
 
 def _union(*models: Any) -> Any:
     return reduce(operator.or_, models)
@@ -77,6 +83,10 @@ ROUTES = (
     replace(_PREDICT, path="/predict"),
     APIRoute.generating("/v1/chat/completions", openai.ChatCompletionRequest, "Answer a chat"),
     APIRoute.generating("/v1/completions", openai.CompletionRequest, "Continue raw prompts"),
+    APIRoute.generating("/v1/responses", openai.ResponsesRequest, "Answer a conversation, and store nothing"),
+    APIRoute.counting("/v1/responses/input_tokens", openai.ResponsesRequest),
+    APIRoute.generating("/v1/messages", anthropic.MessagesRequest, "Answer a chat, for Anthropic's clients"),
+    APIRoute.counting("/v1/messages/count_tokens", anthropic.MessagesRequest),
     APIRoute.generating("/generate", tgi.GenerateRequest, "Continue a raw prompt"),
     APIRoute.generating("/generate_stream", tgi.GenerateStreamRequest, "Continue a raw prompt, token by token"),
     APIRoute(
@@ -179,7 +189,7 @@ async def _no_route(request: Request, _: Exception) -> Response:
     else:
         hint = suggest(path, [route.path for route in routes]) or " /openapi.json lists them."
         error = ErrorInfo(404, "not_found", message=f"There is no such route.{hint}")
-    errors = openai.ERRORS if "/v1/" in path else tgi.ERRORS
+    errors = anthropic.ERRORS if "/v1/messages" in path else openai.ERRORS if "/v1/" in path else tgi.ERRORS
     return JSONResponse(errors.to_response(error), error.status, headers)
 
 
@@ -208,7 +218,10 @@ def _document(routes: Sequence[APIRoute], keyed: bool) -> Json:
         "paths": paths,
         "components": {
             "schemas": _standard_bounds(definitions["$defs"]),
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }
 
@@ -235,7 +248,7 @@ def _operation(route: APIRoute, schemas: Mapping[Any, Json], keyed: bool) -> Jso
         body = {"application/json": {"schema": schemas[route.request_model]}}
         operation["requestBody"] = {"required": True, "content": body}
     if guarded:
-        operation["security"] = [{"key": []}]
+        operation["security"] = [{"key": []}, {"x-api-key": []}]
     return operation
 
 

@@ -16,8 +16,10 @@ from handrail.core.errors import HandrailError, InputError
 from handrail.core.output import RequestOutput, join_outputs
 from handrail.core.request import Request
 from handrail.core.version import VERSION
+from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols import handler, openai, tgi
-from handrail.protocols.base import GenerationRequest, Json, StreamEncoder
+from handrail.protocols.api import APIRequest
+from handrail.protocols.base import ErrorFormat, GenerationRequest, Json, StreamEncoder
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.middleware import JSONResponse, RequestContext, get_context, is_authorized
 from handrail.server.state import CustomHandler, ServerState
@@ -44,7 +46,7 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     def prepare() -> tuple[GenerationRequest, list[Request], StreamEncoder | None]:
         body = protocol.parse(context.body, settings)
         prepared = service.prepare(body.to_requests(settings))
-        return body, prepared, body.stream_encoder(service) if prepared[0].stream else None
+        return body, prepared, body.stream_encoder(prepared, service) if prepared[0].stream else None
 
     body, prepared, encoder = await context.run_in_thread(prepare)
     headers = {
@@ -53,6 +55,7 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     }
     generation = _Generation(context, prepared)
     if encoder:
+        context.errors = encoder if isinstance(encoder, ErrorFormat) else protocol.errors
         return _EventStreamResponse(generation.stream(encoder), headers=_STREAM_HEADERS | headers)
     outputs = await generation.wait()
 
@@ -218,14 +221,24 @@ async def chat_tokenize(request: HTTPRequest) -> Response:
     return await context.run_in_thread(respond)
 
 
+async def count_tokens(protocol: type[APIRequest], request: HTTPRequest) -> Response:
+    context = get_context(request)
+    prompt = await context.run_in_thread(lambda: _encode(protocol, context))
+    return JSONResponse(protocol.to_token_count(len(prompt.ids)))
+
+
 def _tokenize(protocol: type[GenerationRequest], context: RequestContext) -> tuple[list[Any], str]:
+    prompt = _encode(protocol, context)
+    return [asdict(token) for token in context.state.service.prompter.token_offsets(prompt)], prompt.text
+
+
+def _encode(protocol: type[GenerationRequest], context: RequestContext) -> TokenizedPrompt:
     settings, service = context.state.settings, context.state.service
     [request] = protocol.parse(context.body, settings).to_requests(settings)
     most = service.max_input_tokens
     truncate = request.params.truncate is not None or settings.overflow == "truncate"
     limit = min(most, request.params.truncate or most) if truncate else max(most, MAX_TOKENIZED)
-    encoded = service.prompter.encode(request.prompt, limit, truncate, request.field)
-    return [asdict(token) for token in service.prompter.token_offsets(encoded)], encoded.text
+    return service.prompter.encode(request.prompt, limit, truncate, request.field)
 
 
 async def health(request: HTTPRequest) -> Response:

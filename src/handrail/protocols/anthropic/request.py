@@ -1,0 +1,251 @@
+"""Anthropic's request, as a chat."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, Tag, model_validator
+
+from handrail.core.errors import InputError
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import Chat, Message, ReasoningEffort, Tool, ToolUse
+from handrail.core.request import Grammar, Request
+from handrail.core.settings import Settings
+from handrail.core.validation import Positive
+from handrail.protocols.anthropic import response
+from handrail.protocols.api import SAMPLING_NAMES, APIRequest, TemplateArguments
+from handrail.protocols.base import (
+    Json,
+    RequestModel,
+    ServedModel,
+    StreamEncoder,
+    StrictModel,
+    String,
+    Unsupported,
+    expect,
+    of_type,
+    one_of,
+    type_tag,
+)
+from handrail.protocols.grammars import BOUNDED_TOOLS, ObjectSchema, ResponseFormat, ToolName, to_tool_use
+from handrail.protocols.messages import Arguments, Content, TextPart, join_turns, not_empty, text_of, tool_call
+
+_NOT_HOSTED = "The server has no tools of its own. Remove it, or define a tool that your client runs."
+_KEEP_THOUGHTS = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_UNSUPPORTED: Unsupported = {
+    "context_management": (({}, {"edits": []}, _KEEP_THOUGHTS), "Shorten the history in the client, or set truncate."),
+    "compaction": ((), "Shorten the history in the client, or set truncate."),
+    "thread": ((), "Nothing is stored, so send the whole conversation in messages."),
+    "resumption": ((), "Nothing is stored. Remove it."),
+    "container": ((), _NOT_HOSTED),
+    "mcp_servers": (([],), _NOT_HOSTED),
+    "server_timeout_minutes": ((), "The setting request_timeout decides that."),
+}
+# Claude Code opens its system prompt with a block that is meant for Anthropic's billing. It differs between requests,
+# so it would keep everything after it out of the prefix cache.
+_BILLING_NOTE = "x-anthropic-billing-header:"
+
+
+class ThinkingParam(RequestModel):
+    type: Literal["thinking"]
+    thinking: String = ""
+    signature: Annotated[String, AfterValidator(response.thought_in)] = ""  # the thought that it carries, if any
+
+
+class RedactedThinkingParam(RequestModel):
+    """Only Anthropic can read it, so it is left out."""
+
+    type: Literal["redacted_thinking"]
+
+
+class ToolUseParam(RequestModel):
+    type: Literal["tool_use"]
+    id: String
+    name: String
+    input: Arguments
+
+
+class ToolResultParam(RequestModel):
+    type: Literal["tool_result"]
+    tool_use_id: String
+    content: Content = ""
+    is_error: bool = False
+
+    def to_message(self) -> Message:
+        lead = "Error: " if self.is_error else ""  # templates have no other place for it
+        return Message(role="tool", content=lead + text_of(self.content, "\n"), tool_call_id=self.tool_use_id)
+
+
+BlockParam = Annotated[
+    Annotated[TextPart, Tag("<text>")]
+    | Annotated[ThinkingParam, Tag("<thinking>")]
+    | Annotated[RedactedThinkingParam, Tag("<redacted_thinking>")]
+    | Annotated[ToolUseParam, Tag("<tool_use>")]
+    | Annotated[ToolResultParam, Tag("<tool_result>")],
+    type_tag(),
+    of_type(
+        "text",
+        "thinking",
+        "redacted_thinking",
+        "tool_use",
+        "tool_result",
+        advice="Send only text, thoughts, tool calls and their results.",
+    ),
+]
+_ROLE_OF = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
+
+
+class MessageParam(RequestModel):
+    expected = "a message with a role and content"
+
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        Annotated[String, Tag("<string>")] | Annotated[list[BlockParam], Field(fail_fast=True), Tag("<array>")],
+        one_of("a string or a list of blocks"),
+    ]
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        if given.get("tool_calls"):
+            raise InputError("tool_calls", "belongs to /v1/chat/completions; here, use blocks of type tool_use.")
+        return given
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        for index, block in enumerate(() if isinstance(self.content, str) else self.content):
+            if (role := _ROLE_OF.get(block.type, self.role)) != self.role:
+                raise InputError(f"content[{index}]", f"belongs in a message whose role is {role}.")
+        return self
+
+    def to_messages(self) -> Iterator[Message]:
+        """One for each block other than text, and then one for all the text."""
+        if isinstance(self.content, str):
+            yield Message(role=self.role, content=self.content)
+            return
+        for block in self.content:
+            if isinstance(block, ThinkingParam):
+                yield Message(role="assistant", content="", reasoning_content=block.thinking or block.signature)
+            elif isinstance(block, ToolUseParam):
+                yield Message(role="assistant", content="", tool_calls=[tool_call(block.id, block.name, block.input)])
+            elif isinstance(block, ToolResultParam):
+                yield block.to_message()
+        if texts := [block for block in self.content if isinstance(block, TextPart)]:
+            yield Message(role=self.role, content=text_of(texts, "\n"))
+
+
+class ToolParam(RequestModel):
+    name: ToolName
+    description: String | None = None
+    input_schema: ObjectSchema
+    input_examples: list[Json] | None = None
+
+    def to_tool(self) -> Tool:
+        examples = {"examples": self.input_examples} if self.input_examples else {}
+        return Tool(self.name, self.description, self.input_schema | examples)
+
+
+class ToolChoiceParam(StrictModel):
+    expected = 'an object such as {"type": "auto"}'
+
+    type: Literal["auto", "any", "tool", "none"]
+    name: String | None = None
+    disable_parallel_tool_use: bool = False
+
+    def to_tool_use(self, tools: Sequence[Tool]) -> ToolUse | None:
+        choice = {"any": "required", "tool": {"name": self.name}}.get(self.type, self.type)
+        return to_tool_use(tools, choice, not self.disable_parallel_tool_use)
+
+
+class ThinkingConfig(StrictModel):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Positive | None = Field(None, description="Chooses the effort. Only `max_tokens` ends a thought.")
+    display: String | None = Field(None, description="`omitted` leaves the thought's text out of the reply.")
+    block_binding: Any = None  # of signatures, which are not checked
+
+    def to_effort(self) -> ReasoningEffort | None:
+        if self.type != "enabled":
+            return "none" if self.type == "disabled" else None
+        budget = self.budget_tokens or 4096
+        return "low" if budget < 4096 else "medium" if budget < 16_384 else "high"
+
+
+class OutputConfig(StrictModel):
+    unsupported: ClassVar[Unsupported] = {"task_budget": ((), "Use max_tokens.")}
+
+    effort: ReasoningEffort | None = None
+    format: ResponseFormat | None = Field(None, description='`{"type": "json_schema", "schema": SCHEMA}`.')
+
+
+class MessagesRequest(APIRequest):
+    """A chat, for the model's own template."""
+
+    errors = response.ERRORS
+    sampling_names = {"max_tokens": "max_new_tokens", "stop_sequences": "stop"} | SAMPLING_NAMES
+    unsupported = _UNSUPPORTED
+    response_model = response.MessagesResponse
+    event_model = response.MessagesEvent
+    example: ClassVar[Json] = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}
+
+    messages: Annotated[
+        list[MessageParam],
+        Field(min_length=1, fail_fast=True),
+        BeforeValidator(not_empty),
+        expect(list, "a list of messages, each with a role and content"),
+    ]
+    system: Content = ""
+    tools: Annotated[list[Annotated[ToolParam, of_type("custom", None, advice=_NOT_HOSTED)]], BOUNDED_TOOLS] = Field([])
+    tool_choice: ToolChoiceParam | None = None
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig | None = None
+    output_format: ResponseFormat | None = Field(None, description="The older name of `output_config.format`.")
+    chat_template_kwargs: TemplateArguments | None = None
+
+    # More labels, and options of Anthropic's own hosting.
+    cache_control: Any = None
+    anthropic_version: Any = None
+    anthropic_beta: Any = None
+    billing_policy: Any = None
+    diagnostics: Any = None
+    fallbacks: Any = None
+    fallback_credit_token: Any = None
+    inference_geo: Any = None
+    speed: Any = None
+    safeguards: Any = None  # Claude Code gets no verdict on its tool calls, and so judges them itself
+
+    def to_requests(self, settings: Settings) -> list[Request]:
+        tools = [tool.to_tool() for tool in self.tools]
+        effort = self.thinking.to_effort() if self.thinking else None
+        if effort != "none" and self.output_config:
+            effort = self.output_config.effort or effort
+        chat = Chat(
+            self._messages(),
+            self.tool_choice.to_tool_use(tools) if self.tool_choice else to_tool_use(tools, "auto", parallel=True),
+            self.chat_template_kwargs or {},
+            effort,
+            # Agents ask for some effort whatever the model, and one that does not reason stays within any.
+            effort_field="thinking" if effort == "none" else None,
+        )
+        return [self._request(chat, self.params, self._grammar(), field="messages")]
+
+    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> response.MessagesResponse:
+        return response.to_response(outputs[0], model.name, self._omits_thinking)
+
+    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
+        return response.MessageStream(model.name, len(prepared[0].prompt_token_ids), self._omits_thinking)
+
+    @property
+    def _omits_thinking(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
+
+    def _messages(self) -> tuple[Message, ...]:
+        system = self.system
+        if not isinstance(system, str):
+            system = text_of([block for block in system if not text_of([block]).startswith(_BILLING_NOTE)], "\n")
+        parts = [part for message in self.messages for part in message.to_messages()]
+        return join_turns([Message(role="system", content=system), *parts] if system else parts)
+
+    def _grammar(self) -> Grammar | None:
+        if self.output_config and self.output_config.format:
+            if self.output_format:
+                raise InputError("output_format", "means the same as output_config.format. Send one of them.")
+            return self.output_config.format.to_grammar("output_config.format")
+        return self.output_format.to_grammar("output_format") if self.output_format else None

@@ -1,0 +1,39 @@
+"""What to tell a caller who sent a field that a route does not know."""
+
+from collections.abc import Collection
+
+from handrail.core.errors import suggest
+
+# For each field that not every route takes, the first that does.
+_FIELDS = {
+    "/v1/chat/completions": (
+        "messages tools tool_choice parallel_tool_calls response_format reasoning_effort max_tokens "
+        "max_completion_tokens min_tokens n logprobs top_logprobs stream_options prompt_cache_options "
+        "chat_template_kwargs continue_final_message add_generation_prompt"
+    ),
+    "/v1/completions": "prompt echo best_of",
+    "/v1/responses": "input instructions max_output_tokens text reasoning include truncation",
+    "/v1/messages": "system stop_sequences thinking output_config output_format",
+    "/generate": "inputs parameters grammar details decoder_input_details top_n_tokens return_full_text stop_strings",
+}
+_ROUTE_OF = {name: path for path, names in _FIELDS.items() for name in names.split()}
+_SYNONYMS = (
+    ("input", "inputs", "prompt", "messages"),
+    ("instructions", "system"),
+    ("max_output_tokens", "max_tokens", "max_completion_tokens"),
+    ("stop_sequences", "stop", "stop_strings"),
+    ("response_format", "text", "output_config", "output_format", "grammar"),
+    ("reasoning_effort", "reasoning", "thinking"),
+)
+
+
+def route_hint(name: object, known: Collection[str]) -> str:
+    """A sentence naming a route that takes the field, and this route's name for it. Nothing, if no route does."""
+    if name not in _ROUTE_OF:
+        return ""
+    own = next((own for names in _SYNONYMS if name in names for own in names if own in known), None)
+    return f" It belongs to {_ROUTE_OF[name]}{f'; here, use {own}' if own else ''}."
+
+
+def field_hint(name: object, known: Collection[str]) -> str:
+    return route_hint(name, known) or suggest(str(name), known) or " Remove it."

@@ -1,0 +1,124 @@
+"""What OpenAI's APIs share: errors, labels, the wording of logprobs, and the list of models."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+from typing_extensions import TypedDict
+
+from handrail.core.errors import InputError
+from handrail.core.output import Token
+from handrail.core.prompt import Prompt
+from handrail.core.request import Grammar, Request
+from handrail.core.sampling import MAX_TOP_TOKENS, SamplingParams
+from handrail.core.validation import Integer
+from handrail.protocols.api import APIRequest
+from handrail.protocols.base import ErrorFormat, ErrorInfo, Json, StrictModel
+
+MAX_TEMPERATURE = 2
+DONE = b"data: [DONE]\n\n"
+
+TopCount = Annotated[Integer, Field(ge=0, le=MAX_TOP_TOKENS)]
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class ErrorObject(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(TypedDict):
+    error: ErrorObject
+    error_type: str  # for huggingface_hub
+
+
+class OpenAIErrorFormat(ErrorFormat):
+    response_model = OpenAIError
+    statuses: ClassVar[Mapping[int, int]] = {422: 400, 424: 500}
+
+    def to_response(self, error: ErrorInfo) -> OpenAIError:
+        kinds = {401: "authentication_error", 429: "rate_limit_error"}
+        kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+        return {
+            "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code},
+            "error_type": error.error_type,
+        }
+
+    def to_event(self, error: ErrorInfo) -> bytes:
+        return super().to_event(error) + DONE
+
+
+ERRORS = OpenAIErrorFormat()
+
+
+class PromptCacheOptions(StrictModel):
+    """The prefix cache needs no breakpoints, and keeps a prompt for as long as it has room."""
+
+    mode: Any = None
+    ttl: Any = None
+    comparison_response_id: Any = None
+
+
+class OpenAIRequest(APIRequest):
+    errors = ERRORS
+
+    prompt_cache_options: PromptCacheOptions | None = None
+
+    # More labels.
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+
+    @classmethod
+    def extend_schema(cls, schema: Json) -> None:
+        super().extend_schema(schema)
+        schema["properties"]["temperature"]["maximum"] = MAX_TEMPERATURE
+
+    @model_validator(mode="after")
+    def _check_temperature(self) -> Self:
+        if (temperature := self.params.temperature) > MAX_TEMPERATURE:
+            raise InputError("temperature", f"should be from 0 to {MAX_TEMPERATURE}; got {temperature}.")
+        return self
+
+    def _request(self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, **options: Any) -> Request:
+        return super()._request(prompt, params, grammar, **options)
+
+
+def token_logprobs(tokens: Sequence[Token]) -> list[TokenLogprob]:
+    def scored(token: Token) -> TopLogprob:
+        return {"token": token_name(token), "logprob": token.logprob, "bytes": list(token.utf8)}
+
+    return [{**scored(token), "top_logprobs": list(map(scored, token.top))} for token in tokens if not token.special]
+
+
+def token_name(token: Token) -> str:
+    """Parts of characters would all read U+FFFD, and so could not be told apart."""
+    try:
+        return token.utf8.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)

@@ -1,0 +1,152 @@
+"""`/v1/responses`, without state: each request holds the whole conversation."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import Chat, Message, ReasoningEffort
+from handrail.core.request import Request
+from handrail.core.settings import Settings
+from handrail.protocols.api import SAMPLING_NAMES, TemplateArguments, TokenCount
+from handrail.protocols.base import Json, ServedModel, StreamEncoder, StrictModel, String, Unsupported
+from handrail.protocols.grammars import BOUNDED_TOOLS, ResponseFormat, ToolChoice, to_tool_use
+from handrail.protocols.messages import join_turns
+from handrail.protocols.openai.base import OpenAIRequest, TopCount
+from handrail.protocols.openai.responses_input import AnyTool, Input, MessageItem, offered_tools
+from handrail.protocols.openai.responses_output import ResponsesEvent, ResponsesResponse, ResponseStream, ResponseWriter
+
+_SEND_HISTORY = "Nothing is stored, so send the whole conversation in input: the earlier input, then each output item."
+_UNSUPPORTED: Unsupported = {
+    "previous_response_id": (("",), _SEND_HISTORY),
+    "conversation": (("",), _SEND_HISTORY),
+    "prompt": ((), "No prompts are stored. Send instructions and input, or a raw prompt to /v1/completions."),
+    "background": ((False,), "Nothing is stored to fetch later. Use stream."),
+    "background_options": (({},), "Nothing is stored to fetch later. Use stream."),
+    "context_management": (([],), 'Set truncation to "auto" to drop the oldest turns.'),
+    "moderation": ((), ""),
+}
+_VERBOSITY = {"low": "Keep your answers brief.", "medium": "", "high": "Answer in full detail."}
+# The options that a response repeats, as they are when the request leaves them out.
+_REPEATED: Json = {
+    "instructions": None,
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "reasoning": None,
+    "max_output_tokens": None,
+    "temperature": None,
+    "top_p": None,
+    "top_logprobs": 0,
+    "truncation": "disabled",
+    "metadata": {},
+    "user": None,
+}
+_STATELESS = {"store": False, "background": False, "previous_response_id": None}
+
+
+class TextOptions(StrictModel):
+    format: ResponseFormat | None = Field(None, description='Such as `{"type": "json_schema", "schema": SCHEMA}`.')
+    verbosity: Literal["low", "medium", "high"] = "medium"
+
+
+class ReasoningOptions(StrictModel):
+    unsupported: ClassVar[Unsupported] = {
+        "context": (("auto", "all_turns"), "Leave the earlier reasoning items out of input."),
+        "mode": (("standard",), ""),
+        "experimental": (({},), ""),
+    }
+
+    effort: ReasoningEffort | None = None
+    # The thought itself is returned, which leaves a summary nothing to add.
+    summary: Any = None
+    generate_summary: Any = None
+
+
+class ResponsesRequest(OpenAIRequest):
+    """A conversation, for the model's own template."""
+
+    sampling_names = {"max_output_tokens": "max_new_tokens"} | SAMPLING_NAMES
+    unsupported = _UNSUPPORTED
+    response_model = ResponsesResponse
+    event_model = ResponsesEvent
+    example: ClassVar[Json] = {"input": "Hello", "max_output_tokens": 20}
+
+    input: Input
+    instructions: String = ""
+    tools: Annotated[list[AnyTool], BOUNDED_TOOLS] = Field([])
+    tool_choice: ToolChoice = None
+    parallel_tool_calls: bool = True
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: list[String] = Field([], fail_fast=True, description="Only `message.output_text.logprobs` adds anything.")
+    top_logprobs: TopCount = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+    chat_template_kwargs: TemplateArguments | None = None
+    store: bool = Field(False, description="True is OpenAI's default, and so is accepted. Nothing is stored.")
+
+    # More labels, and options of what never occurs here: hosted tools, images, and padding in events.
+    client_metadata: Any = None
+    access_programs: Any = None
+    storage_routing: Any = None
+    max_tool_calls: Any = None
+    image: Any = None
+    stream_options: Any = None
+
+    _repeated: Json = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_options_as_sent(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        body = handler(value)
+        body._repeated = _REPEATED | {name: value[name] for name in _REPEATED if value.get(name) is not None}
+        return body
+
+    def to_requests(self, settings: Settings) -> list[Request]:
+        tools = [tool.function for tool in offered_tools(self.tools)]
+        effort = self.reasoning.effort if self.reasoning else None
+        last = self.input[-1] if isinstance(self.input, list) else None
+        chat = Chat(
+            self._messages(settings),
+            to_tool_use(tools, self.tool_choice, self.parallel_tool_calls),
+            self.chat_template_kwargs or {},
+            effort,
+            # Agents ask for some effort whatever the model, and one that does not reason stays within any.
+            effort_field="reasoning.effort" if effort == "none" else None,
+            continue_final_message=isinstance(last, MessageItem) and last.status in ("in_progress", "incomplete"),
+        )
+        params = self.params.replace(details=self._scored, top_n_tokens=self.top_logprobs)
+        grammar = self.text.format.to_grammar("text.format") if self.text and self.text.format else None
+        if_no_room = "cut_prompt" if self.truncation == "auto" else "cut_reply"
+        return [self._request(chat, params, grammar, if_no_room=if_no_room, field="input")]
+
+    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> ResponsesResponse:
+        return self._writer(model).whole(outputs[0])
+
+    @classmethod
+    def to_token_count(cls, count: int) -> TokenCount:
+        return {"object": "response.input_tokens", "input_tokens": count}
+
+    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
+        return ResponseStream(self._writer(model))
+
+    @property
+    def _scored(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
+
+    def _messages(self, settings: Settings) -> tuple[Message, ...]:
+        if isinstance(self.input, str):
+            messages = [Message(role="user", content=self.input)]
+        else:
+            messages = [message for item in self.input if (message := item.to_message())]
+        instructions = self.instructions
+        if verbosity := self.text and _VERBOSITY[self.text.verbosity]:
+            if not instructions and all(message["role"] != "system" for message in messages):
+                instructions = settings.system_prompt or ""  # which a system message would displace
+            instructions = f"{instructions}\n\n{verbosity}".lstrip()
+        return join_turns([Message(role="system", content=instructions), *messages] if instructions else messages)
+
+    def _writer(self, model: ServedModel) -> ResponseWriter:
+        return ResponseWriter(model.name, self._repeated | _STATELESS, offered_tools(self.tools), self._scored)

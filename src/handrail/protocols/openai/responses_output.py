@@ -1,0 +1,223 @@
+"""The reply of `/v1/responses`, and the events that stream it."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from handrail.core.output import RequestOutput, Token
+from handrail.protocols.base import ErrorInfo, Json
+from handrail.protocols.blocks import Block, BlockStream, parse_arguments, to_blocks
+from handrail.protocols.openai.base import OpenAIErrorFormat, TokenLogprob, token_logprobs
+from handrail.protocols.openai.responses_input import OfferedTool
+
+ItemStatus = Literal["in_progress", "completed", "incomplete"]
+
+_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+# By the type of an item, what the events of its text start with.
+_TEXT_EVENTS = {
+    "reasoning": "response.reasoning_text",
+    "message": "response.output_text",
+    "function_call": "response.function_call_arguments",
+    "custom_tool_call": "response.custom_tool_call_input",
+}
+
+
+class OutputPart(TypedDict):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+    annotations: NotRequired[list[Json]]
+    logprobs: NotRequired[list[TokenLogprob]]
+
+
+class OutputItem(TypedDict):
+    type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
+    id: str
+    status: ItemStatus
+    role: NotRequired[Literal["assistant"]]
+    content: NotRequired[list[OutputPart]]  # of a message or a thought
+    summary: NotRequired[list[Json]]  # always empty
+    call_id: NotRequired[str]
+    name: NotRequired[str]
+    namespace: NotRequired[str]
+    arguments: NotRequired[str]  # of a function
+    input: NotRequired[str]  # of a custom tool
+
+
+class ResponsesUsage(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    output_tokens: int
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+    total_tokens: int
+
+
+class ResponsesResponse(TypedDict):
+    """It also repeats the request's options."""
+
+    object: Literal["response"]
+    id: str
+    created_at: int
+    completed_at: int | None
+    model: str
+    status: ItemStatus | Literal["failed"]
+    error: dict[Literal["code", "message"], str] | None
+    incomplete_details: dict[Literal["reason"], str] | None
+    output: list[OutputItem]
+    usage: ResponsesUsage | None
+
+
+class ResponsesEvent(TypedDict):
+    """Its `type` is also the event's name, and decides which other keys it has."""
+
+    type: str
+    sequence_number: int
+    response: NotRequired[ResponsesResponse]
+    output_index: NotRequired[int]
+    item: NotRequired[OutputItem]
+    item_id: NotRequired[str]
+    content_index: NotRequired[int]
+    part: NotRequired[OutputPart]
+    delta: NotRequired[str]
+
+
+class ResponseWriter:
+    """Words the parts of one response."""
+
+    def __init__(self, model: str, options: Any, tools: Iterable[OfferedTool], scored: bool) -> None:
+        self._tools: Mapping[str, OfferedTool] = {tool.function.name: tool for tool in tools}
+        self._scored = scored
+        self._key = secrets.token_hex(12)
+        self.begun: ResponsesResponse = {
+            "object": "response",
+            "id": f"resp_{self._key}",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "model": model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+        }
+        self.begun.update(options)
+
+    def whole(self, output: RequestOutput) -> ResponsesResponse:
+        items = [self.item(index, block, "completed") for index, block in enumerate(to_blocks(output))]
+        if items and output.finish_reason == "length":
+            items[-1]["status"] = "incomplete"
+        return self.finished(items, output)
+
+    def finished(self, items: list[OutputItem], output: RequestOutput) -> ResponsesResponse:
+        usage: ResponsesUsage = {
+            "input_tokens": output.num_prompt_tokens,
+            "input_tokens_details": {"cached_tokens": output.num_cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": len(output.tokens),
+            "output_tokens_details": {"reasoning_tokens": output.num_reasoning_tokens},
+            "total_tokens": output.num_prompt_tokens + len(output.tokens),
+        }
+        response: ResponsesResponse = {**self.begun, "output": items, "usage": usage}
+        if output.finish_reason == "length" and output.tokens:  # a prewarm asks for none
+            return {**response, "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return {**response, "status": "completed", "completed_at": int(time.time())}
+
+    def item(self, index: int, block: Block, status: ItemStatus) -> OutputItem:
+        def head(kind: Any) -> OutputItem:
+            return {"type": kind, "id": f"{_ID_PREFIXES[kind]}_{self._key}{index:02x}", "status": status}
+
+        if block.kind == "reasoning":
+            return {**head("reasoning"), "summary": [], "content": [{"type": "reasoning_text", "text": block.text}]}
+        if block.kind == "text":
+            logprobs = self.logprobs(block.tokens)
+            part: OutputPart = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+            return {**head("message"), "role": "assistant", "content": [part]}
+        tool = self._tools[block.name]
+        item: OutputItem
+        if tool.custom:
+            item = {**head("custom_tool_call"), "call_id": block.call_id, "input": _custom_input(block.text)}
+        else:
+            item = {**head("function_call"), "call_id": block.call_id, "arguments": block.text}
+        item["name"] = tool.name
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        return item
+
+    def logprobs(self, tokens: Sequence[Token]) -> list[TokenLogprob]:
+        return token_logprobs(tokens) if self._scored else []
+
+
+def _custom_input(arguments: str) -> str:
+    """If the model wrote other arguments than the one string, the tool gets to see them."""
+    text = parse_arguments(arguments).get("input")
+    return text if isinstance(text, str) else arguments
+
+
+class ResponseStream(BlockStream, OpenAIErrorFormat):
+    """Events are numbered, and the last holds the response. So even a failure has to be worded here."""
+
+    def __init__(self, writer: ResponseWriter) -> None:
+        super().__init__()
+        self._writer = writer
+        self._items: list[OutputItem] = []
+        self._numbers = itertools.count()
+
+    def to_event(self, error: ErrorInfo) -> bytes:
+        """The SDK raises at an event with the key `error`, while Codex waits for `response.failed`."""
+        cause = self.to_response(error)["error"]
+        failure = {"code": "server_error", "message": error.message}
+        response = {**self._writer.begun, "status": "failed", "error": failure}
+        events: list[Json] = [
+            {**cause, "type": "error", "error": cause},
+            {"type": "response.failed", "response": response},
+        ]
+        return self(RequestOutput(), None) + self._encode(events)  # the first starts a stream that had no token
+
+    def _encode(self, events: Iterable[Json]) -> bytes:
+        return super()._encode({**event, "sequence_number": next(self._numbers)} for event in events)
+
+    def _start(self) -> Iterator[Json]:
+        yield {"type": "response.created", "response": self._writer.begun}
+        yield {"type": "response.in_progress", "response": self._writer.begun}
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        index = len(self._items)
+        self._items.append(item := self._writer.item(index, block, "in_progress"))
+        empty = {**item, "content": []} if "content" in item else item
+        yield {"type": "response.output_item.added", "output_index": index, "item": empty}
+        for part in item.get("content", ()):
+            yield self._within("response.content_part.added", part=part)
+
+    def _delta(self, piece: Block) -> Iterator[Json]:
+        kind = self._items[-1]["type"]
+        scores = {"logprobs": self._writer.logprobs(piece.tokens)} if kind == "message" else {}
+        if kind != "custom_tool_call":  # whose input is inside JSON, and so is sent once it is whole
+            yield self._within(f"{_TEXT_EVENTS[kind]}.delta", delta=piece.text, **scores)
+
+    def _close(self, block: Block, cut: bool) -> Iterator[Json]:
+        index = len(self._items) - 1
+        item = self._items[index] = self._writer.item(index, block, "incomplete" if cut else "completed")
+        events = _TEXT_EVENTS[item["type"]]
+        if "content" in item:
+            [part] = item["content"]
+            scores = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
+            yield self._within(f"{events}.done", text=part["text"], **scores)
+            yield self._within("response.content_part.done", part=part)
+        elif "input" in item:
+            yield self._within(f"{events}.delta", delta=item["input"])
+            yield self._within(f"{events}.done", input=item["input"])
+        else:
+            yield self._within(f"{events}.done", name=item["name"], arguments=item["arguments"])
+        yield {"type": "response.output_item.done", "output_index": index, "item": item}
+
+    def _finish(self, whole: RequestOutput) -> Iterator[Json]:
+        response = self._writer.finished(self._items, whole)
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def _within(self, kind: str, **fields: Any) -> Json:
+        """An event about the inside of the last item."""
+        item = self._items[-1]
+        place = {"content_index": 0} if "content" in item else {}
+        return {"type": kind, "item_id": item["id"], "output_index": len(self._items) - 1, **place, **fields}
