@@ -113,7 +113,7 @@ def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Pla
     report.notes += plan.notes
     report.plan, report.ladder = best.as_json(), [option.as_json() for option in plan.options]
     format_used = "bitsandbytes" if best.needs_bitsandbytes else best.stored_format
-    report.requirements = [PACKAGES[format_used][1]] if format_used in PACKAGES else []
+    report.requirements = list(PACKAGES.get(format_used or "", {}).values())
     return plan
 
 

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +11,7 @@ from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.hardware import GB, named_hardware, this_machine
 from handrail.loading.memory import MemoryEstimate, estimate_memory
 from handrail.loading.plan import make_plan
-from tests.support.uploads import opened
+from tests.support.uploads import edit_json, edit_tensors, opened
 
 pytestmark = pytest.mark.once
 
@@ -122,6 +123,7 @@ def test_graphs_need_one_gpu_and_packed():
         (LLAMA, machine("t4", remove=["bitsandbytes"]), {"quantize": "int4", "device": "cuda"}, "line `bitsandbytes`"),
         (STORED_NF4, machine("t4", remove=["bitsandbytes"]), {}, "line `bitsandbytes` to requirements.txt"),
         (STORED_NF4, machine("cpu", bitsandbytes_on_cpu=False), {}, "needs transformers 5"),
+        (replace(STORED_NF4, stored_format="gptq"), machine("t4", remove=["optimum"]), {}, "line `optimum`"),
         (STORED_NF4, "t4", {"quantize": "int8"}, "keeps its format"),
         (LLAMA, "cpu", {"device": "cuda"}, "finds no such GPU"),
         (LLAMA, "l4", {"runner": "fused", "device": "cuda"}, "float32 on the CPU"),
@@ -163,6 +165,20 @@ def test_needs_are_counted_from_headers(repo, model):
     assert needs.linear_values == sum(p.numel() for name, p in model.named_parameters() if "_proj" in name)
     assert needs.linear_values + needs.other_values == model.num_parameters()
     assert (needs.cache, needs.stored_dtype) == (CacheLayout(2 * 2 * 2 * 8), "float32")
+
+
+def test_compressed_tensors_are_counted_as_unpacked(repo):
+    def pack(tensors):
+        rows, columns = tensors.pop("model.layers.0.mlp.up_proj.weight").shape
+        return tensors | {"model.layers.0.mlp.up_proj.weight_packed": torch.zeros(rows, columns // 8).int()}
+
+    unquantised = plan(estimate_memory(opened(repo), {}, None), "t4").usable[0]
+    edit_tensors(repo / "model.safetensors", pack)
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4}}}
+    edit_json(repo / "config.json", quantization_config={"quant_method": "compressed-tensors", "config_groups": groups})
+    found = plan(estimate_memory(opened(repo), {}, None), "t4", quantize="int4")
+    assert found.usable[0].weight_bytes == unquantised.weight_bytes
+    assert "save no memory" in found.notes[-1]
 
 
 @pytest.mark.parametrize(("visible", "broken"), [(None, True), ("0", True), ("", False), ("-1", False)])

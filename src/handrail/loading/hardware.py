@@ -17,15 +17,15 @@ from handrail.core.validation import brief
 from handrail.loading import versions
 
 GB = 10**9
-# The module that a stored format needs, with the line for requirements.txt.
+# The modules that a stored format needs, each with its line for requirements.txt.
 PACKAGES = {
-    "bitsandbytes": ("bitsandbytes", "bitsandbytes"),
-    "gptq": ("gptqmodel", "gptqmodel"),
-    "awq": versions.AWQ_PACKAGE,
-    "compressed-tensors": ("compressed_tensors", "compressed-tensors"),
-    "hqq": ("hqq", "hqq"),
+    "bitsandbytes": {"bitsandbytes": "bitsandbytes"},
+    "gptq": {"gptqmodel": "gptqmodel", "optimum": "optimum"},
+    "awq": dict([versions.AWQ_PACKAGE]),
+    "compressed-tensors": {"compressed_tensors": "compressed-tensors"},
+    "hqq": {"hqq": "hqq"},
 }
-_MODULES = ("triton", *(module for module, _ in PACKAGES.values()))
+_MODULES = ("triton", *(module for modules in PACKAGES.values() for module in modules))
 _DEVICE_FILES = Path("/dev")
 # CUDA's on Linux (also under WSL) and on Windows, and ROCm's on Windows.
 _DRIVERS = ("libcuda.so.1", "nvcuda.dll", "amdhip64_6.dll", "amdhip64_7.dll")

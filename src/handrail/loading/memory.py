@@ -29,7 +29,7 @@ _ACTIVATION_BYTES = 256 << 20
 class MemoryEstimate:
     """What the planner must know of a model, as plain data."""
 
-    linear_values: int  # in the layers that bitsandbytes quantises
+    linear_values: int  # in the layers that `quantize` rounds
     other_values: int  # in the rest, which take the type computed in
     cache: CacheLayout  # as if a key or a value took one byte
     context_length: int
@@ -47,11 +47,15 @@ def estimate_memory(
     checkpoint: Checkpoint, fused_bytes: Mapping[str, int], fused_declines: str | None
 ) -> MemoryEstimate:
     stored = stored_quantization(checkpoint.config)
-    linear = other = 0
+    bits, linear, other = _stored_bits(stored), 0, 0
     fixed = 2 * checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0  # peft widens it to float32
     dtypes: Counter[str] = Counter()
     for name, tensor in checkpoint.weights.stored.items():
         count = math.prod(tensor.shape)
+        unpacked = name.endswith(".weight_packed") or (name.endswith(".weight") and tensor.dtype == "int8")
+        if unpacked and stored.get("quant_method") == "compressed-tensors":
+            other += 8 * tensor.nbytes // (bits or 8)
+            continue
         if tensor.dtype not in FLOATS:
             fixed += tensor.nbytes
             continue
@@ -71,7 +75,7 @@ def estimate_memory(
         fixed_bytes=fixed,
         stored_dtype=max(dtypes, key=dtypes.__getitem__, default="bfloat16"),
         stored_format=stored.get("quant_method"),
-        stored_bits=4 if stored.get("load_in_4bit") else 8 if stored.get("load_in_8bit") else stored.get("bits"),
+        stored_bits=bits,
         attention=checkpoint.layout.attention,
         fits_float16=text.model_type not in _OVERFLOW_FLOAT16,
         fused_bytes=fused_bytes,
@@ -79,8 +83,18 @@ def estimate_memory(
     )
 
 
+def _stored_bits(stored: Mapping[str, Any]) -> int | None:
+    if groups := stored.get("config_groups"):  # compressed-tensors
+        return min((group["weights"]["num_bits"] for group in groups.values() if _has_weights(group)), default=None)
+    return 4 if stored.get("load_in_4bit") else 8 if stored.get("load_in_8bit") else stored.get("bits")
+
+
+def _has_weights(group: Any) -> bool:
+    return isinstance(group, dict) and "num_bits" in (group.get("weights") or ())
+
+
 def _is_quantizable(name: str, layout: Layout) -> bool:
-    """bitsandbytes takes linear layers but the last. transformers 5 joins experts into tensors that are none."""
+    """`quantize` takes linear layers but the last. transformers 5 joins experts into tensors that are none."""
     place = layout.place(name) or name
     return place != layout.output and layout.linear_of(place) is not None
 

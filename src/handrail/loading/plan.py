@@ -129,9 +129,9 @@ def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Se
             f"quantize is {settings.quantize}, but the checkpoint is already quantised ({estimate.stored_format}) and "
             "keeps its format. Unset quantize."
         )
-    module, line = PACKAGES.get(estimate.stored_format or "", (None, None))
-    if module and module not in hardware.packages:
-        raise LoadError(f"The checkpoint is stored in the {estimate.stored_format} format. {_ADD.format(line)}.")
+    needed = PACKAGES.get(estimate.stored_format or "", {})
+    if fixes := [f"{_ADD.format(line)}." for module, line in needed.items() if module not in hardware.packages]:
+        raise LoadError(f"The checkpoint is stored in the {estimate.stored_format} format. {' '.join(fixes)}")
 
 
 def _choices(estimate: MemoryEstimate, settings: Settings) -> tuple[Quantize, ...]:
@@ -241,6 +241,8 @@ def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardwa
         else:
             cause = "it does not take float32" if best.dtype == "float32" else "this family does not support it"
         yield f"Attention is {best.attention}, not flash attention: {cause}."
+    if estimate.stored_format == "compressed-tensors":
+        yield f"transformers unpacks compressed-tensors' integers to {best.dtype}, so they save no memory or time."
     if best.device != "cpu" and estimate.stored_dtype != best.dtype != "float32" and not estimate.stored_format:
         yield f"The weights are stored in {estimate.stored_dtype} and converted to {best.dtype}."
 

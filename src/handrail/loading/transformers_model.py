@@ -46,6 +46,9 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
     model = _from_tensors(config, weights, layout, trusted, place, options)
     if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
+    if option.stored_format == "compressed-tensors":
+        with torch.no_grad():  # its layers unpack their weights at the first pass, and peft needs them before that
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
     if option.weight_only_int8:
         replace_llm_int8(model)
         use_kernel(model, dtype)
