@@ -64,7 +64,9 @@ class Service:
         if (count := sum(request.n for request in requests)) > settings.max_inputs:
             problem = f"asks for {count:,} replies, and the limit (max_inputs) is {settings.max_inputs:,}."
             raise InputError(field, f"{problem} Split the call.")
-        prepared = [first.fork(number) for first in map(self._prepare, requests) for number in range(first.n)]
+        firsts = list(map(self._prepare, requests))
+        self._check_echoes(firsts)
+        prepared = [first.fork(number) for first in firsts for number in range(first.n)]
         if (count := sum(request.params.best_of for request in prepared)) > settings.max_queue:
             problem = f"needs {count:,} sequences, and the limit (max_queue) is {settings.max_queue:,}."
             raise InputError(field, f"{problem} Split the call.")
@@ -154,9 +156,26 @@ class Service:
         if params.best_of > 1 and params.greedy:
             raise InputError("best_of", "needs sampling, as greedy replies are all the same. Set a temperature.")
 
+    def _check_echoes(self, requests: Sequence[Request]) -> None:
+        """Each of `n` replies may repeat its prompt, and score it, so a small call could ask for gigabytes."""
+        repeated = sum((request.n - 1) * len(request.echo) for request in requests)
+        if repeated > (most := self.settings.max_body_bytes):
+            problem = f"would repeat {repeated:,} characters, and the limit (max_body_bytes) is {most:,}."
+            raise InputError("echo", f"{problem} Lower n.")
+        entries = 0
+        for request in requests:
+            if request.params.prompt_logprobs and (request.n > 1 or request.num_prompt_top_tokens):
+                copies = request.n * request.params.best_of
+                entries += copies * len(request.prompt_token_ids) * max(1, request.num_prompt_top_tokens)
+        if entries > (most := self.settings.max_top_tokens):
+            problem = f"would give {entries:,} logprobs for the prompts, and the limit (max_top_tokens) is {most:,}."
+            raise InputError("echo", f"{problem} Lower n or logprobs, or split the call.")
+
     def _tokenize(self, request: Request, resolved: SamplingParams) -> TokenizedPrompt:
-        asked = request.params.truncate
-        limit = min(self.max_input_tokens, asked or self.max_input_tokens)
+        asked, limit = request.params.truncate, self.max_input_tokens
+        if request.params.max_new_tokens == 0:  # no room need be left
+            limit = min(self.context_length, self.settings.max_input_tokens or self.context_length)
+        limit = min(limit, asked or limit)
         truncate = asked is not None or self.settings.overflow == "truncate"
         if request.if_no_room == "cut_prompt":  # but to no less than half the context, however long a reply may be
             limit = min(limit, max(self.context_length - resolved.max_new_tokens, self.context_length // 2))

@@ -65,9 +65,8 @@ def streamers(draw):
     stem = draw(st.sampled_from(STEMS))[: draw(st.integers(1, 50))]
     prompt = (*stem, *draw(st.lists(st.integers(0, 6), max_size=5)))
     ends = draw(st.sampled_from([frozenset(), frozenset(), frozenset({3})]))
-    request = request_for(
-        prompt, draw(st.integers(1, 40)), eos_token_ids=ends, decoder_input_details=draw(st.integers(0, 5)) == 0
-    )
+    request = request_for(prompt, 1, eos_token_ids=ends, decoder_input_details=draw(st.integers(0, 5)) == 0)
+    request = replace(request, params=request.params.replace(max_new_tokens=draw(st.integers(0, 40))))
     request = replace(request, cache_salt=draw(st.sampled_from([None, None, "a"])), turn_ends=(len(stem),))
     return Collector(request, stop_at=draw(st.none() | st.integers(1, 30)))
 

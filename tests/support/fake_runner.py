@@ -81,7 +81,7 @@ class FakeRunner:
             if tokens[-1] != drafted:
                 break
         scores = work.token_ids[work.start + 1 : work.stop + 1] if work.score else ()
-        return RunnerOutput(tuple(map(Token, tokens)), tuple(-float(token) for token in scores))
+        return RunnerOutput(tuple(map(Token, tokens)), tuple(Token(token, -float(token)) for token in scores))
 
     def release(self, sequence):
         pass

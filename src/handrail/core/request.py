@@ -85,6 +85,7 @@ class Request:
     fill_context: bool = False  # with no token limit given or set, use all the room left rather than 512
     if_no_room: Literal["cut_reply", "cut_prompt", "refuse"] = "cut_reply"  # for all the tokens that it asks for
     field: str = "inputs"  # what the caller named the prompt, for errors
+    num_prompt_top_tokens: int = 0  # alternatives to report with each of the prompt's logprobs
     cache_salt: str | None = None  # only requests with the same one share cached prefixes
 
     prompt_token_ids: tuple[int, ...] = ()

@@ -66,7 +66,7 @@ class RunnerOutput:
     """`tokens` is the part of the draft that the sampler also picked, then one more; empty in mid-prefill."""
 
     tokens: tuple[Token, ...] = ()
-    prompt_logprobs: tuple[float, ...] = ()
+    prompt_logprobs: tuple[Token, ...] = ()  # with `score`: the prompt token after each one fed
     error: Exception | None = None  # this work alone failed
 
 

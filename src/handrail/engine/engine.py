@@ -151,9 +151,11 @@ class Engine:
             sequence.prompt_logprobs[work.start :] = output.prompt_logprobs
         self.stats.drafted_tokens += len(work.draft)
         self.stats.accepted_tokens += len(output.tokens[1:])
-        ending: FinishReason | HandrailError | None = None
+        # A request for no tokens ends with its prompt, and what was sampled there is dropped.
+        tokens = output.tokens if sequence.request.params.max_new_tokens else ()
+        ending: FinishReason | HandrailError | None = "length" if output.tokens and not tokens else None
         try:
-            for token in output.tokens:
+            for token in tokens:
                 sequence.first_token_time = sequence.first_token_time or time.perf_counter()
                 ending = sequence.append(token.id)
                 ending = "stop_sequence" if sequence.streamer.on_token(token, ending) else ending
@@ -162,7 +164,7 @@ class Engine:
         except Exception as error:
             ending = _as_failure(error)
         # The newest token has not been fed yet.
-        self._scheduler.cache.advance(sequence.allocation, len(sequence.token_ids) - 1 if output.tokens else work.stop)
+        self._scheduler.cache.advance(sequence.allocation, len(sequence.token_ids) - 1 if tokens else work.stop)
         if ending:
             self._finish(sequence, ending)
 

@@ -30,7 +30,7 @@ class SequenceState:
         self.token_ids = list(request.prompt_token_ids)
         self.allocation = Allocation(id, request, self.token_ids)
         self.num_cached_tokens = 0
-        self.prompt_logprobs: list[float] = []
+        self.prompt_logprobs: list[Token] = []
         self.proposer: NgramProposer | None = None
         self.last_step = -1
         self.cancelled = False
@@ -62,13 +62,12 @@ class SequenceState:
         if isinstance(ending, HandrailError):
             return RequestOutput(finish_reason="error", error=ending)
         prompt, now = self.request.prompt_token_ids, time.perf_counter()
-        logprobs = (None, *self.prompt_logprobs) if self.request.params.prompt_logprobs else ()
         moments = (self.first_scheduled_time, self.first_token_time, now)
         return RequestOutput(
             finish_reason=ending,
             num_prompt_tokens=len(prompt),
             num_cached_tokens=self.num_cached_tokens,
-            prefill=tuple(map(Token, prompt, logprobs)),
+            prefill=(Token(prompt[0]), *self.prompt_logprobs) if self.request.params.prompt_logprobs else (),
             timing=Timing(*((moment or now) - self.arrival_time for moment in moments)),
         )
 

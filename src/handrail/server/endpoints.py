@@ -123,11 +123,9 @@ class _EventStreamResponse(StreamingResponse):
 
 
 def _num_tokens(outputs: Sequence[RequestOutput]) -> int:
-    count = 0
-    for output in outputs:
-        alternatives = len(output.tokens[0].top) if output.tokens else 0
-        count += len(output.prefill) + len(output.tokens) * (1 + alternatives) + _num_tokens(output.runners_up)
-    return count
+    runs = (tokens for output in outputs for tokens in (output.prefill, output.tokens) if tokens)
+    own = sum(len(tokens) * (1 + len(tokens[-1].top)) for tokens in runs)
+    return own + sum(_num_tokens(output.runners_up) for output in outputs)
 
 
 def _timing_headers(outputs: Sequence[RequestOutput], validation: float, total: float) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -79,6 +80,7 @@ def random_work(chance):
     )
     kind = chance.random()
     if kind < 0.3:
+        request = replace(request, num_prompt_top_tokens=len(token_ids) % 4)
         return Work(0, request, token_ids, 1, chance.randint(2, len(token_ids)), (), score=kind < 0.2)
     return step(request, token_ids, tuple(chance.choices(range(2, 6), k=chance.randint(0, 3))))
 
@@ -95,8 +97,8 @@ def test_batches_of_any_requests_get_the_hosts_outcomes(device):
         for work, twin, ours, theirs in zip(works, twins, found, expected, strict=True):
             assert ours.error is theirs.error is None
             assert [token.id for token in ours.tokens] == [token.id for token in theirs.tokens]
-            assert ours.prompt_logprobs == pytest.approx(theirs.prompt_logprobs, abs=1e-5)
-            for one, other in zip(ours.tokens, theirs.tokens, strict=True):
+            scored = ((*output.prompt_logprobs, *output.tokens) for output in (ours, theirs))
+            for one, other in zip(*scored, strict=True):
                 assert one.logprob == pytest.approx(other.logprob, abs=1e-5)
                 np.testing.assert_allclose(
                     *([(top.id, top.logprob) for top in each.top] for each in (one, other)), atol=1e-5

@@ -181,6 +181,7 @@ class MessagesRequest(APIRequest):
     errors = response.ERRORS
     sampling_names = {"max_tokens": "max_new_tokens", "stop_sequences": "stop"} | SAMPLING_NAMES
     unsupported = _UNSUPPORTED
+    allows_no_tokens = True
     response_model = response.MessagesResponse
     event_model = response.MessagesEvent
     example: ClassVar[Json] = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}

@@ -78,6 +78,7 @@ ERRORS = OpenAIErrorFormat()
 class PromptCacheOptions(StrictModel):
     """The prefix cache needs no breakpoints, and keeps a prompt for as long as it has room."""
 
+    prewarm: bool = Field(False, description="Put the prompt in the prefix cache, and generate nothing.")
     mode: Any = None
     ttl: Any = None
     comparison_response_id: Any = None
@@ -106,6 +107,8 @@ class OpenAIRequest(APIRequest):
         return self
 
     def _request(self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, **options: Any) -> Request:
+        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
+            params = params.replace(max_new_tokens=0)
         return super()._request(prompt, params, grammar, **options)
 
 

@@ -59,6 +59,7 @@ class CompletionRequest(ChoicesRequest):
 
     response_model = event_model = Response[CompletionChoice]
     id_prefix = "cmpl"
+    allows_no_tokens = True
     example: ClassVar[Json] = {"prompt": "Once upon a time", "max_tokens": 20}
 
     prompt: RawPrompts
@@ -96,9 +97,10 @@ class CompletionRequest(ChoicesRequest):
             best_of=best_of,
         )
         requests, grammar = [], self._grammar()
+        options = {"n": self.n, "strip": False, "num_prompt_top_tokens": params.top_n_tokens if self.echo else 0}
         for field, given in self._prompts().items():
             prompt = RawText(given) if isinstance(given, str) else TokenIds(tuple(given))
-            requests.append(self._request(prompt, params, grammar, n=self.n, strip=False, field=field))
+            requests.append(self._request(prompt, params, grammar, field=field, **options))
         return requests
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Response[CompletionChoice]:

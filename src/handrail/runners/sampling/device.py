@@ -82,18 +82,18 @@ def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[Runner
         scored += enumerate(plan.scored, first)
         first += plan.work.logit_rows
 
-    table = logits.new_empty(0, 0, dtype=torch.double)
+    table = score_table = logits.new_empty(0, 0, dtype=torch.double)
     if positions:
         table = _sample_positions(logits[_upload(sampled_rows, logits)].float(), positions)
-    results = [table.flatten()]
     if scored:
         rows, tokens = _upload(scored, logits).T
-        results.append(_log_softmax(logits[rows].float()).gather(1, tokens[:, None]).flatten().double())
+        num_top_tokens = max(plan.work.request.num_prompt_top_tokens for plan in plans if plan.scored)
+        score_table = _logprob_columns(_log_softmax(logits[rows].float()), tokens, num_top_tokens)
     # One value more, as a copy of nothing would not wait for the device, and the scheduler times mid-prefill steps too.
-    on_host = torch.cat([*results, table.new_zeros(1)]).cpu()
+    on_host = torch.cat([table.flatten(), score_table.flatten(), table.new_zeros(1)]).cpu()
 
     samples = iter(on_host[: table.numel()].view(table.shape).tolist())
-    scores = iter(on_host[table.numel() :].tolist())
+    scores = iter(on_host[table.numel() : -1].view(score_table.shape).tolist())
     return [_output(plan, samples, scores) for plan in plans]
 
 
@@ -121,9 +121,10 @@ def _plan(work: Work, vocab_size: int) -> _Plan:
     return plan
 
 
-def _output(plan: _Plan, all_samples: Iterator[list[float]], all_scores: Iterator[float]) -> RunnerOutput:
+def _output(plan: _Plan, all_samples: Iterator[list[float]], all_scores: Iterator[list[float]]) -> RunnerOutput:
     """Takes the work's share off the step's results."""
-    samples, scores = list(islice(all_samples, len(plan.positions))), tuple(islice(all_scores, len(plan.scored)))
+    samples = list(islice(all_samples, len(plan.positions)))
+    scores = tuple(_scored(token, next(all_scores), plan.work.request.num_prompt_top_tokens) for token in plan.scored)
     if plan.error:
         return RunnerOutput(error=plan.error)
     try:
@@ -144,21 +145,29 @@ def _sample_positions(logits: torch.Tensor, positions: Sequence[_Position]) -> t
         tokens[rows] = _random_sample(logits[rows], max_logits[rows], [positions[row] for row in random])
     columns = [tokens[:, None], max_logits[:, None]]
     if logprobs is not None:
-        top = logprobs.topk(min(max(one.top_n_tokens for one in params), logits.shape[1]))
-        columns += [logprobs.gather(1, tokens[:, None]), top.indices, top.values]
+        columns.append(_logprob_columns(logprobs, tokens, max(one.top_n_tokens for one in params)))
     return torch.cat([column.double() for column in columns], dim=1)
+
+
+def _logprob_columns(logprobs: torch.Tensor, tokens: torch.Tensor, num_top_tokens: int) -> torch.Tensor:
+    """For each row: its token's logprob, the top ids, and their logprobs."""
+    top = logprobs.topk(min(num_top_tokens, logprobs.shape[1]))
+    return torch.cat([logprobs.gather(1, tokens[:, None]).double(), top.indices.double(), top.values.double()], dim=1)
 
 
 def _read_token(row: list[float], params: SamplingParams) -> Token:
     """From a row of `_sample_positions`."""
     token, max_logit, *rest = row
     check_max_logit(max_logit)
-    if not needs_logprobs(params):
-        return Token(int(token))
-    logprob, *top = rest
+    return _scored(int(token), rest, params.top_n_tokens) if needs_logprobs(params) else Token(int(token))
+
+
+def _scored(token: int, row: list[float], num_top_tokens: int) -> Token:
+    """From a row of `_logprob_columns`."""
+    logprob, *top = row
     ids, logprobs = top[: len(top) // 2], top[len(top) // 2 :]
     ranked = sorted(map(Token, map(int, ids), logprobs), key=lambda other: (-(other.logprob or 0), other.id))
-    return Token(int(token), logprob, tuple(ranked[: params.top_n_tokens]))
+    return Token(token, logprob, tuple(ranked[:num_top_tokens]))
 
 
 def _log_softmax(logits: torch.Tensor) -> torch.Tensor:

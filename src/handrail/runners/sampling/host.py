@@ -54,10 +54,11 @@ def sample_on_host(works: Sequence[Work], logits: "torch.Tensor") -> list[Runner
     return [sample(work, rows) for work, rows in zip(works, parts, strict=True)]
 
 
-def prompt_logprobs(work: Work, logits: Logits, first_row: int = 0) -> tuple[float, ...]:
+def prompt_logprobs(work: Work, logits: Logits, first_row: int = 0) -> tuple[Token, ...]:
     """Of the prompt token that follows each row. `logits` are the work's rows from `first_row` on, or some of them."""
     following = work.token_ids[work.start + first_row + 1 : work.stop + 1]
-    return tuple(float(_log_softmax(row)[token]) for row, token in zip(logits, following, strict=False))
+    count = work.request.num_prompt_top_tokens
+    return tuple(_scored(token, _log_softmax(row), count) for row, token in zip(logits, following, strict=False))
 
 
 def _sample_positions(work: Work, logits: Logits) -> Iterator[Token]:
@@ -74,9 +75,11 @@ def _sample_position(logits: Logits, request: Request, token_ids: Sequence[int])
     best = int(logits.argmax())  # the first NaN, if there is one
     check_max_logit(float(logits[best]))
     token = best if params.greedy else random_sample(logits, best, params, len(token_ids))
-    if logprobs is None:
-        return Token(token)
-    return Token(token, float(logprobs[token]), _top_logprobs(logprobs, params.top_n_tokens))
+    return Token(token) if logprobs is None else _scored(token, logprobs, params.top_n_tokens)
+
+
+def _scored(token: int, logprobs: Logits, num_top_tokens: int) -> Token:
+    return Token(token, float(logprobs[token]), _top_logprobs(logprobs, num_top_tokens))
 
 
 def _log_softmax(logits: Logits) -> Logits:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from handrail.core.errors import ClosedError
+from handrail.core.output import Token
 from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.loading.cache_layout import CacheLayout
@@ -123,7 +124,7 @@ class SequentialRunner:
         """A prompt of any length may come in one work, so its logits are never held all at once."""
         with head.last_row_only() as inputs:
             last = self.logits(work).float().cpu().numpy()
-        scores: list[float] = []
+        scores: list[Token] = []
         if work.score:
             hidden = inputs.pop()[:, -work.size :]
             for first in range(0, work.size, SCORED_ROWS):
