@@ -88,6 +88,8 @@ class RunnerCapabilities:
     num_window_blocks: int = 0
     sliding_window: int = 0  # the widest of those layers': how many positions a token sees, its own included
     num_states: int = 0  # slots that each hold the state of all recurrent layers, at one position of one sequence
+    # With LongRoPE, a sequence that has more tokens than this has other keys, at every position. No draft may cross it.
+    rope_switch: int | None = None
 
 
 class Runner(Protocol):

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from weakref import WeakValueDictionary
@@ -45,7 +45,7 @@ class BlockPool:
         self._max_idle_blocks = max_idle_blocks
         self._attachments = attachments
         # A tree for each cache salt, so that no hit tells one caller what another sent. Its blocks keep a root alive.
-        self._roots: WeakValueDictionary[str | None, Block] = WeakValueDictionary()
+        self._roots: WeakValueDictionary[Hashable, Block] = WeakValueDictionary()
         self._num_created = 0
         self._free: list[Block] = []  # a stack, so that memory already touched is used first
         self._idle: OrderedDict[Block, None] = OrderedDict()  # cached and unused, least recently used first
@@ -87,7 +87,7 @@ class BlockPool:
         while len(self._idle) > self._max_idle_blocks:
             self._evict()
 
-    def match(self, token_ids: Sequence[int], salt: str | None) -> PrefixMatch:
+    def match(self, token_ids: Sequence[int], salt: Hashable) -> PrefixMatch:
         shared: list[Block] = []
         parent = self._root(salt)
         while True:
@@ -98,7 +98,7 @@ class BlockPool:
             shared.append(parent := block)
 
     def cache_blocks(
-        self, block_table: list[Block], token_ids: Sequence[int], start: int, stop: int, salt: str | None
+        self, block_table: list[Block], token_ids: Sequence[int], start: int, stop: int, salt: Hashable
     ) -> None:
         """Positions from `start` to `stop` are computed. A full block that has a twin becomes that twin."""
         for index in range(start // BLOCK_SIZE, blocks_for(stop)):
@@ -113,7 +113,7 @@ class BlockPool:
                 block.token_ids, block.parent = content, parent
                 insort(parent.children, block, key=_BY_TOKEN_IDS)
 
-    def _root(self, salt: str | None) -> Block:
+    def _root(self, salt: Hashable) -> Block:
         return self._roots.setdefault(salt, Block(-1))
 
     def _evict(self) -> None:

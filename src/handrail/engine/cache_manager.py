@@ -1,5 +1,6 @@
 """What each sequence holds of a runner's cache: blocks, window blocks and recurrent states."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ class Allocation:
     request: Request
     token_ids: list[int]  # the sequence's own list, which grows
     num_computed_tokens: int = 0
+    long: bool = False  # whether it was past the runner's `rope_switch` when it started
     block_table: list[Block] = field(default_factory=list)
     window_blocks: dict[int, int] = field(default_factory=dict)  # by place in the block table, in order
     state: int | None = None  # the slot of the state after the computed tokens
@@ -44,6 +46,7 @@ class CacheManager:
     def __init__(self, capabilities: RunnerCapabilities, settings: Settings) -> None:
         self.prefix_caching = capabilities.paged and settings.prefix_cache
         self._window = capabilities.sliding_window if capabilities.num_window_blocks else 0
+        self._rope_switch = capabilities.rope_switch or sys.maxsize
         self._recurrent = capabilities.num_states > 0
         kept = settings.prefix_cache_tokens or (
             capabilities.num_blocks * BLOCK_SIZE if capabilities.cache_reserved else _PREFIX_CACHE_TOKENS
@@ -60,7 +63,7 @@ class CacheManager:
         """The longest prefix whose keys and values are cached. The last token is always fed, for its logits."""
         if not self.prefix_caching:
             return PrefixMatch()
-        return self.blocks.match(allocation.token_ids[:-1], allocation.request.cache_salt)
+        return self.blocks.match(allocation.token_ids[:-1], (allocation.request.cache_salt, self._is_long(allocation)))
 
     def resumable(self, match: PrefixMatch) -> PrefixMatch:
         """As much of a match as also has its window blocks, and ends at a snapshot."""
@@ -96,11 +99,16 @@ class CacheManager:
         if match.source and not spare:
             match = self.resumable(PrefixMatch(match.shared, None, len(match.shared) * BLOCK_SIZE))
         self._started.add(allocation)
+        allocation.long = self._is_long(allocation)
         self._resume(allocation, match)
         if self._recurrent and self.prefix_caching:
             lengths = (branch, *allocation.request.turn_ends, len(allocation.request.prompt_token_ids) - 1)
             allocation.snapshot_lengths = set(map(self.shareable_length, lengths))
         return self.make_room(allocation)
+
+    def is_outgrown(self, allocation: Allocation) -> bool:
+        """Whether the sequence has passed `rope_switch` since it started, so that its keys must be computed again."""
+        return allocation.long != self._is_long(allocation)
 
     def make_room(self, allocation: Allocation) -> bool:
         """Whether the sequence has blocks for all of its tokens, and can compute at least one more."""
@@ -108,6 +116,8 @@ class CacheManager:
 
     def reserve(self, allocation: Allocation, size: int, num_draft_tokens: int = 0) -> tuple[int, int]:
         """Room to feed that many tokens and then a draft, in one step. Returns how many of each there is room for."""
+        if not allocation.long:
+            num_draft_tokens = min(num_draft_tokens, max(0, self._rope_switch - len(allocation.token_ids)))
         start, wanted = allocation.num_computed_tokens, size + num_draft_tokens
         if not self._allocate_blocks(allocation, start + wanted):
             wanted = size
@@ -162,6 +172,9 @@ class CacheManager:
         self.blocks.release(allocation.block_table)
         allocation.block_table, allocation.num_computed_tokens = [], 0
 
+    def _is_long(self, allocation: Allocation) -> bool:
+        return len(allocation.token_ids) > self._rope_switch
+
     def _resume(self, allocation: Allocation, match: PrefixMatch) -> None:
         allocation.num_computed_tokens = match.length
         allocation.block_table = [self.blocks.hold(block) for block in match.shared]
@@ -176,7 +189,9 @@ class CacheManager:
 
     def _cache(self, allocation: Allocation, computed: int) -> None:
         start, table = allocation.num_computed_tokens, allocation.block_table
-        self.blocks.cache_blocks(table, allocation.token_ids, start, computed, allocation.request.cache_salt)
+        self.blocks.cache_blocks(
+            table, allocation.token_ids, start, computed, (allocation.request.cache_salt, allocation.long)
+        )
         for place in range(start // BLOCK_SIZE, blocks_for(computed)) if self._window else ():
             self.windows.attach(allocation.window_blocks[place], table[place])
         for length in allocation.snapshot_lengths & allocation.next_states.keys():

@@ -63,8 +63,11 @@ class Scheduler:
         self._steps = 0
 
     def make_room(self) -> list[SequenceState]:
-        """Give each running sequence a slot for its next token. Returns those preempted to find one."""
-        preempted = []
+        """Give each running sequence a slot for its next token. Returns those preempted, for room or to start again."""
+        preempted = [sequence for sequence in self.running if self.cache.is_outgrown(sequence.allocation)]
+        for sequence in reversed(preempted):
+            self.remove(sequence)
+            self.waiting.appendleft(sequence)
         for sequence in self.running:  # shrinks from its end as we go
             while not self.cache.make_room(sequence.allocation):
                 preempted.append(victim := self.running[-1])
