@@ -8,6 +8,7 @@ from handrail.assembly import load_service
 from handrail.bench import UNAIDED, time_service
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.loading.cache_layout import CacheSize
 from handrail.loading.checkpoint import open_checkpoint
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.runner import FusedModel
@@ -24,7 +25,9 @@ class Handrail:
     def logits(self, ids):
         """The service gives only the top of each distribution, so this loads the same kernels by themselves."""
         blocks = range(len(ids) // BLOCK_SIZE + 1)
-        model = FusedModel(open_checkpoint(self._folder, {}), self._quantize, len(blocks), self._threads, Target.host())
+        model = FusedModel(
+            open_checkpoint(self._folder, {}), self._quantize, CacheSize(len(blocks)), self._threads, Target.host()
+        )
         whole = Work(0, Request.from_token_ids(ids), ids, 0, len(ids), blocks, score=True)
         chunks = [replace(whole, start=start, stop=min(start + 128, len(ids))) for start in range(0, len(ids), 128)]
         logits = np.concatenate([model.forward([chunk])[0].copy() for chunk in chunks])

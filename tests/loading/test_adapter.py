@@ -46,7 +46,7 @@ AT_THE_ENDS = {
     "kept tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
 }
 THROUGH_PEFT = {
-    "DoRA": {"use_dora": True, "modules_to_save": ["lm_head"]},
+    "DoRA on the embeddings": {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]},
     "embeddings": {"target_modules": ["embed_tokens", "q_proj"], "rows": ROWS + 2},
     "a bias": {"lora_bias": True},
     "PiSSA": {"init_lora_weights": "pissa"},
@@ -93,7 +93,8 @@ def test_what_is_not_plain_goes_through_peft(folder, base, kind):
     [
         ({"target_modules": ["lm_head", "k_proj", "up_proj"], "rows": ROWS + 2, "use_rslora": True}, "fused"),
         ({"modules_to_save": ["embed_tokens"], "rank_pattern": {"down_proj": 3}}, "fused"),
-        ({"use_dora": True}, "packed"),
+        ({"use_dora": True, "target_modules": ["lm_head", "k_proj"]}, "fused"),
+        ({"target_modules": ["embed_tokens"]}, "packed"),
     ],
 )
 def test_the_runners_serve_it(folder, base, options, runner):

@@ -106,14 +106,20 @@ def assert_loads(folder, model, **settings):
     )
     if checkpoint.adapter and checkpoint.adapter.plain:
         bare = load_transformers_model(replace(checkpoint, adapter=None), option)
-        for name, lora in checkpoint.adapter.lora.items():
-            bare.get_submodule(name).register_forward_hook(
-                lambda _, given, out, lora=lora: out + given[0] @ torch.from_numpy(lora.a.T @ lora.b.T) * lora.scale
-            )
-        np.testing.assert_allclose(logits_of(bare, IDS), logits_of(model, IDS), atol=2e-4)
         tied = bare.get_input_embeddings().weight is bare.get_output_embeddings().weight
+        for name, lora in checkpoint.adapter.lora.items():
+            _merge(bare.get_submodule(name), lora)
+        np.testing.assert_allclose(logits_of(bare, IDS), logits_of(model, IDS), atol=2e-4)
         assert (checkpoint.layout.output in checkpoint.weights) != tied
     return checkpoint
+
+
+def _merge(layer, lora):
+    change = torch.from_numpy(lora.b @ lora.a) * lora.scale
+    weight = layer.weight + (change if isinstance(layer, torch.nn.Linear) else change.T)  # GPT-2's is [in, out]
+    if lora.magnitude is not None:
+        weight = weight * (torch.from_numpy(lora.magnitude) / weight.norm(dim=1))[:, None]
+    layer.weight = torch.nn.Parameter(weight)
 
 
 def assert_holds(checkpoint, model):

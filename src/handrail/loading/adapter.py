@@ -19,6 +19,7 @@ from handrail.loading.tensor_files import Stored, as_float32
 from handrail.loading.weights import Weights, read_headers
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+_MAGNITUDE = "lora_magnitude_vector"
 _LORA_PART = re.compile(r"\.lora_\w+(\.\w+)?$")
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save))\.default(?=\.|$)")
 _FROZEN_COPY = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
@@ -32,6 +33,7 @@ class Lora:
     a: NDArray[np.float32]
     b: NDArray[np.float32]
     scale: float
+    magnitude: NDArray[np.float32] | None = None  # DoRA then scales each row of the adapted weights to this length
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,12 @@ class Adapter:
     def lora(self) -> Mapping[str, Lora]:
         """By module name, which may be "lm_head". Empty unless plain."""
         modules = [name.removesuffix(".lora_A.weight") for name in self.weights if name.endswith(".lora_A.weight")]
-        return {
-            module: Lora(self._factor(module, "A"), self._factor(module, "B"), self.config.scale(module))
-            for module in (modules if self.plain else ())
-        }
+        return {module: self._lora(module) for module in (modules if self.plain else ())}
 
-    def _factor(self, module: str, letter: str) -> NDArray[np.float32]:
-        return as_float32(self.weights.read(f"{module}.lora_{letter}.weight"))
+    def _lora(self, module: str) -> Lora:
+        a, b = (as_float32(self.weights.read(f"{module}.lora_{letter}.weight")) for letter in "AB")
+        magnitude = as_float32(self.weights.read(f"{module}.{_MAGNITUDE}")) if self.config.use_dora else None
+        return Lora(a, b, self.config.scale(module), magnitude)
 
 
 def read_adapter(
@@ -68,7 +69,7 @@ def read_adapter(
     """The adapter, and the whole tensors with which it replaces the base's. None if text reaches nothing else of it."""
     saved = adapter_file(folder) or ""
     file = folder.file(saved)
-    tensors = {_ADAPTER_NAME.sub(r"\1", name): stored for name, stored in read_headers(folder, [saved])[0].items()}
+    tensors = {_as_peft_saves(name): stored for name, stored in read_headers(folder, [saved])[0].items()}
     if not tensors or any(0 in stored.shape for stored in tensors.values() if config.peft_type == "LORA"):
         raise LoadError(
             f"{file} holds no values for the adapter. It was saved while split among processes, or with a patched "
@@ -105,9 +106,16 @@ def read_adapter(
     reason = config.needs_peft
     if not reason and any(".lora_embedding_" in name for name in own):
         reason = "it adapts the embeddings"
-    if not reason and any(len(shape) > 2 for shape in layout.shapes.values()):
+    # Of the tensors with more dimensions, only Gated DeltaNet's convolution is known to be left as it is.
+    stacked = [name for name, shape in layout.shapes.items() if len(shape) > 2 and ".linear_attn.conv1d." not in name]
+    if not reason and (stacked or any(len(stored.shape) > 2 for stored in own.values())):
         reason = "its base has layers that peft arranges in its own way"
     return Adapter(file, base, config, Weights(own), reason), frozen | trained
+
+
+def _as_peft_saves(name: str) -> str:
+    """Of a tensor that may have come straight from a model's state_dict."""
+    return _ADAPTER_NAME.sub(r"\1", name).replace(f".{_MAGNITUDE}.weight", f".{_MAGNITUDE}")
 
 
 def _as_base_tensor(name: str) -> str:
@@ -141,7 +149,10 @@ def check_lora(adapter: Adapter, layout: Layout) -> None:
     factors = {(found[1], found[2]): name for name in adapter.weights if (found := _FACTOR.fullmatch(name))}
     modules = {module for module, _ in factors}
     layers = {name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2}
-    strays = set(adapter.weights) - {name for (module, _), name in factors.items() if module in layers}
+    magnitudes = {f"{module}.{_MAGNITUDE}": module for module in modules if config.use_dora}
+    strays = (
+        set(adapter.weights) - magnitudes.keys() - {name for (module, _), name in factors.items() if module in layers}
+    )
     if strays or not modules:
         raise LoadError(
             f"The adapter {file} has tensors that match no layer of {adapter.base}: "
@@ -153,7 +164,8 @@ def check_lora(adapter: Adapter, layout: Layout) -> None:
             f"the {FILE} that was saved with it."
         )
     wanted = modules | {layer for layer in layers if config.targets(layer)}
-    if lacking := [f"{module}.lora_{x}" for module in wanted for x in "AB" if (module, x) not in factors]:
+    lacking = [f"{module}.lora_{x}" for module in wanted for x in "AB" if (module, x) not in factors]
+    if lacking := lacking or [name for name in magnitudes if name not in adapter.weights]:
         raise LoadError(
             f"{file} lacks tensors that {FILE} calls for: {some(lacking)}. Save it again. Or: {_WRONG_BASE}"
         )
@@ -168,6 +180,9 @@ def check_lora(adapter: Adapter, layout: Layout) -> None:
         shape = (*a[1:], b[0]) if weight in layout.transposed else (b[0], *a[1:])
         if shape != layout.shapes[weight]:
             raise _misfit(file, adapter.base, weight, shape, layout.shapes[weight])
+    for name, module in magnitudes.items():
+        if (shape := adapter.weights.shape(name)) != (expected := adapter.weights.shape(factors[module, "B"])[:1]):
+            raise _misfit(file, adapter.base, name, shape, expected)
 
 
 def _misfit(file: Path, base: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> LoadError:

@@ -36,6 +36,7 @@ class AdapterConfig(BaseModel):
     r: int = Field(8, ge=0)
     lora_alpha: float = Field(8, allow_inf_nan=False)
     use_rslora: bool = False
+    use_dora: bool = False
     rank_pattern: dict[str, int] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: list[str] | str | None = None
@@ -57,7 +58,7 @@ class AdapterConfig(BaseModel):
 
     @property
     def needs_peft(self) -> str | None:
-        """Why this is more than a low-rank term on some layers."""
+        """Why this is more than a low-rank term, with or without DoRA's scales, on some layers."""
         if self.peft_type != "LORA":
             return f"it is of the kind {self.peft_type}"
         if self.changes_base:

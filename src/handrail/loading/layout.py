@@ -104,7 +104,10 @@ def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
     """None for a family without a file in `models`, and for a repo's own code."""
     described = config.model_type in MODEL_TYPES and not own_class(config, trusted)
     model = model_config(config.to_dict()) if described else None
-    return model if config.get_text_config() is config else _in_wrapper(model)
+    if model is None or config.get_text_config() is config:
+        return model
+    wrapped: ModelConfig = _in_wrapper(model)
+    return replace(wrapped, tie_word_embeddings=versions.wrapper_is_tied(config))
 
 
 def _in_wrapper(part: Any) -> Any:
@@ -123,7 +126,8 @@ def layout_of(config: Any, trusted: bool) -> Layout:
     if model := describe_model(config, trusted):
         shapes, tied = model.tensor_shapes(), model.tie_word_embeddings
         attention = tuple(kind for kind in _ATTENTION if kind != "sdpa" or not _caps_scores(config))
-        return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention)
+        ignored = tuple(rf"^{re.escape(module)}\." for module in model.spare)
+        return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention, ignored=ignored)
     return _from_model(empty_model(config, trusted))
 
 

@@ -15,6 +15,7 @@ from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout
 from handrail.loading.tensor_files import FLOATS
 from handrail.loading.versions import per_layer
+from handrail.models import ModelConfig
 
 if TYPE_CHECKING:
     import torch
@@ -68,9 +69,7 @@ def estimate_memory(
     return MemoryEstimate(
         linear_values=linear,
         other_values=other,
-        cache=CacheLayout(checkpoint.model_config.kv_values_per_token)
-        if checkpoint.model_config
-        else _cache_values(text),
+        cache=_described_cache(checkpoint.model_config) if checkpoint.model_config else _cache_values(text),
         context_length=checkpoint.context_length,
         fixed_bytes=fixed,
         stored_dtype=max(dtypes, key=dtypes.__getitem__, default="bfloat16"),
@@ -97,6 +96,12 @@ def _is_quantizable(name: str, layout: Layout) -> bool:
     """`quantize` takes linear layers but the last. transformers 5 joins experts into tensors that are none."""
     place = layout.place(name) or name
     return place != layout.output and layout.linear_of(place) is not None
+
+
+def _described_cache(model: ModelConfig) -> CacheLayout:
+    """With one byte for each key or value."""
+    sliding = model.window_values_per_token
+    return CacheLayout(model.kv_values_per_token - sliding, sliding, model.sliding_window, 4 * model.state_values)
 
 
 def _cache_values(config: Any) -> CacheLayout:

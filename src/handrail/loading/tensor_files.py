@@ -11,7 +11,7 @@ import json
 import math
 import mmap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ Stamp = tuple[int, int, int]  # a file's size, and when its contents and its ino
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """One tensor of a file. `offset` is None where its bytes are not one plain run, and `load` gives it then."""
+    """One tensor of a file. `offset` is None where its bytes are not one plain run, and `load` or `fetch` gives it."""
 
     file: Path
     shape: tuple[int, ...]
@@ -43,16 +43,22 @@ class Stored:
     offset: int | None
     load: Callable[[], NDArray[Any]] | None = None
     stamp: Stamp | None = None  # of the file, from before its header was read
+    fetch: "Callable[[], Stored] | None" = None  # for one on the Hub: the same tensor, once it is downloaded
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
 
-    def read(self) -> NDArray[Any]:
-        """Refuses a file that is no longer the one whose header was read."""
+    def read(self, rows: range | None = None) -> NDArray[Any]:
+        """All of it, or a run of its rows. Refuses a file that is no longer the one whose header was read."""
         if self.load:
-            return self.load()
+            return self.load() if rows is None else self.load()[rows.start : rows.stop]
+        if self.fetch:
+            return self.fetch().read(rows)
         assert self.offset is not None
+        if rows is not None:
+            offset = self.offset + rows.start * self.nbytes // self.shape[0]
+            return replace(self, shape=(len(rows), *self.shape[1:]), offset=offset).read()
         if not self.nbytes:
             return np.empty(self.shape, numpy_dtype(self.dtype))
         data = _allocate(self.nbytes)

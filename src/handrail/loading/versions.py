@@ -45,6 +45,11 @@ def name_in_wrapper(name: str) -> str:
     return name.replace("model", "model.language_model", 1) if name.startswith("model") else name
 
 
+def wrapper_is_tied(config: Any) -> bool:
+    """4.51 asks the text model's config, and 5.x the wrapper's."""
+    return bool((config if IS_5 else config.get_text_config()).tie_word_embeddings)
+
+
 def per_layer(config: Any, name: str) -> list[Any]:
     """An option's value in each layer, or None. 5.x refuses to give one value for layers that differ."""
     if getattr(config, "is_heterogeneous", False):

@@ -51,9 +51,9 @@ class Weights:
         """Such as "bfloat16"."""
         return self.stored[name].dtype
 
-    def read(self, name: str) -> NDArray[Any]:
+    def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         """Contiguous, in its stored type, with bfloat16 as uint16. No later change to the file can reach it."""
-        return self.stored[name].read()
+        return self.stored[name].read(rows)
 
 
 def read_headers(folder: Folder, names: Sequence[str]) -> tuple[dict[str, Stored], bool]:
@@ -77,11 +77,11 @@ def read_headers(folder: Folder, names: Sequence[str]) -> tuple[dict[str, Stored
 def _on_the_hub(folder: Folder, file: str, header: Header) -> dict[str, Stored]:
     downloaded = cache(lambda: tensors_in(folder.file(file)))
 
-    def read(name: str) -> NDArray[Any]:
-        return downloaded()[name].read()
+    def fetch(name: str) -> Stored:
+        return downloaded()[name]
 
     path = folder.path / file
     return {
-        name: Stored(path, tuple(shape), dtype_named(dtype, path), None, partial(read, name))
+        name: Stored(path, tuple(shape), dtype_named(dtype, path), None, fetch=partial(fetch, name))
         for name, (dtype, shape) in header.items()
     }

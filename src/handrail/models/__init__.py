@@ -10,22 +10,22 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
-from handrail.models.base import BaseModelArgs
+from handrail.models.base import BaseModelArgs, WrapperArgs
 from handrail.models.config import ModelConfig
 
 __all__ = ["MODEL_TYPES", "ModelConfig", "model_config"]
 
-MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__) if module.name not in ("base", "config"))
+_SHARED = ("base", "config", "rope")
+MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__) if module.name not in _SHARED)
 
 
 def model_config(values: Mapping[str, Any]) -> ModelConfig | None:
     """None for a family without a module, or when the values do not tell the shapes of the tensors."""
-    if values.get("model_type") not in MODEL_TYPES or values.get("per_layer_config"):
+    if values.get("model_type") not in MODEL_TYPES:
         return None
-    family: type[BaseModelArgs] = importlib.import_module(f"{__name__}.{values['model_type']}").ModelArgs
+    module = importlib.import_module(f"{__name__}.{values['model_type']}")
+    family: type[BaseModelArgs | WrapperArgs] = module.ModelArgs
     try:
         return family.model_validate(values).describe()
-    except ValidationError:
+    except ValueError:  # as pydantic's errors are
         return None

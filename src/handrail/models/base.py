@@ -1,27 +1,23 @@
 """The config values that families share, and the plain decoder that they describe."""
 
+from dataclasses import replace
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, PositiveInt, TypeAdapter, model_validator
 
-from handrail.models.config import (
-    MLP,
-    Attention,
-    DecoderLayer,
-    Linear,
-    LinearScaling,
-    Llama3Scaling,
-    ModelConfig,
-    RMSNorm,
-    RoPE,
-)
+from handrail.models.config import MLP, Activation, Attention, DecoderLayer, Linear, ModelConfig, RMSNorm
+from handrail.models.rope import ROPE_TYPES, RoPE
 
 Flag = Annotated[bool, BeforeValidator(lambda value: value or False)]  # transformers 4.51 takes null as false
 
-_ROPE_SCALINGS: dict[str, TypeAdapter[Any]] = {
-    "linear": TypeAdapter(LinearScaling),
-    "llama3": TypeAdapter(Llama3Scaling),
-}
+FULL, SLIDING = "full_attention", "sliding_attention"
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+
+
+@cache
+def _rope_validator(rope_type: str) -> TypeAdapter[RoPE]:
+    return TypeAdapter(ROPE_TYPES.get(rope_type, RoPE))
 
 
 class BaseModelArgs(BaseModel):
@@ -30,7 +26,9 @@ class BaseModelArgs(BaseModel):
     A family adds its own fields, and overrides the methods for the parts in which it differs.
     """
 
-    known_layer_types: ClassVar[set[str]] = {"full_attention"}
+    known_layer_types: ClassVar[set[str]] = {FULL}
+    partial_rotary: ClassVar[bool] = False  # whether it follows partial_rotary_factor
+    norm_offset: ClassVar[float] = 0.0
 
     vocab_size: int
     hidden_size: int
@@ -39,15 +37,18 @@ class BaseModelArgs(BaseModel):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
     hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: Flag = False
     layer_types: list[str] | None = None
+    per_layer_config: dict[int, dict[str, Any]] | None = None
     is_causal: bool | None = True
-    rope_parameters: dict[str, Any] | None = None  # transformers 5 keeps the next three in here
+    rope_parameters: dict[str, Any] | None = None  # transformers 5 keeps the next four in here
     rope_theta: float = 10_000.0
     rope_scaling: dict[str, Any] | None = None
     partial_rotary_factor: float | None = None
+    original_max_position_embeddings: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -55,6 +56,12 @@ class BaseModelArgs(BaseModel):
             raise ValueError("layer_types leaves out some layers")
         if not self.head_dim and self.hidden_size < self.num_attention_heads:
             raise ValueError("there are more heads than hidden dimensions")
+        return self
+
+    @model_validator(mode="after")
+    def _check_per_layer_config(self) -> Self:
+        if self.per_layer_config:
+            raise ValueError("some layers have options of their own")
         return self
 
     def describe(self) -> ModelConfig:
@@ -71,51 +78,99 @@ class BaseModelArgs(BaseModel):
 
     def layer(self, index: int) -> DecoderLayer:
         return DecoderLayer(
-            attention_norm=self.norm(f"model.layers.{index}.input_layernorm"),
+            attention_norm=self.norm(self.name(index, "input_layernorm")),
             attention=self.attention(index),
-            mlp_norm=self.norm(f"model.layers.{index}.post_attention_layernorm"),
+            mlp_norm=self.norm(self.name(index, "post_attention_layernorm")),
             mlp=self.mlp(index),
         )
 
     def attention(self, index: int) -> Attention:
-        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        head_dim = self.head_size(index)
         return Attention(
-            name=f"model.layers.{index}.self_attn",
+            name=self.name(index, "self_attn"),
             hidden_size=self.hidden_size,
             num_heads=self.num_attention_heads,
             num_kv_heads=self.num_key_value_heads or self.num_attention_heads,
             head_dim=head_dim,
             scale=head_dim**-0.5,
-            rope=self.rope(),
+            rope=self.rope(index),
         )
 
     def mlp(self, index: int) -> MLP:
-        return MLP(f"model.layers.{index}.mlp", self.hidden_size, self.intermediate_size)
+        activation = _ACTIVATIONS.get(self.hidden_act, "silu")
+        return MLP(self.name(index, "mlp"), self.hidden_size, self.intermediate_size, activation)
 
     def norm(self, name: str, size: int | None = None) -> RMSNorm:
-        return RMSNorm(name, size or self.hidden_size, self.rms_norm_eps)
+        return RMSNorm(name, size or self.hidden_size, self.rms_norm_eps, self.norm_offset)
 
-    def rope(self) -> RoPE:
-        options = self._rope_options()
-        scaling = _ROPE_SCALINGS.get(options["rope_type"])
-        return RoPE(options["rope_theta"], scaling.validate_python(options) if scaling else None)
+    def name(self, index: int, module: str) -> str:
+        return f"model.layers.{index}.{module}"
+
+    def head_size(self, index: int) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def layer_type(self, index: int) -> str:
+        return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
+
+    def default_layer_type(self, index: int) -> str:
+        return FULL
+
+    def rope(self, index: int) -> RoPE:
+        options = self.rope_options(index)
+        share = options["partial_rotary_factor"] if self.partial_rotary else 1
+        dim = int(self.head_size(index) * float(share))
+        return _rope_validator(str(options["rope_type"])).validate_python(options | {"dim": dim})
+
+    def rope_options(self, index: int) -> dict[str, Any]:
+        """In one flat dict, with the defaults that several types share."""
+        given = {name: value for name, value in self.given_rope(self.layer_type(index)).items() if value is not None}
+        original = self.original_max_position_embeddings or given.get("original_max_position_embeddings")
+        original = original or self.max_position_embeddings
+        defaults = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": self.rope_theta,
+            "partial_rotary_factor": self.partial_rotary_factor or 1.0,
+        }
+        if given.get("rope_type", defaults["rope_type"]) in ("yarn", "longrope"):
+            defaults["factor"] = self.max_position_embeddings / float(original)
+        return defaults | given | {"original_max_position_embeddings": original}
+
+    def given_rope(self, layer_type: str) -> dict[str, Any]:
+        options = self.rope_parameters or self.rope_scaling or {}
+        return options.get(FULL) or options
+
+    def given_rope_by_layer_type(self, layer_type: str, sliding_theta: float) -> dict[str, Any]:
+        """For a family in which `rope_theta` and `rope_scaling` are those of the full layers alone."""
+        options = (self.rope_parameters or {}).get(layer_type) or {"rope_type": "default"}
+        if layer_type == SLIDING:
+            return {"rope_theta": sliding_theta, **options}
+        return {**options, **(self.rope_scaling or {})}
 
     def unsupported(self) -> str | None:
-        rope = self._rope_options()
-        if self.hidden_act not in ("silu", "swish"):
+        if self.hidden_act not in _ACTIVATIONS:
             return f"hidden_act {self.hidden_act}"
-        if rope["rope_type"] not in ("default", *_ROPE_SCALINGS):
-            return f"RoPE of type {rope['rope_type']}"
-        if (rope.get("partial_rotary_factor") or self.partial_rotary_factor or 1) != 1:
-            return "partial_rotary_factor"
         if unknown := set(self.layer_types or ()) - self.known_layer_types:
             return f"layer_types {sorted(unknown)}"
+        for rope in map(self.rope_options, range(self.num_hidden_layers)):
+            if rope["rope_type"] not in ROPE_TYPES:
+                return f"RoPE of type {rope['rope_type']}"
+            if rope["partial_rotary_factor"] != 1 and not self.partial_rotary and rope["rope_type"] != "proportional":
+                return "partial_rotary_factor"
         if self.is_causal is False:
             return "attention that is not causal"
         return None
 
-    def _rope_options(self) -> dict[str, Any]:
-        """In one flat dict, which always has `rope_type` and `rope_theta`."""
-        options = self.rope_parameters or self.rope_scaling or {}
-        options = options.get("full_attention") or options
-        return {"rope_type": options.get("type", "default"), "rope_theta": self.rope_theta, **options}
+
+class WrapperArgs(BaseModel):
+    """A multimodal model, of which only the text part is described."""
+
+    text_args: ClassVar[type[BaseModelArgs]]
+
+    text_config: dict[str, Any]
+    tie_word_embeddings: Flag = False
+
+    def text(self) -> BaseModelArgs:
+        return self.text_args.model_validate(self.text_config)
+
+    def describe(self) -> ModelConfig:
+        return replace(self.text().describe(), tie_word_embeddings=self.tie_word_embeddings)

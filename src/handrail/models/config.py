@@ -4,6 +4,12 @@ Each part carries the name that transformers gives its module.
 """
 
 from dataclasses import dataclass
+from typing import Literal
+
+from handrail.models.rope import QueryScaling, RoPE
+
+Shapes = dict[str, tuple[int, ...]]
+Activation = Literal["silu", "gelu"]  # GELU in its form with tanh
 
 
 @dataclass(frozen=True)
@@ -12,8 +18,14 @@ class Linear:
     in_features: int
     out_features: int
     bias: bool = False
+    part: range | None = None  # the outputs that are meant, where one layer holds several projections
+    sensitive: bool = False  # small, and harmed much by rounding
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+    @property
+    def outputs(self) -> range:
+        return self.part or range(self.out_features)
+
+    def tensor_shapes(self) -> Shapes:
         bias = {f"{self.name}.bias": (self.out_features,)} if self.bias else {}
         return {f"{self.name}.weight": (self.out_features, self.in_features), **bias}
 
@@ -23,30 +35,28 @@ class RMSNorm:
     name: str
     size: int
     eps: float
+    offset: float = 0.0  # added to the stored weights
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+    def tensor_shapes(self) -> Shapes:
         return {f"{self.name}.weight": (self.size,)}
 
 
 @dataclass(frozen=True)
-class LinearScaling:
-    factor: float
+class Tensor:
+    """One that belongs to no linear layer or norm."""
+
+    name: str
+    shape: tuple[int, ...]
+
+    def tensor_shapes(self) -> Shapes:
+        return {self.name: self.shape}
 
 
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+Module = Linear | RMSNorm | Tensor
 
 
-@dataclass(frozen=True)
-class RoPE:
-    """Turns all of a head's dimensions, in pairs that lie half a head apart."""
-
-    theta: float
-    scaling: LinearScaling | Llama3Scaling | None = None
+def _present(*modules: Module | None) -> list[Module]:
+    return [module for module in modules if module]
 
 
 @dataclass(frozen=True)
@@ -63,20 +73,27 @@ class Attention:
     sliding_window: int | None = None  # how many positions a token sees, its own included
     qkv_bias: bool = False
     o_bias: bool = False
-    q_norm: RMSNorm | None = None  # of each head, before RoPE
+    q_norm: RMSNorm | None = None  # before RoPE; of each head or of all together, as its size says
     k_norm: RMSNorm | None = None
+    v_norm_eps: float | None = None  # of a norm without weights on each head's value
+    query_scaling: QueryScaling | None = None
+    soft_cap: float | None = None  # of the scores
+    gated: bool = False  # a gate follows each head's query, and its sigmoid multiplies the head's result
+    joined: bool = False  # q_proj, k_proj and v_proj are parts of qkv_proj
+    k_eq_v: bool = False  # k_proj gives the values too
+    kv_layer: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
 
     @property
     def q_proj(self) -> Linear:
-        return Linear(f"{self.name}.q_proj", self.hidden_size, self.num_heads * self.head_dim, self.qkv_bias)
+        return self._projection(0)
 
     @property
-    def k_proj(self) -> Linear:
-        return Linear(f"{self.name}.k_proj", self.hidden_size, self.num_kv_heads * self.head_dim, self.qkv_bias)
+    def k_proj(self) -> Linear | None:
+        return self._projection(1) if self.kv_layer is None else None
 
     @property
-    def v_proj(self) -> Linear:
-        return Linear(f"{self.name}.v_proj", self.hidden_size, self.num_kv_heads * self.head_dim, self.qkv_bias)
+    def v_proj(self) -> Linear | None:
+        return self._projection(2) if self.kv_layer is None and not self.k_eq_v else None
 
     @property
     def o_proj(self) -> Linear:
@@ -84,50 +101,172 @@ class Attention:
 
     @property
     def kv_values_per_token(self) -> int:
-        return 2 * self.num_kv_heads * self.head_dim
+        return 2 * self.num_kv_heads * self.head_dim if self.kv_layer is None else 0
 
-    def modules(self) -> list[Linear | RMSNorm]:
-        norms = [norm for norm in (self.q_norm, self.k_norm) if norm]
-        return [*norms, self.q_proj, self.k_proj, self.v_proj, self.o_proj]
+    def modules(self) -> list[Module]:
+        return _present(self.q_norm, self.k_norm, self.q_proj, self.k_proj, self.v_proj, self.o_proj)
+
+    def _projection(self, index: int) -> Linear:
+        query_heads = 2 * self.num_heads if self.gated else self.num_heads
+        widths = [heads * self.head_dim for heads in (query_heads, self.num_kv_heads, self.num_kv_heads)]
+        if self.joined:
+            part = range(sum(widths[:index]), sum(widths[: index + 1]))
+            return Linear(f"{self.name}.qkv_proj", self.hidden_size, sum(widths), self.qkv_bias, part)
+        return Linear(f"{self.name}.{'qkv'[index]}_proj", self.hidden_size, widths[index], self.qkv_bias)
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    """Linear attention. In place of a history, each value head has a matrix that maps keys to values.
+
+    Queries, keys and values pass a short causal convolution. A token then fades the matrix, corrects what it gives for
+    the token's key, and reads it with the query. The result is normalized, and gated by `in_proj_z`.
+    """
+
+    name: str
+    hidden_size: int
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int  # of one head
+    value_dim: int
+    conv_size: int
+    eps: float
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, then all keys, then all values."""
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+    @property
+    def in_proj_qkv(self) -> Linear:
+        return Linear(f"{self.name}.in_proj_qkv", self.hidden_size, self.channels)
+
+    @property
+    def in_proj_z(self) -> Linear:
+        return Linear(f"{self.name}.in_proj_z", self.hidden_size, self.num_value_heads * self.value_dim)
+
+    @property
+    def in_proj_a(self) -> Linear:
+        """Sets how much each matrix fades."""
+        return Linear(f"{self.name}.in_proj_a", self.hidden_size, self.num_value_heads, sensitive=True)
+
+    @property
+    def in_proj_b(self) -> Linear:
+        """Sets how much each matrix is corrected."""
+        return Linear(f"{self.name}.in_proj_b", self.hidden_size, self.num_value_heads, sensitive=True)
+
+    @property
+    def o_proj(self) -> Linear:
+        return Linear(f"{self.name}.out_proj", self.num_value_heads * self.value_dim, self.hidden_size)
+
+    @property
+    def conv(self) -> Tensor:
+        return Tensor(f"{self.name}.conv1d.weight", (self.channels, 1, self.conv_size))
+
+    @property
+    def a_log(self) -> Tensor:
+        return Tensor(f"{self.name}.A_log", (self.num_value_heads,))
+
+    @property
+    def dt_bias(self) -> Tensor:
+        return Tensor(f"{self.name}.dt_bias", (self.num_value_heads,))
+
+    @property
+    def norm(self) -> RMSNorm:
+        return RMSNorm(f"{self.name}.norm", self.value_dim, self.eps)
+
+    @property
+    def state_values(self) -> int:
+        """The convolution's last inputs, and the matrices."""
+        return (self.conv_size - 1) * self.channels + self.num_value_heads * self.key_dim * self.value_dim
+
+    def modules(self) -> list[Module]:
+        linears = (self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b, self.o_proj)
+        return [*linears, self.conv, self.a_log, self.dt_bias, self.norm]
 
 
 @dataclass(frozen=True)
 class MLP:
-    """down_proj(silu(gate_proj(x)) * up_proj(x))"""
+    """down_proj(activation(gate_proj(x)) * up_proj(x))"""
 
     name: str
     hidden_size: int
     intermediate_size: int
+    activation: Activation
     bias: bool = False
+    joined: bool = False  # gate_proj and up_proj are parts of gate_up_proj
 
     @property
     def gate_proj(self) -> Linear:
-        return Linear(f"{self.name}.gate_proj", self.hidden_size, self.intermediate_size, self.bias)
+        return self._projection("gate_proj", 0)
 
     @property
     def up_proj(self) -> Linear:
-        return Linear(f"{self.name}.up_proj", self.hidden_size, self.intermediate_size, self.bias)
+        return self._projection("up_proj", self.intermediate_size)
 
     @property
     def down_proj(self) -> Linear:
         return Linear(f"{self.name}.down_proj", self.intermediate_size, self.hidden_size, self.bias)
 
-    def modules(self) -> list[Linear | RMSNorm]:
+    def modules(self) -> list[Module]:
         return [self.gate_proj, self.up_proj, self.down_proj]
+
+    def _projection(self, name: str, start: int) -> Linear:
+        size = self.intermediate_size
+        if self.joined:
+            return Linear(
+                f"{self.name}.gate_up_proj", self.hidden_size, 2 * size, self.bias, range(start, start + size)
+            )
+        return Linear(f"{self.name}.{name}", self.hidden_size, size, self.bias)
+
+
+@dataclass(frozen=True)
+class PerLayerEmbeddings:
+    """Gives a token a short input for each layer: the sum of a table's row and a projection of its embedding.
+
+    Before they are added, the row is multiplied by the root of an input's size and the projection is normalized. The
+    sum is divided by the root of 2.
+    """
+
+    table: Tensor
+    projection: Linear
+    norm: RMSNorm
+
+    def modules(self) -> list[Module]:
+        return [self.table, self.projection, self.norm]
+
+
+@dataclass(frozen=True)
+class PerLayerInput:
+    """norm(projection(activation(gate(x)) * the layer's part of `PerLayerEmbeddings`))"""
+
+    gate: Linear
+    activation: Activation
+    projection: Linear
+    norm: RMSNorm
+
+    def modules(self) -> list[Module]:
+        return [self.gate, self.projection, self.norm]
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """Attention and then the MLP each read a norm of the hidden state, and add their result to the hidden state."""
+    """Attention, the MLP and any per-layer input each read the hidden state in turn, and add their result to it."""
 
-    attention_norm: RMSNorm
-    attention: Attention
-    mlp_norm: RMSNorm
+    attention_norm: RMSNorm | None  # of what it reads
+    attention: Attention | GatedDeltaNet
+    mlp_norm: RMSNorm | None
     mlp: MLP
-    residual_multiplier: float = 1.0  # of each result, before it is added
+    post_attention_norm: RMSNorm | None = None  # of its result
+    post_mlp_norm: RMSNorm | None = None
+    per_layer_input: PerLayerInput | None = None
+    residual_multiplier: float = 1.0  # of each result, before any norm
+    scalar: Tensor | None = None  # multiplies the hidden state at the end, in a layer whose last result has a norm
 
-    def modules(self) -> list[Linear | RMSNorm]:
-        return [self.attention_norm, self.mlp_norm, *self.attention.modules(), *self.mlp.modules()]
+    def modules(self) -> list[Module]:
+        own = _present(self.attention_norm, self.mlp_norm, self.post_attention_norm, self.post_mlp_norm, self.scalar)
+        parts = (self.attention, self.mlp, self.per_layer_input)
+        return own + [module for part in parts if part for module in part.modules()]
 
 
 @dataclass(frozen=True)
@@ -141,6 +280,10 @@ class ModelConfig:
     tie_word_embeddings: bool
     embedding_multiplier: float = 1.0
     logit_multiplier: float = 1.0
+    logit_soft_cap: float | None = None
+    per_layer_embeddings: PerLayerEmbeddings | None = None
+    read_as: tuple[tuple[int, int], ...] = ()  # tokens, each with the one whose embeddings it takes
+    spare: tuple[str, ...] = ()  # modules whose tensors a file may hold, though the model has no use for them
     # An option of the config that this description leaves out, so that it must not be run. Its shapes still hold.
     unsupported: str | None = None
 
@@ -154,13 +297,39 @@ class ModelConfig:
         return frozenset(module.name for module in self.modules() if isinstance(module, Linear))
 
     @property
+    def attentions(self) -> list[Attention]:
+        return [layer.attention for layer in self.layers if isinstance(layer.attention, Attention)]
+
+    @property
     def kv_values_per_token(self) -> int:
-        return sum(layer.attention.kv_values_per_token for layer in self.layers)
+        """In all layers."""
+        return sum(attention.kv_values_per_token for attention in self.attentions)
 
-    def modules(self) -> list[Linear | RMSNorm]:
-        return [*(module for layer in self.layers for module in layer.modules()), self.norm, self.lm_head]
+    @property
+    def window_values_per_token(self) -> int:
+        """The part of `kv_values_per_token` that is in sliding layers."""
+        return sum(attention.kv_values_per_token for attention in self.attentions if attention.sliding_window)
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+    @property
+    def sliding_window(self) -> int:
+        """The widest, or 0."""
+        return max((attention.sliding_window or 0 for attention in self.attentions), default=0)
+
+    @property
+    def state_values(self) -> int:
+        """In the state of all recurrent layers, at one position of one sequence."""
+        return sum(layer.attention.state_values for layer in self.layers if isinstance(layer.attention, GatedDeltaNet))
+
+    @property
+    def rope_switch(self) -> int | None:
+        """See `RoPE.switch`."""
+        return next((each.rope.switch for each in self.attentions if each.rope and each.rope.switch), None)
+
+    def modules(self) -> list[Module]:
+        parts = (self.per_layer_embeddings, *self.layers)
+        return [*(module for part in parts if part for module in part.modules()), self.norm, self.lm_head]
+
+    def tensor_shapes(self) -> Shapes:
         """With the output layer, tied or not."""
         shapes = {name: shape for module in self.modules() for name, shape in module.tensor_shapes().items()}
         return shapes | {self.embeddings: (self.vocab_size, self.hidden_size)}

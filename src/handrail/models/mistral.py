@@ -10,6 +10,7 @@ from handrail.models.config import Attention
 
 class ModelArgs(BaseModelArgs):
     num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: PositiveInt = 131_072
     sliding_window: int | None = 4096
 
     def attention(self, index: int) -> Attention:

@@ -6,7 +6,8 @@ import pytest
 
 from handrail.runners.fused.formats import BFLOAT16, FLOAT16, INT4
 from handrail.runners.fused.jit import F32Ptr, Float, Int, Module, Struct, compile_kernel
-from handrail.runners.fused.kernels.attention import HeadLayout, PagedAttention
+from handrail.runners.fused.kernels.attention import HeadLayout, MergeAttention, PagedAttention
+from handrail.runners.fused.kernels.delta_net import DeltaRule
 from handrail.runners.fused.kernels.forward import forward
 from handrail.runners.fused.kernels.matmul import LoraShrink, Matmul
 from handrail.runners.fused.kernels.rowwise import GatherLogitRows, Normalize, RopeAndCache
@@ -81,13 +82,15 @@ def test_exp_is_as_exact_as_float32():
 def test_the_kernels_compile_to_vector_code_for_arm():
     target = Target("aarch64-unknown-linux-gnu", "neoverse-n1", frozenset({"neon"}))
     module, machine, stride = Module(target), target.machine(), 144
-    layout = HeadLayout(num_heads=4, num_kv_heads=2, head_dim=16, row_stride=stride, block_stride=1536)
+    layout = HeadLayout(num_heads=4, num_kv_heads=2, head_dim=16, row_stride=stride, gated=True)
     table = (
         *(Matmul(format, stride, 128, lora=True) for format in (BFLOAT16, FLOAT16, INT4)),
         LoraShrink(stride),
         Normalize(64, 1e-5, stride),
-        RopeAndCache(layout, 1e-5, 1e-5),
-        PagedAttention(layout, 0.25),
+        RopeAndCache(layout, 8, 1e-5, 1e-5, 1e-5),
+        PagedAttention(layout, 0.25, soft_cap=50.0),
+        MergeAttention(layout),
+        DeltaRule(2, 4, 16, 16, 4, 1e-6, stride),
         GatherLogitRows(stride),
     )
     module.define(forward, table)

@@ -1,5 +1,6 @@
 """The families in `models/` on a CPU, with our own kernels.
 
-`program` turns a model's description into operations over the weights that `packer` lays out in one of the `formats`.
-The `kernels` that perform them are written in the language of `jit`, and `runner` runs them once for each step.
+`decoder` turns a model's description into a `program` of operations, over the `cache` and over weights that `packer`
+lays out in one of the `formats`. The `kernels` that perform them are written in the language of `jit`, and `runner`
+runs them once for each step.
 """

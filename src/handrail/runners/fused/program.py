@@ -1,9 +1,9 @@
-"""A model's description as a list of operations over packed weights."""
+"""A list of operations, with the buffers and the packed weights that they work on. `decoder` writes it."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,26 +13,26 @@ from handrail.core.errors import LoadError
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.plan import Quantize
 from handrail.loading.repo import some
-from handrail.models.config import MLP, Attention, Linear, LinearScaling, Llama3Scaling, RMSNorm, RoPE
-from handrail.runners.fused.formats import FLOAT32, INT4, format_for
+from handrail.loading.tensor_files import as_float32
+from handrail.models.config import Linear
+from handrail.runners.fused.formats import FLOAT32, INT4, Format, format_for
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel
-from handrail.runners.fused.kernels.attention import HeadLayout, KVCache, PagedAttention
 from handrail.runners.fused.kernels.forward import Op
 from handrail.runners.fused.kernels.integer import QuantizeRows
 from handrail.runners.fused.kernels.matmul import Epilogue, LoraShrink, Matmul, task_rows
-from handrail.runners.fused.kernels.rowwise import GatherLogitRows, Normalize, RopeAndCache
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena, row_stride
 from handrail.runners.fused.packer import Matrix, Packer, input_moments
-from handrail.runners.fused.support import activation_stride, description_of
+from handrail.runners.fused.support import activation_stride, description_of, sensitive_tensors
 
 Rows = NDArray[np.float32]
 
-_MAX_DEPTH = 2560  # a deeper product that adds to its target is cut into several, to leave the L2 cache room for rows
+_MAX_DEPTH = 2560  # a deeper projection into the hidden state is cut into several, to leave the L2 cache room for rows
+_SHARD_VALUES = 1 << 24  # of a tensor that is too large to be held twice
 
 
-class _Projection(NamedTuple):
+class Projection(NamedTuple):
     """A linear layer, and what becomes of its result."""
 
     linear: Linear
@@ -58,7 +58,6 @@ class Program:
         self,
         checkpoint: Checkpoint,
         quantize: Quantize,
-        cache: KVCache,
         target: Target,
         rows: int,
         executor: Executor,
@@ -69,124 +68,84 @@ class Program:
         self._calibrate = calibrate
         self._lora = checkpoint.adapter.lora if checkpoint.adapter else {}
         self._unused = {*self._weights, *self._lora}
+        self._sensitive = sensitive_tensors(config)
         self._arena = Arena()
         self._packer = Packer(target, self._arena, executor)
-        self._stride, self._block_stride = activation_stride(config), cache.blocks.shape[1]
-        self._hidden, self._normed, self._queries, self._keys, self._values, self._mixed, self._gated, self._shrunk = (
-            self._arena.zeros((rows, self._stride)) for _ in range(8)
-        )
-        self._rounded = self._arena.zeros((rows, self._stride))  # the inputs of the latest integer product
-        self._rotary: dict[tuple[RoPE, int], _RotaryTable] = {}
+        self._rows, self.stride = rows, activation_stride(config)
+        self._shrunk = self.buffer()
+        self._rounded = self.buffer()  # the inputs of the latest integer product
         self._ops: list[Record] = []
-        self._logit_rows_only = False
 
+        self.logit_rows_only = False  # whether the operations that are added now leave out the other rows
         self.kernels: list[Kernel] = []  # the table that operations are dispatched by
         # By op: int4 matrices, which are to be filled once a sample's first rows have reached their inputs.
         self.unfilled: dict[int, Callable[[int], None]] = {}
         self.bytes_per_step = 0  # of weights, which every step reads once
-        self.segment_rows = rows  # the most that the attention of every layer can take
         self.logits: Rows = Arena().zeros((rows, row_stride(config.vocab_size)))
 
-        self._embeddings = self._pack_vocabulary(config.embeddings)
-        self._model(cache)
+    def finish(self) -> None:
         self.ops, self.num_ops = Op.array(self._ops), len(self._ops)
         if self._unused:
             raise LoadError(
                 f"The runner fused does not hold these tensors: {some(self._unused)}. Set runner to packed."
             )
 
-    def set_inputs(self, token_ids: list[int], positions: NDArray[np.int64]) -> None:
-        embedded = self._embeddings.rows(token_ids) * np.float32(self._config.embedding_multiplier)
-        self._hidden[: len(token_ids), : self._config.hidden_size] = embedded
-        for table in self._rotary.values():
-            table.fill(positions)
+    def buffer(self) -> Rows:
+        return self._arena.zeros((self._rows, self.stride))
 
-    def _model(self, cache: KVCache) -> None:
-        config = self._config
-        head = self._pack_vocabulary(config.output) if config.output in self._weights else self._embeddings
-        for layer, pages in zip(config.layers, cache.layers, strict=True):
-            self._norm(layer.attention_norm)
-            self._attention(layer.attention, pages)
-            o_proj = layer.attention.o_proj
-            if layer is config.layers[-1]:  # all keys and values are cached now, so rows that need no logits are done
-                self._add(GatherLogitRows(self._stride), buffer=self._hidden, width=config.hidden_size)
-                self._add(GatherLogitRows(self._stride), waits=False, buffer=self._mixed, width=o_proj.in_features)
-                self._logit_rows_only = True
-            self._linears(self._mixed, _Projection(o_proj, self._hidden, Epilogue.ADD, layer.residual_multiplier))
-            self._norm(layer.mlp_norm)
-            self._mlp(layer.mlp, layer.residual_multiplier)
-        self._norm(config.norm)
-        lora = self._lora_shrink(self._normed, [config.lm_head]).get(config.lm_head)
-        logits = _Projection(config.lm_head, self.logits, multiplier=config.logit_multiplier)
-        self._matmul(self._inputs(self._normed, head), head, logits, self._bias(config.lm_head), lora, waits=True)
+    def read(self, name: str) -> NDArray[np.float32]:
+        return as_float32(self._weights.read(self._use(name)))
 
-    def _norm(self, norm: RMSNorm) -> None:
-        kernel = Normalize(norm.size, norm.eps, self._stride)
-        self._add(kernel, source=self._hidden, weight=self._vector(f"{norm.name}.weight"), target=self._normed)
+    def vector(self, values: NDArray[np.float32]) -> Rows:
+        return self._packer.vector(values)
 
-    def _attention(self, attention: Attention, pages: Rows) -> None:
-        """Up to the output projection."""
-        self._linears(
-            self._normed,
-            _Projection(attention.q_proj, self._queries),
-            _Projection(attention.k_proj, self._keys),
-            _Projection(attention.v_proj, self._values),
-        )
-        layout = HeadLayout(
-            attention.num_heads, attention.num_kv_heads, attention.head_dim, self._stride, self._block_stride
-        )
-        self.segment_rows = min(self.segment_rows, layout.segment_rows)
-        q_norm, k_norm = attention.q_norm, attention.k_norm
-        self._add(
-            RopeAndCache(layout, q_norm.eps if q_norm else None, k_norm.eps if k_norm else None),
-            queries=self._queries,
-            keys=self._keys,
-            values=self._values,
-            q_norm=self._vector(f"{q_norm.name}.weight") if q_norm else None,
-            k_norm=self._vector(f"{k_norm.name}.weight") if k_norm else None,
-            cos_sin=self._cos_sin(attention.rope, attention.head_dim) if attention.rope else None,
-            cache=pages,
-        )
-        self._add(
-            PagedAttention(layout, attention.scale),
-            queries=self._queries,
-            cache=pages,
-            sliding_window=attention.sliding_window or 0,
-            target=self._mixed,
-        )
+    def vocabulary(self, name: str) -> Matrix:
+        return self._packer.pack(self._weights.read(self._use(name)), self._format(name))
 
-    def _mlp(self, mlp: MLP, residual_multiplier: float) -> None:
-        self._linears(
-            self._normed,
-            _Projection(mlp.gate_proj, self._gated, Epilogue.SILU),
-            _Projection(mlp.up_proj, self._gated, Epilogue.MULTIPLY),
-        )
-        self._linears(self._gated, _Projection(mlp.down_proj, self._hidden, Epilogue.ADD, residual_multiplier))
+    def table(self, name: str) -> Callable[[Sequence[int]], Rows]:
+        """Looks up rows of a tensor that may be most of the model, and so is read and held in shards."""
+        count, width = self._weights.shape(self._use(name))
+        parts = _shards(range(count), width)
+        shards = [self._packer.pack(self._weights.read(name, part), self._format(name)) for part in parts]
+        size = len(parts[0])
+        return lambda ids: np.concatenate([shards[row // size].rows([row % size]) for row in ids])
 
-    def _linears(self, source: Rows, *projections: _Projection) -> None:
-        """Linear layers that read the same rows."""
+    def linears(self, source: Rows, *projections: Projection) -> None:
+        """Linear layers of one format that read the same rows."""
         loras = self._lora_shrink(source, [projection.linear for projection in projections])
         for place, projection in enumerate(projections):
             linear, inputs = projection.linear, projection.linear.in_features
             name = self._use(f"{linear.name}.weight")
-            bias, lora = self._bias(linear), loras.get(linear)
+            bias, lora, dora_scales = self._bias(linear), loras.get(linear), self._dora_scales(linear, name)
             waits = place == 0 or projection.epilogue is not Epilogue.STORE
-            pieces = -(-inputs // _MAX_DEPTH) if projection.epilogue is Epilogue.ADD else 1
+            can_cut = len(projections) == 1 and projection.epilogue in (Epilogue.STORE, Epilogue.ADD)
+            pieces = -(-inputs // _MAX_DEPTH) if can_cut else 1
             depth = -(-inputs // pieces // 64) * 64
-            read = cache(partial(self._weights.read, name))  # once for all of its pieces
+            read = cache(partial(self._weights.read, name, linear.outputs))  # once for all of its pieces
             for start in range(0, inputs, depth):
                 columns = slice(start, min(inputs, start + depth))
-                matrix = self._matrix(name, read, columns, source)
-                rows = self._inputs(source[:, columns], matrix, again=place > 0 and pieces == 1)
-                self._matmul(rows, matrix, projection, bias, lora, waits)
-                bias = lora = None  # the first piece has added them
+                matrix = self._matrix(name, read, len(linear.outputs), columns, source)
+                rows = self._inputs(source[:, columns], matrix, again=place > 0)
+                self._matmul(rows, matrix, projection, bias, lora, dora_scales, waits)
+                # The first piece has added the bias and the LoRA.
+                projection, bias, lora = projection._replace(epilogue=Epilogue.ADD), None, None
 
-    def _matrix(self, name: str, read: Callable[[], NDArray[Any]], columns: slice, source: Rows) -> Matrix:
-        weights, packer = self._weights, self._packer
-        format = format_for(weights.dtype(name), self._quantize, vocabulary=False)
+    def output(self, source: Rows, embeddings: Matrix) -> None:
+        """The output layer, which fills `logits`."""
+        config = self._config
+        name, linear = config.output if config.output in self._weights else config.embeddings, config.lm_head
+        head = embeddings if name == config.embeddings else self.vocabulary(name)
+        lora, dora_scales = self._lora_shrink(source, [linear]).get(linear), self._dora_scales(linear, name)
+        logits = Projection(linear, self.logits, multiplier=config.logit_multiplier)
+        self._matmul(self._inputs(source, head), head, logits, self._bias(linear), lora, dora_scales, waits=True)
+
+    def _matrix(
+        self, name: str, read: Callable[[], NDArray[Any]], outputs: int, columns: slice, source: Rows
+    ) -> Matrix:
+        packer, format = self._packer, self._format(name)
         if format is not INT4 or not self._calibrate:
             return packer.pack(read()[:, columns], format)
-        matrix = packer.blank(weights.shape(name)[0], columns.stop - columns.start, format)
+        matrix = packer.blank(outputs, columns.stop - columns.start, format)
 
         def fill(rows: int) -> None:
             packer.fill(matrix, read()[:, columns], input_moments(source[:rows, columns]))
@@ -199,8 +158,8 @@ class Program:
         if not matrix.format.group:
             return source
         if not again:
-            kernel = QuantizeRows(matrix.format, self._stride)
-            self._add(kernel, source=source, inputs=matrix.inputs, target=self._rounded)
+            kernel = QuantizeRows(matrix.format, self.stride)
+            self.add(kernel, source=source, inputs=matrix.inputs, target=self._rounded)
         return self._rounded
 
     def _lora_shrink(self, source: Rows, linears: list[Linear]) -> dict[Linear, _LoraExpand]:
@@ -208,7 +167,7 @@ class Program:
 
         The adapter stays apart and in float32: merged into 16-bit weights, much of it would be rounded away.
         """
-        adapted = {linear: self._lora[self._use(linear.name)] for linear in linears if linear.name in self._lora}
+        adapted = {linear.name: self._lora[self._use(linear.name)] for linear in linears if linear.name in self._lora}
         if not adapted:
             return {}
         # An even rank fills both halves of B, which then reads no column but its own.
@@ -216,34 +175,47 @@ class Program:
         packed = self._packer.lora_a(np.concatenate(factors))
         self.bytes_per_step += packed.nbytes
         groups, vectors, _, lanes = packed.shape
-        kernel = LoraShrink(self._stride)
-        self._add(kernel, source=source, lora_a=packed, groups=groups, depth=vectors * lanes, target=self._shrunk)
-        expands, start = {}, 0
-        for (linear, lora), a in zip(adapted.items(), factors, strict=True):
-            b = self._packer.pack(lora.b * np.float32(lora.scale), FLOAT32)
-            expands[linear] = _LoraExpand(self._shrunk[:, start:], b)
-            start += len(a)
+        kernel = LoraShrink(self.stride)
+        self.add(kernel, source=source, lora_a=packed, groups=groups, depth=vectors * lanes, target=self._shrunk)
+        starts, expands = dict(zip(adapted, accumulate(map(len, factors), initial=0), strict=False)), {}
+        for linear in linears:
+            if lora := adapted.get(linear.name):
+                b = self._packer.pack(_rows_of(lora.b, linear.outputs) * np.float32(lora.scale), FLOAT32)
+                expands[linear] = _LoraExpand(self._shrunk[:, starts[linear.name] :], b)
         return expands
+
+    def _dora_scales(self, linear: Linear, name: str) -> Rows | None:
+        """DoRA gives each row of the adapted weights a trained length. Their own lengths never change."""
+        lora = self._lora.get(linear.name)
+        if lora is None or lora.magnitude is None:
+            return None
+        lengths = []
+        for part in _shards(linear.outputs, linear.in_features):
+            adapted = (_rows_of(lora.b, part) * np.float32(lora.scale)) @ lora.a
+            adapted += as_float32(self._weights.read(name, part))
+            lengths.append(np.linalg.norm(adapted, axis=1))
+        return self.vector(_rows_of(lora.magnitude, linear.outputs) / np.concatenate(lengths))
 
     def _matmul(
         self,
         source: Rows,
         matrix: Matrix,
-        projection: _Projection,
+        projection: Projection,
         bias: Rows | None,
         lora: _LoraExpand | None,
+        dora_scales: Rows | None,
         waits: bool,
     ) -> None:
         self.bytes_per_step += matrix.nbytes + (lora.b.nbytes if lora else 0)
-        self._add(
-            Matmul(matrix.format, self._stride, max(matrix.inputs, _MAX_DEPTH), lora is not None),
+        self.add(
+            Matmul(matrix.format, self.stride, max(matrix.inputs, _MAX_DEPTH), lora is not None),
             waits=waits,
             source=source,
             weight=matrix.record(),
             bias=bias,
             lora_source=lora.source if lora else None,
             lora_b=lora.b.record() if lora else None,
-            dora_scales=None,
+            dora_scales=dora_scales,
             multiplier=projection.multiplier,
             epilogue=projection.epilogue,
             target=projection.target,
@@ -251,57 +223,27 @@ class Program:
             task_rows=task_rows(self._target, matrix.format, matrix.inputs),
         )
 
-    def _add(self, kernel: Kernel, waits: bool = True, **args: object) -> None:
+    def add(self, kernel: Kernel, waits: bool = True, **args: object) -> None:
         if kernel not in self.kernels:
             self.kernels.append(kernel)
         index, record = self.kernels.index(kernel), kernel.Args.record(**args)
-        self._ops.append(Op.record(kernel=index, args=record, waits=waits, logit_rows_only=self._logit_rows_only))
-
-    def _cos_sin(self, rope: RoPE, head_dim: int) -> Rows:
-        if (rope, head_dim) not in self._rotary:
-            self._rotary[rope, head_dim] = _RotaryTable(rope, self._arena.zeros((len(self._hidden), head_dim)))
-        return self._rotary[rope, head_dim].cos_sin
+        self._ops.append(Op.record(kernel=index, args=record, waits=waits, logit_rows_only=self.logit_rows_only))
 
     def _bias(self, linear: Linear) -> Rows | None:
-        return self._vector(f"{linear.name}.bias") if linear.bias else None
+        return self.vector(_rows_of(self.read(f"{linear.name}.bias"), linear.outputs)) if linear.bias else None
 
-    def _vector(self, name: str) -> Rows:
-        return self._packer.vector(self._weights.read(self._use(name)))
-
-    def _pack_vocabulary(self, name: str) -> Matrix:
-        weight = self._weights.read(self._use(name))
-        return self._packer.pack(weight, format_for(self._weights.dtype(name), self._quantize, vocabulary=True))
+    def _format(self, name: str) -> Format:
+        return format_for(self._weights.dtype(name), self._quantize, vocabulary=name in self._sensitive)
 
     def _use(self, name: str) -> str:
         self._unused.discard(name)
         return name
 
 
-class _RotaryTable:
-    """RoPE's angles. They are rounded to float32 where transformers rounds them, or far positions would drift."""
-
-    def __init__(self, rope: RoPE, cos_sin: Rows) -> None:
-        self.cos_sin = cos_sin  # for each row of a step, the cosines and then the sines
-        self._inv_freq = _inv_freq(rope, head_dim=cos_sin.shape[1])
-
-    def fill(self, positions: NDArray[np.int64]) -> None:
-        radians = (positions.astype(np.float32)[:, None] * self._inv_freq).astype(np.float64)
-        self.cos_sin[: len(positions)] = np.concatenate([np.cos(radians), np.sin(radians)], axis=1)
+def _rows_of(values: Rows, rows: range) -> Rows:
+    return values[rows.start : rows.stop]
 
 
-def _inv_freq(rope: RoPE, head_dim: int) -> Rows:
-    """Radians for each position, for each pair of a head's dimensions."""
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    # NumPy's float32 power is less exact than torch's, on some processors.
-    plain: Rows = np.reciprocal(np.power(np.float32(rope.theta), exponents, dtype=np.float64).astype(np.float32))
-    match rope.scaling:
-        case None:
-            return plain
-        case LinearScaling(factor):
-            return plain / factor
-        case Llama3Scaling(factor, low, high, original_context):
-            # It slows the pairs that turn little over the original context, keeps the fast ones, and blends the rest.
-            turns: NDArray[Any] = original_context / (2 * math.pi / plain)
-            kept: NDArray[Any] = ((turns - low) / (high - low)).clip(0, 1)
-            blended: Rows = (1 - kept) * (plain / factor) + kept * plain
-            return blended
+def _shards(rows: range, width: int) -> list[range]:
+    size = max(1, _SHARD_VALUES // width)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

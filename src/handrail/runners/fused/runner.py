@@ -1,7 +1,9 @@
 """Works in, tokens out: lays each step out for the kernels, runs the program on it, and samples."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,13 +12,14 @@ from numpy.typing import NDArray
 from handrail.core.request import Request
 from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput, Work
-from handrail.loading.cache_layout import CacheLayout
+from handrail.loading.cache_layout import CacheSize
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.memory import kv_cache_room
 from handrail.loading.plan import Quantize
+from handrail.runners.fused.cache import Cache, cache_layout
+from handrail.runners.fused.decoder import Decoder, Tokens
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import ForwardBatch, Segment
-from handrail.runners.fused.kernels.attention import KVCache
 from handrail.runners.fused.kernels.forward import ThreadPool, forward
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.packer import CALIBRATION_TOKENS, calibration_sample
@@ -25,24 +28,33 @@ from handrail.runners.fused.support import description_of, weight_bytes
 from handrail.runners.sampling.host import sample
 
 MAX_BATCHED_TOKENS = 288
-_CALIBRATION_BLOCKS = CALIBRATION_TOKENS // BLOCK_SIZE
+_CALIBRATION_BLOCKS = range(CALIBRATION_TOKENS // BLOCK_SIZE)
+_CALIBRATION_CACHE = CacheSize(len(_CALIBRATION_BLOCKS), len(_CALIBRATION_BLOCKS), 1)
 
 
 class FusedRunner:
     def __init__(self, checkpoint: Checkpoint, quantize: Quantize = "none") -> None:
-        settings, bytes_per_token = checkpoint.settings, KVCache.bytes_per_token(description_of(checkpoint))
+        settings, config = checkpoint.settings, description_of(checkpoint)
         room = kv_cache_room("cpu", settings, unloaded=weight_bytes(checkpoint, quantize))
-        blocks = CacheLayout(bytes_per_token).size_for(room, settings, checkpoint.context_length).num_blocks
-        self.model = FusedModel(checkpoint, quantize, blocks, settings.threads or available_cores(), Target.host())
+        size = cache_layout(config).size_for(room, settings, checkpoint.context_length)
+        self.model = FusedModel(checkpoint, quantize, size, settings.threads or available_cores(), Target.host())
         self.capabilities = RunnerCapabilities(
-            "fused", blocks, MAX_BATCHED_TOKENS, speculative_budget=6, step_bytes=self.model.program.bytes_per_step
+            name="fused",
+            num_blocks=size.num_blocks,
+            max_batched_tokens=MAX_BATCHED_TOKENS,
+            speculative_budget=6,
+            step_bytes=self.model.program.bytes_per_step,
+            num_window_blocks=size.num_window_blocks,
+            sliding_window=config.sliding_window,
+            num_states=size.num_states,
+            rope_switch=config.rope_switch,
         )
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         return [sample(work, logits) for work, logits in zip(works, self.model.forward(works), strict=True)]
 
     def release(self, sequence: int) -> None:
-        """Nothing is kept outside the engine's blocks."""
+        """Nothing is kept outside the engine's blocks and states."""
 
     def close(self) -> None:
         self.model.close()
@@ -52,12 +64,15 @@ class FusedRunner:
 class FusedModel:
     """Works in, logits out."""
 
-    def __init__(self, checkpoint: Checkpoint, quantize: Quantize, blocks: int, threads: int, target: Target) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, quantize: Quantize, size: CacheSize, threads: int, target: Target
+    ) -> None:
         config = description_of(checkpoint)
-        self._vocab_size = config.vocab_size
-        self.cache = KVCache(config, max(blocks, _CALIBRATION_BLOCKS))
+        self._vocab_size, self._rope_switch, self._threads = config.vocab_size, config.rope_switch, threads
+        self.cache = Cache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
         with ThreadPoolExecutor(threads) as executor:
-            self.program = Program(checkpoint, quantize, self.cache, target, MAX_BATCHED_TOKENS, executor)
+            self.program = Program(checkpoint, quantize, target, MAX_BATCHED_TOKENS, executor)
+            self._decoder = Decoder(config, self.program, self.cache)
             self._pool = ThreadPool(compile_kernel(target, forward, tuple(self.program.kernels)), threads)
             try:
                 self._calibrate(checkpoint)
@@ -79,8 +94,8 @@ class FusedModel:
         if not self.program.unfilled:
             return
         ids = calibration_sample(checkpoint.tokenizer, self._vocab_size)
-        work = Work(0, Request.from_token_ids(ids), ids, 0, len(ids), range(_CALIBRATION_BLOCKS), score=True)
-        batch = self._prepare([work])
+        work = Work(0, Request.from_token_ids(ids), ids, 0, len(ids), _CALIBRATION_BLOCKS, score=True)
+        batch = self._prepare([replace(work, window_table=_CALIBRATION_BLOCKS, state_targets=((len(ids), 0),))])
         for first, stop in pairwise([0, *self.program.unfilled]):
             self._pool.run(self.program.ops, first, stop, batch)
             self.program.unfilled.pop(stop)(len(ids))
@@ -88,35 +103,67 @@ class FusedModel:
     def _prepare(self, works: Sequence[Work]) -> Record:
         """Make the block copies, put the program's inputs in place, and return the step's `ForwardBatch`."""
         token_ids: list[int] = []
-        positions: list[int] = []
-        blocks: list[int] = []
+        long: list[bool] = []
+        places: list[tuple[int, ...]] = []
         logit_rows: list[int] = []
         segments: list[Record] = []
-        most = self.program.segment_rows
-        for work in works:
-            table = np.array(work.block_table, np.int64)
-            if not 0 <= table.min() <= table.max() < len(self.cache.blocks):  # the kernels check nothing
-                raise IndexError("a block lies outside the cache")
-            if work.copy:
-                source, target = work.copy
-                self.cache.blocks[target] = self.cache.blocks[source]
-            row, size, own = len(token_ids), work.size, range(work.start, work.start + work.size)
+        starts = list(accumulate((work.size for work in works), initial=0))
+        for work, (start, stop) in zip(works, pairwise(starts), strict=True):
+            self.cache.prepare(work)
             token_ids += work.tokens
-            positions += own
-            blocks += [work.block_table[position // BLOCK_SIZE] for position in own]
-            logit_rows += range(row + size - work.logit_rows, row + size)
-            segments += [
-                Segment.record(row=row + at, rows=min(most, size - at), position=work.start + at, block_table=table)
-                for at in range(0, size, most)
-            ]
-        position_array = np.array(positions, np.int64)
-        self.program.set_inputs(token_ids, position_array)
+            long += [len(work.token_ids) > (self._rope_switch or math.inf)] * work.size
+            places += self._places(work)
+            segments += self._segments(work, start, len(logit_rows))
+            logit_rows += range(stop - work.logit_rows, stop)
+        positions, blocks, window_blocks, state_sources, state_targets = np.array(places, np.int64).T.copy()
+        self._decoder.set_inputs(Tokens(token_ids, positions, np.array(long)))
+        longest = max(work.start + work.size for work in works)
         return ForwardBatch.record(
             rows=len(token_ids),
-            positions=position_array,
-            blocks=np.array(blocks, np.int64),
+            positions=positions,
+            blocks=blocks,
+            window_blocks=window_blocks,
+            state_sources=state_sources,
+            state_targets=state_targets,
             logit_rows=len(logit_rows),
             logit_row_indices=np.array(logit_rows, np.int64),
+            num_sequences=len(works),
+            sequence_starts=np.array(starts, np.int64),
             num_segments=len(segments),
             segments=Segment.array(segments),
+            num_splits=self._decoder.num_splits(len(token_ids), len(segments), longest, self._threads),
         )
+
+    def _places(self, work: Work) -> Iterator[tuple[int, int, int, int, int]]:
+        """For each token: its position, its block and window block, and the slots of the states before and after it.
+
+        The tokens up to a target's length all write to that target, and all but the first of them read from it.
+        """
+        source = self.cache.empty_state if work.state_source is None else work.state_source
+        for position in range(work.start, work.start + work.size):
+            place = position // BLOCK_SIZE
+            target = next((slot for length, slot in work.state_targets if length > position), 0)
+            yield (
+                position,
+                work.block_table[place],
+                work.window_table[place] if work.window_table else 0,
+                source,
+                target,
+            )
+            source = target
+
+    def _segments(self, work: Work, row: int, logit_row: int) -> Iterator[Record]:
+        """`row` is the work's first, and `logit_row` its first among those that need logits."""
+        block_table, window_table = np.array(work.block_table, np.int64), np.array(work.window_table, np.int64)
+        most, without_logits = self._decoder.segment_rows, work.size - work.logit_rows
+        for start in range(0, work.size, most):
+            stop = min(start + most, work.size)
+            yield Segment.record(
+                row=row + start,
+                rows=stop - start,
+                position=work.start + start,
+                logit_rows=max(0, stop - max(start, without_logits)),
+                logit_row=logit_row + max(0, start - without_logits),
+                block_table=block_table,
+                window_table=window_table,
+            )

@@ -26,11 +26,9 @@ def decline_reason(checkpoint: Checkpoint) -> str | None:
     if stored_quantization(config):
         return "the checkpoint is stored quantised"
     if checkpoint.adapter and not checkpoint.adapter.plain:
-        return f"the adapter is not plain LoRA ({checkpoint.adapter.reason})"
-    if config.to_dict().get("per_layer_config"):
-        return "it does not implement settings that differ by layer"
+        return f"the adapter is not plain LoRA or DoRA ({checkpoint.adapter.reason})"
     if checkpoint.model_config is None:
-        return "it cannot follow the values in config.json"
+        return "config.json has options that it does not implement, such as experts or settings that differ by layer"
     if option := _missing_option(checkpoint, checkpoint.model_config):
         return f"it does not implement {option}"
     return None
@@ -39,12 +37,13 @@ def decline_reason(checkpoint: Checkpoint) -> str | None:
 def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
     """At most: bfloat16 may turn out to fit in 12 bits."""
     config, weights, total = description_of(checkpoint), checkpoint.weights, 0
+    sensitive = sensitive_tensors(config)
     for name in weights:
         shape = weights.shape(name)
         if len(shape) != 2:
             total += 4 * math.prod(shape)
             continue
-        format = format_for(weights.dtype(name), quantize, vocabulary=name in (config.embeddings, config.output))
+        format = format_for(weights.dtype(name), quantize, vocabulary=name in sensitive)
         total += shape[0] * HALVES * format.slices(shape[1]) * format.slice_bytes
     adapters = checkpoint.adapter.lora.values() if checkpoint.adapter else ()
     return total + sum(4 * (lora.a.size + lora.b.size) for lora in adapters)
@@ -57,19 +56,28 @@ def description_of(checkpoint: Checkpoint) -> ModelConfig:
     return checkpoint.model_config
 
 
+def sensitive_tensors(config: ModelConfig) -> set[str]:
+    """Those that never go below 8 bits."""
+    names = {f"{module.name}.weight" for module in config.modules() if isinstance(module, Linear) and module.sensitive}
+    tables = [config.per_layer_embeddings.table.name] if config.per_layer_embeddings else []
+    return {*names, *tables, config.embeddings, config.output}
+
+
 def activation_stride(config: ModelConfig) -> int:
     """Floats from one token's row to the next. It is the same in every buffer, so that one kernel reads them all."""
-    linears = [module for layer in config.layers for module in layer.modules() if isinstance(module, Linear)]
-    return row_stride(max(max(linear.in_features, linear.out_features) for linear in linears))
+    linears = [module for module in config.modules() if isinstance(module, Linear) and module != config.lm_head]
+    return row_stride(max(max(linear.in_features, len(linear.outputs)) for linear in linears))
 
 
 def _missing_option(checkpoint: Checkpoint, config: ModelConfig) -> str | None:
     if config.unsupported:
         return config.unsupported
-    if any(layer.attention.head_dim % 2 for layer in config.layers):
+    if any(attention.rope and attention.rope.dim % 2 for attention in config.attentions):
         return "an odd head size"
-    if any(layer.attention.num_heads % layer.attention.num_kv_heads for layer in config.layers):
+    if any(attention.num_heads % attention.num_kv_heads for attention in config.attentions):
         return "query heads that do not divide among the key heads"
+    if config.per_layer_embeddings and config.per_layer_embeddings.table.shape[0] < config.vocab_size:
+        return "tokens without per-layer embeddings"
     ranks = [len(lora.a) for lora in checkpoint.adapter.lora.values()] if checkpoint.adapter else []
     if 3 * max(ranks, default=0) + 32 > activation_stride(config):  # queries, keys and values share one buffer of ranks
         return "a LoRA rank near the layers' own width"

@@ -15,19 +15,30 @@ class Segment(Struct):
     row: Int
     rows: Int
     position: Int
+    logit_rows: Int  # how many of its last rows need logits
+    logit_row: Int  # where the first of those is, once they are gathered
     block_table: I64Ptr
+    window_table: I64Ptr
 
 
 class ForwardBatch(Struct):
     """The tokens of one step. Each has a row in every activation buffer."""
 
     rows: Int
-    positions: I64Ptr  # for each row
-    blocks: I64Ptr  # for each row, the block that its key and value go to
+    # For each row:
+    positions: I64Ptr
+    blocks: I64Ptr  # the block that its keys and values go to
+    window_blocks: I64Ptr  # the same in sliding layers
+    state_sources: I64Ptr  # the slot of the recurrent state before it
+    state_targets: I64Ptr  # the slot for the state after it
+
     logit_rows: Int
     logit_row_indices: I64Ptr  # ascending
+    num_sequences: Int
+    sequence_starts: I64Ptr  # each one's first row, and then `rows`
     num_segments: Int
     segments: Segment
+    num_splits: Int  # tasks that share a segment's history; see `attention`
 
 
 class Kernel(ABC):

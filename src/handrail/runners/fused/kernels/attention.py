@@ -1,21 +1,20 @@
-"""The paged KV cache, and attention over it with an online softmax.
+"""Attention over the paged KV cache, with an online softmax.
 
-Keys are taken in chunks that start at multiples of _CHUNK, and a position that a query may not see adds exactly
-nothing. So a query's result does not depend on which other queries share its segment.
+A history is cut into spans that start at multiples of SPAN, and a span into chunks that start at multiples of _CHUNK.
+Each span is summed by itself, and the spans are then merged in order: by the task that summed them all, or by
+`MergeAttention` if each had a task of its own. A position that a query may not see adds exactly nothing. So a query's
+result depends neither on the other queries of its segment nor on how many threads share the work.
 """
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from handrail.core.runner import BLOCK_SIZE
-from handrail.models.config import ModelConfig
 from handrail.runners.fused.jit import F32, I32, I64, Code, F32Ptr, I64Ptr, Int, Pointer, Struct, Value, Variable
-from handrail.runners.fused.kernels import ForwardBatch, Kernel
+from handrail.runners.fused.kernels import ForwardBatch, Kernel, Segment
+from handrail.runners.fused.kernels.activations import sigmoid, soft_cap
 from handrail.runners.fused.machine import Target
-from handrail.runners.fused.memory import reserve
 
+SPAN = 256
 _CHUNK = 128
 _CHUNK_BLOCKS = _CHUNK // BLOCK_SIZE
 _TILE = 6  # queries whose sums are in registers together
@@ -24,34 +23,15 @@ _UNSEEN = -1e30
 _NEGLIGIBLE = -60.0  # a score this far below the best has weight 0, which keeps slow subnormal numbers out
 
 
-class KVCache:
-    """float32, block by block, so that only blocks that have been used take memory.
-
-    A block has a page for each layer and head: keys[dimension, slot], then values[slot, dimension].
-    """
-
-    def __init__(self, config: ModelConfig, num_blocks: int) -> None:
-        size = num_blocks * BLOCK_SIZE * self.bytes_per_token(config)
-        self.blocks: NDArray[np.float32] = reserve(size).view(np.float32).reshape(num_blocks, -1)
-        ends = np.cumsum([BLOCK_SIZE * layer.attention.kv_values_per_token for layer in config.layers])
-        self.layers = np.split(self.blocks, ends, axis=1)[:-1]  # each one's pages in every block
-
-    @staticmethod
-    def bytes_per_token(config: ModelConfig) -> int:
-        """A block is padded to an odd number of pages, so that one head's spread over the processor's cache sets."""
-        page = 2 * max(layer.attention.head_dim for layer in config.layers)
-        return 4 * page * (-(-config.kv_values_per_token // page) | 1)
-
-
 @dataclass(frozen=True)
 class HeadLayout:
-    """Where a layer's heads lie, in the activation buffers and in the cache. Distances count floats."""
+    """Where a layer's heads lie in the activation buffers. Distances count floats."""
 
     num_heads: int
     num_kv_heads: int
     head_dim: int
     row_stride: int
-    block_stride: int
+    gated: bool = False  # a gate follows each head's query
 
     @property
     def group(self) -> int:
@@ -64,79 +44,228 @@ class HeadLayout:
         return max(1, _SEGMENT_QUERIES // self.group)
 
     @property
-    def values_offset(self) -> int:
-        """In a page."""
-        return BLOCK_SIZE * self.head_dim
+    def partial_size(self) -> int:
+        """Of one query's sums over some spans: the weighted values, the best score, and the weights' total."""
+        return self.head_dim + 16  # whole cache lines
 
     def head(self, buffer: Pointer, row: Value, head: Value) -> Pointer:
         return buffer + (row * self.row_stride + head * self.head_dim)
 
-    def page(self, cache: Pointer, block: Value, head: Value) -> Pointer:
-        return cache + (block * self.block_stride + head * (2 * self.values_offset))
+    def query(self, buffer: Pointer, row: Value, head: Value) -> Pointer:
+        return self.head(buffer, row, head * 2 if self.gated else head)
+
+
+class Pages(Struct):
+    """A layer's keys and values. A block has a page for each head: keys[dimension, slot], values[slot, dimension]."""
+
+    first: F32Ptr  # in block 0
+    block_stride: Int
+    sliding_window: Int  # 0 for none
+
+    def page(self, block: Value, head: Value, head_dim: int) -> Pointer:
+        return self.first + (block * self.block_stride + head * (2 * BLOCK_SIZE * head_dim))
+
+    def choose(self, full: Pointer, sliding: Pointer) -> Pointer:
+        """The list of blocks that is for this kind of layer."""
+        return (self.sliding_window > 0).select(sliding.address, full.address).pointer(I64)
+
+    def first_seen(self, position: Value) -> Value:
+        return (self.sliding_window > 0).select((position - self.sliding_window + 1).at_least(0), 0)
+
+
+class AttentionArgs(Struct):
+    queries: F32Ptr
+    pages: Pages
+    gathered: Int  # whether the buffers hold only the rows that need logits
+    partials: F32Ptr  # [split, row, head, partial_size], if the batch is split
+    target: F32Ptr
+
+
+class _Queries:
+    """Those of one segment that share a key and value head, numbered row by row."""
+
+    def __init__(self, layout: HeadLayout, args: AttentionArgs, batch: ForwardBatch, number: Value) -> None:
+        self._layout, self._args, self._batch = layout, args, batch
+        self.segment: Segment = batch.segments[number % batch.num_segments]
+        self.kv_head = number // batch.num_segments
+        rows = (args.gathered > 0).select(self.segment.logit_rows, self.segment.rows)
+        self._row = (args.gathered > 0).select(self.segment.logit_row, self.segment.row)
+        self.count, self.end = rows * layout.group, self.segment.position + self.segment.rows
+        self._position = self.end - rows
+        self.first_span = args.pages.first_seen(self._position) // SPAN
+        self.spans = (rows > 0).select(self.end.ceil_div(SPAN) - self.first_span, 0)
+
+    def position(self, query: Value) -> Value:
+        return self._position + query // self._layout.group
+
+    def source(self, query: Value) -> Pointer:
+        return self._layout.query(self._args.queries, *self._row_and_head(query))
+
+    def partial(self, query: Value, split: Value) -> Pointer:
+        layout, (row, head) = self._layout, self._row_and_head(query)
+        return self._args.partials + ((split * self._batch.rows + row) * layout.num_heads + head) * layout.partial_size
+
+    def finish(self, code: Code, query: Value, partial: Pointer) -> None:
+        size, target = self._layout.head_dim, self._layout.head(self._args.target, *self._row_and_head(query))
+        mass, gate = partial[size + 1], self.source(query) + size
+        for offset, width in code.vectors(size, code.target.lanes):
+            result = (partial + offset).load(width) / mass
+            target[offset] = result * sigmoid(code, (gate + offset).load(width)) if self._layout.gated else result
+
+    def _row_and_head(self, query: Value) -> tuple[Value, Value]:
+        group = self._layout.group
+        return self._row + query // group, self.kv_head * group + query % group
 
 
 @dataclass(frozen=True)
 class PagedAttention(Kernel):
-    """One task is a segment's queries for one key and value head."""
+    """One task is a segment's queries for one key and value head: over all spans, or one in a split batch."""
 
     layout: HeadLayout
     scale: float
+    soft_cap: float | None = None
 
-    class Args(Struct):
-        queries: F32Ptr
-        cache: F32Ptr  # this layer's pages in block 0
-        sliding_window: Int  # 0 for none
-        target: F32Ptr
+    Args = AttentionArgs
 
-    def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
-        return batch.num_segments * self.layout.num_kv_heads
+    def num_tasks(self, code: Code, args: AttentionArgs, batch: ForwardBatch, rows: Value) -> Value:
+        return batch.num_segments * self.layout.num_kv_heads * batch.num_splits
 
-    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
-        layout, lanes = self.layout, code.target.lanes
-        segment, head = batch.segments[task % batch.num_segments], task // batch.num_segments
-        size, group, most = layout.head_dim, layout.group, layout.segment_rows * layout.group
-        count = segment.rows * group
-        queries, mixed = code.stack(most * size), code.stack(most * size)
-        peaks, masses, scores = code.stack(most), code.stack(most * lanes), code.stack(_TILE * _CHUNK)
+    def run(self, code: Code, *, args: AttentionArgs, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        layout, size, lanes = self.layout, self.layout.head_dim, code.target.lanes
+        queries, split = _Queries(layout, args, batch, task // batch.num_splits), task % batch.num_splits
+        whole, most = batch.num_splits.equals(1), layout.segment_rows * layout.group
+        scaled, totals = code.stack(most * size), code.stack(most * layout.partial_size)
+        sums = _Sums(code, size, most)
+
+        def total(query: Value) -> Pointer:
+            own = totals + query * layout.partial_size
+            return whole.select(own.address, queries.partial(query, split).address).pointer()
+
+        with code.when(split < queries.spans):
+            for query in code.range(0, queries.count):
+                _clear(code, size, total(query))
+                source = queries.source(query)
+                for offset, width in code.vectors(size, lanes):
+                    scaled[query * size + offset] = (source + offset).load(width) * self.scale
+            for span in code.range(split, whole.select(queries.spans, split + 1)):
+                for query in code.range(0, queries.count):
+                    sums.clear(query)
+                start = (queries.first_span + span) * SPAN
+                for chunk in code.range(start, queries.end.at_most(start + SPAN), _CHUNK):
+                    self._chunk(code, args.pages, queries, scaled, chunk, sums)
+                for query in code.range(0, queries.count):
+                    mass = (sums.masses + query * lanes).load(lanes).sum()
+                    _merge(code, size, total(query), sums.mixed + query * size, sums.peaks[query], mass)
+            with code.when(whole):
+                for query in code.range(0, queries.count):
+                    queries.finish(code, query, total(query))
+
+    def _chunk(self, code: Code, cache: Pages, queries: _Queries, scaled: Pointer, start: Value, sums: "_Sums") -> None:
+        size, count = self.layout.head_dim, queries.count
+        scores = code.stack(_TILE * _CHUNK)
         pages = code.stack(2 * _CHUNK_BLOCKS, I64)  # this chunk's, then the next one's to prefetch
+        table = cache.choose(queries.segment.block_table, queries.segment.window_table)
+        for index in code.range(0, 2 * _CHUNK_BLOCKS):
+            block = table[(start // BLOCK_SIZE + index).at_most((queries.end - 1) // BLOCK_SIZE)]
+            pages[index] = cache.page(block, queries.kv_head, size).address
+        tiles = count.ceil_div(_TILE)
+        for tile in code.range(0, tiles):
+            first, stop = count * tile // tiles, count * (tile + 1) // tiles
+            # Blocks behind the tile's window and slots past its last position may hold another request's values, even
+            # NaN: they are left out.
+            begin = (cache.first_seen(queries.position(first)) - start).at_least(0) // BLOCK_SIZE * BLOCK_SIZE
+            end = (queries.position(stop - 1) + 1 - start).at_least(0).at_most(_CHUNK)
+            own, mixed = scaled + first * size, sums.mixed + first * size
+            for height in code.switch(stop - first, range(1, _TILE + 1)):
+                code.call(_score, size, height, pages=pages, begin=begin, end=end, queries=own, scores=scores)
+            for query in code.range(first, stop):
+                position = queries.position(query)
+                seen = (cache.first_seen(position) - start, position - start)
+                sums.softmax(query, scores + (query - first) * _CHUNK, (begin, end), seen, self.soft_cap)
+            for height in code.switch(stop - first, range(1, _TILE + 1)):
+                code.call(_mix, size, height, pages=pages, begin=begin, end=end, weights=scores, mixed=mixed)
 
-        def place(buffer: Pointer, query: Value) -> Pointer:
-            return layout.head(buffer, segment.row + query // group, head * group + query % group)
 
-        def first_seen(position: Value) -> Value:
-            return (args.sliding_window > 0).select((position - args.sliding_window + 1).at_least(0), 0)
+@dataclass(frozen=True)
+class MergeAttention(Kernel):
+    """Follows `PagedAttention`, and has no tasks unless the batch is split."""
 
-        for query in code.range(0, count):
-            peaks[query] = code.floats(_UNSEEN, 1)
-            masses[query * lanes] = code.floats(0, lanes)
-            for offset, width in code.vectors(size, lanes):
-                queries[query * size + offset] = (place(args.queries, query) + offset).load(width) * self.scale
-                mixed[query * size + offset] = code.floats(0, width)
+    layout: HeadLayout
 
-        end, tiles = segment.position + segment.rows, count.ceil_div(_TILE)
-        for start in code.range(first_seen(segment.position) // _CHUNK * _CHUNK, end, _CHUNK):
-            for index in code.range(0, 2 * _CHUNK_BLOCKS):
-                block = segment.block_table[(start // BLOCK_SIZE + index).at_most((end - 1) // BLOCK_SIZE)]
-                pages[index] = layout.page(args.cache, block, head).address
-            for tile in code.range(0, tiles):
-                first, stop = count * tile // tiles, count * (tile + 1) // tiles
-                # Slots past the tile's last position may hold another request's values, even NaN: they are left out.
-                length = (segment.position + (stop - 1) // group + 1 - start).at_most(_CHUNK)
-                own_queries, own_mixed = queries + first * size, mixed + first * size
-                for height in code.switch(stop - first, range(1, _TILE + 1)):
-                    code.call(_score, layout, height, pages=pages, length=length, queries=own_queries, scores=scores)
-                for query in code.range(first, stop):
-                    position = segment.position + query // group
-                    seen = (first_seen(position) - start, position - start)
-                    state = (peaks + query, masses + query * lanes, mixed + query * size)
-                    _softmax(code, size, scores + (query - first) * _CHUNK, length, seen, *state)
-                for height in code.switch(stop - first, range(1, _TILE + 1)):
-                    code.call(_mix, layout, height, pages=pages, length=length, weights=scores, mixed=own_mixed)
+    Args = AttentionArgs
 
-        for query in code.range(0, count):
-            mass = (masses + query * lanes).load(lanes).sum()
-            for offset, width in code.vectors(size, lanes):
-                place(args.target, query)[offset] = (mixed + (query * size + offset)).load(width) / mass
+    def num_tasks(self, code: Code, args: AttentionArgs, batch: ForwardBatch, rows: Value) -> Value:
+        return (batch.num_splits > 1).select(batch.num_segments * self.layout.num_kv_heads, 0)
+
+    def run(self, code: Code, *, args: AttentionArgs, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        queries, size = _Queries(self.layout, args, batch, task), self.layout.head_dim
+        total = code.stack(self.layout.partial_size)
+        for query in code.range(0, queries.count):
+            _clear(code, size, total)
+            for split in code.range(0, queries.spans):
+                partial = queries.partial(query, split)
+                _merge(code, size, total, partial, partial[size], partial[size + 1])
+            queries.finish(code, query, total)
+
+
+class _Sums:
+    """For each query, its best score so far in a span, and its sums of weights and of values relative to that."""
+
+    def __init__(self, code: Code, size: int, queries: int) -> None:
+        self._code, self._size, self._lanes = code, size, code.target.lanes
+        self.peaks, self.masses, self.mixed = (code.stack(queries * each) for each in (1, self._lanes, size))
+
+    def clear(self, query: Value) -> None:
+        code = self._code
+        self.peaks[query] = code.floats(_UNSEEN, 1)
+        self.masses[query * self._lanes] = code.floats(0, self._lanes)
+        for offset, width in code.vectors(self._size, self._lanes):
+            self.mixed[query * self._size + offset] = code.floats(0, width)
+
+    def softmax(
+        self, query: Value, scores: Pointer, scored: tuple[Value, Value], seen: tuple[Value, Value], cap: float | None
+    ) -> None:
+        """Turn a chunk's scores into weights, and rescale the sums to match. `seen` includes its last slot."""
+        code, lanes = self._code, self._lanes
+        peak, mass, mixed = self.peaks + query, self.masses + query * lanes, self.mixed + query * self._size
+        best = Variable(peak[0].spread(lanes))
+        for offset in code.range(*scored, lanes):
+            slots, score = code.lane_numbers(lanes) + offset.to(I32), (scores + offset).load(lanes)
+            visible = (slots >= seen[0].to(I32)) & (slots <= seen[1].to(I32))
+            scores[offset] = score = visible.select(soft_cap(code, score, cap) if cap else score, float("-inf"))
+            best.set(best.get().at_least(score))
+        top = best.get().reduce(Value.at_least)
+        with code.when(top > peak[0]):
+            rescale = _weight(code, peak[0] - top)
+            peak[0] = top
+            mass[0] = mass.load(lanes) * rescale
+            for offset, width in code.vectors(self._size, lanes):
+                mixed[offset] = (mixed + offset).load(width) * rescale
+        total = Variable(mass.load(lanes))
+        for offset in code.range(*scored, lanes):
+            scores[offset] = weights = _weight(code, (scores + offset).load(lanes) - top)
+            total.set(total.get() + weights)
+        mass[0] = total.get()
+
+
+def _weight(code: Code, gap: Value) -> Value:
+    """Of a score that is `gap` from the best."""
+    return (gap < _NEGLIGIBLE).select(gap.like(0.0), code.exp(gap.at_least(_NEGLIGIBLE)))
+
+
+def _clear(code: Code, size: int, partial: Pointer) -> None:
+    for offset, width in code.vectors(size, code.target.lanes):
+        partial[offset] = code.floats(0, width)
+    partial[size], partial[size + 1] = code.floats(_UNSEEN, 1), code.floats(0, 1)
+
+
+def _merge(code: Code, size: int, partial: Pointer, mixed: Pointer, peak: Value, mass: Value) -> None:
+    """Add the next span's sums. If either side is empty, the other stays exactly as it is."""
+    top = partial[size].at_least(peak)
+    old, new = _weight(code, partial[size] - top), _weight(code, peak - top)
+    for offset, width in code.vectors(size, code.target.lanes):
+        partial[offset] = code.multiply_add((mixed + offset).load(width), new, (partial + offset).load(width) * old)
+    partial[size], partial[size + 1] = top, code.multiply_add(mass, new, partial[size + 1] * old)
 
 
 def _tile_width(target: Target) -> int:
@@ -144,73 +273,35 @@ def _tile_width(target: Target) -> int:
     return max(BLOCK_SIZE, target.registers * 3 // 4 // _TILE * target.lanes)
 
 
-def _softmax(
-    code: Code,
-    size: int,
-    scores: Pointer,
-    length: Value,
-    seen: tuple[Value, Value],
-    peak: Pointer,
-    mass: Pointer,
-    mixed: Pointer,
-) -> None:
-    """Turn one query's scores into weights relative to its best score so far, and rescale its sums to match."""
-    lanes = code.target.lanes
-    best = Variable(peak[0].spread(lanes))
-    for offset in code.range(0, length, lanes):
-        slots = code.lane_numbers(lanes) + offset.to(I32)
-        visible = (slots >= seen[0].to(I32)) & (slots <= seen[1].to(I32))
-        scores[offset] = score = visible.select((scores + offset).load(lanes), float("-inf"))
-        best.set(best.get().at_least(score))
-    top = best.get().reduce(Value.at_least)
-
-    def weight(score: Value) -> Value:
-        gap = score - top
-        return (gap < _NEGLIGIBLE).select(gap.like(0.0), code.exp(gap.at_least(_NEGLIGIBLE)))
-
-    with code.when(top > peak[0]):
-        rescale = weight(peak[0])
-        peak[0] = top
-        mass[0] = mass.load(lanes) * rescale
-        for offset, width in code.vectors(size, lanes):
-            mixed[offset] = (mixed + offset).load(width) * rescale
-    total = Variable(mass.load(lanes))
-    for offset in code.range(0, length, lanes):
-        scores[offset] = weights = weight((scores + offset).load(lanes))
-        total.set(total.get() + weights)
-    mass[0] = total.get()
-
-
 def _score(
-    code: Code, layout: HeadLayout, count: int, *, pages: I64Ptr, length: Int, queries: F32Ptr, scores: F32Ptr
+    code: Code, size: int, count: int, *, pages: I64Ptr, begin: Int, end: Int, queries: F32Ptr, scores: F32Ptr
 ) -> None:
-    """scores[count, length] = queries[count, :] @ keys, while the same pages' values are fetched."""
+    """scores[count, begin:end] = queries[count, size] @ keys, while the same pages' values are fetched."""
     together = _tile_width(code.target) // BLOCK_SIZE
-    for first in code.range(0, length.at_least(0).ceil_div(BLOCK_SIZE), together):
+    for first in code.range(begin // BLOCK_SIZE // together * together, end.ceil_div(BLOCK_SIZE), together):
         keys = [pages[first + index].pointer(F32) for index in range(together)]
         totals = [[Variable(code.floats(0, BLOCK_SIZE)) for _ in keys] for _ in range(count)]
-        for dimension in code.range(0, layout.head_dim):
+        for dimension in code.range(0, size):
             lines = [page + dimension * BLOCK_SIZE for page in keys]
             for line in lines:
-                code.prefetch(line + layout.values_offset)
-            _outer(code, totals, queries + dimension, layout.head_dim, [line.load(BLOCK_SIZE) for line in lines])
+                code.prefetch(line + BLOCK_SIZE * size)
+            _outer(code, totals, queries + dimension, size, [line.load(BLOCK_SIZE) for line in lines])
         for query, row in enumerate(totals):
             for index, total in enumerate(row):
                 scores[(first + index) * BLOCK_SIZE + query * _CHUNK] = total.get()
 
 
 def _mix(
-    code: Code, layout: HeadLayout, count: int, *, pages: I64Ptr, length: Int, weights: F32Ptr, mixed: F32Ptr
+    code: Code, size: int, count: int, *, pages: I64Ptr, begin: Int, end: Int, weights: F32Ptr, mixed: F32Ptr
 ) -> None:
-    """mixed[count, :] += weights[count, length] @ values, while the next chunk's keys are fetched."""
-    size = layout.head_dim
+    """mixed[count, size] += weights[count, begin:end] @ values, while the next chunk's keys are fetched."""
     for offset, width in code.vectors(size, _tile_width(code.target)):
         places = [mixed + (offset + query * size) for query in range(count)]
         totals = [[Variable(place.load(width))] for place in places]
-        for first in code.range(0, length, BLOCK_SIZE):
+        for first in code.range(begin, end, BLOCK_SIZE):
             entry = pages + first // BLOCK_SIZE
-            page, ahead = entry[0].pointer() + (offset + layout.values_offset), entry[_CHUNK_BLOCKS].pointer() + offset
-            for slot in code.range(0, (length - first).at_most(BLOCK_SIZE)):
+            page, ahead = entry[0].pointer() + (offset + BLOCK_SIZE * size), entry[_CHUNK_BLOCKS].pointer() + offset
+            for slot in code.range(0, (end - first).at_most(BLOCK_SIZE)):
                 for line in range(0, width, 16):
                     code.prefetch(ahead + (slot * size + line))
                 _outer(code, totals, weights + (first + slot), _CHUNK, [(page + slot * size).load(width)])

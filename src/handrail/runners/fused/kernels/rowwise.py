@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
-from handrail.runners.fused.jit import Code, F32Ptr, Int, Pointer, Struct, Value, Variable
+from handrail.runners.fused.jit import Code, F32Ptr, Float, Int, Pointer, Struct, Value, Variable
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
-from handrail.runners.fused.kernels.attention import HeadLayout
+from handrail.runners.fused.kernels.activations import soft_cap
+from handrail.runners.fused.kernels.attention import HeadLayout, Pages
+
+_CAP_TASK = 8192  # logits
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,68 @@ class Normalize(Kernel):
 
     def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
         row = task * self.stride
-        _rms_norm(code, args.source + row, args.weight, args.target + row, self.size, self.eps)
+        rms_norm(code, args.source + row, args.weight, args.target + row, self.size, self.eps)
+
+
+@dataclass(frozen=True)
+class NormalizeAndAdd(Kernel):
+    """target = (target + RMSNorm(source)) * multiplier, in each of a row's `groups` runs of `size` numbers."""
+
+    size: int
+    eps: float
+    stride: int
+
+    class Args(Struct):
+        source: F32Ptr
+        weight: F32Ptr
+        groups: Int
+        multiplier: Float
+        target: F32Ptr
+
+    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        normed, multiplier = code.stack(self.size), args.multiplier
+        for group in code.range(0, args.groups):
+            start = task * self.stride + group * self.size
+            rms_norm(code, args.source + start, args.weight, normed, self.size, self.eps)
+            target = args.target + start
+            for offset, width in code.vectors(self.size, code.target.lanes):
+                target[offset] = ((target + offset).load(width) + (normed + offset).load(width)) * multiplier
+
+
+@dataclass(frozen=True)
+class Multiply(Kernel):
+    """target *= source"""
+
+    size: int
+    stride: int
+
+    class Args(Struct):
+        source: F32Ptr
+        target: F32Ptr
+
+    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        source, target = args.source + task * self.stride, args.target + task * self.stride
+        for offset, width in code.vectors(self.size, code.target.lanes):
+            target[offset] = (target + offset).load(width) * (source + offset).load(width)
+
+
+@dataclass(frozen=True)
+class SoftCap(Kernel):
+    """Of the logits, in place. A row is long, so it is several tasks."""
+
+    cap: float
+    stride: int
+
+    class Args(Struct):
+        logits: F32Ptr
+
+    def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
+        return (rows * self.stride).ceil_div(_CAP_TASK)
+
+    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        logits, lanes = args.logits, code.target.lanes
+        for offset in code.range(task * _CAP_TASK, ((task + 1) * _CAP_TASK).at_most(rows * self.stride), lanes):
+            logits[offset] = soft_cap(code, (logits + offset).load(lanes), self.cap)
 
 
 @dataclass(frozen=True)
@@ -31,39 +95,50 @@ class RopeAndCache(Kernel):
     """Normalize and turn each head of the queries and keys, if the layer does, and put keys and values in the cache."""
 
     layout: HeadLayout
+    rotary_dim: int  # 0 in a layer without RoPE
     q_norm_eps: float | None  # None without that norm
     k_norm_eps: float | None
+    v_norm_eps: float | None
 
     class Args(Struct):
         queries: F32Ptr
-        keys: F32Ptr
-        values: F32Ptr
+        keys: F32Ptr  # None in a layer that reads another's
+        values: F32Ptr  # may be `keys`
         q_norm: F32Ptr
         k_norm: F32Ptr
-        cos_sin: F32Ptr  # for each row, the cosines and then the sines; None in a layer without RoPE
-        cache: F32Ptr  # this layer's pages in block 0
+        cos_sin: F32Ptr  # in each row, the cosines and then the sines
+        query_scales: F32Ptr  # one in each row, or None
+        pages: Pages
 
     def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
-        layout, size, row = self.layout, self.layout.head_dim, task
+        layout, size, lanes, row = self.layout, self.layout.head_dim, code.target.lanes, task
 
         def prepare(head: Pointer, norm: Pointer, eps: float | None) -> None:
             if eps is not None:
-                _rms_norm(code, head, norm, head, size, eps)
-            with code.when(args.cos_sin.is_set()):
-                _rope(code, head, args.cos_sin + row * size, size)
+                rms_norm(code, head, norm, head, size, eps)
+            _rope(code, head, args.cos_sin + row * layout.row_stride, self.rotary_dim)
 
         for head in code.range(0, layout.num_heads):
-            prepare(layout.head(args.queries, row, head), args.q_norm, self.q_norm_eps)
+            prepare(query := layout.query(args.queries, row, head), args.q_norm, self.q_norm_eps)
+            with code.when(args.query_scales.is_set()):
+                for offset, width in code.vectors(size, lanes):
+                    query[offset] = (query + offset).load(width) * args.query_scales[row * layout.row_stride]
 
-        block, slot = batch.blocks[row], batch.positions[row] % BLOCK_SIZE
-        for head in code.range(0, layout.num_kv_heads):
-            key, value = layout.head(args.keys, row, head), layout.head(args.values, row, head)
-            page = layout.page(args.cache, block, head)
-            prepare(key, args.k_norm, self.k_norm_eps)
-            for dimension in code.range(0, size):
-                page[dimension * BLOCK_SIZE + slot] = key[dimension]
-            for offset, width in code.vectors(size, code.target.lanes):
-                page[slot * size + offset + layout.values_offset] = (value + offset).load(width)
+        with code.when(args.keys.is_set()):
+            block = args.pages.choose(batch.blocks, batch.window_blocks)[row]
+            slot = batch.positions[row] % BLOCK_SIZE
+            for head in code.range(0, layout.num_kv_heads):
+                key, value = layout.head(args.keys, row, head), layout.head(args.values, row, head)
+                page = args.pages.page(block, head, size)
+                cached = page + (slot + BLOCK_SIZE) * size
+                if self.v_norm_eps is not None:
+                    rms_norm(code, value, None, cached, size, self.v_norm_eps)
+                else:
+                    for offset, width in code.vectors(size, lanes):
+                        cached[offset] = (value + offset).load(width)
+                prepare(key, args.k_norm, self.k_norm_eps)
+                for dimension in code.range(0, size):
+                    page[dimension * BLOCK_SIZE + slot] = key[dimension]
 
 
 @dataclass(frozen=True)
@@ -96,17 +171,22 @@ def _rope(code: Code, head: Pointer, cos_sin: Pointer, size: int) -> None:
         head[offset + half] = high * cos + low * sin
 
 
-def _rms_norm(code: Code, source: Pointer, weight: Pointer, target: Pointer, size: int, eps: float) -> None:
+def dot(code: Code, left: Pointer, right: Pointer, size: int) -> Value:
     lanes = code.target.lanes
-    squares, tail = Variable(code.floats(0, lanes)), None
+    products, tail = Variable(code.floats(0, lanes)), None
     for offset, width in code.vectors(size, lanes):
-        values = (source + offset).load(width)
+        a, b = (left + offset).load(width), (right + offset).load(width)
         if width == lanes:
-            squares.set(code.multiply_add(values, values, squares.get()))
+            products.set(code.multiply_add(a, b, products.get()))
         else:
-            tail = (values * values).sum()
-    total = squares.get().sum()
-    mean = (total if tail is None else total + tail) / float(size)
+            tail = (a * b).sum()
+    total = products.get().sum()
+    return total if tail is None else total + tail
+
+
+def rms_norm(code: Code, source: Pointer, weight: Pointer | None, target: Pointer, size: int, eps: float) -> None:
+    mean = dot(code, source, source, size) / float(size)
     scale = mean.like(1.0) / code.sqrt(mean + eps)
-    for offset, width in code.vectors(size, lanes):
-        target[offset] = (source + offset).load(width) * scale * (weight + offset).load(width)
+    for offset, width in code.vectors(size, code.target.lanes):
+        normed = (source + offset).load(width) * scale
+        target[offset] = normed * (weight + offset).load(width) if weight else normed

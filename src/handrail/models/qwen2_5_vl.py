@@ -1,0 +1,34 @@
+"""Qwen2.5-VL, whose text part is Qwen2."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import PositiveInt, model_validator
+
+from handrail.models import qwen2
+from handrail.models.base import WrapperArgs
+from handrail.models.config import ModelConfig
+
+
+class TextArgs(qwen2.ModelArgs):
+    num_key_value_heads: PositiveInt | None = 8
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1_000_000.0
+    max_window_layers: int | None = 80
+
+    def head_size(self, index: int) -> int:
+        return self.hidden_size // self.num_attention_heads  # whatever the config says
+
+
+class ModelArgs(WrapperArgs):
+    text_args = TextArgs
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The publisher's files have the text part's values at the top."""
+        return values if values.get("text_config") else {**values, "text_config": values}
+
+    def describe(self) -> ModelConfig:
+        described = self.text().describe()
+        return replace(described, tie_word_embeddings=self.tie_word_embeddings or described.tie_word_embeddings)

@@ -1,0 +1,256 @@
+"""Writes a model's description into a program, layer by layer, and gives that program each step's inputs."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from handrail.models.config import (
+    Attention,
+    DecoderLayer,
+    GatedDeltaNet,
+    Linear,
+    ModelConfig,
+    PerLayerEmbeddings,
+    PerLayerInput,
+    RMSNorm,
+)
+from handrail.models.rope import QueryScaling, RoPE
+from handrail.runners.fused.cache import Cache, Slots
+from handrail.runners.fused.kernels.attention import SPAN, HeadLayout, MergeAttention, PagedAttention, Pages
+from handrail.runners.fused.kernels.delta_net import DeltaRule
+from handrail.runners.fused.kernels.matmul import Epilogue
+from handrail.runners.fused.kernels.rowwise import (
+    GatherLogitRows,
+    Multiply,
+    Normalize,
+    NormalizeAndAdd,
+    RopeAndCache,
+    SoftCap,
+)
+from handrail.runners.fused.memory import reserve
+from handrail.runners.fused.program import Program, Projection, Rows
+
+_ACTIVATIONS = {"silu": Epilogue.SILU, "gelu": Epilogue.GELU}
+_PARTIALS_BYTES = 32 << 20
+_TASKS_PER_THREAD = 4  # with fewer, some threads would stand idle for much of an operation
+
+
+class Tokens(NamedTuple):
+    """Those of one step, row by row."""
+
+    ids: list[int]
+    positions: NDArray[np.int64]
+    long: NDArray[np.bool_]  # see `RoPE.switch`
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, program: Program, cache: Cache) -> None:
+        self._config, self._program, self._stride = config, program, program.stride
+        self._hidden, self._normed, self._queries, self._keys, self._values, self._mixed, self._gated, self._result = (
+            program.buffer() for _ in range(8)
+        )
+        self._partials = reserve(_PARTIALS_BYTES).view(np.float32)
+        self._inputs: list[tuple[Rows, Callable[[Tokens], NDArray[Any]]]] = []
+        self._tables: dict[RoPE | QueryScaling, Rows] = {}  # the inputs that layers read
+        self._layouts = {self._layout(attention) for attention in config.attentions}
+        # The most that the attention of every layer can take.
+        self.segment_rows = min((layout.segment_rows for layout in self._layouts), default=len(self._hidden))
+
+        embeddings = program.vocabulary(config.embeddings)
+        multiplier = np.float32(config.embedding_multiplier)
+        self._inputs.append((self._hidden, lambda tokens: embeddings.rows(tokens.ids) * multiplier))
+        if config.per_layer_embeddings:
+            self._per_layer_inputs = self._embed_per_layer(config.per_layer_embeddings)
+        # Once the last layer with a cache of its own has filled it, rows that need no logits are done.
+        last = max(index for index, layer in enumerate(config.layers) if not _borrows(layer))
+        for index, (layer, slots) in enumerate(zip(config.layers, cache.layers, strict=True)):
+            self._layer(index, layer, slots, gathers=index == last)
+        program.output(self._norm(config.norm), embeddings)
+        if config.logit_soft_cap:
+            program.add(SoftCap(config.logit_soft_cap, program.logits.shape[1]), logits=program.logits)
+        program.finish()
+
+    def set_inputs(self, tokens: Tokens) -> None:
+        if read_as := dict(self._config.read_as):
+            tokens = tokens._replace(ids=[read_as.get(token, token) for token in tokens.ids])
+        for buffer, compute in self._inputs:
+            values = compute(tokens)
+            buffer[: len(values), : values.shape[1]] = values
+
+    def num_splits(self, rows: int, segments: int, longest: int, threads: int) -> int:
+        """A task for each span of a history, where attention would otherwise have too few for the threads."""
+        spans, layouts = -(-longest // SPAN), self._layouts
+        few = threads > 1 and any(segments * each.num_kv_heads < _TASKS_PER_THREAD * threads for each in layouts)
+        fits = all(spans * rows * each.num_heads * each.partial_size <= len(self._partials) for each in layouts)
+        return spans if few and fits else 1
+
+    def _layer(self, index: int, layer: DecoderLayer, slots: Slots, gathers: bool) -> None:
+        attention, mlp, source = layer.attention, layer.mlp, self._norm(layer.attention_norm)
+        if isinstance(attention, GatedDeltaNet):
+            self._delta_net(attention, source, slots)
+        else:
+            self._attention(attention, source, slots)
+        if gathers:
+            self._gather(attention.o_proj.in_features)
+        self._add_result(self._mixed, attention.o_proj, layer.residual_multiplier, layer.post_attention_norm)
+
+        self._program.linears(
+            self._norm(layer.mlp_norm),
+            Projection(mlp.gate_proj, self._gated, _ACTIVATIONS[mlp.activation]),
+            Projection(mlp.up_proj, self._gated, Epilogue.MULTIPLY),
+        )
+        scalar = self._program.read(layer.scalar.name).item() if layer.scalar else 1.0
+        last = 1.0 if layer.per_layer_input else scalar
+        self._add_result(self._gated, mlp.down_proj, layer.residual_multiplier, layer.post_mlp_norm, last)
+        if layer.per_layer_input:
+            self._per_layer_input(index, layer.per_layer_input, scalar)
+
+    def _attention(self, attention: Attention, source: Rows, slots: Slots) -> None:
+        """Up to the output projection."""
+        program, layout, rope = self._program, self._layout(attention), attention.rope
+        outputs = ((attention.q_proj, self._queries), (attention.k_proj, self._keys), (attention.v_proj, self._values))
+        program.linears(source, *(Projection(linear, target) for linear, target in outputs if linear))
+        q_norm = self._head_norm(attention.q_norm, self._queries, attention.head_dim)
+        k_norm = self._head_norm(attention.k_norm, self._keys, attention.head_dim)
+        pages = Pages.record(
+            first=slots, block_stride=slots.strides[0] // 4, sliding_window=attention.sliding_window or 0
+        )
+        epsilons = (q_norm.eps if q_norm else None, k_norm.eps if k_norm else None, attention.v_norm_eps)
+        program.add(
+            RopeAndCache(layout, rope.dim if rope else 0, *epsilons),
+            queries=self._queries,
+            keys=self._keys if attention.k_proj else None,
+            values=self._values if attention.v_proj else self._keys,
+            q_norm=self._weight(q_norm) if q_norm else None,
+            k_norm=self._weight(k_norm) if k_norm else None,
+            cos_sin=self._table(rope) if rope else None,
+            query_scales=self._table(attention.query_scaling) if attention.query_scaling else None,
+            pages=pages,
+        )
+        for kernel in (PagedAttention(layout, attention.scale, attention.soft_cap), MergeAttention(layout)):
+            program.add(
+                kernel,
+                queries=self._queries,
+                pages=pages,
+                gathered=program.logit_rows_only,
+                partials=self._partials,
+                target=self._mixed,
+            )
+
+    def _head_norm(self, norm: RMSNorm | None, heads: Rows, head_dim: int) -> RMSNorm | None:
+        """A norm of each head is returned, for `RopeAndCache`. One of all heads together is applied here."""
+        if norm is None or norm.size == head_dim:
+            return norm
+        self._program.add(
+            Normalize(norm.size, norm.eps, self._stride), source=heads, weight=self._weight(norm), target=heads
+        )
+        return None
+
+    def _delta_net(self, net: GatedDeltaNet, source: Rows, slots: Slots) -> None:
+        """Up to the output projection."""
+        program, qkv, z, a, b = self._program, self._queries, self._values, self._keys, self._result
+        program.linears(source, Projection(net.in_proj_a, a), Projection(net.in_proj_b, b))
+        program.linears(source, Projection(net.in_proj_qkv, qkv), Projection(net.in_proj_z, z))
+        sizes = (net.num_key_heads, net.num_value_heads, net.key_dim, net.value_dim, net.conv_size)
+        program.add(
+            DeltaRule(*sizes, net.eps, self._stride),
+            qkv=qkv,
+            z=z,
+            a=a,
+            b=b,
+            conv=program.vector(program.read(net.conv.name)[:, 0].T.ravel()),
+            decay_rates=program.vector(-np.exp(program.read(net.a_log.name))),
+            dt_bias=program.vector(program.read(net.dt_bias.name)),
+            norm=self._weight(net.norm),
+            states=slots,
+            state_stride=slots.strides[0] // 4,
+            target=self._mixed,
+        )
+
+    def _embed_per_layer(self, embeddings: PerLayerEmbeddings) -> Rows:
+        """Returns the buffer with all layers' inputs, side by side."""
+        inputs, size = self._program.buffer(), embeddings.norm.size
+        look_up, multiplier = self._program.table(embeddings.table.name), np.float32(math.sqrt(size))
+        self._inputs.append((inputs, lambda tokens: look_up(tokens.ids) * multiplier))
+        projection = Projection(embeddings.projection, self._result, multiplier=self._config.hidden_size**-0.5)
+        self._program.linears(self._hidden, projection)
+        self._normalize_and_add(embeddings.norm, inputs, math.sqrt(0.5), groups=len(self._config.layers))
+        return inputs
+
+    def _per_layer_input(self, index: int, part: PerLayerInput, scalar: float) -> None:
+        size = part.gate.out_features
+        self._program.linears(self._hidden, Projection(part.gate, self._gated, _ACTIVATIONS[part.activation]))
+        own = self._per_layer_inputs[:, index * size :]
+        self._program.add(Multiply(size, self._stride), source=own, target=self._gated)
+        self._add_result(self._gated, part.projection, 1.0, part.norm, scalar)
+
+    def _gather(self, mixed_width: int) -> None:
+        config = self._config
+        buffers = [(self._hidden, config.hidden_size), (self._mixed, mixed_width)]
+        if config.per_layer_embeddings:
+            buffers.append((self._per_layer_inputs, config.per_layer_embeddings.projection.out_features))
+        if _borrows(config.layers[-1]):
+            buffers += [(table, key.dim if isinstance(key, RoPE) else 1) for key, table in self._tables.items()]
+        for place, (buffer, width) in enumerate(buffers):
+            self._program.add(GatherLogitRows(self._stride), waits=place == 0, buffer=buffer, width=width)
+        self._program.logit_rows_only = True
+
+    def _add_result(
+        self, source: Rows, linear: Linear, multiplier: float, norm: RMSNorm | None, scalar: float = 1.0
+    ) -> None:
+        """Project it into the hidden state."""
+        if norm is None:
+            self._program.linears(source, Projection(linear, self._hidden, Epilogue.ADD, multiplier))
+        else:
+            self._program.linears(source, Projection(linear, self._result, Epilogue.STORE, multiplier))
+            self._normalize_and_add(norm, self._hidden, scalar)
+
+    def _normalize_and_add(self, norm: RMSNorm, target: Rows, multiplier: float, groups: int = 1) -> None:
+        kernel, weight = NormalizeAndAdd(norm.size, norm.eps, self._stride), self._weight(norm)
+        self._program.add(
+            kernel, source=self._result, weight=weight, groups=groups, multiplier=multiplier, target=target
+        )
+
+    def _norm(self, norm: RMSNorm | None) -> Rows:
+        """Of the hidden state. Returns the buffer that holds it."""
+        if norm is None:
+            return self._hidden
+        kernel = Normalize(norm.size, norm.eps, self._stride)
+        self._program.add(kernel, source=self._hidden, weight=self._weight(norm), target=self._normed)
+        return self._normed
+
+    def _weight(self, norm: RMSNorm) -> Rows:
+        return self._program.vector(self._program.read(f"{norm.name}.weight") + np.float32(norm.offset))
+
+    def _layout(self, attention: Attention) -> HeadLayout:
+        return HeadLayout(
+            attention.num_heads, attention.num_kv_heads, attention.head_dim, self._stride, attention.gated
+        )
+
+    def _table(self, key: RoPE | QueryScaling) -> Rows:
+        """Numbers that depend on a row's position."""
+        if key not in self._tables:
+            self._tables[key] = table = self._program.buffer()
+            if isinstance(key, RoPE):
+                self._inputs.append((table, _cos_sin(key)))
+            else:
+                self._inputs.append((table, lambda tokens: key.factors(tokens.positions)[:, None]))
+        return self._tables[key]
+
+
+def _borrows(layer: DecoderLayer) -> bool:
+    return isinstance(layer.attention, Attention) and layer.attention.kv_layer is not None
+
+
+def _cos_sin(rope: RoPE) -> Callable[[Tokens], NDArray[np.float64]]:
+    short, long, amplitude = rope.inv_freq(), rope.inv_freq(long=True), rope.amplitude()
+
+    def compute(tokens: Tokens) -> NDArray[np.float64]:
+        inv_freq = np.where(tokens.long[:, None], long, short)
+        radians = (tokens.positions.astype(np.float32)[:, None] * inv_freq).astype(np.float64)
+        return np.concatenate([np.cos(radians) * amplitude, np.sin(radians) * amplitude], axis=1)
+
+    return compute

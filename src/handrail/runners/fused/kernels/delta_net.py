@@ -1,0 +1,157 @@
+"""Gated DeltaNet, between its projections.
+
+Prefill and decode take the same steps, token by token. Each token reads the state from one slot and writes it to
+another, which in a run of tokens is the same one. So a state crosses memory once each way, and is never copied.
+"""
+
+import math
+from dataclasses import dataclass
+
+from handrail.runners.fused.jit import Code, F32Ptr, Float, Int, Pointer, Struct, Value, Variable
+from handrail.runners.fused.kernels import ForwardBatch, Kernel
+from handrail.runners.fused.kernels.activations import sigmoid, silu, softplus
+from handrail.runners.fused.kernels.rowwise import dot, rms_norm
+
+_PANEL = 4  # vectors of a matrix's columns, which stay in the L1 cache while all of a sequence's tokens pass
+_L2_NORM_EPS = 1e-6
+_LEAST_LOG_DECAY = -60.0  # keeps slow subnormal numbers out
+
+
+@dataclass(frozen=True)
+class DeltaRule(Kernel):
+    """One task is a sequence's rows for one key head, with the value heads that share it.
+
+    Its part of a state has the convolution's last inputs for the query, the key and each value, as [age, channel], and
+    then each value head's matrix, as [panel, key dimension, column].
+    """
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int
+    eps: float
+    stride: int
+
+    class Args(Struct):
+        qkv: F32Ptr  # overwritten, as are `a` and `b`
+        z: F32Ptr
+        a: F32Ptr
+        b: F32Ptr
+        conv: F32Ptr  # [tap, channel]
+        decay_rates: F32Ptr  # -exp(A_log)
+        dt_bias: F32Ptr
+        norm: F32Ptr
+        states: F32Ptr  # this layer's part of slot 0
+        state_stride: Int
+        target: F32Ptr
+
+    def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
+        return batch.num_sequences * self.num_key_heads
+
+    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        key_dim, value_dim, group = self.key_dim, self.value_dim, self.num_value_heads // self.num_key_heads
+        starts, head = batch.sequence_starts + task // self.num_key_heads, task % self.num_key_heads
+        own_rows, past = (starts[0], starts[1]), self.conv_size - 1
+        history_size, matrix_size = past * (2 * key_dim + group * value_dim), key_dim * value_dim
+        part = args.states + head * (history_size + group * matrix_size)
+        query, key = head * key_dim, (head + self.num_key_heads) * key_dim  # as columns of `qkv`
+        values = head * (group * value_dim) + 2 * self.num_key_heads * key_dim
+
+        def slots(row: Value, offset: Value | int) -> tuple[Pointer, Pointer]:
+            """A place in the state before the row, and in the state after it."""
+            source, target = batch.state_sources[row], batch.state_targets[row]
+            return part + offset + source * args.state_stride, part + offset + target * args.state_stride
+
+        for row in code.range(*own_rows):
+            qkv = args.qkv + row * self.stride
+            self._convolve(code, qkv + query, args.conv + query, key_dim, *slots(row, 0))
+            self._convolve(code, qkv + key, args.conv + key, key_dim, *slots(row, past * key_dim))
+            self._convolve(code, qkv + values, args.conv + values, group * value_dim, *slots(row, 2 * past * key_dim))
+            _l2_norm(code, qkv + query, key_dim, 1 / math.sqrt(key_dim))
+            _l2_norm(code, qkv + key, key_dim, 1.0)
+
+        for member in code.range(0, group):
+            value_head = head * group + member
+            decays, betas = args.a + value_head, args.b + value_head
+            results = args.target + value_head * value_dim
+            for row in code.range(*own_rows):
+                at = row * self.stride
+                log_decay = softplus(code, decays[at] + args.dt_bias[value_head]) * args.decay_rates[value_head]
+                decays[at], betas[at] = code.exp(log_decay.at_least(_LEAST_LOG_DECAY)), sigmoid(code, betas[at])
+            for column, width in code.vectors(value_dim, _PANEL * code.target.lanes):
+                for row in code.range(*own_rows):
+                    at, (source, target) = row * self.stride, slots(row, member * matrix_size + history_size)
+                    code.call(
+                        _update,
+                        key_dim,
+                        width,
+                        source=source + column * key_dim,
+                        target=target + column * key_dim,
+                        query=args.qkv + (at + query),
+                        key=args.qkv + (at + key),
+                        value=args.qkv + (at + values + member * value_dim + column),
+                        decay=decays[at],
+                        beta=betas[at],
+                        result=results + (at + column),
+                    )
+            for row in code.range(*own_rows):
+                result, gate = results + row * self.stride, args.z + (row * self.stride + value_head * value_dim)
+                rms_norm(code, result, args.norm, result, value_dim, self.eps)
+                for offset, width in code.vectors(value_dim, code.target.lanes):
+                    result[offset] = (result + offset).load(width) * silu(code, (gate + offset).load(width))
+
+    def _convolve(
+        self, code: Code, inputs: Pointer, weights: Pointer, size: int, source: Pointer, target: Pointer
+    ) -> None:
+        """One token's channels, in place. Its inputs join the history, and the oldest leave it."""
+        channels = 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+        for offset, width in code.vectors(size, code.target.lanes):
+            taps = [(source + (offset + age * size)).load(width) for age in range(self.conv_size - 1)]
+            taps.append((inputs + offset).load(width))
+            total = code.floats(0, width)
+            for age, tap in enumerate(taps):
+                total = code.multiply_add(tap, (weights + (offset + age * channels)).load(width), total)
+            for age, tap in enumerate(taps[1:]):
+                target[offset + age * size] = tap
+            inputs[offset] = silu(code, total)
+
+
+def _l2_norm(code: Code, values: Pointer, size: int, length: float) -> None:
+    norm = code.sqrt(dot(code, values, values, size) + _L2_NORM_EPS)
+    scale = norm.like(length) / norm
+    for offset, width in code.vectors(size, code.target.lanes):
+        values[offset] = (values + offset).load(width) * scale
+
+
+def _update(
+    code: Code,
+    depth: int,
+    width: int,
+    *,
+    source: F32Ptr,
+    target: F32Ptr,
+    query: F32Ptr,
+    key: F32Ptr,
+    value: F32Ptr,
+    decay: Float,
+    beta: Float,
+    result: F32Ptr,
+) -> None:
+    """One token's step on a panel [depth, width] of a matrix S, which becomes decay * S + outer(key, delta).
+
+    The result is query @ the new matrix. It is worked out from the old one, in the pass that finds delta.
+    """
+    recalled, read = Variable(code.floats(0, width)), Variable(code.floats(0, width))
+    for index in code.range(0, depth):
+        for line in range(0, width, 16):
+            code.prefetch(target + (index * width + line))
+        old = (source + index * width).load(width)
+        recalled.set(code.multiply_add(old, key[index], recalled.get()))
+        read.set(code.multiply_add(old, query[index], read.get()))
+    delta = (value.load(width) - recalled.get() * decay) * beta
+    result[0] = code.multiply_add(delta, dot(code, query, key, depth), read.get() * decay)
+    for index in code.range(0, depth):
+        for line in range(0, width, 16):
+            code.prefetch(source + ((index + depth) * width + line))  # the next panel
+        target[index * width] = code.multiply_add(delta, key[index], (source + index * width).load(width) * decay)
