@@ -1,5 +1,7 @@
 """Chat completions, responses and Anthropic's messages all make the one request."""
 
+from contextlib import closing
+from types import SimpleNamespace
 from typing import Any
 
 import anthropic.types.beta.message_create_params as anthropic_beta
@@ -9,13 +11,16 @@ import openai.types.responses.response_create_params as openai_responses
 import pytest
 
 from handrail.core.errors import InputError
-from handrail.core.output import RequestOutput
+from handrail.core.output import RequestOutput, Token
 from handrail.core.settings import Settings
 from handrail.protocols.anthropic import MessagesRequest
 from handrail.protocols.anthropic.response import to_response
 from handrail.protocols.handler import HandlerRequest
 from handrail.protocols.openai import ChatCompletionRequest, CompletionRequest, ResponsesRequest
 from handrail.protocols.tgi import GenerateRequest, Parameters
+from tests.support import templates
+from tests.support.scripted import scripted
+from tests.support.tokenizers import build
 
 pytestmark = pytest.mark.once
 
@@ -121,6 +126,27 @@ def test_only_a_wish_for_no_thought_must_be_met_by_the_template(api, body, effor
     assert (chat.reasoning_effort, chat.effort_field) == (effort, field)
 
 
+def test_a_model_that_always_reasons_refuses_only_to_stop():
+    with closing(scripted(build(template=templates.PLAIN + "{# </think> #}"))[0]) as service:
+        assert service.prepare([request_of(MessagesRequest, output_config={"effort": "low"})])
+        with pytest.raises(InputError, match="^thinking: "):
+            service.prepare([request_of(MessagesRequest, thinking={"type": "disabled"})])
+
+
+@pytest.mark.parametrize("api", BODIES)
+def test_another_apis_field_is_accepted_if_it_asks_for_nothing(api):
+    neutral = {"n": 1, "echo": False, "logprobs": False, "tools": [], "response_format": {"type": "text"}}
+    assert request_of(api, **neutral) == request_of(api)
+
+
+def test_a_token_does_not_hide_a_likelier_one_with_the_same_text():
+    likelier = Token(1, -1.0, text=" ", utf8=b" ")
+    output = RequestOutput(tokens=(Token(2, -5.0, (likelier,), " ", utf8=b" "),), text=" ", finish_reason="length")
+    body = CompletionRequest.parse({"prompt": "a", "logprobs": 1}, Settings())
+    [choice] = body.to_response([output], SimpleNamespace(name="model"))["choices"]
+    assert choice["logprobs"]["top_logprobs"] == [{" ": -1.0}]
+
+
 def test_every_route_carries_the_cache_salt():
     requests = [request_of(api, cache_salt="s") for api in BODIES]
     requests += [
@@ -156,7 +182,7 @@ def test_a_field_of_another_route_is_told_a_route_that_takes_it(api):
     elsewhere = {name for other in takes.values() for name in other.known_names()} - idle - {"store", "stream"}
     for name in elsewhere - api.known_names() - api.unsupported.keys():
         with pytest.raises(InputError, match=f"{name}: .* It belongs to /") as caught:
-            api.parse(BODIES.get(api, {}) | {name: 1}, Settings())
+            api.parse(BODIES.get(api, {}) | {name: 7}, Settings())
         assert name in takes[str(caught.value).partition("belongs to ")[2].partition(";")[0].rstrip(".")].known_names()
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from handrail.core.prompt import Chat, Prompt
+from handrail.core.prompt import Chat, Prompt, ReasoningEffort
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
 from handrail.protocols.base import GenerationRequest, Json, SamplingModel, expect
@@ -19,6 +19,19 @@ SAMPLING_NAMES = {
         if name not in ("top_n_tokens", "best_of", "details", "decoder_input_details", "return_full_text")
     },
 }
+# Other routes' fields, at a value that asks for nothing. A client that serves several APIs may send them to any.
+_NEUTRAL: Json = {
+    "n": 1,
+    "best_of": 1,
+    "echo": False,
+    "logprobs": False,
+    "top_logprobs": 0,
+    "tools": [],
+    "stop_sequences": [],
+    "include": [],
+    "store": False,
+    "response_format": {"type": "text"},
+}
 
 TemplateArguments = Annotated[Json, expect(Mapping, "an object")]
 
@@ -26,6 +39,14 @@ TemplateArguments = Annotated[Json, expect(Mapping, "an object")]
 class TokenCount(TypedDict):
     input_tokens: int
     object: NotRequired[Literal["response.input_tokens"]]  # OpenAI's
+
+
+def effort_field(effort: ReasoningEffort | None, name: str) -> str | None:
+    """Only a wish for no thought is refused where the template cannot meet it.
+
+    Agents ask for some effort whatever the model, and one that does not reason stays within any.
+    """
+    return name if effort == "none" else None
 
 
 class APIRequest(SamplingModel, GenerationRequest):
@@ -41,6 +62,11 @@ class APIRequest(SamplingModel, GenerationRequest):
     @classmethod
     def to_token_count(cls, count: int) -> TokenCount:
         return {"input_tokens": count}
+
+    @classmethod
+    def _check_neutral(cls, name: str, value: object) -> None:
+        if name not in _NEUTRAL or value != _NEUTRAL[name]:
+            super()._check_neutral(name, value)
 
     def _request(self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, **options: Any) -> Request:
         if isinstance(prompt, Chat):

@@ -67,7 +67,10 @@ class BlockStream(ABC):
         if not self._started:
             self._started = True
             yield from self._start()
-        self._tokens = [] if output.reasoning else [*self._tokens, *output.tokens]
+        if output.reasoning:
+            self._tokens = []
+        else:
+            self._tokens += output.tokens
         pieces = _pieces(output, self._tokens)
         if output.text:
             self._tokens = []

@@ -12,7 +12,7 @@ from handrail.core.request import Grammar, Request
 from handrail.core.settings import Settings
 from handrail.core.validation import Positive
 from handrail.protocols.anthropic import response
-from handrail.protocols.api import SAMPLING_NAMES, APIRequest, TemplateArguments
+from handrail.protocols.api import SAMPLING_NAMES, APIRequest, TemplateArguments, effort_field
 from handrail.protocols.base import (
     Json,
     RequestModel,
@@ -222,8 +222,7 @@ class MessagesRequest(APIRequest):
             self.tool_choice.to_tool_use(tools) if self.tool_choice else to_tool_use(tools, "auto", parallel=True),
             self.chat_template_kwargs or {},
             effort,
-            # Agents ask for some effort whatever the model, and one that does not reason stays within any.
-            effort_field="thinking" if effort == "none" else None,
+            effort_field=effort_field(effort, "thinking"),
         )
         return [self._request(chat, self.params, self._grammar(), field="messages")]
 

@@ -134,6 +134,14 @@ class CompletionRequest(ChoicesRequest):
         return {"prompt": self.prompt}
 
 
+def _top_logprobs(token: Token) -> dict[str, float | None]:
+    """Of two tokens with the same text the likelier is kept, so that the highest value is always the greedy one's."""
+    top: dict[str, float | None] = {}
+    for other in (*token.top, token):
+        top.setdefault(token_name(other), other.logprob)
+    return top
+
+
 class _ChoiceWriter:
     """Words one choice of a text completion, at once or piece by piece."""
 
@@ -158,10 +166,7 @@ class _ChoiceWriter:
         return {
             "tokens": [token_name(token) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                {token_name(other): other.logprob for other in (*token.top, token)} if token.top else None
-                for token in tokens
-            ],
+            "top_logprobs": [_top_logprobs(token) if token.top else None for token in tokens],
             "text_offset": offsets,
         }
 

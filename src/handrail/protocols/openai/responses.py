@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, model_validator
+from pydantic.functional_validators import ModelWrapValidatorHandler
 
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Chat, Message, ReasoningEffort
 from handrail.core.request import Request
 from handrail.core.settings import Settings
-from handrail.protocols.api import SAMPLING_NAMES, TemplateArguments, TokenCount
+from handrail.protocols.api import SAMPLING_NAMES, TemplateArguments, TokenCount, effort_field
 from handrail.protocols.base import Json, ServedModel, StreamEncoder, StrictModel, String, Unsupported
 from handrail.protocols.grammars import BOUNDED_TOOLS, ResponseFormat, ToolChoice, to_tool_use
 from handrail.protocols.messages import join_turns
@@ -113,8 +114,7 @@ class ResponsesRequest(OpenAIRequest):
             to_tool_use(tools, self.tool_choice, self.parallel_tool_calls),
             self.chat_template_kwargs or {},
             effort,
-            # Agents ask for some effort whatever the model, and one that does not reason stays within any.
-            effort_field="reasoning.effort" if effort == "none" else None,
+            effort_field=effort_field(effort, "reasoning.effort"),
             continue_final_message=isinstance(last, MessageItem) and last.status in ("in_progress", "incomplete"),
         )
         params = self.params.replace(details=self._scored, top_n_tokens=self.top_logprobs)
