@@ -2,6 +2,7 @@
 
 pip install -r benchmarks/requirements.txt
 python -m benchmarks.cpu --chart docs/speed.svg
+python -m benchmarks.cpu --quick
 """
 
 import argparse
@@ -13,17 +14,19 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-import torch
+import numpy as np
 
-from benchmarks.chart import draw
 from handrail import bench
 from handrail.core.resources import available_cores
 from handrail.loading.checkpoint import open_checkpoint
+from handrail.runners.fused.machine import Target
 
+MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+REFERENCE = "transformers float32"  # for KL
 WORK = {"decode": bench.DECODE, "long": bench.LONG, "batch": bench.DECODE_16, "prompt": bench.PROMPT}
 # name: (module, class, precision, the llama.cpp format that it is compared with)
 SYSTEMS = {
-    "transformers float32": ("hf", "Transformers", None, "F16"),
+    REFERENCE: ("hf", "Transformers", None, "F16"),
     "llama.cpp F16": ("llama_cpp", "LlamaCpp", "F16", "F16"),
     "Handrail": ("ours", "Handrail", "none", "F16"),
     "ONNX GenAI int8": ("onnx_genai", "OnnxGenAI", "int8", "Q8_0"),
@@ -43,19 +46,18 @@ def load(name, folder, threads, scratch):
 
 def divergence(exact, other):
     """Mean KL divergence of `other` from `exact`, in nats."""
-    exact, other = (torch.tensor(logits).double().log_softmax(-1) for logits in (exact, other))
-    return float((exact.exp() * (exact - other)).sum(-1).mean())
+    exact, other = (logits - np.logaddexp.reduce(np.float64(logits), -1, keepdims=True) for logits in (exact, other))
+    return float((np.exp(exact) * (exact - other)).sum(-1).mean())
 
 
-def race(systems, work, rounds, vocab_size, threads):
-    """Tokens a second by work, system and round, and the memory bandwidth in each round."""
-    speeds = {key: {} for key in work}
+def race(systems, speeds, rounds, vocab_size, threads):
+    """Adds tokens a second to `speeds`, by work, system and round. Returns the memory bandwidth in each round."""
     bandwidths = []
     for system in systems.values():
         system.time(bench.DECODE.prompts(vocab_size, -1), 2)
     for turn in range(rounds):
         bandwidths.append(bench.host_bandwidth(threads))
-        for key in work:
+        for key in speeds:
             prompts = WORK[key].prompts(vocab_size, turn)
             for name in list(systems)[:: -1 if turn % 2 else 1]:
                 if key != "long" or SYSTEMS[name][3] == "F16":  # reading 2,000 tokens takes most of a run
@@ -63,7 +65,7 @@ def race(systems, work, rounds, vocab_size, threads):
                     speed = systems[name].time(prompts, WORK[key].new_tokens)
                     speeds[key].setdefault(name, []).append(WORK[key].tokens_a_second(speed))
         print(f"round {turn + 1} of {rounds}", file=sys.stderr)
-    return speeds, bandwidths
+    return bandwidths
 
 
 def cell(by_system, name):
@@ -77,41 +79,65 @@ def cell(by_system, name):
     return f"{speed} ({statistics.median(a / b for a, b in zip(by_system[name], by_system[peer], strict=True)):.2f}×)"
 
 
+def compare(model, args, scratch):
+    """Prints a model's table, and returns the speeds. One precision is loaded at a time, to spare memory."""
+    checkpoint = open_checkpoint(model, {})
+    scratch = scratch / checkpoint.name.replace("/", "--")
+    scratch.mkdir(parents=True, exist_ok=True)
+    ids = checkpoint.tokenizer.encode(Path(__file__).with_name("prose.txt").read_text())[:512]
+    speeds, kl, notes, exact = {key: {} for key in args.work}, {}, [], None
+    for precision in dict.fromkeys(system[3] for system in SYSTEMS.values()):
+        names = [name for name in SYSTEMS if name in args.systems and SYSTEMS[name][3] == precision]
+        if not names:
+            continue
+        systems = {name: load(name, checkpoint.folder, args.threads, scratch) for name in names}
+        bandwidths = race(systems, speeds, args.rounds, checkpoint.vocab_size, args.threads) if args.work else []
+        if REFERENCE in systems:
+            exact = systems[REFERENCE].logits(ids)
+        if exact is not None:
+            kl |= {name: f"{divergence(exact, system.logits(ids)):.5f}" for name, system in systems.items()}
+        for name in names:
+            if name.startswith("Handrail") and "decode" in speeds:
+                notes.append(bandwidth_note(name, systems[name], speeds["decode"][name], bandwidths))
+            systems.pop(name).close()
+
+    print(f"\n{checkpoint.name}, on {args.threads} threads of {Target.host().cpu}\n")
+    print("| System |", *(f"{WORK[key].title} |" for key in args.work), "KL |")
+    print("|---" * (len(args.work) + 2) + "|")
+    for name in args.systems:
+        print(f"| {name} |", *(f"{cell(speeds[key], name)} |" for key in args.work), f"{kl.get(name, '')} |")
+    print("", *notes, sep="\n", flush=True)
+    print(json.dumps(speeds), file=sys.stderr)
+    return speeds
+
+
+def bandwidth_note(name, system, decoded, bandwidths):
+    read = system.service.engine.capabilities.step_bytes
+    share = statistics.median(speed * read / limit for speed, limit in zip(decoded, bandwidths, strict=True))
+    limit = statistics.median(bandwidths) / 1e9
+    return f"{name} reads {read / 1e6:.0f} MB for a token, at {share:.0%} of the memory's {limit:.1f} GB/s"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--quick", action="store_true", help="only the first model, against llama.cpp, on short work")
+    parser.add_argument("--model", nargs="+", default=MODELS)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
-    parser.add_argument("--work", nargs="*", choices=WORK, default=list(WORK))
+    parser.add_argument("--work", nargs="*", choices=WORK, default=list(WORK), help="with none, only KL is measured")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=available_cores())
     parser.add_argument("--scratch", type=Path, help="keeps the peers' converted models between runs")
-    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw, of the first model")
+    if parser.parse_args().quick:
+        systems = [name for name in SYSTEMS if name.startswith(("Handrail", "llama.cpp"))]
+        parser.set_defaults(model=MODELS[:1], systems=systems, work=["decode", "batch", "prompt"], rounds=3)
     args = parser.parse_args()
 
-    checkpoint = open_checkpoint(args.model, {})
     with tempfile.TemporaryDirectory() as temporary:
-        scratch = (args.scratch or Path(temporary)) / checkpoint.name.replace("/", "--")
-        scratch.mkdir(parents=True, exist_ok=True)
-        systems = {name: load(name, checkpoint.folder, args.threads, scratch) for name in args.systems}
-        speeds, bandwidths = race(systems, args.work, args.rounds, checkpoint.vocab_size, args.threads)
-        kl = {}
-        if reference := systems.get("transformers float32"):
-            ids = checkpoint.tokenizer.encode(Path(__file__).with_name("prose.txt").read_text())[:512]
-            exact = reference.logits(ids)
-            kl = {name: f"{divergence(exact, system.logits(ids)):.5f}" for name, system in systems.items()}
-
-    print("| System |", *(f"{WORK[key].title} |" for key in args.work), "KL |")
-    print("|---" * (len(args.work) + 2) + "|")
-    for name in systems:
-        print(f"| {name} |", *(f"{cell(speeds[key], name)} |" for key in args.work), f"{kl.get(name, '')} |")
-    print(f"\nMemory bandwidth: {statistics.median(bandwidths) / 1e9:.1f} GB/s")
-    for name, decoded in speeds.get("decode", {}).items():
-        if name.startswith("Handrail"):
-            read = systems[name].service.engine.capabilities.step_bytes
-            share = statistics.median(speed * read / limit for speed, limit in zip(decoded, bandwidths, strict=True))
-            print(f"{name} reads {read / 1e6:.0f} MB for a token, at {share:.0%} of it")
-    print(json.dumps(speeds), file=sys.stderr)
+        speeds, *_ = [compare(model, args, args.scratch or Path(temporary)) for model in args.model]
     if args.chart:
+        from benchmarks.chart import draw
+
         draw(
             {WORK[key].title: {n: statistics.median(s) for n, s in speeds[key].items()} for key in args.work},
             args.chart,

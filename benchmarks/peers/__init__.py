@@ -1,1 +1,1 @@
-"""The systems that are compared. Each has `time(prompts, new_tokens)` and `logits(ids)`."""
+"""The systems that are compared. Each has `time(prompts, new_tokens)`, `logits(ids)` and `close()`."""

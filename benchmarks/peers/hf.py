@@ -24,6 +24,9 @@ class Transformers:
     def logits(self, ids):
         return self._model(torch.tensor([ids])).logits[0].numpy()
 
+    def close(self):
+        del self._model
+
 
 class _Clock:
     """A streamer: `generate` hands it the prompt, and then each step's tokens."""

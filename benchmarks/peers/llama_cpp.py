@@ -6,9 +6,9 @@ import json
 import gguf
 import llama_cpp as ll
 import numpy as np
-from safetensors.torch import load_file
 
 from benchmarks.peers.stepping import time_steps
+from handrail.loading.tensor_files import as_float32, tensors_in
 
 _BATCH = 2048
 _SILENCE = ll.llama_log_callback(lambda *_: None)
@@ -35,6 +35,12 @@ class LlamaCpp:
 
     def logits(self, ids):
         return self._decode(self._context(1, False), [(0, at, token, True) for at, token in enumerate(ids)]).copy()
+
+    def close(self):
+        for context in self._contexts.values():
+            ll.llama_free(context)
+        ll.llama_batch_free(self._batch)
+        ll.llama_model_free(self._model)
 
     def _time(self, context, prompts, new_tokens):
         length, tokens = len(prompts[0]), []
@@ -112,8 +118,8 @@ def _write_gguf(folder, file):
     paired = np.arange(head_size).reshape(2, -1).T.ravel()
     renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for shard in sorted(folder.glob("*.safetensors")):
-        for name, tensor in load_file(shard).items():
-            array = tensor.float().numpy()
+        for name, stored in tensors_in(shard).items():
+            array = as_float32(stored.read())
             if ".q_proj." in name or ".k_proj." in name:
                 array = array.reshape(-1, head_size, array.shape[1])[:, paired].reshape(array.shape)
             target = renamed.get_name(name.removesuffix(".weight")) + ".weight"

@@ -35,6 +35,9 @@ class OnnxGenAI:
         generator.append_tokens(np.array([ids], np.int32))
         return generator.get_output("logits")[0]
 
+    def close(self):
+        del self._model
+
     def _generator(self, sequences, length):
         options = genai.GeneratorParams(self._model)
         options.set_search_options(batch_size=sequences, min_length=length, max_length=length, do_sample=False)

@@ -33,3 +33,6 @@ class Handrail:
         logits = np.concatenate([model.forward([chunk])[0].copy() for chunk in chunks])
         model.close()
         return logits
+
+    def close(self):
+        self.service.close()
