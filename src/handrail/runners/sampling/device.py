@@ -140,7 +140,11 @@ def _sample_positions(logits: torch.Tensor, positions: Sequence[_Position]) -> t
     logprobs = _log_softmax(logits) if any(map(needs_logprobs, params)) else None
     _apply_penalties(logits, positions)
     max_logits, tokens = logits.max(-1)
-    if random := [row for row, one in enumerate(params) if not one.greedy]:
+    by_top_k: dict[bool, list[int]] = {}  # apart, so that a row with top_k pays for no other's sort
+    for row, one in enumerate(params):
+        if not one.greedy:
+            by_top_k.setdefault(0 < (one.top_k or 0) < logits.shape[1], []).append(row)
+    for random in by_top_k.values():
         rows = _upload(random, logits)
         tokens[rows] = _random_sample(logits[rows], max_logits[rows], [positions[row] for row in random])
     columns = [tokens[:, None], max_logits[:, None]]
@@ -208,7 +212,10 @@ def _apply_penalties(logits: torch.Tensor, positions: Sequence[_Position]) -> No
 
 
 def _random_sample(logits: torch.Tensor, max_logits: torch.Tensor, positions: Sequence[_Position]) -> torch.Tensor:
-    """A row whose highest logit is not finite gets some token, which `_read_token` refuses."""
+    """All rows have a `top_k`, or none has.
+
+    A row whose highest logit is not finite gets some token, which `_read_token` refuses.
+    """
     vocab_size = logits.shape[1]
     params = [position.request.params for position in positions]
     numbers = [
@@ -219,35 +226,41 @@ def _random_sample(logits: torch.Tensor, max_logits: torch.Tensor, positions: Se
     weights = ((logits - max_logits[:, None]) * inverse_temperatures.float()).exp_().nan_to_num_(0.0, 0.0)
 
     top_ks = [min(one.top_k or vocab_size, vocab_size) for one in params]
-    if largest := max((k for k in top_ks if k < vocab_size), default=0):
-        top_k = _upload(top_ks, logits)[:, None]
-        edge = logits.topk(largest).values.gather(1, top_k.clamp_max(largest) - 1)
-        weights.masked_fill_((logits < edge) & (top_k < vocab_size), 0)
+    candidates = None  # the only tokens that the later filters need to rank
+    if max(top_ks) < vocab_size:
+        highest, candidates = logits.topk(max(top_ks))
+        weights.masked_fill_(logits < highest.gather(1, _upload(top_ks, logits)[:, None] - 1), 0)
     if any(one.top_p < 1 for one in params):
-        falling = weights.sort(descending=True).values
-        weights.masked_fill_((weights < falling.gather(1, _reaching(falling, top_p))) & (top_p < 1), 0)
+        edge = -_edge(-weights, weights, top_p, candidates)
+        weights.masked_fill_((weights < edge) & (top_p < 1), 0)
     weights.masked_fill_(weights < min_p.float(), 0)  # the highest weight is 1
     if any(one.typical_p < 1 for one in params):
         probs = weights / weights.sum(-1, keepdim=True)
         distance = (-probs.log() - torch.special.entr(probs).sum(-1, keepdim=True)).abs_()
-        nearest, order = distance.sort()
-        edge = nearest.gather(1, _reaching(weights.gather(1, order), typical_p))
-        weights.masked_fill_((distance > edge) & (typical_p < 1), 0)
+        weights.masked_fill_((distance > _edge(distance, weights, typical_p, candidates)) & (typical_p < 1), 0)
         weights = (weights / weights.amax(-1, keepdim=True)).nan_to_num_(0.0)  # the likeliest may be gone
 
-    mass = _cumulative(weights)
+    mass = _units(weights).cumsum(-1)
     target = (fraction * mass[:, -1:]).long().minimum(mass[:, -1:] - 1)
     return torch.searchsorted(mass, target, right=True).clamp_max(vocab_size - 1)[:, 0]
 
 
-def _cumulative(weights: torch.Tensor) -> torch.Tensor:
-    return (weights * _WEIGHT_UNITS).long().cumsum(-1)
+def _units(weights: torch.Tensor) -> torch.Tensor:
+    return (weights * _WEIGHT_UNITS).long()
 
 
-def _reaching(weights: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
-    """For each row, the first place at which the running sum reaches that share of the total."""
-    mass = _cumulative(weights)
-    return torch.searchsorted(mass, (share * mass[:, -1:]).ceil().long()).clamp_max(weights.shape[1] - 1)
+def _edge(
+    keys: torch.Tensor, weights: torch.Tensor, share: torch.Tensor, candidates: torch.Tensor | None
+) -> torch.Tensor:
+    """For each row, the least key such that the tokens up to it hold that share of the weight."""
+    units = _units(weights)
+    total = units.sum(-1, keepdim=True)
+    if candidates is not None:
+        keys, units = keys.gather(1, candidates), units.gather(1, candidates)
+        units[:, -1:] += total - units.sum(-1, keepdim=True)  # any other token with weight ties with the last
+    rising, order = keys.sort()
+    place = torch.searchsorted(units.gather(1, order).cumsum(-1), (share * total).ceil().long())
+    return rising.gather(1, place.clamp_max(keys.shape[1] - 1))
 
 
 def _upload(values: Any, like: torch.Tensor) -> torch.Tensor:
