@@ -3,7 +3,9 @@
 import functools
 import queue
 import random
+from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from handrail.assembly import choose_runner
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from handrail.runners.packed.runner import build_packed_runner
+from handrail.runners.packed.self_check import check_kernel
 from handrail.runners.reference import Reference
 from tests.support.models import logits_of, tiny
 from tests.support.requests import request_for
@@ -77,6 +80,22 @@ def runner_for(model, context=CONTEXT, **settings):
 def captured_runner(model, capture, **settings):
     settings = settings_with(**{"max_batch_size": 4} | settings)
     return build_packed_runner(model, settings, CONTEXT, Reference.of(model, settings, VOCABULARY, CONTEXT), capture)
+
+
+@contextmanager
+def as_on_a_gpu():
+    """`packed` takes the path that it takes on CUDA, with Triton's interpreter. Yields the names of the launches."""
+    from handrail.runners.packed.triton_kernel import TritonKernel
+    from tests.support.triton import interpreted
+
+    shorter = functools.partial(check_kernel, steps=[[(0, 1)]])  # the kernel has tests of its own
+    with (
+        mock.patch.multiple("handrail.runners.packed.runner", runs_triton=lambda _: True, check_kernel=shorter),
+        mock.patch.object(TritonKernel, "on", lambda *_: TritonKernel(multiprocessors=1, tensor_cores=True)),
+        mock.patch("handrail.runners.reference.LENGTHS", (9, 3)),  # the interpreter takes milliseconds for a program
+        interpreted() as launches,
+    ):
+        yield launches
 
 
 def text(length, seed=0):

@@ -5,6 +5,7 @@ Triton chooses between the two when it is imported. These contexts choose at eac
 
 import functools
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,7 +28,7 @@ def interpreted():
     """
     from triton.runtime import interpreter
 
-    launches, twin = [], functools.cache(lambda function: interpreter.InterpretedFunction(function))
+    launches, twin, builder = [], functools.cache(interpreter.InterpretedFunction), interpreter.interpreter_builder
 
     def launch(kernel, *args, **options):
         launches.append(kernel.fn.__name__)
@@ -41,6 +42,8 @@ def interpreted():
     try:
         with (
             mock.patch.object(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope()),
+            # It would work out every integer sum again in 64 bits, for an assertion that is off.
+            mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
             mock.patch.multiple(triton.JITFunction, run=launch, __call__=call),
         ):
             yield launches

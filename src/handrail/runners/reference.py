@@ -12,14 +12,14 @@ from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
 from handrail.loading.faults import describe
 from handrail.runners import SelfCheckError
-from handrail.runners.transformers_model import Model, devices, threads_for, use_threads
+from handrail.runners.transformers_model import Model, devices, threads_for, unwrapped, use_threads
 
 LENGTHS = (21, 12)
-# Relative errors. Rounding stays well below them, and a lost or misplaced cache entry lands well above.
-TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.12}
-# A quantised model may differ from itself by more. It is allowed a multiple of that, short of what a lost entry costs.
-_ROUNDING_MARGIN = 2.5
+# A runner may be off by a multiple of the model's own rounding, short of what a lost or misplaced cache entry costs.
+_ROUNDING_MARGIN = 3.0
 _WIDEST_TOLERANCE = 0.28
+# Two short texts may show little rounding by chance. And a host may let torch multiply float32 in TensorFloat-32.
+_LEAST_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.01, torch.bfloat16: 0.04}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Reference:
         texts = tuple(tuple(chance.choices(ids, k=min(length, context_length))) for length in LENGTHS)
         try:
             logits = tuple(plain_logits(model, text) for text in texts)
-            tolerance = _tolerance(model, texts, logits)
+            again = _rounded_otherwise(model, texts)
         except Exception as error:
             raise LoadError(f"The model's own forward pass fails: {describe(error)}") from error
         if any(rows.isnan().any() or rows.isposinf().any() for rows in logits):
@@ -46,7 +46,7 @@ class Reference:
                 f"The model's own forward pass gives logits that are not numbers in {model.dtype}. "
                 "Set dtype to bfloat16 or float32; if that does not help, the weights are damaged."
             )
-        return cls(texts, logits, tolerance)
+        return cls(texts, logits, _tolerance(model, max(map(distance, again, logits))))
 
     def check(self, text: int, start: int, logits: torch.Tensor) -> float:
         """Raise unless these are the logits of the given text's positions from `start` on. Returns the error."""
@@ -59,15 +59,27 @@ class Reference:
         return error
 
 
-def _tolerance(model: Model, texts: Sequence[tuple[int, ...]], logits: Sequence[torch.Tensor]) -> float:
-    if not getattr(model, "is_quantized", False):
-        return TOLERANCES.get(model.dtype, TOLERANCES[torch.bfloat16])
-    # Quantised layers round their inputs, LLM.int8 differently according to what else is in the batch. So the
-    # model is compared with itself, alone and beside another text.
-    rounding = max(
-        distance(plain_logits(model, text, text[::-1]), alone) for text, alone in zip(texts, logits, strict=True)
-    )
-    return min(max(TOLERANCES[torch.bfloat16], _ROUNDING_MARGIN * rounding), _WIDEST_TOLERANCE)
+def _rounded_otherwise(model: Model, texts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+    """The model's logits after a change in the last bit of some of its embeddings' values.
+
+    Every later rounding then falls its own way, as it does in a runner. Each text has another beside it, since LLM.int8
+    rounds according to what else is in the batch.
+    """
+    chance = torch.Generator().manual_seed(0)
+
+    def nudge(_: torch.nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
+        change = (torch.rand(output.shape, generator=chance) - 0.5) * torch.finfo(output.dtype).eps
+        return (output * (1 + change.to(output.device))).to(output.dtype)
+
+    with unwrapped(model).get_input_embeddings().register_forward_hook(nudge):
+        return [plain_logits(model, text, text[::-1]) for text in texts]
+
+
+def _tolerance(model: Model, rounding: float) -> float:
+    # A quantised layer may have a kernel for few rows, which rounds more than the one that these texts met.
+    kind = torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype
+    least = _LEAST_TOLERANCES.get(kind, _LEAST_TOLERANCES[torch.bfloat16])
+    return min(max(least, _ROUNDING_MARGIN * rounding), _WIDEST_TOLERANCE)
 
 
 @torch.inference_mode()

@@ -11,7 +11,7 @@ from handrail.core.errors import EngineError
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
 from handrail.runners.packed.self_check import check_kernel
-from handrail.runners.reference import TOLERANCES, plain_logits
+from handrail.runners.reference import plain_logits
 from tests.support.runners import FAMILIES, asking, assert_matches, family, longrope, runner_for, serve, small, text
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
@@ -55,7 +55,7 @@ def test_graphs_work_without_triton(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_the_triton_kernel_equals_the_portable_one(dtype):
+def test_the_triton_kernel_equals_plain_attention(dtype):
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this card has no bfloat16")
     from handrail.runners.packed.triton_kernel import TritonKernel
@@ -65,7 +65,8 @@ def test_the_triton_kernel_equals_the_portable_one(dtype):
         AttentionLayer(16, 8, 256, 256, dtype, DEVICE, AttentionParams(0.06, 500, 50.0)),
         AttentionLayer(32, 32, 96, 96, dtype, DEVICE, AttentionParams(0.1, 2047)),
     ]
-    check_kernel(TritonKernel, layers, [(9000,), range(1, 3000, 47)])
+    steps = [[(9000, 1)], [(start, 1) for start in range(0, 3000, 47)], [(3000, 60)], [(0, 700), (2100, 33), (5, 1)]]
+    check_kernel(TritonKernel.on(DEVICE, dtype), layers, steps)
 
 
 def test_llama_8bs_layers_in_float16():
@@ -73,7 +74,7 @@ def test_llama_8bs_layers_in_float16():
     model = small("llama", **shape, initializer_range=0.02).to(DEVICE, torch.float16)
     runner = runner_for(model, cache_tokens=None)
     assert runner.graphs
-    assert_near(model, serve(runner, *traffic())[0], TOLERANCES[torch.float16])
+    assert_near(model, serve(runner, *traffic())[0], 0.03)
 
 
 def test_longrope_is_captured():
@@ -97,7 +98,7 @@ def test_bitsandbytes(bits, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map={"": 0})
     runner = runner_for(model, runner="packed")
     assert runner.graphs or bits == 8  # LLM.int8 looks for outliers on the host
-    assert_near(model, serve(runner, *traffic())[0], TOLERANCES[torch.bfloat16])
+    assert_near(model, serve(runner, *traffic())[0], 0.12)
 
 
 def test_a_model_that_waits_for_the_gpu_steps_down_and_leaves_it_usable(caplog):

@@ -1,11 +1,12 @@
 """The function behind transformers' attention interface. It owns the KV cache; the model runs as if it had none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
 
+from handrail.core.runner import Work
 from handrail.runners.packed.batch import Batch, Chunk
 from handrail.runners.packed.kernels import attend_chunk
 from handrail.runners.packed.kv_cache import AttentionParams, KVCache
@@ -14,12 +15,34 @@ NAME = "handrail"
 FORWARD_CONTEXT = "_handrail_forward_context"
 
 RowAttention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionParams], torch.Tensor]
-Kernel = Callable[[Batch], RowAttention]
+# Takes the query, key and value, a layer's keys and values, and the slots to fill. Returns the query to attend with.
+Store = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Kernel(Protocol):
+    def takes(self, works: Sequence[Work], device: torch.device) -> list[bool]:
+        """Which works should go as rows. Each of the others is a chunk, and a call of torch's own attention."""
+
+    def __call__(self, batch: Batch) -> RowAttention:
+        """For one pass."""
+
+
+def plain_store(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    slots: torch.Tensor,
+) -> torch.Tensor:
+    keys.index_put_((slots,), key)
+    values.index_put_((slots,), value)
+    return query
 
 
 class Attention(Protocol):
     def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams, store: Store
     ) -> torch.Tensor:
         """Called by each layer in turn. Tensors are [tokens, heads, size]."""
 
@@ -52,7 +75,7 @@ def attention_function(
     )
     query, key, value = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
     # An adapter kept in float32 can widen the queries and keys alone.
-    output = attention.attend(query.to(value.dtype), key.to(value.dtype), value, params)
+    output = attention.attend(query.to(value.dtype), key.to(value.dtype), value, params, plain_store)
     return output.contiguous()[None], None
 
 
@@ -71,7 +94,7 @@ class PagedAttention:
         """The survey has seen to it."""
 
     def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams, store: Store
     ) -> torch.Tensor:
         keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
         self._layer += 1
@@ -79,8 +102,7 @@ class PagedAttention:
             moved = self._placed[self._home][0].on(keys.device)
             self._placed[keys.device] = moved, self._kernel(moved)
         batch, attend_rows = self._placed[keys.device]
-        keys.index_put_((batch.slots,), key)
-        values.index_put_((batch.slots,), value)
+        query = store(query, key, value, keys, values, batch.slots)
         if not batch.chunks and keys.device == self._home:
             return attend_rows(query, keys, values, params)
         parts = []
@@ -88,9 +110,8 @@ class PagedAttention:
             with current_device(keys.device):
                 parts.append(attend_rows(query[:rows], keys, values, params))
         for chunk in batch.chunks:
-            own = slice(chunk.first, chunk.first + chunk.size)
-            seen = self._past(batch, chunk, params.window, keys, values) if chunk.start else (key[own], value[own])
-            parts.append(attend_chunk(query[own], *seen, params))
+            seen = self._past(batch, chunk, params.window, keys, values)
+            parts.append(attend_chunk(query[chunk.first : chunk.first + chunk.size], *seen, params))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _past(

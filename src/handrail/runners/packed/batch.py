@@ -1,6 +1,6 @@
 """A step's works as index tensors. They are views of one array, so a step costs one upload."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -11,7 +11,8 @@ import torch
 from handrail.core.runner import BLOCK_SIZE, Work
 
 TILE_TOKENS = 32
-_FIELDS = 6
+LONGEST_DRAFT = 8  # a work of up to this many tokens is decoded, for the kernels' purposes
+_FIELDS = 7
 
 
 class Chunk(NamedTuple):
@@ -26,7 +27,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens before the first chunk are *rows*: each attends alone, and one kernel call serves them all."""
+    """The tokens before the first chunk are *rows*: one call of the paged kernel serves them all."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
@@ -34,21 +35,26 @@ class Batch:
     slots: torch.Tensor  # where each token's key and value go
     tables: torch.Tensor  # for each token, where its sequence's blocks begin in `blocks`
     wanted: torch.Tensor  # the tokens that need logits, in the order of the works; then zeros
+    offsets: torch.Tensor  # each token's place in its work
     blocks: torch.Tensor
     tiles: torch.Tensor  # 0, 1, 2, ...: at least as many as the rows' contexts fill
     chunks: tuple[Chunk, ...] = ()
+    prefill: bool = False  # the rows include a long work. A hint: a kernel is right either way
 
     @classmethod
-    def over(cls, buffer: torch.Tensor, size: int, tiles: int, chunks: tuple[Chunk, ...] = ()) -> Self:
-        tokens, positions, rotary, slots, tables, wanted = buffer[: head_length(size)].view(_FIELDS, -1)[:, :size]
+    def over(
+        cls, buffer: torch.Tensor, size: int, tiles: int, chunks: tuple[Chunk, ...] = (), prefill: bool = False
+    ) -> Self:
+        fields = buffer[: head_length(size)].view(_FIELDS, -1)[:, :size]
+        tokens, positions, rotary, slots, tables, wanted, offsets = fields
         blocks = buffer[head_length(size) :]
         numbers = torch.arange(tiles, device=buffer.device)
-        return cls(tokens, positions, rotary, slots, tables, wanted, blocks, numbers, chunks)
+        return cls(tokens, positions, rotary, slots, tables, wanted, offsets, blocks, numbers, chunks, prefill)
 
     def on(self, device: torch.device) -> Self:
         """For a layer on another device. It needs only what attention reads."""
-        moved = {name: getattr(self, name).to(device) for name in ("positions", "slots", "tables", "blocks", "tiles")}
-        return replace(self, **moved)
+        names = ("positions", "slots", "tables", "offsets", "blocks", "tiles")
+        return replace(self, **{name: getattr(self, name).to(device) for name in names})
 
     def slots_at(self, tables: torch.Tensor | int, positions: torch.Tensor) -> torch.Tensor:
         return self.blocks[tables + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
@@ -64,7 +70,7 @@ class BatchBuilder:
         order = sorted(range(len(works)), key=lambda index: not rows[index])
         firsts = dict(zip(order, accumulate((works[index].size for index in order), initial=0), strict=False))
         fields = np.zeros(head_length(size), np.int64).reshape(_FIELDS, -1)
-        tokens, positions, rotary, _, tables, _ = fields
+        tokens, positions, rotary, _, tables, _, offsets = fields
         blocks, wanted, chunks = [self.spare_block], list[int](), []
         for index, work in enumerate(works):
             first, last, end = firsts[index], firsts[index] + work.size, work.start + work.size
@@ -76,6 +82,7 @@ class BatchBuilder:
             if self.rope_switch is not None and len(work.token_ids) > self.rope_switch:
                 rotary[first:last] += self.rope_switch
             tables[first:last] = len(blocks)
+            offsets[first:last] = range(work.size)
             wanted += range(last - work.logit_rows, last)
             if not rows[index]:
                 adjacent = own == list(range(own[0], own[0] + len(own)))
@@ -92,6 +99,10 @@ class BatchBuilder:
 def head_length(size: int) -> int:
     """Of the buffer before the blocks. Fields begin 16 bytes apart, since Triton compiles anew for each alignment."""
     return _FIELDS * (size + size % 2)
+
+
+def has_prefill(works: Iterable[Work]) -> bool:
+    return any(work.size > LONGEST_DRAFT for work in works)
 
 
 def tiles_in(work: Work) -> int:

@@ -3,13 +3,22 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
 from handrail.runners.packed.attention import Kernel, PagedAttention
-from handrail.runners.packed.batch import TILE_TOKENS, Batch, BatchBuilder, head_length, tiles_in
+from handrail.runners.packed.batch import (
+    LONGEST_DRAFT,
+    TILE_TOKENS,
+    Batch,
+    BatchBuilder,
+    has_prefill,
+    head_length,
+    tiles_in,
+)
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import KVCache
 from handrail.runners.packed.model import PackedModel
@@ -21,9 +30,6 @@ SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
 # The tile kernel's work is fixed by its shapes, so each size comes with room for these mean lengths of context.
 _CONTEXTS = (256, 1024, 4096)
 _MOST_TILED_TOKENS = 1 << 16
-_LONGEST_DRAFT_ROWS = 8
-# On a CPU, tiles pay only where they save many small calls: they are a copy, and a chunk often needs none.
-_CPU_TILED_CONTEXT, _CPU_TILED_ROWS = 384, 4
 
 
 class EagerRunner:
@@ -34,19 +40,14 @@ class EagerRunner:
     @torch.inference_mode()
     def logits(self, works: Sequence[Work], rows: Sequence[bool] | None = None) -> torch.Tensor:
         """`logit_rows` rows for each work, in order. `rows` overrides the choice between rows and chunks."""
-        rows = self._rows(works) if rows is None else rows
+        home = self.model.devices[0]
+        rows = self.kernel.takes(works, home) if rows is None else rows
         size = sum(work.size for work in works)
         buffer, chunks = self.builder.pack(works, rows, size)
-        tiles = sum(tiles_in(work) for work, row in zip(works, rows, strict=True) if row)
-        batch = Batch.over(buffer.to(self.model.devices[0], non_blocking=True), size, tiles, chunks)
+        tiles = sum(map(tiles_in, compress(works, rows))) if self.kernel is TileKernel else 0
+        batch = Batch.over(buffer.to(home, non_blocking=True), size, tiles, chunks, has_prefill(compress(works, rows)))
         attention = PagedAttention(self.cache, batch, self.kernel)
         return self.model.wanted_logits(batch, attention, sum(work.logit_rows for work in works))
-
-    def _rows(self, works: Sequence[Work]) -> list[bool]:
-        if self.model.devices[0].type != "cpu":
-            return [work.size <= _LONGEST_DRAFT_ROWS for work in works]
-        rows = [work.size == 1 and work.stop <= _CPU_TILED_CONTEXT for work in works]
-        return rows if sum(rows) >= _CPU_TILED_ROWS else [False] * len(works)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,7 @@ class GraphRunner:
 
         def step_over(batch: Batch) -> Forward:
             def step() -> torch.Tensor:
-                with torch.no_grad(), model.engaged():
+                with torch.no_grad(), model.engaged(fused=not compiled):  # the compiler fuses for itself
                     return run(batch)
 
             return step
@@ -84,17 +85,17 @@ class GraphRunner:
         self.captured: list[Graph] = []
         for size in reversed(sizes):  # the largest first, so that the others fit in the memory that it leaves
             self._fill([], size)
-            for tiles in reversed(_tile_counts(size, context_length) if kernel is TileKernel else [0]):
-                batch = Batch.over(self._buffer, size, tiles)
+            for tiles, prefill in reversed(_forms(kernel, size, context_length)):
+                batch = Batch.over(self._buffer, size, tiles, prefill=prefill)
                 self.captured.insert(0, Graph(size, tiles, batch, capture(step_over(batch))))
 
     def graph_for(self, works: Sequence[Work]) -> Graph | None:
         size = sum(work.size for work in works)
         if size > self.captured[-1].size:
             return None
-        tiles = sum(map(tiles_in, works))
-        roomy = (graph for graph in self.captured if not graph.tiles or tiles + graph.size - size <= graph.tiles)
-        return next((graph for graph in roomy if size <= graph.size), None)
+        tiles, prefill = sum(map(tiles_in, works)), has_prefill(works)
+        suited = (graph for graph in self.captured if size <= graph.size and graph.batch.prefill == prefill)
+        return next((graph for graph in suited if not graph.tiles or tiles + graph.size - size <= graph.tiles), None)
 
     def logits(self, works: Sequence[Work], graph: Graph) -> torch.Tensor:
         """A copy: the step's own output is overwritten by the next replay of any of them."""
@@ -107,9 +108,15 @@ class GraphRunner:
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
 
 
-def _tile_counts(size: int, context_length: int) -> list[int]:
+def _forms(kernel: Kernel, size: int, context_length: int) -> list[tuple[int, bool]]:
+    """For each graph of that size, its tiles and whether it is for prefill.
+
+    The tile kernel has none for prefill, as it would read a work's history once for each token.
+    """
+    if kernel is not TileKernel:
+        return [(0, False), (0, True)] if size > LONGEST_DRAFT else [(0, False)]
     tokens = {min(size * min(context, context_length), _MOST_TILED_TOKENS) for context in _CONTEXTS}
-    return [max(size, -(-count // TILE_TOKENS)) for count in sorted(tokens)]
+    return [(max(size, -(-count // TILE_TOKENS)), False) for count in sorted(tokens)]
 
 
 class GraphCapture:

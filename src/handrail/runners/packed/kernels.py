@@ -8,6 +8,7 @@ Scores are computed in float32. With biases as large as Qwen2.5's they reach tho
 apart.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -16,12 +17,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from handrail.runners.packed.batch import TILE_TOKENS, Batch
+from handrail.core.runner import Work
+from handrail.runners.packed.batch import LONGEST_DRAFT, TILE_TOKENS, Batch
 from handrail.runners.packed.kv_cache import AttentionParams
 
 # Not cuDNN's, which builds a plan for every new length.
 _CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _SCORES_AT_ONCE = 1 << 24
+# On a CPU, tiles pay only where they save many small calls: they are a copy, and a chunk often needs none.
+_CPU_TILED_CONTEXT, _CPU_TILED_ROWS = 384, 4
 
 
 def attend_chunk(
@@ -95,6 +99,13 @@ class TileKernel:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._tilings: dict[tuple[int, int | None], Tiling] = {}
+
+    @staticmethod
+    def takes(works: Sequence[Work], device: torch.device) -> list[bool]:
+        if device.type != "cpu":
+            return [work.size <= LONGEST_DRAFT for work in works]
+        rows = [work.size == 1 and work.stop <= _CPU_TILED_CONTEXT for work in works]
+        return rows if sum(rows) >= _CPU_TILED_ROWS else [False] * len(works)
 
     def __call__(
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams

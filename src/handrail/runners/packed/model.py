@@ -1,7 +1,7 @@
 """The transformers model, called on packed tokens, with the few modules that are swapped for that."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,6 +21,9 @@ from handrail.runners.packed.attention import (
 )
 from handrail.runners.packed.batch import Batch
 
+Swap = tuple[dict[str, Any], str, Any]
+Forwards = dict[torch.nn.Module, Callable[..., Any]]  # for each module, what runs in place of its forward pass
+
 _IMPLEMENTATION = "_attn_implementation_internal"
 _ABSENT = object()
 _FEW_ROWS = range(6, 65)
@@ -39,14 +42,15 @@ class PackedModel:
         self._context = ForwardContext()
         held = (getattr(module, "config", None) for module in base.modules())  # a part may have its own copy
         configs = {id(config): config for config in held if isinstance(config, PretrainedConfig)}
-        self._swaps: list[tuple[dict[str, Any], str, Any]] = [
+        self._swaps: list[Swap] = [
             (vars(config), name, value)
             for config in configs.values()
             for name, value in ((_IMPLEMENTATION, NAME), (FORWARD_CONTEXT, self._context))
         ]
         if table := rotary_table(base, context_length):
             self._swaps.append((table[0]._modules, "rotary_emb", table[1]))
-        self._eager_swaps = [(vars(layer), "forward", forward) for layer, forward in few_row_forwards(base)]
+        self._eager_swaps = forward_swaps(dict(few_row_forwards(base)))
+        self.fused: Forwards = {}
         self._constants: dict[str, Any] = {"use_cache": False}
         if importlib.util.find_spec("transformers.masking_utils") is None:
             # Before 4.53, a model builds a dense mask across the batch unless it is handed a 4-D one, and Gemma reads
@@ -57,20 +61,12 @@ class PackedModel:
                 self._constants["last_cache_position"] = 0
 
     @contextmanager
-    def engaged(self, eager: bool = False) -> Iterator[None]:
-        swaps = self._swaps + self._eager_swaps if eager else self._swaps
-        before = [place.get(name, _ABSENT) for place, name, _ in swaps]
-        for place, name, value in swaps:
-            place[name] = value
+    def engaged(self, eager: bool = False, fused: bool = True) -> Iterator[None]:
+        swaps = self._swaps + (self._eager_swaps if eager else []) + (forward_swaps(self.fused) if fused else [])
         try:
-            with current_device(self.devices[0]):
+            with swapped(swaps), current_device(self.devices[0]):
                 yield
         finally:
-            for (place, name, _), value in zip(swaps, before, strict=True):
-                if value is _ABSENT:
-                    place.pop(name, None)
-                else:
-                    place[name] = value
             self._context.attention = None
 
     def all_logits(self, batch: Batch, attention: Attention) -> torch.Tensor:
@@ -94,6 +90,25 @@ class PackedModel:
 
         with self.engaged(eager=True), self._head.register_forward_pre_hook(select):
             return self.all_logits(batch, attention)[:count]
+
+
+@contextmanager
+def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
+    before = [place.get(name, _ABSENT) for place, name, _ in swaps]
+    for place, name, value in swaps:
+        place[name] = value
+    try:
+        yield
+    finally:
+        for (place, name, _), value in zip(swaps, before, strict=True):
+            if value is _ABSENT:
+                place.pop(name, None)
+            else:
+                place[name] = value
+
+
+def forward_swaps(forwards: Forwards) -> list[Swap]:
+    return [(vars(module), "forward", forward) for module, forward in forwards.items()]
 
 
 class RotaryTable(torch.nn.Module):

@@ -18,14 +18,17 @@ from handrail.loading.faults import describe
 from handrail.loading.memory import kv_cache_room
 from handrail.runners import transformers_model as hf
 from handrail.runners.packed.attention import Kernel
+from handrail.runners.packed.fusion import fuse
 from handrail.runners.packed.graphs import Capture, EagerRunner, Forward, GraphCapture, GraphRunner, peak_memory
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, KVCache
 from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.self_check import (
     CHECK_BLOCKS,
+    Logits,
     check,
     check_kernel,
+    check_past_windows,
     check_windows,
     require_plain_attention,
     survey_layers,
@@ -103,7 +106,17 @@ def build_packed_runner(
     packed = PackedModel(model, context_length)
     layers = survey_layers(model, packed, context_length)
     check_windows(layers)
-    kernel = _best_kernel(packed, layers, reference)
+
+    def checks(logits: Logits) -> None:
+        check(reference, logits)
+        check_past_windows(model, layers, context_length, reference, logits)
+
+    trial = _best_kernel(packed, layers, checks)
+    kernel, whole = trial.kernel, _on_one_device(model, packed)
+    if whole:
+        fuse(model, trial, reference, context_length, runs_triton(packed.devices[0]))
+    else:
+        logger.info("No fused layers, CUDA graphs or torch.compile: the model is spread over several devices.")
     on_cuda = packed.devices[0].type == "cuda"
     max_batched_tokens = _CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS
     taken = (
@@ -122,28 +135,37 @@ def build_packed_runner(
         cache_reserved=on_cuda,
     )
     largest = max(settings.max_batch_size, capabilities.speculative_budget if settings.speculation else 1)
-    graphs = _best_graphs(model, eager, reference, context_length, largest, settings.compile, capture)
+    graphs = _best_graphs(eager, reference, context_length, largest, settings.compile, capture) if whole else None
     threads = hf.threads_for(model, settings)
     return PackedRunner(capabilities, eager, graphs, sample_on_device if on_cuda else sample_on_host, threads)
 
 
-def _best_kernel(packed: PackedModel, layers: Sequence[AttentionLayer], reference: Reference) -> Kernel:
+def _best_kernel(
+    packed: PackedModel, layers: Sequence[AttentionLayer], checks: Callable[[Logits], None]
+) -> EagerRunner:
+    """With a cache that is just large enough for the self-check."""
     cache = KVCache(layers, CHECK_BLOCKS)
-
-    def checked(kernel: Kernel) -> Kernel:
-        eager = EagerRunner(packed, cache, kernel)
-        check(reference, lambda works: eager.logits(works, [work.size == 1 for work in works]))
-        return kernel
-
-    if all(layer.device.type == "cuda" for layer in layers):
+    if all(runs_triton(layer.device) for layer in layers):
         try:
             from handrail.runners.packed.triton_kernel import TritonKernel
 
-            check_kernel(TritonKernel, layers)
-            return checked(TritonKernel)
+            eager = EagerRunner(packed, cache, TritonKernel.on(layers[0].device, layers[0].dtype))
+            check_kernel(eager.kernel, layers)
+            checks(eager.logits)
+            return eager
         except Exception as error:
             logger.warning("Using the portable attention kernel, as the Triton one is unusable: %s", describe(error))
-    return checked(TileKernel)
+    eager = EagerRunner(packed, cache, TileKernel)
+    checks(lambda works: eager.logits(works, [work.size == 1 for work in works]))
+    return eager
+
+
+def _on_one_device(model: hf.Model, packed: PackedModel) -> bool:
+    return len(packed.devices) == 1 and not any(parameter.is_meta for parameter in model.parameters())
+
+
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _step_memory(
@@ -181,7 +203,6 @@ def _blocks_that_fit(
 
 
 def _best_graphs(
-    model: hf.Model,
     eager: EagerRunner,
     reference: Reference,
     context_length: int,
@@ -191,9 +212,6 @@ def _best_graphs(
 ) -> GraphRunner | None:
     capturable = capture is not None or eager.model.devices[0].type == "cuda"
     if not capturable and not compile:
-        return None
-    if len(eager.model.devices) > 1 or any(parameter.is_meta for parameter in model.parameters()):
-        logger.info("No CUDA graphs and no torch.compile: the model is spread over several devices.")
         return None
     attempts = {}  # by name, whether it compiles
     if compile:

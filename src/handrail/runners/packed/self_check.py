@@ -16,18 +16,26 @@ from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.versions import per_layer
 from handrail.runners import SelfCheckError, UnsupportedError
 from handrail.runners import transformers_model as hf
-from handrail.runners.packed.attention import Kernel, current_device
-from handrail.runners.packed.batch import Batch, BatchBuilder, head_length, tiles_in
-from handrail.runners.packed.kernels import TileKernel, attend_chunk
+from handrail.runners.packed.attention import Kernel, PagedAttention, Store, current_device
+from handrail.runners.packed.batch import Batch, BatchBuilder, has_prefill, head_length, tiles_in
+from handrail.runners.packed.kernels import attend_chunk
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams, KVCache
-from handrail.runners.packed.model import PackedModel
-from handrail.runners.reference import TOLERANCES, Reference
+from handrail.runners.packed.model import PackedModel, Swap, swapped
+from handrail.runners.reference import Reference, plain_logits
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux", "sinks"}
 CHECK_BLOCKS = 4
-_CONTEXTS = ((1100,), (1, 2, 16, 17, 32, 33, 129, 300, 700))
+# Steps, as each work's start and size: one long context, a crowd with drafts, a short turn, and prompts among decodes.
+_STEPS = (
+    ((1099, 1),),
+    ((0, 1), (1, 1), (15, 2), (16, 1), (31, 5), (32, 1), (128, 8), (299, 1), (699, 1)),
+    ((700, 21),),
+    ((0, 65), (40, 1), (299, 33), (0, 1), (17, 400)),
+)
 _WINDOW, _WINDOWED_CHUNKS = 24, (33, 65)  # one query more than a fused kernel's block holds
+_WIDEST_CHECKED_WINDOW = 1 << 13  # a wider one is mostly a way of saying that there is none
+_NARROW_WINDOW = 7  # the reference's texts run well past it
 
 Logits = Callable[[Sequence[Work]], torch.Tensor]
 
@@ -50,7 +58,7 @@ def require_plain_attention(model: hf.Model) -> None:
 
 @torch.inference_mode()
 def survey_layers(model: hf.Model, packed: PackedModel, context_length: int) -> list[AttentionLayer]:
-    survey = _Survey()
+    survey = Survey()
     batch = Batch.over(torch.zeros(head_length(2), dtype=torch.long, device=packed.devices[0]), 2, 0)
     packed.wanted_logits(batch, survey, 1)
     config = hf.text_config(model)
@@ -72,7 +80,7 @@ def _decoder(base: hf.Model) -> list[torch.nn.Module]:
     return list((towers[0] if towers else base).modules())
 
 
-class _Survey:
+class Survey:
     def __init__(self) -> None:
         self.layers: list[AttentionLayer] = []
 
@@ -83,7 +91,7 @@ class _Survey:
             raise UnsupportedError(f"its attention takes {min(unknown)}")
 
     def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams, store: Store
     ) -> torch.Tensor:
         self.layers.append(
             AttentionLayer(
@@ -111,9 +119,32 @@ def check(reference: Reference, logits: Logits, most_tokens: int | None = None) 
         reference.check(index, 0, torch.cat(parts))
 
 
+def check_past_windows(
+    model: hf.Model, layers: Sequence[AttentionLayer], context_length: int, reference: Reference, logits: Logits
+) -> None:
+    """The comparison with transformers again, with windows so narrow that the texts pass them.
+
+    A text longer than a real window would cost the transformers model gigabytes, and a CPU minutes.
+    """
+    if windows := {window for layer in layers if (window := layer.params.window) and window < context_length}:
+        with swapped(_narrowed(model, windows)):
+            check(replace(reference, logits=tuple(plain_logits(model, text) for text in reference.texts)), logits)
+
+
+def _narrowed(model: hf.Model, windows: set[int]) -> list[Swap]:
+    """Masks take their window from the config, and some layers keep a copy of their own."""
+    holders = [holder for module in model.modules() for holder in (module, getattr(module, "config", None))]
+    return [
+        (vars(holder), name, min(value, _NARROW_WINDOW))
+        for holder in holders
+        for name, value in getattr(holder, "__dict__", {}).items()
+        if "window" in name and isinstance(value, int) and value in windows
+    ]
+
+
 @torch.inference_mode()
 def check_windows(layers: Sequence[AttentionLayer]) -> None:
-    """The reference's texts end before any real window. So a masked chunk is compared with its queries one by one."""
+    """A masked chunk of each length at which torch's attention has gone wrong, against its queries one by one."""
     for layer, size in product(_kinds(layer for layer in layers if layer.params.window), _WINDOWED_CHUNKS):
         chance = torch.Generator().manual_seed(0)
         length, params = size + _WINDOW - 1, layer.params._replace(scale=layer.key_size**-0.5, window=_WINDOW)
@@ -129,42 +160,61 @@ def check_windows(layers: Sequence[AttentionLayer]) -> None:
             attend_chunk(query[at, None], keys[at : at + _WINDOW], values[at : at + _WINDOW], params)
             for at in range(size)
         ]
-        error = _largest_error(attend_chunk(query, keys, values, params), torch.cat(alone))
-        if not error <= TOLERANCES[layer.dtype] / 3:
+        error = largest_error(attend_chunk(query, keys, values, params), torch.cat(alone))
+        if not error <= kernel_tolerance(layer.dtype):
             raise SelfCheckError(f"torch's attention is off by {error:.1%} past a sliding window")
 
 
 @torch.inference_mode()
 def check_kernel(
-    kernel: Kernel, layers: Sequence[AttentionLayer], lengths: Sequence[Sequence[int]] = _CONTEXTS
+    kernel: Kernel, layers: Sequence[AttentionLayer], steps: Sequence[Sequence[tuple[int, int]]] = _STEPS
 ) -> None:
-    """Against the portable kernel, on random contexts longer than the reference's, for each kind of layer."""
-    for layer, contexts in product(_kinds(layers), lengths):
-        chance = torch.Generator().manual_seed(0)
-        count = -(-max(contexts) // BLOCK_SIZE)
-        cache = KVCache([layer], count)
-        [keys], [values] = cache.keys, cache.values
-        query = torch.empty(len(contexts), layer.query_heads, layer.key_size, dtype=layer.dtype, device=layer.device)
-        for part in (query, keys, values):
-            part.copy_(torch.randn(part.shape, generator=chance))
-        works = [
-            Work(0, Request.from_token_ids([0]), [0] * n, n - 1, n, torch.randperm(count, generator=chance).tolist())
-            for n in contexts
-        ]
-        buffer, _ = BatchBuilder(cache.spare_block).pack(works, [True] * len(works), len(works))
-        batch = Batch.over(buffer.to(layer.device), len(works), sum(map(tiles_in, works)))
-        params = layer.params._replace(scale=layer.key_size**-0.5)
-        with current_device(layer.device):
-            found, expected = (it(batch)(query, keys, values, params) for it in (kernel, TileKernel))
-        if not (error := _largest_error(found, expected)) <= TOLERANCES[layer.dtype] / 3:
-            raise UnsupportedError(f"it differs from the portable kernel by {error:.1%}")
+    """Against plain attention in float32, on random contexts longer than the reference's, for each kind of layer.
+
+    The first step is moved to beyond the layer's own window.
+    """
+    for layer, (index, step) in product(_kinds(layers), enumerate(steps)):
+        beyond = min(layer.params.window or 0, _WIDEST_CHECKED_WINDOW) if index == 0 else 0
+        spans = [(start + beyond, start + beyond + size) for start, size in step]
+        if not (error := _kernel_error(kernel, layer, spans)) <= kernel_tolerance(layer.dtype):
+            raise UnsupportedError(f"it differs from plain attention by {error:.1%}")
+
+
+def _kernel_error(kernel: Kernel, layer: AttentionLayer, spans: Sequence[tuple[int, int]]) -> float:
+    chance = torch.Generator().manual_seed(0)
+    blocks = -(-max(stop for _, stop in spans) // BLOCK_SIZE)
+    request = Request.from_token_ids([0])
+    works = [
+        Work(0, request, [0] * stop, start, stop, torch.randperm(blocks, generator=chance).tolist())
+        for start, stop in spans
+    ]
+    cache, size = KVCache([layer], blocks), sum(work.size for work in works)
+    query = torch.empty(size, layer.query_heads, layer.key_size, dtype=layer.dtype, device=layer.device)
+    for part in (query, *cache.keys, *cache.values):
+        part.copy_(torch.randn(part.shape, generator=chance))
+    params = layer.params._replace(scale=layer.key_size**-0.5)
+
+    def attend(as_rows: bool) -> torch.Tensor:
+        buffer, chunks = BatchBuilder(cache.spare_block).pack(works, [as_rows] * len(works), size)
+        batch = Batch.over(buffer.to(layer.device), size, sum(map(tiles_in, works)), chunks, has_prefill(works))
+        with current_device(layer.device):  # the cache is full already, so nothing is stored
+            return PagedAttention(cache, batch, kernel).attend(query, query, query, params, lambda *_: query)
+
+    found = attend(as_rows=True)
+    query, cache.keys, cache.values = query.float(), [cache.keys[0].float()], [cache.values[0].float()]
+    return largest_error(found, attend(as_rows=False))
 
 
 def _kinds(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
     return list({replace(layer, params=layer.params._replace(sinks=None)): layer for layer in layers}.values())
 
 
-def _largest_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+def kernel_tolerance(dtype: torch.dtype) -> float:
+    """A few roundings. The least is for a host that lets torch multiply float32 in TensorFloat-32."""
+    return max(4 * torch.finfo(dtype).eps, 2e-3)
+
+
+def largest_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     """Of any token, as a share of its norm."""
     return float(((found - expected).float().flatten(1).norm(dim=1) / expected.float().flatten(1).norm(dim=1)).max())
 

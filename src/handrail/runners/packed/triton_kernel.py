@@ -1,117 +1,178 @@
-"""The CUDA kernel for rows. It reads keys and values where they lie, and its grid does not depend on their number.
+"""Attention on CUDA: one launch for all of a step's sequences, whether they decode or prefill, and one to merge splits.
 
+It reads keys and values where they lie, and its grid does not depend on their number, so a CUDA graph can hold it.
 Importing this needs Triton, which torch's CUDA builds for Linux bring.
 """
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 
-from handrail.core.runner import BLOCK_SIZE
+from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.runners.packed.attention import RowAttention
 from handrail.runners.packed.batch import Batch
 from handrail.runners.packed.kv_cache import AttentionParams
 
 _SMALLEST_DOT = 16
+_MOST_SPLITS = 64
+_NO_WINDOW = 1 << 30
+_LONGEST_WITHOUT_TENSOR_CORES = 64  # torch's own attention is then faster on a longer work
 
 
+@dataclass(frozen=True, slots=True)
 class TritonKernel:
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+    multiprocessors: int
+    tensor_cores: bool
 
-    def __call__(
-        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams
+    @classmethod
+    def on(cls, device: torch.device, dtype: torch.dtype) -> Self:
+        card = torch.cuda.get_device_properties(device)
+        # Triton 3.3 dropped the tensor cores of cards before Ampere.
+        supported = card.major >= 8 or Version(triton.__version__).release < (3, 3)
+        return cls(card.multi_processor_count, supported and dtype != torch.float32)
+
+    def takes(self, works: Sequence[Work], device: torch.device) -> list[bool]:
+        return [self.tensor_cores or work.size <= _LONGEST_WITHOUT_TENSOR_CORES for work in works]
+
+    def __call__(self, batch: Batch) -> RowAttention:
+        return partial(self._attend, batch)
+
+    def _attend(
+        self, batch: Batch, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams
     ) -> torch.Tensor:
-        batch, (count, query_heads, _), (_, heads, value_size) = self._batch, query.shape, values.shape
-        # A few rows would leave most of the card idle, so each context is split among several programs.
-        splits = 16 if count <= 8 else 4
-        parts = query.new_empty((count, query_heads, splits, value_size), dtype=torch.float32)
-        totals = query.new_empty((count, query_heads, splits), dtype=torch.float32)
+        (count, query_heads, key_size), (_, heads, value_size) = query.shape, values.shape
+        group = query_heads // heads
+        # A T4 has 64 KB of shared memory for a tile of queries, one of keys and one of values.
+        tile = 32 if padded(max(key_size, value_size)) * values.element_size() <= 256 else 16
+        tall = batch.prefill and self.tensor_cores
+        height = max(2 * tile if tall else _SMALLEST_DOT, padded(group))
+        # Few programs would leave the card idle, so each context may be split among several. Decoding waits for
+        # memory, which more programs hide. Prefill computes, and its larger parts cost more to merge.
+        programs = heads * (-(-count // (height // group)) if batch.prefill else count)
+        splits = max(1, min(_MOST_SPLITS, self.multiprocessors * (2 if tall else 8) // programs))
+
+        output = query.new_empty((count, query_heads, value_size))
+        totals = query.new_empty((count * query_heads * splits if splits > 1 else 1,), dtype=torch.float32)
+        parts = query.new_empty((len(totals), value_size), dtype=torch.float32)
         # One stage: Triton 3.1 cannot pipeline loads whose addresses are themselves loaded.
         attend_split[count, heads, splits](
-            query.contiguous(), keys, values, batch.positions, batch.tables, batch.blocks, parts, totals,
-            **constants(query, values, params, splits), num_warps=4, num_stages=1,
+            query.contiguous(), keys, values, params.sinks, output, parts, totals,
+            batch.positions, batch.offsets, batch.tables, batch.blocks, count, splits, params.window or _NO_WINDOW,
+            SCALE=params.scale, SOFTCAP=params.softcap or 0.0, HEADS=heads, GROUP=group, KEY=key_size, VALUE=value_size,
+            KEY_PAD=padded(key_size, _SMALLEST_DOT), VALUE_PAD=padded(value_size, _SMALLEST_DOT),
+            HEIGHT=height, TILE=tile, PAGE=BLOCK_SIZE, num_warps=4, num_stages=1,
         )  # fmt: skip
-        if params.sinks is not None:
-            totals = torch.cat([totals, params.sinks.float().view(1, -1, 1).expand(count, -1, -1)], dim=-1)
-        return (parts * totals.softmax(-1)[..., :splits, None]).sum(2).to(values.dtype)
+        if splits > 1:
+            merge_splits[(count * query_heads,)](
+                parts, totals, output, splits, VALUE=value_size, VALUE_PAD=padded(value_size), SPLITS_PAD=_MOST_SPLITS
+            )
+        return output
 
 
-def constants(query: torch.Tensor, values: torch.Tensor, params: AttentionParams, splits: int) -> dict[str, float]:
-    heads, group, key_size, value_size = (
-        values.shape[1],
-        query.shape[1] // values.shape[1],
-        query.shape[2],
-        values.shape[2],
-    )
-    return {
-        "SCALE": params.scale,
-        "SOFTCAP": params.softcap or 0.0,
-        "WINDOW": params.window or 0,
-        "HEADS": heads,
-        "GROUP": group,
-        "KEY": key_size,
-        "VALUE": value_size,
-        "GROUP_PAD": _padded(group),
-        "KEY_PAD": _padded(key_size),
-        "VALUE_PAD": _padded(value_size),
-        "SPLITS": splits,
-        "PAGE": BLOCK_SIZE,
-        # A T4 has 64 KB of shared memory for a tile of keys and a tile of values.
-        "TILE": 32 if _padded(key_size) * values.element_size() <= 256 else 16,
-    }
+def padded(size: int, least: int = 1) -> int:
+    """The sides of Triton's tiles are powers of two."""
+    while least < size:
+        least *= 2
+    return least
 
 
-def _padded(size: int) -> int:
-    padded = _SMALLEST_DOT
-    while padded < size:
-        padded *= 2
-    return padded
+def rows_at_once(size: int) -> int:
+    """For a kernel that works row by row. A program takes several if they are short, as a head's are."""
+    return max(1, 1024 // padded(size))
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """[rows, last dimension], with each row dense. Columns of a wider matrix are not copied."""
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+# The integers are not specialised on, so that no step meets a form that the self-check has not compiled and tried.
+@triton.jit(do_not_specialize=["count", "splits", "window"])  # type: ignore[untyped-decorator]
 def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a meaning of its own
-    query, keys, values, positions, tables, blocks, parts, totals,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    GROUP_PAD: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
-    SPLITS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+    query, keys, values, sinks, output, parts, totals, positions, offsets, tables, blocks, count, splits, window,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
+    HEIGHT: tl.constexpr, TILE: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
-    """One row, one key head, one part of the context: that part's attention, and the log of its total weight."""
-    row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    stop = tl.load(positions + row).to(tl.int32) + 1
-    first = tl.maximum(stop - WINDOW, 0) if WINDOW > 0 else stop * 0
-    share = (stop - first + SPLITS * TILE - 1) // (SPLITS * TILE) * TILE
+    """One key head and one split of the context, for as many consecutive tokens of a work as fill `HEIGHT` queries.
+
+    There is a program for every token, whatever the works' sizes. Those of the tokens that another serves end at once.
+    """
+    leader, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    offset = tl.load(offsets + leader).to(tl.int32)
+    if offset % (HEIGHT // GROUP) != 0:
+        return
+    steps, members = tl.arange(0, HEIGHT) // GROUP, head * GROUP + tl.arange(0, HEIGHT) % GROUP
+    real = (steps < HEIGHT // GROUP) & (leader + steps < count)
+    real &= tl.load(offsets + leader + steps, mask=real, other=-1) == offset + steps  # the next work counts from 0
+    position = tl.load(positions + leader).to(tl.int32)
+    own = (position + steps)[:, None]
+
+    # A short context takes fewer splits than there are, and the rest stay empty.
+    first, stop = tl.maximum(position - window + 1, 0), position + tl.max(tl.where(real, steps, 0), 0) + 1
+    share = tl.maximum(tl.cdiv(stop - first, splits * TILE) * TILE, 4 * HEIGHT)
     first += split * share
     stop = tl.minimum(stop, first + share)
-    table = blocks + tl.load(tables + row)
+    queries = (leader + steps) * (HEADS * GROUP) + members
+    places = queries * splits + split
+    if first >= stop:
+        tl.store(totals + places, float("-inf"), mask=real)
+        return
+    table = blocks + tl.load(tables + leader)
 
-    members, key_lanes, value_lanes = tl.arange(0, GROUP_PAD), tl.arange(0, KEY_PAD), tl.arange(0, VALUE_PAD)
-    real, in_key, in_value = members < GROUP, key_lanes[None, :] < KEY, value_lanes[None, :] < VALUE
-    queries = (row * HEADS + head) * GROUP + members
-    asked = tl.load(query + queries[:, None] * KEY + key_lanes[None, :], mask=real[:, None] & in_key, other=0.0)
+    key_lanes, value_lanes = tl.arange(0, KEY_PAD)[None, :], tl.arange(0, VALUE_PAD)[None, :]
+    in_key, in_value = key_lanes < KEY, value_lanes < VALUE
+    asked = tl.load(query + queries[:, None] * KEY + key_lanes, mask=real[:, None] & in_key, other=0.0)
 
-    top = tl.full([GROUP_PAD], float("-inf"), tl.float32)
-    total = tl.zeros([GROUP_PAD], tl.float32)
-    summed = tl.zeros([GROUP_PAD, VALUE_PAD], tl.float32)
+    top = tl.full([HEIGHT], float("-inf"), tl.float32)
+    if sinks is not None:  # a sink is one more score, which the first split counts
+        top = tl.where(split == 0, tl.load(sinks + members).to(tl.float32), top)
+    total = tl.where(top > float("-inf"), 1.0, 0.0)
+    summed = tl.zeros([HEIGHT, VALUE_PAD], tl.float32)
     for start in range(first, stop, TILE):
         at = start + tl.arange(0, TILE)
-        seen = at < stop
-        entries = (tl.load(table + at // PAGE, mask=seen, other=0) * PAGE + at % PAGE) * HEADS + head  # 64 bits
-        key = tl.load(keys + entries[:, None] * KEY + key_lanes[None, :], mask=seen[:, None] & in_key, other=0.0)
+        stored = at < stop
+        entries = (tl.load(table + at // PAGE, mask=stored, other=0) * PAGE + at % PAGE) * HEADS + head  # 64 bits
+        key = tl.load(keys + entries[:, None] * KEY + key_lanes, mask=stored[:, None] & in_key, other=0.0)
+        value = tl.load(values + entries[:, None] * VALUE + value_lanes, mask=stored[:, None] & in_value, other=0.0)
         scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * SCALE
         if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP  # tanh
-        scores = tl.where(seen[None, :], scores, float("-inf"))
+        scores = tl.where((at[None, :] <= own) & (at[None, :] > own - window), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        fade, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
-        at_values = values + entries[:, None] * VALUE + value_lanes[None, :]
-        value = tl.load(at_values, mask=seen[:, None] & in_value, other=0.0)
+        base = tl.where(new_top > float("-inf"), new_top, 0.0)  # a query may have seen nothing yet
+        fade, weights = tl.exp(top - base), tl.exp(scores - base[:, None])
         summed = summed * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
         top = new_top
 
-    total = tl.maximum(total, 1.0)  # only an empty part has less, and its top of -inf gives it no weight
-    outputs = queries * SPLITS + split
-    tl.store(totals + outputs, top + tl.log(total), mask=real)
-    at_parts = parts + outputs[:, None] * VALUE + value_lanes[None, :]
-    tl.store(at_parts, summed / total[:, None], mask=real[:, None] & in_value)
+    total = tl.maximum(total, 1.0)  # only a query that saw nothing has less, and its top of -inf gives it no weight
+    summed /= total[:, None]
+    if splits == 1:
+        at_output = output + queries[:, None] * VALUE + value_lanes
+        tl.store(at_output, summed.to(output.dtype.element_ty), mask=real[:, None] & in_value)
+    else:
+        tl.store(totals + places, top + tl.log(total), mask=real)
+        tl.store(parts + places[:, None] * VALUE + value_lanes, summed, mask=real[:, None] & in_value)
+
+
+@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
+def merge_splits(  # type: ignore[no-untyped-def]
+    parts, totals, output, splits, VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, SPLITS_PAD: tl.constexpr
+):
+    """One query: its splits' results, each weighted by its share of the softmax. `totals` are logarithms."""
+    query, split, lanes = tl.program_id(0), tl.arange(0, SPLITS_PAD), tl.arange(0, VALUE_PAD)
+    places = query * splits + split
+    total = tl.load(totals + places, mask=split < splits, other=float("-inf"))
+    filled = (total > float("-inf"))[:, None] & (lanes < VALUE)[None, :]
+    part = tl.load(parts + places[:, None] * VALUE + lanes[None, :], mask=filled, other=0.0)
+    weights = tl.exp(total - tl.max(total, 0))
+    merged = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(output + query * VALUE + lanes, merged.to(output.dtype.element_ty), mask=lanes < VALUE)

@@ -1,0 +1,160 @@
+"""One product for the linear layers that share an input, and two more launches for all of their LoRA.
+
+What this needs of a linear layer: `in_features`, `out_features`, and a forward pass that returns a new tensor. To be
+joined, it must be a plain `Linear`, or its class must have `joined(layers)`, which returns one layer with their outputs
+side by side and leaves their weights as views of its own.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Linear, Module, ModuleDict, Parameter
+
+from handrail.runners.packed.fusion.trace import Trace, require_near, sample
+from handrail.runners.packed.model import Forwards
+
+Product = Callable[[torch.Tensor], torch.Tensor]
+
+_ALIGNMENT = 16  # of each layer's outputs within a row, or the kernels that read them could not use wide loads
+
+
+class Joined:
+    """The first of the layers to be called with an input computes for all of them."""
+
+    def __init__(self, layers: Sequence[Any], product: Product) -> None:
+        self.layers, self.product = layers, product
+        self._widths = [layer.out_features for layer in layers]
+        self._input: torch.Tensor | None = None
+        self._waiting: dict[int, torch.Tensor] = {}
+
+    def output(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs is not self._input or index not in self._waiting:
+            self._waiting = dict(enumerate(torch.split(self.product(inputs), self._widths, dim=-1)))
+        output = self._waiting.pop(index)
+        self._input = inputs if self._waiting else None
+        return output
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """One layer's forward pass."""
+
+    joined: Joined
+    place: int
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.joined.output(self.place, inputs)
+
+
+def join_projections(trace: Trace, _: Forwards) -> Forwards:
+    """Q, K and V; gate and up. Weights are moved a group at a time, so the model is never held twice."""
+    factors = {part for layer in _lora_layers(trace) for part in (*layer.lora_A.values(), *layer.lora_B.values())}
+    groups = defaultdict[Any, list[Any]](list)
+    for layer, call in trace.calls.items():
+        joinable = type(layer) is Linear or hasattr(layer, "joined")
+        if joinable and call.input is not None and layer not in factors and call.output.shape[-1] % _ALIGNMENT == 0:
+            groups[id(call.input), type(layer)].append(layer)
+    forwards: Forwards = {}
+    for layers in groups.values():
+        if len(layers) > 1:
+            whole = _joined_linear(layers) if type(layers[0]) is Linear else layers[0].joined(layers)
+            forwards |= _checked_shares(trace, layers, whole)
+            torch.cuda.empty_cache()  # the old weights' blocks are too small for the next group
+    return forwards
+
+
+def _joined_linear(layers: Sequence[Linear]) -> Linear:
+    widths = [layer.out_features for layer in layers]
+    whole = Linear(layers[0].in_features, sum(widths), bias=False, device="meta")
+    whole.weight = Parameter(torch.cat([layer.weight for layer in layers]), requires_grad=False)
+    if any(layer.bias is not None for layer in layers):
+        whole.bias = Parameter(torch.cat([_bias(layer, layer.weight) for layer in layers]), requires_grad=False)
+    for layer, part in zip(layers, torch.split(whole.weight, widths), strict=True):
+        layer.weight.data = part
+    return whole
+
+
+def _bias(layer: Any, like: torch.Tensor) -> torch.Tensor:
+    bias = getattr(layer, "bias", None)
+    return like.new_zeros(like.shape[:1]) if bias is None else bias
+
+
+def _checked_shares(trace: Trace, layers: Sequence[Module], product: Product) -> Forwards:
+    inputs = sample(trace.calls[layers[0]].args[0])
+    for rows in (inputs, inputs[..., :1, :]):  # one row may have a kernel of its own
+        require_near(product(rows), torch.cat([layer(rows) for layer in layers], dim=-1))
+    joined = Joined(layers, product)
+    return {layer: Share(joined, place) for place, layer in enumerate(layers)}
+
+
+class Lora:
+    """A product, and the adapters of the layers that it joins: their A's stacked, and their B's along a diagonal.
+
+    The factors are held in the model's type. DoRA's scales stay in float32, as they lie too near 1 for 16 bits.
+    """
+
+    def __init__(self, product: Product, layers: Sequence[Any], like: torch.Tensor) -> None:
+        down, up, excess, shift = zip(*(_adapter(layer, like.device) for layer in layers), strict=True)
+        self._product = product
+        self._down = torch.cat(down).to(like.dtype)
+        self._up = torch.block_diag(*up).to(like.dtype)  # type: ignore[no-untyped-call]
+        self._dora = (torch.cat(shift), torch.cat(excess) + 1) if torch.cat(excess).any() else None
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = self._product(inputs).contiguous()
+        rows = outputs.view(-1, outputs.shape[-1])
+        if self._dora:
+            torch.addcmul(self._dora[0], rows, self._dora[1], out=rows)
+        rows.addmm_(inputs.reshape(-1, inputs.shape[-1]) @ self._down.T, self._up.T)
+        return outputs
+
+
+def fuse_lora(trace: Trace, fused: Forwards) -> Forwards:
+    adapted = {layer.base_layer: layer for layer in _lora_layers(trace) if _is_plain_lora(layer, trace)}
+    forwards: Forwards = {}
+    for base, layer in adapted.items():
+        if layer not in forwards:
+            share = fused.get(base)
+            bases, product = (share.joined.layers, share.joined.product) if isinstance(share, Share) else ([base], base)
+            layers = [adapted.get(each, each) for each in bases]
+            forwards |= _checked_shares(trace, layers, Lora(product, layers, trace.calls[layer].output))
+    return forwards
+
+
+def _lora_layers(trace: Trace) -> list[Any]:
+    return [module for module in trace.calls if _has_lora(module)]
+
+
+def _has_lora(module: Module) -> bool:
+    """Not by its class, so that a model without an adapter need not import peft."""
+    return isinstance(getattr(module, "lora_A", None), ModuleDict)
+
+
+def _is_plain_lora(layer: Any, trace: Trace) -> bool:
+    """One LoRA or frozen DoRA on a linear layer. peft goes on running its other variants."""
+    call, names = trace.calls[layer], [name for name in layer.active_adapters if name in layer.lora_A]
+    if len(names) != 1 or call.input is None or call.input.dtype != call.output.dtype:
+        return False
+    [name] = names
+    if layer.merged or layer.disable_adapters or "Linear" not in type(layer).__name__:
+        return False
+    factors = layer.lora_A[name], layer.lora_B[name]
+    if any(type(factor) is not Linear or factor.bias is not None for factor in factors):
+        return False
+    if name in layer.lora_magnitude_vector:
+        return hasattr(layer.lora_magnitude_vector[name], "excess")  # see `FrozenDora`
+    return name not in getattr(layer, "lora_variant", ())
+
+
+def _adapter(layer: Any, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """A, B with every scale in it, DoRA's scales less 1, and what undoes their effect on the bias. In float32."""
+    zeros = torch.zeros(layer.out_features, device=device)
+    if not _has_lora(layer):
+        return zeros.new_zeros(0, layer.in_features), zeros.new_zeros(layer.out_features, 0), zeros, zeros
+    [name] = (name for name in layer.active_adapters if name in layer.lora_A)
+    excess = layer.lora_magnitude_vector[name].excess.float() if name in layer.lora_magnitude_vector else zeros
+    up = layer.lora_B[name].weight.float() * ((excess[:, None] + 1) * layer.scaling[name])
+    return layer.lora_A[name].weight.float(), up, excess, -excess * _bias(layer.base_layer, zeros)
