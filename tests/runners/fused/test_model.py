@@ -74,6 +74,11 @@ FAMILIES = {
         GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0},
     ),
     "qwen3_5": ("qwen3_5_text", torch.bfloat16, DELTA_NET | {"full_attention_interval": 2}),
+    "qwen3_5 in whole cache lines": (
+        "qwen3_5_text",
+        torch.bfloat16,
+        DELTA_NET | {"linear_key_head_dim": 16, "linear_value_head_dim": 80, "linear_num_value_heads": 2},
+    ),
     "phi3": (
         "phi3",
         torch.bfloat16,

@@ -220,6 +220,13 @@ class Pointer:
         builder = self.address.builder
         builder.store(value.raw, (self + offset).raw(), align=_BYTES[self.element])
 
+    def stream(self, value: Value) -> None:
+        """Store whole cache lines, which must be aligned, straight to memory. It saves reading them first."""
+        builder = self.address.builder
+        builder.store(value.raw, self.raw(), align=64).set_metadata(
+            "nontemporal", builder.module.add_metadata([I32(1)])
+        )
+
     def load(self, width: int | None = None) -> Value:
         builder = self.address.builder
         return Value(builder, builder.load(self.raw(), align=_BYTES[self.element], typ=_of_width(self.element, width)))

@@ -5,6 +5,7 @@ another, which in a run of tokens is the same one. So a state crosses memory onc
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from handrail.runners.fused.jit import Code, F32Ptr, Float, Int, Pointer, Struct, Value, Variable
@@ -13,6 +14,7 @@ from handrail.runners.fused.kernels.activations import sigmoid, silu, softplus
 from handrail.runners.fused.kernels.rowwise import dot, rms_norm
 
 _PANEL = 4  # vectors of a matrix's columns, which stay in the L1 cache while all of a sequence's tokens pass
+_LINE = 16  # floats in a cache line
 _L2_NORM_EPS = 1e-6
 _LEAST_LOG_DECAY = -60.0  # keeps slow subnormal numbers out
 
@@ -86,8 +88,10 @@ class DeltaRule(Kernel):
                         _update,
                         key_dim,
                         width,
+                        key_dim % _LINE == value_dim % _LINE == 0,
                         source=source + column * key_dim,
                         target=target + column * key_dim,
+                        tokens=own_rows[1] - own_rows[0],
                         query=args.qkv + (at + query),
                         key=args.qkv + (at + key),
                         value=args.qkv + (at + values + member * value_dim + column),
@@ -128,9 +132,11 @@ def _update(
     code: Code,
     depth: int,
     width: int,
+    aligned: bool,
     *,
     source: F32Ptr,
     target: F32Ptr,
+    tokens: Int,
     query: F32Ptr,
     key: F32Ptr,
     value: F32Ptr,
@@ -140,18 +146,27 @@ def _update(
 ) -> None:
     """One token's step on a panel [depth, width] of a matrix S, which becomes decay * S + outer(key, delta).
 
-    The result is query @ the new matrix. It is worked out from the old one, in the pass that finds delta.
+    The result is query @ the new matrix. It is worked out from the old one, in the pass that finds delta. If it is the
+    only one of the sequence's `tokens` in this step, nothing reads the new matrix soon, so that bypasses the caches.
     """
+
+    def old_rows(turn: int) -> Iterator[tuple[Value, Value]]:
+        """Each of the two passes fetches half of the next panel, so that memory is never idle."""
+        for index in code.range(0, depth):
+            for line in range(0, width // 2, _LINE):
+                code.prefetch(source + ((index + turn * depth) * (width // 2) + (depth * width + line)))
+            yield index, (source + index * width).load(width)
+
     recalled, read = Variable(code.floats(0, width)), Variable(code.floats(0, width))
-    for index in code.range(0, depth):
-        for line in range(0, width, 16):
-            code.prefetch(target + (index * width + line))
-        old = (source + index * width).load(width)
+    for index, old in old_rows(0):
         recalled.set(code.multiply_add(old, key[index], recalled.get()))
         read.set(code.multiply_add(old, query[index], read.get()))
     delta = (value.load(width) - recalled.get() * decay) * beta
     result[0] = code.multiply_add(delta, dot(code, query, key, depth), read.get() * decay)
-    for index in code.range(0, depth):
-        for line in range(0, width, 16):
-            code.prefetch(source + ((index + depth) * width + line))  # the next panel
-        target[index * width] = code.multiply_add(delta, key[index], (source + index * width).load(width) * decay)
+    for streams in code.switch(tokens.equals(1).select(code.integer(int(aligned)), 0), range(1 + aligned)):
+        for index, old in old_rows(1):
+            new = code.multiply_add(delta, key[index], old * decay)
+            if streams:
+                (target + index * width).stream(new)
+            else:
+                target[index * width] = new
