@@ -28,6 +28,10 @@ class LoadError(HandrailError):
     """The model cannot be served as it was uploaded or configured."""
 
 
+class OutdatedError(LoadError):
+    """The installed transformers or peft may be too old for the model. A bundle then tries its own, newer ones."""
+
+
 class SettingsError(LoadError):
     """A setting is unknown, has a bad value, or comes from a place that may not set it."""
 

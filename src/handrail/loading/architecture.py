@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 import torch
 import transformers
 
-from handrail.core.errors import LoadError
+from handrail.core.errors import LoadError, OutdatedError
 from handrail.loading import versions
 from handrail.loading.config import repo_class
 
@@ -58,7 +58,7 @@ def empty_model(config: Any, trusted: bool) -> Any:
         cause = " ".join(str(error).split())[:300]
         raise LoadError(f"{kind.__name__} needs a package that is not installed. {cause}") from error
     except Exception as error:
-        raise LoadError(
+        raise OutdatedError(
             f"transformers {versions.VERSION} cannot build a {kind.__name__} from config.json ({error!r}). If the "
             "file is as training saved it, install the version of transformers that saved it."
         ) from error

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from handrail.core.errors import HandrailError, LoadError
+from handrail.core.errors import HandrailError, OutdatedError
 from handrail.core.settings import FILE_NAME, Settings, SettingsSources
 from handrail.loading import tensor_check, versions
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
@@ -65,7 +65,7 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any], settings_text: str 
     except HandrailError:
         raise
     except Exception as error:
-        raise LoadError(
+        raise OutdatedError(
             f"{path or 'The model'} could not be examined under transformers {versions.VERSION}, which may be no fault "
             f"of its files: {describe(error)}"
         ) from error

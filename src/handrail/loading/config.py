@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from pydantic import TypeAdapter, ValidationError
 
-from handrail.core.errors import LoadError, suggest
+from handrail.core.errors import LoadError, OutdatedError, suggest
 from handrail.core.validation import brief
 from handrail.loading import versions
 from handrail.loading.other_kinds import refuse_other_architectures
@@ -43,7 +43,7 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
     if code and trusted:
         folder.fetch(*(name for name in folder.files if name.endswith(".py")))
     elif code and not known:
-        raise LoadError(
+        raise OutdatedError(
             f"{file} needs the repo's own Python code. Read that code, and if you trust it, set trust_remote_code "
             "where the model runs (HANDRAIL_TRUST_REMOTE_CODE=true)."
         )
@@ -53,7 +53,7 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
         raise LoadError(f"{file} has no model_type. Upload the config.json that was saved with the weights.")
     own_class = code.get("AutoConfig") if code and trusted else None
     if not known and not own_class:
-        raise LoadError(
+        raise OutdatedError(
             f"{file} has model_type {family!r}, which transformers {versions.VERSION} does not know. Install a "
             f"version that does (it was saved by {saved.get('transformers_version', 'an unknown one')})."
         )
@@ -79,7 +79,7 @@ def _build(kind: Any, saved: Mapping[str, Any], file: str, notes: list[str]) -> 
     except ImportError as error:
         raise LoadError(f"{kind.__name__} needs a package that is not installed. {str(error).strip()}") from error
     except Exception as error:
-        raise LoadError(f"{file} has a bad value: {' '.join(str(error).split())[:300]} Correct it.") from error
+        raise OutdatedError(f"{file} has a bad value: {' '.join(str(error).split())[:300]} Correct it.") from error
     return getattr(config, "thinker_config", config)  # the rest of an "omni" model speaks the text aloud
 
 
@@ -105,7 +105,7 @@ def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
 
     method = stored_quantization(config).get("quant_method") or ("MLX" if "quantization" in saved else None)
     if method != "bitsandbytes" and str(method) not in AUTO_QUANTIZATION_CONFIG_MAPPING:
-        raise LoadError(
+        raise OutdatedError(
             f"{file} names a quantised format ({method}) that transformers {versions.VERSION} cannot load. Upload "
             "the weights from before they were quantised."
         )

@@ -9,7 +9,7 @@ import peft
 import torch
 from packaging.version import InvalidVersion, Version
 
-from handrail.core.errors import LoadError
+from handrail.core.errors import LoadError, OutdatedError
 from handrail.loading.accounting import Ledger
 from handrail.loading.adapter import Adapter
 from handrail.loading.adapter_config import FILE
@@ -98,7 +98,9 @@ def _in_this_expert_layout(tensors: dict[str, torch.Tensor], model: Any, adapter
     except InvalidVersion:
         raise LoadError(f"{adapter.file.with_name(FILE)} has a bad value: peft_version. Correct it.") from None
     if saved_by >= (0, 19) > Version(peft.__version__).release:
-        raise LoadError(f"{adapter.file} adapts experts in the layout of peft 0.19 and later. Install a newer peft.")
+        raise OutdatedError(
+            f"{adapter.file} adapts experts in the layout of peft 0.19 and later. Install a newer peft."
+        )
     if saved_by >= (0, 19):
         return tensors
     exchanged = {}
@@ -123,7 +125,7 @@ def _peft_config(adapter: Adapter, dry_run: bool) -> Any:
     if saved.ensure_weight_tying and "ensure_weight_tying" not in known and adapter.reason:
         unknown = {*unknown, "ensure_weight_tying"}
     if unknown:
-        raise LoadError(
+        raise OutdatedError(
             f"{file} sets {some(unknown)}, which peft {peft.__version__} does not know. Install a newer peft, or "
             "upload the result of merge_and_unload(). If it is a remark of your own, remove it."
         )

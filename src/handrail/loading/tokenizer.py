@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from handrail.core.errors import LoadError
+from handrail.core.errors import LoadError, OutdatedError
 from handrail.core.validation import brief
 from handrail.loading import versions
 from handrail.loading.repo import Folder, read_json, read_start, read_text, some
@@ -46,7 +46,7 @@ def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes:
         if "tokenizer.json" in home:
             home.json("tokenizer.json")  # names the line, if that is the fault
         cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise LoadError(
+        raise OutdatedError(
             f"The tokenizer in {home} cannot be loaded: {cause}. Save it again with "
             "tokenizer.save_pretrained(folder), which writes tokenizer.json and tokenizer_config.json."
         ) from error

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from handrail.core.errors import LoadError
+from handrail.core.errors import LoadError, OutdatedError
 
 VERSION: str = transformers.__version__
 IS_5 = int(VERSION.partition(".")[0]) >= 5
@@ -143,7 +143,7 @@ def _layers_for_4(values: Mapping[str, Any], file: str) -> dict[str, Any]:
 
 
 def _needs_5(file: str, what: str) -> LoadError:
-    return LoadError(f"{file} has {what}, which transformers {VERSION} cannot follow. Install transformers 5.")
+    return OutdatedError(f"{file} has {what}, which transformers {VERSION} cannot follow. Install transformers 5.")
 
 
 def tokenizer_config_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
