@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from handrail.core.cancellation import check_cancelled
-from handrail.core.errors import HandrailError, InputError, LoadError, PromptTooLongError
+from handrail.core.errors import ClosedError, HandrailError, InputError, LoadError, PromptTooLongError
 from handrail.core.output import RequestOutput
 from handrail.core.request import Constraint, OutputFormat, Request
 from handrail.core.runner import BLOCK_SIZE, Runner
@@ -122,6 +122,10 @@ class Service:
     def expect_grammars(self) -> None:
         """Do now what the first grammar would do, which pauses every stream. For a server, before it is ready."""
         self.grammars.tokenizer_info()
+
+    def check_health(self) -> None:
+        if not self.engine.healthy:
+            raise ClosedError("The engine has stopped. The server's log says why; restart it.")
 
     def close(self) -> None:
         self.engine.close()

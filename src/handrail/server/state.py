@@ -72,8 +72,7 @@ class ServerState:
     def check_health(self) -> None:
         if self._draining:
             raise ClosedError("The server is shutting down. Try again.")
-        if not self.service.engine.healthy:
-            raise ClosedError("The engine has stopped. The server's log says why; restart it.")
+        self.service.check_health()
 
     @contextmanager
     def admit(self, abort: Abort) -> Iterator[None]:
