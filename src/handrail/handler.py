@@ -1,19 +1,26 @@
 """The door that Hugging Face Inference Endpoints, and plain Python, come in by."""
 
+import logging
 import os
 import weakref
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from handrail.core.errors import HandrailError, InputError
+from handrail.core.errors import HandrailError, InputError, OutdatedError
 from handrail.core.request import Request
 from handrail.protocols.handler import HandlerRequest, inline_error
+from handrail.server.hosts import extend_host, report_health
+
+if TYPE_CHECKING:
+    from handrail.service import Service
 
 _NO_STREAM = (
     "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "
     "handrail.toml, run `handrail serve`, or in Python call handler.stream(payload)."
 )
+
+logger = logging.getLogger(__name__)
 
 
 class EndpointHandler:
@@ -23,13 +30,9 @@ class EndpointHandler:
     """
 
     def __init__(self, path: str | os.PathLike[str] = "", **settings: Any) -> None:
-        from handrail.assembly import load_service  # imports torch, which `import handrail` should not wait for
-
-        self._service = load_service(os.fspath(path), settings)
+        self._service = _load(os.fspath(path), settings)
         self._close = weakref.finalize(self, self._service.close)
         if self._service.settings.extend_host:
-            from handrail.server.hosts import extend_host
-
             extend_host(self, self._service, overridden=type(self).__call__ is not EndpointHandler.__call__)
 
     def __call__(self, payload: Mapping[str, Any]) -> Any:
@@ -67,3 +70,21 @@ class EndpointHandler:
             yield prepared.echo
         with closing(self._service.outputs([prepared])) as outputs:
             yield from (output.text for output in outputs if output.text)
+
+
+def _load(path: str, settings: Mapping[str, Any]) -> "Service":
+    """In this process or, in a bundle whose host's libraries prove too old, in a worker that has newer ones."""
+    from handrail.assembly import load_service  # which `import handrail` should not wait for
+
+    try:
+        return load_service(path, settings)
+    except OutdatedError as error:
+        from handrail.worker import libraries
+        from handrail.worker.remote import RemoteService
+
+        if not libraries.can_upgrade():
+            raise
+        logger.warning("Starting a worker with transformers %s. Here: %s", libraries.TRANSFORMERS, error)
+    service = RemoteService(path, settings, libraries.install())
+    report_health(service)
+    return service

@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from handrail.core.errors import BundleError
+from handrail.worker.libraries import TRANSFORMERS
 
 # Those of huggingface-inference-toolkit 0.5.6. It names no Starlette, and cannot start on 1.0.
 PINS = {"torch": "2.5.1", "transformers": "4.51.3", "huggingface-hub": "0.30.2", "peft": "0.15.1"}
@@ -57,7 +58,8 @@ def model_warnings(root: Path, model: Mapping[str, Any], trusted: bool) -> Itera
     elif model["family"] not in FAMILIES.split():
         yield (
             f"The default container has transformers {PINS['transformers']}, which does not know the family "
-            f"{model['family']}. {_OWN_IMAGE}, or hf-serve."
+            f"{model['family']}. There the bundle installs transformers {TRANSFORMERS} for itself as it starts. "
+            f"If the family is newer than that too: {_OWN_IMAGE}, or hf-serve."
         )
     if (base := _local_base(model)) and not base.is_relative_to(root):
         yield f"The adapter's base is the folder {base}, which the endpoint lacks. Set --base-model to its Hub id."

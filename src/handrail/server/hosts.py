@@ -55,8 +55,7 @@ def choose_model(given: str, environment: Mapping[str, str], mounts: Sequence[Pa
 
 def extend_host(handler: Callable[..., Any], service: "Service", overridden: bool) -> None:
     """Never raises: the handler works without it. `overridden` says that its `__call__` is the user's own."""
-    module = next((name for name in _HOSTS if hasattr(sys.modules.get(name), "app")), None)
-    if module is None:
+    if (module := _running_host()) is None:
         obstacle = "no known host is running"
     elif _is_wrapped(handler):
         obstacle = "the host's handler wraps this one, and would be bypassed; subclass it instead"
@@ -72,6 +71,21 @@ def extend_host(handler: Callable[..., Any], service: "Service", overridden: boo
             logger.info("Added streaming, /v1 and shared batches to %s.%s", _HOSTS[module], reach)
             return
     logger.warning("Staying a plain handler in spite of extend_host: %s.", obstacle)
+
+
+def report_health(service: "Service") -> None:
+    """For a service that can die without its host, whatever `extend_host` says. Never raises."""
+    if module := _running_host():
+        try:
+            from handrail.server.mount import mount_health
+
+            mount_health(sys.modules[module].app, service)
+        except Exception as error:
+            logger.warning("If the worker dies, %s will still pass for healthy (%r).", _HOSTS[module], error)
+
+
+def _running_host() -> str | None:
+    return next((name for name in _HOSTS if hasattr(sys.modules.get(name), "app")), None)
 
 
 def _is_wrapped(handler: object) -> bool:

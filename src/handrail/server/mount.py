@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | None) -> None:
     """The host's router is changed in one last step, so that a failure leaves it as it was."""
     state = ServerState.from_service(service, custom)
-    health_paths = ("/", "/health", os.environ.get("AIP_HEALTH_ROUTE"))
     # hf-serve counts a request as in progress only until its reply begins, which for a stream is at once.
     gauge = getattr(sys.modules.get("hf_serve.middleware.prometheus"), "REQUEST_IN_PROGRESS", None)
 
@@ -38,7 +37,7 @@ def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | 
     cors = cors_middleware(state.settings)  # for each route, as the host's app has started and takes no more
     for route in create_routes(state, os.environ):
         methods = list(route.methods or ())
-        if "GET" in methods and route.path in health_paths:
+        if _is_health(route):
             added.append(_WhenDown(route, service))
         elif route.path not in ("/metrics", "/ping", "/invocations"):
             endpoint = _Counted(route.app, gauge) if gauge is not None and "POST" in methods else route.app
@@ -46,6 +45,15 @@ def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | 
             if cors:
                 added.append(Route(route.path, Response(status_code=204), methods=["OPTIONS"], middleware=cors))
     app.router.routes[:0] = added
+
+
+def mount_health(app: Any, service: "Service") -> None:
+    routes = create_routes(ServerState.from_service(service), os.environ)
+    app.router.routes[:0] = [_WhenDown(route, service) for route in routes if _is_health(route)]
+
+
+def _is_health(route: Route) -> bool:
+    return "GET" in (route.methods or ()) and route.path in ("/", "/health", os.environ.get("AIP_HEALTH_ROUTE"))
 
 
 def _toolkit_gauges(state: ServerState) -> bytes:
@@ -60,10 +68,10 @@ class _WhenDown(Route):
 
     def __init__(self, route: Route, service: "Service") -> None:
         super().__init__(route.path, route.app, methods=["GET"])
-        self._engine = service.engine
+        self._service = service
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        return (Match.NONE, {}) if self._engine.healthy else super().matches(scope)
+        return (Match.NONE, {}) if self._service.engine.healthy else super().matches(scope)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,77 @@
+"""The newer libraries that a bundle installs for its worker, in a folder that nothing else imports from."""
+
+import hashlib
+import logging
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import zipimport
+from importlib.metadata import version
+from pathlib import Path
+
+from huggingface_hub.constants import HF_ASSETS_CACHE
+from packaging.version import Version
+
+from handrail.core.errors import LoadError
+
+# The last that runs on the default container's torch 2.5.1. The next two declare that torch, and fail to import on it.
+TRANSFORMERS = "5.17.0"
+# Installed without their dependencies, so that pip brings no second torch. The rest of those are in every host.
+PINS = (
+    f"transformers=={TRANSFORMERS}",
+    "accelerate==1.15.0",
+    "anyio==4.16.0",
+    "click==8.5.1",
+    "h11==0.16.0",
+    "hf-xet==1.8.2",
+    "httpcore==1.0.9",
+    "httpx==0.29.0",
+    "huggingface-hub==1.33.0",
+    "peft==0.22.0",
+    "regex==2026.12.23",
+    "safetensors==0.8.0",
+    "tokenizers==0.23.3",
+    "typing-extensions==4.16.0",
+)
+
+logger = logging.getLogger(__name__)
+
+
+def can_upgrade() -> bool:
+    """A bundle installs packages at each start anyway. A Handrail that was itself installed never does."""
+    bundled = isinstance(__spec__.loader, zipimport.zipimporter)
+    return bundled and Version(version("transformers")) < Version(TRANSFORMERS)
+
+
+def install() -> Path:
+    """The folder that holds PINS. It appears whole or not at all, so a later start can trust it."""
+    key = hashlib.sha256(repr((PINS, sys.implementation.cache_tag, sysconfig.get_platform())).encode()).hexdigest()
+    site = Path(HF_ASSETS_CACHE, "handrail", f"site-{key[:16]}")
+    if site.is_dir():
+        return site
+    logger.info("Installing transformers %s and what it needs in %s, for Handrail alone.", TRANSFORMERS, site)
+    try:
+        site.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=site.parent) as scratch:
+            _run_pip(staged := Path(scratch, "site"))
+            staged.rename(site)
+    except OSError as error:
+        if not site.is_dir():  # or else another replica on this disk was quicker
+            raise LoadError(
+                f"The model needs transformers {TRANSFORMERS}, which cannot be installed in {site.parent}: "
+                f"{error.strerror}. Set HF_ASSETS_CACHE to a writable folder with room."
+            ) from None
+    return site
+
+
+def _run_pip(target: Path) -> None:
+    options = ("--no-deps", "--only-binary=:all:", "--no-compile", "--no-cache-dir", "--no-user", "--no-input")
+    command = (sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *options)
+    pip = subprocess.run([*command, "--target", target, *PINS], capture_output=True, text=True, errors="replace")
+    if pip.returncode:
+        said = "".join(f"\n  {line[:300]}" for line in pip.stderr.strip().splitlines()[-4:])
+        raise LoadError(
+            f"The model needs transformers {TRANSFORMERS}, and pip failed to install it:{said}\nLet the endpoint reach "
+            "a package index, or use a custom container."
+        )
