@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
 from handrail.core.errors import HandrailError, LoadError
-from handrail.core.runner import Runner
+from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.core.settings import Settings
 from handrail.loading import faults
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.hardware import Hardware, this_machine
-from handrail.loading.memory import estimate_memory
+from handrail.loading.memory import MemoryEstimate, estimate_memory
 from handrail.loading.plan import LoadOption, Plan, Quantize, make_plan
 from handrail.runners import UnsupportedError
 from handrail.service import Service
@@ -31,13 +32,7 @@ def machine_for(checkpoint: Checkpoint) -> Hardware:
 
 
 def plan_for(checkpoint: Checkpoint, hardware: Hardware | None = None) -> Plan:
-    from handrail.runners.fused.support import decline_reason, weight_bytes
-
-    formats: tuple[Quantize, ...] = ("none", "int8", "int4")
-    wanted = checkpoint.settings.runner in ("auto", "fused")
-    declines = decline_reason(checkpoint) if wanted else None
-    sizes: dict[str, int] = {each: weight_bytes(checkpoint, each) for each in formats if wanted and not declines}
-    estimate = estimate_memory(checkpoint, sizes, declines)
+    estimate = replace(_estimate(checkpoint), draft=_estimate(checkpoint.draft) if checkpoint.draft else None)
     return make_plan(estimate, hardware or machine_for(checkpoint), checkpoint.settings)
 
 
@@ -86,15 +81,18 @@ def load_transformers_model(checkpoint: Checkpoint, option: LoadOption) -> Any:
     return with_adapter(model, checkpoint.adapter)
 
 
-def choose_runner(checkpoint: Checkpoint, model: Any | None, quantize: Quantize = "none") -> Runner:
+def choose_runner(
+    checkpoint: Checkpoint, model: Any | None, quantize: Quantize = "none", cache_of: Runner | None = None
+) -> Runner:
     """`fused` if there is no transformers `model`. Else `packed` where it passes its self-check, else `sequential`.
 
-    The settings may name one. Each side's imports take seconds that the other need not pay.
+    The settings may name one. Each side's imports take seconds that the other need not pay. With `cache_of`, the
+    runner is for a copy of that runner's model, and works in its cache.
     """
     if model is None:
         from handrail.runners.fused.runner import FusedRunner
 
-        return FusedRunner(checkpoint, quantize)
+        return FusedRunner(checkpoint, quantize, cache_of)
 
     from handrail.runners.packed.runner import build_packed_runner
     from handrail.runners.reference import Reference
@@ -108,7 +106,7 @@ def choose_runner(checkpoint: Checkpoint, model: Any | None, quantize: Quantize 
         logger.warning("Runner sequential: packed is not tuned for mps. %s.", _SLOWER)
     else:
         try:
-            runner = build_packed_runner(model, settings, context_length, reference)
+            runner = build_packed_runner(model, settings, context_length, reference, cache_of=cache_of)
         except Exception as error:
             if isinstance(error, LoadError) or faults.is_out_of_memory(error):
                 raise  # lighter weights are the cure
@@ -124,12 +122,49 @@ def choose_runner(checkpoint: Checkpoint, model: Any | None, quantize: Quantize 
 
 def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> Service:
     """A frame of its own, so that whatever a failed attempt loaded goes with its traceback."""
-    model = None if option.fused else load_transformers_model(checkpoint, option)
-    runner = choose_runner(checkpoint, model, option.quantize)
+    with ExitStack() as on_failure:
+        # A draft model comes first, as the target's KV cache may take all the memory that is left.
+        drafts = option.draft and _load(checkpoint.draft or checkpoint, option.draft)
+        drafter = None
+        if option.draft and checkpoint.draft:
+            drafter = on_failure.enter_context(closing(choose_runner(checkpoint.draft, drafts, option.draft.quantize)))
+        runner = on_failure.enter_context(
+            closing(choose_runner(checkpoint, _load(checkpoint, option), option.quantize))
+        )
+        if option.draft and not checkpoint.draft and runner.capabilities.paged:
+            drafter = choose_runner(checkpoint, drafts, option.draft.quantize, cache_of=runner)
+        on_failure.pop_all()
+    draft_model = _draft_model(checkpoint, runner, drafter) if option.draft else None
     name = runner.capabilities.name
-    service = Service(checkpoint, runner, option.as_json() | {"runner": name, "passed_over": list(passed_over)})
+    plan = option.as_json() | {"runner": name, "passed_over": list(passed_over)}
+    service = Service(checkpoint, runner, plan, draft_model)
     logger.info("Ready, on the runner %s.", name)
     return service
+
+
+def _draft_model(checkpoint: Checkpoint, target: Runner, drafter: Runner | None) -> DraftModel | None:
+    if drafter and drafter.capabilities.paged and target.capabilities.paged:
+        own = checkpoint.draft or checkpoint
+        context_length = min(own.context_length, drafter.capabilities.num_blocks * BLOCK_SIZE)
+        return DraftModel(drafter, own is checkpoint, own.vocab_size, checkpoint.vocab_size, context_length)
+    logger.warning("draft_model has no effect, as the model or its draft has a cache in which no draft can be undone.")
+    if drafter:
+        drafter.close()
+    return None
+
+
+def _estimate(checkpoint: Checkpoint) -> MemoryEstimate:
+    from handrail.runners.fused.support import decline_reason, weight_bytes
+
+    formats: tuple[Quantize, ...] = ("none", "int8", "int4")
+    wanted = checkpoint.settings.runner in ("auto", "fused")
+    declines = decline_reason(checkpoint) if wanted else None
+    sizes: dict[str, int] = {each: weight_bytes(checkpoint, each) for each in formats if wanted and not declines}
+    return estimate_memory(checkpoint, sizes, declines)
+
+
+def _load(checkpoint: Checkpoint, option: LoadOption) -> Any | None:
+    return None if option.fused else load_transformers_model(checkpoint, option)
 
 
 def _announce(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> None:

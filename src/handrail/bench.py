@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import psutil
 
 from handrail.assembly import load_service
 from handrail.core.errors import EngineError
-from handrail.core.prompt import TokenIds
+from handrail.core.prompt import Text, TokenIds
 from handrail.core.request import Request
 from handrail.core.resources import available_cores, available_memory
 from handrail.core.sampling import SamplingParams
@@ -23,6 +24,9 @@ from handrail.runners.fused.jit import Code, F32Ptr, Int, Variable, compile_kern
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import reserve
 from handrail.service import Service
+
+_PROSE_TOKENS = 96
+_TOPICS = ("how rivers shape cities", "why bread rises", "the uses of a lighthouse")
 
 # For memory bandwidth.
 _SIZE = 1 << 30  # several times any processor's caches
@@ -93,12 +97,34 @@ def measure(model: str, settings: Mapping[str, Any], rounds: int, show: Callable
         share = speeds["decode"] and 100 * speeds["decode"] * read / bandwidth
         show(Figure("bandwidth", "Memory bandwidth", bandwidth / 1e9, "GB/s"))
         show(Figure("bandwidth_share", "Share of it that decoding reaches", share, "%"))
-        return {
-            "model": service.name,
-            "plan": service.plan["summary"],
-            "runner": service.plan["runner"],
-            "threads": threads,
-        }
+        about = {"model": service.name, "plan": service.plan["summary"], "runner": service.plan["runner"]}
+        plain = _prose_speed(service, rounds) if service.settings.draft_model else None
+    if plain:
+        del service
+        _measure_draft_model(model, settings, rounds, plain, show)
+    return about | {"threads": threads}
+
+
+def _measure_draft_model(
+    model: str, settings: Mapping[str, Any], rounds: int, plain: float, show: Callable[[Figure], None]
+) -> None:
+    with closing(load_service(model, UNAIDED | dict(settings) | {"speculation": True})) as service:
+        speed, stats = _prose_speed(service, rounds), service.engine.stats
+        show(Figure("prose", "Writing prose", plain, "tokens/s"))
+        show(Figure("prose_drafted", "The same with the draft model", speed, "tokens/s"))
+        show(Figure("draft_gain", "Gain", 100 * (speed / plain - 1), "%"))
+        accepted = 100 * stats.accepted_tokens / max(1, stats.drafted_tokens)
+        show(Figure("draft_acceptance", "Drafted tokens accepted", accepted, "%"))
+
+
+def _prose_speed(service: Service, rounds: int) -> float:
+    """Tokens a second after the first, with the model's own sampling: a draft's gain depends on text and params."""
+    speeds = []
+    for seed, topic in zip(range(rounds), cycle(_TOPICS)):
+        params = SamplingParams(max_new_tokens=_PROSE_TOKENS, ignore_eos=True, stop=(), seed=seed)
+        [reply] = service.generate([Request(Text(f"Write an essay on {topic}."), params)])
+        speeds.append((len(reply.tokens) - 1) / max(1e-9, reply.timing.finished - reply.timing.first_token))
+    return statistics.median(speeds)
 
 
 def _runs(service: Service, workload: Workload, rounds: int) -> list[Speed]:

@@ -80,7 +80,7 @@ def check_model(
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    weights, adapter = checkpoint.weights, checkpoint.adapter
+    weights, adapter, draft = checkpoint.weights, checkpoint.adapter, checkpoint.draft
     quantized = getattr(checkpoint.config, "quantization_config", None)
     return {
         "name": checkpoint.name,
@@ -92,6 +92,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "context_length": checkpoint.context_length,
         "vocab_size": checkpoint.vocab_size,
         "adapter": adapter and {"kind": adapter.config.peft_type, "base": adapter.base},
+        "draft": draft and {"name": draft.name, "revision": draft.revision, "folder": str(draft.folder)},
     }
 
 

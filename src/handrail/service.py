@@ -12,7 +12,7 @@ from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import ClosedError, HandrailError, InputError, LoadError, PromptTooLongError
 from handrail.core.output import RequestOutput
 from handrail.core.request import Constraint, OutputFormat, Request
-from handrail.core.runner import BLOCK_SIZE, Runner
+from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.core.sampling import SamplingParams
 from handrail.core.validation import brief
 from handrail.engine.engine import Engine
@@ -32,7 +32,9 @@ logger = logging.getLogger(__name__)
 class Service:
     """Takes over the runner: it is closed if the warm-up fails, and by `close`."""
 
-    def __init__(self, checkpoint: Checkpoint, runner: Runner, plan: Mapping[str, Any]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, runner: Runner, plan: Mapping[str, Any], draft_model: DraftModel | None = None
+    ) -> None:
         self.name, self.revision, self.plan = checkpoint.name, checkpoint.revision, plan
         self.settings = settings = checkpoint.settings
         self.vocab_size = checkpoint.vocab_size
@@ -45,7 +47,7 @@ class Service:
                 "raise cache_tokens" if settings.cache_tokens else "set quantize or use a machine with more memory",
             )
         self.max_input_tokens = min(self.context_length - 1, settings.max_input_tokens or self.context_length)
-        self.engine = Engine(runner, settings)
+        self.engine = Engine(runner, settings, draft_model)
         try:
             self.vocabulary = Vocabulary(checkpoint.tokenizer)
             self.prompter = Prompter(checkpoint.tokenizer, settings)

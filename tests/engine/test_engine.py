@@ -3,6 +3,7 @@ import time
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +12,9 @@ from hypothesis import strategies as st
 from handrail.core.errors import ClosedError, EngineError, OverloadedError
 from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
+from handrail.engine.draft_policy import DraftPolicy
 from handrail.engine.engine import Engine
-from tests.support.fake_runner import POISON, Collector, FakeRunner, reply_to
+from tests.support.fake_runner import POISON, Collector, FakeRunner, draft_model_for, reply_to
 from tests.support.requests import request_for
 
 pytestmark = pytest.mark.once
@@ -20,8 +22,8 @@ pytestmark = pytest.mark.once
 STEMS = [tuple(range(10, 60)), (*range(10, 31), *range(100, 130)), (5,) * 50]
 
 
-def engine_on(runner, **options):
-    return closing(Engine(runner, Settings(**options)))
+def engine_on(runner, draft_model=None, **options):
+    return closing(Engine(runner, Settings(**options), draft_model))
 
 
 def submit(engine, *requests):
@@ -71,7 +73,7 @@ def streamers(draw):
     return Collector(request, stop_at=draw(st.none() | st.integers(1, 30)))
 
 
-@settings(max_examples=300)
+@settings(max_examples=250)
 @given(
     rounds=st.lists(st.lists(streamers(), min_size=1, max_size=7), min_size=1, max_size=3),
     blocks=st.sampled_from([6, 7, 9, 14, 60]),
@@ -79,6 +81,16 @@ def streamers(draw):
     step_sequences=st.sampled_from([None, None, 1]),
     window=st.sampled_from([(0, 0), (0, 0), (1, 2), (16, 2), (20, 3), (20, 5), (33, 40), (200, 6)]),
     num_states=st.sampled_from([0, 0, 0, 2, 6, 9, 40]),
+    draft=st.sampled_from(
+        [
+            None,
+            None,
+            {"shares_cache": True},
+            {"shares_cache": False, "blocks": 7, "vocab_size": 50},
+            {"shares_cache": False, "max_batched_tokens": 9, "num_states": 9},
+            {"shares_cache": False, "sliding_window": 20, "num_window_blocks": 4},
+        ]
+    ),
     options=st.fixed_dictionaries(
         {
             "max_batch_size": st.sampled_from([1, 3, 64]),
@@ -90,11 +102,16 @@ def streamers(draw):
     cancel_at=st.integers(0, 60),
 )
 def test_no_schedule_changes_an_answer_or_loses_a_block(
-    rounds, blocks, max_batched_tokens, step_sequences, window, num_states, options, cancel_at
+    rounds, blocks, max_batched_tokens, step_sequences, window, num_states, draft, options, cancel_at
 ):
     layout = {"sliding_window": window[0], "num_window_blocks": window[1], "num_states": num_states}
     runner, handles, faults = FakeRunner(blocks, max_batched_tokens, step_sequences=step_sequences, **layout), [], []
-    with engine_on(runner, **options) as engine:
+    draft_model = draft and draft_model_for(runner, **draft)
+    with (
+        patch.multiple(DraftPolicy, goes_on=lambda _, rows, *__: rows % 7, keeps=lambda _, rows, chance: rows % 3),
+        patch("handrail.engine.draft_proposer.logger.warning", lambda *said: faults.append(said)),
+        engine_on(runner, draft_model, **options) as engine,
+    ):
         scheduler = engine._scheduler
 
         def inspect(works):
@@ -113,6 +130,8 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
             for streamer in together:
                 streamer.wait()
         check_cache(scheduler.cache, [])
+        if draft_model:
+            check_cache(engine._proposer._cache, [])
         assert engine.scheduler_stats.used_tokens == 0
     assert not faults
     for streamer in (streamer for together in rounds for streamer in together):

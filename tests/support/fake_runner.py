@@ -4,7 +4,7 @@ import queue
 import threading
 
 from handrail.core.output import Token
-from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput
+from handrail.core.runner import BLOCK_SIZE, DraftModel, RunnerCapabilities, RunnerOutput
 
 POISON = 999
 
@@ -25,6 +25,8 @@ def reply_to(request):
 
 
 class FakeRunner:
+    next_token = staticmethod(next_token)
+
     def __init__(self, blocks=64, max_batched_tokens=64, **capabilities):
         self.capabilities = RunnerCapabilities("fake", blocks, max_batched_tokens, **capabilities)
         self.cache, self.windows, self.states, self.steps, self.closed = {}, {}, {}, [], False
@@ -77,7 +79,7 @@ class FakeRunner:
         seen, tokens = [token for _, token in entries], []
         assert [before for before, _ in entries] == [hash(tuple(seen[:at])) for at in positions]
         for count, drafted in enumerate((*work.draft, None) if work.samples else ()):
-            tokens.append(next_token(seen[: work.stop + count]))
+            tokens.append(self.next_token(seen[: work.stop + count]))
             if tokens[-1] != drafted:
                 break
         scores = work.token_ids[work.start + 1 : work.stop + 1] if work.score else ()
@@ -88,6 +90,24 @@ class FakeRunner:
 
     def close(self):
         self.closed = True
+
+
+class FakeDraftRunner(FakeRunner):
+    """Agrees with `FakeRunner` on about four tokens in five."""
+
+    @staticmethod
+    def next_token(token_ids):
+        return next_token(token_ids) + (hash((*token_ids, 0)) % 5 == 0)
+
+
+def draft_model_for(target, shares_cache, vocab_size=2000, **capabilities):
+    if shares_cache:
+        runner = FakeDraftRunner()
+        runner.capabilities = target.capabilities
+        runner.cache, runner.windows, runner.states = target.cache, target.windows, target.states
+    else:
+        runner = FakeDraftRunner(**capabilities)
+    return DraftModel(runner, shares_cache, vocab_size, 2000, runner.capabilities.num_blocks * BLOCK_SIZE)
 
 
 class Collector:

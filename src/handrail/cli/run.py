@@ -153,7 +153,7 @@ def bench(
 ) -> None:
     """Measure the model's speed and memory on this machine.
 
-    Speculation and the prefix cache are off.
+    Speculation and the prefix cache are off. With --draft-model, its gain on prose is measured last.
 
     \b
     Example:

@@ -106,3 +106,14 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Free the weights, the KV cache and any threads."""
+
+
+@dataclass(frozen=True, slots=True)
+class DraftModel:
+    """A second runner, whose tokens the target only has to check."""
+
+    runner: Runner
+    shares_cache: bool  # it is a lighter copy of the target, and reads and writes the target's cache
+    vocab_size: int
+    target_vocab_size: int
+    context_length: int

@@ -131,6 +131,9 @@ class EngineSettings(Group):
         None, description="Most tokens kept from finished requests. Unset: 8,192 on a CPU, the whole cache on a GPU."
     )
     speculation: bool = Field(True, description="Check drafted tokens several at a time. Changes no answer.")
+    draft_model: str | None = Field(
+        None, description="Drafts tokens: a smaller model with the same vocabulary, or `self` for a 4-bit copy."
+    )
 
 
 class LimitSettings(Group):
@@ -263,6 +266,13 @@ class SettingsSources:
         self._file: dict[str, Any] = {}
         self._variables = _validated(_read_variables(warn), f"the {ENV_PREFIX} variables")
         self._arguments = _validated(arguments, "the arguments")
+
+    @classmethod
+    def empty(cls) -> Self:
+        """For a model that serves another, of which the variables do not speak."""
+        sources = cls({}, warn=False)
+        sources._variables = {}
+        return sources
 
     def with_file(self, file: Path | str | None) -> Self:
         """With the repo's handrail.toml, if it has one. A string is the file's text."""

@@ -63,14 +63,21 @@ def model_warnings(root: Path, model: Mapping[str, Any], trusted: bool) -> Itera
         )
     if (base := _local_base(model)) and not base.is_relative_to(root):
         yield f"The adapter's base is the folder {base}, which the endpoint lacks. Set --base-model to its Hub id."
+    if (draft := _local_draft(model)) and not draft.is_relative_to(root):
+        yield f"draft_model is the folder {draft}, which the endpoint lacks. Name a Hub id, or a folder in the repo."
     for inside in (folder.relative_to(root).as_posix() for folder in model_folders(root, model) if folder != root):
         if pattern := next((each for each in SKIPPED if fnmatchcase(f"{inside}/config.json", each)), None):
             yield f"The default container does not download paths that match {pattern}. Rename the folder {inside}."
 
 
 def model_folders(root: Path, model: Mapping[str, Any]) -> list[Path]:
-    """Those within `root` that are served: the model's, and an adapter's base if the repo carries it."""
-    return [folder for folder in (Path(model["folder"]), _local_base(model)) if folder and folder.is_relative_to(root)]
+    """Those within `root` that are served: the model's, and an adapter's base or a draft that the repo carries."""
+    folders = (Path(model["folder"]), _local_base(model), _local_draft(model))
+    return [folder for folder in folders if folder and folder.is_relative_to(root)]
+
+
+def _local_draft(model: Mapping[str, Any]) -> Path | None:
+    return Path(model["draft"]["folder"]) if model["draft"] and not model["draft"]["revision"] else None
 
 
 def _local_base(model: Mapping[str, Any]) -> Path | None:

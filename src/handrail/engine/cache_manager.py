@@ -231,7 +231,8 @@ class CacheManager:
         fed = min(fed, size + max(0, spare - self.states.num_idle_slots))  # a draft is not worth a snapshot
         snapshots = [length for length in sorted(allocation.snapshot_lengths) if start < length < start + size]
         for length in (*snapshots[: spare - (fed - size)], *range(start + size, start + fed + 1)):
-            next_states[length] = self.states.allocate()
+            if length not in next_states:
+                next_states[length] = self.states.allocate()
         return fed
 
     def _release_window(self, allocation: Allocation, stop: int) -> None:

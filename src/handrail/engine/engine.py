@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from handrail.core.errors import ClosedError, DeviceLostError, EngineError, HandrailError, OverloadedError
 from handrail.core.output import FinishReason
 from handrail.core.request import Request
-from handrail.core.runner import BLOCK_SIZE, Runner, RunnerOutput, Work
+from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner, RunnerOutput, Work
 from handrail.core.settings import Settings
+from handrail.engine.draft_proposer import DraftProposer
 from handrail.engine.scheduler import Scheduler
 from handrail.engine.sequence import SequenceState, Streamer
 
@@ -41,14 +42,15 @@ class SchedulerStats:
 
 
 class Engine:
-    """Safe to call from any thread. Owns the runner, and closes it."""
+    """Safe to call from any thread. Owns the runner and the draft model's, and closes them."""
 
-    def __init__(self, runner: Runner, settings: Settings) -> None:
+    def __init__(self, runner: Runner, settings: Settings, draft_model: DraftModel | None = None) -> None:
         self.capabilities = runner.capabilities
         self.stats = EngineStats()
         self._runner = runner
         self._max_queue = settings.max_queue
-        self._scheduler = Scheduler(self.capabilities, settings)
+        self._scheduler = Scheduler(self.capabilities, settings, has_draft_model=draft_model is not None)
+        self._proposer = draft_model and DraftProposer(draft_model, self.capabilities, self._scheduler.cache, settings)
         self._ids = itertools.count()
         self._arrivals: list[SequenceState] = []
         self._wake = threading.Condition()  # reentrant, as a collected handler may close us from any line
@@ -102,6 +104,8 @@ class Engine:
                 self._closed = f"The engine stopped on {type(error).__name__}: {error}. Restart the process."
         for sequence in (*scheduler.running, *scheduler.waiting, *self._arrivals):
             self._notify(sequence, ClosedError(self._closed))
+        if self._proposer:
+            self._proposer.close()
         self._runner.close()
 
     def _take_arrivals(self) -> bool:
@@ -117,15 +121,20 @@ class Engine:
         for sequence in [s for s in (*scheduler.running, *scheduler.waiting) if s.cancelled]:
             self._finish(sequence, "cancelled")
         for sequence in scheduler.make_room():
-            self._runner.release(sequence.id)
+            self._release(sequence)
             self.stats.preemptions += 1
         if not (batch := scheduler.schedule()):
             return
+        if self._proposer:
+            batch = self._proposer.propose(batch)
         works = [work for _, work in batch]
         has_prefill = not all(sequence.is_decoding for sequence, _ in batch)
         began = time.perf_counter()
         outputs = self._run(works)
-        scheduler.pacer.record(sum(work.size for work in works), time.perf_counter() - began, has_prefill)
+        seconds = time.perf_counter() - began
+        scheduler.pacer.record(sum(work.size for work in works), seconds, has_prefill)
+        if self._proposer:
+            self._proposer.update(batch, outputs, seconds)
         self.stats.steps += 1
         self.stats.sequence_steps += len(batch)
         for (sequence, work), output in zip(batch, outputs, strict=True):
@@ -169,9 +178,14 @@ class Engine:
             self._finish(sequence, ending)
 
     def _finish(self, sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
-        self._runner.release(sequence.id)
+        self._release(sequence)
         self._scheduler.remove(sequence)
         self._notify(sequence, ending)
+
+    def _release(self, sequence: SequenceState) -> None:
+        self._runner.release(sequence.id)
+        if self._proposer:
+            self._proposer.release(sequence)
 
     @staticmethod
     def _notify(sequence: SequenceState, ending: FinishReason | HandrailError) -> None:

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 _PRIOR = (0.12, 0.3, 0.5, 0.65, 0.8, 0.85)
 _PRIOR_WEIGHT = 3.0
 _MEMORY = 0.92
-# A drafted token must have this chance of being kept, to be worth its row in the step.
-_WORTHWHILE = 0.22
+# A drafted token must have this chance of being kept, to be worth its row in the step, or more than a model's draft.
+_WORTHWHILE, _BETTER_THAN_A_MODEL = 0.22, 0.5
 
 
 class NgramProposer:
     """Scores its guess at every token, drafted or not, so it backs off and comes back without wasting a row."""
 
-    def __init__(self, token_ids: Sequence[int]) -> None:
+    def __init__(self, token_ids: Sequence[int], has_draft_model: bool = False) -> None:
+        self._least_chance = _BETTER_THAN_A_MODEL if has_draft_model else _WORTHWHILE
         # One character for each token makes the search a str.rfind. Ids stay far below the 1.1 million code points.
         self._text = "".join(map(chr, token_ids))
         self._hits = [0.0] * len(_PRIOR)
@@ -35,7 +36,7 @@ class NgramProposer:
         while self._matched and len(draft) < limit:
             kind = min(self._matched + len(draft), len(_PRIOR)) - 1
             chance *= (self._hits[kind] + _PRIOR[kind] * _PRIOR_WEIGHT) / (self._tries[kind] + _PRIOR_WEIGHT)
-            if chance < _WORTHWHILE:
+            if chance < self._least_chance:
                 break
             draft.append(ord(self._text[self._follower + len(draft) % period]))
         return tuple(draft)

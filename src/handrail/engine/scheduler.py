@@ -48,8 +48,8 @@ class PrefillPacer:
 class Scheduler:
     """`running` is in order of arrival. The oldest is never preempted and fits alone, so there is always progress."""
 
-    def __init__(self, capabilities: RunnerCapabilities, settings: Settings) -> None:
-        self._capabilities = capabilities
+    def __init__(self, capabilities: RunnerCapabilities, settings: Settings, has_draft_model: bool = False) -> None:
+        self._capabilities, self._has_draft_model = capabilities, has_draft_model
         self._max_running = min(
             settings.max_batch_size,
             capabilities.max_batched_tokens,
@@ -131,7 +131,7 @@ class Scheduler:
         if sequence.first_scheduled_time is None:
             sequence.num_cached_tokens = sequence.allocation.num_computed_tokens
         if self._speculative_decoding and sequence.proposer is None:
-            sequence.proposer = NgramProposer(sequence.token_ids)
+            sequence.proposer = NgramProposer(sequence.token_ids, self._has_draft_model)
         return True
 
     def _prefill_chunks(self, prefills: list[SequenceState], num_decodes: int) -> list[tuple[SequenceState, int]]:
@@ -156,7 +156,7 @@ class Scheduler:
         return chunks
 
     def _draft(self, sequence: SequenceState, budget: int) -> tuple[int, ...]:
-        limit = min(budget, sequence.request.params.max_new_tokens - sequence.num_output_tokens - 1)
+        limit = min(budget, sequence.num_tokens_left - 1)
         if limit <= 0 or sequence.proposer is None:
             return ()
         constraint = sequence.request.constraint

@@ -46,6 +46,10 @@ class SequenceState:
         return len(self.token_ids) - len(self.request.prompt_token_ids)
 
     @property
+    def num_tokens_left(self) -> int:
+        return self.request.params.max_new_tokens - self.num_output_tokens
+
+    @property
     def num_uncomputed_tokens(self) -> int:
         return self.allocation.num_uncomputed_tokens
 
@@ -77,7 +81,7 @@ class SequenceState:
             self.proposer.append(token)
         if token in self.request.eos_token_ids:
             return "eos_token"
-        if self.num_output_tokens < self.request.params.max_new_tokens:
+        if self.num_tokens_left > 0:
             return None
         # A text that its grammar calls complete was not cut short, though there was no room for the end token.
         return "eos_token" if self.request.constraint and self.request.constraint.finished else "length"

@@ -12,9 +12,11 @@ from handrail.loading import tensor_check, versions
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
 from handrail.loading.architecture import empty_model
 from handrail.loading.config import drop_stale_quantization, read_config, stored_quantization
+from handrail.loading.draft import check_same_vocabulary, draft_settings
 from handrail.loading.faults import describe
-from handrail.loading.find import ModelFiles, find_files, find_repo, weight_files
+from handrail.loading.find import ModelFiles, find_files, find_other, find_repo, weight_files
 from handrail.loading.layout import Layout, describe_model, layout_of
+from handrail.loading.repo import Folder
 from handrail.loading.rope import context_length
 from handrail.loading.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
 from handrail.loading.weights import Weights, read_headers
@@ -38,6 +40,7 @@ class Checkpoint:
     layout: Layout
     weights: Weights
     adapter: Adapter | None
+    draft: "Checkpoint | None" = None  # the setting draft_model's, unless that is "self"
 
     @property
     def folder(self) -> Path:
@@ -49,6 +52,8 @@ class Checkpoint:
 
     def download(self) -> Self:
         """Fetch the weights, if they are on the Hub, and settle what their headers could not."""
+        if self.draft and not self.draft.weights.downloaded:
+            return replace(self, draft=self.draft.download()).download()
         if self.weights.downloaded:
             return self
         self.files.base.fetch(*(file.name for file in self.weights.files if not file.exists()))
@@ -61,7 +66,8 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any], settings_text: str 
     """`settings_text` stands in for the repo's handrail.toml."""
     sources = SettingsSources(arguments)  # a bad argument is refused before anything is downloaded
     try:
-        return _open(path, sources, settings_text)
+        root = find_repo(path)
+        return _with_draft(root, _open(root, sources, settings_text))
     except HandrailError:
         raise
     except Exception as error:
@@ -71,9 +77,23 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any], settings_text: str 
         ) from error
 
 
-def _open(path: str, sources: SettingsSources, settings_text: str | None) -> Checkpoint:
+def _with_draft(root: Folder, target: Checkpoint) -> Checkpoint:
+    settings = target.settings
+    if (name := settings.draft_model) and not settings.speculation:
+        return replace(target, notes=(*target.notes, "draft_model is not loaded, as speculation is false."))
+    if not name or name == "self":
+        return target
+    try:
+        draft = _open(find_other(root, name), SettingsSources.empty(), settings_text="")
+    except LoadError as error:
+        raise LoadError(f"draft_model is {name}, which cannot be opened. {error}") from error
+    check_same_vocabulary(name, draft.tokenizer, target.tokenizer)
+    context_length = min(draft.context_length, target.context_length)
+    return replace(target, draft=replace(draft, settings=draft_settings(settings, context_length)))
+
+
+def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> Checkpoint:
     notes: list[str] = []
-    root = find_repo(path)
     own_file = settings_text is None and FILE_NAME in root
     sources = sources.with_file(root.file(FILE_NAME) if own_file else settings_text)
     files = find_files(root, sources.resolve(), notes)

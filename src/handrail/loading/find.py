@@ -50,6 +50,11 @@ def find_repo(path: str) -> Folder:
     return Folder(open_repo(name, os.environ.get("HF_REVISION")))
 
 
+def find_other(root: Folder, name: str) -> Folder:
+    """A second model that a setting names: in the repo, in another folder, or on the Hub."""
+    return _inside(root, name) or _elsewhere(name, None, [])
+
+
 def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles:
     if not settings.subfolder and not has_full_weights(root):
         refuse_other_libraries(root)

@@ -42,6 +42,7 @@ class MemoryEstimate:
     fits_float16: bool = True
     fused_bytes: Mapping[str, int] = field(default_factory=dict)  # by `quantize`; empty if `fused` declines
     fused_declines: str | None = None
+    draft: "MemoryEstimate | None" = None  # of a draft model other than the model itself
 
 
 def estimate_memory(

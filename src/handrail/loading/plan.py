@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from handrail.core.errors import LoadError, SettingsError
 from handrail.core.settings import Settings
+from handrail.loading.draft import draft_settings
 from handrail.loading.hardware import PACKAGES, Gpu, Hardware
 from handrail.loading.memory import MemoryEstimate, working_bytes
 
@@ -40,6 +41,7 @@ class LoadOption:
     obstacle: str | None = None  # why it cannot be taken
     weight_only_int8: bool = False  # its 8-bit layers are `Int8Linear`, whether rounded at load or stored as LLM.int8
     graphs: bool = False  # nothing in the option keeps decoding from CUDA graphs, though the model may
+    draft: "LoadOption | None" = None  # for the draft model, whose memory `need_bytes` includes
 
     def __str__(self) -> str:
         place = {"cpu": "the CPU", "mps": "the Apple GPU"}.get(self.device) or (
@@ -49,7 +51,8 @@ class LoadOption:
         theirs = {"int8": "bitsandbytes 8-bit", "int4": "bitsandbytes NF4"}
         stored = self.stored_format and f"{self.stored_format} as stored"
         weights = stored or (theirs if self.needs_bitsandbytes else ours).get(self.quantize)
-        return ", ".join(filter(None, (f"{self.dtype} on {place}", weights, self.attention or "fused kernels")))
+        draft = "a draft model" if self.draft else None
+        return ", ".join(filter(None, (f"{self.dtype} on {place}", weights, self.attention or "fused kernels", draft)))
 
     def needs_as_much_as(self, other: "LoadOption") -> bool:
         """Of the same memory: so it would run out where the other did."""
@@ -94,6 +97,8 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
         options += [
             replace(option, costs=(*slow, *option.costs)) for option in _cpu_options(estimate, hardware, settings)
         ]
+    if settings.draft_model and settings.speculation:
+        options = [each for option in options for each in _draft_options(option, estimate, hardware, settings)]
     plan = Plan(
         tuple(_judged(option, hardware, settings) for option in options), tuple(_notes(options, estimate, hardware))
     )
@@ -132,6 +137,10 @@ def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Se
     needed = PACKAGES.get(estimate.stored_format or "", {})
     if fixes := [f"{_ADD.format(line)}." for module, line in needed.items() if module not in hardware.packages]:
         raise LoadError(f"The checkpoint is stored in the {estimate.stored_format} format. {' '.join(fixes)}")
+    if settings.draft_model == "self" and (settings.quantize == "int4" or estimate.stored_format):
+        raise SettingsError(
+            'draft_model is "self", which is a 4-bit copy, and the model is quantised already. Name a smaller model.'
+        )
 
 
 def _choices(estimate: MemoryEstimate, settings: Settings) -> tuple[Quantize, ...]:
@@ -199,18 +208,39 @@ def _option(
     width = _BYTES[dtype]
     linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
     weights = linear + estimate.other_values * width + estimate.fixed_bytes
-    layout, tokens = estimate.cache.widened(width), settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length)
-    cache = layout.bytes_of(layout.least_size(tokens, estimate.context_length, settings.max_batch_size))
     frees = [hardware.gpus[index].free for index in gpus]
     work = sum(working_bytes(device, free) for free in frees or [0])
     room = sum(frees) if gpus else hardware.mps_memory if device == "mps" else hardware.host_memory
     unasked = quantize != "none" and settings.quantize == "auto"
     costs = (f"rounds the weights to {quantize[3:]} bits, which changes answers",) if unasked else ()
     attention = "sdpa" if "sdpa" in estimate.attention else "eager"
-    need = weights + cache + work
+    need = weights + _cache_bytes(estimate, settings, dtype) + work
     return LoadOption(
         False, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, need, room, costs
     )
+
+
+def _cache_bytes(estimate: MemoryEstimate, settings: Settings, dtype: str) -> int:
+    layout = estimate.cache.widened(_BYTES[dtype])
+    tokens = settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length)
+    return layout.bytes_of(layout.least_size(tokens, estimate.context_length, settings.max_batch_size))
+
+
+def _draft_options(
+    option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings
+) -> Iterator[LoadOption]:
+    """With the draft model, and then without: that costs speed alone, where lighter weights would change answers."""
+    own = estimate.draft or estimate
+    fused = option.fused and bool(own.fused_bytes)
+    quantize: Quantize = "int4" if own is estimate else "int8" if fused else "none"
+    if own is not estimate or option.quantize != "int4":
+        draft = _option(own, hardware, settings, option.device, option.gpus, option.dtype, quantize)
+        weights = own.fused_bytes[quantize] if fused else draft.weight_bytes
+        tokens = min(own.context_length, estimate.context_length)
+        cache = 0 if own is estimate else _cache_bytes(own, draft_settings(settings, tokens), option.dtype)
+        draft = replace(draft, fused=fused, weight_bytes=weights, need_bytes=weights + cache, costs=())
+        yield replace(option, draft=_judged(draft, hardware, settings), need_bytes=option.need_bytes + draft.need_bytes)
+    yield replace(option, costs=(*option.costs, "leaves out draft_model"))
 
 
 def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadOption:
@@ -218,6 +248,8 @@ def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadO
     bitsandbytes = option.needs_bitsandbytes
     if option.need_bytes > option.room_bytes:
         obstacle = option.memory
+    elif option.draft and option.draft.obstacle:
+        obstacle = f"its draft model {option.draft.obstacle}"
     elif bitsandbytes and option.device != "cuda" and not hardware.bitsandbytes_on_cpu:
         obstacle = "would fit, but without a GPU bitsandbytes needs transformers 5"
     elif option.quantize == "int4" and any(hardware.gpus[index].capability < _NF4_CAPABILITY for index in option.gpus):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from handrail.core.request import Request
 from handrail.core.resources import available_cores
-from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput, Work
+from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.loading.cache_layout import CacheSize
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.memory import kv_cache_room
@@ -33,11 +33,19 @@ _CALIBRATION_CACHE = CacheSize(len(_CALIBRATION_BLOCKS), len(_CALIBRATION_BLOCKS
 
 
 class FusedRunner:
-    def __init__(self, checkpoint: Checkpoint, quantize: Quantize = "none") -> None:
+    model: "FusedModel"
+    cache_size: CacheSize
+
+    def __init__(self, checkpoint: Checkpoint, quantize: Quantize = "none", cache_of: Runner | None = None) -> None:
+        """With `cache_of`, it is that runner's draft model, and works in that runner's cache."""
         settings, config = checkpoint.settings, description_of(checkpoint)
-        room = kv_cache_room("cpu", settings, unloaded=weight_bytes(checkpoint, quantize))
-        size = cache_layout(config).size_for(room, settings, checkpoint.context_length)
-        self.model = FusedModel(checkpoint, quantize, size, settings.threads or available_cores(), Target.host())
+        if isinstance(cache_of, FusedRunner):
+            size, cache = cache_of.cache_size, cache_of.model.cache
+        else:
+            room = kv_cache_room("cpu", settings, unloaded=weight_bytes(checkpoint, quantize))
+            size, cache = cache_layout(config).size_for(room, settings, checkpoint.context_length), None
+        self.cache_size = size
+        self.model = FusedModel(checkpoint, quantize, size, settings.threads or available_cores(), Target.host(), cache)
         self.capabilities = RunnerCapabilities(
             name="fused",
             num_blocks=size.num_blocks,
@@ -65,11 +73,17 @@ class FusedModel:
     """Works in, logits out."""
 
     def __init__(
-        self, checkpoint: Checkpoint, quantize: Quantize, size: CacheSize, threads: int, target: Target
+        self,
+        checkpoint: Checkpoint,
+        quantize: Quantize,
+        size: CacheSize,
+        threads: int,
+        target: Target,
+        cache: Cache | None = None,
     ) -> None:
         config = description_of(checkpoint)
         self._vocab_size, self._rope_switch, self._threads = config.vocab_size, config.rope_switch, threads
-        self.cache = Cache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
+        self.cache = cache or Cache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
         with ThreadPoolExecutor(threads) as executor:
             self.program = Program(checkpoint, quantize, target, MAX_BATCHED_TOKENS, executor)
             self._decoder = Decoder(config, self.program, self.cache)

@@ -11,7 +11,7 @@ import torch
 
 from handrail.core.errors import ClosedError
 from handrail.core.request import Request
-from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, RunnerOutput, Work
+from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.faults import describe
@@ -99,7 +99,12 @@ class PackedRunner:
 
 
 def build_packed_runner(
-    model: hf.Model, settings: Settings, context_length: int, reference: Reference, capture: Capture | None = None
+    model: hf.Model,
+    settings: Settings,
+    context_length: int,
+    reference: Reference,
+    capture: Capture | None = None,
+    cache_of: Runner | None = None,
 ) -> PackedRunner:
     """Raises if no form of it serves the model. `capture` stands in for CUDA graphs where there are none."""
     require_plain_attention(model)
@@ -124,8 +129,12 @@ def build_packed_runner(
         if on_cuda
         else {}
     )
-    blocks = _blocks_that_fit(layers, settings, context_length, taken)
-    eager = EagerRunner(packed, KVCache(layers, max(blocks, CHECK_BLOCKS)), kernel)
+    if isinstance(cache_of, PackedRunner) and cache_of.eager:
+        blocks, cache = cache_of.capabilities.num_blocks, cache_of.eager.cache
+    else:
+        blocks = _blocks_that_fit(layers, settings, context_length, taken)
+        cache = KVCache(layers, max(blocks, CHECK_BLOCKS))
+    eager = EagerRunner(packed, cache, kernel)
     capabilities = RunnerCapabilities(
         name="packed",
         num_blocks=blocks,
