@@ -111,9 +111,10 @@ def test_a_flash_attention_fault_costs_only_flash_attention(uploaded, monkeypatc
     tried = intercept(monkeypatch, before)
     with pytest.raises(LoadError):
         assembly.load_service(uploaded[0], {})
-    assert [(option.dtype, option.attention) for option in tried] == [
-        ("bfloat16", "flash_attention_2"),
-        ("bfloat16", "sdpa"),
+    assert [(option.dtype, option.quantize, option.attention) for option in tried] == [
+        ("bfloat16", "none", "flash_attention_2"),
+        ("bfloat16", "none", "sdpa"),
+        ("bfloat16", "int8", "sdpa"),
     ]
 
 
