@@ -5,7 +5,7 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -43,7 +43,8 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
     if option.stored_format == "bitsandbytes":
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
         config.quantization_config["bnb_4bit_compute_dtype"] = option.dtype
-    model = _from_tensors(config, weights, layout, trusted, place, options)
+    with _weights_apart() if option.quantize == "none" else nullcontext():
+        model = _from_tensors(config, weights, layout, trusted, place, options)
     if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
     if option.stored_format == "compressed-tensors":
@@ -123,6 +124,20 @@ def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -
         n for n in weights if layout.place(n) in plain and weights.dtype(n) in FLOATS and not layout.is_converted(n)
     ]
     return ledger.unaccounted((plain[layout.place(name) or name] for name in names), names)
+
+
+@contextmanager
+def _weights_apart() -> Iterator[None]:
+    """transformers would cut all weights from one allocation, and a GPU could then not have back those that `packed`
+    moves. Weights that are quantised at load are better off in it, or they would lie among freed temporaries."""
+    from transformers import modeling_utils
+
+    warm_up = getattr(modeling_utils, "caching_allocator_warmup", None)
+    modeling_utils.caching_allocator_warmup = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        modeling_utils.caching_allocator_warmup = warm_up
 
 
 @contextmanager
