@@ -4,8 +4,9 @@ PROMPT ?= What is the capital of France?
 
 INSTALL = -m pip install --quiet --disable-pip-version-check
 PYTEST = -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q
+OFFLINE = HF_HUB_OFFLINE=1 PYTHONPATH=src $(PYTHON)
 
-.PHONY: run test lint test-container test-gpu docs
+.PHONY: run test lint test-container test-gpu bench-gpu docs
 
 run: .venv/.package
 	.venv/bin/handrail generate "$(MODEL)" "$(PROMPT)"
@@ -23,9 +24,13 @@ lint: .venv/.tools
 test-container: .venv-container/.tools
 	.venv-container/bin/python $(PYTEST) -m "not once"
 
-# Installs nothing and needs no network, so it runs in whichever environment has a CUDA build of torch.
+# These two install nothing and need no network, so they run in whichever environment has a CUDA build of torch.
+# Files without a GPU test are not imported, as that environment may lack what they need.
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -q -m gpu tests/runners
+	$(OFFLINE) -m pytest -q -m gpu $$(grep -rl --include='*.py' 'mark\.gpu' tests)
+
+bench-gpu: test-gpu
+	$(OFFLINE) benchmarks/gpu.py
 
 docs: .venv/.package
 	.venv/bin/python -m tests.support.settings_page

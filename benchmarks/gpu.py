@@ -2,12 +2,11 @@
 
 usage: python benchmarks/gpu.py [--layers N] [--compile] [--tiny]
 
-Needs no network. The whole model needs a 24 GB card; on a 16 GB one, pass --layers 16. --tiny runs the same code on a
-toy model, on a CPU if need be: its figures mean nothing.
+Needs no network, and prints a table in Markdown. The 32 layers need a 24 GB card, so a smaller one gets 16. --tiny runs
+the same code on a toy model, on a CPU if need be: its figures mean nothing.
 """
 
 import argparse
-import gc
 import logging
 import random
 import threading
@@ -15,15 +14,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
+import peft
 import torch
 import transformers
 
 from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
-from handrail.loading.faults import describe
+from handrail.loading.faults import describe, free_memory
+from handrail.loading.int8.linear import Int8Linear, use_kernel
 from handrail.runners.packed.runner import build_packed_runner
 from handrail.runners.reference import Reference
 
@@ -36,7 +38,7 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
 }
 TOY = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256}
-CONTEXT, BATCHES, ROUNDS = 1024, (1, 32), 3
+CONTEXT, BATCHES, ROUNDS = 1024, (1, 32), 2
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]
 
@@ -45,7 +47,7 @@ class Reply:
     def __init__(self) -> None:
         self.ids: list[int] = []
         self.ended = threading.Event()
-        self.outcome: object = None
+        self.outcome: Any = None
 
     def on_token(self, token: Any, ending: object) -> bool:
         self.ids.append(token.id)
@@ -64,6 +66,7 @@ def handrail(model: Any, compile: bool) -> Iterator[Generate]:
         prefix_cache=False,
         compile=compile,
         max_batch_size=max(BATCHES),
+        cache_tokens=max(BATCHES) * 256,
         threads=torch.get_num_threads(),
     )
     reference = Reference.of(model, settings, model.config.vocab_size, CONTEXT)
@@ -76,8 +79,8 @@ def handrail(model: Any, compile: bool) -> Iterator[Generate]:
         )
         for reply in replies:
             reply.ended.wait()
-            if isinstance(reply.outcome, Exception):
-                raise reply.outcome
+            if error := reply.outcome.error:
+                raise error
         return [reply.ids for reply in replies]
 
     try:
@@ -128,7 +131,7 @@ def decoding_speed(generate: Generate, batch: int, vocabulary: int, prompt: int,
             raise RuntimeError("a reply has the wrong length")
         return time.perf_counter() - began
 
-    seconds(2 + tokens)
+    seconds(4)
     short, long = (min(seconds(count) for _ in range(ROUNDS)) for count in (2, 2 + tokens))
     return batch * tokens / (long - short)
 
@@ -157,50 +160,108 @@ def random_llama(shape: dict[str, Any], layers: int, device: torch.device) -> An
     torch.manual_seed(0)
     keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     with device:
-        return transformers.AutoModelForCausalLM.from_config(config, **{keyword: dtype}).eval()
+        return transformers.AutoModelForCausalLM.from_config(config, **{keyword: dtype}).eval().requires_grad_(False)
 
 
-def main(arguments: list[str] | None = None) -> dict[str, list[float]]:
+def with_lora(model: Any) -> Any:
+    config = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = peft.get_peft_model(model, config).eval().requires_grad_(False)
+    for name, factor in model.named_parameters():
+        if "lora_B" in name:
+            factor.normal_(0, 0.005)
+    return model
+
+
+def in_int8(model: Any) -> Any:
+    quantize(model, Int8Linear.rounded)
+    if model.device.type == "cuda":
+        use_kernel(model, model.dtype)
+    return model
+
+
+def in_int4(model: Any) -> Any:
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    def nf4(weight: torch.Tensor) -> torch.nn.Module:
+        form = {"quant_type": "nf4", "compress_statistics": True}
+        layer = Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=weight.dtype, device="meta", **form)
+        layer.weight = Params4bit(weight, requires_grad=False, module=layer, **form).to(weight.device)
+        return layer
+
+    quantize(model, nf4)
+    return model
+
+
+def quantize(model: Any, make: Callable[[torch.Tensor], torch.nn.Module]) -> None:
+    """The layers that a load would make, one at a time, so that no checkpoint need be written or held."""
+    for name in [name for name, layer in model.model.named_modules() if type(layer) is torch.nn.Linear]:
+        model.model.set_submodule(name, make(model.model.get_submodule(name).weight.data))
+    model.is_quantized = True
+
+
+class Row(NamedTuple):
+    weight_bytes: int  # that a step reads
+    alone: float  # tokens a second
+    together: float
+
+
+def measure(model: Any, system: Callable[[Any], Any], length: int) -> Row:
+    weights = sum(it.nbytes for it in model.state_dict().values()) - model.get_input_embeddings().weight.nbytes
+    with system(model) as generate:
+        return Row(weights, *(decoding_speed(generate, n, model.config.vocab_size, length, length) for n in BATCHES))
+
+
+def table(rows: dict[str, Row], read: float, peer: str) -> str:
+    plain = next(iter(rows.values()))
+    titles = ["", "Weights, GB", "One sequence, tokens/s", "Share of bandwidth", "Against 16 bits"]
+    lines = [[*titles, f"{max(BATCHES)} sequences, tokens/s", "Against transformers"], ["---"] * 7]
+    for name, row in rows.items():
+        share, gain = row.alone * row.weight_bytes / read, row.alone / plain.alone
+        alone = [f"{row.weight_bytes / 1e9:.1f}", f"{row.alone:.1f}", f"{share:.0%}", f"{gain:.2f}"]
+        against = f"{row.together / rows[peer].together:.2f}" if peer in rows else ""
+        lines.append([name, *alone, f"{row.together:.0f}", against])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main(arguments: list[str] | None = None) -> dict[str, Row]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args(arguments)
     if not torch.cuda.is_available() and not options.tiny:
         parser.error("there is no CUDA device; --tiny runs on a CPU")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    began, device = time.perf_counter(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     read = bandwidth(device, 1 << (24 if options.tiny else 30))
-    model = random_llama(TOY, 1, device) if options.tiny else random_llama(LLAMA_8B, options.layers, device)
-    weights = sum(p.nbytes for p in model.parameters()) - model.get_input_embeddings().weight.nbytes
-    prompt, tokens = (4, 8) if options.tiny else (128, 128)
+    free_memory()
+    layers = options.layers or (1 if options.tiny else 32 if torch.cuda.mem_get_info()[0] > 20e9 else 16)
+    fresh = partial(random_llama, TOY if options.tiny else LLAMA_8B, layers, device)
+    length = 6 if options.tiny else 64  # of a prompt, and of a reply
 
-    systems = {"handrail": handrail(model, options.compile), "eager generate": eager_generate(model)}
-    if hasattr(model, "continuous_batching_context_manager"):
-        systems["continuous batching"] = continuous_batching(model)  # last, as it may change the model's attention
-    speeds = {}
-    for name, system in systems.items():
-        try:
-            with system as generate:
-                speeds[name] = [decoding_speed(generate, n, model.config.vocab_size, prompt, tokens) for n in BATCHES]
-        except Exception as error:
-            if name == "handrail":
-                raise
-            print(f"{name} failed, and is left out: {describe(error)}")
-        gc.collect()
-        torch.cuda.empty_cache()
+    forms = {"16 bits": lambda model: model, "16 bits, LoRA of rank 16": with_lora, "`int8`": in_int8}
+    if find_spec("bitsandbytes"):
+        forms["`int4`"] = in_int4
+    else:
+        print("int4 is left out, as bitsandbytes is not installed.")
+    rows = {}
+    for name, form in forms.items():
+        rows[name] = measure(form(fresh()), partial(handrail, compile=options.compile), length)
+        free_memory()
+    peer, system = "transformers' continuous batching", continuous_batching
+    if not hasattr(transformers.GenerationMixin, "continuous_batching_context_manager"):
+        peer, system = "transformers' `generate`", eager_generate
+    try:
+        rows[peer] = measure(fresh(), system, length)
+    except Exception as error:
+        print(f"{peer} failed, and is left out: {describe(error)}")
 
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(f"{machine}, {model.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"{'tokens a second (handrail as a multiple)':42}" + "".join(f"{f'{n} at once':>20}" for n in BATCHES))
-    for name, row in speeds.items():
-        cells = (f"{speed:.1f} ({ours / speed:.2f})" for speed, ours in zip(row, speeds["handrail"], strict=True))
-        print(f"{name:42}" + "".join(f"{cell:>20}" for cell in cells))
-    limit = read / weights
     print(
-        f"Reading {weights / 1e9:.2f} GB of weights at {read / 1e9:.0f} GB/s allows {limit:.1f} tokens a second. "
-        f"One sequence reaches {speeds['handrail'][0] / limit:.0%} of that."
+        f"\n{machine}, measured at {read / 1e9:.0f} GB/s; {layers} layers; torch {torch.__version__}, transformers "
+        f"{transformers.__version__}. The benchmark took {time.perf_counter() - began:.0f} s.\n"
     )
-    return speeds
+    print(table(rows, read, peer))
+    return rows
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import copy
 
 import accelerate
+import peft
 import pytest
 import torch
 import transformers
 
 from handrail.core.errors import EngineError
+from handrail.loading.dora import freeze_dora
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
 from handrail.runners.packed.self_check import check_kernel
@@ -40,10 +42,11 @@ def assert_near(model, replies, tolerance):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_matches_transformers_on_the_cpu(name):
+def test_each_family_matches_transformers_on_the_cpu(name, caplog):
     runner = runner_for(on_gpu(family(name)), runner="packed")
     assert runner.eager.kernel is not TileKernel
     assert runner.graphs or name in EXPERTS
+    assert "Stepping down from fused" not in caplog.text
     assert_matches(family(name), serve(runner, *traffic())[0])
 
 
@@ -69,11 +72,15 @@ def test_the_triton_kernel_equals_plain_attention(dtype):
     check_kernel(TritonKernel.on(DEVICE, dtype), layers, steps)
 
 
-def test_llama_8bs_layers_in_float16():
+@pytest.mark.parametrize("adapter", [None, "LoRA", "DoRA"])
+def test_llama_8bs_layers_in_float16(adapter, caplog):
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     model = small("llama", **shape, initializer_range=0.02).to(DEVICE, torch.float16)
+    if adapter:
+        config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, use_dora=adapter == "DoRA")
+        freeze_dora(model := peft.get_peft_model(model, config).eval())
     runner = runner_for(model, cache_tokens=None)
-    assert runner.graphs
+    assert runner.graphs and "Stepping down" not in caplog.text and "stay apart" not in caplog.text
     assert_near(model, serve(runner, *traffic())[0], 0.03)
 
 
@@ -85,7 +92,7 @@ def test_longrope_is_captured():
 
 
 def test_compile_is_captured(caplog):
-    runner = runner_for(on_gpu(family("llama")), compile=True, max_batch_size=16)
+    runner = runner_for(on_gpu(family("llama")), compile=True, max_batch_size=1, speculation=False)  # one shape
     assert runner.graphs and "Stepping down" not in caplog.text
     assert_matches(family("llama"), serve(runner, *traffic())[0])
 

@@ -1,7 +1,6 @@
 import runpy
+from importlib.util import find_spec
 from pathlib import Path
-
-import transformers
 
 BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
 
@@ -9,6 +8,10 @@ BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "gpu.py"
 def test_the_benchmark_runs_every_system_on_a_toy_model(capsys):
     main = runpy.run_path(str(BENCHMARK))["main"]
     main.__globals__["ROUNDS"] = 1
-    peers = ["eager generate", *["continuous batching"] * hasattr(transformers, "ContinuousBatchingConfig")]
-    assert list(main(["--tiny"]))[: 1 + len(peers)] == ["handrail", *peers]
-    assert "One sequence reaches" in capsys.readouterr().out
+    rows = main(["--tiny"])
+    *ours, peer = rows
+    assert ours == ["16 bits", "16 bits, LoRA of rank 16", "`int8`", *["`int4`"] * bool(find_spec("bitsandbytes"))]
+    assert peer.startswith("transformers")
+    assert rows["`int8`"].weight_bytes < rows["16 bits"].weight_bytes < rows["16 bits, LoRA of rank 16"].weight_bytes
+    table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    assert len(table) == 2 + len(rows) and {line.count("|") for line in table} == {8}
