@@ -11,8 +11,11 @@ from handrail.loading.versions import BITSANDBYTES_ON_CPU
 from handrail.runners import transformers_model as hf
 from handrail.runners.packed import attention
 from handrail.runners.packed import runner as build
+from handrail.runners.reference import Reference
 from tests.support.models import SMALL
 from tests.support.runners import (
+    CONTEXT,
+    VOCABULARY,
     WINDOW,
     Reply,
     asking,
@@ -86,6 +89,24 @@ def test_wrong_attention_fails_the_self_check(dtype, monkeypatch, caplog):
         runner_for(model, fallback=False)
     if dtype == torch.float32:
         assert_matches(model, serve(runner, [asking(text(9))])[0])
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_a_window_that_is_off_by_one_fails_the_self_check(name, monkeypatch):
+    right = attention.AttentionParams
+    monkeypatch.setattr(
+        attention, "AttentionParams", lambda scale, window, *rest: right(scale, window and window + 1, *rest)
+    )
+    with pytest.raises(LoadError, match="its logits differ"):
+        runner_for(family(name), runner="packed")
+
+
+def test_the_tolerance_follows_the_models_own_rounding():
+    def tolerance(dtype, spread):
+        model = small("llama", initializer_range=spread, num_hidden_layers=4).to(dtype)
+        return Reference.of(model, settings_with(), VOCABULARY, CONTEXT).tolerance
+
+    assert tolerance(torch.float16, 0.4) < tolerance(torch.bfloat16, 0.02) < tolerance(torch.bfloat16, 0.4) / 2
 
 
 def test_an_unforeseen_exception_is_a_step_down(monkeypatch, caplog):

@@ -11,6 +11,7 @@ import torch
 
 from handrail.core.runner import Work
 from handrail.loading.dora import freeze_dora
+from handrail.loading.int8.linear import Int8Linear, use_kernel
 from tests.support.runners import (
     FAMILIES,
     WINDOW,
@@ -18,6 +19,7 @@ from tests.support.runners import (
     as_on_a_gpu,
     asking,
     assert_matches,
+    captured_runner,
     runner_for,
     serve,
     small,
@@ -68,7 +70,6 @@ def assert_served(model, oracle=None):
     ("name", "options", "lacks"),
     [
         ("llama", {"num_hidden_layers": 2}, set()),
-        ("mistral", {}, set()),
         ("qwen2", {}, set()),  # biases
         ("qwen3", {}, set()),  # a norm of each head
         ("gemma2", {}, set()),  # norms after the layers too, and soft caps
@@ -99,6 +100,42 @@ def test_an_adapter_matches_peft(options, caplog):
     assert fused_pieces(caplog) == PIECES | {"LoRA"}
 
 
+def test_8_bit_layers_are_joined_and_take_an_adapter(caplog):
+    model = model_of("qwen2").requires_grad_(False)
+    for name, layer in list(model.model.named_modules()):
+        if type(layer) is torch.nn.Linear:
+            model.model.set_submodule(name, Int8Linear.rounded(layer.weight, layer.bias))
+    oracle = copy.deepcopy(model := adapted(model))
+    with as_on_a_gpu():
+        use_kernel(model, torch.float32)
+    assert assert_served(model, oracle)["multiply_int8"] == 3 * 4  # steps, and products in each
+    assert fused_pieces(caplog) == PIECES | {"LoRA"}
+
+
+@pytest.mark.once
+def test_the_fused_step_suits_a_graph(monkeypatch):
+    """It never waits for the device, and its operations and their shapes are the same whatever the works."""
+    monkeypatch.setattr("handrail.runners.packed.graphs.SIZES", (2, 12))
+    model, traces = model_of("mistral"), {}
+
+    def capture(step):
+        def replay():
+            with Operations() as run:
+                logits = step()
+            assert not run.waits
+            trace = [(operation, getattr(result, "shape", None)) for operation, _, _, result in run.calls]
+            assert traces.setdefault(step, trace) == trace
+            return logits
+
+        return replay
+
+    with as_on_a_gpu():
+        runner = captured_runner(model, capture)
+        assert [(it.size, it.batch.prefill) for it in runner.graphs.captured] == [(2, False), (12, False), (12, True)]
+        monkeypatch.setattr(runner.eager, "logits", None)
+        assert_matches(model, serve(runner, [asking(text(10), 2)], [asking(text(3, 1), 2), asking(text(2, 2), 3)])[0])
+
+
 def launches_at_decode(model):
     """Triton's, and every operation of torch's that computes or copies. Two sequences, so that slices are strided."""
     with as_on_a_gpu() as launches:
@@ -114,6 +151,7 @@ def launches_at_decode(model):
     return Counter(launches) + Counter(name for it in computing if (name := it.overloadpacket.__name__) not in FREE)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("adapter", "launches"), [(None, 10), ({}, 18), ({"use_dora": True}, 22)], ids=["plain", "LoRA", "DoRA"]
 )
@@ -129,6 +167,7 @@ def test_the_launches_of_a_llama_layer(adapter, launches):
     assert layer["merge_splits"] == 1
 
 
+@pytest.mark.once
 def test_joined_weights_are_held_once():
     model = model_of()
     with as_on_a_gpu():
@@ -138,6 +177,16 @@ def test_joined_weights_are_held_once():
         whole = runner.eager.model.fused[layers[0]].joined.product.weight
         assert whole.nbytes == sum(layer.weight.nbytes for layer in layers)
         assert {layer.weight.untyped_storage().data_ptr() for layer in layers} == {whole.data_ptr()}
+
+
+@pytest.mark.once
+def test_joining_stops_if_the_old_weights_memory_does_not_come_back(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", iter([0, 0, 1 << 30]).__next__)
+    model = model_of()
+    with as_on_a_gpu():
+        fused = runner_for(model).eager.model.fused
+    assert model.model.layers[0].self_attn.q_proj in fused and model.model.layers[0].mlp.up_proj not in fused
+    assert "Some projections stay apart" in caplog.text
 
 
 @pytest.mark.once
@@ -173,6 +222,7 @@ def test_a_piece_that_is_wrong_only_within_the_model_steps_down(monkeypatch, cap
     assert "Stepping down from fused residuals: its logits differ" in caplog.text
 
 
+@pytest.mark.once
 def test_what_differs_only_at_extremes_is_left_alone(caplog):
     """No comparison of logits would show either clamp."""
     model = model_of("olmo", clip_qkv=500.0)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.once
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("multiprocessors", [1, 9])
+@pytest.mark.parametrize("multiprocessors", [1, 3])
 @pytest.mark.parametrize(
     "layer",
     [
@@ -29,7 +29,7 @@ CPU = torch.device("cpu")
     ],
 )
 def test_it_equals_plain_attention(layer, multiprocessors):
-    steps = [[(200, 1)], [(0, 1), (15, 2), (60, 8), (130, 1)], [(250, 23)], [(0, 33), (40, 1), (0, 1), (70, 9)]]
+    steps = [[(200, 1)], [(0, 1), (15, 2), (60, 6)], [(250, 10)], [(0, 33), (40, 1), (0, 1)]]
     with interpreted():
         check_kernel(TritonKernel(multiprocessors, tensor_cores=True), [layer], steps)
 

@@ -126,19 +126,19 @@ def check_past_windows(
 
     A text longer than a real window would cost the transformers model gigabytes, and a CPU minutes.
     """
-    if windows := {window for layer in layers if (window := layer.params.window) and window < context_length}:
-        with swapped(_narrowed(model, windows)):
+    if any(layer.params.window and layer.params.window < context_length for layer in layers):
+        with swapped(_narrowed(model)):
             check(replace(reference, logits=tuple(plain_logits(model, text) for text in reference.texts)), logits)
 
 
-def _narrowed(model: hf.Model, windows: set[int]) -> list[Swap]:
+def _narrowed(model: hf.Model) -> list[Swap]:
     """Masks take their window from the config, and some layers keep a copy of their own."""
     holders = [holder for module in model.modules() for holder in (module, getattr(module, "config", None))]
     return [
         (vars(holder), name, min(value, _NARROW_WINDOW))
         for holder in holders
         for name, value in getattr(holder, "__dict__", {}).items()
-        if "window" in name and isinstance(value, int) and value in windows
+        if name == "sliding_window" and isinstance(value, int)
     ]
 
 

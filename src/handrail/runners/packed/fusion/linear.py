@@ -5,6 +5,7 @@ joined, it must be a plain `Linear`, or its class must have `joined(layers)`, wh
 side by side and leaves their weights as views of its own.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ from handrail.runners.packed.model import Forwards
 Product = Callable[[torch.Tensor], torch.Tensor]
 
 _ALIGNMENT = 16  # of each layer's outputs within a row, or the kernels that read them could not use wide loads
+_MOST_STRANDED_BYTES = 512 << 20
+
+logger = logging.getLogger(__name__)
 
 
 class Joined:
@@ -50,7 +54,11 @@ class Share:
 
 
 def join_projections(trace: Trace, _: Forwards) -> Forwards:
-    """Q, K and V; gate and up. Weights are moved a group at a time, so the model is never held twice."""
+    """Q, K and V; gate and up. Weights are moved a group at a time, so the model is never held twice.
+
+    The card gets an old weight's memory back only if no other tensor shares its allocation. That depends on how the
+    model was loaded, so the loss is watched.
+    """
     factors = {part for layer in _lora_layers(trace) for part in (*layer.lora_A.values(), *layer.lora_B.values())}
     groups = defaultdict[Any, list[Any]](list)
     for layer, call in trace.calls.items():
@@ -58,12 +66,19 @@ def join_projections(trace: Trace, _: Forwards) -> Forwards:
         if joinable and call.input is not None and layer not in factors and call.output.shape[-1] % _ALIGNMENT == 0:
             groups[id(call.input), type(layer)].append(layer)
     forwards: Forwards = {}
-    for layers in groups.values():
-        if len(layers) > 1:
-            whole = _joined_linear(layers) if type(layers[0]) is Linear else layers[0].joined(layers)
-            forwards |= _checked_shares(trace, layers, whole)
-            torch.cuda.empty_cache()  # the old weights' blocks are too small for the next group
+    limit = _held_bytes() + _MOST_STRANDED_BYTES
+    for layers in (layers for layers in groups.values() if len(layers) > 1):
+        if _held_bytes() > limit:
+            logger.warning("Some projections stay apart, as joining them would take memory from the KV cache.")
+            break
+        whole = _joined_linear(layers) if type(layers[0]) is Linear else layers[0].joined(layers)
+        forwards |= _checked_shares(trace, layers, whole)
     return forwards
+
+
+def _held_bytes() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
 
 def _joined_linear(layers: Sequence[Linear]) -> Linear:
