@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 
 _BINS = 8
 _PRIOR_WEIGHT = 3.0
@@ -44,7 +45,9 @@ class StepTimes:
 
     def estimate(self, most_rows: int) -> list[float]:
         """For each number of rows from 0 to `most_rows`."""
-        return [self._seconds.get(rows) or self._at_least(rows) for rows in range(most_rows + 1)]
+        seconds = [self._seconds.get(rows) or self._at_least(rows) for rows in range(most_rows + 1)]
+        # Fewer rows take no longer, whatever a step that was held up may have shown.
+        return list(accumulate(reversed(seconds), min))[::-1]
 
     def record(self, rows: int, seconds: float) -> None:
         """A longer context or a busier machine slows every size, so all follow the one that was timed."""
