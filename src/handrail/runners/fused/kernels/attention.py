@@ -6,10 +6,11 @@ Each span is summed by itself, and the spans are then merged in order: by the ta
 result depends neither on the other queries of its segment nor on how many threads share the work.
 """
 
+import math
 from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
-from handrail.runners.fused.jit import F32, I32, I64, Code, F32Ptr, I64Ptr, Int, Pointer, Struct, Value, Variable
+from handrail.runners.fused.jit import F32, I64, Code, F32Ptr, I64Ptr, Int, Pointer, Struct, Value, Variable
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Segment
 from handrail.runners.fused.kernels.activations import sigmoid, soft_cap
 from handrail.runners.fused.machine import Target
@@ -179,9 +180,19 @@ class PagedAttention(Kernel):
             for height in code.switch(stop - first, range(1, _TILE + 1)):
                 code.call(_score, size, height, pages=pages, begin=begin, end=end, queries=own, scores=scores)
             for query in code.range(first, stop):
-                position = queries.position(query)
-                seen = (cache.first_seen(position) - start, position - start)
-                sums.softmax(query, scores + (query - first) * _CHUNK, (begin, end), seen, self.soft_cap)
+                code.call(
+                    _softmax,
+                    size,
+                    self.soft_cap,
+                    scores=scores + (query - first) * _CHUNK,
+                    begin=begin,
+                    end=end,
+                    seen_from=cache.first_seen(queries.position(query)) - start,
+                    seen_to=queries.position(query) + 1 - start,
+                    peak=sums.peaks + query,
+                    mass=sums.masses + query * code.target.lanes,
+                    mixed=sums.mixed + query * size,
+                )
             for height in code.switch(stop - first, range(1, _TILE + 1)):
                 code.call(_mix, size, height, pages=pages, begin=begin, end=end, weights=scores, mixed=mixed)
 
@@ -222,30 +233,45 @@ class _Sums:
         for offset, width in code.vectors(self._size, self._lanes):
             self.mixed[query * self._size + offset] = code.floats(0, width)
 
-    def softmax(
-        self, query: Value, scores: Pointer, scored: tuple[Value, Value], seen: tuple[Value, Value], cap: float | None
-    ) -> None:
-        """Turn a chunk's scores into weights, and rescale the sums to match. `seen` includes its last slot."""
-        code, lanes = self._code, self._lanes
-        peak, mass, mixed = self.peaks + query, self.masses + query * lanes, self.mixed + query * self._size
-        best = Variable(peak[0].spread(lanes))
-        for offset in code.range(*scored, lanes):
-            slots, score = code.lane_numbers(lanes) + offset.to(I32), (scores + offset).load(lanes)
-            visible = (slots >= seen[0].to(I32)) & (slots <= seen[1].to(I32))
-            scores[offset] = score = visible.select(soft_cap(code, score, cap) if cap else score, float("-inf"))
-            best.set(best.get().at_least(score))
-        top = best.get().reduce(Value.at_least)
-        with code.when(top > peak[0]):
+
+def _softmax(
+    code: Code,
+    size: int,
+    cap: float | None,
+    *,
+    scores: F32Ptr,
+    begin: Int,
+    end: Int,
+    seen_from: Int,
+    seen_to: Int,
+    peak: F32Ptr,
+    mass: F32Ptr,
+    mixed: F32Ptr,
+) -> None:
+    """Turn one query's scores[begin:end] into weights relative to its best so far, and rescale its sums to match."""
+    lanes = code.target.lanes
+    if cap:
+        for offset in code.range(begin, end, lanes):
+            scores[offset] = soft_cap(code, (scores + offset).load(lanes), cap)
+    for unseen in ((begin, seen_from.at_most(end)), (seen_to.at_least(begin), end.ceil_div(lanes) * lanes)):
+        for slot in code.range(*unseen):
+            scores[slot] = code.floats(-math.inf, 1)
+    best = Variable(peak[0].spread(lanes))
+    for offset in code.range(begin, end, lanes):
+        best.set(best.get().at_least((scores + offset).load(lanes)))
+    top = best.get().reduce(Value.at_least)
+    with code.when(top > peak[0]):
+        with code.when(peak[0] > _UNSEEN):  # else the sums are still zero
             rescale = _weight(code, peak[0] - top)
-            peak[0] = top
             mass[0] = mass.load(lanes) * rescale
-            for offset, width in code.vectors(self._size, lanes):
+            for offset, width in code.vectors(size, lanes):
                 mixed[offset] = (mixed + offset).load(width) * rescale
-        total = Variable(mass.load(lanes))
-        for offset in code.range(*scored, lanes):
-            scores[offset] = weights = _weight(code, (scores + offset).load(lanes) - top)
-            total.set(total.get() + weights)
-        mass[0] = total.get()
+        peak[0] = top
+    total = Variable(mass.load(lanes))
+    for offset in code.range(begin, end, lanes):
+        scores[offset] = weights = _weight(code, (scores + offset).load(lanes) - top)
+        total.set(total.get() + weights)
+    mass[0] = total.get()
 
 
 def _weight(code: Code, gap: Value) -> Value:
