@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from handrail.core.errors import HandrailError, OutdatedError
+from handrail.core.errors import HandrailError, LoadError, OutdatedError
 from handrail.core.settings import FILE_NAME, Settings, SettingsSources
 from handrail.loading import tensor_check, versions
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
