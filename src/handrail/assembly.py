@@ -112,7 +112,7 @@ def choose_runner(
                 raise  # lighter weights are the cure
             _announce_sequential(error, settings)
         else:
-            logger.info("Runner packed: all of the model's state is keys and values, and it passed the self-check.")
+            logger.info("Runner packed: the model's state fits its cache, and it passed the self-check.")
             return runner
         faults.free_memory()
     if settings.compile:

@@ -61,7 +61,7 @@ def test_dynamic_rope_is_packed_within_its_trained_length():
     ("kind", "options", "reason"),
     [
         ("mamba", {}, "recurrent or convolution state"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent or convolution state"),
+        ("lfm2", {"layer_types": ["conv", "conv"]}, "without any attention"),
         ("bloom", {}, "cannot be told its tokens' positions"),
         ("gpt_neox_japanese", {}, "attention interface"),
         ("llama", DYNAMIC | {"max_position_embeddings": 64}, "dynamic RoPE"),

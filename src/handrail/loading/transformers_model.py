@@ -16,6 +16,7 @@ from handrail.loading import versions
 from handrail.loading.accounting import Ledger
 from handrail.loading.architecture import model_class
 from handrail.loading.config import stored_quantization
+from handrail.loading.delta_rule import check_delta_rules
 from handrail.loading.int8.linear import use_kernel
 from handrail.loading.int8.quantizer import Int8Config, replace_llm_int8
 from handrail.loading.layout import Layout
@@ -47,6 +48,8 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
         model = _from_tensors(config, weights, layout, trusted, place, options)
     if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
+    if option.gpus:
+        check_delta_rules(model)
     if option.stored_format == "compressed-tensors":
         with torch.no_grad():  # its layers unpack their weights at the first pass, and peft needs them before that
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)

@@ -49,7 +49,7 @@ def test_replays_over_fixed_buffers_match_transformers(name):
     runner = captured_runner(model, capture)
     replays.clear()
     replies, totals = serve(runner, *traffic())
-    assert len(replays) >= totals.steps - 3  # all but the long prompts
+    assert len(replays) >= totals.steps - 3 - totals.preemptions  # all but long prompts, and LongRoPE's restarts
     assert_matches(model, replies, stepwise=name == "longrope")
 
 

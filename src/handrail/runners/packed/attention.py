@@ -10,6 +10,7 @@ from handrail.core.runner import Work
 from handrail.runners.packed.batch import Batch, Chunk
 from handrail.runners.packed.kernels import attend_chunk
 from handrail.runners.packed.kv_cache import AttentionParams, KVCache
+from handrail.runners.packed.recurrent.layers import Recurrence
 
 NAME = "handrail"
 FORWARD_CONTEXT = "_handrail_forward_context"
@@ -51,9 +52,10 @@ class Attention(Protocol):
 
 
 class ForwardContext:
-    """Holds the pass's `Attention`. It rides on the config, as not every model hands keywords down to its layers."""
+    """What the pass's layers call. It rides on the config, as not every model hands keywords down to its layers."""
 
     attention: Attention | None = None
+    recurrence: Recurrence | None = None
 
 
 def attention_function(
@@ -85,8 +87,8 @@ class PagedAttention:
     def __init__(self, cache: KVCache, batch: Batch, kernel: Kernel) -> None:
         self._cache = cache
         self._kernel = kernel
-        self._home = batch.tokens.device
-        self._placed = {self._home: (batch, kernel(batch))}
+        self._batch, self._home = batch, batch.tokens.device
+        self._placed: dict[tuple[torch.device, bool], tuple[Batch, RowAttention]] = {}
         self._pasts: dict[tuple[torch.device, int, int], torch.Tensor] = {}
         self._layer = 0
 
@@ -96,13 +98,16 @@ class PagedAttention:
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams, store: Store
     ) -> torch.Tensor:
+        layer = self._cache.layers[self._layer]
         keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
         self._layer += 1
-        if keys.device not in self._placed:
-            moved = self._placed[self._home][0].on(keys.device)
-            self._placed[keys.device] = moved, self._kernel(moved)
-        batch, attend_rows = self._placed[keys.device]
-        query = store(query, key, value, keys, values, batch.slots)
+        if (keys.device, layer.slides) not in self._placed:
+            batch = self._batch.windowed() if layer.slides else self._batch
+            batch = batch if keys.device == self._home else batch.on(keys.device)
+            self._placed[keys.device, layer.slides] = batch, self._kernel(batch)
+        batch, attend_rows = self._placed[keys.device, layer.slides]
+        if layer.source is None:
+            query = store(query, key, value, keys, values, batch.slots)
         if not batch.chunks and keys.device == self._home:
             return attend_rows(query, keys, values, params)
         parts = []
@@ -120,7 +125,7 @@ class PagedAttention:
         first, stop = max(0, chunk.start - window + 1) if window else 0, chunk.start + chunk.size
         if chunk.slot is not None:
             return keys[chunk.slot + first : chunk.slot + stop], values[chunk.slot + first : chunk.slot + stop]
-        name = (keys.device, chunk.first, first)
+        name = (keys.device, chunk.table, first)
         if name not in self._pasts:
             self._pasts[name] = batch.slots_at(chunk.table, torch.arange(first, stop, device=keys.device))
         return keys.index_select(0, self._pasts[name]), values.index_select(0, self._pasts[name])

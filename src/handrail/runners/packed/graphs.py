@@ -9,6 +9,7 @@ import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
+from handrail.runners.packed import experts
 from handrail.runners.packed.attention import Kernel, PagedAttention
 from handrail.runners.packed.batch import (
     LONGEST_DRAFT,
@@ -22,6 +23,7 @@ from handrail.runners.packed.batch import (
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import KVCache
 from handrail.runners.packed.model import PackedModel
+from handrail.runners.packed.recurrent.state import SlotRecurrence
 
 Forward = Callable[[], torch.Tensor]
 Capture = Callable[[Forward], Forward]
@@ -35,7 +37,8 @@ _MOST_TILED_TOKENS = 1 << 16
 class EagerRunner:
     def __init__(self, model: PackedModel, cache: KVCache, kernel: Kernel) -> None:
         self.model, self.cache, self.kernel = model, cache, kernel
-        self.builder = BatchBuilder(cache.spare_block, model.rope_switch)
+        longest_steps = cache.states.kernel.longest if cache.states else None
+        self.builder = BatchBuilder(cache.spare_block, model.rope_switch, cache.spare_window_block, longest_steps)
 
     @torch.inference_mode()
     def logits(self, works: Sequence[Work], rows: Sequence[bool] | None = None) -> torch.Tensor:
@@ -43,11 +46,11 @@ class EagerRunner:
         home = self.model.devices[0]
         rows = self.kernel.takes(works, home) if rows is None else rows
         size = sum(work.size for work in works)
-        buffer, chunks = self.builder.pack(works, rows, size)
+        buffer, parts = self.builder.pack(works, rows, size)
         tiles = sum(map(tiles_in, compress(works, rows))) if self.kernel is TileKernel else 0
-        batch = Batch.over(buffer.to(home, non_blocking=True), size, tiles, chunks, has_prefill(compress(works, rows)))
-        attention = PagedAttention(self.cache, batch, self.kernel)
-        return self.model.wanted_logits(batch, attention, sum(work.logit_rows for work in works))
+        batch = Batch.over(buffer.to(home, non_blocking=True), size, tiles, parts, has_prefill(compress(works, rows)))
+        attention, count = PagedAttention(self.cache, batch, self.kernel), sum(work.logit_rows for work in works)
+        return self.model.wanted_logits(batch, attention, count, _recurrence(self.cache, batch))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,11 +70,13 @@ class GraphRunner:
         model, cache, kernel = eager.model, eager.cache, eager.kernel
         self._builder = eager.builder
         sizes = [size for size, smaller in zip(SIZES, (0, *SIZES), strict=False) if smaller < largest]
-        room = head_length(sizes[-1]) + 1 + sizes[-1] * -(-context_length // BLOCK_SIZE)
+        if not (sizes := [size for size in sizes if size <= experts.most_tokens(model.expert_bytes)]):
+            raise UnsupportedError("its experts are too large to be copied for each token")
+        room = head_length(sizes[-1]) + 2 * (1 + sizes[-1] * -(-context_length // BLOCK_SIZE))  # with window blocks
         self._buffer = torch.zeros(room, dtype=torch.long, device=model.devices[0])
 
         def forward(batch: Batch) -> torch.Tensor:
-            return model.all_logits(batch, PagedAttention(cache, batch, kernel))
+            return model.all_logits(batch, PagedAttention(cache, batch, kernel), _recurrence(cache, batch))
 
         run = torch.compile(forward, fullgraph=True) if compiled else forward
 
@@ -91,7 +96,7 @@ class GraphRunner:
 
     def graph_for(self, works: Sequence[Work]) -> Graph | None:
         size = sum(work.size for work in works)
-        if size > self.captured[-1].size:
+        if size > self.captured[-1].size or not all(map(self._builder.takes_as_steps, works)):
             return None
         tiles, prefill = sum(map(tiles_in, works)), has_prefill(works)
         suited = (graph for graph in self.captured if size <= graph.size and graph.batch.prefill == prefill)
@@ -106,6 +111,10 @@ class GraphRunner:
         packed, _ = self._builder.pack(works, [True] * len(works), size)
         # From pageable memory, so CUDA has taken its own copy by the time this returns.
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+
+
+def _recurrence(cache: KVCache, batch: Batch) -> SlotRecurrence | None:
+    return SlotRecurrence(cache.states, batch) if cache.states else None
 
 
 def _forms(kernel: Kernel, size: int, context_length: int) -> list[tuple[int, bool]]:

@@ -1,12 +1,13 @@
 """The paged KV cache, and what each attention layer asks of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from handrail.core.runner import BLOCK_SIZE
+from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.runners.packed.recurrent.state import StateCache
 
 
 class AttentionParams(NamedTuple):
@@ -27,6 +28,8 @@ class AttentionLayer:
     dtype: torch.dtype
     device: torch.device
     params: AttentionParams
+    slides: bool = False  # it keeps its keys and values in window blocks, where the cache has those
+    source: int | None = None  # an earlier layer whose keys and values it reads, as it has none of its own
 
     @property
     def bytes_per_token(self) -> int:
@@ -40,19 +43,36 @@ class KVCache:
     slot that its sequence has not written, even under a mask: the slot may hold NaN, and 0 * NaN is NaN.
     """
 
-    def __init__(self, layers: Sequence[AttentionLayer], blocks: int) -> None:
+    def __init__(
+        self, layers: Sequence[AttentionLayer], blocks: int, window_blocks: int = 0, states: StateCache | None = None
+    ) -> None:
+        self.layers = [it if window_blocks else replace(it, slides=False) for it in layers]
+        self.states = states
         self.spare_block = blocks
-        slots = (blocks + 1) * BLOCK_SIZE
-        self.keys = [torch.empty(slots, it.heads, it.key_size, dtype=it.dtype, device=it.device) for it in layers]
-        self.values = [torch.empty(slots, it.heads, it.value_size, dtype=it.dtype, device=it.device) for it in layers]
+        self.spare_window_block = window_blocks if any(it.slides for it in self.layers) else None
+        self.keys: list[torch.Tensor] = []
+        self.values: list[torch.Tensor] = []
+        for it in self.layers:
+            slots = ((window_blocks if it.slides else blocks) + 1) * BLOCK_SIZE
+            for parts, size in ((self.keys, it.key_size), (self.values, it.value_size)):
+                if it.source is None:
+                    parts.append(torch.empty(slots, it.heads, size, dtype=it.dtype, device=it.device))
+                else:
+                    parts.append(parts[it.source])
 
-    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+    def copy_blocks(self, works: Sequence[Work]) -> None:
+        self._copy([work.copy for work in works if work.copy], slides=False)
+        self._copy([work.window_copy for work in works if work.window_copy], slides=True)
+
+    def _copy(self, pairs: Sequence[tuple[int, int]], slides: bool) -> None:
         """Each pair is (source, target)."""
         if not pairs:
             return
         ends = torch.tensor(pairs).T.contiguous()
         placed = {device: ends.to(device) for device in {keys.device for keys in self.keys}}
-        for slots in (*self.keys, *self.values):
-            sources, targets = placed[slots.device]
-            blocks = slots.view(len(slots) // BLOCK_SIZE, -1)
-            blocks.index_copy_(0, targets, blocks.index_select(0, sources))
+        for layer, *parts in zip(self.layers, self.keys, self.values, strict=True):
+            if layer.slides == slides and layer.source is None:
+                sources, targets = placed[parts[0].device]
+                for slots in parts:
+                    blocks = slots.view(len(slots) // BLOCK_SIZE, -1)
+                    blocks.index_copy_(0, targets, blocks.index_select(0, sources))

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, PretrainedConfig
 
 from handrail.runners import UnsupportedError
 from handrail.runners import transformers_model as hf
+from handrail.runners.packed import experts
 from handrail.runners.packed.attention import (
     FORWARD_CONTEXT,
     NAME,
@@ -20,6 +21,8 @@ from handrail.runners.packed.attention import (
     current_device,
 )
 from handrail.runners.packed.batch import Batch
+from handrail.runners.packed.recurrent.layers import Recurrence, packed_forward, recurrent_layers
+from handrail.runners.packed.recurrent.state import StateSurvey
 
 Swap = tuple[dict[str, Any], str, Any]
 Forwards = dict[torch.nn.Module, Callable[..., Any]]  # for each module, what runs in place of its forward pass
@@ -49,6 +52,10 @@ class PackedModel:
         ]
         if table := rotary_table(base, context_length):
             self._swaps.append((table[0]._modules, "rotary_emb", table[1]))
+        self._swaps += forward_swaps({it: packed_forward(it, self._recurrence) for it in recurrent_layers(base)})
+        self.expert_bytes = experts.copied_bytes(base)  # for each token of a graph
+        name, way = experts.IMPLEMENTATION
+        self._graph_swaps: list[Swap] = [(vars(config), name, way) for config in configs.values() if self.expert_bytes]
         self._eager_swaps = forward_swaps(dict(few_row_forwards(base)))
         self.fused: Forwards = {}
         self._constants: dict[str, Any] = {"use_cache": False}
@@ -62,23 +69,26 @@ class PackedModel:
 
     @contextmanager
     def engaged(self, eager: bool = False, fused: bool = True) -> Iterator[None]:
-        swaps = self._swaps + (self._eager_swaps if eager else []) + (forward_swaps(self.fused) if fused else [])
+        swaps = self._swaps + (self._eager_swaps if eager else self._graph_swaps)
+        swaps += forward_swaps(self.fused) if fused else []
         try:
             with swapped(swaps), current_device(self.devices[0]):
                 yield
         finally:
-            self._context.attention = None
+            self._context.attention = self._context.recurrence = None
 
-    def all_logits(self, batch: Batch, attention: Attention) -> torch.Tensor:
-        """A row for each token. Call it inside `engaged`."""
+    def all_logits(self, batch: Batch, attention: Attention, recurrence: Recurrence | None = None) -> torch.Tensor:
+        """A row for each token. Call it inside `engaged`. Without `recurrence`, only the shapes are right."""
         extra = {"cache_position": batch.positions} if self._takes_cache_position else {}
-        self._context.attention = attention
+        self._context.attention, self._context.recurrence = attention, recurrence or StateSurvey()
         output = self._model(input_ids=batch.tokens[None], position_ids=batch.rotary[None], **self._constants, **extra)
-        self._context.attention = None  # here too, or a compiled step would rebuild it on the way out
+        self._context.attention = self._context.recurrence = None  # or a compiled step would rebuild them at its end
         logits: torch.Tensor = output[0][0]
         return logits
 
-    def wanted_logits(self, batch: Batch, attention: Attention, count: int) -> torch.Tensor:
+    def wanted_logits(
+        self, batch: Batch, attention: Attention, count: int, recurrence: Recurrence | None = None
+    ) -> torch.Tensor:
         """Only the first `count` of `batch.wanted` reach the output layer.
 
         `logits_to_keep` cannot do this: its indices would be on the wrong device when the model is spread over several.
@@ -89,7 +99,11 @@ class PackedModel:
             return inputs[0].index_select(-2, wanted.to(inputs[0].device))
 
         with self.engaged(eager=True), self._head.register_forward_pre_hook(select):
-            return self.all_logits(batch, attention)[:count]
+            return self.all_logits(batch, attention, recurrence)[:count]
+
+    def _recurrence(self) -> Recurrence:
+        assert self._context.recurrence is not None
+        return self._context.recurrence
 
 
 @contextmanager

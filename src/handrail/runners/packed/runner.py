@@ -1,10 +1,8 @@
 """The `packed` runner, put together from the fastest parts that pass the self-check."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,22 +11,25 @@ from handrail.core.errors import ClosedError
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
-from handrail.loading.cache_layout import CacheLayout
+from handrail.loading.cache_layout import CacheLayout, CacheSize
 from handrail.loading.faults import describe
 from handrail.loading.memory import kv_cache_room
 from handrail.runners import transformers_model as hf
-from handrail.runners.packed.attention import Kernel
+from handrail.runners.packed import experts
 from handrail.runners.packed.fusion import fuse
-from handrail.runners.packed.graphs import Capture, EagerRunner, Forward, GraphCapture, GraphRunner, peak_memory
+from handrail.runners.packed.graphs import SIZES, Capture, EagerRunner, Forward, GraphCapture, GraphRunner, peak_memory
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, KVCache
 from handrail.runners.packed.model import PackedModel
+from handrail.runners.packed.recurrent.state import PORTABLE, StateCache, StateLayer, StateSurvey, StepKernel
 from handrail.runners.packed.self_check import (
     CHECK_BLOCKS,
+    CHECK_STATES,
     Logits,
     check,
     check_kernel,
     check_past_windows,
+    check_step_kernel,
     check_windows,
     require_plain_attention,
     survey_layers,
@@ -73,7 +74,7 @@ class PackedRunner:
         raise hf.recover_from_out_of_memory()
 
     def release(self, sequence: int) -> None:
-        """All that a sequence has is in the engine's blocks."""
+        """All that a sequence has is in the engine's blocks and slots."""
 
     def close(self) -> None:
         self.eager = self.graphs = None
@@ -83,19 +84,10 @@ class PackedRunner:
         """Safe to repeat: a step writes only what it would write again."""
         if self.eager is None:
             raise ClosedError("The runner is closed.")
-        self.eager.cache.copy_blocks([work.copy for work in works if work.copy])
-        for work in works:
-            if work.start == self.eager.model.rope_switch == len(work.token_ids) - 1:
-                self._reread(self.eager, work)
+        self.eager.cache.copy_blocks(works)
         if self.graphs and (graph := self.graphs.graph_for(works)):
             return self.graphs.logits(works, graph)
         return self.eager.logits(works)
-
-    def _reread(self, eager: EagerRunner, work: Work) -> None:
-        """The sequence has just outgrown LongRoPE's short frequencies, with which its cache was made."""
-        for start in range(0, work.start, self.capabilities.max_batched_tokens):
-            stop = min(start + self.capabilities.max_batched_tokens, work.start)
-            eager.logits([replace(work, start=start, stop=stop, score=False)])
 
 
 def build_packed_runner(
@@ -109,14 +101,21 @@ def build_packed_runner(
     """Raises if no form of it serves the model. `capture` stands in for CUDA graphs where there are none."""
     require_plain_attention(model)
     packed = PackedModel(model, context_length)
-    layers = survey_layers(model, packed, context_length)
+    layers, recurrent = survey_layers(model, packed, context_length)
     check_windows(layers)
+    step_kernel = _best_step_kernel(recurrent)
+
+    def new_cache(size: CacheSize) -> KVCache:
+        """No smaller than the self-check needs."""
+        states = StateCache(recurrent.layers, max(size.num_states, CHECK_STATES), step_kernel)
+        blocks, window_blocks = max(size.num_blocks, CHECK_BLOCKS), max(size.num_window_blocks, CHECK_BLOCKS)
+        return KVCache(layers, blocks, window_blocks, states if recurrent.layers else None)
 
     def checks(logits: Logits) -> None:
         check(reference, logits)
         check_past_windows(model, layers, context_length, reference, logits)
 
-    trial = _best_kernel(packed, layers, checks)
+    trial = _best_kernel(packed, new_cache(CacheSize(0)), checks)
     kernel, whole = trial.kernel, _on_one_device(model, packed)
     if whole:
         fuse(model, trial, reference, context_length, runs_triton(packed.devices[0]))
@@ -125,23 +124,26 @@ def build_packed_runner(
     on_cuda = packed.devices[0].type == "cuda"
     max_batched_tokens = _CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS
     taken = (
-        _step_memory(packed, layers, kernel, reference, min(max_batched_tokens, context_length), settings)
-        if on_cuda
-        else {}
+        _step_memory(trial, new_cache, reference, min(max_batched_tokens, context_length), settings) if on_cuda else {}
     )
+    del trial  # with its cache
     if isinstance(cache_of, PackedRunner) and cache_of.eager:
-        blocks, cache = cache_of.capabilities.num_blocks, cache_of.eager.cache
+        theirs, cache = cache_of.capabilities, cache_of.eager.cache
+        size = CacheSize(theirs.num_blocks, theirs.num_window_blocks, theirs.num_states)
     else:
-        blocks = _blocks_that_fit(layers, settings, context_length, taken)
-        cache = KVCache(layers, max(blocks, CHECK_BLOCKS))
+        size = _size_that_fits(layers, recurrent.layers, settings, context_length, taken)
+        cache = new_cache(size)
     eager = EagerRunner(packed, cache, kernel)
     capabilities = RunnerCapabilities(
         name="packed",
-        num_blocks=blocks,
+        num_blocks=size.num_blocks,
         max_batched_tokens=max_batched_tokens,
-        paged=packed.rope_switch is None,  # with LongRoPE, a prefix's keys depend on the length of what follows
         speculative_budget=_SPECULATIVE_BUDGET,
         cache_reserved=on_cuda,
+        num_window_blocks=size.num_window_blocks,
+        sliding_window=_widest_window(layers),
+        num_states=size.num_states,
+        rope_switch=packed.rope_switch,
     )
     largest = max(settings.max_batch_size, capabilities.speculative_budget if settings.speculation else 1)
     graphs = _best_graphs(eager, reference, context_length, largest, settings.compile, capture) if whole else None
@@ -149,11 +151,22 @@ def build_packed_runner(
     return PackedRunner(capabilities, eager, graphs, sample_on_device if on_cuda else sample_on_host, threads)
 
 
-def _best_kernel(
-    packed: PackedModel, layers: Sequence[AttentionLayer], checks: Callable[[Logits], None]
-) -> EagerRunner:
-    """With a cache that is just large enough for the self-check."""
-    cache = KVCache(layers, CHECK_BLOCKS)
+def _best_step_kernel(recurrent: StateSurvey) -> StepKernel:
+    if not recurrent.delta_inputs:
+        return PORTABLE._replace(longest=SIZES[-1])  # it is never called, and a convolution takes steps of any length
+    if all(runs_triton(layer.device) for layer in recurrent.layers):
+        try:
+            from handrail.runners.packed.recurrent.triton_kernel import TRITON
+
+            check_step_kernel(TRITON, recurrent.delta_inputs[0])
+            return TRITON
+        except Exception as error:
+            logger.warning("Using the portable delta rule, as the Triton one is unusable: %s", describe(error))
+    return PORTABLE
+
+
+def _best_kernel(packed: PackedModel, cache: KVCache, checks: Callable[[Logits], None]) -> EagerRunner:
+    layers = cache.layers
     if all(runs_triton(layer.device) for layer in layers):
         try:
             from handrail.runners.packed.triton_kernel import TritonKernel
@@ -178,37 +191,46 @@ def runs_triton(device: torch.device) -> bool:
 
 
 def _step_memory(
-    packed: PackedModel,
-    layers: Sequence[AttentionLayer],
-    kernel: Kernel,
-    reference: Reference,
-    tokens: int,
-    settings: Settings,
+    trial: EagerRunner, new_cache: Callable[[CacheSize], KVCache], reference: Reference, tokens: int, settings: Settings
 ) -> dict[torch.device, int]:
     """What to keep free on each device, from a trial of the largest step."""
     text, blocks = reference.texts[0][:1] * tokens, range(-(-tokens // BLOCK_SIZE))
-    eager = EagerRunner(packed, KVCache(layers, len(blocks)), kernel)
+    packed = trial.model
+    eager = EagerRunner(packed, new_cache(CacheSize(len(blocks), len(blocks))), trial.kernel)
     peaks = peak_memory(
         packed.devices, partial(eager.logits, [Work(0, Request.from_token_ids(text), text, 0, tokens, blocks)])
     )
     taken = {device: 2 * peak for device, peak in peaks.items()}  # graphs have a pool of their own
     taken[packed.devices[0]] += sampler_bytes(settings.max_batch_size, reference.logits[0].shape[-1])
+    taken[packed.devices[0]] += packed.expert_bytes * min(SIZES[-1], experts.most_tokens(packed.expert_bytes))
     return taken
 
 
-def _blocks_that_fit(
-    layers: Sequence[AttentionLayer], settings: Settings, context_length: int, taken: dict[torch.device, int]
-) -> int:
-    per_token = Counter[torch.device]()
-    for layer in layers:
-        per_token[layer.device] += layer.bytes_per_token
+def _size_that_fits(
+    layers: Sequence[AttentionLayer],
+    states: Sequence[StateLayer],
+    settings: Settings,
+    context_length: int,
+    taken: dict[torch.device, int],
+) -> CacheSize:
+    """Of each kind, the least that any device has room for."""
     gathered = 2 * max(layer.bytes_per_token for layer in layers)  # attention may copy and widen one layer's context
-    return min(
-        CacheLayout(size + gathered)
-        .size_for(kv_cache_room(device, settings, activations=taken.get(device, 0)), settings, context_length)
-        .num_blocks
-        for device, size in per_token.items()
-    )
+    sizes = []
+    for device in {it.device for it in layers} | {it.device for it in states}:
+        held = [it for it in layers if it.device == device and it.source is None]
+        layout = CacheLayout(
+            token_bytes=gathered + sum(it.bytes_per_token for it in held if not it.slides),
+            window_token_bytes=sum(it.bytes_per_token for it in held if it.slides),
+            sliding_window=_widest_window(layers),
+            state_bytes=sum(it.nbytes for it in states if it.device == device),
+        )
+        room = kv_cache_room(device, settings, activations=taken.get(device, 0)) - 2 * layout.state_bytes  # spares
+        sizes.append(layout.size_for(room, settings, context_length))
+    return CacheSize(*(min(filter(None, counts), default=0) for counts in zip(*sizes, strict=True)))
+
+
+def _widest_window(layers: Sequence[AttentionLayer]) -> int:
+    return max((layer.params.window or 0 for layer in layers if layer.slides), default=0)
 
 
 def _best_graphs(
@@ -248,7 +270,8 @@ def _checked_graphs(
     with torch._dynamo.config.patch(cache_size_limit=128) if compiled else nullcontext():
         graphs = GraphRunner(eager, context_length, largest, capture, compiled)
     for graph in graphs.captured:  # each on other inputs than it was captured with
-        check(reference, partial(graphs.logits, graph=graph), graph.size)
+        most = min(graph.size, len(reference.texts) * (eager.builder.longest_steps or graph.size))
+        check(reference, partial(graphs.logits, graph=graph), most)
     return graphs
 
 

@@ -6,7 +6,7 @@ than 16-bit rounding.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise, product, zip_longest
+from itertools import cycle, pairwise, product, zip_longest
 from typing import Any
 
 import torch
@@ -17,15 +17,18 @@ from handrail.loading.versions import per_layer
 from handrail.runners import SelfCheckError, UnsupportedError
 from handrail.runners import transformers_model as hf
 from handrail.runners.packed.attention import Kernel, PagedAttention, Store, current_device
-from handrail.runners.packed.batch import Batch, BatchBuilder, has_prefill, head_length, tiles_in
+from handrail.runners.packed.batch import NO_STATE, ZERO_STATE, Batch, BatchBuilder, has_prefill, head_length, tiles_in
 from handrail.runners.packed.kernels import attend_chunk
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams, KVCache
 from handrail.runners.packed.model import PackedModel, Swap, swapped
+from handrail.runners.packed.recurrent.layers import DeltaInputs, recurrent_layers
+from handrail.runners.packed.recurrent.state import PORTABLE, StateSurvey, StepKernel
 from handrail.runners.reference import Reference, plain_logits
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "conv"}
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux", "sinks"}
-CHECK_BLOCKS = 4
+CHECK_BLOCKS = CHECK_STATES = 4
 # Steps, as each work's start and size: one long context, a crowd with drafts, a short turn, and prompts among decodes.
 _STEPS = (
     ((1099, 1),),
@@ -33,6 +36,8 @@ _STEPS = (
     ((700, 21),),
     ((0, 65), (40, 1), (299, 33), (0, 1), (17, 400)),
 )
+# Tokens, as each one's place in its work, source and target.
+_STATE_STEPS = ((0, 1, 0), (0, 1, 2), (1, 1, 4), (0, ZERO_STATE, NO_STATE), (1, ZERO_STATE, 3))
 _WINDOW, _WINDOWED_CHUNKS = 24, (33, 65)  # one query more than a fused kernel's block holds
 _WIDEST_CHECKED_WINDOW = 1 << 13  # a wider one is mostly a way of saying that there is none
 _NARROW_WINDOW = 7  # the reference's texts run well past it
@@ -44,9 +49,12 @@ def require_plain_attention(model: hf.Model) -> None:
     base, config = hf.unwrapped(model), hf.text_config(model)
     if any(adapter.peft_type == "ADAPTION_PROMPT" for adapter in getattr(model, "peft_config", {}).values()):
         raise UnsupportedError("its adapter works on a whole sequence, not on each token")
-    if getattr(base, "_is_stateful", False) or any(isinstance(part, torch.nn.Conv1d) for part in _decoder(base)):
-        raise UnsupportedError("it keeps recurrent or convolution state besides keys and values")
-    if others := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
+    recurrent = {part for layer in recurrent_layers(base) for part in layer.modules()}
+    other_state = any(isinstance(part, torch.nn.Conv1d) and part not in recurrent for part in _decoder(base))
+    if other_state or (getattr(base, "_is_stateful", False) and not recurrent):
+        raise UnsupportedError("it keeps recurrent or convolution state other than Gated DeltaNet's and LFM2's")
+    known = _PLAIN_LAYERS | _RECURRENT_LAYERS if recurrent else _PLAIN_LAYERS
+    if others := set(getattr(config, "layer_types", None) or ()) - known:
         raise UnsupportedError(f"it has layers of type {min(others)}")
     if any(per_layer(config, "attention_chunk_size")) or getattr(config, "attn_temperature_tuning", None):
         raise UnsupportedError("it has chunked or position-scaled attention")
@@ -57,12 +65,16 @@ def require_plain_attention(model: hf.Model) -> None:
 
 
 @torch.inference_mode()
-def survey_layers(model: hf.Model, packed: PackedModel, context_length: int) -> list[AttentionLayer]:
-    survey = Survey()
+def survey_layers(
+    model: hf.Model, packed: PackedModel, context_length: int
+) -> tuple[list[AttentionLayer], StateSurvey]:
+    survey, states = Survey(), StateSurvey()
     batch = Batch.over(torch.zeros(head_length(2), dtype=torch.long, device=packed.devices[0]), 2, 0)
-    packed.wanted_logits(batch, survey, 1)
+    packed.wanted_logits(batch, survey, 1, states)
     config = hf.text_config(model)
-    if len(survey.layers) < max(1, getattr(config, "num_hidden_layers", 1)):
+    if states.layers and not survey.layers:
+        raise UnsupportedError("it has recurrent layers without any attention")
+    if len(survey.layers) + len(recurrent_layers(model)) < max(1, getattr(config, "num_hidden_layers", 1)):
         raise UnsupportedError("not all of its layers use transformers' attention interface")
     windows = [layer.params.window is not None for layer in survey.layers]
     if kinds := getattr(config, "layer_types", None):
@@ -71,7 +83,7 @@ def survey_layers(model: hf.Model, packed: PackedModel, context_length: int) -> 
         told = any(windows) or not getattr(config, "use_sliding_window", True)
     if not told and any(isinstance(n, int) and 0 < n < context_length for n in per_layer(config, "sliding_window")):
         raise UnsupportedError("its layers do not tell the attention function of their sliding window")
-    return survey.layers
+    return [replace(it, slides=0 < (it.params.window or 0) < context_length) for it in survey.layers], states
 
 
 def _decoder(base: hf.Model) -> list[torch.nn.Module]:
@@ -83,6 +95,7 @@ def _decoder(base: hf.Model) -> list[torch.nn.Module]:
 class Survey:
     def __init__(self) -> None:
         self.layers: list[AttentionLayer] = []
+        self._given: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def inspect(self, module: torch.nn.Module, mask: Any, options: dict[str, Any]) -> None:
         if mask is not None and mask.numel() > 1:
@@ -93,11 +106,14 @@ class Survey:
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams, store: Store
     ) -> torch.Tensor:
-        self.layers.append(
-            AttentionLayer(
-                query.shape[1], key.shape[1], key.shape[2], value.shape[2], value.dtype, value.device, params
-            )
+        shared = (
+            index
+            for index, (layer, given) in enumerate(zip(self.layers, self._given, strict=True))
+            if key.is_set_to(given[0]) and value.is_set_to(given[1]) and layer.params.window == params.window
         )
+        sizes = (query.shape[1], key.shape[1], key.shape[2], value.shape[2])
+        self.layers.append(AttentionLayer(*sizes, value.dtype, value.device, params, source=next(shared, None)))
+        self._given.append((key, value))
         return attend_chunk(query, key, value, params)
 
 
@@ -195,8 +211,8 @@ def _kernel_error(kernel: Kernel, layer: AttentionLayer, spans: Sequence[tuple[i
     params = layer.params._replace(scale=layer.key_size**-0.5)
 
     def attend(as_rows: bool) -> torch.Tensor:
-        buffer, chunks = BatchBuilder(cache.spare_block).pack(works, [as_rows] * len(works), size)
-        batch = Batch.over(buffer.to(layer.device), size, sum(map(tiles_in, works)), chunks, has_prefill(works))
+        buffer, parts = BatchBuilder(cache.spare_block).pack(works, [as_rows] * len(works), size)
+        batch = Batch.over(buffer.to(layer.device), size, sum(map(tiles_in, works)), parts, has_prefill(works))
         with current_device(layer.device):  # the cache is full already, so nothing is stored
             return PagedAttention(cache, batch, kernel).attend(query, query, query, params, lambda *_: query)
 
@@ -205,8 +221,29 @@ def _kernel_error(kernel: Kernel, layer: AttentionLayer, spans: Sequence[tuple[i
     return largest_error(found, attend(as_rows=False))
 
 
+@torch.inference_mode()
+def check_step_kernel(kernel: StepKernel, like: DeltaInputs) -> None:
+    """Against the portable kernel, a token at a time: a decoded token, a draft, and a prompt from its start."""
+    chance, device = torch.Generator().manual_seed(0), like.key.device
+    offsets, sources, targets = torch.tensor(_STATE_STEPS, device=device).T.contiguous()
+    query, key, value, g, beta = (torch.randn(len(offsets), *it.shape[1:], generator=chance).to(it) for it in like)
+    inputs = DeltaInputs(query, key, value, -g.abs() / 8, beta.sigmoid())
+    states = torch.randn(8, value.shape[1], key.shape[2], value.shape[2], generator=chance).to(device)
+    states[ZERO_STATE] = 0
+    expected_states, begins = states.clone(), torch.where(offsets > 0, targets.roll(1), sources)
+    expected = [
+        PORTABLE.run(inputs.part(at, at + 1), expected_states, begins[at, None], targets[at, None], offsets[at, None])
+        for at in range(len(offsets))
+    ]
+    found = kernel.run(inputs, states, sources, targets, offsets)
+    for pair in ((found, torch.cat(expected)), (states[:ZERO_STATE], expected_states[:ZERO_STATE])):
+        if not (error := largest_error(*pair)) <= kernel_tolerance(value.dtype):
+            raise SelfCheckError(f"it differs from the portable kernel by {error:.1%}")
+
+
 def _kinds(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
-    return list({replace(layer, params=layer.params._replace(sinks=None)): layer for layer in layers}.values())
+    alone = (replace(layer, source=None) for layer in layers)
+    return list({replace(layer, params=layer.params._replace(sinks=None)): layer for layer in alone}.values())
 
 
 def kernel_tolerance(dtype: torch.dtype) -> float:
@@ -228,4 +265,9 @@ def _works(reference: Reference, index: int, most_tokens: int | None) -> list[Wo
     edges = sorted({0, len(text)} | {stop for stop in stops if stop > 0})
     blocks = range(index, CHECK_BLOCKS, len(reference.texts))[::-1]
     request = Request.from_token_ids(text)
-    return [Work(index, request, text, a, b, blocks, score=True) for a, b in pairwise(edges)]
+    works, source = [], None
+    for (start, stop), target in zip(pairwise(edges), cycle(range(index, CHECK_STATES, len(reference.texts)))):
+        work = Work(index, request, text, start, stop, blocks, score=True, window_table=blocks[::-1])
+        works.append(replace(work, state_source=source, state_targets=((stop, target),)))
+        source = target
+    return works

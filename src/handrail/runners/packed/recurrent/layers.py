@@ -1,0 +1,68 @@
+"""transformers' recurrent layers, made to ask the pass for the two operations that look back.
+
+There is no interface for that, as there is for attention. But every such layer calls the same two functions of its own
+module. So each runs its own forward pass with those two names bound anew, which leaves other models as they are.
+"""
+
+import inspect
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from transformers.activations import ACT2FN
+
+_KINDS = ("GatedDeltaNet", "ShortConv")
+_CONVOLUTION, _DELTA_RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
+
+# transformers' delta rule for one sequence, in chunks. It is flash-linear-attention's on a GPU that has that.
+ChunkRule = Callable[..., tuple[torch.Tensor, torch.Tensor]]
+
+
+class DeltaInputs(NamedTuple):
+    query: torch.Tensor  # [tokens, key heads, key size], not yet normalised
+    key: torch.Tensor
+    value: torch.Tensor  # [tokens, heads, value size]
+    g: torch.Tensor  # [tokens, heads]: the logarithm of what is kept of the state
+    beta: torch.Tensor  # [tokens, heads]: how much of the correction is written
+
+    def part(self, first: int, stop: int) -> "DeltaInputs":
+        return DeltaInputs(*(each[first:stop] for each in self))
+
+
+class Recurrence(Protocol):
+    """Called by each layer in turn. Tensors begin with a dimension of tokens."""
+
+    def convolve(self, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """Causal, and each channel alone. `weight` is [channels, width]."""
+
+    def delta_rule(self, inputs: DeltaInputs, chunk_rule: ChunkRule) -> torch.Tensor:
+        """Returns the shape of the values."""
+
+
+def recurrent_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    kinds = (module for module in model.modules() if type(module).__name__.endswith(_KINDS))
+    return [layer for layer in kinds if _CONVOLUTION in _own_forward(layer).__code__.co_names]
+
+
+def packed_forward(layer: torch.nn.Module, current: Callable[[], Recurrence]) -> Callable[..., Any]:
+    forward = _own_forward(layer)
+    chunk_rule = forward.__globals__.get(_DELTA_RULE)
+
+    def convolve(conv: Any, inputs: torch.Tensor, cache: None, index: int, activation: str = "", **_: Any) -> Any:
+        outputs = current().convolve(inputs[0].T.to(conv.weight.dtype), conv.weight[:, 0])
+        outputs = outputs if conv.bias is None else outputs + conv.bias
+        return (ACT2FN[activation](outputs) if activation else outputs).to(inputs.dtype).T[None]
+
+    def delta_rule(query: Any, key: Any, value: Any, g: Any, beta: Any, **_: Any) -> tuple[torch.Tensor, None]:
+        assert chunk_rule is not None
+        return current().delta_rule(DeltaInputs(query[0], key[0], value[0], g[0], beta[0]), chunk_rule)[None], None
+
+    names = {**forward.__globals__, _CONVOLUTION: convolve, _DELTA_RULE: delta_rule}
+    del names["__name__"]  # or torch.compile would look the names up in that module
+    return MethodType(FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__), layer)
+
+
+def _own_forward(layer: torch.nn.Module) -> FunctionType:
+    forward: FunctionType = inspect.unwrap(type(layer).forward)
+    return forward
