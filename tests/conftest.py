@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,3 +31,18 @@ def tiny_repo(tmp_path_factory):
     from tests.support.models import save, tiny
 
     return save(tiny(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def family_repos(tmp_path_factory):
+    """A folder for each family in `models` that this transformers builds. Beside it is NAME-lora."""
+    from handrail.loading.versions import IS_5
+    from handrail.models import MODEL_TYPES
+    from tests.support.families import FAMILIES, UnbuiltError, save_family, save_lora
+
+    root, repos = tmp_path_factory.mktemp("families"), {}
+    for family in filter(FAMILIES.__contains__, MODEL_TYPES):
+        with suppress(*(() if IS_5 else [UnbuiltError])):
+            save_lora(save_family(family, root / family), root / family, root / f"{family}-lora")
+            repos[family] = root / family
+    return repos

@@ -25,6 +25,7 @@ from handrail.core.resources import available_memory
 from handrail.core.sampling import SamplingParams
 from handrail.loading import faults, versions
 from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.config import for_transformers
 from handrail.loading.repo import some
 from handrail.loading.transformers_model import quantization_config
 from handrail.service import Service
@@ -107,7 +108,7 @@ def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Serv
     """All in one batch. The long prompt goes twice, as a prompt that is scored is cut into smaller chunks."""
     room = min(service.max_input_tokens, max(1, service.context_length - NEW_TOKENS))
     saved = _saved_config(checkpoint)
-    windows = {*_windows(saved), *_windows(checkpoint.config.to_dict())}
+    windows = {*_windows(saved), *_windows(for_transformers(checkpoint.config).to_dict())}
     window = max((size for size in windows if size < checkpoint.context_length - 1), default=0)
     length = min(room, max(window + POSITIONS, service.engine.capabilities.max_batched_tokens + POSITIONS // 4))
     long, code = (

@@ -37,7 +37,7 @@ def serve_otherwise(monkeypatch, change):
 
 def with_config(**changes):
     def change(checkpoint):
-        checkpoint.config.update(changes)
+        vars(checkpoint.config).update(changes)
         return replace(checkpoint)  # which describes the model anew
 
     return change

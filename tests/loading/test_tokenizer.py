@@ -149,6 +149,7 @@ def test_a_default_of_the_configs_class_is_no_end_token(repo):
 
 def test_no_room_for_temporary_files_is_the_disks_fault(repo):
     resource = pytest.importorskip("resource")
+    edit_json(repo / SETTINGS, unusual=True)  # only transformers needs such files
     opened(repo)  # so that nothing is left to import, which writes files too
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
@@ -161,6 +162,7 @@ def test_no_room_for_temporary_files_is_the_disks_fault(repo):
 
 
 def test_no_folder_for_temporary_files_is_the_disks_fault(repo, monkeypatch):
+    edit_json(repo / SETTINGS, unusual=True)
     opened(repo)
     monkeypatch.setattr(tempfile, "tempdir", str(repo / "absent"))
     assert "set TMPDIR" in refusal(repo)

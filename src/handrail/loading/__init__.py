@@ -6,5 +6,8 @@
 - plan (`plan`, from `memory` and `hardware`): the ways to load it here, best first;
 - load (`transformers_model` and `peft_model`, under the guard of `accounting`), unless `fused` does it itself.
 
+Where the files are as usual, `plain_config` and `plain_tokenizer` stand in for transformers' classes, so that `fused`
+starts without importing transformers or torch. The checks are the same either way.
+
 What differs between versions of transformers is in `versions`.
 """

@@ -1,8 +1,6 @@
-"""The transformers class that runs a config, without the towers that text never reaches."""
+"""The transformers class that runs a config, without the towers that text never reaches, and its layout."""
 
-import copy
 import functools
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -13,20 +11,11 @@ import transformers
 
 from handrail.core.errors import LoadError, OutdatedError
 from handrail.loading import versions
-from handrail.loading.config import repo_class
+from handrail.loading.config import for_transformers, own_class, repo_class
+from handrail.loading.layout import ATTENTION, TOWER, Layout
 
-# The words by which transformers names the parts that take or make images, video and sound.
-TOWER = re.compile(
-    r"(^|_)(vision|visual|image|video|audio|speech|sound|vit|vq|vqmodel|multi_?modal|mm|projector|connector|aligner"
-    r"|qformer|perceiver|resampler|merger|talker|token2wav|code2wav)(_|$)"
-)
 # Gemma 3n looks up the last ids of its vocabulary in these, in every pass.
 _REACHED_BY_TEXT = {"gemma3n": ("embed_vision", "embed_audio")}
-
-
-def own_class(config: Any, trusted: bool) -> str | None:
-    """The class in the repo's own code, if it is to be run."""
-    return (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM") if trusted else None
 
 
 def model_class(config: Any, trusted: bool) -> Any:
@@ -50,10 +39,11 @@ def model_class(config: Any, trusted: bool) -> Any:
 
 def empty_model(config: Any, trusted: bool) -> Any:
     """Its tensors have shapes and no values."""
+    config = for_transformers(config)
     kind = model_class(config, trusted)
     try:
         with torch.device("meta"):
-            return kind._from_config(copy.deepcopy(config), attn_implementation="eager")
+            return kind._from_config(config, attn_implementation="eager")
     except ImportError as error:
         cause = " ".join(str(error).split())[:300]
         raise LoadError(f"{kind.__name__} needs a package that is not installed. {cause}") from error
@@ -62,6 +52,34 @@ def empty_model(config: Any, trusted: bool) -> Any:
             f"transformers {versions.VERSION} cannot build a {kind.__name__} from config.json ({error!r}). If the "
             "file is as training saved it, install the version of transformers that saved it."
         ) from error
+
+
+def layout_of_model(model: Any) -> Layout:
+    names = {module: name for name, module in model.named_modules()}
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    transposed = {name for module, name in names.items() if type(module).__name__ == "Conv1D"}
+    parts = [module for module in names if isinstance(module, transformers.PreTrainedModel)]
+    return Layout(
+        shapes={name: tuple(tensor.shape) for name, tensor in model.state_dict().items()},
+        embeddings=f"{names[first]}.weight" if first in names else "",
+        output=f"{names[last]}.weight" if last in names else "",
+        tied=getattr(first, "weight", None) is getattr(last, "weight", False),
+        linears=frozenset(transposed | {name for module, name in names.items() if isinstance(module, torch.nn.Linear)}),
+        prefix=model.base_model_prefix,
+        attention=tuple(kind for kind in ATTENTION if all(_supports(part, kind) for part in parts)),
+        transposed=frozenset(f"{name}.weight" for name in transposed),
+        towers=getattr(model, "towers", ()),
+        ignored=tuple(pattern for part in parts for pattern in part._keys_to_ignore_on_load_unexpected or ()),
+        renamer=versions.renamer_of(model),
+    )
+
+
+def _supports(model: Any, attention: str) -> bool:
+    if attention == "flash_attention_2":
+        return any(getattr(model, flag, False) for flag in ("_supports_flash_attn", "_supports_flash_attn_2"))
+    # SDPA would silently leave out the cap on the scores.
+    capped = any(versions.per_layer(model.config.get_text_config(), "attn_logit_softcapping"))
+    return attention == "eager" or (model._supports_sdpa and not capped)
 
 
 class Absent(torch.nn.Module):

@@ -10,7 +10,6 @@ from handrail.core.errors import HandrailError, LoadError, OutdatedError
 from handrail.core.settings import FILE_NAME, Settings, SettingsSources
 from handrail.loading import tensor_check, versions
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
-from handrail.loading.architecture import empty_model
 from handrail.loading.config import drop_stale_quantization, read_config, stored_quantization
 from handrail.loading.draft import check_same_vocabulary, draft_settings
 from handrail.loading.faults import describe
@@ -154,7 +153,8 @@ def _check_tensors(
     if adapter and adapter.plain:
         check_lora(adapter, layout)
     elif adapter:
-        from handrail.loading.peft_model import with_adapter  # takes seconds, which plain LoRA on `fused` is spared
+        from handrail.loading.architecture import empty_model
+        from handrail.loading.peft_model import with_adapter
 
         with_adapter(empty_model(config, trusted), adapter)
     return layout, Weights(tensors), adapter

@@ -1,16 +1,18 @@
-"""config.json, as a transformers config."""
+"""config.json, checked and repaired: as a `PlainConfig` where that will do, and else as a transformers config."""
 
+import copy
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import transformers
 from pydantic import TypeAdapter, ValidationError
 
 from handrail.core.errors import LoadError, OutdatedError, suggest
 from handrail.core.validation import brief
 from handrail.loading import versions
 from handrail.loading.other_kinds import refuse_other_architectures
+from handrail.loading.plain_config import INERT, PlainConfig
 from handrail.loading.repo import Folder
 from handrail.loading.rope import with_added_scaling, with_rope_of
 from handrail.models import MODEL_TYPES
@@ -28,6 +30,7 @@ _EXAMPLES = {
     "rope_theta": 1.0, "factor": 1.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0, "partial_rotary_factor": 1.0,
     "original_max_position_embeddings": 1, "head_dim": 1, "sliding_window": 1, "tie_word_embeddings": True,
 }  # fmt: skip
+_PLAIN_EXAMPLES = {**dict.fromkeys(_SIZES, 1), **INERT, "text_config": PlainConfig()}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -38,7 +41,7 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
         raise LoadError(f"{folder} has weights but no config.json. Upload the one that was saved with them.")
     saved = {name: value for name, value in folder.json("config.json").items() if not _says_nothing(name, value)}
     family = saved.get("model_type")
-    known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
+    known = isinstance(family, str) and (_is_described(family) or family in _config_classes())
     code = saved.get("auto_map") if isinstance(saved.get("auto_map"), dict) else {}
     if code and trusted:
         folder.fetch(*(name for name in folder.files if name.endswith(".py")))
@@ -51,23 +54,62 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
         notes.append(f"The repo's own code is not run without trust_remote_code. Using transformers' {family}.")
     if not family:
         raise LoadError(f"{file} has no model_type. Upload the config.json that was saved with the weights.")
-    own_class = code.get("AutoConfig") if code and trusted else None
-    if not known and not own_class:
+    own_config = code.get("AutoConfig") if code and trusted else None
+    if not known and not own_config:
         raise OutdatedError(
             f"{file} has model_type {family!r}, which transformers {versions.VERSION} does not know. Install a "
             f"version that does (it was saved by {saved.get('transformers_version', 'an unknown one')})."
         )
-    kind = repo_class(own_class, folder.path) if own_class else transformers.CONFIG_MAPPING[family]
-    config = _build(kind, saved, file, notes)
+
+    def build(values: Mapping[str, Any], file: str, notes: list[str]) -> Any:
+        if _is_described(family) and not (code and trusted) and (plain := _plain(values, file, notes)):
+            return plain
+        kind = repo_class(own_config, folder.path) if own_config else _config_classes()[family]
+        return _build(kind, values, file, notes)
+
+    config = build(saved, file, notes)
     refuse_other_architectures(folder, saved, config)
     if adapter and (changed := with_rope_of(saved, adapter.json("config.json"))) != saved:
-        before, config = config, _build(kind, changed, f"{adapter}/config.json", [])
+        before, config = config, build(changed, f"{adapter}/config.json", [])
         if versions.rope_of(before.get_text_config()) != versions.rope_of(config.get_text_config()):
             notes.append(f"The RoPE options are those of {adapter}/config.json, which differ from the base's.")
     config.name_or_path = str(folder.path)
     _check_format(config, saved, file)
-    _check_activation(saved, file)
+    if not isinstance(config, PlainConfig):
+        _check_activation(saved, file)
     return config
+
+
+def for_transformers(config: Any) -> Any:
+    """A copy that transformers can build a model from."""
+    if not isinstance(config, PlainConfig):
+        return copy.deepcopy(config)
+    return _build(_config_classes()[config.model_type], config.to_dict(), f"{config.name_or_path}/config.json", [])
+
+
+def own_class(config: Any, trusted: bool) -> str | None:
+    """The model's class in the repo's own code, if it is to be run."""
+    return (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM") if trusted else None
+
+
+def _is_described(family: str) -> bool:
+    return family in MODEL_TYPES and versions.has_family(family)
+
+
+def _config_classes() -> Any:
+    import transformers
+
+    return transformers.CONFIG_MAPPING
+
+
+def _plain(saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
+    """None if anything is unusual or wrong. transformers then follows it, or names the fault."""
+    repairs: list[str] = []
+    with suppress(LoadError):
+        config = _build(PlainConfig, saved, file, repairs)
+        notes += repairs
+        return config
+    return None
 
 
 def _build(kind: Any, saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
@@ -145,7 +187,7 @@ def stored_quantization(config: Any) -> Mapping[str, Any]:
 def _with_types(saved: Mapping[str, Any], kind: Any, file: str) -> dict[str, Any]:
     """4.51 would take the string "false" as true, and 5.x refuses 4096.0 as a size."""
     try:
-        examples = vars(kind()) | _EXAMPLES
+        examples = (_PLAIN_EXAMPLES if kind is PlainConfig else vars(kind())) | _EXAMPLES
     except Exception:  # a few families have no complete defaults
         examples = _EXAMPLES
     values = {name: _typed(name, value, examples, file) for name, value in saved.items()}

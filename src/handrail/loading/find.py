@@ -4,14 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from handrail.core.errors import LoadError
 from handrail.core.settings import FILE_NAME, Settings
 from handrail.loading.adapter_config import FILE, AdapterConfig, read_adapter_config
-from handrail.loading.hub import open_repo
 from handrail.loading.other_kinds import refuse_other_libraries
-from handrail.loading.repo import Folder, some
+from handrail.loading.repo import Folder, LocalRepo, Repo, some
 
 MAX_DEPTH = 4
 _FULL = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
@@ -28,6 +27,7 @@ _OTHER_FORMATS = {
 }
 # A trainer's state, and a bundle's code.
 _NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state.*)\.\w+|handrail\.zip")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _CACHE_PATH = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?")
 _FIX = "Set base_model to the folder or Hub id of the model that it was trained on."
 
@@ -53,6 +53,22 @@ def find_repo(path: str) -> Folder:
 def find_other(root: Folder, name: str) -> Folder:
     """A second model that a setting names: in the repo, in another folder, or on the Hub."""
     return _inside(root, name) or _elsewhere(name, None, [])
+
+
+def open_repo(name: str, revision: str | None = None) -> Repo:
+    """A folder if there is one of that name, else a Hub id."""
+    local = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if os.path.isdir(local):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        return LocalRepo(name.rstrip("/") or name, local.absolute())
+    if os.path.isfile(local):  # noqa: PTH113
+        raise LoadError(f"{name} is a file. Give the folder that holds the model: {local.parent}")
+    if address := re.fullmatch(r"https://(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*", name):
+        raise LoadError(f"{name} is a web address. Give the Hub id: {address[1]}")
+    if not _HUB_ID.fullmatch(name):
+        raise LoadError(f"There is no folder {name}. Give a model's folder, or a Hub id such as owner/name.")
+    from handrail.loading.hub import open_on_hub  # a folder is spared the import of an HTTP client
+
+    return open_on_hub(name, revision or "main")
 
 
 def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles:

@@ -7,7 +7,6 @@ anything is downloaded. `snapshot_download` would ask for the listing again at e
 import json
 import logging
 import os
-import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,6 @@ from handrail.loading import faults
 from handrail.loading.repo import Header, LocalRepo, Repo
 from handrail.loading.tensor_files import MAX_HEADER
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT_SECONDS = 10
 _BACKOFF_SECONDS = (1, 2, 4)  # before each retry, unless the Hub asks for longer
 _LONGEST_WAIT_SECONDS = 60
@@ -35,20 +33,6 @@ _DOWNLOADS_AT_ONCE = 4
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-def open_repo(name: str, revision: str | None = None) -> Repo:
-    """A folder if there is one of that name, else a Hub id."""
-    local = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if os.path.isdir(local):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        return LocalRepo(name.rstrip("/") or name, local.absolute())
-    if os.path.isfile(local):  # noqa: PTH113
-        raise LoadError(f"{name} is a file. Give the folder that holds the model: {local.parent}")
-    if address := re.fullmatch(r"https://(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*", name):
-        raise LoadError(f"{name} is a web address. Give the Hub id: {address[1]}")
-    if not _HUB_ID.fullmatch(name):
-        raise LoadError(f"There is no folder {name}. Give a model's folder, or a Hub id such as owner/name.")
-    return _open_on_hub(name, revision or "main")
 
 
 @dataclass(frozen=True)
@@ -144,7 +128,7 @@ def _wait_after(error: Exception, least: float) -> float | None:
     return max(least, int(asked)) if asked.isdecimal() else least
 
 
-def _open_on_hub(name: str, revision: str) -> Repo:
+def open_on_hub(name: str, revision: str) -> Repo:
     listing = partial(HfApi().model_info, name, revision=revision, token=_token(), timeout=_TIMEOUT_SECONDS)
     try:
         # With a copy to fall back on, an outage should not hold the start up for long.

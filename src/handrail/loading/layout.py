@@ -7,16 +7,18 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-import torch
-import transformers
-
 from handrail.loading import versions
-from handrail.loading.architecture import TOWER, empty_model, own_class
+from handrail.loading.config import own_class
 from handrail.models import MODEL_TYPES, ModelConfig, model_config
 
 Shape = tuple[int, ...]
 
-_ATTENTION = ("flash_attention_2", "sdpa", "eager")
+ATTENTION = ("flash_attention_2", "sdpa", "eager")
+# The words by which transformers names the parts that take or make images, video and sound.
+TOWER = re.compile(
+    r"(^|_)(vision|visual|image|video|audio|speech|sound|vit|vq|vqmodel|multi_?modal|mm|projector|connector|aligner"
+    r"|qformer|perceiver|resampler|merger|talker|token2wav|code2wav)(_|$)"
+)
 # The modules that a text model may sit in. Which of them a name has depends on the class and the version that saved it.
 _WRAPPERS = ("model", "language_model", "text_model", "thinker")
 _NO_PART_IN_LOGITS = {
@@ -36,7 +38,7 @@ class Layout:
     tied: bool
     linears: frozenset[str]  # the layers that a quantised format may pack
     prefix: str = "model"
-    attention: tuple[str, ...] = _ATTENTION  # the implementations that it supports, best first
+    attention: tuple[str, ...] = ATTENTION  # the implementations that it supports, best first
     transposed: frozenset[str] = frozenset()  # GPT-2's layers keep their weights as [in, out]
     towers: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()  # patterns of the names that the model's class declares it has no use for
@@ -104,7 +106,7 @@ def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
     """None for a family without a file in `models`, and for a repo's own code."""
     described = config.model_type in MODEL_TYPES and not own_class(config, trusted)
     model = model_config(config.to_dict()) if described else None
-    if model is None or config.get_text_config() is config:
+    if model is None or not versions.is_wrapper(config):
         return model
     wrapped: ModelConfig = _in_wrapper(model)
     return replace(wrapped, tie_word_embeddings=versions.wrapper_is_tied(config))
@@ -125,38 +127,10 @@ def layout_of(config: Any, trusted: bool) -> Layout:
     """From the family's description where there is one: the imports that build a model alone take seconds."""
     if model := describe_model(config, trusted):
         shapes, tied = model.tensor_shapes(), model.tie_word_embeddings
-        attention = tuple(kind for kind in _ATTENTION if kind != "sdpa" or not _caps_scores(config))
+        capped = any(attention.soft_cap for attention in model.attentions)  # which SDPA would silently leave out
+        attention = tuple(kind for kind in ATTENTION if kind != "sdpa" or not capped)
         ignored = tuple(rf"^{re.escape(module)}\." for module in model.spare)
         return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention, ignored=ignored)
-    return _from_model(empty_model(config, trusted))
+    from handrail.loading.architecture import empty_model, layout_of_model
 
-
-def _from_model(model: Any) -> Layout:
-    names = {module: name for name, module in model.named_modules()}
-    first, last = model.get_input_embeddings(), model.get_output_embeddings()
-    transposed = {name for module, name in names.items() if type(module).__name__ == "Conv1D"}
-    parts = [module for module in names if isinstance(module, transformers.PreTrainedModel)]
-    return Layout(
-        shapes={name: tuple(tensor.shape) for name, tensor in model.state_dict().items()},
-        embeddings=f"{names[first]}.weight" if first in names else "",
-        output=f"{names[last]}.weight" if last in names else "",
-        tied=getattr(first, "weight", None) is getattr(last, "weight", False),
-        linears=frozenset(transposed | {name for module, name in names.items() if isinstance(module, torch.nn.Linear)}),
-        prefix=model.base_model_prefix,
-        attention=tuple(kind for kind in _ATTENTION if all(_supports(part, kind) for part in parts)),
-        transposed=frozenset(f"{name}.weight" for name in transposed),
-        towers=getattr(model, "towers", ()),
-        ignored=tuple(pattern for part in parts for pattern in part._keys_to_ignore_on_load_unexpected or ()),
-        renamer=versions.renamer_of(model),
-    )
-
-
-def _supports(model: Any, attention: str) -> bool:
-    if attention == "flash_attention_2":
-        return any(getattr(model, flag, False) for flag in ("_supports_flash_attn", "_supports_flash_attn_2"))
-    return attention == "eager" or (model._supports_sdpa and not _caps_scores(model.config))
-
-
-def _caps_scores(config: Any) -> bool:
-    """SDPA would silently leave the cap out."""
-    return any(versions.per_layer(config.get_text_config(), "attn_logit_softcapping"))
+    return layout_of_model(empty_model(config, trusted))

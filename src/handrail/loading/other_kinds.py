@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from transformers.models.auto import modeling_auto
-
 from handrail.core.errors import LoadError
 from handrail.loading.repo import Folder, read_text
+from handrail.models import MODEL_TYPES
 
 _TEI = "Text Embeddings Inference (TEI)"
 _PIPELINE = "Hugging Face's default handler, with no handler.py, or transformers' pipeline"
@@ -49,6 +48,10 @@ def refuse_other_architectures(folder: Folder, saved: Mapping[str, Any], config:
     family = config.model_type
     if getattr(config, "is_encoder_decoder", False):
         raise not_served(folder, f"an encoder-decoder model ({family})", _PIPELINE)
+    if family in MODEL_TYPES:
+        return
+    from transformers.models.auto import modeling_auto
+
     decodes = any(saved.get(flag) for flag in ("is_decoder", "causal", "auto_map"))
     if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:
         for name in saved.get("architectures") or ():

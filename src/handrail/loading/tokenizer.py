@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from handrail.core.errors import LoadError, OutdatedError
 from handrail.core.validation import brief
 from handrail.loading import versions
+from handrail.loading.config import for_transformers
+from handrail.loading.plain_tokenizer import plain_tokenizer
 from handrail.loading.repo import Folder, read_json, read_start, read_text, some
 
 _SETTINGS = "tokenizer_config.json"
@@ -70,24 +70,30 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
     for name in ("chat_template", "model_max_length"):  # the second is often the length trained on, not a limit
         values.pop(name, None)
     own_code = trusted and bool(values.get("auto_map"))
-    files = {name: json.dumps(described.json(name)).encode() for name in _SIDE_FILES if name in described}
+    parsed = {name: described.json(name) for name in _SIDE_FILES if name in described}
     if "tokenizer.json" in home and not own_code:
         # Taken as it is. A family's class in 5.x would rebuild the pipeline, and split text otherwise than 4.x.
         for name in ("auto_map", "tokenizer_file", "add_bos_token", "add_eos_token"):
             values.pop(name, None)
-        files[_SETTINGS] = json.dumps(values | {"tokenizer_class": "PreTrainedTokenizerFast"}).encode()
-        return _from_pipeline(files, home.file("tokenizer.json"), saved, config.get_text_config())
+        parsed[_SETTINGS] = values | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        return _from_pipeline(parsed, home.file("tokenizer.json"), saved, config)
     if values.get("auto_map") and not trusted:
         raise LoadError(
             f"{described}/{_SETTINGS} needs the repo's own Python code. Read that code, and if you trust it, set "
             "trust_remote_code where the model runs (HANDRAIL_TRUST_REMOTE_CODE=true)."
         )
-    files[_SETTINGS] = json.dumps(values).encode()
+    files = _encoded(parsed | {_SETTINGS: values})
     wanted = (*_VOCABULARIES, "merges.txt", ".tiktoken", *((".py", ".txt", ".model") if own_code else ()))
     for file in home.fetch(*(name for name in home.files if name.endswith(wanted))):
         files[file.name] = read_text(file).encode() if file.suffix in (".json", ".txt") else read_start(file)
+    from transformers import AutoTokenizer
+
     with _staged(files) as stage:
-        return transformers.AutoTokenizer.from_pretrained(stage, config=config, trust_remote_code=own_code)
+        return AutoTokenizer.from_pretrained(stage, config=for_transformers(config), trust_remote_code=own_code)
+
+
+def _encoded(parsed: Mapping[str, Any]) -> dict[str, bytes]:
+    return {name: json.dumps(values).encode() for name, values in parsed.items()}
 
 
 @contextmanager
@@ -106,10 +112,14 @@ def _staged(files: Mapping[str, bytes]) -> Iterator[Path]:
         yield stage
 
 
-def _from_pipeline(files: Mapping[str, bytes], file: Path, saved: dict[str, Any], config: Any) -> Any:
+def _from_pipeline(parsed: Mapping[str, Any], file: Path, saved: dict[str, Any], config: Any) -> Any:
     def load(pipeline: str) -> Any:
-        with _staged({**files, "tokenizer.json": pipeline.encode()}) as stage:
-            return transformers.PreTrainedTokenizerFast.from_pretrained(stage)
+        if (plain := plain_tokenizer(pipeline, parsed)) is not None:
+            return plain
+        from transformers import PreTrainedTokenizerFast
+
+        with _staged(_encoded(parsed) | {"tokenizer.json": pipeline.encode()}) as stage:
+            return PreTrainedTokenizerFast.from_pretrained(stage)
 
     try:
         tokenizer = load(read_text(file))
@@ -123,8 +133,10 @@ def _from_pipeline(files: Mapping[str, bytes], file: Path, saved: dict[str, Any]
     tokenizer.backend_tokenizer.no_padding()
     for role in ("bos_token", "eos_token"):
         # Old repos, such as GPT-2's, leave these to the family's class. config.json has the same ids.
-        number = getattr(config, f"{role}_id", None)
-        if role not in saved and getattr(tokenizer, role) is None and number in range(len(tokenizer)):
+        if role in saved or getattr(tokenizer, role) is not None:
+            continue
+        with_defaults = config if hasattr(config.get_text_config(), f"{role}_id") else for_transformers(config)
+        if (number := getattr(with_defaults.get_text_config(), f"{role}_id", None)) in range(len(tokenizer)):
             tokenizer.add_special_tokens({role: tokenizer.convert_ids_to_tokens(number)})
     if str(saved.get("tokenizer_class")).startswith(_BOS_BY_SETTING) and "add_bos_token" in saved:
         _set_bos(tokenizer, bool(saved["add_bos_token"]))

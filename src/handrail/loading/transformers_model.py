@@ -1,6 +1,5 @@
 """Loading through transformers, from tensors that have been checked and named here."""
 
-import copy
 import logging
 import re
 import warnings
@@ -15,7 +14,7 @@ from handrail.core.errors import LoadError
 from handrail.loading import versions
 from handrail.loading.accounting import Ledger
 from handrail.loading.architecture import model_class
-from handrail.loading.config import stored_quantization
+from handrail.loading.config import for_transformers, stored_quantization
 from handrail.loading.delta_rule import check_delta_rules
 from handrail.loading.int8.linear import use_kernel
 from handrail.loading.int8.quantizer import Int8Config, replace_llm_int8
@@ -40,7 +39,7 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
         options["max_memory"] = {index: torch.cuda.mem_get_info(index)[0] for index in option.gpus}
     if option.quantize != "none":
         options["quantization_config"] = quantization_config(option.quantize, option.weight_only_int8, dtype)
-    config = copy.deepcopy(config)
+    config = for_transformers(config)
     if option.stored_format == "bitsandbytes":
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
         config.quantization_config["bnb_4bit_compute_dtype"] = option.dtype
@@ -75,7 +74,7 @@ def dry_run(config: Any, weights: Weights, layout: Layout, trusted: bool, place:
     """A load of shapes alone. transformers knows which tensors it renames, joins or passes over for each family."""
     options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
     try:
-        _from_tensors(copy.deepcopy(config), weights, layout, trusted, place, options)
+        _from_tensors(for_transformers(config), weights, layout, trusted, place, options)
     except RuntimeError as error:
         raise LoadError(
             f"{place} lacks tensors that config.json calls for, or has misshapen ones: transformers cannot join them "

@@ -1,15 +1,17 @@
 """Every difference between transformers 4.51 and 5.x that loading meets, and between the pefts that go with them."""
 
 import functools
+import importlib.metadata
+import importlib.util
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
-
-import transformers
 
 from handrail.core.errors import LoadError, OutdatedError
 
-VERSION: str = transformers.__version__
+VERSION = importlib.metadata.version("transformers")
 IS_5 = int(VERSION.partition(".")[0]) >= 5
+_IS_4_51 = VERSION.startswith("4.51.")
 DTYPE_ARGUMENT = "dtype" if IS_5 else "torch_dtype"
 BITSANDBYTES_ON_CPU = IS_5
 # With the `kernels` package, 5.x by default downloads code from the Hub and runs it, which also fails offline.
@@ -17,8 +19,16 @@ NO_HUB_KERNELS: Mapping[str, bool] = {"use_kernels": False} if IS_5 else {}
 AWQ_PACKAGE = ("gptqmodel", "gptqmodel") if IS_5 else ("awq", "autoawq")
 
 
+def has_family(model_type: str) -> bool:
+    """For a family in `models`: whether transformers has it too, told without the seconds that importing it takes."""
+    spec = importlib.util.find_spec("transformers")
+    return bool(spec and Path(str(spec.origin)).with_name("models").joinpath(model_type.removesuffix("_text")).is_dir())
+
+
 def generating_classes() -> list[Any]:
     """transformers' tables from a config's class to a model that writes text. The first that has one wins."""
+    import transformers
+
     tasks = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL_LM")
     return [table for task in tasks if (table := getattr(transformers, f"MODEL_FOR_{task}_MAPPING", None)) is not None]
 
@@ -38,9 +48,14 @@ def renamer_of(model: Any) -> Callable[[str], tuple[str, str]]:
     )
 
 
+def is_wrapper(config: Any) -> bool:
+    """Qwen2.5-VL's files may have the text model's values at the top. 4.51 builds it so, and later versions nest it."""
+    return config.get_text_config() is not config or (config.model_type == "qwen2_5_vl" and not _IS_4_51)
+
+
 def name_in_wrapper(name: str) -> str:
     """Of a text model's module. Up to 4.51 a wrapper holds the whole text model, and later all but its output layer."""
-    if VERSION.startswith("4.51."):
+    if _IS_4_51:
         return f"language_model.{name}"
     return name.replace("model", "model.language_model", 1) if name.startswith("model") else name
 

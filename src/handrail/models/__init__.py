@@ -13,19 +13,21 @@ from typing import Any
 from handrail.models.base import BaseModelArgs, WrapperArgs
 from handrail.models.config import ModelConfig
 
-__all__ = ["MODEL_TYPES", "ModelConfig", "model_config"]
+__all__ = ["MODEL_TYPES", "ModelConfig", "model_args", "model_config"]
 
 _SHARED = ("base", "config", "rope")
 MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__) if module.name not in _SHARED)
 
 
+def model_args(values: Mapping[str, Any]) -> BaseModelArgs | WrapperArgs:
+    """For one of `MODEL_TYPES`. Raises ValueError, as pydantic's errors are, for values that it cannot take."""
+    family: type[BaseModelArgs | WrapperArgs] = importlib.import_module(f"{__name__}.{values['model_type']}").ModelArgs
+    return family.model_validate(values)
+
+
 def model_config(values: Mapping[str, Any]) -> ModelConfig | None:
     """None for a family without a module, or when the values do not tell the shapes of the tensors."""
-    if values.get("model_type") not in MODEL_TYPES:
-        return None
-    module = importlib.import_module(f"{__name__}.{values['model_type']}")
-    family: type[BaseModelArgs | WrapperArgs] = module.ModelArgs
     try:
-        return family.model_validate(values).describe()
-    except ValueError:  # as pydantic's errors are
+        return model_args(values).describe() if values.get("model_type") in MODEL_TYPES else None
+    except ValueError:
         return None
