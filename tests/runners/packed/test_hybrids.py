@@ -10,6 +10,7 @@ import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.delta_rule import check_delta_rules
+from handrail.loading.memory import estimate_memory
 from handrail.runners import SelfCheckError
 from handrail.runners.packed.recurrent.layers import DeltaInputs
 from handrail.runners.packed.self_check import check_step_kernel
@@ -28,6 +29,7 @@ from tests.support.runners import (
     text,
 )
 from tests.support.triton import SHARED_MEMORY, compiled_for, interpreted
+from tests.support.uploads import ROWS, opened, upload
 
 _DELTA = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -170,6 +172,18 @@ def test_the_cache_costs_what_windows_and_unshared_layers_need():
     assert [len(keys) // BLOCK_SIZE - 1 for keys in cache.keys[:2]] == [sizes.num_window_blocks, sizes.num_blocks]
     assert [keys.shape[-1] for keys in cache.keys[:2]] == [8, 16]
     assert cache.keys[2] is cache.keys[0] and cache.values[3] is cache.values[1]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ["qwen3_next", "lfm2", "gemma4_text"])
+def test_the_plan_knows_what_the_cache_holds(name, tmp_path):
+    upload(small(name, **OPTIONS[name] | {"vocab_size": ROWS, "vocab_size_per_layer_input": ROWS}), tmp_path)
+    planned = estimate_memory(opened(tmp_path), {}, None).cache.widened(4)
+    cache = runner_for(shared(name), runner="packed").eager.cache
+    for slides, per_token in ((False, planned.token_bytes), (True, planned.window_token_bytes)):
+        assert per_token == sum(it.bytes_per_token for it in cache.layers if it.slides == slides and it.source is None)
+    state = sum(states[0].nbytes for states in cache.states.states) if cache.states else 0
+    assert state <= planned.state_bytes <= 1.5 * state  # the plan allows a convolution one more input than it keeps
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "mistral"])
