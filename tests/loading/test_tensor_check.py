@@ -114,3 +114,20 @@ def test_one_missing_expert_is_refused(tmp_path):
         lambda tensors: {n: t for n, t in tensors.items() if "0.block_sparse_moe.experts.1.w1" not in n},
     )
     assert "config.json" in refusal(tmp_path)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("method", "added", "dropped"),
+    [
+        ("compressed-tensors", "layers.0.self_attn.k_scale", None),
+        ("gemma", "embed_tokens.embedding_quantized", "model.embed_tokens.weight"),
+    ],
+)
+def test_a_stored_format_may_have_tensors_outside_the_linear_layers(tmp_path, method, added, dropped):
+    upload(small("gemma3_text", head_dim=8), tmp_path)
+    extra = {f"model.{added}": torch.ones(1)}
+    edit_tensors(tmp_path / WEIGHTS, lambda found: {name: found[name] for name in found.keys() - {dropped}} | extra)
+    assert added in refusal(tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": method})
+    assert f"model.{added}" in opened(tmp_path).weights

@@ -136,7 +136,8 @@ def _check_tensors(
     tensors = tensor_check.with_both_ends(tensor_check.with_model_names(tensors, layout, notes), layout)
     layout = tensor_check.follow_resized_embeddings(tensors, layout, config, trusted, notes)
     quantized = bool(stored_quantization(config))
-    if describe_model(config, trusted) or tensors.keys() == layout.shapes.keys():
+    repacked = stored_quantization(config).get("quant_method") == "gemma"  # its embeddings have other names too
+    if (describe_model(config, trusted) and not repacked) or tensors.keys() == layout.shapes.keys():
         tensor_check.compare(tensors, layout, quantized, base)
     elif not quantized:  # else only the format's own package can tell, which it does at the load
         from handrail.loading.transformers_model import dry_run

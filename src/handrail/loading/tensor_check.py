@@ -112,6 +112,7 @@ def compare(tensors: Mapping[str, Stored], layout: Layout, quantized: bool, plac
         parts = {name: layer for name in found if (layer := layout.linear_of(name)) and not name.endswith(".bias")}
         found = (found - parts.keys()) | {f"{layer}.weight" for layer in parts.values()}
         found -= {f"{layer}.bias" for layer in layout.linears} - expected.keys()
+        found -= {name for name in found if name.endswith((".k_scale", ".v_scale"))}  # for a quantised KV cache
     wrong = {
         name: (stored.shape, expected[name])
         for name, stored in tensors.items()
