@@ -17,6 +17,7 @@ from tests.support.uploads import (
     assert_serves,
     edit_json,
     edit_tensors,
+    gemma3,
     opened,
     refusal,
     small,
@@ -29,19 +30,6 @@ WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 SPELLINGS = {"4.51": "language_model.model.", "5": "model.language_model.", "text alone": "model."}
 INSTALLED = SPELLINGS["5" if IS_5 else "4.51"]
 needs_5 = pytest.mark.skipif(not IS_5, reason="needs transformers 5")
-
-
-def gemma3(tied=True):
-    text = small("gemma3_text", head_dim=8, sliding_window=4, tie_word_embeddings=tied).config.to_dict()
-    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Gemma3Config(
-        text_config=text,
-        vision_config=tower | {"image_size": 28, "patch_size": 14},
-        mm_tokens_per_image=4,
-        tie_word_embeddings=tied,
-        initializer_range=0.2,
-    )
-    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
 
 
 def respell(file, before, after):

@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -32,6 +33,19 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\ns
 
 def small(model_type="llama", seed=0, **options):
     return tiny(model_type, seed, **{"vocab_size": ROWS} | options)
+
+
+def gemma3(tied=True):
+    text = small("gemma3_text", head_dim=8, sliding_window=4, tie_word_embeddings=tied).config.to_dict()
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=text,
+        vision_config=tower | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+        tie_word_embeddings=tied,
+        initializer_range=0.2,
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
 
 
 def write_tokenizer(folder, added=(), **settings):

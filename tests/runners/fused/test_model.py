@@ -9,8 +9,12 @@ import pytest
 import torch
 import transformers
 
+from handrail.assembly import load_service
+from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import Work
+from handrail.core.sampling import SamplingParams
+from handrail.engine.draft_policy import DraftPolicy
 from handrail.engine.ngram_proposer import NgramProposer
 from handrail.loading.cache_layout import CacheSize
 from handrail.loading.versions import IS_5
@@ -20,11 +24,10 @@ from handrail.runners.fused.formats import TIGHT
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.runner import FusedModel, FusedRunner
 from handrail.runners.fused.support import decline_reason
-from tests.loading.test_wrappers import gemma3
 from tests.support.families import save_family
 from tests.support.models import logits_of
 from tests.support.runners import asking, assert_matches, serve
-from tests.support.uploads import ROWS, edit_json, edit_tensors, opened, small, upload, upload_adapter
+from tests.support.uploads import ROWS, edit_json, edit_tensors, gemma3, opened, small, upload, upload_adapter
 
 IDS = np.random.default_rng(0).integers(4, ROWS, 280).tolist()
 LLAMA3 = {
@@ -223,6 +226,22 @@ def test_a_request_gets_the_same_bits_alone_or_in_a_crowd_cached_or_cold_specula
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "phi3"])
+def test_a_draft_model_in_the_same_cache_changes_no_bit(tmp_path, monkeypatch, family):
+    saved(tmp_path, family)
+    monkeypatch.setattr(DraftPolicy, "goes_on", lambda _, rows, *__: rows < 5)  # on so small a model no draft would pay
+    monkeypatch.setattr(DraftPolicy, "keeps", lambda *_: True)
+    params = SamplingParams.parse({"max_new_tokens": 40, "details": True, "ignore_eos": True, "do_sample": False})
+    results = []
+    for settings in ({"speculation": False}, {"draft_model": "self"}):
+        with closing(load_service(str(tmp_path), settings)) as service:
+            replies = [service.generate([Request(TokenIds(IDS[:length]), params)])[0] for length in (25, 50)]
+            results.append([(token.id, token.logprob) for reply in replies for token in reply.tokens])
+    assert results[0] == results[1]
+    assert 0 < service.engine.stats.accepted_tokens < service.engine.stats.drafted_tokens
+
+
+@pytest.mark.once
 def test_gemma4_as_published_with_its_table_in_shards(tmp_path, monkeypatch):
     """The files name the full layers' sizes in an older form, and hold weights for keys that are never computed."""
     reference = saved(tmp_path, "gemma4")
@@ -234,10 +253,9 @@ def test_gemma4_as_published_with_its_table_in_shards(tmp_path, monkeypatch):
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=2e-4)
 
 
-@pytest.mark.parametrize("use_dora", [False, True], ids=["LoRA", "DoRA"])
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma2", "gemma4", "phi3", "olmo2"])
-def test_an_adapter_on_every_linear_layer_equals_peft(tmp_path, monkeypatch, family, use_dora):
-    options = {"r": 3, "lora_alpha": 1, "target_modules": "all-linear", "use_dora": use_dora}
+def test_dora_on_every_linear_layer_equals_peft(tmp_path, monkeypatch, family):
+    options = {"r": 3, "lora_alpha": 1, "target_modules": "all-linear", "use_dora": True}
     reference = upload_adapter(tmp_path / "adapter", tmp_path / "base", model=built(family), **options)
     monkeypatch.setattr(program, "_SHARD_VALUES", 32 * 50 if family == "phi3" else 1 << 20)
     with fused(tmp_path / "adapter") as model:

@@ -55,8 +55,8 @@ def plain_format(dtype: str) -> Format:
     return {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(dtype, FLOAT32)
 
 
-def format_for(dtype: str, quantize: Quantize, *, vocabulary: bool) -> Format:
-    """The embeddings and the output layer suffer most from rounding, so they never go below 8 bits."""
+def format_for(dtype: str, quantize: Quantize, *, sensitive: bool) -> Format:
+    """A tensor that suffers much from rounding, as the embeddings and the output layer do, never goes below 8 bits."""
     if quantize == "none":
         return plain_format(dtype)
-    return INT8 if vocabulary or quantize == "int8" else INT4
+    return INT8 if sensitive or quantize == "int8" else INT4

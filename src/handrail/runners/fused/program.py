@@ -233,7 +233,7 @@ class Program:
         return self.vector(_rows_of(self.read(f"{linear.name}.bias"), linear.outputs)) if linear.bias else None
 
     def _format(self, name: str) -> Format:
-        return format_for(self._weights.dtype(name), self._quantize, vocabulary=name in self._sensitive)
+        return format_for(self._weights.dtype(name), self._quantize, sensitive=name in self._sensitive)
 
     def _use(self, name: str) -> str:
         self._unused.discard(name)

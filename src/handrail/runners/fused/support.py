@@ -43,7 +43,7 @@ def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
         if len(shape) != 2:
             total += 4 * math.prod(shape)
             continue
-        format = format_for(weights.dtype(name), quantize, vocabulary=name in sensitive)
+        format = format_for(weights.dtype(name), quantize, sensitive=name in sensitive)
         total += shape[0] * HALVES * format.slices(shape[1]) * format.slice_bytes
     adapters = checkpoint.adapter.lora.values() if checkpoint.adapter else ()
     return total + sum(4 * (lora.a.size + lora.b.size) for lora in adapters)
