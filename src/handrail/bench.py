@@ -21,6 +21,7 @@ from handrail.core.request import Request
 from handrail.core.resources import available_cores, available_memory
 from handrail.core.sampling import SamplingParams
 from handrail.runners.fused.jit import Code, F32Ptr, Int, Variable, compile_kernel
+from handrail.runners.fused.kernels.forward import default_threads
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import reserve
 from handrail.service import Service
@@ -91,7 +92,9 @@ def measure(model: str, settings: Mapping[str, Any], rounds: int, show: Callable
             show(Figure(name, workload.title, speeds[name], "tokens/s"))
         show(Figure("peak_memory", "Peak host memory", _peak_memory() / 1e9, "GB"))
 
-        threads, device = service.settings.threads or available_cores(), service.plan["device"]
+        cores, device = available_cores(), service.plan["device"]
+        default = default_threads(cores, service.plan["weight_bytes"]) if service.plan["runner"] == "fused" else cores
+        threads = service.settings.threads or default
         bandwidth = host_bandwidth(threads) if device == "cpu" else device_bandwidth(device)
         read = service.engine.capabilities.step_bytes or service.plan["weight_bytes"]
         share = speeds["decode"] and 100 * speeds["decode"] * read / bandwidth

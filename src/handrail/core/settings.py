@@ -121,7 +121,7 @@ class EngineSettings(Group):
     """Engine"""
 
     runner: Literal["auto", "fused", "packed", "sequential"] = Field("auto", description="What runs the model.")
-    threads: Positive | None = Field(None, description="CPU threads. Unset: the cores that the CPU quota allows.")
+    threads: Positive | None = Field(None, description="CPU threads. Unset: the usable cores, up to a cap.")
     compile: bool = Field(False, description="Add `torch.compile` to the `packed` runner's decoding step.")
     max_batch_size: Positive = Field(64, description="Most sequences generating at once.")
     max_queue: Positive = Field(1024, description="Most sequences waiting their turn. More are refused as overload.")

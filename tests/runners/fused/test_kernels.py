@@ -8,7 +8,7 @@ from handrail.runners.fused.formats import BFLOAT16, FLOAT16, INT4
 from handrail.runners.fused.jit import F32Ptr, Float, Int, Module, Struct, compile_kernel
 from handrail.runners.fused.kernels.attention import HeadLayout, MergeAttention, PagedAttention
 from handrail.runners.fused.kernels.delta_net import DeltaRule
-from handrail.runners.fused.kernels.forward import forward
+from handrail.runners.fused.kernels.forward import default_threads, forward
 from handrail.runners.fused.kernels.matmul import LoraShrink, Matmul
 from handrail.runners.fused.kernels.rowwise import GatherLogitRows, Normalize, RopeAndCache
 from handrail.runners.fused.machine import Target, optimized
@@ -93,8 +93,17 @@ def test_the_kernels_compile_to_vector_code_for_arm():
         DeltaRule(2, 4, 16, 16, 4, 1e-6, stride),
         GatherLogitRows(stride),
     )
-    module.define(forward, table)
+    module.define(forward, ())
+    for kernel in table:
+        module.define(kernel.run)
     assembly = machine.emit_assembly(optimized(str(module.ir), machine))
     assert "fmla" in assembly
     assert "yield" in assembly  # the spin hint
     assert "__extendhf" not in assembly  # a call into a runtime library, which the process may not have
+
+
+@pytest.mark.parametrize(
+    ("cores", "megabytes", "threads"), [(2, 1, 2), (96, 1, 4), (96, 270, 16), (8, 3400, 8), (96, 14_000, 32)]
+)
+def test_the_default_thread_count_stops_where_more_would_not_pay(cores, megabytes, threads):
+    assert default_threads(cores, megabytes * 10**6) == threads

@@ -9,6 +9,7 @@ that are compiled in. Its keyword-only ones are passed when it runs, and are che
 No instruction carries a fast-math flag: sums happen in the order written, which is what makes results repeatable.
 """
 
+import ctypes
 import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -416,6 +417,12 @@ class Code:
         """Call `kernel` as a function of its own, which is emitted once for each set of constants."""
         self.builder.call(self._module.define(kernel, *constants), _words(_kernel_word, _parameters(kernel), values))
 
+    def call_compiled(self, callee: "Compiled", /, **values: object) -> None:
+        self._module.callees.append(callee)
+        words = _words(_kernel_word, callee.parameters, values)
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()
+        self.builder.call(self.builder.inttoptr(I64(ctypes.cast(callee.native, ctypes.c_void_p).value), kind), words)
+
     def call_address(self, address: Value) -> None:
         """Call a C function that takes nothing."""
         self.builder.call(self.builder.inttoptr(address.raw, ir.FunctionType(I32, []).as_pointer()), [])
@@ -486,6 +493,7 @@ class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.ir = ir.Module()
+        self.callees: list[Compiled] = []  # in other modules
         self._functions: dict[tuple[object, ...], Any] = {}
 
     def define(self, kernel: Callable[..., None], *constants: object) -> Any:
@@ -508,13 +516,23 @@ class Module:
         return function
 
 
-@lru_cache(maxsize=64)
-def compile_kernel(target: Target, kernel: Callable[..., None], *constants: Hashable) -> Callable[..., None]:
-    """The result takes the kernel's keyword arguments as numbers, arrays and records. It runs without the GIL."""
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """Takes its kernel's keyword arguments as numbers, arrays and records. It runs without the GIL."""
+
+    native: Any
+    parameters: dict[str, Any]
+    callees: "list[Compiled]"  # which so live as long as it does
+
+    def __call__(self, **values: object) -> None:
+        self.native(*_words(_python_word, self.parameters, values))
+
+
+@lru_cache(maxsize=128)
+def compile_kernel(target: Target, kernel: Callable[..., None], *constants: Hashable) -> Compiled:
     module, parameters = Module(target), _parameters(kernel)
     name = module.define(kernel, *constants).name
-    native = native_function(target, str(module.ir), name, len(parameters))
-    return lambda **values: native(*_words(_python_word, parameters, values))
+    return Compiled(native_function(target, str(module.ir), name, len(parameters)), parameters, module.callees)
 
 
 def _parameters(kernel: Callable[..., None]) -> dict[str, Any]:

@@ -57,5 +57,7 @@ class Arena:
         return copy
 
     def take_back(self, latest: NDArray[Any]) -> None:
-        latest[...] = 0
-        self._used = address(latest) - address(self._slab)
+        """The array that was handed out last, given by any view of its start."""
+        start = address(latest) - address(self._slab)
+        self._slab[start : self._used] = 0
+        self._used = start

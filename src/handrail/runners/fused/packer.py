@@ -1,14 +1,15 @@
 """Repacks a checkpoint's tensors for the kernels."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from handrail.loading.tensor_files import as_float32
+from handrail.loading.tensor_files import Stored, as_float32, numpy_dtype
 from handrail.runners.fused.formats import (
     BFLOAT16,
     DTYPES,
@@ -29,7 +30,7 @@ from handrail.runners.fused.kernels.tiles import panel_width
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena
 
-_JOB_WEIGHTS = 1 << 19  # for one thread at a time
+_SHARE_BYTES = 1_000_000  # for one thread at a time; a larger read would take fresh pages from the system
 # With more exceptions than this share, as in a pruned model, plain bfloat16 is faster than TIGHT.
 _MOST_EXCEPTIONS = 0.005
 _HADAMARD = np.array([[(-1) ** (i & j).bit_count() for i in range(GROUP)] for j in range(GROUP)], np.float32)
@@ -63,6 +64,11 @@ class Matrix:
     scales: NDArray[np.float32]
     exceptions: NDArray[Any]
     exception_starts: NDArray[np.int64]  # for each panel, and the end
+
+    @property
+    def depth(self) -> int:
+        """The inputs and their padding."""
+        return HALVES * self.format.slices(self.inputs) * self.format.slice_depth
 
     @property
     def nbytes(self) -> int:
@@ -116,6 +122,53 @@ def _from_bfloat16(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+@dataclass(frozen=True, slots=True)
+class UnreadRows:
+    """Rows of a stored tensor. Like an array it can be sliced, which reads that much of its file."""
+
+    stored: Stored
+    rows: range
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.stored.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.stored.dtype)
+
+    def __getitem__(self, part: slice) -> NDArray[Any]:
+        return self.stored.read(self.rows[part])
+
+
+Weight = NDArray[Any] | UnreadRows  # [outputs, inputs], with bfloat16 as uint16
+
+
+class _Job(NamedTuple):
+    """The filling of one matrix."""
+
+    record: Record
+    exceptions: NDArray[Any]  # for each panel
+    counts: NDArray[np.int64]  # how many it has
+
+    @classmethod
+    def of(cls, matrix: Matrix, moments: NDArray[np.float32] | None) -> Self:
+        padded = np.zeros((matrix.depth, 2), np.float32)
+        padded[: matrix.inputs] = (1, 0) if moments is None else moments
+        panels, capacity = matrix.data.shape[1], matrix.inputs + 16 if matrix.format is TIGHT else 0
+        exceptions, counts = np.empty((panels, capacity), tight.EXCEPTION), np.zeros(panels, np.int64)
+        record = Packing.record(
+            matrix=matrix.record(),
+            inputs=matrix.inputs,
+            moments=padded,
+            tries=_BLIND_TRIES if moments is None else _GUIDED_TRIES,
+            exceptions=exceptions.view(np.int32),
+            capacity=capacity,
+            counts=counts,
+        )
+        return cls(record, exceptions, counts)
+
+
 class Packer:
     """What it returns lives in `arena`."""
 
@@ -133,65 +186,81 @@ class Packer:
         padded = np.pad(as_float32(weight), ((0, -ranks % RANK_GROUP), (0, -inputs % lanes)))
         return self._arena.copy(padded.reshape(len(padded) // RANK_GROUP, RANK_GROUP, -1, lanes).swapaxes(1, 2))
 
-    def pack(self, weight: NDArray[Any], format: Format) -> Matrix:
-        """`weight` is [outputs, inputs], with bfloat16 as uint16."""
+    def pack(self, weight: Weight, format: Format) -> Matrix:
+        return self.pack_pieces(weight, format, weight.shape[1])[0]
+
+    def pack_pieces(self, weight: Weight, format: Format, depth: int) -> list[Matrix]:
+        """A matrix for each `depth` inputs."""
         # Without AVX-512's rotations and three-way logic, unpacking TIGHT costs more than its fewer bytes save.
-        if format is BFLOAT16 and "avx512f" in self._target.features and (matrix := self.tighten(weight)):
-            return matrix
-        self.fill(matrix := self.blank(weight.shape[0], weight.shape[1], format), weight)
-        return matrix
+        if format is BFLOAT16 and "avx512f" in self._target.features and (pieces := self.tighten(weight, depth)):
+            return pieces
+        self.fill(pieces := self.blank(weight.shape, format, depth), weight)
+        return pieces
 
-    def tighten(self, weight: NDArray[Any]) -> Matrix | None:
+    def tighten(self, weight: Weight, depth: int) -> list[Matrix] | None:
         """A bfloat16 tensor as TIGHT, if its values allow."""
-        exceptions, counts = self.fill(matrix := self.blank(weight.shape[0], weight.shape[1], TIGHT), weight)
-        if counts.max() > exceptions.shape[1] or counts.sum() > _MOST_EXCEPTIONS * weight.size + 16:
-            self._arena.take_back(matrix.data)
+        jobs = self.fill(pieces := self.blank(weight.shape, TIGHT, depth), weight)
+        too_many = sum(job.counts.sum() for job in jobs) > _MOST_EXCEPTIONS * math.prod(weight.shape) + 16
+        if too_many or any(job.counts.max() > job.exceptions.shape[1] for job in jobs):
+            self._arena.take_back(pieces[0].data)
             return None
-        listed = np.concatenate([panel[:count] for panel, count in zip(exceptions, counts, strict=True)])
-        starts = np.concatenate([[0], counts.cumsum()])
-        return replace(matrix, exceptions=self._arena.copy(listed), exception_starts=self._arena.copy(starts))
+        copy = self._arena.copy
+        return [
+            replace(
+                piece,
+                exceptions=copy(np.concatenate([panel[:n] for panel, n in zip(exceptions, counts, strict=True)])),
+                exception_starts=copy(np.concatenate([[0], counts.cumsum()])),
+            )
+            for piece, (_, exceptions, counts) in zip(pieces, jobs, strict=True)
+        ]
 
-    def blank(self, outputs: int, inputs: int, format: Format) -> Matrix:
-        format, panels = self._readable(format), -(-outputs // self._width)
-        scales = self._arena.zeros((panels * self._width if format is TIGHT else 0,))
-        data = self._arena.zeros((HALVES, panels, format.slices(inputs), self._width * format.slice_bytes), np.uint8)
-        return Matrix(format, inputs, data, scales, np.empty(0, tight.EXCEPTION), np.empty(0, np.int64))
+    def blank(self, shape: tuple[int, ...], format: Format, depth: int) -> list[Matrix]:
+        """The pieces' data are one run of the arena, and its latest."""
+        format, panels = self._readable(format), -(-shape[0] // self._width)
+        inputs = [min(depth, shape[1] - start) for start in range(0, shape[1], depth)]
+        scales = self._arena.zeros((len(inputs), panels * self._width if format is TIGHT else 0))
+        slice_bytes, ends = self._width * format.slice_bytes, np.cumsum([format.slices(count) for count in inputs])
+        data = np.split(self._arena.zeros((int(ends[-1]), HALVES * panels * slice_bytes), np.uint8), ends[:-1])
+        none = np.empty(0, tight.EXCEPTION), np.empty(0, np.int64)
+        return [
+            Matrix(format, count, part.reshape(HALVES, panels, -1, slice_bytes), own_scales, *none)
+            for count, part, own_scales in zip(inputs, data, scales, strict=True)
+        ]
 
-    def fill(
-        self, matrix: Matrix, weight: NDArray[Any], moments: NDArray[np.float32] | None = None
-    ) -> tuple[NDArray[Any], NDArray[np.int64]]:
-        """`moments` of the inputs guide rounding. Returns each panel's exceptions, and how many it has."""
-        format, (_, panels, slices, _) = matrix.format, matrix.data.shape
+    def fill(self, pieces: list[Matrix], weight: Weight, moments: NDArray[np.float32] | None = None) -> list[_Job]:
+        """Each thread reads a few rows at a time, and packs them while they are in its cache.
+
+        `moments` of the inputs guide rounding.
+        """
+        format, width, (outputs, inputs) = pieces[0].format, self._width, weight.shape
         given = BFLOAT16 if weight.dtype == np.uint16 else plain_format(weight.dtype.name)
         stored = format if format in DTYPES else self._readable(given)
-        outputs, depth = panels * self._width, HALVES * slices * format.slice_depth
-        rows = as_float32(weight) if stored is FLOAT32 else weight
-        if rows.shape != (outputs, depth) or rows.strides[1] != rows.itemsize:
-            rows = np.ascontiguousarray(np.pad(rows, ((0, outputs - len(rows)), (0, depth - matrix.inputs))))
-        padded_moments = np.zeros((depth, 2), np.float32)
-        padded_moments[: matrix.inputs] = (1, 0) if moments is None else moments
-        capacity = matrix.inputs + 16 if format is TIGHT else 0
-        exceptions, counts = np.empty((panels, capacity), tight.EXCEPTION), np.zeros(panels, np.int64)
-        job = Packing.record(
-            matrix=matrix.record(),
-            rows=rows.view(np.uint8),
-            row_bytes=rows.strides[0],
-            inputs=matrix.inputs,
-            moments=padded_moments,
-            tries=_BLIND_TRIES if moments is None else _GUIDED_TRIES,
-            exceptions=exceptions.view(np.int32),
-            capacity=capacity,
-            counts=counts,
-        )
         kernel = compile_kernel(self._target, pack, stored, format)
-        share = max(1, _JOB_WEIGHTS // (depth * self._width))
+        starts = range(0, inputs, pieces[0].inputs)
+        jobs = [
+            _Job.of(piece, moments if moments is None else moments[start : start + piece.inputs])
+            for piece, start in zip(pieces, starts, strict=True)
+        ]
+        share = max(1, _SHARE_BYTES // (width * inputs * weight.dtype.itemsize)) * width
 
         def pack_share(first: int) -> None:
-            scratch = np.empty(4 * depth * self._width, np.uint8)
-            kernel(job=job, scratch=scratch, first=first, stop=min(panels, first + share))
+            read = weight[first : first + share]
+            read, panels = as_float32(read) if stored is FLOAT32 else read, -(-len(read) // width)
+            for piece, start, job in zip(pieces, starts, jobs, strict=True):
+                rows, depth = read[:, start : start + piece.inputs], piece.depth
+                if rows.shape != (panels * width, depth) or rows.strides[1] != rows.itemsize:
+                    rows = np.ascontiguousarray(np.pad(rows, ((0, -len(rows) % width), (0, depth - piece.inputs))))
+                kernel(
+                    job=job.record,
+                    rows=rows.view(np.uint8),
+                    row_bytes=rows.strides[0],
+                    scratch=np.empty(4 * depth * width, np.uint8),
+                    first=first // width,
+                    panels=panels,
+                )
 
-        list(self._executor.map(pack_share, range(0, panels, share)))
-        return exceptions, counts
+        list(self._executor.map(pack_share, range(0, outputs, share)))
+        return jobs
 
     def _readable(self, format: Format) -> Format:
         return FLOAT32 if format is FLOAT16 and not self._target.reads_float16 else format
@@ -203,8 +272,8 @@ def calibration_sample(tokenizer: Any, vocab_size: int) -> list[int]:
 
 def input_moments(rows: NDArray[np.float32]) -> NDArray[np.float32]:
     """[input, (variance, mean)]. Each token counts alike, though the first one's values can be vastly larger."""
-    scaled = rows.astype(np.float64)
-    scaled /= np.sqrt(np.square(scaled).mean(axis=1, keepdims=True)) + 1e-30
-    variance = scaled.var(axis=0)
+    scaled = rows / (np.sqrt(np.einsum("ti,ti->t", rows, rows) / rows.shape[1])[:, None] + 1e-30)
+    scaled -= (mean := scaled.mean(axis=0))
+    variance = np.einsum("ti,ti->i", scaled, scaled) / len(rows)
     # An input that this text leaves quiet may matter to another.
-    return np.stack([variance + 0.25 * np.median(variance) + 1e-6, scaled.mean(axis=0)], axis=1).astype(np.float32)
+    return np.stack([variance + 0.25 * np.median(variance) + 1e-6, mean], axis=1, dtype=np.float32)

@@ -1,10 +1,9 @@
 """A list of operations, with the buffers and the packed weights that they work on. `decoder` writes it."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from functools import cache, partial
+from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +17,12 @@ from handrail.models.config import Linear
 from handrail.runners.fused.formats import FLOAT32, INT4, Format, format_for
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel
-from handrail.runners.fused.kernels.forward import Op
+from handrail.runners.fused.kernels.forward import Op, compile_task
 from handrail.runners.fused.kernels.integer import QuantizeRows
 from handrail.runners.fused.kernels.matmul import Epilogue, LoraShrink, Matmul, task_rows
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena, row_stride
-from handrail.runners.fused.packer import Matrix, Packer, input_moments
+from handrail.runners.fused.packer import Matrix, Packer, UnreadRows, Weight, input_moments
 from handrail.runners.fused.support import activation_stride, description_of, sensitive_tensors
 
 Rows = NDArray[np.float32]
@@ -49,7 +48,7 @@ class _LoraExpand(NamedTuple):
 
 
 class Program:
-    """Reads and repacks one tensor at a time, so loading needs little more memory than the result.
+    """Reads and repacks a few rows at a time, so loading needs little more memory than the result.
 
     Its buffers have room for `rows` tokens. Without `calibrate`, int4 weights are rounded at once, and less well.
     """
@@ -75,6 +74,7 @@ class Program:
         self._shrunk = self.buffer()
         self._rounded = self.buffer()  # the inputs of the latest integer product
         self._ops: list[Record] = []
+        self._compiler = ThreadPoolExecutor(1)  # works while weights are repacked; LLVM takes one thread at a time
 
         self.logit_rows_only = False  # whether the operations that are added now leave out the other rows
         self.kernels: list[Kernel] = []  # the table that operations are dispatched by
@@ -84,6 +84,7 @@ class Program:
         self.logits: Rows = Arena().zeros((rows, row_stride(config.vocab_size)))
 
     def finish(self) -> None:
+        self._compiler.shutdown()
         self.ops, self.num_ops = Op.array(self._ops), len(self._ops)
         if self._unused:
             raise LoadError(
@@ -100,13 +101,13 @@ class Program:
         return self._packer.vector(values)
 
     def vocabulary(self, name: str) -> Matrix:
-        return self._packer.pack(self._weights.read(self._use(name)), self._format(name))
+        return self._packer.pack(self._weight(name, range(self._weights.shape(name)[0])), self._format(name))
 
     def table(self, name: str) -> Callable[[Sequence[int]], Rows]:
         """Looks up rows of a tensor that may be most of the model, and so is read and held in shards."""
         count, width = self._weights.shape(self._use(name))
         parts = _shards(range(count), width)
-        shards = [self._packer.pack(self._weights.read(name, part), self._format(name)) for part in parts]
+        shards = [self._packer.pack(self._weight(name, part), self._format(name)) for part in parts]
         size = len(parts[0])
         return lambda ids: np.concatenate([shards[row // size].rows([row % size]) for row in ids])
 
@@ -121,11 +122,8 @@ class Program:
             can_cut = len(projections) == 1 and projection.epilogue in (Epilogue.STORE, Epilogue.ADD)
             pieces = -(-inputs // _MAX_DEPTH) if can_cut else 1
             depth = -(-inputs // pieces // 64) * 64
-            read = cache(partial(self._weights.read, name, linear.outputs))  # once for all of its pieces
-            for start in range(0, inputs, depth):
-                columns = slice(start, min(inputs, start + depth))
-                matrix = self._matrix(name, read, len(linear.outputs), columns, source)
-                rows = self._inputs(source[:, columns], matrix, again=place > 0)
+            for index, matrix in enumerate(self._pieces(name, linear.outputs, depth, source)):
+                rows = self._inputs(source[:, index * depth :], matrix, again=place > 0)
                 self._matmul(rows, matrix, projection, bias, lora, dora_scales, waits)
                 # The first piece has added the bias and the LoRA.
                 projection, bias, lora = projection._replace(epilogue=Epilogue.ADD), None, None
@@ -139,19 +137,23 @@ class Program:
         logits = Projection(linear, self.logits, multiplier=config.logit_multiplier)
         self._matmul(self._inputs(source, head), head, logits, self._bias(linear), lora, dora_scales, waits=True)
 
-    def _matrix(
-        self, name: str, read: Callable[[], NDArray[Any]], outputs: int, columns: slice, source: Rows
-    ) -> Matrix:
+    def _pieces(self, name: str, outputs: range, depth: int, source: Rows) -> list[Matrix]:
         packer, format = self._packer, self._format(name)
         if format is not INT4 or not self._calibrate:
-            return packer.pack(read()[:, columns], format)
-        matrix = packer.blank(outputs, columns.stop - columns.start, format)
+            return packer.pack_pieces(self._weight(name, outputs), format, depth)
+        inputs = self._weights.shape(name)[1]
+        pieces = packer.blank((len(outputs), inputs), format, depth)
 
         def fill(rows: int) -> None:
-            packer.fill(matrix, read()[:, columns], input_moments(source[:rows, columns]))
+            packer.fill(pieces, self._weight(name, outputs), input_moments(source[:rows, :inputs]))
 
         self.unfilled[len(self._ops)] = fill
-        return matrix
+        return pieces
+
+    def _weight(self, name: str, rows: range) -> Weight:
+        """The packer's threads read it bit by bit, if its rows lie in a file one after the other."""
+        stored = self._weights.stored[self._use(name)]
+        return stored.read(rows) if stored.offset is None else UnreadRows(stored, rows)
 
     def _inputs(self, source: Rows, matrix: Matrix, again: bool = False) -> Rows:
         """`source` as a product with `matrix` reads it. `again` if the product before it read the same."""
@@ -226,6 +228,7 @@ class Program:
     def add(self, kernel: Kernel, waits: bool = True, **args: object) -> None:
         if kernel not in self.kernels:
             self.kernels.append(kernel)
+            self._compiler.submit(compile_task, self._target, kernel)
         index, record = self.kernels.index(kernel), kernel.Args.record(**args)
         self._ops.append(Op.record(kernel=index, args=record, waits=waits, logit_rows_only=self.logit_rows_only))
 

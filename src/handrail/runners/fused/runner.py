@@ -20,7 +20,7 @@ from handrail.runners.fused.cache import Cache, cache_layout
 from handrail.runners.fused.decoder import Decoder, Tokens
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import ForwardBatch, Segment
-from handrail.runners.fused.kernels.forward import ThreadPool, forward
+from handrail.runners.fused.kernels.forward import ThreadPool, default_threads, forward
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.packer import CALIBRATION_TOKENS, calibration_sample
 from handrail.runners.fused.program import Program
@@ -45,7 +45,8 @@ class FusedRunner:
             room = kv_cache_room("cpu", settings, unloaded=weight_bytes(checkpoint, quantize))
             size, cache = cache_layout(config).size_for(room, settings, checkpoint.context_length), None
         self.cache_size = size
-        self.model = FusedModel(checkpoint, quantize, size, settings.threads or available_cores(), Target.host(), cache)
+        threads = settings.threads or default_threads(available_cores(), weight_bytes(checkpoint, quantize))
+        self.model = FusedModel(checkpoint, quantize, size, threads, Target.host(), cache)
         self.capabilities = RunnerCapabilities(
             name="fused",
             num_blocks=size.num_blocks,

@@ -12,10 +12,24 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from handrail.runners.fused.jit import Code, I64Ptr, Int, Pointer, Record, Struct, Value, Variable
+from handrail.runners.fused.jit import (
+    Code,
+    Compiled,
+    I64Ptr,
+    Int,
+    Pointer,
+    Record,
+    Struct,
+    Value,
+    Variable,
+    compile_kernel,
+)
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
+from handrail.runners.fused.machine import Target
 
 _LINE = 8  # counters in a cache line
+_MOST_THREADS = 32
+_THREAD_BYTES = 16 << 20
 _SPINS = 200  # before a waiting thread yields its core to whichever thread it is waiting for
 
 
@@ -76,8 +90,16 @@ def _num_tasks(code: Code, table: Sequence[Kernel], op: Op, batch: ForwardBatch,
 
 def _run_task(code: Code, table: Sequence[Kernel], op: Op, batch: ForwardBatch, rows: Value, task: Value) -> None:
     for index in code.switch(op.kernel, range(len(table))):
-        kernel = table[index]
-        code.call(kernel.run, args=kernel.Args(op.args.address), batch=batch, rows=rows, task=task)
+        code.call_compiled(compile_task(code.target, table[index]), args=op.args, batch=batch, rows=rows, task=task)
+
+
+def compile_task(target: Target, kernel: Kernel) -> Compiled:
+    """Each kernel is compiled by itself and kept, so that this can be done before `forward` needs it."""
+    return compile_kernel(target, _task, kernel)
+
+
+def _task(code: Code, kernel: Kernel, *, args: Struct, batch: ForwardBatch, rows: Int, task: Int) -> None:
+    kernel.run(code, args=kernel.Args(args.address), batch=batch, rows=rows, task=task)
 
 
 def _wait(code: Code, launch: Launch, finished: Pointer, count: Value) -> None:
@@ -87,6 +109,14 @@ def _wait(code: Code, launch: Launch, finished: Pointer, count: Value) -> None:
         spins.set(spins.get() + 1)
         with code.when(spins.get() > _SPINS):
             code.call_address(launch.yield_core)
+
+
+def default_threads(cores: int, weight_bytes: int) -> int:
+    """A layer's threads wait for each other about ten times, and each further one makes that wait longer.
+
+    So a thread must have enough weights to read in between. Past the cap, memory has no more speed to give.
+    """
+    return min(cores, _MOST_THREADS, max(4, weight_bytes // _THREAD_BYTES))
 
 
 class ThreadPool:

@@ -22,12 +22,13 @@ from handrail.runners.fused.jit import (
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, tight
 from handrail.runners.fused.kernels.activations import gelu, silu
 from handrail.runners.fused.kernels.integer import GROUP_WORDS
-from handrail.runners.fused.kernels.tiles import multiply_tile, panel_width, tile_rows
+from handrail.runners.fused.kernels.tiles import FEW_ROWS, multiply_tile, panel_width, tile_rows
 from handrail.runners.fused.machine import Target
 
 RANK_GROUP = 4  # of a LoRA's ranks, in one task
 _SHARED_UNPACKING = 3  # tiles
 _NEAR = 3072  # bytes: how far ahead a lone stream of weights is prefetched
+_NEARER = 1024  # and each of two
 _L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
 _SHRINK_TILE = 3  # rows; with RANK_GROUP, the sums fit the registers of every target
 _SHRINK_TASK = 48  # rows
@@ -168,7 +169,8 @@ def _product(
     width, most = panel_width(code.target), tile_rows(code.target)
     cells, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes
     # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
-    ahead = cells + (tiles > 1).select(matrix.panel_bytes + matrix.panel_bytes * tile // tiles, _NEAR)
+    near = (rows > FEW_ROWS).select(code.integer(_NEAR), _NEARER)
+    ahead = cells + (tiles > 1).select(matrix.panel_bytes + matrix.panel_bytes * tile // tiles, near)
     pace = code.integer(format.slice_bytes * width).ceil_div(tiles)
 
     def multiply(read_as: Format, first_half: Pointer, distance: Value, slices: Value, pace: Value) -> None:

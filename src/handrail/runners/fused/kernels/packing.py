@@ -31,8 +31,6 @@ class Packing(Struct):
     """A matrix to fill from a tensor."""
 
     matrix: Panels
-    rows: BytePtr  # the tensor's, padded to whole panels and slices
-    row_bytes: Int
     inputs: Int
     moments: F32Ptr  # each input's variance and mean, which guide rounding to int4
     tries: Int  # int4 grids, for each group
@@ -42,17 +40,28 @@ class Packing(Struct):
     counts: I64Ptr  # each panel's exceptions; above `capacity` if the format cannot hold the panel
 
 
-def pack(code: Code, stored: Format, format: Format, *, job: Packing, scratch: BytePtr, first: Int, stop: Int) -> None:
-    """Panels `first` to `stop`. `scratch` has room for one whole panel as `stored`."""
-    matrix, width, row_bytes = job.matrix, panel_width(code.target), job.row_bytes
+def pack(
+    code: Code,
+    stored: Format,
+    format: Format,
+    *,
+    job: Packing,
+    rows: BytePtr,
+    row_bytes: Int,
+    scratch: BytePtr,
+    first: Int,
+    panels: Int,
+) -> None:
+    """Panels from `first` on, of `rows` that are padded to whole slices. `scratch` holds one panel as `stored`."""
+    matrix, width = job.matrix, panel_width(code.target)
     cell = I16 if stored.cell_bytes == 2 else I32
     cells = matrix.slices * (format.slice_depth // stored.cell_weights)  # of the source, in a half
-    for panel in code.range(first, stop):
+    for panel in code.range(first, first + panels):
         for half in code.range(0, HALVES):
-            rows, target = job.rows + panel * width * row_bytes, matrix.cells(half, panel)
+            own, target = rows + (panel - first) * width * row_bytes, matrix.cells(half, panel)
             transposed = target if format is stored else scratch + half * cells * (width * stored.cell_bytes)
             for band in code.range(0, width, 8):  # few rows at once, as they may share cache sets
-                sources = [(rows + (band + row) * row_bytes).cast(cell) + half * cells for row in range(8)]
+                sources = [(own + (band + row) * row_bytes).cast(cell) + half * cells for row in range(8)]
                 for index in code.range(0, cells):
                     for row, source in enumerate(sources):
                         transposed.cast(cell)[index * width + band + row] = source[index]

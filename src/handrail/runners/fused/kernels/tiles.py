@@ -7,6 +7,7 @@ from handrail.runners.fused.jit import F16, F32, I16, I32, BytePtr, Code, F32Ptr
 from handrail.runners.fused.kernels import integer, tight
 from handrail.runners.fused.machine import Target
 
+FEW_ROWS = 2  # or fewer take both halves of a panel at once
 _VECTORS = 2  # in a panel's width
 
 
@@ -76,7 +77,7 @@ def multiply_tile(
         for total in totals:
             total.store()
 
-    if rows <= 2:
+    if rows <= FEW_ROWS:
         multiply([code.integer(half) for half in range(HALVES)])
     else:
         for half in code.range(0, HALVES):
