@@ -13,6 +13,7 @@ from handrail.core.runner import Work
 from handrail.loading.dora import freeze_dora
 from handrail.loading.int8.linear import Int8Linear, use_kernel
 from tests.support.runners import (
+    CONTEXT,
     FAMILIES,
     WINDOW,
     Operations,
@@ -230,3 +231,12 @@ def test_what_differs_only_at_extremes_is_left_alone(caplog):
     assert_served(model)
     assert fused_pieces(caplog) == {"projections"}
     assert "Stepping down" not in caplog.text
+
+
+@pytest.mark.once
+def test_queries_that_are_scaled_only_late_in_the_context_are_left_alone(caplog):
+    model = model_of("ministral3")
+    model.config.rope_parameters["original_max_position_embeddings"] = CONTEXT - 8
+    with as_on_a_gpu():
+        runner_for(model, runner="packed")
+    assert fused_pieces(caplog) == PIECES - {"RoPE and cache writes"}
