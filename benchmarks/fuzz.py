@@ -30,6 +30,7 @@ from handrail.core.request import OutputFormat
 from handrail.core.settings import Settings, resolve_settings, value_from_text
 from handrail.loading.tensor_files import tensors_in
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
+from handrail.outputs.regions import COMMON_CALLS, FORMATS, THINK
 from handrail.protocols import anthropic, handler, openai, tgi
 from handrail.protocols.base import encode_json
 from handrail.server.body import parse_json
@@ -158,6 +159,7 @@ def replies(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
     single = {vocabulary.utf8(id): id for id in range(len(tokenizer))}
     scraps = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<think>", "</think>", "```json", "END"]
     scraps += ['{"name": "weather", "arguments": {"city": "x"}}', '{"name": "weather"', ', "parameters": ', " EN"]
+    scraps += [*FORMATS, "<function=weather>", "</function>", "city>", "</parameter>", "[weather(", "city='x')]"]
     scraps += [', "arguments": ', '"\\ud800"', "NaN", "1e999", "9" * 4400, "[" * 1100, "{}", *'{}[]",:\\ \né🙂']
 
     def read(ids: list[int]) -> tuple[str, str, list[tuple[str, str]]]:
@@ -178,7 +180,9 @@ def replies(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
         text = "".join(chance.choices(scraps, [0.05 if len(s) > 99 else 1 for s in scraps], k=chance.randint(1, 9)))
         stops, strip = chance.choice(((), ("END",), ("é🙂", " \n", "D<"))), chance.random() < 0.5
         tools = chance.choice((None, *(ToolUse((Tool("weather"),), parallel=many) for many in (True, False))))
-        form = OutputFormat(reasoning=chance.choice((None, "possible", "opened")), tool_use=tools)
+        known = chance.choice(list(FORMATS.values()))
+        regions = tuple(region for region in (*known, THINK, *COMMON_CALLS) if tools or region.kind != "tool_calls")
+        form = OutputFormat(regions=regions, opened=chance.choice((None, THINK)), tool_use=tools)
         yield (text, stops, strip, form), trial
 
 

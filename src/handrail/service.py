@@ -5,7 +5,6 @@ import queue
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from handrail.core.cancellation import check_cancelled
@@ -18,7 +17,7 @@ from handrail.core.validation import brief
 from handrail.engine.engine import Engine
 from handrail.loading.checkpoint import Checkpoint
 from handrail.outputs.detokenizer import Vocabulary
-from handrail.outputs.formats import MARKUP, resolve_output_format
+from handrail.outputs.formats import resolve_output_format
 from handrail.outputs.grammar import GrammarCompiler
 from handrail.outputs.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
 from handrail.prompts.prompter import Prompter
@@ -53,8 +52,7 @@ class Service:
             self.prompter = Prompter(checkpoint.tokenizer, settings)
             named = checkpoint.eos_token_ids | self.prompter.eos_token_ids
             self.eos_token_ids = frozenset(token for token in named if 0 <= token < self.vocab_size)
-            token_bytes = partial(self.vocabulary.in_reply, markup=MARKUP)
-            self.grammars = GrammarCompiler(token_bytes, self.vocab_size, self.eos_token_ids)
+            self.grammars = GrammarCompiler(self._token_bytes, self.vocab_size, self.eos_token_ids)
             self._warm_up()
         except BaseException:
             self.close()
@@ -221,6 +219,9 @@ class Service:
         if params.ignore_eos:
             raise InputError("ignore_eos", f"cannot be combined with {grammar.field}, which ends the reply.")
         return self.grammars.compile(grammar)
+
+    def _token_bytes(self, token: int) -> bytes:
+        return self.vocabulary.in_reply(token, self.prompter.parser_config.markup)
 
     def _check_ids(self, field: str, *ids: int) -> None:
         for token in ids:

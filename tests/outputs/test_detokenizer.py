@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from handrail.core.request import OutputFormat
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
+from handrail.outputs.regions import THINK
 from tests.support.tokenizers import KINDS, build, ids_of
 
 WORDS = st.sampled_from(["hello", " world", " ", "\n", "😀", "é", "你", "EN", "D", "TER", ",", "<gène>", "\ufffd"])
@@ -96,5 +97,6 @@ def test_the_real_vocabulary_decodes_as_transformers_does():
     ],
 )
 def test_reasoning_is_set_apart(reasoning, text, expected):
-    pieces, _ = stream(text, stops=["END"], strip=True, form=OutputFormat(reasoning=reasoning))
+    form = OutputFormat(regions=(THINK,), opened=THINK if reasoning == "opened" else None, markup={"<think>"})
+    pieces, _ = stream(text, stops=["END"], strip=True, form=form)
     assert (joined(pieces, "reasoning"), joined(pieces)) == expected

@@ -5,7 +5,6 @@ import pytest
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.core.settings import Settings
-from handrail.outputs.tool_parser import HERMES, LLAMA, MISTRAL
 from handrail.prompts.prompter import Prompter
 from tests.support import templates
 from tests.support.requests import tool_call
@@ -107,10 +106,17 @@ def test_the_tool_use_template_serves_chats_with_tools():
 
 
 @pytest.mark.parametrize(
-    ("name", "format"), [("TAGGED_CALLS", HERMES), ("LISTED_CALLS", MISTRAL), ("BARE_CALLS", LLAMA), ("PLAIN", HERMES)]
+    ("name", "start", "link", "end"),
+    [
+        ("TAGGED_CALLS", '<tool_call>\n{"name": "', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"),
+        ("LISTED_CALLS", '[TOOL_CALLS] [{"name": "', '}, {"name": "', "}]"),
+        ("BARE_CALLS", '{"name": "', None, "}"),
+        ("PLAIN", '<tool_call>\n{"name": "', None, "}\n</tool_call>"),
+    ],
 )
-def test_the_format_of_calls_is_learnt_from_the_template(name, format):
-    assert prompter_of(getattr(templates, name)).parser_config.tool_call_format == format
+def test_the_spelling_of_calls_is_learnt_from_the_template(name, start, link, end):
+    spelling = prompter_of(getattr(templates, name)).parser_config.call_spelling
+    assert (spelling.start, spelling.link, spelling.end) == (start, link, end)
 
 
 def test_a_templates_own_refusal_is_passed_on():

@@ -11,7 +11,7 @@ from handrail.core.output import join_outputs
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
-from handrail.outputs.formats import MARKUP
+from handrail.outputs.regions import COMMON_MARKS
 from tests.support import templates
 from tests.support.scripted import scripted
 from tests.support.tokenizers import CONTROLS, build, ids_of
@@ -30,7 +30,8 @@ def serve(request):
     services = []
 
     def start(template=templates.PLAIN):
-        tokenizer = build(request.param, template, special=(*CONTROLS, *(() if request.param == "bytes" else MARKUP)))
+        marks = () if request.param == "bytes" else sorted(COMMON_MARKS)
+        tokenizer = build(request.param, template, special=(*CONTROLS, *marks))
         service, runner = scripted(tokenizer)
         services.append(service)
 

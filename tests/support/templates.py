@@ -47,7 +47,8 @@ def with_tools(calls, tools="{{ tools | tojson }}"):
 
 
 _EACH = "{% for c in m.tool_calls %}"
-TAGGED_CALLS = with_tools(_EACH + "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}")
+_NEXT_LINE = "{{ '' if loop.first else '\\n' }}"
+TAGGED_CALLS = with_tools(_EACH + _NEXT_LINE + "<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}")
 LISTED_CALLS = with_tools(
     _EACH + "{% if c.id | length != 9 %}{{ raise_exception('Bad id.') }}{% endif %}{% endfor %}"
     "[TOOL_CALLS] {{ m.tool_calls | map(attribute='function') | list | tojson }}"

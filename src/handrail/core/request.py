@@ -1,7 +1,7 @@
 """The one request type, which a door makes and the engine and the runners read."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self
 
@@ -41,18 +41,22 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class ToolCallFormat:
-    """Calls are JSON objects with a name and arguments: `start`, an object, (`link`, an object)..., `end`.
+class Region:
+    """A part of a reply, between matches of two regular expressions. A mark is just `open`, which gives no text.
 
-    These are spelt as the model's template spells them. A reply may differ from that in whitespace.
+    The fields up to `transform_each` mean what they do in the `response_template` of a transformers tokenizer.
     """
 
-    marker: str  # announces calls; often a token of its own
-    start: str  # empty if calls may open a reply unannounced
-    link: str
-    end: str
-    arguments_key: str
-    signature: str  # shows that a template writes this format
+    kind: Literal["reasoning", "tool_calls", "mark"]
+    open: str
+    close: str = ""
+    content: str = "text"
+    content_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    transform: Any = None  # without one, the content is a call or, if `open` captures a name, its arguments
+    transform_each: bool = False
+    link: str = ""  # opens another call, straight after one in JSON
+    leading: bool = False  # it cannot follow text
+    streamed: bool = False  # its arguments are passed on as they come
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +65,11 @@ class OutputFormat:
 
     grammar: Grammar | None = None
     exact: bool = False  # whitespace around the answer is part of what the grammar asked for
-    reasoning: Literal["possible", "opened"] | None = None
+    continued: bool = False  # the reply goes on from the caller's text, so whitespace at its start is part of it
+    regions: tuple[Region, ...] = ()  # of two that open at one place, the first counts
+    opened: Region | None = None  # the thought that the prompt ends in
     tool_use: ToolUse | None = None
-    tool_call_format: ToolCallFormat | None = None  # the one that the grammar enforces
+    markup: frozenset[str] = frozenset()  # special tokens that count as text
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +87,7 @@ class Request:
     convention: Convention = "handler"
     stream: bool = False  # give an output for each token, not one for all
     strip: bool = True  # drop whitespace around the reply
-    split_reasoning: bool = False  # report <think> spans apart from the text
+    split_reasoning: bool = False  # report the model's thought apart from the text
     fill_context: bool = False  # with no token limit given or set, use all the room left rather than 512
     if_no_room: Literal["cut_reply", "cut_prompt", "refuse"] = "cut_reply"  # for all the tokens that it asks for
     field: str = "inputs"  # what the caller named the prompt, for errors

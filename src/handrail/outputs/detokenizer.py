@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from handrail.core.output import RequestOutput, Token, ToolCall
+from handrail.core.output import RequestOutput, Token
 from handrail.core.request import OutputFormat
-from handrail.outputs.formats import markup_tokens
-from handrail.outputs.parsers import ReasoningParser, StringMatcher, Stripper
-from handrail.outputs.tool_parser import ToolCallParser
+from handrail.outputs.parsers import StringMatcher, Stripper
+from handrail.outputs.response_parser import Part, ResponseParser, Thought
 
 _REMEMBERED = 4096  # tokens; a whole vocabulary would be tens of megabytes, gathered over days
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -96,7 +95,7 @@ class Vocabulary:
 class IncrementalDetokenizer:
     """One reply. It runs on the engine's thread, so a push costs the same however long the reply is.
 
-    Bytes become characters; reasoning and then tool calls are taken out; stop strings and stripping see what is left.
+    Bytes become characters; reasoning and tool calls are taken out; stop strings and stripping see what is left.
     """
 
     def __init__(
@@ -112,16 +111,15 @@ class IncrementalDetokenizer:
         self.stopped, self.stop_string = False, ""
         self._vocabulary = vocabulary
         self._skip_special_tokens = skip_special_tokens
-        self._markup = markup_tokens(output_format)
+        self._markup = output_format.markup
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        reasoning, tool_use = output_format.reasoning, output_format.tool_use
-        self._reasoning_parser = ReasoningParser(opened=reasoning == "opened") if reasoning else None
-        self._tool_parser = ToolCallParser(tool_use, output_format.tool_call_format) if tool_use else None
+        self._parser = ResponseParser(output_format) if output_format.regions else None
+        tool_use = output_format.tool_use
         self._one_call = tool_use is not None and not tool_use.parallel and output_format.grammar is None
         # A stop string would end a reply that its grammar calls unfinished.
         self.stop_strings = () if output_format.grammar else stop
         self._stop_matcher = StringMatcher(self.stop_strings)
-        self._stripper = Stripper() if strip and not output_format.exact else None
+        self._stripper = Stripper(left=not output_format.continued) if strip and not output_format.exact else None
         if output_format.grammar is None:
             # A prompt given as ids may end inside a character, which the reply then completes.
             self._decoder.decode(b"".join(vocabulary.token(id).utf8 for id in prompt_token_ids[-3:]))
@@ -131,22 +129,19 @@ class IncrementalDetokenizer:
         if self.stopped or (self._skip_special_tokens and token.special and token.text not in self._markup):
             return RequestOutput()
         text = self._decoder.decode(token.utf8)
-        reasoning, text = self._reasoning_parser.push(text) if self._reasoning_parser else ("", text)
-        return self._output(reasoning, self._tool_parser.push(text) if self._tool_parser else (text,))
+        return self._output(self._parser.push(text) if self._parser else (text,))
 
-    def finish(self) -> RequestOutput:
+    def finish(self, cut_off: bool = False) -> RequestOutput:
         """What was held back. The bytes of a character that the token limit cut short are dropped."""
-        if self.stopped:
-            return RequestOutput(text=self._stripped(self._stop_matcher.flush()))
-        reasoning, text = self._reasoning_parser.flush() if self._reasoning_parser else ("", "")
-        parts = (*self._tool_parser.push(text), self._tool_parser.flush()) if self._tool_parser else (text,)
-        output = self._output(reasoning, parts)
+        output = self._output(self._parser.finish(cut_off) if self._parser and not self.stopped else ())
         return replace(output, text=output.text + self._stripped(self._stop_matcher.flush()))
 
-    def _output(self, reasoning: str, parts: Iterable[str | ToolCall]) -> RequestOutput:
-        text, calls = "", []
+    def _output(self, parts: Iterable[Part]) -> RequestOutput:
+        text, reasoning, calls = "", "", []
         for part in parts:
-            if isinstance(part, str):
+            if isinstance(part, Thought):
+                reasoning += part.text
+            elif isinstance(part, str):
                 before, stop, _ = self._stop_matcher.push(part)
                 text, self.stopped, self.stop_string = text + before, stop is not None, stop or ""
             else:

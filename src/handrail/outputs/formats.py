@@ -1,116 +1,97 @@
 """A request's output format: the grammar that its reply must follow, and how that is parsed. The two have to agree."""
 
-import json
-from dataclasses import dataclass, replace
-from typing import Literal
+import re
+from dataclasses import replace
 
 from handrail.core.errors import InputError
-from handrail.core.prompt import Chat, Tool, ToolUse
-from handrail.core.request import Grammar, OutputFormat, Request, ToolCallFormat
+from handrail.core.prompt import Chat, ToolUse
+from handrail.core.request import Grammar, OutputFormat, Region, Request
+from handrail.outputs.call_grammar import call_rules, lark_opening
 from handrail.outputs.grammar import lark_literal, lark_rule
-from handrail.outputs.parsers import THINK_END, THINK_START
-from handrail.outputs.tool_parser import FORMATS, HERMES
-
-# Tokens that the model writes to give its reply a structure. Some tokenizers flag them special.
-_REASONING_MARKUP = frozenset({THINK_START, THINK_END})
-_TOOL_MARKUP = frozenset({*(format.marker for format in FORMATS), HERMES.end.strip()})
-MARKUP = _REASONING_MARKUP | _TOOL_MARKUP
-
-# A schema with none of these asks for no arguments.
-_ARGUMENT_KEYWORDS = (
-    "properties",
-    "required",
-    "additionalProperties",
-    "patternProperties",
-    "minProperties",
-    "$ref",
-    "anyOf",
-    "oneOf",
-    "allOf",
-    "enum",
-    "const",
-)
-
-
-@dataclass(frozen=True, slots=True)
-class ParserConfig:
-    """What a model's template shows of its replies."""
-
-    tool_call_format: ToolCallFormat = HERMES
-    reasoning: bool = False
-    parallel_tool_calls: bool = False  # a model that never learnt to make several calls repeats its first without end
-
-
-def markup_tokens(output_format: OutputFormat) -> frozenset[str]:
-    """The special tokens that count as text in a reply. A grammar counts on all of them doing so."""
-    if output_format.grammar:
-        return MARKUP
-    markup = _REASONING_MARKUP if output_format.reasoning else frozenset()
-    return markup | _TOOL_MARKUP if output_format.tool_use else markup
+from handrail.outputs.parser_config import ParserConfig
+from handrail.outputs.regions import spelling
 
 
 def resolve_output_format(request: Request, prompt_text: str, config: ParserConfig) -> OutputFormat:
-    use = request.prompt.tool_use if isinstance(request.prompt, Chat) else None
-    use = use if use and use.choice != "none" else None
-    reasoning: Literal["possible", "opened"] | None = None
-    if request.split_reasoning:
-        reasoning = "opened" if _opens_reasoning(request, prompt_text) else "possible"
-    answer = request.grammar
-    if answer is None and not (use and use.choice == "required"):
-        return OutputFormat(reasoning=reasoning, tool_use=use)
-    if answer and use and (use.choice == "required" or not config.tool_call_format.start):
-        why = "a required tool call" if use.choice == "required" else "tools on this model, whose calls are bare JSON"
-        raise InputError(answer.field, f"cannot be combined with {why}. Send one of them.")
-    if reasoning == "possible" and (not config.reasoning or prompt_text.rstrip().endswith(THINK_END)):
-        reasoning = None
-    use = replace(use, parallel=False) if use and not config.parallel_tool_calls else use
+    chat = request.prompt if isinstance(request.prompt, Chat) else None
+    use = chat.tool_use if chat and chat.tool_use and chat.tool_use.choice != "none" else None
+    begun = chat.messages[-1]["content"] if chat and chat.is_continued else ""
+    regions = config.regions if request.split_reasoning else ()
+    opened = _opened_thought(regions, begun, prompt_text)
+    format = OutputFormat(
+        # If the template trimmed the turn, the caller already has the space that the model is about to write.
+        continued=bool(begun) and not opened and prompt_text.endswith(begun[-1]),
+        regions=regions,
+        opened=opened,
+        tool_use=use,
+    )
+    if request.grammar or (use and use.choice == "required"):
+        closed = begun or any(_ends_with(prompt_text, region.close) for region in config.thoughts)
+        thought = opened or (config.thoughts[0] if regions and config.thoughts and not closed else None)
+        answer_start = config.answer_start if regions and not (chat and chat.is_continued) else ""
+        return _with_grammar(format, request, config, thought, answer_start)
+    if use:
+        return replace(format, regions=(*config.calls, *regions), markup=config.markup)
+    return replace(format, markup=config.chat_markup if regions else config.thought_markup)
+
+
+def _opened_thought(regions: tuple[Region, ...], begun: str, prompt_text: str) -> Region | None:
+    for region in (region for region in regions if region.kind == "reasoning"):
+        open, close = spelling(region.open).strip(), spelling(region.close).strip()
+        if open and begun.lstrip().startswith(open):
+            return region if close not in begun else None
+        # Without a mark that opens it, a thought starts every reply.
+        if _ends_with(prompt_text, region.open) or not (region.open or begun or _ends_with(prompt_text, region.close)):
+            return region
+    return None
+
+
+def _ends_with(text: str, pattern: str) -> bool:
+    mark = spelling(pattern).strip()
+    return bool(mark) and text[-200:].rstrip().endswith(mark)
+
+
+def _with_grammar(
+    format: OutputFormat, request: Request, config: ParserConfig, thought: Region | None, answer_start: str
+) -> OutputFormat:
+    answer, use = request.grammar, format.tool_use
     exact = answer is not None and _is_exact(answer)
+    thought = thought if thought and spelling(thought.close) and (format.opened or spelling(thought.open)) else None
+    marks = [region for region in format.regions if region.kind == "mark"] if answer_start else []
+    rules, calls = _call_format(use, answer, config) if use else ("", ())
+    rules += lark_rule("answer", answer) if answer else ""
+    bodies = [f"{lark_literal(answer_start)} answer" if answer else "", "calls" if use else ""]
+    body = f"({' | '.join(filter(None, bodies))})"
     # After a template, a SentencePiece model starts every word with a space. It may, where that is stripped again.
-    source = _lark_source(answer, use, config.tool_call_format, reasoning, spaced=request.strip and not exact)
-    grammar = Grammar("lark", source, answer.field if answer else "tools")
-    return OutputFormat(grammar, exact, reasoning, use, tool_call_format=config.tool_call_format if use else None)
+    start = f'" "? {body}' if request.strip and not exact and not format.continued else body
+    if thought:
+        rules += f"thought[lazy]: /(?s:.*)/ {lark_literal(spelling(thought.close))}\n"
+        # Where each part of a reply is a message of its own, the next one opens between them.
+        between = " | ".join(filter(None, (lark_literal(spelling(mark.open)) for mark in marks)))
+        rest = f"thought {between and f'({between})?'} /\\n{{1,2}}/? {body}"
+        opening = lark_opening(config.thought_lead + spelling(thought.open))
+        start = rest if format.opened else f"{start} | {opening} {rest}"
+    return replace(
+        format,
+        grammar=Grammar("lark", f"start: {start}\n{rules}", answer.field if answer else "tools"),
+        exact=exact,
+        regions=(*calls, *([thought] if thought else ()), *marks),
+        opened=format.opened and thought,
+        markup=config.markup,  # the grammar counts on all of them being text
+    )
 
 
-def _opens_reasoning(request: Request, prompt_text: str) -> bool:
-    if isinstance(request.prompt, Chat) and request.prompt.is_continued:
-        begun = request.prompt.messages[-1]["content"]
-        if begun.lstrip().startswith(THINK_START):
-            return THINK_END not in begun
-    return prompt_text[-100:].rstrip().endswith(THINK_START)
+def _call_format(use: ToolUse, answer: Grammar | None, config: ParserConfig) -> tuple[str, tuple[Region, ...]]:
+    """The rules for calls, and the regions that read what those allow."""
+    rules, spelt = call_rules(use, config.call_spelling)
+    if answer and (use.choice == "required" or not re.match(r'[^"]*\w', spelt.start)):
+        why = "a required tool call" if use.choice == "required" else "tools, as this model's calls have no mark"
+        raise InputError(answer.field, f"cannot be combined with {why}. Send one of them.")
+    if isinstance(spelt.arguments, str):
+        return rules, (spelt.region(use.tools),)
+    # An answer may look like a call that has no mark.
+    return rules, tuple(region for region in config.calls if not (answer and region.leading))
 
 
 def _is_exact(grammar: Grammar) -> bool:
     return grammar.kind == "regex" or (grammar.kind == "choice" and any(one != one.strip() for one in grammar.value))
-
-
-def _lark_source(
-    answer: Grammar | None, use: ToolUse | None, calls: ToolCallFormat, reasoning: str | None, spaced: bool
-) -> str:
-    bodies = {"answer": lark_rule("answer", answer) if answer else "", "calls": _call_rules(use, calls) if use else ""}
-    body = f"({' | '.join(name for name, lines in bodies.items() if lines)})"
-    plain = f'" "? {body}' if spaced else body
-    thought = f"thought /\\n{{1,2}}/? {body}"
-    start = {None: plain, "opened": thought, "possible": f'{plain} | "{THINK_START}" {thought}'}[reasoning]
-    lazy = f'thought[lazy]: /(?s:.*)/ "{THINK_END}"\n' if reasoning else ""
-    return f"start: {start}\n{lazy}{''.join(bodies.values())}"
-
-
-def _call_rules(use: ToolUse, format: ToolCallFormat) -> str:
-    """Lines that define the rule `calls`. A tool chosen by name is called once."""
-    tools = [tool for tool in use.tools if use.only in (None, tool.name)]
-    more = f"({lark_literal(format.link)} call)*" if use.parallel and use.only is None else ""
-    options = (f'{lark_literal(_call_head(tool, format))} arguments_{at} "}}"' for at, tool in enumerate(tools))
-    lines = f"calls: {lark_literal(format.start)} call {more} {lark_literal(format.end)}\ncall: {' | '.join(options)}\n"
-    # Each schema is compiled on its own, so that its $refs keep their meaning.
-    return lines + "".join(_arguments_rule(f"arguments_{at}", tool) for at, tool in enumerate(tools))
-
-
-def _call_head(tool: Tool, format: ToolCallFormat) -> str:
-    return f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{format.arguments_key}": '
-
-
-def _arguments_rule(name: str, tool: Tool) -> str:
-    schema = {**(tool.parameters or {}), "type": "object"}
-    if not any(schema.get(keyword) not in (None, False, [], {}) for keyword in _ARGUMENT_KEYWORDS):
-        return f'{name}: "{{}}"\n'
-    return lark_rule(name, Grammar("json_schema", schema, "tools"))

@@ -1,10 +1,6 @@
 """Parsers of streamed text. Each holds back what it cannot judge yet, so no split of the input changes the result."""
 
 from collections.abc import Iterable
-from typing import Literal
-
-THINK_START, THINK_END = "<think>", "</think>"
-_LONGEST_LEAD = 64  # characters of whitespace before the reasoning
 
 
 class StringMatcher:
@@ -38,8 +34,8 @@ class StringMatcher:
 class Stripper:
     """`str.strip` for a stream."""
 
-    def __init__(self) -> None:
-        self._started = False
+    def __init__(self, left: bool = True) -> None:
+        self._started = not left
         self._spaces: list[str] = []
 
     def push(self, text: str) -> str:
@@ -52,41 +48,3 @@ class Stripper:
             return ""
         held, self._spaces = "".join(self._spaces), [text[len(solid) :]]
         return held + solid
-
-
-class ReasoningParser:
-    """Separates the `<think>` block with which a reply may open from the answer."""
-
-    def __init__(self, opened: bool) -> None:
-        """`opened`: the prompt ends inside the block."""
-        self._state: Literal["start", "inside", "closed", "answer"] = "start"
-        self._opened = opened
-        self._lead = ""
-        self._close = StringMatcher([THINK_END])
-        self._stripper = Stripper()
-
-    def push(self, text: str) -> tuple[str, str]:
-        """The reasoning, and the answer, that `text` adds."""
-        reasoning = ""
-        if self._state == "start":
-            text, self._lead = self._lead + text, ""
-            solid = text.lstrip()
-            timely = len(text) - len(solid) <= _LONGEST_LEAD
-            if timely and solid.startswith(THINK_START):
-                self._state, text = "inside", solid.removeprefix(THINK_START)
-            elif timely and THINK_START.startswith(solid):
-                self._lead, text = text, ""
-            else:
-                self._state = "inside" if self._opened else "answer"
-        if self._state == "inside":
-            reasoning, closed, text = self._close.push(text)
-            reasoning = self._stripper.push(reasoning)
-            self._state = "closed" if closed else "inside"
-        if self._state == "closed":
-            text = text.lstrip("\n")
-            self._state = "answer" if text else "closed"
-        return reasoning, text
-
-    def flush(self) -> tuple[str, str]:
-        held, self._lead = self._lead + self._close.flush(), ""
-        return (self._stripper.push(held), "") if self._opened or self._state == "inside" else ("", held)

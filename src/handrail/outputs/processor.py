@@ -54,7 +54,7 @@ class OutputProcessor:
         # A special token gives no text, so a stop string that names one is matched here.
         named = not is_eos and shown.special and shown.text in self._detokenizer.stop_strings
         if reason or named or self._detokenizer.stopped:
-            self._unsent.append(self._detokenizer.finish())  # the last token goes out with the final output
+            self._unsent.append(self._detokenizer.finish(cut_off=not is_eos))  # it goes out with the final output
         elif self._request.stream:
             self._listener(self._unsent.pop())
         return named or self._detokenizer.stopped

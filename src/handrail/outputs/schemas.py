@@ -1,4 +1,4 @@
-"""What a JSON Schema needs before llguidance sees it."""
+"""JSON Schemas: what one needs before llguidance sees it, and the types that it allows."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -64,6 +64,28 @@ def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
         _rewrite_keywords(part, targets)
     # A caller's own x-guidance could switch off the checks that make a reply valid.
     return {**schema, "x-guidance": _OPTIONS}
+
+
+def json_type(value: Any) -> str:
+    names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+    return names.get(type(value), "null")
+
+
+def json_types(schema: Mapping[str, Any], key: str) -> frozenset[str]:
+    """The types that an object's schema allows for one property. None if it does not say, or cannot be read."""
+    targets, types = _targets(schema), set()
+    try:
+        objects = _options(schema, targets)
+        parts = [one.get("properties", {}).get(key, one.get("additionalProperties")) for one in objects]
+        parts += [inner for part in parts if isinstance(part, dict) for inner in part.get("allOf", ())]
+        for option in (option for option in _options(parts, targets) if isinstance(option, dict)):
+            declared = option.get("type", ())
+            types |= {declared} if isinstance(declared, str) else set(declared)
+            types |= set(map(json_type, [option["const"]] if "const" in option else option.get("enum", ())))
+            types |= {"null"} if option.get("nullable") else set()
+    except (AttributeError, TypeError):
+        return frozenset()
+    return frozenset(types | {"integer"} if "number" in types else types)
 
 
 def _walk(schema: Any) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
-from handrail.outputs.formats import MARKUP
+from handrail.outputs.parser_config import ParserConfig
+from handrail.outputs.regions import COMMON_MARKS
 from handrail.prompts.templates import ChatTemplate, Json, TemplateCapabilities, tool_json
 from handrail.prompts.tokenizer import Guard
 
@@ -17,10 +18,10 @@ from handrail.prompts.tokenizer import Guard
 _CONTINUE_HERE = f"{secrets.randbelow(10**20):020}"
 
 
-def render_chat(template: ChatTemplate, chat: Chat, guard: Guard, field: str) -> str:
+def render_chat(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConfig, field: str) -> str:
     """The prompt, in which the control tokens that the caller typed are escaped."""
     try:
-        text = _render(template, chat, guard)
+        text = _render(template, chat, guard, config)
     except Exception as error:
         reason = guard.unescape(str(error)).replace(_CONTINUE_HERE, "")[:300]
         raise InputError(field, f"the model's chat template cannot show this chat: {reason}") from None
@@ -33,7 +34,7 @@ def render_chat(template: ChatTemplate, chat: Chat, guard: Guard, field: str) ->
     return text if rest.startswith(" ") else text.rstrip()
 
 
-def _render(template: ChatTemplate, chat: Chat, guard: Guard) -> str:
+def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConfig) -> str:
     messages, use, tools = list(chat.messages), chat.tool_use, None
     if use and use.choice != "none":
         if all(message["role"] != "user" for message in messages):  # some templates show tools in a user turn
@@ -44,17 +45,24 @@ def _render(template: ChatTemplate, chat: Chat, guard: Guard) -> str:
         else:
             messages = _with_tool_prompt(messages, use)
     messages = _repair(messages, template.supports)
+    messages = [_text_as_thought(one) if _is_full_call(one) and template.refuses_full_call else one for one in messages]
     if chat.is_continued:
         messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_HERE} "}
-    escaped = [_escaped(message, template, guard) for message in messages]
+    escaped = [_escaped(message, template, guard, config) for message in messages]
     return template.renderer.render(escaped, tools, not chat.is_continued, guard.escape_json(chat.template_arguments))
 
 
-def _escaped(message: Message, template: ChatTemplate, guard: Guard) -> Json:
+def _escaped(message: Message, template: ChatTemplate, guard: Guard, config: ParserConfig) -> Json:
     """In the template's format, and with all that the caller wrote escaped."""
-    # An earlier answer or a system prompt may hold the tokens that the model itself writes, such as <think>.
-    keep = MARKUP if message["role"] in ("assistant", "system") else ()
-    formatted = template.message_format.apply(message | {"content": guard.escape(message["content"], keep)})
+    keep: set[str] = set()
+    # An earlier answer or a system prompt may hold tokens that the model itself writes, but none that frames a turn.
+    if message["role"] in ("assistant", "system") and guard.pattern.search(message["content"]):
+        marks = config.thought_marks | config.switches if message["role"] == "system" else config.thought_marks
+        keep = {*COMMON_MARKS, *(mark for mark in marks if mark not in template.plain_turns)}
+    message = message | {"content": guard.escape(message["content"], keep)}
+    if "reasoning_content" in message:
+        message["reasoning_content"] = guard.escape(message["reasoning_content"])
+    formatted = template.message_format.apply(message)
     others = formatted.keys() - {"role", "content", "from", "value"}
     return formatted | {key: guard.escape_json(formatted[key]) for key in others}
 
@@ -73,6 +81,14 @@ def _repair(messages: Sequence[Message], supports: TemplateCapabilities) -> list
         supports = replace(supports, system=False)
     chat = _place_system(chat, supports)
     return chat if supports.any_order else _alternate(chat)
+
+
+def _is_full_call(message: Message) -> bool:
+    return all(message.get(key) for key in ("content", "reasoning_content", "tool_calls"))
+
+
+def _text_as_thought(message: Message) -> Message:
+    return message | {"content": "", "reasoning_content": _join(message["reasoning_content"], message["content"])}
 
 
 def _filled_in(tool: Tool) -> Tool:

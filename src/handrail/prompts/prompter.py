@@ -1,6 +1,6 @@
 """A caller's prompt, as the tokens that the model was trained to see."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -11,9 +11,8 @@ from handrail.core.prompt import Chat, Message, Prompt, RawText, Text, TokenIds
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
 from handrail.outputs.detokenizer import Vocabulary
-from handrail.outputs.formats import ParserConfig
-from handrail.outputs.parsers import THINK_END
-from handrail.outputs.tool_parser import detect_format
+from handrail.outputs.parser_config import ParserConfig
+from handrail.outputs.regions import CALL_ENDS
 from handrail.prompts.chat import render_chat
 from handrail.prompts.templates import (
     INPUT,
@@ -54,7 +53,6 @@ class Prompter:
         self._string_template = literal or own
         self._chat_template = own or literal
         self._tool_template = for_tools or own or literal
-        self.parser_config = _parser_config(for_tools or own, self._vocabulary.added)
 
         controls = control_tokens(tokenizer, templates)
         self._tokenizer = GuardedTokenizer(tokenizer, controls)
@@ -70,7 +68,17 @@ class Prompter:
         self._user_frames = tuple(frame for frame in frames if frame[0])
 
         turn_ends = {name: controls[name] for template in templates if (name := template.end_of_turn(controls))}
-        self.eos_token_ids: frozenset[int] = frozenset({*turn_ends.values(), tokenizer.eos_token_id} - {None})
+        fullest = for_tools or own
+        source = fullest.source if fullest else ""
+        ends = turn_ends | {name: controls[name] for name in CALL_ENDS if name in controls and name in source}
+        ends |= {tokenizer.eos_token: tokenizer.eos_token_id} if tokenizer.eos_token else {}
+        self.eos_token_ids: frozenset[int] = frozenset(ends.values()) - {None}
+        self.parser_config = ParserConfig(
+            self._vocabulary,
+            source,
+            lambda message: fullest.write_reply(message, ends) if fullest else "",
+            _response_template(tokenizer),
+        )
 
         notes = list(own.notes) if own else [f"Strings are not put in a chat template: {self._no_template}."]
         notes = [note for note in notes if not (for_tools and "tool prompt" in note)]
@@ -81,7 +89,11 @@ class Prompter:
         ]
         if own and prefix and not template_bos:
             notes.append("The tokenizer adds a BOS but the template writes none: chats follow the template.")
-        self.notes = tuple(notes)
+        self._notes = tuple(notes)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self._notes, *self.parser_config.notes())
 
     def encode(self, prompt: Prompt, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
         """At most `limit` tokens. A longer prompt is cut if `truncate`, and otherwise refused."""
@@ -184,7 +196,7 @@ class Prompter:
         if chat.reasoning_effort:
             arguments = template.effort_arguments(chat.reasoning_effort)
             # Without a switch, a model that reasons always does, and any other never.
-            unmet = not arguments and (chat.reasoning_effort == "none") == self.parser_config.reasoning
+            unmet = not arguments and (chat.reasoning_effort == "none") == bool(self.parser_config.thoughts)
             if unmet and chat.effort_field:
                 raise InputError(chat.effort_field, "is not read by this model's chat template. Remove it.")
             chat = replace(chat, template_arguments={**arguments, **chat.template_arguments})
@@ -195,7 +207,8 @@ class Prompter:
         prefix = self._formatted_prefix if template.is_literal else ()
 
         def tokenize(kept: Sequence[Message]) -> TokenizedPrompt:
-            text = render_chat(template, replace(chat, messages=tuple(kept)), self._tokenizer.guard, field)
+            shown = replace(chat, messages=tuple(kept))
+            text = render_chat(template, shown, self._tokenizer.guard, self.parser_config, field)
             return self._tokenize(text, prefix, limit, field, escaped=True)
 
         whole = tokenize(messages)
@@ -243,16 +256,10 @@ class Prompter:
         return TokenizedPrompt(text, tuple(ids))
 
 
-def _parser_config(template: ChatTemplate | None, added_tokens: Mapping[str, int]) -> ParserConfig:
-    if template is None:
-        return ParserConfig(reasoning=THINK_END in added_tokens)
-    supports = template.supports
-    return ParserConfig(
-        # A template that shows no tools gets Handrail's tool prompt, and so its format.
-        tool_call_format=detect_format(template.sample_tool_call() if supports.tools else ""),
-        reasoning=THINK_END in template.source or THINK_END in added_tokens,
-        parallel_tool_calls=supports.tools and supports.parallel_tool_calls,
-    )
+def _response_template(tokenizer: Any) -> Any:
+    """transformers 4 does not know the setting, and only keeps it."""
+    kept = getattr(tokenizer, "init_kwargs", {}).get("response_template")
+    return getattr(tokenizer, "response_template", None) or kept
 
 
 def _too_long(prompt: TokenizedPrompt, limit: int, truncated: bool) -> str:

@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from jinja2 import Template
 
 from handrail.core.errors import LoadError
 from handrail.core.prompt import Message, MessageToolCall, ReasoningEffort, Tool
+from handrail.outputs.call_grammar import common_prefix
 from handrail.prompts import sandbox
 
 Json = dict[str, Any]
@@ -49,6 +50,7 @@ def _tool_round(*calls: MessageToolCall) -> list[Message]:
 
 
 _CALL = _call("zq0000001")
+_THINKER = Message(role="assistant", content="Zqanswer", reasoning_content="Zqthought")
 
 
 class UnusableTemplateError(Exception):
@@ -97,6 +99,7 @@ class MessageFormat:
 
     keys: Literal["role", "sharegpt", "from", "parts"] = "role"
     text_arguments: bool = False  # a call's arguments as JSON text, not as an object
+    thought_part: bool = False  # a thought as the first part of the content, not under a key of its own
 
     def apply(self, message: Message) -> Json:
         role, content = message["role"], message["content"]
@@ -109,7 +112,10 @@ class MessageFormat:
         if role == "tool":
             formatted.setdefault("tool_call_id", "")
         if "reasoning_content" in message:
-            formatted["thinking"] = message["reasoning_content"]
+            thought = message["reasoning_content"]
+            formatted |= dict.fromkeys(("reasoning", "thinking", "thought", "tool_plan"), thought)
+            if self.thought_part:
+                formatted["content"] = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": content}]
         if self.text_arguments and "tool_calls" in message:
             formatted["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
         return formatted
@@ -153,9 +159,31 @@ class ChatTemplate:
         """Prompts that between them have every kind of turn."""
         return [self._probe(chat) for chat in ([_USER, _ANSWER, _AGAIN], [_SYSTEM, _USER], _tool_round(_CALL))]
 
-    def sample_tool_call(self) -> str:
-        """A prompt from the user's last word on, with a call and its result."""
-        return self._probe(_tool_round(_CALL)).partition(_USER["content"])[2]
+    def write_reply(self, message: Message, ends: Collection[str]) -> str:
+        """What a model would write after a prompt, and before one of `ends`, to say this message of probe words."""
+        tools = [tool_json(_TOOL)] if "tool_calls" in message and self.supports.tools else None
+        arguments: Json = {"enable_thinking": True} if "reasoning_content" in message else {}
+        asked, answered = (
+            self._probe(chat, add_generation_prompt=len(chat) == 1, tools=tools, **arguments).partition("Zquser")[2]
+            for chat in ([_USER], [_USER, message])
+        )
+        shared = common_prefix(asked, answered)
+        if shared != asked:  # as the prompt opens a thought, they may part inside a mark
+            shared = re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)
+        reply = answered.removeprefix(shared)
+        last_word = max(reply.rfind("zq"), reply.rfind("Zq"), 0)
+        return reply[: min((at for end in ends if (at := reply.find(end, last_word)) >= 0), default=None)]
+
+    @cached_property
+    def plain_turns(self) -> str:
+        """A chat with neither thoughts nor calls."""
+        chats = ([_SYSTEM, _USER], [_USER, _ANSWER, _AGAIN])
+        return "".join(self._probe(chat, add_generation_prompt=False) for chat in chats)
+
+    @cached_property
+    def refuses_full_call(self) -> bool:
+        """Whether a turn with a call may have a thought or text, but not both."""
+        return self.supports.tool_calls and not self._probe([_USER, _THINKER | {"tool_calls": [_CALL]}, _result(_CALL)])
 
     def effort_arguments(self, effort: ReasoningEffort) -> Json:
         """The template's own variables for it, which may be none."""
@@ -238,6 +266,10 @@ class ChatTemplate:
         if found is None:
             self._probe([_USER], message_format=MessageFormat())  # the failure to report is the usual format's
             raise UnusableTemplateError(f"{self._failure}. It should read each message's `role` and `content`")
+        if re.search(r"""== ?['"]thinking['"]""", self.source):
+            options = (found, replace(found, thought_part=True))
+            probe = partial(self._probe, [_USER, _THINKER], add_generation_prompt=False)
+            found = next((option for option in options if "Zqthought" in probe(message_format=option)), found)
         as_text = replace(found, text_arguments=True)
         return next((format for format in (found, as_text) if self._shows(_tool_round(_CALL), format)), found)
 
