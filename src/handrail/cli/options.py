@@ -58,7 +58,7 @@ def with_settings(*without: type[BaseModel]) -> Callable[[Command], Command]:
         def run(**arguments: Any) -> None:
             given = {flag.name: arguments.pop(flag.name) for flag in flags}
             settings = {name: _value(name, value) for name, value in given.items() if value is not None}
-            SettingsSources(settings, warn=False)  # refuses a bad flag before the command imports torch
+            SettingsSources(settings, warn=False)  # refuses a bad flag before the command's slow imports
             command(**arguments, settings=settings)
 
         run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]

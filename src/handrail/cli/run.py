@@ -51,7 +51,7 @@ def serve(
     path = hosts.choose_model(model, os.environ)
 
     def load() -> "Service":
-        from handrail.assembly import load_service  # imports torch, so the port opens first
+        from handrail.assembly import load_service  # may import torch, so the port opens first
 
         return load_service(path, settings)
 

@@ -1,0 +1,77 @@
+"""Seconds from a new process to its first token, beside llama.cpp's and the time that importing torch takes.
+
+    python -m benchmarks.cold_start HuggingFaceTB/SmolLM2-360M-Instruct --gguf model-f16.gguf
+
+The files are in the page cache: an untimed round comes first. Contenders take turns, and the median is shown.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from handrail.core.resources import available_cores
+
+QUESTION = "What is the capital of France?"
+# Each prints when it has its token. How long a process then takes to end is not counted.
+HANDRAIL = f"""
+import sys
+from handrail import EndpointHandler
+handler = EndpointHandler(sys.argv[1], quantize=sys.argv[2])
+print(handler({{"inputs": {QUESTION!r}, "parameters": {{"max_new_tokens": 1}}}}), flush=True)
+"""
+LLAMA_CPP = f"""
+import sys
+from llama_cpp import Llama
+model = Llama(sys.argv[1], n_threads=int(sys.argv[2]), n_threads_batch=int(sys.argv[2]), verbose=False)
+print(model.create_chat_completion([{{"role": "user", "content": {QUESTION!r}}}], max_tokens=1), flush=True)
+"""
+
+
+def seconds_to_first_line(program: str, *arguments: str, source: str | None = None) -> float:
+    environment = os.environ | ({"PYTHONPATH": source} if source else {})
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-c", program, *arguments], stdout=subprocess.PIPE, env=environment
+    ) as child:
+        line = child.stdout.readline()
+        seconds = time.perf_counter() - start
+    if not line or child.returncode:
+        raise SystemExit(f"This failed:\n{program}")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a folder or a Hub id")
+    parser.add_argument("--quantize", default="none")
+    parser.add_argument("--gguf", help="the same model for llama-cpp-python")
+    parser.add_argument("--against", metavar="SRC", help="the src folder of another version of Handrail")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    patterns = ["*.json", "*.jinja", "*.safetensors"]
+    folder = args.model if Path(args.model).is_dir() else snapshot_download(args.model, allow_patterns=patterns)
+
+    contenders = {
+        "Handrail": lambda: seconds_to_first_line(HANDRAIL, folder, args.quantize),
+        "import torch": lambda: seconds_to_first_line("import torch; print(flush=True)"),
+    }
+    if args.gguf:
+        contenders["llama.cpp"] = lambda: seconds_to_first_line(LLAMA_CPP, args.gguf, str(available_cores()))
+    if args.against:
+        contenders[args.against] = lambda: seconds_to_first_line(HANDRAIL, folder, args.quantize, source=args.against)
+    rounds = [{name: run() for name, run in contenders.items()} for _ in range(args.rounds + 1)][1:]
+
+    medians = {name: statistics.median(each[name] for each in rounds) for name in contenders}
+    print("| Process | Seconds | Handrail's time, as a multiple |\n|---|---|---|")
+    for name, seconds in medians.items():
+        print(f"| {name} | {seconds:.2f} | {medians['Handrail'] / seconds:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
