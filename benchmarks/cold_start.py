@@ -3,6 +3,7 @@
     python -m benchmarks.cold_start HuggingFaceTB/SmolLM2-360M-Instruct --gguf model-f16.gguf
 
 The files are in the page cache: an untimed round comes first. Contenders take turns, and the median is shown.
+llama.cpp is given the prompt's token ids, so its file needs no tokenizer.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
 
 from handrail.core.resources import available_cores
 
@@ -25,11 +27,11 @@ from handrail import EndpointHandler
 handler = EndpointHandler(sys.argv[1], quantize=sys.argv[2])
 print(handler({{"inputs": {QUESTION!r}, "parameters": {{"max_new_tokens": 1}}}}), flush=True)
 """
-LLAMA_CPP = f"""
+LLAMA_CPP = """
 import sys
 from llama_cpp import Llama
 model = Llama(sys.argv[1], n_threads=int(sys.argv[2]), n_threads_batch=int(sys.argv[2]), verbose=False)
-print(model.create_chat_completion([{{"role": "user", "content": {QUESTION!r}}}], max_tokens=1), flush=True)
+print(next(model.generate(list(map(int, sys.argv[3:])), temp=0)), flush=True)
 """
 
 
@@ -62,7 +64,12 @@ def main() -> None:
         "import torch": lambda: seconds_to_first_line("import torch; print(flush=True)"),
     }
     if args.gguf:
-        contenders["llama.cpp"] = lambda: seconds_to_first_line(LLAMA_CPP, args.gguf, str(available_cores()))
+        chat = [{"role": "user", "content": QUESTION}]
+        ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=False
+        )
+        numbers = [str(number) for number in (available_cores(), *ids)]
+        contenders["llama.cpp"] = lambda: seconds_to_first_line(LLAMA_CPP, args.gguf, *numbers)
     if args.against:
         contenders[args.against] = lambda: seconds_to_first_line(HANDRAIL, folder, args.quantize, source=args.against)
     rounds = [{name: run() for name, run in contenders.items()} for _ in range(args.rounds + 1)][1:]
