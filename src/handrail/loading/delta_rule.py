@@ -38,7 +38,10 @@ def _check(rule: Callable[..., Any], layer: Any, tokens: int, dtype: torch.dtype
     def noise(*shape: int) -> torch.Tensor:
         return torch.randn(1, *shape, generator=chance).to(device)
 
-    heads, keys = layer.num_v_heads, (tokens, layer.num_k_heads, layer.head_k_dim)
+    # In some versions the layer repeats its key heads itself, and in others the rule does.
+    repeats = "repeat_interleave" in inspect.unwrap(type(layer).forward).__code__.co_names
+    heads = layer.num_v_heads
+    keys = (tokens, heads if repeats else layer.num_k_heads, layer.head_k_dim)
     inputs = [noise(*shape).to(dtype) for shape in (keys, keys, (tokens, heads, layer.head_v_dim))]
     options = {
         "g": -noise(tokens, heads).abs() / 50,

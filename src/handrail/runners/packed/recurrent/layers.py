@@ -13,7 +13,9 @@ import torch
 from transformers.activations import ACT2FN
 
 _KINDS = ("GatedDeltaNet", "ShortConv")
-_CONVOLUTION, _DELTA_RULE = "causal_conv1d_forward", "torch_chunk_gated_delta_rule"
+_DELTA_RULE = "torch_chunk_gated_delta_rule"
+# The first takes a module. Earlier releases, such as the one that runs on torch 2.5, call the second with its tensors.
+_MODULE_CONVOLUTION, _CONVOLUTION = "causal_conv1d_forward", "causal_conv1d_fn"
 
 # transformers' delta rule for one sequence, in chunks. It is flash-linear-attention's on a GPU that has that.
 ChunkRule = Callable[..., tuple[torch.Tensor, torch.Tensor]]
@@ -42,23 +44,26 @@ class Recurrence(Protocol):
 
 def recurrent_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     kinds = (module for module in model.modules() if type(module).__name__.endswith(_KINDS))
-    return [layer for layer in kinds if _CONVOLUTION in _own_forward(layer).__code__.co_names]
+    return [layer for layer in kinds if {_MODULE_CONVOLUTION, _CONVOLUTION} & {*_own_forward(layer).__code__.co_names}]
 
 
 def packed_forward(layer: torch.nn.Module, current: Callable[[], Recurrence]) -> Callable[..., Any]:
     forward = _own_forward(layer)
     chunk_rule = forward.__globals__.get(_DELTA_RULE)
 
-    def convolve(conv: Any, inputs: torch.Tensor, cache: None, index: int, activation: str = "", **_: Any) -> Any:
-        outputs = current().convolve(inputs[0].T.to(conv.weight.dtype), conv.weight[:, 0])
-        outputs = outputs if conv.bias is None else outputs + conv.bias
+    def convolve(inputs: torch.Tensor, weight: torch.Tensor, bias: Any = None, activation: str = "", **_: Any) -> Any:
+        outputs = current().convolve(inputs[0].T.to(weight.dtype), weight)
+        outputs = outputs if bias is None else outputs + bias
         return (ACT2FN[activation](outputs) if activation else outputs).to(inputs.dtype).T[None]
+
+    def convolve_by(conv: Any, inputs: torch.Tensor, cache: None, index: int, activation: str = "", **_: Any) -> Any:
+        return convolve(inputs, conv.weight[:, 0], conv.bias, activation)
 
     def delta_rule(query: Any, key: Any, value: Any, g: Any, beta: Any, **_: Any) -> tuple[torch.Tensor, None]:
         assert chunk_rule is not None
         return current().delta_rule(DeltaInputs(query[0], key[0], value[0], g[0], beta[0]), chunk_rule)[None], None
 
-    names = {**forward.__globals__, _CONVOLUTION: convolve, _DELTA_RULE: delta_rule}
+    names = {**forward.__globals__, _MODULE_CONVOLUTION: convolve_by, _CONVOLUTION: convolve, _DELTA_RULE: delta_rule}
     del names["__name__"]  # or torch.compile would look the names up in that module
     return MethodType(FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__), layer)
 
