@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from handrail.assembly import load_transformers_model, plan_for
-from handrail.core.errors import LoadError
 from handrail.loading.hardware import named_hardware
 from handrail.loading.int8 import linear
 from handrail.loading.int8.linear import Int8Linear, dense_product, use_kernel
@@ -94,13 +93,6 @@ def test_an_adapter_applies_on_top_inside_a_graph(tmp_path, no_kernel, dora):
     runner = captured_runner(model, record_and_replay, max_batch_size=2, speculation=False)
     assert runner.graphs
     assert_matches(rounded(adapted), serve(runner, [asking(text(30), 3), asking(text(5), 3)], speculation=False)[0])
-
-
-@pytest.mark.parametrize("start", ["pissa", "olora"])
-def test_an_adapter_that_rewrites_its_base_is_refused(tmp_path, no_kernel, start):
-    upload_adapter(tmp_path / "adapter", tmp_path / "base", init_lora_weights=start)
-    with pytest.raises(LoadError, match="rewrites its base.*Set quantize"):
-        loaded(tmp_path / "adapter")
 
 
 @pytest.mark.skipif(not BITSANDBYTES_ON_CPU, reason="needs bitsandbytes on a CPU")

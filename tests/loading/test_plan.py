@@ -110,6 +110,13 @@ def test_no_gpu_runs_llm_int8(needs, settings):
     assert all(option.needs_bitsandbytes == bool(needs.stored_format) for option in in_8_bits)
 
 
+def test_an_adapter_that_rewrites_its_base_gets_llm_int8_only_if_it_asks():
+    needs = replace(LLAMA, rewrites_base=True)
+    assert plan(needs, "t4").usable[0].quantize == "int4"
+    asked = plan(needs, "t4", quantize="int8").usable[0]
+    assert (asked.needs_bitsandbytes, asked.graphs) == (True, False)
+
+
 def test_graphs_need_one_gpu_and_packed():
     cases = [("t4", {}), ("t4x2", {}), ("t4", {"runner": "sequential"}), ("cpu-32gb", {})]
     assert [plan(LLAMA, name, **settings).usable[0].graphs for name, settings in cases] == [True, False, False, False]

@@ -40,6 +40,7 @@ class MemoryEstimate:
     stored_bits: int | None = None
     attention: tuple[str, ...] = ("flash_attention_2", "sdpa", "eager")
     fits_float16: bool = True
+    rewrites_base: bool = False  # an adapter does, as it loads
     fused_bytes: Mapping[str, int] = field(default_factory=dict)  # by `quantize`; empty if `fused` declines
     fused_declines: str | None = None
     draft: "MemoryEstimate | None" = None  # of a draft model other than the model itself
@@ -78,6 +79,7 @@ def estimate_memory(
         stored_bits=bits,
         attention=checkpoint.layout.attention,
         fits_float16=text.model_type not in _OVERFLOW_FLOAT16,
+        rewrites_base=bool(checkpoint.adapter and checkpoint.adapter.config.changes_base),
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,
     )

@@ -14,7 +14,6 @@ from handrail.loading.accounting import Ledger
 from handrail.loading.adapter import Adapter
 from handrail.loading.adapter_config import FILE
 from handrail.loading.dora import freeze_dora
-from handrail.loading.int8.linear import Int8Linear
 from handrail.loading.repo import some
 from handrail.loading.transformers_model import quietly
 
@@ -25,11 +24,6 @@ _FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
 def with_adapter(model: Any, adapter: Adapter) -> Any:
     """Not merged: adding it to 16-bit or quantised weights would round much of it away."""
     dry_run = model.device.type == "meta"
-    if adapter.config.changes_base and any(isinstance(layer, Int8Linear) for layer in model.modules()):
-        raise LoadError(
-            f"The adapter {adapter.file} rewrites its base as it loads, which 8-bit weights do not allow. Set quantize "
-            "to none, or save it with peft's path_initial_model_for_weight_conversion, which makes it a plain LoRA."
-        )
     config = _peft_config(adapter, dry_run)
     ledger = Ledger(adapter.weights, model.dtype, dry_run=dry_run)
     tensors = {_PREFIX + name: tensor for name, tensor in ledger.state_dict().items()}

@@ -161,7 +161,7 @@ def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Setting
     usable = tuple(index for index in indexes if _has_room(hardware.gpus[index]))
     choices = _choices(estimate, settings)
     has_triton = "triton" in hardware.packages and hardware.gpus[roomiest[0]].capability >= _TRITON_CAPABILITY
-    if choices == _ALL and not has_triton:
+    if choices == _ALL and (not has_triton or estimate.rewrites_base):
         choices = ("none", "int4", "int8")  # without their kernel, 8 bits are several times slower than 4
     stored_llm_int8 = estimate.stored_format == "bitsandbytes" and estimate.stored_bits == 8
     for quantize in choices:
@@ -172,7 +172,11 @@ def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Setting
             if modern and dtype != "float32" and "flash_attn" in hardware.packages:
                 option = replace(option, attention=estimate.attention[0])
             graphs = len(gpus) == 1 and settings.runner != "sequential"
-            yield replace(option, weight_only_int8=quantize == "int8" or stored_llm_int8, graphs=graphs)
+            in_8_bits = quantize == "int8" or stored_llm_int8
+            if in_8_bits and estimate.rewrites_base:  # peft can do that to LLM.int8's layers, and not to ours
+                yield option
+            else:
+                yield replace(option, weight_only_int8=in_8_bits, graphs=graphs)
 
 
 def _has_room(gpu: Gpu) -> bool:
