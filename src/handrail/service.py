@@ -50,6 +50,7 @@ class Service:
         try:
             self.vocabulary = Vocabulary(checkpoint.tokenizer)
             self.prompter = Prompter(checkpoint.tokenizer, settings)
+            self.has_chat_template = self.prompter.has_chat_template
             named = checkpoint.eos_token_ids | self.prompter.eos_token_ids
             self.eos_token_ids = frozenset(token for token in named if 0 <= token < self.vocab_size)
             self.grammars = GrammarCompiler(self._token_bytes, self.vocab_size, self.eos_token_ids)

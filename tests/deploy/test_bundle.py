@@ -36,8 +36,7 @@ handler = module.EndpointHandler(sys.argv[1])
 async def call():
     return handler({"inputs": "Hi", "parameters": {"max_new_tokens": 4}})
 import handrail.server.mount
-from importlib.resources import files
-assert files("handrail.server").joinpath("playground.html").read_bytes()
+assert "<script" in handrail.server.playground.render_page()
 assert "def mount" in inspect.getsource(handrail.server.mount.mount)  # Triton compiles kernels from their source
 print(json.dumps([handrail.__file__, asyncio.run(call())]))
 """

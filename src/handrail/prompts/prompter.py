@@ -52,6 +52,7 @@ class Prompter:
         templates = [template for template in (own, for_tools, literal) if template]
         self._string_template = literal or own
         self._chat_template = own or literal
+        self.has_chat_template = self._chat_template is not None
         self._tool_template = for_tools or own or literal
 
         controls = control_tokens(tokenizer, templates)

@@ -138,6 +138,7 @@ class Info(TypedDict):
     sha: None
     docker_label: None
     plan: Json
+    has_chat_template: bool
 
 
 class TgiError(TypedDict):

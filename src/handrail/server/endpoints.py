@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from importlib.resources import files
 from typing import Any
 
 from starlette.requests import Request as HTTPRequest
@@ -22,6 +21,7 @@ from handrail.protocols.api import APIRequest
 from handrail.protocols.base import ErrorFormat, GenerationRequest, Json, StreamEncoder
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.middleware import JSONResponse, RequestContext, get_context, is_authorized
+from handrail.server.playground import render_page
 from handrail.server.state import CustomHandler, ServerState
 
 # Proxies close a stream that stays silent, as one does while it is queued or in prefill.
@@ -79,6 +79,7 @@ class _Generation:
         self._parts: dict[int, list[RequestOutput]] = defaultdict(list)
         self._finished: dict[int, RequestOutput] = {}
         context.cleanup.callback(context.state.service.submit(prepared, self._queue.put))
+        context.num_submitted = len(prepared)
 
     async def wait(self) -> list[RequestOutput]:
         while len(self._finished) < len(self._prepared):
@@ -213,7 +214,8 @@ async def chat_tokenize(request: HTTPRequest) -> Response:
     context = get_context(request)
 
     def respond() -> Response:
-        tokens, text = _tokenize(openai.ChatCompletionRequest, context)
+        is_raw = "inputs" in context.body and "messages" not in context.body
+        tokens, text = _tokenize(tgi.GenerateRequest if is_raw else openai.ChatCompletionRequest, context)
         return JSONResponse(tgi.ChatTokenizeResponse(tokenize_response=tokens, templated_text=text))
 
     return await context.run_in_thread(respond)
@@ -263,6 +265,7 @@ async def info(request: HTTPRequest) -> Response:
         sha=None,
         docker_label=None,
         plan=dict(service.plan),
+        has_chat_template=service.has_chat_template,
     )
     return JSONResponse(facts)
 
@@ -292,7 +295,7 @@ async def metrics(request: HTTPRequest) -> Response:
 
 async def playground(request: HTTPRequest) -> Response:
     """A browser cannot send a key with a link, so the refusal is the page itself, which holds nothing and asks."""
-    page = files(__package__).joinpath("playground.html").read_bytes()
+    page = render_page()
     if is_authorized(request.headers, get_context(request).state.settings):
         return HTMLResponse(page, headers=_PAGE_HEADERS)
     return HTMLResponse(page, 401, _PAGE_HEADERS | {"www-authenticate": "Bearer"})
