@@ -14,6 +14,7 @@ from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.hardware import Hardware, this_machine
 from handrail.loading.memory import MemoryEstimate, estimate_memory
 from handrail.loading.plan import LoadOption, Plan, Quantize, make_plan
+from handrail.loading.sources import describe_sources
 from handrail.runners import UnsupportedError
 from handrail.service import Service
 
@@ -40,7 +41,7 @@ def start(checkpoint: Checkpoint, plan: Plan | None = None) -> Service:
     """Take the plan's best option, and the next when memory really runs out. Stop at a fault that none can cure."""
     plan = plan or plan_for(checkpoint)  # a model that cannot fit is refused before its gigabytes are fetched
     checkpoint = checkpoint.download()
-    for note in (*checkpoint.notes, *plan.notes):
+    for note in (describe_sources(checkpoint), *checkpoint.notes, *plan.notes):
         logger.info("%s", note)
     options = list(plan.usable)
     better = plan.above(options[0])
@@ -137,9 +138,7 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
     draft_model = _draft_model(checkpoint, runner, drafter) if option.draft else None
     name = runner.capabilities.name
     plan = option.as_json() | {"runner": name, "passed_over": list(passed_over)}
-    service = Service(checkpoint, runner, plan, draft_model)
-    logger.info("Ready, on the runner %s.", name)
-    return service
+    return Service(checkpoint, runner, plan, draft_model)
 
 
 def _draft_model(checkpoint: Checkpoint, target: Runner, drafter: Runner | None) -> DraftModel | None:

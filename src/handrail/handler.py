@@ -34,6 +34,7 @@ class EndpointHandler:
         self._close = weakref.finalize(self, self._service.close)
         if self._service.settings.extend_host:
             extend_host(self, self._service, overridden=type(self).__call__ is not EndpointHandler.__call__)
+        logger.info("Ready, on the runner %s.", self._service.engine.capabilities.name)
 
     def __call__(self, payload: Mapping[str, Any]) -> Any:
         """A list with one reply for each input, in order, unless the settings give it another shape."""

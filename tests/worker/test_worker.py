@@ -124,6 +124,7 @@ def test_streams_and_the_other_routes(remote, local):
     reply = sdk.chat.completions.create(**chat | forced, parallel_tool_calls=False)
     assert reply.choices[0].message.tool_calls[0].function.name == "wave"
     assert [token["text"] for token in remote.http.post("/tokenize", json={"inputs": "Hi"}).json()][-2:] == ["H", "i"]
+    assert remote.http.post("/v1/messages/count_tokens", json={"messages": chat["messages"]}).json()["input_tokens"] > 2
     assert remote.http.get("/info").json()["plan"]["runner"] == local._service.plan["runner"]
 
 

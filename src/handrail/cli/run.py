@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from handrail.cli.options import Model, note, with_settings
-from handrail.core.errors import BatchError
+from handrail.core.errors import BatchError, HandrailError
 from handrail.core.settings import (
     GenerationSettings,
     HandlerSettings,
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 _HELP = "A folder or a Hub id. Left out: HF_MODEL_DIR, HF_MODEL_ID, or the hosting platform's mount."
 _LOG_SECONDS = 30
 
+logger = logging.getLogger(__name__)
+
 
 @with_settings()
 def serve(
@@ -46,16 +49,27 @@ def serve(
     Example:
       handrail serve ./my-model --port 8080
     """
-    from handrail.server import hosts, process
+    from handrail.server import hosts, logs, process
 
-    path = hosts.choose_model(model, os.environ)
+    path, resolved = hosts.choose_model(model, os.environ), SettingsSources(settings, warn=False).resolve()
+    name = path or os.environ.get("HF_MODEL_DIR") or os.environ["HF_MODEL_ID"]
+    formatter = logs.configure_logs(resolved.log_format, name)
+    logs.include_libraries()
 
     def load() -> "Service":
         from handrail.assembly import load_service  # may import torch, so the port opens first
 
-        return load_service(path, settings)
+        service = load_service(path, settings)
+        formatter.model = service.name
+        return service
 
-    process.serve(SettingsSources(settings, warn=False).resolve(), load)
+    try:
+        process.serve(resolved, load, name)
+    except HandrailError as error:
+        if resolved.log_format != "json":
+            raise
+        logger.error("%s", error)  # whatever collects the log reads only JSON
+        raise typer.Exit(1) from None
 
 
 @with_settings(ServerSettings, HandlerSettings)

@@ -225,6 +225,9 @@ class ServerSettings(Group):
     cors_origins: Annotated[Strings, OPERATOR_ONLY] = Field(
         (), description="Sites whose pages may call the server, such as `https://app.example`. `*`: any."
     )
+    log_format: Annotated[Literal["text", "json"], OPERATOR_ONLY] = Field(
+        "text", description="`json`: one object for each line of the server's log."
+    )
     tgi_compat: bool = Field(False, description="`POST /` takes raw prompts and answers as TGI does.")
     max_body_bytes: Positive = Field(4_000_000, description="Largest request body.")
     request_timeout: Number = Field(600, gt=0, description="Seconds that a request may take in all.")
@@ -233,7 +236,7 @@ class ServerSettings(Group):
         gt=0,
         description="Seconds that a caller may take over its headers, or stall in its body or its reply.",
     )
-    drain_timeout: Number = Field(25, ge=0, description="Seconds that running requests get to finish after SIGTERM.")
+    drain_timeout: Number = Field(25, ge=0, description="Seconds that running requests get to finish after a signal.")
 
     @field_validator("cors_origins")
     @classmethod

@@ -1,6 +1,5 @@
 """The server as a Ray Serve application: `serve run handrail.deploy.ray_serve:application model=MODEL`."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from starlette.types import ASGIApp
 from handrail.core.settings import resolve_settings
 from handrail.deploy.ray_data import with_threads
 from handrail.server.app import create_app
+from handrail.server.logs import configure_logs
 from handrail.server.state import ServerState
 
 
@@ -35,10 +35,7 @@ class Replica:
     def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
         from handrail.assembly import load_service
 
-        logger = logging.getLogger("handrail")
-        logger.setLevel(logging.INFO)
-        logger.addHandler(logging.StreamHandler())
-        logger.propagate = False
+        configure_logs(resolve_settings(settings).log_format, model)
         self._state = ServerState.from_service(load_service(model, with_threads(settings)))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -154,6 +154,16 @@ def _set_bos(tokenizer: Any, wanted: bool) -> None:
         )
 
 
+def template_source(folders: Sequence[Folder]) -> str | None:
+    """The file that `load_tokenizer` takes the chat template from."""
+    if (folder := next(filter(_chat_template, folders), None)) is None:
+        return None
+    if "chat_template.jinja" in folder and read_text(folder.file("chat_template.jinja")).strip():
+        return f"{folder}/chat_template.jinja"
+    holding = (name for name in (_SETTINGS, "chat_template.json") if folder.json(name).get("chat_template"))
+    return f"{folder}/{next(holding, 'additional_chat_templates')}"
+
+
 def _chat_template(folder: Folder) -> str | dict[str, str] | None:
     """Files of their own win over tokenizer_config.json, as in transformers."""
     extra = folder / "additional_chat_templates"

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from http import HTTPStatus
+from http import HTTPMethod, HTTPStatus
 from typing import Any, Self
 
 from pydantic import TypeAdapter
@@ -22,7 +22,8 @@ from handrail.protocols import anthropic, handler, openai, tgi
 from handrail.protocols.api import APIRequest, TokenCount
 from handrail.protocols.base import ErrorFormat, ErrorInfo, GenerationRequest, Json
 from handrail.server import endpoints
-from handrail.server.middleware import JSONResponse, get_context, request_id, route_middleware
+from handrail.server.logs import safe_path
+from handrail.server.middleware import JSONResponse, RequestContext, get_context, request_id, route_middleware
 from handrail.server.state import ServerState
 
 _DESCRIPTION = (
@@ -96,9 +97,9 @@ ROUTES = (
         "POST",
         "/chat_tokenize",
         endpoints.chat_tokenize,
-        "Template a chat",
+        "Show a chat, or a raw prompt, as the model gets it",
         tgi.ChatTokenizeResponse,
-        openai.ChatCompletionRequest,
+        _union(openai.ChatCompletionRequest, tgi.GenerateRequest),
     ),
     _INVOCATIONS,
     APIRoute("GET", "/v1/models", endpoints.list_models, "List the one model", openai.ModelList, errors=openai.ERRORS),
@@ -124,7 +125,7 @@ def create_app(state: ServerState, environment: Mapping[str, str] | None = None)
     app = Starlette(
         routes=create_routes(state, environment),
         middleware=cors_middleware(state.settings),
-        exception_handlers={404: _no_route, 405: _no_route},
+        exception_handlers=dict.fromkeys((404, 405), partial(_no_route, state)),
     )
     app.router.redirect_slashes = False
     return app
@@ -178,11 +179,11 @@ def _vertex_route(path: str, taken: APIRoute | None) -> APIRoute:
     return replace(_INVOCATIONS, path=path, endpoint=endpoint, summary="Predict, for Vertex AI", errors=other.errors)
 
 
-async def _no_route(request: Request, _: Exception) -> Response:
+async def _no_route(state: ServerState, request: Request, _: Exception) -> Response:
     """Starlette's own 404 and 405 are plain text, and its `Allow` names the methods of one route alone."""
     routes, path = request.app.routes, request.scope["path"]
     headers = {"x-request-id": request_id(request.headers)}
-    at_path = (route for route in routes if route.matches(request.scope)[0] is Match.PARTIAL)
+    at_path = [route for route in routes if route.matches(request.scope)[0] is Match.PARTIAL]
     if allowed := ", ".join(sorted({method for route in at_path for method in route.methods})):
         error = ErrorInfo(405, "method_not_allowed", message=f"This route takes {allowed}.")
         headers["allow"] = allowed
@@ -190,6 +191,9 @@ async def _no_route(request: Request, _: Exception) -> Response:
         hint = suggest(path, [route.path for route in routes]) or " /openapi.json lists them."
         error = ErrorInfo(404, "not_found", message=f"There is no such route.{hint}")
     errors = anthropic.ERRORS if "/v1/messages" in path else openai.ERRORS if "/v1/" in path else tgi.ERRORS
+    context = RequestContext(state, headers["x-request-id"], errors)
+    context.error, method = error, request.method if request.method in HTTPMethod.__members__ else "*"
+    context.report(method, at_path[0].path if at_path else "unknown", None if at_path else safe_path(path))
     return JSONResponse(errors.to_response(error), error.status, headers)
 
 

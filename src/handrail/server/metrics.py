@@ -1,7 +1,7 @@
 """Prometheus metrics, under TGI's names where they mean the same, so that its dashboards and autoscalers work."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -38,6 +38,16 @@ class Metrics:
         self._successes = 0
         self._failures: Counter[str] = Counter()
         self._cached_tokens = 0
+        # Labels go on metrics of our own: on TGI's they would split the series that its queries divide and compare.
+        self._by_route: Counter[tuple[str, ...]] = Counter()
+        self._by_reason: Counter[tuple[str, ...]] = Counter()
+        self._route_seconds = Histogram(
+            "handrail_request_duration_seconds",
+            "Seconds to answer a request in full.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=None,
+        )
         self._histograms = {
             name: Histogram(name, text, buckets=buckets, registry=None) for name, (text, buckets) in _HISTOGRAMS.items()
         }
@@ -48,6 +58,13 @@ class Metrics:
         else:
             self._successes += 1
             self._histograms["tgi_request_duration"].observe(seconds)
+
+    def count_route(self, route: str, status: int, code: str, finish_reasons: Iterable[str], seconds: float) -> None:
+        """No label is the caller's own text, so the series are bounded. `code` is empty for a success."""
+        self._by_route[route, str(status), code] += 1
+        self._by_reason.update((route, reason) for reason in finish_reasons)
+        if not code:
+            self._route_seconds.labels(route).observe(seconds)
 
     def count_output(self, output: RequestOutput, max_new_tokens: int, validation: float) -> None:
         timing, tokens = output.timing, len(output.tokens)
@@ -77,7 +94,9 @@ class Metrics:
             failures.add_metric([kind], count)
         yield failures
         yield CounterMetricFamily("handrail_cached_tokens", "Prompt tokens found in the cache.", self._cached_tokens)
-        for histogram in self._histograms.values():
+        yield _counter("handrail_requests", "Requests ended.", ["route", "status", "code"], self._by_route)
+        yield _counter("handrail_replies", "Replies ended.", ["route", "finish_reason"], self._by_reason)
+        for histogram in (*self._histograms.values(), self._route_seconds):
             for family in histogram.collect():
                 family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
                 yield family
@@ -89,6 +108,13 @@ class _Snapshot(Collector):
 
     def collect(self) -> list[Metric]:
         return self.families
+
+
+def _counter(name: str, text: str, labels: list[str], counts: Mapping[tuple[str, ...], int]) -> Metric:
+    family = CounterMetricFamily(name, text, labels=labels)
+    for values, count in counts.items():
+        family.add_metric(values, count)
+    return family
 
 
 def _engine(engine: "Engine") -> Iterator[Metric]:

@@ -34,6 +34,7 @@ from handrail.core.output import RequestOutput
 from handrail.core.settings import Settings
 from handrail.protocols.base import ErrorFormat, ErrorInfo, Json, encode_json
 from handrail.server.body import BadJsonError, SlowBodyError, TooLargeError, parse_json, read_body
+from handrail.server.logs import log_request, safe_field
 from handrail.server.state import LARGE_BODY, ServerState
 
 T = TypeVar("T")
@@ -63,6 +64,8 @@ _ERRORS: Mapping[type[Exception], ErrorInfo] = {
     DeadlineError: ErrorInfo(504, "incomplete_generation", "timeout", {"x-should-retry": "false"}),
     EngineError: ErrorInfo(424, "generation"),
 }
+# By error type. Any other is a refusal, and a warning.
+_LEVELS = {"cancelled": logging.INFO, "generation": logging.ERROR, "internal": logging.ERROR}
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _CONTEXT = "handrail.context"  # its key in the ASGI scope
 
@@ -84,6 +87,7 @@ class RequestContext:
         self.cleanup = ExitStack()  # unwound when the request ends, however it does
         self.status: int | None = None  # set once the response has begun
         self.streaming = False  # a stream has begun and not ended
+        self.num_submitted = 0  # replies that the engine was asked for
         self.outputs: list[RequestOutput] = []  # those that have finished
         self.error: ErrorInfo | None = None
         self._arrival = time.perf_counter()
@@ -109,6 +113,33 @@ class RequestContext:
             message = f"The server failed with {type(error).__name__}. Its log has the rest."
             self.error = ErrorInfo(500, "internal", message=message)
         return self.error
+
+    def report(self, method: str, route: str, path: str | None = None) -> None:
+        """Log and count the request, once it has ended. An error's message may quote the caller, and is left out."""
+        error, outputs = self.error, self.outputs
+        status = error.status if error else self.status or 0
+        fields: Json = {"id": self.id, "status": status}
+        level, code = logging.INFO, ""
+        reasons = [str(output.finish_reason) for output in outputs]
+        if error:
+            code = error.code or ("invalid_value" if error.param else error.error_type)
+            fields |= {"error": error.error_type, "code": code}
+            fields |= {"field": safe_field(error.param)} if error.param else {}
+            level = _LEVELS.get(error.error_type, logging.WARNING)
+            reasons += ["cancelled" if error.error_type == "cancelled" else "error"] * (
+                self.num_submitted - len(outputs)
+            )
+        if outputs:
+            fields |= {
+                "prompt_tokens": sum(output.num_prompt_tokens for output in outputs),
+                "cached_tokens": sum(output.num_cached_tokens for output in outputs),
+                "generated_tokens": sum(len(output.tokens) for output in outputs),
+                "queue_ms": round(min(output.timing.started for output in outputs) * 1000),
+                "first_token_ms": round(min(output.timing.first_token for output in outputs) * 1000),
+            }
+        fields |= {"finish_reason": "/".join(sorted(set(reasons)))} if reasons else {}
+        self.state.metrics.count_route(route, status, code, reasons, self.elapsed)
+        log_request(level, self.state.model, method, path or route, fields | {"total_ms": round(self.elapsed * 1000)})
 
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
@@ -156,7 +187,7 @@ def route_middleware(
 ) -> list[Middleware]:
     """Outermost first."""
     middleware = [
-        Middleware(ContextMiddleware, state=state, errors=errors, logged_path=path if has_body else None),
+        Middleware(ContextMiddleware, state=state, errors=errors, route=path, has_body=has_body),
         # For the endpoint too, these take the place of a host's handlers.
         Middleware(ExceptionMiddleware, handlers={Exception: _handle_error, HTTPException: _handle_error}),
     ]
@@ -175,12 +206,13 @@ async def _handle_error(request: Request, error: Exception) -> JSONResponse:
 
 @dataclass(frozen=True, slots=True)
 class ContextMiddleware:
-    """Makes the context and follows the response. With a `logged_path`, the request is also counted and logged."""
+    """Makes the context and follows the response. Counts and logs a request with a body, and any refusal."""
 
     app: ASGIApp
     state: ServerState
     errors: ErrorFormat
-    logged_path: str | None
+    route: str
+    has_body: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = scope[_CONTEXT] = RequestContext(self.state, request_id(Headers(scope=scope)), self.errors)
@@ -209,27 +241,11 @@ class ContextMiddleware:
             await self.app(scope, receive, send_in_time)
         finally:
             del scope[_CONTEXT]  # an idle connection keeps its last scope, and would keep the body and the outputs
-        if self.logged_path:
+        if self.has_body:
             self.state.metrics.count_request(context.error.error_type if context.error else None, context.elapsed)
-            _log(scope["method"], self.logged_path, context)
-
-
-def _log(method: str, path: str, context: RequestContext) -> None:
-    """An error's message may quote the caller, so only its type is logged."""
-    words = [f"id={context.id}"]
-    if context.error:
-        words += [f"status={context.error.status}", f"error={context.error.error_type}"]
-    else:
-        words.append(f"status={context.status}")
-    if outputs := context.outputs:
-        words += [
-            f"prompt_tokens={sum(output.num_prompt_tokens for output in outputs)}",
-            f"cached_tokens={sum(output.num_cached_tokens for output in outputs)}",
-            f"generated_tokens={sum(len(output.tokens) for output in outputs)}",
-            f"queue_ms={min(output.timing.started for output in outputs) * 1000:.0f}",
-            f"first_token_ms={min(output.timing.first_token for output in outputs) * 1000:.0f}",
-        ]
-    logger.info("%s %s %s total_ms=%.0f", method, path, " ".join(words), context.elapsed * 1000)
+        # Probes and scrapes would drown the rest, and a server that is not ready has said so already.
+        if self.has_body or (context.error and context.error.status != 503):
+            context.report(scope["method"], self.route)
 
 
 @dataclass(frozen=True, slots=True)

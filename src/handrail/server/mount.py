@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from handrail.server.app import cors_middleware, create_routes
 from handrail.server.hosts import TOOLKIT
+from handrail.server.logs import configure_logs
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.state import ServerState
 
@@ -44,6 +45,8 @@ def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | 
             added.append(Route(route.path, endpoint, methods=methods, middleware=cors))
             if cors:
                 added.append(Route(route.path, Response(status_code=204), methods=["OPTIONS"], middleware=cors))
+    if state.settings.log_format == "json":  # otherwise the host's logging formats our lines
+        configure_logs("json", service.name)
     app.router.routes[:0] = added
 
 

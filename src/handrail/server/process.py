@@ -41,9 +41,9 @@ _EXIT_SECONDS = 2  # after the drain's deadline, to tell the callers who are lef
 logger = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, load: Callable[[], "Service"]) -> None:
+def serve(settings: Settings, load: Callable[[], "Service"], model: str = "") -> None:
     """Call on the main thread. Returns once drained, and the process must then end."""
-    state = ServerState(settings)
+    state = ServerState(settings, model=model)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     # While loading there is nothing to drain, and a download cannot be interrupted.
     _on_signal(lambda _: os._exit(0))
@@ -61,6 +61,8 @@ def serve(settings: Settings, load: Callable[[], "Service"]) -> None:
             while not _signalled(signals):
                 if not thread.is_alive():
                     raise EngineError("The HTTP server stopped. The log above says why.")
+            if sys.platform != "win32":  # a terminal that closes sends it twice
+                signal.signal(signal.SIGHUP, signal.SIG_IGN)
             _on_signal(lambda number: os._exit(128 + number))
             logger.info("Stopping, with %d requests to finish. A second signal stops at once.", state.in_flight)
             _exit_after(state.settings.drain_timeout + _EXIT_SECONDS)
@@ -241,7 +243,10 @@ def _exit_after(seconds: float) -> None:
 
 
 def _on_signal(act: Callable[[int], object]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as `nohup` leaves it
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
         signal.signal(number, lambda received, _: act(received))
 
 

@@ -33,7 +33,8 @@ class ServerState:
     `custom` is a handler with a `__call__` of its own. Given one, the handler's routes pass it their payloads.
     """
 
-    def __init__(self, settings: Settings, custom: CustomHandler | None = None) -> None:
+    def __init__(self, settings: Settings, custom: CustomHandler | None = None, model: str = "") -> None:
+        self.model = model  # its name, for the log
         self.settings = settings
         self.custom = custom
         self.metrics = Metrics()
@@ -56,7 +57,7 @@ class ServerState:
     def open(self, service: "Service") -> None:
         """From now on the settings include those of the model's own files."""
         service.expect_grammars()
-        self.settings, self.loaded = service.settings, service
+        self.settings, self.model, self.loaded = service.settings, service.name, service
 
     @property
     def service(self) -> "Service":

@@ -1,0 +1,27 @@
+"""Which files a checkpoint was put together from, for the log."""
+
+from handrail.core.settings import FILE_NAME
+from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.repo import Folder
+from handrail.loading.tokenizer import template_source
+
+
+def describe_sources(checkpoint: Checkpoint) -> str:
+    files, settings = checkpoint.files, checkpoint.settings
+    root = Folder(files.folder.repo)
+    template = template_source(files.places)
+    if settings.prompt_template is not None:
+        template = (
+            f"the setting prompt_template, and for chats {template}" if template else "the setting prompt_template"
+        )
+    sources = {
+        "Base": _with_revision(files.base),
+        "Adapter": _with_revision(files.folder) if checkpoint.adapter else None,
+        "Template": template,
+        "Settings file": f"{root}/{FILE_NAME}" if FILE_NAME in root else None,
+    }
+    return " ".join(f"{name}: {source or 'none'}." for name, source in sources.items())
+
+
+def _with_revision(folder: Folder) -> str:
+    return f"{folder} at {folder.repo.revision}" if folder.repo.revision else str(folder)
