@@ -49,7 +49,7 @@ class Witness(ScriptedRunner):
 
     @property
     def prompt(self):
-        return self._tokenizer.decode(self.request.prompt_token_ids, clean_up_tokenization_spaces=False)
+        return self._tokenizer.backend_tokenizer.decode(self.request.prompt_token_ids, skip_special_tokens=False)
 
     def run(self, works):
         self.open.wait(20)

@@ -58,7 +58,8 @@ class Parrot:
     def _outcome(self, work):
         prompt = work.request.prompt_token_ids
         if work.sequence not in self._scripts:
-            _, told, words = self._tokenizer.decode(prompt).rpartition("say:")
+            text = self._tokenizer.backend_tokenizer.decode(prompt, skip_special_tokens=False)
+            _, told, words = text.rpartition("say:")
             self._scripts[work.sequence] = self._ids(words.partition(END)[0] + END) if told else []
         wanted = self._scripts[work.sequence][len(work.token_ids) - len(prompt) :][:1]
         if wanted == [self._die]:
