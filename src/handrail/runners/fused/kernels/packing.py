@@ -1,4 +1,7 @@
-"""From a checkpoint's rows to panels, at load, rounding them to int8 or int4 if that is the format."""
+"""From a checkpoint's rows to panels, at load, rounding them to int8 or int4 if that is the format.
+
+Each lane works on one output. A group's scale has a sign, so that its largest weight can take int4's extra level, -8.
+"""
 
 from handrail.runners.fused.formats import GROUP, HALVES, INT4, TIGHT, Format
 from handrail.runners.fused.jit import (
@@ -25,6 +28,7 @@ from handrail.runners.fused.kernels.tiles import cell_weights, panel_width
 _REACH = (-6.6, -9.0)
 # Below 1, as later groups can still cancel what this one leaves.
 _DRIFT_WEIGHT = 0.25
+_PLUS_EIGHT = 0x88888888 - 2**32  # flipping its sign bit adds 8 to each int4 weight of a word
 
 
 class Packing(Struct):
@@ -110,7 +114,7 @@ def _quantize(
         peak = (highest.get() + lowest.get() < 0.0).select(lowest.get().at_most(-1e-20), highest.get().at_least(1e-20))
         own = job.moments + (half * groups + group) * (2 * GROUP)
         scale = _best_scale(code, weights, peak, own, job.tries, drift) if format is INT4 else peak * (1 / 127)
-        # To bfloat16, away from 0, so that the peak stays within reach.
+        # To bfloat16. int8's goes away from 0, so that the peak stays within reach.
         bits = (scale.bits_as(I32) + (0x8000 if format is INT4 else 0xFFFF)) & -65536
         stored = target + group * (width * format.slice_bytes)
         stored.cast(I16)[0] = ((bits.bits_as(F32) + poison.get()).bits_as(I32) >> 16).to(I16)
@@ -121,7 +125,7 @@ def _quantize(
                 weight = (weights + (cell * format.cell_weights + depth) * width).load(width)
                 level = _level(format, weight * inverse).bits_as(I32) & (2**format.bits - 1)
                 word |= level << (depth % 4 * 8 + depth // 4 * 4)
-            (stored + 2 * width).cast(I32)[cell * width] = word ^ -0x77777778 if format is INT4 else word
+            (stored + 2 * width).cast(I32)[cell * width] = word ^ _PLUS_EIGHT if format is INT4 else word
 
 
 def _mix(code: Code, weights: Pointer) -> None:
