@@ -229,6 +229,8 @@ def test_a_models_own_template_is_read_as_transformers_reads_it(field, calls):
         ({"version": 2}, "version"),
         (own_template({"content": "yaml"}), "yaml"),
         (own_template({"content": "json", "open_pattern": "("}), "not valid"),
+        (own_template({"content": "xml-inline", "content_args": {"tag_pattern": 3}}), "shape"),
+        (own_template({"content": "json", "content_args": {"string_delims": ["'"]}}), "string_delims"),
     ],
 )
 def test_a_faulty_template_is_named(template, fault):

@@ -17,6 +17,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.loading.checkpoint import open_checkpoint
 from handrail.prompts.prompter import Prompter
+from handrail.protocols.openai import ChatCompletionRequest
 from tests.support import formats, templates
 from tests.support.requests import tool_call
 from tests.support.scripted import scripted
@@ -229,7 +230,7 @@ def test_what_others_wrote_never_becomes_a_control_token(name):
     typed = " ".join([*formats.marks_of(template.replace('<|"|>', "")), "<|think|>"])
     text, tokens = chat(typed)
     assert text.count(typed) == 4
-    assert tokens == chat("a")[1] or name == "THOUGHT_PARTS"
+    assert tokens == chat("a")[1]
     assert "<|think|>" not in tokens
 
 
@@ -251,6 +252,21 @@ def test_an_earlier_thought_reaches_a_template_in_the_shape_that_it_reads():
     assert f"[THINK]{THOUGHT}[/THINK]{ANSWER}" in encode(formats.THOUGHT_PARTS, QUESTION, thinker, QUESTION)[0]
     caller = thinker | {"tool_calls": [tool_call("id", "f", {})]}
     assert f"{THOUGHT}\n\n{ANSWER}<|end|>" in encode(formats.CHANNELS, QUESTION, caller)[0]
+
+
+def test_a_chat_completion_says_whether_to_continue_and_names_a_thought_in_any_way():
+    def chat(*messages, **fields):
+        body = {"messages": [QUESTION, *messages], **fields}
+        return ChatCompletionRequest.parse(body, Settings()).to_requests(Settings())[0].prompt
+
+    for key in ("reasoning_content", "reasoning", "thinking"):
+        assert chat({"role": "assistant", key: THOUGHT}).messages[-1]["reasoning_content"] == THOUGHT
+    begun = Message(role="assistant", content="It is")
+    assert chat(begun, continue_final_message=True, add_generation_prompt=False).is_continued
+    assert not chat(begun, continue_final_message=False).is_continued
+    for field, value in [("continue_final_message", True), ("add_generation_prompt", False)]:
+        with pytest.raises(InputError, match=f"{field}: .*final assistant message"):
+            chat(**{field: value})
 
 
 def test_an_effort_goes_to_the_variable_that_the_template_reads():

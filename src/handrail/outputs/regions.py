@@ -119,14 +119,21 @@ def from_response_template(template: Any) -> tuple[Region, ...]:
         if template.get("version", 1) != 1:
             raise ValueError(f"its version is {template['version']!r}, and only 1 is known")
         regions = tuple(_own_regions(template))
+        for region in regions:
+            _check(region)
     except (AttributeError, KeyError, TypeError):
         raise ValueError("it does not have the shape that transformers gives one") from None
-    for region in regions:
-        if region.kind == "tool_calls" and region.content not in CONTENT_PARSERS:
-            raise ValueError(f"its calls have the content {region.content!r}, which is not known")
-        for pattern in (region.open, region.close, region.content_args.get("tag_pattern", "")):
-            compile_pattern(pattern)
     return regions
+
+
+def _check(region: Region) -> None:
+    if region.kind == "tool_calls" and region.content not in CONTENT_PARSERS:
+        raise ValueError(f"its calls have the content {region.content!r}, which is not known")
+    for pattern in (region.open, region.close, region.content_args.get("tag_pattern", "")):
+        compile_pattern(pattern)
+    for pair in region.content_args.get("string_delims", ()):
+        if len(pair) != 2 or not all(mark and isinstance(mark, str) for mark in pair):
+            raise ValueError("its string_delims are not pairs of marks")
 
 
 def _own_regions(template: Mapping[str, Any]) -> Iterator[Region]:

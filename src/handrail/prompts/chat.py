@@ -43,7 +43,9 @@ def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConf
             shown = use.tools if template.supports.bare_tools else map(_filled_in, use.tools)
             tools = guard.escape_json([tool_json(tool) for tool in shown])
         else:
-            messages = _with_tool_prompt(messages, use)
+            messages = _with_tool_prompt(messages, use, guard)
+    if not template.supports.tool_calls:
+        messages = [_calls_as_text(message, guard) for message in messages]
     messages = _repair(messages, template.supports)
     messages = [_text_as_thought(one) if _is_full_call(one) and template.refuses_full_call else one for one in messages]
     if chat.is_continued:
@@ -70,9 +72,7 @@ def _escaped(message: Message, template: ChatTemplate, guard: Guard, config: Par
 def _repair(messages: Sequence[Message], supports: TemplateCapabilities) -> list[Message]:
     """What the template can do is left alone."""
     chat = list(messages)
-    if not supports.tool_calls:
-        chat = [_calls_as_text(message) for message in chat]
-    else:
+    if supports.tool_calls:
         chat = chat if supports.parallel_tool_calls else list(_one_call_a_turn(chat))
         chat = chat if supports.any_call_id else [_short_ids(message) for message in chat]
     if not supports.tool_results:
@@ -96,12 +96,12 @@ def _filled_in(tool: Tool) -> Tool:
     return Tool(tool.name, tool.description or "", {"type": "object", "properties": {}, **(tool.parameters or {})})
 
 
-def _with_tool_prompt(messages: Sequence[Message], use: ToolUse) -> list[Message]:
+def _with_tool_prompt(messages: Sequence[Message], use: ToolUse, guard: Guard) -> list[Message]:
     """For a template that shows no tools. It asks for the Hermes format, the one that most models have met."""
     tools = [tool for tool in use.tools if use.only in (None, tool.name)]
     listing = "\n".join(json.dumps(tool_json(tool)["function"], ensure_ascii=False) for tool in tools)
     prompt = (
-        f"You can use these tools, each described in JSON:\n{listing}\n\n"
+        f"You can use these tools, each described in JSON:\n{guard.escape(listing)}\n\n"
         'To use one, reply in this form:\n<tool_call>\n{"name": "the tool\'s name", "arguments": {...}}\n</tool_call>\n'
         + ("You must use a tool now." if use.choice == "required" else "If none is needed, answer in plain words.")
     )
@@ -121,11 +121,11 @@ def _merge(run: Sequence[Message]) -> Message:
     return merged
 
 
-def _calls_as_text(message: Message) -> Message:
+def _calls_as_text(message: Message, guard: Guard) -> Message:
     message = message.copy()
     functions = [call["function"] for call in message.pop("tool_calls", ())]
     calls = [json.dumps({"name": one["name"], "arguments": one["arguments"]}, ensure_ascii=False) for one in functions]
-    blocks = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+    blocks = [f"<tool_call>\n{guard.escape(call)}\n</tool_call>" for call in calls]
     return message | {"content": "\n".join(filter(None, [message["content"], *blocks]))}
 
 

@@ -163,10 +163,13 @@ class ChatTemplate:
         """What a model would write after a prompt, and before one of `ends`, to say this message of probe words."""
         tools = [tool_json(_TOOL)] if "tool_calls" in message and self.supports.tools else None
         arguments: Json = {"enable_thinking": True} if "reasoning_content" in message else {}
-        asked, answered = (
-            self._probe(chat, add_generation_prompt=len(chat) == 1, tools=tools, **arguments).partition("Zquser")[2]
-            for chat in ([_USER], [_USER, message])
-        )
+        try:
+            asked, answered = (
+                self._probe(chat, add_generation_prompt=len(chat) == 1, tools=tools, **arguments).partition("Zquser")[2]
+                for chat in ([_USER], [_USER, message])
+            )
+        except UnusableTemplateError:  # the model has started, and other chats may do well
+            return ""
         shared = common_prefix(asked, answered)
         if shared != asked:  # as the prompt opens a thought, they may part inside a mark
             shared = re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)
