@@ -28,7 +28,7 @@ from tests.support.uploads import edit_json
 
 pytestmark = pytest.mark.once
 
-SHORT = {"max_new_tokens": 12, "details": True}
+SHORT = {"max_new_tokens": 12}  # without details, whose count of cached tokens depends on earlier calls
 ENDLESS = {"inputs": "a", "parameters": {"max_new_tokens": 8000, "ignore_eos": True}}
 SUBCLASS = """
     def __call__(self, payload):

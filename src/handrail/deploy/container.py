@@ -58,7 +58,7 @@ def model_warnings(root: Path, model: Mapping[str, Any], trusted: bool) -> Itera
     elif model["family"] not in FAMILIES.split():
         yield (
             f"The default container has transformers {PINS['transformers']}, which does not know the family "
-            f"{model['family']}. There the bundle installs transformers {TRANSFORMERS} for itself as it starts. "
+            f"{model['family']}. There the bundle installs transformers {TRANSFORMERS} for itself, if needed. "
             f"If the family is newer than that too: {_OWN_IMAGE}, or hf-serve."
         )
     if (base := _local_base(model)) and not base.is_relative_to(root):
