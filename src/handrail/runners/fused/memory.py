@@ -1,9 +1,12 @@
 """Memory straight from the system: zeroed, resident only once touched, and handed back whole when dropped."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
+from concurrent.futures import Executor
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
+_AHEAD = 16 << 20
+_POPULATE_WRITE = 23  # madvise's, since Linux 5.14
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
@@ -27,6 +32,17 @@ def reserve(size: int) -> NDArray[np.uint8]:
     return memory[-address(memory) % _HUGE_PAGE :][:size]
 
 
+def _populate(pages: NDArray[np.uint8]) -> None:
+    """Through ctypes, which lets go of the GIL."""
+    if sys.platform == "linux":
+        _libc().madvise(ctypes.c_void_p(address(pages)), ctypes.c_size_t(len(pages)), _POPULATE_WRITE)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def address(array: NDArray[Any]) -> int:
     return int(array.ctypes.data)
 
@@ -41,15 +57,25 @@ class Arena:
 
     def __init__(self) -> None:
         self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._used = 0
+        self._used = self._populated = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if self._used + size > len(self._slab):
-            self._slab, self._used = reserve(max(size, _SLAB)), 0
+            self._slab, self._used, self._populated = reserve(max(size, _SLAB)), 0, 0
         taken = self._slab[self._used :][:size]
         self._used += -(-size // 64) * 64
         return taken.view(dtype).reshape(shape)
+
+    def populate(self, latest: NDArray[Any], executor: Executor) -> None:
+        """Have the pages of the latest array, and of some that will follow, made resident in the background.
+
+        Threads that fill neighbouring parts would each clear the huge page that they share, and wait while they do.
+        """
+        start = max(self._populated, (address(latest) - address(self._slab)) // _HUGE_PAGE * _HUGE_PAGE)
+        for at in range(start, min(self._used + min(self._used, _AHEAD), len(self._slab)), _HUGE_PAGE):
+            executor.submit(_populate, self._slab[at:][:_HUGE_PAGE])
+            self._populated = at + _HUGE_PAGE
 
     def copy(self, array: NDArray[Any]) -> NDArray[Any]:
         copy = self.zeros(array.shape, array.dtype)

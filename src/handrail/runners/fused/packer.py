@@ -221,6 +221,7 @@ class Packer:
         scales = self._arena.zeros((len(inputs), panels * self._width if format is TIGHT else 0))
         slice_bytes, ends = self._width * format.slice_bytes, np.cumsum([format.slices(count) for count in inputs])
         data = np.split(self._arena.zeros((int(ends[-1]), HALVES * panels * slice_bytes), np.uint8), ends[:-1])
+        self._arena.populate(data[0], self._executor)
         none = np.empty(0, tight.EXCEPTION), np.empty(0, np.int64)
         return [
             Matrix(format, count, part.reshape(HALVES, panels, -1, slice_bytes), own_scales, *none)
