@@ -3,6 +3,15 @@
 from handrail.core.errors import EngineError, HandrailError, InputError, LoadError, OverloadedError
 from handrail.core.version import VERSION
 from handrail.handler import EndpointHandler
+from handrail.protocols.hook_request import HookRequest
 
 __version__ = VERSION
-__all__ = ["EndpointHandler", "EngineError", "HandrailError", "InputError", "LoadError", "OverloadedError"]
+__all__ = [
+    "EndpointHandler",
+    "EngineError",
+    "HandrailError",
+    "HookRequest",
+    "InputError",
+    "LoadError",
+    "OverloadedError",
+]

@@ -1,22 +1,29 @@
 """What `handrail check` finds out about a model, apart from how it is shown."""
 
+import json
 import math
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handrail.assembly import machine_for, plan_for, start
-from handrail.core.errors import HandrailError, LoadError
-from handrail.core.prompt import Text
+from handrail.core.errors import HandrailError, InputError, LoadError
+from handrail.core.prompt import Chat, Message, RawText, Text
+from handrail.core.prompt_template import field_names, text_field
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
+from handrail.handler_file import HandlerFile, unused_warning
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
 from handrail.loading.plan import Plan
 from handrail.prompts.prompter import Prompter
+from handrail.protocols.grammars import default_grammar
+from handrail.protocols.handler import reply_text
 
 if TYPE_CHECKING:
+    from handrail.service import Service
     from handrail.verify import Served
 
 QUESTION = "What is the capital of France?"
@@ -29,6 +36,7 @@ class Report:
 
     model: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     prompt: dict[str, Any] | None = None
     end_tokens: list[dict[str, Any]] = field(default_factory=list)
     hardware: str | None = None
@@ -53,6 +61,7 @@ def check_model(
     planned: Callable[[Report], None] = lambda _: None,
     verify: bool = False,
     settings_text: str | None = None,
+    handler: Path | None = None,
 ) -> Report:
     """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised.
 
@@ -62,15 +71,27 @@ def check_model(
     report = Report()
     try:
         target = named_hardware(hardware) if hardware else None
-        checkpoint = open_checkpoint(path, arguments, settings_text)
+        own = HandlerFile(handler) if handler else None
+        checkpoint = open_checkpoint(*(own.arguments(path, arguments) if own else (path, arguments)), settings_text)
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
+        if not own and settings_text is None and (warning := unused_warning(path)):
+            report.warnings.append(warning)
+        default_grammar(checkpoint.settings)
+        template = checkpoint.settings.prompt_template
+        if question == QUESTION and template and not text_field(template, {}):
+            question = json.dumps({name: f"({name})" for name in field_names(template)})
         _add_prompt(report, checkpoint, question)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
         planned(report)
         if generate and (here := _plan_here(report, checkpoint) if target else plan):
             checkpoint = checkpoint.download()
             tokens = arguments.get("max_new_tokens", SAMPLE_TOKENS)
-            if served := _add_generation(report, checkpoint, here, question, tokens, verify):
+            with closing(start(checkpoint, here)) as service:
+                hooked = own.service(path, arguments, lambda *_: service) if own else service
+                _add_generation(report, hooked, question, tokens)
+                served = _run_prompts(service, checkpoint, question) if verify else None
+            del service, hooked  # so that the reference has their memory
+            if served:
                 _add_verification(report, checkpoint, served)
         elif verify:
             report.fault = "Not verified: the model was not run here. Verify it on the machine that will serve it."
@@ -100,7 +121,18 @@ def _add_prompt(report: Report, checkpoint: Checkpoint, question: str) -> None:
     prompter = Prompter(checkpoint.tokenizer, checkpoint.settings)
     report.notes += prompter.notes
     encoded = prompter.encode(Text(question), checkpoint.context_length - 1, False, "prompt")
-    report.prompt = {"text": encoded.text, "tokens": len(encoded.ids)}
+    report.warnings += prompter.warnings
+    others: list[tuple[str, str, Chat | RawText]] = [
+        ("As a chat", "messages, /v1/chat/completions, handrail chat", Chat((Message(role="user", content=question),)))
+    ]
+    if checkpoint.settings.prompt_template:
+        others.append(("Raw", "/generate and /v1/completions add no template", RawText(question)))
+    doors = []
+    for title, routes, prompt in others:
+        with suppress(InputError):  # a note says that the model takes no chats
+            if (text := prompter.encode(prompt, checkpoint.context_length - 1, False, "prompt").text) != encoded.text:
+                doors.append({"title": title, "routes": routes, "text": text})
+    report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_doors": doors}
     ends = sorted(token for token in checkpoint.eos_token_ids | prompter.eos_token_ids if token < checkpoint.vocab_size)
     report.end_tokens = [{"id": token, "text": checkpoint.tokenizer.convert_ids_to_tokens(token)} for token in ends]
     if not ends:
@@ -126,25 +158,28 @@ def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
         return None
 
 
-def _add_generation(
-    report: Report, checkpoint: Checkpoint, plan: Plan, question: str, tokens: int, verify: bool
-) -> "Served | None":
-    """The service ends with this call, so that the reference has its memory."""
-    parameters = SamplingParams.parse({"max_new_tokens": tokens, "do_sample": False})
-    with closing(start(checkpoint, plan)) as service:
-        [reply] = service.generate([Request(Text(question), parameters, field="prompt")])
-        report.generation = {
+def _add_generation(report: Report, service: "Service", question: str, tokens: int) -> None:
+    parameters = {"max_new_tokens": tokens, "do_sample": False}
+    assert report.prompt
+    if service.custom:
+        text = reply_text(service.custom({"inputs": question, "parameters": parameters}))
+        made = {"prompt": report.prompt["text"], "text": text, "finish_reason": None, "tokens": None}
+    else:
+        [prepared] = service.prepare([Request(Text(question), SamplingParams.parse(parameters), field="prompt")])
+        [reply] = service.outputs([prepared])
+        made = {
+            "prompt": prepared.prompt_text,
             "text": reply.text,
             "finish_reason": reply.finish_reason,
             "tokens": len(reply.tokens),
-            "runner": service.plan["runner"],
-            "loaded_as": service.plan["summary"],
         }
-        if not verify:
-            return None
-        from handrail.verify import run_prompts  # imports peft, which takes seconds
+    report.generation = made | {"runner": service.plan["runner"], "loaded_as": service.plan["summary"]}
 
-        return run_prompts(service, checkpoint, question)
+
+def _run_prompts(service: "Service", checkpoint: Checkpoint, question: str) -> "Served":
+    from handrail.verify import run_prompts  # imports peft, which takes seconds
+
+    return run_prompts(service, checkpoint, question)
 
 
 def _add_verification(report: Report, checkpoint: Checkpoint, served: "Served") -> None:

@@ -2,14 +2,17 @@
 
 import logging
 import queue
+import secrets
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from handrail.core.cancellation import check_cancelled
-from handrail.core.errors import ClosedError, HandrailError, InputError, LoadError, PromptTooLongError
+from handrail.core.errors import ClosedError, HandrailError, InputError, LoadError, PromptTooLongError, SettingsError
 from handrail.core.output import RequestOutput
+from handrail.core.prompt import Chat
 from handrail.core.request import Constraint, OutputFormat, Request
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.core.sampling import SamplingParams
@@ -19,17 +22,23 @@ from handrail.loading.checkpoint import Checkpoint
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.formats import resolve_output_format
 from handrail.outputs.grammar import GrammarCompiler
+from handrail.outputs.labels import LabelRanker, scoring_requests, spell_labels
 from handrail.outputs.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
 from handrail.prompts.prompter import Prompter
 from handrail.prompts.truncation import TokenizedPrompt
+from handrail.protocols.grammars import default_grammar
 
 MAX_STOP_LENGTH = 256
+
+CustomCall = Callable[[Mapping[str, Any]], Any]
 
 logger = logging.getLogger(__name__)
 
 
 class Service:
     """Takes over the runner: it is closed if the warm-up fails, and by `close`."""
+
+    custom: CustomCall | None = None  # a handler's own `__call__`, to which the handler's doors pass their payloads
 
     def __init__(
         self, checkpoint: Checkpoint, runner: Runner, plan: Mapping[str, Any], draft_model: DraftModel | None = None
@@ -51,13 +60,21 @@ class Service:
             self.vocabulary = Vocabulary(checkpoint.tokenizer)
             self.prompter = Prompter(checkpoint.tokenizer, settings)
             self.has_chat_template = self.prompter.has_chat_template
+            for warning in self.prompter.warnings:
+                logger.warning("%s", warning)
             named = checkpoint.eos_token_ids | self.prompter.eos_token_ids
             self.eos_token_ids = frozenset(token for token in named if 0 <= token < self.vocab_size)
             self.grammars = GrammarCompiler(self._token_bytes, self.vocab_size, self.eos_token_ids)
+            self._grammar = default_grammar(settings)
             self._warm_up()
+            self._check_default_grammar()
         except BaseException:
             self.close()
             raise
+
+    def preprocess(self, request: Request) -> Request:
+        """What `prepare` starts from, which differs only where a user's hooks wrap the service."""
+        return request
 
     def prepare(self, requests: Sequence[Request]) -> list[Request]:
         """Check and tokenise, or raise InputError. Gives a request for each reply, in time that follows the prompts."""
@@ -68,7 +85,7 @@ class Service:
         firsts = list(map(self._prepare, requests))
         self._check_echoes(firsts)
         prepared = [first.fork(number) for first in firsts for number in range(first.n)]
-        if (count := sum(request.params.best_of for request in prepared)) > settings.max_queue:
+        if (count := sum(request.num_sequences for request in prepared)) > settings.max_queue:
             problem = f"needs {count:,} sequences, and the limit (max_queue) is {settings.max_queue:,}."
             raise InputError(field, f"{problem} Split the call.")
         return prepared
@@ -81,12 +98,9 @@ class Service:
         """
         submissions, budget = [], TopTokenBudget(self.settings.max_top_tokens)
         for index, request in enumerate(prepared):
-            candidates, receiver = [request], listener
-            if (count := request.params.best_of) > 1:
-                candidates = [replace(request, stream=False).fork(number) for number in range(count)]
-                receiver = BestOf(count, listener)
             submissions += [
-                (each, OutputProcessor(index, each, self.vocabulary, receiver, budget)) for each in candidates
+                (each, OutputProcessor(index, each, self.vocabulary, receiver, budget))
+                for each, receiver in _sequences(request, listener)
             ]
         sequences = self.engine.submit(submissions)
 
@@ -135,6 +149,9 @@ class Service:
         check_cancelled()
         params = request.params.resolve(self.settings.sampling_defaults, self.settings.clamp, request.convention)
         self._check_limits(params)
+        request = self._with_default_reply(request, params)
+        if request.candidate_labels:
+            return self._prepare_labels(request, params)
         prompt = self._tokenize(request, params)
         most = self._max_new_tokens(request, params, self.context_length - len(prompt.ids))
         output_format = resolve_output_format(request, prompt.text, self.prompter.parser_config)
@@ -148,6 +165,39 @@ class Service:
             eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids,
             output_format=output_format,
             constraint=self._constraint(output_format, params),
+        )
+
+    def _with_default_reply(self, request: Request, params: SamplingParams) -> Request:
+        """The settings' grammar or labels, unless the request asks for a reply that they would rule out."""
+        use = request.prompt.tool_use if isinstance(request.prompt, Chat) else None
+        has_own = request.grammar or request.candidate_labels or (use and use.choice != "none")
+        if has_own or request.free_text or params.ignore_eos or request.params.max_new_tokens == 0:
+            return request
+        return replace(request, grammar=self._grammar, candidate_labels=self.settings.candidate_labels)
+
+    def _prepare_labels(self, request: Request, params: SamplingParams) -> Request:
+        if request.grammar or params.best_of > 1:
+            other = request.grammar.field if request.grammar else "best_of"
+            raise InputError("candidate_labels", f"cannot be combined with {other}. Send one of them.")
+        prompt = self._tokenize(request, params)
+        encode = partial(self.prompter.encode_reply, prompt.text)
+        labels = spell_labels(request.candidate_labels, encode, self.eos_token_ids)
+        self._check_ids("candidate_labels", *(max(label.ids) for label in labels))
+        longest = max(len(label.ids) for label in labels)
+        # A sequence that is scored to its end needs the room of one more token, which it samples.
+        if len(prompt.ids) > (room := self.context_length - longest - 1):
+            if room < 1:
+                raise InputError("candidate_labels", f"has a label of {longest:,} tokens, which fills the context.")
+            prompt = self._tokenize(request, params, room)
+        return replace(
+            request,
+            params=params.replace(max_new_tokens=longest),
+            prompt_token_ids=prompt.ids,
+            turn_ends=self._turn_ends(prompt.ids),
+            prompt_text=prompt.text,
+            echo=self.prompter.echo(request.prompt) if params.return_full_text else "",
+            label_tokens=labels,
+            cache_salt=request.cache_salt if self.settings.prefix_cache else secrets.token_hex(8),
         )
 
     def _check_limits(self, params: SamplingParams) -> None:
@@ -176,11 +226,11 @@ class Service:
             problem = f"would give {entries:,} logprobs for the prompts, and the limit (max_top_tokens) is {most:,}."
             raise InputError("echo", f"{problem} Lower n or logprobs, or split the call.")
 
-    def _tokenize(self, request: Request, resolved: SamplingParams) -> TokenizedPrompt:
+    def _tokenize(self, request: Request, resolved: SamplingParams, room: int | None = None) -> TokenizedPrompt:
         asked, limit = request.params.truncate, self.max_input_tokens
         if request.params.max_new_tokens == 0:  # no room need be left
             limit = min(self.context_length, self.settings.max_input_tokens or self.context_length)
-        limit = min(limit, asked or limit)
+        limit = min(limit, asked or limit, room or limit)
         truncate = asked is not None or self.settings.overflow == "truncate"
         if request.if_no_room == "cut_prompt":  # but to no less than half the context, however long a reply may be
             limit = min(limit, max(self.context_length - resolved.max_new_tokens, self.context_length // 2))
@@ -229,6 +279,14 @@ class Service:
             if not 0 <= token < self.vocab_size:
                 raise InputError(field, f"has token id {token}, and the model's ids end at {self.vocab_size - 1}.")
 
+    def _check_default_grammar(self) -> None:
+        """At the start, rather than at each request."""
+        try:
+            if self._grammar:
+                self.grammars.compile(self._grammar)
+        except InputError as error:
+            raise SettingsError(f"Setting {error}") from None
+
     def _warm_up(self) -> None:
         """Prefill and decode once. The prompt is the configured system prompt, which so enters the prefix cache."""
         prefix = self.prompter.system_prefix() if self.settings.prefix_cache and self.engine.capabilities.paged else ()
@@ -236,3 +294,14 @@ class Service:
             list(self.outputs([Request.from_token_ids((prefix or (0, 0))[: self.context_length - 2], 2)]))
         except HandrailError as error:
             raise LoadError(f"The model loaded but failed its warm-up. {error}") from error.__cause__ or error
+
+
+def _sequences(request: Request, listener: Listener) -> list[tuple[Request, Listener]]:
+    """What the engine runs for one reply, each with what hears its outputs."""
+    if request.label_tokens:
+        ranker = LabelRanker(request, listener)
+        return [(each, partial(ranker.add, number)) for number, each in enumerate(scoring_requests(request))]
+    if (count := request.params.best_of) > 1:
+        best_of = BestOf(count, listener)
+        return [(replace(request, stream=False).fork(number), best_of) for number in range(count)]
+    return [(request, listener)]

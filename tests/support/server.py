@@ -13,6 +13,7 @@ import openai
 
 from handrail.core.runner import RunnerCapabilities, RunnerOutput
 from handrail.core.settings import Settings
+from handrail.hooks import HookedService, Hooks
 from handrail.runners.sampling.host import sample
 from handrail.server.app import create_app
 from handrail.server.process import listen, running, url_of
@@ -114,7 +115,8 @@ class Live:
 @contextmanager
 def serving(service, wrap=create_app, custom=None, port=0, **settings):
     """`settings` are the server's own, which need no second service. With no service, the model is still loading."""
-    state = ServerState.from_service(service, custom) if service else ServerState(Settings())
+    service = HookedService(service, Hooks(service.close, custom)) if custom else service
+    state = ServerState.from_service(service) if service else ServerState(Settings())
     state.settings = Settings(**state.settings.model_dump() | {"drain_timeout": 1} | settings)
     with (
         listen("127.0.0.1", port) as listener,

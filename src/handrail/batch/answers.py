@@ -2,20 +2,21 @@
 
 import hashlib
 import queue
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from handrail.batch.rows import Json, Row, optional_keys
+from handrail.batch.rows import REPLY, Json, Row, optional_keys
+from handrail.core.cancellation import check_cancelled, run_cancellable
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
 from handrail.core.output import RequestOutput
-from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
-from handrail.core.sampling import SamplingParams
-from handrail.protocols.handler import parse_payload, to_reply
+from handrail.protocols.handler import parse_payload, to_reply, unlisted
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -41,11 +42,14 @@ class _Slot:
 
     @property
     def sequences(self) -> int:
-        return sum(one.params.best_of for one in self.prepared)
+        return sum(one.num_sequences for one in self.prepared)
 
 
 def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answered, None, None]:
     """Several may run on one service at once. Closing the generator cancels what is unfinished."""
+    if service.custom:
+        yield from _answer_by_calls(service, rows, seed)
+        return
     size, remaining = service.settings.max_batch_size, iter(rows)
     slots: deque[_Slot] = deque()
     inbox: queue.SimpleQueue[tuple[_Slot, RequestOutput]] = queue.SimpleQueue()
@@ -79,6 +83,44 @@ def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answ
                 slot.cancel()
 
 
+def _answer_by_calls(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answered, None, None]:
+    """A handler's own `__call__` blocks, so it takes a thread for each row of a batch."""
+    size, cancelled = service.settings.max_batch_size, threading.Event()
+    calls: deque[tuple[Row, Future[Json]]] = deque()
+    pool = ThreadPoolExecutor(size, "handrail-custom")
+    try:
+        for row in rows:
+            calls.append((row, pool.submit(run_cancellable, partial(_call, service, row, seed), cancelled)))
+            while calls and (calls[0][1].done() or len(calls) >= _HELD * size):
+                yield calls[0][0], calls.popleft()[1].result()
+        yield from ((row, call.result()) for row, call in calls)
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _call(service: "Service", row: Row, seed: int) -> Json:
+    assert service.custom
+    if row.fault:
+        return {"error": row.fault}
+    payload, parameters = row.payload, row.payload.get("parameters") or {}
+    if isinstance(parameters, Mapping) and "seed" not in payload:
+        payload = payload | {"parameters": {"seed": row_seed(seed, row.number, 0), **parameters}}
+    while True:
+        check_cancelled()
+        try:
+            return _spread(unlisted(service.custom(payload)))
+        except OverloadedError:
+            time.sleep(0.005)
+        except HandrailError as error:
+            return _failure(service, error)
+
+
+def _spread(reply: Any) -> Json:
+    """An object's keys become the row's, unless its `error` would pass for a failure when it is none."""
+    return reply if isinstance(reply, dict) and reply.get("error", True) else {REPLY: reply}
+
+
 def _prepare(service: "Service", row: Row, seed: int) -> _Slot:
     if row.fault:
         return _Slot(row, reply={"error": row.fault})
@@ -86,8 +128,8 @@ def _prepare(service: "Service", row: Row, seed: int) -> _Slot:
         queries = parse_payload(row.payload, service.settings)
         seeded = [_seeded(query, row_seed(seed, row.number, index)) for index, query in enumerate(queries)]
         return _Slot(row, service.prepare(seeded))
-    except InputError as error:
-        return _Slot(row, reply={"error": str(error)})
+    except HandrailError as error:
+        return _Slot(row, reply=_failure(service, error))
 
 
 def _seeded(query: Request, seed: int) -> Request:
@@ -106,27 +148,29 @@ def _submit(service: "Service", prepared: list[Request], listener: Any) -> Calla
 
 
 def _reply(service: "Service", slot: _Slot) -> Json:
-    replies = []
-    for index, prepared in enumerate(slot.prepared):
-        if (ending := slot.endings[index]).error:
-            _check_engine(service, ending.error)
-            return {"error": str(ending.error)}
-        replies.append(_worded(service, prepared, ending))
-    return {"replies": replies} if "replies" in optional_keys(slot.row.payload) else replies[0]
+    try:
+        replies = [_worded(service, prepared, slot.endings[index]) for index, prepared in enumerate(slot.prepared)]
+    except HandrailError as error:
+        return _failure(service, error)
+    return {"replies": replies} if "replies" in optional_keys(slot.row.payload) else _spread(replies[0])
 
 
-def _worded(service: "Service", query: Request, completion: RequestOutput) -> Json:
+def _worded(service: "Service", query: Request, completion: RequestOutput) -> Any:
+    if completion.error:
+        raise completion.error
     reply = to_reply(query.params, completion, service.settings)
-    reply.get("details", {}).pop("cached_tokens", None)  # it depends on where the job was resumed
+    if service.settings.reply_format != "json":
+        reply.get("details", {}).pop("cached_tokens", None)  # it depends on where the job was resumed
     return reply
 
 
-def _check_engine(service: "Service", error: HandrailError) -> None:
+def _failure(service: "Service", error: HandrailError) -> Json:
     """An error that is written stays. So if the engine fails on any prompt, as after a CUDA fault, stop instead."""
     if isinstance(error, ClosedError):
         raise error
-    probe = service.prepare([Request(TokenIds((0,)), SamplingParams(max_new_tokens=1, min_new_tokens=0))])
-    events: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
-    _submit(service, probe, events.put)
-    if events.get().error:
-        raise EngineError(f"{error}\nThe engine now fails on any prompt. Run the same command to resume.")
+    if not isinstance(error, InputError):
+        events: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
+        _submit(service, [Request.from_token_ids((0,))], events.put)
+        if events.get().error:
+            raise EngineError(f"{error}\nThe engine now fails on any prompt. Run the same command to resume.")
+    return {"error": str(error)}

@@ -9,16 +9,18 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handrail.batch.answers import Answered, answer
 from handrail.batch.output import Tally, format_for, open_output
-from handrail.batch.rows import Json, Row
+from handrail.batch.rows import REPLY, REPLY_KEYS, Json, Recipe, Row
 from handrail.batch.source import Source
-from handrail.core.errors import BatchError
-from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings
+from handrail.core.errors import BatchError, LoadError
+from handrail.core.prompt_template import field_names
+from handrail.core.settings import FILE_NAME, EngineSettings, LoadingSettings, ServerSettings, Settings, SettingsSources
+from handrail.handler_file import HandlerFile, warn_if_unused
 
 if TYPE_CHECKING:
     from handrail.loading.checkpoint import Checkpoint
@@ -28,10 +30,11 @@ if TYPE_CHECKING:
 Runs = Generator[tuple[Json, Iterable[Answered]], None, None]
 Progress = Callable[[Tally], None]
 
-# The loading settings count through what they loaded, and the others change no row.
+# The loading settings count through what they loaded, and the others change no row. Release 0.1.0 began jobs
+# without `wrap_chats`, so that is left out too.
 _WITHOUT_EFFECT = frozenset(
     {*ServerSettings.model_fields, *EngineSettings.model_fields, *LoadingSettings.model_fields}
-    | {"extend_host", "reply_format", "error_format"}
+    | {"extend_host", "reply_format", "error_format", "wrap_chats"}
 )
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json")
 
@@ -42,6 +45,29 @@ class Order:
     settings: Mapping[str, Any]
     source: Source
     seed: int = 0
+    handler: Path | None = None
+    reply_keys: tuple[str, ...] = REPLY_KEYS  # those that a table has a column for
+
+
+def make_order(
+    model: str, flags: Mapping[str, Any], path: Path, recipe: Recipe, seed: int = 0, handler: Path | None = None
+) -> Order:
+    """The files are checked before the model loads, and its settings say which columns they have."""
+    from handrail.loading.find import find_repo
+
+    name, arguments = HandlerFile(handler).arguments(model, flags) if handler else (model, flags)
+    sources = SettingsSources(arguments, warn=False)
+    with suppress(LoadError):  # the load reports it
+        root = find_repo(name)
+        sources = sources.with_file(root.file(FILE_NAME) if FILE_NAME in root else None)
+    settings = sources.resolve()
+    source = Source.survey(path, replace(recipe, fields=field_names(settings.prompt_template)))
+    if not handler:
+        warn_if_unused(model)
+    keys = [*REPLY_KEYS, *(["labels"] if settings.candidate_labels or "labels" in source.optional_keys else ())]
+    keys = [settings.reply_names.get(key, key) for key in keys]
+    keys = [REPLY] if settings.reply_format == "json" else [*keys, REPLY] if handler else keys
+    return Order(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +85,14 @@ class Worker:
         from handrail.loading.checkpoint import open_checkpoint
 
         self._seed = order.seed
-        found = open_checkpoint(order.model, order.settings)
+        own = HandlerFile(order.handler) if order.handler else None
+        name, arguments = own.arguments(order.model, order.settings) if own else (order.model, order.settings)
+        found = open_checkpoint(name, arguments)
         plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
         stamps = model_stamps(found.download())
         # Opening finds the files, but reads some too. So it is done again once they are stamped.
         with _without_settings_warnings():
-            checkpoint = open_checkpoint(order.model, order.settings).download()
+            checkpoint = open_checkpoint(name, arguments).download()
 
         def check_unchanged() -> None:
             if model_stamps(checkpoint) != stamps:
@@ -81,7 +109,11 @@ class Worker:
             raise
         try:
             check_unchanged()
-            self.maker = {"model": digest, "settings": settings_of(checkpoint, self._service.plan)}
+            settings = settings_of(checkpoint, self._service.plan)
+            if own:
+                self._service = own.service(order.model, order.settings, lambda *_: self._service)
+                settings["handler"] = own.digest
+            self.maker = {"model": digest, "settings": settings}
         except BaseException:
             self.close()
             raise
@@ -122,7 +154,7 @@ def run_job(
         "template": source.recipe.template,
         "seed": order.seed,
     }
-    with open_output(path, format_for(path, source), job) as output:
+    with open_output(path, format_for(path, source, order.reply_keys), job) as output:
         done, tokens = output.tally.rows, 0
         with closing(where(order, done)) as runs:
             for maker, answered in runs:
@@ -130,11 +162,21 @@ def run_job(
                 progress(output.tally)
                 for row, reply in answered:
                     output.write(row, reply)
-                    tokens += sum(one.get("generated_tokens", 0) for one in reply.get("replies", [reply]))
+                    tokens += _generated_tokens(reply)
                     progress(output.tally)
         if output.tally.rows != source.count:
             raise BatchError(f"{path} has {output.tally.rows:,} rows, and the input has {source.count:,}.")
     return Summary(output.tally, done, tokens)
+
+
+def _generated_tokens(reply: Any) -> int:
+    """As far as a reply says, which may be of the user's own shape."""
+    match reply:
+        case {"generated_tokens": int(count)}:
+            return count
+        case {"replies": list(replies)}:
+            return sum(map(_generated_tokens, replies))
+    return 0
 
 
 def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
@@ -142,6 +184,8 @@ def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
     values, defaults = checkpoint.settings.model_dump(mode="json"), Settings().model_dump(mode="json")
     settings = {name: values[name] for name in values.keys() - _WITHOUT_EFFECT if values[name] != defaults[name]}
     settings |= {"dtype": plan["dtype"], "quantize": plan["quantize"]}
+    if checkpoint.settings.reply_format == "json":  # the one format that shapes a row
+        settings["reply_format"] = "json"
     if (cache := checkpoint.settings.cache_tokens) and cache < checkpoint.context_length:
         settings["cache_tokens"] = cache  # it is the context, then
     return dict(sorted(settings.items()))

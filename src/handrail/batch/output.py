@@ -11,14 +11,14 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
-from handrail.batch.rows import OPTIONAL_KEYS, REPLY_KEYS, Json, Row, plain
+from handrail.batch.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, Json, Row, plain
 from handrail.batch.source import MAX_COLUMNS, Source
 from handrail.core.errors import BatchError
 from handrail.core.validation import brief
@@ -50,27 +50,33 @@ class Format(Protocol):
         """Its row's number and whether it is an error; None if it is not a record of ours."""
 
 
-def format_for(path: Path, source: Source) -> Format:
+def format_for(path: Path, source: Source, reply_keys: Sequence[str] = REPLY_KEYS) -> Format:
+    """`reply_keys` are those that the settings give a reply."""
     if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
         raise BatchError(f"The output cannot be a {suffix} file. End its name in .jsonl or .csv.")
-    return Csv(source) if suffix == ".csv" else JsonLines()
+    keys = (*reply_keys, *(key for key in OPTIONAL_KEYS if key in source.optional_keys))
+    return Csv(source, keys) if suffix == ".csv" else JsonLines(keys)
 
 
-def _record(row: Row, reply: Json) -> Json:
-    own = {_own_name(name): value for name, value in row.own.items()}
-    return {NUMBER: row.number, **plain(own | reply, finite=True)}
+def _record(row: Row, reply: Json, keys: Collection[str]) -> Json:
+    own = {_own_name(name, keys): value for name, value in row.own.items()}
+    return {NUMBER: None, **plain(own | reply, finite=True)} | {NUMBER: row.number}
 
 
-def _own_name(name: str) -> str:
+def _own_name(name: str, keys: Collection[str]) -> str:
     """One more prefix for a name that has some already, so that no two names meet."""
-    return f"source_{name}" if re.sub("^(source_)*", "", name) in _RESERVED else name
+    bare = re.sub("^(source_)*", "", name)
+    return f"source_{name}" if bare in _RESERVED or bare in keys or name in keys else name
 
 
 class JsonLines:
     header = b""
 
+    def __init__(self, keys: Sequence[str] = ()) -> None:
+        self._keys = keys
+
     def encode(self, row: Row, reply: Json) -> bytes:
-        text = json.dumps(_record(row, reply), ensure_ascii=False).translate(_LINE_BREAKS)
+        text = json.dumps(_record(row, reply, {*self._keys, *reply}), ensure_ascii=False).translate(_LINE_BREAKS)
         return text.encode(errors="backslashreplace") + b"\n"  # which is JSON's own escape for a lone surrogate
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
@@ -84,15 +90,17 @@ class JsonLines:
 
 
 class Csv:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, keys: Sequence[str] = REPLY_KEYS) -> None:
         if len(source.own_names) > MAX_COLUMNS:
             raise BatchError(f"The rows have over {MAX_COLUMNS:,} different fields, too many for CSV. Write .jsonl.")
-        optional = (key for key in OPTIONAL_KEYS if key in source.optional_keys)
-        self._columns = (NUMBER, *map(_own_name, source.own_names), *REPLY_KEYS, *optional, "error")
+        self._keys = keys
+        self._columns = (NUMBER, *(_own_name(name, keys) for name in source.own_names), *keys, "error")
         self.header = "\ufeff".encode() + _line(self._columns)  # without the mark, Excel assumes an old code page
 
     def encode(self, row: Row, reply: Json) -> bytes:
-        return _line(map(_record(row, reply).get, self._columns))
+        if REPLY in self._keys and not reply.keys() <= {*self._keys, "error"}:  # the header could not know its keys
+            reply = {REPLY: reply, "error": reply.get("error")}
+        return _line(map(_record(row, reply, self._keys).get, self._columns))
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         """Quotes come in pairs, so a line that ends after an even number of them ends a record."""

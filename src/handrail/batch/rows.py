@@ -10,16 +10,19 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from handrail.core.errors import BatchError, InputError, suggest
+from handrail.core.prompt_template import INPUT
 from handrail.core.validation import brief
-from handrail.protocols.handler import is_batch
-from handrail.protocols.tgi import PARAMETER_NAMES
+from handrail.protocols.handler import PARAMETER_NAMES, is_batch
 
 Json = dict[str, Any]
 
 MAX_DEPTH = 64
 REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
 OPTIONAL_KEYS = ("details", "replies")
-_ASK_FOR_DETAILS = ("details", "decoder_input_details", "top_n_tokens")
+REPLY = "reply"  # holds a reply of the user's own shape, where that cannot be spread over the row
+_ASKED_BY = {"details": ("details", "decoder_input_details", "top_n_tokens"), "labels": ("candidate_labels",)}
+# Beside a prompt, `system_prompt` is a dataset's column as often as it is a parameter.
+_BESIDE_PROMPT = PARAMETER_NAMES - {"system_prompt"}
 _PROMPT_NAMES = ("messages", "inputs", "prompt")
 # Any other brace is text, so that a template can show JSON. `{{name}}` is the text `{name}`.
 _PLACE = re.compile(r"\{(\{\w[\w .-]*\})\}|\{ ?(\w[\w .-]*?) ?\}")
@@ -45,6 +48,7 @@ class Recipe:
 
     column: str | None = None
     template: str | None = None
+    fields: tuple[str, ...] = ()  # those of `prompt_template`, which come from the columns of their names
 
     def __post_init__(self) -> None:
         if self.column is not None and self.template is not None:
@@ -58,14 +62,22 @@ class Recipe:
             return tuple(place[2] for place in _PLACE.finditer(self.template) if place[2])
         return _PROMPT_NAMES if self.column is None else (self.column,)
 
+    @property
+    def _takes_fields(self) -> bool:
+        return bool(self.fields) and self.column is None and self.template is None
+
     def fits(self, names: Iterable[str]) -> bool:
         present = set(map(folded, names))
+        if self._takes_fields and all(folded(name) in present for name in self.fields):
+            return True
         return (any if self.template is None else all)(folded(name) in present for name in self.names)
 
     def misfit(self, names: Iterable[str]) -> str:
         """Why a file with these columns has no prompts."""
         names = list(names)
         listed = f"It has {', '.join(map(brief, names[:20])) or 'none'}{' and more' * (len(names) > 20)}."
+        if self._takes_fields and len(self.fields) > 1:
+            return f"lacks some of the columns that prompt_template names ({', '.join(self.fields)}). {listed}"
         if self.column is None and self.template is None:
             return f"has no column named inputs, messages or prompt. {listed} Give --column NAME or --template TEXT."
         missing = next((name for name in self.names if folded(name) not in map(folded, names)), None)
@@ -77,7 +89,7 @@ class Recipe:
         """In a table a column such as `temperature` is data. In a payload it is a parameter, as for the handler."""
         own = dict(fields)
         is_payload = not tabular and self.column is None and self.template is None
-        beside = {name: own.pop(name) for name in fields if is_payload and name in PARAMETER_NAMES}
+        beside = {name: own.pop(name) for name in fields if is_payload and name in _BESIDE_PROMPT - {*self.fields}}
         try:
             return Row(number, own, beside | _take_parameters(own) | self._take_prompt(own, tabular), fault)
         except InputError as error:
@@ -98,9 +110,13 @@ class Recipe:
                 payload["messages"] = _decoded(value, "messages") if tabular else value
             else:
                 payload["inputs"] = value
+        fields = {name: own[key] for name in self.fields if (key := _find(own, name)) is not None}
+        if fields and not payload and self._takes_fields:
+            return {"inputs": fields}
         if not payload:
             raise InputError(field, "is missing or empty in this row. Give it a prompt.")
-        return payload
+        fields.pop(INPUT, None)  # the prompt is that
+        return (fields if INPUT in self.fields or len(self.fields) > 1 else {}) | payload
 
 
 def _take_parameters(own: Json) -> Json:
@@ -133,12 +149,12 @@ def _decoded(value: object, field: str) -> object:
 
 
 def optional_keys(payload: Json) -> set[str]:
-    """Those of OPTIONAL_KEYS that the reply to this payload may have."""
+    """The keys that the reply to this payload may have, and others lack."""
     if is_batch(payload.get("inputs")):
         return {"replies"}
     inner = payload.get("parameters")
     places = (payload, inner) if isinstance(inner, Mapping) else (payload,)
-    return {"details"} if any(place.get(name) for place in places for name in _ASK_FOR_DETAILS) else set()
+    return {key for key, names in _ASKED_BY.items() if any(place.get(name) for place in places for name in names)}
 
 
 def parse_value(text: str, field: str) -> Any:

@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple, Self
 from handrail.batch.rows import Json, Recipe, Row, folded, optional_keys, parse_value, plain
 from handrail.core.errors import BatchError, InputError
 from handrail.core.validation import brief
-from handrail.protocols.tgi import PARAMETER_NAMES
+from handrail.protocols.handler import PARAMETER_NAMES
 
 Kind = Literal["jsonl", "csv", "parquet"]
 # What a reader yields: a row's fields, and what is wrong with it, if anything.
@@ -89,7 +89,7 @@ class Source:
                 path,
                 spans,
             )
-        if copied := sorted(own.keys() & PARAMETER_NAMES):
+        if copied := sorted(own.keys() & PARAMETER_NAMES - {*recipe.fields}):
             logger.warning("%s: copied as data. To apply a parameter, put it in `parameters`.", ", ".join(copied))
         for name in own:
             if name not in PARAMETER_NAMES and (near := get_close_matches(folded(name[:60]), PARAMETER_NAMES, 1, 0.9)):

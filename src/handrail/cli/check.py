@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.options import Model, with_settings
+from handrail.cli.options import Handler, Model, with_settings
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
 from handrail.deploy.settings_file import presets
 
@@ -31,6 +31,7 @@ def check(
     generate: Annotated[bool, typer.Option(help="Load the model and answer one question, if it fits here.")] = True,
     verify: Annotated[bool, typer.Option("--verify", help=_VERIFY)] = False,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Ask this in place of our question.")] = None,
+    handler: Handler = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -54,7 +55,7 @@ def check(
                 _print(_findings(so_far))
 
     with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
-        report = check_model(model, settings, hardware, generate, question, show_plan, verify)
+        report = check_model(model, settings, hardware, generate, question, show_plan, verify, handler=handler)
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
     elif report.plan:
@@ -133,9 +134,13 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         if adapter := model["adapter"]:
             yield "Adapter", f"{adapter['kind']} on {adapter['base']}"
     yield from (("Notes", note) for note in report.notes)
+    yield from (("Warning", warning) for warning in report.warnings)
     if prompt := report.prompt:
-        yield "Prompt", prompt["text"].replace("\\", "\\\\").replace("\n", "\\n\n").removesuffix("\n")
+        yield "Prompt", _spelt_out(prompt["text"])
         yield "Prompt", f"({prompt['tokens']} tokens)"
+        for door in prompt["other_doors"]:
+            yield door["title"], f"({door['routes']})"
+            yield door["title"], _spelt_out(door["text"])
         yield "End tokens", ", ".join(f"{token['text']} ({token['id']})" for token in report.end_tokens) or "none"
     if report.hardware:
         yield "Hardware", report.hardware
@@ -151,10 +156,17 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     yield from (("Requires", f"the line `{line}` in requirements.txt") for line in report.requirements)
 
 
+def _spelt_out(prompt: str) -> str:
+    return prompt.replace("\\", "\\\\").replace("\n", "\\n\n").removesuffix("\n")
+
+
 def _outcome(report: "Report") -> Iterator[tuple[str, str]]:
     if reply := report.generation:
+        if report.prompt and reply["prompt"] != report.prompt["text"]:
+            yield "With hooks", _spelt_out(reply["prompt"])
         yield "Answer", reply["text"]
-        yield "Answer", f"({reply['tokens']} tokens, {reply['finish_reason']}; {reply['runner']}, {reply['loaded_as']})"
+        made = f"{reply['tokens']} tokens, {reply['finish_reason']}" if reply["finish_reason"] else "by your __call__"
+        yield "Answer", f"({made}; {reply['runner']}, {reply['loaded_as']})"
     if report.verification:
         yield from _verification(report.verification)
     if report.not_generated:

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.options import Model, note, with_settings
-from handrail.core.errors import InputError
+from handrail.cli.options import Handler, Model, note, with_settings
+from handrail.core.errors import EngineError, InputError
 from handrail.core.output import join_outputs
-from handrail.core.prompt import Chat, Message
+from handrail.core.prompt import Chat, Message, Text
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
+from handrail.handler_file import load_with_handler
 from handrail.protocols.base import parse_text
-from handrail.protocols.handler import parse_prompt
+from handrail.protocols.handler import parse_prompt, reply_text
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -34,6 +35,7 @@ def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The question, or - to read standard input.")],
     seed: Seed = None,
+    handler: Handler = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -48,15 +50,12 @@ def generate(
         SamplingParams.parse({"seed": seed}),
         field="PROMPT",
     )
-
-    from handrail.assembly import load_service
-
-    with closing(load_service(model, settings)) as service:
+    with closing(load_with_handler(model, settings, handler)) as service:
         _print_reply(service, request)
 
 
 @with_settings(ServerSettings, HandlerSettings, LimitSettings)
-def chat(model: Model, seed: Seed = None, *, settings: dict[str, Any]) -> None:
+def chat(model: Model, seed: Seed = None, handler: Handler = None, *, settings: dict[str, Any]) -> None:
     """Talk with the model. The oldest turns drop out when the context is full.
 
     \b
@@ -64,13 +63,9 @@ def chat(model: Model, seed: Seed = None, *, settings: dict[str, Any]) -> None:
       handrail chat ./my-model --system-prompt "Answer briefly."
     """
     params = SamplingParams.parse({"seed": seed})
-
-    from handrail.assembly import load_service
-
-    with closing(load_service(model, {"overflow": "truncate"} | settings)) as service:
-        service.prepare(
-            [Request(Chat((Message(role="user", content="Hello"),)), field="MODEL")]
-        )  # a model with no template fails now
+    with closing(load_with_handler(model, {"overflow": "truncate"} | settings, handler)) as service:
+        if not (handler or service.settings.prompt_template):  # a model with no template fails now
+            service.prepare([Request(Chat((Message(role="user", content="Hello"),)), field="MODEL")])
         note(_HELP)
         _converse(service, params)
 
@@ -90,7 +85,8 @@ def _converse(service: "Service", params: SamplingParams) -> None:
                 asked = (*history, Message(role="user", content=parse_text(line, "message")))
                 answer = _print_reply(service, Request(Chat(asked), params, field="message"))
                 history = (*asked, Message(role="assistant", content=answer))
-            except InputError as error:
+            except (InputError, EngineError) as error:
+                service.check_health()
                 note(str(error))
             except KeyboardInterrupt:
                 note("Stopped. That turn is forgotten.")
@@ -118,17 +114,33 @@ def _pasting() -> bool:
 
 def _print_reply(service: "Service", request: Request) -> str:
     """Print a reply as it is made, and return it."""
+    if service.custom:
+        text = reply_text(service.custom(_payload(request)))
+        print(_printable(text))
+        return text
     parts = []
     with closing(service.outputs(service.prepare([replace(request, stream=True)]))) as outputs:
         try:
             for output in outputs:
                 parts.append(output)
-                print(
-                    _CONTROL_CHARACTERS.sub("", output.text) if sys.stdout.isatty() else output.text, end="", flush=True
-                )
+                print(_printable(output.text), end="", flush=True)
         finally:
             print(flush=True)
     reply = join_outputs(parts)
     if reply.finish_reason == "length":
         note(f"Cut off at token {len(reply.tokens)}, by --max-new-tokens or the model's context.")
     return reply.text
+
+
+def _payload(request: Request) -> dict[str, Any]:
+    """A first question goes as a string, which is what most handlers take."""
+    prompt = request.prompt
+    assert isinstance(prompt, Text | Chat)
+    if isinstance(prompt, Text):
+        return {"inputs": prompt.text, "parameters": request.params.given}
+    inputs = list(prompt.messages) if len(prompt.messages) > 1 else prompt.messages[0]["content"]
+    return {"inputs": inputs, "parameters": request.params.given}
+
+
+def _printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text

@@ -4,15 +4,21 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
 from typer.core import TyperArgument, TyperCommand
 
+from handrail.core.errors import SettingsError
+from handrail.core.files import decode_text
 from handrail.core.settings import GROUPS, ServerSettings, Settings, SettingsSources, value_from_text
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.", show_default=False)]
+Handler = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Run the EndpointHandler subclass in this file.", show_default=False)
+]
 Command = Callable[..., None]
 
 
@@ -89,9 +95,19 @@ def _value(name: str, given: bool | list[str]) -> Any:
     """A repeated flag adds to a setting that is a list of strings, such as `stop`; for others the last wins."""
     if isinstance(given, bool):
         return given
+    if name == "chat_template":  # in which Jinja reads a backslash and an n itself
+        return given[-1] if "{" in given[-1] else _read_template(Path(given[-1]))
     repeats = len(given) > 1 and "tuple" in str(Settings.model_fields[name].annotation)
     value = given if repeats else value_from_text(name, given[-1])
     if any(isinstance(text, str) and "\\n" in text for text in (value if isinstance(value, list) else [value])):
         flag = name.replace("_", "-")
         note(f"Warning: --{flag} holds a backslash and an n, not a line break. For a break, write $'...\\n' in bash.")
     return value
+
+
+def _read_template(file: Path) -> str:
+    try:
+        return decode_text(file.expanduser().read_bytes())
+    except (OSError, UnicodeDecodeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise SettingsError(f"--chat-template {file} cannot be read: {why}.") from None

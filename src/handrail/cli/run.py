@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.options import Model, note, with_settings
+from handrail.cli.options import Handler, Model, note, with_settings
 from handrail.core.errors import BatchError, HandrailError
 from handrail.core.settings import (
     GenerationSettings,
@@ -23,6 +23,7 @@ from handrail.core.settings import (
     ServerSettings,
     SettingsSources,
 )
+from handrail.handler_file import load_with_handler
 
 if TYPE_CHECKING:
     from handrail.batch.job import Progress
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 @with_settings()
 def serve(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_HELP, show_default=False)] = "",
+    handler: Handler = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -57,9 +59,7 @@ def serve(
     logs.include_libraries()
 
     def load() -> "Service":
-        from handrail.assembly import load_service  # may import torch, so the port opens first
-
-        service = load_service(path, settings)
+        service = load_with_handler(path, settings, handler)  # may import torch, so the port opens first
         formatter.model = service.name
         return service
 
@@ -89,6 +89,7 @@ def batch(
         int | None,
         typer.Option(metavar="N", min=1, help="With --ray: copies of the model. Unset: one a GPU, or one a machine."),
     ] = None,
+    handler: Handler = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -98,15 +99,14 @@ def batch(
     Example:
       handrail batch ./my-model prompts.csv replies.csv
     """
-    from handrail.batch.job import Order, here, run_job
+    from handrail.batch.job import here, make_order, run_job
     from handrail.batch.rows import Recipe
-    from handrail.batch.source import Source
 
     if workers and not ray:
         raise BatchError("--workers goes with --ray. Without Ray, one copy of the model uses the whole machine.")
     if ray and not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
         raise BatchError("--ray needs Ray Data: pip install 'handrail[ray]'.")
-    order = Order(model, settings, Source.survey(source, Recipe(column, template)), seed)
+    order = make_order(model, settings, source, Recipe(column, template), seed, handler)
     began = time.monotonic()
     with _progress(order.source.count) as progress:
         if ray:

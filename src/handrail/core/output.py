@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
+from typing_extensions import TypedDict
+
 from handrail.core.errors import HandrailError
 
 FinishReason = Literal["eos_token", "length", "stop_sequence", "cancelled", "error"]
@@ -33,6 +35,11 @@ class ToolCall:
     name: str
     arguments: str  # a JSON object, as text
     index: int = 0
+
+
+class Label(TypedDict):
+    label: str
+    score: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +74,7 @@ class RequestOutput:
     seed: int | None = None  # None when greedy
     timing: Timing = Timing()
     runners_up: tuple["RequestOutput", ...] = ()  # with best_of
+    labels: tuple[Label, ...] = ()  # with candidate_labels, best first
 
     @property
     def finished(self) -> bool:

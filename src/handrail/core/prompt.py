@@ -47,9 +47,12 @@ class ToolUse:
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """A string that the settings and the template decide how to format."""
+    """A string that the settings and the template decide how to format. With `fields` it may be empty."""
 
     text: str
+    fields: Mapping[str, Any] = field(default_factory=dict)  # for `prompt_template`
+    system_prompt: str | None = None  # in place of the setting
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,8 @@ class Chat:
     reasoning_effort: ReasoningEffort | None = None  # None leaves it to the template
     continue_final_message: bool = True  # if that is the assistant's
     effort_field: str | None = "reasoning_effort"  # the caller's name for it. None: a template need not read it
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    system_prompt: str | None = None
 
     @property
     def is_continued(self) -> bool:

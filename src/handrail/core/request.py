@@ -73,6 +73,14 @@ class OutputFormat:
 
 
 @dataclass(frozen=True, slots=True)
+class LabelTokens:
+    """One way for a reply to be this label."""
+
+    label: str
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One prompt, in no protocol's terms. A door fills in the first fields, and `Service.prepare` the rest.
 
@@ -93,6 +101,8 @@ class Request:
     field: str = "inputs"  # what the caller named the prompt, for errors
     num_prompt_top_tokens: int = 0  # alternatives to report with each of the prompt's logprobs
     cache_salt: str | None = None  # only requests with the same one share cached prefixes
+    candidate_labels: tuple[str, ...] = ()  # the reply is the likeliest of these
+    free_text: bool = False  # the settings' grammar and candidate_labels do not stand in for missing ones
 
     prompt_token_ids: tuple[int, ...] = ()
     turn_ends: tuple[int, ...] = ()  # lengths of the prompt that later prompts are likely to begin with
@@ -101,6 +111,13 @@ class Request:
     eos_token_ids: frozenset[int] = frozenset()
     output_format: OutputFormat = OutputFormat()
     constraint: Constraint | None = None
+    label_tokens: tuple[LabelTokens, ...] = ()  # each is scored by a sequence of its own
+    score_start: int = 0  # the prompt's logprobs are those of the tokens after this position
+    hook_request: Any = None  # what a user's hooks see of it
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.label_tokens) or self.params.best_of
 
     @classmethod
     def from_token_ids(cls, token_ids: Iterable[int], max_new_tokens: int = 1, **params: Any) -> Self:

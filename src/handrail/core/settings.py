@@ -7,14 +7,13 @@ import json
 import logging
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast, get_args, get_origin
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     SecretStr,
@@ -27,8 +26,9 @@ from pydantic_settings import BaseSettings, EnvSettingsSource
 
 from handrail.core.errors import SettingsError, suggest
 from handrail.core.files import decode_text
+from handrail.core.prompt_template import field_names
 from handrail.core.sampling import Convention, SamplingParams, wants_sampling
-from handrail.core.validation import Integer, Number, Positive, Strings, brief, first_problem
+from handrail.core.validation import Integer, Labels, Number, Positive, Strings, brief, first_problem
 
 FILE_NAME = "handrail.toml"
 FORMAT_VERSION = 1
@@ -65,6 +65,14 @@ else:
 class GenerationSettings(_OptionalParams):
     """Generation"""
 
+    grammar: dict[str, Any] | None = Field(
+        None, description='What a reply must match, as in `{"type": "regex", "value": "[0-9]+"}`.'
+    )
+    candidate_labels: Labels = Field((), description="The reply is the likeliest of these, and each gets a score.")
+    return_full_text: bool | None = Field(
+        None, description="Put the prompt before the reply, on the handler's and TGI's routes."
+    )
+
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         """Those that are set."""
@@ -79,7 +87,16 @@ class PromptSettings(Group):
     )
     system_prompt: str | None = Field(None, description="Opens every chat that has no system message of its own.")
     prompt_template: str | None = Field(
-        None, description="Wraps a string in place of the model's template. `{input}` stands for the string."
+        None, description="Takes the place of the model's template. `{input}` is the string, and `{name}` a field."
+    )
+    wrap_chats: bool = Field(
+        True, description="`prompt_template` also wraps a chat's user turns, and not only strings."
+    )
+    chat_template: str | None = Field(
+        None, description="Jinja text, in place of the model's own chat template. The flag also takes a file."
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description='Variables for the chat template, as in `{"enable_thinking": false}`.'
     )
     prompt_markers: Strings = Field(
         (), description="A string that holds one of these, in any case, is formatted already."
@@ -90,8 +107,15 @@ class PromptSettings(Group):
     @field_validator("prompt_template")
     @classmethod
     def _has_a_place_for_the_input(cls, template: str | None) -> str | None:
-        if template is not None and "{input}" not in template:
-            raise ValueError("should hold {input}, where the caller's text goes")
+        if template is not None and not field_names(template):
+            raise ValueError("should hold {input}, where the caller's text goes, or fields such as {question}")
+        return template
+
+    @field_validator("chat_template")
+    @classmethod
+    def _is_jinja(cls, template: str | None) -> str | None:
+        if template is not None and "{{" not in template and "{%" not in template:
+            raise ValueError("should be a Jinja template's own text. Save a file in the repo as chat_template.jinja")
         return template
 
     @field_validator("prompt_markers")
@@ -147,8 +171,7 @@ class LimitSettings(Group):
     )
 
 
-ReplyKey = Literal["generated_text", "finish_reason", "generated_tokens", "input_length", "output_length"]
-_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length", "labels")
 _NUMBERS = tuple(name for name, field in _PARAMS.items() if type(field.default) in (int, float))
 
 
@@ -156,11 +179,12 @@ class HandlerSettings(Group):
     """Handler"""
 
     extend_host: bool = Field(False, description="Add Handrail's routes to the host's app that loads `handler.py`.")
-    reply_format: Literal["objects", "string"] = Field(
-        "objects", description="`string`: the text alone, or a list of texts for a list of prompts."
+    reply_format: Literal["objects", "object", "string", "json"] = Field(
+        "objects",
+        description="For one input: a list of one object, that object, its text, or its text parsed as JSON.",
     )
-    reply_keys: Annotated[tuple[ReplyKey, ...], _Listed] = Field(
-        (), description="The only keys of a reply's object, apart from `details`. Unset: all."
+    reply_keys: tuple[str, ...] | dict[str, str] = Field(
+        (), description='A reply\'s only keys, but for `details`. A table renames: `{"generated_text": "answer"}`.'
     )
     strip_reply: bool = Field(True, description="Drop the whitespace around the handler's `generated_text`.")
     error_format: Literal["raise", "error", "error_and_text", "text"] = Field(
@@ -173,6 +197,13 @@ class HandlerSettings(Group):
         {}, description='Moves a parameter into a range, as in `{"max_new_tokens": [1, 1024]}`.'
     )
 
+    @property
+    def reply_names(self) -> dict[str, str]:
+        """For each key that a reply keeps, its name there."""
+        if self.reply_keys and isinstance(self.reply_keys, dict):
+            return self.reply_keys
+        return {key: key for key in self.reply_keys or REPLY_KEYS}
+
     def clamped(self, name: str, value: Any) -> Any:
         """What is no number comes back as it is, for validation to refuse."""
         if name not in self.clamp or isinstance(value, bool):
@@ -184,11 +215,19 @@ class HandlerSettings(Group):
         except (TypeError, ValueError):
             return value
 
-    @field_validator("reply_keys")
+    @field_validator("reply_keys", mode="before")
     @classmethod
-    def _keeps_the_text(cls, keys: tuple[ReplyKey, ...]) -> tuple[ReplyKey, ...]:
-        if keys and "generated_text" not in keys:
-            raise ValueError("should include generated_text")
+    def _keys_of_a_reply(cls, given: Any) -> Any:
+        keys = [given] if isinstance(given, str) else given
+        if not isinstance(keys, Collection) or any(key not in REPLY_KEYS for key in keys):
+            raise ValueError(f"should be a list or a table with some of the keys {', '.join(REPLY_KEYS)}")
+        if keys and "generated_text" not in keys and "labels" not in keys:
+            raise ValueError("should include generated_text or labels")
+        names = list(keys.values()) if isinstance(keys, Mapping) else []
+        if any(
+            not isinstance(name, str) or name in ("", "details", "error") or names.count(name) > 1 for name in names
+        ):
+            raise ValueError("should give each key a name of its own, and neither details nor error")
         return keys
 
     @field_validator("clamp")
@@ -354,7 +393,7 @@ def _read_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
     for name, neutral in _NOT_APPLIED.items():
         if config.get(name) not in (None, neutral):
             logger.warning("generation_config.json sets %s, which Handrail does not apply.", name)
-    values = {name: config[name] for name in GenerationSettings.model_fields if name in config}
+    values = {name: config[name] for name in _PARAMS if name in config}
     if config.get("stop_strings"):
         values["stop"] = config["stop_strings"]
     return values
@@ -362,7 +401,7 @@ def _read_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read_file(file: Path | str, name: str) -> dict[str, Any]:
     try:
-        values = tomllib.loads(decode_text(file.read_bytes()) if isinstance(file, Path) else file)
+        values = tomllib.loads(text := decode_text(file.read_bytes()) if isinstance(file, Path) else file)
     except UnicodeDecodeError:
         raise SettingsError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
@@ -373,6 +412,8 @@ def _read_file(file: Path | str, name: str) -> dict[str, Any]:
         raise SettingsError(
             f"{name} has format_version {brief(version)}, and this Handrail reads {FORMAT_VERSION}. Upgrade Handrail."
         )
+    if text.startswith("# Preset: ") and "prompt_template" in values:
+        values.setdefault("wrap_chats", False)  # as release 0.1.0 wrote it. Later presets have the line.
     for setting, field in Settings.model_fields.items():
         if setting in values and OPERATOR_ONLY in field.metadata:
             raise SettingsError(

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
+MAX_LABELS, MAX_LABEL_LENGTH = 256, 1024
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
 
@@ -36,12 +38,23 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _distinct_labels(labels: tuple[str, ...]) -> tuple[str, ...]:
+    if len(labels) == 1 or len(labels) > MAX_LABELS:
+        raise ValueError(f'should be a list of 2 to {MAX_LABELS} labels, such as ["yes", "no"]')
+    if not all(label.strip() and len(label) <= MAX_LABEL_LENGTH for label in labels):
+        raise ValueError(f"should hold no label that is blank or has over {MAX_LABEL_LENGTH:,} characters")
+    if twice := next((label for label in labels if labels.count(label) > 1), None):
+        raise ValueError(f"should hold {brief(twice)} only once")
+    return labels
+
+
 Integer = Annotated[int, BeforeValidator(_no_boolean)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_boolean)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Strings = Annotated[
     tuple[Annotated[str, AfterValidator(check_unicode)], ...], Field(fail_fast=True), BeforeValidator(_listed)
 ]
+Labels = Annotated[Strings, AfterValidator(_distinct_labels)]
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:

@@ -17,14 +17,15 @@ from handrail.core.files import write_atomically
 from handrail.core.settings import FILE_NAME, SettingsSources
 from handrail.core.version import VERSION
 from handrail.deploy import container, settings_file
+from handrail.handler_file import HANDLER_FILE, overrides_call, syntax_error
 from handrail.loading.repo import read_start, read_text
 from handrail.report import Report, check_model
+from handrail.server.hosts import CUSTOM_CALL_WARNING
 
 # Handrail's own code. One file, unlike a folder, passes the host's download filter whatever its members are called,
 # costs one request at each start, and leaves nothing stale behind an upgrade.
 ARCHIVE = "handrail.zip"
 _STAMP = b"Written by `handrail bundle`, version "
-HANDLER_FILE = "handler.py"
 # hf-serve does not put the folder on sys.path. In a Hub cache this file is a link, which must not be followed.
 HANDLER = f'''\
 """Serves the model in this folder with Handrail. Its settings are in {FILE_NAME}."""
@@ -38,7 +39,7 @@ import handrail  # noqa: E402
 
 
 class EndpointHandler(handrail.EndpointHandler):
-    """For your own pre- and post-processing, define __call__(self, payload) around super().__call__(payload)."""
+    """For your own code on every route, define preprocess(self, request) and postprocess(self, request, text)."""
 '''
 # The machine that makes a bundle says nothing of the one that will run it.
 _ROOMY = "h100x8"
@@ -82,6 +83,10 @@ def plan_bundle(
     if handler is None or force:
         displaced |= {HANDLER_FILE} if handler not in (None, HANDLER.encode()) else set()
         handler = HANDLER.encode()
+    if fault := syntax_error(handler):
+        raise BundleError(f"Nothing was written, as {root / HANDLER_FILE} {fault}")
+    if overrides_call(handler) and settings_file.values_of(text).get("extend_host"):
+        remarks.append(CUSTOM_CALL_WARNING)
 
     # Given as arguments too, so that the new file's values outweigh this machine's variables.
     arguments = settings_file.values_of(text) | dict(settings)

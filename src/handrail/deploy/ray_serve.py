@@ -1,6 +1,7 @@
 """The server as a Ray Serve application: `serve run handrail.deploy.ray_serve:application model=MODEL`."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -8,15 +9,16 @@ from starlette.types import ASGIApp
 
 from handrail.core.settings import resolve_settings
 from handrail.deploy.ray_data import with_threads
+from handrail.handler_file import load_with_handler
 from handrail.server.app import create_app
 from handrail.server.logs import configure_logs
 from handrail.server.state import ServerState
 
 
 def application(arguments: Mapping[str, Any]) -> Any:
-    """`arguments` are `model` and any settings. The deployment is named Handrail, for a config file to adjust."""
+    """`arguments` are `model`, `handler` and any settings. The deployment is named Handrail, for a config to adjust."""
     given = dict(arguments)
-    model = str(given.pop("model", ""))
+    model, handler = str(given.pop("model", "")), given.pop("handler", None)
     settings = resolve_settings(given)  # a bad one fails the deploy, rather than each replica in turn
     deployment = serve.deployment(serve.ingress()(Replica)).options(
         name="Handrail",
@@ -26,17 +28,15 @@ def application(arguments: Mapping[str, Any]) -> Any:
         graceful_shutdown_timeout_s=settings.drain_timeout,
         health_check_period_s=5,
     )
-    return deployment.bind(model, given)
+    return deployment.bind(model, given, Path(handler) if handler else None)
 
 
 class Replica:
     """Ray sends it no request until the model is loaded, and replaces it when `check_health` raises."""
 
-    def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
-        from handrail.assembly import load_service
-
+    def __init__(self, model: str, settings: Mapping[str, Any], handler: Path | None = None) -> None:
         configure_logs(resolve_settings(settings).log_format, model)
-        self._state = ServerState.from_service(load_service(model, with_threads(settings)))
+        self._state = ServerState.from_service(load_with_handler(model, with_threads(settings), handler))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return create_app(self._state)

@@ -44,7 +44,7 @@ class CacheManager:
     """
 
     def __init__(self, capabilities: RunnerCapabilities, settings: Settings) -> None:
-        self.prefix_caching = capabilities.paged and settings.prefix_cache
+        self._paged, self._prefix_cache = capabilities.paged, settings.prefix_cache
         self._window = capabilities.sliding_window if capabilities.num_window_blocks else 0
         self._rope_switch = capabilities.rope_switch or sys.maxsize
         self._recurrent = capabilities.num_states > 0
@@ -54,16 +54,21 @@ class CacheManager:
         self.windows = SlotPool(capabilities.num_window_blocks, blocks_for(kept))
         snapshots = min(max(_MIN_SNAPSHOTS, kept // _TOKENS_PER_SNAPSHOT), capabilities.num_states // 2)
         self.states = SlotPool(capabilities.num_states, snapshots)
-        self.blocks = BlockPool(capabilities.num_blocks, blocks_for(kept), attachments=(self.windows, self.states))
+        max_idle_blocks = blocks_for(kept) if settings.prefix_cache else 0
+        self.blocks = BlockPool(capabilities.num_blocks, max_idle_blocks, attachments=(self.windows, self.states))
         # A sequence reads one state and writes another. A quarter of the slots stay for snapshots and drafts.
         self.max_sequences = max(1, 3 * capabilities.num_states // 8) if self._recurrent else capabilities.num_blocks
         self._started: set[Allocation] = set()
 
-    def match(self, allocation: Allocation) -> PrefixMatch:
-        """The longest prefix whose keys and values are cached. The last token is always fed, for its logits."""
-        if not self.prefix_caching:
+    def shares(self, request: Request) -> bool:
+        """Whether its blocks enter the prefix cache. Labels share their prompt even where that keeps nothing."""
+        return self._paged and (self._prefix_cache or bool(request.label_tokens))
+
+    def match(self, allocation: Allocation, stop: int = -1) -> PrefixMatch:
+        """The longest cached prefix that ends by `stop`. The last token is always fed, for its logits."""
+        if not self.shares(request := allocation.request):
             return PrefixMatch()
-        return self.blocks.match(allocation.token_ids[:-1], (allocation.request.cache_salt, self._is_long(allocation)))
+        return self.blocks.match(allocation.token_ids[:stop], (request.cache_salt, self._is_long(allocation)))
 
     def resumable(self, match: PrefixMatch) -> PrefixMatch:
         """As much of a match as also has its window blocks, and ends at a snapshot."""
@@ -101,7 +106,7 @@ class CacheManager:
         self._started.add(allocation)
         allocation.long = self._is_long(allocation)
         self._resume(allocation, match)
-        if self._recurrent and self.prefix_caching:
+        if self._recurrent and self.shares(allocation.request):
             lengths = (branch, *allocation.request.turn_ends, len(allocation.request.prompt_token_ids) - 1)
             allocation.snapshot_lengths = set(map(self.shareable_length, lengths))
         return self.make_room(allocation)
@@ -152,7 +157,7 @@ class CacheManager:
     def advance(self, allocation: Allocation, computed: int) -> None:
         """A step has left the sequence's first `computed` tokens in the cache."""
         self._release_copy_sources(allocation)
-        if self.prefix_caching:
+        if self.shares(allocation.request):
             self._cache(allocation, computed)
         allocation.num_computed_tokens = computed
         self._release_window(allocation, self._first_window_block(computed))
@@ -164,7 +169,7 @@ class CacheManager:
         if allocation not in self._started:
             return
         self._started.remove(allocation)
-        if self.prefix_caching and allocation.state is not None and not allocation.copy_source:
+        if self.shares(allocation.request) and allocation.state is not None and not allocation.copy_source:
             self.states.attach(allocation.state, allocation.block_table[blocks_for(allocation.num_computed_tokens) - 1])
         self._release_copy_sources(allocation)
         self._release_window(allocation, len(allocation.block_table))

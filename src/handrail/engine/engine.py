@@ -157,7 +157,8 @@ class Engine:
             self._finish(sequence, _as_failure(output.error))
             return
         if work.score:
-            sequence.prompt_logprobs[work.start :] = output.prompt_logprobs
+            offset = work.start - sequence.request.score_start  # below 0 where a prefill cannot be cut
+            sequence.prompt_logprobs[max(0, offset) :] = output.prompt_logprobs[max(0, -offset) :]
         self.stats.drafted_tokens += len(work.draft)
         self.stats.accepted_tokens += len(output.tokens[1:])
         # A request for no tokens ends with its prompt, and what was sampled there is dropped.

@@ -104,9 +104,10 @@ class Scheduler:
         deferred: list[SequenceState] = []
         while self.waiting and len(self.running) + len(deferred) < self._max_running:
             sequence = self.waiting[0]
-            shares = self.cache.prefix_caching and not sequence.needs_prompt_logprobs
-            match = self.cache.match(sequence.allocation) if shares else PrefixMatch()
-            if shares and self._awaits_prefix(sequence, self.cache.resumable(match).length):
+            match = self.cache.match(sequence.allocation, sequence.num_shareable_tokens)
+            if self.cache.shares(sequence.request) and self._awaits_prefix(
+                sequence, self.cache.resumable(match).length
+            ):
                 deferred.append(self.waiting.popleft())
             elif self._start(sequence, match):
                 self.running.append(self.waiting.popleft())
@@ -119,7 +120,8 @@ class Scheduler:
         for other in self.running:
             if other.is_decoding or other.request.cache_salt != sequence.request.cache_salt:
                 continue
-            length = self.cache.shareable_length(_common_length(sequence.token_ids[:-1], other.token_ids))
+            common = _common_length(sequence.token_ids[: sequence.num_shareable_tokens], other.token_ids)
+            length = self.cache.shareable_length(common)
             if length >= cached + _WORTH_WAITING and length > other.allocation.num_computed_tokens:
                 other.allocation.snapshot_lengths.add(length)
                 return True
@@ -147,7 +149,9 @@ class Scheduler:
             if sequence is oldest:
                 budget += reserved
             size = min(sequence.num_uncomputed_tokens, budget)
-            if sequence.needs_prompt_logprobs:
+            if (unscored := sequence.request.score_start - sequence.allocation.num_computed_tokens) > 0:
+                size = min(size, unscored)
+            elif sequence.needs_prompt_logprobs:
                 size = min(size, logprobs_budget)
                 logprobs_budget -= size
             if size:
@@ -165,7 +169,9 @@ class Scheduler:
     def _work(self, sequence: SequenceState, size: int, draft: tuple[int, ...] = ()) -> Work:
         sequence.last_step = self._steps
         size, drafted = self.cache.reserve(sequence.allocation, size, len(draft))
-        return self.cache.work(sequence.allocation, size, draft[:drafted], sequence.needs_prompt_logprobs)
+        stop = sequence.allocation.num_computed_tokens + size
+        score = sequence.needs_prompt_logprobs and stop > sequence.request.score_start
+        return self.cache.work(sequence.allocation, size, draft[:drafted], score)
 
 
 def _common_length(ours: list[int], theirs: list[int]) -> int:

@@ -62,16 +62,22 @@ class SequenceState:
         """Whether the prompt's logprobs are still owed, which a cached prefix would skip."""
         return self.request.params.prompt_logprobs and not self.num_output_tokens
 
+    @property
+    def num_shareable_tokens(self) -> int:
+        """Those that need no logits, and so may come from the prefix cache."""
+        return self.request.score_start if self.needs_prompt_logprobs else len(self.token_ids) - 1
+
     def final_output(self, ending: FinishReason | HandrailError) -> RequestOutput:
         if isinstance(ending, HandrailError):
             return RequestOutput(finish_reason="error", error=ending)
         prompt, now = self.request.prompt_token_ids, time.perf_counter()
+        prefill = (Token(prompt[self.request.score_start]), *self.prompt_logprobs)
         moments = (self.first_scheduled_time, self.first_token_time, now)
         return RequestOutput(
             finish_reason=ending,
             num_prompt_tokens=len(prompt),
             num_cached_tokens=self.num_cached_tokens,
-            prefill=(Token(prompt[0]), *self.prompt_logprobs) if self.request.params.prompt_logprobs else (),
+            prefill=prefill if self.request.params.prompt_logprobs else (),
             timing=Timing(*((moment or now) - self.arrival_time for moment in moments)),
         )
 

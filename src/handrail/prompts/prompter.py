@@ -6,8 +6,9 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from handrail.core.errors import InputError, LoadError, PromptTooLongError
+from handrail.core.errors import InputError, LoadError, PromptTooLongError, SettingsError
 from handrail.core.prompt import Chat, Message, Prompt, RawText, Text, TokenIds
+from handrail.core.prompt_template import INPUT, field_names, field_values, fill, text_field
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
 from handrail.outputs.detokenizer import Vocabulary
@@ -15,7 +16,6 @@ from handrail.outputs.parser_config import ParserConfig
 from handrail.outputs.regions import CALL_ENDS
 from handrail.prompts.chat import render_chat
 from handrail.prompts.templates import (
-    INPUT,
     ChatTemplate,
     JinjaRenderer,
     LiteralRenderer,
@@ -45,13 +45,19 @@ class Prompter:
         self._reserved_kwargs = reserved_kwargs(tokenizer)
         self._no_template = "this model has no chat template"
 
+        if taken := sorted(self._reserved_kwargs.intersection(settings.chat_template_kwargs)):
+            raise SettingsError(f"Setting chat_template_kwargs may not set {brief(taken[0])}. Remove it.")
+        self.warnings = _template_warnings(settings.prompt_template)
+
         own, for_tools = self._load_templates(tokenizer)
         literal = None
         if settings.prompt_template is not None:
             literal = ChatTemplate(LiteralRenderer(settings.prompt_template, tokenizer.eos_token or "\n"))
         templates = [template for template in (own, for_tools, literal) if template]
         self._string_template = literal or own
-        self._chat_template = own or literal
+        # Where the two write the same first turn, the model's own also knows system messages and later turns.
+        alike = own and literal and len({each.first_turn(tokenizer.bos_token or "") for each in (own, literal)}) == 1
+        self._chat_template = literal or own if settings.wrap_chats and not alike else own or literal
         self.has_chat_template = self._chat_template is not None
         self._tool_template = for_tools or own or literal
 
@@ -107,7 +113,7 @@ class Prompter:
         elif isinstance(prompt, RawText):
             tokenized = self._encode_raw(prompt.text, self._tokenizer.prefix_ids, limit, truncate, field)
         else:
-            tokenized = self._encode_string(prompt.text, limit, truncate, field)
+            tokenized = self._encode_string(prompt, limit, truncate, field)
         if tokenized.num_tokens > limit:
             raise PromptTooLongError(field, _too_long(tokenized, limit, truncate))
         if not tokenized.ids:
@@ -122,16 +128,25 @@ class Prompter:
             return "".join(f"{message['content']}\n" for message in prompt.messages)
         # Callers of a handler with a literal template find the answer by splitting at the template's end.
         template = self._settings.prompt_template
-        if template and isinstance(prompt, Text) and not self._is_formatted(prompt.text):
-            return template.replace(INPUT, prompt.text)
+        if template and isinstance(prompt, Text) and not self._is_formatted(prompt):
+            return fill(template, field_values(template, prompt.text, prompt.fields, "inputs"))
         return prompt.text
+
+    def encode_reply(self, prompt_text: str, text: str) -> list[int]:
+        """A caller's text as the start of the reply. After whitespace it gets no space from SentencePiece."""
+        lead = "\n" if prompt_text[-1:].isspace() else ""
+        escaped, encode = self._tokenizer.guard.escape(text), self._tokenizer.encode_escaped
+        before, ids = encode(lead), encode(lead + escaped)
+        return ids[len(before) :] if ids[: len(before)] == before else encode(escaped)
 
     def system_prefix(self) -> tuple[int, ...]:
         """The ids that start every prompt made from a string, when the `system_prompt` setting is in use."""
         if not self._settings.system_prompt or self._settings.prompt_format == "raw":
             return ()
         questions = ("Zq", "a", "1", " b", "\nc", "(", "é")
-        prompts = [self.encode(Text(question), _NO_LIMIT, False, "system_prompt").ids for question in questions]
+        names = field_names(self._settings.prompt_template)
+        texts = (Text("", dict.fromkeys(names, question)) if names else Text(question) for question in questions)
+        prompts = [self.encode(text, _NO_LIMIT, False, "system_prompt").ids for text in texts]
         columns = map(set, zip(*prompts, strict=False))
         return tuple(column.pop() for column in takewhile(lambda column: len(column) == 1, columns))
 
@@ -141,11 +156,13 @@ class Prompter:
 
     def _load_templates(self, tokenizer: Any) -> tuple[ChatTemplate | None, ChatTemplate | None]:
         """The model's own template, and the one for chats with tools if that is another."""
-        plain, with_tools = template_sources(tokenizer.chat_template)
+        plain, with_tools = template_sources(self._settings.chat_template or tokenizer.chat_template)
         try:
             own = ChatTemplate(JinjaRenderer(tokenizer, plain)) if plain else None
         except UnusableTemplateError as error:
             self._no_template = f"this model's chat template cannot be used, as {error}"
+            if self._settings.chat_template:
+                raise SettingsError(f"Setting chat_template cannot be used, as {error}. Correct it.") from None
             if self._settings.prompt_template is None and self._settings.prompt_format != "raw":
                 raise LoadError(
                     f"The chat template cannot be used, as {error}. Correct it, or set prompt_template, or "
@@ -157,7 +174,10 @@ class Prompter:
         except UnusableTemplateError:
             return own, None
 
-    def _is_formatted(self, text: str) -> bool:
+    def _is_formatted(self, prompt: Text) -> bool:
+        text = prompt.text
+        if prompt.fields and self._settings.prompt_template:
+            return False
         if self._settings.prompt_format != "auto":
             return self._settings.prompt_format == "raw"
         if text.lstrip().startswith(self._opening_markers):
@@ -165,14 +185,29 @@ class Prompter:
         lowered = text.lower() if self._settings.prompt_markers else ""
         return any(marker.lower() in lowered for marker in self._settings.prompt_markers)
 
-    def _encode_string(self, text: str, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
-        if self._is_formatted(text):
-            return self._encode_formatted(text, limit, truncate, field)
-        if self._string_template or self._settings.prompt_format == "chat":
-            chat = Chat((Message(role="user", content=text),))
+    def _encode_string(self, prompt: Text, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
+        text, is_formatted = prompt.text, self._is_formatted(prompt)
+        if prompt.fields and not (text or self._settings.prompt_template):
+            problem = f"should be a string or a list of messages; got {brief(prompt.fields)}."
+            raise InputError(field, f"{problem} To take an object, name its fields in prompt_template.")
+        if not is_formatted and (self._string_template or self._settings.prompt_format == "chat"):
+            chat = Chat(
+                (Message(role="user", content=text),),
+                template_arguments=prompt.template_arguments,
+                fields=prompt.fields,
+                system_prompt=prompt.system_prompt,
+            )
             return self._encode_chat(self._string_template, chat, limit, truncate, field)
-        head = f"{self._settings.system_prompt}\n\n" if self._settings.system_prompt else ""
+        if prompt.template_arguments or (is_formatted and prompt.system_prompt):
+            name = "chat_template_kwargs" if prompt.template_arguments else "system_prompt"
+            raise InputError(name, f"has no effect, as {field} is not put in a template. Remove it.")
+        if is_formatted:
+            return self._encode_formatted(text, limit, truncate, field)
+        head = f"{system}\n\n" if (system := self._system_prompt(prompt)) else ""
         return self._encode_raw(text, self._tokenizer.prefix_ids, limit, truncate, field, head)
+
+    def _system_prompt(self, prompt: Text | Chat) -> str | None:
+        return self._settings.system_prompt if prompt.system_prompt is None else prompt.system_prompt
 
     def _encode_formatted(self, text: str, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
         prefix = self._tokenizer.prefix_ids if self._settings.prompt_format == "raw" else self._formatted_prefix
@@ -201,9 +236,13 @@ class Prompter:
             if unmet and chat.effort_field:
                 raise InputError(chat.effort_field, "is not read by this model's chat template. Remove it.")
             chat = replace(chat, template_arguments={**arguments, **chat.template_arguments})
+        if (system := self._system_prompt(chat)) and all(message["role"] != "system" for message in chat.messages):
+            chat = replace(chat, messages=(Message(role="system", content=system), *chat.messages))
+        if template.is_literal:
+            chat = _with_fields(chat, template.source, field)
+        else:
+            chat = replace(chat, template_arguments={**self._settings.chat_template_kwargs, **chat.template_arguments})
         messages = chat.messages
-        if self._settings.system_prompt and all(message["role"] != "system" for message in messages):
-            messages = (Message(role="system", content=self._settings.system_prompt), *messages)
         # The model's own template decides on the BOS, as it did in training.
         prefix = self._formatted_prefix if template.is_literal else ()
 
@@ -255,6 +294,29 @@ class Prompter:
         if extra > 0:
             ids, text = ids[extra:], text.replace(self._vocabulary.decode(ids[:1]), "", extra)
         return TokenizedPrompt(text, tuple(ids))
+
+
+def _with_fields(chat: Chat, template: str, field: str) -> Chat:
+    """For `LiteralRenderer`. Repairs and truncation work on turns, so one of the fields becomes the user's turn."""
+    messages = chat.messages
+    asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    text = messages[asked[-1]]["content"] if asked else ""
+    values, place = field_values(template, text, chat.fields, field), text_field(template, chat.fields)
+    if asked and (len(asked) == 1 or not place):
+        systems = [message for message in messages[: asked[-1]] if message["role"] == "system"]
+        before = messages[: asked[-1]] if place else systems  # the template has no room for earlier turns
+        # A system message opens the first field. Otherwise the longest is the one to cut.
+        place = next(iter(values)) if systems else max(values, key=lambda name: len(values[name]))
+        messages = (*before, Message(role="user", content=values[place]), *messages[asked[-1] + 1 :])
+    return replace(chat, messages=messages, template_arguments={"place": place or next(iter(values)), "values": values})
+
+
+def _template_warnings(template: str | None) -> tuple[str, ...]:
+    names = field_names(template)
+    if INPUT not in names or len(names) == 1:
+        return ()
+    others = ", ".join(f"{{{name}}}" for name in names if name != INPUT)
+    return (f"A plain string fills only {{input}} in prompt_template, and the model then sees {others} as it stands.",)
 
 
 def _response_template(tokenizer: Any) -> Any:

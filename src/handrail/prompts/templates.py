@@ -11,11 +11,11 @@ from jinja2 import Template
 
 from handrail.core.errors import LoadError
 from handrail.core.prompt import Message, MessageToolCall, ReasoningEffort, Tool
+from handrail.core.prompt_template import field_names, fill, text_field
 from handrail.outputs.call_grammar import common_prefix
 from handrail.prompts import sandbox
 
 Json = dict[str, Any]
-INPUT = "{input}"
 _SHAREGPT = {"user": "human", "assistant": "gpt"}
 # Each with a value for less thought and one for more.
 _EFFORT_VARIABLES: Json = {
@@ -78,17 +78,22 @@ class JinjaRenderer:
 
 
 class LiteralRenderer:
-    """The `prompt_template` setting: it wraps each user turn, and the EOS token closes each answer."""
+    """The `prompt_template` setting: it wraps each user turn, and the EOS token closes each answer.
+
+    Its variables are `place`, the field that a user turn fills, and `values` for the other fields.
+    """
 
     def __init__(self, source: str, eos: str) -> None:
         self.source = source
         self._eos = eos
+        self._place = text_field(source, {}) or field_names(source)[0]
 
     def render(self, messages: list[Json], tools: list[Json] | None, add_generation_prompt: bool, kwargs: Json) -> str:
         if any(message["role"] != ("user", "assistant")[at % 2] for at, message in enumerate(messages)):
             raise ValueError("roles must alternate")
+        place, values = kwargs.get("place", self._place), kwargs.get("values", {})
         return "".join(
-            message["content"] + self._eos if at % 2 else self.source.replace(INPUT, message["content"])
+            message["content"] + self._eos if at % 2 else fill(self.source, values | {place: message["content"]})
             for at, message in enumerate(messages)
         )
 
@@ -159,6 +164,9 @@ class ChatTemplate:
         """Prompts that between them have every kind of turn."""
         return [self._probe(chat) for chat in ([_USER, _ANSWER, _AGAIN], [_SYSTEM, _USER], _tool_round(_CALL))]
 
+    def first_turn(self, bos: str) -> str:
+        return self._probe([_USER]).removeprefix(bos)
+
     def write_reply(self, message: Message, ends: Collection[str]) -> str:
         """What a model would write after a prompt, and before one of `ends`, to say this message of probe words."""
         tools = [tool_json(_TOOL)] if "tool_calls" in message and self.supports.tools else None
@@ -204,8 +212,9 @@ class ChatTemplate:
         """The control token with which the template ends an assistant turn."""
         if self.is_literal:
             # It shows no answer, but ChatML and its kin close every turn alike.
-            closer = _leading(self.source.rpartition(INPUT)[2].lstrip(), controls)
-            return closer if closer and re.search("end|eot", closer, re.IGNORECASE) else None
+            tails = (self.source.rpartition(f"{{{name}}}")[2] for name in reversed(field_names(self.source)))
+            closers = (_leading(tail.lstrip(), controls) for tail in tails)
+            return next((closer for closer in closers if closer and re.search("end|eot", closer, re.IGNORECASE)), None)
         last = self._probe([_USER, _ANSWER], add_generation_prompt=False).partition(_ANSWER["content"])[2].strip()
         return _leading(last or self._after_answer().strip(), controls)
 

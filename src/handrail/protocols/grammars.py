@@ -8,14 +8,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SkipValidation, model_validator
+from pydantic import BeforeValidator, Field, SkipValidation, ValidationError, model_validator
 
-from handrail.core.errors import InputError, suggest
+from handrail.core.errors import InputError, SettingsError, suggest
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import Grammar
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
-from handrail.protocols.base import Json, RequestModel, String, expect
+from handrail.protocols.base import Json, RequestModel, String, expect, input_error
 
 MAX_GRAMMAR_BYTES = 262_144
 MAX_DEPTH = 64
@@ -66,6 +66,18 @@ class ResponseFormat(RequestModel):
             return None
         kind = "json_schema" if self.type == "json" else self.type
         return Grammar(kind, tuple(self.value) if isinstance(self.value, list) else self.value, field)
+
+
+def default_grammar(settings: Settings) -> Grammar | None:
+    if settings.grammar is None:
+        return None
+    try:
+        grammar = ResponseFormat.model_validate(settings.grammar).to_grammar("grammar")
+    except ValidationError as error:
+        raise SettingsError(f"Setting {input_error(error, 'grammar')}") from None
+    if grammar and settings.candidate_labels:
+        raise SettingsError("The settings grammar and candidate_labels both decide the reply. Remove one of them.")
+    return grammar
 
 
 def _find_schema(given: Json) -> Mapping[str, Any] | None:

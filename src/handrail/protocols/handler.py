@@ -1,21 +1,26 @@
 """The handler's payloads and replies, by themselves or as Vertex AI's `instances` and `predictions`."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, NotRequired, TypeGuard
+from typing import Annotated, Any, ClassVar, NotRequired, TypeGuard, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, Tag, TypeAdapter, ValidationError
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError, suggest
-from handrail.core.output import FinishReason, RequestOutput
-from handrail.core.prompt import Chat, Text
+from handrail.core.output import FinishReason, Label, RequestOutput
+from handrail.core.prompt import Chat, Role, Text
+from handrail.core.prompt_template import INPUT, example, field_names
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
-from handrail.core.validation import brief
+from handrail.core.validation import Labels, brief
 from handrail.protocols import tgi
+from handrail.protocols.api import TemplateArguments
 from handrail.protocols.base import (
     GenerationRequest,
     Json,
@@ -32,16 +37,18 @@ from handrail.protocols.messages import ChatMessage, Messages, to_messages
 _KEYS = ("inputs", "messages", "parameters", "stream")
 _IGNORED_KEYS = ("options", "model")  # what Hub and OpenAI-style clients send to whatever serves them
 _BOOLEAN = TypeAdapter(bool)
+_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 class Reply(TypedDict):
-    """The setting `reply_keys` may leave out any key but `generated_text`."""
+    """The setting `reply_keys` may leave keys out, or rename them."""
 
     generated_text: str
     finish_reason: NotRequired[FinishReason | None]
     generated_tokens: NotRequired[int]
     input_length: NotRequired[int]
     output_length: NotRequired[int]
+    labels: NotRequired[list[Label]]
     details: NotRequired[tgi.Details]
 
 
@@ -56,9 +63,50 @@ class VertexResponse(TypedDict):
     predictions: list[Any]
 
 
+class HandlerParameters(tgi.Parameters):
+    candidate_labels: Labels | None = None
+    system_prompt: String | None = None
+    chat_template_kwargs: TemplateArguments | None = None
+
+    @property
+    def free_text(self) -> bool:
+        """Even a grammar of type `text`, or an empty list of labels, takes the place of the settings'."""
+        return self.grammar is not None or self.candidate_labels is not None
+
+    def to_request(self, prompt: Text | Chat, **options: Any) -> Request:
+        return Request(
+            replace(prompt, system_prompt=self.system_prompt, template_arguments=self.chat_template_kwargs or {}),
+            self.params,
+            self.to_grammar(),
+            cache_salt=self.cache_salt,
+            candidate_labels=self.candidate_labels or (),
+            free_text=self.free_text,
+            **options,
+        )
+
+
+PARAMETER_NAMES = HandlerParameters.known_names()
+_NO_PARAMETERS = HandlerParameters.model_validate({})
+
+
 def is_batch(inputs: object) -> TypeGuard[Sequence[object]]:
     """A list of messages is one prompt."""
-    return isinstance(inputs, list | tuple) and bool(inputs) and not isinstance(inputs[0], Mapping)
+    return isinstance(inputs, list | tuple) and bool(inputs) and not _is_message(inputs[0])
+
+
+def _is_message(value: object) -> bool:
+    """Rather than an object of fields, which may have one of a message's keys too, as an email has `from`."""
+    if not isinstance(value, Mapping):
+        return False
+    if "role" in value:
+        return "content" in value or value["role"] in get_args(Role)
+    return value.keys() >= {"from", "value"} or value.keys() <= {"content"}
+
+
+def _not_empty(fields: Json) -> Json:
+    if not fields:
+        raise InputError("", "is empty. Send some text.")
+    return fields
 
 
 def _not_blank(text: str) -> str:
@@ -76,57 +124,71 @@ def _stream_flag(value: object) -> bool:
 
 _PROMPT = "a string or a list of messages"
 Prompt = Annotated[
-    Annotated[String, AfterValidator(_not_blank), Tag("<string>")] | Annotated[Messages, Tag("<array>")],
+    Annotated[String, AfterValidator(_not_blank), Tag("<string>")]
+    | Annotated[Messages, Tag("<array>")]
+    | Annotated[Json, AfterValidator(_not_empty), Tag("<object>")],
     one_of(_PROMPT),
 ]
 Inputs = Annotated[
     Annotated[Prompt, Tag("<one>")] | Annotated[list[Prompt], Field(min_length=1, fail_fast=True), Tag("<batch>")],
     one_of(_PROMPT, lambda inputs: "<batch>" if is_batch(inputs) else "<one>"),
 ]
-_PROMPT_ADAPTER: TypeAdapter[str | list[ChatMessage]] = TypeAdapter(Prompt)
+_PROMPT_ADAPTER: TypeAdapter[str | list[ChatMessage] | Json] = TypeAdapter(Prompt)
 
 
 class HandlerRequest(GenerationRequest):
-    """A payload. It has `inputs` or `messages`, and parameters may also stand beside them."""
+    """A payload. It has `inputs` or `messages`, and parameters or the template's fields may stand beside them."""
 
     errors = tgi.ERRORS
-    response_model = list[Reply] | list[ErrorReply] | list[str] | str
+    response_model = list[Reply] | list[ErrorReply] | list[str] | str | Json
     event_model = tgi.StreamResponse
     expected = 'an object such as {"inputs": "Hello"}'
     example: ClassVar[Json] = {"inputs": "Hello", "parameters": {"max_new_tokens": 20}}
 
     inputs: Inputs | None = None
     messages: Messages | None = None
-    parameters: tgi.Parameters | None = None
+    parameters: HandlerParameters | None = None
     stream: Annotated[bool, BeforeValidator(_stream_flag)] | None = None
+    shared_fields: SkipJsonSchema[Json] = Field({}, alias="<fields>")  # gathered by `normalize`
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
+        names = field_names(settings.prompt_template)
+        has_text = bool(given.get("messages")) or (
+            bool(given.get("inputs")) and not isinstance(given["inputs"], Mapping)
+        )
+        beside = set(names) - {*_KEYS, *([INPUT] if has_text else ())}
+        fields = {name: given.pop(name) for name in names if name in beside and name in given}
+        if fields and not (given.get("inputs") or "messages" in given):
+            given["inputs"] = fields
         if "messages" in given:
             if given.pop("inputs", None):  # an empty one gets past hosts that insist on the key
                 raise InputError("inputs", "came together with messages. Send one of them.")
         elif "inputs" not in given:
-            example = '{"inputs": ...} with a string, a list of messages or a list of those'
+            wanted = '{"inputs": ...} with a string, a list of messages or a list of those'
+            if len(names) > 1:
+                wanted = f'{{"inputs": {example(names)}}}'
             sent = next((name for name in ("prompt", "input") if name in given), None)
             other = f" You sent {sent}.{route_hint(sent, ())}" if sent else ""
-            raise InputError("inputs", f"is missing. Send {example}.{other}")
+            raise InputError("inputs", f"is missing. Send {wanted}.{other}")
         elif is_batch(inputs := given["inputs"]) and len(inputs) > settings.max_inputs:  # before any work on each
             problem = f"asks for {len(inputs):,} replies, and the limit (max_inputs) is {settings.max_inputs:,}."
             raise InputError("inputs", f"{problem} Split the call.")
         if isinstance(given.get("parameters", {}), Mapping):
-            given["parameters"] = _gather_parameters(given, settings)
-        return given
+            defaults = {"return_full_text": True} if settings.return_full_text else {}
+            given["parameters"] = defaults | _gather_parameters(given, settings)
+        return given | {"<fields>": fields}
 
     @property
     def params(self) -> SamplingParams:
-        return (self.parameters or tgi.NO_PARAMETERS).params
+        return (self.parameters or _NO_PARAMETERS).params
 
     def with_stream(self, stream: bool) -> "HandlerRequest":
         return self.model_copy(update={"stream": stream})
 
     def to_requests(self, settings: Settings) -> list[Request]:
-        prompts, parameters = self._prompts(), self.parameters or tgi.NO_PARAMETERS
-        params, grammar, salt = parameters.params, parameters.to_grammar(), parameters.cache_salt
+        prompts, parameters = self._prompts(), self.parameters or _NO_PARAMETERS
+        params, is_json = parameters.params, settings.reply_format == "json"
         if self.stream:
             if len(prompts) > 1:
                 problem = f"has {len(prompts)} prompts, and a stream takes one."
@@ -137,13 +199,19 @@ class HandlerRequest(GenerationRequest):
             # After the caller's own text, the reply's leading space is part of the sentence.
             strip = settings.strip_reply and not (params.return_full_text and isinstance(prompt, Text))
             requests.append(
-                Request(prompt, params, grammar, stream=bool(self.stream), strip=strip, field=field, cache_salt=salt)
+                parameters.to_request(
+                    prompt, stream=bool(self.stream), strip=strip, field=field, split_reasoning=is_json
+                )
             )
         return requests
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
-        replies = [to_reply(self.params, output, model.settings) for output in outputs]
-        return _shaped(replies, self.batch is not None, model.settings)
+        settings = model.settings
+        if settings.reply_format == "string":
+            return _shaped([output.echo + output.text for output in outputs], self.batch is not None, settings)
+        return _shaped(
+            [to_reply(self.params, output, settings) for output in outputs], self.batch is not None, settings
+        )
 
     def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
         return tgi.TokenStream(self.params.details, lambda output: output.text)
@@ -155,9 +223,10 @@ class HandlerRequest(GenerationRequest):
 
     def _prompts(self) -> dict[str, Text | Chat]:
         """By the name that errors give each."""
+        given: Json = {"messages": self.messages} if self.messages else {"inputs": self.inputs}
         if self.batch:
-            return {f"inputs[{index}]": _to_prompt(prompt) for index, prompt in enumerate(self.batch)}
-        return {"messages": _to_prompt(self.messages)} if self.messages else {"inputs": _to_prompt(self.inputs)}
+            given = {f"inputs[{index}]": prompt for index, prompt in enumerate(self.batch)}
+        return {field: _to_prompt(prompt, self.shared_fields) for field, prompt in given.items()}
 
 
 def _gather_parameters(payload: Json, settings: Settings) -> Json:
@@ -165,10 +234,10 @@ def _gather_parameters(payload: Json, settings: Settings) -> Json:
     inner = {name: value for name, value in payload.get("parameters", {}).items() if value is not None}
     outer = {name: value for name, value in payload.items() if name not in _KEYS + _IGNORED_KEYS}
     if settings.ignore_unknown_parameters:
-        gathered = {name: value for name, value in (outer | inner).items() if name in tgi.PARAMETER_NAMES}
+        gathered = {name: value for name, value in (outer | inner).items() if name in PARAMETER_NAMES}
     else:
         for name, value in outer.items():
-            if name not in tgi.PARAMETER_NAMES and (hint := suggest(str(name), _KEYS)):
+            if name not in PARAMETER_NAMES and (hint := suggest(str(name), _KEYS)):
                 raise unknown_field(name, f"is not a part of the payload.{hint}")
             if name in inner and inner[name] != value:
                 problem = "is given both in parameters and beside them, with different values."
@@ -178,13 +247,15 @@ def _gather_parameters(payload: Json, settings: Settings) -> Json:
     return {name: settings.clamped(name, value) for name, value in gathered.items()}
 
 
-def _to_prompt(prompt: Any) -> Text | Chat:
-    return Text(prompt) if isinstance(prompt, str) else Chat(to_messages(prompt))
+def _to_prompt(prompt: Any, fields: Json) -> Text | Chat:
+    if isinstance(prompt, dict):
+        return Text("", fields | prompt)
+    return Text(prompt, fields) if isinstance(prompt, str) else Chat(to_messages(prompt), fields=fields)
 
 
 def parse_prompt(value: object, field: str) -> Text | Chat:
     try:
-        return _to_prompt(_PROMPT_ADAPTER.validate_python(value))
+        return _to_prompt(_PROMPT_ADAPTER.validate_python(value), {})
     except ValidationError as error:
         raise input_error(error, field) from None
 
@@ -202,18 +273,38 @@ def wants_stream(payload: Mapping[str, Any]) -> bool:
         return True
 
 
-def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) -> Json:
-    whole: Reply = {
+def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) -> Any:
+    """An object, or the model's own JSON."""
+    if settings.reply_format == "json":
+        return _parsed(output)
+    whole: Json = {
         "generated_text": output.echo + output.text,
         "finish_reason": output.finish_reason,
         "generated_tokens": len(output.tokens),
         "input_length": output.num_prompt_tokens,
         "output_length": len(output.tokens),
     }
-    reply: Json = {key: whole[key] for key in settings.reply_keys} or dict(whole)
+    if output.labels:
+        whole["labels"] = list(output.labels)
+    reply = {name: whole[key] for key, name in settings.reply_names.items() if key in whole}
     if params.details or params.decoder_input_details or params.top_n_tokens:
         reply["details"] = {**tgi.to_details(output), "cached_tokens": output.num_cached_tokens}
     return reply
+
+
+def _parsed(output: RequestOutput) -> Any:
+    """Chat models often put JSON in Markdown's fence."""
+    text = fenced[1] if (fenced := _FENCE.fullmatch(output.text.strip())) else output.text
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which are no JSON
+    except (ValueError, RecursionError) as error:
+        if output.finish_reason == "length":
+            why = f"it was cut off at token {len(output.tokens):,}. Raise max_new_tokens, or set a grammar."
+        else:
+            why = f"{error}. Set a grammar, which makes sure of it."
+        raise EngineError(f"The reply {brief(output.text)} is not the JSON that reply_format asks for: {why}") from None
+    return value
 
 
 def inline_error(error: Exception, payload: object, settings: Settings) -> Any | None:
@@ -227,21 +318,21 @@ def inline_error(error: Exception, payload: object, settings: Settings) -> Any |
     body = payload if isinstance(payload, Mapping) else {}
     if settings.error_format == "raise" or wants_stream(body):
         return None
+    text_key = settings.reply_names.get("generated_text", "generated_text")
     reply = {
         "error": {"error": str(error)},
-        "error_and_text": {"error": str(error), "generated_text": ""},
-        "text": {"generated_text": f"Error: {error}"},
+        "error_and_text": {"error": str(error), text_key: ""},
+        "text": {text_key: f"Error: {error}"},
     }[settings.error_format]
     batch = is_batch(body.get("inputs"))
     replies = [dict(reply) for _ in range(min(len(body["inputs"]), settings.max_inputs) if batch else 1)]
-    return _shaped(replies, batch, settings) if settings.error_format == "text" else replies
+    if settings.reply_format != "string":
+        return _shaped(replies, batch, settings)
+    return _shaped([one[text_key] for one in replies], batch, settings) if settings.error_format == "text" else replies
 
 
-def _shaped(replies: list[Json], batch: bool, settings: Settings) -> Any:
-    if settings.reply_format == "objects":
-        return replies
-    texts = [reply["generated_text"] for reply in replies]
-    return texts if batch else texts[0]
+def _shaped(replies: list[Any], batch: bool, settings: Settings) -> Any:
+    return replies if batch or settings.reply_format == "objects" else replies[0]
 
 
 def _single_prompt(instance: HandlerRequest) -> HandlerRequest:
@@ -258,7 +349,7 @@ class VertexRequest(GenerationRequest):
     response_model = VertexResponse
 
     instances: Annotated[list[Annotated[HandlerRequest, AfterValidator(_single_prompt)]], Field(fail_fast=True)]
-    parameters: tgi.Parameters | None = None
+    parameters: HandlerParameters | None = None
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
@@ -275,6 +366,8 @@ class VertexRequest(GenerationRequest):
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> VertexResponse:
         pairs = zip(self.instances, outputs, strict=True)
+        if model.settings.reply_format == "json":  # which may itself be a list of one
+            return {"predictions": list(map(_parsed, outputs))}
         return to_predictions([instance.to_response([output], model) for instance, output in pairs])
 
 
@@ -294,8 +387,19 @@ def instance_payloads(body: Json, settings: Settings) -> list[Json]:
 
 
 def to_predictions(replies: Sequence[Any]) -> VertexResponse:
-    """An instance has one prompt, so its reply needs no list around it."""
-    return {"predictions": [reply[0] if isinstance(reply, list) and len(reply) == 1 else reply for reply in replies]}
+    return {"predictions": list(map(unlisted, replies))}
+
+
+def unlisted(reply: Any) -> Any:
+    """The reply to one prompt needs no list around it."""
+    return reply[0] if isinstance(reply, list) and len(reply) == 1 else reply
+
+
+def reply_text(reply: Any) -> str:
+    """For a terminal: what a handler's own `__call__` returned, whatever its shape."""
+    if isinstance(reply := unlisted(reply), Mapping):
+        reply = reply.get("generated_text", reply)
+    return reply if isinstance(reply, str) else json.dumps(reply, ensure_ascii=False, default=str)
 
 
 def _object(value: object, field: str) -> Json:

@@ -52,6 +52,7 @@ _UNSUPPORTED: Unsupported = {
     "bad_words_ids": (([],), "Use logit_bias."),
     "suppress_tokens": (([],), "Use logit_bias."),
     "eos_token_id": ((), "The model's own end tokens are used; add stop strings with stop."),
+    "candidate_labels": (([],), "Post to the handler's route, /."),
     "watermark": ((False,), ""),
     "adapter_id": (("",), "One endpoint serves one model."),
     "use_cache": ((True,), ""),
@@ -60,7 +61,8 @@ _UNSUPPORTED: Unsupported = {
     "clean_up_tokenization_spaces": ((False,), ""),
     "tools": (([],), "Use the server's /v1/chat/completions."),
     "tool_choice": (("none",), "Use the server's /v1/chat/completions."),
-    "chat_template_kwargs": (({},), "Use the server's /v1/chat/completions."),
+    "chat_template_kwargs": (({},), "This route takes a raw prompt. Post to / or /v1/chat/completions."),
+    "system_prompt": (("",), "This route takes a raw prompt. Post to /."),
     "response_format": (({"type": "text"},), "Send it as grammar."),
     "system": (("",), "Send inputs as a list of messages, the first with the role system."),
     "truncation": ((False,), "Use truncate."),
@@ -199,7 +201,7 @@ class TgiRequest(GenerationRequest):
 
     errors = ERRORS
     example: ClassVar[Json] = {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20, "details": True}}
-    return_full_text: ClassVar[bool] = False  # unless the request says
+    return_full_text: ClassVar[bool] = False  # unless the request or the settings say
 
     inputs: String
     parameters: Parameters | None = None
@@ -224,9 +226,10 @@ class TgiRequest(GenerationRequest):
         if self.stream:
             check_streamable(self.params)
         parameters = self.parameters or NO_PARAMETERS
+        full_text = self.return_full_text if settings.return_full_text is None else settings.return_full_text
         request = Request(
             RawText(self.inputs),
-            self.params.replace(return_full_text=self.params.given.get("return_full_text", self.return_full_text)),
+            self.params.replace(return_full_text=self.params.given.get("return_full_text", full_text)),
             parameters.to_grammar(),
             # TGI samples when there are no parameters at all, as OpenAI does.
             convention="tgi" if self.parameters else "openai",
@@ -235,6 +238,7 @@ class TgiRequest(GenerationRequest):
             fill_context=True,
             if_no_room="refuse" if settings.tgi_compat else "cut_reply",
             cache_salt=parameters.cache_salt,
+            free_text=parameters.grammar is not None,
         )
         return [request]
 
@@ -290,14 +294,16 @@ class TokenStream:
         self._final_text = final_text
         self._num_events = 0
         self._num_characters = 0
+        self._token = Token(0)  # the latest, which also carries text that a hook adds between tokens
 
     def __call__(self, output: RequestOutput, whole: RequestOutput | None) -> bytes:
-        if not output.tokens:
+        if not (output.tokens or output.text or (whole and whole.tokens)):
             return b""
+        self._token = output.tokens[-1] if output.tokens else self._token
         if whole is None:
-            return encode_event(self._event(output.tokens[0], output.text))
+            return encode_event(self._event(self._token, output.text))
         text = self._final_text(whole)
-        event = self._event(output.tokens[0], text[self._num_characters :])
+        event = self._event(self._token, text[self._num_characters :])
         event["generated_text"] = whole.echo + text
         if self._details:
             event["details"] = {

@@ -22,7 +22,7 @@ from handrail.protocols.base import ErrorFormat, GenerationRequest, Json, Stream
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.middleware import JSONResponse, RequestContext, get_context, is_authorized
 from handrail.server.playground import render_page
-from handrail.server.state import CustomHandler, ServerState
+from handrail.server.state import ServerState
 
 # Proxies close a stream that stays silent, as one does while it is queued or in prefill.
 KEEP_ALIVE_SECONDS = 15.0
@@ -154,8 +154,8 @@ async def predict(request: HTTPRequest) -> Response:
     state = context.state
     if request.query_params and "parameters" not in context.body:  # as Inference Endpoints' default container has it
         context.body["parameters"] = dict(request.query_params)
-    if state.custom:
-        return JSONResponse(await _call_custom(state, state.custom, context.body))
+    if state.service.custom:
+        return JSONResponse(await _call_custom(state, context.body))
     if state.settings.tgi_compat:
         return await generate(tgi.CompatGenerateRequest, request)
     try:
@@ -171,11 +171,11 @@ async def predict_instances(request: HTTPRequest) -> Response:
     """Vertex AI's route."""
     context = get_context(request)
     state = context.state
-    if not state.custom:
+    if not state.service.custom:
         return await generate(handler.VertexRequest, request)
     context.errors = handler.VertexRequest.errors
     payloads = handler.instance_payloads(context.body, state.settings)
-    calls = [asyncio.create_task(_call_custom(state, state.custom, payload)) for payload in payloads]
+    calls = [asyncio.create_task(_call_custom(state, payload)) for payload in payloads]
     try:
         return JSONResponse(handler.to_predictions(await asyncio.gather(*calls)))
     finally:
@@ -194,15 +194,11 @@ async def invocations(request: HTTPRequest) -> Response:
     return await predict(request)
 
 
-async def _call_custom(state: ServerState, custom: CustomHandler, payload: Json) -> Any:
+async def _call_custom(state: ServerState, payload: Json) -> Any:
     if handler.wants_stream(payload):
         raise InputError("stream", "is not available here, as this endpoint reworks whole replies. Remove it.")
-    try:
-        return await state.run_in_thread("custom", partial(custom, payload))
-    except HandrailError:
-        raise
-    except ValueError as error:  # how a handler says that the input is bad
-        raise InputError("payload", str(error)) from None
+    assert state.service.custom
+    return await state.run_in_thread("custom", partial(state.service.custom, payload))
 
 
 async def tokenize(request: HTTPRequest) -> Response:
@@ -234,7 +230,7 @@ def _tokenize(protocol: type[GenerationRequest], context: RequestContext) -> tup
 
 def _encode(protocol: type[GenerationRequest], context: RequestContext) -> TokenizedPrompt:
     settings, service = context.state.settings, context.state.service
-    [request] = protocol.parse(context.body, settings).to_requests(settings)
+    [request] = map(service.preprocess, protocol.parse(context.body, settings).to_requests(settings))
     most = service.max_input_tokens
     truncate = request.params.truncate is not None or settings.overflow == "truncate"
     limit = min(most, request.params.truncate or most) if truncate else max(most, MAX_TOKENIZED)

@@ -28,6 +28,10 @@ _HOSTS = {
     "huggingface_inference_toolkit.webservice_starlette": TOOLKIT,
     "hf_serve.server": HF_SERVE,
 }
+CUSTOM_CALL_WARNING = (
+    "Only POST / and /predict pass through your __call__: /v1 and /generate go round it. "
+    "Code in preprocess and postprocess runs on every route."
+)
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +57,8 @@ def choose_model(given: str, environment: Mapping[str, str], mounts: Sequence[Pa
     raise LoadError("No model was named. Run `handrail serve MODEL`, or set HF_MODEL_DIR or HF_MODEL_ID.")
 
 
-def extend_host(handler: Callable[..., Any], service: "Service", overridden: bool) -> None:
-    """Never raises: the handler works without it. `overridden` says that its `__call__` is the user's own."""
+def extend_host(handler: Callable[..., Any], service: "Service") -> None:
+    """Never raises: the handler works without it."""
     if (module := _running_host()) is None:
         obstacle = "no known host is running"
     elif _is_wrapped(handler):
@@ -63,12 +67,11 @@ def extend_host(handler: Callable[..., Any], service: "Service", overridden: boo
         try:
             from handrail.server.mount import mount
 
-            mount(_HOSTS[module], sys.modules[module].app, service, handler if overridden else None)
+            mount(_HOSTS[module], sys.modules[module].app, service)
         except Exception as error:
             obstacle = f"{_HOSTS[module]} could not be extended ({type(error).__name__}: {error})"
         else:
-            reach = " Only POST / and /predict pass through your __call__." if overridden else ""
-            logger.info("Added streaming, /v1 and shared batches to %s.%s", _HOSTS[module], reach)
+            logger.info("Added streaming, /v1 and shared batches to %s.", _HOSTS[module])
             return
     logger.warning("Staying a plain handler in spite of extend_host: %s.", obstacle)
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +21,9 @@ if TYPE_CHECKING:
     from handrail.service import Service
 
 
-def mount(host: str, app: Any, service: "Service", custom: Callable[..., Any] | None) -> None:
+def mount(host: str, app: Any, service: "Service") -> None:
     """The host's router is changed in one last step, so that a failure leaves it as it was."""
-    state = ServerState.from_service(service, custom)
+    state = ServerState.from_service(service)
     # hf-serve counts a request as in progress only until its reply begins, which for a stream is at once.
     gauge = getattr(sys.modules.get("hf_serve.middleware.prometheus"), "REQUEST_IN_PROGRESS", None)
 

@@ -1,18 +1,20 @@
 """What all the routes of one server share, and how work crosses between its event loop and other threads."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
 from handrail.core.cancellation import run_cancellable
 from handrail.core.errors import ClosedError, OverloadedError
 from handrail.core.output import RequestOutput
 from handrail.core.settings import Settings
+from handrail.server.hosts import CUSTOM_CALL_WARNING
 from handrail.server.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -21,22 +23,19 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Pool = Literal["small", "large", "custom"]
 Abort = Callable[[Exception], None]
-CustomHandler = Callable[[Mapping[str, Any]], Any]
 
 LARGE_BODY = 65_536
 MAX_LARGE_WAITING = 32
 
+logger = logging.getLogger(__name__)
+
 
 class ServerState:
-    """Needs no lifespan: threads start on demand, and end when it is dropped. `open` may come from any thread.
+    """Needs no lifespan: threads start on demand, and end when it is dropped. `open` may come from any thread."""
 
-    `custom` is a handler with a `__call__` of its own. Given one, the handler's routes pass it their payloads.
-    """
-
-    def __init__(self, settings: Settings, custom: CustomHandler | None = None, model: str = "") -> None:
+    def __init__(self, settings: Settings, model: str = "") -> None:
         self.model = model  # its name, for the log
         self.settings = settings
-        self.custom = custom
         self.metrics = Metrics()
         self.started = int(time.time())
         self.loaded: Service | None = None
@@ -49,14 +48,16 @@ class ServerState:
         self._pools = {pool: ThreadPoolExecutor(count, f"handrail-{pool}") for pool, count in self.workers.items()}
 
     @classmethod
-    def from_service(cls, service: "Service", custom: CustomHandler | None = None) -> Self:
-        state = cls(service.settings, custom)
+    def from_service(cls, service: "Service") -> Self:
+        state = cls(service.settings)
         state.open(service)
         return state
 
     def open(self, service: "Service") -> None:
         """From now on the settings include those of the model's own files."""
         service.expect_grammars()
+        if service.custom:
+            logger.warning(CUSTOM_CALL_WARNING)
         self.settings, self.model, self.loaded = service.settings, service.name, service
 
     @property

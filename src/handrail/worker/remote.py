@@ -26,7 +26,7 @@ from handrail.outputs.processor import Listener
 from handrail.service import Service
 from handrail.worker.channel import Channel, Kind
 
-_IN_HOST = ("outputs", "generate")  # they only prepare, submit and wait
+_IN_HOST = ("preprocess", "outputs", "generate")  # they need nothing of the model's
 
 logger = logging.getLogger(__name__)
 

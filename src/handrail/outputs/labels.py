@@ -1,0 +1,85 @@
+"""`candidate_labels`: the engine scores each label as the end of a prompt, and the scores become one output."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from handrail.core.errors import InputError
+from handrail.core.output import Label, RequestOutput
+from handrail.core.request import LabelTokens, Request
+from handrail.core.validation import brief
+from handrail.outputs.processor import Listener
+
+
+def spell_labels(
+    labels: Sequence[str], encode: Callable[[str], Sequence[int]], eos_token_ids: Collection[int]
+) -> tuple[LabelTokens, ...]:
+    """A label that begins another would always outweigh it, so it must end there, with any of the end tokens."""
+    spellings = [tuple(encode(label)) for label in labels]
+    spelt = []
+    for label, ids in zip(labels, spellings, strict=True):
+        if not ids:
+            raise InputError("candidate_labels", f"has {brief(label)}, which the tokenizer drops. Respell it.")
+        if not any(len(other) > len(ids) and other[: len(ids)] == ids for other in spellings):
+            spelt.append(LabelTokens(label, ids))
+        elif eos_token_ids:
+            spelt += [LabelTokens(label, (*ids, end)) for end in sorted(eos_token_ids)]
+        else:
+            problem = f"has {brief(label)}, which begins another label, and the model has no end token."
+            raise InputError("candidate_labels", f"{problem} End each label with a line break.")
+    return tuple(spelt)
+
+
+def scoring_requests(request: Request) -> list[Request]:
+    """One for each of its `label_tokens`. They share the prompt, of which only the last position needs logits."""
+    prompt = request.prompt_token_ids
+    params = request.params.replace(max_new_tokens=0, min_new_tokens=0, decoder_input_details=True)
+    return [
+        replace(
+            request,
+            params=params,
+            stream=False,
+            prompt_token_ids=prompt + label.ids,
+            score_start=0 if request.params.prompt_logprobs and not number else len(prompt) - 1,
+            num_prompt_top_tokens=max(request.params.top_n_tokens, request.num_prompt_top_tokens),
+        )
+        for number, label in enumerate(request.label_tokens)
+    ]
+
+
+class LabelRanker:
+    """Listens to the scoring requests of one request, and passes on one output, whose text is the best label."""
+
+    def __init__(self, request: Request, listener: Listener) -> None:
+        self._request = request
+        self._listener = listener
+        self._outputs: dict[int, RequestOutput] = {}
+
+    def add(self, number: int, output: RequestOutput) -> None:
+        self._outputs[number] = output
+        if len(self._outputs) == len(self._request.label_tokens):
+            unscored = next((one for one in self._outputs.values() if one.finish_reason != "length"), None)
+            self._listener(replace(unscored, prefill=()) if unscored else self._ranked(output))
+
+    def _ranked(self, last: RequestOutput) -> RequestOutput:
+        request, first = self._request, self._outputs[0]
+        names = [label.label for label in request.label_tokens]
+        tokens = [self._outputs[number].prefill[-len(label.ids) :] for number, label in enumerate(request.label_tokens)]
+        logprobs = [sum(token.logprob or 0 for token in own) for own in tokens]
+        weights, highest = dict.fromkeys(names, 0.0), max(logprobs)
+        for name, logprob in zip(names, logprobs, strict=True):
+            weights[name] += math.exp(logprob - highest)
+        total = sum(weights.values())
+        ranked = sorted(weights, key=lambda name: -weights[name])
+        best, length = ranked[0], len(request.prompt_token_ids)
+        return replace(
+            first,
+            tokens=tokens[names.index(best)],
+            text=best.strip() if request.strip else best,
+            labels=tuple(Label(label=name, score=weights[name] / total) for name in ranked),
+            finish_reason="eos_token",
+            num_prompt_tokens=length,
+            prefill=first.prefill[:length] if request.params.prompt_logprobs else (),
+            seed=None,
+            timing=replace(last.timing, started=first.timing.started),
+        )
