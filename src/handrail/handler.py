@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from handrail.core.errors import HandrailError, InputError, OutdatedError
 from handrail.core.request import Request
+from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, inline_error
 from handrail.protocols.hook_request import HookRequest
 from handrail.server.hosts import extend_host, report_health
@@ -55,8 +56,10 @@ class EndpointHandler:
         """A list with one reply for each input, in order, unless the settings give it another shape."""
         service = self._service
         try:
-            body = HandlerRequest.parse(payload, service.settings)
-            if body.stream:  # a client that waits for events reads nothing from JSON, and says nothing of it
+            body = protocol_for(HandlerRequest, service.classifier).parse(payload, service.settings)
+            if (
+                body.stream and not service.classifier
+            ):  # a client that waits for events reads nothing from JSON, and says nothing of it
                 raise InputError("stream", _NO_STREAM)
             return body.to_response(service.generate(body.to_requests(service.settings)), service)
         except HandrailError as error:

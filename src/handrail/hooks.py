@@ -106,7 +106,11 @@ class HookedService(Service):
 
     def _whole(self, request: Request, output: RequestOutput) -> RequestOutput:
         """Where there is no reply, as after a failure, or only calls of tools, there is nothing to process."""
-        is_reply = output.tokens and output.finish_reason != "cancelled" and (output.text or not output.tool_calls)
+        is_reply = (
+            (output.tokens or output.labels)
+            and output.finish_reason != "cancelled"
+            and (output.text or not output.tool_calls)
+        )
         if request.hook_request is None or not is_reply:
             return output
         shown = copy(request.hook_request)

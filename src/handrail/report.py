@@ -4,11 +4,12 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handrail.assembly import machine_for, plan_for, start
+from handrail.core.classifier import Classification
 from handrail.core.errors import HandrailError, InputError, LoadError
 from handrail.core.prompt import Chat, Message, RawText, Text
 from handrail.core.prompt_template import field_names, text_field
@@ -18,6 +19,7 @@ from handrail.handler_file import HandlerFile, unused_warning
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
 from handrail.loading.plan import Plan
+from handrail.prompts.classifier import ClassifierPrompter
 from handrail.prompts.prompter import Prompter
 from handrail.protocols.grammars import default_grammar
 from handrail.protocols.handler import reply_text
@@ -112,16 +114,20 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "weight_bytes": weights.nbytes,
         "context_length": checkpoint.context_length,
         "vocab_size": checkpoint.vocab_size,
+        "labels": checkpoint.classifier and list(checkpoint.classifier.labels),
         "adapter": adapter and {"kind": adapter.config.peft_type, "base": adapter.base},
         "draft": draft and {"name": draft.name, "revision": draft.revision, "folder": str(draft.folder)},
     }
 
 
 def _add_prompt(report: Report, checkpoint: Checkpoint, question: str) -> None:
-    prompter = Prompter(checkpoint.tokenizer, checkpoint.settings)
+    prompter = (ClassifierPrompter if checkpoint.classifier else Prompter)(checkpoint.tokenizer, checkpoint.settings)
     report.notes += prompter.notes
     encoded = prompter.encode(Text(question), checkpoint.context_length - 1, False, "prompt")
     report.warnings += prompter.warnings
+    if checkpoint.classifier:  # which has no other doors, and ends no replies
+        report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_doors": []}
+        return
     others: list[tuple[str, str, Chat | RawText]] = [
         ("As a chat", "messages, /v1/chat/completions, handrail chat", Chat((Message(role="user", content=question),)))
     ]
@@ -159,19 +165,21 @@ def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
 
 
 def _add_generation(report: Report, service: "Service", question: str, tokens: int) -> None:
-    parameters = {"max_new_tokens": tokens, "do_sample": False}
+    parameters = {} if service.classifier else {"max_new_tokens": tokens, "do_sample": False}
     assert report.prompt
     if service.custom:
         text = reply_text(service.custom({"inputs": question, "parameters": parameters}))
         made = {"prompt": report.prompt["text"], "text": text, "finish_reason": None, "tokens": None}
     else:
-        [prepared] = service.prepare([Request(Text(question), SamplingParams.parse(parameters), field="prompt")])
+        request = Request(Text(question), SamplingParams.parse(parameters), field="prompt")
+        [prepared] = service.prepare([replace(request, classification=service.classifier and Classification(top_k=5))])
         [reply] = service.outputs([prepared])
         made = {
             "prompt": prepared.prompt_text,
             "text": reply.text,
             "finish_reason": reply.finish_reason,
             "tokens": len(reply.tokens),
+            "labels": list(reply.labels),
         }
     report.generation = made | {"runner": service.plan["runner"], "loaded_as": service.plan["summary"]}
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from handrail.core.cancellation import check_cancelled
+from handrail.core.classifier import Classifier
 from handrail.core.errors import ClosedError, HandrailError, InputError, LoadError, PromptTooLongError, SettingsError
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Chat
@@ -24,6 +25,7 @@ from handrail.outputs.formats import resolve_output_format
 from handrail.outputs.grammar import GrammarCompiler
 from handrail.outputs.labels import LabelRanker, scoring_requests, spell_labels
 from handrail.outputs.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
+from handrail.prompts.classifier import ClassifierPrompter
 from handrail.prompts.prompter import Prompter
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols.grammars import default_grammar
@@ -45,7 +47,7 @@ class Service:
     ) -> None:
         self.name, self.revision, self.plan = checkpoint.name, checkpoint.revision, plan
         self.settings = settings = checkpoint.settings
-        self.vocab_size = checkpoint.vocab_size
+        self.vocab_size, self.classifier = checkpoint.vocab_size, checkpoint.classifier
         self.context_length = min(checkpoint.context_length, runner.capabilities.num_blocks * BLOCK_SIZE)
         if self.context_length < checkpoint.context_length:
             logger.warning(
@@ -58,7 +60,7 @@ class Service:
         self.engine = Engine(runner, settings, draft_model)
         try:
             self.vocabulary = Vocabulary(checkpoint.tokenizer)
-            self.prompter = Prompter(checkpoint.tokenizer, settings)
+            self.prompter = (ClassifierPrompter if self.classifier else Prompter)(checkpoint.tokenizer, settings)
             self.has_chat_template = self.prompter.has_chat_template
             for warning in self.prompter.warnings:
                 logger.warning("%s", warning)
@@ -147,6 +149,8 @@ class Service:
 
     def _prepare(self, request: Request) -> Request:
         check_cancelled()
+        if self.classifier:
+            return self._prepare_classification(request, self.classifier)
         params = request.params.resolve(self.settings.sampling_defaults, self.settings.clamp, request.convention)
         self._check_limits(params)
         request = self._with_default_reply(request, params)
@@ -199,6 +203,20 @@ class Service:
             label_tokens=labels,
             cache_salt=request.cache_salt if self.settings.prefix_cache else secrets.token_hex(8),
         )
+
+    def _prepare_classification(self, request: Request, classifier: Classifier) -> Request:
+        if (asked := request.classification) is None:
+            fix = 'Send {"inputs": ...} to the handler or to POST /, or use `handrail batch`.'
+            raise InputError(request.field, f"cannot be answered: this model is a classifier and writes no text. {fix}")
+        if request.grammar or request.candidate_labels:  # which a hook may have added
+            raise InputError(
+                "grammar" if request.grammar else "candidate_labels", "is not for a classifier. Remove it."
+            )
+        request = replace(request, params=SamplingParams(truncate=request.params.truncate).replace(max_new_tokens=0))
+        prompt, function = self._tokenize(request, request.params), asked.function_to_apply
+        asked = replace(asked, labels=classifier.labels, function_to_apply=function or classifier.function_to_apply)
+        ids = classifier.unpadded(prompt.ids)
+        return replace(request, prompt_token_ids=ids, prompt_text=prompt.text, classification=asked)
 
     def _check_limits(self, params: SamplingParams) -> None:
         self._check_ids("logit_bias", *params.logit_bias)

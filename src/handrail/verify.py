@@ -9,7 +9,7 @@ import random
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import peft
 import torch
 import transformers
 
+from handrail.core.classifier import Classification
 from handrail.core.errors import LoadError
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Prompt, Text, TokenIds
@@ -28,6 +29,7 @@ from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import for_transformers
 from handrail.loading.repo import some
 from handrail.loading.transformers_model import quantization_config
+from handrail.models.config import SCORE
 from handrail.service import Service
 
 NEW_TOKENS, TOP_TOKENS = 16, 5
@@ -50,7 +52,10 @@ _CODE = "def median(values):\n    ordered = sorted(values)\n    middle = len(ord
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """A prompt and its reply. Each score is a position, a token that could follow it, and the served logprob."""
+    """A prompt and its reply. Each score is a position, a token that could follow it, and the served logprob.
+
+    A classifier has no reply. Its scores are of labels, by number, and are logits.
+    """
 
     ids: tuple[int, ...]
     scores: tuple[tuple[int, int, float], ...]
@@ -114,10 +119,14 @@ def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Serv
     long, code = (
         TokenIds(tuple(checkpoint.tokenizer.encode(text, verbose=False)[:length])) for text in (_ledger(length), _CODE)
     )
-    queries = [_query(Text(question), True), _query(code, True), _query(long, False), _query(long, True)]
-    prepared = [one for query in queries for one in service.prepare([query])]
-    prompts = [request.prompt_token_ids for request in prepared]
-    samples = tuple(map(_sample, prompts, sorted(service.outputs(prepared), key=lambda output: output.index)))
+    if service.classifier:  # a text gives few logits, so there are more texts
+        prompts = [long.ids, *(code.ids[:stop] for stop in range(len(code.ids), 0, -max(1, len(code.ids) // 16)))]
+        samples = _classified(service, prompts)
+    else:
+        queries = [_query(Text(question), True), _query(code, True), _query(long, False), _query(long, True)]
+        prepared = [one for query in queries for one in service.prepare([query])]
+        prompts = [request.prompt_token_ids for request in prepared]
+        samples = tuple(map(_sample, prompts, sorted(service.outputs(prepared), key=lambda output: output.index)))
     warnings = []
     if length <= window:
         warnings.append(f"Only {length:,} tokens fit in a prompt here, so the window of {window:,} was not passed.")
@@ -167,6 +176,16 @@ def _query(prompt: Prompt, scored: bool) -> Request:
     parameters = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "ignore_eos": True, "stop": [], "details": True}
     scores = {"top_n_tokens": TOP_TOKENS, "decoder_input_details": scored}
     return Request(prompt, SamplingParams.parse(parameters | scores), field="prompt")
+
+
+def _classified(service: Service, prompts: Sequence[tuple[int, ...]]) -> tuple[Sample, ...]:
+    assert service.classifier
+    numbered = Classification("none", labels=tuple(map(str, range(len(service.classifier.labels)))))
+    requests = (Request(TokenIds(ids), field="prompt", classification=numbered) for ids in prompts)
+    prepared = [replace(one, classification=numbered) for request in requests for one in service.prepare([request])]
+    outputs = sorted(service.outputs(prepared), key=lambda output: output.index)
+    scores = (tuple((0, int(each["label"]), each["score"]) for each in output.labels) for output in outputs)
+    return tuple(map(Sample, prompts, scores))
 
 
 def _ledger(tokens: int) -> str:
@@ -225,6 +244,8 @@ def _best_reference(checkpoint: Checkpoint, served: Served) -> _Reference:
     kinds = [named] if generates and not own_code else []
     if not kinds or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kinds[0].config_class, None) is not named:
         kinds.append(auto)
+    if checkpoint.classifier:
+        kinds = [transformers.AutoModelForSequenceClassification]
     incomplete, problems = [], []
     for kind in kinds:
         faults.free_memory()
@@ -250,9 +271,17 @@ def _libraries(checkpoint: Checkpoint) -> str:
 
 def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> _Reference:
     options = _load_options(checkpoint, served.plan)
+    head = checkpoint.classifier if checkpoint.adapter else None
+    if head:  # as its training script built the model, before peft put the trained head in
+        options |= {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
     with _without_adapter(checkpoint.files.base.path) as folder:
         model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
-    problems = list(_left_out("transformers", found["missing_keys"], found["unexpected_keys"]))
+    missing, unexpected = found["missing_keys"], found["unexpected_keys"]
+    if head:
+        model.config.get_text_config().pad_token_id = head.pad_token_id
+        missing = [name for name in missing if name != SCORE]
+        unexpected = [name for name in unexpected if not {"lm_head", "embed_out"} & set(name.split("."))]
+    problems = list(_left_out("transformers", missing, unexpected))
     saved = _saved_config(checkpoint)
     if not versions.IS_5 and "rope_parameters" in (saved.get("text_config") or saved):
         problems.append(f"transformers {versions.VERSION} ignores the rope_parameters that version 5 saved.")
@@ -262,11 +291,12 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> _Refere
     coarsest = torch.bfloat16 if getattr(model, "is_quantized", False) else dtype
     if checkpoint.adapter:
         model = _with_adapter(model, checkpoint, problems)
-    logprobs = _logprobs(model.eval(), served.samples)
+    measure = _head_logits if checkpoint.classifier else _logprobs
+    logprobs = measure(model.eval(), served.samples)
     noise = None
     if coarsest != torch.float32:
         with _jittered(model.get_input_embeddings(), torch.finfo(coarsest).eps):
-            noise = _differences(_logprobs(model, served.samples), logprobs)
+            noise = _differences(measure(model, served.samples), logprobs)
     return _Reference(name, logprobs, noise, tuple(problems))
 
 
@@ -339,6 +369,15 @@ def _logprobs(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
             rows = logits[0, -POSITIONS:].float().log_softmax(-1)
             positions, tokens, _ = zip(*sample.scores, strict=True)
             found.append(rows[[position - len(sample.ids) for position in positions], list(tokens)].cpu())
+    return torch.cat(found)
+
+
+@torch.inference_mode()
+def _head_logits(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
+    found, device = [], model.get_input_embeddings().weight.device
+    for sample in samples:
+        logits = model(input_ids=torch.tensor([sample.ids], device=device), use_cache=False, return_dict=True).logits
+        found.append(logits[0, [label for _, label, _ in sample.scores]].float().cpu())
     return torch.cat(found)
 
 

@@ -161,7 +161,7 @@ def test_tensors_that_do_not_match_the_base(folder, base, options, change, cause
         ({"target_modules": "("}, "the pattern '('"),
         ({"lora_alpha": "much"}, "lora_alpha"),
         ({"modules_to_save": ["lm_head"]}, "calls for: lm_head.weight"),
-        ({"task_type": "SEQ_CLS"}, "task_type SEQ_CLS"),
+        ({"task_type": "TOKEN_CLS"}, "task_type TOKEN_CLS"),
         ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING, which Handrail cannot serve"),
         ({"base_model_name_or_path": None}, "names no base"),
         ({"base_model_name_or_path": "/content/gone"}, "base is /content/gone"),

@@ -16,7 +16,8 @@ from handrail.core.cancellation import check_cancelled, run_cancellable
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
 from handrail.core.output import RequestOutput
 from handrail.core.request import Request
-from handrail.protocols.handler import parse_payload, to_reply, unlisted
+from handrail.protocols.classification import protocol_for
+from handrail.protocols.handler import HandlerRequest, parse_payload, to_reply, unlisted
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -125,7 +126,7 @@ def _prepare(service: "Service", row: Row, seed: int) -> _Slot:
     if row.fault:
         return _Slot(row, reply={"error": row.fault})
     try:
-        queries = parse_payload(row.payload, service.settings)
+        queries = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.classifier))
         seeded = [_seeded(query, row_seed(seed, row.number, index)) for index, query in enumerate(queries)]
         return _Slot(row, service.prepare(seeded))
     except HandrailError as error:

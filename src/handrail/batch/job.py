@@ -53,18 +53,22 @@ def make_order(
     model: str, flags: Mapping[str, Any], path: Path, recipe: Recipe, seed: int = 0, handler: Path | None = None
 ) -> Order:
     """The files are checked before the model loads, and its settings say which columns they have."""
-    from handrail.loading.find import find_repo
+    from handrail.loading.classifier import claims_head
+    from handrail.loading.find import find_files, find_repo
 
     name, arguments = HandlerFile(handler).arguments(model, flags) if handler else (model, flags)
     sources = SettingsSources(arguments, warn=False)
+    classifies = False
     with suppress(LoadError):  # the load reports it
         root = find_repo(name)
         sources = sources.with_file(root.file(FILE_NAME) if FILE_NAME in root else None)
+        classifies = claims_head(find_files(root, sources.resolve(), []))
     settings = sources.resolve()
     source = Source.survey(path, replace(recipe, fields=field_names(settings.prompt_template)))
     if not handler:
         warn_if_unused(model)
-    keys = [*REPLY_KEYS, *(["labels"] if settings.candidate_labels or "labels" in source.optional_keys else ())]
+    has_labels = classifies or settings.candidate_labels or "labels" in source.optional_keys
+    keys = [*REPLY_KEYS, *(["labels"] if has_labels else ())]
     keys = [settings.reply_names.get(key, key) for key in keys]
     keys = [REPLY] if settings.reply_format == "json" else [*keys, REPLY] if handler else keys
     return Order(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))

@@ -22,7 +22,7 @@ OPTIONAL_KEYS = ("details", "replies")
 REPLY = "reply"  # holds a reply of the user's own shape, where that cannot be spread over the row
 _ASKED_BY = {"details": ("details", "decoder_input_details", "top_n_tokens"), "labels": ("candidate_labels",)}
 # Beside a prompt, `system_prompt` is a dataset's column as often as it is a parameter.
-_BESIDE_PROMPT = PARAMETER_NAMES - {"system_prompt"}
+_BESIDE_PROMPT = (PARAMETER_NAMES - {"system_prompt"}) | {"function_to_apply"}
 _PROMPT_NAMES = ("messages", "inputs", "prompt")
 # Any other brace is text, so that a template can show JSON. `{{name}}` is the text `{name}`.
 _PLACE = re.compile(r"\{(\{\w[\w .-]*\})\}|\{ ?(\w[\w .-]*?) ?\}")

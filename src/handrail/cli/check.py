@@ -141,7 +141,8 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         for door in prompt["other_doors"]:
             yield door["title"], f"({door['routes']})"
             yield door["title"], _spelt_out(door["text"])
-        yield "End tokens", ", ".join(f"{token['text']} ({token['id']})" for token in report.end_tokens) or "none"
+        if not (report.model and report.model["labels"]):
+            yield "End tokens", ", ".join(f"{token['text']} ({token['id']})" for token in report.end_tokens) or "none"
     if report.hardware:
         yield "Hardware", report.hardware
     if plan := report.plan:
@@ -166,18 +167,22 @@ def _outcome(report: "Report") -> Iterator[tuple[str, str]]:
             yield "With hooks", _spelt_out(reply["prompt"])
         yield "Answer", reply["text"]
         made = f"{reply['tokens']} tokens, {reply['finish_reason']}" if reply["finish_reason"] else "by your __call__"
+        made = ", ".join(f"{each['label']} {each['score']:.3g}" for each in reply.get("labels", ())) or made
         yield "Answer", f"({made}; {reply['runner']}, {reply['loaded_as']})"
     if report.verification:
-        yield from _verification(report.verification)
+        yield from _verification(report.verification, bool(report.model and report.model["labels"]))
     if report.not_generated:
         yield "Not run", report.not_generated
     yield ("Fault", report.fault) if report.fault else ("Result", "No fault found.")
 
 
-def _verification(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _verification(found: dict[str, Any], classifies: bool) -> Iterator[tuple[str, str]]:
     title, lengths = "Agrees" if found["agrees"] else "Differs", ", ".join(map(str, found["prompt_tokens"]))
+    compared = f"logprobs compared, from prompts of {lengths} tokens and their replies"
+    if classifies:
+        compared = f"logits compared, from texts of up to {max(found['prompt_tokens']):,} tokens"
     yield "Reference", found["reference"]
-    yield "Reference", f"{found['logprobs']:,} logprobs compared, from prompts of {lengths} tokens and their replies"
+    yield "Reference", f"{found['logprobs']:,} {compared}"
     for kind in ("largest", "mean"):
         allowed = f" (up to {limit:.2g} is allowed)" if (limit := found[f"{kind}_tolerance"]) else ""
         yield title, f"{kind} difference {found[f'{kind}_difference']:.2g}{allowed}"

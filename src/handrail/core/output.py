@@ -74,7 +74,7 @@ class RequestOutput:
     seed: int | None = None  # None when greedy
     timing: Timing = Timing()
     runners_up: tuple["RequestOutput", ...] = ()  # with best_of
-    labels: tuple[Label, ...] = ()  # with candidate_labels, best first
+    labels: tuple[Label, ...] = ()  # with candidate_labels or from a classifier, best first
 
     @property
     def finished(self) -> bool:

@@ -72,6 +72,7 @@ class Chat:
     effort_field: str | None = "reasoning_effort"  # the caller's name for it. None: a template need not read it
     fields: Mapping[str, Any] = field(default_factory=dict)
     system_prompt: str | None = None
+    add_generation_prompt: bool = True  # unless it is continued
 
     @property
     def is_continued(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.core.classifier import Classification
 from handrail.core.prompt import Prompt, TokenIds, ToolUse
 from handrail.core.sampling import Convention, SamplingParams
 
@@ -103,6 +104,7 @@ class Request:
     cache_salt: str | None = None  # only requests with the same one share cached prefixes
     candidate_labels: tuple[str, ...] = ()  # the reply is the likeliest of these
     free_text: bool = False  # the settings' grammar and candidate_labels do not stand in for missing ones
+    classification: Classification | None = None  # for a classifier, which takes no other requests
 
     prompt_token_ids: tuple[int, ...] = ()
     turn_ends: tuple[int, ...] = ()  # lengths of the prompt that later prompts are likely to begin with

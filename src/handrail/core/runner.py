@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from handrail.core.output import Token
+from handrail.core.output import Label, Token
 from handrail.core.request import Request
 
 BLOCK_SIZE = 16
@@ -68,6 +68,7 @@ class RunnerOutput:
     tokens: tuple[Token, ...] = ()
     prompt_logprobs: tuple[Token, ...] = ()  # with `score`: the prompt token after each one fed
     error: Exception | None = None  # this work alone failed
+    labels: tuple[Label, ...] = ()  # for a request with a `classification`, in place of a token
 
 
 @dataclass(frozen=True, slots=True)

@@ -164,6 +164,8 @@ class Engine:
         # A request for no tokens ends with its prompt, and what was sampled there is dropped.
         tokens = output.tokens if sequence.request.params.max_new_tokens else ()
         ending: FinishReason | HandrailError | None = "length" if output.tokens and not tokens else None
+        if output.labels:
+            sequence.labels, ending = output.labels, "eos_token"
         try:
             for token in tokens:
                 sequence.first_token_time = sequence.first_token_time or time.perf_counter()

@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from handrail.core.errors import HandrailError
-from handrail.core.output import FinishReason, RequestOutput, Timing, Token
+from handrail.core.output import FinishReason, Label, RequestOutput, Timing, Token
 from handrail.core.request import Request
 from handrail.engine.cache_manager import Allocation
 from handrail.engine.ngram_proposer import NgramProposer
@@ -31,6 +31,7 @@ class SequenceState:
         self.allocation = Allocation(id, request, self.token_ids)
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[Token] = []
+        self.labels: tuple[Label, ...] = ()
         self.proposer: NgramProposer | None = None
         self.last_step = -1
         self.cancelled = False
@@ -74,6 +75,8 @@ class SequenceState:
         prefill = (Token(prompt[self.request.score_start]), *self.prompt_logprobs)
         moments = (self.first_scheduled_time, self.first_token_time, now)
         return RequestOutput(
+            text=self.labels[0]["label"] if self.labels else "",
+            labels=self.labels,
             finish_reason=ending,
             num_prompt_tokens=len(prompt),
             num_cached_tokens=self.num_cached_tokens,

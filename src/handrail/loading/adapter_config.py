@@ -139,7 +139,7 @@ def read_adapter_config(folder: Folder) -> AdapterConfig:
         raise LoadError(f"{file} has no peft_type. Upload the one that peft saved with the adapter.")
     if config.peft_type == "LORA" and "lora_alpha" not in config.model_fields_set:
         raise LoadError(f"{file} has no lora_alpha, which sets the adapter's strength. Add the value used in training.")
-    if config.task_type not in (None, "CAUSAL_LM"):
+    if config.task_type not in (None, "CAUSAL_LM", "SEQ_CLS"):
         refuse_head(folder, f"an adapter with task_type {config.task_type}")
         raise LoadError(f"{file} has task_type {config.task_type}. Handrail serves causal language models.")
     activated = "alora_invocation_tokens" in config.other_options

@@ -13,6 +13,7 @@ from handrail.core.errors import LoadError, OutdatedError
 from handrail.loading import versions
 from handrail.loading.config import for_transformers, own_class, repo_class
 from handrail.loading.layout import ATTENTION, TOWER, Layout
+from handrail.loading.other_kinds import refuse_own_head
 
 # Gemma 3n looks up the last ids of its vocabulary in these, in every pass.
 _REACHED_BY_TEXT = {"gemma3n": ("embed_vision", "embed_audio")}
@@ -23,6 +24,8 @@ def model_class(config: Any, trusted: bool) -> Any:
 
     The text model's own class is no substitute: wrappers differ from it in logit scales, masks and positions.
     """
+    if hasattr(config, "num_scores"):
+        return _classifier_class(config, trusted)
     if reference := own_class(config, trusted):
         return repo_class(reference, config.name_or_path)
     listed = (table[type(config)] for table in versions.generating_classes() if type(config) in table)
@@ -37,6 +40,38 @@ def model_class(config: Any, trusted: bool) -> Any:
     )
 
 
+def _classifier_class(config: Any, trusted: bool) -> Any:
+    if own_class(config, trusted):
+        refuse_own_head(config.name_or_path)
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise OutdatedError(
+            f"transformers {versions.VERSION} has no ...ForSequenceClassification class for {config.model_type}. "
+            "Install the version that the model was trained with."
+        )
+    kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    kind = _unpooled(kind, transformers.MODEL_MAPPING[type(config)])
+    return _without_towers(kind) if any(map(TOWER.search, config.sub_configs)) else kind
+
+
+@functools.cache
+def _unpooled(kind: Any, decoder: Any) -> Any:
+    """A classifier that gives logits at every position, as a language model does, so that the runners can run it."""
+
+    def build(model: Any, config: Any, *arguments: Any, **options: Any) -> None:
+        config.num_labels = config.num_scores
+        kind.__init__(model, config, *arguments, **options)
+        if not isinstance(getattr(model, "score", None), torch.nn.Linear):
+            refuse_own_head(config.name_or_path)
+
+    @functools.wraps(decoder.forward)  # the runners read from its signature what it takes
+    def forward(model: Any, **inputs: Any) -> Any:
+        output = model.base_model(**inputs | {"return_dict": True})
+        return transformers.utils.ModelOutput(logits=model.score(output[0]), **output)
+
+    methods = {"__init__": build, "forward": forward, "get_output_embeddings": lambda model: model.score}
+    return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
+
+
 def empty_model(config: Any, trusted: bool) -> Any:
     """Its tensors have shapes and no values."""
     config = for_transformers(config)
@@ -44,6 +79,8 @@ def empty_model(config: Any, trusted: bool) -> Any:
     try:
         with torch.device("meta"):
             return kind._from_config(config, attn_implementation="eager")
+    except LoadError:
+        raise
     except ImportError as error:
         cause = " ".join(str(error).split())[:300]
         raise LoadError(f"{kind.__name__} needs a package that is not installed. {cause}") from error

@@ -6,10 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from handrail.core.classifier import Classifier
 from handrail.core.errors import HandrailError, LoadError, OutdatedError
 from handrail.core.settings import FILE_NAME, Settings, SettingsSources
 from handrail.loading import tensor_check, versions
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
+from handrail.loading.classifier import adapter_head, own_head, read_classifier, with_head, without_output
 from handrail.loading.config import drop_stale_quantization, read_config, stored_quantization
 from handrail.loading.draft import check_same_vocabulary, draft_settings
 from handrail.loading.faults import describe
@@ -40,6 +42,7 @@ class Checkpoint:
     weights: Weights
     adapter: Adapter | None
     draft: "Checkpoint | None" = None  # the setting draft_model's, unless that is "self"
+    classifier: Classifier | None = None
 
     @property
     def folder(self) -> Path:
@@ -78,6 +81,8 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any], settings_text: str 
 
 def _with_draft(root: Folder, target: Checkpoint) -> Checkpoint:
     settings = target.settings
+    if target.classifier and settings.draft_model:
+        raise LoadError("draft_model is set, and this model is a classifier, which writes no text. Unset it.")
     if (name := settings.draft_model) and not settings.speculation:
         return replace(target, notes=(*target.notes, "draft_model is not loaded, as speculation is false."))
     if not name or name == "self":
@@ -86,6 +91,8 @@ def _with_draft(root: Folder, target: Checkpoint) -> Checkpoint:
         draft = _open(find_other(root, name), SettingsSources.empty(), settings_text="")
     except LoadError as error:
         raise LoadError(f"draft_model is {name}, which cannot be opened. {error}") from error
+    if draft.classifier:
+        raise LoadError(f"draft_model is {name}, which is a classifier. Name a model that writes text.")
     check_same_vocabulary(name, draft.tokenizer, target.tokenizer)
     context_length = min(draft.context_length, target.context_length)
     return replace(target, draft=replace(draft, settings=draft_settings(settings, context_length)))
@@ -107,6 +114,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
     layout, weights, adapter = _check_tensors(files, config, layout, trusted, notes)
     vocab_size = config.get_text_config().vocab_size
     check_vocabulary(tokenizer, max((vocab_size, *layout.shapes.get(layout.embeddings, ())[:1])), notes)
+    classifier = read_classifier(files, config, tokenizer, notes)
     return Checkpoint(
         name=root.repo.name,
         revision=root.repo.revision,
@@ -121,6 +129,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
         layout=layout,
         weights=weights,
         adapter=adapter,
+        classifier=classifier,
     )
 
 
@@ -133,6 +142,8 @@ def _check_tensors(
     if wrapped:
         notes.append("Removed a training wrapper's prefix from the tensors' names.")
     drop_stale_quantization(config, tensors, notes)
+    if head := own_head(files.base, config, tensors):
+        layout = with_head(head, config, trusted)
     tensors = tensor_check.with_both_ends(tensor_check.with_model_names(tensors, layout, notes), layout)
     layout = tensor_check.follow_resized_embeddings(tensors, layout, config, trusted, notes)
     quantized = bool(stored_quantization(config))
@@ -144,6 +155,9 @@ def _check_tensors(
 
         dry_run(config, Weights(tensors), layout, trusted, base)
 
+    if head := adapter_head(files, base_has_one=head is not None):
+        before, layout = layout, with_head(head, config, trusted)
+        tensors = without_output(tensors, before, layout, notes)
     adapter = None
     if files.adapter_config:
         adapter, replaced = read_adapter(files.folder, files.adapter_config, base, layout, notes)

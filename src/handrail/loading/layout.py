@@ -106,6 +106,8 @@ def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
     """None for a family without a file in `models`, and for a repo's own code."""
     described = config.model_type in MODEL_TYPES and not own_class(config, trusted)
     model = model_config(config.to_dict()) if described else None
+    if model and (num_labels := getattr(config, "num_scores", None)):
+        model = model.as_classifier(num_labels)
     if model is None or not versions.is_wrapper(config):
         return model
     wrapped: ModelConfig = _in_wrapper(model)

@@ -11,7 +11,7 @@ _TEI = "Text Embeddings Inference (TEI)"
 _PIPELINE = "Hugging Face's default handler, with no handler.py, or transformers' pipeline"
 # By the end of the class's name in `architectures`, and by peft's task_type.
 _HEADS = {
-    ("ForSequenceClassification", "SEQ_CLS"): ("a classifier or reward model", f"{_TEI}, {_PIPELINE}"),
+    ("ForSequenceClassification",): ("a classifier that is no decoder", f"{_TEI}, {_PIPELINE}"),
     ("ForTokenClassification", "TOKEN_CLS"): ("a token classifier", _PIPELINE),
     ("ForQuestionAnswering", "QUESTION_ANS"): ("an extractive question-answering model", _PIPELINE),
     ("FEATURE_EXTRACTION",): ("an embedding model", f"sentence-transformers or {_TEI}"),
@@ -28,6 +28,14 @@ def refuse_head(place: object, name: str) -> None:
     for endings, (kind, server) in _HEADS.items():
         if name.endswith(endings):
             raise not_served(place, kind if name in endings else f"{kind} ({name})", server)
+
+
+def refuse_own_head(place: object) -> None:
+    raise LoadError(
+        f"{place} holds a classifier or reward model with a head of its own. Handrail serves the one layer, `score`, "
+        "of transformers' ...ForSequenceClassification classes, and config.json must name that class in "
+        f"`architectures`. Serve this one with {_PIPELINE}."
+    )
 
 
 def refuse_other_libraries(folder: Folder) -> None:

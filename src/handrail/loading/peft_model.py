@@ -24,7 +24,7 @@ _FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
 def with_adapter(model: Any, adapter: Adapter) -> Any:
     """Not merged: adding it to 16-bit or quantised weights would round much of it away."""
     dry_run = model.device.type == "meta"
-    config = _peft_config(adapter, dry_run)
+    config = _peft_config(adapter, dry_run, hasattr(model.config, "num_scores"))
     ledger = Ledger(adapter.weights, model.dtype, dry_run=dry_run)
     tensors = {_PREFIX + name: tensor for name, tensor in ledger.state_dict().items()}
     own = dict(model.named_parameters()) | dict(model.named_buffers())
@@ -111,7 +111,7 @@ def _plain(name: str) -> str:
     return name.removeprefix(_PREFIX).replace(".default", "")
 
 
-def _peft_config(adapter: Adapter, dry_run: bool) -> Any:
+def _peft_config(adapter: Adapter, dry_run: bool, classifies: bool) -> Any:
     saved, file = adapter.config, adapter.file.with_name(FILE)
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(saved.peft_type)
     known = {field.name for field in dataclasses.fields(kind) if field.init} if kind else set()
@@ -128,6 +128,10 @@ def _peft_config(adapter: Adapter, dry_run: bool) -> Any:
         exclude_unset=True, exclude={"modules_to_save", "lora_dropout", "runtime_config", "auto_mapping"}
     )
     values |= {"inference_mode": True, "task_type": "CAUSAL_LM", "base_model_name_or_path": None}
+    if classifies:
+        values["task_type"] = None  # SEQ_CLS would wrap the head, which is in the model already
+        if isinstance(saved.target_modules, list) and saved.saves_whole("score"):
+            values["target_modules"] = [name for name in saved.target_modules if name != "score"]
     if dry_run or not saved.changes_base:
         values["init_lora_weights"] = True
     try:

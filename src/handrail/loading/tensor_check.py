@@ -9,9 +9,10 @@ import numpy as np
 from handrail.core.errors import LoadError
 from handrail.loading.config import stored_quantization
 from handrail.loading.layout import Layout, Shape, layout_of
-from handrail.loading.other_kinds import refuse_head
+from handrail.loading.other_kinds import refuse_head, refuse_own_head
 from handrail.loading.repo import some
 from handrail.loading.tensor_files import FLOATS, Stored, as_float32
+from handrail.models.config import SCORE
 
 # Where each quantised format lists the layers that it leaves as they are.
 _SKIP_LISTS = {"bitsandbytes": "llm_int8_skip_modules", "compressed-tensors": "ignore"} | dict.fromkeys(
@@ -137,7 +138,7 @@ def refuse_differences(
     if packed := [name for name in left_over if name.endswith((".absmax", ".SCB", ".qweight", ".weight_scale"))]:
         raise _undeclared(packed, place)
     if any(name.startswith(("score.", "classifier.")) for name in left_over):
-        refuse_head(place, "ForSequenceClassification")
+        refuse_own_head(place)
     if any(name.startswith("qa_outputs.") for name in left_over):
         refuse_head(place, "ForQuestionAnswering")
     if missing:
@@ -166,6 +167,7 @@ def follow_resized_embeddings(
     """The embeddings' size comes from the saved tensors: a tokenizer may be shorter, and a config out of date."""
     text = config.get_text_config()
     ends = {name: tensors[name].shape for name in (layout.embeddings, layout.output) if name in tensors}
+    ends.pop(SCORE, None)
     # Some families have more embeddings than outputs, so it is the growth that must agree.
     growths = {
         shape[0] - layout.shapes[name][0]

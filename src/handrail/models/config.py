@@ -3,13 +3,15 @@
 Each part carries the name that transformers gives its module.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from handrail.models.rope import QueryScaling, RoPE
 
 Shapes = dict[str, tuple[int, ...]]
 Activation = Literal["silu", "gelu"]  # GELU in its form with tanh
+
+SCORE = "score.weight"  # a classifier's output layer
 
 
 @dataclass(frozen=True)
@@ -324,6 +326,11 @@ class ModelConfig:
     def rope_switch(self) -> int | None:
         """See `RoPE.switch`."""
         return next((each.rope.switch for each in self.attentions if each.rope and each.rope.switch), None)
+
+    def as_classifier(self, num_labels: int) -> Self:
+        """A head's logits are neither scaled nor capped."""
+        head = Linear(SCORE.removesuffix(".weight"), self.hidden_size, num_labels)
+        return replace(self, lm_head=head, tie_word_embeddings=False, logit_multiplier=1.0, logit_soft_cap=None)
 
     def modules(self) -> list[Module]:
         parts = (self.per_layer_embeddings, *self.layers)

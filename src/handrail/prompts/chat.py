@@ -51,7 +51,8 @@ def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConf
     if chat.is_continued:
         messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_HERE} "}
     escaped = [_escaped(message, template, guard, config) for message in messages]
-    return template.renderer.render(escaped, tools, not chat.is_continued, guard.escape_json(chat.template_arguments))
+    opens_turn = chat.add_generation_prompt and not chat.is_continued
+    return template.renderer.render(escaped, tools, opens_turn, guard.escape_json(chat.template_arguments))
 
 
 def _escaped(message: Message, template: ChatTemplate, guard: Guard, config: ParserConfig) -> Json:

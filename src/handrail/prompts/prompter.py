@@ -32,7 +32,7 @@ from handrail.prompts.truncation import (
     truncate_text,
 )
 
-_NO_LIMIT = 1 << 62
+NO_LIMIT = 1 << 62
 _FIX = "Add a chat_template.jinja to the model, or set prompt_template"
 
 
@@ -115,7 +115,7 @@ class Prompter:
         else:
             tokenized = self._encode_string(prompt, limit, truncate, field)
         if tokenized.num_tokens > limit:
-            raise PromptTooLongError(field, _too_long(tokenized, limit, truncate))
+            raise PromptTooLongError(field, too_long(tokenized, limit, truncate))
         if not tokenized.ids:
             raise InputError(field, "is empty. Give the model some text to go on from.")
         return tokenized
@@ -146,7 +146,7 @@ class Prompter:
         questions = ("Zq", "a", "1", " b", "\nc", "(", "é")
         names = field_names(self._settings.prompt_template)
         texts = (Text("", dict.fromkeys(names, question)) if names else Text(question) for question in questions)
-        prompts = [self.encode(text, _NO_LIMIT, False, "system_prompt").ids for text in texts]
+        prompts = [self.encode(text, NO_LIMIT, False, "system_prompt").ids for text in texts]
         columns = map(set, zip(*prompts, strict=False))
         return tuple(column.pop() for column in takewhile(lambda column: len(column) == 1, columns))
 
@@ -325,7 +325,7 @@ def _response_template(tokenizer: Any) -> Any:
     return getattr(tokenizer, "response_template", None) or kept
 
 
-def _too_long(prompt: TokenizedPrompt, limit: int, truncated: bool) -> str:
+def too_long(prompt: TokenizedPrompt, limit: int, truncated: bool) -> str:
     count = f"{'about ' if prompt.estimate else ''}{prompt.num_tokens} tokens"
     if truncated:
         return (

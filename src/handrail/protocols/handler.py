@@ -144,6 +144,7 @@ class HandlerRequest(GenerationRequest):
     event_model = tgi.StreamResponse
     expected = 'an object such as {"inputs": "Hello"}'
     example: ClassVar[Json] = {"inputs": "Hello", "parameters": {"max_new_tokens": 20}}
+    parameter_names: ClassVar[frozenset[str]] = PARAMETER_NAMES
 
     inputs: Inputs | None = None
     messages: Messages | None = None
@@ -176,7 +177,7 @@ class HandlerRequest(GenerationRequest):
             raise InputError("inputs", f"{problem} Split the call.")
         if isinstance(given.get("parameters", {}), Mapping):
             defaults = {"return_full_text": True} if settings.return_full_text else {}
-            given["parameters"] = defaults | _gather_parameters(given, settings)
+            given["parameters"] = defaults | _gather_parameters(given, cls.parameter_names, settings)
         return given | {"<fields>": fields}
 
     @property
@@ -229,15 +230,15 @@ class HandlerRequest(GenerationRequest):
         return {field: _to_prompt(prompt, self.shared_fields) for field, prompt in given.items()}
 
 
-def _gather_parameters(payload: Json, settings: Settings) -> Json:
+def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings) -> Json:
     """Parameters beside `inputs`, where OpenAI-style callers put them, count as well."""
     inner = {name: value for name, value in payload.get("parameters", {}).items() if value is not None}
     outer = {name: value for name, value in payload.items() if name not in _KEYS + _IGNORED_KEYS}
     if settings.ignore_unknown_parameters:
-        gathered = {name: value for name, value in (outer | inner).items() if name in PARAMETER_NAMES}
+        gathered = {name: value for name, value in (outer | inner).items() if name in names}
     else:
         for name, value in outer.items():
-            if name not in PARAMETER_NAMES and (hint := suggest(str(name), _KEYS)):
+            if name not in names and (hint := suggest(str(name), _KEYS)):
                 raise unknown_field(name, f"is not a part of the payload.{hint}")
             if name in inner and inner[name] != value:
                 problem = "is given both in parameters and beside them, with different values."
@@ -260,9 +261,11 @@ def parse_prompt(value: object, field: str) -> Text | Chat:
         raise input_error(error, field) from None
 
 
-def parse_payload(payload: object, settings: Settings) -> list[Request]:
+def parse_payload(
+    payload: object, settings: Settings, protocol: type[HandlerRequest] = HandlerRequest
+) -> list[Request]:
     """A request for each input, none of them streamed."""
-    return HandlerRequest.parse(payload, settings).with_stream(False).to_requests(settings)
+    return protocol.parse(payload, settings).with_stream(False).to_requests(settings)
 
 
 def wants_stream(payload: Mapping[str, Any]) -> bool:
@@ -335,7 +338,7 @@ def _shaped(replies: list[Any], batch: bool, settings: Settings) -> Any:
     return replies if batch or settings.reply_format == "objects" else replies[0]
 
 
-def _single_prompt(instance: HandlerRequest) -> HandlerRequest:
+def single_prompt(instance: HandlerRequest) -> HandlerRequest:
     check_cancelled()  # the shared parameters are parsed again for each instance
     if instance.stream or len(instance.batch or ()) > 1:
         raise InputError("", "should hold one prompt, and cannot be streamed. Give each prompt its own instance.")
@@ -348,7 +351,7 @@ class VertexRequest(GenerationRequest):
     errors = tgi.ERRORS
     response_model = VertexResponse
 
-    instances: Annotated[list[Annotated[HandlerRequest, AfterValidator(_single_prompt)]], Field(fail_fast=True)]
+    instances: Annotated[list[Annotated[HandlerRequest, AfterValidator(single_prompt)]], Field(fail_fast=True)]
     parameters: HandlerParameters | None = None
 
     @classmethod

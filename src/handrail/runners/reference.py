@@ -15,6 +15,7 @@ from handrail.runners import SelfCheckError
 from handrail.runners.transformers_model import Model, devices, threads_for, unwrapped, use_threads
 
 LENGTHS = (21, 12)
+_FEW_LOGITS = 16
 # A runner may be off by a multiple of the model's own rounding, short of what a lost or misplaced cache entry costs.
 _ROUNDING_MARGIN = 3.0
 _WIDEST_TOLERANCE = 0.28
@@ -50,7 +51,7 @@ class Reference:
 
     def check(self, text: int, start: int, logits: torch.Tensor) -> float:
         """Raise unless these are the logits of the given text's positions from `start` on. Returns the error."""
-        error = distance(logits, self.logits[text][start : start + len(logits)])
+        error = distance(logits, self.logits[text][start : start + len(logits)], self.logits[text])
         if not error <= self.tolerance:
             raise SelfCheckError(
                 f"its logits differ from transformers' own by {error:.1%} in the self-check, and rounding explains "
@@ -91,8 +92,14 @@ def plain_logits(model: Model, text: tuple[int, ...], *beside: tuple[int, ...]) 
     return logits
 
 
-def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """Each row's error as a share of its spread, averaged. An offset common to a row changes no probability."""
+def distance(logits: torch.Tensor, expected: torch.Tensor, whole: torch.Tensor | None = None) -> float:
+    """Each row's error as a share of its spread, averaged. An offset common to a row changes no probability.
+
+    A classifier's few logits have no spread to speak of, so that of the `whole` text's stands in.
+    """
+    if expected.shape[-1] < _FEW_LOGITS:
+        spread = (expected if whole is None else whole).std(0).mean().clamp_min(1e-6)
+        return float((logits.float().cpu() - expected).abs().mean() / spread)
     kept = (expected > -1e4).all(0)  # some models rule tokens out with a huge negative number
     logits, expected = logits.float().cpu()[:, kept], expected[:, kept]
     return float(((logits - expected).std(-1) / expected.std(-1).clamp_min(1e-6)).mean())

@@ -19,6 +19,7 @@ from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols import handler, openai, tgi
 from handrail.protocols.api import APIRequest
 from handrail.protocols.base import ErrorFormat, GenerationRequest, Json, StreamEncoder
+from handrail.protocols.classification import protocol_for
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.middleware import JSONResponse, RequestContext, get_context, is_authorized
 from handrail.server.playground import render_page
@@ -44,7 +45,7 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     settings, service = context.state.settings, context.state.service
 
     def prepare() -> tuple[GenerationRequest, list[Request], StreamEncoder | None]:
-        body = protocol.parse(context.body, settings)
+        body = protocol_for(protocol, service.classifier).parse(context.body, settings)
         prepared = service.prepare(body.to_requests(settings))
         return body, prepared, body.stream_encoder(prepared, service) if prepared[0].stream else None
 
@@ -248,7 +249,7 @@ async def info(request: HTTPRequest) -> Response:
     facts = tgi.Info(
         model_id=service.name,
         model_sha=service.revision,
-        model_pipeline_tag="text-generation",
+        model_pipeline_tag="text-classification" if service.classifier else "text-generation",
         max_concurrent_requests=settings.max_batch_size + settings.max_queue,
         max_best_of=settings.max_best_of,
         max_stop_sequences=settings.max_stop_sequences,

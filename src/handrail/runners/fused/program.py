@@ -13,7 +13,7 @@ from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.plan import Quantize
 from handrail.loading.repo import some
 from handrail.loading.tensor_files import as_float32
-from handrail.models.config import Linear
+from handrail.models.config import SCORE, Linear
 from handrail.runners.fused.formats import FLOAT32, INT4, Format, format_for
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel
@@ -81,7 +81,7 @@ class Program:
         # By op: int4 matrices, which are to be filled once a sample's first rows have reached their inputs.
         self.unfilled: dict[int, Callable[[int], None]] = {}
         self.bytes_per_step = 0  # of weights, which every step reads once
-        self.logits: Rows = Arena().zeros((rows, row_stride(config.vocab_size)))
+        self.logits: Rows = Arena().zeros((rows, row_stride(config.lm_head.out_features)))
 
     def finish(self) -> None:
         self._compiler.shutdown()
@@ -236,7 +236,8 @@ class Program:
         return self.vector(_rows_of(self.read(f"{linear.name}.bias"), linear.outputs)) if linear.bias else None
 
     def _format(self, name: str) -> Format:
-        return format_for(self._weights.dtype(name), self._quantize, sensitive=name in self._sensitive)
+        quantize = "none" if name == SCORE else self._quantize  # a head is tiny, and its every row counts
+        return format_for(self._weights.dtype(name), quantize, sensitive=name in self._sensitive)
 
     def _use(self, name: str) -> str:
         self._unused.discard(name)

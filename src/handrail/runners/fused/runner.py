@@ -84,6 +84,7 @@ class FusedModel:
     ) -> None:
         config = description_of(checkpoint)
         self._vocab_size, self._rope_switch, self._threads = config.vocab_size, config.rope_switch, threads
+        self._num_logits = config.lm_head.out_features
         self.cache = cache or Cache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
         with ThreadPoolExecutor(threads) as executor:
             self.program = Program(checkpoint, quantize, target, MAX_BATCHED_TOKENS, executor)
@@ -99,7 +100,7 @@ class FusedModel:
         """For each work, its `logit_rows` rows of logits. The next call overwrites them."""
         self._pool.run(self.program.ops, 0, self.program.num_ops, self._prepare(works))
         logits, ends = self.program.logits, accumulate(work.logit_rows for work in works)
-        return [logits[end - work.logit_rows : end, : self._vocab_size] for work, end in zip(works, ends, strict=True)]
+        return [logits[end - work.logit_rows : end, : self._num_logits] for work, end in zip(works, ends, strict=True)]
 
     def close(self) -> None:
         self._pool.close()

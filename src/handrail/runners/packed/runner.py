@@ -64,8 +64,9 @@ class PackedRunner:
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         hf.use_threads(self._threads)
+        sampler = sample_on_host if any(work.request.classification for work in works) else self.sampler
         try:
-            return self.sampler(works, self.logits(works))
+            return sampler(works, self.logits(works))
         except torch.OutOfMemoryError:
             pass
         except Exception:

@@ -40,6 +40,8 @@ _LOWEST_WEIGHT = np.exp(np.array([_LOWEST_EXPONENT]))[0]
 def sample(work: Work, logits: Logits) -> RunnerOutput:
     """`logits` has `work.logit_rows` rows, and may be overwritten."""
     try:
+        if work.samples and (classification := work.request.classification):
+            return RunnerOutput(labels=classification.rank(logits[-1].tolist()))
         scores = prompt_logprobs(work, logits) if work.score else ()
         tokens = accept_draft(work, _sample_positions(work, logits)) if work.samples else ()
         return RunnerOutput(tokens, scores)

@@ -1,0 +1,99 @@
+"""The handler's payloads and replies for a classifier, as in Hugging Face's task text-classification."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from handrail.core.classifier import Classification, Classifier, ScoreFunction
+from handrail.core.errors import InputError, suggest
+from handrail.core.output import RequestOutput
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
+from handrail.core.settings import Settings
+from handrail.core.validation import Integer, Positive
+from handrail.protocols.api import TemplateArguments
+from handrail.protocols.base import MAX_SALT_LENGTH, Json, ServedModel, StrictModel, String, Unsupported
+from handrail.protocols.handler import HandlerRequest, VertexRequest, is_batch, single_prompt
+
+_WHOLE_CONTEXT = 2**31
+
+
+class ClassificationParameters(StrictModel):
+    member = "a parameter of this model, which is a classifier and writes no text"
+    unsupported: ClassVar[Unsupported] = {
+        "return_all_scores": ((True,), "Send top_k."),
+        "padding": ((True, False, "longest", "max_length"), ""),  # none changes a score
+        "return_full_text": ((True, False), ""),
+    }
+
+    function_to_apply: Annotated[ScoreFunction, BeforeValidator(lambda name: str(name).lower())] | None = None
+    top_k: Positive | None = None
+    truncate: Positive | None = None
+    truncation: bool = False  # with `max_length`, the pipeline's spelling of `truncate`
+    max_length: Positive | None = None
+    system_prompt: String | None = None
+    chat_template_kwargs: TemplateArguments | None = None
+    cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = None
+    seed: Integer | None = None  # nothing is random, and a batch job gives each row one
+
+    @property
+    def params(self) -> SamplingParams:
+        truncate = self.truncate or self.max_length or (_WHOLE_CONTEXT if self.truncation else None)
+        return SamplingParams.parse({"truncate": truncate})
+
+    @classmethod
+    def _hint(cls, name: object) -> str:
+        return suggest(str(name), cls.known_names()) or " It takes function_to_apply, top_k and truncate."
+
+
+class ClassificationRequest(HandlerRequest):
+    parameter_names = ClassificationParameters.known_names()
+
+    parameters: ClassificationParameters = ClassificationParameters.model_validate({})  # type: ignore[assignment]
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        if is_batch(inputs := given.get("inputs")):
+            given["inputs"] = list(map(_as_pair, inputs))
+        return super().normalize(given, settings)
+
+    def to_requests(self, settings: Settings) -> list[Request]:
+        if self.stream:
+            raise InputError("stream", "is not available, as this model is a classifier and writes no text. Remove it.")
+        given = self.parameters
+        return [
+            Request(
+                replace(prompt, system_prompt=given.system_prompt, template_arguments=given.chat_template_kwargs or {}),
+                given.params,
+                field=field,
+                cache_salt=given.cache_salt,
+                classification=Classification(given.function_to_apply, given.top_k),
+            )
+            for field, prompt in self._prompts().items()
+        ]
+
+    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
+        if model.settings.reply_format != "objects" or model.settings.reply_keys:
+            return super().to_response(outputs, model)
+        return [list(output.labels) for output in outputs]
+
+
+class VertexClassificationRequest(VertexRequest):
+    instances: Annotated[  # type: ignore[assignment]
+        list[Annotated[ClassificationRequest, AfterValidator(single_prompt)]], Field(fail_fast=True)
+    ]
+
+
+def protocol_for(protocol: Any, classifier: Classifier | None) -> Any:
+    """The others stay as they are, and the service refuses their requests."""
+    own = {HandlerRequest: ClassificationRequest, VertexRequest: VertexClassificationRequest}
+    return own.get(protocol, protocol) if classifier else protocol
+
+
+def _as_pair(item: object) -> object:
+    match item:
+        case [str(text), str(text_pair)]:
+            return {"text": text, "text_pair": text_pair}
+    return item
