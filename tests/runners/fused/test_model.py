@@ -242,13 +242,12 @@ def test_a_draft_model_in_the_same_cache_changes_no_bit(tmp_path, monkeypatch, f
 
 
 @pytest.mark.once
-def test_gemma4_as_published_with_its_table_in_shards(tmp_path, monkeypatch):
+def test_gemma4_as_published(tmp_path):
     """The files name the full layers' sizes in an older form, and hold weights for keys that are never computed."""
     reference = saved(tmp_path, "gemma4")
     edit_json(tmp_path / "config.json", drop=("per_layer_config",), global_head_dim=32)
     spare = {"model.layers.3.self_attn.k_proj.weight": torch.ones(64, 32)}
     edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors | spare)
-    monkeypatch.setattr(program, "_SHARD_VALUES", 48 * 50)
     with fused(tmp_path) as model:
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=2e-4)
 
@@ -257,7 +256,7 @@ def test_gemma4_as_published_with_its_table_in_shards(tmp_path, monkeypatch):
 def test_dora_on_every_linear_layer_equals_peft(tmp_path, monkeypatch, family):
     options = {"r": 3, "lora_alpha": 1, "target_modules": "all-linear", "use_dora": True}
     reference = upload_adapter(tmp_path / "adapter", tmp_path / "base", model=built(family), **options)
-    monkeypatch.setattr(program, "_SHARD_VALUES", 32 * 50 if family == "phi3" else 1 << 20)
+    monkeypatch.setattr(program, "_SHARD_VALUES", 32 * 50)
     with fused(tmp_path / "adapter") as model:
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=3e-4)
 

@@ -47,6 +47,8 @@ class Tokens(NamedTuple):
 
 
 class Decoder:
+    """The layers pass their results through a few buffers, which they all share."""
+
     def __init__(self, config: ModelConfig, program: Program, cache: Cache) -> None:
         self._config, self._program, self._stride = config, program, program.stride
         self._hidden, self._normed, self._queries, self._keys, self._values, self._mixed, self._gated, self._result = (
@@ -54,7 +56,7 @@ class Decoder:
         )
         self._partials = reserve(_PARTIALS_BYTES).view(np.float32)
         self._inputs: list[tuple[Rows, Callable[[Tokens], NDArray[Any]]]] = []
-        self._tables: dict[RoPE | QueryScaling, Rows] = {}  # the inputs that layers read
+        self._tables: dict[RoPE | QueryScaling, Rows] = {}  # those inputs that depend on a row's position
         self._layouts = {self._layout(attention) for attention in config.attentions}
         # The most that the attention of every layer can take.
         self.segment_rows = min((layout.segment_rows for layout in self._layouts), default=len(self._hidden))
@@ -144,9 +146,8 @@ class Decoder:
         """A norm of each head is returned, for `RopeAndCache`. One of all heads together is applied here."""
         if norm is None or norm.size == head_dim:
             return norm
-        self._program.add(
-            Normalize(norm.size, norm.eps, self._stride), source=heads, weight=self._weight(norm), target=heads
-        )
+        kernel = Normalize(norm.size, norm.eps, self._stride)
+        self._program.add(kernel, source=heads, weight=self._weight(norm), target=heads)
         return None
 
     def _delta_net(self, net: GatedDeltaNet, source: Rows, slots: Slots) -> None:
@@ -173,8 +174,8 @@ class Decoder:
     def _embed_per_layer(self, embeddings: PerLayerEmbeddings) -> Rows:
         """Returns the buffer with all layers' inputs, side by side."""
         inputs, size = self._program.buffer(), embeddings.norm.size
-        look_up, multiplier = self._program.table(embeddings.table.name), np.float32(math.sqrt(size))
-        self._inputs.append((inputs, lambda tokens: look_up(tokens.ids) * multiplier))
+        table, multiplier = self._program.vocabulary(embeddings.table.name), np.float32(math.sqrt(size))
+        self._inputs.append((inputs, lambda tokens: table.rows(tokens.ids) * multiplier))
         projection = Projection(embeddings.projection, self._result, multiplier=self._config.hidden_size**-0.5)
         self._program.linears(self._hidden, projection)
         self._normalize_and_add(embeddings.norm, inputs, math.sqrt(0.5), groups=len(self._config.layers))
@@ -231,7 +232,6 @@ class Decoder:
         )
 
     def _table(self, key: RoPE | QueryScaling) -> Rows:
-        """Numbers that depend on a row's position."""
         if key not in self._tables:
             self._tables[key] = table = self._program.buffer()
             if isinstance(key, RoPE):

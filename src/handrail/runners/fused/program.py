@@ -1,6 +1,6 @@
 """A list of operations, with the buffers and the packed weights that they work on. `decoder` writes it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from itertools import accumulate
 from typing import NamedTuple
@@ -28,7 +28,7 @@ from handrail.runners.fused.support import activation_stride, description_of, se
 Rows = NDArray[np.float32]
 
 _MAX_DEPTH = 2560  # a deeper projection into the hidden state is cut into several, to leave the L2 cache room for rows
-_SHARD_VALUES = 1 << 24  # of a tensor that is too large to be held twice
+_SHARD_VALUES = 1 << 24  # of a layer's weights at a time, in working out DoRA's scales
 
 
 class Projection(NamedTuple):
@@ -103,14 +103,6 @@ class Program:
     def vocabulary(self, name: str) -> Matrix:
         return self._packer.pack(self._weight(name, range(self._weights.shape(name)[0])), self._format(name))
 
-    def table(self, name: str) -> Callable[[Sequence[int]], Rows]:
-        """Looks up rows of a tensor that may be most of the model, and so is read and held in shards."""
-        count, width = self._weights.shape(self._use(name))
-        parts = _shards(range(count), width)
-        shards = [self._packer.pack(self._weight(name, part), self._format(name)) for part in parts]
-        size = len(parts[0])
-        return lambda ids: np.concatenate([shards[row // size].rows([row % size]) for row in ids])
-
     def linears(self, source: Rows, *projections: Projection) -> None:
         """Linear layers of one format that read the same rows."""
         loras = self._lora_shrink(source, [projection.linear for projection in projections])
@@ -153,6 +145,7 @@ class Program:
     def _weight(self, name: str, rows: range) -> Weight:
         """The packer's threads read it bit by bit, if its rows lie in a file one after the other."""
         stored = self._weights.stored[self._use(name)]
+        stored = stored.fetch() if stored.fetch else stored
         return stored.read(rows) if stored.offset is None else UnreadRows(stored, rows)
 
     def _inputs(self, source: Rows, matrix: Matrix, again: bool = False) -> Rows:
