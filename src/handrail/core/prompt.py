@@ -19,12 +19,22 @@ class MessageToolCall(TypedDict):
     function: FunctionCall
 
 
+@dataclass(frozen=True, slots=True)
+class Image:
+    """A picture as it was sent. It is fetched, checked and decoded when its request is prepared."""
+
+    source: Any = field(repr=False)  # a file's bytes, base64, a data or http URL, or a Pillow image; never a path
+    name: str = "image"  # what the caller named it, for errors
+    offset: int = 0  # how many characters of its message or text come before it
+
+
 class Message(TypedDict):
     """A turn in the shape that chat templates take. A door validates it once, and leaves out what it lacks."""
 
     role: Role
     content: str
     name: NotRequired[str]
+    images: NotRequired[list[Image]]  # in order, and never empty
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[MessageToolCall]]  # never empty
     tool_call_id: NotRequired[str]
@@ -50,9 +60,10 @@ class Text:
     """A string that the settings and the template decide how to format. With `fields` it may be empty."""
 
     text: str
-    fields: Mapping[str, Any] = field(default_factory=dict)  # for `prompt_template`
+    fields: Mapping[str, Any] = field(default_factory=dict)  # for `prompt_template`; a value may be an Image
     system_prompt: str | None = None  # in place of the setting
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

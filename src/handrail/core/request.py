@@ -81,6 +81,30 @@ class LabelTokens:
     ids: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    """One version of a named adapter. Its memory is freed once it is unloaded and its last request has gone."""
+
+    name: str
+    digest: str  # of all that decides its answers
+    weights: Any  # from the runner's `load_adapter`, and only for that runner to read
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ImageSpan:
+    """Consecutive tokens of a prompt that stand for an image, or for one tile or row of it."""
+
+    digest: str  # of all that decides its embeddings
+    start: int
+    embeddings: NDArray[np.float32]  # [tokens, hidden]: the first layer's input, with any scale applied
+    deepstack: NDArray[np.float32] | None = None  # [layers, tokens, hidden]: added to the first layers' outputs
+    bidirectional: bool = False  # its tokens also see the later ones of the span, in the layers that the model says
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.embeddings)
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One prompt, in no protocol's terms. A door fills in the first fields, and `Service.prepare` the rest.
@@ -105,6 +129,8 @@ class Request:
     candidate_labels: tuple[str, ...] = ()  # the reply is the likeliest of these
     free_text: bool = False  # the settings' grammar and candidate_labels do not stand in for missing ones
     classification: Classification | None = None  # for a classifier, which takes no other requests
+    adapter_id: str | None = None  # the name of an adapter, which is refused if there is none such
+    model: str | None = None  # the same, but where no adapters are configured it may be any name
 
     prompt_token_ids: tuple[int, ...] = ()
     turn_ends: tuple[int, ...] = ()  # lengths of the prompt that later prompts are likely to begin with
@@ -115,6 +141,10 @@ class Request:
     constraint: Constraint | None = None
     label_tokens: tuple[LabelTokens, ...] = ()  # each is scored by a sequence of its own
     score_start: int = 0  # the prompt's logprobs are those of the tokens after this position
+    adapter: LoadedAdapter | None = None  # in place of the checkpoint's own adapter, if that has one
+    image_spans: tuple[ImageSpan, ...] = ()  # in order
+    # [axes, prompt tokens], for multi-axis RoPE. On every axis, the reply's tokens go on from the highest.
+    rope_positions: NDArray[np.int64] | None = dataclasses.field(default=None, compare=False)
     hook_request: Any = None  # what a user's hooks see of it
 
     @property

@@ -24,6 +24,9 @@ class Work:
     each (length, slot) of `state_targets`, they store the state after the sequence's first `length` tokens, a draft's
     included. Lengths rise, and the last is the end of the work. No target is a source in the same step, so a failed
     step or a rejected draft spoils nothing, and works may share a source.
+
+    The request says which adapter applies, and which tokens are images. A work may start anywhere in an image span, but
+    never stops inside one that is bidirectional.
     """
 
     sequence: int
@@ -94,7 +97,7 @@ class RunnerCapabilities:
 
 
 class Runner(Protocol):
-    """Called from the engine's thread alone."""
+    """Called from the engine's thread alone, but for `load_adapter`."""
 
     @property
     def capabilities(self) -> RunnerCapabilities: ...

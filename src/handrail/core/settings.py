@@ -134,6 +134,14 @@ class LoadingSettings(Group):
     use_adapter: bool | None = Field(
         None, description="Where full weights lie beside an adapter: serve the adapter on its base, or the weights."
     )
+    adapters: dict[str, str] = Field(
+        {}, description='Adapters that a request may choose, by name: `{"acme": "FOLDER or HUB/ID"}`.'
+    )
+    max_adapter_bytes: Positive | None = Field(
+        None, description="Most memory for named adapters together. Unset: those at the start, and 1 GB more."
+    )
+    served_name: str | None = Field(None, min_length=1, description="The model's name in replies, logs and metrics.")
+    images: bool = Field(True, description="Load the vision tower of a model that has one, and take images.")
     trust_remote_code: Annotated[bool, OPERATOR_ONLY] = Field(False, description="Run the repo's own Python code.")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field("auto", description="The type computed in.")
@@ -168,6 +176,12 @@ class LimitSettings(Group):
     max_stop_sequences: Positive = Field(32, description="Most stop strings, each of up to 256 characters.")
     max_top_tokens: Positive = Field(
         1_000_000, description="Most `top_logprobs` or `top_n_tokens` entries, summed over a call's replies."
+    )
+    max_images: Positive = Field(16, description="Most images in one prompt.")
+    max_image_bytes: Positive = Field(20_000_000, description="Largest image file.")
+    max_image_pixels: Positive = Field(64_000_000, description="Most pixels in one image.")
+    image_hosts: Annotated[Strings, OPERATOR_ONLY] = Field(
+        (), description="Hosts from which an image's `http` or `https` address is fetched. Unset: none."
     )
 
 
@@ -260,6 +274,12 @@ class ServerSettings(Group):
     )
     api_key: Annotated[SecretStr | None, OPERATOR_ONLY] = Field(
         None, min_length=1, description="Callers must send it, as a Bearer token or `x-api-key`, on all but health."
+    )
+    admin_key: Annotated[SecretStr | None, OPERATOR_ONLY] = Field(
+        None, min_length=1, description="Turns on the routes that load and unload adapters, which take only this key."
+    )
+    adapter_sources: Annotated[Strings, OPERATOR_ONLY] = Field(
+        (), description="Where those routes may load from: folders by their absolute paths, and Hub owners by name."
     )
     cors_origins: Annotated[Strings, OPERATOR_ONLY] = Field(
         (), description="Sites whose pages may call the server, such as `https://app.example`. `*`: any."
