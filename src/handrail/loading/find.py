@@ -1,8 +1,10 @@
 """Which folder of a repo holds the model, which of its files hold the weights, and where an adapter's base is."""
 
+import filecmp
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -27,6 +29,7 @@ _OTHER_FORMATS = {
 }
 # A trainer's state, and a bundle's code.
 _NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state.*)\.\w+|handrail\.zip")
+_STATE = "trainer_state.json"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _CACHE_PATH = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?")
 _FIX = "Set base_model to the folder or Hub id of the model that it was trained on."
@@ -41,7 +44,7 @@ class ModelFiles:
     @property
     def places(self) -> list[Folder]:
         """Where the model's other files may be, nearest first: its own folder, those above it, then its base's."""
-        return [*_own_places(self.folder), *(_own_places(self.base) if self.adapter_config else ())]
+        return [*own_places(self.folder), *(own_places(self.base) if self.adapter_config else ())]
 
 
 def find_repo(path: str) -> Folder:
@@ -74,7 +77,7 @@ def open_repo(name: str, revision: str | None = None) -> Repo:
 def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles:
     if not settings.subfolder and not has_full_weights(root):
         refuse_other_libraries(root)
-    folder = _find_model(root, settings.subfolder, notes)
+    folder = find_model(root, settings.subfolder, notes, settings.adapters.values())
     refuse_other_libraries(folder)
     if folder != root and FILE_NAME in folder:
         if FILE_NAME not in root:
@@ -96,7 +99,7 @@ def adapter_file(folder: Folder) -> str | None:
     return next((name for name in _ADAPTER if name in folder), None)
 
 
-def _find_model(root: Folder, subfolder: str | None, notes: list[str]) -> Folder:
+def find_model(root: Folder, subfolder: str | None, notes: list[str], named_adapters: Iterable[str] = ()) -> Folder:
     """A folder with weights wins over those below it, and the highest checkpoint-N over its siblings."""
     start = _named(root, subfolder) if subfolder else root
     found = _candidates(start, MAX_DEPTH)
@@ -110,9 +113,50 @@ def _find_model(root: Folder, subfolder: str | None, notes: list[str]) -> Folder
         raise LoadError(f"{_no_weights(folder)} To serve an earlier checkpoint, set subfolder.")
     if folder != start:
         notes.append(f"Found the model in {folder.inside}.")
-    if adapters := [f.inside.name for f in folder.folders if adapter_file(f) and not _STEP.fullmatch(f.inside.name)]:
+    named = {(root.path / name).resolve() for name in named_adapters}
+    others = [each for each in folder.folders if adapter_file(each) and each.path.resolve() not in named]
+    if adapters := [each.inside.name for each in others if not _STEP.fullmatch(each.inside.name)]:
         notes.append(f"The adapter in {some(adapters)} is not applied. To serve it, set subfolder.")
     return folder
+
+
+def best_checkpoint_warning(served: Folder) -> str | None:
+    """If the trainer's evaluations favoured another checkpoint. The latest state of the run has seen the most."""
+    is_step = bool(served.inside.parts and _STEP.fullmatch(served.inside.name))
+    run = Folder(served.repo, served.inside.parent) if is_step else served
+    steps = sorted(_steps(run).items(), key=lambda step: -step[1])
+    states = []
+    for place in [run, *(folder for folder, _ in steps if _STATE in folder)][:2]:
+        with suppress(LoadError):  # no answer depends on the file
+            states.append(place.json(_STATE))
+    state = max(states, key=lambda each: step if isinstance(step := each.get("global_step"), int) else -1, default={})
+    name = PurePosixPath(str(state.get("best_model_checkpoint")).replace("\\", "/")).name
+    if not (best := _STEP.fullmatch(name)) or name == served.path.name:
+        return None
+    kept = _has_weights(run / name)
+    if _STEP.fullmatch(served.path.name):
+        fact = f"{served.path.name} is served"
+    elif int(best[1]) == state.get("global_step"):
+        return None
+    elif kept and isinstance(served.repo, LocalRepo):
+        if _same_weights(served, run / name):
+            return None
+        fact = "the weight files that are served differ from its own"
+    else:
+        fact = "the weights that are served are those only if training ran with load_best_model_at_end"
+    metric = f" (best_metric {value:.4g})" if isinstance(value := state.get("best_metric"), int | float) else ""
+    fix = f"Set subfolder to {run.inside / name}, or compare them with `handrail eval --against`."
+    found = f"{_STATE} names {name} as the best checkpoint{metric}, and {fact}."
+    return f"{found} {fix}" if kept else f"{found} {name} is not in this repo."
+
+
+def _same_weights(one: Folder, other: Folder) -> bool:
+    names = [name for name in one.files if name in _ADAPTER or _FULL.fullmatch(name)]
+    return len(filecmp.cmpfiles(one.path, other.path, names, shallow=False)[0]) == len(names)
+
+
+def _steps(folder: Folder) -> dict[Folder, int]:
+    return {child: int(step[1]) for child in folder.folders if (step := _STEP.fullmatch(child.inside.name))}
 
 
 def _named(root: Folder, subfolder: str) -> Folder:
@@ -137,7 +181,7 @@ def _candidates(folder: Folder, depth: int) -> list[Folder]:
         return [folder]
     if not depth:
         return []
-    steps = {child: int(step[1]) for child in folder.folders if (step := _STEP.fullmatch(child.inside.name))}
+    steps = _steps(folder)
     found = [each for child in folder.folders if child not in steps for each in _candidates(child, depth - 1)]
     if steps:
         # The last step counts even without weights: serving an earlier one unasked would be a guess.
@@ -230,7 +274,7 @@ def _elsewhere(name: str, revision: str | None, notes: list[str]) -> Folder:
         repo = open_repo(f"{cached[1]}/{cached[2]}", cached[3])
         notes.append(f"The base was named by a path in another machine's cache. Using that commit of {repo.name}.")
     root = Folder(repo)
-    return root if has_full_weights(root) else _find_model(root, None, notes)
+    return root if has_full_weights(root) else find_model(root, None, notes)
 
 
 def _means_adapter(folder: Folder, settings: Settings, notes: list[str]) -> bool:
@@ -252,7 +296,7 @@ def _means_adapter(folder: Folder, settings: Settings, notes: list[str]) -> bool
     return adapted
 
 
-def _own_places(folder: Folder) -> Iterator[Folder]:
+def own_places(folder: Folder) -> Iterator[Folder]:
     """A trainer leaves the tokenizer above its checkpoints. Files beside another model's weights are that model's."""
     for place in folder.lineage():
         other = place != folder and (has_full_weights(place) or adapter_file(place))
