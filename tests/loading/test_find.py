@@ -106,21 +106,23 @@ def test_shards(model, tmp_path):
 
 @pytest.mark.once
 def test_a_best_checkpoint_that_is_not_served_is_pointed_out(repo, tmp_path):
-    def warning(path=tmp_path, **settings):
+    run = tmp_path / "run"
+
+    def warning(path=run, **settings):
         return best_checkpoint_warning(open_checkpoint(str(path), settings).files.folder)
 
-    lay_out(repo, tmp_path, "checkpoint-10", "checkpoint-20", "checkpoint-30")
+    lay_out(repo, run, "checkpoint-10", "checkpoint-20", "checkpoint-30")
     assert warning() is None
     for step, best in {10: 10, 20: 20, 30: 20}.items():
         state = {"global_step": step, "best_metric": 0.25, "best_model_checkpoint": f"C:\\out\\checkpoint-{best}"}
-        (tmp_path / f"checkpoint-{step}/trainer_state.json").write_text(json.dumps(state))
+        (run / f"checkpoint-{step}/trainer_state.json").write_text(json.dumps(state))
     assert "checkpoint-30 is served. Set subfolder to checkpoint-20" in warning()
     assert "names checkpoint-20 as the best" in warning(subfolder="checkpoint-10")
-    assert warning(subfolder="checkpoint-20") is None and warning(tmp_path / "checkpoint-20") is None
-    assert "checkpoint-20 is not in this repo" in warning(tmp_path / "checkpoint-30")
-    lay_out(repo, tmp_path, ".")  # as load_best_model_at_end leaves it
+    assert warning(subfolder="checkpoint-20") is None and warning(run / "checkpoint-20") is None
+    assert "checkpoint-20 is not in this repo" in warning(run / "checkpoint-30")
+    lay_out(repo, run, ".")  # as load_best_model_at_end leaves it
     assert warning() is None
-    upload(small(seed=1), tmp_path)
+    upload(small(seed=1), run)
     assert "differ from its own" in warning()
-    (tmp_path / "checkpoint-30/trainer_state.json").write_text("{")
+    (run / "checkpoint-30/trainer_state.json").write_text("{")
     assert warning() is None
