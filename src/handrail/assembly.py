@@ -99,7 +99,9 @@ def choose_runner(
     from handrail.runners.reference import Reference
     from handrail.runners.sequential.runner import SequentialRunner
 
-    settings, context_length = checkpoint.settings, checkpoint.context_length
+    # The KV cache takes what these runners find free, less the room for adapters.
+    settings = checkpoint.settings.model_copy(update={"max_adapter_bytes": checkpoint.adapter_room or None})
+    context_length = checkpoint.context_length
     reference = Reference.of(model, settings, checkpoint.vocab_size, context_length)
     if settings.runner == "sequential":
         logger.info("Runner sequential: the settings ask for it.")
@@ -159,7 +161,9 @@ def _estimate(checkpoint: Checkpoint) -> MemoryEstimate:
     wanted = checkpoint.settings.runner in ("auto", "fused")
     declines = decline_reason(checkpoint) if wanted else None
     sizes: dict[str, int] = {each: weight_bytes(checkpoint, each) for each in formats if wanted and not declines}
-    return estimate_memory(checkpoint, sizes, declines)
+    room = checkpoint.adapter_room
+    estimate = estimate_memory(checkpoint, {each: size + room for each, size in sizes.items()}, declines)
+    return replace(estimate, fixed_bytes=estimate.fixed_bytes + room)
 
 
 def _load(checkpoint: Checkpoint, option: LoadOption) -> Any | None:

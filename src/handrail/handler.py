@@ -74,6 +74,15 @@ class EndpointHandler:
         [prepared] = self._service.prepare(body.to_requests(settings))
         return self._texts(prepared)
 
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Serve a folder or a Hub id under `name`. Requests under way keep their version, as all do if this raises."""
+        self._service.check_health()
+        self._service.adapters.load(name, os.fspath(path))
+
+    def unload_adapter(self, name: str) -> None:
+        """Refuse the name from now on. Its memory is freed once the requests under way have ended."""
+        self._service.adapters.unload(name)
+
     def preprocess(self, request: HookRequest) -> HookRequest:
         """A hook: change or refuse a request before it becomes a prompt."""
         return request

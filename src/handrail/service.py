@@ -4,11 +4,12 @@ import logging
 import queue
 import secrets
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from handrail.adapters import Adapters
 from handrail.core.cancellation import check_cancelled
 from handrail.core.classifier import Classifier
 from handrail.core.errors import ClosedError, HandrailError, InputError, LoadError, PromptTooLongError, SettingsError
@@ -45,9 +46,10 @@ class Service:
     def __init__(
         self, checkpoint: Checkpoint, runner: Runner, plan: Mapping[str, Any], draft_model: DraftModel | None = None
     ) -> None:
-        self.name, self.revision, self.plan = checkpoint.name, checkpoint.revision, plan
+        self.revision, self.plan = checkpoint.revision, plan
         self.settings = settings = checkpoint.settings
         self.vocab_size, self.classifier = checkpoint.vocab_size, checkpoint.classifier
+        self.takes_images = False
         self.context_length = min(checkpoint.context_length, runner.capabilities.num_blocks * BLOCK_SIZE)
         if self.context_length < checkpoint.context_length:
             logger.warning(
@@ -58,6 +60,8 @@ class Service:
             )
         self.max_input_tokens = min(self.context_length - 1, settings.max_input_tokens or self.context_length)
         self.engine = Engine(runner, settings, draft_model)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self.engine.close)
         try:
             self.vocabulary = Vocabulary(checkpoint.tokenizer)
             self.prompter = (ClassifierPrompter if self.classifier else Prompter)(checkpoint.tokenizer, settings)
@@ -68,6 +72,10 @@ class Service:
             self.eos_token_ids = frozenset(token for token in named if 0 <= token < self.vocab_size)
             self.grammars = GrammarCompiler(self._token_bytes, self.vocab_size, self.eos_token_ids)
             self._grammar = default_grammar(settings)
+            self.adapters = Adapters(checkpoint, runner, self.eos_token_ids, plan.get("device", "cpu") == "cpu")
+            self._cleanup.callback(self.adapters.close)
+            self.identity = self.adapters.default
+            self.name = self.identity.name
             self._warm_up()
             self._check_default_grammar()
         except BaseException:
@@ -102,7 +110,7 @@ class Service:
         for index, request in enumerate(prepared):
             submissions += [
                 (each, OutputProcessor(index, each, self.vocabulary, receiver, budget))
-                for each, receiver in _sequences(request, listener)
+                for each, receiver in _sequences(request, partial(_signed, listener, *self.identify(request)))
             ]
         sequences = self.engine.submit(submissions)
 
@@ -136,6 +144,11 @@ class Service:
         with closing(self.outputs(self.prepare(requests))) as outputs:
             return sorted(outputs, key=lambda output: output.index)
 
+    def identify(self, prepared: Request) -> tuple[str, str]:
+        """The name and the fingerprint of what answers it."""
+        identity = prepared.adapter.identity if prepared.adapter else self.identity
+        return identity.name, identity.fingerprint
+
     def expect_grammars(self) -> None:
         """Do now what the first grammar would do, which pauses every stream. For a server, before it is ready."""
         self.grammars.tokenizer_info()
@@ -145,10 +158,11 @@ class Service:
             raise ClosedError("The engine has stopped. The server's log says why; restart it.")
 
     def close(self) -> None:
-        self.engine.close()
+        self._cleanup.close()
 
     def _prepare(self, request: Request) -> Request:
         check_cancelled()
+        request = replace(request, adapter=self.adapters.resolve(request))
         if self.classifier:
             return self._prepare_classification(request, self.classifier)
         params = request.params.resolve(self.settings.sampling_defaults, self.settings.clamp, request.convention)
@@ -312,6 +326,10 @@ class Service:
             list(self.outputs([Request.from_token_ids((prefix or (0, 0))[: self.context_length - 2], 2)]))
         except HandrailError as error:
             raise LoadError(f"The model loaded but failed its warm-up. {error}") from error.__cause__ or error
+
+
+def _signed(listener: Listener, model: str, fingerprint: str, output: RequestOutput) -> None:
+    listener(replace(output, model=model, fingerprint=fingerprint) if output.finished else output)
 
 
 def _sequences(request: Request, listener: Listener) -> list[tuple[Request, Listener]]:

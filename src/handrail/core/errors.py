@@ -24,6 +24,10 @@ class PromptTooLongError(InputError):
     """The prompt leaves no room for an answer."""
 
 
+class UnknownModelError(InputError):
+    """The request names a model or an adapter that is not served."""
+
+
 class LoadError(HandrailError):
     """The model cannot be served as it was uploaded or configured."""
 

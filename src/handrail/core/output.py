@@ -66,6 +66,8 @@ class RequestOutput:
     num_reasoning_tokens: int = 0  # of `tokens`, those up to the end of the reasoning, as `join_outputs` counts them
     finish_reason: FinishReason | None = None
     error: HandrailError | None = None  # with the reason "error"
+    model: str = ""  # the name of what answered
+    fingerprint: str = ""
     stop_string: str = ""  # which the text stopped before
     echo: str = ""  # what `return_full_text` puts before the text
     num_prompt_tokens: int = 0

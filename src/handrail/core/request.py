@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.classifier import Classification
+from handrail.core.identity import Identity
 from handrail.core.prompt import Prompt, TokenIds, ToolUse
 from handrail.core.sampling import Convention, SamplingParams
 
@@ -85,9 +86,12 @@ class LabelTokens:
 class LoadedAdapter:
     """One version of a named adapter. Its memory is freed once it is unloaded and its last request has gone."""
 
-    name: str
-    digest: str  # of all that decides its answers
+    identity: Identity
     weights: Any  # from the runner's `load_adapter`, and only for that runner to read
+
+    @property
+    def digest(self) -> str:
+        return self.identity.digest
 
 
 @dataclass(frozen=True, slots=True, eq=False)

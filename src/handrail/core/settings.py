@@ -138,7 +138,7 @@ class LoadingSettings(Group):
         {}, description='Adapters that a request may choose, by name: `{"acme": "FOLDER or HUB/ID"}`.'
     )
     max_adapter_bytes: Positive | None = Field(
-        None, description="Most memory for named adapters together. Unset: those at the start, and 1 GB more."
+        None, description="Most memory for named adapters together. Unset: see the page on adapters."
     )
     served_name: str | None = Field(None, min_length=1, description="The model's name in replies, logs and metrics.")
     images: bool = Field(True, description="Load the vision tower of a model that has one, and take images.")
@@ -147,6 +147,22 @@ class LoadingSettings(Group):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field("auto", description="The type computed in.")
     quantize: Literal["auto", "none", "int8", "int4"] = Field("auto", description="Lighter weights, made at load.")
     fallback: bool = Field(True, description="Allow lossy weights, the CPU, or `sequential` when the better way fails.")
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _names_and_paths(cls, given: Any) -> Any:
+        if isinstance(given, str) and all("=" in pair for pair in given.split(",")):  # as vLLM's flag has them
+            given = {name.strip(): path.strip() for name, path in (pair.split("=", 1) for pair in given.split(","))}
+        if not isinstance(given, Mapping) or not all(given.values()):
+            raise ValueError('should give a folder or a Hub id for each name, as in {"acme": "adapters/acme"}')
+        return {check_adapter_name(name): str(path) if isinstance(path, Path) else path for name, path in given.items()}
+
+
+def check_adapter_name(name: object) -> str:
+    """It goes into URLs, logs, metrics and a bundle's paths."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)?", name) or len(name) > 128:
+        raise ValueError(f"has the name {brief(name)}, and should have up to 128 letters, digits and . _ - : @ + /")
+    return name
 
 
 class EngineSettings(Group):
@@ -297,6 +313,14 @@ class ServerSettings(Group):
     )
     drain_timeout: Number = Field(25, ge=0, description="Seconds that running requests get to finish after a signal.")
 
+    @field_validator("adapter_sources")
+    @classmethod
+    def _folders_or_owners(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        sources = tuple(source.strip() for text in given for source in text.split(","))
+        if not all(Path(source).is_absolute() or re.fullmatch(r"\w[\w.-]*", source) for source in sources):
+            raise ValueError("should be absolute paths of folders, or Hub owners such as acme")
+        return sources
+
     @field_validator("cors_origins")
     @classmethod
     def _as_browsers_send_them(cls, given: tuple[str, ...]) -> tuple[str, ...]:
@@ -343,10 +367,16 @@ class SettingsSources:
         sources._file = {} if file is None else _validated(_read_file(file, name), name)
         return sources
 
+    def is_from_file(self, name: str) -> bool:
+        return name in self._file and name not in self._variables | self._arguments
+
     def resolve(self, generation_config: Mapping[str, Any] | None = None) -> Settings:
         model = _read_generation_config(generation_config or {})
         model = _validated(model, "generation_config.json", "generation_config")
-        return Settings.model_construct(**(model | self._file | self._variables | self._arguments))
+        settings = Settings.model_construct(**(model | self._file | self._variables | self._arguments))
+        if settings.admin_key and settings.admin_key == settings.api_key:
+            raise SettingsError("admin_key is the same as api_key, so any caller could load adapters. Change one.")
+        return settings
 
 
 def resolve_settings(

@@ -1,10 +1,10 @@
 """What each sequence holds of a runner's cache: blocks, window blocks and recurrent states."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from handrail.core.request import Request
+from handrail.core.request import ImageSpan, Request
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import Block, BlockPool, PrefixMatch, blocks_for
@@ -36,6 +36,30 @@ class Allocation:
     def num_uncomputed_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
 
+    @property
+    def cache_keys(self) -> list[int]:
+        """Its token ids, but in an image, where all images have the same ones, a number for the content."""
+        keys = self.token_ids.copy() if self.request.image_spans else self.token_ids
+        for span in self.request.image_spans:
+            keys[span.start : span.stop] = [-int.from_bytes(span.digest.encode())] * (span.stop - span.start)
+        return keys
+
+    @property
+    def cache_scope(self) -> Hashable:
+        """Only sequences that agree in this share a prefix."""
+        return self.request.cache_salt, self.request.adapter and self.request.adapter.digest
+
+    @property
+    def next_span(self) -> ImageSpan | None:
+        """The first bidirectional one with several tokens left to compute. A step feeds all of those, or none."""
+        spans = (span for span in self.request.image_spans if span.bidirectional)
+        return next((span for span in spans if span.stop > max(self.num_computed_tokens, span.start) + 1), None)
+
+    @property
+    def least_step(self) -> int:
+        span = self.next_span
+        return span.stop - self.num_computed_tokens if span and span.start <= self.num_computed_tokens else 1
+
 
 class CacheManager:
     """A sequence starts with blocks for all of its tokens, and takes window blocks and states step by step.
@@ -64,11 +88,15 @@ class CacheManager:
         """Whether its blocks enter the prefix cache. Labels share their prompt even where that keeps nothing."""
         return self._paged and (self._prefix_cache or bool(request.label_tokens))
 
+    def fits(self, span: ImageSpan) -> bool:
+        """Whether a sequence that runs alone has the window blocks to feed all of it at once."""
+        return not self._window or blocks_for(span.stop) - self._first_window_block(span.start) < self.windows.num_slots
+
     def match(self, allocation: Allocation, stop: int = -1) -> PrefixMatch:
         """The longest cached prefix that ends by `stop`. The last token is always fed, for its logits."""
-        if not self.shares(request := allocation.request):
+        if not self.shares(allocation.request):
             return PrefixMatch()
-        return self.blocks.match(allocation.token_ids[:stop], (request.cache_salt, self._is_long(allocation)))
+        return self.blocks.match(allocation.cache_keys[:stop], (allocation.cache_scope, self._is_long(allocation)))
 
     def resumable(self, match: PrefixMatch) -> PrefixMatch:
         """As much of a match as also has its window blocks, and ends at a snapshot."""
@@ -109,15 +137,15 @@ class CacheManager:
         if self._recurrent and self.shares(allocation.request):
             lengths = (branch, *allocation.request.turn_ends, len(allocation.request.prompt_token_ids) - 1)
             allocation.snapshot_lengths = set(map(self.shareable_length, lengths))
-        return self.make_room(allocation)
+        return self._make_room(allocation, 1)
 
     def is_outgrown(self, allocation: Allocation) -> bool:
         """Whether the sequence has passed `rope_switch` since it started, so that its keys must be computed again."""
         return allocation.long != self._is_long(allocation)
 
     def make_room(self, allocation: Allocation) -> bool:
-        """Whether the sequence has blocks for all of its tokens, and can compute at least one more."""
-        return self._allocate_blocks(allocation, len(allocation.token_ids)) and self._allocate_window(allocation, 1) > 0
+        """Whether the sequence has blocks for all of its tokens, and can take its least step."""
+        return self._make_room(allocation, allocation.least_step)
 
     def reserve(self, allocation: Allocation, size: int, num_draft_tokens: int = 0) -> tuple[int, int]:
         """Room to feed that many tokens and then a draft, in one step. Returns how many of each there is room for."""
@@ -177,6 +205,10 @@ class CacheManager:
         self.blocks.release(allocation.block_table)
         allocation.block_table, allocation.num_computed_tokens = [], 0
 
+    def _make_room(self, allocation: Allocation, size: int) -> bool:
+        has_blocks = self._allocate_blocks(allocation, len(allocation.token_ids))
+        return has_blocks and self._allocate_window(allocation, size) == size
+
     def _is_long(self, allocation: Allocation) -> bool:
         return len(allocation.token_ids) > self._rope_switch
 
@@ -195,7 +227,7 @@ class CacheManager:
     def _cache(self, allocation: Allocation, computed: int) -> None:
         start, table = allocation.num_computed_tokens, allocation.block_table
         self.blocks.cache_blocks(
-            table, allocation.token_ids, start, computed, (allocation.request.cache_salt, allocation.long)
+            table, allocation.cache_keys, start, computed, (allocation.cache_scope, allocation.long)
         )
         for place in range(start // BLOCK_SIZE, blocks_for(computed)) if self._window else ():
             self.windows.attach(allocation.window_blocks[place], table[place])

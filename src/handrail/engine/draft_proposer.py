@@ -157,7 +157,7 @@ class DraftProposer:
 
     def _catch_up(self, sequence: SequenceState, num_decodes: int) -> Allocation | None:
         """The sequence's place in the draft model's own cache, once a short step will bring that up to date."""
-        allocation = self._allocations.get(sequence) or Allocation(sequence.id, sequence.request, [])
+        allocation = self._allocations.get(sequence) or Allocation(sequence.id, self._seen(sequence.request), [])
         # A token that only the target has, such as one that the fine-tune added, is read as another.
         unread = sequence.token_ids[len(allocation.token_ids) :]
         allocation.token_ids += [token if token < self._model.vocab_size else 0 for token in unread]
@@ -233,12 +233,18 @@ class DraftProposer:
             self._has_failed = True
             return [RunnerOutput(error=error)] * len(works)
 
+    def _seen(self, request: Request) -> Request:
+        """Adapters and images are made for the target's layers, which only a copy of it has."""
+        if self._model.shares_cache:
+            return request
+        return replace(request, adapter=None, image_spans=(), rope_positions=None)
+
     def _request(self, request: Request) -> Request:
         """As the draft model samples it: within its vocabulary, with its confidence, and ahead in the grammar."""
         size = self._model.vocab_size
         bias = {token: value for token, value in request.params.logit_bias.items() if token < size}
         return replace(
-            request,
+            self._seen(request),
             params=request.params.replace(logit_bias=bias, details=True, top_n_tokens=0),
             eos_token_ids=frozenset(token for token in request.eos_token_ids if token < size),
             constraint=request.constraint and _Resized(request.constraint.fork(), size),

@@ -75,6 +75,8 @@ class Engine:
 
     def submit(self, requests: Sequence[tuple[Request, Streamer]]) -> list[SequenceState]:
         """Queue all of the requests, or raise and queue none."""
+        for request, _ in requests:
+            self._scheduler.check(request)
         with self._wake:
             if not self.healthy:
                 raise ClosedError(self._closed or "The engine's thread is gone. After a fork, make a new handler.")

@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections import deque
 
+from handrail.core.errors import InputError
+from handrail.core.request import Request
 from handrail.core.runner import RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import PrefixMatch
@@ -62,6 +64,14 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self._steps = 0
 
+    def check(self, request: Request) -> None:
+        """Refuse what could never be scheduled. Safe to call from any thread."""
+        for span in request.image_spans if self._capabilities.chunked_prefill else ():
+            size = span.stop - span.start
+            if span.bidirectional and (size > self._capabilities.max_batched_tokens or not self.cache.fits(span)):
+                problem = f"has an image of {size:,} tokens, which must be read in one step, and no step has the room."
+                raise InputError(request.field, f"{problem} Send a smaller image, or raise cache_tokens.")
+
     def make_room(self) -> list[SequenceState]:
         """Give each running sequence a slot for its next token. Returns those preempted, for room or to start again."""
         preempted = [sequence for sequence in self.running if self.cache.is_outgrown(sequence.allocation)]
@@ -78,14 +88,19 @@ class Scheduler:
         return preempted
 
     def schedule(self) -> ScheduledBatch:
-        """Call `make_room` first. Empty only if there are no sequences."""
+        """Call `make_room` first. May be empty, if a sequence that it admits needs another call of that."""
         self._admit()
         self._steps += 1
         chosen = self.running
         if self._capabilities.step_sequences:
             chosen = sorted(chosen, key=lambda sequence: sequence.last_step)[: self._capabilities.step_sequences]
         decodes = [sequence for sequence in chosen if sequence.is_decoding]
-        chunks = self._prefill_chunks([sequence for sequence in chosen if not sequence.is_decoding], len(decodes))
+        prefills = [sequence for sequence in chosen if not sequence.is_decoding]
+        if whole := self._whole_span(prefills):
+            chunks = [(whole, whole.allocation.least_step)]
+            del decodes[self._capabilities.max_batched_tokens - whole.allocation.least_step :]
+        else:
+            chunks = self._prefill_chunks(prefills, len(decodes))
         speculative_budget = min(self._capabilities.speculative_budget, self._capabilities.max_batched_tokens)
         spare = 0 if chunks else speculative_budget - len(decodes)
         batch = []
@@ -117,10 +132,11 @@ class Scheduler:
 
     def _awaits_prefix(self, sequence: SequenceState, cached: int) -> bool:
         """Whether a running sequence is about to compute more of this one's prefix. If so, it will keep it."""
+        keys = sequence.allocation.cache_keys[: sequence.num_shareable_tokens]
         for other in self.running:
-            if other.is_decoding or other.request.cache_salt != sequence.request.cache_salt:
+            if other.is_decoding or other.allocation.cache_scope != sequence.allocation.cache_scope:
                 continue
-            common = _common_length(sequence.token_ids[: sequence.num_shareable_tokens], other.token_ids)
+            common = _common_length(keys, other.allocation.cache_keys)
             length = self.cache.shareable_length(common)
             if length >= cached + _WORTH_WAITING and length > other.allocation.num_computed_tokens:
                 other.allocation.snapshot_lengths.add(length)
@@ -136,6 +152,11 @@ class Scheduler:
             sequence.proposer = NgramProposer(sequence.token_ids, self._has_draft_model)
         return True
 
+    def _whole_span(self, prefills: list[SequenceState]) -> SequenceState | None:
+        """The oldest that has come to a bidirectional span, which gets a step of its own."""
+        at_span = (each for each in prefills if each.allocation.least_step > 1 and self._capabilities.chunked_prefill)
+        return next((sequence for sequence in at_span if self.cache.make_room(sequence.allocation)), None)
+
     def _prefill_chunks(self, prefills: list[SequenceState], num_decodes: int) -> list[tuple[SequenceState, int]]:
         """Shortest first, so that a long prompt holds up nobody; the oldest keeps a share, so that it ends too."""
         if not prefills or not self._capabilities.chunked_prefill:
@@ -149,6 +170,8 @@ class Scheduler:
             if sequence is oldest:
                 budget += reserved
             size = min(sequence.num_uncomputed_tokens, budget)
+            if span := sequence.allocation.next_span:
+                size = min(size, max(0, span.start - sequence.allocation.num_computed_tokens))
             if (unscored := sequence.request.score_start - sequence.allocation.num_computed_tokens) > 0:
                 size = min(size, unscored)
             elif sequence.needs_prompt_logprobs:

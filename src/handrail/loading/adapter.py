@@ -1,5 +1,6 @@
 """An adapter's tensors, matched to its base."""
 
+import hashlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -56,6 +57,12 @@ class Adapter:
         """By module name, which may be "lm_head". Empty unless plain."""
         modules = [name.removesuffix(".lora_A.weight") for name in self.weights if name.endswith(".lora_A.weight")]
         return {module: self._lora(module) for module in (modules if self.plain else ())}
+
+    def digest(self) -> str:
+        """Of all its values, and of the strength that its config gives them."""
+        modules = sorted({found[1] for name in self.weights if (found := _FACTOR.fullmatch(name))})
+        strengths = [self.config.scale(module) for module in modules] if self.plain else self.config.lora_alpha
+        return hashlib.sha256(f"{self.weights.digest()} {strengths}".encode()).hexdigest()
 
     def _lora(self, module: str) -> Lora:
         a, b = (as_float32(self.weights.read(f"{module}.lora_{letter}.weight")) for letter in "AB")

@@ -1,7 +1,7 @@
 """From a path to a checked description of the model: find, read, check. No weights are downloaded or loaded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -17,11 +17,14 @@ from handrail.loading.draft import check_same_vocabulary, draft_settings
 from handrail.loading.faults import describe
 from handrail.loading.find import ModelFiles, find_files, find_other, find_repo, weight_files
 from handrail.loading.layout import Layout, describe_model, layout_of
+from handrail.loading.named_adapter import AdapterReader, NamedAdapter, find_adapter
 from handrail.loading.repo import Folder
 from handrail.loading.rope import context_length
 from handrail.loading.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
 from handrail.loading.weights import Weights, read_headers
 from handrail.models import ModelConfig
+
+SPARE_ADAPTER_BYTES = 256_000_000
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,18 @@ class Checkpoint:
     adapter: Adapter | None
     draft: "Checkpoint | None" = None  # the setting draft_model's, unless that is "self"
     classifier: Classifier | None = None
+    adapters: Mapping[str, NamedAdapter] = field(default_factory=dict)  # the setting's
 
     @property
     def folder(self) -> Path:
         return self.files.folder.path
+
+    @property
+    def adapter_room(self) -> int:
+        """The bytes to keep free for named adapters: those at the start, and one more to swap in."""
+        sizes = [each.adapter.weights.nbytes for each in self.adapters.values()]
+        expected = sum(sizes) + max([*sizes, SPARE_ADAPTER_BYTES]) if sizes or self.settings.admin_key else 0
+        return self.settings.max_adapter_bytes or expected
 
     @cached_property
     def model_config(self) -> ModelConfig | None:
@@ -98,6 +109,16 @@ def _with_draft(root: Folder, target: Checkpoint) -> Checkpoint:
     return replace(target, draft=replace(draft, settings=draft_settings(settings, context_length)))
 
 
+def _with_adapters(root: Folder, checkpoint: Checkpoint, only_in_repo: bool) -> Checkpoint:
+    reader, adapters = AdapterReader(checkpoint), {}
+    for name, path in checkpoint.settings.adapters.items():
+        try:
+            adapters[name] = reader.read(find_adapter(root, path, only_in_repo))
+        except LoadError as error:
+            raise LoadError(f"The adapter {name} cannot be served. {error}") from error
+    return replace(checkpoint, adapters=adapters)
+
+
 def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> Checkpoint:
     notes: list[str] = []
     own_file = settings_text is None and FILE_NAME in root
@@ -115,7 +136,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
     vocab_size = config.get_text_config().vocab_size
     check_vocabulary(tokenizer, max((vocab_size, *layout.shapes.get(layout.embeddings, ())[:1])), notes)
     classifier = read_classifier(files, config, tokenizer, notes)
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name=root.repo.name,
         revision=root.repo.revision,
         files=files,
@@ -131,6 +152,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
         adapter=adapter,
         classifier=classifier,
     )
+    return _with_adapters(root, checkpoint, sources.is_from_file("adapters"))
 
 
 def _check_tensors(

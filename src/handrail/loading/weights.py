@@ -1,5 +1,6 @@
 """A model's tensors, under the names that transformers gives them."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
@@ -15,6 +16,7 @@ from handrail.loading.tensor_files import Stored, dtype_named, tensors_in
 # torch.compile, FSDP and activation checkpointing wrap single layers too; the others wrap the whole model.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.|_forward_module\.)+")
+_SMALL_TENSOR, _SAMPLE_BYTES = 1 << 17, 1 << 12
 
 
 class Weights:
@@ -54,6 +56,23 @@ class Weights:
     def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         """Contiguous, in its stored type, with bfloat16 as uint16. No later change to the file can reach it."""
         return self.stored[name].read(rows)
+
+    def digest(self, sampled: bool = False) -> str:
+        """Of names, shapes and values. A sample has a large tensor's first, middle and last rows, and takes no time."""
+        digest = hashlib.sha256()
+        for name, stored in sorted(self.stored.items()):
+            digest.update(f"{name} {stored.dtype} {stored.shape}".encode())
+            for rows in _sample(stored) if sampled else [None]:
+                digest.update(stored.read(rows).data)
+        return digest.hexdigest()
+
+
+def _sample(stored: Stored) -> list[range | None]:
+    if stored.nbytes <= _SMALL_TENSOR or stored.load:
+        return [None]
+    count = stored.shape[0]
+    size = max(1, _SAMPLE_BYTES * count // stored.nbytes)
+    return [range(start, start + size) for start in (0, (count - size) // 2, count - size)]
 
 
 def read_headers(folder: Folder, names: Sequence[str]) -> tuple[dict[str, Stored], bool]:

@@ -21,17 +21,19 @@ from handrail.core.version import VERSION
 from handrail.protocols import anthropic, handler, openai, tgi
 from handrail.protocols.api import APIRequest, TokenCount
 from handrail.protocols.base import ErrorFormat, ErrorInfo, GenerationRequest, Json
-from handrail.server import endpoints
+from handrail.server import endpoints, models
 from handrail.server.logs import safe_path
-from handrail.server.middleware import JSONResponse, RequestContext, get_context, request_id, route_middleware
+from handrail.server.middleware import Access, JSONResponse, RequestContext, get_context, request_id, route_middleware
 from handrail.server.state import ServerState
+
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 _DESCRIPTION = (
     "Requests are described in their standard form. The server forgives more: numbers and booleans sent as strings, "
     "ShareGPT's messages, and other libraries' names for a parameter. It refuses, by name, a field that it does not "
     "know, a prompt that is too long, and a grammar that does not compile."
 )
-_POST_FAILURES = (400, 408, 413, 422, 424, 429, 500, 504)
+_POST_FAILURES = (400, 404, 408, 413, 422, 424, 429, 500, 504)
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
 
 
@@ -41,29 +43,35 @@ class APIRoute:
 
     method: str
     path: str
-    endpoint: Callable[[Request], Awaitable[Response]]
+    endpoint: Endpoint
     summary: str
     response_model: Any = None
     request_model: Any = None
     event_model: Any = None  # of each event, if it can stream
     media_type: str = "application/json"
     errors: ErrorFormat = tgi.ERRORS
-    public: bool = False  # needs no key
+    access: Access = "caller"  # whose key it needs
 
     @classmethod
     def generating(cls, path: str, protocol: type[GenerationRequest], summary: str) -> Self:
         endpoint = partial(endpoints.generate, protocol)
-        models = (protocol.response_model, protocol, protocol.event_model)
-        return cls("POST", path, endpoint, summary, *models, errors=protocol.errors)
+        types = (protocol.response_model, protocol, protocol.event_model)
+        return cls("POST", path, endpoint, summary, *types, errors=protocol.errors)
 
     @classmethod
     def counting(cls, path: str, protocol: type[APIRequest]) -> Self:
         endpoint = partial(endpoints.count_tokens, protocol)
         return cls("POST", path, endpoint, "Count a prompt's tokens", TokenCount, protocol, errors=protocol.errors)
 
+    @classmethod
+    def admin(cls, path: str, endpoint: Endpoint, summary: str, request_model: Any) -> Self:
+        return cls(
+            "POST", path, endpoint, summary, models.ModelCard, request_model, errors=openai.ERRORS, access="admin"
+        )
 
-def _union(*models: Any) -> Any:
-    return reduce(operator.or_, models)
+
+def _union(*types: Any) -> Any:
+    return reduce(operator.or_, types)
 
 
 _PREDICT = replace(APIRoute.generating("/", handler.HandlerRequest, "Call the handler"), endpoint=endpoints.predict)
@@ -77,7 +85,7 @@ _INVOCATIONS = APIRoute(
     request_model=_union(*_INVOKED),
     event_model=_union(*(protocol.event_model for protocol in _INVOKED if protocol.event_model)),
 )
-_HEALTH = APIRoute("GET", "/health", endpoints.health, "200 when ready, and otherwise 503", public=True)
+_HEALTH = APIRoute("GET", "/health", endpoints.health, "200 when ready, and otherwise 503", access="public")
 
 ROUTES = (
     _PREDICT,
@@ -102,18 +110,22 @@ ROUTES = (
         _union(openai.ChatCompletionRequest, tgi.GenerateRequest),
     ),
     _INVOCATIONS,
-    APIRoute("GET", "/v1/models", endpoints.list_models, "List the one model", openai.ModelList, errors=openai.ERRORS),
+    APIRoute("GET", "/v1/models", models.list_models, "List the models", models.ModelList, errors=openai.ERRORS),
     APIRoute(
         "GET",
         "/v1/models/{name:path}",
-        endpoints.get_model,
-        "The model, by any name",
-        openai.ModelCard,
+        models.get_model,
+        "Describe a model",
+        models.ModelCard,
         errors=openai.ERRORS,
     ),
-    APIRoute("GET", "/info", endpoints.info, "The model, its limits and its load plan", tgi.Info),
+    APIRoute.admin("/v1/load_lora_adapter", models.load_adapter, "Load or replace an adapter", models.LoadRequest),
+    APIRoute.admin("/v1/unload_lora_adapter", models.unload_adapter, "Unload an adapter", models.UnloadRequest),
+    APIRoute("GET", "/info", models.info, "The model, its limits and its load plan", models.Info),
     APIRoute("GET", "/metrics", endpoints.metrics, "Prometheus metrics", str, media_type="text/plain"),
-    APIRoute("GET", "/playground", endpoints.playground, "A page to try it", str, media_type="text/html", public=True),
+    APIRoute(
+        "GET", "/playground", endpoints.playground, "A page to try it", str, media_type="text/html", access="public"
+    ),
     _HEALTH,
     replace(_HEALTH, path="/"),
     replace(_HEALTH, path="/ping"),
@@ -156,7 +168,7 @@ def create_routes(state: ServerState, environment: Mapping[str, str] | None = No
     # Fixed paths first: a host's route may lie under /v1/models/.
     for route in sorted(table.values(), key=lambda route: "{" in route.path):
         has_body = route.request_model is not None
-        middleware = route_middleware(state, route.path, route.errors, public=route.public, has_body=has_body)
+        middleware = route_middleware(state, route.path, route.errors, access=route.access, has_body=has_body)
         routes.append(
             Route(route.path, route.endpoint, methods=[route.method], name=route.summary, middleware=middleware)
         )
@@ -198,14 +210,14 @@ async def _no_route(state: ServerState, request: Request, _: Exception) -> Respo
 
 
 def _document(routes: Sequence[APIRoute], keyed: bool) -> Json:
-    models = {
+    types = {
         model
         for route in routes
         for model in (route.request_model, route.response_model, route.event_model, _error_model(route))
         if model is not None
     }
     found, definitions = TypeAdapter.json_schemas(
-        [(model, "validation", TypeAdapter(model)) for model in models], ref_template="#/components/schemas/{model}"
+        [(model, "validation", TypeAdapter(model)) for model in types], ref_template="#/components/schemas/{model}"
     )
     schemas = {model: schema for (model, _), schema in found.items()}
     paths: dict[str, Json] = {}
@@ -231,7 +243,7 @@ def _document(routes: Sequence[APIRoute], keyed: bool) -> Json:
 
 
 def _operation(route: APIRoute, schemas: Mapping[Any, Json], keyed: bool) -> Json:
-    error, guarded = schemas[_error_model(route)], keyed and not route.public
+    error, guarded = schemas[_error_model(route)], route.access == "admin" or (keyed and route.access == "caller")
     content = {route.media_type: {"schema": schemas[route.response_model]}} if route.response_model else {}
     if route.event_model:
         data = {"contentMediaType": "application/json", "contentSchema": {"anyOf": [schemas[route.event_model], error]}}
@@ -239,6 +251,7 @@ def _operation(route: APIRoute, schemas: Mapping[Any, Json], keyed: bool) -> Jso
         content["text/event-stream"] = {"schema": {"description": "Each event of the stream.", "properties": event}}
     responses = {"200": {"description": "OK"} | ({"content": content} if content else {})}
     failures = {503, 401} if guarded else {503}
+    failures |= {403} if route.access == "admin" else {404} if "{" in route.path else set()
     if route.request_model:
         renamed = {} if route.request_model is _INVOCATIONS.request_model else route.errors.statuses
         failures |= {renamed.get(status, status) for status in _POST_FAILURES}

@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.output import RequestOutput, join_outputs
 from handrail.core.request import Request
-from handrail.core.version import VERSION
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols import handler, openai, tgi
 from handrail.protocols.api import APIRequest
@@ -81,6 +80,7 @@ class _Generation:
         self._finished: dict[int, RequestOutput] = {}
         context.cleanup.callback(context.state.service.submit(prepared, self._queue.put))
         context.num_submitted = len(prepared)
+        context.identity = prepared[0].adapter.identity if prepared[0].adapter else context.state.service.identity
 
     async def wait(self) -> list[RequestOutput]:
         while len(self._finished) < len(self._prepared):
@@ -243,56 +243,14 @@ async def health(request: HTTPRequest) -> Response:
     return Response()
 
 
-async def info(request: HTTPRequest) -> Response:
-    state = get_context(request).state
-    service, settings = state.service, state.settings
-    facts = tgi.Info(
-        model_id=service.name,
-        model_sha=service.revision,
-        model_pipeline_tag="text-classification" if service.classifier else "text-generation",
-        max_concurrent_requests=settings.max_batch_size + settings.max_queue,
-        max_best_of=settings.max_best_of,
-        max_stop_sequences=settings.max_stop_sequences,
-        max_input_tokens=service.max_input_tokens,
-        max_total_tokens=service.context_length,
-        max_client_batch_size=settings.max_inputs,
-        validation_workers=state.workers["small"],
-        router="handrail",
-        version=VERSION,
-        sha=None,
-        docker_label=None,
-        plan=dict(service.plan),
-        has_chat_template=service.has_chat_template,
-    )
-    return JSONResponse(facts)
-
-
-async def list_models(request: HTTPRequest) -> Response:
-    return JSONResponse(openai.ModelList(object="list", data=[_model_card(get_context(request).state)]))
-
-
-async def get_model(request: HTTPRequest) -> Response:
-    return JSONResponse(_model_card(get_context(request).state))
-
-
-def _model_card(state: ServerState) -> openai.ModelCard:
-    return {
-        "id": state.service.name,
-        "object": "model",
-        "created": state.started,
-        "owned_by": "handrail",
-        "max_model_len": state.service.context_length,
-    }
-
-
 async def metrics(request: HTTPRequest) -> Response:
     state = get_context(request).state
-    return Response(state.metrics.render(state.loaded.engine if state.loaded else None), media_type=MEDIA_TYPE)
+    return Response(state.metrics.render(state.loaded), media_type=MEDIA_TYPE)
 
 
 async def playground(request: HTTPRequest) -> Response:
     """A browser cannot send a key with a link, so the refusal is the page itself, which holds nothing and asks."""
     page = render_page()
-    if is_authorized(request.headers, get_context(request).state.settings):
+    if is_authorized(request.headers, get_context(request).state.settings.api_key):
         return HTMLResponse(page, headers=_PAGE_HEADERS)
     return HTMLResponse(page, 401, _PAGE_HEADERS | {"www-authenticate": "Bearer"})

@@ -1,7 +1,7 @@
 """Prometheus metrics, under TGI's names where they mean the same, so that its dashboards and autoscalers work."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,10 +9,12 @@ from prometheus_client import Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
+from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
 
 if TYPE_CHECKING:
     from handrail.engine.engine import Engine
+    from handrail.service import Service
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -41,6 +43,8 @@ class Metrics:
         # Labels go on metrics of our own: on TGI's they would split the series that its queries divide and compare.
         self._by_route: Counter[tuple[str, ...]] = Counter()
         self._by_reason: Counter[tuple[str, ...]] = Counter()
+        self._model_requests: Counter[tuple[str, ...]] = Counter()
+        self._model_tokens: Counter[tuple[str, ...]] = Counter()
         self._route_seconds = Histogram(
             "handrail_request_duration_seconds",
             "Seconds to answer a request in full.",
@@ -82,8 +86,24 @@ class Metrics:
         }.items():
             self._histograms[name].observe(value)
 
-    def render(self, engine: "Engine | None") -> bytes:
-        return generate_latest(_Snapshot([*self._requests(), *(_engine(engine) if engine else ())]))
+    def count_model(self, name: str, outputs: Iterable[RequestOutput]) -> None:
+        self._model_requests[name,] += 1
+        self._model_tokens[name,] += sum(len(output.tokens) for output in outputs)
+
+    def render(self, service: "Service | None") -> bytes:
+        loaded = (*_engine(service.engine), *self._models(service.adapters.identities())) if service else ()
+        return generate_latest(_Snapshot([*self._requests(), *loaded]))
+
+    def _models(self, identities: Sequence[Identity]) -> Iterator[Metric]:
+        """An adapter's series go with it, which keeps their number bounded."""
+        info = GaugeMetricFamily("handrail_model_info", "What is served now.", labels=["model", "base", "digest"])
+        for identity in identities:
+            info.add_metric([identity.name, identity.base, identity.digest], 1)
+        yield info
+        for gone in self._model_requests.keys() - {(identity.name,) for identity in identities}:
+            del self._model_requests[gone], self._model_tokens[gone]
+        yield _counter("handrail_model_requests", "Requests that reached the engine.", ["model"], self._model_requests)
+        yield _counter("handrail_model_generated_tokens", "Tokens in their replies.", ["model"], self._model_tokens)
 
     def _requests(self) -> Iterator[Metric]:
         # Untyped, because the library would add the `_total` that TGI's counters lack.

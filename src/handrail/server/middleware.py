@@ -12,8 +12,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
+from pydantic import SecretStr
 from starlette import responses
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -27,23 +28,30 @@ from handrail.core.errors import (
     EngineError,
     HandrailError,
     InputError,
+    LoadError,
     OverloadedError,
     PromptTooLongError,
+    UnknownModelError,
 )
+from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
-from handrail.core.settings import Settings
 from handrail.protocols.base import ErrorFormat, ErrorInfo, Json, encode_json
 from handrail.server.body import BadJsonError, SlowBodyError, TooLargeError, parse_json, read_body
 from handrail.server.logs import log_request, safe_field
 from handrail.server.state import LARGE_BODY, ServerState
 
 T = TypeVar("T")
+Access = Literal["public", "caller", "admin"]
 
 logger = logging.getLogger(__name__)
 
 
 class UnauthorizedError(HandrailError):
     """The key is missing or wrong."""
+
+
+class RouteOffError(HandrailError):
+    """The route takes the admin key, and none is set."""
 
 
 class DeadlineError(EngineError):
@@ -54,9 +62,12 @@ class DeadlineError(EngineError):
 _ERRORS: Mapping[type[Exception], ErrorInfo] = {
     BadJsonError: ErrorInfo(400, "validation", "invalid_json"),
     UnauthorizedError: ErrorInfo(401, "unauthorized", "invalid_api_key", {"www-authenticate": "Bearer"}),
+    RouteOffError: ErrorInfo(403, "unauthorized", "route_off"),
     SlowBodyError: ErrorInfo(408, "validation", headers={"connection": "close"}),
     TooLargeError: ErrorInfo(413, "validation", "request_too_large"),
     PromptTooLongError: ErrorInfo(422, "validation", "context_length_exceeded"),
+    UnknownModelError: ErrorInfo(404, "validation", "model_not_found"),
+    LoadError: ErrorInfo(422, "validation", "adapter_not_loaded"),
     InputError: ErrorInfo(422, "validation"),
     OverloadedError: ErrorInfo(429, "overloaded", "overloaded", {"retry-after": "1"}),
     ClientDisconnect: ErrorInfo(499, "cancelled"),
@@ -88,6 +99,7 @@ class RequestContext:
         self.status: int | None = None  # set once the response has begun
         self.streaming = False  # a stream has begun and not ended
         self.num_submitted = 0  # replies that the engine was asked for
+        self.identity: Identity | None = None  # of the model that they were asked of
         self.outputs: list[RequestOutput] = []  # those that have finished
         self.error: ErrorInfo | None = None
         self._arrival = time.perf_counter()
@@ -139,7 +151,11 @@ class RequestContext:
             }
         fields |= {"finish_reason": "/".join(sorted(set(reasons)))} if reasons else {}
         self.state.metrics.count_route(route, status, code, reasons, self.elapsed)
-        log_request(level, self.state.model, method, path or route, fields | {"total_ms": round(self.elapsed * 1000)})
+        model = self.state.model
+        if self.identity:
+            model, fields = self.identity.name, fields | {"digest": self.identity.digest[:12]}
+            self.state.metrics.count_model(model, outputs)
+        log_request(level, model, method, path or route, fields | {"total_ms": round(self.elapsed * 1000)})
 
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
@@ -173,17 +189,17 @@ def request_id(headers: Headers) -> str:
     return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
 
 
-def is_authorized(headers: Headers, settings: Settings) -> bool:
-    if settings.api_key is None:
+def is_authorized(headers: Headers, secret: SecretStr | None) -> bool:
+    if secret is None:
         return True
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    key = settings.api_key.get_secret_value().strip().encode()
+    key = secret.get_secret_value().strip().encode()
     return bool(key) and any(hmac.compare_digest(given.strip().encode("latin-1"), key) for given in offered)
 
 
 def route_middleware(
-    state: ServerState, path: str, errors: ErrorFormat, *, public: bool, has_body: bool
+    state: ServerState, path: str, errors: ErrorFormat, *, access: Access, has_body: bool
 ) -> list[Middleware]:
     """Outermost first."""
     middleware = [
@@ -191,8 +207,8 @@ def route_middleware(
         # For the endpoint too, these take the place of a host's handlers.
         Middleware(ExceptionMiddleware, handlers={Exception: _handle_error, HTTPException: _handle_error}),
     ]
-    if not public:
-        middleware.append(Middleware(AuthenticationMiddleware))
+    if access != "public":
+        middleware.append(Middleware(AuthenticationMiddleware, admin=access == "admin"))
     if has_body:
         middleware.append(Middleware(AdmissionMiddleware))
     return middleware
@@ -251,11 +267,18 @@ class ContextMiddleware:
 @dataclass(frozen=True, slots=True)
 class AuthenticationMiddleware:
     app: ASGIApp
+    admin: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        if not is_authorized(request.headers, get_context(request).state.settings):
-            raise UnauthorizedError("The API key is missing or wrong. Send the header `Authorization: Bearer KEY`.")
+        settings = get_context(request).state.settings
+        if self.admin and settings.admin_key is None:
+            raise RouteOffError("This route is off. The operator turns it on with admin_key and adapter_sources.")
+        if not is_authorized(request.headers, settings.admin_key if self.admin else settings.api_key):
+            which = "admin" if self.admin else "API"
+            raise UnauthorizedError(
+                f"The {which} key is missing or wrong. Send the header `Authorization: Bearer KEY`."
+            )
         await self.app(scope, receive, send)
 
 

@@ -30,7 +30,7 @@ def mount(host: str, app: Any, service: "Service") -> None:
     async def metrics(_: Request) -> Response:
         theirs = _toolkit_gauges(state) if host == TOOLKIT else generate_latest()
         # The host reads this route without our key, so with a key set it shows no more than it used to.
-        ours = b"" if state.settings.api_key else state.metrics.render(service.engine)
+        ours = b"" if state.settings.api_key else state.metrics.render(service)
         return Response(theirs + ours, media_type=MEDIA_TYPE)
 
     added = [Route("/metrics", metrics)]

@@ -14,19 +14,20 @@ from functools import partial
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import HandrailError, InputError, LoadError
+from handrail.core.identity import Identity
 from handrail.core.request import Request
 from handrail.core.settings import Settings
-from handrail.worker.channel import Channel, EngineStatus, HeldConstraint, Preparation
+from handrail.worker.channel import Channel, EngineStatus, Held, Preparation
 
 if TYPE_CHECKING:
     from handrail.service import Service
 
 _STATUS_SECONDS = 0.1
-_PLAIN = (str, int, float, type(None), tuple, frozenset, Mapping, Settings)
+_PLAIN = (str, int, float, type(None), tuple, frozenset, Mapping, Settings, Identity)
 
 logger = logging.getLogger("handrail.worker")
 
@@ -74,8 +75,10 @@ class Worker:
         return values, _methods(self._service), parts
 
     def _status(self) -> EngineStatus:
-        engine = self._service.engine
-        return EngineStatus(engine.healthy, engine.capabilities, replace(engine.stats), engine.scheduler_stats)
+        engine, identities = self._service.engine, self._service.adapters.identities()
+        return EngineStatus(
+            engine.healthy, engine.capabilities, replace(engine.stats), engine.scheduler_stats, identities
+        )
 
     def _listen(self) -> None:
         """A fork of the host can hold its end of the connection open, so the parent is watched too."""
@@ -108,6 +111,8 @@ class Worker:
         except Exception as error:  # such as an object of a class that the user's handler.py defines
             raise InputError("payload", f"should hold only JSON's types. {error}") from None
         result = attrgetter(method)(self._service)(*arguments, **keywords)
+        if method.startswith("adapters."):  # ahead of the result, so that the caller then sees the change
+            self._channel.send("status", value=self._status())
         return self._hold(call, result) if method == "prepare" else result
 
     def _hold(self, call: int, prepared: list[Request]) -> tuple[Preparation, list[Request]]:
@@ -115,16 +120,17 @@ class Worker:
         if call not in self._cancels:  # released meanwhile
             self._prepared.pop(call, None)
         preparation = Preparation(call)
-        return preparation, [
-            _with(one, one.constraint and HeldConstraint(preparation, index)) for index, one in enumerate(prepared)
-        ]
+        return preparation, [_for_host(one, Held(preparation, index)) for index, one in enumerate(prepared)]
 
     def _submit(self, call: int, data: bytes) -> None:
-        prepared = [
-            _with(one, (held := one.constraint) and self._prepared[held.prepared_by.call][held.index].constraint)
-            for one in pickle.loads(data)
-        ]
+        prepared = list(map(self._from_host, pickle.loads(data)))
         self._cancels[call] = self._service.submit(prepared, partial(self._channel.send, "output", call))
+
+    def _from_host(self, request: Request) -> Request:
+        if not isinstance(held := cast(object, request.constraint), Held):
+            return request
+        own = self._prepared[held.prepared_by.call][held.index]
+        return replace(request, constraint=own.constraint, adapter=own.adapter, image_spans=own.image_spans)
 
     def _answer(self, call: int, work: Callable[[], Any]) -> None:
         try:
@@ -148,8 +154,9 @@ class _HostLog(QueueHandler):
         self._channel.send("log", value=record)
 
 
-def _with(request: Request, constraint: Any) -> Request:
-    return replace(request, constraint=constraint)
+def _for_host(request: Request, held: Any) -> Request:
+    adapter = request.adapter and replace(request.adapter, weights=None)
+    return replace(request, constraint=held, adapter=adapter, image_spans=())
 
 
 def _methods(value: object) -> list[str]:

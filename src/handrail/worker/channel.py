@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
+from handrail.core.identity import Identity
 from handrail.core.runner import RunnerCapabilities
 from handrail.engine.engine import EngineStats, SchedulerStats
 
@@ -19,24 +20,25 @@ Message = tuple[Kind, int, bytes]
 
 @dataclass(frozen=True, slots=True)
 class EngineStatus:
-    """What the doors read of an `Engine`. The worker sends each change, so that health and metrics never wait."""
+    """What the doors read of an `Engine` and its adapters. The worker sends each change, so that no probe waits."""
 
     healthy: bool
     capabilities: RunnerCapabilities
     stats: EngineStats
     scheduler_stats: SchedulerStats
+    identities: list[Identity]
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """One call of `prepare`. The worker keeps its constraints for as long as the host keeps this."""
+    """One call of `prepare`. The worker keeps what its requests hold for as long as the host keeps this."""
 
     call: int
 
 
 @dataclass(frozen=True, slots=True)
-class HeldConstraint:
-    """Stands for a prepared request's position in its grammar, which is native state and stays in the worker."""
+class Held:
+    """Stands for what stays in the worker of a prepared request: its place in a grammar, its adapter, its images."""
 
     prepared_by: Preparation
     index: int

@@ -26,7 +26,7 @@ from handrail.outputs.processor import Listener
 from handrail.service import Service
 from handrail.worker.channel import Channel, Kind
 
-_IN_HOST = ("preprocess", "outputs", "generate")  # they need nothing of the model's
+_IN_HOST = ("preprocess", "outputs", "generate", "identify")  # they need nothing of the model's
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +76,7 @@ class RemoteService(Service):
         del parts["engine"]
         for part, names in parts.items():
             setattr(self, part, SimpleNamespace(**{name: partial(self._call, f"{part}.{name}") for name in names}))
+        vars(self.adapters)["identities"] = lambda: self.engine.identities
         forwarded = set(methods) - {*_IN_HOST, *vars(RemoteService)}
         vars(self).update(values, **{name: partial(self._call, name) for name in forwarded})
 

@@ -1,0 +1,139 @@
+"""The routes that say which models are served, and those that change it."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from starlette.requests import Request
+from starlette.responses import Response
+from typing_extensions import TypedDict
+
+from handrail.core.errors import InputError
+from handrail.core.identity import Identity
+from handrail.core.settings import Settings
+from handrail.core.version import VERSION
+from handrail.protocols import openai, tgi
+from handrail.protocols.base import RequestModel
+from handrail.server.middleware import JSONResponse, get_context
+from handrail.server.state import ServerState
+
+
+class ModelCard(openai.ModelCard):
+    parent: str | None  # for an adapter, the name of the model that it is served beside
+    base_model: str
+    digest: str
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Info(tgi.Info):
+    base_model: str
+    digest: str
+    adapters: dict[str, str]  # each one's digest
+    takes_images: bool
+
+
+class UnloadRequest(RequestModel):
+    lora_name: str
+    lora_int_id: int | None = None  # vLLM's own number for it, which says no more than the name
+
+
+class LoadRequest(RequestModel):
+    lora_name: str
+    lora_path: str
+    load_inplace: bool = True
+
+
+async def info(request: Request) -> Response:
+    state = get_context(request).state
+    service, settings = state.service, state.settings
+    default, *adapters = service.adapters.identities()
+    facts = Info(
+        model_id=default.name,
+        model_sha=service.revision,
+        base_model=default.base,
+        digest=default.digest,
+        adapters={adapter.name: adapter.digest for adapter in adapters},
+        model_pipeline_tag="text-classification" if service.classifier else "text-generation",
+        max_concurrent_requests=settings.max_batch_size + settings.max_queue,
+        max_best_of=settings.max_best_of,
+        max_stop_sequences=settings.max_stop_sequences,
+        max_input_tokens=service.max_input_tokens,
+        max_total_tokens=service.context_length,
+        max_client_batch_size=settings.max_inputs,
+        validation_workers=state.workers["small"],
+        router="handrail",
+        version=VERSION,
+        sha=None,
+        docker_label=None,
+        plan=dict(service.plan),
+        has_chat_template=service.has_chat_template,
+        takes_images=service.takes_images,
+    )
+    return JSONResponse(facts)
+
+
+async def list_models(request: Request) -> Response:
+    state = get_context(request).state
+    cards = [_card(state, identity) for identity in state.service.adapters.identities()]
+    return JSONResponse(ModelList(object="list", data=cards))
+
+
+async def get_model(request: Request) -> Response:
+    context = get_context(request)
+    identity = await context.run_in_thread(partial(context.state.service.adapters.find, request.path_params["name"]))
+    return JSONResponse(_card(context.state, identity))
+
+
+async def load_adapter(request: Request) -> Response:
+    context = get_context(request)
+    state, body = context.state, LoadRequest.parse(context.body, context.state.settings)
+
+    def load() -> Identity:
+        adapters = state.service.adapters
+        if not body.load_inplace and any(body.lora_name == each.name for each in adapters.identities()):
+            raise InputError("load_inplace", "is false, and that name is taken. Remove it to replace the adapter.")
+        path, on_hub = _permitted(body.lora_path, state.settings)
+        return adapters.load(body.lora_name, path, on_hub)
+
+    return JSONResponse(_card(state, await state.run_in_thread("admin", load)))
+
+
+async def unload_adapter(request: Request) -> Response:
+    context = get_context(request)
+    state, body = context.state, UnloadRequest.parse(context.body, context.state.settings)
+    unload = partial(state.service.adapters.unload, body.lora_name)
+    return JSONResponse(_card(state, await state.run_in_thread("admin", unload)))
+
+
+def _permitted(path: str, settings: Settings) -> tuple[str, bool]:
+    """The path with no link left in it, or the Hub id, and which it is. A refusal tells nothing of what exists."""
+    folders = [Path(source).resolve() for source in settings.adapter_sources if Path(source).is_absolute()]
+    owners = {source.casefold() for source in settings.adapter_sources if not Path(source).is_absolute()}
+    if Path(path).is_absolute() and "\0" not in path:
+        real = Path(os.path.realpath(path))
+        if any(real.is_relative_to(folder) for folder in folders):
+            return str(real), False
+    elif "/" in path and path.partition("/")[0].casefold() in owners:
+        return path, True
+    raise InputError(
+        "lora_path", "is no absolute path in a folder, and no id of a Hub owner, that adapter_sources lists."
+    )
+
+
+def _card(state: ServerState, identity: Identity) -> ModelCard:
+    service = state.service
+    return ModelCard(
+        id=identity.name,
+        object="model",
+        created=state.started,
+        owned_by="handrail",
+        max_model_len=service.context_length,
+        parent=None if identity.name == service.name else service.name,
+        base_model=identity.base,
+        digest=identity.digest,
+    )
