@@ -103,10 +103,10 @@ def test_a_bad_parameter_is_refused_by_name(parameters, cause):
         ({"inputs": "Hi", 3: 1}, "^3: is not a parameter"),
         ({"inputs": "Hi", "paramters": {}}, "Did you mean parameters"),
         ({"inputs": [{"role": "usr", "content": "Hi"}]}, r"inputs\[0\].role: .*Did you mean user"),
-        ({"inputs": [USER | {"images": ["abc"]}]}, r"inputs\[0\].images"),
+        ({"inputs": [USER | {"audio": ["abc"]}]}, r"inputs\[0\].audio"),
         ({"inputs": "Hi", "response_format": {"type": "json_object"}}, "as grammar"),
         ({"inputs": [{"role": "user"}]}, r"inputs\[0\].content"),
-        ({"inputs": [{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}]}, "image_url"),
+        ({"inputs": [{"role": "user", "content": [{"type": "video", "video": "x"}]}]}, "video"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

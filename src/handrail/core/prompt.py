@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 Role = Literal["system", "user", "assistant", "tool"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -26,6 +26,10 @@ class Image:
     source: Any = field(repr=False)  # a file's bytes, base64, a data or http URL, or a Pillow image; never a path
     name: str = "image"  # what the caller named it, for errors
     offset: int = 0  # how many characters of its message or text come before it
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Copying a Pillow image would decode it."""
+        return self
 
 
 class Message(TypedDict):
@@ -60,7 +64,7 @@ class Text:
     """A string that the settings and the template decide how to format. With `fields` it may be empty."""
 
     text: str
-    fields: Mapping[str, Any] = field(default_factory=dict)  # for `prompt_template`; a value may be an Image
+    fields: Mapping[str, Any] = field(default_factory=dict)  # for `prompt_template`; also Images, or lists of them
     system_prompt: str | None = None  # in place of the setting
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     images: tuple[Image, ...] = ()
@@ -71,6 +75,7 @@ class RawText:
     """A string that the caller has formatted: control tokens in it are meant."""
 
     text: str
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

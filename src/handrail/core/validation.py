@@ -1,5 +1,6 @@
 """Field types that forgive numbers sent as strings, and plain wording for pydantic's errors."""
 
+import re
 import reprlib
 from typing import Annotated
 
@@ -7,7 +8,22 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 MAX_LABELS, MAX_LABEL_LENGTH = 256, 1024
 
-_brief = reprlib.Repr()
+_ENCODED = re.compile(r"data:[\w/+.;=-]{0,99},|(?=.{0,63}\d)(?=.{0,63}[A-Z])[\w+/=-]{64}", re.ASCII)
+
+
+class _Brief(reprlib.Repr):
+    """A file, such as an image, is never quoted: neither its bytes nor its base64."""
+
+    def repr_str(self, text: str, level: int) -> str:
+        return "<encoded data>" if _ENCODED.search(text[:256] + text[256:][-256:]) else super().repr_str(text, level)
+
+    def repr_bytes(self, data: bytes, level: int) -> str:
+        return f"<{len(data):,} bytes>"
+
+    repr_bytearray = repr_bytes
+
+
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 60
 
 

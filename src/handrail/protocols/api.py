@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NotRequired
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from handrail.core.prompt import Chat, Prompt, ReasoningEffort
@@ -54,8 +55,9 @@ class APIRequest(SamplingModel, GenerationRequest):
 
     stream: bool = False
 
+    model: Any = Field(None, description="The served name, or an adapter's. Without adapters, any name.")
+
     # Labels and hints that cannot change a reply, so any value is honoured.
-    model: Any = None
     metadata: Any = None
     service_tier: Any = None
 
@@ -71,6 +73,7 @@ class APIRequest(SamplingModel, GenerationRequest):
     def _request(self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, **options: Any) -> Request:
         if isinstance(prompt, Chat):
             options |= {"split_reasoning": True, "fill_context": True}
+        options |= {"adapter_id": self.adapter_id, "model": None if self.model in (None, "") else str(self.model)}
         return Request(
             prompt, params, grammar, convention="openai", stream=self.stream, cache_salt=self.cache_salt, **options
         )

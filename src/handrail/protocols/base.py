@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Protocol, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -133,6 +134,9 @@ def parse_text(value: object, field: str = "") -> str:
 
 
 String = Annotated[str, BeforeValidator(lambda value: parse_text(value))]
+AdapterId = Annotated[
+    String | None, AfterValidator(lambda name: name or None), Field(description="The name of the adapter that answers.")
+]
 
 
 def unknown_field(name: object, problem: str) -> InputError:
@@ -235,6 +239,7 @@ class SamplingModel(StrictModel):
     cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = Field(
         None, description="Only requests with the same salt share the prefix cache."
     )
+    adapter_id: AdapterId = None
 
     @classmethod
     def known_names(cls) -> frozenset[str]:

@@ -14,7 +14,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.core.validation import Integer, Positive
 from handrail.protocols.api import TemplateArguments
-from handrail.protocols.base import MAX_SALT_LENGTH, Json, ServedModel, StrictModel, String, Unsupported
+from handrail.protocols.base import MAX_SALT_LENGTH, AdapterId, Json, ServedModel, StrictModel, String, Unsupported
 from handrail.protocols.handler import HandlerRequest, VertexRequest, is_batch, single_prompt
 
 _WHOLE_CONTEXT = 2**31
@@ -36,6 +36,7 @@ class ClassificationParameters(StrictModel):
     system_prompt: String | None = None
     chat_template_kwargs: TemplateArguments | None = None
     cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = None
+    adapter_id: AdapterId = None
     seed: Integer | None = None  # nothing is random, and a batch job gives each row one
 
     @property
@@ -69,6 +70,7 @@ class ClassificationRequest(HandlerRequest):
                 given.params,
                 field=field,
                 cache_salt=given.cache_salt,
+                adapter_id=given.adapter_id,
                 classification=Classification(given.function_to_apply, given.top_k),
             )
             for field, prompt in self._prompts().items()

@@ -79,6 +79,7 @@ class HandlerParameters(tgi.Parameters):
             self.params,
             self.to_grammar(),
             cache_salt=self.cache_salt,
+            adapter_id=self.adapter_id,
             candidate_labels=self.candidate_labels or (),
             free_text=self.free_text,
             **options,
@@ -227,7 +228,7 @@ class HandlerRequest(GenerationRequest):
         given: Json = {"messages": self.messages} if self.messages else {"inputs": self.inputs}
         if self.batch:
             given = {f"inputs[{index}]": prompt for index, prompt in enumerate(self.batch)}
-        return {field: _to_prompt(prompt, self.shared_fields) for field, prompt in given.items()}
+        return {field: _to_prompt(prompt, self.shared_fields, field) for field, prompt in given.items()}
 
 
 def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings) -> Json:
@@ -248,15 +249,15 @@ def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings)
     return {name: settings.clamped(name, value) for name, value in gathered.items()}
 
 
-def _to_prompt(prompt: Any, fields: Json) -> Text | Chat:
+def _to_prompt(prompt: Any, fields: Json, field: str) -> Text | Chat:
     if isinstance(prompt, dict):
         return Text("", fields | prompt)
-    return Text(prompt, fields) if isinstance(prompt, str) else Chat(to_messages(prompt), fields=fields)
+    return Text(prompt, fields) if isinstance(prompt, str) else Chat(to_messages(prompt, field), fields=fields)
 
 
 def parse_prompt(value: object, field: str) -> Text | Chat:
     try:
-        return _to_prompt(_PROMPT_ADAPTER.validate_python(value), {})
+        return _to_prompt(_PROMPT_ADAPTER.validate_python(value), {}, field)
     except ValidationError as error:
         raise input_error(error, field) from None
 

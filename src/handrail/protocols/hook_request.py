@@ -44,6 +44,7 @@ def to_hook_request(request: Request, decode: Callable[[TokenIds], str]) -> Hook
     elif text := decode(prompt) if isinstance(prompt, TokenIds) else prompt.text:
         shown.text = text
     others: Json = {"candidate_labels": request.candidate_labels or None, "cache_salt": request.cache_salt}
+    others["adapter_id"] = request.adapter_id
     if request.grammar:
         others["grammar"] = {"type": request.grammar.kind, "value": request.grammar.value}
     if isinstance(prompt, Text | Chat):
@@ -75,6 +76,7 @@ def with_changes(request: Request, before: HookRequest, after: HookRequest, sett
         grammar=request.grammar if "grammar" in kept else changed.to_grammar(),
         candidate_labels=tuple(after.parameters.get("candidate_labels") or ()),
         cache_salt=after.parameters.get("cache_salt"),
+        adapter_id=request.adapter_id if "adapter_id" in kept else changed.adapter_id,
         free_text=request.free_text or changed.free_text,
     )
 

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, Tag, WithJsonSchema, model_validator
 
 from handrail.core.errors import InputError, suggest
-from handrail.core.prompt import FunctionCall, Message, MessageToolCall, Role
+from handrail.core.prompt import FunctionCall, Image, Message, MessageToolCall, Role
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
-from handrail.protocols.base import Json, RequestModel, String, expect, one_of
+from handrail.protocols.base import Json, RequestModel, String, expect, json_type, one_of
+from handrail.protocols.images import PART_TYPES, ImagePart, attach, to_images, with_images
 
 _ROLES: Mapping[str, Role] = {
     "system": "system",
@@ -27,7 +29,7 @@ _ROLES: Mapping[str, Role] = {
     "ipython": "tool",
     "observation": "tool",
 }
-_CONTENT = "a string or a list of text parts"
+_CONTENT = "a string or a list of parts"
 
 
 def _known_role(value: object) -> str:
@@ -62,11 +64,18 @@ class TextPart(RequestModel):
         if (kind := given.pop("type", "text")) == "refusal":  # another model's, earlier in the chat
             return {"text": given.get("refusal")}
         if kind not in ("text", "input_text", "output_text"):
-            raise InputError("", f"is of type {brief(kind)}, and only text is supported. Remove the part.")
+            raise InputError("", f"is of type {brief(kind)}, and only text and images are supported. Remove the part.")
         return given
 
 
-ContentPart = Annotated[Annotated[String, Tag("<string>")] | Annotated[TextPart, Tag("<object>")], one_of("a string")]
+def _part_type(part: object) -> str | None:
+    return "<image>" if isinstance(part, Mapping) and part.get("type") in PART_TYPES else json_type(part)
+
+
+ContentPart = Annotated[
+    Annotated[String, Tag("<string>")] | Annotated[TextPart, Tag("<object>")] | Annotated[ImagePart, Tag("<image>")],
+    one_of("a string or a part", _part_type),
+]
 Content = Annotated[
     Annotated[String, Tag("<string>")] | Annotated[list[ContentPart], Field(fail_fast=True), Tag("<array>")],
     one_of(_CONTENT),
@@ -74,9 +83,17 @@ Content = Annotated[
 Arguments = Annotated[Json, BeforeValidator(_json_object), WithJsonSchema({"type": ["string", "object"]})]
 
 
-def text_of(content: str | Sequence[str | TextPart] | None, separator: str = "") -> str:
-    parts = [content] if isinstance(content, str) else content or ()
-    return separator.join(part if isinstance(part, str) else part.text for part in parts)
+def to_turn(role: Role, content: str | Sequence[object] | None, field: str, separator: str = "") -> Message:
+    """Of the parts that are text or images. `separator` stands between two texts."""
+    texts, images, length, gap = [], [], 0, ""
+    for index, part in enumerate([content] if isinstance(content, str) else content or ()):
+        if isinstance(part, ImagePart):
+            images.append(Image(part.source, f"{field}[{index}]", length))
+            gap = ""
+        elif isinstance(part, str | TextPart):
+            texts.append(gap + (part if isinstance(part, str) else part.text))
+            length, gap = length + len(texts[-1]), separator
+    return with_images(Message(role=role, content="".join(texts)), images)
 
 
 def tool_call(id: str, name: str, arguments: Json) -> MessageToolCall:
@@ -113,12 +130,13 @@ class ChatMessage(RequestModel):
     tool_call_id: String | None = None
     name: String | None = None
     reasoning_content: String | None = None
+    images: Any = Field(None, description="Base64 or URLs of images that come before the content.")
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        for media in ("images", "image", "audio"):
-            if given.get(media):
-                raise InputError(media, "is not supported, as only text is. Remove it.")
+        if given.get("audio"):
+            raise InputError("audio", "is not supported, as only text and images are. Remove it.")
+        given.setdefault("images", given.get("image"))
         thoughts = (given.get(key) for key in ("reasoning", "thinking"))  # vLLM's name for it, and Ollama's
         given.setdefault("reasoning_content", next((text for text in thoughts if text and isinstance(text, str)), None))
         return {"content": given.get("value"), **given, "role": given.get("role") or given.get("from")}
@@ -127,12 +145,13 @@ class ChatMessage(RequestModel):
     def _check(self) -> Self:
         if self.tool_calls and self.role != "assistant":
             raise InputError("tool_calls", "belongs in a message whose role is assistant.")
-        if self.content is None and not (self.tool_calls or self.reasoning_content):
+        if self.content is None and self.images is None and not (self.tool_calls or self.reasoning_content):
             raise InputError("content", f"should be {_CONTENT}; got None.")
         return self
 
-    def to_message(self) -> Message:
-        message = Message(role=_ROLES[self.role], content=text_of(self.content))
+    def to_message(self, field: str) -> Message:
+        turn = to_turn(_ROLES[self.role], self.content, f"{field}.content")
+        [message] = attach([turn], to_images(self.images, f"{field}.images"))
         if self.tool_calls:
             message["tool_calls"] = [call.to_tool_call(index) for index, call in enumerate(self.tool_calls)]
         for key in ("tool_call_id", "name", "reasoning_content"):
@@ -149,8 +168,8 @@ Messages = Annotated[
 ]
 
 
-def to_messages(messages: Sequence[ChatMessage]) -> tuple[Message, ...]:
-    return tuple(message.to_message() for message in messages)
+def to_messages(messages: Sequence[ChatMessage], field: str) -> tuple[Message, ...]:
+    return tuple(message.to_message(f"{field}[{index}]") for index, message in enumerate(messages))
 
 
 def join_turns(parts: Iterable[Message]) -> tuple[Message, ...]:
@@ -163,7 +182,12 @@ def join_turns(parts: Iterable[Message]) -> tuple[Message, ...]:
 
 
 def _one_turn(parts: Sequence[Message]) -> Message:
-    turn = Message(role="assistant", content="\n\n".join(part["content"] for part in parts if part["content"]))
+    text, images = "", []
+    for part in parts:
+        text += "\n\n" if text and part["content"] else ""
+        images += [replace(image, offset=len(text) + image.offset) for image in part.get("images", ())]
+        text += part["content"]
+    turn = with_images(Message(role="assistant", content=text), images)
     if thoughts := [thought for part in parts if (thought := part.get("reasoning_content"))]:
         turn["reasoning_content"] = "\n\n".join(thoughts)
     if calls := [call for part in parts for call in part.get("tool_calls", ())]:

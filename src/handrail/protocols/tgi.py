@@ -30,6 +30,7 @@ from handrail.protocols.base import (
 )
 from handrail.protocols.grammars import ResponseFormat
 from handrail.protocols.hints import field_hint
+from handrail.protocols.images import split_markdown
 
 _BODY_KEYS = ("inputs", "parameters", "stream", "model", "options")
 _ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop", "stop_strings": "stop"}
@@ -54,7 +55,6 @@ _UNSUPPORTED: Unsupported = {
     "eos_token_id": ((), "The model's own end tokens are used; add stop strings with stop."),
     "candidate_labels": (([],), "Post to the handler's route, /."),
     "watermark": ((False,), ""),
-    "adapter_id": (("",), "One endpoint serves one model."),
     "use_cache": ((True,), ""),
     "return_text": ((True,), ""),
     "return_tensors": ((False,), "Use details for the token ids."),
@@ -228,7 +228,7 @@ class TgiRequest(GenerationRequest):
         parameters = self.parameters or NO_PARAMETERS
         full_text = self.return_full_text if settings.return_full_text is None else settings.return_full_text
         request = Request(
-            RawText(self.inputs),
+            RawText(*split_markdown(self.inputs, "inputs", settings, addresses=True)),
             self.params.replace(return_full_text=self.params.given.get("return_full_text", full_text)),
             parameters.to_grammar(),
             # TGI samples when there are no parameters at all, as OpenAI does.
@@ -238,6 +238,7 @@ class TgiRequest(GenerationRequest):
             fill_context=True,
             if_no_room="refuse" if settings.tgi_compat else "cut_reply",
             cache_salt=parameters.cache_salt,
+            adapter_id=parameters.adapter_id,
             free_text=parameters.grammar is not None,
         )
         return [request]

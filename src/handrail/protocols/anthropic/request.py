@@ -1,6 +1,7 @@
 """Anthropic's request, as a chat."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, Tag, model_validator
@@ -27,7 +28,8 @@ from handrail.protocols.base import (
     type_tag,
 )
 from handrail.protocols.grammars import BOUNDED_TOOLS, ObjectSchema, ResponseFormat, ToolName, to_tool_use
-from handrail.protocols.messages import Arguments, Content, TextPart, join_turns, not_empty, text_of, tool_call
+from handrail.protocols.images import ImagePart, with_images
+from handrail.protocols.messages import Arguments, Content, TextPart, join_turns, not_empty, to_turn, tool_call
 
 _NOT_HOSTED = "The server has no tools of its own. Remove it, or define a tool that your client runs."
 _KEEP_THOUGHTS = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
@@ -43,6 +45,10 @@ _UNSUPPORTED: Unsupported = {
 # Claude Code opens its system prompt with a block that is meant for Anthropic's billing. It differs between requests,
 # so it would keep everything after it out of the prefix cache.
 _BILLING_NOTE = "x-anthropic-billing-header:"
+
+
+def _is_billing_note(block: object) -> bool:
+    return isinstance(block, TextPart) and block.text.startswith(_BILLING_NOTE)
 
 
 class ThinkingParam(RequestModel):
@@ -70,13 +76,16 @@ class ToolResultParam(RequestModel):
     content: Content = ""
     is_error: bool = False
 
-    def to_message(self) -> Message:
+    def to_message(self, field: str) -> Message:
         lead = "Error: " if self.is_error else ""  # templates have no other place for it
-        return Message(role="tool", content=lead + text_of(self.content, "\n"), tool_call_id=self.tool_use_id)
+        turn = to_turn("tool", self.content, f"{field}.content", "\n")
+        images = [replace(image, offset=len(lead) + image.offset) for image in turn.get("images", ())]
+        return with_images(turn, images) | {"content": lead + turn["content"], "tool_call_id": self.tool_use_id}
 
 
 BlockParam = Annotated[
     Annotated[TextPart, Tag("<text>")]
+    | Annotated[ImagePart, Tag("<image>")]
     | Annotated[ThinkingParam, Tag("<thinking>")]
     | Annotated[RedactedThinkingParam, Tag("<redacted_thinking>")]
     | Annotated[ToolUseParam, Tag("<tool_use>")]
@@ -84,11 +93,12 @@ BlockParam = Annotated[
     type_tag(),
     of_type(
         "text",
+        "image",
         "thinking",
         "redacted_thinking",
         "tool_use",
         "tool_result",
-        advice="Send only text, thoughts, tool calls and their results.",
+        advice="Send only text, images, thoughts, tool calls and their results.",
     ),
 ]
 _ROLE_OF = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
@@ -116,20 +126,20 @@ class MessageParam(RequestModel):
                 raise InputError(f"content[{index}]", f"belongs in a message whose role is {role}.")
         return self
 
-    def to_messages(self) -> Iterator[Message]:
-        """One for each block other than text, and then one for all the text."""
+    def to_messages(self, field: str) -> Iterator[Message]:
+        """One for each thought, call and result, and then one for all the text and images."""
         if isinstance(self.content, str):
             yield Message(role=self.role, content=self.content)
             return
-        for block in self.content:
+        for index, block in enumerate(self.content):
             if isinstance(block, ThinkingParam):
                 yield Message(role="assistant", content="", reasoning_content=block.thinking or block.signature)
             elif isinstance(block, ToolUseParam):
                 yield Message(role="assistant", content="", tool_calls=[tool_call(block.id, block.name, block.input)])
             elif isinstance(block, ToolResultParam):
-                yield block.to_message()
-        if texts := [block for block in self.content if isinstance(block, TextPart)]:
-            yield Message(role=self.role, content=text_of(texts, "\n"))
+                yield block.to_message(f"{field}.content[{index}]")
+        if any(isinstance(block, TextPart | ImagePart) for block in self.content):
+            yield to_turn(self.role, self.content, f"{field}.content", "\n")
 
 
 class ToolParam(RequestModel):
@@ -237,11 +247,12 @@ class MessagesRequest(APIRequest):
         return self.thinking is not None and self.thinking.display == "omitted"
 
     def _messages(self) -> tuple[Message, ...]:
-        system = self.system
-        if not isinstance(system, str):
-            system = text_of([block for block in system if not text_of([block]).startswith(_BILLING_NOTE)], "\n")
-        parts = [part for message in self.messages for part in message.to_messages()]
-        return join_turns([Message(role="system", content=system), *parts] if system else parts)
+        blocks = self.system
+        if not isinstance(blocks, str):
+            blocks = [block for block in blocks if not _is_billing_note(block)]
+        system = to_turn("system", blocks, "system", "\n")
+        parts = [part for at, message in enumerate(self.messages) for part in message.to_messages(f"messages[{at}]")]
+        return join_turns([system, *parts] if system["content"] or "images" in system else parts)
 
     def _grammar(self) -> Grammar | None:
         if self.output_config and self.output_config.format:

@@ -77,7 +77,7 @@ class ChatCompletionRequest(ChoicesRequest, ToolOptions):
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs", "needs logprobs. Set logprobs to true.")
         chat = Chat(
-            to_messages(self.messages),
+            to_messages(self.messages, "messages"),
             self.to_tool_use(),
             self.chat_template_kwargs or {},
             self.reasoning_effort,

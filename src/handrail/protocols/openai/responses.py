@@ -88,7 +88,7 @@ class ResponsesRequest(OpenAIRequest):
     chat_template_kwargs: TemplateArguments | None = None
     store: bool = Field(False, description="True is OpenAI's default, and so is accepted. Nothing is stored.")
 
-    # More labels, and options of what never occurs here: hosted tools, images, and padding in events.
+    # More labels, and options of what never occurs here: hosted tools, generated images, and padding in events.
     client_metadata: Any = None
     access_programs: Any = None
     storage_routing: Any = None
@@ -140,7 +140,7 @@ class ResponsesRequest(OpenAIRequest):
         if isinstance(self.input, str):
             messages = [Message(role="user", content=self.input)]
         else:
-            messages = [message for item in self.input if (message := item.to_message())]
+            messages = [turn for at, item in enumerate(self.input) if (turn := item.to_message(f"input[{at}]"))]
         instructions = self.instructions
         if verbosity := self.text and _VERBOSITY[self.text.verbosity]:
             if not instructions and all(message["role"] != "system" for message in messages):

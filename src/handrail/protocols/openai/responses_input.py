@@ -15,7 +15,7 @@ from handrail.core.prompt import Message, Tool
 from handrail.core.settings import Settings
 from handrail.protocols.base import Json, RequestModel, String, of_type, one_of, type_tag
 from handrail.protocols.grammars import BOUNDED_TOOLS, FunctionDefinition, ToolName
-from handrail.protocols.messages import Arguments, ChatMessage, Content, not_empty, text_of, tool_call
+from handrail.protocols.messages import Arguments, ChatMessage, Content, not_empty, to_turn, tool_call
 
 
 def _qualified(namespace: str | None, name: str) -> str:
@@ -36,7 +36,7 @@ class ReasoningItem(RequestModel):
     content: list[ThoughtPart] = Field([], fail_fast=True)
     summary: list[ThoughtPart] = Field([], fail_fast=True)
 
-    def to_message(self) -> Message | None:
+    def to_message(self, field: str) -> Message | None:
         """None for another model's encrypted thought."""
         thought = "\n\n".join(part.text for part in self.content or self.summary)
         return Message(role="assistant", content="", reasoning_content=thought) if thought else None
@@ -50,7 +50,7 @@ class CallItem(RequestModel):
     arguments: Arguments = Field({}, description="Of a function.")
     input: String = Field("", description="Of a custom tool.")
 
-    def to_message(self) -> Message:
+    def to_message(self, field: str) -> Message:
         arguments = self.arguments if self.type == "function_call" else {"input": self.input}
         call = tool_call(self.call_id, _qualified(self.namespace, self.name), arguments)
         return Message(role="assistant", content="", tool_calls=[call])
@@ -61,8 +61,8 @@ class CallOutputItem(RequestModel):
     call_id: String = ""
     output: Content
 
-    def to_message(self) -> Message:
-        return Message(role="tool", content=text_of(self.output), tool_call_id=self.call_id)
+    def to_message(self, field: str) -> Message:
+        return to_turn("tool", self.output, f"{field}.output") | {"tool_call_id": self.call_id}
 
 
 _ITEM_TAGS: dict[Any, str] = {

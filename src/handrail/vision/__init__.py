@@ -1,0 +1,1 @@
+"""Images: from what a caller sent to what the text model reads."""
