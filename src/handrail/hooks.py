@@ -18,7 +18,7 @@ from handrail.core.output import RequestOutput
 from handrail.core.request import Request
 from handrail.core.validation import brief
 from handrail.outputs.processor import Listener
-from handrail.protocols.hook_request import HookRequest, to_hook_request, with_changes
+from handrail.protocols.hook_request import HookRequest, copied, to_hook_request, with_changes
 from handrail.service import CustomCall, Service
 
 logger = logging.getLogger(__name__)
@@ -49,11 +49,13 @@ class HookedService(Service):
 
     def preprocess(self, request: Request) -> Request:
         check_cancelled()
-        before = to_hook_request(request, self._inner.prompter.echo)
+        if not request.adapter_id and any(each.name == request.model for each in self.adapters.identities()[1:]):
+            request = replace(request, adapter_id=request.model, model=None)  # a hook need look in only one place
+        before = to_hook_request(request, self._inner.prompter.echo, self.settings)
         if self._hooks.preprocess is None:
             return replace(request, hook_request=before)
         with _as_hook("preprocess", request.field):
-            given = deepcopy(before)
+            given = copied(before)
             after = self._hooks.preprocess(given) or given
             if not isinstance(after, HookRequest):
                 raise TypeError(f"it should return the request, and returned {brief(after)}")

@@ -11,24 +11,26 @@ from typing import TYPE_CHECKING, Any
 from handrail.assembly import machine_for, plan_for, start
 from handrail.core.classifier import Classification
 from handrail.core.errors import HandrailError, InputError, LoadError
-from handrail.core.prompt import Chat, Message, RawText, Text
+from handrail.core.prompt import Chat, Image, Message, RawText, Text
 from handrail.core.prompt_template import field_names, text_field
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.handler_file import HandlerFile, unused_warning
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
+from handrail.loading.find import best_checkpoint_warning
 from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
 from handrail.loading.plan import Plan
 from handrail.prompts.classifier import ClassifierPrompter
 from handrail.prompts.prompter import Prompter
 from handrail.protocols.grammars import default_grammar
-from handrail.protocols.handler import reply_text
+from handrail.protocols.handler import reply_text, to_payload
 
 if TYPE_CHECKING:
     from handrail.service import Service
     from handrail.verify import Served
 
 QUESTION = "What is the capital of France?"
+IMAGE_QUESTION = "What is in the image?"
 SAMPLE_TOKENS = 24
 
 
@@ -64,6 +66,8 @@ def check_model(
     verify: bool = False,
     settings_text: str | None = None,
     handler: Path | None = None,
+    images: tuple[Image, ...] = (),
+    adapter_id: str | None = None,
 ) -> Report:
     """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised.
 
@@ -78,6 +82,8 @@ def check_model(
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
         if not own and settings_text is None and (warning := unused_warning(path)):
             report.warnings.append(warning)
+        if warning := best_checkpoint_warning(checkpoint.files.folder):
+            report.warnings.append(warning)
         default_grammar(checkpoint.settings)
         template = checkpoint.settings.prompt_template
         if question == QUESTION and template and not text_field(template, {}):
@@ -90,7 +96,7 @@ def check_model(
             tokens = arguments.get("max_new_tokens", SAMPLE_TOKENS)
             with closing(start(checkpoint, here)) as service:
                 hooked = own.service(path, arguments, lambda *_: service) if own else service
-                _add_generation(report, hooked, question, tokens)
+                _add_generation(report, hooked, Text(question, images=images), tokens, adapter_id)
                 served = _run_prompts(service, checkpoint, question) if verify else None
             del service, hooked  # so that the reference has their memory
             if served:
@@ -116,6 +122,15 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "vocab_size": checkpoint.vocab_size,
         "labels": checkpoint.classifier and list(checkpoint.classifier.labels),
         "adapter": adapter and {"kind": adapter.config.peft_type, "base": adapter.base},
+        "adapters": [
+            {
+                "name": name,
+                "kind": each.adapter.config.peft_type,
+                "weight_bytes": each.adapter.weights.nbytes,
+                "folder": str(each.folder),
+            }
+            for name, each in checkpoint.adapters.items()
+        ],
         "draft": draft and {"name": draft.name, "revision": draft.revision, "folder": str(draft.folder)},
     }
 
@@ -164,14 +179,14 @@ def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
         return None
 
 
-def _add_generation(report: Report, service: "Service", question: str, tokens: int) -> None:
+def _add_generation(report: Report, service: "Service", question: Text, tokens: int, adapter_id: str | None) -> None:
     parameters = {} if service.classifier else {"max_new_tokens": tokens, "do_sample": False}
+    request = Request(question, SamplingParams.parse(parameters), field="prompt", adapter_id=adapter_id)
     assert report.prompt
     if service.custom:
-        text = reply_text(service.custom({"inputs": question, "parameters": parameters}))
+        text = reply_text(service.custom(to_payload(request)))
         made = {"prompt": report.prompt["text"], "text": text, "finish_reason": None, "tokens": None}
     else:
-        request = Request(Text(question), SamplingParams.parse(parameters), field="prompt")
         [prepared] = service.prepare([replace(request, classification=service.classifier and Classification(top_k=5))])
         [reply] = service.outputs([prepared])
         made = {
@@ -181,7 +196,11 @@ def _add_generation(report: Report, service: "Service", question: str, tokens: i
             "tokens": len(reply.tokens),
             "labels": list(reply.labels),
         }
-    report.generation = made | {"runner": service.plan["runner"], "loaded_as": service.plan["summary"]}
+    report.generation = made | {
+        "adapter": adapter_id,
+        "runner": service.plan["runner"],
+        "loaded_as": service.plan["summary"],
+    }
 
 
 def _run_prompts(service: "Service", checkpoint: Checkpoint, question: str) -> "Served":

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.options import Handler, Model, with_settings
+from handrail.cli.options import AdapterId, Handler, Images, Model, read_images, with_settings
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
 from handrail.deploy.settings_file import presets
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 _VERIFY = "Compare the served model's logprobs with those of plain transformers and peft. Exit 1 if they disagree."
 _INDENT = 12
+_RUN = re.compile(r"([<\[][^\s<\[]{1,40}?[>\]])\1{7,}")  # of the token that stands for an image
 _PRESET = f"Behave as a well-known hand-written handler does: {', '.join(presets())}."
 _ENDPOINT = "The endpoint's, to check that the model fits: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 
@@ -31,6 +33,8 @@ def check(
     generate: Annotated[bool, typer.Option(help="Load the model and answer one question, if it fits here.")] = True,
     verify: Annotated[bool, typer.Option("--verify", help=_VERIFY)] = False,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Ask this in place of our question.")] = None,
+    image: Images = None,
+    adapter_id: AdapterId = None,
     handler: Handler = None,
     *,
     settings: dict[str, Any],
@@ -43,11 +47,14 @@ def check(
     """
     if verify and not generate:
         raise typer.BadParameter("--verify runs the model, and --no-generate loads nothing. Drop one of them.")
-    from handrail.report import QUESTION, check_model
+    if verify and adapter_id:
+        raise typer.BadParameter("--verify compares the model itself. To verify an adapter, give its folder as MODEL.")
+    from handrail.report import IMAGE_QUESTION, QUESTION, check_model
 
     if not logging.getLogger("handrail").isEnabledFor(logging.DEBUG):
         logging.getLogger("handrail.assembly").setLevel(logging.WARNING)  # the report says the same
-    stdout, question = sys.stdout, QUESTION if prompt is None else prompt
+    stdout, images = sys.stdout, read_images(image)
+    question = prompt if prompt is not None else IMAGE_QUESTION if images else QUESTION
 
     def show_plan(so_far: "Report") -> None:  # at once, as the answer may take minutes
         if not as_json:
@@ -55,7 +62,18 @@ def check(
                 _print(_findings(so_far))
 
     with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
-        report = check_model(model, settings, hardware, generate, question, show_plan, verify, handler=handler)
+        report = check_model(
+            model,
+            settings,
+            hardware,
+            generate,
+            question,
+            show_plan,
+            verify,
+            handler=handler,
+            images=images,
+            adapter_id=adapter_id,
+        )
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
     elif report.plan:
@@ -133,6 +151,8 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Model", f"{model['family']}, {count}, {size(model['weight_bytes'])}, context {model['context_length']:,}"
         if adapter := model["adapter"]:
             yield "Adapter", f"{adapter['kind']} on {adapter['base']}"
+        for each in model["adapters"]:
+            yield "Adapters", f"{each['name']}: {each['kind']}, {size(each['weight_bytes'])}, from {each['folder']}"
     yield from (("Notes", note) for note in report.notes)
     yield from (("Warning", warning) for warning in report.warnings)
     if prompt := report.prompt:
@@ -158,17 +178,19 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
 
 
 def _spelt_out(prompt: str) -> str:
+    prompt = _RUN.sub(lambda run: f"{run[1]} ({len(run[0]) // len(run[1]):,} times) ", prompt)
     return prompt.replace("\\", "\\\\").replace("\n", "\\n\n").removesuffix("\n")
 
 
 def _outcome(report: "Report") -> Iterator[tuple[str, str]]:
     if reply := report.generation:
         if report.prompt and reply["prompt"] != report.prompt["text"]:
-            yield "With hooks", _spelt_out(reply["prompt"])
+            yield "As sent", _spelt_out(reply["prompt"])
         yield "Answer", reply["text"]
         made = f"{reply['tokens']} tokens, {reply['finish_reason']}" if reply["finish_reason"] else "by your __call__"
         made = ", ".join(f"{each['label']} {each['score']:.3g}" for each in reply.get("labels", ())) or made
-        yield "Answer", f"({made}; {reply['runner']}, {reply['loaded_as']})"
+        adapter = f"adapter {reply['adapter']}; " if reply["adapter"] else ""
+        yield "Answer", f"({made}; {adapter}{reply['runner']}, {reply['loaded_as']})"
     if report.verification:
         yield from _verification(report.verification, bool(report.model and report.model["labels"]))
     if report.not_generated:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -11,14 +11,20 @@ import typer
 from pydantic import BaseModel
 from typer.core import TyperArgument, TyperCommand
 
-from handrail.core.errors import SettingsError
+from handrail.core.errors import InputError, SettingsError
 from handrail.core.files import decode_text
+from handrail.core.prompt import Image
 from handrail.core.settings import GROUPS, ServerSettings, Settings, SettingsSources, value_from_text
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.", show_default=False)]
 Handler = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Run the EndpointHandler subclass in this file.", show_default=False)
 ]
+Images = Annotated[
+    list[Path] | None,
+    typer.Option("--image", metavar="FILE", help="An image to ask about. May be repeated.", show_default=False),
+]
+AdapterId = Annotated[str | None, typer.Option(metavar="NAME", help="Which of --adapters answers.", show_default=False)]
 Command = Callable[..., None]
 
 
@@ -44,9 +50,20 @@ class HelpByGroup(TyperCommand):
                     formatter.write_dl(sections[title])
 
 
-def note(text: str) -> None:
+def note(text: str, end: str = "\n") -> None:
     """Only answers go to standard output, so that a pipe gets the text alone."""
-    typer.secho(text, err=True, dim=True)
+    typer.secho(text + end, err=True, nl=False, dim=True)
+
+
+def read_images(files: Sequence[Path] | None) -> tuple[Image, ...]:
+    """Errors name each by its file."""
+    images = []
+    for file in files or ():
+        try:
+            images.append(Image(file.expanduser().read_bytes(), str(file)))
+        except OSError as error:
+            raise InputError(str(file), f"cannot be read: {error.strerror}. Give the path of an image.") from None
+    return tuple(images)
 
 
 def with_settings(*without: type[BaseModel]) -> Callable[[Command], Command]:

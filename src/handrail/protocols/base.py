@@ -70,7 +70,7 @@ class ErrorFormat(ABC):
     """How a protocol words a failure."""
 
     response_model: ClassVar[Any]
-    statuses: ClassVar[Mapping[int, int]] = {}  # those that differ from TGI's
+    statuses: ClassVar[Mapping[int, int]] = {}  # those that differ from the server's own
     id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)  # where its clients look for the request's id
 
     @abstractmethod
@@ -293,8 +293,10 @@ def _from_string(value: object) -> object:
 class ServedModel(Protocol):
     """What a response may know of the `Service`."""
 
-    name: str
     settings: Settings
+
+    def identify(self, prepared: Request) -> tuple[str, str]:
+        """The name and the fingerprint of the model that answers."""
 
 
 class GenerationRequest(RequestModel):

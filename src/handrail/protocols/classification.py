@@ -73,7 +73,7 @@ class ClassificationRequest(HandlerRequest):
                 adapter_id=given.adapter_id,
                 classification=Classification(given.function_to_apply, given.top_k),
             )
-            for field, prompt in self._prompts().items()
+            for field, prompt in self._prompts(settings).items()
         ]
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:

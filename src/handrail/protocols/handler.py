@@ -1,10 +1,11 @@
 """The handler's payloads and replies, by themselves or as Vertex AI's `instances` and `predictions`."""
 
+import base64
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, NotRequired, TypeGuard, get_args
+from typing import Annotated, Any, ClassVar, NotRequired, TypeGuard, cast, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, Tag, TypeAdapter, ValidationError
 from pydantic.json_schema import SkipJsonSchema
@@ -13,8 +14,8 @@ from typing_extensions import TypedDict
 from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError, suggest
 from handrail.core.output import FinishReason, Label, RequestOutput
-from handrail.core.prompt import Chat, Role, Text
-from handrail.core.prompt_template import INPUT, example, field_names
+from handrail.core.prompt import Chat, Image, Role, Text
+from handrail.core.prompt_template import INPUT, example, field_names, text_field
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
@@ -27,15 +28,17 @@ from handrail.protocols.base import (
     ServedModel,
     StreamEncoder,
     String,
-    input_error,
     one_of,
+    parse_text,
     unknown_field,
 )
 from handrail.protocols.hints import route_hint
-from handrail.protocols.messages import ChatMessage, Messages, to_messages
+from handrail.protocols.images import IMAGE_KEYS, attach, holds_images, is_image, split_markdown, take_images
+from handrail.protocols.messages import ChatMessage, Messages, parse_messages, to_messages
 
 _KEYS = ("inputs", "messages", "parameters", "stream")
 _IGNORED_KEYS = ("options", "model")  # what Hub and OpenAI-style clients send to whatever serves them
+_TEXT_KEYS = ("text", "prompt", "question", "query", "instruction", "input", "inputs")  # of what comes with an image
 _BOOLEAN = TypeAdapter(bool)
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
@@ -134,7 +137,6 @@ Inputs = Annotated[
     Annotated[Prompt, Tag("<one>")] | Annotated[list[Prompt], Field(min_length=1, fail_fast=True), Tag("<batch>")],
     one_of(_PROMPT, lambda inputs: "<batch>" if is_batch(inputs) else "<one>"),
 ]
-_PROMPT_ADAPTER: TypeAdapter[str | list[ChatMessage] | Json] = TypeAdapter(Prompt)
 
 
 class HandlerRequest(GenerationRequest):
@@ -156,13 +158,12 @@ class HandlerRequest(GenerationRequest):
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
         names = field_names(settings.prompt_template)
-        has_text = bool(given.get("messages")) or (
-            bool(given.get("inputs")) and not isinstance(given["inputs"], Mapping)
-        )
+        with_images = _pop_image_fields(given, cls.parameter_names, settings)
+        has_text = given.get("messages") or (given.get("inputs") and not isinstance(given["inputs"], Mapping))
         beside = set(names) - {*_KEYS, *([INPUT] if has_text else ())}
-        fields = {name: given.pop(name) for name in names if name in beside and name in given}
+        fields = with_images | {name: given.pop(name) for name in names if name in beside and name in given}
         if fields and not (given.get("inputs") or "messages" in given):
-            given["inputs"] = fields
+            given["inputs"], fields = fields, {}
         if "messages" in given:
             if given.pop("inputs", None):  # an empty one gets past hosts that insist on the key
                 raise InputError("inputs", "came together with messages. Send one of them.")
@@ -189,7 +190,7 @@ class HandlerRequest(GenerationRequest):
         return self.model_copy(update={"stream": stream})
 
     def to_requests(self, settings: Settings) -> list[Request]:
-        prompts, parameters = self._prompts(), self.parameters or _NO_PARAMETERS
+        prompts, parameters = self._prompts(settings), self.parameters or _NO_PARAMETERS
         params, is_json = parameters.params, settings.reply_format == "json"
         if self.stream:
             if len(prompts) > 1:
@@ -223,12 +224,12 @@ class HandlerRequest(GenerationRequest):
         """`inputs`, if that is a list of prompts, if only of one."""
         return self.inputs if isinstance(self.inputs, list) and not isinstance(self.inputs[0], ChatMessage) else None
 
-    def _prompts(self) -> dict[str, Text | Chat]:
+    def _prompts(self, settings: Settings) -> dict[str, Text | Chat]:
         """By the name that errors give each."""
         given: Json = {"messages": self.messages} if self.messages else {"inputs": self.inputs}
         if self.batch:
             given = {f"inputs[{index}]": prompt for index, prompt in enumerate(self.batch)}
-        return {field: _to_prompt(prompt, self.shared_fields, field) for field, prompt in given.items()}
+        return {field: _to_prompt(prompt, self.shared_fields, field, settings) for field, prompt in given.items()}
 
 
 def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings) -> Json:
@@ -249,17 +250,57 @@ def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings)
     return {name: settings.clamped(name, value) for name, value in gathered.items()}
 
 
-def _to_prompt(prompt: Any, fields: Json, field: str) -> Text | Chat:
-    if isinstance(prompt, dict):
-        return Text("", fields | prompt)
-    return Text(prompt, fields) if isinstance(prompt, str) else Chat(to_messages(prompt, field), fields=fields)
+def _pop_image_fields(payload: Json, parameter_names: frozenset[str], settings: Settings) -> Json:
+    """Hand-written handlers put an image, its text and their parameters at any level. This sorts them, in place.
+
+    An input that is an image becomes an object. Images and texts that stand outside `inputs` are returned.
+    """
+    inputs, names = payload.get("inputs"), field_names(settings.prompt_template)
+    items = list(inputs[: settings.max_inputs + 1]) if is_batch(inputs) else [inputs]
+    if has_image := any(map(is_image, items)):
+        objects = [{"image": item} if is_image(item) else item for item in items]
+        payload["inputs"] = objects if is_batch(inputs) else objects[0]
+    elif isinstance(inputs, Mapping) and any(holds_images(*item, settings) for item in inputs.items()):
+        inner = {name for name in inputs if name in {*parameter_names, "parameters"} - {*names, *payload}}
+        payload |= {name: inputs[name] for name in inner if inputs[name] is not None}
+        payload["inputs"], has_image = {name: value for name, value in inputs.items() if name not in inner}, True
+    levels = [payload]
+    if isinstance(payload.get("parameters"), Mapping):
+        payload["parameters"] = dict(payload["parameters"])
+        levels.append(payload["parameters"])
+
+    def pop(keys: Iterable[str], wanted: Callable[[str, Any], bool]) -> Json:
+        return {key: level.pop(key) for level in levels for key in keys if key in level and wanted(key, level[key])}
+
+    fields = pop(IMAGE_KEYS, lambda key, value: holds_images(key, value, settings))
+    if has_image or (fields and not (inputs or "messages" in payload)):
+        fields |= pop(_TEXT_KEYS, lambda key, value: key != "inputs" and isinstance(value, str))
+    return fields
 
 
-def parse_prompt(value: object, field: str) -> Text | Chat:
-    try:
-        return _to_prompt(_PROMPT_ADAPTER.validate_python(value), {}, field)
-    except ValidationError as error:
-        raise input_error(error, field) from None
+def _to_prompt(prompt: Any, shared: Json, field: str, settings: Settings) -> Text | Chat:
+    fields, images = take_images(shared, "", settings)
+    if isinstance(prompt, list):
+        return Chat(attach(to_messages(prompt, field), images), fields=fields)
+    if isinstance(prompt, str):
+        text, inline = split_markdown(prompt, field, settings, addresses=bool(settings.image_hosts))
+        return Text(text, fields, images=(*images, *inline))
+    own, own_images = take_images(prompt, f"{field}.", settings)
+    if any(holds_images(*item, settings) for item in (shared | prompt).items()):
+        return _with_its_text(fields | own, [*images, *own_images], field, settings)
+    return Text("", fields | own)
+
+
+def _with_its_text(fields: Json, images: list[Image], field: str, settings: Settings) -> Text | Chat:
+    """An object that has images. Where its other keys have no one meaning, they are left to a template or a hook."""
+    template, names = settings.prompt_template, field_names(settings.prompt_template)
+    free = {name: value for name, value in fields.items() if name not in names and value not in (None, "")}
+    if free.keys() == {"messages"}:
+        return Chat(attach(parse_messages(fields.pop("messages"), f"{field}.messages"), images), fields=fields)
+    key = next((key for key in _TEXT_KEYS if key in free), None)
+    has_place = text_field(template, fields) if template else len(free) == 1
+    text = parse_text(free[key], f"{field}.{key}") if key and has_place else ""
+    return Text(text, fields if template else free, images=tuple(images))
 
 
 def parse_payload(
@@ -267,6 +308,22 @@ def parse_payload(
 ) -> list[Request]:
     """A request for each input, none of them streamed."""
     return protocol.parse(payload, settings).with_stream(False).to_requests(settings)
+
+
+def to_payload(request: Request) -> Json:
+    """For a handler's own `__call__`, from a command. A first question goes as most handlers take it."""
+    prompt = request.prompt
+    assert isinstance(prompt, Text | Chat)
+    turns = list(prompt.messages) if isinstance(prompt, Chat) else [{"content": prompt.text, "images": prompt.images}]
+    messages: list[Json] = []
+    for turn in cast(list[Json], turns):
+        files = [base64.b64encode(image.source).decode() for image in turn.get("images", ())]
+        messages.append({key: value for key, value in (turn | {"images": files}).items() if value != []})
+    inputs: Any = messages if len(messages) > 1 else messages[0]["content"]
+    if len(messages) == 1 and files:
+        inputs = {"text": inputs} | ({"images": files} if len(files) > 1 else {"image": files[0]})
+    adapter = {"adapter_id": request.adapter_id} if request.adapter_id else {}
+    return {"inputs": inputs, "parameters": request.params.given | adapter}
 
 
 def wants_stream(payload: Mapping[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Images as callers send them: parts of a message, keys of a payload, and TGI's Markdown. None is decoded here."""
 
+import base64
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from pydantic import Field
 
 from handrail.core.errors import InputError
 from handrail.core.prompt import Image, Message
+from handrail.core.prompt_template import field_names
 from handrail.core.settings import Settings
 from handrail.protocols.base import Json, RequestModel
 
@@ -24,7 +26,7 @@ _NOT_READ = {
 _SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 # A data URL, or the base64 of a JPEG, PNG, GIF, WebP, TIFF, BMP, AVIF or HEIF file.
 _ENCODED = re.compile(
-    r"\s*(data:image/[^,\s]{1,256},|[/_]9j[/_]|iVBORw0KGg|R0lGOD[dl]h|UklGR.{7}V0VCU|SUkqA|TU0AK|Qk.{6}AAAA"
+    r"\s*(data:image/[^,\s]{1,256},|[/_]9j[/_]|iVBORw0KGg|R0lGOD[dl]h|UklGR.{6}XRUJQ|SUkqA|TU0AK|Qk.{6}AAAA"
     r"|AAAA..Z0eXB[ho])[\w+/=%\r\n-]{16,}+\s*",
     re.ASCII,
 )
@@ -65,6 +67,10 @@ def is_image(value: object) -> bool:
     return isinstance(value, (Image, pillow, bytes, bytearray, memoryview))
 
 
+def is_image_file(data: bytes) -> bool:
+    return is_image(base64.b64encode(data[:48]).decode())
+
+
 def holds_images(name: object, value: object, settings: Settings) -> bool:
     """To a model that takes none, a field named `image` is text like any other."""
     items = value if isinstance(value, list | tuple) else [value]
@@ -80,6 +86,21 @@ def to_images(value: object, field: str) -> list[Image]:
 
 def _to_image(value: object, field: str) -> Image:
     return value if isinstance(value, Image) else Image(_source(value, field), field)
+
+
+def take_images(fields: Mapping[str, Any], prefix: str, settings: Settings) -> tuple[Json, list[Image]]:
+    """The images that `prompt_template` has no field for, apart from the other fields, in which the rest stay."""
+    kept, images, names = dict(fields), [], field_names(settings.prompt_template)
+    for name, value in fields.items():
+        if value is None or not holds_images(name, value, settings):
+            continue
+        found = to_images(value, f"{prefix}{name!s:.60}")
+        if name in names:
+            kept[name] = found[0] if len(found) == 1 else found or None
+        else:
+            del kept[name]
+            images += found
+    return kept, images
 
 
 def with_images(message: Message, images: Sequence[Image]) -> Message:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, Tag, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, Tag, TypeAdapter, ValidationError, WithJsonSchema, model_validator
 
 from handrail.core.errors import InputError, suggest
 from handrail.core.prompt import FunctionCall, Image, Message, MessageToolCall, Role
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
-from handrail.protocols.base import Json, RequestModel, String, expect, json_type, one_of
+from handrail.protocols.base import Json, RequestModel, String, expect, input_error, json_type, one_of
 from handrail.protocols.images import PART_TYPES, ImagePart, attach, to_images, with_images
 
 _ROLES: Mapping[str, Role] = {
@@ -166,10 +166,18 @@ Messages = Annotated[
     BeforeValidator(not_empty),
     expect(list | tuple, "a list of messages, each with a role and content"),
 ]
+_MESSAGES: TypeAdapter[list[ChatMessage]] = TypeAdapter(Messages)
 
 
 def to_messages(messages: Sequence[ChatMessage], field: str) -> tuple[Message, ...]:
     return tuple(message.to_message(f"{field}[{index}]") for index, message in enumerate(messages))
+
+
+def parse_messages(value: object, field: str) -> tuple[Message, ...]:
+    try:
+        return to_messages(_MESSAGES.validate_python(value), field)
+    except ValidationError as error:
+        raise input_error(error, field) from None
 
 
 def join_turns(parts: Iterable[Message]) -> tuple[Message, ...]:

@@ -150,6 +150,7 @@ class TgiError(TypedDict):
 
 class TgiErrorFormat(ErrorFormat):
     response_model = TgiError
+    statuses: ClassVar[Mapping[int, int]] = {404: 422}  # an unknown adapter is a bad parameter here
 
     def to_response(self, error: ErrorInfo) -> TgiError:
         return {"error": error.message, "error_type": error.error_type}

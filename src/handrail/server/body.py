@@ -11,6 +11,7 @@ from handrail.core.errors import InputError
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
 from handrail.protocols.base import Json
+from handrail.protocols.images import is_image_file
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 50_000
@@ -51,6 +52,9 @@ async def read_body(request: Request, settings: Settings) -> bytes:
 
 
 def parse_json(body: bytes) -> Json:
+    """An image's file stands for a payload of that image, as in Inference Endpoints' default container."""
+    if is_image_file(body):
+        return {"inputs": body}
     if not body.strip():
         raise BadJsonError("body", "is empty. Send a JSON object.")
     try:
@@ -72,8 +76,11 @@ def parse_json(body: bytes) -> Json:
 
 
 def _check_size(size: int, settings: Settings) -> None:
-    if size > settings.max_body_bytes:
-        limit = f"the limit (max_body_bytes) is {settings.max_body_bytes:,} bytes"
+    most = settings.max_body_bytes
+    if settings.images and "max_body_bytes" not in settings.model_fields_set:
+        most += settings.max_image_bytes * 7 // 5  # as base64, with line breaks
+    if size > most:
+        limit = f"the limit (max_body_bytes) is {most:,} bytes"
         raise TooLargeError("body", f"is too large: {limit}. Shorten it, or split the call.")
 
 

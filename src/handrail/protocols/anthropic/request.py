@@ -237,10 +237,11 @@ class MessagesRequest(APIRequest):
         return [self._request(chat, self.params, self._grammar(), field="messages")]
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> response.MessagesResponse:
-        return response.to_response(outputs[0], model.name, self._omits_thinking)
+        return response.to_response(outputs[0], outputs[0].model, self._omits_thinking)
 
     def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
-        return response.MessageStream(model.name, len(prepared[0].prompt_token_ids), self._omits_thinking)
+        name, _ = model.identify(prepared[0])
+        return response.MessageStream(name, len(prepared[0].prompt_token_ids), self._omits_thinking)
 
     @property
     def _omits_thinking(self) -> bool:

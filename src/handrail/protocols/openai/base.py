@@ -1,4 +1,4 @@
-"""What OpenAI's APIs share: errors, labels, the wording of logprobs, and the list of models."""
+"""What OpenAI's APIs share: errors, labels, the wording of logprobs, and a model's card."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -37,11 +37,6 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
-
-
-class ModelList(TypedDict):
-    object: Literal["list"]
-    data: list[ModelCard]
 
 
 class ErrorObject(TypedDict):

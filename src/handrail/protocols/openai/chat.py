@@ -91,7 +91,8 @@ class ChatCompletionRequest(ChoicesRequest, ToolOptions):
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Response[ChatChoice]:
         choices = [self._choice(index, output) for index, output in enumerate(outputs)]
-        return {**self._response("chat.completion", model, choices), "usage": self._usage(outputs)}
+        response = self._response("chat.completion", outputs[0].model, outputs[0].fingerprint, choices)
+        return {**response, "usage": self._usage(outputs)}
 
     def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
         # The SDK joins repeated strings, so the role is sent once. It also needs the choices to appear in order, so
@@ -110,7 +111,9 @@ class ChatCompletionRequest(ChoicesRequest, ToolOptions):
                 choices.append({**last, "finish_reason": finish_reason_of(whole)})
             return choices
 
-        return self._chunks(self._response("chat.completion.chunk", model, []), self.n, choices_of)
+        return self._chunks(
+            self._response("chat.completion.chunk", *model.identify(prepared[0]), []), self.n, choices_of
+        )
 
     def _choice(self, index: int, output: RequestOutput) -> ChatChoice:
         message: ResponseMessage = {"role": "assistant", "content": output.text or (None if output.tool_calls else "")}

@@ -12,9 +12,8 @@ from handrail.core.errors import InputError
 from handrail.core.output import RequestOutput
 from handrail.core.request import Grammar
 from handrail.core.validation import Positive, brief
-from handrail.core.version import VERSION
 from handrail.protocols.api import SAMPLING_NAMES
-from handrail.protocols.base import RequestModel, ServedModel, StreamEncoder, Unsupported, encode_event
+from handrail.protocols.base import RequestModel, StreamEncoder, Unsupported, encode_event
 from handrail.protocols.grammars import ResponseFormat
 from handrail.protocols.openai.base import DONE, OpenAIRequest
 
@@ -84,13 +83,13 @@ class ChoicesRequest(OpenAIRequest):
     def _grammar(self) -> Grammar | None:
         return self.response_format.to_grammar("response_format") if self.response_format else None
 
-    def _response(self, kind: Any, model: ServedModel, choices: list[ChoiceT]) -> Response[ChoiceT]:
+    def _response(self, kind: Any, model: str, fingerprint: str, choices: list[ChoiceT]) -> Response[ChoiceT]:
         return {
             "object": kind,
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": model.name,
-            "system_fingerprint": f"handrail-{VERSION}",
+            "model": model,
+            "system_fingerprint": fingerprint,
             "choices": choices,
         }
 

@@ -112,7 +112,8 @@ class CompletionRequest(ChoicesRequest):
             if output.prefill and output.tokens and output.tokens[-1].special:
                 tokens.append(output.tokens[-1])
             choices.append(writer.write(output.text, tokens, finish_reason_of(output)))
-        return {**self._response("text_completion", model, choices), "usage": self._usage(outputs)}
+        response = self._response("text_completion", outputs[0].model, outputs[0].fingerprint, choices)
+        return {**response, "usage": self._usage(outputs)}
 
     def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
         writers = [_ChoiceWriter(index, one.echo, self.logprobs is not None) for index, one in enumerate(prepared)]
@@ -125,7 +126,9 @@ class CompletionRequest(ChoicesRequest):
                 choices.append(writer.write("", (), finish_reason_of(whole)))
             return choices
 
-        return self._chunks(self._response("text_completion", model, []), len(writers), choices_of)
+        return self._chunks(
+            self._response("text_completion", *model.identify(prepared[0]), []), len(writers), choices_of
+        )
 
     def _prompts(self) -> dict[str, Any]:
         """By the name that errors give each."""

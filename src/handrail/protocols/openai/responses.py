@@ -123,14 +123,14 @@ class ResponsesRequest(OpenAIRequest):
         return [self._request(chat, params, grammar, if_no_room=if_no_room, field="input")]
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> ResponsesResponse:
-        return self._writer(model).whole(outputs[0])
+        return self._writer(outputs[0].model).whole(outputs[0])
 
     @classmethod
     def to_token_count(cls, count: int) -> TokenCount:
         return {"object": "response.input_tokens", "input_tokens": count}
 
     def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
-        return ResponseStream(self._writer(model))
+        return ResponseStream(self._writer(model.identify(prepared[0])[0]))
 
     @property
     def _scored(self) -> bool:
@@ -148,5 +148,5 @@ class ResponsesRequest(OpenAIRequest):
             instructions = f"{instructions}\n\n{verbosity}".lstrip()
         return join_turns([Message(role="system", content=instructions), *messages] if instructions else messages)
 
-    def _writer(self, model: ServedModel) -> ResponseWriter:
-        return ResponseWriter(model.name, self._repeated | _STATELESS, offered_tools(self.tools), self._scored)
+    def _writer(self, model: str) -> ResponseWriter:
+        return ResponseWriter(model, self._repeated | _STATELESS, offered_tools(self.tools), self._scored)
