@@ -25,6 +25,7 @@ _NEUTRAL: Json = {
     "n": 1,
     "best_of": 1,
     "echo": False,
+    "add_generation_prompt": True,
     "logprobs": False,
     "top_logprobs": 0,
     "tools": [],

@@ -33,7 +33,15 @@ from handrail.protocols.base import (
     unknown_field,
 )
 from handrail.protocols.hints import route_hint
-from handrail.protocols.images import IMAGE_KEYS, attach, holds_images, is_image, split_markdown, take_images
+from handrail.protocols.images import (
+    IMAGE_KEYS,
+    attach,
+    has_images,
+    holds_images,
+    is_image,
+    split_markdown,
+    take_images,
+)
 from handrail.protocols.messages import ChatMessage, Messages, parse_messages, to_messages
 
 _KEYS = ("inputs", "messages", "parameters", "stream")
@@ -260,7 +268,7 @@ def _pop_image_fields(payload: Json, parameter_names: frozenset[str], settings: 
     if has_image := any(map(is_image, items)):
         objects = [{"image": item} if is_image(item) else item for item in items]
         payload["inputs"] = objects if is_batch(inputs) else objects[0]
-    elif isinstance(inputs, Mapping) and any(holds_images(*item, settings) for item in inputs.items()):
+    elif isinstance(inputs, Mapping) and has_images(inputs, settings):
         inner = {name for name in inputs if name in {*parameter_names, "parameters"} - {*names, *payload}}
         payload |= {name: inputs[name] for name in inner if inputs[name] is not None}
         payload["inputs"], has_image = {name: value for name, value in inputs.items() if name not in inner}, True
@@ -286,7 +294,7 @@ def _to_prompt(prompt: Any, shared: Json, field: str, settings: Settings) -> Tex
         text, inline = split_markdown(prompt, field, settings, addresses=bool(settings.image_hosts))
         return Text(text, fields, images=(*images, *inline))
     own, own_images = take_images(prompt, f"{field}.", settings)
-    if any(holds_images(*item, settings) for item in (shared | prompt).items()):
+    if has_images(shared | prompt, settings):
         return _with_its_text(fields | own, [*images, *own_images], field, settings)
     return Text("", fields | own)
 

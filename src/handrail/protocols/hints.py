@@ -9,14 +9,20 @@ _FIELDS = {
     "/v1/chat/completions": (
         "messages tools tool_choice parallel_tool_calls response_format reasoning_effort max_tokens "
         "max_completion_tokens min_tokens n logprobs top_logprobs stream_options prompt_cache_options "
-        "chat_template_kwargs continue_final_message add_generation_prompt"
+        "chat_template_kwargs continue_final_message add_generation_prompt prediction"
     ),
     "/v1/completions": "prompt echo best_of",
-    "/v1/responses": "input instructions max_output_tokens text reasoning include truncation",
+    "/v1/responses": "input instructions max_output_tokens text reasoning include truncation max_tool_calls",
     "/v1/messages": "system stop_sequences thinking output_config output_format",
     "/generate": "inputs parameters grammar details decoder_input_details top_n_tokens return_full_text stop_strings",
 }
-_ROUTE_OF = {name: path for path, names in _FIELDS.items() for name in names.split()}
+# Fields of OpenAI's that their own route refuses too.
+_REFUSED = {
+    "/v1/chat/completions": "functions function_call verbosity modalities audio web_search_options",
+    "/v1/completions": "suffix",
+    "/v1/responses": "previous_response_id conversation background",
+}
+_ROUTE_OF = {name: path for table in (_FIELDS, _REFUSED) for path, names in table.items() for name in names.split()}
 _SYNONYMS = (
     ("input", "inputs", "prompt", "messages"),
     ("instructions", "system"),
@@ -24,6 +30,8 @@ _SYNONYMS = (
     ("stop_sequences", "stop", "stop_strings"),
     ("response_format", "text", "output_config", "output_format", "grammar"),
     ("reasoning_effort", "reasoning", "thinking"),
+    ("tools", "functions"),
+    ("tool_choice", "function_call"),
 )
 
 
@@ -32,7 +40,9 @@ def route_hint(name: object, known: Collection[str]) -> str:
     if name not in _ROUTE_OF:
         return ""
     own = next((own for names in _SYNONYMS if name in names for own in names if own in known), None)
-    return f" It belongs to {_ROUTE_OF[name]}{f'; here, use {own}' if own else ''}."
+    route = _ROUTE_OF[name]
+    refused = ", which refuses it too" if name in _REFUSED.get(route, "").split() else ""
+    return f" It belongs to {route}{refused}{f'; here, use {own}' if own else ''}."
 
 
 def field_hint(name: object, known: Collection[str]) -> str:

@@ -77,6 +77,10 @@ def holds_images(name: object, value: object, settings: Settings) -> bool:
     return (settings.images and name in IMAGE_KEYS) or (bool(items) and all(map(is_image, items)))
 
 
+def has_images(fields: Mapping[str, Any], settings: Settings) -> bool:
+    return any(holds_images(name, value, settings) for name, value in fields.items())
+
+
 def to_images(value: object, field: str) -> list[Image]:
     """Of one, or of a list. A form's empty box holds none."""
     if isinstance(value, list | tuple):

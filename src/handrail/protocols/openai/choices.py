@@ -27,7 +27,6 @@ _UNSUPPORTED: Unsupported = {
     "web_search_options": ((), "Nothing is searched here. Offer a function of your own in tools."),
     "moderation": ((), ""),
     "verbosity": (("medium",), "Say so in a system message."),
-    "add_generation_prompt": ((True,), "End the chat with an assistant message to have it continued."),
     "guided_json": ((), "Use response_format."),
     "tool_prompt": (("",), "Put it in a system message."),
 }

@@ -56,9 +56,18 @@ async function* events(reply) {
   }
 }
 
-function curlCommand(path, key, body) {
+/** An image is too long for a command line, so the command reads it from its file. */
+function curlCommand(path, key, body, images) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const words = [`curl ${quoted(new URL(path, location).href)}`];
   if (key) words.push('-H "Authorization: Bearer $HANDRAIL_API_KEY"');
-  return [...words, "-H 'Content-Type: application/json'", `-d ${quoted(toJson(body))}`].join(" \\\n  ");
+  words.push("-H 'Content-Type: application/json'");
+  let rest = toJson(body), parts = "";
+  for (const { name, url } of images) {
+    const start = rest.indexOf(url), header = url.indexOf(",") + 1;
+    parts += `  printf %s ${quoted(rest.slice(0, start + header))}\n  base64 < ${quoted(name)}\n`;
+    rest = rest.slice(start + url.length);
+  }
+  const command = [...words, `-d ${parts ? "@-" : quoted(rest)}`].join(" \\\n  ");
+  return parts ? `{\n${parts}  printf %s ${quoted(rest)}\n} | ${command}` : command;
 }

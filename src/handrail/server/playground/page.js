@@ -7,8 +7,10 @@ const WAITING = "Waiting for the first token…";
 const $ = (id) => document.getElementById(id);
 const key = () => $("key").value.trim();
 const mode = () => (info?.has_chat_template === false ? "raw" : work.fields.mode);
+const takesImages = () => Boolean(info?.takes_images) && mode() === "chat";
 
 let info = null; // the server's latest account of its model
+let adapters = []; // their names
 let running = null; // {exchange, controller} of the reply that is being written
 let connections = 0; // counts calls of `connect`, so that a late answer cannot undo a newer one
 let timer;
@@ -24,11 +26,37 @@ function renderControls() {
   $("grammar-field").hidden = !(work.fields.format in work.grammars);
   $("mode").disabled = info?.has_chat_template === false;
   $("no-template").hidden = !$("mode").disabled;
+  $("attach").hidden = !takesImages();
+  $("attached").replaceChildren(...(raw ? [] : attached.map(renderAttached)));
+}
+
+/** One that was chosen stays when the server drops it, so that the base never answers in its place unnoticed. */
+function renderAdapters() {
+  const names = [...new Set(["", ...adapters, work.fields.adapter])];
+  $("adapter-field").hidden = names.length === 1;
+  if (names.join("\n") === [...$("adapter").options].map(({ value }) => value).join("\n")) return;
+  $("adapter").replaceChildren(...names.map((name) => new Option(name || "None", name, false, name === work.fields.adapter)));
+}
+
+function renderImage({ name, url }) {
+  if (url) return Object.assign(new Image(), { src: url, alt: name });
+  return Object.assign(document.createElement("span"), { className: "lost", textContent: `${name} was not kept, and is no longer sent.` });
+}
+
+function renderAttached(image) {
+  const button = Object.assign(document.createElement("button"), { type: "button", title: `Remove ${image.name}` });
+  button.append(renderImage(image));
+  button.onclick = () => {
+    attached.splice(attached.indexOf(image), 1);
+    renderControls();
+  };
+  return button;
 }
 
 function renderExchange(exchange) {
   const element = $("exchange").content.firstElementChild.cloneNode(true);
   fillExchange(element, exchange);
+  element.querySelector(".images").append(...(exchange.images ?? []).map(renderImage));
   element.querySelector(".drop").disabled = exchange === running?.exchange;
   element.querySelector(".drop").onclick = () => drop(exchange);
   return element;
@@ -36,10 +64,12 @@ function renderExchange(exchange) {
 
 function fillExchange(element, exchange) {
   const note = exchange !== running?.exchange ? exchange.note : exchange.content || exchange.reasoning ? "" : WAITING;
-  for (const [name, text] of Object.entries({ ...exchange, note })) element.querySelector(`.${name}`).textContent = text;
+  const { user, reasoning, content } = exchange;
+  for (const [name, text] of Object.entries({ user, reasoning, content, note })) element.querySelector(`.${name}`).textContent = text;
 }
 
 function render() {
+  renderAdapters();
   const fields = { ...work.fields, mode: mode(), grammar: work.grammars[work.fields.format] ?? "", message: work.drafts[mode()] };
   for (const [id, value] of Object.entries(fields)) if ($(id).value !== value) $(id).value = value;
   $("chat").className = mode();
@@ -73,8 +103,8 @@ function showFailure({ kind, message }) {
   }
 }
 
-function inspect(path, body) {
-  const curl = ($("curl").textContent = curlCommand(path, key(), body));
+function inspect(path, body, images) {
+  const curl = ($("curl").textContent = curlCommand(path, key(), body, images));
   $("copy").textContent = "Copy";
   for (const id of ["speed", "first", "counts"]) $(id).textContent = "–";
   $("prompt").textContent = "";
@@ -96,15 +126,18 @@ async function connect() {
   clearTimeout(timer);
   try {
     const found = await (await call("info", key())).json();
+    const { data: models } = await (await call("v1/models", key())).json();
     await call("health", key());
     if (mine !== connections) return;
-    const before = info?.has_chat_template;
+    const before = info;
     info = found;
+    adapters = models.filter(({ parent }) => parent).map(({ id }) => id);
+    renderAdapters();
     const { runner, device, dtype } = info.plan, context = `${info.max_total_tokens.toLocaleString("en")}-token context`;
     $("model").textContent = info.model_id;
     $("facts").textContent = [runner, device, dtype, context].filter(Boolean).join(" · ");
     $("status").textContent = $("key-error").textContent = "";
-    if (info.has_chat_template !== before) render();
+    if (info.has_chat_template !== before?.has_chat_template || info.takes_images !== before.takes_images) render();
   } catch (failure) {
     if (mine !== connections) return;
     if (!info) $("model").textContent = "";
@@ -144,18 +177,20 @@ async function stream(path, body, exchange) {
 
 async function send() {
   const sentIn = mode(), text = work.drafts[sentIn], exchanges = work.exchanges[sentIn];
-  if (running || !(text.trim() || (sentIn === "raw" && exchanges.length))) return;
+  const images = sentIn === "chat" ? [...attached] : [];
+  if (running || !(text.trim() || images.length || (sentIn === "raw" && exchanges.length))) return;
   clearError();
   // This note is the one that is saved if the page is left in mid-answer.
-  const exchange = { user: text, reasoning: "", content: "", note: "The page was left before the reply was finished." };
+  const exchange = { user: text, images, reasoning: "", content: "", note: "The page was left before the reply was finished." };
   try {
-    const [path, body] = requestFor(sentIn, text);
+    const [path, body, allImages] = requestFor(sentIn, text);
     running = { exchange, controller: new AbortController() };
     exchanges.push(exchange);
     work.drafts[sentIn] = "";
+    attached.splice(0, images.length);
     changed();
     $("chat").scrollTop = $("chat").scrollHeight;
-    inspect(path, body);
+    inspect(path, body, allImages);
     exchange.note = await stream(path, body, exchange);
   } catch (failure) {
     const stopped = failure.name === "AbortError";
@@ -165,6 +200,7 @@ async function send() {
       if (exchanges.includes(exchange)) {
         exchanges.pop();
         work.drafts[sentIn] = [text, work.drafts[sentIn]].filter(Boolean).join("\n");
+        attached.unshift(...images);
       }
       if (!stopped) showFailure(failure);
     }
@@ -172,6 +208,18 @@ async function send() {
   running = null;
   changed();
   connect();
+}
+
+/** A file goes as it is, so that the server sees what any other client would send. */
+async function attach(files) {
+  clearError();
+  for (const file of files) {
+    const reader = new FileReader();
+    await new Promise((resolve) => Object.assign(reader, { onloadend: resolve }).readAsDataURL(file));
+    if (reader.error) $("error").textContent = `${file.name} cannot be read.`;
+    else attached.push({ name: file.name, url: reader.result });
+  }
+  renderControls();
 }
 
 function drop(exchange) {
@@ -201,6 +249,18 @@ $("message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   send();
+};
+$("attach").onclick = () => $("files").click();
+$("files").onchange = () => {
+  attach([...$("files").files]);
+  $("files").value = "";
+};
+$("message").onpaste = (event) => {
+  const { files, types } = event.clipboardData, images = [...files].filter(({ type }) => type.startsWith("image/"));
+  // Office programs copy a picture of the text along with it.
+  if (!takesImages() || !images.length || (types.includes("text/html") && types.includes("text/plain"))) return;
+  event.preventDefault();
+  attach(images);
 };
 $("form").onsubmit = (event) => {
   event.preventDefault();

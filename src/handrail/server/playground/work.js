@@ -14,13 +14,15 @@ const EXAMPLE_SCHEMA = `{
   "additionalProperties": false
 }`;
 
-// Each mode has a list of exchanges, {user, reasoning, content, note}, and a message that is not yet sent.
+// Each mode has a list of exchanges, {user, images, reasoning, content, note}, and a message that is not yet sent.
+// An image is {name, url}. Its data URL would fill the storage, so only its name outlasts the page.
 const work = {
-  fields: { mode: "chat", system: "", temperature: "0.7", top_p: "", max_tokens: "256", seed: "", stop: "", format: "text" },
+  fields: { adapter: "", mode: "chat", system: "", temperature: "0.7", top_p: "", max_tokens: "256", seed: "", stop: "", format: "text" },
   grammars: { json_schema: EXAMPLE_SCHEMA, regex: "[0-9]{4}-[0-9]{2}-[0-9]{2}", choice: "positive\nneutral\nnegative" },
   exchanges: { chat: [], raw: [] },
   drafts: { chat: "", raw: "" },
 };
+const attached = []; // the images of the chat's next message
 
 /** A tab finds its own work again, and a new tab the latest. Returns the key, which never outlasts its tab. */
 function restore() {
@@ -36,7 +38,8 @@ function restore() {
 function save(key) {
   try {
     sessionStorage.setItem(`${STORED} key`, key);
-    for (const storage of [sessionStorage, localStorage]) storage.setItem(STORED, JSON.stringify(work));
+    const text = JSON.stringify(work, (name, value) => (name === "url" ? undefined : value));
+    for (const storage of [sessionStorage, localStorage]) storage.setItem(STORED, text);
   } catch {
     // Storage is forbidden or full, and the page works without it.
   }
@@ -59,15 +62,21 @@ function responseFormat(type) {
   return { type, json_schema: { name: "reply", schema: new Verbatim(text) } };
 }
 
-function messagesFor(text) {
-  const system = work.fields.system ? [{ role: "system", content: work.fields.system }] : [];
-  const turns = work.exchanges.chat
-    .filter(({ content }) => content)
-    .flatMap(({ user, content }) => [{ role: "user", content: user }, { role: "assistant", content }]);
-  return [...system, ...turns, { role: "user", content: text }];
+const answered = () => work.exchanges.chat.filter(({ content }) => content);
+const kept = (images = []) => images.filter(({ url }) => url);
+
+function userTurn(text, images) {
+  const parts = kept(images).map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
 }
 
-/** The path and the body that send `text` after the mode's exchanges. */
+function messagesFor(text) {
+  const system = work.fields.system ? [{ role: "system", content: work.fields.system }] : [];
+  const turns = answered().flatMap(({ user, images, content }) => [userTurn(user, images), { role: "assistant", content }]);
+  return [...system, ...turns, userTurn(text, attached)];
+}
+
+/** The path and the body that send `text` after the mode's exchanges, and the images in that body. */
 function requestFor(mode, text) {
   const { fields } = work;
   const before = work.exchanges.raw.map(({ user, content }) => user + content).join("");
@@ -75,5 +84,7 @@ function requestFor(mode, text) {
   for (const name of NUMBERS) if (fields[name].trim()) body[name] = asNumber(fields[name].trim());
   if (lines(fields.stop).length) body.stop = lines(fields.stop);
   if (fields.format !== "text") body.response_format = responseFormat(fields.format);
-  return [mode === "raw" ? "v1/completions" : "v1/chat/completions", body];
+  if (fields.adapter) body.adapter_id = fields.adapter; // `model` would be passed over by a server without adapters
+  if (mode === "raw") return ["v1/completions", body, []];
+  return ["v1/chat/completions", body, [...answered().flatMap(({ images }) => kept(images)), ...attached]];
 }
