@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from handrail.batch.rows import REPLY, Json, Row, optional_keys
 from handrail.core.cancellation import check_cancelled, run_cancellable
@@ -33,6 +33,23 @@ def row_seed(seed: int, number: int, index: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {number} {index}".encode()).digest()[:8]) >> 11
 
 
+class Wording:
+    """What is asked of the engine for a row, and how its reply is worded. This one does as the handler does."""
+
+    def requests(self, service: "Service", row: Row, prepared: list[Request]) -> list[Request]:
+        return prepared
+
+    def reply(self, service: "Service", row: Row, requests: list[Request], outputs: list[RequestOutput]) -> Json:
+        replies = [_worded(service, *pair) for pair in zip(requests, outputs, strict=True)]
+        return {"replies": replies} if "replies" in optional_keys(row.payload) else _spread(replies[0])
+
+    def custom_reply(self, service: "Service", row: Row, reply: Any) -> Json:
+        return _spread(reply)
+
+
+AS_HANDLER = Wording()
+
+
 @dataclass(slots=True)
 class _Slot:
     row: Row
@@ -45,16 +62,24 @@ class _Slot:
     def sequences(self) -> int:
         return sum(one.num_sequences for one in self.prepared)
 
+    def finish(self, reply: Json) -> Self:
+        """It may wait long behind a slow row, and its tokens and pictures outweigh the reply many times."""
+        self.row, self.reply = _emptied(self.row), reply
+        self.prepared, self.cancel, self.endings = [], None, {}
+        return self
 
-def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answered, None, None]:
+
+def answer(
+    service: "Service", rows: Iterable[Row], seed: int, wording: Wording = AS_HANDLER
+) -> Generator[Answered, None, None]:
     """Several may run on one service at once. Closing the generator cancels what is unfinished."""
     if service.custom:
-        yield from _answer_by_calls(service, rows, seed)
+        yield from _answer_by_calls(service, rows, seed, wording)
         return
     size, remaining = service.settings.max_batch_size, iter(rows)
     slots: deque[_Slot] = deque()
     inbox: queue.SimpleQueue[tuple[_Slot, RequestOutput]] = queue.SimpleQueue()
-    submitted = 0
+    submitted, postponed = 0, None
 
     def hear(slot: _Slot, output: RequestOutput) -> None:
         inbox.put((slot, output))
@@ -64,8 +89,14 @@ def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answ
             while slots and (reply := slots[0].reply) is not None:
                 yield slots.popleft().row, reply
             room = submitted < _SUBMITTED * size and len(slots) < _HELD * size
-            if room and inbox.empty() and (row := next(remaining, None)):
-                slots.append(slot := _prepare(service, row, seed))
+            if room and inbox.empty() and (row := postponed or next(remaining, None)):
+                try:
+                    slots.append(slot := _prepare(service, row, seed, wording))
+                except OverloadedError:  # the pictures of unfinished rows fill their share of memory
+                    postponed = row
+                    time.sleep(0.05)
+                    continue
+                postponed = None
                 if slot.prepared:
                     slot.cancel = _submit(service, slot.prepared, partial(hear, slot))
                     submitted += slot.sequences
@@ -74,8 +105,7 @@ def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answ
                 slot.endings[ending.index] = ending
                 if len(slot.endings) == len(slot.prepared):
                     submitted -= slot.sequences
-                    slot.reply = _reply(service, slot)
-                    slot.prepared, slot.cancel, slot.endings = [], None, {}  # tokens outweigh the reply many times
+                    slot.finish(_reply(service, slot, wording))
             else:
                 return
     finally:
@@ -84,14 +114,24 @@ def answer(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answ
                 slot.cancel()
 
 
-def _answer_by_calls(service: "Service", rows: Iterable[Row], seed: int) -> Generator[Answered, None, None]:
+def _emptied(row: Row) -> Row:
+    return replace(row, payload={}, pictures=())
+
+
+def _answer_by_calls(
+    service: "Service", rows: Iterable[Row], seed: int, wording: Wording
+) -> Generator[Answered, None, None]:
     """A handler's own `__call__` blocks, so it takes a thread for each row of a batch."""
     size, cancelled = service.settings.max_batch_size, threading.Event()
     calls: deque[tuple[Row, Future[Json]]] = deque()
     pool = ThreadPoolExecutor(size, "handrail-custom")
+    room = threading.Semaphore(_SUBMITTED * size)
     try:
         for row in rows:
-            calls.append((row, pool.submit(run_cancellable, partial(_call, service, row, seed), cancelled)))
+            room.acquire()
+            call = pool.submit(run_cancellable, partial(_call, service, row, seed, wording), cancelled)
+            call.add_done_callback(lambda _: room.release())
+            calls.append((_emptied(row), call))
             while calls and (calls[0][1].done() or len(calls) >= _HELD * size):
                 yield calls[0][0], calls.popleft()[1].result()
         yield from ((row, call.result()) for row, call in calls)
@@ -100,7 +140,7 @@ def _answer_by_calls(service: "Service", rows: Iterable[Row], seed: int) -> Gene
         pool.shutdown(cancel_futures=True)
 
 
-def _call(service: "Service", row: Row, seed: int) -> Json:
+def _call(service: "Service", row: Row, seed: int, wording: Wording) -> Json:
     assert service.custom
     if row.fault:
         return {"error": row.fault}
@@ -110,7 +150,7 @@ def _call(service: "Service", row: Row, seed: int) -> Json:
     while True:
         check_cancelled()
         try:
-            return _spread(unlisted(service.custom(payload)))
+            return wording.custom_reply(service, row, unlisted(service.custom(payload)))
         except OverloadedError:
             time.sleep(0.005)
         except HandrailError as error:
@@ -122,15 +162,17 @@ def _spread(reply: Any) -> Json:
     return reply if isinstance(reply, dict) and reply.get("error", True) else {REPLY: reply}
 
 
-def _prepare(service: "Service", row: Row, seed: int) -> _Slot:
+def _prepare(service: "Service", row: Row, seed: int, wording: Wording) -> _Slot:
     if row.fault:
-        return _Slot(row, reply={"error": row.fault})
+        return _Slot(row).finish({"error": row.fault})
     try:
         queries = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.classifier))
         seeded = [_seeded(query, row_seed(seed, row.number, index)) for index, query in enumerate(queries)]
-        return _Slot(row, service.prepare(seeded))
+        return _Slot(row, wording.requests(service, row, service.prepare(seeded)))
+    except OverloadedError:
+        raise
     except HandrailError as error:
-        return _Slot(row, reply=_failure(service, error))
+        return _Slot(row).finish(_failure(service, error))
 
 
 def _seeded(query: Request, seed: int) -> Request:
@@ -148,12 +190,11 @@ def _submit(service: "Service", prepared: list[Request], listener: Any) -> Calla
             time.sleep(0.005)
 
 
-def _reply(service: "Service", slot: _Slot) -> Json:
+def _reply(service: "Service", slot: _Slot, wording: Wording) -> Json:
     try:
-        replies = [_worded(service, prepared, slot.endings[index]) for index, prepared in enumerate(slot.prepared)]
+        return wording.reply(service, slot.row, slot.prepared, [slot.endings[at] for at in sorted(slot.endings)])
     except HandrailError as error:
         return _failure(service, error)
-    return {"replies": replies} if "replies" in optional_keys(slot.row.payload) else _spread(replies[0])
 
 
 def _worded(service: "Service", query: Request, completion: RequestOutput) -> Any:

@@ -13,14 +13,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from handrail.batch.answers import Answered, answer
+from handrail.batch.answers import AS_HANDLER, Answered, Wording, answer
 from handrail.batch.output import Tally, format_for, open_output
-from handrail.batch.rows import REPLY, REPLY_KEYS, Json, Recipe, Row
+from handrail.batch.pictures import COLUMNS, Pictures
+from handrail.batch.rows import REPLY, REPLY_KEYS, Json, Recipe, Row, folded
 from handrail.batch.source import Source
-from handrail.core.errors import BatchError, LoadError
+from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.prompt_template import field_names
 from handrail.core.settings import FILE_NAME, EngineSettings, LoadingSettings, ServerSettings, Settings, SettingsSources
+from handrail.core.validation import brief
 from handrail.handler_file import HandlerFile, warn_if_unused
+from handrail.protocols.grammars import default_grammar
 
 if TYPE_CHECKING:
     from handrail.loading.checkpoint import Checkpoint
@@ -36,7 +39,11 @@ _WITHOUT_EFFECT = frozenset(
     {*ServerSettings.model_fields, *EngineSettings.model_fields, *LoadingSettings.model_fields}
     | {"extend_host", "reply_format", "error_format", "wrap_chats"}
 )
+# With one of these, a reply may have keys that the schema's `properties` lack.
+_OPENING = frozenset({"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"})
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,28 +57,77 @@ class Order:
 
 
 def make_order(
-    model: str, flags: Mapping[str, Any], path: Path, recipe: Recipe, seed: int = 0, handler: Path | None = None
+    model: str,
+    flags: Mapping[str, Any],
+    path: Path,
+    recipe: Recipe,
+    seed: int = 0,
+    handler: Path | None = None,
+    *,
+    image_column: str | None = None,
+    image_root: Path | None = None,
+    schema: Json | None = None,
 ) -> Order:
-    """The files are checked before the model loads, and its settings say which columns they have."""
+    """The files are checked before the model loads, and its settings say which columns they have.
+
+    An empty `image_column` says that there is none. A `schema` makes each reply JSON that follows it.
+    """
     from handrail.loading.classifier import claims_head
     from handrail.loading.find import find_files, find_repo
 
+    if schema is not None:
+        if "grammar" in flags:
+            raise BatchError("--schema and --grammar both say what a reply must match. Give one of them.")
+        flags = {**flags, "grammar": {"type": "json_schema", "value": schema}, "reply_format": "json"}
     name, arguments = HandlerFile(handler).arguments(model, flags) if handler else (model, flags)
     sources = SettingsSources(arguments, warn=False)
-    classifies = False
+    classifies, has_tower = False, True
     with suppress(LoadError):  # the load reports it
         root = find_repo(name)
         sources = sources.with_file(root.file(FILE_NAME) if FILE_NAME in root else None)
-        classifies = claims_head(find_files(root, sources.resolve(), []))
+        files = find_files(root, sources.resolve(), [])
+        classifies, has_tower = claims_head(files), bool(files.base.json("config.json").get("vision_config"))
     settings = sources.resolve()
-    source = Source.survey(path, replace(recipe, fields=field_names(settings.prompt_template)))
+    default_grammar(settings)
+    recipe = replace(recipe, fields=field_names(settings.prompt_template), takes_adapters=bool(settings.adapters))
+    sees = has_tower and settings.images
+    wanted = bool(image_column or image_root or recipe.prompt is not None or path.is_dir())
+    if wanted and not (sees or handler):
+        why = "the setting images is false" if has_tower else f"{model} has no vision tower"
+        what = "A folder, --prompt, --image-column and --image-root are for pictures"
+        raise BatchError(f"{what}, and {why}. Give a file of prompts, or a model that takes images.")
+    if wanted or (sees and image_column is None):
+        source = _survey_with_pictures(path, recipe, image_column, image_root, settings.max_image_bytes)
+    else:
+        source = Source.survey(path, recipe)
+    if settings.adapters and (unknown := sorted(source.adapter_ids - settings.adapters.keys())):
+        hint = suggest(unknown[0], settings.adapters)
+        logger.warning(
+            "Rows that name the adapter %s will fail: the setting `adapters` lacks it.%s", brief(unknown[0]), hint
+        )
     if not handler:
         warn_if_unused(model)
     has_labels = classifies or settings.candidate_labels or "labels" in source.optional_keys
     keys = [*REPLY_KEYS, *(["labels"] if has_labels else ())]
     keys = [settings.reply_names.get(key, key) for key in keys]
     keys = [REPLY] if settings.reply_format == "json" else [*keys, REPLY] if handler else keys
+    if schema and isinstance(properties := schema.get("properties"), dict):
+        closed = not handler and not schema.keys() & _OPENING and not schema.get("additionalProperties")
+        keys = [*(name for name in properties if name != "error"), *(() if closed else keys)]
     return Order(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))
+
+
+def _survey_with_pictures(path: Path, recipe: Recipe, column: str | None, root: Path | None, max_bytes: int) -> Source:
+    if root and not root.is_dir():
+        raise BatchError(f"--image-root {root} is not a folder.")
+    recipe = replace(recipe, picture_columns=(column,) if column else COLUMNS)
+    if path.is_dir() and not recipe.fits([COLUMNS[0], "folder"]):
+        raise BatchError(f"The input {path} is a folder. Say what to ask about each picture in it with --prompt TEXT.")
+    roots = (path if path.is_dir() else path.parent, *([root] if root else ()))
+    source = Source.survey(path, recipe, Pictures(tuple(each.resolve() for each in roots), max_bytes))
+    if source.count and column and folded(column) not in map(folded, source.own_names):
+        raise BatchError(f"{path} {Recipe(column).misfit(source.own_names)}")
+    return source
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,20 +149,22 @@ class Worker:
         name, arguments = own.arguments(order.model, order.settings) if own else (order.model, order.settings)
         found = open_checkpoint(name, arguments)
         plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
-        stamps = model_stamps(found.download())
+        # A hook may choose any adapter. Those that no row can reach are free to change between runs.
+        adapters = [each for each in found.adapters if own or each in order.source.adapter_ids]
+        stamps = model_stamps(found.download(), adapters)
         # Opening finds the files, but reads some too. So it is done again once they are stamped.
-        with _without_settings_warnings():
+        with without_settings_warnings():
             checkpoint = open_checkpoint(name, arguments).download()
 
         def check_unchanged() -> None:
-            if model_stamps(checkpoint) != stamps:
+            if model_stamps(checkpoint, adapters) != stamps:
                 raise BatchError(
                     f"The files of {order.model} changed while it was loading. Wait until they are saved and run the "
                     "same command, or give a copy of the checkpoint."
                 )
 
         try:
-            digest = model_digest(checkpoint)
+            digests = {"model": model_digest(checkpoint), "adapters": adapter_digests(checkpoint, adapters)}
             self._service = start(checkpoint)
         except Exception:
             check_unchanged()  # the true cause, if so
@@ -117,28 +175,28 @@ class Worker:
             if own:
                 self._service = own.service(order.model, order.settings, lambda *_: self._service)
                 settings["handler"] = own.digest
-            self.maker = {"model": digest, "settings": settings}
+            self.maker: Json = digests | {"settings": settings}
         except BaseException:
             self.close()
             raise
 
-    def answer(self, rows: Iterable[Row]) -> Generator[Answered, None, None]:
-        return answer(self._service, rows, self._seed)
+    def answer(self, rows: Iterable[Row], wording: Wording = AS_HANDLER) -> Generator[Answered, None, None]:
+        return answer(self._service, rows, self._seed, wording)
 
     def close(self) -> None:
         self._service.close()
 
 
 @contextmanager
-def _without_settings_warnings() -> Iterator[None]:
+def without_settings_warnings() -> Iterator[None]:
     """For a second opening, which would repeat those of the first."""
-    logger = logging.getLogger(Settings.__module__)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    settings_logger = logging.getLogger(Settings.__module__)
+    level = settings_logger.level
+    settings_logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        settings_logger.setLevel(level)
 
 
 def here(order: Order, skip: int) -> Runs:
@@ -157,6 +215,8 @@ def run_job(
         "column": source.recipe.column,
         "template": source.recipe.template,
         "seed": order.seed,
+        "prompt": source.recipe.prompt,
+        "image_column": source.picture_column,
     }
     with open_output(path, format_for(path, source, order.reply_keys), job) as output:
         done, tokens = output.tally.rows, 0
@@ -203,10 +263,16 @@ def model_digest(checkpoint: "Checkpoint") -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
-def model_stamps(checkpoint: "Checkpoint") -> dict[Path, tuple[int, ...]]:
+def adapter_digests(checkpoint: "Checkpoint", names: Iterable[str]) -> dict[str, str]:
+    """A name gets new weights every week, and one output must not mix two versions."""
+    digests = {name: sorted(map(_digest, _adapter_files(checkpoint, name))) for name in sorted(names)}
+    return {name: hashlib.sha256(" ".join(own).encode()).hexdigest() for name, own in digests.items()}
+
+
+def model_stamps(checkpoint: "Checkpoint", adapters: Iterable[str]) -> dict[Path, tuple[int, ...]]:
     """Equal at two moments only if no file of the digest was written, replaced or deleted between them."""
     stamps: dict[Path, tuple[int, ...]] = {}
-    for file in _files(checkpoint):
+    for file in _files(checkpoint).union(*(_adapter_files(checkpoint, name) for name in adapters)):
         with suppress(FileNotFoundError):
             status = file.stat()
             stamps[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -218,6 +284,11 @@ def _files(checkpoint: "Checkpoint") -> set[Path]:
     files = {stored.file for weights in parts for stored in weights.stored.values()}
     base = {file.parent / "config.json" for file in files}
     return files | {file for file in (*base, *(checkpoint.folder / name for name in _DESCRIPTIONS)) if file.is_file()}
+
+
+def _adapter_files(checkpoint: "Checkpoint", name: str) -> set[Path]:
+    found = checkpoint.adapters.get(name)
+    return {*found.adapter.weights.files, found.folder.file("adapter_config.json")} if found else set()
 
 
 def _digest(file: Path) -> str:

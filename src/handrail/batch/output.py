@@ -151,7 +151,7 @@ class Output:
     def __init__(self, path: Path, file: FileIO, form: Format, job: Json) -> None:
         self.tally = Tally()
         self._path, self._file, self._format, self._job = path, file, form, job
-        self._job_file = path.with_name(f"{path.name}.resume")
+        self._job_file = _job_file(path)
         self._size = 0  # of the header and the whole records
         self._synced = time.monotonic()
         self._opened = os.fstat(file.fileno())
@@ -229,7 +229,7 @@ class Output:
             stored = json.loads(self._job_file.read_bytes())
             version = stored["format_version"]
             if version == FORMAT_VERSION:
-                return {**stored, "settings": dict(stored["settings"])}
+                return {**stored, "settings": dict(stored["settings"]), "adapters": dict(stored.get("adapters", {}))}
         except FileNotFoundError:
             raise BatchError(f"{self._path} exists, with no {self._job_file.name} beside it. {_START_OVER}") from None
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
@@ -244,11 +244,16 @@ class Output:
         for name, value in job.items():
             if name == "settings":
                 changes += _differences(self._stored[name], value)
+            elif name == "adapters":
+                before = self._stored[name]
+                changed = (each for each in sorted(before | value) if before.get(each) != value.get(each))
+                changes += [f"the adapter {each} is another one, or was added or removed" for each in changed]
             elif name in ("input", "model"):
                 if self._stored.get(name) != value:
                     changes.append(f"the {name} is another one, or has changed")
             else:
-                changes += _differences({f"--{name}": self._stored.get(name)}, {f"--{name}": value})
+                flag = f"--{name.replace('_', '-')}"
+                changes += _differences({flag: self._stored.get(name)}, {flag: value})
         if changes:
             raise BatchError(f"{self._path} was begun by another job: {'; '.join(changes)}. {_START_OVER}")
 
@@ -273,6 +278,17 @@ class Output:
 
     def _edited(self, place: str) -> BatchError:
         return BatchError(f"{self._path} was edited or saved again: {place} is not as it was written. {_START_OVER}")
+
+
+def _job_file(output: Path) -> Path:
+    return output.with_name(f"{output.name}.resume")
+
+
+def begun_without_pictures(output: Path) -> bool:
+    """As all jobs of release 0.1.0 were, for which a column `image` stays data."""
+    with suppress(OSError, ValueError, AttributeError, RecursionError):
+        return bool(output.stat().st_size) and json.loads(_job_file(output).read_bytes()).get("image_column") is None
+    return False
 
 
 @contextmanager

@@ -19,10 +19,11 @@ Json = dict[str, Any]
 MAX_DEPTH = 64
 REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
 OPTIONAL_KEYS = ("details", "replies")
+ADAPTER = "adapter_id"
 REPLY = "reply"  # holds a reply of the user's own shape, where that cannot be spread over the row
 _ASKED_BY = {"details": ("details", "decoder_input_details", "top_n_tokens"), "labels": ("candidate_labels",)}
 # Beside a prompt, `system_prompt` is a dataset's column as often as it is a parameter.
-_BESIDE_PROMPT = (PARAMETER_NAMES - {"system_prompt"}) | {"function_to_apply"}
+_BESIDE_PROMPT = (PARAMETER_NAMES - {"system_prompt", ADAPTER}) | {"function_to_apply"}
 _PROMPT_NAMES = ("messages", "inputs", "prompt")
 # Any other brace is text, so that a template can show JSON. `{{name}}` is the text `{name}`.
 _PLACE = re.compile(r"\{(\{\w[\w .-]*\})\}|\{ ?(\w[\w .-]*?) ?\}")
@@ -36,6 +37,14 @@ class Row:
     own: Json  # copied to the output
     payload: Json
     fault: str | None = None
+    pictures: tuple[object, ...] = ()  # as its cell names them, until they are read into the payload
+    picture_column: str = ""
+
+    @property
+    def adapter_id(self) -> str | None:
+        inner = self.payload.get("parameters")
+        name = self.payload.get(ADAPTER) or (inner.get(ADAPTER) if isinstance(inner, Mapping) else None)
+        return name if name and isinstance(name, str) else None
 
 
 def folded(name: str) -> str:
@@ -50,21 +59,36 @@ class Recipe:
     template: str | None = None
     fields: tuple[str, ...] = ()  # those of `prompt_template`, which come from the columns of their names
 
+    prompt: str | None = None  # one for every row's pictures
+    picture_columns: tuple[str, ...] = ()  # the first that a row fills has its pictures
+    takes_adapters: bool = False  # else a table's `adapter_id` is data, as release 0.1.0 took it
+
     def __post_init__(self) -> None:
+        if self.prompt is not None and (self.column is not None or self.template is not None):
+            raise BatchError("--prompt is the same for every row, so it cannot go with --column or --template.")
         if self.column is not None and self.template is not None:
             raise BatchError("--column and --template both say where the prompt is. Give one of them.")
         if self.template is not None and not self.names:
-            raise BatchError("--template names no column. Put a column's name in single braces: 'Summarise: {text}'.")
+            raise BatchError(
+                "--template names no column. Put a column's name in single braces: 'Summarise: {text}'. "
+                "To ask the same about every picture, give --prompt."
+            )
 
     @property
     def names(self) -> tuple[str, ...]:
+        if self.prompt is not None:
+            return self.picture_columns
         if self.template is not None:
             return tuple(place[2] for place in _PLACE.finditer(self.template) if place[2])
         return _PROMPT_NAMES if self.column is None else (self.column,)
 
     @property
+    def _by_usual_names(self) -> bool:
+        return self.column is None and self.template is None and self.prompt is None
+
+    @property
     def _takes_fields(self) -> bool:
-        return bool(self.fields) and self.column is None and self.template is None
+        return bool(self.fields) and self._by_usual_names
 
     def fits(self, names: Iterable[str]) -> bool:
         present = set(map(folded, names))
@@ -78,8 +102,12 @@ class Recipe:
         listed = f"It has {', '.join(map(brief, names[:20])) or 'none'}{' and more' * (len(names) > 20)}."
         if self._takes_fields and len(self.fields) > 1:
             return f"lacks some of the columns that prompt_template names ({', '.join(self.fields)}). {listed}"
-        if self.column is None and self.template is None:
-            return f"has no column named inputs, messages or prompt. {listed} Give --column NAME or --template TEXT."
+        if self._by_usual_names:
+            pictures = any(folded(name) in map(folded, self.picture_columns) for name in names)
+            flags = "--prompt TEXT, " * pictures + "--column NAME or --template TEXT"
+            return f"has no column named inputs, messages or prompt. {listed} Give {flags}."
+        if self.prompt is not None:
+            return f"has no column {brief(self.names[0])} of pictures, for --prompt. {listed} Give --image-column NAME."
         missing = next((name for name in self.names if folded(name) not in map(folded, names)), None)
         if missing is None:
             return "has no row with all of the columns that --template names."
@@ -88,21 +116,43 @@ class Recipe:
     def row(self, number: int, fields: Json, tabular: bool, fault: str | None = None) -> Row:
         """In a table a column such as `temperature` is data. In a payload it is a parameter, as for the handler."""
         own = dict(fields)
-        is_payload = not tabular and self.column is None and self.template is None
+        is_payload = not tabular and self._by_usual_names
         beside = {name: own.pop(name) for name in fields if is_payload and name in _BESIDE_PROMPT - {*self.fields}}
+        if (is_payload or self.takes_adapters) and (adapter := _adapter(own, self.takes_adapters)):
+            beside[ADAPTER] = adapter
         try:
-            return Row(number, own, beside | _take_parameters(own) | self._take_prompt(own, tabular), fault)
+            column, pictures = self._take_pictures(own)
+            payload = beside | _take_parameters(own) | self._take_prompt(own, tabular)
+            if self.prompt is not None and not pictures:
+                raise InputError(self.picture_columns[0], "is missing or empty in this row. Give it a picture.")
+            return Row(number, own, payload, fault, pictures, column)
         except InputError as error:
             return Row(number, own, {}, fault or str(error))
 
+    def _take_pictures(self, own: Json) -> tuple[str, tuple[object, ...]]:
+        """The row keeps their names, and not the bytes that a dataset may hold in their place."""
+        for name in self.picture_columns:
+            if (key := find_key(own, name)) is None or not (cell := own[key]) or not str(cell).strip():
+                continue
+            listed = parse_value(cell, key) if isinstance(cell, str) and cell.lstrip().startswith('["') else cell
+            pictures = tuple(listed) if isinstance(listed, list) else (listed,)
+            if any(isinstance(each, dict) for each in pictures):
+                names = [each.get("path") if isinstance(each, dict) else each for each in pictures]
+                own[key] = names if isinstance(listed, list) else names[0]
+            return next((field for field in self.fields if folded(field) == folded(key)), key), pictures
+        return "", ()
+
     def _take_prompt(self, own: Json, tabular: bool) -> Json:
+        if self.prompt is not None:
+            fields = {name: own[key] for name in self.fields if (key := find_key(own, name)) is not None}
+            return fields | {"inputs": self.prompt}
         if self.template is not None:
             return {"inputs": _PLACE.sub(lambda place: place[1] or _as_text(own, place[2]), self.template)}
         payload: Json = {}
         field = self.column or "inputs"
         for name in self.names:
             # Beside a prompt under a name of ours, `prompt` is the row's own field.
-            if (key := _find(own, name)) is None or (name == "prompt" and payload):
+            if (key := find_key(own, name)) is None or (name == "prompt" and payload):
                 continue
             if (value := own.pop(key)) in (None, ""):
                 field = key
@@ -110,7 +160,7 @@ class Recipe:
                 payload["messages"] = _decoded(value, "messages") if tabular else value
             else:
                 payload["inputs"] = value
-        fields = {name: own[key] for name in self.fields if (key := _find(own, name)) is not None}
+        fields = {name: own[key] for name in self.fields if (key := find_key(own, name)) is not None}
         if fields and not payload and self._takes_fields:
             return {"inputs": fields}
         if not payload:
@@ -119,8 +169,14 @@ class Recipe:
         return (fields if INPUT in self.fields or len(self.fields) > 1 else {}) | payload
 
 
+def _adapter(own: Json, any_spelling: bool) -> object:
+    """It stays among the row's own fields, so that the output says what answered. A table may hold 7 for "7"."""
+    name = own.get(find_key(own, ADAPTER) or ADAPTER if any_spelling else ADAPTER)
+    return str(name).strip() if type(name) in (str, int) else name
+
+
 def _take_parameters(own: Json) -> Json:
-    if (key := _find(own, "parameters")) is not None:
+    if (key := find_key(own, "parameters")) is not None:
         return {"parameters": _decoded(own.pop(key), "parameters")}
     for name, value in own.items():
         if isinstance(value, dict) and SequenceMatcher(None, folded(name[:60]), "parameters").ratio() > 0.74:
@@ -128,7 +184,7 @@ def _take_parameters(own: Json) -> Json:
     return {}
 
 
-def _find(fields: Mapping[str, Any], name: str) -> str | None:
+def find_key(fields: Mapping[str, Any], name: str) -> str | None:
     if name in fields:
         return name
     wanted = folded(name)
@@ -136,7 +192,7 @@ def _find(fields: Mapping[str, Any], name: str) -> str | None:
 
 
 def _as_text(fields: Mapping[str, Any], name: str) -> str:
-    if (key := _find(fields, name)) is None or (value := fields[key]) is None:
+    if (key := find_key(fields, name)) is None or (value := fields[key]) is None:
         raise InputError(name, "is missing in this row, and --template needs it.")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

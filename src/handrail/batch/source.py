@@ -9,20 +9,21 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import chain, islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple, Self
 
-from handrail.batch.rows import Json, Recipe, Row, folded, optional_keys, parse_value, plain
+from handrail.batch.pictures import COLUMNS, Pictures, list_folder
+from handrail.batch.rows import ADAPTER, Json, Recipe, Row, folded, optional_keys, parse_value, plain
 from handrail.core.errors import BatchError, InputError
 from handrail.core.validation import brief
 from handrail.protocols.handler import PARAMETER_NAMES
 
-Kind = Literal["jsonl", "csv", "parquet"]
+Kind = Literal["jsonl", "csv", "parquet", "folder"]
 # What a reader yields: a row's fields, and what is wrong with it, if anything.
 Fields = Iterator[tuple[Json, str | None]]
 
@@ -55,32 +56,57 @@ class Source:
     count: int
     own_names: tuple[str, ...]  # of all the rows, in order of appearance; cut off just past MAX_COLUMNS
     optional_keys: frozenset[str]  # those that some reply will have
+    adapter_ids: frozenset[str]  # those that some row names; cut off just past MAX_COLUMNS
+    pictures: Pictures | None
+    picture_column: str | None  # if some row has a picture
+    files: tuple[str, ...]  # a folder's pictures
 
     @classmethod
-    def survey(cls, path: Path, recipe: Recipe) -> Self:
-        if not path.is_file():
+    def survey(cls, path: Path, recipe: Recipe, pictures: Pictures | None = None) -> Self:
+        """The digest covers the pictures, since other photos often have the same names."""
+        if not (path.is_file() or (pictures and path.is_dir())):
             why = "is not a plain file, and resuming needs one" if path.exists() else "does not exist"
             raise BatchError(f"The input {path} {why}.")
         count, usable, fault = 0, False, None
         names: dict[str, None] = {}
         own: dict[str, None] = {}
         optional: set[str] = set()
+        adapter_ids: set[str] = set()
         merged: list[range] = []
+        picture_column, first_unread, unread, read = None, "", 0, 0
         try:
             stamp, kind = _stamp(path), _kind(path)
-            with path.open("rb") as stream:
-                digest = hashlib.file_digest(stream, "sha256").hexdigest()
-            for count, (fields, problem) in enumerate(_fields(path, kind, recipe, merged.append), 1):
+            if files := _list_pictures(path) if kind == "folder" else ():
+                digest = hashlib.sha256(json.dumps(files).encode())
+            else:
+                with path.open("rb") as stream:
+                    digest = hashlib.file_digest(stream, "sha256")
+            for count, (fields, problem) in enumerate(_fields(path, kind, recipe, files, merged.append), 1):
                 row = recipe.row(count, fields, kind != "jsonl", problem)
                 usable, fault = usable or recipe.fits(fields), fault or problem
                 names |= dict.fromkeys(fields) if len(names) <= MAX_COLUMNS else {}
                 own |= dict.fromkeys(row.own) if len(own) <= MAX_COLUMNS else {}
                 optional |= optional_keys(row.payload)
+                if row.adapter_id and len(adapter_ids) <= MAX_COLUMNS:
+                    adapter_ids.add(row.adapter_id)
+                for cell in row.pictures:
+                    assert pictures
+                    picture_column = picture_column or row.picture_column
+                    try:
+                        digest.update(pictures.digest(cell, row.picture_column))
+                        read += 1
+                    except InputError as error:
+                        unread, first_unread = unread + 1, first_unread or f"The first is in row {count:,}: {error}"
         except OSError as error:
             raise BatchError(f"The input {path} cannot be read: {error.strerror}.") from None
         if count and not usable:
             why = f"has no usable row. The first {fault}" if fault and not names else recipe.misfit(names)
             raise BatchError(f"{path} {why}")
+        if unread and not read:
+            off = "" if files else " If the column is only data, give --image-column ''."
+            raise BatchError(f"{path}: none of the pictures can be read. {first_unread}{off}")
+        if unread:
+            logger.warning("%s: %d of the pictures cannot be read, so their rows fail. %s", path, unread, first_unread)
         if merged:
             spans = ", ".join(f"{lines[0]} to {lines[-1]}" for lines in merged[:5]) + " and more" * (len(merged) > 5)
             logger.warning(
@@ -89,16 +115,24 @@ class Source:
                 path,
                 spans,
             )
-        if copied := sorted(own.keys() & PARAMETER_NAMES - {*recipe.fields}):
+        if ADAPTER in map(folded, own) and not (recipe.takes_adapters or adapter_ids):
+            logger.warning("%s: copied as data, since the setting `adapters` names none.", ADAPTER)
+        if copied := sorted(own.keys() & PARAMETER_NAMES - {*recipe.fields, ADAPTER}):
             logger.warning("%s: copied as data. To apply a parameter, put it in `parameters`.", ", ".join(copied))
-        for name in own:
+        for name in (name for name in own if folded(name) != ADAPTER):
             if name not in PARAMETER_NAMES and (near := get_close_matches(folded(name[:60]), PARAMETER_NAMES, 1, 0.9)):
                 logger.warning("%s: copied as data. Did you mean the parameter %s?", name[:60], near[0])
-        return cls(path, kind, recipe, stamp, digest, count, tuple(own), frozenset(optional))
+        found = (count, tuple(own), frozenset(optional), frozenset(adapter_ids), pictures, picture_column, files)
+        return cls(path, kind, recipe, stamp, digest.hexdigest(), *found)
 
     def rows(self, skip: int = 0) -> Iterator[Row]:
-        """Never a row from a file that has changed since the survey."""
-        for number, (fields, fault) in enumerate(_fields(self.path, self.kind, self.recipe), 1):
+        """Ready to be answered."""
+        rows = self.rows_as_written(skip)
+        return map(self.pictures.attach, rows) if self.pictures else rows
+
+    def rows_as_written(self, skip: int = 0) -> Iterator[Row]:
+        """Their pictures are not read yet. Never a row from a file that has changed since the survey."""
+        for number, (fields, fault) in enumerate(_fields(self.path, self.kind, self.recipe, self.files), 1):
             if number > skip:
                 self.check_unchanged()
                 yield self.recipe.row(number, fields, self.kind != "jsonl", fault)
@@ -110,11 +144,26 @@ class Source:
 
 
 def _stamp(path: Path) -> tuple[int, int]:
+    """A folder's rows are listed once, so files may be added to it, as the output often is."""
     status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    return (0, 0) if path.is_dir() else (status.st_size, status.st_mtime_ns)
+
+
+def _list_pictures(folder: Path) -> tuple[str, ...]:
+    pictures, others = list_folder(folder)
+    if not pictures:
+        raise BatchError(
+            f"The input {folder} is a folder with no pictures. Give a file of prompts, or a folder of pictures."
+        )
+    if others:
+        shown = ", ".join(map(brief, others[:3])) + " and more" * (len(others) > 3)
+        logger.info("%s: %d pictures. Passed over, as they are none: %s.", folder, len(pictures), shown)
+    return tuple(pictures)
 
 
 def _kind(path: Path) -> Kind:
+    if path.is_dir():
+        return "folder"
     with path.open("rb") as stream:
         start = stream.read(32)
     for signatures, problem in _UNREADABLE.items():
@@ -128,10 +177,21 @@ def _kind(path: Path) -> Kind:
     return "jsonl" if first_line.startswith(("{", "[{")) else "csv"
 
 
-def _fields(path: Path, kind: Kind, recipe: Recipe, merged: Callable[[range], None] = lambda _: None) -> Fields:
+def _fields(
+    path: Path, kind: Kind, recipe: Recipe, files: Sequence[str], merged: Callable[[range], None] = lambda _: None
+) -> Fields:
+    if kind == "folder":
+        return _read_folder(files)
     if kind == "csv":
         return _read_csv(path, recipe, merged)
     return _read_json_lines(path) if kind == "jsonl" else _read_parquet(path)
+
+
+def _read_folder(files: Sequence[str]) -> Fields:
+    """Sorted pictures are often in a folder for each label."""
+    nested = any("/" in name for name in files)
+    for name in files:
+        yield {COLUMNS[0]: name} | ({"folder": PurePosixPath(name).parent.name} if nested else {}), None
 
 
 def _lines(path: Path) -> Iterator[str]:

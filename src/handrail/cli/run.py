@@ -15,6 +15,7 @@ import typer
 
 from handrail.cli.options import Handler, Model, note, with_settings
 from handrail.core.errors import BatchError, HandrailError
+from handrail.core.files import decode_text, parse_json
 from handrail.core.settings import (
     GenerationSettings,
     HandlerSettings,
@@ -32,6 +33,24 @@ if TYPE_CHECKING:
 
 _HELP = "A folder or a Hub id. Left out: HF_MODEL_DIR, HF_MODEL_ID, or the hosting platform's mount."
 _LOG_SECONDS = 30
+
+# What `batch` and `eval` share.
+SOURCE_HELP = "JSON Lines, CSV, Parquet, or a folder of pictures."
+Column = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The prompt's column. Unset: inputs, messages or prompt.")
+]
+Template = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Makes the prompt from columns: 'Summarise: {text}'.")
+]
+Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="What to ask about every picture.")]
+ImageColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The column of picture files. Unset: image or images. '': none.")
+]
+ImageRoot = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Pictures may be here, as well as in the input's folder.")
+]
+Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON Schema, which every reply then follows.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="Decides the draws of rows that sample and have no seed.")]
 
 logger = logging.getLogger(__name__)
 
@@ -75,15 +94,15 @@ def serve(
 @with_settings(ServerSettings, HandlerSettings)
 def batch(
     model: Model,
-    source: Annotated[Path, typer.Argument(metavar="IN", help="JSON Lines, CSV or Parquet.")],
+    source: Annotated[Path, typer.Argument(metavar="IN", help=SOURCE_HELP)],
     output: Annotated[Path, typer.Argument(metavar="OUT", help="A .jsonl or .csv file. If begun, it is resumed.")],
-    column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The prompt's column. Unset: inputs, messages or prompt.")
-    ] = None,
-    template: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Makes the prompt from columns: 'Summarise: {text}'.")
-    ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="Decides the draws of rows that sample and have no seed.")] = 0,
+    column: Column = None,
+    template: Template = None,
+    prompt: Prompt = None,
+    image_column: ImageColumn = None,
+    image_root: ImageRoot = None,
+    schema: Schema = None,
+    seed: Seed = 0,
     ray: Annotated[bool, typer.Option("--ray", help="Spread the job over a Ray cluster.")] = False,
     workers: Annotated[
         int | None,
@@ -96,19 +115,33 @@ def batch(
     """Answer a file of prompts. If the job is stopped, the same command resumes it.
 
     \b
-    Example:
+    Examples:
       handrail batch ./my-model prompts.csv replies.csv
+      handrail batch ./my-model receipts/ totals.jsonl --prompt 'Read this.' --schema receipt.json
     """
     from handrail.batch.job import here, make_order, run_job
+    from handrail.batch.output import begun_without_pictures
     from handrail.batch.rows import Recipe
 
     if workers and not ray:
         raise BatchError("--workers goes with --ray. Without Ray, one copy of the model uses the whole machine.")
     if ray and not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
         raise BatchError("--ray needs Ray Data: pip install 'handrail[ray]'.")
-    order = make_order(model, settings, source, Recipe(column, template), seed, handler)
+    if image_column is None and begun_without_pictures(output):
+        image_column = ""
+    order = make_order(
+        model,
+        settings,
+        source,
+        Recipe(column, template, prompt=prompt),
+        seed,
+        handler,
+        image_column=image_column,
+        image_root=image_root,
+        schema=read_schema(schema),
+    )
     began = time.monotonic()
-    with _progress(order.source.count) as progress:
+    with show_progress(order.source.count) as progress:
         if ray:
             from handrail.deploy.ray_data import on_ray
 
@@ -123,8 +156,21 @@ def batch(
     note(f"Generated {summary.generated_tokens:,} tokens in {time.monotonic() - began:,.1f} s, loading included.")
 
 
+def read_schema(file: Path | None) -> dict[str, Any] | None:
+    if file is None:
+        return None
+    try:
+        schema = parse_json(decode_text(file.read_bytes()))
+    except (OSError, ValueError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        raise BatchError(f"--schema {file} cannot be read as a file of JSON: {why}.") from None
+    if not isinstance(schema, dict):
+        raise BatchError(f"--schema {file} should hold a JSON Schema, which is an object.")
+    return schema
+
+
 @contextmanager
-def _progress(total: int) -> Iterator["Progress"]:
+def show_progress(total: int) -> Iterator["Progress"]:
     """A bar on a terminal, and a line now and then in a log. It starts at the first report, after the load."""
     from rich import progress
     from rich.console import Console

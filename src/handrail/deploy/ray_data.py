@@ -34,6 +34,9 @@ def on_ray(order: Order, skip: int, workers: int | None = None) -> Runs:
     settings = resolve_settings(order.settings)
     given = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
     model = str(Path(order.model).expanduser().resolve()) if Path(order.model).expanduser().is_dir() else order.model
+    for name, path in given.get("adapters", {}).items():
+        if Path(path).is_dir() and not Path(model, path).is_dir():
+            given["adapters"][name] = str(Path(path).resolve())
     order = replace(order, model=model, settings=given, source=replace(order.source, path=order.source.path.absolute()))
     with _connected() as alone:
         import ray.data
