@@ -295,8 +295,13 @@ class ModelConfig:
         return f"{self.lm_head.name}.weight"
 
     @property
+    def projections(self) -> list[Linear]:
+        """With each part of a joined layer by itself."""
+        return [module for module in self.modules() if isinstance(module, Linear)]
+
+    @property
     def linears(self) -> frozenset[str]:
-        return frozenset(module.name for module in self.modules() if isinstance(module, Linear))
+        return frozenset(linear.name for linear in self.projections)
 
     @property
     def attentions(self) -> list[Attention]:

@@ -10,6 +10,7 @@ from handrail.runners.fused.jit import I32, Code, Int, Module, Variable, compile
 from handrail.runners.fused.kernels import ForwardBatch
 from handrail.runners.fused.kernels.forward import Op, ThreadPool, forward
 from handrail.runners.fused.kernels.integer import QuantizeRows
+from handrail.runners.fused.kernels.lora import LoraExpand
 from handrail.runners.fused.kernels.matmul import Epilogue, Matmul
 from handrail.runners.fused.kernels.tiles import multiply_tile
 from handrail.runners.fused.machine import Target, optimized
@@ -52,6 +53,7 @@ def product(target, format, weight, inputs):
             Matmul.Args,
             source=rounded,
             weight=matrix.record(),
+            lora=record(LoraExpand),
             multiplier=1.0,
             epilogue=Epilogue.STORE,
             target=result,
@@ -60,7 +62,7 @@ def product(target, format, weight, inputs):
         ),
     ]
     ops = Op.array([record(Op, kernel=index, args=args, waits=True) for index, args in enumerate(steps)])
-    kernels = QuantizeRows(format, STRIDE), Matmul(format, STRIDE, INPUTS, lora=False)
+    kernels = QuantizeRows(format, STRIDE), Matmul(format, STRIDE, INPUTS)
     with closing(ThreadPool(compile_kernel(target, forward, kernels), 1)) as pool:
         for rows in (ROWS, 2, 1):  # the later ones write over the first rows, by other loops
             pool.run(ops, 0, len(steps), record(ForwardBatch, rows=rows))

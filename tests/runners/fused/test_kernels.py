@@ -9,7 +9,8 @@ from handrail.runners.fused.jit import F32Ptr, Float, Int, Module, Struct, compi
 from handrail.runners.fused.kernels.attention import HeadLayout, MergeAttention, PagedAttention
 from handrail.runners.fused.kernels.delta_net import DeltaRule
 from handrail.runners.fused.kernels.forward import default_threads, forward
-from handrail.runners.fused.kernels.matmul import LoraShrink, Matmul
+from handrail.runners.fused.kernels.lora import LoraShrink, expand, shrink
+from handrail.runners.fused.kernels.matmul import Matmul
 from handrail.runners.fused.kernels.rowwise import GatherLogitRows, Normalize, RopeAndCache
 from handrail.runners.fused.machine import Target, optimized
 
@@ -84,7 +85,7 @@ def test_the_kernels_compile_to_vector_code_for_arm():
     module, machine, stride = Module(target), target.machine(), 144
     layout = HeadLayout(num_heads=4, num_kv_heads=2, head_dim=16, row_stride=stride, gated=True)
     table = (
-        *(Matmul(format, stride, 128, lora=True) for format in (BFLOAT16, FLOAT16, INT4)),
+        *(Matmul(format, stride, 128) for format in (BFLOAT16, FLOAT16, INT4)),
         LoraShrink(stride),
         Normalize(64, 1e-5, stride),
         RopeAndCache(layout, 8, 1e-5, 1e-5, 1e-5),
@@ -94,6 +95,8 @@ def test_the_kernels_compile_to_vector_code_for_arm():
         GatherLogitRows(stride),
     )
     module.define(forward, ())
+    module.define(shrink, FLOAT16)
+    module.define(expand, FLOAT16)
     for kernel in table:
         module.define(kernel.run)
     assembly = machine.emit_assembly(optimized(str(module.ir), machine))

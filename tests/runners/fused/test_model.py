@@ -19,7 +19,7 @@ from handrail.engine.ngram_proposer import NgramProposer
 from handrail.loading.cache_layout import CacheSize
 from handrail.loading.versions import IS_5
 from handrail.models import MODEL_TYPES
-from handrail.runners.fused import program
+from handrail.runners.fused import adapter
 from handrail.runners.fused.formats import TIGHT
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.runner import FusedModel, FusedRunner
@@ -256,7 +256,7 @@ def test_gemma4_as_published(tmp_path):
 def test_dora_on_every_linear_layer_equals_peft(tmp_path, monkeypatch, family):
     options = {"r": 3, "lora_alpha": 1, "target_modules": "all-linear", "use_dora": True}
     reference = upload_adapter(tmp_path / "adapter", tmp_path / "base", model=built(family), **options)
-    monkeypatch.setattr(program, "_SHARD_VALUES", 32 * 50)
+    monkeypatch.setattr(adapter, "_SHARD_VALUES", 32 * 50)
     with fused(tmp_path / "adapter") as model:
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=3e-4)
 

@@ -280,6 +280,10 @@ class Struct:
     def __getitem__(self, index: Value) -> Self:
         return type(self)((self.address.pointer(I64) + index * len(self.fields)).address)
 
+    def is_set(self) -> Value:
+        """Whether Python passed a record here, and not None."""
+        return self.address > 0
+
     @classmethod
     def record(cls, **values: object) -> Record:
         return Record(cls, np.array(_words(_python_word, cls.fields, values), np.int64), values)
@@ -419,9 +423,11 @@ class Code:
 
     def call_compiled(self, callee: "Compiled", /, **values: object) -> None:
         self._module.callees.append(callee)
-        words = _words(_kernel_word, callee.parameters, values)
-        kind = ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()
-        self.builder.call(self.builder.inttoptr(I64(ctypes.cast(callee.native, ctypes.c_void_p).value), kind), words)
+        self._call_words(self.integer(callee.address), _words(_kernel_word, callee.parameters, values))
+
+    def call_at(self, address: Value, kernel: Callable[..., None], /, **values: object) -> None:
+        """Call `kernel` as it was compiled elsewhere, with any constants. See `Compiled.address`."""
+        self._call_words(address, _words(_kernel_word, _parameters(kernel), values))
 
     def call_address(self, address: Value) -> None:
         """Call a C function that takes nothing."""
@@ -476,6 +482,10 @@ class Code:
         low, high = (self.instruction(name, element, bits, *half) for half in halves)
         return low.lanes(range(2 * (low.width or 0)), high)
 
+    def _call_words(self, address: Value, words: list[Any]) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()
+        self.builder.call(self.builder.inttoptr(address.raw, kind), words)
+
     def _float_intrinsic(self, name: str, *arguments: Value) -> Value:
         first = arguments[0]
         suffix = f"v{first.width}f32" if first.width else "f32"
@@ -523,6 +533,11 @@ class Compiled:
     native: Any
     parameters: dict[str, Any]
     callees: "list[Compiled]"  # which so live as long as it does
+
+    @property
+    def address(self) -> int:
+        """Of its machine code, which lasts as long as this object."""
+        return ctypes.c_size_t.from_buffer(self.native).value
 
     def __call__(self, **values: object) -> None:
         self.native(*_words(_python_word, self.parameters, values))

@@ -5,6 +5,7 @@ import ctypes
 import math
 import mmap
 import sys
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from functools import cache
 from typing import Any
@@ -12,6 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+ArraySpec = tuple[tuple[int, ...], np.dtype[Any]]
+
+_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
 _AHEAD = 16 << 20
@@ -21,15 +25,26 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 def reserve(size: int) -> NDArray[np.uint8]:
     """On huge pages where the system has them, which spares a stream of weights most of its TLB misses."""
+    memory = _map(size + _HUGE_PAGE)
+    return memory[-address(memory) % _HUGE_PAGE :][:size]
+
+
+def zeros_together(shapes: Mapping[object, ArraySpec]) -> dict[object, NDArray[Any]]:
+    """Arrays of these shapes and types, in their order, and with no huge page that reaches past the last."""
+    size = sum(math.prod(shape) * dtype.itemsize + _LINE for shape, dtype in shapes.values())
+    arena = Arena(_map(size + _LINE))
+    return {key: arena.zeros(shape, dtype) for key, (shape, dtype) in shapes.items()}
+
+
+def _map(size: int) -> NDArray[np.uint8]:
     private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE}
     try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, **private)
+        mapping = mmap.mmap(-1, size, **private)
     except OSError as error:
         raise MemoryError(f"cannot reserve {size / 1e6:,.0f} MB: {error}") from error
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(mapping, np.uint8)
-    return memory[-address(memory) % _HUGE_PAGE :][:size]
+    return np.frombuffer(mapping, np.uint8)
 
 
 def _populate(pages: NDArray[np.uint8]) -> None:
@@ -55,8 +70,8 @@ def row_stride(width: int) -> int:
 class Arena:
     """Hands out arrays that are aligned to cache lines, from slabs that last as long as any of their arrays."""
 
-    def __init__(self) -> None:
-        self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
+    def __init__(self, slab: NDArray[np.uint8] | None = None) -> None:
+        self._slab = np.empty(0, np.uint8) if slab is None else slab
         self._used = self._populated = 0
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
@@ -64,7 +79,7 @@ class Arena:
         if self._used + size > len(self._slab):
             self._slab, self._used, self._populated = reserve(max(size, _SLAB)), 0, 0
         taken = self._slab[self._used :][:size]
-        self._used += -(-size // 64) * 64
+        self._used += -(-size // _LINE) * _LINE
         return taken.view(dtype).reshape(shape)
 
     def populate(self, latest: NDArray[Any], executor: Executor) -> None:

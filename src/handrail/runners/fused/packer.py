@@ -24,7 +24,7 @@ from handrail.runners.fused.formats import (
 )
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import tight
-from handrail.runners.fused.kernels.matmul import RANK_GROUP, Panels
+from handrail.runners.fused.kernels.matmul import Panels
 from handrail.runners.fused.kernels.packing import Packing, pack
 from handrail.runners.fused.kernels.tiles import panel_width
 from handrail.runners.fused.machine import Target
@@ -179,12 +179,6 @@ class Packer:
     def vector(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """Padded to whole panels."""
         return self._arena.copy(np.pad(as_float32(values), (0, self._width)))
-
-    def lora_a(self, weight: NDArray[Any]) -> NDArray[np.float32]:
-        """From [ranks, inputs] to the order that `LoraShrink` reads."""
-        lanes, (ranks, inputs) = self._target.lanes, weight.shape
-        padded = np.pad(as_float32(weight), ((0, -ranks % RANK_GROUP), (0, -inputs % lanes)))
-        return self._arena.copy(padded.reshape(len(padded) // RANK_GROUP, RANK_GROUP, -1, lanes).swapaxes(1, 2))
 
     def pack(self, weight: Weight, format: Format) -> Matrix:
         return self.pack_pieces(weight, format, weight.shape[1])[0]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +13,13 @@ from handrail.loading.plan import Quantize
 from handrail.loading.repo import some
 from handrail.loading.tensor_files import as_float32
 from handrail.models.config import SCORE, Linear
-from handrail.runners.fused.formats import FLOAT32, INT4, Format, format_for
+from handrail.runners.fused.formats import INT4, Format, format_for
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel
 from handrail.runners.fused.kernels.forward import Op, compile_task
 from handrail.runners.fused.kernels.integer import QuantizeRows
-from handrail.runners.fused.kernels.matmul import Epilogue, LoraShrink, Matmul, task_rows
+from handrail.runners.fused.kernels.lora import MAX_PLACES, LoraExpand, LoraShrink
+from handrail.runners.fused.kernels.matmul import Epilogue, Matmul, task_rows
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena, row_stride
 from handrail.runners.fused.packer import Matrix, Packer, UnreadRows, Weight, input_moments
@@ -28,7 +28,6 @@ from handrail.runners.fused.support import activation_stride, description_of, se
 Rows = NDArray[np.float32]
 
 _MAX_DEPTH = 2560  # a deeper projection into the hidden state is cut into several, to leave the L2 cache room for rows
-_SHARD_VALUES = 1 << 24  # of a layer's weights at a time, in working out DoRA's scales
 
 
 class Projection(NamedTuple):
@@ -38,13 +37,6 @@ class Projection(NamedTuple):
     target: Rows
     epilogue: Epilogue = Epilogue.STORE
     multiplier: float = 1.0
-
-
-class _LoraExpand(NamedTuple):
-    """A layer's LoRA B matrix, and the columns of the shrunk rows that it multiplies."""
-
-    source: Rows
-    b: Matrix
 
 
 class Program:
@@ -65,13 +57,12 @@ class Program:
         self._config = config = description_of(checkpoint)
         self._weights, self._quantize, self._target = checkpoint.weights, quantize, target
         self._calibrate = calibrate
-        self._lora = checkpoint.adapter.lora if checkpoint.adapter else {}
-        self._unused = {*self._weights, *self._lora}
+        self._lora_layers = {linear: index for index, linear in enumerate(config.projections)}
+        self._unused = set(self._weights)
         self._sensitive = sensitive_tensors(config)
         self._arena = Arena()
         self._packer = Packer(target, self._arena, executor)
         self._rows, self.stride = rows, activation_stride(config)
-        self._shrunk = self.buffer()
         self._rounded = self.buffer()  # the inputs of the latest integer product
         self._ops: list[Record] = []
         self._compiler = ThreadPoolExecutor(1)  # works while weights are repacked; LLVM takes one thread at a time
@@ -105,29 +96,26 @@ class Program:
 
     def linears(self, source: Rows, *projections: Projection) -> None:
         """Linear layers of one format that read the same rows."""
-        loras = self._lora_shrink(source, [projection.linear for projection in projections])
+        lora_places = self._lora_shrink(source, [projection.linear for projection in projections])
         for place, projection in enumerate(projections):
             linear, inputs = projection.linear, projection.linear.in_features
             name = self._use(f"{linear.name}.weight")
-            bias, lora, dora_scales = self._bias(linear), loras.get(linear), self._dora_scales(linear, name)
             waits = place == 0 or projection.epilogue is not Epilogue.STORE
             can_cut = len(projections) == 1 and projection.epilogue in (Epilogue.STORE, Epilogue.ADD)
             pieces = -(-inputs // _MAX_DEPTH) if can_cut else 1
             depth = -(-inputs // pieces // 64) * 64
             for index, matrix in enumerate(self._pieces(name, linear.outputs, depth, source)):
                 rows = self._inputs(source[:, index * depth :], matrix, again=place > 0)
-                self._matmul(rows, matrix, projection, bias, lora, dora_scales, waits)
-                # The first piece has added the bias and the LoRA.
-                projection, bias, lora = projection._replace(epilogue=Epilogue.ADD), None, None
+                self._matmul(rows, matrix, projection, lora_places[linear.name], first_piece=index == 0, waits=waits)
 
     def output(self, source: Rows, embeddings: Matrix) -> None:
         """The output layer, which fills `logits`."""
         config = self._config
         name, linear = config.output if config.output in self._weights else config.embeddings, config.lm_head
         head = embeddings if name == config.embeddings else self.vocabulary(name)
-        lora, dora_scales = self._lora_shrink(source, [linear]).get(linear), self._dora_scales(linear, name)
+        [lora_place] = self._lora_shrink(source, [linear]).values()
         logits = Projection(linear, self.logits, multiplier=config.logit_multiplier)
-        self._matmul(self._inputs(source, head), head, logits, self._bias(linear), lora, dora_scales, waits=True)
+        self._matmul(self._inputs(source, head), head, logits, lora_place, first_piece=True, waits=True)
 
     def _pieces(self, name: str, outputs: range, depth: int, source: Rows) -> list[Matrix]:
         packer, format = self._packer, self._format(name)
@@ -157,62 +145,35 @@ class Program:
             self.add(kernel, source=source, inputs=matrix.inputs, target=self._rounded)
         return self._rounded
 
-    def _lora_shrink(self, source: Rows, linears: list[Linear]) -> dict[Linear, _LoraExpand]:
-        """Multiply by the A matrices of those layers that have a LoRA, all at once.
-
-        The adapter stays apart and in float32: merged into 16-bit weights, much of it would be rounded away.
-        """
-        adapted = {linear.name: self._lora[self._use(linear.name)] for linear in linears if linear.name in self._lora}
-        if not adapted:
-            return {}
-        # An even rank fills both halves of B, which then reads no column but its own.
-        factors = [np.pad(lora.a, ((0, len(lora.a) % 2), (0, 0))) for lora in adapted.values()]
-        packed = self._packer.lora_a(np.concatenate(factors))
-        self.bytes_per_step += packed.nbytes
-        groups, vectors, _, lanes = packed.shape
-        kernel = LoraShrink(self.stride)
-        self.add(kernel, source=source, lora_a=packed, groups=groups, depth=vectors * lanes, target=self._shrunk)
-        starts, expands = dict(zip(adapted, accumulate(map(len, factors), initial=0), strict=False)), {}
-        for linear in linears:
-            if lora := adapted.get(linear.name):
-                b = self._packer.pack(_rows_of(lora.b, linear.outputs) * np.float32(lora.scale), FLOAT32)
-                expands[linear] = _LoraExpand(self._shrunk[:, starts[linear.name] :], b)
-        return expands
-
-    def _dora_scales(self, linear: Linear, name: str) -> Rows | None:
-        """DoRA gives each row of the adapted weights a trained length. Their own lengths never change."""
-        lora = self._lora.get(linear.name)
-        if lora is None or lora.magnitude is None:
-            return None
-        lengths = []
-        for part in _shards(linear.outputs, linear.in_features):
-            adapted = (_rows_of(lora.b, part) * np.float32(lora.scale)) @ lora.a
-            adapted += as_float32(self._weights.read(name, part))
-            lengths.append(np.linalg.norm(adapted, axis=1))
-        return self.vector(_rows_of(lora.magnitude, linear.outputs) / np.concatenate(lengths))
+    def _lora_shrink(self, source: Rows, linears: list[Linear]) -> dict[str, int]:
+        """Returns each layer's place among the shrunk rows. The parts of a joined layer share one."""
+        layers = {linear.name: self._lora_layers[linear] for linear in linears}
+        assert len(layers) <= MAX_PLACES
+        self.add(
+            LoraShrink(self.stride),
+            source=source,
+            inputs=linears[0].in_features,
+            layers=np.array(list(layers.values()), np.int64),
+            places=len(layers),
+            gathered=self.logit_rows_only,
+        )
+        return {name: place for place, name in enumerate(layers)}
 
     def _matmul(
-        self,
-        source: Rows,
-        matrix: Matrix,
-        projection: Projection,
-        bias: Rows | None,
-        lora: _LoraExpand | None,
-        dora_scales: Rows | None,
-        waits: bool,
+        self, source: Rows, matrix: Matrix, projection: Projection, lora_place: int, first_piece: bool, waits: bool
     ) -> None:
-        self.bytes_per_step += matrix.nbytes + (lora.b.nbytes if lora else 0)
+        """A matrix's first piece adds the bias and the LoRA, and the others add to its result."""
+        self.bytes_per_step += matrix.nbytes
+        layer = self._lora_layers[projection.linear]
         self.add(
-            Matmul(matrix.format, self.stride, max(matrix.inputs, _MAX_DEPTH), lora is not None),
+            Matmul(matrix.format, self.stride, max(matrix.inputs, _MAX_DEPTH)),
             waits=waits,
             source=source,
             weight=matrix.record(),
-            bias=bias,
-            lora_source=lora.source if lora else None,
-            lora_b=lora.b.record() if lora else None,
-            dora_scales=dora_scales,
+            bias=self._bias(projection.linear) if first_piece else None,
+            lora=LoraExpand.record(layer=layer, place=lora_place, adds=first_piece, gathered=self.logit_rows_only),
             multiplier=projection.multiplier,
-            epilogue=projection.epilogue,
+            epilogue=projection.epilogue if first_piece else Epilogue.ADD,
             target=projection.target,
             target_stride=projection.target.shape[1],
             task_rows=task_rows(self._target, matrix.format, matrix.inputs),
@@ -226,7 +187,7 @@ class Program:
         self._ops.append(Op.record(kernel=index, args=record, waits=waits, logit_rows_only=self.logit_rows_only))
 
     def _bias(self, linear: Linear) -> Rows | None:
-        return self.vector(_rows_of(self.read(f"{linear.name}.bias"), linear.outputs)) if linear.bias else None
+        return self.vector(self.read(f"{linear.name}.bias")[linear.outputs]) if linear.bias else None
 
     def _format(self, name: str) -> Format:
         quantize = "none" if name == SCORE else self._quantize  # a head is tiny, and its every row counts
@@ -235,12 +196,3 @@ class Program:
     def _use(self, name: str) -> str:
         self._unused.discard(name)
         return name
-
-
-def _rows_of(values: Rows, rows: range) -> Rows:
-    return values[rows.start : rows.stop]
-
-
-def _shards(rows: range, width: int) -> list[range]:
-    size = max(1, _SHARD_VALUES // width)
-    return [rows[start : start + size] for start in range(0, len(rows), size)]

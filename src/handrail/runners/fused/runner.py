@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from handrail.core.request import Request
 from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
+from handrail.loading.adapter import Adapter
 from handrail.loading.cache_layout import CacheSize
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.memory import kv_cache_room
 from handrail.loading.plan import Quantize
+from handrail.runners.fused.adapter import FusedAdapter, lora_batch
 from handrail.runners.fused.cache import Cache, cache_layout
 from handrail.runners.fused.decoder import Decoder, Tokens
 from handrail.runners.fused.jit import Record, compile_kernel
@@ -52,7 +54,7 @@ class FusedRunner:
             num_blocks=size.num_blocks,
             max_batched_tokens=MAX_BATCHED_TOKENS,
             speculative_budget=6,
-            step_bytes=self.model.program.bytes_per_step,
+            step_bytes=self.model.program.bytes_per_step + (own.nbytes if (own := self.model.own_adapter) else 0),
             num_window_blocks=size.num_window_blocks,
             sliding_window=config.sliding_window,
             num_states=size.num_states,
@@ -61,6 +63,9 @@ class FusedRunner:
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         return [sample(work, logits) for work, logits in zip(works, self.model.forward(works), strict=True)]
+
+    def load_adapter(self, adapter: Adapter) -> FusedAdapter:
+        return self.model.load_adapter(adapter)
 
     def release(self, sequence: int) -> None:
         """Nothing is kept outside the engine's blocks and states."""
@@ -83,8 +88,9 @@ class FusedModel:
         cache: Cache | None = None,
     ) -> None:
         config = description_of(checkpoint)
-        self._vocab_size, self._rope_switch, self._threads = config.vocab_size, config.rope_switch, threads
-        self._num_logits = config.lm_head.out_features
+        self._rope_switch, self._num_logits, self._threads = config.rope_switch, config.lm_head.out_features, threads
+        self._config, self._weights, self._target = config, checkpoint.weights, target
+        self.own_adapter = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
         self.cache = cache or Cache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
         with ThreadPoolExecutor(threads) as executor:
             self.program = Program(checkpoint, quantize, target, MAX_BATCHED_TOKENS, executor)
@@ -98,18 +104,27 @@ class FusedModel:
 
     def forward(self, works: Sequence[Work]) -> list[NDArray[np.float32]]:
         """For each work, its `logit_rows` rows of logits. The next call overwrites them."""
-        self._pool.run(self.program.ops, 0, self.program.num_ops, self._prepare(works))
-        logits, ends = self.program.logits, accumulate(work.logit_rows for work in works)
-        return [logits[end - work.logit_rows : end, : self._num_logits] for work, end in zip(works, ends, strict=True)]
+        order = sorted(range(len(works)), key=lambda index: id(self._adapter(works[index])))
+        self._pool.run(self.program.ops, 0, self.program.num_ops, self._prepare([works[index] for index in order]))
+        ends = dict(zip(order, accumulate(works[index].logit_rows for index in order), strict=True))
+        logits = self.program.logits[:, : self._num_logits]
+        return [logits[ends[index] - work.logit_rows : ends[index]] for index, work in enumerate(works)]
+
+    def load_adapter(self, adapter: Adapter) -> FusedAdapter:
+        """It touches nothing that a step does, so any thread may call it."""
+        return FusedAdapter(adapter, self._config, self._weights, self._target)
 
     def close(self) -> None:
         self._pool.close()
+
+    def _adapter(self, work: Work) -> FusedAdapter | None:
+        return work.request.adapter.weights if work.request.adapter else self.own_adapter
 
     def _calibrate(self, checkpoint: Checkpoint) -> None:
         """Run a sample through the model, and round each int4 matrix just as the sample reaches it."""
         if not self.program.unfilled:
             return
-        ids = calibration_sample(checkpoint.tokenizer, self._vocab_size)
+        ids = calibration_sample(checkpoint.tokenizer, self._config.vocab_size)
         work = Work(0, Request.from_token_ids(ids), ids, 0, len(ids), _CALIBRATION_BLOCKS, score=True)
         batch = self._prepare([replace(work, window_table=_CALIBRATION_BLOCKS, state_targets=((len(ids), 0),))])
         for first, stop in pairwise([0, *self.program.unfilled]):
@@ -121,6 +136,7 @@ class FusedModel:
         token_ids: list[int] = []
         long: list[bool] = []
         places: list[tuple[int, ...]] = []
+        adapters: list[FusedAdapter | None] = []
         logit_rows: list[int] = []
         segments: list[Record] = []
         starts = list(accumulate((work.size for work in works), initial=0))
@@ -129,11 +145,13 @@ class FusedModel:
             token_ids += work.tokens
             long += [len(work.token_ids) > (self._rope_switch or math.inf)] * work.size
             places += self._places(work)
+            adapters += [self._adapter(work)] * work.size
             segments += self._segments(work, start, len(logit_rows))
             logit_rows += range(stop - work.logit_rows, stop)
         positions, blocks, window_blocks, state_sources, state_targets = np.array(places, np.int64).T.copy()
         self._decoder.set_inputs(Tokens(token_ids, positions, np.array(long)))
         longest = max(work.start + work.size for work in works)
+        lora = lora_batch(adapters)
         return ForwardBatch.record(
             rows=len(token_ids),
             positions=positions,
@@ -148,6 +166,8 @@ class FusedModel:
             num_segments=len(segments),
             segments=Segment.array(segments),
             num_splits=self._decoder.num_splits(len(token_ids), len(segments), longest, self._threads),
+            lora=lora,
+            logit_lora=lora if len(logit_rows) == len(adapters) else lora_batch([adapters[row] for row in logit_rows]),
         )
 
     def _places(self, work: Work) -> Iterator[tuple[int, int, int, int, int]]:

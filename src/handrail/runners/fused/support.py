@@ -8,7 +8,6 @@ from handrail.loading.config import stored_quantization
 from handrail.loading.plan import Quantize
 from handrail.loading.tensor_files import FLOATS
 from handrail.models import MODEL_TYPES, ModelConfig
-from handrail.models.config import Linear
 from handrail.runners.fused.formats import HALVES, format_for
 from handrail.runners.fused.memory import row_stride
 
@@ -45,8 +44,7 @@ def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
             continue
         format = format_for(weights.dtype(name), quantize, sensitive=name in sensitive)
         total += shape[0] * HALVES * format.slices(shape[1]) * format.slice_bytes
-    adapters = checkpoint.adapter.lora.values() if checkpoint.adapter else ()
-    return total + sum(4 * (lora.a.size + lora.b.size) for lora in adapters)
+    return total + (checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0)
 
 
 def description_of(checkpoint: Checkpoint) -> ModelConfig:
@@ -58,14 +56,14 @@ def description_of(checkpoint: Checkpoint) -> ModelConfig:
 
 def sensitive_tensors(config: ModelConfig) -> set[str]:
     """Those that never go below 8 bits."""
-    names = {f"{module.name}.weight" for module in config.modules() if isinstance(module, Linear) and module.sensitive}
+    names = {f"{linear.name}.weight" for linear in config.projections if linear.sensitive}
     tables = [config.per_layer_embeddings.table.name] if config.per_layer_embeddings else []
     return {*names, *tables, config.embeddings, config.output}
 
 
 def activation_stride(config: ModelConfig) -> int:
     """Floats from one token's row to the next. It is the same in every buffer, so that one kernel reads them all."""
-    linears = [module for module in config.modules() if isinstance(module, Linear) and module != config.lm_head]
+    linears = [linear for linear in config.projections if linear != config.lm_head]
     return row_stride(max(max(linear.in_features, len(linear.outputs)) for linear in linears))
 
 
@@ -78,9 +76,6 @@ def _missing_option(checkpoint: Checkpoint, config: ModelConfig) -> str | None:
         return "query heads that do not divide among the key heads"
     if config.per_layer_embeddings and config.per_layer_embeddings.table.shape[0] < config.vocab_size:
         return "tokens without per-layer embeddings"
-    ranks = [len(lora.a) for lora in checkpoint.adapter.lora.values()] if checkpoint.adapter else []
-    if 3 * max(ranks, default=0) + 32 > activation_stride(config):  # queries, keys and values share one buffer of ranks
-        return "a LoRA rank near the layers' own width"
     if any(checkpoint.weights.dtype(name) not in FLOATS for name in checkpoint.weights):
         return "integer or 8-bit tensors"
     return None

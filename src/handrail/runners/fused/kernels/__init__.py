@@ -6,7 +6,7 @@ Tiles, threads and the other tokens of a step decide when a sum is computed, nev
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from handrail.runners.fused.jit import Code, I64Ptr, Int, Struct, Value
+from handrail.runners.fused.jit import BytePtr, Code, F32Ptr, Float, I64Ptr, Int, Struct, Value
 
 
 class Segment(Struct):
@@ -19,6 +19,33 @@ class Segment(Struct):
     logit_row: Int  # where the first of those is, once they are gathered
     block_table: I64Ptr
     window_table: I64Ptr
+
+
+class LoraLayer(Struct):
+    """What one adapter has for one of `ModelConfig.projections`."""
+
+    rank: Int  # 0 for nothing
+    scale: Float
+    a: BytePtr  # [block of ranks, vector of inputs, rank, lane]; the last block may have fewer ranks
+    b: BytePtr  # [panel, rank, column]
+    dora_scales: F32Ptr  # or None
+    shrink: Int  # the addresses of the functions in `lora` that read the types of `a` and `b`
+    expand: Int
+
+
+class LoraGroup(Struct):
+    """Consecutive rows that have the same adapter."""
+
+    start: Int
+    stop: Int
+    layers: LoraLayer
+
+
+class LoraBatch(Struct):
+    num_groups: Int
+    groups: LoraGroup
+    max_rank: Int
+    shrunk: F32Ptr  # [row, place, max_rank], where a place is one of the layers that read the same rows
 
 
 class ForwardBatch(Struct):
@@ -39,6 +66,11 @@ class ForwardBatch(Struct):
     num_segments: Int
     segments: Segment
     num_splits: Int  # tasks that share a segment's history; see `attention`
+    lora: LoraBatch  # None if no row has an adapter
+    logit_lora: LoraBatch  # the same for the rows that need logits, once they are gathered
+
+    def adapters(self, gathered: Value) -> LoraBatch:
+        return LoraBatch((gathered > 0).select(self.logit_lora.address, self.lora.address))
 
 
 class Kernel(ABC):

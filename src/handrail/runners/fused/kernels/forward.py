@@ -62,7 +62,7 @@ def forward(code: Code, table: Sequence[Kernel], *, launch: Launch, thread: Int)
         with code.when(op.waits > 0):
             _wait(code, launch, finished, earlier.get())
         done = Variable(code.integer(0))
-        for turn in code.range(0, threads):
+        for turn in code.range(0, (tasks > 0).select(threads, 0)):
             owner = (thread + turn) % threads
             start, stop = (tasks * owner).ceil_div(threads), (tasks * (owner + 1)).ceil_div(threads)
             claimed = finished + (owner * launch.stop + index + _LINE)
@@ -161,3 +161,4 @@ class ThreadPool:
     def _work(self, number: int, launches: "queue.SimpleQueue[Record | None]") -> None:
         while (launch := launches.get()) is not None:
             self._compiled(launch=launch, thread=number)
+            del launch  # or an idle thread would keep the last step's adapters in memory

@@ -1,9 +1,9 @@
-"""Linear layers: the product with a packed matrix, and with a LoRA's two factors."""
+"""Linear layers: the product with a packed matrix."""
 
 from dataclasses import dataclass
 from enum import IntEnum
 
-from handrail.runners.fused.formats import BFLOAT16, FLOAT32, GROUP, HALVES, TIGHT, Format
+from handrail.runners.fused.formats import BFLOAT16, GROUP, HALVES, TIGHT, Format
 from handrail.runners.fused.jit import (
     I8,
     I32,
@@ -22,16 +22,14 @@ from handrail.runners.fused.jit import (
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, tight
 from handrail.runners.fused.kernels.activations import gelu, silu
 from handrail.runners.fused.kernels.integer import GROUP_WORDS
+from handrail.runners.fused.kernels.lora import LoraExpand
 from handrail.runners.fused.kernels.tiles import FEW_ROWS, multiply_tile, panel_width, tile_rows
 from handrail.runners.fused.machine import Target
 
-RANK_GROUP = 4  # of a LoRA's ranks, in one task
 _SHARED_UNPACKING = 3  # tiles
 _NEAR = 3072  # bytes: how far ahead a lone stream of weights is prefetched
 _NEARER = 1024  # and each of two
 _L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
-_SHRINK_TILE = 3  # rows; with RANK_GROUP, the sums fit the registers of every target
-_SHRINK_TASK = 48  # rows
 
 
 def task_rows(target: Target, format: Format, inputs: int) -> int:
@@ -68,7 +66,7 @@ class Epilogue(IntEnum):
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
-    """target = epilogue(((source @ weight.T + lora_source @ lora_b.T) * dora_scales + bias) * multiplier)
+    """target = epilogue((adapted(source @ weight.T) + bias) * multiplier)
 
     One task is some rows times one panel.
     """
@@ -76,15 +74,12 @@ class Matmul(Kernel):
     format: Format
     stride: int  # of the sources' rows
     max_inputs: int
-    lora: bool
 
     class Args(Struct):
         source: F32Ptr  # for int8 and int4, what `QuantizeRows` made of it
         weight: Panels
         bias: F32Ptr  # or None
-        lora_source: F32Ptr  # what `LoraShrink` made of the source
-        lora_b: Panels
-        dora_scales: F32Ptr  # or None
+        lora: LoraExpand
         multiplier: Float
         epilogue: Int
         target: F32Ptr
@@ -95,8 +90,8 @@ class Matmul(Kernel):
         return args.weight.panels * rows.ceil_div(args.task_rows)
 
     def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
-        lanes, width, most = code.target.lanes, panel_width(code.target), tile_rows(code.target)
-        sums, lora_sums = code.stack(HALVES * most * width), code.stack(HALVES * most * width)
+        width, most = panel_width(code.target), tile_rows(code.target)
+        sums = code.stack(HALVES * most * width)
         scratch = code.stack((self.max_inputs + 16) * width // BFLOAT16.cell_weights, I32)
         panels = args.weight.panels
         panel, band, bands = task % panels, task // panels, rows.ceil_div(args.task_rows)
@@ -105,29 +100,23 @@ class Matmul(Kernel):
         start = rows * band // bands
         height = rows * (band + 1) // bands - start
         tiles = height.ceil_div(tile_rows(code.target, self.format))
-        products = [(self.format, args.weight, args.source, sums)]
-        if self.lora:
-            products.append((FLOAT32, args.lora_b, args.lora_source, lora_sums))
         for tile in code.range(0, tiles):
             first = start + height * tile // tiles
             size = start + height * (tile + 1) // tiles - first
-            for format, matrix, source, result in products:
-                code.call(
-                    _product,
-                    format,
-                    self.stride,
-                    source=source + first * self.stride,
-                    rows=size,
-                    matrix=matrix,
-                    panel=panel,
-                    sums=result,
-                    tile=tile,
-                    tiles=tiles,
-                    scratch=scratch,
-                )
-            if self.lora:
-                for offset in code.range(0, size * width, lanes):
-                    sums[offset] = (sums + offset).load(lanes) + (lora_sums + offset).load(lanes)
+            code.call(
+                _product,
+                self.format,
+                self.stride,
+                source=args.source + first * self.stride,
+                rows=size,
+                matrix=args.weight,
+                panel=panel,
+                sums=sums,
+                tile=tile,
+                tiles=tiles,
+                scratch=scratch,
+            )
+            args.lora.apply(code, batch, first, size, panel, sums)
             for row in code.range(0, size):
                 target = args.target + ((first + row) * args.target_stride + panel * width)
                 _epilogue(code, args, (sums + row * width).load(width), panel * width, target)
@@ -135,8 +124,6 @@ class Matmul(Kernel):
 
 def _epilogue(code: Code, args: Matmul.Args, total: Value, column: Value, target: Pointer) -> None:
     result = Variable(total)
-    with code.when(args.dora_scales.is_set()):
-        result.set(total * (args.dora_scales + column).load(total.width))
     with code.when(args.bias.is_set()):
         result.set(result.get() + (args.bias + column).load(total.width))
     result.set(result.get() * args.multiplier)
@@ -214,46 +201,3 @@ def _product(
     code.prefetch(scales + width, level=1)
     code.prefetch(entries + 32, level=1)
     tight.correct(code, entries, starts[1] - starts[0], scales, source, stride, rows, sums, width)
-
-
-@dataclass(frozen=True)
-class LoraShrink(Kernel):
-    """target = source @ lora_a.T. One task is some rows times one group of ranks.
-
-    A has too few outputs to fill panels, or to share them among threads, so here a vector runs along the inputs.
-    """
-
-    stride: int
-
-    class Args(Struct):
-        source: F32Ptr
-        lora_a: F32Ptr  # [group of ranks, vector of inputs, rank, lane]
-        groups: Int
-        depth: Int  # the inputs, padded to fill the last vector
-        target: F32Ptr
-
-    def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
-        return args.groups * rows.ceil_div(_SHRINK_TASK)
-
-    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
-        lanes = code.target.lanes
-        group, start = task % args.groups, task // args.groups * _SHRINK_TASK
-        stop = rows.at_most(start + _SHRINK_TASK)
-        weights = args.lora_a + group * args.depth * RANK_GROUP
-        for first in code.range(start, stop, _SHRINK_TILE):
-            # A short tile repeats its last row, and stores the same sums again.
-            offsets = [(first + index).at_most(stop - 1) * self.stride for index in range(_SHRINK_TILE)]
-            sources = [args.source + offset for offset in offsets]
-            totals = [[Variable(code.floats(0, lanes)) for _ in sources] for _ in range(RANK_GROUP)]
-            for column in code.range(0, args.depth, lanes):
-                cells = weights + column * RANK_GROUP
-                for line in range(0, 4 * RANK_GROUP * lanes, 64):
-                    code.prefetch(cells.cast(I8) + (_NEAR + line), level=1)
-                inputs = [(source + column).load(lanes) for source in sources]
-                for rank, sums in enumerate(totals):
-                    weight = (cells + rank * lanes).load(lanes)
-                    for value, total in zip(inputs, sums, strict=True):
-                        total.set(code.multiply_add(weight, value, total.get()))
-            for rank, sums in enumerate(totals):
-                for offset, total in zip(offsets, sums, strict=True):
-                    args.target[offset + group * RANK_GROUP + rank] = total.get().sum()
