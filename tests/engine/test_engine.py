@@ -5,11 +5,14 @@ from contextlib import closing
 from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.core.errors import ClosedError, EngineError, OverloadedError
+from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
+from handrail.core.identity import Identity
+from handrail.core.request import ImageSpan, LoadedAdapter
 from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
 from handrail.engine.draft_policy import DraftPolicy
@@ -20,6 +23,7 @@ from tests.support.requests import request_for
 pytestmark = pytest.mark.once
 
 STEMS = [tuple(range(10, 60)), (*range(10, 31), *range(100, 130)), (5,) * 50]
+PLACES = [(0, 2), (12, 14), (26, 3)]  # of images: where each starts, and its size
 
 
 def engine_on(runner, draft_model=None, **options):
@@ -70,6 +74,11 @@ def streamers(draw):
     request = request_for(prompt, 1, eos_token_ids=ends, decoder_input_details=draw(st.integers(0, 5)) == 0)
     request = replace(request, params=request.params.replace(max_new_tokens=draw(st.integers(0, 40))))
     request = replace(request, cache_salt=draw(st.sampled_from([None, None, "a"])), turn_ends=(len(stem),))
+    if shift := draw(st.sampled_from([0, 0, 0, 1, 2])):
+        request = replace(request, adapter=LoadedAdapter(Identity("same name", "base", str(shift)), shift))
+    if len(stem) > 30 and (digest := draw(st.sampled_from([None, "1", "2"]))):
+        spans = [ImageSpan(digest, start, np.zeros((size, 1)), None, digest == "2") for start, size in PLACES]
+        request = replace(request, image_spans=tuple(spans))
     return Collector(request, stop_at=draw(st.none() | st.integers(1, 30)))
 
 
@@ -126,6 +135,9 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
 
         runner.before_step = inspect
         for together in rounds:
+            for streamer in together:
+                if streamer.request.image_spans and (max_batched_tokens < 14 or window[1] == 2):
+                    streamer.request = replace(streamer.request, image_spans=())  # which is refused
             handles += engine.submit([(streamer.request, streamer) for streamer in together])
             for streamer in together:
                 streamer.wait()
@@ -144,6 +156,13 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
             assert tuple(token.logprob for token in ending.prefill[1:]) == tuple(
                 -float(token) for token in streamer.request.prompt_token_ids[1:]
             )
+
+
+@pytest.mark.parametrize("room", [{"max_batched_tokens": 39}, {"sliding_window": 20, "num_window_blocks": 3}])
+def test_an_image_that_no_step_can_hold_is_refused(room):
+    request = replace(request_for(STEMS[0]), image_spans=(ImageSpan("1", 5, np.zeros((40, 1)), None, True),))
+    with engine_on(FakeRunner(**room)) as engine, pytest.raises(InputError, match="image of 40 tokens"):
+        submit(engine, request)
 
 
 def test_a_small_cache_preempts_and_still_answers():

@@ -15,8 +15,18 @@ def next_token(token_ids):
     return token_ids[-3] if len(token_ids) > 2 and mixed % 4 else mixed % 7
 
 
+def as_read(request, token_ids):
+    """What the model makes of each token, which also depends on the adapter and on the image there."""
+    inputs = list(token_ids)
+    for span in request.image_spans:
+        inputs[span.start : span.stop] = [int(span.digest)] * len(inputs[span.start : span.stop])
+    if request.adapter:
+        inputs[0] += request.adapter.weights
+    return inputs
+
+
 def reply_to(request):
-    token_ids = list(request.prompt_token_ids)
+    token_ids = as_read(request, request.prompt_token_ids)
     for _ in range(request.params.max_new_tokens):
         token_ids.append(next_token(token_ids))
         if token_ids[-1] in request.eos_token_ids:
@@ -37,6 +47,8 @@ class FakeRunner:
         assert self.gate.acquire(timeout=20)
         self.before_step(works)
         self.steps.append(list(works))
+        for work in works:
+            assert not any(s.bidirectional and s.start < work.stop < s.stop for s in work.request.image_spans)
         self._write(self.cache, works, lambda work: (work.block_table, work.copy))
         if self.capabilities.num_window_blocks:
             self._write(self.windows, works, lambda work: (work.window_table, work.window_copy))
@@ -51,7 +63,7 @@ class FakeRunner:
         for source, target in filter(None, (tables(work)[1] for work in works)):
             cache[target] = dict(cache[source])
         for work in works:
-            token_ids = [*work.token_ids[: work.start], *work.tokens]
+            token_ids = as_read(work.request, [*work.token_ids[: work.start], *work.tokens])
             for position in range(work.start, len(token_ids)):
                 # As with real keys, an entry is right only after the same tokens.
                 block = cache.setdefault(tables(work)[0][position // BLOCK_SIZE], {})

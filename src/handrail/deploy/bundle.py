@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from importlib.resources import files as package_files
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from handrail.core.errors import BundleError
 from handrail.core.files import write_atomically
@@ -18,7 +20,9 @@ from handrail.core.settings import FILE_NAME, SettingsSources
 from handrail.core.version import VERSION
 from handrail.deploy import container, settings_file
 from handrail.handler_file import HANDLER_FILE, overrides_call, syntax_error
-from handrail.loading.repo import read_start, read_text
+from handrail.loading.find import open_repo
+from handrail.loading.named_adapter import find_adapter
+from handrail.loading.repo import Folder, read_start, read_text
 from handrail.report import Report, check_model
 from handrail.server.hosts import CUSTOM_CALL_WARNING
 
@@ -41,6 +45,8 @@ import handrail  # noqa: E402
 class EndpointHandler(handrail.EndpointHandler):
     """For your own code on every route, define preprocess(self, request) and postprocess(self, request, text)."""
 '''
+# The rest of an adapter's folder is a trainer's state, or has been checked to be the same as the base's.
+_ADAPTER_FILE = re.compile(r"adapter_model\.(safetensors|bin)|(adapter|(pre)?processor)_config\.json", re.IGNORECASE)
 # The machine that makes a bundle says nothing of the one that will run it.
 _ROOMY = "h100x8"
 
@@ -49,7 +55,7 @@ _ROOMY = "h100x8"
 class Bundle:
     root: Path
     report: Report
-    files: dict[str, bytes]  # all four, as they should be
+    files: dict[str, bytes]  # as they should be, by their paths from the root
     displaced: frozenset[str]  # files of the user's, to be kept under another name
     model_folders: list[Path]
     warnings: list[str]
@@ -72,10 +78,14 @@ def plan_bundle(
     if preset and "system_prompt" not in settings:
         text, remarks = settings_file.keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
     text = settings_file.with_values(text, settings)
+    adapters = _find_adapters(root, sources.resolve().adapters if "adapters" in settings else {})
+    homes, copies = _carry(root, adapters)
+    text = settings_file.with_values(text, {"adapters": homes} if homes else {})
 
     # One that loads the archive began as ours, and may hold the user's subclass by now.
     theirs = handler is not None and ARCHIVE.encode() not in handler
     foreign = {HANDLER_FILE: theirs, ARCHIVE: (root / ARCHIVE).exists() and not _is_our_archive(root / ARCHIVE)}
+    foreign |= {name: _bytes(root / name) not in (None, data) for name, data in copies.items()}
     displaced |= {name for name, is_foreign in foreign.items() if is_foreign}
     if displaced and not force:
         names = " and ".join(sorted(displaced))
@@ -93,6 +103,8 @@ def plan_bundle(
     report = check_model(str(root), arguments, hardware or _ROOMY, generate=False, settings_text=text)
     if report.fault or not report.model:
         raise BundleError(f"Nothing was written, as the model cannot be served. {report.fault}")
+    if copies and (inside := Path(report.model["folder"]).relative_to(root)).parts:  # or a search would find them too
+        text = settings_file.with_values(text, {"subfolder": inside.as_posix()})
     if not hardware:
         report.hardware = report.plan = None
 
@@ -107,13 +119,17 @@ def plan_bundle(
         *remarks,
     ]
     report.requirements = []
-    files = {
+    files = copies | {
         ARCHIVE: _build_archive(),
         container.REQUIREMENTS: _encoded(root / container.REQUIREMENTS, listed, merged),
         FILE_NAME: _encoded(root / FILE_NAME, old, text),
         HANDLER_FILE: handler,  # last, since it is what makes a host look for the others
     }
-    return Bundle(root, report, files, frozenset(displaced), container.model_folders(root, report.model), warnings)
+    own = _find_adapters(root, {} if homes else settings_file.values_of(text).get("adapters", {}), only_in_repo=True)
+    folders = [each.path for each in (own | adapters).values() if each.path.is_relative_to(root)]
+    return Bundle(
+        root, report, files, frozenset(displaced), container.model_folders(root, report.model) + folders, warnings
+    )
 
 
 def write_bundle(bundle: Bundle) -> dict[str, str]:
@@ -128,6 +144,7 @@ def write_bundle(bundle: Bundle) -> dict[str, str]:
         try:
             if name in bundle.displaced:
                 outcomes[name] = f"replaced; yours is now {_back_up(file).name}"
+            file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(file, data)  # which also never writes through a link into the Hub's cache
         except OSError as error:
             raise BundleError(f"{file} cannot be written: {error.strerror}. Mend that, or bundle a copy.") from None
@@ -142,6 +159,23 @@ def _root(folder: str) -> Path:
             "`hf download OWNER/NAME --local-dir FOLDER`."
         )
     return root
+
+
+def _find_adapters(root: Path, paths: Mapping[str, str], only_in_repo: bool = False) -> dict[str, Folder]:
+    return {name: find_adapter(Folder(open_repo(str(root))), path, only_in_repo) for name, path in paths.items()}
+
+
+def _carry(root: Path, adapters: Mapping[str, Folder]) -> tuple[dict[str, str], dict[str, bytes]]:
+    """Where each adapter lies in the bundle, and the files of those that must be copied there."""
+    homes, copies = {}, {}
+    for name, folder in adapters.items():
+        if (real := folder.path.resolve()).is_relative_to(root):
+            homes[name] = real.relative_to(root).as_posix()
+            continue
+        homes[name] = f"adapters/{quote(name, safe='')}"
+        for file in filter(_ADAPTER_FILE.fullmatch, sorted(folder.files)):
+            copies[f"{homes[name]}/{file}"] = read_start(folder.file(file))
+    return homes, copies
 
 
 def _bytes(file: Path) -> bytes | None:

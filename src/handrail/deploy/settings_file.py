@@ -38,7 +38,7 @@ extend_host = true
 # quantize = "int8"
 """
 # They say which model is meant, so they outlast a change of preset.
-_LOCATORS = ("subfolder", "base_model", "use_adapter")
+_LOCATORS = ("subfolder", "base_model", "use_adapter", "adapters")
 
 
 def presets() -> dict[str, str]:

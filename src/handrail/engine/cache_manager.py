@@ -127,7 +127,8 @@ class CacheManager:
         if self._window:
             owed = sum(self._missing_window_blocks(each) for each in (allocation, *self._started))
             spare = min(spare, self.windows.num_free_slots - owed - len(self._started))
-        if spare < 0 or len(self._started) == self.max_sequences:
+        has_states = not self._recurrent or self._num_spare_states() >= 2  # drafts may hold them
+        if spare < 0 or not has_states or len(self._started) == self.max_sequences:
             return False
         if match.source and not spare:
             match = self.resumable(PrefixMatch(match.shared, None, len(match.shared) * BLOCK_SIZE))
@@ -264,13 +265,16 @@ class CacheManager:
     def _allocate_states(self, allocation: Allocation, size: int, fed: int) -> int:
         """A slot for the end of the `size` tokens, and spare ones for each drafted token and for snapshots."""
         start, next_states = allocation.num_computed_tokens, allocation.next_states
-        spare = self.states.num_slots - sum(1 + max(1, len(each.next_states)) for each in self._started)
+        spare = self._num_spare_states()
         fed = min(fed, size + max(0, spare - self.states.num_idle_slots))  # a draft is not worth a snapshot
         snapshots = [length for length in sorted(allocation.snapshot_lengths) if start < length < start + size]
         for length in (*snapshots[: spare - (fed - size)], *range(start + size, start + fed + 1)):
             if length not in next_states:
                 next_states[length] = self.states.allocate()
         return fed
+
+    def _num_spare_states(self) -> int:
+        return self.states.num_slots - sum(1 + max(1, len(each.next_states)) for each in self._started)
 
     def _release_window(self, allocation: Allocation, stop: int) -> None:
         for place in [place for place in allocation.window_blocks if place < stop]:

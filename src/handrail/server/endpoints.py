@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.output import RequestOutput, join_outputs
+from handrail.core.prompt import Chat, Prompt
 from handrail.core.request import Request
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols import handler, openai, tgi
@@ -43,12 +44,18 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     context.errors = protocol.errors
     settings, service = context.state.settings, context.state.service
 
-    def prepare() -> tuple[GenerationRequest, list[Request], StreamEncoder | None]:
+    def parse() -> tuple[GenerationRequest, list[Request]]:
         body = protocol_for(protocol, service.classifier).parse(context.body, settings)
-        prepared = service.prepare(body.to_requests(settings))
-        return body, prepared, body.stream_encoder(prepared, service) if prepared[0].stream else None
+        return body, body.to_requests(settings)
 
-    body, prepared, encoder = await context.run_in_thread(prepare)
+    def prepare() -> tuple[list[Request], StreamEncoder | None]:
+        prepared = service.prepare(requests)
+        return prepared, body.stream_encoder(prepared, service) if prepared[0].stream else None
+
+    body, requests = await context.run_in_thread(parse)
+    has_images = service.takes_images and any(_has_images(each.prompt) for each in requests)
+    run = partial(context.state.run_in_thread, "images") if has_images else context.run_in_thread
+    prepared, encoder = await run(prepare)
     headers = {
         "x-compute-type": service.engine.capabilities.name,
         "x-compute-characters": str(sum(len(one.prompt_text) for one in prepared)),
@@ -66,6 +73,12 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     response = await context.state.run_in_thread("small", respond) if is_long else respond()
     response.headers.update(_timing_headers(outputs, generation.validation_time, context.elapsed))
     return response
+
+
+def _has_images(prompt: Prompt) -> bool:
+    if isinstance(prompt, Chat):
+        return any("images" in message for message in prompt.messages)
+    return bool(getattr(prompt, "images", ()) or getattr(prompt, "fields", ()))  # a field may hold one
 
 
 class _Generation:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from handrail.service import Service
 
 T = TypeVar("T")
-Pool = Literal["small", "large", "custom", "admin"]
+Pool = Literal["small", "large", "images", "custom", "admin"]
 Abort = Callable[[Exception], None]
 
 LARGE_BODY = 65_536
@@ -44,7 +44,9 @@ class ServerState:
         self._aborts: set[Abort] = set()  # one for each request in flight
         self._large_waiting = 0
         # Large bodies have threads of their own, so that no number of them keeps a small one waiting.
-        self.workers: dict[Pool, int] = {"small": 32, "large": 2, "custom": settings.max_batch_size, "admin": 1}
+        # So have images, which wait for the vision tower.
+        many = settings.max_batch_size
+        self.workers: dict[Pool, int] = {"small": 32, "large": 2, "images": many, "custom": many, "admin": 1}
         self._pools = {pool: ThreadPoolExecutor(count, f"handrail-{pool}") for pool, count in self.workers.items()}
 
     @classmethod
