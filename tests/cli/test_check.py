@@ -34,7 +34,7 @@ def test_the_report_holds_a_real_generation(tmp_path, model):
     assert report["end_tokens"] == [{"id": 2, "text": "</s>"}]
     assert report["plan"]["summary"] == "float16 on GPU 0, sdpa"
     answer = greedy_of(model, tokenizer.encode(PROMPT), SAMPLE_TOKENS)[: report["generation"]["tokens"]]
-    expected = tokenizer.decode(answer, skip_special_tokens=True)
+    expected = tokenizer.backend_tokenizer.decode(answer, skip_special_tokens=True)
     assert report["generation"]["text"].replace("\ufffd", "").strip() == expected.replace("\ufffd", "").strip() != ""
 
 
@@ -43,7 +43,7 @@ def test_the_users_question_is_shown_and_answered(tmp_path, model):
     tokenizer, prompt = opened(tmp_path).tokenizer, PROMPT.replace(QUESTION, "Why?")
     assert (report["prompt"]["text"], report["verification"]) == (prompt, None)
     answer = greedy_of(model, tokenizer.encode(prompt), SAMPLE_TOKENS)[: report["generation"]["tokens"]]
-    expected = tokenizer.decode(answer, skip_special_tokens=True)
+    expected = tokenizer.backend_tokenizer.decode(answer, skip_special_tokens=True)
     assert report["generation"]["text"].replace("\ufffd", "").strip() == expected.replace("\ufffd", "").strip() != ""
     assert check(tmp_path, "--prompt", "x" * 600).exit_code == 1
 

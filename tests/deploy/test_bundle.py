@@ -194,7 +194,7 @@ def test_what_would_fail_only_on_the_endpoint_is_pointed_out(folder, tmp_path):
     outside, skipped = plan_bundle(str(tmp_path / "repo")).warnings
     assert "--base-model" in outside
     assert "Rename the folder rust-coder" in skipped
-    [family] = container.model_warnings(folder, {"family": "smollm3", "folder": folder, "adapter": None}, trusted=False)
+    [family] = container.model_warnings(folder, plan_bundle(str(folder)).report.model | {"family": "smollm3"}, False)
     assert "smollm3" in family
 
 

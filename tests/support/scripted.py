@@ -1,6 +1,9 @@
 """A service whose model wants to write a given text. All but the logits is real: engine, sampler, grammar, text."""
 
-from types import SimpleNamespace
+import functools
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +12,7 @@ from handrail.core.settings import Settings
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.runners.sampling.host import sample
 from handrail.service import Service
+from tests.support.uploads import opened, small, upload
 
 
 class ScriptedRunner:
@@ -48,18 +52,24 @@ class ScriptedRunner:
         pass
 
 
+@functools.cache
+def _any_checkpoint():
+    folder = tempfile.TemporaryDirectory()
+    upload(small(), Path(folder.name))
+    return opened(folder.name), folder
+
+
 def scripted(tokenizer, **settings):
     """The service, which the caller closes, and its runner. The embeddings are padded."""
     size = len(tokenizer) + 5
-    checkpoint = SimpleNamespace(
+    checkpoint = replace(
+        _any_checkpoint()[0],
         name="scripted",
-        revision=None,
         settings=Settings(**settings),
         tokenizer=tokenizer,
         eos_token_ids=frozenset(),
         vocab_size=size,
         context_length=4096,
-        notes=(),
     )
     runner = ScriptedRunner(tokenizer, size)
     return Service(checkpoint, runner, {}), runner

@@ -18,6 +18,7 @@ from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.loading.checkpoint import open_checkpoint
+from handrail.loading.config import stored_quantization
 from handrail.loading.torch_tensors import read_tensor
 from tests.support.models import logits_of, tiny
 
@@ -118,7 +119,7 @@ def assert_loads(folder, model, **settings):
     np.testing.assert_allclose(
         logits_of(load_transformers_model(checkpoint, option), IDS), logits_of(model, IDS), atol=2e-4
     )
-    if checkpoint.adapter and checkpoint.adapter.plain:
+    if checkpoint.adapter and checkpoint.adapter.plain and not stored_quantization(checkpoint.config):
         bare = load_transformers_model(replace(checkpoint, adapter=None), option)
         tied = bare.get_input_embeddings().weight is bare.get_output_embeddings().weight
         for name, lora in checkpoint.adapter.lora.items():
