@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from handrail.core.errors import InputError, LoadError, UnknownModelError, suggest
 from handrail.core.identity import Identity
@@ -17,6 +17,10 @@ from handrail.loading import faults
 from handrail.loading.checkpoint import SPARE_ADAPTER_BYTES, Checkpoint
 from handrail.loading.named_adapter import AdapterReader, NamedAdapter, find_adapter, find_on_hub
 from handrail.loading.repo import Folder, some
+from handrail.loading.weights import Weights
+
+if TYPE_CHECKING:
+    from handrail.vision.encoder import Vision
 
 # What Hugging Face's clients send as `model` when their user gave none.
 _NO_MODEL = ("", "tgi", "dummy")
@@ -33,17 +37,28 @@ class _Entry:
 class Adapters:
     """A request holds the version that it was prepared with, so a swap needs no word with the engine."""
 
-    def __init__(self, checkpoint: Checkpoint, runner: Runner, eos_token_ids: frozenset[int], on_cpu: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        runner: Runner,
+        eos_token_ids: frozenset[int],
+        on_cpu: bool,
+        vision: "Vision | None",
+    ) -> None:
         settings = checkpoint.settings
         self._checkpoint, self._runner, self._eos_token_ids = checkpoint, runner, eos_token_ids
-        self._reader = AdapterReader(checkpoint)
+        self._reader, self._vision = AdapterReader(checkpoint), vision
         self._entries: dict[str, _Entry] = {}  # replaced and never changed, so that readers need no lock
         self._changing = threading.Lock()
         self._checks_names = bool(settings.adapters or settings.admin_key)
-        base_digest = checkpoint.weights.digest(sampled=True)
+        base_digest = Weights(
+            {**checkpoint.weights.stored, **(checkpoint.tower.stored if checkpoint.tower else {})}
+        ).digest(sampled=True)
         own = checkpoint.adapter.digest() if checkpoint.adapter else None
         self._base = Identity(checkpoint.name, str(checkpoint.files.base), base_digest)
-        self.default = replace(self._base, name=settings.served_name or checkpoint.name, digest=self._digest(own))
+        self.default = replace(
+            self._base, name=settings.served_name or checkpoint.name, digest=self._digest(own, vision)
+        )
         logger.info("Serving %s, with the digest %s.", self.default.name, self.default.digest)
         spare = available_memory() // 2 if on_cpu else SPARE_ADAPTER_BYTES
         self._max_bytes = settings.max_adapter_bytes or max(checkpoint.adapter_room, spare)
@@ -107,14 +122,15 @@ class Adapters:
                 f"{found.folder} cannot share a base, as it ends a reply with another token "
                 f"({min(found.eos_tokens - self._eos_token_ids)}). Serve it as a model of its own."
             )
-        nbytes = found.adapter.weights.nbytes
+        vision = self._vision and self._vision.with_adapter(found.folder, found.adapter.config)
+        nbytes = found.adapter.weights.nbytes + (vision.nbytes if vision else 0)
         others = sum(entry.nbytes for other, entry in self._entries.items() if other != name)
         if others + nbytes > self._max_bytes:
             raise LoadError(
                 f"The adapter {name} takes {nbytes / 1e6:,.1f} MB beside the others' {others / 1e6:,.1f}, and the "
                 f"limit (max_adapter_bytes) is {self._max_bytes / 1e6:,.1f} MB. Unload one, or raise the setting."
             )
-        identity = replace(self._base, name=name, digest=self._digest(found.adapter.digest()))
+        identity = replace(self._base, name=name, digest=self._digest(found.adapter.digest(), vision))
         try:
             weights = cast(Any, self._runner).load_adapter(replace(found.adapter))  # a copy, which keeps nothing
         except Exception as error:
@@ -123,13 +139,15 @@ class Adapters:
                     f"Memory ran out for the adapter {name}. Unload one, or set max_adapter_bytes to keep more free."
                 ) from error
             raise
-        self._entries = self._entries | {name: _Entry(LoadedAdapter(identity, weights), nbytes)}
+        self._entries = self._entries | {name: _Entry(LoadedAdapter(identity, weights, vision), nbytes)}
         self._checks_names = True
         logger.info("Loaded the adapter %s from %s, with the digest %s.", name, found.folder, identity.digest)
         return identity
 
-    def _digest(self, adapter: str | None) -> str:
-        return hashlib.sha256(f"{self._base.digest} {adapter}".encode()).hexdigest()[:32]
+    def _digest(self, adapter: str | None, vision: "Vision | None") -> str:
+        return hashlib.sha256(f"{self._base.digest} {adapter}{vision.digest if vision else ''}".encode()).hexdigest()[
+            :32
+        ]
 
     def _unknown(self, field: str, name: str) -> UnknownModelError:
         known = [identity.name for identity in self.identities()]

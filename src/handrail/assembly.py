@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from handrail.core.errors import HandrailError, LoadError
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
@@ -17,6 +17,9 @@ from handrail.loading.plan import LoadOption, Plan, Quantize, make_plan
 from handrail.loading.sources import describe_sources
 from handrail.runners import UnsupportedError
 from handrail.service import Service
+
+if TYPE_CHECKING:
+    from handrail.vision.encoder import Vision
 
 _SLOWER = "Requests take turns, which is much slower under load"
 
@@ -125,8 +128,9 @@ def choose_runner(
 
 def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> Service:
     """A frame of its own, so that whatever a failed attempt loaded goes with its traceback."""
-    with ExitStack() as on_failure:
-        # A draft model comes first, as the target's KV cache may take all the memory that is left.
+    checkpoint, option, vision = _load_vision(checkpoint, option)
+    with ExitStack() as on_failure, vision.reserve_memory() if vision else nullcontext():
+        # The tower and a draft model come first, as the target's KV cache may take all the memory that is left.
         drafts = option.draft and _load(checkpoint.draft or checkpoint, option.draft)
         drafter = None
         if option.draft and checkpoint.draft:
@@ -140,7 +144,28 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
     draft_model = _draft_model(checkpoint, runner, drafter) if option.draft else None
     name = runner.capabilities.name
     plan = option.as_json() | {"runner": name, "passed_over": list(passed_over)}
-    return Service(checkpoint, runner, plan, draft_model)
+    return Service(checkpoint, runner, plan, draft_model, vision)
+
+
+def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoint, LoadOption, Vision | None]":
+    """If the tower cannot be had, text is still served, and the checkpoint that comes back says why."""
+    if not checkpoint.tower:
+        return checkpoint, option, None
+    cause = "it fits in this machine's memory only without its vision tower. Use a machine with more"
+    if option.tower_bytes:
+        try:
+            from handrail.vision.encoder import Vision
+
+            return checkpoint, option, Vision(checkpoint, option)
+        except Exception as error:
+            if faults.is_out_of_memory(error):
+                raise
+            logger.debug("The vision tower failed to load.", exc_info=True)
+            reason = str(error) if isinstance(error, HandrailError) else faults.describe(error)
+            cause = f"its vision tower or processor failed to load. {reason.rstrip('.')}"
+        faults.free_memory()
+    logger.warning("Only text is served, and images are refused: %s.", cause)
+    return replace(checkpoint, no_images=cause), replace(option, tower_bytes=0), None
 
 
 def _draft_model(checkpoint: Checkpoint, target: Runner, drafter: Runner | None) -> DraftModel | None:

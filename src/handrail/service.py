@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from handrail.adapters import Adapters
 from handrail.core.cancellation import check_cancelled
@@ -31,6 +31,9 @@ from handrail.prompts.prompter import Prompter
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols.grammars import default_grammar
 
+if TYPE_CHECKING:
+    from handrail.vision.encoder import Vision
+
 MAX_STOP_LENGTH = 256
 
 CustomCall = Callable[[Mapping[str, Any]], Any]
@@ -39,17 +42,23 @@ logger = logging.getLogger(__name__)
 
 
 class Service:
-    """Takes over the runner: it is closed if the warm-up fails, and by `close`."""
+    """Takes over the runner and `vision`: they are closed if the warm-up fails, and by `close`."""
 
     custom: CustomCall | None = None  # a handler's own `__call__`, to which the handler's doors pass their payloads
 
     def __init__(
-        self, checkpoint: Checkpoint, runner: Runner, plan: Mapping[str, Any], draft_model: DraftModel | None = None
+        self,
+        checkpoint: Checkpoint,
+        runner: Runner,
+        plan: Mapping[str, Any],
+        draft_model: DraftModel | None = None,
+        vision: "Vision | None" = None,
     ) -> None:
         self.revision, self.plan = checkpoint.revision, plan
-        self.settings = settings = checkpoint.settings
+        self._vision, self.takes_images = vision, vision is not None
+        # The doors see only the settings.
+        self.settings = settings = checkpoint.settings.model_copy(update={"images": self.takes_images})
         self.vocab_size, self.classifier = checkpoint.vocab_size, checkpoint.classifier
-        self.takes_images = False
         self.context_length = min(checkpoint.context_length, runner.capabilities.num_blocks * BLOCK_SIZE)
         if self.context_length < checkpoint.context_length:
             logger.warning(
@@ -62,9 +71,13 @@ class Service:
         self.engine = Engine(runner, settings, draft_model)
         self._cleanup = ExitStack()
         self._cleanup.callback(self.engine.close)
+        if vision:
+            self._cleanup.callback(vision.close)
         try:
             self.vocabulary = Vocabulary(checkpoint.tokenizer)
-            self.prompter = (ClassifierPrompter if self.classifier else Prompter)(checkpoint.tokenizer, settings)
+            self.prompter = (ClassifierPrompter if self.classifier else Prompter)(
+                checkpoint.tokenizer, settings, vision or checkpoint.no_images
+            )
             self.has_chat_template = self.prompter.has_chat_template
             for warning in self.prompter.warnings:
                 logger.warning("%s", warning)
@@ -72,7 +85,7 @@ class Service:
             self.eos_token_ids = frozenset(token for token in named if 0 <= token < self.vocab_size)
             self.grammars = GrammarCompiler(self._token_bytes, self.vocab_size, self.eos_token_ids)
             self._grammar = default_grammar(settings)
-            self.adapters = Adapters(checkpoint, runner, self.eos_token_ids, plan.get("device", "cpu") == "cpu")
+            self.adapters = Adapters(checkpoint, runner, self.eos_token_ids, plan.get("device", "cpu") == "cpu", vision)
             self._cleanup.callback(self.adapters.close)
             self.identity = self.adapters.default
             self.name = self.identity.name
@@ -173,7 +186,7 @@ class Service:
         prompt = self._tokenize(request, params)
         most = self._max_new_tokens(request, params, self.context_length - len(prompt.ids))
         output_format = resolve_output_format(request, prompt.text, self.prompter.parser_config)
-        return replace(
+        request = replace(
             request,
             params=params.replace(max_new_tokens=most, min_new_tokens=min(params.min_new_tokens, most)),
             prompt_token_ids=prompt.ids,
@@ -184,6 +197,15 @@ class Service:
             output_format=output_format,
             constraint=self._constraint(output_format, params),
         )
+        return self._with_images(request, prompt)
+
+    def _with_images(self, request: Request, prompt: TokenizedPrompt) -> Request:
+        """The last step, as it is the costly one."""
+        vision = self._vision_for(request)
+        return vision.encode(request, prompt.pictures) if vision and prompt.pictures else request
+
+    def _vision_for(self, request: Request) -> "Vision | None":
+        return request.adapter.vision if request.adapter else self._vision
 
     def _with_default_reply(self, request: Request, params: SamplingParams) -> Request:
         """The settings' grammar or labels, unless the request asks for a reply that they would rule out."""
@@ -207,7 +229,7 @@ class Service:
             if room < 1:
                 raise InputError("candidate_labels", f"has a label of {longest:,} tokens, which fills the context.")
             prompt = self._tokenize(request, params, room)
-        return replace(
+        request = replace(
             request,
             params=params.replace(max_new_tokens=longest),
             prompt_token_ids=prompt.ids,
@@ -217,6 +239,7 @@ class Service:
             label_tokens=labels,
             cache_salt=request.cache_salt if self.settings.prefix_cache else secrets.token_hex(8),
         )
+        return self._with_images(request, prompt)
 
     def _prepare_classification(self, request: Request, classifier: Classifier) -> Request:
         if (asked := request.classification) is None:
@@ -268,7 +291,7 @@ class Service:
             limit = min(limit, max(self.context_length - resolved.max_new_tokens, self.context_length // 2))
             truncate = True
         try:
-            prompt = self.prompter.encode(request.prompt, limit, truncate, request.field)
+            prompt = self.prompter.encode(request.prompt, limit, truncate, request.field, self._vision_for(request))
         except PromptTooLongError as error:
             context = f"The context is {self.context_length} tokens, the reply's included."
             raise PromptTooLongError(error.field, f"{error.problem} {context}") from None

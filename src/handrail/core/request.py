@@ -88,6 +88,7 @@ class LoadedAdapter:
 
     identity: Identity
     weights: Any  # from the runner's `load_adapter`, and only for that runner to read
+    vision: Any = None  # for a model that takes images: what reads and encodes them for this adapter
 
     @property
     def digest(self) -> str:

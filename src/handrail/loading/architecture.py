@@ -40,6 +40,11 @@ def model_class(config: Any, trusted: bool) -> Any:
     )
 
 
+def wrapper_class(config: Any) -> Any:
+    """With its towers."""
+    return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+
+
 def _classifier_class(config: Any, trusted: bool) -> Any:
     if own_class(config, trusted):
         refuse_own_head(config.name_or_path)

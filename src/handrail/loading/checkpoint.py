@@ -16,11 +16,13 @@ from handrail.loading.config import drop_stale_quantization, read_config, stored
 from handrail.loading.draft import check_same_vocabulary, draft_settings
 from handrail.loading.faults import describe
 from handrail.loading.find import ModelFiles, find_files, find_other, find_repo, weight_files
-from handrail.loading.layout import Layout, describe_model, layout_of
+from handrail.loading.layout import NOT_FOR_TEXT, Layout, describe_model, layout_of
 from handrail.loading.named_adapter import AdapterReader, NamedAdapter, find_adapter
 from handrail.loading.repo import Folder
 from handrail.loading.rope import context_length
+from handrail.loading.tensor_files import Stored
 from handrail.loading.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
+from handrail.loading.tower import TEXT_ONLY, in_tower, why_no_images
 from handrail.loading.weights import Weights, read_headers
 from handrail.models import ModelConfig
 
@@ -47,6 +49,8 @@ class Checkpoint:
     draft: "Checkpoint | None" = None  # the setting draft_model's, unless that is "self"
     classifier: Classifier | None = None
     adapters: Mapping[str, NamedAdapter] = field(default_factory=dict)  # the setting's
+    tower: Weights | None = None  # the vision tower's and its projector's, under their saved names
+    no_images: str = TEXT_ONLY  # the cause, where there is no `tower`
 
     @property
     def folder(self) -> Path:
@@ -67,9 +71,10 @@ class Checkpoint:
         """Fetch the weights, if they are on the Hub, and settle what their headers could not."""
         if self.draft and not self.draft.weights.downloaded:
             return replace(self, draft=self.draft.download()).download()
-        if self.weights.downloaded:
+        files = self.weights.files | (self.tower.files if self.tower else set())
+        if not (absent := [file.name for file in files if not file.exists()]):
             return self
-        self.files.base.fetch(*(file.name for file in self.weights.files if not file.exists()))
+        self.files.base.fetch(*absent)
         tensors, notes = dict(self.weights.stored), list(self.notes)
         tensor_check.settle_tie(tensors, self.layout, self.config, notes)
         return replace(self, weights=Weights(tensors), notes=tuple(dict.fromkeys(notes)))
@@ -132,10 +137,18 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
     layout = layout_of(config, trusted)
     tokenizer = load_tokenizer(files.places, config, trusted, notes)
 
-    layout, weights, adapter = _check_tensors(files, config, layout, trusted, notes)
+    tensors, wrapped = read_headers(files.base, weight_files(files.base, notes))
+    if wrapped:
+        notes.append("Removed a training wrapper's prefix from the tensors' names.")
+    layout, weights, adapter = _check_tensors(files, tensors, config, layout, trusted, notes)
     vocab_size = config.get_text_config().vocab_size
     check_vocabulary(tokenizer, max((vocab_size, *layout.shapes.get(layout.embeddings, ())[:1])), notes)
     classifier = read_classifier(files, config, tokenizer, notes)
+    no_images = "it is a classifier" if classifier else why_no_images(config, tensors, files.places, settings)
+    if not no_images:
+        notes = [note for note in notes if NOT_FOR_TEXT not in note]
+    elif no_images != TEXT_ONLY and not classifier:
+        notes.append(f"Images are refused: {no_images}.")
     checkpoint = Checkpoint(
         name=root.repo.name,
         revision=root.repo.revision,
@@ -151,18 +164,17 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
         weights=weights,
         adapter=adapter,
         classifier=classifier,
+        tower=None if no_images else Weights({name: tensors[name] for name in filter(in_tower, tensors)}),
+        no_images=no_images,
     )
     return _with_adapters(root, checkpoint, sources.is_from_file("adapters"))
 
 
 def _check_tensors(
-    files: ModelFiles, config: Any, layout: Layout, trusted: bool, notes: list[str]
+    files: ModelFiles, tensors: dict[str, Stored], config: Any, layout: Layout, trusted: bool, notes: list[str]
 ) -> tuple[Layout, Weights, Adapter | None]:
     """The base's tensors, then the adapter's. Where the config is out of date with them, it is corrected."""
     base = str(files.base)
-    tensors, wrapped = read_headers(files.base, weight_files(files.base, notes))
-    if wrapped:
-        notes.append("Removed a training wrapper's prefix from the tensors' names.")
     drop_stale_quantization(config, tensors, notes)
     if head := own_head(files.base, config, tensors):
         layout = with_head(head, config, trusted)

@@ -19,6 +19,7 @@ TOWER = re.compile(
     r"(^|_)(vision|visual|image|video|audio|speech|sound|vit|vq|vqmodel|multi_?modal|mm|projector|connector|aligner"
     r"|qformer|perceiver|resampler|merger|talker|token2wav|code2wav)(_|$)"
 )
+NOT_FOR_TEXT = "they are for images or sound, and text does not reach them"
 # The modules that a text model may sit in. Which of them a name has depends on the class and the version that saved it.
 _WRAPPERS = ("model", "language_model", "text_model", "thinker")
 _NO_PART_IN_LOGITS = {
@@ -83,7 +84,7 @@ class Layout:
             outermost = inner.partition(".")[0]
             built = any(f"{inner}.".startswith(f"{self._unwrapped(tower)}.") for tower in self.towers)
             if built or (TOWER.search(outermost) and outermost not in self._wrappers):
-                return "they are for images or sound, and text does not reach them"
+                return NOT_FOR_TEXT
         reasons = _NO_PART_IN_LOGITS | dict.fromkeys(self.ignored, "transformers has no use for them in this family")
         return next((why for pattern, why in reasons.items() if any(re.search(pattern, s) for s in spellings)), None)
 

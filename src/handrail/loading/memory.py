@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 _WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
 _ACTIVATION_BYTES = 256 << 20
+TOWER_WORKING_BYTES = 768 << 20  # for one image's pixels and activations
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,8 @@ class MemoryEstimate:
     rewrites_base: bool = False  # an adapter does, as it loads
     fused_bytes: Mapping[str, int] = field(default_factory=dict)  # by `quantize`; empty if `fused` declines
     fused_declines: str | None = None
+    tower_values: int = 0
+    tower_fixed_bytes: int = 0  # what was stored quantised
     draft: "MemoryEstimate | None" = None  # of a draft model other than the model itself
 
 
@@ -68,6 +71,7 @@ def estimate_memory(
         else:
             other += count
     text = checkpoint.config.get_text_config()
+    tower = checkpoint.tower.stored.values() if checkpoint.tower else ()
     return MemoryEstimate(
         linear_values=linear,
         other_values=other,
@@ -82,6 +86,8 @@ def estimate_memory(
         rewrites_base=bool(checkpoint.adapter and checkpoint.adapter.config.changes_base),
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,
+        tower_values=sum(math.prod(tensor.shape) for tensor in tower if tensor.dtype in FLOATS),
+        tower_fixed_bytes=sum(tensor.nbytes for tensor in tower if tensor.dtype not in FLOATS),
     )
 
 

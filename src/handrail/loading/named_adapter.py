@@ -17,7 +17,7 @@ from handrail.loading.adapter_config import FILE, AdapterConfig, read_adapter_co
 from handrail.loading.find import adapter_file, find_model, has_full_weights, open_repo, own_places, weight_files
 from handrail.loading.repo import Folder, Repo, read_start, some
 from handrail.loading.tensor_files import Stored, as_float32
-from handrail.loading.tokenizer import _chat_template as chat_template_in
+from handrail.loading.tokenizer import chat_template_in, processor_templates
 from handrail.loading.weights import Weights, read_headers
 
 if TYPE_CHECKING:
@@ -78,10 +78,13 @@ class AdapterReader:
         adapter, whole = read_adapter(folder, config, base, served.layout, [])
         if own := [name for name, stored in whole.items() if not _same(stored, served.weights.stored.get(name))]:
             raise LoadError(f"{folder} cannot share a base, as it has its own {some(own)}. {_ALONE}")
-        if adapter is None or not adapter.plain:
+        if adapter is None and served.tower:  # it adapts only the vision tower
+            adapter = Adapter(folder.file(adapter_file(folder) or ""), base, config, Weights({}), None)
+        elif adapter is None or not adapter.plain:
             reason = adapter.reason if adapter else "it adapts no layer that is served"
             raise LoadError(f"{folder} cannot share a base, as {reason}. {_ALONE}")
-        check_lora(adapter, served.layout)
+        else:
+            check_lora(adapter, served.layout)
         self._check_base(folder, config)
         places = [place for place in own_places(folder) if place not in served.files.places]
         self._check_tokenizer(places)
@@ -136,7 +139,8 @@ class AdapterReader:
     def _check_prompts(self, places: list[Folder]) -> None:
         settings, ours = self._checkpoint.settings, self._checkpoint.tokenizer.chat_template
         theirs = next(filter(None, map(chat_template_in, places)), None)
-        if theirs and not settings.chat_template and _templates(theirs) != _templates(ours):
+        known = map(_templates, (ours, *processor_templates(self._checkpoint.files.places)))
+        if theirs and not settings.chat_template and _templates(theirs) not in known:
             raise LoadError(
                 f"{places[0]} cannot share a base, as it has another chat template. Set chat_template to the one that "
                 f"all adapters are to use. Or: {_ALONE}"

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from typing import Any, Literal
 
 from handrail.core.errors import LoadError, SettingsError
 from handrail.core.settings import Settings
 from handrail.loading.draft import draft_settings
 from handrail.loading.hardware import PACKAGES, Gpu, Hardware
-from handrail.loading.memory import MemoryEstimate, working_bytes
+from handrail.loading.memory import TOWER_WORKING_BYTES, MemoryEstimate, working_bytes
 
 Quantize = Literal["none", "int8", "int4"]
 # An option fits if it leaves room for a cache of this many tokens, unless `cache_tokens` says how many.
@@ -42,6 +43,7 @@ class LoadOption:
     weight_only_int8: bool = False  # its 8-bit layers are `Int8Linear`, whether rounded at load or stored as LLM.int8
     graphs: bool = False  # nothing in the option keeps decoding from CUDA graphs, though the model may
     draft: "LoadOption | None" = None  # for the draft model, whose memory `need_bytes` includes
+    tower_bytes: int | None = None  # which `need_bytes` includes too. None without a vision tower, and 0 if left out
 
     def __str__(self) -> str:
         place = {"cpu": "the CPU", "mps": "the Apple GPU"}.get(self.device) or (
@@ -52,7 +54,9 @@ class LoadOption:
         stored = self.stored_format and f"{self.stored_format} as stored"
         weights = stored or (theirs if self.needs_bitsandbytes else ours).get(self.quantize)
         draft = "a draft model" if self.draft else None
-        return ", ".join(filter(None, (f"{self.dtype} on {place}", weights, self.attention or "fused kernels", draft)))
+        tower = None if self.tower_bytes is None else "the vision tower" if self.tower_bytes else "no vision tower"
+        parts = (f"{self.dtype} on {place}", weights, self.attention or "fused kernels", draft, tower)
+        return ", ".join(filter(None, parts))
 
     def needs_as_much_as(self, other: "LoadOption") -> bool:
         """Of the same memory: so it would run out where the other did."""
@@ -99,6 +103,8 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
         ]
     if settings.draft_model and settings.speculation:
         options = [each for option in options for each in _draft_options(option, estimate, hardware, settings)]
+    if estimate.tower_values:
+        options = list(_tower_options(options, estimate))
     plan = Plan(
         tuple(_judged(option, hardware, settings) for option in options), tuple(_notes(options, estimate, hardware))
     )
@@ -245,6 +251,15 @@ def _draft_options(
         draft = replace(draft, fused=fused, weight_bytes=weights, need_bytes=weights + cache, costs=())
         yield replace(option, draft=_judged(draft, hardware, settings), need_bytes=option.need_bytes + draft.need_bytes)
     yield replace(option, costs=(*option.costs, "leaves out draft_model"))
+
+
+def _tower_options(options: list[LoadOption], estimate: MemoryEstimate) -> Iterator[LoadOption]:
+    """On each device, every way with the vision tower comes before any without it."""
+    for _, group in groupby(options, lambda option: option.device):
+        for option in (alike := list(group)):
+            tower = estimate.tower_values * _BYTES[option.dtype] + estimate.tower_fixed_bytes
+            yield replace(option, tower_bytes=tower, need_bytes=option.need_bytes + tower + TOWER_WORKING_BYTES)
+        yield from (replace(option, tower_bytes=0) for option in alike)
 
 
 def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadOption:

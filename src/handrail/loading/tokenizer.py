@@ -52,7 +52,7 @@ def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes:
         ) from error
     tokenizer.name_or_path = str(home)
     # Its own file is easily left out of an upload. A tokenizer starts with its base's, so that is the one it had.
-    source, template = next(((f, found) for f in folders if (found := _chat_template(f))), (home, None))
+    source, template = next(((f, found) for f in folders if (found := chat_template_in(f))), (home, None))
     tokenizer.chat_template = template
     if source not in nearer:
         notes.append(f"The chat template comes from {source}.")
@@ -88,7 +88,7 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
         files[file.name] = read_text(file).encode() if file.suffix in (".json", ".txt") else read_start(file)
     from transformers import AutoTokenizer
 
-    with _staged(files) as stage:
+    with staged(files) as stage:
         return AutoTokenizer.from_pretrained(stage, config=for_transformers(config), trust_remote_code=own_code)
 
 
@@ -97,7 +97,7 @@ def _encoded(parsed: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 @contextmanager
-def _staged(files: Mapping[str, bytes]) -> Iterator[Path]:
+def staged(files: Mapping[str, bytes]) -> Iterator[Path]:
     """A temporary folder that holds these files."""
     with ExitStack() as stack:
         try:
@@ -118,7 +118,7 @@ def _from_pipeline(parsed: Mapping[str, Any], file: Path, saved: dict[str, Any],
             return plain
         from transformers import PreTrainedTokenizerFast
 
-        with _staged(_encoded(parsed) | {"tokenizer.json": pipeline.encode()}) as stage:
+        with staged(_encoded(parsed) | {"tokenizer.json": pipeline.encode()}) as stage:
             return PreTrainedTokenizerFast.from_pretrained(stage)
 
     try:
@@ -156,7 +156,7 @@ def _set_bos(tokenizer: Any, wanted: bool) -> None:
 
 def template_source(folders: Sequence[Folder]) -> str | None:
     """The file that `load_tokenizer` takes the chat template from."""
-    if (folder := next(filter(_chat_template, folders), None)) is None:
+    if (folder := next(filter(chat_template_in, folders), None)) is None:
         return None
     if "chat_template.jinja" in folder and read_text(folder.file("chat_template.jinja")).strip():
         return f"{folder}/chat_template.jinja"
@@ -164,7 +164,16 @@ def template_source(folders: Sequence[Folder]) -> str | None:
     return f"{folder}/{next(holding, 'additional_chat_templates')}"
 
 
-def _chat_template(folder: Folder) -> str | dict[str, str] | None:
+def processor_templates(folders: Sequence[Folder]) -> Iterator[str]:
+    """As `chat_template_in`, but to a processor chat_template.json comes before tokenizer_config.json."""
+    for folder in folders:
+        own = None if "chat_template.jinja" in folder else folder.json("chat_template.json").get("chat_template")
+        for found in (own, chat_template_in(folder)):
+            if template := _named(found, f"{folder}/chat_template.json").get("default"):
+                yield template
+
+
+def chat_template_in(folder: Folder) -> str | dict[str, str] | None:
     """Files of their own win over tokenizer_config.json, as in transformers."""
     extra = folder / "additional_chat_templates"
     named = {

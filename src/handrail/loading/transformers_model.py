@@ -44,7 +44,7 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
         config.quantization_config["bnb_4bit_compute_dtype"] = option.dtype
     with _weights_apart() if option.quantize == "none" else nullcontext():
-        model = _from_tensors(config, weights, layout, trusted, place, options)
+        model = from_tensors(model_class(config, trusted), config, weights, layout, place, options)
     if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
     if option.gpus:
@@ -74,7 +74,8 @@ def dry_run(config: Any, weights: Weights, layout: Layout, trusted: bool, place:
     """A load of shapes alone. transformers knows which tensors it renames, joins or passes over for each family."""
     options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
     try:
-        _from_tensors(for_transformers(config), weights, layout, trusted, place, options)
+        config = for_transformers(config)
+        from_tensors(model_class(config, trusted), config, weights, layout, place, options)
     except RuntimeError as error:
         raise LoadError(
             f"{place} lacks tensors that config.json calls for, or has misshapen ones: transformers cannot join them "
@@ -82,8 +83,8 @@ def dry_run(config: Any, weights: Weights, layout: Layout, trusted: bool, place:
         ) from error
 
 
-def _from_tensors(
-    config: Any, weights: Weights, layout: Layout, trusted: bool, place: str, options: Mapping[str, Any]
+def from_tensors(
+    kind: Any, config: Any, weights: Weights, layout: Layout, place: str, options: Mapping[str, Any]
 ) -> Any:
     ledger = Ledger(weights, options[versions.DTYPE_ARGUMENT], dry_run=options["device_map"] == {"": "meta"})
     tensors, shapes = ledger.state_dict(), {name: weights.shape(name) for name in weights}
@@ -91,7 +92,7 @@ def _from_tensors(
     listed = versions.IS_5 or not stored_quantization(config)
     options = {**options, **versions.NO_HUB_KERNELS, "ignore_mismatched_sizes": listed}
     with quietly():
-        model, found = model_class(config, trusted).from_pretrained(
+        model, found = kind.from_pretrained(
             None, config=config, state_dict=tensors, output_loading_info=True, **options
         )
     # transformers fills what is missing or misshapen with random numbers, and only warns.

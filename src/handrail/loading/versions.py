@@ -173,3 +173,14 @@ def tokenizer_config_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any
     if named:
         values["extra_special_tokens"] = named
     return values
+
+
+def image_options_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Of an image processor. For Qwen's, 4.51 ignores `size`, which is all that 5.x saves of the limits on pixels."""
+    values = {name: value for name, value in saved.items() if name != "auto_map"}
+    if str(values.get("image_processor_type")).startswith("Qwen2"):
+        values["image_processor_type"] = "Qwen2VLImageProcessor"  # Qwen2.5-VL's first files name one that was removed
+        size = values.pop("size", None) or {}
+        for name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+            values[name] = values.get(name) or size.get(edge) or size.get(name)
+    return values

@@ -11,6 +11,7 @@ from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.outputs.parser_config import ParserConfig
 from handrail.outputs.regions import COMMON_MARKS
+from handrail.prompts.images import MARK, ImageFormat, at_placeholders, content_parts
 from handrail.prompts.templates import ChatTemplate, Json, TemplateCapabilities, tool_json
 from handrail.prompts.tokenizer import Guard
 
@@ -18,12 +19,22 @@ from handrail.prompts.tokenizer import Guard
 _CONTINUE_HERE = f"{secrets.randbelow(10**20):020}"
 
 
-def render_chat(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConfig, field: str) -> str:
-    """The prompt, in which the control tokens that the caller typed are escaped."""
+def render_chat(
+    template: ChatTemplate,
+    chat: Chat,
+    guard: Guard,
+    config: ParserConfig,
+    field: str,
+    images: ImageFormat | None = None,
+) -> str:
+    """The prompt, in which the control tokens that the caller typed are escaped.
+
+    With `images`, the template is given the marks of images as parts, and they then take its placeholders' places.
+    """
     try:
-        text = _render(template, chat, guard, config)
+        text = _render(template, chat, guard, config, images)
     except Exception as error:
-        reason = guard.unescape(str(error)).replace(_CONTINUE_HERE, "")[:300]
+        reason = MARK.sub("", guard.unescape(str(error))).replace(_CONTINUE_HERE, "")[:300]
         raise InputError(field, f"the model's chat template cannot show this chat: {reason}") from None
     if not chat.is_continued:
         return text
@@ -34,7 +45,7 @@ def render_chat(template: ChatTemplate, chat: Chat, guard: Guard, config: Parser
     return text if rest.startswith(" ") else text.rstrip()
 
 
-def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConfig) -> str:
+def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConfig, images: ImageFormat | None) -> str:
     messages, use, tools = list(chat.messages), chat.tool_use, None
     if use and use.choice != "none":
         if all(message["role"] != "user" for message in messages):  # some templates show tools in a user turn
@@ -50,22 +61,27 @@ def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConf
     messages = [_text_as_thought(one) if _is_full_call(one) and template.refuses_full_call else one for one in messages]
     if chat.is_continued:
         messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_HERE} "}
-    escaped = [_escaped(message, template, guard, config) for message in messages]
+    escaped = [_escaped(message, template, guard, config, bool(images)) for message in messages]
     opens_turn = chat.add_generation_prompt and not chat.is_continued
-    return template.renderer.render(escaped, tools, opens_turn, guard.escape_json(chat.template_arguments))
+    text = template.renderer.render(escaped, tools, opens_turn, guard.escape_json(chat.template_arguments))
+    if images is None:
+        return text
+    return at_placeholders(text, images, [mark for message in messages for mark in MARK.findall(message["content"])])
 
 
-def _escaped(message: Message, template: ChatTemplate, guard: Guard, config: ParserConfig) -> Json:
+def _escaped(message: Message, template: ChatTemplate, guard: Guard, config: ParserConfig, image_parts: bool) -> Json:
     """In the template's format, and with all that the caller wrote escaped."""
     keep: set[str] = set()
     # An earlier answer or a system prompt may hold tokens that the model itself writes, but none that frames a turn.
     if message["role"] in ("assistant", "system") and guard.pattern.search(message["content"]):
         marks = config.thought_marks | config.switches if message["role"] == "system" else config.thought_marks
         keep = {*COMMON_MARKS, *(mark for mark in marks if mark not in template.plain_turns)}
-    message = message | {"content": guard.escape(message["content"], keep)}
+    message = message | {"content": "".join(guard.escape(piece, keep) for piece in MARK.split(message["content"]))}
     if "reasoning_content" in message:
         message["reasoning_content"] = guard.escape(message["reasoning_content"])
     formatted = template.message_format.apply(message)
+    if image_parts and MARK.search(message["content"]):
+        formatted["content"] = list(content_parts(message["content"]))
     others = formatted.keys() - {"role", "content", "from", "value"}
     return formatted | {key: guard.escape_json(formatted[key]) for key in others}
 

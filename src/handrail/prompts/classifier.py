@@ -6,6 +6,7 @@ from typing import Any
 from handrail.core.errors import InputError, PromptTooLongError
 from handrail.core.prompt import Chat, Message, Prompt, Text
 from handrail.core.settings import Settings
+from handrail.prompts.images import ImageReader
 from handrail.prompts.prompter import NO_LIMIT, Prompter, too_long
 from handrail.prompts.truncation import TokenizedPrompt
 
@@ -16,8 +17,8 @@ Ids = tuple[int, ...]
 
 
 class ClassifierPrompter(Prompter):
-    def __init__(self, tokenizer: Any, settings: Settings) -> None:
-        super().__init__(tokenizer, settings)
+    def __init__(self, tokenizer: Any, settings: Settings, images: ImageReader | str = "it is a classifier") -> None:
+        super().__init__(tokenizer, settings, images)
         self._frames = {count: self._find_frame(tokenizer, ("a", "b")[:count]) for count in (1, 2)}
         self._keeps_end = tokenizer.init_kwargs.get("truncation_side") == "left"
 
@@ -26,7 +27,10 @@ class ClassifierPrompter(Prompter):
         """The usual ones are about replies."""
         return ()
 
-    def encode(self, prompt: Prompt, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
+    def encode(
+        self, prompt: Prompt, limit: int, truncate: bool, field: str, reader: ImageReader | str | None = None
+    ) -> TokenizedPrompt:
+        self._check_images(prompt, field, self._images)
         if isinstance(prompt, Chat):
             whole = replace(prompt, continue_final_message=False, add_generation_prompt=False)
             return super().encode(whole, limit, truncate, field)

@@ -1,6 +1,7 @@
 """A caller's prompt, as the tokens that the model was trained to see."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -15,6 +16,15 @@ from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.parser_config import ParserConfig
 from handrail.outputs.regions import CALL_ENDS
 from handrail.prompts.chat import render_chat
+from handrail.prompts.images import (
+    MARK,
+    ImageFormat,
+    ImageReader,
+    PromptImages,
+    images_in,
+    with_image_field,
+    without_images,
+)
 from handrail.prompts.templates import (
     ChatTemplate,
     JinjaRenderer,
@@ -37,10 +47,11 @@ _FIX = "Add a chat_template.jinja to the model, or set prompt_template"
 
 
 class Prompter:
-    """Nothing changes after construction, so any thread may call."""
+    """Nothing changes after construction, so any thread may call. `images` reads images, or says why none are taken."""
 
-    def __init__(self, tokenizer: Any, settings: Settings) -> None:
+    def __init__(self, tokenizer: Any, settings: Settings, images: ImageReader | str = "it reads only text") -> None:
         self._settings = settings
+        self._images = images
         self._vocabulary = Vocabulary(tokenizer)
         self._reserved_kwargs = reserved_kwargs(tokenizer)
         self._no_template = "this model has no chat template"
@@ -62,6 +73,15 @@ class Prompter:
         self._tool_template = for_tools or own or literal
 
         controls = control_tokens(tokenizer, templates)
+        # For a chat with images, in place of each template: one that writes their placeholders, where there is one.
+        self._image_templates: dict[ChatTemplate, ChatTemplate] = {}
+        if not isinstance(images, str):
+            shown = self._load_image_template(tokenizer, own, images.format)
+            if shown and own:
+                self._image_templates[own] = shown
+            if shown and for_tools:
+                self._image_templates[for_tools] = for_tools if for_tools.shows_images(images.format) else shown
+            controls |= control_tokens(tokenizer, [shown] if shown else []) | dict(images.format.controls)
         self._tokenizer = GuardedTokenizer(tokenizer, controls)
 
         # What a string that the caller has formatted looks like, and the BOS that it gets if it has none.
@@ -102,18 +122,26 @@ class Prompter:
     def notes(self) -> tuple[str, ...]:
         return (*self._notes, *self.parser_config.notes())
 
-    def encode(self, prompt: Prompt, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
-        """At most `limit` tokens. A longer prompt is cut if `truncate`, and otherwise refused."""
+    def encode(
+        self, prompt: Prompt, limit: int, truncate: bool, field: str, reader: ImageReader | str | None = None
+    ) -> TokenizedPrompt:
+        """At most `limit` tokens. A longer prompt is cut if `truncate`, and otherwise refused.
+
+        `reader` is a named adapter's, in place of the model's own `images`.
+        """
+        images = self._check_images(prompt, field, reader or self._images)
         if isinstance(prompt, TokenIds):
             tokenized = self._encode_ids(prompt.ids, limit, truncate)
         elif isinstance(prompt, Chat):
             has_tools = prompt.tool_use and prompt.tool_use.choice != "none"
             template = self._tool_template if has_tools else self._chat_template
-            tokenized = self._encode_chat(template, prompt, limit, truncate, field)
+            tokenized = self._encode_chat(template, prompt, limit, truncate, field, images)
+        elif isinstance(prompt, RawText) and images:
+            tokenized = self._encode_with_images(prompt, self._tokenizer.prefix_ids, limit, field, images)
         elif isinstance(prompt, RawText):
             tokenized = self._encode_raw(prompt.text, self._tokenizer.prefix_ids, limit, truncate, field)
         else:
-            tokenized = self._encode_string(prompt, limit, truncate, field)
+            tokenized = self._encode_string(prompt, limit, truncate, field, images)
         if tokenized.num_tokens > limit:
             raise PromptTooLongError(field, too_long(tokenized, limit, truncate))
         if not tokenized.ids:
@@ -129,7 +157,8 @@ class Prompter:
         # Callers of a handler with a literal template find the answer by splitting at the template's end.
         template = self._settings.prompt_template
         if template and isinstance(prompt, Text) and not self._is_formatted(prompt):
-            return fill(template, field_values(template, prompt.text, prompt.fields, "inputs"))
+            fields = without_images(with_image_field(_as_chat(prompt), template).fields)
+            return fill(template, field_values(template, prompt.text, fields, "inputs"))
         return prompt.text
 
     def encode_reply(self, prompt_text: str, text: str) -> list[int]:
@@ -174,6 +203,26 @@ class Prompter:
         except UnusableTemplateError:
             return own, None
 
+    def _load_image_template(
+        self, tokenizer: Any, own: ChatTemplate | None, format: ImageFormat
+    ) -> ChatTemplate | None:
+        """A processor may have a template of its own, where its tokenizer's knows only text."""
+        for source in () if self._settings.chat_template else format.templates:
+            with suppress(UnusableTemplateError):
+                template = own if own and own.source == source else ChatTemplate(JinjaRenderer(tokenizer, source))
+                if template.shows_images(format):
+                    return template
+        return own if own and own.shows_images(format) else None
+
+    def _check_images(self, prompt: Prompt, field: str, reader: ImageReader | str) -> PromptImages | None:
+        if not (images := images_in(prompt)):
+            return None
+        if isinstance(reader, str):
+            raise InputError(images[0].name, f"is an image, and this model takes none: {reader.rstrip('.')}.")
+        if len(images) > (most := self._settings.max_images):
+            raise InputError(field, f"has {len(images):,} images, and the limit (max_images) is {most}. Send fewer.")
+        return PromptImages(reader)
+
     def _is_formatted(self, prompt: Text) -> bool:
         text = prompt.text
         if prompt.fields and self._settings.prompt_template:
@@ -185,32 +234,47 @@ class Prompter:
         lowered = text.lower() if self._settings.prompt_markers else ""
         return any(marker.lower() in lowered for marker in self._settings.prompt_markers)
 
-    def _encode_string(self, prompt: Text, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
+    def _encode_string(
+        self, prompt: Text, limit: int, truncate: bool, field: str, images: PromptImages | None
+    ) -> TokenizedPrompt:
         text, is_formatted = prompt.text, self._is_formatted(prompt)
         if prompt.fields and not (text or self._settings.prompt_template):
             problem = f"should be a string or a list of messages; got {brief(prompt.fields)}."
             raise InputError(field, f"{problem} To take an object, name its fields in prompt_template.")
         if not is_formatted and (self._string_template or self._settings.prompt_format == "chat"):
-            chat = Chat(
-                (Message(role="user", content=text),),
-                template_arguments=prompt.template_arguments,
-                fields=prompt.fields,
-                system_prompt=prompt.system_prompt,
-            )
-            return self._encode_chat(self._string_template, chat, limit, truncate, field)
+            return self._encode_chat(self._string_template, _as_chat(prompt), limit, truncate, field, images)
         if prompt.template_arguments or (is_formatted and prompt.system_prompt):
             name = "chat_template_kwargs" if prompt.template_arguments else "system_prompt"
             raise InputError(name, f"has no effect, as {field} is not put in a template. Remove it.")
+        as_given = not is_formatted or self._settings.prompt_format == "raw"
+        prefix = self._tokenizer.prefix_ids if as_given else self._formatted_prefix
+        head = f"{system}\n\n" if not is_formatted and (system := self._system_prompt(prompt)) else ""
+        if images:
+            return self._encode_with_images(prompt, prefix, limit, field, images, head)
         if is_formatted:
-            return self._encode_formatted(text, limit, truncate, field)
-        head = f"{system}\n\n" if (system := self._system_prompt(prompt)) else ""
-        return self._encode_raw(text, self._tokenizer.prefix_ids, limit, truncate, field, head)
+            return self._encode_formatted(text, prefix, limit, truncate, field)
+        return self._encode_raw(text, prefix, limit, truncate, field, head)
 
     def _system_prompt(self, prompt: Text | Chat) -> str | None:
         return self._settings.system_prompt if prompt.system_prompt is None else prompt.system_prompt
 
-    def _encode_formatted(self, text: str, limit: int, truncate: bool, field: str) -> TokenizedPrompt:
-        prefix = self._tokenizer.prefix_ids if self._settings.prompt_format == "raw" else self._formatted_prefix
+    def _encode_with_images(
+        self,
+        prompt: Text | RawText,
+        prefix: tuple[int, ...],
+        limit: int,
+        field: str,
+        images: PromptImages,
+        head: str = "",
+    ) -> TokenizedPrompt:
+        """A text that goes through no template. It is never cut."""
+        _check_fields(prompt.fields if isinstance(prompt, Text) else {}, ())
+        text, pictures = images.expanded(_placed(images, head + images.marked_text(prompt.text, prompt.images), field))
+        return replace(self._tokenize(text, prefix, limit, field), pictures=pictures)
+
+    def _encode_formatted(
+        self, text: str, prefix: tuple[int, ...], limit: int, truncate: bool, field: str
+    ) -> TokenizedPrompt:
         frame = next((frame for frame in self._user_frames if frame[0] in text), None)
         if frame is None:
             return self._encode_raw(text, prefix, limit, truncate, field)
@@ -221,7 +285,13 @@ class Prompter:
         return whole
 
     def _encode_chat(
-        self, template: ChatTemplate | None, chat: Chat, limit: int, truncate: bool, field: str
+        self,
+        template: ChatTemplate | None,
+        chat: Chat,
+        limit: int,
+        truncate: bool,
+        field: str,
+        images: PromptImages | None,
     ) -> TokenizedPrompt:
         if template is None:
             raise InputError(field, f"cannot be a chat: {self._no_template}. {_FIX}, or send a plain string.")
@@ -238,18 +308,25 @@ class Prompter:
             chat = replace(chat, template_arguments={**arguments, **chat.template_arguments})
         if (system := self._system_prompt(chat)) and all(message["role"] != "system" for message in chat.messages):
             chat = replace(chat, messages=(Message(role="system", content=system), *chat.messages))
+        shown = self._image_templates.get(template) if images else None
+        if images:
+            named = field_names(template.source) if template.is_literal else ()
+            _check_fields(chat.fields, named)
+            chat = images.marked_chat(with_image_field(chat, template.source) if named else chat)
         if template.is_literal:
             chat = _with_fields(chat, template.source, field)
         else:
             chat = replace(chat, template_arguments={**self._settings.chat_template_kwargs, **chat.template_arguments})
         messages = chat.messages
-        # The model's own template decides on the BOS, as it did in training.
-        prefix = self._formatted_prefix if template.is_literal else ()
+        # The model's own template decides on the BOS, as it did in training. A processor adds the tokenizer's.
+        prefix = self._formatted_prefix if template.is_literal else self._tokenizer.prefix_ids if images else ()
 
         def tokenize(kept: Sequence[Message]) -> TokenizedPrompt:
-            shown = replace(chat, messages=tuple(kept))
-            text = render_chat(template, shown, self._tokenizer.guard, self.parser_config, field)
-            return self._tokenize(text, prefix, limit, field, escaped=True)
+            cut, guard = replace(chat, messages=tuple(kept)), self._tokenizer.guard
+            format = images.format if images and shown else None
+            text = render_chat(shown or template, cut, guard, self.parser_config, field, format)
+            text, pictures = images.expanded(text if shown else _placed(images, text, field)) if images else (text, ())
+            return replace(self._tokenize(text, prefix, limit, field, escaped=True), pictures=pictures)
 
         whole = tokenize(messages)
         if truncate and whole.num_tokens > limit:
@@ -296,17 +373,44 @@ class Prompter:
         return TokenizedPrompt(text, tuple(ids))
 
 
+def _as_chat(prompt: Text) -> Chat:
+    message = Message(role="user", content=prompt.text)
+    return Chat(
+        (message | {"images": list(prompt.images)} if prompt.images else message,),
+        template_arguments=prompt.template_arguments,
+        fields=prompt.fields,
+        system_prompt=prompt.system_prompt,
+    )
+
+
+def _check_fields(fields: Mapping[str, Any], named: Collection[str]) -> None:
+    """An image that the prompt has no place for would go unseen."""
+    for image in images_in(Text("", {name: value for name, value in fields.items() if name not in named})):
+        raise InputError(image.name, "is an image, and no field of prompt_template has its name. Send it as `image`.")
+
+
+def _placed(images: PromptImages, text: str, field: str) -> str:
+    try:
+        return images.placed(text)
+    except ValueError as error:
+        raise InputError(field, f"cannot be shown, as {error}. Send one image for each.") from None
+
+
 def _with_fields(chat: Chat, template: str, field: str) -> Chat:
     """For `LiteralRenderer`. Repairs and truncation work on turns, so one of the fields becomes the user's turn."""
     messages = chat.messages
     asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
     text = messages[asked[-1]]["content"] if asked else ""
-    values, place = field_values(template, text, chat.fields, field), text_field(template, chat.fields)
+    place = text_field(template, chat.fields)
+    values = field_values(template, text if place else MARK.sub("", text), chat.fields, field)
+    if not place:  # the turn's images then open the first field
+        first = next(iter(values))
+        values[first] = "".join(MARK.findall(text)) + values[first]
     if asked and (len(asked) == 1 or not place):
         systems = [message for message in messages[: asked[-1]] if message["role"] == "system"]
         before = messages[: asked[-1]] if place else systems  # the template has no room for earlier turns
         # A system message opens the first field. Otherwise the longest is the one to cut.
-        place = next(iter(values)) if systems else max(values, key=lambda name: len(values[name]))
+        place = next(iter(values)) if systems else max(values, key=lambda name: len(MARK.sub("", values[name])))
         messages = (*before, Message(role="user", content=values[place]), *messages[asked[-1] + 1 :])
     return replace(chat, messages=messages, template_arguments={"place": place or next(iter(values)), "values": values})
 
@@ -329,7 +433,7 @@ def too_long(prompt: TokenizedPrompt, limit: int, truncated: bool) -> str:
     count = f"{'about ' if prompt.estimate else ''}{prompt.num_tokens} tokens"
     if truncated:
         return (
-            f"is too long even when truncated: what may not be cut, such as the template and the system prompt, "
+            f"is too long even when truncated: what may not be cut, such as the template, images and the system prompt, "
             f"takes {count}, and the limit is {limit}. Shorten that, or allow more tokens."
         )
     return f"is too long: it has {count}, and the limit is {limit}. Shorten it, or set `truncate`."

@@ -14,6 +14,7 @@ from handrail.core.prompt import Message, MessageToolCall, ReasoningEffort, Tool
 from handrail.core.prompt_template import field_names, fill, text_field
 from handrail.outputs.call_grammar import common_prefix
 from handrail.prompts import sandbox
+from handrail.prompts.images import ImageFormat
 
 Json = dict[str, Any]
 _SHAREGPT = {"user": "human", "assistant": "gpt"}
@@ -166,6 +167,18 @@ class ChatTemplate:
 
     def first_turn(self, bos: str) -> str:
         return self._probe([_USER]).removeprefix(bos)
+
+    def shows_images(self, format: ImageFormat) -> bool:
+        """Whether it writes a placeholder for an image part of a message."""
+        parts = [{"type": "image"}, {"type": "text", "text": _USER["content"]}]
+        message = self.message_format.apply(_USER) | {"content": parts}
+        try:
+            return (
+                not self.is_literal
+                and self.renderer.render([message], self._tools, True, {}).count(format.placeholder) == 1
+            )
+        except Exception:
+            return False
 
     def write_reply(self, message: Message, ends: Collection[str]) -> str:
         """What a model would write after a prompt, and before one of `ends`, to say this message of probe words."""

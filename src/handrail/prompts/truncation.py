@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from handrail.core.prompt import Message
+from handrail.prompts.images import MARK, Picture, with_last_characters
 from handrail.prompts.tokenizer import Encoder
 
 _CHUNK = 1 << 15
@@ -16,6 +17,7 @@ class TokenizedPrompt:
     text: str  # as the model sees it
     ids: tuple[int, ...]
     estimate: int | None = None  # in place of the ids, for a text far over the limit
+    pictures: tuple[Picture, ...] = ()  # in order
 
     @property
     def num_tokens(self) -> int:
@@ -73,7 +75,7 @@ def truncate_text(encoder: Encoder, text: str, limit: int, tokenize: TokenizeTex
 
 
 def truncate_chat(encoder: Encoder, messages: Sequence[Message], limit: int, tokenize: TokenizeChat) -> TokenizedPrompt:
-    """Drop the oldest turns, then the start of the last turn's longest text. System messages stay."""
+    """Drop the oldest turns, then the start of the last turn's longest text. Its images and system messages stay."""
     starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
     systems = [at for at, message in enumerate(messages) if message["role"] == "system"]
 
@@ -116,9 +118,10 @@ def _truncate_last_turn(
     texts = [at for at, message in enumerate(turn) if message["role"] in ("user", "tool")]
     if not texts:
         return None
-    at = max(texts, key=lambda at: len(turn[at]["content"]))
+    at = max(texts, key=lambda at: len(MARK.sub("", turn[at]["content"])))
+    content = turn[at]["content"]
 
     def with_text(text: str) -> TokenizedPrompt:
-        return tokenize([*turn[:at], turn[at] | {"content": text}, *turn[at + 1 :]])
+        return tokenize([*turn[:at], turn[at] | {"content": with_last_characters(content, len(text))}, *turn[at + 1 :]])
 
-    return truncate_text(encoder, turn[at]["content"], limit, with_text)
+    return truncate_text(encoder, MARK.sub("", content), limit, with_text)

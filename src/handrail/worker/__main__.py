@@ -155,7 +155,7 @@ class _HostLog(QueueHandler):
 
 
 def _for_host(request: Request, held: Any) -> Request:
-    adapter = request.adapter and replace(request.adapter, weights=None)
+    adapter = request.adapter and replace(request.adapter, weights=None, vision=None)
     return replace(request, constraint=held, adapter=adapter, image_spans=())
 
 

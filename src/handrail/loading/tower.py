@@ -1,0 +1,72 @@
+"""Whether a model takes images, and which of its tensors and files are for them. Nothing here imports torch."""
+
+import importlib.util
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from handrail.core.settings import Settings
+from handrail.loading.config import own_class
+from handrail.loading.repo import Folder
+from handrail.loading.tensor_files import Stored
+
+# Families whose images become embeddings in place of placeholder tokens, each with its processor's module and class.
+PROCESSORS = {
+    "gemma3": ("gemma3", "Gemma3Processor"),
+    "gemma4": ("gemma4", "Gemma4Processor"),
+    "gemma4_unified": ("gemma4_unified", "Gemma4UnifiedProcessor"),
+    "idefics3": ("idefics3", "Idefics3Processor"),
+    "llava": ("llava", "LlavaProcessor"),
+    "mistral3": ("pixtral", "PixtralProcessor"),
+    "qwen2_5_vl": ("qwen2_5_vl", "Qwen2_5_VLProcessor"),
+    "qwen2_vl": ("qwen2_vl", "Qwen2VLProcessor"),
+    "qwen3_5": ("qwen3_vl", "Qwen3VLProcessor"),
+    "qwen3_5_moe": ("qwen3_vl", "Qwen3VLProcessor"),
+    "qwen3_vl": ("qwen3_vl", "Qwen3VLProcessor"),
+    "qwen3_vl_moe": ("qwen3_vl", "Qwen3VLProcessor"),
+    "smolvlm": ("idefics3", "Idefics3Processor"),  # its own adds only video, and needs num2words for that
+}
+NEEDS_TORCHVISION = ("gemma4_unified",)  # transformers has no image processor for these that works on Pillow alone
+TEXT_ONLY = "it reads only text"
+_IN_TOWER = re.compile(r"(model\.)*(vision_\w+|visual|connector|multi_modal_projector|embed_vision)\.")
+
+
+def in_tower(name: str) -> bool:
+    """Of a tensor as it was saved. The projector counts as a part of the tower."""
+    return _IN_TOWER.match(name) is not None
+
+
+def why_no_images(config: Any, tensors: Mapping[str, Stored], places: Sequence[Folder], settings: Settings) -> str:
+    """The cause and the fix, or nothing if images can be served."""
+    family = config.model_type
+    if not getattr(config, "vision_config", None):
+        return TEXT_ONLY
+    if not settings.images:
+        return "the setting images is false"
+    if family not in PROCESSORS or own_class(config, settings.trust_remote_code):
+        kind = "the repo's own code" if family in PROCESSORS else f"the family {family}"
+        return f"Handrail serves only text for {kind}. It serves images for {', '.join(PROCESSORS)}"
+    if not any(map(in_tower, tensors)):
+        return "its weights have no vision tower. Save the whole model again"
+    if processor_home(places) is None:
+        return "it has no preprocessor_config.json. Upload what processor.save_pretrained(folder) writes"
+    if family in NEEDS_TORCHVISION and not importlib.util.find_spec("torchvision"):
+        return f"the image processor of {family} needs torchvision. Install the release that matches torch"
+    return ""
+
+
+def processor_home(places: Sequence[Folder]) -> Folder | None:
+    return next(filter(_image_options, places), None)
+
+
+def processor_options(places: Sequence[Folder]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The saved options of the processor and of its image processor, each from the nearest folder that has them."""
+    saved = next(filter(None, (folder.json("processor_config.json") for folder in places)), {})
+    own = {name: value for name, value in saved.items() if not isinstance(value, dict)}
+    return own, next(filter(None, map(_image_options, places)), {})
+
+
+def _image_options(folder: Folder) -> dict[str, Any]:
+    """transformers 5 saves them inside the processor's file."""
+    nested = folder.json("processor_config.json").get("image_processor")
+    return nested if isinstance(nested, dict) else folder.json("preprocessor_config.json")

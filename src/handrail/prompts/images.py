@@ -1,0 +1,146 @@
+"""Images on their way through a template.
+
+Each becomes a mark in its message's text, so that repairs and templates move it with that text. Once the prompt is
+rendered, the mark gives way to the tokens that the model's processor writes for the image.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from handrail.core.prompt import Chat, Image, Message, Prompt, TokenIds
+from handrail.core.prompt_template import field_names
+
+# Digits survive a template's filters, and no caller sees these.
+_SECRET = f"{secrets.randbelow(10**20):020}"
+MARK = re.compile(f"({_SECRET}[0-9]{{7}})")
+_IMAGE_FIELDS = ("image", "images")
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """An image that has been read and measured."""
+
+    name: str
+    digest: str  # of its content and the processor's options
+    text: str = field(repr=False)  # what stands for it in a prompt
+    data: Any = field(repr=False)  # its file's bytes, or a Pillow image
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFormat:
+    """How a model's prompts show images."""
+
+    placeholder: str  # what a template writes, and the processor expands
+    opening: str  # what a template writes around that
+    closing: str
+    controls: Mapping[str, int]  # the tokens that no caller's text may become
+    templates: tuple[str, ...]  # those that the processor may have been saved with, likeliest first
+
+
+class ImageReader(Protocol):
+    @property
+    def format(self) -> ImageFormat: ...
+
+    def read(self, image: Image) -> Picture:
+        """Raises InputError."""
+
+
+def images_in(prompt: Prompt) -> list[Image]:
+    if isinstance(prompt, TokenIds):
+        return []
+    fields = [image for value in getattr(prompt, "fields", {}).values() for image in _field_images(value)]
+    if isinstance(prompt, Chat):
+        return [*(image for message in prompt.messages for image in message.get("images", ())), *fields]
+    return [*prompt.images, *fields]
+
+
+def _field_images(value: object) -> list[Image]:
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, Image)]
+
+
+def with_image_field(chat: Chat, template: str | None) -> Chat:
+    """Moves the last question's images to `{image}` or `{images}`, if `prompt_template` has that and it is unfilled."""
+    unfilled = [name for name in field_names(template) if name in _IMAGE_FIELDS and chat.fields.get(name) is None]
+    messages = list(chat.messages)
+    asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    if not (unfilled and asked and "images" in messages[asked[-1]]):
+        return chat
+    messages[asked[-1]] = question = messages[asked[-1]].copy()
+    return replace(chat, messages=tuple(messages), fields={**chat.fields, unfilled[0]: question.pop("images")})
+
+
+def without_images(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: "" if _field_images(value) else value for name, value in fields.items()}
+
+
+class PromptImages:
+    """Those of one prompt. Each is read once, however often truncation renders the prompt."""
+
+    def __init__(self, reader: ImageReader) -> None:
+        self.format = reader.format
+        self._reader = reader
+        self._images: dict[str, Image] = {}
+        self._pictures: dict[str, Picture] = {}
+
+    def marked_text(self, text: str, images: Sequence[Image]) -> str:
+        pieces, at = [], 0
+        for image in images:
+            self._images[mark := f"{_SECRET}{len(self._images):07}"] = image
+            pieces += [text[at : image.offset], mark]
+            at = max(at, image.offset)
+        return "".join(pieces) + text[at:]
+
+    def marked_chat(self, chat: Chat) -> Chat:
+        fields = {
+            name: self.marked_text("", images) if (images := _field_images(value)) else value
+            for name, value in chat.fields.items()
+        }
+        return replace(chat, messages=tuple(map(self._marked_message, chat.messages)), fields=fields)
+
+    def placed(self, text: str) -> str:
+        """For a text that is the whole prompt. Its own placeholders, if it has any, say where the images go."""
+        if self.format.placeholder in text:
+            return at_placeholders(MARK.sub("", text), self.format, MARK.findall(text))
+        return MARK.sub(lambda found: self.format.opening + found[0] + self.format.closing, text)
+
+    def expanded(self, text: str) -> tuple[str, tuple[Picture, ...]]:
+        marks = MARK.findall(text)
+        for mark in marks:
+            if mark not in self._pictures:
+                self._pictures[mark] = self._reader.read(self._images[mark])
+        return MARK.sub(lambda found: self._pictures[found[0]].text, text), tuple(
+            map(self._pictures.__getitem__, marks)
+        )
+
+    def _marked_message(self, message: Message) -> Message:
+        message = message.copy()
+        message["content"] = self.marked_text(message["content"], message.pop("images", ()))
+        return message
+
+
+def at_placeholders(text: str, format: ImageFormat, marks: Sequence[str]) -> str:
+    """Raises ValueError unless there is one placeholder for each mark."""
+    first, *rest = text.split(format.placeholder)
+    if len(rest) != len(marks):
+        raise ValueError(f"the prompt has {format.placeholder} {len(rest)} time(s), for {len(marks)} image(s)")
+    return first + "".join(mark + piece for mark, piece in zip(marks, rest, strict=True))
+
+
+def content_parts(content: str) -> Iterator[dict[str, str]]:
+    """As a processor's template takes them."""
+    for piece in filter(None, MARK.split(content)):
+        yield {"type": "image"} if MARK.fullmatch(piece) else {"type": "text", "text": piece}
+
+
+def with_last_characters(content: str, count: int) -> str:
+    """Cuts the start of the text, and keeps every image."""
+    kept = []
+    for piece in reversed(MARK.split(content)):
+        if not MARK.fullmatch(piece):
+            piece = piece[max(0, len(piece) - count) :]
+            count -= len(piece)
+        kept.append(piece)
+    return "".join(reversed(kept))
