@@ -12,6 +12,7 @@ from handrail.models import MODEL_TYPES, model_config
 from handrail.models.config import Attention
 
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl")
+WRAPPERS += ("idefics3", "llava", "smolvlm")
 TEXT_TYPES = [model_type for model_type in MODEL_TYPES if model_type not in WRAPPERS]
 SIZES = {"vocab_size": 50, "hidden_size": 128, "intermediate_size": 80, "num_hidden_layers": 4}
 SIZES |= {"num_attention_heads": 32, "pad_token_id": 0}
@@ -39,6 +40,8 @@ def config_of(model_type, options):
 
 def saved_values(model_type, options):
     """Qwen2.5-VL is published with the text part's values at the top."""
+    if model_type == "llava":  # transformers 4.51 has a default for this, which it then ignores
+        return {"text_config": SIZES | options, "tie_word_embeddings": False}
     return (
         {"text_config": SIZES | options} if model_type in WRAPPERS and model_type != "qwen2_5_vl" else SIZES | options
     )

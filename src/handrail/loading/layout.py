@@ -111,18 +111,20 @@ def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
         model = model.as_classifier(num_labels)
     if model is None or not versions.is_wrapper(config):
         return model
-    wrapped: ModelConfig = _in_wrapper(model)
+    wrapped: ModelConfig = _in_wrapper(model, config.model_type)
     return replace(wrapped, tie_word_embeddings=versions.wrapper_is_tied(config))
 
 
-def _in_wrapper(part: Any) -> Any:
+def _in_wrapper(part: Any, model_type: str) -> Any:
     """A text model's description, or a part of it, with the names that the installed transformers gives a wrapper's."""
     if isinstance(part, str) and part.partition(".")[0] in ("model", "lm_head"):
-        return versions.name_in_wrapper(part)
+        return versions.name_in_wrapper(part, model_type)
     if isinstance(part, tuple):
-        return tuple(map(_in_wrapper, part))
+        return tuple(_in_wrapper(each, model_type) for each in part)
     if is_dataclass(part) and not isinstance(part, type):
-        return replace(part, **{field.name: _in_wrapper(getattr(part, field.name)) for field in fields(part)})
+        return replace(
+            part, **{field.name: _in_wrapper(getattr(part, field.name), model_type) for field in fields(part)}
+        )
     return part
 
 

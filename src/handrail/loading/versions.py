@@ -53,8 +53,10 @@ def is_wrapper(config: Any) -> bool:
     return config.get_text_config() is not config or (config.model_type == "qwen2_5_vl" and not _IS_4_51)
 
 
-def name_in_wrapper(name: str) -> str:
+def name_in_wrapper(name: str, model_type: str) -> str:
     """Of a text model's module. Up to 4.51 a wrapper holds the whole text model, and later all but its output layer."""
+    if model_type in ("idefics3", "smolvlm"):  # the same in every version
+        return name.replace("model", "model.text_model", 1)
     if _IS_4_51:
         return f"language_model.{name}"
     return name.replace("model", "model.language_model", 1) if name.startswith("model") else name

@@ -172,5 +172,11 @@ class WrapperArgs(BaseModel):
     def text(self) -> BaseModelArgs:
         return self.text_args.model_validate(self.text_config)
 
+    def text_of(self, **families: type[BaseModelArgs]) -> BaseModelArgs:
+        """For a wrapper whose text part names its own `model_type`. The first family is the default."""
+        if not (text_args := families.get(self.text_config.get("model_type", next(iter(families))))):
+            raise ValueError("the text part is of another family")
+        return text_args.model_validate(self.text_config)
+
     def describe(self) -> ModelConfig:
         return replace(self.text().describe(), tie_word_embeddings=self.tie_word_embeddings)

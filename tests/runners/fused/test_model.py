@@ -96,6 +96,7 @@ FAMILIES = {
     "olmo3": ("olmo3", torch.bfloat16, {"num_hidden_layers": 4, "sliding_window": 21, "rope_scaling": YARN}),
 }
 WRAPPERS = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl"}
+WRAPPERS |= {"idefics3", "llava", "smolvlm"}
 SPARE_BLOCK = 79
 
 
