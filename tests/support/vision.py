@@ -242,7 +242,7 @@ def load_processor(family, folder):
     others = set(kind.get_attributes() if IS_5 else ()) - {"tokenizer", "image_processor"}
     options = json.loads((folder / "processor_config.json").read_text()) | dict.fromkeys(others)
     unchecked = {"check_argument_for_proper_class": mock.Mock(), "image_processor_class": "BaseImageProcessor"}
-    with mock.patch.multiple(kind, create=True, **unchecked):
+    with mock.patch.multiple(kind, create=True, tokenizer_class="AutoTokenizer", **unchecked):
         return kind(image_processor=images, tokenizer=tokenizer, **options)
 
 

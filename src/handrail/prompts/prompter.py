@@ -433,7 +433,7 @@ def too_long(prompt: TokenizedPrompt, limit: int, truncated: bool) -> str:
     count = f"{'about ' if prompt.estimate else ''}{prompt.num_tokens} tokens"
     if truncated:
         return (
-            f"is too long even when truncated: what may not be cut, such as the template, images and the system prompt, "
-            f"takes {count}, and the limit is {limit}. Shorten that, or allow more tokens."
+            f"is too long even when truncated: what may not be cut, such as the template, images and the system "
+            f"prompt, takes {count}, and the limit is {limit}. Shorten that, or allow more tokens."
         )
     return f"is too long: it has {count}, and the limit is {limit}. Shorten it, or set `truncate`."

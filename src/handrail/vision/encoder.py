@@ -137,9 +137,8 @@ class Vision:
 
     def _adapt(self, files: ModelFiles) -> None:
         self._processor = Processor(files.places, self._tower.config, self._tokenizer)
-        self._adapter = files.adapter_config and read_tower_adapter(
-            files.folder, files.adapter_config, self._tower.model, self._tower.layout
-        )
+        config, tower = files.adapter_config, self._tower
+        self._adapter = read_tower_adapter(files.folder, config, tower.model, tower.layout) if config else None
 
     def _processed(self, picture: Picture) -> Processed:
         return self._pixels.get(picture.digest, lambda: self._process(picture))

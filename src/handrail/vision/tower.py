@@ -155,6 +155,8 @@ def _without_text(kind: Any) -> Any:
         setattr(model.get_submodule(outer), name, text)
         model.lm_head, model.all_tied_weights_keys, model._tied_weights_keys = Absent(), {}, None
         model.get_input_embeddings = text.get_input_embeddings
+        if not versions.IS_5:  # where it names the text model, whose tensors 4.51 would insist on
+            model.base_model_prefix = ""
 
     methods = {"__init__": build, "tie_weights": lambda *_, **__: None, "get_output_embeddings": lambda _: None}
     # transformers finds a class's renamings by its name, and trusts them only within its own modules.
