@@ -138,8 +138,10 @@ def test_hooks_run_on_every_route(served):
             assert "postprocess failed with AssertionError" in failed.text and "private" not in failed.text
         assert all(pieces(live, path, "Hi") == ["<PAR>"] for path in STREAMS)
         assert "Hi!" in live.post("/chat_tokenize", **ROUTES["/v1/chat/completions"]("Hi")).text
-        ids = live.post("/tokenize", inputs="a secret").json()
-        assert "closed" in live.post("/v1/completions", prompt=[token["id"] for token in ids]).text
+        assert "closed" in live.post("/tokenize", inputs="a secret").text
+        assert (
+            "closed" in live.post("/v1/completions", prompt=live.state.service.prompter.encode_reply("", "secret")).text
+        )
         assert list(handler.stream({"inputs": {"topic": "Rain"}})) == ["<PAR>"] and "Rain!" in model.prompt
         with pytest.raises(handrail.InputError, match=r"inputs\[1\]: That topic"):
             handler({"inputs": ["Hi", "secret"]})

@@ -152,7 +152,7 @@ def test_what_claude_code_sends_is_served(live):
     [
         ({"messages": []}, "messages: is empty"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role:"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type: 'image'"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content[0].type: 'file'"),
         ({"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "messages[0].content[0]: belongs"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type:"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema:"),

@@ -245,7 +245,7 @@ def test_completions_give_transformers_own_text_and_logprobs(tiny_repo):
         (CHAT, {"cache_salt": ""}, "cache_salt"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0]"),
         ("/v1/completions", {"prompt": []}, "prompt"),
         ("/v1/completions", {"prompt": ["a", 3]}, "prompt[1]"),
         ("/v1/completions", {"prompt": [1, -1]}, "prompt"),

@@ -174,7 +174,7 @@ def test_truncation_drops_old_turns_and_leaves_room_for_the_reply(live):
         ({"input": []}, "input", "is empty"),
         ({"input": None}, "input", "a string or a list of items"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "nothing is stored"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]", "only text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0]", "only text"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "a string"),
         ({"input": [{"type": "reasoning", "summary": []}]}, "input", "no messages"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "runs no tools"),

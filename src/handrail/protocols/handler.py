@@ -264,7 +264,7 @@ def _pop_image_fields(payload: Json, parameter_names: frozenset[str], settings: 
     An input that is an image becomes an object. Images and texts that stand outside `inputs` are returned.
     """
     inputs, names = payload.get("inputs"), field_names(settings.prompt_template)
-    items = list(inputs[: settings.max_inputs + 1]) if is_batch(inputs) else [inputs]
+    items = inputs if is_batch(inputs) else [inputs]
     if has_image := any(map(is_image, items)):
         objects = [{"image": item} if is_image(item) else item for item in items]
         payload["inputs"] = objects if is_batch(inputs) else objects[0]
@@ -308,6 +308,8 @@ def _with_its_text(fields: Json, images: list[Image], field: str, settings: Sett
     key = next((key for key in _TEXT_KEYS if key in free), None)
     has_place = text_field(template, fields) if template else len(free) == 1
     text = parse_text(free[key], f"{field}.{key}") if key and has_place else ""
+    if not (images or free or (template and fields)):
+        raise InputError(field, "is empty. Send an image or some text.")
     return Text(text, fields if template else free, images=tuple(images))
 
 

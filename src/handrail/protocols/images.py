@@ -18,7 +18,7 @@ from handrail.protocols.base import Json, RequestModel
 PART_TYPES = ("image", "image_url", "input_image")
 IMAGE_KEYS = ("image", "images", "image_url", "image_urls", "image_base64", "image_b64", "image_data", "img")
 
-_SOURCE_KEYS = ("image_url", "image", "source", "url", "base64", "data", "bytes")
+_SOURCE_KEYS = ("image_url", "image", "source", "url", "base64", "b64", "data", "bytes")
 _NOT_READ = {
     "path": "names a local file, which a request never reads. Send the image as base64.",
     "file_id": "names a stored file, and nothing is stored. Send the image as base64.",
