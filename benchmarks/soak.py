@@ -3,7 +3,8 @@
 usage: python benchmarks/soak.py [MODEL] [--requests 5000] [--callers 64]
 
 With no MODEL it makes a tiny random Llama: what is on trial is the server and the engine, and more steps try them more.
-The server is a process of its own, on loopback, so the memory measured is its alone.
+The server is a process of its own, on loopback, so the memory measured is its alone. Meanwhile two versions of an adapter
+are swapped, loaded and unloaded, and each answer of theirs must be that of the version which its fingerprint names.
 """
 
 import argparse
@@ -21,15 +22,29 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import cycle
 from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from soak_traffic import CACHE_TOKENS, PROBE, Call, fault_in, mixed, request
+from soak_traffic import (
+    ADMIN_KEY,
+    CACHE_TOKENS,
+    PASSING,
+    PROBE,
+    SWAPPED,
+    Call,
+    adapter_probe,
+    fault_in,
+    mixed,
+    request,
+    swap,
+)
 
 WARM_UP = 0.2  # of the requests
 MAX_GROWTH = 0.05
 PROBE_EVERY = 25
+SWAP_EVERY = 10
 
 
 @dataclass
@@ -38,6 +53,7 @@ class Findings:
     statuses: Counter[int] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     probes: Counter[str] = field(default_factory=Counter)
+    adapted: Counter[tuple[str, str]] = field(default_factory=Counter)  # by fingerprint and text
     resident: list[int] = field(default_factory=list)  # after each request
 
 
@@ -51,6 +67,16 @@ def tiny_model(folder: Path) -> str:
     LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.2, **sizes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def adapter_versions(model: str, folder: Path) -> list[str]:
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    for rank, layers in ((4, ["q_proj", "v_proj"]), (8, "all-linear")):
+        config = peft.LoraConfig(r=rank, target_modules=layers, init_lora_weights=False)
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(folder / str(rank))
+    return sorted(map(str, folder.iterdir()))
 
 
 @contextmanager
@@ -92,6 +118,9 @@ async def send(port: int, number: int, call: Call, found: Findings) -> None:
             found.faults[f"{call.kind}: {fault}"] += 1
         elif call is PROBE:
             found.probes[body] += 1
+        elif call.kind in (SWAPPED, PASSING) and status == 200:
+            answer = json.loads(body)
+            found.adapted[answer["system_fingerprint"], answer["choices"][0]["text"]] += 1
 
 
 async def metrics(port: int) -> dict[str, float]:
@@ -100,14 +129,24 @@ async def metrics(port: int) -> dict[str, float]:
     return {sample.name: sample.value for family in families for sample in family.samples}
 
 
-async def soak(process: psutil.Popen, port: int, count: int, callers: int) -> tuple[Findings, dict[str, float]]:
+async def soak(
+    process: psutil.Popen, port: int, count: int, callers: int, versions: list[str]
+) -> tuple[Findings, dict[str, float]]:
     found, chance = Findings(), random.Random(0)
-    await send(port, 0, PROBE, found)  # alone and cold
-    calls = ((number, PROBE if number % PROBE_EVERY == 0 else mixed(chance)) for number in range(1, count))
+    alone = [PROBE, *(call for path in versions for call in (swap(SWAPPED, path), adapter_probe(SWAPPED)))]
+    for number, call in enumerate(alone):
+        await send(port, number, call, found)
+    swaps = cycle([swap(*each) for path in versions for each in ((PASSING, path), (SWAPPED, path), (PASSING, None))])
+    one_swap_at_a_time = asyncio.Lock()
+    calls = ((number, PROBE if number % PROBE_EVERY == 0 else mixed(chance)) for number in range(len(alone), count))
 
     async def caller() -> None:
         for number, call in calls:
-            await send(port, number, call, found)
+            if call is not PROBE and number % SWAP_EVERY == 0:
+                async with one_swap_at_a_time:
+                    await send(port, number, next(swaps), found)
+            else:
+                await send(port, number, call, found)
             found.resident.append(resident(process))
 
     await asyncio.gather(*(caller() for _ in range(callers)))
@@ -145,6 +184,9 @@ def verdicts(found: Findings, figures: dict[str, float], log: str) -> dict[str, 
         f"resident memory {warm / 1e6:.1f} MB after warm-up, {last / 1e6:.1f} at the end ({last / warm - 1:+.1%}), "
         f"{peak / 1e6:.1f} at most ({peak / warm - 1:+.1%})": peak / warm - 1 < MAX_GROWTH,
         f"{found.probes.total()} seeded probes gave {len(found.probes)} answer(s)": len(found.probes) == 1,
+        f"over {found.kinds['swap']} swaps, two versions of an adapter gave {list(found.adapted.values())} answers": (
+            len(found.adapted) == len(dict(found.adapted.keys())) == len({text for _, text in found.adapted}) == 2
+        ),
     }
 
 
@@ -156,9 +198,11 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        with server(arguments.model or tiny_model(Path(folder, "model")), log, flags) as (process, port):
+        model = arguments.model or tiny_model(Path(folder, "model"))
+        versions = adapter_versions(model, Path(folder, "adapters"))
+        with server(model, log, [*flags, f"--admin-key={ADMIN_KEY}", f"--adapter-sources={folder}"]) as (process, port):
             began = time.monotonic()
-            found, figures = asyncio.run(soak(process, port, arguments.requests, arguments.callers))
+            found, figures = asyncio.run(soak(process, port, arguments.requests, arguments.callers, versions))
         print(f"{time.monotonic() - began:.0f} s, {figures['handrail_steps_total']:,.0f} steps: {dict(found.kinds)}")
         results = verdicts(found, figures, text := log.read_text())
     for line, passed in results.items():

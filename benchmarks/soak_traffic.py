@@ -12,6 +12,8 @@ CACHE_TOKENS = 1024
 WORDS = ("the", "river", "seven", "café", "quickly", "東京", "engine", "🙂", "under", "paper", "blue", "42", "asks")
 SYSTEMS = [f"You are assistant {name}. " + "Answer in few words. " * 6 for name in "ABC"]
 CHAT = "/v1/chat/completions"
+ADMIN_KEY = "soak"
+SWAPPED, PASSING = "swapped", "passing"  # adapters: one that is replaced, and one that comes and goes
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ def _text(chance: random.Random, least: int, most: int) -> str:
 def _chat(chance: random.Random, **more: Any) -> dict[str, Any]:
     system = [{"role": "system", "content": chance.choice(SYSTEMS)}]
     messages = [*system, {"role": "user", "content": _text(chance, 1, 6)}]
+    more |= chance.choice(({}, {}, {"model": SWAPPED}))
     return {"messages": messages, "max_tokens": chance.randint(1, 30), "temperature": chance.choice((0, 0, 0.8))} | more
 
 
@@ -66,10 +69,24 @@ def _bad(chance: random.Random) -> Call:
 PROBE = _call(
     "probe", "/", {"inputs": "Tell me a story.", "parameters": {"temperature": 0.9, "seed": 7, "max_tokens": 24}}
 )
+
+
+def adapter_probe(name: str) -> Call:
+    body = {"model": name, "prompt": SYSTEMS[0], "max_tokens": 24, "ignore_eos": True, "temperature": 0}
+    return _call(name, "/v1/completions", body)
+
+
+def swap(name: str, path: str | None) -> Call:
+    route = "/v1/load_lora_adapter" if path else "/v1/unload_lora_adapter"
+    return _call("swap", route, {"lora_name": name, "lora_path": path})
+
+
 _WEIGHTS = {"plain": 14, "chat": 12, "stream": 26, "schema": 10, "long": 6, "several": 5, "bad": 13, "disconnect": 14}
 
 
 def mixed(chance: random.Random) -> Call:
+    if chance.random() < 0.1:
+        return adapter_probe(chance.choice((SWAPPED, PASSING)))
     [kind] = chance.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
     short = {"max_new_tokens": chance.randint(1, 40)}
     match kind:
@@ -104,6 +121,7 @@ async def request(port: int, call: Call, name: str) -> tuple[int, str] | None:
     try:
         method, body = "GET" if call.body is None else "POST", call.body or b""
         head = f"{method} {call.path} HTTP/1.1\r\nHost: soak\r\nX-Request-Id: {name}\r\nContent-Length: {len(body)}"
+        head += f"\r\nAuthorization: Bearer {ADMIN_KEY}" if call.kind == "swap" else ""
         writer.write(f"{head}\r\n\r\n".encode() + body[: len(body) // 2 if call.half else None])
         if call.hang_up is None:
             return await _read(reader)
@@ -127,6 +145,8 @@ async def _read(reader: asyncio.StreamReader) -> tuple[int, str]:
 
 
 def fault_in(call: Call, status: int, body: str) -> str | None:
+    if call.kind == PASSING and status == 404:
+        return None
     if status not in ((400, 422) if call.kind == "bad" else (200,)):
         return f"status {status}"
     try:
