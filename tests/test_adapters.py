@@ -13,8 +13,8 @@ import peft
 import pytest
 import torch
 
-from handrail import EndpointHandler, InputError, LoadError, SettingsError
-from handrail.core.errors import BundleError
+from handrail import EndpointHandler, InputError, LoadError
+from handrail.core.errors import BundleError, SettingsError
 from handrail.deploy.bundle import plan_bundle, write_bundle
 from handrail.deploy.push import files_to_push
 from handrail.loading.repo import LocalRepo
