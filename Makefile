@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 
-INSTALL = -m pip install --quiet --no-compile --disable-pip-version-check
+INSTALL = -m pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
 PYTEST = -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q
 OFFLINE = HF_HUB_OFFLINE=1 PYTHONPATH=src $(PYTHON)
 

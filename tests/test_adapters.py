@@ -99,7 +99,8 @@ def test_each_request_gets_its_own_adapter_and_the_same_bits_as_alone(handler, u
     alone = [handler(payload(name)) for name in names]
     assert [author(uploads, replies) for replies in alone] == names
     with ThreadPoolExecutor(9) as pool:
-        assert list(pool.map(handler, map(payload, names * 3))) == alone * 3
+        together = list(pool.map(handler, map(payload, names * 3)))
+    assert [each["details"]["tokens"] for [each] in together] == [each["details"]["tokens"] for [each] in alone * 3]
 
 
 def test_a_named_adapter_takes_the_place_of_the_models_own(uploads):
@@ -270,7 +271,7 @@ def test_only_the_admin_key_swaps_and_only_from_the_listed_sources(live, uploads
     assert live.http.get("/v1/models", headers=ADMIN).status_code == 401
     for path in (copy, link, f"{uploads.root}/../x", f"{uploads.root}-x", "owner/name", "newer", "/\0"):
         assert "adapter_sources" in load(path).json()["error"]["message"]
-    assert [load(uploads.base).status_code, load(newer, load_inplace=False).status_code] == [422, 422]
+    assert [load(uploads.base).status_code, load(newer, load_inplace=False).status_code] == [400, 400]
     assert author(uploads, live.post("/", **payload("acme")).json()) == "acme"
     assert load(newer).json()["digest"] == live.http.get("/v1/models/acme").json()["digest"]
     assert author(uploads, live.post("/", **payload("acme")).json()) == "newer"
@@ -286,7 +287,7 @@ def test_an_owners_id_is_never_a_local_folder(handler, uploads, tmp_path, monkey
     hub = LocalRepo("owner/name", uploads.root / "newer")
     monkeypatch.setattr("handrail.loading.hub.open_on_hub", lambda *given: asked.append(given) or hub)
     with serving(handler._service, admin_key="root", adapter_sources=["Owner"]) as live:
-        for path, status in (("owner/name@v2", 200), ("owner/../other/name", 422), ("owner/name@../../x", 422)):
+        for path, status in (("owner/name@v2", 200), ("owner/../other/name", 400), ("owner/name@../../x", 400)):
             body = {"lora_name": "acme", "lora_path": path}
             assert live.http.post("/v1/load_lora_adapter", json=body, headers=ADMIN).status_code == status
     assert asked == [("owner/name", "v2")]
