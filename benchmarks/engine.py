@@ -1,6 +1,6 @@
 """What the engine adds to the kernels. Each part runs its two sides in turn, and prints their ratio.
 
-python -m benchmarks.engine [handler] [drafts] [lora] [pauses] [sampling]
+python -m benchmarks.engine [handler] [drafts] [draft_models] [lora] [adapters] [labels] [pauses] [sampling]
 """
 
 import argparse
@@ -9,12 +9,14 @@ import statistics
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import peft
+import psutil
 import torch
 import transformers
 
@@ -27,6 +29,7 @@ from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
 from handrail.runners.sampling.host import sample
 
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARAGRAPHS = Path(__file__).with_name("prose.txt").read_text().strip().split("\n\n")
 THINGS = ["a lighthouse", "a piano", "a submarine", "a windmill", "a camera", "a telescope", "a kettle", "a compass"]
 
@@ -47,9 +50,10 @@ CALLS = {
 }
 
 
-def through(handler):
+def through(handler, **parameters):
     def answer(chats, tokens):
-        replies = handler({"inputs": chats, "parameters": {"max_new_tokens": tokens, "do_sample": False}})
+        sampling = parameters or {"do_sample": False}
+        replies = handler({"inputs": chats, "parameters": {"max_new_tokens": tokens} | sampling})
         return [reply["generated_text"] for reply in replies]
 
     return answer
@@ -94,14 +98,40 @@ def drafts(model):
             print(f"{title}: {speed_up(through(off), through(on), calls, tokens)}", flush=True)
 
 
+def draft_models(model):
+    """Each kind of draft model against none, on new prose."""
+    essays = [chat(f"Write a long essay on the history of {thing}.") for thing in THINGS]
+    alone, crowd = [[essay] for essay in essays[:3]], [essays * 2]
+    with EndpointHandler(model, prefix_cache=False) as plain:
+        for draft in (SMALL, "self"):
+            with EndpointHandler(model, prefix_cache=False, draft_model=draft) as drafted:
+                for title, calls, tokens, sampling in (
+                    ("greedy", alone, 128, {"do_sample": False}),
+                    ("temperature 0.7", alone, 128, {"temperature": 0.7, "seed": 1}),
+                    ("16 at once", crowd, 24, {"do_sample": False}),
+                ):
+                    sides = (through(each, ignore_eos=True, **sampling) for each in (plain, drafted))
+                    print(f"{draft}, {title}: {speed_up(*sides, calls, tokens)}", flush=True)
+
+
+def save_lora(model, folder, rank):
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False, lora_alpha=0.1)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model).float()
+    peft.get_peft_model(reference, config).save_pretrained(folder)
+
+
+def seconds_for(work, *arguments):
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
 def lora(model):
     """Decoding with a LoRA on every linear layer against the base."""
     with closing(load_service(model, UNAIDED)) as base:
         for rank in (16, 64):
             with tempfile.TemporaryDirectory() as folder:
-                config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False, lora_alpha=0.1)
-                reference = transformers.AutoModelForCausalLM.from_pretrained(model).float()
-                peft.get_peft_model(reference, config).save_pretrained(folder)
+                save_lora(model, folder, rank)
                 with closing(load_service(folder, UNAIDED)) as adapted:
                     ratios = []
                     for seed in range(9):
@@ -109,6 +139,39 @@ def lora(model):
                         a, b = (time_service(side, prompts, 17).decoded_a_second for side in (adapted, base))
                         ratios.append(a / b)
             print(f"LoRA of rank {rank}: {statistics.median(ratios):.0%} of the base's speed", flush=True)
+
+
+def adapters(model):
+    """Named adapters of rank 16 on every linear layer: their speed against the base's, and their memory."""
+    with tempfile.TemporaryDirectory() as folder, EndpointHandler(model, **UNAIDED) as ours:
+        save_lora(model, folder, 16)
+        ours.load_adapter("0", folder)
+        before = psutil.Process().memory_info().rss
+        for number in range(1, 101):
+            ours.load_adapter(str(number), folder)
+        grown, size = psutil.Process().memory_info().rss - before, Path(folder, "adapter_model.safetensors").stat()
+        print(f"100 adapters take {grown / size.st_size / 100:.2f} times their files' size")
+
+        def answer(names):
+            def ask(name, thing):
+                parameters = {"max_new_tokens": 32, "ignore_eos": True, "adapter_id": name}
+                return ours({"inputs": f"Describe {thing}.", "parameters": parameters})
+
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(ask, names, THINGS * 2))
+
+        ratios = [seconds_for(answer, [None] * 16) / seconds_for(answer, list("01234567") * 2) for _ in range(3)]
+        print(f"16 callers over 8 adapters: {statistics.median(ratios):.2f}×")
+
+
+def labels(model):
+    """The time for eight labels after a prompt of 300 tokens, against that prompt alone."""
+    names = ["billing", "shipping", "technical support", "returns", "account access", "sales", "legal", "other"]
+    with EndpointHandler(model, max_input_tokens=300, overflow="truncate", prefix_cache=False) as ours:
+        asked = ({"candidate_labels": names}, {"max_new_tokens": 1})
+        payloads = [{"inputs": " ".join(PARAGRAPHS), "parameters": parameters} for parameters in asked]
+        ratios = [seconds_for(ours, payloads[0]) / seconds_for(ours, payloads[1]) for _ in range(7)]
+        print(f"{statistics.median(ratios):.2f} times as long")
 
 
 def pauses(model):
@@ -154,7 +217,7 @@ def sampling(_model):
 
 
 def main():
-    parts = {part.__name__: part for part in (handler, drafts, lora, pauses, sampling)}
+    parts = {part.__name__: part for part in (handler, drafts, draft_models, lora, adapters, labels, pauses, sampling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")

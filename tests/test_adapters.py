@@ -153,6 +153,7 @@ BAD_UPLOADS = {
     "cut short": lambda f: (file := f / "adapter_model.safetensors").write_bytes(file.read_bytes()[:-8]),
     "no adapter_config.json": lambda f: (f / "adapter_config.json").unlink(),
     "There is no folder": shutil.rmtree,
+    "NaN or infinite": lambda f: edit_tensors(f / "adapter_model.safetensors", lambda ts: {n: ts[n] / 0 for n in ts}),
     "was made for a": replaced_by(model=small(hidden_size=64)),
     "was trained on": other_base,
     "its own lm_head.weight": replaced_by(modules_to_save=["lm_head"]),

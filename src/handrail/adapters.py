@@ -145,9 +145,8 @@ class Adapters:
         return identity
 
     def _digest(self, adapter: str | None, vision: "Vision | None") -> str:
-        return hashlib.sha256(f"{self._base.digest} {adapter}{vision.digest if vision else ''}".encode()).hexdigest()[
-            :32
-        ]
+        parts = f"{self._base.digest} {adapter} {vision and vision.digest}"
+        return hashlib.sha256(parts.encode()).hexdigest()[:32]
 
     def _unknown(self, field: str, name: str) -> UnknownModelError:
         known = [identity.name for identity in self.identities()]

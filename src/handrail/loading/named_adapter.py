@@ -85,6 +85,10 @@ class AdapterReader:
             raise LoadError(f"{folder} cannot share a base, as {reason}. {_ALONE}")
         else:
             check_lora(adapter, served.layout)
+        if broken := [
+            name for name in adapter.weights if not np.isfinite(as_float32(adapter.weights.read(name))).all()
+        ]:
+            raise LoadError(f"{folder} has NaN or infinite values in {some(broken, 2)}. Its training has diverged.")
         self._check_base(folder, config)
         places = [place for place in own_places(folder) if place not in served.files.places]
         self._check_tokenizer(places)
