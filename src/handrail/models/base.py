@@ -29,6 +29,8 @@ class BaseModelArgs(BaseModel):
     known_layer_types: ClassVar[set[str]] = {FULL}
     partial_rotary: ClassVar[bool] = False  # whether it follows partial_rotary_factor
     norm_offset: ClassVar[float] = 0.0
+    mrope_section: ClassVar[tuple[int, ...]] = ()  # the default, in a family whose images have positions on three axes
+    mrope_interleaved: ClassVar[bool] = False  # whatever the config says
 
     vocab_size: int
     hidden_size: int
@@ -130,10 +132,12 @@ class BaseModelArgs(BaseModel):
             "rope_type": given.get("type", "default"),
             "rope_theta": self.rope_theta,
             "partial_rotary_factor": self.partial_rotary_factor or 1.0,
+            "mrope_section": self.mrope_section,
         }
         if given.get("rope_type", defaults["rope_type"]) in ("yarn", "longrope"):
             defaults["factor"] = self.max_position_embeddings / float(original)
-        return defaults | given | {"original_max_position_embeddings": original}
+        fixed = {"original_max_position_embeddings": original, "mrope_interleaved": self.mrope_interleaved}
+        return defaults | given | fixed
 
     def given_rope(self, layer_type: str) -> dict[str, Any]:
         options = self.rope_parameters or self.rope_scaling or {}

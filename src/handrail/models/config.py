@@ -3,6 +3,7 @@
 Each part carries the name that transformers gives its module.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -84,6 +85,8 @@ class Attention:
     joined: bool = False  # q_proj, k_proj and v_proj are parts of qkv_proj
     k_eq_v: bool = False  # k_proj gives the values too
     kv_layer: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
+    bidirectional: bool = False  # an image's tokens also see the later ones of their span
+    window_spares_spans: bool = False  # and the earlier ones, even behind the sliding window
 
     @property
     def q_proj(self) -> Linear:
@@ -285,6 +288,8 @@ class ModelConfig:
     logit_soft_cap: float | None = None
     per_layer_embeddings: PerLayerEmbeddings | None = None
     read_as: tuple[tuple[int, int], ...] = ()  # tokens, each with the one whose embeddings it takes
+    deepstack_layers: int = 0  # the first layers, to whose outputs an image adds further features
+    max_span: int = 0  # the most tokens in an image whose span is bidirectional
     spare: tuple[str, ...] = ()  # modules whose tensors a file may hold, though the model has no use for them
     # An option of the config that this description leaves out, so that it must not be run. Its shapes still hold.
     unsupported: str | None = None
@@ -319,8 +324,10 @@ class ModelConfig:
 
     @property
     def sliding_window(self) -> int:
-        """The widest, or 0."""
-        return max((attention.sliding_window or 0 for attention in self.attentions), default=0)
+        """The most positions up to its own that a token sees in any sliding layer, or 0."""
+        sliding = [each for each in self.attentions if each.sliding_window]
+        spans = [self.max_span for each in sliding if each.window_spares_spans]
+        return max([0, *spans, *(each.sliding_window or 0 for each in sliding)])
 
     @property
     def state_values(self) -> int:
@@ -331,6 +338,13 @@ class ModelConfig:
     def rope_switch(self) -> int | None:
         """See `RoPE.switch`."""
         return next((each.rope.switch for each in self.attentions if each.rope and each.rope.switch), None)
+
+    def with_attentions(self, change: Callable[[Attention], Attention]) -> Self:
+        layers = (
+            replace(layer, attention=change(layer.attention)) if isinstance(layer.attention, Attention) else layer
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(layers))
 
     def as_classifier(self, num_labels: int) -> Self:
         """A head's logits are neither scaled nor capped."""

@@ -1,4 +1,4 @@
-"""Gemma 3 with its image tower. The wrapper does not cap the logits."""
+"""Gemma 3 with its image tower. The wrapper does not cap the logits, and every layer reads an image both ways."""
 
 from dataclasses import replace
 
@@ -11,6 +11,8 @@ class ModelArgs(WrapperArgs):
     text_args = gemma3_text.ModelArgs
 
     tie_word_embeddings: Flag = True
+    mm_tokens_per_image: int = 256
 
     def describe(self) -> ModelConfig:
-        return replace(super().describe(), logit_soft_cap=None)
+        described = super().describe().with_attentions(lambda attention: replace(attention, bidirectional=True))
+        return replace(described, logit_soft_cap=None, max_span=self.mm_tokens_per_image)

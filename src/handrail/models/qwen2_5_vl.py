@@ -1,7 +1,7 @@
 """Qwen2.5-VL, whose text part is Qwen2."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import PositiveInt, model_validator
 
@@ -11,6 +11,8 @@ from handrail.models.config import ModelConfig
 
 
 class TextArgs(qwen2.ModelArgs):
+    mrope_section: ClassVar[tuple[int, ...]] = (16, 24, 24)
+
     num_key_value_heads: PositiveInt | None = 8
     rms_norm_eps: float = 1e-5
     rope_theta: float = 1_000_000.0

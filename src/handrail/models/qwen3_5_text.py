@@ -16,6 +16,8 @@ class ModelArgs(qwen3.ModelArgs):
     known_layer_types: ClassVar[set[str]] = {FULL, _LINEAR}
     partial_rotary: ClassVar[bool] = True
     norm_offset: ClassVar[float] = 1.0
+    mrope_section: ClassVar[tuple[int, ...]] = (11, 11, 10)
+    mrope_interleaved: ClassVar[bool] = True
 
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 256

@@ -1,7 +1,7 @@
 """Rotary position embeddings. Numbers are rounded to float32 where transformers rounds, or far positions drift."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ class RoPE:
 
     dim: int
     rope_theta: float
+    # An image's tokens may have a time, a height and a width for a position. This many pairs follow each of them.
+    mrope_section: tuple[int, ...] = field(default=(), kw_only=True)
+    mrope_interleaved: bool = field(default=False, kw_only=True)  # the three take turns, and time has the pairs left
 
     @property
     def switch(self) -> int | None:
@@ -32,6 +35,13 @@ class RoPE:
     def amplitude(self) -> float:
         """Of the cosines and sines."""
         return 1.0
+
+    def axes(self) -> NDArray[np.int64]:
+        """For each pair, the axis of a position that turns it."""
+        pairs, sizes = np.arange(self.dim // 2), self.mrope_section
+        if self.mrope_interleaved:
+            return np.where(pairs // 3 < np.resize(sizes, 3)[pairs % 3], pairs % 3, 0)
+        return np.searchsorted(np.cumsum(sizes), pairs, side="right") % 3
 
     def _periods(self) -> Floats:
         exponents = np.arange(0, self.dim, 2, dtype=np.float32) / self.dim
@@ -143,7 +153,7 @@ class LongRoPE(RoPE):
 
 ROPE_TYPES: dict[str, type[RoPE]] = {
     "default": RoPE,
-    "mrope": RoPE,  # its three axes all count tokens, in text
+    "mrope": RoPE,
     "linear": LinearRoPE,
     "proportional": ProportionalRoPE,
     "llama3": Llama3RoPE,

@@ -23,6 +23,7 @@ from handrail.runners.fused.kernels.attention import SPAN, HeadLayout, MergeAtte
 from handrail.runners.fused.kernels.delta_net import DeltaRule
 from handrail.runners.fused.kernels.matmul import Epilogue
 from handrail.runners.fused.kernels.rowwise import (
+    AddDeepstack,
     GatherLogitRows,
     Multiply,
     Normalize,
@@ -38,12 +39,22 @@ _PARTIALS_BYTES = 32 << 20
 _TASKS_PER_THREAD = 4  # with fewer, some threads would stand idle for much of an operation
 
 
+class ImageRows(NamedTuple):
+    """The part of an image span that a step holds."""
+
+    rows: slice
+    embeddings: Rows
+    deepstack: Rows | None
+
+
 class Tokens(NamedTuple):
     """Those of one step, row by row."""
 
     ids: list[int]
     positions: NDArray[np.int64]
+    rope_positions: NDArray[np.int64] | None  # [row, axis], if those of any row differ from its position
     long: NDArray[np.bool_]  # see `RoPE.switch`
+    images: list[ImageRows]
 
 
 class Decoder:
@@ -61,16 +72,18 @@ class Decoder:
         # The most that the attention of every layer can take.
         self.segment_rows = min((layout.segment_rows for layout in self._layouts), default=len(self._hidden))
 
-        embeddings = program.vocabulary(config.embeddings)
-        multiplier = np.float32(config.embedding_multiplier)
-        self._inputs.append((self._hidden, lambda tokens: embeddings.rows(tokens.ids) * multiplier))
+        self._embeddings = program.vocabulary(config.embeddings)
+        self._inputs.append((self._hidden, self._embed))
         if config.per_layer_embeddings:
             self._per_layer_inputs = self._embed_per_layer(config.per_layer_embeddings)
         # Once the last layer with a cache of its own has filled it, rows that need no logits are done.
         last = max(index for index, layer in enumerate(config.layers) if not _borrows(layer))
         for index, (layer, slots) in enumerate(zip(config.layers, cache.layers, strict=True)):
             self._layer(index, layer, slots, gathers=index == last)
-        program.output(self._norm(config.norm), embeddings)
+            if index < config.deepstack_layers:
+                kernel = AddDeepstack(config.hidden_size, self._stride)
+                program.add(kernel, layer=index, gathered=program.logit_rows_only, target=self._hidden)
+        program.output(self._norm(config.norm), self._embeddings)
         if config.logit_soft_cap:
             program.add(SoftCap(config.logit_soft_cap, program.logits.shape[1]), logits=program.logits)
         program.finish()
@@ -82,12 +95,32 @@ class Decoder:
             values = compute(tokens)
             buffer[: len(values), : values.shape[1]] = values
 
+    def deepstack(self, tokens: Tokens) -> Rows | None:
+        """[layer, row, hidden]"""
+        config, images = self._config, [(rows, own) for rows, _, own in tokens.images if own is not None]
+        if not images:
+            return None
+        # Adding -0.0 leaves every number as it is, even -0.0.
+        features = np.full((config.deepstack_layers, len(tokens.ids), config.hidden_size), -0.0, np.float32)
+        for rows, own in images:
+            features[:, rows] = own
+        return features
+
     def num_splits(self, rows: int, segments: int, longest: int, threads: int) -> int:
         """A task for each span of a history, where attention would otherwise have too few for the threads."""
         spans, layouts = -(-longest // SPAN), self._layouts
         few = threads > 1 and any(segments * each.num_kv_heads < _TASKS_PER_THREAD * threads for each in layouts)
         fits = all(spans * rows * each.num_heads * each.partial_size <= len(self._partials) for each in layouts)
         return spans if few and fits else 1
+
+    def _embed(self, tokens: Tokens) -> Rows:
+        ids = list(tokens.ids)
+        for image in tokens.images:
+            ids[image.rows] = [0] * len(image.embeddings)  # its placeholder may lie beyond the vocabulary
+        hidden = self._embeddings.rows(ids) * np.float32(self._config.embedding_multiplier)
+        for image in tokens.images:
+            hidden[image.rows] = image.embeddings
+        return hidden
 
     def _layer(self, index: int, layer: DecoderLayer, slots: Slots, gathers: bool) -> None:
         attention, mlp, source = layer.attention, layer.mlp, self._norm(layer.attention_norm)
@@ -118,7 +151,11 @@ class Decoder:
         q_norm = self._head_norm(attention.q_norm, self._queries, attention.head_dim)
         k_norm = self._head_norm(attention.k_norm, self._keys, attention.head_dim)
         pages = Pages.record(
-            first=slots, block_stride=slots.strides[0] // 4, sliding_window=attention.sliding_window or 0
+            first=slots,
+            block_stride=slots.strides[0] // 4,
+            sliding_window=attention.sliding_window or 0,
+            bidirectional=attention.bidirectional,
+            window_spares_spans=attention.window_spares_spans,
         )
         epsilons = (q_norm.eps if q_norm else None, k_norm.eps if k_norm else None, attention.v_norm_eps)
         program.add(
@@ -246,11 +283,12 @@ def _borrows(layer: DecoderLayer) -> bool:
 
 
 def _cos_sin(rope: RoPE) -> Callable[[Tokens], NDArray[np.float64]]:
-    short, long, amplitude = rope.inv_freq(), rope.inv_freq(long=True), rope.amplitude()
+    short, long, amplitude, axes = rope.inv_freq(), rope.inv_freq(long=True), rope.amplitude(), rope.axes()
 
     def compute(tokens: Tokens) -> NDArray[np.float64]:
         inv_freq = np.where(tokens.long[:, None], long, short)
-        radians = (tokens.positions.astype(np.float32)[:, None] * inv_freq).astype(np.float64)
+        positions = tokens.positions[:, None] if tokens.rope_positions is None else tokens.rope_positions[:, axes]
+        radians = (positions.astype(np.float32) * inv_freq).astype(np.float64)
         return np.concatenate([np.cos(radians) * amplitude, np.sin(radians) * amplitude], axis=1)
 
     return compute

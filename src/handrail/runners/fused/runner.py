@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from handrail.core.request import Request
+from handrail.core.request import ImageSpan, Request
 from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.loading.adapter import Adapter
@@ -19,7 +19,7 @@ from handrail.loading.memory import kv_cache_room
 from handrail.loading.plan import Quantize
 from handrail.runners.fused.adapter import FusedAdapter, lora_batch
 from handrail.runners.fused.cache import Cache, cache_layout
-from handrail.runners.fused.decoder import Decoder, Tokens
+from handrail.runners.fused.decoder import Decoder, ImageRows, Tokens
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import ForwardBatch, Segment
 from handrail.runners.fused.kernels.forward import ThreadPool, default_threads, forward
@@ -52,7 +52,7 @@ class FusedRunner:
         self.capabilities = RunnerCapabilities(
             name="fused",
             num_blocks=size.num_blocks,
-            max_batched_tokens=MAX_BATCHED_TOKENS,
+            max_batched_tokens=self.model.max_batched_tokens,
             speculative_budget=6,
             step_bytes=self.model.program.bytes_per_step + (own.nbytes if (own := self.model.own_adapter) else 0),
             num_window_blocks=size.num_window_blocks,
@@ -92,8 +92,9 @@ class FusedModel:
         self._config, self._weights, self._target = config, checkpoint.weights, target
         self.own_adapter = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
         self.cache = cache or Cache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
+        self.max_batched_tokens = max(MAX_BATCHED_TOKENS, config.max_span if checkpoint.settings.images else 0)
         with ThreadPoolExecutor(threads) as executor:
-            self.program = Program(checkpoint, quantize, target, MAX_BATCHED_TOKENS, executor)
+            self.program = Program(checkpoint, quantize, target, self.max_batched_tokens, executor)
             self._decoder = Decoder(config, self.program, self.cache)
             self._pool = ThreadPool(compile_kernel(target, forward, tuple(self.program.kernels)), threads)
             try:
@@ -137,6 +138,7 @@ class FusedModel:
         long: list[bool] = []
         places: list[tuple[int, ...]] = []
         adapters: list[FusedAdapter | None] = []
+        images: list[ImageRows] = []
         logit_rows: list[int] = []
         segments: list[Record] = []
         starts = list(accumulate((work.size for work in works), initial=0))
@@ -146,10 +148,13 @@ class FusedModel:
             long += [len(work.token_ids) > (self._rope_switch or math.inf)] * work.size
             places += self._places(work)
             adapters += [self._adapter(work)] * work.size
+            images += _image_rows(work, start)
             segments += self._segments(work, start, len(logit_rows))
             logit_rows += range(stop - work.logit_rows, stop)
         positions, blocks, window_blocks, state_sources, state_targets = np.array(places, np.int64).T.copy()
-        self._decoder.set_inputs(Tokens(token_ids, positions, np.array(long)))
+        has_axes = any(work.request.rope_positions is not None for work in works)
+        rope_positions = np.concatenate([_rope_positions(work) for work in works]) if has_axes else None
+        self._decoder.set_inputs(tokens := Tokens(token_ids, positions, rope_positions, np.array(long), images))
         longest = max(work.start + work.size for work in works)
         lora = lora_batch(adapters)
         return ForwardBatch.record(
@@ -166,6 +171,7 @@ class FusedModel:
             num_segments=len(segments),
             segments=Segment.array(segments),
             num_splits=self._decoder.num_splits(len(token_ids), len(segments), longest, self._threads),
+            deepstack=self._decoder.deepstack(tokens),
             lora=lora,
             logit_lora=lora if len(logit_rows) == len(adapters) else lora_batch([adapters[row] for row in logit_rows]),
         )
@@ -191,15 +197,46 @@ class FusedModel:
     def _segments(self, work: Work, row: int, logit_row: int) -> Iterator[Record]:
         """`row` is the work's first, and `logit_row` its first among those that need logits."""
         block_table, window_table = np.array(work.block_table, np.int64), np.array(work.window_table, np.int64)
-        most, without_logits = self._decoder.segment_rows, work.size - work.logit_rows
-        for start in range(0, work.size, most):
-            stop = min(start + most, work.size)
+        most, without_logits, end = self._decoder.segment_rows, work.size - work.logit_rows, work.start + work.size
+        spans = [span for span in _spans_in(work) if span.bidirectional]
+        if spans and spans[-1].stop > end:
+            raise IndexError("a work stops inside a bidirectional span")
+        edges = {edge - work.start for span in spans for edge in (span.start, span.stop) if edge > work.start}
+        for start, stop in pairwise(sorted({*range(0, work.size, most), *edges, work.size})):
+            image = next((span for span in spans if span.start <= work.start + start < span.stop), None)
             yield Segment.record(
                 row=row + start,
                 rows=stop - start,
                 position=work.start + start,
                 logit_rows=max(0, stop - max(start, without_logits)),
                 logit_row=logit_row + max(0, start - without_logits),
+                image_start=image.start if image else end,
+                image_stop=image.stop if image else 0,
                 block_table=block_table,
                 window_table=window_table,
             )
+
+
+def _spans_in(work: Work) -> list[ImageSpan]:
+    return [span for span in work.request.image_spans if span.start < work.stop and span.stop > work.start]
+
+
+def _image_rows(work: Work, row: int) -> Iterator[ImageRows]:
+    """`row` is the work's first."""
+    for span in _spans_in(work):
+        start, stop = max(span.start, work.start), min(span.stop, work.stop)
+        part, rows = (
+            slice(start - span.start, stop - span.start),
+            slice(row + start - work.start, row + stop - work.start),
+        )
+        yield ImageRows(rows, span.embeddings[part], None if span.deepstack is None else span.deepstack[:, part])
+
+
+def _rope_positions(work: Work) -> NDArray[np.int64]:
+    """[token, axis]"""
+    positions = np.arange(work.start, work.start + work.size)[:, None].repeat(3, axis=1)
+    if (prompt := work.request.rope_positions) is not None:
+        positions += prompt.max() + 1 - prompt.shape[1]
+        in_prompt = prompt.T[work.start :][: work.size]
+        positions[: len(in_prompt)] = in_prompt
+    return positions

@@ -17,6 +17,8 @@ class Segment(Struct):
     position: Int
     logit_rows: Int  # how many of its last rows need logits
     logit_row: Int  # where the first of those is, once they are gathered
+    image_start: Int  # the positions of the bidirectional span that it lies in; in text, a later one and 0
+    image_stop: Int
     block_table: I64Ptr
     window_table: I64Ptr
 
@@ -66,6 +68,7 @@ class ForwardBatch(Struct):
     num_segments: Int
     segments: Segment
     num_splits: Int  # tasks that share a segment's history; see `attention`
+    deepstack: F32Ptr  # [layer, row, hidden], or None if no row has any
     lora: LoraBatch  # None if no row has an adapter
     logit_lora: LoraBatch  # the same for the rows that need logits, once they are gathered
 

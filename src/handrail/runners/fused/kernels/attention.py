@@ -62,6 +62,8 @@ class Pages(Struct):
     first: F32Ptr  # in block 0
     block_stride: Int
     sliding_window: Int  # 0 for none
+    bidirectional: Int  # these two are as `models.config.Attention` has them
+    window_spares_spans: Int
 
     def page(self, block: Value, head: Value, head_dim: int) -> Pointer:
         return self.first + (block * self.block_stride + head * (2 * BLOCK_SIZE * head_dim))
@@ -69,9 +71,6 @@ class Pages(Struct):
     def choose(self, full: Pointer, sliding: Pointer) -> Pointer:
         """The list of blocks that is for this kind of layer."""
         return (self.sliding_window > 0).select(sliding.address, full.address).pointer(I64)
-
-    def first_seen(self, position: Value) -> Value:
-        return (self.sliding_window > 0).select((position - self.sliding_window + 1).at_least(0), 0)
 
 
 class AttentionArgs(Struct):
@@ -91,13 +90,22 @@ class _Queries:
         self.kv_head = number // batch.num_segments
         rows = (args.gathered > 0).select(self.segment.logit_rows, self.segment.rows)
         self._row = (args.gathered > 0).select(self.segment.logit_row, self.segment.row)
-        self.count, self.end = rows * layout.group, self.segment.position + self.segment.rows
-        self._position = self.end - rows
-        self.first_span = args.pages.first_seen(self._position) // SPAN
+        stop = self.segment.position + self.segment.rows
+        self.count, self._position, self._window = rows * layout.group, stop - rows, args.pages.sliding_window
+        self._image_start = (args.pages.window_spares_spans > 0).select(self.segment.image_start, stop)
+        self._image_stop = (args.pages.bidirectional > 0).select(self.segment.image_stop, 0)
+        self.end = stop.at_least(self._image_stop)
+        self.first_span = self.seen_from(stop.like(0)) // SPAN
         self.spans = (rows > 0).select(self.end.ceil_div(SPAN) - self.first_span, 0)
 
-    def position(self, query: Value) -> Value:
-        return self._position + query // self._layout.group
+    def seen_from(self, query: Value) -> Value:
+        """The first position that it sees."""
+        in_window = (self._position + query // self._layout.group - self._window + 1).at_least(0)
+        return (self._window > 0).select(in_window.at_most(self._image_start), 0)
+
+    def seen_to(self, query: Value) -> Value:
+        """The position after the last."""
+        return (self._position + query // self._layout.group + 1).at_least(self._image_stop)
 
     def source(self, query: Value) -> Pointer:
         return self._layout.query(self._args.queries, *self._row_and_head(query))
@@ -174,8 +182,8 @@ class PagedAttention(Kernel):
             first, stop = count * tile // tiles, count * (tile + 1) // tiles
             # Blocks behind the tile's window and slots past its last position may hold another request's values, even
             # NaN: they are left out.
-            begin = (cache.first_seen(queries.position(first)) - start).at_least(0) // BLOCK_SIZE * BLOCK_SIZE
-            end = (queries.position(stop - 1) + 1 - start).at_least(0).at_most(_CHUNK)
+            begin = (queries.seen_from(first) - start).at_least(0) // BLOCK_SIZE * BLOCK_SIZE
+            end = (queries.seen_to(stop - 1) - start).at_least(0).at_most(_CHUNK)
             own, mixed = scaled + first * size, sums.mixed + first * size
             for height in code.switch(stop - first, range(1, _TILE + 1)):
                 code.call(_score, size, height, pages=pages, begin=begin, end=end, queries=own, scores=scores)
@@ -187,8 +195,8 @@ class PagedAttention(Kernel):
                     scores=scores + (query - first) * _CHUNK,
                     begin=begin,
                     end=end,
-                    seen_from=cache.first_seen(queries.position(query)) - start,
-                    seen_to=queries.position(query) + 1 - start,
+                    seen_from=queries.seen_from(query) - start,
+                    seen_to=queries.seen_to(query) - start,
                     peak=sums.peaks + query,
                     mass=sums.masses + query * code.target.lanes,
                     mixed=sums.mixed + query * size,

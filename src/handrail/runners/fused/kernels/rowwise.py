@@ -72,6 +72,31 @@ class Multiply(Kernel):
 
 
 @dataclass(frozen=True)
+class AddDeepstack(Kernel):
+    """target += the batch's features for one layer. It has no tasks if there are none."""
+
+    size: int
+    stride: int
+
+    class Args(Struct):
+        layer: Int
+        gathered: Int  # whether the target holds only the rows that need logits
+        target: F32Ptr
+
+    def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
+        return batch.deepstack.is_set().select(rows, 0)
+
+    def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
+        row = Variable(task)
+        with code.when(args.gathered > 0):
+            row.set(batch.logit_row_indices[task])
+        source = batch.deepstack + (args.layer * batch.rows + row.get()) * self.size
+        target = args.target + task * self.stride
+        for offset, width in code.vectors(self.size, code.target.lanes):
+            target[offset] = (target + offset).load(width) + (source + offset).load(width)
+
+
+@dataclass(frozen=True)
 class SoftCap(Kernel):
     """Of the logits, in place. A row is long, so it is several tasks."""
 
