@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from handrail.cli.check import bundle, check
+from handrail.cli.eval import eval
 from handrail.cli.generate import chat, generate
 from handrail.cli.options import HelpByGroup
 from handrail.cli.run import batch, bench, serve
@@ -18,7 +19,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, chat, check, bundle, batch, bench):
+for command in (generate, chat, check, bundle, batch, eval, bench):
     app.command(cls=HelpByGroup, no_args_is_help=True)(command)
 app.command(cls=HelpByGroup)(serve)  # hosts start it with no arguments
 

@@ -1,0 +1,147 @@
+"""`handrail eval`."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from handrail.cli.options import AdapterId, Handler, Model, note, with_settings
+from handrail.cli.run import (
+    SOURCE_HELP,
+    Column,
+    ImageColumn,
+    ImageRoot,
+    Prompt,
+    Schema,
+    Seed,
+    Template,
+    read_schema,
+    show_progress,
+)
+from handrail.core.errors import BatchError
+from handrail.core.files import write_atomically
+from handrail.core.settings import HandlerSettings, ServerSettings
+
+if TYPE_CHECKING:
+    from handrail.evaluation.trial import Answer
+
+_AGAINST = (
+    "Compare with a folder or Hub id, folders inside MODEL ('checkpoint-*'), an adapter's name, base, int8, int4 or "
+    "SETTING=VALUE. May be repeated."
+)
+_EXPECTED = "The column of right replies. Unset: expected, completion, or a chat's last assistant turn."
+_PIPED_WIDTH = 140
+
+
+@with_settings(ServerSettings, HandlerSettings)
+def eval(
+    model: Model,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help=SOURCE_HELP)],
+    expected: Annotated[str | None, typer.Option(metavar="COLUMN", help=_EXPECTED)] = None,
+    against: Annotated[list[str] | None, typer.Option(metavar="OTHER", help=_AGAINST, show_default=False)] = None,
+    match: Annotated[
+        str, typer.Option(metavar="RULE", help="What counts as right: exact, loose, contains or number.")
+    ] = "exact",
+    fail_under: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="Exit with 1 if MODEL's accuracy is below this: 0.9 or 90%.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report to this .html file.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only the first N rows.")] = None,
+    loss: Annotated[bool, typer.Option(help="Also measure the loss on the expected text.")] = True,
+    adapter_id: AdapterId = None,
+    column: Column = None,
+    template: Template = None,
+    prompt: Prompt = None,
+    image_column: ImageColumn = None,
+    image_root: ImageRoot = None,
+    schema: Schema = None,
+    seed: Seed = 0,
+    handler: Handler = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Measure how often the model gives the expected reply, alone or against others.
+
+    \b
+    Examples:
+      handrail eval ./my-model test.csv --expected label
+      handrail eval ./my-run test.jsonl --against 'checkpoint-*' --against base --html report.html
+    """
+    from rich.console import Console
+
+    from handrail.batch.job import make_order
+    from handrail.batch.rows import Recipe
+    from handrail.evaluation.evaluate import evaluate
+    from handrail.evaluation.matching import Rule
+    from handrail.evaluation.report import print_report, to_html
+
+    if match not in list(Rule):
+        raise BatchError(f"--match should be one of {', '.join(Rule)}; got {match!r}.")
+    least = None if fail_under is None else _share(fail_under)
+    if html:
+        _check_report_file(html, data)
+    recipe, shape = Recipe(column, template, prompt=prompt), read_schema(schema)
+    with redirect_stdout(sys.stderr):  # a handler's own prints would spoil the JSON
+        order = make_order(
+            model, settings, data, recipe, seed, handler, image_column=image_column, image_root=image_root, schema=shape
+        )
+        results = evaluate(
+            order,
+            expected,
+            against or (),
+            adapter_id=adapter_id,
+            rule=Rule(match),
+            limit=limit,
+            with_loss=loss,
+            watch=_watch,
+        )
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        print_report(results, Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH))
+    if html:
+        try:
+            write_atomically(html, to_html(results).encode())
+        except OSError as error:
+            raise BatchError(f"Cannot write to {html}: {error.strerror}.") from None
+        note(f"Wrote {html}.")
+    if results["failed"] == results["rows"]:
+        raise BatchError("Every row failed, so nothing was measured. The report has the errors.")
+    if least is not None and results["accuracy"] < least:
+        right = f"{results['correct']:,} of {results['rows']:,} rows are right"
+        raise BatchError(f"{right} ({results['accuracy']:.2%}), which is below --fail-under {fail_under}.")
+
+
+def _share(text: str) -> float:
+    found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(%?)", text.strip())
+    if not found or (share := float(found[1] + "e-2" * len(found[2]))) > 1:
+        raise BatchError(f"--fail-under should be from 0 to 1, or a percentage such as 90%; got {text!r}.")
+    return share
+
+
+def _check_report_file(file: Path, data: Path) -> None:
+    """By its name, so that a slip cannot write over the data or a model's file."""
+    if file.suffix.lower() not in (".html", ".htm") or (file.exists() and not file.is_file()) or file == data:
+        raise BatchError(f"--html {file} should name a file of its own that ends in .html.")
+    if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+        raise BatchError(f"--html {file} cannot be written: {file.parent} is not a folder that you may write to.")
+
+
+def _watch(name: str, answers: Iterator["Answer"], total: int) -> Iterator["Answer"]:
+    from handrail.batch.output import Tally
+
+    tally = Tally()
+    note(f"Evaluating {name}.")
+    with show_progress(total) as progress:
+        progress(tally)
+        for answer in answers:
+            tally.count(bool(answer.error))
+            progress(tally)
+            yield answer

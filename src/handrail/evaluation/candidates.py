@@ -1,0 +1,158 @@
+"""The models to compare: MODEL, and what each `--against` names. All are opened and planned before any is loaded."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from handrail.assembly import plan_for
+from handrail.batch.job import Order, without_settings_warnings
+from handrail.batch.rows import ADAPTER, Row
+from handrail.core.classifier import Classifier
+from handrail.core.errors import BatchError, LoadError, suggest
+from handrail.core.prompt_template import field_names
+from handrail.core.settings import FILE_NAME, ServerSettings, Settings, value_from_text
+from handrail.core.validation import brief
+from handrail.handler_file import HandlerFile
+from handrail.loading.checkpoint import Checkpoint, open_checkpoint
+from handrail.loading.find import adapter_file, find_repo
+from handrail.loading.repo import Folder, LocalRepo, some
+
+# These say which of MODEL's own files to serve.
+_OF_ITS_FILES = frozenset({"subfolder", "use_adapter", "adapters", "served_name", "draft_model"})
+_KINDS = "a folder, a Hub id, a folder inside MODEL, an adapter's name, base, int8, int4 or SETTING=VALUE"
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    name: str
+    order: Order
+    adapter_id: str | None  # for every row. None: the one that the row names. Empty: none
+    classifier: Classifier | None
+    eos_token_id: int | None
+
+    def ask(self, row: Row) -> Row:
+        if self.adapter_id is None:
+            return row
+        payload = _without(row.payload, {ADAPTER})
+        if isinstance(payload.get("parameters"), dict):
+            payload["parameters"] = _without(payload["parameters"], {ADAPTER})
+        return replace(row, payload=payload | ({ADAPTER: self.adapter_id} if self.adapter_id else {}))
+
+
+def find_candidates(order: Order, adapter_id: str | None, against: Sequence[str]) -> list[Candidate]:
+    checkpoint = _open(order)
+    if adapter_id and adapter_id not in checkpoint.adapters:
+        known = suggest(adapter_id, checkpoint.adapters) or f" It names {some(checkpoint.adapters) or 'none'}."
+        raise BatchError(f"--adapter-id is {brief(adapter_id)}, which the setting `adapters` lacks.{known}")
+    found = checkpoint.files.folder
+    name = adapter_id or (str(found) if found.inside.parts else order.model)
+    candidates = [_candidate(name, order, adapter_id, checkpoint)]
+    for spec in dict.fromkeys(against):
+        try:
+            candidates += _others(spec, candidates[0], checkpoint)
+        except LoadError as error:
+            raise BatchError(f"--against {spec}: {error}") from error
+    for other in candidates:
+        if (other.classifier and other.classifier.labels) != (checkpoint.classifier and checkpoint.classifier.labels):
+            raise BatchError(f"--against {other.name}: one of the two is a classifier, and the other lacks its labels.")
+    return candidates
+
+
+def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candidate]:
+    order, root = first.order, Folder(served.files.folder.repo)
+    setting, is_setting, value = spec.partition("=")
+    setting = setting.replace("-", "_")
+    if spec in served.adapters:
+        yield replace(first, name=spec, adapter_id=spec)
+    elif folders := _inside(root, spec):
+        for folder in folders:
+            if folder != served.files.folder or len(folders) == 1:
+                flags = {**order.settings, "subfolder": str(folder.inside), "adapters": {}}
+                yield _opened(str(folder.inside), replace(order, settings=flags), "")
+    elif _local(spec):
+        yield _elsewhere(spec, spec, order, served)
+    elif spec == "base":
+        yield _base(first, served)
+    elif spec in ("int8", "int4") or (is_setting and setting in Settings.model_fields):
+        change = {setting: value_from_text(setting, value)} if is_setting else {"quantize": spec}
+        yield _opened(spec, replace(order, settings={**order.settings, **change}), first.adapter_id)
+    elif "/" in spec:
+        yield _elsewhere(spec, spec, order, served)
+    else:
+        names = [*served.adapters, *(folder.inside.name for folder in root.folders), "base", "int8", "int4"]
+        raise LoadError(f"It should be {_KINDS}.{suggest(setting, Settings.model_fields if is_setting else names)}")
+
+
+def _local(spec: str) -> Path | None:
+    try:
+        return path.resolve() if (path := Path(spec).expanduser()).is_dir() else None
+    except (OSError, RuntimeError):  # too long for a name, or of an unknown user
+        return None
+
+
+def _inside(root: Folder, spec: str) -> list[Folder]:
+    """There they share MODEL's settings and tokenizer. A pattern finds several, in the order of their steps."""
+    if path := _local(spec):
+        shares = root.path.resolve() in path.parents and not (path / FILE_NAME).exists()
+        return [root / path.relative_to(root.path.resolve()).as_posix()] if shares else []
+    folders = [root]
+    for part in spec.rstrip("/").split("/"):
+        folders = [each for folder in folders for each in folder.folders if fnmatchcase(each.inside.name, part)]
+    return sorted(folders, key=lambda folder: (len(str(folder)), str(folder)))
+
+
+def _elsewhere(name: str, model: str, order: Order, served: Checkpoint, **own: Any) -> Candidate:
+    """A model with no settings of its own gets MODEL's, or the comparison would be one of prompts."""
+    flags = dict(order.settings)
+    if own or FILE_NAME not in find_repo(model):
+        settings = served.settings
+        flags = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
+        if flags.get("temperature"):  # which, as an argument, would turn sampling on
+            flags.setdefault("do_sample", False)
+        if settings.base_model and isinstance(served.files.base.repo, LocalRepo):
+            flags["base_model"] = str(served.files.base.path)
+    order = replace(order, model=model, settings=_without(flags, _OF_ITS_FILES) | own)
+    opened = _open(order)
+    return _candidate(name, order, None if opened.adapters else "", opened)
+
+
+def _base(first: Candidate, served: Checkpoint) -> Candidate:
+    base, template = served.files.base, served.settings.chat_template or served.tokenizer.chat_template
+    if not served.files.adapter_config:
+        if not (first.adapter_id or first.order.source.adapter_ids):
+            raise LoadError(f"{first.name} is no adapter, so its files name no base. Give the base's folder or Hub id.")
+        return replace(first, name="base", adapter_id="")
+    own: dict[str, Any] = {
+        "subfolder": str(base.inside),
+        "use_adapter": False if adapter_file(base) else None,
+        "adapters": {},
+        "base_model": None,
+        "chat_template": template if isinstance(template, str) else None,  # which training often adds
+    }
+    if base.repo.revision != find_repo(base.repo.name).repo.revision:
+        raise LoadError(f"The base is an earlier revision of {base.repo.name}. Download it, and give its folder.")
+    return _elsewhere("base", base.repo.name, first.order, served, **own)
+
+
+def _opened(name: str, order: Order, adapter_id: str | None) -> Candidate:
+    return _candidate(name, order, adapter_id, _open(order))
+
+
+def _open(order: Order) -> Checkpoint:
+    given = order.model, order.settings
+    with without_settings_warnings():
+        checkpoint = open_checkpoint(*(HandlerFile(order.handler).arguments(*given) if order.handler else given))
+    plan_for(checkpoint)
+    return checkpoint
+
+
+def _candidate(name: str, order: Order, adapter_id: str | None, opened: Checkpoint) -> Candidate:
+    recipe = replace(order.source.recipe, fields=field_names(opened.settings.prompt_template))
+    order = replace(order, source=replace(order.source, recipe=recipe))
+    return Candidate(name, order, adapter_id, opened.classifier, opened.tokenizer.eos_token_id)
+
+
+def _without(values: Mapping[str, Any], names: frozenset[str] | set[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}

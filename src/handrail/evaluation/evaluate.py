@@ -1,0 +1,41 @@
+"""An evaluation from start to end. Whatever can be refused is, before a model loads."""
+
+from collections.abc import Sequence
+
+from handrail.batch.job import Order
+from handrail.batch.rows import Json
+from handrail.core.errors import BatchError
+from handrail.core.validation import brief
+from handrail.evaluation.candidates import find_candidates
+from handrail.evaluation.examples import read_examples, with_head_labels
+from handrail.evaluation.matching import Rule, last_number
+from handrail.evaluation.results import summarize
+from handrail.evaluation.trial import Watch, run_trials
+from handrail.loading.repo import some
+
+
+def evaluate(
+    order: Order,
+    column: str | None = None,
+    against: Sequence[str] = (),
+    *,
+    adapter_id: str | None = None,
+    rule: Rule = Rule.EXACT,
+    limit: int | None = None,
+    with_loss: bool = True,
+    watch: Watch = lambda _, answers, __: answers,
+) -> Json:
+    examples = read_examples(order.source, column, limit)
+    if rule is Rule.NUMBER and all(last_number(example.expected or "") is None for example in examples):
+        raise BatchError("--match number compares numbers, and no expected reply has one. Choose another rule.")
+    candidates = find_candidates(order, adapter_id, against)
+    if classifier := candidates[0].classifier:
+        examples = with_head_labels(examples, classifier)
+        expected = dict.fromkeys(each.expected for each in examples if each.expected is not None)
+        known = (rule.matches(label, text) for text in expected for label in classifier.labels)
+        if classifier.function_to_apply == "softmax" and not order.handler and not any(known):
+            raise BatchError(
+                f"No expected reply, such as {brief(next(iter(expected)))}, is one of the model's labels "
+                f"({some(classifier.labels, 8)}). Give their names or numbers, or set id2label in config.json."
+            )
+    return summarize(examples, run_trials(candidates, examples, with_loss, watch), rule)

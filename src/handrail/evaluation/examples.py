@@ -1,0 +1,147 @@
+"""A batch job's rows, each with the reply that is expected of it."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from handrail.batch.rows import Json, Recipe, Row, find_key, folded
+from handrail.batch.source import Source
+from handrail.core.classifier import Classifier
+from handrail.core.errors import BatchError, InputError
+from handrail.core.validation import brief, check_unicode
+from handrail.evaluation.matching import parse_structure
+from handrail.protocols.handler import is_batch
+from handrail.protocols.messages import parse_messages
+
+_USUAL_COLUMNS = ("expected", "completion")
+_ANSWERERS = ("assistant", "gpt", "model", "bot")
+_SHOWN_PROMPT = 2000  # characters
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    number: int
+    prompt: str  # for a reader
+    expected: str | None
+    fault: str | None = None
+
+
+def read_examples(source: Source, column: str | None, limit: int | None) -> list[Example]:
+    """With no `column`, from one of the usual names, or else from a chat's last turn."""
+    if not source.count:
+        raise BatchError(f"{source.path} has no rows.")
+    column = _expected_column(source, column)
+    examples = [_example(row, column, source.kind == "csv") for row in islice(source.rows_as_written(), limit)]
+    faulty = [example for example in examples if example.fault]
+    if len(faulty) == len(examples):
+        listed = ", ".join(map(brief, source.own_names[:20]))
+        fix = f" Give --expected COLUMN{listed and f', one of {listed}'}." * (column is None)
+        raise BatchError(f"{source.path} has no row that can be scored. In the first, {faulty[0].fault}{fix}")
+    if faulty:
+        first = f"The first is row {faulty[0].number:,}: {faulty[0].fault}"
+        logger.warning("%s: %d of the rows cannot be scored, and count as wrong. %s", source.path, len(faulty), first)
+    return examples
+
+
+def questions(source: Source, examples: list[Example]) -> Iterator[Row]:
+    """The rows to answer, which never show the model a chat's answer."""
+    for example, row in zip(examples, source.rows(), strict=False):
+        yield replace(row, payload=_split(row.payload)[0], fault=row.fault or example.fault)
+
+
+def with_head_labels(examples: list[Example], classifier: Classifier) -> list[Example]:
+    """Datasets number their labels, and a head with a sigmoid has several to a row."""
+    labels = classifier.labels
+    if len(labels) == 1:
+        raise BatchError("This model gives one score and no label, so it has no accuracy. Use `handrail batch`.")
+    names = {f"{index}{end}": label for index, label in enumerate(labels) for end in ("", ".0")}
+    names |= {label: label for label in labels}
+
+    def named(text: str) -> str:
+        if classifier.function_to_apply != "sigmoid":
+            return names.get(text.strip(), text)
+        values = parsed if isinstance(parsed := parse_structure(text), list) else [text.strip()]
+        if len(values) == len(labels) and all(value in (0, 1) for value in values):
+            values = [label for label, value in zip(labels, values, strict=True) if value]
+        return as_text(sorted({names.get(str(value), str(value)) for value in values}))
+
+    return [each if each.expected is None else replace(each, expected=named(each.expected)) for each in examples]
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _expected_column(source: Source, column: str | None) -> str | None:
+    recipe, names = source.recipe, dict.fromkeys(source.own_names)
+    if column is None:
+        return next((name for name in _USUAL_COLUMNS if find_key(names, name)), None)
+    if find_key(names, column) is None and folded(column) in map(folded, recipe.names):
+        return None  # the chat itself
+    if folded(column) in map(folded, (*recipe.fields, *(recipe.names if recipe.template else ()))):
+        raise BatchError(f"The column {brief(column)} is both expected and a part of the prompt. Leave it out of that.")
+    if find_key(names, column) is None:
+        raise BatchError(f"{source.path} {Recipe(column).misfit(names)}")
+    return column
+
+
+def _example(row: Row, column: str | None, is_csv: bool) -> Example:
+    payload, turn = _split(row.payload)
+    pictures = "".join(
+        f"[{each if isinstance(each, str) and len(each) < 200 else 'picture'}] " for each in row.pictures
+    )
+    prompt = (pictures + _shown(payload.get("messages") or payload.get("inputs") or ""))[:_SHOWN_PROMPT]
+    try:
+        if not row.fault and is_batch(payload.get("inputs")):
+            raise InputError("inputs", "is a list of prompts. Give each its own row.")
+        expected = _cell_text(row.own, column, is_csv) if column else _turn_text(turn, "messages")
+        return Example(row.number, prompt, check_unicode(expected), row.fault)
+    except ValueError as error:
+        fault = str(error) if isinstance(error, InputError) else f"the expected text {error}."
+        return Example(row.number, prompt, None, row.fault or fault)
+
+
+def _split(payload: Json) -> tuple[Json, Json | None]:
+    """Without the final turn of its chat, and that turn, if it is the assistant's."""
+    key = "messages" if "messages" in payload else "inputs"
+    chat = payload.get(key)
+    if isinstance(chat, list) and len(chat) > 1 and _is_answer(chat[-1]):
+        return payload | {key: chat[:-1]}, chat[-1]
+    return payload, None
+
+
+def _is_answer(turn: object) -> bool:
+    return isinstance(turn, dict) and str(turn.get("role") or turn.get("from")).lower() in _ANSWERERS
+
+
+def _cell_text(own: Json, column: str, is_csv: bool) -> str:
+    """A table cannot tell an empty text from a missing one."""
+    value = own.get(find_key(own, column) or column)
+    if value is None or (is_csv and not value.strip()):
+        raise InputError(column, "is missing or empty in this row. Give it the expected reply.")
+    turns = parse_structure(value) if is_csv else value
+    if isinstance(turns, list) and turns and _is_answer(turns[-1]):  # TRL's conversational completion
+        return _turn_text(turns[-1], column)
+    return as_text(value)
+
+
+def _turn_text(turn: Json | None, field: str) -> str:
+    if turn is None:
+        raise InputError(field, "no chat ends with an assistant's turn, which would be the expected reply.")
+    [message] = parse_messages([turn], field)
+    if "tool_calls" in message:
+        raise InputError(field, "ends with a call of a tool, and only text can be compared.")
+    return message["content"]
+
+
+def _shown(prompt: object) -> str:
+    """Of a chat, the turn that is being answered."""
+    match prompt:
+        case [*_, {"content": content} | {"value": content}]:
+            parts = content if isinstance(content, list) else [content]
+            return " ".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in parts)
+    return as_text(prompt)

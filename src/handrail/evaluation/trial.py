@@ -1,0 +1,159 @@
+"""One model's answers to the examples, and its loss on the expected text, from one pass through the engine."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from handrail.batch.answers import Wording
+from handrail.batch.job import Worker
+from handrail.batch.rows import Json, Row
+from handrail.core.errors import InputError
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import Chat, Message, Text
+from handrail.core.request import LabelTokens, OutputFormat, Request
+from handrail.core.sampling import SamplingParams
+from handrail.evaluation.candidates import Candidate
+from handrail.evaluation.examples import Example, as_text, questions
+from handrail.loading.faults import free_memory
+from handrail.outputs.regions import THINK, spelling
+from handrail.service import Service
+
+_QUESTION = Message(role="user", content="Zquser")
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str = ""  # without a thought
+    error: str | None = None
+    prompt: int | None = None  # a hash of what the model saw
+    tokens: int = 0
+    cut_off: bool = False
+    sampled: bool = False
+    loss: float = 0.0  # summed over `loss_tokens`
+    loss_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    candidate: Candidate
+    maker: Json  # as a batch job records it
+    answers: list[Answer]
+    seconds: float
+    first_prompt: str | None
+
+
+# Is given a model's name, its answers and how many there will be, and passes them on as they come.
+Watch = Callable[[str, Iterator[Answer], int], Iterator[Answer]]
+
+
+def run_trials(candidates: Sequence[Candidate], examples: list[Example], with_loss: bool, watch: Watch) -> list[Trial]:
+    """One model is in memory at a time. Adapters of one base share a load."""
+    trials = []
+    for order, group in groupby(candidates, lambda candidate: candidate.order):
+        with closing(Worker(order)) as worker:
+            trials += [_run(worker, candidate, examples, with_loss, watch) for candidate in group]
+        del worker
+        free_memory()
+    return trials
+
+
+def _run(worker: Worker, candidate: Candidate, examples: list[Example], with_loss: bool, watch: Watch) -> Trial:
+    scoring = _Scoring({example.number: example.expected or "" for example in examples}, candidate, with_loss)
+    began = time.perf_counter()
+    with closing(worker.answer(map(candidate.ask, questions(candidate.order.source, examples)), scoring)) as answered:
+        answers = list(watch(candidate.name, (Answer(**reply) for _, reply in answered), len(examples)))
+    return Trial(candidate, worker.maker, answers, time.perf_counter() - began, scoring.first_prompt)
+
+
+class _Scoring(Wording):
+    """The expected text is scored as one more label of the prepared request, so the two share the prompt's cache."""
+
+    def __init__(self, expected: Mapping[int, str], candidate: Candidate, with_loss: bool) -> None:
+        self.first_prompt: str | None = None
+        self._expected, self._eos_token_id, self._with_loss = expected, candidate.eos_token_id, with_loss
+
+    def requests(self, service: Service, row: Row, prepared: list[Request]) -> list[Request]:
+        [request] = prepared
+        self.first_prompt = self.first_prompt or request.prompt_text
+        if service.classifier or not self._with_loss or request.num_sequences >= service.settings.max_queue:
+            return prepared
+        ids = expected_ids(service, request, self._expected[row.number], self._eos_token_id)
+        if not ids or max(ids) >= service.vocab_size or len(request.prompt_token_ids + ids) >= service.context_length:
+            return prepared
+        scored = replace(
+            request,
+            params=SamplingParams(),
+            label_tokens=(LabelTokens("", ids),),
+            eos_token_ids=frozenset(),
+            output_format=OutputFormat(),
+            constraint=None,
+            hook_request=None,
+        )
+        return [request, scored]
+
+    def reply(self, service: Service, row: Row, requests: list[Request], outputs: list[RequestOutput]) -> Json:
+        request, (output, *scored) = requests[0], outputs
+        if output.error:
+            raise output.error
+        text, logprobs = output.text, [token.logprob or 0.0 for each in scored for token in each.tokens]
+        function = request.classification and request.classification.function_to_apply
+        scores = {label["label"]: label["score"] for label in output.labels}
+        if function == "sigmoid" and text in scores:  # or else a hook has worded it
+            text = as_text(sorted(label for label, score in scores.items() if score >= 0.5))
+        elif function == "softmax" and self._with_loss and (expected := self._expected[row.number]) in scores:
+            logprobs = [math.log(max(scores[expected], sys.float_info.min))]
+        return {
+            "text": _after_thought(service, text),
+            "prompt": hash(request.prompt_text),
+            "tokens": 0 if output.labels else len(output.tokens),
+            "cut_off": output.finish_reason == "length" and not output.labels,
+            "sampled": output.seed is not None,
+            "loss": -sum(logprobs),
+            "loss_tokens": len(logprobs),
+        }
+
+    def custom_reply(self, service: Service, row: Row, reply: Any) -> Json:
+        key = service.settings.reply_names.get("generated_text", "generated_text")
+        match reply:
+            case {"error": error} if error:
+                return {"error": as_text(error)}
+            case dict() if key in reply:
+                count = reply.get("generated_tokens")
+                text = _after_thought(service, as_text(reply[key]))
+                return {"text": text, "tokens": count if isinstance(count, int) else 0}
+            case [{"label": label, "score": _}, *_] if service.classifier:
+                return {"text": as_text(label)}
+        return {"text": _after_thought(service, as_text(reply))}
+
+
+def expected_ids(service: Service, request: Request, text: str, eos_token_id: int | None) -> tuple[int, ...]:
+    """The tokens that training would put after the prompt, with the one that ends the reply.
+
+    A chat template may trim an answer, or write a space or an empty thought before it, so it is asked.
+    """
+    prompter, prompt = service.prompter, request.prompt
+    chat = Chat((_QUESTION,), template_arguments=prompt.template_arguments if isinstance(prompt, Text | Chat) else {})
+    turns = (_QUESTION, Message(role="assistant", content=text))
+    whole = replace(chat, messages=turns, continue_final_message=False, add_generation_prompt=False)
+    with suppress(InputError):
+        asked, answered = (prompter.encode(each, sys.maxsize, False, "expected") for each in (chat, whole))
+        start, opening = len(asked.ids), asked.text.rpartition(_QUESTION["content"])[2]
+        ends = [at for at, token in enumerate(answered.ids) if at >= start and token in service.eos_token_ids]
+        if ends and request.prompt_text.endswith(opening) and answered.ids[:start] == asked.ids:
+            return answered.ids[start : ends[0] + 1]
+    return (*prompter.encode_reply(request.prompt_text, text), *(() if eos_token_id is None else [eos_token_id]))
+
+
+def without_thought(text: str, marks: Sequence[str] = ()) -> str:
+    for mark in filter(None, (*marks, spelling(THINK.close).strip())):
+        text = text.rpartition(mark)[2]
+    return text
+
+
+def _after_thought(service: Service, text: str) -> str:
+    return without_thought(text, [spelling(each.close).strip() for each in service.prompter.parser_config.thoughts])
