@@ -10,17 +10,19 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peft
+import PIL.Image
 import torch
 import transformers
 
 from handrail.core.classifier import Classification
-from handrail.core.errors import LoadError
+from handrail.core.errors import InputError, LoadError
 from handrail.core.output import RequestOutput
-from handrail.core.prompt import Prompt, Text, TokenIds
+from handrail.core.prompt import Image, Prompt, Text, TokenIds
 from handrail.core.request import Request
 from handrail.core.resources import available_memory
 from handrail.core.sampling import SamplingParams
@@ -28,9 +30,11 @@ from handrail.loading import faults, versions
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import for_transformers
 from handrail.loading.repo import some
+from handrail.loading.tower import processor_home
 from handrail.loading.transformers_model import quantization_config
 from handrail.models.config import SCORE
 from handrail.service import Service
+from handrail.vision.processor import Processor, RecordingTokenizer
 
 NEW_TOKENS, TOP_TOKENS = 16, 5
 POSITIONS = 256  # compared at the end of each sequence, and so the most rows of logits that the reference holds
@@ -59,6 +63,7 @@ class Sample:
 
     ids: tuple[int, ...]
     scores: tuple[tuple[int, int, float], ...]
+    has_image: bool = False  # the one that `_picture` draws
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,15 +124,20 @@ def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Serv
     long, code = (
         TokenIds(tuple(checkpoint.tokenizer.encode(text, verbose=False)[:length])) for text in (_ledger(length), _CODE)
     )
+    warnings = []
     if service.classifier:  # a text gives few logits, so there are more texts
         prompts = [long.ids, *(code.ids[:stop] for stop in range(len(code.ids), 0, -max(1, len(code.ids) // 16)))]
         samples = _classified(service, prompts)
     else:
         queries = [_query(Text(question), True), _query(code, True), _query(long, False), _query(long, True)]
         prepared = [one for query in queries for one in service.prepare([query])]
+        if service.takes_images:
+            try:
+                prepared += service.prepare([_query(Text(question, images=(Image(_picture()),)), False)])
+            except InputError as error:
+                warnings.append(f"No image was compared. {error}")
         prompts = [request.prompt_token_ids for request in prepared]
-        samples = tuple(map(_sample, prompts, sorted(service.outputs(prepared), key=lambda output: output.index)))
-    warnings = []
+        samples = tuple(map(_sample, prepared, sorted(service.outputs(prepared), key=lambda output: output.index)))
     if length <= window:
         warnings.append(f"Only {length:,} tokens fit in a prompt here, so the window of {window:,} was not passed.")
     return Served(samples, tuple(map(len, prompts)), service.plan, tuple(warnings))
@@ -199,6 +209,13 @@ def _ledger(tokens: int) -> str:
     return "".join(chance.choices(lines, k=tokens // 5 + 1))
 
 
+def _picture() -> PIL.Image.Image:
+    """Each colour has a pattern of its own, and no side is like another."""
+    ramp = PIL.Image.linear_gradient("L")
+    colours = (ramp, ramp.rotate(60), PIL.Image.effect_mandelbrot(ramp.size, (-2, -1, 1, 1.5), 50))
+    return PIL.Image.merge("RGB", colours).resize((256, 96))
+
+
 def _saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Empty if it is not plain JSON, which the reference will report."""
     try:
@@ -217,7 +234,8 @@ def _windows(config: Any) -> Iterator[int]:
                 yield from _windows(value)
 
 
-def _sample(prompt: tuple[int, ...], reply: RequestOutput) -> Sample:
+def _sample(request: Request, reply: RequestOutput) -> Sample:
+    prompt = request.prompt_token_ids
     ids = (*prompt, *(token.id for token in reply.tokens[:-1]))
     given = [(position, [token]) for position, token in enumerate(reply.prefill[1:])]
     made = [(position, [token, *token.top]) for position, token in enumerate(reply.tokens, len(prompt) - 1)]
@@ -227,7 +245,7 @@ def _sample(prompt: tuple[int, ...], reply: RequestOutput) -> Sample:
         for token in tokens
         if position >= len(ids) - POSITIONS
     }
-    return Sample(ids, tuple(scores))
+    return Sample(ids, tuple(scores), bool(request.image_spans))
 
 
 def _differences(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
@@ -244,6 +262,8 @@ def _best_reference(checkpoint: Checkpoint, served: Served) -> _Reference:
     kinds = [named] if generates and not own_code else []
     if not kinds or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kinds[0].config_class, None) is not named:
         kinds.append(auto)
+    if any(sample.has_image for sample in served.samples):
+        kinds = [transformers.AutoModelForImageTextToText]
     if checkpoint.classifier:
         kinds = [transformers.AutoModelForSequenceClassification]
     incomplete, problems = [], []
@@ -266,7 +286,9 @@ def _best_reference(checkpoint: Checkpoint, served: Served) -> _Reference:
 
 
 def _libraries(checkpoint: Checkpoint) -> str:
-    return f"transformers {versions.VERSION}" + (f" with peft {peft.__version__}" if checkpoint.adapter else "")
+    return f"transformers {versions.VERSION}" + (
+        f" with peft {peft.__version__}" if checkpoint.files.adapter_config else ""
+    )
 
 
 def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> _Reference:
@@ -289,9 +311,10 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> _Refere
     name = f"{type(model).__name__} in {str(dtype).removeprefix('torch.')}, by {_libraries(checkpoint)}"
     # Quantised layers compute in 16 bits or fewer, whatever the rest does.
     coarsest = torch.bfloat16 if getattr(model, "is_quantized", False) else dtype
-    if checkpoint.adapter:
+    if checkpoint.files.adapter_config:
         model = _with_adapter(model, checkpoint, problems)
-    measure = _head_logits if checkpoint.classifier else _logprobs
+    image = _image_inputs(checkpoint) if any(sample.has_image for sample in served.samples) else {}
+    measure = _head_logits if checkpoint.classifier else partial(_logprobs, image=image)
     logprobs = measure(model.eval(), served.samples)
     noise = None
     if coarsest != torch.float32:
@@ -306,6 +329,7 @@ def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, 
     if plan["fused"]:
         # It computes in float32 on weights of 16 bits or fewer, which transformers cannot. A fifth is to work in.
         count = sum(torch.Size(checkpoint.weights.shape(name)).numel() for name in checkpoint.weights)
+        count += checkpoint.tower.nbytes // 2 if checkpoint.tower else 0
         free = available_memory() / 1.2
         if 2 * count > free:
             raise MemoryError("The reference does not fit in this machine's memory, even in 16 bits.")
@@ -358,14 +382,36 @@ def _left_out(library: str, missing: Sequence[str], unexpected: Sequence[str]) -
         yield f"Plain {library} finds no place for {some(unexpected, 2)}, and drops them."
 
 
+def _image_inputs(checkpoint: Checkpoint) -> dict[str, Any]:
+    """From the saved processor. Where plain transformers cannot load that, for want of torchvision say, from ours."""
+    config = for_transformers(checkpoint.config)
+    ours = Processor(checkpoint.files.places, config, RecordingTokenizer.copy_of(checkpoint.tokenizer))
+    home = processor_home(checkpoint.files.places) or checkpoint.files.base
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(home.path, trust_remote_code=False)
+        return dict(processor(images=[_picture()], text=[ours.format.placeholder], return_tensors="pt"))
+    except Exception:
+        return dict(ours(_picture()).inputs)
+
+
+def _with_image(ids: torch.Tensor, image: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """`image` holds the inputs for a prompt of the image alone. Those with a value for each token are made anew."""
+    dtype = model.get_input_embeddings().weight.dtype
+    inputs = {name: value.to(ids.device, dtype if value.is_floating_point() else None) for name, value in image.items()}
+    is_image = ids == (getattr(model.config, "image_token_id", None) or model.config.image_token_index)
+    return inputs | {name: is_image.long() for name in inputs if name.endswith("token_type_ids")}
+
+
 @torch.inference_mode()
-def _logprobs(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
+def _logprobs(model: Any, samples: Sequence[Sample], image: Mapping[str, Any]) -> torch.Tensor:
     """One pass for each sample, with no cache. The hook does what `logits_to_keep` does, which not all models have."""
     found, device = [], model.get_input_embeddings().weight.device
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, -POSITIONS:]):
         for sample in samples:
             ids = torch.tensor([sample.ids], device=device)
-            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True).logits
+            inputs = _with_image(ids, image, model) if sample.has_image else {}
+            inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            logits = model(**inputs, use_cache=False, return_dict=True).logits
             rows = logits[0, -POSITIONS:].float().log_softmax(-1)
             positions, tokens, _ = zip(*sample.scores, strict=True)
             found.append(rows[[position - len(sample.ids) for position in positions], list(tokens)].cpu())

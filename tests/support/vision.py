@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,7 @@ import PIL.Image
 import torch
 import transformers
 
+from handrail.assembly import load_service
 from handrail.core.prompt import Chat, Image, Message
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
@@ -244,6 +246,11 @@ def load_processor(family, folder):
     unchecked = {"check_argument_for_proper_class": mock.Mock(), "image_processor_class": "BaseImageProcessor"}
     with mock.patch.multiple(kind, create=True, tokenizer_class="AutoTokenizer", **unchecked):
         return kind(image_processor=images, tokenizer=tokenizer, **options)
+
+
+def serving(folder, **settings):
+    """On the runner that starts soonest, unless told."""
+    return closing(load_service(str(folder), {"runner": "packed", "threads": 1} | settings))
 
 
 def picture(seed, size=(40, 24)):

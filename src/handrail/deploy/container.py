@@ -30,6 +30,7 @@ FAMILIES = """
     roc_bert roformer rwkv speech_to_text_2 stablelm starcoder2 transfo-xl trocr whisper xglm xlm xlm-prophetnet
     xlm-roberta xlm-roberta-xl xlnet xmod zamba zamba2
 """
+VISION_FAMILIES = ("idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "smolvlm")  # those that it has besides
 _OWN_IMAGE = "Use a custom container, built from Handrail's docker/ folder"
 
 REQUIREMENTS = "requirements.txt"
@@ -55,7 +56,7 @@ def model_warnings(root: Path, model: Mapping[str, Any], trusted: bool) -> Itera
     """`model` is the check's description of the model in `root`."""
     if trusted:
         yield "The repo's own code runs only if you set HANDRAIL_TRUST_REMOTE_CODE=true on the endpoint."
-    elif model["family"] not in FAMILIES.split():
+    elif model["family"] not in (*FAMILIES.split(), *VISION_FAMILIES):
         yield (
             f"The default container has transformers {PINS['transformers']}, which does not know the family "
             f"{model['family']}. There the bundle installs transformers {TRANSFORMERS} for itself, if needed. "

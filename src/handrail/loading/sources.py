@@ -4,6 +4,7 @@ from handrail.core.settings import FILE_NAME
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.repo import Folder
 from handrail.loading.tokenizer import template_source
+from handrail.loading.tower import processor_home
 
 
 def describe_sources(checkpoint: Checkpoint) -> str:
@@ -16,10 +17,12 @@ def describe_sources(checkpoint: Checkpoint) -> str:
         )
     sources = {
         "Base": _with_revision(files.base),
-        "Adapter": _with_revision(files.folder) if checkpoint.adapter else None,
+        "Adapter": _with_revision(files.folder) if files.adapter_config else None,
         "Template": template,
         "Settings file": f"{root}/{FILE_NAME}" if FILE_NAME in root else None,
     }
+    if checkpoint.tower:
+        sources["Image processor"] = str(processor_home(files.places))
     return " ".join(f"{name}: {source or 'none'}." for name, source in sources.items())
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
 from handrail.loading.config import own_class
 from handrail.loading.repo import Folder
@@ -48,8 +49,11 @@ def why_no_images(config: Any, tensors: Mapping[str, Stored], places: Sequence[F
         return f"Handrail serves only text for {kind}. It serves images for {', '.join(PROCESSORS)}"
     if not any(map(in_tower, tensors)):
         return "its weights have no vision tower. Save the whole model again"
-    if processor_home(places) is None:
-        return "it has no preprocessor_config.json. Upload what processor.save_pretrained(folder) writes"
+    try:
+        if not processor_options(places)[1]:
+            return "it has no preprocessor_config.json. Upload what processor.save_pretrained(folder) writes"
+    except LoadError as error:
+        return str(error).rstrip(".")
     if family in NEEDS_TORCHVISION and not importlib.util.find_spec("torchvision"):
         return f"the image processor of {family} needs torchvision. Install the release that matches torch"
     return ""

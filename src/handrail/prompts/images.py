@@ -115,6 +115,10 @@ class PromptImages:
             map(self._pictures.__getitem__, marks)
         )
 
+    def unseen(self) -> Image | None:
+        """One that no rendering has shown."""
+        return next((image for mark, image in self._images.items() if mark not in self._pictures), None)
+
     def _marked_message(self, message: Message) -> Message:
         message = message.copy()
         message["content"] = self.marked_text(message["content"], message.pop("images", ()))

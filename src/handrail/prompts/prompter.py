@@ -329,6 +329,8 @@ class Prompter:
             return replace(self._tokenize(text, prefix, limit, field, escaped=True), pictures=pictures)
 
         whole = tokenize(messages)
+        if images and (unseen := images.unseen()):
+            raise InputError(unseen.name, "is an image that the template leaves out. Put it in the last user turn.")
         if truncate and whole.num_tokens > limit:
             return truncate_chat(self._tokenizer.plain, messages, limit, tokenize)
         return whole
@@ -403,6 +405,7 @@ def _with_fields(chat: Chat, template: str, field: str) -> Chat:
     text = messages[asked[-1]]["content"] if asked else ""
     place = text_field(template, chat.fields)
     values = field_values(template, text if place else MARK.sub("", text), chat.fields, field)
+    values |= {name: value for name, value in chat.fields.items() if name in values and MARK.match(str(value))}
     if not place:  # the turn's images then open the first field
         first = next(iter(values))
         values[first] = "".join(MARK.findall(text)) + values[first]
