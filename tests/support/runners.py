@@ -74,6 +74,7 @@ def settings_with(**settings):
 
 def runner_for(model, context=CONTEXT, **settings):
     checkpoint = SimpleNamespace(settings=settings_with(**settings), context_length=context, vocab_size=VOCABULARY)
+    checkpoint.adapter_room = checkpoint.settings.max_adapter_bytes
     return choose_runner(checkpoint, model)
 
 

@@ -1,7 +1,8 @@
 """What `packed` and `sequential` both need to know of a loaded transformers model."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from handrail.loading.faults import describe, free_memory
 from handrail.loading.versions import rope_of
 
 Model = Any  # a transformers causal LM, perhaps inside peft's wrapper
+Swap = tuple[dict[str, Any], str, Any]
+Forwards = dict[torch.nn.Module, Callable[..., Any]]  # for each module, what runs in place of its forward pass
+
+_ABSENT = object()
 
 
 def unwrapped(model: Model) -> Model:
@@ -39,6 +44,25 @@ def devices(model: Model) -> list[torch.device]:
         places = [tensor.device for tensor in held]
         found.update(dict.fromkeys(place for place in places if place.type != "meta"))
     return list(found)
+
+
+@contextmanager
+def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
+    before = [place.get(name, _ABSENT) for place, name, _ in swaps]
+    for place, name, value in swaps:
+        place[name] = value
+    try:
+        yield
+    finally:
+        for (place, name, _), value in zip(swaps, before, strict=True):
+            if value is _ABSENT:
+                place.pop(name, None)
+            else:
+                place[name] = value
+
+
+def forward_swaps(forwards: Forwards) -> list[Swap]:
+    return [(vars(module), "forward", forward) for module, forward in forwards.items()]
 
 
 def length_dependent_rope(model: Model) -> Iterator[tuple[Any, str]]:

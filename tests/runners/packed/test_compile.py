@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from handrail.runners.packed.adapters import Columns
 from handrail.runners.packed.batch import Batch, head_length
 from handrail.runners.packed.kv_cache import AttentionParams
 from tests.support.triton import SHARED_MEMORY, compiled_for
@@ -14,6 +15,7 @@ from tests.support.triton import SHARED_MEMORY, compiled_for
 from handrail.runners.packed.fusion.activation import activate
 from handrail.runners.packed.fusion.norm import NormParams, rms_norm
 from handrail.runners.packed.fusion.rope import Rotation, rope_and_store
+from handrail.runners.packed.lora_kernel import add_tiles
 from handrail.runners.packed.triton_kernel import TritonKernel
 
 pytestmark = pytest.mark.once
@@ -36,6 +38,11 @@ def turn(empty, size, rotation, norms):
     rope_and_store(angles, rotation, norms, query, key, key, key, key, torch.zeros(2, dtype=torch.long))
 
 
+def adapt(empty, depth, widths):
+    numbers = torch.zeros(3, 3, dtype=torch.long)
+    add_tiles(empty(2, depth), empty(2, sum(widths)), Columns((), widths, numbers, empty(1)), numbers, 512)
+
+
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_a_llama_layer(capability, monkeypatch):
     dtype = torch.float16 if capability < 80 else torch.bfloat16
@@ -45,8 +52,10 @@ def test_a_llama_layer(capability, monkeypatch):
         rms_norm(empty(2, 4096), empty(2, 4096), NormParams(empty(4096), 1e-5, 0.0))
         activate("silu", *empty(2, 2 * 14336).chunk(2, dim=1))
         turn(empty, 128, Rotation(64), ())
+        adapt(empty, 4096, [4096, 1024, 1024])
     names = {"attend_split", "merge_splits", "add_and_norm", "activate_and_multiply", "turn_and_store"}
-    assert {compiled.name for compiled in kernels} == names
+    assert {compiled.name for compiled in kernels} == names | {"shrink", "expand"}
+    assert all("ld.global.v4" in it.asm["ptx"] and "ld.global.b16" not in it.asm["ptx"] for it in kernels[-2:])
     assert ("mma." in kernels[0].asm["ptx"]) == kernel.tensor_cores
 
 

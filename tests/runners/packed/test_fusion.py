@@ -154,7 +154,7 @@ def launches_at_decode(model):
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("adapter", "launches"), [(None, 10), ({}, 18), ({"use_dora": True}, 22)], ids=["plain", "LoRA", "DoRA"]
+    ("adapter", "launches"), [(None, 10), ({}, 18), ({"use_dora": True}, 18)], ids=["plain", "LoRA", "DoRA"]
 )
 def test_the_launches_of_a_llama_layer(adapter, launches):
     def count(layers):
@@ -175,7 +175,7 @@ def test_joined_weights_are_held_once():
         runner = runner_for(model)
     attention, mlp = model.model.layers[0].self_attn, model.model.layers[0].mlp
     for layers in ([attention.q_proj, attention.k_proj, attention.v_proj], [mlp.gate_proj, mlp.up_proj]):
-        whole = runner.eager.model.fused[layers[0]].joined.product.weight
+        whole = runner.eager.model.fused[layers[0]].joined.product.product.weight
         assert whole.nbytes == sum(layer.weight.nbytes for layer in layers)
         assert {layer.weight.untyped_storage().data_ptr() for layer in layers} == {whole.data_ptr()}
 
@@ -195,7 +195,7 @@ def test_joining_stops_if_the_old_weights_memory_does_not_come_back(monkeypatch,
     ("piece", "function", "lost"),
     [
         ("projections", "linear._joined_linear", set()),
-        ("LoRA", "linear.Lora.__call__", set()),
+        ("LoRA", "linear.Adapted.__call__", set()),
         ("norms", "norm.Norm.__call__", {"residuals"}),
         ("residuals", "norm.Norm.add", set()),
         ("activations", "activation.activate", set()),
@@ -211,7 +211,7 @@ def test_a_piece_that_is_slightly_wrong_steps_down_alone(piece, function, lost, 
         return result * 1.01 if torch.is_tensor(result) else lambda inputs: result(inputs) * 1.01
 
     monkeypatch.setattr(function, wrong)
-    assert_served(adapted(model_of()))
+    assert_served(adapted(model_of(), target_modules=["v_proj"]))
     assert f"Stepping down from fused {piece}: it differs from what it replaces by 1.0%" in caplog.text
     assert fused_pieces(caplog) == (PIECES | {"LoRA"}) - {piece} - lost
 

@@ -105,7 +105,7 @@ class BatchBuilder:
 
     def pack(self, works: Sequence[Work], rows: Sequence[bool], size: int) -> tuple[torch.Tensor, Parts]:
         """The buffer that `Batch.over` reads, on the host, padded to `size` tokens. `rows` has a flag for each work."""
-        order = sorted(range(len(works)), key=lambda index: (not rows[index], not self.takes_as_steps(works[index])))
+        order = self.order(works, rows)
         firsts = dict(zip(order, accumulate((works[index].size for index in order), initial=0), strict=False))
         placed = [(works[index], firsts[index], rows[index]) for index in order]
         head = np.zeros(head_length(size), np.int64)
@@ -128,6 +128,15 @@ class BatchBuilder:
         if self.longest_steps is not None:
             parts = parts._replace(spans=self._pack_states(placed, fields))
         return torch.from_numpy(np.concatenate([head, blocks])), parts
+
+    def order(self, works: Sequence[Work], rows: Sequence[bool]) -> list[int]:
+        """The works' indices in the batch's order, in which those with one adapter are neighbours where they can be."""
+
+        def key(index: int) -> tuple[bool, bool, str]:
+            adapter = works[index].request.adapter
+            return not rows[index], not self.takes_as_steps(works[index]), adapter.digest if adapter else ""
+
+        return sorted(range(len(works)), key=key)
 
     def takes_as_steps(self, work: Work) -> bool:
         return self.longest_steps is None or work.size <= self.longest_steps

@@ -1,7 +1,8 @@
 """Two ways from works to logits: eager, for any step, and in fixed shapes, for a CUDA graph or a compiler."""
 
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -10,6 +11,7 @@ import torch
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
 from handrail.runners.packed import experts
+from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, Mix, tiles_of
 from handrail.runners.packed.attention import Kernel, PagedAttention
 from handrail.runners.packed.batch import (
     LONGEST_DRAFT,
@@ -50,7 +52,12 @@ class EagerRunner:
         tiles = sum(map(tiles_in, compress(works, rows))) if self.kernel is TileKernel else 0
         batch = Batch.over(buffer.to(home, non_blocking=True), size, tiles, parts, has_prefill(compress(works, rows)))
         attention, count = PagedAttention(self.cache, batch, self.kernel), sum(work.logit_rows for work in works)
-        return self.model.wanted_logits(batch, attention, count, _recurrence(self.cache, batch))
+        recurrence, adapters = _recurrence(self.cache, batch), self.model.adapters
+        if not adapters.apply_to(works):
+            return self.model.wanted_logits(batch, attention, count, recurrence)
+        mix = adapters.eager_mix([works[index] for index in self.builder.order(works, rows)])
+        last_mix = Mix(max(1, count), adapters.runs((work, work.logit_rows) for work in works))
+        return self.model.wanted_logits(batch, attention, count, recurrence, (mix, last_mix))
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,18 +69,35 @@ class Graph:
 
 
 class GraphRunner:
-    """Every token goes as a row, so decoding, drafts and short prompts all fit. Only the buffer's contents change."""
+    """Every token goes as a row, so decoding, drafts and short prompts all fit. Only the buffers' contents change.
+
+    Graphs for `named` adapters launch the LoRA kernel for every linear layer. The others serve only the checkpoint's.
+    """
 
     def __init__(
-        self, eager: EagerRunner, context_length: int, largest: int, capture: Capture, compiled: bool = False
+        self,
+        eager: EagerRunner,
+        context_length: int,
+        largest: int,
+        capture: Capture,
+        compiled: bool = False,
+        named: bool = False,
     ) -> None:
         model, cache, kernel = eager.model, eager.cache, eager.kernel
         self._builder = eager.builder
+        self.capture = capture  # graphs that never run together can share its memory
         sizes = [size for size, smaller in zip(SIZES, (0, *SIZES), strict=False) if smaller < largest]
         if not (sizes := [size for size in sizes if size <= experts.most_tokens(model.expert_bytes)]):
             raise UnsupportedError("its experts are too large to be copied for each token")
         room = head_length(sizes[-1]) + 2 * (1 + sizes[-1] * -(-context_length // BLOCK_SIZE))  # with window blocks
         self._buffer = torch.zeros(room, dtype=torch.long, device=model.devices[0])
+        self._adapters = adapters = model.adapters
+        self._tiles, rank = None, GRAPH_RANK
+        layers: Container[str] = adapters.served
+        if adapters.own and not named:
+            rank, layers = adapters.own.rank, adapters.own.factors
+        if named or (adapters.own and adapters.kernel and not compiled):
+            self._tiles = self._buffer.new_zeros(sizes[-1], 3)
 
         def forward(batch: Batch) -> torch.Tensor:
             return model.all_logits(batch, PagedAttention(cache, batch, kernel), _recurrence(cache, batch))
@@ -81,8 +105,12 @@ class GraphRunner:
         run = torch.compile(forward, fullgraph=True) if compiled else forward
 
         def step_over(batch: Batch) -> Forward:
+            size = len(batch.tokens)
+            tiles = size if named else -(-size // TILE_ROWS)
+            mix = None if self._tiles is None else Mix(size, (), self._tiles[:tiles], rank, layers)
+
             def step() -> torch.Tensor:
-                with torch.no_grad(), model.engaged(fused=not compiled):  # the compiler fuses for itself
+                with torch.no_grad(), model.engaged(fused=not compiled, mix=mix):  # the compiler fuses for itself
                     return run(batch)
 
             return step
@@ -98,6 +126,8 @@ class GraphRunner:
         size = sum(work.size for work in works)
         if size > self.captured[-1].size or not all(map(self._builder.takes_as_steps, works)):
             return None
+        if any(work.request.adapter and work.request.adapter.weights.rank > GRAPH_RANK for work in works):
+            return None
         tiles, prefill = sum(map(tiles_in, works)), has_prefill(works)
         suited = (graph for graph in self.captured if size <= graph.size and graph.batch.prefill == prefill)
         return next((graph for graph in suited if not graph.tiles or tiles + graph.size - size <= graph.tiles), None)
@@ -108,9 +138,13 @@ class GraphRunner:
         return graph.step().index_select(0, graph.batch.wanted[: sum(work.logit_rows for work in works)])
 
     def _fill(self, works: Sequence[Work], size: int) -> None:
-        packed, _ = self._builder.pack(works, [True] * len(works), size)
+        rows = [True] * len(works)
+        packed, _ = self._builder.pack(works, rows, size)
         # From pageable memory, so CUDA has taken its own copy by the time this returns.
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+        if self._tiles is not None:
+            runs = self._adapters.runs((works[index], works[index].size) for index in self._builder.order(works, rows))
+            self._tiles[:size].copy_(tiles_of(runs, size), non_blocking=True)
 
 
 def _recurrence(cache: KVCache, batch: Batch) -> SlotRecurrence | None:
@@ -167,13 +201,15 @@ def peak_memory(devices: Sequence[torch.device], action: Callable[[], object]) -
 
 def _require_no_waiting(step: Forward) -> None:
     """A capture that breaks off can leave torch's allocator unusable, so the usual cause is looked for first."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
+    mode, caught = torch.cuda.get_sync_debug_mode(), list[tuple[int, str]]()
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
+        # Another thread may be copying a vision tower or an adapter to the GPU.
+        warnings.showwarning = lambda message, *_, **__: caught.append((threading.get_ident(), str(message)))
         torch.cuda.set_sync_debug_mode("warn")  # not "error": the mode is the whole process's
         try:
             step()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    if any("called a synchronizing CUDA operation" in str(warning.message) for warning in caught):
+    if any(thread == threading.get_ident() and "called a synchronizing CUDA" in text for thread, text in caught):
         raise UnsupportedError("the model reads values back from the GPU within a step")

@@ -1,7 +1,7 @@
 """The transformers model, called on packed tokens, with the few modules that are swapped for that."""
 
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from transformers import AttentionInterface, PretrainedConfig
 from handrail.runners import UnsupportedError
 from handrail.runners import transformers_model as hf
 from handrail.runners.packed import experts
+from handrail.runners.packed.adapters import Adapters, Mix
 from handrail.runners.packed.attention import (
     FORWARD_CONTEXT,
     NAME,
@@ -23,12 +24,9 @@ from handrail.runners.packed.attention import (
 from handrail.runners.packed.batch import Batch
 from handrail.runners.packed.recurrent.layers import Recurrence, packed_forward, recurrent_layers
 from handrail.runners.packed.recurrent.state import StateSurvey
-
-Swap = tuple[dict[str, Any], str, Any]
-Forwards = dict[torch.nn.Module, Callable[..., Any]]  # for each module, what runs in place of its forward pass
+from handrail.runners.transformers_model import Forwards, Swap, forward_swaps, swapped
 
 _IMPLEMENTATION = "_attn_implementation_internal"
-_ABSENT = object()
 _FEW_ROWS = range(6, 65)
 
 
@@ -39,6 +37,7 @@ class PackedModel:
         AttentionInterface.register(NAME, attention_function)
         self.devices = hf.devices(model)
         self.rope_switch = rope_switch(model, context_length)
+        self.adapters = Adapters(model)
         self._model = base = hf.unwrapped(model)
         self._head = base.get_output_embeddings()
         self._takes_cache_position = "cache_position" in hf.arguments(base)
@@ -68,14 +67,15 @@ class PackedModel:
                 self._constants["last_cache_position"] = 0
 
     @contextmanager
-    def engaged(self, eager: bool = False, fused: bool = True) -> Iterator[None]:
+    def engaged(self, eager: bool = False, fused: bool = True, mix: Mix | None = None) -> Iterator[None]:
         swaps = self._swaps + (self._eager_swaps if eager else self._graph_swaps)
         swaps += forward_swaps(self.fused) if fused else []
+        self.adapters.mix = mix
         try:
             with swapped(swaps), current_device(self.devices[0]):
                 yield
         finally:
-            self._context.attention = self._context.recurrence = None
+            self._context.attention = self._context.recurrence = self.adapters.mix = None
 
     def all_logits(self, batch: Batch, attention: Attention, recurrence: Recurrence | None = None) -> torch.Tensor:
         """A row for each token. Call it inside `engaged`. Without `recurrence`, only the shapes are right."""
@@ -87,42 +87,29 @@ class PackedModel:
         return logits
 
     def wanted_logits(
-        self, batch: Batch, attention: Attention, count: int, recurrence: Recurrence | None = None
+        self,
+        batch: Batch,
+        attention: Attention,
+        count: int,
+        recurrence: Recurrence | None = None,
+        mixes: tuple[Mix, Mix] | tuple[None, None] = (None, None),
     ) -> torch.Tensor:
-        """Only the first `count` of `batch.wanted` reach the output layer.
+        """Only the first `count` of `batch.wanted` reach the output layer, which has the second of the `mixes`.
 
         `logits_to_keep` cannot do this: its indices would be on the wrong device when the model is spread over several.
         """
         wanted = batch.wanted[: max(1, count)]  # quantised layers reject an empty input
 
         def select(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            self.adapters.mix = mixes[1]
             return inputs[0].index_select(-2, wanted.to(inputs[0].device))
 
-        with self.engaged(eager=True), self._head.register_forward_pre_hook(select):
+        with self.engaged(eager=True, mix=mixes[0]), self._head.register_forward_pre_hook(select):
             return self.all_logits(batch, attention, recurrence)[:count]
 
     def _recurrence(self) -> Recurrence:
         assert self._context.recurrence is not None
         return self._context.recurrence
-
-
-@contextmanager
-def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
-    before = [place.get(name, _ABSENT) for place, name, _ in swaps]
-    for place, name, value in swaps:
-        place[name] = value
-    try:
-        yield
-    finally:
-        for (place, name, _), value in zip(swaps, before, strict=True):
-            if value is _ABSENT:
-                place.pop(name, None)
-            else:
-                place[name] = value
-
-
-def forward_swaps(forwards: Forwards) -> list[Swap]:
-    return [(vars(module), "forward", forward) for module, forward in forwards.items()]
 
 
 class RotaryTable(torch.nn.Module):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,11 +12,13 @@ from handrail.core.errors import ClosedError
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
+from handrail.loading.adapter import Adapter
 from handrail.loading.cache_layout import CacheLayout, CacheSize
 from handrail.loading.faults import describe
 from handrail.loading.memory import kv_cache_room
 from handrail.runners import transformers_model as hf
 from handrail.runners.packed import experts
+from handrail.runners.packed.adapters import TabledWeights
 from handrail.runners.packed.fusion import fuse
 from handrail.runners.packed.graphs import SIZES, Capture, EagerRunner, Forward, GraphCapture, GraphRunner, peak_memory
 from handrail.runners.packed.kernels import TileKernel
@@ -28,9 +31,12 @@ from handrail.runners.packed.self_check import (
     Logits,
     check,
     check_kernel,
+    check_lora_kernel,
     check_past_windows,
     check_step_kernel,
     check_windows,
+    logits_of_texts,
+    random_factors,
     require_plain_attention,
     survey_layers,
 )
@@ -43,6 +49,7 @@ Sampler = Callable[[Sequence[Work], torch.Tensor], list[RunnerOutput]]
 _CPU_BATCHED_TOKENS, _CUDA_BATCHED_TOKENS = 512, 2048
 # On a CPU, 16 rows cost what 4 do. On a GPU, reading the weights should take longer than multiplying 16 rows by them.
 _SPECULATIVE_BUDGET = 16
+_TRIAL_STRENGTH = 0.03  # of the adapter that graphs are checked with: about a trained one's
 
 logger = logging.getLogger(__name__)
 
@@ -53,14 +60,18 @@ class PackedRunner:
         capabilities: RunnerCapabilities,
         eager: EagerRunner,
         graphs: GraphRunner | None,
+        adapter_graphs: GraphRunner | None,
         sampler: Sampler,
         threads: int | None,
+        lora_kernel_untried: bool,
     ) -> None:
         self.capabilities = capabilities
         self.sampler = sampler
         self.eager: EagerRunner | None = eager
         self.graphs = graphs
+        self.adapter_graphs = adapter_graphs  # for steps with a named adapter
         self._threads = threads
+        self._lora_kernel_untried = lora_kernel_untried
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         hf.use_threads(self._threads)
@@ -74,11 +85,25 @@ class PackedRunner:
             raise
         raise hf.recover_from_out_of_memory()
 
+    def load_adapter(self, adapter: Adapter) -> TabledWeights:
+        if (eager := self.eager) is None:
+            raise ClosedError("The runner is closed.")
+        weights = eager.model.adapters.load(adapter)
+        if self._lora_kernel_untried:
+            self._lora_kernel_untried = False
+            _use_lora_kernel(eager)
+        if self.graphs and not self.adapter_graphs and eager.model.adapters.kernel:
+            logger.warning(
+                "Steps with this adapter run without CUDA graphs, which is slower. Set adapters or max_adapter_bytes "
+                "at the start to have them captured."
+            )
+        return weights
+
     def release(self, sequence: int) -> None:
         """All that a sequence has is in the engine's blocks and slots."""
 
     def close(self) -> None:
-        self.eager = self.graphs = None
+        self.eager = self.graphs = self.adapter_graphs = None
         hf.free_device_memory()
 
     def logits(self, works: Sequence[Work]) -> torch.Tensor:
@@ -86,8 +111,9 @@ class PackedRunner:
         if self.eager is None:
             raise ClosedError("The runner is closed.")
         self.eager.cache.copy_blocks(works)
-        if self.graphs and (graph := self.graphs.graph_for(works)):
-            return self.graphs.logits(works, graph)
+        graphs = self.adapter_graphs if any(work.request.adapter for work in works) else self.graphs
+        if graphs and (graph := graphs.graph_for(works)):
+            return graphs.logits(works, graph)
         return self.eager.logits(works)
 
 
@@ -118,10 +144,13 @@ def build_packed_runner(
 
     trial = _best_kernel(packed, new_cache(CacheSize(0)), checks)
     kernel, whole = trial.kernel, _on_one_device(model, packed)
-    if whole:
-        fuse(model, trial, reference, context_length, runs_triton(packed.devices[0]))
-    else:
+    if not whole:
         logger.info("No fused layers, CUDA graphs or torch.compile: the model is spread over several devices.")
+    with_triton = whole and runs_triton(packed.devices[0])
+    fuse(model, trial, reference, context_length, with_triton)
+    expects_adapters = bool(settings.adapters or settings.max_adapter_bytes)
+    if with_lora_kernel := with_triton and (expects_adapters or packed.adapters.own is not None):
+        _use_lora_kernel(trial, reference)
     on_cuda = packed.devices[0].type == "cuda"
     max_batched_tokens = _CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS
     taken = (
@@ -148,8 +177,28 @@ def build_packed_runner(
     )
     largest = max(settings.max_batch_size, capabilities.speculative_budget if settings.speculation else 1)
     graphs = _best_graphs(eager, reference, context_length, largest, settings.compile, capture) if whole else None
-    threads = hf.threads_for(model, settings)
-    return PackedRunner(capabilities, eager, graphs, sample_on_device if on_cuda else sample_on_host, threads)
+    adapter_graphs = None
+    if graphs and expects_adapters and packed.adapters.kernel:
+        adapter_graphs = _adapter_graphs(eager, reference, context_length, largest, graphs.capture)
+    sampler, threads = sample_on_device if on_cuda else sample_on_host, hf.threads_for(model, settings)
+    untried = with_triton and not with_lora_kernel
+    return PackedRunner(capabilities, eager, graphs, adapter_graphs, sampler, threads, untried)
+
+
+def _use_lora_kernel(eager: EagerRunner, reference: Reference | None = None) -> None:
+    """Without a `reference` it runs no step, and so may be called while others run."""
+    adapters = eager.model.adapters
+    try:
+        from handrail.runners.packed.lora_kernel import add_tiles
+
+        check_lora_kernel(add_tiles, adapters)
+        adapters.kernel = add_tiles
+        if reference and adapters.own:
+            check(reference, eager.logits)
+    except Exception as error:
+        adapters.kernel = None
+        hf.require_working(eager.model.devices)
+        logger.warning("Adapters use plain torch, as their Triton kernel is unusable: %s", describe(error))
 
 
 def _best_step_kernel(recurrent: StateSurvey) -> StepKernel:
@@ -225,7 +274,8 @@ def _size_that_fits(
             sliding_window=_widest_window(layers),
             state_bytes=sum(it.nbytes for it in states if it.device == device),
         )
-        room = kv_cache_room(device, settings, activations=taken.get(device, 0)) - 2 * layout.state_bytes  # spares
+        room = kv_cache_room(device, settings, settings.max_adapter_bytes or 0, taken.get(device, 0))
+        room -= 2 * layout.state_bytes  # spares
         sizes.append(layout.size_for(room, settings, context_length))
     return CacheSize(*(min(filter(None, counts), default=0) for counts in zip(*sizes, strict=True)))
 
@@ -270,10 +320,33 @@ def _checked_graphs(
     # Each shape may need a compilation of its own, more of them than torch allows one function by default.
     with torch._dynamo.config.patch(cache_size_limit=128) if compiled else nullcontext():
         graphs = GraphRunner(eager, context_length, largest, capture, compiled)
+    _check_graphs(graphs, eager, reference)
+    return graphs
+
+
+def _adapter_graphs(
+    eager: EagerRunner, reference: Reference, context_length: int, largest: int, capture: Capture
+) -> GraphRunner | None:
+    """Checked against plain torch, with a random adapter that did not exist at their capture."""
+    adapters = eager.model.adapters
+    try:
+        graphs = GraphRunner(eager, context_length, largest, capture, named=True)
+        trial = {name: random_factors(adapters.layers[name], 2, _TRIAL_STRENGTH) for name in adapters.served}
+        with hf.swapped([(vars(adapters), "own", adapters.tabled(trial))]):
+            with hf.swapped([(vars(adapters), "kernel", None)]):
+                expected = logits_of_texts(reference, eager.logits)
+            _check_graphs(graphs, eager, replace(reference, logits=expected))
+    except Exception as error:
+        hf.require_working(eager.model.devices)
+        logger.warning("Stepping down from CUDA graphs for named adapters: %s", describe(error))
+        return None
+    return graphs
+
+
+def _check_graphs(graphs: GraphRunner, eager: EagerRunner, reference: Reference) -> None:
     for graph in graphs.captured:  # each on other inputs than it was captured with
         most = min(graph.size, len(reference.texts) * (eager.builder.longest_steps or graph.size))
         check(reference, partial(graphs.logits, graph=graph), most)
-    return graphs
 
 
 def _warmed(step: Forward) -> Forward:

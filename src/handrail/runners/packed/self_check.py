@@ -16,14 +16,17 @@ from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.versions import per_layer
 from handrail.runners import SelfCheckError, UnsupportedError
 from handrail.runners import transformers_model as hf
+from handrail.runners.lora import Factors, Layer
+from handrail.runners.packed.adapters import Adapters, LoraKernel, Run, add_runs, tiles_of
 from handrail.runners.packed.attention import Kernel, PagedAttention, Store, current_device
 from handrail.runners.packed.batch import NO_STATE, ZERO_STATE, Batch, BatchBuilder, has_prefill, head_length, tiles_in
 from handrail.runners.packed.kernels import attend_chunk
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams, KVCache
-from handrail.runners.packed.model import PackedModel, Swap, swapped
+from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.recurrent.layers import DeltaInputs, recurrent_layers
 from handrail.runners.packed.recurrent.state import PORTABLE, StateSurvey, StepKernel
 from handrail.runners.reference import Reference, plain_logits
+from handrail.runners.transformers_model import Swap, swapped
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv"}
@@ -118,6 +121,11 @@ class Survey:
 
 
 def check(reference: Reference, logits: Logits, most_tokens: int | None = None) -> None:
+    for index, found in enumerate(logits_of_texts(reference, logits, most_tokens)):
+        reference.check(index, 0, found)
+
+
+def logits_of_texts(reference: Reference, logits: Logits, most_tokens: int | None = None) -> tuple[torch.Tensor, ...]:
     """The texts share steps: a first chunk, a second on top of it, then single tokens, in blocks that are apart.
 
     With `most_tokens`, they go in equal chunks that fill steps of that size instead.
@@ -131,8 +139,7 @@ def check(reference: Reference, logits: Logits, most_tokens: int | None = None) 
     for works in steps:
         for work, rows in zip(works, torch.split(logits(works), [work.size for work in works]), strict=True):
             found[work.sequence].append(rows)
-    for index, parts in enumerate(found):
-        reference.check(index, 0, torch.cat(parts))
+    return tuple(torch.cat(parts).float().cpu() for parts in found)
 
 
 def check_past_windows(
@@ -239,6 +246,34 @@ def check_step_kernel(kernel: StepKernel, like: DeltaInputs) -> None:
     for pair in ((found, torch.cat(expected)), (states[:ZERO_STATE], expected_states[:ZERO_STATE])):
         if not (error := largest_error(*pair)) <= kernel_tolerance(value.dtype):
             raise SelfCheckError(f"it differs from the portable kernel by {error:.1%}")
+
+
+@torch.inference_mode()
+def check_lora_kernel(kernel: LoraKernel, adapters: Adapters) -> None:
+    """Against plain torch, for each shape of product: a LoRA, a row without any, and a DoRA on the last layer alone."""
+    chance, layers = torch.Generator().manual_seed(0), adapters.layers
+    for columns in {(layers[name].in_features, *it.widths): it for name, it in adapters.served.items()}.values():
+        layer = layers[last := columns.names[-1]]
+        lora = adapters.tabled({name: random_factors(layers[name], 3, 1.0) for name in columns.names})
+        dora = adapters.tabled({last: random_factors(layer, 20, 1.0, dora=True)})
+        runs = [Run(lora, 0, 1), Run(dora, 2, 20)]
+        inputs, found = (
+            torch.randn(20, width, generator=chance).to(layer.device, layer.dtype)
+            for width in (layer.in_features, sum(columns.widths))
+        )
+        add_runs(inputs, expected := found.clone(), columns, runs)
+        with current_device(layer.device):
+            kernel(inputs, found, columns, tiles_of(runs, 4).to(layer.device), dora.rank)
+        if not (error := largest_error(found, expected)) <= kernel_tolerance(layer.dtype):
+            raise SelfCheckError(f"it differs from plain torch by {error:.1%}")
+
+
+def random_factors(layer: Layer, rank: int, strength: float, dora: bool = False) -> Factors:
+    """What they add has about `strength` times the size of the layer's input."""
+    chance = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(shape, generator=chance) for shape in ((rank, layer.in_features), (layer.out_features, rank)))
+    gain = torch.rand(layer.out_features, generator=chance) + 0.5 if dora else None
+    return layer.hold(a * layer.in_features**-0.5, b, strength * rank**-0.5, gain)
 
 
 def _kinds(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:

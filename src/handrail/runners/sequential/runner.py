@@ -1,9 +1,10 @@
 """The `sequential` runner. Sequences take turns, each with the cache that the model made for it."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,10 +12,12 @@ from handrail.core.errors import ClosedError
 from handrail.core.output import Token
 from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
+from handrail.loading.adapter import Adapter
 from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.faults import describe, is_out_of_memory
 from handrail.loading.memory import kv_cache_room
 from handrail.runners import transformers_model as hf
+from handrail.runners.lora import AdaptableModel, AdapterWeights, Factors
 from handrail.runners.reference import Reference
 from handrail.runners.sampling.host import prompt_logprobs, sample
 from handrail.runners.sequential.cache_mode import Feeder, State, find_cache_mode, measure_cache
@@ -66,6 +69,12 @@ def find_head(model: hf.Model, feeder: Feeder, reference: Reference) -> Head | N
     return head
 
 
+def _adapted(product: Callable[[torch.Tensor], torch.Tensor], factors: Factors, inputs: torch.Tensor) -> torch.Tensor:
+    outputs = product(inputs).contiguous()
+    factors.add(inputs.reshape(-1, inputs.shape[-1]), outputs.view(-1, outputs.shape[-1]))
+    return outputs
+
+
 class SequentialRunner:
     def __init__(self, model: hf.Model, settings: Settings, context_length: int, reference: Reference) -> None:
         self._places = places = hf.devices(model)
@@ -77,10 +86,11 @@ class SequentialRunner:
             )
         self._feeder: Feeder | None = Feeder(model, mode)
         self._head = None if mode.chunks else find_head(model, self._feeder, reference)
+        self._adaptable: AdaptableModel | None = AdaptableModel(model)
         self._states: dict[int, State] = {}
 
         per_token, per_sequence = measure_cache(self._feeder, reference)
-        room = min(kv_cache_room(place, settings) for place in places) * len(places)
+        room = min(kv_cache_room(place, settings, settings.max_adapter_bytes or 0) for place in places) * len(places)
         if places[0].type == "cuda":
             room = room * 3 // 4  # the rest is for activations, and for the copy by which a cache grows
         held = 1 if mode.exclusive else max(1, min(settings.max_batch_size, room // 2 // max(1, per_sequence)))
@@ -99,12 +109,17 @@ class SequentialRunner:
         hf.use_threads(self._threads)
         return [self._advance(work) for work in works]
 
+    def load_adapter(self, adapter: Adapter) -> AdapterWeights:
+        if (adaptable := self._adaptable) is None:
+            raise ClosedError("The runner is closed.")
+        return AdapterWeights(adaptable.read(adapter))
+
     def release(self, sequence: int) -> None:
         self._states.pop(sequence, None)
 
     def close(self) -> None:
         self._states.clear()
-        self._feeder = self._head = None
+        self._feeder = self._head = self._adaptable = None
         hf.free_device_memory()
 
     def logits(self, work: Work) -> torch.Tensor:
@@ -116,9 +131,21 @@ class SequentialRunner:
             state = State()
         if self.mode.exclusive:
             self._states.clear()
-        logits = self._feeder.feed(state, work.token_ids, work.stop, work.logit_rows)
+        with self._adapter_of(work):
+            logits = self._feeder.feed(state, work.token_ids, work.stop, work.logit_rows)
         self._states[work.sequence] = state
         return logits
+
+    def _adapter_of(self, work: Work) -> AbstractContextManager[None]:
+        """Within it, a named adapter takes the place of the checkpoint's own."""
+        forwards: hf.Forwards = {}
+        if work.request.adapter and self._adaptable:
+            for name, layer in self._adaptable.layers.items():
+                if factors := work.request.adapter.weights.factors.get(name):
+                    forwards[layer.module] = partial(_adapted, layer.base.forward, factors)
+                elif layer.module is not layer.base:
+                    forwards[layer.module] = layer.base.forward
+        return hf.swapped(hf.forward_swaps(forwards))
 
     def _advance_whole(self, work: Work, head: Head) -> RunnerOutput:
         """A prompt of any length may come in one work, so its logits are never held all at once."""
@@ -128,7 +155,8 @@ class SequentialRunner:
         if work.score:
             hidden = inputs.pop()[:, -work.size :]
             for first in range(0, work.size, SCORED_ROWS):
-                rows = head.logits(hidden[:, first : first + SCORED_ROWS])
+                with self._adapter_of(work):
+                    rows = head.logits(hidden[:, first : first + SCORED_ROWS])
                 scores += prompt_logprobs(work, rows.float().cpu().numpy(), first)
             if self.mode.exclusive:
                 self._states.clear()  # those passes overwrote the state, so the prompt is read again

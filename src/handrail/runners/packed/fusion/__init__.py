@@ -6,6 +6,7 @@ against them, and is kept only if the whole model then still gives transformers'
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -14,9 +15,9 @@ from handrail.runners import transformers_model as hf
 from handrail.runners.packed.fusion.linear import fuse_lora, join_projections
 from handrail.runners.packed.fusion.trace import Trace
 from handrail.runners.packed.graphs import EagerRunner
-from handrail.runners.packed.model import Forwards
 from handrail.runners.packed.self_check import check
 from handrail.runners.reference import LENGTHS, Reference
+from handrail.runners.transformers_model import Forwards
 
 # Takes what the earlier pieces have replaced, and returns what it replaces.
 Piece = Callable[[Trace, Forwards], Forwards]
@@ -25,11 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_length: int, on_gpu: bool) -> None:
-    """Sets `eager.model.fused`. A CPU gets only the LoRA piece, as launches cost it little."""
+    """Sets `eager.model.fused`. Without Triton there is only the LoRA piece, which named adapters need."""
     packed, kept = eager.model, []
-    pieces = _gpu_pieces() if on_gpu else {"LoRA": fuse_lora} if hasattr(model, "peft_config") else {}
-    if not pieces:
-        return
+    lora = partial(fuse_lora, packed.adapters)
+    pieces: dict[str, Piece] = _gpu_pieces(lora) if on_gpu else {"LoRA": lora}
     try:
         trace = Trace.of(model, packed, context_length)
     except Exception as error:
@@ -39,21 +39,24 @@ def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_leng
     for name, piece in pieces.items():
         before = packed.fused
         try:
-            with torch.no_grad(), packed.engaged(fused=False):
+            with torch.no_grad(), packed.engaged(eager=True, fused=False):
                 forwards = piece(trace, before)
-            if forwards:
-                packed.fused = before | forwards
+            packed.fused = before | forwards
+            if forwards and (piece is not lora or packed.adapters.own):  # without an adapter, it changes nothing
                 check(reference, eager.logits, 2 * max(LENGTHS))
                 kept.append(name)
         except Exception as error:
             packed.fused = before
+            if piece is lora:
+                packed.adapters.own, packed.adapters.served = None, {}
             hf.require_working(packed.devices)
             logger.warning("Stepping down from fused %s: %s", name, describe(error))
-    logger.info("Fused: %s.", ", ".join(kept) or "nothing")
+    if on_gpu or kept:
+        logger.info("Fused: %s.", ", ".join(kept) or "nothing")
 
 
-def _gpu_pieces() -> dict[str, Piece]:
-    pieces: dict[str, Piece] = {"projections": join_projections, "LoRA": fuse_lora}
+def _gpu_pieces(lora: Piece) -> dict[str, Piece]:
+    pieces: dict[str, Piece] = {"projections": join_projections, "LoRA": lora}
     try:
         from handrail.runners.packed.fusion import activation, norm, rope
     except Exception as error:

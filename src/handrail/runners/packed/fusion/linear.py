@@ -1,4 +1,4 @@
-"""One product for the linear layers that share an input, and two more launches for all of their LoRA.
+"""One product for the linear layers that share an input, and the adapters on each product.
 
 What this needs of a linear layer: `in_features`, `out_features`, and a forward pass that returns a new tensor. To be
 joined, it must be a plain `Linear`, or its class must have `joined(layers)`, which returns one layer with their outputs
@@ -7,17 +7,17 @@ side by side and leaves their weights as views of its own.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import Linear, Module, ModuleDict, Parameter
 
-from handrail.runners.packed.fusion.trace import Trace, require_near, sample
-from handrail.runners.packed.model import Forwards
-
-Product = Callable[[torch.Tensor], torch.Tensor]
+from handrail.runners.lora import Factors, Layer
+from handrail.runners.packed.adapters import Adapted, Adapters, Product
+from handrail.runners.packed.fusion.trace import TOKENS, Call, Trace, require_near, sample
+from handrail.runners.transformers_model import Forwards
 
 _ALIGNMENT = 16  # of each layer's outputs within a row, or the kernels that read them could not use wide loads
 _MOST_STRANDED_BYTES = 512 << 20
@@ -101,42 +101,41 @@ def _checked_shares(trace: Trace, layers: Sequence[Module], product: Product) ->
     inputs = sample(trace.calls[layers[0]].args[0])
     for rows in (inputs, inputs[..., :1, :]):  # one row may have a kernel of its own
         require_near(product(rows), torch.cat([layer(rows) for layer in layers], dim=-1))
+    return _shares(layers, product)
+
+
+def _shares(layers: Sequence[Module], product: Product) -> Forwards:
+    if len(layers) == 1:
+        return {layers[0]: product}
     joined = Joined(layers, product)
     return {layer: Share(joined, place) for place, layer in enumerate(layers)}
 
 
-class Lora:
-    """A product, and the adapters of the layers that it joins: their A's stacked, and their B's along a diagonal.
-
-    The factors are held in the model's type. DoRA's scales stay in float32, as they lie too near 1 for 16 bits.
-    """
-
-    def __init__(self, product: Product, layers: Sequence[Any], like: torch.Tensor) -> None:
-        down, up, excess, shift = zip(*(_adapter(layer, like.device) for layer in layers), strict=True)
-        self._product = product
-        self._down = torch.cat(down).to(like.dtype)
-        self._up = torch.block_diag(*up).to(like.dtype)  # type: ignore[no-untyped-call]
-        self._dora = (torch.cat(shift), torch.cat(excess) + 1) if torch.cat(excess).any() else None
-
-    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = self._product(inputs).contiguous()
-        rows = outputs.view(-1, outputs.shape[-1])
-        if self._dora:
-            torch.addcmul(self._dora[0], rows, self._dora[1], out=rows)
-        rows.addmm_(inputs.reshape(-1, inputs.shape[-1]) @ self._down.T, self._up.T)
-        return outputs
-
-
-def fuse_lora(trace: Trace, fused: Forwards) -> Forwards:
-    adapted = {layer.base_layer: layer for layer in _lora_layers(trace) if _is_plain_lora(layer, trace)}
+def fuse_lora(adapters: Adapters, trace: Trace, fused: Forwards) -> Forwards:
+    """Each product with a row for each token takes adapters. The checkpoint's own is copied from peft, to be one."""
+    layers = {name: it for name, it in adapters.layers.items() if _is_by_token(name, trace.calls.get(it.base))}
+    own = {name: _own_factors(it) for name, it in layers.items() if _is_plain_lora(it.module, trace)}
+    adapters.own = adapters.tabled(own) if own else None
+    names = {layer.base: name for name, layer in layers.items()}
     forwards: Forwards = {}
-    for base, layer in adapted.items():
-        if layer not in forwards:
-            share = fused.get(base)
-            bases, product = (share.joined.layers, share.joined.product) if isinstance(share, Share) else ([base], base)
-            layers = [adapted.get(each, each) for each in bases]
-            forwards |= _checked_shares(trace, layers, Lora(product, layers, trace.calls[layer].output))
+    for base in list(names):
+        share = fused.get(base)
+        bases, product = (share.joined.layers, share.joined.product) if isinstance(share, Share) else ([base], None)
+        if base is not bases[0] or not all(each in names for each in bases):
+            continue
+        group = [names[each] for each in bases]
+        modules = [layers[name].module if name in own else layers[name].base for name in group]
+        adapted = Adapted(adapters, product or base.forward, adapters.columns(group))
+        forwards |= _checked_shares(trace, modules, adapted) if own.keys() & group else _shares(modules, adapted)
+        adapters.served |= {name: adapted.columns for name in group if layers[name].module in modules}
     return forwards
+
+
+def _is_by_token(name: str, call: Call | None) -> bool:
+    """An expert sees only the tokens that are routed to it, which in a trace may be all."""
+    if call is None or call.input is None or "experts" in name.split("."):
+        return False
+    return call.input.shape[:-1] in ((TOKENS,), (1, TOKENS))
 
 
 def _lora_layers(trace: Trace) -> list[Any]:
@@ -150,6 +149,8 @@ def _has_lora(module: Module) -> bool:
 
 def _is_plain_lora(layer: Any, trace: Trace) -> bool:
     """One LoRA or frozen DoRA on a linear layer. peft goes on running its other variants."""
+    if not _has_lora(layer) or layer not in trace.calls:
+        return False
     call, names = trace.calls[layer], [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or call.input is None or call.input.dtype != call.output.dtype:
         return False
@@ -164,12 +165,8 @@ def _is_plain_lora(layer: Any, trace: Trace) -> bool:
     return name not in getattr(layer, "lora_variant", ())
 
 
-def _adapter(layer: Any, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """A, B with every scale in it, DoRA's scales less 1, and what undoes their effect on the bias. In float32."""
-    zeros = torch.zeros(layer.out_features, device=device)
-    if not _has_lora(layer):
-        return zeros.new_zeros(0, layer.in_features), zeros.new_zeros(layer.out_features, 0), zeros, zeros
-    [name] = (name for name in layer.active_adapters if name in layer.lora_A)
-    excess = layer.lora_magnitude_vector[name].excess.float() if name in layer.lora_magnitude_vector else zeros
-    up = layer.lora_B[name].weight.float() * ((excess[:, None] + 1) * layer.scaling[name])
-    return layer.lora_A[name].weight.float(), up, excess, -excess * _bias(layer.base_layer, zeros)
+def _own_factors(layer: Layer) -> Factors:
+    lora = layer.module
+    [name] = (name for name in lora.active_adapters if name in lora.lora_A)
+    gain = lora.lora_magnitude_vector[name].excess.float() + 1 if name in lora.lora_magnitude_vector else None
+    return layer.hold(lora.lora_A[name].weight, lora.lora_B[name].weight, lora.scaling[name], gain)

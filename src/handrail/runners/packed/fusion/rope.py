@@ -29,8 +29,8 @@ from handrail.runners.packed.fusion.trace import (
     sample,
 )
 from handrail.runners.packed.kv_cache import AttentionParams
-from handrail.runners.packed.model import Forwards
 from handrail.runners.packed.triton_kernel import as_rows, padded, rows_at_once
+from handrail.runners.transformers_model import Forwards
 
 Angles = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines, each [1, tokens, columns]
 

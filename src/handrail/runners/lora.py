@@ -1,0 +1,147 @@
+"""LoRA and DoRA on a transformers model's linear layers, held beside the model so that many adapters can share it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from handrail.core.errors import LoadError
+from handrail.loading.adapter import Adapter, Lora
+from handrail.loading.faults import describe
+from handrail.loading.layout import TOWER
+from handrail.loading.repo import some
+from handrail.runners import transformers_model as hf
+
+_VALUES_AT_ONCE = 1 << 23
+
+
+class Factors(NamedTuple):
+    """One layer's adapter, in the model's type. DoRA's scales stay in float32, as they lie too near 1 for 16 bits."""
+
+    a: torch.Tensor  # [rank, in]
+    b: torch.Tensor  # [rank, out], with every scale in it
+    dora: torch.Tensor | None = None  # [2, out]: the scale of the base's output, and what undoes its effect on the bias
+
+    def add(self, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+        """Turns the base layer's outputs into the adapted layer's. Both have a row for each token."""
+        if self.dora is not None:
+            torch.addcmul(self.dora[1], outputs, self.dora[0], out=outputs)
+        outputs.addmm_((inputs.to(self.a) @ self.a.T).to(outputs.dtype), self.b.to(outputs.dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterWeights:
+    factors: Mapping[str, Factors]  # by the layer's name
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for factors in self.factors.values() for part in factors if part is not None)
+
+
+class Layer(NamedTuple):
+    module: Any  # what the model calls: peft's wrapper, where the checkpoint's own adapter has one
+    base: Any
+    in_features: int
+    out_features: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def hold(self, a: torch.Tensor, b: torch.Tensor, scale: float, gain: torch.Tensor | None = None) -> Factors:
+        """A copy of factors in peft's shapes. `gain` is DoRA's scale of each output."""
+        b, dora = b.T.float() * scale, None
+        if gain is not None:
+            gain, bias = gain.to(self.device, torch.float32), getattr(self.base, "bias", None)
+            b, dora = b.to(self.device) * gain, torch.stack([gain, (1 - gain) * (0 if bias is None else bias)])
+        a, b = (part.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format) for part in (a, b))
+        return Factors(a, b, dora)
+
+
+class AdaptableModel:
+    """A model's linear layers, under the names that they have without peft."""
+
+    def __init__(self, model: hf.Model) -> None:
+        base, home = hf.unwrapped(model), hf.devices(model)[0]
+        self.layers = dict(_linear_layers(base, "", base.dtype, home))
+        self._changed_base = _changed_base(model, self.layers)
+
+    @torch.no_grad()
+    def read(self, adapter: Adapter) -> dict[str, Factors]:
+        """Safe while steps run: it only reads weights, and its copies take their turn on the steps' own CUDA stream."""
+        if self._changed_base:
+            raise cannot_share(self._changed_base)
+        strays = (name for name in adapter.lora if name not in self.layers)
+        if strays_in_text := [name for name in strays if not any(map(TOWER.search, name.split(".")))]:
+            raise LoadError(
+                f"The adapter {adapter.file} adapts {some(strays_in_text, 2)}, which is no linear layer of the loaded "
+                "model. Serve it as a model of its own."
+            )
+        return {name: _factors(lora, self.layers[name]) for name, lora in adapter.lora.items() if name in self.layers}
+
+
+def cannot_share(reason: str) -> LoadError:
+    return LoadError(
+        f"No named adapter can take the place of the checkpoint's own, as that {reason}. Serve its base, and name the "
+        "adapters in the setting adapters."
+    )
+
+
+def _linear_layers(parent: Module, prefix: str, dtype: torch.dtype, home: torch.device) -> Iterator[tuple[str, Layer]]:
+    for name, module in parent.named_children():
+        base: Any = module._modules.get("base_layer", module)
+        if type(base).__name__ == "Conv1D":  # GPT-2's linear layer
+            sizes = tuple(base.weight.shape)
+        else:
+            sizes = getattr(base, "in_features", None), getattr(base, "out_features", None)
+        held = [tensor.device for tensor in (*base.parameters(False), *base.buffers(False))] if all(sizes) else []
+        if held:
+            device = home if held[0].type == "meta" else held[0]
+            yield prefix + name, Layer(module, base, sizes[0], sizes[1], dtype, device)
+        else:
+            yield from _linear_layers(module, f"{prefix}{name}.", dtype, home)
+
+
+def _changed_base(model: hf.Model, layers: Mapping[str, Layer]) -> str | None:
+    """Why the bare base is not what is left when peft's linear layers are passed by."""
+    for config in getattr(model, "peft_config", {}).values():
+        if config.peft_type != "LORA":
+            return "is no LoRA"
+        if config.init_lora_weights not in (True, False, "gaussian") or config.layer_replication:
+            return "changes the base"
+        wrappers = {module for module in model.modules() if {"base_layer", "original_module"} & module._modules.keys()}
+        if wrappers - {layer.module for layer in layers.values()}:
+            return "adapts more than linear layers"
+    return None
+
+
+def _factors(lora: Lora, layer: Layer) -> Factors:
+    a, b, gain = torch.tensor(lora.a), torch.tensor(lora.b), None
+    if lora.magnitude is not None:
+        a, b = a.to(layer.device), b.to(layer.device)
+        gain = torch.tensor(lora.magnitude, device=layer.device) / _row_norms(_weight(layer), a, b * lora.scale)
+    return layer.hold(a, b, lora.scale, gain)
+
+
+def _weight(layer: Layer) -> torch.Tensor:
+    """[out, in]. peft knows how to read a quantised one."""
+    from peft.utils.integrations import dequantize_module_weight
+
+    kind = type(layer.base).__name__
+    try:
+        weight: torch.Tensor = dequantize_module_weight(layer.base)
+        return weight.T if kind == "Conv1D" else weight.view(layer.out_features, layer.in_features)
+    except (AttributeError, TypeError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise LoadError(
+            f"DoRA needs the base's weights, and those of a {kind} cannot be read ({describe(error)}). Serve a base "
+            "that is not stored quantised, and set quantize."
+        ) from error
+
+
+def _row_norms(weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Of `weight + b @ a`, a slab at a time."""
+    rows = max(1, _VALUES_AT_ONCE // weight.shape[1])
+    slabs = zip(torch.split(weight, rows), torch.split(b, rows), strict=True)
+    return torch.cat([torch.addmm(slab.float(), part, a).norm(dim=1) for slab, part in slabs])

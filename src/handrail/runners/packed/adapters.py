@@ -1,0 +1,162 @@
+"""Rows of one step that use different adapters.
+
+Consecutive rows with one adapter are a *run*. In plain torch a run costs two products for each layer. The Triton kernel
+serves all short runs at once. It finds their factors through addresses in a buffer, so a CUDA graph can hold it
+whichever adapters come and go.
+"""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import torch
+
+from handrail.core.errors import EngineError, LoadError
+from handrail.core.runner import Work
+from handrail.loading.adapter import Adapter
+from handrail.loading.repo import some
+from handrail.runners import transformers_model as hf
+from handrail.runners.lora import AdaptableModel, AdapterWeights, Factors, cannot_share
+
+Product = Callable[[torch.Tensor], torch.Tensor]
+
+TILE_ROWS = 16
+GRAPH_RANK = 512  # a step with a higher rank runs without a graph
+_LONGEST_TILED = 64  # cuBLAS is better at a longer run
+
+
+@dataclass(frozen=True, eq=False)
+class TabledWeights(AdapterWeights):
+    table: torch.Tensor  # for each of the model's linear layers, the addresses of its `Factors` and its rank, or zeros
+    rank: int  # the highest
+
+
+class Run(NamedTuple):
+    weights: TabledWeights
+    first: int
+    stop: int
+
+
+class Mix(NamedTuple):
+    """Which adapter each row of a product gets."""
+
+    size: int
+    runs: Sequence[Run] = ()  # for torch
+    tiles: torch.Tensor | None = None  # for the kernel, see `tiles_of`
+    rank: int = 0  # no lower than any tile's
+    layers: Container[str] = ()  # with every layer that a tile adapts
+
+
+class Columns(NamedTuple):
+    """Where the layers of one product lie in its output."""
+
+    names: Sequence[str]
+    widths: Sequence[int]
+    parts: torch.Tensor  # for each layer: its row of a table, its first column and its width
+    like: torch.Tensor  # of the factors' type
+
+
+LoraKernel = Callable[[torch.Tensor, torch.Tensor, Columns, torch.Tensor, int], None]
+
+
+class Adapters(AdaptableModel):
+    """The checkpoint's own adapter is the one that a request gets if it names none."""
+
+    def __init__(self, model: hf.Model) -> None:
+        super().__init__(model)
+        self.own: TabledWeights | None = None
+        self.served: dict[str, Columns] = {}  # the layers whose forward pass is an `Adapted`
+        self.kernel: LoraKernel | None = None
+        self.mix: Mix | None = None  # of the pass that is running. None: `own` for all rows
+        self._places = {name: place for place, name in enumerate(self.layers)}
+        self._home = hf.devices(model)[0]
+
+    def load(self, adapter: Adapter) -> TabledWeights:
+        factors = self.read(adapter)
+        if any(it.module is not it.base and name not in self.served for name, it in self.layers.items()):
+            raise cannot_share("has layers that only peft can run")
+        if others := factors.keys() - self.served.keys():
+            raise LoadError(
+                f"The adapter {adapter.file} adapts {some(others, 2)}, where packed cannot tell one request's rows "
+                "from another's. Serve it as a model of its own, or set runner to sequential."
+            )
+        return self.tabled(factors)
+
+    def tabled(self, factors: Mapping[str, Factors]) -> TabledWeights:
+        table = [[0] * 4] * len(self.layers)
+        for name, parts in factors.items():
+            table[self._places[name]] = [*(0 if part is None else part.data_ptr() for part in parts), len(parts.a)]
+        return TabledWeights(
+            factors, torch.tensor(table, device=self._home), max((row[-1] for row in table), default=0)
+        )
+
+    def columns(self, names: Sequence[str]) -> Columns:
+        widths, first = [self.layers[name].out_features for name in names], self.layers[names[0]]
+        parts = list(zip(map(self._places.get, names), accumulate(widths, initial=0), widths, strict=False))
+        like = torch.empty(1, dtype=first.dtype, device=first.device)
+        return Columns(names, widths, torch.tensor(parts, device=first.device), like)
+
+    def apply_to(self, works: Iterable[Work]) -> bool:
+        return self.own is not None or any(work.request.adapter for work in works)
+
+    def runs(self, rows: Iterable[tuple[Work, int]]) -> list[Run]:
+        """`rows` has each work with its number of rows, in the product's order."""
+        runs, first = [], 0
+        for adapter, group in groupby(rows, lambda pair: pair[0].request.adapter):
+            stop = first + sum(count for _, count in group)
+            if stop > first and (weights := adapter.weights if adapter else self.own):
+                runs.append(Run(weights, first, stop))
+            first = stop
+        return runs
+
+    def eager_mix(self, works: Sequence[Work]) -> Mix:
+        """`works` are in the batch's order."""
+        size, runs = sum(work.size for work in works), self.runs((work, work.size) for work in works)
+        short = [run for run in runs if self.kernel and run.stop - run.first <= _LONGEST_TILED]
+        if not short:
+            return Mix(size, runs)
+        tiles, used = tiles_of(short).to(self._home, non_blocking=True), {run.weights for run in short}
+        layers = set[str]().union(*(weights.factors for weights in used))
+        return Mix(size, [run for run in runs if run not in short], tiles, max(it.rank for it in used), layers)
+
+
+def tiles_of(runs: Iterable[Run], least: int = 0) -> torch.Tensor:
+    """On the host. For each tile: the address of its adapter's table, its first row and its number of rows."""
+    tiles = [
+        (weights.table.data_ptr(), start, min(TILE_ROWS, stop - start))
+        for weights, first, stop in runs
+        for start in range(first, stop, TILE_ROWS)
+    ]
+    return torch.tensor(tiles + [(0, 0, 0)] * (least - len(tiles)))
+
+
+def add_runs(inputs: torch.Tensor, outputs: torch.Tensor, columns: Columns, runs: Iterable[Run]) -> None:
+    for weights, first, stop in runs:
+        for name, end, width in zip(columns.names, accumulate(columns.widths), columns.widths, strict=True):
+            if factors := weights.factors.get(name):
+                factors.add(inputs[first:stop], outputs[first:stop, end - width : end])
+
+
+@dataclass(frozen=True, slots=True)
+class Adapted:
+    """The product of one layer or of several side by side, with each row's adapter."""
+
+    adapters: Adapters
+    product: Product
+    columns: Columns
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs, mix, own = self.product(inputs), self.adapters.mix, self.adapters.own
+        if mix is None and own is None:
+            return outputs
+        outputs = outputs.contiguous()
+        given, rows = inputs.reshape(-1, inputs.shape[-1]), outputs.view(-1, outputs.shape[-1])
+        mix = mix or Mix(len(rows), [Run(own, 0, len(rows))] if own else ())
+        if len(rows) != mix.size:  # the kernel would write out of bounds
+            raise EngineError(f"{self.columns.names[0]} got {len(rows)} rows in a step of {mix.size} tokens.")
+        add_runs(given, rows, self.columns, mix.runs)
+        if mix.tiles is not None and any(name in mix.layers for name in self.columns.names):
+            assert self.adapters.kernel is not None
+            self.adapters.kernel(given, rows, self.columns, mix.tiles, mix.rank)
+        return outputs
