@@ -1,5 +1,6 @@
 import os
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,6 +32,22 @@ def tiny_repo(tmp_path_factory):
     from tests.support.models import save, tiny
 
     return save(tiny(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A handler on a tiny vision-language model, with the adapter "acme"."""
+    from handrail import EndpointHandler
+    from tests.support.vision import Oracle
+
+    root = tmp_path_factory.mktemp("seeing")
+    oracle = Oracle("llava", root / "base")
+    adapted = oracle.adapted(root / "acme", target_modules="all-linear")
+    settings = {"adapters": {"acme": str(root / "acme")}, "max_new_tokens": 4, "temperature": 0}
+    with EndpointHandler(oracle.folder, **settings) as handler:
+        yield SimpleNamespace(
+            oracle=oracle, adapted=adapted, settings=settings, handler=handler, service=handler._service
+        )
 
 
 @pytest.fixture(scope="session")

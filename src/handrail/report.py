@@ -20,6 +20,8 @@ from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.find import best_checkpoint_warning
 from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
 from handrail.loading.plan import Plan
+from handrail.outputs.detokenizer import Vocabulary
+from handrail.outputs.grammar import GrammarCompiler
 from handrail.prompts.classifier import ClassifierPrompter
 from handrail.prompts.prompter import Prompter
 from handrail.protocols.grammars import default_grammar
@@ -84,11 +86,11 @@ def check_model(
             report.warnings.append(warning)
         if warning := best_checkpoint_warning(checkpoint.files.folder):
             report.warnings.append(warning)
-        default_grammar(checkpoint.settings)
         template = checkpoint.settings.prompt_template
         if question == QUESTION and template and not text_field(template, {}):
             question = json.dumps({name: f"({name})" for name in field_names(template)})
         _add_prompt(report, checkpoint, question)
+        _check_grammar(report, checkpoint)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
         planned(report)
         if generate and (here := _plan_here(report, checkpoint) if target else plan):
@@ -158,6 +160,13 @@ def _add_prompt(report: Report, checkpoint: Checkpoint, question: str) -> None:
     report.end_tokens = [{"id": token, "text": checkpoint.tokenizer.convert_ids_to_tokens(token)} for token in ends]
     if not ends:
         report.notes.append("No file names an end token, so every reply runs to its limit. Set stop.")
+
+
+def _check_grammar(report: Report, checkpoint: Checkpoint) -> None:
+    """The start would refuse it, but only once the weights are loaded."""
+    if (grammar := default_grammar(checkpoint.settings)) and not checkpoint.classifier:
+        ends = [token["id"] for token in report.end_tokens]
+        GrammarCompiler(Vocabulary(checkpoint.tokenizer).utf8, checkpoint.vocab_size, ends).compile(grammar)
 
 
 def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Plan:

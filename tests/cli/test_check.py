@@ -83,6 +83,7 @@ def test_a_model_that_fits_only_there_is_planned_and_not_run(tmp_path, model, mo
 
 def test_a_fault_is_reported_and_fails_the_command(tmp_path, model):
     assert "Unknown hardware 'tpu'" in check(tmp_path, "--hardware", "tpu").stdout
+    assert "Fault       grammar" in check(tmp_path, "--no-generate", "--grammar", '{"type":"regex","value":"("}').stdout
     edit_json(tmp_path / "run/checkpoint-3/tokenizer_config.json", chat_template="{% for %}")
     assert "chat template cannot be used" in check(tmp_path, "--no-generate").stdout
     (tmp_path / "run/checkpoint-3/model.safetensors").write_text(POINTER)

@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 
 from handrail import EndpointHandler
 from handrail.cli.app import app
+from tests.support import formats
+from tests.support.scripted import scripted
 from tests.support.uploads import small, upload
 
 pytestmark = pytest.mark.once
@@ -45,6 +47,17 @@ def test_chat_remembers_until_it_is_cleared(folder, answer):
     second = answer([{"role": role, "content": text} for role, text in turns], max_new_tokens=9)
     printed = run("chat", folder, "--max-new-tokens", "9", typed="Hi\n\nMore\n/clear\nHi\n/exit\nUnread\n")
     assert printed == f"{first}\n{second}\n{first}\n"
+
+
+def test_chat_keeps_a_thought_apart_and_gives_the_template_both_parts(monkeypatch):
+    service, runner = scripted(formats.tokenizer_for(formats.CHANNELS))
+    runner.script = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+    prepared, prepare = [], service.prepare
+    monkeypatch.setattr(service, "prepare", lambda requests: prepared.extend(found := prepare(requests)) or found)
+    monkeypatch.setattr("handrail.cli.generate.load_with_handler", lambda *_: service)
+    result = CliRunner().invoke(app, ["chat", "any"], input="Hi\nMore\n")
+    assert result.stdout == "Yes.\nYes.\n" and result.stderr.endswith("Hm.\nHm.\n")
+    assert f"<|start|>assistant{runner.script}<|end|><|start|>user" in prepared[-1].prompt_text
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

@@ -191,6 +191,10 @@ def test_a_field_of_another_route_is_told_a_route_that_takes_it(api):
     [
         (ResponsesRequest, {"messages": HI}, "/v1/chat/completions; here, use input"),
         (ChatCompletionRequest, {"max_output_tokens": 1}, "/v1/responses; here, use max_tokens"),
+        (ChatCompletionRequest, {"previous_response_id": "a"}, "/v1/responses, which refuses it too"),
+        (ResponsesRequest, {"functions": [{}]}, "/v1/chat/completions, which refuses it too; here, use tools"),
+        (ResponsesRequest, {"system_prompt": "a"}, "the handler's route, /; here, use instructions"),
+        (HandlerRequest, {"inputs": "a", "max_tool_calls": 1}, "/v1/responses"),
         (GenerateRequest, {"prompt": "a"}, "/v1/completions; here, use inputs"),
         (HandlerRequest, {"input": "a"}, "is missing.* /v1/responses"),
     ],

@@ -15,12 +15,18 @@ import pytest
 from tests.support.scripted import scripted
 from tests.support.server import parrot_service, serving, wait_until
 from tests.support.tokenizers import build
+from tests.support.vision import as_base64, picture
 
 pytestmark = pytest.mark.once
 
 FLAGS = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 )
+PASTE = """
+const clipboardData = new DataTransfer(), bytes = Uint8Array.from(atob(arguments[1]), (one) => one.charCodeAt(0));
+clipboardData.items.add(new File([bytes], "image.png", { type: "image/png" }));
+arguments[0].dispatchEvent(new ClipboardEvent("paste", { clipboardData, cancelable: true }));
+"""
 
 
 class Page:
@@ -167,8 +173,7 @@ def test_the_page_follows_a_server_that_stops_loads_and_comes_back_with_another_
         wait_until(lambda: page["#model"].text == "parrot")
     page.ask("say:Hello")
     assert "cannot be reached" in page["#status"].text
-    other, _ = parrot_service(checkpoint)
-    other.name = "magpie"
+    other, _ = parrot_service(checkpoint, served_name="magpie")
     with closing(other), serving(None, port=port_of(live)) as live:
         page["#message"].send_keys("\n")
         wait_until(lambda: "loading" in page["#status"].text)
@@ -267,6 +272,44 @@ def test_a_chat_that_is_too_long_can_drop_turns(browser, checkpoint):
         wait_until(lambda: page.texts(".content") == ["two", "three"] and page["#send"].text == "Send")
         page[".drop"].click()
         assert (page.texts(".content"), page["#error"].text) == (["three"], "")
+
+
+def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, seeing, tmp_path):
+    def expected(*turns):
+        return seeing.handler({"inputs": list(turns), "adapter_id": "acme"})[0]["generated_text"]
+
+    page = Page(browser, live.url)
+    wait_until(lambda: page["#model"].text == "parrot")
+    assert not page["#attach"].is_displayed() and not page["#adapter"].is_displayed()
+    picture(1).save(file := tmp_path / "it's <b>.png")
+    with serving(seeing.service) as other:
+        page = Page(browser, other.url)
+        wait_until(page["#attach"].is_displayed)
+        page.choose("#adapter", "acme")
+        page.fill("#temperature", "0")
+        page.fill("#max_tokens", "4")
+        page["#files"].send_keys(f"{file}\n{__file__}")
+        wait_until(lambda: len(page.texts("#attached img")) == 2)
+        page.ask("Hi")
+        assert "is not an image" in page["#error"].text
+        page["#attached button:last-child"].click()
+        page.ask("Hi")
+        first = {"role": "user", "content": "Hi", "images": [picture(1)]}
+        assert page.texts(".content") == [answer := expected(first)]
+        wait_until(lambda: "<image>" in page["#prompt"].text)
+        copied = subprocess.run(["sh", "-c", page.texts("#curl")[0]], capture_output=True, timeout=20, cwd=tmp_path)
+        assert json.loads(copied.stdout)["choices"][0]["message"]["content"] == answer
+
+        browser.execute_script(PASTE, page["#message"], as_base64(picture(2)))
+        wait_until(lambda: page.texts("#attached img"))
+        page.ask("")
+        second = {"role": "user", "images": [picture(2)]}
+        assert page.texts(".content")[1] == expected(first, {"role": "assistant", "content": answer}, second)
+        assert (len(page.texts("#chat img")), page.texts("#attached img")) == (2, [])
+
+        browser.refresh()
+        assert page.value("#adapter") == "acme" and page.texts("#chat img, #chat b") == []
+        assert page.texts(".lost")[0].startswith(f"{file.name} was not kept")
 
 
 @pytest.mark.parametrize("width", [920, 1200])

@@ -117,7 +117,7 @@ def serving(service, wrap=create_app, custom=None, port=0, **settings):
     """`settings` are the server's own, which need no second service. With no service, the model is still loading."""
     service = HookedService(service, Hooks(service.close, custom)) if custom else service
     state = ServerState.from_service(service) if service else ServerState(Settings())
-    state.settings = Settings(**state.settings.model_dump() | {"drain_timeout": 1} | settings)
+    state.settings = Settings(**state.settings.model_dump(exclude_unset=True) | {"drain_timeout": 1} | settings)
     with (
         listen("127.0.0.1", port) as listener,
         httpx.Client(base_url=url_of(listener), timeout=20, trust_env=False, verify=False) as http,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.options import AdapterId, Handler, Images, Model, read_images, with_settings
+from handrail.cli.options import AdapterId, Handler, Images, Model, label_scores, read_images, with_settings
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
 from handrail.deploy.settings_file import presets
 
@@ -188,7 +188,7 @@ def _outcome(report: "Report") -> Iterator[tuple[str, str]]:
             yield "As sent", _spelt_out(reply["prompt"])
         yield "Answer", reply["text"]
         made = f"{reply['tokens']} tokens, {reply['finish_reason']}" if reply["finish_reason"] else "by your __call__"
-        made = ", ".join(f"{each['label']} {each['score']:.3g}" for each in reply.get("labels", ())) or made
+        made = label_scores(reply.get("labels", ())) or made
         adapter = f"adapter {reply['adapter']}; " if reply["adapter"] else ""
         yield "Answer", f"({made}; {adapter}{reply['runner']}, {reply['loaded_as']})"
     if report.verification:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from handrail.cli.options import AdapterId, Handler, Images, Model, note, read_images, with_settings
+from handrail.cli.options import AdapterId, Handler, Images, Model, label_scores, note, read_images, with_settings
 from handrail.core.errors import EngineError, InputError
 from handrail.core.output import RequestOutput, join_outputs
 from handrail.core.prompt import Chat, Image, Message, Text
@@ -156,7 +156,9 @@ def _print_reply(service: "Service", request: Request) -> RequestOutput:
         finally:
             print(flush=True)
     reply = join_outputs(parts)
-    if reply.finish_reason == "length":
+    if reply.labels:
+        note(_printable(label_scores(reply.labels), sys.stderr))
+    elif reply.finish_reason == "length":
         note(f"Cut off at token {len(reply.tokens)}, by --max-new-tokens or the model's context.")
     return reply
 

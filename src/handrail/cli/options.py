@@ -13,6 +13,7 @@ from typer.core import TyperArgument, TyperCommand
 
 from handrail.core.errors import InputError, SettingsError
 from handrail.core.files import decode_text
+from handrail.core.output import Label
 from handrail.core.prompt import Image
 from handrail.core.settings import GROUPS, ServerSettings, Settings, SettingsSources, value_from_text
 
@@ -53,6 +54,10 @@ class HelpByGroup(TyperCommand):
 def note(text: str, end: str = "\n") -> None:
     """Only answers go to standard output, so that a pipe gets the text alone."""
     typer.secho(text + end, err=True, nl=False, dim=True)
+
+
+def label_scores(labels: Sequence[Label]) -> str:
+    return ", ".join(f"{each['label']} {each['score']:.3g}" for each in labels)
 
 
 def read_images(files: Sequence[Path] | None) -> tuple[Image, ...]:

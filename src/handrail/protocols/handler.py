@@ -247,8 +247,11 @@ def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings)
     if settings.ignore_unknown_parameters:
         gathered = {name: value for name, value in (outer | inner).items() if name in names}
     else:
+        fields = field_names(settings.prompt_template)
+        if name := next((name for name in fields if name in inner and name not in names), None):
+            raise InputError(name, "is a field of prompt_template, and no parameter. Put it in or beside inputs.")
         for name, value in outer.items():
-            if name not in names and (hint := suggest(str(name), _KEYS)):
+            if name not in names and (hint := suggest(str(name), (*_KEYS, *fields))):
                 raise unknown_field(name, f"is not a part of the payload.{hint}")
             if name in inner and inner[name] != value:
                 problem = "is given both in parameters and beside them, with different values."
@@ -370,7 +373,9 @@ def _parsed(output: RequestOutput) -> Any:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which are no JSON
     except (ValueError, RecursionError) as error:
-        if output.finish_reason == "length":
+        if output.labels:
+            why = 'it is a label. Set reply_format = "object", or build the JSON in postprocess.'
+        elif output.finish_reason == "length":
             why = f"it was cut off at token {len(output.tokens):,}. Raise max_new_tokens, or set a grammar."
         else:
             why = f"{error}. Set a grammar, which makes sure of it."

@@ -15,6 +15,7 @@ _FIELDS = {
     "/v1/responses": "input instructions max_output_tokens text reasoning include truncation max_tool_calls",
     "/v1/messages": "system stop_sequences thinking output_config output_format",
     "/generate": "inputs parameters grammar details decoder_input_details top_n_tokens return_full_text stop_strings",
+    "the handler's route, /": "candidate_labels system_prompt",
 }
 # Fields of OpenAI's that their own route refuses too.
 _REFUSED = {
@@ -25,7 +26,7 @@ _REFUSED = {
 _ROUTE_OF = {name: path for table in (_FIELDS, _REFUSED) for path, names in table.items() for name in names.split()}
 _SYNONYMS = (
     ("input", "inputs", "prompt", "messages"),
-    ("instructions", "system"),
+    ("instructions", "system", "system_prompt"),
     ("max_output_tokens", "max_tokens", "max_completion_tokens"),
     ("stop_sequences", "stop", "stop_strings"),
     ("response_format", "text", "output_config", "output_format", "grammar"),
