@@ -36,14 +36,15 @@ def tiny_repo(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def seeing(tmp_path_factory):
-    """A handler on a tiny vision-language model, with the adapter "acme"."""
+    """A handler on a tiny vision-language model, with the adapter "acme". It answers with twelve letters."""
     from handrail import EndpointHandler
     from tests.support.vision import Oracle
 
     root = tmp_path_factory.mktemp("seeing")
     oracle = Oracle("llava", root / "base")
     adapted = oracle.adapted(root / "acme", target_modules="all-linear")
-    settings = {"adapters": {"acme": str(root / "acme")}, "max_new_tokens": 4, "temperature": 0}
+    settings = {"adapters": {"acme": str(root / "acme")}, "max_new_tokens": 12, "temperature": 0}
+    settings |= {"grammar": {"type": "regex", "value": "[a-z]{13}"}, "frequency_penalty": 2}
     with EndpointHandler(oracle.folder, **settings) as handler:
         yield SimpleNamespace(
             oracle=oracle, adapted=adapted, settings=settings, handler=handler, service=handler._service

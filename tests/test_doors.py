@@ -29,7 +29,8 @@ def answers(seeing):
     def answer(images, adapter_id=None):
         model = seeing.adapted if adapter_id else None
         turns = [[*map(picture, images), "Hi"]]
-        [output] = seeing.oracle.assert_matches(seeing.service, turns, model=model, adapter_id=adapter_id)
+        options = {"params": {"ignore_eos": False, "max_new_tokens": 12}, "adapter_id": adapter_id}
+        [output] = seeing.oracle.assert_matches(seeing.service, turns, model=model, **options)
         return output.text
 
     found = SimpleNamespace(base=answer([1]), acme=answer([1], "acme"), both=answer([1, 2], "acme"), none=answer([]))
@@ -71,18 +72,19 @@ def test_each_sdk_sends_an_image_to_the_adapter_that_it_names(live, seeing, answ
             assert next(iter(stream)).response.model == name
         response = sdk.responses.create(model=name, input=items)
         assert (response.model, response.output_text) == (name, expected)
-        with claude.messages.stream(model=name, messages=blocks, max_tokens=4) as stream:
+        with claude.messages.stream(model=name, messages=blocks, max_tokens=12) as stream:
             for message in (
                 stream.get_final_message(),
-                claude.messages.create(model=name, messages=blocks, max_tokens=4),
+                claude.messages.create(model=name, messages=blocks, max_tokens=12),
             ):
                 assert (message.model, message.content[0].text) == (name, expected)
         assert claude.messages.count_tokens(model=name, messages=blocks).input_tokens == chat.usage.prompt_tokens
     with pytest.raises(openai.NotFoundError) as refused:
-        sdk.completions.create(model="acne", prompt="Hi")
+        sdk.chat.completions.create(model="acne", messages=QUESTION)
     assert refused.value.code == "model_not_found"
-    with pytest.raises(anthropic.NotFoundError, match="not_found_error.*Did you mean acme"):
-        claude.messages.create(model="acne", messages=blocks, max_tokens=4)
+    with pytest.raises(anthropic.NotFoundError, match="Did you mean acme") as refused:
+        claude.messages.create(model="acne", messages=blocks, max_tokens=12)
+    assert refused.value.body["error"]["type"] == "not_found_error"
 
 
 def test_hugging_faces_clients(live, seeing, files, answers):

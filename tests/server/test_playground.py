@@ -287,7 +287,7 @@ def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, s
         wait_until(page["#attach"].is_displayed)
         page.choose("#adapter", "acme")
         page.fill("#temperature", "0")
-        page.fill("#max_tokens", "4")
+        page.fill("#max_tokens", "12")
         page["#files"].send_keys(f"{file}\n{__file__}")
         wait_until(lambda: len(page.texts("#attached img")) == 2)
         page.ask("Hi")

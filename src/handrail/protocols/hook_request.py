@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class HookRequest:
-    """One prompt, whichever route it came by. `preprocess` may change the first three, and add attributes."""
+    """One prompt, whichever route it came by. `preprocess` may change what is not the reply's, and add attributes."""
 
     messages: list[Message] = field(default_factory=list)  # a string is one user message
     fields: dict[str, Any] = field(default_factory=dict)  # an object under `inputs`
