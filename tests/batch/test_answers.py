@@ -5,7 +5,7 @@ import pytest
 
 from handrail.batch.answers import answer
 from handrail.batch.rows import Row
-from handrail.core.errors import EngineError
+from handrail.core.errors import EngineError, OverloadedError
 from handrail.core.runner import RunnerOutput
 from handrail.protocols.handler import parse_payload, to_reply
 from tests.support.batch import read_csv, run_on, write_jsonl
@@ -106,3 +106,17 @@ def test_one_failure_is_that_rows_and_a_broken_engine_stops_the_job(small_engine
     runner.run = lambda works: [failure] * len(works)
     with pytest.raises(EngineError, match="same command to resume"):
         replies_to(service, {"inputs": "a"})
+
+
+def test_a_row_that_finds_no_room_for_its_pictures_waits(small_engine):
+    service, _ = small_engine
+    prepare, turns = service.prepare, iter(range(99))
+
+    def crowded(requests):
+        if next(turns) % 2:
+            raise OverloadedError("full")
+        return prepare(requests)
+
+    service.prepare = crowded
+    replies = replies_to(service, *({"inputs": "a" * count} for count in (1, 2, 3)))
+    assert [reply["input_length"] - replies[0]["input_length"] for reply in replies] == [0, 1, 2]

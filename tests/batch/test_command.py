@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from handrail.cli.app import app
 from handrail.core.errors import BatchError
 from tests.support.batch import mixed_rows, read_jsonl, run_on, write_jsonl
 from tests.support.server import wait_until
+from tests.support.uploads import edit_json, upload_adapter
 
 FLAGS = ["--max-new-tokens", "4", "--threads", "1"]
 
@@ -64,3 +66,24 @@ def test_a_job_that_cannot_start_leaves_no_file(tmp_path):
         with pytest.raises(Exception, match=cause):
             batch(tmp_path, *arguments)
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.once
+def test_rows_choose_adapters_and_only_those_must_stay_as_they_were(tmp_path, caplog):
+    for name, target in {"acme": "q_proj", "spare": "up_proj"}.items():
+        upload_adapter(tmp_path / name, base := tmp_path / "base", target_modules=[target, "down_proj"])
+    (source := tmp_path / "in.csv").write_text("prompt,Adapter ID\nHi,acme\nHi,\nHi,acne\n")
+    adapters = json.dumps({name: str(tmp_path / name) for name in ("acme", "spare")})
+    arguments = [base, source, out := tmp_path / "out.jsonl", *FLAGS, "--runner", "sequential", "--adapters", adapters]
+    batch(*arguments)
+    assert "Did you mean acme" in caplog.text
+    batch(tmp_path / "acme", source, alone := tmp_path / "alone.jsonl", *FLAGS, "--runner", "sequential")
+    assert "adapter_id: copied as data" in caplog.text
+    adapted, bare, unknown = read_jsonl(out)
+    assert adapted == read_jsonl(alone)[0] and adapted["generated_text"] != bare["generated_text"]
+    assert "'acne', which is not served here" in unknown["error"]
+    edit_json(tmp_path / "spare/adapter_config.json", lora_alpha=3)
+    assert "Resumed after row 3" in batch(*arguments).output
+    edit_json(tmp_path / "acme/adapter_config.json", lora_alpha=3)
+    with pytest.raises(BatchError, match="the adapter acme is another one"):
+        batch(*arguments)

@@ -76,12 +76,13 @@ class Pictures:
         return data
 
     def _find(self, cell: str, field: str) -> Path:
-        inside = [path for path in self._places(cell) if any(map(path.is_relative_to, self.roots))]
-        if not inside:
-            problem = "leads outside the input's folder. To allow that, give --image-root FOLDER."
-            raise InputError(field, f"{brief(cell)} {problem}")
+        places = list(self._places(cell))
+        inside = [path for path in places if any(map(path.is_relative_to, self.roots))]
         if found := next(filter(Path.is_file, inside), None):
             return found
+        if inside != places:
+            problem = "leads outside the input's folder. To allow that, give --image-root FOLDER."
+            raise InputError(field, f"{brief(cell)} {problem}")
         fix = "Paths start at the input's folder, or at --image-root."
         raise InputError(field, f"{brief(cell)} is not a file. {fix}")
 
