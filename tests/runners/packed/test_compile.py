@@ -67,4 +67,5 @@ def test_the_other_forms_on_the_smallest_card(monkeypatch):
         activate("gelu_tanh", empty(2, 14336), empty(2, 14336))
         activate("gelu", empty(2, 10240))
         turn(empty, 96, Rotation(24, interleaved=True), [NormParams(empty(96), 1e-6, 1.0)] * 2)
-    assert len(kernels) == 8
+        attend(75, torch.float16, 32, 4, 512, AttentionParams(1.0), monkeypatch)  # Gemma 4's full-attention layers
+    assert len(kernels) == 12

@@ -186,7 +186,8 @@ def test_joining_stops_if_the_old_weights_memory_does_not_come_back(monkeypatch,
     model = model_of()
     with as_on_a_gpu():
         fused = runner_for(model).eager.model.fused
-    assert model.model.layers[0].self_attn.q_proj in fused and model.model.layers[0].mlp.up_proj not in fused
+    layer = model.model.layers[0]
+    assert [hasattr(fused[it], "joined") for it in (layer.self_attn.q_proj, layer.mlp.up_proj)] == [True, False]
     assert "Some projections stay apart" in caplog.text
 
 

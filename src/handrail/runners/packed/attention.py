@@ -84,11 +84,13 @@ def attention_function(
 class PagedAttention:
     """One forward pass. Layers are told apart by the order of their calls, so one that runs twice has two caches."""
 
-    def __init__(self, cache: KVCache, batch: Batch, kernel: Kernel) -> None:
+    def __init__(self, cache: KVCache, batch: Batch, kernel: Kernel, sliding_only: bool = False) -> None:
+        """With `sliding_only`, a span is bidirectional only in the layers that have a window."""
+        self._sliding_only = sliding_only
         self._cache = cache
         self._kernel = kernel
         self._batch, self._home = batch, batch.tokens.device
-        self._placed: dict[tuple[torch.device, bool], tuple[Batch, RowAttention]] = {}
+        self._placed: dict[tuple[torch.device, bool, bool], tuple[Batch, RowAttention]] = {}
         self._pasts: dict[tuple[torch.device, int, int], torch.Tensor] = {}
         self._layer = 0
 
@@ -101,11 +103,13 @@ class PagedAttention:
         layer = self._cache.layers[self._layer]
         keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
         self._layer += 1
-        if (keys.device, layer.slides) not in self._placed:
+        causal = self._sliding_only and params.window is None
+        if (view := (keys.device, layer.slides, causal)) not in self._placed:
             batch = self._batch.windowed() if layer.slides else self._batch
             batch = batch if keys.device == self._home else batch.on(keys.device)
-            self._placed[keys.device, layer.slides] = batch, self._kernel(batch)
-        batch, attend_rows = self._placed[keys.device, layer.slides]
+            batch = batch.causal() if causal else batch
+            self._placed[view] = batch, self._kernel(batch)
+        batch, attend_rows = self._placed[view]
         if layer.source is None:
             query = store(query, key, value, keys, values, batch.slots)
         if not batch.chunks and keys.device == self._home:
@@ -116,7 +120,9 @@ class PagedAttention:
                 parts.append(attend_rows(query[:rows], keys, values, params))
         for chunk in batch.chunks:
             seen = self._past(batch, chunk, params.window, keys, values)
-            parts.append(attend_chunk(query[chunk.first : chunk.first + chunk.size], *seen, params))
+            own, unseen = slice(chunk.first, chunk.first + chunk.size), chunk.start + chunk.size - len(seen[0])
+            horizons = batch.horizons[own] - unseen if batch.bidirectional else None
+            parts.append(attend_chunk(query[own], *seen, params, horizons))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _past(

@@ -10,12 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.runners.images import pieces_of, rope_positions
 
 TILE_TOKENS = 32
 LONGEST_DRAFT = 8  # a work of up to this many tokens is decoded, for the kernels' purposes
 ZERO_STATE, NO_STATE = -2, -1  # the slots that a sequence's first work reads, and that an unwanted state goes to
 _FIELDS = (
-    "tokens", "positions", "rotary", "wanted", "offsets", "state_sources", "state_targets",
+    "tokens", "positions", "horizons", "rotary", "wanted", "offsets", "state_sources", "state_targets",
     "slots", "tables", "window_slots", "window_tables",
 )  # fmt: skip
 
@@ -56,7 +57,8 @@ class Batch:
 
     tokens: torch.Tensor
     positions: torch.Tensor
-    rotary: torch.Tensor  # the positions as the model's rotary embedding is told them
+    horizons: torch.Tensor  # the last position that each token sees: its own, or the last of a bidirectional span
+    rotary: torch.Tensor  # the positions as the rotary embedding is told them. With images, maybe [axes, tokens]
     wanted: torch.Tensor  # the tokens that need logits, in the order of the works; then zeros
     offsets: torch.Tensor  # each token's place in its work
     state_sources: torch.Tensor  # for each token, the slot of the state that its work begins from
@@ -69,6 +71,7 @@ class Batch:
     tiles: torch.Tensor  # 0, 1, 2, ...: at least as many as the rows' contexts fill
     parts: Parts
     prefill: bool = False  # the rows include a long work. A hint: a kernel is right either way
+    bidirectional: bool = False  # some horizons lie ahead
 
     @classmethod
     def over(
@@ -87,9 +90,13 @@ class Batch:
         parts = self.parts._replace(chunks=self.parts.window_chunks)
         return replace(self, slots=self.window_slots, tables=self.window_tables, parts=parts)
 
+    def causal(self) -> Self:
+        """As a layer sees it in which no span is bidirectional."""
+        return replace(self, horizons=self.positions, bidirectional=False)
+
     def on(self, device: torch.device) -> Self:
         """For a layer on another device. It needs only what attention reads."""
-        names = ("positions", "slots", "tables", "offsets", "blocks", "tiles")
+        names = ("positions", "horizons", "slots", "tables", "offsets", "blocks", "tiles")
         return replace(self, **{name: getattr(self, name).to(device) for name in names})
 
     def slots_at(self, tables: torch.Tensor | int, positions: torch.Tensor) -> torch.Tensor:
@@ -113,7 +120,12 @@ class BatchBuilder:
         for work, first, _ in placed:
             own = slice(first, first + work.size)
             fields["tokens"][own], fields["offsets"][own] = work.tokens, range(work.size)
-            fields["rotary"][own] = fields["positions"][own] = range(work.start, work.start + work.size)
+            positions = range(work.start, work.start + work.size)
+            fields["rotary"][own] = fields["positions"][own] = fields["horizons"][own] = positions
+            if work.request.image_spans:
+                fields["horizons"][own] = _horizons(work)
+            if work.request.rope_positions is not None:  # the axes of text agree
+                fields["rotary"][own] = rope_positions(work.request, positions.start, positions.stop)[0]
             if self.rope_switch is not None and len(work.token_ids) > self.rope_switch:
                 fields["rotary"][own] += self.rope_switch
         ends = ((work, firsts[index] + work.size) for index, work in enumerate(works))
@@ -190,4 +202,14 @@ def has_prefill(works: Iterable[Work]) -> bool:
 
 def tiles_in(work: Work) -> int:
     """How many tiles the contexts of this work's tokens fill, if they go as rows."""
-    return sum(position // TILE_TOKENS + 1 for position in range(work.start, work.start + work.size))
+    return sum(horizon // TILE_TOKENS + 1 for horizon in _horizons(work))
+
+
+def _horizons(work: Work) -> list[int]:
+    horizons = list(range(work.start, work.start + work.size))
+    for span, _, rows in pieces_of(work.request, work.start, work.stop):
+        if span.bidirectional:
+            if span.stop > work.stop:
+                raise ValueError("a work stops inside a bidirectional span")
+            horizons[rows] = [span.stop - 1] * (rows.stop - rows.start)
+    return horizons

@@ -3,13 +3,15 @@
 import threading
 import warnings
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
+import numpy as np
 import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
+from handrail.runners.images import Piece, pieces_of, refuse, rope_positions
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, Mix, tiles_of
 from handrail.runners.packed.attention import Kernel, PagedAttention
@@ -51,13 +53,32 @@ class EagerRunner:
         buffer, parts = self.builder.pack(works, rows, size)
         tiles = sum(map(tiles_in, compress(works, rows))) if self.kernel is TileKernel else 0
         batch = Batch.over(buffer.to(home, non_blocking=True), size, tiles, parts, has_prefill(compress(works, rows)))
-        attention, count = PagedAttention(self.cache, batch, self.kernel), sum(work.logit_rows for work in works)
-        recurrence, adapters = _recurrence(self.cache, batch), self.model.adapters
-        if not adapters.apply_to(works):
-            return self.model.wanted_logits(batch, attention, count, recurrence)
-        mix = adapters.eager_mix([works[index] for index in self.builder.order(works, rows)])
-        last_mix = Mix(max(1, count), adapters.runs((work, work.logit_rows) for work in works))
-        return self.model.wanted_logits(batch, attention, count, recurrence, (mix, last_mix))
+        placed, count = [works[index] for index in self.builder.order(works, rows)], sum(w.logit_rows for w in works)
+        adapters, images = self.model.adapters, self.model.images
+        mixes = None
+        if adapters.apply_to(works):
+            last_mix = Mix(max(1, count), adapters.runs((work, work.logit_rows) for work in works))
+            mixes = adapters.eager_mix(placed), last_mix
+        batch, pieces = self._with_images(batch, placed) if any(map(_feeds_images, works)) else (batch, [])
+        attention = PagedAttention(self.cache, batch, self.kernel, bool(images.sliding_only))
+        with images.feeding(pieces):
+            return self.model.wanted_logits(batch, attention, count, _recurrence(self.cache, batch), mixes)
+
+    def _with_images(self, batch: Batch, works: Sequence[Work]) -> tuple[Batch, list[Piece]]:
+        """`works` are in the batch's order."""
+        pieces, positions, first = [], [], 0
+        for work in works:
+            pieces += (own := pieces_of(work.request, work.start, work.stop, first))
+            if any(piece.span.bidirectional for piece in own):
+                if self.model.images.sliding_only is None:
+                    refuse(work.request, "packed", "let its tokens see each other")
+                batch = replace(batch, bidirectional=True)
+            positions.append(rope_positions(work.request, work.start, work.start + work.size))
+            first += work.size
+        if (axes := max(map(len, positions))) > 1:
+            rotary = np.concatenate([np.broadcast_to(each, (axes, each.shape[1])) for each in positions], axis=1)
+            batch = replace(batch, rotary=torch.from_numpy(rotary).to(batch.tokens.device, non_blocking=True))
+        return batch, pieces
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +92,8 @@ class Graph:
 class GraphRunner:
     """Every token goes as a row, so decoding, drafts and short prompts all fit. Only the buffers' contents change.
 
-    Graphs for `named` adapters launch the LoRA kernel for every linear layer. The others serve only the checkpoint's.
+    A step with an image's tokens takes no graph. Graphs for `named` adapters launch the LoRA kernel for every
+    linear layer. The others serve only the checkpoint's.
     """
 
     def __init__(
@@ -126,7 +148,8 @@ class GraphRunner:
         size = sum(work.size for work in works)
         if size > self.captured[-1].size or not all(map(self._builder.takes_as_steps, works)):
             return None
-        if any(work.request.adapter and work.request.adapter.weights.rank > GRAPH_RANK for work in works):
+        ranks = (work.request.adapter.weights.rank for work in works if work.request.adapter)
+        if max(ranks, default=0) > GRAPH_RANK or any(map(_feeds_images, works)):
             return None
         tiles, prefill = sum(map(tiles_in, works)), has_prefill(works)
         suited = (graph for graph in self.captured if size <= graph.size and graph.batch.prefill == prefill)
@@ -145,6 +168,11 @@ class GraphRunner:
         if self._tiles is not None:
             runs = self._adapters.runs((works[index], works[index].size) for index in self._builder.order(works, rows))
             self._tiles[:size].copy_(tiles_of(runs, size), non_blocking=True)
+
+
+def _feeds_images(work: Work) -> bool:
+    """Text needs nothing but its positions' offset, even after an image."""
+    return bool(pieces_of(work.request, work.start, work.stop))
 
 
 def _recurrence(cache: KVCache, batch: Batch) -> SlotRecurrence | None:

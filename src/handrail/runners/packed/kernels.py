@@ -29,21 +29,28 @@ _CPU_TILED_CONTEXT, _CPU_TILED_ROWS = 384, 4
 
 
 def attend_chunk(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    params: AttentionParams,
+    horizons: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The queries are those of the last keys. No key lies before the first query's window."""
+    """The queries are those of the last keys. No key lies before the first query's window.
+
+    `horizons` has the last key that each query sees, if that is not always its own.
+    """
     size, length = len(query), len(keys)
     # [key heads, queries that share one, tokens, size]. Every fused kernel takes a head that is repeated by stride
     # alone, while `enable_gqa` falls back to the unfused one on a T4.
     grouped = torch.unflatten(query, 1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
     keys, values = keys.transpose(0, 1)[:, None], values.transpose(0, 1)[:, None]
     if params.softcap or params.sinks is not None or keys.shape[-1] != values.shape[-1]:
-        return _unfused(grouped, keys, values, params).permute(2, 0, 1, 3).flatten(1, 2)
+        return _unfused(grouped, keys, values, params, horizons).permute(2, 0, 1, 3).flatten(1, 2)
     if size == 1:  # the group's heads stand in for tokens, so each key is read once
         return _fused(grouped.transpose(1, 2), keys, values, None, params).flatten(0, 2)[None]
     keys, values = (part.expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
-    if params.window and length > params.window:
-        mask = _visible(length - size, length, length, params.window, query.device)
+    if horizons is not None or (params.window and length > params.window):
+        mask = _visible(length - size, length, length, params.window, horizons, query.device)
         # Given heads of stride 0, CUDA's memory-efficient kernel reads the mask's first row for the last query when
         # that query is alone in its block, as in a chunk of 33 or 65.
         keys, values = keys.contiguous(), values.contiguous()
@@ -63,7 +70,13 @@ def _fused(
         return scaled_dot_product_attention(query, keys, values, mask, scale=params.scale)
 
 
-def _unfused(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams) -> torch.Tensor:
+def _unfused(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    params: AttentionParams,
+    horizons: torch.Tensor | None,
+) -> torch.Tensor:
     heads, group, size, _ = query.shape
     length = keys.shape[2]
     parts, position = [], length - size
@@ -72,7 +85,8 @@ def _unfused(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, para
         count = part.shape[2]
         scores = (part.flatten(1, 2) @ keys[:, 0].mT).view(heads, group, count, length)
         scores = capped(scores, params.softcap)
-        scores.masked_fill_(~_visible(position, position + count, length, params.window, query.device), -torch.inf)
+        own = None if horizons is None else horizons[position - length + size :][:count]
+        scores.masked_fill_(~_visible(position, position + count, length, params.window, own, query.device), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if params.sinks is not None:
             total = total.logaddexp(params.sinks.float().view(heads, group, 1, 1))
@@ -82,8 +96,11 @@ def _unfused(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, para
     return torch.cat(parts, dim=2)
 
 
-def _visible(first: int, stop: int, length: int, window: int | None, device: torch.device) -> torch.Tensor:
-    mask = torch.ones(stop - first, length, dtype=torch.bool, device=device).tril_(first)
+def _visible(
+    first: int, stop: int, length: int, window: int | None, horizons: torch.Tensor | None, device: torch.device
+) -> torch.Tensor:
+    horizons = torch.arange(first, stop, device=device) if horizons is None else horizons
+    mask = torch.arange(length, device=device) <= horizons[:, None]
     return mask.triu_(first - window + 1) if window else mask
 
 
@@ -134,8 +151,8 @@ class TileKernel:
 
     def _tile(self, count: int, heads: int, window: int | None) -> Tiling:
         batch = self._batch
-        last = batch.positions[:count]
-        first = (last - window + 1).clamp_min(0) if window else torch.zeros_like(last)
+        last = batch.horizons[:count]
+        first = (batch.positions[:count] - window + 1).clamp_min(0) if window else torch.zeros_like(last)
         tiles = (last - first) // TILE_TOKENS + 1
         ends = tiles.cumsum(0)
         # Spare tiles fall to the last row, beyond its end, where they are hidden.

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, PretrainedConfig
 
 from handrail.runners import UnsupportedError
 from handrail.runners import transformers_model as hf
+from handrail.runners.images import ImageFeeder
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import Adapters, Mix
 from handrail.runners.packed.attention import (
@@ -37,7 +38,7 @@ class PackedModel:
         AttentionInterface.register(NAME, attention_function)
         self.devices = hf.devices(model)
         self.rope_switch = rope_switch(model, context_length)
-        self.adapters = Adapters(model)
+        self.adapters, self.images = Adapters(model), ImageFeeder(model)
         self._model = base = hf.unwrapped(model)
         self._head = base.get_output_embeddings()
         self._takes_cache_position = "cache_position" in hf.arguments(base)
@@ -81,7 +82,8 @@ class PackedModel:
         """A row for each token. Call it inside `engaged`. Without `recurrence`, only the shapes are right."""
         extra = {"cache_position": batch.positions} if self._takes_cache_position else {}
         self._context.attention, self._context.recurrence = attention, recurrence or StateSurvey()
-        output = self._model(input_ids=batch.tokens[None], position_ids=batch.rotary[None], **self._constants, **extra)
+        positions = batch.rotary.unsqueeze(-2)
+        output = self._model(input_ids=batch.tokens[None], position_ids=positions, **self._constants, **extra)
         self._context.attention = self._context.recurrence = None  # or a compiled step would rebuild them at its end
         logits: torch.Tensor = output[0][0]
         return logits
@@ -92,19 +94,20 @@ class PackedModel:
         attention: Attention,
         count: int,
         recurrence: Recurrence | None = None,
-        mixes: tuple[Mix, Mix] | tuple[None, None] = (None, None),
+        mixes: tuple[Mix, Mix] | None = None,
     ) -> torch.Tensor:
         """Only the first `count` of `batch.wanted` reach the output layer, which has the second of the `mixes`.
 
         `logits_to_keep` cannot do this: its indices would be on the wrong device when the model is spread over several.
         """
         wanted = batch.wanted[: max(1, count)]  # quantised layers reject an empty input
+        mix, last_mix = mixes or (None, None)
 
         def select(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            self.adapters.mix = mixes[1]
+            self.adapters.mix = last_mix
             return inputs[0].index_select(-2, wanted.to(inputs[0].device))
 
-        with self.engaged(eager=True, mix=mixes[0]), self._head.register_forward_pre_hook(select):
+        with self.engaged(eager=True, mix=mix), self._head.register_forward_pre_hook(select):
             return self.all_logits(batch, attention, recurrence)[:count]
 
     def _recurrence(self) -> Recurrence:

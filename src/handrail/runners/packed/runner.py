@@ -152,7 +152,7 @@ def build_packed_runner(
     if with_lora_kernel := with_triton and (expects_adapters or packed.adapters.own is not None):
         _use_lora_kernel(trial, reference)
     on_cuda = packed.devices[0].type == "cuda"
-    max_batched_tokens = _CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS
+    max_batched_tokens = max(_CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS, packed.images.longest_span)
     taken = (
         _step_memory(trial, new_cache, reference, min(max_batched_tokens, context_length), settings) if on_cuda else {}
     )

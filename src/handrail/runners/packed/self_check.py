@@ -9,9 +9,10 @@ from dataclasses import replace
 from itertools import cycle, pairwise, product, zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 
-from handrail.core.request import Request
+from handrail.core.request import ImageSpan, Request
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.loading.versions import per_layer
 from handrail.runners import SelfCheckError, UnsupportedError
@@ -39,6 +40,7 @@ _STEPS = (
     ((700, 21),),
     ((0, 65), (40, 1), (299, 33), (0, 1), (17, 400)),
 )
+_IMAGE = range(5, 31)  # a bidirectional span, in each work that holds a long enough prompt from its start
 # Tokens, as each one's place in its work, source and target.
 _STATE_STEPS = ((0, 1, 0), (0, 1, 2), (1, 1, 4), (0, ZERO_STATE, NO_STATE), (1, ZERO_STATE, 3))
 _WINDOW, _WINDOWED_CHUNKS = 24, (33, 65)  # one query more than a fused kernel's block holds
@@ -206,9 +208,19 @@ def check_kernel(
 def _kernel_error(kernel: Kernel, layer: AttentionLayer, spans: Sequence[tuple[int, int]]) -> float:
     chance = torch.Generator().manual_seed(0)
     blocks = -(-max(stop for _, stop in spans) // BLOCK_SIZE)
-    request = Request.from_token_ids([0])
+    text = Request.from_token_ids([0])
+    image = replace(
+        text, image_spans=(ImageSpan("", _IMAGE.start, np.zeros((len(_IMAGE), 0), np.float32), None, True),)
+    )
     works = [
-        Work(0, request, [0] * stop, start, stop, torch.randperm(blocks, generator=chance).tolist())
+        Work(
+            0,
+            image if start == 0 and stop > _IMAGE.stop else text,
+            [0] * stop,
+            start,
+            stop,
+            torch.randperm(blocks, generator=chance).tolist(),
+        )
         for start, stop in spans
     ]
     cache, size = KVCache([layer], blocks), sum(work.size for work in works)
@@ -220,6 +232,7 @@ def _kernel_error(kernel: Kernel, layer: AttentionLayer, spans: Sequence[tuple[i
     def attend(as_rows: bool) -> torch.Tensor:
         buffer, parts = BatchBuilder(cache.spare_block).pack(works, [as_rows] * len(works), size)
         batch = Batch.over(buffer.to(layer.device), size, sum(map(tiles_in, works)), parts, has_prefill(works))
+        batch = replace(batch, bidirectional=any(work.request is image for work in works))
         with current_device(layer.device):  # the cache is full already, so nothing is stored
             return PagedAttention(cache, batch, kernel).attend(query, query, query, params, lambda *_: query)
 

@@ -22,6 +22,7 @@ from handrail.runners.packed.kv_cache import AttentionParams
 _SMALLEST_DOT = 16
 _MOST_SPLITS = 64
 _NO_WINDOW = 1 << 30
+_WIDEST_TALL_HEAD = 256
 _LONGEST_WITHOUT_TENSOR_CORES = 64  # torch's own attention is then faster on a longer work
 
 
@@ -50,7 +51,7 @@ class TritonKernel:
         group = query_heads // heads
         # A T4 has 64 KB of shared memory for a tile of queries, one of keys and one of values.
         tile = 32 if padded(max(key_size, value_size)) * values.element_size() <= 256 else 16
-        tall = batch.prefill and self.tensor_cores
+        tall = batch.prefill and self.tensor_cores and max(key_size, value_size) <= _WIDEST_TALL_HEAD
         height = max(2 * tile if tall else _SMALLEST_DOT, padded(group))
         # Few programs would leave the card idle, so each context may be split among several. Decoding waits for
         # memory, which more programs hide. Prefill computes, and its larger parts cost more to merge.
@@ -63,7 +64,8 @@ class TritonKernel:
         # One stage: Triton 3.1 cannot pipeline loads whose addresses are themselves loaded.
         attend_split[count, heads, splits](
             query.contiguous(), keys, values, params.sinks, output, parts, totals,
-            batch.positions, batch.offsets, batch.tables, batch.blocks, count, splits, params.window or _NO_WINDOW,
+            batch.positions, batch.horizons, batch.offsets, batch.tables, batch.blocks,
+            count, splits, params.window or _NO_WINDOW,
             SCALE=params.scale, SOFTCAP=params.softcap or 0.0, HEADS=heads, GROUP=group, KEY=key_size, VALUE=value_size,
             KEY_PAD=padded(key_size, _SMALLEST_DOT), VALUE_PAD=padded(value_size, _SMALLEST_DOT),
             HEIGHT=height, TILE=tile, PAGE=BLOCK_SIZE, num_warps=4, num_stages=1,
@@ -96,7 +98,8 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 # The integers are not specialised on, so that no step meets a form that the self-check has not compiled and tried.
 @triton.jit(do_not_specialize=["count", "splits", "window"])  # type: ignore[untyped-decorator]
 def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a meaning of its own
-    query, keys, values, sinks, output, parts, totals, positions, offsets, tables, blocks, count, splits, window,
+    query, keys, values, sinks, output, parts, totals,
+    positions, horizons, offsets, tables, blocks, count, splits, window,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     HEIGHT: tl.constexpr, TILE: tl.constexpr, PAGE: tl.constexpr,
@@ -114,9 +117,10 @@ def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a 
     real &= tl.load(offsets + leader + steps, mask=real, other=-1) == offset + steps  # the next work counts from 0
     position = tl.load(positions + leader).to(tl.int32)
     own = (position + steps)[:, None]
+    horizon = tl.load(horizons + leader + steps, mask=real, other=0).to(tl.int32)
 
     # A short context takes fewer splits than there are, and the rest stay empty.
-    first, stop = tl.maximum(position - window + 1, 0), position + tl.max(tl.where(real, steps, 0), 0) + 1
+    first, stop = tl.maximum(position - window + 1, 0), tl.max(horizon, 0) + 1
     share = tl.maximum(tl.cdiv(stop - first, splits * TILE) * TILE, 4 * HEIGHT)
     first += split * share
     stop = tl.minimum(stop, first + share)
@@ -145,7 +149,7 @@ def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a 
         scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * SCALE
         if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP  # tanh
-        scores = tl.where((at[None, :] <= own) & (at[None, :] > own - window), scores, float("-inf"))
+        scores = tl.where((at[None, :] <= horizon[:, None]) & (at[None, :] > own - window), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         base = tl.where(new_top > float("-inf"), new_top, 0.0)  # a query may have seen nothing yet
         fade, weights = tl.exp(top - base), tl.exp(scores - base[:, None])

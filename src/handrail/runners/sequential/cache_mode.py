@@ -11,8 +11,11 @@ import torch
 from transformers import DynamicCache, GenerationMixin
 
 from handrail.core.errors import LoadError
+from handrail.core.request import Request
 from handrail.loading.faults import describe, is_out_of_memory
+from handrail.loading.versions import IS_5
 from handrail.runners import transformers_model as hf
+from handrail.runners.images import ImageFeeder, Piece, pieces_of, refuse, rope_positions
 from handrail.runners.reference import Reference, distance, plain_logits
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
@@ -79,6 +82,7 @@ def _old_caches() -> bool:
 class Feeder:
     def __init__(self, model: hf.Model, mode: CacheMode) -> None:
         self.mode = mode
+        self.images = ImageFeeder(model)
         self._model = model
         self._base = hf.unwrapped(model)
         self._arguments = hf.arguments(self._base)
@@ -93,16 +97,24 @@ class Feeder:
         ]
 
     @torch.inference_mode()
-    def feed(self, state: State, token_ids: Sequence[int], stop: int, rows: int) -> torch.Tensor:
-        """Bring the state up to `token_ids[:stop]`, and return the logits of the last `rows` positions."""
+    def feed(
+        self, state: State, token_ids: Sequence[int], stop: int, rows: int, request: Request | None = None
+    ) -> torch.Tensor:
+        """Bring the state up to `token_ids[:stop]`, and return the logits of the last `rows` positions.
+
+        Of the `request`, only the images count.
+        """
         cached = self.mode.cached and SHORTEST_CACHED <= stop < (self._sound_below or stop + 1)
         if not cached or (self._switch is not None and state.length <= self._switch < stop):
             state.cache, state.length = {}, 0
         if cached and not state.length and self.mode.given_cache:
             state.cache = self._empty_cache()
         inputs = self._inputs(state, token_ids, stop, rows) | {"use_cache": cached}
+        pieces = pieces_of(request, state.length, stop) if request else []
+        inputs |= self._image_inputs(request, pieces, state.length, stop) if request else {}
         try:
-            output = (self._base if self.mode.prepared else self._model)(**inputs | {"return_dict": True})
+            with self.images.feeding(pieces):
+                output = (self._base if self.mode.prepared else self._model)(**inputs | {"return_dict": True})
         finally:
             self._reset_rotaries()
         if cached:
@@ -131,6 +143,24 @@ class Feeder:
         ids = torch.tensor([token_ids[:stop]], device=device)
         prepared = dict(self._model.prepare_inputs_for_generation(ids, **inputs))
         return prepared | {name: optional[name] for name in prepared if name.endswith("logits_to_keep")}
+
+    def _image_inputs(self, request: Request, pieces: Sequence[Piece], start: int, stop: int) -> dict[str, Any]:
+        inputs = {}
+        if request.rope_positions is not None:
+            if self.mode.prepared or not self.mode.positioned:
+                refuse(request, "sequential", "give its tokens positions on several axes")
+            inputs["position_ids"] = torch.tensor(rope_positions(request, start, stop)[:, None], device=self._device)
+        if spans := [piece.span for piece in pieces if piece.span.bidirectional]:
+            names = self._arguments & {"token_type_ids", "mm_token_type_ids"}
+            if self.images.sliding_only is None or not names:
+                refuse(request, "sequential", "let its tokens see each other")
+            if "flash" in hf.text_config(self._model)._attn_implementation:
+                refuse(request, "sequential", "let its tokens see each other with flash attention")
+            types = torch.zeros(1, stop, dtype=torch.long, device=self._device)
+            for number, span in enumerate(spans, 1):  # in 4.51, all tokens of one type see each other
+                types[0, span.start : span.stop] = 1 if IS_5 else number
+            inputs[min(names)] = types
+        return inputs
 
     def _empty_cache(self) -> dict[str, Any]:
         name = next((name for name in CACHE_NAMES if name in self._arguments), "past_key_values")

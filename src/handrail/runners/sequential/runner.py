@@ -97,7 +97,7 @@ class SequentialRunner:
         self.capabilities = RunnerCapabilities(
             name="sequential",
             num_blocks=CacheLayout(per_token).size_for(room - held * per_sequence, settings, context_length).num_blocks,
-            max_batched_tokens=MAX_BATCHED_TOKENS,
+            max_batched_tokens=max(MAX_BATCHED_TOKENS, self._feeder.images.longest_span),
             step_sequences=1,
             max_sequences=held,
             chunked_prefill=mode.chunks,
@@ -132,7 +132,7 @@ class SequentialRunner:
         if self.mode.exclusive:
             self._states.clear()
         with self._adapter_of(work):
-            logits = self._feeder.feed(state, work.token_ids, work.stop, work.logit_rows)
+            logits = self._feeder.feed(state, work.token_ids, work.stop, work.logit_rows, work.request)
         self._states[work.sequence] = state
         return logits
 
