@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from types import SimpleNamespace
@@ -9,11 +10,17 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Tests run one process to a core, and tiny models gain nothing from more threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HANDRAIL_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """All that the tests import stays, and walking it would make each full collection take a second."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
