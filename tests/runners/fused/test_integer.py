@@ -10,7 +10,6 @@ from handrail.runners.fused.jit import I32, Code, Int, Module, Variable, compile
 from handrail.runners.fused.kernels import ForwardBatch
 from handrail.runners.fused.kernels.forward import Op, ThreadPool, forward
 from handrail.runners.fused.kernels.integer import QuantizeRows
-from handrail.runners.fused.kernels.lora import LoraExpand
 from handrail.runners.fused.kernels.matmul import Epilogue, Matmul
 from handrail.runners.fused.kernels.tiles import multiply_tile
 from handrail.runners.fused.machine import Target, optimized
@@ -53,7 +52,6 @@ def product(target, format, weight, inputs):
             Matmul.Args,
             source=rounded,
             weight=matrix.record(),
-            lora=record(LoraExpand),
             multiplier=1.0,
             epilogue=Epilogue.STORE,
             target=result,

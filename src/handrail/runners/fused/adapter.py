@@ -63,7 +63,7 @@ class FusedAdapter:
         self.nbytes = table.words.nbytes + sum(array.nbytes for array in arrays.values())
 
 
-def lora_batch(adapters: Sequence[FusedAdapter | None]) -> Record | None:
+def lora_batch(adapters: Sequence[FusedAdapter | None]) -> Record:
     """From each row's adapter. One is read once for each run of its rows."""
     groups, stop, max_rank = [], 0, 0
     for adapter, run in groupby(adapters):
@@ -72,8 +72,6 @@ def lora_batch(adapters: Sequence[FusedAdapter | None]) -> Record | None:
             max_rank = max(max_rank, adapter.max_rank)
             for first in range(start, stop, GROUP_ROWS):
                 groups.append(LoraGroup.record(start=first, stop=min(first + GROUP_ROWS, stop), layers=adapter.layers))
-    if not max_rank:
-        return None
     shrunk = np.empty((stop, MAX_PLACES, max_rank), np.float32)
     return LoraBatch.record(num_groups=len(groups), groups=LoraGroup.array(groups), max_rank=max_rank, shrunk=shrunk)
 

@@ -156,7 +156,9 @@ class FusedModel:
         rope_positions = np.concatenate([_rope_positions(work) for work in works]) if has_axes else None
         self._decoder.set_inputs(tokens := Tokens(token_ids, positions, rope_positions, np.array(long), images))
         longest = max(work.start + work.size for work in works)
-        lora = lora_batch(adapters)
+        lora = logit_lora = lora_batch(adapters) if any(adapters) else None
+        if lora and len(logit_rows) < len(adapters):
+            logit_lora = lora_batch([adapters[row] for row in logit_rows])
         return ForwardBatch.record(
             rows=len(token_ids),
             positions=positions,
@@ -173,7 +175,7 @@ class FusedModel:
             num_splits=self._decoder.num_splits(len(token_ids), len(segments), longest, self._threads),
             deepstack=self._decoder.deepstack(tokens),
             lora=lora,
-            logit_lora=lora if len(logit_rows) == len(adapters) else lora_batch([adapters[row] for row in logit_rows]),
+            logit_lora=logit_lora,
         )
 
     def _places(self, work: Work) -> Iterator[tuple[int, int, int, int, int]]:

@@ -70,7 +70,7 @@ class ForwardBatch(Struct):
     num_splits: Int  # tasks that share a segment's history; see `attention`
     deepstack: F32Ptr  # [layer, row, hidden], or None if no row has any
     lora: LoraBatch  # None if no row has an adapter
-    logit_lora: LoraBatch  # the same for the rows that need logits, once they are gathered
+    logit_lora: LoraBatch  # for the rows that need logits, once they are gathered
 
     def adapters(self, gathered: Value) -> LoraBatch:
         return LoraBatch((gathered > 0).select(self.logit_lora.address, self.lora.address))

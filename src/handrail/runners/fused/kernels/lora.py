@@ -48,8 +48,9 @@ class LoraShrink(Kernel):
         gathered: Int  # whether the buffers hold only the rows that need logits
 
     def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
-        lora, tasks = batch.adapters(args.gathered), Variable(code.integer(0))
-        with code.when(lora.is_set()):
+        tasks = Variable(code.integer(0))
+        with code.when(batch.lora.is_set()):  # else not even `args` is fetched from memory
+            lora = batch.adapters(args.gathered)
             tasks.set(lora.num_groups * args.places * _splits(lora))
         return tasks.get()
 
@@ -84,24 +85,22 @@ class LoraExpand(Struct):
     def apply(self, code: Code, batch: ForwardBatch, first: Value, rows: Value, panel: Value, sums: Pointer) -> None:
         """To sums[rows, width], which are those of one panel from row `first` on."""
         lora = batch.adapters(self.gathered)
-        with code.when(lora.is_set()):
-            for index in code.range(0, lora.num_groups):
-                group = lora.groups[index]
-                start, stop = group.start.at_least(first), group.stop.at_most(first + rows)
-                with code.when(start < stop):
-                    layer = group.layers[self.layer]
-                    with code.when(layer.rank > 0):
-                        code.call_at(
-                            layer.expand,
-                            expand,
-                            layer=layer,
-                            ranks=layer.rank * self.adds,
-                            panel=panel,
-                            source=_shrunk(lora, start, self.place),
-                            source_stride=lora.max_rank * MAX_PLACES,
-                            rows=stop - start,
-                            sums=sums + (start - first) * panel_width(code.target),
-                        )
+        for index in code.range(0, lora.num_groups):
+            group = lora.groups[index]
+            start, stop = group.start.at_least(first), group.stop.at_most(first + rows)
+            layer = group.layers[self.layer]
+            with code.when(start < stop), code.when(layer.rank > 0):
+                code.call_at(
+                    layer.expand,
+                    expand,
+                    layer=layer,
+                    ranks=layer.rank * self.adds,
+                    panel=panel,
+                    source=_shrunk(lora, start, self.place),
+                    source_stride=lora.max_rank * MAX_PLACES,
+                    rows=stop - start,
+                    sums=sums + (start - first) * panel_width(code.target),
+                )
 
 
 def shrink(

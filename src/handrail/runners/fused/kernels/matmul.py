@@ -116,7 +116,8 @@ class Matmul(Kernel):
                 tiles=tiles,
                 scratch=scratch,
             )
-            args.lora.apply(code, batch, first, size, panel, sums)
+            with code.when(batch.lora.is_set()):
+                args.lora.apply(code, batch, first, size, panel, sums)
             for row in code.range(0, size):
                 target = args.target + ((first + row) * args.target_stride + panel * width)
                 _epilogue(code, args, (sums + row * width).load(width), panel * width, target)
