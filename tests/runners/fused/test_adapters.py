@@ -9,7 +9,9 @@ import peft
 import pytest
 import torch
 
+from handrail.core.errors import LoadError
 from handrail.core.request import LoadedAdapter
+from handrail.loading.weights import Weights
 from tests.runners.fused.test_model import IDS, fused, saved, work
 from tests.support.models import logits_of
 from tests.support.uploads import edit_json, opened
@@ -106,3 +108,22 @@ def test_an_adapter_is_as_large_as_its_file(tmp_path, dtype):
     with fused(tmp_path / "base") as model:
         weights = model.load_adapter(opened(tmp_path / "lora").adapter)
     assert 0.9 < weights.nbytes / (tmp_path / "lora" / "adapter_model.safetensors").stat().st_size < 1.15
+
+
+@pytest.mark.once
+def test_a_towers_layers_are_passed_over_and_what_cannot_be_applied_is_refused(tmp_path):
+    base = saved(tmp_path / "base", "odd sizes")
+    save_adapter(base, tmp_path / "base", tmp_path / "dora", *ADAPTERS["dora"])
+    dora = opened(tmp_path / "dora").adapter
+
+    def moved_to(module):
+        return replace(dora, weights=Weights({f"{module}.{name}": each for name, each in dora.weights.stored.items()}))
+
+    with fused(tmp_path / "base") as model:
+        tower_only = model.load_adapter(moved_to("model.vision_tower"))
+        np.testing.assert_array_equal(*model.forward([using(tower_only, work(0, 9)), work(0, 9, first_block=20)]))
+        with pytest.raises(LoadError, match=r"cannot adapt .* elsewhere\."):
+            model.load_adapter(moved_to("elsewhere"))
+        (tmp_path / "base" / "model.safetensors").unlink()
+        with pytest.raises(LoadError, match="DoRA needs the base's files"):
+            model.load_adapter(dora)

@@ -121,6 +121,9 @@ def _row_lengths(weight: Stored, linear: Linear, a: NDArray[np.float32], b: NDAr
     size, lengths = max(1, _SHARD_VALUES // linear.in_features), []
     for start in range(0, len(b), size):
         adapted = b[start : start + size] @ a
-        adapted += as_float32(weight.read(linear.outputs[start : start + size]))
+        try:
+            adapted += as_float32(weight.read(linear.outputs[start : start + size]))
+        except LoadError as error:
+            raise LoadError(f"A DoRA needs the base's files as they were at the start. {error}") from error
         lengths.append(np.linalg.norm(adapted, axis=1))
     return np.concatenate(lengths)
