@@ -149,6 +149,10 @@ def test_the_commands(seeing, answers, files, tmp_path, monkeypatch):
     assert chat.stdout == f"{answers.both}\n{answers.acme}\n" and "nowhere.png: cannot be read" in chat.stderr
     report = run("check", "--prompt", "Hi", *both).stdout
     assert "acme: LORA" in report and "adapter acme; fused" in report and answers.both in report
+    assert "Images      taken" in report and f"{seeing.oracle.model.num_parameters():,} parameters" in report
+    for template, shown in (("{image}{input}", "What is in the image?"), ("{a}{images}{b}", "(b)"), ("{image}!", "!")):
+        report = run("check", *both[:2], "--prompt-template", template).stdout
+        assert f"<image> (16 times) {shown}" in report
     assert f"{__file__}: is not an image" in str(run("generate", "Hi", "--image", __file__).exception)
     broken = run("check", "--adapters", json.dumps({"acme": str(seeing.oracle.folder)}))
     assert broken.exit_code == 1 and "adapter acme cannot be served" in broken.stdout

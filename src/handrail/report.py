@@ -20,12 +20,15 @@ from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.find import best_checkpoint_warning
 from handrail.loading.hardware import PACKAGES, Hardware, named_hardware
 from handrail.loading.plan import Plan
+from handrail.loading.tower import processor_home
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.grammar import GrammarCompiler
 from handrail.prompts.classifier import ClassifierPrompter
+from handrail.prompts.images import with_image_field
 from handrail.prompts.prompter import Prompter
 from handrail.protocols.grammars import default_grammar
 from handrail.protocols.handler import reply_text, to_payload
+from handrail.protocols.images import with_images
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -86,10 +89,9 @@ def check_model(
             report.warnings.append(warning)
         if warning := best_checkpoint_warning(checkpoint.files.folder):
             report.warnings.append(warning)
-        template = checkpoint.settings.prompt_template
-        if question == QUESTION and template and not text_field(template, {}):
-            question = json.dumps({name: f"({name})" for name in field_names(template)})
-        _add_prompt(report, checkpoint, question)
+        sample = _sample(question, images, checkpoint.settings.prompt_template)
+        question = sample.text
+        _add_prompt(report, checkpoint, sample)
         _check_grammar(report, checkpoint)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
         planned(report)
@@ -111,19 +113,22 @@ def check_model(
 
 
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    weights, adapter, draft = checkpoint.weights, checkpoint.adapter, checkpoint.draft
+    files, draft = checkpoint.files, checkpoint.draft
+    parts = [part for part in (checkpoint.weights, checkpoint.tower) if part is not None]
     quantized = getattr(checkpoint.config, "quantization_config", None)
     return {
         "name": checkpoint.name,
         "revision": checkpoint.revision,
         "folder": str(checkpoint.folder),
         "family": checkpoint.config.model_type,
-        "parameters": None if quantized else sum(math.prod(weights.shape(name)) for name in weights),
-        "weight_bytes": weights.nbytes,
+        "parameters": None if quantized else sum(math.prod(part.shape(name)) for part in parts for name in part),
+        "weight_bytes": sum(part.nbytes for part in parts),
+        "images": checkpoint.tower is not None,
+        "processor": None if checkpoint.tower is None else str(processor_home(files.places)),
         "context_length": checkpoint.context_length,
         "vocab_size": checkpoint.vocab_size,
         "labels": checkpoint.classifier and list(checkpoint.classifier.labels),
-        "adapter": adapter and {"kind": adapter.config.peft_type, "base": adapter.base},
+        "adapter": files.adapter_config and {"kind": files.adapter_config.peft_type, "base": str(files.base)},
         "adapters": [
             {
                 "name": name,
@@ -137,19 +142,30 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _add_prompt(report: Report, checkpoint: Checkpoint, question: str) -> None:
+def _sample(question: str, images: tuple[Image, ...], template: str | None) -> Text:
+    """A name in brackets stands for an image, and for each field where our own question has no place."""
+    samples = {name: f"({name})" for name in field_names(template)}
+    chat = Chat((with_images(Message(role="user", content=question), images),))
+    pictured = {name: samples.pop(name) for name in with_image_field(chat, template).fields}
+    if question in (QUESTION, IMAGE_QUESTION) and template and not text_field(template, pictured):
+        question = json.dumps(samples) if samples else ""
+    return Text(question, pictured)
+
+
+def _add_prompt(report: Report, checkpoint: Checkpoint, question: Text) -> None:
     prompter = (ClassifierPrompter if checkpoint.classifier else Prompter)(checkpoint.tokenizer, checkpoint.settings)
     report.notes += prompter.notes
-    encoded = prompter.encode(Text(question), checkpoint.context_length - 1, False, "prompt")
+    encoded = prompter.encode(question, checkpoint.context_length - 1, False, "prompt")
     report.warnings += prompter.warnings
     if checkpoint.classifier:  # which has no other doors, and ends no replies
         report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_doors": []}
         return
+    chat = Chat((Message(role="user", content=question.text),), fields=question.fields)
     others: list[tuple[str, str, Chat | RawText]] = [
-        ("As a chat", "messages, /v1/chat/completions, handrail chat", Chat((Message(role="user", content=question),)))
+        ("As a chat", "messages, /v1/chat/completions, handrail chat", chat)
     ]
     if checkpoint.settings.prompt_template:
-        others.append(("Raw", "/generate and /v1/completions add no template", RawText(question)))
+        others.append(("Raw", "/generate and /v1/completions add no template", RawText(question.text)))
     doors = []
     for title, routes, prompt in others:
         with suppress(InputError):  # a note says that the model takes no chats

@@ -45,8 +45,9 @@ def check(
     Example:
       handrail check ./my-model --hardware t4
     """
-    if verify and not generate:
-        raise typer.BadParameter("--verify runs the model, and --no-generate loads nothing. Drop one of them.")
+    for flag, given in {"--verify": verify, "--image": image, "--adapter-id": adapter_id}.items():
+        if given and not generate:
+            raise typer.BadParameter(f"{flag} runs the model, and --no-generate loads nothing. Drop one of them.")
     if verify and adapter_id:
         raise typer.BadParameter("--verify compares the model itself. To verify an adapter, give its folder as MODEL.")
     from handrail.report import IMAGE_QUESTION, QUESTION, check_model
@@ -151,6 +152,8 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Model", f"{model['family']}, {count}, {size(model['weight_bytes'])}, context {model['context_length']:,}"
         if adapter := model["adapter"]:
             yield "Adapter", f"{adapter['kind']} on {adapter['base']}"
+        if model["images"]:
+            yield "Images", f"taken, with the processor from {model['processor']}"
         for each in model["adapters"]:
             yield "Adapters", f"{each['name']}: {each['kind']}, {size(each['weight_bytes'])}, from {each['folder']}"
     yield from (("Notes", note) for note in report.notes)
