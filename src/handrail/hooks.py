@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from handrail.core.cancellation import Cancelled, check_cancelled
-from handrail.core.errors import EngineError, HandrailError, InputError
+from handrail.core.errors import HandrailError, HookError, InputError
 from handrail.core.output import RequestOutput
 from handrail.core.request import Request
 from handrail.core.validation import brief
@@ -192,7 +192,7 @@ def _as_hook(name: str, field: str) -> Iterator[None]:
         raise InputError(field, str(error)) from error
     except (Exception, SystemExit) as error:  # nobody foresaw it, so its text is the operator's to read
         logger.exception("The handler's %s failed.", name)
-        raise EngineError(f"The handler's {name} failed with {type(error).__name__}. The log has the rest.") from error
+        raise HookError(f"The handler's {name} failed with {type(error).__name__}. The log has the rest.") from error
 
 
 def _call_custom(custom: CustomCall, payload: Mapping[str, Any]) -> Any:

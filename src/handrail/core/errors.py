@@ -44,6 +44,10 @@ class EngineError(HandrailError):
     """A valid request could not be finished."""
 
 
+class HookError(EngineError):
+    """A handler's own code failed, and not by a ValueError."""
+
+
 class OverloadedError(EngineError):
     """The queue is full. The same request may succeed later."""
 
