@@ -9,23 +9,32 @@ the same code on a toy model, on a CPU if need be: its figures mean nothing.
 import argparse
 import logging
 import random
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import peft
 import torch
 import transformers
 
-from handrail.core.request import Request
+from handrail.core.identity import Identity
+from handrail.core.request import LoadedAdapter, Request
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
+from handrail.loading.adapter import Adapter, read_adapter
+from handrail.loading.adapter_config import read_adapter_config
+from handrail.loading.architecture import layout_of_model
 from handrail.loading.faults import describe, free_memory
+from handrail.loading.find import open_repo
 from handrail.loading.int8.linear import Int8Linear, use_kernel
+from handrail.loading.repo import Folder
 from handrail.runners.packed.runner import build_packed_runner
 from handrail.runners.reference import Reference
 
@@ -39,6 +48,7 @@ LLAMA_8B = {
 }
 TOY = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 256}
 CONTEXT, BATCHES, ROUNDS = 1024, (1, 32), 2
+NAMED_ADAPTERS = 8
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]
 
@@ -59,7 +69,8 @@ class Reply:
 
 
 @contextmanager
-def handrail(model: Any, compile: bool) -> Iterator[Generate]:
+def handrail(model: Any, compile: bool, adapters: Sequence[Adapter] = ()) -> Iterator[Generate]:
+    """The prompts of a batch take the adapters in turn."""
     # Random weights repeat themselves, which would flatter drafts.
     settings = Settings(
         speculation=False,
@@ -67,16 +78,19 @@ def handrail(model: Any, compile: bool) -> Iterator[Generate]:
         compile=compile,
         max_batch_size=max(BATCHES),
         cache_tokens=max(BATCHES) * 256,
+        max_adapter_bytes=sum(adapter.weights.nbytes for adapter in adapters) or None,
         threads=torch.get_num_threads(),
     )
     reference = Reference.of(model, settings, model.config.vocab_size, CONTEXT)
-    engine = Engine(build_packed_runner(model, settings, CONTEXT, reference), settings)
+    runner = build_packed_runner(model, settings, CONTEXT, reference)
+    named = [LoadedAdapter(Identity(str(n), "", str(n)), runner.load_adapter(it)) for n, it in enumerate(adapters)]
+    engine = Engine(runner, settings)
 
     def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
         replies = [Reply() for _ in prompts]
-        engine.submit(
-            [(Request.from_token_ids(ids, count), reply) for ids, reply in zip(prompts, replies, strict=True)]
-        )
+        turns = zip(prompts, cycle(named or [None]))
+        requests = [replace(Request.from_token_ids(ids, count), adapter=adapter) for ids, adapter in turns]
+        engine.submit(list(zip(requests, replies, strict=True)))
         for reply in replies:
             reply.ended.wait()
             if error := reply.outcome.error:
@@ -172,6 +186,19 @@ def with_lora(model: Any) -> Any:
     return model
 
 
+@contextmanager
+def named_adapters(model: Any, compile: bool) -> Iterator[Generate]:
+    """Copies of one adapter, each in memory of its own."""
+    with tempfile.TemporaryDirectory() as place:
+        adapted = with_lora(model)
+        adapted.save_pretrained(place, save_embedding_layers=False)
+        folder, model = Folder(open_repo(place)), adapted.unload()
+        vars(model).pop("peft_config", None)
+        adapter, _ = read_adapter(folder, read_adapter_config(folder), "", layout_of_model(model), [])
+        with handrail(model, compile, [adapter] * NAMED_ADAPTERS) as generate:
+            yield generate
+
+
 def in_int8(model: Any) -> Any:
     quantize(model, Int8Linear.rounded)
     if model.device.type == "cuda":
@@ -247,6 +274,9 @@ def main(arguments: list[str] | None = None) -> dict[str, Row]:
     for name, form in forms.items():
         rows[name] = measure(form(fresh()), partial(handrail, compile=options.compile), length)
         free_memory()
+    name = f"16 bits, {NAMED_ADAPTERS} named adapters of rank 16"
+    rows[name] = measure(fresh(), partial(named_adapters, compile=options.compile), length)
+    free_memory()
     peer, system = "transformers' continuous batching", continuous_batching
     if not hasattr(transformers.GenerationMixin, "continuous_batching_context_manager"):
         peer, system = "transformers' `generate`", eager_generate

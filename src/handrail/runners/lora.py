@@ -9,12 +9,12 @@ from torch.nn import Module
 
 from handrail.core.errors import LoadError
 from handrail.loading.adapter import Adapter, Lora
-from handrail.loading.faults import describe
 from handrail.loading.layout import TOWER
 from handrail.loading.repo import some
 from handrail.runners import transformers_model as hf
 
 _VALUES_AT_ONCE = 1 << 23
+_PLAIN_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # an FP8 weight, say, has its scales elsewhere
 
 
 class Factors(NamedTuple):
@@ -127,17 +127,17 @@ def _weight(layer: Layer) -> torch.Tensor:
     """[out, in]. peft knows how to read a quantised one."""
     from peft.utils.integrations import dequantize_module_weight
 
-    kind = type(layer.base).__name__
-    try:
+    kind, stored = type(layer.base).__name__, getattr(layer.base, "weight", None)
+    # On a CPU with AVX-512's bfloat16, bitsandbytes rearranges a weight at its first use, and then misreads it.
+    if stored is not None and not getattr(getattr(stored, "quant_state", None), "packing_format_for_cpu", False):
         weight: torch.Tensor = dequantize_module_weight(layer.base)
-        return weight.T if kind == "Conv1D" else weight.view(layer.out_features, layer.in_features)
-    except (AttributeError, TypeError, RuntimeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise LoadError(
-            f"DoRA needs the base's weights, and those of a {kind} cannot be read ({describe(error)}). Serve a base "
-            "that is not stored quantised, and set quantize."
-        ) from error
+        weight = weight.T if kind == "Conv1D" else weight
+        if weight.shape == (layer.out_features, layer.in_features) and weight.dtype in _PLAIN_TYPES:
+            return weight
+    raise LoadError(
+        f"DoRA needs the base's weights, and those of a {kind} cannot be read here. Serve a base that is not stored "
+        "quantised."
+    )
 
 
 def _row_norms(weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from dataclasses import replace
+from unittest import mock
 
 import peft
 import pytest
@@ -15,7 +16,7 @@ from handrail.core.runner import Work
 from handrail.loading.dora import freeze_dora
 from handrail.loading.int8.linear import Int8Linear
 from tests.support.lora import SHAPES, assert_each_matches, load, trained, using
-from tests.support.runners import as_on_a_gpu, asking, captured_runner, runner_for, serve, small, text
+from tests.support.runners import Operations, as_on_a_gpu, asking, captured_runner, runner_for, serve, small, text
 
 ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 
@@ -68,23 +69,57 @@ def test_other_kinds_of_linear_layer(kind, base, tmp_path):
         small("llama", hidden_size=64, intermediate_size=128, num_hidden_layers=1).save_pretrained(tmp_path)
         options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+        for layer in model.modules():
+            layer.support_avx512bf16_for_cpu = False
     else:
         model = small("gpt2", num_hidden_layers=1)
     oracle, adapter = trained(model, tmp_path / "dora", use_dora=True, target_modules="all-linear")
     runner = runner_for(model)
-    adapter = load(runner, adapter)
-    assert_each_matches({adapter: oracle}, serve(runner, [using(adapter, asking(text(9), 3))])[0])
+    loaded = load(runner, adapter)
+    if kind == "nf4":
+        with (
+            mock.patch.object(
+                model.model.layers[0].mlp.up_proj.weight.quant_state, "packing_format_for_cpu", True, create=True
+            ),
+            pytest.raises(LoadError, match="Linear4bit cannot be read"),
+        ):
+            runner.load_adapter(adapter)
+    assert_each_matches({loaded: oracle}, serve(runner, [using(loaded, asking(text(9), 3))])[0])
 
 
 @pytest.mark.once
 def test_graphs_serve_adapters_that_come_after_their_capture(base, adapters, monkeypatch, caplog):
-    """A replay cannot run Python, so a step may hand the kernel nothing but what it was captured with."""
-    monkeypatch.setattr("handrail.runners.packed.graphs.SIZES", (6,))
+    """A replay runs no Python, so each must launch just what its capture did, with the same addresses and numbers."""
+    from handrail.runners.packed.lora_kernel import add_tiles
+
+    monkeypatch.setattr("handrail.runners.packed.graphs.SIZES", (4,))
     monkeypatch.setattr("handrail.runners.packed.graphs.GRAPH_RANK", 32)
-    model, captures = with_own(base), []
+    model, captures, calls = with_own(base), [], []
     oracles = {None: copy.deepcopy(model)}
-    with as_on_a_gpu() as launches:
-        runner = captured_runner(model, lambda step: captures.append(step) or step, max_adapter_bytes=1 << 20)
+
+    def kernel(inputs, outputs, columns, tiles, rank):
+        calls.append((columns.names, tiles.data_ptr(), len(tiles), rank))
+        add_tiles(inputs, outputs, columns, tiles, rank)
+
+    def capture(step):
+        def traced():
+            calls.clear()
+            with Operations() as run:
+                logits = step()
+            assert not run.waits
+            return logits, [*calls, *(operation for operation, *_ in run.calls)]
+
+        def replay():
+            logits, again = traced()
+            assert again == captured
+            return logits
+
+        captures.append(captured := traced()[1])
+        return replay
+
+    monkeypatch.setattr("handrail.runners.packed.lora_kernel.add_tiles", kernel)
+    with as_on_a_gpu() as launches, mock.patch("handrail.runners.reference.LENGTHS", (4, 2)):
+        runner = captured_runner(model, capture, max_adapter_bytes=1 << 20)
         oracles |= {load(runner, adapter): oracle for oracle, adapter in adapters.values()}
         monkeypatch.setattr(runner.eager, "logits", None)
         launches.clear()

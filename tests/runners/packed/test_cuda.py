@@ -1,6 +1,8 @@
 """On a GPU, with random weights. These fail if the runner steps down where it should not have to."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
 import peft
@@ -14,6 +16,7 @@ from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
 from handrail.runners.packed.self_check import check_kernel
 from handrail.runners.reference import plain_logits
+from tests.support.lora import SHAPES, assert_each_matches, load, trained, using
 from tests.support.runners import FAMILIES, asking, assert_matches, family, longrope, runner_for, serve, small, text
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
@@ -79,9 +82,44 @@ def test_llama_8bs_layers_in_float16(adapter, caplog):
     if adapter:
         config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, use_dora=adapter == "DoRA")
         freeze_dora(model := peft.get_peft_model(model, config).eval())
-    runner = runner_for(model, cache_tokens=None)
-    assert runner.graphs and "Stepping down" not in caplog.text and "stay apart" not in caplog.text
+    runner = runner_for(model, cache_tokens=None, max_adapter_bytes=1 << 28)
+    assert (
+        runner.graphs
+        and runner.adapter_graphs
+        and "Stepping down" not in caplog.text
+        and "stay apart" not in caplog.text
+    )
     assert_near(model, serve(runner, *traffic())[0], 0.03)
+
+
+def test_graphs_serve_adapters_that_are_loaded_while_they_run(tmp_path, caplog):
+    base = family("qwen2")
+    saved = [trained(base, tmp_path / name, **shape) for name, shape in SHAPES.items()]
+    runner = runner_for(on_gpu(base), max_adapter_bytes=1 << 20)
+    assert runner.adapter_graphs and "Stepping down" not in caplog.text and "unusable" not in caplog.text
+    oracles = {None: base} | {load(runner, adapter): oracle for oracle, adapter in saved}
+    rounds = [[using(adapter, request) for request in requests for adapter in oracles] for requests in traffic()]
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.map(runner.load_adapter, [adapter for _, adapter in saved] * 20)
+        rounds.append(asking(text(3)) for _ in loading)  # so that the runner is not closed before they are done
+        assert_each_matches(oracles, serve(runner, *rounds)[0])
+
+
+def test_graphs_are_captured_while_another_thread_uses_the_gpu():
+    done = threading.Event()
+
+    def copy_back_and_forth():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            while not done.wait(0.001):
+                torch.ones(1 << 16).to(DEVICE).cpu()
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(copy_back_and_forth)
+        try:
+            assert runner_for(on_gpu(family("llama"))).graphs
+        finally:
+            done.set()
+        other.result()
 
 
 def test_longrope_is_captured():

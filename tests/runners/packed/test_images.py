@@ -68,7 +68,7 @@ def cuts_in(request):
 
 
 def assert_near(found, expected):
-    np.testing.assert_allclose(torch.cat(found), expected, atol=3e-4)
+    np.testing.assert_allclose(torch.cat(found).cpu(), expected, atol=3e-4)
 
 
 def assert_beside_text(runner, model, request, ids, expected):
@@ -92,6 +92,16 @@ def test_chunks_match_transformers_on_both_runners(name):
     runner = runner_for(model, CONTEXT, runner="sequential")
     cuts = cuts_in(request) if runner.capabilities.chunked_prefill else []
     assert_near([runner.logits(work) for work in works_of(request, ids, cuts)], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4"])
+def test_on_a_gpu(name):
+    model, request, ids, expected = example(name)
+    runner = runner_for(copy.deepcopy(model).cuda(), CONTEXT, runner="packed")
+    assert runner.graphs
+    assert_beside_text(runner, model, request, ids, expected)
 
 
 @pytest.mark.parametrize("as_rows", [True, False])
