@@ -188,6 +188,7 @@ def test_json_is_scored_by_field_after_the_hooks_and_failures_count(parrot):
     results = figures(*arguments, "--fail-under", "20%")
     assert [results[key] for key in ("rows", "correct", "failed", "accuracy", "parses")] == [5, 1, 2, 0.2, 0.5]
     assert {name: field["accuracy"] for name, field in results["fields"].items()} == {"a": 0.5, "b.c": 0.25}
+    assert results["examples"][1]["replies"][0]["wrong_fields"] == ["b.c"]
     assert "is refused" in results["examples"][3]["replies"][0]["error"]
     assert "1 of the wrong replies would be right with --match loose." in results["notes"]
     with pytest.raises(HandrailError, match="1 of 5 rows are right"):
@@ -241,6 +242,8 @@ def test_a_classification_head_takes_labels_by_number(run, tmp_path, problem):
     if "single" in problem:
         assert results["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-4)
         assert results["confusion"]["counts"][labels[0]][logits[0].argmax()] == 1
+        write_jsonl(tmp_path / "a.jsonl", [{"text": CHATS[0], "expected": "x"}])
+        assert figures(*arguments)["first_prompt"].endswith("red</s>")
         write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "expected": "spam"}])
         with pytest.raises(HandrailError, match="such as 'spam', is one of the model's labels"):
             printed(*arguments)

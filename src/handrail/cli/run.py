@@ -153,7 +153,8 @@ def batch(
     typer.echo(f"{output}: {tally.rows:,} rows, {errors}.")
     if summary.resumed_after:
         note(f"Resumed after row {summary.resumed_after:,}.")
-    note(f"Generated {summary.generated_tokens:,} tokens in {time.monotonic() - began:,.1f} s, loading included.")
+    work = f"Generated {summary.generated_tokens:,} tokens" if summary.generated_tokens else "Finished"
+    note(f"{work} in {time.monotonic() - began:,.1f} s, loading included.")
 
 
 def read_schema(file: Path | None) -> dict[str, Any] | None:

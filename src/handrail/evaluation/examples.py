@@ -28,6 +28,7 @@ class Example:
     prompt: str  # for a reader
     expected: str | None
     fault: str | None = None
+    is_last_turn: bool = False  # the expected reply is its chat's
 
 
 def read_examples(source: Source, column: str | None, limit: int | None) -> list[Example]:
@@ -44,13 +45,16 @@ def read_examples(source: Source, column: str | None, limit: int | None) -> list
     if faulty:
         first = f"The first is row {faulty[0].number:,}: {faulty[0].fault}"
         logger.warning("%s: %d of the rows cannot be scored, and count as wrong. %s", source.path, len(faulty), first)
+    if "tools" in source.own_names:
+        logger.warning("%s: the column tools is data, and is not shown to the model.", source.path)
     return examples
 
 
-def questions(source: Source, examples: list[Example]) -> Iterator[Row]:
-    """The rows to answer, which never show the model a chat's answer."""
+def questions(source: Source, examples: list[Example], classifies: bool) -> Iterator[Row]:
+    """The rows to answer. Only a classifier, which may be judging it, is shown a chat's answer."""
     for example, row in zip(examples, source.rows(), strict=False):
-        yield replace(row, payload=_split(row.payload)[0], fault=row.fault or example.fault)
+        payload = row.payload if classifies and not example.is_last_turn else _split(row.payload)[0]
+        yield replace(row, payload=payload, fault=row.fault or example.fault)
 
 
 def with_head_labels(examples: list[Example], classifier: Classifier) -> list[Example]:
@@ -99,7 +103,7 @@ def _example(row: Row, column: str | None, is_csv: bool) -> Example:
         if not row.fault and is_batch(payload.get("inputs")):
             raise InputError("inputs", "is a list of prompts. Give each its own row.")
         expected = _cell_text(row.own, column, is_csv) if column else _turn_text(turn, "messages")
-        return Example(row.number, prompt, check_unicode(expected), row.fault)
+        return Example(row.number, prompt, check_unicode(expected), row.fault, column is None)
     except ValueError as error:
         fault = str(error) if isinstance(error, InputError) else f"the expected text {error}."
         return Example(row.number, prompt, None, row.fault or fault)

@@ -7,7 +7,7 @@ import html
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.resources import files
 from typing import Literal
 
@@ -19,11 +19,12 @@ from rich.text import Text
 from handrail.batch.rows import Json
 from handrail.evaluation.matching import Rule
 from handrail.evaluation.statistics import LEVEL
+from handrail.loading.repo import some
 
 Tone = Literal["", "good", "bad", "dim"]
 
 TERMINAL_ROWS, PAGE_ROWS = 10, 1000
-_TERMINAL_TEXT, _PAGE_TEXT = 160, 4000
+_TERMINAL_TEXT, _PAGE_TEXT = 240, 4000
 _HEADED_LABELS = 6  # more of them would make a confusion table too wide, so they are numbered
 _STYLES = {"": "", "good": "green", "bad": "red", "dim": "dim"}
 # Control codes, marks that reorder or hide text, and halves of surrogate pairs.
@@ -44,7 +45,7 @@ class _Section:
     rows: Sequence[Sequence[_Cell | str]] = ()
     sentences: Sequence[_Cell | str] = ()
     figures: bool = False  # the columns after the first hold numbers
-    of_terminal: bool = field(default=True, kw_only=True)
+    of_terminal: bool = True  # else it is only on the page, and folded there
 
 
 def print_report(results: Json, console: Console) -> None:
@@ -52,7 +53,7 @@ def print_report(results: Json, console: Console) -> None:
         cell = _as_cell(given)
         return Text(_visible(cell.text, most).replace("\n", "\\n"), _STYLES[cell.tone])
 
-    for section in _sections(results, TERMINAL_ROWS):
+    for section in _sections(results, TERMINAL_ROWS, figures_last=True):
         if not section.of_terminal:
             continue
         console.print(Text.assemble("\n", text(section.title), style="bold"))
@@ -114,7 +115,7 @@ def _as_cell(given: _Cell | str) -> _Cell:
     return _Cell(given) if isinstance(given, str) else given
 
 
-def _sections(results: Json, most: int) -> Iterator[_Section]:
+def _sections(results: Json, most: int, figures_last: bool = False) -> Iterator[_Section]:
     """The figures come last on a terminal, where that is what stays in sight."""
     models = results["models"]
     figures = [_summary(results), *_verdicts(results), _Section("Notes", sentences=results["notes"])]
@@ -123,7 +124,7 @@ def _sections(results: Json, most: int) -> Iterator[_Section]:
     rows = [_failures(results, most), *changes, _wrong(results, most)]
     if (prompt := results["first_prompt"]) is not None:
         rows.append(_Section("The first prompt, as the model saw it", sentences=[prompt], of_terminal=False))
-    ordered = [*reversed(rows), *breakdowns, *figures] if most == TERMINAL_ROWS else [*figures, *breakdowns, *rows]
+    ordered = [*reversed(rows), *breakdowns, *figures] if figures_last else [*figures, *breakdowns, *rows]
     return (section for section in ordered if section and (section.rows or section.sentences))
 
 
@@ -133,7 +134,7 @@ def _summary(results: Json) -> _Section:
         "parses": ("Parses", ".1%"),
         "loss": ("Loss", ".4f"),
         "rows_per_second": ("Rows/s", ",.1f"),
-        "tokens_per_second": ("Tokens/s", ",.0f"),
+        "tokens_per_second": ("Tokens/s", ",.1f"),
     }
     shown = {key: column for key, column in optional.items() if any(model[key] is not None for model in models)}
     rows = [
@@ -243,14 +244,17 @@ def _wrong(results: Json, most: int) -> _Section:
 
 
 def _example(example: Json, places: Sequence[int]) -> list[_Cell | str]:
-    replies = (example["replies"][place] for place in places)
-    cells = [
-        _Cell(f"✓ {each['text']}", "good")
-        if each["correct"]
-        else _Cell(f"✗ {each['text'] or ('(failed)' if each['error'] else '(empty)')}", "bad")
-        for each in replies
-    ]
-    return [str(example["row"]), example["prompt"], example["expected"] or "", *cells]
+    replies = (_reply(example["replies"][place]) for place in places)
+    return [str(example["row"]), example["prompt"], example["expected"] or "", *replies]
+
+
+def _reply(reply: Json) -> _Cell:
+    if reply["correct"]:
+        return _Cell(f"✓ {reply['text']}", "good")
+    if not reply["text"]:
+        return _Cell("✗ (failed)" if reply["error"] else "✗ (empty)", "bad")
+    fields = f"({some(reply['wrong_fields'])}) " if reply["wrong_fields"] else ""
+    return _Cell(f"✗ {fields}{reply['text']}", "bad")
 
 
 def _more(count: int, most: int) -> list[_Cell]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from handrail.batch.rows import Json, plain
 from handrail.evaluation.examples import Example
@@ -22,15 +23,13 @@ class _Marked:
     expected: str | None
     answer: Answer
     right: bool
+    fields: dict[str, bool]  # for an expected object: whether each is right
 
 
 def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) -> Json:
     """The first model's figures are also at the top level."""
     expected = [None if each.expected is None else without_thought(each.expected).strip() for each in examples]
-    marked = [
-        [_Marked(each.number, text, answer, _is_right(answer, text, rule)) for each, text, answer in own]
-        for own in (zip(examples, expected, trial.answers, strict=True) for trial in trials)
-    ]
+    marked = [list(map(partial(_mark, rule), examples, expected, trial.answers)) for trial in trials]
     labels = _labels([text for text in expected if text is not None], trials[0], rule)
     models = [_figures(trial, rows, rule, labels) for trial, rows in zip(trials, marked, strict=True)]
     ranked = sorted(
@@ -51,6 +50,12 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) 
     return dict(plain(results, finite=True))
 
 
+def _mark(rule: Rule, example: Example, expected: str | None, answer: Answer) -> _Marked:
+    wanted = parse_structure(expected or "")
+    fields = dict(rule.fields(rule.structure(answer.text), wanted)) if isinstance(wanted, dict) else {}
+    return _Marked(example.number, expected, answer, _is_right(answer, expected, rule), fields)
+
+
 def _is_right(answer: Answer, expected: str | None, rule: Rule) -> bool:
     return expected is not None and not answer.error and rule.matches(answer.text, expected)
 
@@ -59,7 +64,8 @@ def _reply(row: _Marked) -> Json:
     answer = row.answer
     text = None if answer.error else answer.text.strip()
     loss = answer.loss / answer.loss_tokens if answer.loss_tokens else None
-    return {"text": text, "correct": row.right, "error": answer.error, "loss": loss}
+    wrong = [name for name, right in row.fields.items() if not right]
+    return {"text": text, "correct": row.right, "wrong_fields": wrong, "error": answer.error, "loss": loss}
 
 
 def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -> Json:
@@ -78,7 +84,7 @@ def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -
         "loss": sum(each.loss for each in answers) / scored if scored else None,
         "loss_tokens": scored,
         "parses": parsed / len(structured) if structured else None,
-        "fields": _fields(rows, rule),
+        "fields": _fields(rows),
         "confusion": _confusion(rows, rule, labels) if labels else None,
         "seconds": trial.seconds,
         "rows_per_second": len(rows) / trial.seconds,
@@ -90,15 +96,10 @@ def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -
     }
 
 
-def _fields(rows: list[_Marked], rule: Rule) -> Json | None:
+def _fields(rows: list[_Marked]) -> Json | None:
     """The commonest, in the order in which they first appear."""
-    total: Counter[str] = Counter()
-    right: Counter[str] = Counter()
-    for row in rows:
-        if isinstance(wanted := parse_structure(row.expected or ""), dict):
-            for name, is_right in rule.fields(rule.structure(row.answer.text), wanted):
-                total[name] += 1
-                right[name] += is_right
+    total = Counter(name for row in rows for name in row.fields)
+    right = Counter(name for row in rows for name, is_right in row.fields.items() if is_right)
     kept = dict(total.most_common(MAX_FIELDS))
     return {
         name: {"accuracy": right[name] / count, "correct": right[name], "rows": count}

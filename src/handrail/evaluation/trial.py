@@ -64,8 +64,9 @@ def run_trials(candidates: Sequence[Candidate], examples: list[Example], with_lo
 
 def _run(worker: Worker, candidate: Candidate, examples: list[Example], with_loss: bool, watch: Watch) -> Trial:
     scoring = _Scoring({example.number: example.expected or "" for example in examples}, candidate, with_loss)
+    rows = questions(candidate.order.source, examples, candidate.classifier is not None)
     began = time.perf_counter()
-    with closing(worker.answer(map(candidate.ask, questions(candidate.order.source, examples)), scoring)) as answered:
+    with closing(worker.answer(map(candidate.ask, rows), scoring)) as answered:
         answers = list(watch(candidate.name, (Answer(**reply) for _, reply in answered), len(examples)))
     return Trial(candidate, worker.maker, answers, time.perf_counter() - began, scoring.first_prompt)
 
