@@ -9,9 +9,10 @@ from handrail.evaluation.matching import Rule
 pytestmark = pytest.mark.once
 
 ALL, LENIENT = "exact loose contains number", "loose contains number"
+TEXT = st.lists(st.sampled_from('aAß1-.,"`{}[]\\ \r\né\u0301北'), max_size=6).map("".join)
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
     max_leaves=6,
 )
 
@@ -48,7 +49,7 @@ def test_which_rules_take_a_reply(reply, expected, rules):
     assert [rule for rule in Rule if rule.matches(reply, expected)] == rules.split()
 
 
-@given(VALUES, st.text(max_size=8))
+@given(VALUES, TEXT)
 def test_a_value_matches_itself_however_it_is_written_and_exact_is_the_strictest(value, other):
     written, again = json.dumps([value]), json.dumps([value], indent=1, sort_keys=True, ensure_ascii=False)
     for rule in Rule:

@@ -61,7 +61,7 @@ class Recipe:
 
     prompt: str | None = None  # one for every row's pictures
     picture_columns: tuple[str, ...] = ()  # the first that a row fills has its pictures
-    takes_adapters: bool = False  # else a table's `adapter_id` is data, as release 0.1.0 took it
+    takes_adapters: bool = False  # else `adapter_id` is data, as release 0.1.0 took it
 
     def __post_init__(self) -> None:
         if self.prompt is not None and (self.column is not None or self.template is not None):
@@ -118,7 +118,7 @@ class Recipe:
         own = dict(fields)
         is_payload = not tabular and self._by_usual_names
         beside = {name: own.pop(name) for name in fields if is_payload and name in _BESIDE_PROMPT - {*self.fields}}
-        if (is_payload or self.takes_adapters) and (adapter := _adapter(own, self.takes_adapters)):
+        if self.takes_adapters and (adapter := _adapter(own)):
             beside[ADAPTER] = adapter
         try:
             column, pictures = self._take_pictures(own)
@@ -169,9 +169,9 @@ class Recipe:
         return (fields if INPUT in self.fields or len(self.fields) > 1 else {}) | payload
 
 
-def _adapter(own: Json, any_spelling: bool) -> object:
+def _adapter(own: Json) -> object:
     """It stays among the row's own fields, so that the output says what answered. A table may hold 7 for "7"."""
-    name = own.get(find_key(own, ADAPTER) or ADAPTER if any_spelling else ADAPTER)
+    name = own.get(find_key(own, ADAPTER) or ADAPTER)
     return str(name).strip() if type(name) in (str, int) else name
 
 

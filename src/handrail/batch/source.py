@@ -115,7 +115,7 @@ class Source:
                 path,
                 spans,
             )
-        if ADAPTER in map(folded, own) and not (recipe.takes_adapters or adapter_ids):
+        if ADAPTER in map(folded, own) and not recipe.takes_adapters:
             logger.warning("%s: copied as data, since the setting `adapters` names none.", ADAPTER)
         if copied := sorted(own.keys() & PARAMETER_NAMES - {*recipe.fields, ADAPTER}):
             logger.warning("%s: copied as data. To apply a parameter, put it in `parameters`.", ", ".join(copied))
