@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from handrail.core.errors import InputError, LoadError, UnknownModelError, suggest
 from handrail.core.identity import Identity
@@ -132,7 +132,7 @@ class Adapters:
             )
         identity = replace(self._base, name=name, digest=self._digest(found.adapter.digest(), vision))
         try:
-            weights = cast(Any, self._runner).load_adapter(replace(found.adapter))  # a copy, which keeps nothing
+            weights = self._runner.load_adapter(replace(found.adapter))  # a copy, so that nothing it caches is kept
         except Exception as error:
             if faults.is_out_of_memory(error):
                 raise LoadError(

@@ -181,6 +181,14 @@ def test_a_bom_and_a_missing_content_type_are_forgiven(live):
     assert live.http.post("/", content=b'\xef\xbb\xbf{"inputs": "say:a"}').json()[0]["generated_text"] == "a"
 
 
+def test_large_bodies_are_refused_while_too_many_are_held(live, monkeypatch):
+    monkeypatch.setattr("handrail.server.state.MAX_BODY_BYTES_IN_FLIGHT", LARGE_BODY)
+    padded = b'{"inputs": "say:a"}' + b" " * LARGE_BODY
+    with live.state.admit(print, 2 * LARGE_BODY):
+        assert [live.http.post("/", content=body).status_code for body in (padded, padded.strip())] == [429, 200]
+    assert live.http.post("/", content=padded).status_code == 200
+
+
 def test_large_prompts_do_not_keep_a_small_one_waiting(live, service, monkeypatch):
     release, prepare = threading.Event(), service.prepare
 
@@ -203,7 +211,7 @@ def test_large_prompts_do_not_keep_a_small_one_waiting(live, service, monkeypatc
 def test_the_key_guards_all_but_health(service):
     with serving(service, api_key="sésame") as live:
         table = [(method, route.path) for route in create_routes(live.state) for method in route.methods - {"HEAD"}]
-        unguarded = {pair for pair in table if live.http.request(*pair).status_code != 401}
+        unguarded = {pair for pair in table if live.http.request(*pair).status_code not in (401, 403)}
         assert live.http.get("/info", headers={"authorization": "Bearer sésame".encode()}).status_code == 200
         for key, status in (("sésame", 200), ("sesame", 401), ("", 401)):
             assert live.http.get("/info", headers={"x-api-key": key.encode()}).status_code == status

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from handrail.core.output import Label, Token
 from handrail.core.request import Request
@@ -104,6 +104,9 @@ class Runner(Protocol):
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         """One output for each work. If it raises, it has advanced no constraint: each work is then retried alone."""
+
+    def load_adapter(self, adapter: Any) -> object:
+        """Its own copy of a plain `loading.adapter.Adapter`, for `LoadedAdapter.weights`. Steps go on meanwhile."""
 
     def release(self, sequence: int) -> None:
         """The sequence ended or was preempted. If it comes back, it starts afresh."""

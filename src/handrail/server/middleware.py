@@ -27,6 +27,7 @@ from handrail.core.errors import (
     ClosedError,
     EngineError,
     HandrailError,
+    HookError,
     InputError,
     LoadError,
     OverloadedError,
@@ -73,6 +74,7 @@ _ERRORS: Mapping[type[Exception], ErrorInfo] = {
     ClientDisconnect: ErrorInfo(499, "cancelled"),
     ClosedError: ErrorInfo(503, "healthcheck", "unavailable", {"retry-after": "5"}),
     DeadlineError: ErrorInfo(504, "incomplete_generation", "timeout", {"x-should-retry": "false"}),
+    HookError: ErrorInfo(500, "internal"),
     EngineError: ErrorInfo(424, "generation"),
 }
 # By error type. Any other is a refusal, and a warning.
@@ -294,7 +296,7 @@ class AdmissionMiddleware:
         try:
             async with context.deadline():
                 body = await read_body(request, context.state.settings)
-                with context.state.admit(context.abort), context.cleanup:
+                with context.state.admit(context.abort, len(body)), context.cleanup:
                     context.cleanup.callback(asyncio.create_task(_watch_disconnect(receive, context)).cancel)
                     await _parse_body(body, context)
                     await self.app(scope, receive, send)

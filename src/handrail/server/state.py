@@ -26,6 +26,7 @@ Abort = Callable[[Exception], None]
 
 LARGE_BODY = 65_536
 MAX_LARGE_WAITING = 32
+MAX_BODY_BYTES_IN_FLIGHT = 1 << 30  # which a queue full of photos would pass many times over
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class ServerState:
         self._waker: _Waker | None = None
         self._draining = False
         self._aborts: set[Abort] = set()  # one for each request in flight
-        self._large_waiting = 0
+        self._large_waiting = self._body_bytes = 0
         # Large bodies have threads of their own, so that no number of them keeps a small one waiting.
         # So have images, which wait for the vision tower.
         many = settings.max_batch_size
@@ -79,15 +80,19 @@ class ServerState:
         self.service.check_health()
 
     @contextmanager
-    def admit(self, abort: Abort) -> Iterator[None]:
+    def admit(self, abort: Abort, body_bytes: int) -> Iterator[None]:
         self.check_health()
         if self.in_flight >= self.settings.max_queue + self.settings.max_batch_size:
             raise OverloadedError(f"The queue is full (max_queue is {self.settings.max_queue}). Try again shortly.")
+        if body_bytes > LARGE_BODY and self._body_bytes > MAX_BODY_BYTES_IN_FLIGHT:
+            raise OverloadedError("The requests under way hold too many large bodies. Try again shortly.")
         self._aborts.add(abort)
+        self._body_bytes += body_bytes
         try:
             yield
         finally:
             self._aborts.discard(abort)
+            self._body_bytes -= body_bytes
 
     async def run_in_thread(self, pool: Pool, work: Callable[[], T]) -> T:
         """When the wait is cancelled, so is the work."""
