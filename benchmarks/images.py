@@ -9,11 +9,14 @@ about it. Figures are those of each side's best round. It exits with status 1 if
 import argparse
 import base64
 import io
+import itertools
 import json
 import shutil
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import PIL.Image
@@ -85,6 +88,19 @@ def measure(ask, picture, tokens):
     return text.strip(), ((ended - started) / (tokens - 1), ended - began, second - ended)
 
 
+def pauses(handler, picture):
+    """The longest pause in a text stream, alone and while a new picture is being answered."""
+    parameters = {"do_sample": False, "min_new_tokens": 4000, "max_new_tokens": 4000}
+    with (
+        closing(handler.stream({"inputs": "Tell a story.", "parameters": parameters})) as pieces,
+        ThreadPoolExecutor() as pool,
+    ):
+        alone = [time.perf_counter() for _ in itertools.islice(pieces, 32)]
+        answer = pool.submit(with_handrail(handler), picture, FIRST, 2)
+        beside = [time.perf_counter() for _ in itertools.takewhile(lambda _: not answer.done(), pieces)]
+    return [max(b - a for a, b in itertools.pairwise(times)) for times in (alone, alone[-1:] + beside)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -107,6 +123,7 @@ def main():
         with EndpointHandler(folder, threads=options.threads) as handler:
             sides = with_generate(folder), with_handrail(handler)
             rounds = [[measure(ask, draw(number), options.tokens) for ask in sides] for number in range(options.rounds)]
+            alone, beside = pauses(handler, draw(options.rounds))
     same = all(theirs[0] == ours[0] for theirs, ours in rounds)
     print(f"{options.model}, {options.threads} threads, {options.tokens} tokens. The same text: {same}.")
     print(f"{'Seconds for':30}{'generate':>10}{'Handrail':>10}{'ratio':>8}{'target':>8}")
@@ -115,6 +132,7 @@ def main():
         theirs, ours = (min(each[side][1][column] for each in rounds) for side in range(2))
         print(f"{name:30}{theirs:10.3f}{ours:10.3f}{theirs / ours:8.2f}{target:8}")
         met &= theirs / ours >= target
+    print(f"A text stream's longest pause: {alone:.3f} s alone, and {beside:.3f} s while a picture is answered.")
     sys.exit(0 if met else 1)
 
 

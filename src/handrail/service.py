@@ -205,7 +205,8 @@ class Service:
         return vision.encode(request, prompt.pictures) if vision and prompt.pictures else request
 
     def _vision_for(self, request: Request) -> "Vision | None":
-        return request.adapter.vision if request.adapter else self._vision
+        vision: Vision | None = request.adapter.vision if request.adapter else self._vision
+        return vision.with_salt(request.cache_salt) if vision and request.cache_salt else vision
 
     def _with_default_reply(self, request: Request, params: SamplingParams) -> Request:
         """The settings' grammar or labels, unless the request asks for a reply that they would rule out."""

@@ -46,6 +46,18 @@ def test_a_second_question_decodes_and_encodes_nothing(service, encoded):
     assert second.num_cached_tokens >= 32 > first.num_cached_tokens
 
 
+def test_a_salt_divides_the_cache(service, encoded):
+    service.prepare([request([[picture(15)]], cache_salt=salt) for salt in (None, "a", "b", "a")])
+    assert encoded.call_count == 3
+
+
+def test_an_image_that_would_exhaust_the_host_is_refused(service, encoded, monkeypatch):
+    monkeypatch.setattr(encoder, "available_memory", lambda: 100_000)
+    with pytest.raises(InputError, match="needs about .* to encode"):
+        service.prepare([request([[picture(16)]])])
+    assert not encoded.called
+
+
 def test_callers_share_one_encoding_and_text_goes_on_meanwhile(service, encoded, held):
     began, go = held
     with ThreadPoolExecutor(6) as pool:

@@ -82,7 +82,8 @@ def test_named_adapters_have_their_own_towers_and_processors(oracle, tmp_path, m
 
 def test_an_adapters_own_processor_as_transformers_5_saves_it(oracle, tmp_path, monkeypatch):
     model = oracle.adapted(tmp_path, target_modules=["q_proj"])
-    saved = json.loads((oracle.folder / "preprocessor_config.json").read_text()) | {"do_image_splitting": False}
+    saved = json.loads((oracle.folder / "preprocessor_config.json").read_text())
+    saved |= {"do_image_splitting": "false", "max_image_size": {"longest_edge": 16.0}}  # as people type them
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": saved}))
     monkeypatch.setattr(oracle.processor.image_processor, "do_image_splitting", False)
     with serving(tmp_path) as service:

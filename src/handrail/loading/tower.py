@@ -1,6 +1,7 @@
 """Whether a model takes images, and which of its tensors and files are for them. Nothing here imports torch."""
 
 import importlib.util
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,6 +30,8 @@ PROCESSORS = {
 }
 NEEDS_TORCHVISION = ("gemma4_unified",)  # transformers has no image processor for these that works on Pillow alone
 TEXT_ONLY = "it reads only text"
+_SCALAR = re.compile(r"true|false|(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e-?[0-9]+)?")
+_FRACTIONS = ("image_mean", "image_std", "rescale_factor", "pan_and_scan_min_ratio_to_activate")
 _IN_TOWER = re.compile(r"(model\.)*(vision_\w+|visual|connector|multi_modal_projector|embed_vision)\.")
 
 
@@ -67,7 +70,18 @@ def processor_options(places: Sequence[Folder]) -> tuple[dict[str, Any], dict[st
     """The saved options of the processor and of its image processor, each from the nearest folder that has them."""
     saved = next(filter(None, (folder.json("processor_config.json") for folder in places)), {})
     own = {name: value for name, value in saved.items() if not isinstance(value, dict)}
-    return own, next(filter(None, map(_image_options, places)), {})
+    return _typed(own), _typed(next(filter(None, map(_image_options, places)), {}))
+
+
+def _typed(value: Any, name: str = "") -> Any:
+    """A processor would take the string "false" as true, and fail on 512.0 as a size."""
+    if isinstance(value, dict):
+        return {key: _typed(each, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_typed(each, name) for each in value]
+    if isinstance(value, str) and _SCALAR.fullmatch(text := value.strip().lower()):
+        value = json.loads(text)
+    return int(value) if type(value) is float and value.is_integer() and name not in _FRACTIONS else value
 
 
 def _image_options(folder: Folder) -> dict[str, Any]:

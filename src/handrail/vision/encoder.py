@@ -10,12 +10,12 @@ import hashlib
 import logging
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ from handrail.loading.adapter_config import AdapterConfig
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.find import ModelFiles
 from handrail.loading.memory import TOWER_WORKING_BYTES
-from handrail.loading.plan import LoadOption
+from handrail.loading.plan import LoadOption, size
 from handrail.loading.repo import Folder
 from handrail.prompts.images import ImageFormat, Picture
 from handrail.runners.transformers_model import use_threads
@@ -47,11 +47,13 @@ _PIXEL_BYTES = 256 << 20  # of images that are measured and wait for the tower
 _TEXT_BYTES = 16 << 20
 _DECODED_AT_ONCE = 2
 
+T = TypeVar("T")
+
 logger = logging.getLogger(__name__)
 
 
 class Vision:
-    """A processor and an adapter, on a tower and caches that its copies from `with_adapter` share."""
+    """A processor and an adapter, on a tower and caches that its copies share."""
 
     def __init__(self, checkpoint: Checkpoint, option: LoadOption) -> None:
         self._settings, self._base = checkpoint.settings, checkpoint.files.base
@@ -59,6 +61,7 @@ class Vision:
         self._tower = Tower(checkpoint, option)
         self._tokenizer = RecordingTokenizer.copy_of(checkpoint.tokenizer)
         self._adapt(checkpoint.files)
+        self._salt = bytes(32)
         self._texts = Cache[str](_TEXT_BYTES, lambda text: len(text) + 256)
         self._pixels = Cache[Processed](_PIXEL_BYTES, lambda processed: processed.nbytes)
         self._encodings = Cache[Encoding](ENCODING_BYTES, lambda encoding: encoding.nbytes)
@@ -85,7 +88,8 @@ class Vision:
         """For a named adapter, in place of the checkpoint's own. It keeps no hold on the files."""
         adapted = copy.copy(self)
         try:
-            adapted._adapt(ModelFiles(folder, self._base, config))
+            # Between two images, as the tower holds the tensors of the adapter that it encodes for.
+            self._in_turn(partial(adapted._adapt, ModelFiles(folder, self._base, config)))
         except HandrailError:
             raise
         except Exception as error:
@@ -94,12 +98,18 @@ class Vision:
             ) from error
         return adapted
 
+    def with_salt(self, salt: str) -> Self:
+        """Shares cached images only with the same salt."""
+        salted = copy.copy(self)
+        salted._salt = hashlib.sha256(salt.encode(errors="replace")).digest()
+        return salted
+
     def read(self, image: Image) -> Picture:
         data = read_image(image, self._settings)
         if not isinstance(data, bytes):  # checked before it is hashed, and copied, as its owner may change it
             with _holding(self._decoding):
                 data = open_image(data, image.name, self._settings)
-        picture = Picture(image.name, _digest(self._processor.digest, data), "", data)
+        picture = Picture(image.name, _digest(self._processor.digest + self._salt, data), "", data)
         return replace(picture, text=self._texts.get(picture.digest, lambda: self._processed(picture).text))
 
     def encode(self, request: Request, pictures: Sequence[Picture]) -> Request:
@@ -112,7 +122,7 @@ class Vision:
         places, spans, grids = np.flatnonzero(is_image), list[ImageSpan](), []
         for picture in pictures:
             digest = _digest(self._adapter.digest if self._adapter else b"", picture.digest.encode())
-            encoding = self._encodings.get(digest, partial(self._encode_in_turn, picture))
+            encoding = self._encodings.get(digest, partial(self._in_turn, partial(self._encode, picture)))
             own, places = np.split(places, [encoding.features.shape[1]])
             spans += _spans(digest, encoding.features, own, self._tower.bidirectional)
             if encoding.positions is not None:
@@ -146,19 +156,20 @@ class Vision:
     def _process(self, picture: Picture) -> Processed:
         with _holding(self._decoding):
             image = open_image(picture.data, picture.name, self._settings)
-            size = "{:,} by {:,} pixels".format(*image.size)
+            sides = "{:,} by {:,} pixels".format(*image.size)
             if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-                problem = f"is an image of {size}, and one side may be at most {MAX_ASPECT_RATIO} times the other."
+                problem = f"is an image of {sides}, and one side may be at most {MAX_ASPECT_RATIO} times the other."
                 raise InputError(picture.name, f"{problem} Crop it.")
             try:
                 return self._processor(image)
             except Exception as error:
-                problem = f"is an image of {size}, on which the model's processor fails. {faults.describe(error)}"
+                problem = f"is an image of {sides}, on which the model's processor fails. {faults.describe(error)}"
                 raise InputError(picture.name, problem) from error
 
-    def _encode_in_turn(self, picture: Picture) -> Encoding:
+    def _in_turn(self, work: Callable[[], T]) -> T:
+        """On the tower's thread."""
         try:
-            future = self._executor.submit(contextvars.copy_context().run, self._encode, picture)
+            future = self._executor.submit(contextvars.copy_context().run, work)
         except RuntimeError:
             raise ClosedError("The model is closed.") from None
         while not future.done():
@@ -175,6 +186,12 @@ class Vision:
         use_threads(self._threads)
         inputs = self._processed(picture).inputs
         self._pixels.discard(picture.digest)
+        # A GPU reports that its memory has run out. A host ends the process.
+        if self._tower.device.type == "cpu" and (need := self._tower.working_bytes(inputs)) > (
+            free := available_memory()
+        ):
+            problem = f"is an image that needs about {size(need)} to encode, and {size(free)} is free."
+            raise InputError(picture.name, f"{problem} Send a smaller one, or lower the processor's resolution.")
         try:
             encoding = self._tower.encode(inputs, self._processor.token_id, self._adapter)
         except Exception as error:
@@ -194,7 +211,7 @@ class Vision:
             self._encodings.clear()
         if is_full():
             raise OverloadedError(
-                f"The images of unfinished requests take over {self._max_alive_bytes / 1e6:,.0f} MB. Try again "
+                f"The images of unfinished requests take over {size(self._max_alive_bytes)}. Try again "
                 "shortly, or send fewer images in one call."
             )
 

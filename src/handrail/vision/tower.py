@@ -26,6 +26,8 @@ from handrail.loading.transformers_model import from_tensors
 from handrail.loading.weights import Weights
 from handrail.vision.adapter import TowerAdapter, spelled_for
 
+_VALUES_PER_WIDTH = 16  # that a layer holds at once for a patch
+
 
 @dataclass(frozen=True, slots=True)
 class Encoding:
@@ -65,6 +67,18 @@ class Tower:
                 return Encoding(features, None)
             positions = given["position_ids"][-3:, 0, is_image].cpu().numpy()
             return Encoding(features, positions - positions.min())
+
+    def working_bytes(self, inputs: Mapping[str, Any]) -> int:
+        """Roughly the most that encoding takes: a layer's activations, and any table over all pairs of patches."""
+        tower, pixels = self.model.config.vision_config, inputs["pixel_values"]
+        # Some processors cut the patches themselves.
+        length = pixels.shape[-2] if pixels.ndim < 4 else pixels.shape[-2:].numel() // tower.patch_size**2
+        patches = length * pixels.shape[: -2 if pixels.ndim < 4 else -3].numel()
+        pair = 2 if tower.model_type == "pixtral" or (self._multi_axis and not versions.IS_5) else 0  # a mask
+        if tower._attn_implementation == "eager":
+            pair += 2 * getattr(tower, "num_attention_heads", 16)
+        width = getattr(tower, "embed_dim", None) or getattr(tower, "hidden_size", pixels.shape[-1])
+        return int(self._dtype.itemsize * patches * (_VALUES_PER_WIDTH * width + pair * length))
 
     def close(self) -> None:
         self.model = None
