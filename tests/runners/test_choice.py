@@ -43,7 +43,7 @@ def warnings_in(caplog):
 
 def forget_earlier_chunks(monkeypatch):
     right = attention.attend_chunk
-    monkeypatch.setattr(attention, "attend_chunk", lambda q, k, v, how: right(q, k[-len(q) :], v[-len(q) :], how))
+    monkeypatch.setattr(attention, "attend_chunk", lambda q, k, v, *how: right(q, k[-len(q) :], v[-len(q) :], *how))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -3,7 +3,7 @@
 import functools
 import queue
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -84,7 +84,7 @@ def captured_runner(model, capture, **settings):
 
 
 @contextmanager
-def as_on_a_gpu():
+def as_on_a_gpu(check_lora=False):
     """`packed` takes the path that it takes on CUDA, with Triton's interpreter. Yields the names of the launches."""
     from handrail.runners.packed.triton_kernel import TritonKernel
     from tests.support.triton import interpreted
@@ -92,6 +92,7 @@ def as_on_a_gpu():
     shorter = functools.partial(check_kernel, steps=[[(0, 1)]])  # the kernel has tests of its own
     with (
         mock.patch.multiple("handrail.runners.packed.runner", runs_triton=lambda _: True, check_kernel=shorter),
+        nullcontext() if check_lora else mock.patch("handrail.runners.packed.runner.check_lora_kernel"),
         mock.patch.object(TritonKernel, "on", lambda *_: TritonKernel(multiprocessors=1, tensor_cores=True)),
         mock.patch("handrail.runners.reference.LENGTHS", (9, 3)),  # the interpreter takes milliseconds for a program
         interpreted() as launches,

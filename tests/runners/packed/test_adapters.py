@@ -134,7 +134,7 @@ def test_graphs_serve_adapters_that_come_after_their_capture(base, adapters, mon
 def test_an_adapter_that_was_not_expected_shares_eager_steps_with_a_long_prompt(base, adapters, monkeypatch, caplog):
     monkeypatch.setattr("handrail.runners.packed.graphs.SIZES", (4,))
     monkeypatch.setattr("handrail.runners.packed.adapters._LONGEST_TILED", 4)
-    with as_on_a_gpu() as launches:
+    with as_on_a_gpu(check_lora=True) as launches:
         runner = captured_runner(copy.deepcopy(base), lambda step: step)
         assert runner.graphs and not runner.adapter_graphs and "shrink" not in launches
         oracles = {load(runner, adapter): oracle for oracle, adapter in adapters.values()} | {None: base}
@@ -168,7 +168,7 @@ def test_the_kernel_with_a_split_depth_odd_widths_and_a_high_rank(dtype):
 @pytest.mark.once
 def test_a_wrong_kernel_leaves_plain_torch(base, adapters, monkeypatch, caplog):
     monkeypatch.setattr("handrail.runners.packed.lora_kernel.add_tiles", lambda _, outputs, *__: outputs.mul_(1.01))
-    with as_on_a_gpu():
+    with as_on_a_gpu(check_lora=True):
         runner = runner_for(copy.deepcopy(base), max_adapter_bytes=1 << 20)
         assert "Adapters use plain torch" in caplog.text
         oracle, adapter = adapters["dora"]

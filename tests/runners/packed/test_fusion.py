@@ -156,7 +156,10 @@ def launches_at_decode(model):
 @pytest.mark.parametrize(
     ("adapter", "launches"), [(None, 10), ({}, 18), ({"use_dora": True}, 18)], ids=["plain", "LoRA", "DoRA"]
 )
-def test_the_launches_of_a_llama_layer(adapter, launches):
+def test_the_launches_of_a_llama_layer(adapter, launches, monkeypatch):
+    for module in ("runner", "fusion"):  # the self-checks would take most of the time
+        monkeypatch.setattr(f"handrail.runners.packed.{module}.check", lambda *_: None)
+
     def count(layers):
         model = model_of(num_hidden_layers=layers).half()
         if adapter is not None:
