@@ -18,7 +18,7 @@ from handrail.core.request import ImageSpan, Request
 from handrail.runners import transformers_model as hf
 
 # The families in which an image's tokens see each other, and whether they do so only in the sliding layers.
-_SLIDING_ONLY = {"gemma3": False, "gemma4": True}
+_SLIDING_ONLY = {"gemma3": False, "gemma4": True, "gemma4_unified": False}
 _LONGEST_GEMMA_4_SPAN = 1120  # its processor decides, and offers no more
 
 
@@ -57,9 +57,11 @@ class ImageFeeder:
         self._model = base = hf.unwrapped(model)
         family = base.config.model_type
         self.sliding_only = _SLIDING_ONLY.get(family)  # None if it is not known where a span is bidirectional
-        self.longest_span = _LONGEST_GEMMA_4_SPAN if family == "gemma4" else 0
+        self.longest_span = _LONGEST_GEMMA_4_SPAN if family.startswith("gemma4") else 0
         if family == "gemma3":
             self.longest_span = base.config.mm_tokens_per_image
+        # In this family the window does not cut within a span. In the others it does.
+        self.spared_window = hf.text_config(base).sliding_window if family == "gemma4_unified" else None
 
     @contextmanager
     def feeding(self, pieces: Sequence[Piece]) -> Iterator[None]:

@@ -4,8 +4,10 @@ import copy
 import functools
 import itertools
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from handrail.core.errors import InputError
 from handrail.core.request import ImageSpan, Request
 from handrail.core.runner import Work
 from handrail.loading.versions import IS_5
+from tests.support import families
 from tests.support.runners import as_on_a_gpu, captured_runner, family, record_and_replay, runner_for, serve, text
 from tests.support.uploads import ROWS
 from tests.support.vision import FAMILIES, Oracle, picture
@@ -102,6 +105,23 @@ def test_on_a_gpu(name):
     runner = runner_for(copy.deepcopy(model).cuda(), CONTEXT, runner="packed")
     assert runner.graphs
     assert_beside_text(runner, model, request, ids, expected)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("size", [families.WINDOW, families.WINDOW + 1])
+def test_gemma_4_unified_up_to_its_window(size, tmp_path):
+    """It has no processor without torchvision, so its wrapper is handed random features."""
+    model = families.save_family("gemma4_unified", tmp_path).requires_grad_(False)
+    ids, features = [*text(4), *[model.config.image_token_id] * size, *text(2), *REPLY], torch.randn(size, 64)
+    kinds = (torch.tensor([ids]) == model.config.image_token_id).long()
+    given = {"mm_token_type_ids": kinds, "mm_encoder_outputs": {"image": SimpleNamespace(pooler_output=[features])}}
+    expected = model(input_ids=torch.tensor([ids]), **given, use_cache=False).logits[0]
+    span = ImageSpan("", 4, features.numpy(), bidirectional=True)
+    request = replace(Request.from_token_ids(ids[: -len(REPLY)]), image_spans=(span,))
+    runner = runner_for(model, CONTEXT, runner="sequential")
+    assert_near([runner.logits(work) for work in works_of(request, ids, cuts_in(request))], expected)
+    with pytest.raises(InputError, match="more than 16") if size > families.WINDOW else nullcontext():
+        assert_beside_text(runner_for(model, CONTEXT, runner="packed"), model, request, ids, expected)
 
 
 @pytest.mark.parametrize("as_rows", [True, False])

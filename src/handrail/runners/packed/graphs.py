@@ -66,12 +66,14 @@ class EagerRunner:
 
     def _with_images(self, batch: Batch, works: Sequence[Work]) -> tuple[Batch, list[Piece]]:
         """`works` are in the batch's order."""
-        pieces, positions, first = [], [], 0
+        images, pieces, positions, first = self.model.images, [], [], 0
         for work in works:
             pieces += (own := pieces_of(work.request, work.start, work.stop, first))
-            if any(piece.span.bidirectional for piece in own):
-                if self.model.images.sliding_only is None:
+            for size in (len(span.embeddings) for span, *_ in own if span.bidirectional):
+                if images.sliding_only is None:
                     refuse(work.request, "packed", "let its tokens see each other")
+                if size > (images.spared_window or size):
+                    refuse(work.request, "packed", f"let more than {images.spared_window} of its tokens see each other")
                 batch = replace(batch, bidirectional=True)
             positions.append(rope_positions(work.request, work.start, work.start + work.size))
             first += work.size
