@@ -4,7 +4,7 @@ import importlib.util
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
@@ -12,21 +12,32 @@ from handrail.loading.config import own_class
 from handrail.loading.repo import Folder
 from handrail.loading.tensor_files import Stored
 
-# Families whose images become embeddings in place of placeholder tokens, each with its processor's module and class.
+
+class ProcessorNames(NamedTuple):
+    """In transformers, and without the endings Processor and ImageProcessor."""
+
+    module: str
+    processor: str
+    image_processor: str  # unless the saved one names its own
+
+
+_IDEFICS3 = ProcessorNames("idefics3", "Idefics3", "Idefics3")
+_QWEN3 = ProcessorNames("qwen3_vl", "Qwen3VL", "Qwen2VL")
+# The families that are served. Their images become embeddings in the place of tokens.
 PROCESSORS = {
-    "gemma3": ("gemma3", "Gemma3Processor"),
-    "gemma4": ("gemma4", "Gemma4Processor"),
-    "gemma4_unified": ("gemma4_unified", "Gemma4UnifiedProcessor"),
-    "idefics3": ("idefics3", "Idefics3Processor"),
-    "llava": ("llava", "LlavaProcessor"),
-    "mistral3": ("pixtral", "PixtralProcessor"),
-    "qwen2_5_vl": ("qwen2_5_vl", "Qwen2_5_VLProcessor"),
-    "qwen2_vl": ("qwen2_vl", "Qwen2VLProcessor"),
-    "qwen3_5": ("qwen3_vl", "Qwen3VLProcessor"),
-    "qwen3_5_moe": ("qwen3_vl", "Qwen3VLProcessor"),
-    "qwen3_vl": ("qwen3_vl", "Qwen3VLProcessor"),
-    "qwen3_vl_moe": ("qwen3_vl", "Qwen3VLProcessor"),
-    "smolvlm": ("idefics3", "Idefics3Processor"),  # its own adds only video, and needs num2words for that
+    "gemma3": ProcessorNames("gemma3", "Gemma3", "Gemma3"),
+    "gemma4": ProcessorNames("gemma4", "Gemma4", "Gemma4"),
+    "gemma4_unified": ProcessorNames("gemma4_unified", "Gemma4Unified", "Gemma4Unified"),
+    "idefics3": _IDEFICS3,
+    "llava": ProcessorNames("llava", "Llava", "CLIP"),
+    "mistral3": ProcessorNames("pixtral", "Pixtral", "Pixtral"),
+    "qwen2_5_vl": ProcessorNames("qwen2_5_vl", "Qwen2_5_VL", "Qwen2VL"),
+    "qwen2_vl": ProcessorNames("qwen2_vl", "Qwen2VL", "Qwen2VL"),
+    "qwen3_5": _QWEN3,
+    "qwen3_5_moe": _QWEN3,
+    "qwen3_vl": _QWEN3,
+    "qwen3_vl_moe": _QWEN3,
+    "smolvlm": _IDEFICS3,  # its own adds only video, and needs num2words for that
 }
 NEEDS_TORCHVISION = ("gemma4_unified",)  # transformers has no image processor for these that works on Pillow alone
 TEXT_ONLY = "it reads only text"

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import json
+import re
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -100,13 +101,13 @@ def _build(config: Any, saved: Mapping[str, Any], image_processor: Any, tokenize
 
 
 def processor_class(family: str) -> Any:
-    module, name = PROCESSORS[family]
+    module, name, _ = PROCESSORS[family]
     package = f"transformers.models.{module}"
-    if module == "pixtral" and versions.IS_5 and not importlib.util.find_spec("torchvision"):
-        # Its processor imports one function on sizes from the module for torchvision. The one for Pillow has it too.
-        with_pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
-        sys.modules.setdefault(f"{package}.image_processing_pixtral", with_pillow)
-    return getattr(importlib.import_module(f"{package}.processing_{module}"), name)
+    if module in ("pixtral", "gemma4") and versions.IS_5 and not importlib.util.find_spec("torchvision"):
+        # These import a function on sizes from the module for torchvision. The one for Pillow has it too.
+        with_pillow = importlib.import_module(f"{package}.image_processing_pil_{module}")
+        sys.modules.setdefault(f"{package}.image_processing_{module}", with_pillow)
+    return getattr(importlib.import_module(f"{package}.processing_{module}"), f"{name}Processor")
 
 
 def _defaults(config: Any) -> dict[str, Any]:
@@ -126,8 +127,14 @@ def _defaults(config: Any) -> dict[str, Any]:
 
 
 def _image_processor(config: Any, saved: Mapping[str, Any]) -> Any:
+    """The one that transformers would choose. Some versions' Auto class cannot be used without torchvision."""
     values = versions.image_options_for_this_version(saved)
-    with staged({"preprocessor_config.json": json.dumps(values).encode()}) as stage:
-        return transformers.AutoImageProcessor.from_pretrained(
-            stage, config=config, trust_remote_code=False, **({} if versions.IS_5 else {"use_fast": False})
-        )
+    if versions.IS_5 and importlib.util.find_spec("torchvision"):
+        with staged({"preprocessor_config.json": json.dumps(values).encode()}) as stage:
+            return transformers.AutoImageProcessor.from_pretrained(stage, config=config, trust_remote_code=False)
+    named = values.get("image_processor_type") or values.get("feature_extractor_type") or ""
+    name = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", named) or PROCESSORS[config.model_type].image_processor
+    module = "qwen2_vl" if name == "Qwen2VL" else name.lower()
+    pil = "_pil" if versions.IS_5 else ""
+    found = importlib.import_module(f"transformers.models.{module}.image_processing{pil}_{module}")
+    return getattr(found, f"{name}ImageProcessor{'Pil' if pil else ''}").from_dict(values)
