@@ -250,7 +250,7 @@ def load_processor(family, folder):
 
 def serving(folder, **settings):
     """On the runner that starts soonest, unless told."""
-    return closing(load_service(str(folder), {"runner": "packed", "threads": 1} | settings))
+    return closing(load_service(str(folder), {"runner": "sequential", "threads": 1} | settings))
 
 
 def picture(seed, size=(40, 24)):

@@ -18,5 +18,5 @@ def oracle(oracles):
 
 @pytest.fixture(scope="module")
 def service(oracle):
-    with serving(oracle.folder) as service:
+    with serving(oracle.folder, runner="packed") as service:
         yield service

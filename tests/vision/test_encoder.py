@@ -1,6 +1,8 @@
 """What is encoded and when, and what is served when images cannot be."""
 
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -155,6 +157,14 @@ def test_text_is_served_and_an_image_gets_the_cause(oracle, tmp_path, change, se
         assert service.generate([request([["Text."]], {"logit_bias": {}})])
         with pytest.raises(InputError, match=f"image: is an image, and this model takes none: .*{cause}"):
             service.prepare([request([[picture(0)]], {"logit_bias": {}})])
+
+
+def test_without_images_fused_imports_nothing_heavy(oracle):
+    script = (
+        "import sys, handrail; handrail.EndpointHandler(sys.argv[1], images=False, device='cpu', threads=1).close();"
+        "print({'torch', 'transformers', 'PIL'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, oracle.folder], text=True) == "set()\n"
 
 
 def test_another_family_is_refused_by_name(oracle, tmp_path):

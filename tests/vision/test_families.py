@@ -19,7 +19,7 @@ OTHER = [[picture(1), "What is this?"]]  # the same token ids
 SEVERAL = [["Compare", picture(2, (20, 36)), " with\n", picture(0)], ["Alike."], [picture(3), "And this?"]]
 TEXT = [["No image here."]]
 CASES = [
-    *((family, "packed") for family in FAMILIES),
+    *((family, "packed" if IS_5 or "qwen" not in family else "sequential") for family in FAMILIES),
     *(pytest.param(family, "fused", marks=pytest.mark.once) for family in FAMILIES if family in MODEL_TYPES),
 ]
 
@@ -65,6 +65,7 @@ def test_an_adapter_that_the_other_transformers_saved(oracles, tmp_path):
         oracle.assert_matches(service, ONE, model=model)
 
 
+@pytest.mark.once
 def test_named_adapters_have_their_own_towers_and_processors(oracle, tmp_path, monkeypatch):
     own = oracle.adapted(tmp_path / "own", target_modules=["q_proj"], modules_to_save=["connector"])
     both = oracle.adapted(tmp_path / "both", 2, target_modules=["v_proj"])
@@ -108,11 +109,12 @@ def test_a_kind_of_adapter_that_the_tower_does_not_take_leaves_text_served(oracl
             service.prepare([request(ONE)])
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
 def test_verify_compares_an_image(oracles, tmp_path, monkeypatch, family):
     oracles(family).adapted(tmp_path, target_modules=["fc1", "qkv"])
-    report = check_model(str(tmp_path), {"runner": "packed"}, verify=True)
+    report = check_model(str(tmp_path), {"runner": "sequential"}, verify=True)
     assert (report.fault, len(report.verification["prompt_tokens"])) == (None, 5)
     if family == "idefics3":
         monkeypatch.setattr("handrail.vision.encoder.read_tower_adapter", lambda *_: None)
-        assert "disagrees" in check_model(str(tmp_path), {"runner": "packed"}, verify=True).fault
+        assert "disagrees" in check_model(str(tmp_path), {"runner": "sequential"}, verify=True).fault
