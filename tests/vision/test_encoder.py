@@ -114,8 +114,9 @@ def test_a_fault_in_the_tower_stays_with_its_request(service, encoded):
 
 def test_unfinished_requests_hold_a_bounded_amount(oracle, monkeypatch):
     monkeypatch.setattr(encoder, "ENCODING_BYTES", 4000)
-    monkeypatch.setattr(encoder, "available_memory", lambda: 0)
-    with serving(oracle.folder) as service:
+    with mock.patch.object(encoder, "available_memory", lambda: 0):
+        served = serving(oracle.folder)
+    with served as service:
         waiting = service.prepare([request([[picture(seed)]]) for seed in range(2)])  # 5,120 bytes each
         with pytest.raises(OverloadedError, match="images of unfinished requests"):
             service.prepare([request([[picture(2)]])])

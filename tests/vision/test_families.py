@@ -29,7 +29,8 @@ def test_alone_and_in_a_mixed_batch(oracles, family, runner):
     oracle = oracles(family)
     with serving(oracle.folder, runner=runner) as service:
         oracle.assert_matches(service, ONE)
-        oracle.assert_matches(service, SEVERAL, TEXT, OTHER, ONE)
+        # transformers 4.51 lets Gemma 3's images see later ones, which is a fault that 5 has mended.
+        oracle.assert_matches(service, SEVERAL if IS_5 or family != "gemma3" else SEVERAL[2:], TEXT, OTHER, ONE)
         [best] = service.generate([replace(request(ONE), params=SamplingParams(), candidate_labels=("cat", "dog"))])
     ids = [token.id for token in best.tokens]
     rows = oracle.model(**oracle.inputs(ONE, ids[:-1]), use_cache=False).logits[0, -len(ids) :].log_softmax(-1)
