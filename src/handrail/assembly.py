@@ -186,9 +186,7 @@ def _estimate(checkpoint: Checkpoint) -> MemoryEstimate:
     wanted = checkpoint.settings.runner in ("auto", "fused")
     declines = decline_reason(checkpoint) if wanted else None
     sizes: dict[str, int] = {each: weight_bytes(checkpoint, each) for each in formats if wanted and not declines}
-    room = checkpoint.adapter_room
-    estimate = estimate_memory(checkpoint, {each: size + room for each, size in sizes.items()}, declines)
-    return replace(estimate, fixed_bytes=estimate.fixed_bytes + room)
+    return estimate_memory(checkpoint, sizes, declines)
 
 
 def _load(checkpoint: Checkpoint, option: LoadOption) -> Any | None:

@@ -31,7 +31,7 @@ from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.config import for_transformers
 from handrail.loading.repo import some
 from handrail.loading.tower import processor_home
-from handrail.loading.transformers_model import quantization_config
+from handrail.loading.transformers_model import bars_only_on_a_terminal, quantization_config
 from handrail.models.config import SCORE
 from handrail.service import Service
 from handrail.vision.processor import Processor, RecordingTokenizer
@@ -296,7 +296,7 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> _Refere
     head = checkpoint.classifier if checkpoint.adapter else None
     if head:  # as its training script built the model, before peft put the trained head in
         options |= {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
-    with _without_adapter(checkpoint.files.base.path) as folder:
+    with _without_adapter(checkpoint.files.base.path) as folder, bars_only_on_a_terminal():
         model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
     missing, unexpected = found["missing_keys"], found["unexpected_keys"]
     if head:

@@ -90,3 +90,14 @@ def test_a_fault_is_reported_and_fails_the_command(tmp_path, model):
     result = check(tmp_path, "--json")
     assert result.exit_code == 1
     assert "model.safetensors is a Git LFS pointer" in json.loads(result.stdout)["fault"]
+
+
+def test_room_for_adapters_is_needed_but_is_no_weight(tmp_path, model):
+    bare, roomy = (assembly.plan_for(opened(tmp_path, max_adapter_bytes=room)).usable[0] for room in (None, 10**6))
+    assert (roomy.weight_bytes, roomy.need_bytes) == (bare.weight_bytes, bare.need_bytes + 10**6)
+
+
+def test_no_progress_bar_goes_into_a_log(tmp_path, model):
+    result = check(tmp_path, "--runner", "sequential", "--verify")
+    assert result.exit_code == 0
+    assert "it/s" not in result.output

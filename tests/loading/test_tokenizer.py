@@ -59,6 +59,19 @@ def test_special_tokens_from_the_other_files(repo):
     assert (tokenizer.bos_token, tokenizer.eos_token) == ("<s>", "<|turn|>")
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_unnamed_special_tokens_as_objects(repo, whole):
+    if not whole:
+        Tokenizer.from_file(str(repo / "tokenizer.json")).model.save(str(repo))
+        (repo / "tokenizer.json").unlink()
+        edit_json(repo / SETTINGS, tokenizer_class="GPT2Tokenizer", unk_token="<unk>")
+    token = {"content": "<|new|>", "lstrip": True, "normalized": False, "rstrip": False, "single_word": False}
+    (repo / "special_tokens_map.json").write_text(json.dumps({"additional_special_tokens": [token]}))
+    tokenizer = opened(repo).tokenizer
+    assert "<|new|>" in tokenizer.all_special_tokens
+    assert tokenizer.encode("a <|new|>") == [*tokenizer.encode("a"), ROWS]
+
+
 def test_a_vocabulary_with_merges(repo):
     saved = Tokenizer.from_file(str(repo / "tokenizer.json"))
     saved.model.save(str(repo))

@@ -179,3 +179,23 @@ def test_threads_share_a_prompter_while_another_reconfigures_the_tokenizer():
         for length in range(1, 200):
             tokenizer("hello", truncation=True, max_length=length + 2)
         assert list(results) == [expected] * 40
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({}, None),
+        ({"prompt_template": "Q: {input}"}, "on strings, or on chats without tools"),
+        ({"prompt_template": "Q: {input}", "wrap_chats": False}, "on strings, as prompt_template"),
+        ({"prompt_format": "raw"}, "prompt_format is raw"),
+        ({"chat_template_kwargs": {"mode": 1}}, "'mode', which the chat template does not read"),
+    ],
+)
+def test_template_variables_that_can_have_no_effect_are_pointed_out(settings, warning):
+    tokenizer = build(KINDS[0], "{{ mood }}{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}")
+    prompter = Prompter(tokenizer, Settings(**{"chat_template_kwargs": {"mood": 1}} | settings))
+    assert [warning in each for each in prompter.warnings] == [True] * bool(warning)
+    if "prompt_template" in settings:
+        assert prompter.encode(Text("a"), 99, False, "inputs").text.endswith("Q: a")
+        with pytest.raises(InputError, match=r"chat_template_kwargs.*prompt_template"):
+            prompter.encode(Text("a", template_arguments={"mood": 2}), 99, False, "inputs")

@@ -46,6 +46,7 @@ class MemoryEstimate:
     fused_declines: str | None = None
     tower_values: int = 0
     tower_fixed_bytes: int = 0  # what was stored quantised
+    adapter_room: int = 0  # kept free for named adapters
     draft: "MemoryEstimate | None" = None  # of a draft model other than the model itself
 
 
@@ -86,6 +87,7 @@ def estimate_memory(
         rewrites_base=bool(checkpoint.adapter and checkpoint.adapter.config.changes_base),
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,
+        adapter_room=checkpoint.adapter_room,
         tower_values=sum(math.prod(tensor.shape) for tensor in tower if tensor.dtype in FLOATS),
         tower_fixed_bytes=sum(tensor.nbytes for tensor in tower if tensor.dtype not in FLOATS),
     )

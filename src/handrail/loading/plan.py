@@ -36,7 +36,7 @@ class LoadOption:
     stored_format: str | None
     attention: str | None
     weight_bytes: int
-    need_bytes: int  # the weights, a small cache and room to work
+    need_bytes: int  # the weights, a small cache, and room to work and for named adapters
     room_bytes: int
     costs: tuple[str, ...] = ()  # what it gives up that nobody asked it to
     obstacle: str | None = None  # why it cannot be taken
@@ -101,6 +101,7 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
         options += [
             replace(option, costs=(*slow, *option.costs)) for option in _cpu_options(estimate, hardware, settings)
         ]
+    options = [replace(option, need_bytes=option.need_bytes + estimate.adapter_room) for option in options]
     if settings.draft_model and settings.speculation:
         options = [each for option in options for each in _draft_options(option, estimate, hardware, settings)]
     if estimate.tower_values:

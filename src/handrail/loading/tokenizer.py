@@ -15,7 +15,8 @@ from handrail.loading.plain_tokenizer import plain_tokenizer
 from handrail.loading.repo import Folder, read_json, read_start, read_text, some
 
 _SETTINGS = "tokenizer_config.json"
-_SIDE_FILES = ("special_tokens_map.json", "added_tokens.json")
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_SIDE_FILES = (_SPECIAL_TOKENS, "added_tokens.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
 # The classes that, in 4.x, let add_bos_token overrule tokenizer.json. The others ignore it.
 _BOS_BY_SETTING = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")
@@ -71,6 +72,8 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
         values.pop(name, None)
     own_code = trusted and bool(values.get("auto_map"))
     parsed = {name: described.json(name) for name in _SIDE_FILES if name in described}
+    if _SPECIAL_TOKENS in parsed:
+        parsed[_SPECIAL_TOKENS] = versions.special_tokens_for_this_version(parsed[_SPECIAL_TOKENS])
     if "tokenizer.json" in home and not own_code:
         # Taken as it is. A family's class in 5.x would rebuild the pipeline, and split text otherwise than 4.x.
         for name in ("auto_map", "tokenizer_file", "add_bos_token", "add_eos_token"):

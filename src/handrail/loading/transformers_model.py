@@ -2,9 +2,10 @@
 
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -144,6 +145,17 @@ def _weights_apart() -> Iterator[None]:
 
 
 @contextmanager
+def bars_only_on_a_terminal() -> Iterator[None]:
+    """transformers draws its progress into logs too."""
+    switch: Any = transformers.logging
+    with ExitStack() as restore:
+        if switch.is_progress_bar_enabled() and not sys.stderr.isatty():
+            switch.disable_progress_bar()
+            restore.callback(switch.enable_progress_bar)
+        yield
+
+
+@contextmanager
 def quietly() -> Iterator[None]:
     """The libraries' own load reports would name a folder called None, and what they find is refused here anyway."""
     report = logging.getLogger("transformers.modeling_utils")
@@ -153,7 +165,7 @@ def quietly() -> Iterator[None]:
 
     report.addFilter(is_error)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), bars_only_on_a_terminal():
             warnings.filterwarnings("ignore", module=r"peft\.|torch\.nn\.modules")
             yield
     finally:

@@ -177,6 +177,15 @@ def tokenizer_config_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any
     return values
 
 
+def special_tokens_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Of special_tokens_map.json. 5.x takes an object among the unnamed tokens only with its type."""
+    values = dict(saved)
+    if IS_5 and isinstance(unnamed := values.get("additional_special_tokens"), list):
+        typed = {"__type": "AddedToken", "special": True}
+        values["additional_special_tokens"] = [each | typed if isinstance(each, dict) else each for each in unnamed]
+    return values
+
+
 def image_options_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Of an image processor. For Qwen's, 4.51 ignores `size`, which is all that 5.x saves of the limits on pixels."""
     values = {name: value for name, value in saved.items() if name != "auto_map"}

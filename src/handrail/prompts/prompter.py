@@ -1,6 +1,6 @@
 """A caller's prompt, as the tokens that the model was trained to see."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -58,7 +58,6 @@ class Prompter:
 
         if taken := sorted(self._reserved_kwargs.intersection(settings.chat_template_kwargs)):
             raise SettingsError(f"Setting chat_template_kwargs may not set {brief(taken[0])}. Remove it.")
-        self.warnings = _template_warnings(settings.prompt_template)
 
         own, for_tools = self._load_templates(tokenizer)
         literal = None
@@ -83,6 +82,7 @@ class Prompter:
                 self._image_templates[for_tools] = for_tools if for_tools.shows_images(images.format) else shown
             controls |= control_tokens(tokenizer, [shown] if shown else []) | dict(images.format.controls)
         self._tokenizer = GuardedTokenizer(tokenizer, controls)
+        self.warnings = (*_template_warnings(settings.prompt_template), *self._kwargs_warnings(own, for_tools))
 
         # What a string that the caller has formatted looks like, and the BOS that it gets if it has none.
         bos, prefix = tokenizer.bos_token or "", self._tokenizer.prefix_ids
@@ -214,6 +214,21 @@ class Prompter:
                     return template
         return own if own and own.shows_images(format) else None
 
+    def _kwargs_warnings(self, own: ChatTemplate | None, for_tools: ChatTemplate | None) -> Iterator[str]:
+        settings, start = self._settings, "The setting chat_template_kwargs has no effect"
+        if not settings.chat_template_kwargs:
+            return
+        sources = "".join(each.source for each in (own, for_tools, *self._image_templates.values()) if each)
+        if not own:
+            yield f"{start}, as {self._no_template}."
+        elif unread := [name for name in settings.chat_template_kwargs if name not in sources]:
+            yield f"{start} through {brief(unread[0])}, which the chat template does not read."
+        elif settings.prompt_template is not None:
+            wrapped = "strings" if self._chat_template is own else "strings, or on chats without tools"
+            yield f"{start} on {wrapped}, as prompt_template takes the chat template's place."
+        elif settings.prompt_format == "raw":
+            yield f"{start} on strings, as prompt_format is raw."
+
     def _check_images(self, prompt: Prompt, field: str, reader: ImageReader | str) -> PromptImages | None:
         if not (images := images_in(prompt)):
             return None
@@ -299,6 +314,9 @@ class Prompter:
             raise InputError(field, "has no messages. Send at least one.")
         if taken := sorted(self._reserved_kwargs.intersection(chat.template_arguments)):
             raise InputError("chat_template_kwargs", f"may not set {brief(taken[0])}. Remove it.")
+        if template.is_literal and chat.template_arguments:
+            problem = f"has no effect, as {field} is put in prompt_template and not in a chat template."
+            raise InputError("chat_template_kwargs", f"{problem} Remove it.")
         if chat.reasoning_effort:
             arguments = template.effort_arguments(chat.reasoning_effort)
             # Without a switch, a model that reasons always does, and any other never.
