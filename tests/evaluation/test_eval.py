@@ -122,11 +122,25 @@ def test_an_early_checkpoint_ranks_below_the_last_as_peft_counts_them(run, monke
 
 
 @pytest.mark.once
+def test_a_model_that_fails_to_load_leaves_the_others_results(run, tmp_path, monkeypatch):
+    (tmp_path / "base").mkdir()  # which `--against base` does not mean
+    monkeypatch.chdir(tmp_path)
+    against = ["--against", 'grammar={"type": "regex", "value": "("}', "--against", "base"]
+    arguments = [run.folder, run.data, *against, "--max-new-tokens", 6, "--html", "r.html", "--json"]
+    result = CliRunner().invoke(app, ["eval", *map(str, arguments)])
+    results = json.loads(result.stdout)
+    assert_true(results, run.truth["checkpoint-60"], run.truth["base"])
+    assert list(results["not_measured"]) == [against[1]] and "was not measured" in str(result.exception)
+    assert "Not measured" in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.once
 def test_named_adapters_share_a_load_and_outweigh_a_rows_own(run, tmp_path, caplog):
     lines = [f"{chat[0]['content']};{chat[1]['content']};new" for chat in CHATS]
     (data := tmp_path / "a.csv").write_text("\n".join(["Text;Right Label;adapter_id", *lines]))
     adapters = json.dumps({"new": f"{run.folder}/checkpoint-60", "old": f"{run.folder}/checkpoint-15"})
     flags = ["--column", "text", "--expected", "right_label", "--adapters", adapters, "--max-new-tokens", 6]
+    caplog.set_level("INFO", "handrail.assembly")  # which an earlier `check` has turned down
     results = figures(run.base, data, *flags, "--against", "old", "--against", "base")
     assert_true(results, *(run.truth[name] for name in ("checkpoint-60", "checkpoint-15", "base")))
     assert caplog.text.count("Loading ") == 1

@@ -117,6 +117,8 @@ def eval(
     if least is not None and results["accuracy"] < least:
         right = f"{results['correct']:,} of {results['rows']:,} rows are right"
         raise BatchError(f"{right} ({results['accuracy']:.2%}), which is below --fail-under {fail_under}.")
+    if errors := results["not_measured"]:
+        raise BatchError("\n".join(f"--against {name} was not measured. {error}" for name, error in errors.items()))
 
 
 def _share(text: str) -> float:

@@ -1,5 +1,6 @@
 """The models to compare: MODEL, and what each `--against` names. All are opened and planned before any is loaded."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -57,6 +58,10 @@ def find_candidates(order: Order, adapter_id: str | None, against: Sequence[str]
     for other in candidates:
         if (other.classifier and other.classifier.labels) != (checkpoint.classifier and checkpoint.classifier.labels):
             raise BatchError(f"--against {other.name}: one of the two is a classifier, and the other lacks its labels.")
+    seen: Counter[str] = Counter()
+    for place, each in enumerate(candidates):  # MODEL may be a folder called base
+        seen[each.name] += 1
+        candidates[place] = replace(each, name=f"{each.name} ({seen[each.name]})") if seen[each.name] > 1 else each
     return candidates
 
 
@@ -66,6 +71,8 @@ def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candida
     setting = setting.replace("-", "_")
     if spec in served.adapters:
         yield replace(first, name=spec, adapter_id=spec)
+    elif spec == "base" and served.files.adapter_config:  # whatever a folder of that name holds
+        yield _base(first, served)
     elif folders := _inside(root, spec):
         for folder in folders:
             if folder != served.files.folder or len(folders) == 1:

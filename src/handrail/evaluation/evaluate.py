@@ -38,4 +38,5 @@ def evaluate(
                 f"No expected reply, such as {brief(next(iter(expected)))}, is one of the model's labels "
                 f"({some(classifier.labels, 8)}). Give their names or numbers, or set id2label in config.json."
             )
-    return summarize(examples, run_trials(candidates, examples, with_loss, watch), rule)
+    trials, errors = run_trials(candidates, examples, with_loss, watch)
+    return summarize(examples, trials, rule) | {"not_measured": errors}

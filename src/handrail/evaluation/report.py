@@ -119,6 +119,8 @@ def _sections(results: Json, most: int, figures_last: bool = False) -> Iterator[
     """The figures come last on a terminal, where that is what stays in sight."""
     models = results["models"]
     figures = [_summary(results), *_verdicts(results), _Section("Notes", sentences=results["notes"])]
+    errors = [_Cell(f"{name}: {error}", "bad") for name, error in results["not_measured"].items()]
+    figures.append(_Section("Not measured", sentences=errors))
     breakdowns = [_by_field(models, most * 3), *(_confusion(model, model is models[0]) for model in models)]
     changes = (_changes(results, place, most) for place in range(1, len(models)))
     rows = [_failures(results, most), *changes, _wrong(results, most)]

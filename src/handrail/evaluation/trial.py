@@ -12,7 +12,7 @@ from typing import Any
 from handrail.batch.answers import Wording
 from handrail.batch.job import Worker
 from handrail.batch.rows import Json, Row
-from handrail.core.errors import InputError
+from handrail.core.errors import HandrailError, InputError
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Chat, Message, Text
 from handrail.core.request import LabelTokens, OutputFormat, Request
@@ -51,15 +51,29 @@ class Trial:
 Watch = Callable[[str, Iterator[Answer], int], Iterator[Answer]]
 
 
-def run_trials(candidates: Sequence[Candidate], examples: list[Example], with_loss: bool, watch: Watch) -> list[Trial]:
-    """One model is in memory at a time. Adapters of one base share a load."""
-    trials = []
+def run_trials(
+    candidates: Sequence[Candidate], examples: list[Example], with_loss: bool, watch: Watch
+) -> tuple[list[Trial], dict[str, str]]:
+    """One model is in memory at a time, and adapters of one base share a load.
+
+    Also gives the error of each model that could not be measured. Only the first model's is raised.
+    """
+    trials: list[Trial] = []
+    errors: dict[str, str] = {}
     for order, group in groupby(candidates, lambda candidate: candidate.order):
-        with closing(Worker(order)) as worker:
-            trials += [_run(worker, candidate, examples, with_loss, watch) for candidate in group]
-        del worker
+        waiting = list(group)
+        try:
+            with closing(Worker(order)) as worker:
+                while waiting:
+                    trials.append(_run(worker, waiting[0], examples, with_loss, watch))
+                    del waiting[0]
+            del worker
+        except HandrailError as error:
+            if not trials:
+                raise
+            errors |= {candidate.name: str(error) for candidate in waiting}
         free_memory()
-    return trials
+    return trials, errors
 
 
 def _run(worker: Worker, candidate: Candidate, examples: list[Example], with_loss: bool, watch: Watch) -> Trial:
