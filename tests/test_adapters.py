@@ -1,6 +1,7 @@
 """Named adapters through the doors. The runners' own tests compare each kind of adapter with peft."""
 
 import gc
+import json
 import logging
 import shutil
 import tomllib
@@ -12,8 +13,10 @@ import openai
 import peft
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from handrail import EndpointHandler, InputError, LoadError
+from handrail.cli.app import app
 from handrail.core.errors import BundleError, SettingsError
 from handrail.deploy.bundle import plan_bundle, write_bundle
 from handrail.deploy.push import files_to_push
@@ -228,6 +231,30 @@ def test_the_setting_as_people_type_it(uploads, monkeypatch):
         opened(uploads.base, api_key="key", admin_key="key")
 
 
+def test_the_flag_may_be_repeated_but_not_a_name(uploads):
+    def check(*pairs):
+        flags = [part for pair in pairs for part in ("--adapters", pair)]
+        arguments = ["check", str(uploads.base), "--json", "--no-generate", *flags]
+        return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+
+    pairs = [f"{name}={path}" for name, path in uploads.named.items()]
+    assert [each["name"] for each in check(*pairs)["model"]["adapters"]] == ["acme", "globex"]
+    with pytest.raises(SettingsError, match="only once"):
+        check(*pairs, "acme=elsewhere")
+
+
+def test_model_beside_inputs_chooses_too(handler, uploads):
+    assert [author(uploads, handler(payload(None) | {"model": name})) for name in ("acme", "tgi")] == ["acme", None]
+    with pytest.raises(InputError, match="Did you mean globex"):
+        handler(payload(None) | {"model": "globex-v7"})
+
+
+def test_a_count_of_tokens_is_for_a_model_that_is_served(live):
+    chat = [{"role": "user", "content": "Hi"}]
+    replies = [live.post("/v1/messages/count_tokens", model=name, messages=chat) for name in ("acme", "nobody")]
+    assert [reply.status_code for reply in replies] == [200, 404]
+
+
 def test_v1_chooses_by_model_and_says_what_answered(live, uploads, caplog):
     client = live.sdk("caller")
     cards = {card.id: card for card in client.models.list()}
@@ -278,6 +305,8 @@ def test_only_the_admin_key_swaps_and_only_from_the_listed_sources(live, uploads
     assert author(uploads, live.post("/", **payload("acme")).json()) == "newer"
     unload = [live.http.post("/v1/unload_lora_adapter", json={"lora_name": "acme"}, headers=ADMIN) for _ in range(2)]
     assert [reply.status_code for reply in unload] == [200, 404]
+    error = live.http.post("/v1/unload_lora_adapter", json={"lora_name": "support"}, headers=ADMIN).json()["error"]
+    assert error["message"].startswith("lora_name: is that of the model itself")
     assert 'model="acme"' not in live.http.get("/metrics").text
 
 

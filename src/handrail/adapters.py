@@ -94,6 +94,8 @@ class Adapters:
 
     def unload(self, name: str) -> Identity:
         with self._changing:
+            if name == self.default.name:
+                raise InputError("name", "is that of the model itself. Only a named adapter can be unloaded.")
             if (gone := self._entries.get(name)) is None:
                 raise self._unknown("name", name)
             self._entries = {other: entry for other, entry in self._entries.items() if other != name}

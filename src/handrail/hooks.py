@@ -18,6 +18,7 @@ from handrail.core.output import RequestOutput
 from handrail.core.request import Request
 from handrail.core.validation import brief
 from handrail.outputs.processor import Listener
+from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols.hook_request import HookRequest, copied, to_hook_request, with_changes
 from handrail.service import CustomCall, Service
 
@@ -67,6 +68,9 @@ class HookedService(Service):
         prepared = self._inner.prepare([replace(request, hook_request=None) for request in requests])
         seen = (request.hook_request for request in requests for _ in range(request.n))
         return [replace(request, hook_request=shown) for request, shown in zip(prepared, seen, strict=True)]
+
+    def tokenize(self, request: Request, limit: int, truncate: bool) -> TokenizedPrompt:
+        return self._inner.tokenize(replace(request, hook_request=None), limit, truncate)
 
     def submit(self, prepared: Sequence[Request], listener: Listener) -> Callable[[], None]:
         """`listener` may also be called from the hooks' threads, in order for each request."""

@@ -113,6 +113,11 @@ class Service:
             raise InputError(field, f"{problem} Split the call.")
         return prepared
 
+    def tokenize(self, request: Request, limit: int, truncate: bool) -> TokenizedPrompt:
+        """The prompt alone, as the adapter that it names would see it. Its images are not encoded."""
+        vision = self._vision_for(replace(request, adapter=self.adapters.resolve(request)))
+        return self.prompter.encode(request.prompt, limit, truncate, request.field, vision)
+
     def submit(self, prepared: Sequence[Request], listener: Listener) -> Callable[[], None]:
         """Returns at once, or raises OverloadedError or ClosedError.
 

@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from handrail.core.errors import SettingsError
-from handrail.core.settings import SettingsSources, resolve_settings
+from handrail.core.settings import Settings, SettingsSources, resolve_settings
 
 pytestmark = pytest.mark.once
 
@@ -109,3 +109,10 @@ def test_a_files_text_stands_in_for_the_file_under_the_same_rules():
     assert resolve_settings({}, "top_k = 2").top_k == 2
     with pytest.raises(SettingsError, match=r"handrail\.toml sets api_key"):
         resolve_settings({}, 'api_key = "k"')
+
+
+def test_image_hosts_as_people_type_them():
+    assert Settings(image_hosts="a.example, b.example:8443").image_hosts == ("a.example", "b.example:8443")
+    for never_matched in ("https://a.example", "*.example"):
+        with pytest.raises(ValueError, match="whole names of hosts"):
+            Settings(image_hosts=never_matched)

@@ -1,5 +1,6 @@
 import json
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -38,3 +39,9 @@ def test_a_prompt_of_token_ids_may_be_longer_than_other_lists():
 
 def test_what_is_sent_is_ascii_and_strict_json():
     assert encode_json(["\u2028", float("-inf")]) == b'["\\u2028",null]'
+
+
+def test_a_form_with_a_file_is_told_what_to_send():
+    form = httpx.Request("POST", "/", files={"image": b"\xff\xd8\xff"}).read()
+    with pytest.raises(InputError, match=r"multipart form.*base64"):
+        parse_json(form)

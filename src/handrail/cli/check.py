@@ -114,7 +114,7 @@ def bundle(
     _print_report(planned.report)
     typer.echo()
     for name, outcome in write_bundle(planned).items():
-        typer.echo(f"{name:<18}{outcome}")
+        typer.echo(f"{name:<17} {outcome}")
     typer.echo()
     for warning in planned.warnings:
         typer.secho(f"Warning: {warning}", fg="yellow")

@@ -151,17 +151,21 @@ class LoadingSettings(Group):
     @field_validator("adapters", mode="before")
     @classmethod
     def _names_and_paths(cls, given: Any) -> Any:
-        if isinstance(given, str) and all("=" in pair for pair in given.split(",")):  # as vLLM's flag has them
-            given = {name.strip(): path.strip() for name, path in (pair.split("=", 1) for pair in given.split(","))}
+        texts = given if isinstance(given, list) else [given]  # NAME=PATH, as vLLM's flag has them
+        if all(isinstance(text, str) for text in texts):
+            pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
+            given = {name.strip(): path.strip() for name, _, path in pairs}
+            if len(given) < len(pairs):
+                raise ValueError("should have each name only once")
         if not isinstance(given, Mapping) or not all(given.values()):
-            raise ValueError('should give a folder or a Hub id for each name, as in {"acme": "adapters/acme"}')
+            raise ValueError('should give a folder or a Hub id for each name, as in acme=./acme or {"acme": "./acme"}')
         return {check_adapter_name(name): str(path) if isinstance(path, Path) else path for name, path in given.items()}
 
 
 def check_adapter_name(name: object) -> str:
     """It goes into URLs, logs, metrics and a bundle's paths."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)?", name) or len(name) > 128:
-        raise ValueError(f"has the name {brief(name)}, and should have up to 128 letters, digits and . _ - : @ + /")
+        raise ValueError(f"has {brief(name)} for a name, which should be up to 128 letters, digits and . _ - : @ + /")
     return name
 
 
@@ -199,6 +203,14 @@ class LimitSettings(Group):
     image_hosts: Annotated[Strings, OPERATOR_ONLY] = Field(
         (), description="Hosts from which an image's `http` or `https` address is fetched. Unset: none."
     )
+
+    @field_validator("image_hosts")
+    @classmethod
+    def _bare_hosts(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        hosts = tuple(host for text in given for host in text.replace(",", " ").split())
+        if any("/" in host or "*" in host for host in hosts):
+            raise ValueError("should be whole names of hosts, such as cdn.example, with no scheme, path or *")
+        return hosts
 
 
 REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length", "labels")

@@ -24,7 +24,7 @@ _MAGNITUDE = "lora_magnitude_vector"
 _LORA_PART = re.compile(r"\.lora_\w+(\.\w+)?$")
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save))\.default(?=\.|$)")
 _FROZEN_COPY = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
-_WRONG_BASE = "Set base_model to the model that it was trained on."
+_WRONG_BASE = "Set base_model to the model that it was trained on, or for a named adapter, serve that model."
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,7 +107,8 @@ def find_model(root: Folder, subfolder: str | None, notes: list[str], named_adap
         raise _no_weights(start)
     if len(found) > 1:
         names = [str(folder.inside) for folder in found]
-        raise LoadError(f"{root} holds several models: {some(names, 12)}. Set subfolder to the one to serve.")
+        fix = "Set subfolder to the one to serve, or give its own folder."
+        raise LoadError(f"{root} holds several models: {some(names, 12)}. {fix}")
     folder = found[0]
     if not _has_weights(folder):
         raise LoadError(f"{_no_weights(folder)} To serve an earlier checkpoint, set subfolder.")

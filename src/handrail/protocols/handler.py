@@ -45,7 +45,7 @@ from handrail.protocols.images import (
 from handrail.protocols.messages import ChatMessage, Messages, parse_messages, to_messages
 
 _KEYS = ("inputs", "messages", "parameters", "stream")
-_IGNORED_KEYS = ("options", "model")  # what Hub and OpenAI-style clients send to whatever serves them
+_CLIENT_KEYS = ("options", "model")  # what Hub and OpenAI-style clients send to whatever serves them
 _TEXT_KEYS = ("text", "prompt", "question", "query", "instruction", "input", "inputs")  # of what comes with an image
 _BOOLEAN = TypeAdapter(bool)
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
@@ -161,6 +161,7 @@ class HandlerRequest(GenerationRequest):
     messages: Messages | None = None
     parameters: HandlerParameters | None = None
     stream: Annotated[bool, BeforeValidator(_stream_flag)] | None = None
+    model: Any = Field(None, description="The served name, or an adapter's. Without adapters, any name.")
     shared_fields: SkipJsonSchema[Json] = Field({}, alias="<fields>")  # gathered by `normalize`
 
     @classmethod
@@ -209,11 +210,10 @@ class HandlerRequest(GenerationRequest):
         for field, prompt in prompts.items():
             # After the caller's own text, the reply's leading space is part of the sentence.
             strip = settings.strip_reply and not (params.return_full_text and isinstance(prompt, Text))
-            requests.append(
-                parameters.to_request(
-                    prompt, stream=bool(self.stream), strip=strip, field=field, split_reasoning=is_json
-                )
+            request = parameters.to_request(
+                prompt, stream=bool(self.stream), strip=strip, field=field, split_reasoning=is_json
             )
+            requests.append(replace(request, model=None if self.model is None else str(self.model)))
         return requests
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
@@ -243,7 +243,7 @@ class HandlerRequest(GenerationRequest):
 def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings) -> Json:
     """Parameters beside `inputs`, where OpenAI-style callers put them, count as well."""
     inner = {name: value for name, value in payload.get("parameters", {}).items() if value is not None}
-    outer = {name: value for name, value in payload.items() if name not in _KEYS + _IGNORED_KEYS}
+    outer = {name: value for name, value in payload.items() if name not in _KEYS + _CLIENT_KEYS}
     if settings.ignore_unknown_parameters:
         gathered = {name: value for name, value in (outer | inner).items() if name in names}
     else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from itertools import accumulate, repeat
 from typing import Any
 
@@ -18,6 +19,7 @@ MAX_CONTAINERS = 50_000
 MAX_VALUES = 300_000
 MAX_ITEMS = 10_000  # in one list or object, other than a prompt of token ids
 
+_FORM = re.compile(rb"--[^\r\n]{1,70}\r\ncontent-", re.IGNORECASE)
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 
@@ -55,6 +57,10 @@ def parse_json(body: bytes) -> Json:
     """An image's file stands for a payload of that image, as in Inference Endpoints' default container."""
     if is_image_file(body):
         return {"inputs": body}
+    if _FORM.match(body):
+        raise BadJsonError(
+            "body", "is a multipart form. Send JSON, with any image as base64, or an image's file alone."
+        )
     if not body.strip():
         raise BadJsonError("body", "is empty. Send a JSON object.")
     try:

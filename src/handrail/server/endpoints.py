@@ -248,7 +248,7 @@ def _encode(protocol: type[GenerationRequest], context: RequestContext) -> Token
     most = service.max_input_tokens
     truncate = request.params.truncate is not None or settings.overflow == "truncate"
     limit = min(most, request.params.truncate or most) if truncate else max(most, MAX_TOKENIZED)
-    return service.prompter.encode(request.prompt, limit, truncate, request.field)
+    return service.tokenize(request, limit, truncate)
 
 
 async def health(request: HTTPRequest) -> Response:

@@ -1,6 +1,7 @@
 """The routes that say which models are served, and those that change it."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -100,14 +101,22 @@ async def load_adapter(request: Request) -> Response:
         path, on_hub = _permitted(body.lora_path, state.settings)
         return adapters.load(body.lora_name, path, on_hub)
 
-    return JSONResponse(_card(state, await state.run_in_thread("admin", load)))
+    return JSONResponse(_card(state, await _change(state, load)))
 
 
 async def unload_adapter(request: Request) -> Response:
     context = get_context(request)
     state, body = context.state, UnloadRequest.parse(context.body, context.state.settings)
     unload = partial(state.service.adapters.unload, body.lora_name)
-    return JSONResponse(_card(state, await state.run_in_thread("admin", unload)))
+    return JSONResponse(_card(state, await _change(state, unload)))
+
+
+async def _change(state: ServerState, change: Callable[[], Identity]) -> Identity:
+    """Errors name the fields as these routes spell them."""
+    try:
+        return await state.run_in_thread("admin", change)
+    except InputError as error:
+        raise (type(error)("lora_name", error.problem) if error.field == "name" else error) from None
 
 
 def _permitted(path: str, settings: Settings) -> tuple[str, bool]:
