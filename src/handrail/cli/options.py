@@ -114,12 +114,13 @@ def _flag(name: str, panel: str) -> inspect.Parameter:
 
 
 def _value(name: str, given: bool | list[str]) -> Any:
-    """A repeated flag adds to a list of strings, such as `stop`, or to `adapters`; else the last wins."""
+    """A repeated flag adds to a list of strings, such as `stop`, or to NAME=PATH; else the last wins."""
     if isinstance(given, bool):
         return given
     if name == "chat_template":  # in which Jinja reads a backslash and an n itself
         return given[-1] if "{" in given[-1] else _read_template(Path(given[-1]))
-    repeats = len(given) > 1 and (name == "adapters" or "tuple" in str(Settings.model_fields[name].annotation))
+    pairs = name == "adapters" and not given[-1].lstrip().startswith("{")
+    repeats = len(given) > 1 and (pairs or "tuple" in str(Settings.model_fields[name].annotation))
     value = given if repeats else value_from_text(name, given[-1])
     if any(isinstance(text, str) and "\\n" in text for text in (value if isinstance(value, list) else [value])):
         flag = name.replace("_", "-")
