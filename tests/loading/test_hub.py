@@ -162,6 +162,7 @@ def test_missing_and_gated_repos(hub, monkeypatch):
     assert "has no revision v2" in refusal("me/model")
     monkeypatch.setenv("HF_REVISION", "v1")
     assert opened("me/model").revision == COMMIT
+    assert "has no revision v3" in refusal("me/model@v3")
 
 
 @pytest.mark.parametrize("base", ["me/base", f"/home/trainer/.cache/hub/models--me--base/snapshots/{COMMIT}"])

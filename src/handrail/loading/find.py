@@ -31,6 +31,7 @@ _OTHER_FORMATS = {
 _NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state.*)\.\w+|handrail\.zip")
 _STATE = "trainer_state.json"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+ID_AND_REVISION = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\w[\w-]{0,63}(?:[./][\w-]{1,63}){0,4}))?", re.ASCII)
 _CACHE_PATH = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?")
 _FIX = "Set base_model to the folder or Hub id of the model that it was trained on."
 
@@ -59,7 +60,7 @@ def find_other(root: Folder, name: str) -> Folder:
 
 
 def open_repo(name: str, revision: str | None = None) -> Repo:
-    """A folder if there is one of that name, else a Hub id."""
+    """A folder if there is one of that name, else a Hub id, in which @revision outweighs `revision`."""
     local = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if os.path.isdir(local):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return LocalRepo(name.rstrip("/") or name, local.absolute())
@@ -67,7 +68,9 @@ def open_repo(name: str, revision: str | None = None) -> Repo:
         raise LoadError(f"{name} is a file. Give the folder that holds the model: {local.parent}")
     if address := re.fullmatch(r"https://(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*", name):
         raise LoadError(f"{name} is a web address. Give the Hub id: {address[1]}")
-    if not _HUB_ID.fullmatch(name):
+    if parts := ID_AND_REVISION.fullmatch(name):
+        name, revision = parts[1], parts[2] or revision
+    elif not _HUB_ID.fullmatch(name):
         raise LoadError(f"There is no folder {name}. Give a model's folder, or a Hub id such as owner/name.")
     from handrail.loading.hub import open_on_hub  # a folder is spared the import of an HTTP client
 

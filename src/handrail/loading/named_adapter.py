@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,15 @@ from handrail.core.settings import FILE_NAME, SettingsSources
 from handrail.core.validation import brief
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
 from handrail.loading.adapter_config import FILE, AdapterConfig, read_adapter_config
-from handrail.loading.find import adapter_file, find_model, has_full_weights, open_repo, own_places, weight_files
+from handrail.loading.find import (
+    ID_AND_REVISION,
+    adapter_file,
+    find_model,
+    has_full_weights,
+    open_repo,
+    own_places,
+    weight_files,
+)
 from handrail.loading.repo import Folder, Repo, read_start, some
 from handrail.loading.tensor_files import Stored, as_float32
 from handrail.loading.tokenizer import chat_template_in, processor_templates
@@ -26,7 +33,6 @@ if TYPE_CHECKING:
 _ALONE = "Serve it as a model of its own."
 _PROMPT_SETTINGS = ("prompt_template", "system_prompt", "chat_template", "chat_template_kwargs")
 _ROWS_AT_ONCE = 1024
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\w[\w-]{0,63}(?:[./][\w-]{1,63}){0,4}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,13 @@ def find_adapter(root: Folder, path: str, only_in_repo: bool = False) -> Folder:
         return find_model(inside, None, [])
     if only_in_repo:
         raise LoadError(f"{root} has no folder {path}, and its own {FILE_NAME} may name only its own folders.")
-    return find_on_hub(path) if _HUB_ID.fullmatch(path) and not Path(path).exists() else _found(open_repo(path))
+    return _found(open_repo(path))
 
 
 def find_on_hub(path: str) -> Folder:
     from handrail.loading.hub import open_on_hub
 
-    if not (parts := _HUB_ID.fullmatch(path)):
+    if not (parts := ID_AND_REVISION.fullmatch(path)):
         raise LoadError(f"{brief(path)} is no Hub id such as owner/name or owner/name@revision.")
     return _found(open_on_hub(parts[1], parts[2] or "main"))
 
@@ -114,7 +120,7 @@ class AdapterReader:
             comparable = has_full_weights(theirs) and base.repo.revision is None and not theirs.path.samefile(base.path)
             differs = comparable and _digest(theirs) != _digest(base)
         else:
-            on_hub = base.repo.revision is not None and bool(_HUB_ID.fullmatch(named))
+            on_hub = base.repo.revision is not None and bool(ID_AND_REVISION.fullmatch(named))
             differs = on_hub and _model_name(named) != _model_name(base.repo.name)
         if differs:
             raise LoadError(
