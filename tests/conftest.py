@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from contextlib import suppress
 from types import SimpleNamespace
@@ -21,6 +22,17 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """All that the tests import stays, and walking it would make each full collection take a second."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def own_logging():
+    """A command sets up logging for its process, which must not reach later tests."""
+    loggers = [logging.getLogger(name) for name in ("handrail", "handrail.assembly")]
+    before = [(logger.level, list(logger.handlers), logger.propagate) for logger in loggers]
+    yield
+    for logger, (level, handlers, propagate) in zip(loggers, before, strict=True):
+        logger.setLevel(level)
+        logger.handlers, logger.propagate = handlers, propagate
 
 
 @pytest.fixture(scope="session")

@@ -182,7 +182,7 @@ def test_a_caller_who_leaves_is_cancelled_and_metrics_follow(remote):
 
 def test_the_worker_keeps_a_constraint_for_as_long_as_the_host_does(remote, monkeypatch):
     released = []
-    monkeypatch.setattr(remote.service, "_release", released.append)
+    monkeypatch.setattr(remote.service._inner, "_release", released.append)
     first, second = remote.service.prepare([Request(Text("a"), grammar=Grammar("regex", "b"), n=2)])
     call = second.constraint.prepared_by.call
     del first

@@ -73,7 +73,6 @@ class Decoder:
         self.segment_rows = min((layout.segment_rows for layout in self._layouts), default=len(self._hidden))
 
         self._embeddings = program.vocabulary(config.embeddings)
-        self._inputs.append((self._hidden, self._embed))
         if config.per_layer_embeddings:
             self._per_layer_inputs = self._embed_per_layer(config.per_layer_embeddings)
         # Once the last layer with a cache of its own has filled it, rows that need no logits are done.
@@ -91,7 +90,7 @@ class Decoder:
     def set_inputs(self, tokens: Tokens) -> None:
         if read_as := dict(self._config.read_as):
             tokens = tokens._replace(ids=[read_as.get(token, token) for token in tokens.ids])
-        for buffer, compute in self._inputs:
+        for buffer, compute in ((self._hidden, self._embed), *self._inputs):
             values = compute(tokens)
             buffer[: len(values), : values.shape[1]] = values
 
