@@ -1,5 +1,6 @@
 """What is encoded and when, and what is served when images cannot be."""
 
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from unittest import mock
 
 import PIL.Image
 import pytest
+import torch
 
 from handrail.assembly import plan_for, start
 from handrail.core.cancellation import Cancelled, run_cancellable
@@ -20,6 +22,7 @@ from handrail.loading.hardware import Hardware
 from handrail.vision import encoder
 from handrail.vision.cache import Cache
 from handrail.vision.tower import Tower
+from tests.support.families import save_family
 from tests.support.uploads import edit_json, edit_tensors, opened, small, upload
 from tests.support.vision import picture, request, serving
 
@@ -112,6 +115,13 @@ def test_a_fault_in_the_tower_stays_with_its_request(service, encoded):
     assert service.generate([request([[picture(14)]])])
 
 
+def test_an_encoding_that_is_not_finite_never_reaches_the_engine(oracle, tmp_path):
+    shutil.copytree(oracle.folder, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "preprocessor_config.json", image_mean=[float("nan"), 0.5, 0.5])
+    with serving(tmp_path) as service, pytest.raises(EngineError, match="not finite"):
+        service.prepare([request([[picture(0)]])])
+
+
 def test_unfinished_requests_hold_a_bounded_amount(oracle, monkeypatch):
     monkeypatch.setattr(encoder, "ENCODING_BYTES", 4000)
     with mock.patch.object(encoder, "available_memory", lambda: 0):
@@ -172,6 +182,15 @@ def test_another_family_is_refused_by_name(oracle, tmp_path):
     shutil.copytree(oracle.folder, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "config.json", model_type="idefics2", architectures=["Idefics2ForConditionalGeneration"])
     assert "only text for the family idefics2" in opened(tmp_path).no_images
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("torchvision")), reason="torchvision is installed")
+def test_a_need_for_torchvision_is_told_before_loading(tmp_path):
+    save_family("gemma4_unified", tmp_path)
+    edit_json(tmp_path / "config.json", vision_config={"model_type": "gemma4_unified_vision"})
+    edit_tensors(tmp_path / "model.safetensors", lambda found: found | {"model.embed_vision.x": torch.ones(1)})
+    (tmp_path / "preprocessor_config.json").write_text('{"patch_size": 16}')
+    assert any("needs torchvision" in note for note in opened(tmp_path).notes)
 
 
 def test_the_plan_counts_the_tower_and_leaves_it_out_if_it_must(oracle):

@@ -63,6 +63,8 @@ class Tower:
             given, is_image = self._reach_text_model(inputs, adapter), inputs["input_ids"][0] == token_id
             layers = [given["inputs_embeds"][0, is_image], *(given.get("deepstack_visual_embeds") or ())]
             features = np.stack([layer.float().cpu().numpy() for layer in layers])
+            if not np.isfinite(features).all():
+                raise FloatingPointError("its output is not finite. Check the processor's options, and dtype.")
             if not self._multi_axis:
                 return Encoding(features, None)
             positions = given["position_ids"][-3:, 0, is_image].cpu().numpy()
