@@ -103,6 +103,11 @@ def test_an_image_is_never_dropped_in_silence():
         )
 
 
+def test_other_keys_beside_an_image_are_named():
+    with pytest.raises(InputError, match=r"has the keys \['text', 'id'\] beside its image"):
+        encoder()(Text("", {"text": "hi", "id": 7}, images=(A,)))
+
+
 def test_too_many_images():
     with pytest.raises(InputError, match=r"has 3 images, and the limit \(max_images\) is 2"):
         encoder(max_images=2)(Text("", {"photo": A}, images=(A, B)))

@@ -44,7 +44,7 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
     if option.stored_format == "bitsandbytes":
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
         config.quantization_config["bnb_4bit_compute_dtype"] = option.dtype
-    with _weights_apart() if option.quantize == "none" else nullcontext():
+    with _weights_apart() if option.quantize == "none" or option.weight_only_int8 else nullcontext():
         model = from_tensors(model_class(config, trusted), config, weights, layout, place, options)
     if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
@@ -133,7 +133,8 @@ def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -
 @contextmanager
 def _weights_apart() -> Iterator[None]:
     """transformers would cut all weights from one allocation, and a GPU could then not have back those that `packed`
-    moves. Weights that are quantised at load are better off in it, or they would lie among freed temporaries."""
+    moves. Weights that bitsandbytes quantises at load are better off in it, or they would lie among freed
+    temporaries."""
     from transformers import modeling_utils
 
     warm_up = getattr(modeling_utils, "caching_allocator_warmup", None)

@@ -254,6 +254,9 @@ class Prompter:
     ) -> TokenizedPrompt:
         text, is_formatted = prompt.text, self._is_formatted(prompt)
         if prompt.fields and not (text or self._settings.prompt_template):
+            if prompt.images:
+                problem = f"has the keys {brief(list(prompt.fields))} beside its image."
+                raise InputError(field, f"{problem} Send only its text, under text, or name them in prompt_template.")
             problem = f"should be a string or a list of messages; got {brief(prompt.fields)}."
             raise InputError(field, f"{problem} To take an object, name its fields in prompt_template.")
         if not is_formatted and (self._string_template or self._settings.prompt_format == "chat"):
