@@ -1,5 +1,6 @@
 """How a model gets 8-bit layers: from transformers' loader, a tensor at a time, or from a stored LLM.int8."""
 
+import functools
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -47,6 +48,7 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
         place = name.removesuffix(".weight")
         old = model.get_submodule(place)
         layer = Int8Linear.rounded(weight if isinstance(old, torch.nn.Linear) else weight.T, old.bias)
+        layer.weight.data = _apart(layer.weight.data)
         vars(layer)["_is_hf_initialized"] = True
         model.set_submodule(place, layer)
         return layer.weight
@@ -78,6 +80,23 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def create_quantized_param(self, model: Any, value: torch.Tensor, name: str, device: Any, *_: Any) -> None:
         self._replace(model, name, value.to(device))
+
+
+def _apart(weight: torch.Tensor) -> torch.Tensor:
+    """Out of the memory of freed temporaries, which a weight would keep from the KV cache, more so once it is joined.
+
+    torch allocates for each stream from a pool of its own. The stream itself runs nothing.
+    """
+    if not weight.is_cuda:
+        return weight
+    with torch.cuda.stream(_stream_for_weights(weight.device)):
+        place = torch.empty_like(weight)
+    return place.copy_(weight)
+
+
+@functools.cache
+def _stream_for_weights(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def replace_llm_int8(model: Any) -> None:
