@@ -114,6 +114,7 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
     rounds, blocks, max_batched_tokens, step_sequences, window, num_states, draft, options, cancel_at
 ):
     layout = {"sliding_window": window[0], "num_window_blocks": window[1], "num_states": num_states}
+    layout["overwrites_states"] = cancel_at % 2 == 0
     runner, handles, faults = FakeRunner(blocks, max_batched_tokens, step_sequences=step_sequences, **layout), [], []
     draft_model = draft and draft_model_for(runner, **draft)
     with (

@@ -73,7 +73,11 @@ class FakeRunner:
         """A state is the tokens that led to it."""
         targets = [slot for work in works for _, slot in work.state_targets]
         assert len(set(targets)) == len(targets)
-        assert not {work.state_source for work in works} & set(targets)
+        sources = [work.state_source for work in works]
+        for work in works:
+            if work.state_source in targets:
+                assert self.capabilities.overwrites_states and sources.count(work.state_source) == 1
+                assert work.state_targets == ((work.start + 1, work.state_source),)
         for work in works:
             before = [] if work.state_source is None else self.states[work.state_source]
             assert before == list(work.token_ids[: work.start])

@@ -23,7 +23,8 @@ class Work:
     Where it has recurrent layers, they begin from the state in slot `state_source`, or from zeros if that is None. For
     each (length, slot) of `state_targets`, they store the state after the sequence's first `length` tokens, a draft's
     included. Lengths rise, and the last is the end of the work. No target is a source in the same step, so a failed
-    step or a rejected draft spoils nothing, and works may share a source.
+    step or a rejected draft spoils nothing, and works may share a source. The one exception is for a runner that
+    `overwrites_states`: a decode's only target may be its own source.
 
     The request says which adapter applies, and which tokens are images. A work may start anywhere in an image span, but
     never stops inside one that is bidirectional.
@@ -92,6 +93,7 @@ class RunnerCapabilities:
     num_window_blocks: int = 0
     sliding_window: int = 0  # the widest of those layers': how many positions a token sees, its own included
     num_states: int = 0  # slots that each hold the state of all recurrent layers, at one position of one sequence
+    overwrites_states: bool = False  # it prefers that, and no step of it fails once a state is written
     # With LongRoPE, a sequence that has more tokens than this has other keys, at every position. No draft may cross it.
     rope_switch: int | None = None
 

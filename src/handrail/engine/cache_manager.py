@@ -64,10 +64,11 @@ class Allocation:
 class CacheManager:
     """A sequence starts with blocks for all of its tokens, and takes window blocks and states step by step.
 
-    A state is never changed once written, so keeping a snapshot or undoing a draft is only a choice among slots.
+    No state that may be needed again is changed, so keeping a snapshot or undoing a draft is a choice among slots.
     """
 
-    def __init__(self, capabilities: RunnerCapabilities, settings: Settings) -> None:
+    def __init__(self, capabilities: RunnerCapabilities, settings: Settings, has_draft_model: bool = False) -> None:
+        self._overwrites = capabilities.overwrites_states and not has_draft_model  # whose drafts come after `reserve`
         self._paged, self._prefix_cache = capabilities.paged, settings.prefix_cache
         self._window = capabilities.sliding_window if capabilities.num_window_blocks else 0
         self._rope_switch = capabilities.rope_switch or sys.maxsize
@@ -265,6 +266,9 @@ class CacheManager:
     def _allocate_states(self, allocation: Allocation, size: int, fed: int) -> int:
         """A slot for the end of the `size` tokens, and spare ones for each drafted token and for snapshots."""
         start, next_states = allocation.num_computed_tokens, allocation.next_states
+        if self._overwrites and fed == 1 and allocation.state is not None and self.states.is_private(allocation.state):
+            next_states[start + 1] = self.states.hold(allocation.state)
+            return fed
         spare = self._num_spare_states()
         fed = min(fed, size + max(0, spare - self.states.num_idle_slots))  # a draft is not worth a snapshot
         snapshots = [length for length in sorted(allocation.snapshot_lengths) if start < length < start + size]

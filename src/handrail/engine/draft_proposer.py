@@ -67,7 +67,7 @@ class DraftProposer:
         self._model = model
         self._target_cache = target_cache
         capabilities = model.runner.capabilities
-        self._cache = target_cache if model.shares_cache else CacheManager(capabilities, settings)
+        self._cache = target_cache if model.shares_cache else CacheManager(capabilities, settings, has_draft_model=True)
         self._pacer = PrefillPacer(capabilities)
         self._max_sequences = target.speculative_budget - 1
         self._max_rows = min(2 * target.speculative_budget, target.max_batched_tokens)

@@ -58,7 +58,7 @@ class Scheduler:
             capabilities.max_sequences or capabilities.max_batched_tokens,
         )
         self._speculative_decoding = capabilities.paged and settings.speculation
-        self.cache = CacheManager(capabilities, settings)
+        self.cache = CacheManager(capabilities, settings, has_draft_model)
         self.pacer = PrefillPacer(capabilities)
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []

@@ -53,6 +53,9 @@ class SlotPool:
     def __getitem__(self, block: Hashable) -> int:
         return self._slots[block]
 
+    def is_private(self, slot: int) -> bool:
+        return self._ref_counts[slot] == 1 and slot not in self._blocks
+
     def attach(self, slot: int, block: Hashable) -> None:
         """Keep a held slot with the block whose tokens it was computed for, unless that has one."""
         if block not in self._slots and slot not in self._blocks:

@@ -58,6 +58,7 @@ class FusedRunner:
             num_window_blocks=size.num_window_blocks,
             sliding_window=config.sliding_window,
             num_states=size.num_states,
+            overwrites_states=True,
             rope_switch=config.rope_switch,
         )
 

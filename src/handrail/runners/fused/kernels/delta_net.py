@@ -1,7 +1,8 @@
 """Gated DeltaNet, between its projections.
 
 Prefill and decode take the same steps, token by token. Each token reads the state from one slot and writes it to
-another, which in a run of tokens is the same one. So a state crosses memory once each way, and is never copied.
+another, which in a run of tokens or a plain decode is the same one.
+So a state crosses memory once each way, and is never copied.
 """
 
 import math
@@ -65,6 +66,9 @@ class DeltaRule(Kernel):
             source, target = batch.state_sources[row], batch.state_targets[row]
             return part + offset + source * args.state_stride, part + offset + target * args.state_stride
 
+        def moves(row: Value) -> Value:
+            return batch.state_sources[row].equals(batch.state_targets[row]).select(code.integer(0), 1)
+
         for row in code.range(*own_rows):
             qkv = args.qkv + row * self.stride
             self._convolve(code, qkv + query, args.conv + query, key_dim, *slots(row, 0))
@@ -91,7 +95,7 @@ class DeltaRule(Kernel):
                         key_dim % _LINE == value_dim % _LINE == 0,
                         source=source + column * key_dim,
                         target=target + column * key_dim,
-                        tokens=own_rows[1] - own_rows[0],
+                        bypass=(own_rows[1] - own_rows[0]).equals(1).select(moves(row), 0),
                         query=args.qkv + (at + query),
                         key=args.qkv + (at + key),
                         value=args.qkv + (at + values + member * value_dim + column),
@@ -136,7 +140,7 @@ def _update(
     *,
     source: F32Ptr,
     target: F32Ptr,
-    tokens: Int,
+    bypass: Int,
     query: F32Ptr,
     key: F32Ptr,
     value: F32Ptr,
@@ -146,8 +150,8 @@ def _update(
 ) -> None:
     """One token's step on a panel [depth, width] of a matrix S, which becomes decay * S + outer(key, delta).
 
-    The result is query @ the new matrix. It is worked out from the old one, in the pass that finds delta. If it is the
-    only one of the sequence's `tokens` in this step, nothing reads the new matrix soon, so that bypasses the caches.
+    The result is query @ the new matrix. It is worked out from the old one, in the pass that finds delta. With `bypass`,
+    the new matrix goes to a place that is not in the caches and is not read soon, so it is written past them.
     """
 
     def old_rows(turn: int) -> Iterator[tuple[Value, Value]]:
@@ -163,7 +167,7 @@ def _update(
         read.set(code.multiply_add(old, query[index], read.get()))
     delta = (value.load(width) - recalled.get() * decay) * beta
     result[0] = code.multiply_add(delta, dot(code, query, key, depth), read.get() * decay)
-    for streams in code.switch(tokens.equals(1).select(code.integer(int(aligned)), 0), range(1 + aligned)):
+    for streams in code.switch(bypass * int(aligned), range(1 + aligned)):
         for index, old in old_rows(1):
             new = code.multiply_add(delta, key[index], old * decay)
             if streams:
