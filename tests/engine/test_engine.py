@@ -54,7 +54,7 @@ def check_slots(pool, held):
     holders = Counter(slot for slot in held if slot is not None)
     assert sorted([*holders, *pool._idle, *pool._free]) == list(range(pool.num_slots)), "a slot is lost or listed twice"
     assert pool._ref_counts == holders
-    assert all(block.parent for block in pool._slots), "a slot is kept for a block that left the tree"
+    assert all(block.parent or block.id < 0 for block in pool._slots), "a slot is kept for a block that left the tree"
     assert pool.num_idle_slots <= pool._max_idle_slots
 
 
@@ -238,18 +238,18 @@ def test_a_recurrent_model_computes_a_system_prompt_and_earlier_turns_once():
     with engine_on(FakeRunner(num_states=16)) as engine:
         cached, reply = turn(*STEMS[0], *STEMS[1])
         assert cached == 0
-        assert turn(*STEMS[0], *STEMS[2])[0] == 48
+        assert turn(*STEMS[0], *STEMS[2])[0] == 50
         assert turn(*STEMS[0], *STEMS[1], *reply, 1, 2, 3)[0] == 50 + 51 + 19
-        assert turn(*STEMS[0], *STEMS[1][:-2], *reply, 1, 2, 3)[0] == 96  # a template that rewrites the last turn
+        assert turn(*STEMS[0], *STEMS[1][:-2], *reply, 1, 2, 3)[0] == 98  # a template that rewrites the last turn
 
 
 def test_a_recurrent_model_keeps_a_snapshot_where_prompts_branch():
     requests = [request_for((*STEMS[0], *(n,) * 40), 1) for n in range(8)]
     with engine_on(runner := FakeRunner(max_batched_tokens=500, num_states=40)) as engine:
         run(engine, *requests)
-    assert sum(work.size for works in runner.steps for work in works) == 48 + 8 * 42
+    assert sum(work.size for works in runner.steps for work in works) == 50 + 8 * 40
     with engine_on(FakeRunner(num_states=40)) as engine:
-        assert [run(engine, request)[0][0].num_cached_tokens for request in requests[:3]] == [0, 0, 48]
+        assert [run(engine, request)[0][0].num_cached_tokens for request in requests[:3]] == [0, 0, 50]
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():

@@ -8,8 +8,10 @@ from handrail.core.request import ImageSpan, Request
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import Block, BlockPool, PrefixMatch, blocks_for
-from handrail.engine.slot_pool import SlotPool
+from handrail.engine.slot_pool import SlotPool, Tail
 
+# Tokens that another prompt is seen to share, for which it is worth keeping a snapshot, or waiting for a step.
+WORTH_SHARING = 4
 _PREFIX_CACHE_TOKENS = 8192
 _TOKENS_PER_SNAPSHOT = 256  # of `prefix_cache_tokens`
 _MIN_SNAPSHOTS = 8
@@ -106,18 +108,16 @@ class CacheManager:
         blocks = [*match.shared, match.source] if match.source else match.shared
         best, gap = 0, -1
         for place, block in enumerate(blocks):
-            length = min(match.length, (place + 1) * BLOCK_SIZE)
-            if self._window and block not in self.windows:
+            start = place * BLOCK_SIZE
+            matched = block.token_ids[: match.length - start]
+            if self._window and not self.windows.attached(block):
                 gap = place
-            has_state = block in self.states and place * BLOCK_SIZE + len(block.token_ids) == length
-            if gap < self._first_window_block(length) and gap < place and (has_state or not self._recurrent):
+            tails = self.states.attached(block.parent) if self._recurrent else [matched]
+            length = start + max((len(tail) for tail in tails if matched[: len(tail)] == tail), default=0)
+            if length > start and gap < min(place, self._first_window_block(length)):
                 best = length
         whole, part = divmod(best, BLOCK_SIZE)
         return PrefixMatch(blocks[:whole], blocks[whole] if part else None, best)
-
-    def shareable_length(self, length: int) -> int:
-        """How much of a prefix that is yet to be computed another sequence can then take over."""
-        return length - length % BLOCK_SIZE if self._recurrent else length
 
     def start(self, allocation: Allocation, match: PrefixMatch) -> bool:
         """Take over what is resumable of the match, and blocks for the other tokens. False if there is no room."""
@@ -137,8 +137,8 @@ class CacheManager:
         allocation.long = self._is_long(allocation)
         self._resume(allocation, match)
         if self._recurrent and self.shares(allocation.request):
-            lengths = (branch, *allocation.request.turn_ends, len(allocation.request.prompt_token_ids) - 1)
-            allocation.snapshot_lengths = set(map(self.shareable_length, lengths))
+            allocation.snapshot_lengths = _likely_branches(allocation.request)
+            allocation.snapshot_lengths |= {branch} if branch >= match.length + WORTH_SHARING else set()
         return self._make_room(allocation, 1)
 
     def is_outgrown(self, allocation: Allocation) -> bool:
@@ -200,7 +200,7 @@ class CacheManager:
             return
         self._started.remove(allocation)
         if self.shares(allocation.request) and allocation.state is not None and not allocation.copy_source:
-            self.states.attach(allocation.state, allocation.block_table[blocks_for(allocation.num_computed_tokens) - 1])
+            self._snapshot(allocation, allocation.state, allocation.num_computed_tokens)
         self._release_copy_sources(allocation)
         self._release_window(allocation, len(allocation.block_table))
         self._release_states(allocation)
@@ -220,11 +220,18 @@ class CacheManager:
         allocation.copy_source = match.source and self.blocks.hold(match.source)
         if self._window:
             places = range(self._first_window_block(match.length), len(match.shared))
-            allocation.window_blocks = {place: self.windows.hold(self.windows[match.shared[place]]) for place in places}
+            allocation.window_blocks = {place: self._hold_window(match.shared[place]) for place in places}
             if match.source:
-                allocation.window_copy_source = self.windows.hold(self.windows[match.source])
+                allocation.window_copy_source = self._hold_window(match.source)
         if self._recurrent and match.length:
-            allocation.state = self.states.hold(self.states[match.source or match.shared[-1]])
+            parent, tail = _place(match.source or match.shared[-1], match.length)
+            allocation.state = self.states.hold(self.states.attached(parent)[tail])
+
+    def _hold_window(self, block: Block) -> int:
+        return self.windows.hold(self.windows.attached(block)[()])
+
+    def _snapshot(self, allocation: Allocation, slot: int, length: int) -> None:
+        self.states.attach(slot, *_place(allocation.block_table[blocks_for(length) - 1], length))
 
     def _cache(self, allocation: Allocation, computed: int) -> None:
         start, table = allocation.num_computed_tokens, allocation.block_table
@@ -235,7 +242,7 @@ class CacheManager:
             self.windows.attach(allocation.window_blocks[place], table[place])
         for length in allocation.snapshot_lengths & allocation.next_states.keys():
             if length <= computed:
-                self.states.attach(allocation.next_states[length], table[length // BLOCK_SIZE - 1])
+                self._snapshot(allocation, allocation.next_states[length], length)
 
     def _first_window_block(self, position: int) -> int:
         """The place of the earliest block that the token at this position sees."""
@@ -297,3 +304,16 @@ class CacheManager:
         if allocation.copy_source:
             self.blocks.release([allocation.copy_source])
         allocation.copy_source = allocation.window_copy_source = None
+
+
+def _likely_branches(request: Request) -> set[int]:
+    """The ends of turns and of the prompt, each if it is a block or more past the one before."""
+    ends = [0]
+    for end in (*request.turn_ends, len(request.prompt_token_ids) - 1):
+        ends += [end] if end >= ends[-1] + BLOCK_SIZE else []
+    return set(ends[1:])
+
+
+def _place(block: Block, length: int) -> tuple[Block | None, Tail]:
+    """Of the snapshot after `length` tokens, the last of which is in `block`. Its siblings may start alike."""
+    return block.parent, block.token_ids[: (length - 1) % BLOCK_SIZE + 1]

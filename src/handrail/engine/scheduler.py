@@ -8,12 +8,10 @@ from handrail.core.request import Request
 from handrail.core.runner import RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import PrefixMatch
-from handrail.engine.cache_manager import CacheManager
+from handrail.engine.cache_manager import WORTH_SHARING, CacheManager
 from handrail.engine.ngram_proposer import NgramProposer
 from handrail.engine.sequence import SequenceState
 
-# A prompt waits for another's prefill if that saves it this many tokens.
-_WORTH_WAITING = 8
 # In one step. A prompt's logprobs need a row of logits for each token, and a row can be 1 MB.
 _MAX_PROMPT_LOGPROBS = 64
 # Seconds for a step while replies are streaming, and otherwise; the second bounds the wait of a newcomer or a cancel.
@@ -136,9 +134,8 @@ class Scheduler:
         for other in self.running:
             if other.is_decoding or other.allocation.cache_scope != sequence.allocation.cache_scope:
                 continue
-            common = _common_length(keys, other.allocation.cache_keys)
-            length = self.cache.shareable_length(common)
-            if length >= cached + _WORTH_WAITING and length > other.allocation.num_computed_tokens:
+            length = _common_length(keys, other.allocation.cache_keys)
+            if length >= cached + WORTH_SHARING and length > other.allocation.num_computed_tokens:
                 other.allocation.snapshot_lengths.add(length)
                 return True
         return False

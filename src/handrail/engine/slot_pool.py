@@ -1,7 +1,9 @@
 """Window blocks and recurrent states: held by running sequences, and kept for the prefix cache while there is room."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+
+Tail = tuple[int, ...]  # tokens that follow a block
 
 
 class SlotPool:
@@ -13,8 +15,8 @@ class SlotPool:
         self._ref_counts: Counter[int] = Counter()  # of the held slots alone
         self._free = list(reversed(range(num_slots)))  # a stack, so that memory already touched is used first
         self._idle: OrderedDict[int, None] = OrderedDict()  # attached and not held, least recently used first
-        self._slots: dict[Hashable, int] = {}
-        self._blocks: dict[int, Hashable] = {}
+        self._slots: dict[Hashable, dict[Tail, int]] = {}
+        self._places: dict[int, tuple[Hashable, Tail]] = {}
 
     @property
     def num_free_slots(self) -> int:
@@ -40,34 +42,36 @@ class SlotPool:
         if self._ref_counts[slot]:
             return
         del self._ref_counts[slot]
-        if slot not in self._blocks:
+        if slot not in self._places:
             self._free.append(slot)
             return
         self._idle[slot] = None
         if len(self._idle) > self._max_idle_slots:
             self._evict()
 
-    def __contains__(self, block: Hashable) -> bool:
-        return block in self._slots
-
-    def __getitem__(self, block: Hashable) -> int:
-        return self._slots[block]
-
     def is_private(self, slot: int) -> bool:
-        return self._ref_counts[slot] == 1 and slot not in self._blocks
+        return self._ref_counts[slot] == 1 and slot not in self._places
 
-    def attach(self, slot: int, block: Hashable) -> None:
-        """Keep a held slot with the block whose tokens it was computed for, unless that has one."""
-        if block not in self._slots and slot not in self._blocks:
-            self._slots[block], self._blocks[slot] = slot, block
+    def attached(self, block: Hashable) -> Mapping[Tail, int]:
+        return self._slots.get(block, {})
+
+    def attach(self, slot: int, block: Hashable, tail: Tail = ()) -> None:
+        """Keep a held slot with the tokens that it was computed for, unless they have one."""
+        if tail not in self.attached(block) and slot not in self._places:
+            self._slots.setdefault(block, {})[tail], self._places[slot] = slot, (block, tail)
 
     def detach(self, block: Hashable) -> None:
-        if (slot := self._slots.pop(block, None)) is None:
-            return
-        del self._blocks[slot]
+        for slot in list(self.attached(block).values()):
+            self._forget(slot)
+
+    def _evict(self) -> None:
+        self._forget(next(iter(self._idle)))
+
+    def _forget(self, slot: int) -> None:
+        block, tail = self._places.pop(slot)
+        del self._slots[block][tail]
+        if not self._slots[block]:
+            del self._slots[block]
         if slot in self._idle:
             del self._idle[slot]
             self._free.append(slot)
-
-    def _evict(self) -> None:
-        self.detach(self._blocks[next(iter(self._idle))])

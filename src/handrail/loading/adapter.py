@@ -24,6 +24,7 @@ _MAGNITUDE = "lora_magnitude_vector"
 _LORA_PART = re.compile(r"\.lora_\w+(\.\w+)?$")
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save))\.default(?=\.|$)")
 _FROZEN_COPY = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
+_CONVOLUTION = re.compile(r"\.(linear_attn\.conv1d|conv\.conv)\.")  # Gated DeltaNet's, and LFM2's
 _WRONG_BASE = "Set base_model to the model that it was trained on, or for a named adapter, serve that model."
 
 
@@ -113,8 +114,8 @@ def read_adapter(
     reason = config.needs_peft
     if not reason and any(".lora_embedding_" in name for name in own):
         reason = "it adapts the embeddings"
-    # Of the tensors with more dimensions, only Gated DeltaNet's convolution is known to be left as it is.
-    stacked = [name for name, shape in layout.shapes.items() if len(shape) > 2 and ".linear_attn.conv1d." not in name]
+    # Of the tensors with more dimensions, only these layers' convolutions are known to be left as they are.
+    stacked = [name for name, shape in layout.shapes.items() if len(shape) > 2 and not _CONVOLUTION.search(name)]
     if not reason and (stacked or any(len(stored.shape) > 2 for stored in own.values())):
         reason = "its base has layers that peft arranges in its own way"
     return Adapter(file, base, config, Weights(own), reason), frozen | trained

@@ -150,8 +150,8 @@ def _update(
 ) -> None:
     """One token's step on a panel [depth, width] of a matrix S, which becomes decay * S + outer(key, delta).
 
-    The result is query @ the new matrix. It is worked out from the old one, in the pass that finds delta. With `bypass`,
-    the new matrix goes to a place that is not in the caches and is not read soon, so it is written past them.
+    The result is query @ the new matrix. It is worked out from the old one, in the pass that finds delta. With
+    `bypass`, the new matrix goes to a place that is not in the caches and is not read soon, so it is written past them.
     """
 
     def old_rows(turn: int) -> Iterator[tuple[Value, Value]]:
