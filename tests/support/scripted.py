@@ -41,8 +41,8 @@ class ScriptedRunner:
         written, script = b"".join(self._bytes[token] for token in reply), self.script.encode()
         if script.startswith(written):
             rest = script[len(written) :]
-            row += [10 + len(utf8) if utf8 and rest.startswith(utf8) else 0 for utf8 in self._bytes]
-        row[self._end] += 3 if written != script or not script else 10
+            row += [30 + len(utf8) if utf8 and rest.startswith(utf8) else 0 for utf8 in self._bytes]
+        row[self._end] += 3 if written != script or not script else 30
         return row
 
     def release(self, sequence):

@@ -1,11 +1,13 @@
 """A process of our own: open the port, load the model, keep connections in check, serve until a signal, drain."""
 
 import asyncio
+import ctypes
 import errno
 import ipaddress
 import logging
 import math
 import os
+import platform
 import queue
 import signal
 import socket
@@ -33,6 +35,7 @@ KEEP_ALIVE_TIMEOUT = 75  # seconds: longer than the 60 for which load balancers 
 MAX_OPEN_FILES = 65_536
 # Kept from connections: for the model's files, a grammar's trial, and sockets that are accepted and not yet counted.
 _RESERVED_FILES = 256
+_M_ARENA_MAX = -8  # an option of mallopt
 _SECONDS_BETWEEN_WARNINGS = 60
 _BACKLOG = 2048
 _ACCEPTS_AT_ONCE = 8  # few, so that connections are counted before they can use up the descriptors
@@ -43,6 +46,7 @@ logger = logging.getLogger(__name__)
 
 def serve(settings: Settings, load: Callable[[], "Service"], model: str = "") -> None:
     """Call on the main thread. Returns once drained, and the process must then end."""
+    _share_malloc_arenas()
     state = ServerState(settings, model=model)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     # While loading there is nothing to drain, and a download cannot be interrupted.
@@ -233,6 +237,12 @@ def _raise_open_files_limit() -> int:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
                 files = wanted
     return max(files - _RESERVED_FILES, files // 2)
+
+
+def _share_malloc_arenas() -> None:
+    """glibc gives threads arenas of their own, each of which comes to keep the most that any request needed."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 def _exit_after(seconds: float) -> None:
