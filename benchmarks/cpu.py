@@ -1,7 +1,7 @@
 """Handrail against its peers on a CPU: the same weights, threads and token ids, taking turns in one run.
 
 pip install -r benchmarks/requirements.txt
-python -m benchmarks.cpu --chart docs/speed.svg
+python -m benchmarks.cpu --chart speed.svg
 python -m benchmarks.cpu --quick
 """
 
