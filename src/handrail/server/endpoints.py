@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.output import RequestOutput, join_outputs
-from handrail.core.prompt import Chat, Prompt
 from handrail.core.request import Request
+from handrail.prompts.images import images_in
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols import handler, openai, tgi
 from handrail.protocols.api import APIRequest
@@ -53,7 +53,7 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
         return prepared, body.stream_encoder(prepared, service) if prepared[0].stream else None
 
     body, requests = await context.run_in_thread(parse)
-    has_images = service.takes_images and any(_has_images(each.prompt) for each in requests)
+    has_images = service.takes_images and any(images_in(each.prompt) for each in requests)
     run = partial(context.state.run_in_thread, "images") if has_images else context.run_in_thread
     prepared, encoder = await run(prepare)
     headers = {
@@ -73,12 +73,6 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     response = await context.state.run_in_thread("small", respond) if is_long else respond()
     response.headers.update(_timing_headers(outputs, generation.validation_time, context.elapsed))
     return response
-
-
-def _has_images(prompt: Prompt) -> bool:
-    if isinstance(prompt, Chat):
-        return any("images" in message for message in prompt.messages)
-    return bool(getattr(prompt, "images", ()) or getattr(prompt, "fields", ()))  # a field may hold one
 
 
 class _Generation:
