@@ -216,7 +216,7 @@ def _announce_sequential(error: Exception, settings: Settings) -> None:
         ) from error
     if isinstance(error, UnsupportedError):  # no failure: sequential is the runner for such a model
         logger.warning("Runner sequential: packed cannot serve this model: %s. %s.", reason, _SLOWER)
-    elif settings.fallback:
+    elif settings.fallback is not False:
         logger.warning(
             "FALLBACK: the runner is sequential, as packed failed: %s. %s. Set fallback = false to stop instead.",
             reason,

@@ -146,7 +146,9 @@ class LoadingSettings(Group):
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field("auto", description="The type computed in.")
     quantize: Literal["auto", "none", "int8", "int4"] = Field("auto", description="Lighter weights, made at load.")
-    fallback: bool = Field(True, description="Allow lossy weights, the CPU, or `sequential` when the better way fails.")
+    fallback: bool | None = Field(
+        None, description="When the better way fails. Unset: allow 8 bits, the CPU or `sequential`. True: also 4 bits."
+    )
 
     @field_validator("adapters", mode="before")
     @classmethod

@@ -276,7 +276,7 @@ def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadO
         obstacle = "would fit, but needs compute capability {}.{}".format(*_NF4_CAPABILITY)
     elif bitsandbytes and "bitsandbytes" not in hardware.packages:
         obstacle = f"would fit, but bitsandbytes is not installed. {_ADD.format('bitsandbytes')}"
-    elif option.costs and not settings.fallback:
+    elif option.costs and settings.fallback is False:
         obstacle = f"would fit, but fallback is false and it {', and '.join(option.costs)}"
     return replace(option, obstacle=obstacle)
 
