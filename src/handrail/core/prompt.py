@@ -89,6 +89,7 @@ class Chat:
     fields: Mapping[str, Any] = field(default_factory=dict)
     system_prompt: str | None = None
     add_generation_prompt: bool = True  # unless it is continued
+    system_suffix: str = ""  # ends the first system message, be that the caller's or the operator's
 
     @property
     def is_continued(self) -> bool:

@@ -327,8 +327,7 @@ class Prompter:
             if unmet and chat.effort_field:
                 raise InputError(chat.effort_field, "is not read by this model's chat template. Remove it.")
             chat = replace(chat, template_arguments={**arguments, **chat.template_arguments})
-        if (system := self._system_prompt(chat)) and all(message["role"] != "system" for message in chat.messages):
-            chat = replace(chat, messages=(Message(role="system", content=system), *chat.messages))
+        chat = _with_system(chat, self._system_prompt(chat))
         shown = self._image_templates.get(template) if images else None
         if images:
             named = field_names(template.source) if template.is_literal else ()
@@ -404,6 +403,18 @@ def _as_chat(prompt: Text) -> Chat:
         fields=prompt.fields,
         system_prompt=prompt.system_prompt,
     )
+
+
+def _with_system(chat: Chat, default: str | None) -> Chat:
+    """Open the chat with `default` unless it has a system message of its own, and add its `system_suffix`."""
+    messages = list(chat.messages)
+    first = next((at for at, message in enumerate(messages) if message["role"] == "system"), None)
+    if first is None and (default or chat.system_suffix):
+        messages.insert(first := 0, Message(role="system", content=default or ""))
+    if first is not None and chat.system_suffix:
+        content = "\n\n".join(filter(None, (messages[first]["content"], chat.system_suffix)))
+        messages[first] = messages[first] | {"content": content}
+    return replace(chat, messages=tuple(messages))
 
 
 def _check_fields(fields: Mapping[str, Any], named: Collection[str]) -> None:

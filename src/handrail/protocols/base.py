@@ -8,7 +8,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Protocol, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self, runtime_checkable
 
 from pydantic import (
     AfterValidator,
@@ -288,6 +288,14 @@ def _from_string(value: object) -> object:
         return float(value)
     except ValueError:
         return {"true": True, "false": False}.get(value.lower(), value)
+
+
+@runtime_checkable
+class KeepsAlive(Protocol):
+    """A stream encoder whose clients time events and ignore comments."""
+
+    def keep_alive(self) -> bytes:
+        """Return the events to send while the model is silent."""
 
 
 class ServedModel(Protocol):

@@ -18,7 +18,7 @@ from handrail.prompts.images import images_in
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols import handler, openai, tgi
 from handrail.protocols.api import APIRequest
-from handrail.protocols.base import ErrorFormat, GenerationRequest, Json, StreamEncoder
+from handrail.protocols.base import ErrorFormat, GenerationRequest, Json, KeepsAlive, StreamEncoder
 from handrail.protocols.classification import protocol_for
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.middleware import JSONResponse, RequestContext, get_context, is_authorized
@@ -27,6 +27,7 @@ from handrail.server.state import ServerState
 
 # Proxies close a stream that stays silent, as one does while it is queued or in prefill.
 KEEP_ALIVE_SECONDS = 15.0
+_KEEP_ALIVE = b": keep-alive\n\n"
 # People tokenise a prompt to learn how far over the context it is, so this may exceed the context.
 MAX_TOKENIZED = 32_768
 # A response of more tokens than this, counting the alternatives to each, is built off the event loop.
@@ -99,7 +100,7 @@ class _Generation:
         """One write for all the outputs that have gathered."""
         while len(self._finished) < len(self._prepared):
             outputs = await self._queue.get_all(KEEP_ALIVE_SECONDS)
-            events = [] if outputs else [b": keep-alive\n\n"]
+            events = [] if outputs else [encode.keep_alive() if isinstance(encode, KeepsAlive) else _KEEP_ALIVE]
             try:
                 for output in outputs:
                     events.append(encode(output, self._add(output)))
