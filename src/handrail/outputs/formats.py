@@ -10,12 +10,13 @@ from handrail.outputs.call_grammar import call_rules, lark_opening
 from handrail.outputs.grammar import lark_literal, lark_rule
 from handrail.outputs.parser_config import ParserConfig
 from handrail.outputs.regions import spelling
+from handrail.outputs.response_parser import ResponseParser
 
 
 def resolve_output_format(request: Request, prompt_text: str, config: ParserConfig) -> OutputFormat:
     chat = request.prompt if isinstance(request.prompt, Chat) else None
     use = chat.tool_use if chat and chat.tool_use and chat.tool_use.choice != "none" else None
-    begun = chat.messages[-1]["content"] if chat and chat.is_continued else ""
+    begun = _begun(request)
     regions = config.regions if request.split_reasoning else ()
     opened = _opened_thought(regions, begun, prompt_text)
     format = OutputFormat(
@@ -33,6 +34,25 @@ def resolve_output_format(request: Request, prompt_text: str, config: ParserConf
     if use:
         return replace(format, regions=(*config.calls, *regions), markup=config.markup)
     return replace(format, markup=config.chat_markup if regions else config.thought_markup)
+
+
+def answer_in(text: str, prepared: Request, config: ParserConfig, cut_off: bool) -> str:
+    """Return the part of a reply's text that a chat route gives as the answer, which leaves out any thought.
+
+    `cut_off` says that the token limit ended the reply.
+    """
+    if prepared.split_reasoning or prepared.output_format.grammar:
+        return text
+    opened = _opened_thought(config.regions, _begun(prepared), prepared.prompt_text)
+    parser = ResponseParser(OutputFormat(regions=config.regions, opened=opened))
+    answer = "".join(part for part in (*parser.push(text), *parser.finish(cut_off)) if isinstance(part, str))
+    return answer.strip() if answer != text else text
+
+
+def _begun(request: Request) -> str:
+    """Return the final assistant turn that the reply continues, if there is one."""
+    chat = request.prompt
+    return chat.messages[-1]["content"] if isinstance(chat, Chat) and chat.is_continued else ""
 
 
 def _opened_thought(regions: tuple[Region, ...], begun: str, prompt_text: str) -> Region | None:

@@ -14,6 +14,7 @@ _NAME = r"(?P<name>[^\s<>\[\]{}\"]{1,128})"
 _OBJECT = rf"{_GAP}(?=\{{)"
 _PYTHON_LIST = rf"{_GAP}(?=\[[\w.-]{{1,128}}\({_GAP}(?:\)|[\w-]{{1,128}} ?=))"
 _COMMA = f"{_GAP},{_OBJECT}"
+_LIST = rf"{_GAP}\[{_OBJECT}"
 _RECIPIENT = rf"to=functions\.{_NAME}"
 _CONTENT_TYPE = r" ?(?:<\|constrain\|>)? ?\w{0,16}<\|message\|>"
 
@@ -31,12 +32,14 @@ def _calls(open: str, close: str = "", content: str = "json", **options: Any) ->
 
 
 THINK = _thought("<think>", "</think>")
-# Read on any model: Hermes and Qwen, Mistral until v0.3, Llama 3.1, and Llama 3.2's Python.
+# Read on any model: Hermes and Qwen, Granite 3.1's list, Mistral until v0.3, Llama 3.1, and Llama 3.2's Python.
 COMMON_CALLS = (
     _calls(f"<tool_call>{_OBJECT}", f"{_GAP}</tool_call>"),
+    _calls(f"<tool_call>{_LIST}", rf"{_GAP}\](?:{_GAP}</tool_call>)?", link=_COMMA),
     _calls(rf"\[TOOL_CALLS\]{_GAP}\[?{_OBJECT}", rf"{_GAP}\]", link=_COMMA),
     _calls(rf"<\|python_tag\|>{_OBJECT}", link=f"{_GAP};{_OBJECT}"),
     _calls(r"(?=\{)", link=f"{_GAP};?{_OBJECT}", leading=True),
+    _calls(f"(?={_LIST})", leading=True),
     _calls(_PYTHON_LIST, content="python-call-list", leading=True),
 )
 COMMON_MARKS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"})
@@ -82,6 +85,13 @@ FORMATS: Mapping[str, tuple[Region, ...]] = {
         _calls(rf"{_RECIPIENT} ?<\|channel\|>(?:commentary|analysis){_CONTENT_TYPE}", leading=True),
         _calls(rf"<\|channel\|>(?:commentary|analysis) {_RECIPIENT}{_CONTENT_TYPE}"),
     ),
+    # Granite 3 and Phi-4-mini
+    "<|tool_call|>": (
+        _calls(rf"<\|tool_call\|>{_LIST}", rf"{_GAP}\](?:{_GAP}<\|/tool_call\|>)?", link=_COMMA),
+        _calls(rf"<\|tool_call\|>{_OBJECT}", rf"{_GAP}<\|/tool_call\|>"),
+    ),
+    # Llama-Nemotron and Nemotron Nano 2
+    "</TOOLCALL>": (_calls(f"<TOOLCALL>{_LIST}", rf"{_GAP}\]{_GAP}</TOOLCALL>", link=_COMMA),),
     # Current Mistral
     "[ARGS]": (_calls(rf"\[TOOL_CALLS\] ?{_NAME}(?:\[CALL_ID\]\w{{1,64}})?\[ARGS\]"),),
     # LFM2
@@ -102,11 +112,9 @@ FORMATS: Mapping[str, tuple[Region, ...]] = {
     # Command
     "<|END_THINKING|>": (_thought("<|START_THINKING|>", "<|END_THINKING|>"),),
     "<|START_RESPONSE|>": (_mark("<|START_RESPONSE|>", "<|END_RESPONSE|>"),),
-    "<|START_ACTION|>": (
-        _calls(rf"<\|START_ACTION\|>{_GAP}\[{_OBJECT}", rf"{_GAP}\]{_GAP}<\|END_ACTION\|>", link=_COMMA),
-    ),
+    "<|START_ACTION|>": (_calls(rf"<\|START_ACTION\|>{_LIST}", rf"{_GAP}\]{_GAP}<\|END_ACTION\|>", link=_COMMA),),
     # Jamba
-    "</tool_calls>": (_calls(rf"<tool_calls>{_GAP}\[{_OBJECT}", rf"{_GAP}\]{_GAP}</tool_calls>", link=_COMMA),),
+    "</tool_calls>": (_calls(f"<tool_calls>{_LIST}", rf"{_GAP}\]{_GAP}</tool_calls>", link=_COMMA),),
 }
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")

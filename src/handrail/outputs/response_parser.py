@@ -27,6 +27,9 @@ Part = str | Thought | ToolCall
 class ResponseParser:
     """A call is held until it is whole. If it then proves not to be one, it is given back as text.
 
+    A model that was trained without thoughts never closes one that the prompt opened. If it ends its reply there, what
+    it wrote is read again as the answer. By then a stream has sent it as a thought, so it is given both ways.
+
     Each state is a method, which takes what it can judge and says whether to go on.
     """
 
@@ -42,6 +45,7 @@ class ResponseParser:
         self._num_calls = 0
         self._cut_off = False
         self._after_thought = False
+        self._may_be_answer = False  # the model has neither opened nor closed the thought that it is in
         self._lead = ""  # whitespace, which is dropped if a thought or a call comes next
         self._state: Callable[[], bool] = self._in_lead
         self._begin(Region("mark", ""), "", {})
@@ -86,6 +90,7 @@ class ResponseParser:
         return bool(found) and self._open(self._inner[index], found[0], found.groupdict())
 
     def _open(self, region: Region, mark: str, captures: dict[str, str]) -> bool:
+        self._may_be_answer = region is self._opened and not mark
         self._opened, self._after_thought = None, False
         if region.kind == "mark":
             self._state = self._in_lead
@@ -109,9 +114,16 @@ class ResponseParser:
     def _in_thought(self) -> bool:
         before, _, found = self._scanner.search([self._region.close])
         self._out.append(Thought(self._stripper.push(before + "\n" * bool(found))))
-        if found:
-            self._after_thought, self._state = True, self._in_lead
-        return bool(found)
+        if not found:
+            if not self._may_be_answer:
+                return False
+            self._body.append(before)
+            if not self._scanner.ended or self._cut_off:
+                return False
+            self._scanner.push("".join(self._body))
+            self._regions = tuple(region for region in self._regions if region.kind != "reasoning")
+        self._after_thought, self._state = True, self._in_lead
+        return True
 
     def _in_calls(self) -> bool:
         """Content that runs to the closing mark. A model may end its reply in the place of that."""

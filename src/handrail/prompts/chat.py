@@ -17,6 +17,7 @@ from handrail.prompts.tokenizer import Guard
 
 # Marks the end of a turn that the reply goes on with. Digits survive a template's filters, and no caller sees these.
 _CONTINUE_HERE = f"{secrets.randbelow(10**20):020}"
+_IMAGE_NOTE = "[An image is left out here, because this model reads only text.]"
 
 
 def render_chat(
@@ -45,8 +46,26 @@ def render_chat(
     return text if rest.startswith(" ") else text.rstrip()
 
 
+def with_image_notes(chat: Chat) -> Chat:
+    """Replace each image in a tool's result with a note, for a model that reads only text.
+
+    An agent keeps such a result in its history, so refusing it would refuse every later turn too.
+    """
+
+    def noted(message: Message) -> Message:
+        if message["role"] != "tool" or "images" not in message:
+            return message
+        message = message.copy()
+        cuts = [0, *(image.offset for image in message.pop("images")), None]
+        first, *rest = (message["content"][start:stop] for start, stop in itertools.pairwise(cuts))
+        lines = [first, *(line for text in rest for line in (_IMAGE_NOTE, text))]
+        return message | {"content": "\n".join(filter(None, lines))}
+
+    return replace(chat, messages=tuple(map(noted, chat.messages)))
+
+
 def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConfig, images: ImageFormat | None) -> str:
-    messages, use, tools = list(chat.messages), chat.tool_use, None
+    messages, use, tools = list(map(_without_repeated_thought, chat.messages)), chat.tool_use, None
     if use and use.choice != "none":
         if all(message["role"] != "user" for message in messages):  # some templates show tools in a user turn
             messages.insert(int(messages[0]["role"] == "system"), Message(role="user", content=""))
@@ -98,6 +117,14 @@ def _repair(messages: Sequence[Message], supports: TemplateCapabilities) -> list
         supports = replace(supports, system=False)
     chat = _place_system(chat, supports)
     return chat if supports.any_order else _alternate(chat)
+
+
+def _without_repeated_thought(message: Message) -> Message:
+    """An answer that the model wrote inside an open thought comes back as both. The template should see it once."""
+    message = message.copy()
+    if message["content"] and message.get("reasoning_content") == message["content"]:
+        del message["reasoning_content"]
+    return message
 
 
 def _is_full_call(message: Message) -> bool:
