@@ -181,6 +181,29 @@ def test_a_busy_hub_is_asked_again(hub, monkeypatch, kind, trouble, wait):
     assert hub.waits[0] == wait
 
 
+@pytest.mark.parametrize(
+    ("status", "header", "wait"),
+    [
+        (429, '"api";r=0;t=12', 12),
+        (429, '"pages";r=40;t=299, "api"; t=280; r=0', 280),
+        (429, "soon", 1),
+        (503, '"api";r=0;t=12', 1),
+    ],
+)
+def test_the_wait_is_the_time_until_the_quota_is_renewed(hub, caplog, status, header, wait):
+    hub.troubles["listing"] = [(status, {"RateLimit": header})]
+    assert client.open_on_hub("me/model", "main").revision == COMMIT
+    assert hub.waits == [wait] and f"Trying again in {wait} s" in caplog.text
+
+
+def test_a_long_wait_for_the_quota_is_not_made_if_the_cache_has_the_model(hub):
+    hub.troubles["listing"] = [(429, {"RateLimit": '"api";r=0;t=3600'})]
+    assert "retry after 3600 s" in refusal("me/model")
+    opened("me/model")
+    hub.troubles["listing"] = [(429, {"RateLimit": '"api";r=0;t=280'})]
+    assert (opened("me/model").revision, hub.waits) == (COMMIT, [])
+
+
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
 @pytest.mark.parametrize("trouble", [(429, {"Retry-After": 0}), (502, {})])
 def test_a_download_is_tried_again(hub, model, method, trouble):

@@ -7,13 +7,14 @@ anything is downloaded. `snapshot_download` would ask for the listing again at e
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
@@ -26,7 +27,8 @@ from handrail.loading.tensor_files import MAX_HEADER
 
 _TIMEOUT_SECONDS = 10
 _BACKOFF_SECONDS = (1, 2, 4)  # before each retry, unless the Hub asks for longer
-_LONGEST_WAIT_SECONDS = 60
+_LONGEST_WAIT_SECONDS = 300  # the Hub counts requests in windows of this length
+_LONGEST_WAIT_WITH_A_COPY_SECONDS = 60
 _HEADER_GUESS = 100_000  # bytes, which hold most headers whole
 _DOWNLOADS_AT_ONCE = 4
 
@@ -73,16 +75,16 @@ class HubRepo:
 
     def _header(self, file: PurePosixPath) -> Header:
         # huggingface_hub 0.30 reads a header with no timeout, and so may wait for ever.
-        start = _retried(partial(self._start_of, file, _HEADER_GUESS))
+        start = retried(partial(self._start_of, file, _HEADER_GUESS))
         end = 8 + int.from_bytes(start[:8], "little")
         if len(start) < end <= MAX_HEADER:
-            start = _retried(partial(self._start_of, file, end))
+            start = retried(partial(self._start_of, file, end))
         entries = json.loads(start[8:end])
         return {name: (entry["dtype"], entry["shape"]) for name, entry in entries.items() if name != "__metadata__"}
 
     def _start_of(self, file: PurePosixPath, count: int) -> bytes:
         url = hf_hub_url(self.name, str(file), revision=self.revision)
-        headers = build_hf_headers(token=_token()) | {"Range": f"bytes=0-{count - 1}"}
+        headers = build_hf_headers(token=hub_token()) | {"Range": f"bytes=0-{count - 1}"}
         response = get_session().get(url, headers=headers, timeout=_TIMEOUT_SECONDS)
         response.raise_for_status()
         return response.content
@@ -90,7 +92,7 @@ class HubRepo:
     def _download(self, file: PurePosixPath) -> None:
         logger.info("Downloading %s from %s.", file, self.name)
         try:
-            _retried(partial(hf_hub_download, self.name, str(file), revision=self.revision, token=_token()))
+            retried(partial(hf_hub_download, self.name, str(file), revision=self.revision, token=hub_token()))
         except Exception as error:
             if faults.is_disk_full(error):
                 raise LoadError(
@@ -103,14 +105,19 @@ class HubRepo:
             ) from error
 
 
-def _retried(call: Callable[[], T], backoff: Sequence[float] = _BACKOFF_SECONDS) -> T:
-    """huggingface_hub's own backoff covers neither a listing nor, in 0.30, Retry-After."""
+def retried(
+    call: Callable[[], T], backoff: Sequence[float] = _BACKOFF_SECONDS, longest_wait: float = _LONGEST_WAIT_SECONDS
+) -> T:
+    """Make a call to the Hub, and repeat it while the Hub is busy, after the wait that the Hub asks for.
+
+    huggingface_hub's own backoff does not cover a listing, and in 0.30 it ignores the Hub's headers.
+    """
     for seconds in backoff:
         try:
             return call()
         except Exception as error:
             wait = _wait_after(error, seconds)
-            if wait is None or wait > _LONGEST_WAIT_SECONDS:
+            if wait is None or wait > longest_wait:
                 raise
             logger.warning("The Hub is busy (%s). Trying again in %g s.", _first_line(error), wait)
         time.sleep(wait)
@@ -124,15 +131,30 @@ def _wait_after(error: Exception, least: float) -> float | None:
         return least if faults.is_timeout(error) else None
     if response.status_code not in (408, 429) and response.status_code < 500:
         return None
-    asked = response.headers.get("Retry-After", "")
-    return max(least, int(asked)) if asked.isdecimal() else least
+    return max(least, _asked_wait(response))
+
+
+def _asked_wait(response: Any) -> int:
+    """Return the seconds that a response asks the client to wait, or 0.
+
+    Any response may have a header such as `RateLimit: "api";r=0;t=12`, which lists quotas. `r` is the number of
+    requests that are left, and `t` the seconds until the quota is renewed. Only a quota that is used up counts.
+    """
+    waits = [response.headers.get("Retry-After", "")]
+    for quota in response.headers.get("RateLimit", "").split(","):
+        values = dict(re.findall(r";\s*(\w+)\s*=\s*(\d+)", quota))
+        if response.status_code == 429 and values.get("r", "0") == "0":
+            waits.append(values.get("t", ""))
+    return max((int(wait) for wait in waits if wait.isdecimal()), default=0)
 
 
 def open_on_hub(name: str, revision: str) -> Repo:
-    listing = partial(HfApi().model_info, name, revision=revision, token=_token(), timeout=_TIMEOUT_SECONDS)
+    listing = partial(HfApi().model_info, name, revision=revision, token=hub_token(), timeout=_TIMEOUT_SECONDS)
     try:
-        # With a copy to fall back on, an outage should not hold the start up for long.
-        info = _retried(listing, _BACKOFF_SECONDS[:1] if _cached_commit(name, revision) else _BACKOFF_SECONDS)
+        if _cached_commit(name, revision):  # with a copy to fall back on, an outage should not hold the start up
+            info = retried(listing, _BACKOFF_SECONDS[:1], _LONGEST_WAIT_WITH_A_COPY_SECONDS)
+        else:
+            info = retried(listing)
     except Exception as error:
         # The HTTP client, and so the class of a network error, differs between versions of huggingface_hub.
         return _open_cached(name, revision, error)
@@ -204,13 +226,13 @@ def _cache(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
 
 
-def _token() -> str | None:
-    # None lets huggingface_hub use the token of a login.
+def hub_token() -> str | None:
+    """Return the token in the environment. None lets huggingface_hub use the token of a login."""
     return (os.environ.get("HF_TOKEN") or os.environ.get("HF_HUB_TOKEN") or "").strip() or None
 
 
 def _first_line(error: Exception) -> str:
     if (response := faults.http_response(error)) is not None and response.status_code >= 400:
-        asked = response.headers.get("Retry-After", "")
-        return f"HTTP {response.status_code}" + (f", retry after {asked} s" if asked.isdecimal() else "")
+        asked = _asked_wait(response)
+        return f"HTTP {response.status_code}" + (f", retry after {asked} s" if asked else "")
     return faults.describe(error)
