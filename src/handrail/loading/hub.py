@@ -75,16 +75,17 @@ class HubRepo:
 
     def _header(self, file: PurePosixPath) -> Header:
         # huggingface_hub 0.30 reads a header with no timeout, and so may wait for ever.
-        start = retried(partial(self._start_of, file, _HEADER_GUESS))
+        start = retried(partial(self.read_range, file, 0, _HEADER_GUESS))
         end = 8 + int.from_bytes(start[:8], "little")
         if len(start) < end <= MAX_HEADER:
-            start = retried(partial(self._start_of, file, end))
+            start = retried(partial(self.read_range, file, 0, end))
         entries = json.loads(start[8:end])
         return {name: (entry["dtype"], entry["shape"]) for name, entry in entries.items() if name != "__metadata__"}
 
-    def _start_of(self, file: PurePosixPath, count: int) -> bytes:
+    def read_range(self, file: PurePosixPath, start: int, count: int) -> bytes:
+        """Return `count` bytes of a file from the offset `start`, without downloading the rest."""
         url = hf_hub_url(self.name, str(file), revision=self.revision)
-        headers = build_hf_headers(token=hub_token()) | {"Range": f"bytes=0-{count - 1}"}
+        headers = build_hf_headers(token=hub_token()) | {"Range": f"bytes={start}-{start + count - 1}"}
         response = get_session().get(url, headers=headers, timeout=_TIMEOUT_SECONDS)
         response.raise_for_status()
         return response.content
