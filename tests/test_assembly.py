@@ -12,7 +12,7 @@ from handrail.loading import versions
 from handrail.loading.hardware import Gpu, Hardware, named_hardware
 from handrail.runners.packed import runner as build
 from handrail.runners.sequential.runner import SequentialRunner
-from tests.support.uploads import assert_serves, edit_json, small, upload
+from tests.support.uploads import assert_serves, edit_json, opened, small, upload
 
 SEQUENTIAL = {"runner": "sequential"}
 
@@ -51,7 +51,8 @@ def test_a_forced_runner_that_declines_says_why(tmp_path):
         assembly.load_service(str(tmp_path), {"runner": "fused"})
 
 
-def test_out_of_memory_frees_everything_and_steps_down_loudly(uploaded, monkeypatch, caplog):
+@pytest.mark.parametrize(("fallback", "rounded"), [(None, ["int8"]), (True, ["int8", "int4"])])
+def test_out_of_memory_frees_everything_and_steps_down_loudly(uploaded, monkeypatch, caplog, fallback, rounded):
     held = []
 
     def before(option):
@@ -65,11 +66,29 @@ def test_out_of_memory_frees_everything_and_steps_down_loudly(uploaded, monkeypa
     monkeypatch.setattr(assembly, "this_machine", lambda **_: named_hardware("t4"))
     tried = intercept(monkeypatch, before)
     monkeypatch.setattr(logging.getLogger("handrail"), "propagate", True)
-    plan = assert_serves(*uploaded, **SEQUENTIAL)
-    steps = [("cuda", "none"), ("cuda", "int8"), ("cuda", "int4"), ("cpu", "none")]
+    plan = assert_serves(*uploaded, **SEQUENTIAL, fallback=fallback)
+    steps = [("cuda", "none"), *(("cuda", each) for each in rounded), ("cpu", "none")]
     assert [(option.device, option.quantize) for option in tried] == steps
     assert len(plan["passed_over"]) == 3
+    assert ("Set fallback = true" in plan["passed_over"][2]) == (fallback is None)
     assert any(r.levelno == logging.WARNING and "runs on the CPU" in r.getMessage() for r in caplog.records)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_a_mixture_is_rounded_with_its_experts_or_not_at_all(family, tmp_path):
+    upload(small(family, num_experts=4, num_local_experts=4, num_experts_per_tok=2), tmp_path)
+    ladder = assembly.plan_for(opened(tmp_path, fallback=True), named_hardware("t4")).options
+    if family == "qwen3_moe" and not versions.IS_5:  # only there is each expert a linear layer
+        checkpoint = opened(tmp_path, quantize="int8")
+        option = assembly.plan_for(checkpoint, named_hardware("t4")).usable[0]
+        assert option.weight_bytes < 0.55 * ladder[0].weight_bytes
+        return
+    assert {option.quantize for option in ladder} == {"none"}
+    for name, value in (("quantize", "int4"), ("quantize", "int8"), ("draft_model", "self")):
+        with pytest.raises(LoadError, match=f"{name} is .*its experts, which hold most of its weights, cannot be"):
+            assembly.load_service(str(tmp_path), {name: value})
+    with pytest.raises(LoadError, match="quantize cannot help"):
+        assembly.plan_for(opened(tmp_path), Hardware(1000, (), frozenset()))
 
 
 def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkeypatch):

@@ -46,18 +46,19 @@ def start(checkpoint: Checkpoint, plan: Plan | None = None) -> Service:
     checkpoint = checkpoint.download()
     for note in (describe_sources(checkpoint), *checkpoint.notes, *plan.notes):
         logger.info("%s", note)
-    options = list(plan.usable)
-    better = plan.above(options[0])
-    passed_over = [f"{option}: {option.obstacle}." for option in better]
+    options, passed_over = list(plan.options), list[str]()
     while options:
         option = options.pop(0)
+        if option.obstacle:
+            passed_over.append(f"{option}: {option.obstacle}.")
+            continue
         _announce(checkpoint, option, passed_over)
         try:
             return _serve(checkpoint, option, passed_over)
         except Exception as error:
             if faults.is_out_of_memory(error):
                 passed_over.append(f"{option}: ran out of memory ({faults.describe(error)}).")
-                options = [other for other in options if not other.needs_as_much_as(option)]
+                options = [other for other in options if other.obstacle or not other.needs_as_much_as(option)]
             elif option.attention == "flash_attention_2" and faults.is_flash_attention(error):
                 passed_over.append(f"{option}: failed ({faults.describe(error)}).")
                 options = [_without_flash(each, checkpoint) for each in (option, *options)]
@@ -67,8 +68,7 @@ def start(checkpoint: Checkpoint, plan: Plan | None = None) -> Service:
                 raise LoadError(f"{checkpoint.name} failed to load as {option}. {faults.describe(error)}") from error
         logger.warning("%s", passed_over[-1])
         faults.free_memory()
-    barred = [f"{option}: {option.obstacle}." for option in plan.options[len(better) :] if option.obstacle]
-    lines = "".join(f"\n  {line}" for line in (*passed_over, *barred))
+    lines = "".join(f"\n  {line}" for line in passed_over)
     raise LoadError(f"Memory ran out on every way to load the model:{lines}\nUse a machine with more memory.")
 
 

@@ -53,11 +53,10 @@ def plan(needs, hardware, **settings):
         (machine("a100", add=["flash_attn"]), "bfloat16 on GPU 0, flash_attention_2", False),
         (machine("t4x2", add=["flash_attn"]), "float16 on 2 GPUs, sdpa", False),
         (machine("t4", remove=["bitsandbytes"]), "float16 on GPU 0, 8-bit weights, sdpa", True),
-        (machine("t4", remove=["triton"]), "float16 on GPU 0, bitsandbytes NF4, sdpa", True),
+        (machine("t4", remove=["triton"]), "float16 on GPU 0, 8-bit weights, sdpa", True),
         (machine("t4", remove=["triton", "bitsandbytes"]), "float16 on GPU 0, 8-bit weights, sdpa", True),
         ("cpu-32gb", "float32 on the CPU, fused kernels", False),
         ("cpu-12gb", "float32 on the CPU, 8-bit weights, fused kernels", True),
-        ("cpu-8gb", "float32 on the CPU, 4-bit weights, fused kernels", True),
     ],
 )
 def test_real_models_on_real_hardware(needs, hardware, best, announced):
@@ -69,7 +68,10 @@ def test_real_models_on_real_hardware(needs, hardware, best, announced):
     ("needs", "hardware", "settings", "best"),
     [
         (LLAMA_70B, "a100", {}, "bfloat16 on GPU 0, 8-bit weights, sdpa"),
-        (LLAMA_70B, "l40s", {}, "bfloat16 on GPU 0, bitsandbytes NF4, sdpa"),
+        (LLAMA_70B, "l40s", {"fallback": True}, "bfloat16 on GPU 0, bitsandbytes NF4, sdpa"),
+        (LLAMA, machine("t4", remove=["triton"]), {"fallback": True}, "float16 on GPU 0, bitsandbytes NF4, sdpa"),
+        (LLAMA, "cpu-8gb", {"fallback": True}, "float32 on the CPU, 4-bit weights, fused kernels"),
+        (LLAMA, "cpu-8gb", {"quantize": "int4"}, "float32 on the CPU, 4-bit weights, fused kernels"),
         (LLAMA_70B, "a100x2", {}, "bfloat16 on 2 GPUs, sdpa"),
         (LLAMA, "t4", {"quantize": "int4", "fallback": False}, "float16 on GPU 0, bitsandbytes NF4, sdpa"),
         (LLAMA, "l4", {"cache_tokens": 65_536}, "bfloat16 on GPU 0, 8-bit weights, sdpa"),
@@ -98,7 +100,7 @@ def test_the_roomiest_gpu_is_taken_and_a_full_one_left_out():
 @pytest.mark.parametrize(("capability", "quantize"), [((7, 0), "int8"), ((6, 1), "int4"), ((5, 2), "int8")])
 def test_an_old_gpu_takes_the_fastest_format_that_it_has(capability, quantize):
     hardware = machine("t4", gpus=(replace(named_hardware("t4").gpus[0], capability=capability),))
-    assert plan(LLAMA, hardware).usable[0].quantize == quantize
+    assert plan(LLAMA, hardware, fallback=True).usable[0].quantize == quantize
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantize": "int8"}])
@@ -110,9 +112,9 @@ def test_no_gpu_runs_llm_int8(needs, settings):
     assert all(option.needs_bitsandbytes == bool(needs.stored_format) for option in in_8_bits)
 
 
-def test_an_adapter_that_rewrites_its_base_gets_llm_int8_only_if_it_asks():
+def test_an_adapter_that_rewrites_its_base_takes_4_bits_before_llm_int8():
     needs = replace(LLAMA, rewrites_base=True)
-    assert plan(needs, "t4").usable[0].quantize == "int4"
+    assert plan(needs, "t4", fallback=True).usable[0].quantize == "int4"
     asked = plan(needs, "t4", quantize="int8").usable[0]
     assert (asked.needs_bitsandbytes, asked.graphs) == (True, False)
 
@@ -140,6 +142,16 @@ def test_graphs_need_one_gpu_and_packed():
 def test_refusals(needs, hardware, settings, cause):
     with pytest.raises(LoadError, match=cause):
         plan(needs, hardware, **settings)
+
+
+@pytest.mark.parametrize(("needs", "hardware"), [(LLAMA, "cpu-8gb"), (NOT_FUSED, "cpu-6gb"), (LLAMA_70B, "l40s")])
+def test_unasked_rounding_stops_at_8_bits(needs, hardware):
+    with pytest.raises(LoadError, match="would fit, but it rounds the weights to 4 bits.*Set fallback = true"):
+        plan(needs, hardware, device="cuda" if hardware == "l40s" else "cpu")
+
+
+def test_a_4_bit_draft_needs_no_fallback_as_it_changes_no_answer():
+    assert plan(LLAMA, "cpu-32gb", draft_model="self").usable[0].draft.quantize == "int4"
 
 
 def test_missing_flash_attention_is_explained():

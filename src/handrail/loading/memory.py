@@ -1,6 +1,7 @@
 """The memory budget: what a model needs, and what is left for its KV cache. The plan and the runners share it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 # Their activations pass float16's largest number.
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 _WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
+# The modules that hold a mixture's experts. Granite's and JetMoE's may be named input_linear and output_linear.
+_EXPERT = re.compile(r"\.(experts|input_linear|output_linear)\.")
 _ACTIVATION_BYTES = 256 << 20
 TOWER_WORKING_BYTES = 768 << 20  # for one image's pixels and activations
 
@@ -47,6 +50,7 @@ class MemoryEstimate:
     tower_values: int = 0
     tower_fixed_bytes: int = 0  # what was stored quantised
     adapter_room: int = 0  # kept free for named adapters
+    unrounded_experts: bool = False  # it is a mixture whose experts are not linear layers, so `quantize` skips them
     draft: "MemoryEstimate | None" = None  # of a draft model other than the model itself
 
 
@@ -88,6 +92,7 @@ def estimate_memory(
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,
         adapter_room=checkpoint.adapter_room,
+        unrounded_experts=not stored and _has_unrounded_experts(checkpoint.layout),
         tower_values=sum(math.prod(tensor.shape) for tensor in tower if tensor.dtype in FLOATS),
         tower_fixed_bytes=sum(tensor.nbytes for tensor in tower if tensor.dtype not in FLOATS),
     )
@@ -107,6 +112,12 @@ def _is_quantizable(name: str, layout: Layout) -> bool:
     """`quantize` takes linear layers but the last. transformers 5 joins experts into tensors that are none."""
     place = layout.place(name) or name
     return place != layout.output and layout.linear_of(place) is not None
+
+
+def _has_unrounded_experts(layout: Layout) -> bool:
+    """Whether experts' matrices are stacked in one tensor, as in transformers 5 and in some families of 4."""
+    matrices = (name for name, shape in layout.shapes.items() if len(shape) > 1)
+    return any(_EXPERT.search(name) and not _is_quantizable(name, layout) for name in matrices)
 
 
 def _described_cache(model: ModelConfig) -> CacheLayout:

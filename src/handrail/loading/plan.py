@@ -19,6 +19,7 @@ _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _QUANTIZED_BITS = {"int8": 8.01, "int4": 4.127}
 _NF4_CAPABILITY, _TRITON_CAPABILITY = (6, 0), (7, 0)
 _ALL: tuple[Quantize, ...] = ("none", "int8", "int4")
+_UNROUNDED_EXPERTS = "this model is a mixture, and its experts, which hold most of its weights, cannot be rounded"
 _ADD = "Add the line `{}` to requirements.txt, or install it with pip"
 
 
@@ -84,9 +85,6 @@ class Plan:
     def usable(self) -> tuple[LoadOption, ...]:
         return tuple(option for option in self.options if not option.obstacle)
 
-    def above(self, option: LoadOption) -> tuple[LoadOption, ...]:
-        return self.options[: self.options.index(option)]
-
 
 def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Plan:
     """Raises LoadError if no option can be taken."""
@@ -110,7 +108,7 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
         tuple(_judged(option, hardware, settings) for option in options), tuple(_notes(options, estimate, hardware))
     )
     if not plan.usable:
-        raise _nothing_fits(plan, hardware)
+        raise _nothing_fits(plan, estimate, hardware)
     return plan
 
 
@@ -148,10 +146,19 @@ def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Se
         raise SettingsError(
             'draft_model is "self", which is a 4-bit copy, and the model is quantised already. Name a smaller model.'
         )
+    if estimate.unrounded_experts and settings.quantize not in ("auto", "none"):
+        raise SettingsError(
+            f"quantize is {settings.quantize}, but {_UNROUNDED_EXPERTS}. Unset quantize, or serve a checkpoint that "
+            "is stored quantised."
+        )
+    if estimate.unrounded_experts and settings.draft_model == "self":
+        raise SettingsError(
+            f'draft_model is "self", which is a 4-bit copy, but {_UNROUNDED_EXPERTS}. Name a smaller model.'
+        )
 
 
 def _choices(estimate: MemoryEstimate, settings: Settings) -> tuple[Quantize, ...]:
-    if estimate.stored_format:
+    if estimate.stored_format or estimate.unrounded_experts:
         return ("none",)
     return _ALL if settings.quantize == "auto" else (settings.quantize,)
 
@@ -223,12 +230,16 @@ def _option(
     work = sum(working_bytes(device, free) for free in frees or [0])
     room = sum(frees) if gpus else hardware.mps_memory if device == "mps" else hardware.host_memory
     unasked = quantize != "none" and settings.quantize == "auto"
-    costs = (f"rounds the weights to {quantize[3:]} bits, which changes answers",) if unasked else ()
+    costs = (_rounding_cost(quantize),) if unasked else ()
     attention = "sdpa" if "sdpa" in estimate.attention else "eager"
     need = weights + _cache_bytes(estimate, settings, dtype) + work
     return LoadOption(
         False, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, need, room, costs
     )
+
+
+def _rounding_cost(quantize: Quantize) -> str:
+    return f"rounds the weights to {quantize.removeprefix('int')} bits, which changes answers"
 
 
 def _cache_bytes(estimate: MemoryEstimate, settings: Settings, dtype: str) -> int:
@@ -278,6 +289,8 @@ def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadO
         obstacle = f"would fit, but bitsandbytes is not installed. {_ADD.format('bitsandbytes')}"
     elif option.costs and settings.fallback is False:
         obstacle = f"would fit, but fallback is false and it {', and '.join(option.costs)}"
+    elif _rounding_cost("int4") in option.costs and not settings.fallback:
+        obstacle = f"would fit, but it {_rounding_cost('int4')}. Set fallback = true to allow that"
     return replace(option, obstacle=obstacle)
 
 
@@ -299,8 +312,15 @@ def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardwa
         yield f"The weights are stored in {estimate.stored_dtype} and converted to {best.dtype}."
 
 
-def _nothing_fits(plan: Plan, hardware: Hardware) -> LoadError:
+def _nothing_fits(plan: Plan, estimate: MemoryEstimate, hardware: Hardware) -> LoadError:
     lines = "".join(f"\n  {option}: {option.obstacle}." for option in plan.options)
-    short = any(option.need_bytes > option.room_bytes for option in plan.options)
-    fix = "\nUse a machine with more memory, or loosen device, dtype, quantize or cache_tokens." if short else ""
+    if all(option.need_bytes <= option.room_bytes for option in plan.options):
+        fix = ""
+    elif estimate.unrounded_experts:
+        fix = (
+            "\nUse a machine with more memory, or a checkpoint that is stored quantised. The setting quantize cannot "
+            f"help, as {_UNROUNDED_EXPERTS}."
+        )
+    else:
+        fix = "\nUse a machine with more memory, or loosen device, dtype, quantize or cache_tokens."
     return LoadError(f"No way to load the model is open on this machine ({hardware}):{lines}{fix}")

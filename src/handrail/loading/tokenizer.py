@@ -24,7 +24,7 @@ _BOS_BY_SETTING = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")
 
 def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes: list[str]) -> Any:
     """`folders` are the places that belong to this model, nearest first: its own, those above, then its base's."""
-    home = next((folder for folder in folders if _has_vocabulary(folder)), None)
+    home = next((folder for folder in folders if has_vocabulary(folder)), None)
     if home is None and any("tekken.json" in folder for folder in folders):
         raise LoadError(
             f"{folders[0]} has only tekken.json, the tokenizer of mistral-common, which vLLM serves. For Handrail, add "
@@ -60,7 +60,7 @@ def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes:
     return tokenizer
 
 
-def _has_vocabulary(folder: Folder) -> bool:
+def has_vocabulary(folder: Folder) -> bool:
     return any(name in folder for name in _VOCABULARIES) or any(name.endswith(".tiktoken") for name in folder.files)
 
 
