@@ -21,6 +21,7 @@ class Grammar:
     kind: Literal["json_schema", "json_object", "regex", "choice", "lark"]
     value: Any = None
     field: str = "grammar"  # what the caller named it, for errors
+    prefix: str = ""  # the start of the reply, which the caller wrote and the grammar goes on from
 
 
 class Constraint(Protocol):
@@ -70,6 +71,7 @@ class OutputFormat:
     continued: bool = False  # the reply goes on from the caller's text, so whitespace at its start is part of it
     regions: tuple[Region, ...] = ()  # of two that open at one place, the first counts
     opened: Region | None = None  # the thought that the prompt ends in
+    answer_openings: tuple[str, ...] = ()  # a reply that starts with one of these has skipped that thought
     tool_use: ToolUse | None = None
     markup: frozenset[str] = frozenset()  # special tokens that count as text
 

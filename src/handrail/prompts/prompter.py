@@ -15,7 +15,7 @@ from handrail.core.validation import brief, check_unicode
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.parser_config import ParserConfig
 from handrail.outputs.regions import CALL_ENDS
-from handrail.prompts.chat import render_chat
+from handrail.prompts.chat import render_chat, with_image_notes
 from handrail.prompts.images import (
     MARK,
     ImageFormat,
@@ -129,7 +129,10 @@ class Prompter:
 
         `reader` is a named adapter's, in place of the model's own `images`.
         """
-        images = self._check_images(prompt, field, reader or self._images)
+        reader = reader or self._images
+        if isinstance(prompt, Chat) and isinstance(reader, str):
+            prompt = with_image_notes(prompt)
+        images = self._check_images(prompt, field, reader)
         if isinstance(prompt, TokenIds):
             tokenized = self._encode_ids(prompt.ids, limit, truncate)
         elif isinstance(prompt, Chat):
