@@ -167,3 +167,12 @@ def test_a_header_too_deep_or_a_shape_too_large_is_damage(tmp_path, entry):
     (tmp_path / "weights").write_bytes(len(header).to_bytes(8, "little") + header)
     with pytest.raises(LoadError, match="is damaged"):
         tensors_in(tmp_path / "weights")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("write", [torch.save, write_legacy])
+def test_a_file_named_safetensors_is_never_unpickled(tmp_path, monkeypatch, write):
+    write(samples(), tmp_path / "model.safetensors")
+    monkeypatch.delattr(torch, "load")
+    with pytest.raises(LoadError, match=r"model\.safetensors is a pickle"):
+        tensors_in(tmp_path / "model.safetensors", trusted=True)

@@ -40,6 +40,8 @@ def config_of(model_type, options):
 
 def saved_values(model_type, options):
     """Qwen2.5-VL is published with the text part's values at the top."""
+    if model_type == "ministral":  # transformers' class cannot be built without it
+        return SIZES | {"head_dim": 4} | options
     if model_type == "llava":  # transformers 4.51 has a default for this, which it then ignores
         return {"text_config": SIZES | options, "tie_word_embeddings": False}
     return (

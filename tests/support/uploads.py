@@ -1,6 +1,7 @@
 """Tiny repos as people upload them, with a tokenizer small enough to load hundreds of times."""
 
 import json
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -82,6 +83,26 @@ def upload_adapter(folder, base, config=None, rows=None, model=None, save=None, 
     model.save_pretrained(folder, **{"save_embedding_layers": embedded} | (save or {}))
     edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
     return model
+
+
+def train_in_full(model, pattern):
+    """Move the parameters whose names match, and return them by name."""
+    trained = {name: each.data for name, each in model.named_parameters() if re.search(pattern, name)}
+    for tensor in trained.values():
+        tensor += torch.randn_like(tensor) / 10
+    return trained
+
+
+def write_tensors(tensors, file):
+    (save_file if file.suffix == ".safetensors" else torch.save)(tensors, file)
+
+
+def save_value_head(file):
+    """Save a head for `small` under TRL's names, and return it."""
+    head = torch.nn.Linear(32, 1)
+    torch.nn.init.constant_(head.bias, 0.7)
+    write_tensors(head.state_dict(prefix="v_head.summary."), file)
+    return head
 
 
 def edit_json(file, drop=(), **changes):

@@ -72,12 +72,12 @@ class Adapter:
 
 
 def read_adapter(
-    folder: Folder, config: AdapterConfig, base: str, layout: Layout, notes: list[str]
+    folder: Folder, config: AdapterConfig, base: str, layout: Layout, notes: list[str], trusted: bool = False
 ) -> tuple[Adapter | None, dict[str, Stored]]:
     """The adapter, and the whole tensors with which it replaces the base's. None if text reaches nothing else of it."""
     saved = adapter_file(folder) or ""
     file = folder.file(saved)
-    tensors = {_as_peft_saves(name): stored for name, stored in read_headers(folder, [saved])[0].items()}
+    tensors = {_as_peft_saves(name): stored for name, stored in read_headers(folder, [saved], trusted)[0].items()}
     if not tensors or any(0 in stored.shape for stored in tensors.values() if config.peft_type == "LORA"):
         raise LoadError(
             f"{file} holds no values for the adapter. It was saved while split among processes, or with a patched "
@@ -116,8 +116,9 @@ def read_adapter(
         reason = "it adapts the embeddings"
     # Of the tensors with more dimensions, only these layers' convolutions are known to be left as they are.
     stacked = [name for name, shape in layout.shapes.items() if len(shape) > 2 and not _CONVOLUTION.search(name)]
-    if not reason and (stacked or any(len(stored.shape) > 2 for stored in own.values())):
-        reason = "its base has layers that peft arranges in its own way"
+    beyond_linear = stacked and not all(map(layout.linear_of, own))
+    if not reason and (beyond_linear or any(len(stored.shape) > 2 for stored in own.values())):
+        reason = "it adapts layers that are not linear"
     return Adapter(file, base, config, Weights(own), reason), frozen | trained
 
 

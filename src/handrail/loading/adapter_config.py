@@ -17,9 +17,13 @@ FILE = "adapter_config.json"
 _INERT = frozenset({
     "auto_mapping", "inference_mode", "peft_version", "lora_dropout", "fan_in_fan_out", "bias", "megatron_core",
     "qalora_group_size", "runtime_config", "loftq_config", "eva_config", "corda_config", "lora_ga_config",
+    "astra_config",
 })  # fmt: skip
-# Other ways to start (PiSSA, OLoRA, LoftQ) also change the base's weights, which peft does again at each load.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# The values of init_lora_weights that leave the base's weights as they are.
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+# These change the base by a function of its weights alone, which peft repeats at each load. All others change it by
+# data or random numbers that were not saved, or are not known here.
+_REPEATABLE_STARTS = ("pissa", "olora", "loftq")
 # These act on a whole prompt or pick their own weights, which a step-by-step engine would get silently wrong.
 _UNSERVABLE = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "CPT", "CARTRIDGE", "XLORA")
 
@@ -54,7 +58,7 @@ class AdapterConfig(BaseModel):
 
     @property
     def changes_base(self) -> bool:
-        return self.init_lora_weights not in _PLAIN_STARTS
+        return str(self.init_lora_weights).lower() not in _PLAIN_STARTS
 
     @property
     def needs_peft(self) -> str | None:
@@ -142,6 +146,14 @@ def read_adapter_config(folder: Folder) -> AdapterConfig:
     if config.task_type not in (None, "CAUSAL_LM", "SEQ_CLS"):
         refuse_head(folder, f"an adapter with task_type {config.task_type}")
         raise LoadError(f"{file} has task_type {config.task_type}. Handrail serves causal language models.")
+    if config.changes_base and str(config.init_lora_weights).lower() not in _REPEATABLE_STARTS:
+        raise LoadError(
+            f"{file} has init_lora_weights {config.init_lora_weights!r}. Training with it changes the base's weights "
+            "in a way that a load cannot repeat, so the adapter would give other answers than it was trained to. "
+            "Convert it to a plain LoRA with peft's save_pretrained(folder, "
+            "path_initial_model_for_weight_conversion=...), or save the trained model's merge_and_unload(). If its "
+            "base is the changed one that training saved, set init_lora_weights to true."
+        )
     activated = "alora_invocation_tokens" in config.other_options
     if config.peft_type in _UNSERVABLE or activated:
         raise LoadError(

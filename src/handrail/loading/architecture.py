@@ -67,6 +67,8 @@ def _unpooled(kind: Any, decoder: Any) -> Any:
         kind.__init__(model, config, *arguments, **options)
         if not isinstance(getattr(model, "score", None), torch.nn.Linear):
             refuse_own_head(config.name_or_path)
+        if getattr(config, "score_bias", False):
+            model.score = torch.nn.Linear(model.score.in_features, config.num_scores)
 
     @functools.wraps(decoder.forward)  # the runners read from its signature what it takes
     def forward(model: Any, **inputs: Any) -> Any:

@@ -11,9 +11,18 @@ from handrail.core.errors import HandrailError, LoadError, OutdatedError
 from handrail.core.settings import FILE_NAME, Settings, SettingsSources
 from handrail.loading import tensor_check, versions
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
-from handrail.loading.classifier import adapter_head, own_head, read_classifier, with_head, without_output
+from handrail.loading.classifier import (
+    adapter_head,
+    own_head,
+    read_classifier,
+    value_head,
+    with_head,
+    with_value_head,
+    without_output,
+)
 from handrail.loading.config import drop_stale_quantization, read_config, stored_quantization
 from handrail.loading.draft import check_same_vocabulary, draft_settings
+from handrail.loading.extra_weights import account_for_files, read_trained, with_trained_text, with_trained_towers
 from handrail.loading.faults import describe
 from handrail.loading.find import ModelFiles, find_files, find_other, find_repo, weight_files
 from handrail.loading.layout import NOT_FOR_TEXT, Layout, describe_model, layout_of
@@ -23,6 +32,7 @@ from handrail.loading.rope import context_length
 from handrail.loading.tensor_files import Stored
 from handrail.loading.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
 from handrail.loading.tower import TEXT_ONLY, in_tower, why_no_images
+from handrail.loading.trainer import read_trainer_record
 from handrail.loading.weights import Weights, read_headers
 from handrail.models import ModelConfig
 
@@ -132,15 +142,24 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
 
     generation = next((p.json("generation_config.json") for p in files.places if "generation_config.json" in p), {})
     settings = sources.resolve(generation)
-    trusted = settings.trust_remote_code
+    trusted, record = settings.trust_remote_code, read_trainer_record(files.folder)
+    if record.system_prompt and settings.system_prompt is None:
+        settings = settings.model_copy(update={"system_prompt": record.system_prompt})
+        notes.append("The system prompt is the one in the trainer's arguments. Set system_prompt to change it.")
     config = read_config(files.base, files.folder if files.adapter_config else None, trusted, notes)
     layout = layout_of(config, trusted)
     tokenizer = load_tokenizer(files.places, config, trusted, notes)
 
-    tensors, wrapped = read_headers(files.base, weight_files(files.base, notes))
+    full_weights = weight_files(files.base, notes)
+    account_for_files(files, full_weights, layout, notes)
+    tensors, wrapped = read_headers(files.base, full_weights, trusted)
     if wrapped:
         notes.append("Removed a training wrapper's prefix from the tensors' names.")
-    layout, weights, adapter = _check_tensors(files, tensors, config, layout, trusted, notes)
+    trained = read_trained(files, full_weights, trusted, notes)
+    tensors = with_trained_towers(tensors, trained, layout)
+    reward_head = value_head(files, tensors, record, trusted, notes)
+    tensors = {name: stored for name, stored in tensors.items() if stored not in reward_head.values()}
+    layout, weights, adapter = _check_tensors(files, tensors, trained, reward_head, config, layout, trusted, notes)
     vocab_size = config.get_text_config().vocab_size
     check_vocabulary(tokenizer, max((vocab_size, *layout.shapes.get(layout.embeddings, ())[:1])), notes)
     classifier = read_classifier(files, config, tokenizer, notes)
@@ -171,9 +190,16 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
 
 
 def _check_tensors(
-    files: ModelFiles, tensors: dict[str, Stored], config: Any, layout: Layout, trusted: bool, notes: list[str]
+    files: ModelFiles,
+    tensors: dict[str, Stored],
+    trained: Mapping[str, Stored],
+    reward_head: Mapping[str, Stored],
+    config: Any,
+    layout: Layout,
+    trusted: bool,
+    notes: list[str],
 ) -> tuple[Layout, Weights, Adapter | None]:
-    """The base's tensors, then the adapter's. Where the config is out of date with them, it is corrected."""
+    """Check the base's tensors, then those that replace them. A config that is out of date is corrected."""
     base = str(files.base)
     drop_stale_quantization(config, tensors, notes)
     if head := own_head(files.base, config, tensors):
@@ -189,12 +215,17 @@ def _check_tensors(
 
         dry_run(config, Weights(tensors), layout, trusted, base)
 
-    if head := adapter_head(files, base_has_one=head is not None):
+    if trained:
+        tensors = with_trained_text(tensors, trained, layout)
+        layout = tensor_check.follow_resized_embeddings(tensors, layout, config, trusted, notes)
+    if reward_head:
+        layout, tensors = with_value_head(reward_head, tensors, config, layout, trusted, notes)
+    elif head := adapter_head(files, head is not None, trusted):
         before, layout = layout, with_head(head, config, trusted)
         tensors = without_output(tensors, before, layout, notes)
     adapter = None
     if files.adapter_config:
-        adapter, replaced = read_adapter(files.folder, files.adapter_config, base, layout, notes)
+        adapter, replaced = read_adapter(files.folder, files.adapter_config, base, layout, notes, trusted)
         tensors = tensor_check.with_replaced(tensors, replaced, layout)
         layout = tensor_check.follow_resized_embeddings(tensors, layout, config, trusted, notes)
     tensor_check.settle_tie(tensors, layout, config, notes)

@@ -9,14 +9,17 @@ from handrail.loading.adapter_config import AdapterConfig
 from handrail.loading.find import ModelFiles, adapter_file
 from handrail.loading.layout import Layout, layout_of
 from handrail.loading.other_kinds import refuse_own_head
-from handrail.loading.repo import Folder
+from handrail.loading.repo import Folder, some
 from handrail.loading.tensor_check import with_model_names
 from handrail.loading.tensor_files import Stored
+from handrail.loading.trainer import ARGUMENTS, TrainerRecord
+from handrail.loading.weight_files import value_head_file
 from handrail.loading.weights import read_headers
-from handrail.models.config import SCORE
+from handrail.models.config import SCORE, SCORE_BIAS
 
 _CLASS = "ForSequenceClassification"
 _SAVED_AS = (SCORE, "score.modules_to_save.default.weight", "score.modules_to_save.weight")
+VALUE_HEAD = {"v_head.summary.weight": SCORE, "v_head.summary.bias": SCORE_BIAS}  # TRL's names, and those served
 _FUNCTIONS: dict[str, ScoreFunction] = {"regression": "none", "multi_label_classification": "sigmoid"}
 
 
@@ -41,10 +44,10 @@ def own_head(base: Folder, config: Any, tensors: Mapping[str, Stored]) -> Stored
     return tensors[SCORE]
 
 
-def adapter_head(files: ModelFiles, base_has_one: bool) -> Stored | None:
+def adapter_head(files: ModelFiles, base_has_one: bool, trusted: bool) -> Stored | None:
     if (config := files.adapter_config) is None or not claims_head(files):
         return None
-    tensors, _ = read_headers(files.folder, [adapter_file(files.folder) or ""])
+    tensors, _ = read_headers(files.folder, [adapter_file(files.folder) or ""], trusted)
     head = next((tensors[name] for name in _SAVED_AS if name in tensors), None)
     if head is None and _trained_with_head(config) and not base_has_one:
         if any(name.startswith(("score.", "classifier.")) and ".lora_" not in name for name in tensors):
@@ -54,6 +57,56 @@ def adapter_head(files: ModelFiles, base_has_one: bool) -> Stored | None:
             'scores would be random. Train it with task_type SEQ_CLS, or with modules_to_save=["score"].'
         )
     return head
+
+
+def value_head(
+    files: ModelFiles, saved: Mapping[str, Stored], record: TrainerRecord, trusted: bool, notes: list[str]
+) -> dict[str, Stored]:
+    """Return a reward model's value head as the tensors of `score`. It is in a file of its own, or among `saved`.
+
+    PPO leaves the same head beside a model that writes text, so the head counts only if the trainer says so.
+    """
+    file = value_head_file(files.folder)
+    if not record.is_reward_model:
+        if file:
+            notes.append(
+                f"The value head in {file} is not used, as no file of the trainer says that this is a reward model. "
+                f'If it is one, put {{"rlhf_type": "rm"}} in {ARGUMENTS} beside it, and it will give rewards.'
+            )
+        return {}
+    if file:
+        files.folder.fetch(file)
+        tensors = read_headers(files.folder, [file], trusted)[0]
+    else:
+        tensors = {name: stored for name, stored in saved.items() if name.startswith("v_head.")}
+    if not (file or tensors):
+        if not claims_head(files):
+            raise LoadError(
+                f"{files.folder} was trained as a reward model, by its trainer's arguments, and has no value head. "
+                "Upload the value_head.safetensors that was saved with it."
+            )
+        return {}
+    weight = tensors.get("v_head.summary.weight")
+    if not weight or weight.shape[:1] != (1,) or tensors.keys() - VALUE_HEAD.keys():
+        raise LoadError(
+            f"The value head of {files.folder} has the tensors {some(tensors) or 'none'}. Handrail serves TRL's, "
+            "which is one layer, v_head.summary, with one output."
+        )
+    return {VALUE_HEAD[name]: stored for name, stored in tensors.items()}
+
+
+def with_value_head(
+    head: Mapping[str, Stored], tensors: Mapping[str, Stored], config: Any, old: Layout, trusted: bool, notes: list[str]
+) -> tuple[Layout, dict[str, Stored]]:
+    """Make `config` that of a reward model. Return its layout, and its tensors with the head as the output layer."""
+    config.is_value_head, config.score_bias = True, SCORE_BIAS in head
+    layout = with_head(head[SCORE], config, trusted)
+    if wrong := [name for name, stored in head.items() if stored.shape != layout.shapes[name]]:
+        raise LoadError(
+            f"The value head in {head[SCORE].file} has the shape {list(head[wrong[0]].shape)}, and this model needs "
+            f"{list(layout.shapes[wrong[0]])}. Upload the one that was saved with the weights."
+        )
+    return layout, without_output(tensors, old, layout, notes) | dict(head)
 
 
 def with_head(head: Stored, config: Any, trusted: bool) -> Layout:
@@ -76,6 +129,9 @@ def read_classifier(files: ModelFiles, config: Any, tokenizer: Any, notes: list[
     """What training set on the model is in its config.json. An adapter has one only if it was saved beside it."""
     if not (count := _value(config, "num_scores")):
         return None
+    if _value(config, "is_value_head"):
+        notes.append("It is a reward model, and writes no text. Its value head scores the last token.")
+        return Classifier(("reward",), "none", None)
     saved, file = files.folder.json("config.json"), f"{files.folder}/config.json"
     if "config.json" not in files.folder:
         saved, file = files.base.json("config.json"), f"{files.base}/config.json"

@@ -16,6 +16,7 @@ from handrail.loading.plain_config import INERT, PlainConfig
 from handrail.loading.repo import Folder
 from handrail.loading.rope import with_added_scaling, with_rope_of
 from handrail.models import MODEL_TYPES
+from handrail.models.mistral import as_auto_config_reads
 
 # The most that each size may be. A table of tensors is built from them before any file can contradict them.
 _SIZES = {
@@ -40,9 +41,11 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
     if "config.json" not in folder:
         raise LoadError(f"{folder} has weights but no config.json. Upload the one that was saved with them.")
     saved = {name: value for name, value in folder.json("config.json").items() if not _says_nothing(name, value)}
+    code = saved.get("auto_map") if isinstance(saved.get("auto_map"), dict) else {}
+    if not (code and trusted and "AutoConfig" in code):
+        saved = as_auto_config_reads(saved, versions.has_family("ministral"))
     family = saved.get("model_type")
     known = isinstance(family, str) and (_is_described(family) or family in _config_classes())
-    code = saved.get("auto_map") if isinstance(saved.get("auto_map"), dict) else {}
     if code and trusted:
         folder.fetch(*(name for name in folder.files if name.endswith(".py")))
     elif code and not known:

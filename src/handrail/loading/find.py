@@ -12,23 +12,25 @@ from handrail.core.errors import LoadError
 from handrail.core.settings import FILE_NAME, Settings
 from handrail.loading.adapter_config import FILE, AdapterConfig, read_adapter_config
 from handrail.loading.other_kinds import refuse_other_libraries
-from handrail.loading.repo import Folder, LocalRepo, Repo, some
+from handrail.loading.repo import Folder, LocalRepo, Repo, read_start, some
+from handrail.loading.weight_files import ADAPTER_WEIGHTS, FULL_WEIGHTS, TRAINER_STATE
 
 MAX_DEPTH = 4
-_FULL = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
-_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
 _STEP = re.compile(r"checkpoint[-_](\d+)")
+_INSIDE_A_RUN = re.compile(r"checkpoint[-_].+|(best|final|last)[-_]checkpoint")
+_GGUF = (
+    "this is GGUF, the format of llama.cpp and Ollama, which Handrail does not read. Give the model that it was "
+    "converted from, or save the trained model with save_pretrained (in Unsloth, save_pretrained_merged)."
+)
 # Formats that hold weights which Handrail does not read, by a pattern for a file or folder name.
 _OTHER_FORMATS = {
-    r".*\.gguf": "GGUF is for llama.cpp. Upload the model as save_pretrained writes it.",
     r".*\.(onnx|h5|msgpack|ckpt|pth|pt)|consolidated.*": "Upload the model as save_pretrained writes it.",
     r"global_step\d+": "That is a DeepSpeed checkpoint. Run its zero_to_fp32.py, and upload the result.",
     r"pytorch_model_fsdp.*|.*\.distcp": "That is an FSDP checkpoint. Run `accelerate merge-weights` on it.",
     r".*\.(zip|tar|gz|tgz)": "Unpack the archive.",
     r".*\.(safetensors|bin)": "Name the weights model.safetensors, or adapter_model.safetensors for an adapter.",
 }
-# A trainer's state, and a bundle's code.
-_NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state.*)\.\w+|handrail\.zip")
+_NOT_WEIGHTS = re.compile(rf"{TRAINER_STATE.pattern}|handrail\.zip")  # the second is a bundle's code
 _STATE = "trainer_state.json"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 ID_AND_REVISION = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\w[\w-]{0,63}(?:[./][\w-]{1,63}){0,4}))?", re.ASCII)
@@ -64,6 +66,8 @@ def open_repo(name: str, revision: str | None = None) -> Repo:
     local = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if os.path.isdir(local):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return LocalRepo(name.rstrip("/") or name, local.absolute())
+    if name.lower().endswith(".gguf") or _starts_as_gguf(local):
+        raise LoadError(f"{name}: {_GGUF}")
     if os.path.isfile(local):  # noqa: PTH113
         raise LoadError(f"{name} is a file. Give the folder that holds the model: {local.parent}")
     if address := re.fullmatch(r"https://(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*", name):
@@ -77,6 +81,13 @@ def open_repo(name: str, revision: str | None = None) -> Repo:
     return open_on_hub(name, revision or "main")
 
 
+def _starts_as_gguf(file: Path) -> bool:
+    """Ollama keeps its models in files without an ending."""
+    with suppress(LoadError):
+        return os.path.isfile(file) and read_start(file, 4) == b"GGUF"  # noqa: PTH113
+    return False
+
+
 def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles:
     if not settings.subfolder and not has_full_weights(root):
         refuse_other_libraries(root)
@@ -86,6 +97,8 @@ def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles
         if FILE_NAME not in root:
             raise LoadError(f"{folder}/{FILE_NAME} would not be read. Move it to the repo's root, or delete it.")
         notes.append(f"{folder}/{FILE_NAME} is not read: the one at the repo's root is.")
+    if (run := run_of(root)) and FILE_NAME in run and FILE_NAME not in root:
+        notes.append(f"{run}/{FILE_NAME} is not read. To use it, give {run} and set subfolder to {root.path.name}.")
     if f"{FILE_NAME}.txt" in root:
         notes.append(f"{FILE_NAME}.txt is not read. Rename it to {FILE_NAME}.")
     if not _means_adapter(folder, settings, notes):
@@ -95,11 +108,11 @@ def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles
 
 
 def has_full_weights(folder: Folder) -> bool:
-    return any(_FULL.fullmatch(name) for name in folder.files)
+    return any(FULL_WEIGHTS.fullmatch(name) for name in folder.files)
 
 
 def adapter_file(folder: Folder) -> str | None:
-    return next((name for name in _ADAPTER if name in folder), None)
+    return next((name for name in ADAPTER_WEIGHTS if name in folder), None)
 
 
 def find_model(root: Folder, subfolder: str | None, notes: list[str], named_adapters: Iterable[str] = ()) -> Folder:
@@ -155,7 +168,7 @@ def best_checkpoint_warning(served: Folder) -> str | None:
 
 
 def _same_weights(one: Folder, other: Folder) -> bool:
-    names = [name for name in one.files if name in _ADAPTER or _FULL.fullmatch(name)]
+    names = [name for name in one.files if name in ADAPTER_WEIGHTS or FULL_WEIGHTS.fullmatch(name)]
     return len(filecmp.cmpfiles(one.path, other.path, names, shallow=False)[0]) == len(names)
 
 
@@ -196,6 +209,9 @@ def _candidates(folder: Folder, depth: int) -> list[Folder]:
 
 def _no_weights(folder: Folder) -> LoadError:
     wanted = "adapter_model.safetensors" if "adapter_config.json" in folder else "model.safetensors"
+    # Repos of GGUF files often keep each quantisation in a folder of its own.
+    if gguf := [name for each in (folder, *folder.folders) for name in each.files if name.lower().endswith(".gguf")]:
+        return LoadError(f"{folder} has no weights in a file such as {wanted}, only {some(gguf, 2)}: {_GGUF}")
     names = sorted(folder.files | {child.inside.name for child in folder.folders})
     for pattern, fix in _OTHER_FORMATS.items():
         if other := [name for name in names if re.fullmatch(pattern, name) and not _NOT_WEIGHTS.fullmatch(name)]:
@@ -206,7 +222,7 @@ def _no_weights(folder: Folder) -> LoadError:
 def weight_files(folder: Folder, notes: list[str]) -> list[str]:
     """The files of a full model. Safetensors win over pickles, as in transformers."""
     for kind in ("safetensors", "bin"):
-        names = sorted(name for name in folder.files if (found := _FULL.fullmatch(name)) and found[3] == kind)
+        names = sorted(name for name in folder.files if (found := FULL_WEIGHTS.fullmatch(name)) and found[3] == kind)
         single = next((name for name in names if name.endswith(kind) and "-of-" not in name), None)
         index = next((name for name in names if name.endswith(".json")), None)
         shards = [name for name in names if "-of-" in name]
@@ -265,7 +281,7 @@ def _inside(adapter: Folder, name: str) -> Folder | None:
     path = PurePosixPath(name)
     if path.is_absolute():
         return None
-    return next((folder / name for folder in adapter.lineage() if has_full_weights(folder / name)), None)
+    return next((folder / name for folder in _lineage(adapter) if has_full_weights(folder / name)), None)
 
 
 def _elsewhere(name: str, revision: str | None, notes: list[str]) -> Folder:
@@ -302,7 +318,27 @@ def _means_adapter(folder: Folder, settings: Settings, notes: list[str]) -> bool
 
 def own_places(folder: Folder) -> Iterator[Folder]:
     """A trainer leaves the tokenizer above its checkpoints. Files beside another model's weights are that model's."""
-    for place in folder.lineage():
+    for place in _lineage(folder):
         other = place != folder and (has_full_weights(place) or adapter_file(place))
-        if not other or (place.inside == folder.inside.parent and "checkpoint" in folder.inside.name):
+        if not other or place == run_of(folder):
             yield place
+
+
+def run_of(checkpoint: Folder) -> Folder | None:
+    """Return the folder of the training run that holds a checkpoint. None if `checkpoint` is not named as one."""
+    if checkpoint.inside.parts:
+        return Folder(checkpoint.repo, checkpoint.inside.parent) if "checkpoint" in checkpoint.inside.name else None
+    if checkpoint.repo.revision:  # the root of a Hub repo has nothing above it
+        return None
+    paths = (Path(os.path.normpath(checkpoint.path)), checkpoint.path.resolve())
+    run = next((path.parent for path in paths if _INSIDE_A_RUN.fullmatch(path.name)), None)
+    return Folder(LocalRepo(str(run), run)) if run else None
+
+
+def _lineage(folder: Folder) -> Iterator[Folder]:
+    """Yield a folder and those above it. If the model was given as run/checkpoint-N, they go on to the run."""
+    yield from folder.lineage()
+    if run := run_of(Folder(folder.repo)):
+        yield run
+        if run.path.name == "checkpoints":
+            yield Folder(LocalRepo(str(run.path.parent), run.path.parent))

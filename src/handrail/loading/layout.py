@@ -108,7 +108,7 @@ def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
     described = config.model_type in MODEL_TYPES and not own_class(config, trusted)
     model = model_config(config.to_dict()) if described else None
     if model and (num_labels := getattr(config, "num_scores", None)):
-        model = model.as_classifier(num_labels)
+        model = model.as_classifier(num_labels, getattr(config, "score_bias", False))
     if model is None or not versions.is_wrapper(config):
         return model
     wrapped: ModelConfig = _in_wrapper(model, config.model_type)

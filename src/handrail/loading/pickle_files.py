@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from packaging.version import Version
 
 from handrail.core.errors import LoadError
 from handrail.loading.faults import is_out_of_memory
@@ -15,7 +16,18 @@ from handrail.loading.torch_tensors import read_tensor, to_numpy
 _ZIP_HEADER = 30  # bytes before an entry's name and extra field, whose lengths are its last four
 
 
-def tensors_in_pickle(file: Path, stamp: Stamp | None, zipped: bool) -> dict[str, Stored]:
+def may_unpickle(trusted: bool) -> bool:
+    """Before torch 2.6, a crafted file can run code in spite of `weights_only` (CVE-2025-32434)."""
+    return trusted or Version(str(torch.__version__)) >= Version("2.6")
+
+
+def tensors_in_pickle(file: Path, stamp: Stamp | None, zipped: bool, trusted: bool) -> dict[str, Stored]:
+    if not may_unpickle(trusted):
+        raise LoadError(
+            f"{file} is a pickle, and torch {torch.__version__} cannot read one without the risk of running code in it "
+            "(CVE-2025-32434). Install torch 2.6 or later, or run `handrail bundle` on a machine that has it, which "
+            "converts the file to safetensors. If you trust the file, set trust_remote_code where the model runs."
+        )
     records = _records(file) if zipped else None
     if records is not None and (located := _locate(file, records)):
         return {name: _within(file, stamp, tensor, start) for name, (tensor, start) in located.items()}

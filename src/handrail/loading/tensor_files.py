@@ -13,7 +13,7 @@ import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from handrail.core.errors import LoadError
 from handrail.loading.repo import read_start
 
-_DTYPES = {
+DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "U16": "uint16", "U32": "uint32",
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
@@ -84,18 +84,34 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     return values.astype(np.float32, copy=False)
 
 
-def tensors_in(file: Path) -> dict[str, Stored]:
+def format_of(start: bytes) -> Literal["safetensors", "zip", "pickle"] | None:
+    """Tell a file's format from its first bytes. `torch.save` writes a zip archive, and used to write a bare pickle."""
+    if start.startswith(b"PK\x03\x04"):
+        return "zip"
+    if start[5:9] == b"\0\0\0{":
+        return "safetensors"
+    return "pickle" if start.startswith(b"\x80") else None
+
+
+def tensors_in(file: Path, trusted: bool = False) -> dict[str, Stored]:
+    """Describe a file's tensors. Unless it is `trusted`, a pickle is read only by a torch that can do so safely."""
     stamp = _stamp(file)
     start = read_start(file, 64)
     if not start:
         raise LoadError(f"{file} is empty. Upload it again.")
-    # By content: some tools write one format under the other's name.
-    if start[5:9] == b"\0\0\0{" and not start.startswith(b"PK\x03\x04"):
+    # By content, as some tools write safetensors under a pickle's name.
+    if (found := format_of(start)) == "safetensors":
         tensors = _safetensors(file, stamp, int.from_bytes(start[:8], "little"))
-    elif start.startswith((b"PK\x03\x04", b"\x80")):
+    elif found and file.suffix.lower() == ".safetensors":
+        raise LoadError(
+            f"{file} is a pickle, which could run code, under the name of a safetensors file. Save the model again "
+            "with save_pretrained. Or, if you know where it comes from, give it the ending .bin (pytorch_model.bin "
+            "for full weights)."
+        )
+    elif found:
         from handrail.loading.pickle_files import tensors_in_pickle  # needs torch
 
-        tensors = tensors_in_pickle(file, stamp, zipped=start.startswith(b"PK"))
+        tensors = tensors_in_pickle(file, stamp, found == "zip", trusted)
     else:
         raise LoadError(f"{file} is damaged: it does not start as a file of weights does. Upload it again.")
     _require_unchanged(file, stamp)
@@ -156,7 +172,7 @@ def _safetensors(file: Path, stamp: Stamp | None, header_size: int) -> dict[str,
 
 def dtype_named(name: str, file: Path) -> str:
     """From safetensors' name for a type, or torch's."""
-    if (dtype := _DTYPES.get(name, name.removeprefix("torch."))) in _DTYPES.values():
+    if (dtype := DTYPES.get(name, name.removeprefix("torch."))) in DTYPES.values():
         return dtype
     raise LoadError(f"{file} has tensors of the type {name}, which cannot be read. Save the model as bfloat16.")
 

@@ -75,13 +75,16 @@ def _sample(stored: Stored) -> list[range | None]:
     return [range(start, start + size) for start in (0, (count - size) // 2, count - size)]
 
 
-def read_headers(folder: Folder, names: Sequence[str]) -> tuple[dict[str, Stored], bool]:
+def read_headers(folder: Folder, names: Sequence[str], trusted: bool = False) -> tuple[dict[str, Stored], bool]:
     """The tensors of all the files by their clean names, and whether any name had a wrapper's prefix.
 
     Safetensors on the Hub are described from their headers, and downloaded when one of their tensors is first read.
     """
     headers = folder.repo.peek([folder.inside / name for name in names])
-    files = map(partial(_on_the_hub, folder), names, headers) if headers else map(tensors_in, folder.fetch(*names))
+    if headers:
+        files = [_on_the_hub(folder, name, header) for name, header in zip(names, headers, strict=True)]
+    else:
+        files = [tensors_in(file, trusted) for file in folder.fetch(*names)]
     tensors: dict[str, Stored] = {}
     wrapped = False
     for saved, stored in (pair for file in files for pair in file.items()):

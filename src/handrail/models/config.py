@@ -13,6 +13,7 @@ Shapes = dict[str, tuple[int, ...]]
 Activation = Literal["silu", "gelu"]  # GELU in its form with tanh
 
 SCORE = "score.weight"  # a classifier's output layer
+SCORE_BIAS = "score.bias"  # which only a reward model's value head has
 
 
 @dataclass(frozen=True)
@@ -346,9 +347,9 @@ class ModelConfig:
         )
         return replace(self, layers=tuple(layers))
 
-    def as_classifier(self, num_labels: int) -> Self:
+    def as_classifier(self, num_labels: int, bias: bool = False) -> Self:
         """A head's logits are neither scaled nor capped."""
-        head = Linear(SCORE.removesuffix(".weight"), self.hidden_size, num_labels)
+        head = Linear(SCORE.removesuffix(".weight"), self.hidden_size, num_labels, bias)
         return replace(self, lm_head=head, tie_word_embeddings=False, logit_multiplier=1.0, logit_soft_cap=None)
 
     def modules(self) -> list[Module]:

@@ -10,6 +10,7 @@ import torch
 
 from handrail.core.errors import LoadError
 from handrail.loading.adapter_config import AdapterConfig
+from handrail.loading.extra_weights import trained_tower
 from handrail.loading.find import adapter_file
 from handrail.loading.layout import Layout
 from handrail.loading.repo import Folder, some
@@ -53,12 +54,19 @@ def spelled_for(name: str, layout: Layout) -> str:
 
 
 @torch.no_grad()
-def read_tower_adapter(folder: Folder, config: AdapterConfig, model: Any, layout: Layout) -> TowerAdapter | None:
-    """None for one that leaves the tower as it is."""
+def read_tower_adapter(
+    folder: Folder, config: AdapterConfig, model: Any, layout: Layout, trusted: bool, shares_base: bool
+) -> TowerAdapter | None:
+    """Return None for an adapter that leaves the tower as it is.
+
+    A tower that was trained in full beside the served adapter is in `model` already. One that `shares_base` with
+    others must bring those tensors itself.
+    """
+    trained = trained_tower(folder, trusted) if shares_base else {}
     file = adapter_file(folder) or ""
     saved = {
         _PEFT_PARTS.sub("", name): read_tensor(stored)
-        for name, stored in sorted(read_headers(folder, [file])[0].items())
+        for name, stored in sorted((trained | read_headers(folder, [file], trusted)[0]).items())
         if in_tower(name) and ".original_module." not in name
     }
     if not saved:
@@ -72,6 +80,8 @@ def read_tower_adapter(folder: Folder, config: AdapterConfig, model: Any, layout
             factors.setdefault(found[1], {})[found[2]] = tensor.to(model.device, torch.float32)
         elif (own := layout.place(spelled_for(name, layout))) and layout.shapes.get(own) == tensor.shape:
             replaced[own] = tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+        elif name in trained:
+            raise _misfit(str(trained[name].file), name)
         else:
             raise _unsupported(place, config) if config.needs_peft else _misfit(place, name)
     if factors and config.needs_peft and not _only_adapts_text(config):

@@ -60,7 +60,7 @@ class Vision:
         self._threads = (self._settings.threads or available_cores()) if option.device == "cpu" else None
         self._tower = Tower(checkpoint, option)
         self._tokenizer = RecordingTokenizer.copy_of(checkpoint.tokenizer)
-        self._adapt(checkpoint.files)
+        self._adapt(checkpoint.files, shares_base=False)
         self._salt = bytes(32)
         self._texts = Cache[str](_TEXT_BYTES, lambda text: len(text) + 256)
         self._pixels = Cache[Processed](_PIXEL_BYTES, lambda processed: processed.nbytes)
@@ -89,7 +89,7 @@ class Vision:
         adapted = copy.copy(self)
         try:
             # Between two images, as the tower holds the tensors of the adapter that it encodes for.
-            self._in_turn(partial(adapted._adapt, ModelFiles(folder, self._base, config)))
+            self._in_turn(partial(adapted._adapt, ModelFiles(folder, self._base, config), shares_base=True))
         except HandrailError:
             raise
         except Exception as error:
@@ -145,10 +145,14 @@ class Vision:
             cache.clear()
         self._tower.close()
 
-    def _adapt(self, files: ModelFiles) -> None:
+    def _adapt(self, files: ModelFiles, shares_base: bool) -> None:
         self._processor = Processor(files.places, self._tower.config, self._tokenizer)
-        config, tower = files.adapter_config, self._tower
-        self._adapter = read_tower_adapter(files.folder, config, tower.model, tower.layout) if config else None
+        config, tower, trusted = files.adapter_config, self._tower, self._settings.trust_remote_code
+        self._adapter = (
+            read_tower_adapter(files.folder, config, tower.model, tower.layout, trusted, shares_base)
+            if config
+            else None
+        )
 
     def _processed(self, picture: Picture) -> Processed:
         return self._pixels.get(picture.digest, lambda: self._process(picture))

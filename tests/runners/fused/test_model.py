@@ -87,6 +87,11 @@ FAMILIES = {
         torch.bfloat16,
         {"rope_scaling": LONGROPE, "original_max_position_embeddings": 40, "partial_rotary_factor": 0.75},
     ),
+    "ministral": (
+        "ministral",
+        torch.bfloat16,
+        {"head_dim": 16, "sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
     "ministral3": (
         "ministral3",
         torch.bfloat16,
