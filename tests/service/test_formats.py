@@ -11,6 +11,7 @@ from handrail.core.output import join_outputs
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
+from handrail.outputs.formats import answer_in
 from handrail.outputs.regions import COMMON_MARKS
 from tests.support import templates
 from tests.support.scripted import scripted
@@ -35,13 +36,15 @@ def serve(request):
         service, runner = scripted(tokenizer)
         services.append(service)
 
-        def ask(script="", grammar=None, use=None, split=True, arguments=None, **parameters):
+        def ask(script="", grammar=None, use=None, split=True, arguments=None, begun=None, **parameters):
             runner.script = script
-            chat = Chat((Message(role="user", content="Hi"),), use, arguments or {})
+            prefill = [Message(role="assistant", content=begun)] if begun else []
+            chat = Chat((Message(role="user", content="Hi"), *prefill), use, arguments or {})
             params = SamplingParams(**{"max_new_tokens": 400, "seed": 0} | parameters)
             request = Request(chat, params, grammar, split_reasoning=split)
             [whole] = service.generate([request])
-            deltas = list(service.outputs(service.prepare([replace(request, stream=True)])))
+            [ask.prepared] = service.prepare([replace(request, stream=True)])
+            deltas = list(service.outputs([ask.prepared]))
             ask.parts = [part for delta in deltas for part in delta.tool_calls]
             assert "".join(delta.text for delta in deltas) == whole.text
             assert "".join(delta.reasoning for delta in deltas) == whole.reasoning
@@ -49,7 +52,7 @@ def serve(request):
             assert [part.id for part in ask.parts if part.id or part.name] == [call.id for call in whole.tool_calls]
             return whole
 
-        ask.runner, ask.tokenizer = runner, tokenizer
+        ask.runner, ask.tokenizer, ask.config = runner, tokenizer, service.prompter.parser_config
         return ask
 
     yield start
@@ -130,6 +133,39 @@ def test_reasoning_comes_before_any_form_of_answer(serve, name, start):
     assert (free.text, formed.text, calls_of(called)) == ("Yes", OSLO, [("weather", OSLO)])
     assert ask(thought + "12", Grammar("regex", r"\d+")).text == "12"
     jsonschema.validate(json.loads(ask(thought + OSLO, SCHEMA, split=False).text), CITY)
+
+
+def test_a_reply_that_ends_in_the_thought_that_the_template_opened_is_the_answer(serve):
+    ask = serve(templates.OPENS_THINKING)
+    for script, most, answer in [
+        ("It rains.", 99, "It rains."),
+        ("It rains.", 2, ""),
+        ("<think>It rains.", 99, ""),
+        ("Hm.</think>It rains.", 99, "It rains."),
+    ]:
+        chat, plain = (ask(script, split=split, max_new_tokens=most) for split in (True, False))
+        assert chat.text == answer_in(plain.text, ask.prepared, ask.config, plain.finish_reason == "length") == answer
+        assert chat.reasoning
+    assert ask("It rains. END So", stop=["END"]).text == "It rains."
+    for script in (OSLO, '\n{"a": "</think>"}'):
+        formed = ask(script, Grammar("json_object"))
+        assert (formed.reasoning, formed.text) == ("", script.strip())
+    for choice in ("auto", "required"):
+        reply = ask(CALL, use=ToolUse(TOOLS, choice))
+        assert (reply.text, calls_of(reply)) == ("", [("weather", OSLO)])
+
+
+def test_a_grammar_goes_on_from_a_final_assistant_turn(serve):
+    ask = serve(templates.THINKING)
+    for begun in ("{", '{"city": "Os', OSLO, "Here [1]: {", "<think>{ hm</think>\n\n{", "As JSON:", "Not {}, but"):
+        started = begun[begun.rfind("{") :] if begun.endswith("{") or begun.startswith("{") else ""
+        assert started + ask(OSLO.removeprefix(started), SCHEMA, begun=begun).text == OSLO
+    jsonschema.validate(json.loads("{" + ask(OSLO, SCHEMA, begun="{").text), CITY)  # the model wants a second bracket
+    assert ask("", Grammar("choice", ("Oslo", "Paris")), begun="Pa").text == "ris"
+    assert ask("34567", Grammar("regex", r"\d{4}"), begun="12").text == "34"
+    assert serve(templates.TRIMMING)(' "Oslo"}', SCHEMA, begun='{"city": ').text == '"Oslo"}'
+    with pytest.raises(InputError, match="grammar: allows no answer that starts with .*town"):
+        ask(grammar=SCHEMA, begun='{"town": "}')
 
 
 def test_a_grammar_leaves_no_room_for_reasoning_that_is_switched_off(serve):

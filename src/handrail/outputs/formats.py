@@ -30,7 +30,8 @@ def resolve_output_format(request: Request, prompt_text: str, config: ParserConf
         closed = begun or any(_ends_with(prompt_text, region.close) for region in config.thoughts)
         thought = opened or (config.thoughts[0] if regions and config.thoughts and not closed else None)
         answer_start = config.answer_start if regions and not (chat and chat.is_continued) else ""
-        return _with_grammar(format, request, config, thought, answer_start)
+        format = _with_grammar(format, request, config, thought, answer_start)
+        return _after_prefill(format, begun, config) if begun and request.grammar and not opened else format
     if use:
         return replace(format, regions=(*config.calls, *regions), markup=config.markup)
     return replace(format, markup=config.chat_markup if regions else config.thought_markup)
@@ -84,21 +85,53 @@ def _with_grammar(
     body = f"({' | '.join(filter(None, bodies))})"
     # After a template, a SentencePiece model starts every word with a space. It may, where that is stripped again.
     start = f'" "? {body}' if request.strip and not exact and not format.continued else body
+    # A model that was trained without thoughts answers at once, even if the prompt has opened one.
+    openings = _answer_openings(answer, use, config) if format.opened and not _begun(request) else ()
     if thought:
-        rules += f"thought[lazy]: /(?s:.*)/ {lark_literal(spelling(thought.close))}\n"
+        rules += _thought_rule(spelling(thought.close), openings)
         # Where each part of a reply is a message of its own, the next one opens between them.
         between = " | ".join(filter(None, (lark_literal(spelling(mark.open)) for mark in marks)))
         rest = f"thought {between and f'({between})?'} /\\n{{1,2}}/? {body}"
         opening = lark_opening(config.thought_lead + spelling(thought.open))
         start = rest if format.opened else f"{start} | {opening} {rest}"
+        if openings:
+            start += f" | /[ \\n]{{1,2}}/? {body}"
     return replace(
         format,
         grammar=Grammar("lark", f"start: {start}\n{rules}", answer.field if answer else "tools"),
         exact=exact,
         regions=(*calls, *([thought] if thought else ()), *marks),
         opened=format.opened and thought,
+        answer_openings=openings,
         markup=config.markup,  # the grammar counts on all of them being text
     )
+
+
+def _answer_openings(answer: Grammar | None, use: ToolUse | None, config: ParserConfig) -> tuple[str, ...]:
+    """Return the texts with which an answer or a call starts, or none if a thought might start the same way."""
+    openings = [config.call_spelling.start.strip()] if use else []
+    if answer:
+        kind = answer.value.get("type", "object") if answer.kind == "json_schema" else answer.kind
+        openings.append("{" if kind in ("object", "json_object") else "[" if kind == "array" else "")
+    return tuple(openings) if all(openings) else ()
+
+
+def _thought_rule(close: str, answer_openings: tuple[str, ...]) -> str:
+    """Return Lark for any text up to the mark that closes a thought, unless that text starts as an answer does."""
+    text = f"/(?s:.*)/ {lark_literal(close)}"
+    if answer_openings:
+        text = f"({text}) & ~(/\\s*/ ({' | '.join(map(lark_literal, answer_openings))}) /(?s:.*)/)"
+    return f"thought[lazy]: THOUGHT\nTHOUGHT: {text}\n"
+
+
+def _after_prefill(format: OutputFormat, begun: str, config: ParserConfig) -> OutputFormat:
+    """Have the grammar go on from the answer that the caller began, which follows any thought in that turn."""
+    for close in filter(None, (spelling(region.close) for region in config.thoughts)):
+        _, found, after = begun.partition(close)
+        begun = after.lstrip("\n") if found else begun
+    # If the template trimmed the turn, the model writes the whitespace again, and it is stripped from the reply.
+    prefix = begun if format.continued or format.exact else begun.rstrip()
+    return replace(format, grammar=format.grammar and replace(format.grammar, prefix=prefix))
 
 
 def _call_format(use: ToolUse, answer: Grammar | None, config: ParserConfig) -> tuple[str, tuple[Region, ...]]:

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from handrail.core.errors import EngineError, InputError
 from handrail.core.request import Grammar
+from handrail.core.validation import brief
 from handrail.outputs.schemas import MAX_OPTIONAL, for_llguidance
 
 _CACHED_GRAMMARS = 16
@@ -28,6 +29,8 @@ _HEADER = '%llguidance {"no_forcing": true}\n'
 _LIMITS = LLParserLimits(max_items_in_row=8 * MAX_OPTIONAL, step_max_items=200 * MAX_OPTIONAL, verbose_errors=False)
 _LONGEST_DRAFT = 8
 _MOST_SPELLINGS = 32  # of one forced text: its prefixes that are tokens
+_OPENING_BRACKET = re.compile(r"[{\[]")
+_STRING_OR_BRACKET = re.compile(r'"(?:\\.|[^"\\])*+"?|[{}\[\]]')
 
 _SAFE_LENGTH = 8192  # characters: too few to nest deep enough
 MAX_COMPILE_SECONDS = 10
@@ -111,6 +114,13 @@ class GrammarConstraint:
     def fork(self) -> Self:
         return type(self)(self._info, self._matcher.deep_copy())
 
+    def after(self, text: str) -> Self | None:
+        """Return a copy that has read `text`, or None if the grammar does not allow it here."""
+        tokenizer, ahead = self._info.tokenizer, self.fork()
+        tokens = tokenizer.greedy_tokenize(text)
+        spelt = tokenizer.decode_bytes(tokens) == text.encode()
+        return ahead if spelt and ahead._matcher.consume_tokens(tokens) else None
+
     def _longest_forced(self) -> int | None:
         """The longest allowed token, if every other is a prefix of it."""
         mask, token_bytes = self.allowed(), self._info.token_bytes
@@ -139,13 +149,14 @@ class GrammarCompiler:
         self._compile_cached = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def compile(self, grammar: Grammar) -> GrammarConstraint:
-        """A constraint at the grammar's start. Raises InputError for a grammar that no reply could follow."""
+        """A constraint where the reply starts. Raises InputError for a grammar that no reply could follow."""
         if not self._eos_token_ids:
             raise InputError(grammar.field, "needs a model with an end token. Set eos_token_id in its config.json.")
         source = grammar.value if grammar.kind == "lark" else lark_rule("start", grammar)
         start = self._compile_cached(_HEADER + source, grammar.field)
         with self._lock:  # other threads may have been given the same matcher
-            return start.fork()
+            start = start.fork()
+        return _after_prefix(start, grammar) if grammar.prefix.strip() else start
 
     def tokenizer_info(self) -> TokenizerInfo:
         """Built once. That, unlike compiling, holds the GIL: for about 5 microseconds a token."""
@@ -175,6 +186,31 @@ class GrammarCompiler:
             tokens=[*token_bytes, b"<end>"], eos_token_id=size, bos_token_id=None, special_token_ids=[size]
         )
         return TokenizerInfo(token_bytes, sorted(self._eos_token_ids), LLTokenizer(TokenizerWrapper(tokens)))
+
+
+def _after_prefix(start: GrammarConstraint, grammar: Grammar) -> GrammarConstraint:
+    """Move past the part of the answer that the caller wrote. Words that only introduce the answer are no part."""
+    unfinished = _unfinished_json(grammar.prefix)
+    for text in filter(None, dict.fromkeys((grammar.prefix, grammar.prefix.lstrip(), unfinished))):
+        if ahead := start.after(text):
+            return ahead
+    if unfinished:
+        problem = f"allows no answer that starts with {brief(unfinished)}, as the final assistant turn does."
+        raise InputError(grammar.field, f"{problem} Correct that turn, or remove it.")
+    return start
+
+
+def _unfinished_json(text: str) -> str:
+    """Return the text from its first bracket that is never closed, or nothing if all are."""
+    opened: list[int] = []
+    at = 0
+    while found := (_STRING_OR_BRACKET if opened else _OPENING_BRACKET).search(text, at):
+        at = found.end()
+        if found[0] in ("{", "["):
+            opened.append(found.start())
+        elif found[0] in ("}", "]"):
+            opened.pop()
+    return text[opened[0] :] if opened else ""
 
 
 def _explain(error: str) -> str:

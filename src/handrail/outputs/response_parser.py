@@ -39,6 +39,7 @@ class ResponseParser:
         self._inner = [region for region in format.regions if not region.leading and not format.grammar]
         self._tools = format.tool_use.tools if format.tool_use else ()
         self._opened = format.opened
+        self._answer_openings = format.answer_openings
         self._scanner = Scanner()
         self._stripper = Stripper()
         self._out: list[Part] = []
@@ -65,6 +66,11 @@ class ResponseParser:
     def _in_lead(self) -> bool:
         """At the start of a reply and after a region, while there has been only whitespace."""
         scanner = self._scanner
+        if self._opened and scanner.rest:
+            if scanner.rest.startswith(self._answer_openings):
+                self._opened = None
+            elif scanner.waits(list(map(re.escape, self._answer_openings))):
+                return False
         # A model may repeat the mark with which the prompt opened its thought.
         regions = [self._opened] if self._opened else self._regions
         if scanner.rest and scanner.waits([region.open for region in regions]):
