@@ -18,7 +18,7 @@ from handrail.protocols.anthropic.response import to_response
 from handrail.protocols.handler import HandlerRequest
 from handrail.protocols.openai import ChatCompletionRequest, CompletionRequest, ResponsesRequest
 from handrail.protocols.tgi import GenerateRequest, Parameters
-from tests.support import templates
+from tests.support import formats, templates
 from tests.support.scripted import scripted
 from tests.support.tokenizers import build
 
@@ -100,13 +100,18 @@ def test_a_final_assistant_turn_is_continued_where_the_api_says_so():
     assert not request_of(ResponsesRequest, input=turns).prompt.is_continued
 
 
-def test_verbosity_joins_the_system_prompt_that_would_have_been_used():
-    def system(**body):
-        request = request_of(ResponsesRequest, Settings(system_prompt="Ours."), text={"verbosity": "low"}, **body)
-        return request.prompt.messages[0]["content"]
-
-    assert system() == "Ours.\n\nKeep your answers brief."
-    assert system(instructions="Theirs.") == "Theirs.\n\nKeep your answers brief."
+@pytest.mark.parametrize(
+    ("api", "body", "own"),
+    [
+        (ResponsesRequest, {"text": {"verbosity": "low"}}, {"instructions": "Theirs."}),
+        (ChatCompletionRequest, {"verbosity": "low"}, {"messages": [{"role": "system", "content": "Theirs."}, *HI]}),
+    ],
+)
+def test_verbosity_joins_the_system_prompt_that_would_have_been_used(api, body, own):
+    with closing(scripted(build(template=templates.PLAIN), system_prompt="Ours.")[0]) as service:
+        ours, theirs = service.prepare([request_of(api, store=True, **body, **more) for more in ({}, own)])
+    assert "system\nOurs.\n\nKeep your answers brief.<|close|>" in ours.prompt_text
+    assert "system\nTheirs.\n\nKeep your answers brief.<|close|>" in theirs.prompt_text
 
 
 @pytest.mark.parametrize(
@@ -202,3 +207,10 @@ def test_a_field_of_another_route_is_told_a_route_that_takes_it(api):
 def test_the_refusal_gives_this_routes_name_for_the_field(api, body, words):
     with pytest.raises(InputError, match=words):
         request_of(api, **body)
+
+
+def test_an_answer_that_came_back_as_a_thought_too_is_shown_once():
+    turns = [*HI, {"role": "assistant", "content": "Rain.", "reasoning_content": "Rain."}, *HI]
+    with closing(scripted(formats.tokenizer_for(formats.XML))[0]) as service:
+        [prepared] = service.prepare([request_of(ChatCompletionRequest, messages=turns)])
+    assert prepared.prompt_text.count("Rain.") == 1

@@ -4,13 +4,10 @@ That is its shape in OpenAI's Responses API and in Anthropic's. Both stream it b
 block in turn.
 """
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
-
-from pydantic_core import from_json
 
 from handrail.core.output import RequestOutput, Token
 from handrail.protocols.base import Json, encode_event
@@ -39,15 +36,6 @@ def _pieces(output: RequestOutput, tokens: list[Token]) -> list[Block]:
     return [*(block for block in written if block.text), *calls]
 
 
-def parse_arguments(text: str) -> Json:
-    """Of a call that the token limit cut short, those that are complete."""
-    try:
-        arguments: Json = json.loads(text)
-    except ValueError:
-        arguments = from_json(text.strip() or "{}", allow_partial=True)
-    return arguments
-
-
 def encode_named_event(event: Json) -> bytes:
     return b"event: %s\n%s" % (event["type"].encode(), encode_event(event))
 
@@ -62,6 +50,11 @@ class BlockStream(ABC):
 
     def __call__(self, output: RequestOutput, whole: RequestOutput | None) -> bytes:
         return self._encode(self._events(output, whole))
+
+    def keep_alive(self) -> bytes:
+        """Return events for a stream that has been silent. Agents time the gaps between events, and ignore comments."""
+        started, self._started = self._started, True
+        return self._encode([self._heartbeat()] if started else self._start())
 
     def _events(self, output: RequestOutput, whole: RequestOutput | None) -> Iterator[Json]:
         if not self._started:
@@ -100,6 +93,10 @@ class BlockStream(ABC):
 
     @abstractmethod
     def _start(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _heartbeat(self) -> Json:
+        """Return an event that adds nothing to the reply."""
 
     @abstractmethod
     def _open(self, block: Block) -> Iterator[Json]: ...

@@ -59,7 +59,7 @@ class ResponseFormat(RequestModel):
             kind = "json_schema"
         elif kind != "json_object":
             raise InputError("", 'has no schema. Add one, or send {"type": "json_object"} for any JSON object.')
-        return {"type": kind, "value": _bounded_copy(value)}
+        return {"type": kind, "value": bounded_copy(value)}
 
     def to_grammar(self, field: str) -> Grammar | None:
         if self.type == "text":
@@ -102,17 +102,17 @@ def _decoded(value: object, field: str) -> Any:
         raise InputError(field, f"should be an object, or JSON that holds one; got {brief(value)}.") from None
 
 
-def _bounded_copy(value: object) -> Any:
-    """Made of JSON's own types, and within the limits that keep compiling it quick."""
-    too_deep = InputError("", f"is nested more than {MAX_DEPTH} deep. Flatten it with $ref.")
+def bounded_copy(value: object, field: str = "") -> Any:
+    """Return a copy in JSON's own types. Refuse a value that is too large or too deep to compile quickly."""
+    too_deep = InputError(field, f"is nested more than {MAX_DEPTH} deep. Flatten it with $ref.")
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     except RecursionError:
         raise too_deep from None
     except (TypeError, ValueError) as error:
-        raise InputError("", f"is not valid JSON: {str(error)[:200]}.") from None
+        raise InputError(field, f"is not valid JSON: {str(error)[:200]}.") from None
     if len(text) > MAX_GRAMMAR_BYTES:
-        raise InputError("", f"is {len(text):,} bytes as JSON, and the limit is {MAX_GRAMMAR_BYTES:,}. Shorten it.")
+        raise InputError(field, f"is {len(text):,} bytes as JSON, and the limit is {MAX_GRAMMAR_BYTES:,}. Shorten it.")
     copy = json.loads(text)
     level = [copy]
     for _ in range(MAX_DEPTH):
@@ -144,7 +144,7 @@ def _bounded_tools(tools: object) -> Any:
     if not isinstance(tools, list | tuple):
         raise ValueError("should be a list")
     _check_count(tools, "")
-    return _bounded_copy(tools)
+    return bounded_copy(tools)
 
 
 BOUNDED_TOOLS = BeforeValidator(_bounded_tools)

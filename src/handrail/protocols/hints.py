@@ -9,7 +9,7 @@ _FIELDS = {
     "/v1/chat/completions": (
         "messages tools tool_choice parallel_tool_calls response_format reasoning_effort max_tokens "
         "max_completion_tokens min_tokens n logprobs top_logprobs stream_options prompt_cache_options "
-        "chat_template_kwargs continue_final_message add_generation_prompt prediction"
+        "chat_template_kwargs continue_final_message add_generation_prompt prediction verbosity"
     ),
     "/v1/completions": "prompt echo best_of",
     "/v1/responses": "input instructions max_output_tokens text reasoning include truncation max_tool_calls",
@@ -19,7 +19,7 @@ _FIELDS = {
 }
 # Fields of OpenAI's that their own route refuses too.
 _REFUSED = {
-    "/v1/chat/completions": "functions function_call verbosity modalities audio web_search_options",
+    "/v1/chat/completions": "functions function_call modalities audio web_search_options",
     "/v1/completions": "suffix",
     "/v1/responses": "previous_response_id conversation background",
 }

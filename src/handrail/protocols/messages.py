@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, Tag, TypeAdapter, ValidationError, WithJsonSchema, model_validator
+from pydantic_core import from_json
 
 from handrail.core.errors import InputError, suggest
 from handrail.core.prompt import FunctionCall, Image, Message, MessageToolCall, Role
@@ -14,6 +16,7 @@ from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
 from handrail.protocols.base import Json, RequestModel, String, expect, input_error, json_type, one_of
 from handrail.protocols.images import PART_TYPES, ImagePart, attach, to_images, with_images
+from handrail.protocols.results import readable
 
 _ROLES: Mapping[str, Role] = {
     "system": "system",
@@ -39,9 +42,20 @@ def _known_role(value: object) -> str:
     raise InputError("", f"should be system, user, assistant or tool; got {brief(value)}.{hint}")
 
 
+def parse_arguments(text: str) -> Json:
+    """Read a call's arguments as an object, whatever the text is.
+
+    If the token limit cut them short, those that are complete are kept. Other text becomes the value of `arguments`.
+    """
+    with suppress(ValueError):
+        if isinstance(arguments := from_json(text.strip() or "{}", allow_partial=True), dict | None):
+            return arguments or {}
+    return {"arguments": text}
+
+
 def _json_object(value: object) -> Any:
     try:
-        parsed = json.loads(value) if isinstance(value, str) and value else value or {}
+        parsed = parse_arguments(value) if isinstance(value, str) else value or {}
         if isinstance(parsed, dict):
             return json.loads(check_unicode(json.dumps(parsed, ensure_ascii=False)))  # a copy in JSON's own types
     except (TypeError, ValueError, RecursionError):
@@ -80,6 +94,7 @@ Content = Annotated[
     Annotated[String, Tag("<string>")] | Annotated[list[ContentPart], Field(fail_fast=True), Tag("<array>")],
     one_of(_CONTENT),
 ]
+ResultContent = Annotated[Content, BeforeValidator(readable)]
 Arguments = Annotated[Json, BeforeValidator(_json_object), WithJsonSchema({"type": ["string", "object"]})]
 
 
@@ -136,6 +151,8 @@ class ChatMessage(RequestModel):
     def normalize(cls, given: Json, settings: Settings) -> Json:
         if given.get("audio"):
             raise InputError("audio", "is not supported, as only text and images are. Remove it.")
+        if given.get("role") == "tool" and "content" in given:
+            given["content"] = readable(given["content"])
         given.setdefault("images", given.get("image"))
         thoughts = (given.get(key) for key in ("reasoning", "thinking"))  # vLLM's name for it, and Ollama's
         given.setdefault("reasoning_content", next((text for text in thoughts if text and isinstance(text, str)), None))

@@ -1,5 +1,6 @@
 """Anthropic's request, as a chat."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -29,9 +30,19 @@ from handrail.protocols.base import (
 )
 from handrail.protocols.grammars import BOUNDED_TOOLS, ObjectSchema, ResponseFormat, ToolName, to_tool_use
 from handrail.protocols.images import ImagePart, with_images
-from handrail.protocols.messages import Arguments, Content, TextPart, join_turns, not_empty, to_turn, tool_call
+from handrail.protocols.messages import (
+    Arguments,
+    Content,
+    ResultContent,
+    TextPart,
+    join_turns,
+    not_empty,
+    to_turn,
+    tool_call,
+)
 
 _NOT_HOSTED = "The server has no tools of its own. Remove it, or define a tool that your client runs."
+_HOSTED_TYPE = r"^(web_search|web_fetch|code_execution|advisor|tool_search_tool|mcp_toolset)(_\w+)?$"
 _KEEP_THOUGHTS = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 _UNSUPPORTED: Unsupported = {
     "context_management": (({}, {"edits": []}, _KEEP_THOUGHTS), "Shorten the history in the client, or set truncate."),
@@ -73,7 +84,7 @@ class ToolUseParam(RequestModel):
 class ToolResultParam(RequestModel):
     type: Literal["tool_result"]
     tool_use_id: String
-    content: Content = ""
+    content: ResultContent = ""
     is_error: bool = False
 
     def to_message(self, field: str) -> Message:
@@ -153,6 +164,24 @@ class ToolParam(RequestModel):
         return Tool(self.name, self.description, self.input_schema | examples)
 
 
+class HostedToolParam(RequestModel):
+    """A tool that Anthropic's servers would run. It is left out."""
+
+    type: str = Field(pattern=_HOSTED_TYPE)
+
+
+def _tool_tag(tool: object) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    return "<hosted>" if isinstance(kind, str) and re.match(_HOSTED_TYPE, kind) else "<custom>"
+
+
+AnyTool = Annotated[
+    Annotated[ToolParam, of_type("custom", None, advice=_NOT_HOSTED), Tag("<custom>")]
+    | Annotated[HostedToolParam, Tag("<hosted>")],
+    one_of("a tool", _tool_tag),
+]
+
+
 class ToolChoiceParam(StrictModel):
     expected = 'an object such as {"type": "auto"}'
 
@@ -203,7 +232,7 @@ class MessagesRequest(APIRequest):
         expect(list, "a list of messages, each with a role and content"),
     ]
     system: Content = ""
-    tools: Annotated[list[Annotated[ToolParam, of_type("custom", None, advice=_NOT_HOSTED)]], BOUNDED_TOOLS] = Field([])
+    tools: Annotated[list[AnyTool], BOUNDED_TOOLS] = Field([])
     tool_choice: ToolChoiceParam | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
@@ -223,7 +252,10 @@ class MessagesRequest(APIRequest):
     safeguards: Any = None  # Claude Code gets no verdict on its tool calls, and so judges them itself
 
     def to_requests(self, settings: Settings) -> list[Request]:
-        tools = [tool.to_tool() for tool in self.tools]
+        tools = [tool.to_tool() for tool in self.tools if isinstance(tool, ToolParam)]
+        if self.tools and not tools:
+            # Claude Code searches the web with such a request, and would take whatever the model wrote for results.
+            raise InputError("tools[0].type", f"names a hosted tool, and the request has no other. {_NOT_HOSTED}")
         effort = self.thinking.to_effort() if self.thinking else None
         if effort != "none" and self.output_config:
             effort = self.output_config.effort or effort

@@ -9,7 +9,8 @@ from typing_extensions import TypedDict
 
 from handrail.core.output import RequestOutput
 from handrail.protocols.base import ErrorFormat, ErrorInfo, Json
-from handrail.protocols.blocks import Block, BlockStream, encode_named_event, parse_arguments, to_blocks
+from handrail.protocols.blocks import Block, BlockStream, encode_named_event, to_blocks
+from handrail.protocols.messages import parse_arguments
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
@@ -168,6 +169,9 @@ class MessageStream(BlockStream):
 
     def _start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._begun}
+
+    def _heartbeat(self) -> Json:
+        return {"type": "ping"}
 
     def _open(self, block: Block) -> Iterator[Json]:
         unsigned = {"signature": ""} if block.kind == "reasoning" else {}

@@ -16,6 +16,7 @@ from handrail.protocols.grammars import ToolOptions
 from handrail.protocols.messages import Messages, to_messages
 from handrail.protocols.openai.base import TokenLogprob, TopCount, token_logprobs
 from handrail.protocols.openai.choices import ChoicesRequest, FinishReason, Response, finish_reason_of
+from handrail.protocols.openai.verbosity import VERBOSITY_SENTENCES, Verbosity
 
 
 class ChatLogprobs(TypedDict):
@@ -68,6 +69,7 @@ class ChatCompletionRequest(ChoicesRequest, ToolOptions):
     messages: Messages
     chat_template_kwargs: TemplateArguments | None = None
     reasoning_effort: ReasoningEffort | None = None
+    verbosity: Verbosity = "medium"
     continue_final_message: bool | None = None
     add_generation_prompt: bool = True
     logprobs: bool = False
@@ -82,6 +84,7 @@ class ChatCompletionRequest(ChoicesRequest, ToolOptions):
             self.chat_template_kwargs or {},
             self.reasoning_effort,
             continue_final_message=self.continue_final_message is not False,
+            system_suffix=VERBOSITY_SENTENCES[self.verbosity],
         )
         if not chat.is_continued and (self.continue_final_message or not self.add_generation_prompt):
             field = "continue_final_message" if self.continue_final_message else "add_generation_prompt"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, Literal, NotRequired, TypeVar
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 from typing_extensions import TypedDict
 
 from handrail.core.errors import InputError
@@ -18,7 +18,6 @@ from handrail.protocols.grammars import ResponseFormat
 from handrail.protocols.openai.base import DONE, OpenAIRequest
 
 _UNSUPPORTED: Unsupported = {
-    "store": ((False,), "Nothing is stored. Remove it."),
     "suffix": (("",), "Write the model's fill-in-the-middle markers into the prompt."),
     "functions": (([],), "Use tools."),
     "function_call": (("none",), "Use tool_choice."),
@@ -26,7 +25,7 @@ _UNSUPPORTED: Unsupported = {
     "audio": ((), "Only text is generated."),
     "web_search_options": ((), "Nothing is searched here. Offer a function of your own in tools."),
     "moderation": ((), ""),
-    "verbosity": (("medium",), "Say so in a system message."),
+    "verbosity": (("medium",), "Say so in the prompt."),  # a chat has the field
     "guided_json": ((), "Use response_format."),
     "tool_prompt": (("",), "Put it in a system message."),
 }
@@ -70,6 +69,7 @@ class ChoicesRequest(OpenAIRequest):
     n: Positive = 1
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    store: bool = Field(False, description="True is accepted, but nothing is stored.")
     prediction: Any = None  # a hint, which changes no reply
 
     @field_validator("n")

@@ -1,7 +1,7 @@
 """`/v1/responses`, without state: each request holds the whole conversation."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 from pydantic.functional_validators import ModelWrapValidatorHandler
@@ -12,11 +12,13 @@ from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.protocols.api import SAMPLING_NAMES, TemplateArguments, TokenCount, effort_field
 from handrail.protocols.base import Json, ServedModel, StreamEncoder, StrictModel, String, Unsupported
-from handrail.protocols.grammars import BOUNDED_TOOLS, ResponseFormat, ToolChoice, to_tool_use
+from handrail.protocols.grammars import ResponseFormat, ToolChoice, bounded_copy, to_tool_use
 from handrail.protocols.messages import join_turns
 from handrail.protocols.openai.base import OpenAIRequest, TopCount
-from handrail.protocols.openai.responses_input import AnyTool, Input, MessageItem, offered_tools
+from handrail.protocols.openai.responses_input import AdditionalToolsItem, Input, MessageItem, ToolSearchOutputItem
 from handrail.protocols.openai.responses_output import ResponsesEvent, ResponsesResponse, ResponseStream, ResponseWriter
+from handrail.protocols.openai.responses_tools import OfferedTool, Tools, offered_tools
+from handrail.protocols.openai.verbosity import VERBOSITY_SENTENCES, Verbosity
 
 _SEND_HISTORY = "Nothing is stored, so send the whole conversation in input: the earlier input, then each output item."
 _UNSUPPORTED: Unsupported = {
@@ -28,7 +30,6 @@ _UNSUPPORTED: Unsupported = {
     "context_management": (([],), 'Set truncation to "auto" to drop the oldest turns.'),
     "moderation": ((), ""),
 }
-_VERBOSITY = {"low": "Keep your answers brief.", "medium": "", "high": "Answer in full detail."}
 # The options that a response repeats, as they are when the request leaves them out.
 _REPEATED: Json = {
     "instructions": None,
@@ -50,7 +51,7 @@ _STATELESS = {"store": False, "background": False, "previous_response_id": None}
 
 class TextOptions(StrictModel):
     format: ResponseFormat | None = Field(None, description='Such as `{"type": "json_schema", "schema": SCHEMA}`.')
-    verbosity: Literal["low", "medium", "high"] = "medium"
+    verbosity: Verbosity = "medium"
 
 
 class ReasoningOptions(StrictModel):
@@ -77,7 +78,7 @@ class ResponsesRequest(OpenAIRequest):
 
     input: Input
     instructions: String = ""
-    tools: Annotated[list[AnyTool], BOUNDED_TOOLS] = Field([])
+    tools: Tools = Field([])
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
@@ -106,16 +107,18 @@ class ResponsesRequest(OpenAIRequest):
         return body
 
     def to_requests(self, settings: Settings) -> list[Request]:
-        tools = [tool.function for tool in offered_tools(self.tools)]
+        tools = [tool.function for tool in self._offered_tools()]
+        bounded_copy([tool.parameters for tool in tools], "tools")  # each list was within the limit only by itself
         effort = self.reasoning.effort if self.reasoning else None
         last = self.input[-1] if isinstance(self.input, list) else None
         chat = Chat(
-            self._messages(settings),
+            self._messages(),
             to_tool_use(tools, self.tool_choice, self.parallel_tool_calls),
             self.chat_template_kwargs or {},
             effort,
             effort_field=effort_field(effort, "reasoning.effort"),
             continue_final_message=isinstance(last, MessageItem) and last.status in ("in_progress", "incomplete"),
+            system_suffix=VERBOSITY_SENTENCES[self.text.verbosity] if self.text else "",
         )
         params = self.params.replace(details=self._scored, top_n_tokens=self.top_logprobs)
         grammar = self.text.format.to_grammar("text.format") if self.text and self.text.format else None
@@ -136,17 +139,22 @@ class ResponsesRequest(OpenAIRequest):
     def _scored(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
 
-    def _messages(self, settings: Settings) -> tuple[Message, ...]:
+    def _messages(self) -> tuple[Message, ...]:
         if isinstance(self.input, str):
             messages = [Message(role="user", content=self.input)]
         else:
             messages = [turn for at, item in enumerate(self.input) if (turn := item.to_message(f"input[{at}]"))]
-        instructions = self.instructions
-        if verbosity := self.text and _VERBOSITY[self.text.verbosity]:
-            if not instructions and all(message["role"] != "system" for message in messages):
-                instructions = settings.system_prompt or ""  # which a system message would displace
-            instructions = f"{instructions}\n\n{verbosity}".lstrip()
-        return join_turns([Message(role="system", content=instructions), *messages] if instructions else messages)
+        if self.instructions:
+            messages.insert(0, Message(role="system", content=self.instructions))
+        return join_turns(messages)
+
+    def _offered_tools(self) -> list[OfferedTool]:
+        """Return the request's tools, then those that its items add. Of two with one name, the later item's counts."""
+        items = self.input if isinstance(self.input, list) else []
+        lists = [item.tools for item in items if isinstance(item, AdditionalToolsItem | ToolSearchOutputItem)]
+        added = {tool.function.name: tool for tools in lists for tool in offered_tools(tools)}
+        own = [added.pop(tool.function.name, tool) for tool in offered_tools(self.tools)]
+        return [*own, *added.values()]
 
     def _writer(self, model: str) -> ResponseWriter:
-        return ResponseWriter(model, self._repeated | _STATELESS, offered_tools(self.tools), self._scored)
+        return ResponseWriter(model, self._repeated | _STATELESS, self._offered_tools(), self._scored)

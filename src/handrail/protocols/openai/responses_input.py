@@ -1,30 +1,42 @@
-"""The items and tools of a request to `/v1/responses`, as a chat's messages and functions.
+"""The items of a request to `/v1/responses`, as a chat's messages."""
 
-A model knows only functions. So a custom tool, which takes free text, is shown to it as a function of one string, and
-a tool in a namespace as one whose name starts with the namespace's.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, Tag
 
 from handrail.core.errors import InputError
-from handrail.core.prompt import Message, Tool
-from handrail.core.settings import Settings
-from handrail.protocols.base import Json, RequestModel, String, of_type, one_of, type_tag
-from handrail.protocols.grammars import BOUNDED_TOOLS, FunctionDefinition, ToolName
-from handrail.protocols.messages import Arguments, ChatMessage, Content, not_empty, to_turn, tool_call
+from handrail.core.prompt import Message
+from handrail.protocols.base import RequestModel, String, of_type, one_of
+from handrail.protocols.messages import Arguments, ChatMessage, Content, ResultContent, not_empty, to_turn, tool_call
+from handrail.protocols.openai.responses_tools import TOOL_SEARCH, Tools, offered_tools, qualified_name
+from handrail.protocols.results import available
 
-
-def _qualified(namespace: str | None, name: str) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+HostedItemType = Literal[
+    "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_list_tools",
+    "mcp_call",
+]  # fmt: skip
 
 
 class MessageItem(ChatMessage):
     type: Literal["message"] = "message"
     status: Any = None
+
+
+def _as_written(content: object) -> object:
+    """Codex labels what the sending model wrote as encrypted, but no model here encrypts anything."""
+    if not isinstance(content, list):
+        return content
+    return [part.get("encrypted_content", part) if isinstance(part, dict) else part for part in content]
+
+
+class AgentMessageItem(RequestModel):
+    """A message between Codex and an agent that it has started. To the one that receives it, it is a user's turn."""
+
+    type: Literal["agent_message"]
+    content: Annotated[Content, BeforeValidator(_as_written)]
+
+    def to_message(self, field: str) -> Message:
+        return to_turn("user", self.content, f"{field}.content")
 
 
 class ThoughtPart(RequestModel):
@@ -52,128 +64,95 @@ class CallItem(RequestModel):
 
     def to_message(self, field: str) -> Message:
         arguments = self.arguments if self.type == "function_call" else {"input": self.input}
-        call = tool_call(self.call_id, _qualified(self.namespace, self.name), arguments)
+        call = tool_call(self.call_id, qualified_name(self.namespace, self.name), arguments)
         return Message(role="assistant", content="", tool_calls=[call])
 
 
 class CallOutputItem(RequestModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: String = ""
-    output: Content
+    output: ResultContent
 
     def to_message(self, field: str) -> Message:
         return to_turn("tool", self.output, f"{field}.output") | {"tool_call_id": self.call_id}
 
 
+class ToolSearchCallItem(RequestModel):
+    type: Literal["tool_search_call"]
+    call_id: String = ""
+    arguments: Arguments = Field({})
+
+    def to_message(self, field: str) -> Message:
+        return Message(role="assistant", content="", tool_calls=[tool_call(self.call_id, TOOL_SEARCH, self.arguments)])
+
+
+class ToolSearchOutputItem(RequestModel):
+    """The tools that a search found. They join the request's own, so the result only has to name them."""
+
+    type: Literal["tool_search_output"]
+    call_id: String = ""
+    tools: Tools
+
+    def to_message(self, field: str) -> Message:
+        lines = [available(tool.function.name) for tool in offered_tools(self.tools)]
+        return Message(role="tool", content="\n".join(lines) or "No tools were found.", tool_call_id=self.call_id)
+
+
+class AdditionalToolsItem(RequestModel):
+    """Tools that join the request's own."""
+
+    type: Literal["additional_tools"]
+    tools: Tools
+
+    def to_message(self, field: str) -> None:
+        return None
+
+
+class HostedItem(RequestModel):
+    """What a hosted tool did while the conversation was on another server. Like the tool, it is left out."""
+
+    type: HostedItemType
+
+    def to_message(self, field: str) -> None:
+        return None
+
+
+def _refuse_reference(item: object) -> object:
+    """The AI SDK refers to earlier items by their ids unless it is told that nothing is stored."""
+    if isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"}):
+        fix = "Set `store: false` in your client, so that it sends each item whole"
+        where = "In the AI SDK, that is providerOptions: {openai: {store: false}}"
+        raise InputError("type", f"'item_reference' is not supported, as nothing is stored. {fix}. {where}.")
+    return item
+
+
 _ITEM_TAGS: dict[Any, str] = {
     "message": "<message>",
     None: "<message>",
-    "reasoning": "<reasoning>",
     **dict.fromkeys(("function_call", "custom_tool_call"), "<call>"),
     **dict.fromkeys(("function_call_output", "custom_tool_call_output"), "<output>"),
+    **{
+        kind: f"<{kind}>"
+        for kind in ("agent_message", "reasoning", "tool_search_call", "tool_search_output", "additional_tools")
+    },
+    **dict.fromkeys(get_args(HostedItemType), "<hosted>"),
 }
 InputItem = Annotated[
     Annotated[MessageItem, Tag("<message>")]
+    | Annotated[AgentMessageItem, Tag("<agent_message>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")]
     | Annotated[CallItem, Tag("<call>")]
-    | Annotated[CallOutputItem, Tag("<output>")],
+    | Annotated[CallOutputItem, Tag("<output>")]
+    | Annotated[ToolSearchCallItem, Tag("<tool_search_call>")]
+    | Annotated[ToolSearchOutputItem, Tag("<tool_search_output>")]
+    | Annotated[AdditionalToolsItem, Tag("<additional_tools>")]
+    | Annotated[HostedItem, Tag("<hosted>")],
     one_of("an item", lambda item: _ITEM_TAGS[item.get("type")]),
-    of_type(
-        *_ITEM_TAGS,
-        advice="Send only messages, reasoning, tool calls and their outputs, each whole: nothing is stored.",
-    ),
+    of_type(*_ITEM_TAGS, advice="Send only messages, reasoning, tools, and calls of functions with their outputs."),
+    BeforeValidator(_refuse_reference),
 ]
 Input = Annotated[
     Annotated[String, Tag("<string>")]
     | Annotated[list[InputItem], Field(min_length=1, fail_fast=True), BeforeValidator(not_empty), Tag("<array>")],
     one_of("a string or a list of items"),
 ]
-
-
-class FunctionTool(FunctionDefinition):
-    type: Literal["function"] = "function"
-
-    @classmethod
-    def normalize(cls, given: Json, settings: Settings) -> Json:
-        nested = given.get("function")  # as a chat completion has it
-        return nested if isinstance(nested, dict) else given
-
-
-class CustomToolFormat(RequestModel):
-    type: Literal["text", "grammar"]
-    syntax: String = ""
-    definition: String = ""
-
-
-class CustomTool(RequestModel):
-    type: Literal["custom"]
-    name: ToolName
-    description: String | None = None
-    format: CustomToolFormat | None = None
-
-    def to_tool(self) -> Tool:
-        text = {"type": "string"}
-        if self.format and self.format.type == "grammar":
-            text["description"] = f"Follows this {self.format.syntax} grammar:\n{self.format.definition}"
-        return Tool(
-            self.name, self.description, {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        )
-
-
-_NOT_HOSTED = "The server runs no tools itself. Remove it, or offer a function that your client runs."
-_Function, _Custom = Tag("<function>"), Tag("<custom>")
-CallableTool = Annotated[
-    Annotated[FunctionTool, _Function] | Annotated[CustomTool, _Custom],
-    type_tag("function"),
-    of_type("function", "custom", None, advice=_NOT_HOSTED),
-]
-
-
-class NamespaceTool(RequestModel):
-    type: Literal["namespace"]
-    name: ToolName
-    description: String | None = None
-    tools: Annotated[list[CallableTool], BOUNDED_TOOLS]
-
-
-class OfflineSearchTool(RequestModel):
-    """Codex offers this by default. It may search only pages that the server has stored, which are none."""
-
-    type: Literal["web_search"]
-    external_web_access: Literal[False]
-
-    @classmethod
-    def normalize(cls, given: Json, settings: Settings) -> Json:
-        if given.get("external_web_access") is not False:
-            raise InputError("type", f"'web_search' is not supported. {_NOT_HOSTED}")
-        return given
-
-
-AnyTool = Annotated[
-    Annotated[FunctionTool, _Function]
-    | Annotated[CustomTool, _Custom]
-    | Annotated[NamespaceTool, Tag("<namespace>")]
-    | Annotated[OfflineSearchTool, Tag("<web_search>")],
-    type_tag("function"),
-    of_type("function", "custom", "namespace", "web_search", None, advice=_NOT_HOSTED),
-]
-
-
-@dataclass(frozen=True, slots=True)
-class OfferedTool:
-    """A tool as the model sees it, and as the caller named it."""
-
-    function: Tool
-    name: str
-    namespace: str | None
-    custom: bool
-
-
-def offered_tools(tools: Sequence[AnyTool], namespace: NamespaceTool | None = None) -> Iterator[OfferedTool]:
-    for tool in tools:
-        if isinstance(tool, NamespaceTool):
-            yield from offered_tools(tool.tools, tool)
-        elif not isinstance(tool, OfflineSearchTool):
-            function, within = tool.to_tool(), namespace.name if namespace else None
-            function = replace(function, name=_qualified(within, tool.name))
-            yield OfferedTool(function, tool.name, within, isinstance(tool, CustomTool))

@@ -10,13 +10,20 @@ from typing_extensions import TypedDict
 
 from handrail.core.output import RequestOutput, Token
 from handrail.protocols.base import ErrorInfo, Json
-from handrail.protocols.blocks import Block, BlockStream, parse_arguments, to_blocks
+from handrail.protocols.blocks import Block, BlockStream, to_blocks
+from handrail.protocols.messages import parse_arguments
 from handrail.protocols.openai.base import OpenAIErrorFormat, TokenLogprob, token_logprobs
-from handrail.protocols.openai.responses_input import OfferedTool
+from handrail.protocols.openai.responses_tools import CallType, OfferedTool
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
 # By the type of an item, what the events of its text start with.
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",
@@ -34,7 +41,7 @@ class OutputPart(TypedDict):
 
 
 class OutputItem(TypedDict):
-    type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
+    type: Literal["reasoning", "message"] | CallType
     id: str
     status: ItemStatus
     role: NotRequired[Literal["assistant"]]
@@ -43,7 +50,8 @@ class OutputItem(TypedDict):
     call_id: NotRequired[str]
     name: NotRequired[str]
     namespace: NotRequired[str]
-    arguments: NotRequired[str]  # of a function
+    arguments: NotRequired[str | Json]  # JSON text for a function, and an object for a tool search
+    execution: NotRequired[Literal["client"]]  # of a tool search
     input: NotRequired[str]  # of a custom tool
 
 
@@ -135,11 +143,13 @@ class ResponseWriter:
             part: OutputPart = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
             return {**head("message"), "role": "assistant", "content": [part]}
         tool = self._tools[block.name]
-        item: OutputItem
-        if tool.custom:
-            item = {**head("custom_tool_call"), "call_id": block.call_id, "input": _custom_input(block.text)}
+        item: OutputItem = {**head(tool.call_type), "call_id": block.call_id}
+        if tool.call_type == "tool_search_call":
+            return {**item, "execution": "client", "arguments": parse_arguments(block.text)}
+        if tool.call_type == "custom_tool_call":
+            item["input"] = _custom_input(block.text)
         else:
-            item = {**head("function_call"), "call_id": block.call_id, "arguments": block.text}
+            item["arguments"] = block.text
         item["name"] = tool.name
         if tool.namespace:
             item["namespace"] = tool.namespace
@@ -180,7 +190,10 @@ class ResponseStream(BlockStream, OpenAIErrorFormat):
 
     def _start(self) -> Iterator[Json]:
         yield {"type": "response.created", "response": self._writer.begun}
-        yield {"type": "response.in_progress", "response": self._writer.begun}
+        yield self._heartbeat()
+
+    def _heartbeat(self) -> Json:
+        return {"type": "response.in_progress", "response": self._writer.begun}
 
     def _open(self, block: Block) -> Iterator[Json]:
         index = len(self._items)
@@ -193,13 +206,13 @@ class ResponseStream(BlockStream, OpenAIErrorFormat):
     def _delta(self, piece: Block) -> Iterator[Json]:
         kind = self._items[-1]["type"]
         scores = {"logprobs": self._writer.logprobs(piece.tokens)} if kind == "message" else {}
-        if kind != "custom_tool_call":  # whose input is inside JSON, and so is sent once it is whole
+        if kind not in ("custom_tool_call", "tool_search_call"):  # these are parsed, and so are sent once whole
             yield self._within(f"{_TEXT_EVENTS[kind]}.delta", delta=piece.text, **scores)
 
     def _close(self, block: Block, cut: bool) -> Iterator[Json]:
         index = len(self._items) - 1
         item = self._items[index] = self._writer.item(index, block, "incomplete" if cut else "completed")
-        events = _TEXT_EVENTS[item["type"]]
+        events = _TEXT_EVENTS.get(item["type"])
         if "content" in item:
             [part] = item["content"]
             scores = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
@@ -208,7 +221,7 @@ class ResponseStream(BlockStream, OpenAIErrorFormat):
         elif "input" in item:
             yield self._within(f"{events}.delta", delta=item["input"])
             yield self._within(f"{events}.done", input=item["input"])
-        else:
+        elif item["type"] == "function_call":
             yield self._within(f"{events}.done", name=item["name"], arguments=item["arguments"])
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
 

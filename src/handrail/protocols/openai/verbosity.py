@@ -1,0 +1,12 @@
+"""OpenAI's `verbosity`, which a model is told at the end of its system prompt."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+Verbosity = Literal["low", "medium", "high"]
+
+VERBOSITY_SENTENCES: Mapping[Verbosity, str] = {
+    "low": "Keep your answers brief.",
+    "medium": "",
+    "high": "Answer in full detail.",
+}
