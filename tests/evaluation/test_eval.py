@@ -1,9 +1,13 @@
 """`handrail eval` on a LoRA that is really trained, with transformers and peft as the oracle."""
 
+import csv
 import json
 import shutil
+import subprocess
+import sys
 import weakref
 from html.parser import HTMLParser
+from pathlib import Path
 from types import SimpleNamespace
 
 import peft
@@ -92,6 +96,11 @@ def figures(*arguments):
     return json.loads(printed(*arguments, "--json"))
 
 
+def figures_and_error(*arguments):
+    result = CliRunner().invoke(app, ["eval", *map(str, arguments), "--json"])
+    return json.loads(result.stdout), str(result.exception or "")
+
+
 def assert_true(results, *truths):
     for place, (model, truth) in enumerate(zip(results["models"], truths, strict=True)):
         assert {each["row"] for each in results["examples"] if each["replies"][place]["correct"]} == truth.right
@@ -114,6 +123,7 @@ def test_an_early_checkpoint_ranks_below_the_last_as_peft_counts_them(run, monke
     assert_true(results, last, early, base)
     assert results["accuracy"] == len(last.right) / len(CHATS)
     assert results["ranking"] == [f"{run.folder}/checkpoint-60", "checkpoint-15", "base"]
+    assert results["best"] == results["ranking"][0]
     compared = results["comparisons"][0]
     assert (set(compared["lost"]), compared["verdict"]) == (last.right - early.right, "worse")
     table = results["models"][1]["confusion"]
@@ -126,11 +136,9 @@ def test_a_model_that_fails_to_load_leaves_the_others_results(run, tmp_path, mon
     (tmp_path / "base").mkdir()  # which `--against base` does not mean
     monkeypatch.chdir(tmp_path)
     against = ["--against", 'grammar={"type": "regex", "value": "("}', "--against", "base"]
-    arguments = [run.folder, run.data, *against, "--max-new-tokens", 6, "--html", "r.html", "--json"]
-    result = CliRunner().invoke(app, ["eval", *map(str, arguments)])
-    results = json.loads(result.stdout)
+    results, error = figures_and_error(run.folder, run.data, *against, "--max-new-tokens", 6, "--html", "r.html")
     assert_true(results, run.truth["checkpoint-60"], run.truth["base"])
-    assert list(results["not_measured"]) == [against[1]] and "was not measured" in str(result.exception)
+    assert list(results["not_measured"]) == [against[1]] and "was not measured" in error
     assert "Not measured" in (tmp_path / "r.html").read_text()
 
 
@@ -212,6 +220,83 @@ def test_json_is_scored_by_field_after_the_hooks_and_failures_count(parrot):
 
 
 @pytest.mark.once
+def test_failed_rows_never_pass_for_a_difference_in_quality(parrot, tmp_path):
+    code = PARROT.replace('request.reply, request.text = request.text, "a"', "request.reply = request.text[0]")
+    pairs = [("a" * 90, "a")] * 8 + [("b", "b"), ("c", "x")]
+    page, limits = tmp_path / "a.html", ["--against", "max_input_tokens=2", "--against", "max_input_tokens=60"]
+    results, error = figures_and_error(*parrot(*pairs, code=code), *limits, "--html", page)
+    assert [(model["correct"], model["failed"]) for model in results["models"]] == [(9, 0), (0, 10), (1, 8)]
+    compared = [[each[key] for key in ("rows", "lost", "difference", "verdict")] for each in results["comparisons"]]
+    assert compared == [[0, [], None, None], [2, [], 0, "unclear"]]
+    assert (results["best"], results["ranking"][-1]) == (None, "max_input_tokens=2")
+    assert error == "--against max_input_tokens=2 has no verdict, because no row was answered by both models."
+    assert "On the 2 rows of 10 that both models answered, max_input_tokens=60 gets the same" in page.read_text()
+
+    arguments = [*parrot(*pairs, code=code), "--max-input-tokens", 2, "--against", "max_input_tokens=200"]
+    results, error = figures_and_error(*arguments, "--html", page)
+    assert (results["models"][1]["correct"], results["comparisons"][0]["verdict"], results["best"]) == (9, None, None)
+    assert "Every row failed" in error and "more than chance" not in page.read_text()
+
+
+@pytest.mark.once
+def test_both_models_get_the_same_requests_whatever_adapter_the_rows_name(run, tmp_path):
+    def compare(model, other, *flags):
+        rows = [{"messages": chat, "parameters": {"adapter_id": name}} for chat in CHATS[:3] for name in ("new", "x")]
+        data, fast = write_jsonl(tmp_path / "a.jsonl", rows), ["--runner", "sequential", "--max-new-tokens", 6]
+        results, _ = figures_and_error(model, data, "--against", other, *flags, *fast)
+        return [(model["correct"], model["failed"]) for model in results["models"]]
+
+    last, served = run.folder / "checkpoint-60", shutil.copytree(run.base, tmp_path / "served")
+    shutil.copytree(last, served / "new")
+    (served / "handrail.toml").write_text("[adapters]\nnew = 'new'")
+    assert compare(run.folder, "checkpoint-15") == [(0, 6), (0, 6)]
+    assert compare(served, last) == [(3, 3), (3, 3)]
+    assert compare(served, shutil.copytree(served, tmp_path / "twin"), "--adapter-id", "new") == [(6, 0), (6, 0)]
+
+
+@pytest.mark.once
+def test_several_expected_columns_are_the_fields_of_one_object(parrot):
+    rows = [
+        ('{"n": 3, "kind": "a", "ok": true}', "a", "3.0", "TRUE"),
+        ('{"kind": ["b"], "n": "3", "ok": null}', '["b"]', "3.00E+00", ""),
+        ('{"kind": "", "n": 7, "ok": false}', "", "007", "false"),
+        ('{"kind": "a", "n": 3, "ok": true, "more": 1}', "a", "3", "true"),
+        ("{}", "", "", ""),
+    ]
+    model, data, *flags = parrot()
+    with (table := data.with_suffix(".csv")).open("w", newline="") as stream:
+        csv.writer(stream).writerows([("inputs", "Kind", "n", "ok"), *rows])
+    flags += ["--expected", "kind", "--expected", "n", "--expected", "ok"]
+    results = figures(model, table, *flags)
+    replies = [example["replies"][0] for example in results["examples"]]
+    assert results["examples"][0]["expected"] == '{"kind": "a", "n": 3.0, "ok": true}'
+    assert [reply["correct"] for reply in replies] == [True, True, False, False, False]
+    assert replies[2]["wrong_fields"] == ["n"] and "all missing or empty" in replies[4]["error"]
+    assert "1 of the wrong replies have every expected field right, and other fields besides." in results["notes"]
+    assert any("numbers where the file has text, such as '007' for n." in note for note in results["notes"])
+
+    write_jsonl(data, [{"inputs": rows[0][0], "kind": "a", "n": n, "ok": True} for n in (3, "3")])  # JSON has types
+    assert [each["replies"][0]["correct"] for each in figures(model, data, *flags)["examples"]] == [True, False]
+
+
+@pytest.mark.once
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no device that stands for a full disk")
+def test_a_full_disk_under_one_output_is_named_and_the_other_is_still_written(run, tmp_path, monkeypatch):
+    arguments = [run.base, run.data, "--limit", 1, "--max-new-tokens", 1, "--html", page := tmp_path / "a.html"]
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "handrail", "eval", *map(str, arguments), "--json"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.stderr.endswith("Error: Cannot write the results to standard output: No space left on device.\n")
+    assert done.returncode == 1 and "Accuracy on 1 row" in (before := page.read_text())
+
+    write = Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda _, data: write(Path("/dev/full"), data))
+    results, error = figures_and_error(*arguments, "--runner", "sequential")
+    assert (results["rows"], error) == (1, f"Cannot write to {page}: No space left on device.")
+    assert page.read_text() == before
+
+
+@pytest.mark.once
 def test_a_handlers_own_call_is_what_is_scored(parrot):
     code = PARROT.partition("    def")[0] + "    def __call__(self, payload): return json.loads(payload['inputs'])"
     pairs = [('[{"generated_text": "a"}]', "a"), ('{"b": 1}', {"b": 1}), ('{"error": "no"}', "c"), ('"d"', "e")]
@@ -261,6 +346,10 @@ def test_a_classification_head_takes_labels_by_number(run, tmp_path, problem):
         write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "expected": "spam"}])
         with pytest.raises(HandrailError, match="such as 'spam', is one of the model's labels"):
             printed(*arguments)
+    else:
+        rows = [{"text": row["text"], **dict(zip("xyz", row["label"], strict=True))} for row in rows]
+        write_jsonl(tmp_path / "a.jsonl", rows)
+        assert figures(*arguments, "--expected", "z", "--expected", "x", "--expected", "y")["accuracy"] == 7 / 8
 
 
 @pytest.mark.once
@@ -273,6 +362,8 @@ def test_bad_input_is_refused_before_a_model_loads(run, tmp_path, monkeypatch):
         "Did you mean label": [table, "--expected", "lable"],
         "blank: is missing or empty": [table, "--expected", "blank"],
         "a part of the prompt": [table, "--expected", "label", "--template", "{prompt} {label}"],
+        "has no column 'none'": [table, "--expected", "none", "--expected", "label"],
+        "'prompt' is both expected": [table, "--expected", "prompt", "--expected", "label"],
         "has no rows": [empty],
         "no expected reply has one": [run.data, "--match", "number"],
         "one of exact, loose": [run.data, "--match", "fuzzy"],

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,7 +35,10 @@ _AGAINST = (
     "Compare with a folder or Hub id, folders inside MODEL ('checkpoint-*'), an adapter's name, base, int8, int4 or "
     "SETTING=VALUE. May be repeated."
 )
-_EXPECTED = "The column of right replies. Unset: expected, completion, or a chat's last assistant turn."
+_EXPECTED = (
+    "The column of right replies. Repeated, the columns are the fields of one JSON object. "
+    "Unset: expected, completion, or a chat's last assistant turn."
+)
 _PIPED_WIDTH = 140
 
 
@@ -43,7 +46,7 @@ _PIPED_WIDTH = 140
 def eval(
     model: Model,
     data: Annotated[Path, typer.Argument(metavar="DATA", help=SOURCE_HELP)],
-    expected: Annotated[str | None, typer.Option(metavar="COLUMN", help=_EXPECTED)] = None,
+    expected: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help=_EXPECTED, show_default=False)] = None,
     against: Annotated[list[str] | None, typer.Option(metavar="OTHER", help=_AGAINST, show_default=False)] = None,
     match: Annotated[
         str, typer.Option(metavar="RULE", help="What counts as right: exact, loose, contains or number.")
@@ -74,13 +77,10 @@ def eval(
       handrail eval ./my-model test.csv --expected label
       handrail eval ./my-run test.jsonl --against 'checkpoint-*' --against base --html report.html
     """
-    from rich.console import Console
-
     from handrail.batch.job import make_order
     from handrail.batch.rows import Recipe
     from handrail.evaluation.evaluate import evaluate
     from handrail.evaluation.matching import Rule
-    from handrail.evaluation.report import print_report, to_html
 
     if match not in list(Rule):
         raise BatchError(f"--match should be one of {', '.join(Rule)}; got {match!r}.")
@@ -94,7 +94,7 @@ def eval(
         )
         results = evaluate(
             order,
-            expected,
+            expected or (),
             against or (),
             adapter_id=adapter_id,
             rule=Rule(match),
@@ -102,23 +102,53 @@ def eval(
             with_loss=loss,
             watch=_watch,
         )
-    if as_json:
-        print(json.dumps(results, indent=2))
-    else:
-        print_report(results, Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH))
-    if html:
-        try:
-            write_atomically(html, to_html(results).encode())
-        except OSError as error:
-            raise BatchError(f"Cannot write to {html}: {error.strerror}.") from None
-        note(f"Wrote {html}.")
+    # The file comes first, because a closed pipe ends the command while it prints.
+    problems = [_write_report(results, html) if html else None, _print_results(results, as_json)]
     if results["failed"] == results["rows"]:
-        raise BatchError("Every row failed, so nothing was measured. The report has the errors.")
-    if least is not None and results["accuracy"] < least:
+        problems.append("Every row failed, so nothing was measured. The report has the errors.")
+    elif least is not None and results["accuracy"] < least:
         right = f"{results['correct']:,} of {results['rows']:,} rows are right"
-        raise BatchError(f"{right} ({results['accuracy']:.2%}), which is below --fail-under {fail_under}.")
-    if errors := results["not_measured"]:
-        raise BatchError("\n".join(f"--against {name} was not measured. {error}" for name, error in errors.items()))
+        problems.append(f"{right} ({results['accuracy']:.2%}), which is below --fail-under {fail_under}.")
+    problems += [f"--against {name} was not measured. {error}" for name, error in results["not_measured"].items()]
+    problems += [
+        f"--against {each['model']} has no verdict, because no row was answered by both models."
+        for each in results["comparisons"]
+        if each["verdict"] is None
+    ]
+    if any(problems):
+        raise BatchError("\n".join(filter(None, problems)))
+
+
+def _write_report(results: dict[str, Any], file: Path) -> str | None:
+    """Write the HTML report, and return the cause if that fails."""
+    from handrail.evaluation.report import to_html
+
+    try:
+        write_atomically(file, to_html(results).encode())
+    except OSError as error:
+        return f"Cannot write to {file}: {error.strerror}."
+    note(f"Wrote {file}.")
+    return None
+
+
+def _print_results(results: dict[str, Any], as_json: bool) -> str | None:
+    """Print the results, and return the cause if standard output does not take all of them."""
+    from rich.console import Console
+
+    from handrail.evaluation.report import print_report
+
+    try:
+        if as_json:
+            print(json.dumps(results, indent=2), flush=True)
+        else:
+            print_report(results, Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH))
+    except BrokenPipeError:  # A reader such as `head` has seen enough, and the command ends quietly.
+        raise
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # Otherwise Python tries the same write again as it exits, and prints a traceback.
+        return f"Cannot write the results to standard output: {error.strerror}."
+    return None
 
 
 def _share(text: str) -> float:

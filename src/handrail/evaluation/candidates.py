@@ -32,9 +32,11 @@ class Candidate:
     adapter_id: str | None  # for every row. None: the one that the row names. Empty: none
     classifier: Classifier | None
     eos_token_id: int | None
+    stands_in_for: frozenset[str] = frozenset()  # the names of MODEL's adapters, whose rows it answers itself
 
     def ask(self, row: Row) -> Row:
-        if self.adapter_id is None:
+        """Return the row as this model gets it. Only the adapter that it names can differ between models."""
+        if self.adapter_id is None and row.adapter_id not in self.stands_in_for:
             return row
         payload = _without(row.payload, {ADAPTER})
         if isinstance(payload.get("parameters"), dict):
@@ -77,16 +79,17 @@ def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candida
         for folder in folders:
             if folder != served.files.folder or len(folders) == 1:
                 flags = {**order.settings, "subfolder": str(folder.inside), "adapters": {}}
-                yield _opened(str(folder.inside), replace(order, settings=flags), "")
+                yield _other_model(str(folder.inside), replace(order, settings=flags), first, served)
     elif _local(spec):
-        yield _elsewhere(spec, spec, order, served)
+        yield _elsewhere(spec, spec, first, served)
     elif spec == "base":
         yield _base(first, served)
     elif spec in ("int8", "int4") or (is_setting and setting in Settings.model_fields):
         change = {setting: value_from_text(setting, value)} if is_setting else {"quantize": spec}
-        yield _opened(spec, replace(order, settings={**order.settings, **change}), first.adapter_id)
+        changed = replace(order, settings={**order.settings, **change})
+        yield _candidate(spec, changed, first.adapter_id, _open(changed))
     elif "/" in spec:
-        yield _elsewhere(spec, spec, order, served)
+        yield _elsewhere(spec, spec, first, served)
     else:
         names = [*served.adapters, *(folder.inside.name for folder in root.folders), "base", "int8", "int4"]
         raise LoadError(f"It should be {_KINDS}.{suggest(setting, Settings.model_fields if is_setting else names)}")
@@ -110,9 +113,9 @@ def _inside(root: Folder, spec: str) -> list[Folder]:
     return sorted(folders, key=lambda folder: (len(str(folder)), str(folder)))
 
 
-def _elsewhere(name: str, model: str, order: Order, served: Checkpoint, **own: Any) -> Candidate:
+def _elsewhere(name: str, model: str, first: Candidate, served: Checkpoint, **own: Any) -> Candidate:
     """A model with no settings of its own gets MODEL's, or the comparison would be one of prompts."""
-    flags = dict(order.settings)
+    flags = dict(first.order.settings)
     if own or FILE_NAME not in find_repo(model):
         settings = served.settings
         flags = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
@@ -120,9 +123,8 @@ def _elsewhere(name: str, model: str, order: Order, served: Checkpoint, **own: A
             flags.setdefault("do_sample", False)
         if settings.base_model and isinstance(served.files.base.repo, LocalRepo):
             flags["base_model"] = str(served.files.base.path)
-    order = replace(order, model=model, settings=_without(flags, _OF_ITS_FILES) | own)
-    opened = _open(order)
-    return _candidate(name, order, None if opened.adapters else "", opened)
+    order = replace(first.order, model=model, settings=_without(flags, _OF_ITS_FILES) | own)
+    return _other_model(name, order, first, served)
 
 
 def _base(first: Candidate, served: Checkpoint) -> Candidate:
@@ -140,11 +142,19 @@ def _base(first: Candidate, served: Checkpoint) -> Candidate:
     }
     if base.repo.revision != find_repo(base.repo.name).repo.revision:
         raise LoadError(f"The base is an earlier revision of {base.repo.name}. Download it, and give its folder.")
-    return _elsewhere("base", base.repo.name, first.order, served, **own)
+    return _elsewhere("base", base.repo.name, first, served, **own)
 
 
-def _opened(name: str, order: Order, adapter_id: str | None) -> Candidate:
-    return _candidate(name, order, adapter_id, _open(order))
+def _other_model(name: str, order: Order, first: Candidate, served: Checkpoint) -> Candidate:
+    """Open a model that gets the same requests as MODEL, so that a name which MODEL refuses is not spared it.
+
+    One that has no adapters answers in place of those that MODEL has.
+    """
+    opened = _open(order)
+    if first.adapter_id:
+        return _candidate(name, order, first.adapter_id if first.adapter_id in opened.adapters else "", opened)
+    names = () if opened.adapters else (*served.adapters, served.name, served.settings.served_name or served.name)
+    return replace(_candidate(name, order, None, opened), stands_in_for=frozenset(names))
 
 
 def _open(order: Order) -> Checkpoint:

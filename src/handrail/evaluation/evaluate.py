@@ -16,7 +16,7 @@ from handrail.loading.repo import some
 
 def evaluate(
     order: Order,
-    column: str | None = None,
+    columns: Sequence[str] = (),
     against: Sequence[str] = (),
     *,
     adapter_id: str | None = None,
@@ -25,7 +25,7 @@ def evaluate(
     with_loss: bool = True,
     watch: Watch = lambda _, answers, __: answers,
 ) -> Json:
-    examples = read_examples(order.source, column, limit)
+    examples = read_examples(order.source, columns, limit)
     if rule is Rule.NUMBER and all(last_number(example.expected or "") is None for example in examples):
         raise BatchError("--match number compares numbers, and no expected reply has one. Choose another rule.")
     candidates = find_candidates(order, adapter_id, against)

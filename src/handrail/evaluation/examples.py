@@ -1,8 +1,7 @@
 """A batch job's rows, each with the reply that is expected of it."""
 
-import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -11,7 +10,8 @@ from handrail.batch.source import Source
 from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, InputError
 from handrail.core.validation import brief, check_unicode
-from handrail.evaluation.matching import parse_structure
+from handrail.evaluation.matching import cell_value, parse_structure
+from handrail.evaluation.text import as_text, shorten
 from handrail.protocols.handler import is_batch
 from handrail.protocols.messages import parse_messages
 
@@ -29,18 +29,22 @@ class Example:
     expected: str | None
     fault: str | None = None
     is_last_turn: bool = False  # the expected reply is its chat's
+    is_untyped: bool = False  # the expected object was made of CSV cells, which cannot tell 3 from "3"
 
 
-def read_examples(source: Source, column: str | None, limit: int | None) -> list[Example]:
-    """With no `column`, from one of the usual names, or else from a chat's last turn."""
+def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> list[Example]:
+    """Read each row's expected reply from `columns`. Several columns are the fields of one JSON object.
+
+    With none, the reply is in a column with one of the usual names, or else it is a chat's last turn.
+    """
     if not source.count:
         raise BatchError(f"{source.path} has no rows.")
-    column = _expected_column(source, column)
-    examples = [_example(row, column, source.kind == "csv") for row in islice(source.rows_as_written(), limit)]
+    columns = _expected_columns(source, columns)
+    examples = [_example(row, columns, source.kind == "csv") for row in islice(source.rows_as_written(), limit)]
     faulty = [example for example in examples if example.fault]
     if len(faulty) == len(examples):
         listed = ", ".join(map(brief, source.own_names[:20]))
-        fix = f" Give --expected COLUMN{listed and f', one of {listed}'}." * (column is None)
+        fix = "" if columns else f" Give --expected COLUMN{listed and f', one of {listed}'}."
         raise BatchError(f"{source.path} has no row that can be scored. In the first, {faulty[0].fault}{fix}")
     if faulty:
         first = f"The first is row {faulty[0].number:,}: {faulty[0].fault}"
@@ -68,42 +72,53 @@ def with_head_labels(examples: list[Example], classifier: Classifier) -> list[Ex
     def named(text: str) -> str:
         if classifier.function_to_apply != "sigmoid":
             return names.get(text.strip(), text)
-        values = parsed if isinstance(parsed := parse_structure(text), list) else [text.strip()]
-        if len(values) == len(labels) and all(value in (0, 1) for value in values):
+        parsed = parse_structure(text)
+        values = parsed if isinstance(parsed, list) else [text.strip()]
+        if isinstance(parsed, dict) and all(value in (0, 1) for value in parsed.values()):  # a column for each label
+            values = [find_key(names, name) or name for name, value in parsed.items() if value]
+        elif len(values) == len(labels) and all(value in (0, 1) for value in values):
             values = [label for label, value in zip(labels, values, strict=True) if value]
         return as_text(sorted({names.get(str(value), str(value)) for value in values}))
 
     return [each if each.expected is None else replace(each, expected=named(each.expected)) for each in examples]
 
 
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _expected_column(source: Source, column: str | None) -> str | None:
+def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
+    """Check the columns that were asked for, and return each once. An empty list stands for a chat's last turn."""
     recipe, names = source.recipe, dict.fromkeys(source.own_names)
-    if column is None:
-        return next((name for name in _USUAL_COLUMNS if find_key(names, name)), None)
-    if find_key(names, column) is None and folded(column) in map(folded, recipe.names):
-        return None  # the chat itself
-    if folded(column) in map(folded, (*recipe.fields, *(recipe.names if recipe.template else ()))):
-        raise BatchError(f"The column {brief(column)} is both expected and a part of the prompt. Leave it out of that.")
-    if find_key(names, column) is None:
-        raise BatchError(f"{source.path} {Recipe(column).misfit(names)}")
-    return column
+    if not columns:
+        return [name for name in _USUAL_COLUMNS if find_key(names, name)][:1]
+    columns = list({find_key(names, column) or folded(column): column for column in columns}.values())
+    in_prompt = {*map(folded, (*recipe.fields, *(recipe.names if recipe.template else ())))}
+    for column in columns:
+        is_missing = find_key(names, column) is None
+        is_prompt = is_missing and folded(column) in map(folded, recipe.names)
+        if is_prompt and len(columns) == 1:
+            return []
+        if is_prompt or folded(column) in in_prompt:
+            raise BatchError(
+                f"The column {brief(column)} is both expected and a part of the prompt. Leave it out of one of them."
+            )
+        if is_missing:
+            raise BatchError(f"{source.path} {Recipe(column).misfit(names)}")
+    return columns
 
 
-def _example(row: Row, column: str | None, is_csv: bool) -> Example:
+def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:
     payload, turn = _split(row.payload)
     pictures = "".join(
         f"[{each if isinstance(each, str) and len(each) < 200 else 'picture'}] " for each in row.pictures
     )
-    prompt = (pictures + _shown(payload.get("messages") or payload.get("inputs") or ""))[:_SHOWN_PROMPT]
+    prompt = shorten(pictures + _shown(payload.get("messages") or payload.get("inputs") or ""), _SHOWN_PROMPT)
     try:
         if not row.fault and is_batch(payload.get("inputs")):
             raise InputError("inputs", "is a list of prompts. Give each its own row.")
-        expected = _cell_text(row.own, column, is_csv) if column else _turn_text(turn, "messages")
-        return Example(row.number, prompt, check_unicode(expected), row.fault, column is None)
+        if len(columns) > 1:
+            expected = _object_text(row.own, columns, is_csv)
+        else:
+            expected = _cell_text(row.own, columns[0], is_csv) if columns else _turn_text(turn, "messages")
+        is_untyped = is_csv and len(columns) > 1
+        return Example(row.number, prompt, check_unicode(expected), row.fault, not columns, is_untyped)
     except ValueError as error:
         fault = str(error) if isinstance(error, InputError) else f"the expected text {error}."
         return Example(row.number, prompt, None, row.fault or fault)
@@ -131,6 +146,15 @@ def _cell_text(own: Json, column: str, is_csv: bool) -> str:
     if isinstance(turns, list) and turns and _is_answer(turns[-1]):  # TRL's conversational completion
         return _turn_text(turns[-1], column)
     return as_text(value)
+
+
+def _object_text(own: Json, columns: Sequence[str], is_csv: bool) -> str:
+    """Return the JSON of an object with a key for each column, spelt as it was asked for. A gap is null."""
+    cells = {column: own.get(find_key(own, column) or column) for column in columns}
+    fields = {name: cell_value(cell or "") for name, cell in cells.items()} if is_csv else cells
+    if all(value is None for value in fields.values()):
+        raise InputError(", ".join(columns), "are all missing or empty in this row. Give it the expected reply.")
+    return as_text(fields)
 
 
 def _turn_text(turn: Json | None, field: str) -> str:

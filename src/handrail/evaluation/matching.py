@@ -10,11 +10,13 @@ from enum import StrEnum
 from typing import Any
 
 from handrail.batch.rows import plain
+from handrail.evaluation.text import as_text
 
 Structure = dict[str, Any] | list[Any]
 
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+_JSON_NUMBER = re.compile(rf"{_NUMBER.pattern}([eE][-+]?[0-9]{{1,2}})?")
 _NUMBER_IN_TEXT = re.compile(r"(?:(?<![\w)])-)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)")
 _QUOTES = " \"'`*“”‘’«»"
 _STOPS = ".,;:!?。"
@@ -94,6 +96,30 @@ def parse_structure(text: str) -> Structure | None:
             value: Structure = plain(json.loads(text, parse_constant=int))  # which refuses NaN, as JSON does
             return value
     return None
+
+
+def cell_value(cell: str) -> Any:
+    """Return the JSON value that a CSV cell spells. An empty cell is null, and a code such as 007 stays text."""
+    text = cell.strip()
+    if text.lower() in ("true", "false", "null"):
+        return json.loads(text.lower())
+    with suppress(ValueError):  # Python refuses an integer of thousands of digits.
+        if _JSON_NUMBER.fullmatch(text) and Decimal(str(number := json.loads(text))) == Decimal(text):
+            return number
+    structure = parse_structure(text)
+    return (text or None) if structure is None else structure
+
+
+def with_types_of(got: object, wanted: dict[str, Any]) -> dict[str, Any]:
+    """Return `wanted`, an object made of CSV cells, with each value that `got` has in another type replaced by that.
+
+    A cell does not say whether it holds 3 or "3", nor whether it is null or "", so a reply may have either.
+    """
+    given = got if isinstance(got, dict) else {}
+    return {
+        name: given[name] if name in given and Rule.EXACT.same(cell_value(as_text(given[name])), value) else value
+        for name, value in wanted.items()
+    }
 
 
 def last_number(text: str) -> Decimal | None:

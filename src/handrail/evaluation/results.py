@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from handrail.batch.rows import Json, plain
+from handrail.core.validation import brief
 from handrail.evaluation.examples import Example
-from handrail.evaluation.matching import Rule, parse_structure
+from handrail.evaluation.matching import Rule, parse_structure, with_types_of
 from handrail.evaluation.statistics import LEVEL, holm, mcnemar_p_value, wilson_interval
+from handrail.evaluation.text import as_text
 from handrail.evaluation.trial import Answer, Trial, without_thought
+from handrail.loading.repo import some
 
 MAX_LABELS, MAX_LABEL_LENGTH = 20, 60
 MAX_FIELDS = 200
@@ -32,14 +35,13 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) 
     marked = [list(map(partial(_mark, rule), examples, expected, trial.answers)) for trial in trials]
     labels = _labels([text for text in expected if text is not None], trials[0], rule)
     models = [_figures(trial, rows, rule, labels) for trial, rows in zip(trials, marked, strict=True)]
-    ranked = sorted(
-        models, key=lambda model: (-model["accuracy"], math.inf if model["loss"] is None else model["loss"])
-    )
+    ranking, best = _ranking(models, marked)
     results: Json = models[0] | {
         "data": str(trials[0].candidate.order.source.path),
         "match": rule.value,
         "models": models,
-        "ranking": [model["model"] for model in ranked],
+        "ranking": ranking,
+        "best": best,
         "comparisons": _comparisons(trials, marked),
         "notes": list(_notes(trials, marked, rule, labels)),
         "examples": [
@@ -51,8 +53,12 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) 
 
 
 def _mark(rule: Rule, example: Example, expected: str | None, answer: Answer) -> _Marked:
-    wanted = parse_structure(expected or "")
-    fields = dict(rule.fields(rule.structure(answer.text), wanted)) if isinstance(wanted, dict) else {}
+    wanted, fields = parse_structure(expected or ""), {}
+    if isinstance(wanted, dict):
+        got = rule.structure(answer.text)
+        if example.is_untyped:
+            expected = as_text(wanted := with_types_of(got, wanted))
+        fields = dict(rule.fields(got, wanted))
     return _Marked(example.number, expected, answer, _is_right(answer, expected, rule), fields)
 
 
@@ -63,14 +69,19 @@ def _is_right(answer: Answer, expected: str | None, rule: Rule) -> bool:
 def _reply(row: _Marked) -> Json:
     answer = row.answer
     text = None if answer.error else answer.text.strip()
-    loss = answer.loss / answer.loss_tokens if answer.loss_tokens else None
+    loss = _mean_loss([answer])
     wrong = [name for name, right in row.fields.items() if not right]
     return {"text": text, "correct": row.right, "wrong_fields": wrong, "error": answer.error, "loss": loss}
 
 
+def _mean_loss(answers: Sequence[Answer]) -> float | None:
+    tokens = sum(each.loss_tokens for each in answers)
+    return sum(each.loss for each in answers) / tokens if tokens else None
+
+
 def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -> Json:
     right, answers = sum(row.right for row in rows), trial.answers
-    scored, generated = sum(each.loss_tokens for each in answers), sum(each.tokens for each in answers)
+    generated = sum(each.tokens for each in answers)
     structured = [row.answer for row in rows if parse_structure(row.expected or "") is not None]
     parsed = sum(parse_structure(answer.text) is not None for answer in structured)
     return {
@@ -81,8 +92,8 @@ def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -
         "correct": right,
         "failed": sum(bool(each.error) for each in answers),
         "cut_off": sum(each.cut_off for each in answers),
-        "loss": sum(each.loss for each in answers) / scored if scored else None,
-        "loss_tokens": scored,
+        "loss": _mean_loss(answers),
+        "loss_tokens": sum(each.loss_tokens for each in answers),
         "parses": parsed / len(structured) if structured else None,
         "fields": _fields(rows),
         "confusion": _confusion(rows, rule, labels) if labels else None,
@@ -139,18 +150,54 @@ def _confusion(rows: list[_Marked], rule: Rule, labels: list[str]) -> Json:
     return {"labels": labels, "columns": columns, "counts": counts, "scores": scores, "macro_f1": sum(f1) / len(f1)}
 
 
+def _answered_by_all(marked: Sequence[list[_Marked]]) -> list[tuple[_Marked, ...]]:
+    """Return the rows on which none of these models failed. A failure says nothing of a model's quality."""
+    return [rows for rows in zip(*marked, strict=True) if not any(row.answer.error for row in rows)]
+
+
+def _ranking(models: list[Json], marked: list[list[_Marked]]) -> tuple[list[str], str | None]:
+    """Return the names by accuracy and then loss on the rows that all answered, and the name of the winner.
+
+    A model whose every row failed comes last. There is no winner in a tie, or if the lead is owed to failures.
+    """
+    accuracy = {model["model"]: model["accuracy"] for model in models}
+    measured = {
+        model["model"]: rows for model, rows in zip(models, marked, strict=True) if model["failed"] < model["rows"]
+    }
+    shared = _answered_by_all(list(measured.values()))
+    wrong, loss = {}, {}
+    for place, name in enumerate(measured):
+        wrong[name] = sum(not rows[place].right for rows in shared)
+        mean = _mean_loss([rows[place].answer for rows in shared])
+        loss[name] = math.inf if mean is None else mean
+    ranked = sorted(measured, key=lambda name: (wrong[name], loss[name]))
+    leads = [wrong[ranked[0]] < wrong[name] and accuracy[ranked[0]] > accuracy[name] for name in ranked[1:]]
+    return ranked + [name for name in accuracy if name not in measured], ranked[0] if leads and all(leads) else None
+
+
 def _comparisons(trials: Sequence[Trial], marked: list[list[_Marked]]) -> list[Json]:
-    """Of each other model with the first, by the numbers of the rows that differ."""
+    """Compare each other model with the first, on the rows that both answered. With none, there is no verdict."""
     found: list[Json] = []
     for trial, rows in zip(trials[1:], marked[1:], strict=True):
-        pairs = list(zip(marked[0], rows, strict=True))
+        pairs = _answered_by_all([marked[0], rows])
         gained = [ours.number for ours, theirs in pairs if theirs.right > ours.right]
         lost = [ours.number for ours, theirs in pairs if theirs.right < ours.right]
         reworded = [a.number for a, b in pairs if a.right == b.right and a.answer.text.strip() != b.answer.text.strip()]
-        changes = {"gained": gained, "lost": lost, "reworded": reworded}
-        difference = {"model": trial.candidate.name, "difference": (len(gained) - len(lost)) / len(rows)}
-        found.append(difference | changes | {"p_value": mcnemar_p_value(len(gained), len(lost))})
-    for each, adjusted in zip(found, holm([each["p_value"] for each in found]), strict=True):
+        found.append(
+            {
+                "model": trial.candidate.name,
+                "rows": len(pairs),
+                "difference": (len(gained) - len(lost)) / len(pairs) if pairs else None,
+                "gained": gained,
+                "lost": lost,
+                "reworded": reworded,
+                "p_value": mcnemar_p_value(len(gained), len(lost)) if pairs else None,
+                "adjusted_p_value": None,
+                "verdict": None,
+            }
+        )
+    tested = [each for each in found if each["rows"]]
+    for each, adjusted in zip(tested, holm([each["p_value"] for each in tested]), strict=True):
         verdict = "unclear" if adjusted >= LEVEL else "better" if each["difference"] > 0 else "worse"
         each |= {"adjusted_p_value": adjusted, "verdict": verdict}
     return found
@@ -174,6 +221,14 @@ def _about_replies(rows: list[_Marked], rule: Rule) -> Iterator[str]:
         yield f"{count:,} of the wrong replies ran to the limit on tokens. If they need more, raise --max-new-tokens."
     if rule is Rule.EXACT and (count := sum(_is_right(row.answer, row.expected, Rule.LOOSE) for row in wrong)):
         yield f"{count:,} of the wrong replies would be right with --match loose."
+    if count := sum(bool(row.fields) and all(row.fields.values()) for row in wrong):
+        yield f"{count:,} of the wrong replies have every expected field right, and other fields besides."
+    if texts := [pair for row in wrong for pair in _texts_for_numbers(row, rule)]:
+        name, text = texts[0]
+        yield (
+            f"{len(texts):,} wrong fields are numbers where the file has text, such as {brief(text)} for {name}. "
+            "If those are meant as numbers, save them in the form 1250.5."
+        )
     if any(row.answer.sampled for row in rows):
         yield "Replies were sampled, so another --seed may give other figures. --temperature 0 takes the likeliest."
     unscored = sum(not row.answer.loss_tokens and not row.answer.error for row in rows)
@@ -181,11 +236,25 @@ def _about_replies(rows: list[_Marked], rule: Rule) -> Iterator[str]:
         yield f"The loss leaves out {unscored:,} of the rows, whose expected reply does not fit the model."
 
 
+def _texts_for_numbers(row: _Marked, rule: Rule) -> Iterator[tuple[str, str]]:
+    """Yield each wrong field that was answered with a number and has text as its expected value, with that text.
+
+    A spreadsheet may have written 1,250 or 12,5 there. What those mean depends on its locale, so they are not guessed.
+    """
+    got, wanted = rule.structure(row.answer.text), parse_structure(row.expected or "")
+    if isinstance(got, dict) and isinstance(wanted, dict):
+        for name, value in wanted.items():
+            if isinstance(value, str) and type(got.get(name)) in (int, float) and not row.fields[name]:
+                yield name, value
+
+
 def _about_differences(first: Trial, other: Trial) -> Iterator[str]:
     ours, theirs = first.maker["settings"], other.maker["settings"]
     pairs = [(a.prompt, b.prompt) for a, b in zip(first.answers, other.answers, strict=True) if a.prompt and b.prompt]
     if count := sum(a != b for a, b in pairs):
         yield f"Its prompt is not the first model's in {count:,} of the rows."
+    if named := other.candidate.stands_in_for & other.candidate.order.source.adapter_ids:
+        yield f"It has no adapters, so it answers the rows that name {some(sorted(named))} itself."
     changed = {name for name in ours | theirs if ours.get(name) != theirs.get(name)} - {"chat_template"}
     if changed:
         yield f"Its settings differ from the first model's in {', '.join(sorted(changed))}."

@@ -18,8 +18,10 @@ from handrail.core.prompt import Chat, Message, Text
 from handrail.core.request import LabelTokens, OutputFormat, Request
 from handrail.core.sampling import SamplingParams
 from handrail.evaluation.candidates import Candidate
-from handrail.evaluation.examples import Example, as_text, questions
+from handrail.evaluation.examples import Example, questions
+from handrail.evaluation.text import as_text
 from handrail.loading.faults import free_memory
+from handrail.outputs.formats import answer_in
 from handrail.outputs.regions import THINK, spelling
 from handrail.service import Service
 
@@ -122,11 +124,14 @@ class _Scoring(Wording):
             text = as_text(sorted(label for label, score in scores.items() if score >= 0.5))
         elif function == "softmax" and self._with_loss and (expected := self._expected[row.number]) in scores:
             logprobs = [math.log(max(scores[expected], sys.float_info.min))]
+        cut_off = output.finish_reason == "length" and not output.labels
+        if not output.labels:
+            text = answer_in(text, request, service.prompter.parser_config, cut_off)
         return {
             "text": _after_thought(service, text),
             "prompt": hash(request.prompt_text),
             "tokens": 0 if output.labels else len(output.tokens),
-            "cut_off": output.finish_reason == "length" and not output.labels,
+            "cut_off": cut_off,
             "sampled": output.seed is not None,
             "loss": -sum(logprobs),
             "loss_tokens": len(logprobs),

@@ -1,0 +1,201 @@
+"""What a report says: the results as sections of sentences and tables, for a terminal and a page alike."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from handrail.batch.rows import Json
+from handrail.evaluation.matching import Rule
+from handrail.evaluation.statistics import LEVEL
+from handrail.loading.repo import some
+
+Tone = Literal["", "good", "bad", "dim"]
+
+TERMINAL_ROWS, PAGE_ROWS = 10, 1000
+_HEADED_LABELS = 6  # more of them would make a confusion table too wide, so they are numbered
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    text: str
+    tone: Tone = ""
+    bar: tuple[float, float, float] | None = None  # an interval's ends, and the value between them
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    title: str
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[Cell | str]] = ()
+    sentences: Sequence[Cell | str] = ()
+    # Unless they are texts, the columns after the first hold numbers. A matrix keeps its columns on a narrow screen.
+    layout: Literal["texts", "figures", "matrix"] = "texts"
+    of_terminal: bool = True  # else it is only on the page, and folded there
+
+
+def sections(results: Json, most: int, figures_last: bool = False) -> Iterator[Section]:
+    """The figures come last on a terminal, where that is what stays in sight."""
+    models = results["models"]
+    figures = [_summary(results), _verdicts(results), Section("Notes", sentences=results["notes"])]
+    errors = [Cell(f"{name}: {error}", "bad") for name, error in results["not_measured"].items()]
+    figures.append(Section("Not measured", sentences=errors))
+    breakdowns = [_by_field(models, most * 3), *(_confusion(model, model is models[0]) for model in models)]
+    changes = (_changes(results, place, most) for place in range(1, len(models)))
+    rows = [_failures(results, most), *changes, _wrong(results, most)]
+    if (prompt := results["first_prompt"]) is not None:
+        rows.append(Section("The first prompt, as the model saw it", sentences=[prompt], of_terminal=False))
+    ordered = [*reversed(rows), *breakdowns, *figures] if figures_last else [*figures, *breakdowns, *rows]
+    return (section for section in ordered if section and (section.rows or section.sentences))
+
+
+def _summary(results: Json) -> Section:
+    models = results["models"]
+    optional = {
+        "parses": ("Parses", ".1%"),
+        "loss": ("Loss", ".4f"),
+        "rows_per_second": ("Rows/s", ",.1f"),
+        "tokens_per_second": ("Tokens/s", ",.1f"),
+    }
+    shown = {key: column for key, column in optional.items() if any(model[key] is not None for model in models)}
+    rows = [
+        [
+            model["model"],
+            Cell(f"{model['accuracy']:.1%}", "good" if model["model"] == results["best"] else ""),
+            Cell("{:.1%}–{:.1%}".format(*model["interval"]), bar=(*model["interval"], model["accuracy"])),
+            f"{model['correct']:,}",
+            Cell(f"{model['failed']:,}", "bad" if model["failed"] else "dim"),
+            *(_figure(model[key], form) for key, (_, form) in shown.items()),
+        ]
+        for model in models
+    ]
+    header = [
+        "Model",
+        "Accuracy",
+        f"{1 - LEVEL:.0%} interval",
+        "Right",
+        "Failed",
+        *(name for name, _ in shown.values()),
+    ]
+    rule = f"A reply is right if {Rule(results['match']).description}. A row that failed counts as wrong."
+    return Section(f"Accuracy on {_rows(results['rows'])}", header, rows, [Cell(rule, "dim")], "figures")
+
+
+def _verdicts(results: Json) -> Section:
+    sentences = [_verdict(each, results["rows"]) for each in results["comparisons"]]
+    if tested := sum(each["verdict"] is not None for each in results["comparisons"]):
+        correction = ", with Holm's correction for several models" if tested > 1 else ""
+        sentences.append(Cell(f"By McNemar's exact test{correction}.", "dim"))
+    return Section(f"Against {results['model']}", sentences=sentences)
+
+
+def _verdict(comparison: Json, total: int) -> Cell:
+    name, verdict, compared = comparison["model"], comparison["verdict"], comparison["rows"]
+    if verdict is None:
+        return Cell(f"{name} has no verdict, because no row was answered by both models.")
+    gained, lost, p = len(comparison["gained"]), len(comparison["lost"]), comparison["adjusted_p_value"]
+    scope = f"On the {_rows(compared)} of {total:,} that both models answered, " if compared < total else ""
+    counts = f"It fixes {_rows(gained)} and breaks {lost:,}"
+    chance = "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+    if verdict != "unclear":
+        lead = f"{scope}{name} is {verdict}, by {100 * abs(comparison['difference']):.1f} points"
+        return Cell(f"{lead}. {counts}. That is more than chance ({chance}).", "good" if verdict == "better" else "bad")
+    if gained or lost:
+        return Cell(f"{scope}{name} is not clearly different. {counts}. That could be chance ({chance}).")
+    return Cell(f"{scope}{name} gets the same rows right.")
+
+
+def _by_field(models: list[Json], most: int) -> Section:
+    fields = models[0]["fields"] or {}
+    names = sorted(fields, key=lambda name: fields[name]["accuracy"])
+    rows = [
+        [name, f"{fields[name]['rows']:,}", *(f"{model['fields'][name]['accuracy']:.1%}" for model in models)]
+        for name in names[:most]
+    ]
+    header = ["Field", "Rows", *(model["model"] for model in models)]
+    return Section("Accuracy by field, worst first", header, rows, _more(len(names), most), "figures")
+
+
+def _confusion(model: Json, is_first: bool) -> Section | None:
+    if not (table := model["confusion"]):
+        return None
+    labels, counts = table["labels"], table["counts"]
+    numbered = len(labels) > _HEADED_LABELS
+    names = [str(place) if numbered else label for place, label in enumerate(labels, 1)]
+    names += [f"({name})" for name in table["columns"][len(labels) :]]
+    shown = [place for place in range(len(names)) if place < len(labels) or any(line[place] for line in counts)]
+    rows = [
+        [
+            f"{own + 1} {label}" if numbered else label,
+            *(Cell(f"{line[at]:,}", "dim" if not line[at] else "good" if at == own else "bad") for at in shown),
+            *(_figure(score[name], ".0%") for name in ("precision", "recall")),
+        ]
+        for own, (label, line, score) in enumerate(zip(labels, counts, table["scores"], strict=True))
+    ]
+    header = ["Expected ↓ Reply →", *(names[place] for place in shown), "Precision", "Recall"]
+    f1 = Cell(f"Macro F1: {table['macro_f1']:.3f}.", "dim")
+    return Section(f"Labels of {model['model']}", header, rows, [f1], "matrix", of_terminal=is_first)
+
+
+def _failures(results: Json, most: int) -> Section:
+    numbers: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for example in results["examples"]:
+        errors = [reply["error"] for reply in example["replies"]]
+        names = ["all"] if errors[1:] and len(set(errors)) == 1 else [model["model"] for model in results["models"]]
+        for name, error in zip(names, errors, strict=False):
+            if error:
+                numbers[name, error].append(example["row"])
+    rows: list[list[Cell | str]] = [
+        [", ".join(map(str, own[:5])) + f" and {len(own) - 5:,} more" * (len(own) > 5), name, Cell(error, "bad")]
+        for (name, error), own in numbers.items()
+    ]
+    failed = {number for own in numbers.values() for number in own}
+    return Section(
+        f"Rows that failed ({len(failed):,})", ["Rows", "Model", "Error"], rows[:most], _more(len(rows), most)
+    )
+
+
+def _changes(results: Json, place: int, most: int) -> Section:
+    """Those that were gained and lost take turns, so that a short list has both."""
+    found = results["comparisons"][place - 1]
+    turns = sorted((rank, number) for kind in ("lost", "gained") for rank, number in enumerate(found[kind]))
+    numbers = [*(number for _, number in turns), *found["reworded"]]
+    rows = [_example(results["examples"][number - 1], (0, place)) for number in numbers[:most]]
+    header = ["Row", "Prompt", "Expected", results["model"], found["model"]]
+    title = f"Rows that changed with {found['model']} ({len(numbers):,})"
+    return Section(title, header, rows, _more(len(numbers), most))
+
+
+def _wrong(results: Json, most: int) -> Section:
+    wrong = [each for each in results["examples"] if not (each["replies"][0]["correct"] or each["replies"][0]["error"])]
+    rows = [_example(each, (0,)) for each in wrong[:most]]
+    header, alone = ["Row", "Prompt", "Expected", "Reply"], not results["comparisons"]
+    title = f"Wrong replies of {results['model']} ({len(wrong):,})"
+    return Section(title, header, rows, _more(len(wrong), most), of_terminal=alone)
+
+
+def _example(example: Json, places: Sequence[int]) -> list[Cell | str]:
+    replies = (_reply(example["replies"][place]) for place in places)
+    return [str(example["row"]), example["prompt"], example["expected"] or "", *replies]
+
+
+def _reply(reply: Json) -> Cell:
+    if reply["correct"]:
+        return Cell(f"✓ {reply['text']}", "good")
+    if not reply["text"]:
+        return Cell("✗ (empty)", "bad")
+    fields = f"({some(reply['wrong_fields'])}) " if reply["wrong_fields"] else ""
+    return Cell(f"✗ {fields}{reply['text']}", "bad")
+
+
+def _more(count: int, most: int) -> list[Cell]:
+    fuller = "--html and --json have" if most < PAGE_ROWS else "--json has"
+    return [Cell(f"And {count - most:,} more. {fuller} the rest.", "dim")] if count > most else []
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "–" if value is None else format(value, form)
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
