@@ -1,17 +1,23 @@
 """Each family's answers about images, against transformers' with the same processor, and with peft's adapters."""
 
+import io
 import json
 import shutil
 from dataclasses import replace
 
+import PIL.Image
 import pytest
+import torch
 
 from handrail.core.errors import InputError
 from handrail.core.sampling import SamplingParams
+from handrail.core.settings import Settings
 from handrail.loading.versions import IS_5
 from handrail.models import MODEL_TYPES
 from handrail.report import check_model
-from tests.support.uploads import edit_json, edit_tensors
+from handrail.vision.files import on_white, open_image
+from handrail.vision.processor import Processor, RecordingTokenizer
+from tests.support.uploads import edit_json, edit_tensors, opened
 from tests.support.vision import FAMILIES, picture, request, serving
 
 ONE = [[picture(0), "What is this?"]]
@@ -35,6 +41,48 @@ def test_alone_and_in_a_mixed_batch(oracles, family, runner):
     ids = [token.id for token in best.tokens]
     rows = oracle.model(**oracle.inputs(ONE, ids[:-1]), use_cache=False).logits[0, -len(ids) :].log_softmax(-1)
     assert [token.logprob for token in best.tokens] == pytest.approx(rows[range(len(ids)), ids].tolist(), abs=3e-4)
+
+
+def in_every_mode():
+    """Files of black ink on a clear ground, which is stored as black too, and of pictures that are not in RGB."""
+    ink = PIL.Image.new("RGBA", (40, 24), (0, 0, 0, 0))
+    ink.putalpha(picture(0).convert("L"))
+    files = [(ink, "PNG", {}), (ink, "WEBP", {}), (ink.convert("LA"), "PNG", {})]
+    files += [(picture(1).quantize(4), kind, {"transparency": 1}) for kind in ("PNG", "GIF")]
+    files += [(picture(1).quantize(4).convert("1").convert("RGB"), "PNG", {"transparency": (0, 0, 0)})]
+    files += [(picture(2).convert("L").convert("I;16"), "PNG", {}), (picture(3).convert("CMYK"), "JPEG", {})]
+    for image, kind, options in files:
+        image.save(file := io.BytesIO(), kind, **options)
+        yield file.getvalue()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_mode_becomes_what_the_models_processor_makes_of_it(oracles, family):
+    oracle = oracles(family)
+    checkpoint = opened(oracle.folder)
+    ours = Processor(checkpoint.files.places, oracle.model.config, RecordingTokenizer.copy_of(checkpoint.tokenizer))
+    # Under transformers 4, these misread or refuse some modes.
+    takes_any = IS_5 or family not in ("idefics3", "smolvlm", "gemma3", "mistral3")
+    for data in in_every_mode():
+        original, image = PIL.Image.open(io.BytesIO(data)), open_image(data, "photo", Settings())
+        if not takes_any:
+            original = on_white(image) if family == "gemma3" else original.convert(image.mode)
+        assert torch.equal(ours(image).inputs["pixel_values"], oracle.inputs([[original]])["pixel_values"])
+
+
+def test_black_ink_on_a_clear_ground(oracle, service):
+    ink = PIL.Image.open(io.BytesIO(next(in_every_mode())))
+    oracle.assert_matches(service, [[ink, "What is this?"]], [[ink.convert("RGB"), "What is this?"]])
+
+
+def test_a_processor_that_takes_only_rgb_gets_the_image_on_white(oracles, tmp_path):
+    oracle = oracles("llava")
+    shutil.copytree(oracle.folder, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "preprocessor_config.json", do_convert_rgb=False)
+    checkpoint = opened(tmp_path)
+    ours = Processor(checkpoint.files.places, oracle.model.config, RecordingTokenizer.copy_of(checkpoint.tokenizer))
+    clear, white = PIL.Image.new("RGBA", (40, 24), (0, 0, 0, 0)), PIL.Image.new("RGB", (40, 24), "white")
+    assert torch.equal(ours(clear).inputs["pixel_values"], oracle.inputs([[white]])["pixel_values"])
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_the_pixels_are_those_of_transformers(kind, mode, options):
     data = saved(kind, mode, **options)
     expected = load_image(text := base64.b64encode(data).decode())
     for source in (data, text, PIL.Image.open(io.BytesIO(data))):
-        np.testing.assert_array_equal(opened(source), expected)
+        np.testing.assert_array_equal(opened(source).convert("RGB"), expected)
     assert is_image(text) == (kind not in ("PPM", "JPEG2000", "TGA", "PCX"))
 
 

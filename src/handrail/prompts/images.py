@@ -4,14 +4,16 @@ Each becomes a mark in its message's text, so that repairs and templates move it
 rendered, the mark gives way to the tokens that the model's processor writes for the image.
 """
 
+import io
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Image, Message, Prompt, TokenIds
-from handrail.core.prompt_template import field_names
+from handrail.core.prompt_template import example, field_names, text_field
 
 # Digits survive a template's filters, and no caller sees these.
 _SECRET = f"{secrets.randbelow(10**20):020}"
@@ -70,6 +72,27 @@ def with_image_field(chat: Chat, template: str | None) -> Chat:
         return chat
     messages[asked[-1]] = question = messages[asked[-1]].copy()
     return replace(chat, messages=tuple(messages), fields={**chat.fields, unfilled[0]: question.pop("images")})
+
+
+def check_template_inputs(chat: Chat, template: str, format: ImageFormat, field: str) -> None:
+    """Refuse a prompt without its image or its question, if `prompt_template` has the model's own placeholder."""
+    if format.placeholder not in template:
+        return
+    question = next((message["content"] for message in reversed(chat.messages) if message["role"] == "user"), "")
+    lacking = [] if images_in(chat) else ["image"]
+    if (place := text_field(template, chat.fields)) and not question:
+        lacking.append(place)
+    if lacking:
+        problem = f"has no {', '.join(lacking)}, which prompt_template needs."
+        raise InputError(field, f"{problem} Send {example(('image', *field_names(template)))}.")
+
+
+def sample_images(template: str | None, format: ImageFormat) -> tuple[Image, ...]:
+    """Return a blank image for each of the model's placeholders in `prompt_template`, for a trial prompt."""
+    import PIL.Image
+
+    PIL.Image.new("RGB", (64, 64), "white").save(file := io.BytesIO(), "PNG")
+    return (Image(file.getvalue()),) * (template or "").count(format.placeholder)
 
 
 def without_images(fields: Mapping[str, Any]) -> dict[str, Any]:

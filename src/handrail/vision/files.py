@@ -50,13 +50,14 @@ def read_image(image: Image, settings: Settings) -> bytes | PIL.Image.Image:
 
 
 def open_image(data: bytes | PIL.Image.Image, name: str, settings: Settings) -> PIL.Image.Image:
-    """Upright and in RGB, as transformers' `load_image` gives it: of several frames, the first. Raises InputError."""
+    """Return the first frame upright, in RGBA if it has transparency and else in RGB. Raises InputError."""
     check_cancelled()
     limit = f"the limit (max_image_pixels) is {settings.max_image_pixels:,}. Scale the image down."
     try:
         image = PIL.Image.open(io.BytesIO(data), formats=_formats()) if isinstance(data, bytes) else data
         if 0 < image.width * image.height <= settings.max_image_pixels:
-            return PIL.ImageOps.exif_transpose(image).convert("RGB")
+            upright = PIL.ImageOps.exif_transpose(image)
+            return upright.convert("RGBA" if "A" in upright.getbands() or "transparency" in upright.info else "RGB")
         size = f"has {image.width:,} by {image.height:,} pixels"
         problem = f"{size}, and {limit}" if image.width * image.height else f"{size}. Send an image that has some."
     except PIL.Image.DecompressionBombError:
@@ -66,6 +67,13 @@ def open_image(data: bytes | PIL.Image.Image, name: str, settings: Settings) -> 
     except Exception:  # Pillow's readers raise many kinds, and may quote the file
         problem = "is an image that is damaged or cut short. Send the whole file."
     raise InputError(name, problem)
+
+
+def on_white(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Return what `open_image` gave in RGB. Transparent pixels are often stored as black, and here become white."""
+    if image.mode == "RGB":
+        return image
+    return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 def _formats() -> list[str]:

@@ -20,6 +20,7 @@ from handrail.loading.repo import Folder
 from handrail.loading.tokenizer import processor_templates, staged
 from handrail.loading.tower import PROCESSORS, processor_home, processor_options
 from handrail.prompts.images import ImageFormat
+from handrail.vision.files import on_white
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,9 @@ class Processor:
         )
 
     def __call__(self, image: Any) -> Processed:
+        """Transparency is the processor's to handle, as in training, unless it is set to take only RGB."""
+        if not getattr(self._processor.image_processor, "do_convert_rgb", False):
+            image = on_white(image)
         opening = self.format.opening  # by which transformers 4 finds where an image's positions start
         inputs = self._processor(images=[image], text=[opening + self.format.placeholder], return_tensors="pt")
         return Processed(self.tokenizer.seen.text.removeprefix(opening), dict(inputs))
