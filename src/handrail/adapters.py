@@ -1,10 +1,12 @@
 """The adapters that a request may choose by name, which come and go while the engine runs."""
 
+import functools
 import hashlib
 import logging
 import threading
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from handrail.core.errors import InputError, LoadError, UnknownModelError, suggest
 from handrail.core.identity import Identity
@@ -18,6 +20,7 @@ from handrail.loading.checkpoint import SPARE_ADAPTER_BYTES, Checkpoint
 from handrail.loading.named_adapter import AdapterReader, NamedAdapter, find_adapter, find_on_hub
 from handrail.loading.repo import Folder, some
 from handrail.loading.weights import Weights
+from handrail.prompts.prompter import Prompter
 
 if TYPE_CHECKING:
     from handrail.vision.encoder import Vision
@@ -49,6 +52,8 @@ class Adapters:
         self._checkpoint, self._runner, self._eos_token_ids = checkpoint, runner, eos_token_ids
         self._reader, self._vision = AdapterReader(checkpoint), vision
         self._entries: dict[str, _Entry] = {}  # replaced and never changed, so that readers need no lock
+        self._prompters = WeakKeyDictionary[LoadedAdapter, Prompter]()
+        self._prompter_of = functools.cache(self._new_prompter)  # adapters share the few tokenizers that there are
         self._changing = threading.Lock()
         self._checks_names = bool(settings.adapters or settings.admin_key)
         base_digest = Weights(
@@ -79,6 +84,10 @@ class Adapters:
             raise InputError("adapter_id", "names one adapter, and model another. Send one of them.")
         return self._choose("adapter_id", request.adapter_id)
 
+    def own_prompter(self, adapter: LoadedAdapter | None) -> Prompter | None:
+        """Return the prompter of an adapter whose training split text otherwise than the model's tokenizer does."""
+        return self._prompters.get(adapter) if adapter else None
+
     def load(self, name: str, path: str, on_hub: bool = False) -> Identity:
         """Raises LoadError, and then changes nothing. With `on_hub`, no folder can stand in for the id."""
         try:
@@ -90,6 +99,7 @@ class Adapters:
         with self._changing:
             root = Folder(self._checkpoint.files.folder.repo)
             folder = find_on_hub(path) if on_hub else find_adapter(root, path)
+            self._reader.bases.forget()
             return self._add(name, self._reader.read(folder))
 
     def unload(self, name: str) -> Identity:
@@ -141,10 +151,16 @@ class Adapters:
                     f"Memory ran out for the adapter {name}. Unload one, or set max_adapter_bytes to keep more free."
                 ) from error
             raise
-        self._entries = self._entries | {name: _Entry(LoadedAdapter(identity, weights, vision), nbytes)}
+        loaded = LoadedAdapter(identity, weights, vision)
+        if found.tokenizer is not None:
+            self._prompters[loaded] = self._prompter_of(found.tokenizer)
+        self._entries = self._entries | {name: _Entry(loaded, nbytes)}
         self._checks_names = True
         logger.info("Loaded the adapter %s from %s, with the digest %s.", name, found.folder, identity.digest)
         return identity
+
+    def _new_prompter(self, tokenizer: Any) -> Prompter:
+        return Prompter(tokenizer, self._checkpoint.settings, self._vision or self._checkpoint.no_images)
 
     def _digest(self, adapter: str | None, vision: "Vision | None") -> str:
         parts = f"{self._base.digest} {adapter} {vision and vision.digest}"

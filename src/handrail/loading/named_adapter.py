@@ -1,7 +1,6 @@
 """An adapter that shares a served base with others: found, read, and refused unless it needs nothing else."""
 
 import hashlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,20 +11,17 @@ from handrail.core.errors import LoadError
 from handrail.core.settings import FILE_NAME, SettingsSources
 from handrail.core.validation import brief
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
-from handrail.loading.adapter_config import FILE, AdapterConfig, read_adapter_config
-from handrail.loading.find import (
-    ID_AND_REVISION,
-    adapter_file,
-    find_model,
-    has_full_weights,
-    open_repo,
-    own_places,
-    weight_files,
-)
+from handrail.loading.adapter_config import read_adapter_config
+from handrail.loading.base_match import ROUNDING, BaseMatcher, nearly_equal
+from handrail.loading.expert_lora import read_mixture_adapter
+from handrail.loading.extra_weights import beside_named_adapter
+from handrail.loading.find import ID_AND_REVISION, adapter_file, find_model, open_repo, own_places
 from handrail.loading.repo import Folder, Repo, read_start, some
 from handrail.loading.tensor_files import Stored, as_float32
-from handrail.loading.tokenizer import chat_template_in, processor_templates
-from handrail.loading.weights import Weights, read_headers
+from handrail.loading.tokenizer import chat_template_in, load_tokenizer, processor_templates, splits_alike
+from handrail.loading.tokenizer_versions import SETTINGS, trained_under
+from handrail.loading.weight_files import trained_files
+from handrail.loading.weights import Weights
 
 if TYPE_CHECKING:
     from handrail.loading.checkpoint import Checkpoint
@@ -40,6 +36,7 @@ class NamedAdapter:
     folder: Folder
     adapter: Adapter
     eos_tokens: frozenset[int]  # those that its own files name
+    tokenizer: Any = None  # its own, if training split text otherwise than the served tokenizer does
 
 
 def find_adapter(root: Folder, path: str, only_in_repo: bool = False) -> Folder:
@@ -72,6 +69,8 @@ class AdapterReader:
     def __init__(self, checkpoint: "Checkpoint") -> None:
         self._checkpoint = checkpoint
         self._good_tokenizers: set[bytes] = set()  # by digest, as the adapters of one trainer all bring the same
+        self._tokenizers: dict[str, Any] = {}  # the results of `_own_tokenizer`, by what decides them
+        self.bases = BaseMatcher(checkpoint.files.base, checkpoint.layout, checkpoint.settings.trust_remote_code)
 
     def read(self, folder: Folder) -> NamedAdapter:
         served, base = self._checkpoint, str(self._checkpoint.files.base)
@@ -81,51 +80,39 @@ class AdapterReader:
         config = read_adapter_config(folder)
         if served.classifier or config.task_type == "SEQ_CLS":
             raise LoadError(f"{folder} cannot share a base, as a classifier has one head and its labels. {_ALONE}")
-        adapter, whole = read_adapter(folder, config, base, served.layout, [])
+        adapter, whole = read_adapter(folder, config, base, served.layout, [], served.settings.trust_remote_code)
+        whole |= beside_named_adapter(folder, served.layout, served.settings)
         if own := [name for name, stored in whole.items() if not _same(stored, served.weights.stored.get(name))]:
             raise LoadError(f"{folder} cannot share a base, as it has its own {some(own)}. {_ALONE}")
         if adapter is None and served.tower:  # it adapts only the vision tower
             adapter = Adapter(folder.file(adapter_file(folder) or ""), base, config, Weights({}), None)
-        elif adapter is None or not adapter.plain:
-            reason = adapter.reason if adapter else "it adapts no layer that is served"
-            raise LoadError(f"{folder} cannot share a base, as {reason}. {_ALONE}")
-        else:
+        elif adapter is None:
+            raise LoadError(f"{folder} cannot share a base, as it adapts no layer that is served. {_ALONE}")
+        elif adapter.plain:
             check_lora(adapter, served.layout)
+        elif mixture := read_mixture_adapter(adapter, served.layout):
+            adapter = mixture
+        else:
+            raise LoadError(f"{folder} cannot share a base, as {adapter.reason}. {_ALONE}")
         if broken := [
             name for name in adapter.weights if not np.isfinite(as_float32(adapter.weights.read(name))).all()
         ]:
             raise LoadError(f"{folder} has NaN or infinite values in {some(broken, 2)}. Its training has diverged.")
-        self._check_base(folder, config)
+        if not served.settings.base_model:
+            self.bases.check(folder, config)
         places = [place for place in own_places(folder) if place not in served.files.places]
         self._check_tokenizer(places)
         self._check_prompts(places)
-        return NamedAdapter(folder, adapter, self._eos_tokens(places))
+        return NamedAdapter(folder, adapter, self._eos_tokens(places), self._own_tokenizer(folder, places))
 
     def _check_base_is_bare(self) -> None:
         served = self._checkpoint
         changes_tensors = any(file.name.startswith("adapter_model") for file in served.weights.files)
+        changes_tensors |= bool(served.files.adapter_config and trained_files(served.files.folder))
         if changes_tensors or (served.adapter and not served.adapter.plain):
             raise LoadError(
                 f"{served.name} is an adapter that changes its base, so no other can share that. Serve the base, "
                 f"{served.files.base}."
-            )
-
-    def _check_base(self, folder: Folder, config: AdapterConfig) -> None:
-        """Another base of the same shapes would load without a fault, and answer wrongly. Not every name tells."""
-        base, named = self._checkpoint.files.base, config.base_model_name_or_path or ""
-        if self._checkpoint.settings.base_model or not named:
-            return
-        if os.path.isdir(named):  # noqa: PTH112
-            theirs = Folder(open_repo(named))
-            comparable = has_full_weights(theirs) and base.repo.revision is None and not theirs.path.samefile(base.path)
-            differs = comparable and _digest(theirs) != _digest(base)
-        else:
-            on_hub = base.repo.revision is not None and bool(ID_AND_REVISION.fullmatch(named))
-            differs = on_hub and _model_name(named) != _model_name(base.repo.name)
-        if differs:
-            raise LoadError(
-                f"{folder} was trained on {named}, by its {FILE}, and the base here is {base}. Serve that base, or if "
-                f"the two are one model, set base_model to {base}."
             )
 
     def _check_tokenizer(self, places: list[Folder]) -> None:
@@ -145,6 +132,18 @@ class AdapterReader:
         if other := [token for token, n in ids.items() if served.tokenizer.convert_tokens_to_ids(token) != n]:
             raise LoadError(f"{home} cannot share a base, as it has another tokenizer: see {some(other)}. {_ALONE}")
         self._good_tokenizers.add(digest)
+
+    def _own_tokenizer(self, folder: Folder, own: list[Folder]) -> Any:
+        """Return the tokenizer that the adapter would get as a model of its own, or None if the served one will do."""
+        served = self._checkpoint
+        places = [*own_places(folder), *own_places(served.files.base), *served.files.places]
+        files = [place.file(name) for place in own for name in ("tokenizer.json", SETTINGS) if name in place]
+        key = f"{trained_under(places)} {[hashlib.sha256(read_start(file)).hexdigest() for file in files]}"
+        if key not in self._tokenizers:
+            tokenizer = load_tokenizer(places, served.config, served.settings.trust_remote_code, [])
+            tokenizer.chat_template = served.tokenizer.chat_template
+            self._tokenizers[key] = None if splits_alike(tokenizer, served.tokenizer) else tokenizer
+        return self._tokenizers[key]
 
     def _check_prompts(self, places: list[Folder]) -> None:
         settings, ours = self._checkpoint.settings, self._checkpoint.tokenizer.chat_template
@@ -168,7 +167,7 @@ class AdapterReader:
         def first(file: str, key: str) -> Any:
             return next((place.json(file).get(key) for place in places if file in place), None)
 
-        token, ids = first("tokenizer_config.json", "eos_token"), first("generation_config.json", "eos_token_id")
+        token, ids = first(SETTINGS, "eos_token"), first("generation_config.json", "eos_token_id")
         token = token.get("content") if isinstance(token, dict) else token
         named = self._checkpoint.tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else None
         return frozenset(each for each in (named, *(ids if isinstance(ids, list) else [ids])) if isinstance(each, int))
@@ -180,20 +179,8 @@ def _same(copy: Stored, original: Stored | None) -> bool:
         return False
     rows = range(copy.shape[0])
     parts = (rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE])
-    rounding = 0.0 if copy.dtype in ("float32", original.dtype) else 2.0**-8
-    return all(
-        np.allclose(as_float32(copy.read(part)), as_float32(original.read(part)), rounding, rounding * 1e-4)
-        for part in parts
-    )
-
-
-def _digest(folder: Folder) -> str:
-    return Weights(read_headers(folder, weight_files(folder, []))[0]).digest(sampled=True)
-
-
-def _model_name(hub_id: str) -> str:
-    """Without its owner, and without what the usual mirrors add for training in 4 bits."""
-    return hub_id.rpartition("/")[2].casefold().removesuffix("-bnb-4bit").removesuffix("-unsloth").removeprefix("meta-")
+    rounding = 0.0 if copy.dtype in ("float32", original.dtype) else ROUNDING
+    return all(nearly_equal(copy.read(part), original.read(part), rounding) for part in parts)
 
 
 def _templates(template: str | dict[str, str] | None) -> dict[str, str]:

@@ -7,9 +7,10 @@ from typing import Any
 
 import peft
 import torch
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from handrail.core.errors import LoadError, OutdatedError
+from handrail.loading import versions
 from handrail.loading.accounting import Ledger
 from handrail.loading.adapter import Adapter
 from handrail.loading.adapter_config import FILE
@@ -87,15 +88,12 @@ def _in_this_expert_layout(tensors: dict[str, torch.Tensor], model: Any, adapter
     options = adapter.config.model_extra or {}
     if not options.get("target_parameters"):
         return tensors
-    try:  # 0.17 could adapt them, and did not yet note its version
-        saved_by = Version(str(options.get("peft_version", "0.17")).partition("@")[0]).release
-    except InvalidVersion:
-        raise LoadError(f"{adapter.file.with_name(FILE)} has a bad value: peft_version. Correct it.") from None
-    if saved_by >= (0, 19) > Version(peft.__version__).release:
+    older = versions.has_older_expert_layout(options.get("peft_version"), adapter.file.with_name(FILE))
+    if not older and Version(peft.__version__).release < (0, 19):
         raise OutdatedError(
             f"{adapter.file} adapts experts in the layout of peft 0.19 and later. Install a newer peft."
         )
-    if saved_by >= (0, 19):
+    if not older:
         return tensors
     exchanged = {}
     for name, layer in model.named_modules():

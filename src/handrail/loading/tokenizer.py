@@ -11,10 +11,11 @@ from handrail.core.errors import LoadError, OutdatedError
 from handrail.core.validation import brief
 from handrail.loading import versions
 from handrail.loading.config import for_transformers
+from handrail.loading.find import own_places
 from handrail.loading.plain_tokenizer import plain_tokenizer
 from handrail.loading.repo import Folder, read_json, read_start, read_text, some
+from handrail.loading.tokenizer_versions import SETTINGS, rules_of_5, saved_by_5, splitting_of, trained_under
 
-_SETTINGS = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _SIDE_FILES = (_SPECIAL_TOKENS, "added_tokens.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
@@ -38,9 +39,12 @@ def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes:
     if home != folders[0]:
         notes.append(f"The tokenizer comes from {home}.")
     nearer = folders[: folders.index(home) + 1]
-    described = next((folder for folder in nearer if _SETTINGS in folder), home)
+    described = next((folder for folder in nearer if SETTINGS in folder), home)
+    # What training saved under transformers 5 has that version's rules in it already.
+    is_saved = home in own_places(folders[0]) and saved_by_5(home.json(SETTINGS))
+    as_in_5 = not is_saved and trained_under(folders) == 5
     try:
-        tokenizer = _build(home, described, config, trusted)
+        tokenizer = _build(home, described, config, trusted, as_in_5, notes)
     except LoadError:
         raise
     except Exception as error:
@@ -64,9 +68,9 @@ def has_vocabulary(folder: Folder) -> bool:
     return any(name in folder for name in _VOCABULARIES) or any(name.endswith(".tiktoken") for name in folder.files)
 
 
-def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
+def _build(home: Folder, described: Folder, config: Any, trusted: bool, as_in_5: bool, notes: list[str]) -> Any:
     """transformers reads only clean files of its own version, so it is given such copies."""
-    saved = described.json(_SETTINGS)
+    saved = described.json(SETTINGS)
     values = versions.tokenizer_config_for_this_version(saved)
     for name in ("chat_template", "model_max_length"):  # the second is often the length trained on, not a limit
         values.pop(name, None)
@@ -75,17 +79,17 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool) -> Any:
     if _SPECIAL_TOKENS in parsed:
         parsed[_SPECIAL_TOKENS] = versions.special_tokens_for_this_version(parsed[_SPECIAL_TOKENS])
     if "tokenizer.json" in home and not own_code:
-        # Taken as it is. A family's class in 5.x would rebuild the pipeline, and split text otherwise than 4.x.
+        # A family's own class would split text by the rules of the installed version, and not of the one that trained.
         for name in ("auto_map", "tokenizer_file", "add_bos_token", "add_eos_token"):
             values.pop(name, None)
-        parsed[_SETTINGS] = values | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        return _from_pipeline(parsed, home.file("tokenizer.json"), saved, config)
+        parsed[SETTINGS] = values | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        return _from_pipeline(parsed, home.file("tokenizer.json"), saved, config, as_in_5, notes)
     if values.get("auto_map") and not trusted:
         raise LoadError(
-            f"{described}/{_SETTINGS} needs the repo's own Python code. Read that code, and if you trust it, set "
+            f"{described}/{SETTINGS} needs the repo's own Python code. Read that code, and if you trust it, set "
             "trust_remote_code where the model runs (HANDRAIL_TRUST_REMOTE_CODE=true)."
         )
-    files = _encoded(parsed | {_SETTINGS: values})
+    files = _encoded(parsed | {SETTINGS: values})
     wanted = (*_VOCABULARIES, "merges.txt", ".tiktoken", *((".py", ".txt", ".model") if own_code else ()))
     for file in home.fetch(*(name for name in home.files if name.endswith(wanted))):
         files[file.name] = read_text(file).encode() if file.suffix in (".json", ".txt") else read_start(file)
@@ -115,7 +119,9 @@ def staged(files: Mapping[str, bytes]) -> Iterator[Path]:
         yield stage
 
 
-def _from_pipeline(parsed: Mapping[str, Any], file: Path, saved: dict[str, Any], config: Any) -> Any:
+def _from_pipeline(
+    parsed: Mapping[str, Any], file: Path, saved: dict[str, Any], config: Any, as_in_5: bool, notes: list[str]
+) -> Any:
     def load(pipeline: str) -> Any:
         if (plain := plain_tokenizer(pipeline, parsed)) is not None:
             return plain
@@ -131,6 +137,16 @@ def _from_pipeline(parsed: Mapping[str, Any], file: Path, saved: dict[str, Any],
     except Exception:
         # Parsing megabytes a second time is left to the rare file that needs it.
         tokenizer = load(json.dumps(read_json(file)))
+    follows_setting = str(saved.get("tokenizer_class")).startswith(_BOS_BY_SETTING) and "add_bos_token" in saved
+    adds_bos = bool(saved["add_bos_token"]) if follows_setting else None
+    if as_in_5:
+        splitting, adds_bos = rules_of_5(tokenizer.backend_tokenizer, saved, config.model_type)
+        if splitting != splitting_of(tokenizer.backend_tokenizer):
+            tokenizer = load(json.dumps(splitting.written_into(read_json(file))))
+            notes.append(
+                "Text is split as in transformers 5, which trained the model by the look of its files. If version 4 "
+                "did, put the tokenizer beside the model with that version's tokenizer.save_pretrained(folder)."
+            )
     # Trainers save these switched on, and they would cut or pad a prompt.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
@@ -141,8 +157,8 @@ def _from_pipeline(parsed: Mapping[str, Any], file: Path, saved: dict[str, Any],
         with_defaults = config if hasattr(config.get_text_config(), f"{role}_id") else for_transformers(config)
         if (number := getattr(with_defaults.get_text_config(), f"{role}_id", None)) in range(len(tokenizer)):
             tokenizer.add_special_tokens({role: tokenizer.convert_ids_to_tokens(number)})
-    if str(saved.get("tokenizer_class")).startswith(_BOS_BY_SETTING) and "add_bos_token" in saved:
-        _set_bos(tokenizer, bool(saved["add_bos_token"]))
+    if adds_bos is not None:
+        _set_bos(tokenizer, adds_bos)
     return tokenizer
 
 
@@ -157,13 +173,20 @@ def _set_bos(tokenizer: Any, wanted: bool) -> None:
         )
 
 
+def splits_alike(one: Any, other: Any) -> bool:
+    """Whether two tokenizers with the same vocabulary give the same ids for every text."""
+    backends = [getattr(tokenizer, "backend_tokenizer", None) for tokenizer in (one, other)]
+    same_rules = None in backends or splitting_of(backends[0]) == splitting_of(backends[1])
+    return same_rules and one.encode("a")[:1] == other.encode("a")[:1]
+
+
 def template_source(folders: Sequence[Folder]) -> str | None:
     """The file that `load_tokenizer` takes the chat template from."""
     if (folder := next(filter(chat_template_in, folders), None)) is None:
         return None
     if "chat_template.jinja" in folder and read_text(folder.file("chat_template.jinja")).strip():
         return f"{folder}/chat_template.jinja"
-    holding = (name for name in (_SETTINGS, "chat_template.json") if folder.json(name).get("chat_template"))
+    holding = (name for name in (SETTINGS, "chat_template.json") if folder.json(name).get("chat_template"))
     return f"{folder}/{next(holding, 'additional_chat_templates')}"
 
 
@@ -184,7 +207,7 @@ def chat_template_in(folder: Folder) -> str | dict[str, str] | None:
     }
     if "chat_template.jinja" in folder:
         named["default"] = read_text(folder.file("chat_template.jinja"))
-    for name in (_SETTINGS, "chat_template.json"):
+    for name in (SETTINGS, "chat_template.json"):
         if not named.get("default", "").strip():
             named.pop("default", None)
             named = _named(folder.json(name).get("chat_template"), f"{folder}/{name}") | named

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,22 @@ BITSANDBYTES_ON_CPU = IS_5
 # With the `kernels` package, 5.x by default downloads code from the Hub and runs it, which also fails offline.
 NO_HUB_KERNELS: Mapping[str, bool] = {"use_kernels": False} if IS_5 else {}
 AWQ_PACKAGE = ("gptqmodel", "gptqmodel") if IS_5 else ("awq", "autoawq")
+
+
+def peft_release(saved: object) -> tuple[int, int] | None:
+    """Parse the `peft_version` of an adapter_config.json, or return None if it is no version.
+
+    peft notes its version from 0.18 on, so an adapter without one counts as 0.17.
+    """
+    found = re.match(r"(\d+)\.(\d+)", "0.17" if saved is None else str(saved))
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def has_older_expert_layout(peft_version: object, file: Path) -> bool:
+    """Whether the adapter predates peft 0.19, which exchanged the two sides of a LoRA on stacked experts."""
+    if (release := peft_release(peft_version)) is None:
+        raise LoadError(f"{file} has a bad value: peft_version. Correct it.")
+    return release < (0, 19)
 
 
 def has_family(model_type: str) -> bool:

@@ -1,7 +1,8 @@
 """LoRA and DoRA on a transformers model's linear layers, held beside the model so that many adapters can share it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,13 @@ from torch.nn import Module
 
 from handrail.core.errors import LoadError
 from handrail.loading.adapter import Adapter, Lora
+from handrail.loading.expert_lora import MixtureAdapter, ParameterLora
 from handrail.loading.layout import TOWER
 from handrail.loading.repo import some
 from handrail.runners import transformers_model as hf
+from handrail.runners.expert_lora import PLAIN_TYPES, MixtureWeights, is_router, mixture_parameters, read_mixture
 
 _VALUES_AT_ONCE = 1 << 23
-_PLAIN_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # an FP8 weight, say, has its scales elsewhere
 
 
 class Factors(NamedTuple):
@@ -34,6 +36,7 @@ class Factors(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class AdapterWeights:
     factors: Mapping[str, Factors]  # by the layer's name
+    mixture: MixtureWeights | None = field(default=None, kw_only=True)
 
     @property
     def nbytes(self) -> int:
@@ -63,24 +66,59 @@ class AdaptableModel:
 
     def __init__(self, model: hf.Model) -> None:
         base, home = hf.unwrapped(model), hf.devices(model)[0]
+        self._model = base
+        self._weights = mixture_parameters(base)  # taken now, as a step may swap a router's while an adapter loads
         self.layers = dict(_linear_layers(base, "", base.dtype, home))
         self._changed_base = _changed_base(model, self.layers)
 
     @torch.no_grad()
-    def read(self, adapter: Adapter) -> dict[str, Factors]:
+    def read(self, adapter: Adapter) -> AdapterWeights:
         """Safe while steps run: it only reads weights, and its copies take their turn on the steps' own CUDA stream."""
         if self._changed_base:
-            raise cannot_share(self._changed_base)
+            raise _cannot_share(self._changed_base)
         strays = (name for name in adapter.lora if name not in self.layers)
         if strays_in_text := [name for name in strays if not any(map(TOWER.search, name.split(".")))]:
             raise LoadError(
                 f"The adapter {adapter.file} adapts {some(strays_in_text, 2)}, which is no linear layer of the loaded "
                 "model. Serve it as a model of its own."
             )
-        return {name: _factors(lora, self.layers[name]) for name, lora in adapter.lora.items() if name in self.layers}
+        loras = {name: lora for name, lora in adapter.lora.items() if name in self.layers}
+        parts = []
+        for name in [name for name in loras if is_router(self.layers[name].base)]:
+            if (lora := loras.pop(name)).magnitude is not None:
+                raise LoadError(f"{adapter.file} has DoRA on the router {name}. Serve it as a model of its own.")
+            parts.append(ParameterLora(f"{name}.weight", lora.a[None], lora.scale * lora.b[None], 0, False))
+        for part in adapter.on_parameters() if isinstance(adapter, MixtureAdapter) else ():
+            if (layer := self.layers.get(name := part.parameter.removesuffix(".weight"))) and not is_router(layer.base):
+                loras[name] = Lora(part.a[0], part.b[0], 1.0)
+            else:
+                parts.append(part)
+        factors = {name: _factors(lora, self.layers[name]) for name, lora in loras.items()}
+        return AdapterWeights(factors, mixture=read_mixture(self._weights, self._model, parts) if parts else None)
+
+    def swaps(self, weights: AdapterWeights, skipped: Container[str] = ()) -> list[hf.Swap]:
+        """Return what gives every row of a pass this adapter, in place of the checkpoint's own.
+
+        The linear layers in `skipped` are left to the caller.
+        """
+        forwards: hf.Forwards = {}
+        for name, layer in self.layers.items():
+            if name in skipped:
+                continue
+            if factors := weights.factors.get(name):
+                forwards[layer.module] = partial(_adapted, layer.base.forward, factors)
+            elif layer.module is not layer.base:
+                forwards[layer.module] = layer.base.forward
+        return hf.forward_swaps(forwards) + (weights.mixture.swaps(self._model) if weights.mixture else [])
 
 
-def cannot_share(reason: str) -> LoadError:
+def _adapted(product: Callable[[torch.Tensor], torch.Tensor], factors: Factors, inputs: torch.Tensor) -> torch.Tensor:
+    outputs = product(inputs).contiguous()
+    factors.add(inputs.reshape(-1, inputs.shape[-1]), outputs.view(-1, outputs.shape[-1]))
+    return outputs
+
+
+def _cannot_share(reason: str) -> LoadError:
     return LoadError(
         f"No named adapter can take the place of the checkpoint's own, as that {reason}. Serve its base, and name the "
         "adapters in the setting adapters."
@@ -132,7 +170,7 @@ def _weight(layer: Layer) -> torch.Tensor:
     if stored is not None and not getattr(getattr(stored, "quant_state", None), "packing_format_for_cpu", False):
         weight: torch.Tensor = dequantize_module_weight(layer.base)
         weight = weight.T if kind == "Conv1D" else weight
-        if weight.shape == (layer.out_features, layer.in_features) and weight.dtype in _PLAIN_TYPES:
+        if weight.shape == (layer.out_features, layer.in_features) and weight.dtype in PLAIN_TYPES:
             return weight
     raise LoadError(
         f"DoRA needs the base's weights, and those of a {kind} cannot be read here. Serve a base that is not stored "

@@ -13,7 +13,9 @@ import transformers
 
 from handrail.core.errors import LoadError
 from handrail.core.runner import Work
+from handrail.loading.architecture import layout_of_model
 from handrail.loading.dora import freeze_dora
+from handrail.loading.expert_lora import read_mixture_adapter
 from handrail.loading.int8.linear import Int8Linear
 from tests.support.lora import SHAPES, assert_each_matches, load, trained, using
 from tests.support.runners import Operations, as_on_a_gpu, asking, captured_runner, runner_for, serve, small, text
@@ -215,11 +217,16 @@ def test_a_towers_layers_are_passed_over_and_no_others(base, adapters):
         runner.load_adapter(extended("model.other"))
 
 
-@pytest.mark.skipif(not transformers.__version__.startswith("4."), reason="later, experts are no linear layers")
-def test_an_adapter_on_experts_needs_sequential(tmp_path):
-    model = small("mixtral", num_local_experts=2, num_hidden_layers=1)
-    oracle, adapter = trained(model, tmp_path, target_modules=["w1"])
-    with pytest.raises(LoadError, match="set runner to sequential"):
-        runner_for(model, runner="packed").load_adapter(adapter)
-    adapter = load(runner := runner_for(model, runner="sequential"), adapter)
-    assert_each_matches({adapter: oracle}, serve(runner, [using(adapter, asking(text(9), 3))])[0])
+@pytest.mark.once
+def test_an_adapter_on_experts_gets_its_own_pass_beside_graphs_and_fused_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr("handrail.runners.packed.graphs.SIZES", (4,))
+    model = small("mixtral", num_local_experts=2, **ONE_LAYER).requires_grad_(False)
+    targets = {"experts": ["q_proj", "w1", "w2", "w3", "gate"], "attention": ["k_proj"]}
+    saved = [trained(model, tmp_path / name, r=2, target_modules=layers) for name, layers in targets.items()]
+    oracles, layout = {None: copy.deepcopy(model)}, layout_of_model(model)
+    with as_on_a_gpu():
+        runner = captured_runner(model, lambda step: step, max_adapter_bytes=1 << 20)
+        oracles |= {load(runner, it if it.plain else read_mixture_adapter(it, layout)): oracle for oracle, it in saved}
+        assert runner.adapter_graphs and [it.weights.alone for it in oracles if it] == [True, False]
+        requests = [using(adapter, asking(text(1, seed), 2)) for seed, adapter in enumerate(oracles)]
+        assert_each_matches(oracles, serve(runner, requests, speculation=False)[0])

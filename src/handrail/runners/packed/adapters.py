@@ -3,21 +3,24 @@
 Consecutive rows with one adapter are a *run*. In plain torch a run costs two products for each layer. The Triton kernel
 serves all short runs at once. It finds their factors through addresses in a buffer, so a CUDA graph can hold it
 whichever adapters come and go.
+
+An expert gets only the tokens that are routed to it, so its rows cannot be traced to their requests. The works of an
+adapter that changes experts or routers therefore get a forward pass of their own within the step.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
 
-from handrail.core.errors import EngineError, LoadError
+from handrail.core.errors import EngineError
 from handrail.core.runner import Work
 from handrail.loading.adapter import Adapter
-from handrail.loading.repo import some
 from handrail.runners import transformers_model as hf
-from handrail.runners.lora import AdaptableModel, AdapterWeights, Factors, cannot_share
+from handrail.runners.lora import AdaptableModel, AdapterWeights, Factors
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 
@@ -30,6 +33,7 @@ _LONGEST_TILED = 64  # cuBLAS is better at a longer run
 class TabledWeights(AdapterWeights):
     table: torch.Tensor  # for each of the model's linear layers, the addresses of its `Factors` and its rank, or zeros
     rank: int  # the highest
+    alone: bool = False  # it needs a pass of its own, as it reaches layers that cannot tell one row from another
 
 
 class Run(NamedTuple):
@@ -46,6 +50,7 @@ class Mix(NamedTuple):
     tiles: torch.Tensor | None = None  # for the kernel, see `tiles_of`
     rank: int = 0  # no lower than any tile's
     layers: Container[str] = ()  # with every layer that a tile adapts
+    swaps: Sequence[hf.Swap] = ()  # for the whole pass, see `Adapters._swaps_for`
 
 
 class Columns(NamedTuple):
@@ -73,15 +78,23 @@ class Adapters(AdaptableModel):
         self._home = hf.devices(model)[0]
 
     def load(self, adapter: Adapter) -> TabledWeights:
-        factors = self.read(adapter)
-        if any(it.module is not it.base and name not in self.served for name, it in self.layers.items()):
-            raise cannot_share("has layers that only peft can run")
-        if others := factors.keys() - self.served.keys():
-            raise LoadError(
-                f"The adapter {adapter.file} adapts {some(others, 2)}, where packed cannot tell one request's rows "
-                "from another's. Serve it as a model of its own, or set runner to sequential."
-            )
-        return self.tabled(factors)
+        weights = self.read(adapter)
+        wrapped = {name for name, layer in self.layers.items() if layer.module is not layer.base}
+        alone = bool(weights.mixture or (weights.factors.keys() | wrapped) - self.served.keys())
+        return replace(self.tabled(weights.factors), mixture=weights.mixture, alone=alone)
+
+    def passes(self, works: Sequence[Work]) -> list[list[int]]:
+        """Divide a step's works, by their places, into the groups that can share a forward pass."""
+        groups = defaultdict[str | None, list[int]](list)
+        for place, work in enumerate(works):
+            adapter = work.request.adapter
+            groups[adapter.digest if adapter and adapter.weights.alone else None].append(place)
+        return list(groups.values())
+
+    def _swaps_for(self, works: Sequence[Work]) -> list[hf.Swap]:
+        """Return what one of those groups needs swapped, beyond the layers that tell rows apart."""
+        adapter = works[0].request.adapter if works else None
+        return self.swaps(adapter.weights, skipped=self.served) if adapter and adapter.weights.alone else []
 
     def tabled(self, factors: Mapping[str, Factors]) -> TabledWeights:
         table = [[0] * 4] * len(self.layers)
@@ -114,11 +127,12 @@ class Adapters(AdaptableModel):
         """`works` are in the batch's order."""
         size, runs = sum(work.size for work in works), self.runs((work, work.size) for work in works)
         short = [run for run in runs if self.kernel and run.stop - run.first <= _LONGEST_TILED]
+        swaps = self._swaps_for(works)
         if not short:
-            return Mix(size, runs)
+            return Mix(size, runs, swaps=swaps)
         tiles, used = tiles_of(short).to(self._home, non_blocking=True), {run.weights for run in short}
         layers = set[str]().union(*(weights.factors for weights in used))
-        return Mix(size, [run for run in runs if run not in short], tiles, max(it.rank for it in used), layers)
+        return Mix(size, [run for run in runs if run not in short], tiles, max(it.rank for it in used), layers, swaps)
 
 
 def tiles_of(runs: Iterable[Run], least: int = 0) -> torch.Tensor:

@@ -150,8 +150,8 @@ class GraphRunner:
         size = sum(work.size for work in works)
         if size > self.captured[-1].size or not all(map(self._builder.takes_as_steps, works)):
             return None
-        ranks = (work.request.adapter.weights.rank for work in works if work.request.adapter)
-        if max(ranks, default=0) > GRAPH_RANK or any(map(_feeds_images, works)):
+        named = (work.request.adapter.weights for work in works if work.request.adapter)
+        if any(weights.alone or weights.rank > GRAPH_RANK for weights in named) or any(map(_feeds_images, works)):
             return None
         tiles, prefill = sum(map(tiles_in, works)), has_prefill(works)
         suited = (graph for graph in self.captured if size <= graph.size and graph.batch.prefill == prefill)

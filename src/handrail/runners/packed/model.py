@@ -71,6 +71,7 @@ class PackedModel:
     def engaged(self, eager: bool = False, fused: bool = True, mix: Mix | None = None) -> Iterator[None]:
         swaps = self._swaps + (self._eager_swaps if eager else self._graph_swaps)
         swaps += forward_swaps(self.fused) if fused else []
+        swaps += mix.swaps if mix else []
         self.adapters.mix = mix
         try:
             with swapped(swaps), current_device(self.devices[0]):

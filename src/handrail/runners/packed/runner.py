@@ -111,10 +111,19 @@ class PackedRunner:
         if self.eager is None:
             raise ClosedError("The runner is closed.")
         self.eager.cache.copy_blocks(works)
+        if len(passes := self.eager.model.adapters.passes(works)) < 2:
+            return self._forward(self.eager, works)
+        rows: dict[int, torch.Tensor] = {}
+        for places in passes:
+            logits = self._forward(self.eager, [works[place] for place in places])
+            rows.update(zip(places, torch.split(logits, [works[place].logit_rows for place in places]), strict=True))
+        return torch.cat([rows[place] for place in range(len(works))])
+
+    def _forward(self, eager: EagerRunner, works: Sequence[Work]) -> torch.Tensor:
         graphs = self.adapter_graphs if any(work.request.adapter for work in works) else self.graphs
         if graphs and (graph := graphs.graph_for(works)):
             return graphs.logits(works, graph)
-        return self.eager.logits(works)
+        return eager.logits(works)
 
 
 def build_packed_runner(

@@ -1,10 +1,9 @@
 """The `sequential` runner. Sequences take turns, each with the cache that the model made for it."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -17,7 +16,7 @@ from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.faults import describe, is_out_of_memory
 from handrail.loading.memory import kv_cache_room
 from handrail.runners import transformers_model as hf
-from handrail.runners.lora import AdaptableModel, AdapterWeights, Factors
+from handrail.runners.lora import AdaptableModel, AdapterWeights
 from handrail.runners.reference import Reference
 from handrail.runners.sampling.host import prompt_logprobs, sample
 from handrail.runners.sequential.cache_mode import Feeder, State, find_cache_mode, measure_cache
@@ -69,12 +68,6 @@ def find_head(model: hf.Model, feeder: Feeder, reference: Reference) -> Head | N
     return head
 
 
-def _adapted(product: Callable[[torch.Tensor], torch.Tensor], factors: Factors, inputs: torch.Tensor) -> torch.Tensor:
-    outputs = product(inputs).contiguous()
-    factors.add(inputs.reshape(-1, inputs.shape[-1]), outputs.view(-1, outputs.shape[-1]))
-    return outputs
-
-
 class SequentialRunner:
     def __init__(self, model: hf.Model, settings: Settings, context_length: int, reference: Reference) -> None:
         self._places = places = hf.devices(model)
@@ -112,7 +105,7 @@ class SequentialRunner:
     def load_adapter(self, adapter: Adapter) -> AdapterWeights:
         if (adaptable := self._adaptable) is None:
             raise ClosedError("The runner is closed.")
-        return AdapterWeights(adaptable.read(adapter))
+        return adaptable.read(adapter)
 
     def release(self, sequence: int) -> None:
         self._states.pop(sequence, None)
@@ -138,14 +131,8 @@ class SequentialRunner:
 
     def _adapter_of(self, work: Work) -> AbstractContextManager[None]:
         """Within it, a named adapter takes the place of the checkpoint's own."""
-        forwards: hf.Forwards = {}
-        if work.request.adapter and self._adaptable:
-            for name, layer in self._adaptable.layers.items():
-                if factors := work.request.adapter.weights.factors.get(name):
-                    forwards[layer.module] = partial(_adapted, layer.base.forward, factors)
-                elif layer.module is not layer.base:
-                    forwards[layer.module] = layer.base.forward
-        return hf.swapped(hf.forward_swaps(forwards))
+        adapter, adaptable = work.request.adapter, self._adaptable
+        return hf.swapped(adaptable.swaps(adapter.weights) if adapter and adaptable else ())
 
     def _advance_whole(self, work: Work, head: Head) -> RunnerOutput:
         """A prompt of any length may come in one work, so its logits are never held all at once."""
