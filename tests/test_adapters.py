@@ -19,7 +19,6 @@ from handrail import EndpointHandler, InputError, LoadError
 from handrail.cli.app import app
 from handrail.core.errors import BundleError, SettingsError
 from handrail.deploy.bundle import plan_bundle, write_bundle
-from handrail.deploy.push import files_to_push
 from handrail.loading.repo import LocalRepo
 from tests.support.models import logits_of
 from tests.support.server import serving
@@ -342,6 +341,5 @@ def test_a_bundle_carries_its_adapters(uploads, tmp_path):
     assert (repo / "adapters/acme/adapter_model.safetensors.bak").exists()
     saved = tomllib.loads((repo / "handrail.toml").read_text())
     assert saved["adapters"] == {"acme": "adapters/acme", "own": "checkpoint-9"}
-    assert repo / "checkpoint-9/adapter_config.json" in files_to_push(repo, plan_bundle(str(repo)).model_folders)
     with EndpointHandler(shutil.move(repo, tmp_path / "moved"), prompt_format="raw", extend_host=False) as handler:
         assert [author(uploads, handler(payload(name))) for name in named] == ["globex", "newer"]

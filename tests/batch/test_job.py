@@ -1,22 +1,25 @@
+import json
 import shutil
 from contextlib import closing
 
 import pytest
 
 from handrail import assembly
-from handrail.batch import job
-from handrail.batch.job import Order, Worker, model_digest, settings_of
+from handrail.batch.identity import JobFiles
+from handrail.batch.job import Order, Worker, settings_of
 from handrail.core.errors import BatchError
 from handrail.loading.checkpoint import open_checkpoint
-from tests.support.deploy import witnesses
-from tests.support.uploads import edit_json, small, upload, upload_adapter, write_tokenizer
+from tests.support.batch import run_on, write_jsonl
+from tests.support.deploy import witnesses, write_files
+from tests.support.uploads import edit_json, edit_tensors, small, upload, upload_adapter, write_tokenizer
+from tests.support.vision import Oracle
 
 PLAN = {"dtype": "float32", "quantize": "none"}
 
 
 def maker(folder, **settings):
     checkpoint = open_checkpoint(str(folder), settings)
-    return {"model": model_digest(checkpoint), "settings": settings_of(checkpoint, PLAN)}
+    return JobFiles(checkpoint, checkpoint.adapters).digests() | {"settings": settings_of(checkpoint, PLAN)}
 
 
 def before(monkeypatch, module, name, event):
@@ -54,6 +57,84 @@ def test_an_adapter_and_its_base_both_count(tmp_path):
     assert len(seen | {maker(adapter)["model"]}) == 4
 
 
+class Silent:
+    """Stands in for a loaded model, where only what a job records of it matters."""
+
+    @staticmethod
+    def answer(rows):
+        yield from ((row, {"generated_text": ""}) for row in rows)
+
+
+def run_with(record, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"inputs": "Hi"}])
+    return run_on(Silent, source, tmp_path / "out.jsonl", maker=record)
+
+
+@pytest.fixture(scope="module")
+def seer(tmp_path_factory):
+    """A run's folder, with the processor above a checkpoint whose vision tower has a shard of its own."""
+    oracle = Oracle("llava", run := tmp_path_factory.mktemp("run"))
+    oracle.model.save_pretrained(run / "checkpoint-5", max_shard_size="20KB")
+    (run / "model.safetensors").unlink()
+    return run
+
+
+def nudge_the_tower(run):
+    places = json.loads((run / "checkpoint-5/model.safetensors.index.json").read_text())["weight_map"]
+    with_text = {file for name, file in places.items() if "vision" not in name}
+    shard = min(set(places.values()) - with_text)
+    edit_tensors(run / "checkpoint-5" / shard, lambda tensors: {name: value + 1 for name, value in tensors.items()})
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda run: edit_json(run / "preprocessor_config.json", do_normalize=False), "preprocessor_config.json"),
+        (lambda run: edit_json(run / "processor_config.json", patch_size=8), "processor_config.json"),
+        (lambda run: edit_json(run / "chat_template.json", chat_template="{{ 1 }}"), "chat_template.json"),
+        (lambda run: edit_json(run / "tokenizer_config.json", bos_token="<unk>"), "tokenizer_config.json"),
+        (lambda run: write_files(run, {"args.json": '{"template": "x", "system": "Be brief."}'}), "args.json"),
+        (nudge_the_tower, "model-0"),
+    ],
+)
+def test_a_job_does_not_resume_once_any_file_of_the_model_has_changed(seer, tmp_path, change, named):
+    run = shutil.copytree(seer, tmp_path / "run")
+    run_with(maker(run), tmp_path)
+    write_files(run, {"README.md": "Better words", "checkpoint-5/optimizer.pt": "state", "train.jsonl": "{}"})
+    assert run_with(maker(run), tmp_path).resumed_after == 1
+    change(run)
+    with pytest.raises(BatchError, match=f"the model is another one.*these files differ: {named}"):
+        run_with(maker(run), tmp_path)
+
+
+@pytest.mark.once
+def test_a_job_that_listed_no_files_is_checked_as_it_was_and_then_lists_them(tmp_path):
+    upload(small(), folder := tmp_path / "model")
+    record = maker(folder)
+    run_with(record["unlisted"] | {"settings": record["settings"]}, tmp_path)
+    stored = (file := tmp_path / "out.jsonl.resume").read_bytes()
+    upload(small(seed=1), tmp_path / "other")
+    with pytest.raises(BatchError, match="the model is another one"):
+        run_with(maker(tmp_path / "other"), tmp_path)
+    assert file.read_bytes() == stored
+    assert run_with(record, tmp_path).resumed_after == 1
+    edit_json(folder / "tokenizer_config.json", bos_token="<unk>")
+    with pytest.raises(BatchError, match="tokenizer_config.json"):
+        run_with(maker(folder), tmp_path)
+
+
+@pytest.mark.once
+def test_the_modules_that_a_handler_imports_count(tmp_path):
+    upload(small(), tmp_path)
+    write_files(tmp_path, {"mine.py": "import rules", "rules.py": "A = 1"})
+    checkpoint = open_checkpoint(str(tmp_path), {})
+    run_with(JobFiles(checkpoint, [], tmp_path / "mine.py").digests() | {"settings": {}}, tmp_path)
+    write_files(tmp_path, {"rules.py": "A = 2"})
+    with pytest.raises(BatchError, match="these files differ: rules.py"):
+        run_with(JobFiles(checkpoint, [], tmp_path / "mine.py").digests() | {"settings": {}}, tmp_path)
+
+
 def test_only_settings_that_change_answers_are_kept(tmp_path):
     upload(small(), tmp_path)
     speed = {"threads": 1, "max_batch_size": 2, "cache_tokens": 4096, "api_key": "secret", "prefix_cache": False}
@@ -70,7 +151,7 @@ def test_a_checkpoint_saved_during_the_load_is_not_taken_for_the_loaded_one(tmp_
         assert worker.maker["model"] == maker(tmp_path / "checkpoint-100")["model"] != maker(tmp_path)["model"]
 
 
-@pytest.mark.parametrize(("module", "moment"), [(job, "model_digest"), (assembly, "start")])
+@pytest.mark.parametrize(("module", "moment"), [(JobFiles, "digests"), (assembly, "start")])
 @pytest.mark.parametrize(
     "change",
     [

@@ -8,7 +8,6 @@ from fnmatch import fnmatch
 
 import pytest
 import transformers
-from huggingface_hub.repocard import RepoCard
 from typer.testing import CliRunner
 
 from handrail import EndpointHandler
@@ -17,10 +16,9 @@ from handrail.core.errors import HandrailError
 from handrail.core.settings import resolve_settings
 from handrail.deploy import container
 from handrail.deploy.bundle import HANDLER, plan_bundle, write_bundle
-from handrail.deploy.push import push
 from handrail.deploy.settings_file import STARTER, presets
 from handrail.report import check_model
-from tests.support.deploy import hub_stand_in
+from tests.support.deploy import contents, write_files
 from tests.support.uploads import edit_json, mark_as_8_bit, upload_adapter, write_tokenizer
 
 FILES = {"handler.py", "handrail.toml", "requirements.txt", "handrail.zip"}
@@ -44,10 +42,6 @@ print(json.dumps([handrail.__file__, asyncio.run(call())]))
 
 def bundle(folder, **options):
     return write_bundle(plan_bundle(str(folder), **options))
-
-
-def contents(folder):
-    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def settings_of(folder):
@@ -185,7 +179,7 @@ def test_the_check_before_a_change_of_preset_is_the_check_after_it(tmp_path):
     bundle(repo, preset="inst_chat")
     planned = plan_bundle(str(repo), preset="json_extractor", force=True)
     write_bundle(planned)
-    assert planned.report == plan_bundle(str(repo)).report and planned.model_folders == [repo]
+    assert planned.report == plan_bundle(str(repo)).report
 
 
 def test_what_would_fail_only_on_the_endpoint_is_pointed_out(folder, tmp_path):
@@ -222,71 +216,22 @@ def test_bad_arguments_write_nothing(folder, arguments, words):
     assert not FILES & set(contents(folder))
 
 
-def test_push_uploads_the_served_model_in_one_private_commit(folder, tmp_path, monkeypatch):
-    run = tmp_path / "run"
-    model = {f"checkpoint-20/{name}" for name in contents(folder)}
-    for name in ("checkpoint-10", "checkpoint-20"):
-        shutil.copytree(folder, run / name)
-    for name in (".env", "handler.py", "checkpoint-20/optimizer.pt", "LICENSE"):
-        (run / name).write_text("mine")
-    command = ["bundle", str(run), "--force", "--push", "me/model"]
-    with hub_stand_in(monkeypatch) as hub:
-        monkeypatch.setenv("HF_TOKEN", "hf_read")
-        assert "Set HF_TOKEN" in str(CliRunner().invoke(app, command).exception)
-        monkeypatch.setenv("HF_TOKEN", "hf_write")
-        result = CliRunner().invoke(app, command)
-    assert result.exit_code == 0, result.exception
-    assert hub.created.get("private") or hub.created["visibility"] == "private"
-    sent = {name: data for name, data in contents(run).items() if name in {*FILES, *model, "LICENSE"}}
-    assert hub.commits == [("/api/models/me/model/commit/main", sent)]
+def test_a_bundle_of_one_checkpoint_takes_along_what_it_reads_in_its_run(folder, tmp_path):
+    checkpoint = shutil.copytree(folder, tmp_path / "run/checkpoint-20")
+    edit_json(checkpoint / "tokenizer_config.json", drop=["chat_template"])
+    arguments = json.dumps({"template": "qwen", "system": "Be brief.", "hub_token": "private"})
+    template = "RUN{% for m in messages %}{{ m.content }}{% endfor %}"
+    write_files(checkpoint.parent, {"chat_template.jinja": template, "args.json": arguments, "train.jsonl": "{}"})
+    assert bundle(checkpoint).keys() == FILES | {"chat_template.jinja", "args.json"}
+    moved = shutil.move(checkpoint, tmp_path / "moved")
+    assert check_model(str(moved), {}, generate=False).prompt["text"].startswith("RUNBe brief.")
+    assert "private" not in (moved / "args.json").read_text()
 
 
-@pytest.fixture
-def hub(monkeypatch):
-    with hub_stand_in(monkeypatch) as hub:
-        monkeypatch.setenv("HF_TOKEN", "hf_write")
-        yield hub
-
-
-def test_the_card_that_peft_wrote_goes_up_without_its_local_base(tmp_path, hub):
-    upload_adapter(repo := tmp_path / "repo", base := tmp_path / "base")
-    card = f"---\nbase_model: {base}\nlibrary_name: peft\ntags:\n- base_model:adapter:{base}\n- lora\n---\n# Mine é\n"
-    (repo / "README.md").write_text(card)
-    result = CliRunner().invoke(app, ["bundle", str(repo), "--push", "me/model"])
-    assert result.exit_code == 0, result.exception
-    assert hub.commits[0][1]["README.md"].decode() == "---\nlibrary_name: peft\ntags:\n- lora\n---\n# Mine é\n"
-    assert (repo / "README.md").read_text() == card
-
-
-@pytest.mark.parametrize(
-    ("written", "sent"),
-    [
-        ("base_model: ./base", {"base_model": "org/base"}),
-        ("base_model: ''", {"base_model": "org/base"}),
-        ("base_model: ['C:\\base', a/b]", {"base_model": ["a/b"]}),
-        ("datasets: [/data/train.jsonl]\nlicense: mit", {"license": "mit"}),
-        ("base_model:   a/b  # mine", None),
-    ],
-)
-def test_only_paths_are_corrected_in_a_card(tmp_path, hub, written, sent):
-    (card := tmp_path / "README.md").write_text(f"---\n{written}\n---\nText")
-    push(tmp_path, [card], "me/model", "org/base")
-    text = hub.commits[0][1]["README.md"].decode()
-    assert RepoCard(text).data.to_dict() == sent if sent else text == card.read_text()
-
-
-@pytest.mark.parametrize(
-    ("licence", "status", "words"),
-    [
-        ("my own", 200, '"license".*\n.*Correct'),
-        ("mit", 400, "Correct"),
-        ("mit", 403, "HF_TOKEN"),
-        ("mit", 500, "again"),
-    ],
-)
-def test_only_an_upload_that_may_work_later_is_to_be_run_again(tmp_path, hub, licence, status, words):
-    (card := tmp_path / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
-    hub.commit_status = status
-    with pytest.raises(HandrailError, match=words) as caught:
-        push(tmp_path, [card], "me/model")
-    assert ("again" in str(caught.value)) == (status == 500)
+def test_variables_that_choose_the_model_are_written_down_and_others_are_named(folder, tmp_path, monkeypatch):
+    shutil.copytree(folder, tmp_path / "other")
+    monkeypatch.setenv("HANDRAIL_SUBFOLDER", "other")
+    monkeypatch.setenv("HANDRAIL_SYSTEM_PROMPT", "Be brief.")
+    write_bundle(planned := plan_bundle(str(tmp_path)))
+    assert settings_of(tmp_path) == {"format_version": 1, "extend_host": True, "subfolder": "other"}
+    assert [warning.split()[0] for warning in planned.warnings] == ["HANDRAIL_SYSTEM_PROMPT"]

@@ -20,7 +20,7 @@ LINES = [
     "bitsandbytes",
     "git+https://a.example/b.git",
 ]
-IN_BOTH_HOSTS = {*PINS, "accelerate", "jinja2", "numpy", "packaging", "protobuf", "psutil", "safetensors"}
+IN_BOTH_HOSTS = {*PINS, "accelerate", "jinja2", "numpy", "packaging", "protobuf", "psutil", "pyyaml", "safetensors"}
 IN_BOTH_HOSTS |= {"pillow", "regex", "sentencepiece", "starlette", "tokenizers", "typing-extensions", "uvicorn"}
 FOR_COMMANDS = {"rich", "tomlkit", "typer"}
 

@@ -14,6 +14,7 @@ from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 
 from handrail import assembly
 from handrail.core.errors import LoadError
+from handrail.deploy.bundle import plan_bundle, write_bundle
 from handrail.loading import hub as client
 from handrail.loading.checkpoint import open_checkpoint
 from handrail.loading.hardware import Hardware
@@ -42,6 +43,7 @@ class Hub(BaseHTTPRequestHandler):
         listing = parts[0] == "api"
         owner, name, _, revision, *file = parts[2:] if listing else parts
         folder = self.server.root / owner / name
+        commit = self.server.main if revision == "main" else COMMIT if revision == "v1" else revision
         self.server.seen.append((self.command, "/".join(file), self.headers.get("Range")))
         kind = "listing" if listing else "header" if self.headers.get("Range") else f"{self.command} {file[-1]}"
         if self.server.down:
@@ -53,11 +55,11 @@ class Hub(BaseHTTPRequestHandler):
                 self.answer(*trouble)
         elif not folder.is_dir():
             self.answer(401, {"X-Error-Code": "RepoNotFound"})
-        elif revision not in ("main", "v1", COMMIT):
+        elif commit not in (COMMIT, self.server.main):
             self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         elif listing:
             files = [{"rfilename": str(f.relative_to(folder))} for f in folder.rglob("*") if f.is_file()]
-            self.answer(200, {}, json.dumps({"id": f"{owner}/{name}", "sha": COMMIT, "siblings": files}).encode())
+            self.answer(200, {}, json.dumps({"id": f"{owner}/{name}", "sha": commit, "siblings": files}).encode())
         elif owner == "gated" and self.headers.get("Authorization") != "Bearer hf_mine":
             self.answer(401, {"X-Error-Code": "GatedRepo"})
         elif span := self.headers.get("Range"):
@@ -65,7 +67,7 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(206, {}, folder.joinpath(*file).read_bytes()[first : last + 1])
         else:
             data = folder.joinpath(*file).read_bytes()
-            self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}, data)
+            self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}, data)
 
     do_HEAD = do_GET
 
@@ -84,7 +86,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch, repo):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.seen, server.down = tmp_path / "hub", [], False
-        server.troubles, server.waits = {}, []
+        server.troubles, server.waits, server.main = {}, [], COMMIT
         monkeypatch.setattr(client, "time", SimpleNamespace(sleep=server.waits.append))
         shutil.copytree(repo, server.root / "me/model")
         address = f"http://127.0.0.1:{server.server_port}"
@@ -170,6 +172,21 @@ def test_an_adapters_base_on_the_hub(hub, base):
     model = upload_adapter(hub.root / "me/lora", hub.root / "me/base")
     edit_json(hub.root / "me/lora/adapter_config.json", base_model_name_or_path=base)
     assert assert_loads("me/lora", model).adapter.base == "me/base"
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("named", "settings"), [("me/base", {}), ("me/base@main", {}), ("/gone", {"base_model": "me/base"})]
+)
+def test_a_bundle_keeps_to_the_commit_of_the_base_that_it_checked(hub, tmp_path, named, settings):
+    upload_adapter(folder := tmp_path / "lora", hub.root / "me/base")
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=named)
+    saved = (folder / "adapter_config.json").read_bytes()
+    write_bundle(plan_bundle(str(folder), settings))
+    hub.main = "d" * 40
+    assert set(write_bundle(plan_bundle(str(folder))).values()) == {"unchanged"}
+    assert (opened(folder).files.base.repo.revision, opened("me/base").revision) == (COMMIT, hub.main)
+    assert saved in [file.read_bytes() for file in folder.glob("adapter_config.json*")]
 
 
 @pytest.mark.parametrize("kind", ["listing", "header"])

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import ModuleType
 
@@ -28,6 +29,17 @@ from tests.support.scripted import ScriptedRunner
 from tests.support.uploads import ROWS, small, upload, write_tokenizer
 
 CHATML = ("<|im_start|>", "<|im_end|>")
+
+
+def contents(folder):
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return folder
 
 
 def model_folder(folder):
@@ -158,7 +170,10 @@ class _Hub(BaseHTTPRequestHandler):
     """The calls of an upload. Every file is asked for inline, so none goes to large-file storage."""
 
     def do_GET(self):
-        self._reply(200, {"id": "me/model", "xetEnabled": False})
+        hub = self.server
+        siblings = [{"rfilename": path} for path in hub.files]
+        about = {"id": "me/model", "private": hub.private, "sha": hub.head, "xetEnabled": False}
+        self._reply(200, about | {"siblings": siblings})
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["content-length"]))
@@ -173,11 +188,22 @@ class _Hub(BaseHTTPRequestHandler):
             hub.created = json.loads(body)
             return self._reply(200, {"url": f"{hub.url}/me/{hub.created['name']}"})
         if "/preupload/" in self.path:
-            inline = {"uploadMode": "regular", "shouldIgnore": False}
-            return self._reply(200, {"files": [{"path": one["path"]} | inline for one in json.loads(body)["files"]]})
-        lines = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-        hub.commits.append((self.path, {line["path"]: base64.b64decode(line["content"]) for line in lines}))
-        return self._reply(200, {"commitUrl": f"{hub.url}/me/model/commit/{'a' * 40}", "commitOid": "a" * 40})
+            asked = json.loads(body)
+            patterns = asked.get("gitIgnore", hub.files.get(".gitignore", b"").decode()).split()
+            ignored = {one["path"]: any(fnmatch(one["path"], f"{p}*") for p in patterns) for one in asked["files"]}
+            modes = [{"path": path, "uploadMode": "regular", "shouldIgnore": ignored[path]} for path in ignored]
+            return self._reply(200, {"files": modes})
+        header, *lines = map(json.loads, body.splitlines())
+        if header["value"].get("parentCommit", hub.head) != hub.head:
+            return self._reply(412, {"error": "A commit has happened since."})
+        values = {key: [line["value"] for line in lines if line["key"] == key] for key in ("file", "deletedFile")}
+        added = {each["path"]: base64.b64decode(each["content"]) for each in values["file"]}
+        for each in values["deletedFile"]:
+            del hub.files[each["path"]]
+        hub.files |= added
+        hub.commits.append((self.path, added))
+        hub.head = f"{len(hub.commits):040}"
+        return self._reply(200, {"commitUrl": f"{hub.url}/me/model/commit/{hub.head}", "commitOid": hub.head})
 
     def _reply(self, status, value):
         data = json.dumps(value).encode()
@@ -195,7 +221,7 @@ class _Hub(BaseHTTPRequestHandler):
 def hub_stand_in(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
         hub.url, hub.commits = f"http://127.0.0.1:{hub.server_port}", []
-        hub.commit_status = 200
+        hub.commit_status, hub.files, hub.private, hub.head = 200, {}, True, "0" * 40
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()

@@ -1,13 +1,10 @@
 """A job from start to end, whether its rows are answered here or on a cluster.
 
-The digest and the settings that identify a job are stored, so neither may change between releases.
+The settings that identify a job are stored, so their form may not change between releases.
 """
 
-import hashlib
-import json
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,11 +34,10 @@ Progress = Callable[[Tally], None]
 # without `wrap_chats`, so that is left out too.
 _WITHOUT_EFFECT = frozenset(
     {*ServerSettings.model_fields, *EngineSettings.model_fields, *LoadingSettings.model_fields}
-    | {"extend_host", "reply_format", "error_format", "wrap_chats"}
+    | {"extend_host", "reply_format", "error_format", "reveal_prompt", "wrap_chats"}
 )
 # With one of these, a reply may have keys that the schema's `properties` lack.
 _OPENING = frozenset({"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"})
-_DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json")
 
 logger = logging.getLogger(__name__)
 
@@ -142,6 +138,7 @@ class Worker:
 
     def __init__(self, order: Order) -> None:
         from handrail.assembly import plan_for, start  # imports torch, so the files are checked first
+        from handrail.batch.identity import JobFiles
         from handrail.loading.checkpoint import open_checkpoint
 
         self._seed = order.seed
@@ -151,20 +148,21 @@ class Worker:
         plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
         # A hook may choose any adapter. Those that no row can reach are free to change between runs.
         adapters = [each for each in found.adapters if own or each in order.source.adapter_ids]
-        stamps = model_stamps(found.download(), adapters)
+        stamps = JobFiles(found.download(), adapters, order.handler).stamps()
         # Opening finds the files, but reads some too. So it is done again once they are stamped.
         with without_settings_warnings():
             checkpoint = open_checkpoint(name, arguments).download()
+        files = JobFiles(checkpoint, adapters, order.handler)
 
         def check_unchanged() -> None:
-            if model_stamps(checkpoint, adapters) != stamps:
+            if files.stamps() != stamps:
                 raise BatchError(
                     f"The files of {order.model} changed while it was loading. Wait until they are saved and run the "
                     "same command, or give a copy of the checkpoint."
                 )
 
         try:
-            digests = {"model": model_digest(checkpoint), "adapters": adapter_digests(checkpoint, adapters)}
+            digests = files.digests()
             self._service = start(checkpoint)
         except Exception:
             check_unchanged()  # the true cause, if so
@@ -253,44 +251,3 @@ def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
     if (cache := checkpoint.settings.cache_tokens) and cache < checkpoint.context_length:
         settings["cache_tokens"] = cache  # it is the context, then
     return dict(sorted(settings.items()))
-
-
-def model_digest(checkpoint: "Checkpoint") -> str:
-    """By content: a model may move, and a trainer may save other weights of the same size in its place."""
-    with ThreadPoolExecutor(8) as pool:
-        digests = sorted(set(pool.map(_digest, _files(checkpoint))))
-    facts = [digests, checkpoint.tokenizer.chat_template, sorted(checkpoint.eos_token_ids)]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-
-
-def adapter_digests(checkpoint: "Checkpoint", names: Iterable[str]) -> dict[str, str]:
-    """A name gets new weights every week, and one output must not mix two versions."""
-    digests = {name: sorted(map(_digest, _adapter_files(checkpoint, name))) for name in sorted(names)}
-    return {name: hashlib.sha256(" ".join(own).encode()).hexdigest() for name, own in digests.items()}
-
-
-def model_stamps(checkpoint: "Checkpoint", adapters: Iterable[str]) -> dict[Path, tuple[int, ...]]:
-    """Equal at two moments only if no file of the digest was written, replaced or deleted between them."""
-    stamps: dict[Path, tuple[int, ...]] = {}
-    for file in _files(checkpoint).union(*(_adapter_files(checkpoint, name) for name in adapters)):
-        with suppress(FileNotFoundError):
-            status = file.stat()
-            stamps[file] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return stamps
-
-
-def _files(checkpoint: "Checkpoint") -> set[Path]:
-    parts = [checkpoint.weights, *([checkpoint.adapter.weights] if checkpoint.adapter else ())]
-    files = {stored.file for weights in parts for stored in weights.stored.values()}
-    base = {file.parent / "config.json" for file in files}
-    return files | {file for file in (*base, *(checkpoint.folder / name for name in _DESCRIPTIONS)) if file.is_file()}
-
-
-def _adapter_files(checkpoint: "Checkpoint", name: str) -> set[Path]:
-    found = checkpoint.adapters.get(name)
-    return {*found.adapter.weights.files, found.folder.file("adapter_config.json")} if found else set()
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,6 +1,6 @@
 """The output file, which is its own record of progress, and the `.resume` file that says what job it is.
 
-That file is written once, before the first row. So there is no moment at which the two can disagree.
+That file is written before the first row and says nothing of progress, so the two can never disagree.
 """
 
 import csv
@@ -21,7 +21,9 @@ from typing import Protocol
 from handrail.batch.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, Json, Row, plain
 from handrail.batch.source import MAX_COLUMNS, Source
 from handrail.core.errors import BatchError
+from handrail.core.files import write_atomically
 from handrail.core.validation import brief
+from handrail.loading.repo import some
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 1.0
@@ -164,8 +166,12 @@ class Output:
     def begin(self, maker: Json) -> None:
         """`maker` is the model and the settings, which are known only once the model is loaded."""
         self.check_unchanged()
+        maker = dict(maker)
+        unlisted = maker.pop("unlisted", None)
         if self._stored is None:
             self._write_job(self._job | maker)
+        elif unlisted and "files" not in self._stored:
+            self._add_files(maker, unlisted)
         self._compare(maker)
         if self._size_on_disk > self._size:
             self._size_on_disk = self._file.truncate(self._size)
@@ -218,18 +224,25 @@ class Output:
             ) from None
 
     def _write_job(self, job: Json) -> None:
-        with self._writing(), self._job_file.open("w", encoding="ascii") as stream:
-            stream.write(json.dumps({"format_version": FORMAT_VERSION} | job, indent=2) + "\n")
-            stream.flush()
-            os.fsync(stream.fileno())
+        text = json.dumps({"format_version": FORMAT_VERSION} | job, indent=2) + "\n"
+        with self._writing():
+            write_atomically(self._job_file, text.encode())
+            with self._job_file.open("ab") as stream:
+                os.fsync(stream.fileno())
         self._stored = job
+
+    def _add_files(self, maker: Json, unlisted: Json) -> None:
+        """Migrate a `.resume` file that lists no files, once the digests that it does have show the same model."""
+        self._compare({"settings": maker["settings"], **unlisted})
+        self._write_job(self._job | maker)
 
     def _read_job(self) -> Json:
         try:
             stored = json.loads(self._job_file.read_bytes())
             version = stored["format_version"]
             if version == FORMAT_VERSION:
-                return {**stored, "settings": dict(stored["settings"]), "adapters": dict(stored.get("adapters", {}))}
+                tables = {name: dict(stored[name]) for name in ("settings", *stored.keys() & {"adapters", "files"})}
+                return {"adapters": {}, **stored, **tables}
         except FileNotFoundError:
             raise BatchError(f"{self._path} exists, with no {self._job_file.name} beside it. {_START_OVER}") from None
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
@@ -245,9 +258,11 @@ class Output:
             if name == "settings":
                 changes += _differences(self._stored[name], value)
             elif name == "adapters":
-                before = self._stored[name]
-                changed = (each for each in sorted(before | value) if before.get(each) != value.get(each))
+                changed = _changed(self._stored[name], value)
                 changes += [f"the adapter {each} is another one, or was added or removed" for each in changed]
+            elif name == "files":
+                if changed := _changed(self._stored.get(name, {}), value):
+                    changes.append(f"these files differ: {some(changed)}")
             elif name in ("input", "model"):
                 if self._stored.get(name) != value:
                     changes.append(f"the {name} is another one, or has changed")
@@ -335,5 +350,8 @@ def _differences(before: Json, now: Json) -> list[str]:
     def shown(value: object) -> str:
         return "unset" if value is None else brief(value)
 
-    changed = (name for name in sorted(before | now) if before.get(name) != now.get(name))
-    return [f"{name} was {shown(before.get(name))} and is {shown(now.get(name))}" for name in changed]
+    return [f"{name} was {shown(before.get(name))} and is {shown(now.get(name))}" for name in _changed(before, now)]
+
+
+def _changed(before: Json, now: Json) -> list[str]:
+    return [name for name in sorted(before | now) if before.get(name) != now.get(name)]

@@ -15,13 +15,17 @@ from handrail.core.settings import HandlerSettings, LimitSettings, ServerSetting
 from handrail.deploy.settings_file import presets
 
 if TYPE_CHECKING:
+    from handrail.deploy.bundle import Bundle
+    from handrail.deploy.push import Commit
     from handrail.report import Report
 
 _HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 _VERIFY = "Compare the served model's logprobs with those of plain transformers and peft. Exit 1 if they disagree."
 _INDENT = 12
+_MOST_LISTED = 100
 _RUN = re.compile(r"([<\[][^\s<\[]{1,40}?[>\]])\1{7,}")  # of the token that stands for an image
 _PRESET = f"Behave as a well-known hand-written handler does: {', '.join(presets())}."
+_INCLUDE = "With --push, also upload this file, folder or pattern inside DIR. May be repeated."
 _ENDPOINT = "The endpoint's, to check that the model fits: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 
 
@@ -91,8 +95,10 @@ def bundle(
     preset: Annotated[str | None, typer.Option(metavar="NAME", help=_PRESET, show_default=False)] = None,
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help=_ENDPOINT, show_default=False)] = None,
     push: Annotated[
-        str | None, typer.Option(metavar="REPO", help="Upload the folder to this Hub repo, private if it is new.")
+        str | None,
+        typer.Option(metavar="REPO", help="Upload what serving needs to this Hub repo, private if it is new."),
     ] = None,
+    include: Annotated[list[str] | None, typer.Option(metavar="PATH", help=_INCLUDE, show_default=False)] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files of your own, keeping copies.")] = False,
     *,
     settings: dict[str, Any],
@@ -103,12 +109,13 @@ def bundle(
     Example:
       handrail bundle ./my-model --push me/my-model
     """
-    from handrail.deploy import push as hub
     from handrail.deploy.bundle import plan_bundle, write_bundle
-    from handrail.loading.plan import size
+    from handrail.deploy.push import check_name
 
     if push is not None:
-        hub.check_name(push)
+        check_name(push)
+    elif include:
+        raise typer.BadParameter("--include adds files to an upload. Give --push too.")
     with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
         planned = plan_bundle(folder, settings, preset, hardware, force)
     _print_report(planned.report)
@@ -121,11 +128,39 @@ def bundle(
     if push is None:
         typer.echo("Next: run this again with --push OWNER/NAME, and create an Inference Endpoint from that repo.")
         return
-    files = hub.files_to_push(planned.root, planned.model_folders)
-    typer.echo(f"Uploading {len(files):,} files, {size(sum(file.stat().st_size for file in files))}.")
-    adapter = planned.report.model and planned.report.model["adapter"]
-    url = hub.push(planned.root, files, push, adapter["base"] if adapter else None)
-    typer.echo(f"Pushed to {url}\nNext: create an Inference Endpoint from that repo, with the default container.")
+    _push(planned, push, include or [])
+
+
+def _push(written: "Bundle", repo: str, include: list[str]) -> None:
+    from handrail.deploy.push import plan_commit, push
+    from handrail.deploy.upload import select_files
+
+    with redirect_stdout(sys.stderr):
+        checkpoint = written.open_written()
+    upload = select_files(written.root, checkpoint, include)
+    commit = plan_commit(repo, upload, checkpoint)
+    _print(_commit_lines(commit))
+    push(commit)
+    typer.echo(
+        f"Pushed to {commit.url}\nNext: create an Inference Endpoint from that repo, with the default container."
+    )
+
+
+def _commit_lines(commit: "Commit") -> Iterator[tuple[str, str]]:
+    from handrail.loading.plan import size
+    from handrail.loading.repo import some
+
+    upload = commit.upload
+    yield "Repo", f"{commit.repo} is " + ("private." if commit.private else "PUBLIC. Anyone can read what is uploaded.")
+    yield "Upload", f"{len(upload.files):,} files, {size(upload.size)}:"
+    yield from (("Upload", path) for path in sorted(upload.files))
+    if upload.left_out:
+        yield "Left out", f"{some(upload.left_out, _MOST_LISTED)}\nTo upload any of these, add --include PATH."
+    if commit.deletions:
+        yield "Delete", "These would be served with the model, or in its place. They stay in the repo's history:"
+        yield from (("Delete", path) for path in commit.deletions)
+    yield from (("Notes", note) for note in upload.notes)
+    yield from (("Warning", warning) for warning in upload.warnings)
 
 
 def _print_report(report: "Report") -> None:
@@ -208,6 +243,8 @@ def _verification(found: dict[str, Any], classifies: bool) -> Iterator[tuple[str
         compared = f"logits compared, from texts of up to {max(found['prompt_tokens']):,} tokens"
     yield "Reference", found["reference"]
     yield "Reference", f"{found['logprobs']:,} {compared}"
+    if token_ids := found.get("token_ids"):
+        yield "Reference", f"{token_ids:,} token ids compared"
     for kind in ("largest", "mean"):
         allowed = f" (up to {limit:.2g} is allowed)" if (limit := found[f"{kind}_tolerance"]) else ""
         yield title, f"{kind} difference {found[f'{kind}_difference']:.2g}{allowed}"

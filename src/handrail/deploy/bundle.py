@@ -3,7 +3,6 @@
 import io
 import itertools
 import os
-import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -12,17 +11,17 @@ from importlib.resources import files as package_files
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
+from handrail.batch.job import without_settings_warnings
 from handrail.core.errors import BundleError
 from handrail.core.files import write_atomically
-from handrail.core.settings import FILE_NAME, SettingsSources
+from handrail.core.settings import ENV_PREFIX, FILE_NAME, GenerationSettings, PromptSettings, SettingsSources
 from handrail.core.version import VERSION
-from handrail.deploy import container, settings_file
+from handrail.deploy import container, model_files, settings_file
 from handrail.handler_file import HANDLER_FILE, overrides_call, syntax_error
-from handrail.loading.find import open_repo
-from handrail.loading.named_adapter import find_adapter
-from handrail.loading.repo import Folder, read_start, read_text
+from handrail.loading.checkpoint import Checkpoint, open_checkpoint
+from handrail.loading.conversion import convert
+from handrail.loading.repo import read_start, read_text
 from handrail.report import Report, check_model
 from handrail.server.hosts import CUSTOM_CALL_WARNING
 
@@ -45,8 +44,6 @@ import handrail  # noqa: E402
 class EndpointHandler(handrail.EndpointHandler):
     """For your own code on every route, define preprocess(self, request) and postprocess(self, request, text)."""
 '''
-# The rest of an adapter's folder is a trainer's state, or has been checked to be the same as the base's.
-_ADAPTER_FILE = re.compile(r"adapter_model\.(safetensors|bin)|(adapter|(pre)?processor)_config\.json", re.IGNORECASE)
 # The machine that makes a bundle says nothing of the one that will run it.
 _ROOMY = "h100x8"
 
@@ -57,8 +54,15 @@ class Bundle:
     report: Report
     files: dict[str, bytes]  # as they should be, by their paths from the root
     displaced: frozenset[str]  # files of the user's, to be kept under another name
-    model_folders: list[Path]
+    pickles: list[list[Path]]  # to be converted: each list is one file, or the shards of one model
+    trusted: bool
     warnings: list[str]
+
+    def open_written(self) -> Checkpoint:
+        """Open the model as the written bundle describes it."""
+        values = settings_file.values_of(read_text(self.root / FILE_NAME))
+        with without_settings_warnings():
+            return open_checkpoint(str(self.root), values | {"trust_remote_code": self.trusted})
 
 
 def plan_bundle(
@@ -72,14 +76,21 @@ def plan_bundle(
     root, settings = _root(folder), settings or {}
     file = root / FILE_NAME if (root / FILE_NAME).exists() else None
     sources = SettingsSources(settings, warn=False).with_file(file)  # so that all that follows may trust both
+    trusted = sources.resolve().trust_remote_code
     old = read_text(file) if file else None
     text, displaced = settings_file.choose_settings(old, preset, force)
     handler, remarks = _bytes(root / HANDLER_FILE), list[str]()
     if preset and "system_prompt" not in settings:
         text, remarks = settings_file.keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
     text = settings_file.with_values(text, settings)
-    adapters = _find_adapters(root, sources.resolve().adapters if "adapters" in settings else {})
-    homes, copies = _carry(root, adapters)
+    # The host lacks this machine's variables, so those that choose the model are written down as flags are.
+    variables = SettingsSources({}, warn=False).resolve()
+    unwritten = variables.model_fields_set - settings_file.values_of(text).keys()
+    settings = {name: getattr(variables, name) for name in settings_file.LOCATORS if name in unwritten} | dict(settings)
+    text = settings_file.with_values(text, settings)
+    remarks += _variable_warnings(unwritten)
+    adapters = model_files.find_adapters(root, sources.resolve().adapters if "adapters" in settings else {})
+    homes, copies = model_files.copy_adapters(root, adapters, trusted)
     text = settings_file.with_values(text, {"adapters": homes} if homes else {})
 
     # One that loads the archive began as ours, and may hold the user's subclass by now.
@@ -107,12 +118,23 @@ def plan_bundle(
         text = settings_file.with_values(text, {"subfolder": inside.as_posix()})
     if not hardware:
         report.hardware = report.plan = None
+    if not homes:  # the file's own adapters may not lie outside the folder
+        model_files.find_adapters(root, settings_file.values_of(text).get("adapters", {}), only_in_repo=True)
+
+    with without_settings_warnings():
+        checkpoint = open_checkpoint(str(root), arguments, text)
+    pinned_settings, pinned_files = model_files.pin_base(root, checkpoint)
+    text = settings_file.with_values(text, pinned_settings)
+    copies |= model_files.copy_from_run(root, checkpoint) | pinned_files
+    displaced |= pinned_files.keys()
 
     listed = read_text(root / container.REQUIREMENTS) if (root / container.REQUIREMENTS).exists() else ""
     merged = container.merge_requirements(listed, "bitsandbytes" in report.requirements)
     unmet = [line for line in report.requirements if line != "bitsandbytes" and line not in listed]
     warnings = [
-        *container.model_warnings(root, report.model, sources.resolve().trust_remote_code),
+        *container.model_warnings(root, report.model, trusted),
+        *container.download_warnings({*model_files.served_paths(root, checkpoint), *copies}),
+        *model_files.weight_warnings(root, checkpoint),
         *map(container.unmet_warning, unmet),
         *container.requirement_warnings(merged),
         *settings_file.extend_host_warnings(text),
@@ -125,16 +147,21 @@ def plan_bundle(
         FILE_NAME: _encoded(root / FILE_NAME, old, text),
         HANDLER_FILE: handler,  # last, since it is what makes a host look for the others
     }
-    own = _find_adapters(root, {} if homes else settings_file.values_of(text).get("adapters", {}), only_in_repo=True)
-    folders = [each.path for each in (own | adapters).values() if each.path.is_relative_to(root)]
-    return Bundle(
-        root, report, files, frozenset(displaced), container.model_folders(root, report.model) + folders, warnings
-    )
+    return Bundle(root, report, files, frozenset(displaced), model_files.pickles(root, checkpoint), trusted, warnings)
 
 
 def write_bundle(bundle: Bundle) -> dict[str, str]:
-    """Says what became of each file."""
-    outcomes = {}
+    """Write the bundle, and return what became of each file."""
+    outcomes: dict[str, str] = {}
+    for pickles in bundle.pickles:
+        try:
+            written = convert(pickles, bundle.trusted)
+        except OSError as error:
+            raise BundleError(
+                f"{pickles[0]} cannot be converted to safetensors: {error.strerror}. Mend that, or bundle a copy."
+            ) from None
+        outcome = f"converted from {pickles[0].name if len(pickles) == 1 else 'the .bin shards'}, which you still have"
+        outcomes |= {model_files.path_in(bundle.root, file) or str(file): outcome for file in written}
     for name, data in bundle.files.items():
         file = bundle.root / name
         before = _bytes(file)
@@ -161,21 +188,11 @@ def _root(folder: str) -> Path:
     return root
 
 
-def _find_adapters(root: Path, paths: Mapping[str, str], only_in_repo: bool = False) -> dict[str, Folder]:
-    return {name: find_adapter(Folder(open_repo(str(root))), path, only_in_repo) for name, path in paths.items()}
-
-
-def _carry(root: Path, adapters: Mapping[str, Folder]) -> tuple[dict[str, str], dict[str, bytes]]:
-    """Where each adapter lies in the bundle, and the files of those that must be copied there."""
-    homes, copies = {}, {}
-    for name, folder in adapters.items():
-        if (real := folder.path.resolve()).is_relative_to(root):
-            homes[name] = real.relative_to(root).as_posix()
-            continue
-        homes[name] = f"adapters/{quote(name, safe='')}"
-        for file in filter(_ADAPTER_FILE.fullmatch, sorted(folder.files)):
-            copies[f"{homes[name]}/{file}"] = read_start(folder.file(file))
-    return homes, copies
+def _variable_warnings(names: set[str]) -> Iterator[str]:
+    """Warn of the variables that shaped the check's replies and prompts, and that the bundle does not record."""
+    shaping = {*GenerationSettings.model_fields, *PromptSettings.model_fields} - {"do_sample"}
+    for name in sorted(names & shaping):
+        yield f"{ENV_PREFIX}{name.upper()} is set here, and is not in the bundle. Give it as a flag to put it there."
 
 
 def _bytes(file: Path) -> bytes | None:

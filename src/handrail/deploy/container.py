@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -66,15 +66,17 @@ def model_warnings(root: Path, model: Mapping[str, Any], trusted: bool) -> Itera
         yield f"The adapter's base is the folder {base}, which the endpoint lacks. Set --base-model to its Hub id."
     if (draft := _local_draft(model)) and not draft.is_relative_to(root):
         yield f"draft_model is the folder {draft}, which the endpoint lacks. Name a Hub id, or a folder in the repo."
-    for inside in (folder.relative_to(root).as_posix() for folder in model_folders(root, model) if folder != root):
-        if pattern := next((each for each in SKIPPED if fnmatchcase(f"{inside}/config.json", each)), None):
-            yield f"The default container does not download paths that match {pattern}. Rename the folder {inside}."
 
 
-def model_folders(root: Path, model: Mapping[str, Any]) -> list[Path]:
-    """Those within `root` that are served: the model's, and an adapter's base or a draft that the repo carries."""
-    folders = (Path(model["folder"]), _local_base(model), _local_draft(model))
-    return [folder for folder in folders if folder and folder.is_relative_to(root)]
+def download_warnings(paths: Iterable[str]) -> Iterator[str]:
+    """Warn of those among a bundle's files, by their paths from its root, that the container would not download."""
+    skipped = {}
+    for path in sorted(paths):
+        if pattern := next((each for each in SKIPPED if fnmatchcase(path, each)), None):
+            folder = path.rpartition("/")[0]
+            skipped[f"the folder {folder}" if fnmatchcase(f"{folder}/", pattern) else path] = pattern
+    for what, pattern in skipped.items():
+        yield f"The default container does not download paths that match {pattern}. Rename {what}."
 
 
 def _local_draft(model: Mapping[str, Any]) -> Path | None:

@@ -1,108 +1,92 @@
 """A bundle, uploaded to the Hub in one commit."""
 
-import os
-import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi
-from huggingface_hub.repocard import RepoCard
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from handrail.core.errors import BundleError
+from handrail.core.settings import FILE_NAME
 from handrail.core.version import VERSION
+from handrail.deploy.card import is_hub_id
+from handrail.deploy.existing_repo import folder_settings, stale_files
+from handrail.deploy.settings_file import with_values
+from handrail.deploy.upload import Upload
+from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.faults import http_response
+from handrail.loading.hub import hub_token, retried
+from handrail.loading.repo import read_text
 
-# What training and bundling leave behind, which the endpoint would download at each start. Hidden files hold secrets.
-_LEFTOVERS = re.compile(
-    r"\..*|.*\.bak|__pycache__|runs|wandb|checkpoint[-_]\d+|global_step\d+"
-    r"|(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.(pt|pth|bin)"
-)
-_CARD = "README.md"
+
+@dataclass(frozen=True)
+class Commit:
+    repo: str
+    url: str
+    private: bool
+    parent: str | None  # the commit whose files were considered
+    upload: Upload
+    deletions: list[str]
+
+
+class _Api(HfApi):
+    def preupload_lfs_files(self, *arguments: Any, **options: Any) -> None:
+        """Set aside the repo's .gitignore, whose patterns, such as checkpoint-*/, would silently drop files."""
+        super().preupload_lfs_files(*arguments, **options | {"gitignore_content": "#"})
 
 
 def check_name(repo: str) -> None:
-    if not _is_hub_id(repo):
+    if not is_hub_id(repo):
         raise BundleError(f"--push takes a Hub id such as owner/name; got {repo!r}.")
 
 
-def files_to_push(root: Path, needed: Sequence[Path]) -> list[Path]:
-    """`needed` are the model's folders, which go up even if one is a checkpoint-N."""
-    return sorted(_walk(root, {place for folder in needed for place in (folder, *folder.parents)}))
+def plan_commit(repo: str, upload: Upload, checkpoint: Checkpoint) -> Commit:
+    """Look at the repo and work out the commit. A missing repo is created, private and empty. No file is sent."""
+    api = _Api(token=hub_token())
+    with _explained(repo):
+        url = retried(partial(api.create_repo, repo, private=True, exist_ok=True))
+        info = retried(partial(api.model_info, url.repo_id))
+    existing = {file.rfilename for file in info.siblings or ()}
+    deletions = stale_files(upload, checkpoint, existing)
+    if changes := folder_settings(upload.root, checkpoint, existing.difference(deletions).union(upload.files)):
+        text = with_values(read_text(upload.root / FILE_NAME), changes)
+        lines = " and ".join(f"{name} = {value!r}" for name, value in changes.items())
+        note = f"The uploaded {FILE_NAME} also sets {lines}, so that the host finds the folders that were checked."
+        upload = replace(upload, files=upload.files | {FILE_NAME: text.encode()}, notes=[*upload.notes, note])
+    return Commit(url.repo_id, str(url), bool(info.private), info.sha, upload, deletions)
 
 
-def push(root: Path, files: Sequence[Path], repo: str, base: str | None = None) -> str:
-    """A new repo is private. `base` is where an adapter's base was found. Returns the repo's address."""
-    api = HfApi(token=os.environ.get("HF_TOKEN") or os.environ.get("HF_HUB_TOKEN") or None)
-    failed = f"The bundle is written, but its upload to {repo} failed:"
+def push(commit: Commit) -> None:
+    """Make the commit. The Hub refuses it if another has been made since the repo was looked at."""
+    api = _Api(token=hub_token())
+    with _explained(commit.repo):
+        additions = [CommitOperationAdd(path, content) for path, content in sorted(commit.upload.files.items())]
+        operations = [*additions, *(CommitOperationDelete(path, is_folder=False) for path in commit.deletions)]
+        message = f"Serve with Handrail {VERSION}"
+        retried(
+            partial(api.create_commit, commit.repo, operations, commit_message=message, parent_commit=commit.parent)
+        )
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
     try:
-        additions = [
-            CommitOperationAdd(file.relative_to(root).as_posix(), _card(file, base) if file == root / _CARD else file)
-            for file in files
-        ]
-        url = api.create_repo(repo, private=True, exist_ok=True)
-        api.create_commit(url.repo_id, additions, commit_message=f"Serve with Handrail {VERSION}")
-    except UnicodeDecodeError:
-        raise BundleError(f"{failed} {_CARD} is not UTF-8 text. Save it as UTF-8.") from None
+        yield
     except Exception as error:  # the HTTP client, and so the class, differs between versions of huggingface_hub
-        raise BundleError(f"{failed} {' '.join(str(error).split())[:400]}\n{_advice(error)}") from error
-    return str(url)
+        cause = " ".join(str(error).split())[:400]
+        raise BundleError(
+            f"The bundle is written, but its upload to {repo} failed: {cause}\n{_advice(error)}"
+        ) from error
 
 
-def _advice(error: BaseException) -> str:
-    """huggingface_hub wraps some of the Hub's answers, such as its verdict on a card, in other errors."""
-    while not hasattr(error, "response") and error.__cause__:
-        error = error.__cause__
-    status = getattr(getattr(error, "response", None), "status_code", 0)
+def _advice(error: Exception) -> str:
+    status = getattr(http_response(error), "status_code", 0)
     if status in (401, 403):
         return "Set HF_TOKEN to a token that may write there."
+    if status == 412:
+        return "The repo has changed meanwhile. Run it again."
     if 400 <= status < 500 and status not in (408, 429):
         return "The Hub refuses this upload as it is. Correct what it names."
     return "Run it again."
-
-
-def _card(file: Path, base: str | None) -> bytes:
-    """Trainers note local paths where the Hub takes only its own ids, and it refuses the whole commit for one."""
-    saved = file.read_bytes()
-    text = saved.decode("utf-8-sig")
-    if not text.lstrip().startswith("---"):
-        return saved
-    try:
-        card = RepoCard(text)
-    except Exception:  # of YAML's parser or of the card's. The Hub says what is wrong.
-        return saved
-    before = {key: card.data[key] for key in ("base_model", "datasets", "tags") if key in card.data}
-    for key in ("base_model", "datasets"):
-        names = before.get(key, [])
-        names = names if isinstance(names, list) else [names]
-        if not all(map(_is_hub_id, names)):
-            card.data[key] = list(filter(_is_hub_id, names)) or None
-    if all(card.data[key] == value for key, value in before.items()):
-        return saved
-    if "base_model" in before and not card.data.get("base_model") and base and _is_hub_id(base):
-        card.data["base_model"] = None if Path(base).is_dir() else base
-    if isinstance(tags := before.get("tags"), list):  # peft repeats the path in a tag
-        card.data["tags"] = [tag for tag in tags if not _tags_a_path(str(tag))]
-    return str(card).encode()
-
-
-def _tags_a_path(tag: str) -> bool:
-    return tag.startswith("base_model:") and not _is_hub_id(tag.split(":", 2)[-1])
-
-
-def _is_hub_id(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except ValueError:
-        return False
-    return name is not None
-
-
-def _walk(folder: Path, needed: set[Path]) -> Iterator[Path]:
-    for entry in folder.iterdir():
-        if entry not in needed and _LEFTOVERS.fullmatch(entry.name):
-            continue
-        if entry.is_file():
-            yield entry
-        # A link to a folder may lead anywhere, and a virtual environment is no part of a model.
-        elif entry in needed or (entry.is_dir() and not entry.is_symlink() and not (entry / "pyvenv.cfg").exists()):
-            yield from _walk(entry, needed)

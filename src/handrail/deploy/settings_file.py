@@ -38,7 +38,7 @@ extend_host = true
 # quantize = "int8"
 """
 # They say which model is meant, so they outlast a change of preset.
-_LOCATORS = ("subfolder", "base_model", "use_adapter", "adapters")
+LOCATORS = ("subfolder", "base_model", "use_adapter", "adapters")
 
 
 def presets() -> dict[str, str]:
@@ -61,7 +61,7 @@ def _is_start_of(text: str, preset: str) -> bool:
 
 def _with_locators(old: str, new: str) -> str:
     values = tomllib.loads(old)
-    return with_values(new, {name: values[name] for name in _LOCATORS if name in values})
+    return with_values(new, {name: values[name] for name in LOCATORS if name in values})
 
 
 def with_values(text: str, values: Mapping[str, Any]) -> str:

@@ -21,6 +21,7 @@ from handrail.loading.classifier import (
     without_output,
 )
 from handrail.loading.config import drop_stale_quantization, read_config, stored_quantization
+from handrail.loading.conversion import refuse_outdated_copies
 from handrail.loading.draft import check_same_vocabulary, draft_settings
 from handrail.loading.extra_weights import account_for_files, read_trained, with_trained_text, with_trained_towers
 from handrail.loading.faults import describe
@@ -150,6 +151,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
     layout = layout_of(config, trusted)
     tokenizer = load_tokenizer(files.places, config, trusted, notes)
 
+    refuse_outdated_copies(files)
     full_weights = weight_files(files.base, notes)
     account_for_files(files, full_weights, layout, notes)
     tensors, wrapped = read_headers(files.base, full_weights, trusted)

@@ -15,7 +15,7 @@ from handrail.loading.weight_files import value_head_file
 
 ARGUMENTS = "args.json"
 # ms-swift writes the first two (the second before version 3), and LLaMA-Factory's web interface the others.
-_FILES = (ARGUMENTS, "sft_args.json", "training_args.yaml", "llamaboard_config.yaml")
+ARGUMENT_FILES = (ARGUMENTS, "sft_args.json", "training_args.yaml", "llamaboard_config.yaml")
 _TRAINERS_KEYS = {"template", "template_type", "swift_version", "model"}  # other programs write an args.json too
 _SYSTEM_PROMPT_KEYS = ("system", "default_system")
 _STAGE_KEYS = ("rlhf_type", "stage", "train.training_stage")
@@ -36,7 +36,7 @@ class TrainerRecord:
 
 def read_trainer_record(folder: Folder) -> TrainerRecord:
     """Read the arguments in the model's folder, or else in the nearest one above it that has any."""
-    found = ([_read(place, name) for name in _FILES if name in place] for place in own_places(folder))
+    found = ([_read(place, name) for name in ARGUMENT_FILES if name in place] for place in own_places(folder))
     arguments = next(filter(any, found), [])
     prompts = (
         each.get(key)

@@ -1,0 +1,111 @@
+"""What a push must do about the files that a repo has already, so that the repo serves the model that was checked.
+
+Files that the loader would read with the new model, or in its place, are deleted. Models in other folders are kept,
+and the uploaded settings name the right folder where a search would now find another.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from handrail.core.errors import LoadError
+from handrail.deploy.model_files import path_in
+from handrail.deploy.upload import Upload
+from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.find import adapter_file, find_model, has_full_weights, own_places
+from handrail.loading.hub import HubRepo
+from handrail.loading.inventory import DESCRIPTIONS, all_lookups
+from handrail.loading.repo import Folder
+from handrail.loading.trainer import ARGUMENT_FILES
+from handrail.loading.weight_files import ADAPTER_WEIGHTS, FULL_WEIGHTS, trained_files, unknown_files, value_head_file
+
+# The loader takes a folder with one of these for another library's.
+_OTHER_LIBRARIES = ("modules.json", "model_index.json", "adapters.safetensors")
+
+
+def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str]) -> list[str]:
+    """Return those of the repo's `existing` files that would change what it serves after the upload."""
+    root, repo = upload.root, _listing({*existing, *upload.files})
+    served = {path: folder for folder in _folders(checkpoint) if (path := path_in(root, folder.path))}
+    stale: set[str] = set()
+
+    def add(folder: Folder, names: Iterator[str] | Collection[str]) -> None:
+        stale.update({(folder.inside / name).as_posix() for name in names if name in folder.files} - {*upload.files})
+
+    for lookup in all_lookups(checkpoint):
+        if path := path_in(root, lookup.folder.path):
+            add(repo / path, filter(lookup.matches, (repo / path).files))
+    for place in own_places(checkpoint.files.folder):
+        if path := path_in(root, place.path):
+            add(repo / path, ARGUMENT_FILES)
+    for path in served:
+        for folder in (repo / path).lineage():
+            if folder == repo / path or has_full_weights(folder) or adapter_file(folder):
+                # A file that the checked folder has too did not disturb the check.
+                add(folder, [name for name in _model_files(folder) if not (root / folder.inside / name).exists()])
+            add(folder, [name for name in _OTHER_LIBRARIES if not (root / folder.inside / name).exists()])
+
+    # The check passed over the files beside another model's weights, and the repo may lack those weights.
+    repo = _listing({*existing, *upload.files} - stale)
+    for path, checked in served.items():
+        known = {path_in(root, place.path) for place in own_places(checked)}
+        for place in own_places(repo / path):
+            if place.inside.as_posix() not in known:
+                add(place, [*_descriptions(place), *ARGUMENT_FILES])
+                add(templates := place / "additional_chat_templates", templates.files)
+    return sorted(stale)
+
+
+def folder_settings(root: Path, checkpoint: Checkpoint, paths: Collection[str]) -> dict[str, Any]:
+    """Return the settings to change so that, in a repo with these files, the loader finds the checked folders."""
+    repo, settings, files = _listing(paths), checkpoint.settings, checkpoint.files
+    changes: dict[str, Any] = {}
+    if not _finds(repo, settings.subfolder, files.folder):
+        changes["subfolder"] = files.folder.inside.as_posix()
+    adapters = {
+        name: each.folder.inside.as_posix()
+        for name, each in checkpoint.adapters.items()
+        if not _finds(repo, settings.adapters[name], each.folder)
+    }
+    if adapters:
+        changes["adapters"] = settings.adapters | adapters
+    # A folder inside the bundle may be named by a path that exists only on this machine.
+    others = {"base_model": files.base, "draft_model": checkpoint.draft and checkpoint.draft.files.folder}
+    for name, folder in others.items():
+        if folder and (path := path_in(root, folder.path)) and folder != Folder(files.folder.repo) / path:
+            changes[name] = path
+    return changes
+
+
+def _listing(paths: Collection[str]) -> Folder:
+    """Return a repo that has these files by name, for the loader's own search to run on."""
+    return Folder(HubRepo("the repo", "main", frozenset(map(PurePosixPath, paths)), cut_off="it is only a listing"))
+
+
+def _finds(repo: Folder, start: str | None, folder: Folder) -> bool:
+    with suppress(LoadError):
+        return find_model(repo, start, []).inside == folder.inside
+    return False
+
+
+def _folders(checkpoint: Checkpoint) -> Iterator[Folder]:
+    yield from (checkpoint.files.folder, checkpoint.files.base)
+    yield from (each.folder for each in checkpoint.adapters.values())
+    if checkpoint.draft:
+        yield from _folders(checkpoint.draft)
+
+
+def _model_files(folder: Folder) -> Iterator[str]:
+    """Yield the names that the loader would read in a model's folder, or stop at."""
+    yield from (name for name in folder.files if FULL_WEIGHTS.fullmatch(name) or name.lower() in ADAPTER_WEIGHTS)
+    yield from _descriptions(folder)
+    yield from unknown_files(folder)
+    # Of one file in several formats the loader reads the best, and would read the next once that is deleted.
+    stems = {PurePosixPath(name).stem for name in (*trained_files(folder), value_head_file(folder)) if name}
+    yield from (name for name in folder.files if re.sub(r"\.(safetensors|bin|pth?)$", "", name) in stems)
+
+
+def _descriptions(folder: Folder) -> list[str]:
+    return [name for name in folder.files if re.fullmatch(DESCRIPTIONS, name, re.IGNORECASE)]

@@ -1,0 +1,131 @@
+"""What a bundle adds to a model's own files, so that a host with only this folder serves the model that was checked."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from handrail.core.errors import BundleError
+from handrail.deploy.container import PINS
+from handrail.loading.adapter_config import FILE as ADAPTER_CONFIG
+from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.conversion import converted_names, encode, is_pickle, originals_of, source_of
+from handrail.loading.find import ID_AND_REVISION, adapter_file, open_repo, own_places
+from handrail.loading.inventory import Lookup, all_lookups, model_lookups, weight_lookups
+from handrail.loading.named_adapter import find_adapter
+from handrail.loading.repo import Folder, read_start
+from handrail.loading.tensor_files import tensors_in
+from handrail.loading.trainer import ARGUMENTS, read_trainer_record
+
+# The rest of a named adapter's folder is a trainer's state, or has been checked to be the same as the base's.
+_ADAPTER_CONFIGS = r"(adapter|(pre)?processor)_config\.json"
+
+
+def path_in(root: Path, path: Path) -> str | None:
+    """Return a path as the repo spells it, or None if it lies outside `root`. A link inside `root` counts as inside."""
+    spellings = (Path(os.path.normpath(path)), path.parent.resolve() / path.name, path.resolve())
+    inside = (each.relative_to(root) for each in spellings if each.is_relative_to(root))
+    return next((each.as_posix() for each in inside if ".." not in each.parts), None)
+
+
+def served_paths(root: Path, checkpoint: Checkpoint) -> set[str]:
+    """Return the paths of the model's files inside `root`, as they are once the pickles are converted."""
+    files = {file for lookup in all_lookups(checkpoint) if path_in(root, lookup.folder.path) for file in lookup.paths}
+    for originals in pickles(root, checkpoint):
+        files = files - {*originals, originals[0].with_name("pytorch_model.bin.index.json")}
+        files.update(converted_names(originals))
+    return {path for file in files if (path := path_in(root, file))}
+
+
+def find_adapters(root: Path, paths: Mapping[str, str], only_in_repo: bool = False) -> dict[str, Folder]:
+    return {name: find_adapter(Folder(open_repo(str(root))), path, only_in_repo) for name, path in paths.items()}
+
+
+def copy_adapters(root: Path, adapters: Mapping[str, Folder], trusted: bool) -> tuple[dict[str, str], dict[str, bytes]]:
+    """Return where each named adapter lies in the bundle, and the files of those that must be copied there."""
+    homes: dict[str, str] = {}
+    copies: dict[str, bytes] = {}
+    for name, folder in adapters.items():
+        if (real := folder.path.resolve()).is_relative_to(root):
+            homes[name] = real.relative_to(root).as_posix()
+            continue
+        homes[name] = home = f"adapters/{quote(name, safe='')}"
+        copies |= {f"{home}/{each}": read_start(folder.file(each)) for each in Lookup(folder, _ADAPTER_CONFIGS).names}
+        if saved := adapter_file(folder):  # the check refuses a folder without one
+            file = folder.file(saved)
+            data = b"".join(encode(tensors_in(file, trusted))) if is_pickle(file) else read_start(file)
+            copies[f"{home}/adapter_model.safetensors"] = data
+    return homes, copies
+
+
+def copy_from_run(root: Path, checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Return the files that the model takes from its training run's folder, if `root` is one checkpoint of a run."""
+    files = checkpoint.files
+    runs = [place for place in own_places(files.folder) if not path_in(root, place.path) and place != files.base]
+    copies: dict[str, bytes] = {}
+    for lookup in model_lookups(checkpoint) if runs else ():
+        if lookup.folder not in (*runs, *(run / "additional_chat_templates" for run in runs)):
+            continue
+        for name in lookup.names:
+            path, data = (lookup.folder.inside / name).as_posix(), read_start(lookup.folder.file(name))
+            if not (root / path).exists():
+                copies.setdefault(path, data)
+            elif lookup.affects_replies and read_start(root / path) != data:
+                raise BundleError(
+                    f"Nothing was written, as the model reads both {root / path} and {lookup.folder}/{name}, and a "
+                    f"bundle can hold only one. Bundle {root.parent} with --subfolder {root.name}."
+                )
+    if runs and not (root / ARGUMENTS).exists() and (record := read_trainer_record(files.folder).as_file()):
+        copies[ARGUMENTS] = record
+    return copies
+
+
+def pin_base(root: Path, checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, bytes]]:
+    """Return the settings and the files that hold an adapter's base on the Hub to the commit that was checked.
+
+    The commit goes where the base is named. In adapter_config.json it lasts only until a trainer saves another adapter.
+    """
+    files, repo = checkpoint.files, checkpoint.files.base.repo
+    if not (config := files.adapter_config) or not (commit := repo.revision):
+        return {}, {}
+    if checkpoint.settings.base_model:
+        return {"base_model": f"{repo.name}@{commit}"} if ID_AND_REVISION.fullmatch(repo.name) else {}, {}
+    name = str(config.base_model_name_or_path)
+    if commit in name or (name, config.revision) == (repo.name, commit):
+        return {}, {}
+    values = files.folder.json(ADAPTER_CONFIG) | {"base_model_name_or_path": repo.name, "revision": commit}
+    path = files.folder.file(ADAPTER_CONFIG).relative_to(root).as_posix()
+    return {}, {path: json.dumps(values, indent=2).encode() + b"\n"}
+
+
+def pickles(root: Path, checkpoint: Checkpoint) -> list[list[Path]]:
+    """Return the served weights inside `root` that torch.save wrote: a list for each file, or for a model's shards."""
+    saves = (list(filter(is_pickle, each.paths)) for each in _weights(checkpoint) if path_in(root, each.folder.path))
+    return list({save[0]: save for save in saves if save}.values())
+
+
+def weight_warnings(root: Path, checkpoint: Checkpoint) -> Iterator[str]:
+    base = checkpoint.files.base.repo
+    if checkpoint.settings.base_model and base.revision and not ID_AND_REVISION.fullmatch(base.name):
+        yield f"The base {base.name} cannot be pinned to a commit. Give --base-model with its owner, as OWNER/NAME."
+    for lookup in _weights(checkpoint):
+        for file in lookup.paths[:1]:
+            if not path_in(root, lookup.folder.path):
+                if is_pickle(file) and lookup.folder.repo.revision:
+                    yield (
+                        f"{lookup.folder}/{file.name} is a pickle, which the default container's torch {PINS['torch']} "
+                        "cannot read safely. Download that model into this folder, and name it there to convert it."
+                    )
+            elif not is_pickle(file) and (unused := originals_of(file)) and not source_of(file):
+                yield (
+                    f"{unused[0].name} is neither served nor uploaded, because {file.name} lies beside it. If it holds "
+                    "the model that you mean, move the safetensors away and run this again."
+                )
+
+
+def _weights(checkpoint: Checkpoint) -> Iterator[Lookup]:
+    yield from weight_lookups(checkpoint)
+    yield from (Lookup.of(each.folder, [adapter_file(each.folder)]) for each in checkpoint.adapters.values())
+    if checkpoint.draft:
+        yield from weight_lookups(checkpoint.draft)

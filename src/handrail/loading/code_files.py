@@ -1,0 +1,105 @@
+"""Which files of a folder some Python code needs, as far as its text tells. The code is read and never run."""
+
+import ast
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_MAX_DEPTH = 6  # also ends a loop of links
+
+
+def with_imports(root: Path, modules: Iterable[Path]) -> set[Path]:
+    """Return those of `modules` that exist, and every module under `root` that they import, directly or not."""
+    found: set[Path] = set()
+    waiting = list(modules)
+    while waiting:
+        if (module := waiting.pop()) in found or not module.is_file() or not module.is_relative_to(root):
+            continue
+        found.add(module)
+        # Code may add any folder that it names to sys.path.
+        search_path = [module.parent, *_named_folders(root, _path_parts([module]))]
+        for level, name in _imports(module):
+            for start in module.parents[level - 1 : level] if level else search_path:
+                waiting += _module_files(start, name)
+    return found
+
+
+def named_files(root: Path, modules: Iterable[Path]) -> set[Path]:
+    """Return the files under `root` whose paths can be put together from the strings in `modules`.
+
+    A name without a dot does not count, because it is more often the key of a dictionary than a file.
+    """
+    modules = list(modules)
+    parts = _path_parts(modules)
+    starts = {root, *(module.parent for module in modules)}
+    folders = {folder for start in starts for folder in _named_folders(start, parts)}
+    entries = (entry for folder in folders for entry in folder.iterdir())
+    return {entry for entry in entries if entry.name in parts and "." in entry.name and entry.is_file()}
+
+
+def _named_folders(folder: Path, parts: set[str], depth: int = _MAX_DEPTH) -> Iterator[Path]:
+    yield folder
+    for entry in folder.iterdir() if depth else ():
+        if entry.name in parts and entry.is_dir():
+            yield from _named_folders(entry, parts, depth - 1)
+
+
+def _module_files(start: Path, dotted_name: str) -> Iterator[Path]:
+    """Yield the files that an import may run, those of the packages on its way included."""
+    for part in filter(None, dotted_name.split(".")):
+        start /= part
+        yield from (start.with_name(f"{part}.py"), start / "__init__.py")
+
+
+def _imports(module: Path) -> Iterator[tuple[int, str]]:
+    """Yield the number of leading dots and the name of each import, but for those of Python and of Handrail."""
+    for node in _nodes(module):
+        match node:
+            case ast.Import(names=aliases):
+                level, names = 0, [alias.name for alias in aliases]
+            case ast.ImportFrom(module=package, names=aliases, level=level):
+                names = [f"{package or ''}.{alias.name}" for alias in aliases]
+            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if _called(node) == "import_module":
+                level, names = 0, [name] if name.replace(".", "_").isidentifier() else []
+            case _:
+                continue
+        for name in names:
+            if level or name.partition(".")[0] not in (*sys.stdlib_module_names, "handrail"):
+                yield level, name
+
+
+def _path_parts(modules: Iterable[Path]) -> set[str]:
+    constants = (node.value for module in modules for node in _nodes(module) if isinstance(node, ast.Constant))
+    return {part for text in constants if isinstance(text, str) for part in text.replace("\\", "/").split("/")}
+
+
+def _nodes(module: Path) -> Iterator[ast.AST]:
+    """Yield the nodes of a module's syntax tree, without those that tell nothing of what serving reads."""
+    try:
+        waiting: list[ast.AST] = [ast.parse(module.read_bytes())]
+    except (OSError, SyntaxError, ValueError, RecursionError):  # running the module reports it
+        return
+    while waiting:
+        if not _is_irrelevant(node := waiting.pop()):
+            yield node
+            waiting += ast.iter_child_nodes(node)
+
+
+def _is_irrelevant(node: ast.AST) -> bool:
+    """Tell docstrings, a script's main block, and calls that write a file such as a log of requests."""
+    match node:
+        case ast.Expr(value=ast.Constant()):
+            return True
+        case ast.If(test=ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant(value="__main__")]), orelse=[]):
+            return True
+        case ast.Call() if _called(node) == "open":
+            arguments = (*node.args, *(keyword.value for keyword in node.keywords))
+            modes = [str(each.value).rstrip("bt+") for each in arguments if isinstance(each, ast.Constant)]
+            return any(mode in ("w", "a", "x") for mode in modes)
+        case ast.Call():
+            return _called(node).endswith(("FileHandler", "basicConfig"))
+    return False
+
+
+def _called(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))

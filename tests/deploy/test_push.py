@@ -1,0 +1,271 @@
+"""`bundle --push` with the real huggingface_hub client, against a small Hub on loopback."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from huggingface_hub.repocard import RepoCard
+from typer.testing import CliRunner
+
+from handrail.cli.app import app
+from handrail.core.errors import HandrailError
+from handrail.deploy import push as pushing
+from handrail.deploy.bundle import HANDLER
+from handrail.deploy.card import without_local_paths
+from handrail.report import check_model
+from tests.support.deploy import contents, hub_stand_in, write_files
+from tests.support.uploads import assert_holds, assert_loads, edit_json, opened, small, upload, upload_adapter
+
+BUNDLE = {"handler.py", "handrail.toml", "requirements.txt", "handrail.zip"}
+TOKEN = "hf_" + "x" * 34
+OLD_TEMPLATE = "OLD{{ messages[0].content }}"
+once = pytest.mark.once
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    monkeypatch.setattr("handrail.loading.hub.time", SimpleNamespace(sleep=lambda _: None))
+    with hub_stand_in(monkeypatch) as hub:
+        monkeypatch.setenv("HF_TOKEN", "hf_write")
+        yield hub
+
+
+def push(folder, *flags):
+    command = ["bundle", str(folder), "--push", "me/model", *map(str, flags)]
+    return CliRunner().invoke(app, command, catch_exceptions=False).stdout
+
+
+def prompt_of(folder):
+    report = check_model(str(folder), {}, generate=False)
+    assert not report.fault
+    return report.prompt["text"]
+
+
+def test_the_served_checkpoint_goes_up_in_one_private_commit(folder, tmp_path, hub, monkeypatch):
+    run = tmp_path / "run"
+    model = {f"checkpoint-20/{name}" for name in contents(folder)}
+    for name in ("checkpoint-10", "checkpoint-20"):
+        shutil.copytree(folder, run / name)
+    write_files(run, dict.fromkeys([".env", "handler.py", "checkpoint-20/optimizer.pt", "LICENSE"], "mine"))
+    monkeypatch.setenv("HF_TOKEN", "hf_read")
+    with pytest.raises(HandrailError, match="Set HF_TOKEN"):
+        push(run, "--force")
+    monkeypatch.setenv("HF_TOKEN", "hf_write")
+    assert "me/model is private" in push(run)
+    assert hub.created.get("private") or hub.created["visibility"] == "private"
+    sent = {name: data for name, data in contents(run).items() if name in {*BUNDLE, *model, "LICENSE"}}
+    assert hub.commits == [("/api/models/me/model/commit/main", sent)]
+
+
+@once
+def test_data_secrets_and_links_stay_at_home_and_are_listed(folder, tmp_path, hub):
+    needed = {*contents(folder), *BUNDLE, "README.md"}
+    private = ["train.jsonl", "prod.env", "service-account.json", "train.py", "training_args.bin", "license_key.txt"]
+    write_files(folder, dict.fromkeys([*private, "mlruns/0/meta.yaml", "README.md", "../outside"], "{}"))
+    for name in ("notes.txt", "LICENSE"):
+        (folder / name).symlink_to(tmp_path / "outside")
+    hub.private = False
+    shown = push(folder)
+    assert hub.files.keys() == needed
+    assert shown.index("me/model is PUBLIC") < shown.index("Upload ")
+    assert all(name in shown.partition("Left out")[2] for name in (*private, "mlruns/", "notes.txt", "LICENSE"))
+
+
+@once
+def test_include_adds_files_but_a_secret_or_a_link_only_by_its_name(folder, tmp_path, hub):
+    needed = {*contents(folder), *BUNDLE}
+    write_files(folder, dict.fromkeys(["a.png", "docs/b.md", "docs/.git/c", "docs/prod.env", "d.pem", "../out"], "x"))
+    (folder / "docs/link").symlink_to(tmp_path / "out")
+    push(folder, "--include", "*.png", "--include", "docs", "--include", "d.pem")
+    assert hub.files.keys() == needed | {"a.png", "docs/b.md", "d.pem"}
+    for pattern in ("*.jpg", "../out", tmp_path / "out"):
+        with pytest.raises(HandrailError, match="names nothing inside"):
+            push(folder, "--include", pattern)
+    assert len(hub.commits) == 1
+
+
+@once
+def test_a_snapshot_in_the_hubs_cache_goes_up_though_it_is_all_links(folder, tmp_path, hub):
+    files = contents(write_files(folder, {"README.md": "Mine", "LICENSE": "MIT"}))
+    (snapshot := tmp_path / "cache/snapshots/abc").mkdir(parents=True)
+    for number, (name, data) in enumerate(files.items()):
+        write_files(tmp_path / "cache/blobs", {str(number): data})
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+    push(snapshot)
+    assert hub.files.items() >= files.items()
+
+
+@once
+def test_code_goes_up_with_what_it_imports_and_reads(folder, hub):
+    needed = {*contents(folder), *BUNDLE}
+    code = {
+        "handler.py": f"{HANDLER}\nimport rules\n",
+        "rules.py": "FILES = 'data/labels.json', 'service-account.json', 'tfidf.json'",
+        "modeling_mine.py": "from .layers import Layer",
+        "requirements.txt": "-r more.txt\n",
+    }
+    rest = dict.fromkeys(["layers.py", "data/labels.json", "more.txt", "tfidf.json"], "")
+    write_files(folder, code | rest | dict.fromkeys(["train.py", "data/customers.csv", "service-account.json"], ""))
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_mine.Model"})
+    shown = push(folder)
+    assert hub.files.keys() == {*needed, *code, *rest}
+    assert "--include service-account.json" in shown and "Rename tfidf.json" in shown
+
+
+@once
+def test_no_token_goes_up_in_a_file_that_serving_needs(folder, tmp_path, hub):
+    arguments = {"template": "qwen", "system": "Be brief.", "hub_token": TOKEN, "dataset": "/home/me/private.jsonl"}
+    write_files(folder, {"args.json": json.dumps(arguments), "handler.py": f"{HANDLER}\nlogin('{TOKEN}')\n"})
+    edit_json(folder / "tokenizer_config.json", token=TOKEN)
+    with pytest.raises(HandrailError, match="nothing was uploaded: handler.py holds an access token"):
+        push(folder)
+    write_files(folder, {"handler.py": HANDLER})
+    push(folder)
+    assert not any(text.encode() in data for data in hub.files.values() for text in (TOKEN, "private.jsonl"))
+    assert "Be brief." in prompt_of(write_files(tmp_path / "clone", hub.files))
+
+
+@once
+def test_a_base_adapters_and_a_draft_in_the_folder_are_found_on_the_host(tmp_path, hub):
+    run = tmp_path / "run"
+    upload_adapter(run / "acme/checkpoint-3", run / "base")
+    model = upload_adapter(run / "lora", run / "base")  # which names its base by an absolute path
+    upload(small(seed=2), run / "draft")
+    upload(small(seed=3), run / "unused")
+    write_files(run, {"handrail.toml": 'subfolder = "lora"\nadapters = {acme = "acme"}\n'})
+    hub.files = {f"acme/checkpoint-9/{name}": data for name, data in contents(run / "lora").items()}
+    push(run, "--draft-model", run / "draft")
+    shutil.rmtree(run)
+    served = assert_loads(clone := write_files(tmp_path / "clone", hub.files), model)
+    assert (served.adapters["acme"].folder.path, served.draft.folder) == (clone / "acme/checkpoint-3", clone / "draft")
+    assert not (clone / "unused").exists()
+
+
+@once
+def test_weights_that_were_trained_beside_an_adapter_go_up_as_safetensors(tmp_path, hub):
+    model = upload_adapter(run := tmp_path / "run", tmp_path / "base")
+    (norm := model.base_model.model.model.norm.weight).data += 1
+    torch.save({"base_model.model.model.norm.weight": norm.data}, run / "non_lora_state_dict.bin")
+    push(run)
+    assert not [name for name in hub.files if name.endswith(".bin")]
+    assert_loads(write_files(tmp_path / "clone", hub.files), model)
+
+
+def an_adapter(folder):
+    upload_adapter(folder, folder.parent / "base")
+
+
+def shards(folder):
+    upload(small(seed=1), folder, max_shard_size="20KB")
+
+
+def a_template(folder):
+    write_files(folder, {"chat_template.jinja": OLD_TEMPLATE, "args.json": '{"template": "a", "system": "OLD"}'})
+
+
+def a_model_with_extras(folder):
+    upload(small(seed=1), folder)
+    a_template(folder)
+    extras = ["vit.safetensors", "vit.bin", "joint_head.safetensors", "additional_chat_templates/default.jinja"]
+    write_files(folder, dict.fromkeys(extras, "old"))
+
+
+@once
+@pytest.mark.parametrize(
+    ("write_old", "old", "new", "is_kept"),
+    [
+        (shards, "checkpoint-1000", "checkpoint-600", True),
+        (shards, "v1", "v2", True),
+        (shards, "v1", ".", True),
+        (shards, ".", ".", False),
+        (shards, ".", "checkpoint-600", False),
+        (an_adapter, ".", ".", False),
+        (an_adapter, ".", "final", False),
+        (a_template, ".", ".", False),
+        (a_model_with_extras, ".", ".", False),
+        (a_model_with_extras, ".", "checkpoint-600", False),
+    ],
+)
+def test_one_commit_makes_the_repo_serve_what_was_checked(tmp_path, hub, write_old, old, new, is_kept):
+    write_old(tmp_path / "old" / old)
+    unrelated = dict.fromkeys([".gitattributes", "README.md", "plot.png", "model.gguf", "evals/config.json"], b"x")
+    hub.files = dict(before := contents(tmp_path / "old") | unrelated)
+    model = upload(small(), (run := tmp_path / "run") / new)
+    shown = push(run)
+    clone = write_files(tmp_path / "clone", hub.files)
+    assert_holds(opened(clone), model)
+    assert prompt_of(clone) == prompt_of(run) and len(hub.commits) == 1
+    assert hub.files.items() >= (before if is_kept else unrelated).items()
+    assert all(path in shown.partition("Delete")[2] for path in before.keys() - hub.files.keys())
+    assert "subfolder" not in (run / "handrail.toml").read_text()
+
+
+@once
+def test_a_template_that_other_weights_hid_from_the_check_is_not_served(folder, tmp_path, hub):
+    model = upload(small(), folder / "v2")
+    edit_json(folder / "v2/tokenizer_config.json", drop=["chat_template"])
+    hub.files = {"chat_template.jinja": OLD_TEMPLATE.encode(), "tokenizer_config.json": b'{"chat_template": "{{ 1 }}"}'}
+    push(folder, "--subfolder", "v2")
+    assert_holds(opened(clone := write_files(tmp_path / "clone", hub.files)), model)
+    assert prompt_of(clone) == prompt_of(folder)
+
+
+def test_the_repos_gitignore_drops_no_file(folder, hub):
+    hub.files = {".gitignore": b"*.safetensors"}
+    push(folder)
+    assert hub.files.keys() == {*contents(folder), ".gitignore"}
+
+
+def test_a_commit_made_meanwhile_stops_the_push(folder, hub, monkeypatch):
+    def late(commit, push=pushing.push):
+        hub.head = "b" * 40
+        push(commit)
+
+    monkeypatch.setattr(pushing, "push", late)
+    with pytest.raises(HandrailError, match="changed meanwhile"):
+        push(folder)
+    assert not hub.commits
+
+
+def test_the_card_that_peft_wrote_goes_up_without_its_local_base(tmp_path, hub):
+    upload_adapter(repo := tmp_path / "repo", base := tmp_path / "base")
+    card = f"---\nbase_model: {base}\nlibrary_name: peft\ntags:\n- base_model:adapter:{base}\n- lora\n---\n# Mine é\n"
+    (repo / "README.md").write_text(card)
+    push(repo)
+    assert hub.files["README.md"].decode() == "---\nlibrary_name: peft\ntags:\n- lora\n---\n# Mine é\n"
+    assert (repo / "README.md").read_text() == card
+
+
+@pytest.mark.parametrize(
+    ("written", "sent"),
+    [
+        ("base_model: ./base", {"base_model": "org/base"}),
+        ("base_model: ''", {"base_model": "org/base"}),
+        ("base_model: ['C:\\base', a/b]", {"base_model": ["a/b"]}),
+        ("datasets: [/data/train.jsonl]\nlicense: mit", {"license": "mit"}),
+        ("base_model:   a/b  # mine", None),
+    ],
+)
+def test_only_paths_are_corrected_in_a_card(tmp_path, written, sent):
+    (card := tmp_path / "README.md").write_text(f"---\n{written}\n---\nText")
+    text = without_local_paths(card, "org/base").decode()
+    assert RepoCard(text).data.to_dict() == sent if sent else text == card.read_text()
+
+
+@pytest.mark.parametrize(
+    ("licence", "status", "words"),
+    [
+        ("my own", 200, '"license".*\n.*Correct'),
+        ("mit", 400, "Correct"),
+        ("mit", 403, "HF_TOKEN"),
+        ("mit", 500, "again"),
+    ],
+)
+def test_only_an_upload_that_may_work_later_is_to_be_run_again(folder, hub, licence, status, words):
+    (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
+    hub.commit_status = status
+    with pytest.raises(HandrailError, match=words) as caught:
+        push(folder)
+    assert ("again" in str(caught.value)) == (status == 500)
