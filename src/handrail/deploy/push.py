@@ -34,7 +34,8 @@ class Commit:
 class _Api(HfApi):
     def preupload_lfs_files(self, *arguments: Any, **options: Any) -> None:
         """Set aside the repo's .gitignore, whose patterns, such as checkpoint-*/, would silently drop files."""
-        super().preupload_lfs_files(*arguments, **options | {"gitignore_content": "#"})
+        options["gitignore_content"] = "#"
+        super().preupload_lfs_files(*arguments, **options)
 
 
 def check_name(repo: str) -> None:
