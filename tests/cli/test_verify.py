@@ -6,14 +6,17 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import normalizers
+from torch.torch_version import TorchVersion
 from typer.testing import CliRunner
 
-from handrail import assembly, report, verify
+from handrail import assembly, report
 from handrail.cli.app import app
 from handrail.loading import versions
 from handrail.loading.hardware import Hardware
+from handrail.verify import reference, samples, verdict
 from tests.support.families import save_family, save_lora
-from tests.support.uploads import ROWS, edit_json, small, upload, upload_adapter
+from tests.support.uploads import ROWS, edit_json, opened, save_value_head, small, train_in_full, upload, upload_adapter
 
 PACKED = ("--runner", "packed")
 
@@ -67,7 +70,7 @@ def test_rounding_passes_and_a_dropped_adapter_does_not(tmp_path, monkeypatch, d
 def test_a_lost_window_shows_however_wide_it_is(tmp_path, monkeypatch):
     upload(small("mistral", sliding_window=700, max_position_embeddings=2048), tmp_path)
     found, fault = verified(tmp_path, *PACKED)
-    assert (fault, found["prompt_tokens"][-1]) == (None, 700 + verify.POSITIONS)
+    assert (fault, found["prompt_tokens"][-1]) == (None, 700 + samples.POSITIONS)
     [warning] = verified(tmp_path, *PACKED, "--cache-tokens", "512")[0]["warnings"]
     assert "window of 700 was not passed" in warning
     serve_otherwise(monkeypatch, with_config(sliding_window=None))
@@ -76,15 +79,15 @@ def test_a_lost_window_shows_however_wide_it_is(tmp_path, monkeypatch):
 
 def test_windows_are_found_in_the_text_model_and_its_layers():
     text = {"sliding_window": 8, "attention_chunk_size": 9, "per_layer_config": {"1": {"sliding_window": 10}}}
-    assert set(verify._windows({"text_config": text, "vision_config": {"window_size": 11}})) == {8, 9, 10}
-    assert not set(verify._windows({"sliding_window": 8, "use_sliding_window": False}))
+    assert set(samples._windows({"text_config": text, "vision_config": {"window_size": 11}})) == {8, 9, 10}
+    assert not set(samples._windows({"sliding_window": 8, "use_sliding_window": False}))
 
 
 def test_lossy_weights_are_reported_as_such_and_can_still_fail(tmp_path, monkeypatch):
     upload(small(hidden_size=64, intermediate_size=128), tmp_path)
     found, fault = verified(tmp_path, "--quantize", "int8")
     assert (fault, found["lossy"], found["largest_tolerance"]) == (None, True, None)
-    assert found["largest_difference"] > verify.FLOAT32_TOLERANCE and "lossy" in found["warnings"][0]
+    assert found["largest_difference"] > verdict.FLOAT32_TOLERANCE and "lossy" in found["warnings"][0]
     serve_otherwise(monkeypatch, with_config(rms_norm_eps=1.0))
     assert "more than its weights should lose" in verified(tmp_path, "--quantize", "int8")[1]
 
@@ -139,7 +142,7 @@ def test_other_families_agree(tmp_path, family):
 def test_the_served_model_is_freed_first_and_few_logits_are_held(tmp_path, monkeypatch):
     upload(small(), tmp_path)
     served, alive, rows = [], [], []
-    load_transformers_model, load_options = assembly.load_transformers_model, verify._load_options
+    load_transformers_model, load_options = assembly.load_transformers_model, reference._load_options
 
     def load(*arguments):
         model = load_transformers_model(*arguments)
@@ -155,19 +158,19 @@ def test_the_served_model_is_freed_first_and_few_logits_are_held(tmp_path, monke
         return load_options(*arguments)
 
     monkeypatch.setattr(assembly, "load_transformers_model", load)
-    monkeypatch.setattr(verify, "_load_options", options)
+    monkeypatch.setattr(reference, "_load_options", options)
     with torch.nn.modules.module.register_module_forward_hook(count_rows):
         assert verified(tmp_path, *PACKED)[1] is None
     assert served and alive == [0]
-    assert max(rows) == verify.POSITIONS
+    assert max(rows) == samples.POSITIONS
 
 
 def test_the_reference_steps_down_or_says_that_it_does_not_fit(tmp_path, monkeypatch):
     count = upload(small(), tmp_path).num_parameters()
-    monkeypatch.setattr(verify, "available_memory", lambda: 3 * count)
+    monkeypatch.setattr(reference, "available_memory", lambda: 3 * count)
     found, fault = verified(tmp_path)
     assert fault is None and "in bfloat16" in found["reference"]
-    monkeypatch.setattr(verify, "available_memory", lambda: count)
+    monkeypatch.setattr(reference, "available_memory", lambda: count)
     assert "does not fit" in verified(tmp_path)[1]
 
 
@@ -178,3 +181,64 @@ def test_a_model_that_is_not_run_is_not_verified(tmp_path, monkeypatch):
     assert refused.exit_code == 2 and "--no-generate" in refused.output
     monkeypatch.setattr(assembly, "this_machine", lambda **_: Hardware(host_memory=1000))
     assert verified(tmp_path, "--hardware", "l4")[1].startswith("Not verified")
+
+
+@pytest.mark.skipif(not versions.IS_5, reason="transformers 4.51 has no Ministral")
+def test_the_reference_is_what_the_auto_classes_build(tmp_path, monkeypatch):
+    upload(small("mistral", sliding_window=4, head_dim=8), tmp_path)
+    edit_json(tmp_path / "config.json", layer_types=["full_attention", "sliding_attention"])
+    found, fault = verified(tmp_path, *PACKED)
+    assert fault is None and found["reference"].startswith("MinistralForCausalLM")
+    serve_otherwise(monkeypatch, with_config(layer_types=["sliding_attention"] * 2))
+    assert "disagrees" in verified(tmp_path, *PACKED)[1]
+
+
+def test_the_reference_has_the_tensors_that_were_trained_beside_the_adapter(tmp_path, monkeypatch):
+    model = upload_adapter(tmp_path / "adapter", tmp_path / "base")
+    torch.save(train_in_full(model, "norm|q_proj.base_layer"), tmp_path / "adapter/non_lora_state_dict.bin")
+    assert verified(tmp_path / "adapter", *PACKED)[1] is None
+    serve_otherwise(monkeypatch, lambda checkpoint: replace(checkpoint, weights=opened(tmp_path / "base").weights))
+    assert "disagrees" in verified(tmp_path / "adapter", *PACKED)[1]
+
+
+def test_a_value_head_is_verified(tmp_path):
+    upload_adapter(tmp_path / "adapter", tmp_path / "base")
+    save_value_head(tmp_path / "adapter/value_head.bin")
+    (tmp_path / "adapter/training_args.yaml").write_text("stage: rm")
+    found, fault = verified(tmp_path / "adapter", *PACKED)
+    assert (fault, found["reference_faults"]) == (None, []) and found["logprobs"] > 10
+
+
+@pytest.mark.parametrize("part", ["a chat", "Order"])
+def test_other_token_ids_are_a_fault(tmp_path, monkeypatch, part):
+    upload(small(), tmp_path)
+    found, fault = verified(tmp_path, *PACKED)
+    assert (fault, found["token_difference"]) == (None, None) and found["token_ids"] > 150
+
+    def change(checkpoint):
+        pattern = "assistant" if part == "a chat" else "  "
+        checkpoint.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(pattern, " ")
+        return checkpoint
+
+    serve_otherwise(monkeypatch, change)
+    found, fault = verified(tmp_path, *PACKED)
+    assert not found["agrees"] and "other token ids" in fault and part in fault
+
+
+@pytest.mark.once
+def test_ids_that_differ_only_by_the_installed_version_are_compared_with_the_saved_tokenizer(tiny_repo):
+    found, fault = verified(tiny_repo, *PACKED)  # transformers 5 does not split SmolLM2's digits as its file does
+    assert fault is None and found["token_ids"] > 50
+    assert "as it was saved" in found["warnings"][0]
+
+
+def test_the_reference_unpickles_nothing_on_an_old_torch(tmp_path, monkeypatch):
+    model = small()
+    upload(model, tmp_path, max_shard_size="50KB")
+    (tmp_path / "model.safetensors.index.json").unlink()  # so that transformers falls back on the pickle
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    loaded = []
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.5.1"))
+    monkeypatch.setattr(torch, "load", lambda file, **_: loaded.append(file))
+    assert verified(tmp_path, *PACKED)[1].startswith("Not verified")
+    assert not loaded

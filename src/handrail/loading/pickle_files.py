@@ -21,13 +21,17 @@ def may_unpickle(trusted: bool) -> bool:
     return trusted or Version(str(torch.__version__)) >= Version("2.6")
 
 
-def tensors_in_pickle(file: Path, stamp: Stamp | None, zipped: bool, trusted: bool) -> dict[str, Stored]:
+def refuse_unsafe_pickle(file: Path, trusted: bool) -> None:
     if not may_unpickle(trusted):
         raise LoadError(
             f"{file} is a pickle, and torch {torch.__version__} cannot read one without the risk of running code in it "
             "(CVE-2025-32434). Install torch 2.6 or later, or run `handrail bundle` on a machine that has it, which "
             "converts the file to safetensors. If you trust the file, set trust_remote_code where the model runs."
         )
+
+
+def tensors_in_pickle(file: Path, stamp: Stamp | None, zipped: bool, trusted: bool) -> dict[str, Stored]:
+    refuse_unsafe_pickle(file, trusted)
     records = _records(file) if zipped else None
     if records is not None and (located := _locate(file, records)):
         return {name: _within(file, stamp, tensor, start) for name, (tensor, start) in located.items()}
