@@ -15,10 +15,12 @@ from handrail.core.classifier import Classification
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.loading.trainer import read_trainer_record
+from tests.loading.test_hub import downloads, hub  # noqa: F401
 from tests.support.uploads import (
     IDS,
     assert_loads,
     assert_serves,
+    edit_json,
     edit_tensors,
     opened,
     refusal,
@@ -209,3 +211,20 @@ def test_a_reward_model_needs_its_own_head(repo):
     assert "[1, 8]" in refusal(repo)
     save_file({"v_head.0.weight": torch.ones(8, 32)}, repo / "value_head.safetensors")
     assert "v_head.0.weight" in refusal(repo)
+
+
+def test_a_hub_repos_files_are_accounted_for_as_a_folders_are(hub):  # noqa: F811
+    folder = hub.root / "me/tuned"
+    model = upload_adapter(folder, hub.root / "me/base")
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="me/base")
+    save_file(train_in_full(model, "norm"), folder / "non_lora_state_dict.safetensors")
+    for name in ("optimizer.pt", "non_lora_state_dict.bin"):
+        (folder / name).write_text("never opened")
+    save_file({"mtp.fc.weight": torch.ones(3)}, folder / "extra.safetensors")
+    assert_loads("me/tuned", model)
+    hub.down = True
+    assert_loads("me/tuned", model)
+    hub.down = False
+    save_file(HEAD, folder / "joint_head.safetensors")
+    assert "me/tuned/joint_head.safetensors holds weights" in refusal("me/tuned")
+    assert not downloads(hub) & {"optimizer.pt", "non_lora_state_dict.bin", "joint_head.safetensors"}

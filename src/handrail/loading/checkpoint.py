@@ -34,6 +34,7 @@ from handrail.loading.tensor_files import Stored
 from handrail.loading.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
 from handrail.loading.tower import TEXT_ONLY, in_tower, why_no_images
 from handrail.loading.trainer import read_trainer_record
+from handrail.loading.weight_files import value_head_file
 from handrail.loading.weights import Weights, read_headers
 from handrail.models import ModelConfig
 
@@ -132,7 +133,9 @@ def _with_adapters(root: Folder, checkpoint: Checkpoint, only_in_repo: bool) -> 
             adapters[name] = reader.read(find_adapter(root, path, only_in_repo))
         except LoadError as error:
             raise LoadError(f"The adapter {name} cannot be served. {error}") from error
-    return replace(checkpoint, adapters=adapters)
+    headed = [name for name, each in adapters.items() if value_head_file(each.folder)]
+    notes = (f"The value head beside the adapter {name} is not used." for name in headed)
+    return replace(checkpoint, adapters=adapters, notes=(*checkpoint.notes, *notes))
 
 
 def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> Checkpoint:

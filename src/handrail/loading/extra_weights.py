@@ -141,7 +141,7 @@ def _may_hold_weights(file: Path) -> bool:
         case "zip" | "pickle":
             return _FLOAT_STORAGE.search(start) is not None
         case found:
-            return found is not None or file.suffix not in (".bin", ".pkl")
+            return found is not None or file.suffix not in (".bin", ".pkl", ".pickle")
 
 
 def _check_run_has_no_more(checkpoint: Folder) -> None:

@@ -18,7 +18,20 @@ TRAINER_STATE = re.compile(
 _TRAINED_IN_FULL = ("vit", "non_lora_state_dict", "non_lora_trainables")
 _VALUE_HEAD = "value_head"
 _READABLE = (".safetensors", ".bin", ".pt", ".pth")  # in the order of preference
-_SUFFIXES = (*_READABLE, ".ckpt", ".pkl", ".npz", ".h5", ".msgpack", ".ot", ".gguf", ".onnx", ".tflite")
+_SUFFIXES = (
+    *_READABLE,
+    ".pth.tar",
+    ".ckpt",
+    ".pkl",
+    ".pickle",
+    ".npz",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".gguf",
+    ".onnx",
+    ".tflite",
+)
 _OTHER_FORMAT = "another format of the weights that are served"
 _REASONS = {
     TRAINER_STATE.pattern: "a trainer's state, which only resumes training",
