@@ -121,6 +121,7 @@ def test_weights_of_an_unknown_purpose_stop_the_load(repo, tmp_path, file):
     assert file in " ".join(opened(tmp_path / "adapter").notes)  # training did not load it either
     shutil.move(repo / file, tmp_path / "adapter")
     assert f"{file} holds weights" in refusal(tmp_path / "adapter")
+    assert f"{file} holds weights" in refusal(repo, adapters={"acme": str(tmp_path / "adapter")})
 
 
 @pytest.mark.once
@@ -204,6 +205,22 @@ def test_the_trainer_says_whether_a_value_head_is_a_reward_models(repo, file, te
 
 
 @pytest.mark.once
+def test_a_named_adapter_brings_no_text_tensors_and_no_reward_model(tmp_path):
+    folder, base = tmp_path / "acme", tmp_path / "base"
+    model, adapters = upload_adapter(folder, base, model=small(tie_word_embeddings=True)), {"acme": str(folder)}
+    torch.save(
+        {name: each.data for name, each in model.named_parameters() if "lora_" not in name},
+        folder / "non_lora_trainables.bin",
+    )
+    save_value_head(folder / "value_head.safetensors")
+    assert "value head beside the adapter acme" in " ".join(opened(base, adapters=adapters).notes)
+    torch.save(train_in_full(model, "model.norm"), folder / "non_lora_trainables.bin")
+    assert "its own model.norm.weight" in refusal(base, adapters=adapters)
+    (folder / "training_args.yaml").write_text("stage: rm")
+    assert "reward model" in refusal(base, adapters=adapters)
+
+
+@pytest.mark.once
 def test_a_reward_model_needs_its_own_head(repo):
     (repo / "training_args.yaml").write_text("stage: rm")
     assert "has no value head" in refusal(repo)
@@ -213,6 +230,7 @@ def test_a_reward_model_needs_its_own_head(repo):
     assert "v_head.0.weight" in refusal(repo)
 
 
+@pytest.mark.once
 def test_a_hub_repos_files_are_accounted_for_as_a_folders_are(hub):  # noqa: F811
     folder = hub.root / "me/tuned"
     model = upload_adapter(folder, hub.root / "me/base")

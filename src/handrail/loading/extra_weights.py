@@ -10,7 +10,7 @@ from handrail.core.settings import Settings
 from handrail.loading.find import ModelFiles, adapter_file, run_of
 from handrail.loading.layout import NOT_FOR_TEXT, Layout
 from handrail.loading.repo import Folder, read_start, some
-from handrail.loading.tensor_check import with_replaced
+from handrail.loading.tensor_check import with_both_ends, with_replaced
 from handrail.loading.tensor_files import FLOATS, Stored, format_of
 from handrail.loading.tower import in_tower
 from handrail.loading.trainer import read_trainer_record
@@ -84,7 +84,7 @@ def with_trained_text(
     tensors: Mapping[str, Stored], trained: Mapping[str, Stored], layout: Layout
 ) -> dict[str, Stored]:
     """Put the trained tensors of the text model in the places of the model's."""
-    return with_replaced(tensors, _text_tensors(trained, layout), layout)
+    return with_replaced(tensors, with_both_ends(_text_tensors(trained, layout), layout), layout)
 
 
 def beside_named_adapter(folder: Folder, layout: Layout, settings: Settings) -> dict[str, Stored]:
@@ -183,8 +183,7 @@ def _text_tensors(trained: Mapping[str, Stored], layout: Layout) -> dict[str, St
                 expected = layout.shapes[place]
                 _check_shape(name, stored, (*stored.shape[:1], *expected[1:]) if place in ends else expected)
             tensors[loadable] = stored
-    shared = next((tensors[name] for name in ends if name in tensors), None)
-    return dict.fromkeys(ends, shared) | tensors if shared and layout.tied else tensors
+    return tensors
 
 
 def _tower_key(name: str) -> str:

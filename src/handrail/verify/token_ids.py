@@ -22,7 +22,11 @@ _TEXTS = (
     " def f(x):\n\treturn x  # two\r\n\n",
     "Cafe\u0301 or caf\u00e9, \u6771\u4eac, \u0928\u092e\u0938\u094d\u0924\u0947 \U0001f642",
 )
-_TURNS = (("user", _TEXTS[0]), ("assistant", "It left Oslo on 12 May."), ("user", "Thanks!"))
+_CHAT = (
+    Message(role="user", content=_TEXTS[0]),
+    Message(role="assistant", content="It left Oslo on 12 May."),
+    Message(role="user", content="Thanks!"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +47,7 @@ def tokenize_samples(service: Service, checkpoint: Checkpoint) -> tuple[Tokenize
     encode = service.prompter.encode
     samples = [Tokenized(text, encode(RawText(text), NO_LIMIT, False, "prompt").ids) for text in _TEXTS]
     if checkpoint.settings.prompt_template is None and not checkpoint.classifier:
-        chat = Chat(tuple(Message(role=role, content=text) for role, text in _TURNS), system_prompt="")
+        chat = Chat(_CHAT, system_prompt="")
         with suppress(InputError):  # the model takes no chats
             samples.append(Tokenized(None, encode(chat, NO_LIMIT, False, "prompt").ids))
     return tuple(samples)
@@ -103,10 +107,8 @@ def _chat_ids(tokenizer: Any, checkpoint: Checkpoint) -> Iterator[tuple[int, ...
     settings = checkpoint.settings
     # A template may lie in another folder than the tokenizer, or in a processor's file.
     tokenizer.chat_template = settings.chat_template or checkpoint.tokenizer.chat_template
-    for as_parts in (False, True):
-        messages = [
-            {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text} for role, text in _TURNS
-        ]
+    as_parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in _CHAT]
+    for messages in (list(_CHAT), as_parts):
         with suppress(Exception):  # a template may raise anything
             options = {"add_generation_prompt": True, **settings.chat_template_kwargs}
             text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
