@@ -93,7 +93,7 @@ def test_the_real_vocabulary_decodes_as_transformers_does():
         ("possible", " <thi", ("", "<thi")),
         ("opened", " so</think> yes", ("so", "yes")),
         ("opened", "<think>so</think>yes", ("so", "yes")),
-        ("opened", " <", ("<", "")),
+        ("opened", " <", ("<", "<")),  # the model ended there, so it is the answer too
     ],
 )
 def test_reasoning_is_set_apart(reasoning, text, expected):
