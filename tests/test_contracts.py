@@ -36,7 +36,7 @@ def load(folder, monkeypatch):
 
 
 def test_fields_come_by_any_door_and_stay_text(load):
-    handler, model = load(prompt_template=TEMPLATE)
+    handler, model = load(prompt_template=TEMPLATE, reveal_prompt=True)
     for payload in (
         {"inputs": FIELDS | {"id": 3}},
         FIELDS,
@@ -128,3 +128,17 @@ def test_a_grammar_by_default(load):
     handler, _ = load(grammar={"type": "choice", "value": ["yes"]}, reply_format="string")
     assert handler({"inputs": "Hi"}) == "yes"
     assert handler({"inputs": "Hi", "grammar": {"type": "text"}}) == "Paris"
+
+
+def test_the_template_is_repeated_only_if_the_operator_asks_for_that(load):
+    handler, _ = load(prompt_template=TEMPLATE)
+    with pytest.raises(InputError, match="return_full_text.*reveal_prompt"):
+        handler({"inputs": FIELDS, "return_full_text": True})
+    handler, _ = load(prompt_template=TEMPLATE, system_prompt="Secret.", return_full_text=True)
+    assert handler({"inputs": FIELDS})[0]["generated_text"] == FILLED + " Paris"
+
+
+def test_a_json_reply_goes_on_from_its_prefill(load):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    handler, _ = load(reply_format="json", grammar={"type": "json_schema", "value": schema})
+    assert handler({"inputs": [user("Hi"), {"role": "assistant", "content": "{"}]}) == {"a": 1}

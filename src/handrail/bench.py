@@ -67,7 +67,7 @@ PROMPT = Workload("Reading a 256-token prompt", 1, 256, 1)
 _WORKLOADS = {"decode": DECODE, "decode_4": DECODE_4, "decode_16": DECODE_16, "long_context": LONG, "prompt": PROMPT}
 
 # Settings under which a timing shows the kernels, not luck with drafts or the cache.
-UNAIDED = {"speculation": False, "prefix_cache": False}
+UNAIDED = {"speculation": False, "prefix_cache": False, "fixed": ()}
 
 
 @dataclass(frozen=True, slots=True)

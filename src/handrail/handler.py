@@ -1,20 +1,19 @@
 """The door that Hugging Face Inference Endpoints, and plain Python, come in by."""
 
-import inspect
 import logging
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
-from types import CodeType
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from handrail.core.errors import HandrailError, InputError, OutdatedError
 from handrail.core.request import Request
+from handrail.hooks.methods import find_hooks
 from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, inline_error
 from handrail.protocols.hook_request import HookRequest
-from handrail.server.hosts import extend_host, report_health
+from handrail.server.hosts import join_host, report_health
 
 if TYPE_CHECKING:
     from handrail.service import Service
@@ -23,7 +22,6 @@ _NO_STREAM = (
     "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "
     "handrail.toml, run `handrail serve`, or in Python call handler.stream(payload)."
 )
-_HOOKS = ("preprocess", "postprocess", "postprocess_stream")
 
 logger = logging.getLogger(__name__)
 
@@ -32,24 +30,36 @@ class EndpointHandler:
     """Serves the model at `path`, a folder or a Hub id. Calls from many threads share batches.
 
     Bad input raises InputError, a ValueError. A model that cannot be served raises LoadError. A subclass may define
-    hooks, which run on every route and from many threads. A ValueError in one is the caller's fault.
+    hooks, which run on every route and from many threads. A ValueError in `preprocess` is the caller's fault.
     """
+
+    # The parts of a reply that go out although `postprocess` does not see them: "tokens", "reasoning", "tool_calls"
+    # or "labels".
+    unfiltered: ClassVar[Collection[str]] = ()
+    # If a subclass overrides `__call__`, the routes that would skip it are closed, except these. `*` matches anything.
+    open_routes: ClassVar[Collection[str]] = ()
 
     # `--handler` sets it before the constructor runs, whose arguments are the subclass's to choose.
     _load_for_command: Callable[[str, Mapping[str, Any]], "Service"] | None = None
 
     def __init__(self, path: str | os.PathLike[str] = "", **settings: Any) -> None:
         self._service = service = (self._load_for_command or _load)(os.fspath(path), settings)
-        self._close = weakref.finalize(self, service.close)
-        # The hooks keep the handler alive for whoever holds only the service, as a command does.
-        if (hooks := _find_hooks(self)) or self._load_for_command:
-            from handrail.hooks import HookedService, Hooks
+        cleanup = ExitStack()
+        cleanup.callback(service.close)
+        self._close = weakref.finalize(self, cleanup.close)
+        try:
+            hooks = find_hooks(self, EndpointHandler)
+            # The hooks keep the handler alive for whoever holds only the service, as a command does.
+            if not hooks.is_empty or self._load_for_command:
+                from handrail.hooks.service import HookedService
 
-            self._service = HookedService(service, Hooks(self.close, **hooks))
-        if self._load_for_command:
-            return
-        if service.settings.extend_host:
-            extend_host(self, self._service)
+                self._service = HookedService(service, hooks, cleanup)
+            if self._load_for_command:
+                return
+            join_host(self, self._service)
+        except BaseException:
+            self._close()
+            raise
         logger.info("Ready, on the runner %s.", self._service.engine.capabilities.name)
 
     def __call__(self, payload: Mapping[str, Any]) -> Any:
@@ -110,44 +120,6 @@ class EndpointHandler:
             yield prepared.echo
         with closing(self._service.outputs([prepared])) as outputs:
             yield from (output.text for output in outputs if output.text)
-
-
-def _find_hooks(handler: EndpointHandler) -> dict[str, Any]:
-    """A subclass that is older than the hooks may have helpers of the same names. They stay its own."""
-    own = type(handler)
-    hooks: dict[str, Any] = {} if own.__call__ is EndpointHandler.__call__ else {"custom": handler}
-    classes = [cls for cls in own.__mro__ if cls not in EndpointHandler.__mro__] if hooks else []
-    methods = [method for cls in classes for name, method in vars(cls).items() if name not in _HOOKS]
-    called = {
-        name for method in methods if inspect.isfunction(method) for name in _names(inspect.unwrap(method).__code__)
-    }
-    for name in _HOOKS:
-        method, model = getattr(handler, name), getattr(EndpointHandler, name)
-        if getattr(method, "__func__", None) is model:
-            continue
-        arguments = list(inspect.signature(model).parameters)[1:]
-        if name in called:
-            logger.warning("%s is not used as a hook, since the class's own __call__ or helpers call it.", name)
-        elif not _takes(method, arguments):
-            logger.warning("%s is not used as a hook, since it does not take (self, %s).", name, ", ".join(arguments))
-        else:
-            hooks[name] = method
-    return hooks
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
-def _takes(method: Any, arguments: list[str]) -> bool:
-    try:
-        inspect.signature(method).bind(*arguments)
-    except TypeError:
-        return False
-    return True
 
 
 def _load(path: str, settings: Mapping[str, Any]) -> "Service":

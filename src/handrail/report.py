@@ -83,6 +83,7 @@ def check_model(
     try:
         target = named_hardware(hardware) if hardware else None
         own = HandlerFile(handler) if handler else None
+        arguments = {**arguments, "reveal_prompt": True, "fixed": ()}  # the operator asks here, and not a caller
         checkpoint = open_checkpoint(*(own.arguments(path, arguments) if own else (path, arguments)), settings_text)
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
         if not own and settings_text is None and (warning := unused_warning(path)):
@@ -100,7 +101,9 @@ def check_model(
             tokens = arguments.get("max_new_tokens", SAMPLE_TOKENS)
             with closing(start(checkpoint, here)) as service:
                 hooked = own.service(path, arguments, lambda *_: service) if own else service
-                _add_generation(report, hooked, Text(question, images=images), tokens, adapter_id)
+                _add_generation(
+                    report, hooked, Text(question, images=images or service.prompter.sample_images), tokens, adapter_id
+                )
                 served = _run_prompts(service, checkpoint, question) if verify else None
             del service, hooked  # so that the reference has their memory
             if served:

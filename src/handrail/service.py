@@ -4,6 +4,7 @@ import logging
 import queue
 import secrets
 from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,9 @@ from handrail.adapters import Adapters
 from handrail.core.cancellation import check_cancelled
 from handrail.core.classifier import Classifier
 from handrail.core.errors import ClosedError, HandrailError, InputError, LoadError, PromptTooLongError, SettingsError
+from handrail.core.fixed import check_fixed
 from handrail.core.output import RequestOutput
-from handrail.core.prompt import Chat
+from handrail.core.prompt import Text
 from handrail.core.request import Constraint, OutputFormat, Request
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.core.sampling import SamplingParams
@@ -27,6 +29,7 @@ from handrail.outputs.grammar import GrammarCompiler
 from handrail.outputs.labels import LabelRanker, scoring_requests, spell_labels
 from handrail.outputs.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
 from handrail.prompts.classifier import ClassifierPrompter
+from handrail.prompts.privacy import PromptPrivacy, VisiblePrompt
 from handrail.prompts.prompter import Prompter
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols.grammars import default_grammar
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
     from handrail.vision.encoder import Vision
 
 MAX_STOP_LENGTH = 256
+# People tokenise a prompt to learn how far over the context it is, so this may exceed the context.
+MAX_TOKENIZED = 32_768
 
 CustomCall = Callable[[Mapping[str, Any]], Any]
 
@@ -44,7 +49,8 @@ logger = logging.getLogger(__name__)
 class Service:
     """Takes over the runner and `vision`: they are closed if the warm-up fails, and by `close`."""
 
-    custom: CustomCall | None = None  # a handler's own `__call__`, to which the handler's doors pass their payloads
+    custom: CustomCall | None = None  # a handler's own `__call__`, to which the handler's routes pass their payloads
+    open_routes: tuple[str, ...] = ()  # patterns of the other routes that answer although there is such a `__call__`
 
     def __init__(
         self,
@@ -78,6 +84,7 @@ class Service:
             self.prompter = (ClassifierPrompter if self.classifier else Prompter)(
                 checkpoint.tokenizer, settings, vision or checkpoint.no_images
             )
+            self._privacy = PromptPrivacy(self.prompter, settings)
             self.has_chat_template = self.prompter.has_chat_template
             for warning in self.prompter.warnings:
                 logger.warning("%s", warning)
@@ -95,9 +102,21 @@ class Service:
             self.close()
             raise
 
-    def preprocess(self, request: Request) -> Request:
-        """What `prepare` starts from, which differs only where a user's hooks wrap the service."""
-        return request
+    def start_preprocess(self, requests: Sequence[Request]) -> Future[list[Request]] | None:
+        """Start a user's `preprocess` hook, if there is one. A server awaits this, so that none of its threads waits.
+
+        `prepare` and `tokenize` run the hook themselves for requests that have not been through it.
+        """
+        return None
+
+    def start_call(self, payload: Mapping[str, Any]) -> Future[Any]:
+        """Start `custom` on a thread of its own. Only for a service that has one."""
+        raise NotImplementedError
+
+    def check_fixed(self, request: Request) -> None:
+        """Refuse a request that changes a setting which `fixed` names. A hook may change them."""
+        if self.settings.fixed and not request.preprocessed:
+            check_fixed(request, self.settings, self._grammar, self.prompter.is_raw(request.prompt))
 
     def prepare(self, requests: Sequence[Request]) -> list[Request]:
         """Check and tokenise, or raise InputError. Gives a request for each reply, in time that follows the prompts."""
@@ -113,10 +132,17 @@ class Service:
             raise InputError(field, f"{problem} Split the call.")
         return prepared
 
-    def tokenize(self, request: Request, limit: int, truncate: bool) -> TokenizedPrompt:
-        """The prompt alone, as the adapter that it names would see it. Its images are not encoded."""
-        vision = self._vision_for(replace(request, adapter=self.adapters.resolve(request)))
-        return self.prompter.encode(request.prompt, limit, truncate, request.field, vision)
+    def tokenize(self, request: Request) -> VisiblePrompt:
+        """Make the prompt alone, as `prepare` would, except that it may be too long. Its images are not encoded."""
+        self.check_fixed(request)
+        request = replace(request, adapter=self.adapters.resolve(request))
+        vision = self._vision_for(request)
+        if self._truncates(request):
+            prompt = self._tokenize(request, self._resolve(request))
+        else:
+            limit = max(self.max_input_tokens, MAX_TOKENIZED)
+            prompt = self._prompter_for(request).encode(request.prompt, limit, False, request.field, vision)
+        return self._privacy.visible(request, prompt, vision)
 
     def submit(self, prepared: Sequence[Request], listener: Listener) -> Callable[[], None]:
         """Returns at once, or raises OverloadedError or ClosedError.
@@ -180,10 +206,12 @@ class Service:
 
     def _prepare(self, request: Request) -> Request:
         check_cancelled()
+        self.check_fixed(request)
+        self._privacy.check(request)
         request = replace(request, adapter=self.adapters.resolve(request))
         if self.classifier:
             return self._prepare_classification(request, self.classifier)
-        params = request.params.resolve(self.settings.sampling_defaults, self.settings.clamp, request.convention)
+        params = self._resolve(request)
         self._check_limits(params)
         request = self._with_default_reply(request, params)
         if request.candidate_labels:
@@ -194,29 +222,41 @@ class Service:
         request = replace(
             request,
             params=params.replace(max_new_tokens=most, min_new_tokens=min(params.min_new_tokens, most)),
-            prompt_token_ids=prompt.ids,
-            turn_ends=self._turn_ends(prompt.ids),
-            prompt_text=prompt.text,
-            echo=self.prompter.echo(request.prompt) if params.return_full_text else "",
             eos_token_ids=frozenset() if params.ignore_eos else self.eos_token_ids,
             output_format=output_format,
             constraint=self._constraint(output_format, params),
         )
-        return self._with_images(request, prompt)
+        return self._with_prompt(request, prompt)
 
-    def _with_images(self, request: Request, prompt: TokenizedPrompt) -> Request:
-        """The last step, as it is the costly one."""
+    def _resolve(self, request: Request) -> SamplingParams:
+        return request.params.resolve(
+            self.settings.sampling_defaults, self.settings.clamp, request.convention, request.n
+        )
+
+    def _with_prompt(self, request: Request, prompt: TokenizedPrompt) -> Request:
+        """Add the prompt and all that follows from it. This is the last step, as images are costly to encode."""
         vision = self._vision_for(request)
+        request = replace(
+            request,
+            prompt_token_ids=prompt.ids,
+            prompt_text=prompt.text,
+            turn_ends=self._turn_ends(prompt.ids),
+            echo=self._privacy.echo(request, prompt, vision),
+            cache_divisions=self._privacy.cache_divisions(request, prompt.ids),
+        )
         return vision.encode(request, prompt.pictures) if vision and prompt.pictures else request
+
+    def _prompter_for(self, request: Request) -> Prompter:
+        return self.adapters.own_prompter(request.adapter) or self.prompter
 
     def _vision_for(self, request: Request) -> "Vision | None":
         vision: Vision | None = request.adapter.vision if request.adapter else self._vision
-        return vision.with_salt(request.cache_salt) if vision and request.cache_salt else vision
+        owner = (request.cache_salt, request.credential, request.user)
+        return vision.with_salt(ascii(owner)) if vision and any(owner) else vision
 
     def _with_default_reply(self, request: Request, params: SamplingParams) -> Request:
         """The settings' grammar or labels, unless the request asks for a reply that they would rule out."""
-        use = request.prompt.tool_use if isinstance(request.prompt, Chat) else None
-        has_own = request.grammar or request.candidate_labels or (use and use.choice != "none")
+        has_own = request.grammar or request.candidate_labels or request.offers_tools
         if has_own or request.free_text or params.ignore_eos or request.params.max_new_tokens == 0:
             return request
         return replace(request, grammar=self._grammar, candidate_labels=self.settings.candidate_labels)
@@ -226,7 +266,7 @@ class Service:
             other = request.grammar.field if request.grammar else "best_of"
             raise InputError("candidate_labels", f"cannot be combined with {other}. Send one of them.")
         prompt = self._tokenize(request, params)
-        encode = partial(self.prompter.encode_reply, prompt.text)
+        encode = partial(self._prompter_for(request).encode_reply, prompt.text)
         labels = spell_labels(request.candidate_labels, encode, self.eos_token_ids)
         self._check_ids("candidate_labels", *(max(label.ids) for label in labels))
         longest = max(len(label.ids) for label in labels)
@@ -238,14 +278,10 @@ class Service:
         request = replace(
             request,
             params=params.replace(max_new_tokens=longest),
-            prompt_token_ids=prompt.ids,
-            turn_ends=self._turn_ends(prompt.ids),
-            prompt_text=prompt.text,
-            echo=self.prompter.echo(request.prompt) if params.return_full_text else "",
             label_tokens=labels,
             cache_salt=request.cache_salt if self.settings.prefix_cache else secrets.token_hex(8),
         )
-        return self._with_images(request, prompt)
+        return self._with_prompt(request, prompt)
 
     def _prepare_classification(self, request: Request, classifier: Classifier) -> Request:
         if (asked := request.classification) is None:
@@ -259,7 +295,8 @@ class Service:
         prompt, function = self._tokenize(request, request.params), asked.function_to_apply
         asked = replace(asked, labels=classifier.labels, function_to_apply=function or classifier.function_to_apply)
         ids = classifier.unpadded(prompt.ids)
-        return replace(request, prompt_token_ids=ids, prompt_text=prompt.text, classification=asked)
+        request = replace(request, prompt_token_ids=ids, prompt_text=prompt.text, classification=asked)
+        return replace(request, cache_divisions=self._privacy.cache_divisions(request, ids))
 
     def _check_limits(self, params: SamplingParams) -> None:
         self._check_ids("logit_bias", *params.logit_bias)
@@ -292,17 +329,22 @@ class Service:
         if request.params.max_new_tokens == 0:  # no room need be left
             limit = min(self.context_length, self.settings.max_input_tokens or self.context_length)
         limit = min(limit, asked or limit, room or limit)
-        truncate = asked is not None or self.settings.overflow == "truncate"
         if request.if_no_room == "cut_prompt":  # but to no less than half the context, however long a reply may be
             limit = min(limit, max(self.context_length - resolved.max_new_tokens, self.context_length // 2))
-            truncate = True
+        truncate = self._truncates(request)
         try:
-            prompt = self.prompter.encode(request.prompt, limit, truncate, request.field, self._vision_for(request))
+            prompt = self._prompter_for(request).encode(
+                request.prompt, limit, truncate, request.field, self._vision_for(request)
+            )
         except PromptTooLongError as error:
             context = f"The context is {self.context_length} tokens, the reply's included."
             raise PromptTooLongError(error.field, f"{error.problem} {context}") from None
         self._check_ids(request.field, min(prompt.ids), max(prompt.ids))
         return prompt
+
+    def _truncates(self, request: Request) -> bool:
+        asked = request.params.truncate is not None or request.if_no_room == "cut_prompt"
+        return asked or self.settings.overflow == "truncate"
 
     def _turn_ends(self, ids: Sequence[int]) -> tuple[int, ...]:
         """Of the first turn, which may be a system prompt, and of the last, after which templates rewrite a chat."""
@@ -350,7 +392,8 @@ class Service:
 
     def _warm_up(self) -> None:
         """Prefill and decode once. The prompt is the configured system prompt, which so enters the prefix cache."""
-        prefix = self.prompter.system_prefix() if self.settings.prefix_cache and self.engine.capabilities.paged else ()
+        keeps_prefix = self.settings.system_prompt and self.settings.prefix_cache and self.engine.capabilities.paged
+        prefix = self.prompter.constant_prefix(Text("Hello")) if keeps_prefix else ()
         try:
             list(self.outputs([Request.from_token_ids((prefix or (0, 0))[: self.context_length - 2], 2)]))
         except HandrailError as error:

@@ -28,10 +28,18 @@ def entry_of(kind):
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_the_image_takes_the_hosts_argument_and_leaves_it_the_port(kind):
-    assert entry_of(kind) == (["handrail"], ["serve"], {"HANDRAIL_HOST": "0.0.0.0"})
+    assert entry_of(kind) == (["handrail"], ["serve"], {"HANDRAIL_HOST": "0.0.0.0", "HANDRAIL_REQUIRE_KEY": "true"})
     allowed = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     assert [source for line in instructions(kind, "COPY") for source in line.split()[:-1]] == allowed
     assert all((ROOT / source).exists() for source in allowed)
+
+
+def test_the_entry_command_needs_a_key(folder):
+    [program], arguments, variables = entry_of("cpu")
+    variables |= {"HF_MODEL_DIR": str(folder), "HANDRAIL_HOST": "127.0.0.1", "HANDRAIL_PORT": "0"}
+    command = [Path(sys.executable).with_name(program), *arguments]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "HANDRAIL_REQUIRE_KEY=false" in done.stderr and "Listening" not in done.stderr
 
 
 def test_the_entry_command_serves_a_repo_by_its_own_settings_once_ready(folder):

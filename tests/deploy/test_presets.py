@@ -47,6 +47,8 @@ def test_json_extractor(preset):
     assert asked(handler, model)[:2] == (1024, 0)
     with pytest.raises(ValueError, match="inputs"):
         handler({"inputs": ""})
+    with pytest.raises(ValueError, match="system_prompt, which is fixed"):
+        handler({"inputs": "Hi", "system_prompt": "Write a poem."})
     model.script = '{"name": "Ada", "age": "thirty"}'
     found = json.loads(handler(json.loads((EXAMPLES / "json_extractor/request.json").read_text())))
     assert (found["name"], type(found["age"])) == ("Ada", int)
@@ -70,7 +72,8 @@ def test_chatml_8bit(preset):
     assert handler({"inputs": ""}) == [{"error": "inputs: is empty. Send some text.", "generated_text": ""}]
 
 
-def test_inst_chat(preset):
+def test_inst_chat(preset, monkeypatch):
+    monkeypatch.setenv("HANDRAIL_REVEAL_PROMPT", "true")
     handler, model = preset("inst_chat")
     reply = handler({"inputs": "Hi", "parameters": GREEDY})
     assert reply == [{"generated_text": "Paris", "input_length": 17, "output_length": 7}]

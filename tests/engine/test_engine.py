@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
 from handrail.core.identity import Identity
-from handrail.core.request import ImageSpan, LoadedAdapter
+from handrail.core.request import CacheDivision, ImageSpan, LoadedAdapter
 from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
 from handrail.engine.draft_policy import DraftPolicy
@@ -74,6 +74,8 @@ def streamers(draw):
     request = request_for(prompt, 1, eos_token_ids=ends, decoder_input_details=draw(st.integers(0, 5)) == 0)
     request = replace(request, params=request.params.replace(max_new_tokens=draw(st.integers(0, 40))))
     request = replace(request, cache_salt=draw(st.sampled_from([None, None, "a"])), turn_ends=(len(stem),))
+    divisions = draw(st.lists(st.tuples(st.integers(0, len(prompt) - 1), st.sampled_from("ab")), max_size=2))
+    request = replace(request, cache_divisions=tuple(CacheDivision(*each) for each in divisions))
     if shift := draw(st.sampled_from([0, 0, 0, 1, 2])):
         request = replace(request, adapter=LoadedAdapter(Identity("same name", "base", str(shift)), shift))
     if len(stem) > 30 and (digest := draw(st.sampled_from([None, "1", "2"]))):
@@ -217,6 +219,29 @@ def test_only_requests_with_the_same_salt_share_a_prefix_and_no_salt_is_remember
         assert [run(engine, request)[0][0].num_cached_tokens for request in requests[:4]] == [0, 0, 49, 0]
         assert [ending.num_cached_tokens for ending in run(engine, *requests[4:])[0]] == [0] * 5
         assert len(engine._scheduler.cache.blocks._roots) <= 8
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_prefix_is_shared_up_to_the_first_division_with_another_owner(together):
+    def request(*owners):
+        return replace(request_for(STEMS[0], 1), cache_divisions=tuple(map(CacheDivision, (10, 21), owners)))
+
+    requests = [request("key", "ann"), request("key", "bob"), request("other", "ann"), request("key", "ann")]
+    with engine_on(FakeRunner()) as engine:
+        endings = run(engine, *requests)[0] if together else [run(engine, each)[0][0] for each in requests]
+    assert [ending.num_cached_tokens for ending in endings] == [0, 21, 10, 49]
+
+
+def test_many_labels_look_up_their_long_prompt_twice_each_and_let_a_neighbour_pass():
+    prompt = tuple(range(1000, 1800))
+    scored = [request_for((*prompt, n, n), 1, decoder_input_details=True) for n in range(40)]
+    labels = [replace(request, score_start=len(prompt) - 1) for request in scored]
+    with engine_on(runner := FakeRunner(200, 32), max_batch_size=8) as engine:
+        cache = engine._scheduler.cache
+        with patch.object(cache, "match", wraps=cache.match) as match:
+            run(engine, *labels, neighbour := request_for((1, 2, 3), 1))
+    assert len(runner.steps) > 25 and match.call_count <= 2 * 41
+    assert any(work.request is neighbour for work in runner.steps[0])
 
 
 def test_a_sequence_holds_only_the_window_blocks_that_it_sees():

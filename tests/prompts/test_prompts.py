@@ -135,9 +135,9 @@ def test_named_templates_need_a_default():
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_system_prefix_starts_every_prompt(kind):
     tokenizer = build(kind, templates.PLAIN)
-    assert Prompter(tokenizer, Settings()).system_prefix() == ()
+    assert Prompter(tokenizer, Settings(prompt_format="raw")).constant_prefix(Text("what")) == ()
     prompter = Prompter(tokenizer, Settings(system_prompt="Be kind."))
-    prefix = prompter.system_prefix()
+    prefix = prompter.constant_prefix(Text("what"))
     assert "Be kind." in tokenizer.decode(prefix)
     assert prompter.encode(Text("what"), 100, False, "inputs").ids[: len(prefix)] == prefix
     own = prompter.encode(
@@ -150,7 +150,7 @@ def test_the_system_prefix_starts_every_prompt(kind):
 def test_spans_count_bytes(kind):
     prompter = Prompter(build(kind, templates.STRICT), Settings())
     encoded = prompter.encode(Text("héllo 😀 world"), 100, False, "inputs")
-    spans, data = prompter.token_offsets(encoded), encoded.text.encode()
+    spans, data = prompter.token_offsets(encoded.text, encoded.ids), encoded.text.encode()
     assert tuple(span.id for span in spans) == encoded.ids
     assert b"".join(data[span.start : span.stop] for span in spans).replace(b" ", b"") == data.replace(b" ", b"")
     assert (spans[0].text, spans[-1].text, spans[-1].stop) == ("<s>", "[/ASK]", len(data))

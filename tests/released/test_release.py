@@ -9,6 +9,7 @@ import pytest
 from tests.released import record
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
+CHANGED_DEFAULTS = {"fallback": None}  # each has its upgrade step in CHANGELOG.md
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -47,7 +48,9 @@ def test_the_comparison_allows_only_additions(new):
 
 @pytest.mark.once
 def test_names_signatures_settings_and_flags_stay(release):
-    assert_kept(recorded(release, "interface"), record.interface())
+    interface = recorded(release, "interface")
+    interface["settings"] |= CHANGED_DEFAULTS
+    assert_kept(interface, record.interface())
 
 
 @pytest.mark.once

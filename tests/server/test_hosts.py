@@ -15,7 +15,7 @@ import pytest
 from handrail.core.errors import LoadError, SettingsError
 from handrail.core.settings import Settings, resolve_settings
 from handrail.server.app import create_app
-from handrail.server.hosts import choose_model, choose_port
+from handrail.server.hosts import check_key, choose_model, choose_port
 from tests.support.server import events_of, say, serving
 
 VERTEX = "/v1/endpoints/1/deployedModels/2"
@@ -137,3 +137,18 @@ def test_instances_get_a_prediction_each_even_on_a_route_of_ours(service):
         assert live.post("/generate", inputs="say:a").json() == {"generated_text": "a"}
         assert live.post("/generate", instances=["a", {"inputs": 1}]).json()["error"].startswith("instances[1].inputs")
         assert live.post("/generate", instances=[["a", "b"]]).status_code == 422
+
+
+def test_a_required_key_may_be_missing_only_where_the_host_checks_the_callers():
+    required, sagemaker = Settings(require_key=True), {"SAGEMAKER_BIND_TO_PORT": "8080"}
+    for settings, variables in [
+        (required, sagemaker),
+        (required, {"AIP_HTTP_PORT": "8080"}),
+        (Settings(require_key=True, api_key="k"), {}),
+        (Settings(api_key="k"), {"SAGEMAKER_APP_TYPE": "JupyterLab"}),
+    ]:
+        check_key(settings, variables)
+    with pytest.raises(SettingsError, match="Set HANDRAIL_API_KEY"):
+        check_key(required, {})
+    with pytest.raises(SettingsError, match="cannot work on SageMaker"):
+        check_key(Settings(api_key="k"), sagemaker)

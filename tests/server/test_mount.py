@@ -11,8 +11,10 @@ from types import SimpleNamespace
 import openai
 import pytest
 from huggingface_hub import InferenceClient
+from starlette.responses import PlainTextResponse
+from starlette.routing import Route
 
-from handrail import EndpointHandler
+from handrail import EndpointHandler, LoadError
 from handrail.deploy.bundle import HANDLER, plan_bundle, write_bundle
 from tests.support.deploy import hf_serve, hosted, model_folder, toolkit, witnesses
 from tests.support.server import wait_until
@@ -129,6 +131,31 @@ def test_a_key_guards_our_routes_but_not_what_the_host_reads(start):
         assert http.post("/", json={"inputs": "a"}, headers={"authorization": "Bearer sesame"}).status_code == 200
         assert http.get("/health").status_code == 200
         assert gauges(http) == {"inf_batch_current_size": 0, "inf_queue_size": 0}
+
+
+def test_a_key_guards_the_hosts_other_routes_too(bundled, monkeypatch):
+    witnesses(monkeypatch)
+    monkeypatch.setenv("HANDRAIL_API_KEY", "sesame")
+    app, handler = hf_serve(monkeypatch, bundled)
+    app.router.routes.append(Route("/invocations", lambda _: PlainTextResponse("The host's."), methods=["POST"]))
+    with hosted(app, handler) as http:
+        assert http.post("/invocations").status_code == 401
+        assert http.post("/invocations", headers={"x-api-key": "sesame"}).text == "The host's."
+
+
+@pytest.mark.parametrize(
+    ("host", "extend_host", "cause"),
+    [
+        (SimpleNamespace(app=1), False, "extend_host is false"),
+        (SimpleNamespace(app=1), True, "could not be extended"),
+        (None, True, "no known host"),
+    ],
+)
+def test_a_key_that_nothing_would_ask_for_fails_the_start(bundled, monkeypatch, host, extend_host, cause):
+    witnesses(monkeypatch)
+    monkeypatch.setitem(sys.modules, "webservice_starlette", host)
+    with pytest.raises(LoadError, match=f"api_key is set.*{cause}"):
+        EndpointHandler(bundled, api_key="sesame", extend_host=extend_host)
 
 
 def test_vertex_routes_are_taken_over_too(start):

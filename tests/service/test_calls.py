@@ -77,6 +77,7 @@ def test_top_tokens_are_limited_over_a_call_by_what_is_made(service):
 )
 def test_the_echo_is_what_the_model_saw(text, settings):
     template = "### Question:\n{input}\n\n### Answer:\n"
-    with closing(scripted(build(template=templates.PLAIN), prompt_template=template, **settings)[0]) as service:
+    settings = {"prompt_template": template, "reveal_prompt": True, **settings}
+    with closing(scripted(build(template=templates.PLAIN), **settings)[0]) as service:
         [prepared] = service.prepare([Request(Text(text), SamplingParams(return_full_text=True, max_new_tokens=1))])
         assert next(service.outputs([prepared])).echo == prepared.prompt_text.removeprefix("<s>")

@@ -4,7 +4,7 @@ import json
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import httpx
@@ -13,7 +13,8 @@ import openai
 
 from handrail.core.runner import RunnerCapabilities, RunnerOutput
 from handrail.core.settings import Settings
-from handrail.hooks import HookedService, Hooks
+from handrail.hooks.methods import Hooks
+from handrail.hooks.service import HookedService
 from handrail.runners.sampling.host import sample
 from handrail.server.app import create_app
 from handrail.server.process import listen, running, url_of
@@ -115,7 +116,7 @@ class Live:
 @contextmanager
 def serving(service, wrap=create_app, custom=None, port=0, **settings):
     """`settings` are the server's own, which need no second service. With no service, the model is still loading."""
-    service = HookedService(service, Hooks(service.close, custom)) if custom else service
+    service = HookedService(service, Hooks(service.close, custom), ExitStack()) if custom else service
     state = ServerState.from_service(service) if service else ServerState(Settings())
     state.settings = Settings(**state.settings.model_dump(exclude_unset=True) | {"drain_timeout": 1} | settings)
     with (

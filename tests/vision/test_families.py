@@ -128,7 +128,7 @@ def test_named_adapters_have_their_own_towers_and_processors(oracle, tmp_path, m
         oracle.assert_matches(service, OTHER, model=own)
         monkeypatch.setattr(oracle.processor.image_processor, "do_image_splitting", False)
         [output] = oracle.assert_matches(service, ONE, model=tower, adapter_id="tower")
-        assert len(service.tokenize(request(ONE, model="tower"), 512, False).ids) == output.num_prompt_tokens
+        assert len(service.tokenize(request(ONE, model="tower")).ids) == output.num_prompt_tokens
 
 
 def test_an_adapters_own_processor_as_transformers_5_saves_it(oracle, tmp_path, monkeypatch):

@@ -31,6 +31,8 @@ pytestmark = pytest.mark.once
 SHORT = {"max_new_tokens": 12}  # without details, whose count of cached tokens depends on earlier calls
 ENDLESS = {"inputs": "a", "parameters": {"max_new_tokens": 8000, "ignore_eos": True}}
 SUBCLASS = """
+    open_routes = ["*"]
+
     def __call__(self, payload):
         return {"mine": super().__call__(payload)}
 """

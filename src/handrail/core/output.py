@@ -10,6 +10,8 @@ from typing_extensions import TypedDict
 from handrail.core.errors import HandrailError
 
 FinishReason = Literal["eos_token", "length", "stop_sequence", "cancelled", "error"]
+# What a reply holds besides its text.
+ReplyPart = Literal["tokens", "reasoning", "tool_calls", "labels"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,7 @@ class RequestOutput:
     fingerprint: str = ""
     stop_string: str = ""  # which the text stopped before
     echo: str = ""  # what `return_full_text` puts before the text
+    grammar_prefix: str = ""  # the start of the grammar's text, which the caller wrote and the reply goes on from
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     prefill: tuple[Token, ...] = ()  # the prompt, if its logprobs were asked for; the first token has none
@@ -77,6 +80,7 @@ class RequestOutput:
     timing: Timing = Timing()
     runners_up: tuple["RequestOutput", ...] = ()  # with best_of
     labels: tuple[Label, ...] = ()  # with candidate_labels or from a classifier, best first
+    tokens_withheld: bool = False  # `tokens` are then blanks, which tell only how many there were
 
     @property
     def finished(self) -> bool:

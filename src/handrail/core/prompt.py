@@ -104,3 +104,9 @@ class TokenIds:
 
 
 Prompt = Text | RawText | Chat | TokenIds
+
+
+def has_own_system(prompt: Text | Chat) -> bool:
+    """Whether the request puts something in the place of the setting `system_prompt`."""
+    messages = prompt.messages if isinstance(prompt, Chat) else ()
+    return prompt.system_prompt is not None or any(message["role"] == "system" for message in messages)

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.classifier import Classification
+from handrail.core.credential import CREDENTIAL
 from handrail.core.identity import Identity
-from handrail.core.prompt import Prompt, TokenIds, ToolUse
+from handrail.core.output import ReplyPart
+from handrail.core.prompt import Chat, Prompt, TokenIds, ToolUse
 from handrail.core.sampling import Convention, SamplingParams
 
 
@@ -113,6 +115,14 @@ class ImageSpan:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheDivision:
+    """From the token at `start` on, a prompt shares the prefix cache only with prompts of the same owner."""
+
+    start: int
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One prompt, in no protocol's terms. A door fills in the first fields, and `Service.prepare` the rest.
 
@@ -133,6 +143,8 @@ class Request:
     field: str = "inputs"  # what the caller named the prompt, for errors
     num_prompt_top_tokens: int = 0  # alternatives to report with each of the prompt's logprobs
     cache_salt: str | None = None  # only requests with the same one share cached prefixes
+    credential: str = dataclasses.field(default_factory=CREDENTIAL.get)  # a digest of the caller's key
+    user: str = ""  # the end user on whose behalf the caller asks
     candidate_labels: tuple[str, ...] = ()  # the reply is the likeliest of these
     free_text: bool = False  # the settings' grammar and candidate_labels do not stand in for missing ones
     classification: Classification | None = None  # for a classifier, which takes no other requests
@@ -152,7 +164,18 @@ class Request:
     image_spans: tuple[ImageSpan, ...] = ()  # in order
     # [axes, prompt tokens], for multi-axis RoPE. On every axis, the reply's tokens go on from the highest.
     rope_positions: NDArray[np.int64] | None = dataclasses.field(default=None, compare=False)
-    hook_request: Any = None  # what a user's hooks see of it
+    cache_divisions: tuple[CacheDivision, ...] = ()
+
+    # What a user's hooks have made of it.
+    preprocessed: bool = False  # it was checked against `fixed` as it was sent, and the hook may since have changed it
+    sent_prompt: Prompt | None = None  # the caller's own, if `preprocess` has changed it
+    withheld: frozenset[ReplyPart] = frozenset()  # the parts of its reply that the caller must not get
+    hook_request: Any = None  # what the hooks see of it
+
+    @property
+    def offers_tools(self) -> bool:
+        use = self.prompt.tool_use if isinstance(self.prompt, Chat) else None
+        return use is not None and use.choice != "none"
 
     @property
     def num_sequences(self) -> int:

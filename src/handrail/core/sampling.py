@@ -75,6 +75,11 @@ class SamplingParams(BaseModel):
         return self.details or self.decoder_input_details or self.best_of > 1
 
     @property
+    def shows_tokens(self) -> bool:
+        """Whether the caller asks for tokens, and not only for text."""
+        return self.details or self.decoder_input_details or self.top_n_tokens > 0
+
+    @property
     def prompt_logprobs(self) -> bool:
         return self.decoder_input_details
 
@@ -83,14 +88,18 @@ class SamplingParams(BaseModel):
         return self.model_copy(update=values)
 
     def resolve(
-        self, defaults: Mapping[str, Any], clamp: Mapping[str, tuple[float, float]], convention: Convention
+        self, defaults: Mapping[str, Any], clamp: Mapping[str, tuple[float, float]], convention: Convention, n: int = 1
     ) -> Self:
-        """With the settings' `defaults` and ranges applied, a seed, and a temperature that is 0 exactly if greedy."""
+        """With the settings' `defaults` and ranges applied, a seed, and a temperature that is 0 exactly if greedy.
+
+        If nobody asks for sampling, every route is greedy. On OpenAI's, a seed or `n` replies count as asking.
+        """
         values = {**defaults, **self.given}
         values |= {name: min(max(values[name], low), high) for name, (low, high) in clamp.items() if name in values}
         samples = wants_sampling(self.given, convention)
-        if samples is None:  # OpenAI samples by default, unless the model's own config or the operator says otherwise
-            samples = defaults.get("do_sample", convention == "openai")
+        if samples is None:
+            wants_variety = n > 1 or self.best_of > 1 or "seed" in self.given
+            samples = defaults.get("do_sample", convention == "openai" and wants_variety)
         values["do_sample"] = samples
         values["temperature"] = (values.get("temperature") or 1.0) if samples else 0.0
         values["top_k"] = max(values.get("top_k", 0), 0)

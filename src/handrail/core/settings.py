@@ -101,6 +101,9 @@ class PromptSettings(Group):
     prompt_markers: Strings = Field(
         (), description="A string that holds one of these, in any case, is formatted already."
     )
+    reveal_prompt: bool = Field(
+        False, description="Let callers read back what the settings and `preprocess` add to their prompts."
+    )
     max_input_tokens: Positive | None = Field(None, description="Longest prompt. Unset: the context, less one token.")
     overflow: Literal["refuse", "truncate"] = Field("refuse", description="What happens to a longer prompt.")
 
@@ -190,9 +193,19 @@ class EngineSettings(Group):
     )
 
 
+_FIXABLE = (
+    *("system_prompt", "prompt_template", "prompt_format", "chat_template_kwargs"),
+    *("grammar", "candidate_labels", "tools"),
+    *(name for name in SamplingParams.model_fields if name not in ("seed", "return_full_text")),
+)
+
+
 class LimitSettings(Group):
     """Limits on one call"""
 
+    fixed: Strings = Field(
+        (), description='Settings that callers may not change, as in `["system_prompt", "candidate_labels"]`.'
+    )
     max_inputs: Positive = Field(256, description="Most replies that one call may ask for.")
     max_best_of: Positive = Field(8, description="Highest `best_of`.")
     max_stop_sequences: Positive = Field(32, description="Most stop strings, each of up to 256 characters.")
@@ -205,6 +218,15 @@ class LimitSettings(Group):
     image_hosts: Annotated[Strings, OPERATOR_ONLY] = Field(
         (), description="Hosts from which an image's `http` or `https` address is fetched. Unset: none."
     )
+
+    @field_validator("fixed")
+    @classmethod
+    def _names_that_a_request_can_change(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        names = tuple(name for text in given for name in text.replace(",", " ").split())
+        if unknown := next((name for name in names if name not in _FIXABLE), None):
+            hint = suggest(unknown, _FIXABLE).rstrip("?") or f" It takes {', '.join(_FIXABLE)}"
+            raise ValueError(f"names {brief(unknown)}, which cannot be fixed.{hint}")
+        return names
 
     @field_validator("image_hosts")
     @classmethod
@@ -302,8 +324,13 @@ class ServerSettings(Group):
     port: Annotated[Integer | None, OPERATOR_ONLY] = Field(
         None, ge=0, le=65535, description="The port; 0 takes a free one. Unset: the hosting platform's, or 8080."
     )
-    api_key: Annotated[SecretStr | None, OPERATOR_ONLY] = Field(
-        None, min_length=1, description="Callers must send it, as a Bearer token or `x-api-key`, on all but health."
+    api_key: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...] | None, OPERATOR_ONLY] = Field(
+        None,
+        min_length=1,
+        description="Callers must send it on all routes but health. Several keys are separated by commas.",
+    )
+    require_key: Annotated[bool, OPERATOR_ONLY] = Field(
+        False, description="Refuse to serve without `api_key`, except on SageMaker and Vertex AI. The images set it."
     )
     admin_key: Annotated[SecretStr | None, OPERATOR_ONLY] = Field(
         None, min_length=1, description="Turns on the routes that load and unload adapters, which take only this key."
@@ -326,6 +353,13 @@ class ServerSettings(Group):
         description="Seconds that a caller may take over its headers, or stall in its body or its reply.",
     )
     drain_timeout: Number = Field(25, ge=0, description="Seconds that running requests get to finish after a signal.")
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _one_key_or_several(cls, given: Any) -> Any:
+        """The items of a list are not split, so a key that holds a comma can be given as one."""
+        text = given.get_secret_value() if isinstance(given, SecretStr) else given
+        return [key.strip() for key in text.split(",")] if isinstance(text, str) else given
 
     @field_validator("adapter_sources")
     @classmethod
@@ -388,7 +422,7 @@ class SettingsSources:
         model = _read_generation_config(generation_config or {})
         model = _validated(model, "generation_config.json", "generation_config")
         settings = Settings.model_construct(**(model | self._file | self._variables | self._arguments))
-        if settings.admin_key and settings.admin_key == settings.api_key:
+        if settings.admin_key in (settings.api_key or ()):
             raise SettingsError("admin_key is the same as api_key, so any caller could load adapters. Change one.")
         return settings
 
@@ -428,6 +462,8 @@ def _validated(values: Mapping[str, Any], source: str, convention: Convention = 
         settings = Settings.model_validate(given)
     except ValidationError as error:
         name, problem = first_problem(error)
+        if name.startswith(("api_key", "admin_key")):  # pydantic's wording quotes the value
+            name, problem = name.partition(".")[0], "should be text, and no key may be empty."
         raise SettingsError(f"Setting {name} in {source}: {problem}") from None
     given = {name: getattr(settings, name) for name in given}
     # Decided for each source, so that a later temperature overrides an earlier `do_sample = false`.
@@ -476,8 +512,7 @@ def _read_file(file: Path | str, name: str) -> dict[str, Any]:
         raise SettingsError(
             f"{name} has format_version {brief(version)}, and this Handrail reads {FORMAT_VERSION}. Upgrade Handrail."
         )
-    if text.startswith("# Preset: ") and "prompt_template" in values:
-        values.setdefault("wrap_chats", False)  # as release 0.1.0 wrote it. Later presets have the line.
+    values = _left_out_by_releases(text, values) | values
     for setting, field in Settings.model_fields.items():
         if setting in values and OPERATOR_ONLY in field.metadata:
             raise SettingsError(
@@ -485,6 +520,16 @@ def _read_file(file: Path | str, name: str) -> dict[str, Any]:
                 f"Remove it there and set {ENV_PREFIX}{setting.upper()} where the model runs."
             )
     return values
+
+
+def _left_out_by_releases(text: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the lines that a preset has now, and that were still the defaults when a release wrote this file."""
+    lines: dict[str, Any] = {}
+    if text.startswith("# Preset: ") and "prompt_template" in values:
+        lines["wrap_chats"] = False
+    if text.startswith("# Preset: json_extractor"):
+        lines["fallback"] = True
+    return lines
 
 
 class _Variables(EnvSettingsSource):

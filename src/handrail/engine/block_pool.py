@@ -8,6 +8,7 @@ from operator import attrgetter
 from weakref import WeakValueDictionary
 
 from handrail.core.runner import BLOCK_SIZE
+from handrail.engine.cache_keys import CacheKeys
 from handrail.engine.slot_pool import SlotPool
 
 _BY_TOKEN_IDS = attrgetter("token_ids")
@@ -97,13 +98,11 @@ class BlockPool:
                 return PrefixMatch(shared, block, start + length)
             shared.append(parent := block)
 
-    def cache_blocks(
-        self, block_table: list[Block], token_ids: Sequence[int], start: int, stop: int, salt: Hashable
-    ) -> None:
+    def cache_blocks(self, block_table: list[Block], keys: CacheKeys, start: int, stop: int, salt: Hashable) -> None:
         """Positions from `start` to `stop` are computed. A full block that has a twin becomes that twin."""
         for index in range(start // BLOCK_SIZE, blocks_for(stop)):
             block, parent = block_table[index], block_table[index - 1] if index else self._root(salt)
-            content = tuple(token_ids[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)])
+            content = tuple(keys[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)])
             self._unlink(block)
             twin, length = _nearest(parent.children, content)
             if twin is not None and length == BLOCK_SIZE:

@@ -8,6 +8,7 @@ from handrail.core.request import ImageSpan, Request
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import Block, BlockPool, PrefixMatch, blocks_for
+from handrail.engine.cache_keys import CacheKeys
 from handrail.engine.slot_pool import SlotPool, Tail
 
 # Tokens that another prompt is seen to share, for which it is worth keeping a snapshot, or waiting for a step.
@@ -33,18 +34,14 @@ class Allocation:
     snapshot_lengths: set[int] = field(default_factory=set)  # where another prompt is likely to branch off
     copy_source: Block | None = None  # a partly matching block, held until the first step has copied it
     window_copy_source: int | None = None
+    cache_keys: CacheKeys = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.cache_keys = CacheKeys(self.request, self.token_ids)
 
     @property
     def num_uncomputed_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
-
-    @property
-    def cache_keys(self) -> list[int]:
-        """Its token ids, but in an image, where all images have the same ones, a number for the content."""
-        keys = self.token_ids.copy() if self.request.image_spans else self.token_ids
-        for span in self.request.image_spans:
-            keys[span.start : span.stop] = [-int.from_bytes(span.digest.encode())] * (span.stop - span.start)
-        return keys
 
     @property
     def cache_scope(self) -> Hashable:

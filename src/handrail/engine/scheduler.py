@@ -1,14 +1,14 @@
 """Decides each step's works: decodes first, then drafts or prefill chunks in the room that is left."""
 
-from bisect import bisect_left
 from collections import deque
 
 from handrail.core.errors import InputError
 from handrail.core.request import Request
 from handrail.core.runner import RunnerCapabilities, Work
+from handrail.core.sequences import common_length
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import PrefixMatch
-from handrail.engine.cache_manager import WORTH_SHARING, CacheManager
+from handrail.engine.cache_manager import WORTH_SHARING, Allocation, CacheManager
 from handrail.engine.ngram_proposer import NgramProposer
 from handrail.engine.sequence import SequenceState
 
@@ -113,39 +113,43 @@ class Scheduler:
         self.cache.free(sequence.allocation)
 
     def _admit(self) -> None:
-        """First come, first served."""
+        """First come, first served, except that a sequence which waits for its prefix lets later ones pass."""
         deferred: list[SequenceState] = []
-        while self.waiting and len(self.running) + len(deferred) < self._max_running:
+        while self.waiting and len(self.running) < self._max_running:
             sequence = self.waiting[0]
-            match = self.cache.match(sequence.allocation, sequence.num_shareable_tokens)
-            if self.cache.shares(sequence.request) and self._awaits_prefix(
-                sequence, self.cache.resumable(match).length
-            ):
-                deferred.append(self.waiting.popleft())
-            elif self._start(sequence, match):
-                self.running.append(self.waiting.popleft())
-            else:
-                break
+            if not _is_computing(sequence.awaited):
+                match = self.cache.match(sequence.allocation, sequence.num_shareable_tokens)
+                sequence.awaited = self._prefix_under_way(sequence, match)
+                if not sequence.awaited:
+                    if not self._start(sequence, match):
+                        break
+                    self.running.append(self.waiting.popleft())
+                    continue
+            deferred.append(self.waiting.popleft())
         self.waiting.extendleft(reversed(deferred))
 
-    def _awaits_prefix(self, sequence: SequenceState, cached: int) -> bool:
-        """Whether a running sequence is about to compute more of this one's prefix. If so, it will keep it."""
-        keys = sequence.allocation.cache_keys[: sequence.num_shareable_tokens]
-        for other in self.running:
-            if other.is_decoding or other.allocation.cache_scope != sequence.allocation.cache_scope:
+    def _prefix_under_way(self, sequence: SequenceState, match: PrefixMatch) -> tuple[Allocation, int] | None:
+        """Find a running sequence that is about to compute more of this one's prefix, and have it keep that prefix."""
+        own, stop = sequence.allocation, sequence.num_shareable_tokens
+        cached = self.cache.resumable(match).length
+        if not self.cache.shares(sequence.request) or stop < cached + WORTH_SHARING:
+            return None
+        upcoming = slice(cached, cached + WORTH_SHARING)
+        for other in (each.allocation for each in self.running if not each.is_decoding):
+            if other.cache_scope != own.cache_scope or other.cache_keys[upcoming] != own.cache_keys[upcoming]:
                 continue
-            length = _common_length(keys, other.allocation.cache_keys)
-            if length >= cached + WORTH_SHARING and length > other.allocation.num_computed_tokens:
-                other.allocation.snapshot_lengths.add(length)
-                return True
-        return False
+            length = common_length(own.cache_keys[:stop], other.cache_keys[:stop])
+            if length >= cached + WORTH_SHARING and length > other.num_computed_tokens:
+                other.snapshot_lengths.add(length)
+                return other, length
+        return None
 
     def _start(self, sequence: SequenceState, match: PrefixMatch) -> bool:
         if not self.cache.start(sequence.allocation, match):
             return False
         if sequence.first_scheduled_time is None:
             sequence.num_cached_tokens = sequence.allocation.num_computed_tokens
-        if self._speculative_decoding and sequence.proposer is None:
+        if self._speculative_decoding and sequence.proposer is None and sequence.num_tokens_left > 1:
             sequence.proposer = NgramProposer(sequence.token_ids, self._has_draft_model)
         return True
 
@@ -194,7 +198,6 @@ class Scheduler:
         return self.cache.work(sequence.allocation, size, draft[:drafted], score)
 
 
-def _common_length(ours: list[int], theirs: list[int]) -> int:
-    """By bisection, as comparing lists is much faster than a loop over their tokens."""
-    lengths = range(1, min(len(ours), len(theirs)) + 1)
-    return bisect_left(lengths, True, key=lambda length: ours[:length] != theirs[:length])
+def _is_computing(awaited: tuple[Allocation, int] | None) -> bool:
+    """Whether that sequence still runs, and has yet to reach that length."""
+    return awaited is not None and bool(awaited[0].block_table) and awaited[0].num_computed_tokens < awaited[1]

@@ -33,6 +33,7 @@ class SequenceState:
         self.prompt_logprobs: list[Token] = []
         self.labels: tuple[Label, ...] = ()
         self.proposer: NgramProposer | None = None
+        self.awaited: tuple[Allocation, int] | None = None  # who is computing its prefix, and that prefix's length
         self.last_step = -1
         self.cancelled = False
         self.arrival_time = time.perf_counter()

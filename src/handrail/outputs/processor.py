@@ -54,7 +54,7 @@ class OutputProcessor:
         # A special token gives no text, so a stop string that names one is matched here.
         named = not is_eos and shown.special and shown.text in self._detokenizer.stop_strings
         if reason or named or self._detokenizer.stopped:
-            self._unsent.append(self._detokenizer.finish(cut_off=not is_eos))  # it goes out with the final output
+            self._unsent.append(self._detokenizer.finish(cut_off=not (is_eos or named)))  # for the final output
         elif self._request.stream:
             self._listener(self._unsent.pop())
         return named or self._detokenizer.stopped
@@ -66,6 +66,7 @@ class OutputProcessor:
             index=self._index,
             stop_string=self._detokenizer.stop_string,
             echo=request.echo,
+            grammar_prefix=grammar.prefix if (grammar := request.output_format.grammar) else "",
             prefill=tuple(map(self._with_text, final.prefill)),
             seed=None if request.params.greedy else request.params.seed,
         )

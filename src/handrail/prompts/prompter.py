@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from handrail.core.errors import InputError, LoadError, PromptTooLongError, SettingsError
-from handrail.core.prompt import Chat, Message, Prompt, RawText, Text, TokenIds
+from handrail.core.prompt import Chat, Message, Prompt, RawText, Text, TokenIds, has_own_system
 from handrail.core.prompt_template import INPUT, field_names, field_values, fill, text_field
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
@@ -21,7 +21,9 @@ from handrail.prompts.images import (
     ImageFormat,
     ImageReader,
     PromptImages,
+    check_template_inputs,
     images_in,
+    sample_images,
     with_image_field,
     without_images,
 )
@@ -47,7 +49,7 @@ _FIX = "Add a chat_template.jinja to the model, or set prompt_template"
 
 
 class Prompter:
-    """Nothing changes after construction, so any thread may call. `images` reads images, or says why none are taken."""
+    """Any thread may call. `images` reads images, or says why none are taken."""
 
     def __init__(self, tokenizer: Any, settings: Settings, images: ImageReader | str = "it reads only text") -> None:
         self._settings = settings
@@ -117,6 +119,9 @@ class Prompter:
         if own and prefix and not template_bos:
             notes.append("The tokenizer adds a BOS but the template writes none: chats follow the template.")
         self._notes = tuple(notes)
+        # What a trial prompt must carry, where prompt_template has the model's placeholder for an image.
+        self.sample_images = () if isinstance(images, str) else sample_images(settings.prompt_template, images.format)
+        self._prefixes: dict[ChatTemplate | None, tuple[int, ...]] = {}
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -133,12 +138,13 @@ class Prompter:
         if isinstance(prompt, Chat) and isinstance(reader, str):
             prompt = with_image_notes(prompt)
         images = self._check_images(prompt, field, reader)
+        if not isinstance(reader, str) and isinstance(prompt, Text | Chat) and self.uses_prompt_template(prompt):
+            chat = prompt if isinstance(prompt, Chat) else _as_chat(prompt)
+            check_template_inputs(chat, self._settings.prompt_template or "", reader.format, field)
         if isinstance(prompt, TokenIds):
             tokenized = self._encode_ids(prompt.ids, limit, truncate)
         elif isinstance(prompt, Chat):
-            has_tools = prompt.tool_use and prompt.tool_use.choice != "none"
-            template = self._tool_template if has_tools else self._chat_template
-            tokenized = self._encode_chat(template, prompt, limit, truncate, field, images)
+            tokenized = self._encode_chat(self._template_for(prompt), prompt, limit, truncate, field, images)
         elif isinstance(prompt, RawText) and images:
             tokenized = self._encode_with_images(prompt, self._tokenizer.prefix_ids, limit, field, images)
         elif isinstance(prompt, RawText):
@@ -151,18 +157,34 @@ class Prompter:
             raise InputError(field, "is empty. Give the model some text to go on from.")
         return tokenized
 
-    def echo(self, prompt: Prompt) -> str:
-        """What `return_full_text` puts before the new text."""
-        if isinstance(prompt, TokenIds):
-            return self._vocabulary.decode(prompt.ids)
-        if isinstance(prompt, Chat):
-            return "".join(f"{message['content']}\n" for message in prompt.messages)
-        # Callers of a handler with a literal template find the answer by splitting at the template's end.
-        template = self._settings.prompt_template
-        if template and isinstance(prompt, Text) and not self._is_formatted(prompt):
-            fields = without_images(with_image_field(_as_chat(prompt), template).fields)
-            return fill(template, field_values(template, prompt.text, fields, "inputs"))
-        return prompt.text
+    def is_raw(self, prompt: Prompt) -> bool:
+        """Whether the model gets it as it was sent, with no template and no system prompt."""
+        return isinstance(prompt, RawText | TokenIds) or (isinstance(prompt, Text) and self._is_formatted(prompt))
+
+    def uses_prompt_template(self, prompt: Prompt) -> bool:
+        """Whether it goes into the setting `prompt_template`."""
+        template = self._template_for(prompt)
+        return template is not None and template.is_literal and not self.is_raw(prompt)
+
+    def uses_system_prompt(self, prompt: Prompt) -> bool:
+        """Whether the setting `system_prompt` becomes a part of it."""
+        if not self._settings.system_prompt or not isinstance(prompt, Text | Chat):
+            return False
+        return not (self.is_raw(prompt) or has_own_system(prompt))
+
+    def own_text(self, prompt: Text | RawText | TokenIds) -> str:
+        """Return the text that the caller sent."""
+        return self.decode(prompt.ids) if isinstance(prompt, TokenIds) else prompt.text
+
+    def filled_template(self, prompt: Text) -> str:
+        """Return `prompt_template` with the caller's text and fields in it."""
+        template = self._settings.prompt_template or ""
+        fields = without_images(with_image_field(_as_chat(prompt), template).fields)
+        return fill(template, field_values(template, prompt.text, fields, "inputs"))
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        skipped = self._vocabulary.special if skip_special_tokens else ()
+        return self._vocabulary.decode(token for token in ids if token not in skipped)
 
     def encode_reply(self, prompt_text: str, text: str) -> list[int]:
         """A caller's text as the start of the reply. After whitespace it gets no space from SentencePiece."""
@@ -171,20 +193,41 @@ class Prompter:
         before, ids = encode(lead), encode(lead + escaped)
         return ids[len(before) :] if ids[: len(before)] == before else encode(escaped)
 
-    def system_prefix(self) -> tuple[int, ...]:
-        """The ids that start every prompt made from a string, when the `system_prompt` setting is in use."""
-        if not self._settings.system_prompt or self._settings.prompt_format == "raw":
-            return ()
-        questions = ("Zq", "a", "1", " b", "\nc", "(", "é")
-        names = field_names(self._settings.prompt_template)
-        texts = (Text("", dict.fromkeys(names, question)) if names else Text(question) for question in questions)
-        prompts = [self.encode(text, NO_LIMIT, False, "system_prompt").ids for text in texts]
-        columns = map(set, zip(*prompts, strict=False))
-        return tuple(column.pop() for column in takewhile(lambda column: len(column) == 1, columns))
+    def constant_prefix(self, prompt: Prompt) -> tuple[int, ...]:
+        """Return the ids that start every prompt in the same template as this one, whatever its caller's text is.
 
-    def token_offsets(self, prompt: TokenizedPrompt) -> tuple[TokenOffset, ...]:
-        """Each token with the bytes of `prompt.text` that it stands for."""
-        return token_offsets(self._vocabulary, prompt.ids, prompt.text)
+        They are the start of the template, with the setting `system_prompt`. A raw prompt has none.
+        """
+        if self.is_raw(prompt):
+            return ()
+        template = self._template_for(prompt)
+        if template not in self._prefixes:  # threads that get here together find the same
+            try:
+                prompts = [
+                    self._encode_question(template, text).ids for text in ("Zq", "a", "1", " b", "\nc", "(", "é")
+                ]
+            except InputError:  # a template for tools may need some
+                prompts = []
+            columns = map(set, zip(*prompts, strict=False))
+            self._prefixes[template] = tuple(each.pop() for each in takewhile(lambda each: len(each) == 1, columns))
+        return self._prefixes[template]
+
+    def token_offsets(self, text: str, ids: tuple[int, ...]) -> tuple[TokenOffset, ...]:
+        """Each token with the bytes of `text` that it stands for."""
+        return token_offsets(self._vocabulary, ids, text)
+
+    def _template_for(self, prompt: Prompt) -> ChatTemplate | None:
+        if not isinstance(prompt, Chat):
+            return self._string_template
+        return self._tool_template if prompt.tool_use and prompt.tool_use.choice != "none" else self._chat_template
+
+    def _encode_question(self, template: ChatTemplate | None, question: str) -> TokenizedPrompt:
+        """Put the same text in every field of the template."""
+        if template is None:
+            return self._encode_string(Text(question), NO_LIMIT, False, "prompt", None)
+        names = field_names(template.source) if template.is_literal else ()
+        text = Text("", dict.fromkeys(names, question)) if names else Text(question)
+        return self._encode_chat(template, _as_chat(text), NO_LIMIT, False, "prompt", None)
 
     def _load_templates(self, tokenizer: Any) -> tuple[ChatTemplate | None, ChatTemplate | None]:
         """The model's own template, and the one for chats with tools if that is another."""

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from handrail.core.prompt import Chat, Prompt, ReasoningEffort
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
-from handrail.protocols.base import GenerationRequest, Json, SamplingModel, expect
+from handrail.protocols.base import EndUser, GenerationRequest, Json, SamplingModel, end_user, expect
 
 # Those that an API lacks come through its SDK's `extra_body`.
 SAMPLING_NAMES = {
@@ -58,8 +58,11 @@ class APIRequest(SamplingModel, GenerationRequest):
 
     model: Any = Field(None, description="The served name, or an adapter's. Without adapters, any name.")
 
-    # Labels and hints that cannot change a reply, so any value is honoured.
-    metadata: Any = None
+    user: EndUser = None
+    safety_identifier: EndUser = None
+    metadata: Any = Field(None, description="Its `user_id` names the end user, as `user` does.")
+
+    # A hint that cannot change a reply, so any value is honoured.
     service_tier: Any = None
 
     @classmethod
@@ -75,6 +78,8 @@ class APIRequest(SamplingModel, GenerationRequest):
         if isinstance(prompt, Chat):
             options |= {"split_reasoning": True, "fill_context": True}
         options |= {"adapter_id": self.adapter_id, "model": None if self.model in (None, "") else str(self.model)}
+        user_id = self.metadata.get("user_id") if isinstance(self.metadata, Mapping) else None
+        options["user"] = end_user(self.user, self.safety_identifier, user_id)
         return Request(
             prompt, params, grammar, convention="openai", stream=self.stream, cache_salt=self.cache_salt, **options
         )

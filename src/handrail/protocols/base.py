@@ -4,6 +4,7 @@ A request is a pydantic model. A response is a TypedDict, which costs a stream n
 is generated from both.
 """
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -137,6 +138,15 @@ String = Annotated[str, BeforeValidator(lambda value: parse_text(value))]
 AdapterId = Annotated[
     String | None, AfterValidator(lambda name: name or None), Field(description="The name of the adapter that answers.")
 ]
+
+
+EndUser = Annotated[Any, Field(description="Names the end user. Different users share no prompts in the prefix cache.")]
+
+
+def end_user(*names: object) -> str:
+    """Return one short name for all the ways in which a request names its end user, or "" if it names none."""
+    given = [name for name in names if name not in (None, "")]
+    return hashlib.sha256(ascii(given).encode()).hexdigest() if given else ""
 
 
 def unknown_field(name: object, problem: str) -> InputError:

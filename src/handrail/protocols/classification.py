@@ -14,7 +14,16 @@ from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.core.validation import Integer, Positive
 from handrail.protocols.api import TemplateArguments
-from handrail.protocols.base import MAX_SALT_LENGTH, AdapterId, Json, ServedModel, StrictModel, String, Unsupported
+from handrail.protocols.base import (
+    MAX_SALT_LENGTH,
+    AdapterId,
+    Json,
+    ServedModel,
+    StrictModel,
+    String,
+    Unsupported,
+    end_user,
+)
 from handrail.protocols.handler import HandlerRequest, VertexRequest, is_batch, single_prompt
 
 _WHOLE_CONTEXT = 2**31
@@ -70,6 +79,7 @@ class ClassificationRequest(HandlerRequest):
                 given.params,
                 field=field,
                 cache_salt=given.cache_salt,
+                user=end_user(self.user),
                 adapter_id=given.adapter_id,
                 classification=Classification(given.function_to_apply, given.top_k),
             )
@@ -77,7 +87,8 @@ class ClassificationRequest(HandlerRequest):
         ]
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
-        if model.settings.reply_format != "objects" or model.settings.reply_keys:
+        # Behind a `postprocess` hook there are no labels, only the text that it has made of the best one.
+        if model.settings.reply_format != "objects" or model.settings.reply_keys or not outputs[0].labels:
             return super().to_response(outputs, model)
         return [list(output.labels) for output in outputs]
 

@@ -23,11 +23,13 @@ from handrail.core.validation import Labels, brief
 from handrail.protocols import tgi
 from handrail.protocols.api import TemplateArguments
 from handrail.protocols.base import (
+    EndUser,
     GenerationRequest,
     Json,
     ServedModel,
     StreamEncoder,
     String,
+    end_user,
     one_of,
     parse_text,
     unknown_field,
@@ -45,7 +47,7 @@ from handrail.protocols.images import (
 from handrail.protocols.messages import ChatMessage, Messages, parse_messages, to_messages
 
 _KEYS = ("inputs", "messages", "parameters", "stream")
-_CLIENT_KEYS = ("options", "model")  # what Hub and OpenAI-style clients send to whatever serves them
+_CLIENT_KEYS = ("options", "model", "user")  # what Hub and OpenAI-style clients send to whatever serves them
 _TEXT_KEYS = ("text", "prompt", "question", "query", "instruction", "input", "inputs")  # of what comes with an image
 _BOOLEAN = TypeAdapter(bool)
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
@@ -162,6 +164,7 @@ class HandlerRequest(GenerationRequest):
     parameters: HandlerParameters | None = None
     stream: Annotated[bool, BeforeValidator(_stream_flag)] | None = None
     model: Any = Field(None, description="The served name, or an adapter's. Without adapters, any name.")
+    user: EndUser = None
     shared_fields: SkipJsonSchema[Json] = Field({}, alias="<fields>")  # gathered by `normalize`
 
     @classmethod
@@ -206,15 +209,14 @@ class HandlerRequest(GenerationRequest):
                 problem = f"has {len(prompts)} prompts, and a stream takes one."
                 raise InputError("inputs", f"{problem} Stream each by itself.")
             tgi.check_streamable(params)
-        requests = []
-        for field, prompt in prompts.items():
-            # After the caller's own text, the reply's leading space is part of the sentence.
-            strip = settings.strip_reply and not (params.return_full_text and isinstance(prompt, Text))
-            request = parameters.to_request(
-                prompt, stream=bool(self.stream), strip=strip, field=field, split_reasoning=is_json
-            )
-            requests.append(replace(request, model=None if self.model is None else str(self.model)))
-        return requests
+        options = {
+            "stream": bool(self.stream),
+            "strip": settings.strip_reply and not params.return_full_text,  # a space after the prompt is part of it
+            "split_reasoning": is_json,
+            "model": None if self.model is None else str(self.model),
+            "user": end_user(self.user),
+        }
+        return [parameters.to_request(prompt, field=field, **options) for field, prompt in prompts.items()]
 
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
         settings = model.settings
@@ -361,14 +363,15 @@ def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) 
     if output.labels:
         whole["labels"] = list(output.labels)
     reply = {name: whole[key] for key, name in settings.reply_names.items() if key in whole}
-    if params.details or params.decoder_input_details or params.top_n_tokens:
+    if params.shows_tokens and not output.tokens_withheld:
         reply["details"] = {**tgi.to_details(output), "cached_tokens": output.num_cached_tokens}
     return reply
 
 
 def _parsed(output: RequestOutput) -> Any:
     """Chat models often put JSON in Markdown's fence."""
-    text = fenced[1] if (fenced := _FENCE.fullmatch(output.text.strip())) else output.text
+    text = output.grammar_prefix + output.text
+    text = fenced[1] if (fenced := _FENCE.fullmatch(text.strip())) else text
     try:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which are no JSON
@@ -423,6 +426,7 @@ class VertexRequest(GenerationRequest):
 
     errors = tgi.ERRORS
     response_model = VertexResponse
+    example: ClassVar[Json] = {"instances": ["Hello"], "parameters": {"max_new_tokens": 20}}
 
     instances: Annotated[list[Annotated[HandlerRequest, AfterValidator(single_prompt)]], Field(fail_fast=True)]
     parameters: HandlerParameters | None = None
@@ -433,6 +437,7 @@ class VertexRequest(GenerationRequest):
 
     @classmethod
     def extend_schema(cls, schema: Json) -> None:
+        super().extend_schema(schema)
         instances = schema["properties"]["instances"]
         instances["items"] = {"anyOf": [instances["items"], {"type": ["string", "array"]}]}
 
@@ -458,6 +463,7 @@ def instance_payloads(body: Json, settings: Settings) -> list[Json]:
         payload = instance if isinstance(instance, dict) else {"inputs": instance}
         own = _object(payload.get("parameters"), f"instances[{index}].parameters")
         inherited = {name: value for name, value in shared.items() if payload.get(name) is None}
+        payload = {"user": body["user"]} | payload if "user" in body else payload
         payloads.append(payload | {"parameters": inherited | own})
     return payloads
 

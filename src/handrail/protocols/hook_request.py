@@ -14,6 +14,7 @@ from handrail.protocols.base import Json
 from handrail.protocols.handler import HandlerParameters
 from handrail.protocols.images import attach, take_images, to_images, with_images
 from handrail.protocols.messages import parse_messages
+from handrail.vision.budget import within_budget
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -52,11 +53,12 @@ class HookRequest:
         question["images"] = new
 
     def open_image(self, image: Any) -> "PIL.Image.Image":
-        """Decode one from `fields` or from a message's `images`, within the limits."""
-        from handrail.vision.files import open_image, read_image
+        """Decode one from `fields` or from a message's `images`. It may wait while other hooks hold many."""
+        from handrail.vision.files import on_white, open_image, read_image
 
         image = image if isinstance(image, Image) else Image(image)
-        return open_image(read_image(image, self._settings), image.name, self._settings)
+        data = read_image(image, self._settings)
+        return within_budget(lambda: on_white(open_image(data, image.name, self._settings)))
 
     def _question(self, add: bool = False) -> Message:
         empty = Message(role="user", content="")

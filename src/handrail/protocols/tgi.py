@@ -16,6 +16,7 @@ from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.protocols.base import (
+    EndUser,
     ErrorFormat,
     ErrorInfo,
     GenerationRequest,
@@ -26,13 +27,14 @@ from handrail.protocols.base import (
     String,
     Unsupported,
     encode_event,
+    end_user,
     unknown_field,
 )
 from handrail.protocols.grammars import ResponseFormat
 from handrail.protocols.hints import field_hint
 from handrail.protocols.images import split_markdown
 
-_BODY_KEYS = ("inputs", "parameters", "stream", "model", "options")
+_BODY_KEYS = ("inputs", "parameters", "stream", "model", "options", "user")
 _ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop", "stop_strings": "stop"}
 # Of transformers and of TGI.
 _UNSUPPORTED: Unsupported = {
@@ -122,6 +124,8 @@ class SimpleToken(TypedDict):
 class ChatTokenizeResponse(TypedDict):
     tokenize_response: list[SimpleToken]
     templated_text: str
+    input_length: int
+    placeholder: NotRequired[str]  # stands in `templated_text` for what is hidden. There are then no tokens.
 
 
 class Info(TypedDict):
@@ -207,6 +211,7 @@ class TgiRequest(GenerationRequest):
     inputs: String
     parameters: Parameters | None = None
     stream: bool | None = None
+    user: EndUser = None
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
@@ -232,13 +237,13 @@ class TgiRequest(GenerationRequest):
             RawText(*split_markdown(self.inputs, "inputs", settings, addresses=True)),
             self.params.replace(return_full_text=self.params.given.get("return_full_text", full_text)),
             parameters.to_grammar(),
-            # TGI samples when there are no parameters at all, as OpenAI does.
-            convention="tgi" if self.parameters else "openai",
+            convention="tgi",
             stream=bool(self.stream),
             strip=False,
             fill_context=True,
             if_no_room="refuse" if settings.tgi_compat else "cut_reply",
             cache_salt=parameters.cache_salt,
+            user=end_user(self.user),
             adapter_id=parameters.adapter_id,
             free_text=parameters.grammar is not None,
         )
@@ -247,7 +252,7 @@ class TgiRequest(GenerationRequest):
     def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
         output = _with_stop_string(outputs[0], outputs[0].echo)
         response: GenerateResponse = {"generated_text": output.text}
-        if self.params.details or self.params.decoder_input_details:
+        if (self.params.details or self.params.decoder_input_details) and not output.tokens_withheld:
             response["details"] = to_details(output)
         return response
 

@@ -51,6 +51,17 @@ class APIRoute:
     media_type: str = "application/json"
     errors: ErrorFormat = tgi.ERRORS
     access: Access = "caller"  # whose key it needs
+    uses_call: bool = False  # its endpoint hands the body to a handler's own `__call__`, where there is one
+
+    @property
+    def skips_call(self) -> bool:
+        """Whether a caller's body would reach the model without passing through a handler's own `__call__`."""
+        return self.request_model is not None and self.access != "admin" and not self.uses_call
+
+    async def answer(self, request: Request) -> Response:
+        if self.skips_call:
+            endpoints.check_open(request, self.path)
+        return await self.endpoint(request)
 
     @classmethod
     def generating(cls, path: str, protocol: type[GenerationRequest], summary: str) -> Self:
@@ -74,7 +85,9 @@ def _union(*types: Any) -> Any:
     return reduce(operator.or_, types)
 
 
-_PREDICT = replace(APIRoute.generating("/", handler.HandlerRequest, "Call the handler"), endpoint=endpoints.predict)
+_PREDICT = replace(
+    APIRoute.generating("/", handler.HandlerRequest, "Call the handler"), endpoint=endpoints.predict, uses_call=True
+)
 _INVOKED = (handler.HandlerRequest, openai.ChatCompletionRequest, openai.CompletionRequest, handler.VertexRequest)
 _INVOCATIONS = APIRoute(
     "POST",
@@ -84,6 +97,7 @@ _INVOCATIONS = APIRoute(
     response_model=_union(*(protocol.response_model for protocol in _INVOKED)),
     request_model=_union(*_INVOKED),
     event_model=_union(*(protocol.event_model for protocol in _INVOKED if protocol.event_model)),
+    uses_call=True,
 )
 _HEALTH = APIRoute("GET", "/health", endpoints.health, "200 when ready, and otherwise 503", access="public")
 
@@ -170,7 +184,7 @@ def create_routes(state: ServerState, environment: Mapping[str, str] | None = No
         has_body = route.request_model is not None
         middleware = route_middleware(state, route.path, route.errors, access=route.access, has_body=has_body)
         routes.append(
-            Route(route.path, route.endpoint, methods=[route.method], name=route.summary, middleware=middleware)
+            Route(route.path, route.answer, methods=[route.method], name=route.summary, middleware=middleware)
         )
     return routes
 
@@ -186,7 +200,7 @@ def _vertex_route(path: str, taken: APIRoute | None) -> APIRoute:
     async def endpoint(request: Request) -> Response:
         if "instances" in get_context(request).body:
             return await endpoints.predict_instances(request)
-        return await other.endpoint(request)
+        return await other.answer(request)
 
     return replace(_INVOCATIONS, path=path, endpoint=endpoint, summary="Predict, for Vertex AI", errors=other.errors)
 
@@ -251,7 +265,7 @@ def _operation(route: APIRoute, schemas: Mapping[Any, Json], keyed: bool) -> Jso
         content["text/event-stream"] = {"schema": {"description": "Each event of the stream.", "properties": event}}
     responses = {"200": {"description": "OK"} | ({"content": content} if content else {})}
     failures = {503, 401} if guarded else {503}
-    failures |= {403} if route.access == "admin" else {404} if "{" in route.path else set()
+    failures |= {403} if route.request_model else {404} if "{" in route.path else set()
     if route.request_model:
         renamed = {} if route.request_model is _INVOCATIONS.request_model else route.errors.statuses
         failures |= {renamed.get(status, status) for status in _POST_FAILURES}

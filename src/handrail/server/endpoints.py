@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -15,21 +16,20 @@ from handrail.core.errors import HandrailError, InputError
 from handrail.core.output import RequestOutput, join_outputs
 from handrail.core.request import Request
 from handrail.prompts.images import images_in
-from handrail.prompts.truncation import TokenizedPrompt
+from handrail.prompts.privacy import PLACEHOLDER, WOULD_REVEAL, VisiblePrompt
 from handrail.protocols import handler, openai, tgi
 from handrail.protocols.api import APIRequest
 from handrail.protocols.base import ErrorFormat, GenerationRequest, Json, KeepsAlive, StreamEncoder
 from handrail.protocols.classification import protocol_for
+from handrail.server.auth import credential
 from handrail.server.metrics import MEDIA_TYPE
-from handrail.server.middleware import JSONResponse, RequestContext, get_context, is_authorized
+from handrail.server.middleware import JSONResponse, RequestContext, RouteOffError, get_context
 from handrail.server.playground import render_page
 from handrail.server.state import ServerState
 
 # Proxies close a stream that stays silent, as one does while it is queued or in prefill.
 KEEP_ALIVE_SECONDS = 15.0
 _KEEP_ALIVE = b": keep-alive\n\n"
-# People tokenise a prompt to learn how far over the context it is, so this may exceed the context.
-MAX_TOKENIZED = 32_768
 # A response of more tokens than this, counting the alternatives to each, is built off the event loop.
 _LONG_RESPONSE = 1024
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -53,7 +53,8 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
         prepared = service.prepare(requests)
         return prepared, body.stream_encoder(prepared, service) if prepared[0].stream else None
 
-    body, requests = await context.run_in_thread(parse)
+    body, sent = await context.run_in_thread(parse)
+    requests = await _preprocess(context, sent)
     has_images = service.takes_images and any(images_in(each.prompt) for each in requests)
     run = partial(context.state.run_in_thread, "images") if has_images else context.run_in_thread
     prepared, encoder = await run(prepare)
@@ -74,6 +75,11 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     response = await context.state.run_in_thread("small", respond) if is_long else respond()
     response.headers.update(_timing_headers(outputs, generation.validation_time, context.elapsed))
     return response
+
+
+async def _preprocess(context: RequestContext, requests: list[Request]) -> list[Request]:
+    started = context.state.service.start_preprocess(requests)
+    return await asyncio.wrap_future(started) if started else requests
 
 
 class _Generation:
@@ -97,18 +103,23 @@ class _Generation:
         return [self._finished[index] for index in range(len(self._prepared))]
 
     async def stream(self, encode: StreamEncoder) -> AsyncIterator[bytes]:
-        """One write for all the outputs that have gathered."""
+        """One write for all the outputs that have gathered. Some give no bytes, as a hidden thought's do."""
+        clock = asyncio.get_running_loop().time
+        due = clock() + KEEP_ALIVE_SECONDS
         while len(self._finished) < len(self._prepared):
-            outputs = await self._queue.get_all(KEEP_ALIVE_SECONDS)
-            events = [] if outputs else [encode.keep_alive() if isinstance(encode, KeepsAlive) else _KEEP_ALIVE]
+            outputs, events = await self._queue.get_all(due - clock()), []
             try:
                 for output in outputs:
                     events.append(encode(output, self._add(output)))
             except Exception as error:  # too late for a status
                 yield b"".join(events) + self._context.errors.to_event(self._context.fail(error))
                 return
-            if data := b"".join(events):
+            data = b"".join(events)
+            if not data and clock() >= due:
+                data = encode.keep_alive() if isinstance(encode, KeepsAlive) else _KEEP_ALIVE
+            if data:
                 yield data
+                due = clock() + KEEP_ALIVE_SECONDS
 
     def _add(self, output: RequestOutput) -> RequestOutput | None:
         """Returns the request's whole output, if this is the last part of it."""
@@ -198,52 +209,65 @@ async def invocations(request: HTTPRequest) -> Response:
     if "instances" in given:
         return await predict_instances(request)
     if given & {"messages", "prompt"} and not given & {"inputs", "parameters"}:
+        check_open(request, "/invocations", "/v1/chat/completions" if "messages" in given else "/v1/completions")
         protocol = openai.ChatCompletionRequest if "messages" in given else openai.CompletionRequest
         return await generate(protocol, request)
     return await predict(request)
 
 
+def check_open(request: HTTPRequest, *paths: str) -> None:
+    """Refuse a request that would skip the handler's own `__call__`, unless the class opens one of these paths."""
+    service = get_context(request).state.service
+    if service.custom and not any(fnmatchcase(path, pattern) for path in paths for pattern in service.open_routes):
+        raise RouteOffError(
+            f"{paths[-1]} is closed, as it would skip this handler's own __call__. Post the handler's payload to / "
+            "instead, or ask the handler's owner to list this route in its open_routes."
+        )
+
+
 async def _call_custom(state: ServerState, payload: Json) -> Any:
     if handler.wants_stream(payload):
         raise InputError("stream", "is not available here, as this endpoint reworks whole replies. Remove it.")
-    assert state.service.custom
-    return await state.run_in_thread("custom", partial(state.service.custom, payload))
+    return await asyncio.wrap_future(state.service.start_call(payload))
 
 
 async def tokenize(request: HTTPRequest) -> Response:
     context = get_context(request)
-    return await context.run_in_thread(lambda: JSONResponse(_tokenize(tgi.GenerateRequest, context)[0]))
+    prompt = await _visible_prompt(tgi.GenerateRequest, context)
+    if not prompt.ids:
+        raise InputError("inputs", f"cannot be tokenised here, as that {WOULD_REVEAL}")
+    return await context.run_in_thread(lambda: JSONResponse(_tokens(prompt, context)))
 
 
 async def chat_tokenize(request: HTTPRequest) -> Response:
     context = get_context(request)
+    is_raw = "inputs" in context.body and "messages" not in context.body
+    prompt = await _visible_prompt(tgi.GenerateRequest if is_raw else openai.ChatCompletionRequest, context)
 
     def respond() -> Response:
-        is_raw = "inputs" in context.body and "messages" not in context.body
-        tokens, text = _tokenize(tgi.GenerateRequest if is_raw else openai.ChatCompletionRequest, context)
-        return JSONResponse(tgi.ChatTokenizeResponse(tokenize_response=tokens, templated_text=text))
+        shown = tgi.ChatTokenizeResponse(
+            tokenize_response=_tokens(prompt, context), templated_text=prompt.text, input_length=prompt.num_tokens
+        )
+        return JSONResponse(shown if prompt.ids else shown | {"placeholder": PLACEHOLDER})
 
     return await context.run_in_thread(respond)
 
 
 async def count_tokens(protocol: type[APIRequest], request: HTTPRequest) -> Response:
-    context = get_context(request)
-    prompt = await context.run_in_thread(lambda: _encode(protocol, context))
-    return JSONResponse(protocol.to_token_count(len(prompt.ids)))
+    prompt = await _visible_prompt(protocol, get_context(request))
+    return JSONResponse(protocol.to_token_count(prompt.num_tokens))
 
 
-def _tokenize(protocol: type[GenerationRequest], context: RequestContext) -> tuple[list[Any], str]:
-    prompt = _encode(protocol, context)
-    return [asdict(token) for token in context.state.service.prompter.token_offsets(prompt)], prompt.text
+def _tokens(prompt: VisiblePrompt, context: RequestContext) -> list[Any]:
+    offsets = context.state.service.prompter.token_offsets(prompt.text, prompt.ids) if prompt.ids else ()
+    return list(map(asdict, offsets))
 
 
-def _encode(protocol: type[GenerationRequest], context: RequestContext) -> TokenizedPrompt:
-    settings, service = context.state.settings, context.state.service
-    [request] = map(service.preprocess, protocol.parse(context.body, settings).to_requests(settings))
-    most = service.max_input_tokens
-    truncate = request.params.truncate is not None or settings.overflow == "truncate"
-    limit = min(most, request.params.truncate or most) if truncate else max(most, MAX_TOKENIZED)
-    return service.tokenize(request, limit, truncate)
+async def _visible_prompt(protocol: type[GenerationRequest], context: RequestContext) -> VisiblePrompt:
+    settings = context.state.settings
+    sent = await context.run_in_thread(lambda: protocol.parse(context.body, settings).to_requests(settings))
+    [request] = await _preprocess(context, sent)
+    return await context.run_in_thread(partial(context.state.service.tokenize, request))
 
 
 async def health(request: HTTPRequest) -> Response:
@@ -259,6 +283,6 @@ async def metrics(request: HTTPRequest) -> Response:
 async def playground(request: HTTPRequest) -> Response:
     """A browser cannot send a key with a link, so the refusal is the page itself, which holds nothing and asks."""
     page = render_page()
-    if is_authorized(request.headers, get_context(request).state.settings.api_key):
+    if credential(request.headers, get_context(request).state.settings.api_key) is not None:
         return HTMLResponse(page, headers=_PAGE_HEADERS)
     return HTMLResponse(page, 401, _PAGE_HEADERS | {"www-authenticate": "Bearer"})

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handrail.core.errors import LoadError, SettingsError
-from handrail.core.settings import Settings
+from handrail.core.settings import FILE_NAME, Settings
 from handrail.core.validation import brief
 
 if TYPE_CHECKING:
@@ -29,9 +29,12 @@ _HOSTS = {
     "hf_serve.server": HF_SERVE,
 }
 CUSTOM_CALL_WARNING = (
-    "Only POST / and /predict pass through your __call__: /v1 and /generate go round it. "
-    "Code in preprocess and postprocess runs on every route."
+    "The handler has a __call__ of its own, so /v1, /generate and the other routes that would skip it are closed. "
+    "Move its code into preprocess and postprocess, which run on every route, or list routes in its open_routes."
 )
+# Variables that these hosts set in a model's container. They check a caller's rights before a request gets there.
+_SAGEMAKER = ("SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_SAFE_PORT_RANGE", "SAGEMAKER_CONTAINER_LOG_LEVEL", "SAGEMAKER_BATCH")
+_VERTEX_AI = ("AIP_HTTP_PORT", "AIP_PREDICT_ROUTE")
 
 logger = logging.getLogger(__name__)
 
@@ -57,23 +60,58 @@ def choose_model(given: str, environment: Mapping[str, str], mounts: Sequence[Pa
     raise LoadError("No model was named. Run `handrail serve MODEL`, or set HF_MODEL_DIR or HF_MODEL_ID.")
 
 
-def extend_host(handler: Callable[..., Any], service: "Service") -> None:
-    """Never raises: the handler works without it."""
-    if (module := _running_host()) is None:
-        obstacle = "no known host is running"
-    elif _is_wrapped(handler):
-        obstacle = "the host's handler wraps this one, and would be bypassed; subclass it instead"
-    else:
-        try:
-            from handrail.server.mount import mount
+def check_key(settings: Settings, environment: Mapping[str, str]) -> None:
+    """Refuse to start a server whose key cannot work, or that needs one and has none."""
+    on_sagemaker = any(map(environment.get, _SAGEMAKER))
+    if settings.api_key and on_sagemaker:
+        raise SettingsError(
+            "api_key cannot work on SageMaker, which strips the header that carries it. Remove HANDRAIL_API_KEY, and "
+            "limit who may call the endpoint with IAM."
+        )
+    if settings.require_key and not (settings.api_key or on_sagemaker or any(map(environment.get, _VERTEX_AI))):
+        raise SettingsError(
+            "No API key is set, so whoever reaches this port could use the model. Set HANDRAIL_API_KEY. If something "
+            "in front of this server checks its callers, set HANDRAIL_REQUIRE_KEY=false instead."
+        )
 
-            mount(_HOSTS[module], sys.modules[module].app, service)
-        except Exception as error:
-            obstacle = f"{_HOSTS[module]} could not be extended ({type(error).__name__}: {error})"
-        else:
-            logger.info("Added streaming, /v1 and shared batches to %s.", _HOSTS[module])
-            return
-    logger.warning("Staying a plain handler in spite of extend_host: %s.", obstacle)
+
+def join_host(handler: Callable[..., Any], service: "Service") -> None:
+    """Add our routes to the host's app, if `extend_host` asks for that.
+
+    The handler works without them, but a key does not, since only our routes see a request's headers. So this raises
+    SettingsError if a key is set and a host would serve the handler without asking for it.
+    """
+    settings, module = service.settings, _running_host()
+    if settings.extend_host:
+        obstacle = _extend_host(handler, service, module) if module else "no known host is running"
+        fix = "Mend that, or remove"
+    else:
+        obstacle, fix = "extend_host is false", f"Set extend_host = true in {FILE_NAME}, or remove"
+    if obstacle is None:
+        return
+    if settings.api_key and (module or settings.extend_host):
+        raise SettingsError(
+            f"api_key is set, but no caller would be asked for it, as {obstacle}. {fix} HANDRAIL_API_KEY and rely on "
+            "the host's own protection."
+        )
+    if settings.api_key:
+        logger.warning("api_key guards only Handrail's own routes. Whatever calls this handler must check its callers.")
+    if settings.extend_host:
+        logger.warning("Staying a plain handler in spite of extend_host: %s.", obstacle)
+
+
+def _extend_host(handler: Callable[..., Any], service: "Service", module: str) -> str | None:
+    """Return what prevented it, if anything did."""
+    if _is_wrapped(handler):
+        return "the host's handler wraps this one, and would be bypassed; subclass it instead"
+    try:
+        from handrail.server.mount import mount
+
+        mount(_HOSTS[module], sys.modules[module].app, service)
+    except Exception as error:
+        return f"{_HOSTS[module]} could not be extended ({type(error).__name__}: {error})"
+    logger.info("Added streaming, /v1 and shared batches to %s.", _HOSTS[module])
+    return None
 
 
 def report_health(service: "Service") -> None:

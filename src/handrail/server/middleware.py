@@ -4,7 +4,6 @@ It is each route's middleware, not the app's, so that it comes along when the ro
 """
 
 import asyncio
-import hmac
 import logging
 import re
 import secrets
@@ -14,7 +13,6 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from pydantic import SecretStr
 from starlette import responses
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -23,6 +21,7 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from handrail.core.credential import CREDENTIAL
 from handrail.core.errors import (
     ClosedError,
     EngineError,
@@ -37,6 +36,7 @@ from handrail.core.errors import (
 from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
 from handrail.protocols.base import ErrorFormat, ErrorInfo, Json, encode_json
+from handrail.server.auth import credential
 from handrail.server.body import BadJsonError, SlowBodyError, TooLargeError, parse_json, read_body
 from handrail.server.logs import log_request, safe_field
 from handrail.server.state import LARGE_BODY, ServerState
@@ -52,7 +52,7 @@ class UnauthorizedError(HandrailError):
 
 
 class RouteOffError(HandrailError):
-    """The route takes the admin key, and none is set."""
+    """The route is closed: it takes the admin key and none is set, or it would skip the handler's `__call__`."""
 
 
 class DeadlineError(EngineError):
@@ -191,15 +191,6 @@ def request_id(headers: Headers) -> str:
     return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
 
 
-def is_authorized(headers: Headers, secret: SecretStr | None) -> bool:
-    if secret is None:
-        return True
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    key = secret.get_secret_value().strip().encode()
-    return bool(key) and any(hmac.compare_digest(given.strip().encode("latin-1"), key) for given in offered)
-
-
 def route_middleware(
     state: ServerState, path: str, errors: ErrorFormat, *, access: Access, has_body: bool
 ) -> list[Middleware]:
@@ -276,12 +267,17 @@ class AuthenticationMiddleware:
         settings = get_context(request).state.settings
         if self.admin and settings.admin_key is None:
             raise RouteOffError("This route is off. The operator turns it on with admin_key and adapter_sources.")
-        if not is_authorized(request.headers, settings.admin_key if self.admin else settings.api_key):
+        keys = [settings.admin_key] if self.admin and settings.admin_key else settings.api_key
+        if (caller := credential(request.headers, keys)) is None:
             which = "admin" if self.admin else "API"
             raise UnauthorizedError(
                 f"The {which} key is missing or wrong. Send the header `Authorization: Bearer KEY`."
             )
-        await self.app(scope, receive, send)
+        token = CREDENTIAL.set(caller)
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            CREDENTIAL.reset(token)
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,7 @@ class Info(tgi.Info):
     digest: str
     adapters: dict[str, str]  # each one's digest
     takes_images: bool
+    max_image_bytes: int
 
 
 class UnloadRequest(RequestModel):
@@ -74,6 +75,7 @@ async def info(request: Request) -> Response:
         plan=dict(service.plan),
         has_chat_template=service.has_chat_template,
         takes_images=service.takes_images,
+        max_image_bytes=settings.max_image_bytes,
     )
     return JSONResponse(facts)
 

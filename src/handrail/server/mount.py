@@ -6,15 +6,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import generate_latest
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Match, Route
+from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from handrail.core.errors import ClosedError
+from handrail.protocols import tgi
 from handrail.server.app import cors_middleware, create_routes
+from handrail.server.auth import credential
 from handrail.server.hosts import TOOLKIT
 from handrail.server.logs import configure_logs
 from handrail.server.metrics import MEDIA_TYPE
+from handrail.server.middleware import route_middleware
 from handrail.server.state import ServerState
 
 if TYPE_CHECKING:
@@ -33,7 +38,7 @@ def mount(host: str, app: Any, service: "Service") -> None:
         ours = b"" if state.settings.api_key else state.metrics.render(service)
         return Response(theirs + ours, media_type=MEDIA_TYPE)
 
-    added = [Route("/metrics", metrics)]
+    added: list[BaseRoute] = [Route("/metrics", metrics)]
     cors = cors_middleware(state.settings)  # for each route, as the host's app has started and takes no more
     for route in create_routes(state, os.environ):
         methods = list(route.methods or ())
@@ -44,6 +49,8 @@ def mount(host: str, app: Any, service: "Service") -> None:
             added.append(Route(route.path, endpoint, methods=methods, middleware=cors))
             if cors:
                 added.append(Route(route.path, Response(status_code=204), methods=["OPTIONS"], middleware=cors))
+    if state.settings.api_key:
+        added.append(_KeyGuard(state))
     if state.settings.log_format == "json":  # otherwise the host's logging formats our lines
         configure_logs("json", service.name)
     app.router.routes[:0] = added
@@ -66,14 +73,33 @@ def _toolkit_gauges(state: ServerState) -> bytes:
 
 
 class _WhenDown(Route):
-    """The host says "healthy" in its own words, but would go on saying it over a dead engine."""
+    """The host says "healthy" in its own words, but would go on saying it over a dead engine or hung hooks."""
 
     def __init__(self, route: Route, service: "Service") -> None:
         super().__init__(route.path, route.app, methods=["GET"])
         self._service = service
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        return (Match.NONE, {}) if self._service.engine.healthy else super().matches(scope)
+        try:
+            self._service.check_health()
+        except ClosedError:
+            return super().matches(scope)
+        return Match.NONE, {}
+
+
+class _KeyGuard(Route):
+    """Refuses a request without the key to any of the host's own routes that could call the handler."""
+
+    def __init__(self, state: ServerState) -> None:
+        middleware = route_middleware(state, "unknown", tgi.ERRORS, access="caller", has_body=False)
+        super().__init__("/{path:path}", Response(), methods=["POST", "PUT", "PATCH"], middleware=middleware)
+        self._state = state
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, child_scope = super().matches(scope)
+        if match is Match.FULL and credential(Headers(scope=scope), self._state.settings.api_key) is None:
+            return match, child_scope
+        return Match.NONE, {}
 
 
 @dataclass(frozen=True, slots=True)

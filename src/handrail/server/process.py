@@ -25,7 +25,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from handrail.core.errors import EngineError, SettingsError
 from handrail.core.settings import Settings
 from handrail.server.app import create_app
-from handrail.server.hosts import choose_port
+from handrail.server.hosts import check_key, choose_port
 from handrail.server.state import ServerState
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ logger = logging.getLogger(__name__)
 
 def serve(settings: Settings, load: Callable[[], "Service"], model: str = "") -> None:
     """Call on the main thread. Returns once drained, and the process must then end."""
+    check_key(settings, os.environ)
     _share_malloc_arenas()
     state = ServerState(settings, model=model)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()

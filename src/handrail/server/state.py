@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
 from handrail.core.cancellation import run_cancellable
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from handrail.service import Service
 
 T = TypeVar("T")
-Pool = Literal["small", "large", "images", "custom", "admin"]
+Pool = Literal["small", "large", "images", "admin"]
 Abort = Callable[[Exception], None]
 
 LARGE_BODY = 65_536
@@ -46,8 +47,8 @@ class ServerState:
         self._large_waiting = self._body_bytes = 0
         # Large bodies have threads of their own, so that no number of them keeps a small one waiting.
         # So have images, which wait for the vision tower.
-        many = settings.max_batch_size
-        self.workers: dict[Pool, int] = {"small": 32, "large": 2, "images": many, "custom": many, "admin": 1}
+        # A user's code runs on none of them, so a hook that hangs takes no thread from other requests.
+        self.workers: dict[Pool, int] = {"small": 32, "large": 2, "images": settings.max_batch_size, "admin": 1}
         self._pools = {pool: ThreadPoolExecutor(count, f"handrail-{pool}") for pool, count in self.workers.items()}
 
     @classmethod
@@ -59,7 +60,7 @@ class ServerState:
     def open(self, service: "Service") -> None:
         """From now on the settings include those of the model's own files."""
         service.expect_grammars()
-        if service.custom:
+        if service.custom and not service.open_routes:
             logger.warning(CUSTOM_CALL_WARNING)
         self.settings, self.model, self.loaded = service.settings, service.name, service
 
@@ -101,7 +102,9 @@ class ServerState:
             raise OverloadedError(f"{MAX_LARGE_WAITING} large requests are being read already. Try again shortly.")
         self._large_waiting += large
         try:
-            return await asyncio.wrap_future(self._pools[pool].submit(run_cancellable, work, cancelled))
+            return await asyncio.wrap_future(
+                self._pools[pool].submit(copy_context().run, run_cancellable, work, cancelled)
+            )
         finally:
             cancelled.set()
             self._large_waiting -= large

@@ -70,7 +70,8 @@ def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Serv
         prompts = [long.ids, *(code.ids[:stop] for stop in range(len(code.ids), 0, -max(1, len(code.ids) // 16)))]
         samples = _classified(service, prompts)
     else:
-        queries = [_query(Text(question), True), _query(code, True), _query(long, False), _query(long, True)]
+        asked = code if service.prompter.sample_images else Text(question)  # such a template needs an image
+        queries = [_query(asked, True), _query(code, True), _query(long, False), _query(long, True)]
         prepared = [one for query in queries for one in service.prepare([query])]
         if service.takes_images:
             try:

@@ -26,7 +26,7 @@ from handrail.outputs.processor import Listener
 from handrail.service import Service
 from handrail.worker.channel import Channel, Kind
 
-_IN_HOST = ("preprocess", "outputs", "generate", "identify")  # they need nothing of the model's
+_IN_HOST = ("start_preprocess", "start_call", "outputs", "generate", "identify")  # they need nothing of the model's
 
 logger = logging.getLogger(__name__)
 

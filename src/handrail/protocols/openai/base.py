@@ -85,8 +85,6 @@ class OpenAIRequest(APIRequest):
     prompt_cache_options: PromptCacheOptions | None = None
 
     # More labels.
-    user: Any = None
-    safety_identifier: Any = None
     prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
 

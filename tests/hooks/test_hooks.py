@@ -3,9 +3,7 @@
 import json
 import re
 import shutil
-import sys
 import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -17,11 +15,11 @@ from handrail.core.errors import BatchError, BundleError
 from handrail.deploy.bundle import HANDLER, plan_bundle
 from handrail.handler_file import load_with_handler, unused_warning
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
-from tests.support.deploy import hosted, model_folder, toolkit, witnesses
+from tests.support.deploy import hosted, toolkit, witnesses
 from tests.support.server import serving, wait_until
 
 pytestmark = pytest.mark.once
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/ticket_classifier"
 ROUTES = {
     "/": lambda text: {"inputs": text},
@@ -55,9 +53,9 @@ import handrail
 
 class EndpointHandler(handrail.EndpointHandler):
     def __call__(self, payload):
-        return self.postprocess(payload, super().__call__(payload))
+        return self.reshape(payload, super().__call__(payload))
 
-    def postprocess(self, payload, replies):
+    def reshape(self, payload, replies):
         return {"id": replies[0]["generated_text"]}
 """
 
@@ -82,32 +80,9 @@ class Doubling(handrail.EndpointHandler):
             if request.text == "stop":
                 return
             if request.text == "fail":
-                raise ValueError("No more.")
+                raise handrail.InputError("inputs", "No more.")
             yield from (piece.strip(), piece.strip())
         yield "]"
-
-
-@pytest.fixture(scope="module")
-def _model(tmp_path_factory):
-    return model_folder(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def folder(_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.path", list(sys.path))
-    return shutil.copytree(_model, tmp_path / "model")
-
-
-@pytest.fixture
-def served(folder, monkeypatch):
-    made = witnesses(monkeypatch)
-
-    @contextmanager
-    def served(cls):
-        with cls(folder) as handler, serving(handler._service) as live:
-            yield handler, live, made[-1]
-
-    return served
 
 
 def pieces(live, path, text):
@@ -137,7 +112,7 @@ def test_hooks_run_on_every_route(served):
             assert refused.status_code in (400, 422) and "closed" in refused.text
             assert "postprocess failed with AssertionError" in failed.text and "private" not in failed.text
         assert all(pieces(live, path, "Hi") == ["<PAR>"] for path in STREAMS)
-        assert "Hi!" in live.post("/chat_tokenize", **ROUTES["/v1/chat/completions"]("Hi")).text
+        assert live.post("/chat_tokenize", **ROUTES["/v1/chat/completions"]("Hi")).json()["input_length"] == 21
         assert "closed" in live.post("/tokenize", inputs="a secret").text
         assert (
             "closed" in live.post("/v1/completions", prompt=live.state.service.prompter.encode_reply("", "secret")).text
@@ -186,7 +161,7 @@ def test_the_commands_use_the_class_only_when_asked(folder, tmp_path, monkeypatc
         run("batch", folder, source, out, "--max-new-tokens", 4)
 
 
-def test_the_commands_use_an_overridden_call_whose_helpers_are_no_hooks(folder, tmp_path, monkeypatch, caplog):
+def test_the_commands_use_an_overridden_call(folder, tmp_path, monkeypatch, caplog):
     witnesses(monkeypatch)
     (file := tmp_path / "mine.py").write_text(CALL)
     assert run("generate", folder, "Hi", "--handler", file).stdout == '{"id": "Paris"}\n'
@@ -198,7 +173,7 @@ def test_the_commands_use_an_overridden_call_whose_helpers_are_no_hooks(folder, 
     assert good == {"input_row": 1, "source_id": 5, "id": "Paris"} and "should be a string" in bad["error"]
     assert read_csv(tmp_path / "out.csv")[0]["reply"] == '{"id": "Paris"}'
     with serving(service := load_with_handler(str(folder), {}, file)) as live:
-        assert live.post("/", inputs="Hi").json() == {"id": "Paris"} and "go round it" in caplog.text
+        assert live.post("/", inputs="Hi").json() == {"id": "Paris"} and "are closed" in caplog.text
     service.close()
 
 
@@ -218,7 +193,7 @@ def test_a_bad_file_is_explained(folder, source, cause):
 
 def test_bundle_reads_the_handler(folder):
     (folder / "handler.py").write_text(f"{HANDLER}    def __call__(self, payload): ...\n")
-    assert any("go round it" in warning for warning in plan_bundle(str(folder)).warnings)
+    assert any("are closed" in warning for warning in plan_bundle(str(folder)).warnings)
     (folder / "handler.py").write_text(f"{HANDLER}    def preprocess(self, request)\n")
     with pytest.raises(BundleError, match="handler.py has a syntax error"):
         plan_bundle(str(folder))

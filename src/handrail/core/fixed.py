@@ -1,0 +1,88 @@
+"""The setting `fixed`: refusing a request that would change what the operator has decided."""
+
+from collections.abc import Iterator
+
+from handrail.core.errors import InputError
+from handrail.core.prompt import Chat, Text
+from handrail.core.request import Grammar, Request
+from handrail.core.sampling import SamplingParams
+from handrail.core.settings import Settings
+
+_PROMPT = ("system_prompt", "prompt_template", "prompt_format")
+_REPLY = ("grammar", "candidate_labels")
+
+# A way in which a request departs from the settings: its field, what it does, and the settings that it overrides.
+Change = tuple[str, str, tuple[str, ...]]
+
+
+def check_fixed(request: Request, settings: Settings, grammar: Grammar | None, is_raw: bool) -> None:
+    """Raise InputError if the request overrides a fixed setting. To repeat the setting's own value is no change.
+
+    `grammar` is the one in the settings. `is_raw` says that the prompt goes through no template.
+    """
+    changes = (
+        *_prompt_changes(request, settings, is_raw),
+        *_reply_changes(request, settings, grammar),
+        *_sampling_changes(request, settings),
+    )
+    for field, problem, names in changes:
+        if name := next((name for name in names if name in settings.fixed), None):
+            raise InputError(field, problem.format(f"{name}, which is fixed on this server"))
+
+
+def _prompt_changes(request: Request, settings: Settings, is_raw: bool) -> Iterator[Change]:
+    prompt = request.prompt
+    if is_raw:
+        names = _PROMPT[:2] if settings.prompt_format == "raw" else _PROMPT
+        yield request.field, "is raw or already formatted, so it would skip {}. Send plain text or a chat.", names
+    if not isinstance(prompt, Text | Chat):
+        return
+    if prompt.system_prompt is not None:
+        yield "system_prompt", "would replace {}. Remove it.", ("system_prompt",)
+    defaults = settings.chat_template_kwargs
+    if any(name not in defaults or defaults[name] != value for name, value in prompt.template_arguments.items()):
+        yield "chat_template_kwargs", "would change {}. Remove it.", ("chat_template_kwargs",)
+    if not isinstance(prompt, Chat):
+        return
+    if prompt.system_suffix:
+        yield "verbosity", "would add to {}. Remove it.", ("system_prompt",)
+    if any(message["role"] == "system" for message in prompt.messages):
+        yield request.field, "has a system message, which would replace {}. Remove it.", ("system_prompt",)
+    if prompt.reasoning_effort:
+        yield prompt.effort_field or "reasoning_effort", "would change {}. Remove it.", ("chat_template_kwargs",)
+    if request.offers_tools:
+        yield "tools", "would override {}. Remove them.", ("tools", "prompt_template", *_set(settings, *_REPLY))
+
+
+def _reply_changes(request: Request, settings: Settings, grammar: Grammar | None) -> Iterator[Change]:
+    """Each of these turns off both the settings' grammar and their labels."""
+    in_use = _set(settings, *_REPLY)
+    if own := request.grammar:
+        if not grammar or (own.kind, own.value) != (grammar.kind, grammar.value):
+            yield own.field, "would replace {}. Remove it.", ("grammar", *in_use)
+    elif request.free_text and not request.candidate_labels:
+        yield "grammar", "would turn off {}. Remove it, and any empty candidate_labels.", in_use
+    if request.candidate_labels and set(request.candidate_labels) != set(settings.candidate_labels):
+        yield "candidate_labels", "would replace {}. Remove it.", ("candidate_labels", *in_use)
+    if request.params.ignore_eos:
+        yield "ignore_eos", "would turn off {}. Remove it.", in_use
+    if request.params.max_new_tokens == 0:
+        yield "max_new_tokens", "is 0, which would turn off {}. Remove it.", in_use
+
+
+def _sampling_changes(request: Request, settings: Settings) -> Iterator[Change]:
+    """Compares what takes effect, as one parameter can change another: a `top_p` turns sampling on."""
+    given = request.params.given
+    usual = SamplingParams().resolve(settings.sampling_defaults, settings.clamp, "handler")
+    asked = request.params.resolve(settings.sampling_defaults, settings.clamp, request.convention, request.n)
+    for name in SamplingParams.model_fields:
+        if getattr(asked, name) != getattr(usual, name):
+            causes = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "seed")
+            field = name if name in given else next((cause for cause in causes if cause in given), "n")
+            yield field, "would change {}. Remove it.", (name,)
+    if asked.min_new_tokens > usual.max_new_tokens:
+        yield "min_new_tokens", "would raise {}. Remove it.", ("max_new_tokens",)
+
+
+def _set(settings: Settings, *names: str) -> tuple[str, ...]:
+    return tuple(name for name in names if getattr(settings, name))

@@ -1,0 +1,157 @@
+"""Threads that run only a user's code, so that a call which hangs holds nothing that other requests need."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from handrail.core.cancellation import Cancelled, check_cancelled, run_cancellable
+from handrail.core.errors import ClosedError, HookError
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 30.0  # after which a thread with nothing to do ends
+_TICK_SECONDS = 0.25
+_SECONDS_TO_STOP = 1.0  # that a call may go on for after its request has ended, before it counts as hung
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    name: str
+    work: Callable[[], Any]
+    future: Future[Any]
+    timeout: float | None
+    hung_at: float = 0.0  # the moment from which it counts as hung, once it runs
+    deadline: float | None = None
+
+
+class HookThreads:
+    """Python cannot stop a thread. So a call can be given up while it runs, and the process exits without it.
+
+    A call that has run for `patience` seconds counts as hung, which matters only to `check_health`.
+    """
+
+    def __init__(self, limit: int, patience: float) -> None:
+        self._limit, self._patience = limit, patience
+        self._changed = threading.Condition()
+        self._waiting: dict[Future[Any], _Call] = {}  # in order
+        self._running: dict[Future[Any], _Call] = {}
+        self._num_threads = 0
+        self._is_watched = self._is_closed = False
+
+    def submit(self, name: str, work: Callable[[], T], timeout: float | None = None) -> Future[T]:
+        """The future can be cancelled at any time, and fails after `timeout`. Then `work` sees itself cancelled."""
+        ended = threading.Event()
+        call = _Call(name, partial(copy_context().run, run_cancellable, work, ended), Future(), timeout)
+        call.deadline = None if timeout is None else time.monotonic() + timeout
+        future: Future[T] = call.future
+        with self._changed:
+            if self._is_closed:
+                future.set_exception(ClosedError("The handler is closed."))
+                return future
+            self._waiting[future] = call
+            if self._num_threads < min(self._limit, len(self._running) + len(self._waiting)):
+                self._num_threads += 1
+                threading.Thread(target=self._work, name="handrail-hook", daemon=True).start()
+            if timeout is not None and not self._is_watched:
+                self._is_watched = True
+                threading.Thread(target=self._watch, name="handrail-hook-timeouts", daemon=True).start()
+            self._changed.notify()
+        future.add_done_callback(partial(self._forget, ended))
+        return future
+
+    def check_health(self) -> None:
+        """Raise ClosedError if hung calls hold every thread."""
+        with self._changed:
+            calls = self._running.values()
+            if len(calls) < self._limit or any(call.hung_at > time.monotonic() for call in calls):
+                return
+            names = " or ".join(sorted({call.name for call in calls}))
+        raise ClosedError(
+            f"The handler's {names} hangs on all {self._limit} of its threads. Give what it waits for a timeout, "
+            "and restart the server."
+        )
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            calls = self._calls()
+            self._changed.notify_all()
+        for call in calls:
+            _fail(call, ClosedError("The handler is closed."))
+
+    def _calls(self) -> list[_Call]:
+        return [*self._waiting.values(), *self._running.values()]
+
+    def _forget(self, ended: threading.Event, future: Future[Any]) -> None:
+        ended.set()
+        with self._changed:
+            self._waiting.pop(future, None)
+            if call := self._running.get(future):
+                call.hung_at = min(call.hung_at, time.monotonic() + _SECONDS_TO_STOP)
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        """A method of its own, so that an idle thread keeps no hold on its last call."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closed, _IDLE_SECONDS)
+            if self._is_closed or not self._waiting:
+                self._num_threads -= 1
+                return False
+            call = self._waiting.pop(next(iter(self._waiting)))
+            call.hung_at = time.monotonic() + self._patience
+            self._running[call.future] = call
+        try:
+            result = call.work()
+            with suppress(InvalidStateError):
+                call.future.set_result(result)
+        except Cancelled:
+            call.future.cancel()
+        except Exception as error:
+            _fail(call, error)
+        finally:
+            with self._changed:
+                del self._running[call.future]
+        return True
+
+    def _watch(self) -> None:
+        """Fail each call whose time is up, for as long as there are threads."""
+        while True:
+            time.sleep(_TICK_SECONDS)
+            with self._changed:
+                if self._is_closed or not self._num_threads:
+                    self._is_watched = False
+                    return
+                now = time.monotonic()
+                late = [call for call in self._calls() if call.deadline and call.deadline < now]
+            while late:
+                _time_out(late.pop())
+
+
+def result_of(future: Future[T]) -> T:
+    """Wait for it on this thread. If the wait is cancelled or interrupted, so is the call."""
+    try:
+        while not future.done():
+            check_cancelled()
+            wait([future], timeout=0.1)
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def _time_out(call: _Call) -> None:
+    call.deadline = None
+    _fail(call, HookError(f"The handler's {call.name} took over {call.timeout:g} s (request_timeout)."))
+
+
+def _fail(call: _Call, error: Exception) -> None:
+    with suppress(InvalidStateError):
+        call.future.set_exception(error)

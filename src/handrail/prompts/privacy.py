@@ -1,0 +1,136 @@
+"""What of a prompt a caller may read back, and with whom each part of it is shared in the prefix cache."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+from handrail.core.errors import InputError
+from handrail.core.prompt import Chat, Message, Prompt, Text, has_own_system
+from handrail.core.request import CacheDivision, Request
+from handrail.core.sequences import common_length
+from handrail.core.settings import Settings
+from handrail.prompts.images import ImageReader, images_in
+from handrail.prompts.prompter import NO_LIMIT, Prompter
+from handrail.prompts.truncation import TokenizedPrompt
+
+PLACEHOLDER = "[hidden by the server]"
+# A question whose first token no real one has, to find where the part before the caller's question ends.
+_PROBE = Message(role="user", content="\x7f")
+WOULD_REVEAL = "would show text that the server adds to the prompt. The operator can allow that with reveal_prompt."
+_REFUSAL = f"{WOULD_REVEAL} Otherwise remove it."
+
+
+@dataclass(frozen=True, slots=True)
+class VisiblePrompt:
+    """A prompt as its caller may see it. If anything is hidden, PLACEHOLDER stands in the text and there are no ids."""
+
+    text: str
+    ids: tuple[int, ...]
+    num_tokens: int  # of the real prompt
+
+
+class PromptPrivacy:
+    """Keeps the operator's text from the callers, and each caller's text from the others. Any thread may call."""
+
+    def __init__(self, prompter: Prompter, settings: Settings) -> None:
+        self._prompter, self._settings = prompter, settings
+
+    def check(self, request: Request) -> None:
+        """Refuse a request for the logprobs of a prompt that has hidden text, since they spell that text out."""
+        if request.params.prompt_logprobs and self._shown(request) is not request.prompt:
+            raise InputError("echo" if request.convention == "openai" else "decoder_input_details", _REFUSAL)
+
+    def visible(self, request: Request, real: TokenizedPrompt, images: ImageReader | None) -> VisiblePrompt:
+        """Return what the routes that tokenise may show of `real`, which is the request's prompt."""
+        shown = self._shown(request)
+        if shown is request.prompt:
+            return VisiblePrompt(real.text, real.ids, len(real.ids))
+        text = self._encode(shown, request, real, images).text if shown else PLACEHOLDER
+        return VisiblePrompt(text, (), len(real.ids))
+
+    def echo(self, request: Request, real: TokenizedPrompt, images: ImageReader | None) -> str:
+        """Return what `return_full_text` puts before the reply: a chat as it decodes, and a string as it was sent."""
+        if not request.params.return_full_text:
+            return ""
+        prompt, settings = request.prompt, self._settings
+        rewritten = request.sent_prompt is not None and not settings.reveal_prompt
+        # An operator who turns `return_full_text` on for every reply has asked for the template to be repeated.
+        shows_template = settings.reveal_prompt or bool(settings.return_full_text)
+        if rewritten:
+            if not isinstance(request.sent_prompt, Chat | None):
+                return self._prompter.own_text(request.sent_prompt)
+        elif isinstance(prompt, Chat):
+            if shown := self._shown(request, shows_template):
+                ids = real.ids if shown is prompt else self._encode(shown, request, real, images).ids
+                return self._prompter.decode(ids, request.params.skip_special_tokens)
+        elif not self._prompter.uses_prompt_template(prompt):
+            return self._prompter.own_text(prompt)
+        elif shows_template and isinstance(prompt, Text):
+            return self._prompter.filled_template(prompt)
+        raise InputError("return_full_text", _REFUSAL)
+
+    def cache_divisions(self, request: Request, ids: tuple[int, ...]) -> tuple[CacheDivision, ...]:
+        """Divide a prompt in up to three: the operator's start, the credential's opening, and the user's own rest."""
+        shared = min(self._shared_length(request.prompt, ids), len(ids) - 1)
+        # What a hook has written is kept apart from what callers write, who could otherwise test guesses at it.
+        divisions = [CacheDivision(shared, json.dumps([request.credential, request.sent_prompt is not None]))]
+        if request.user:
+            opening = min(self._opening_length(request, ids), len(ids) - 1)
+            divisions.append(CacheDivision(max(shared, opening), request.user))
+        return tuple(divisions)
+
+    def _shown(self, request: Request, shows_template: bool = False) -> Prompt | None:
+        """Return the prompt itself, or a copy without the operator's system prompt, or None if all of it is hidden."""
+        prompt = request.prompt
+        if self._settings.reveal_prompt:
+            return prompt
+        if request.sent_prompt is not None or (self._uses_secret_template(prompt) and not shows_template):
+            return None
+        if isinstance(prompt, Text | Chat) and self._prompter.uses_system_prompt(prompt):
+            return replace(prompt, system_prompt=PLACEHOLDER)
+        return prompt
+
+    def _uses_secret_template(self, prompt: Prompt) -> bool:
+        """Whether the settings write text into this prompt, other than through `system_prompt`."""
+        settings = self._settings
+        is_operators = settings.chat_template is not None or _has_text(settings.chat_template_kwargs)
+        return self._prompter.uses_prompt_template(prompt) or (is_operators and not self._prompter.is_raw(prompt))
+
+    def _encode(
+        self, shown: Prompt, request: Request, real: TokenizedPrompt, images: ImageReader | None
+    ) -> TokenizedPrompt:
+        """The limit keeps the work small where the real prompt was cut from a much longer one."""
+        return self._prompter.encode(shown, len(real.ids) + 2 * len(PLACEHOLDER), True, request.field, images)
+
+    def _shared_length(self, prompt: Prompt, ids: tuple[int, ...]) -> int:
+        """Return how many tokens at the start are the same for all callers, because the operator wrote them.
+
+        A prompt that puts its own text in the operator's place shares none. Its caller could otherwise guess the
+        operator's text token by token, and read from `cached_tokens` how far the guess is right.
+        """
+        if not isinstance(prompt, Text | Chat) or has_own_system(prompt) or _has_text(prompt.template_arguments):
+            return 0
+        return common_length(ids, self._prompter.constant_prefix(prompt))
+
+    def _opening_length(self, request: Request, ids: tuple[int, ...]) -> int:
+        """Return how many tokens the opening system messages and the tools take, with all that comes before them."""
+        prompt = request.prompt
+        if isinstance(prompt, Chat):
+            systems = tuple(takewhile(lambda message: message["role"] == "system", prompt.messages))
+            probe: Text | Chat = replace(prompt, messages=(*systems, _PROBE))
+            has_opening = bool(systems or request.offers_tools or prompt.system_prompt)
+        elif isinstance(prompt, Text):
+            probe, has_opening = replace(prompt, text=_PROBE["content"], images=()), bool(prompt.system_prompt)
+        else:
+            return 0
+        if has_opening and not prompt.fields and not images_in(probe):
+            with suppress(InputError):  # a template with several fields has no place for the probe
+                return common_length(ids, self._prompter.encode(probe, NO_LIMIT, False, request.field).ids)
+        return 0
+
+
+def _has_text(template_arguments: Mapping[str, Any]) -> bool:
+    return any(not isinstance(value, int | float | None) for value in template_arguments.values())
