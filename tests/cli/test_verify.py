@@ -242,3 +242,12 @@ def test_the_reference_unpickles_nothing_on_an_old_torch(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "load", lambda file, **_: loaded.append(file))
     assert verified(tmp_path, *PACKED)[1].startswith("Not verified")
     assert not loaded
+
+
+@pytest.mark.once
+def test_what_callers_may_not_see_or_change_does_not_hinder_a_check(tmp_path):
+    upload(small(), tmp_path)
+    (tmp_path / "handrail.toml").write_text('system_prompt = "Be brief."\nfixed = ["system_prompt", "max_new_tokens"]')
+    found = json.loads(run(tmp_path, "--json", *PACKED).stdout)
+    assert found["fault"] is None and found["verification"]["agrees"]
+    assert "Be brief." in found["prompt"]["text"] and "Be brief." in found["generation"]["prompt"]
