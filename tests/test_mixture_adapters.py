@@ -29,26 +29,25 @@ NEMOTRON = {
     "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 8, "use_mamba_kernels": False, "n_routed_experts": 4,
     "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 24,
 }  # fmt: skip
-# peft refuses the output projection of these families' Mamba layers.
-NO_OUT_PROJ = {"target_modules": "all-linear", "exclude_modules": ["out_proj"]}
+ALL_LINEAR = {"target_modules": "all-linear"}
 STACKED = {"target_modules": ATTENTION, "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 # For each family: its options, its runner, and the adapters beside one on attention alone.
 FAMILIES = {
-    "qwen3_moe": (EXPERTS, "packed", [{"target_modules": "all-linear"}]),
+    "qwen3_moe": (EXPERTS, "packed", [ALL_LINEAR]),
     "qwen2_moe": (
         EXPERTS | {"shared_expert_intermediate_size": 24},
         "packed",
         [{"target_modules": ["shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert_gate"]}],
     ),
-    "granitemoe": (LOCAL_EXPERTS, "packed", [{"target_modules": "all-linear"}, *[STACKED] * IS_5]),
+    "granitemoe": (LOCAL_EXPERTS, "packed", [ALL_LINEAR, *[STACKED] * IS_5]),
     "gpt_oss": (LOCAL_EXPERTS | {"head_dim": 8}, "packed", [STACKED]),  # transposed, with biases
     "nemotron_h": (
         NEMOTRON,
         "sequential",
-        [NO_OUT_PROJ, {"target_modules": ["in_proj"], "target_parameters": ["experts.up_proj", "gate.weight"]}],
+        [ALL_LINEAR, {"target_modules": ["in_proj"], "target_parameters": ["experts.up_proj", "gate.weight"]}],
     ),
-    "falcon_h1": (MAMBA | {"mamba_d_ssm": 64}, "sequential", [NO_OUT_PROJ | {"use_dora": True}]),
-    "bamba": (MAMBA | {"attn_layer_indices": [1]}, "sequential", [{"target_modules": "all-linear"}]),
+    "falcon_h1": (MAMBA | {"mamba_d_ssm": 64}, "sequential", [ALL_LINEAR | {"use_dora": True}]),
+    "bamba": (MAMBA | {"attn_layer_indices": [1]}, "sequential", [ALL_LINEAR]),
 }
 needs_stacked_experts = pytest.mark.skipif(not IS_5, reason="transformers 4 has a linear layer for each expert")
 
@@ -83,7 +82,9 @@ def assert_each_is_served(base, models, **settings):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_named_adapters_give_pefts_answers(family, tmp_path):
+def test_named_adapters_give_pefts_answers(family, tmp_path, monkeypatch):
+    # Older pefts adapted the output projection of these families' Mamba layers, which later ones refuse.
+    monkeypatch.setattr("peft.tuners.tuners_utils._check_lora_target_modules_mamba", lambda *_: None, raising=False)
     _, runner, others = FAMILIES[family]
     base = base_of(family, tmp_path / "base")
     shapes = {"attention": {"target_modules": ATTENTION}} | {f"other{at}": each for at, each in enumerate(others)}

@@ -1,6 +1,5 @@
 """The adapters that a request may choose by name, which come and go while the engine runs."""
 
-import functools
 import hashlib
 import logging
 import threading
@@ -53,7 +52,7 @@ class Adapters:
         self._reader, self._vision = AdapterReader(checkpoint), vision
         self._entries: dict[str, _Entry] = {}  # replaced and never changed, so that readers need no lock
         self._prompters = WeakKeyDictionary[LoadedAdapter, Prompter]()
-        self._prompter_of = functools.cache(self._new_prompter)  # adapters share the few tokenizers that there are
+        self._by_tokenizer: dict[Any, Prompter] = {}  # adapters share the few tokenizers that there are
         self._changing = threading.Lock()
         self._checks_names = bool(settings.adapters or settings.admin_key)
         base_digest = Weights(
@@ -159,8 +158,11 @@ class Adapters:
         logger.info("Loaded the adapter %s from %s, with the digest %s.", name, found.folder, identity.digest)
         return identity
 
-    def _new_prompter(self, tokenizer: Any) -> Prompter:
-        return Prompter(tokenizer, self._checkpoint.settings, self._vision or self._checkpoint.no_images)
+    def _prompter_of(self, tokenizer: Any) -> Prompter:
+        if tokenizer not in self._by_tokenizer:
+            images = self._vision or self._checkpoint.no_images
+            self._by_tokenizer[tokenizer] = Prompter(tokenizer, self._checkpoint.settings, images)
+        return self._by_tokenizer[tokenizer]
 
     def _digest(self, adapter: str | None, vision: "Vision | None") -> str:
         parts = f"{self._base.digest} {adapter} {vision and vision.digest}"

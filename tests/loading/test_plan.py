@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.core.errors import LoadError
-from handrail.core.settings import Settings
+from handrail.core.settings import Settings, SettingsSources
+from handrail.deploy.settings_file import presets
 from handrail.loading.cache_layout import CacheLayout
 from handrail.loading.hardware import GB, named_hardware, this_machine
 from handrail.loading.memory import MemoryEstimate, estimate_memory
@@ -148,6 +150,13 @@ def test_refusals(needs, hardware, settings, cause):
 def test_unasked_rounding_stops_at_8_bits(needs, hardware):
     with pytest.raises(LoadError, match="would fit, but it rounds the weights to 4 bits.*Set fallback = true"):
         plan(needs, hardware, device="cuda" if hardware == "l40s" else "cpu")
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_the_preset_json_extractor_keeps_the_whole_ladder(released):
+    stored = Path(__file__).parents[1] / "released/0.1.0/bundles/json_extractor/handrail.toml"
+    settings = SettingsSources.empty().with_file(stored if released else presets()["json_extractor"]).resolve()
+    assert make_plan(LLAMA, machine("cpu-8gb"), settings).usable[0].quantize == "int4"
 
 
 def test_a_4_bit_draft_needs_no_fallback_as_it_changes_no_answer():

@@ -6,11 +6,16 @@ against Handrail, so the two test suites together check them all.
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from handrail.assembly import load_service
+from handrail.core.prompt import RawText
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
 from handrail.loading.config import read_config
 from handrail.loading.find import open_repo
 from handrail.loading.repo import Folder
@@ -18,7 +23,7 @@ from handrail.loading.tokenizer import load_tokenizer
 from handrail.loading.tokenizer_versions import AS_SAVED, trained_under
 from handrail.loading.versions import IS_5
 from tests.support.families import FAMILIES
-from tests.support.uploads import edit_json
+from tests.support.uploads import edit_json, small, upload_adapter
 
 INSTALLED = 5 if IS_5 else 4
 PEFT = {4: "0.15.1", 5: "0.19.0"}
@@ -148,3 +153,18 @@ def test_what_tells_the_version(tmp_path, peft_version, files, version):
 def test_the_families_whose_file_is_run_as_it_is():
     classes = transformers.models.auto.tokenization_auto.TOKENIZER_MAPPING_NAMES
     assert {name for name in FAMILIES if classes.get(name) in ("TokenizersBackend", "MistralCommonBackend")} == AS_SAVED
+
+
+@pytest.mark.once
+def test_each_adapter_of_one_server_gets_its_own_ids(tmp_path):
+    for version, peft_version in PEFT.items():
+        upload_adapter(tmp_path / str(version), tmp_path / "base", model=small(vocab_size=264))
+        edit_json(tmp_path / f"{version}/adapter_config.json", peft_version=peft_version)
+    write_base(tmp_path / "base", "SmolLM2")
+    vocabulary = Tokenizer.from_file(str(tmp_path / "base/tokenizer.json"))
+    expected = dict(zip("45", CASES["SmolLM2"][4:], strict=True))
+    for own, named in ("45", "54"):
+        with closing(load_service(str(tmp_path / own), {"adapters": {"named": str(tmp_path / named)}})) as service:
+            for adapter_id, version in ((None, own), ("named", named)):
+                [request] = service.prepare([Request(RawText(DIGITS), SamplingParams(), adapter_id=adapter_id)])
+                assert " ".join(map(vocabulary.id_to_token, request.prompt_token_ids)) == expected[version]

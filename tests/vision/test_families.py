@@ -168,3 +168,9 @@ def test_verify_compares_an_image(oracles, tmp_path, monkeypatch, family):
     if family == "idefics3":
         monkeypatch.setattr("handrail.vision.encoder.read_tower_adapter", lambda *_: None)
         assert "disagrees" in check_model(str(tmp_path), {"runner": "sequential"}, verify=True).fault
+
+
+@pytest.mark.once
+def test_check_brings_an_image_for_a_prompt_template_that_needs_one(oracle):
+    settings = {"runner": "sequential", "prompt_template": "<image>Q: {question} A:", "system_prompt": "Be brief."}
+    assert check_model(str(oracle.folder), settings, verify=True).fault is None

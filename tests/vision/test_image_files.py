@@ -16,6 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from handrail import HookRequest
 from handrail.core.errors import InputError
 from handrail.core.prompt import Image
 from handrail.core.settings import Settings
@@ -69,6 +70,12 @@ def test_the_pixels_are_those_of_transformers(kind, mode, options):
     for source in (data, text, PIL.Image.open(io.BytesIO(data))):
         np.testing.assert_array_equal(opened(source).convert("RGB"), expected)
     assert is_image(text) == (kind not in ("PPM", "JPEG2000", "TGA", "PCX"))
+
+
+def test_a_hook_gets_a_clear_ground_as_white():
+    ink = PIL.Image.new("RGBA", (2, 1), (0, 0, 0, 0))
+    ink.putpixel((0, 0), (0, 0, 0, 255))
+    assert np.array(HookRequest().open_image(ink)).tolist() == [[[0, 0, 0], [255, 255, 255]]]
 
 
 @given(st.binary(min_size=1, max_size=300), st.sampled_from(["", "data:text/plain;base64,", "DATA:;base64,"]))

@@ -82,6 +82,29 @@ def test_images_in_a_prompt_template(template, prompt, expected):
     assert encoder(prompt_template=template)(prompt) == expected
 
 
+@pytest.mark.parametrize("place", ["{image}", "<img>"])
+@pytest.mark.parametrize(
+    ("prompt", "lacking"),
+    [
+        (Text("", {"question": "hi"}), "image"),
+        (Text("", images=(A,)), "question"),
+        (Chat((user("", A),)), "question"),
+        (Chat((user("old", A), Message(role="assistant", content="x"), user("", B))), "question"),
+    ],
+)
+def test_a_prompt_template_needs_its_image_and_its_question(place, prompt, lacking):
+    with pytest.raises(InputError, match=f"has no {lacking}, which prompt_template needs"):
+        encoder(prompt_template=f"USER: {place}\n{{question}} ASSISTANT:", wrap_chats=True)(prompt)
+
+
+def test_a_placeholder_refuses_plain_text_but_no_formatted_string():
+    encode = encoder(prompt_template="<img>{input}", system_prompt="Be brief.", wrap_chats=True)
+    for prompt in (Text("hi"), Chat((Message(role="user", content="hi"),))):
+        with pytest.raises(InputError, match='has no image, which .* Send {"image": "...", "input": "..."}'):
+            encode(prompt)
+    assert encode(Text("<|open|>hi")) == "<|open|>hi"
+
+
 def test_a_formatted_string_has_its_own_placeholders():
     encode = encoder()
     assert encode(Text("<|open|>user:<img> and <img>", images=(A, B))) == "<|open|>user:A# and B#"

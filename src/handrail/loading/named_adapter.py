@@ -18,7 +18,13 @@ from handrail.loading.extra_weights import beside_named_adapter
 from handrail.loading.find import ID_AND_REVISION, adapter_file, find_model, open_repo, own_places
 from handrail.loading.repo import Folder, Repo, read_start, some
 from handrail.loading.tensor_files import Stored, as_float32
-from handrail.loading.tokenizer import chat_template_in, load_tokenizer, processor_templates, splits_alike
+from handrail.loading.tokenizer import (
+    chat_template_in,
+    has_vocabulary,
+    load_tokenizer,
+    processor_templates,
+    splits_alike,
+)
 from handrail.loading.tokenizer_versions import SETTINGS, trained_under
 from handrail.loading.weight_files import trained_files
 from handrail.loading.weights import Weights
@@ -69,7 +75,7 @@ class AdapterReader:
     def __init__(self, checkpoint: "Checkpoint") -> None:
         self._checkpoint = checkpoint
         self._good_tokenizers: set[bytes] = set()  # by digest, as the adapters of one trainer all bring the same
-        self._tokenizers: dict[str, Any] = {}  # the results of `_own_tokenizer`, by what decides them
+        self._tokenizers: dict[str, Any] = {}  # by the files that decide them, with one copy of those that split alike
         self.bases = BaseMatcher(checkpoint.files.base, checkpoint.layout, checkpoint.settings.trust_remote_code)
 
     def read(self, folder: Folder) -> NamedAdapter:
@@ -107,9 +113,9 @@ class AdapterReader:
 
     def _check_base_is_bare(self) -> None:
         served = self._checkpoint
-        changes_tensors = any(file.name.startswith("adapter_model") for file in served.weights.files)
-        changes_tensors |= bool(served.files.adapter_config and trained_files(served.files.folder))
-        if changes_tensors or (served.adapter and not served.adapter.plain):
+        folder, used = served.files.folder, served.weights.files | (served.tower.files if served.tower else set())
+        own = {adapter_file(folder), *trained_files(folder)} if served.files.adapter_config else ()
+        if any(file.name in own for file in used) or (served.adapter and not served.adapter.plain):
             raise LoadError(
                 f"{served.name} is an adapter that changes its base, so no other can share that. Serve the base, "
                 f"{served.files.base}."
@@ -136,14 +142,17 @@ class AdapterReader:
     def _own_tokenizer(self, folder: Folder, own: list[Folder]) -> Any:
         """Return the tokenizer that the adapter would get as a model of its own, or None if the served one will do."""
         served = self._checkpoint
+        if any(has_vocabulary(place) and "tokenizer.json" not in place for place in own):
+            return None  # only the installed transformers could read it, which need not be the one that trained it
         places = [*own_places(folder), *own_places(served.files.base), *served.files.places]
         files = [place.file(name) for place in own for name in ("tokenizer.json", SETTINGS) if name in place]
         key = f"{trained_under(places)} {[hashlib.sha256(read_start(file)).hexdigest() for file in files]}"
         if key not in self._tokenizers:
             tokenizer = load_tokenizer(places, served.config, served.settings.trust_remote_code, [])
             tokenizer.chat_template = served.tokenizer.chat_template
-            self._tokenizers[key] = None if splits_alike(tokenizer, served.tokenizer) else tokenizer
-        return self._tokenizers[key]
+            known = dict.fromkeys((served.tokenizer, *self._tokenizers.values()))
+            self._tokenizers[key] = next((each for each in known if splits_alike(each, tokenizer)), tokenizer)
+        return None if self._tokenizers[key] is served.tokenizer else self._tokenizers[key]
 
     def _check_prompts(self, places: list[Folder]) -> None:
         settings, ours = self._checkpoint.settings, self._checkpoint.tokenizer.chat_template

@@ -17,7 +17,7 @@ from handrail.loading.repo import Folder, read_start
 
 SETTINGS = "tokenizer_config.json"
 # The line of a model card in which Trainer ("Transformers 5.1.0") and TRL ("Transformers: 5.1.0") note the version.
-_IN_CARD = re.compile(rb"^[-*] +Transformers:? +([45])\.\d", re.MULTILINE)
+VERSION_IN_CARD = re.compile(rb"^[-*] +Transformers:? +([45])\.\d", re.MULTILINE)
 # For these families, version 5 runs tokenizer.json as it is, whichever class the tokenizer's settings name.
 AS_SAVED = frozenset({
     "aria", "beam", "bigbird_pegasus", "ernie4_5", "ernie4_5_moe", "flex_olmo", "fuyu", "glm", "glm4", "glm4_moe",
@@ -90,7 +90,7 @@ def _saved_by_4(own: Sequence[Folder], others: Sequence[Folder]) -> bool:
 
 def _versions_in_cards(places: Sequence[Folder]) -> Iterator[int]:
     for place in places:
-        if "README.md" in place and (found := _IN_CARD.search(read_start(place.file("README.md")))):
+        if "README.md" in place and (found := VERSION_IN_CARD.search(read_start(place.file("README.md")))):
             yield int(found[1])
 
 

@@ -82,17 +82,7 @@ class AdaptableModel:
                 f"The adapter {adapter.file} adapts {some(strays_in_text, 2)}, which is no linear layer of the loaded "
                 "model. Serve it as a model of its own."
             )
-        loras = {name: lora for name, lora in adapter.lora.items() if name in self.layers}
-        parts = []
-        for name in [name for name in loras if is_router(self.layers[name].base)]:
-            if (lora := loras.pop(name)).magnitude is not None:
-                raise LoadError(f"{adapter.file} has DoRA on the router {name}. Serve it as a model of its own.")
-            parts.append(ParameterLora(f"{name}.weight", lora.a[None], lora.scale * lora.b[None], 0, False))
-        for part in adapter.on_parameters() if isinstance(adapter, MixtureAdapter) else ():
-            if (layer := self.layers.get(name := part.parameter.removesuffix(".weight"))) and not is_router(layer.base):
-                loras[name] = Lora(part.a[0], part.b[0], 1.0)
-            else:
-                parts.append(part)
+        loras, parts = self._divide(adapter)
         factors = {name: _factors(lora, self.layers[name]) for name, lora in loras.items()}
         return AdapterWeights(factors, mixture=read_mixture(self._weights, self._model, parts) if parts else None)
 
@@ -110,6 +100,24 @@ class AdaptableModel:
             elif layer.module is not layer.base:
                 forwards[layer.module] = layer.base.forward
         return hf.forward_swaps(forwards) + (weights.mixture.swaps(self._model) if weights.mixture else [])
+
+    def _divide(self, adapter: Adapter) -> tuple[dict[str, Lora], list[ParameterLora]]:
+        """Return the LoRA of plain linear layers, and that of routers and stacked experts.
+
+        The files cannot tell them apart: a router may be a `Linear`, and `target_parameters` may name a plain one.
+        """
+        loras = {name: lora for name, lora in adapter.lora.items() if name in self.layers}
+        parts = []
+        for name in [name for name in loras if is_router(self.layers[name].base)]:
+            if (lora := loras.pop(name)).magnitude is not None:
+                raise LoadError(f"{adapter.file} has DoRA on the router {name}. Serve it as a model of its own.")
+            parts.append(ParameterLora(f"{name}.weight", lora.a[None], lora.scale * lora.b[None], 0, False))
+        for part in adapter.on_parameters() if isinstance(adapter, MixtureAdapter) else ():
+            if (layer := self.layers.get(name := part.parameter.removesuffix(".weight"))) and not is_router(layer.base):
+                loras[name] = Lora(part.a[0], part.b[0], 1.0)
+            else:
+                parts.append(part)
+        return loras, parts
 
 
 def _adapted(product: Callable[[torch.Tensor], torch.Tensor], factors: Factors, inputs: torch.Tensor) -> torch.Tensor:
