@@ -211,6 +211,7 @@ def test_json_is_scored_by_field_after_the_hooks_and_failures_count(parrot):
     assert [results[key] for key in ("rows", "correct", "failed", "accuracy", "parses")] == [5, 1, 2, 0.2, 0.5]
     assert {name: field["accuracy"] for name, field in results["fields"].items()} == {"a": 0.5, "b.c": 0.25}
     assert results["examples"][1]["replies"][0]["wrong_fields"] == ["b.c"]
+    assert results["loss"] > 1  # although the hook withholds the tokens' scores from callers
     assert "is refused" in results["examples"][3]["replies"][0]["error"]
     assert "1 of the wrong replies would be right with --match loose." in results["notes"]
     with pytest.raises(HandrailError, match="1 of 5 rows are right"):

@@ -95,7 +95,8 @@ class _Scoring(Wording):
         self._expected, self._eos_token_id, self._with_loss = expected, candidate.eos_token_id, with_loss
 
     def requests(self, service: Service, row: Row, prepared: list[Request]) -> list[Request]:
-        [request] = prepared
+        # The operator runs this, and the loss needs the scores that a hook withholds from callers.
+        [request] = prepared = [replace(each, withheld=frozenset()) for each in prepared]
         self.first_prompt = self.first_prompt or request.prompt_text
         if service.classifier or not self._with_loss or request.num_sequences >= service.settings.max_queue:
             return prepared
