@@ -1,9 +1,8 @@
-"""The page, in a real browser. It needs `chromium` and `chromedriver` on PATH."""
+"""The page, in a real browser. It needs `chromium` and `chromedriver` on PATH, and one test needs `nginx`."""
 
 import copy
 import json
 import os
-import shutil
 import socket
 import subprocess
 from contextlib import closing, suppress
@@ -12,6 +11,8 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.browser import chromium, resize, texts
+from tests.support.proxy import proxying
 from tests.support.scripted import scripted
 from tests.support.server import parrot_service, serving, wait_until
 from tests.support.tokenizers import build
@@ -19,21 +20,33 @@ from tests.support.vision import as_base64, picture
 
 pytestmark = pytest.mark.once
 
-FLAGS = (
-    "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-)
 PASTE = """
 const clipboardData = new DataTransfer(), bytes = Uint8Array.from(atob(arguments[1]), (one) => one.charCodeAt(0));
 clipboardData.items.add(new File([bytes], "image.png", { type: "image/png" }));
 arguments[0].dispatchEvent(new ClipboardEvent("paste", { clipboardData, cancelable: true }));
 """
+FILL_STORAGE = """
+for (let size = 1 << 23; size; size >>= 1) try { localStorage.setItem(size, "x".repeat(size)); } catch {}
+"""
+# What the first release of the page stored.
+FIRST_FORMAT = {
+    "fields": {"adapter": "", "mode": "chat", "system": "Be brief.", "temperature": "0.7", "top_p": ""}
+    | {"max_tokens": "256", "seed": "", "stop": "", "format": "text"},
+    "grammars": {"json_schema": "{}", "regex": "[ab]", "choice": "yes"},
+    "exchanges": {
+        "chat": [{"user": "Hi", "images": [{"name": "a.png"}], "reasoning": "", "content": "Hello", "note": ""}],
+        "raw": [{"user": "Once", "images": [], "reasoning": "", "content": " upon", "note": "Stopped."}],
+    },
+    "drafts": {"chat": "Unsent", "raw": ""},
+}
 
 
 class Page:
     def __init__(self, driver, url):
         self.driver = driver
         driver.get("about:blank")
-        driver.execute_cdp_cmd("Storage.clearDataForOrigin", {"origin": url, "storageTypes": "all"})
+        origin = str(httpx.URL(url).join("/")).rstrip("/")
+        driver.execute_cdp_cmd("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "all"})
         driver.switch_to.new_window("tab")  # with a session of its own
         self._close_other_tabs()
         driver.get(f"{url}/playground")
@@ -49,8 +62,7 @@ class Page:
         return self.driver.find_element("css selector", selector)
 
     def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map((one) => one.textContent)"
-        return self.driver.execute_script(script, selector)
+        return texts(self.driver, selector)
 
     def value(self, selector):
         return self[selector].get_attribute("value")
@@ -66,21 +78,33 @@ class Page:
         self.fill("#message", f"{text}\n")
         wait_until(lambda: self["#send"].text != "Stop")
 
+    def paste(self, text):
+        """Fill the message box faster than typing can."""
+        script = "arguments[0].value = arguments[1]; arguments[0].dispatchEvent(new Event('input'))"
+        self.driver.execute_script(script, self["#message"], text)
+
+    def double_click(self, selector):
+        from selenium.webdriver import ActionChains
+
+        ActionChains(self.driver, duration=0).double_click(self[selector]).perform()
+
+    def open_tab(self):
+        url = self.driver.current_url
+        self.driver.switch_to.new_window("tab")
+        self.driver.get(url)
+
+    def poll(self):
+        """Have the page ask for the server's state, as it does every few seconds, and wait until all is well."""
+        self.driver.execute_script(
+            "arguments[0].textContent = '?'; document.dispatchEvent(new Event('visibilitychange'))", self["#status"]
+        )
+        wait_until(lambda: self.texts("#status") == [""])
+
 
 @pytest.fixture(scope="module")
 def browser():
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("chromium and chromedriver are not on PATH")
-    options.binary_location = binary
-    root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in (*FLAGS.split(), "disable-dev-shm-usage", "window-size=1280,800", *(["no-sandbox"] if root else [])):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
+    with chromium() as driver:
+        yield driver
 
 
 def test_a_chat_shows_text_as_text_with_its_prompt_speed_and_curl(browser, live, parrot):
@@ -138,6 +162,14 @@ def port_of(live):
     return httpx.URL(live.url).port
 
 
+def cut_connections(live):
+    """Close the server's sockets, as the kernel does for a killed process."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.laddr.port == port_of(live) and connection.raddr:
+            with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as end:
+                end.shutdown(socket.SHUT_RDWR)
+
+
 def test_the_work_outlasts_a_reload_back_a_change_of_mode_and_the_tab(browser, live):
     page, schema = Page(browser, live.url), '{"enum": ["yes"]}'
     page.ask("say:Hello")
@@ -155,11 +187,7 @@ def test_the_work_outlasts_a_reload_back_a_change_of_mode_and_the_tab(browser, l
         browser.get(f"{live.url}/info")
         browser.back()
 
-    def open_a_tab():
-        browser.switch_to.new_window("tab")
-        browser.get(f"{live.url}/playground")
-
-    for step in (browser.refresh, go_back, change_mode, open_a_tab):
+    for step in (browser.refresh, go_back, change_mode, page.open_tab):
         step()
         assert [page.value(each) for each in ("#system", "#grammar", "#message")] == ["Be brief.", schema, "Unsent"]
         assert page.texts(".content") == ["Hello"] and page["#grammar"].is_displayed()
@@ -172,7 +200,7 @@ def test_the_page_follows_a_server_that_stops_loads_and_comes_back_with_another_
         page = Page(browser, live.url)
         wait_until(lambda: page["#model"].text == "parrot")
     page.ask("say:Hello")
-    assert "cannot be reached" in page["#status"].text
+    wait_until(lambda: "cannot be reached" in page["#status"].text)
     other, _ = parrot_service(checkpoint, served_name="magpie")
     with closing(other), serving(None, port=port_of(live)) as live:
         page["#message"].send_keys("\n")
@@ -180,9 +208,9 @@ def test_the_page_follows_a_server_that_stops_loads_and_comes_back_with_another_
         assert (page.value("#message"), page.texts(".turn")) == ("say:Hello", [])
         live.state.open(other)
         wait_until(lambda: page["#model"].text == "magpie")
-        assert page.texts("#status, #error") == ["", ""]
+        assert page["#status"].text == "" and page["#error"].text.startswith("Your message got no reply.")
         page.ask("say:Hello")
-        assert page.texts(".content") == ["Hello"]
+        assert page.texts(".content, .author, #error") == ["Hello", "magpie", ""]
 
 
 def test_it_shows_the_wait_and_keeps_the_text_when_the_connection_breaks(browser, service, parrot):
@@ -195,10 +223,7 @@ def test_it_shows_the_wait_and_keeps_the_text_when_the_connection_breaks(browser
         wait_until(lambda: page.texts(".content")[0])
         parrot.open.clear()
         assert page.texts("#chat .note") == [""]
-        for connection in psutil.Process().net_connections("tcp"):  # as the kernel does for a killed process
-            if connection.laddr.port == port_of(live) and connection.raddr:
-                with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as end:
-                    end.shutdown(socket.SHUT_RDWR)
+        cut_connections(live)
         wait_until(lambda: "connection was lost" in page.texts("#chat .note")[0])
         assert page.texts(".content")[0].startswith("word")
         parrot.open.set()
@@ -234,8 +259,6 @@ def test_raw_mode_shows_the_truncated_prompt_and_goes_on_from_its_text(browser, 
 
 
 def test_a_double_click_sends_once_and_an_early_stop_leaves_no_turn(browser, live, parrot):
-    from selenium.webdriver import ActionChains
-
     page = Page(browser, live.url)
     parrot.open.clear()
     page.fill("#message", "say:Never\n")
@@ -244,34 +267,178 @@ def test_a_double_click_sends_once_and_an_early_stop_leaves_no_turn(browser, liv
     assert page.texts(".turn") == []
     browser.refresh()
     page.fill("#message", "say:Hello")
-    ActionChains(browser).double_click(page["#send"]).perform()
+    page.double_click("#send")
     parrot.open.set()
     wait_until(lambda: page["#send"].text == "Send")
     assert (page.texts(".user"), page.texts(".content")) == (["say:Hello"], ["Hello"])
 
 
-def test_a_model_without_a_template_opens_in_raw_mode(browser):
+def test_text_typed_and_a_key_mended_while_a_model_without_a_template_loads(browser):
     tokenizer = copy.deepcopy(build())
     tokenizer.chat_template = None
-    service, _ = scripted(tokenizer)
-    with closing(service), serving(service) as live:
+    service, _ = scripted(tokenizer, max_new_tokens=4)
+    with closing(service), serving(None, api_key="sesame") as live:
         page = Page(browser, live.url)
-        wait_until(lambda: page.value("#mode") == "raw" and page["#no-template"].is_displayed())
+        wait_until(page["#key"].is_displayed)
+        page.fill("#key", "wrong\t")
+        wait_until(lambda: "refuses" in page["#key-error"].text)
+        page.fill("#key", "sesame\t")
+        wait_until(lambda: "loading" in page["#status"].text)
+        assert page["#key-error"].text == ""
+        page.fill("#message", "Once")
+        live.state.open(service)
+        page.poll()
+        assert (page.value("#mode"), page.value("#message")) == ("raw", "Once") and page["#no-template"].is_displayed()
         page.ask("Once")
         assert page["#error"].text == "" and "v1/completions" in page["#curl"].text
 
 
-def test_a_chat_that_is_too_long_can_drop_turns(browser, checkpoint):
-    service, _ = parrot_service(checkpoint, max_input_tokens=100)
+def test_dropping_turns_is_offered_only_if_it_helps_and_drops_no_more_than_it_must(browser, checkpoint):
+    service, _ = parrot_service(checkpoint, max_input_tokens=120)
     with closing(service), serving(service) as live:
         page = Page(browser, live.url)
-        for text in (f"{'a ' * 25}say:one", "say:two", f"{'b ' * 25}say:three"):
+        for text in ("say:one", f"{'a ' * 20}say:two", "say:three"):
             page.ask(text)
-        assert "too long" in page["#error"].text
+        for words in (100, 40_000):  # the server refuses even to count the second
+            page.paste("b " * words)
+            page["#message"].send_keys("\n")
+            wait_until(lambda: "Dropping turns would not help. Shorten the message." in page["#error"].text)
+            assert not page["#make-room"].is_displayed()
+        page.paste(f"{'b ' * 45}say:four")
+        page["#message"].send_keys("\n")
+        wait_until(page["#make-room"].is_displayed)
+        assert page["#make-room"].text == "Drop the oldest 2 turns and send again"
         page["#make-room"].click()
-        wait_until(lambda: page.texts(".content") == ["two", "three"] and page["#send"].text == "Send")
-        page[".drop"].click()
-        assert (page.texts(".content"), page["#error"].text) == (["three"], "")
+        wait_until(lambda: page.texts(".content") == ["three", "four"] and page["#send"].text == "Send")
+        page["#undo"].click()
+        assert (page.texts(".content"), page["#error"].text) == (["one", "two", "three", "four"], "")
+
+
+def test_a_double_click_drops_one_turn_and_drop_and_clear_can_be_undone(browser, live):
+    page = Page(browser, live.url)
+    for text in "abc":
+        page.ask(f"say:{text}")
+    page.double_click(".exchange:nth-child(2) .drop")
+    assert page.texts(".content") == ["a", "c"]
+    page["#clear"].click()
+    page.ask("say:d")
+    browser.refresh()
+    assert page.texts(".content, #removed-text") == ["d", "Removed 2 turns."]
+    page["#undo"].click()
+    page["#undo"].click()
+    assert page.texts(".content") == ["a", "b", "c", "d"] and not page["#undo"].is_displayed()
+
+
+def test_no_tab_overwrites_what_another_has_added(browser, live, parrot):
+    page, first = Page(browser, live.url), browser.current_window_handle
+    page.open_tab()
+    page.ask("say:a")
+    browser.close()
+    browser.switch_to.window(first)
+    page.fill("#message", "Typed")
+    page.open_tab()
+    assert page.texts(".content") == ["a"]
+
+    parrot.open.clear()  # both tabs now wait for a reply at once
+    page.fill("#message", "say:b\n")
+    browser.switch_to.window(first)
+    wait_until(lambda: len(page.texts(".content")) == 2)
+    page.fill("#message", "say:c\n")
+    parrot.open.set()
+    wait_until(lambda: page.texts(".content") == ["a", "b", "c"])
+    page.open_tab()
+    assert page.texts(".content") == ["a", "b", "c"]
+
+
+def test_chats_that_the_first_release_stored_still_open(browser, live):
+    page, own = Page(browser, live.url), copy.deepcopy(FIRST_FORMAT)  # a tab's copy, which went on by itself
+    own["exchanges"]["chat"].append({"user": "More", "images": [], "reasoning": "Hm", "content": "Yes", "note": ""})
+    for storage, stored in (("localStorage", FIRST_FORMAT), ("sessionStorage", own)):
+        browser.execute_script(f"{storage}.setItem('handrail /playground', arguments[0])", json.dumps(stored))
+    for _ in range(2):
+        browser.refresh()
+        assert page.texts(".content") == ["Hello", "Yes"] and "a.png was not kept" in page[".lost"].text
+        assert [page.value(each) for each in ("#system", "#temperature", "#message")] == ["Be brief.", "0.7", "Unsent"]
+    page.choose("#mode", "raw")
+    assert page.texts(".user, .content") == ["Once", " upon"]
+
+
+def test_no_parameter_is_sent_unasked_a_stop_string_may_be_a_newline_and_copy_outlasts_a_reload(browser, live):
+    page = Page(browser, live.url)
+    assert not page["#copy"].is_enabled()
+    page.fill("#stop", "\\n")
+    page.paste("say:one\ntwo")
+    page["#message"].send_keys("\n")
+    wait_until(lambda: page["#send"].text == "Send")
+    assert page.texts(".content") == ["one"]
+    [command] = page.texts("#curl")
+    assert command.endswith("""-d '{"messages":[{"role":"user","content":"say:one\\ntwo"}],"stop":["\\n"]}'""")
+    browser.refresh()
+    browser.execute_cdp_cmd(
+        "Browser.grantPermissions", {"permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"]}
+    )
+    page["#copy"].click()
+    wait_until(lambda: page["#copy"].text == "Copied")
+    assert browser.execute_script("return navigator.clipboard.readText()") == command
+
+
+@pytest.mark.parametrize("reveal", [False, True])
+def test_the_place_of_the_operators_prompt_is_marked_unless_it_is_revealed(browser, checkpoint, reveal):
+    service, _ = parrot_service(checkpoint, system_prompt="SECRET", reveal_prompt=reveal)
+    with closing(service), serving(service) as live:
+        page = Page(browser, live.url)
+        page.ask("say:Hello")
+        wait_until(lambda: page.texts("#prompt")[0])
+        turns = "<|im_end|>\n<|im_start|>user\nsay:Hello<|im_end|>\n<|im_start|>assistant\n"
+        assert page.texts("#prompt") == [f"<|im_start|>system\n{'SECRET' if reveal else ''}{turns}"]
+        assert [mark.is_displayed() for mark in browser.find_elements("tag name", "mark")] == ([] if reveal else [True])
+        assert ("reveal_prompt" in page["#prompt-note"].text) != reveal
+
+
+def test_the_cause_of_a_closed_route_stays(browser, service):
+    with serving(service, custom=lambda payload: "no") as live:
+        page = Page(browser, live.url)
+        page.ask("Hi")
+        page.poll()
+        assert "__call__" in page["#error"].text and (page["#model"].text, page.value("#message")) == ("parrot", "Hi")
+
+
+def test_full_storage_is_pointed_out_and_the_chat_goes_on(browser, live):
+    page = Page(browser, live.url)
+    browser.execute_script(FILL_STORAGE)
+    page.ask("say:a")
+    page.ask("say:b")
+    assert page.texts(".content") == ["a", "b"] and page["#unsaved"].is_displayed()
+
+
+def test_behind_a_proxy_the_page_works_and_an_error_stays(browser, service, parrot, tmp_path):
+    def assert_stays(error):
+        wait_until(lambda: error in page["#error"].text)
+        page.poll()
+        assert error in page["#error"].text and page.texts(".content") == ["Hello"] and page.value("#message")
+
+    with serving(service) as live, proxying(live.url, tmp_path) as url:
+        page = Page(browser, url)
+        page.ask("say:Hello")
+        wait_until(lambda: "say:Hello" in page["#prompt"].text)
+        assert page["#curl"].text.startswith(f"curl '{url}/v1/chat/completions'")
+        for status in ("502", "503"):
+            (tmp_path / status).touch()
+            page.ask("say:no")
+            assert_stays(f"answered with status {status}")
+            (tmp_path / status).unlink()
+
+        parrot.open.clear()
+        page.fill("#message", "say:no\n")
+        wait_until(lambda: service.engine.scheduler_stats.running + service.engine.scheduler_stats.waiting)
+        cut_connections(live)
+        assert_stays("The connection was lost")
+        parrot.open.set()
+
+        browser.execute_script("arguments[0].style.display = 'none'", page["#inspector"])  # it is slow to lay out
+        page.paste("a" * 1_100_000)
+        page["#send"].click()
+        assert_stays("too large for it. Send less, or raise its limit. Dropping turns would not help.")
 
 
 def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, seeing, tmp_path):
@@ -286,13 +453,11 @@ def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, s
         page = Page(browser, other.url)
         wait_until(page["#attach"].is_displayed)
         page.choose("#adapter", "acme")
+        assert page["#model"].text.startswith("acme, an adapter on ")
         page.fill("#temperature", "0")
         page.fill("#max_tokens", "12")
-        page["#files"].send_keys(f"{file}\n{__file__}")
-        wait_until(lambda: len(page.texts("#attached img")) == 2)
-        page.ask("Hi")
-        assert "is not an image" in page["#error"].text
-        page["#attached button:last-child"].click()
+        page["#files"].send_keys(str(file))
+        wait_until(lambda: page.texts("#attached img"))
         page.ask("Hi")
         first = {"role": "user", "content": "Hi", "images": [picture(1)]}
         assert page.texts(".content") == [answer := expected(first)]
@@ -311,12 +476,40 @@ def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, s
         assert page.value("#adapter") == "acme" and page.texts("#chat img, #chat b") == []
         assert page.texts(".lost")[0].startswith(f"{file.name} was not kept")
 
+        page.choose("#adapter", "''")
+        page.ask("Hi")
+        browser.refresh()
+        assert page.texts(".author") == ["acme", "acme", seeing.service.name]
 
-@pytest.mark.parametrize("width", [920, 1200])
+
+def test_a_bad_picture_is_named_at_once_and_one_lost_in_a_reload_holds_the_message_back(browser, seeing, tmp_path):
+    picture(1).save(good := tmp_path / "good.tiff")  # which the browser cannot read, and the server can
+    picture(2).save(cut := tmp_path / "cut.png")
+    cut.write_bytes(cut.read_bytes()[:-200])
+    with (huge := tmp_path / "huge.png").open("wb") as stream:
+        stream.truncate(30_000_000)
+    with serving(seeing.service) as live:
+        page = Page(browser, live.url)
+        wait_until(page["#attach"].is_displayed)
+        page["#files"].send_keys(f"{huge}\n{cut}\n{good}")
+        wait_until(lambda: "cut.png is an image that is damaged" in page["#error"].text and page.texts("#attached img"))
+        assert "huge.png has 30 MB, and the limit (max_image_bytes) is 20 MB." in page["#error"].text
+        browser.refresh()
+        page.ask("What is it?")
+        assert "good.tiff was not kept" in page["#error"].text
+        assert (page.texts(".turn"), page.value("#message")) == ([], "What is it?")
+        wait_until(page["#attach"].is_displayed)
+        page["#files"].send_keys(str(good))
+        wait_until(lambda: page.texts("#attached img") and not page.texts(".lost"))
+        page.ask("What is it?")
+        turn = {"role": "user", "content": "What is it?", "images": [picture(1)]}
+        assert page.texts(".content") == [seeing.handler({"inputs": [turn]})[0]["generated_text"]]
+
+
+@pytest.mark.parametrize("width", [375, 920, 1200])
 def test_the_message_box_is_usable_in_a_narrow_window(browser, live, width):
     page = Page(browser, live.url)
-    size = {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    resize(browser, width, 700)
     box = page["#message"].rect
     assert box["width"] > 240 and box["y"] + box["height"] < 700
     assert browser.execute_script("return document.documentElement.scrollWidth") <= width

@@ -3,10 +3,13 @@
 from importlib.resources import files
 from string import Template
 
-_PARTS = {"style": "style.css", "client": "client.js", "work": "work.js", "page": "page.js"}
+# They are joined into one script in this order, and each uses only those before it.
+_SCRIPTS = ("client", "work", "storage", "request", "view", "inspector", "connection", "images", "send", "page")
 
 
 def render_page() -> str:
-    folder = files(__name__)
-    parts = {name: folder.joinpath(file).read_text("utf-8") for name, file in _PARTS.items()}
-    return Template(folder.joinpath("index.html").read_text("utf-8")).substitute(parts)
+    def read(name: str) -> str:
+        return files(__name__).joinpath(name).read_text("utf-8")
+
+    script = "\n".join(read(f"{name}.js") for name in _SCRIPTS)
+    return Template(read("index.html")).substitute(style=read("style.css"), script=script)

@@ -1,6 +1,8 @@
 // Talks to the server, and knows nothing of the page. Paths are relative, so that a proxy's prefix is kept.
 
-/** `kind` says who can mend it: "key", "unavailable" (it passes by itself), "too_long" or "refused". */
+const KINDS = { 400: "invalid", 413: "too_large", 422: "invalid" };
+
+/** `kind` is "key", "too_long" (in tokens), "too_large" (in bytes), "invalid" (in another way) or "other". */
 class Failure extends Error {
   constructor(kind, message) {
     super(message);
@@ -28,18 +30,31 @@ async function call(path, key, body, signal) {
   const options = { method: body ? "POST" : "GET", headers, body: body && toJson(body), signal, cache: "no-store" };
   const reply = await fetch(path, options).catch((error) => {
     if (error.name === "AbortError") throw error;
-    throw new Failure("unavailable", "The server cannot be reached. Waiting for it to come back…");
+    throw new Failure("other", "The server cannot be reached.");
   });
   if (reply.ok) return reply;
   if (reply.status === 401) throw new Failure("key", key ? "The server refuses this key." : "Enter the server's API key.");
-  const { error } = await reply.json().catch(() => ({}));
-  const kind = [502, 503].includes(reply.status) ? "unavailable" : error?.code === "context_length_exceeded" ? "too_long" : "refused";
-  throw new Failure(kind, error?.message ?? error ?? `The server answers with status ${reply.status}.`);
+  const { error } = (await reply.json().catch(() => null)) ?? {};
+  const message = [error?.message, error].find((each) => typeof each === "string") ?? proxyMessage(reply.status);
+  throw new Failure(error?.code === "context_length_exceeded" ? "too_long" : (KINDS[reply.status] ?? "other"), message);
+}
+
+/** Handrail gives a cause with every error, so one without a cause comes from a proxy or a host. */
+function proxyMessage(status) {
+  const advice = status === 413 ? " The request is too large for it. Send less, or raise its limit." : status >= 500 ? " It got no answer from the server." : "";
+  return `A proxy in front of the server answered with status ${status}.${advice}`;
+}
+
+/** Returns the prompt that a request's body would give the model, and its length. */
+async function tokenize(key, body) {
+  const { messages, prompt, adapter_id } = body, adapter = adapter_id && { adapter_id };
+  const asked = messages ? { messages, ...adapter } : { inputs: prompt, parameters: { ...adapter } };
+  return (await call("chat_tokenize", key, asked)).json();
 }
 
 async function* events(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  const lost = new Failure("unavailable", "The connection was lost before the reply was finished.");
+  const lost = new Failure("other", "The connection was lost before the reply was finished.");
   for (let rest = ""; ; ) {
     const { done, value } = await reader.read().catch((error) => {
       throw error.name === "AbortError" ? error : lost;
@@ -50,7 +65,7 @@ async function* events(reply) {
     for (const part of parts.filter((part) => part.startsWith("data: "))) {
       if (part === "data: [DONE]") return;
       const event = JSON.parse(part.slice(6));
-      if (event.error) throw new Failure("refused", event.error.message);
+      if (event.error) throw new Failure("other", event.error.message);
       yield event;
     }
   }

@@ -1,7 +1,5 @@
-// The user's work: what is kept between visits, and the request that it makes. The page only shows it.
+// The user's work, and the changes that can be made to a conversation. Nothing here touches the page.
 
-const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
-const STORED = `handrail ${location.pathname}`;
 const EXAMPLE_SCHEMA = `{
   "type": "object",
   "properties": {
@@ -13,78 +11,45 @@ const EXAMPLE_SCHEMA = `{
     ["name", "age", "city"],
   "additionalProperties": false
 }`;
+const MAX_UNDO = 20;
 
-// Each mode has a list of exchanges, {user, images, reasoning, content, note}, and a message that is not yet sent.
+// Each mode has a list of exchanges, {id, time, user, images, author, reasoning, content, note}, which all tabs share.
 // An image is {name, url}. Its data URL would fill the storage, so only its name outlasts the page.
+const conversations = { chat: [], raw: [] };
+
+// What each tab has for itself. Parameters start empty, so that the model answers as it does for any other caller.
 const work = {
-  fields: { adapter: "", mode: "chat", system: "", temperature: "0.7", top_p: "", max_tokens: "256", seed: "", stop: "", format: "text" },
+  fields: { adapter: "", mode: "chat", system: "", temperature: "", top_p: "", max_tokens: "", seed: "", stop: "", format: "text", message: "" },
   grammars: { json_schema: EXAMPLE_SCHEMA, regex: "[0-9]{4}-[0-9]{2}-[0-9]{2}", choice: "positive\nneutral\nnegative" },
-  exchanges: { chat: [], raw: [] },
-  drafts: { chat: "", raw: "" },
+  attached: [], // the images of the chat's next message
+  removals: { chat: [], raw: [] }, // for each Drop or Clear, the exchanges that it took
+  inspected: {}, // what the inspector shows of the last request
 };
-const attached = []; // the images of the chat's next message
 
-/** A tab finds its own work again, and a new tab the latest. Returns the key, which never outlasts its tab. */
-function restore() {
-  try {
-    const saved = JSON.parse(sessionStorage.getItem(STORED) ?? localStorage.getItem(STORED));
-    for (const part in work) Object.assign(work[part], saved?.[part]);
-    return sessionStorage.getItem(`${STORED} key`) ?? "";
-  } catch {
-    return ""; // the browser forbids storage
-  }
+/** Returns an exchange whose time puts it last in its conversation, even if the clock was set back. */
+function newExchange(mode, parts) {
+  const time = Math.max(Date.now(), (conversations[mode].at(-1)?.time ?? 0) + 1);
+  return { id: crypto.getRandomValues(new Uint32Array(2)).join("-"), time, images: [], reasoning: "", content: "", ...parts };
 }
 
-function save(key) {
-  try {
-    sessionStorage.setItem(`${STORED} key`, key);
-    const text = JSON.stringify(work, (name, value) => (name === "url" ? undefined : value));
-    for (const storage of [sessionStorage, localStorage]) storage.setItem(STORED, text);
-  } catch {
-    // Storage is forbidden or full, and the page works without it.
-  }
+/** Puts an exchange in its place by time, instead of any older copy of it. */
+function insert(mode, exchange) {
+  conversations[mode] = [...conversations[mode].filter(({ id }) => id !== exchange.id), exchange].sort((a, b) => a.time - b.time);
 }
 
-const lines = (text) => text.split("\n").filter(Boolean);
-
-/** Anything but a JSON number goes as a string, for the server to read or to refuse by name. */
-const asNumber = (text) => (/^-?(0|[1-9]\d*)(\.\d+)?$/.test(text) ? new Verbatim(text) : text);
-
-function responseFormat(type) {
-  const text = work.grammars[type];
-  if (type === "json_object") return { type };
-  if (type !== "json_schema") return { type, value: type === "choice" ? lines(text) : text };
-  try {
-    JSON.parse(text);
-  } catch (error) {
-    throw new Failure("refused", `The schema is not valid JSON. ${error.message}`);
-  }
-  return { type, json_schema: { name: "reply", schema: new Verbatim(text) } };
+/** Takes exchanges out of a conversation, and returns them. */
+function takeOut(mode, ids) {
+  const taken = conversations[mode].filter(({ id }) => ids.includes(id));
+  conversations[mode] = conversations[mode].filter((exchange) => !taken.includes(exchange));
+  return taken;
 }
 
-const answered = () => work.exchanges.chat.filter(({ content }) => content);
-const kept = (images = []) => images.filter(({ url }) => url);
-
-function userTurn(text, images) {
-  const parts = kept(images).map(({ url }) => ({ type: "image_url", image_url: { url } }));
-  return { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
+/** Takes exchanges out in one step that can be undone. */
+function remove(mode, ids) {
+  const taken = takeOut(mode, ids);
+  if (taken.length) work.removals[mode] = [...work.removals[mode], taken].slice(-MAX_UNDO);
 }
 
-function messagesFor(text) {
-  const system = work.fields.system ? [{ role: "system", content: work.fields.system }] : [];
-  const turns = answered().flatMap(({ user, images, content }) => [userTurn(user, images), { role: "assistant", content }]);
-  return [...system, ...turns, userTurn(text, attached)];
-}
-
-/** The path and the body that send `text` after the mode's exchanges, and the images in that body. */
-function requestFor(mode, text) {
-  const { fields } = work;
-  const before = work.exchanges.raw.map(({ user, content }) => user + content).join("");
-  const body = mode === "raw" ? { prompt: before + text } : { messages: messagesFor(text) };
-  for (const name of NUMBERS) if (fields[name].trim()) body[name] = asNumber(fields[name].trim());
-  if (lines(fields.stop).length) body.stop = lines(fields.stop);
-  if (fields.format !== "text") body.response_format = responseFormat(fields.format);
-  if (fields.adapter) body.adapter_id = fields.adapter; // `model` would be passed over by a server without adapters
-  if (mode === "raw") return ["v1/completions", body, []];
-  return ["v1/chat/completions", body, [...answered().flatMap(({ images }) => kept(images)), ...attached]];
+function undoRemoval(mode) {
+  for (const exchange of work.removals[mode].pop()) insert(mode, exchange);
 }
