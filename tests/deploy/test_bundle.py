@@ -222,7 +222,9 @@ def test_a_bundle_of_one_checkpoint_takes_along_what_it_reads_in_its_run(folder,
     arguments = json.dumps({"template": "qwen", "system": "Be brief.", "hub_token": "private"})
     template = "RUN{% for m in messages %}{{ m.content }}{% endfor %}"
     write_files(checkpoint.parent, {"chat_template.jinja": template, "args.json": arguments, "train.jsonl": "{}"})
-    assert bundle(checkpoint).keys() == FILES | {"chat_template.jinja", "args.json"}
+    write_files(checkpoint.parent, {"README.md": "The run\n- Transformers 5.1.0\n", "checkpoint-20/README.md": "Mine"})
+    assert bundle(checkpoint).keys() == FILES | {"chat_template.jinja", "args.json", "README.md"}
+    assert (checkpoint / "README.md").read_text() == "Mine\n- Transformers 5.1.0\n"
     moved = shutil.move(checkpoint, tmp_path / "moved")
     assert check_model(str(moved), {}, generate=False).prompt["text"].startswith("RUNBe brief.")
     assert "private" not in (moved / "args.json").read_text()

@@ -13,6 +13,7 @@ from handrail.deploy.bundle import plan_bundle, write_bundle
 from handrail.loading import conversion
 from tests.support.deploy import contents
 from tests.support.uploads import assert_holds, assert_loads, opened, refusal, small, upload, upload_adapter
+from tests.support.vision import Oracle
 
 pytestmark = pytest.mark.once
 
@@ -59,6 +60,18 @@ def test_adapters_and_a_base_at_the_root_are_converted(tmp_path):
     for file in tmp_path.rglob("*.bin"):
         file.unlink()
     assert list(assert_loads(repo, model).adapters) == ["acme"]
+
+
+def test_a_named_adapter_is_copied_with_its_trained_tower_and_never_with_an_earlier_one(tmp_path):
+    oracle = Oracle("llava", repo := tmp_path / "repo")
+    oracle.adapted(acme := tmp_path / "acme", target_modules="all-linear")
+    tower = {name: value + 1 for name, value in load_file(repo / "model.safetensors").items() if "vision" in name}
+    torch.save(tower, acme / "vit.bin")
+    write_bundle(plan_bundle(str(repo), settings := {"adapters": {"acme": str(acme)}}))
+    torch.testing.assert_close(load_file(repo / "adapters/acme/vit.safetensors"), tower)
+    (acme / "vit.bin").unlink()
+    with pytest.raises(BundleError, match="vit.safetensors belongs to an earlier adapter acme"):
+        plan_bundle(str(repo), settings, force=True)
 
 
 def test_a_copy_is_not_served_once_its_original_is_saved_again(tmp_path):

@@ -101,17 +101,19 @@ def test_a_snapshot_in_the_hubs_cache_goes_up_though_it_is_all_links(folder, tmp
 def test_code_goes_up_with_what_it_imports_and_reads(folder, hub):
     needed = {*contents(folder), *BUNDLE}
     code = {
-        "handler.py": f"{HANDLER}\nimport rules\n",
-        "rules.py": "FILES = 'data/labels.json', 'service-account.json', 'tfidf.json'",
+        "handler.py": f"{HANDLER}\nimport credentials, rules\n",
+        "rules.py": "FILES = 'data/labels.json', 'service-account.json', 'tfidf.json', 'train.jsonl'",
         "modeling_mine.py": "from .layers import Layer",
         "requirements.txt": "-r more.txt\n",
     }
     rest = dict.fromkeys(["layers.py", "data/labels.json", "more.txt", "tfidf.json"], "")
-    write_files(folder, code | rest | dict.fromkeys(["train.py", "data/customers.csv", "service-account.json"], ""))
+    withheld = ["service-account.json", "credentials.py", "train.jsonl"]
+    write_files(folder, code | rest | dict.fromkeys(["train.py", "data/customers.csv", *withheld], ""))
+    hub.files = {"rules/__init__.py": b"old"}
     edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_mine.Model"})
     shown = push(folder)
     assert hub.files.keys() == {*needed, *code, *rest}
-    assert "--include service-account.json" in shown and "Rename tfidf.json" in shown
+    assert all(f"--include {name}" in shown for name in withheld) and "Rename tfidf.json" in shown
 
 
 @once
@@ -185,7 +187,7 @@ def a_model_with_extras(folder):
         (an_adapter, ".", "final", False),
         (a_template, ".", ".", False),
         (a_model_with_extras, ".", ".", False),
-        (a_model_with_extras, ".", "checkpoint-600", False),
+        (a_model_with_extras, ".", "final", False),
     ],
 )
 def test_one_commit_makes_the_repo_serve_what_was_checked(tmp_path, hub, write_old, old, new, is_kept):
@@ -210,6 +212,12 @@ def test_a_template_that_other_weights_hid_from_the_check_is_not_served(folder, 
     push(folder, "--subfolder", "v2")
     assert_holds(opened(clone := write_files(tmp_path / "clone", hub.files)), model)
     assert prompt_of(clone) == prompt_of(folder)
+
+
+def test_an_old_card_is_kept_but_does_not_choose_the_tokenizers_rules(folder, hub):
+    hub.files = {"README.md": b"# Mine\n- Transformers 5.1.0\n- Datasets 4.0\n"}
+    push(folder)
+    assert hub.files["README.md"] == b"# Mine\n- Datasets 4.0\n"
 
 
 def test_the_repos_gitignore_drops_no_file(folder, hub):

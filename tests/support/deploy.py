@@ -171,9 +171,11 @@ class _Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
+        if "/resolve/" in self.path:
+            return self._reply(206, hub.files[self.path.split("/", 5)[5]])
         siblings = [{"rfilename": path} for path in hub.files]
         about = {"id": "me/model", "private": hub.private, "sha": hub.head, "xetEnabled": False}
-        self._reply(200, about | {"siblings": siblings})
+        return self._reply(200, about | {"siblings": siblings})
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["content-length"]))
@@ -206,7 +208,7 @@ class _Hub(BaseHTTPRequestHandler):
         return self._reply(200, {"commitUrl": f"{hub.url}/me/model/commit/{hub.head}", "commitOid": hub.head})
 
     def _reply(self, status, value):
-        data = json.dumps(value).encode()
+        data = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.send_response(status)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(data)))
@@ -223,6 +225,9 @@ def hub_stand_in(monkeypatch):
         hub.url, hub.commits = f"http://127.0.0.1:{hub.server_port}", []
         hub.commit_status, hub.files, hub.private, hub.head = 200, {}, True, "0" * 40
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in ("constants", "file_download"):  # 0.30 keeps a copy
+            monkeypatch.setattr(f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -17,6 +17,7 @@ from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.code_files import with_imports
 from handrail.loading.conversion import file_digest
 from handrail.loading.inventory import Lookup, adapter_lookups, model_lookups
+from handrail.loading.tokenizer_versions import trained_under
 from handrail.loading.trainer import ARGUMENTS, read_trainer_record
 from handrail.loading.weight_files import trained_files
 
@@ -49,8 +50,9 @@ class JobFiles:
         model = _by_name(self._model, known)
         if record := read_trainer_record(self._checkpoint.files.folder).as_file():
             model[ARGUMENTS] = hashlib.sha256(record).hexdigest()
+        version = trained_under(self._checkpoint.files.places)  # which a card may tell, whose other text is free
         return {
-            "model": _digest(model),
+            "model": _digest([model, version]),
             "adapters": {name: _digest(_by_name(files, known)) for name, files in sorted(self._adapters.items())},
             "files": model | _by_name(self._modules, known),
             "unlisted": _unlisted_digests(self._checkpoint, self._adapters, known),

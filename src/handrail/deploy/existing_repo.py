@@ -5,24 +5,29 @@ and the uploaded settings name the right folder where a search would now find an
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from handrail.core.errors import LoadError
+from handrail.deploy.card import CARD
 from handrail.deploy.model_files import path_in
 from handrail.deploy.upload import Upload
 from handrail.loading.checkpoint import Checkpoint
+from handrail.loading.faults import http_response
 from handrail.loading.find import adapter_file, find_model, has_full_weights, own_places
-from handrail.loading.hub import HubRepo
+from handrail.loading.hub import HubRepo, retried
 from handrail.loading.inventory import DESCRIPTIONS, all_lookups
 from handrail.loading.repo import Folder
+from handrail.loading.tokenizer_versions import VERSION_IN_CARD, trained_under
 from handrail.loading.trainer import ARGUMENT_FILES
 from handrail.loading.weight_files import ADAPTER_WEIGHTS, FULL_WEIGHTS, trained_files, unknown_files, value_head_file
 
 # The loader takes a folder with one of these for another library's.
 _OTHER_LIBRARIES = ("modules.json", "model_index.json", "adapters.safetensors")
+_MAX_CARD_BYTES = 10_000_000
 
 
 def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str]) -> list[str]:
@@ -31,15 +36,19 @@ def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str
     served = {path: folder for folder in _folders(checkpoint) if (path := path_in(root, folder.path))}
     stale: set[str] = set()
 
-    def add(folder: Folder, names: Iterator[str] | Collection[str]) -> None:
+    def add(folder: Folder, names: Iterable[str]) -> None:
         stale.update({(folder.inside / name).as_posix() for name in names if name in folder.files} - {*upload.files})
 
     for lookup in all_lookups(checkpoint):
         if path := path_in(root, lookup.folder.path):
             add(repo / path, filter(lookup.matches, (repo / path).files))
-    for place in own_places(checkpoint.files.folder):
-        if path := path_in(root, place.path):
+    for trained in (checkpoint.files.folder, *(each.folder for each in checkpoint.adapters.values())):
+        add(repo / str(trained.inside), _further_weights(repo / str(trained.inside)))
+        for path in filter(None, (path_in(root, place.path) for place in own_places(trained))):
             add(repo / path, ARGUMENT_FILES)
+    for path in upload.files:
+        if path.endswith(".py"):  # Python would import a package of the same name in its place
+            add(repo / path.removesuffix(".py"), ["__init__.py"])
     for path in served:
         for folder in (repo / path).lineage():
             if folder == repo / path or has_full_weights(folder) or adapter_file(folder):
@@ -56,6 +65,23 @@ def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str
                 add(place, [*_descriptions(place), *ARGUMENT_FILES])
                 add(templates := place / "additional_chat_templates", templates.files)
     return sorted(stale)
+
+
+def corrected_cards(upload: Upload, checkpoint: Checkpoint, repo: HubRepo) -> dict[str, bytes]:
+    """Return the repo's own cards without a version of transformers that is not the one that trained the new model.
+
+    Where no other file tells, the loader tokenises as the version in a card does.
+    """
+    places = (path_in(upload.root, place.path) for place in own_places(checkpoint.files.folder))
+    version, cards = str(trained_under(checkpoint.files.places)).encode(), {}
+    for card in (PurePosixPath(place, CARD) for place in places if place):
+        if card in repo.files and str(card) not in upload.files:
+            text = _read_card(repo, card)
+            lines = text.splitlines(keepends=True)
+            kept = [line for line in lines if not (found := VERSION_IN_CARD.match(line)) or found[1] == version]
+            if kept != lines and len(text) < _MAX_CARD_BYTES:
+                cards[str(card)] = b"".join(kept)
+    return cards
 
 
 def folder_settings(root: Path, checkpoint: Checkpoint, paths: Collection[str]) -> dict[str, Any]:
@@ -77,6 +103,15 @@ def folder_settings(root: Path, checkpoint: Checkpoint, paths: Collection[str]) 
         if folder and (path := path_in(root, folder.path)) and folder != Folder(files.folder.repo) / path:
             changes[name] = path
     return changes
+
+
+def _read_card(repo: HubRepo, card: PurePosixPath) -> bytes:
+    try:
+        return retried(partial(repo.read_range, card, 0, _MAX_CARD_BYTES))
+    except Exception as error:  # the HTTP client, and so the class, differs between versions of huggingface_hub
+        if getattr(http_response(error), "status_code", None) in (404, 416):  # it is gone, or empty
+            return b""
+        raise
 
 
 def _listing(paths: Collection[str]) -> Folder:
@@ -102,7 +137,11 @@ def _model_files(folder: Folder) -> Iterator[str]:
     yield from (name for name in folder.files if FULL_WEIGHTS.fullmatch(name) or name.lower() in ADAPTER_WEIGHTS)
     yield from _descriptions(folder)
     yield from unknown_files(folder)
-    # Of one file in several formats the loader reads the best, and would read the next once that is deleted.
+    yield from _further_weights(folder)
+
+
+def _further_weights(folder: Folder) -> Iterator[str]:
+    """Yield the weights that are applied on top of a model, in every format, as the next would be read otherwise."""
     stems = {PurePosixPath(name).stem for name in (*trained_files(folder), value_head_file(folder)) if name}
     yield from (name for name in folder.files if re.sub(r"\.(safetensors|bin|pth?)$", "", name) in stems)
 

@@ -7,16 +7,19 @@ from pathlib import Path
 from urllib.parse import quote
 
 from handrail.core.errors import BundleError
+from handrail.deploy.card import CARD
 from handrail.deploy.container import PINS
 from handrail.loading.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.conversion import converted_names, encode, is_pickle, originals_of, source_of
-from handrail.loading.find import ID_AND_REVISION, adapter_file, open_repo, own_places
-from handrail.loading.inventory import Lookup, all_lookups, model_lookups, weight_lookups
+from handrail.loading.find import ID_AND_REVISION, open_repo, own_places
+from handrail.loading.inventory import Lookup, adapter_weight_lookups, all_lookups, model_lookups, weight_lookups
 from handrail.loading.named_adapter import find_adapter
-from handrail.loading.repo import Folder, read_start
+from handrail.loading.repo import Folder, LocalRepo, read_start
 from handrail.loading.tensor_files import tensors_in
+from handrail.loading.tokenizer_versions import VERSION_IN_CARD
 from handrail.loading.trainer import ARGUMENTS, read_trainer_record
+from handrail.loading.weight_files import trained_files
 
 # The rest of a named adapter's folder is a trainer's state, or has been checked to be the same as the base's.
 _ADAPTER_CONFIGS = r"(adapter|(pre)?processor)_config\.json"
@@ -52,10 +55,15 @@ def copy_adapters(root: Path, adapters: Mapping[str, Folder], trusted: bool) -> 
             continue
         homes[name] = home = f"adapters/{quote(name, safe='')}"
         copies |= {f"{home}/{each}": read_start(folder.file(each)) for each in Lookup(folder, _ADAPTER_CONFIGS).names}
-        if saved := adapter_file(folder):  # the check refuses a folder without one
-            file = folder.file(saved)
+        for file in (folder.file(each) for lookup in adapter_weight_lookups(folder) for each in lookup.names):
             data = b"".join(encode(tensors_in(file, trusted))) if is_pickle(file) else read_start(file)
-            copies[f"{home}/adapter_model.safetensors"] = data
+            copies[f"{home}/{file.stem.lower()}.safetensors"] = data
+        earlier = trained_files(Folder(LocalRepo(home, root / home)))
+        if left := [each for each in earlier if f"{home}/{Path(each).stem}.safetensors" not in copies]:
+            raise BundleError(
+                f"Nothing was written, as {root / home / left[0]} belongs to an earlier adapter {name}, and would be "
+                "served with the new one. Move it away."
+            )
     return homes, copies
 
 
@@ -78,7 +86,15 @@ def copy_from_run(root: Path, checkpoint: Checkpoint) -> dict[str, bytes]:
                 )
     if runs and not (root / ARGUMENTS).exists() and (record := read_trainer_record(files.folder).as_file()):
         copies[ARGUMENTS] = record
-    return copies
+    return copies | _card_with_version(root, runs)
+
+
+def _card_with_version(root: Path, runs: list[Folder]) -> dict[str, bytes]:
+    """Add the run's note of its transformers to the checkpoint's card, since it may decide how text is tokenised."""
+    own = read_start(root / CARD) if runs and (root / CARD).is_file() else b""
+    lines = (line for run in runs if CARD in run for line in read_start(run.file(CARD)).splitlines())
+    line = next(filter(VERSION_IN_CARD.match, lines), None)
+    return {CARD: b"%s\n%s\n" % (own, line)} if line and not VERSION_IN_CARD.search(own) else {}
 
 
 def pin_base(root: Path, checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, bytes]]:
@@ -126,6 +142,7 @@ def weight_warnings(root: Path, checkpoint: Checkpoint) -> Iterator[str]:
 
 def _weights(checkpoint: Checkpoint) -> Iterator[Lookup]:
     yield from weight_lookups(checkpoint)
-    yield from (Lookup.of(each.folder, [adapter_file(each.folder)]) for each in checkpoint.adapters.values())
+    for each in checkpoint.adapters.values():
+        yield from adapter_weight_lookups(each.folder)
     if checkpoint.draft:
         yield from weight_lookups(checkpoint.draft)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
@@ -12,12 +13,12 @@ from handrail.core.errors import BundleError
 from handrail.core.settings import FILE_NAME
 from handrail.core.version import VERSION
 from handrail.deploy.card import is_hub_id
-from handrail.deploy.existing_repo import folder_settings, stale_files
+from handrail.deploy.existing_repo import corrected_cards, folder_settings, stale_files
 from handrail.deploy.settings_file import with_values
 from handrail.deploy.upload import Upload
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.faults import http_response
-from handrail.loading.hub import hub_token, retried
+from handrail.loading.hub import HubRepo, hub_token, retried
 from handrail.loading.repo import read_text
 
 
@@ -49,13 +50,16 @@ def plan_commit(repo: str, upload: Upload, checkpoint: Checkpoint) -> Commit:
     with _explained(repo):
         url = retried(partial(api.create_repo, repo, private=True, exist_ok=True))
         info = retried(partial(api.model_info, url.repo_id))
-    existing = {file.rfilename for file in info.siblings or ()}
+        existing = {file.rfilename for file in info.siblings or ()}
+        listed = HubRepo(url.repo_id, info.sha or "main", frozenset(map(PurePosixPath, existing)))
+        edited = corrected_cards(upload, checkpoint, listed)
+    notes = [f"The repo's {card} loses its line on transformers, which is about an earlier model." for card in edited]
     deletions = stale_files(upload, checkpoint, existing)
     if changes := folder_settings(upload.root, checkpoint, existing.difference(deletions).union(upload.files)):
-        text = with_values(read_text(upload.root / FILE_NAME), changes)
+        edited[FILE_NAME] = with_values(read_text(upload.root / FILE_NAME), changes).encode()
         lines = " and ".join(f"{name} = {value!r}" for name, value in changes.items())
-        note = f"The uploaded {FILE_NAME} also sets {lines}, so that the host finds the folders that were checked."
-        upload = replace(upload, files=upload.files | {FILE_NAME: text.encode()}, notes=[*upload.notes, note])
+        notes.append(f"The uploaded {FILE_NAME} also sets {lines}, so that the host finds what was checked.")
+    upload = replace(upload, files=upload.files | edited, notes=upload.notes + notes)
     return Commit(url.repo_id, str(url), bool(info.private), info.sha, upload, deletions)
 
 

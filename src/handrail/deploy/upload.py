@@ -26,6 +26,10 @@ _SECRET_NAME = re.compile(
     r"\..*|.*\.(env|pem|key|p12|pfx)|.*(credential|secret|password|service.?account|api.?key).*|(.*[-_])?token\.\w+",
     re.IGNORECASE,
 )
+# A handler may import a training script for its prompt, and so seem to read the data too.
+_DATA_NAME = re.compile(
+    r"(.*[-_./])?(train(ing)?|val(id(ation)?)?|eval|test|datasets?|logs?)([-_./].*)?", re.IGNORECASE
+)
 # The access tokens of the Hub, GitHub, AWS, OpenAI and Anthropic.
 _TOKEN = rb"\b(?:hf_[A-Za-z0-9]{30,}|gh[po]_[A-Za-z0-9]{36}|github_pat_\w{40,}|AKIA[A-Z0-9]{16}|sk-[\w-]{40,})"
 _SECRET = re.compile(_TOKEN + rb"|-----BEGIN [A-Z ]*PRIVATE KEY-----")
@@ -57,7 +61,8 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
     upload = Upload(root)
     modules = with_imports(root, [root / HANDLER_FILE])
     served = served_paths(root, checkpoint)
-    paths = served | {ARCHIVE, FILE_NAME, REQUIREMENTS} | _paths(root, modules)
+    code = _paths(root, modules)
+    paths = served | {ARCHIVE, FILE_NAME, REQUIREMENTS} | {path for path in code if not _has_secret_name(path)}
     by_name = _paths(root, (file for each in include if (file := root / each).is_file()))
 
     folders = {root / PurePosixPath(path).parent for path in served} | {root}
@@ -65,11 +70,13 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
     papers |= {root / CARD, *(place.path / CARD for place in own_places(checkpoint.files.folder))}
     named = _paths(root, named_files(root, modules) | _named_requirements(root))
     asked = _paths(root, (file for pattern in include for file in _matches(root, pattern)))
-    for path in sorted((_paths(root, papers) | named | asked) - paths - by_name):
+    for path in sorted((_paths(root, papers) | code | named | asked) - paths - by_name):
         if _leads_outside(root, root / path):
             upload.warnings.append(f"{path} is a link that leads out of the folder. {_left_out(path)}")
-        elif path in named | asked and (_SECRET_NAME.fullmatch((root / path).name) or _holds_secret(root / path)):
+        elif _has_secret_name(path) or (path in named | asked and _holds_secret(root / path)):
             upload.warnings.append(f"{path} seems to hold a secret. {_left_out(path)}")
+        elif path in named - asked - code and _DATA_NAME.fullmatch(path):
+            upload.warnings.append(f"The code names {path}, which seems to be a data set or a log. {_left_out(path)}")
         else:
             paths.add(path)
 
@@ -81,7 +88,7 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
     if (record := read_trainer_record(checkpoint.files.folder).as_file()) and arguments not in by_name:
         upload.files[arguments] = record
         upload.notes.append(f"The uploaded {arguments} holds only those of the trainer's arguments that serving needs.")
-    upload.warnings += download_warnings((named | _paths(root, modules)) & upload.files.keys() - served)
+    upload.warnings += download_warnings((named | code) & upload.files.keys() - served)
     return upload
 
 
@@ -118,6 +125,10 @@ def _leads_outside(root: Path, file: Path) -> bool:
 
 def _left_out(path: str) -> str:
     return f"It is left out. To upload it all the same, add --include {path}."
+
+
+def _has_secret_name(path: str) -> bool:
+    return _SECRET_NAME.fullmatch(PurePosixPath(path).name) is not None
 
 
 def _holds_secret(file: Path) -> bool:

@@ -78,18 +78,24 @@ def weight_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
     index = r"(pytorch_)?model\.{}\.index\.json".format("bin" if shards[0].endswith(".bin") else "safetensors")
     yield Lookup(files.base, "|".join([*map(re.escape, shards), *([index] if len(shards) > 1 else ())]))
     if files.adapter_config:
-        yield Lookup.of(files.folder, [adapter_file(files.folder)])
-    for folder in dict.fromkeys((files.folder, files.base)):
-        yield from (Lookup.of(folder, [name]) for name in trained_files(folder))
+        yield from adapter_weight_lookups(files.folder)
+    elif not adapter_file(files.folder):  # or they would belong to the adapter that is not served
+        yield from (Lookup.of(files.folder, [name]) for name in trained_files(files.folder))
     if checkpoint.classifier:
         yield Lookup.of(files.folder, [value_head_file(files.folder)])
+
+
+def adapter_weight_lookups(folder: Folder) -> Iterator[Lookup]:
+    """List an adapter's own weights, and the files of those that were trained in full beside it."""
+    yield from (Lookup.of(folder, [name]) for name in (adapter_file(folder), *trained_files(folder)))
 
 
 def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
     """List the files of a named adapter, with those that the loader compares with the served model's."""
     named = checkpoint.adapters[name]
     folder = named.folder
-    yield Lookup.of(folder, [adapter_file(folder), ADAPTER_CONFIG])
+    yield from adapter_weight_lookups(folder)
+    yield Lookup.of(folder, [ADAPTER_CONFIG])
     places = [place for place in own_places(folder) if place not in checkpoint.files.places]
     yield from _text_lookups(places, trusted=False)
     yield from (Lookup.of(place, [FILE_NAME], affects_replies=False) for place in places)
