@@ -190,6 +190,15 @@ def test_the_loss_is_on_the_tokens_of_training(run, tmp_path):
     assert any("The loss leaves out 1 " in note for note in results["notes"])
 
 
+@pytest.mark.once
+def test_a_reply_that_is_cut_off_inside_its_thought_has_no_answer(run):
+    def reply(template):
+        flags = ["--runner", "sequential", "--max-new-tokens", 1, "--limit", 1, "--chat-template", template]
+        return figures(run.folder, run.data, *flags)["examples"][0]["replies"][0]["text"]
+
+    assert reply(TEMPLATE) == "r" and reply(TEMPLATE.replace("assistant\n", "assistant\n<think>\n")) == ""
+
+
 @pytest.fixture
 def parrot(run, tmp_path):
     """The arguments for a handler that replies with its prompt, given pairs of that and the expected value."""
