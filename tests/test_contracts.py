@@ -141,4 +141,5 @@ def test_the_template_is_repeated_only_if_the_operator_asks_for_that(load):
 def test_a_json_reply_goes_on_from_its_prefill(load):
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     handler, _ = load(reply_format="json", grammar={"type": "json_schema", "value": schema})
-    assert handler({"inputs": [user("Hi"), {"role": "assistant", "content": "{"}]}) == {"a": 1}
+    for prefill in ("{", "Here it is:", 'Here it is: {"a"'):
+        assert handler({"inputs": [user("Hi"), {"role": "assistant", "content": prefill}]}) == {"a": 1}

@@ -72,7 +72,7 @@ class RequestOutput:
     fingerprint: str = ""
     stop_string: str = ""  # which the text stopped before
     echo: str = ""  # what `return_full_text` puts before the text
-    grammar_prefix: str = ""  # the start of the grammar's text, which the caller wrote and the reply goes on from
+    grammar_prefix: str = ""  # the start of the JSON, which the caller wrote and the reply goes on from
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     prefill: tuple[Token, ...] = ()  # the prompt, if its logprobs were asked for; the first token has none

@@ -190,7 +190,7 @@ class GrammarCompiler:
 
 def _after_prefix(start: GrammarConstraint, grammar: Grammar) -> GrammarConstraint:
     """Move past the part of the answer that the caller wrote. Words that only introduce the answer are no part."""
-    unfinished = _unfinished_json(grammar.prefix)
+    unfinished = unfinished_json(grammar.prefix)
     for text in filter(None, dict.fromkeys((grammar.prefix, grammar.prefix.lstrip(), unfinished))):
         if ahead := start.after(text):
             return ahead
@@ -200,7 +200,7 @@ def _after_prefix(start: GrammarConstraint, grammar: Grammar) -> GrammarConstrai
     return start
 
 
-def _unfinished_json(text: str) -> str:
+def unfinished_json(text: str) -> str:
     """Return the text from its first bracket that is never closed, or nothing if all are."""
     opened: list[int] = []
     at = 0

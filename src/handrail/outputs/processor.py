@@ -7,6 +7,7 @@ from handrail.core.errors import InputError
 from handrail.core.output import FinishReason, RequestOutput, Token, join_outputs
 from handrail.core.request import Request
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
+from handrail.outputs.grammar import unfinished_json
 
 Listener = Callable[[RequestOutput], None]
 
@@ -66,7 +67,7 @@ class OutputProcessor:
             index=self._index,
             stop_string=self._detokenizer.stop_string,
             echo=request.echo,
-            grammar_prefix=grammar.prefix if (grammar := request.output_format.grammar) else "",
+            grammar_prefix=unfinished_json(grammar.prefix) if (grammar := request.output_format.grammar) else "",
             prefill=tuple(map(self._with_text, final.prefill)),
             seed=None if request.params.greedy else request.params.seed,
         )
