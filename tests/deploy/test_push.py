@@ -15,6 +15,7 @@ from handrail.deploy import push as pushing
 from handrail.deploy.bundle import HANDLER
 from handrail.deploy.card import without_local_paths
 from handrail.report import check_model
+from tests.loading.test_tokenizer_versions import write_base
 from tests.support.deploy import contents, hub_stand_in, write_files
 from tests.support.uploads import assert_holds, assert_loads, edit_json, opened, small, upload, upload_adapter
 
@@ -153,6 +154,23 @@ def test_weights_that_were_trained_beside_an_adapter_go_up_as_safetensors(tmp_pa
     push(run)
     assert not [name for name in hub.files if name.endswith(".bin")]
     assert_loads(write_files(tmp_path / "clone", hub.files), model)
+
+
+@once
+@pytest.mark.parametrize("where", ["run/acme", "elsewhere"])
+@pytest.mark.parametrize(
+    ("file", "text"), [("README.md", "- Transformers 5.1.0"), ("config.json", '{"transformers_version": "5.1.0"}')]
+)
+def test_a_named_adapter_keeps_the_token_ids_of_its_training(tmp_path, hub, where, file, text):
+    upload_adapter(adapter := tmp_path / where / "checkpoint-3", run := tmp_path / "run", model=small(vocab_size=262))
+    write_base(run, "SmolLM2")
+    edit_json(adapter / "adapter_config.json", peft_version="0.18.1")
+    write_files(adapter.parent, {file: text})
+    named = "acme" if where == "run/acme" else adapter.parent
+    expected = opened(run, adapters={"acme": str(named)}).adapters["acme"].tokenizer.encode("a  12")
+    push(run, "--adapters", f"acme={named}")
+    served = opened(write_files(tmp_path / "clone", hub.files))
+    assert served.adapters["acme"].tokenizer.encode("a  12") == expected != served.tokenizer.encode("a  12")
 
 
 def an_adapter(folder):

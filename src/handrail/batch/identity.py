@@ -16,6 +16,7 @@ from handrail.core.errors import LoadError
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.code_files import with_imports
 from handrail.loading.conversion import file_digest
+from handrail.loading.find import own_places
 from handrail.loading.inventory import Lookup, adapter_lookups, model_lookups
 from handrail.loading.tokenizer_versions import trained_under
 from handrail.loading.trainer import ARGUMENTS, read_trainer_record
@@ -50,10 +51,14 @@ class JobFiles:
         model = _by_name(self._model, known)
         if record := read_trainer_record(self._checkpoint.files.folder).as_file():
             model[ARGUMENTS] = hashlib.sha256(record).hexdigest()
-        version = trained_under(self._checkpoint.files.places)  # which a card may tell, whose other text is free
+        # The version of transformers that trained a model decides its token ids, and may be told by its card alone.
+        places, adapters = self._checkpoint.files.places, {}
+        for name, files in sorted(self._adapters.items()):
+            version = trained_under([*own_places(self._checkpoint.adapters[name].folder), *places])
+            adapters[name] = _digest([_by_name(files, known), version])
         return {
-            "model": _digest([model, version]),
-            "adapters": {name: _digest(_by_name(files, known)) for name, files in sorted(self._adapters.items())},
+            "model": _digest([model, trained_under(places)]),
+            "adapters": adapters,
             "files": model | _by_name(self._modules, known),
             "unlisted": _unlisted_digests(self._checkpoint, self._adapters, known),
         }

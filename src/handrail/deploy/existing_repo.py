@@ -13,7 +13,7 @@ from typing import Any
 
 from handrail.core.errors import LoadError
 from handrail.deploy.card import CARD
-from handrail.deploy.model_files import path_in
+from handrail.deploy.model_files import path_in, trained_places
 from handrail.deploy.upload import Upload
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.faults import http_response
@@ -44,8 +44,8 @@ def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str
             add(repo / path, filter(lookup.matches, (repo / path).files))
     for trained in (checkpoint.files.folder, *(each.folder for each in checkpoint.adapters.values())):
         add(repo / str(trained.inside), _further_weights(repo / str(trained.inside)))
-        for path in filter(None, (path_in(root, place.path) for place in own_places(trained))):
-            add(repo / path, ARGUMENT_FILES)
+    for path in trained_places(root, checkpoint):
+        add(repo / path, ARGUMENT_FILES)
     for path in upload.files:
         if path.endswith(".py"):  # Python would import a package of the same name in its place
             add(repo / path.removesuffix(".py"), ["__init__.py"])
@@ -72,9 +72,13 @@ def corrected_cards(upload: Upload, checkpoint: Checkpoint, repo: HubRepo) -> di
 
     Where no other file tells, the loader tokenises as the version in a card does.
     """
-    places = (path_in(upload.root, place.path) for place in own_places(checkpoint.files.folder))
-    version, cards = str(trained_under(checkpoint.files.places)).encode(), {}
-    for card in (PurePosixPath(place, CARD) for place in places if place):
+    versions: dict[PurePosixPath, bytes] = {}
+    for folder in (*(each.folder for each in checkpoint.adapters.values()), checkpoint.files.folder):
+        version = str(trained_under([*own_places(folder), *checkpoint.files.places])).encode()
+        paths = (path_in(upload.root, place.path) for place in own_places(folder))
+        versions |= {PurePosixPath(path, CARD): version for path in paths if path}
+    cards = {}
+    for card, version in versions.items():
         if card in repo.files and str(card) not in upload.files:
             text = _read_card(repo, card)
             lines = text.splitlines(keepends=True)

@@ -13,16 +13,20 @@ from handrail.loading.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.conversion import converted_names, encode, is_pickle, originals_of, source_of
 from handrail.loading.find import ID_AND_REVISION, open_repo, own_places
-from handrail.loading.inventory import Lookup, adapter_weight_lookups, all_lookups, model_lookups, weight_lookups
+from handrail.loading.inventory import (
+    DESCRIPTIONS,
+    Lookup,
+    adapter_weight_lookups,
+    all_lookups,
+    model_lookups,
+    weight_lookups,
+)
 from handrail.loading.named_adapter import find_adapter
 from handrail.loading.repo import Folder, LocalRepo, read_start
 from handrail.loading.tensor_files import tensors_in
 from handrail.loading.tokenizer_versions import VERSION_IN_CARD
 from handrail.loading.trainer import ARGUMENTS, read_trainer_record
 from handrail.loading.weight_files import trained_files
-
-# The rest of a named adapter's folder is a trainer's state, or has been checked to be the same as the base's.
-_ADAPTER_CONFIGS = r"(adapter|(pre)?processor)_config\.json"
 
 
 def path_in(root: Path, path: Path) -> str | None:
@@ -41,6 +45,12 @@ def served_paths(root: Path, checkpoint: Checkpoint) -> set[str]:
     return {path for file in files if (path := path_in(root, file))}
 
 
+def trained_places(root: Path, checkpoint: Checkpoint) -> set[str]:
+    """Return the paths in the repo of the model's folder, its named adapters' folders, and their runs' folders."""
+    folders = (checkpoint.files.folder, *(each.folder for each in checkpoint.adapters.values()))
+    return {path for folder in folders for place in own_places(folder) if (path := path_in(root, place.path))}
+
+
 def find_adapters(root: Path, paths: Mapping[str, str], only_in_repo: bool = False) -> dict[str, Folder]:
     return {name: find_adapter(Folder(open_repo(str(root))), path, only_in_repo) for name, path in paths.items()}
 
@@ -54,17 +64,36 @@ def copy_adapters(root: Path, adapters: Mapping[str, Folder], trusted: bool) -> 
             homes[name] = real.relative_to(root).as_posix()
             continue
         homes[name] = home = f"adapters/{quote(name, safe='')}"
-        copies |= {f"{home}/{each}": read_start(folder.file(each)) for each in Lookup(folder, _ADAPTER_CONFIGS).names}
-        for file in (folder.file(each) for lookup in adapter_weight_lookups(folder) for each in lookup.names):
-            data = b"".join(encode(tensors_in(file, trusted))) if is_pickle(file) else read_start(file)
-            copies[f"{home}/{file.stem.lower()}.safetensors"] = data
-        earlier = trained_files(Folder(LocalRepo(home, root / home)))
-        if left := [each for each in earlier if f"{home}/{Path(each).stem}.safetensors" not in copies]:
+        files = _adapter_files(folder, trusted)
+        earlier = Folder(LocalRepo(home, root / home))
+        left = {*Lookup(earlier, DESCRIPTIONS).names, *trained_files(earlier), *earlier.files & {CARD}} - files.keys()
+        if left:
             raise BundleError(
-                f"Nothing was written, as {root / home / left[0]} belongs to an earlier adapter {name}, and would be "
-                "served with the new one. Move it away."
+                f"Nothing was written, as {root / home / min(left)} belongs to an earlier adapter {name}, and would be "
+                f"served with the new one. Move {root / home} away."
             )
+        copies |= {f"{home}/{each}": data for each, data in files.items()}
     return homes, copies
+
+
+def _adapter_files(folder: Folder, trusted: bool) -> dict[str, bytes]:
+    """Return an adapter's files for a folder of their own. Of its card, only the version of transformers is kept."""
+    places = list(own_places(folder))
+    files = {path.name: read_start(path) for place in reversed(places) for path in _descriptions(place)}
+    for file in (folder.file(name) for lookup in adapter_weight_lookups(folder) for name in lookup.names):
+        data = b"".join(encode(tensors_in(file, trusted))) if is_pickle(file) else read_start(file)
+        files[f"{file.stem.lower()}.safetensors"] = data
+    return files | ({CARD: line} if (line := _version_line(places)) else {})
+
+
+def _descriptions(folder: Folder) -> list[Path]:
+    return folder.fetch(*Lookup(folder, DESCRIPTIONS).names)
+
+
+def _version_line(places: list[Folder]) -> bytes:
+    """Return the line of the nearest card that names a version of transformers, which may decide the token ids."""
+    lines = (line for place in places if CARD in place for line in read_start(place.file(CARD)).splitlines())
+    return next((line + b"\n" for line in lines if VERSION_IN_CARD.match(line)), b"")
 
 
 def copy_from_run(root: Path, checkpoint: Checkpoint) -> dict[str, bytes]:
@@ -86,15 +115,10 @@ def copy_from_run(root: Path, checkpoint: Checkpoint) -> dict[str, bytes]:
                 )
     if runs and not (root / ARGUMENTS).exists() and (record := read_trainer_record(files.folder).as_file()):
         copies[ARGUMENTS] = record
-    return copies | _card_with_version(root, runs)
-
-
-def _card_with_version(root: Path, runs: list[Folder]) -> dict[str, bytes]:
-    """Add the run's note of its transformers to the checkpoint's card, since it may decide how text is tokenised."""
-    own = read_start(root / CARD) if runs and (root / CARD).is_file() else b""
-    lines = (line for run in runs if CARD in run for line in read_start(run.file(CARD)).splitlines())
-    line = next(filter(VERSION_IN_CARD.match, lines), None)
-    return {CARD: b"%s\n%s\n" % (own, line)} if line and not VERSION_IN_CARD.search(own) else {}
+    if line := _version_line(runs):
+        card = read_start(root / CARD) if (root / CARD).is_file() else b""
+        copies |= {} if VERSION_IN_CARD.search(card) else {CARD: card + b"\n" + line}
+    return copies
 
 
 def pin_base(root: Path, checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, bytes]]:

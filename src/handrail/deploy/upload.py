@@ -10,11 +10,10 @@ from handrail.core.settings import FILE_NAME
 from handrail.deploy.bundle import ARCHIVE
 from handrail.deploy.card import CARD, without_local_paths
 from handrail.deploy.container import REQUIREMENTS, download_warnings
-from handrail.deploy.model_files import path_in, served_paths
+from handrail.deploy.model_files import path_in, served_paths, trained_places
 from handrail.handler_file import HANDLER_FILE
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.code_files import named_files, with_imports
-from handrail.loading.find import own_places
 from handrail.loading.repo import read_start, read_text
 from handrail.loading.trainer import ARGUMENTS, read_trainer_record
 
@@ -67,7 +66,7 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
 
     folders = {root / PurePosixPath(path).parent for path in served} | {root}
     papers = {file for folder in folders for file in folder.iterdir() if _LICENCE.fullmatch(file.name)}
-    papers |= {root / CARD, *(place.path / CARD for place in own_places(checkpoint.files.folder))}
+    papers |= {root / CARD, *(root / place / CARD for place in trained_places(root, checkpoint))}
     named = _paths(root, named_files(root, modules) | _named_requirements(root))
     asked = _paths(root, (file for pattern in include for file in _matches(root, pattern)))
     for path in sorted((_paths(root, papers) | code | named | asked) - paths - by_name):

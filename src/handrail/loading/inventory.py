@@ -62,6 +62,7 @@ def model_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
     if files.adapter_config:
         yield Lookup(files.folder, r"(adapter_)?config\.json")
     yield from _text_lookups(files.places, trusted)
+    yield from _version_lookups(files)
     if checkpoint.tower:
         yield from _image_lookups(files.places)
     elif getattr(checkpoint.config, "vision_config", None):  # so that a host may still turn images on
@@ -93,16 +94,18 @@ def adapter_weight_lookups(folder: Folder) -> Iterator[Lookup]:
 def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
     """List the files of a named adapter, with those that the loader compares with the served model's."""
     named = checkpoint.adapters[name]
-    folder = named.folder
+    folder, files = named.folder, ModelFiles(named.folder, checkpoint.files.base, named.adapter.config)
     yield from adapter_weight_lookups(folder)
     yield Lookup.of(folder, [ADAPTER_CONFIG])
     places = [place for place in own_places(folder) if place not in checkpoint.files.places]
     yield from _text_lookups(places, trusted=False)
+    yield from _vocabulary_lookups(files.places, trusted=False)
+    yield from _version_lookups(files)
     yield from (Lookup.of(place, [FILE_NAME], affects_replies=False) for place in places)
     for place in checkpoint.files.places:  # its template may be that of any of these
         yield from (replace(lookup, affects_replies=False) for lookup in _template_lookups(place))
     if checkpoint.tower:
-        yield from _image_lookups(ModelFiles(folder, checkpoint.files.base, named.adapter.config).places)
+        yield from _image_lookups(files.places)
 
 
 def all_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
@@ -116,11 +119,22 @@ def all_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
 
 def _text_lookups(places: Sequence[Folder], trusted: bool) -> Iterator[Lookup]:
     yield from (Lookup(place, _GENERATION) for place in _up_to(places, lambda each: "generation_config.json" in each))
+    yield from _vocabulary_lookups(places, trusted)
+    for place in _up_to(places, chat_template_in):
+        yield from _template_lookups(place)
+
+
+def _vocabulary_lookups(places: Sequence[Folder], trusted: bool) -> Iterator[Lookup]:
     for place in _up_to(places, has_vocabulary):
         yield Lookup(place, _TOKENIZER)
         yield Lookup(place, _VOCABULARY, affects_replies=trusted or "tokenizer.json" not in place)
-    for place in _up_to(places, chat_template_in):
-        yield from _template_lookups(place)
+
+
+def _version_lookups(files: ModelFiles) -> Iterator[Lookup]:
+    """List the files that `trained_under` reads, apart from the cards. Only the version that they tell matters."""
+    yield from (Lookup(place, r"tokenizer_config\.json", affects_replies=False) for place in files.places)
+    for place in own_places(files.folder) if files.adapter_config else ():
+        yield Lookup(place, r"(generation_)?config\.json", affects_replies=False)
 
 
 def _image_lookups(places: Sequence[Folder]) -> Iterator[Lookup]:
