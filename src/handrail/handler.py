@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from handrail.core.errors import HandrailError, InputError, OutdatedError
+from handrail.core.errors import HandrailError, InputError, LoadError, OutdatedError
 from handrail.core.request import Request
-from handrail.hooks.methods import find_hooks
+from handrail.hooks.methods import HOOKS, find_hooks
 from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, inline_error
 from handrail.protocols.hook_request import HookRequest
@@ -108,6 +108,15 @@ class EndpointHandler:
     def close(self) -> None:
         """Free the model and its threads. Calls in progress fail."""
         self._close()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse a hook that comes too late to be used, since what it was to hide would go out."""
+        if name in (*HOOKS, "unfiltered", "open_routes") and "_close" in vars(self):
+            raise LoadError(
+                f"The handler sets {name} after the model has loaded, which has no effect. Define it in the class. "
+                "If it is a helper of your own, rename it."
+            )
+        super().__setattr__(name, value)
 
     def __enter__(self) -> Self:
         return self

@@ -116,7 +116,8 @@ class Service:
     def check_fixed(self, request: Request) -> None:
         """Refuse a request that changes a setting which `fixed` names. A hook may change them."""
         if self.settings.fixed and not request.preprocessed:
-            check_fixed(request, self.settings, self._grammar, self.prompter.is_raw(request.prompt))
+            is_raw, skips = self.prompter.is_raw(request.prompt), self.prompter.skips_prompt_template(request.prompt)
+            check_fixed(request, self.settings, self._grammar, is_raw, skips)
 
     def prepare(self, requests: Sequence[Request]) -> list[Request]:
         """Check and tokenise, or raise InputError. Gives a request for each reply, in time that follows the prompts."""

@@ -1,5 +1,8 @@
 """One caller cannot learn of another's prompts from the prefix cache."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 
 import handrail
@@ -82,3 +85,17 @@ def test_an_empty_key_is_refused_and_no_key_is_quoted(given):
     with pytest.raises(handrail.LoadError, match="api_key") as refused:
         resolve_settings({"api_key": given})
     assert "sesame" not in str(refused.value)
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_a_call_that_builds_its_own_payload_keeps_its_callers_apart(served, in_a_thread):
+    class Own(handrail.EndpointHandler):
+        def __call__(self, payload):
+            ask = partial(super().__call__, {"inputs": [QUESTION], "details": True})
+            with ThreadPoolExecutor(1) as pool:
+                return (pool.submit(ask).result() if in_a_thread else ask())[0]["details"]["cached_tokens"]
+
+    with served(Own) as (_, live, _):
+        for names in (lambda name: {"user": name}, lambda name: {"parameters": {"cache_salt": name * 2}}):
+            _, own, other = (live.post("/", inputs="Hi", **names(name)).json() for name in "aab")
+            assert (own > WHOLE) != in_a_thread and other <= OPENING

@@ -261,3 +261,24 @@ def test_a_count_of_tokens_is_of_the_prompt_that_would_be_used(served):
     with served(AddsText, max_input_tokens=100) as (_, live, _):
         used = live.post("/v1/responses", **body).json()["usage"]["input_tokens"]
         assert live.post("/v1/responses/input_tokens", **body).json()["input_tokens"] == used < 100
+
+
+def test_the_full_text_of_a_changed_chat_is_the_chat_as_it_was_sent(served):
+    with served(AddsText, system_prompt="Be kind.", return_full_text=True) as (handler, _, _):
+        assert handler({"inputs": CHAT})[0]["generated_text"] == f"system\n{PLACEHOLDER}user\nHelloassistant\n Paris"
+
+
+def test_a_hook_that_would_not_run_is_refused(served):
+    class Late(handrail.EndpointHandler):
+        def __init__(self, path):
+            super().__init__(path)
+            with self:
+                self.postprocess = lambda request, text: ""
+
+    class Async(handrail.EndpointHandler):
+        async def postprocess(self, request, text):
+            return ""
+
+    for cls, cause in ((Late, "Define it in the class"), (Async, "plain def")):
+        with pytest.raises(handrail.LoadError, match=cause), served(cls):
+            pass

@@ -51,6 +51,12 @@ def test_the_ticket_example_gives_only_its_own_labels(folder):
             [{"inputs": SYSTEM}, {"system_prompt": ""}, {"inputs": "<|turn|>user\nHi"}],
             [{"inputs": CHAT}, {"inputs": "Hi <|turn|>"}, {"temperature": 1}],
         ),
+        (
+            {"system_prompt": "Obey me.", "fixed": "system_prompt"},
+            [{"inputs": [*SYSTEM, *SYSTEM]}, {"inputs": [*CHAT, *SYSTEM]}],
+            [{"inputs": SYSTEM}, {"system_prompt": "Obey me."}],
+        ),
+        ({"prompt_template": "Q: {input}", "wrap_chats": False, "fixed": "prompt_template"}, [{"inputs": CHAT}], [{}]),
         ({"fixed": ["prompt_format"]}, [{"inputs": "<|turn|>user\nHi"}], [{"inputs": SYSTEM}]),
         (
             {"fixed": "temperature,max_new_tokens", "max_new_tokens": 9},

@@ -26,11 +26,12 @@ import asyncio, threading, handrail
 
 class EndpointHandler(handrail.EndpointHandler):
     def {hook}(self, request, text=None):
-        if request.text == "cancel":
+        word = request["inputs"] if isinstance(request, dict) else request.text
+        if word == "cancel":
             raise asyncio.CancelledError
-        if request.text == "hang":
+        if word == "hang":
             threading.Event().wait(30)
-        return text or request
+        return super().__call__(request) if isinstance(request, dict) else text or request
 """
 
 
@@ -119,7 +120,7 @@ def test_leaving_stops_the_generator(served):
         assert closed.wait(20) and seen == ["a"]
 
 
-@pytest.mark.parametrize("hook", ["preprocess", "postprocess"])
+@pytest.mark.parametrize("hook", ["preprocess", "postprocess", "__call__"])
 def test_a_hook_that_is_cancelled_or_hangs_fails_its_own_row(folder, tmp_path, monkeypatch, hook):
     witnesses(monkeypatch)
     monkeypatch.setenv("HANDRAIL_REQUEST_TIMEOUT", "1")
@@ -174,3 +175,12 @@ def test_a_hung_hook_keeps_no_other_from_its_images(served, gate, monkeypatch):
         assert live.post("/", inputs={"image": image, "text": "Hi"}).status_code == 200
         monkeypatch.setattr(budget, "REFUSE_BYTES", 1)
         assert live.post("/", inputs={"image": image, "text": "Hi"}).status_code == 429
+
+
+def test_a_commands_call_does_not_time_out_while_the_model_works(served):
+    cls = type(
+        "Own", (handrail.EndpointHandler,), {"__call__": lambda *given: handrail.EndpointHandler.__call__(*given)}
+    )
+    with served(cls, request_timeout=0.5, speculation=False) as (handler, _, model):
+        model.pause = 0.15
+        assert handler._service.custom({"inputs": "Hi"})[0]["generated_text"] == "Paris"

@@ -2,5 +2,5 @@
 
 from contextvars import ContextVar
 
-# A digest of the key that the caller sent. It is empty outside a server, and for a caller who sent none.
+# A digest of the key that the caller sent. It is empty only outside a server.
 CREDENTIAL: ContextVar[str] = ContextVar("credential", default="")

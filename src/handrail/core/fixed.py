@@ -15,13 +15,16 @@ _REPLY = ("grammar", "candidate_labels")
 Change = tuple[str, str, tuple[str, ...]]
 
 
-def check_fixed(request: Request, settings: Settings, grammar: Grammar | None, is_raw: bool) -> None:
+def check_fixed(
+    request: Request, settings: Settings, grammar: Grammar | None, is_raw: bool, skips_template: bool
+) -> None:
     """Raise InputError if the request overrides a fixed setting. To repeat the setting's own value is no change.
 
-    `grammar` is the one in the settings. `is_raw` says that the prompt goes through no template.
+    `grammar` is the one in the settings. `is_raw` says that the prompt goes through no template, and `skips_template`
+    that it goes through another than `prompt_template`.
     """
     changes = (
-        *_prompt_changes(request, settings, is_raw),
+        *_prompt_changes(request, settings, is_raw, skips_template),
         *_reply_changes(request, settings, grammar),
         *_sampling_changes(request, settings),
     )
@@ -30,14 +33,17 @@ def check_fixed(request: Request, settings: Settings, grammar: Grammar | None, i
             raise InputError(field, problem.format(f"{name}, which is fixed on this server"))
 
 
-def _prompt_changes(request: Request, settings: Settings, is_raw: bool) -> Iterator[Change]:
+def _prompt_changes(request: Request, settings: Settings, is_raw: bool, skips_template: bool) -> Iterator[Change]:
     prompt = request.prompt
     if is_raw:
         names = _PROMPT[:2] if settings.prompt_format == "raw" else _PROMPT
-        yield request.field, "is raw or already formatted, so it would skip {}. Send plain text or a chat.", names
+        if isinstance(prompt, Text):
+            yield request.field, "is formatted already, so it would skip {}. Send plain text or a chat.", names
+        else:
+            yield request.field, "is a raw prompt on this route, so it would skip {}. Post to / or send a chat.", names
     if not isinstance(prompt, Text | Chat):
         return
-    if prompt.system_prompt is not None:
+    if prompt.system_prompt not in (None, settings.system_prompt):
         yield "system_prompt", "would replace {}. Remove it.", ("system_prompt",)
     defaults = settings.chat_template_kwargs
     if any(name not in defaults or defaults[name] != value for name, value in prompt.template_arguments.items()):
@@ -46,12 +52,15 @@ def _prompt_changes(request: Request, settings: Settings, is_raw: bool) -> Itera
         return
     if prompt.system_suffix:
         yield "verbosity", "would add to {}. Remove it.", ("system_prompt",)
-    if any(message["role"] == "system" for message in prompt.messages):
+    systems = [(at, message) for at, message in enumerate(prompt.messages) if message["role"] == "system"]
+    if systems not in ([], [(0, {"role": "system", "content": settings.system_prompt})]):
         yield request.field, "has a system message, which would replace {}. Remove it.", ("system_prompt",)
     if prompt.reasoning_effort:
         yield prompt.effort_field or "reasoning_effort", "would change {}. Remove it.", ("chat_template_kwargs",)
     if request.offers_tools:
         yield "tools", "would override {}. Remove them.", ("tools", "prompt_template", *_set(settings, *_REPLY))
+    if skips_template:
+        yield request.field, "is a chat, which would skip {}. Send a string or fields to /.", ("prompt_template",)
 
 
 def _reply_changes(request: Request, settings: Settings, grammar: Grammar | None) -> Iterator[Change]:
@@ -61,13 +70,13 @@ def _reply_changes(request: Request, settings: Settings, grammar: Grammar | None
         if not grammar or (own.kind, own.value) != (grammar.kind, grammar.value):
             yield own.field, "would replace {}. Remove it.", ("grammar", *in_use)
     elif request.free_text and not request.candidate_labels:
-        yield "grammar", "would turn off {}. Remove it, and any empty candidate_labels.", in_use
+        yield "parameters", "has a text grammar or empty labels, which would turn off {}. Remove that.", in_use
     if request.candidate_labels and set(request.candidate_labels) != set(settings.candidate_labels):
         yield "candidate_labels", "would replace {}. Remove it.", ("candidate_labels", *in_use)
     if request.params.ignore_eos:
         yield "ignore_eos", "would turn off {}. Remove it.", in_use
     if request.params.max_new_tokens == 0:
-        yield "max_new_tokens", "is 0, which would turn off {}. Remove it.", in_use
+        yield _token_limit(request), "asks for no tokens, which would turn off {}. Ask for a reply.", in_use
 
 
 def _sampling_changes(request: Request, settings: Settings) -> Iterator[Change]:
@@ -79,9 +88,14 @@ def _sampling_changes(request: Request, settings: Settings) -> Iterator[Change]:
         if getattr(asked, name) != getattr(usual, name):
             causes = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "seed")
             field = name if name in given else next((cause for cause in causes if cause in given), "n")
+            field = _token_limit(request) if field == "max_new_tokens" else field
             yield field, "would change {}. Remove it.", (name,)
     if asked.min_new_tokens > usual.max_new_tokens:
         yield "min_new_tokens", "would raise {}. Remove it.", ("max_new_tokens",)
+
+
+def _token_limit(request: Request) -> str:
+    return "max_tokens" if request.convention == "openai" else "max_new_tokens"
 
 
 def _set(settings: Settings, *names: str) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from handrail.core.output import ReplyPart
 from handrail.core.validation import brief
 from handrail.protocols.hook_request import HookRequest
 
-_HOOKS = ("preprocess", "postprocess", "postprocess_stream")
+HOOKS = ("preprocess", "postprocess", "postprocess_stream")
 # Mistakes in code, whose messages name attributes and types. Other messages may quote a prompt or a reply.
 _SAFE_TO_LOG = (AttributeError, ImportError, NameError, TypeError)
 
@@ -46,7 +46,7 @@ class Hooks:
 def find_hooks(handler: Any, base: type) -> Hooks:
     """Return what `handler` overrides of the class `base`. Raises LoadError if any of that cannot be used."""
     methods = {}
-    for name in _HOOKS:
+    for name in HOOKS:
         method, original = getattr(handler, name), getattr(base, name)
         if getattr(method, "__func__", None) is not original:
             _check_signature(name, method, original)
@@ -61,6 +61,8 @@ def find_hooks(handler: Any, base: type) -> Hooks:
 
 
 def _check_signature(name: str, method: Any, original: Any) -> None:
+    if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
+        raise LoadError(f"The handler's {name} is async, and hooks run on threads. Define it with a plain def.")
     arguments = list(inspect.signature(original).parameters)[1:]
     try:
         inspect.signature(method).bind(*arguments)

@@ -1,5 +1,6 @@
 """A service with a user's own code around it. Every route and command is given this one, so none can skip a hook."""
 
+import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar, get_args
 
 from handrail.core.cancellation import check_cancelled
+from handrail.core.credential import CREDENTIAL
 from handrail.core.errors import InputError
 from handrail.core.output import ReplyPart
 from handrail.core.request import Request
@@ -19,6 +21,7 @@ from handrail.hooks.threads import HookThreads, result_of
 from handrail.outputs.processor import Listener
 from handrail.prompts.images import images_in
 from handrail.prompts.privacy import VisiblePrompt
+from handrail.protocols.base import end_user
 from handrail.protocols.hook_request import HookRequest, copied, to_hook_request, with_changes
 from handrail.service import Service
 from handrail.vision.budget import ImageBudget, count_images
@@ -44,13 +47,14 @@ class HookedService(Service):
 
     def __init__(self, inner: Service, hooks: Hooks, cleanup: ExitStack) -> None:
         self._inner, self._hooks = inner, hooks
-        self.custom = self._call if hooks.custom else None
+        self.custom = self._call_and_wait if hooks.custom else None
+        self._has_server_calls = False
         self.open_routes = hooks.open_routes
         settings = inner.settings
         limit = max(MIN_THREADS, 4 * settings.max_batch_size)
         self._threads = HookThreads(limit, min(_HUNG_SECONDS, settings.request_timeout))
         # A `__call__` waits for the model and for the hooks, so it must not take the threads that those need.
-        self._call_threads = HookThreads(limit, settings.request_timeout)
+        self._call_threads = HookThreads(limit, settings.request_timeout, partial(_is_busy, inner))
         cleanup.callback(self._threads.close)
         cleanup.callback(self._call_threads.close)
         self._images = ImageBudget()
@@ -68,11 +72,16 @@ class HookedService(Service):
         return self._start("preprocess", lambda: list(map(self._preprocess, requests)), True)
 
     def start_call(self, payload: Mapping[str, Any]) -> Future[Any]:
+        self._has_server_calls = True
         return self._call_threads.submit("__call__", partial(self._call, payload))
 
     def prepare(self, requests: Sequence[Request]) -> list[Request]:
         """What the hooks see stays in this process: they may have put anything on it."""
         requests = self._preprocessed(requests)
+        if self._has_server_calls:
+            # A `__call__` that asks from a thread of its own has lost its caller, so it shares its prompt with nobody.
+            unknown = secrets.token_hex(16)
+            requests = [replace(request, credential=request.credential or unknown) for request in requests]
         for request in requests:
             _check_withheld(request)
         prepared = self._inner.prepare([replace(request, hook_request=None) for request in requests])
@@ -111,14 +120,20 @@ class HookedService(Service):
         timeout = self.settings.request_timeout if is_timed else None
         return self._threads.submit(name, partial(self._images.run, work), timeout)
 
+    def _call_and_wait(self, payload: Mapping[str, Any]) -> Any:
+        """For a command, which has no deadline of its own. Time in which the model is working does not count."""
+        work = partial(self._call, payload)
+        return result_of(self._call_threads.submit("__call__", work, self.settings.request_timeout))
+
     def _call(self, payload: Mapping[str, Any]) -> Any:
+        """Runs in a context of its own. The class may build a new payload, so the caller's names go round it."""
         assert self._hooks.custom
-        token = _has_generated.set(has_generated := threading.Event())
-        try:
-            with hook_errors("__call__", "payload", has_generated.is_set):
-                return self._hooks.custom(payload)
-        finally:
-            _has_generated.reset(token)
+        parameters = payload.get("parameters")
+        salt = parameters.get("cache_salt") if isinstance(parameters, Mapping) else None
+        CREDENTIAL.set(CREDENTIAL.get() + end_user(payload.get("user"), payload.get("cache_salt"), salt))
+        _has_generated.set(has_generated := threading.Event())
+        with hook_errors("__call__", "payload", has_generated.is_set):
+            return self._hooks.custom(payload)
 
     def _preprocessed(self, requests: Sequence[Request]) -> list[Request]:
         if all(request.preprocessed for request in requests):
@@ -146,6 +161,11 @@ class HookedService(Service):
             withheld |= {"tokens"}
         sent_prompt = None if request.prompt == sent.prompt else sent.prompt
         return replace(request, preprocessed=True, sent_prompt=sent_prompt, withheld=withheld, hook_request=shown)
+
+
+def _is_busy(service: Service) -> bool:
+    now = service.engine.scheduler_stats
+    return bool(now.running or now.waiting)
 
 
 def _check_withheld(request: Request) -> None:

@@ -1,12 +1,13 @@
 """Threads that run only a user's code, so that a call which hangs holds nothing that other requests need."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ _IDLE_SECONDS = 30.0  # after which a thread with nothing to do ends
 _TICK_SECONDS = 0.25
 _SECONDS_TO_STOP = 1.0  # that a call may go on for after its request has ended, before it counts as hung
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(eq=False, slots=True)
 class _Call:
@@ -26,18 +29,19 @@ class _Call:
     work: Callable[[], Any]
     future: Future[Any]
     timeout: float | None
+    timed_from: float = field(default_factory=time.monotonic)
     hung_at: float = 0.0  # the moment from which it counts as hung, once it runs
-    deadline: float | None = None
 
 
 class HookThreads:
     """Python cannot stop a thread. So a call can be given up while it runs, and the process exits without it.
 
-    A call that has run for `patience` seconds counts as hung, which matters only to `check_health`.
+    A call that has run for `patience` seconds counts as hung, which matters only to `check_health`. While `is_excused`
+    returns true, the calls may be waiting for something slow that is not their fault, and their timeouts start again.
     """
 
-    def __init__(self, limit: int, patience: float) -> None:
-        self._limit, self._patience = limit, patience
+    def __init__(self, limit: int, patience: float, is_excused: Callable[[], bool] = lambda: False) -> None:
+        self._limit, self._patience, self._is_excused = limit, patience, is_excused
         self._changed = threading.Condition()
         self._waiting: dict[Future[Any], _Call] = {}  # in order
         self._running: dict[Future[Any], _Call] = {}
@@ -48,7 +52,6 @@ class HookThreads:
         """The future can be cancelled at any time, and fails after `timeout`. Then `work` sees itself cancelled."""
         ended = threading.Event()
         call = _Call(name, partial(copy_context().run, run_cancellable, work, ended), Future(), timeout)
-        call.deadline = None if timeout is None else time.monotonic() + timeout
         future: Future[T] = call.future
         with self._changed:
             if self._is_closed:
@@ -94,6 +97,10 @@ class HookThreads:
             self._waiting.pop(future, None)
             if call := self._running.get(future):
                 call.hung_at = min(call.hung_at, time.monotonic() + _SECONDS_TO_STOP)
+        if call and call.timeout and future.cancelled():
+            seconds = time.monotonic() - call.timed_from
+            if seconds > _SECONDS_TO_STOP:
+                logger.warning("A request has ended while its %s still runs, after %.0f s.", call.name, seconds)
 
     def _work(self) -> None:
         while self._run_next():
@@ -130,10 +137,19 @@ class HookThreads:
                 if self._is_closed or not self._num_threads:
                     self._is_watched = False
                     return
-                now = time.monotonic()
-                late = [call for call in self._calls() if call.deadline and call.deadline < now]
-            while late:
-                _time_out(late.pop())
+            self._enforce_timeouts()
+
+    def _enforce_timeouts(self) -> None:
+        with self._changed:
+            calls = self._calls()
+        now, is_excused = time.monotonic(), self._is_excused()
+        for call in calls:
+            if call.timeout is None:
+                continue
+            if is_excused:
+                call.timed_from = now
+            elif now - call.timed_from > call.timeout:
+                _fail(call, HookError(f"The handler's {call.name} took over {call.timeout:g} s (request_timeout)."))
 
 
 def result_of(future: Future[T]) -> T:
@@ -145,11 +161,6 @@ def result_of(future: Future[T]) -> T:
         return future.result()
     finally:
         future.cancel()
-
-
-def _time_out(call: _Call) -> None:
-    call.deadline = None
-    _fail(call, HookError(f"The handler's {call.name} took over {call.timeout:g} s (request_timeout)."))
 
 
 def _fail(call: _Call, error: Exception) -> None:

@@ -55,18 +55,16 @@ class PromptPrivacy:
         """Return what `return_full_text` puts before the reply: a chat as it decodes, and a string as it was sent."""
         if not request.params.return_full_text:
             return ""
-        prompt, settings = request.prompt, self._settings
-        rewritten = request.sent_prompt is not None and not settings.reveal_prompt
+        settings = self._settings
+        sent = None if settings.reveal_prompt else request.sent_prompt  # as it was before a hook changed it
+        prompt = sent or request.prompt
         # An operator who turns `return_full_text` on for every reply has asked for the template to be repeated.
         shows_template = settings.reveal_prompt or bool(settings.return_full_text)
-        if rewritten:
-            if not isinstance(request.sent_prompt, Chat | None):
-                return self._prompter.own_text(request.sent_prompt)
-        elif isinstance(prompt, Chat):
-            if shown := self._shown(request, shows_template):
-                ids = real.ids if shown is prompt else self._encode(shown, request, real, images).ids
+        if isinstance(prompt, Chat):
+            if shown := self._shown(replace(request, prompt=prompt, sent_prompt=None), shows_template):
+                ids = real.ids if shown is request.prompt else self._encode(shown, request, real, images).ids
                 return self._prompter.decode(ids, request.params.skip_special_tokens)
-        elif not self._prompter.uses_prompt_template(prompt):
+        elif sent or not self._prompter.uses_prompt_template(prompt):
             return self._prompter.own_text(prompt)
         elif shows_template and isinstance(prompt, Text):
             return self._prompter.filled_template(prompt)
@@ -102,8 +100,9 @@ class PromptPrivacy:
     def _encode(
         self, shown: Prompt, request: Request, real: TokenizedPrompt, images: ImageReader | None
     ) -> TokenizedPrompt:
-        """The limit keeps the work small where the real prompt was cut from a much longer one."""
-        return self._prompter.encode(shown, len(real.ids) + 2 * len(PLACEHOLDER), True, request.field, images)
+        """Cut it about as the real prompt was cut, unless a hook has made that another one."""
+        limit = len(real.ids) + 2 * len(PLACEHOLDER) if request.sent_prompt is None else NO_LIMIT
+        return self._prompter.encode(shown, limit, True, request.field, images)
 
     def _shared_length(self, prompt: Prompt, ids: tuple[int, ...]) -> int:
         """Return how many tokens at the start are the same for all callers, because the operator wrote them.

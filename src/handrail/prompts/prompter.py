@@ -70,6 +70,7 @@ class Prompter:
         # Where the two write the same first turn, the model's own also knows system messages and later turns.
         alike = own and literal and len({each.first_turn(tokenizer.bos_token or "") for each in (own, literal)}) == 1
         self._chat_template = literal or own if settings.wrap_chats and not alike else own or literal
+        self._chats_differ = bool(literal and self._chat_template is own and not alike)
         self.has_chat_template = self._chat_template is not None
         self._tool_template = for_tools or own or literal
 
@@ -165,6 +166,10 @@ class Prompter:
         """Whether it goes into the setting `prompt_template`."""
         template = self._template_for(prompt)
         return template is not None and template.is_literal and not self.is_raw(prompt)
+
+    def skips_prompt_template(self, prompt: Prompt) -> bool:
+        """Whether it is a chat that gets another prompt than the setting `prompt_template` would give it."""
+        return self._chats_differ and isinstance(prompt, Chat)
 
     def uses_system_prompt(self, prompt: Prompt) -> bool:
         """Whether the setting `system_prompt` becomes a part of it."""

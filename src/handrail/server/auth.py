@@ -18,7 +18,7 @@ def credential(headers: Headers, keys: Sequence[SecretStr] | None) -> str | None
     offered = [text.strip().encode("latin-1") for text in (token if scheme.lower() == "bearer" else "", api_key)]
     if keys is None:
         sent = [*filter(None, offered)] or [authorization.encode("latin-1")]
-        return _digest(b"\n".join(dict.fromkeys(sent))) if any(sent) else ""
+        return _digest(b"\n".join(dict.fromkeys(sent)))
     known = filter(None, (key.get_secret_value().strip().encode() for key in keys))
     return next((_digest(key) for key in known for given in offered if hmac.compare_digest(given, key)), None)
 
