@@ -135,6 +135,45 @@ def test_the_modules_that_a_handler_imports_count(tmp_path):
         run_with(JobFiles(checkpoint, [], tmp_path / "mine.py").digests() | {"settings": {}}, tmp_path)
 
 
+READS_AND_WRITES = """
+HERE = Path(__file__).parent
+SEEN = HERE / "seen.jsonl"
+def note(file, text):
+    file.write_text(text)
+class EndpointHandler:
+    def __init__(self, path):
+        file = Path(path) / "labels.json"
+        self.labels, self.rules = file.read_text(), open(HERE / "data/rules.txt").read()
+        self.cache, self.earlier = sqlite3.connect(HERE / "cache.db"), ["out.jsonl", "out.jsonl.resume", "handrail.zip"]
+    def postprocess(self, request, text):
+        file = HERE / "last.txt"
+        note(file, self.labels)
+        json.dump(self.rules, SEEN.open("a"))
+        elsewhere("calls.log", "made.bin")
+"""
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("data", ["model/labels.json", "data/rules.txt"])
+def test_the_data_that_a_handler_reads_counts_and_what_it_writes_does_not(tmp_path, data):
+    upload(small(), tmp_path / "model")
+    written = ["seen.jsonl", "cache.db", "last.txt", "calls.log", "handrail.zip"]
+    files = dict.fromkeys(["model/labels.json", "data/rules.txt", *written], "1")
+    write_files(tmp_path, files | {"mine.py": READS_AND_WRITES, "out.jsonl": ""})
+    checkpoint = open_checkpoint(str(tmp_path / "model"), {})
+
+    def run():
+        run_with(JobFiles(checkpoint, [], tmp_path / "mine.py").digests() | {"settings": {}}, tmp_path)
+
+    run()
+    write_files(tmp_path, dict.fromkeys([*written, "made.bin"], "2"))
+    run()
+    for change in (lambda file: file.write_text("2"), lambda file: file.unlink()):
+        change(tmp_path / data)
+        with pytest.raises(BatchError, match=f"names differ: {data.partition('/')[2]}. To"):
+            run()
+
+
 def test_only_settings_that_change_answers_are_kept(tmp_path):
     upload(small(), tmp_path)
     speed = {"threads": 1, "max_batch_size": 2, "cache_tokens": 4096, "api_key": "secret", "prefix_cache": False}

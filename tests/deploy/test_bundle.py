@@ -230,6 +230,21 @@ def test_a_bundle_of_one_checkpoint_takes_along_what_it_reads_in_its_run(folder,
     assert "private" not in (moved / "args.json").read_text()
 
 
+def test_a_checkpoint_has_the_settings_of_its_run_and_its_bundle_keeps_them(folder, tmp_path):
+    checkpoint = shutil.copytree(folder, tmp_path / "run/checkpoint-2")
+    text = 'subfolder = "final"\nsystem_prompt = "Be brief."\nfixed = ["system_prompt"]\n[adapters]\nacme = "acme"\n'
+    write_files(checkpoint.parent, {"handrail.toml": text, "handler.py": "import mine"})
+    report = check_model(str(checkpoint), {}, generate=False)
+    assert "Be brief." in report.prompt["text"] and "apart from adapters, subfolder" in " ".join(report.notes)
+    with pytest.raises(HandrailError, match="run/handrail.toml.*--force"):
+        plan_bundle(str(checkpoint), preset="inst_chat")
+    write_bundle(planned := plan_bundle(str(checkpoint)))
+    assert any("handler.py has code of its own" in warning for warning in planned.warnings)
+    assert settings_of(checkpoint) == {"system_prompt": "Be brief.", "fixed": ["system_prompt"]}
+    write_files(checkpoint, {"handrail.toml": ""})
+    assert "Be brief." not in check_model(str(checkpoint), {}, generate=False).prompt["text"]
+
+
 def test_variables_that_choose_the_model_are_written_down_and_others_are_named(folder, tmp_path, monkeypatch):
     shutil.copytree(folder, tmp_path / "other")
     monkeypatch.setenv("HANDRAIL_SUBFOLDER", "other")

@@ -144,6 +144,7 @@ def test_a_base_adapters_and_a_draft_in_the_folder_are_found_on_the_host(tmp_pat
     served = assert_loads(clone := write_files(tmp_path / "clone", hub.files), model)
     assert (served.adapters["acme"].folder.path, served.draft.folder) == (clone / "acme/checkpoint-3", clone / "draft")
     assert not (clone / "unused").exists()
+    assert not [path for path, data in hub.commits[0][1].items() if "adapter_config" in path and bytes(run) in data]
 
 
 @once
@@ -171,6 +172,60 @@ def test_a_named_adapter_keeps_the_token_ids_of_its_training(tmp_path, hub, wher
     push(run, "--adapters", f"acme={named}")
     served = opened(write_files(tmp_path / "clone", hub.files))
     assert served.adapters["acme"].tokenizer.encode("a  12") == expected != served.tokenizer.encode("a  12")
+
+
+@once
+@pytest.mark.parametrize("card", ["README.md", "readme.md"])
+def test_an_old_card_does_not_change_an_adapters_token_ids(tmp_path, hub, card):
+    upload_adapter(run := tmp_path / "run", base := tmp_path / "base", model=small(vocab_size=262))
+    write_base(base, "SmolLM2")
+    edit_json(run / "adapter_config.json", peft_version="0.19.0")
+    (run / "README.md").unlink()
+    hub.files = {card: b"- Transformers 4.51.3\n"}
+    push(run)
+    served = opened(write_files(tmp_path / "clone", hub.files)).tokenizer
+    assert served.encode("a  12") == opened(run).tokenizer.encode("a  12") != opened(base).tokenizer.encode("a  12")
+
+
+@once
+def test_the_card_of_weights_that_stay_behind_does_not_change_token_ids(tmp_path, hub):
+    for each in (run := tmp_path / "run", run / "v2"):
+        upload(small(vocab_size=262), each)
+        write_base(each, "SmolLM2")
+    write_files(run, {"README.md": "- Transformers 5.1.0\n"})
+    push(run, "--subfolder", "v2")
+    served = opened(write_files(tmp_path / "clone", hub.files)).tokenizer
+    assert served.encode("a  12") == opened(run).tokenizer.encode("a  12")
+
+
+@once
+def test_a_copied_adapter_takes_no_files_from_the_folders_above_it(tmp_path, hub):
+    run, adapter = tmp_path / "run", tmp_path / "acme"
+    upload_adapter(adapter, run / "base", model=small(vocab_size=262))
+    write_base(run / "base", "SmolLM2")
+    edit_json(adapter / "adapter_config.json", peft_version="0.17.0")
+    write_files(run, {"tokenizer_config.json": '{"backend": "tokenizers"}'})
+    checked = opened(run, adapters={"acme": str(adapter)})
+    push(run, "--adapters", f"acme={adapter}")
+    for bundle in (run, write_files(tmp_path / "clone", hub.files)):
+        own = opened(bundle).adapters["acme"].tokenizer
+        assert own.encode("a  12") == checked.adapters["acme"].tokenizer.encode("a  12")
+        assert own.encode("a  12") != checked.tokenizer.encode("a  12")
+
+
+@once
+def test_a_url_with_a_password_is_a_secret_unless_that_is_a_placeholder(folder, hub):
+    secret = "postgres://me:s3cr%40t@db.example/x"
+    blanks = ["${PASSWORD}", "$PASSWORD", "{password}", "%s", "<password>", "8080/a", "8080?to=a"]
+    harmless = "".join(f"# https://me:{each}@db.example\n" for each in blanks)
+    files = {"handler.py": f"{HANDLER}\nimport rules\n", "rules.py": f"{harmless}A = 'db.json'", "db.json": secret}
+    for name, text in {"requirements.txt": f"--extra-index-url {secret}\n", "rules.py": f"A = '{secret}'"}.items():
+        write_files(folder, files | {"requirements.txt": harmless, name: text})
+        with pytest.raises(HandrailError, match=f"nothing was uploaded: {name} holds .* a password"):
+            push(folder)
+    write_files(folder, files)
+    assert "db.json seems to hold a secret" in push(folder)
+    assert "rules.py" in hub.files and "db.json" not in hub.files
 
 
 def an_adapter(folder):

@@ -163,3 +163,9 @@ def test_own_code_runs_only_with_the_operators_consent(repo, model, tmp_path):
     (repo / "handrail.toml").unlink()
     assert_loads(repo, model, trust_remote_code=True)
     assert marker.exists()
+
+
+def test_a_mixture_whose_number_of_experts_has_the_name_that_5_saves(tmp_path):
+    model = upload(small("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16), tmp_path)
+    edit_json(tmp_path / "config.json", drop=["num_experts"], num_local_experts=4)
+    assert_loads(tmp_path, model)

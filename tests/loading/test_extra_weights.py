@@ -216,6 +216,7 @@ def test_a_named_adapter_brings_no_text_tensors_and_no_reward_model(tmp_path):
     assert "value head beside the adapter acme" in " ".join(opened(base, adapters=adapters).notes)
     torch.save(train_in_full(model, "model.norm"), folder / "non_lora_trainables.bin")
     assert "its own model.norm.weight" in refusal(base, adapters=adapters)
+    assert "changes its base with the weights in non_lora_trainables.bin" in refusal(folder, adapters=adapters)
     (folder / "training_args.yaml").write_text("stage: rm")
     assert "reward model" in refusal(base, adapters=adapters)
 

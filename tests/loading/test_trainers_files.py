@@ -45,6 +45,11 @@ def test_other_arguments_give_no_system_prompt(repo, text):
     assert opened(repo).settings.system_prompt is None
 
 
+def test_empty_arguments_are_noted(repo):
+    (repo / "args.json").write_text("\n")
+    assert "args.json is empty" in " ".join(opened(repo).notes)
+
+
 def test_damaged_arguments_are_not_passed_over(repo):
     (repo / "args.json").write_text(json.dumps(SWIFT)[:-5])
     assert "args.json is not valid JSON" in refusal(repo)

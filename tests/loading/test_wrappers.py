@@ -136,6 +136,8 @@ def test_layers_that_a_stored_format_skipped(tmp_path, spelling):
     saved = json.loads((stored / "config.json").read_text())["quantization_config"]
     listed = {"llm_int8_skip_modules": ["lm_head", f"{SPELLINGS[spelling]}layers.1.mlp"]}
     edit_json(stored / "config.json", quantization_config=saved | listed)
+    for layer in model.modules():  # bitsandbytes' own AVX-512 kernel fails on layers as narrow as these
+        layer.support_avx512bf16_for_cpu = False
     assert_loads(stored, model)
 
 

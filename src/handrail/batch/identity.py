@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from handrail.batch.handler_data import data_files
 from handrail.batch.rows import Json
 from handrail.core.errors import LoadError
 from handrail.loading.checkpoint import Checkpoint
@@ -18,13 +19,14 @@ from handrail.loading.code_files import with_imports
 from handrail.loading.conversion import file_digest
 from handrail.loading.find import own_places
 from handrail.loading.inventory import Lookup, adapter_lookups, model_lookups
+from handrail.loading.repo import Folder
 from handrail.loading.tokenizer_versions import trained_under
 from handrail.loading.trainer import ARGUMENTS, read_trainer_record
 from handrail.loading.weight_files import trained_files
 
 
 class JobFiles:
-    """The files of a model, of some of its named adapters, and of the modules that a `--handler` file imports."""
+    """The files of a model, of some of its named adapters, and of the modules and data of a `--handler` file."""
 
     def __init__(self, checkpoint: Checkpoint, adapters: Iterable[str], handler: Path | None = None) -> None:
         self._checkpoint = checkpoint
@@ -33,6 +35,8 @@ class JobFiles:
             name: set(_fetched(adapter_lookups(checkpoint, name))) for name in adapters if name in checkpoint.adapters
         }
         self._modules = with_imports(handler.parent, [handler]) - {handler} if handler else set()
+        root = Folder(checkpoint.files.folder.repo).path
+        self._data = data_files(root, {handler, *self._modules}) - self._model if handler else set()
         self._all = self._model.union(self._modules, *self._adapters.values())
 
     def stamps(self) -> dict[Path, tuple[int, ...]]:
@@ -47,7 +51,8 @@ class JobFiles:
     def digests(self) -> Json:
         """Return the digests that a `.resume` file stores, and under `unlisted` those that older files stored."""
         with ThreadPoolExecutor(8) as pool:
-            known = dict(zip(self._all, pool.map(file_digest, self._all), strict=True))
+            every = self._all | self._data
+            known = dict(zip(every, pool.map(file_digest, every), strict=True))
         model = _by_name(self._model, known)
         if record := read_trainer_record(self._checkpoint.files.folder).as_file():
             model[ARGUMENTS] = hashlib.sha256(record).hexdigest()
@@ -60,6 +65,7 @@ class JobFiles:
             "model": _digest([model, trained_under(places)]),
             "adapters": adapters,
             "files": model | _by_name(self._modules, known),
+            **({"data": _by_name(self._data, known)} if self._data else {}),
             "unlisted": _unlisted_digests(self._checkpoint, self._adapters, known),
         }
 

@@ -17,7 +17,7 @@ from handrail.batch.rows import REPLY, REPLY_KEYS, Json, Recipe, Row, folded
 from handrail.batch.source import Source
 from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.prompt_template import field_names
-from handrail.core.settings import FILE_NAME, EngineSettings, LoadingSettings, ServerSettings, Settings, SettingsSources
+from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings, SettingsSources
 from handrail.core.validation import brief
 from handrail.handler_file import HandlerFile, warn_if_unused
 from handrail.protocols.grammars import default_grammar
@@ -70,6 +70,7 @@ def make_order(
     """
     from handrail.loading.classifier import claims_head
     from handrail.loading.find import find_files, find_repo
+    from handrail.loading.run_settings import settings_file_of
 
     if schema is not None:
         if "grammar" in flags:
@@ -80,7 +81,7 @@ def make_order(
     classifies, has_tower = False, True
     with suppress(LoadError):  # the load reports it
         root = find_repo(name)
-        sources = sources.with_file(root.file(FILE_NAME) if FILE_NAME in root else None)
+        sources = sources.with_file(settings_file_of(root, []))
         files = find_files(root, sources.resolve(), [])
         classifies, has_tower = claims_head(files), bool(files.base.json("config.json").get("vision_config"))
     settings = sources.resolve()

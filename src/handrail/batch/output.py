@@ -168,11 +168,14 @@ class Output:
         self.check_unchanged()
         maker = dict(maker)
         unlisted = maker.pop("unlisted", None)
+        own = (self._path.name, self._job_file.name)
+        data = {name: digest for name, digest in maker.pop("data", {}).items() if name not in own}
+        maker |= {"data": data} if data else {}
         if self._stored is None:
             self._write_job(self._job | maker)
         elif unlisted and "files" not in self._stored:
             self._add_files(maker, unlisted)
-        self._compare(maker)
+        self._compare({"data": {}} | maker)
         if self._size_on_disk > self._size:
             self._size_on_disk = self._file.truncate(self._size)
         if not self._size:
@@ -241,7 +244,8 @@ class Output:
             stored = json.loads(self._job_file.read_bytes())
             version = stored["format_version"]
             if version == FORMAT_VERSION:
-                tables = {name: dict(stored[name]) for name in ("settings", *stored.keys() & {"adapters", "files"})}
+                names = ("settings", *stored.keys() & {"adapters", "files", "data"})
+                tables = {name: dict(stored[name]) for name in names}
                 return {"adapters": {}, **stored, **tables}
         except FileNotFoundError:
             raise BatchError(f"{self._path} exists, with no {self._job_file.name} beside it. {_START_OVER}") from None
@@ -263,6 +267,10 @@ class Output:
             elif name == "files":
                 if changed := _changed(self._stored.get(name, {}), value):
                     changes.append(f"these files differ: {some(changed)}")
+            elif name == "data":  # a file that has appeared since may be one that the handler made
+                before = self._stored.get(name, {})
+                if changed := [each for each in before if value.get(each) != before[each]]:
+                    changes.append(f"these files that the handler names differ: {some(changed)}")
             elif name in ("input", "model"):
                 if self._stored.get(name) != value:
                     changes.append(f"the {name} is another one, or has changed")

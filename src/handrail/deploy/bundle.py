@@ -18,10 +18,12 @@ from handrail.core.files import write_atomically
 from handrail.core.settings import ENV_PREFIX, FILE_NAME, GenerationSettings, PromptSettings, SettingsSources
 from handrail.core.version import VERSION
 from handrail.deploy import container, model_files, settings_file
-from handrail.handler_file import HANDLER_FILE, overrides_call, syntax_error
+from handrail.handler_file import HANDLER_FILE, overrides_call, syntax_error, unused_warning
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.conversion import convert
-from handrail.loading.repo import read_start, read_text
+from handrail.loading.find import open_repo, run_of
+from handrail.loading.repo import Folder, read_start, read_text
+from handrail.loading.run_settings import LOCATORS, settings_file_of
 from handrail.report import Report, check_model
 from handrail.server.hosts import CUSTOM_CALL_WARNING
 
@@ -74,19 +76,27 @@ def plan_bundle(
 ) -> Bundle:
     """`settings` go into handrail.toml. `hardware` is the endpoint's, as `handrail check` names it."""
     root, settings = _root(folder), settings or {}
-    file = root / FILE_NAME if (root / FILE_NAME).exists() else None
+    remarks: list[str] = []
+    file = settings_file_of(given := Folder(open_repo(str(root))), remarks)
     sources = SettingsSources(settings, warn=False).with_file(file)  # so that all that follows may trust both
     trusted = sources.resolve().trust_remote_code
-    old = read_text(file) if file else None
+    old = read_text(file) if isinstance(file, Path) else file
     text, displaced = settings_file.choose_settings(old, preset, force)
-    handler, remarks = _bytes(root / HANDLER_FILE), list[str]()
+    if isinstance(file, str) and displaced:  # the run's file, which stays as it is
+        if not force:
+            raise BundleError(f"{remarks[0]} Add --force to use the preset's instead.")
+        displaced, remarks = set(), []
+    handler = _bytes(root / HANDLER_FILE)
+    if handler is None and (run := run_of(given)) and unused_warning(str(run.path)):
+        remarks.append(f"{run}/{HANDLER_FILE} has code of its own, which this bundle lacks. Copy it in to keep that.")
     if preset and "system_prompt" not in settings:
-        text, remarks = settings_file.keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
+        text, found = settings_file.keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
+        remarks += found
     text = settings_file.with_values(text, settings)
     # The host lacks this machine's variables, so those that choose the model are written down as flags are.
     variables = SettingsSources({}, warn=False).resolve()
     unwritten = variables.model_fields_set - settings_file.values_of(text).keys()
-    settings = {name: getattr(variables, name) for name in settings_file.LOCATORS if name in unwritten} | dict(settings)
+    settings = {name: getattr(variables, name) for name in LOCATORS if name in unwritten} | dict(settings)
     text = settings_file.with_values(text, settings)
     remarks += _variable_warnings(unwritten)
     adapters = model_files.find_adapters(root, sources.resolve().adapters if "adapters" in settings else {})

@@ -8,6 +8,11 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 CARD = "README.md"
 
 
+def is_card(name: str) -> bool:
+    """The loader reads a card whatever the capitals of its name."""
+    return name.lower() == CARD.lower()
+
+
 def without_local_paths(file: Path, base: str | None) -> bytes:
     """Return a card without the paths in its metadata. `base` is where an adapter's base was found.
 

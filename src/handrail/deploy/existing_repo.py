@@ -5,6 +5,7 @@ and the uploaded settings name the right folder where a search would now find an
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from handrail.core.errors import LoadError
-from handrail.deploy.card import CARD
+from handrail.deploy.card import is_card
 from handrail.deploy.model_files import path_in, trained_places
 from handrail.deploy.upload import Upload
 from handrail.loading.checkpoint import Checkpoint
@@ -67,24 +68,28 @@ def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str
     return sorted(stale)
 
 
-def corrected_cards(upload: Upload, checkpoint: Checkpoint, repo: HubRepo) -> dict[str, bytes]:
-    """Return the repo's own cards without a version of transformers that is not the one that trained the new model.
+def corrected_cards(upload: Upload, checkpoint: Checkpoint, repo: HubRepo, paths: Collection[str]) -> dict[str, bytes]:
+    """Return the cards that the check did not read, without a version of transformers that would change token ids.
 
-    Where no other file tells, the loader tokenises as the version in a card does.
+    Where no other file tells, the loader tokenises as the version in a card does. `paths` are the repo's files once
+    the commit is made.
     """
-    versions: dict[PurePosixPath, bytes] = {}
-    for folder in (*(each.folder for each in checkpoint.adapters.values()), checkpoint.files.folder):
-        version = str(trained_under([*own_places(folder), *checkpoint.files.places])).encode()
-        paths = (path_in(upload.root, place.path) for place in own_places(folder))
-        versions |= {PurePosixPath(path, CARD): version for path in paths if path}
+    files, after = checkpoint.files, _listing(paths)
+    versions: defaultdict[str, set[bytes]] = defaultdict(set)  # of the models that will read each card
+    for folder in (files.folder, *(each.folder for each in checkpoint.adapters.values())):
+        version = str(trained_under([*own_places(folder), *own_places(files.base), *files.places])).encode()
+        checked = {path_in(upload.root, place.path) for place in own_places(folder)}
+        for place in own_places(after / str(folder.inside)):
+            for card in ((place.inside / name).as_posix() for name in filter(is_card, place.files)):
+                if card not in upload.files or place.inside.as_posix() not in checked:
+                    versions[card].add(version)
     cards = {}
-    for card, version in versions.items():
-        if card in repo.files and str(card) not in upload.files:
-            text = _read_card(repo, card)
-            lines = text.splitlines(keepends=True)
-            kept = [line for line in lines if not (found := VERSION_IN_CARD.match(line)) or found[1] == version]
-            if kept != lines and len(text) < _MAX_CARD_BYTES:
-                cards[str(card)] = b"".join(kept)
+    for card, wanted in versions.items():
+        text = upload.read(card) if card in upload.files else _read_card(repo, PurePosixPath(card))
+        lines = text.splitlines(keepends=True)
+        kept = [line for line in lines if not (found := VERSION_IN_CARD.match(line)) or {found[1]} == wanted]
+        if kept != lines and len(text) < _MAX_CARD_BYTES:
+            cards[card] = b"".join(kept)
     return cards
 
 

@@ -12,7 +12,7 @@ from handrail.deploy.container import PINS
 from handrail.loading.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.conversion import converted_names, encode, is_pickle, originals_of, source_of
-from handrail.loading.find import ID_AND_REVISION, open_repo, own_places
+from handrail.loading.find import COPY_MARK, ID_AND_REVISION, open_repo, own_places
 from handrail.loading.inventory import (
     DESCRIPTIONS,
     Lookup,
@@ -83,6 +83,7 @@ def _adapter_files(folder: Folder, trusted: bool) -> dict[str, bytes]:
     for file in (folder.file(name) for lookup in adapter_weight_lookups(folder) for name in lookup.names):
         data = b"".join(encode(tensors_in(file, trusted))) if is_pickle(file) else read_start(file)
         files[f"{file.stem.lower()}.safetensors"] = data
+    files[COPY_MARK] = b"`handrail bundle` copied this adapter here. It takes no files from the folders above.\n"
     return files | ({CARD: line} if (line := _version_line(places)) else {})
 
 

@@ -15,7 +15,7 @@ from handrail.core.version import VERSION
 from handrail.deploy.card import is_hub_id
 from handrail.deploy.existing_repo import corrected_cards, folder_settings, stale_files
 from handrail.deploy.settings_file import with_values
-from handrail.deploy.upload import Upload
+from handrail.deploy.upload import Upload, without_local_bases
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.faults import http_response
 from handrail.loading.hub import HubRepo, hub_token, retried
@@ -52,13 +52,17 @@ def plan_commit(repo: str, upload: Upload, checkpoint: Checkpoint) -> Commit:
         info = retried(partial(api.model_info, url.repo_id))
         existing = {file.rfilename for file in info.siblings or ()}
         listed = HubRepo(url.repo_id, info.sha or "main", frozenset(map(PurePosixPath, existing)))
-        edited = corrected_cards(upload, checkpoint, listed)
-    notes = [f"The repo's {card} loses its line on transformers, which is about an earlier model." for card in edited]
-    deletions = stale_files(upload, checkpoint, existing)
-    if changes := folder_settings(upload.root, checkpoint, existing.difference(deletions).union(upload.files)):
+        deletions = stale_files(upload, checkpoint, existing)
+        paths = existing.difference(deletions).union(upload.files)
+        edited = corrected_cards(upload, checkpoint, listed, paths)
+    notes = [f"The repo's {card} loses its line on transformers, which is about another model." for card in edited]
+    if changes := folder_settings(upload.root, checkpoint, paths):
         edited[FILE_NAME] = with_values(read_text(upload.root / FILE_NAME), changes).encode()
         lines = " and ".join(f"{name} = {value!r}" for name, value in changes.items())
         notes.append(f"The uploaded {FILE_NAME} also sets {lines}, so that the host finds what was checked.")
+    if checkpoint.settings.base_model or "base_model" in changes:
+        edited |= (configs := without_local_bases(upload))
+        notes += [f"The uploaded {path} lacks the local path of its base, as base_model is set." for path in configs]
     upload = replace(upload, files=upload.files | edited, notes=upload.notes + notes)
     return Commit(url.repo_id, str(url), bool(info.private), info.sha, upload, deletions)
 

@@ -37,8 +37,6 @@ extend_host = true
 # Lighter weights, made at load: "int8" or "int4". Run `handrail bundle` again to update requirements.txt.
 # quantize = "int8"
 """
-# They say which model is meant, so they outlast a change of preset.
-LOCATORS = ("subfolder", "base_model", "use_adapter", "adapters")
 
 
 def presets() -> dict[str, str]:
@@ -60,6 +58,9 @@ def _is_start_of(text: str, preset: str) -> bool:
 
 
 def _with_locators(old: str, new: str) -> str:
+    """The settings that say which model is meant outlast a change of preset."""
+    from handrail.loading.run_settings import LOCATORS  # which `--help` should not wait for
+
     values = tomllib.loads(old)
     return with_values(new, {name: values[name] for name in LOCATORS if name in values})
 

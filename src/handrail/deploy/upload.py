@@ -8,10 +8,11 @@ from pathlib import Path, PurePosixPath
 from handrail.core.errors import BundleError
 from handrail.core.settings import FILE_NAME
 from handrail.deploy.bundle import ARCHIVE
-from handrail.deploy.card import CARD, without_local_paths
+from handrail.deploy.card import is_card, without_local_paths
 from handrail.deploy.container import REQUIREMENTS, download_warnings
 from handrail.deploy.model_files import path_in, served_paths, trained_places
 from handrail.handler_file import HANDLER_FILE
+from handrail.loading.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.code_files import named_files, with_imports
 from handrail.loading.repo import read_start, read_text
@@ -31,7 +32,10 @@ _DATA_NAME = re.compile(
 )
 # The access tokens of the Hub, GitHub, AWS, OpenAI and Anthropic.
 _TOKEN = rb"\b(?:hf_[A-Za-z0-9]{30,}|gh[po]_[A-Za-z0-9]{36}|github_pat_\w{40,}|AKIA[A-Z0-9]{16}|sk-[\w-]{40,})"
-_SECRET = re.compile(_TOKEN + rb"|-----BEGIN [A-Z ]*PRIVATE KEY-----")
+# The password in scheme://user:password@host. A port is none, nor is ${NAME}, $NAME, {name}, <name> or %s.
+_PASSWORD = rb"""://[^\s/:"']*:(?!\d+[?#,;]|\$[A-Z_][A-Z\d_]*@|%(?:\(\w+\))?s@|\*+@)[^\s/@"'{}<>]+@[\w\[{$%]"""
+_SECRET = re.compile(b"|".join((_TOKEN, _PASSWORD, rb"-----BEGIN [A-Z ]*PRIVATE KEY-----")))
+_LOCAL_BASE = re.compile(rb'("base_model_name_or_path"\s*:\s*)"(?:[/~\\]|[A-Za-z]:)(?:[^"\\]|\\.)*"')
 _SEARCHED_BYTES = 4_000_000
 
 
@@ -41,6 +45,9 @@ class Upload:
     files: dict[str, Path | bytes] = field(default_factory=dict)  # by their paths in the repo
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def read(self, path: str) -> bytes:
+        return content if isinstance(content := self.files[path], bytes) else read_start(content)
 
     @property
     def size(self) -> int:
@@ -66,7 +73,8 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
 
     folders = {root / PurePosixPath(path).parent for path in served} | {root}
     papers = {file for folder in folders for file in folder.iterdir() if _LICENCE.fullmatch(file.name)}
-    papers |= {root / CARD, *(root / place / CARD for place in trained_places(root, checkpoint))}
+    places = {root, *(root / place for place in trained_places(root, checkpoint))}
+    papers |= {file for place in places for file in place.iterdir() if is_card(file.name)}
     named = _paths(root, named_files(root, modules) | _named_requirements(root))
     asked = _paths(root, (file for pattern in include for file in _matches(root, pattern)))
     for path in sorted((_paths(root, papers) | code | named | asked) - paths - by_name):
@@ -81,7 +89,7 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
 
     for path in sorted(paths | by_name):
         upload.files[path] = root / path if path in by_name else _without_secrets(upload, path, path in served)
-        if PurePosixPath(path).name == CARD:
+        if is_card(PurePosixPath(path).name):
             upload.files[path] = _card(root / path, checkpoint)
     arguments = (checkpoint.files.folder.inside / ARGUMENTS).as_posix()
     if (record := read_trainer_record(checkpoint.files.folder).as_file()) and arguments not in by_name:
@@ -89,6 +97,16 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
         upload.notes.append(f"The uploaded {arguments} holds only those of the trainer's arguments that serving needs.")
     upload.warnings += download_warnings((named | code) & upload.files.keys() - served)
     return upload
+
+
+def without_local_bases(upload: Upload) -> dict[str, bytes]:
+    """Return the adapters' configs that name their base by an absolute path, without that path."""
+    configs: dict[str, bytes] = {}
+    for path in upload.files:
+        if PurePosixPath(path).name == ADAPTER_CONFIG:
+            data, count = _LOCAL_BASE.subn(rb"\1null", upload.read(path))
+            configs |= {path: data} if count else {}
+    return configs
 
 
 def _paths(root: Path, files: Iterable[Path]) -> set[str]:
@@ -141,8 +159,8 @@ def _without_secrets(upload: Upload, path: str, is_served: bool) -> Path | bytes
     data = re.sub(rb'(token"\s*:\s*)"' + _TOKEN + b'"', rb"\1null", read_start(file))
     if not (is_served and path.endswith("config.json")) or _SECRET.search(data):
         raise BundleError(
-            f"{NOT_UPLOADED} {path} holds an access token or a private key. Take it out, and give it to the endpoint "
-            f"as a variable. To upload the file as it is, add --include {path}."
+            f"{NOT_UPLOADED} {path} holds an access token, a private key or a URL with a password. Take it out, and "
+            f"give it to the endpoint as a variable. To upload the file as it is, add --include {path}."
         )
     upload.notes.append(f"The uploaded {path} lacks the access token that yours holds.")
     return data

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from handrail.core.classifier import Classifier
 from handrail.core.errors import HandrailError, LoadError, OutdatedError
-from handrail.core.settings import FILE_NAME, Settings, SettingsSources
+from handrail.core.settings import Settings, SettingsSources
 from handrail.loading import tensor_check, versions
 from handrail.loading.adapter import Adapter, check_lora, read_adapter
 from handrail.loading.classifier import (
@@ -30,10 +30,11 @@ from handrail.loading.layout import NOT_FOR_TEXT, Layout, describe_model, layout
 from handrail.loading.named_adapter import AdapterReader, NamedAdapter, find_adapter
 from handrail.loading.repo import Folder
 from handrail.loading.rope import context_length
+from handrail.loading.run_settings import settings_file_of
 from handrail.loading.tensor_files import Stored
 from handrail.loading.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
 from handrail.loading.tower import TEXT_ONLY, in_tower, why_no_images
-from handrail.loading.trainer import read_trainer_record
+from handrail.loading.trainer import empty_file_notes, read_trainer_record
 from handrail.loading.weight_files import value_head_file
 from handrail.loading.weights import Weights, read_headers
 from handrail.models import ModelConfig
@@ -140,8 +141,7 @@ def _with_adapters(root: Folder, checkpoint: Checkpoint, only_in_repo: bool) -> 
 
 def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> Checkpoint:
     notes: list[str] = []
-    own_file = settings_text is None and FILE_NAME in root
-    sources = sources.with_file(root.file(FILE_NAME) if own_file else settings_text)
+    sources = sources.with_file(settings_file_of(root, notes) if settings_text is None else settings_text)
     files = find_files(root, sources.resolve(), notes)
 
     generation = next((p.json("generation_config.json") for p in files.places if "generation_config.json" in p), {})
@@ -150,6 +150,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
     if record.system_prompt and settings.system_prompt is None:
         settings = settings.model_copy(update={"system_prompt": record.system_prompt})
         notes.append("The system prompt is the one in the trainer's arguments. Set system_prompt to change it.")
+    notes += empty_file_notes(files.folder)
     config = read_config(files.base, files.folder if files.adapter_config else None, trusted, notes)
     layout = layout_of(config, trusted)
     tokenizer = load_tokenizer(files.places, config, trusted, notes)

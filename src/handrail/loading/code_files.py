@@ -59,7 +59,7 @@ def _imports(module: Path) -> Iterator[tuple[int, str]]:
                 level, names = 0, [alias.name for alias in aliases]
             case ast.ImportFrom(module=package, names=aliases, level=level):
                 names = [f"{package or ''}.{alias.name}" for alias in aliases]
-            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if _called(node) == "import_module":
+            case ast.Call(args=[ast.Constant(value=str(name)), *_]) if called_name(node) == "import_module":
                 level, names = 0, [name] if name.replace(".", "_").isidentifier() else []
             case _:
                 continue
@@ -73,12 +73,16 @@ def _path_parts(modules: Iterable[Path]) -> set[str]:
     return {part for text in constants if isinstance(text, str) for part in text.replace("\\", "/").split("/")}
 
 
+def syntax_tree(module: Path) -> ast.Module | None:
+    try:
+        return ast.parse(module.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):  # running the module reports it
+        return None
+
+
 def _nodes(module: Path) -> Iterator[ast.AST]:
     """Yield the nodes of a module's syntax tree, without those that tell nothing of what serving reads."""
-    try:
-        waiting: list[ast.AST] = [ast.parse(module.read_bytes())]
-    except (OSError, SyntaxError, ValueError, RecursionError):  # running the module reports it
-        return
+    waiting: list[ast.AST] = [tree] if (tree := syntax_tree(module)) else []
     while waiting:
         if not _is_irrelevant(node := waiting.pop()):
             yield node
@@ -92,14 +96,16 @@ def _is_irrelevant(node: ast.AST) -> bool:
             return True
         case ast.If(test=ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant(value="__main__")]), orelse=[]):
             return True
-        case ast.Call() if _called(node) == "open":
-            arguments = (*node.args, *(keyword.value for keyword in node.keywords))
-            modes = [str(each.value).rstrip("bt+") for each in arguments if isinstance(each, ast.Constant)]
-            return any(mode in ("w", "a", "x") for mode in modes)
         case ast.Call():
-            return _called(node).endswith(("FileHandler", "basicConfig"))
+            return opens_to_write(node) or called_name(node).endswith(("FileHandler", "basicConfig"))
     return False
 
 
-def _called(call: ast.Call) -> str:
+def opens_to_write(call: ast.Call) -> bool:
+    arguments = (*call.args, *(keyword.value for keyword in call.keywords))
+    modes = [str(each.value).rstrip("bt+") for each in arguments if isinstance(each, ast.Constant)]
+    return called_name(call) == "open" and any(mode in ("w", "a", "x") for mode in modes)
+
+
+def called_name(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))

@@ -16,6 +16,8 @@ from handrail.loading.repo import Folder, LocalRepo, Repo, read_start, some
 from handrail.loading.weight_files import ADAPTER_WEIGHTS, FULL_WEIGHTS, TRAINER_STATE
 
 MAX_DEPTH = 4
+# `bundle` leaves this file in an adapter that it copies in, to which the folders above the copy do not belong.
+COPY_MARK = "handrail_copy.txt"
 _STEP = re.compile(r"checkpoint[-_](\d+)")
 _INSIDE_A_RUN = re.compile(r"checkpoint[-_].+|(best|final|last)[-_]checkpoint")
 _GGUF = (
@@ -97,8 +99,6 @@ def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles
         if FILE_NAME not in root:
             raise LoadError(f"{folder}/{FILE_NAME} would not be read. Move it to the repo's root, or delete it.")
         notes.append(f"{folder}/{FILE_NAME} is not read: the one at the repo's root is.")
-    if (run := run_of(root)) and FILE_NAME in run and FILE_NAME not in root:
-        notes.append(f"{run}/{FILE_NAME} is not read. To use it, give {run} and set subfolder to {root.path.name}.")
     if f"{FILE_NAME}.txt" in root:
         notes.append(f"{FILE_NAME}.txt is not read. Rename it to {FILE_NAME}.")
     if not _means_adapter(folder, settings, notes):
@@ -322,6 +322,8 @@ def own_places(folder: Folder) -> Iterator[Folder]:
         other = place != folder and (has_full_weights(place) or adapter_file(place))
         if not other or place == run_of(folder):
             yield place
+        if COPY_MARK in place:
+            return
 
 
 def run_of(checkpoint: Folder) -> Folder | None:

@@ -9,7 +9,7 @@ from handrail.core.settings import FILE_NAME
 from handrail.loading.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.code_files import named_files, with_imports
-from handrail.loading.find import ModelFiles, adapter_file, own_places, weight_files
+from handrail.loading.find import COPY_MARK, ModelFiles, adapter_file, own_places, weight_files
 from handrail.loading.repo import Folder
 from handrail.loading.tokenizer import chat_template_in, has_vocabulary
 from handrail.loading.tower import processor_home
@@ -135,6 +135,7 @@ def _version_lookups(files: ModelFiles) -> Iterator[Lookup]:
     yield from (Lookup(place, r"tokenizer_config\.json", affects_replies=False) for place in files.places)
     for place in own_places(files.folder) if files.adapter_config else ():
         yield Lookup(place, r"(generation_)?config\.json", affects_replies=False)
+        yield Lookup.of(place, [COPY_MARK], affects_replies=False)
 
 
 def _image_lookups(places: Sequence[Folder]) -> Iterator[Lookup]:

@@ -115,10 +115,12 @@ class AdapterReader:
         served = self._checkpoint
         folder, used = served.files.folder, served.weights.files | (served.tower.files if served.tower else set())
         own = {adapter_file(folder), *trained_files(folder)} if served.files.adapter_config else ()
-        if any(file.name in own for file in used) or (served.adapter and not served.adapter.plain):
+        changing = {file.name for file in used if file.name in own}
+        if changing or (served.adapter and not served.adapter.plain):
+            cause = f" with the weights in {some(changing)}" if changing else ""
             raise LoadError(
-                f"{served.name} is an adapter that changes its base, so no other can share that. Serve the base, "
-                f"{served.files.base}."
+                f"{served.name} is an adapter that changes its base{cause}, so no other can share that. Serve the "
+                f"base, {served.files.base}."
             )
 
     def _check_tokenizer(self, places: list[Folder]) -> None:
@@ -145,7 +147,7 @@ class AdapterReader:
         if any(has_vocabulary(place) and "tokenizer.json" not in place for place in own):
             return None  # only the installed transformers could read it, which need not be the one that trained it
         places = [*own_places(folder), *own_places(served.files.base), *served.files.places]
-        files = [place.file(name) for place in own for name in ("tokenizer.json", SETTINGS) if name in place]
+        files = [it.file(name) for it in own_places(folder) for name in ("tokenizer.json", SETTINGS) if name in it]
         key = f"{trained_under(places)} {[hashlib.sha256(read_start(file)).hexdigest() for file in files]}"
         if key not in self._tokenizers:
             tokenizer = load_tokenizer(places, served.config, served.settings.trust_remote_code, [])

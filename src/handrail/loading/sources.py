@@ -3,13 +3,14 @@
 from handrail.core.settings import FILE_NAME
 from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.repo import Folder
+from handrail.loading.run_settings import settings_home
 from handrail.loading.tokenizer import template_source
 from handrail.loading.tower import processor_home
 
 
 def describe_sources(checkpoint: Checkpoint) -> str:
     files, settings = checkpoint.files, checkpoint.settings
-    root = Folder(files.folder.repo)
+    home = settings_home(Folder(files.folder.repo))
     template = template_source(files.places)
     if settings.prompt_template is not None:
         template = (
@@ -19,7 +20,7 @@ def describe_sources(checkpoint: Checkpoint) -> str:
         "Base": _with_revision(files.base),
         "Adapter": _with_revision(files.folder) if files.adapter_config else None,
         "Template": template,
-        "Settings file": f"{root}/{FILE_NAME}" if FILE_NAME in root else None,
+        "Settings file": f"{home}/{FILE_NAME}" if home else None,
     }
     if checkpoint.tower:
         sources["Image processor"] = str(processor_home(files.places))

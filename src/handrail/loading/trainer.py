@@ -51,6 +51,16 @@ def read_trainer_record(folder: Folder) -> TrainerRecord:
     )
 
 
+def empty_file_notes(folder: Folder) -> list[str]:
+    """Return a note for each file of arguments that is empty, as after a copy that was cut short."""
+    files = ((place, name) for place in own_places(folder) for name in ARGUMENT_FILES if name in place)
+    return [
+        f"{place}/{name} is empty. If the model was trained with a system prompt, restore it or set system_prompt."
+        for place, name in files
+        if not read_start(place.file(name)).strip()
+    ]
+
+
 def _read(folder: Folder, name: str) -> dict[str, Any]:
     """A file that has none of the keys is not parsed, so that some other program's cannot stop the load."""
     if not _HAS_A_KEY.search(read_start(folder.file(name)).replace(b"\0", b"")):  # UTF-16 pads ASCII with zeros

@@ -113,7 +113,15 @@ def from_tensors(
             f"{some(dropped)}. It would not be the model that was trained. Install the version of transformers that "
             "saved it, or load it with that version and save it again."
         )
+    avoid_unfit_cpu_kernel(model)
     return model.eval().requires_grad_(False)
+
+
+def avoid_unfit_cpu_kernel(model: Any) -> None:
+    """Keep bitsandbytes' AVX-512 kernel from the 4-bit layers whose shapes it would fail on at their first use."""
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False) and (state := layer.weight.quant_state):
+            layer.support_avx512bf16_for_cpu = not (layer.out_features % 32 or layer.in_features % state.blocksize)
 
 
 def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -> list[str]:

@@ -18,6 +18,13 @@ BITSANDBYTES_ON_CPU = IS_5
 # With the `kernels` package, 5.x by default downloads code from the Hub and runs it, which also fails offline.
 NO_HUB_KERNELS: Mapping[str, bool] = {"use_kernels": False} if IS_5 else {}
 AWQ_PACKAGE = ("gptqmodel", "gptqmodel") if IS_5 else ("awq", "autoawq")
+# For each family, the options that 5.x saves under another name, and the name that 4.51 reads.
+_NAMES_IN_4 = {
+    "qwen3_moe": {"num_local_experts": "num_experts"},
+    "vipllava": {"vision_feature_layer": "vision_feature_layers"},
+    "phi4_multimodal_audio": {"depthwise_separable_out_channel": "depthwise_seperable_out_channel"},
+    "xlm": {"bos_token_id": "bos_index", "eos_token_id": "eos_index", "pad_token_id": "pad_index"},
+}
 
 
 def peft_release(saved: object) -> tuple[int, int] | None:
@@ -119,6 +126,9 @@ def config_for_this_version(saved: Mapping[str, Any], file: str, notes: list[str
     if not IS_5:
         if values.get("model_type") in ("qwen2_vl", "qwen2_5_vl") and (text := values.pop("text_config", None)):
             values = values | text | {"model_type": values["model_type"]}  # 4.51 keeps the text model's at the top
+        for new, old in _NAMES_IN_4.get(str(values.get("model_type")), {}).items():
+            if values.get(new) is not None:
+                values.setdefault(old, values[new])
         if values.get("per_layer_config"):
             raise _needs_5(file, "options for single layers")
         if rope := values.pop("rope_parameters", None):
@@ -142,7 +152,7 @@ def _rope_for_4(rope: Mapping[str, Any], values: Mapping[str, Any], file: str) -
         }
     scaling = dict(rope)
     moved: dict[str, Any] = {n: scaling.pop(n) for n in ("rope_theta", "partial_rotary_factor") if n in scaling}
-    if values["model_type"] == "gpt_neox":
+    if values["model_type"] in ("gpt_neox", "gpt_neox_japanese"):
         old_names = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
         moved |= {old_names[name]: value for name, value in moved.items()}
     kind = scaling.get("rope_type") or scaling.get("type") or "default"

@@ -20,7 +20,7 @@ from handrail.loading.checkpoint import Checkpoint
 from handrail.loading.find import adapter_file, weight_files
 from handrail.loading.pickle_files import may_unpickle, refuse_unsafe_pickle
 from handrail.loading.repo import some
-from handrail.loading.transformers_model import bars_only_on_a_terminal, quantization_config
+from handrail.loading.transformers_model import avoid_unfit_cpu_kernel, bars_only_on_a_terminal, quantization_config
 from handrail.loading.weight_files import trained_files, value_head_file
 from handrail.models.config import SCORE
 from handrail.verify.forward import differences, head_logits, image_inputs, jittered, logprobs_of, rewards
@@ -96,6 +96,7 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
         options |= {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
     with _base_folder(checkpoint) as folder, bars_only_on_a_terminal():
         model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
+    avoid_unfit_cpu_kernel(model)
     missing, unexpected = found["missing_keys"], [name for name in found["unexpected_keys"] if "v_head." not in name]
     if head:
         model.config.get_text_config().pad_token_id = head.pad_token_id
