@@ -204,7 +204,7 @@ def test_a_copied_adapter_takes_no_files_from_the_folders_above_it(tmp_path, hub
     upload_adapter(adapter, run / "base", model=small(vocab_size=262))
     write_base(run / "base", "SmolLM2")
     edit_json(adapter / "adapter_config.json", peft_version="0.17.0")
-    write_files(run, {"tokenizer_config.json": '{"backend": "tokenizers"}'})
+    edit_json(shutil.copyfile(run / "base/tokenizer_config.json", run / "tokenizer_config.json"), backend="tokenizers")
     checked = opened(run, adapters={"acme": str(adapter)})
     push(run, "--adapters", f"acme={adapter}")
     for bundle in (run, write_files(tmp_path / "clone", hub.files)):
