@@ -19,6 +19,7 @@ from handrail.handler_file import HandlerFile
 from handrail.loading.checkpoint import Checkpoint, open_checkpoint
 from handrail.loading.find import adapter_file, find_repo
 from handrail.loading.repo import Folder, LocalRepo, some
+from handrail.loading.run_settings import settings_home
 
 # These say which of MODEL's own files to serve.
 _OF_ITS_FILES = frozenset({"subfolder", "use_adapter", "adapters", "served_name", "draft_model"})
@@ -116,7 +117,7 @@ def _inside(root: Folder, spec: str) -> list[Folder]:
 def _elsewhere(name: str, model: str, first: Candidate, served: Checkpoint, **own: Any) -> Candidate:
     """A model with no settings of its own gets MODEL's, or the comparison would be one of prompts."""
     flags = dict(first.order.settings)
-    if own or FILE_NAME not in find_repo(model):
+    if own or settings_home(find_repo(model)) is None:
         settings = served.settings
         flags = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
         if flags.get("temperature"):  # which, as an argument, would turn sampling on
