@@ -18,8 +18,8 @@ from soak import resident, tiny_model
 
 from handrail import EndpointHandler
 from handrail.batch.job import Order, Runs, Worker, run_job
-from handrail.batch.rows import Recipe
-from handrail.batch.source import Source
+from handrail.data.rows import Recipe
+from handrail.data.source import Source
 
 SETTINGS = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "max_inputs": 1024, "threads": 1}
 

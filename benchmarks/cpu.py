@@ -16,9 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
-from handrail import bench
+from handrail.bench import local as bench
+from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.resources import available_cores
-from handrail.loading.checkpoint import open_checkpoint
 from handrail.runners.fused.machine import Target
 
 MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]

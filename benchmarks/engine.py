@@ -21,13 +21,13 @@ import torch
 import transformers
 
 from handrail import EndpointHandler
-from handrail.assembly import load_service
-from handrail.bench import DECODE, UNAIDED, time_service
+from handrail.bench.local import DECODE, UNAIDED, time_service
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
 from handrail.runners.sampling.host import sample
+from handrail.service.assembly import load_service
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARAGRAPHS = Path(__file__).with_name("prose.txt").read_text().strip().split("\n\n")

@@ -21,18 +21,18 @@ from pathlib import Path
 from typing import Any
 
 from handrail.batch.output import Csv, JsonLines
-from handrail.batch.rows import Recipe
-from handrail.batch.source import Source
 from handrail.core.errors import BatchError, InputError, LoadError
 from handrail.core.output import join_outputs
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import OutputFormat
 from handrail.core.settings import Settings, resolve_settings, value_from_text
-from handrail.loading.tensor_files import tensors_in
+from handrail.data.rows import Recipe
+from handrail.data.source import Source
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from handrail.outputs.regions import COMMON_CALLS, FORMATS, THINK
 from handrail.protocols import anthropic, handler, openai, tgi
 from handrail.protocols.base import encode_json
+from handrail.repo.tensor_files import tensors_in
 from handrail.server.body import parse_json
 from tests.support import templates, tokenizers
 from tests.support.scripted import scripted

@@ -24,19 +24,19 @@ import peft
 import torch
 import transformers
 
+from handrail.checkpoint.adapter import Adapter, read_adapter
+from handrail.checkpoint.adapter_config import read_adapter_config
+from handrail.checkpoint.find import open_repo
+from handrail.core.faults import describe, free_memory
 from handrail.core.identity import Identity
 from handrail.core.request import LoadedAdapter, Request
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
-from handrail.loading.adapter import Adapter, read_adapter
-from handrail.loading.adapter_config import read_adapter_config
-from handrail.loading.architecture import layout_of_model
-from handrail.loading.faults import describe, free_memory
-from handrail.loading.find import open_repo
-from handrail.loading.int8.linear import Int8Linear, use_kernel
-from handrail.loading.repo import Folder
+from handrail.hf.architecture import layout_of_model
+from handrail.hf.int8.linear import Int8Linear, use_kernel
+from handrail.repo.folder import Folder
+from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.runner import build_packed_runner
-from handrail.runners.reference import Reference
 
 LLAMA_8B = {
     "vocab_size": 128256,

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
 
-from handrail.assembly import load_service
 from handrail.core.prompt import Text
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
-from handrail.service import Service
+from handrail.service.assembly import load_service
+from handrail.service.local import Service
 
 TOKENS, ROUNDS = 40, 5
 PROMPT = Text("List ten invented people as JSON, each with a name, an age and a sentence about them.")

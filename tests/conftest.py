@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import shutil
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -27,7 +28,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def own_logging():
     """A command sets up logging for its process, which must not reach later tests."""
-    loggers = [logging.getLogger(name) for name in ("handrail", "handrail.assembly")]
+    loggers = [logging.getLogger(name) for name in ("handrail", "handrail.service.assembly")]
     before = [(logger.level, list(logger.handlers), logger.propagate) for logger in loggers]
     yield
     for logger, (level, handlers, propagate) in zip(loggers, before, strict=True):
@@ -73,7 +74,7 @@ def seeing(tmp_path_factory):
 @pytest.fixture(scope="session")
 def family_repos(tmp_path_factory):
     """A folder for each family in `models` that this transformers builds. Beside it is NAME-lora."""
-    from handrail.loading.versions import IS_5
+    from handrail.checkpoint.versions import IS_5
     from handrail.models import MODEL_TYPES
     from tests.support.families import FAMILIES, UnbuiltError, save_family, save_lora
 
@@ -83,3 +84,22 @@ def family_repos(tmp_path_factory):
             save_lora(save_family(family, root / family), root / family, root / f"{family}-lora")
             repos[family] = root / family
     return repos
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    from tests.support.uploads import small, upload
+
+    folder = tmp_path_factory.mktemp("original")
+    return folder, upload(small(), folder)
+
+
+@pytest.fixture
+def model(original):
+    """What `repo` holds. Shared: do not change it."""
+    return original[1]
+
+
+@pytest.fixture
+def repo(original, tmp_path):
+    return shutil.copytree(original[0], tmp_path / "repo")

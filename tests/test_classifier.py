@@ -12,11 +12,11 @@ from tokenizers import Tokenizer, processors
 from typer.testing import CliRunner
 
 from handrail import EndpointHandler
-from handrail.assembly import load_service
+from handrail.check.report import check_model
+from handrail.checkpoint.versions import IS_5
 from handrail.cli.app import app
 from handrail.core.errors import InputError
-from handrail.loading.versions import IS_5
-from handrail.report import check_model
+from handrail.service.assembly import load_service
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
 from tests.support.server import serving
 from tests.support.uploads import edit_json, edit_tensors, gemma3, opened, refusal, small, upload, write_tokenizer

@@ -10,7 +10,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from handrail.loading import hardware
+from handrail.planning import hardware
 from tests.support.server import wait_until
 from tests.support.uploads import small, upload_adapter
 
@@ -27,7 +27,7 @@ with EndpointHandler(sys.argv[1], quantize="int4") as handler:
 """
 CHECK = """
 import sys
-from handrail.report import check_model
+from handrail.check.report import check_model
 
 for folder in sys.argv[1:]:
     print(check_model(folder, {}, generate=False).plan["fused"])

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from handrail import EndpointHandler
-from handrail.assembly import plan_for
+from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.errors import LoadError, SettingsError
 from handrail.engine.draft_policy import DraftPolicy
-from handrail.loading.checkpoint import open_checkpoint
-from handrail.loading.hardware import Hardware
+from handrail.planning.hardware import Hardware
+from handrail.service.assembly import plan_for
 from tests.support.models import SMALL_VOCABULARY, save, tiny
 
 PROMPTS = ["Rivers shape cities, because", "One, two, three, " * 8]

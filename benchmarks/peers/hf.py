@@ -5,7 +5,7 @@ import time
 import torch
 import transformers
 
-from handrail.bench import Speed
+from handrail.bench.local import Speed
 
 
 class Transformers:

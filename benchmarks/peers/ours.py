@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from handrail.assembly import load_service
-from handrail.bench import UNAIDED, time_service
+from handrail.bench.local import UNAIDED, time_service
+from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Work
-from handrail.loading.cache_layout import CacheSize
-from handrail.loading.checkpoint import open_checkpoint
+from handrail.planning.cache_layout import CacheSize
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.runner import FusedModel
+from handrail.service.assembly import load_service
 
 
 class Handrail:

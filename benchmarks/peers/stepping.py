@@ -2,7 +2,7 @@
 
 import time
 
-from handrail.bench import Speed
+from handrail.bench.local import Speed
 
 
 def time_steps(first_step, next_step, sequences, new_tokens):

@@ -2,7 +2,7 @@
 
 from handrail.core.errors import EngineError, HandrailError, InputError, LoadError, OverloadedError
 from handrail.core.version import VERSION
-from handrail.handler import EndpointHandler
+from handrail.handler.endpoint import EndpointHandler
 from handrail.protocols.hook_request import HookRequest
 
 __version__ = VERSION

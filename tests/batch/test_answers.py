@@ -4,9 +4,9 @@ from contextlib import closing
 import pytest
 
 from handrail.batch.answers import answer
-from handrail.batch.rows import Row
 from handrail.core.errors import EngineError, OverloadedError
 from handrail.core.runner import RunnerOutput
+from handrail.data.rows import Row
 from handrail.protocols.handler import parse_payload, to_reply
 from tests.support.batch import read_csv, run_on, write_jsonl
 from tests.support.scripted import scripted

@@ -4,11 +4,11 @@ from contextlib import closing
 
 import pytest
 
-from handrail import assembly
 from handrail.batch.identity import JobFiles
 from handrail.batch.job import Order, Worker, settings_of
+from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.errors import BatchError
-from handrail.loading.checkpoint import open_checkpoint
+from handrail.service import assembly
 from tests.support.batch import run_on, write_jsonl
 from tests.support.deploy import witnesses, write_files
 from tests.support.uploads import edit_json, edit_tensors, small, upload, upload_adapter, write_tokenizer

@@ -10,9 +10,9 @@ import pytest
 from handrail.batch import output as output_module
 from handrail.batch.answers import row_seed
 from handrail.batch.job import Order, run_job
-from handrail.batch.rows import Recipe
-from handrail.batch.source import Source
 from handrail.core.errors import BatchError
+from handrail.data.rows import Recipe
+from handrail.data.source import Source
 from tests.support.batch import mixed_rows, read_csv, read_jsonl, run_on, write_jsonl
 
 pytestmark = pytest.mark.once

@@ -11,13 +11,13 @@ import transformers
 from typer.testing import CliRunner
 
 from handrail import EndpointHandler
+from handrail.check.report import check_model
 from handrail.cli.app import app
 from handrail.core.errors import HandrailError
 from handrail.core.settings import resolve_settings
 from handrail.deploy import container
 from handrail.deploy.bundle import HANDLER, plan_bundle, write_bundle
 from handrail.deploy.settings_file import STARTER, presets
-from handrail.report import check_model
 from tests.support.deploy import contents, write_files
 from tests.support.uploads import edit_json, mark_as_8_bit, upload_adapter, write_tokenizer
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from handrail.checkpoint import conversion
 from handrail.core.errors import BundleError
 from handrail.deploy.bundle import plan_bundle, write_bundle
-from handrail.loading import conversion
 from tests.support.deploy import contents
 from tests.support.uploads import assert_holds, assert_loads, opened, refusal, small, upload, upload_adapter
 from tests.support.vision import Oracle

@@ -9,13 +9,13 @@ import torch
 from huggingface_hub.repocard import RepoCard
 from typer.testing import CliRunner
 
+from handrail.check.report import check_model
 from handrail.cli.app import app
 from handrail.core.errors import HandrailError
 from handrail.deploy import push as pushing
 from handrail.deploy.bundle import HANDLER
 from handrail.deploy.card import without_local_paths
-from handrail.report import check_model
-from tests.loading.test_tokenizer_versions import write_base
+from tests.checkpoint.test_tokenizer_versions import write_base
 from tests.support.deploy import contents, hub_stand_in, write_files
 from tests.support.uploads import assert_holds, assert_loads, edit_json, opened, small, upload, upload_adapter
 
@@ -27,7 +27,7 @@ once = pytest.mark.once
 
 @pytest.fixture
 def hub(monkeypatch):
-    monkeypatch.setattr("handrail.loading.hub.time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr("handrail.repo.hub.time", SimpleNamespace(sleep=lambda _: None))
     with hub_stand_in(monkeypatch) as hub:
         monkeypatch.setenv("HF_TOKEN", "hf_write")
         yield hub

@@ -16,9 +16,9 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from handrail import assembly
 from handrail.cli.app import app
 from handrail.core.errors import HandrailError
+from handrail.service import assembly
 from tests.support.batch import write_jsonl
 from tests.support.uploads import TEMPLATE, edit_json, small, upload
 
@@ -148,7 +148,7 @@ def test_named_adapters_share_a_load_and_outweigh_a_rows_own(run, tmp_path, capl
     (data := tmp_path / "a.csv").write_text("\n".join(["Text;Right Label;adapter_id", *lines]))
     adapters = json.dumps({"new": f"{run.folder}/checkpoint-60", "old": f"{run.folder}/checkpoint-15"})
     flags = ["--column", "text", "--expected", "right_label", "--adapters", adapters, "--max-new-tokens", 6]
-    caplog.set_level("INFO", "handrail.assembly")  # which an earlier `check` has turned down
+    caplog.set_level("INFO", "handrail.service.assembly")  # which an earlier `check` has turned down
     results = figures(run.base, data, *flags, "--against", "old", "--against", "base")
     assert_true(results, *(run.truth[name] for name in ("checkpoint-60", "checkpoint-15", "base")))
     assert caplog.text.count("Loading ") == 1

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from handrail.loading.architecture import empty_model
-from handrail.loading.layout import describe_model
+from handrail.checkpoint.layout import describe_model
+from handrail.hf.architecture import empty_model
 from handrail.models import MODEL_TYPES, model_config
 from handrail.models.config import Attention
 

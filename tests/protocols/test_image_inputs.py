@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Image
 from handrail.core.settings import Settings
+from handrail.media.files import open_image, read_image
 from handrail.protocols.anthropic import MessagesRequest
 from handrail.protocols.handler import HandlerRequest, VertexRequest
 from handrail.protocols.hook_request import copied, to_hook_request, with_changes
 from handrail.protocols.openai import ChatCompletionRequest, ResponsesRequest
 from handrail.protocols.tgi import GenerateRequest
-from handrail.vision.files import open_image, read_image
 
 pytestmark = pytest.mark.once
 

@@ -4,14 +4,14 @@ from contextlib import closing
 import pytest
 import torch
 
-from handrail.assembly import choose_runner, load_transformers_model, plan_for
+from handrail.checkpoint.versions import BITSANDBYTES_ON_CPU
 from handrail.core.errors import LoadError
 from handrail.engine.engine import Engine
-from handrail.loading.versions import BITSANDBYTES_ON_CPU
-from handrail.runners import transformers_model as hf
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed import attention
 from handrail.runners.packed import runner as build
-from handrail.runners.reference import Reference
+from handrail.service.assembly import choose_runner, load_transformers_model, plan_for
 from tests.support.models import SMALL
 from tests.support.runners import (
     CONTEXT,
@@ -139,7 +139,7 @@ def test_weights_that_give_nan_are_refused():
 
 @pytest.mark.parametrize("runner", ["auto", "sequential"])
 def test_no_room_for_a_cache_is_a_load_error(runner, monkeypatch):
-    monkeypatch.setattr("handrail.loading.memory.available_memory", lambda: 10_000)
+    monkeypatch.setattr("handrail.planning.memory.available_memory", lambda: 10_000)
     with pytest.raises(LoadError, match="KV cache"):
         runner_for(family("llama"), runner=runner, cache_tokens=None)
 

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.assembly import load_service
+from handrail.service.assembly import load_service
 from tests.support.models import greedy_of, logits_of, small_tokenizer, tiny
 from tests.support.server import CONTEXT, say, serving
 

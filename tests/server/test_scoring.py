@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from handrail.assembly import load_service
+from handrail.service.assembly import load_service
 from tests.support.models import logits_of, small_tokenizer, tiny
 from tests.support.server import CONTEXT, parrot_service, say, serving
 

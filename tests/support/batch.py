@@ -5,8 +5,8 @@ import json
 from contextlib import closing
 
 from handrail.batch.job import Order, run_job
-from handrail.batch.rows import Recipe
-from handrail.batch.source import Source
+from handrail.data.rows import Recipe
+from handrail.data.source import Source
 
 
 def write_jsonl(path, rows):

@@ -75,9 +75,9 @@ class Witness(ScriptedRunner):
 def witnesses(monkeypatch):
     """Every model loaded from now on is run by a Witness, which is added to the list returned."""
     made = []
-    monkeypatch.setattr("handrail.assembly.load_transformers_model", lambda *_: None)
+    monkeypatch.setattr("handrail.service.assembly.load_transformers_model", lambda *_: None)
     monkeypatch.setattr(
-        "handrail.assembly.choose_runner", lambda checkpoint, *_: made.append(Witness(checkpoint)) or made[-1]
+        "handrail.service.assembly.choose_runner", lambda checkpoint, *_: made.append(Witness(checkpoint)) or made[-1]
     )
     return made
 

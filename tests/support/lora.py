@@ -7,13 +7,13 @@ from dataclasses import replace
 import peft
 import torch
 
+from handrail.checkpoint.adapter import read_adapter
+from handrail.checkpoint.adapter_config import read_adapter_config
+from handrail.checkpoint.find import open_repo
 from handrail.core.identity import Identity
 from handrail.core.request import LoadedAdapter
-from handrail.loading.adapter import read_adapter
-from handrail.loading.adapter_config import read_adapter_config
-from handrail.loading.architecture import layout_of_model
-from handrail.loading.find import open_repo
-from handrail.loading.repo import Folder
+from handrail.hf.architecture import layout_of_model
+from handrail.repo.folder import Folder
 from tests.support.runners import assert_matches
 
 SHAPES = {

@@ -14,12 +14,12 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from handrail.assembly import choose_runner
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
+from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.runner import build_packed_runner
 from handrail.runners.packed.self_check import check_kernel
-from handrail.runners.reference import Reference
+from handrail.service.assembly import choose_runner
 from tests.support.models import logits_of, tiny
 from tests.support.requests import request_for
 
@@ -94,7 +94,9 @@ def as_on_a_gpu(check_lora=False):
         mock.patch.multiple("handrail.runners.packed.runner", runs_triton=lambda _: True, check_kernel=shorter),
         nullcontext() if check_lora else mock.patch("handrail.runners.packed.runner.check_lora_kernel"),
         mock.patch.object(TritonKernel, "on", lambda *_: TritonKernel(multiprocessors=1, tensor_cores=True)),
-        mock.patch("handrail.runners.reference.LENGTHS", (9, 3)),  # the interpreter takes milliseconds for a program
+        mock.patch(
+            "handrail.runners.gpu.reference.LENGTHS", (9, 3)
+        ),  # the interpreter is slow
         interpreted() as launches,
     ):
         yield launches

@@ -11,7 +11,7 @@ from handrail.core.runner import RunnerCapabilities
 from handrail.core.settings import Settings
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.runners.sampling.host import sample
-from handrail.service import Service
+from handrail.service.local import Service
 from tests.support.uploads import opened, small, upload
 
 

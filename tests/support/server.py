@@ -13,13 +13,13 @@ import openai
 
 from handrail.core.runner import RunnerCapabilities, RunnerOutput
 from handrail.core.settings import Settings
-from handrail.hooks.methods import Hooks
-from handrail.hooks.service import HookedService
 from handrail.runners.sampling.host import sample
 from handrail.server.app import create_app
 from handrail.server.process import listen, running, url_of
 from handrail.server.state import ServerState
-from handrail.service import Service
+from handrail.service.hooks.methods import Hooks
+from handrail.service.hooks.service import HookedService
+from handrail.service.local import Service
 
 CONTEXT = 8192
 END = "<|im_end|>"

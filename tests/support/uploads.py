@@ -13,14 +13,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from handrail.assembly import load_service, load_transformers_model, plan_for
+from handrail.checkpoint.checkpoint import open_checkpoint
+from handrail.checkpoint.config import stored_quantization
 from handrail.core.errors import LoadError
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.loading.checkpoint import open_checkpoint
-from handrail.loading.config import stored_quantization
-from handrail.loading.torch_tensors import read_tensor
+from handrail.repo.torch_tensors import read_tensor
+from handrail.service.assembly import load_service, load_transformers_model, plan_for
 from tests.support.models import logits_of, tiny
 
 SPECIAL = ("<unk>", "<s>", "</s>", "<|turn|>")

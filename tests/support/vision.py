@@ -12,13 +12,13 @@ import PIL.Image
 import torch
 import transformers
 
-from handrail.assembly import load_service
+from handrail.checkpoint.tower import PROCESSORS
+from handrail.checkpoint.versions import DTYPE_ARGUMENT, IS_5
 from handrail.core.prompt import Chat, Image, Message
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.loading.tower import PROCESSORS
-from handrail.loading.versions import DTYPE_ARGUMENT, IS_5
-from handrail.vision.processor import processor_class
+from handrail.media.processor import processor_class
+from handrail.service.assembly import load_service
 from tests.support.families import _randomize
 from tests.support.uploads import ROWS, edit_json, write_tokenizer
 

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from handrail.batch.rows import REPLY, Json, Row, optional_keys
 from handrail.core.cancellation import check_cancelled, run_cancellable
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
 from handrail.core.output import RequestOutput
 from handrail.core.request import Request
+from handrail.data.rows import REPLY, Json, Row, optional_keys
 from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, parse_payload, to_reply, unlisted
 
 if TYPE_CHECKING:
-    from handrail.service import Service
+    from handrail.service.local import Service
 
 Answered = tuple[Row, Json]
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from handrail.loading.code_files import called_name, named_files, opens_to_write, syntax_tree
+from handrail.repo.code_files import called_name, named_files, opens_to_write, syntax_tree
 
 # Logs, and a bundle's own files, of which only the settings that change an answer count.
 _NO_DATA = re.compile(r"(.*[-_.])?logs?([-_.].*)?|handrail\.(toml|zip)", re.IGNORECASE)

@@ -12,17 +12,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from handrail.batch.handler_data import data_files
-from handrail.batch.rows import Json
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.conversion import file_digest
+from handrail.checkpoint.find import own_places
+from handrail.checkpoint.inventory import Lookup, adapter_lookups, model_lookups
+from handrail.checkpoint.tokenizer_versions import trained_under
+from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
 from handrail.core.errors import LoadError
-from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.code_files import with_imports
-from handrail.loading.conversion import file_digest
-from handrail.loading.find import own_places
-from handrail.loading.inventory import Lookup, adapter_lookups, model_lookups
-from handrail.loading.repo import Folder
-from handrail.loading.tokenizer_versions import trained_under
-from handrail.loading.trainer import ARGUMENTS, read_trainer_record
-from handrail.loading.weight_files import trained_files
+from handrail.data.rows import Json
+from handrail.repo.code_files import with_imports
+from handrail.repo.folder import Folder
+from handrail.repo.weight_files import trained_files
 
 
 class JobFiles:

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 from handrail.batch.answers import AS_HANDLER, Answered, Wording, answer
 from handrail.batch.output import Tally, format_for, open_output
-from handrail.batch.pictures import COLUMNS, Pictures
-from handrail.batch.rows import REPLY, REPLY_KEYS, Json, Recipe, Row, folded
-from handrail.batch.source import Source
 from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.prompt_template import field_names
 from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings, SettingsSources
 from handrail.core.validation import brief
-from handrail.handler_file import HandlerFile, warn_if_unused
+from handrail.data.pictures import COLUMNS, Pictures
+from handrail.data.rows import REPLY, REPLY_KEYS, Json, Recipe, Row, folded
+from handrail.data.source import Source
+from handrail.handler.file import HandlerFile, warn_if_unused
 from handrail.protocols.grammars import default_grammar
 
 if TYPE_CHECKING:
-    from handrail.loading.checkpoint import Checkpoint
+    from handrail.checkpoint.checkpoint import Checkpoint
 
 
 # Runs of answered rows in order, each with the model and settings that made it. At least one, even for no rows.
@@ -68,9 +68,9 @@ def make_order(
 
     An empty `image_column` says that there is none. A `schema` makes each reply JSON that follows it.
     """
-    from handrail.loading.classifier import claims_head
-    from handrail.loading.find import find_files, find_repo
-    from handrail.loading.run_settings import settings_file_of
+    from handrail.checkpoint.classifier import claims_head
+    from handrail.checkpoint.find import find_files, find_repo
+    from handrail.checkpoint.run_settings import settings_file_of
 
     if schema is not None:
         if "grammar" in flags:
@@ -138,9 +138,9 @@ class Worker:
     """The loaded model, and in `maker` what the output records of it. A trainer may be saving beside it."""
 
     def __init__(self, order: Order) -> None:
-        from handrail.assembly import plan_for, start  # imports torch, so the files are checked first
         from handrail.batch.identity import JobFiles
-        from handrail.loading.checkpoint import open_checkpoint
+        from handrail.checkpoint.checkpoint import open_checkpoint
+        from handrail.service.assembly import plan_for, start  # imports torch, so the files are checked first
 
         self._seed = order.seed
         own = HandlerFile(order.handler) if order.handler else None

@@ -18,12 +18,12 @@ from io import FileIO
 from pathlib import Path
 from typing import Protocol
 
-from handrail.batch.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, Json, Row, plain
-from handrail.batch.source import MAX_COLUMNS, Source
 from handrail.core.errors import BatchError
 from handrail.core.files import write_atomically
 from handrail.core.validation import brief
-from handrail.loading.repo import some
+from handrail.data.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, Json, Row, plain
+from handrail.data.source import MAX_COLUMNS, Source
+from handrail.repo.folder import some
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 1.0

@@ -15,9 +15,9 @@ from handrail.core.settings import HandlerSettings, LimitSettings, ServerSetting
 from handrail.deploy.settings_file import presets
 
 if TYPE_CHECKING:
+    from handrail.check.report import Report
     from handrail.deploy.bundle import Bundle
     from handrail.deploy.push import Commit
-    from handrail.report import Report
 
 _HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 _VERIFY = "Compare the served model's logprobs with those of plain transformers and peft. Exit 1 if they disagree."
@@ -54,10 +54,10 @@ def check(
             raise typer.BadParameter(f"{flag} runs the model, and --no-generate loads nothing. Drop one of them.")
     if verify and adapter_id:
         raise typer.BadParameter("--verify compares the model itself. To verify an adapter, give its folder as MODEL.")
-    from handrail.report import IMAGE_QUESTION, QUESTION, check_model
+    from handrail.check.report import IMAGE_QUESTION, QUESTION, check_model
 
     if not logging.getLogger("handrail").isEnabledFor(logging.DEBUG):
-        logging.getLogger("handrail.assembly").setLevel(logging.WARNING)  # the report says the same
+        logging.getLogger("handrail.service.assembly").setLevel(logging.WARNING)  # the report says the same
     stdout, images = sys.stdout, read_images(image)
     question = prompt if prompt is not None else IMAGE_QUESTION if images else QUESTION
 
@@ -147,8 +147,8 @@ def _push(written: "Bundle", repo: str, include: list[str]) -> None:
 
 
 def _commit_lines(commit: "Commit") -> Iterator[tuple[str, str]]:
-    from handrail.loading.plan import size
-    from handrail.loading.repo import some
+    from handrail.planning.plan import size
+    from handrail.repo.folder import some
 
     upload = commit.upload
     yield "Repo", f"{commit.repo} is " + ("private." if commit.private else "PUBLIC. Anyone can read what is uploaded.")
@@ -179,7 +179,7 @@ def _print(lines: Iterable[tuple[str, str]]) -> None:
 
 
 def _findings(report: "Report") -> Iterator[tuple[str, str]]:
-    from handrail.loading.plan import size
+    from handrail.planning.plan import size
 
     if model := report.model:
         yield "Model", model["name"] + (f" at {model['revision'][:12]}" if model["revision"] else "")

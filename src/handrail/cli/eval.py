@@ -78,7 +78,7 @@ def eval(
       handrail eval ./my-run test.jsonl --against 'checkpoint-*' --against base --html report.html
     """
     from handrail.batch.job import make_order
-    from handrail.batch.rows import Recipe
+    from handrail.data.rows import Recipe
     from handrail.evaluation.evaluate import evaluate
     from handrail.evaluation.matching import Rule
 

@@ -17,13 +17,13 @@ from handrail.core.prompt import Chat, Image, Message, Text
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
-from handrail.handler_file import load_with_handler
+from handrail.handler.file import load_with_handler
 from handrail.protocols.base import parse_text
 from handrail.protocols.handler import reply_text, to_payload
 from handrail.protocols.images import with_images
 
 if TYPE_CHECKING:
-    from handrail.service import Service
+    from handrail.service.local import Service
 
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.", show_default=False)]
 

@@ -24,12 +24,12 @@ from handrail.core.settings import (
     ServerSettings,
     SettingsSources,
 )
-from handrail.handler_file import load_with_handler
+from handrail.handler.file import load_with_handler
 
 if TYPE_CHECKING:
     from handrail.batch.job import Progress
     from handrail.batch.output import Tally
-    from handrail.service import Service
+    from handrail.service.local import Service
 
 _HELP = "A folder or a Hub id. Left out: HF_MODEL_DIR, HF_MODEL_ID, or the hosting platform's mount."
 _LOG_SECONDS = 30
@@ -121,7 +121,7 @@ def batch(
     """
     from handrail.batch.job import here, make_order, run_job
     from handrail.batch.output import begun_without_pictures
-    from handrail.batch.rows import Recipe
+    from handrail.data.rows import Recipe
 
     if workers and not ray:
         raise BatchError("--workers goes with --ray. Without Ray, one copy of the model uses the whole machine.")
@@ -220,7 +220,7 @@ def bench(
     Example:
       handrail bench ./my-model --quantize int8
     """
-    from handrail.bench import Figure, measure
+    from handrail.bench.local import Figure, measure
 
     figures = {}
 

@@ -108,7 +108,7 @@ class Runner(Protocol):
         """One output for each work. If it raises, it has advanced no constraint: each work is then retried alone."""
 
     def load_adapter(self, adapter: Any) -> object:
-        """Its own copy of a plain `loading.adapter.Adapter`, for `LoadedAdapter.weights`. Steps go on meanwhile."""
+        """Its own copy of a plain `checkpoint.adapter.Adapter`, for `LoadedAdapter.weights`. Steps go on meanwhile."""
 
     def release(self, sequence: int) -> None:
         """The sequence ended or was preempted. If it comes back, it starts afresh."""

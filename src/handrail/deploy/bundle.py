@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from handrail.batch.job import without_settings_warnings
+from handrail.check.report import Report, check_model
+from handrail.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from handrail.checkpoint.conversion import convert
+from handrail.checkpoint.find import open_repo, run_of
+from handrail.checkpoint.run_settings import LOCATORS, settings_file_of
 from handrail.core.errors import BundleError
 from handrail.core.files import write_atomically
 from handrail.core.settings import ENV_PREFIX, FILE_NAME, GenerationSettings, PromptSettings, SettingsSources
 from handrail.core.version import VERSION
 from handrail.deploy import container, model_files, settings_file
-from handrail.handler_file import HANDLER_FILE, overrides_call, syntax_error, unused_warning
-from handrail.loading.checkpoint import Checkpoint, open_checkpoint
-from handrail.loading.conversion import convert
-from handrail.loading.find import open_repo, run_of
-from handrail.loading.repo import Folder, read_start, read_text
-from handrail.loading.run_settings import LOCATORS, settings_file_of
-from handrail.report import Report, check_model
+from handrail.handler.file import HANDLER_FILE, overrides_call, syntax_error, unused_warning
+from handrail.repo.folder import Folder, read_start, read_text
 from handrail.server.hosts import CUSTOM_CALL_WARNING
 
 # Handrail's own code. One file, unlike a folder, passes the host's download filter whatever its members are called,

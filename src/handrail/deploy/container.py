@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from handrail.core.errors import BundleError
-from handrail.worker.libraries import TRANSFORMERS
+from handrail.service.worker.libraries import TRANSFORMERS
 
 # Those of huggingface-inference-toolkit 0.5.6. It names no Starlette, and cannot start on 1.0.
 PINS = {"torch": "2.5.1", "transformers": "4.51.3", "huggingface-hub": "0.30.2", "peft": "0.15.1"}

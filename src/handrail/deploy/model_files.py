@@ -6,14 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from handrail.core.errors import BundleError
-from handrail.deploy.card import CARD
-from handrail.deploy.container import PINS
-from handrail.loading.adapter_config import FILE as ADAPTER_CONFIG
-from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.conversion import converted_names, encode, is_pickle, originals_of, source_of
-from handrail.loading.find import COPY_MARK, ID_AND_REVISION, open_repo, own_places
-from handrail.loading.inventory import (
+from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.conversion import converted_names, encode, is_pickle, originals_of, source_of
+from handrail.checkpoint.find import COPY_MARK, ID_AND_REVISION, open_repo, own_places
+from handrail.checkpoint.inventory import (
     DESCRIPTIONS,
     Lookup,
     adapter_weight_lookups,
@@ -21,12 +18,15 @@ from handrail.loading.inventory import (
     model_lookups,
     weight_lookups,
 )
-from handrail.loading.named_adapter import find_adapter
-from handrail.loading.repo import Folder, LocalRepo, read_start
-from handrail.loading.tensor_files import tensors_in
-from handrail.loading.tokenizer_versions import VERSION_IN_CARD
-from handrail.loading.trainer import ARGUMENTS, read_trainer_record
-from handrail.loading.weight_files import trained_files
+from handrail.checkpoint.named_adapter import find_adapter
+from handrail.checkpoint.tokenizer_versions import VERSION_IN_CARD
+from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
+from handrail.core.errors import BundleError
+from handrail.deploy.card import CARD
+from handrail.deploy.container import PINS
+from handrail.repo.folder import Folder, LocalRepo, read_start
+from handrail.repo.tensor_files import tensors_in
+from handrail.repo.weight_files import trained_files
 
 
 def path_in(root: Path, path: Path) -> str | None:

@@ -9,17 +9,17 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.errors import BundleError
+from handrail.core.faults import http_response
 from handrail.core.settings import FILE_NAME
 from handrail.core.version import VERSION
 from handrail.deploy.card import is_hub_id
 from handrail.deploy.existing_repo import corrected_cards, folder_settings, stale_files
 from handrail.deploy.settings_file import with_values
 from handrail.deploy.upload import Upload, without_local_bases
-from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.faults import http_response
-from handrail.loading.hub import HubRepo, hub_token, retried
-from handrail.loading.repo import read_text
+from handrail.repo.folder import read_text
+from handrail.repo.hub import HubRepo, hub_token, retried
 
 
 @dataclass(frozen=True)

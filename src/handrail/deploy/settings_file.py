@@ -59,7 +59,7 @@ def _is_start_of(text: str, preset: str) -> bool:
 
 def _with_locators(old: str, new: str) -> str:
     """The settings that say which model is meant outlast a change of preset."""
-    from handrail.loading.run_settings import LOCATORS  # which `--help` should not wait for
+    from handrail.checkpoint.run_settings import LOCATORS  # which `--help` should not wait for
 
     values = tomllib.loads(old)
     return with_values(new, {name: values[name] for name in LOCATORS if name in values})

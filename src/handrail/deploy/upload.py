@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
 from handrail.core.errors import BundleError
 from handrail.core.settings import FILE_NAME
 from handrail.deploy.bundle import ARCHIVE
 from handrail.deploy.card import is_card, without_local_paths
 from handrail.deploy.container import REQUIREMENTS, download_warnings
 from handrail.deploy.model_files import path_in, served_paths, trained_places
-from handrail.handler_file import HANDLER_FILE
-from handrail.loading.adapter_config import FILE as ADAPTER_CONFIG
-from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.code_files import named_files, with_imports
-from handrail.loading.repo import read_start, read_text
-from handrail.loading.trainer import ARGUMENTS, read_trainer_record
+from handrail.handler.file import HANDLER_FILE
+from handrail.repo.code_files import named_files, with_imports
+from handrail.repo.folder import read_start, read_text
 
 NOT_UPLOADED = "The bundle is written, but nothing was uploaded:"
 _LICENCE = re.compile(

@@ -7,19 +7,19 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from handrail.assembly import plan_for
 from handrail.batch.job import Order, without_settings_warnings
-from handrail.batch.rows import ADAPTER, Row
+from handrail.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from handrail.checkpoint.find import adapter_file, find_repo
+from handrail.checkpoint.run_settings import settings_home
 from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.prompt_template import field_names
 from handrail.core.settings import FILE_NAME, ServerSettings, Settings, value_from_text
 from handrail.core.validation import brief
-from handrail.handler_file import HandlerFile
-from handrail.loading.checkpoint import Checkpoint, open_checkpoint
-from handrail.loading.find import adapter_file, find_repo
-from handrail.loading.repo import Folder, LocalRepo, some
-from handrail.loading.run_settings import settings_home
+from handrail.data.rows import ADAPTER, Row
+from handrail.handler.file import HandlerFile
+from handrail.repo.folder import Folder, LocalRepo, some
+from handrail.service.assembly import plan_for
 
 # These say which of MODEL's own files to serve.
 _OF_ITS_FILES = frozenset({"subfolder", "use_adapter", "adapters", "served_name", "draft_model"})

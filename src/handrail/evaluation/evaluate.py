@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from handrail.batch.job import Order
-from handrail.batch.rows import Json
 from handrail.core.errors import BatchError
 from handrail.core.validation import brief
+from handrail.data.rows import Json
 from handrail.evaluation.candidates import find_candidates
 from handrail.evaluation.examples import read_examples, with_head_labels
 from handrail.evaluation.matching import Rule, last_number
 from handrail.evaluation.results import summarize
 from handrail.evaluation.trial import Watch, run_trials
-from handrail.loading.repo import some
+from handrail.repo.folder import some
 
 
 def evaluate(

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from handrail.batch.rows import Json, Recipe, Row, find_key, folded
-from handrail.batch.source import Source
 from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, InputError
 from handrail.core.validation import brief, check_unicode
+from handrail.data.rows import Json, Recipe, Row, find_key, folded
+from handrail.data.source import Source
 from handrail.evaluation.matching import cell_value, parse_structure
 from handrail.evaluation.text import as_text, shorten
 from handrail.protocols.handler import is_batch

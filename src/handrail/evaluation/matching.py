@@ -9,7 +9,7 @@ from decimal import Decimal
 from enum import StrEnum
 from typing import Any
 
-from handrail.batch.rows import plain
+from handrail.data.rows import plain
 from handrail.evaluation.text import as_text
 
 Structure = dict[str, Any] | list[Any]

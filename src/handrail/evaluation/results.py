@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from handrail.batch.rows import Json, plain
 from handrail.core.validation import brief
+from handrail.data.rows import Json, plain
 from handrail.evaluation.examples import Example
 from handrail.evaluation.matching import Rule, parse_structure, with_types_of
 from handrail.evaluation.statistics import LEVEL, holm, mcnemar_p_value, wilson_interval
 from handrail.evaluation.text import as_text
 from handrail.evaluation.trial import Answer, Trial, without_thought
-from handrail.loading.repo import some
+from handrail.repo.folder import some
 
 MAX_LABELS, MAX_LABEL_LENGTH = 20, 60
 MAX_FIELDS = 200

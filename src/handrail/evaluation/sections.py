@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from handrail.batch.rows import Json
+from handrail.data.rows import Json
 from handrail.evaluation.matching import Rule
 from handrail.evaluation.statistics import LEVEL
-from handrail.loading.repo import some
+from handrail.repo.folder import some
 
 Tone = Literal["", "good", "bad", "dim"]
 

@@ -11,19 +11,19 @@ from typing import Any
 
 from handrail.batch.answers import Wording
 from handrail.batch.job import Worker
-from handrail.batch.rows import Json, Row
 from handrail.core.errors import HandrailError, InputError
+from handrail.core.faults import free_memory
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Chat, Message, Text
 from handrail.core.request import LabelTokens, OutputFormat, Request
 from handrail.core.sampling import SamplingParams
+from handrail.data.rows import Json, Row
 from handrail.evaluation.candidates import Candidate
 from handrail.evaluation.examples import Example, questions
 from handrail.evaluation.text import as_text
-from handrail.loading.faults import free_memory
 from handrail.outputs.formats import answer_in
 from handrail.outputs.regions import THINK, spelling
-from handrail.service import Service
+from handrail.service.local import Service
 
 _QUESTION = Message(role="user", content="Zquser")
 

@@ -2,7 +2,7 @@
 
 A family is one module, named for its `model_type`, with a class `ModelArgs` that says how it differs from `base`.
 It may be given config.json as it was saved, so its fields' defaults are transformers'. A multimodal wrapper's module
-describes the text model, under the names that this has alone; `loading.layout` moves those into the wrapper.
+describes the text model, under the names that this has alone; `checkpoint.layout` moves those into the wrapper.
 """
 
 import importlib

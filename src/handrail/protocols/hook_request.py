@@ -10,11 +10,11 @@ from handrail.core.prompt import Chat, Image, Message, Prompt, RawText, Text, To
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
+from handrail.media.budget import within_budget
 from handrail.protocols.base import Json
 from handrail.protocols.handler import HandlerParameters
 from handrail.protocols.images import attach, take_images, to_images, with_images
 from handrail.protocols.messages import parse_messages
-from handrail.vision.budget import within_budget
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -54,7 +54,7 @@ class HookRequest:
 
     def open_image(self, image: Any) -> "PIL.Image.Image":
         """Decode one from `fields` or from a message's `images`. It may wait while other hooks hold many."""
-        from handrail.vision.files import on_white, open_image, read_image
+        from handrail.media.files import on_white, open_image, read_image
 
         image = image if isinstance(image, Image) else Image(image)
         data = read_image(image, self._settings)

@@ -16,7 +16,7 @@ from handrail.core.settings import FILE_NAME, Settings
 from handrail.core.validation import brief
 
 if TYPE_CHECKING:
-    from handrail.service import Service
+    from handrail.service.local import Service
 
 DEFAULT_PORT = 8080  # the one that SageMaker requires
 MOUNTS = (Path("/repository"), Path("/opt/ml/model"))  # Inference Endpoints, SageMaker

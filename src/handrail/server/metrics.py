@@ -14,7 +14,7 @@ from handrail.core.output import RequestOutput
 
 if TYPE_CHECKING:
     from handrail.engine.engine import Engine
-    from handrail.service import Service
+    from handrail.service.local import Service
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

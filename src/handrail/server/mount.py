@@ -23,7 +23,7 @@ from handrail.server.middleware import route_middleware
 from handrail.server.state import ServerState
 
 if TYPE_CHECKING:
-    from handrail.service import Service
+    from handrail.service.local import Service
 
 
 def mount(host: str, app: Any, service: "Service") -> None:

@@ -19,7 +19,7 @@ from handrail.server.hosts import CUSTOM_CALL_WARNING
 from handrail.server.metrics import Metrics
 
 if TYPE_CHECKING:
-    from handrail.service import Service
+    from handrail.service.local import Service
 
 T = TypeVar("T")
 Pool = Literal["small", "large", "images", "admin"]

@@ -9,9 +9,9 @@ import peft
 import pytest
 import torch
 
+from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError
 from handrail.core.request import LoadedAdapter
-from handrail.loading.weights import Weights
 from tests.runners.fused.test_model import IDS, fused, saved, work
 from tests.support.models import logits_of
 from tests.support.uploads import edit_json, opened

@@ -9,21 +9,21 @@ import pytest
 import torch
 import transformers
 
-from handrail.assembly import load_service
+from handrail.checkpoint.versions import IS_5
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
 from handrail.engine.draft_policy import DraftPolicy
 from handrail.engine.ngram_proposer import NgramProposer
-from handrail.loading.cache_layout import CacheSize
-from handrail.loading.versions import IS_5
 from handrail.models import MODEL_TYPES
+from handrail.planning.cache_layout import CacheSize
 from handrail.runners.fused import adapter
 from handrail.runners.fused.formats import TIGHT
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.runner import FusedModel, FusedRunner
 from handrail.runners.fused.support import decline_reason
+from handrail.service.assembly import load_service
 from tests.support.families import save_family
 from tests.support.models import logits_of
 from tests.support.runners import asking, assert_matches, serve

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from handrail.loading.tensor_files import tensors_in
-from handrail.loading.torch_tensors import to_numpy
+from handrail.repo.tensor_files import tensors_in
+from handrail.repo.torch_tensors import to_numpy
 from handrail.runners.fused.formats import BFLOAT16, DTYPES, INT4, INT8, TIGHT
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena

@@ -11,12 +11,12 @@ import pytest
 import torch
 import transformers
 
+from handrail.checkpoint.expert_lora import read_mixture_adapter
 from handrail.core.errors import LoadError
 from handrail.core.runner import Work
-from handrail.loading.architecture import layout_of_model
-from handrail.loading.dora import freeze_dora
-from handrail.loading.expert_lora import read_mixture_adapter
-from handrail.loading.int8.linear import Int8Linear
+from handrail.hf.architecture import layout_of_model
+from handrail.hf.dora import freeze_dora
+from handrail.hf.int8.linear import Int8Linear
 from tests.support.lora import SHAPES, assert_each_matches, load, trained, using
 from tests.support.runners import Operations, as_on_a_gpu, asking, captured_runner, runner_for, serve, small, text
 
@@ -120,7 +120,7 @@ def test_graphs_serve_adapters_that_come_after_their_capture(base, adapters, mon
         return replay
 
     monkeypatch.setattr("handrail.runners.packed.lora_kernel.add_tiles", kernel)
-    with as_on_a_gpu() as launches, mock.patch("handrail.runners.reference.LENGTHS", (4, 2)):
+    with as_on_a_gpu() as launches, mock.patch("handrail.runners.gpu.reference.LENGTHS", (4, 2)):
         runner = captured_runner(model, capture, max_adapter_bytes=1 << 20)
         oracles |= {load(runner, adapter): oracle for oracle, adapter in adapters.values()}
         monkeypatch.setattr(runner.eager, "logits", None)

@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from handrail.core.errors import EngineError
-from handrail.loading.dora import freeze_dora
+from handrail.hf.dora import freeze_dora
+from handrail.runners.gpu.reference import plain_logits
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
 from handrail.runners.packed.self_check import check_kernel
-from handrail.runners.reference import plain_logits
 from tests.support.lora import SHAPES, assert_each_matches, load, trained, using
 from tests.support.runners import FAMILIES, asking, assert_matches, family, longrope, runner_for, serve, small, text
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from handrail.core.runner import Work
-from handrail.loading.dora import freeze_dora
-from handrail.loading.int8.linear import Int8Linear, use_kernel
+from handrail.hf.dora import freeze_dora
+from handrail.hf.int8.linear import Int8Linear, use_kernel
 from tests.support.runners import (
     CONTEXT,
     FAMILIES,

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
-from handrail.loading.delta_rule import check_delta_rules
-from handrail.loading.memory import estimate_memory
+from handrail.hf.delta_rule import check_delta_rules
+from handrail.planning.memory import estimate_memory
 from handrail.runners import SelfCheckError
 from handrail.runners.packed.recurrent.layers import DeltaInputs
 from handrail.runners.packed.self_check import check_step_kernel

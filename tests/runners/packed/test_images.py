@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 import torch
 
+from handrail.checkpoint.versions import IS_5
 from handrail.core.errors import InputError
 from handrail.core.request import ImageSpan, Request
 from handrail.core.runner import Work
-from handrail.loading.versions import IS_5
 from tests.support import families
 from tests.support.runners import as_on_a_gpu, captured_runner, family, record_and_replay, runner_for, serve, text
 from tests.support.uploads import ROWS

@@ -7,7 +7,7 @@ import transformers
 
 from handrail.core.errors import LoadError
 from handrail.core.runner import Work
-from handrail.loading.memory import working_bytes
+from handrail.planning.memory import working_bytes
 from tests.support.models import GPT2
 from tests.support.runners import (
     CONTEXT,
@@ -163,7 +163,7 @@ def test_a_failure_is_one_works_own_and_leaves_no_half_written_cache():
 
 
 def test_memory_bounds_the_tokens_and_the_recurrent_states_held(monkeypatch):
-    monkeypatch.setattr("handrail.loading.memory.available_memory", lambda: working_bytes("cpu", 0) + 2 * 256 * 320)
+    monkeypatch.setattr("handrail.planning.memory.available_memory", lambda: working_bytes("cpu", 0) + 2 * 256 * 320)
     assert sequential(family("llama"), cache_tokens=None).capabilities.num_blocks * 16 == 320  # 256 bytes a token
     held = sequential(small("mamba", state_size=4), cache_tokens=None).capabilities.max_sequences
     assert 1 < held < settings_with().max_batch_size

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.checkpoint.adapter import Adapter
+from handrail.checkpoint.layout import TOWER
+from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError
-from handrail.loading.adapter import Adapter
-from handrail.loading.layout import TOWER
-from handrail.loading.repo import some
-from handrail.loading.tensor_files import Stored, as_float32, numpy_dtype
-from handrail.loading.weights import Weights
 from handrail.models.config import Linear, ModelConfig
+from handrail.repo.folder import some
+from handrail.repo.tensor_files import Stored, as_float32, numpy_dtype
 from handrail.runners.fused.formats import DTYPES, FLOAT16, FLOAT32, Format, plain_format
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import LoraBatch, LoraGroup, LoraLayer

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.runner import BLOCK_SIZE, Work
-from handrail.loading.cache_layout import CacheLayout, CacheSize
 from handrail.models.config import Attention, GatedDeltaNet, ModelConfig
+from handrail.planning.cache_layout import CacheLayout, CacheSize
 from handrail.runners.fused.memory import reserve
 
 Slots = NDArray[np.float32]  # [block or state, number]

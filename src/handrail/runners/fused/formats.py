@@ -7,7 +7,7 @@ a cell one or more of its weights.
 
 from dataclasses import dataclass
 
-from handrail.loading.plan import Quantize
+from handrail.planning.plan import Quantize
 
 HALVES = 2
 GROUP = 32

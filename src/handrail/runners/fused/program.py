@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.errors import LoadError
-from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.plan import Quantize
-from handrail.loading.repo import some
-from handrail.loading.tensor_files import as_float32
 from handrail.models.config import SCORE, Linear
+from handrail.planning.plan import Quantize
+from handrail.repo.folder import some
+from handrail.repo.tensor_files import as_float32
 from handrail.runners.fused.formats import INT4, Format, format_for
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel

@@ -9,14 +9,14 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.checkpoint.adapter import Adapter
+from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.request import ImageSpan, Request
 from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
-from handrail.loading.adapter import Adapter
-from handrail.loading.cache_layout import CacheSize
-from handrail.loading.checkpoint import Checkpoint
-from handrail.loading.memory import kv_cache_room
-from handrail.loading.plan import Quantize
+from handrail.planning.cache_layout import CacheSize
+from handrail.planning.memory import kv_cache_room
+from handrail.planning.plan import Quantize
 from handrail.runners.fused.adapter import FusedAdapter, lora_batch
 from handrail.runners.fused.cache import Cache, cache_layout
 from handrail.runners.fused.decoder import Decoder, ImageRows, Tokens

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 import torch
 
+from handrail.checkpoint.adapter import Adapter
 from handrail.core.errors import EngineError
 from handrail.core.runner import Work
-from handrail.loading.adapter import Adapter
-from handrail.runners import transformers_model as hf
-from handrail.runners.lora import AdaptableModel, AdapterWeights, Factors
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.lora import AdaptableModel, AdapterWeights, Factors
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from handrail.core.runner import BLOCK_SIZE, Work
-from handrail.runners.images import pieces_of, rope_positions
+from handrail.runners.gpu.images import pieces_of, rope_positions
 
 TILE_TOKENS = 32
 LONGEST_DRAFT = 8  # a work of up to this many tokens is decoded, for the kernels' purposes

@@ -11,7 +11,7 @@ import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
-from handrail.runners.images import Piece, pieces_of, refuse, rope_positions
+from handrail.runners.gpu.images import Piece, pieces_of, refuse, rope_positions
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, Mix, tiles_of
 from handrail.runners.packed.attention import Kernel, PagedAttention

@@ -10,8 +10,9 @@ import torch
 from transformers import AttentionInterface, PretrainedConfig
 
 from handrail.runners import UnsupportedError
-from handrail.runners import transformers_model as hf
-from handrail.runners.images import ImageFeeder
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.images import ImageFeeder
+from handrail.runners.gpu.transformers_model import Forwards, Swap, forward_swaps, swapped
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import Adapters, Mix
 from handrail.runners.packed.attention import (
@@ -25,7 +26,6 @@ from handrail.runners.packed.attention import (
 from handrail.runners.packed.batch import Batch
 from handrail.runners.packed.recurrent.layers import Recurrence, packed_forward, recurrent_layers
 from handrail.runners.packed.recurrent.state import StateSurvey
-from handrail.runners.transformers_model import Forwards, Swap, forward_swaps, swapped
 
 _IMPLEMENTATION = "_attn_implementation_internal"
 _FEW_ROWS = range(6, 65)

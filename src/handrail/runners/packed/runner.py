@@ -8,15 +8,16 @@ from functools import partial
 
 import torch
 
+from handrail.checkpoint.adapter import Adapter
 from handrail.core.errors import ClosedError
+from handrail.core.faults import describe
 from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
-from handrail.loading.adapter import Adapter
-from handrail.loading.cache_layout import CacheLayout, CacheSize
-from handrail.loading.faults import describe
-from handrail.loading.memory import kv_cache_room
-from handrail.runners import transformers_model as hf
+from handrail.planning.cache_layout import CacheLayout, CacheSize
+from handrail.planning.memory import kv_cache_room
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import TabledWeights
 from handrail.runners.packed.fusion import fuse
@@ -40,7 +41,6 @@ from handrail.runners.packed.self_check import (
     require_plain_attention,
     survey_layers,
 )
-from handrail.runners.reference import Reference
 from handrail.runners.sampling.device import sample_on_device, sampler_bytes
 from handrail.runners.sampling.host import sample_on_host
 

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from handrail.checkpoint.versions import per_layer
 from handrail.core.request import ImageSpan, Request
 from handrail.core.runner import BLOCK_SIZE, Work
-from handrail.loading.versions import per_layer
 from handrail.runners import SelfCheckError, UnsupportedError
-from handrail.runners import transformers_model as hf
-from handrail.runners.lora import Factors, Layer
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.lora import Factors, Layer
+from handrail.runners.gpu.reference import Reference, plain_logits
+from handrail.runners.gpu.transformers_model import Swap, swapped
 from handrail.runners.packed.adapters import Adapters, LoraKernel, Run, add_runs, tiles_of
 from handrail.runners.packed.attention import Kernel, PagedAttention, Store, current_device
 from handrail.runners.packed.batch import NO_STATE, ZERO_STATE, Batch, BatchBuilder, has_prefill, head_length, tiles_in
@@ -26,8 +28,6 @@ from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams, KV
 from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.recurrent.layers import DeltaInputs, recurrent_layers
 from handrail.runners.packed.recurrent.state import PORTABLE, StateSurvey, StepKernel
-from handrail.runners.reference import Reference, plain_logits
-from handrail.runners.transformers_model import Swap, swapped
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv"}

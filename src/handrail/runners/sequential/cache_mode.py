@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin
 
+from handrail.checkpoint.versions import IS_5
 from handrail.core.errors import LoadError
+from handrail.core.faults import describe, is_out_of_memory
 from handrail.core.request import Request
-from handrail.loading.faults import describe, is_out_of_memory
-from handrail.loading.versions import IS_5
-from handrail.runners import transformers_model as hf
-from handrail.runners.images import ImageFeeder, Piece, pieces_of, refuse, rope_positions
-from handrail.runners.reference import Reference, distance, plain_logits
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.images import ImageFeeder, Piece, pieces_of, refuse, rope_positions
+from handrail.runners.gpu.reference import Reference, distance, plain_logits
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 # Convolution caches (Mamba, RecurrentGemma) go wrong if begun on fewer tokens than their kernel is wide.

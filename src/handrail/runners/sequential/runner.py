@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import torch
 
+from handrail.checkpoint.adapter import Adapter
 from handrail.core.errors import ClosedError
+from handrail.core.faults import describe, is_out_of_memory
 from handrail.core.output import Token
 from handrail.core.runner import RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
-from handrail.loading.adapter import Adapter
-from handrail.loading.cache_layout import CacheLayout
-from handrail.loading.faults import describe, is_out_of_memory
-from handrail.loading.memory import kv_cache_room
-from handrail.runners import transformers_model as hf
-from handrail.runners.lora import AdaptableModel, AdapterWeights
-from handrail.runners.reference import Reference
+from handrail.planning.cache_layout import CacheLayout
+from handrail.planning.memory import kv_cache_room
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.lora import AdaptableModel, AdapterWeights
+from handrail.runners.gpu.reference import Reference
 from handrail.runners.sampling.host import prompt_logprobs, sample
 from handrail.runners.sequential.cache_mode import Feeder, State, find_cache_mode, measure_cache
 

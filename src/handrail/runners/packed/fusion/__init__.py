@@ -10,14 +10,14 @@ from functools import partial
 
 import torch
 
-from handrail.loading.faults import describe
-from handrail.runners import transformers_model as hf
+from handrail.core.faults import describe
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.reference import LENGTHS, Reference
+from handrail.runners.gpu.transformers_model import Forwards
 from handrail.runners.packed.fusion.linear import fuse_lora, join_projections
 from handrail.runners.packed.fusion.trace import Trace
 from handrail.runners.packed.graphs import EagerRunner
 from handrail.runners.packed.self_check import check
-from handrail.runners.reference import LENGTHS, Reference
-from handrail.runners.transformers_model import Forwards
 
 # Takes what the earlier pieces have replaced, and returns what it replaces.
 Piece = Callable[[Trace, Forwards], Forwards]

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch.nn import Module, functional
 
+from handrail.runners.gpu.transformers_model import Forwards
 from handrail.runners.packed.fusion.trace import Trace, attempt, is_linear, noise, probing, require_near, same, sample
 from handrail.runners.packed.triton_kernel import as_rows, padded, rows_at_once
-from handrail.runners.transformers_model import Forwards
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.nn import Linear, Module, ModuleDict, Parameter
 
-from handrail.runners.lora import Factors, Layer
+from handrail.runners.gpu.lora import Factors, Layer
+from handrail.runners.gpu.transformers_model import Forwards
 from handrail.runners.packed.adapters import Adapted, Adapters, Product
 from handrail.runners.packed.fusion.trace import TOKENS, Call, Trace, require_near, sample
-from handrail.runners.transformers_model import Forwards
 
 _ALIGNMENT = 16  # of each layer's outputs within a row, or the kernels that read them could not use wide loads
 _MOST_STRANDED_BYTES = 512 << 20

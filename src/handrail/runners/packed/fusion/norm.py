@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch.nn import Module
 
+from handrail.runners.gpu.transformers_model import Forwards
 from handrail.runners.packed.fusion.trace import Trace, attempt, noise, require_near, same, sample
 from handrail.runners.packed.triton_kernel import padded, rows_at_once
-from handrail.runners.transformers_model import Forwards
 
 
 class NormParams(NamedTuple):

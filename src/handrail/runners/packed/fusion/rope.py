@@ -14,6 +14,7 @@ import triton.language as tl
 from torch.nn import Module
 from torch.utils._pytree import tree_map_only
 
+from handrail.runners.gpu.transformers_model import Forwards
 from handrail.runners.packed.attention import FORWARD_CONTEXT, ForwardContext, Store
 from handrail.runners.packed.fusion.norm import NormParams, rms_params
 from handrail.runners.packed.fusion.trace import (
@@ -30,7 +31,6 @@ from handrail.runners.packed.fusion.trace import (
 )
 from handrail.runners.packed.kv_cache import AttentionParams
 from handrail.runners.packed.triton_kernel import as_rows, padded, rows_at_once
-from handrail.runners.transformers_model import Forwards
 
 Angles = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines, each [1, tokens, columns]
 

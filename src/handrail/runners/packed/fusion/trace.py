@@ -17,11 +17,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from handrail.runners import SelfCheckError
-from handrail.runners import transformers_model as hf
+from handrail.runners.gpu import transformers_model as hf
+from handrail.runners.gpu.transformers_model import forward_swaps, swapped
 from handrail.runners.packed.batch import Batch, head_length
 from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.self_check import Survey, kernel_tolerance, largest_error
-from handrail.runners.transformers_model import forward_swaps, swapped
 
 # A probe has a token for each of these magnitudes. The least shows an epsilon, and the greatest any clamp.
 MAGNITUDES = (1e-3, 1.0, 30.0, 1e4)

@@ -1,0 +1,1 @@
+"""What `handrail check` finds out about a model."""

@@ -1,0 +1,244 @@
+"""What `handrail check` finds out about a model, apart from how it is shown."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from handrail.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from handrail.checkpoint.find import best_checkpoint_warning
+from handrail.checkpoint.tower import processor_home
+from handrail.core.classifier import Classification
+from handrail.core.errors import HandrailError, InputError, LoadError
+from handrail.core.prompt import Chat, Image, Message, RawText, Text
+from handrail.core.prompt_template import field_names, text_field
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
+from handrail.handler.file import HandlerFile, unused_warning
+from handrail.outputs.detokenizer import Vocabulary
+from handrail.outputs.grammar import GrammarCompiler
+from handrail.planning.hardware import PACKAGES, Hardware, named_hardware
+from handrail.planning.plan import Plan
+from handrail.prompts.classifier import ClassifierPrompter
+from handrail.prompts.images import with_image_field
+from handrail.prompts.prompter import Prompter
+from handrail.protocols.grammars import default_grammar
+from handrail.protocols.handler import reply_text, to_payload
+from handrail.protocols.images import with_images
+from handrail.service.assembly import machine_for, plan_for, start
+
+if TYPE_CHECKING:
+    from handrail.check.verify import Served
+    from handrail.service.local import Service
+
+QUESTION = "What is the capital of France?"
+IMAGE_QUESTION = "What is in the image?"
+SAMPLE_TOKENS = 24
+
+
+@dataclass
+class Report:
+    """Filled in order. After a fault, the parts that were not reached stay empty."""
+
+    model: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    prompt: dict[str, Any] | None = None
+    end_tokens: list[dict[str, Any]] = field(default_factory=list)
+    hardware: str | None = None
+    plan: dict[str, Any] | None = None
+    ladder: list[dict[str, Any]] = field(default_factory=list)
+    requirements: list[str] = field(default_factory=list)  # beyond Handrail itself
+    generation: dict[str, Any] | None = None
+    not_generated: str | None = None
+    verification: dict[str, Any] | None = None
+    fault: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": self.fault is None} | asdict(self)
+
+
+def check_model(
+    path: str,
+    arguments: Mapping[str, Any],
+    hardware: str | None = None,
+    generate: bool = True,
+    question: str = QUESTION,
+    planned: Callable[[Report], None] = lambda _: None,
+    verify: bool = False,
+    settings_text: str | None = None,
+    handler: Path | None = None,
+    images: tuple[Image, ...] = (),
+    adapter_id: str | None = None,
+) -> Report:
+    """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised.
+
+    `planned` is called once the plan is made, before any weights are downloaded or loaded. With `verify`, the
+    model that answered is compared with plain transformers, and it is a fault if that cannot be done.
+    """
+    report = Report()
+    try:
+        target = named_hardware(hardware) if hardware else None
+        own = HandlerFile(handler) if handler else None
+        arguments = {**arguments, "reveal_prompt": True, "fixed": ()}  # the operator asks here, and not a caller
+        checkpoint = open_checkpoint(*(own.arguments(path, arguments) if own else (path, arguments)), settings_text)
+        report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
+        if not own and settings_text is None and (warning := unused_warning(path)):
+            report.warnings.append(warning)
+        if warning := best_checkpoint_warning(checkpoint.files.folder):
+            report.warnings.append(warning)
+        sample = _sample(question, images, checkpoint.settings.prompt_template)
+        question = sample.text
+        _add_prompt(report, checkpoint, sample)
+        _check_grammar(report, checkpoint)
+        plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
+        planned(report)
+        if generate and (here := _plan_here(report, checkpoint) if target else plan):
+            checkpoint = checkpoint.download()
+            tokens = arguments.get("max_new_tokens", SAMPLE_TOKENS)
+            with closing(start(checkpoint, here)) as service:
+                hooked = own.service(path, arguments, lambda *_: service) if own else service
+                _add_generation(
+                    report, hooked, Text(question, images=images or service.prompter.sample_images), tokens, adapter_id
+                )
+                served = _run_prompts(service, checkpoint, question) if verify else None
+            del service, hooked  # so that the reference has their memory
+            if served:
+                _add_verification(report, checkpoint, served)
+        elif verify:
+            report.fault = "Not verified: the model was not run here. Verify it on the machine that will serve it."
+    except HandrailError as error:
+        report.fault = str(error)
+    return report
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    files, draft = checkpoint.files, checkpoint.draft
+    parts = [part for part in (checkpoint.weights, checkpoint.tower) if part is not None]
+    quantized = getattr(checkpoint.config, "quantization_config", None)
+    return {
+        "name": checkpoint.name,
+        "revision": checkpoint.revision,
+        "folder": str(checkpoint.folder),
+        "family": checkpoint.config.model_type,
+        "parameters": None if quantized else sum(math.prod(part.shape(name)) for part in parts for name in part),
+        "weight_bytes": sum(part.nbytes for part in parts),
+        "images": checkpoint.tower is not None,
+        "processor": None if checkpoint.tower is None else str(processor_home(files.places)),
+        "context_length": checkpoint.context_length,
+        "vocab_size": checkpoint.vocab_size,
+        "labels": checkpoint.classifier and list(checkpoint.classifier.labels),
+        "adapter": files.adapter_config and {"kind": files.adapter_config.peft_type, "base": str(files.base)},
+        "adapters": [
+            {
+                "name": name,
+                "kind": each.adapter.config.peft_type,
+                "weight_bytes": each.adapter.weights.nbytes,
+                "folder": str(each.folder),
+            }
+            for name, each in checkpoint.adapters.items()
+        ],
+        "draft": draft and {"name": draft.name, "revision": draft.revision, "folder": str(draft.folder)},
+    }
+
+
+def _sample(question: str, images: tuple[Image, ...], template: str | None) -> Text:
+    """A name in brackets stands for an image, and for each field where our own question has no place."""
+    samples = {name: f"({name})" for name in field_names(template)}
+    chat = Chat((with_images(Message(role="user", content=question), images),))
+    pictured = {name: samples.pop(name) for name in with_image_field(chat, template).fields}
+    if question in (QUESTION, IMAGE_QUESTION) and template and not text_field(template, pictured):
+        question = json.dumps(samples) if samples else ""
+    return Text(question, pictured)
+
+
+def _add_prompt(report: Report, checkpoint: Checkpoint, question: Text) -> None:
+    prompter = (ClassifierPrompter if checkpoint.classifier else Prompter)(checkpoint.tokenizer, checkpoint.settings)
+    report.notes += prompter.notes
+    encoded = prompter.encode(question, checkpoint.context_length - 1, False, "prompt")
+    report.warnings += prompter.warnings
+    if checkpoint.classifier:  # which has no other doors, and ends no replies
+        report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_doors": []}
+        return
+    chat = Chat((Message(role="user", content=question.text),), fields=question.fields)
+    others: list[tuple[str, str, Chat | RawText]] = [
+        ("As a chat", "messages, /v1/chat/completions, handrail chat", chat)
+    ]
+    if checkpoint.settings.prompt_template:
+        others.append(("Raw", "/generate and /v1/completions add no template", RawText(question.text)))
+    doors = []
+    for title, routes, prompt in others:
+        with suppress(InputError):  # a note says that the model takes no chats
+            if (text := prompter.encode(prompt, checkpoint.context_length - 1, False, "prompt").text) != encoded.text:
+                doors.append({"title": title, "routes": routes, "text": text})
+    report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_doors": doors}
+    ends = sorted(token for token in checkpoint.eos_token_ids | prompter.eos_token_ids if token < checkpoint.vocab_size)
+    report.end_tokens = [{"id": token, "text": checkpoint.tokenizer.convert_ids_to_tokens(token)} for token in ends]
+    if not ends:
+        report.notes.append("No file names an end token, so every reply runs to its limit. Set stop.")
+
+
+def _check_grammar(report: Report, checkpoint: Checkpoint) -> None:
+    """The start would refuse it, but only once the weights are loaded."""
+    if (grammar := default_grammar(checkpoint.settings)) and not checkpoint.classifier:
+        ends = [token["id"] for token in report.end_tokens]
+        GrammarCompiler(Vocabulary(checkpoint.tokenizer).utf8, checkpoint.vocab_size, ends).compile(grammar)
+
+
+def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Plan:
+    report.hardware = str(hardware)
+    plan = plan_for(checkpoint, hardware)
+    best = plan.usable[0]
+    report.notes += plan.notes
+    report.plan, report.ladder = best.as_json(), [option.as_json() for option in plan.options]
+    format_used = "bitsandbytes" if best.needs_bitsandbytes else best.stored_format
+    report.requirements = list(PACKAGES.get(format_used or "", {}).values())
+    return plan
+
+
+def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
+    try:
+        return plan_for(checkpoint)
+    except LoadError as error:
+        report.not_generated = str(error)  # no fault of the model: it is meant for other hardware
+        return None
+
+
+def _add_generation(report: Report, service: "Service", question: Text, tokens: int, adapter_id: str | None) -> None:
+    parameters = {} if service.classifier else {"max_new_tokens": tokens, "do_sample": False}
+    request = Request(question, SamplingParams.parse(parameters), field="prompt", adapter_id=adapter_id)
+    assert report.prompt
+    if service.custom:
+        text = reply_text(service.custom(to_payload(request)))
+        made = {"prompt": report.prompt["text"], "text": text, "finish_reason": None, "tokens": None}
+    else:
+        [prepared] = service.prepare([replace(request, classification=service.classifier and Classification(top_k=5))])
+        [reply] = service.outputs([prepared])
+        made = {
+            "prompt": prepared.prompt_text,
+            "text": reply.text,
+            "finish_reason": reply.finish_reason,
+            "tokens": len(reply.tokens),
+            "labels": list(reply.labels),
+        }
+    report.generation = made | {
+        "adapter": adapter_id,
+        "runner": service.plan["runner"],
+        "loaded_as": service.plan["summary"],
+    }
+
+
+def _run_prompts(service: "Service", checkpoint: Checkpoint, question: str) -> "Served":
+    from handrail.check.verify import run_prompts  # imports peft, which takes seconds
+
+    return run_prompts(service, checkpoint, question)
+
+
+def _add_verification(report: Report, checkpoint: Checkpoint, served: "Served") -> None:
+    from handrail.check.verify import compare
+
+    verification = compare(checkpoint, served)
+    report.verification, report.fault = asdict(verification), verification.fault

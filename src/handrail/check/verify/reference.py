@@ -1,0 +1,225 @@
+"""Loads the reference as a user would: with transformers' Auto classes, peft, and the trainer's own extra step."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import safetensors.torch
+import torch
+import transformers
+
+from handrail.check.verify.forward import differences, head_logits, image_inputs, jittered, logprobs_of, rewards
+from handrail.check.verify.samples import Served, saved_config
+from handrail.checkpoint import versions
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.find import adapter_file, weight_files
+from handrail.core import faults
+from handrail.core.errors import LoadError
+from handrail.core.resources import available_memory
+from handrail.hf.model import avoid_unfit_cpu_kernel, bars_only_on_a_terminal, quantization_config
+from handrail.models.config import SCORE
+from handrail.repo.folder import some
+from handrail.repo.pickle_files import may_unpickle, refuse_unsafe_pickle
+from handrail.repo.weight_files import trained_files, value_head_file
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    name: str
+    logprobs: torch.Tensor
+    noise: torch.Tensor | None  # how far rounding alone moves each of them
+    faults: tuple[str, ...]
+
+
+def best_reference(checkpoint: Checkpoint, served: Served) -> Reference:
+    """Return the first reference that loads every tensor, or else the first that runs."""
+    incomplete, problems = [], []
+    for kind in _classes(checkpoint, served):
+        faults.free_memory()
+        try:
+            reference = _run_reference(kind, checkpoint, served)
+        except Exception as error:
+            problems.append(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        else:
+            if not reference.faults:
+                return reference
+            incomplete.append(reference)
+    if incomplete:
+        return incomplete[0]
+    raise LoadError(
+        f"Not verified: Handrail serves these files, but plain {_libraries(checkpoint)} cannot load or run them as "
+        f"they are, so there is nothing to compare with. {problems[0]}"
+    )
+
+
+def _classes(checkpoint: Checkpoint, served: Served) -> list[Any]:
+    """Return the classes that a user might load the folder with. The one that was saved is tried first.
+
+    A multimodal family has two Auto classes, and an adapter may have been trained on either. A class that config.json
+    names is used only if no Auto class builds the family, since AutoConfig may choose another than the one named.
+    """
+    if checkpoint.classifier and not _has_value_head(checkpoint):
+        return [transformers.AutoModelForSequenceClassification]
+    if any(sample.has_image for sample in served.samples):
+        return [transformers.AutoModelForImageTextToText]
+    saved = saved_config(checkpoint)
+    if checkpoint.settings.trust_remote_code and "auto_map" in saved:
+        return [transformers.AutoModelForCausalLM]
+    family, named = str(saved.get("model_type")), str((saved.get("architectures") or [""])[0])
+    tables = transformers.models.auto.modeling_auto
+    built = {
+        transformers.AutoModelForCausalLM: tables.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family),
+        transformers.AutoModelForImageTextToText: tables.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family),
+    }
+    kinds = sorted((kind for kind in built if built[kind]), key=lambda kind: built[kind] != named)
+    return kinds or [getattr(transformers, named, transformers.AutoModelForCausalLM)]
+
+
+def _has_value_head(checkpoint: Checkpoint) -> bool:
+    return bool(getattr(checkpoint.config, "is_value_head", False))
+
+
+def _libraries(checkpoint: Checkpoint) -> str:
+    return f"transformers {versions.VERSION}" + (
+        f" with peft {peft.__version__}" if checkpoint.files.adapter_config else ""
+    )
+
+
+def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Reference:
+    options = _load_options(checkpoint, served.plan)
+    head = checkpoint.classifier if checkpoint.adapter and not _has_value_head(checkpoint) else None
+    if head:  # as its training script built the model, before peft put the trained head in
+        options |= {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
+    with _base_folder(checkpoint) as folder, bars_only_on_a_terminal():
+        model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
+    avoid_unfit_cpu_kernel(model)
+    missing, unexpected = found["missing_keys"], [name for name in found["unexpected_keys"] if "v_head." not in name]
+    if head:
+        model.config.get_text_config().pad_token_id = head.pad_token_id
+        missing = [name for name in missing if name != SCORE]
+        unexpected = [name for name in unexpected if not {"lm_head", "embed_out"} & set(name.split("."))]
+    problems = list(_left_out("transformers", missing, unexpected))
+    saved = saved_config(checkpoint)
+    if not versions.IS_5 and "rope_parameters" in (saved.get("text_config") or saved):
+        problems.append(f"transformers {versions.VERSION} ignores the rope_parameters that version 5 saved.")
+    if "layer_types" in saved and saved["model_type"] == model.config.model_type == "mistral":
+        problems.append(f"transformers {versions.VERSION} ignores the layer_types of a Mistral.")
+    dtype = options[versions.DTYPE_ARGUMENT]
+    name = f"{type(model).__name__} in {str(dtype).removeprefix('torch.')}, by {_libraries(checkpoint)}"
+    # Quantised layers compute in 16 bits or fewer, whatever the rest does.
+    coarsest = torch.bfloat16 if getattr(model, "is_quantized", False) else dtype
+    if model.config.get_text_config().vocab_size != checkpoint.vocab_size:
+        model.resize_token_embeddings(checkpoint.vocab_size, mean_resizing=False)  # as the training script did
+    problems += _load_trained(model, checkpoint)
+    if checkpoint.files.adapter_config:
+        model = _with_adapter(model, checkpoint, problems)
+    image = image_inputs(checkpoint) if any(sample.has_image for sample in served.samples) else {}
+    measure: Any = head_logits if checkpoint.classifier else partial(logprobs_of, image=image)
+    if _has_value_head(checkpoint):
+        file = value_head_file(checkpoint.files.folder)
+        home = checkpoint.files.folder.file(file) if file else checkpoint.weights.stored[SCORE].file
+        measure = partial(rewards, head=_load_file(home, checkpoint))
+    logprobs = measure(model.eval(), served.samples)
+    noise = None
+    if coarsest != torch.float32:
+        with jittered(model.get_input_embeddings(), torch.finfo(coarsest).eps):
+            noise = differences(measure(model, served.samples), logprobs)
+    return Reference(name, logprobs, noise, tuple(problems))
+
+
+def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, Any]:
+    """The served model's device, type and quantisation, and nothing else of Handrail's."""
+    dtype, gpus = getattr(torch, plan["dtype"]), plan["gpus"]
+    if plan["fused"]:
+        # It computes in float32 on weights of 16 bits or fewer, which transformers cannot. A fifth is to work in.
+        count = sum(torch.Size(checkpoint.weights.shape(name)).numel() for name in checkpoint.weights)
+        count += checkpoint.tower.nbytes // 2 if checkpoint.tower else 0
+        free = available_memory() / 1.2
+        if 2 * count > free:
+            raise MemoryError("The reference does not fit in this machine's memory, even in 16 bits.")
+        dtype = torch.float32 if 4 * count <= free else torch.bfloat16
+    options = {
+        versions.DTYPE_ARGUMENT: dtype,
+        "device_map": "balanced" if len(gpus) > 1 else {"": gpus[0] if gpus else plan["device"]},
+        "trust_remote_code": checkpoint.settings.trust_remote_code,
+        **versions.NO_HUB_KERNELS,
+    }
+    if len(gpus) > 1:
+        options["max_memory"] = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}
+    saved = saved_config(checkpoint)
+    if plan["attention"] == "eager" or (saved.get("text_config") or saved).get("attn_logit_softcapping"):
+        options["attn_implementation"] = "eager"  # the default, sdpa, leaves out a soft cap
+    if plan["quantize"] != "none" and not plan["fused"]:
+        options["quantization_config"] = quantization_config(plan["quantize"], plan["weight_only_int8"], dtype)
+    return options
+
+
+@contextmanager
+def _base_folder(checkpoint: Checkpoint) -> Iterator[Path]:
+    """Yield the base's folder without the files that transformers would load although they are not served.
+
+    It applies an adapter that lies beside the weights whatever `use_adapter` says, and it falls back on a pickle.
+    """
+    folder, served = checkpoint.files.base.path, weight_files(checkpoint.files.base, [])
+    for name in served:
+        _require_safe(folder / name, checkpoint)
+    unsafe = () if may_unpickle(checkpoint.settings.trust_remote_code) else (".bin", ".pt", ".pth")
+    hidden = [f for f in folder.iterdir() if f.name.startswith("adapter_") or f.name.lower().endswith(unsafe)]
+    if not hidden:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for file in set(folder.iterdir()).difference(hidden):
+            Path(view, file.name).symlink_to(file.resolve())
+        yield Path(view)
+
+
+def _require_safe(file: Path, checkpoint: Checkpoint) -> None:
+    """The libraries go by a file's name, and would unpickle one that Handrail has read as safetensors."""
+    if file.suffix != ".safetensors":
+        refuse_unsafe_pickle(file, checkpoint.settings.trust_remote_code)
+
+
+def _load_file(file: Path, checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    _require_safe(file, checkpoint)
+    if file.suffix == ".safetensors":
+        return safetensors.torch.load_file(file)
+    return dict(torch.load(file, map_location="cpu", weights_only=True))
+
+
+def _load_trained(model: Any, checkpoint: Checkpoint) -> Iterator[str]:
+    """Load the tensors that were trained in full beside the adapter, as their trainers do. Yield what is left out."""
+    folder, adapted = checkpoint.files.folder, checkpoint.files.adapter_config is not None
+    own = model.state_dict().keys()
+    wrapped = (".original_module.", ".modules_to_save.", *(() if adapted else (".base_layer.",)))
+    for name in trained_files(folder) if adapted or not adapter_file(folder) else ():
+        tensors = {}
+        for saved, tensor in _load_file(folder.file(name), checkpoint).items():
+            if tensor.is_floating_point() and not any(part in saved for part in wrapped):
+                key = saved.removeprefix("base_model.model.").replace(".base_layer.", ".")
+                spellings = (key, f"model.{key}", key.removeprefix("model."))
+                tensors[next((each for each in spellings if each in own), key)] = tensor
+        yield from _left_out("transformers", (), model.load_state_dict(tensors, strict=False).unexpected_keys)
+
+
+def _with_adapter(model: Any, checkpoint: Checkpoint, problems: list[str]) -> Any:
+    _require_safe(checkpoint.files.folder.file(adapter_file(checkpoint.files.folder) or ""), checkpoint)
+    # peft does not return what it could not place, but torch tells a hook.
+    loads: list[Any] = []
+    with model.register_load_state_dict_post_hook(lambda _, keys: loads.append(keys)):
+        adapted = peft.PeftModel.from_pretrained(model, str(checkpoint.folder), torch_device="cpu")
+    for keys in loads:
+        problems += _left_out("peft", [name for name in keys.missing_keys if ".default" in name], keys.unexpected_keys)
+    return adapted
+
+
+def _left_out(library: str, missing: Sequence[str], unexpected: Sequence[str]) -> Iterator[str]:
+    if missing:
+        yield f"Plain {library} finds no values for {some(missing, 2)}, and leaves them untrained."
+    if unexpected:
+        yield f"Plain {library} finds no place for {some(unexpected, 2)}, and drops them."

@@ -1,0 +1,153 @@
+"""The prompts that a verification uses, and what the served model makes of them."""
+
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import PIL.Image
+import torch
+
+from handrail.check.verify.token_ids import Tokenized, tokenize_samples
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.config import for_transformers
+from handrail.core.classifier import Classification
+from handrail.core.errors import InputError
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import Image, Prompt, Text, TokenIds
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
+from handrail.service.local import Service
+
+NEW_TOKENS, TOP_TOKENS = 16, 5
+POSITIONS = 256  # compared at the end of each sequence, and so the most rows of logits that the reference holds
+_WINDOW_NAMES = (
+    "sliding_window",
+    "sliding_window_size",
+    "attention_chunk_size",
+    "attention_window_size",
+    "window_size",
+)
+_CODE = "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    if len(ordered) % 2:\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A prompt and its reply. Each score is a position, a token that could follow it, and the served logprob.
+
+    A classifier has no reply. Its scores are of labels, by number, and are logits.
+    """
+
+    ids: tuple[int, ...]
+    scores: tuple[tuple[int, int, float], ...]
+    has_image: bool = False  # the one that `sample_picture` draws
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """All that is kept of the served model, so that it can be freed."""
+
+    samples: tuple[Sample, ...]
+    tokenized: tuple[Tokenized, ...]
+    prompt_tokens: tuple[int, ...]
+    plan: Mapping[str, Any]
+    warnings: tuple[str, ...]
+
+
+def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Served:
+    """All in one batch. The long prompt goes twice, as a prompt that is scored is cut into smaller chunks."""
+    room = min(service.max_input_tokens, max(1, service.context_length - NEW_TOKENS))
+    saved = saved_config(checkpoint)
+    windows = {*_windows(saved), *_windows(for_transformers(checkpoint.config).to_dict())}
+    window = max((size for size in windows if size < checkpoint.context_length - 1), default=0)
+    length = min(room, max(window + POSITIONS, service.engine.capabilities.max_batched_tokens + POSITIONS // 4))
+    long, code = (
+        TokenIds(tuple(checkpoint.tokenizer.encode(text, verbose=False)[:length])) for text in (_ledger(length), _CODE)
+    )
+    warnings = []
+    if service.classifier:  # a text gives few logits, so there are more texts
+        prompts = [long.ids, *(code.ids[:stop] for stop in range(len(code.ids), 0, -max(1, len(code.ids) // 16)))]
+        samples = _classified(service, prompts)
+    else:
+        asked = code if service.prompter.sample_images else Text(question)  # such a template needs an image
+        queries = [_query(asked, True), _query(code, True), _query(long, False), _query(long, True)]
+        prepared = [one for query in queries for one in service.prepare([query])]
+        if service.takes_images:
+            try:
+                prepared += service.prepare([_query(Text(question, images=(Image(sample_picture()),)), False)])
+            except InputError as error:
+                warnings.append(f"No image was compared. {error}")
+        prompts = [request.prompt_token_ids for request in prepared]
+        samples = tuple(map(_sample, prepared, sorted(service.outputs(prepared), key=lambda output: output.index)))
+    if length <= window:
+        warnings.append(f"Only {length:,} tokens fit in a prompt here, so the window of {window:,} was not passed.")
+    return Served(
+        samples, tokenize_samples(service, checkpoint), tuple(map(len, prompts)), service.plan, tuple(warnings)
+    )
+
+
+def _query(prompt: Prompt, scored: bool) -> Request:
+    parameters = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "ignore_eos": True, "stop": [], "details": True}
+    scores = {"top_n_tokens": TOP_TOKENS, "decoder_input_details": scored}
+    return Request(prompt, SamplingParams.parse(parameters | scores), field="prompt")
+
+
+def _classified(service: Service, prompts: Sequence[tuple[int, ...]]) -> tuple[Sample, ...]:
+    assert service.classifier
+    numbered = Classification("none", labels=tuple(map(str, range(len(service.classifier.labels)))))
+    requests = (Request(TokenIds(ids), field="prompt", classification=numbered) for ids in prompts)
+    prepared = [replace(one, classification=numbered) for request in requests for one in service.prepare([request])]
+    outputs = sorted(service.outputs(prepared), key=lambda output: output.index)
+    scores = (tuple((0, int(each["label"]), each["score"]) for each in output.labels) for output in outputs)
+    return tuple(map(Sample, prompts, scores))
+
+
+def _ledger(tokens: int) -> str:
+    """At least that many tokens. Its lines recur at any distance, so a model's guesses depend on how far it sees."""
+    chance = random.Random(0)
+    towns = ("Lisbon", "Oslo", "Nairobi", "Lima", "Osaka", "Perth", "Quebec", "Tunis")
+    lines = [
+        f"Parcel {number} went to {chance.choice(towns)} and weighed {chance.randrange(10, 99)} kg.\n"
+        for number in chance.sample(range(10**5, 10**6), tokens // 50 + 1)
+    ]
+    return "".join(chance.choices(lines, k=tokens // 5 + 1))
+
+
+def sample_picture() -> PIL.Image.Image:
+    """Each colour has a pattern of its own, and no side is like another."""
+    ramp = PIL.Image.linear_gradient("L")
+    colours = (ramp, ramp.rotate(60), PIL.Image.effect_mandelbrot(ramp.size, (-2, -1, 1, 1.5), 50))
+    return PIL.Image.merge("RGB", colours).resize((256, 96))
+
+
+def saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Empty if it is not plain JSON, which the reference will report."""
+    try:
+        return dict(json.loads((checkpoint.files.base.path / "config.json").read_bytes()))
+    except ValueError:
+        return {}
+
+
+def _windows(config: Any) -> Iterator[int]:
+    """Those of the text model, and of any layer that has options of its own."""
+    if isinstance(config, dict) and config.get("use_sliding_window") is not False:
+        for name, value in config.items():
+            if name in _WINDOW_NAMES:
+                yield from (size for size in (value if isinstance(value, list) else [value]) if type(size) is int)
+            elif name not in ("vision_config", "audio_config"):
+                yield from _windows(value)
+
+
+def _sample(request: Request, reply: RequestOutput) -> Sample:
+    prompt = request.prompt_token_ids
+    ids = (*prompt, *(token.id for token in reply.tokens[:-1]))
+    given = [(position, [token]) for position, token in enumerate(reply.prefill[1:])]
+    made = [(position, [token, *token.top]) for position, token in enumerate(reply.tokens, len(prompt) - 1)]
+    scores = {
+        (position, token.id, torch.nan if token.logprob is None else token.logprob): None
+        for position, tokens in (*given, *made)
+        for token in tokens
+        if position >= len(ids) - POSITIONS
+    }
+    return Sample(ids, tuple(scores), bool(request.image_spans))

@@ -1,0 +1,201 @@
+"""An adapter's tensors, matched to its base."""
+
+import hashlib
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from handrail.checkpoint.adapter_config import FILE, AdapterConfig
+from handrail.checkpoint.find import adapter_file
+from handrail.checkpoint.layout import Layout
+from handrail.checkpoint.tensor_check import note_unused
+from handrail.checkpoint.weights import Weights, read_headers
+from handrail.core.errors import LoadError
+from handrail.repo.folder import Folder, some
+from handrail.repo.tensor_files import Stored, as_float32
+
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+_MAGNITUDE = "lora_magnitude_vector"
+_LORA_PART = re.compile(r"\.lora_\w+(\.\w+)?$")
+_ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save))\.default(?=\.|$)")
+_FROZEN_COPY = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
+_CONVOLUTION = re.compile(r"\.(linear_attn\.conv1d|conv\.conv)\.")  # Gated DeltaNet's, and LFM2's
+_WRONG_BASE = "Set base_model to the model that it was trained on, or for a named adapter, serve that model."
+
+
+@dataclass(frozen=True, slots=True)
+class Lora:
+    """Adds `scale * b @ (a @ x)` to a layer's output. `a` is [rank, in] and `b` is [out, rank]."""
+
+    a: NDArray[np.float32]
+    b: NDArray[np.float32]
+    scale: float
+    magnitude: NDArray[np.float32] | None = None  # DoRA then scales each row of the adapted weights to this length
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """`weights` are the adapter's own. Whole tensors that it replaces are in the checkpoint's weights instead."""
+
+    file: Path
+    base: str
+    config: AdapterConfig
+    weights: Weights
+    reason: str | None  # why it is not plain
+
+    @property
+    def plain(self) -> bool:
+        """Whether `lora` says all that it does."""
+        return self.reason is None
+
+    @cached_property
+    def lora(self) -> Mapping[str, Lora]:
+        """By module name, which may be "lm_head". Empty unless plain."""
+        modules = [name.removesuffix(".lora_A.weight") for name in self.weights if name.endswith(".lora_A.weight")]
+        return {module: self._lora(module) for module in (modules if self.plain else ())}
+
+    def digest(self) -> str:
+        """Of all its values, and of the strength that its config gives them."""
+        modules = sorted({found[1] for name in self.weights if (found := _FACTOR.fullmatch(name))})
+        strengths = [self.config.scale(module) for module in modules] if self.plain else self.config.lora_alpha
+        return hashlib.sha256(f"{self.weights.digest()} {strengths}".encode()).hexdigest()
+
+    def _lora(self, module: str) -> Lora:
+        a, b = (as_float32(self.weights.read(f"{module}.lora_{letter}.weight")) for letter in "AB")
+        magnitude = as_float32(self.weights.read(f"{module}.{_MAGNITUDE}")) if self.config.use_dora else None
+        return Lora(a, b, self.config.scale(module), magnitude)
+
+
+def read_adapter(
+    folder: Folder, config: AdapterConfig, base: str, layout: Layout, notes: list[str], trusted: bool = False
+) -> tuple[Adapter | None, dict[str, Stored]]:
+    """The adapter, and the whole tensors with which it replaces the base's. None if text reaches nothing else of it."""
+    saved = adapter_file(folder) or ""
+    file = folder.file(saved)
+    tensors = {_as_peft_saves(name): stored for name, stored in read_headers(folder, [saved], trusted)[0].items()}
+    if not tensors or any(0 in stored.shape for stored in tensors.values() if config.peft_type == "LORA"):
+        raise LoadError(
+            f"{file} holds no values for the adapter. It was saved while split among processes, or with a patched "
+            "state_dict. Save it again, or upload the adapter from a checkpoint folder."
+        )
+    config = config.respelled(_names_in_training(tensors, layout))
+    frozen, trained, own = (dict[str, Stored]() for _ in range(3))
+    unused = {}
+    for name, stored in tensors.items():
+        whole = layout.loadable(_FROZEN_COPY.sub("", name).replace(".modules_to_save.", "."))
+        if (place := layout.place(whole)) in layout.shapes:
+            is_trained = config.saves_whole(place) and not _FROZEN_COPY.search(name)
+            (trained if is_trained else frozen)[whole if layout.is_converted(whole) else place] = stored
+        elif not layout.place(_model_name(name, layout)) and (reason := layout.why_unused(_as_base_tensor(name))):
+            unused[name] = reason
+        elif own.setdefault(_model_name(name, layout), stored) is not stored:
+            raise LoadError(f"{name} is stored twice in {file}, under two spellings. Save the adapter again.")
+    note_unused(unused, "the adapter's", notes)
+    ends = (layout.embeddings, layout.output)
+    if layout.tied:
+        # peft trains a copy of a module in modules_to_save, and the other end keeps the matrix that they shared.
+        for group in (frozen, trained) if config.ensure_weight_tying else (frozen,):
+            if shared := next((group[name] for name in ends if name in group), None):
+                group |= dict.fromkeys(ends, shared) | group
+    filled = {name if name in layout.shapes else layout.place(name) for name in trained}
+    if lacking := [name for name in layout.shapes if config.saves_whole(name) and name not in filled]:
+        raise LoadError(f"{file} lacks tensors that {FILE} calls for: {some(lacking)}. Save the adapter again.")
+    for name, stored in (frozen | trained).items():
+        skip = 1 if name in ends or name == layout.output.replace(".weight", ".bias") else 0
+        if name in layout.shapes and stored.shape[skip:] != layout.shapes[name][skip:]:
+            raise _misfit(file, base, name, stored.shape, layout.shapes[name])
+    if unused and not own:
+        return None, frozen | trained
+    reason = config.needs_peft
+    if not reason and any(".lora_embedding_" in name for name in own):
+        reason = "it adapts the embeddings"
+    # Of the tensors with more dimensions, only these layers' convolutions are known to be left as they are.
+    stacked = [name for name, shape in layout.shapes.items() if len(shape) > 2 and not _CONVOLUTION.search(name)]
+    beyond_linear = stacked and not all(map(layout.linear_of, own))
+    if not reason and (beyond_linear or any(len(stored.shape) > 2 for stored in own.values())):
+        reason = "it adapts layers that are not linear"
+    return Adapter(file, base, config, Weights(own), reason), frozen | trained
+
+
+def _as_peft_saves(name: str) -> str:
+    """Of a tensor that may have come straight from a model's state_dict."""
+    return _ADAPTER_NAME.sub(r"\1", name).replace(f".{_MAGNITUDE}.weight", f".{_MAGNITUDE}")
+
+
+def _as_base_tensor(name: str) -> str:
+    """The weight of the layer that a LoRA's tensor belongs to."""
+    return _LORA_PART.sub(".weight", name)
+
+
+def _model_name(name: str, layout: Layout) -> str:
+    """peft follows transformers' renamings in some families and versions only, so it is given the model's names."""
+    if (part := _LORA_PART.search(name)) is None:
+        return layout.respell(name)
+    weight = layout.loadable(_as_base_tensor(name))
+    place = None if layout.is_converted(weight) else layout.place(weight)
+    return place.removesuffix(".weight") + part[0] if place else layout.respell(name)
+
+
+def _names_in_training(saved: Collection[str], layout: Layout) -> dict[str, str]:
+    """For each of the model's modules, the name that the adapter's tensors show it to have had."""
+    names = {module: module for module in layout.modules}
+    for name in saved:
+        theirs, ours = name.split("."), _model_name(name, layout).split(".")
+        for back in range(1, min(len(theirs), len(ours))):
+            if (module := ".".join(ours[:-back])) in names:
+                names[module] = ".".join(theirs[:-back])
+    return names
+
+
+def check_lora(adapter: Adapter, layout: Layout) -> None:
+    """peft ignores a tensor that it has no place for, and leaves untrained a layer that it has no tensor for."""
+    file, config = adapter.file, adapter.config
+    factors = {(found[1], found[2]): name for name in adapter.weights if (found := _FACTOR.fullmatch(name))}
+    modules = {module for module, _ in factors}
+    layers = {name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2}
+    magnitudes = {f"{module}.{_MAGNITUDE}": module for module in modules if config.use_dora}
+    strays = (
+        set(adapter.weights) - magnitudes.keys() - {name for (module, _), name in factors.items() if module in layers}
+    )
+    if strays or not modules:
+        raise LoadError(
+            f"The adapter {file} has tensors that match no layer of {adapter.base}: "
+            f"{some(strays or adapter.weights, 2) or 'it has no LoRA tensors'}. {_WRONG_BASE}"
+        )
+    if untargeted := [module for module in modules if config.targets(module) is False]:
+        raise LoadError(
+            f"The adapter {file} has tensors for layers that {FILE} does not target: {some(untargeted, 2)}. Upload "
+            f"the {FILE} that was saved with it."
+        )
+    wanted = modules | {layer for layer in layers if config.targets(layer)}
+    lacking = [f"{module}.lora_{x}" for module in wanted for x in "AB" if (module, x) not in factors]
+    if lacking := lacking or [name for name in magnitudes if name not in adapter.weights]:
+        raise LoadError(
+            f"{file} lacks tensors that {FILE} calls for: {some(lacking)}. Save it again. Or: {_WRONG_BASE}"
+        )
+    for module in sorted(modules):
+        weight, rank = f"{module}.weight", config.rank(module)
+        a, b = (adapter.weights.shape(factors[module, letter]) for letter in "AB")
+        if a[:1] != (rank,) or b[1:] != (rank,):
+            raise LoadError(
+                f"The adapter {file} has the shapes {list(a)} and {list(b)} for {module}, and {FILE} gives it rank "
+                f"{rank}. Upload the {FILE} that was saved with it."
+            )
+        shape = (*a[1:], b[0]) if weight in layout.transposed else (b[0], *a[1:])
+        if shape != layout.shapes[weight]:
+            raise _misfit(file, adapter.base, weight, shape, layout.shapes[weight])
+    for name, module in magnitudes.items():
+        if (shape := adapter.weights.shape(name)) != (expected := adapter.weights.shape(factors[module, "B"])[:1]):
+            raise _misfit(file, adapter.base, name, shape, expected)
+
+
+def _misfit(file: Path, base: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> LoadError:
+    return LoadError(
+        f"The adapter {file} was made for a {name} of shape {list(shape)}, and that of {base} is {list(expected)}. "
+        + _WRONG_BASE
+    )

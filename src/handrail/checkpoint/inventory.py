@@ -1,0 +1,173 @@
+"""The one list of the files that make up a model. They are what `bundle` uploads, and what identifies a batch job."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.find import COPY_MARK, ModelFiles, adapter_file, own_places, weight_files
+from handrail.checkpoint.tokenizer import chat_template_in, has_vocabulary
+from handrail.checkpoint.tower import processor_home
+from handrail.core.settings import FILE_NAME
+from handrail.repo.code_files import named_files, with_imports
+from handrail.repo.folder import Folder
+from handrail.repo.weight_files import trained_files, value_head_file
+
+_TOKENIZER = r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+# These are read only where there is no tokenizer.json, or by a repo's own tokenizer class.
+_VOCABULARY = r"(tokenizer|spiece|sentencepiece\.bpe)\.model|vocab\.json|merges\.txt|.+\.tiktoken"
+_TEMPLATE = r"chat_template\.(jinja|json)"
+_PROCESSOR = r"(pre)?processor_config\.json"
+_GENERATION = r"generation_config\.json"
+# Handrail reads none of these, but transformers needs them to open the same repo.
+_FOR_TRANSFORMERS = r"(video_preprocessor|quantize|quant)_config\.json"
+# Every file that describes a model, as opposed to holding its weights.
+DESCRIPTIONS = "|".join(
+    (r"(adapter_)?config\.json", _TOKENIZER, _VOCABULARY, _TEMPLATE, _PROCESSOR, _GENERATION, _FOR_TRANSFORMERS)
+)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A folder that the loader looks in, and the names that it looks for. Adding such a file changes the model too."""
+
+    folder: Folder
+    pattern: str
+    affects_replies: bool = True
+
+    @classmethod
+    def of(cls, folder: Folder, names: Iterable[str | None], affects_replies: bool = True) -> "Lookup":
+        return cls(folder, "|".join(re.escape(name) for name in names if name), affects_replies)
+
+    def matches(self, name: str) -> bool:
+        return re.fullmatch(self.pattern, name, re.IGNORECASE) is not None
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(filter(self.matches, self.folder.files))
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder.path / name for name in self.names]
+
+
+def model_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
+    """List the files of the model itself, with an adapter's base, but without named adapters or a draft model."""
+    files, trusted = checkpoint.files, checkpoint.settings.trust_remote_code
+    yield from weight_lookups(checkpoint)
+    yield Lookup(files.base, r"config\.json")
+    yield Lookup(files.base, _FOR_TRANSFORMERS, affects_replies=False)
+    if files.adapter_config:
+        yield Lookup(files.folder, r"(adapter_)?config\.json")
+    yield from _text_lookups(files.places, trusted)
+    yield from _version_lookups(files)
+    if checkpoint.tower:
+        yield from _image_lookups(files.places)
+    elif getattr(checkpoint.config, "vision_config", None):  # so that a host may still turn images on
+        yield from (Lookup(place, f"{_PROCESSOR}|{_TEMPLATE}", affects_replies=False) for place in files.places)
+    yield from _code_lookups(files.base, "config.json", trusted)
+    for place in _up_to(files.places, has_vocabulary):
+        yield from _code_lookups(place, "tokenizer_config.json", trusted)
+
+
+def weight_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
+    """List the model's weights, with one lookup for each save: the full weights, the adapter, and each further file."""
+    files = checkpoint.files
+    shards = weight_files(files.base, [])
+    index = r"(pytorch_)?model\.{}\.index\.json".format("bin" if shards[0].endswith(".bin") else "safetensors")
+    yield Lookup(files.base, "|".join([*map(re.escape, shards), *([index] if len(shards) > 1 else ())]))
+    if files.adapter_config:
+        yield from adapter_weight_lookups(files.folder)
+    elif not adapter_file(files.folder):  # or they would belong to the adapter that is not served
+        yield from (Lookup.of(files.folder, [name]) for name in trained_files(files.folder))
+    if checkpoint.classifier:
+        yield Lookup.of(files.folder, [value_head_file(files.folder)])
+
+
+def adapter_weight_lookups(folder: Folder) -> Iterator[Lookup]:
+    """List an adapter's own weights, and the files of those that were trained in full beside it."""
+    yield from (Lookup.of(folder, [name]) for name in (adapter_file(folder), *trained_files(folder)))
+
+
+def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
+    """List the files of a named adapter, with those that the loader compares with the served model's."""
+    named = checkpoint.adapters[name]
+    folder, files = named.folder, ModelFiles(named.folder, checkpoint.files.base, named.adapter.config)
+    yield from adapter_weight_lookups(folder)
+    yield Lookup.of(folder, [ADAPTER_CONFIG])
+    places = [place for place in own_places(folder) if place not in checkpoint.files.places]
+    yield from _text_lookups(places, trusted=False)
+    yield from _vocabulary_lookups(files.places, trusted=False)
+    yield from _version_lookups(files)
+    yield from (Lookup.of(place, [FILE_NAME], affects_replies=False) for place in places)
+    for place in checkpoint.files.places:  # its template may be that of any of these
+        yield from (replace(lookup, affects_replies=False) for lookup in _template_lookups(place))
+    if checkpoint.tower:
+        yield from _image_lookups(files.places)
+
+
+def all_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
+    """List everything that a start opens: the model, its named adapters and its draft model."""
+    yield from model_lookups(checkpoint)
+    for name in checkpoint.adapters:
+        yield from adapter_lookups(checkpoint, name)
+    if checkpoint.draft:
+        yield from model_lookups(checkpoint.draft)
+
+
+def _text_lookups(places: Sequence[Folder], trusted: bool) -> Iterator[Lookup]:
+    yield from (Lookup(place, _GENERATION) for place in _up_to(places, lambda each: "generation_config.json" in each))
+    yield from _vocabulary_lookups(places, trusted)
+    for place in _up_to(places, chat_template_in):
+        yield from _template_lookups(place)
+
+
+def _vocabulary_lookups(places: Sequence[Folder], trusted: bool) -> Iterator[Lookup]:
+    for place in _up_to(places, has_vocabulary):
+        yield Lookup(place, _TOKENIZER)
+        yield Lookup(place, _VOCABULARY, affects_replies=trusted or "tokenizer.json" not in place)
+
+
+def _version_lookups(files: ModelFiles) -> Iterator[Lookup]:
+    """List the files that `trained_under` reads, apart from the cards. Only the version that they tell matters."""
+    yield from (Lookup(place, r"tokenizer_config\.json", affects_replies=False) for place in files.places)
+    for place in own_places(files.folder) if files.adapter_config else ():
+        yield Lookup(place, r"(generation_)?config\.json", affects_replies=False)
+        yield Lookup.of(place, [COPY_MARK], affects_replies=False)
+
+
+def _image_lookups(places: Sequence[Folder]) -> Iterator[Lookup]:
+    home = processor_home(places)
+    for place in _up_to(places, lambda each: each == home):
+        yield Lookup(place, _PROCESSOR)
+        yield Lookup(place, _FOR_TRANSFORMERS, affects_replies=False)
+        yield from _template_lookups(place)
+    for place in _up_to(places, lambda each: each.json("processor_config.json")):
+        yield Lookup(place, r"processor_config\.json")
+
+
+def _template_lookups(place: Folder) -> Iterator[Lookup]:
+    yield Lookup(place, _TEMPLATE if "chat_template.jinja" in place else rf"{_TEMPLATE}|tokenizer_config\.json")
+    yield Lookup(place / "additional_chat_templates", r".+\.jinja")
+
+
+def _code_lookups(folder: Folder, config: str, trusted: bool) -> Iterator[Lookup]:
+    """List the modules that a config's auto_map names in its own repo, those that they import, and their data."""
+    auto_map = folder.json(config).get("auto_map") or {}
+    entries = auto_map.values() if isinstance(auto_map, dict) else [auto_map]
+    classes = [each for entry in entries for each in (entry if isinstance(entry, list) else [entry])]
+    names = [each.rpartition(".")[0] for each in classes if isinstance(each, str) and "--" not in each]
+    if modules := with_imports(folder.path, (folder.path / f"{name}.py" for name in names)):
+        data = {file for file in named_files(folder.path, modules) if file.suffix in (".txt", ".model")}
+        for file in modules | data:
+            yield Lookup.of(folder / file.parent.relative_to(folder.path).as_posix(), [file.name], trusted)
+
+
+def _up_to(places: Iterable[Folder], has_it: Callable[[Folder], object]) -> Iterator[Folder]:
+    """Yield the places up to and including the first that has what the loader is looking for."""
+    for place in places:
+        yield place
+        if has_it(place):
+            return

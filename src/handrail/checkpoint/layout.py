@@ -1,0 +1,141 @@
+"""The tensors that a config calls for, and which of them a name in a file means."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from handrail.checkpoint import versions
+from handrail.checkpoint.config import own_class
+from handrail.models import MODEL_TYPES, ModelConfig, model_config
+
+Shape = tuple[int, ...]
+
+ATTENTION = ("flash_attention_2", "sdpa", "eager")
+# The words by which transformers names the parts that take or make images, video and sound.
+TOWER = re.compile(
+    r"(^|_)(vision|visual|image|video|audio|speech|sound|vit|vq|vqmodel|multi_?modal|mm|projector|connector|aligner"
+    r"|qformer|perceiver|resampler|merger|talker|token2wav|code2wav)(_|$)"
+)
+NOT_FOR_TEXT = "they are for images or sound, and text does not reach them"
+# The modules that a text model may sit in. Which of them a name has depends on the class and the version that saved it.
+_WRAPPERS = ("model", "language_model", "text_model", "thinker")
+_NO_PART_IN_LOGITS = {
+    r"(^|\.)(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|(attn|attention)\.(masked_)?bias)$": (
+        "they are constants, which the model computes itself"
+    ),
+    r"^v_head\.": "they are the value head that PPO trains beside a model",
+    r"(^|\.)mtp(_layers)?\.": "they are a multi-token prediction head, which only drafts tokens",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    shapes: dict[str, Shape]  # with the output layer, tied or not
+    embeddings: str
+    output: str
+    tied: bool
+    linears: frozenset[str]  # the layers that a quantised format may pack
+    prefix: str = "model"
+    attention: tuple[str, ...] = ATTENTION  # the implementations that it supports, best first
+    transposed: frozenset[str] = frozenset()  # GPT-2's layers keep their weights as [in, out]
+    towers: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()  # patterns of the names that the model's class declares it has no use for
+    # A name after transformers' renamings, and after its conversions too, which join or split tensors.
+    renamer: Callable[[str], tuple[str, str]] = lambda name: (name, name)
+
+    @cached_property
+    def modules(self) -> frozenset[str]:
+        return frozenset(name[: dot.start()] for name in self.shapes for dot in re.finditer(r"\.", name))
+
+    def place(self, name: str) -> str | None:
+        """The model's name for the tensor that transformers would load this one into, or for a part of a packed one."""
+        places = (self.renamer(name)[1], name)
+        return next(chain(filter(self.shapes.__contains__, places), filter(self.linear_of, places)), None)
+
+    def is_converted(self, name: str) -> bool:
+        """Whether it is only a piece of its place, or more than it, as one expert's matrix is of them all."""
+        renamed, converted = self.renamer(name)
+        return renamed != converted and converted in self.shapes
+
+    def linear_of(self, name: str) -> str | None:
+        return next((layer for dot in re.finditer(r"\.", name) if (layer := name[: dot.start()]) in self.linears), None)
+
+    def respell(self, name: str) -> str:
+        """With the wrappers that it has in this model, such as `model.language_model.` for `language_model.model.`."""
+        inner = self._unwrapped(name)
+        wrappers = self._wrappers.get(inner.partition(".")[0])
+        return name if wrappers is None else wrappers + inner
+
+    def loadable(self, name: str) -> str:
+        """A name under which transformers finds the tensor's place: its own, wherever that will do."""
+        for spelling in (name, self.respell(name)):
+            if place := self.place(spelling):
+                is_end = place in (self.embeddings, self.output) and not self.is_converted(spelling)
+                return place if is_end else spelling
+        return self.respell(name)
+
+    def why_unused(self, name: str) -> str | None:
+        """For a tensor without a place: why leaving it out changes no logit. None if it might."""
+        spellings = {name, self.respell(name), *self.renamer(name)}
+        for inner in map(self._unwrapped, spellings):
+            outermost = inner.partition(".")[0]
+            built = any(f"{inner}.".startswith(f"{self._unwrapped(tower)}.") for tower in self.towers)
+            if built or (TOWER.search(outermost) and outermost not in self._wrappers):
+                return NOT_FOR_TEXT
+        reasons = _NO_PART_IN_LOGITS | dict.fromkeys(self.ignored, "transformers has no use for them in this family")
+        return next((why for pattern, why in reasons.items() if any(re.search(pattern, s) for s in spellings)), None)
+
+    def _unwrapped(self, name: str) -> str:
+        outer, _, inner = name.partition(".")
+        return self._unwrapped(inner) if inner and outer in (*_WRAPPERS, self.prefix) else name
+
+    @cached_property
+    def _wrappers(self) -> dict[str, str | None]:
+        """By the outermost module that is no wrapper. None for one that is in two places."""
+        found: dict[str, str | None] = {}
+        for name in self.shapes:
+            inner = self._unwrapped(name)
+            outermost, wrappers = inner.partition(".")[0], name.removesuffix(inner)
+            found[outermost] = wrappers if found.get(outermost, wrappers) == wrappers else None
+        return found
+
+
+def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
+    """None for a family without a file in `models`, and for a repo's own code."""
+    described = config.model_type in MODEL_TYPES and not own_class(config, trusted)
+    model = model_config(config.to_dict()) if described else None
+    if model and (num_labels := getattr(config, "num_scores", None)):
+        model = model.as_classifier(num_labels, getattr(config, "score_bias", False))
+    if model is None or not versions.is_wrapper(config):
+        return model
+    wrapped: ModelConfig = _in_wrapper(model, config.model_type)
+    return replace(wrapped, tie_word_embeddings=versions.wrapper_is_tied(config))
+
+
+def _in_wrapper(part: Any, model_type: str) -> Any:
+    """A text model's description, or a part of it, with the names that the installed transformers gives a wrapper's."""
+    if isinstance(part, str) and part.partition(".")[0] in ("model", "lm_head"):
+        return versions.name_in_wrapper(part, model_type)
+    if isinstance(part, tuple):
+        return tuple(_in_wrapper(each, model_type) for each in part)
+    if is_dataclass(part) and not isinstance(part, type):
+        return replace(
+            part, **{field.name: _in_wrapper(getattr(part, field.name), model_type) for field in fields(part)}
+        )
+    return part
+
+
+def layout_of(config: Any, trusted: bool) -> Layout:
+    """From the family's description where there is one: the imports that build a model alone take seconds."""
+    if model := describe_model(config, trusted):
+        shapes, tied = model.tensor_shapes(), model.tie_word_embeddings
+        capped = any(attention.soft_cap for attention in model.attentions)  # which SDPA would silently leave out
+        attention = tuple(kind for kind in ATTENTION if kind != "sdpa" or not capped)
+        ignored = tuple(rf"^{re.escape(module)}\." for module in model.spare)
+        return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention, ignored=ignored)
+    from handrail.hf.architecture import empty_model, layout_of_model
+
+    return layout_of_model(empty_model(config, trusted))

@@ -1,0 +1,90 @@
+"""RoPE options as people edit them and trainers save them, and the context length that follows from them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from handrail.checkpoint import versions
+from handrail.core.errors import LoadError
+
+UNKNOWN_CONTEXT = 2048
+_CONTEXT_NAMES = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "max_target_positions",
+)
+_ROPE_NAMES = ("rope_parameters", "rope_scaling", "rope_theta")
+# What a model is trained with, as opposed to the scaling that is put on top.
+_TRAINED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+
+
+def with_added_scaling(saved: Mapping[str, Any], file: str, notes: list[str]) -> dict[str, Any]:
+    """Model cards advise adding `rope_scaling` by hand. transformers then drops the `rope_parameters` that it saved
+    itself, the trained `rope_theta` with them; and at the top of a multimodal config it ignores the addition."""
+    values, scaling = dict(saved), saved.get("rope_scaling")
+    if isinstance(text := saved.get("text_config"), dict):
+        if _scales(scaling) and not _scales(text.get("rope_scaling")):
+            text = text | {"rope_scaling": values.pop("rope_scaling")}
+        return values | {"text_config": with_added_scaling(text, file, notes)}
+    if not isinstance(rope := saved.get("rope_parameters"), dict):
+        return values
+    theta = saved.get("rope_theta")
+    if theta is not None and rope.get("rope_theta", theta) != theta:
+        notes.append(f"{file} has two values for rope_theta. That in rope_parameters is used, as in transformers 5.")
+    if not scaling or not isinstance(scaling, dict) or scaling == rope:
+        return values
+    del values["rope_scaling"]
+    notes.append(f"{file} has rope_scaling beside rope_parameters. It is applied, and the trained rope_theta is kept.")
+    if isinstance(full := rope.get("full_attention"), dict):
+        return values | {"rope_parameters": rope | {"full_attention": _scaled(full, scaling)}}
+    if any(isinstance(each, dict) for each in rope.values()):
+        raise LoadError(
+            f"{file} has rope_scaling beside rope_parameters for each kind of layer, and does not say which layers it "
+            "is for. Move its options into rope_parameters."
+        )
+    return values | {"rope_parameters": _scaled(rope, scaling)}
+
+
+def with_rope_of(saved: Mapping[str, Any], trained: Mapping[str, Any]) -> dict[str, Any]:
+    """A base's config.json with the RoPE options of the one that was saved beside its adapter."""
+    if isinstance(text := saved.get("text_config"), dict):
+        return dict(saved) | {"text_config": with_rope_of(text, trained)}
+    trained = trained["text_config"] if isinstance(trained.get("text_config"), dict) else trained
+    if trained.get("model_type") != saved.get("model_type") or not any(map(trained.get, _ROPE_NAMES)):
+        return dict(saved)
+    if not trained.get("rope_parameters") and not trained.get("rope_theta"):
+        replaced: tuple[str, ...] = ("rope_scaling",)  # it says nothing of the rest
+    else:
+        replaced = (*_ROPE_NAMES, "rope_local_base_freq", "partial_rotary_factor")
+    taken = (*replaced, *_CONTEXT_NAMES, "original_max_position_embeddings")
+    kept = {name: value for name, value in saved.items() if name not in replaced}
+    return kept | {name: trained[name] for name in taken if name in trained}
+
+
+def context_length(config: Any, dynamic: bool, notes: list[str]) -> int:
+    """`dynamic` says whether the runner may be one that follows dynamic RoPE past the unscaled length."""
+    text = config.get_text_config()
+    lengths = [value for name in _CONTEXT_NAMES if isinstance(value := getattr(text, name, None), int) and value > 0]
+    if not lengths:
+        notes.append(f"config.json gives no context length, so it is {UNKNOWN_CONTEXT:,}. Add max_position_embeddings.")
+        return UNKNOWN_CONTEXT
+    rope = versions.rope_of(text)
+    scalings = ("yarn", "linear", "dynamic") if dynamic else ("yarn", "linear")
+    # The documented way to turn these on leaves max_position_embeddings at the length before scaling. Not so Gemma 3's.
+    if rope["rope_type"] in scalings and text.model_type != "gemma3_text":
+        original = rope.get("original_max_position_embeddings") or lengths[0]
+        return max(lengths[0], int(original * (rope.get("factor") or 1)))
+    return lengths[0]
+
+
+def _scales(scaling: Any) -> bool:
+    kind = scaling.get("rope_type") or scaling.get("type") if isinstance(scaling, dict) else None
+    return kind not in (None, "default", "mrope")
+
+
+def _scaled(rope: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: rope[name] for name in _TRAINED if name in rope} if _scales(scaling) else dict(rope)
+    kind = scaling.get("rope_type") or scaling.get("type") or rope.get("rope_type", "default")
+    return kept | {name: value for name, value in scaling.items() if name != "type"} | {"rope_type": kind}

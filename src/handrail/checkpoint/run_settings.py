@@ -1,0 +1,35 @@
+"""Which handrail.toml a model has: its own or, for one checkpoint of a training run, the run's."""
+
+from pathlib import Path
+
+from handrail.checkpoint.find import own_places
+from handrail.core.settings import FILE_NAME, SettingsSources
+from handrail.repo.folder import Folder, read_text, some
+
+# They say which model is meant.
+LOCATORS = ("subfolder", "base_model", "use_adapter", "adapters")
+
+
+def settings_home(root: Folder) -> Folder | None:
+    """Return the folder whose handrail.toml applies to the model that was given as `root`."""
+    return next((place for place in own_places(root) if FILE_NAME in place), None)
+
+
+def settings_file_of(root: Folder, notes: list[str]) -> Path | str | None:
+    """Return the model's own file, or the text of its run's without the settings that locate a model."""
+    if (home := settings_home(root)) is None:
+        return None
+    file = home.file(FILE_NAME)
+    if home == root:
+        return file
+    import tomlkit  # which a bundle's host lacks, and never needs, as a bundle has its own file
+
+    SettingsSources.empty().with_file(file)  # so that a fault is reported with the file's path
+    document = tomlkit.parse(read_text(file))
+    locators = LOCATORS if document.get("draft_model") == "self" else (*LOCATORS, "draft_model")
+    left_out = [name for name in locators if name in document]
+    for name in left_out:
+        del document[name]
+    rest = f", apart from {some(left_out, 5)}" if left_out else ""
+    notes.append(f"The settings come from {home}/{FILE_NAME}{rest}.")
+    return tomlkit.dumps(document)

@@ -1,0 +1,1 @@
+"""Files of rows, which `batch` and `eval` read."""

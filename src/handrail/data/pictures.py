@@ -1,0 +1,105 @@
+"""Pictures that rows name, or that a folder holds. Files are read here, since the service never opens a path."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from handrail.core.errors import InputError
+from handrail.core.validation import brief
+from handrail.data.rows import Json, Row
+
+COLUMNS = ("image", "images")
+_SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgpn]m)", re.IGNORECASE)
+_SYSTEM_FILES = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
+_NO_PATH = re.compile(r"(?i:data:|https?://).*|[A-Za-z0-9+/]{64,}=*", re.DOTALL)
+
+
+def list_folder(folder: Path) -> tuple[list[str], list[str]]:
+    """Its pictures, at any depth, and the other files that a user would see. In one order on every system."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    pictures: list[str] = []
+    others: list[str] = []
+    for place, folders, files in os.walk(folder, onerror=fail):
+        folders[:] = [name for name in folders if not _SYSTEM_FILES.fullmatch(name)]
+        links = [name for name in folders if Path(place, name).is_symlink()]  # which are not followed
+        for path in (Path(place, name) for name in (*files, *links) if not _SYSTEM_FILES.fullmatch(name)):
+            (pictures if _SUFFIXES.fullmatch(path.suffix) else others).append(path.relative_to(folder).as_posix())
+    return sorted(pictures), sorted(others)
+
+
+@dataclass(frozen=True, slots=True)
+class Pictures:
+    """A data file may come from anyone, so it names no file outside `roots`, where relative paths are looked for."""
+
+    roots: tuple[Path, ...]
+    max_bytes: int
+
+    def digest(self, cell: object, field: str) -> bytes:
+        """Raises InputError for a file that `attach` would not read either."""
+        picture = self._read(cell, field)
+        return hashlib.sha256(picture).digest() if isinstance(picture, bytes) else b""
+
+    def attach(self, row: Row) -> Row:
+        """With its pictures in its payload, or with a fault."""
+        if row.fault or not row.pictures:
+            return row
+        try:
+            pictures = [self._read(cell, row.picture_column) for cell in row.pictures]
+            return replace(row, payload=_with_pictures(row.payload, pictures, row.picture_column), pictures=())
+        except InputError as error:
+            return replace(row, fault=str(error))
+
+    def _read(self, cell: object, field: str) -> bytes | str:
+        """What is no path is passed on, for the service to decode or refuse."""
+        if isinstance(cell, dict):  # the Image feature of Hugging Face's datasets
+            if isinstance(data := cell.get("bytes"), str):
+                return data
+            cell = cell.get("path")
+        if not isinstance(cell, str):
+            raise InputError(field, f"should be the path of a picture; got {brief(cell)}.")
+        if _NO_PATH.fullmatch(cell) and not any(os.path.isfile(root / cell) for root in self.roots):  # noqa: PTH113
+            return cell
+        try:
+            with self._find(cell, field).open("rb") as stream:
+                data = stream.read(min(os.fstat(stream.fileno()).st_size, self.max_bytes + 1))
+        except OSError as error:
+            raise InputError(field, f"{brief(cell)} cannot be read: {error.strerror}.") from None
+        if len(data) > self.max_bytes:
+            raise InputError(field, f"{brief(cell)} is over the limit (max_image_bytes) of {self.max_bytes:,} bytes.")
+        return data
+
+    def _find(self, cell: str, field: str) -> Path:
+        places = list(self._places(cell))
+        inside = [path for path in places if any(map(path.is_relative_to, self.roots))]
+        if found := next(filter(Path.is_file, inside), None):
+            return found
+        if inside != places:
+            problem = "leads outside the input's folder. To allow that, give --image-root FOLDER."
+            raise InputError(field, f"{brief(cell)} {problem}")
+        fix = "Paths start at the input's folder, or at --image-root."
+        raise InputError(field, f"{brief(cell)} is not a file. {fix}")
+
+    def _places(self, cell: str) -> Iterator[Path]:
+        for name in (cell, cell.strip().replace("\\", "/")):
+            for root in self.roots:
+                with suppress(ValueError):  # a null character
+                    yield Path(os.path.realpath(root / name))
+
+
+def _with_pictures(payload: Json, pictures: list[bytes | str], column: str) -> Json:
+    """Under the column's own name, if that is a field of `prompt_template`."""
+    prompt, value = payload.get("inputs"), pictures if len(pictures) > 1 else pictures[0]
+    if column in payload:
+        return payload | {column: value}
+    if "messages" in payload or isinstance(prompt, list):
+        return payload | {"images": pictures}
+    fields = prompt if isinstance(prompt, dict) else {"text": prompt} if prompt else {}
+    name = column if column in fields else "images" if len(pictures) > 1 else "image"
+    return payload | {"inputs": fields | {name: value}}

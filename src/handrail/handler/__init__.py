@@ -1,0 +1,1 @@
+"""The class `EndpointHandler`, and running a user's subclass of it."""

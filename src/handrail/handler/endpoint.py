@@ -1,0 +1,149 @@
+"""The door that Hugging Face Inference Endpoints, and plain Python, come in by."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from handrail.core.errors import HandrailError, InputError, LoadError, OutdatedError
+from handrail.core.request import Request
+from handrail.protocols.classification import protocol_for
+from handrail.protocols.handler import HandlerRequest, inline_error
+from handrail.protocols.hook_request import HookRequest
+from handrail.server.hosts import join_host, report_health
+from handrail.service.hooks.methods import HOOKS, find_hooks
+
+if TYPE_CHECKING:
+    from handrail.service.local import Service
+
+_NO_STREAM = (
+    "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "
+    "handrail.toml, run `handrail serve`, or in Python call handler.stream(payload)."
+)
+
+logger = logging.getLogger(__name__)
+
+
+class EndpointHandler:
+    """Serves the model at `path`, a folder or a Hub id. Calls from many threads share batches.
+
+    Bad input raises InputError, a ValueError. A model that cannot be served raises LoadError. A subclass may define
+    hooks, which run on every route and from many threads. A ValueError in `preprocess` is the caller's fault.
+    """
+
+    # The parts of a reply that go out although `postprocess` does not see them: "tokens", "reasoning", "tool_calls"
+    # or "labels".
+    unfiltered: ClassVar[Collection[str]] = ()
+    # If a subclass overrides `__call__`, the routes that would skip it are closed, except these. `*` matches anything.
+    open_routes: ClassVar[Collection[str]] = ()
+
+    # `--handler` sets it before the constructor runs, whose arguments are the subclass's to choose.
+    _load_for_command: Callable[[str, Mapping[str, Any]], "Service"] | None = None
+
+    def __init__(self, path: str | os.PathLike[str] = "", **settings: Any) -> None:
+        self._service = service = (self._load_for_command or _load)(os.fspath(path), settings)
+        cleanup = ExitStack()
+        cleanup.callback(service.close)
+        self._close = weakref.finalize(self, cleanup.close)
+        try:
+            hooks = find_hooks(self, EndpointHandler)
+            # The hooks keep the handler alive for whoever holds only the service, as a command does.
+            if not hooks.is_empty or self._load_for_command:
+                from handrail.service.hooks.service import HookedService
+
+                self._service = HookedService(service, hooks, cleanup)
+            if self._load_for_command:
+                return
+            join_host(self, self._service)
+        except BaseException:
+            self._close()
+            raise
+        logger.info("Ready, on the runner %s.", self._service.engine.capabilities.name)
+
+    def __call__(self, payload: Mapping[str, Any]) -> Any:
+        """A list with one reply for each input, in order, unless the settings give it another shape."""
+        service = self._service
+        try:
+            body = protocol_for(HandlerRequest, service.classifier).parse(payload, service.settings)
+            if (
+                body.stream and not service.classifier
+            ):  # a client that waits for events reads nothing from JSON, and says nothing of it
+                raise InputError("stream", _NO_STREAM)
+            return body.to_response(service.generate(body.to_requests(service.settings)), service)
+        except HandrailError as error:
+            if (reply := inline_error(error, payload, service.settings)) is None:
+                raise
+            return reply
+
+    def stream(self, payload: Mapping[str, Any]) -> Generator[str, None, None]:
+        """The `generated_text` of one input, as it is made. Closing or dropping the generator cancels the rest."""
+        settings = self._service.settings
+        body = HandlerRequest.parse(payload, settings).with_stream(True)
+        [prepared] = self._service.prepare(body.to_requests(settings))
+        return self._texts(prepared)
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Serve a folder or a Hub id under `name`. Requests under way keep their version, as all do if this raises."""
+        self._service.check_health()
+        self._service.adapters.load(name, os.fspath(path))
+
+    def unload_adapter(self, name: str) -> None:
+        """Refuse the name from now on. Its memory is freed once the requests under way have ended."""
+        self._service.adapters.unload(name)
+
+    def preprocess(self, request: HookRequest) -> HookRequest:
+        """A hook: change or refuse a request before it becomes a prompt."""
+        return request
+
+    def postprocess(self, request: HookRequest, text: str) -> Any:
+        """A hook: the text of a whole reply. What is no string becomes JSON text. A stream arrives as one piece."""
+        return text
+
+    def postprocess_stream(self, request: HookRequest, pieces: Iterator[str]) -> Iterable[str]:
+        """A hook: a generator that changes a stream as it goes, in place of `postprocess`."""
+        return pieces
+
+    def close(self) -> None:
+        """Free the model and its threads. Calls in progress fail."""
+        self._close()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse a hook that comes too late to be used, since what it was to hide would go out."""
+        if name in (*HOOKS, "unfiltered", "open_routes") and "_close" in vars(self):
+            raise LoadError(
+                f"The handler sets {name} after the model has loaded, which has no effect. Define it in the class. "
+                "If it is a helper of your own, rename it."
+            )
+        super().__setattr__(name, value)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _texts(self, prepared: Request) -> Generator[str, None, None]:
+        if prepared.echo:
+            yield prepared.echo
+        with closing(self._service.outputs([prepared])) as outputs:
+            yield from (output.text for output in outputs if output.text)
+
+
+def _load(path: str, settings: Mapping[str, Any]) -> "Service":
+    """In this process or, in a bundle whose host's libraries prove too old, in a worker that has newer ones."""
+    from handrail.service.assembly import load_service  # which `import handrail` should not wait for
+
+    try:
+        return load_service(path, settings)
+    except OutdatedError as error:
+        from handrail.service.worker import libraries
+        from handrail.service.worker.remote import RemoteService
+
+        if not libraries.can_upgrade():
+            raise
+        logger.warning("Starting a worker with transformers %s. Here: %s", libraries.TRANSFORMERS, error)
+    service = RemoteService(path, settings, libraries.install())
+    report_health(service)
+    return service

@@ -1,0 +1,161 @@
+"""A user's handler.py: running it when `--handler` asks for that, and reading it when nothing does."""
+
+import ast
+import hashlib
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from handrail.core.errors import HandrailError, LoadError
+from handrail.handler.endpoint import EndpointHandler
+
+if TYPE_CHECKING:
+    from handrail.service.local import Service
+
+HANDLER_FILE = "handler.py"
+_MODULE = "handrail_handler"
+_CLASS = "class EndpointHandler(handrail.EndpointHandler)"
+# What `handrail bundle` writes, apart from docstrings and comments.
+_UNEDITED = f"""
+import sys
+from pathlib import Path
+sys.path.insert(0, str(Path(__file__).absolute().with_name("handrail.zip")))
+import handrail
+{_CLASS}: pass
+"""
+
+logger = logging.getLogger(__name__)
+
+
+class _Asked(BaseException):
+    """Ends a constructor where it would load the model."""
+
+
+class HandlerFile:
+    """The class in a file, built as a host builds it: with the model's path alone."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file = file.expanduser().absolute()
+        try:
+            source = file.read_bytes()
+        except OSError as error:
+            raise LoadError(f"--handler {file} cannot be read: {error.strerror}.") from None
+        self.digest = hashlib.sha256(source).hexdigest()
+        if fault := syntax_error(source):
+            raise LoadError(f"{file} {fault}")
+        module = sys.modules[_MODULE] = ModuleType(_MODULE)
+        module.__file__ = str(file)
+        sys.path.append(str(file.parent))  # for the modules beside it
+        self._run(lambda: exec(compile(source, file, "exec"), vars(module)))
+        found = vars(module).get("EndpointHandler")
+        if not (isinstance(found, type) and issubclass(found, EndpointHandler)):
+            raise LoadError(f"{file} should define `{_CLASS}`. Only a subclass can be used here.")
+        self._class = found
+
+    def arguments(self, path: str, flags: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The model and the settings that the class would load, for a command that opens the model itself."""
+        asked: list[tuple[str, dict[str, Any]]] = []
+
+        def ask(own_path: str, settings: Mapping[str, Any]) -> "Service":
+            asked.append((own_path, dict(settings)))
+            raise _Asked
+
+        with suppress(_Asked):
+            self.service(path, flags, ask)
+        return asked[0]
+
+    def service(
+        self, path: str, flags: Mapping[str, Any], load: Callable[[str, Mapping[str, Any]], "Service"]
+    ) -> "Service":
+        """What `load` gives, inside the class's hooks. `flags` outweigh the settings that the class passes on."""
+        handler = self._class.__new__(self._class)
+        loaded: list[Service] = []
+
+        def load_for_command(own_path: str, own: Mapping[str, Any]) -> "Service":
+            loaded.append(load(own_path or path, {**own, **flags}))
+            return loaded[-1]
+
+        handler._load_for_command = load_for_command
+        try:
+            self._run(lambda: self._class.__init__(handler, path))
+        except BaseException:
+            for service in loaded:
+                service.close()
+            raise
+        if not loaded:
+            raise LoadError(f"The class in {self._file} loads no model. Call super().__init__(path) in its __init__.")
+        return handler._service
+
+    def _run(self, code: Callable[[], object]) -> None:
+        try:
+            code()
+        except HandrailError:
+            raise
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == str(self._file)]
+            place = f", line {lines[-1]}," if lines else ""
+            raise LoadError(f"{self._file}{place} failed with {type(error).__name__}: {error}") from error
+
+
+def load_with_handler(path: str, flags: Mapping[str, Any], file: Path | None) -> "Service":
+    """The service for a command, with the class in `file` if it was given one."""
+    from handrail.service.assembly import load_service
+
+    if file:
+        return HandlerFile(file).service(path, flags, load_service)
+    warn_if_unused(path)
+    return load_service(path, flags)
+
+
+def unused_warning(path: str) -> str | None:
+    """For a command without `--handler`. The file is read, and never run."""
+    from handrail.checkpoint.find import find_repo
+    from handrail.repo.folder import read_start
+
+    with suppress(HandrailError):  # the load reports it
+        root = find_repo(path)
+        if HANDLER_FILE in root and _statements(read_start(file := root.file(HANDLER_FILE))) != _statements(_UNEDITED):
+            return f"{HANDLER_FILE} has code of its own, which is not run. If you trust it, add --handler {file}."
+    return None
+
+
+def warn_if_unused(path: str) -> None:
+    if warning := unused_warning(path):
+        logger.warning("Warning: %s", warning)
+
+
+def syntax_error(source: bytes) -> str | None:
+    """Completes a sentence that begins with the file's name."""
+    try:
+        compile(source, HANDLER_FILE, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        if b"\0" in source:
+            return "is not UTF-8 text, so Python cannot read it. Save it as UTF-8."
+        return f"has a syntax error: {error}. Correct it."
+    return None
+
+
+def overrides_call(source: bytes) -> bool:
+    return any(isinstance(node, ast.FunctionDef) and node.name == "__call__" for node in ast.walk(ast.parse(source)))
+
+
+def _statements(source: bytes | str) -> list[str] | None:
+    """Those that do something, in a form that can be compared."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef):
+            node.body = [each for each in node.body if not _does_nothing(each)]
+    return list(map(ast.dump, tree.body))
+
+
+def _does_nothing(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))

@@ -1,0 +1,1 @@
+"""Builds the models of transformers and peft, from tensors that have been checked already."""

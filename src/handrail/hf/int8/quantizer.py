@@ -1,0 +1,107 @@
+"""How a model gets 8-bit layers: from transformers' loader, a tensor at a time, or from a stored LLM.int8."""
+
+import functools
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from accelerate.hooks import add_hook_to_module
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from handrail.hf.int8.linear import LARGEST, Int8Linear
+
+_METHOD = "handrail_int8"
+# Other subclasses of `Linear`, such as routers, compute more than a product.
+_PLAIN_LAYERS = ("Linear", "FalconLinear", "Conv1D")
+
+
+@dataclass
+class Int8Config(QuantizationConfigMixin):  # type: ignore[misc]
+    quant_method: str = _METHOD
+
+
+@register_quantizer(_METHOD)
+class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
+    """Each layer is replaced as its weight arrives, so no more than one weight is ever held in 16 bits."""
+
+    is_trainable = False
+    requires_parameters_quantization = True
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        output, in_float32 = model.get_output_embeddings(), set(model._keep_in_fp32_modules or ())
+        self._weights = {
+            f"{name}.weight"
+            for name, layer in model.named_modules()
+            if type(layer).__name__ in _PLAIN_LAYERS and layer is not output and not in_float32 & set(name.split("."))
+        }
+        self.modules_to_not_convert = [name for name, _ in model.named_parameters() if name not in self._weights]
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        """Nothing is left to do."""
+
+    def _replace(self, model: Any, name: str, weight: torch.Tensor) -> torch.Tensor:
+        place = name.removesuffix(".weight")
+        old = model.get_submodule(place)
+        layer = Int8Linear.rounded(weight if isinstance(old, torch.nn.Linear) else weight.T, old.bias)
+        layer.weight.data = _apart(layer.weight.data)
+        vars(layer)["_is_hf_initialized"] = True
+        model.set_submodule(place, layer)
+        return layer.weight
+
+    # What transformers 5 calls.
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self._weights
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> int:
+        return 1 if param_name in self._weights else param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        def convert(tensors: dict[str, Any], model: Any, **_: Any) -> dict[str, torch.Tensor]:
+            single = {name: value[0] if isinstance(value, list) else value for name, value in tensors.items()}
+            return {
+                name: self._replace(model, name, it) if name in self._weights else it for name, it in single.items()
+            }
+
+        return SimpleNamespace(convert=convert)
+
+    # What transformers 4 calls.
+
+    def adjust_target_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.int8
+
+    def check_quantized_param(self, model: Any, param_value: Any, param_name: str, *_: Any, **__: Any) -> bool:
+        return param_name in self._weights
+
+    def create_quantized_param(self, model: Any, value: torch.Tensor, name: str, device: Any, *_: Any) -> None:
+        self._replace(model, name, value.to(device))
+
+
+def _apart(weight: torch.Tensor) -> torch.Tensor:
+    """Out of the memory of freed temporaries, which a weight would keep from the KV cache, more so once it is joined.
+
+    torch allocates for each stream from a pool of its own. The stream itself runs nothing.
+    """
+    if not weight.is_cuda:
+        return weight
+    with torch.cuda.stream(_stream_for_weights(weight.device)):
+        place = torch.empty_like(weight)
+    return place.copy_(weight)
+
+
+@functools.cache
+def _stream_for_weights(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def replace_llm_int8(model: Any) -> None:
+    """The stored integers stay as they are. LLM.int8 would round the inputs too, after a wait for the GPU."""
+    for name, old in list(model.named_modules()):
+        if type(old).__name__ == "Linear8bitLt":
+            layer = Int8Linear(old.weight.data, old.weight.SCB.float() / LARGEST, old.bias)
+            model.set_submodule(name, add_hook_to_module(layer, old._hf_hook) if hasattr(old, "_hf_hook") else layer)

@@ -1,0 +1,181 @@
+"""Loading through transformers, from tensors that have been checked and named here."""
+
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import transformers
+
+from handrail.checkpoint import versions
+from handrail.checkpoint.config import for_transformers, stored_quantization
+from handrail.checkpoint.layout import Layout
+from handrail.checkpoint.tensor_check import refuse_differences
+from handrail.checkpoint.weights import Weights
+from handrail.core.errors import LoadError
+from handrail.hf.accounting import Ledger
+from handrail.hf.architecture import model_class
+from handrail.hf.delta_rule import check_delta_rules
+from handrail.hf.int8.linear import use_kernel
+from handrail.hf.int8.quantizer import Int8Config, replace_llm_int8
+from handrail.planning.plan import LoadOption, Quantize
+from handrail.repo.folder import some
+from handrail.repo.tensor_files import FLOATS
+from handrail.repo.torch_tensors import dtype_name
+
+
+def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, option: LoadOption, place: str) -> Any:
+    dtype = getattr(torch, option.dtype)
+    options: dict[str, Any] = {
+        versions.DTYPE_ARGUMENT: dtype,
+        "attn_implementation": option.attention,
+        "device_map": "balanced" if len(option.gpus) > 1 else {"": option.gpus[0] if option.gpus else option.device},
+    }
+    if len(option.gpus) > 1:
+        # Naming no host memory keeps layers from being offloaded to it unannounced.
+        options["max_memory"] = {index: torch.cuda.mem_get_info(index)[0] for index in option.gpus}
+    if option.quantize != "none":
+        options["quantization_config"] = quantization_config(option.quantize, option.weight_only_int8, dtype)
+    config = for_transformers(config)
+    if option.stored_format == "bitsandbytes":
+        # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
+        config.quantization_config["bnb_4bit_compute_dtype"] = option.dtype
+    with _weights_apart() if option.quantize == "none" or option.weight_only_int8 else nullcontext():
+        model = from_tensors(model_class(config, trusted), config, weights, layout, place, options)
+    if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+        raise MemoryError("The layers do not divide among the GPUs.")
+    if option.gpus:
+        check_delta_rules(model)
+    if option.stored_format == "compressed-tensors":
+        with torch.no_grad():  # its layers unpack their weights at the first pass, and peft needs them before that
+            model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
+    if option.weight_only_int8:
+        replace_llm_int8(model)
+        use_kernel(model, dtype)
+    return model
+
+
+def quantization_config(quantize: Quantize, weight_only_int8: bool, dtype: torch.dtype) -> Any:
+    if weight_only_int8:
+        return Int8Config()
+    return transformers.BitsAndBytesConfig(
+        load_in_8bit=quantize == "int8",
+        load_in_4bit=quantize == "int4",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def dry_run(config: Any, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
+    """A load of shapes alone. transformers knows which tensors it renames, joins or passes over for each family."""
+    options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
+    try:
+        config = for_transformers(config)
+        from_tensors(model_class(config, trusted), config, weights, layout, place, options)
+    except RuntimeError as error:
+        raise LoadError(
+            f"{place} lacks tensors that config.json calls for, or has misshapen ones: transformers cannot join them "
+            "into its layers (the experts of a mixture, say). Save the whole model again."
+        ) from error
+
+
+def from_tensors(
+    kind: Any, config: Any, weights: Weights, layout: Layout, place: str, options: Mapping[str, Any]
+) -> Any:
+    ledger = Ledger(weights, options[versions.DTYPE_ARGUMENT], dry_run=options["device_map"] == {"": "meta"})
+    tensors, shapes = ledger.state_dict(), {name: weights.shape(name) for name in weights}
+    # Misshapen tensors are listed for the refusal below, but 4.51 would list 4-bit weights stored in 16-bit words too.
+    listed = versions.IS_5 or not stored_quantization(config)
+    options = {**options, **versions.NO_HUB_KERNELS, "ignore_mismatched_sizes": listed}
+    with quietly():
+        model, found = kind.from_pretrained(
+            None, config=config, state_dict=tensors, output_loading_info=True, **options
+        )
+    # transformers fills what is missing or misshapen with random numbers, and only warns.
+    built = model.state_dict() if found["mismatched_keys"] else {}
+    wrong = {
+        name: (tuple(each[1]) if name != each else shapes.get(name, ()), tuple(built[name].shape))
+        for each in found["mismatched_keys"]
+        for name in [each if isinstance(each, str) else each[0]]
+    }
+    refuse_differences(found["missing_keys"], found["unexpected_keys"], wrong, place)
+    if found.get("error_msgs"):
+        raise LoadError(f"transformers could not load {place}: {found['error_msgs'][0]}")
+    if dropped := _unaccounted(model, ledger, weights, layout):
+        dropped = [name for name in dropped if not layout.is_converted(name)] or dropped
+        raise LoadError(
+            f"The model that transformers {versions.VERSION} built does not hold these tensors of {place}: "
+            f"{some(dropped)}. It would not be the model that was trained. Install the version of transformers that "
+            "saved it, or load it with that version and save it again."
+        )
+    avoid_unfit_cpu_kernel(model)
+    return model.eval().requires_grad_(False)
+
+
+def avoid_unfit_cpu_kernel(model: Any) -> None:
+    """Keep bitsandbytes' AVX-512 kernel from the 4-bit layers whose shapes it would fail on at their first use."""
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False) and (state := layer.weight.quant_state):
+            layer.support_avx512bf16_for_cpu = not (layer.out_features % 32 or layer.in_features % state.blocksize)
+
+
+def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -> list[str]:
+    held = model.state_dict(keep_vars=True)
+    if not getattr(model, "is_quantized", False):
+        computed = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_missing or ()]
+        places = set(map(layout.place, weights))
+        return ledger.unaccounted(t for n, t in held.items() if n in places or not any(p.search(n) for p in computed))
+    # A packed layer has other values than its file, and transformers' own report must do for it.
+    plain = {n: t for n, t in held.items() if dtype_name(t.dtype) in FLOATS and t.shape == layout.shapes.get(n)}
+    names = [
+        n for n in weights if layout.place(n) in plain and weights.dtype(n) in FLOATS and not layout.is_converted(n)
+    ]
+    return ledger.unaccounted((plain[layout.place(name) or name] for name in names), names)
+
+
+@contextmanager
+def _weights_apart() -> Iterator[None]:
+    """transformers would cut all weights from one allocation, and a GPU could then not have back those that `packed`
+    moves. Weights that bitsandbytes quantises at load are better off in it, or they would lie among freed
+    temporaries."""
+    from transformers import modeling_utils
+
+    warm_up = getattr(modeling_utils, "caching_allocator_warmup", None)
+    modeling_utils.caching_allocator_warmup = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        modeling_utils.caching_allocator_warmup = warm_up
+
+
+@contextmanager
+def bars_only_on_a_terminal() -> Iterator[None]:
+    """transformers draws its progress into logs too."""
+    switch: Any = transformers.logging
+    with ExitStack() as restore:
+        if switch.is_progress_bar_enabled() and not sys.stderr.isatty():
+            switch.disable_progress_bar()
+            restore.callback(switch.enable_progress_bar)
+        yield
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The libraries' own load reports would name a folder called None, and what they find is refused here anyway."""
+    report = logging.getLogger("transformers.modeling_utils")
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    report.addFilter(is_error)
+    try:
+        with warnings.catch_warnings(), bars_only_on_a_terminal():
+            warnings.filterwarnings("ignore", module=r"peft\.|torch\.nn\.modules")
+            yield
+    finally:
+        report.removeFilter(is_error)

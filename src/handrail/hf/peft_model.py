@@ -1,0 +1,138 @@
+"""An adapter put on a transformers model by peft, with every tensor accounted for."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from typing import Any
+
+import peft
+import torch
+from packaging.version import Version
+
+from handrail.checkpoint import versions
+from handrail.checkpoint.adapter import Adapter
+from handrail.checkpoint.adapter_config import FILE
+from handrail.core.errors import LoadError, OutdatedError
+from handrail.hf.accounting import Ledger
+from handrail.hf.dora import freeze_dora
+from handrail.hf.model import quietly
+from handrail.repo.folder import some
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
+
+
+def with_adapter(model: Any, adapter: Adapter) -> Any:
+    """Not merged: adding it to 16-bit or quantised weights would round much of it away."""
+    dry_run = model.device.type == "meta"
+    config = _peft_config(adapter, dry_run, hasattr(model.config, "num_scores"))
+    ledger = Ledger(adapter.weights, model.dtype, dry_run=dry_run)
+    tensors = {_PREFIX + name: tensor for name, tensor in ledger.state_dict().items()}
+    own = dict(model.named_parameters()) | dict(model.named_buffers())
+    try:
+        with quietly():
+            wrapped = peft.get_peft_model(model, config)
+            tensors = _in_this_expert_layout(tensors, wrapped, adapter)
+            placed = _place_factors(wrapped, tensors)
+            found = peft.set_peft_model_state_dict(wrapped, {n: t for n, t in tensors.items() if n not in placed})
+    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or "memory" in str(error):
+            raise
+        raise LoadError(
+            f"peft {peft.__version__} cannot put the adapter {adapter.file} on {adapter.base}: "
+            f"{' '.join(str(error).split())[:300]} Check base_model, and that {FILE} was saved with these weights."
+        ) from error
+    if found.unexpected_keys:
+        raise LoadError(
+            f"The adapter {adapter.file} has tensors that match no layer of {adapter.base}: "
+            f"{some(map(_plain, found.unexpected_keys), 2)}. Set base_model to the model that it was trained on."
+        )
+    saved = {_plain(name) for name in peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)}
+    unset = {_plain(name) for name in found.missing_keys} & saved - own.keys() - set(map(_plain, placed))
+    unset -= _never_trained(wrapped, unset, adapter)
+    if lacking := [name for name in unset if ".base_layer." not in name and not adapter.config.saves_whole(name)]:
+        raise LoadError(f"{adapter.file} lacks tensors that {FILE} calls for: {some(lacking)}. Save the adapter again.")
+    before = set(map(id, own.values()))
+    if dropped := ledger.unaccounted(t for t in (*wrapped.parameters(), *wrapped.buffers()) if id(t) not in before):
+        raise LoadError(
+            f"The model that peft {peft.__version__} built does not hold these tensors of {adapter.file}: "
+            f"{some(dropped)}. Install the version of peft that saved it, or upload the result of merge_and_unload()."
+        )
+    if not dry_run:
+        freeze_dora(wrapped)
+    return wrapped.eval().requires_grad_(False)
+
+
+def _place_factors(model: Any, tensors: dict[str, torch.Tensor]) -> set[str]:
+    """Copy in the LoRA factors that have the model's own names. peft would rename them again, in some families."""
+    factors = {name.replace(".default.", "."): each for name, each in model.named_parameters() if _FACTOR.search(name)}
+    placed = {name for name, tensor in tensors.items() if name in factors and factors[name].shape == tensor.shape}
+    for name in placed:
+        factors[name].data.copy_(tensors[name])
+    return placed
+
+
+def _never_trained(model: Any, unset: set[str], adapter: Adapter) -> set[str]:
+    """peft takes a target such as `down_proj` to mean the fused experts too, where training may have met only the dense
+    layers of that name. Layers that it adds so, with a tensor for none of them, stay at zero."""
+    asked = [name.rpartition(".")[2] for name in adapter.config.other_options.get("target_parameters", ())]
+    added = defaultdict[str, set[str]](set)
+    for name, layer in model.named_modules():
+        if (parameter := getattr(layer, "parameter_name", None)) and parameter not in asked:
+            added[parameter] |= {f"{_plain(name)}.lora_{letter}.weight" for letter in "AB"}
+    return {name for names in added.values() if names <= unset for name in names}
+
+
+def _in_this_expert_layout(tensors: dict[str, torch.Tensor], model: Any, adapter: Adapter) -> dict[str, torch.Tensor]:
+    """peft 0.19 exchanged the two sides of a LoRA on fused experts. Where those are square, no shape shows it."""
+    options = adapter.config.model_extra or {}
+    if not options.get("target_parameters"):
+        return tensors
+    older = versions.has_older_expert_layout(options.get("peft_version"), adapter.file.with_name(FILE))
+    if not older and Version(peft.__version__).release < (0, 19):
+        raise OutdatedError(
+            f"{adapter.file} adapts experts in the layout of peft 0.19 and later. Install a newer peft."
+        )
+    if not older:
+        return tensors
+    exchanged = {}
+    for name, layer in model.named_modules():
+        a, b = f"{name}.lora_A.weight", f"{name}.lora_B.weight"
+        if getattr(layer, "_did_swap_in_out_features", False) and a in tensors and b in tensors:
+            # A's rows go expert by expert, and B's columns rank by rank.
+            exchanged[a] = torch.unflatten(tensors[b], 1, (-1, layer.num_experts)).permute(2, 1, 0).flatten(0, 1)
+            exchanged[b] = torch.unflatten(tensors[a], 0, (layer.num_experts, -1)).permute(2, 1, 0).flatten(1, 2)
+    return tensors | exchanged
+
+
+def _plain(name: str) -> str:
+    return name.removeprefix(_PREFIX).replace(".default", "")
+
+
+def _peft_config(adapter: Adapter, dry_run: bool, classifies: bool) -> Any:
+    saved, file = adapter.config, adapter.file.with_name(FILE)
+    kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(saved.peft_type)
+    known = {field.name for field in dataclasses.fields(kind) if field.init} if kind else set()
+    unknown = saved.other_options.keys() - known if kind else {f"peft_type {saved.peft_type}"}
+    if saved.ensure_weight_tying and "ensure_weight_tying" not in known and adapter.reason:
+        unknown = {*unknown, "ensure_weight_tying"}
+    if unknown:
+        raise OutdatedError(
+            f"{file} sets {some(unknown)}, which peft {peft.__version__} does not know. Install a newer peft, or "
+            "upload the result of merge_and_unload(). If it is a remark of your own, remove it."
+        )
+    # Whole tensors, biases among them, are in the model already.
+    values = saved.model_dump(
+        exclude_unset=True, exclude={"modules_to_save", "lora_dropout", "runtime_config", "auto_mapping"}
+    )
+    values |= {"inference_mode": True, "task_type": "CAUSAL_LM", "base_model_name_or_path": None}
+    if classifies:
+        values["task_type"] = None  # SEQ_CLS would wrap the head, which is in the model already
+        if isinstance(saved.target_modules, list) and saved.saves_whole("score"):
+            values["target_modules"] = [name for name in saved.target_modules if name != "score"]
+    if dry_run or not saved.changes_base:
+        values["init_lora_weights"] = True
+    try:
+        return kind(**{name: value for name, value in values.items() if name in known})
+    except (ValueError, TypeError, ImportError) as error:
+        raise LoadError(f"{file} has a bad value: {error} Correct it.") from error

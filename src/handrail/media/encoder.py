@@ -1,0 +1,258 @@
+"""From a request's images to the spans that the engine takes.
+
+An image is read and measured while its prompt is tokenised, and encoded only once that prompt is known to fit. Both
+are kept by content. A few images are decoded at a time and one is encoded, so memory does not follow the callers.
+"""
+
+import contextvars
+import copy
+import hashlib
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from handrail.checkpoint.adapter_config import AdapterConfig
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.find import ModelFiles
+from handrail.core import faults
+from handrail.core.cancellation import check_cancelled
+from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, LoadError, OverloadedError
+from handrail.core.prompt import Image
+from handrail.core.request import ImageSpan, Request
+from handrail.core.resources import available_cores, available_memory
+from handrail.media.adapter import read_tower_adapter
+from handrail.media.cache import Cache
+from handrail.media.files import open_image, read_image
+from handrail.media.processor import Processed, Processor, RecordingTokenizer
+from handrail.media.tower import Encoding, Tower
+from handrail.planning.memory import TOWER_WORKING_BYTES
+from handrail.planning.plan import LoadOption, size
+from handrail.prompts.images import ImageFormat, Picture
+from handrail.repo.folder import Folder
+from handrail.runners.gpu.transformers_model import use_threads
+
+ENCODING_BYTES = 256 << 20
+MAX_ASPECT_RATIO = 200  # a processor that scales the shorter side up would make gigabytes of a thin strip
+_PIXEL_BYTES = 256 << 20  # of images that are measured and wait for the tower
+_TEXT_BYTES = 16 << 20
+_DECODED_AT_ONCE = 2
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+
+class Vision:
+    """A processor and an adapter, on a tower and caches that its copies share."""
+
+    def __init__(self, checkpoint: Checkpoint, option: LoadOption) -> None:
+        self._settings, self._base = checkpoint.settings, checkpoint.files.base
+        self._threads = (self._settings.threads or available_cores()) if option.device == "cpu" else None
+        self._tower = Tower(checkpoint, option)
+        self._tokenizer = RecordingTokenizer.copy_of(checkpoint.tokenizer)
+        self._adapt(checkpoint.files, shares_base=False)
+        self._salt = bytes(32)
+        self._texts = Cache[str](_TEXT_BYTES, lambda text: len(text) + 256)
+        self._pixels = Cache[Processed](_PIXEL_BYTES, lambda processed: processed.nbytes)
+        self._encodings = Cache[Encoding](ENCODING_BYTES, lambda encoding: encoding.nbytes)
+        self._alive: weakref.WeakValueDictionary[int, NDArray[np.float32]] = weakref.WeakValueDictionary()
+        self._max_alive_bytes = max(2 * ENCODING_BYTES, available_memory() // 4)
+        self._decoding = threading.Semaphore(_DECODED_AT_ONCE)
+        self._executor = ThreadPoolExecutor(1, "handrail-vision")
+
+    @property
+    def format(self) -> ImageFormat:
+        return self._processor.format
+
+    @property
+    def digest(self) -> str:
+        """Of its processor's options and its adapter."""
+        return _digest(self._processor.digest, self._adapter.digest if self._adapter else b"")
+
+    @property
+    def nbytes(self) -> int:
+        """Of its adapter."""
+        return self._adapter.nbytes if self._adapter else 0
+
+    def with_adapter(self, folder: Folder, config: AdapterConfig) -> Self:
+        """For a named adapter, in place of the checkpoint's own. It keeps no hold on the files."""
+        adapted = copy.copy(self)
+        try:
+            # Between two images, as the tower holds the tensors of the adapter that it encodes for.
+            self._in_turn(partial(adapted._adapt, ModelFiles(folder, self._base, config), shares_base=True))
+        except HandrailError:
+            raise
+        except Exception as error:
+            raise LoadError(
+                f"The image processor or the tower's part of {folder} failed. {faults.describe(error)}"
+            ) from error
+        return adapted
+
+    def with_salt(self, salt: str) -> Self:
+        """Shares cached images only with the same salt."""
+        salted = copy.copy(self)
+        salted._salt = hashlib.sha256(salt.encode(errors="replace")).digest()
+        return salted
+
+    def read(self, image: Image) -> Picture:
+        data = read_image(image, self._settings)
+        if not isinstance(data, bytes):  # checked before it is hashed, and copied, as its owner may change it
+            with _holding(self._decoding):
+                data = open_image(data, image.name, self._settings)
+        picture = Picture(image.name, _digest(self._processor.digest + self._salt, data), "", data)
+        return replace(picture, text=self._texts.get(picture.digest, lambda: self._processed(picture).text))
+
+    def encode(self, request: Request, pictures: Sequence[Picture]) -> Request:
+        """Gives a request that has its `prompt_token_ids` the spans and positions of the pictures in them."""
+        is_image = np.array(request.prompt_token_ids) == self._processor.token_id
+        token = self._tokenizer.convert_ids_to_tokens(self._processor.token_id)
+        if (count := sum(picture.text.count(token) for picture in pictures)) != is_image.sum() or not count:
+            problem = f"has {is_image.sum():,} of the token {token}, and its images fill {count:,}."
+            raise InputError(request.field, f"{problem} Leave it to Handrail to write that token.")
+        places, spans, grids = np.flatnonzero(is_image), list[ImageSpan](), []
+        for picture in pictures:
+            digest = _digest(self._adapter.digest if self._adapter else b"", picture.digest.encode())
+            encoding = self._encodings.get(digest, partial(self._in_turn, partial(self._encode, picture)))
+            own, places = np.split(places, [encoding.features.shape[1]])
+            spans += _spans(digest, encoding.features, own, self._tower.bidirectional)
+            if encoding.positions is not None:
+                grids.append((int(own[0]), encoding.positions))
+        positions = _rope_positions(len(is_image), grids) if grids else None
+        return replace(request, image_spans=tuple(spans), rope_positions=positions)
+
+    @contextmanager
+    def reserve_memory(self) -> Iterator[None]:
+        """Holds the memory that the tower works in, while a KV cache on its GPU takes what is free."""
+        on_gpu = self._tower.device.type == "cuda"
+        held = torch.empty(TOWER_WORKING_BYTES if on_gpu else 0, dtype=torch.uint8, device=self._tower.device)
+        yield
+        del held
+        faults.free_memory()
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        for cache in (self._texts, self._pixels, self._encodings):
+            cache.clear()
+        self._tower.close()
+
+    def _adapt(self, files: ModelFiles, shares_base: bool) -> None:
+        self._processor = Processor(files.places, self._tower.config, self._tokenizer)
+        config, tower, trusted = files.adapter_config, self._tower, self._settings.trust_remote_code
+        self._adapter = (
+            read_tower_adapter(files.folder, config, tower.model, tower.layout, trusted, shares_base)
+            if config
+            else None
+        )
+
+    def _processed(self, picture: Picture) -> Processed:
+        return self._pixels.get(picture.digest, lambda: self._process(picture))
+
+    def _process(self, picture: Picture) -> Processed:
+        with _holding(self._decoding):
+            image = open_image(picture.data, picture.name, self._settings)
+            sides = "{:,} by {:,} pixels".format(*image.size)
+            if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+                problem = f"is an image of {sides}, and one side may be at most {MAX_ASPECT_RATIO} times the other."
+                raise InputError(picture.name, f"{problem} Crop it.")
+            try:
+                return self._processor(image)
+            except Exception as error:
+                problem = f"is an image of {sides}, on which the model's processor fails. {faults.describe(error)}"
+                raise InputError(picture.name, problem) from error
+
+    def _in_turn(self, work: Callable[[], T]) -> T:
+        """On the tower's thread."""
+        try:
+            future = self._executor.submit(contextvars.copy_context().run, work)
+        except RuntimeError:
+            raise ClosedError("The model is closed.") from None
+        while not future.done():
+            check_cancelled()
+            wait([future], timeout=0.1)
+        try:
+            return future.result()
+        except CancelledError:
+            raise ClosedError("The model is closed.") from None
+
+    def _encode(self, picture: Picture) -> Encoding:
+        check_cancelled()
+        self._check_room()
+        use_threads(self._threads)
+        inputs = self._processed(picture).inputs
+        self._pixels.discard(picture.digest)
+        # A GPU reports that its memory has run out. A host ends the process.
+        if self._tower.device.type == "cpu" and (need := self._tower.working_bytes(inputs)) > (
+            free := available_memory()
+        ):
+            problem = f"is an image that needs about {size(need)} to encode, and {size(free)} is free."
+            raise InputError(picture.name, f"{problem} Send a smaller one, or lower the processor's resolution.")
+        try:
+            encoding = self._tower.encode(inputs, self._processor.token_id, self._adapter)
+        except Exception as error:
+            logger.error("The vision tower failed.", exc_info=error)
+            fix = " Send a smaller image." if faults.is_out_of_memory(error) else ""
+            raise EngineError(f"The vision tower failed on {picture.name}. {faults.describe(error)}{fix}") from None
+        self._alive[id(encoding.features)] = encoding.features
+        return encoding
+
+    def _check_room(self) -> None:
+        """Unfinished requests keep their encodings alive, in the cache or not."""
+
+        def is_full() -> bool:
+            return sum(features.nbytes for features in list(self._alive.values())) > self._max_alive_bytes
+
+        if is_full():
+            self._encodings.clear()
+        if is_full():
+            raise OverloadedError(
+                f"The images of unfinished requests take over {size(self._max_alive_bytes)}. Try again "
+                "shortly, or send fewer images in one call."
+            )
+
+
+@contextmanager
+def _holding(semaphore: threading.Semaphore) -> Iterator[None]:
+    while not semaphore.acquire(timeout=0.1):
+        check_cancelled()
+    try:
+        yield
+    finally:
+        semaphore.release()
+
+
+def _digest(prefix: bytes, data: Any) -> str:
+    """Of a file's bytes, or of an upright RGB image."""
+    digest = hashlib.sha256(prefix + bytes([isinstance(data, bytes)]))
+    digest.update(data if isinstance(data, bytes) else repr(data.size).encode() + data.tobytes())
+    return digest.hexdigest()
+
+
+def _spans(
+    digest: str, features: NDArray[np.float32], places: NDArray[np.intp], bidirectional: bool
+) -> Iterator[ImageSpan]:
+    """One for each run of consecutive places."""
+    done = 0
+    for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
+        own = features[:, done : done + len(run)]
+        yield ImageSpan(f"{digest}:{done}", int(run[0]), own[0], own[1:] if len(own) > 1 else None, bidirectional)
+        done += len(run)
+
+
+def _rope_positions(length: int, grids: Sequence[tuple[int, NDArray[np.int64]]]) -> NDArray[np.int64]:
+    """Text counts on alike on every axis, from the highest position of the image before it."""
+    positions = np.tile(np.arange(length, dtype=np.int64), (len(grids[0][1]), 1))
+    for start, grid in grids:
+        stop = start + grid.shape[1]
+        positions[:, start:stop] = positions[0, start] + grid
+        positions[:, stop:] += grid.max() + 1 - grid.shape[1]
+    return positions

@@ -1,0 +1,144 @@
+"""The model's own saved processor, for images alone: the parts for video and sound, and their packages, stay out."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import json
+import re
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from handrail.checkpoint import versions
+from handrail.checkpoint.tokenizer import processor_templates, staged
+from handrail.checkpoint.tower import PROCESSORS, processor_home, processor_options
+from handrail.media.files import on_white
+from handrail.prompts.images import ImageFormat
+from handrail.repo.folder import Folder
+
+
+@dataclass(frozen=True, slots=True)
+class Processed:
+    text: str  # what the placeholder became
+    inputs: Mapping[str, Any]  # the model's, for a prompt of this image alone
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.inputs.values() if isinstance(value, torch.Tensor))
+
+
+class RecordingTokenizer(transformers.PreTrainedTokenizerFast):  # type: ignore[misc]
+    """A processor gives its expanded text only to its tokenizer. This is a copy, as processors also add tokens."""
+
+    model_input_names = ("input_ids", "attention_mask")
+
+    @classmethod
+    def copy_of(cls, tokenizer: Any) -> Any:
+        named = {role: str(token) for role, token in tokenizer.special_tokens_map.items() if role.endswith("_token")}
+        usual = {role: named.pop(role) for role in cls.SPECIAL_TOKENS_ATTRIBUTES if role in named}
+        copy = cls(tokenizer_object=tokenizer.backend_tokenizer, extra_special_tokens=named, **usual)
+        copy.lock, copy.seen = threading.Lock(), threading.local()
+        return copy
+
+    def __call__(self, text: Any, **options: Any) -> Any:
+        [self.seen.text] = [text] if isinstance(text, str) else text
+        with self.lock:
+            return super().__call__(text, **options | {"padding": False})
+
+
+class Processor:
+    """`places` are the folders that may hold its files, nearest first. Any thread may call it."""
+
+    def __init__(self, places: Sequence[Folder], config: Any, tokenizer: RecordingTokenizer) -> None:
+        options, image_options = processor_options(places)
+        self.config, self.tokenizer = config, tokenizer
+        self.digest = hashlib.sha256(json.dumps([options, image_options], sort_keys=True).encode()).digest()
+        self._processor = _build(config, options, _image_processor(config, image_options), tokenizer)
+        self.token_id: int = getattr(config, "image_token_id", None) or config.image_token_index
+        ends = (getattr(config, f"vision_{end}_token_id", None) for end in ("start", "end"))
+        opening, closing = ("" if id is None else tokenizer.convert_ids_to_tokens(id) for id in ends)
+        placeholder = str(self._processor.image_token)
+        names = (placeholder, opening, closing, tokenizer.convert_ids_to_tokens(self.token_id))
+        controls = {name: tokenizer.convert_tokens_to_ids(name) for name in filter(None, names)}
+        home = places.index(processor_home(places) or places[-1])
+        self.format = ImageFormat(
+            placeholder, opening, closing, controls, tuple(processor_templates(places[: home + 1]))
+        )
+
+    def __call__(self, image: Any) -> Processed:
+        """Transparency is the processor's to handle, as in training, unless it is set to take only RGB."""
+        if not getattr(self._processor.image_processor, "do_convert_rgb", False):
+            image = on_white(image)
+        opening = self.format.opening  # by which transformers 4 finds where an image's positions start
+        inputs = self._processor(images=[image], text=[opening + self.format.placeholder], return_tensors="pt")
+        return Processed(self.tokenizer.seen.text.removeprefix(opening), dict(inputs))
+
+
+class _ImagesOnly(transformers.ProcessorMixin):  # type: ignore[misc]
+    """Comes between a processor's class and the base class, which would insist on all of its parts."""
+
+    def __init__(self, *parts: Any, **named: Any) -> None:
+        pass
+
+
+def _build(config: Any, saved: Mapping[str, Any], image_processor: Any, tokenizer: Any) -> Any:
+    kind = processor_class(config.model_type)
+    parts = {
+        "image_processor": image_processor,
+        "tokenizer": tokenizer,
+        "video_processor": None,
+        "feature_extractor": None,
+    }
+    options = _defaults(config) | {name: value for name, value in saved.items() if value is not None} | parts
+    taken = inspect.signature(kind.__init__).parameters
+    processor = type(kind.__name__, (kind, _ImagesOnly), {})(
+        **{name: options[name] for name in taken if name in options}
+    )
+    processor.image_processor, processor.tokenizer = image_processor, tokenizer
+    return processor
+
+
+def processor_class(family: str) -> Any:
+    module, name, _ = PROCESSORS[family]
+    package = f"transformers.models.{module}"
+    if module in ("pixtral", "gemma4") and versions.IS_5 and not importlib.util.find_spec("torchvision"):
+        # These import a function on sizes from the module for torchvision. The one for Pillow has it too.
+        with_pillow = importlib.import_module(f"{package}.image_processing_pil_{module}")
+        sys.modules.setdefault(f"{package}.image_processing_{module}", with_pillow)
+    return getattr(importlib.import_module(f"{package}.processing_{module}"), f"{name}Processor")
+
+
+def _defaults(config: Any) -> dict[str, Any]:
+    """What the model's config says of the count of an image's tokens, for an upload without processor_config.json."""
+    tower = config.vision_config
+    if config.model_type in ("idefics3", "smolvlm"):
+        return {"image_seq_len": (tower.image_size // tower.patch_size) ** 2 // config.scale_factor**2}
+    if config.model_type == "llava":
+        return {
+            "patch_size": tower.patch_size,
+            "vision_feature_select_strategy": config.vision_feature_select_strategy,
+            "num_additional_image_tokens": int(tower.model_type == "clip_vision_model"),
+        }
+    if config.model_type == "mistral3":
+        return {"patch_size": tower.patch_size, "spatial_merge_size": config.spatial_merge_size}
+    return {"image_seq_length": config.mm_tokens_per_image} if config.model_type == "gemma3" else {}
+
+
+def _image_processor(config: Any, saved: Mapping[str, Any]) -> Any:
+    """The one that transformers would choose. Some versions' Auto class cannot be used without torchvision."""
+    values = versions.image_options_for_this_version(saved)
+    if versions.IS_5 and importlib.util.find_spec("torchvision"):
+        with staged({"preprocessor_config.json": json.dumps(values).encode()}) as stage:
+            return transformers.AutoImageProcessor.from_pretrained(stage, config=config, trust_remote_code=False)
+    named = values.get("image_processor_type") or values.get("feature_extractor_type") or ""
+    name = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", named) or PROCESSORS[config.model_type].image_processor
+    module = "qwen2_vl" if name == "Qwen2VL" else name.lower()
+    pil = "_pil" if versions.IS_5 else ""
+    found = importlib.import_module(f"transformers.models.{module}.image_processing{pil}_{module}")
+    return getattr(found, f"{name}ImageProcessor{'Pil' if pil else ''}").from_dict(values)

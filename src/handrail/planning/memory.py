@@ -1,0 +1,181 @@
+"""The memory budget: what a model needs, and what is left for its KV cache. The plan and the runners share it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import TYPE_CHECKING, Any
+
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.config import stored_quantization
+from handrail.checkpoint.layout import Layout
+from handrail.checkpoint.versions import per_layer
+from handrail.core.resources import available_memory
+from handrail.core.settings import Settings
+from handrail.models import ModelConfig
+from handrail.planning.cache_layout import CacheLayout
+from handrail.repo.tensor_files import FLOATS
+
+if TYPE_CHECKING:
+    import torch
+
+# Their activations pass float16's largest number.
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+_WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
+# The modules that hold a mixture's experts. Granite's and JetMoE's may be named input_linear and output_linear.
+_EXPERT = re.compile(r"\.(experts|input_linear|output_linear)\.")
+_ACTIVATION_BYTES = 256 << 20
+TOWER_WORKING_BYTES = 768 << 20  # for one image's pixels and activations
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryEstimate:
+    """What the planner must know of a model, as plain data."""
+
+    linear_values: int  # in the layers that `quantize` rounds
+    other_values: int  # in the rest, which take the type computed in
+    cache: CacheLayout  # as if a key or a value took one byte
+    context_length: int
+    fixed_bytes: int = 0  # an adapter's, and what was stored quantised
+    stored_dtype: str = "bfloat16"
+    stored_format: str | None = None  # a quant_method
+    stored_bits: int | None = None
+    attention: tuple[str, ...] = ("flash_attention_2", "sdpa", "eager")
+    fits_float16: bool = True
+    rewrites_base: bool = False  # an adapter does, as it loads
+    fused_bytes: Mapping[str, int] = field(default_factory=dict)  # by `quantize`; empty if `fused` declines
+    fused_declines: str | None = None
+    tower_values: int = 0
+    tower_fixed_bytes: int = 0  # what was stored quantised
+    adapter_room: int = 0  # kept free for named adapters
+    unrounded_experts: bool = False  # it is a mixture whose experts are not linear layers, so `quantize` skips them
+    draft: "MemoryEstimate | None" = None  # of a draft model other than the model itself
+
+
+def estimate_memory(
+    checkpoint: Checkpoint, fused_bytes: Mapping[str, int], fused_declines: str | None
+) -> MemoryEstimate:
+    stored = stored_quantization(checkpoint.config)
+    bits, linear, other = _stored_bits(stored), 0, 0
+    fixed = 2 * checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0  # peft widens it to float32
+    dtypes: Counter[str] = Counter()
+    for name, tensor in checkpoint.weights.stored.items():
+        count = math.prod(tensor.shape)
+        unpacked = name.endswith(".weight_packed") or (name.endswith(".weight") and tensor.dtype == "int8")
+        if unpacked and stored.get("quant_method") == "compressed-tensors":
+            other += 8 * tensor.nbytes // (bits or 8)
+            continue
+        if tensor.dtype not in FLOATS:
+            fixed += tensor.nbytes
+            continue
+        dtypes[tensor.dtype] += count
+        if len(tensor.shape) == 2 and not stored and _is_quantizable(name, checkpoint.layout):
+            linear += count
+        else:
+            other += count
+    text = checkpoint.config.get_text_config()
+    tower = checkpoint.tower.stored.values() if checkpoint.tower else ()
+    return MemoryEstimate(
+        linear_values=linear,
+        other_values=other,
+        cache=_described_cache(checkpoint.model_config) if checkpoint.model_config else _cache_values(text),
+        context_length=checkpoint.context_length,
+        fixed_bytes=fixed,
+        stored_dtype=max(dtypes, key=dtypes.__getitem__, default="bfloat16"),
+        stored_format=stored.get("quant_method"),
+        stored_bits=bits,
+        attention=checkpoint.layout.attention,
+        fits_float16=text.model_type not in _OVERFLOW_FLOAT16,
+        rewrites_base=bool(checkpoint.adapter and checkpoint.adapter.config.changes_base),
+        fused_bytes=fused_bytes,
+        fused_declines=fused_declines,
+        adapter_room=checkpoint.adapter_room,
+        unrounded_experts=not stored and _has_unrounded_experts(checkpoint.layout),
+        tower_values=sum(math.prod(tensor.shape) for tensor in tower if tensor.dtype in FLOATS),
+        tower_fixed_bytes=sum(tensor.nbytes for tensor in tower if tensor.dtype not in FLOATS),
+    )
+
+
+def _stored_bits(stored: Mapping[str, Any]) -> int | None:
+    if groups := stored.get("config_groups"):  # compressed-tensors
+        return min((group["weights"]["num_bits"] for group in groups.values() if _has_weights(group)), default=None)
+    return 4 if stored.get("load_in_4bit") else 8 if stored.get("load_in_8bit") else stored.get("bits")
+
+
+def _has_weights(group: Any) -> bool:
+    return isinstance(group, dict) and "num_bits" in (group.get("weights") or ())
+
+
+def _is_quantizable(name: str, layout: Layout) -> bool:
+    """`quantize` takes linear layers but the last. transformers 5 joins experts into tensors that are none."""
+    place = layout.place(name) or name
+    return place != layout.output and layout.linear_of(place) is not None
+
+
+def _has_unrounded_experts(layout: Layout) -> bool:
+    """Whether experts' matrices are stacked in one tensor, as in transformers 5 and in some families of 4."""
+    matrices = (name for name, shape in layout.shapes.items() if len(shape) > 1)
+    return any(_EXPERT.search(name) and not _is_quantizable(name, layout) for name in matrices)
+
+
+def _described_cache(model: ModelConfig) -> CacheLayout:
+    """With one byte for each key or value."""
+    sliding = model.window_values_per_token
+    return CacheLayout(model.kv_values_per_token - sliding, sliding, model.sliding_window, 4 * model.state_values)
+
+
+def _cache_values(config: Any) -> CacheLayout:
+    """From transformers' config, with one byte for each key or value. A layer without attention heads has none."""
+    names = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    sizes = ([value if isinstance(value, int) else 0 for value in per_layer(config, name)] for name in names)
+    kinds = list(getattr(config, "layer_types", None) or ())
+    values: Counter[bool] = Counter()  # by whether the layer slides
+    layers = list(zip(*sizes, chain(kinds, repeat("")), strict=False))
+    for hidden, heads, kv_heads, head_dim, kind in layers[
+        : len(layers) - (getattr(config, "num_kv_shared_layers", 0) or 0)
+    ]:
+        if heads and kind not in _WITHOUT_KEYS:
+            values[kind == "sliding_attention"] += 2 * (kv_heads or heads) * (head_dim or hidden // heads)
+    state = sum(_state_values(config, kind) for kind in kinds)
+    window = max(filter(None, per_layer(config, "sliding_window")), default=0) if values[True] else 0
+    return CacheLayout(values[False], values[True], window, 4 * state)
+
+
+def _state_values(config: Any, layer_type: str) -> int:
+    """Of the recurrent layers that batch: a short convolution, or Gated DeltaNet's with its matrix for each head."""
+    if layer_type == "conv" and hasattr(config, "conv_L_cache"):
+        return int(config.hidden_size * config.conv_L_cache)
+    if layer_type == "linear_attention" and hasattr(config, "linear_num_value_heads"):
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        return int((2 * keys + values) * config.linear_conv_kernel_dim + config.linear_key_head_dim * values)
+    return 0
+
+
+def working_bytes(device_type: str, free: int) -> int:
+    """What neither the weights nor the KV cache may take of the memory that a device had `free` before the load.
+
+    That is a step's activations and, on a GPU, a reserve for kernels, graphs and fragmentation.
+    """
+    return _ACTIVATION_BYTES + (max(free // 25, 512 << 20) if device_type == "cuda" else 0)
+
+
+def kv_cache_room(device: "torch.device | str", settings: Settings, unloaded: int = 0, activations: int = 0) -> int:
+    """Bytes for the KV cache, once any `unloaded` weights are in. `activations` are a step's, where measured."""
+    kind = str(device).partition(":")[0]
+    free, held = (available_memory(), 0) if kind == "cpu" else _gpu_memory(device)
+    room = free - unloaded - working_bytes(kind, free + held) - max(0, activations - _ACTIVATION_BYTES)
+    # Host memory is shared with requests and with whatever else runs here, so unasked the cache takes half.
+    return room if kind == "cuda" or settings.cache_tokens else room // 2
+
+
+def _gpu_memory(device: "torch.device | str") -> tuple[int, int]:
+    """The bytes that are free, and those that torch holds."""
+    import torch
+
+    if torch.device(device).type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+    return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_memory()), 0

@@ -1,0 +1,326 @@
+"""The ways to load a model on a machine, best first: a pure function of its memory estimate and the settings."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from typing import Any, Literal
+
+from handrail.checkpoint.draft import draft_settings
+from handrail.core.errors import LoadError, SettingsError
+from handrail.core.settings import Settings
+from handrail.planning.hardware import PACKAGES, Gpu, Hardware
+from handrail.planning.memory import TOWER_WORKING_BYTES, MemoryEstimate, working_bytes
+
+Quantize = Literal["none", "int8", "int4"]
+# An option fits if it leaves room for a cache of this many tokens, unless `cache_tokens` says how many.
+CACHE_TOKENS = 2048
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+# NF4 with double quantisation: 4 bits, 8 more for each 64 values, and 32 for each 256 of those.
+_QUANTIZED_BITS = {"int8": 8.01, "int4": 4.127}
+_NF4_CAPABILITY, _TRITON_CAPABILITY = (6, 0), (7, 0)
+_ALL: tuple[Quantize, ...] = ("none", "int8", "int4")
+_UNROUNDED_EXPERTS = "this model is a mixture, and its experts, which hold most of its weights, cannot be rounded"
+_ADD = "Add the line `{}` to requirements.txt, or install it with pip"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOption:
+    fused: bool
+    device: Literal["cpu", "cuda", "mps"]
+    gpus: tuple[int, ...]
+    dtype: str
+    quantize: Quantize  # made at load
+    stored_format: str | None
+    attention: str | None
+    weight_bytes: int
+    need_bytes: int  # the weights, a small cache, and room to work and for named adapters
+    room_bytes: int
+    costs: tuple[str, ...] = ()  # what it gives up that nobody asked it to
+    obstacle: str | None = None  # why it cannot be taken
+    weight_only_int8: bool = False  # its 8-bit layers are `Int8Linear`, whether rounded at load or stored as LLM.int8
+    graphs: bool = False  # nothing in the option keeps decoding from CUDA graphs, though the model may
+    draft: "LoadOption | None" = None  # for the draft model, whose memory `need_bytes` includes
+    tower_bytes: int | None = None  # which `need_bytes` includes too. None without a vision tower, and 0 if left out
+
+    def __str__(self) -> str:
+        place = {"cpu": "the CPU", "mps": "the Apple GPU"}.get(self.device) or (
+            f"GPU {self.gpus[0]}" if len(self.gpus) == 1 else f"{len(self.gpus)} GPUs"
+        )
+        ours = {"int8": "8-bit weights", "int4": "4-bit weights"}
+        theirs = {"int8": "bitsandbytes 8-bit", "int4": "bitsandbytes NF4"}
+        stored = self.stored_format and f"{self.stored_format} as stored"
+        weights = stored or (theirs if self.needs_bitsandbytes else ours).get(self.quantize)
+        draft = "a draft model" if self.draft else None
+        tower = None if self.tower_bytes is None else "the vision tower" if self.tower_bytes else "no vision tower"
+        parts = (f"{self.dtype} on {place}", weights, self.attention or "fused kernels", draft, tower)
+        return ", ".join(filter(None, parts))
+
+    def needs_as_much_as(self, other: "LoadOption") -> bool:
+        """Of the same memory: so it would run out where the other did."""
+        return (self.device, self.gpus) == (other.device, other.gpus) and self.need_bytes >= other.need_bytes
+
+    @property
+    def needs_bitsandbytes(self) -> bool:
+        made_at_load = self.quantize != "none" and not self.fused and not self.weight_only_int8
+        return made_at_load or self.stored_format == "bitsandbytes"
+
+    @property
+    def memory(self) -> str:
+        return f"needs {size(self.need_bytes)} of {size(self.room_bytes)} free"
+
+    def as_json(self) -> dict[str, Any]:
+        return {"summary": str(self)} | {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    options: tuple[LoadOption, ...]  # all that the settings allow, with or without an obstacle
+    notes: tuple[str, ...] = ()
+
+    @property
+    def usable(self) -> tuple[LoadOption, ...]:
+        return tuple(option for option in self.options if not option.obstacle)
+
+
+def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Plan:
+    """Raises LoadError if no option can be taken."""
+    _refuse_conflicts(estimate, hardware, settings)
+    wants_gpu = settings.device in ("auto", "cuda") and settings.runner != "fused"
+    options = list(_gpu_options(estimate, hardware, settings)) if wants_gpu and hardware.gpus else []
+    if settings.device == "mps":
+        dtype = _half(estimate, has_bfloat16=True) if settings.dtype == "auto" else settings.dtype
+        options.append(_option(estimate, hardware, settings, "mps", (), dtype, _choices(estimate, settings)[0]))
+    elif settings.device != "cuda":
+        slow = _costs_of_the_cpu(hardware) if wants_gpu else ()
+        options += [
+            replace(option, costs=(*slow, *option.costs)) for option in _cpu_options(estimate, hardware, settings)
+        ]
+    options = [replace(option, need_bytes=option.need_bytes + estimate.adapter_room) for option in options]
+    if settings.draft_model and settings.speculation:
+        options = [each for option in options for each in _draft_options(option, estimate, hardware, settings)]
+    if estimate.tower_values:
+        options = list(_tower_options(options, estimate))
+    plan = Plan(
+        tuple(_judged(option, hardware, settings) for option in options), tuple(_notes(options, estimate, hardware))
+    )
+    if not plan.usable:
+        raise _nothing_fits(plan, estimate, hardware)
+    return plan
+
+
+def _costs_of_the_cpu(hardware: Hardware) -> tuple[str, ...]:
+    if hardware.cuda_is_broken:
+        return (
+            "runs on the CPU, as torch cannot use this machine's NVIDIA GPU (update the driver, install a CUDA build "
+            "of torch that the driver supports, or set device to cpu)",
+        )
+    return ("runs on the CPU, which is many times slower than the GPU",) if hardware.gpus else ()
+
+
+def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> None:
+    if settings.runner == "fused":
+        if settings.device not in ("auto", "cpu") or settings.dtype not in ("auto", "float32"):
+            raise SettingsError("The runner fused computes in float32 on the CPU. Unset runner, or device and dtype.")
+        if estimate.fused_declines:
+            raise LoadError(
+                f"The runner fused declines this model: {estimate.fused_declines.rstrip('.')}. Unset runner."
+            )
+    if (settings.device == "cuda" and not hardware.gpus) or (settings.device == "mps" and not hardware.mps_memory):
+        raise SettingsError(
+            f"device is {settings.device}, but torch finds no such GPU. Unset device, or check the driver and that "
+            "torch is not a CPU-only build."
+        )
+    if estimate.stored_format and settings.quantize not in ("auto", "none", f"int{estimate.stored_bits}"):
+        raise SettingsError(
+            f"quantize is {settings.quantize}, but the checkpoint is already quantised ({estimate.stored_format}) and "
+            "keeps its format. Unset quantize."
+        )
+    needed = PACKAGES.get(estimate.stored_format or "", {})
+    if fixes := [f"{_ADD.format(line)}." for module, line in needed.items() if module not in hardware.packages]:
+        raise LoadError(f"The checkpoint is stored in the {estimate.stored_format} format. {' '.join(fixes)}")
+    if settings.draft_model == "self" and (settings.quantize == "int4" or estimate.stored_format):
+        raise SettingsError(
+            'draft_model is "self", which is a 4-bit copy, and the model is quantised already. Name a smaller model.'
+        )
+    if estimate.unrounded_experts and settings.quantize not in ("auto", "none"):
+        raise SettingsError(
+            f"quantize is {settings.quantize}, but {_UNROUNDED_EXPERTS}. Unset quantize, or serve a checkpoint that "
+            "is stored quantised."
+        )
+    if estimate.unrounded_experts and settings.draft_model == "self":
+        raise SettingsError(
+            f'draft_model is "self", which is a 4-bit copy, but {_UNROUNDED_EXPERTS}. Name a smaller model.'
+        )
+
+
+def _choices(estimate: MemoryEstimate, settings: Settings) -> tuple[Quantize, ...]:
+    if estimate.stored_format or estimate.unrounded_experts:
+        return ("none",)
+    return _ALL if settings.quantize == "auto" else (settings.quantize,)
+
+
+def _half(estimate: MemoryEstimate, has_bfloat16: bool) -> str:
+    if estimate.fits_float16 and (estimate.stored_dtype == "float16" or not has_bfloat16):
+        return "float16"  # bfloat16 would round away three bits of each float16 weight
+    return "bfloat16" if has_bfloat16 else "float32"
+
+
+def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Iterator[LoadOption]:
+    indexes = range(len(hardware.gpus))
+    roomiest = (max(indexes, key=lambda index: hardware.gpus[index].free),)
+    usable = tuple(index for index in indexes if _has_room(hardware.gpus[index]))
+    choices = _choices(estimate, settings)
+    has_triton = "triton" in hardware.packages and hardware.gpus[roomiest[0]].capability >= _TRITON_CAPABILITY
+    if choices == _ALL and (not has_triton or estimate.rewrites_base):
+        choices = ("none", "int4", "int8")  # without their kernel, 8 bits are several times slower than 4
+    stored_llm_int8 = estimate.stored_format == "bitsandbytes" and estimate.stored_bits == 8
+    for quantize in choices:
+        for gpus in (roomiest, usable) if len(usable) > 1 else (roomiest,):
+            modern = all(hardware.gpus[index].capability >= (8, 0) for index in gpus)
+            dtype = _half(estimate, has_bfloat16=modern) if settings.dtype == "auto" else settings.dtype
+            option = _option(estimate, hardware, settings, "cuda", gpus, dtype, quantize)
+            if modern and dtype != "float32" and "flash_attn" in hardware.packages:
+                option = replace(option, attention=estimate.attention[0])
+            graphs = len(gpus) == 1 and settings.runner != "sequential"
+            in_8_bits = quantize == "int8" or stored_llm_int8
+            if in_8_bits and estimate.rewrites_base:  # peft can do that to LLM.int8's layers, and not to ours
+                yield option
+            else:
+                yield replace(option, weight_only_int8=in_8_bits, graphs=graphs)
+
+
+def _has_room(gpu: Gpu) -> bool:
+    return gpu.free > 2 * working_bytes("cuda", gpu.free)
+
+
+def _cpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Iterator[LoadOption]:
+    choices = _choices(estimate, settings)
+    if estimate.fused_bytes and settings.runner in ("auto", "fused") and settings.dtype in ("auto", "float32"):
+        for quantize in choices:
+            option = _option(estimate, hardware, settings, "cpu", (), "float32", quantize)
+            weights = estimate.fused_bytes[quantize]
+            need = option.need_bytes - option.weight_bytes + weights
+            yield replace(option, fused=True, attention=None, weight_bytes=weights, need_bytes=need)
+    elif settings.dtype != "auto":
+        yield from (_option(estimate, hardware, settings, "cpu", (), settings.dtype, quantize) for quantize in choices)
+    else:
+        yield _option(estimate, hardware, settings, "cpu", (), "float32", choices[0])
+        for quantize in choices:
+            option = _option(estimate, hardware, settings, "cpu", (), "bfloat16", quantize)
+            yield replace(option, costs=("computes in bfloat16, which can change answers", *option.costs))
+
+
+def _option(
+    estimate: MemoryEstimate,
+    hardware: Hardware,
+    settings: Settings,
+    device: Literal["cpu", "cuda", "mps"],
+    gpus: tuple[int, ...],
+    dtype: str,
+    quantize: Quantize,
+) -> LoadOption:
+    width = _BYTES[dtype]
+    linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
+    weights = linear + estimate.other_values * width + estimate.fixed_bytes
+    frees = [hardware.gpus[index].free for index in gpus]
+    work = sum(working_bytes(device, free) for free in frees or [0])
+    room = sum(frees) if gpus else hardware.mps_memory if device == "mps" else hardware.host_memory
+    unasked = quantize != "none" and settings.quantize == "auto"
+    costs = (_rounding_cost(quantize),) if unasked else ()
+    attention = "sdpa" if "sdpa" in estimate.attention else "eager"
+    need = weights + _cache_bytes(estimate, settings, dtype) + work
+    return LoadOption(
+        False, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, need, room, costs
+    )
+
+
+def _rounding_cost(quantize: Quantize) -> str:
+    return f"rounds the weights to {quantize.removeprefix('int')} bits, which changes answers"
+
+
+def _cache_bytes(estimate: MemoryEstimate, settings: Settings, dtype: str) -> int:
+    layout = estimate.cache.widened(_BYTES[dtype])
+    tokens = settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length)
+    return layout.bytes_of(layout.least_size(tokens, estimate.context_length, settings.max_batch_size))
+
+
+def _draft_options(
+    option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings
+) -> Iterator[LoadOption]:
+    """With the draft model, and then without: that costs speed alone, where lighter weights would change answers."""
+    own = estimate.draft or estimate
+    fused = option.fused and bool(own.fused_bytes)
+    quantize: Quantize = "int4" if own is estimate else "int8" if fused else "none"
+    if own is not estimate or option.quantize != "int4":
+        draft = _option(own, hardware, settings, option.device, option.gpus, option.dtype, quantize)
+        weights = own.fused_bytes[quantize] if fused else draft.weight_bytes
+        tokens = min(own.context_length, estimate.context_length)
+        cache = 0 if own is estimate else _cache_bytes(own, draft_settings(settings, tokens), option.dtype)
+        draft = replace(draft, fused=fused, weight_bytes=weights, need_bytes=weights + cache, costs=())
+        yield replace(option, draft=_judged(draft, hardware, settings), need_bytes=option.need_bytes + draft.need_bytes)
+    yield replace(option, costs=(*option.costs, "leaves out draft_model"))
+
+
+def _tower_options(options: list[LoadOption], estimate: MemoryEstimate) -> Iterator[LoadOption]:
+    """On each device, every way with the vision tower comes before any without it."""
+    for _, group in groupby(options, lambda option: option.device):
+        for option in (alike := list(group)):
+            tower = estimate.tower_values * _BYTES[option.dtype] + estimate.tower_fixed_bytes
+            yield replace(option, tower_bytes=tower, need_bytes=option.need_bytes + tower + TOWER_WORKING_BYTES)
+        yield from (replace(option, tower_bytes=0) for option in alike)
+
+
+def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadOption:
+    obstacle = None
+    bitsandbytes = option.needs_bitsandbytes
+    if option.need_bytes > option.room_bytes:
+        obstacle = option.memory
+    elif option.draft and option.draft.obstacle:
+        obstacle = f"its draft model {option.draft.obstacle}"
+    elif bitsandbytes and option.device != "cuda" and not hardware.bitsandbytes_on_cpu:
+        obstacle = "would fit, but without a GPU bitsandbytes needs transformers 5"
+    elif option.quantize == "int4" and any(hardware.gpus[index].capability < _NF4_CAPABILITY for index in option.gpus):
+        obstacle = "would fit, but needs compute capability {}.{}".format(*_NF4_CAPABILITY)
+    elif bitsandbytes and "bitsandbytes" not in hardware.packages:
+        obstacle = f"would fit, but bitsandbytes is not installed. {_ADD.format('bitsandbytes')}"
+    elif option.costs and settings.fallback is False:
+        obstacle = f"would fit, but fallback is false and it {', and '.join(option.costs)}"
+    elif _rounding_cost("int4") in option.costs and not settings.fallback:
+        obstacle = f"would fit, but it {_rounding_cost('int4')}. Set fallback = true to allow that"
+    return replace(option, obstacle=obstacle)
+
+
+def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardware) -> Iterator[str]:
+    best = options[0]
+    if best.device == "cpu" and estimate.fused_declines:
+        yield f"The runner fused declines this model: {estimate.fused_declines.rstrip('.')}."
+    if best.device == "cuda" and best.attention != "flash_attention_2":
+        if any(hardware.gpus[index].capability < (8, 0) for index in best.gpus):
+            cause = "it needs compute capability 8.0"
+        elif "flash_attn" not in hardware.packages:
+            cause = "flash-attn is not installed"
+        else:
+            cause = "it does not take float32" if best.dtype == "float32" else "this family does not support it"
+        yield f"Attention is {best.attention}, not flash attention: {cause}."
+    if estimate.stored_format == "compressed-tensors":
+        yield f"transformers unpacks compressed-tensors' integers to {best.dtype}, so they save no memory or time."
+    if best.device != "cpu" and estimate.stored_dtype != best.dtype != "float32" and not estimate.stored_format:
+        yield f"The weights are stored in {estimate.stored_dtype} and converted to {best.dtype}."
+
+
+def _nothing_fits(plan: Plan, estimate: MemoryEstimate, hardware: Hardware) -> LoadError:
+    lines = "".join(f"\n  {option}: {option.obstacle}." for option in plan.options)
+    if all(option.need_bytes <= option.room_bytes for option in plan.options):
+        fix = ""
+    elif estimate.unrounded_experts:
+        fix = (
+            "\nUse a machine with more memory, or a checkpoint that is stored quantised. The setting quantize cannot "
+            f"help, as {_UNROUNDED_EXPERTS}."
+        )
+    else:
+        fix = "\nUse a machine with more memory, or loosen device, dtype, quantize or cache_tokens."
+    return LoadError(f"No way to load the model is open on this machine ({hardware}):{lines}{fix}")

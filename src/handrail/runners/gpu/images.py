@@ -1,0 +1,89 @@
+"""A request's images, fed to a transformers model that has no tower.
+
+The model is given the placeholders' ids, as in training, so whatever it derives from them is as it was. Hooks then put
+each span in place of its tokens' embeddings.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from handrail.core.errors import EngineError, InputError
+from handrail.core.request import ImageSpan, Request
+from handrail.runners.gpu import transformers_model as hf
+
+# The families in which an image's tokens see each other, and whether they do so only in the sliding layers.
+_SLIDING_ONLY = {"gemma3": False, "gemma4": True, "gemma4_unified": False}
+_LONGEST_GEMMA_4_SPAN = 1120  # its processor decides, and offers no more
+
+
+class Piece(NamedTuple):
+    """The part of a span that a pass feeds."""
+
+    span: ImageSpan
+    own: slice  # of the span's tokens
+    rows: slice  # of the pass's
+
+
+def pieces_of(request: Request, start: int, stop: int, first: int = 0) -> list[Piece]:
+    """For a pass that has the sequence's positions from `start` to `stop` in its rows from `first` on."""
+    pieces = []
+    for span in request.image_spans:
+        if (low := max(start, span.start)) < (high := min(stop, span.stop)):
+            own, shift = slice(low - span.start, high - span.start), first - start
+            pieces.append(Piece(span, own, slice(low + shift, high + shift)))
+    return pieces
+
+
+def rope_positions(request: Request, start: int, stop: int) -> NDArray[np.int64]:
+    """[axes, tokens], with one axis unless the request has more."""
+    if (given := request.rope_positions) is None:
+        return np.arange(start, stop)[None]
+    later = np.arange(max(start, given.shape[1]), stop) + (given.max() + 1 - given.shape[1])
+    return np.concatenate([given[:, start:stop], np.broadcast_to(later, (len(given), len(later)))], axis=1)
+
+
+def refuse(request: Request, runner: str, what: str) -> NoReturn:
+    raise InputError(request.field, f"has an image, and the {runner} runner cannot {what} on this model.")
+
+
+class ImageFeeder:
+    def __init__(self, model: hf.Model) -> None:
+        self._model = base = hf.unwrapped(model)
+        family = base.config.model_type
+        self.sliding_only = _SLIDING_ONLY.get(family)  # None if it is not known where a span is bidirectional
+        self.longest_span = _LONGEST_GEMMA_4_SPAN if family.startswith("gemma4") else 0
+        if family == "gemma3":
+            self.longest_span = base.config.mm_tokens_per_image
+        # In this family the window does not cut within a span. In the others it does.
+        self.spared_window = hf.text_config(base).sliding_window if family == "gemma4_unified" else None
+
+    @contextmanager
+    def feeding(self, pieces: Sequence[Piece]) -> Iterator[None]:
+        """For one forward pass."""
+        depth = max((len(span.deepstack) for span, *_ in pieces if span.deepstack is not None), default=0)
+        layers = self._model.get_decoder().layers[:depth] if depth else ()
+        modules = [self._model.get_input_embeddings(), *layers] if pieces else []
+        fed: list[int] = []
+
+        def feed(level: int, _: torch.nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
+            fed.append(level)
+            output = output.clone()  # a fused norm knows the sum that it has already normed by its identity
+            for span, own, rows in pieces:
+                if level == 0:
+                    output[0, rows] = output.new_tensor(span.embeddings[own])
+                elif span.deepstack is not None:
+                    output[0, rows] += output.new_tensor(span.deepstack[level - 1, own])
+            return output
+
+        with ExitStack() as hooks:
+            for level, module in enumerate(modules):
+                hooks.enter_context(module.register_forward_hook(partial(feed, level)))
+            yield
+        if pieces and fed != list(range(1 + depth)):
+            raise EngineError("The model does not embed its tokens in a way that an image can take the place of.")

@@ -1,0 +1,115 @@
+"""What `packed` and `sequential` both need to know of a loaded transformers model."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from handrail.checkpoint.versions import rope_of
+from handrail.core.errors import DeviceLostError, EngineError
+from handrail.core.faults import describe, free_memory
+from handrail.core.resources import available_cores
+from handrail.core.settings import Settings
+
+Model = Any  # a transformers causal LM, perhaps inside peft's wrapper
+Swap = tuple[dict[str, Any], str, Any]
+Forwards = dict[torch.nn.Module, Callable[..., Any]]  # for each module, what runs in place of its forward pass
+
+_ABSENT = object()
+
+
+def unwrapped(model: Model) -> Model:
+    """Without peft's wrapper. Adapter layers stay where peft put them, inside the model."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def text_config(model: Model) -> Any:
+    return unwrapped(model).config.get_text_config()
+
+
+def arguments(module: torch.nn.Module) -> frozenset[str]:
+    """The names that a forward pass takes. accelerate's hooks keep the signature of the method that they wrap."""
+    return frozenset(inspect.signature(module.forward).parameters)
+
+
+def devices(model: Model) -> list[torch.device]:
+    """Where the model computes, the device that takes its input first. Offloaded weights rest on `meta`."""
+    found: dict[torch.device, None] = {}
+    for module in (unwrapped(model).get_input_embeddings(), *model.modules()):
+        hooked = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+        # A tensor's device always has its index, which a hook's "cuda" lacks.
+        held = module.parameters(recurse=False) if hooked is None else [torch.empty(0, device=hooked)]
+        places = [tensor.device for tensor in held]
+        found.update(dict.fromkeys(place for place in places if place.type != "meta"))
+    return list(found)
+
+
+@contextmanager
+def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
+    before = [place.get(name, _ABSENT) for place, name, _ in swaps]
+    for place, name, value in swaps:
+        place[name] = value
+    try:
+        yield
+    finally:
+        for (place, name, _), value in zip(swaps, before, strict=True):
+            if value is _ABSENT:
+                place.pop(name, None)
+            else:
+                place[name] = value
+
+
+def forward_swaps(forwards: Forwards) -> list[Swap]:
+    return [(vars(module), "forward", forward) for module, forward in forwards.items()]
+
+
+def length_dependent_rope(model: Model) -> Iterator[tuple[Any, str]]:
+    """Rotary modules whose frequencies follow the longest position that they are given, each with its kind."""
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        for kind in set(kinds.values()) if isinstance(kinds, dict) else {kinds}:
+            if isinstance(kind, str) and (kind == "longrope" or "dynamic" in kind):
+                yield module, kind
+
+
+def longrope_switch(model: Model) -> int | None:
+    """With LongRoPE, a sequence longer than this uses other frequencies at every position, so its old keys are void."""
+    config = text_config(model)
+    if "long_factor" not in (rope := rope_of(config)):
+        return None
+    key = "original_max_position_embeddings"
+    return int(getattr(config, key, None) or rope.get(key) or config.max_position_embeddings)
+
+
+def threads_for(model: Model, settings: Settings) -> int | None:
+    """None for a model on a GPU, where torch's CPU threads are left as they are."""
+    return (settings.threads or available_cores()) if devices(model)[0].type == "cpu" else None
+
+
+def use_threads(count: int | None) -> None:
+    """OpenMP keeps a count for each calling thread, and the engine's thread is not the one that loaded the model."""
+    if count is not None and torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
+def free_device_memory() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        free_memory()  # with a collection, as accelerate's hooks tie a model into reference cycles
+
+
+def require_working(places: Iterable[torch.device]) -> None:
+    """Call it after a failed step. A fault inside a kernel makes every later CUDA call fail, and a wait shows that."""
+    for place in places:
+        if place.type == "cuda":
+            try:
+                torch.cuda.synchronize(place)
+            except RuntimeError as error:
+                raise DeviceLostError(f"GPU {place.index} no longer works ({describe(error)})") from error
+
+
+def recover_from_out_of_memory() -> EngineError:
+    """Call it after the `except` block, whose traceback holds the failed step's tensors."""
+    free_device_memory()
+    return EngineError("The GPU ran out of memory. Send a shorter prompt, or lower cache_tokens or max_batch_size.")

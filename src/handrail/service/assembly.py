@@ -1,0 +1,234 @@
+"""From a path and settings to a running service. The one place that chooses a runner, and steps down."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from handrail.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from handrail.checkpoint.sources import describe_sources
+from handrail.core import faults
+from handrail.core.errors import HandrailError, LoadError
+from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
+from handrail.core.settings import Settings
+from handrail.planning.hardware import Hardware, this_machine
+from handrail.planning.memory import MemoryEstimate, estimate_memory
+from handrail.planning.plan import LoadOption, Plan, Quantize, make_plan
+from handrail.runners import UnsupportedError
+from handrail.service.local import Service
+
+if TYPE_CHECKING:
+    from handrail.media.encoder import Vision
+
+_SLOWER = "Requests take turns, which is much slower under load"
+
+logger = logging.getLogger(__name__)
+
+
+def load_service(path: str, arguments: Mapping[str, Any]) -> Service:
+    return start(open_checkpoint(path, arguments))
+
+
+def machine_for(checkpoint: Checkpoint) -> Hardware:
+    device = checkpoint.settings.device
+    return this_machine(look_for_gpus=device in ("auto", "cuda"), look_for_mps=device == "mps")
+
+
+def plan_for(checkpoint: Checkpoint, hardware: Hardware | None = None) -> Plan:
+    estimate = replace(_estimate(checkpoint), draft=_estimate(checkpoint.draft) if checkpoint.draft else None)
+    return make_plan(estimate, hardware or machine_for(checkpoint), checkpoint.settings)
+
+
+def start(checkpoint: Checkpoint, plan: Plan | None = None) -> Service:
+    """Take the plan's best option, and the next when memory really runs out. Stop at a fault that none can cure."""
+    plan = plan or plan_for(checkpoint)  # a model that cannot fit is refused before its gigabytes are fetched
+    checkpoint = checkpoint.download()
+    for note in (describe_sources(checkpoint), *checkpoint.notes, *plan.notes):
+        logger.info("%s", note)
+    options, passed_over = list(plan.options), list[str]()
+    while options:
+        option = options.pop(0)
+        if option.obstacle:
+            passed_over.append(f"{option}: {option.obstacle}.")
+            continue
+        _announce(checkpoint, option, passed_over)
+        try:
+            return _serve(checkpoint, option, passed_over)
+        except Exception as error:
+            if faults.is_out_of_memory(error):
+                passed_over.append(f"{option}: ran out of memory ({faults.describe(error)}).")
+                options = [other for other in options if other.obstacle or not other.needs_as_much_as(option)]
+            elif option.attention == "flash_attention_2" and faults.is_flash_attention(error):
+                passed_over.append(f"{option}: failed ({faults.describe(error)}).")
+                options = [_without_flash(each, checkpoint) for each in (option, *options)]
+            elif isinstance(error, HandrailError):
+                raise
+            else:
+                raise LoadError(f"{checkpoint.name} failed to load as {option}. {faults.describe(error)}") from error
+        logger.warning("%s", passed_over[-1])
+        faults.free_memory()
+    lines = "".join(f"\n  {line}" for line in passed_over)
+    raise LoadError(f"Memory ran out on every way to load the model:{lines}\nUse a machine with more memory.")
+
+
+def load_transformers_model(checkpoint: Checkpoint, option: LoadOption) -> Any:
+    from handrail.hf.model import load_model
+
+    trusted = checkpoint.settings.trust_remote_code
+    model = load_model(checkpoint.config, checkpoint.weights, checkpoint.layout, trusted, option, checkpoint.name)
+    if checkpoint.adapter is None:
+        return model
+
+    from handrail.hf.peft_model import with_adapter
+
+    return with_adapter(model, checkpoint.adapter)
+
+
+def choose_runner(
+    checkpoint: Checkpoint, model: Any | None, quantize: Quantize = "none", cache_of: Runner | None = None
+) -> Runner:
+    """`fused` if there is no transformers `model`. Else `packed` where it passes its self-check, else `sequential`.
+
+    The settings may name one. Each side's imports take seconds that the other need not pay. With `cache_of`, the
+    runner is for a copy of that runner's model, and works in its cache.
+    """
+    if model is None:
+        from handrail.runners.fused.runner import FusedRunner
+
+        return FusedRunner(checkpoint, quantize, cache_of)
+
+    from handrail.runners.gpu.reference import Reference
+    from handrail.runners.packed.runner import build_packed_runner
+    from handrail.runners.sequential.runner import SequentialRunner
+
+    # The KV cache takes what these runners find free, less the room for adapters.
+    settings = checkpoint.settings.model_copy(update={"max_adapter_bytes": checkpoint.adapter_room or None})
+    context_length = checkpoint.context_length
+    reference = Reference.of(model, settings, checkpoint.vocab_size, context_length)
+    if settings.runner == "sequential":
+        logger.info("Runner sequential: the settings ask for it.")
+    elif settings.runner == "auto" and model.device.type == "mps":
+        logger.warning("Runner sequential: packed is not tuned for mps. %s.", _SLOWER)
+    else:
+        try:
+            runner = build_packed_runner(model, settings, context_length, reference, cache_of=cache_of)
+        except Exception as error:
+            if isinstance(error, LoadError) or faults.is_out_of_memory(error):
+                raise  # lighter weights are the cure
+            _announce_sequential(error, settings)
+        else:
+            logger.info("Runner packed: the model's state fits its cache, and it passed the self-check.")
+            return runner
+        faults.free_memory()
+    if settings.compile:
+        logger.warning("compile is set, and has no effect on the sequential runner.")
+    return SequentialRunner(model, settings, context_length, reference)
+
+
+def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> Service:
+    """A frame of its own, so that whatever a failed attempt loaded goes with its traceback."""
+    checkpoint, option, vision = _load_vision(checkpoint, option)
+    with ExitStack() as on_failure, vision.reserve_memory() if vision else nullcontext():
+        # The tower and a draft model come first, as the target's KV cache may take all the memory that is left.
+        drafts = option.draft and _load(checkpoint.draft or checkpoint, option.draft)
+        drafter = None
+        if option.draft and checkpoint.draft:
+            drafter = on_failure.enter_context(closing(choose_runner(checkpoint.draft, drafts, option.draft.quantize)))
+        runner = on_failure.enter_context(
+            closing(choose_runner(checkpoint, _load(checkpoint, option), option.quantize))
+        )
+        if option.draft and not checkpoint.draft and runner.capabilities.paged:
+            drafter = choose_runner(checkpoint, drafts, option.draft.quantize, cache_of=runner)
+        on_failure.pop_all()
+    draft_model = _draft_model(checkpoint, runner, drafter) if option.draft else None
+    name = runner.capabilities.name
+    plan = option.as_json() | {"runner": name, "passed_over": list(passed_over)}
+    return Service(checkpoint, runner, plan, draft_model, vision)
+
+
+def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoint, LoadOption, Vision | None]":
+    """If the tower cannot be had, text is still served, and the checkpoint that comes back says why."""
+    if not checkpoint.tower:
+        return checkpoint, option, None
+    cause = "it fits in this machine's memory only without its vision tower. Use a machine with more"
+    if option.tower_bytes:
+        try:
+            from handrail.media.encoder import Vision
+
+            return checkpoint, option, Vision(checkpoint, option)
+        except Exception as error:
+            if faults.is_out_of_memory(error):
+                raise
+            logger.debug("The vision tower failed to load.", exc_info=True)
+            reason = str(error) if isinstance(error, HandrailError) else faults.describe(error)
+            cause = f"its vision tower or processor failed to load. {reason.rstrip('.')}"
+        faults.free_memory()
+    logger.warning("Only text is served, and images are refused: %s.", cause)
+    return replace(checkpoint, no_images=cause), replace(option, tower_bytes=0), None
+
+
+def _draft_model(checkpoint: Checkpoint, target: Runner, drafter: Runner | None) -> DraftModel | None:
+    if drafter and drafter.capabilities.paged and target.capabilities.paged:
+        own = checkpoint.draft or checkpoint
+        context_length = min(own.context_length, drafter.capabilities.num_blocks * BLOCK_SIZE)
+        return DraftModel(drafter, own is checkpoint, own.vocab_size, checkpoint.vocab_size, context_length)
+    logger.warning("draft_model has no effect, as the model or its draft has a cache in which no draft can be undone.")
+    if drafter:
+        drafter.close()
+    return None
+
+
+def _estimate(checkpoint: Checkpoint) -> MemoryEstimate:
+    from handrail.runners.fused.support import decline_reason, weight_bytes
+
+    formats: tuple[Quantize, ...] = ("none", "int8", "int4")
+    wanted = checkpoint.settings.runner in ("auto", "fused")
+    declines = decline_reason(checkpoint) if wanted else None
+    sizes: dict[str, int] = {each: weight_bytes(checkpoint, each) for each in formats if wanted and not declines}
+    return estimate_memory(checkpoint, sizes, declines)
+
+
+def _load(checkpoint: Checkpoint, option: LoadOption) -> Any | None:
+    return None if option.fused else load_transformers_model(checkpoint, option)
+
+
+def _announce(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> None:
+    logger.info("Loading %s: %s (%s).", checkpoint.name, option, option.memory)
+    lines = "".join(f"\n  {line}" for line in passed_over)
+    if option.costs:
+        logger.warning(
+            "FALLBACK: the model is loaded as %s. That %s. Set fallback = false to stop instead. Passed over:%s",
+            option,
+            ", and ".join(option.costs),
+            lines,
+        )
+    elif passed_over:
+        logger.info("Passed over:%s", lines)
+
+
+def _announce_sequential(error: Exception, settings: Settings) -> None:
+    """Say why `sequential` takes over from `packed`, or raise if the settings forbid it."""
+    reason = faults.describe(error)
+    if settings.runner == "packed":
+        raise LoadError(
+            f"The packed runner cannot serve this model: {reason}. Set runner to auto or sequential."
+        ) from error
+    if isinstance(error, UnsupportedError):  # no failure: sequential is the runner for such a model
+        logger.warning("Runner sequential: packed cannot serve this model: %s. %s.", reason, _SLOWER)
+    elif settings.fallback is not False:
+        logger.warning(
+            "FALLBACK: the runner is sequential, as packed failed: %s. %s. Set fallback = false to stop instead.",
+            reason,
+            _SLOWER,
+        )
+    else:
+        raise LoadError(
+            f"The packed runner failed, and fallback is false: {reason}. Set runner to sequential, or allow fallback."
+        ) from error
+
+
+def _without_flash(option: LoadOption, checkpoint: Checkpoint) -> LoadOption:
+    if option.attention != "flash_attention_2":
+        return option
+    return replace(option, attention=checkpoint.layout.attention[1])

@@ -1,0 +1,209 @@
+"""Replies on their way through `postprocess` or `postprocess_stream`. Nothing that the hook has not seen goes on."""
+
+import json
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from copy import copy, deepcopy
+from dataclasses import replace
+from functools import partial
+
+from handrail.core.cancellation import Cancelled, check_cancelled
+from handrail.core.errors import HandrailError
+from handrail.core.output import ReplyPart, RequestOutput, Token
+from handrail.core.request import Request
+from handrail.outputs.processor import Listener
+from handrail.service.hooks.methods import Hooks, hook_errors
+
+THREADS_FOR_ONE_CALL = 16  # so that a call for many replies cannot take every thread
+_BLANK = Token(0, special=True)
+
+# Starts a hook on a thread, given its name, the work, and whether `request_timeout` limits it.
+Start = Callable[[str, Callable[[], RequestOutput], bool], Future[RequestOutput]]
+
+
+class Replies:
+    """Listens to the engine for the requests of one call, and tells `listener` what the hooks make of each output."""
+
+    def __init__(self, prepared: Sequence[Request], hooks: Hooks, start: Start, listener: Listener) -> None:
+        self._prepared, self._hooks, self._start, self._listener = prepared, hooks, start, listener
+        self._streams: dict[int, _Stream] = {}
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[int, Callable[[], Future[RequestOutput]]]] = deque()
+        self._running: set[Future[RequestOutput]] = set()
+        self._is_cancelled = False
+        self._cancel_generation: Future[Callable[[], None]] = Future()
+
+    def follow(self, cancel_generation: Callable[[], None]) -> None:
+        """Take the function that cancels the requests, once the engine has them."""
+        self._cancel_generation.set_result(cancel_generation)
+
+    def hear(self, output: RequestOutput) -> None:
+        """Runs on the engine's thread, and never blocks."""
+        index, stream = output.index, self._streams.get(output.index)
+        request = self._prepared[index]
+        if request.hook_request is None:  # it is no caller's: a command has made it, to measure the model
+            self._listener(output)
+        elif not self._hooks.filters_replies:
+            self._send(output)
+        elif stream:
+            stream.outputs.put(output)
+        elif output.finished:
+            self._enqueue(index, partial(self._start, self._name(request), partial(self._whole, request, output), True))
+        else:
+            stream = self._streams[index] = _Stream(index, self._send, self._stop_early)
+            stream.outputs.put(output)
+            work = partial(stream.run, partial(self._pieces, request))
+            self._enqueue(index, partial(self._start, "postprocess_stream", work, False))
+
+    def cancel(self) -> None:
+        """End the generation and the hooks. A generator stops at its next piece, and waiting hooks never run."""
+        self._cancel_generation.result()()
+        with self._lock:
+            self._is_cancelled, running = True, list(self._running)
+        for future in running:
+            future.cancel()
+
+    def _enqueue(self, index: int, start: Callable[[], Future[RequestOutput]]) -> None:
+        self._waiting.append((index, start))
+        self._start_waiting()
+
+    def _start_waiting(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting or len(self._running) >= THREADS_FOR_ONE_CALL:
+                    return
+                index, start = self._waiting.popleft()
+                future = None if self._is_cancelled else start()
+                if future and not future.done():
+                    self._running.add(future)
+            if future and future in self._running:
+                future.add_done_callback(partial(self._go_on, index))
+            else:
+                self._end(index, future)
+
+    def _go_on(self, index: int, future: Future[RequestOutput]) -> None:
+        with self._lock:
+            self._running.remove(future)
+        self._end(index, future)
+        self._start_waiting()
+
+    def _end(self, index: int, future: Future[RequestOutput] | None) -> None:
+        if future is None or future.cancelled():
+            self._send(RequestOutput(index, finish_reason="cancelled"))
+        elif error := future.exception():
+            failure = error if isinstance(error, HandrailError) else HandrailError(type(error).__name__)
+            self._send(RequestOutput(index, finish_reason="error", error=failure))
+        else:
+            self._send(future.result())
+
+    def _send(self, output: RequestOutput) -> None:
+        self._listener(_without(self._prepared[output.index].withheld, output))
+
+    def _stop_early(self) -> None:
+        if len(self._prepared) == 1:  # requests are only cancelled together
+            self._cancel_generation.result()()
+
+    def _name(self, request: Request) -> str:
+        """A class with both hooks has the generator for streams, and `postprocess` for whole replies."""
+        hooks = self._hooks
+        streams = hooks.postprocess_stream and (request.stream or not hooks.postprocess)
+        return "postprocess_stream" if streams else "postprocess"
+
+    def _whole(self, request: Request, output: RequestOutput) -> RequestOutput:
+        """Where there is no reply, as after a failure, or only calls of tools, there is nothing to process."""
+        has_reply = (output.tokens or output.labels) and (output.text or not output.tool_calls)
+        if not has_reply or output.finish_reason == "cancelled":
+            return replace(output, text="", runners_up=())
+        shown = copy(request.hook_request)
+        shown.labels, shown.finish_reason = deepcopy(list(output.labels)), output.finish_reason
+        with hook_errors(name := self._name(request)):
+            if name == "postprocess" and self._hooks.postprocess:
+                text = _as_text(self._hooks.postprocess(shown, output.text))
+            else:
+                text = "".join(self._pieces(replace(request, hook_request=shown), iter([output.text])))
+        others = tuple(self._whole(request, other) for other in output.runners_up)
+        return replace(output, text=text, stop_string="", grammar_prefix="", runners_up=others)
+
+    def _pieces(self, request: Request, pieces: Iterator[str]) -> Iterator[str]:
+        assert self._hooks.postprocess_stream
+        for piece in self._hooks.postprocess_stream(copy(request.hook_request), pieces):
+            check_cancelled()
+            yield _as_text(piece)
+
+
+class _Stream:
+    """Passes the text of one streamed reply through a generator."""
+
+    def __init__(self, index: int, send: Listener, stop_early: Callable[[], None]) -> None:
+        self.outputs: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
+        self._index, self._send, self._stop_early = index, send, stop_early
+        self._held: RequestOutput | None = None  # the latest, in case the generator gives text for it
+        self._final: RequestOutput | None = None
+
+    def run(self, transform: Callable[[Iterator[str]], Iterator[str]]) -> RequestOutput:
+        """Send all outputs but the last, which is returned."""
+        try:
+            with suppress(Cancelled), hook_errors("postprocess_stream"):
+                for text in transform(self._texts()):
+                    self._release(text)
+        except HandrailError:
+            self._stop_early()
+            raise
+        check_cancelled()
+        self._release("")
+        return replace(self._final, text="", stop_string="") if self._final else self._early_ending()
+
+    def _texts(self) -> Iterator[str]:
+        while self._final is None:
+            self._release("")
+            output = self.outputs.get()
+            check_cancelled()
+            self._held, self._final = (None, output) if output.finished else (output, None)
+            if output.finish_reason in ("cancelled", "error"):
+                raise Cancelled
+            if output.text:
+                yield output.text
+
+    def _release(self, text: str) -> None:
+        held, self._held = self._held, None
+        if held or text:
+            self._send(replace(held or RequestOutput(self._index), text=text))
+
+    def _early_ending(self) -> RequestOutput:
+        """The generator has returned, so the reply is complete."""
+        self._stop_early()
+        while not (output := self.outputs.get()).finished:
+            pass
+        if output.error:
+            return output
+        return replace(
+            output, tokens=(), text="", reasoning="", tool_calls=(), finish_reason="eos_token", stop_string=""
+        )
+
+
+def _without(withheld: frozenset[ReplyPart], output: RequestOutput) -> RequestOutput:
+    """Take out those parts. Blanks take the tokens' places, so that a reply's usage is still counted."""
+    if "tokens" in withheld:
+        output = replace(output, tokens=(_BLANK,) * len(output.tokens), prefill=(), tokens_withheld=True)
+    return replace(
+        output,
+        reasoning="" if "reasoning" in withheld else output.reasoning,
+        tool_calls=() if "tool_calls" in withheld else output.tool_calls,
+        labels=() if "labels" in withheld else output.labels,
+        runners_up=tuple(_without(withheld, other) for other in output.runners_up),
+    )
+
+
+def _as_text(value: object) -> str:
+    if value is None:
+        raise TypeError("it should return text, or a value that JSON can hold, and returned None")
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError as error:
+        raise TypeError(f"it returned what JSON cannot hold: {error}") from None

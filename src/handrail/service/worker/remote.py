@@ -1,0 +1,200 @@
+"""The host's side: a `Service` whose work is done by a worker process."""
+
+import itertools
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing import Pipe
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from handrail.core.cancellation import check_cancelled
+from handrail.core.errors import ClosedError, InputError, LoadError
+from handrail.core.output import RequestOutput
+from handrail.core.request import Request
+from handrail.outputs.processor import Listener
+from handrail.service.local import Service
+from handrail.service.worker.channel import Channel, Kind
+
+_IN_HOST = ("start_preprocess", "start_call", "outputs", "generate", "identify")  # they need nothing of the model's
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Call:
+    number: int
+    answer: Future[Any] = field(default_factory=Future)
+    listener: Listener | None = None
+    unfinished: set[int] = field(default_factory=set)  # indices of the submitted requests
+
+
+class RemoteService(Service):
+    """Has a copy of the plain attributes of the worker's service, and forwards its methods and those of its parts.
+
+    So a new method needs nothing here, if its arguments and its result can be pickled. `engine` is an EngineStatus.
+    """
+
+    engine: Any
+
+    def __init__(self, path: str, arguments: Mapping[str, Any], site: Path) -> None:
+        """The worker imports from `site` first, and then from wherever the host does."""
+        self._numbers = itertools.count(1)
+        self._calls: dict[int, _Call] = {}
+        self._lock = threading.Lock()  # so that no call begins unseen while the others are being failed
+        self._stopped: str | None = None
+        self.engine = None
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "handrail.service.worker", str(theirs.fileno()), str(os.getpid())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path])},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # a signal to the host's group must leave it running while the host drains
+            )
+        self._channel = Channel(ours)
+        self._reader = threading.Thread(target=self._read, name="handrail-worker", daemon=True)
+        self._reader.start()
+        try:
+            values, methods, parts = self._ask("load", (path, dict(arguments), logger.getEffectiveLevel()))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, ClosedError):
+                raise LoadError(f"The model failed to load. {error}") from None
+            raise
+        del parts["engine"]
+        for part, names in parts.items():
+            setattr(self, part, SimpleNamespace(**{name: partial(self._call, f"{part}.{name}") for name in names}))
+        vars(self.adapters)["identities"] = lambda: self.engine.identities
+        forwarded = set(methods) - {*_IN_HOST, *vars(RemoteService)}
+        vars(self).update(values, **{name: partial(self._call, name) for name in forwarded})
+
+    def prepare(self, requests: Sequence[Request]) -> list[Request]:
+        call = self._begin("call", ("prepare", (requests,), {}))
+        try:
+            preparation, prepared = self._wait(call)
+        except BaseException:
+            self._release(call.number)
+            raise
+        self._calls.pop(call.number, None)  # its answer would keep the preparation alive
+        weakref.finalize(preparation, self._release, call.number)
+        return list(prepared)
+
+    def submit(self, prepared: Sequence[Request], listener: Listener) -> Callable[[], None]:
+        call = self._begin("submit", prepared, listener, len(prepared))
+        call.answer.result()
+        return partial(self._channel.send, "release", call.number)
+
+    def check_health(self) -> None:
+        self._check_running()
+        super().check_health()
+
+    def close(self) -> None:
+        self._stopped = self._stopped or "The handler is closed."
+        self._process.kill()  # it holds nothing that needs saving
+        if threading.current_thread() is not self._reader:
+            self._reader.join()
+
+    def _check_running(self) -> None:
+        if self._stopped or not self._reader.is_alive():
+            raise ClosedError(self._stopped or "The worker is out of reach. After a fork, make a new handler.")
+
+    def _call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._ask("call", (method, arguments, keywords))
+
+    def _ask(self, kind: Kind, value: Any) -> Any:
+        call = self._begin(kind, value)
+        try:
+            return self._wait(call)
+        finally:
+            self._release(call.number)
+
+    def _begin(self, kind: Kind, value: Any, listener: Listener | None = None, count: int = 0) -> _Call:
+        call = _Call(next(self._numbers), listener=listener, unfinished=set(range(count)))
+        with self._lock:
+            self._check_running()
+            self._calls[call.number] = call
+        try:
+            self._channel.send(kind, call.number, value)
+        except Exception as error:
+            self._calls.pop(call.number, None)
+            raise InputError("payload", f"should hold only JSON's types. {error}") from None
+        return call
+
+    @staticmethod
+    def _wait(call: _Call) -> Any:
+        while not wait([call.answer], timeout=0.1).done:
+            check_cancelled()
+        return call.answer.result()
+
+    def _release(self, number: int) -> None:
+        self._calls.pop(number, None)
+        self._channel.send("release", number)
+
+    def _read(self) -> None:
+        try:
+            while messages := self._channel.receive():
+                for kind, number, data in messages:
+                    self._take(kind, number, pickle.loads(data))
+            self._process.wait(timeout=5)  # for its own exit code: its end closes a moment before it exits
+        finally:
+            self._process.kill()
+            self._fail_all(_cause(self._process.wait()))
+            self._channel.close()
+
+    def _take(self, kind: Kind, number: int, value: Any) -> None:
+        if kind == "log":
+            logging.getLogger(value.name).handle(value)
+        elif kind == "status":
+            self.engine = value
+        elif call := self._calls.get(number):
+            if kind == "result":
+                call.answer.set_result(value)
+            elif kind == "error":
+                call.unfinished.clear()
+                call.answer.set_exception(value)
+            else:
+                _notify(call, value)
+            if call.listener and call.answer.done() and not call.unfinished:
+                self._release(number)
+
+    def _fail_all(self, cause: str) -> None:
+        with self._lock:
+            if self._stopped is None:
+                self._stopped = cause
+                logger.error("%s", cause)
+            calls, self._calls = self._calls, {}
+        if self.engine:
+            idle = replace(self.engine.scheduler_stats, waiting=0, running=0)
+            self.engine = replace(self.engine, healthy=False, scheduler_stats=idle)
+        for call in list(calls.values()):
+            if not call.answer.done():
+                call.answer.set_exception(ClosedError(self._stopped))
+                continue
+            for index in sorted(call.unfinished):
+                _notify(call, RequestOutput(index, finish_reason="error", error=ClosedError(self._stopped)))
+
+
+def _notify(call: _Call, output: RequestOutput) -> None:
+    if output.finished:
+        call.unfinished.discard(output.index)
+    if call.listener:
+        call.listener(output)
+
+
+def _cause(code: int) -> str:
+    if code >= 0:
+        return f"The worker process exited with code {code}. The log above says why; restart the endpoint."
+    likely = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+    return f"The worker process was ended by signal {-code} ({signal.strsignal(-code)}){likely}. Restart the endpoint."

@@ -1,0 +1,163 @@
+import logging
+import weakref
+from contextlib import closing
+
+import pytest
+import torch
+import transformers
+
+from handrail.checkpoint import versions
+from handrail.core.errors import LoadError
+from handrail.planning.hardware import Gpu, Hardware, named_hardware
+from handrail.runners.packed import runner as build
+from handrail.runners.sequential.runner import SequentialRunner
+from handrail.service import assembly
+from tests.support.uploads import assert_serves, edit_json, opened, small, upload
+
+SEQUENTIAL = {"runner": "sequential"}
+
+
+@pytest.fixture(scope="module")
+def uploaded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("assembly")
+    return str(folder), upload(small(), folder)
+
+
+def run_out_of_memory():
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def intercept(monkeypatch, before):
+    """Calls `before(option)` ahead of each real load. Returns the options tried."""
+    tried, load = [], assembly.load_transformers_model
+
+    def load_transformers_model(checkpoint, option):
+        tried.append(option)
+        before(option)
+        return load(checkpoint, option)
+
+    monkeypatch.setattr(assembly, "load_transformers_model", load_transformers_model)
+    return tried
+
+
+def test_a_llama_on_a_cpu_runs_fused(uploaded):
+    assert assert_serves(*uploaded, device="cpu")["runner"] == "fused"
+
+
+def test_a_forced_runner_that_declines_says_why(tmp_path):
+    upload(small(), tmp_path)
+    edit_json(tmp_path / "config.json", hidden_act="gelu")
+    with pytest.raises(LoadError, match="fused declines this model.*gelu"):
+        assembly.load_service(str(tmp_path), {"runner": "fused"})
+
+
+@pytest.mark.parametrize(("fallback", "rounded"), [(None, ["int8"]), (True, ["int8", "int4"])])
+def test_out_of_memory_frees_everything_and_steps_down_loudly(uploaded, monkeypatch, caplog, fallback, rounded):
+    held = []
+
+    def before(option):
+        assert all(tensor() is None for tensor in held)
+        if option.device == "cuda":
+            cycle = [torch.ones(9)]
+            cycle.append(cycle)
+            held.append(weakref.ref(cycle[0]))
+            run_out_of_memory()
+
+    monkeypatch.setattr(assembly, "this_machine", lambda **_: named_hardware("t4"))
+    tried = intercept(monkeypatch, before)
+    monkeypatch.setattr(logging.getLogger("handrail"), "propagate", True)
+    plan = assert_serves(*uploaded, **SEQUENTIAL, fallback=fallback)
+    steps = [("cuda", "none"), *(("cuda", each) for each in rounded), ("cpu", "none")]
+    assert [(option.device, option.quantize) for option in tried] == steps
+    assert len(plan["passed_over"]) == 3
+    assert ("Set fallback = true" in plan["passed_over"][2]) == (fallback is None)
+    assert any(r.levelno == logging.WARNING and "runs on the CPU" in r.getMessage() for r in caplog.records)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_a_mixture_is_rounded_with_its_experts_or_not_at_all(family, tmp_path):
+    upload(small(family, num_experts=4, num_local_experts=4, num_experts_per_tok=2), tmp_path)
+    ladder = assembly.plan_for(opened(tmp_path, fallback=True), named_hardware("t4")).options
+    if family == "qwen3_moe" and not versions.IS_5:  # only there is each expert a linear layer
+        checkpoint = opened(tmp_path, quantize="int8")
+        option = assembly.plan_for(checkpoint, named_hardware("t4")).usable[0]
+        assert option.weight_bytes < 0.55 * ladder[0].weight_bytes
+        return
+    assert {option.quantize for option in ladder} == {"none"}
+    for name, value in (("quantize", "int4"), ("quantize", "int8"), ("draft_model", "self")):
+        with pytest.raises(LoadError, match=f"{name} is .*its experts, which hold most of its weights, cannot be"):
+            assembly.load_service(str(tmp_path), {name: value})
+    with pytest.raises(LoadError, match="quantize cannot help"):
+        assembly.plan_for(opened(tmp_path), Hardware(1000, (), frozenset()))
+
+
+def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkeypatch):
+    tried, run = intercept(monkeypatch, lambda option: None), SequentialRunner.run
+    monkeypatch.setattr(
+        SequentialRunner, "run", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else run(*given)
+    )
+    with closing(assembly.load_service(uploaded[0], SEQUENTIAL | {"device": "cpu"})) as service:
+        assert service.plan["dtype"] == "bfloat16"
+    with pytest.raises(LoadError, match="Memory ran out(?s:.*)fallback is false"):
+        assembly.load_service(uploaded[0], SEQUENTIAL | {"device": "cpu", "fallback": False})
+
+
+def test_running_out_while_packed_is_built_takes_the_next_option_not_sequential(tmp_path, monkeypatch):
+    upload(small(hidden_act="gelu"), tmp_path)  # which fused declines
+    tried, cache = intercept(monkeypatch, lambda option: None), build.KVCache
+    monkeypatch.setattr(
+        build, "KVCache", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else cache(*given)
+    )
+    with closing(assembly.load_service(str(tmp_path), {"device": "cpu"})) as service:
+        assert (service.plan["runner"], service.plan["dtype"]) == ("packed", "bfloat16")
+    with pytest.raises(LoadError, match="Memory ran out(?s:.*)fallback is false"):
+        assembly.load_service(str(tmp_path), {"device": "cpu", "fallback": False})
+
+
+def test_a_fault_that_no_option_cures_stops_at_once(uploaded, monkeypatch):
+    tried = intercept(monkeypatch, lambda option: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(LoadError, match="failed to load as .* RuntimeError"):
+        assembly.load_service(uploaded[0], SEQUENTIAL)
+    assert len(tried) == 1
+
+
+def test_a_flash_attention_fault_costs_only_flash_attention(uploaded, monkeypatch):
+    def before(option):
+        raise ImportError("flash_attn_2_cuda: undefined symbol") if "flash" in option.attention else MemoryError
+
+    hardware = Hardware(0, (Gpu("L4", 10**10, (8, 9)),), frozenset({"flash_attn"}))
+    monkeypatch.setattr(assembly, "this_machine", lambda **_: hardware)
+    tried = intercept(monkeypatch, before)
+    with pytest.raises(LoadError):
+        assembly.load_service(uploaded[0], {})
+    assert [(option.dtype, option.quantize, option.attention) for option in tried] == [
+        ("bfloat16", "none", "flash_attention_2"),
+        ("bfloat16", "none", "sdpa"),
+        ("bfloat16", "int8", "sdpa"),
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize(("quantize", "tolerance"), [("none", 0.2), ("int8", 0.5), ("int4", 2.0)])
+def test_the_gpu_options(uploaded, quantize, tolerance):
+    assert assert_serves(*uploaded, tolerance, quantize=quantize)["device"] == "cuda"
+
+
+def test_no_load_fetches_kernels_from_the_hub(uploaded, monkeypatch):
+    asked, load = [], transformers.LlamaForCausalLM.from_pretrained
+
+    def from_pretrained(*args, **options):
+        asked.append(options.get("use_kernels"))
+        return load(*args, **options)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "from_pretrained", from_pretrained)
+    assert_serves(*uploaded, **SEQUENTIAL)
+    assert set(asked) == {False if versions.IS_5 else None}
+
+
+def test_a_context_that_the_cache_cuts_is_announced(uploaded, caplog):
+    assembly.load_service(uploaded[0], SEQUENTIAL).close()
+    assert "context is cut" not in caplog.text
+    assembly.load_service(uploaded[0], SEQUENTIAL | {"cache_tokens": 32}).close()
+    assert "to the 32 that the KV cache holds. For more, raise cache_tokens" in caplog.text
