@@ -54,7 +54,8 @@ def test_chat_keeps_a_thought_apart_and_gives_the_template_both_parts(monkeypatc
     runner.script = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
     prepared, prepare = [], service.prepare
     monkeypatch.setattr(service, "prepare", lambda requests: prepared.extend(found := prepare(requests)) or found)
-    monkeypatch.setattr("handrail.cli.generate.load_with_handler", lambda *_: service)
+    for command in ("generate", "chat"):
+        monkeypatch.setattr(f"handrail.cli.{command}.load_with_handler", lambda *_: service)
     result = CliRunner().invoke(app, ["chat", "any"], input="Hi\nMore\n")
     assert result.stdout == "Yes.\nYes.\n" and result.stderr.endswith("Hm.\nHm.\n")
     assert f"<|start|>assistant{runner.script}<|end|><|start|>user" in prepared[-1].prompt_text

@@ -94,9 +94,7 @@ def as_on_a_gpu(check_lora=False):
         mock.patch.multiple("handrail.runners.packed.runner", runs_triton=lambda _: True, check_kernel=shorter),
         nullcontext() if check_lora else mock.patch("handrail.runners.packed.runner.check_lora_kernel"),
         mock.patch.object(TritonKernel, "on", lambda *_: TritonKernel(multiprocessors=1, tensor_cores=True)),
-        mock.patch(
-            "handrail.runners.gpu.reference.LENGTHS", (9, 3)
-        ),  # the interpreter is slow
+        mock.patch("handrail.runners.gpu.reference.LENGTHS", (9, 3)),  # the interpreter is slow
         interpreted() as launches,
     ):
         yield launches

@@ -10,11 +10,15 @@ from typing import Annotated
 
 import typer
 
-from handrail.cli.check import bundle, check
+from handrail.cli.batch import batch
+from handrail.cli.bench import bench
+from handrail.cli.bundle import bundle
+from handrail.cli.chat import chat
+from handrail.cli.check import check
 from handrail.cli.eval import eval
-from handrail.cli.generate import chat, generate
+from handrail.cli.generate import generate
 from handrail.cli.options import HelpByGroup
-from handrail.cli.run import batch, bench, serve
+from handrail.cli.serve import serve
 from handrail.core.errors import HandrailError
 from handrail.core.version import VERSION
 

@@ -1,4 +1,4 @@
-"""`handrail check` and `handrail bundle`, which both print a model's report."""
+"""`handrail check`: what would be served, and how its report is printed."""
 
 import json
 import logging
@@ -12,21 +12,15 @@ import typer
 
 from handrail.cli.options import AdapterId, Handler, Images, Model, label_scores, read_images, with_settings
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
-from handrail.deploy.settings_file import presets
 
 if TYPE_CHECKING:
     from handrail.check.report import Report
-    from handrail.deploy.bundle import Bundle
-    from handrail.deploy.push import Commit
+
 
 _HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 _VERIFY = "Compare the served model's logprobs with those of plain transformers and peft. Exit 1 if they disagree."
 _INDENT = 12
-_MOST_LISTED = 100
 _RUN = re.compile(r"([<\[][^\s<\[]{1,40}?[>\]])\1{7,}")  # of the token that stands for an image
-_PRESET = f"Behave as a well-known hand-written handler does: {', '.join(presets())}."
-_INCLUDE = "With --push, also upload this file, folder or pattern inside DIR. May be repeated."
-_ENDPOINT = "The endpoint's, to check that the model fits: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 
 
 @with_settings(ServerSettings, HandlerSettings, LimitSettings)
@@ -64,7 +58,7 @@ def check(
     def show_plan(so_far: "Report") -> None:  # at once, as the answer may take minutes
         if not as_json:
             with redirect_stdout(stdout):
-                _print(_findings(so_far))
+                print_lines(_findings(so_far))
 
     with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
         report = check_model(
@@ -82,92 +76,18 @@ def check(
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
     elif report.plan:
-        _print(_outcome(report))
+        print_lines(_outcome(report))
     else:
-        _print_report(report)
+        print_report(report)
     if report.fault:
         raise typer.Exit(1)
 
 
-@with_settings(ServerSettings)
-def bundle(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="The model's folder.", show_default=False)],
-    preset: Annotated[str | None, typer.Option(metavar="NAME", help=_PRESET, show_default=False)] = None,
-    hardware: Annotated[str | None, typer.Option(metavar="NAME", help=_ENDPOINT, show_default=False)] = None,
-    push: Annotated[
-        str | None,
-        typer.Option(metavar="REPO", help="Upload what serving needs to this Hub repo, private if it is new."),
-    ] = None,
-    include: Annotated[list[str] | None, typer.Option(metavar="PATH", help=_INCLUDE, show_default=False)] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace files of your own, keeping copies.")] = False,
-    *,
-    settings: dict[str, Any],
-) -> None:
-    """Make a model's folder deployable on Inference Endpoints. Settings given here go into its handrail.toml.
-
-    \b
-    Example:
-      handrail bundle ./my-model --push me/my-model
-    """
-    from handrail.deploy.bundle import plan_bundle, write_bundle
-    from handrail.deploy.push import check_name
-
-    if push is not None:
-        check_name(push)
-    elif include:
-        raise typer.BadParameter("--include adds files to an upload. Give --push too.")
-    with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
-        planned = plan_bundle(folder, settings, preset, hardware, force)
-    _print_report(planned.report)
-    typer.echo()
-    for name, outcome in write_bundle(planned).items():
-        typer.echo(f"{name:<17} {outcome}")
-    typer.echo()
-    for warning in planned.warnings:
-        typer.secho(f"Warning: {warning}", fg="yellow")
-    if push is None:
-        typer.echo("Next: run this again with --push OWNER/NAME, and create an Inference Endpoint from that repo.")
-        return
-    _push(planned, push, include or [])
+def print_report(report: "Report") -> None:
+    print_lines([*_findings(report), *_outcome(report)])
 
 
-def _push(written: "Bundle", repo: str, include: list[str]) -> None:
-    from handrail.deploy.push import plan_commit, push
-    from handrail.deploy.upload import select_files
-
-    with redirect_stdout(sys.stderr):
-        checkpoint = written.open_written()
-    upload = select_files(written.root, checkpoint, include)
-    commit = plan_commit(repo, upload, checkpoint)
-    _print(_commit_lines(commit))
-    push(commit)
-    typer.echo(
-        f"Pushed to {commit.url}\nNext: create an Inference Endpoint from that repo, with the default container."
-    )
-
-
-def _commit_lines(commit: "Commit") -> Iterator[tuple[str, str]]:
-    from handrail.planning.plan import size
-    from handrail.repo.folder import some
-
-    upload = commit.upload
-    yield "Repo", f"{commit.repo} is " + ("private." if commit.private else "PUBLIC. Anyone can read what is uploaded.")
-    yield "Upload", f"{len(upload.files):,} files, {size(upload.size)}:"
-    yield from (("Upload", path) for path in sorted(upload.files))
-    if upload.left_out:
-        yield "Left out", f"{some(upload.left_out, _MOST_LISTED)}\nTo upload any of these, add --include PATH."
-    if commit.deletions:
-        yield "Delete", "These would be served with the model, or in its place. They stay in the repo's history:"
-        yield from (("Delete", path) for path in commit.deletions)
-    yield from (("Notes", note) for note in upload.notes)
-    yield from (("Warning", warning) for warning in upload.warnings)
-
-
-def _print_report(report: "Report") -> None:
-    _print([*_findings(report), *_outcome(report)])
-
-
-def _print(lines: Iterable[tuple[str, str]]) -> None:
+def print_lines(lines: Iterable[tuple[str, str]]) -> None:
     previous = None
     for title, text in lines:
         heading = typer.style(f"{title if title != previous else '':<{_INDENT}}", bold=True)

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.options import AdapterId, Handler, Model, note, with_settings
-from handrail.cli.run import (
+from handrail.cli.batch import (
     SOURCE_HELP,
     Column,
     ImageColumn,
@@ -24,6 +23,7 @@ from handrail.cli.run import (
     read_schema,
     show_progress,
 )
+from handrail.cli.options import AdapterId, Handler, Model, note, with_settings
 from handrail.core.errors import BatchError
 from handrail.core.files import write_atomically
 from handrail.core.settings import HandlerSettings, ServerSettings

@@ -1,9 +1,6 @@
-"""The commands that run a model unattended: `serve`, `batch` and `bench`."""
+"""`handrail batch`: a file of prompts. `eval` shares its options and its progress bar."""
 
 import importlib.util
-import json
-import logging
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,24 +11,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from handrail.cli.options import Handler, Model, note, with_settings
-from handrail.core.errors import BatchError, HandrailError
+from handrail.core.errors import BatchError
 from handrail.core.files import decode_text, parse_json
 from handrail.core.settings import (
-    GenerationSettings,
     HandlerSettings,
-    LimitSettings,
-    PromptSettings,
     ServerSettings,
-    SettingsSources,
 )
-from handrail.handler.file import load_with_handler
 
 if TYPE_CHECKING:
     from handrail.batch.job import Progress
     from handrail.batch.output import Tally
-    from handrail.service.local import Service
 
-_HELP = "A folder or a Hub id. Left out: HF_MODEL_DIR, HF_MODEL_ID, or the hosting platform's mount."
 _LOG_SECONDS = 30
 
 # What `batch` and `eval` share.
@@ -51,44 +41,6 @@ ImageRoot = Annotated[
 ]
 Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON Schema, which every reply then follows.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="Decides the draws of rows that sample and have no seed.")]
-
-logger = logging.getLogger(__name__)
-
-
-@with_settings()
-def serve(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=_HELP, show_default=False)] = "",
-    handler: Handler = None,
-    *,
-    settings: dict[str, Any],
-) -> None:
-    """Serve over HTTP.
-
-    It has the handler's, OpenAI's and TGI's protocols, and a playground.
-
-    \b
-    Example:
-      handrail serve ./my-model --port 8080
-    """
-    from handrail.server import hosts, logs, process
-
-    path, resolved = hosts.choose_model(model, os.environ), SettingsSources(settings, warn=False).resolve()
-    name = path or os.environ.get("HF_MODEL_DIR") or os.environ["HF_MODEL_ID"]
-    formatter = logs.configure_logs(resolved.log_format, name)
-    logs.include_libraries()
-
-    def load() -> "Service":
-        service = load_with_handler(path, settings, handler)  # may import torch, so the port opens first
-        formatter.model = service.name
-        return service
-
-    try:
-        process.serve(resolved, load, name)
-    except HandrailError as error:
-        if resolved.log_format != "json":
-            raise
-        logger.error("%s", error)  # whatever collects the log reads only JSON
-        raise typer.Exit(1) from None
 
 
 @with_settings(ServerSettings, HandlerSettings)
@@ -200,36 +152,3 @@ def show_progress(total: int) -> Iterator["Progress"]:
     finally:
         if bar.live.is_started:
             bar.stop()
-
-
-@with_settings(ServerSettings, HandlerSettings, LimitSettings, PromptSettings, GenerationSettings)
-def bench(
-    model: Model,
-    rounds: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Times to run each short workload. The median is shown.")
-    ] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    *,
-    settings: dict[str, Any],
-) -> None:
-    """Measure the model's speed and memory on this machine.
-
-    Speculation and the prefix cache are off. With --draft-model, its gain on prose is measured last.
-
-    \b
-    Example:
-      handrail bench ./my-model --quantize int8
-    """
-    from handrail.bench.local import Figure, measure
-
-    figures = {}
-
-    def show(figure: Figure) -> None:
-        figures[figure.name] = {"value": figure.value, "unit": figure.unit}
-        if not as_json:
-            value = "  does not fit the limits" if figure.value is None else f"{figure.value:10,.1f} {figure.unit}"
-            print(f"{figure.title:34}{value}", flush=True)
-
-    about = measure(model, settings, rounds, show)
-    summary = "{model}: {plan}; runner {runner}, {threads} threads".format(**about)
-    print(json.dumps(about | {"figures": figures}, indent=2) if as_json else summary)
