@@ -25,7 +25,8 @@ from handrail.core.errors import BatchError, InputError, LoadError
 from handrail.core.output import join_outputs
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import OutputFormat
-from handrail.core.settings import Settings, resolve_settings, value_from_text
+from handrail.core.settings import Settings
+from handrail.core.settings_sources import resolve_settings, value_from_text
 from handrail.data.rows import Recipe
 from handrail.data.source import Source
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary

@@ -4,7 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from handrail.core.errors import SettingsError
-from handrail.core.settings import Settings, SettingsSources, resolve_settings
+from handrail.core.settings import Settings
+from handrail.core.settings_sources import SettingsSources, resolve_settings
 
 pytestmark = pytest.mark.once
 

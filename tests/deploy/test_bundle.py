@@ -14,7 +14,7 @@ from handrail import EndpointHandler
 from handrail.check.report import check_model
 from handrail.cli.app import app
 from handrail.core.errors import HandrailError
-from handrail.core.settings import resolve_settings
+from handrail.core.settings_sources import resolve_settings
 from handrail.deploy import container
 from handrail.deploy.bundle import HANDLER, plan_bundle, write_bundle
 from handrail.deploy.settings_file import STARTER, presets

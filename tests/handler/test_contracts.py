@@ -3,7 +3,7 @@
 import pytest
 
 from handrail import EndpointHandler, EngineError, InputError, LoadError
-from handrail.core.settings import resolve_settings
+from handrail.core.settings_sources import resolve_settings
 from handrail.deploy.settings_file import presets
 from tests.support.deploy import model_folder, witnesses
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.core.errors import LoadError
-from handrail.core.settings import Settings, SettingsSources
+from handrail.core.settings import Settings
+from handrail.core.settings_sources import SettingsSources
 from handrail.deploy.settings_file import presets
 from handrail.planning.cache_layout import CacheLayout
 from handrail.planning.hardware import GB, named_hardware, this_machine

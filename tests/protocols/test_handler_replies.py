@@ -6,7 +6,8 @@ import pytest
 
 from handrail import EndpointHandler, InputError, OverloadedError
 from handrail.core.errors import ClosedError, SettingsError
-from handrail.core.settings import Settings, resolve_settings
+from handrail.core.settings import Settings
+from handrail.core.settings_sources import resolve_settings
 from handrail.protocols.handler import inline_error
 from tests.support.deploy import model_folder, witnesses
 from tests.support.server import serving

@@ -28,7 +28,8 @@ from typer.testing import CliRunner
 
 import handrail
 from handrail.cli.app import app
-from handrail.core.settings import Settings, resolve_settings
+from handrail.core.settings import Settings
+from handrail.core.settings_sources import resolve_settings
 
 BUNDLES = {
     "starter": ["--system-prompt", 'Say "grüezi".\n', "--stop", "END", "--clamp", '{"top_p": [0.1, 1]}'],

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import MAX_DEPTH
 from handrail.protocols.base import encode_json
-from handrail.server.body import MAX_DEPTH, parse_json
+from handrail.server.body import parse_json
 
 pytestmark = pytest.mark.once
 

@@ -3,7 +3,7 @@
 import pytest
 
 from handrail.core.errors import SettingsError
-from handrail.core.settings import resolve_settings
+from handrail.core.settings_sources import resolve_settings
 from tests.support.server import say, serving
 
 pytestmark = pytest.mark.once

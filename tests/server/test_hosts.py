@@ -13,7 +13,8 @@ import httpx
 import pytest
 
 from handrail.core.errors import LoadError, SettingsError
-from handrail.core.settings import Settings, resolve_settings
+from handrail.core.settings import Settings
+from handrail.core.settings_sources import resolve_settings
 from handrail.server.app import create_app
 from handrail.server.hosts import check_key, choose_model, choose_port
 from tests.support.server import events_of, say, serving

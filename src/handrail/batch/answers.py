@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from handrail.core.cancellation import check_cancelled, run_cancellable
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.request import Request
-from handrail.data.rows import REPLY, Json, Row, optional_keys
+from handrail.data.rows import REPLY, Row, optional_keys
 from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, parse_payload, to_reply, unlisted
 

@@ -19,7 +19,7 @@ from handrail.checkpoint.inventory import Lookup, adapter_lookups, model_lookups
 from handrail.checkpoint.tokenizer_versions import trained_under
 from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
 from handrail.core.errors import LoadError
-from handrail.data.rows import Json
+from handrail.core.json_values import Json
 from handrail.repo.code_files import with_imports
 from handrail.repo.folder import Folder
 from handrail.repo.weight_files import trained_files

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 from handrail.batch.answers import AS_HANDLER, Answered, Wording, answer
 from handrail.batch.output import Tally, format_for, open_output
 from handrail.core.errors import BatchError, LoadError, suggest
+from handrail.core.json_values import Json
 from handrail.core.prompt_template import field_names
-from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings, SettingsSources
+from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings
+from handrail.core.settings_sources import SettingsSources
 from handrail.core.validation import brief
 from handrail.data.pictures import COLUMNS, Pictures
-from handrail.data.rows import REPLY, REPLY_KEYS, Json, Recipe, Row, folded
+from handrail.data.rows import REPLY, REPLY_KEYS, Recipe, Row, folded
 from handrail.data.source import Source
 from handrail.handler.file import HandlerFile, warn_if_unused
 from handrail.protocols.grammars import default_grammar
@@ -189,7 +191,7 @@ class Worker:
 @contextmanager
 def without_settings_warnings() -> Iterator[None]:
     """For a second opening, which would repeat those of the first."""
-    settings_logger = logging.getLogger(Settings.__module__)
+    settings_logger = logging.getLogger(SettingsSources.__module__)
     level = settings_logger.level
     settings_logger.setLevel(logging.ERROR)
     try:

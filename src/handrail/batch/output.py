@@ -20,8 +20,9 @@ from typing import Protocol
 
 from handrail.core.errors import BatchError
 from handrail.core.files import write_atomically
+from handrail.core.json_values import Json
 from handrail.core.validation import brief
-from handrail.data.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, Json, Row, plain
+from handrail.data.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, Row, plain
 from handrail.data.source import MAX_COLUMNS, Source
 from handrail.repo.folder import some
 

@@ -33,7 +33,8 @@ from handrail.checkpoint.weights import Weights, read_headers
 from handrail.core.classifier import Classifier
 from handrail.core.errors import HandrailError, LoadError, OutdatedError
 from handrail.core.faults import describe
-from handrail.core.settings import Settings, SettingsSources
+from handrail.core.settings import Settings
+from handrail.core.settings_sources import SettingsSources
 from handrail.models import ModelConfig
 from handrail.repo.folder import Folder
 from handrail.repo.tensor_files import Stored

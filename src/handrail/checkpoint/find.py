@@ -11,7 +11,8 @@ from pathlib import Path, PurePosixPath
 from handrail.checkpoint.adapter_config import FILE, AdapterConfig, read_adapter_config
 from handrail.checkpoint.other_kinds import refuse_other_libraries
 from handrail.core.errors import LoadError
-from handrail.core.settings import FILE_NAME, Settings
+from handrail.core.settings import Settings
+from handrail.core.settings_format import FILE_NAME
 from handrail.repo.folder import Folder, LocalRepo, Repo, read_start, some
 from handrail.repo.weight_files import ADAPTER_WEIGHTS, FULL_WEIGHTS, TRAINER_STATE
 

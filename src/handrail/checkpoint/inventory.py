@@ -10,7 +10,7 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.find import COPY_MARK, ModelFiles, adapter_file, own_places, weight_files
 from handrail.checkpoint.tokenizer import chat_template_in, has_vocabulary
 from handrail.checkpoint.tower import processor_home
-from handrail.core.settings import FILE_NAME
+from handrail.core.settings_format import FILE_NAME
 from handrail.repo.code_files import named_files, with_imports
 from handrail.repo.folder import Folder
 from handrail.repo.weight_files import trained_files, value_head_file

@@ -23,7 +23,8 @@ from handrail.checkpoint.tokenizer import (
 from handrail.checkpoint.tokenizer_versions import SETTINGS, trained_under
 from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError
-from handrail.core.settings import FILE_NAME, SettingsSources
+from handrail.core.settings_format import FILE_NAME
+from handrail.core.settings_sources import SettingsSources
 from handrail.core.validation import brief
 from handrail.repo.folder import Folder, Repo, read_start, some
 from handrail.repo.tensor_files import Stored, as_float32

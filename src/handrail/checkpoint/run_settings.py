@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from handrail.checkpoint.find import own_places
-from handrail.core.settings import FILE_NAME, SettingsSources
+from handrail.core.settings_format import FILE_NAME
+from handrail.core.settings_sources import SettingsSources
 from handrail.repo.folder import Folder, read_text, some
 
 # They say which model is meant.

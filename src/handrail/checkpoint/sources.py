@@ -4,7 +4,7 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.run_settings import settings_home
 from handrail.checkpoint.tokenizer import template_source
 from handrail.checkpoint.tower import processor_home
-from handrail.core.settings import FILE_NAME
+from handrail.core.settings_format import FILE_NAME
 from handrail.repo.folder import Folder
 
 

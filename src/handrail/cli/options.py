@@ -15,7 +15,8 @@ from handrail.core.errors import InputError, SettingsError
 from handrail.core.files import decode_text
 from handrail.core.output import Label
 from handrail.core.prompt import Image
-from handrail.core.settings import GROUPS, ServerSettings, Settings, SettingsSources, value_from_text
+from handrail.core.settings import GROUPS, ServerSettings, Settings
+from handrail.core.settings_sources import SettingsSources, value_from_text
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.", show_default=False)]
 Handler = Annotated[

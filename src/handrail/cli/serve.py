@@ -8,9 +8,7 @@ import typer
 
 from handrail.cli.options import Handler, with_settings
 from handrail.core.errors import HandrailError
-from handrail.core.settings import (
-    SettingsSources,
-)
+from handrail.core.settings_sources import SettingsSources
 from handrail.handler.file import load_with_handler
 
 if TYPE_CHECKING:

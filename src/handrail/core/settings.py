@@ -1,16 +1,9 @@
-"""The settings, by group, and the sources of their values.
+"""The settings, by group: their names, types, defaults and descriptions."""
 
-A later source wins: built in, generation_config.json, handrail.toml, HANDRAIL_ variables, arguments.
-"""
-
-import json
-import logging
 import re
-import tomllib
 from collections.abc import Collection, Mapping
-from copy import copy
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -21,23 +14,16 @@ from pydantic import (
     create_model,
     field_validator,
 )
-from pydantic.fields import FieldInfo
-from pydantic_settings import BaseSettings, EnvSettingsSource
 
-from handrail.core.errors import SettingsError, suggest
-from handrail.core.files import decode_text
+from handrail.core.errors import suggest
 from handrail.core.prompt_template import field_names
-from handrail.core.sampling import Convention, SamplingParams, wants_sampling
+from handrail.core.sampling import SamplingParams
 from handrail.core.validation import Integer, Labels, Number, Positive, Strings, brief, first_problem
 
-FILE_NAME = "handrail.toml"
-FORMAT_VERSION = 1
 ENV_PREFIX = "HANDRAIL_"
 
 # Annotates a setting that grants trust, or holds a key or an address: a repo's own file may not set it.
 OPERATOR_ONLY = "operator only"
-
-logger = logging.getLogger(__name__)
 
 
 class Group(BaseModel):
@@ -47,7 +33,7 @@ class Group(BaseModel):
 
 
 # The sampling params that are also settings. As settings they are optional, so that unset differs from the default.
-_PARAMS = {name: field for name, field in SamplingParams.model_fields.items() if field.description}
+SAMPLING_SETTINGS = {name: field for name, field in SamplingParams.model_fields.items() if field.description}
 
 if TYPE_CHECKING:
     _OptionalParams = Group
@@ -57,7 +43,7 @@ else:
         __base__=Group,
         **{
             name: (Annotated[field.annotation | None, *field.metadata, Field(description=field.description)], None)
-            for name, field in _PARAMS.items()
+            for name, field in SAMPLING_SETTINGS.items()
         },
     )
 
@@ -76,7 +62,7 @@ class GenerationSettings(_OptionalParams):
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         """Those that are set."""
-        return {name: value for name in _PARAMS if (value := getattr(self, name)) is not None}
+        return {name: value for name in SAMPLING_SETTINGS if (value := getattr(self, name)) is not None}
 
 
 class PromptSettings(Group):
@@ -238,7 +224,7 @@ class LimitSettings(Group):
 
 
 REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length", "labels")
-_NUMBERS = tuple(name for name, field in _PARAMS.items() if type(field.default) in (int, float))
+_NUMBERS = tuple(name for name, field in SAMPLING_SETTINGS.items() if type(field.default) in (int, float))
 
 
 class HandlerSettings(Group):
@@ -387,173 +373,3 @@ class Settings(
 
 # By title, in the order that help texts and the docs show them.
 GROUPS = {str(group.__doc__): group for group in reversed(Settings.__bases__) if issubclass(group, Group)}
-
-
-class SettingsSources:
-    """One load's sources. Each is read and validated once, so a fault names its source and a warning is not repeated.
-
-    A load learns of them in turn: the arguments lead to the repo's file, and that to generation_config.json.
-    """
-
-    def __init__(self, arguments: Mapping[str, Any], warn: bool = True) -> None:
-        """`warn=False` is for a look ahead of the load, which will itself warn of unknown variables."""
-        self._file: dict[str, Any] = {}
-        self._variables = _validated(_read_variables(warn), f"the {ENV_PREFIX} variables")
-        self._arguments = _validated(arguments, "the arguments")
-
-    @classmethod
-    def empty(cls) -> Self:
-        """For a model that serves another, of which the variables do not speak."""
-        sources = cls({}, warn=False)
-        sources._variables = {}
-        return sources
-
-    def with_file(self, file: Path | str | None) -> Self:
-        """With the repo's handrail.toml, if it has one. A string is the file's text."""
-        sources = copy(self)
-        name = str(file) if isinstance(file, Path) else FILE_NAME
-        sources._file = {} if file is None else _validated(_read_file(file, name), name)
-        return sources
-
-    def is_from_file(self, name: str) -> bool:
-        return name in self._file and name not in self._variables | self._arguments
-
-    def resolve(self, generation_config: Mapping[str, Any] | None = None) -> Settings:
-        model = _read_generation_config(generation_config or {})
-        model = _validated(model, "generation_config.json", "generation_config")
-        settings = Settings.model_construct(**(model | self._file | self._variables | self._arguments))
-        if settings.admin_key in (settings.api_key or ()):
-            raise SettingsError("admin_key is the same as api_key, so any caller could load adapters. Change one.")
-        return settings
-
-
-def resolve_settings(
-    arguments: Mapping[str, Any], file: Path | str | None = None, generation_config: Mapping[str, Any] | None = None
-) -> Settings:
-    return SettingsSources(arguments).with_file(file).resolve(generation_config)
-
-
-def value_from_text(name: str, text: str) -> Any:
-    """A variable's or a flag's value. Settings that hold several values take JSON."""
-    if _holds_several(Settings.model_fields[name].annotation) and text.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            pass  # one string that happens to start so, such as "[INST]"
-    return text
-
-
-def _holds_several(annotation: Any) -> bool:
-    return get_origin(annotation) in (tuple, dict) or any(map(_holds_several, get_args(annotation)))
-
-
-def _validated(values: Mapping[str, Any], source: str, convention: Convention = "handler") -> dict[str, Any]:
-    """What one source sets, in the settings' own types. None is "not set"."""
-    for name, value in values.items():
-        if name not in Settings.model_fields:
-            hint = suggest("max_new_tokens" if name == "max_tokens" else name, Settings.model_fields)
-            if isinstance(value, dict) and value.keys() & Settings.model_fields.keys():
-                hint = " Settings go at the top level, so remove that heading."
-            raise SettingsError(f"Unknown setting {brief(name)} in {source}.{hint}")
-    given = {name: value for name, value in values.items() if value is not None}
-    if inherits := given.get("do_sample") == "model":  # this source's temperature is not to turn sampling on
-        del given["do_sample"]
-    try:
-        settings = Settings.model_validate(given)
-    except ValidationError as error:
-        name, problem = first_problem(error)
-        if name.startswith(("api_key", "admin_key")):  # pydantic's wording quotes the value
-            name, problem = name.partition(".")[0], "should be text, and no key may be empty."
-        raise SettingsError(f"Setting {name} in {source}: {problem}") from None
-    given = {name: getattr(settings, name) for name in given}
-    # Decided for each source, so that a later temperature overrides an earlier `do_sample = false`.
-    if not inherits and (sampling := wants_sampling(settings.sampling_defaults, convention)) is not None:
-        given["do_sample"] = sampling
-    return given
-
-
-# Options of generation_config.json that would change the text in transformers, with the value that does not.
-_NOT_APPLIED: Mapping[str, object] = {
-    "num_beams": 1,
-    "penalty_alpha": 0,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "guidance_scale": 1,
-    "min_length": 0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-}
-
-
-def _read_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    for name, neutral in _NOT_APPLIED.items():
-        if config.get(name) not in (None, neutral):
-            logger.warning("generation_config.json sets %s, which Handrail does not apply.", name)
-    values = {name: config[name] for name in _PARAMS if name in config}
-    if config.get("stop_strings"):
-        values["stop"] = config["stop_strings"]
-    return values
-
-
-def _read_file(file: Path | str, name: str) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(text := decode_text(file.read_bytes()) if isinstance(file, Path) else file)
-    except UnicodeDecodeError:
-        raise SettingsError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        hint = ". Put text in quotes, and write true and false in lower case." if "Invalid value" in str(error) else ""
-        raise SettingsError(f"{name} cannot be read as TOML: {error}{hint}") from None
-    version = values.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise SettingsError(
-            f"{name} has format_version {brief(version)}, and this Handrail reads {FORMAT_VERSION}. Upgrade Handrail."
-        )
-    values = _left_out_by_releases(text, values) | values
-    for setting, field in Settings.model_fields.items():
-        if setting in values and OPERATOR_ONLY in field.metadata:
-            raise SettingsError(
-                f"{name} sets {setting}, which a repo's own file may not. "
-                f"Remove it there and set {ENV_PREFIX}{setting.upper()} where the model runs."
-            )
-    return values
-
-
-def _left_out_by_releases(text: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the lines that a preset has now, and that were still the defaults when a release wrote this file."""
-    lines: dict[str, Any] = {}
-    if text.startswith("# Preset: ") and "prompt_template" in values:
-        lines["wrap_chats"] = False
-    if text.startswith("# Preset: json_extractor"):
-        lines["fallback"] = True
-    return lines
-
-
-class _Variables(EnvSettingsSource):
-    """Kubernetes describes a Service named "handrail" in variables with our prefix. They are passed over."""
-
-    def prepare_field_value(self, field_name: str, field: FieldInfo, value: Any, value_is_complex: bool) -> Any:
-        return None if value is None or value.startswith("tcp://") else value_from_text(field_name, value)
-
-    def unknown(self) -> list[str]:
-        prefix = self.env_prefix.lower()
-        names = []
-        for variable, text in self.env_vars.items():
-            name = variable.removeprefix(prefix)
-            from_kubernetes = name.startswith(("service_", "port_")) or str(text).startswith("tcp://")
-            if variable.startswith(prefix) and name not in Settings.model_fields and not from_kubernetes:
-                names.append(name)
-        return names
-
-
-def _read_variables(warn: bool) -> dict[str, Any]:
-    # Settings is no BaseSettings, which would read the variables whenever one is built.
-    variables = _Variables(cast(type[BaseSettings], Settings), env_prefix=ENV_PREFIX, env_ignore_empty=True)
-    if warn:
-        for name in variables.unknown():
-            hint = suggest(name, Settings.model_fields)
-            logger.warning("%s%s is no setting, and is ignored.%s", ENV_PREFIX, name.upper(), hint)
-    return variables()

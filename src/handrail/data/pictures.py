@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import Json
 from handrail.core.validation import brief
-from handrail.data.rows import Json, Row
+from handrail.data.rows import Row
 
 COLUMNS = ("image", "images")
 _SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgpn]m)", re.IGNORECASE)

@@ -10,13 +10,11 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from handrail.core.errors import BatchError, InputError, suggest
+from handrail.core.json_values import MAX_DEPTH, Json
 from handrail.core.prompt_template import INPUT
 from handrail.core.validation import brief
 from handrail.protocols.handler import PARAMETER_NAMES, is_batch
 
-Json = dict[str, Any]
-
-MAX_DEPTH = 64
 REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
 OPTIONAL_KEYS = ("details", "replies")
 ADAPTER = "adapter_id"

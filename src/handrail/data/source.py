@@ -18,9 +18,10 @@ from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple, Self
 
 from handrail.core.errors import BatchError, InputError
+from handrail.core.json_values import Json
 from handrail.core.validation import brief
 from handrail.data.pictures import COLUMNS, Pictures, list_folder
-from handrail.data.rows import ADAPTER, Json, Recipe, Row, folded, optional_keys, parse_value, plain
+from handrail.data.rows import ADAPTER, Recipe, Row, folded, optional_keys, parse_value, plain
 from handrail.protocols.handler import PARAMETER_NAMES
 
 Kind = Literal["jsonl", "csv", "parquet", "folder"]

@@ -20,7 +20,9 @@ from handrail.checkpoint.find import open_repo, run_of
 from handrail.checkpoint.run_settings import LOCATORS, settings_file_of
 from handrail.core.errors import BundleError
 from handrail.core.files import write_atomically
-from handrail.core.settings import ENV_PREFIX, FILE_NAME, GenerationSettings, PromptSettings, SettingsSources
+from handrail.core.settings import ENV_PREFIX, GenerationSettings, PromptSettings
+from handrail.core.settings_format import FILE_NAME
+from handrail.core.settings_sources import SettingsSources
 from handrail.core.version import VERSION
 from handrail.deploy import container, model_files, settings_file
 from handrail.handler.file import HANDLER_FILE, overrides_call, syntax_error, unused_warning

@@ -12,7 +12,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.errors import BundleError
 from handrail.core.faults import http_response
-from handrail.core.settings import FILE_NAME
+from handrail.core.settings_format import FILE_NAME
 from handrail.core.version import VERSION
 from handrail.deploy.card import is_hub_id
 from handrail.deploy.existing_repo import corrected_cards, folder_settings, stale_files

@@ -18,7 +18,8 @@ from typing import Any
 from handrail.batch.job import Order, Runs, Worker
 from handrail.core.errors import BatchError, HandrailError
 from handrail.core.resources import available_cores
-from handrail.core.settings import ServerSettings, SettingsSources, resolve_settings
+from handrail.core.settings import ServerSettings
+from handrail.core.settings_sources import SettingsSources, resolve_settings
 
 Block = Mapping[str, Sequence[bytes]]
 

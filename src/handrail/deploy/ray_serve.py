@@ -7,7 +7,7 @@ from typing import Any
 from ray import serve
 from starlette.types import ASGIApp
 
-from handrail.core.settings import resolve_settings
+from handrail.core.settings_sources import resolve_settings
 from handrail.deploy.ray_data import with_threads
 from handrail.handler.file import load_with_handler
 from handrail.server.app import create_app

@@ -9,7 +9,8 @@ from typing import Any
 import tomlkit
 
 from handrail.core.errors import BundleError, suggest
-from handrail.core.settings import FILE_NAME, FORMAT_VERSION, OPERATOR_ONLY, Settings
+from handrail.core.settings import OPERATOR_ONLY, Settings
+from handrail.core.settings_format import FILE_NAME, FORMAT_VERSION
 from handrail.core.validation import brief
 
 STARTER = f"""\

@@ -9,7 +9,7 @@ from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
 from handrail.core.errors import BundleError
-from handrail.core.settings import FILE_NAME
+from handrail.core.settings_format import FILE_NAME
 from handrail.deploy.bundle import ARCHIVE
 from handrail.deploy.card import is_card, without_local_paths
 from handrail.deploy.container import REQUIREMENTS, download_warnings

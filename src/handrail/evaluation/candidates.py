@@ -14,7 +14,9 @@ from handrail.checkpoint.run_settings import settings_home
 from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.prompt_template import field_names
-from handrail.core.settings import FILE_NAME, ServerSettings, Settings, value_from_text
+from handrail.core.settings import ServerSettings, Settings
+from handrail.core.settings_format import FILE_NAME
+from handrail.core.settings_sources import value_from_text
 from handrail.core.validation import brief
 from handrail.data.rows import ADAPTER, Row
 from handrail.handler.file import HandlerFile

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from handrail.batch.job import Order
 from handrail.core.errors import BatchError
+from handrail.core.json_values import Json
 from handrail.core.validation import brief
-from handrail.data.rows import Json
 from handrail.evaluation.candidates import find_candidates
 from handrail.evaluation.examples import read_examples, with_head_labels
 from handrail.evaluation.matching import Rule, last_number

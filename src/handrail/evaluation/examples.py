@@ -7,8 +7,9 @@ from itertools import islice
 
 from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, InputError
+from handrail.core.json_values import Json
 from handrail.core.validation import brief, check_unicode
-from handrail.data.rows import Json, Recipe, Row, find_key, folded
+from handrail.data.rows import Recipe, Row, find_key, folded
 from handrail.data.source import Source
 from handrail.evaluation.matching import cell_value, parse_structure
 from handrail.evaluation.text import as_text, shorten

@@ -9,12 +9,12 @@ from decimal import Decimal
 from enum import StrEnum
 from typing import Any
 
+from handrail.core.json_values import without_fence
 from handrail.data.rows import plain
 from handrail.evaluation.text import as_text
 
 Structure = dict[str, Any] | list[Any]
 
-_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _JSON_NUMBER = re.compile(rf"{_NUMBER.pattern}([eE][-+]?[0-9]{{1,2}})?")
 _NUMBER_IN_TEXT = re.compile(r"(?:(?<![\w)])-)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)")
@@ -90,7 +90,7 @@ class Rule(StrEnum):
 
 def parse_structure(text: str) -> Structure | None:
     """A JSON object or list, which chat models often put in Markdown's fence."""
-    text = (fenced[1] if (fenced := _FENCE.fullmatch(text.strip())) else text).strip()
+    text = without_fence(text).strip()
     with suppress(ValueError, RecursionError):
         if text.startswith(("{", "[")):
             value: Structure = plain(json.loads(text, parse_constant=int))  # which refuses NaN, as JSON does

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from handrail.data.rows import Json
+from handrail.core.json_values import Json
 from handrail.evaluation.sections import PAGE_ROWS, TERMINAL_ROWS, Cell, Section, sections
 from handrail.evaluation.text import shorten
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from handrail.core.json_values import Json
 from handrail.core.validation import brief
-from handrail.data.rows import Json, plain
+from handrail.data.rows import plain
 from handrail.evaluation.examples import Example
 from handrail.evaluation.matching import Rule, parse_structure, with_types_of
 from handrail.evaluation.statistics import LEVEL, holm, mcnemar_p_value, wilson_interval

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from handrail.data.rows import Json
+from handrail.core.json_values import Json
 from handrail.evaluation.matching import Rule
 from handrail.evaluation.statistics import LEVEL
 from handrail.repo.folder import some

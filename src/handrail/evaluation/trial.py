@@ -13,11 +13,12 @@ from handrail.batch.answers import Wording
 from handrail.batch.job import Worker
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.faults import free_memory
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Chat, Message, Text
 from handrail.core.request import LabelTokens, OutputFormat, Request
 from handrail.core.sampling import SamplingParams
-from handrail.data.rows import Json, Row
+from handrail.data.rows import Row
 from handrail.evaluation.candidates import Candidate
 from handrail.evaluation.examples import Example, questions
 from handrail.evaluation.text import as_text

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import Json
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.outputs.parser_config import ParserConfig
 from handrail.outputs.regions import COMMON_MARKS
 from handrail.prompts.images import MARK, ImageFormat, at_placeholders, content_parts
-from handrail.prompts.templates import ChatTemplate, Json, TemplateCapabilities, tool_json
+from handrail.prompts.templates import ChatTemplate, TemplateCapabilities, tool_json
 from handrail.prompts.tokenizer import Guard
 
 # Marks the end of a turn that the reply goes on with. Digits survive a template's filters, and no caller sees these.

@@ -10,13 +10,13 @@ from typing import Any, Literal
 from jinja2 import Template
 
 from handrail.core.errors import LoadError
+from handrail.core.json_values import Json
 from handrail.core.prompt import Message, MessageToolCall, ReasoningEffort, Tool
 from handrail.core.prompt_template import field_names, fill, text_field
 from handrail.outputs.call_grammar import common_prefix
 from handrail.prompts import sandbox
 from handrail.prompts.images import ImageFormat
 
-Json = dict[str, Any]
 _SHAREGPT = {"user": "human", "assistant": "gpt"}
 # Each with a value for less thought and one for more.
 _EFFORT_VARIABLES: Json = {

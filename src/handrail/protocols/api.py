@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from handrail.core.json_values import Json
 from handrail.core.prompt import Chat, Prompt, ReasoningEffort
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
-from handrail.protocols.base import EndUser, GenerationRequest, Json, SamplingModel, end_user, expect
+from handrail.protocols.base import EndUser, GenerationRequest, SamplingModel, end_user, expect
 
 # Those that an API lacks come through its SDK's `extra_body`.
 SAMPLING_NAMES = {

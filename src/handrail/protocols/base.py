@@ -25,6 +25,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from handrail.core.errors import InputError, suggest
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
@@ -32,7 +33,6 @@ from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode, first_problem
 from handrail.protocols.hints import field_hint
 
-Json = dict[str, Any]
 # Gives the server-sent events for what one token adds. With a request's last token comes its whole output.
 StreamEncoder = Callable[[RequestOutput, RequestOutput | None], bytes]
 # Fields that we know of and do not implement: the values that ask for nothing, and what to do instead.

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, Token
-from handrail.protocols.base import Json, encode_event
+from handrail.protocols.base import encode_event
 
 
 @dataclass(slots=True)

@@ -8,22 +8,14 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from handrail.core.classifier import Classification, Classifier, ScoreFunction
 from handrail.core.errors import InputError, suggest
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.core.validation import Integer, Positive
 from handrail.protocols.api import TemplateArguments
-from handrail.protocols.base import (
-    MAX_SALT_LENGTH,
-    AdapterId,
-    Json,
-    ServedModel,
-    StrictModel,
-    String,
-    Unsupported,
-    end_user,
-)
+from handrail.protocols.base import MAX_SALT_LENGTH, AdapterId, ServedModel, StrictModel, String, Unsupported, end_user
 from handrail.protocols.handler import HandlerRequest, VertexRequest, is_batch, single_prompt
 
 _WHOLE_CONTEXT = 2**31

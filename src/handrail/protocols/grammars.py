@@ -11,14 +11,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SkipValidation, ValidationError, model_validator
 
 from handrail.core.errors import InputError, SettingsError, suggest
+from handrail.core.json_values import MAX_DEPTH, Json
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import Grammar
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
-from handrail.protocols.base import Json, RequestModel, String, expect, input_error
+from handrail.protocols.base import RequestModel, String, expect, input_error
 
 MAX_GRAMMAR_BYTES = 262_144
-MAX_DEPTH = 64
 MAX_TOOLS = 128
 _TYPES = ("json_schema", "json_object", "json", "regex", "choice", "text")
 _TOOL_NAME = re.compile(r'[^\s"\\\x00-\x1f\x7f\ud800-\udfff]{1,128}')

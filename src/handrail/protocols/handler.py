@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, NotRequired, TypeGuard, cast, get_args
@@ -13,6 +12,7 @@ from typing_extensions import TypedDict
 
 from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError, suggest
+from handrail.core.json_values import Json, without_fence
 from handrail.core.output import FinishReason, Label, RequestOutput
 from handrail.core.prompt import Chat, Image, Role, Text
 from handrail.core.prompt_template import INPUT, example, field_names, text_field
@@ -25,7 +25,6 @@ from handrail.protocols.api import TemplateArguments
 from handrail.protocols.base import (
     EndUser,
     GenerationRequest,
-    Json,
     ServedModel,
     StreamEncoder,
     String,
@@ -50,7 +49,6 @@ _KEYS = ("inputs", "messages", "parameters", "stream")
 _CLIENT_KEYS = ("options", "model", "user")  # what Hub and OpenAI-style clients send to whatever serves them
 _TEXT_KEYS = ("text", "prompt", "question", "query", "instruction", "input", "inputs")  # of what comes with an image
 _BOOLEAN = TypeAdapter(bool)
-_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 class Reply(TypedDict):
@@ -369,9 +367,7 @@ def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) 
 
 
 def _parsed(output: RequestOutput) -> Any:
-    """Chat models often put JSON in Markdown's fence."""
-    text = output.grammar_prefix + output.text
-    text = fenced[1] if (fenced := _FENCE.fullmatch(text.strip())) else text
+    text = without_fence(output.grammar_prefix + output.text)
     try:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which are no JSON

@@ -5,13 +5,13 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from handrail.core.json_values import Json
 from handrail.core.output import Label
 from handrail.core.prompt import Chat, Image, Message, Prompt, RawText, Text, TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.media.budget import within_budget
-from handrail.protocols.base import Json
 from handrail.protocols.handler import HandlerParameters
 from handrail.protocols.images import attach, take_images, to_images, with_images
 from handrail.protocols.messages import parse_messages

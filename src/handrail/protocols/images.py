@@ -10,10 +10,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import Json
 from handrail.core.prompt import Image, Message
 from handrail.core.prompt_template import field_names
 from handrail.core.settings import Settings
-from handrail.protocols.base import Json, RequestModel
+from handrail.protocols.base import RequestModel
 
 PART_TYPES = ("image", "image_url", "input_image")
 IMAGE_KEYS = ("image", "images", "image_url", "image_urls", "image_base64", "image_b64", "image_data", "img")

@@ -11,10 +11,11 @@ from pydantic import BeforeValidator, Field, Tag, TypeAdapter, ValidationError, 
 from pydantic_core import from_json
 
 from handrail.core.errors import InputError, suggest
+from handrail.core.json_values import Json
 from handrail.core.prompt import FunctionCall, Image, Message, MessageToolCall, Role
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
-from handrail.protocols.base import Json, RequestModel, String, expect, input_error, json_type, one_of
+from handrail.protocols.base import RequestModel, String, expect, input_error, json_type, one_of
 from handrail.protocols.images import PART_TYPES, ImagePart, attach, to_images, with_images
 from handrail.protocols.results import readable
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NotRequired
 from typing_extensions import TypedDict
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import Json
 from handrail.core.output import FinishReason, RequestOutput, Token
 from handrail.core.prompt import RawText
 from handrail.core.request import Grammar, Request
@@ -20,7 +21,6 @@ from handrail.protocols.base import (
     ErrorFormat,
     ErrorInfo,
     GenerationRequest,
-    Json,
     SamplingModel,
     ServedModel,
     StreamEncoder,

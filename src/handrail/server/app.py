@@ -16,11 +16,12 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, compile_path
 
 from handrail.core.errors import suggest
+from handrail.core.json_values import Json
 from handrail.core.settings import Settings
 from handrail.core.version import VERSION
 from handrail.protocols import anthropic, handler, openai, tgi
 from handrail.protocols.api import APIRequest, TokenCount
-from handrail.protocols.base import ErrorFormat, ErrorInfo, GenerationRequest, Json
+from handrail.protocols.base import ErrorFormat, ErrorInfo, GenerationRequest
 from handrail.server import endpoints, models
 from handrail.server.logs import safe_path
 from handrail.server.middleware import Access, JSONResponse, RequestContext, get_context, request_id, route_middleware

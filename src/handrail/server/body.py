@@ -9,12 +9,11 @@ from typing import Any
 from starlette.requests import Request
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import MAX_DEPTH, Json
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
-from handrail.protocols.base import Json
 from handrail.protocols.images import is_image_file
 
-MAX_DEPTH = 64
 MAX_CONTAINERS = 50_000
 MAX_VALUES = 300_000
 MAX_ITEMS = 10_000  # in one list or object, other than a prompt of token ids

@@ -13,13 +13,14 @@ from starlette.responses import HTMLResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from handrail.core.errors import HandrailError, InputError
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, join_outputs
 from handrail.core.request import Request
 from handrail.prompts.images import images_in
 from handrail.prompts.privacy import PLACEHOLDER, WOULD_REVEAL, VisiblePrompt
 from handrail.protocols import handler, openai, tgi
 from handrail.protocols.api import APIRequest
-from handrail.protocols.base import ErrorFormat, GenerationRequest, Json, KeepsAlive, StreamEncoder
+from handrail.protocols.base import ErrorFormat, GenerationRequest, KeepsAlive, StreamEncoder
 from handrail.protocols.classification import protocol_for
 from handrail.server.auth import credential
 from handrail.server.metrics import MEDIA_TYPE

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handrail.core.errors import LoadError, SettingsError
-from handrail.core.settings import FILE_NAME, Settings
+from handrail.core.settings import Settings
+from handrail.core.settings_format import FILE_NAME
 from handrail.core.validation import brief
 
 if TYPE_CHECKING:

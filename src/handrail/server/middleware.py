@@ -34,8 +34,9 @@ from handrail.core.errors import (
     UnknownModelError,
 )
 from handrail.core.identity import Identity
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
-from handrail.protocols.base import ErrorFormat, ErrorInfo, Json, encode_json
+from handrail.protocols.base import ErrorFormat, ErrorInfo, encode_json
 from handrail.server.auth import credential
 from handrail.server.body import BadJsonError, SlowBodyError, TooLargeError, parse_json, read_body
 from handrail.server.logs import log_request, safe_field

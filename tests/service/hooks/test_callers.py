@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import handrail
-from handrail.core.settings import resolve_settings
+from handrail.core.settings_sources import resolve_settings
 
 pytestmark = pytest.mark.once
 QUESTION = {"role": "user", "content": "My account is 4411. " * 10}

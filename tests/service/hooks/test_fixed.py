@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import handrail
-from handrail.core.settings import resolve_settings
+from handrail.core.settings_sources import resolve_settings
 from handrail.handler.file import load_with_handler
 from tests.support.server import serving
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, Tag, model_validator
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Chat, Message, ReasoningEffort, Tool, ToolUse
 from handrail.core.request import Grammar, Request
@@ -16,7 +17,6 @@ from handrail.core.validation import Positive
 from handrail.protocols.anthropic import response
 from handrail.protocols.api import SAMPLING_NAMES, APIRequest, TemplateArguments, effort_field
 from handrail.protocols.base import (
-    Json,
     RequestModel,
     ServedModel,
     StreamEncoder,

@@ -7,8 +7,9 @@ from typing import ClassVar, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
-from handrail.protocols.base import ErrorFormat, ErrorInfo, Json
+from handrail.protocols.base import ErrorFormat, ErrorInfo
 from handrail.protocols.blocks import Block, BlockStream, encode_named_event, to_blocks
 from handrail.protocols.messages import parse_arguments
 

@@ -7,13 +7,14 @@ from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import Json
 from handrail.core.output import Token
 from handrail.core.prompt import Prompt
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import MAX_TOP_TOKENS, SamplingParams
 from handrail.core.validation import Integer
 from handrail.protocols.api import APIRequest
-from handrail.protocols.base import ErrorFormat, ErrorInfo, Json, StrictModel
+from handrail.protocols.base import ErrorFormat, ErrorInfo, StrictModel
 
 MAX_TEMPERATURE = 2
 DONE = b"data: [DONE]\n\n"

@@ -6,12 +6,13 @@ from typing import ClassVar, Literal, NotRequired
 from typing_extensions import TypedDict
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, Token, ToolCall
 from handrail.core.prompt import Chat, ReasoningEffort
 from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.protocols.api import TemplateArguments
-from handrail.protocols.base import Json, ServedModel, StreamEncoder
+from handrail.protocols.base import ServedModel, StreamEncoder
 from handrail.protocols.grammars import ToolOptions
 from handrail.protocols.messages import Messages, to_messages
 from handrail.protocols.openai.base import TokenLogprob, TopCount, token_logprobs

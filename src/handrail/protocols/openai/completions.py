@@ -8,12 +8,13 @@ from pydantic import Field, Tag, ValidationInfo, field_validator
 from typing_extensions import TypedDict
 
 from handrail.core.errors import InputError
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, Token
 from handrail.core.prompt import RawText, TokenIds
 from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.core.validation import Positive
-from handrail.protocols.base import Json, ServedModel, StreamEncoder, String, one_of
+from handrail.protocols.base import ServedModel, StreamEncoder, String, one_of
 from handrail.protocols.openai.base import TopCount, token_name
 from handrail.protocols.openai.choices import ChoicesRequest, FinishReason, Response, finish_reason_of
 

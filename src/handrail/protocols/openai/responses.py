@@ -6,12 +6,13 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, PrivateAttr, model_validator
 from pydantic.functional_validators import ModelWrapValidatorHandler
 
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Chat, Message, ReasoningEffort
 from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.protocols.api import SAMPLING_NAMES, TemplateArguments, TokenCount, effort_field
-from handrail.protocols.base import Json, ServedModel, StreamEncoder, StrictModel, String, Unsupported
+from handrail.protocols.base import ServedModel, StreamEncoder, StrictModel, String, Unsupported
 from handrail.protocols.grammars import ResponseFormat, ToolChoice, bounded_copy, to_tool_use
 from handrail.protocols.messages import join_turns
 from handrail.protocols.openai.base import OpenAIRequest, TopCount

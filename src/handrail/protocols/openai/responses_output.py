@@ -8,8 +8,9 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, Token
-from handrail.protocols.base import ErrorInfo, Json
+from handrail.protocols.base import ErrorInfo
 from handrail.protocols.blocks import Block, BlockStream, to_blocks
 from handrail.protocols.messages import parse_arguments
 from handrail.protocols.openai.base import OpenAIErrorFormat, TokenLogprob, token_logprobs
