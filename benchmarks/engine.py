@@ -22,6 +22,7 @@ import transformers
 
 from handrail import EndpointHandler
 from handrail.bench.local import DECODE, UNAIDED, time_service
+from handrail.core.engine_request import EngineRequest
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import Work
@@ -201,7 +202,7 @@ def sampling(_model):
         ours, theirs = [], []
         for seed in range(100):
             work, row = (
-                Work(0, Request.from_token_ids([1], temperature=0.8, top_p=0.9, seed=seed), [1], 0, 1, ()),
+                Work(0, EngineRequest.from_token_ids([1], temperature=0.8, top_p=0.9, seed=seed), [1], 0, 1, ()),
                 logits.copy(),
             )
             began = time.perf_counter()

@@ -27,9 +27,9 @@ import transformers
 from handrail.checkpoint.adapter import Adapter, read_adapter
 from handrail.checkpoint.adapter_config import read_adapter_config
 from handrail.checkpoint.find import open_repo
+from handrail.core.engine_request import EngineRequest, LoadedAdapter
 from handrail.core.faults import describe, free_memory
 from handrail.core.identity import Identity
-from handrail.core.request import LoadedAdapter, Request
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from handrail.hf.architecture import layout_of_model
@@ -89,7 +89,7 @@ def handrail(model: Any, compile: bool, adapters: Sequence[Adapter] = ()) -> Ite
     def generate(prompts: list[list[int]], count: int) -> list[list[int]]:
         replies = [Reply() for _ in prompts]
         turns = zip(prompts, cycle(named or [None]))
-        requests = [replace(Request.from_token_ids(ids, count), adapter=adapter) for ids, adapter in turns]
+        requests = [replace(EngineRequest.from_token_ids(ids, count), adapter=adapter) for ids, adapter in turns]
         engine.submit(list(zip(requests, replies, strict=True)))
         for reply in replies:
             reply.ended.wait()

@@ -6,7 +6,7 @@ import numpy as np
 
 from handrail.bench.local import UNAIDED, time_service
 from handrail.checkpoint.checkpoint import open_checkpoint
-from handrail.core.request import Request
+from handrail.core.engine_request import EngineRequest
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.planning.cache_layout import CacheSize
 from handrail.runners.fused.machine import Target
@@ -28,7 +28,7 @@ class Handrail:
         model = FusedModel(
             open_checkpoint(self._folder, {}), self._quantize, CacheSize(len(blocks)), self._threads, Target.host()
         )
-        whole = Work(0, Request.from_token_ids(ids), ids, 0, len(ids), blocks, score=True)
+        whole = Work(0, EngineRequest.from_token_ids(ids), ids, 0, len(ids), blocks, score=True)
         chunks = [replace(whole, start=start, stop=min(start + 128, len(ids))) for start in range(0, len(ids), 128)]
         logits = np.concatenate([model.forward([chunk])[0].copy() for chunk in chunks])
         model.close()

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from handrail.core.engine_request import CacheDivision, ImageSpan, LoadedAdapter
 from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
 from handrail.core.identity import Identity
-from handrail.core.request import CacheDivision, ImageSpan, LoadedAdapter
 from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
 from handrail.engine.draft_policy import DraftPolicy

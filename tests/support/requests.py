@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from handrail.core.request import Request
+from handrail.core.engine_request import EngineRequest
 
 
 def request_for(token_ids, max_new_tokens=1, eos_token_ids=(), constraint=None, **params):
-    request = Request.from_token_ids(token_ids, max_new_tokens, **params)
+    request = EngineRequest.from_token_ids(token_ids, max_new_tokens, **params)
     return replace(request, eos_token_ids=frozenset(eos_token_ids), constraint=constraint)
 
 

@@ -1,16 +1,16 @@
-"""The one request type, which a door makes and the engine and the runners read."""
+"""The one request type, which a protocol makes and the service prepares."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.classifier import Classification
 from handrail.core.credential import CREDENTIAL
-from handrail.core.identity import Identity
+from handrail.core.engine_request import CacheDivision, Constraint, ImageSpan, LoadedAdapter
 from handrail.core.output import ReplyPart
 from handrail.core.prompt import Chat, Prompt, TokenIds, ToolUse
 from handrail.core.sampling import Convention, SamplingParams
@@ -24,25 +24,6 @@ class Grammar:
     value: Any = None
     field: str = "grammar"  # what the caller named it, for errors
     prefix: str = ""  # the start of the reply, which the caller wrote and the grammar goes on from
-
-
-class Constraint(Protocol):
-    """One reply's position in a grammar. The sampler advances it by each token that it picks."""
-
-    @property
-    def finished(self) -> bool:
-        """Whether the text is complete and nothing but an end token may follow."""
-
-    def allowed(self) -> NDArray[np.bool_]:
-        """For each of the model's logits, whether that token may come next."""
-
-    def advance(self, token: int) -> None: ...
-
-    def forced(self) -> list[int]:
-        """Tokens that spell the text which must come next. A draft: the model may spell it otherwise."""
-
-    def fork(self) -> Self:
-        """An independent copy at the same position."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,42 +65,6 @@ class LabelTokens:
 
     label: str
     ids: tuple[int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class LoadedAdapter:
-    """One version of a named adapter. Its memory is freed once it is unloaded and its last request has gone."""
-
-    identity: Identity
-    weights: Any  # from the runner's `load_adapter`, and only for that runner to read
-    vision: Any = None  # for a model that takes images: what reads and encodes them for this adapter
-
-    @property
-    def digest(self) -> str:
-        return self.identity.digest
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class ImageSpan:
-    """Consecutive tokens of a prompt that stand for an image, or for one tile or row of it."""
-
-    digest: str  # of all that decides its embeddings
-    start: int
-    embeddings: NDArray[np.float32]  # [tokens, hidden]: the first layer's input, with any scale applied
-    deepstack: NDArray[np.float32] | None = None  # [layers, tokens, hidden]: added to the first layers' outputs
-    bidirectional: bool = False  # its tokens also see the later ones of the span, in the layers that the model says
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.embeddings)
-
-
-@dataclass(frozen=True, slots=True)
-class CacheDivision:
-    """From the token at `start` on, a prompt shares the prefix cache only with prompts of the same owner."""
-
-    start: int
-    owner: str
 
 
 @dataclass(frozen=True, slots=True)

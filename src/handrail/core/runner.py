@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.output import Label, Token
-from handrail.core.request import Request
 
 BLOCK_SIZE = 16
 
@@ -31,7 +31,7 @@ class Work:
     """
 
     sequence: int
-    request: Request
+    request: EngineRequest
     token_ids: Sequence[int]  # the prompt and the reply so far; valid only during the step
     start: int
     stop: int
@@ -72,7 +72,7 @@ class RunnerOutput:
     tokens: tuple[Token, ...] = ()
     prompt_logprobs: tuple[Token, ...] = ()  # with `score`: the prompt token after each one fed
     error: Exception | None = None  # this work alone failed
-    labels: tuple[Label, ...] = ()  # for a request with a `classification`, in place of a token
+    labels: tuple[Label, ...] = ()  # for the task "classify", in place of a token
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from handrail.core.request import Request
+from handrail.core.engine_request import EngineRequest
 
 
 class CacheKeys:
@@ -12,7 +12,7 @@ class CacheKeys:
     gets a number for its owner. The cache matches only whole prefixes, so that one number hides all that follows it.
     """
 
-    def __init__(self, request: Request, token_ids: list[int]) -> None:
+    def __init__(self, request: EngineRequest, token_ids: list[int]) -> None:
         self._token_ids = token_ids  # the sequence's own list, which grows
         self._images = [(span.start, span.stop, _number(span.digest)) for span in request.image_spans]
         self._divisions = request.cache_divisions

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from handrail.core.request import ImageSpan, Request
+from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import Block, BlockPool, PrefixMatch, blocks_for
@@ -23,7 +23,7 @@ class Allocation:
     """One sequence's part of one runner's cache."""
 
     sequence: int
-    request: Request
+    request: EngineRequest
     token_ids: list[int]  # the sequence's own list, which grows
     num_computed_tokens: int = 0
     long: bool = False  # whether it was past the runner's `rope_switch` when it started
@@ -84,9 +84,9 @@ class CacheManager:
         self.max_sequences = max(1, 3 * capabilities.num_states // 8) if self._recurrent else capabilities.num_blocks
         self._started: set[Allocation] = set()
 
-    def shares(self, request: Request) -> bool:
-        """Whether its blocks enter the prefix cache. Labels share their prompt even where that keeps nothing."""
-        return self._paged and (self._prefix_cache or bool(request.label_tokens))
+    def shares(self, request: EngineRequest) -> bool:
+        """Whether its blocks enter the prefix cache. Scored labels share their prompt even if the cache is off."""
+        return self._paged and (self._prefix_cache or request.task == "score")
 
     def fits(self, span: ImageSpan) -> bool:
         """Whether a sequence that runs alone has the window blocks to feed all of it at once."""
@@ -303,7 +303,7 @@ class CacheManager:
         allocation.copy_source = allocation.window_copy_source = None
 
 
-def _likely_branches(request: Request) -> set[int]:
+def _likely_branches(request: EngineRequest) -> set[int]:
     """The ends of turns and of the prompt, each if it is a block or more past the one before."""
     ends = [0]
     for end in (*request.turn_ends, len(request.prompt_token_ids) - 1):

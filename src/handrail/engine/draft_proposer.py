@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.core.engine_request import Constraint, EngineRequest
 from handrail.core.errors import DeviceLostError
-from handrail.core.request import Constraint, Request
 from handrail.core.runner import DraftModel, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.engine.cache_manager import Allocation, CacheManager
@@ -233,13 +233,13 @@ class DraftProposer:
             self._has_failed = True
             return [RunnerOutput(error=error)] * len(works)
 
-    def _seen(self, request: Request) -> Request:
+    def _seen(self, request: EngineRequest) -> EngineRequest:
         """Adapters and images are made for the target's layers, which only a copy of it has."""
         if self._model.shares_cache:
             return request
         return replace(request, adapter=None, image_spans=(), rope_positions=None)
 
-    def _request(self, request: Request) -> Request:
+    def _request(self, request: EngineRequest) -> EngineRequest:
         """As the draft model samples it: within its vocabulary, with its confidence, and ahead in the grammar."""
         size = self._model.vocab_size
         bias = {token: value for token, value in request.params.logit_bias.items() if token < size}

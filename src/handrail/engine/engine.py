@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import ClosedError, DeviceLostError, EngineError, HandrailError, OverloadedError
 from handrail.core.output import FinishReason
-from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.engine.draft_proposer import DraftProposer
@@ -73,7 +73,7 @@ class Engine:
             kept_tokens=pool.num_idle_blocks * BLOCK_SIZE,
         )
 
-    def submit(self, requests: Sequence[tuple[Request, Streamer]]) -> list[SequenceState]:
+    def submit(self, requests: Sequence[tuple[EngineRequest, Streamer]]) -> list[SequenceState]:
         """Queue all of the requests, or raise and queue none."""
         for request, _ in requests:
             self._scheduler.check(request)

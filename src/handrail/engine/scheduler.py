@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
-from handrail.core.request import Request
 from handrail.core.runner import RunnerCapabilities, Work
 from handrail.core.sequences import common_length
 from handrail.core.settings import Settings
@@ -62,7 +62,7 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self._steps = 0
 
-    def check(self, request: Request) -> None:
+    def check(self, request: EngineRequest) -> None:
         """Refuse what could never be scheduled. Safe to call from any thread."""
         for span in request.image_spans if self._capabilities.chunked_prefill else ():
             size = span.stop - span.start

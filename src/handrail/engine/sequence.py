@@ -3,9 +3,9 @@
 import time
 from typing import Protocol
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import HandrailError
 from handrail.core.output import FinishReason, Label, RequestOutput, Timing, Token
-from handrail.core.request import Request
 from handrail.engine.cache_manager import Allocation
 from handrail.engine.ngram_proposer import NgramProposer
 
@@ -23,7 +23,7 @@ class Streamer(Protocol):
 class SequenceState:
     """Only `cancel` may be called from outside the engine's thread."""
 
-    def __init__(self, id: int, request: Request, streamer: Streamer) -> None:
+    def __init__(self, id: int, request: EngineRequest, streamer: Streamer) -> None:
         self.id = id
         self.request = request
         self.streamer = streamer

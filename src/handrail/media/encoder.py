@@ -26,9 +26,9 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.find import ModelFiles
 from handrail.core import faults
 from handrail.core.cancellation import check_cancelled
+from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, LoadError, OverloadedError
 from handrail.core.prompt import Image
-from handrail.core.request import ImageSpan, Request
 from handrail.core.resources import available_cores, available_memory
 from handrail.media.adapter import read_tower_adapter
 from handrail.media.cache import Cache
@@ -112,8 +112,8 @@ class Vision:
         picture = Picture(image.name, _digest(self._processor.digest + self._salt, data), "", data)
         return replace(picture, text=self._texts.get(picture.digest, lambda: self._processed(picture).text))
 
-    def encode(self, request: Request, pictures: Sequence[Picture]) -> Request:
-        """Gives a request that has its `prompt_token_ids` the spans and positions of the pictures in them."""
+    def encode(self, request: EngineRequest, pictures: Sequence[Picture]) -> EngineRequest:
+        """Return the request with the embeddings and the positions of the pictures that its prompt holds."""
         is_image = np.array(request.prompt_token_ids) == self._processor.token_id
         token = self._tokenizer.convert_ids_to_tokens(self._processor.token_id)
         if (count := sum(picture.text.count(token) for picture in pictures)) != is_image.sum() or not count:

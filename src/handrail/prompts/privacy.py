@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
+from handrail.core.engine_request import CacheDivision
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message, Prompt, Text, has_own_system
-from handrail.core.request import CacheDivision, Request
+from handrail.core.request import Request
 from handrail.core.sequences import common_length
 from handrail.core.settings import Settings
 from handrail.prompts.images import ImageReader, images_in

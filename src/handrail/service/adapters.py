@@ -11,9 +11,10 @@ from handrail.checkpoint.checkpoint import SPARE_ADAPTER_BYTES, Checkpoint
 from handrail.checkpoint.named_adapter import AdapterReader, NamedAdapter, find_adapter, find_on_hub
 from handrail.checkpoint.weights import Weights
 from handrail.core import faults
+from handrail.core.engine_request import LoadedAdapter
 from handrail.core.errors import InputError, LoadError, UnknownModelError, suggest
 from handrail.core.identity import Identity
-from handrail.core.request import LoadedAdapter, Request
+from handrail.core.request import Request
 from handrail.core.resources import available_memory
 from handrail.core.runner import Runner
 from handrail.core.settings import check_adapter_name

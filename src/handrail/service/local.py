@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.cancellation import check_cancelled
 from handrail.core.classifier import Classifier
+from handrail.core.engine_request import Constraint, EngineRequest
 from handrail.core.errors import ClosedError, HandrailError, InputError, LoadError, PromptTooLongError, SettingsError
 from handrail.core.fixed import check_fixed
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Text
-from handrail.core.request import Constraint, OutputFormat, Request
+from handrail.core.request import OutputFormat, Request
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.core.sampling import SamplingParams
 from handrail.core.validation import brief
@@ -154,7 +155,7 @@ class Service:
         submissions, budget = [], TopTokenBudget(self.settings.max_top_tokens)
         for index, request in enumerate(prepared):
             submissions += [
-                (each, OutputProcessor(index, each, self.vocabulary, receiver, budget))
+                (_for_engine(each), OutputProcessor(index, each, self.vocabulary, receiver, budget))
                 for each, receiver in _sequences(request, partial(_signed, listener, *self.identify(request)))
             ]
         sequences = self.engine.submit(submissions)
@@ -245,7 +246,10 @@ class Service:
             echo=self._privacy.echo(request, prompt, vision),
             cache_divisions=self._privacy.cache_divisions(request, prompt.ids),
         )
-        return vision.encode(request, prompt.pictures) if vision and prompt.pictures else request
+        if not (vision and prompt.pictures):
+            return request
+        encoded = vision.encode(_for_engine(request), prompt.pictures)
+        return replace(request, image_spans=encoded.image_spans, rope_positions=encoded.rope_positions)
 
     def _prompter_for(self, request: Request) -> Prompter:
         return self.adapters.own_prompter(request.adapter) or self.prompter
@@ -399,6 +403,26 @@ class Service:
             list(self.outputs([Request.from_token_ids((prefix or (0, 0))[: self.context_length - 2], 2)]))
         except HandrailError as error:
             raise LoadError(f"The model loaded but failed its warm-up. {error}") from error.__cause__ or error
+
+
+def _for_engine(request: Request) -> EngineRequest:
+    return EngineRequest(
+        request.prompt_token_ids,
+        request.params,
+        "score" if request.label_tokens else "classify" if request.classification else "generate",
+        request.field,
+        eos_token_ids=request.eos_token_ids,
+        constraint=request.constraint,
+        score_start=request.score_start,
+        num_prompt_top_tokens=request.num_prompt_top_tokens,
+        classification=request.classification,
+        adapter=request.adapter,
+        image_spans=request.image_spans,
+        rope_positions=request.rope_positions,
+        cache_salt=request.cache_salt,
+        cache_divisions=request.cache_divisions,
+        turn_ends=request.turn_ends,
+    )
 
 
 def _signed(listener: Listener, model: str, fingerprint: str, output: RequestOutput) -> None:

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from handrail.checkpoint.weights import Weights
+from handrail.core.engine_request import LoadedAdapter
 from handrail.core.errors import LoadError
-from handrail.core.request import LoadedAdapter
 from tests.runners.fused.test_model import IDS, fused, saved, work
 from tests.support.models import logits_of
 from tests.support.uploads import edit_json, opened

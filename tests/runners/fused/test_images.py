@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from handrail.core.request import ImageSpan, Request
+from handrail.core.engine_request import EngineRequest, ImageSpan
 from tests.runners.fused.test_model import IDS, fused, work
 from tests.support.families import save_family
 from tests.support.uploads import opened
@@ -33,7 +33,7 @@ def traced(model, inputs, bidirectional):
         spans.append(ImageSpan(str(start), start, seen["inputs_embeds"][0, start:stop].numpy(), own, bidirectional))
     positions = seen.get("position_ids")
     axes = positions[-3:, 0, : len(prompt)].numpy() if positions is not None and positions.ndim == 3 else None
-    return replace(Request.from_token_ids(prompt.tolist()), image_spans=tuple(spans), rope_positions=axes), logits
+    return replace(EngineRequest.from_token_ids(prompt.tolist()), image_spans=tuple(spans), rope_positions=axes), logits
 
 
 def assert_matches_however_cut(folder, request, expected):

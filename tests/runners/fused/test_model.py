@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from handrail.checkpoint.versions import IS_5
+from handrail.core.engine_request import EngineRequest
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.runner import Work
@@ -135,7 +136,7 @@ def work(start=0, stop=None, first_block=0, ids=IDS, window=0):
     blocks, stop = list(range(first_block, first_block + len(ids) // 16 + 1))[::-1], stop or len(ids)
     behind = max(0, start - window + 1) // 16 if window else 0
     return Work(
-        *(0, Request.from_token_ids(ids), ids, start, stop, blocks),
+        *(0, EngineRequest.from_token_ids(ids), ids, start, stop, blocks),
         score=True,
         window_table=[SPARE_BLOCK] * behind + [block + 1 for block in blocks[behind:]],
         state_source=first_block + start % 19 if start else None,

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from handrail.checkpoint.versions import IS_5
+from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.errors import InputError
-from handrail.core.request import ImageSpan, Request
 from handrail.core.runner import Work
 from tests.support import families
 from tests.support.runners import as_on_a_gpu, captured_runner, family, record_and_replay, runner_for, serve, text
@@ -50,7 +50,9 @@ def example(name, images=2):
             )
             done += len(own)
     positions = given["position_ids"][-3:, 0, : -len(REPLY)].numpy() if "qwen" in name else None
-    request = replace(Request.from_token_ids(ids[: -len(REPLY)]), image_spans=tuple(spans), rope_positions=positions)
+    request = replace(
+        EngineRequest.from_token_ids(ids[: -len(REPLY)]), image_spans=tuple(spans), rope_positions=positions
+    )
     return model, request, ids, logits
 
 
@@ -77,7 +79,7 @@ def assert_near(found, expected):
 def assert_beside_text(runner, model, request, ids, expected):
     """The text comes first in each step, so that the image's rows are not its positions."""
     words = text(7)
-    beside = works_of(Request.from_token_ids(words[:4]), words, [2], sequence=1)
+    beside = works_of(EngineRequest.from_token_ids(words[:4]), words, [2], sequence=1)
     found = []
     for other, work in itertools.zip_longest(beside, works_of(request, ids, cuts_in(request))):
         found.append(runner.logits([other, work] if other else [work]).split([other.size if other else 0, work.size]))
@@ -117,7 +119,7 @@ def test_gemma_4_unified_up_to_its_window(size, tmp_path):
     given = {"mm_token_type_ids": kinds, "mm_encoder_outputs": {"image": SimpleNamespace(pooler_output=[features])}}
     expected = model(input_ids=torch.tensor([ids]), **given, use_cache=False).logits[0]
     span = ImageSpan("", 4, features.numpy(), bidirectional=True)
-    request = replace(Request.from_token_ids(ids[: -len(REPLY)]), image_spans=(span,))
+    request = replace(EngineRequest.from_token_ids(ids[: -len(REPLY)]), image_spans=(span,))
     runner = runner_for(model, CONTEXT, runner="sequential")
     assert_near([runner.logits(work) for work in works_of(request, ids, cuts_in(request))], expected)
     with pytest.raises(InputError, match="more than 16") if size > families.WINDOW else nullcontext():
@@ -160,7 +162,7 @@ def test_graphs_leave_an_image_to_an_eager_step_and_honour_its_offset(monkeypatc
 
 @pytest.mark.parametrize("name", ["packed", "sequential"])
 def test_a_span_that_the_model_cannot_take_fails_its_own_request(name):
-    plain = Request.from_token_ids(text(9), 2)
+    plain = EngineRequest.from_token_ids(text(9), 2)
     image = replace(plain, image_spans=(ImageSpan("", 2, np.zeros((4, 32), np.float32), bidirectional=True),))
     (refused, served), _ = serve(runner_for(family("llama"), runner=name), [image, plain])
     assert isinstance(refused.ending.error, InputError) and "see each other" in str(refused.ending.error)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from handrail.checkpoint.adapter import Adapter
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.core.request import ImageSpan, Request
+from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.planning.cache_layout import CacheSize
@@ -127,7 +127,7 @@ class FusedModel:
         if not self.program.unfilled:
             return
         ids = calibration_sample(checkpoint.tokenizer, self._config.vocab_size)
-        work = Work(0, Request.from_token_ids(ids), ids, 0, len(ids), _CALIBRATION_BLOCKS, score=True)
+        work = Work(0, EngineRequest.from_token_ids(ids), ids, 0, len(ids), _CALIBRATION_BLOCKS, score=True)
         batch = self._prepare([replace(work, window_table=_CALIBRATION_BLOCKS, state_targets=((len(ids), 0),))])
         for first, stop in pairwise([0, *self.program.unfilled]):
             self._pool.run(self.program.ops, first, stop, batch)

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.errors import EngineError, InputError
-from handrail.core.request import ImageSpan, Request
 from handrail.runners.gpu import transformers_model as hf
 
 # The families in which an image's tokens see each other, and whether they do so only in the sliding layers.
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     rows: slice  # of the pass's
 
 
-def pieces_of(request: Request, start: int, stop: int, first: int = 0) -> list[Piece]:
+def pieces_of(request: EngineRequest, start: int, stop: int, first: int = 0) -> list[Piece]:
     """For a pass that has the sequence's positions from `start` to `stop` in its rows from `first` on."""
     pieces = []
     for span in request.image_spans:
@@ -40,7 +40,7 @@ def pieces_of(request: Request, start: int, stop: int, first: int = 0) -> list[P
     return pieces
 
 
-def rope_positions(request: Request, start: int, stop: int) -> NDArray[np.int64]:
+def rope_positions(request: EngineRequest, start: int, stop: int) -> NDArray[np.int64]:
     """[axes, tokens], with one axis unless the request has more."""
     if (given := request.rope_positions) is None:
         return np.arange(start, stop)[None]
@@ -48,7 +48,7 @@ def rope_positions(request: Request, start: int, stop: int) -> NDArray[np.int64]
     return np.concatenate([given[:, start:stop], np.broadcast_to(later, (len(given), len(later)))], axis=1)
 
 
-def refuse(request: Request, runner: str, what: str) -> NoReturn:
+def refuse(request: EngineRequest, runner: str, what: str) -> NoReturn:
     raise InputError(request.field, f"has an image, and the {runner} runner cannot {what} on this model.")
 
 

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 
 from handrail.checkpoint.adapter import Adapter
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import ClosedError
 from handrail.core.faults import describe
-from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.planning.cache_layout import CacheLayout, CacheSize
@@ -75,7 +75,7 @@ class PackedRunner:
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         hf.use_threads(self._threads)
-        sampler = sample_on_host if any(work.request.classification for work in works) else self.sampler
+        sampler = sample_on_host if any(work.request.task == "classify" for work in works) else self.sampler
         try:
             return sampler(works, self.logits(works))
         except torch.OutOfMemoryError:
@@ -257,7 +257,7 @@ def _step_memory(
     packed = trial.model
     eager = EagerRunner(packed, new_cache(CacheSize(len(blocks), len(blocks))), trial.kernel)
     peaks = peak_memory(
-        packed.devices, partial(eager.logits, [Work(0, Request.from_token_ids(text), text, 0, tokens, blocks)])
+        packed.devices, partial(eager.logits, [Work(0, EngineRequest.from_token_ids(text), text, 0, tokens, blocks)])
     )
     taken = {device: 2 * peak for device, peak in peaks.items()}  # graphs have a pool of their own
     taken[packed.devices[0]] += sampler_bytes(settings.max_batch_size, reference.logits[0].shape[-1])

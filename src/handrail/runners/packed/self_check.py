@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from handrail.checkpoint.versions import per_layer
-from handrail.core.request import ImageSpan, Request
+from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import SelfCheckError, UnsupportedError
 from handrail.runners.gpu import transformers_model as hf
@@ -208,7 +208,7 @@ def check_kernel(
 def _kernel_error(kernel: Kernel, layer: AttentionLayer, spans: Sequence[tuple[int, int]]) -> float:
     chance = torch.Generator().manual_seed(0)
     blocks = -(-max(stop for _, stop in spans) // BLOCK_SIZE)
-    text = Request.from_token_ids([0])
+    text = EngineRequest.from_token_ids([0])
     image = replace(
         text, image_spans=(ImageSpan("", _IMAGE.start, np.zeros((len(_IMAGE), 0), np.float32), None, True),)
     )
@@ -312,7 +312,7 @@ def _works(reference: Reference, index: int, most_tokens: int | None) -> list[Wo
         stops = set(range(0, len(text), max(1, most_tokens // len(reference.texts))))
     edges = sorted({0, len(text)} | {stop for stop in stops if stop > 0})
     blocks = range(index, CHECK_BLOCKS, len(reference.texts))[::-1]
-    request = Request.from_token_ids(text)
+    request = EngineRequest.from_token_ids(text)
     works, source = [], None
     for (start, stop), target in zip(pairwise(edges), cycle(range(index, CHECK_STATES, len(reference.texts)))):
         work = Work(index, request, text, start, stop, blocks, score=True, window_table=blocks[::-1])

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.output import Token
-from handrail.core.request import Request
 from handrail.core.runner import RunnerOutput, Work
 from handrail.core.sampling import SamplingParams
 from handrail.runners.sampling.sampler import (
@@ -36,13 +36,13 @@ _WEIGHT_UNITS = 2.0**32
 class _Position:
     """What the host works out for one row of logits, while the device is still busy with them."""
 
-    request: Request
+    request: EngineRequest
     token_ids: Sequence[int]
     banned: list[int]
     allowed: NDArray[np.bool_] | None
 
     @classmethod
-    def after(cls, token_ids: Sequence[int], request: Request, vocab_size: int) -> Self:
+    def after(cls, token_ids: Sequence[int], request: EngineRequest, vocab_size: int) -> Self:
         banned = banned_token_ids(request, token_ids)
         allowed = np.array(request.constraint.allowed()) if request.constraint else None
         # On CUDA an index out of range ends every request, and the process's use of the GPU with them.

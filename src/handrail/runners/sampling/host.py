@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.output import Token
-from handrail.core.request import Request
 from handrail.core.runner import RunnerOutput, Work
 from handrail.core.sampling import SamplingParams
 from handrail.runners.sampling.sampler import (
@@ -70,7 +70,7 @@ def _sample_positions(work: Work, logits: Logits) -> Iterator[Token]:
         yield _sample_position(row, work.request, token_ids)
 
 
-def _sample_position(logits: Logits, request: Request, token_ids: Sequence[int]) -> Token:
+def _sample_position(logits: Logits, request: EngineRequest, token_ids: Sequence[int]) -> Token:
     params = request.params
     logprobs = _log_softmax(logits) if needs_logprobs(params) else None
     apply_penalties(logits, request, token_ids)
@@ -100,7 +100,7 @@ def _top_logprobs(logprobs: Logits, count: int) -> tuple[Token, ...]:
     return tuple(map(Token, ids.tolist(), logprobs[ids].tolist()))
 
 
-def apply_penalties(logits: Logits, request: Request, token_ids: Sequence[int]) -> None:
+def apply_penalties(logits: Logits, request: EngineRequest, token_ids: Sequence[int]) -> None:
     """Biases, penalties and bans, in place. `token_ids` is the prompt and the reply so far."""
     params = request.params
     if params.logit_bias:

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import EngineError
 from handrail.core.output import Token
-from handrail.core.request import Request
 from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
 
@@ -65,7 +65,7 @@ def needs_logprobs(params: SamplingParams) -> bool:
     return params.logprobs or params.top_n_tokens > 0
 
 
-def banned_token_ids(request: Request, token_ids: Sequence[int]) -> list[int]:
+def banned_token_ids(request: EngineRequest, token_ids: Sequence[int]) -> list[int]:
     """What `no_repeat_ngram_size` and `min_new_tokens` rule out next. A grammar that is complete may always end."""
     banned = _ngram_completions(token_ids, request.params.no_repeat_ngram_size)
     if len(token_ids) - len(request.prompt_token_ids) < request.params.min_new_tokens:

@@ -11,9 +11,9 @@ import torch
 from transformers import DynamicCache, GenerationMixin
 
 from handrail.checkpoint.versions import IS_5
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import LoadError
 from handrail.core.faults import describe, is_out_of_memory
-from handrail.core.request import Request
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.images import ImageFeeder, Piece, pieces_of, refuse, rope_positions
 from handrail.runners.gpu.reference import Reference, distance, plain_logits
@@ -98,7 +98,7 @@ class Feeder:
 
     @torch.inference_mode()
     def feed(
-        self, state: State, token_ids: Sequence[int], stop: int, rows: int, request: Request | None = None
+        self, state: State, token_ids: Sequence[int], stop: int, rows: int, request: EngineRequest | None = None
     ) -> torch.Tensor:
         """Bring the state up to `token_ids[:stop]`, and return the logits of the last `rows` positions.
 
@@ -144,7 +144,7 @@ class Feeder:
         prepared = dict(self._model.prepare_inputs_for_generation(ids, **inputs))
         return prepared | {name: optional[name] for name in prepared if name.endswith("logits_to_keep")}
 
-    def _image_inputs(self, request: Request, pieces: Sequence[Piece], start: int, stop: int) -> dict[str, Any]:
+    def _image_inputs(self, request: EngineRequest, pieces: Sequence[Piece], start: int, stop: int) -> dict[str, Any]:
         inputs = {}
         if request.rope_positions is not None:
             if self.mode.prepared or not self.mode.positioned:

@@ -1,0 +1,116 @@
+"""The request that the engine and the runners read. It holds token ids, and knows nothing of prompts or text."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from handrail.core.classifier import Classification
+from handrail.core.identity import Identity
+from handrail.core.sampling import SamplingParams
+
+# "generate" samples tokens after the prompt. "score" returns the logprobs of given tokens that continue a prompt.
+# "classify" returns the scores that a classifier's head gives the prompt.
+Task = Literal["generate", "score", "classify"]
+
+
+class Constraint(Protocol):
+    """One reply's position in a grammar. The sampler advances it by each token that it picks."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether the text is complete and nothing but an end token may follow."""
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """For each of the model's logits, whether that token may come next."""
+
+    def advance(self, token: int) -> None: ...
+
+    def forced(self) -> list[int]:
+        """Tokens that spell the text which must come next. A draft: the model may spell it otherwise."""
+
+    def fork(self) -> Self:
+        """An independent copy at the same position."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    """One version of a named adapter. Its memory is freed once it is unloaded and its last request has gone."""
+
+    identity: Identity
+    weights: Any  # from the runner's `load_adapter`, and only for that runner to read
+    vision: Any = None  # for a model that takes images: what reads and encodes them for this adapter
+
+    @property
+    def digest(self) -> str:
+        return self.identity.digest
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ImageSpan:
+    """Consecutive tokens of a prompt that stand for an image, or for one tile or row of it."""
+
+    digest: str  # of all that decides its embeddings
+    start: int
+    embeddings: NDArray[np.float32]  # [tokens, hidden]: the first layer's input, with any scale applied
+    deepstack: NDArray[np.float32] | None = None  # [layers, tokens, hidden]: added to the first layers' outputs
+    bidirectional: bool = False  # its tokens also see the later ones of the span, in the layers that the model says
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.embeddings)
+
+
+@dataclass(frozen=True, slots=True)
+class CacheDivision:
+    """From the token at `start` on, a prompt shares the prefix cache only with prompts of the same owner."""
+
+    start: int
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    """One sequence for the engine to run. Submit it only once, because its constraint has state.
+
+    Its params are resolved, and its prompt is not empty. The prompt and `max_new_tokens` together fit the context and
+    the KV cache.
+    """
+
+    prompt_token_ids: tuple[int, ...]
+    params: SamplingParams
+    task: Task = "generate"
+    field: str = "inputs"  # what the caller named the prompt, for errors
+
+    # How a reply is generated.
+    eos_token_ids: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
+
+    # Which scores are returned.
+    score_start: int = 0  # the prompt's logprobs are those of the tokens after this position
+    num_prompt_top_tokens: int = 0  # alternatives to report with each of the prompt's logprobs
+    classification: Classification | None = None  # for the task "classify": how the head's logits become scores
+
+    # What the model reads besides the token ids.
+    adapter: LoadedAdapter | None = None  # in place of the checkpoint's own adapter, if that has one
+    image_spans: tuple[ImageSpan, ...] = ()  # in order
+    # [axes, prompt tokens], for multi-axis RoPE. On every axis, the reply's tokens go on from the highest.
+    rope_positions: NDArray[np.int64] | None = dataclasses.field(default=None, compare=False)
+
+    # How the prompt is shared in the prefix cache.
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    cache_divisions: tuple[CacheDivision, ...] = ()
+    turn_ends: tuple[int, ...] = ()  # lengths of the prompt that later prompts are likely to begin with
+
+    @classmethod
+    def from_token_ids(cls, token_ids: Iterable[int], max_new_tokens: int = 1, **params: Any) -> Self:
+        """Make a request that no end token stops, for a warm-up or a self-check."""
+        return cls(tuple(token_ids), SamplingParams(max_new_tokens=max_new_tokens, **params))
+
+    def fork(self, number: int) -> Self:
+        """Return a copy for one of several replies, with `number` added to its seed and a constraint of its own."""
+        params = self.params.replace(seed=(self.params.seed + number) % 2**64)
+        return dataclasses.replace(self, params=params, constraint=self.constraint and self.constraint.fork())
