@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 
 from handrail.bench import local as bench
-from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.resources import available_cores
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.runners.fused.machine import Target
 
 MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]

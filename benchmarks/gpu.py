@@ -26,7 +26,6 @@ import transformers
 
 from handrail.checkpoint.adapter import Adapter, read_adapter
 from handrail.checkpoint.adapter_config import read_adapter_config
-from handrail.checkpoint.find import open_repo
 from handrail.core.engine_request import EngineRequest, LoadedAdapter
 from handrail.core.faults import describe, free_memory
 from handrail.core.identity import Identity
@@ -35,6 +34,7 @@ from handrail.engine.engine import Engine
 from handrail.hf.architecture import layout_of_model
 from handrail.hf.int8.linear import Int8Linear, use_kernel
 from handrail.repo.folder import Folder
+from handrail.repo.locate import open_repo
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.runner import build_packed_runner
 

@@ -115,5 +115,5 @@ def test_torch_is_asked_for_gpus_only_where_there_is_a_driver(tmp_path, monkeypa
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(hardware, "_DEVICE_FILES", tmp_path)
     monkeypatch.setattr(hardware, "_DRIVERS", ("absent", None) if driver else ("absent",))  # None is this program
-    monkeypatch.setattr(hardware, "_gpus", lambda: found)
+    monkeypatch.setattr(hardware, "cuda_gpus", lambda: found)
     assert hardware.this_machine().gpus == (found if asks else ())

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from handrail import EndpointHandler
-from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.errors import LoadError, SettingsError
 from handrail.engine.draft_policy import DraftPolicy
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.hardware import Hardware
 from handrail.service.assembly import plan_for
 from tests.support.models import SMALL_VOCABULARY, save, tiny

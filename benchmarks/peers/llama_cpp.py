@@ -8,7 +8,8 @@ import llama_cpp as ll
 import numpy as np
 
 from benchmarks.peers.stepping import time_steps
-from handrail.repo.tensor_files import as_float32, tensors_in
+from handrail.repo.stored import as_float32
+from handrail.repo.tensor_files import tensors_in
 
 _BATCH = 2048
 _SILENCE = ll.llama_log_callback(lambda *_: None)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from handrail.bench.local import UNAIDED, time_service
-from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.engine_request import EngineRequest
 from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.cache_layout import CacheSize
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.runner import FusedModel

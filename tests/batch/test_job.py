@@ -6,8 +6,8 @@ import pytest
 
 from handrail.batch.identity import JobFiles
 from handrail.batch.job import Order, Worker, settings_of
-from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.errors import BatchError
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.service import assembly
 from tests.support.batch import run_on, write_jsonl
 from tests.support.deploy import witnesses, write_files

@@ -15,7 +15,7 @@ from handrail.check.verify import reference, samples, verdict
 from handrail.checkpoint import versions
 from handrail.cli.app import app
 from handrail.planning.hardware import Hardware
-from handrail.service import assembly
+from handrail.service import assembly, torch_runners
 from tests.support.families import save_family, save_lora
 from tests.support.uploads import ROWS, edit_json, opened, save_value_head, small, train_in_full, upload, upload_adapter
 
@@ -143,7 +143,7 @@ def test_other_families_agree(tmp_path, family):
 def test_the_served_model_is_freed_first_and_few_logits_are_held(tmp_path, monkeypatch):
     upload(small(), tmp_path)
     served, alive, rows = [], [], []
-    load_transformers_model, load_options = assembly.load_transformers_model, reference._load_options
+    load_transformers_model, load_options = torch_runners.load_transformers_model, reference._load_options
 
     def load(*arguments):
         model = load_transformers_model(*arguments)
@@ -158,7 +158,7 @@ def test_the_served_model_is_freed_first_and_few_logits_are_held(tmp_path, monke
         alive.append(sum(parameter() is not None for parameter in served))
         return load_options(*arguments)
 
-    monkeypatch.setattr(assembly, "load_transformers_model", load)
+    monkeypatch.setattr(torch_runners, "load_transformers_model", load)
     monkeypatch.setattr(reference, "_load_options", options)
     with torch.nn.modules.module.register_module_forward_hook(count_rows):
         assert verified(tmp_path, *PACKED)[1] is None

@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from handrail.service.assembly import load_transformers_model, plan_for
+from handrail.service.assembly import plan_for
+from handrail.service.torch_runners import load_transformers_model
 from tests.support.uploads import (
     ROWS,
     TEMPLATE,

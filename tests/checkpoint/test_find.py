@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from handrail.checkpoint.checkpoint import open_checkpoint
-from handrail.checkpoint.find import best_checkpoint_warning
+from handrail.checkpoint.best_checkpoint import best_checkpoint_warning
+from handrail.opening.checkpoint import open_checkpoint
 from tests.support.uploads import assert_holds, edit_json, opened, refusal, small, upload, write_tokenizer
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from handrail.checkpoint import checkpoint
+from handrail.opening import checkpoint
 from tests.support.uploads import edit_json, refusal, upload_adapter
 
 TINY = {"vocab_size": 64, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

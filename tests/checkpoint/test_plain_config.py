@@ -9,12 +9,12 @@ import transformers
 
 from handrail.checkpoint import config as reader
 from handrail.checkpoint import versions
-from handrail.checkpoint.find import find_repo
 from handrail.checkpoint.layout import describe_model
 from handrail.checkpoint.plain_config import PlainConfig
 from handrail.checkpoint.rope import context_length
 from handrail.core.errors import LoadError
 from handrail.models import MODEL_TYPES
+from handrail.repo.locate import find_repo
 from tests.support.uploads import edit_json, opened
 
 INSTALLED = [family for family in MODEL_TYPES if family in transformers.CONFIG_MAPPING]

@@ -13,7 +13,6 @@ import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from handrail.checkpoint.config import read_config
-from handrail.checkpoint.find import open_repo
 from handrail.checkpoint.tokenizer import load_tokenizer
 from handrail.checkpoint.tokenizer_versions import AS_SAVED, trained_under
 from handrail.checkpoint.versions import IS_5
@@ -21,6 +20,7 @@ from handrail.core.prompt import RawText
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.repo.folder import Folder
+from handrail.repo.locate import open_repo
 from handrail.service.assembly import load_service
 from tests.support.families import FAMILIES
 from tests.support.uploads import edit_json, small, upload_adapter

@@ -14,8 +14,9 @@ from handrail.checkpoint.versions import BITSANDBYTES_ON_CPU
 from handrail.hf.int8 import linear
 from handrail.hf.int8.linear import Int8Linear, dense_product, use_kernel
 from handrail.planning.hardware import named_hardware
-from handrail.repo.tensor_files import Stored
-from handrail.service.assembly import load_transformers_model, plan_for
+from handrail.repo.stored import Stored
+from handrail.service.assembly import plan_for
+from handrail.service.torch_runners import load_transformers_model
 from tests.support.models import logits_of
 from tests.support.runners import (
     asking,

@@ -13,9 +13,9 @@ import pytest
 from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 
 from handrail.check.report import check_model
-from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.errors import LoadError
 from handrail.deploy.bundle import plan_bundle, write_bundle
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.hardware import Hardware
 from handrail.repo import hub as client
 from handrail.service import assembly

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from handrail.core.errors import LoadError
-from handrail.repo.tensor_files import FLOATS, as_float32, tensors_in
+from handrail.repo.stored import FLOATS, as_float32
+from handrail.repo.tensor_files import tensors_in
 from handrail.repo.torch_tensors import LazyTensor, read_tensor
 from tests.support.uploads import POINTER
 

@@ -11,7 +11,8 @@ from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed import attention
 from handrail.runners.packed import runner as build
-from handrail.service.assembly import choose_runner, load_transformers_model, plan_for
+from handrail.service.assembly import choose_runner, plan_for
+from handrail.service.torch_runners import load_transformers_model
 from tests.support.models import SMALL
 from tests.support.runners import (
     CONTEXT,

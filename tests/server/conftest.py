@@ -1,6 +1,6 @@
 import pytest
 
-from handrail.checkpoint.checkpoint import open_checkpoint
+from handrail.opening.checkpoint import open_checkpoint
 from tests.support.server import parrot_service, serving, wait_until
 
 

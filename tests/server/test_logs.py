@@ -11,8 +11,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.checkpoint.sources import describe_sources
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.server.logs import LogFormatter
 from tests.support.deploy import model_folder
 from tests.support.server import say, serving, wait_until

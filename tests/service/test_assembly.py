@@ -8,10 +8,11 @@ import transformers
 
 from handrail.checkpoint import versions
 from handrail.core.errors import LoadError
-from handrail.planning.hardware import Gpu, Hardware, named_hardware
+from handrail.planning.devices import Gpu
+from handrail.planning.hardware import Hardware, named_hardware
 from handrail.runners.packed import runner as build
 from handrail.runners.sequential.runner import SequentialRunner
-from handrail.service import assembly
+from handrail.service import assembly, torch_runners
 from tests.support.uploads import assert_serves, edit_json, opened, small, upload
 
 SEQUENTIAL = {"runner": "sequential"}
@@ -29,14 +30,14 @@ def run_out_of_memory():
 
 def intercept(monkeypatch, before):
     """Calls `before(option)` ahead of each real load. Returns the options tried."""
-    tried, load = [], assembly.load_transformers_model
+    tried, load = [], torch_runners.load_transformers_model
 
     def load_transformers_model(checkpoint, option):
         tried.append(option)
         before(option)
         return load(checkpoint, option)
 
-    monkeypatch.setattr(assembly, "load_transformers_model", load_transformers_model)
+    monkeypatch.setattr(torch_runners, "load_transformers_model", load_transformers_model)
     return tried
 
 

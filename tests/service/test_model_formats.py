@@ -9,13 +9,13 @@ import jsonschema
 import pytest
 import transformers
 
-from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.core.errors import InputError
 from handrail.core.output import join_outputs
 from handrail.core.prompt import Chat, Message, Tool, ToolUse
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.prompts.prompter import Prompter
 from handrail.protocols.openai import ChatCompletionRequest
 from tests.support import formats, templates

@@ -75,7 +75,7 @@ class Witness(ScriptedRunner):
 def witnesses(monkeypatch):
     """Every model loaded from now on is run by a Witness, which is added to the list returned."""
     made = []
-    monkeypatch.setattr("handrail.service.assembly.load_transformers_model", lambda *_: None)
+    monkeypatch.setattr("handrail.service.torch_runners.load_transformers_model", lambda *_: None)
     monkeypatch.setattr(
         "handrail.service.assembly.choose_runner", lambda checkpoint, *_: made.append(Witness(checkpoint)) or made[-1]
     )

@@ -9,11 +9,11 @@ import torch
 
 from handrail.checkpoint.adapter import read_adapter
 from handrail.checkpoint.adapter_config import read_adapter_config
-from handrail.checkpoint.find import open_repo
 from handrail.core.engine_request import LoadedAdapter
 from handrail.core.identity import Identity
 from handrail.hf.architecture import layout_of_model
 from handrail.repo.folder import Folder
+from handrail.repo.locate import open_repo
 from tests.support.runners import assert_matches
 
 SHAPES = {

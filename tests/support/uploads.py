@@ -13,14 +13,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from handrail.checkpoint.checkpoint import open_checkpoint
 from handrail.checkpoint.config import stored_quantization
 from handrail.core.errors import LoadError
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.repo.torch_tensors import read_tensor
-from handrail.service.assembly import load_service, load_transformers_model, plan_for
+from handrail.service.assembly import load_service, plan_for
+from handrail.service.torch_runners import load_transformers_model
 from tests.support.models import logits_of, tiny
 
 SPECIAL = ("<unk>", "<s>", "</s>", "<|turn|>")

@@ -14,8 +14,8 @@ from pathlib import Path
 from handrail.batch.handler_data import data_files
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import file_digest
-from handrail.checkpoint.find import own_places
 from handrail.checkpoint.inventory import Lookup, adapter_lookups, model_lookups
+from handrail.checkpoint.places import own_places
 from handrail.checkpoint.tokenizer_versions import trained_under
 from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
 from handrail.core.errors import LoadError

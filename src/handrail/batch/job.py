@@ -71,8 +71,9 @@ def make_order(
     An empty `image_column` says that there is none. A `schema` makes each reply JSON that follows it.
     """
     from handrail.checkpoint.classifier import claims_head
-    from handrail.checkpoint.find import find_files, find_repo
+    from handrail.checkpoint.find import find_files
     from handrail.checkpoint.run_settings import settings_file_of
+    from handrail.repo.locate import find_repo
 
     if schema is not None:
         if "grammar" in flags:
@@ -141,7 +142,7 @@ class Worker:
 
     def __init__(self, order: Order) -> None:
         from handrail.batch.identity import JobFiles
-        from handrail.checkpoint.checkpoint import open_checkpoint
+        from handrail.opening.checkpoint import open_checkpoint
         from handrail.service.assembly import plan_for, start  # imports torch, so the files are checked first
 
         self._seed = order.seed

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from handrail.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from handrail.checkpoint.find import best_checkpoint_warning
+from handrail.checkpoint.best_checkpoint import best_checkpoint_warning
+from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.tower import processor_home
 from handrail.core.classifier import Classification
 from handrail.core.errors import HandrailError, InputError, LoadError
@@ -18,6 +18,7 @@ from handrail.core.prompt_template import field_names, text_field
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.handler.file import HandlerFile, unused_warning
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.grammar import GrammarCompiler
 from handrail.planning.hardware import PACKAGES, Hardware, named_hardware

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.checkpoint.adapter_config import FILE, AdapterConfig
-from handrail.checkpoint.find import adapter_file
 from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.tensor_check import note_unused
 from handrail.checkpoint.weights import Weights, read_headers
 from handrail.core.errors import LoadError
 from handrail.repo.folder import Folder, some
-from handrail.repo.tensor_files import Stored, as_float32
+from handrail.repo.stored import Stored, as_float32
+from handrail.repo.weight_files import adapter_file
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _MAGNITUDE = "lora_magnitude_vector"

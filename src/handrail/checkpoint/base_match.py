@@ -18,13 +18,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.checkpoint.adapter_config import FILE, AdapterConfig
-from handrail.checkpoint.find import ID_AND_REVISION, find_other, has_full_weights, weight_files
+from handrail.checkpoint.find import find_other
 from handrail.checkpoint.layout import Layout
+from handrail.checkpoint.shards import weight_files
 from handrail.checkpoint.weights import read_headers
 from handrail.core import faults
 from handrail.core.errors import LoadError
 from handrail.repo.folder import Folder
-from handrail.repo.tensor_files import FLOATS, MAX_HEADER, as_float32, dtype_named, numpy_dtype
+from handrail.repo.locate import ID_AND_REVISION
+from handrail.repo.stored import FLOATS, as_float32, dtype_named, numpy_dtype
+from handrail.repo.tensor_files import MAX_HEADER
+from handrail.repo.weight_files import has_full_weights
 
 # A model that is saved again in a type of 16 bits changes by up to this share of each value.
 ROUNDING = 2.0**-8

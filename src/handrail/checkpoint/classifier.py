@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from handrail.checkpoint.adapter_config import AdapterConfig
-from handrail.checkpoint.find import ModelFiles, adapter_file
-from handrail.checkpoint.layout import Layout, layout_of
+from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.other_kinds import refuse_own_head
+from handrail.checkpoint.places import ModelFiles
 from handrail.checkpoint.tensor_check import with_model_names
 from handrail.checkpoint.trainer import ARGUMENTS, TrainerRecord
 from handrail.checkpoint.weights import read_headers
@@ -14,8 +14,8 @@ from handrail.core.classifier import Classifier, ScoreFunction
 from handrail.core.errors import LoadError
 from handrail.models.config import SCORE, SCORE_BIAS
 from handrail.repo.folder import Folder, some
-from handrail.repo.tensor_files import Stored
-from handrail.repo.weight_files import value_head_file
+from handrail.repo.stored import Stored
+from handrail.repo.weight_files import adapter_file, value_head_file
 
 _CLASS = "ForSequenceClassification"
 _SAVED_AS = (SCORE, "score.modules_to_save.default.weight", "score.modules_to_save.weight")
@@ -95,31 +95,30 @@ def value_head(
     return {VALUE_HEAD[name]: stored for name, stored in tensors.items()}
 
 
-def with_value_head(
-    head: Mapping[str, Stored], tensors: Mapping[str, Stored], config: Any, old: Layout, trusted: bool, notes: list[str]
-) -> tuple[Layout, dict[str, Stored]]:
-    """Make `config` that of a reward model. Return its layout, and its tensors with the head as the output layer."""
+def set_head(head: Stored, config: Any) -> None:
+    """Change `config` to that of a classifier with this head."""
+    if len(head.shape) != 2 or not head.shape[0]:
+        raise LoadError(f"{SCORE} in {head.file} has the shape {list(head.shape)}, which is no head's. Save it again.")
+    config.num_scores = head.shape[0]
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+
+
+def set_value_head(head: Mapping[str, Stored], config: Any) -> None:
+    """Change `config` to that of a reward model with this value head."""
     config.is_value_head, config.score_bias = True, SCORE_BIAS in head
-    layout = with_head(head[SCORE], config, trusted)
+    set_head(head[SCORE], config)
+
+
+def check_value_head(head: Mapping[str, Stored], layout: Layout) -> None:
     if wrong := [name for name, stored in head.items() if stored.shape != layout.shapes[name]]:
         raise LoadError(
             f"The value head in {head[SCORE].file} has the shape {list(head[wrong[0]].shape)}, and this model needs "
             f"{list(layout.shapes[wrong[0]])}. Upload the one that was saved with the weights."
         )
-    return layout, without_output(tensors, old, layout, notes) | dict(head)
-
-
-def with_head(head: Stored, config: Any, trusted: bool) -> Layout:
-    """Makes `config` that of a classifier with this head."""
-    if len(head.shape) != 2 or not head.shape[0]:
-        raise LoadError(f"{SCORE} in {head.file} has the shape {list(head.shape)}, which is no head's. Save it again.")
-    config.num_scores = head.shape[0]
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return layout_of(config, trusted)
 
 
 def without_output(tensors: Mapping[str, Stored], old: Layout, new: Layout, notes: list[str]) -> dict[str, Stored]:
-    """A base's tensors, of which an adapter's head replaces the output layer."""
+    """Return a base's tensors without its output layer, which a head replaces, under the classifier's names."""
     output = old.output.removesuffix("weight")
     kept = {name: stored for name, stored in tensors.items() if not (old.place(name) or name).startswith(output)}
     return with_model_names(kept, new, notes)

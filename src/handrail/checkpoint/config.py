@@ -3,12 +3,11 @@
 import copy
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from handrail.checkpoint import versions
+from handrail.checkpoint import library, versions
 from handrail.checkpoint.other_kinds import refuse_other_architectures
 from handrail.checkpoint.plain_config import INERT, PlainConfig
 from handrail.checkpoint.rope import with_added_scaling, with_rope_of
@@ -45,7 +44,7 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
     if not (code and trusted and "AutoConfig" in code):
         saved = as_auto_config_reads(saved, versions.has_family("ministral"))
     family = saved.get("model_type")
-    known = isinstance(family, str) and (_is_described(family) or family in _config_classes())
+    known = isinstance(family, str) and (_is_described(family) or family in library.config_classes())
     if code and trusted:
         folder.fetch(*(name for name in folder.files if name.endswith(".py")))
     elif code and not known:
@@ -67,7 +66,7 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
     def build(values: Mapping[str, Any], file: str, notes: list[str]) -> Any:
         if _is_described(family) and not (code and trusted) and (plain := _plain(values, file, notes)):
             return plain
-        kind = repo_class(own_config, folder.path) if own_config else _config_classes()[family]
+        kind = library.repo_class(own_config, folder.path) if own_config else library.config_classes()[family]
         return _build(kind, values, file, notes)
 
     config = build(saved, file, notes)
@@ -87,7 +86,9 @@ def for_transformers(config: Any) -> Any:
     """A copy that transformers can build a model from."""
     if not isinstance(config, PlainConfig):
         return copy.deepcopy(config)
-    return _build(_config_classes()[config.model_type], config.to_dict(), f"{config.name_or_path}/config.json", [])
+    return _build(
+        library.config_classes()[config.model_type], config.to_dict(), f"{config.name_or_path}/config.json", []
+    )
 
 
 def own_class(config: Any, trusted: bool) -> str | None:
@@ -97,12 +98,6 @@ def own_class(config: Any, trusted: bool) -> str | None:
 
 def _is_described(family: str) -> bool:
     return family in MODEL_TYPES and versions.has_family(family)
-
-
-def _config_classes() -> Any:
-    import transformers
-
-    return transformers.CONFIG_MAPPING
 
 
 def _plain(saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
@@ -146,10 +141,8 @@ def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
     """transformers passes over a format that it does not know, and would load the packed numbers as weights."""
     if not (saved.get("quantization_config") or saved.get("quantization")):
         return
-    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
-
     method = stored_quantization(config).get("quant_method") or ("MLX" if "quantization" in saved else None)
-    if method != "bitsandbytes" and str(method) not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+    if method != "bitsandbytes" and str(method) not in library.quantization_methods():
         raise OutdatedError(
             f"{file} names a quantised format ({method}) that transformers {versions.VERSION} cannot load. Upload "
             "the weights from before they were quantised."
@@ -159,23 +152,8 @@ def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
 def _check_activation(saved: Mapping[str, Any], file: str) -> None:
     if (name := saved.get("hidden_act", "silu")) == "silu" or saved["model_type"] not in MODEL_TYPES:
         return  # the other families are built once before loading, which shows any such fault
-    from transformers.activations import ACT2CLS
-
-    if str(name) not in ACT2CLS:
-        raise LoadError(f"{file} has a bad value: hidden_act is {name!r}. Correct it.{suggest(str(name), ACT2CLS)}")
-
-
-def repo_class(reference: str, folder: Path) -> Any:
-    """Runs the repo's code: call it only with the operator's consent."""
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-    try:
-        return get_class_from_dynamic_module(reference, str(folder))
-    except Exception as error:
-        raise LoadError(
-            f"The repo's own code ({reference}) failed under transformers {versions.VERSION}: {error!r}. Install "
-            "what it imports, in the versions that it was written for."
-        ) from error
+    if str(name) not in (known := library.activations()):
+        raise LoadError(f"{file} has a bad value: hidden_act is {name!r}. Correct it.{suggest(str(name), known)}")
 
 
 def stored_quantization(config: Any) -> Mapping[str, Any]:

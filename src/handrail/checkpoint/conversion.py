@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from handrail.checkpoint.find import ModelFiles
+from handrail.checkpoint.places import ModelFiles
 from handrail.core.errors import LoadError
 from handrail.repo.folder import LocalRepo, read_start
-from handrail.repo.tensor_files import DTYPES, MAX_HEADER, Stored, numpy_dtype, tensors_in
+from handrail.repo.stored import DTYPES, Stored, numpy_dtype
+from handrail.repo.tensor_files import MAX_HEADER, tensors_in
 
 _SOURCE = "handrail_converted_from"
 _INDEX = "model.safetensors.index.json"

@@ -23,7 +23,7 @@ from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError, OutdatedError
 from handrail.repo.folder import some
-from handrail.repo.tensor_files import as_float32
+from handrail.repo.stored import as_float32
 
 _EXPERT = re.compile(r"(.+\.experts\.)(\d+)\.(\w+)")
 # Where an expert's own matrix lies in a stacked gate_up_proj, by its name.

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from handrail.checkpoint.find import ModelFiles, adapter_file, run_of
 from handrail.checkpoint.layout import NOT_FOR_TEXT, Layout
+from handrail.checkpoint.places import ModelFiles, run_of
 from handrail.checkpoint.tensor_check import with_both_ends, with_replaced
 from handrail.checkpoint.tower import in_tower
 from handrail.checkpoint.trainer import read_trainer_record
@@ -14,8 +14,9 @@ from handrail.checkpoint.weights import read_headers
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
 from handrail.repo.folder import Folder, read_start, some
-from handrail.repo.tensor_files import FLOATS, Stored, format_of
-from handrail.repo.weight_files import passed_over, trained_files, unknown_files, value_head_file
+from handrail.repo.stored import FLOATS, Stored
+from handrail.repo.tensor_files import format_of
+from handrail.repo.weight_files import adapter_file, passed_over, trained_files, unknown_files, value_head_file
 
 # A pickle names the type of each tensor's storage before any values, so its start shows whether it holds weights.
 _FLOAT_STORAGE = re.compile(rb"(Float|Half|BFloat16|Double|Untyped)Storage")

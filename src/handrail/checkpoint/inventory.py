@@ -7,13 +7,14 @@ from pathlib import Path
 
 from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.find import COPY_MARK, ModelFiles, adapter_file, own_places, weight_files
+from handrail.checkpoint.places import COPY_MARK, ModelFiles, own_places
+from handrail.checkpoint.shards import weight_files
 from handrail.checkpoint.tokenizer import chat_template_in, has_vocabulary
 from handrail.checkpoint.tower import processor_home
 from handrail.core.settings_format import FILE_NAME
 from handrail.repo.code_files import named_files, with_imports
 from handrail.repo.folder import Folder
-from handrail.repo.weight_files import trained_files, value_head_file
+from handrail.repo.weight_files import adapter_file, trained_files, value_head_file
 
 _TOKENIZER = r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
 # These are read only where there is no tokenizer.json, or by a repo's own tokenizer class.

@@ -128,14 +128,10 @@ def _in_wrapper(part: Any, model_type: str) -> Any:
     return part
 
 
-def layout_of(config: Any, trusted: bool) -> Layout:
-    """From the family's description where there is one: the imports that build a model alone take seconds."""
-    if model := describe_model(config, trusted):
-        shapes, tied = model.tensor_shapes(), model.tie_word_embeddings
-        capped = any(attention.soft_cap for attention in model.attentions)  # which SDPA would silently leave out
-        attention = tuple(kind for kind in ATTENTION if kind != "sdpa" or not capped)
-        ignored = tuple(rf"^{re.escape(module)}\." for module in model.spare)
-        return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention, ignored=ignored)
-    from handrail.hf.architecture import empty_model, layout_of_model
-
-    return layout_of_model(empty_model(config, trusted))
+def described_layout(model: ModelConfig) -> Layout:
+    """Return the layout that a family's description in `models` implies."""
+    shapes, tied = model.tensor_shapes(), model.tie_word_embeddings
+    capped = any(attention.soft_cap for attention in model.attentions)  # which SDPA would silently leave out
+    attention = tuple(kind for kind in ATTENTION if kind != "sdpa" or not capped)
+    ignored = tuple(rf"^{re.escape(module)}\." for module in model.spare)
+    return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention, ignored=ignored)

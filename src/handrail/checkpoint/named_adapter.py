@@ -1,18 +1,19 @@
 """An adapter that shares a served base with others: found, read, and refused unless it needs nothing else."""
 
 import hashlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from handrail.checkpoint.adapter import Adapter, check_lora, read_adapter
 from handrail.checkpoint.adapter_config import read_adapter_config
 from handrail.checkpoint.base_match import ROUNDING, BaseMatcher, nearly_equal
+from handrail.checkpoint.checkpoint import Checkpoint, NamedAdapter
 from handrail.checkpoint.expert_lora import read_mixture_adapter
 from handrail.checkpoint.extra_weights import beside_named_adapter
-from handrail.checkpoint.find import ID_AND_REVISION, adapter_file, find_model, open_repo, own_places
+from handrail.checkpoint.find import find_model
+from handrail.checkpoint.places import own_places
 from handrail.checkpoint.tokenizer import (
     chat_template_in,
     has_vocabulary,
@@ -27,23 +28,13 @@ from handrail.core.settings_format import FILE_NAME
 from handrail.core.settings_sources import SettingsSources
 from handrail.core.validation import brief
 from handrail.repo.folder import Folder, Repo, read_start, some
-from handrail.repo.tensor_files import Stored, as_float32
-from handrail.repo.weight_files import trained_files
-
-if TYPE_CHECKING:
-    from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.repo.locate import ID_AND_REVISION, open_repo
+from handrail.repo.stored import Stored, as_float32
+from handrail.repo.weight_files import adapter_file, trained_files
 
 _ALONE = "Serve it as a model of its own."
 _PROMPT_SETTINGS = ("prompt_template", "system_prompt", "chat_template", "chat_template_kwargs")
 _ROWS_AT_ONCE = 1024
-
-
-@dataclass(frozen=True)
-class NamedAdapter:
-    folder: Folder
-    adapter: Adapter
-    eos_tokens: frozenset[int]  # those that its own files name
-    tokenizer: Any = None  # its own, if training split text otherwise than the served tokenizer does
 
 
 def find_adapter(root: Folder, path: str, only_in_repo: bool = False) -> Folder:
@@ -73,7 +64,7 @@ def _found(repo: Repo) -> Folder:
 class AdapterReader:
     """For one served checkpoint."""
 
-    def __init__(self, checkpoint: "Checkpoint") -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._good_tokenizers: set[bytes] = set()  # by digest, as the adapters of one trainer all bring the same
         self._tokenizers: dict[str, Any] = {}  # by the files that decide them, with one copy of those that split alike

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from handrail.checkpoint import library
 from handrail.core.errors import LoadError
 from handrail.models import MODEL_TYPES
 from handrail.repo.folder import Folder, read_text
@@ -58,10 +59,8 @@ def refuse_other_architectures(folder: Folder, saved: Mapping[str, Any], config:
         raise not_served(folder, f"an encoder-decoder model ({family})", _PIPELINE)
     if family in MODEL_TYPES:
         return
-    from transformers.models.auto import modeling_auto
-
     decodes = any(saved.get(flag) for flag in ("is_decoder", "causal", "auto_map"))
-    if family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes:
+    if library.is_masked_lm(family) and not decodes:
         for name in saved.get("architectures") or ():
             refuse_head(folder, str(name))
         raise not_served(folder, f"an encoder ({family}), which reads text and writes none", f"{_TEI}, {_PIPELINE}")

@@ -9,7 +9,7 @@ from typing import Any, Self
 from handrail.models import model_args
 from handrail.models.base import SLIDING, WrapperArgs
 from handrail.models.rope import RoPE
-from handrail.repo.tensor_files import FLOATS
+from handrail.repo.stored import FLOATS
 
 # Values that change no logit, and whose types transformers checks.
 INERT = {"attention_dropout": 0.0, "initializer_range": 0.02, "pretraining_tp": 1, "use_cache": True}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from handrail.checkpoint.find import own_places
+from handrail.checkpoint.places import own_places
 from handrail.core.settings_format import FILE_NAME
 from handrail.core.settings_sources import SettingsSources
 from handrail.repo.folder import Folder, read_text, some

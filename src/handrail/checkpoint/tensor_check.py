@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from handrail.checkpoint.config import stored_quantization
-from handrail.checkpoint.layout import Layout, Shape, layout_of
+from handrail.checkpoint.layout import Layout, Shape
 from handrail.checkpoint.other_kinds import refuse_head, refuse_own_head
 from handrail.core.errors import LoadError
 from handrail.models.config import SCORE
 from handrail.repo.folder import some
-from handrail.repo.tensor_files import FLOATS, Stored, as_float32
+from handrail.repo.stored import FLOATS, Stored, as_float32
 
 # Where each quantised format lists the layers that it leaves as they are.
 _SKIP_LISTS = {"bitsandbytes": "llm_int8_skip_modules", "compressed-tensors": "ignore"} | dict.fromkeys(
@@ -161,11 +161,8 @@ def refuse_differences(
         )
 
 
-def follow_resized_embeddings(
-    tensors: Mapping[str, Stored], layout: Layout, config: Any, trusted: bool, notes: list[str]
-) -> Layout:
-    """The embeddings' size comes from the saved tensors: a tokenizer may be shorter, and a config out of date."""
-    text = config.get_text_config()
+def saved_vocab_size(tensors: Mapping[str, Stored], layout: Layout, configured: int) -> int:
+    """Return the size of the vocabulary by the saved tensors. It differs from the config's if training resized them."""
     ends = {name: tensors[name].shape for name in (layout.embeddings, layout.output) if name in tensors}
     ends.pop(SCORE, None)
     # Some families have more embeddings than outputs, so it is the growth that must agree.
@@ -180,9 +177,4 @@ def follow_resized_embeddings(
             f"{ends[layout.output][0]:,}. Save both after resizing: for an adapter, save_pretrained(folder, "
             "save_embedding_layers=True)."
         )
-    if not any(growths):
-        return layout
-    rows = text.vocab_size + growths.pop()
-    notes.append(f"The saved embeddings have {rows:,} rows, where config.json has {text.vocab_size:,}.")
-    text.vocab_size = rows
-    return layout_of(config, trusted)
+    return configured + sum(growths)

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from handrail.checkpoint import versions
+from handrail.checkpoint import library, versions
 from handrail.checkpoint.config import for_transformers
-from handrail.checkpoint.find import own_places
+from handrail.checkpoint.places import own_places
 from handrail.checkpoint.plain_tokenizer import plain_tokenizer
 from handrail.checkpoint.tokenizer_versions import SETTINGS, rules_of_5, saved_by_5, splitting_of, trained_under
 from handrail.core.errors import LoadError, OutdatedError
@@ -93,10 +93,8 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool, as_in_5:
     wanted = (*_VOCABULARIES, "merges.txt", ".tiktoken", *((".py", ".txt", ".model") if own_code else ()))
     for file in home.fetch(*(name for name in home.files if name.endswith(wanted))):
         files[file.name] = read_text(file).encode() if file.suffix in (".json", ".txt") else read_start(file)
-    from transformers import AutoTokenizer
-
     with staged(files) as stage:
-        return AutoTokenizer.from_pretrained(stage, config=for_transformers(config), trust_remote_code=own_code)
+        return library.auto_tokenizer(stage, for_transformers(config), own_code)
 
 
 def _encoded(parsed: Mapping[str, Any]) -> dict[str, bytes]:
@@ -125,10 +123,8 @@ def _from_pipeline(
     def load(pipeline: str) -> Any:
         if (plain := plain_tokenizer(pipeline, parsed)) is not None:
             return plain
-        from transformers import PreTrainedTokenizerFast
-
         with staged(_encoded(parsed) | {"tokenizer.json": pipeline.encode()}) as stage:
-            return PreTrainedTokenizerFast.from_pretrained(stage)
+            return library.fast_tokenizer(stage)
 
     try:
         tokenizer = load(read_text(file))

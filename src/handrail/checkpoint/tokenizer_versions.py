@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from handrail.checkpoint import versions
 from handrail.checkpoint.adapter_config import FILE
-from handrail.checkpoint.find import own_places
+from handrail.checkpoint.places import own_places
 from handrail.repo.folder import Folder, read_start
 
 SETTINGS = "tokenizer_config.json"

@@ -10,7 +10,7 @@ from handrail.checkpoint.config import own_class
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
 from handrail.repo.folder import Folder
-from handrail.repo.tensor_files import Stored
+from handrail.repo.stored import Stored
 
 
 class ProcessorNames(NamedTuple):

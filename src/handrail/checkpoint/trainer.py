@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from handrail.checkpoint.find import own_places
+from handrail.checkpoint.places import own_places
 from handrail.core.errors import LoadError
 from handrail.repo.folder import Folder, read_start, read_text
 from handrail.repo.weight_files import value_head_file

@@ -1,10 +1,9 @@
 """Every difference between transformers 4.51 and 5.x that loading meets, and between the pefts that go with them."""
 
-import functools
 import importlib.metadata
 import importlib.util
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,29 +46,6 @@ def has_family(model_type: str) -> bool:
     """For a family in `models`: whether transformers has it too, told without the seconds that importing it takes."""
     spec = importlib.util.find_spec("transformers")
     return bool(spec and Path(str(spec.origin)).with_name("models").joinpath(model_type.removesuffix("_text")).is_dir())
-
-
-def generating_classes() -> list[Any]:
-    """transformers' tables from a config's class to a model that writes text. The first that has one wins."""
-    import transformers
-
-    tasks = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL_LM")
-    return [table for task in tasks if (table := getattr(transformers, f"MODEL_FOR_{task}_MAPPING", None)) is not None]
-
-
-def renamer_of(model: Any) -> Callable[[str], tuple[str, str]]:
-    """A saved tensor's name after transformers' renamings, and after its conversions too. 4.51 has neither."""
-    if not IS_5:
-        return lambda name: (name, name)
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    conversions = [rule for rule in rules if not isinstance(rule, WeightRenaming)]
-    return functools.cache(
-        lambda name: (rename_source_key(name, renamings, [])[0], rename_source_key(name, renamings, conversions)[0])
-    )
 
 
 def is_wrapper(config: Any) -> bool:

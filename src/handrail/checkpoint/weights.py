@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from handrail.core.errors import LoadError
 from handrail.repo.folder import Folder, Header
-from handrail.repo.tensor_files import Stored, dtype_named, tensors_in
+from handrail.repo.stored import Stored, dtype_named
+from handrail.repo.tensor_files import tensors_in
 
 # torch.compile, FSDP and activation checkpointing wrap single layers too; the others wrap the whole model.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")

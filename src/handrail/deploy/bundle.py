@@ -14,9 +14,9 @@ from typing import Any
 
 from handrail.batch.job import without_settings_warnings
 from handrail.check.report import Report, check_model
-from handrail.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import convert
-from handrail.checkpoint.find import open_repo, run_of
+from handrail.checkpoint.places import run_of
 from handrail.checkpoint.run_settings import LOCATORS, settings_file_of
 from handrail.core.errors import BundleError
 from handrail.core.files import write_atomically
@@ -26,7 +26,9 @@ from handrail.core.settings_sources import SettingsSources
 from handrail.core.version import VERSION
 from handrail.deploy import container, model_files, settings_file
 from handrail.handler.file import HANDLER_FILE, overrides_call, syntax_error, unused_warning
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.repo.folder import Folder, read_start, read_text
+from handrail.repo.locate import open_repo
 from handrail.server.hosts import CUSTOM_CALL_WARNING
 
 # Handrail's own code. One file, unlike a folder, passes the host's download filter whatever its members are called,

@@ -13,8 +13,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.find import adapter_file, find_model, has_full_weights, own_places
+from handrail.checkpoint.find import find_model
 from handrail.checkpoint.inventory import DESCRIPTIONS, all_lookups
+from handrail.checkpoint.places import own_places
 from handrail.checkpoint.tokenizer_versions import VERSION_IN_CARD, trained_under
 from handrail.checkpoint.trainer import ARGUMENT_FILES
 from handrail.core.errors import LoadError
@@ -24,7 +25,15 @@ from handrail.deploy.model_files import path_in, trained_places
 from handrail.deploy.upload import Upload
 from handrail.repo.folder import Folder
 from handrail.repo.hub import HubRepo, retried
-from handrail.repo.weight_files import ADAPTER_WEIGHTS, FULL_WEIGHTS, trained_files, unknown_files, value_head_file
+from handrail.repo.weight_files import (
+    ADAPTER_WEIGHTS,
+    FULL_WEIGHTS,
+    adapter_file,
+    has_full_weights,
+    trained_files,
+    unknown_files,
+    value_head_file,
+)
 
 # The loader takes a folder with one of these for another library's.
 _OTHER_LIBRARIES = ("modules.json", "model_index.json", "adapters.safetensors")

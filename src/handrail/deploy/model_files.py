@@ -9,7 +9,6 @@ from urllib.parse import quote
 from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import converted_names, encode, is_pickle, originals_of, source_of
-from handrail.checkpoint.find import COPY_MARK, ID_AND_REVISION, open_repo, own_places
 from handrail.checkpoint.inventory import (
     DESCRIPTIONS,
     Lookup,
@@ -19,12 +18,14 @@ from handrail.checkpoint.inventory import (
     weight_lookups,
 )
 from handrail.checkpoint.named_adapter import find_adapter
+from handrail.checkpoint.places import COPY_MARK, own_places
 from handrail.checkpoint.tokenizer_versions import VERSION_IN_CARD
 from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
 from handrail.core.errors import BundleError
 from handrail.deploy.card import CARD
 from handrail.deploy.container import PINS
 from handrail.repo.folder import Folder, LocalRepo, read_start
+from handrail.repo.locate import ID_AND_REVISION, open_repo
 from handrail.repo.tensor_files import tensors_in
 from handrail.repo.weight_files import trained_files
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from handrail.batch.job import Order, without_settings_warnings
-from handrail.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from handrail.checkpoint.find import adapter_file, find_repo
+from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.run_settings import settings_home
 from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, LoadError, suggest
@@ -20,7 +19,10 @@ from handrail.core.settings_sources import value_from_text
 from handrail.core.validation import brief
 from handrail.data.rows import ADAPTER, Row
 from handrail.handler.file import HandlerFile
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.repo.folder import Folder, LocalRepo, some
+from handrail.repo.locate import find_repo
+from handrail.repo.weight_files import adapter_file
 from handrail.service.assembly import plan_for
 
 # These say which of MODEL's own files to serve.

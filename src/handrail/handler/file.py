@@ -115,8 +115,8 @@ def load_with_handler(path: str, flags: Mapping[str, Any], file: Path | None) ->
 
 def unused_warning(path: str) -> str | None:
     """For a command without `--handler`. The file is read, and never run."""
-    from handrail.checkpoint.find import find_repo
     from handrail.repo.folder import read_start
+    from handrail.repo.locate import find_repo
 
     with suppress(HandrailError):  # the load reports it
         root = find_repo(path)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from handrail.checkpoint.weights import Weights
-from handrail.repo.tensor_files import Stored
+from handrail.repo.stored import Stored
 from handrail.repo.torch_tensors import LazyTensor, placeholder, read_tensor
 
 _VALUES_AT_ONCE = 1 << 22

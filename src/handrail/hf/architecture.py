@@ -1,7 +1,7 @@
 """The transformers class that runs a config, without the towers that text never reaches, and its layout."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NoReturn, Self
@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from handrail.checkpoint import versions
-from handrail.checkpoint.config import for_transformers, own_class, repo_class
+from handrail.checkpoint.config import for_transformers, own_class
 from handrail.checkpoint.layout import ATTENTION, TOWER, Layout
+from handrail.checkpoint.library import repo_class
 from handrail.checkpoint.other_kinds import refuse_own_head
 from handrail.core.errors import LoadError, OutdatedError
 
@@ -28,7 +29,7 @@ def model_class(config: Any, trusted: bool) -> Any:
         return _classifier_class(config, trusted)
     if reference := own_class(config, trusted):
         return repo_class(reference, config.name_or_path)
-    listed = (table[type(config)] for table in versions.generating_classes() if type(config) in table)
+    listed = (table[type(config)] for table in _generating_classes() if type(config) in table)
     named: list[Any] = [getattr(transformers, str(name), None) for name in config.architectures or ()]
     writing = (kind for kind in named if getattr(kind, "config_class", None) is type(config) and kind.can_generate())
     for kind in chain(listed, writing):
@@ -114,7 +115,31 @@ def layout_of_model(model: Any) -> Layout:
         transposed=frozenset(f"{name}.weight" for name in transposed),
         towers=getattr(model, "towers", ()),
         ignored=tuple(pattern for part in parts for pattern in part._keys_to_ignore_on_load_unexpected or ()),
-        renamer=versions.renamer_of(model),
+        renamer=_renamer_of(model),
+    )
+
+
+def _generating_classes() -> list[Any]:
+    """Return transformers' tables from a config's class to a model that writes text, in order of preference."""
+    tasks = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL_LM")
+    return [table for task in tasks if (table := getattr(transformers, f"MODEL_FOR_{task}_MAPPING", None)) is not None]
+
+
+def _renamer_of(model: Any) -> Callable[[str], tuple[str, str]]:
+    """Return a function that gives a saved tensor's name after transformers' renamings, and after its conversions.
+
+    Version 4.51 has neither.
+    """
+    if not versions.IS_5:
+        return lambda name: (name, name)
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    conversions = [rule for rule in rules if not isinstance(rule, WeightRenaming)]
+    return functools.cache(
+        lambda name: (rename_source_key(name, renamings, [])[0], rename_source_key(name, renamings, conversions)[0])
     )
 
 

@@ -24,7 +24,7 @@ from handrail.hf.int8.linear import use_kernel
 from handrail.hf.int8.quantizer import Int8Config, replace_llm_int8
 from handrail.planning.plan import LoadOption, Quantize
 from handrail.repo.folder import some
-from handrail.repo.tensor_files import FLOATS
+from handrail.repo.stored import FLOATS
 from handrail.repo.torch_tensors import dtype_name
 
 
@@ -69,19 +69,6 @@ def quantization_config(quantize: Quantize, weight_only_int8: bool, dtype: torch
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
     )
-
-
-def dry_run(config: Any, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
-    """A load of shapes alone. transformers knows which tensors it renames, joins or passes over for each family."""
-    options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
-    try:
-        config = for_transformers(config)
-        from_tensors(model_class(config, trusted), config, weights, layout, place, options)
-    except RuntimeError as error:
-        raise LoadError(
-            f"{place} lacks tensors that config.json calls for, or has misshapen ones: transformers cannot join them "
-            "into its layers (the experts of a mixture, say). Save the whole model again."
-        ) from error
 
 
 def from_tensors(

@@ -10,13 +10,13 @@ import torch
 
 from handrail.checkpoint.adapter_config import AdapterConfig
 from handrail.checkpoint.extra_weights import trained_tower
-from handrail.checkpoint.find import adapter_file
 from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.tower import in_tower
 from handrail.checkpoint.weights import read_headers
 from handrail.core.errors import LoadError
 from handrail.repo.folder import Folder, some
 from handrail.repo.torch_tensors import read_tensor, to_numpy
+from handrail.repo.weight_files import adapter_file
 
 _PEFT_PARTS = re.compile(r"\.(default|modules_to_save|base_layer)(?=\.|$)")
 _LORA = re.compile(r"(.+)\.lora_(A|B|magnitude_vector)(\.weight)?")

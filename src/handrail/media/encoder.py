@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from handrail.checkpoint.adapter_config import AdapterConfig
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.find import ModelFiles
+from handrail.checkpoint.places import ModelFiles
 from handrail.core import faults
 from handrail.core.cancellation import check_cancelled
 from handrail.core.engine_request import EngineRequest, ImageSpan

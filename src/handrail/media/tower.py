@@ -24,7 +24,7 @@ from handrail.hf.architecture import Absent, layout_of_model, wrapper_class
 from handrail.hf.model import from_tensors
 from handrail.media.adapter import TowerAdapter, spelled_for
 from handrail.planning.plan import LoadOption
-from handrail.repo.tensor_files import FLOATS
+from handrail.repo.stored import FLOATS
 
 _VALUES_PER_WIDTH = 16  # that a layer holds at once for a patch
 

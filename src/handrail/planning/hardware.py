@@ -15,6 +15,7 @@ from handrail.checkpoint import versions
 from handrail.core.errors import SettingsError
 from handrail.core.resources import available_memory
 from handrail.core.validation import brief
+from handrail.planning.devices import Gpu, cuda_gpus, mps_capacity
 
 GB = 10**9
 # The modules that a stored format needs, each with its line for requirements.txt.
@@ -31,13 +32,6 @@ _DEVICE_FILES = Path("/dev")
 _DRIVERS = ("libcuda.so.1", "nvcuda.dll", "amdhip64_6.dll", "amdhip64_7.dll")
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    name: str
-    free: int
-    capability: tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,11 +80,11 @@ def named_hardware(name: str) -> Hardware:
 
 def this_machine(look_for_gpus: bool = True, look_for_mps: bool = False) -> Hardware:
     """Asking a GPU for its memory takes some of it, so a model that is bound for the CPU does not ask."""
-    gpus = _gpus() if look_for_gpus and ("torch" in sys.modules or _may_have_gpu()) else ()
+    gpus = cuda_gpus() if look_for_gpus and ("torch" in sys.modules or _may_have_gpu()) else ()
     packages = set(filter(importlib.util.find_spec, _MODULES))
     if gpus and _imports("flash_attn"):
         packages.add("flash_attn")
-    mps = _mps_memory() if look_for_mps else 0
+    mps = mps_capacity() if look_for_mps else 0
     broken = look_for_gpus and not gpus and _has_card()
     return Hardware(available_memory(), gpus, frozenset(packages), versions.BITSANDBYTES_ON_CPU, mps, broken)
 
@@ -112,25 +106,6 @@ def _gpus_are_hidden() -> bool:
 def _has_card() -> bool:
     """By the driver's device files, which need no CUDA. One that was hidden on purpose does not count."""
     return not _gpus_are_hidden() and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
-
-
-def _gpus() -> tuple[Gpu, ...]:
-    import torch
-
-    gpus = []
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        try:
-            free = torch.cuda.mem_get_info(index)[0]
-        except RuntimeError:  # too full even for a context
-            free = 0
-        gpus.append(Gpu(torch.cuda.get_device_name(index), free, torch.cuda.get_device_capability(index)))
-    return tuple(gpus)
-
-
-def _mps_memory() -> int:
-    import torch
-
-    return min(available_memory(), torch.mps.recommended_max_memory()) if torch.backends.mps.is_available() else 0
 
 
 def _imports(module: str) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.config import stored_quantization
@@ -16,10 +16,8 @@ from handrail.core.resources import available_memory
 from handrail.core.settings import Settings
 from handrail.models import ModelConfig
 from handrail.planning.cache_layout import CacheLayout
-from handrail.repo.tensor_files import FLOATS
-
-if TYPE_CHECKING:
-    import torch
+from handrail.planning.devices import gpu_memory
+from handrail.repo.stored import FLOATS
 
 # Their activations pass float16's largest number.
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
@@ -162,20 +160,13 @@ def working_bytes(device_type: str, free: int) -> int:
     return _ACTIVATION_BYTES + (max(free // 25, 512 << 20) if device_type == "cuda" else 0)
 
 
-def kv_cache_room(device: "torch.device | str", settings: Settings, unloaded: int = 0, activations: int = 0) -> int:
-    """Bytes for the KV cache, once any `unloaded` weights are in. `activations` are a step's, where measured."""
-    kind = str(device).partition(":")[0]
-    free, held = (available_memory(), 0) if kind == "cpu" else _gpu_memory(device)
+def kv_cache_room(device: str, settings: Settings, unloaded: int = 0, activations: int = 0) -> int:
+    """Return the bytes left for the KV cache once `unloaded` more bytes of weights are in.
+
+    `activations` is what one step takes, if it has been measured.
+    """
+    kind = device.partition(":")[0]
+    free, held = (available_memory(), 0) if kind == "cpu" else gpu_memory(device)
     room = free - unloaded - working_bytes(kind, free + held) - max(0, activations - _ACTIVATION_BYTES)
     # Host memory is shared with requests and with whatever else runs here, so unasked the cache takes half.
     return room if kind == "cuda" or settings.cache_tokens else room // 2
-
-
-def _gpu_memory(device: "torch.device | str") -> tuple[int, int]:
-    """The bytes that are free, and those that torch holds."""
-    import torch
-
-    if torch.device(device).type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
-    return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_memory()), 0

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from handrail.checkpoint.draft import draft_settings
 from handrail.core.errors import LoadError, SettingsError
 from handrail.core.settings import Settings
-from handrail.planning.hardware import PACKAGES, Gpu, Hardware
+from handrail.planning.devices import Gpu
+from handrail.planning.hardware import PACKAGES, Hardware
 from handrail.planning.memory import TOWER_WORKING_BYTES, MemoryEstimate, working_bytes
 
 Quantize = Literal["none", "int8", "int4"]

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from handrail.core.errors import LoadError
 from handrail.core.faults import is_out_of_memory
-from handrail.repo.tensor_files import Stamp, Stored, dtype_named
+from handrail.repo.stored import Stamp, Stored, dtype_named
 from handrail.repo.torch_tensors import read_tensor, to_numpy
 
 _ZIP_HEADER = 30  # bytes before an entry's name and extra field, whose lengths are its last four

@@ -1,87 +1,15 @@
-"""Tensors in safetensors and pickle files: described from headers, and read one at a time.
+"""Lists the tensors in a safetensors or pickle file, from its header."""
 
-Tensors are copied out of the file, never mapped: a mapped tensor changes when its file is overwritten, and kills the
-process when the file is cut short.
-
-A type goes by torch's name for it. NumPy lacks some, and holds their bits: bfloat16 is read as uint16.
-"""
-
-import contextlib
 import json
 import math
-import mmap
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Literal
 
 from handrail.core.errors import LoadError
 from handrail.repo.folder import read_start
+from handrail.repo.stored import Stamp, Stored, dtype_named, require_unchanged, stamp_of
 
-DTYPES = {
-    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool",
-    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "U16": "uint16", "U32": "uint32",
-    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
-}  # fmt: skip
-FLOATS = ("bfloat16", "float16", "float32", "float64")  # the types of weights that are not quantised
 MAX_HEADER = 100_000_000  # the format's own limit
-_OWN_PAGES_FROM = 1 << 20
-
-Stamp = tuple[int, int, int]  # a file's size, and when its contents and its inode last changed
-
-
-@dataclass(frozen=True, slots=True)
-class Stored:
-    """One tensor of a file. `offset` is None where its bytes are not one plain run, and `load` or `fetch` gives it."""
-
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-    offset: int | None
-    load: Callable[[], NDArray[Any]] | None = None
-    stamp: Stamp | None = None  # of the file, from before its header was read
-    fetch: "Callable[[], Stored] | None" = None  # for one on the Hub: the same tensor, once it is downloaded
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
-
-    def read(self, rows: range | None = None) -> NDArray[Any]:
-        """All of it, or a run of its rows. Refuses a file that is no longer the one whose header was read."""
-        if self.load:
-            return self.load() if rows is None else self.load()[rows.start : rows.stop]
-        if self.fetch:
-            return self.fetch().read(rows)
-        assert self.offset is not None
-        if rows is not None:
-            offset = self.offset + rows.start * self.nbytes // self.shape[0]
-            return replace(self, shape=(len(rows), *self.shape[1:]), offset=offset).read()
-        if not self.nbytes:
-            return np.empty(self.shape, numpy_dtype(self.dtype))
-        data = _allocate(self.nbytes)
-        try:
-            with self.file.open("rb") as stream:
-                stream.seek(self.offset)
-                count = stream.readinto(data.data)
-        except OSError as error:
-            _require_unchanged(self.file, self.stamp)
-            raise LoadError(f"{self.file} cannot be read: {error.strerror}. Check its disk.") from error
-        _require_unchanged(self.file, self.stamp, whole=count == self.nbytes)
-        return data.view(numpy_dtype(self.dtype)).reshape(self.shape)
-
-
-def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    return np.dtype("uint16" if dtype == "bfloat16" else "uint8" if dtype.startswith("float8") else dtype)
-
-
-def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
-    """From what is read of one of the `FLOATS`."""
-    if values.dtype == np.uint16:
-        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-    return values.astype(np.float32, copy=False)
 
 
 def format_of(start: bytes) -> Literal["safetensors", "zip", "pickle"] | None:
@@ -95,7 +23,7 @@ def format_of(start: bytes) -> Literal["safetensors", "zip", "pickle"] | None:
 
 def tensors_in(file: Path, trusted: bool = False) -> dict[str, Stored]:
     """Describe a file's tensors. Unless it is `trusted`, a pickle is read only by a torch that can do so safely."""
-    stamp = _stamp(file)
+    stamp = stamp_of(file)
     start = read_start(file, 64)
     if not start:
         raise LoadError(f"{file} is empty. Upload it again.")
@@ -114,32 +42,8 @@ def tensors_in(file: Path, trusted: bool = False) -> dict[str, Stored]:
         tensors = tensors_in_pickle(file, stamp, found == "zip", trusted)
     else:
         raise LoadError(f"{file} is damaged: it does not start as a file of weights does. Upload it again.")
-    _require_unchanged(file, stamp)
+    require_unchanged(file, stamp)
     return tensors
-
-
-def _stamp(file: Path) -> Stamp | None:
-    # Not the inode's number, which a mounted bucket may change at will.
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _require_unchanged(file: Path, stamp: Stamp | None, whole: bool = True) -> None:
-    if not whole or _stamp(file) != stamp:
-        raise LoadError(f"{file} changed while it was being read. Start again once it is saved.")
-
-
-def _allocate(size: int) -> NDArray[np.uint8]:
-    """A large tensor gets pages of its own, which go back to the system when it is dropped. malloc may keep them."""
-    if size < _OWN_PAGES_FROM:
-        return np.empty(size, np.uint8)
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
 
 
 def _safetensors(file: Path, stamp: Stamp | None, header_size: int) -> dict[str, Stored]:
@@ -168,13 +72,6 @@ def _safetensors(file: Path, stamp: Stamp | None, header_size: int) -> dict[str,
     if start + sum(stored.nbytes for stored in tensors.values()) != size:
         raise LoadError(f"{file} is damaged (it has {size:,} bytes, which its tensors do not fill). Upload it again.")
     return tensors
-
-
-def dtype_named(name: str, file: Path) -> str:
-    """From safetensors' name for a type, or torch's."""
-    if (dtype := DTYPES.get(name, name.removeprefix("torch."))) in DTYPES.values():
-        return dtype
-    raise LoadError(f"{file} has tensors of the type {name}, which cannot be read. Save the model as bfloat16.")
 
 
 def _cut_short(file: Path, size: int, needed: int) -> LoadError:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 
-from handrail.repo.tensor_files import Stored, numpy_dtype
+from handrail.repo.stored import Stored, numpy_dtype
 
 _DESCRIPTIONS = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "ndim")),

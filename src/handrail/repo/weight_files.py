@@ -84,3 +84,15 @@ def _reason(folder: Folder, name: str) -> str | None:
     if _COPY_OF_FULL.fullmatch(name) and any(map(FULL_WEIGHTS.fullmatch, folder.files)):
         return "another format or another save of the full weights"
     return next((reason for pattern, reason in _REASONS.items() if re.fullmatch(pattern, name)), None)
+
+
+def has_full_weights(folder: Folder) -> bool:
+    return any(FULL_WEIGHTS.fullmatch(name) for name in folder.files)
+
+
+def adapter_file(folder: Folder) -> str | None:
+    return next((name for name in ADAPTER_WEIGHTS if name in folder), None)
+
+
+def has_weights(folder: Folder) -> bool:
+    return has_full_weights(folder) or adapter_file(folder) is not None

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from handrail.checkpoint.checkpoint import SPARE_ADAPTER_BYTES, Checkpoint
-from handrail.checkpoint.named_adapter import AdapterReader, NamedAdapter, find_adapter, find_on_hub
+from handrail.checkpoint.checkpoint import SPARE_ADAPTER_BYTES, Checkpoint, NamedAdapter
+from handrail.checkpoint.named_adapter import AdapterReader, find_adapter, find_on_hub
 from handrail.checkpoint.weights import Weights
 from handrail.core import faults
 from handrail.core.engine_request import LoadedAdapter

@@ -6,22 +6,20 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from handrail.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.sources import describe_sources
 from handrail.core import faults
 from handrail.core.errors import HandrailError, LoadError
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
-from handrail.core.settings import Settings
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.hardware import Hardware, this_machine
 from handrail.planning.memory import MemoryEstimate, estimate_memory
 from handrail.planning.plan import LoadOption, Plan, Quantize, make_plan
-from handrail.runners import UnsupportedError
 from handrail.service.local import Service
 
 if TYPE_CHECKING:
     from handrail.media.encoder import Vision
 
-_SLOWER = "Requests take turns, which is much slower under load"
 
 logger = logging.getLogger(__name__)
 
@@ -72,58 +70,22 @@ def start(checkpoint: Checkpoint, plan: Plan | None = None) -> Service:
     raise LoadError(f"Memory ran out on every way to load the model:{lines}\nUse a machine with more memory.")
 
 
-def load_transformers_model(checkpoint: Checkpoint, option: LoadOption) -> Any:
-    from handrail.hf.model import load_model
-
-    trusted = checkpoint.settings.trust_remote_code
-    model = load_model(checkpoint.config, checkpoint.weights, checkpoint.layout, trusted, option, checkpoint.name)
-    if checkpoint.adapter is None:
-        return model
-
-    from handrail.hf.peft_model import with_adapter
-
-    return with_adapter(model, checkpoint.adapter)
-
-
 def choose_runner(
     checkpoint: Checkpoint, model: Any | None, quantize: Quantize = "none", cache_of: Runner | None = None
 ) -> Runner:
-    """`fused` if there is no transformers `model`. Else `packed` where it passes its self-check, else `sequential`.
+    """Build `fused` if there is no transformers `model`, and else one of the torch runners.
 
-    The settings may name one. Each side's imports take seconds that the other need not pay. With `cache_of`, the
-    runner is for a copy of that runner's model, and works in its cache.
+    Each side is imported only when it is chosen, as that takes seconds. With `cache_of`, the new runner is for a copy
+    of that runner's model, and works in its cache.
     """
     if model is None:
         from handrail.runners.fused.runner import FusedRunner
 
         return FusedRunner(checkpoint, quantize, cache_of)
 
-    from handrail.runners.gpu.reference import Reference
-    from handrail.runners.packed.runner import build_packed_runner
-    from handrail.runners.sequential.runner import SequentialRunner
+    from handrail.service import torch_runners
 
-    # The KV cache takes what these runners find free, less the room for adapters.
-    settings = checkpoint.settings.model_copy(update={"max_adapter_bytes": checkpoint.adapter_room or None})
-    context_length = checkpoint.context_length
-    reference = Reference.of(model, settings, checkpoint.vocab_size, context_length)
-    if settings.runner == "sequential":
-        logger.info("Runner sequential: the settings ask for it.")
-    elif settings.runner == "auto" and model.device.type == "mps":
-        logger.warning("Runner sequential: packed is not tuned for mps. %s.", _SLOWER)
-    else:
-        try:
-            runner = build_packed_runner(model, settings, context_length, reference, cache_of=cache_of)
-        except Exception as error:
-            if isinstance(error, LoadError) or faults.is_out_of_memory(error):
-                raise  # lighter weights are the cure
-            _announce_sequential(error, settings)
-        else:
-            logger.info("Runner packed: the model's state fits its cache, and it passed the self-check.")
-            return runner
-        faults.free_memory()
-    if settings.compile:
-        logger.warning("compile is set, and has no effect on the sequential runner.")
-    return SequentialRunner(model, settings, context_length, reference)
+    return torch_runners.build_runner(checkpoint, model, cache_of)
 
 
 def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> Service:
@@ -190,7 +152,12 @@ def _estimate(checkpoint: Checkpoint) -> MemoryEstimate:
 
 
 def _load(checkpoint: Checkpoint, option: LoadOption) -> Any | None:
-    return None if option.fused else load_transformers_model(checkpoint, option)
+    """Return the transformers model for an option, or None for `fused`, which reads the weights itself."""
+    if option.fused:
+        return None
+    from handrail.service import torch_runners
+
+    return torch_runners.load_transformers_model(checkpoint, option)
 
 
 def _announce(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> None:
@@ -205,27 +172,6 @@ def _announce(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]
         )
     elif passed_over:
         logger.info("Passed over:%s", lines)
-
-
-def _announce_sequential(error: Exception, settings: Settings) -> None:
-    """Say why `sequential` takes over from `packed`, or raise if the settings forbid it."""
-    reason = faults.describe(error)
-    if settings.runner == "packed":
-        raise LoadError(
-            f"The packed runner cannot serve this model: {reason}. Set runner to auto or sequential."
-        ) from error
-    if isinstance(error, UnsupportedError):  # no failure: sequential is the runner for such a model
-        logger.warning("Runner sequential: packed cannot serve this model: %s. %s.", reason, _SLOWER)
-    elif settings.fallback is not False:
-        logger.warning(
-            "FALLBACK: the runner is sequential, as packed failed: %s. %s. Set fallback = false to stop instead.",
-            reason,
-            _SLOWER,
-        )
-    else:
-        raise LoadError(
-            f"The packed runner failed, and fallback is false: {reason}. Set runner to sequential, or allow fallback."
-        ) from error
 
 
 def _without_flash(option: LoadOption, checkpoint: Checkpoint) -> LoadOption:

@@ -232,7 +232,7 @@ def delta_inputs(key_size, value_size, dtype):
 
 @pytest.mark.once
 def test_the_triton_kernel_passes_its_check_on_ragged_heads_and_a_forgetful_one_fails():
-    from handrail.runners.packed.recurrent.triton_kernel import TRITON
+    from handrail.runners.packed.delta_rule_kernel import TRITON
 
     def forgetful(inputs, states, *indices):
         return TRITON.run(inputs, states.clone(), *indices)
@@ -246,7 +246,7 @@ def test_the_triton_kernel_passes_its_check_on_ragged_heads_and_a_forgetful_one_
 @pytest.mark.once
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_the_triton_kernel_compiles(capability):
-    from handrail.runners.packed.recurrent.triton_kernel import TRITON
+    from handrail.runners.packed.delta_rule_kernel import TRITON
 
     with torch.device("meta"), compiled_for(capability) as kernels:
         inputs = delta_inputs(128, 128, torch.float16 if capability < 80 else torch.bfloat16)

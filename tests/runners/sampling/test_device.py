@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from handrail.core.runner import Work
-from handrail.runners.sampling.device import sample_on_device
-from handrail.runners.sampling.host import sample_on_host
+from handrail.runners.sampling.device import sample_on_device, sample_on_host
 from tests.support.requests import request_for
 from tests.support.runners import Operations
 

@@ -17,7 +17,7 @@ from handrail.check.verify.forward import differences, head_logits, image_inputs
 from handrail.check.verify.samples import Served, saved_config
 from handrail.checkpoint import versions
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.find import adapter_file, weight_files
+from handrail.checkpoint.shards import weight_files
 from handrail.core import faults
 from handrail.core.errors import LoadError
 from handrail.core.resources import available_memory
@@ -25,7 +25,7 @@ from handrail.hf.model import avoid_unfit_cpu_kernel, bars_only_on_a_terminal, q
 from handrail.models.config import SCORE
 from handrail.repo.folder import some
 from handrail.repo.pickle_files import may_unpickle, refuse_unsafe_pickle
-from handrail.repo.weight_files import trained_files, value_head_file
+from handrail.repo.weight_files import adapter_file, trained_files, value_head_file
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError
 from handrail.models.config import Linear, ModelConfig
 from handrail.repo.folder import some
-from handrail.repo.tensor_files import Stored, as_float32, numpy_dtype
+from handrail.repo.stored import Stored, as_float32, numpy_dtype
 from handrail.runners.fused.formats import DTYPES, FLOAT16, FLOAT32, Format, plain_format
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import LoraBatch, LoraGroup, LoraLayer

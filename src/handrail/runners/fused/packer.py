@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from handrail.repo.tensor_files import Stored, as_float32, numpy_dtype
+from handrail.repo.stored import Stored, as_float32, numpy_dtype
 from handrail.runners.fused.formats import (
     BFLOAT16,
     DTYPES,

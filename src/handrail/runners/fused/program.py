@@ -12,7 +12,7 @@ from handrail.core.errors import LoadError
 from handrail.models.config import SCORE, Linear
 from handrail.planning.plan import Quantize
 from handrail.repo.folder import some
-from handrail.repo.tensor_files import as_float32
+from handrail.repo.stored import as_float32
 from handrail.runners.fused.formats import INT4, Format, format_for
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel

@@ -7,7 +7,7 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.config import stored_quantization
 from handrail.models import MODEL_TYPES, ModelConfig
 from handrail.planning.plan import Quantize
-from handrail.repo.tensor_files import FLOATS
+from handrail.repo.stored import FLOATS
 from handrail.runners.fused.formats import HALVES, format_for
 from handrail.runners.fused.memory import row_stride
 

@@ -41,8 +41,7 @@ from handrail.runners.packed.self_check import (
     require_plain_attention,
     survey_layers,
 )
-from handrail.runners.sampling.device import sample_on_device, sampler_bytes
-from handrail.runners.sampling.host import sample_on_host
+from handrail.runners.sampling.device import sample_on_device, sample_on_host, sampler_bytes
 
 Sampler = Callable[[Sequence[Work], torch.Tensor], list[RunnerOutput]]
 
@@ -215,7 +214,7 @@ def _best_step_kernel(recurrent: StateSurvey) -> StepKernel:
         return PORTABLE._replace(longest=SIZES[-1])  # it is never called, and a convolution takes steps of any length
     if all(runs_triton(layer.device) for layer in recurrent.layers):
         try:
-            from handrail.runners.packed.recurrent.triton_kernel import TRITON
+            from handrail.runners.packed.delta_rule_kernel import TRITON
 
             check_step_kernel(TRITON, recurrent.delta_inputs[0])
             return TRITON
@@ -283,7 +282,7 @@ def _size_that_fits(
             sliding_window=_widest_window(layers),
             state_bytes=sum(it.nbytes for it in states if it.device == device),
         )
-        room = kv_cache_room(device, settings, settings.max_adapter_bytes or 0, taken.get(device, 0))
+        room = kv_cache_room(str(device), settings, settings.max_adapter_bytes or 0, taken.get(device, 0))
         room -= 2 * layout.state_bytes  # spares
         sizes.append(layout.size_for(room, settings, context_length))
     return CacheSize(*(min(filter(None, counts), default=0) for counts in zip(*sizes, strict=True)))

@@ -6,7 +6,7 @@ A seed gives the same token as on the host, except under `top_p` alone, where on
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from handrail.core.engine_request import EngineRequest
 from handrail.core.output import Token
 from handrail.core.runner import RunnerOutput, Work
 from handrail.core.sampling import SamplingParams
+from handrail.runners.sampling import host
 from handrail.runners.sampling.sampler import (
     MAX_LOGIT,
     MIN_LOGPROB,
@@ -287,3 +288,10 @@ class _SparseUpdate:
     def upload(self) -> tuple[torch.Tensor, torch.Tensor]:
         indices, amounts = np.concatenate(self._indices), np.concatenate(self._amounts)
         return _upload(indices, self._logits), _upload(amounts, self._logits)
+
+
+def sample_on_host(works: Sequence[Work], logits: torch.Tensor) -> list[RunnerOutput]:
+    """Copy a step's logits to the host, and sample there. `logits` has each work's `logit_rows`, in order."""
+    ends = list(accumulate(work.logit_rows for work in works))
+    parts = np.split(logits.float().cpu().numpy(), ends[:-1])
+    return [host.sample(work, rows) for work, rows in zip(works, parts, strict=True)]

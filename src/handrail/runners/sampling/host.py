@@ -5,7 +5,6 @@ Seeded replies and resumed batch jobs depend on the tokens that a seed gives her
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,9 +23,6 @@ from handrail.runners.sampling.sampler import (
     needs_logprobs,
     uniform,
 )
-
-if TYPE_CHECKING:
-    import torch
 
 Logits = NDArray[np.float32]
 Weights = NDArray[np.float32]  # probabilities, scaled so that the highest is 1
@@ -47,13 +43,6 @@ def sample(work: Work, logits: Logits) -> RunnerOutput:
         return RunnerOutput(tokens, scores)
     except Exception as error:
         return RunnerOutput(error=error)
-
-
-def sample_on_host(works: Sequence[Work], logits: "torch.Tensor") -> list[RunnerOutput]:
-    """For a whole step of a torch model. `logits` has each work's `logit_rows`, in order."""
-    ends = list(itertools.accumulate(work.logit_rows for work in works))
-    parts = np.split(logits.float().cpu().numpy(), ends[:-1])
-    return [sample(work, rows) for work, rows in zip(works, parts, strict=True)]
 
 
 def prompt_logprobs(work: Work, logits: Logits, first_row: int = 0) -> tuple[Token, ...]:

@@ -1,0 +1,135 @@
+"""From a path to a checked description of the model: find, read, check. No weights are downloaded or loaded."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from handrail.checkpoint import versions
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.classifier import (
+    read_classifier,
+    value_head,
+)
+from handrail.checkpoint.config import read_config
+from handrail.checkpoint.conversion import refuse_outdated_copies
+from handrail.checkpoint.draft import check_same_vocabulary, draft_settings
+from handrail.checkpoint.extra_weights import account_for_files, read_trained, with_trained_towers
+from handrail.checkpoint.find import find_files, find_other
+from handrail.checkpoint.layout import NOT_FOR_TEXT
+from handrail.checkpoint.named_adapter import AdapterReader, find_adapter
+from handrail.checkpoint.rope import context_length
+from handrail.checkpoint.run_settings import settings_file_of
+from handrail.checkpoint.shards import weight_files
+from handrail.checkpoint.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
+from handrail.checkpoint.tower import TEXT_ONLY, in_tower, why_no_images
+from handrail.checkpoint.trainer import empty_file_notes, read_trainer_record
+from handrail.checkpoint.weights import Weights, read_headers
+from handrail.core.errors import HandrailError, LoadError, OutdatedError
+from handrail.core.faults import describe
+from handrail.core.settings_sources import SettingsSources
+from handrail.opening.tensors import check_tensors, layout_of
+from handrail.repo.folder import Folder
+from handrail.repo.locate import find_repo
+from handrail.repo.weight_files import value_head_file
+
+
+def open_checkpoint(path: str, arguments: Mapping[str, Any], settings_text: str | None = None) -> Checkpoint:
+    """Find, read and check the model at `path`. If `settings_text` is given, it replaces the repo's handrail.toml."""
+    sources = SettingsSources(arguments)  # a bad argument is refused before anything is downloaded
+    try:
+        root = find_repo(path)
+        return _with_draft(root, _open(root, sources, settings_text))
+    except HandrailError:
+        raise
+    except Exception as error:
+        raise OutdatedError(
+            f"{path or 'The model'} could not be examined under transformers {versions.VERSION}, which may be no fault "
+            f"of its files: {describe(error)}"
+        ) from error
+
+
+def _with_draft(root: Folder, target: Checkpoint) -> Checkpoint:
+    settings = target.settings
+    if target.classifier and settings.draft_model:
+        raise LoadError("draft_model is set, and this model is a classifier, which writes no text. Unset it.")
+    if (name := settings.draft_model) and not settings.speculation:
+        return replace(target, notes=(*target.notes, "draft_model is not loaded, as speculation is false."))
+    if not name or name == "self":
+        return target
+    try:
+        draft = _open(find_other(root, name), SettingsSources.empty(), settings_text="")
+    except LoadError as error:
+        raise LoadError(f"draft_model is {name}, which cannot be opened. {error}") from error
+    if draft.classifier:
+        raise LoadError(f"draft_model is {name}, which is a classifier. Name a model that writes text.")
+    check_same_vocabulary(name, draft.tokenizer, target.tokenizer)
+    context_length = min(draft.context_length, target.context_length)
+    return replace(target, draft=replace(draft, settings=draft_settings(settings, context_length)))
+
+
+def _with_adapters(root: Folder, checkpoint: Checkpoint, only_in_repo: bool) -> Checkpoint:
+    reader, adapters = AdapterReader(checkpoint), {}
+    for name, path in checkpoint.settings.adapters.items():
+        try:
+            adapters[name] = reader.read(find_adapter(root, path, only_in_repo))
+        except LoadError as error:
+            raise LoadError(f"The adapter {name} cannot be served. {error}") from error
+    headed = [name for name, each in adapters.items() if value_head_file(each.folder)]
+    notes = (f"The value head beside the adapter {name} is not used." for name in headed)
+    return replace(checkpoint, adapters=adapters, notes=(*checkpoint.notes, *notes))
+
+
+def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> Checkpoint:
+    notes: list[str] = []
+    sources = sources.with_file(settings_file_of(root, notes) if settings_text is None else settings_text)
+    files = find_files(root, sources.resolve(), notes)
+
+    generation = next((p.json("generation_config.json") for p in files.places if "generation_config.json" in p), {})
+    settings = sources.resolve(generation)
+    trusted, record = settings.trust_remote_code, read_trainer_record(files.folder)
+    if record.system_prompt and settings.system_prompt is None:
+        settings = settings.model_copy(update={"system_prompt": record.system_prompt})
+        notes.append("The system prompt is the one in the trainer's arguments. Set system_prompt to change it.")
+    notes += empty_file_notes(files.folder)
+    config = read_config(files.base, files.folder if files.adapter_config else None, trusted, notes)
+    layout = layout_of(config, trusted)
+    tokenizer = load_tokenizer(files.places, config, trusted, notes)
+
+    refuse_outdated_copies(files)
+    full_weights = weight_files(files.base, notes)
+    account_for_files(files, full_weights, layout, notes)
+    tensors, wrapped = read_headers(files.base, full_weights, trusted)
+    if wrapped:
+        notes.append("Removed a training wrapper's prefix from the tensors' names.")
+    trained = read_trained(files, full_weights, trusted, notes)
+    tensors = with_trained_towers(tensors, trained, layout)
+    reward_head = value_head(files, tensors, record, trusted, notes)
+    tensors = {name: stored for name, stored in tensors.items() if stored not in reward_head.values()}
+    layout, weights, adapter = check_tensors(files, tensors, trained, reward_head, config, layout, trusted, notes)
+    vocab_size = config.get_text_config().vocab_size
+    check_vocabulary(tokenizer, max((vocab_size, *layout.shapes.get(layout.embeddings, ())[:1])), notes)
+    classifier = read_classifier(files, config, tokenizer, notes)
+    no_images = "it is a classifier" if classifier else why_no_images(config, tensors, files.places, settings)
+    if not no_images:
+        notes = [note for note in notes if NOT_FOR_TEXT not in note]
+    elif no_images != TEXT_ONLY and not classifier:
+        notes.append(f"Images are refused: {no_images}.")
+    checkpoint = Checkpoint(
+        name=root.repo.name,
+        revision=root.repo.revision,
+        files=files,
+        settings=settings,
+        config=config,
+        tokenizer=tokenizer,
+        eos_token_ids=eos_token_ids(tokenizer, config, generation, vocab_size),
+        context_length=context_length(config, settings.runner != "packed", notes),
+        vocab_size=vocab_size,
+        notes=tuple(notes),
+        layout=layout,
+        weights=weights,
+        adapter=adapter,
+        classifier=classifier,
+        tower=None if no_images else Weights({name: tensors[name] for name in filter(in_tower, tensors)}),
+        no_images=no_images,
+    )
+    return _with_adapters(root, checkpoint, sources.is_from_file("adapters"))

@@ -1,0 +1,45 @@
+"""What torch reports of this machine's GPUs.
+
+Each function imports torch itself, because that takes seconds and a machine without a GPU never calls one.
+"""
+
+from dataclasses import dataclass
+
+from handrail.core.resources import available_memory
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str
+    free: int
+    capability: tuple[int, int]
+
+
+def cuda_gpus() -> tuple[Gpu, ...]:
+    import torch
+
+    gpus = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        try:
+            free = torch.cuda.mem_get_info(index)[0]
+        except RuntimeError:  # too full even for a context
+            free = 0
+        gpus.append(Gpu(torch.cuda.get_device_name(index), free, torch.cuda.get_device_capability(index)))
+    return tuple(gpus)
+
+
+def mps_capacity() -> int:
+    """Return the bytes that an Apple GPU may use, or 0 if there is none."""
+    import torch
+
+    return min(available_memory(), torch.mps.recommended_max_memory()) if torch.backends.mps.is_available() else 0
+
+
+def gpu_memory(device: str) -> tuple[int, int]:
+    """Return the bytes that are free on a device such as "cuda:0" or "mps", and those that torch holds there."""
+    import torch
+
+    if torch.device(device).type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+    return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_memory()), 0

@@ -1,0 +1,79 @@
+"""Loads a model through transformers, and builds `packed` or `sequential` on it. Importing this imports torch."""
+
+import logging
+from typing import Any
+
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.core import faults
+from handrail.core.errors import LoadError
+from handrail.core.runner import Runner
+from handrail.core.settings import Settings
+from handrail.hf.model import load_model
+from handrail.planning.plan import LoadOption
+from handrail.runners import UnsupportedError
+from handrail.runners.gpu.reference import Reference
+from handrail.runners.packed.runner import build_packed_runner
+from handrail.runners.sequential.runner import SequentialRunner
+
+_SLOWER = "Requests take turns, which is much slower under load"
+
+# The whole start is logged under one name, by which `check` silences it.
+logger = logging.getLogger("handrail.service.assembly")
+
+
+def load_transformers_model(checkpoint: Checkpoint, option: LoadOption) -> Any:
+    trusted = checkpoint.settings.trust_remote_code
+    model = load_model(checkpoint.config, checkpoint.weights, checkpoint.layout, trusted, option, checkpoint.name)
+    if checkpoint.adapter is None:
+        return model
+
+    from handrail.hf.peft_model import with_adapter  # a model without an adapter is spared the import of peft
+
+    return with_adapter(model, checkpoint.adapter)
+
+
+def build_runner(checkpoint: Checkpoint, model: Any, cache_of: Runner | None) -> Runner:
+    """Build the runner that the settings name. Otherwise build `packed`, or `sequential` if its self-check fails."""
+    # The KV cache takes what these runners find free, less the room for adapters.
+    settings = checkpoint.settings.model_copy(update={"max_adapter_bytes": checkpoint.adapter_room or None})
+    context_length = checkpoint.context_length
+    reference = Reference.of(model, settings, checkpoint.vocab_size, context_length)
+    if settings.runner == "sequential":
+        logger.info("Runner sequential: the settings ask for it.")
+    elif settings.runner == "auto" and model.device.type == "mps":
+        logger.warning("Runner sequential: packed is not tuned for mps. %s.", _SLOWER)
+    else:
+        try:
+            runner = build_packed_runner(model, settings, context_length, reference, cache_of=cache_of)
+        except Exception as error:
+            if isinstance(error, LoadError) or faults.is_out_of_memory(error):
+                raise  # lighter weights are the cure
+            _announce_sequential(error, settings)
+        else:
+            logger.info("Runner packed: the model's state fits its cache, and it passed the self-check.")
+            return runner
+        faults.free_memory()
+    if settings.compile:
+        logger.warning("compile is set, and has no effect on the sequential runner.")
+    return SequentialRunner(model, settings, context_length, reference)
+
+
+def _announce_sequential(error: Exception, settings: Settings) -> None:
+    """Say why `sequential` takes over from `packed`, or raise if the settings forbid it."""
+    reason = faults.describe(error)
+    if settings.runner == "packed":
+        raise LoadError(
+            f"The packed runner cannot serve this model: {reason}. Set runner to auto or sequential."
+        ) from error
+    if isinstance(error, UnsupportedError):  # no failure: sequential is the runner for such a model
+        logger.warning("Runner sequential: packed cannot serve this model: %s. %s.", reason, _SLOWER)
+    elif settings.fallback is not False:
+        logger.warning(
+            "FALLBACK: the runner is sequential, as packed failed: %s. %s. Set fallback = false to stop instead.",
+            reason,
+            _SLOWER,
+        )
+    else:
+        raise LoadError(
+            f"The packed runner failed, and fallback is false: {reason}. Set runner to sequential, or allow fallback."
+        ) from error
