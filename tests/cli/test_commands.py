@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from handrail import EndpointHandler
 from handrail.cli.app import app
+from handrail.cli.options import SHOWN_SETTINGS
+from handrail.core.settings import Settings
 from tests.support import formats
 from tests.support.scripted import scripted
 from tests.support.uploads import small, upload
@@ -101,3 +104,15 @@ def test_help_leads_with_an_example_and_the_commands_own_options(command):
     assert text.index(f"  handrail {command} ./") < text.index("\nOptions:") < text.index("\nLoading:")
     assert command != "serve" or text.index("--api-key") < text.index("\nLoading:")
     assert not re.search(r"<(bool|str|int|path)|\[\[|\{[A-Z]+\}", text)
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands.values(), ids=lambda command: command.name)
+def test_help_shows_every_own_option_and_a_dozen_settings_and_says_where_the_rest_are(command):
+    text = run(command.name, "--help")
+    options = {each.name: each.opts[0] for each in command.params if each.param_type_name == "option"}
+    listed = {name for name, flag in options.items() if re.search(rf"^  {flag}\s", text, re.M)}
+    settings = options.keys() & Settings.model_fields.keys()
+    assert listed - settings == options.keys() - settings
+    assert listed & settings == set(SHOWN_SETTINGS[command.name]) and len(listed & settings) <= 12
+    assert f"{len(settings - listed)} more settings, which docs/settings.md" in " ".join(text.split())
+    assert "cache_tokens" in settings  # which the help gives as its example

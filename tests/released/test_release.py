@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from handrail.deploy.settings_file import choose_settings
 from tests.released import record
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
@@ -71,6 +72,14 @@ def test_a_bundle_answers_as_it_did_and_upgrades_without_losing_anything(release
     before, after = ((folder / "requirements.txt").read_text() for folder in (stored, tmp_path))
     assert after.startswith("einops  # mine\n") and after.count("llguidance") == 1
     assert ("bitsandbytes" in after) == ("bitsandbytes" in before)
+
+
+@pytest.mark.once
+def test_a_preset_replaces_a_starter_file_that_was_never_edited_without_force(release):
+    edited = (release / "bundles/starter/handrail.toml").read_text()
+    unedited = edited[: edited.index("stop = ")]  # the recorded bundle's own settings start here
+    assert choose_settings(unedited, "inst_chat", force=False)[1] == set()
+    assert choose_settings(edited, "inst_chat", force=False)[1] == {"handrail.toml"}
 
 
 @pytest.mark.parametrize("kind", record.JOBS)

@@ -30,8 +30,30 @@ AdapterId = Annotated[str | None, typer.Option(metavar="NAME", help="Which of --
 Command = Callable[..., None]
 
 
+_PROMPT = ("system_prompt", "prompt_template", "chat_template")
+_WEIGHTS = ("subfolder", "base_model", "trust_remote_code", "quantize")
+_ANSWERING = (*_PROMPT, *_WEIGHTS, "max_new_tokens", "temperature", "stop", "adapters")
+# The settings that each command's help shows. The flags of its other settings work just the same.
+SHOWN_SETTINGS = {
+    "generate": (*_ANSWERING, "device"),
+    "chat": (*_ANSWERING, "device"),
+    "check": (*_PROMPT, *_WEIGHTS, "max_new_tokens", "use_adapter", "adapters", "device", "dtype"),
+    "eval": (*_ANSWERING, "candidate_labels"),
+    "batch": (*_ANSWERING, "overflow"),
+    "bundle": (*_ANSWERING, "fixed"),
+    "serve": (
+        *("host", "port", "api_key", "served_name", "system_prompt", "prompt_template", "fixed"),
+        *("max_new_tokens", "temperature", "adapters", "quantize", "max_batch_size"),
+    ),
+    "bench": (
+        *_WEIGHTS,
+        *("device", "dtype", "runner", "threads", "compile", "max_batch_size", "cache_tokens", "draft_model"),
+    ),
+}
+
+
 class HelpByGroup(TyperCommand):
-    """A command's own arguments and options first, then the settings under their groups' titles."""
+    """A command whose help shows its own arguments and options, and then its `SHOWN_SETTINGS` by group."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = [each for each in self.params if isinstance(each, TyperArgument)]
@@ -39,17 +61,25 @@ class HelpByGroup(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: defaultdict[str, list[Any]] = defaultdict(list)
+        not_shown = 0
         for parameter in self.get_params(ctx):
+            title = getattr(parameter, "rich_help_panel", None) or "Options"
             if isinstance(parameter, TyperArgument):
                 sections["Arguments"].append((parameter.metavar, parameter.help))
+            elif title in GROUPS and parameter.name not in SHOWN_SETTINGS[str(self.name)]:
+                not_shown += 1
             else:
-                title = getattr(parameter, "rich_help_panel", None) or "Options"
                 sections[title].append(parameter.get_help_record(ctx))
         own = [str(ServerSettings.__doc__)] if self.name == "serve" else []
         for title in dict.fromkeys(["Arguments", "Options", *own, *GROUPS]):
             if sections[title]:
                 with formatter.section(title):
                     formatter.write_dl(sections[title])
+        with formatter.section("More settings"):
+            formatter.write_text(
+                f"This command has flags for {not_shown} more settings, which docs/settings.md in Handrail's repo "
+                "lists. A flag is the setting's name with dashes, so cache_tokens is --cache-tokens."
+            )
 
 
 def note(text: str, end: str = "\n") -> None:

@@ -15,7 +15,7 @@ from handrail.core.validation import brief
 
 STARTER = f"""\
 # Handrail's settings for this model. A variable such as HANDRAIL_MAX_NEW_TOKENS overrides its line here.
-# `handrail serve --help` lists them all.
+# docs/settings.md in Handrail's repo lists them all.
 format_version = {FORMAT_VERSION}
 
 # Add streaming, /v1/chat/completions and batching across requests to the host's own server.
@@ -38,6 +38,8 @@ extend_host = true
 # Lighter weights, made at load: "int8" or "int4". Run `handrail bundle` again to update requirements.txt.
 # quantize = "int8"
 """
+# Release 0.1.0 wrote this file. A preset may replace it without --force, since it holds nothing of the user's.
+_RELEASED_STARTER = STARTER.replace("docs/settings.md in Handrail's repo", "`handrail serve --help`")
 
 
 def presets() -> dict[str, str]:
@@ -100,7 +102,7 @@ def choose_settings(old: str | None, preset: str | None, force: bool) -> tuple[s
         return new, set()
     if _is_start_of(old, new) and not force:
         return old, set()
-    untouched = old in (STARTER, *presets().values())
+    untouched = old in (STARTER, _RELEASED_STARTER, *presets().values())
     return _with_locators(old, new), set() if untouched else {FILE_NAME}
 
 
