@@ -11,6 +11,9 @@ Prints a line of JSON for each case, with one of these verdicts, and exits 1 if 
   crashed  anything else was raised, or the time or the memory ran out
   unbuilt  transformers or peft cannot build, reload or run the tiny model on text alone
 
+The table lists encoders and encoder-decoders apart, as "decoder class only". What is served here is their causal
+class, such as BertLMHeadModel, and Handrail refuses their usual checkpoints.
+
 HANDRAIL_RUNNER forces a runner, as anywhere. Each family runs in a forked process, so this needs Linux or macOS.
 """
 
@@ -38,6 +41,7 @@ import psutil
 import torch
 import transformers
 from tokenizers import Tokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 import handrail.runners.packed.runner
 import handrail.runners.sequential.runner  # noqa: F401 (imported once, here, and not by each child)
@@ -52,6 +56,9 @@ TOLERANCE = 2e-3
 # A placeholder in a reply would stand for an image when transformers reads that reply back.
 BANNED = [*range(len(SPECIAL)), *range(ROWS, VOCAB_SIZE)]
 SECONDS, MEMORY = 120, 4 * 2**30
+DECODER_ONLY = "decoder class only"
+# These are published as parts of an encoder-decoder, which their own configs do not show.
+DECODER_PARTS = ("bert-generation", "trocr")
 
 Row = dict[str, Any]
 
@@ -174,16 +181,24 @@ def run_family(family: str, cases: list[str], root: Path, build_only: bool) -> I
         child.join()
 
 
+def usually_has_an_encoder(family: str) -> bool:
+    """Return whether the family's usual checkpoints are encoders, like BERT, or encoder-decoders, like Whisper."""
+    if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES or family in DECODER_PARTS:
+        return True
+    return family in FAMILIES and bool(getattr(transformers.CONFIG_MAPPING[family](), "is_encoder_decoder", False))
+
+
 def markdown(rows: list[Row]) -> str:
-    """A family is listed once, by its full weights. A mark says that its LoRA fared otherwise."""
+    """Return the docs' table. It lists each family by its full weights, and notes a LoRA that had another verdict."""
     loras = {row["family"]: row["verdict"] for row in rows if row["case"] == "lora"}
     groups = defaultdict(list)
     for row in rows:
         if row["case"] == "full":
             lora = loras.get(row["family"], row["verdict"])
             mark = "" if lora == row["verdict"] else f" (LoRA {lora})"
-            groups[row["verdict"], row.get("runner", "")].append(row["family"] + mark)
-    order = ("right", "wrong", "crashed", "refused", "built", "unbuilt")
+            partly = row["verdict"] == "right" and usually_has_an_encoder(row["family"])
+            groups[DECODER_ONLY if partly else row["verdict"], row.get("runner", "")].append(row["family"] + mark)
+    order = ("right", DECODER_ONLY, "wrong", "crashed", "refused", "built", "unbuilt")
     lines = ["| Verdict | Runner | Count | Families |", "|---|---|---|---|"]
     for (verdict, runner), names in sorted(groups.items(), key=lambda group: (order.index(group[0][0]), group[0])):
         lines.append(f"| {verdict} | {runner and f'`{runner}`'} | {len(names)} | {', '.join(names)} |")
