@@ -122,7 +122,7 @@ def serve(folder: Path, base: Path, model: Any) -> Row:
     row: Row = {}
     try:
         with EndpointHandler(folder, prompt_format="raw", device="cpu", dtype="float32", threads=1) as handler:
-            row["runner"] = handler._service.plan["runner"]
+            row["runner"] = handler._service.info.plan["runner"]
             replies = handler({"inputs": prompts(), "parameters": parameters})
     except Exception as error:
         logging.getLogger("families").debug("%s", traceback.format_exc())

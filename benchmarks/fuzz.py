@@ -134,16 +134,16 @@ def protocols(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
         with suppress(InputError):
             parsed = protocol.parse(parse_json(body), service.settings)
             prepared = service.prepare(parsed.to_requests(service.settings))
-            outputs = list(
-                service.outputs([replace(one, params=one.params.replace(max_new_tokens=3)) for one in prepared])
-            )
+            short = [replace(one.engine_request, params=one.params.replace(max_new_tokens=3)) for one in prepared]
+            prepared = [replace(one, engine_request=each) for one, each in zip(prepared, short, strict=True)]
+            outputs = list(service.outputs(prepared))
             wholes = [join_outputs([one for one in outputs if one.index == index]) for index in range(len(prepared))]
-            if prepared[0].stream:
-                encode = parsed.stream_encoder(prepared, service)
+            if prepared[0].request.stream:
+                encode = parsed.stream_encoder(prepared)
                 for output in outputs:
                     encode(output, wholes[output.index] if output.finished else None)
             else:
-                encode_json(parsed.to_response(wholes, service))
+                encode_json(parsed.to_response(wholes, service.settings))
 
     with closing(service):
         while True:

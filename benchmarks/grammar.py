@@ -14,7 +14,7 @@ from handrail.core.prompt import Text
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
 from handrail.service.assembly import load_service
-from handrail.service.local import Service
+from handrail.service.local import LocalService
 
 TOKENS, ROUNDS = 40, 5
 PROMPT = Text("List ten invented people as JSON, each with a name, an age and a sentence about them.")
@@ -28,14 +28,14 @@ def query(grammar: Grammar | None, tokens: int = TOKENS) -> Request:
     return Request(PROMPT, SamplingParams(max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False), grammar)
 
 
-def speed(service: Service, grammar: Grammar | None, batch: int) -> float:
+def speed(service: LocalService, grammar: Grammar | None, batch: int) -> float:
     """Tokens a second, from the first token on."""
     replies = service.generate([query(grammar)] * batch)
     seconds = max(one.timing.finished for one in replies) - min(one.timing.first_token for one in replies)
     return sum(len(one.tokens) - 1 for one in replies) / seconds
 
 
-def longest_pause(service: Service, grammar: Grammar | None) -> str:
+def longest_pause(service: LocalService, grammar: Grammar | None) -> str:
     """In a free stream, while another thread prepares a request with `grammar`."""
 
     def prepare() -> float:

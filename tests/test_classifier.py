@@ -67,7 +67,7 @@ def assert_scores(reply, model, ids, names=NAMES):
 
 def assert_classifies(folder, model, runner, tokenizer, names=NAMES):
     with EndpointHandler(folder, runner=runner) as handler:
-        assert handler._service.plan["runner"] == runner
+        assert handler._service.info.plan["runner"] == runner
         for _ in ("cold", "cached"):
             for text, reply in zip(TEXTS, handler({"inputs": TEXTS, "parameters": RAW}), strict=True):
                 assert_scores(reply, model, tokenizer.encode(text), names)

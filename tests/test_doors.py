@@ -57,7 +57,7 @@ def test_each_sdk_sends_an_image_to_the_adapter_that_it_names(live, seeing, answ
     blocks = [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": RED}}]
     blocks = [{"role": "user", "content": [*blocks, {"type": "text", "text": "Hi"}]}]
     items = [{"role": "user", "content": [{"type": "input_image", "image_url": URL}, "Hi"]}]
-    for name, expected in (("acme", answers.acme), (seeing.service.name, answers.base)):
+    for name, expected in (("acme", answers.acme), (seeing.service.info.name, answers.base)):
         chat = sdk.chat.completions.create(model=name, messages=QUESTION)
         chunks = list(
             sdk.chat.completions.create(model="", messages=QUESTION, stream=True, extra_body={"adapter_id": name})
@@ -120,7 +120,7 @@ def test_a_hook_sees_and_changes_the_image_and_the_adapter(seeing, answers):
                 request.images = [*request.images, picture(2)]
 
     with Own(seeing.oracle.folder, **seeing.settings) as handler, serving(handler._service) as live:
-        for name, expected in (("acme", answers.base), (seeing.service.name, answers.both)):
+        for name, expected in (("acme", answers.base), (seeing.service.info.name, answers.both)):
             reply = live.sdk().chat.completions.create(model=name, messages=QUESTION)
             assert reply.choices[0].message.content == expected and reply.model != name
 

@@ -49,7 +49,7 @@ def test_greedy_text_equals_that_of_float32_transformers(smol):
         "output_length": len(ids),
     }
     assert smol._service.engine.stats.accepted_tokens > accepted
-    assert smol._service.plan["runner"] == "fused"
+    assert smol._service.info.plan["runner"] == "fused"
 
 
 def test_distilgpt2_through_sequential_equals_transformers():

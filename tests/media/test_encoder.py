@@ -84,7 +84,7 @@ def test_a_caller_who_leaves_does_not_fail_another(service, held):
         left.set()
         assert isinstance(first.exception(30), Cancelled)
         go.set()
-        assert second.result()[0].image_spans
+        assert second.result()[0].engine_request.image_spans
 
 
 def test_a_prompt_that_is_too_long_never_reaches_the_tower(service, encoded):
@@ -98,7 +98,7 @@ def test_pillow_images_are_told_apart_by_their_colours(service):
     red.putpalette([255, 0, 0])
     blue.putpalette([0, 0, 255])
     prepared = service.prepare([Request(Text("", images=(Image(each),))) for each in (red, blue, red.convert("RGB"))])
-    digests = [one.image_spans[0].digest for one in prepared]
+    digests = [one.engine_request.image_spans[0].digest for one in prepared]
     assert digests[0] == digests[2] != digests[1]
 
 
@@ -164,7 +164,7 @@ def _without(word):
 def test_text_is_served_and_an_image_gets_the_cause(oracle, tmp_path, change, settings, cause):
     change(shutil.copytree(oracle.folder, folder := tmp_path / "model"))
     with serving(folder, **settings) as service:
-        assert not service.takes_images and not service.plan["tower_bytes"]
+        assert not service.info.takes_images and not service.info.plan["tower_bytes"]
         assert service.generate([request([["Text."]], {"logit_bias": {}})])
         with pytest.raises(InputError, match=f"image: is an image, and this model takes none: .*{cause}"):
             service.prepare([request([[picture(0)]], {"logit_bias": {}})])
@@ -203,6 +203,6 @@ def test_the_plan_counts_the_tower_and_leaves_it_out_if_it_must(oracle):
     )
     assert whole.tower_bytes == 4 * values < whole.need_bytes - bare.need_bytes
     with closing(start(checkpoint, plan_for(checkpoint, Hardware(host_memory=bare.need_bytes)))) as service:
-        assert (service.plan["dtype"], service.plan["quantize"]) == ("float32", "none")
+        assert (service.info.plan["dtype"], service.info.plan["quantize"]) == ("float32", "none")
         with pytest.raises(InputError, match="only without its vision tower"):
             service.prepare([request([[picture(0)]])])

@@ -1,7 +1,6 @@
 """Chat completions, responses and Anthropic's messages all make the one request."""
 
 from contextlib import closing
-from types import SimpleNamespace
 from typing import Any
 
 import anthropic.types.beta.message_create_params as anthropic_beta
@@ -148,7 +147,7 @@ def test_a_token_does_not_hide_a_likelier_one_with_the_same_text():
     likelier = Token(1, -1.0, text=" ", utf8=b" ")
     output = RequestOutput(tokens=(Token(2, -5.0, (likelier,), " ", utf8=b" "),), text=" ", finish_reason="length")
     body = CompletionRequest.parse({"prompt": "a", "logprobs": 1}, Settings())
-    [choice] = body.to_response([output], SimpleNamespace(name="model"))["choices"]
+    [choice] = body.to_response([output], Settings())["choices"]
     assert choice["logprobs"]["top_logprobs"] == [{" ": -1.0}]
 
 

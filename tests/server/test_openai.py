@@ -106,7 +106,7 @@ def test_choices_are_sampled_by_default_differ_and_follow_the_seed(live):
 
 
 def test_a_greedy_default_of_the_operator_wins_over_openais(service, monkeypatch):
-    monkeypatch.setattr(service, "settings", service.settings.model_copy(update={"do_sample": False}))
+    monkeypatch.setattr(service._inputs, "_settings", service.settings.model_copy(update={"do_sample": False}))
     with serving(service) as live:
         reply = live.post("/v1/completions", prompt="Go", max_tokens=3).json()
     assert reply["choices"][0]["text"] == "\n\n\n"

@@ -479,7 +479,7 @@ def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, s
         page.choose("#adapter", "''")
         page.ask("Hi")
         browser.refresh()
-        assert page.texts(".author") == ["acme", "acme", seeing.service.name]
+        assert page.texts(".author") == ["acme", "acme", seeing.service.info.name]
 
 
 def test_a_bad_picture_is_named_at_once_and_one_lost_in_a_reload_holds_the_message_back(browser, seeing, tmp_path):

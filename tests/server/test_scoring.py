@@ -37,7 +37,7 @@ def test_a_batch_of_token_ids_gets_transformers_own_scores(real):
 
 
 def test_a_prompt_that_is_only_scored_may_fill_the_context(real):
-    ids = [5] * real.state.service.context_length
+    ids = [5] * real.state.service.info.context_length
     assert real.post(PATH, prompt=ids, max_tokens=1).status_code == 400
     assert real.post(PATH, prompt=ids, max_tokens=0).json()["usage"]["total_tokens"] == len(ids)
 
@@ -50,7 +50,7 @@ def test_a_prewarmed_prompt_is_cached_for_its_own_salt_alone(real):
 
     warm = real.post("/v1/responses", input=say(LONG), cache_salt="a", prompt_cache_options={"prewarm": True}).json()
     assert (warm["status"], warm["output"]) == ("completed", [])
-    shareable = warm["usage"]["input_tokens"] - 1 if real.engine.capabilities.paged else 0
+    shareable = warm["usage"]["input_tokens"] - 1 if real.state.service.engine.capabilities.paged else 0
     assert [cached("a"), cached("b"), cached(None)] == [shareable, 0, 0]
 
 

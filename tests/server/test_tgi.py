@@ -101,7 +101,7 @@ def test_tgi_compat_makes_the_root_tgis(service):
 
 @pytest.mark.parametrize("path", ["/", "/generate", "/generate_stream"])
 def test_tgi_compat_refuses_more_tokens_than_the_context_has_room_for(service, live, path):
-    room = service.context_length - len(live.post("/tokenize", inputs="say:a").json())
+    room = service.info.context_length - len(live.post("/tokenize", inputs="say:a").json())
     assert live.post(path, inputs="say:a", parameters={"max_new_tokens": room + 1}).status_code == 200
     with serving(service, tgi_compat=True) as compat:
         replies = [compat.post(path, inputs="say:a", parameters={"max_new_tokens": n}) for n in (None, room, room + 1)]

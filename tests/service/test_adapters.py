@@ -60,7 +60,7 @@ def shared_handler(uploads):
 @pytest.fixture
 def handler(shared_handler, uploads):
     yield shared_handler
-    for identity in shared_handler._service.adapters.identities()[1:]:
+    for identity in shared_handler._service.list_models()[1:]:
         shared_handler.unload_adapter(identity.name)
     for name, path in uploads.named.items():
         shared_handler.load_adapter(name, path)
@@ -112,7 +112,7 @@ def test_a_named_adapter_takes_the_place_of_the_models_own(uploads):
 
 def test_a_request_ends_on_the_version_that_it_began_with_which_is_then_freed(handler, uploads):
     before = "".join(handler.stream(payload("acme", 40)))
-    old = weakref.ref(handler._service.adapters._entries["acme"].adapter)
+    old = weakref.ref(handler._service._adapters._entries["acme"].adapter)
     under_way = handler.stream(payload("acme", 40))
     handler.load_adapter("acme", uploads.root / "newer")
     assert author(uploads, handler(payload("acme"))) == "newer"

@@ -98,7 +98,7 @@ def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkey
         SequentialRunner, "run", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else run(*given)
     )
     with closing(assembly.load_service(uploaded[0], SEQUENTIAL | {"device": "cpu"})) as service:
-        assert service.plan["dtype"] == "bfloat16"
+        assert service.info.plan["dtype"] == "bfloat16"
     with pytest.raises(LoadError, match="Memory ran out(?s:.*)fallback is false"):
         assembly.load_service(uploaded[0], SEQUENTIAL | {"device": "cpu", "fallback": False})
 
@@ -110,7 +110,7 @@ def test_running_out_while_packed_is_built_takes_the_next_option_not_sequential(
         build, "KVCache", lambda *given: run_out_of_memory() if tried[-1].dtype == "float32" else cache(*given)
     )
     with closing(assembly.load_service(str(tmp_path), {"device": "cpu"})) as service:
-        assert (service.plan["runner"], service.plan["dtype"]) == ("packed", "bfloat16")
+        assert (service.info.plan["runner"], service.info.plan["dtype"]) == ("packed", "bfloat16")
     with pytest.raises(LoadError, match="Memory ran out(?s:.*)fallback is false"):
         assembly.load_service(str(tmp_path), {"device": "cpu", "fallback": False})
 

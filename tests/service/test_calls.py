@@ -32,7 +32,7 @@ def test_choices_are_tokenised_and_compiled_once_and_answer_as_if_alone(service,
     queries = choices(service, n=5, seed=7, max_tokens=12, response_format=form)
     alone = [service.generate(choices(service, seed=7 + n, max_tokens=12, response_format=form))[0] for n in range(5)]
     monkeypatch.setattr(service.prompter, "encode", encode := Mock(wraps=service.prompter.encode))
-    monkeypatch.setattr(service.grammars, "compile", compile := Mock(wraps=service.grammars.compile))
+    monkeypatch.setattr(service._grammars, "compile", compile := Mock(wraps=service._grammars.compile))
     together = service.generate(queries)
     assert (encode.call_count, compile.call_count) == (1, 1)
     assert [(one.seed, one.text) for one in together] == [(one.seed, one.text) for one in alone]
@@ -47,7 +47,7 @@ def test_queries_that_share_only_a_prompt_keep_what_is_their_own(service):
     prompt, short = Text("Hi"), SamplingParams(max_new_tokens=2)
     queries = [Request(prompt), Request(prompt, short), Request(prompt, short, Grammar("regex", "a"))]
     requests = service.prepare(queries)
-    assert [(one.params.max_new_tokens, bool(one.constraint)) for one in requests] == [
+    assert [(one.params.max_new_tokens, bool(one.engine_request.constraint)) for one in requests] == [
         (512, False),
         (2, False),
         (2, True),

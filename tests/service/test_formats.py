@@ -144,7 +144,8 @@ def test_a_reply_that_ends_in_the_thought_that_the_template_opened_is_the_answer
         ("Hm.</think>It rains.", 99, "It rains."),
     ]:
         chat, plain = (ask(script, split=split, max_new_tokens=most) for split in (True, False))
-        assert chat.text == answer_in(plain.text, ask.prepared, ask.config, plain.finish_reason == "length") == answer
+        asked = ask.prepared.request, ask.prepared.prompt_text, ask.config.regions
+        assert chat.text == answer_in(plain.text, *asked, plain.finish_reason == "length") == answer
         assert chat.reasoning
     assert ask("It rains. END So", stop=["END"]).text == "It rains."
     for script in (OSLO, '\n{"a": "</think>"}'):

@@ -73,7 +73,7 @@ def assert_each_is_served(base, models, **settings):
     params = SamplingParams.parse({"max_new_tokens": 3, "do_sample": False, "details": True, "ignore_eos": True})
     requests = [Request(TokenIds(IDS[: 12 - at]), params, adapter_id=name) for at, name in enumerate(models)]
     with closing(load_service(str(base), {"adapters": adapters, "cache_tokens": 512} | settings)) as service:
-        replies, runner = service.generate(requests), service.plan["runner"]
+        replies, runner = service.generate(requests), service.info.plan["runner"]
     for request, reply in zip(requests, replies, strict=True):
         ids = [*request.prompt.ids, *(token.id for token in reply.tokens)]
         best = torch.from_numpy(logits_of(models[request.adapter_id], ids[:-1]))[-3:].log_softmax(-1).amax(-1)

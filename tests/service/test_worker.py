@@ -98,7 +98,7 @@ def remote(bundle, local, tmp_path_factory):
 
 
 def test_only_the_worker_has_the_newer_libraries(remote):
-    assert remote.pids.read_text().split() == [str(remote.service._process.pid)]
+    assert remote.pids.read_text().split() == [str(remote.service._inner._process.pid)]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_streams_and_the_other_routes(remote, local):
     assert reply.choices[0].message.tool_calls[0].function.name == "wave"
     assert [token["text"] for token in remote.http.post("/tokenize", json={"inputs": "Hi"}).json()][-2:] == ["H", "i"]
     assert remote.http.post("/v1/messages/count_tokens", json={"messages": chat["messages"]}).json()["input_tokens"] > 2
-    assert remote.http.get("/info").json()["plan"]["runner"] == local._service.plan["runner"]
+    assert remote.http.get("/info").json()["plan"]["runner"] == local._service.info.plan["runner"]
 
 
 def test_calls_from_many_threads_get_their_own_replies(remote, local):
@@ -166,7 +166,7 @@ def test_overload_is_raised_and_cancelling_ends_each_request_once(remote):
     with pytest.raises(OverloadedError):
         service.submit(service.prepare([request]) * 2, outputs.append)
     cancel()
-    wait_until(lambda: not service._calls)
+    wait_until(lambda: not service._inner._calls)
     assert sorted((each.index, each.finish_reason) for each in outputs) == [(n, "cancelled") for n in range(30)]
 
 
@@ -175,18 +175,18 @@ def test_a_caller_who_leaves_is_cancelled_and_metrics_follow(remote):
         return next(line for line in remote.http.get("/metrics").text.splitlines() if line.startswith(f"{name} "))
 
     wait_until(lambda: gauge("tgi_batch_current_size").endswith(" 0.0"))
-    before = remote.service.engine.stats.sequence_steps
+    before = remote.service.engine_status().stats.sequence_steps
     with remote.http.stream("POST", "/generate_stream", json=ENDLESS):
         wait_until(lambda: gauge("tgi_batch_current_size").endswith(" 1.0"))
     wait_until(lambda: gauge("tgi_batch_current_size").endswith(" 0.0"))
-    assert remote.service.engine.stats.sequence_steps - before < 8000
+    assert remote.service.engine_status().stats.sequence_steps - before < 8000
 
 
 def test_the_worker_keeps_a_constraint_for_as_long_as_the_host_does(remote, monkeypatch):
     released = []
     monkeypatch.setattr(remote.service._inner, "_release", released.append)
     first, second = remote.service.prepare([Request(Text("a"), grammar=Grammar("regex", "b"), n=2)])
-    call = second.constraint.prepared_by.call
+    call = second.worker_handle.call.number
     del first
     remote.service.expect_grammars()
     assert call not in released
@@ -198,7 +198,7 @@ def test_its_death_fails_calls_and_health_with_the_cause(remote):
     """Last of those that share the worker."""
     assert remote.http.get("/health").text == "Ok"
     with remote.http.stream("POST", "/generate_stream", json=ENDLESS) as reply:
-        remote.service._process.send_signal(signal.SIGKILL)
+        remote.service._inner._process.send_signal(signal.SIGKILL)
         assert "signal 9" in events_of(reply.read().decode())[-1]["error"]
     health = remote.http.get("/health")
     assert health.status_code == 503 and "memory" in health.text
@@ -213,7 +213,7 @@ def test_a_plain_handlers_host_fails_its_health_check_too(bundle, tmp_path, monk
     monkeypatch.setenv("HANDRAIL_EXTEND_HOST", "false")
     caplog.set_level(logging.INFO, "handrail")
     app, handler = toolkit(monkeypatch, bundle)
-    pid = handler._service._process.pid
+    pid = handler._service._inner._process.pid
     assert any(record.process == pid and record.name == "handrail.service.assembly" for record in caplog.records)
     with hosted(app, handler) as http:
         assert (http.get("/health").text, http.get("/v1/models").status_code) == ("Ok", 404)

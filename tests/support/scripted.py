@@ -11,7 +11,7 @@ from handrail.core.runner import RunnerCapabilities
 from handrail.core.settings import Settings
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.runners.sampling.host import sample
-from handrail.service.local import Service
+from handrail.service.local import LocalService
 from tests.support.uploads import opened, small, upload
 
 
@@ -72,4 +72,4 @@ def scripted(tokenizer, **settings):
         context_length=4096,
     )
     runner = ScriptedRunner(tokenizer, size)
-    return Service(checkpoint, runner, {}), runner
+    return LocalService(checkpoint, runner, {}), runner

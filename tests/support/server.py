@@ -19,7 +19,7 @@ from handrail.server.process import listen, running, url_of
 from handrail.server.state import ServerState
 from handrail.service.hooks.methods import Hooks
 from handrail.service.hooks.service import HookedService
-from handrail.service.local import Service
+from handrail.service.local import LocalService
 
 CONTEXT = 8192
 END = "<|im_end|>"
@@ -76,7 +76,7 @@ class Parrot:
 def parrot_service(checkpoint, **settings):
     parrot = Parrot(checkpoint)
     changed = replace(checkpoint, name="parrot", context_length=CONTEXT, settings=Settings(**settings))
-    return Service(changed, parrot, {"runner": "parrot"}), parrot
+    return LocalService(changed, parrot, {"runner": "parrot"}), parrot
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Live:
 
     @property
     def engine(self):
-        return self.state.service.engine
+        return self.state.service.engine_status()
 
     def sdk(self, key="none"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=self.http)

@@ -131,7 +131,7 @@ def assert_serves(folder, model, tolerance=2e-4, ids=IDS, **settings):
     """Returns the plan that was taken."""
     with closing(load_service(str(folder), settings)) as service:
         np.testing.assert_allclose(served_logprobs(service, ids), true_logprobs(model, ids), atol=tolerance)
-        return service.plan
+        return service.info.plan
 
 
 def assert_loads(folder, model, **settings):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from handrail.core.cancellation import check_cancelled, run_cancellable
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
@@ -19,10 +19,12 @@ from handrail.core.request import Request
 from handrail.data.rows import REPLY, Row, optional_keys
 from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, parse_payload, to_reply, unlisted
+from handrail.service.prepared import PreparedRequest
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
+T = TypeVar("T")
 Answered = tuple[Row, Json]
 
 # In batches: the sequences handed to the engine, and the rows that may be finished behind a slow one.
@@ -37,10 +39,12 @@ def row_seed(seed: int, number: int, index: int) -> int:
 class Wording:
     """What is asked of the engine for a row, and how its reply is worded. This one does as the handler does."""
 
-    def requests(self, service: "Service", row: Row, prepared: list[Request]) -> list[Request]:
+    def requests(self, service: "Service", row: Row, prepared: list[PreparedRequest]) -> list[PreparedRequest]:
         return prepared
 
-    def reply(self, service: "Service", row: Row, requests: list[Request], outputs: list[RequestOutput]) -> Json:
+    def reply(
+        self, service: "Service", row: Row, requests: list[PreparedRequest], outputs: list[RequestOutput]
+    ) -> Json:
         replies = [_worded(service, *pair) for pair in zip(requests, outputs, strict=True)]
         return {"replies": replies} if "replies" in optional_keys(row.payload) else _spread(replies[0])
 
@@ -54,7 +58,7 @@ AS_HANDLER = Wording()
 @dataclass(slots=True)
 class _Slot:
     row: Row
-    prepared: list[Request] = field(default_factory=list)
+    prepared: list[PreparedRequest] = field(default_factory=list)
     cancel: Callable[[], None] | None = None
     endings: dict[int, RequestOutput] = field(default_factory=dict)
     reply: Json | None = None
@@ -99,7 +103,7 @@ def answer(
                     continue
                 postponed = None
                 if slot.prepared:
-                    slot.cancel = _submit(service, slot.prepared, partial(hear, slot))
+                    slot.cancel = _when_there_is_room(partial(service.submit, slot.prepared, partial(hear, slot)))
                     submitted += slot.sequences
             elif slots:
                 slot, ending = inbox.get()
@@ -151,7 +155,7 @@ def _call(service: "Service", row: Row, seed: int, wording: Wording) -> Json:
     while True:
         check_cancelled()
         try:
-            return wording.custom_reply(service, row, unlisted(service.custom(payload)))
+            return wording.custom_reply(service, row, unlisted(service.custom.run(payload)))
         except OverloadedError:
             time.sleep(0.005)
         except HandrailError as error:
@@ -167,7 +171,7 @@ def _prepare(service: "Service", row: Row, seed: int, wording: Wording) -> _Slot
     if row.fault:
         return _Slot(row).finish({"error": row.fault})
     try:
-        queries = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.classifier))
+        queries = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.info.classifier))
         seeded = [_seeded(query, row_seed(seed, row.number, index)) for index, query in enumerate(queries)]
         return _Slot(row, wording.requests(service, row, service.prepare(seeded)))
     except OverloadedError:
@@ -182,11 +186,11 @@ def _seeded(query: Request, seed: int) -> Request:
     return replace(query, params=query.params.replace(seed=seed))
 
 
-def _submit(service: "Service", prepared: list[Request], listener: Any) -> Callable[[], None]:
-    """A full queue is no fault of the row's. It empties by itself, and `prepare` saw that the row fits an empty one."""
+def _when_there_is_room(submit: Callable[[], T]) -> T:
+    """Try again while the queue is full. It empties by itself, and `prepare` has checked that a row fits it."""
     while True:
         try:
-            return service.submit(prepared, listener)
+            return submit()
         except OverloadedError:
             time.sleep(0.005)
 
@@ -198,7 +202,7 @@ def _reply(service: "Service", slot: _Slot, wording: Wording) -> Json:
         return _failure(service, error)
 
 
-def _worded(service: "Service", query: Request, completion: RequestOutput) -> Any:
+def _worded(service: "Service", query: PreparedRequest, completion: RequestOutput) -> Any:
     if completion.error:
         raise completion.error
     reply = to_reply(query.params, completion, service.settings)
@@ -211,9 +215,6 @@ def _failure(service: "Service", error: HandrailError) -> Json:
     """An error that is written stays. So if the engine fails on any prompt, as after a CUDA fault, stop instead."""
     if isinstance(error, ClosedError):
         raise error
-    if not isinstance(error, InputError):
-        events: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
-        _submit(service, [Request.from_token_ids((0,))], events.put)
-        if events.get().error:
-            raise EngineError(f"{error}\nThe engine now fails on any prompt. Run the same command to resume.")
+    if not isinstance(error, InputError) and not _when_there_is_room(service.probe):
+        raise EngineError(f"{error}\nThe engine now fails on any prompt. Run the same command to resume.")
     return {"error": str(error)}

@@ -26,6 +26,7 @@ from handrail.protocols.grammars import default_grammar
 
 if TYPE_CHECKING:
     from handrail.checkpoint.checkpoint import Checkpoint
+    from handrail.service.interface import Service
 
 
 # Runs of answered rows in order, each with the model and settings that made it. At least one, even for no rows.
@@ -167,13 +168,13 @@ class Worker:
 
         try:
             digests = files.digests()
-            self._service = start(checkpoint)
+            self._service: Service = start(checkpoint)
         except Exception:
             check_unchanged()  # the true cause, if so
             raise
         try:
             check_unchanged()
-            settings = settings_of(checkpoint, self._service.plan)
+            settings = settings_of(checkpoint, self._service.info.plan)
             if own:
                 self._service = own.service(order.model, order.settings, lambda *_: self._service)
                 settings["handler"] = own.digest

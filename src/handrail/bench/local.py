@@ -24,7 +24,7 @@ from handrail.runners.fused.kernels.forward import default_threads
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import reserve
 from handrail.service.assembly import load_service
-from handrail.service.local import Service
+from handrail.service.local import LocalService
 
 _PROSE_TOKENS = 96
 _TOPICS = ("how rivers shape cities", "why bread rises", "the uses of a lighthouse")
@@ -92,15 +92,23 @@ def measure(model: str, settings: Mapping[str, Any], rounds: int, show: Callable
             show(Figure(name, workload.title, speeds[name], "tokens/s"))
         show(Figure("peak_memory", "Peak host memory", _peak_memory() / 1e9, "GB"))
 
-        cores, device = available_cores(), service.plan["device"]
-        default = default_threads(cores, service.plan["weight_bytes"]) if service.plan["runner"] == "fused" else cores
+        cores, device = available_cores(), service.info.plan["device"]
+        default = (
+            default_threads(cores, service.info.plan["weight_bytes"])
+            if service.info.plan["runner"] == "fused"
+            else cores
+        )
         threads = service.settings.threads or default
         bandwidth = host_bandwidth(threads) if device == "cpu" else device_bandwidth(device)
-        read = service.engine.capabilities.step_bytes or service.plan["weight_bytes"]
+        read = service.engine.capabilities.step_bytes or service.info.plan["weight_bytes"]
         share = speeds["decode"] and 100 * speeds["decode"] * read / bandwidth
         show(Figure("bandwidth", "Memory bandwidth", bandwidth / 1e9, "GB/s"))
         show(Figure("bandwidth_share", "Share of it that decoding reaches", share, "%"))
-        about = {"model": service.name, "plan": service.plan["summary"], "runner": service.plan["runner"]}
+        about = {
+            "model": service.info.name,
+            "plan": service.info.plan["summary"],
+            "runner": service.info.plan["runner"],
+        }
         plain = _prose_speed(service, rounds) if service.settings.draft_model else None
     if plain:
         del service
@@ -120,7 +128,7 @@ def _measure_draft_model(
         show(Figure("draft_acceptance", "Drafted tokens accepted", accepted, "%"))
 
 
-def _prose_speed(service: Service, rounds: int) -> float:
+def _prose_speed(service: LocalService, rounds: int) -> float:
     """Tokens a second after the first, with the model's own sampling: a draft's gain depends on text and params."""
     speeds = []
     for seed, topic in zip(range(rounds), cycle(_TOPICS)):
@@ -130,22 +138,23 @@ def _prose_speed(service: Service, rounds: int) -> float:
     return statistics.median(speeds)
 
 
-def _runs(service: Service, workload: Workload, rounds: int) -> list[Speed]:
+def _runs(service: LocalService, workload: Workload, rounds: int) -> list[Speed]:
     tokens = workload.prompt_tokens + workload.new_tokens
     at_once = min(service.settings.max_batch_size, service.engine.capabilities.max_sequences or workload.sequences)
     if (
-        tokens > service.max_input_tokens
+        tokens > service.info.max_input_tokens
         or workload.sequences > at_once
         or workload.sequences * tokens * (2 if workload.sequences > 1 else 1)
         > service.engine.scheduler_stats.cache_tokens
     ):
         return []
     return [
-        time_service(service, workload.prompts(service.vocab_size, seed), workload.new_tokens) for seed in range(rounds)
+        time_service(service, workload.prompts(service.info.vocab_size, seed), workload.new_tokens)
+        for seed in range(rounds)
     ]
 
 
-def time_service(service: Service, prompts: Sequence[Sequence[int]], new_tokens: int) -> Speed:
+def time_service(service: LocalService, prompts: Sequence[Sequence[int]], new_tokens: int) -> Speed:
     """Greedy, through the whole service: scheduling, sampling and text decoding are included."""
     # A sequence that starts early must still be decoding when the last one starts.
     most = new_tokens if len(prompts) == 1 else new_tokens + len(prompts) * len(prompts[0])

@@ -33,7 +33,8 @@ from handrail.service.assembly import machine_for, plan_for, start
 
 if TYPE_CHECKING:
     from handrail.check.verify import Served
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
+    from handrail.service.local import LocalService
 
 QUESTION = "What is the capital of France?"
 IMAGE_QUESTION = "What is in the image?"
@@ -209,14 +210,16 @@ def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
 
 
 def _add_generation(report: Report, service: "Service", question: Text, tokens: int, adapter_id: str | None) -> None:
-    parameters = {} if service.classifier else {"max_new_tokens": tokens, "do_sample": False}
+    parameters = {} if service.info.classifier else {"max_new_tokens": tokens, "do_sample": False}
     request = Request(question, SamplingParams.parse(parameters), field="prompt", adapter_id=adapter_id)
     assert report.prompt
     if service.custom:
-        text = reply_text(service.custom(to_payload(request)))
+        text = reply_text(service.custom.run(to_payload(request)))
         made = {"prompt": report.prompt["text"], "text": text, "finish_reason": None, "tokens": None}
     else:
-        [prepared] = service.prepare([replace(request, classification=service.classifier and Classification(top_k=5))])
+        [prepared] = service.prepare(
+            [replace(request, classification=service.info.classifier and Classification(top_k=5))]
+        )
         [reply] = service.outputs([prepared])
         made = {
             "prompt": prepared.prompt_text,
@@ -227,12 +230,12 @@ def _add_generation(report: Report, service: "Service", question: Text, tokens: 
         }
     report.generation = made | {
         "adapter": adapter_id,
-        "runner": service.plan["runner"],
-        "loaded_as": service.plan["summary"],
+        "runner": service.info.plan["runner"],
+        "loaded_as": service.info.plan["summary"],
     }
 
 
-def _run_prompts(service: "Service", checkpoint: Checkpoint, question: str) -> "Served":
+def _run_prompts(service: "LocalService", checkpoint: Checkpoint, question: str) -> "Served":
     from handrail.check.verify import run_prompts  # imports peft, which takes seconds
 
     return run_prompts(service, checkpoint, question)

@@ -19,7 +19,7 @@ from handrail.protocols.base import parse_text
 from handrail.protocols.images import with_images
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 
 _HELP = "/image FILE adds an image. /clear starts afresh. Ctrl-C stops an answer. /exit or Ctrl-D leaves."

@@ -20,7 +20,7 @@ from handrail.protocols.base import parse_text
 from handrail.protocols.handler import reply_text, to_payload
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.", show_default=False)]
@@ -57,7 +57,7 @@ def generate(
 def print_reply(service: "Service", request: Request) -> RequestOutput:
     """Print a reply as it is made, and return it. A thought that is split off goes to standard error."""
     if service.custom:
-        text = reply_text(service.custom(to_payload(request)))
+        text = reply_text(service.custom.run(to_payload(request)))
         print(_printable(text, sys.stdout))
         return RequestOutput(text=text)
     parts, thinking = [], False

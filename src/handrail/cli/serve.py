@@ -12,7 +12,7 @@ from handrail.core.settings_sources import SettingsSources
 from handrail.handler.file import load_with_handler
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 
 _HELP = "A folder or a Hub id. Left out: HF_MODEL_DIR, HF_MODEL_ID, or the hosting platform's mount."
@@ -44,7 +44,7 @@ def serve(
 
     def load() -> "Service":
         service = load_with_handler(path, settings, handler)  # may import torch, so the port opens first
-        formatter.model = service.name
+        formatter.model = service.info.name
         return service
 
     try:

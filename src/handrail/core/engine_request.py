@@ -110,6 +110,18 @@ class EngineRequest:
         """Make a request that no end token stops, for a warm-up or a self-check."""
         return cls(tuple(token_ids), SamplingParams(max_new_tokens=max_new_tokens, **params))
 
+    def scoring(self, continuation: tuple[int, ...]) -> "EngineRequest":
+        """Return a request for the logprobs of `continuation` after this prompt, which shares the prompt's cache."""
+        return dataclasses.replace(
+            self,
+            prompt_token_ids=self.prompt_token_ids + continuation,
+            params=SamplingParams(decoder_input_details=True).replace(max_new_tokens=0),
+            task="score",
+            eos_token_ids=frozenset(),
+            constraint=None,
+            score_start=len(self.prompt_token_ids) - 1,
+        )
+
     def fork(self, number: int) -> Self:
         """Return a copy for one of several replies, with `number` added to its seed and a constraint of its own."""
         params = self.params.replace(seed=(self.params.seed + number) % 2**64)

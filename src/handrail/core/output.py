@@ -1,4 +1,4 @@
-"""The one output type, which carries a reply from the engine back to the door that asked for it."""
+"""The one output type, which carries a reply from the engine back to its caller."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,18 +1,13 @@
-"""The one request type, which a protocol makes and the service prepares."""
+"""What a caller asks for, and the forms that its reply can be given."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Literal
 
 from handrail.core.classifier import Classification
 from handrail.core.credential import CREDENTIAL
-from handrail.core.engine_request import CacheDivision, Constraint, ImageSpan, LoadedAdapter
-from handrail.core.output import ReplyPart
-from handrail.core.prompt import Chat, Prompt, TokenIds, ToolUse
+from handrail.core.prompt import Chat, Prompt, ToolUse
 from handrail.core.sampling import Convention, SamplingParams
 
 
@@ -69,11 +64,7 @@ class LabelTokens:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One prompt, in no protocol's terms. A door fills in the first fields, and `Service.prepare` the rest.
-
-    Once prepared, its params are resolved, its prompt is not empty and with `max_new_tokens` fits the context and the
-    KV cache, and it is for one reply. Submit it once: its constraint has state.
-    """
+    """What a caller asked of one prompt, in no protocol's terms. `Service.prepare` checks and tokenises it."""
 
     prompt: Prompt
     params: SamplingParams = dataclasses.field(default_factory=SamplingParams)
@@ -96,43 +87,11 @@ class Request:
     adapter_id: str | None = None  # the name of an adapter, which is refused if there is none such
     model: str | None = None  # the same, but where no adapters are configured it may be any name
 
-    prompt_token_ids: tuple[int, ...] = ()
-    turn_ends: tuple[int, ...] = ()  # lengths of the prompt that later prompts are likely to begin with
-    prompt_text: str = ""  # as the model sees it
-    echo: str = ""  # what `return_full_text` puts before the new text
-    eos_token_ids: frozenset[int] = frozenset()
-    output_format: OutputFormat = OutputFormat()
-    constraint: Constraint | None = None
-    label_tokens: tuple[LabelTokens, ...] = ()  # each is scored by a sequence of its own
-    score_start: int = 0  # the prompt's logprobs are those of the tokens after this position
-    adapter: LoadedAdapter | None = None  # in place of the checkpoint's own adapter, if that has one
-    image_spans: tuple[ImageSpan, ...] = ()  # in order
-    # [axes, prompt tokens], for multi-axis RoPE. On every axis, the reply's tokens go on from the highest.
-    rope_positions: NDArray[np.int64] | None = dataclasses.field(default=None, compare=False)
-    cache_divisions: tuple[CacheDivision, ...] = ()
-
-    # What a user's hooks have made of it.
+    # A `preprocess` hook asks in its caller's place. These two say what the caller itself sent.
     preprocessed: bool = False  # it was checked against `fixed` as it was sent, and the hook may since have changed it
-    sent_prompt: Prompt | None = None  # the caller's own, if `preprocess` has changed it
-    withheld: frozenset[ReplyPart] = frozenset()  # the parts of its reply that the caller must not get
-    hook_request: Any = None  # what the hooks see of it
+    sent_prompt: Prompt | None = None  # the caller's own prompt, if the hook has changed it
 
     @property
     def offers_tools(self) -> bool:
         use = self.prompt.tool_use if isinstance(self.prompt, Chat) else None
         return use is not None and use.choice != "none"
-
-    @property
-    def num_sequences(self) -> int:
-        return len(self.label_tokens) or self.params.best_of
-
-    @classmethod
-    def from_token_ids(cls, token_ids: Iterable[int], max_new_tokens: int = 1, **params: Any) -> Self:
-        """Prepared already, for warm-ups and self-checks. No token ends it."""
-        ids = tuple(token_ids)
-        return cls(TokenIds(ids), SamplingParams(max_new_tokens=max_new_tokens, **params), prompt_token_ids=ids)
-
-    def fork(self, number: int) -> Self:
-        """The `number`th of several replies: with a seed that counts up, and a position of its own in the grammar."""
-        params = self.params.replace(seed=(self.params.seed + number) % 2**64)
-        return dataclasses.replace(self, params=params, n=1, constraint=self.constraint and self.constraint.fork())

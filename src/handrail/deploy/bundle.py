@@ -29,7 +29,7 @@ from handrail.handler.file import HANDLER_FILE, overrides_call, syntax_error, un
 from handrail.opening.checkpoint import open_checkpoint
 from handrail.repo.folder import Folder, read_start, read_text
 from handrail.repo.locate import open_repo
-from handrail.server.hosts import CUSTOM_CALL_WARNING
+from handrail.service.hooks.methods import CUSTOM_CALL_WARNING
 
 # Handrail's own code. One file, unlike a folder, passes the host's download filter whatever its members are called,
 # costs one request at each start, and leaves nothing stale behind an upgrade.

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import ClosedError, DeviceLostError, EngineError, HandrailError, OverloadedError
@@ -41,6 +41,19 @@ class SchedulerStats:
     kept_tokens: int  # in blocks that only the prefix cache holds
 
 
+@dataclass(frozen=True, slots=True)
+class EngineStatus:
+    """A copy of an engine's state at one moment, for health checks and metrics."""
+
+    healthy: bool
+    stats: EngineStats
+    scheduler_stats: SchedulerStats
+
+    def check_health(self) -> None:
+        if not self.healthy:
+            raise ClosedError("The engine has stopped. The server's log says why; restart it.")
+
+
 class Engine:
     """Safe to call from any thread. Owns the runner and the draft model's, and closes them."""
 
@@ -72,6 +85,9 @@ class Engine:
             used_tokens=(pool.num_blocks - pool.num_free_blocks) * BLOCK_SIZE,
             kept_tokens=pool.num_idle_blocks * BLOCK_SIZE,
         )
+
+    def status(self) -> EngineStatus:
+        return EngineStatus(self.healthy, replace(self.stats), self.scheduler_stats)
 
     def submit(self, requests: Sequence[tuple[EngineRequest, Streamer]]) -> list[SequenceState]:
         """Queue all of the requests, or raise and queue none."""

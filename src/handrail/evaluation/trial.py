@@ -4,29 +4,25 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from handrail.batch.answers import Wording
 from handrail.batch.job import Worker
-from handrail.core.errors import HandrailError, InputError
+from handrail.core.errors import HandrailError
 from handrail.core.faults import free_memory
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
-from handrail.core.prompt import Chat, Message, Text
-from handrail.core.request import LabelTokens, OutputFormat, Request
-from handrail.core.sampling import SamplingParams
 from handrail.data.rows import Row
 from handrail.evaluation.candidates import Candidate
 from handrail.evaluation.examples import Example, questions
 from handrail.evaluation.text import as_text
 from handrail.outputs.formats import answer_in
 from handrail.outputs.regions import THINK, spelling
-from handrail.service.local import Service
-
-_QUESTION = Message(role="user", content="Zquser")
+from handrail.service.interface import Service
+from handrail.service.prepared import PreparedRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,38 +85,28 @@ def _run(worker: Worker, candidate: Candidate, examples: list[Example], with_los
 
 
 class _Scoring(Wording):
-    """The expected text is scored as one more label of the prepared request, so the two share the prompt's cache."""
+    """Asks for each row's reply and, for the loss, for the logprobs of its expected text."""
 
     def __init__(self, expected: Mapping[int, str], candidate: Candidate, with_loss: bool) -> None:
         self.first_prompt: str | None = None
         self._expected, self._eos_token_id, self._with_loss = expected, candidate.eos_token_id, with_loss
 
-    def requests(self, service: Service, row: Row, prepared: list[Request]) -> list[Request]:
+    def requests(self, service: Service, row: Row, prepared: list[PreparedRequest]) -> list[PreparedRequest]:
         # The operator runs this, and the loss needs the scores that a hook withholds from callers.
-        [request] = prepared = [replace(each, withheld=frozenset()) for each in prepared]
+        [request] = [each.with_nothing_withheld() for each in prepared]
         self.first_prompt = self.first_prompt or request.prompt_text
-        if service.classifier or not self._with_loss or request.num_sequences >= service.settings.max_queue:
-            return prepared
-        ids = expected_ids(service, request, self._expected[row.number], self._eos_token_id)
-        if not ids or max(ids) >= service.vocab_size or len(request.prompt_token_ids + ids) >= service.context_length:
-            return prepared
-        scored = replace(
-            request,
-            params=SamplingParams(),
-            label_tokens=(LabelTokens("", ids),),
-            eos_token_ids=frozenset(),
-            output_format=OutputFormat(),
-            constraint=None,
-            hook_request=None,
-        )
-        return [request, scored]
+        if service.info.classifier or not self._with_loss or request.num_sequences >= service.settings.max_queue:
+            return [request]
+        scoring = service.prepare_scoring(request, self._expected[row.number], self._eos_token_id)
+        return [request, scoring] if scoring else [request]
 
-    def reply(self, service: Service, row: Row, requests: list[Request], outputs: list[RequestOutput]) -> Json:
-        request, (output, *scored) = requests[0], outputs
+    def reply(self, service: Service, row: Row, requests: list[PreparedRequest], outputs: list[RequestOutput]) -> Json:
+        prepared, (output, *scored) = requests[0], outputs
         if output.error:
             raise output.error
-        text, logprobs = output.text, [token.logprob or 0.0 for each in scored for token in each.tokens]
-        function = request.classification and request.classification.function_to_apply
+        text, logprobs = output.text, [token.logprob or 0.0 for each in scored for token in each.prefill[1:]]
+        classification = prepared.engine_request.classification
+        function = classification and classification.function_to_apply
         scores = {label["label"]: label["score"] for label in output.labels}
         if function == "sigmoid" and text in scores:  # or else a hook has worded it
             text = as_text(sorted(label for label, score in scores.items() if score >= 0.5))
@@ -128,10 +114,10 @@ class _Scoring(Wording):
             logprobs = [math.log(max(scores[expected], sys.float_info.min))]
         cut_off = output.finish_reason == "length" and not output.labels
         if not output.labels:
-            text = answer_in(text, request, service.prompter.parser_config, cut_off)
+            text = answer_in(text, prepared.request, prepared.prompt_text, service.chat_regions(), cut_off)
         return {
             "text": _after_thought(service, text),
-            "prompt": hash(request.prompt_text),
+            "prompt": hash(prepared.prompt_text),
             "tokens": 0 if output.labels else len(output.tokens),
             "cut_off": cut_off,
             "sampled": output.seed is not None,
@@ -148,27 +134,9 @@ class _Scoring(Wording):
                 count = reply.get("generated_tokens")
                 text = _after_thought(service, as_text(reply[key]))
                 return {"text": text, "tokens": count if isinstance(count, int) else 0}
-            case [{"label": label, "score": _}, *_] if service.classifier:
+            case [{"label": label, "score": _}, *_] if service.info.classifier:
                 return {"text": as_text(label)}
         return {"text": _after_thought(service, as_text(reply))}
-
-
-def expected_ids(service: Service, request: Request, text: str, eos_token_id: int | None) -> tuple[int, ...]:
-    """The tokens that training would put after the prompt, with the one that ends the reply.
-
-    A chat template may trim an answer, or write a space or an empty thought before it, so it is asked.
-    """
-    prompter, prompt = service.prompter, request.prompt
-    chat = Chat((_QUESTION,), template_arguments=prompt.template_arguments if isinstance(prompt, Text | Chat) else {})
-    turns = (_QUESTION, Message(role="assistant", content=text))
-    whole = replace(chat, messages=turns, continue_final_message=False, add_generation_prompt=False)
-    with suppress(InputError):
-        asked, answered = (prompter.encode(each, sys.maxsize, False, "expected") for each in (chat, whole))
-        start, opening = len(asked.ids), asked.text.rpartition(_QUESTION["content"])[2]
-        ends = [at for at, token in enumerate(answered.ids) if at >= start and token in service.eos_token_ids]
-        if ends and request.prompt_text.endswith(opening) and answered.ids[:start] == asked.ids:
-            return answered.ids[start : ends[0] + 1]
-    return (*prompter.encode_reply(request.prompt_text, text), *(() if eos_token_id is None else [eos_token_id]))
 
 
 def without_thought(text: str, marks: Sequence[str] = ()) -> str:
@@ -178,4 +146,5 @@ def without_thought(text: str, marks: Sequence[str] = ()) -> str:
 
 
 def _after_thought(service: Service, text: str) -> str:
-    return without_thought(text, [spelling(each.close).strip() for each in service.prompter.parser_config.thoughts])
+    thoughts = (region for region in service.chat_regions() if region.kind == "reasoning")
+    return without_thought(text, [spelling(thought.close).strip() for thought in thoughts])

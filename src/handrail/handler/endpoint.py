@@ -1,4 +1,4 @@
-"""The door that Hugging Face Inference Endpoints, and plain Python, come in by."""
+"""The class through which Hugging Face Inference Endpoints, and plain Python, use a model."""
 
 import logging
 import os
@@ -8,15 +8,15 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from handrail.core.errors import HandrailError, InputError, LoadError, OutdatedError
-from handrail.core.request import Request
 from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, inline_error
 from handrail.protocols.hook_request import HookRequest
 from handrail.server.hosts import join_host, report_health
 from handrail.service.hooks.methods import HOOKS, find_hooks
+from handrail.service.prepared import PreparedRequest
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 _NO_STREAM = (
     "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "
@@ -60,18 +60,17 @@ class EndpointHandler:
         except BaseException:
             self._close()
             raise
-        logger.info("Ready, on the runner %s.", self._service.engine.capabilities.name)
+        logger.info("Ready, on the runner %s.", self._service.info.runner)
 
     def __call__(self, payload: Mapping[str, Any]) -> Any:
         """A list with one reply for each input, in order, unless the settings give it another shape."""
         service = self._service
         try:
-            body = protocol_for(HandlerRequest, service.classifier).parse(payload, service.settings)
-            if (
-                body.stream and not service.classifier
-            ):  # a client that waits for events reads nothing from JSON, and says nothing of it
+            body = protocol_for(HandlerRequest, service.info.classifier).parse(payload, service.settings)
+            # A client that waits for events would read nothing from a JSON reply, and report no error.
+            if body.stream and not service.info.classifier:
                 raise InputError("stream", _NO_STREAM)
-            return body.to_response(service.generate(body.to_requests(service.settings)), service)
+            return body.to_response(service.generate(body.to_requests(service.settings)), service.settings)
         except HandrailError as error:
             if (reply := inline_error(error, payload, service.settings)) is None:
                 raise
@@ -87,11 +86,11 @@ class EndpointHandler:
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Serve a folder or a Hub id under `name`. Requests under way keep their version, as all do if this raises."""
         self._service.check_health()
-        self._service.adapters.load(name, os.fspath(path))
+        self._service.load_adapter(name, os.fspath(path))
 
     def unload_adapter(self, name: str) -> None:
         """Refuse the name from now on. Its memory is freed once the requests under way have ended."""
-        self._service.adapters.unload(name)
+        self._service.unload_adapter(name)
 
     def preprocess(self, request: HookRequest) -> HookRequest:
         """A hook: change or refuse a request before it becomes a prompt."""
@@ -124,7 +123,7 @@ class EndpointHandler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _texts(self, prepared: Request) -> Generator[str, None, None]:
+    def _texts(self, prepared: PreparedRequest) -> Generator[str, None, None]:
         if prepared.echo:
             yield prepared.echo
         with closing(self._service.outputs([prepared])) as outputs:

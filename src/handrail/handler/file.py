@@ -15,7 +15,7 @@ from handrail.core.errors import HandrailError, LoadError
 from handrail.handler.endpoint import EndpointHandler
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 HANDLER_FILE = "handler.py"
 _MODULE = "handrail_handler"

@@ -26,7 +26,7 @@ def resolve_output_format(request: Request, prompt_text: str, config: ParserConf
         opened=opened,
         tool_use=use,
     )
-    if request.grammar or (use and use.choice == "required"):
+    if _needs_grammar(request):
         closed = begun or any(_ends_with(prompt_text, region.close) for region in config.thoughts)
         thought = opened or (config.thoughts[0] if regions and config.thoughts and not closed else None)
         answer_start = config.answer_start if regions and not (chat and chat.is_continued) else ""
@@ -37,17 +37,22 @@ def resolve_output_format(request: Request, prompt_text: str, config: ParserConf
     return replace(format, markup=config.chat_markup if regions else config.thought_markup)
 
 
-def answer_in(text: str, prepared: Request, config: ParserConfig, cut_off: bool) -> str:
+def answer_in(text: str, request: Request, prompt_text: str, regions: tuple[Region, ...], cut_off: bool) -> str:
     """Return the part of a reply's text that a chat route gives as the answer, which leaves out any thought.
 
-    `cut_off` says that the token limit ended the reply.
+    `regions` are those of a chat without tools. `cut_off` says that the token limit ended the reply.
     """
-    if prepared.split_reasoning or prepared.output_format.grammar:
+    if request.split_reasoning or _needs_grammar(request):
         return text
-    opened = _opened_thought(config.regions, _begun(prepared), prepared.prompt_text)
-    parser = ResponseParser(OutputFormat(regions=config.regions, opened=opened))
+    opened = _opened_thought(regions, _begun(request), prompt_text)
+    parser = ResponseParser(OutputFormat(regions=regions, opened=opened))
     answer = "".join(part for part in (*parser.push(text), *parser.finish(cut_off)) if isinstance(part, str))
     return answer.strip() if answer != text else text
+
+
+def _needs_grammar(request: Request) -> bool:
+    use = request.prompt.tool_use if isinstance(request.prompt, Chat) else None
+    return request.grammar is not None or (use is not None and use.choice == "required")
 
 
 def _begun(request: Request) -> str:

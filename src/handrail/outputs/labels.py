@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
 from handrail.core.output import Label, RequestOutput
-from handrail.core.request import LabelTokens, Request
+from handrail.core.request import LabelTokens
 from handrail.core.validation import brief
 from handrail.outputs.processor import Listener
 
@@ -30,41 +31,31 @@ def spell_labels(
     return tuple(spelt)
 
 
-def scoring_requests(request: Request) -> list[Request]:
-    """One for each of its `label_tokens`. They share the prompt, of which only the last position needs logits."""
-    prompt = request.prompt_token_ids
-    params = request.params.replace(max_new_tokens=0, min_new_tokens=0, decoder_input_details=True)
-    return [
-        replace(
-            request,
-            params=params,
-            stream=False,
-            prompt_token_ids=prompt + label.ids,
-            score_start=0 if request.params.prompt_logprobs and not number else len(prompt) - 1,
-            num_prompt_top_tokens=max(request.params.top_n_tokens, request.num_prompt_top_tokens),
-        )
-        for number, label in enumerate(request.label_tokens)
-    ]
+def scoring_requests(request: EngineRequest, labels: Sequence[LabelTokens]) -> list[EngineRequest]:
+    """Return a request to score each label. If the prompt's own logprobs are asked for, the first one gives them."""
+    num_top_tokens = max(request.params.top_n_tokens, request.num_prompt_top_tokens)
+    first, *others = (replace(request.scoring(label.ids), num_prompt_top_tokens=num_top_tokens) for label in labels)
+    return [replace(first, score_start=0) if request.params.prompt_logprobs else first, *others]
 
 
 class LabelRanker:
     """Listens to the scoring requests of one request, and passes on one output, whose text is the best label."""
 
-    def __init__(self, request: Request, listener: Listener) -> None:
-        self._request = request
+    def __init__(self, request: EngineRequest, labels: Sequence[LabelTokens], strip: bool, listener: Listener) -> None:
+        self._request, self._labels, self._strip = request, labels, strip
         self._listener = listener
         self._outputs: dict[int, RequestOutput] = {}
 
     def add(self, number: int, output: RequestOutput) -> None:
         self._outputs[number] = output
-        if len(self._outputs) == len(self._request.label_tokens):
+        if len(self._outputs) == len(self._labels):
             unscored = next((one for one in self._outputs.values() if one.finish_reason != "length"), None)
             self._listener(replace(unscored, prefill=()) if unscored else self._ranked(output))
 
     def _ranked(self, last: RequestOutput) -> RequestOutput:
         request, first = self._request, self._outputs[0]
-        names = [label.label for label in request.label_tokens]
-        tokens = [self._outputs[number].prefill[-len(label.ids) :] for number, label in enumerate(request.label_tokens)]
+        names = [label.label for label in self._labels]
+        tokens = [self._outputs[number].prefill[-len(label.ids) :] for number, label in enumerate(self._labels)]
         logprobs = [sum(token.logprob or 0 for token in own) for own in tokens]
         weights, highest = dict.fromkeys(names, 0.0), max(logprobs)
         for name, logprob in zip(names, logprobs, strict=True):
@@ -75,7 +66,7 @@ class LabelRanker:
         return replace(
             first,
             tokens=tokens[names.index(best)],
-            text=best.strip() if request.strip else best,
+            text=best.strip() if self._strip else best,
             labels=tuple(Label(label=name, score=weights[name] / total) for name in ranked),
             finish_reason="eos_token",
             num_prompt_tokens=length,

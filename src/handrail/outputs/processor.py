@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
 from handrail.core.output import FinishReason, RequestOutput, Token, join_outputs
-from handrail.core.request import Request
+from handrail.core.request import OutputFormat
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from handrail.outputs.grammar import unfinished_json
 
@@ -27,13 +28,24 @@ class TopTokenBudget:
 
 
 class OutputProcessor:
-    """The engine's streamer for one request."""
+    """Turns one sequence's tokens into outputs for `listener`: one for each token with `stream`, or else one in all."""
 
     def __init__(
-        self, index: int, request: Request, vocabulary: Vocabulary, listener: Listener, budget: TopTokenBudget
+        self,
+        index: int,
+        request: EngineRequest,
+        vocabulary: Vocabulary,
+        listener: Listener,
+        budget: TopTokenBudget,
+        *,
+        stream: bool,
+        strip: bool,
+        echo: str,
+        output_format: OutputFormat,
     ) -> None:
         self._index = index
         self._request = request
+        self._stream, self._echo, self._grammar = stream, echo, output_format.grammar
         self._budget = budget
         self._vocabulary = vocabulary
         self._listener = listener
@@ -41,9 +53,9 @@ class OutputProcessor:
             vocabulary,
             request.prompt_token_ids,
             stop=request.params.stop,
-            strip=request.strip,
+            strip=strip,
             skip_special_tokens=request.params.skip_special_tokens,
-            output_format=request.output_format,
+            output_format=output_format,
         )
         self._unsent: list[RequestOutput] = []
 
@@ -56,7 +68,7 @@ class OutputProcessor:
         named = not is_eos and shown.special and shown.text in self._detokenizer.stop_strings
         if reason or named or self._detokenizer.stopped:
             self._unsent.append(self._detokenizer.finish(cut_off=not (is_eos or named)))  # for the final output
-        elif self._request.stream:
+        elif self._stream:
             self._listener(self._unsent.pop())
         return named or self._detokenizer.stopped
 
@@ -66,8 +78,8 @@ class OutputProcessor:
             final,
             index=self._index,
             stop_string=self._detokenizer.stop_string,
-            echo=request.echo,
-            grammar_prefix=unfinished_json(grammar.prefix) if (grammar := request.output_format.grammar) else "",
+            echo=self._echo,
+            grammar_prefix=unfinished_json(self._grammar.prefix) if self._grammar else "",
             prefill=tuple(map(self._with_text, final.prefill)),
             seed=None if request.params.greedy else request.params.seed,
         )

@@ -25,6 +25,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from handrail.core.errors import InputError, suggest
+from handrail.core.identity import Identity
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.request import Request
@@ -308,13 +309,17 @@ class KeepsAlive(Protocol):
         """Return the events to send while the model is silent."""
 
 
-class ServedModel(Protocol):
-    """What a response may know of the `Service`."""
+class PreparedPrompt(Protocol):
+    """What a stream may know of a prepared request before its first token."""
 
-    settings: Settings
+    @property
+    def identity(self) -> Identity: ...
 
-    def identify(self, prepared: Request) -> tuple[str, str]:
-        """The name and the fingerprint of the model that answers."""
+    @property
+    def prompt_token_ids(self) -> tuple[int, ...]: ...
+
+    @property
+    def echo(self) -> str: ...
 
 
 class GenerationRequest(RequestModel):
@@ -329,8 +334,8 @@ class GenerationRequest(RequestModel):
         """Their `stream` decides which of the next two is used."""
 
     @abstractmethod
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any: ...
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any: ...
 
-    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
+    def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
         """If it is also an `ErrorFormat`, it words what fails from then on."""
         raise NotImplementedError

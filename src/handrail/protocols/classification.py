@@ -15,7 +15,14 @@ from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.core.validation import Integer, Positive
 from handrail.protocols.api import TemplateArguments
-from handrail.protocols.base import MAX_SALT_LENGTH, AdapterId, ServedModel, StrictModel, String, Unsupported, end_user
+from handrail.protocols.base import (
+    MAX_SALT_LENGTH,
+    AdapterId,
+    StrictModel,
+    String,
+    Unsupported,
+    end_user,
+)
 from handrail.protocols.handler import HandlerRequest, VertexRequest, is_batch, single_prompt
 
 _WHOLE_CONTEXT = 2**31
@@ -78,10 +85,10 @@ class ClassificationRequest(HandlerRequest):
             for field, prompt in self._prompts(settings).items()
         ]
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any:
         # Behind a `postprocess` hook there are no labels, only the text that it has made of the best one.
-        if model.settings.reply_format != "objects" or model.settings.reply_keys or not outputs[0].labels:
-            return super().to_response(outputs, model)
+        if settings.reply_format != "objects" or settings.reply_keys or not outputs[0].labels:
+            return super().to_response(outputs, settings)
         return [list(output.labels) for output in outputs]
 
 

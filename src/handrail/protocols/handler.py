@@ -25,7 +25,7 @@ from handrail.protocols.api import TemplateArguments
 from handrail.protocols.base import (
     EndUser,
     GenerationRequest,
-    ServedModel,
+    PreparedPrompt,
     StreamEncoder,
     String,
     end_user,
@@ -216,15 +216,14 @@ class HandlerRequest(GenerationRequest):
         }
         return [parameters.to_request(prompt, field=field, **options) for field, prompt in prompts.items()]
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
-        settings = model.settings
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any:
         if settings.reply_format == "string":
             return _shaped([output.echo + output.text for output in outputs], self.batch is not None, settings)
         return _shaped(
             [to_reply(self.params, output, settings) for output in outputs], self.batch is not None, settings
         )
 
-    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
+    def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
         return tgi.TokenStream(self.params.details, lambda output: output.text)
 
     @property
@@ -441,11 +440,11 @@ class VertexRequest(GenerationRequest):
         requests = (instance.to_requests(settings)[0] for instance in self.instances)
         return [replace(request, field=f"instances[{index}]") for index, request in enumerate(requests)]
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> VertexResponse:
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> VertexResponse:
         pairs = zip(self.instances, outputs, strict=True)
-        if model.settings.reply_format == "json":  # which may itself be a list of one
+        if settings.reply_format == "json":  # which may itself be a list of one
             return {"predictions": list(map(_parsed, outputs))}
-        return to_predictions([instance.to_response([output], model) for instance, output in pairs])
+        return to_predictions([instance.to_response([output], settings) for instance, output in pairs])
 
 
 def instance_payloads(body: Json, settings: Settings) -> list[Json]:

@@ -21,8 +21,8 @@ from handrail.protocols.base import (
     ErrorFormat,
     ErrorInfo,
     GenerationRequest,
+    PreparedPrompt,
     SamplingModel,
-    ServedModel,
     StreamEncoder,
     String,
     Unsupported,
@@ -249,14 +249,14 @@ class TgiRequest(GenerationRequest):
         )
         return [request]
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any:
         output = _with_stop_string(outputs[0], outputs[0].echo)
         response: GenerateResponse = {"generated_text": output.text}
         if (self.params.details or self.params.decoder_input_details) and not output.tokens_withheld:
             response["details"] = to_details(output)
         return response
 
-    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
+    def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
         return TokenStream(self.params.details, lambda output: _with_stop_string(output).text)
 
 
@@ -286,8 +286,8 @@ class CompatGenerateRequest(TgiRequest):
 
     return_full_text = True
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Any:
-        return [super().to_response(outputs, model)]
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any:
+        return [super().to_response(outputs, settings)]
 
 
 class TokenStream:

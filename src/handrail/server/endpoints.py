@@ -26,7 +26,8 @@ from handrail.server.auth import credential
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.middleware import JSONResponse, RequestContext, RouteOffError, get_context
 from handrail.server.playground import render_page
-from handrail.server.state import ServerState
+from handrail.service.interface import CustomCall, Preprocessed
+from handrail.service.prepared import PreparedRequest
 
 # Proxies close a stream that stays silent, as one does while it is queued or in prefill.
 KEEP_ALIVE_SECONDS = 15.0
@@ -47,20 +48,20 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     settings, service = context.state.settings, context.state.service
 
     def parse() -> tuple[GenerationRequest, list[Request]]:
-        body = protocol_for(protocol, service.classifier).parse(context.body, settings)
+        body = protocol_for(protocol, service.info.classifier).parse(context.body, settings)
         return body, body.to_requests(settings)
 
-    def prepare() -> tuple[list[Request], StreamEncoder | None]:
-        prepared = service.prepare(requests)
-        return prepared, body.stream_encoder(prepared, service) if prepared[0].stream else None
+    def prepare() -> tuple[list[PreparedRequest], StreamEncoder | None]:
+        prepared = call.prepare()
+        return prepared, body.stream_encoder(prepared) if prepared[0].request.stream else None
 
     body, sent = await context.run_in_thread(parse)
-    requests = await _preprocess(context, sent)
-    has_images = service.takes_images and any(images_in(each.prompt) for each in requests)
+    call = await _preprocess(context, sent)
+    has_images = service.info.takes_images and any(images_in(each.prompt) for each in call.requests)
     run = partial(context.state.run_in_thread, "images") if has_images else context.run_in_thread
     prepared, encoder = await run(prepare)
     headers = {
-        "x-compute-type": service.engine.capabilities.name,
+        "x-compute-type": service.info.runner,
         "x-compute-characters": str(sum(len(one.prompt_text) for one in prepared)),
     }
     generation = _Generation(context, prepared)
@@ -70,7 +71,7 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     outputs = await generation.wait()
 
     def respond() -> Response:
-        return JSONResponse(body.to_response(outputs, service), headers=headers)
+        return JSONResponse(body.to_response(outputs, service.settings), headers=headers)
 
     is_long = _num_tokens(outputs) > _LONG_RESPONSE
     response = await context.state.run_in_thread("small", respond) if is_long else respond()
@@ -78,15 +79,18 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     return response
 
 
-async def _preprocess(context: RequestContext, requests: list[Request]) -> list[Request]:
-    started = context.state.service.start_preprocess(requests)
-    return await asyncio.wrap_future(started) if started else requests
+async def _preprocess(context: RequestContext, requests: list[Request]) -> Preprocessed:
+    """Wait for the handler's `preprocess` hook, if there is one, without holding a thread."""
+    service = context.state.service
+    if started := service.start_preprocess(requests):
+        return await asyncio.wrap_future(started)
+    return Preprocessed(requests, partial(service.prepare, requests), partial(service.tokenize, requests[0]))
 
 
 class _Generation:
     """Submits prepared requests, and follows them through the engine. They are cancelled if the HTTP request ends."""
 
-    def __init__(self, context: RequestContext, prepared: Sequence[Request]) -> None:
+    def __init__(self, context: RequestContext, prepared: Sequence[PreparedRequest]) -> None:
         self.validation_time = context.elapsed
         self._context = context
         self._prepared = prepared
@@ -95,7 +99,7 @@ class _Generation:
         self._finished: dict[int, RequestOutput] = {}
         context.cleanup.callback(context.state.service.submit(prepared, self._queue.put))
         context.num_submitted = len(prepared)
-        context.identity = prepared[0].adapter.identity if prepared[0].adapter else context.state.service.identity
+        context.identity = prepared[0].identity
 
     async def wait(self) -> list[RequestOutput]:
         while len(self._finished) < len(self._prepared):
@@ -175,8 +179,8 @@ async def predict(request: HTTPRequest) -> Response:
     state = context.state
     if request.query_params and "parameters" not in context.body:  # as Inference Endpoints' default container has it
         context.body["parameters"] = dict(request.query_params)
-    if state.service.custom:
-        return JSONResponse(await _call_custom(state, context.body))
+    if custom := state.service.custom:
+        return JSONResponse(await _call_custom(custom, context.body))
     if state.settings.tgi_compat:
         return await generate(tgi.CompatGenerateRequest, request)
     try:
@@ -192,11 +196,11 @@ async def predict_instances(request: HTTPRequest) -> Response:
     """Vertex AI's route."""
     context = get_context(request)
     state = context.state
-    if not state.service.custom:
+    if (custom := state.service.custom) is None:
         return await generate(handler.VertexRequest, request)
     context.errors = handler.VertexRequest.errors
     payloads = handler.instance_payloads(context.body, state.settings)
-    calls = [asyncio.create_task(_call_custom(state, payload)) for payload in payloads]
+    calls = [asyncio.create_task(_call_custom(custom, payload)) for payload in payloads]
     try:
         return JSONResponse(handler.to_predictions(await asyncio.gather(*calls)))
     finally:
@@ -218,18 +222,18 @@ async def invocations(request: HTTPRequest) -> Response:
 
 def check_open(request: HTTPRequest, *paths: str) -> None:
     """Refuse a request that would skip the handler's own `__call__`, unless the class opens one of these paths."""
-    service = get_context(request).state.service
-    if service.custom and not any(fnmatchcase(path, pattern) for path in paths for pattern in service.open_routes):
+    custom = get_context(request).state.service.custom
+    if custom and not any(fnmatchcase(path, pattern) for path in paths for pattern in custom.open_routes):
         raise RouteOffError(
             f"{paths[-1]} is closed, as it would skip this handler's own __call__. Post the handler's payload to / "
             "instead, or ask the handler's owner to list this route in its open_routes."
         )
 
 
-async def _call_custom(state: ServerState, payload: Json) -> Any:
+async def _call_custom(custom: CustomCall, payload: Json) -> Any:
     if handler.wants_stream(payload):
         raise InputError("stream", "is not available here, as this endpoint reworks whole replies. Remove it.")
-    return await asyncio.wrap_future(state.service.start_call(payload))
+    return await asyncio.wrap_future(custom.start(payload))
 
 
 async def tokenize(request: HTTPRequest) -> Response:
@@ -260,15 +264,15 @@ async def count_tokens(protocol: type[APIRequest], request: HTTPRequest) -> Resp
 
 
 def _tokens(prompt: VisiblePrompt, context: RequestContext) -> list[Any]:
-    offsets = context.state.service.prompter.token_offsets(prompt.text, prompt.ids) if prompt.ids else ()
+    offsets = context.state.service.token_offsets(prompt.text, prompt.ids) if prompt.ids else ()
     return list(map(asdict, offsets))
 
 
 async def _visible_prompt(protocol: type[GenerationRequest], context: RequestContext) -> VisiblePrompt:
     settings = context.state.settings
     sent = await context.run_in_thread(lambda: protocol.parse(context.body, settings).to_requests(settings))
-    [request] = await _preprocess(context, sent)
-    return await context.run_in_thread(partial(context.state.service.tokenize, request))
+    call = await _preprocess(context, sent)
+    return await context.run_in_thread(call.tokenize)
 
 
 async def health(request: HTTPRequest) -> Response:

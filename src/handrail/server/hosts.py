@@ -17,7 +17,7 @@ from handrail.core.settings_format import FILE_NAME
 from handrail.core.validation import brief
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 DEFAULT_PORT = 8080  # the one that SageMaker requires
 MOUNTS = (Path("/repository"), Path("/opt/ml/model"))  # Inference Endpoints, SageMaker
@@ -29,10 +29,6 @@ _HOSTS = {
     "huggingface_inference_toolkit.webservice_starlette": TOOLKIT,
     "hf_serve.server": HF_SERVE,
 }
-CUSTOM_CALL_WARNING = (
-    "The handler has a __call__ of its own, so /v1, /generate and the other routes that would skip it are closed. "
-    "Move its code into preprocess and postprocess, which run on every route, or list routes in its open_routes."
-)
 # Variables that these hosts set in a model's container. They check a caller's rights before a request gets there.
 _SAGEMAKER = ("SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_SAFE_PORT_RANGE", "SAGEMAKER_CONTAINER_LOG_LEVEL", "SAGEMAKER_BATCH")
 _VERTEX_AI = ("AIP_HTTP_PORT", "AIP_PREDICT_ROUTE")
@@ -108,7 +104,7 @@ def _extend_host(handler: Callable[..., Any], service: "Service", module: str) -
     try:
         from handrail.server.mount import mount
 
-        mount(_HOSTS[module], sys.modules[module].app, service)
+        mount(sys.modules[module].app, service, is_toolkit=_HOSTS[module] == TOOLKIT)
     except Exception as error:
         return f"{_HOSTS[module]} could not be extended ({type(error).__name__}: {error})"
     logger.info("Added streaming, /v1 and shared batches to %s.", _HOSTS[module])

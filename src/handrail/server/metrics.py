@@ -13,8 +13,8 @@ from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
 
 if TYPE_CHECKING:
-    from handrail.engine.engine import Engine
-    from handrail.service.local import Service
+    from handrail.engine.engine import EngineStatus
+    from handrail.service.interface import Service
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -91,7 +91,7 @@ class Metrics:
         self._model_tokens[name,] += sum(len(output.tokens) for output in outputs)
 
     def render(self, service: "Service | None") -> bytes:
-        loaded = (*_engine(service.engine), *self._models(service.adapters.identities())) if service else ()
+        loaded = (*_engine(service.engine_status()), *self._models(service.list_models())) if service else ()
         return generate_latest(_Snapshot([*self._requests(), *loaded]))
 
     def _models(self, identities: Sequence[Identity]) -> Iterator[Metric]:
@@ -137,7 +137,7 @@ def _counter(name: str, text: str, labels: list[str], counts: Mapping[tuple[str,
     return family
 
 
-def _engine(engine: "Engine") -> Iterator[Metric]:
+def _engine(engine: "EngineStatus") -> Iterator[Metric]:
     now, totals = engine.scheduler_stats, engine.stats
     yield GaugeMetricFamily("tgi_queue_size", "Sequences waiting.", now.waiting)
     yield GaugeMetricFamily("tgi_batch_current_size", "Sequences running.", now.running)

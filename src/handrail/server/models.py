@@ -53,28 +53,28 @@ class LoadRequest(RequestModel):
 async def info(request: Request) -> Response:
     state = get_context(request).state
     service, settings = state.service, state.settings
-    default, *adapters = service.adapters.identities()
+    default, *adapters = service.list_models()
     facts = Info(
         model_id=default.name,
-        model_sha=service.revision,
+        model_sha=service.info.revision,
         base_model=default.base,
         digest=default.digest,
         adapters={adapter.name: adapter.digest for adapter in adapters},
-        model_pipeline_tag="text-classification" if service.classifier else "text-generation",
+        model_pipeline_tag="text-classification" if service.info.classifier else "text-generation",
         max_concurrent_requests=settings.max_batch_size + settings.max_queue,
         max_best_of=settings.max_best_of,
         max_stop_sequences=settings.max_stop_sequences,
-        max_input_tokens=service.max_input_tokens,
-        max_total_tokens=service.context_length,
+        max_input_tokens=service.info.max_input_tokens,
+        max_total_tokens=service.info.context_length,
         max_client_batch_size=settings.max_inputs,
         validation_workers=state.workers["small"],
         router="handrail",
         version=VERSION,
         sha=None,
         docker_label=None,
-        plan=dict(service.plan),
-        has_chat_template=service.has_chat_template,
-        takes_images=service.takes_images,
+        plan=dict(service.info.plan),
+        has_chat_template=service.info.has_chat_template,
+        takes_images=service.info.takes_images,
         max_image_bytes=settings.max_image_bytes,
     )
     return JSONResponse(facts)
@@ -82,13 +82,13 @@ async def info(request: Request) -> Response:
 
 async def list_models(request: Request) -> Response:
     state = get_context(request).state
-    cards = [_card(state, identity) for identity in state.service.adapters.identities()]
+    cards = [_card(state, identity) for identity in state.service.list_models()]
     return JSONResponse(ModelList(object="list", data=cards))
 
 
 async def get_model(request: Request) -> Response:
     context = get_context(request)
-    identity = await context.run_in_thread(partial(context.state.service.adapters.find, request.path_params["name"]))
+    identity = await context.run_in_thread(partial(context.state.service.find_model, request.path_params["name"]))
     return JSONResponse(_card(context.state, identity))
 
 
@@ -97,11 +97,11 @@ async def load_adapter(request: Request) -> Response:
     state, body = context.state, LoadRequest.parse(context.body, context.state.settings)
 
     def load() -> Identity:
-        adapters = state.service.adapters
-        if not body.load_inplace and any(body.lora_name == each.name for each in adapters.identities()):
+        service = state.service
+        if not body.load_inplace and any(body.lora_name == each.name for each in service.list_models()):
             raise InputError("load_inplace", "is false, and that name is taken. Remove it to replace the adapter.")
         path, on_hub = _permitted(body.lora_path, state.settings)
-        return adapters.load(body.lora_name, path, on_hub)
+        return service.load_adapter(body.lora_name, path, on_hub)
 
     return JSONResponse(_card(state, await _change(state, load)))
 
@@ -109,7 +109,7 @@ async def load_adapter(request: Request) -> Response:
 async def unload_adapter(request: Request) -> Response:
     context = get_context(request)
     state, body = context.state, UnloadRequest.parse(context.body, context.state.settings)
-    unload = partial(state.service.adapters.unload, body.lora_name)
+    unload = partial(state.service.unload_adapter, body.lora_name)
     return JSONResponse(_card(state, await _change(state, unload)))
 
 
@@ -143,8 +143,8 @@ def _card(state: ServerState, identity: Identity) -> ModelCard:
         object="model",
         created=state.started,
         owned_by="handrail",
-        max_model_len=service.context_length,
-        parent=None if identity.name == service.name else service.name,
+        max_model_len=service.info.context_length,
+        parent=None if identity.name == service.info.name else service.info.name,
         base_model=identity.base,
         digest=identity.digest,
     )

@@ -16,24 +16,23 @@ from handrail.core.errors import ClosedError
 from handrail.protocols import tgi
 from handrail.server.app import cors_middleware, create_routes
 from handrail.server.auth import credential
-from handrail.server.hosts import TOOLKIT
 from handrail.server.logs import configure_logs
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.middleware import route_middleware
 from handrail.server.state import ServerState
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 
-def mount(host: str, app: Any, service: "Service") -> None:
-    """The host's router is changed in one last step, so that a failure leaves it as it was."""
+def mount(app: Any, service: "Service", is_toolkit: bool) -> None:
+    """Add our routes to a host's app, in one last step, so that a failure leaves the app as it was."""
     state = ServerState.from_service(service)
     # hf-serve counts a request as in progress only until its reply begins, which for a stream is at once.
     gauge = getattr(sys.modules.get("hf_serve.middleware.prometheus"), "REQUEST_IN_PROGRESS", None)
 
     async def metrics(_: Request) -> Response:
-        theirs = _toolkit_gauges(state) if host == TOOLKIT else generate_latest()
+        theirs = _toolkit_gauges(state) if is_toolkit else generate_latest()
         # The host reads this route without our key, so with a key set it shows no more than it used to.
         ours = b"" if state.settings.api_key else state.metrics.render(service)
         return Response(theirs + ours, media_type=MEDIA_TYPE)
@@ -52,7 +51,7 @@ def mount(host: str, app: Any, service: "Service") -> None:
     if state.settings.api_key:
         added.append(_KeyGuard(state))
     if state.settings.log_format == "json":  # otherwise the host's logging formats our lines
-        configure_logs("json", service.name)
+        configure_logs("json", service.info.name)
     app.router.routes[:0] = added
 
 
@@ -67,7 +66,7 @@ def _is_health(route: Route) -> bool:
 
 def _toolkit_gauges(state: ServerState) -> bytes:
     """The toolkit reads these off its one-call lock, which our routes never take. Its autoscaler would see no load."""
-    now = state.service.engine.scheduler_stats
+    now = state.service.engine_status().scheduler_stats
     waiting = max(now.waiting, state.in_flight - now.running)
     return f"inf_batch_current_size {now.running}\ninf_queue_size {waiting}\n".encode()
 

@@ -29,7 +29,7 @@ from handrail.server.hosts import check_key, choose_port
 from handrail.server.state import ServerState
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 KEEP_ALIVE_TIMEOUT = 75  # seconds: longer than the 60 for which load balancers commonly keep a connection
 MAX_OPEN_FILES = 65_536

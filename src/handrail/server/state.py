@@ -15,11 +15,11 @@ from handrail.core.cancellation import run_cancellable
 from handrail.core.errors import ClosedError, OverloadedError
 from handrail.core.output import RequestOutput
 from handrail.core.settings import Settings
-from handrail.server.hosts import CUSTOM_CALL_WARNING
 from handrail.server.metrics import Metrics
+from handrail.service.hooks.methods import CUSTOM_CALL_WARNING
 
 if TYPE_CHECKING:
-    from handrail.service.local import Service
+    from handrail.service.interface import Service
 
 T = TypeVar("T")
 Pool = Literal["small", "large", "images", "admin"]
@@ -60,9 +60,9 @@ class ServerState:
     def open(self, service: "Service") -> None:
         """From now on the settings include those of the model's own files."""
         service.expect_grammars()
-        if service.custom and not service.open_routes:
+        if service.custom and not service.custom.open_routes:
             logger.warning(CUSTOM_CALL_WARNING)
-        self.settings, self.model, self.loaded = service.settings, service.name, service
+        self.settings, self.model, self.loaded = service.settings, service.info.name, service
 
     @property
     def service(self) -> "Service":

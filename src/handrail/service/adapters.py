@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from handrail.checkpoint.checkpoint import SPARE_ADAPTER_BYTES, Checkpoint, NamedAdapter
@@ -19,11 +19,9 @@ from handrail.core.resources import available_memory
 from handrail.core.runner import Runner
 from handrail.core.settings import check_adapter_name
 from handrail.core.validation import brief
+from handrail.media.interface import ImageEncoder
 from handrail.prompts.prompter import Prompter
 from handrail.repo.folder import Folder, some
-
-if TYPE_CHECKING:
-    from handrail.media.encoder import Vision
 
 # What Hugging Face's clients send as `model` when their user gave none.
 _NO_MODEL = ("", "tgi", "dummy")
@@ -38,7 +36,7 @@ class _Entry:
 
 
 class Adapters:
-    """A request holds the version that it was prepared with, so a swap needs no word with the engine."""
+    """Each request holds the version that it was prepared with, so an adapter can be replaced at any time."""
 
     def __init__(
         self,
@@ -46,11 +44,11 @@ class Adapters:
         runner: Runner,
         eos_token_ids: frozenset[int],
         on_cpu: bool,
-        vision: "Vision | None",
+        vision: ImageEncoder | None,
     ) -> None:
         settings = checkpoint.settings
         self._checkpoint, self._runner, self._eos_token_ids = checkpoint, runner, eos_token_ids
-        self._reader, self._vision = AdapterReader(checkpoint), vision
+        self._reader, self.default_vision = AdapterReader(checkpoint), vision
         self._entries: dict[str, _Entry] = {}  # replaced and never changed, so that readers need no lock
         self._prompters = WeakKeyDictionary[LoadedAdapter, Prompter]()
         self._by_tokenizer: dict[Any, Prompter] = {}  # adapters share the few tokenizers that there are
@@ -134,7 +132,7 @@ class Adapters:
                 f"{found.folder} cannot share a base, as it ends a reply with another token "
                 f"({min(found.eos_tokens - self._eos_token_ids)}). Serve it as a model of its own."
             )
-        vision = self._vision and self._vision.with_adapter(found.folder, found.adapter.config)
+        vision = self.default_vision and self.default_vision.with_adapter(found.folder, found.adapter.config)
         nbytes = found.adapter.weights.nbytes + (vision.nbytes if vision else 0)
         others = sum(entry.nbytes for other, entry in self._entries.items() if other != name)
         if others + nbytes > self._max_bytes:
@@ -161,11 +159,11 @@ class Adapters:
 
     def _prompter_of(self, tokenizer: Any) -> Prompter:
         if tokenizer not in self._by_tokenizer:
-            images = self._vision or self._checkpoint.no_images
+            images = self.default_vision or self._checkpoint.no_images
             self._by_tokenizer[tokenizer] = Prompter(tokenizer, self._checkpoint.settings, images)
         return self._by_tokenizer[tokenizer]
 
-    def _digest(self, adapter: str | None, vision: "Vision | None") -> str:
+    def _digest(self, adapter: str | None, vision: ImageEncoder | None) -> str:
         parts = f"{self._base.digest} {adapter} {vision and vision.digest}"
         return hashlib.sha256(parts.encode()).hexdigest()[:32]
 

@@ -15,7 +15,7 @@ from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.hardware import Hardware, this_machine
 from handrail.planning.memory import MemoryEstimate, estimate_memory
 from handrail.planning.plan import LoadOption, Plan, Quantize, make_plan
-from handrail.service.local import Service
+from handrail.service.local import LocalService
 
 if TYPE_CHECKING:
     from handrail.media.encoder import Vision
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def load_service(path: str, arguments: Mapping[str, Any]) -> Service:
+def load_service(path: str, arguments: Mapping[str, Any]) -> LocalService:
     return start(open_checkpoint(path, arguments))
 
 
@@ -38,7 +38,7 @@ def plan_for(checkpoint: Checkpoint, hardware: Hardware | None = None) -> Plan:
     return make_plan(estimate, hardware or machine_for(checkpoint), checkpoint.settings)
 
 
-def start(checkpoint: Checkpoint, plan: Plan | None = None) -> Service:
+def start(checkpoint: Checkpoint, plan: Plan | None = None) -> LocalService:
     """Take the plan's best option, and the next when memory really runs out. Stop at a fault that none can cure."""
     plan = plan or plan_for(checkpoint)  # a model that cannot fit is refused before its gigabytes are fetched
     checkpoint = checkpoint.download()
@@ -88,7 +88,7 @@ def choose_runner(
     return torch_runners.build_runner(checkpoint, model, cache_of)
 
 
-def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> Service:
+def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> LocalService:
     """A frame of its own, so that whatever a failed attempt loaded goes with its traceback."""
     checkpoint, option, vision = _load_vision(checkpoint, option)
     with ExitStack() as on_failure, vision.reserve_memory() if vision else nullcontext():
@@ -106,7 +106,7 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
     draft_model = _draft_model(checkpoint, runner, drafter) if option.draft else None
     name = runner.capabilities.name
     plan = option.as_json() | {"runner": name, "passed_over": list(passed_over)}
-    return Service(checkpoint, runner, plan, draft_model, vision)
+    return LocalService(checkpoint, runner, plan, draft_model, vision)
 
 
 def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoint, LoadOption, Vision | None]":

@@ -76,7 +76,7 @@ def leaks(live, extras=EXTRAS):
             reply = live.post(path, **body | extra)
             assert reply.status_code < 500, (path, extra, reply.text)
             is_quoted = reply.status_code != 200 and SECRET in json.dumps(extra)  # an error may quote the request
-            if not is_quoted and SECRET in readable(reply, live.state.service.prompter.decode):
+            if not is_quoted and SECRET in readable(reply, live.state.service.decode):
                 found.append((path, extra))
     return found
 

@@ -115,7 +115,8 @@ def test_hooks_run_on_every_route(served):
         assert live.post("/chat_tokenize", **ROUTES["/v1/chat/completions"]("Hi")).json()["input_length"] == 21
         assert "closed" in live.post("/tokenize", inputs="a secret").text
         assert (
-            "closed" in live.post("/v1/completions", prompt=live.state.service.prompter.encode_reply("", "secret")).text
+            "closed"
+            in live.post("/v1/completions", prompt=live.state.service._inner.prompter.encode_reply("", "secret")).text
         )
         assert list(handler.stream({"inputs": {"topic": "Rain"}})) == ["<PAR>"] and "Rain!" in model.prompt
         with pytest.raises(handrail.InputError, match=r"inputs\[1\]: That topic"):

@@ -183,4 +183,4 @@ def test_a_commands_call_does_not_time_out_while_the_model_works(served):
     )
     with served(cls, request_timeout=0.5, speculation=False) as (handler, _, model):
         model.pause = 0.15
-        assert handler._service.custom({"inputs": "Hi"})[0]["generated_text"] == "Paris"
+        assert handler._service.custom.run({"inputs": "Hi"})[0]["generated_text"] == "Paris"

@@ -18,7 +18,8 @@ from handrail.core.output import RequestOutput
 from handrail.core.prompt import Image, Prompt, Text, TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.service.local import Service
+from handrail.service.local import LocalService
+from handrail.service.prepared import PreparedRequest
 
 NEW_TOKENS, TOP_TOKENS = 16, 5
 POSITIONS = 256  # compared at the end of each sequence, and so the most rows of logits that the reference holds
@@ -55,9 +56,9 @@ class Served:
     warnings: tuple[str, ...]
 
 
-def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Served:
+def run_prompts(service: LocalService, checkpoint: Checkpoint, question: str) -> Served:
     """All in one batch. The long prompt goes twice, as a prompt that is scored is cut into smaller chunks."""
-    room = min(service.max_input_tokens, max(1, service.context_length - NEW_TOKENS))
+    room = min(service.info.max_input_tokens, max(1, service.info.context_length - NEW_TOKENS))
     saved = saved_config(checkpoint)
     windows = {*_windows(saved), *_windows(for_transformers(checkpoint.config).to_dict())}
     window = max((size for size in windows if size < checkpoint.context_length - 1), default=0)
@@ -66,14 +67,14 @@ def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Serv
         TokenIds(tuple(checkpoint.tokenizer.encode(text, verbose=False)[:length])) for text in (_ledger(length), _CODE)
     )
     warnings = []
-    if service.classifier:  # a text gives few logits, so there are more texts
+    if service.info.classifier:  # a text gives few logits, so there are more texts
         prompts = [long.ids, *(code.ids[:stop] for stop in range(len(code.ids), 0, -max(1, len(code.ids) // 16)))]
         samples = _classified(service, prompts)
     else:
         asked = code if service.prompter.sample_images else Text(question)  # such a template needs an image
         queries = [_query(asked, True), _query(code, True), _query(long, False), _query(long, True)]
         prepared = [one for query in queries for one in service.prepare([query])]
-        if service.takes_images:
+        if service.info.takes_images:
             try:
                 prepared += service.prepare([_query(Text(question, images=(Image(sample_picture()),)), False)])
             except InputError as error:
@@ -83,7 +84,7 @@ def run_prompts(service: Service, checkpoint: Checkpoint, question: str) -> Serv
     if length <= window:
         warnings.append(f"Only {length:,} tokens fit in a prompt here, so the window of {window:,} was not passed.")
     return Served(
-        samples, tokenize_samples(service, checkpoint), tuple(map(len, prompts)), service.plan, tuple(warnings)
+        samples, tokenize_samples(service, checkpoint), tuple(map(len, prompts)), service.info.plan, tuple(warnings)
     )
 
 
@@ -93,11 +94,15 @@ def _query(prompt: Prompt, scored: bool) -> Request:
     return Request(prompt, SamplingParams.parse(parameters | scores), field="prompt")
 
 
-def _classified(service: Service, prompts: Sequence[tuple[int, ...]]) -> tuple[Sample, ...]:
-    assert service.classifier
-    numbered = Classification("none", labels=tuple(map(str, range(len(service.classifier.labels)))))
+def _classified(service: LocalService, prompts: Sequence[tuple[int, ...]]) -> tuple[Sample, ...]:
+    assert service.info.classifier
+    numbered = Classification("none", labels=tuple(map(str, range(len(service.info.classifier.labels)))))
     requests = (Request(TokenIds(ids), field="prompt", classification=numbered) for ids in prompts)
-    prepared = [replace(one, classification=numbered) for request in requests for one in service.prepare([request])]
+    prepared = [
+        replace(one, engine_request=replace(one.engine_request, classification=numbered))
+        for request in requests
+        for one in service.prepare([request])
+    ]
     outputs = sorted(service.outputs(prepared), key=lambda output: output.index)
     scores = (tuple((0, int(each["label"]), each["score"]) for each in output.labels) for output in outputs)
     return tuple(map(Sample, prompts, scores))
@@ -139,7 +144,7 @@ def _windows(config: Any) -> Iterator[int]:
                 yield from _windows(value)
 
 
-def _sample(request: Request, reply: RequestOutput) -> Sample:
+def _sample(request: PreparedRequest, reply: RequestOutput) -> Sample:
     prompt = request.prompt_token_ids
     ids = (*prompt, *(token.id for token in reply.tokens[:-1]))
     given = [(position, [token]) for position, token in enumerate(reply.prefill[1:])]
@@ -150,4 +155,4 @@ def _sample(request: Request, reply: RequestOutput) -> Sample:
         for token in tokens
         if position >= len(ids) - POSITIONS
     }
-    return Sample(ids, tuple(scores), bool(request.image_spans))
+    return Sample(ids, tuple(scores), bool(request.engine_request.image_spans))

@@ -15,7 +15,7 @@ from handrail.core import faults
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message, RawText
 from handrail.prompts.prompter import NO_LIMIT
-from handrail.service.local import Service
+from handrail.service.local import LocalService
 
 # Tokenizers of one vocabulary differ in how they treat runs of spaces, digits, accents, and text after a special token.
 _TEXTS = (
@@ -43,7 +43,7 @@ class TokenComparison:
     warnings: tuple[str, ...] = ()
 
 
-def tokenize_samples(service: Service, checkpoint: Checkpoint) -> tuple[Tokenized, ...]:
+def tokenize_samples(service: LocalService, checkpoint: Checkpoint) -> tuple[Tokenized, ...]:
     """Tokenise some texts, and a chat if the model has a chat template, as the served model does."""
     encode = service.prompter.encode
     samples = [Tokenized(text, encode(RawText(text), NO_LIMIT, False, "prompt").ids) for text in _TEXTS]

@@ -17,8 +17,8 @@ from handrail.core.validation import Positive
 from handrail.protocols.anthropic import response
 from handrail.protocols.api import SAMPLING_NAMES, APIRequest, TemplateArguments, effort_field
 from handrail.protocols.base import (
+    PreparedPrompt,
     RequestModel,
-    ServedModel,
     StreamEncoder,
     StrictModel,
     String,
@@ -268,11 +268,11 @@ class MessagesRequest(APIRequest):
         )
         return [self._request(chat, self.params, self._grammar(), field="messages")]
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> response.MessagesResponse:
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> response.MessagesResponse:
         return response.to_response(outputs[0], outputs[0].model, self._omits_thinking)
 
-    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
-        name, _ = model.identify(prepared[0])
+    def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
+        name = prepared[0].identity.name
         return response.MessageStream(name, len(prepared[0].prompt_token_ids), self._omits_thinking)
 
     @property

@@ -12,7 +12,7 @@ from handrail.core.prompt import Chat, ReasoningEffort
 from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.protocols.api import TemplateArguments
-from handrail.protocols.base import ServedModel, StreamEncoder
+from handrail.protocols.base import PreparedPrompt, StreamEncoder
 from handrail.protocols.grammars import ToolOptions
 from handrail.protocols.messages import Messages, to_messages
 from handrail.protocols.openai.base import TokenLogprob, TopCount, token_logprobs
@@ -93,12 +93,12 @@ class ChatCompletionRequest(ChoicesRequest, ToolOptions):
         params = self.params.replace(details=self.logprobs, top_n_tokens=self.top_logprobs)
         return [self._request(chat, params, self._grammar(), n=self.n, field="messages")]
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Response[ChatChoice]:
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Response[ChatChoice]:
         choices = [self._choice(index, output) for index, output in enumerate(outputs)]
         response = self._response("chat.completion", outputs[0].model, outputs[0].fingerprint, choices)
         return {**response, "usage": self._usage(outputs)}
 
-    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
+    def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
         # The SDK joins repeated strings, so the role is sent once. It also needs the choices to appear in order, so
         # all of them open with the first token of any.
         opening: ResponseMessage = {"role": "assistant", "content": None if self.tools else ""}
@@ -115,8 +115,9 @@ class ChatCompletionRequest(ChoicesRequest, ToolOptions):
                 choices.append({**last, "finish_reason": finish_reason_of(whole)})
             return choices
 
+        model = prepared[0].identity
         return self._chunks(
-            self._response("chat.completion.chunk", *model.identify(prepared[0]), []), self.n, choices_of
+            self._response("chat.completion.chunk", model.name, model.fingerprint, []), self.n, choices_of
         )
 
     def _choice(self, index: int, output: RequestOutput) -> ChatChoice:

@@ -14,7 +14,7 @@ from handrail.core.prompt import RawText, TokenIds
 from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.core.validation import Positive
-from handrail.protocols.base import ServedModel, StreamEncoder, String, one_of
+from handrail.protocols.base import PreparedPrompt, StreamEncoder, String, one_of
 from handrail.protocols.openai.base import TopCount, token_name
 from handrail.protocols.openai.choices import ChoicesRequest, FinishReason, Response, finish_reason_of
 
@@ -104,7 +104,7 @@ class CompletionRequest(ChoicesRequest):
             requests.append(self._request(prompt, params, grammar, field=field, **options))
         return requests
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> Response[CompletionChoice]:
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Response[CompletionChoice]:
         choices = []
         for index, output in enumerate(outputs):
             writer = _ChoiceWriter(index, output.echo, self.logprobs is not None)
@@ -116,7 +116,7 @@ class CompletionRequest(ChoicesRequest):
         response = self._response("text_completion", outputs[0].model, outputs[0].fingerprint, choices)
         return {**response, "usage": self._usage(outputs)}
 
-    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
+    def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
         writers = [_ChoiceWriter(index, one.echo, self.logprobs is not None) for index, one in enumerate(prepared)]
 
         def choices_of(output: RequestOutput, whole: RequestOutput | None) -> list[CompletionChoice]:
@@ -127,8 +127,9 @@ class CompletionRequest(ChoicesRequest):
                 choices.append(writer.write("", (), finish_reason_of(whole)))
             return choices
 
+        model = prepared[0].identity
         return self._chunks(
-            self._response("text_completion", *model.identify(prepared[0]), []), len(writers), choices_of
+            self._response("text_completion", model.name, model.fingerprint, []), len(writers), choices_of
         )
 
     def _prompts(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from handrail.core.prompt import Chat, Message, ReasoningEffort
 from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.protocols.api import SAMPLING_NAMES, TemplateArguments, TokenCount, effort_field
-from handrail.protocols.base import ServedModel, StreamEncoder, StrictModel, String, Unsupported
+from handrail.protocols.base import PreparedPrompt, StreamEncoder, StrictModel, String, Unsupported
 from handrail.protocols.grammars import ResponseFormat, ToolChoice, bounded_copy, to_tool_use
 from handrail.protocols.messages import join_turns
 from handrail.protocols.openai.base import OpenAIRequest, TopCount
@@ -126,15 +126,15 @@ class ResponsesRequest(OpenAIRequest):
         if_no_room = "cut_prompt" if self.truncation == "auto" else "cut_reply"
         return [self._request(chat, params, grammar, if_no_room=if_no_room, field="input")]
 
-    def to_response(self, outputs: Sequence[RequestOutput], model: ServedModel) -> ResponsesResponse:
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> ResponsesResponse:
         return self._writer(outputs[0].model).whole(outputs[0])
 
     @classmethod
     def to_token_count(cls, count: int) -> TokenCount:
         return {"object": "response.input_tokens", "input_tokens": count}
 
-    def stream_encoder(self, prepared: Sequence[Request], model: ServedModel) -> StreamEncoder:
-        return ResponseStream(self._writer(model.identify(prepared[0])[0]))
+    def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
+        return ResponseStream(self._writer(prepared[0].identity.name))
 
     @property
     def _scored(self) -> bool:

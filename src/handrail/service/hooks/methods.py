@@ -16,6 +16,10 @@ from handrail.core.validation import brief
 from handrail.protocols.hook_request import HookRequest
 
 HOOKS = ("preprocess", "postprocess", "postprocess_stream")
+CUSTOM_CALL_WARNING = (
+    "The handler has a __call__ of its own, so /v1, /generate and the other routes that would skip it are closed. "
+    "Move its code into preprocess and postprocess, which run on every route, or list routes in its open_routes."
+)
 # Mistakes in code, whose messages name attributes and types. Other messages may quote a prompt or a reply.
 _SAFE_TO_LOG = (AttributeError, ImportError, NameError, TypeError)
 

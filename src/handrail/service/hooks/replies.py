@@ -14,9 +14,10 @@ from functools import partial
 from handrail.core.cancellation import Cancelled, check_cancelled
 from handrail.core.errors import HandrailError
 from handrail.core.output import ReplyPart, RequestOutput, Token
-from handrail.core.request import Request
 from handrail.outputs.processor import Listener
+from handrail.protocols.hook_request import HookRequest
 from handrail.service.hooks.methods import Hooks, hook_errors
+from handrail.service.prepared import PreparedRequest
 
 THREADS_FOR_ONE_CALL = 16  # so that a call for many replies cannot take every thread
 _BLANK = Token(0, special=True)
@@ -28,7 +29,7 @@ Start = Callable[[str, Callable[[], RequestOutput], bool], Future[RequestOutput]
 class Replies:
     """Listens to the engine for the requests of one call, and tells `listener` what the hooks make of each output."""
 
-    def __init__(self, prepared: Sequence[Request], hooks: Hooks, start: Start, listener: Listener) -> None:
+    def __init__(self, prepared: Sequence[PreparedRequest], hooks: Hooks, start: Start, listener: Listener) -> None:
         self._prepared, self._hooks, self._start, self._listener = prepared, hooks, start, listener
         self._streams: dict[int, _Stream] = {}
         self._lock = threading.Lock()
@@ -44,19 +45,20 @@ class Replies:
     def hear(self, output: RequestOutput) -> None:
         """Runs on the engine's thread, and never blocks."""
         index, stream = output.index, self._streams.get(output.index)
-        request = self._prepared[index]
-        if request.hook_request is None:  # it is no caller's: a command has made it, to measure the model
-            self._listener(output)
-        elif not self._hooks.filters_replies:
+        prepared = self._prepared[index]
+        state = prepared.hook_state  # None only from `prepare_scoring`, with which a command measures the model
+        if state is None or not self._hooks.filters_replies:
             self._send(output)
         elif stream:
             stream.outputs.put(output)
         elif output.finished:
-            self._enqueue(index, partial(self._start, self._name(request), partial(self._whole, request, output), True))
+            name = self._hook_for_whole(prepared.request.stream)
+            work = partial(self._whole, name, state.hook_request, output)
+            self._enqueue(index, partial(self._start, name, work, True))
         else:
             stream = self._streams[index] = _Stream(index, self._send, self._stop_early)
             stream.outputs.put(output)
-            work = partial(stream.run, partial(self._pieces, request))
+            work = partial(stream.run, partial(self._pieces, state.hook_request))
             self._enqueue(index, partial(self._start, "postprocess_stream", work, False))
 
     def cancel(self) -> None:
@@ -101,36 +103,37 @@ class Replies:
             self._send(future.result())
 
     def _send(self, output: RequestOutput) -> None:
-        self._listener(_without(self._prepared[output.index].withheld, output))
+        state = self._prepared[output.index].hook_state
+        self._listener(_without(state.withheld, output) if state else output)
 
     def _stop_early(self) -> None:
         if len(self._prepared) == 1:  # requests are only cancelled together
             self._cancel_generation.result()()
 
-    def _name(self, request: Request) -> str:
-        """A class with both hooks has the generator for streams, and `postprocess` for whole replies."""
+    def _hook_for_whole(self, stream: bool) -> str:
+        """Name the hook for a reply that came in one output. A class with both has the generator for streams."""
         hooks = self._hooks
-        streams = hooks.postprocess_stream and (request.stream or not hooks.postprocess)
+        streams = hooks.postprocess_stream and (stream or not hooks.postprocess)
         return "postprocess_stream" if streams else "postprocess"
 
-    def _whole(self, request: Request, output: RequestOutput) -> RequestOutput:
-        """Where there is no reply, as after a failure, or only calls of tools, there is nothing to process."""
+    def _whole(self, name: str, request: HookRequest, output: RequestOutput) -> RequestOutput:
+        """Pass a whole reply through the hook `name`, unless it failed or holds only calls of tools."""
         has_reply = (output.tokens or output.labels) and (output.text or not output.tool_calls)
         if not has_reply or output.finish_reason == "cancelled":
             return replace(output, text="", runners_up=())
-        shown = copy(request.hook_request)
+        shown = copy(request)
         shown.labels, shown.finish_reason = deepcopy(list(output.labels)), output.finish_reason
-        with hook_errors(name := self._name(request)):
+        with hook_errors(name):
             if name == "postprocess" and self._hooks.postprocess:
                 text = _as_text(self._hooks.postprocess(shown, output.text))
             else:
-                text = "".join(self._pieces(replace(request, hook_request=shown), iter([output.text])))
-        others = tuple(self._whole(request, other) for other in output.runners_up)
+                text = "".join(self._pieces(shown, iter([output.text])))
+        others = tuple(self._whole(name, request, other) for other in output.runners_up)
         return replace(output, text=text, stop_string="", grammar_prefix="", runners_up=others)
 
-    def _pieces(self, request: Request, pieces: Iterator[str]) -> Iterator[str]:
+    def _pieces(self, request: HookRequest, pieces: Iterator[str]) -> Iterator[str]:
         assert self._hooks.postprocess_stream
-        for piece in self._hooks.postprocess_stream(copy(request.hook_request), pieces):
+        for piece in self._hooks.postprocess_stream(copy(request), pieces):
             check_cancelled()
             yield _as_text(piece)
 

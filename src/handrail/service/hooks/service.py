@@ -13,18 +13,22 @@ from typing import Any, TypeVar, get_args
 from handrail.core.cancellation import check_cancelled
 from handrail.core.credential import CREDENTIAL
 from handrail.core.errors import InputError
+from handrail.core.identity import Identity
 from handrail.core.output import ReplyPart
-from handrail.core.request import Request
+from handrail.core.request import Region, Request
+from handrail.engine.engine import EngineStatus
 from handrail.media.budget import ImageBudget, count_images
 from handrail.outputs.processor import Listener
 from handrail.prompts.images import images_in
 from handrail.prompts.privacy import VisiblePrompt
+from handrail.prompts.tokenizer import TokenOffset
 from handrail.protocols.base import end_user
 from handrail.protocols.hook_request import HookRequest, copied, to_hook_request, with_changes
 from handrail.service.hooks.methods import Hooks, hook_errors
 from handrail.service.hooks.replies import Replies
 from handrail.service.hooks.threads import HookThreads, result_of
-from handrail.service.local import Service
+from handrail.service.interface import CustomCall, Preprocessed, Service
+from handrail.service.prepared import HookState, PreparedRequest
 
 T = TypeVar("T")
 
@@ -40,16 +44,16 @@ _has_generated: ContextVar[threading.Event | None] = ContextVar("has_generated",
 
 
 class HookedService(Service):
-    """All that it does not define is the inner service's, which may be in another process.
+    """Runs a handler's hooks around `inner`, which may be in another process. The hooks' objects stay in this one.
 
-    `cleanup` is given what stops its threads. That holds no hook, and so does not keep the handler alive.
+    The functions that stop its threads are added to `cleanup`. They hold no hook, so the handler can be collected.
     """
 
     def __init__(self, inner: Service, hooks: Hooks, cleanup: ExitStack) -> None:
         self._inner, self._hooks = inner, hooks
-        self.custom = self._call_and_wait if hooks.custom else None
+        self.settings, self.info = inner.settings, inner.info
+        self.custom = CustomCall(self._call_and_wait, self._start_call, hooks.open_routes) if hooks.custom else None
         self._has_server_calls = False
-        self.open_routes = hooks.open_routes
         settings = inner.settings
         limit = max(MIN_THREADS, 4 * settings.max_batch_size)
         self._threads = HookThreads(limit, min(_HUNG_SECONDS, settings.request_timeout))
@@ -62,48 +66,64 @@ class HookedService(Service):
         parts = get_args(ReplyPart) if hooks.filters_replies else ()
         self._withheld: frozenset[ReplyPart] = frozenset(parts) - allowed
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-    def start_preprocess(self, requests: Sequence[Request]) -> Future[list[Request]] | None:
+    def start_preprocess(self, requests: Sequence[Request]) -> Future[Preprocessed] | None:
         if self._hooks.preprocess is None:
             return None
         self._inner.check_health()  # after a fork, the threads are gone too
-        return self._start("preprocess", lambda: list(map(self._preprocess, requests)), True)
+        return self._start("preprocess", partial(self._preprocess_all, requests), True)
 
-    def start_call(self, payload: Mapping[str, Any]) -> Future[Any]:
-        self._has_server_calls = True
-        return self._call_threads.submit("__call__", partial(self._call, payload))
+    def check_fixed(self, request: Request) -> None:
+        self._inner.check_fixed(request)
 
-    def prepare(self, requests: Sequence[Request]) -> list[Request]:
-        """What the hooks see stays in this process: they may have put anything on it."""
-        requests = self._preprocessed(requests)
-        if self._has_server_calls:
-            # A `__call__` that asks from a thread of its own has lost its caller, so it shares its prompt with nobody.
-            unknown = secrets.token_hex(16)
-            requests = [replace(request, credential=request.credential or unknown) for request in requests]
-        for request in requests:
-            _check_withheld(request)
-        prepared = self._inner.prepare([replace(request, hook_request=None) for request in requests])
-        seen = (request.hook_request for request in requests for _ in range(request.n))
-        return [replace(request, hook_request=shown) for request, shown in zip(prepared, seen, strict=True)]
+    def prepare(self, requests: Sequence[Request]) -> list[PreparedRequest]:
+        return self._wait_for_preprocess(requests).prepare()
 
-    def tokenize(self, request: Request) -> VisiblePrompt:
-        [request] = self._preprocessed([request])
-        return self._inner.tokenize(replace(request, hook_request=None))
+    def prepare_scoring(
+        self, prepared: PreparedRequest, reply: str, eos_token_id: int | None
+    ) -> PreparedRequest | None:
+        return self._inner.prepare_scoring(prepared, reply, eos_token_id)
 
-    def submit(self, prepared: Sequence[Request], listener: Listener) -> Callable[[], None]:
-        """`listener` may also be called from the hooks' threads, in order for each request."""
+    def submit(self, prepared: Sequence[PreparedRequest], listener: Listener) -> Callable[[], None]:
+        """`listener` may also be called from the hooks' threads."""
         if has_generated := _has_generated.get():
             has_generated.set()
-        bare = [replace(request, hook_request=None) for request in prepared]
-        if not (self._hooks.filters_replies or any(request.withheld for request in prepared)):
-            return self._inner.submit(bare, listener)
-        if self._hooks.postprocess and not self._hooks.postprocess_stream:
-            bare = [replace(request, stream=False) for request in bare]
+        if not (self._hooks.filters_replies or any(each.hook_state and each.hook_state.withheld for each in prepared)):
+            return self._inner.submit(prepared, listener)
         replies = Replies(prepared, self._hooks, self._start, listener)
-        replies.follow(self._inner.submit(bare, replies.hear))
+        if self._hooks.postprocess and not self._hooks.postprocess_stream:
+            prepared = [each.with_stream(False) for each in prepared]
+        replies.follow(self._inner.submit(prepared, replies.hear))
         return replies.cancel
+
+    def tokenize(self, request: Request) -> VisiblePrompt:
+        return self._wait_for_preprocess([request]).tokenize()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._inner.decode(ids)
+
+    def token_offsets(self, text: str, ids: tuple[int, ...]) -> tuple[TokenOffset, ...]:
+        return self._inner.token_offsets(text, ids)
+
+    def chat_regions(self) -> tuple[Region, ...]:
+        return self._inner.chat_regions()
+
+    def list_models(self) -> list[Identity]:
+        return self._inner.list_models()
+
+    def find_model(self, name: str) -> Identity:
+        return self._inner.find_model(name)
+
+    def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
+        return self._inner.load_adapter(name, path, on_hub)
+
+    def unload_adapter(self, name: str) -> Identity:
+        return self._inner.unload_adapter(name)
+
+    def engine_status(self) -> EngineStatus:
+        return self._inner.engine_status()
+
+    def probe(self) -> bool:
+        return self._inner.probe()
 
     def expect_grammars(self) -> None:
         self._inner.expect_grammars()
@@ -120,13 +140,20 @@ class HookedService(Service):
         timeout = self.settings.request_timeout if is_timed else None
         return self._threads.submit(name, partial(self._images.run, work), timeout)
 
+    def _start_call(self, payload: Mapping[str, Any]) -> Future[Any]:
+        self._has_server_calls = True
+        return self._call_threads.submit("__call__", partial(self._call, payload))
+
     def _call_and_wait(self, payload: Mapping[str, Any]) -> Any:
-        """For a command, which has no deadline of its own. Time in which the model is working does not count."""
+        """Run `__call__` within `request_timeout`, not counting the time in which the model is working."""
         work = partial(self._call, payload)
         return result_of(self._call_threads.submit("__call__", work, self.settings.request_timeout))
 
     def _call(self, payload: Mapping[str, Any]) -> Any:
-        """Runs in a context of its own. The class may build a new payload, so the caller's names go round it."""
+        """Run `__call__` in its thread's own context.
+
+        The class may build a new payload, so the caller's user and salt are kept in the credential.
+        """
         assert self._hooks.custom
         parameters = payload.get("parameters")
         salt = parameters.get("cache_salt") if isinstance(parameters, Mapping) else None
@@ -135,20 +162,37 @@ class HookedService(Service):
         with hook_errors("__call__", "payload", has_generated.is_set):
             return self._hooks.custom(payload)
 
-    def _preprocessed(self, requests: Sequence[Request]) -> list[Request]:
-        if all(request.preprocessed for request in requests):
-            return list(requests)
+    def _wait_for_preprocess(self, requests: Sequence[Request]) -> Preprocessed:
         started = self.start_preprocess(requests)
-        return result_of(started) if started else list(map(self._preprocess, requests))
+        return result_of(started) if started else self._preprocess_all(requests)
 
-    def _preprocess(self, sent: Request) -> Request:
+    def _preprocess_all(self, sent: Sequence[Request]) -> Preprocessed:
+        requests, states = zip(*map(self._preprocess, sent), strict=True)
+        return Preprocessed(
+            requests, partial(self._prepare, requests, states), partial(self._inner.tokenize, requests[0])
+        )
+
+    def _prepare(self, requests: Sequence[Request], states: Sequence[HookState]) -> list[PreparedRequest]:
+        if self._has_server_calls:
+            # A `__call__` that asks from a thread of its own has lost its caller, so it shares its prompt with nobody.
+            unknown = secrets.token_hex(16)
+            requests = [replace(request, credential=request.credential or unknown) for request in requests]
+        pairs = list(zip(requests, states, strict=True))
+        for request, state in pairs:
+            _check_withheld(request, state.withheld)
+        prepared = self._inner.prepare(requests)
+        for_replies = (state for request, state in pairs for _ in range(request.n))
+        return [replace(each, hook_state=state) for each, state in zip(prepared, for_replies, strict=True)]
+
+    def _preprocess(self, sent: Request) -> tuple[Request, HookState]:
+        """Check a request against `fixed` as it was sent, and then let the hook change it."""
         check_cancelled()
         if self.settings.fixed:
             self._inner.check_fixed(sent)
-        if not sent.adapter_id and any(each.name == sent.model for each in self.adapters.identities()[1:]):
+        if not sent.adapter_id and any(each.name == sent.model for each in self.list_models()[1:]):
             sent = replace(sent, adapter_id=sent.model, model=None)  # a hook need look in only one place
         request = sent
-        shown = before = to_hook_request(sent, self._inner.prompter.own_text, self.settings)
+        shown = before = to_hook_request(sent, lambda prompt: self.decode(prompt.ids), self.settings)
         if self._hooks.preprocess:
             with hook_errors("preprocess", sent.field, lambda: False):
                 shown = self._hooks.preprocess(given := copied(before)) or given
@@ -160,20 +204,20 @@ class HookedService(Service):
         if sent.params.shows_tokens and not request.params.shows_tokens:  # the hook has taken `details` out
             withheld |= {"tokens"}
         sent_prompt = None if request.prompt == sent.prompt else sent.prompt
-        return replace(request, preprocessed=True, sent_prompt=sent_prompt, withheld=withheld, hook_request=shown)
+        return replace(request, preprocessed=True, sent_prompt=sent_prompt), HookState(shown, withheld)
 
 
 def _is_busy(service: Service) -> bool:
-    now = service.engine.scheduler_stats
+    now = service.engine_status().scheduler_stats
     return bool(now.running or now.waiting)
 
 
-def _check_withheld(request: Request) -> None:
+def _check_withheld(request: Request, withheld: frozenset[ReplyPart]) -> None:
     """Refuse a request for a part of the reply that would be withheld."""
     params = request.params
-    if "tokens" in request.withheld and params.shows_tokens:
+    if "tokens" in withheld and params.shows_tokens:
         asked = (name for name in ("decoder_input_details", "top_n_tokens", "details") if getattr(params, name))
         field = "logprobs" if request.convention == "openai" else next(asked)
         raise InputError(field, _UNSEEN.format("the reply's tokens", "tokens"))
-    if "tool_calls" in request.withheld and request.offers_tools:
+    if "tool_calls" in withheld and request.offers_tools:
         raise InputError("tools", _UNSEEN.format("a call", "tool_calls"))

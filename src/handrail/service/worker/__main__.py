@@ -1,6 +1,5 @@
 """The worker's side: loads a service, and does with it what the host asks."""
 
-import inspect
 import logging
 import os
 import pickle
@@ -13,33 +12,32 @@ from dataclasses import replace
 from functools import partial
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import HandrailError, InputError, LoadError
-from handrail.core.identity import Identity
-from handrail.core.request import Request
 from handrail.core.settings import Settings
-from handrail.service.worker.channel import Channel, EngineStatus, Held, Preparation
+from handrail.service.prepared import PreparedRequest, WorkerCall, WorkerHandle
+from handrail.service.worker.channel import Channel, Kind, WorkerStatus
 
-if TYPE_CHECKING:
-    from handrail.service.local import Service
+if TYPE_CHECKING:  # these import the newer libraries, whose failure `_load` must report
+    from handrail.service.interface import ModelInfo
+    from handrail.service.local import LocalService
 
 _STATUS_SECONDS = 0.1
-_PLAIN = (str, int, float, type(None), tuple, frozenset, Mapping, Settings, Identity)
 
 logger = logging.getLogger("handrail.service.worker")
 
 
 class Worker:
-    _service: "Service"
-
     def __init__(self, channel: Channel, host: int) -> None:
         self._channel = channel
         self._host = host
+        self._service: LocalService | None = None
         self._cancels: dict[int, Callable[[], None]] = {}
-        self._prepared: dict[int, list[Request]] = {}
+        self._prepared: dict[int, list[PreparedRequest]] = {}
+        self._sent_status: WorkerStatus | None = None
+        self._status_lock = threading.Lock()  # so that an older status is never sent after a newer one
 
     def run(self) -> None:
         """Never returns: the host kills the worker, or the worker sees that the host is gone."""
@@ -47,14 +45,11 @@ class Worker:
         threading.Thread(target=self._listen, name="handrail-listener", daemon=True).start()
         for _, call, data in messages:
             self._answer(call, partial(self._load, *pickle.loads(data)))
-        sent = None
         while True:
             time.sleep(_STATUS_SECONDS)
-            if hasattr(self, "_service") and (status := self._status()) != sent:
-                self._channel.send("status", value=(sent := status))
+            self._send_status()
 
-    def _load(self, path: str, arguments: Mapping[str, Any], log_level: int) -> Any:
-        """Returns the service's plain attributes, and the names of its methods and of its parts' methods."""
+    def _load(self, path: str, arguments: Mapping[str, Any], log_level: int) -> "tuple[Settings, ModelInfo]":
         logs = logging.getLogger("handrail")
         logs.setLevel(log_level)
         logs.addHandler(_HostLog(self._channel))
@@ -69,16 +64,18 @@ class Worker:
             logger.exception("The worker failed to start.")
             cause = error.__cause__ or error  # transformers wraps whatever fails one of its imports
             raise LoadError(f"The newer libraries fail on this host. {type(cause).__name__}: {cause}") from None
-        values = {name: value for name, value in vars(self._service).items() if isinstance(value, _PLAIN)}
-        parts = {name: _methods(part) for name, part in vars(self._service).items() if name not in values}
-        self._channel.send("status", value=self._status())
-        return values, _methods(self._service), parts
+        self._send_status()
+        return self._service.settings, self._service.info
 
-    def _status(self) -> EngineStatus:
-        engine, identities = self._service.engine, self._service.adapters.identities()
-        return EngineStatus(
-            engine.healthy, engine.capabilities, replace(engine.stats), engine.scheduler_stats, identities
-        )
+    def _send_status(self) -> None:
+        """Tell the host of any change."""
+        if self._service is None:
+            return
+        with self._status_lock:
+            status = WorkerStatus(self._service.engine_status(), self._service.list_models())
+            if status != self._sent_status:
+                self._channel.send("status", value=status)
+                self._sent_status = status
 
     def _listen(self) -> None:
         """A fork of the host can hold its end of the connection open, so the parent is watched too."""
@@ -89,48 +86,54 @@ class Worker:
                 if not (messages := self._channel.receive()):
                     break
                 for kind, call, data in messages:
-                    if kind == "call":
-                        self._start_call(call, data)
+                    if kind == "release":
+                        self._cancels.pop(call, lambda: None)()
+                        self._prepared.pop(call, None)
                     elif kind == "submit":
                         self._answer(call, partial(self._submit, call, data))
                     else:
-                        self._cancels.pop(call, lambda: None)()
-                        self._prepared.pop(call, None)
+                        self._start_call(kind, call, data)
         finally:
             os._exit(1)
 
-    def _start_call(self, call: int, data: bytes) -> None:
+    def _start_call(self, kind: Kind, call: int, data: bytes) -> None:
         cancelled = threading.Event()
         self._cancels[call] = cancelled.set
-        work = partial(run_cancellable, partial(self._call, call, data), cancelled)
+        work = partial(run_cancellable, partial(self._call, kind, call, data), cancelled)
         threading.Thread(target=self._answer, args=(call, work), name="handrail-call", daemon=True).start()
 
-    def _call(self, call: int, data: bytes) -> Any:
+    def _call(self, kind: Kind, call: int, data: bytes) -> Any:
+        assert self._service
         try:
-            method, arguments, keywords = pickle.loads(data)
+            value = pickle.loads(data)
         except Exception as error:  # such as an object of a class that the user's handler.py defines
             raise InputError("payload", f"should hold only JSON's types. {error}") from None
-        result = attrgetter(method)(self._service)(*arguments, **keywords)
-        if method.startswith("adapters."):  # ahead of the result, so that the caller then sees the change
-            self._channel.send("status", value=self._status())
-        return self._hold(call, result) if method == "prepare" else result
+        if kind == "prepare":
+            return self._keep(call, self._service.prepare(value))
+        if kind == "prepare_scoring":
+            handle, reply, eos_token_id = value
+            scoring = self._service.prepare_scoring(self._kept(handle), reply, eos_token_id)
+            return self._keep(call, [scoring] if scoring else [])
+        method, arguments = value
+        result = method(self._service, *arguments)
+        self._send_status()  # ahead of the result, so that whoever has loaded an adapter then finds it listed
+        return result
 
-    def _hold(self, call: int, prepared: list[Request]) -> tuple[Preparation, list[Request]]:
+    def _keep(self, call: int, prepared: list[PreparedRequest]) -> tuple[WorkerCall, list[PreparedRequest]]:
+        """Keep prepared requests until the host releases them, and return copies that it can read."""
         self._prepared[call] = prepared
         if call not in self._cancels:  # released meanwhile
             self._prepared.pop(call, None)
-        preparation = Preparation(call)
-        return preparation, [_for_host(one, Held(preparation, index)) for index, one in enumerate(prepared)]
+        kept = WorkerCall(call)
+        return kept, [_for_host(each, WorkerHandle(kept, index)) for index, each in enumerate(prepared)]
+
+    def _kept(self, handle: WorkerHandle) -> PreparedRequest:
+        return self._prepared[handle.call.number][handle.index]
 
     def _submit(self, call: int, data: bytes) -> None:
-        prepared = list(map(self._from_host, pickle.loads(data)))
+        assert self._service
+        prepared = [self._kept(handle).with_stream(stream) for handle, stream in pickle.loads(data)]
         self._cancels[call] = self._service.submit(prepared, partial(self._channel.send, "output", call))
-
-    def _from_host(self, request: Request) -> Request:
-        if not isinstance(held := cast(object, request.constraint), Held):
-            return request
-        own = self._prepared[held.prepared_by.call][held.index]
-        return replace(request, constraint=own.constraint, adapter=own.adapter, image_spans=own.image_spans)
 
     def _answer(self, call: int, work: Callable[[], Any]) -> None:
         try:
@@ -144,7 +147,7 @@ class Worker:
 
 
 class _HostLog(QueueHandler):
-    """The host's logging decides how a record is shown."""
+    """Sends each log record to the host, whose logging decides how it is shown."""
 
     def __init__(self, channel: Channel) -> None:
         logging.Handler.__init__(self)
@@ -154,13 +157,10 @@ class _HostLog(QueueHandler):
         self._channel.send("log", value=record)
 
 
-def _for_host(request: Request, held: Any) -> Request:
-    adapter = request.adapter and replace(request.adapter, weights=None, vision=None)
-    return replace(request, constraint=held, adapter=adapter, image_spans=())
-
-
-def _methods(value: object) -> list[str]:
-    return [name for name, _ in inspect.getmembers(type(value), inspect.isfunction) if not name.startswith("_")]
+def _for_host(prepared: PreparedRequest, handle: WorkerHandle) -> PreparedRequest:
+    """Leave out what only the engine can use, and what cannot be pickled: the constraint, the adapter, the images."""
+    described = replace(prepared.engine_request, constraint=None, adapter=None, image_spans=(), rope_positions=None)
+    return replace(prepared, engine_request=described, worker_handle=handle)
 
 
 if __name__ == "__main__":

@@ -9,39 +9,24 @@ from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 from handrail.core.identity import Identity
-from handrail.core.runner import RunnerCapabilities
-from handrail.engine.engine import EngineStats, SchedulerStats
+from handrail.engine.engine import EngineStatus
 
-# The host sends the first four. A `load`, `call` or `submit` has a number, and gets one `result` or `error` with it.
-# A `submit` also gets its `output`s. `release` cancels a call if it is unfinished, and frees what it left behind.
-Kind = Literal["load", "call", "submit", "release", "result", "error", "output", "status", "log"]
+# The host's messages have a number. Each but `release` is answered by one `result` or `error` with that number.
+# - `load` starts the service, and `call` runs one of its methods.
+# - `prepare` and `prepare_scoring` make prepared requests, which the worker keeps.
+# - `submit` runs prepared requests, and is also answered by their `output`s.
+# - `release` cancels the numbered message if it is unfinished, and frees what the worker keeps for it.
+HostKind = Literal["load", "call", "prepare", "prepare_scoring", "submit", "release"]
+Kind = HostKind | Literal["result", "error", "output", "status", "log"]
 Message = tuple[Kind, int, bytes]
 
 
 @dataclass(frozen=True, slots=True)
-class EngineStatus:
-    """What the doors read of an `Engine` and its adapters. The worker sends each change, so that no probe waits."""
+class WorkerStatus:
+    """What changes while a worker runs. It sends each change, so that no health check has to wait for it."""
 
-    healthy: bool
-    capabilities: RunnerCapabilities
-    stats: EngineStats
-    scheduler_stats: SchedulerStats
-    identities: list[Identity]
-
-
-@dataclass(frozen=True)
-class Preparation:
-    """One call of `prepare`. The worker keeps what its requests hold for as long as the host keeps this."""
-
-    call: int
-
-
-@dataclass(frozen=True, slots=True)
-class Held:
-    """Stands for what stays in the worker of a prepared request: its place in a grammar, its adapter, its images."""
-
-    prepared_by: Preparation
-    index: int
+    engine: EngineStatus
+    models: list[Identity]
 
 
 class Channel:
@@ -58,7 +43,7 @@ class Channel:
         self._outbox.put((kind, call, pickle.dumps(value)))
 
     def receive(self) -> list[Message]:
-        """Nothing, once the other side is gone."""
+        """Wait for messages and return them. Return none once the other side is gone."""
         try:
             messages: list[Message] = self.connection.recv()
         except (EOFError, OSError):
@@ -69,7 +54,7 @@ class Channel:
         self._outbox.put(None)
 
     def _write(self) -> None:
-        """All that is waiting goes at once, such as a step's tokens."""
+        """Send all the waiting messages together, so that a step's tokens take one write."""
         with self.connection:
             while True:
                 messages = [self._outbox.get() for _ in range(max(1, self._outbox.qsize()))]

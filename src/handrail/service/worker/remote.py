@@ -15,18 +15,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing import Pipe
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import ClosedError, InputError, LoadError
+from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
-from handrail.core.request import Request
+from handrail.core.request import Region, Request
+from handrail.engine.engine import EngineStatus
 from handrail.outputs.processor import Listener
-from handrail.service.local import Service
-from handrail.service.worker.channel import Channel, Kind
+from handrail.prompts.privacy import VisiblePrompt
+from handrail.prompts.tokenizer import TokenOffset
+from handrail.service.interface import Service
+from handrail.service.local import LocalService
+from handrail.service.prepared import PreparedRequest
+from handrail.service.worker.channel import Channel, HostKind, Kind, WorkerStatus
 
-_IN_HOST = ("start_preprocess", "start_call", "outputs", "generate", "identify")  # they need nothing of the model's
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +46,10 @@ class _Call:
 
 
 class RemoteService(Service):
-    """Has a copy of the plain attributes of the worker's service, and forwards its methods and those of its parts.
+    """Starts a worker process with a LocalService in it, and forwards each method to that.
 
-    So a new method needs nothing here, if its arguments and its result can be pickled. `engine` is an EngineStatus.
+    Prepared requests stay in the worker. The host gets a copy of each to read, and submits it by its handle.
     """
-
-    engine: Any
 
     def __init__(self, path: str, arguments: Mapping[str, Any], site: Path) -> None:
         """The worker imports from `site` first, and then from wherever the host does."""
@@ -53,7 +57,8 @@ class RemoteService(Service):
         self._calls: dict[int, _Call] = {}
         self._lock = threading.Lock()  # so that no call begins unseen while the others are being failed
         self._stopped: str | None = None
-        self.engine = None
+        self._status: WorkerStatus | None = None  # the worker sends the first before it answers `load`
+        self.custom = None
         ours, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -67,38 +72,72 @@ class RemoteService(Service):
         self._reader = threading.Thread(target=self._read, name="handrail-worker", daemon=True)
         self._reader.start()
         try:
-            values, methods, parts = self._ask("load", (path, dict(arguments), logger.getEffectiveLevel()))
+            self.settings, self.info = self._ask("load", (path, dict(arguments), logger.getEffectiveLevel()))
         except BaseException as error:
             self.close()
             if isinstance(error, ClosedError):
                 raise LoadError(f"The model failed to load. {error}") from None
             raise
-        del parts["engine"]
-        for part, names in parts.items():
-            setattr(self, part, SimpleNamespace(**{name: partial(self._call, f"{part}.{name}") for name in names}))
-        vars(self.adapters)["identities"] = lambda: self.engine.identities
-        forwarded = set(methods) - {*_IN_HOST, *vars(RemoteService)}
-        vars(self).update(values, **{name: partial(self._call, name) for name in forwarded})
 
-    def prepare(self, requests: Sequence[Request]) -> list[Request]:
-        call = self._begin("call", ("prepare", (requests,), {}))
-        try:
-            preparation, prepared = self._wait(call)
-        except BaseException:
-            self._release(call.number)
-            raise
-        self._calls.pop(call.number, None)  # its answer would keep the preparation alive
-        weakref.finalize(preparation, self._release, call.number)
-        return list(prepared)
+    def start_preprocess(self, requests: Sequence[Request]) -> None:
+        return None
 
-    def submit(self, prepared: Sequence[Request], listener: Listener) -> Callable[[], None]:
-        call = self._begin("submit", prepared, listener, len(prepared))
+    def check_fixed(self, request: Request) -> None:
+        self._call(LocalService.check_fixed, request)
+
+    def prepare(self, requests: Sequence[Request]) -> list[PreparedRequest]:
+        return self._prepare("prepare", requests)
+
+    def prepare_scoring(
+        self, prepared: PreparedRequest, reply: str, eos_token_id: int | None
+    ) -> PreparedRequest | None:
+        return next(iter(self._prepare("prepare_scoring", (prepared.worker_handle, reply, eos_token_id))), None)
+
+    def submit(self, prepared: Sequence[PreparedRequest], listener: Listener) -> Callable[[], None]:
+        """`listener` is called on the thread that reads the worker's messages."""
+        handles = [(each.worker_handle, each.request.stream) for each in prepared]
+        call = self._begin("submit", handles, listener, len(prepared))
         call.answer.result()
         return partial(self._channel.send, "release", call.number)
 
+    def tokenize(self, request: Request) -> VisiblePrompt:
+        return self._call(LocalService.tokenize, request)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._call(LocalService.decode, ids)
+
+    def token_offsets(self, text: str, ids: tuple[int, ...]) -> tuple[TokenOffset, ...]:
+        return self._call(LocalService.token_offsets, text, ids)
+
+    def chat_regions(self) -> tuple[Region, ...]:
+        return self._call(LocalService.chat_regions)
+
+    def list_models(self) -> list[Identity]:
+        assert self._status
+        return self._status.models
+
+    def find_model(self, name: str) -> Identity:
+        return self._call(LocalService.find_model, name)
+
+    def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
+        return self._call(LocalService.load_adapter, name, path, on_hub)
+
+    def unload_adapter(self, name: str) -> Identity:
+        return self._call(LocalService.unload_adapter, name)
+
+    def engine_status(self) -> EngineStatus:
+        assert self._status
+        return self._status.engine
+
     def check_health(self) -> None:
         self._check_running()
-        super().check_health()
+        self.engine_status().check_health()
+
+    def probe(self) -> bool:
+        return self._call(LocalService.probe)
+
+    def expect_grammars(self) -> None:
+        self._call(LocalService.expect_grammars)
 
     def close(self) -> None:
         self._stopped = self._stopped or "The handler is closed."
@@ -110,17 +149,30 @@ class RemoteService(Service):
         if self._stopped or not self._reader.is_alive():
             raise ClosedError(self._stopped or "The worker is out of reach. After a fork, make a new handler.")
 
-    def _call(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._ask("call", (method, arguments, keywords))
+    def _call(self, method: Callable[[LocalService, *Arguments], T], *arguments: *Arguments) -> T:
+        """Run a method on the worker's service. Its arguments and its result must be fit to pickle."""
+        return cast(T, self._ask("call", (method, arguments)))
 
-    def _ask(self, kind: Kind, value: Any) -> Any:
+    def _prepare(self, kind: HostKind, value: Any) -> list[PreparedRequest]:
+        """Have the worker prepare requests, and keep them until the host has dropped its last copy."""
+        call = self._begin(kind, value)
+        try:
+            kept, prepared = self._wait(call)
+        except BaseException:
+            self._release(call.number)
+            raise
+        self._calls.pop(call.number, None)  # its answer would keep the copies alive
+        weakref.finalize(kept, self._release, call.number)
+        return list(prepared)
+
+    def _ask(self, kind: HostKind, value: Any) -> Any:
         call = self._begin(kind, value)
         try:
             return self._wait(call)
         finally:
             self._release(call.number)
 
-    def _begin(self, kind: Kind, value: Any, listener: Listener | None = None, count: int = 0) -> _Call:
+    def _begin(self, kind: HostKind, value: Any, listener: Listener | None = None, count: int = 0) -> _Call:
         call = _Call(next(self._numbers), listener=listener, unfinished=set(range(count)))
         with self._lock:
             self._check_running()
@@ -157,7 +209,7 @@ class RemoteService(Service):
         if kind == "log":
             logging.getLogger(value.name).handle(value)
         elif kind == "status":
-            self.engine = value
+            self._status = value
         elif call := self._calls.get(number):
             if kind == "result":
                 call.answer.set_result(value)
@@ -175,9 +227,9 @@ class RemoteService(Service):
                 self._stopped = cause
                 logger.error("%s", cause)
             calls, self._calls = self._calls, {}
-        if self.engine:
-            idle = replace(self.engine.scheduler_stats, waiting=0, running=0)
-            self.engine = replace(self.engine, healthy=False, scheduler_stats=idle)
+        if status := self._status:
+            idle = replace(status.engine.scheduler_stats, waiting=0, running=0)
+            self._status = replace(status, engine=replace(status.engine, healthy=False, scheduler_stats=idle))
         for call in list(calls.values()):
             if not call.answer.done():
                 call.answer.set_exception(ClosedError(self._stopped))

@@ -1,0 +1,168 @@
+"""The interface of a loaded model, which the handler, the server and the commands use.
+
+`LocalService` runs the model in this process and `RemoteService` runs it in a worker process. `HookedService` wraps
+either of them in the hooks of a user's handler.
+"""
+
+import queue
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from handrail.core.cancellation import check_cancelled
+from handrail.core.classifier import Classifier
+from handrail.core.identity import Identity
+from handrail.core.output import RequestOutput
+from handrail.core.request import Region, Request
+from handrail.core.settings import Settings
+from handrail.engine.engine import EngineStatus
+from handrail.outputs.processor import Listener
+from handrail.prompts.privacy import VisiblePrompt
+from handrail.prompts.tokenizer import TokenOffset
+from handrail.service.prepared import PreparedRequest
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """The facts about a loaded model that never change while it is served."""
+
+    name: str  # under which it answers when a request names no adapter
+    revision: str | None
+    runner: str
+    plan: Mapping[str, Any]  # how it was loaded, as JSON
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    context_length: int  # the model's own, or less if the KV cache is smaller
+    max_input_tokens: int
+    has_chat_template: bool
+    takes_images: bool
+    classifier: Classifier | None
+
+
+@dataclass(frozen=True, slots=True)
+class CustomCall:
+    """A handler's overridden `__call__`, to which the handler's routes pass their payloads."""
+
+    run: Callable[[Mapping[str, Any]], Any]  # calls it and waits for the reply, for a command
+    start: Callable[[Mapping[str, Any]], Future[Any]]  # calls it on a thread of its own, for a server
+    open_routes: tuple[str, ...]  # patterns of the other routes that answer although they skip it
+
+
+@dataclass(frozen=True, slots=True)
+class Preprocessed:
+    """The requests of one call as the `preprocess` hook left them, and the ways to go on without running it again."""
+
+    requests: Sequence[Request]
+    prepare: Callable[[], list[PreparedRequest]]
+    tokenize: Callable[[], VisiblePrompt]  # for a call that has one request
+
+
+class Service(Protocol):
+    """One loaded model. Any thread may call any method."""
+
+    settings: Settings
+    info: ModelInfo
+    custom: CustomCall | None
+
+    # Answering requests.
+
+    def start_preprocess(self, requests: Sequence[Request]) -> Future[Preprocessed] | None:
+        """Start the `preprocess` hook on a thread of its own, or return None if there is no such hook.
+
+        A server awaits this so that none of its threads waits for a user's code. Other callers need not use it,
+        because `prepare` and `tokenize` run the hook themselves.
+        """
+
+    def check_fixed(self, request: Request) -> None:
+        """Raise InputError if the request changes a setting that `fixed` names. `prepare` and `tokenize` do so too."""
+
+    def prepare(self, requests: Sequence[Request]) -> list[PreparedRequest]:
+        """Check and tokenise the requests of one call, or raise InputError. A request for `n` replies gives `n`."""
+
+    def prepare_scoring(
+        self, prepared: PreparedRequest, reply: str, eos_token_id: int | None
+    ) -> PreparedRequest | None:
+        """Prepare a request for the logprobs of `reply` as the answer to a prepared prompt, whose cache it shares.
+
+        The logprobs are in its output's `prefill`, after the first token. They include that of the token which ends
+        the reply: the chat template's, or else `eos_token_id`. No hook sees the output, so this is only for the
+        operator's own commands. Returns None if the reply has no tokens or the model cannot read them all.
+        """
+
+    def submit(self, prepared: Sequence[PreparedRequest], listener: Listener) -> Callable[[], None]:
+        """Queue the requests and return at once, or raise OverloadedError or ClosedError and queue none.
+
+        `listener` gets each request's outputs in order, on another thread, and must not block. The function that is
+        returned cancels the unfinished requests, which then end with the reason "cancelled".
+        """
+
+    def outputs(self, prepared: Sequence[PreparedRequest]) -> Generator[RequestOutput, None, None]:
+        """Submit the requests and yield each output. A failure is raised; that, or closing this, cancels the rest."""
+        outputs: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
+        cancel = self.submit(prepared, outputs.put)
+        try:
+            unfinished = len(prepared)
+            while unfinished:
+                check_cancelled()
+                try:
+                    output = outputs.get(timeout=0.1)
+                except queue.Empty:
+                    continue
+                if output.error:
+                    raise output.error
+                unfinished -= output.finished
+                yield output
+        finally:
+            cancel()
+
+    def generate(self, requests: Sequence[Request]) -> list[RequestOutput]:
+        """Prepare requests that are not streamed, and return their replies in order."""
+        with closing(self.outputs(self.prepare(requests))) as outputs:
+            return sorted(outputs, key=lambda output: output.index)
+
+    # Text and tokens.
+
+    def tokenize(self, request: Request) -> VisiblePrompt:
+        """Make a request's prompt as `prepare` would, except that it may be too long and no image is encoded."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of the tokens, special tokens included."""
+
+    def token_offsets(self, text: str, ids: tuple[int, ...]) -> tuple[TokenOffset, ...]:
+        """Return each token with the bytes of `text` that it stands for."""
+
+    def chat_regions(self) -> tuple[Region, ...]:
+        """Return the parts of a chat reply that are not its answer, such as this model's kinds of thought."""
+
+    # Named adapters.
+
+    def list_models(self) -> list[Identity]:
+        """Return the model itself, and then each named adapter."""
+
+    def find_model(self, name: str) -> Identity:
+        """Return what would answer a request that has this name in `model`, or raise UnknownModelError."""
+
+    def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
+        """Serve a folder or a Hub id under `name`. With `on_hub`, `path` is never taken for a folder."""
+
+    def unload_adapter(self, name: str) -> Identity:
+        """Stop serving an adapter. The requests that were prepared with it still finish."""
+
+    # Operating it.
+
+    def engine_status(self) -> EngineStatus:
+        """Return the engine's counters without waiting. A worker's may be a tenth of a second old."""
+
+    def check_health(self) -> None:
+        """Raise ClosedError if the service can answer no more requests."""
+
+    def probe(self) -> bool:
+        """Generate one token from a trivial prompt, and return whether that worked. It raises as `submit` does."""
+
+    def expect_grammars(self) -> None:
+        """Do now the slow work of the first grammar, which would otherwise pause every stream."""
+
+    def close(self) -> None:
+        """Free the model and its threads. Unfinished requests fail."""
