@@ -194,9 +194,10 @@ def test_what_would_fail_only_on_the_endpoint_is_pointed_out(folder, tmp_path):
 
 @pytest.mark.skipif(transformers.__version__ != container.PINS["transformers"], reason="needs the container's pins")
 def test_the_families_are_the_containers():
-    assert container.FAMILIES.split() == sorted(
-        transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    )
+    tables = transformers.models.auto.modeling_auto
+    causal, vision = tables.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, tables.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    assert container.FAMILIES.split() == sorted(causal)
+    assert container.VISION_FAMILIES.split() == sorted(vision.keys() - causal.keys())
 
 
 @pytest.mark.parametrize(

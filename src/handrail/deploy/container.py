@@ -30,7 +30,12 @@ FAMILIES = """
     roc_bert roformer rwkv speech_to_text_2 stablelm starcoder2 transfo-xl trocr whisper xglm xlm xlm-prophetnet
     xlm-roberta xlm-roberta-xl xlnet xmod zamba zamba2
 """
-VISION_FAMILIES = ("idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "smolvlm")  # those that it has besides
+# Its other models that read images and write text.
+VISION_FAMILIES = """
+    aria aya_vision blip blip-2 chameleon idefics idefics2 idefics3 instructblip kosmos-2 llava llava_next
+    llava_onevision mistral3 paligemma pix2struct pixtral qwen2_5_vl qwen2_vl shieldgemma2 smolvlm udop vipllava
+    vision-encoder-decoder
+"""
 _OWN_IMAGE = "Use a custom container, built from Handrail's docker/ folder"
 
 REQUIREMENTS = "requirements.txt"
@@ -56,7 +61,7 @@ def model_warnings(root: Path, model: Mapping[str, Any], trusted: bool) -> Itera
     """`model` is the check's description of the model in `root`."""
     if trusted:
         yield "The repo's own code runs only if you set HANDRAIL_TRUST_REMOTE_CODE=true on the endpoint."
-    elif model["family"] not in (*FAMILIES.split(), *VISION_FAMILIES):
+    elif model["family"] not in (*FAMILIES.split(), *VISION_FAMILIES.split()):
         yield (
             f"The default container has transformers {PINS['transformers']}, which does not know the family "
             f"{model['family']}. There the bundle installs transformers {TRANSFORMERS} for itself, if needed. "
