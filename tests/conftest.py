@@ -75,11 +75,10 @@ def seeing(tmp_path_factory):
 def family_repos(tmp_path_factory):
     """A folder for each family in `models` that this transformers builds. Beside it is NAME-lora."""
     from handrail.checkpoint.versions import IS_5
-    from handrail.models import MODEL_TYPES
-    from tests.support.families import FAMILIES, UnbuiltError, save_family, save_lora
+    from tests.support.families import DESCRIBED, FAMILIES, UnbuiltError, save_family, save_lora
 
     root, repos = tmp_path_factory.mktemp("families"), {}
-    for family in filter(FAMILIES.__contains__, MODEL_TYPES):
+    for family in filter(FAMILIES.__contains__, DESCRIBED):
         with suppress(*(() if IS_5 else [UnbuiltError])):
             save_lora(save_family(family, root / family), root / family, root / f"{family}-lora")
             repos[family] = root / family

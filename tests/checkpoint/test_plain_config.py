@@ -13,11 +13,11 @@ from handrail.checkpoint.layout import describe_model
 from handrail.checkpoint.plain_config import PlainConfig
 from handrail.checkpoint.rope import context_length
 from handrail.core.errors import LoadError
-from handrail.models import MODEL_TYPES
 from handrail.repo.locate import find_repo
+from tests.support.families import DESCRIBED
 from tests.support.uploads import edit_json, opened
 
-INSTALLED = [family for family in MODEL_TYPES if family in transformers.CONFIG_MAPPING]
+INSTALLED = [family for family in DESCRIBED if family in transformers.CONFIG_MAPPING]
 SIZES = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 6, "num_attention_heads": 8}
 LINEAR, MROPE = {"rope_type": "linear", "factor": 8.0}, {"type": "mrope", "mrope_section": [4, 6, 6]}
 
@@ -48,7 +48,7 @@ def edits(values):
 
 
 def test_the_families_that_transformers_has_are_told_without_it():
-    assert [family for family in MODEL_TYPES if versions.has_family(family)] == INSTALLED
+    assert [family for family in DESCRIBED if versions.has_family(family)] == INSTALLED
 
 
 @pytest.mark.parametrize("family", INSTALLED)

@@ -16,7 +16,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.media.files import on_white, open_image
 from handrail.media.processor import Processor, RecordingTokenizer
-from handrail.models import MODEL_TYPES
+from handrail.models import is_described
 from tests.support.uploads import edit_json, edit_tensors, opened
 from tests.support.vision import FAMILIES, picture, request, serving
 
@@ -26,7 +26,7 @@ SEVERAL = [["Compare", picture(2, (20, 36)), " with\n", picture(0)], ["Alike."],
 TEXT = [["No image here."]]
 CASES = [
     *((family, "packed" if IS_5 or "qwen" not in family else "sequential") for family in FAMILIES),
-    *(pytest.param(family, "fused", marks=pytest.mark.once) for family in FAMILIES if family in MODEL_TYPES),
+    *(pytest.param(family, "fused", marks=pytest.mark.once) for family in FAMILIES if is_described(family)),
 ]
 
 

@@ -8,12 +8,13 @@ import transformers
 
 from handrail.checkpoint.layout import describe_model
 from handrail.hf.architecture import empty_model
-from handrail.models import MODEL_TYPES, model_config
+from handrail.models import model_config
 from handrail.models.config import Attention
+from tests.support.families import DESCRIBED
 
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl")
 WRAPPERS += ("idefics3", "llava", "smolvlm")
-TEXT_TYPES = [model_type for model_type in MODEL_TYPES if model_type not in WRAPPERS]
+TEXT_TYPES = [model_type for model_type in DESCRIBED if model_type not in WRAPPERS]
 SIZES = {"vocab_size": 50, "hidden_size": 128, "intermediate_size": 80, "num_hidden_layers": 4}
 SIZES |= {"num_attention_heads": 32, "pad_token_id": 0}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -80,7 +81,7 @@ def assert_describes(described, model):
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", DESCRIBED)
 def test_values_that_a_file_leaves_out_have_the_defaults_of_transformers(model_type, options):
     described = model_config(saved_values(model_type, options) | {"model_type": model_type})
     assert described is not None

@@ -15,7 +15,10 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from handrail.models import MODEL_TYPES, is_described
 from tests.support.uploads import ROWS, edit_json, write_tokenizer
+
+DESCRIBED = list(filter(is_described, MODEL_TYPES))  # the families that `fused` runs
 
 # A family in both tables is published as the wrapper, with its towers.
 _NAMES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES

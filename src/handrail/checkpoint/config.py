@@ -13,8 +13,7 @@ from handrail.checkpoint.plain_config import INERT, PlainConfig
 from handrail.checkpoint.rope import with_added_scaling, with_rope_of
 from handrail.core.errors import LoadError, OutdatedError, suggest
 from handrail.core.validation import brief
-from handrail.models import MODEL_TYPES
-from handrail.models.mistral import as_auto_config_reads
+from handrail.models import facts_of, is_described
 from handrail.repo.folder import Folder
 
 # The most that each size may be. A table of tensors is built from them before any file can contradict them.
@@ -42,9 +41,9 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
     saved = {name: value for name, value in folder.json("config.json").items() if not _says_nothing(name, value)}
     code = saved.get("auto_map") if isinstance(saved.get("auto_map"), dict) else {}
     if not (code and trusted and "AutoConfig" in code):
-        saved = as_auto_config_reads(saved, versions.has_family("ministral"))
+        saved = facts_of(saved.get("model_type")).auto_config(saved, versions.has_family)
     family = saved.get("model_type")
-    known = isinstance(family, str) and (_is_described(family) or family in library.config_classes())
+    known = isinstance(family, str) and (_is_described_and_installed(family) or family in library.config_classes())
     if code and trusted:
         folder.fetch(*(name for name in folder.files if name.endswith(".py")))
     elif code and not known:
@@ -64,7 +63,7 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
         )
 
     def build(values: Mapping[str, Any], file: str, notes: list[str]) -> Any:
-        if _is_described(family) and not (code and trusted) and (plain := _plain(values, file, notes)):
+        if _is_described_and_installed(family) and not (code and trusted) and (plain := _plain(values, file, notes)):
             return plain
         kind = library.repo_class(own_config, folder.path) if own_config else library.config_classes()[family]
         return _build(kind, values, file, notes)
@@ -96,8 +95,8 @@ def own_class(config: Any, trusted: bool) -> str | None:
     return (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM") if trusted else None
 
 
-def _is_described(family: str) -> bool:
-    return family in MODEL_TYPES and versions.has_family(family)
+def _is_described_and_installed(family: str) -> bool:
+    return is_described(family) and versions.has_family(family)
 
 
 def _plain(saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
@@ -150,7 +149,7 @@ def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
 
 
 def _check_activation(saved: Mapping[str, Any], file: str) -> None:
-    if (name := saved.get("hidden_act", "silu")) == "silu" or saved["model_type"] not in MODEL_TYPES:
+    if (name := saved.get("hidden_act", "silu")) == "silu" or not is_described(saved["model_type"]):
         return  # the other families are built once before loading, which shows any such fault
     if str(name) not in (known := library.activations()):
         raise LoadError(f"{file} has a bad value: hidden_act is {name!r}. Correct it.{suggest(str(name), known)}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from handrail.checkpoint import versions
 from handrail.checkpoint.config import own_class
-from handrail.models import MODEL_TYPES, ModelConfig, model_config
+from handrail.models import ModelConfig, facts_of, is_described, model_config
 
 Shape = tuple[int, ...]
 
@@ -104,8 +104,8 @@ class Layout:
 
 
 def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
-    """None for a family without a file in `models`, and for a repo's own code."""
-    described = config.model_type in MODEL_TYPES and not own_class(config, trusted)
+    """Return the model's description from `models`, or None if its family has none or the repo's own code runs."""
+    described = is_described(config.model_type) and not own_class(config, trusted)
     model = model_config(config.to_dict()) if described else None
     if model and (num_labels := getattr(config, "num_scores", None)):
         model = model.as_classifier(num_labels, getattr(config, "score_bias", False))
@@ -116,9 +116,10 @@ def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
 
 
 def _in_wrapper(part: Any, model_type: str) -> Any:
-    """A text model's description, or a part of it, with the names that the installed transformers gives a wrapper's."""
+    """Rename the modules in a text model's description, or in a part of it, to those that they have in a wrapper."""
     if isinstance(part, str) and part.partition(".")[0] in ("model", "lm_head"):
-        return versions.name_in_wrapper(part, model_type)
+        own = facts_of(model_type).text_module
+        return part.replace("model", own, 1) if own else versions.name_in_wrapper(part)
     if isinstance(part, tuple):
         return tuple(_in_wrapper(each, model_type) for each in part)
     if is_dataclass(part) and not isinstance(part, type):

@@ -5,7 +5,7 @@ from typing import Any
 
 from handrail.checkpoint import library
 from handrail.core.errors import LoadError
-from handrail.models import MODEL_TYPES
+from handrail.models import is_described
 from handrail.repo.folder import Folder, read_text
 
 _TEI = "Text Embeddings Inference (TEI)"
@@ -57,7 +57,7 @@ def refuse_other_architectures(folder: Folder, saved: Mapping[str, Any], config:
     family = config.model_type
     if getattr(config, "is_encoder_decoder", False):
         raise not_served(folder, f"an encoder-decoder model ({family})", _PIPELINE)
-    if family in MODEL_TYPES:
+    if is_described(family):
         return
     decodes = any(saved.get(flag) for flag in ("is_decoder", "causal", "auto_map"))
     if library.is_masked_lm(family) and not decodes:

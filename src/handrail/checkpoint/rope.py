@@ -5,6 +5,7 @@ from typing import Any
 
 from handrail.checkpoint import versions
 from handrail.core.errors import LoadError
+from handrail.models import facts_of
 
 UNKNOWN_CONTEXT = 2048
 _CONTEXT_NAMES = (
@@ -72,8 +73,8 @@ def context_length(config: Any, dynamic: bool, notes: list[str]) -> int:
         return UNKNOWN_CONTEXT
     rope = versions.rope_of(text)
     scalings = ("yarn", "linear", "dynamic") if dynamic else ("yarn", "linear")
-    # The documented way to turn these on leaves max_position_embeddings at the length before scaling. Not so Gemma 3's.
-    if rope["rope_type"] in scalings and text.model_type != "gemma3_text":
+    # The documented way to turn these on leaves max_position_embeddings at the length before scaling.
+    if rope["rope_type"] in scalings and not facts_of(text.model_type).context_is_scaled:
         original = rope.get("original_max_position_embeddings") or lengths[0]
         return max(lengths[0], int(original * (rope.get("factor") or 1)))
     return lengths[0]

@@ -11,7 +11,14 @@ from handrail.checkpoint import library, versions
 from handrail.checkpoint.config import for_transformers
 from handrail.checkpoint.places import own_places
 from handrail.checkpoint.plain_tokenizer import plain_tokenizer
-from handrail.checkpoint.tokenizer_versions import SETTINGS, rules_of_5, saved_by_5, splitting_of, trained_under
+from handrail.checkpoint.tokenizer_versions import (
+    SETTINGS,
+    adds_bos_in_4,
+    rules_of_5,
+    saved_by_5,
+    splitting_of,
+    trained_under,
+)
 from handrail.core.errors import LoadError, OutdatedError
 from handrail.core.validation import brief
 from handrail.repo.folder import Folder, read_json, read_start, read_text, some
@@ -19,8 +26,6 @@ from handrail.repo.folder import Folder, read_json, read_start, read_text, some
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _SIDE_FILES = (_SPECIAL_TOKENS, "added_tokens.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
-# The classes that, in 4.x, let add_bos_token overrule tokenizer.json. The others ignore it.
-_BOS_BY_SETTING = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")
 
 
 def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes: list[str]) -> Any:
@@ -133,8 +138,7 @@ def _from_pipeline(
     except Exception:
         # Parsing megabytes a second time is left to the rare file that needs it.
         tokenizer = load(json.dumps(read_json(file)))
-    follows_setting = str(saved.get("tokenizer_class")).startswith(_BOS_BY_SETTING) and "add_bos_token" in saved
-    adds_bos = bool(saved["add_bos_token"]) if follows_setting else None
+    adds_bos = adds_bos_in_4(saved)
     if as_in_5:
         splitting, adds_bos = rules_of_5(tokenizer.backend_tokenizer, saved, config.model_type)
         if splitting != splitting_of(tokenizer.backend_tokenizer):

@@ -31,6 +31,8 @@ AS_SAVED = frozenset({
 # For these, it takes the family's own class instead.
 _OWN_CLASS = {"qwen2": "Qwen2", "qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5"}
 _QWEN_LETTERS = {"Qwen2": (r"\p{L}", r"\p{L}"), "Qwen3_5": (r"[\p{L}\p{M}]", r"\p{L}\p{M}")}
+# The classes that, in version 4, let add_bos_token overrule tokenizer.json. The others ignore it.
+_BOS_BY_SETTING = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")
 _NFC = {"type": "NFC"}
 _SPACE = "▁"
 
@@ -92,6 +94,12 @@ def _versions_in_cards(places: Sequence[Folder]) -> Iterator[int]:
     for place in places:
         if "README.md" in place and (found := VERSION_IN_CARD.search(read_start(place.file("README.md")))):
             yield int(found[1])
+
+
+def adds_bos_in_4(settings: Mapping[str, Any]) -> bool | None:
+    """Return whether version 4 starts a text with BOS, or None if it leaves that to tokenizer.json."""
+    follows_setting = str(settings.get("tokenizer_class")).startswith(_BOS_BY_SETTING) and "add_bos_token" in settings
+    return bool(settings["add_bos_token"]) if follows_setting else None
 
 
 def rules_of_5(backend: Any, settings: Mapping[str, Any], model_type: str) -> tuple[Splitting, bool | None]:

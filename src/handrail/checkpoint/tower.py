@@ -4,63 +4,38 @@ import importlib.util
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from handrail.checkpoint.config import own_class
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
+from handrail.models import facts_of, image_types
+from handrail.models.facts import ImageFacts
 from handrail.repo.folder import Folder
 from handrail.repo.stored import Stored
 
-
-class ProcessorNames(NamedTuple):
-    """In transformers, and without the endings Processor and ImageProcessor."""
-
-    module: str
-    processor: str
-    image_processor: str  # unless the saved one names its own
-
-
-_IDEFICS3 = ProcessorNames("idefics3", "Idefics3", "Idefics3")
-_QWEN3 = ProcessorNames("qwen3_vl", "Qwen3VL", "Qwen2VL")
-# The families that are served. Their images become embeddings in the place of tokens.
-PROCESSORS = {
-    "gemma3": ProcessorNames("gemma3", "Gemma3", "Gemma3"),
-    "gemma4": ProcessorNames("gemma4", "Gemma4", "Gemma4"),
-    "gemma4_unified": ProcessorNames("gemma4_unified", "Gemma4Unified", "Gemma4Unified"),
-    "idefics3": _IDEFICS3,
-    "llava": ProcessorNames("llava", "Llava", "CLIP"),
-    "mistral3": ProcessorNames("pixtral", "Pixtral", "Pixtral"),
-    "qwen2_5_vl": ProcessorNames("qwen2_5_vl", "Qwen2_5_VL", "Qwen2VL"),
-    "qwen2_vl": ProcessorNames("qwen2_vl", "Qwen2VL", "Qwen2VL"),
-    "qwen3_5": _QWEN3,
-    "qwen3_5_moe": _QWEN3,
-    "qwen3_vl": _QWEN3,
-    "qwen3_vl_moe": _QWEN3,
-    "smolvlm": _IDEFICS3,  # its own adds only video, and needs num2words for that
-}
-NEEDS_TORCHVISION = ("gemma4_unified",)  # transformers has no image processor for these that works on Pillow alone
 TEXT_ONLY = "it reads only text"
 _SCALAR = re.compile(r"true|false|(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e-?[0-9]+)?")
 _FRACTIONS = ("image_mean", "image_std", "rescale_factor", "pan_and_scan_min_ratio_to_activate")
-_IN_TOWER = re.compile(r"(model\.)*(vision_\w+|visual|connector|multi_modal_projector|embed_vision)\.")
+# transformers' names for the modules that encode images, and for a wrapper's own parameters that do.
+_IN_TOWER = re.compile(r"(model\.)*((vision_\w+|visual|connector|multi_modal_projector|embed_vision)\.|image_\w+$)")
 
 
 def in_tower(name: str) -> bool:
-    """Of a tensor as it was saved. The projector counts as a part of the tower."""
+    """Return whether a tensor, by its saved name, belongs to the vision tower or its projector."""
     return _IN_TOWER.match(name) is not None
 
 
 def why_no_images(config: Any, tensors: Mapping[str, Stored], places: Sequence[Folder], settings: Settings) -> str:
-    """The cause and the fix, or nothing if images can be served."""
-    family = config.model_type
+    """Return why images cannot be served and how to fix that, or an empty string if they can."""
+    family, images = config.model_type, facts_of(config.model_type).images
     if not getattr(config, "vision_config", None):
         return TEXT_ONLY
     if not settings.images:
         return "the setting images is false"
-    if family not in PROCESSORS or own_class(config, settings.trust_remote_code):
-        kind = "the repo's own code" if family in PROCESSORS else f"the family {family}"
-        return f"Handrail serves only text for {kind}. It serves images for {', '.join(PROCESSORS)}"
+    if images is None or own_class(config, settings.trust_remote_code):
+        kind = "the repo's own code" if images else f"the family {family}"
+        return f"Handrail serves only text for {kind}. It serves images for {', '.join(image_types())}"
     if not any(map(in_tower, tensors)):
         return "its weights have no vision tower. Save the whole model again"
     try:
@@ -68,9 +43,16 @@ def why_no_images(config: Any, tensors: Mapping[str, Stored], places: Sequence[F
             return "it has no preprocessor_config.json. Upload what processor.save_pretrained(folder) writes"
     except LoadError as error:
         return str(error).rstrip(".")
-    if family in NEEDS_TORCHVISION and not importlib.util.find_spec("torchvision"):
+    if images.needs_torchvision and not importlib.util.find_spec("torchvision"):
         return f"the image processor of {family} needs torchvision. Install the release that matches torch"
     return ""
+
+
+def image_facts(model_type: str) -> ImageFacts:
+    """Return how a family takes images. Call it only for a model that `why_no_images` has accepted."""
+    images = facts_of(model_type).images
+    assert images
+    return images
 
 
 def processor_home(places: Sequence[Folder]) -> Folder | None:
@@ -78,14 +60,14 @@ def processor_home(places: Sequence[Folder]) -> Folder | None:
 
 
 def processor_options(places: Sequence[Folder]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The saved options of the processor and of its image processor, each from the nearest folder that has them."""
+    """Return the saved options of the processor and of its image processor, each from the nearest folder with any."""
     saved = next(filter(None, (folder.json("processor_config.json") for folder in places)), {})
     own = {name: value for name, value in saved.items() if not isinstance(value, dict)}
     return _typed(own), _typed(next(filter(None, map(_image_options, places)), {}))
 
 
 def _typed(value: Any, name: str = "") -> Any:
-    """A processor would take the string "false" as true, and fail on 512.0 as a size."""
+    """Correct the types of saved options. A processor would take the string "false" as true, and fail on 512.0."""
     if isinstance(value, dict):
         return {key: _typed(each, key) for key, each in value.items()}
     if isinstance(value, list):
@@ -96,6 +78,6 @@ def _typed(value: Any, name: str = "") -> Any:
 
 
 def _image_options(folder: Folder) -> dict[str, Any]:
-    """transformers 5 saves them inside the processor's file."""
+    """Return the image processor's options, which transformers 5 saves inside the processor's file."""
     nested = folder.json("processor_config.json").get("image_processor")
     return nested if isinstance(nested, dict) else folder.json("preprocessor_config.json")

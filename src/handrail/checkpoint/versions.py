@@ -43,7 +43,7 @@ def has_older_expert_layout(peft_version: object, file: Path) -> bool:
 
 
 def has_family(model_type: str) -> bool:
-    """For a family in `models`: whether transformers has it too, told without the seconds that importing it takes."""
+    """Return whether transformers has a family that `models` describes, without the seconds that importing it takes."""
     spec = importlib.util.find_spec("transformers")
     return bool(spec and Path(str(spec.origin)).with_name("models").joinpath(model_type.removesuffix("_text")).is_dir())
 
@@ -53,10 +53,11 @@ def is_wrapper(config: Any) -> bool:
     return config.get_text_config() is not config or (config.model_type == "qwen2_5_vl" and not _IS_4_51)
 
 
-def name_in_wrapper(name: str, model_type: str) -> str:
-    """Of a text model's module. Up to 4.51 a wrapper holds the whole text model, and later all but its output layer."""
-    if model_type in ("idefics3", "smolvlm"):  # the same in every version
-        return name.replace("model", "model.text_model", 1)
+def name_in_wrapper(name: str) -> str:
+    """Return the name that a text model's module has inside a multimodal wrapper.
+
+    Up to 4.51 a wrapper holds the whole text model. Later it holds all but the output layer.
+    """
     if _IS_4_51:
         return f"language_model.{name}"
     return name.replace("model", "model.language_model", 1) if name.startswith("model") else name
@@ -65,6 +66,11 @@ def name_in_wrapper(name: str, model_type: str) -> str:
 def wrapper_is_tied(config: Any) -> bool:
     """4.51 asks the text model's config, and 5.x the wrapper's."""
     return bool((config if IS_5 else config.get_text_config()).tie_word_embeddings)
+
+
+def ignores_layer_types(saved: Mapping[str, Any], built: Any) -> bool:
+    """Return whether AutoConfig dropped config.json's layer_types, as it does for a Mistral until it has Ministral."""
+    return "layer_types" in saved and saved["model_type"] == built.model_type == "mistral"
 
 
 def per_layer(config: Any, name: str) -> list[Any]:

@@ -15,9 +15,7 @@ from handrail.checkpoint.layout import ATTENTION, TOWER, Layout
 from handrail.checkpoint.library import repo_class
 from handrail.checkpoint.other_kinds import refuse_own_head
 from handrail.core.errors import LoadError, OutdatedError
-
-# Gemma 3n looks up the last ids of its vocabulary in these, in every pass.
-_REACHED_BY_TEXT = {"gemma3n": ("embed_vision", "embed_audio")}
+from handrail.models import facts_of
 
 
 def model_class(config: Any, trusted: bool) -> Any:
@@ -188,7 +186,7 @@ def _remove_towers(module: Any, config: Any, towers: list[Any]) -> Iterator[str]
             yield name
     for name, child in list(module.named_children()):
         own_config = getattr(child, "config", None)
-        if name in _REACHED_BY_TEXT.get(config.model_type, ()) or own_config is config.get_text_config() is not config:
+        if name in facts_of(config.model_type).reached_by_text or own_config is config.get_text_config() is not config:
             continue
         if TOWER.search(name) or isinstance(child, Absent) or any(own_config is tower for tower in towers):
             setattr(module, name, Absent())

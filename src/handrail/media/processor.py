@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import json
+import pkgutil
 import re
 import sys
 import threading
@@ -17,7 +18,7 @@ import transformers
 
 from handrail.checkpoint import versions
 from handrail.checkpoint.tokenizer import processor_templates, staged
-from handrail.checkpoint.tower import PROCESSORS, processor_home, processor_options
+from handrail.checkpoint.tower import image_facts, processor_home, processor_options
 from handrail.media.files import on_white
 from handrail.prompts.images import ImageFormat
 from handrail.repo.folder import Folder
@@ -95,7 +96,8 @@ def _build(config: Any, saved: Mapping[str, Any], image_processor: Any, tokenize
         "video_processor": None,
         "feature_extractor": None,
     }
-    options = _defaults(config) | {name: value for name, value in saved.items() if value is not None} | parts
+    defaults = image_facts(config.model_type).processor_defaults(config)
+    options = defaults | {name: value for name, value in saved.items() if value is not None} | parts
     taken = inspect.signature(kind.__init__).parameters
     processor = type(kind.__name__, (kind, _ImagesOnly), {})(
         **{name: options[name] for name in taken if name in options}
@@ -105,40 +107,25 @@ def _build(config: Any, saved: Mapping[str, Any], image_processor: Any, tokenize
 
 
 def processor_class(family: str) -> Any:
-    module, name, _ = PROCESSORS[family]
-    package = f"transformers.models.{module}"
-    if module in ("pixtral", "gemma4") and versions.IS_5 and not importlib.util.find_spec("torchvision"):
-        # These import a function on sizes from the module for torchvision. The one for Pillow has it too.
+    facts = image_facts(family)
+    module, package = facts.package, f"transformers.models.{facts.package}"
+    if facts.imports_torchvision and versions.IS_5 and not importlib.util.find_spec("torchvision"):
+        # The module for Pillow has the same helper that the processor imports from the module for torchvision.
         with_pillow = importlib.import_module(f"{package}.image_processing_pil_{module}")
         sys.modules.setdefault(f"{package}.image_processing_{module}", with_pillow)
-    return getattr(importlib.import_module(f"{package}.processing_{module}"), f"{name}Processor")
-
-
-def _defaults(config: Any) -> dict[str, Any]:
-    """What the model's config says of the count of an image's tokens, for an upload without processor_config.json."""
-    tower = config.vision_config
-    if config.model_type in ("idefics3", "smolvlm"):
-        return {"image_seq_len": (tower.image_size // tower.patch_size) ** 2 // config.scale_factor**2}
-    if config.model_type == "llava":
-        return {
-            "patch_size": tower.patch_size,
-            "vision_feature_select_strategy": config.vision_feature_select_strategy,
-            "num_additional_image_tokens": int(tower.model_type == "clip_vision_model"),
-        }
-    if config.model_type == "mistral3":
-        return {"patch_size": tower.patch_size, "spatial_merge_size": config.spatial_merge_size}
-    return {"image_seq_length": config.mm_tokens_per_image} if config.model_type == "gemma3" else {}
+    return getattr(importlib.import_module(f"{package}.processing_{module}"), f"{facts.processor}Processor")
 
 
 def _image_processor(config: Any, saved: Mapping[str, Any]) -> Any:
-    """The one that transformers would choose. Some versions' Auto class cannot be used without torchvision."""
+    """Build the image processor that transformers would choose. Its Auto class may be unusable without torchvision."""
     values = versions.image_options_for_this_version(saved)
     if versions.IS_5 and importlib.util.find_spec("torchvision"):
         with staged({"preprocessor_config.json": json.dumps(values).encode()}) as stage:
             return transformers.AutoImageProcessor.from_pretrained(stage, config=config, trust_remote_code=False)
     named = values.get("image_processor_type") or values.get("feature_extractor_type") or ""
-    name = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", named) or PROCESSORS[config.model_type].image_processor
-    module = "qwen2_vl" if name == "Qwen2VL" else name.lower()
+    name = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", named) or image_facts(config.model_type).image_processor
+    packages = {each.name.replace("_", ""): each.name for each in pkgutil.iter_modules(transformers.models.__path__)}
+    module = packages.get(name.lower(), name.lower())
     pil = "_pil" if versions.IS_5 else ""
     found = importlib.import_module(f"transformers.models.{module}.image_processing{pil}_{module}")
     return getattr(found, f"{name}ImageProcessor{'Pil' if pil else ''}").from_dict(values)

@@ -18,11 +18,13 @@ from handrail.checkpoint import tensor_check, versions
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.config import for_transformers, stored_quantization
 from handrail.checkpoint.layout import Layout
+from handrail.checkpoint.tower import image_facts
 from handrail.checkpoint.weights import Weights
 from handrail.core.cancellation import check_cancelled
 from handrail.hf.architecture import Absent, layout_of_model, wrapper_class
 from handrail.hf.model import from_tensors
 from handrail.media.adapter import TowerAdapter, spelled_for
+from handrail.models import facts_of, image_attention
 from handrail.planning.plan import LoadOption
 from handrail.repo.stored import FLOATS
 
@@ -47,10 +49,8 @@ class Tower:
         self.model, self.layout = _load(checkpoint, option)
         self.device, self._dtype = self.model.device, getattr(torch, option.dtype)
         self.model.get_input_embeddings().like = torch.empty(0, dtype=self._dtype, device=self.device)
-        self.bidirectional = self.config.model_type == "gemma3" or (
-            getattr(self.config.get_text_config(), "use_bidirectional_attention", None) == "vision"
-        )
-        self._multi_axis = self.config.model_type.startswith("qwen")
+        self.bidirectional = image_attention(self.config) is not None
+        self._multi_axis = image_facts(self.config.model_type).multi_axis_positions
         for layer in _layers(self.model):
             layer.register_forward_pre_hook(lambda *_: check_cancelled())
         # On a stream of its own, the tower does not hold up the steps of the text model.
@@ -76,7 +76,8 @@ class Tower:
         # Some processors cut the patches themselves.
         length = pixels.shape[-2] if pixels.ndim < 4 else pixels.shape[-2:].numel() // tower.patch_size**2
         patches = length * pixels.shape[: -2 if pixels.ndim < 4 else -3].numel()
-        pair = 2 if tower.model_type == "pixtral" or (self._multi_axis and not versions.IS_5) else 0  # a mask
+        masked = facts_of(tower.model_type).masks_patch_pairs or (self._multi_axis and not versions.IS_5)
+        pair = 2 if masked else 0
         if tower._attn_implementation == "eager":
             pair += 2 * getattr(tower, "num_attention_heads", 16)
         width = getattr(tower, "embed_dim", None) or getattr(tower, "hidden_size", pixels.shape[-1])
@@ -115,8 +116,7 @@ def _layers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 def _load(checkpoint: Checkpoint, option: LoadOption) -> tuple[Any, Layout]:
     assert checkpoint.tower
     config, stored = for_transformers(checkpoint.config), checkpoint.tower.stored
-    if hasattr(config, "audio_config"):  # Gemma 4, whose wrapper would also ask the text model for per-layer inputs
-        config.audio_config, config.text_config.hidden_size_per_layer_input = None, 0
+    image_facts(config.model_type).isolate_tower(config)
     if stored_quantization(config) and all(each.dtype in FLOATS for n, each in stored.items() if n.endswith("weight")):
         del config.quantization_config
     kind = _without_text(wrapper_class(config))

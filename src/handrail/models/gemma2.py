@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from handrail.models.base import FULL, SLIDING, BaseModelArgs, Flag
 from handrail.models.config import Attention, DecoderLayer, ModelConfig
+from handrail.models.facts import Facts
 
 
 class ModelArgs(BaseModelArgs):
@@ -60,3 +61,6 @@ class ModelArgs(BaseModelArgs):
         if self.use_bidirectional_attention not in (None, False, "vision"):
             return "attention that is not causal"
         return super().unsupported()
+
+
+FACTS = Facts(overflows_float16=True)

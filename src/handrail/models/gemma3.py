@@ -1,10 +1,12 @@
 """Gemma 3 with its image tower. The wrapper does not cap the logits, and every layer reads an image both ways."""
 
 from dataclasses import replace
+from typing import Any
 
 from handrail.models import gemma3_text
 from handrail.models.base import Flag, WrapperArgs
 from handrail.models.config import ModelConfig
+from handrail.models.facts import Facts, ImageAttention, ImageFacts
 
 
 class ModelArgs(WrapperArgs):
@@ -14,5 +16,20 @@ class ModelArgs(WrapperArgs):
     mm_tokens_per_image: int = 256
 
     def describe(self) -> ModelConfig:
-        described = super().describe().with_attentions(lambda attention: replace(attention, bidirectional=True))
-        return replace(described, logit_soft_cap=None, max_span=self.mm_tokens_per_image)
+        return replace(_image_attention(self).applied_to(super().describe()), logit_soft_cap=None)
+
+
+def _image_attention(config: Any) -> ImageAttention:
+    return ImageAttention(max_span=config.mm_tokens_per_image)
+
+
+FACTS = Facts(
+    overflows_float16=True,
+    images=ImageFacts(
+        package="gemma3",
+        processor="Gemma3",
+        image_processor="Gemma3",
+        processor_defaults=lambda config: {"image_seq_length": config.mm_tokens_per_image},
+        attention=_image_attention,
+    ),
+)

@@ -8,6 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 from handrail.models import gemma2
 from handrail.models.base import FULL, SLIDING
 from handrail.models.config import Attention
+from handrail.models.facts import Facts
 
 
 class ModelArgs(gemma2.ModelArgs):
@@ -32,3 +33,6 @@ class ModelArgs(gemma2.ModelArgs):
 
     def given_rope(self, layer_type: str) -> dict[str, Any]:
         return self.given_rope_by_layer_type(layer_type, self.rope_local_base_freq)
+
+
+FACTS = Facts(overflows_float16=True, context_is_scaled=True)

@@ -1,6 +1,6 @@
 """Mistral: no biases, and the same sliding window, if any, in every layer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 
 from handrail.models.base import SLIDING, BaseModelArgs
 from handrail.models.config import Attention
+from handrail.models.facts import Facts
 
 
 class ModelArgs(BaseModelArgs):
@@ -19,14 +20,17 @@ class ModelArgs(BaseModelArgs):
         return replace(super().attention(index), sliding_window=self.sliding_window)
 
 
-def as_auto_config_reads(saved: Mapping[str, Any], has_ministral: bool) -> dict[str, Any]:
+def _auto_config(saved: Mapping[str, Any], installed: Callable[[str], bool]) -> dict[str, Any]:
     """Return config.json's values as AutoConfig takes them: a Mistral that lists its layer types is a Ministral."""
     values = dict(saved)
-    if values.get("model_type") != "mistral" or not isinstance(layer_types := values.get("layer_types"), list):
+    if not isinstance(layer_types := values.get("layer_types"), list):
         return values
-    if not has_ministral:  # an older transformers can still follow a list in which no layer slides
+    if not installed("ministral"):  # an older transformers can still follow a list in which no layer slides
         return values | {"sliding_window": None} if layer_types and SLIDING not in layer_types else values
     hidden_size, heads = values.get("hidden_size"), values.get("num_attention_heads")
     if not values.get("head_dim") and isinstance(hidden_size, int) and isinstance(heads, int) and heads:
         values["head_dim"] = hidden_size // heads  # Mistral's default, which Ministral's class lacks
     return values | {"model_type": "ministral"}
+
+
+FACTS = Facts(auto_config=_auto_config)

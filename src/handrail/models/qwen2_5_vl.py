@@ -8,6 +8,7 @@ from pydantic import PositiveInt, model_validator
 from handrail.models import qwen2
 from handrail.models.base import WrapperArgs
 from handrail.models.config import ModelConfig
+from handrail.models.facts import Facts, ImageFacts
 
 
 class TextArgs(qwen2.ModelArgs):
@@ -34,3 +35,10 @@ class ModelArgs(WrapperArgs):
     def describe(self) -> ModelConfig:
         described = self.text().describe()
         return replace(described, tie_word_embeddings=self.tie_word_embeddings or described.tie_word_embeddings)
+
+
+FACTS = Facts(
+    images=ImageFacts(
+        package="qwen2_5_vl", processor="Qwen2_5_VL", image_processor="Qwen2VL", multi_axis_positions=True
+    )
+)

@@ -1,8 +1,11 @@
 """Qwen3.5 with its image tower."""
 
-from handrail.models import qwen3_5_text
+from handrail.models import qwen3_5_text, qwen3_vl
 from handrail.models.base import WrapperArgs
 
 
 class ModelArgs(WrapperArgs):
     text_args = qwen3_5_text.ModelArgs
+
+
+FACTS = qwen3_vl.FACTS

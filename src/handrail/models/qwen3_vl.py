@@ -8,6 +8,7 @@ from pydantic import BaseModel, PositiveInt
 from handrail.models import qwen3
 from handrail.models.base import FULL, WrapperArgs
 from handrail.models.config import ModelConfig
+from handrail.models.facts import Facts, ImageFacts
 
 
 class TextArgs(qwen3.ModelArgs):
@@ -34,3 +35,8 @@ class ModelArgs(WrapperArgs):
     def describe(self) -> ModelConfig:
         taps = _Tower.model_validate(self.vision_config or {}).deepstack_visual_indexes
         return replace(super().describe(), deepstack_layers=len(taps))
+
+
+FACTS = Facts(
+    images=ImageFacts(package="qwen3_vl", processor="Qwen3VL", image_processor="Qwen2VL", multi_axis_positions=True)
+)

@@ -14,13 +14,11 @@ from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.versions import per_layer
 from handrail.core.resources import available_memory
 from handrail.core.settings import Settings
-from handrail.models import ModelConfig
+from handrail.models import ModelConfig, facts_of
 from handrail.planning.cache_layout import CacheLayout
 from handrail.planning.devices import gpu_memory
 from handrail.repo.stored import FLOATS
 
-# Their activations pass float16's largest number.
-_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 _WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
 # The modules that hold a mixture's experts. Granite's and JetMoE's may be named input_linear and output_linear.
 _EXPERT = re.compile(r"\.(experts|input_linear|output_linear)\.")
@@ -85,7 +83,7 @@ def estimate_memory(
         stored_format=stored.get("quant_method"),
         stored_bits=bits,
         attention=checkpoint.layout.attention,
-        fits_float16=text.model_type not in _OVERFLOW_FLOAT16,
+        fits_float16=not facts_of(text.model_type).overflows_float16,
         rewrites_base=bool(checkpoint.adapter and checkpoint.adapter.config.changes_base),
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,

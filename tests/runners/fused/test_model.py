@@ -17,7 +17,6 @@ from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
 from handrail.engine.draft_policy import DraftPolicy
 from handrail.engine.ngram_proposer import NgramProposer
-from handrail.models import MODEL_TYPES
 from handrail.planning.cache_layout import CacheSize
 from handrail.runners.fused import adapter
 from handrail.runners.fused.formats import TIGHT
@@ -25,7 +24,7 @@ from handrail.runners.fused.machine import Target
 from handrail.runners.fused.runner import FusedModel, FusedRunner
 from handrail.runners.fused.support import decline_reason
 from handrail.service.assembly import load_service
-from tests.support.families import save_family
+from tests.support.families import DESCRIBED, save_family
 from tests.support.models import logits_of
 from tests.support.runners import asking, assert_matches, serve
 from tests.support.uploads import ROWS, edit_json, edit_tensors, gemma3, opened, small, upload, upload_adapter
@@ -159,7 +158,7 @@ def assert_same_bits_however_cut(model, ids=IDS, sizes=(*range(1, 14), 25, 60, 1
 
 
 def test_every_family_is_compared():
-    assert {model_type for model_type, _, _ in FAMILIES.values()} | WRAPPERS == set(MODEL_TYPES)
+    assert {model_type for model_type, _, _ in FAMILIES.values()} | WRAPPERS == set(DESCRIBED)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -107,7 +107,7 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
     saved = saved_config(checkpoint)
     if not versions.IS_5 and "rope_parameters" in (saved.get("text_config") or saved):
         problems.append(f"transformers {versions.VERSION} ignores the rope_parameters that version 5 saved.")
-    if "layer_types" in saved and saved["model_type"] == model.config.model_type == "mistral":
+    if versions.ignores_layer_types(saved, model.config):
         problems.append(f"transformers {versions.VERSION} ignores the layer_types of a Mistral.")
     dtype = options[versions.DTYPE_ARGUMENT]
     name = f"{type(model).__name__} in {str(dtype).removeprefix('torch.')}, by {_libraries(checkpoint)}"

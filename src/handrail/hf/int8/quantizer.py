@@ -11,10 +11,11 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from handrail.hf.int8.linear import LARGEST, Int8Linear
+from handrail.models import facts_of
 
 _METHOD = "handrail_int8"
 # Other subclasses of `Linear`, such as routers, compute more than a product.
-_PLAIN_LAYERS = ("Linear", "FalconLinear", "Conv1D")
+_PLAIN_LAYERS = ("Linear", "Conv1D")
 
 
 @dataclass
@@ -34,10 +35,11 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         output, in_float32 = model.get_output_embeddings(), set(model._keep_in_fp32_modules or ())
+        plain = (*_PLAIN_LAYERS, *facts_of(model.config.get_text_config().model_type).linear_classes)
         self._weights = {
             f"{name}.weight"
             for name, layer in model.named_modules()
-            if type(layer).__name__ in _PLAIN_LAYERS and layer is not output and not in_float32 & set(name.split("."))
+            if type(layer).__name__ in plain and layer is not output and not in_float32 & set(name.split("."))
         }
         self.modules_to_not_convert = [name for name, _ in model.named_parameters() if name not in self._weights]
 

@@ -5,7 +5,7 @@ import platform
 
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.config import stored_quantization
-from handrail.models import MODEL_TYPES, ModelConfig
+from handrail.models import ModelConfig, is_described
 from handrail.planning.plan import Quantize
 from handrail.repo.stored import FLOATS
 from handrail.runners.fused.formats import HALVES, format_for
@@ -16,7 +16,7 @@ _MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
 
 def decline_reason(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.config
-    if config.model_type not in MODEL_TYPES:
+    if not is_described(config.model_type):
         return f"it has no kernels for {config.model_type} models"
     if platform.machine().lower() not in _MACHINES:
         return f"it has no kernels for {platform.machine()} processors"

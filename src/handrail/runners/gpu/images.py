@@ -15,11 +15,8 @@ from numpy.typing import NDArray
 
 from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.errors import EngineError, InputError
+from handrail.models import image_attention
 from handrail.runners.gpu import transformers_model as hf
-
-# The families in which an image's tokens see each other, and whether they do so only in the sliding layers.
-_SLIDING_ONLY = {"gemma3": False, "gemma4": True, "gemma4_unified": False}
-_LONGEST_GEMMA_4_SPAN = 1120  # its processor decides, and offers no more
 
 
 class Piece(NamedTuple):
@@ -55,13 +52,12 @@ def refuse(request: EngineRequest, runner: str, what: str) -> NoReturn:
 class ImageFeeder:
     def __init__(self, model: hf.Model) -> None:
         self._model = base = hf.unwrapped(model)
-        family = base.config.model_type
-        self.sliding_only = _SLIDING_ONLY.get(family)  # None if it is not known where a span is bidirectional
-        self.longest_span = _LONGEST_GEMMA_4_SPAN if family.startswith("gemma4") else 0
-        if family == "gemma3":
-            self.longest_span = base.config.mm_tokens_per_image
-        # In this family the window does not cut within a span. In the others it does.
-        self.spared_window = hf.text_config(base).sliding_window if family == "gemma4_unified" else None
+        attention = image_attention(base.config)
+        self.sliding_only = attention.sliding_only if attention else None  # None if no span may be bidirectional
+        self.longest_span = attention.max_span if attention else 0
+        # The sliding window, in a family where it does not cut within a span.
+        spares = attention and attention.window_spares_spans
+        self.spared_window = hf.text_config(base).sliding_window if spares else None
 
     @contextmanager
     def feeding(self, pieces: Sequence[Piece]) -> Iterator[None]:
