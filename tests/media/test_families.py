@@ -70,6 +70,18 @@ def test_each_mode_becomes_what_the_models_processor_makes_of_it(oracles, family
         assert torch.equal(ours(image).inputs["pixel_values"], oracle.inputs([[original]])["pixel_values"])
 
 
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "llava", "llava_next", "mistral3"])
+def test_without_processor_config_an_image_gets_the_same_tokens(oracles, tmp_path, family):
+    oracle = oracles(family)
+    shutil.copytree(oracle.folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("processor_config.json"))
+    checkpoints = [opened(folder) for folder in (oracle.folder, tmp_path)]
+    saved, derived = (
+        Processor(each.files.places, oracle.model.config, RecordingTokenizer.copy_of(each.tokenizer))(picture(0)).text
+        for each in checkpoints
+    )
+    assert derived == saved
+
+
 def test_black_ink_on_a_clear_ground(oracle, service):
     ink = PIL.Image.open(io.BytesIO(next(in_every_mode())))
     oracle.assert_matches(service, [[ink, "What is this?"]], [[ink.convert("RGB"), "What is this?"]])
@@ -90,9 +102,10 @@ def test_a_processor_that_takes_only_rgb_gets_the_image_on_white(oracles, tmp_pa
     [
         ("idefics3", {"target_modules": ["q_proj", "fc1"], "modules_to_save": ["connector"], "use_rslora": True}),
         ("llava", {"target_modules": ["v_proj", "linear_1"], "use_dora": True, "rank_pattern": {"linear_1": 3}}),
+        ("llava_next", {"target_modules": ["q_proj"], "modules_to_save": ["multi_modal_projector"]}),
         ("qwen2_5_vl", {"target_modules": ["qkv", "proj", "mlp.0"]}),  # `proj` is also the convolution
     ],
-    ids=["whole projector", "DoRA", "tower alone"],
+    ids=["whole projector", "DoRA", "tiles", "tower alone"],
 )
 def test_an_adapter_on_the_tower(oracles, tmp_path, family, options):
     oracle = oracles(family)

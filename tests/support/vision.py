@@ -67,6 +67,11 @@ def _llava(_):
     }
 
 
+def _llava_next(family):
+    recipe, grids = _llava(family), {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]}
+    return recipe | {"config": recipe["config"] | grids, "images": ("LlavaNext", recipe["images"][1] | grids)}
+
+
 def _qwen(family):
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3]}
     text, tower = dict(_TEXT), dict(_QWEN_VIT)
@@ -148,6 +153,7 @@ _RECIPES = {
     "idefics3": _idefics3,
     "smolvlm": _idefics3,
     "llava": _llava,
+    "llava_next": _llava_next,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "mistral3": _mistral3,
