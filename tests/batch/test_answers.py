@@ -1,13 +1,17 @@
+import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from handrail.batch.answers import answer
+from handrail.core.cancellation import Cancelled, check_cancelled
 from handrail.core.errors import EngineError, OverloadedError
 from handrail.core.runner import RunnerOutput
 from handrail.data.rows import Row
 from handrail.protocols.handler import parse_payload, to_reply
+from handrail.service.hooks.methods import Hooks
+from handrail.service.hooks.service import HookedService
 from tests.support.batch import read_csv, run_on, write_jsonl
 from tests.support.scripted import scripted
 from tests.support.server import wait_until
@@ -120,3 +124,28 @@ def test_a_row_that_finds_no_room_for_its_pictures_waits(small_engine):
     service.prepare = crowded
     replies = replies_to(service, *({"inputs": "a" * count} for count in (1, 2, 3)))
     assert [reply["input_length"] - replies[0]["input_length"] for reply in replies] == [0, 1, 2]
+
+
+def test_an_overridden_call_answers_in_order_and_stopping_cancels_it(small_engine):
+    service, _ = small_engine
+    second_answered, third_began, third_ended = (threading.Event() for _ in range(3))
+
+    def call(payload):
+        if payload["inputs"] == "a":
+            assert second_answered.wait(20) and third_began.wait(20)
+        elif payload["inputs"] == "b":
+            second_answered.set()
+        else:
+            third_began.set()
+            try:
+                wait_until(check_cancelled)
+            except Cancelled:
+                third_ended.set()
+        return {"said": payload["inputs"]}
+
+    with ExitStack() as cleanup:
+        hooked = HookedService(service, Hooks(cleanup.close, call), cleanup)
+        replies = answer(hooked, rows_of(*({"inputs": text} for text in "abc")), 0)
+        assert [next(replies)[1]["said"] for _ in range(2)] == ["a", "b"]
+        replies.close()
+        assert third_ended.wait(20)

@@ -1,4 +1,4 @@
-"""Rows through the engine: many at once, answered in order, and by nothing but the row, the model and the settings."""
+"""Answers many rows at once and yields them in order. A reply depends only on its row, the model and the settings."""
 
 import hashlib
 import queue
@@ -6,8 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -27,17 +27,18 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Answered = tuple[Row, Json]
 
-# In batches: the sequences handed to the engine, and the rows that may be finished behind a slow one.
-_SUBMITTED, _HELD = 2, 32
+# Both are multiples of `max_batch_size`.
+_SUBMITTED = 2  # the most sequences that are under way at once
+_HELD = 32  # the most rows that are kept, most of them finished and waiting behind a slow one
 
 
 def row_seed(seed: int, number: int, index: int) -> int:
-    """Part of the stored format: a job that an older release began must go on with the same draws."""
+    """Return the seed of a row's `index`th input. It may never change, or resumed jobs would draw differently."""
     return int.from_bytes(hashlib.sha256(f"{seed} {number} {index}".encode()).digest()[:8]) >> 11
 
 
-class Wording:
-    """What is asked of the engine for a row, and how its reply is worded. This one does as the handler does."""
+class RowProcessor:
+    """Decides what is submitted for a row, and what is recorded of its outputs. This one replies as the handler."""
 
     def requests(self, service: "Service", row: Row, prepared: list[PreparedRequest]) -> list[PreparedRequest]:
         return prepared
@@ -45,49 +46,60 @@ class Wording:
     def reply(
         self, service: "Service", row: Row, requests: list[PreparedRequest], outputs: list[RequestOutput]
     ) -> Json:
-        replies = [_worded(service, *pair) for pair in zip(requests, outputs, strict=True)]
+        replies = [_handler_reply(service, *pair) for pair in zip(requests, outputs, strict=True)]
         return {"replies": replies} if "replies" in optional_keys(row.payload) else _spread(replies[0])
 
     def custom_reply(self, service: "Service", row: Row, reply: Any) -> Json:
         return _spread(reply)
 
 
-AS_HANDLER = Wording()
+AS_HANDLER = RowProcessor()
 
 
 @dataclass(slots=True)
 class _Slot:
+    """A row's place in the order of the output."""
+
     row: Row
-    prepared: list[PreparedRequest] = field(default_factory=list)
-    cancel: Callable[[], None] | None = None
-    endings: dict[int, RequestOutput] = field(default_factory=dict)
+    sequences: int = 0  # how many it has under way
+    cancel: Callable[[], object] | None = None
     reply: Json | None = None
 
-    @property
-    def sequences(self) -> int:
-        return sum(one.num_sequences for one in self.prepared)
-
     def finish(self, reply: Json) -> Self:
-        """It may wait long behind a slow row, and its tokens and pictures outweigh the reply many times."""
-        self.row, self.reply = _emptied(self.row), reply
-        self.prepared, self.cancel, self.endings = [], None, {}
+        """Keep only the reply. The row may wait long behind a slow one, and its tokens and pictures are large."""
+        self.row, self.reply, self.cancel = replace(self.row, payload={}, pictures=()), reply, None
         return self
 
 
+# Takes in one result for a row, on the job's own thread, and returns the row's reply if that is now complete.
+_Update = Callable[[], Json | None]
+_Post = Callable[[_Update], None]
+
+
 def answer(
-    service: "Service", rows: Iterable[Row], seed: int, wording: Wording = AS_HANDLER
+    service: "Service", rows: Iterable[Row], seed: int, processor: RowProcessor = AS_HANDLER
 ) -> Generator[Answered, None, None]:
-    """Several may run on one service at once. Closing the generator cancels what is unfinished."""
-    if service.custom:
-        yield from _answer_by_calls(service, rows, seed, wording)
-        return
+    """Yield each row with its reply, in order. Closing the generator cancels the unfinished rows.
+
+    Several of these may run on one service at once.
+    """
     size, remaining = service.settings.max_batch_size, iter(rows)
     slots: deque[_Slot] = deque()
-    inbox: queue.SimpleQueue[tuple[_Slot, RequestOutput]] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[tuple[_Slot, _Update]] = queue.SimpleQueue()
+    threads = ThreadPoolExecutor(size, "handrail-custom")  # it starts none unless the handler overrides `__call__`
     submitted, postponed = 0, None
 
-    def hear(slot: _Slot, output: RequestOutput) -> None:
-        inbox.put((slot, output))
+    def start(row: Row) -> _Slot:
+        slot = _Slot(row)
+
+        def post(update: _Update) -> None:
+            inbox.put((slot, update))
+
+        if row.fault:
+            return slot.finish({"error": row.fault})
+        if service.custom:
+            return _start_call(threads, partial(_call, service, row, seed, processor), slot, post)
+        return _start_requests(service, seed, processor, slot, post)
 
     try:
         while True:
@@ -96,66 +108,72 @@ def answer(
             room = submitted < _SUBMITTED * size and len(slots) < _HELD * size
             if room and inbox.empty() and (row := postponed or next(remaining, None)):
                 try:
-                    slots.append(slot := _prepare(service, row, seed, wording))
+                    slots.append(slot := start(row))
                 except OverloadedError:  # the pictures of unfinished rows fill their share of memory
                     postponed = row
                     time.sleep(0.05)
                     continue
                 postponed = None
-                if slot.prepared:
-                    slot.cancel = _when_there_is_room(partial(service.submit, slot.prepared, partial(hear, slot)))
-                    submitted += slot.sequences
+                submitted += slot.sequences
             elif slots:
-                slot, ending = inbox.get()
-                slot.endings[ending.index] = ending
-                if len(slot.endings) == len(slot.prepared):
-                    submitted -= slot.sequences
-                    slot.finish(_reply(service, slot, wording))
+                slot, update = inbox.get()
+                if (reply := update()) is not None:
+                    submitted -= slot.finish(reply).sequences
+                del update  # it holds the row's pictures, whose memory a postponed row may be waiting for
             else:
                 return
     finally:
+        threads.shutdown(wait=False, cancel_futures=True)
         for slot in slots:
             if slot.cancel:
                 slot.cancel()
+        threads.shutdown()
 
 
-def _emptied(row: Row) -> Row:
-    return replace(row, payload={}, pictures=())
-
-
-def _answer_by_calls(
-    service: "Service", rows: Iterable[Row], seed: int, wording: Wording
-) -> Generator[Answered, None, None]:
-    """A handler's own `__call__` blocks, so it takes a thread for each row of a batch."""
-    size, cancelled = service.settings.max_batch_size, threading.Event()
-    calls: deque[tuple[Row, Future[Json]]] = deque()
-    pool = ThreadPoolExecutor(size, "handrail-custom")
-    room = threading.Semaphore(_SUBMITTED * size)
+def _start_requests(service: "Service", seed: int, processor: RowProcessor, slot: _Slot, post: _Post) -> _Slot:
+    """Prepare a row's requests and submit them. A row that is refused is finished at once."""
+    row, endings = slot.row, dict[int, RequestOutput]()
     try:
-        for row in rows:
-            room.acquire()
-            call = pool.submit(run_cancellable, partial(_call, service, row, seed, wording), cancelled)
-            call.add_done_callback(lambda _: room.release())
-            calls.append((_emptied(row), call))
-            while calls and (calls[0][1].done() or len(calls) >= _HELD * size):
-                yield calls[0][0], calls.popleft()[1].result()
-        yield from ((row, call.result()) for row, call in calls)
-    finally:
-        cancelled.set()
-        pool.shutdown(cancel_futures=True)
+        requests = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.info.classifier))
+        seeded = [_seeded(request, row_seed(seed, row.number, index)) for index, request in enumerate(requests)]
+        prepared = processor.requests(service, row, service.prepare(seeded))
+    except OverloadedError:
+        raise
+    except HandrailError as error:
+        return slot.finish(_failure(service, error))
+
+    def add(ending: RequestOutput) -> Json | None:
+        endings[ending.index] = ending
+        if len(endings) < len(prepared):
+            return None
+        try:
+            return processor.reply(service, row, prepared, [endings[index] for index in sorted(endings)])
+        except HandrailError as error:
+            return _failure(service, error)
+
+    slot.sequences = sum(each.num_sequences for each in prepared)
+    slot.cancel = _when_there_is_room(partial(service.submit, prepared, lambda ending: post(partial(add, ending))))
+    return slot
 
 
-def _call(service: "Service", row: Row, seed: int, wording: Wording) -> Json:
+def _start_call(threads: ThreadPoolExecutor, call: Callable[[], Json], slot: _Slot, post: _Post) -> _Slot:
+    """Give a row to a handler's overridden `__call__`, which blocks and so needs a thread. It counts as a sequence."""
+    cancelled = threading.Event()
+    future = threads.submit(run_cancellable, call, cancelled)
+    future.add_done_callback(lambda done: post(done.result))
+    slot.sequences, slot.cancel = 1, cancelled.set
+    return slot
+
+
+def _call(service: "Service", row: Row, seed: int, processor: RowProcessor) -> Json:
     assert service.custom
-    if row.fault:
-        return {"error": row.fault}
     payload, parameters = row.payload, row.payload.get("parameters") or {}
     if isinstance(parameters, Mapping) and "seed" not in payload:
         payload = payload | {"parameters": {"seed": row_seed(seed, row.number, 0), **parameters}}
     while True:
         check_cancelled()
         try:
-            return wording.custom_reply(service, row, unlisted(service.custom.run(payload)))
+            return processor.custom_reply(service, row, unlisted(service.custom.run(payload)))
         except OverloadedError:
             time.sleep(0.005)
         except HandrailError as error:
@@ -163,27 +181,14 @@ def _call(service: "Service", row: Row, seed: int, wording: Wording) -> Json:
 
 
 def _spread(reply: Any) -> Json:
-    """An object's keys become the row's, unless its `error` would pass for a failure when it is none."""
+    """Make an object's keys the row's columns, unless it has an empty `error`, which would be taken for a failure."""
     return reply if isinstance(reply, dict) and reply.get("error", True) else {REPLY: reply}
 
 
-def _prepare(service: "Service", row: Row, seed: int, wording: Wording) -> _Slot:
-    if row.fault:
-        return _Slot(row).finish({"error": row.fault})
-    try:
-        queries = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.info.classifier))
-        seeded = [_seeded(query, row_seed(seed, row.number, index)) for index, query in enumerate(queries)]
-        return _Slot(row, wording.requests(service, row, service.prepare(seeded)))
-    except OverloadedError:
-        raise
-    except HandrailError as error:
-        return _Slot(row).finish(_failure(service, error))
-
-
-def _seeded(query: Request, seed: int) -> Request:
-    if "seed" in query.params.given:
-        return query
-    return replace(query, params=query.params.replace(seed=seed))
+def _seeded(request: Request, seed: int) -> Request:
+    if "seed" in request.params.given:
+        return request
+    return replace(request, params=request.params.replace(seed=seed))
 
 
 def _when_there_is_room(submit: Callable[[], T]) -> T:
@@ -195,24 +200,20 @@ def _when_there_is_room(submit: Callable[[], T]) -> T:
             time.sleep(0.005)
 
 
-def _reply(service: "Service", slot: _Slot, wording: Wording) -> Json:
-    try:
-        return wording.reply(service, slot.row, slot.prepared, [slot.endings[at] for at in sorted(slot.endings)])
-    except HandrailError as error:
-        return _failure(service, error)
-
-
-def _worded(service: "Service", query: PreparedRequest, completion: RequestOutput) -> Any:
-    if completion.error:
-        raise completion.error
-    reply = to_reply(query.params, completion, service.settings)
+def _handler_reply(service: "Service", request: PreparedRequest, output: RequestOutput) -> Any:
+    if output.error:
+        raise output.error
+    reply = to_reply(request.params, output, service.settings)
     if service.settings.reply_format != "json":
         reply.get("details", {}).pop("cached_tokens", None)  # it depends on where the job was resumed
     return reply
 
 
 def _failure(service: "Service", error: HandrailError) -> Json:
-    """An error that is written stays. So if the engine fails on any prompt, as after a CUDA fault, stop instead."""
+    """Return a row's error for the output, or raise if the engine now fails on any prompt, as after a CUDA fault.
+
+    A resumed job never retries a row whose error was written.
+    """
     if isinstance(error, ClosedError):
         raise error
     if not isinstance(error, InputError) and not _when_there_is_room(service.probe):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from handrail.batch.answers import AS_HANDLER, Answered, Wording, answer
+from handrail.batch.answers import AS_HANDLER, Answered, RowProcessor, answer
 from handrail.batch.output import Tally, format_for, open_output
 from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.json_values import Json
@@ -21,7 +21,8 @@ from handrail.core.validation import brief
 from handrail.data.pictures import COLUMNS, Pictures
 from handrail.data.rows import REPLY, REPLY_KEYS, Recipe, Row, folded
 from handrail.data.source import Source
-from handrail.handler.file import HandlerFile, warn_if_unused
+from handrail.handler.file import warn_if_unused
+from handrail.handler.opening import ModelWithHandler
 from handrail.protocols.grammars import default_grammar
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def make_order(
         if "grammar" in flags:
             raise BatchError("--schema and --grammar both say what a reply must match. Give one of them.")
         flags = {**flags, "grammar": {"type": "json_schema", "value": schema}, "reply_format": "json"}
-    name, arguments = HandlerFile(handler).arguments(model, flags) if handler else (model, flags)
+    name, arguments = ModelWithHandler(model, flags, handler).arguments
     sources = SettingsSources(arguments, warn=False)
     classifies, has_tower = False, True
     with suppress(LoadError):  # the load reports it
@@ -143,20 +144,18 @@ class Worker:
 
     def __init__(self, order: Order) -> None:
         from handrail.batch.identity import JobFiles
-        from handrail.opening.checkpoint import open_checkpoint
         from handrail.service.assembly import plan_for, start  # imports torch, so the files are checked first
 
         self._seed = order.seed
-        own = HandlerFile(order.handler) if order.handler else None
-        name, arguments = own.arguments(order.model, order.settings) if own else (order.model, order.settings)
-        found = open_checkpoint(name, arguments)
+        model = ModelWithHandler(order.model, order.settings, order.handler)
+        found = model.open_checkpoint()
         plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
         # A hook may choose any adapter. Those that no row can reach are free to change between runs.
-        adapters = [each for each in found.adapters if own or each in order.source.adapter_ids]
+        adapters = [each for each in found.adapters if model.handler or each in order.source.adapter_ids]
         stamps = JobFiles(found.download(), adapters, order.handler).stamps()
         # Opening finds the files, but reads some too. So it is done again once they are stamped.
         with without_settings_warnings():
-            checkpoint = open_checkpoint(name, arguments).download()
+            checkpoint = model.open_checkpoint().download()
         files = JobFiles(checkpoint, adapters, order.handler)
 
         def check_unchanged() -> None:
@@ -175,16 +174,16 @@ class Worker:
         try:
             check_unchanged()
             settings = settings_of(checkpoint, self._service.info.plan)
-            if own:
-                self._service = own.service(order.model, order.settings, lambda *_: self._service)
-                settings["handler"] = own.digest
+            self._service = model.with_hooks(self._service)
+            if model.handler:
+                settings["handler"] = model.handler.digest
             self.maker: Json = digests | {"settings": settings}
         except BaseException:
             self.close()
             raise
 
-    def answer(self, rows: Iterable[Row], wording: Wording = AS_HANDLER) -> Generator[Answered, None, None]:
-        return answer(self._service, rows, self._seed, wording)
+    def answer(self, rows: Iterable[Row], processor: RowProcessor = AS_HANDLER) -> Generator[Answered, None, None]:
+        return answer(self._service, rows, self._seed, processor)
 
     def close(self) -> None:
         self._service.close()

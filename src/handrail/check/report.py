@@ -17,8 +17,8 @@ from handrail.core.prompt import Chat, Image, Message, RawText, Text
 from handrail.core.prompt_template import field_names, text_field
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
-from handrail.handler.file import HandlerFile, unused_warning
-from handrail.opening.checkpoint import open_checkpoint
+from handrail.handler.file import unused_warning
+from handrail.handler.opening import ModelWithHandler
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.grammar import GrammarCompiler
 from handrail.planning.hardware import PACKAGES, Hardware, named_hardware
@@ -84,11 +84,11 @@ def check_model(
     report = Report()
     try:
         target = named_hardware(hardware) if hardware else None
-        own = HandlerFile(handler) if handler else None
         arguments = {**arguments, "reveal_prompt": True, "fixed": ()}  # the operator asks here, and not a caller
-        checkpoint = open_checkpoint(*(own.arguments(path, arguments) if own else (path, arguments)), settings_text)
+        model = ModelWithHandler(path, arguments, handler)
+        checkpoint = model.open_checkpoint(settings_text)
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
-        if not own and settings_text is None and (warning := unused_warning(path)):
+        if not handler and settings_text is None and (warning := unused_warning(path)):
             report.warnings.append(warning)
         if warning := best_checkpoint_warning(checkpoint.files.folder):
             report.warnings.append(warning)
@@ -102,7 +102,7 @@ def check_model(
             checkpoint = checkpoint.download()
             tokens = arguments.get("max_new_tokens", SAMPLE_TOKENS)
             with closing(start(checkpoint, here)) as service:
-                hooked = own.service(path, arguments, lambda *_: service) if own else service
+                hooked = model.with_hooks(service)
                 _add_generation(
                     report, hooked, Text(question, images=images or service.prompter.sample_images), tokens, adapter_id
                 )

@@ -15,7 +15,7 @@ from handrail.core.prompt import Text
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
-from handrail.handler.file import load_with_handler
+from handrail.handler.opening import load_with_handler
 from handrail.protocols.base import parse_text
 from handrail.protocols.handler import reply_text, to_payload
 

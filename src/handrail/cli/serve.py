@@ -9,7 +9,7 @@ import typer
 from handrail.cli.options import Handler, with_settings
 from handrail.core.errors import HandrailError
 from handrail.core.settings_sources import SettingsSources
-from handrail.handler.file import load_with_handler
+from handrail.handler.opening import load_with_handler
 
 if TYPE_CHECKING:
     from handrail.service.interface import Service

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from handrail.core.settings_sources import resolve_settings
 from handrail.deploy.ray_data import with_threads
-from handrail.handler.file import load_with_handler
+from handrail.handler.opening import load_with_handler
 from handrail.server.app import create_app
 from handrail.server.logs import configure_logs
 from handrail.server.state import ServerState

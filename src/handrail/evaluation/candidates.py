@@ -18,8 +18,7 @@ from handrail.core.settings_format import FILE_NAME
 from handrail.core.settings_sources import value_from_text
 from handrail.core.validation import brief
 from handrail.data.rows import ADAPTER, Row
-from handrail.handler.file import HandlerFile
-from handrail.opening.checkpoint import open_checkpoint
+from handrail.handler.opening import ModelWithHandler
 from handrail.repo.folder import Folder, LocalRepo, some
 from handrail.repo.locate import find_repo
 from handrail.repo.weight_files import adapter_file
@@ -163,9 +162,8 @@ def _other_model(name: str, order: Order, first: Candidate, served: Checkpoint) 
 
 
 def _open(order: Order) -> Checkpoint:
-    given = order.model, order.settings
     with without_settings_warnings():
-        checkpoint = open_checkpoint(*(HandlerFile(order.handler).arguments(*given) if order.handler else given))
+        checkpoint = ModelWithHandler(order.model, order.settings, order.handler).open_checkpoint()
     plan_for(checkpoint)
     return checkpoint
 

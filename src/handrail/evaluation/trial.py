@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from handrail.batch.answers import Wording
+from handrail.batch.answers import RowProcessor
 from handrail.batch.job import Worker
 from handrail.core.errors import HandrailError
 from handrail.core.faults import free_memory
@@ -84,7 +84,7 @@ def _run(worker: Worker, candidate: Candidate, examples: list[Example], with_los
     return Trial(candidate, worker.maker, answers, time.perf_counter() - began, scoring.first_prompt)
 
 
-class _Scoring(Wording):
+class _Scoring(RowProcessor):
     """Asks for each row's reply and, for the loss, for the logprobs of its expected text."""
 
     def __init__(self, expected: Mapping[int, str], candidate: Candidate, with_loss: bool) -> None:

@@ -58,7 +58,11 @@ class HandlerFile:
         self._class = found
 
     def arguments(self, path: str, flags: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The model and the settings that the class would load, for a command that opens the model itself."""
+        """Return the path and the settings that the class would load, without loading them.
+
+        They are known only once its constructor calls ours. The constructor is stopped there, because the rest of it
+        may use the model, and `check` and `batch` must be able to refuse a model before its weights are fetched.
+        """
         asked: list[tuple[str, dict[str, Any]]] = []
 
         def ask(own_path: str, settings: Mapping[str, Any]) -> "Service":
@@ -72,7 +76,7 @@ class HandlerFile:
     def service(
         self, path: str, flags: Mapping[str, Any], load: Callable[[str, Mapping[str, Any]], "Service"]
     ) -> "Service":
-        """What `load` gives, inside the class's hooks. `flags` outweigh the settings that the class passes on."""
+        """Return `load`'s service inside the class's hooks. `flags` outweigh the settings that the class passes on."""
         handler = self._class.__new__(self._class)
         loaded: list[Service] = []
 
@@ -103,18 +107,8 @@ class HandlerFile:
             raise LoadError(f"{self._file}{place} failed with {type(error).__name__}: {error}") from error
 
 
-def load_with_handler(path: str, flags: Mapping[str, Any], file: Path | None) -> "Service":
-    """The service for a command, with the class in `file` if it was given one."""
-    from handrail.service.assembly import load_service
-
-    if file:
-        return HandlerFile(file).service(path, flags, load_service)
-    warn_if_unused(path)
-    return load_service(path, flags)
-
-
 def unused_warning(path: str) -> str | None:
-    """For a command without `--handler`. The file is read, and never run."""
+    """Return a warning if the model has a handler.py with code that will not run. The file is only read."""
     from handrail.repo.folder import read_start
     from handrail.repo.locate import find_repo
 
@@ -131,7 +125,7 @@ def warn_if_unused(path: str) -> None:
 
 
 def syntax_error(source: bytes) -> str | None:
-    """Completes a sentence that begins with the file's name."""
+    """Say why Python cannot compile the source, in words that follow the file's name, or return None."""
     try:
         compile(source, HANDLER_FILE, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError) as error:
@@ -146,7 +140,7 @@ def overrides_call(source: bytes) -> bool:
 
 
 def _statements(source: bytes | str) -> list[str] | None:
-    """Those that do something, in a form that can be compared."""
+    """Return the statements that do something, in a form that can be compared."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):

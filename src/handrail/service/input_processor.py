@@ -44,7 +44,7 @@ class _ChosenModel:
 
 
 class InputProcessor:
-    """Does the work of `Service.prepare` and its kin, which are documented there. Any thread may call it."""
+    """Checks and tokenises requests for LocalService. `Service` documents the methods. Any thread may call them."""
 
     def __init__(
         self, info: ModelInfo, settings: Settings, prompter: Prompter, grammars: GrammarCompiler, adapters: Adapters

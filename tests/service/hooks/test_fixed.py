@@ -8,7 +8,7 @@ import pytest
 
 import handrail
 from handrail.core.settings_sources import resolve_settings
-from handrail.handler.file import load_with_handler
+from handrail.handler.opening import load_with_handler
 from tests.support.server import serving
 
 pytestmark = pytest.mark.once

@@ -13,7 +13,8 @@ import handrail
 from handrail.cli.app import app
 from handrail.core.errors import BatchError, BundleError
 from handrail.deploy.bundle import HANDLER, plan_bundle
-from handrail.handler.file import load_with_handler, unused_warning
+from handrail.handler.file import unused_warning
+from handrail.handler.opening import load_with_handler
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
 from tests.support.deploy import hosted, toolkit, witnesses
 from tests.support.server import serving, wait_until
