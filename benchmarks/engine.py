@@ -136,7 +136,7 @@ def lora(model):
                 with closing(load_service(folder, UNAIDED)) as adapted:
                     ratios = []
                     for seed in range(9):
-                        prompts = DECODE.prompts(base.vocab_size, seed)
+                        prompts = DECODE.prompts(base.info.vocab_size, seed)
                         a, b = (time_service(side, prompts, 17).decoded_a_second for side in (adapted, base))
                         ratios.append(a / b)
             print(f"LoRA of rank {rank}: {statistics.median(ratios):.0%} of the base's speed", flush=True)

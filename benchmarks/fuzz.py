@@ -23,8 +23,8 @@ from typing import Any
 from handrail.batch.output import Csv, JsonLines
 from handrail.core.errors import BatchError, InputError, LoadError
 from handrail.core.output import join_outputs
+from handrail.core.output_format import OutputFormat
 from handrail.core.prompt import Tool, ToolUse
-from handrail.core.request import OutputFormat
 from handrail.core.settings import Settings
 from handrail.core.settings_sources import resolve_settings, value_from_text
 from handrail.data.rows import Recipe

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.core.request import OutputFormat
+from handrail.core.output_format import OutputFormat
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from handrail.outputs.regions import THINK
 from tests.support.tokenizers import KINDS, build, ids_of

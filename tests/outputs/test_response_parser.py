@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.core.output import ToolCall
+from handrail.core.output_format import OutputFormat
 from handrail.core.prompt import Tool, ToolUse
-from handrail.core.request import OutputFormat
 from handrail.outputs.regions import COMMON_CALLS, FORMATS, from_response_template
 from handrail.outputs.response_parser import ResponseParser, Thought
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from handrail.core.output_format import Region
 from handrail.core.prompt import MessageToolCall, Tool, ToolUse
-from handrail.core.request import Grammar, Region
+from handrail.core.request import Grammar
 from handrail.outputs.argument_grammar import ArgumentRules, PairSpelling, UnspellableError
 from handrail.outputs.grammar import lark_literal, lark_rule
 

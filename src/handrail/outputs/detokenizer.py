@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from handrail.core.output import RequestOutput, Token
-from handrail.core.request import OutputFormat
+from handrail.core.output_format import OutputFormat
 from handrail.outputs.parsers import StringMatcher, Stripper
 from handrail.outputs.response_parser import Part, ResponseParser, Thought
 

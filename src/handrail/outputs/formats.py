@@ -4,8 +4,9 @@ import re
 from dataclasses import replace
 
 from handrail.core.errors import InputError
+from handrail.core.output_format import OutputFormat, Region
 from handrail.core.prompt import Chat, ToolUse
-from handrail.core.request import Grammar, OutputFormat, Region, Request
+from handrail.core.request import Grammar, Request
 from handrail.outputs.call_grammar import call_rules, lark_opening
 from handrail.outputs.grammar import lark_literal, lark_rule
 from handrail.outputs.parser_config import ParserConfig

@@ -7,7 +7,7 @@ from dataclasses import replace
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
 from handrail.core.output import Label, RequestOutput
-from handrail.core.request import LabelTokens
+from handrail.core.output_format import LabelTokens
 from handrail.core.validation import brief
 from handrail.outputs.processor import Listener
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from handrail.core.output import ToolCall
+from handrail.core.output_format import OutputFormat, Region
 from handrail.core.prompt import Message, ToolUse
-from handrail.core.request import OutputFormat, Region
 from handrail.outputs.call_grammar import HERMES, SAMPLE_CALLS, SAMPLE_TOOLS, CallSpelling, learn_spelling
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.regions import COMMON_CALLS, COMMON_MARKS, FORMATS, THINK, from_response_template, spelling

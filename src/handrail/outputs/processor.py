@@ -6,7 +6,7 @@ from dataclasses import replace
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
 from handrail.core.output import FinishReason, RequestOutput, Token, join_outputs
-from handrail.core.request import OutputFormat
+from handrail.core.output_format import OutputFormat
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from handrail.outputs.grammar import unfinished_json
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from handrail.core.request import Region
+from handrail.core.output_format import Region
 from handrail.outputs.scanner import compile_pattern
 from handrail.outputs.tool_calls import CONTENT_PARSERS
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from handrail.core.output import ToolCall
-from handrail.core.request import OutputFormat, Region
+from handrail.core.output_format import OutputFormat, Region
 from handrail.outputs.parsers import Stripper
 from handrail.outputs.scanner import Scanner, compile_pattern
 from handrail.outputs.tool_calls import read_calls

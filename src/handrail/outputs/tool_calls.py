@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from handrail.core.output_format import Region
 from handrail.core.prompt import Tool
-from handrail.core.request import Region
 from handrail.outputs.literals import parse_call_list, parse_literal
 from handrail.outputs.scanner import find
 from handrail.outputs.schemas import json_type, json_types

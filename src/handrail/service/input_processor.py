@@ -11,7 +11,8 @@ from handrail.core.engine_request import Constraint, EngineRequest, LoadedAdapte
 from handrail.core.errors import InputError, PromptTooLongError, SettingsError
 from handrail.core.fixed import check_fixed
 from handrail.core.identity import Identity
-from handrail.core.request import OutputFormat, Request
+from handrail.core.output_format import OutputFormat
+from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.core.validation import brief

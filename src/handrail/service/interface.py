@@ -15,7 +15,8 @@ from handrail.core.cancellation import check_cancelled
 from handrail.core.classifier import Classifier
 from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
-from handrail.core.request import Region, Request
+from handrail.core.output_format import Region
+from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.engine.engine import EngineStatus
 from handrail.outputs.processor import Listener

@@ -13,8 +13,9 @@ from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import HandrailError, LoadError
 from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
+from handrail.core.output_format import Region
 from handrail.core.prompt import Text, TokenIds
-from handrail.core.request import Region, Request
+from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.engine.engine import Engine, EngineStatus
 from handrail.media.interface import ImageEncoder

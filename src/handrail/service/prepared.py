@@ -6,7 +6,8 @@ from typing import Self
 from handrail.core.engine_request import EngineRequest
 from handrail.core.identity import Identity
 from handrail.core.output import ReplyPart
-from handrail.core.request import LabelTokens, OutputFormat, Request
+from handrail.core.output_format import LabelTokens, OutputFormat
+from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.protocols.hook_request import HookRequest
 

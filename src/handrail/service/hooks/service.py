@@ -15,7 +15,8 @@ from handrail.core.credential import CREDENTIAL
 from handrail.core.errors import InputError
 from handrail.core.identity import Identity
 from handrail.core.output import ReplyPart
-from handrail.core.request import Region, Request
+from handrail.core.output_format import Region
+from handrail.core.request import Request
 from handrail.engine.engine import EngineStatus
 from handrail.media.budget import ImageBudget, count_images
 from handrail.outputs.processor import Listener

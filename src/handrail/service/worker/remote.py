@@ -21,7 +21,8 @@ from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import ClosedError, InputError, LoadError
 from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
-from handrail.core.request import Region, Request
+from handrail.core.output_format import Region
+from handrail.core.request import Request
 from handrail.engine.engine import EngineStatus
 from handrail.outputs.processor import Listener
 from handrail.prompts.privacy import VisiblePrompt
