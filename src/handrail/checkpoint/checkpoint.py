@@ -30,7 +30,10 @@ class NamedAdapter:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`config` describes `weights` as they are served: resized or untied, where an adapter did that."""
+    """A model whose files have been read and checked.
+
+    `config` describes `weights` as they are served, so it shows any resizing or untying that an adapter did.
+    """
 
     name: str
     revision: str | None

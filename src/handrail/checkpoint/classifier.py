@@ -24,7 +24,7 @@ _FUNCTIONS: dict[str, ScoreFunction] = {"regression": "none", "multi_label_class
 
 
 def claims_head(files: ModelFiles) -> bool:
-    """By the config files alone, before any tensor is looked at."""
+    """Return whether the config files say that the model is a classifier. No tensor is looked at."""
     adapter = files.adapter_config
     in_adapter = adapter is not None and (_trained_with_head(adapter) or adapter.saves_whole(SCORE))
     return in_adapter or _CLASS in str(files.base.json("config.json").get("architectures"))
@@ -36,7 +36,7 @@ def _trained_with_head(adapter: AdapterConfig) -> bool:
 
 
 def own_head(base: Folder, config: Any, tensors: Mapping[str, Stored]) -> Stored | None:
-    """Other classes have a `score` too, and read it in other ways."""
+    """Return the base's classification head, if it has one. Other classes have a `score` that they use otherwise."""
     if SCORE not in tensors or not any(str(name).endswith(_CLASS) for name in _value(config, "architectures") or ()):
         return None
     if f"AutoModel{_CLASS}" in (_value(config, "auto_map") or ()):
@@ -125,7 +125,10 @@ def without_output(tensors: Mapping[str, Stored], old: Layout, new: Layout, note
 
 
 def read_classifier(files: ModelFiles, config: Any, tokenizer: Any, notes: list[str]) -> Classifier | None:
-    """What training set on the model is in its config.json. An adapter has one only if it was saved beside it."""
+    """Return a classifier's labels, score function and pad token, or None for a model that writes text.
+
+    They come from config.json, which an adapter has only if training saved one beside it.
+    """
     if not (count := _value(config, "num_scores")):
         return None
     if _value(config, "is_value_head"):

@@ -34,7 +34,10 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: list[str]) -> Any:
-    """`folder` holds the full weights. A config.json beside the adapter says which RoPE options it was trained with."""
+    """Read, check and repair the config.json in `folder`, which holds the full weights.
+
+    If `adapter` has a config.json too, the RoPE options come from there, as it was trained with them.
+    """
     file = f"{folder}/config.json"
     if "config.json" not in folder:
         raise LoadError(f"{folder} has weights but no config.json. Upload the one that was saved with them.")
@@ -82,7 +85,7 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
 
 
 def for_transformers(config: Any) -> Any:
-    """A copy that transformers can build a model from."""
+    """Return a copy of a config from which transformers can build a model."""
     if not isinstance(config, PlainConfig):
         return copy.deepcopy(config)
     return _build(
@@ -91,7 +94,7 @@ def for_transformers(config: Any) -> Any:
 
 
 def own_class(config: Any, trusted: bool) -> str | None:
-    """The model's class in the repo's own code, if it is to be run."""
+    """Return the reference to the model's class in the repo's own code, or None if no such code is to be run."""
     return (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM") if trusted else None
 
 
@@ -100,7 +103,7 @@ def _is_described_and_installed(family: str) -> bool:
 
 
 def _plain(saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
-    """None if anything is unusual or wrong. transformers then follows it, or names the fault."""
+    """Build a `PlainConfig`, or return None if a value is unusual or wrong, so that transformers judges it."""
     repairs: list[str] = []
     with suppress(LoadError):
         config = _build(PlainConfig, saved, file, repairs)
@@ -123,13 +126,13 @@ def _build(kind: Any, saved: Mapping[str, Any], file: str, notes: list[str]) -> 
 
 
 def _says_nothing(name: str, value: object) -> bool:
-    """Leftovers of the arguments that a model was loaded with for training, which break a load but change no logit."""
+    """Return whether a value is left over from training's load arguments. These break a load and change no logit."""
     unset = (name, value) in (("quantization_config", None), ("torch_dtype", "auto"), ("dtype", "auto"))
     return unset or name == "return_dict"
 
 
 def drop_stale_quantization(config: Any, tensor_names: Iterable[str], notes: list[str]) -> None:
-    """A QLoRA that is merged into 16-bit weights can keep the config of its quantised base."""
+    """Remove a quantization_config that no tensor bears out, as a QLoRA merged into 16 bits can keep its base's."""
     claimed = stored_quantization(config).get("quant_method") == "bitsandbytes"
     if claimed and not any(name.endswith((".absmax", ".SCB")) for name in tensor_names):
         del config.quantization_config
@@ -137,7 +140,7 @@ def drop_stale_quantization(config: Any, tensor_names: Iterable[str], notes: lis
 
 
 def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
-    """transformers passes over a format that it does not know, and would load the packed numbers as weights."""
+    """Refuse a quantised format that transformers does not know, as it would load the packed numbers as weights."""
     if not (saved.get("quantization_config") or saved.get("quantization")):
         return
     method = stored_quantization(config).get("quant_method") or ("MLX" if "quantization" in saved else None)
@@ -156,7 +159,7 @@ def _check_activation(saved: Mapping[str, Any], file: str) -> None:
 
 
 def stored_quantization(config: Any) -> Mapping[str, Any]:
-    """How the checkpoint was quantised before it was saved. Empty if it was not."""
+    """Return how the checkpoint was quantised before it was saved, or an empty mapping if it was not."""
     found = getattr(config, "quantization_config", None) or {}
     values = dict(found) if isinstance(found, dict) else {"quant_method": found}
     if values.get("load_in_4bit") or values.get("load_in_8bit"):
@@ -165,7 +168,7 @@ def stored_quantization(config: Any) -> Mapping[str, Any]:
 
 
 def _with_types(saved: Mapping[str, Any], kind: Any, file: str) -> dict[str, Any]:
-    """4.51 would take the string "false" as true, and 5.x refuses 4096.0 as a size."""
+    """Convert each value to its option's type. 4.51 would take "false" as true, and 5.x refuses 4096.0 as a size."""
     try:
         examples = (_PLAIN_EXAMPLES if kind is PlainConfig else vars(kind())) | _EXAMPLES
     except Exception:  # a few families have no complete defaults

@@ -33,6 +33,8 @@ _NO_PART_IN_LOGITS = {
 
 @dataclass(frozen=True)
 class Layout:
+    """The names and shapes of a model's tensors, and the rules that match a saved name to one of them."""
+
     shapes: dict[str, Shape]  # with the output layer, tied or not
     embeddings: str
     output: str
@@ -51,12 +53,15 @@ class Layout:
         return frozenset(name[: dot.start()] for name in self.shapes for dot in re.finditer(r"\.", name))
 
     def place(self, name: str) -> str | None:
-        """The model's name for the tensor that transformers would load this one into, or for a part of a packed one."""
+        """Return the model's name for the tensor that a saved one loads into, or None if there is none.
+
+        A part of a quantised layer, such as its scales, keeps its own name under that layer.
+        """
         places = (self.renamer(name)[1], name)
         return next(chain(filter(self.shapes.__contains__, places), filter(self.linear_of, places)), None)
 
     def is_converted(self, name: str) -> bool:
-        """Whether it is only a piece of its place, or more than it, as one expert's matrix is of them all."""
+        """Return whether transformers joins or splits this tensor as it loads, as it does to stack experts."""
         renamed, converted = self.renamer(name)
         return renamed != converted and converted in self.shapes
 
@@ -64,13 +69,13 @@ class Layout:
         return next((layer for dot in re.finditer(r"\.", name) if (layer := name[: dot.start()]) in self.linears), None)
 
     def respell(self, name: str) -> str:
-        """With the wrappers that it has in this model, such as `model.language_model.` for `language_model.model.`."""
+        """Give a name this model's wrapper prefix, such as `model.language_model.` for `language_model.model.`."""
         inner = self._unwrapped(name)
         wrappers = self._wrappers.get(inner.partition(".")[0])
         return name if wrappers is None else wrappers + inner
 
     def loadable(self, name: str) -> str:
-        """A name under which transformers finds the tensor's place: its own, wherever that will do."""
+        """Return a name under which transformers will load the tensor. That is the saved name, if it works."""
         for spelling in (name, self.respell(name)):
             if place := self.place(spelling):
                 is_end = place in (self.embeddings, self.output) and not self.is_converted(spelling)
@@ -78,7 +83,7 @@ class Layout:
         return self.respell(name)
 
     def why_unused(self, name: str) -> str | None:
-        """For a tensor without a place: why leaving it out changes no logit. None if it might."""
+        """Return why a tensor that the model has no place for can be left out, or None if it might change a logit."""
         spellings = {name, self.respell(name), *self.renamer(name)}
         for inner in map(self._unwrapped, spellings):
             outermost = inner.partition(".")[0]
@@ -94,7 +99,7 @@ class Layout:
 
     @cached_property
     def _wrappers(self) -> dict[str, str | None]:
-        """By the outermost module that is no wrapper. None for one that is in two places."""
+        """The wrapper prefix of each top-level module, or None for a module that occurs under two prefixes."""
         found: dict[str, str | None] = {}
         for name in self.shapes:
             inner = self._unwrapped(name)

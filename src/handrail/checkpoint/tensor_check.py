@@ -21,7 +21,7 @@ _SKIP_LISTS = {"bitsandbytes": "llm_int8_skip_modules", "compressed-tensors": "i
 
 
 def with_model_names(tensors: Mapping[str, Stored], layout: Layout, notes: list[str]) -> dict[str, Stored]:
-    """Under names that transformers will find, and without the tensors that change no logit."""
+    """Rename the tensors so that transformers will find them, and leave out those that change no logit."""
     if lora := [name for name in tensors if ".lora_" in name and layout.place(name) not in layout.shapes]:
         raise LoadError(
             f"{tensors[lora[0]].file} holds an adapter's tensors that were not merged ({some(lora, 2)}). Save the "
@@ -49,14 +49,14 @@ def note_unused(reasons: Mapping[str, str], whose: str, notes: list[str]) -> Non
 
 
 def with_both_ends(tensors: dict[str, Stored], layout: Layout) -> dict[str, Stored]:
-    """A tied model's file may hold its one matrix under either name."""
+    """Put a tied model's shared matrix under both of its names, since a file may hold it under either."""
     ends = (layout.embeddings, layout.output)
     shared = next((tensors[name] for name in ends if name in tensors), None)
     return dict.fromkeys(ends, shared) | tensors if shared and layout.tied else tensors
 
 
 def with_replaced(tensors: Mapping[str, Stored], whole: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
-    """The base's tensors with an adapter's whole ones in their places, however each of the two spells a name."""
+    """Return the base's tensors with those that training saved whole in their places, however each spells a name."""
     saved_as = {layout.renamer(name)[0]: name for name in tensors}
     places = {layout.place(name) for name in whole if not layout.is_converted(name)}
 
@@ -70,7 +70,10 @@ def with_replaced(tensors: Mapping[str, Stored], whole: Mapping[str, Stored], la
 
 
 def settle_tie(tensors: dict[str, Stored], layout: Layout, config: Any, notes: list[str]) -> None:
-    """Leaves the output layer among the tensors exactly when it is not tied. 4.51 would overwrite a trained one."""
+    """Drop a tied output layer from `tensors` if it equals the embeddings, and otherwise untie the two in `config`.
+
+    transformers 4.51 would overwrite a trained output layer that the config calls tied.
+    """
     first, last = tensors.get(layout.embeddings), tensors.get(layout.output)
     if not (first and last and layout.tied):
         return
@@ -91,7 +94,10 @@ def _equal(first: Stored, last: Stored) -> bool:
 
 
 def settle_skipped_layers(tensors: Mapping[str, Stored], layout: Layout, config: Any) -> None:
-    """A stored format lists the layers that it skipped by the names of the version that saved it. The tensors tell."""
+    """Add the layers that are stored unquantised to the config's list of them.
+
+    The saved list has the names of the version of transformers that wrote it, which may differ from this one's.
+    """
     stored = stored_quantization(config)
     if not (option := _SKIP_LISTS.get(stored.get("quant_method", ""))):
         return
@@ -106,7 +112,7 @@ def settle_skipped_layers(tensors: Mapping[str, Stored], layout: Layout, config:
 
 
 def compare(tensors: Mapping[str, Stored], layout: Layout, quantized: bool, place: str) -> None:
-    """For a family whose names on disk are those of its model."""
+    """Raise LoadError unless the tensors have the layout's names and shapes. Their names must need no conversion."""
     expected, found = layout.shapes, set(tensors)
     if quantized:
         # Each format packs a layer's weight, and names its parts, in its own way.
@@ -134,7 +140,7 @@ def _undeclared(names: Collection[str], place: str) -> LoadError:
 def refuse_differences(
     missing: Collection[str], left_over: Collection[str], wrong: Mapping[str, tuple[Shape, Shape]], place: str
 ) -> None:
-    """`wrong` has the stored and the expected shape of each tensor whose two differ."""
+    """Raise LoadError for missing, left-over or misshapen tensors. `wrong` has stored and expected shapes."""
     if packed := [name for name in left_over if name.endswith((".absmax", ".SCB", ".qweight", ".weight_scale"))]:
         raise _undeclared(packed, place)
     if any(name.startswith(("score.", "classifier.")) for name in left_over):

@@ -49,7 +49,10 @@ def has_family(model_type: str) -> bool:
 
 
 def is_wrapper(config: Any) -> bool:
-    """Qwen2.5-VL's files may have the text model's values at the top. 4.51 builds it so, and later versions nest it."""
+    """Return whether the model wraps a text model.
+
+    Qwen2.5-VL's files may have the text model's values at the top. 4.51 builds it so, and later versions nest it.
+    """
     return config.get_text_config() is not config or (config.model_type == "qwen2_5_vl" and not _IS_4_51)
 
 
@@ -64,7 +67,7 @@ def name_in_wrapper(name: str) -> str:
 
 
 def wrapper_is_tied(config: Any) -> bool:
-    """4.51 asks the text model's config, and 5.x the wrapper's."""
+    """Return whether a wrapper ties its embeddings. 4.51 asks the text model's config, and 5.x the wrapper's."""
     return bool((config if IS_5 else config.get_text_config()).tie_word_embeddings)
 
 
@@ -187,7 +190,7 @@ def tokenizer_config_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any
 
 
 def special_tokens_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Of special_tokens_map.json. 5.x takes an object among the unnamed tokens only with its type."""
+    """Adapt special_tokens_map.json's values. 5.x takes an object among the unnamed tokens only with its type."""
     values = dict(saved)
     if IS_5 and isinstance(unnamed := values.get("additional_special_tokens"), list):
         typed = {"__type": "AddedToken", "special": True}
@@ -196,7 +199,7 @@ def special_tokens_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def image_options_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Of an image processor. For Qwen's, 4.51 ignores `size`, which is all that 5.x saves of the limits on pixels."""
+    """Adapt an image processor's options. For Qwen's, 5.x saves the limits on pixels in `size`, which 4.51 ignores."""
     values = {name: value for name, value in saved.items() if name != "auto_map"}
     if str(values.get("image_processor_type")).startswith("Qwen2"):
         values["image_processor_type"] = "Qwen2VLImageProcessor"  # Qwen2.5-VL's first files name one that was removed

@@ -19,9 +19,10 @@ from handrail.models import facts_of
 
 
 def model_class(config: Any, trusted: bool) -> Any:
-    """A text model in a multimodal wrapper is run by the wrapper's class, as it was in training.
+    """Return the transformers class that runs a config, with any towers removed.
 
-    The text model's own class is no substitute: wrappers differ from it in logit scales, masks and positions.
+    A text model in a multimodal wrapper is run by the wrapper's class, as it was in training, because wrappers differ
+    from their text models in logit scales, masks and positions.
     """
     if hasattr(config, "num_scores"):
         return _classifier_class(config, trusted)
@@ -40,7 +41,7 @@ def model_class(config: Any, trusted: bool) -> Any:
 
 
 def wrapper_class(config: Any) -> Any:
-    """With its towers."""
+    """Return the class of a multimodal model, with its towers."""
     return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
 
 
@@ -79,7 +80,7 @@ def _unpooled(kind: Any, decoder: Any) -> Any:
 
 
 def empty_model(config: Any, trusted: bool) -> Any:
-    """Its tensors have shapes and no values."""
+    """Build the model on the meta device, where its tensors have shapes and no values."""
     config = for_transformers(config)
     kind = model_class(config, trusted)
     try:

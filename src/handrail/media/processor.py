@@ -35,7 +35,10 @@ class Processed:
 
 
 class RecordingTokenizer(transformers.PreTrainedTokenizerFast):  # type: ignore[misc]
-    """A processor gives its expanded text only to its tokenizer. This is a copy, as processors also add tokens."""
+    """A copy of the tokenizer that records the text it is given, which is how a processor's expanded text is read.
+
+    It is a copy because processors add tokens to their tokenizer.
+    """
 
     model_input_names = ("input_ids", "attention_mask")
 
@@ -54,7 +57,10 @@ class RecordingTokenizer(transformers.PreTrainedTokenizerFast):  # type: ignore[
 
 
 class Processor:
-    """`places` are the folders that may hold its files, nearest first. Any thread may call it."""
+    """Turns an image into the model's inputs. Any thread may call it.
+
+    `places` are the folders that may hold its files, nearest first.
+    """
 
     def __init__(self, places: Sequence[Folder], config: Any, tokenizer: RecordingTokenizer) -> None:
         options, image_options = processor_options(places)

@@ -42,7 +42,7 @@ class Encoding:
 
 
 class Tower:
-    """One thread at a time may encode."""
+    """Encodes images into embeddings. Only one thread at a time may use it."""
 
     def __init__(self, checkpoint: Checkpoint, option: LoadOption) -> None:
         self.config = for_transformers(checkpoint.config)
@@ -71,7 +71,7 @@ class Tower:
             return Encoding(features, positions - positions.min())
 
     def working_bytes(self, inputs: Mapping[str, Any]) -> int:
-        """Roughly the most that encoding takes: a layer's activations, and any table over all pairs of patches."""
+        """Estimate the most memory that encoding takes: a layer's activations, and any table over pairs of patches."""
         tower, pixels = self.model.config.vision_config, inputs["pixel_values"]
         # Some processors cut the patches themselves.
         length = pixels.shape[-2] if pixels.ndim < 4 else pixels.shape[-2:].numel() // tower.patch_size**2

@@ -15,7 +15,7 @@ _STATES_PER_SEQUENCE, _SPARE_STATES = 3, 24  # see `CacheManager`
 
 
 class CacheSize(NamedTuple):
-    """As `RunnerCapabilities` names them."""
+    """The sizes of a cache's three pools, under the names that they have in `RunnerCapabilities`."""
 
     num_blocks: int
     num_window_blocks: int = 0
@@ -30,7 +30,7 @@ class CacheLayout:
     state_bytes: int = 0  # of all recurrent layers, for one sequence
 
     def widened(self, width: int) -> Self:
-        """Of one that counts keys and values, where each takes `width` bytes. States are float32 everywhere."""
+        """Return this layout with `width` bytes for each key or value, where it had one. States stay float32."""
         return replace(self, token_bytes=width * self.token_bytes, window_token_bytes=width * self.window_token_bytes)
 
     def bytes_of(self, size: CacheSize) -> int:
@@ -38,7 +38,7 @@ class CacheLayout:
         return BLOCK_SIZE * tokens + size.num_states * self.state_bytes
 
     def least_size(self, tokens: int, context_length: int, max_batch_size: int) -> CacheSize:
-        """For sequences that have so many tokens in all."""
+        """Return the smallest cache that holds sequences with `tokens` tokens in all."""
         states = _MIN_STATES if self.state_bytes else 0
         if not self.window_token_bytes:
             return CacheSize(_blocks(tokens), 0, states)
@@ -50,7 +50,7 @@ class CacheLayout:
         )
 
     def size_for(self, room: int, settings: Settings, context_length: int) -> CacheSize:
-        """What fits in `room` bytes, and no more than a full batch of full contexts could use."""
+        """Return the largest cache that fits in `room` bytes, up to what a full batch of full contexts could use."""
 
         def least(tokens: int) -> CacheSize:
             return self.least_size(tokens, context_length, settings.max_batch_size)

@@ -63,7 +63,7 @@ _PROCESS = 1 * GB  # Python with torch and transformers imported
 
 
 def named_hardware(name: str) -> Hardware:
-    """Such as t4, a10gx4 or cpu-32gb. Quantisation packages count as installed, since they can be."""
+    """Describe a machine named like t4, a10gx4 or cpu-32gb. Quantisation packages count as installed on it."""
     packages = frozenset(_MODULES)
     text = name.strip().lower().removeprefix("nvidia-")
     if cpu := re.fullmatch(r"cpu(?:-([1-9]\d{0,3})gb)?", text):
@@ -79,7 +79,7 @@ def named_hardware(name: str) -> Hardware:
 
 
 def this_machine(look_for_gpus: bool = True, look_for_mps: bool = False) -> Hardware:
-    """Asking a GPU for its memory takes some of it, so a model that is bound for the CPU does not ask."""
+    """Describe this machine. Asking a GPU for its memory takes some of it, so the caller says whether to ask."""
     gpus = cuda_gpus() if look_for_gpus and ("torch" in sys.modules or _may_have_gpu()) else ()
     packages = set(filter(importlib.util.find_spec, _MODULES))
     if gpus and _imports("flash_attn"):
@@ -90,7 +90,7 @@ def this_machine(look_for_gpus: bool = True, look_for_mps: bool = False) -> Hard
 
 
 def _may_have_gpu() -> bool:
-    """Without a driver torch would find none, and take seconds to import first. kfd is ROCm's, and dxg WSL's."""
+    """Look for a GPU driver, which spares the import of torch where there is none. kfd is ROCm's, and dxg WSL's."""
     if _gpus_are_hidden():
         return False
     for name in _DRIVERS:
@@ -104,12 +104,12 @@ def _gpus_are_hidden() -> bool:
 
 
 def _has_card() -> bool:
-    """By the driver's device files, which need no CUDA. One that was hidden on purpose does not count."""
+    """Return whether the driver's device files show an NVIDIA card that was not hidden on purpose."""
     return not _gpus_are_hidden() and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def _imports(module: str) -> bool:
-    """A wheel that was built for another torch is found, and fails only when imported."""
+    """Return whether a module imports. A wheel that was built for another torch is found, but fails to import."""
     if not importlib.util.find_spec(module):
         return False
     try:

@@ -105,7 +105,7 @@ def _has_weights(group: Any) -> bool:
 
 
 def _is_quantizable(name: str, layout: Layout) -> bool:
-    """`quantize` takes linear layers but the last. transformers 5 joins experts into tensors that are none."""
+    """Return whether `quantize` rounds a tensor. It rounds the weights of every linear layer but the output."""
     place = layout.place(name) or name
     return place != layout.output and layout.linear_of(place) is not None
 
@@ -117,13 +117,13 @@ def _has_unrounded_experts(layout: Layout) -> bool:
 
 
 def _described_cache(model: ModelConfig) -> CacheLayout:
-    """With one byte for each key or value."""
+    """Return the cache layout of a model that `models` describes, counting one byte for each key or value."""
     sliding = model.window_values_per_token
     return CacheLayout(model.kv_values_per_token - sliding, sliding, model.sliding_window, 4 * model.state_values)
 
 
 def _cache_values(config: Any) -> CacheLayout:
-    """From transformers' config, with one byte for each key or value. A layer without attention heads has none."""
+    """Return the cache layout that transformers' config implies, counting one byte for each key or value."""
     names = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     sizes = ([value if isinstance(value, int) else 0 for value in per_layer(config, name)] for name in names)
     kinds = list(getattr(config, "layer_types", None) or ())
@@ -140,7 +140,7 @@ def _cache_values(config: Any) -> CacheLayout:
 
 
 def _state_values(config: Any, layer_type: str) -> int:
-    """Of the recurrent layers that batch: a short convolution, or Gated DeltaNet's with its matrix for each head."""
+    """Return how many values a layer keeps for a sequence, if it is a short convolution or Gated DeltaNet."""
     if layer_type == "conv" and hasattr(config, "conv_L_cache"):
         return int(config.hidden_size * config.conv_L_cache)
     if layer_type == "linear_attention" and hasattr(config, "linear_num_value_heads"):
@@ -151,9 +151,9 @@ def _state_values(config: Any, layer_type: str) -> int:
 
 
 def working_bytes(device_type: str, free: int) -> int:
-    """What neither the weights nor the KV cache may take of the memory that a device had `free` before the load.
+    """Return the bytes to keep clear of weights and KV cache, on a device that had `free` bytes before the load.
 
-    That is a step's activations and, on a GPU, a reserve for kernels, graphs and fragmentation.
+    They are for a step's activations and, on a GPU, a reserve for kernels, graphs and fragmentation.
     """
     return _ACTIVATION_BYTES + (max(free // 25, 512 << 20) if device_type == "cuda" else 0)
 

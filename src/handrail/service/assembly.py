@@ -89,7 +89,7 @@ def choose_runner(
 
 
 def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -> LocalService:
-    """A frame of its own, so that whatever a failed attempt loaded goes with its traceback."""
+    """Load the model by one option. This is a function of its own so that a failed attempt's memory is freed."""
     checkpoint, option, vision = _load_vision(checkpoint, option)
     with ExitStack() as on_failure, vision.reserve_memory() if vision else nullcontext():
         # The tower and a draft model come first, as the target's KV cache may take all the memory that is left.
@@ -110,7 +110,7 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
 
 
 def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoint, LoadOption, Vision | None]":
-    """If the tower cannot be had, text is still served, and the checkpoint that comes back says why."""
+    """Load the vision tower. If that fails, text is still served, and the returned checkpoint gives the cause."""
     if not checkpoint.tower:
         return checkpoint, option, None
     cause = "it fits in this machine's memory only without its vision tower. Use a machine with more"

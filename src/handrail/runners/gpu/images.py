@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of(request: EngineRequest, start: int, stop: int, first: int = 0) -> list[Piece]:
-    """For a pass that has the sequence's positions from `start` to `stop` in its rows from `first` on."""
+    """Return the parts of images between the positions `start` and `stop`, which a pass has from row `first` on."""
     pieces = []
     for span in request.image_spans:
         if (low := max(start, span.start)) < (high := min(stop, span.stop)):
@@ -38,7 +38,7 @@ def pieces_of(request: EngineRequest, start: int, stop: int, first: int = 0) -> 
 
 
 def rope_positions(request: EngineRequest, start: int, stop: int) -> NDArray[np.int64]:
-    """[axes, tokens], with one axis unless the request has more."""
+    """Return the positions from `start` to `stop` as [axes, tokens], with one axis unless the request has more."""
     if (given := request.rope_positions) is None:
         return np.arange(start, stop)[None]
     later = np.arange(max(start, given.shape[1]), stop) + (given.max() + 1 - given.shape[1])
@@ -61,7 +61,7 @@ class ImageFeeder:
 
     @contextmanager
     def feeding(self, pieces: Sequence[Piece]) -> Iterator[None]:
-        """For one forward pass."""
+        """Put the pieces' embeddings in place of their tokens' during one forward pass."""
         depth = max((len(span.deepstack) for span, *_ in pieces if span.deepstack is not None), default=0)
         layers = self._model.get_decoder().layers[:depth] if depth else ()
         modules = [self._model.get_input_embeddings(), *layers] if pieces else []

@@ -83,9 +83,8 @@ class SequentialRunner:
         self._states: dict[int, State] = {}
 
         per_token, per_sequence = measure_cache(self._feeder, reference)
-        room = min(kv_cache_room(str(place), settings, settings.max_adapter_bytes or 0) for place in places) * len(
-            places
-        )
+        rooms = [kv_cache_room(str(place), settings, settings.max_adapter_bytes or 0) for place in places]
+        room = min(rooms) * len(places)
         if places[0].type == "cuda":
             room = room * 3 // 4  # the rest is for activations, and for the copy by which a cache grows
         held = 1 if mode.exclusive else max(1, min(settings.max_batch_size, room // 2 // max(1, per_sequence)))
