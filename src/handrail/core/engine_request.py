@@ -30,7 +30,7 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
     def forced(self) -> list[int]:
-        """Tokens that spell the text which must come next. A draft: the model may spell it otherwise."""
+        """Return tokens for the text that must come next. They are a draft, as the model may split it otherwise."""
 
     def fork(self) -> Self:
         """An independent copy at the same position."""

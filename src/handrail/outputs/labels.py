@@ -15,7 +15,10 @@ from handrail.outputs.processor import Listener
 def spell_labels(
     labels: Sequence[str], encode: Callable[[str], Sequence[int]], eos_token_ids: Collection[int]
 ) -> tuple[LabelTokens, ...]:
-    """A label that begins another would always outweigh it, so it must end there, with any of the end tokens."""
+    """Return each label's tokens.
+
+    A label that is the start of another would always be the likelier, so it is scored with each end token after it.
+    """
     spellings = [tuple(encode(label)) for label in labels]
     spelt = []
     for label, ids in zip(labels, spellings, strict=True):

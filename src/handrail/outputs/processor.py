@@ -14,7 +14,7 @@ Listener = Callable[[RequestOutput], None]
 
 
 class TopTokenBudget:
-    """Shared by the replies of one call. It counts what they make, as few replies reach the length that they may."""
+    """Limits the top tokens of one call's replies. It counts them as they come, since most replies end early."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -87,7 +87,7 @@ class Adapters:
         return self._prompters.get(adapter) if adapter else None
 
     def load(self, name: str, path: str, on_hub: bool = False) -> Identity:
-        """Raises LoadError, and then changes nothing. With `on_hub`, no folder can stand in for the id."""
+        """Add or replace an adapter, or raise and change nothing. With `on_hub`, `path` is never taken for a folder."""
         try:
             check_adapter_name(name)
         except ValueError as error:

@@ -43,7 +43,7 @@ class Replies:
         self._cancel_generation.set_result(cancel_generation)
 
     def hear(self, output: RequestOutput) -> None:
-        """Runs on the engine's thread, and never blocks."""
+        """Take one output from the engine. This runs on the engine's thread, so it never blocks."""
         index, stream = output.index, self._streams.get(output.index)
         prepared = self._prepared[index]
         state = prepared.hook_state  # None only from `prepare_scoring`, with which a command measures the model
@@ -177,7 +177,7 @@ class _Stream:
             self._send(replace(held or RequestOutput(self._index), text=text))
 
     def _early_ending(self) -> RequestOutput:
-        """The generator has returned, so the reply is complete."""
+        """Return the last output of a reply that the hook has ended by returning before the model did."""
         self._stop_early()
         while not (output := self.outputs.get()).finished:
             pass
@@ -189,7 +189,7 @@ class _Stream:
 
 
 def _without(withheld: frozenset[ReplyPart], output: RequestOutput) -> RequestOutput:
-    """Take out those parts. Blanks take the tokens' places, so that a reply's usage is still counted."""
+    """Remove the withheld parts. Blanks take the tokens' places, so that a reply's usage is still counted."""
     if "tokens" in withheld:
         output = replace(output, tokens=(_BLANK,) * len(output.tokens), prefill=(), tokens_withheld=True)
     return replace(

@@ -78,7 +78,10 @@ class Worker:
                 self._sent_status = status
 
     def _listen(self) -> None:
-        """A fork of the host can hold its end of the connection open, so the parent is watched too."""
+        """Act on the host's messages, and exit once the host is gone.
+
+        A fork of the host can keep the connection open, so the parent's process id is watched too.
+        """
         try:
             while os.getppid() == self._host:
                 if not self._channel.connection.poll(1):
