@@ -69,11 +69,17 @@ class PromptSettings(Group):
     """Prompts"""
 
     prompt_format: Literal["auto", "chat", "raw"] = Field(
-        "auto", description="Whether a string becomes a user turn. `auto`: unless it is formatted already."
+        "auto",
+        description="Says whether a string becomes a user's turn in the chat template. With `auto` it does, unless it"
+        " is formatted already.",
     )
-    system_prompt: str | None = Field(None, description="Opens every chat that has no system message of its own.")
+    system_prompt: str | None = Field(
+        None, description="The system prompt for every request that brings none of its own."
+    )
     prompt_template: str | None = Field(
-        None, description="Takes the place of the model's template. `{input}` is the string, and `{name}` a field."
+        None,
+        description="A text format to use in place of the model's chat template. `{input}` stands for the caller's "
+        "text, and `{name}` for a field.",
     )
     wrap_chats: bool = Field(
         True, description="`prompt_template` also wraps a chat's user turns, and not only strings."
@@ -90,8 +96,10 @@ class PromptSettings(Group):
     reveal_prompt: bool = Field(
         False, description="Let callers read back what the settings and `preprocess` add to their prompts."
     )
-    max_input_tokens: Positive | None = Field(None, description="Longest prompt. Unset: the context, less one token.")
-    overflow: Literal["refuse", "truncate"] = Field("refuse", description="What happens to a longer prompt.")
+    max_input_tokens: Positive | None = Field(
+        None, description="The most tokens that a prompt may have. The default is one less than the model's context."
+    )
+    overflow: Literal["refuse", "truncate"] = Field("refuse", description="What happens to a prompt that is too long.")
 
     @field_validator("prompt_template")
     @classmethod
@@ -118,25 +126,41 @@ class PromptSettings(Group):
 class LoadingSettings(Group):
     """Loading"""
 
-    subfolder: str | None = Field(None, description="The folder of the repo that holds the model. Unset: search.")
-    base_model: str | None = Field(None, description="An adapter's base: a folder or a Hub id.")
+    subfolder: str | None = Field(
+        None,
+        description="The folder inside the repo that holds the model, such as `checkpoint-500`. By default Handrail "
+        "searches for it.",
+    )
+    base_model: str | None = Field(
+        None,
+        description="The base for an adapter, as a folder or a Hub id. The default is the one that the adapter names.",
+    )
     use_adapter: bool | None = Field(
-        None, description="Where full weights lie beside an adapter: serve the adapter on its base, or the weights."
+        None,
+        description="If a folder has both full weights and an adapter, true serves the adapter on its base, and false"
+        " serves the weights.",
     )
     adapters: dict[str, str] = Field(
         {}, description='Adapters that a request may choose, by name: `{"acme": "FOLDER or HUB/ID"}`.'
     )
     max_adapter_bytes: Positive | None = Field(
-        None, description="Most memory for named adapters together. Unset: see the page on adapters."
+        None,
+        description="The most memory that all named adapters may take. The default is explained in docs/adapters.md.",
     )
     served_name: str | None = Field(None, min_length=1, description="The model's name in replies, logs and metrics.")
     images: bool = Field(True, description="Load the vision tower of a model that has one, and take images.")
     trust_remote_code: Annotated[bool, OPERATOR_ONLY] = Field(False, description="Run the repo's own Python code.")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="Where the model runs.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field("auto", description="The type computed in.")
-    quantize: Literal["auto", "none", "int8", "int4"] = Field("auto", description="Lighter weights, made at load.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="The number type that the model computes in."
+    )
+    quantize: Literal["auto", "none", "int8", "int4"] = Field(
+        "auto", description="Rounds the weights to fewer bits as they load, which saves memory and can change answers."
+    )
     fallback: bool | None = Field(
-        None, description="When the better way fails. Unset: allow 8 bits, the CPU or `sequential`. True: also 4 bits."
+        None,
+        description="Says what Handrail may fall back on if the model does not fit or run. By default that is 8 bits,"
+        " the CPU or `sequential`. True also allows 4 bits, and false allows none of them.",
     )
 
     @field_validator("adapters", mode="before")
@@ -163,19 +187,34 @@ def check_adapter_name(name: object) -> str:
 class EngineSettings(Group):
     """Engine"""
 
-    runner: Literal["auto", "fused", "packed", "sequential"] = Field("auto", description="What runs the model.")
-    threads: Positive | None = Field(None, description="CPU threads. Unset: the usable cores, up to a cap.")
+    runner: Literal["auto", "fused", "packed", "sequential"] = Field(
+        "auto", description="The code that executes the model."
+    )
+    threads: Positive | None = Field(
+        None,
+        description="The number of CPU threads. By default Handrail picks one from the cores and the model's size.",
+    )
     compile: bool = Field(False, description="Add `torch.compile` to the `packed` runner's decoding step.")
-    max_batch_size: Positive = Field(64, description="Most sequences generating at once.")
-    max_queue: Positive = Field(1024, description="Most sequences waiting their turn. More are refused as overload.")
-    cache_tokens: Positive | None = Field(None, description="Size of the KV cache. Unset: from the free memory.")
+    max_batch_size: Positive = Field(64, description="The most replies that are generated at once.")
+    max_queue: Positive = Field(
+        1024, description="The most replies that may wait for their turn. Further requests are refused as overload."
+    )
+    cache_tokens: Positive | None = Field(
+        None, description="The number of tokens that the KV cache holds. The default follows from the free memory."
+    )
     prefix_cache: bool = Field(True, description="Compute a shared start of prompts once.")
     prefix_cache_tokens: Positive | None = Field(
-        None, description="Most tokens kept from finished requests. Unset: 8,192 on a CPU, the whole cache on a GPU."
+        None,
+        description="The most tokens that are kept from finished requests. The default is 8,192 on a CPU, and the "
+        "whole cache on a GPU.",
     )
-    speculation: bool = Field(True, description="Check drafted tokens several at a time. Changes no answer.")
+    speculation: bool = Field(
+        True, description="Guess the next tokens, and check several in one step. This changes no answer."
+    )
     draft_model: str | None = Field(
-        None, description="Drafts tokens: a smaller model with the same vocabulary, or `self` for a 4-bit copy."
+        None,
+        description="A model that guesses the next tokens, to speed up replies. Give a smaller one with the same "
+        "vocabulary, or `self` for a 4-bit copy.",
     )
 
 
@@ -233,14 +272,19 @@ class HandlerSettings(Group):
     extend_host: bool = Field(False, description="Add Handrail's routes to the host's app that loads `handler.py`.")
     reply_format: Literal["objects", "object", "string", "json"] = Field(
         "objects",
-        description="For one input: a list of one object, that object, its text, or its text parsed as JSON.",
+        description="The shape of the reply to one input: a list of one object, that object, its text, or its text "
+        "parsed as JSON.",
     )
     reply_keys: tuple[str, ...] | dict[str, str] = Field(
-        (), description='A reply\'s only keys, but for `details`. A table renames: `{"generated_text": "answer"}`.'
+        (),
+        description="The keys to keep in a reply, which always keeps `details`. A table also renames them, as in "
+        '`{"generated_text": "answer"}`.',
     )
     strip_reply: bool = Field(True, description="Drop the whitespace around the handler's `generated_text`.")
     error_format: Literal["raise", "error", "error_and_text", "text"] = Field(
-        "raise", description="Return errors as replies: under `error`, also with an empty text, or as the text."
+        "raise",
+        description="Says whether the handler raises an error or returns it. It can return it under `error`, under "
+        "`error` beside an empty text, or as the text.",
     )
     ignore_unknown_parameters: bool = Field(
         False, description="The handler passes over parameters that it does not know or support."
@@ -308,15 +352,21 @@ class ServerSettings(Group):
         "127.0.0.1", min_length=1, description="The address to listen on. `0.0.0.0` lets other machines in."
     )
     port: Annotated[Integer | None, OPERATOR_ONLY] = Field(
-        None, ge=0, le=65535, description="The port; 0 takes a free one. Unset: the hosting platform's, or 8080."
+        None,
+        ge=0,
+        le=65535,
+        description="The port to listen on, or 0 for any free one. The default is the hosting platform's port, or "
+        "8080.",
     )
     api_key: Annotated[tuple[Annotated[SecretStr, Field(min_length=1)], ...] | None, OPERATOR_ONLY] = Field(
         None,
         min_length=1,
-        description="Callers must send it on all routes but health. Several keys are separated by commas.",
+        description="The key that callers must send on every route but the health checks. Separate several keys with "
+        "commas.",
     )
     require_key: Annotated[bool, OPERATOR_ONLY] = Field(
-        False, description="Refuse to serve without `api_key`, except on SageMaker and Vertex AI. The images set it."
+        False,
+        description="Refuse to serve without `api_key`, except on SageMaker and Vertex AI. The Docker images set this.",
     )
     admin_key: Annotated[SecretStr | None, OPERATOR_ONLY] = Field(
         None, min_length=1, description="Turns on the routes that load and unload adapters, which take only this key."
@@ -328,7 +378,7 @@ class ServerSettings(Group):
         (), description="Sites whose pages may call the server, such as `https://app.example`. `*`: any."
     )
     log_format: Annotated[Literal["text", "json"], OPERATOR_ONLY] = Field(
-        "text", description="`json`: one object for each line of the server's log."
+        "text", description="The format of the server's log. `json` writes each line as one object."
     )
     tgi_compat: bool = Field(False, description="`POST /` takes raw prompts and answers as TGI does.")
     max_body_bytes: Positive = Field(4_000_000, description="Largest request body.")
