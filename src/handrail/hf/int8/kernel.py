@@ -1,5 +1,9 @@
 """The product of a few rows with 8-bit weights, which are read once and widened in registers.
 
+Handrail has its own kernel because no library's serves a T4 under the default container's torch 2.5.1 and Triton 3.1.
+LLM.int8 waits for the GPU in every layer, which rules out CUDA graphs. GemLite 0.6 needs Triton 3.6, and torchao 0.18's
+compiled kernels need torch 2.11.
+
 Importing this needs Triton, which torch's CUDA builds for Linux bring.
 """
 
