@@ -162,7 +162,7 @@ def _add_prompt(report: Report, checkpoint: Checkpoint, question: Text) -> None:
     report.notes += prompter.notes
     encoded = prompter.encode(question, checkpoint.context_length - 1, False, "prompt")
     report.warnings += prompter.warnings
-    if checkpoint.classifier:  # which has no other doors, and ends no replies
+    if checkpoint.classifier:  # which has one form of prompt, and ends no replies
         report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_doors": []}
         return
     chat = Chat((Message(role="user", content=question.text),), fields=question.fields)

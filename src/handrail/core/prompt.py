@@ -33,7 +33,7 @@ class Image:
 
 
 class Message(TypedDict):
-    """A turn in the shape that chat templates take. A door validates it once, and leaves out what it lacks."""
+    """A turn in the shape that chat templates take. A protocol validates it once, and leaves out what it lacks."""
 
     role: Role
     content: str

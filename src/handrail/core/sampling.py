@@ -19,7 +19,7 @@ Convention = Literal["handler", "openai", "tgi", "generation_config"]
 class SamplingParams(BaseModel):
     """Everything about a request but its prompt. The defaults are greedy and change no logit.
 
-    A door sets only what its caller gave, and `resolve` fills in the rest. A field with a description is also a
+    A protocol sets only what its caller gave, and `resolve` fills in the rest. A field with a description is also a
     setting, which gives its value for requests that leave it out.
     """
 

@@ -1,1 +1,1 @@
-"""The HTTP door: a process of our own, or routes in the app of a host that loaded handler.py."""
+"""The HTTP server: a process of its own, or routes in the app of a host that loaded handler.py."""
