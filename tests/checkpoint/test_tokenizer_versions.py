@@ -168,3 +168,5 @@ def test_each_adapter_of_one_server_gets_its_own_ids(tmp_path):
             for adapter_id, version in ((None, own), ("named", named)):
                 [request] = service.prepare([Request(RawText(DIGITS), SamplingParams(), adapter_id=adapter_id)])
                 assert " ".join(map(vocabulary.id_to_token, request.prompt_token_ids)) == expected[version]
+                scored = service.prepare_scoring(request, DIGITS, None).prompt_token_ids  # as `eval` scores an answer
+                assert scored == request.prompt_token_ids * 2

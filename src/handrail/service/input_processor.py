@@ -87,7 +87,8 @@ class InputProcessor:
     ) -> PreparedRequest | None:
         info, request = self._info, replace(prepared.request, stream=False)
         text = prepared.prompt_text
-        ids = reply_token_ids(self._prompter, request.prompt, text, reply, info.eos_token_ids, eos_token_id)
+        prompter = self._adapters.own_prompter(prepared.engine_request.adapter) or self._prompter
+        ids = reply_token_ids(prompter, request.prompt, text, reply, info.eos_token_ids, eos_token_id)
         if not ids or max(ids) >= info.vocab_size or len(prepared.prompt_token_ids) + len(ids) >= info.context_length:
             return None
         return PreparedRequest(request, prepared.engine_request.scoring(ids), prepared.identity, text)
