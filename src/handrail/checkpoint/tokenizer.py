@@ -29,7 +29,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencep
 
 
 def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes: list[str]) -> Any:
-    """`folders` are the places that belong to this model, nearest first: its own, those above, then its base's."""
+    """Load the tokenizer from the first of `folders` that has one: the model's own, its parents, then its base's."""
     home = next((folder for folder in folders if has_vocabulary(folder)), None)
     if home is None and any("tekken.json" in folder for folder in folders):
         raise LoadError(

@@ -20,7 +20,7 @@ _MIN_SNAPSHOTS = 8
 
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """One sequence's part of one runner's cache."""
+    """The KV blocks and recurrent states that one sequence holds in a runner's cache."""
 
     sequence: int
     request: EngineRequest

@@ -348,7 +348,7 @@ class ModelConfig:
         return replace(self, layers=tuple(layers))
 
     def as_classifier(self, num_labels: int, bias: bool = False) -> Self:
-        """A head's logits are neither scaled nor capped."""
+        """Return this config with a classification head as its output layer, whose logits are not scaled or capped."""
         head = Linear(SCORE.removesuffix(".weight"), self.hidden_size, num_labels, bias)
         return replace(self, lm_head=head, tie_word_embeddings=False, logit_multiplier=1.0, logit_soft_cap=None)
 

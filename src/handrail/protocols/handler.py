@@ -102,7 +102,7 @@ _NO_PARAMETERS = HandlerParameters.model_validate({})
 
 
 def is_batch(inputs: object) -> TypeGuard[Sequence[object]]:
-    """A list of messages is one prompt."""
+    """Return whether `inputs` is a list of prompts. A list of messages is not, as it is one chat."""
     return isinstance(inputs, list | tuple) and bool(inputs) and not _is_message(inputs[0])
 
 

@@ -36,8 +36,9 @@ def check_params(params: SamplingParams, settings: Settings) -> None:
 
 
 def check_echoes(prompts: Sequence[PreparedRequest], settings: Settings) -> None:
-    """Each of `n` replies may repeat its prompt and score it, so a small call could otherwise ask for gigabytes.
+    """Refuse a call whose replies would repeat or score too much of their prompts.
 
+    Each of `n` replies may do both, so without this limit a small call could ask for gigabytes.
     `prompts` has one prepared request for each prompt, not yet one for each reply.
     """
     repeated = sum((each.request.n - 1) * len(each.echo) for each in prompts)

@@ -184,7 +184,7 @@ class Packer:
         return self.pack_pieces(weight, format, weight.shape[1])[0]
 
     def pack_pieces(self, weight: Weight, format: Format, depth: int) -> list[Matrix]:
-        """A matrix for each `depth` inputs."""
+        """Split a weight along its input dimension into pieces of `depth` features, and pack each for the kernels."""
         # Without AVX-512's rotations and three-way logic, unpacking TIGHT costs more than its fewer bytes save.
         if format is BFLOAT16 and "avx512f" in self._target.features and (pieces := self.tighten(weight, depth)):
             return pieces

@@ -153,7 +153,10 @@ def _product(
     tiles: Int,
     scratch: I32Ptr,
 ) -> None:
-    """sums[rows, width] = source @ panel, for one of the `tiles` that read this panel in turn."""
+    """Multiply one tile of input rows by one panel, which is a strip of the weight's outputs, into `sums`.
+
+    The rows of a step are split into `tiles` groups that use the same panel in turn, and this is number `tile`.
+    """
     width, most = panel_width(code.target), tile_rows(code.target)
     cells, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes
     # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
