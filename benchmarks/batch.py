@@ -17,8 +17,8 @@ import psutil
 from soak import resident, tiny_model
 
 from handrail import EndpointHandler
-from handrail.batch.job import Order, Runs, Worker, run_job
-from handrail.data.rows import Recipe
+from handrail.batch.job import JobSpec, Runs, Worker, run_job
+from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source
 
 SETTINGS = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "max_inputs": 1024, "threads": 1}
@@ -29,8 +29,8 @@ def prompts(count: int) -> list[str]:
 
 
 def job(worker: Worker, folder: Path, count: int) -> float:
-    def loaded(order: Order, skip: int) -> Runs:
-        yield worker.maker, worker.answer(order.source.rows(skip))
+    def loaded(job_spec: JobSpec, skip: int) -> Runs:
+        yield worker.provenance, worker.answer(job_spec.source.rows(skip))
 
     source, process, sizes = folder / f"{count}.jsonl", psutil.Process(), [0]
     source.write_text("".join(json.dumps({"id": text, "inputs": text}) + "\n" for text in prompts(count)))
@@ -39,7 +39,7 @@ def job(worker: Worker, folder: Path, count: int) -> float:
         sizes[0] = max(sizes[0], resident(process))
 
     began = time.process_time()
-    run_job(Order("", {}, Source.survey(source, Recipe())), folder / f"{count}.out", loaded, watch)
+    run_job(JobSpec("", {}, Source.survey(source, ColumnMapping())), folder / f"{count}.out", loaded, watch)
     seconds = time.process_time() - began
     print(f"{count:,} rows: {seconds:.2f} s of CPU, at most {sizes[0] / 1e6:.1f} MB resident")
     return seconds
@@ -54,7 +54,9 @@ def main() -> None:
         folder, rows = Path(name), arguments.rows
         model = arguments.model or tiny_model(folder / "model")
         (folder / "empty.jsonl").touch()
-        with closing(Worker(Order(model, SETTINGS, Source.survey(folder / "empty.jsonl", Recipe())))) as worker:
+        with closing(
+            Worker(JobSpec(model, SETTINGS, Source.survey(folder / "empty.jsonl", ColumnMapping())))
+        ) as worker:
             _, few, many = (job(worker, folder, count) for count in (rows // 2, rows, 10 * rows))  # the first warms up
         with EndpointHandler(model, **SETTINGS) as handler:
             handler({"inputs": prompts(rows // 2)})

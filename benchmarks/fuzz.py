@@ -27,7 +27,7 @@ from handrail.core.output_format import OutputFormat
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.settings import Settings
 from handrail.core.settings_sources import resolve_settings, value_from_text
-from handrail.data.rows import Recipe
+from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from handrail.outputs.regions import COMMON_CALLS, FORMATS, THINK
@@ -234,16 +234,19 @@ def files(chance: random.Random, folder: Path) -> Iterator[tuple[object, Trial]]
 
     def trial() -> None:
         with suppress(BatchError):
-            source = Source.survey(folder / name, recipe)
+            source = Source.survey(folder / name, mapping)
             for form in (Csv(source), JsonLines()):
                 written = b"".join(form.encode(row, {"generated_text": str(row.payload)}) for row in source.rows())
                 found = map(form.inspect, form.records(line + b"\n" for line in written.split(b"\n")[:-1]))
                 assert list(found) == [(number + 1, False) for number in range(source.count)], "cannot be resumed"
 
     while True:
-        name, recipe = chance.choice(list(samples)), chance.choice((Recipe(), Recipe("id"), Recipe(template="{id}")))
+        name, mapping = (
+            chance.choice(list(samples)),
+            chance.choice((ColumnMapping(), ColumnMapping("id"), ColumnMapping(template="{id}"))),
+        )
         (folder / name).write_bytes(data := damaged(chance, samples[name]))
-        yield (data, recipe), trial
+        yield (data, mapping), trial
 
 
 TARGETS = {target.__name__: target for target in (protocols, replies, weights, settings, files)}

@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
-from handrail.batch.job import Order, Worker
+from handrail.batch.job import JobSpec, Worker
 
 
 @pytest.fixture(scope="package")
 def worker(tiny_repo):
-    with closing(Worker(Order(str(tiny_repo), {"max_new_tokens": 4, "threads": 1}, None))) as worker:
+    with closing(Worker(JobSpec(str(tiny_repo), {"max_new_tokens": 4, "threads": 1}, None))) as worker:
         yield worker

@@ -64,7 +64,7 @@ def test_csv_has_a_column_for_everything_that_a_reply_holds(worker, tmp_path):
     assert (plain["id"], plain["generated_tokens"], detailed["late"]) == ("1", "4", "2")
     assert "generated_text" in listed["replies"] and "top_tokens" in detailed["details"]
     assert bad["error"].startswith("inputs: should be a string")
-    assert (summary.tally.errors, summary.generated_tokens) == (1, 12)
+    assert (summary.counts.errors, summary.generated_tokens) == (1, 12)
 
 
 def test_the_engine_stays_full(worker):

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from handrail.batch.identity import JobFiles
-from handrail.batch.job import Order, Worker, settings_of
+from handrail.batch.job import JobSpec, Worker, settings_of
 from handrail.core.errors import BatchError
 from handrail.opening.checkpoint import open_checkpoint
 from handrail.service import assembly
@@ -17,7 +17,7 @@ from tests.support.vision import Oracle
 PLAN = {"dtype": "float32", "quantize": "none"}
 
 
-def maker(folder, **settings):
+def provenance(folder, **settings):
     checkpoint = open_checkpoint(str(folder), settings)
     return JobFiles(checkpoint, checkpoint.adapters).digests() | {"settings": settings_of(checkpoint, PLAN)}
 
@@ -34,9 +34,9 @@ def before(monkeypatch, module, name, event):
 
 def test_a_model_is_known_by_its_content_and_not_its_place(tmp_path):
     upload(small(), folder := tmp_path / "model")
-    seen = [maker(folder)["model"]]
+    seen = [provenance(folder)["model"]]
     (folder / "out.jsonl").write_text("a job may write beside the model")
-    assert maker(shutil.copytree(folder, tmp_path / "moved"))["model"] == seen[0]
+    assert provenance(shutil.copytree(folder, tmp_path / "moved"))["model"] == seen[0]
     for change in (
         lambda: upload(small(seed=1), folder),
         lambda: edit_json(folder / "config.json", rms_norm_eps=0.1),
@@ -44,17 +44,17 @@ def test_a_model_is_known_by_its_content_and_not_its_place(tmp_path):
         lambda: edit_json(folder / "generation_config.json", eos_token_id=[2, 3]),
     ):
         change()
-        seen.append(maker(folder)["model"])
+        seen.append(provenance(folder)["model"])
     assert len(set(seen)) == 5
 
 
 def test_an_adapter_and_its_base_both_count(tmp_path):
     upload_adapter(adapter := tmp_path / "adapter", base := tmp_path / "base")
-    seen = {maker(base)["model"], maker(adapter)["model"]}
+    seen = {provenance(base)["model"], provenance(adapter)["model"]}
     edit_json(adapter / "adapter_config.json", lora_alpha=3)
-    seen.add(maker(adapter)["model"])
+    seen.add(provenance(adapter)["model"])
     upload(small(seed=1), base)
-    assert len(seen | {maker(adapter)["model"]}) == 4
+    assert len(seen | {provenance(adapter)["model"]}) == 4
 
 
 class Silent:
@@ -67,7 +67,7 @@ class Silent:
 
 def run_with(record, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", [{"inputs": "Hi"}])
-    return run_on(Silent, source, tmp_path / "out.jsonl", maker=record)
+    return run_on(Silent, source, tmp_path / "out.jsonl", provenance=record)
 
 
 @pytest.fixture(scope="module")
@@ -100,28 +100,28 @@ def nudge_the_tower(run):
 )
 def test_a_job_does_not_resume_once_any_file_of_the_model_has_changed(seer, tmp_path, change, named):
     run = shutil.copytree(seer, tmp_path / "run")
-    run_with(maker(run), tmp_path)
+    run_with(provenance(run), tmp_path)
     write_files(run, {"README.md": "Better words", "checkpoint-5/optimizer.pt": "state", "train.jsonl": "{}"})
-    assert run_with(maker(run), tmp_path).resumed_after == 1
+    assert run_with(provenance(run), tmp_path).resumed_after == 1
     change(run)
     with pytest.raises(BatchError, match=f"the model is another one.*these files differ: {named}"):
-        run_with(maker(run), tmp_path)
+        run_with(provenance(run), tmp_path)
 
 
 @pytest.mark.once
 def test_a_job_that_listed_no_files_is_checked_as_it_was_and_then_lists_them(tmp_path):
     upload(small(), folder := tmp_path / "model")
-    record = maker(folder)
+    record = provenance(folder)
     run_with(record["unlisted"] | {"settings": record["settings"]}, tmp_path)
     stored = (file := tmp_path / "out.jsonl.resume").read_bytes()
     upload(small(seed=1), tmp_path / "other")
     with pytest.raises(BatchError, match="the model is another one"):
-        run_with(maker(tmp_path / "other"), tmp_path)
+        run_with(provenance(tmp_path / "other"), tmp_path)
     assert file.read_bytes() == stored
     assert run_with(record, tmp_path).resumed_after == 1
     edit_json(folder / "tokenizer_config.json", bos_token="<unk>")
     with pytest.raises(BatchError, match="tokenizer_config.json"):
-        run_with(maker(folder), tmp_path)
+        run_with(provenance(folder), tmp_path)
 
 
 @pytest.mark.once
@@ -177,17 +177,24 @@ def test_the_data_that_a_handler_reads_counts_and_what_it_writes_does_not(tmp_pa
 def test_only_settings_that_change_answers_are_kept(tmp_path):
     upload(small(), tmp_path)
     speed = {"threads": 1, "max_batch_size": 2, "cache_tokens": 4096, "api_key": "secret", "prefix_cache": False}
-    assert maker(tmp_path, **speed, overflow="refuse") == maker(tmp_path)
+    assert provenance(tmp_path, **speed, overflow="refuse") == provenance(tmp_path)
     (tmp_path / "handrail.toml").write_text('stop = ["x"]')
-    assert maker(tmp_path, cache_tokens=64)["settings"].items() >= (PLAN | {"stop": ["x"], "cache_tokens": 64}).items()
+    assert (
+        provenance(tmp_path, cache_tokens=64)["settings"].items()
+        >= (PLAN | {"stop": ["x"], "cache_tokens": 64}).items()
+    )
 
 
 def test_a_checkpoint_saved_during_the_load_is_not_taken_for_the_loaded_one(tmp_path, monkeypatch):
     upload(small(), tmp_path / "checkpoint-100")
     witnesses(monkeypatch)
     before(monkeypatch, assembly, "start", lambda: upload(small(seed=1), tmp_path / "checkpoint-200"))
-    with closing(Worker(Order(str(tmp_path), {}, None))) as worker:
-        assert worker.maker["model"] == maker(tmp_path / "checkpoint-100")["model"] != maker(tmp_path)["model"]
+    with closing(Worker(JobSpec(str(tmp_path), {}, None))) as worker:
+        assert (
+            worker.provenance["model"]
+            == provenance(tmp_path / "checkpoint-100")["model"]
+            != provenance(tmp_path)["model"]
+        )
 
 
 @pytest.mark.parametrize(("module", "moment"), [(JobFiles, "digests"), (assembly, "start")])
@@ -205,4 +212,4 @@ def test_files_that_change_during_the_load_stop_the_job(tmp_path, monkeypatch, m
     witnesses(monkeypatch)
     before(monkeypatch, module, moment, lambda: change(folder))
     with pytest.raises(BatchError, match="changed while it was loading"):
-        Worker(Order(str(folder), {}, None))
+        Worker(JobSpec(str(folder), {}, None))

@@ -9,16 +9,16 @@ import pytest
 
 from handrail.batch import output as output_module
 from handrail.batch.answers import row_seed
-from handrail.batch.job import Order, run_job
+from handrail.batch.job import JobSpec, run_job
 from handrail.core.errors import BatchError
-from handrail.data.rows import Recipe
+from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source
 from tests.support.batch import mixed_rows, read_csv, read_jsonl, run_on, write_jsonl
 
 pytestmark = pytest.mark.once
 
 STORED = Path(__file__).parent / "format_1"
-MAKER = {"model": "m", "settings": {"dtype": "float32"}}
+PROVENANCE = {"model": "m", "settings": {"dtype": "float32"}}
 
 
 def _echo(rows):
@@ -26,7 +26,7 @@ def _echo(rows):
         yield row, {"error": row.fault} if row.fault else {"generated_text": row.payload["inputs"]}
 
 
-echo = SimpleNamespace(maker=MAKER, answer=_echo)
+echo = SimpleNamespace(provenance=PROVENANCE, answer=_echo)
 
 
 @pytest.fixture
@@ -41,12 +41,12 @@ def out(request, tmp_path):
 
 def test_a_cut_at_any_byte_resumes_to_the_same_file(source, out, monkeypatch):
     monkeypatch.setattr(output_module.os, "fsync", lambda _: None)
-    tally, whole = run_on(echo, source, out).tally, out.read_bytes()
-    assert (tally.rows, tally.errors, tally.first_error) == (9, 1, 8)
+    counts, whole = run_on(echo, source, out).counts, out.read_bytes()
+    assert (counts.rows, counts.errors, counts.first_error) == (9, 1, 8)
     for size in range(len(whole) + 1):
         out.write_bytes(whole[:size] + b"\0" * (size % 2 * 40))  # a power cut can leave zeros
         summary = run_on(echo, source, out)
-        assert (out.read_bytes(), summary.tally) == (whole, tally), size
+        assert (out.read_bytes(), summary.counts) == (whole, counts), size
     assert summary.resumed_after == 9
 
 
@@ -56,15 +56,19 @@ def test_another_job_is_refused_and_nothing_changes(source, out):
     other = write_jsonl(source.with_name("other.jsonl"), mixed_rows(10))
     for cause, path, changes in [
         ("the input is another one", other, {}),
-        ("the model is another one", source, {"maker": MAKER | {"model": "n"}}),
-        ("top_k was unset and is 2", source, {"maker": MAKER | {"settings": {"dtype": "float32", "top_k": 2}}}),
+        ("the model is another one", source, {"provenance": PROVENANCE | {"model": "n"}}),
+        (
+            "top_k was unset and is 2",
+            source,
+            {"provenance": PROVENANCE | {"settings": {"dtype": "float32", "top_k": 2}}},
+        ),
         ("--template was unset", source, {"template": "{id}"}),
     ]:
         with pytest.raises(BatchError, match=cause):
             run_on(echo, path, out, **changes)
         assert out.read_bytes() == begun
     out.unlink()
-    assert run_on(echo, other, out).tally.rows == 10
+    assert run_on(echo, other, out).counts.rows == 10
 
 
 def test_a_file_that_is_not_ours_or_was_edited_is_left_alone(source, out):
@@ -91,12 +95,12 @@ def test_a_second_job_on_one_output_is_refused(source, out):
         with pytest.raises(BatchError, match="Another job is writing"):
             run_on(echo, source, out)
 
-    assert run_on(echo, source, out, progress=intrude).tally.rows == 9
+    assert run_on(echo, source, out, progress=intrude).counts.rows == 9
 
 
 def test_an_input_that_changes_stops_the_job(source, out):
     with pytest.raises(BatchError, match="changed while the job ran"):
-        run_on(echo, source, out, progress=lambda tally: tally.rows == 2 and write_jsonl(source, mixed_rows(3)))
+        run_on(echo, source, out, progress=lambda counts: counts.rows == 2 and write_jsonl(source, mixed_rows(3)))
 
 
 MISHAPS = {
@@ -113,7 +117,7 @@ def test_an_output_that_changes_stops_the_job_and_resumes(source, out, mishap, r
     whole = out.read_bytes()
     out.unlink()
     with pytest.raises(BatchError, match="saved over while the job ran"):
-        run_on(echo, source, out, progress=lambda tally: tally.rows == row and MISHAPS[mishap](out))
+        run_on(echo, source, out, progress=lambda counts: counts.rows == row and MISHAPS[mishap](out))
     run_on(echo, source, out)
     assert out.read_bytes() == whole
 
@@ -122,15 +126,15 @@ def test_an_output_that_changes_stops_the_job_and_resumes(source, out, mishap, r
 def test_each_run_of_a_cluster_is_checked_before_it_is_written(source, out, model, cut, cause):
     left = []
 
-    def where(order, _):
-        rows = list(order.source.rows())
-        yield MAKER, _echo(rows[:4])
+    def where(job_spec, _):
+        rows = list(job_spec.source.rows())
+        yield PROVENANCE, _echo(rows[:4])
         left.append(out.read_bytes()[: -cut or None])
         out.write_bytes(left[0])
-        yield MAKER | {"model": model}, _echo(rows[4:])
+        yield PROVENANCE | {"model": model}, _echo(rows[4:])
 
     with pytest.raises(BatchError, match=cause):
-        run_job(Order("", {}, Source.survey(source, Recipe())), out, where)
+        run_job(JobSpec("", {}, Source.survey(source, ColumnMapping())), out, where)
     assert [out.read_bytes()] == left
 
 

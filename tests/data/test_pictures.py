@@ -8,13 +8,13 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from handrail.batch.job import make_order
+from handrail.batch.job import make_job_spec
 from handrail.cli.app import app
 from handrail.core.errors import BatchError, InputError
 from handrail.core.prompt import Image
 from handrail.core.settings import Settings
 from handrail.data.pictures import Pictures
-from handrail.data.rows import Recipe
+from handrail.data.rows import ColumnMapping
 from handrail.protocols.handler import parse_payload
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
 from tests.support.vision import Oracle, picture
@@ -89,7 +89,9 @@ def test_the_loss_on_a_picture_is_transformers(oracle, photos):
 )
 def test_a_rows_files_reach_its_prompt(oracle, photos, row, template, count):
     flags = {"prompt_template": template}
-    [read] = make_order(str(oracle.folder), flags, write_jsonl(photos / "in.jsonl", [row]), Recipe()).source.rows()
+    [read] = make_job_spec(
+        str(oracle.folder), flags, write_jsonl(photos / "in.jsonl", [row]), ColumnMapping()
+    ).source.rows()
     [request] = parse_payload(read.payload, Settings(**flags))
     prompt = request.prompt
     images = prompt.messages[0]["images"] if "messages" in row else [*prompt.images, *prompt.fields.values()]
@@ -114,7 +116,7 @@ def test_a_path_stays_in_the_inputs_folder_unless_another_is_given(photos):
 
 def test_a_column_named_image_stays_data_for_a_text_model_and_for_a_job_begun_so(oracle, tiny_repo, photos):
     source, out = write_jsonl(photos / "in.jsonl", [{"inputs": "Hi", "image": "gone.png"}] * 2), photos / "out.jsonl"
-    assert make_order(str(tiny_repo), {}, source, Recipe()).source.picture_column is None
+    assert make_job_spec(str(tiny_repo), {}, source, ColumnMapping()).source.picture_column is None
     command = ["batch", oracle.folder, source, out, "--max-new-tokens", 1, "--runner", "sequential"]
     with pytest.raises(BatchError, match="none of the pictures can be read"):
         handrail(*command)
@@ -127,8 +129,8 @@ def test_a_column_named_image_stays_data_for_a_text_model_and_for_a_job_begun_so
 
 
 def test_pictures_that_cannot_be_asked_about_are_refused(oracle, tiny_repo, photos):
-    def order(model=oracle.folder, path=photos, prompt="What?", **options):
-        return make_order(str(model), {}, path, Recipe(prompt=prompt), **options)
+    def job_spec(model=oracle.folder, path=photos, prompt="What?", **options):
+        return make_job_spec(str(model), {}, path, ColumnMapping(prompt=prompt), **options)
 
     shutil.rmtree(photos / "deep")
     (empty := photos / "empty").mkdir()
@@ -142,4 +144,4 @@ def test_pictures_that_cannot_be_asked_about_are_refused(oracle, tiny_repo, phot
         "is not a folder": {"image_root": table},
     }.items():
         with pytest.raises(BatchError, match=cause):
-            order(**options)
+            job_spec(**options)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from handrail.batch.output import Csv, JsonLines
 from handrail.core.errors import BatchError
-from handrail.data.rows import Recipe
+from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source
 
 pytestmark = pytest.mark.once
@@ -42,9 +42,9 @@ SAVED = {
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
 
-    def read(data, name="in.csv", **recipe):
+    def read(data, name="in.csv", **mapping):
         (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        source = Source.survey(folder / name, Recipe(**recipe))
+        source = Source.survey(folder / name, ColumnMapping(**mapping))
         rows = list(source.rows())
         assert [row.number for row in rows] == list(range(1, source.count + 1))
         for form in (Csv(source), JsonLines()):
@@ -146,7 +146,7 @@ def test_rows_that_a_quote_joins_are_pointed_out_once(read, caplog, name, text):
 
 
 @pytest.mark.parametrize(
-    ("data", "name", "recipe", "cause"),
+    ("data", "name", "mapping", "cause"),
     [
         (CSV.encode("cp1252"), "a.csv", {}, "not UTF-8 text, from line 2"),
         ("Title\nid;question\n1;a, b, c", "a.csv", {}, "It has 'id', 'question'. Give --column"),
@@ -165,9 +165,9 @@ def test_rows_that_a_quote_joins_are_pointed_out_once(read, caplog, name, text):
         (b"PAR1 cut", "a.parquet", {}, "cannot be read as Parquet"),
     ],
 )
-def test_a_refusal_names_the_cause(read, data, name, recipe, cause):
+def test_a_refusal_names_the_cause(read, data, name, mapping, cause):
     with pytest.raises(BatchError, match=cause):
-        read(data, name, **recipe)
+        read(data, name, **mapping)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import csv
 import json
 from contextlib import closing
 
-from handrail.batch.job import Order, run_job
-from handrail.data.rows import Recipe
+from handrail.batch.job import JobSpec, run_job
+from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source
 
 
@@ -31,9 +31,9 @@ def mixed_rows(count):
         yield {"id": f'"{number}"\n,é', "inputs": prompt, "parameters": parameters}
 
 
-def run_on(worker, source, output, maker=None, progress=lambda _: None, **recipe):
-    def where(order, skip):
-        with closing(worker.answer(order.source.rows(skip))) as answered:
-            yield maker or worker.maker, answered
+def run_on(worker, source, output, provenance=None, progress=lambda _: None, **mapping):
+    def where(job_spec, skip):
+        with closing(worker.answer(job_spec.source.rows(skip))) as answered:
+            yield provenance or worker.provenance, answered
 
-    return run_job(Order("", {}, Source.survey(source, Recipe(**recipe))), output, where, progress)
+    return run_job(JobSpec("", {}, Source.survey(source, ColumnMapping(**mapping))), output, where, progress)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from handrail.batch.answers import AS_HANDLER, Answered, RowProcessor, answer
-from handrail.batch.output import Tally, format_for, open_output
+from handrail.batch.output import RowCounts, format_for, open_output
 from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.json_values import Json
 from handrail.core.prompt_template import field_names
@@ -19,7 +19,7 @@ from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettin
 from handrail.core.settings_sources import SettingsSources
 from handrail.core.validation import brief
 from handrail.data.pictures import COLUMNS, Pictures
-from handrail.data.rows import REPLY, REPLY_KEYS, Recipe, Row, folded
+from handrail.data.rows import REPLY, REPLY_KEYS, ColumnMapping, Row, folded
 from handrail.data.source import Source
 from handrail.handler.file import warn_if_unused
 from handrail.handler.opening import ModelWithHandler
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 # Runs of answered rows in order, each with the model and settings that made it. At least one, even for no rows.
 Runs = Generator[tuple[Json, Iterable[Answered]], None, None]
-Progress = Callable[[Tally], None]
+Progress = Callable[[RowCounts], None]
 
 # The loading settings count through what they loaded, and the others change no row. Release 0.1.0 began jobs
 # without `wrap_chats`, so that is left out too.
@@ -47,7 +47,9 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class JobSpec:
+    """What a batch job is to do: which model answers which rows, and with which settings."""
+
     model: str
     settings: Mapping[str, Any]
     source: Source
@@ -56,18 +58,18 @@ class Order:
     reply_keys: tuple[str, ...] = REPLY_KEYS  # those that a table has a column for
 
 
-def make_order(
+def make_job_spec(
     model: str,
     flags: Mapping[str, Any],
     path: Path,
-    recipe: Recipe,
+    mapping: ColumnMapping,
     seed: int = 0,
     handler: Path | None = None,
     *,
     image_column: str | None = None,
     image_root: Path | None = None,
     schema: Json | None = None,
-) -> Order:
+) -> JobSpec:
     """The files are checked before the model loads, and its settings say which columns they have.
 
     An empty `image_column` says that there is none. A `schema` makes each reply JSON that follows it.
@@ -91,17 +93,17 @@ def make_order(
         classifies, has_tower = claims_head(files), bool(files.base.json("config.json").get("vision_config"))
     settings = sources.resolve()
     default_grammar(settings)
-    recipe = replace(recipe, fields=field_names(settings.prompt_template), takes_adapters=bool(settings.adapters))
+    mapping = replace(mapping, fields=field_names(settings.prompt_template), takes_adapters=bool(settings.adapters))
     sees = has_tower and settings.images
-    wanted = bool(image_column or image_root or recipe.prompt is not None or path.is_dir())
+    wanted = bool(image_column or image_root or mapping.prompt is not None or path.is_dir())
     if wanted and not (sees or handler):
         why = "the setting images is false" if has_tower else f"{model} has no vision tower"
         what = "A folder, --prompt, --image-column and --image-root are for pictures"
         raise BatchError(f"{what}, and {why}. Give a file of prompts, or a model that takes images.")
     if wanted or (sees and image_column is None):
-        source = _survey_with_pictures(path, recipe, image_column, image_root, settings.max_image_bytes)
+        source = _survey_with_pictures(path, mapping, image_column, image_root, settings.max_image_bytes)
     else:
-        source = Source.survey(path, recipe)
+        source = Source.survey(path, mapping)
     if settings.adapters and (unknown := sorted(source.adapter_ids - settings.adapters.keys())):
         hint = suggest(unknown[0], settings.adapters)
         logger.warning(
@@ -116,53 +118,55 @@ def make_order(
     if schema and isinstance(properties := schema.get("properties"), dict):
         closed = not handler and not schema.keys() & _OPENING and not schema.get("additionalProperties")
         keys = [*(name for name in properties if name != "error"), *(() if closed else keys)]
-    return Order(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))
+    return JobSpec(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))
 
 
-def _survey_with_pictures(path: Path, recipe: Recipe, column: str | None, root: Path | None, max_bytes: int) -> Source:
+def _survey_with_pictures(
+    path: Path, mapping: ColumnMapping, column: str | None, root: Path | None, max_bytes: int
+) -> Source:
     if root and not root.is_dir():
         raise BatchError(f"--image-root {root} is not a folder.")
-    recipe = replace(recipe, picture_columns=(column,) if column else COLUMNS)
-    if path.is_dir() and not recipe.fits([COLUMNS[0], "folder"]):
+    mapping = replace(mapping, picture_columns=(column,) if column else COLUMNS)
+    if path.is_dir() and not mapping.fits([COLUMNS[0], "folder"]):
         raise BatchError(f"The input {path} is a folder. Say what to ask about each picture in it with --prompt TEXT.")
     roots = (path if path.is_dir() else path.parent, *([root] if root else ()))
-    source = Source.survey(path, recipe, Pictures(tuple(each.resolve() for each in roots), max_bytes))
+    source = Source.survey(path, mapping, Pictures(tuple(each.resolve() for each in roots), max_bytes))
     if source.count and column and folded(column) not in map(folded, source.own_names):
-        raise BatchError(f"{path} {Recipe(column).misfit(source.own_names)}")
+        raise BatchError(f"{path} {ColumnMapping(column).misfit(source.own_names)}")
     return source
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    tally: Tally
+    counts: RowCounts
     resumed_after: int
     generated_tokens: int  # in this run
 
 
 class Worker:
-    """The loaded model, and in `maker` what the output records of it. A trainer may be saving beside it."""
+    """The loaded model, and in `provenance` what the output records of it. A trainer may be saving beside it."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, job_spec: JobSpec) -> None:
         from handrail.batch.identity import JobFiles
         from handrail.service.assembly import plan_for, start  # imports torch, so the files are checked first
 
-        self._seed = order.seed
-        model = ModelWithHandler(order.model, order.settings, order.handler)
+        self._seed = job_spec.seed
+        model = ModelWithHandler(job_spec.model, job_spec.settings, job_spec.handler)
         found = model.open_checkpoint()
         plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
         # A hook may choose any adapter. Those that no row can reach are free to change between runs.
-        adapters = [each for each in found.adapters if model.handler or each in order.source.adapter_ids]
-        stamps = JobFiles(found.download(), adapters, order.handler).stamps()
+        adapters = [each for each in found.adapters if model.handler or each in job_spec.source.adapter_ids]
+        stamps = JobFiles(found.download(), adapters, job_spec.handler).stamps()
         # Opening finds the files, but reads some too. So it is done again once they are stamped.
         with without_settings_warnings():
             checkpoint = model.open_checkpoint().download()
-        files = JobFiles(checkpoint, adapters, order.handler)
+        files = JobFiles(checkpoint, adapters, job_spec.handler)
 
         def check_unchanged() -> None:
             if files.stamps() != stamps:
                 raise BatchError(
-                    f"The files of {order.model} changed while it was loading. Wait until they are saved and run the "
-                    "same command, or give a copy of the checkpoint."
+                    f"The files of {job_spec.model} changed while it was loading. Wait until they are saved and run "
+                    "the same command, or give a copy of the checkpoint."
                 )
 
         try:
@@ -177,7 +181,7 @@ class Worker:
             self._service = model.with_hooks(self._service)
             if model.handler:
                 settings["handler"] = model.handler.digest
-            self.maker: Json = digests | {"settings": settings}
+            self.provenance: Json = digests | {"settings": settings}
         except BaseException:
             self.close()
             raise
@@ -201,38 +205,38 @@ def without_settings_warnings() -> Iterator[None]:
         settings_logger.setLevel(level)
 
 
-def here(order: Order, skip: int) -> Runs:
-    with closing(Worker(order)) as worker, closing(worker.answer(order.source.rows(skip))) as answered:
-        yield worker.maker, answered
+def here(job_spec: JobSpec, skip: int) -> Runs:
+    with closing(Worker(job_spec)) as worker, closing(worker.answer(job_spec.source.rows(skip))) as answered:
+        yield worker.provenance, answered
 
 
 def run_job(
-    order: Order, path: Path, where: Callable[[Order, int], Runs] = here, progress: Progress = lambda _: None
+    job_spec: JobSpec, path: Path, where: Callable[[JobSpec, int], Runs] = here, progress: Progress = lambda _: None
 ) -> Summary:
-    source = order.source
+    source = job_spec.source
     if path.exists() and path.samefile(source.path):
         raise BatchError(f"{path} is both the input and the output. Name another output.")
     job = {
         "input": source.digest,
-        "column": source.recipe.column,
-        "template": source.recipe.template,
-        "seed": order.seed,
-        "prompt": source.recipe.prompt,
+        "column": source.mapping.column,
+        "template": source.mapping.template,
+        "seed": job_spec.seed,
+        "prompt": source.mapping.prompt,
         "image_column": source.picture_column,
     }
-    with open_output(path, format_for(path, source, order.reply_keys), job) as output:
-        done, tokens = output.tally.rows, 0
-        with closing(where(order, done)) as runs:
-            for maker, answered in runs:
-                output.begin(maker)
-                progress(output.tally)
+    with open_output(path, format_for(path, source, job_spec.reply_keys), job) as output:
+        done, tokens = output.counts.rows, 0
+        with closing(where(job_spec, done)) as runs:
+            for provenance, answered in runs:
+                output.begin(provenance)
+                progress(output.counts)
                 for row, reply in answered:
                     output.write(row, reply)
                     tokens += _generated_tokens(reply)
-                    progress(output.tally)
-        if output.tally.rows != source.count:
-            raise BatchError(f"{path} has {output.tally.rows:,} rows, and the input has {source.count:,}.")
-    return Summary(output.tally, done, tokens)
+                    progress(output.counts)
+        if output.counts.rows != source.count:
+            raise BatchError(f"{path} has {output.counts.rows:,} rows, and the input has {source.count:,}.")
+    return Summary(output.counts, done, tokens)
 
 
 def _generated_tokens(reply: Any) -> int:

@@ -137,7 +137,7 @@ def _cell(value: object) -> str:
 
 
 @dataclass(slots=True)
-class Tally:
+class RowCounts:
     rows: int = 0
     errors: int = 0
     first_error: int | None = None  # a row's number
@@ -152,7 +152,7 @@ class Output:
     """Changes nothing on disk before `begin` has seen that the job is the same."""
 
     def __init__(self, path: Path, file: FileIO, form: Format, job: Json) -> None:
-        self.tally = Tally()
+        self.counts = RowCounts()
         self._path, self._file, self._format, self._job = path, file, form, job
         self._job_file = _job_file(path)
         self._size = 0  # of the header and the whole records
@@ -164,29 +164,29 @@ class Output:
             self._compare(job)
             self._scan()
 
-    def begin(self, maker: Json) -> None:
-        """`maker` is the model and the settings, which are known only once the model is loaded."""
+    def begin(self, provenance: Json) -> None:
+        """`provenance` is the model and the settings, which are known only once the model is loaded."""
         self.check_unchanged()
-        maker = dict(maker)
-        unlisted = maker.pop("unlisted", None)
+        provenance = dict(provenance)
+        unlisted = provenance.pop("unlisted", None)
         own = (self._path.name, self._job_file.name)
-        data = {name: digest for name, digest in maker.pop("data", {}).items() if name not in own}
-        maker |= {"data": data} if data else {}
+        data = {name: digest for name, digest in provenance.pop("data", {}).items() if name not in own}
+        provenance |= {"data": data} if data else {}
         if self._stored is None:
-            self._write_job(self._job | maker)
+            self._write_job(self._job | provenance)
         elif unlisted and "files" not in self._stored:
-            self._add_files(maker, unlisted)
-        self._compare({"data": {}} | maker)
+            self._add_files(provenance, unlisted)
+        self._compare({"data": {}} | provenance)
         if self._size_on_disk > self._size:
             self._size_on_disk = self._file.truncate(self._size)
         if not self._size:
             self._append(self._format.header)
 
     def write(self, row: Row, reply: Json) -> None:
-        assert row.number == self.tally.rows + 1, "rows must come in order"
+        assert row.number == self.counts.rows + 1, "rows must come in order"
         self.check_unchanged()
         self._append(self._format.encode(row, reply))
-        self.tally.count("error" in reply)
+        self.counts.count("error" in reply)
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
 
@@ -224,7 +224,7 @@ class Output:
             cause = "the disk is full. Free some space" if full else f"{error.strerror}. Mend that"
             raise BatchError(
                 f"Cannot write to {self._path}: {cause}, and run the same command to resume. "
-                f"The {self.tally.rows:,} rows written so far are kept."
+                f"The {self.counts.rows:,} rows written so far are kept."
             ) from None
 
     def _write_job(self, job: Json) -> None:
@@ -235,10 +235,10 @@ class Output:
                 os.fsync(stream.fileno())
         self._stored = job
 
-    def _add_files(self, maker: Json, unlisted: Json) -> None:
+    def _add_files(self, provenance: Json, unlisted: Json) -> None:
         """Migrate a `.resume` file that lists no files, once the digests that it does have show the same model."""
-        self._compare({"settings": maker["settings"], **unlisted})
-        self._write_job(self._job | maker)
+        self._compare({"settings": provenance["settings"], **unlisted})
+        self._write_job(self._job | provenance)
 
     def _read_job(self) -> Json:
         try:
@@ -295,10 +295,10 @@ class Output:
                 if b"\0" in record:
                     return
                 found = self._format.inspect(record)
-                if found is None or found[0] != self.tally.rows + 1:
-                    raise self._edited(f"row {self.tally.rows + 1:,}")
+                if found is None or found[0] != self.counts.rows + 1:
+                    raise self._edited(f"row {self.counts.rows + 1:,}")
                 self._size += len(record)
-                self.tally.count(found[1])
+                self.counts.count(found[1])
 
     def _edited(self, place: str) -> BatchError:
         return BatchError(f"{self._path} was edited or saved again: {place} is not as it was written. {_START_OVER}")

@@ -20,7 +20,7 @@ from handrail.core.settings import (
 
 if TYPE_CHECKING:
     from handrail.batch.job import Progress
-    from handrail.batch.output import Tally
+    from handrail.batch.output import RowCounts
 
 _LOG_SECONDS = 30
 
@@ -71,9 +71,9 @@ def batch(
       handrail batch ./my-model prompts.csv replies.csv
       handrail batch ./my-model receipts/ totals.jsonl --prompt 'Read this.' --schema receipt.json
     """
-    from handrail.batch.job import here, make_order, run_job
+    from handrail.batch.job import here, make_job_spec, run_job
     from handrail.batch.output import begun_without_pictures
-    from handrail.data.rows import Recipe
+    from handrail.data.rows import ColumnMapping
 
     if workers and not ray:
         raise BatchError("--workers goes with --ray. Without Ray, one copy of the model uses the whole machine.")
@@ -81,11 +81,11 @@ def batch(
         raise BatchError("--ray needs Ray Data: pip install 'handrail[ray]'.")
     if image_column is None and begun_without_pictures(output):
         image_column = ""
-    order = make_order(
+    job_spec = make_job_spec(
         model,
         settings,
         source,
-        Recipe(column, template, prompt=prompt),
+        ColumnMapping(column, template, prompt=prompt),
         seed,
         handler,
         image_column=image_column,
@@ -93,16 +93,18 @@ def batch(
         schema=read_schema(schema),
     )
     began = time.monotonic()
-    with show_progress(order.source.count) as progress:
+    with show_progress(job_spec.source.count) as progress:
         if ray:
             from handrail.deploy.ray_data import on_ray
 
-            summary = run_job(order, output, partial(on_ray, workers=workers), progress)
+            summary = run_job(job_spec, output, partial(on_ray, workers=workers), progress)
         else:
-            summary = run_job(order, output, here, progress)
-    tally = summary.tally
-    errors = f"{tally.errors:,} with an error" + (f" (the first is row {tally.first_error:,})" if tally.errors else "")
-    typer.echo(f"{output}: {tally.rows:,} rows, {errors}.")
+            summary = run_job(job_spec, output, here, progress)
+    counts = summary.counts
+    errors = f"{counts.errors:,} with an error" + (
+        f" (the first is row {counts.first_error:,})" if counts.errors else ""
+    )
+    typer.echo(f"{output}: {counts.rows:,} rows, {errors}.")
     if summary.resumed_after:
         note(f"Resumed after row {summary.resumed_after:,}.")
     work = f"Generated {summary.generated_tokens:,} tokens" if summary.generated_tokens else "Finished"
@@ -137,15 +139,15 @@ def show_progress(total: int) -> Iterator["Progress"]:
     )
     bar = progress.Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
 
-    def report(tally: "Tally") -> None:
+    def report(counts: "RowCounts") -> None:
         nonlocal logged
         if not bar.task_ids:
-            bar.add_task("", total=total, completed=tally.rows)
+            bar.add_task("", total=total, completed=counts.rows)
             bar.start()
-        bar.update(bar.task_ids[0], completed=tally.rows, description=f"rows, {tally.errors:,} with an error")
+        bar.update(bar.task_ids[0], completed=counts.rows, description=f"rows, {counts.errors:,} with an error")
         if bar.disable and time.monotonic() - logged > _LOG_SECONDS:
             logged = time.monotonic()
-            note(f"{tally.rows:,} of {total:,} rows, {tally.errors:,} with an error.")
+            note(f"{counts.rows:,} of {total:,} rows, {counts.errors:,} with an error.")
 
     try:
         yield report

@@ -77,8 +77,8 @@ def eval(
       handrail eval ./my-model test.csv --expected label
       handrail eval ./my-run test.jsonl --against 'checkpoint-*' --against base --html report.html
     """
-    from handrail.batch.job import make_order
-    from handrail.data.rows import Recipe
+    from handrail.batch.job import make_job_spec
+    from handrail.data.rows import ColumnMapping
     from handrail.evaluation.evaluate import evaluate
     from handrail.evaluation.matching import Rule
 
@@ -87,13 +87,21 @@ def eval(
     least = None if fail_under is None else _share(fail_under)
     if html:
         _check_report_file(html, data)
-    recipe, shape = Recipe(column, template, prompt=prompt), read_schema(schema)
+    mapping, shape = ColumnMapping(column, template, prompt=prompt), read_schema(schema)
     with redirect_stdout(sys.stderr):  # a handler's own prints would spoil the JSON
-        order = make_order(
-            model, settings, data, recipe, seed, handler, image_column=image_column, image_root=image_root, schema=shape
+        job_spec = make_job_spec(
+            model,
+            settings,
+            data,
+            mapping,
+            seed,
+            handler,
+            image_column=image_column,
+            image_root=image_root,
+            schema=shape,
         )
         results = evaluate(
-            order,
+            job_spec,
             expected or (),
             against or (),
             adapter_id=adapter_id,
@@ -167,13 +175,13 @@ def _check_report_file(file: Path, data: Path) -> None:
 
 
 def _watch(name: str, answers: Iterator["Answer"], total: int) -> Iterator["Answer"]:
-    from handrail.batch.output import Tally
+    from handrail.batch.output import RowCounts
 
-    tally = Tally()
+    counts = RowCounts()
     note(f"Evaluating {name}.")
     with show_progress(total) as progress:
-        progress(tally)
+        progress(counts)
         for answer in answers:
-            tally.count(bool(answer.error))
-            progress(tally)
+            counts.count(bool(answer.error))
+            progress(counts)
             yield answer

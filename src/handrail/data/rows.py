@@ -50,8 +50,8 @@ def folded(name: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
-    """Where a row's prompt is. With neither a column nor a template, under one of the usual names."""
+class ColumnMapping:
+    """Says which columns make a row's prompt. Without a column or a template, one of the usual names is used."""
 
     column: str | None = None
     template: str | None = None
@@ -59,7 +59,7 @@ class Recipe:
 
     prompt: str | None = None  # one for every row's pictures
     picture_columns: tuple[str, ...] = ()  # the first that a row fills has its pictures
-    takes_adapters: bool = False  # else `adapter_id` is data, as release 0.1.0 took it
+    takes_adapters: bool = False  # whether `adapters` is set; without it, `adapter_id` is copied as data
 
     def __post_init__(self) -> None:
         if self.prompt is not None and (self.column is not None or self.template is not None):

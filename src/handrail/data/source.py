@@ -21,7 +21,7 @@ from handrail.core.errors import BatchError, InputError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
 from handrail.data.pictures import COLUMNS, Pictures, list_folder
-from handrail.data.rows import ADAPTER, Recipe, Row, folded, optional_keys, parse_value, plain
+from handrail.data.rows import ADAPTER, ColumnMapping, Row, folded, optional_keys, parse_value, plain
 from handrail.protocols.handler import PARAMETER_NAMES
 
 Kind = Literal["jsonl", "csv", "parquet", "folder"]
@@ -51,7 +51,7 @@ logger = logging.getLogger(__name__)
 class Source:
     path: Path
     kind: Kind
-    recipe: Recipe
+    mapping: ColumnMapping
     stamp: tuple[int, int]
     digest: str
     count: int
@@ -63,7 +63,7 @@ class Source:
     files: tuple[str, ...]  # a folder's pictures
 
     @classmethod
-    def survey(cls, path: Path, recipe: Recipe, pictures: Pictures | None = None) -> Self:
+    def survey(cls, path: Path, mapping: ColumnMapping, pictures: Pictures | None = None) -> Self:
         """The digest covers the pictures, since other photos often have the same names."""
         if not (path.is_file() or (pictures and path.is_dir())):
             why = "is not a plain file, and resuming needs one" if path.exists() else "does not exist"
@@ -82,9 +82,9 @@ class Source:
             else:
                 with path.open("rb") as stream:
                     digest = hashlib.file_digest(stream, "sha256")
-            for count, (fields, problem) in enumerate(_fields(path, kind, recipe, files, merged.append), 1):
-                row = recipe.row(count, fields, kind != "jsonl", problem)
-                usable, fault = usable or recipe.fits(fields), fault or problem
+            for count, (fields, problem) in enumerate(_fields(path, kind, mapping, files, merged.append), 1):
+                row = mapping.row(count, fields, kind != "jsonl", problem)
+                usable, fault = usable or mapping.fits(fields), fault or problem
                 names |= dict.fromkeys(fields) if len(names) <= MAX_COLUMNS else {}
                 own |= dict.fromkeys(row.own) if len(own) <= MAX_COLUMNS else {}
                 optional |= optional_keys(row.payload)
@@ -101,7 +101,7 @@ class Source:
         except OSError as error:
             raise BatchError(f"The input {path} cannot be read: {error.strerror}.") from None
         if count and not usable:
-            why = f"has no usable row. The first {fault}" if fault and not names else recipe.misfit(names)
+            why = f"has no usable row. The first {fault}" if fault and not names else mapping.misfit(names)
             raise BatchError(f"{path} {why}")
         if unread and not read:
             off = "" if files else " If the column is only data, give --image-column ''."
@@ -116,15 +116,15 @@ class Source:
                 path,
                 spans,
             )
-        if ADAPTER in map(folded, own) and not recipe.takes_adapters:
+        if ADAPTER in map(folded, own) and not mapping.takes_adapters:
             logger.warning("%s: copied as data, since the setting `adapters` names none.", ADAPTER)
-        if copied := sorted(own.keys() & PARAMETER_NAMES - {*recipe.fields, ADAPTER}):
+        if copied := sorted(own.keys() & PARAMETER_NAMES - {*mapping.fields, ADAPTER}):
             logger.warning("%s: copied as data. To apply a parameter, put it in `parameters`.", ", ".join(copied))
         for name in (name for name in own if folded(name) != ADAPTER):
             if name not in PARAMETER_NAMES and (near := get_close_matches(folded(name[:60]), PARAMETER_NAMES, 1, 0.9)):
                 logger.warning("%s: copied as data. Did you mean the parameter %s?", name[:60], near[0])
         found = (count, tuple(own), frozenset(optional), frozenset(adapter_ids), pictures, picture_column, files)
-        return cls(path, kind, recipe, stamp, digest.hexdigest(), *found)
+        return cls(path, kind, mapping, stamp, digest.hexdigest(), *found)
 
     def rows(self, skip: int = 0) -> Iterator[Row]:
         """Ready to be answered."""
@@ -133,10 +133,10 @@ class Source:
 
     def rows_as_written(self, skip: int = 0) -> Iterator[Row]:
         """Their pictures are not read yet. Never a row from a file that has changed since the survey."""
-        for number, (fields, fault) in enumerate(_fields(self.path, self.kind, self.recipe, self.files), 1):
+        for number, (fields, fault) in enumerate(_fields(self.path, self.kind, self.mapping, self.files), 1):
             if number > skip:
                 self.check_unchanged()
-                yield self.recipe.row(number, fields, self.kind != "jsonl", fault)
+                yield self.mapping.row(number, fields, self.kind != "jsonl", fault)
         self.check_unchanged()
 
     def check_unchanged(self) -> None:
@@ -179,12 +179,16 @@ def _kind(path: Path) -> Kind:
 
 
 def _fields(
-    path: Path, kind: Kind, recipe: Recipe, files: Sequence[str], merged: Callable[[range], None] = lambda _: None
+    path: Path,
+    kind: Kind,
+    mapping: ColumnMapping,
+    files: Sequence[str],
+    merged: Callable[[range], None] = lambda _: None,
 ) -> Fields:
     if kind == "folder":
         return _read_folder(files)
     if kind == "csv":
-        return _read_csv(path, recipe, merged)
+        return _read_csv(path, mapping, merged)
     return _read_json_lines(path) if kind == "jsonl" else _read_parquet(path)
 
 
@@ -263,14 +267,14 @@ class _Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-def _read_csv(path: Path, recipe: Recipe, merged: Callable[[range], None]) -> Fields:
+def _read_csv(path: Path, mapping: ColumnMapping, merged: Callable[[range], None]) -> Fields:
     """`merged` is given the numbers of lines that were read as one row, and may have been meant as several."""
     csv.field_size_limit(MAX_ROW)
     lines = _decoded_lines(path)
     head = list(islice(lines, HEADER_LINES))
     if not any(map(str.strip, head)):
         return
-    header = _find_header(path, head, recipe)
+    header = _find_header(path, head, mapping)
     names, delimiter = header.names, header.delimiter
     if twice := [name for name, count in Counter(map(folded, names)).items() if name and count > 1]:
         raise BatchError(f"{path} has several columns named {brief(twice[0])}. Rename all but one.")
@@ -335,7 +339,7 @@ def _named(names: list[str], cells: list[str], delimiter: str) -> tuple[Json, st
     return fields, f"row: has {len(cells)} cells, and the header has {named}. {advice}"
 
 
-def _find_header(path: Path, head: list[str], recipe: Recipe) -> _Header:
+def _find_header(path: Path, head: list[str], mapping: ColumnMapping) -> _Header:
     """The first line that has the prompt's column. That name alone is a title, if a wider table with it follows."""
     splits = [
         _Header(place, delimiter, [name.strip() for name in next(_rows(head[place:], delimiter), [])])
@@ -344,10 +348,10 @@ def _find_header(path: Path, head: list[str], recipe: Recipe) -> _Header:
         for delimiter in (_NO_DELIMITER, *(each for each in _DELIMITERS if each in line))
     ]
     splits.sort(key=lambda split: (split.place, -split.width))
-    fitting = [split for split in splits if recipe.fits(split.names)]
+    fitting = [split for split in splits if mapping.fits(split.names)]
     if not fitting:
         shown = next((split for split in splits if split.width > 1), splits[0])
-        raise BatchError(f"{path} {recipe.misfit(filter(None, shown.names))}")
+        raise BatchError(f"{path} {mapping.misfit(filter(None, shown.names))}")
     if fitting[0].width > 1:
         return fitting[0]
     return next((split for split in fitting if split.width > 1 and _heads_a_table(split, head)), fitting[0])

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from handrail.batch.job import Order, Runs, Worker
+from handrail.batch.job import JobSpec, Runs, Worker
 from handrail.core.errors import BatchError, HandrailError
 from handrail.core.resources import available_cores
 from handrail.core.settings import ServerSettings
@@ -30,21 +30,27 @@ _READ_AHEAD = 32_000_000  # bytes for each worker. Ray's own limit is half of th
 logger = logging.getLogger(__name__)
 
 
-def on_ray(order: Order, skip: int, workers: int | None = None) -> Runs:
+def on_ray(job_spec: JobSpec, skip: int, workers: int | None = None) -> Runs:
     # Workers have another working directory, and on a cluster other variables.
-    settings = resolve_settings(order.settings)
+    settings = resolve_settings(job_spec.settings)
     given = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
-    model = str(Path(order.model).expanduser().resolve()) if Path(order.model).expanduser().is_dir() else order.model
+    model = (
+        str(Path(job_spec.model).expanduser().resolve())
+        if Path(job_spec.model).expanduser().is_dir()
+        else job_spec.model
+    )
     for name, path in given.get("adapters", {}).items():
         if Path(path).is_dir() and not Path(model, path).is_dir():
             given["adapters"][name] = str(Path(path).resolve())
-    order = replace(order, model=model, settings=given, source=replace(order.source, path=order.source.path.absolute()))
+    job_spec = replace(
+        job_spec, model=model, settings=given, source=replace(job_spec.source, path=job_spec.source.path.absolute())
+    )
     with _connected() as alone:
         import ray.data
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         count, share = plan_workers(nodes, workers, settings.device != "cpu")
-        left = order.source.count - skip
+        left = job_spec.source.count - skip
         size = max(1, min(settings.max_batch_size, -(-left // count)))
         count = max(1, min(count, -(-left // size)))
         if alone and count > nodes[0]["GPU" if "num_gpus" in share else "CPU"]:
@@ -61,14 +67,14 @@ def on_ray(order: Order, skip: int, workers: int | None = None) -> Runs:
         # The reader asks for no CPU, as the workers may hold them all.
         chunks = ray.data.from_items([0]).map_batches(
             _chunks,
-            fn_args=(order, skip, size),
+            fn_args=(job_spec, skip, size),
             num_cpus=0,
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         )
         pool = ray.data.ActorPoolStrategy(
             size=count, max_concurrent_calls_per_actor=_OVERLAP, enable_true_multi_threading=True
         )
-        runs = chunks.map_batches(_Answerer, fn_constructor_args=(order,), compute=pool, **share)
+        runs = chunks.map_batches(_Answerer, fn_constructor_args=(job_spec,), compute=pool, **share)
         for block in runs.iter_batches(batch_size=None):
             for run in map(pickle.loads, block["chunk"]):
                 if isinstance(run, HandrailError):
@@ -147,9 +153,9 @@ def with_threads(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, "threads": threads}
 
 
-def _chunks(_: object, order: Order, skip: int, size: int) -> Iterator[Block]:
+def _chunks(_: object, job_spec: JobSpec, skip: int, size: int) -> Iterator[Block]:
     """Rows travel pickled, since Arrow would force one type on each field. So do our errors, to arrive as they are."""
-    rows = order.source.rows(skip)
+    rows = job_spec.source.rows(skip)
     try:
         yield _packed(list(islice(rows, size)))  # even if empty: the model is to be checked against the output's
         while chunk := list(islice(rows, size)):
@@ -159,10 +165,10 @@ def _chunks(_: object, order: Order, skip: int, size: int) -> Iterator[Block]:
 
 
 class _Answerer:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, job_spec: JobSpec) -> None:
         self._worker: Worker | HandrailError
         try:
-            self._worker = Worker(replace(order, settings=with_threads(order.settings)))
+            self._worker = Worker(replace(job_spec, settings=with_threads(job_spec.settings)))
         except HandrailError as error:
             self._worker = error
 
@@ -176,7 +182,7 @@ class _Answerer:
     def _run(self, rows: Any) -> object:
         if isinstance(self._worker, HandrailError):
             return self._worker
-        return rows if isinstance(rows, HandrailError) else (self._worker.maker, list(self._worker.answer(rows)))
+        return rows if isinstance(rows, HandrailError) else (self._worker.provenance, list(self._worker.answer(rows)))
 
 
 def _packed(value: object) -> Block:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from handrail.batch.job import Order, without_settings_warnings
+from handrail.batch.job import JobSpec, without_settings_warnings
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.run_settings import settings_home
 from handrail.core.classifier import Classifier
@@ -32,7 +32,7 @@ _KINDS = "a folder, a Hub id, a folder inside MODEL, an adapter's name, base, in
 @dataclass(frozen=True, slots=True)
 class Candidate:
     name: str
-    order: Order
+    job_spec: JobSpec
     adapter_id: str | None  # for every row. None: the one that the row names. Empty: none
     classifier: Classifier | None
     eos_token_id: int | None
@@ -48,14 +48,14 @@ class Candidate:
         return replace(row, payload=payload | ({ADAPTER: self.adapter_id} if self.adapter_id else {}))
 
 
-def find_candidates(order: Order, adapter_id: str | None, against: Sequence[str]) -> list[Candidate]:
-    checkpoint = _open(order)
+def find_candidates(job_spec: JobSpec, adapter_id: str | None, against: Sequence[str]) -> list[Candidate]:
+    checkpoint = _open(job_spec)
     if adapter_id and adapter_id not in checkpoint.adapters:
         known = suggest(adapter_id, checkpoint.adapters) or f" It names {some(checkpoint.adapters) or 'none'}."
         raise BatchError(f"--adapter-id is {brief(adapter_id)}, which the setting `adapters` lacks.{known}")
     found = checkpoint.files.folder
-    name = adapter_id or (str(found) if found.inside.parts else order.model)
-    candidates = [_candidate(name, order, adapter_id, checkpoint)]
+    name = adapter_id or (str(found) if found.inside.parts else job_spec.model)
+    candidates = [_candidate(name, job_spec, adapter_id, checkpoint)]
     for spec in dict.fromkeys(against):
         try:
             candidates += _others(spec, candidates[0], checkpoint)
@@ -72,7 +72,7 @@ def find_candidates(order: Order, adapter_id: str | None, against: Sequence[str]
 
 
 def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candidate]:
-    order, root = first.order, Folder(served.files.folder.repo)
+    job_spec, root = first.job_spec, Folder(served.files.folder.repo)
     setting, is_setting, value = spec.partition("=")
     setting = setting.replace("-", "_")
     if spec in served.adapters:
@@ -82,15 +82,15 @@ def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candida
     elif folders := _inside(root, spec):
         for folder in folders:
             if folder != served.files.folder or len(folders) == 1:
-                flags = {**order.settings, "subfolder": str(folder.inside), "adapters": {}}
-                yield _other_model(str(folder.inside), replace(order, settings=flags), first, served)
+                flags = {**job_spec.settings, "subfolder": str(folder.inside), "adapters": {}}
+                yield _other_model(str(folder.inside), replace(job_spec, settings=flags), first, served)
     elif _local(spec):
         yield _elsewhere(spec, spec, first, served)
     elif spec == "base":
         yield _base(first, served)
     elif spec in ("int8", "int4") or (is_setting and setting in Settings.model_fields):
         change = {setting: value_from_text(setting, value)} if is_setting else {"quantize": spec}
-        changed = replace(order, settings={**order.settings, **change})
+        changed = replace(job_spec, settings={**job_spec.settings, **change})
         yield _candidate(spec, changed, first.adapter_id, _open(changed))
     elif "/" in spec:
         yield _elsewhere(spec, spec, first, served)
@@ -119,7 +119,7 @@ def _inside(root: Folder, spec: str) -> list[Folder]:
 
 def _elsewhere(name: str, model: str, first: Candidate, served: Checkpoint, **own: Any) -> Candidate:
     """A model with no settings of its own gets MODEL's, or the comparison would be one of prompts."""
-    flags = dict(first.order.settings)
+    flags = dict(first.job_spec.settings)
     if own or settings_home(find_repo(model)) is None:
         settings = served.settings
         flags = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
@@ -127,14 +127,14 @@ def _elsewhere(name: str, model: str, first: Candidate, served: Checkpoint, **ow
             flags.setdefault("do_sample", False)
         if settings.base_model and isinstance(served.files.base.repo, LocalRepo):
             flags["base_model"] = str(served.files.base.path)
-    order = replace(first.order, model=model, settings=_without(flags, _OF_ITS_FILES) | own)
-    return _other_model(name, order, first, served)
+    job_spec = replace(first.job_spec, model=model, settings=_without(flags, _OF_ITS_FILES) | own)
+    return _other_model(name, job_spec, first, served)
 
 
 def _base(first: Candidate, served: Checkpoint) -> Candidate:
     base, template = served.files.base, served.settings.chat_template or served.tokenizer.chat_template
     if not served.files.adapter_config:
-        if not (first.adapter_id or first.order.source.adapter_ids):
+        if not (first.adapter_id or first.job_spec.source.adapter_ids):
             raise LoadError(f"{first.name} is no adapter, so its files name no base. Give the base's folder or Hub id.")
         return replace(first, name="base", adapter_id="")
     own: dict[str, Any] = {
@@ -149,29 +149,29 @@ def _base(first: Candidate, served: Checkpoint) -> Candidate:
     return _elsewhere("base", base.repo.name, first, served, **own)
 
 
-def _other_model(name: str, order: Order, first: Candidate, served: Checkpoint) -> Candidate:
+def _other_model(name: str, job_spec: JobSpec, first: Candidate, served: Checkpoint) -> Candidate:
     """Open a model that gets the same requests as MODEL, so that a name which MODEL refuses is not spared it.
 
     One that has no adapters answers in place of those that MODEL has.
     """
-    opened = _open(order)
+    opened = _open(job_spec)
     if first.adapter_id:
-        return _candidate(name, order, first.adapter_id if first.adapter_id in opened.adapters else "", opened)
+        return _candidate(name, job_spec, first.adapter_id if first.adapter_id in opened.adapters else "", opened)
     names = () if opened.adapters else (*served.adapters, served.name, served.settings.served_name or served.name)
-    return replace(_candidate(name, order, None, opened), stands_in_for=frozenset(names))
+    return replace(_candidate(name, job_spec, None, opened), stands_in_for=frozenset(names))
 
 
-def _open(order: Order) -> Checkpoint:
+def _open(job_spec: JobSpec) -> Checkpoint:
     with without_settings_warnings():
-        checkpoint = ModelWithHandler(order.model, order.settings, order.handler).open_checkpoint()
+        checkpoint = ModelWithHandler(job_spec.model, job_spec.settings, job_spec.handler).open_checkpoint()
     plan_for(checkpoint)
     return checkpoint
 
 
-def _candidate(name: str, order: Order, adapter_id: str | None, opened: Checkpoint) -> Candidate:
-    recipe = replace(order.source.recipe, fields=field_names(opened.settings.prompt_template))
-    order = replace(order, source=replace(order.source, recipe=recipe))
-    return Candidate(name, order, adapter_id, opened.classifier, opened.tokenizer.eos_token_id)
+def _candidate(name: str, job_spec: JobSpec, adapter_id: str | None, opened: Checkpoint) -> Candidate:
+    mapping = replace(job_spec.source.mapping, fields=field_names(opened.settings.prompt_template))
+    job_spec = replace(job_spec, source=replace(job_spec.source, mapping=mapping))
+    return Candidate(name, job_spec, adapter_id, opened.classifier, opened.tokenizer.eos_token_id)
 
 
 def _without(values: Mapping[str, Any], names: frozenset[str] | set[str]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from handrail.batch.job import Order
+from handrail.batch.job import JobSpec
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
@@ -15,7 +15,7 @@ from handrail.repo.folder import some
 
 
 def evaluate(
-    order: Order,
+    job_spec: JobSpec,
     columns: Sequence[str] = (),
     against: Sequence[str] = (),
     *,
@@ -25,15 +25,15 @@ def evaluate(
     with_loss: bool = True,
     watch: Watch = lambda _, answers, __: answers,
 ) -> Json:
-    examples = read_examples(order.source, columns, limit)
+    examples = read_examples(job_spec.source, columns, limit)
     if rule is Rule.NUMBER and all(last_number(example.expected or "") is None for example in examples):
         raise BatchError("--match number compares numbers, and no expected reply has one. Choose another rule.")
-    candidates = find_candidates(order, adapter_id, against)
+    candidates = find_candidates(job_spec, adapter_id, against)
     if classifier := candidates[0].classifier:
         examples = with_head_labels(examples, classifier)
         expected = dict.fromkeys(each.expected for each in examples if each.expected is not None)
         known = (rule.matches(label, text) for text in expected for label in classifier.labels)
-        if classifier.function_to_apply == "softmax" and not order.handler and not any(known):
+        if classifier.function_to_apply == "softmax" and not job_spec.handler and not any(known):
             raise BatchError(
                 f"No expected reply, such as {brief(next(iter(expected)))}, is one of the model's labels "
                 f"({some(classifier.labels, 8)}). Give their names or numbers, or set id2label in config.json."

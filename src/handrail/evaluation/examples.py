@@ -9,7 +9,7 @@ from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, InputError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief, check_unicode
-from handrail.data.rows import Recipe, Row, find_key, folded
+from handrail.data.rows import ColumnMapping, Row, find_key, folded
 from handrail.data.source import Source
 from handrail.evaluation.matching import cell_value, parse_structure
 from handrail.evaluation.text import as_text, shorten
@@ -86,14 +86,14 @@ def with_head_labels(examples: list[Example], classifier: Classifier) -> list[Ex
 
 def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
     """Check the columns that were asked for, and return each once. An empty list stands for a chat's last turn."""
-    recipe, names = source.recipe, dict.fromkeys(source.own_names)
+    mapping, names = source.mapping, dict.fromkeys(source.own_names)
     if not columns:
         return [name for name in _USUAL_COLUMNS if find_key(names, name)][:1]
     columns = list({find_key(names, column) or folded(column): column for column in columns}.values())
-    in_prompt = {*map(folded, (*recipe.fields, *(recipe.names if recipe.template else ())))}
+    in_prompt = {*map(folded, (*mapping.fields, *(mapping.names if mapping.template else ())))}
     for column in columns:
         is_missing = find_key(names, column) is None
-        is_prompt = is_missing and folded(column) in map(folded, recipe.names)
+        is_prompt = is_missing and folded(column) in map(folded, mapping.names)
         if is_prompt and len(columns) == 1:
             return []
         if is_prompt or folded(column) in in_prompt:
@@ -101,7 +101,7 @@ def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
                 f"The column {brief(column)} is both expected and a part of the prompt. Leave it out of one of them."
             )
         if is_missing:
-            raise BatchError(f"{source.path} {Recipe(column).misfit(names)}")
+            raise BatchError(f"{source.path} {ColumnMapping(column).misfit(names)}")
     return columns
 
 

@@ -38,7 +38,7 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) 
     models = [_figures(trial, rows, rule, labels) for trial, rows in zip(trials, marked, strict=True)]
     ranking, best = _ranking(models, marked)
     results: Json = models[0] | {
-        "data": str(trials[0].candidate.order.source.path),
+        "data": str(trials[0].candidate.job_spec.source.path),
         "match": rule.value,
         "models": models,
         "ranking": ranking,
@@ -101,9 +101,9 @@ def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -
         "seconds": trial.seconds,
         "rows_per_second": len(rows) / trial.seconds,
         "tokens_per_second": generated / trial.seconds if generated else None,
-        "digest": trial.maker["model"],
+        "digest": trial.provenance["model"],
         "adapter_id": trial.candidate.adapter_id or None,
-        "settings": trial.maker["settings"],
+        "settings": trial.provenance["settings"],
         "first_prompt": trial.first_prompt,
     }
 
@@ -123,7 +123,7 @@ def _fields(rows: list[_Marked]) -> Json | None:
 def _labels(expected: list[str], first: Trial, rule: Rule) -> list[str]:
     """Those that the model chooses from, and the expected values if they are few and repeat. Else none."""
     classifier = first.candidate.classifier
-    offered = classifier.labels if classifier else first.maker["settings"].get("candidate_labels", ())
+    offered = classifier.labels if classifier else first.provenance["settings"].get("candidate_labels", ())
     labels: dict[object, str] = {}
     for text in (*offered, *sorted(expected)):
         labels.setdefault(rule.key(text), text.strip())
@@ -250,14 +250,14 @@ def _texts_for_numbers(row: _Marked, rule: Rule) -> Iterator[tuple[str, str]]:
 
 
 def _about_differences(first: Trial, other: Trial) -> Iterator[str]:
-    ours, theirs = first.maker["settings"], other.maker["settings"]
+    ours, theirs = first.provenance["settings"], other.provenance["settings"]
     pairs = [(a.prompt, b.prompt) for a, b in zip(first.answers, other.answers, strict=True) if a.prompt and b.prompt]
     if count := sum(a != b for a, b in pairs):
         yield f"Its prompt is not the first model's in {count:,} of the rows."
-    if named := other.candidate.stands_in_for & other.candidate.order.source.adapter_ids:
+    if named := other.candidate.stands_in_for & other.candidate.job_spec.source.adapter_ids:
         yield f"It has no adapters, so it answers the rows that name {some(sorted(named))} itself."
     changed = {name for name in ours | theirs if ours.get(name) != theirs.get(name)} - {"chat_template"}
     if changed:
         yield f"Its settings differ from the first model's in {', '.join(sorted(changed))}."
-    elif other.maker == first.maker and (other.candidate.adapter_id or None) == first.candidate.adapter_id:
+    elif other.provenance == first.provenance and (other.candidate.adapter_id or None) == first.candidate.adapter_id:
         yield "It has the same weights and settings as the first model."

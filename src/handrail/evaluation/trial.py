@@ -40,7 +40,7 @@ class Answer:
 @dataclass(frozen=True, slots=True)
 class Trial:
     candidate: Candidate
-    maker: Json  # as a batch job records it
+    provenance: Json  # as a batch job records it
     answers: list[Answer]
     seconds: float
     first_prompt: str | None
@@ -59,10 +59,10 @@ def run_trials(
     """
     trials: list[Trial] = []
     errors: dict[str, str] = {}
-    for order, group in groupby(candidates, lambda candidate: candidate.order):
+    for job_spec, group in groupby(candidates, lambda candidate: candidate.job_spec):
         waiting = list(group)
         try:
-            with closing(Worker(order)) as worker:
+            with closing(Worker(job_spec)) as worker:
                 while waiting:
                     trials.append(_run(worker, waiting[0], examples, with_loss, watch))
                     del waiting[0]
@@ -77,11 +77,11 @@ def run_trials(
 
 def _run(worker: Worker, candidate: Candidate, examples: list[Example], with_loss: bool, watch: Watch) -> Trial:
     scoring = _Scoring({example.number: example.expected or "" for example in examples}, candidate, with_loss)
-    rows = questions(candidate.order.source, examples, candidate.classifier is not None)
+    rows = questions(candidate.job_spec.source, examples, candidate.classifier is not None)
     began = time.perf_counter()
     with closing(worker.answer(map(candidate.ask, rows), scoring)) as answered:
         answers = list(watch(candidate.name, (Answer(**reply) for _, reply in answered), len(examples)))
-    return Trial(candidate, worker.maker, answers, time.perf_counter() - began, scoring.first_prompt)
+    return Trial(candidate, worker.provenance, answers, time.perf_counter() - began, scoring.first_prompt)
 
 
 class _Scoring(RowProcessor):

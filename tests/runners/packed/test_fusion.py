@@ -222,7 +222,7 @@ def test_a_piece_that_is_slightly_wrong_steps_down_alone(piece, function, lost, 
 
 @pytest.mark.once
 def test_a_piece_that_is_wrong_only_within_the_model_steps_down(monkeypatch, caplog):
-    monkeypatch.setattr("handrail.runners.packed.fusion.norm.Addend.__radd__", lambda _, residual: residual)
+    monkeypatch.setattr("handrail.runners.packed.fusion.norm.PendingResidual.__radd__", lambda _, residual: residual)
     assert_served(model_of())
     assert "Stepping down from fused residuals: its logits differ" in caplog.text
 

@@ -42,7 +42,7 @@ class Run(NamedTuple):
     stop: int
 
 
-class Mix(NamedTuple):
+class AdapterMapping(NamedTuple):
     """Which adapter each row of a product gets."""
 
     size: int
@@ -73,7 +73,7 @@ class Adapters(AdaptableModel):
         self.own: TabledWeights | None = None
         self.served: dict[str, Columns] = {}  # the layers whose forward pass is an `Adapted`
         self.kernel: LoraKernel | None = None
-        self.mix: Mix | None = None  # of the pass that is running. None: `own` for all rows
+        self.mix: AdapterMapping | None = None  # of the pass that is running. None: `own` for all rows
         self._places = {name: place for place, name in enumerate(self.layers)}
         self._home = hf.devices(model)[0]
 
@@ -123,16 +123,18 @@ class Adapters(AdaptableModel):
             first = stop
         return runs
 
-    def eager_mix(self, works: Sequence[Work]) -> Mix:
+    def eager_mix(self, works: Sequence[Work]) -> AdapterMapping:
         """`works` are in the batch's order."""
         size, runs = sum(work.size for work in works), self.runs((work, work.size) for work in works)
         short = [run for run in runs if self.kernel and run.stop - run.first <= _LONGEST_TILED]
         swaps = self._swaps_for(works)
         if not short:
-            return Mix(size, runs, swaps=swaps)
+            return AdapterMapping(size, runs, swaps=swaps)
         tiles, used = tiles_of(short).to(self._home, non_blocking=True), {run.weights for run in short}
         layers = set[str]().union(*(weights.factors for weights in used))
-        return Mix(size, [run for run in runs if run not in short], tiles, max(it.rank for it in used), layers, swaps)
+        return AdapterMapping(
+            size, [run for run in runs if run not in short], tiles, max(it.rank for it in used), layers, swaps
+        )
 
 
 def tiles_of(runs: Iterable[Run], least: int = 0) -> torch.Tensor:
@@ -166,7 +168,7 @@ class Adapted:
             return outputs
         outputs = outputs.contiguous()
         given, rows = inputs.reshape(-1, inputs.shape[-1]), outputs.view(-1, outputs.shape[-1])
-        mix = mix or Mix(len(rows), [Run(own, 0, len(rows))] if own else ())
+        mix = mix or AdapterMapping(len(rows), [Run(own, 0, len(rows))] if own else ())
         if len(rows) != mix.size:  # the kernel would write out of bounds
             raise EngineError(f"{self.columns.names[0]} got {len(rows)} rows in a step of {mix.size} tokens.")
         add_runs(given, rows, self.columns, mix.runs)

@@ -13,7 +13,7 @@ from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
 from handrail.runners.gpu.images import Piece, pieces_of, refuse, rope_positions
 from handrail.runners.packed import experts
-from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, Mix, tiles_of
+from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, AdapterMapping, tiles_of
 from handrail.runners.packed.attention import Kernel, PagedAttention
 from handrail.runners.packed.batch import (
     LONGEST_DRAFT,
@@ -57,7 +57,7 @@ class EagerRunner:
         adapters, images = self.model.adapters, self.model.images
         mixes = None
         if adapters.apply_to(works):
-            last_mix = Mix(max(1, count), adapters.runs((work, work.logit_rows) for work in works))
+            last_mix = AdapterMapping(max(1, count), adapters.runs((work, work.logit_rows) for work in works))
             mixes = adapters.eager_mix(placed), last_mix
         batch, pieces = self._with_images(batch, placed) if any(map(_feeds_images, works)) else (batch, [])
         attention = PagedAttention(self.cache, batch, self.kernel, bool(images.sliding_only))
@@ -131,7 +131,7 @@ class GraphRunner:
         def step_over(batch: Batch) -> Forward:
             size = len(batch.tokens)
             tiles = size if named else -(-size // TILE_ROWS)
-            mix = None if self._tiles is None else Mix(size, (), self._tiles[:tiles], rank, layers)
+            mix = None if self._tiles is None else AdapterMapping(size, (), self._tiles[:tiles], rank, layers)
 
             def step() -> torch.Tensor:
                 with torch.no_grad(), model.engaged(fused=not compiled, mix=mix):  # the compiler fuses for itself

@@ -14,7 +14,7 @@ from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.images import ImageFeeder
 from handrail.runners.gpu.transformers_model import Forwards, Swap, forward_swaps, swapped
 from handrail.runners.packed import experts
-from handrail.runners.packed.adapters import Adapters, Mix
+from handrail.runners.packed.adapters import AdapterMapping, Adapters
 from handrail.runners.packed.attention import (
     FORWARD_CONTEXT,
     NAME,
@@ -68,7 +68,7 @@ class PackedModel:
                 self._constants["last_cache_position"] = 0
 
     @contextmanager
-    def engaged(self, eager: bool = False, fused: bool = True, mix: Mix | None = None) -> Iterator[None]:
+    def engaged(self, eager: bool = False, fused: bool = True, mix: AdapterMapping | None = None) -> Iterator[None]:
         swaps = self._swaps + (self._eager_swaps if eager else self._graph_swaps)
         swaps += forward_swaps(self.fused) if fused else []
         swaps += mix.swaps if mix else []
@@ -95,7 +95,7 @@ class PackedModel:
         attention: Attention,
         count: int,
         recurrence: Recurrence | None = None,
-        mixes: tuple[Mix, Mix] | None = None,
+        mixes: tuple[AdapterMapping, AdapterMapping] | None = None,
     ) -> torch.Tensor:
         """Only the first `count` of `batch.wanted` reach the output layer, which has the second of the `mixes`.
 

@@ -79,7 +79,9 @@ def _old_caches() -> bool:
     return not hasattr(DynamicCache(), "layers")
 
 
-class Feeder:
+class IncrementalModel:
+    """Runs a transformers model on the new tokens of one sequence, with its cache where the family allows."""
+
     def __init__(self, model: hf.Model, mode: CacheMode) -> None:
         self.mode = mode
         self.images = ImageFeeder(model)
@@ -188,7 +190,7 @@ def find_cache_mode(model: hf.Model, reference: Reference) -> CacheMode:
     return CacheMode(cached=False, positioned=False)
 
 
-def measure_cache(feeder: Feeder, reference: Reference) -> tuple[int, int]:
+def measure_cache(feeder: IncrementalModel, reference: Reference) -> tuple[int, int]:
     """The cache's bytes for each token, and its bytes for each sequence whatever the length."""
     text = reference.texts[0]
     sizes = []
@@ -220,7 +222,7 @@ def _may_chunk(model: hf.Model) -> bool:
 def _error(model: hf.Model, mode: CacheMode, reference: Reference) -> float | None:
     """How far this mode is from a plain forward pass. None if too far, or if the model rejects it."""
     errors = []
-    feeder = Feeder(model, mode)
+    feeder = IncrementalModel(model, mode)
     runs = [_run(feeder, text) for text in reference.texts]
     try:
         # In turns, unless exclusive: a model that keeps state outside its cache then mixes the texts up.
@@ -236,7 +238,7 @@ def _error(model: hf.Model, mode: CacheMode, reference: Reference) -> float | No
     return max(errors)
 
 
-def _run(feeder: Feeder, text: tuple[int, ...]) -> Iterator[torch.Tensor]:
+def _run(feeder: IncrementalModel, text: tuple[int, ...]) -> Iterator[torch.Tensor]:
     prompt = max(1, len(text) - SINGLE_STEPS)
     stops = {min(SHORTEST_CACHED, prompt), prompt} if feeder.mode.chunks else {prompt}
     state = State()

@@ -19,7 +19,7 @@ from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.lora import AdaptableModel, AdapterWeights
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.sampling.host import prompt_logprobs, sample
-from handrail.runners.sequential.cache_mode import Feeder, State, find_cache_mode, measure_cache
+from handrail.runners.sequential.cache_mode import IncrementalModel, State, find_cache_mode, measure_cache
 
 MAX_BATCHED_TOKENS = 512
 SCORED_ROWS = 128  # of logits at a time, when a prompt that comes whole is scored
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 class Head:
     """A model's output layer on a few rows at a time. The logits of a whole prompt can outweigh the model."""
 
-    def __init__(self, layer: torch.nn.Module, feeder: Feeder, token: int) -> None:
+    def __init__(self, layer: torch.nn.Module, feeder: IncrementalModel, token: int) -> None:
         self._layer, self._feeder, self._token = layer, feeder, token
 
     @contextmanager
@@ -51,7 +51,7 @@ class Head:
             return self._feeder.feed(State(), (self._token,), 1, hidden.shape[1])
 
 
-def find_head(model: hf.Model, feeder: Feeder, reference: Reference) -> Head | None:
+def find_head(model: hf.Model, feeder: IncrementalModel, reference: Reference) -> Head | None:
     """None if the model does not give the reference's logits that way."""
     text = reference.texts[0]
     try:
@@ -77,7 +77,7 @@ class SequentialRunner:
             logger.warning(
                 "No way of using this model's cache matches its plain forward pass. Long texts will be slow."
             )
-        self._feeder: Feeder | None = Feeder(model, mode)
+        self._feeder: IncrementalModel | None = IncrementalModel(model, mode)
         self._head = None if mode.chunks else find_head(model, self._feeder, reference)
         self._adaptable: AdaptableModel | None = AdaptableModel(model)
         self._states: dict[int, State] = {}

@@ -43,8 +43,8 @@ class Joined:
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
-    """One layer's forward pass."""
+class JoinedPart:
+    """The forward pass of one layer, which takes its own part of the joined product."""
 
     joined: Joined
     place: int
@@ -108,7 +108,7 @@ def _shares(layers: Sequence[Module], product: Product) -> Forwards:
     if len(layers) == 1:
         return {layers[0]: product}
     joined = Joined(layers, product)
-    return {layer: Share(joined, place) for place, layer in enumerate(layers)}
+    return {layer: JoinedPart(joined, place) for place, layer in enumerate(layers)}
 
 
 def fuse_lora(adapters: Adapters, trace: Trace, fused: Forwards) -> Forwards:
@@ -120,7 +120,9 @@ def fuse_lora(adapters: Adapters, trace: Trace, fused: Forwards) -> Forwards:
     forwards: Forwards = {}
     for base in list(names):
         share = fused.get(base)
-        bases, product = (share.joined.layers, share.joined.product) if isinstance(share, Share) else ([base], None)
+        bases, product = (
+            (share.joined.layers, share.joined.product) if isinstance(share, JoinedPart) else ([base], None)
+        )
         if base is not bases[0] or not all(each in names for each in bases):
             continue
         group = [names[each] for each in bases]

@@ -47,7 +47,7 @@ class Norm:
         return self._ready[0]
 
 
-class Addend:
+class PendingResidual:
     """Stands in for an output that the model only adds to the residual. So a layer's own code needs no change."""
 
     def __init__(self, forward: Callable[..., torch.Tensor], norm: Norm, *args: Any, **kwargs: Any) -> None:
@@ -79,7 +79,7 @@ def fuse_residuals(trace: Trace, fused: Forwards) -> Forwards:
             residual, inputs = sample(total), sample(total, seed=1)
             require_near(found := norm.add(residual, inputs), residual + inputs)
             require_near(norm(found), following(residual + inputs))
-            forwards[module] = partial(Addend, fused.get(module, module.forward), norm)
+            forwards[module] = partial(PendingResidual, fused.get(module, module.forward), norm)
     return forwards
 
 
