@@ -148,6 +148,17 @@ def test_a_base_adapters_and_a_draft_in_the_folder_are_found_on_the_host(tmp_pat
 
 
 @once
+def test_a_named_adapter_on_full_weights_goes_up_without_the_path_of_its_base(tmp_path, hub):
+    upload_adapter(tmp_path / "run/acme", run := tmp_path / "run")
+    assert bytes(run) in (run / "acme/adapter_config.json").read_bytes()
+    write_files(run, {"handrail.toml": 'adapters = {acme = "acme"}\n'})
+    push(run)
+    shutil.rmtree(run)
+    assert bytes(run) not in hub.files["acme/adapter_config.json"]
+    assert opened(write_files(tmp_path / "clone", hub.files)).adapters.keys() == {"acme"}
+
+
+@once
 def test_weights_that_were_trained_beside_an_adapter_go_up_as_safetensors(tmp_path, hub):
     model = upload_adapter(run := tmp_path / "run", tmp_path / "base")
     (norm := model.base_model.model.model.norm.weight).data += 1

@@ -60,9 +60,10 @@ def plan_commit(repo: str, upload: Upload, checkpoint: Checkpoint) -> Commit:
         edited[FILE_NAME] = with_values(read_text(upload.root / FILE_NAME), changes).encode()
         lines = " and ".join(f"{name} = {value!r}" for name, value in changes.items())
         notes.append(f"The uploaded {FILE_NAME} also sets {lines}, so that the host finds what was checked.")
-    if checkpoint.settings.base_model or "base_model" in changes:
+    # Only a served adapter with no `base_model` needs the path in its config, to find its base.
+    if not checkpoint.files.adapter_config or checkpoint.settings.base_model or "base_model" in changes:
         edited |= (configs := without_local_bases(upload))
-        notes += [f"The uploaded {path} lacks the local path of its base, as base_model is set." for path in configs]
+        notes += [f"The uploaded {path} lacks the local path of its base, which is not needed." for path in configs]
     upload = replace(upload, files=upload.files | edited, notes=upload.notes + notes)
     return Commit(url.repo_id, str(url), bool(info.private), info.sha, upload, deletions)
 
