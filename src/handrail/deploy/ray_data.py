@@ -34,11 +34,8 @@ def on_ray(job_spec: JobSpec, skip: int, workers: int | None = None) -> Runs:
     # Workers have another working directory, and on a cluster other variables.
     settings = resolve_settings(job_spec.settings)
     given = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
-    model = (
-        str(Path(job_spec.model).expanduser().resolve())
-        if Path(job_spec.model).expanduser().is_dir()
-        else job_spec.model
-    )
+    folder = Path(job_spec.model).expanduser()
+    model = str(folder.resolve()) if folder.is_dir() else job_spec.model
     for name, path in given.get("adapters", {}).items():
         if Path(path).is_dir() and not Path(model, path).is_dir():
             given["adapters"][name] = str(Path(path).resolve())
