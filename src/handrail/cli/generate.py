@@ -1,6 +1,5 @@
 """`handrail generate`: one reply on a terminal."""
 
-import re
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -15,6 +14,7 @@ from handrail.core.prompt import Text
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
+from handrail.core.terminal import without_control_codes
 from handrail.handler.opening import load_with_handler
 from handrail.protocols.base import parse_text
 from handrail.protocols.handler import reply_text, to_payload
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 
 
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.", show_default=False)]
-# A terminal would obey these.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @with_settings(ServerSettings, HandlerSettings, LimitSettings)
@@ -83,4 +81,4 @@ def print_reply(service: "Service", request: Request) -> RequestOutput:
 
 
 def _printable(text: str, stream: TextIO) -> str:
-    return _CONTROL_CHARACTERS.sub("", text) if stream.isatty() else text
+    return without_control_codes(text) if stream.isatty() else text

@@ -4,7 +4,6 @@ Any string here may hold a model's or a dataset's text, so each renderer makes a
 """
 
 import html
-import re
 from importlib.resources import files
 
 from rich import box
@@ -13,13 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from handrail.core.json_values import Json
+from handrail.core.terminal import printable
 from handrail.evaluation.sections import PAGE_ROWS, TERMINAL_ROWS, Cell, Section, sections
 from handrail.evaluation.text import shorten
 
 _TERMINAL_TEXT, _PAGE_TEXT = 240, 4000
 _STYLES = {"": "", "good": "green", "bad": "red", "dim": "dim"}
-# Control codes, marks that reorder or hide text, and halves of surrogate pairs.
-_INVISIBLE = re.compile("[\0-\x09\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]")
 
 
 def print_report(results: Json, console: Console) -> None:
@@ -86,7 +84,7 @@ def _escaped(text: str) -> str:
 
 
 def _visible(text: str, most: int) -> str:
-    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], shorten(text, most))
+    return printable(shorten(text, most))
 
 
 def _as_cell(given: Cell | str) -> Cell:
