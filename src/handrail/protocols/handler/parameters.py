@@ -1,0 +1,40 @@
+"""The `parameters` of a handler's payload."""
+
+from dataclasses import replace
+from typing import Any
+
+from handrail.core.prompt import Chat, Text
+from handrail.core.request import Request
+from handrail.core.validation import Labels
+from handrail.protocols import tgi
+from handrail.protocols.api import TemplateArguments
+from handrail.protocols.base import (
+    String,
+)
+
+
+class HandlerParameters(tgi.Parameters):
+    candidate_labels: Labels | None = None
+    system_prompt: String | None = None
+    chat_template_kwargs: TemplateArguments | None = None
+
+    @property
+    def free_text(self) -> bool:
+        """Even a grammar of type `text`, or an empty list of labels, takes the place of the settings'."""
+        return self.grammar is not None or self.candidate_labels is not None
+
+    def to_request(self, prompt: Text | Chat, **options: Any) -> Request:
+        return Request(
+            replace(prompt, system_prompt=self.system_prompt, template_arguments=self.chat_template_kwargs or {}),
+            self.params,
+            self.to_grammar(),
+            cache_salt=self.cache_salt,
+            adapter_id=self.adapter_id,
+            candidate_labels=self.candidate_labels or (),
+            free_text=self.free_text,
+            **options,
+        )
+
+
+PARAMETER_NAMES = HandlerParameters.known_names()
+NO_PARAMETERS = HandlerParameters.model_validate({})

@@ -1,0 +1,117 @@
+"""Reads a payload before validation, and moves the keys that callers put in many places to one standard place."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from handrail.core.errors import InputError, suggest
+from handrail.core.json_values import Json
+from handrail.core.prompt_template import INPUT, example, field_names
+from handrail.core.settings import Settings
+from handrail.protocols.base import (
+    unknown_field,
+)
+from handrail.protocols.handler.inputs import TEXT_KEYS, is_batch
+from handrail.protocols.hints import route_hint
+from handrail.protocols.images import (
+    IMAGE_KEYS,
+    has_images,
+    holds_images,
+    is_image,
+)
+
+_KEYS = ("inputs", "messages", "parameters", "stream")
+_CLIENT_KEYS = ("options", "model", "user")  # what Hub and OpenAI-style clients send to whatever serves them
+_BOOLEAN = TypeAdapter(bool)
+
+
+def normalize_payload(given: Json, parameter_names: frozenset[str], settings: Settings) -> Json:
+    names = field_names(settings.prompt_template)
+    with_images = _pop_image_fields(given, parameter_names, settings)
+    has_text = given.get("messages") or (given.get("inputs") and not isinstance(given["inputs"], Mapping))
+    beside = set(names) - {*_KEYS, *([INPUT] if has_text else ())}
+    fields = with_images | {name: given.pop(name) for name in names if name in beside and name in given}
+    if fields and not (given.get("inputs") or "messages" in given):
+        given["inputs"], fields = fields, {}
+    if "messages" in given:
+        if given.pop("inputs", None):  # an empty one gets past hosts that insist on the key
+            raise InputError("inputs", "came together with messages. Send one of them.")
+    elif "inputs" not in given:
+        wanted = '{"inputs": ...} with a string, a list of messages or a list of those'
+        if len(names) > 1:
+            wanted = f'{{"inputs": {example(names)}}}'
+        sent = next((name for name in ("prompt", "input") if name in given), None)
+        other = f" You sent {sent}.{route_hint(sent, ())}" if sent else ""
+        raise InputError("inputs", f"is missing. Send {wanted}.{other}")
+    elif is_batch(inputs := given["inputs"]) and len(inputs) > settings.max_inputs:  # before any work on each
+        problem = f"asks for {len(inputs):,} replies, and the limit (max_inputs) is {settings.max_inputs:,}."
+        raise InputError("inputs", f"{problem} Split the call.")
+    if isinstance(given.get("parameters", {}), Mapping):
+        defaults = {"return_full_text": True} if settings.return_full_text else {}
+        given["parameters"] = defaults | _gather_parameters(given, parameter_names, settings)
+    return given | {"<fields>": fields}
+
+
+def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings) -> Json:
+    """Parameters beside `inputs`, where OpenAI-style callers put them, count as well."""
+    inner = {name: value for name, value in payload.get("parameters", {}).items() if value is not None}
+    outer = {name: value for name, value in payload.items() if name not in _KEYS + _CLIENT_KEYS}
+    if settings.ignore_unknown_parameters:
+        gathered = {name: value for name, value in (outer | inner).items() if name in names}
+    else:
+        fields = field_names(settings.prompt_template)
+        if name := next((name for name in fields if name in inner and name not in names), None):
+            raise InputError(name, "is a field of prompt_template, and no parameter. Put it in or beside inputs.")
+        for name, value in outer.items():
+            if name not in names and (hint := suggest(str(name), (*_KEYS, *fields))):
+                raise unknown_field(name, f"is not a part of the payload.{hint}")
+            if name in inner and inner[name] != value:
+                problem = "is given both in parameters and beside them, with different values."
+                raise unknown_field(name, f"{problem} Send one.")
+        gathered = inner | outer
+    # Before validation, as a clamp also rescues a value that is out of bounds.
+    return {name: settings.clamped(name, value) for name, value in gathered.items()}
+
+
+def _pop_image_fields(payload: Json, parameter_names: frozenset[str], settings: Settings) -> Json:
+    """Hand-written handlers put an image, its text and their parameters at any level. This sorts them, in place.
+
+    An input that is an image becomes an object. Images and texts that stand outside `inputs` are returned.
+    """
+    inputs, names = payload.get("inputs"), field_names(settings.prompt_template)
+    items = inputs if is_batch(inputs) else [inputs]
+    if has_image := any(map(is_image, items)):
+        objects = [{"image": item} if is_image(item) else item for item in items]
+        payload["inputs"] = objects if is_batch(inputs) else objects[0]
+    elif isinstance(inputs, Mapping) and has_images(inputs, settings):
+        inner = {name for name in inputs if name in {*parameter_names, "parameters"} - {*names, *payload}}
+        payload |= {name: inputs[name] for name in inner if inputs[name] is not None}
+        payload["inputs"], has_image = {name: value for name, value in inputs.items() if name not in inner}, True
+    levels = [payload]
+    if isinstance(payload.get("parameters"), Mapping):
+        payload["parameters"] = dict(payload["parameters"])
+        levels.append(payload["parameters"])
+
+    def pop(keys: Iterable[str], wanted: Callable[[str, Any], bool]) -> Json:
+        return {key: level.pop(key) for level in levels for key in keys if key in level and wanted(key, level[key])}
+
+    fields = pop(IMAGE_KEYS, lambda key, value: holds_images(key, value, settings))
+    if has_image or (fields and not (inputs or "messages" in payload)):
+        fields |= pop(TEXT_KEYS, lambda key, value: key != "inputs" and isinstance(value, str))
+    return fields
+
+
+def stream_flag(value: object) -> bool:
+    try:
+        return _BOOLEAN.validate_python(value or False)
+    except ValidationError:
+        raise ValueError("should be true or false") from None
+
+
+def wants_stream(payload: Mapping[str, Any]) -> bool:
+    """For a payload that is not parsed. Also true of a value that cannot be read as a flag."""
+    try:
+        return stream_flag(payload.get("stream"))
+    except ValueError:
+        return True

@@ -1,0 +1,104 @@
+"""The model that validates a handler's payload, turns it into requests and builds the response."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
+
+from handrail.core.errors import InputError
+from handrail.core.json_values import Json
+from handrail.core.output import RequestOutput
+from handrail.core.prompt import Chat, Text
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
+from handrail.core.settings import Settings
+from handrail.protocols import tgi
+from handrail.protocols.base import (
+    EndUser,
+    GenerationRequest,
+    PreparedPrompt,
+    StreamEncoder,
+    end_user,
+)
+from handrail.protocols.handler.inputs import Inputs, to_prompt
+from handrail.protocols.handler.parameters import NO_PARAMETERS, PARAMETER_NAMES, HandlerParameters
+from handrail.protocols.handler.payload import normalize_payload, stream_flag
+from handrail.protocols.handler.replies import ErrorReply, Reply, shape_replies, to_reply
+from handrail.protocols.messages import ChatMessage, Messages
+
+
+class HandlerRequest(GenerationRequest):
+    """A payload. It has `inputs` or `messages`, and parameters or the template's fields may stand beside them."""
+
+    errors = tgi.ERRORS
+    response_model = list[Reply] | list[ErrorReply] | list[str] | str | Json
+    event_model = tgi.StreamResponse
+    expected = 'an object such as {"inputs": "Hello"}'
+    example: ClassVar[Json] = {"inputs": "Hello", "parameters": {"max_new_tokens": 20}}
+    parameter_names: ClassVar[frozenset[str]] = PARAMETER_NAMES
+
+    inputs: Inputs | None = None
+    messages: Messages | None = None
+    parameters: HandlerParameters | None = None
+    stream: Annotated[bool, BeforeValidator(stream_flag)] | None = None
+    model: Any = Field(None, description="The served name, or an adapter's. Without adapters, any name.")
+    user: EndUser = None
+    shared_fields: SkipJsonSchema[Json] = Field({}, alias="<fields>")  # gathered by `normalize`
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        return normalize_payload(given, cls.parameter_names, settings)
+
+    @property
+    def params(self) -> SamplingParams:
+        return (self.parameters or NO_PARAMETERS).params
+
+    def with_stream(self, stream: bool) -> "HandlerRequest":
+        return self.model_copy(update={"stream": stream})
+
+    def to_requests(self, settings: Settings) -> list[Request]:
+        prompts, parameters = self._prompts(settings), self.parameters or NO_PARAMETERS
+        params, is_json = parameters.params, settings.reply_format == "json"
+        if self.stream:
+            if len(prompts) > 1:
+                problem = f"has {len(prompts)} prompts, and a stream takes one."
+                raise InputError("inputs", f"{problem} Stream each by itself.")
+            tgi.check_streamable(params)
+        options = {
+            "stream": bool(self.stream),
+            "strip": settings.strip_reply and not params.return_full_text,  # a space after the prompt is part of it
+            "split_reasoning": is_json,
+            "model": None if self.model is None else str(self.model),
+            "user": end_user(self.user),
+        }
+        return [parameters.to_request(prompt, field=field, **options) for field, prompt in prompts.items()]
+
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any:
+        if settings.reply_format == "string":
+            return shape_replies([output.echo + output.text for output in outputs], self.batch is not None, settings)
+        return shape_replies(
+            [to_reply(self.params, output, settings) for output in outputs], self.batch is not None, settings
+        )
+
+    def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
+        return tgi.TokenStream(self.params.details, lambda output: output.text)
+
+    @property
+    def batch(self) -> Sequence[Any] | None:
+        """`inputs`, if that is a list of prompts, if only of one."""
+        return self.inputs if isinstance(self.inputs, list) and not isinstance(self.inputs[0], ChatMessage) else None
+
+    def _prompts(self, settings: Settings) -> dict[str, Text | Chat]:
+        """By the name that errors give each."""
+        given: Json = {"messages": self.messages} if self.messages else {"inputs": self.inputs}
+        if self.batch:
+            given = {f"inputs[{index}]": prompt for index, prompt in enumerate(self.batch)}
+        return {field: to_prompt(prompt, self.shared_fields, field, settings) for field, prompt in given.items()}
+
+
+def parse_payload(
+    payload: object, settings: Settings, protocol: type[HandlerRequest] = HandlerRequest
+) -> list[Request]:
+    """A request for each input, none of them streamed."""
+    return protocol.parse(payload, settings).with_stream(False).to_requests(settings)

@@ -1,0 +1,91 @@
+"""The handler's protocol on Vertex AI: payloads arrive as `instances`, and replies leave as `predictions`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, Field
+from typing_extensions import TypedDict
+
+from handrail.core.cancellation import check_cancelled
+from handrail.core.errors import InputError
+from handrail.core.json_values import Json
+from handrail.core.output import RequestOutput
+from handrail.core.request import Request
+from handrail.core.settings import Settings
+from handrail.core.validation import brief
+from handrail.protocols import tgi
+from handrail.protocols.base import (
+    GenerationRequest,
+)
+from handrail.protocols.handler.parameters import HandlerParameters
+from handrail.protocols.handler.replies import parse_json_reply, unlisted
+from handrail.protocols.handler.request import HandlerRequest
+
+
+class VertexResponse(TypedDict):
+    predictions: list[Any]
+
+
+def single_prompt(instance: HandlerRequest) -> HandlerRequest:
+    check_cancelled()  # the shared parameters are parsed again for each instance
+    if instance.stream or len(instance.batch or ()) > 1:
+        raise InputError("", "should hold one prompt, and cannot be streamed. Give each prompt its own instance.")
+    return instance
+
+
+class VertexRequest(GenerationRequest):
+    """An instance is a prompt or a payload. Its own parameters win over those beside `instances`."""
+
+    errors = tgi.ERRORS
+    response_model = VertexResponse
+    example: ClassVar[Json] = {"instances": ["Hello"], "parameters": {"max_new_tokens": 20}}
+
+    instances: Annotated[list[Annotated[HandlerRequest, AfterValidator(single_prompt)]], Field(fail_fast=True)]
+    parameters: HandlerParameters | None = None
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        return {"instances": instance_payloads(given, settings)}
+
+    @classmethod
+    def extend_schema(cls, schema: Json) -> None:
+        super().extend_schema(schema)
+        instances = schema["properties"]["instances"]
+        instances["items"] = {"anyOf": [instances["items"], {"type": ["string", "array"]}]}
+
+    def to_requests(self, settings: Settings) -> list[Request]:
+        requests = (instance.to_requests(settings)[0] for instance in self.instances)
+        return [replace(request, field=f"instances[{index}]") for index, request in enumerate(requests)]
+
+    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> VertexResponse:
+        pairs = zip(self.instances, outputs, strict=True)
+        if settings.reply_format == "json":  # which may itself be a list of one
+            return {"predictions": list(map(parse_json_reply, outputs))}
+        return to_predictions([instance.to_response([output], settings) for instance, output in pairs])
+
+
+def instance_payloads(body: Json, settings: Settings) -> list[Json]:
+    instances, shared = body.get("instances"), _object(body.get("parameters"), "parameters")
+    if not isinstance(instances, list) or not instances:
+        raise InputError("instances", f"should be a list of prompts or payloads; got {brief(instances)}.")
+    if len(instances) > (most := settings.max_inputs):
+        raise InputError("instances", f"has {len(instances):,} items, and the limit (max_inputs) is {most:,}.")
+    payloads = []
+    for index, instance in enumerate(instances):
+        payload = instance if isinstance(instance, dict) else {"inputs": instance}
+        own = _object(payload.get("parameters"), f"instances[{index}].parameters")
+        inherited = {name: value for name, value in shared.items() if payload.get(name) is None}
+        payload = {"user": body["user"]} | payload if "user" in body else payload
+        payloads.append(payload | {"parameters": inherited | own})
+    return payloads
+
+
+def to_predictions(replies: Sequence[Any]) -> VertexResponse:
+    return {"predictions": list(map(unlisted, replies))}
+
+
+def _object(value: object, field: str) -> Json:
+    if not isinstance(value, dict | None):
+        raise InputError(field, f"should be an object; got {brief(value)}.")
+    return value or {}
