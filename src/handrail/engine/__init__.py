@@ -1,1 +1,1 @@
-"""Continuous batching: who runs in each step, and in which blocks of the KV cache. No tensors."""
+"""Continuous batching: which sequences run in each step, and in which blocks of the KV cache. It holds no tensors."""

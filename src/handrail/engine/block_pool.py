@@ -16,7 +16,11 @@ _BY_TOKEN_IDS = attrgetter("token_ids")
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Block:
-    """In the tree when it has a parent: its keys and values are then those of `token_ids`, after its ancestors'."""
+    """One block of the KV cache.
+
+    A block that has a parent is in the prefix tree. It then holds the keys and values of `token_ids`, computed after
+    the tokens of its ancestors.
+    """
 
     id: int
     ref_count: int = 0
@@ -39,13 +43,18 @@ def blocks_for(num_tokens: int) -> int:
 
 
 class BlockPool:
-    """Whoever holds a block holds its ancestors and lets go of them last, so the oldest idle block is a leaf."""
+    """The allocator of KV blocks, with a prefix cache that evicts the least recently used block.
+
+    A block is idle if it is cached but no sequence holds it. A sequence that holds a block also holds the block's
+    ancestors and releases them last, so the oldest idle block is always a leaf and can be evicted.
+    """
 
     def __init__(self, num_blocks: int, max_idle_blocks: int, attachments: Sequence[SlotPool] = ()) -> None:
         self.num_blocks = num_blocks
         self._max_idle_blocks = max_idle_blocks
         self._attachments = attachments
-        # A tree for each cache salt, so that no hit tells one caller what another sent. Its blocks keep a root alive.
+        # Each cache salt has its own tree, so that a cache hit never tells one caller what another sent. A root lives
+        # as long as it has children, which refer to it.
         self._roots: WeakValueDictionary[Hashable, Block] = WeakValueDictionary()
         self._num_created = 0
         self._free: list[Block] = []  # a stack, so that memory already touched is used first
@@ -53,7 +62,7 @@ class BlockPool:
 
     @property
     def num_free_blocks(self) -> int:
-        """Idle blocks count, as they are evicted on demand."""
+        """Return how many blocks can be allocated. Idle blocks count, because they are evicted on demand."""
         return self.num_blocks - self._num_created + len(self._free) + len(self._idle)
 
     @property
@@ -99,7 +108,10 @@ class BlockPool:
             shared.append(parent := block)
 
     def cache_blocks(self, block_table: list[Block], keys: CacheKeys, start: int, stop: int, salt: Hashable) -> None:
-        """Positions from `start` to `stop` are computed. A full block that has a twin becomes that twin."""
+        """Add the blocks of the newly computed positions from `start` to `stop` to the prefix tree.
+
+        If the tree already has a full block with the same tokens, that block replaces the new one in `block_table`.
+        """
         for index in range(start // BLOCK_SIZE, blocks_for(stop)):
             block, parent = block_table[index], block_table[index - 1] if index else self._root(salt)
             content = tuple(keys[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)])
@@ -122,7 +134,7 @@ class BlockPool:
 
     @staticmethod
     def _redundant(parent: Block, block: Block) -> bool:
-        """Whether a sibling holds all of this block's tokens. Such siblings sort from the same place on."""
+        """Return whether a sibling starts with all of `block`'s tokens. Such a sibling sorts next to `block`."""
         first = bisect_left(parent.children, block.token_ids, key=_BY_TOKEN_IDS)
         others = (other for other in parent.children[first : first + 2] if other is not block)
         return any(other.token_ids[: len(block.token_ids)] == block.token_ids for other in others)
@@ -137,7 +149,10 @@ class BlockPool:
 
 
 def _nearest(siblings: list[Block], token_ids: tuple[int, ...]) -> tuple[Block | None, int]:
-    """The sibling that starts with most of `token_ids`, and how many. In a sorted list it is next to their place."""
+    """Return the sibling that has the longest common prefix with `token_ids`, and the length of that prefix.
+
+    `siblings` is sorted, so only the two neighbours of the insertion point need to be compared.
+    """
     place = bisect_left(siblings, token_ids, key=_BY_TOKEN_IDS)
     best, longest = None, 0
     for block in siblings[max(0, place - 1) : place + 1]:

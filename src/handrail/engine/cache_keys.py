@@ -6,10 +6,11 @@ from handrail.core.engine_request import EngineRequest
 
 
 class CacheKeys:
-    """One number for each of a sequence's tokens, read by slices. Nearly all of them are the token's own id.
+    """The numbers by which the prefix cache compares a sequence's tokens: one for each token, read by slices.
 
-    An image's tokens all have the same id, so they get a number for its content. The first token of a cache division
-    gets a number for its owner. The cache matches only whole prefixes, so that one number hides all that follows it.
+    A token's number is its id, with two exceptions. An image's tokens all have the same id, so they get a hash of the
+    image's content. The first token of a `CacheDivision` gets a hash of its id and the division's owner. The cache
+    matches only whole prefixes, so that one number hides all later tokens from other owners.
     """
 
     def __init__(self, request: EngineRequest, token_ids: list[int]) -> None:
@@ -33,5 +34,5 @@ class CacheKeys:
 
 
 def _number(text: str) -> int:
-    """Negative, so that it is no token's id."""
+    """Hash `text` to a negative number, which cannot collide with a token id."""
     return -1 - int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest())

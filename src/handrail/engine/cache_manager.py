@@ -1,4 +1,8 @@
-"""What each sequence holds of a runner's cache: blocks, window blocks and recurrent states."""
+"""The bookkeeping of a runner's cache: which KV blocks, window blocks and recurrent states each sequence holds.
+
+A window block holds the keys and values of sliding-window layers, and is released once the window has passed it. A
+state is the memory of all recurrent layers at one position. A snapshot is a state kept in the prefix cache.
+"""
 
 import sys
 from collections.abc import Hashable, Sequence
@@ -11,10 +15,10 @@ from handrail.engine.block_pool import Block, BlockPool, PrefixMatch, blocks_for
 from handrail.engine.cache_keys import CacheKeys
 from handrail.engine.slot_pool import SlotPool, Tail
 
-# Tokens that another prompt is seen to share, for which it is worth keeping a snapshot, or waiting for a step.
+# Two prompts must share this many uncached tokens before one keeps a snapshot for the other, or waits for it.
 WORTH_SHARING = 4
 _PREFIX_CACHE_TOKENS = 8192
-_TOKENS_PER_SNAPSHOT = 256  # of `prefix_cache_tokens`
+_TOKENS_PER_SNAPSHOT = 256  # one snapshot may be kept for each this many of `prefix_cache_tokens`
 _MIN_SNAPSHOTS = 8
 
 
@@ -28,9 +32,11 @@ class Allocation:
     num_computed_tokens: int = 0
     long: bool = False  # whether it was past the runner's `rope_switch` when it started
     block_table: list[Block] = field(default_factory=list)
-    window_blocks: dict[int, int] = field(default_factory=dict)  # by place in the block table, in order
+    # Window block ids, keyed and ordered by index in the block table.
+    window_blocks: dict[int, int] = field(default_factory=dict)
     state: int | None = None  # the slot of the state after the computed tokens
-    next_states: dict[int, int] = field(default_factory=dict)  # by length: the slots that the step under way fills
+    # The state slots that the current step fills, keyed by sequence length.
+    next_states: dict[int, int] = field(default_factory=dict)
     snapshot_lengths: set[int] = field(default_factory=set)  # where another prompt is likely to branch off
     copy_source: Block | None = None  # a partly matching block, held until the first step has copied it
     window_copy_source: int | None = None
@@ -45,12 +51,15 @@ class Allocation:
 
     @property
     def cache_scope(self) -> Hashable:
-        """Only sequences that agree in this share a prefix."""
+        """Return the cache salt and the adapter's digest. Sequences share a prefix only if both are equal."""
         return self.request.cache_salt, self.request.adapter and self.request.adapter.digest
 
     @property
     def next_span(self) -> ImageSpan | None:
-        """The first bidirectional one with several tokens left to compute. A step feeds all of those, or none."""
+        """Return the first bidirectional image span that has more than one token left to compute, or None.
+
+        A step must feed all of that span's remaining tokens, or none of them.
+        """
         spans = (span for span in self.request.image_spans if span.bidirectional)
         return next((span for span in spans if span.stop > max(self.num_computed_tokens, span.start) + 1), None)
 
@@ -61,13 +70,15 @@ class Allocation:
 
 
 class CacheManager:
-    """A sequence starts with blocks for all of its tokens, and takes window blocks and states step by step.
+    """The allocator of each sequence's KV blocks, window blocks and recurrent states.
 
-    No state that may be needed again is changed, so keeping a snapshot or undoing a draft is a choice among slots.
+    A sequence gets KV blocks for all of its tokens when it starts, and takes window blocks and states step by step. A
+    state that may be needed again is never overwritten, so keeping a snapshot or undoing a draft needs no copy.
     """
 
     def __init__(self, capabilities: RunnerCapabilities, settings: Settings, has_draft_model: bool = False) -> None:
-        self._overwrites = capabilities.overwrites_states and not has_draft_model  # whose drafts come after `reserve`
+        # A draft model adds its tokens after `reserve`, and undoing them needs the old state.
+        self._overwrites = capabilities.overwrites_states and not has_draft_model
         self._paged, self._prefix_cache = capabilities.paged, settings.prefix_cache
         self._window = capabilities.sliding_window if capabilities.num_window_blocks else 0
         self._rope_switch = capabilities.rope_switch or sys.maxsize
@@ -85,21 +96,30 @@ class CacheManager:
         self._started: set[Allocation] = set()
 
     def shares(self, request: EngineRequest) -> bool:
-        """Whether its blocks enter the prefix cache. Scored labels share their prompt even if the cache is off."""
+        """Return whether the request uses the prefix cache.
+
+        Scored labels share their prompt even if the cache is off.
+        """
         return self._paged and (self._prefix_cache or request.task == "score")
 
     def fits(self, span: ImageSpan) -> bool:
-        """Whether a sequence that runs alone has the window blocks to feed all of it at once."""
+        """Return whether a sequence that runs alone would have enough window blocks to feed `span` in one step."""
         return not self._window or blocks_for(span.stop) - self._first_window_block(span.start) < self.windows.num_slots
 
     def match(self, allocation: Allocation, stop: int = -1) -> PrefixMatch:
-        """The longest cached prefix that ends by `stop`. The last token is always fed, for its logits."""
+        """Return the longest cached prefix of the sequence's first `stop` tokens.
+
+        The default leaves out the last token, which must always be fed to get its logits.
+        """
         if not self.shares(allocation.request):
             return PrefixMatch()
         return self.blocks.match(allocation.cache_keys[:stop], (allocation.cache_scope, self._is_long(allocation)))
 
     def resumable(self, match: PrefixMatch) -> PrefixMatch:
-        """As much of a match as also has its window blocks, and ends at a snapshot."""
+        """Shorten `match` to the longest prefix from which a sequence can continue.
+
+        Sliding layers need the prefix's last window to be cached, and recurrent layers need a snapshot at its end.
+        """
         if not self._window and not self._recurrent:
             return match
         blocks = [*match.shared, match.source] if match.source else match.shared
@@ -117,7 +137,10 @@ class CacheManager:
         return PrefixMatch(blocks[:whole], blocks[whole] if part else None, best)
 
     def start(self, allocation: Allocation, match: PrefixMatch) -> bool:
-        """Take over what is resumable of the match, and blocks for the other tokens. False if there is no room."""
+        """Give a sequence the resumable part of `match`, and new blocks for its other tokens.
+
+        Return False if there is no room.
+        """
         branch, match = match.length, self.resumable(match)
         # A spare block for each running sequence keeps a newcomer from being preempted at once.
         needed = blocks_for(len(allocation.token_ids)) - sum(block.ref_count > 0 for block in match.shared)
@@ -125,7 +148,8 @@ class CacheManager:
         if self._window:
             owed = sum(self._missing_window_blocks(each) for each in (allocation, *self._started))
             spare = min(spare, self.windows.num_free_slots - owed - len(self._started))
-        has_states = not self._recurrent or self._num_spare_states() >= 2  # drafts may hold them
+        # Other sequences' drafts may hold the spare states.
+        has_states = not self._recurrent or self._num_spare_states() >= 2
         if spare < 0 or not has_states or len(self._started) == self.max_sequences:
             return False
         if match.source and not spare:
@@ -139,15 +163,15 @@ class CacheManager:
         return self._make_room(allocation, 1)
 
     def is_outgrown(self, allocation: Allocation) -> bool:
-        """Whether the sequence has passed `rope_switch` since it started, so that its keys must be computed again."""
+        """Return whether the sequence has passed `rope_switch` since it started, so that its keys are stale."""
         return allocation.long != self._is_long(allocation)
 
     def make_room(self, allocation: Allocation) -> bool:
-        """Whether the sequence has blocks for all of its tokens, and can take its least step."""
+        """Allocate blocks for all of the sequence's tokens and for its smallest step. Return whether that succeeded."""
         return self._make_room(allocation, allocation.least_step)
 
     def reserve(self, allocation: Allocation, size: int, num_draft_tokens: int = 0) -> tuple[int, int]:
-        """Room to feed that many tokens and then a draft, in one step. Returns how many of each there is room for."""
+        """Reserve room for one step that feeds `size` tokens and then a draft. Return how many of each got room."""
         if not allocation.long:
             num_draft_tokens = min(num_draft_tokens, max(0, self._rope_switch - len(allocation.token_ids)))
         start, wanted = allocation.num_computed_tokens, size + num_draft_tokens
@@ -160,7 +184,10 @@ class CacheManager:
         return size, fed - size
 
     def work(self, allocation: Allocation, size: int, draft: Sequence[int] = (), score: bool = False) -> Work:
-        """For no more than is reserved."""
+        """Build the `Work` that feeds the next `size` tokens and `draft`.
+
+        The caller must have reserved room for them.
+        """
         start, block_table = allocation.num_computed_tokens, [block.id for block in allocation.block_table]
         first, end = start // BLOCK_SIZE, start + size + len(draft)
         source, window_source = allocation.copy_source, allocation.window_copy_source
@@ -182,7 +209,7 @@ class CacheManager:
         )
 
     def advance(self, allocation: Allocation, computed: int) -> None:
-        """A step has left the sequence's first `computed` tokens in the cache."""
+        """Record that the first `computed` tokens are now in the cache, and release what only the step needed."""
         self._release_copy_sources(allocation)
         if self.shares(allocation.request):
             self._cache(allocation, computed)
@@ -192,7 +219,11 @@ class CacheManager:
             self._release_states(allocation, keep=computed)
 
     def free(self, allocation: Allocation) -> None:
-        """Its last state becomes a snapshot, for the chat's next turn or for the end of a preemption."""
+        """Release all that a sequence holds.
+
+        If it uses the prefix cache, its last state is kept as a snapshot, from which the chat's next turn or the
+        preempted sequence itself can resume.
+        """
         if allocation not in self._started:
             return
         self._started.remove(allocation)
@@ -242,11 +273,11 @@ class CacheManager:
                 self._snapshot(allocation, allocation.next_states[length], length)
 
     def _first_window_block(self, position: int) -> int:
-        """The place of the earliest block that the token at this position sees."""
+        """Return the block-table index of the earliest block in the sliding window of the token at `position`."""
         return max(0, position - self._window + 1) // BLOCK_SIZE
 
     def _missing_window_blocks(self, allocation: Allocation) -> int:
-        """Of those that it will hold once its tokens are computed."""
+        """Return how many more window blocks the sequence will hold once all of its tokens are computed."""
         most = min(blocks_for(len(allocation.token_ids)), blocks_for(self._window) + 1)
         return max(0, most - len(allocation.window_blocks))
 
@@ -258,7 +289,7 @@ class CacheManager:
         return True
 
     def _allocate_window(self, allocation: Allocation, size: int) -> int:
-        """Window blocks for the next `size` tokens. Returns how many of those have one."""
+        """Allocate window blocks for the next `size` tokens. Return how many of those tokens have a block."""
         start = allocation.num_computed_tokens
         for place in range(start // BLOCK_SIZE, blocks_for(start + size)) if self._window else ():
             if place not in allocation.window_blocks:
@@ -268,13 +299,17 @@ class CacheManager:
         return size
 
     def _allocate_states(self, allocation: Allocation, size: int, fed: int) -> int:
-        """A slot for the end of the `size` tokens, and spare ones for each drafted token and for snapshots."""
+        """Allocate the state slots that a step writes, and return `fed` less the drafted tokens that got no slot.
+
+        The step feeds `fed` tokens, of which the first `size` are not drafted. The state after those `size` tokens
+        always gets a slot. Drafted tokens and snapshots get one each while slots are spare.
+        """
         start, next_states = allocation.num_computed_tokens, allocation.next_states
         if self._overwrites and fed == 1 and allocation.state is not None and self.states.is_private(allocation.state):
             next_states[start + 1] = self.states.hold(allocation.state)
             return fed
         spare = self._num_spare_states()
-        fed = min(fed, size + max(0, spare - self.states.num_idle_slots))  # a draft is not worth a snapshot
+        fed = min(fed, size + max(0, spare - self.states.num_idle_slots))  # never evict a snapshot for a draft
         snapshots = [length for length in sorted(allocation.snapshot_lengths) if start < length < start + size]
         for length in (*snapshots[: spare - (fed - size)], *range(start + size, start + fed + 1)):
             if length not in next_states:
@@ -304,7 +339,10 @@ class CacheManager:
 
 
 def _likely_branches(request: EngineRequest) -> set[int]:
-    """The ends of turns and of the prompt, each if it is a block or more past the one before."""
+    """Return the prefix lengths at which a later prompt is likely to diverge from this one.
+
+    They are the end of each turn and the position before the last token, kept at least a block apart.
+    """
     ends = [0]
     for end in (*request.turn_ends, len(request.prompt_token_ids) - 1):
         ends += [end] if end >= ends[-1] + BLOCK_SIZE else []
@@ -312,5 +350,8 @@ def _likely_branches(request: EngineRequest) -> set[int]:
 
 
 def _place(block: Block, length: int) -> tuple[Block | None, Tail]:
-    """Of the snapshot after `length` tokens, the last of which is in `block`. Its siblings may start alike."""
+    """Return the `SlotPool` key of the snapshot after `length` tokens, the last of which is in `block`.
+
+    The key is the block's parent and the tokens after it, so that siblings which start alike find the same snapshot.
+    """
     return block.parent, block.token_ids[: (length - 1) % BLOCK_SIZE + 1]

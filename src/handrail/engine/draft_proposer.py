@@ -22,22 +22,23 @@ from handrail.engine.scheduler import PrefillPacer, ScheduledBatch
 from handrail.engine.sequence import SequenceState
 
 _LONG_FREE_DRAFT = 3  # tokens from a grammar or from n-grams, which a model's draft would hardly beat
-_RETRY_SHARE = 0.015  # of the time goes to trying a draft model that does not pay, as the text may have changed
-_PREFILL_PER_TOKEN = 32  # the draft model reads no more prompt than this for each token that is left to generate
+_RETRY_SHARE = 0.015  # the share of time spent retrying a draft model that does not pay, in case it now does
+_PREFILL_PER_TOKEN = 32  # the draft model prefills at most this many tokens for each token left to generate
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
 class _Draft:
-    """One sequence's, for one step."""
+    """The tokens that the draft model proposes for one sequence in one step."""
 
     sequence: SequenceState
-    work: Work  # the draft model's: what it has yet to read, with room for the draft
+    work: Work  # for the draft model: the tokens that it has yet to read, with room reserved for the draft
     limit: int
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
-    chances: list[float] = field(default_factory=lambda: [1.0])  # that the first 0, 1, 2... tokens are accepted
+    # The chance that the first 0, 1, 2... tokens are all accepted.
+    chances: list[float] = field(default_factory=lambda: [1.0])
     num_fed: int = 0  # the length that the draft model has read
 
     def next_work(self) -> Work:
@@ -59,7 +60,11 @@ class _Draft:
 
 
 class DraftProposer:
-    """A copy of the target reads the target's cache. Another model has its own, which catches up only to draft."""
+    """The proposer that runs a draft model before each decoding step, when that is likely to save time.
+
+    A draft model that is a lighter copy of the target shares the target's KV cache. Any other model has its own cache,
+    which is brought up to date for a sequence only when that sequence is about to be drafted for.
+    """
 
     def __init__(
         self, model: DraftModel, target: RunnerCapabilities, target_cache: CacheManager, settings: Settings
@@ -78,7 +83,7 @@ class DraftProposer:
         self._has_failed = False
 
     def propose(self, batch: ScheduledBatch) -> ScheduledBatch:
-        """The batch, with drafts where they are likely to pay. Call `update` once it has run."""
+        """Return `batch` with drafts added where they are likely to pay. Call `update` once the batch has run."""
         if len(batch) > self._max_sequences or not self._target_times or not _only_decodes(batch):
             return batch
         candidates = [sequence for sequence, work in batch if self._can_draft(sequence, work)]
@@ -110,7 +115,7 @@ class DraftProposer:
         return [(sequence, works.get(sequence, work)) for sequence, work in batch]
 
     def update(self, batch: ScheduledBatch, outputs: list[RunnerOutput], seconds: float) -> None:
-        """Learn from the step, and keep what the draft model read of the tokens that were accepted."""
+        """Record the step's time and which drafts were accepted, and advance the draft model's own cache past them."""
         rows = sum(work.size for _, work in batch)
         if rows <= self._max_rows and _only_decodes(batch):
             self._target_times.record(rows, seconds)
@@ -142,7 +147,7 @@ class DraftProposer:
         return fits and len(work.draft) < _LONG_FREE_DRAFT and sequence.num_tokens_left > 1
 
     def _begin(self, sequence: SequenceState, limit: int, num_decodes: int) -> _Draft | None:
-        """Reserve room for a draft in both caches."""
+        """Reserve room in both caches for a draft of up to `limit` tokens. Return None if the sequence cannot draft."""
         _, limit = self._target_cache.reserve(sequence.allocation, 1, min(limit, sequence.num_tokens_left - 1))
         if not limit:
             return None
@@ -156,9 +161,12 @@ class DraftProposer:
         return _Draft(sequence, replace(work, request=self._request(sequence.request)), limit)
 
     def _catch_up(self, sequence: SequenceState, num_decodes: int) -> Allocation | None:
-        """The sequence's place in the draft model's own cache, once a short step will bring that up to date."""
+        """Prefill one chunk of the sequence in the draft model's own cache, if that cache is behind.
+
+        Return the sequence's allocation there once at most two tokens are left to read, and otherwise None.
+        """
         allocation = self._allocations.get(sequence) or Allocation(sequence.id, self._seen(sequence.request), [])
-        # A token that only the target has, such as one that the fine-tune added, is read as another.
+        # A token outside the draft model's vocabulary, such as one that the fine-tune added, is read as token 0.
         unread = sequence.token_ids[len(allocation.token_ids) :]
         allocation.token_ids += [token if token < self._model.vocab_size else 0 for token in unread]
         if sequence not in self._allocations:
@@ -222,7 +230,10 @@ class DraftProposer:
         return True
 
     def _run(self, works: list[Work]) -> list[RunnerOutput]:
-        """A failure costs only the draft."""
+        """Run one step of the draft model.
+
+        Any failure but a lost device becomes an error output, and ends no request.
+        """
         try:
             return self._model.runner.run(works)
         except DeviceLostError:
@@ -234,13 +245,20 @@ class DraftProposer:
             return [RunnerOutput(error=error)] * len(works)
 
     def _seen(self, request: EngineRequest) -> EngineRequest:
-        """Adapters and images are made for the target's layers, which only a copy of it has."""
+        """Return the request without its adapter and images, unless the draft model is a copy of the target.
+
+        Both are made for the target's layers, which another model does not have.
+        """
         if self._model.shares_cache:
             return request
         return replace(request, adapter=None, image_spans=(), rope_positions=None)
 
     def _request(self, request: EngineRequest) -> EngineRequest:
-        """As the draft model samples it: within its vocabulary, with its confidence, and ahead in the grammar."""
+        """Return the request that the draft model samples with.
+
+        It names only tokens in the draft model's vocabulary, asks for logprobs to use as confidences, and has a fork of
+        the constraint, which can run ahead of the target's.
+        """
         size = self._model.vocab_size
         bias = {token: value for token, value in request.params.logit_bias.items() if token < size}
         return replace(
@@ -257,7 +275,7 @@ def _only_decodes(batch: ScheduledBatch) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class _Resized:
-    """A constraint for a model whose output layer has another size."""
+    """A constraint whose mask is cut or padded to the size of the draft model's vocabulary."""
 
     inner: Constraint
     vocab_size: int

@@ -1,4 +1,4 @@
-"""The thread that owns the runner: take arrivals, schedule, run, report."""
+"""The engine's loop, on the thread that owns the runner: it takes new requests, schedules, runs a step and reports."""
 
 import itertools
 import logging
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class EngineStats:
-    """Counts since the start."""
+    """The engine's counters since it started."""
 
     steps: int = 0
     sequence_steps: int = 0  # divided by `steps`, the mean batch size
@@ -32,7 +32,7 @@ class EngineStats:
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStats:
-    """The queue and the KV cache, now."""
+    """The current length of the queue and use of the KV cache."""
 
     waiting: int
     running: int
@@ -55,7 +55,11 @@ class EngineStatus:
 
 
 class Engine:
-    """Safe to call from any thread. Owns the runner and the draft model's, and closes them."""
+    """Runs requests in continuous batches on a thread of its own.
+
+    Its public methods are safe to call from any thread. It owns the runner and the draft model's runner, and closes
+    both.
+    """
 
     def __init__(self, runner: Runner, settings: Settings, draft_model: DraftModel | None = None) -> None:
         self.capabilities = runner.capabilities
@@ -66,7 +70,8 @@ class Engine:
         self._proposer = draft_model and DraftProposer(draft_model, self.capabilities, self._scheduler.cache, settings)
         self._ids = itertools.count()
         self._arrivals: list[SequenceState] = []
-        self._wake = threading.Condition()  # reentrant, as a collected handler may close us from any line
+        # The lock is reentrant, because garbage collection of a handler may call `close` while it is held.
+        self._wake = threading.Condition()
         self._closed: str | None = None
         self._thread = threading.Thread(target=self._loop, name="handrail-engine", daemon=True)
         self._thread.start()
@@ -104,7 +109,7 @@ class Engine:
         return sequences
 
     def close(self) -> None:
-        """Fail what is unfinished, and free the runner and the thread."""
+        """Fail the unfinished requests, close the runners and stop the engine's thread."""
         with self._wake:
             self._closed = self._closed or "The handler is closed."
             self._wake.notify()
@@ -160,7 +165,7 @@ class Engine:
             self._update_from_output(sequence, work, output)
 
     def _run(self, works: list[Work]) -> list[RunnerOutput]:
-        """A failed step is run again one work at a time, so that only its cause fails."""
+        """Run one step. If it fails, run it again one work at a time, so that only the work at fault fails."""
         try:
             return self._runner.run(works)
         except DeviceLostError:
@@ -175,7 +180,7 @@ class Engine:
             self._finish(sequence, _as_failure(output.error))
             return
         if work.score:
-            offset = work.start - sequence.request.score_start  # below 0 where a prefill cannot be cut
+            offset = work.start - sequence.request.score_start  # negative if the runner cannot chunk a prefill
             sequence.prompt_logprobs[max(0, offset) :] = output.prompt_logprobs[max(0, -offset) :]
         self.stats.drafted_tokens += len(work.draft)
         self.stats.accepted_tokens += len(output.tokens[1:])

@@ -1,17 +1,21 @@
-"""Speculative decoding by prompt lookup: the draft is what followed the last time the sequence ended this way."""
+"""Speculative decoding by prompt lookup: the draft is what followed an earlier occurrence of the last few tokens."""
 
 from collections.abc import Sequence
 
-# The chance that a guess is right, by the length of the match behind it, before a sequence has shown its own.
+# The initial estimate of the chance that a guess is right, for a match of 1, 2, 3... tokens.
 _PRIOR = (0.12, 0.3, 0.5, 0.65, 0.8, 0.85)
 _PRIOR_WEIGHT = 3.0
 _MEMORY = 0.92
-# A drafted token must have this chance of being kept, to be worth its row in the step, or more than a model's draft.
+# The least chance of acceptance at which a token is drafted: without a draft model, and with one to compete against.
 _WORTHWHILE, _BETTER_THAN_A_MODEL = 0.22, 0.5
 
 
 class NgramProposer:
-    """Scores its guess at every token, drafted or not, so it backs off and comes back without wasting a row."""
+    """The proposer of one sequence's n-gram drafts.
+
+    It checks its guess against every new token, whether or not it drafted that guess. It can therefore stop drafting
+    when its guesses fail, and start again when they succeed, without spending a row of any step to find out.
+    """
 
     def __init__(self, token_ids: Sequence[int], has_draft_model: bool = False) -> None:
         self._least_chance = _BETTER_THAN_A_MODEL if has_draft_model else _WORTHWHILE
@@ -32,7 +36,7 @@ class NgramProposer:
     def propose(self, limit: int) -> tuple[int, ...]:
         draft: list[int] = []
         chance = 1.0
-        period = len(self._text) - self._follower  # a match near the end goes on into its own draft
+        period = len(self._text) - self._follower  # a draft that reaches the end of the text repeats with this period
         while self._matched and len(draft) < limit:
             kind = min(self._matched + len(draft), len(_PRIOR)) - 1
             chance *= (self._hits[kind] + _PRIOR[kind] * _PRIOR_WEIGHT) / (self._tries[kind] + _PRIOR_WEIGHT)
@@ -42,7 +46,7 @@ class NgramProposer:
         return tuple(draft)
 
     def _search(self) -> tuple[int, int]:
-        """Where the latest longest earlier match of the text's end stops, and its length."""
+        """Find the longest suffix that also occurs earlier. Return the end of its latest occurrence, and its length."""
         follower, matched, end = 0, 0, len(self._text) - 1
         for length in range(1, len(_PRIOR) + 1):
             found = self._text.rfind(self._text[-length:], 0, end)

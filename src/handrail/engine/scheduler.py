@@ -1,4 +1,4 @@
-"""Decides each step's works: decodes first, then drafts or prefill chunks in the room that is left."""
+"""The scheduler, which chooses each step's works: decodes first, then drafts or prefill chunks in the room left."""
 
 from collections import deque
 
@@ -12,9 +12,10 @@ from handrail.engine.cache_manager import WORTH_SHARING, Allocation, CacheManage
 from handrail.engine.ngram_proposer import NgramProposer
 from handrail.engine.sequence import SequenceState
 
-# In one step. A prompt's logprobs need a row of logits for each token, and a row can be 1 MB.
+# The most prompt tokens that one step scores. Each needs a row of logits, and a row can be 1 MB.
 _MAX_PROMPT_LOGPROBS = 64
-# Seconds for a step while replies are streaming, and otherwise; the second bounds the wait of a newcomer or a cancel.
+# The target seconds of a step while replies are streaming, and while none is. The second bounds how long a new request
+# or a cancellation waits.
 _STREAMING_STEP = 0.2
 _QUIET_STEP = 1.0
 
@@ -22,9 +23,10 @@ ScheduledBatch = list[tuple[SequenceState, Work]]
 
 
 class PrefillPacer:
-    """How many tokens a step may prefill without making anybody wait long.
+    """An estimate of how many tokens a step can prefill without making other requests wait long.
 
-    It scales the last large step to the time allowed, so it follows the machine, the model and the context.
+    It scales the speed of the last large step to the time allowed, so it follows the machine, the model and the
+    context.
     """
 
     def __init__(self, capabilities: RunnerCapabilities) -> None:
@@ -34,7 +36,7 @@ class PrefillPacer:
 
     def record(self, num_tokens: int, seconds: float, has_prefill: bool) -> None:
         rate = num_tokens / max(seconds, 1e-6)
-        # A small step pays for reading the weights, so it says little about a large one unless it was faster still.
+        # A small step's time is mostly that of reading the weights, so its rate counts only if it beats the estimate.
         if (has_prefill and num_tokens >= 2 * self._small_step) or rate > self._tokens_per_second:
             self._tokens_per_second = rate
 
@@ -46,7 +48,11 @@ class PrefillPacer:
 
 
 class Scheduler:
-    """`running` is in order of arrival. The oldest is never preempted and fits alone, so there is always progress."""
+    """The queues of waiting and running sequences, and the choice of what each step runs.
+
+    `running` is in order of admission. Its oldest sequence is never preempted for room, and fits the cache alone, so
+    there is always progress.
+    """
 
     def __init__(self, capabilities: RunnerCapabilities, settings: Settings, has_draft_model: bool = False) -> None:
         self._capabilities, self._has_draft_model = capabilities, has_draft_model
@@ -63,7 +69,7 @@ class Scheduler:
         self._steps = 0
 
     def check(self, request: EngineRequest) -> None:
-        """Refuse what could never be scheduled. Safe to call from any thread."""
+        """Raise `InputError` if the request has an image that no step has room for. Safe to call from any thread."""
         for span in request.image_spans if self._capabilities.chunked_prefill else ():
             size = span.stop - span.start
             if span.bidirectional and (size > self._capabilities.max_batched_tokens or not self.cache.fits(span)):
@@ -71,12 +77,15 @@ class Scheduler:
                 raise InputError(request.field, f"{problem} Send a smaller image, or raise cache_tokens.")
 
     def make_room(self) -> list[SequenceState]:
-        """Give each running sequence a slot for its next token. Returns those preempted, for room or to start again."""
+        """Give each running sequence room for its next step, and return the sequences that were preempted.
+
+        The newest sequences are preempted when the cache is full. So is any that has grown past `rope_switch`.
+        """
         preempted = [sequence for sequence in self.running if self.cache.is_outgrown(sequence.allocation)]
         for sequence in reversed(preempted):
             self.remove(sequence)
             self.waiting.appendleft(sequence)
-        for sequence in self.running:  # shrinks from its end as we go
+        for sequence in self.running:  # preemption removes items from the end of this list during the loop
             while not self.cache.make_room(sequence.allocation):
                 preempted.append(victim := self.running[-1])
                 self.remove(victim)
@@ -86,7 +95,10 @@ class Scheduler:
         return preempted
 
     def schedule(self) -> ScheduledBatch:
-        """Call `make_room` first. May be empty, if a sequence that it admits needs another call of that."""
+        """Admit waiting sequences, and return the next step's works. Call `make_room` first.
+
+        The result may be empty if a newly admitted sequence needs another call of `make_room`.
+        """
         self._admit()
         self._steps += 1
         chosen = self.running
@@ -113,7 +125,10 @@ class Scheduler:
         self.cache.free(sequence.allocation)
 
     def _admit(self) -> None:
-        """First come, first served, except that a sequence which waits for its prefix lets later ones pass."""
+        """Start waiting sequences in order of arrival.
+
+        One that waits for another to compute its prefix is passed over.
+        """
         deferred: list[SequenceState] = []
         while self.waiting and len(self.running) < self._max_running:
             sequence = self.waiting[0]
@@ -129,7 +144,11 @@ class Scheduler:
         self.waiting.extendleft(reversed(deferred))
 
     def _prefix_under_way(self, sequence: SequenceState, match: PrefixMatch) -> tuple[Allocation, int] | None:
-        """Find a running sequence that is about to compute more of this one's prefix, and have it keep that prefix."""
+        """Find a running sequence that is about to compute more of `sequence`'s prefix than the cache has.
+
+        Return its allocation and the length of the common prefix, or None. It is told to keep a snapshot at that
+        length.
+        """
         own, stop = sequence.allocation, sequence.num_shareable_tokens
         cached = self.cache.resumable(match).length
         if not self.cache.shares(sequence.request) or stop < cached + WORTH_SHARING:
@@ -154,12 +173,16 @@ class Scheduler:
         return True
 
     def _whole_span(self, prefills: list[SequenceState]) -> SequenceState | None:
-        """The oldest that has come to a bidirectional span, which gets a step of its own."""
+        """Return the oldest sequence that is at a bidirectional image span and has room to feed it in one step."""
         at_span = (each for each in prefills if each.allocation.least_step > 1 and self._capabilities.chunked_prefill)
         return next((sequence for sequence in at_span if self.cache.make_room(sequence.allocation)), None)
 
     def _prefill_chunks(self, prefills: list[SequenceState], num_decodes: int) -> list[tuple[SequenceState, int]]:
-        """Shortest first, so that a long prompt holds up nobody; the oldest keeps a share, so that it ends too."""
+        """Divide the step's prefill budget, and return each chosen sequence with the size of its chunk.
+
+        The shortest prompt goes first, so that a long one holds up nobody. A quarter of the budget is reserved for the
+        oldest, so that it cannot starve.
+        """
         if not prefills or not self._capabilities.chunked_prefill:
             return [(sequence, sequence.num_uncomputed_tokens) for sequence in prefills[:1]]
         budget, logprobs_budget = self.pacer.prefill_budget(num_decodes), _MAX_PROMPT_LOGPROBS
@@ -199,5 +222,5 @@ class Scheduler:
 
 
 def _is_computing(awaited: tuple[Allocation, int] | None) -> bool:
-    """Whether that sequence still runs, and has yet to reach that length."""
+    """Return whether the awaited sequence is still running and has not yet computed the awaited length."""
     return awaited is not None and bool(awaited[0].block_table) and awaited[0].num_computed_tokens < awaited[1]

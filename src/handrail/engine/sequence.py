@@ -14,14 +14,14 @@ class Streamer(Protocol):
     """Receives one request's tokens on the engine's thread, so it must be quick and never block."""
 
     def on_token(self, token: Token, reason: FinishReason | None) -> bool:
-        """`reason` is set on the last token. Return True to end the request at a stop string."""
+        """Receive one token. `reason` is set on the last token. Return True to end the request at a stop string."""
 
     def on_finish(self, final: RequestOutput) -> None:
-        """Called exactly once, whatever happens. `final` has no tokens, as `on_token` has had them."""
+        """Receive the request's ending, exactly once whatever happens. `final` has no tokens: `on_token` got them."""
 
 
 class SequenceState:
-    """Only `cancel` may be called from outside the engine's thread."""
+    """The tokens, cache allocation and timings of one request. Only `cancel` may be called from another thread."""
 
     def __init__(self, id: int, request: EngineRequest, streamer: Streamer) -> None:
         self.id = id
@@ -33,7 +33,8 @@ class SequenceState:
         self.prompt_logprobs: list[Token] = []
         self.labels: tuple[Label, ...] = ()
         self.proposer: NgramProposer | None = None
-        self.awaited: tuple[Allocation, int] | None = None  # who is computing its prefix, and that prefix's length
+        # The sequence that is computing this one's prefix, and the length of that prefix.
+        self.awaited: tuple[Allocation, int] | None = None
         self.last_step = -1
         self.cancelled = False
         self.arrival_time = time.perf_counter()
@@ -61,12 +62,12 @@ class SequenceState:
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        """Whether the prompt's logprobs are still owed, which a cached prefix would skip."""
+        """Return whether the prompt's logprobs are still to be computed. A cached prefix would skip them."""
         return self.request.params.prompt_logprobs and not self.num_output_tokens
 
     @property
     def num_shareable_tokens(self) -> int:
-        """Those that need no logits, and so may come from the prefix cache."""
+        """Return how many leading tokens need no logits, and so may come from the prefix cache."""
         return self.request.score_start if self.needs_prompt_logprobs else len(self.token_ids) - 1
 
     def final_output(self, ending: FinishReason | HandrailError) -> RequestOutput:

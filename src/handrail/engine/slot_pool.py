@@ -1,18 +1,22 @@
-"""Window blocks and recurrent states: held by running sequences, and kept for the prefix cache while there is room."""
+"""A pool of window blocks or recurrent states, which sequences hold and the prefix cache keeps while there is room."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping
 
-Tail = tuple[int, ...]  # tokens that follow a block
+Tail = tuple[int, ...]  # the tokens between the end of a block and a snapshot; empty for a window block
 
 
 class SlotPool:
-    """Numbered slots. One that is attached to a block of the prefix tree outlives its holders, but not that block."""
+    """A pool of numbered slots with reference counts.
+
+    A slot can be attached to a block of the prefix tree. After its last holder releases it, an attached slot stays
+    cached, or idle, until it is evicted or its block leaves the tree.
+    """
 
     def __init__(self, num_slots: int, max_idle_slots: int) -> None:
         self.num_slots = num_slots
         self._max_idle_slots = max_idle_slots
-        self._ref_counts: Counter[int] = Counter()  # of the held slots alone
+        self._ref_counts: Counter[int] = Counter()  # has entries only for held slots
         self._free = list(reversed(range(num_slots)))  # a stack, so that memory already touched is used first
         self._idle: OrderedDict[int, None] = OrderedDict()  # attached and not held, least recently used first
         self._slots: dict[Hashable, dict[Tail, int]] = {}
@@ -20,7 +24,7 @@ class SlotPool:
 
     @property
     def num_free_slots(self) -> int:
-        """Idle slots count, as they are evicted on demand."""
+        """Return how many slots can be allocated. Idle slots count, because they are evicted on demand."""
         return self.num_slots - len(self._ref_counts)
 
     @property
@@ -56,7 +60,7 @@ class SlotPool:
         return self._slots.get(block, {})
 
     def attach(self, slot: int, block: Hashable, tail: Tail = ()) -> None:
-        """Keep a held slot with the tokens that it was computed for, unless they have one."""
+        """Cache a held slot under `block` and `tail`, unless that key has a slot or the slot has a key already."""
         if tail not in self.attached(block) and slot not in self._places:
             self._slots.setdefault(block, {})[tail], self._places[slot] = slot, (block, tail)
 
