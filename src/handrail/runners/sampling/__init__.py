@@ -1,1 +1,1 @@
-"""From logits to tokens: one algorithm in `sampler`, over a `host` back end in NumPy and a `device` one in torch."""
+"""Sampling of tokens from logits. `sampler` has the rules, which `host` applies in NumPy and `device` in torch."""

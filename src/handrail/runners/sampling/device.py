@@ -35,7 +35,7 @@ _WEIGHT_UNITS = 2.0**32
 
 @dataclass(frozen=True, slots=True)
 class _Position:
-    """What the host works out for one row of logits, while the device is still busy with them."""
+    """The inputs for sampling one row of logits, which the host prepares while the device is still computing them."""
 
     request: EngineRequest
     token_ids: Sequence[int]
@@ -56,7 +56,7 @@ class _Position:
 
 @dataclass(slots=True)
 class _Plan:
-    """One work's share of the step."""
+    """What to sample and score for one work of the step."""
 
     work: Work
     scored: Sequence[int]  # the prompt tokens whose logprobs are asked for
@@ -65,13 +65,17 @@ class _Plan:
 
 
 def sampler_bytes(rows: int, vocab_size: int) -> int:
-    """A bound on the memory that sampling takes: sorts, 64-bit sums and their copies."""
+    """Return an upper bound on the bytes that sampling `rows` rows takes, for its sorts, 64-bit sums and copies."""
     return max(rows, 64) * vocab_size * 64
 
 
 @torch.inference_mode()
 def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[RunnerOutput]:
-    """`logits` has each work's `logit_rows`, in order. No constraint advances until the device's part is over."""
+    """Sample and score every work on the device, and return an output for each.
+
+    `logits` has each work's `logit_rows`, in order. No constraint advances until the device has finished, so a step
+    that fails there can be retried.
+    """
     plans = [_plan(work, logits.shape[1]) for work in works]
     positions = [position for plan in plans for position in plan.positions]
     sampled_rows: list[int] = []
@@ -90,7 +94,8 @@ def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[Runner
         rows, tokens = _upload(scored, logits).T
         num_top_tokens = max(plan.work.request.num_prompt_top_tokens for plan in plans if plan.scored)
         score_table = _logprob_columns(_log_softmax(logits[rows].float()), tokens, num_top_tokens)
-    # One value more, as a copy of nothing would not wait for the device, and the scheduler times mid-prefill steps too.
+    # The extra zero makes the copy wait for the device even if nothing was sampled. The scheduler needs the true time
+    # of a step in mid-prefill too.
     on_host = torch.cat([table.flatten(), score_table.flatten(), table.new_zeros(1)]).cpu()
 
     samples = iter(on_host[: table.numel()].view(table.shape).tolist())
@@ -99,7 +104,10 @@ def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[Runner
 
 
 def _plan(work: Work, vocab_size: int) -> _Plan:
-    """Every position is sampled at once, so each is prepared as if the draft before it were accepted."""
+    """Prepare a work's positions for sampling.
+
+    All positions are sampled at once, so each is prepared as if the drafted tokens before it were accepted.
+    """
     plan = _Plan(work, work.token_ids[work.start + 1 : work.stop + 1] if work.score else ())
     if not work.samples:
         return plan
@@ -117,13 +125,13 @@ def _plan(work: Work, vocab_size: int) -> _Plan:
             token_ids = [*token_ids, drafted]
             plan.positions.append(_Position.after(token_ids, request, vocab_size))
     except Exception as error:
-        if not plan.positions:  # a later position's failure is the draft's, and may never be reached
+        if not plan.positions:  # a failure at a later position only shortens the draft
             plan.error = error
     return plan
 
 
 def _output(plan: _Plan, all_samples: Iterator[list[float]], all_scores: Iterator[list[float]]) -> RunnerOutput:
-    """Takes the work's share off the step's results."""
+    """Consume one work's rows from the step's two iterators of results, and build the work's output."""
     samples = list(islice(all_samples, len(plan.positions)))
     scores = tuple(_scored(token, next(all_scores), plan.work.request.num_prompt_top_tokens) for token in plan.scored)
     if plan.error:
@@ -136,12 +144,16 @@ def _output(plan: _Plan, all_samples: Iterator[list[float]], all_scores: Iterato
 
 
 def _sample_positions(logits: torch.Tensor, positions: Sequence[_Position]) -> torch.Tensor:
-    """A row for each: the token and the highest logit; then, if any asks, its logprob, top ids and their logprobs."""
+    """Sample a token from each row of `logits`, and return a table with a row for each.
+
+    Its columns are the token and the highest logit, followed by `_logprob_columns` if any request needs logprobs.
+    """
     params = [position.request.params for position in positions]
     logprobs = _log_softmax(logits) if any(map(needs_logprobs, params)) else None
     _apply_penalties(logits, positions)
     max_logits, tokens = logits.max(-1)
-    by_top_k: dict[bool, list[int]] = {}  # apart, so that a row with top_k pays for no other's sort
+    # Rows with top_k are sampled apart, so that they avoid the others' sort of the whole vocabulary.
+    by_top_k: dict[bool, list[int]] = {}
     for row, one in enumerate(params):
         if not one.greedy:
             by_top_k.setdefault(0 < (one.top_k or 0) < logits.shape[1], []).append(row)
@@ -155,20 +167,20 @@ def _sample_positions(logits: torch.Tensor, positions: Sequence[_Position]) -> t
 
 
 def _logprob_columns(logprobs: torch.Tensor, tokens: torch.Tensor, num_top_tokens: int) -> torch.Tensor:
-    """For each row: its token's logprob, the top ids, and their logprobs."""
+    """Return a table whose rows hold the token's logprob, then the top tokens' ids, then the top tokens' logprobs."""
     top = logprobs.topk(min(num_top_tokens, logprobs.shape[1]))
     return torch.cat([logprobs.gather(1, tokens[:, None]).double(), top.indices.double(), top.values.double()], dim=1)
 
 
 def _read_token(row: list[float], params: SamplingParams) -> Token:
-    """From a row of `_sample_positions`."""
+    """Convert a row of `_sample_positions` to a `Token`. Raise `EngineError` if its highest logit is not finite."""
     token, max_logit, *rest = row
     check_max_logit(max_logit)
     return _scored(int(token), rest, params.top_n_tokens) if needs_logprobs(params) else Token(int(token))
 
 
 def _scored(token: int, row: list[float], num_top_tokens: int) -> Token:
-    """From a row of `_logprob_columns`."""
+    """Build a `Token` with its logprob and top alternatives from a row of `_logprob_columns`."""
     logprob, *top = row
     ids, logprobs = top[: len(top) // 2], top[len(top) // 2 :]
     ranked = sorted(map(Token, map(int, ids), logprobs), key=lambda other: (-(other.logprob or 0), other.id))
@@ -180,7 +192,10 @@ def _log_softmax(logits: torch.Tensor) -> torch.Tensor:
 
 
 def _apply_penalties(logits: torch.Tensor, positions: Sequence[_Position]) -> None:
-    """In place, and in the host's order. Within a kind of change no logit comes twice."""
+    """Apply logit biases, penalties, bans and grammar masks in place, in the same order as `host.apply_penalties`.
+
+    No update names a logit twice, which an indexed `+=` would not sum.
+    """
     biases, repetitions, frequencies, bans = (_SparseUpdate(logits) for _ in range(4))
     for row, position in enumerate(positions):
         params = position.request.params
@@ -213,9 +228,10 @@ def _apply_penalties(logits: torch.Tensor, positions: Sequence[_Position]) -> No
 
 
 def _random_sample(logits: torch.Tensor, max_logits: torch.Tensor, positions: Sequence[_Position]) -> torch.Tensor:
-    """All rows have a `top_k`, or none has.
+    """Sample one token from each row, after temperature, top_k, top_p, min_p and typical_p.
 
-    A row whose highest logit is not finite gets some token, which `_read_token` refuses.
+    Either all rows have a `top_k` or none has. A row whose highest logit is not finite gets an arbitrary token, which
+    `_read_token` refuses.
     """
     vocab_size = logits.shape[1]
     params = [position.request.params for position in positions]
@@ -239,7 +255,8 @@ def _random_sample(logits: torch.Tensor, max_logits: torch.Tensor, positions: Se
         probs = weights / weights.sum(-1, keepdim=True)
         distance = (-probs.log() - torch.special.entr(probs).sum(-1, keepdim=True)).abs_()
         weights.masked_fill_((distance > _edge(distance, weights, typical_p, candidates)) & (typical_p < 1), 0)
-        weights = (weights / weights.amax(-1, keepdim=True)).nan_to_num_(0.0)  # the likeliest may be gone
+        # Rescale, as typical_p may have removed the likeliest token.
+        weights = (weights / weights.amax(-1, keepdim=True)).nan_to_num_(0.0)
 
     mass = _units(weights).cumsum(-1)
     target = (fraction * mass[:, -1:]).long().minimum(mass[:, -1:] - 1)
@@ -253,7 +270,7 @@ def _units(weights: torch.Tensor) -> torch.Tensor:
 def _edge(
     keys: torch.Tensor, weights: torch.Tensor, share: torch.Tensor, candidates: torch.Tensor | None
 ) -> torch.Tensor:
-    """For each row, the least key such that the tokens up to it hold that share of the weight."""
+    """Return each row's least key such that the tokens with keys up to it hold `share` of the row's weight."""
     units = _units(weights)
     total = units.sum(-1, keepdim=True)
     if candidates is not None:
@@ -265,12 +282,12 @@ def _edge(
 
 
 def _upload(values: Any, like: torch.Tensor) -> torch.Tensor:
-    """Without waiting for the device. Integers and floats go as 64 bits."""
+    """Copy `values` to `like`'s device without waiting for it. Python's integers and floats become 64-bit."""
     return torch.from_numpy(np.asarray(values)).to(like.device, non_blocking=True)
 
 
 class _SparseUpdate:
-    """Scattered logits, each with an amount. False while there are none."""
+    """A list of positions in the logits, each with an amount to apply there. It is false while it is empty."""
 
     def __init__(self, logits: torch.Tensor) -> None:
         self._logits = logits

@@ -34,7 +34,10 @@ _LOWEST_WEIGHT = np.exp(np.array([_LOWEST_EXPONENT]))[0]
 
 
 def sample(work: Work, logits: Logits) -> RunnerOutput:
-    """`logits` has `work.logit_rows` rows, and may be overwritten."""
+    """Return one work's output: tokens, prompt logprobs, a classifier's labels or an error.
+
+    `logits` has `work.logit_rows` rows, and may be overwritten.
+    """
     try:
         if work.samples and (classification := work.request.classification):
             return RunnerOutput(labels=classification.rank(logits[-1].tolist()))
@@ -46,14 +49,17 @@ def sample(work: Work, logits: Logits) -> RunnerOutput:
 
 
 def prompt_logprobs(work: Work, logits: Logits, first_row: int = 0) -> tuple[Token, ...]:
-    """Of the prompt token that follows each row. `logits` are the work's rows from `first_row` on, or some of them."""
+    """Return the prompt token that follows each row of `logits`, with its logprob.
+
+    `logits` holds consecutive rows of the work, starting at `first_row`.
+    """
     following = work.token_ids[work.start + first_row + 1 : work.stop + 1]
     count = work.request.num_prompt_top_tokens
     return tuple(_scored(token, _log_softmax(row), count) for row, token in zip(logits, following, strict=False))
 
 
 def _sample_positions(work: Work, logits: Logits) -> Iterator[Token]:
-    """Lazy, so the rows after a rejected token cost nothing."""
+    """Yield a token for each position of the work, lazily, so that the rows after a rejected draft cost nothing."""
     for position, row in enumerate(logits[-1 - len(work.draft) :]):
         token_ids = [*work.token_ids, *work.draft[:position]] if position else work.token_ids
         yield _sample_position(row, work.request, token_ids)
@@ -90,17 +96,18 @@ def _top_logprobs(logprobs: Logits, count: int) -> tuple[Token, ...]:
 
 
 def apply_penalties(logits: Logits, request: EngineRequest, token_ids: Sequence[int]) -> None:
-    """Biases, penalties and bans, in place. `token_ids` is the prompt and the reply so far."""
+    """Apply logit biases, penalties, bans and the grammar's mask in place. `token_ids` is the prompt and the reply."""
     params = request.params
     if params.logit_bias:
         logits[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
-    if params.repetition_penalty != 1:  # transformers': multiplicative, and the prompt counts
+    if params.repetition_penalty != 1:  # as in transformers: multiplicative, and the prompt counts
         seen = np.asarray(token_ids)
         values, penalty = logits[seen].astype(np.float64), params.repetition_penalty
         with np.errstate(over="ignore"):
             logits[seen] = np.where(values < 0, values * penalty, values / penalty).clip(-MAX_LOGIT, MAX_LOGIT)
     reply = token_ids[len(request.prompt_token_ids) :]
-    if reply and (params.frequency_penalty or params.presence_penalty):  # OpenAI's: additive, the reply alone
+    # As in OpenAI's API: additive, and only the reply counts.
+    if reply and (params.frequency_penalty or params.presence_penalty):
         used, counts = np.unique(reply, return_counts=True)
         logits[used] -= (counts * params.frequency_penalty + params.presence_penalty).astype(np.float32)
     if banned := banned_token_ids(request, token_ids):
@@ -110,7 +117,10 @@ def apply_penalties(logits: Logits, request: EngineRequest, token_ids: Sequence[
 
 
 def random_sample(logits: Logits, best: int, params: SamplingParams, position: int) -> int:
-    """Overwrites `logits`, whose highest is at `best` and finite. Tokens tied at a filter's edge are all kept."""
+    """Sample a token after temperature, top_k, top_p, min_p and typical_p, overwriting `logits`.
+
+    `best` is the index of the highest logit, which must be finite. Tokens tied at a filter's threshold are all kept.
+    """
     top, ids = logits[best], None
     if 0 < params.top_k < len(logits):
         ids = np.flatnonzero(logits >= np.partition(logits, -params.top_k)[-params.top_k])
@@ -130,9 +140,10 @@ def random_sample(logits: Logits, best: int, params: SamplingParams, position: i
 
 
 def _sample_nucleus(weights: Weights, params: SamplingParams, position: int) -> int:
-    """Rejection sampling, which needs no sort: a token is in the nucleus if the likelier ones add up to under top_p.
+    """Sample an index under top_p and min_p by rejection sampling, which needs no sort.
 
-    A rejected token shows that all no likelier are outside too, so each attempt about halves the mass that is left.
+    A token is in the nucleus if the likelier tokens add up to less than top_p. If a token is rejected, every token that
+    is no likelier is outside the nucleus too, so each attempt about halves the mass that is left.
     """
     chunks = _chunk_sums(weights)
     limit = params.top_p * float(chunks.sum())
@@ -160,7 +171,7 @@ def _nucleus(weights: Weights, params: SamplingParams) -> Weights:
 
 
 def _typical(weights: Weights, typical_p: float) -> Weights:
-    """Keep the tokens whose surprise is nearest to the entropy."""
+    """Apply typical_p in place: keep the tokens whose surprise is nearest to the entropy, and zero the others."""
     ids = np.flatnonzero(weights)
     probs = weights[ids] / weights.sum(dtype=np.float64)
     surprise = -np.log(probs)
@@ -176,13 +187,19 @@ def _chunk_sums(weights: Weights) -> Weights:
 
 
 def _inverse_cdf(weights: Weights, chunks: Weights, fraction: float) -> int:
-    """Invert the cumulative distribution, in two levels because one long cumulative sum is slow."""
+    """Return the index at which the cumulative weight passes `fraction` of the total.
+
+    It finds the chunk first and then the index within it, because one long cumulative sum is slow.
+    """
     chunk, fraction = _locate(chunks, fraction)
     return chunk * _CHUNK + _locate(weights[chunk * _CHUNK : (chunk + 1) * _CHUNK], fraction)[0]
 
 
 def _locate(weights: Weights, fraction: float) -> tuple[int, float]:
-    """The entry in which `fraction` of the total falls, never one of weight 0, and how far into it."""
+    """Return the index at which the cumulative weight passes `fraction` of the total, and how far into that entry.
+
+    The entry never has a weight of 0.
+    """
     mass = weights.cumsum(dtype=np.float64)
     target = min(fraction * mass[-1], np.nextafter(mass[-1], 0))
     index = int(mass.searchsorted(target, side="right"))

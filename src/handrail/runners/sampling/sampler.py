@@ -1,7 +1,7 @@
-"""What sampling means on either back end: which drafts are accepted, which tokens are banned, and what a seed does.
+"""The rules that both sampling back ends share: which drafts are accepted, which tokens are banned, what a seed does.
 
-A back end takes each position's logits through the same stages, in transformers' order: logit bias, penalties, bans
-and the grammar's mask; then temperature, top_k, top_p, min_p and typical_p.
+A back end takes each position's logits through the same stages, in transformers' order: logit bias, penalties, bans and
+the grammar's mask; then temperature, top_k, top_p, min_p and typical_p.
 """
 
 import hashlib
@@ -22,10 +22,11 @@ MIN_LOGPROB = -MAX_LOGIT  # JSON has no infinity
 
 
 def accept_draft(work: Work, sampled: Iterable[Token]) -> tuple[Token, ...]:
-    """The tokens that a step yields. `sampled` has one for each position, given that the draft before it was right.
+    """Return the sampled tokens up to and including the first that differs from the draft, and advance the constraint.
 
-    A drafted token is accepted only if it is the very token that was sampled, so speculation changes no answer.
-    The next of `sampled` is asked for only once the constraint stands at its position, so a back end may be lazy.
+    `sampled` has a token for each position, sampled as if the draft before it were right. A drafted token is accepted
+    only if it is the very token that was sampled, so speculation changes no answer. An item of `sampled` is read only
+    once the constraint has advanced to its position, so a back end may produce the items lazily.
     """
     request = work.request
     accepted = []
@@ -41,7 +42,7 @@ def accept_draft(work: Work, sampled: Iterable[Token]) -> tuple[Token, ...]:
 
 
 def check_max_logit(max_logit: float) -> None:
-    """No token can be sampled unless the highest logit is finite."""
+    """Raise `EngineError` if the highest logit is not finite, because no token can then be sampled."""
     if max_logit == -math.inf:
         raise EngineError("Every token is ruled out. Loosen no_repeat_ngram_size, min_new_tokens or the grammar.")
     if not math.isfinite(max_logit):
@@ -51,13 +52,13 @@ def check_max_logit(max_logit: float) -> None:
 
 
 def uniform(seed: int, position: int, attempt: int = 0) -> float:
-    """In [0, 1), and a function of its arguments alone: batching, preemption and drafts cannot change it."""
+    """Return a pseudo-random number in [0, 1) that depends only on the arguments, not on batching or drafts."""
     digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, position, attempt), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
 def inverse_temperature(params: SamplingParams) -> float:
-    """Bounded, so that in float32 it is neither 0 nor infinite."""
+    """Return 1 / temperature, clamped so that in float32 it is neither 0 nor infinite."""
     return min(max(1 / params.temperature, 1e-30), 1e30)
 
 
@@ -66,7 +67,10 @@ def needs_logprobs(params: SamplingParams) -> bool:
 
 
 def banned_token_ids(request: EngineRequest, token_ids: Sequence[int]) -> list[int]:
-    """What `no_repeat_ngram_size` and `min_new_tokens` rule out next. A grammar that is complete may always end."""
+    """Return the ids that `no_repeat_ngram_size` and `min_new_tokens` forbid as the next token.
+
+    Nothing is banned once the grammar is complete, so that the reply can end.
+    """
     banned = _ngram_completions(token_ids, request.params.no_repeat_ngram_size)
     if len(token_ids) - len(request.prompt_token_ids) < request.params.min_new_tokens:
         banned += request.eos_token_ids
