@@ -24,12 +24,15 @@ from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import ArraySpec, zeros_together
 
 _A, _B, _MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
-_SHARD_VALUES = 1 << 20  # of a layer's weights at a time, in working out DoRA's scales
+_SHARD_VALUES = 1 << 20  # how many of a layer's weights are read at a time to compute DoRA's scales
 _NOT_ADAPTED = LoraLayer.record(rank=0, scale=0.0, a=None, b=None, dora_scales=None, shrink=0, expand=0)
 
 
 class FusedAdapter:
-    """It is as large as its tensors, and serves its model in any weight format."""
+    """A LoRA or DoRA adapter, packed for the kernels.
+
+    It takes about as much memory as its stored tensors, and works with the base weights in any format.
+    """
 
     def __init__(self, adapter: Adapter, config: ModelConfig, base: Weights, target: Target) -> None:
         _check_modules(adapter, config)
@@ -59,12 +62,16 @@ class FusedAdapter:
             )
             self.max_rank = max(self.max_rank, len(a))
         table = LoraLayer.array([layers.get(linear, _NOT_ADAPTED) for linear in projections])
-        self.layers = replace(table, referents=(list(arrays.values()), kernels))  # far less than the records hold
+        # Keep alive only the arrays and the code, not the per-layer records.
+        self.layers = replace(table, referents=(list(arrays.values()), kernels))
         self.nbytes = table.words.nbytes + sum(array.nbytes for array in arrays.values())
 
 
 def lora_batch(adapters: Sequence[FusedAdapter | None]) -> Record:
-    """From each row's adapter. One is read once for each run of its rows."""
+    """Build a step's `LoraBatch` from each row's adapter.
+
+    Consecutive rows with the same adapter form groups of up to `GROUP_ROWS`, which share a pass over its weights.
+    """
     groups, stop, max_rank = [], 0, 0
     for adapter, run in groupby(adapters):
         start, stop = stop, stop + len(list(run))
@@ -85,7 +92,10 @@ def _check_modules(adapter: Adapter, config: ModelConfig) -> None:
 
 
 def _shapes(adapter: Adapter, linears: list[Linear], target: Target) -> dict[object, ArraySpec]:
-    """Each kind lies in the order in which a step reads it. The parts of a joined layer share their A."""
+    """Return the shape and dtype of each packed array: all A factors, then all B factors, then DoRA's scales.
+
+    Each kind is in the order in which a step reads it. The parts of a joined layer, such as `qkv_proj`, share one A.
+    """
     lanes, width = target.lanes, panel_width(target)
     a_shapes, b_shapes, dora_shapes = (dict[object, ArraySpec]() for _ in range(3))
     for linear in linears:
@@ -117,7 +127,10 @@ def _pack_b(b: NDArray[Any], packed: NDArray[Any]) -> None:
 
 
 def _row_lengths(weight: Stored, linear: Linear, a: NDArray[np.float32], b: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Of the adapted weights, which DoRA scales to trained lengths. The base's are read from their file, unrounded."""
+    """Return the L2 norm of each row of `weight + b @ a`, by which DoRA divides its trained magnitudes.
+
+    The base weights are read from their file, so quantisation does not change the norms.
+    """
     size, lengths = max(1, _SHARD_VALUES // linear.in_features), []
     for start in range(0, len(b), size):
         adapted = b[start : start + size] @ a

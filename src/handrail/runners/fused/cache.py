@@ -1,4 +1,4 @@
-"""The memory behind the engine's blocks, window blocks and states. It is float32, and resident only once used."""
+"""The memory of the engine's KV blocks, window blocks and recurrent states. It is float32, and resident once used."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ from handrail.models.config import Attention, GatedDeltaNet, ModelConfig
 from handrail.planning.cache_layout import CacheLayout, CacheSize
 from handrail.runners.fused.memory import reserve
 
-Slots = NDArray[np.float32]  # [block or state, number]
+Slots = NDArray[np.float32]  # [block or state slot, value]
 
 
 class Cache:
@@ -19,7 +19,7 @@ class Cache:
         self.states = _slots(size.num_states + 1, layout.state_bytes)
         self.empty_state = size.num_states  # a slot that stays zero
 
-        self.layers: list[Slots] = []  # each one's part of every block or state
+        self.layers: list[Slots] = []  # for each layer, a view of its columns in every block or state
         used: dict[int, int] = {}
         for attention in (layer.attention for layer in config.layers):
             if isinstance(attention, GatedDeltaNet):
@@ -35,7 +35,7 @@ class Cache:
             used[id(slots)] = start + width
 
     def prepare(self, work: Work) -> None:
-        """Check the work's blocks and slots, as the kernels check nothing, and make its copies."""
+        """Check the bounds of the work's blocks and states, as the kernels do not, and make its block copies."""
         blocks = -(-(work.start + work.size) // BLOCK_SIZE)
         for slots, table, copy in (
             (self.blocks, work.block_table, work.copy),
@@ -60,7 +60,11 @@ def cache_layout(config: ModelConfig) -> CacheLayout:
 
 
 def _token_bytes(attentions: list[Attention]) -> int:
-    """A block is padded to an odd number of pages, so that one head's spread over the processor's cache sets."""
+    """Return the bytes that one token's keys and values take in these layers, with padding.
+
+    A page is one head's keys and values in one block. A block is padded to an odd number of pages, so that one head's
+    pages in successive blocks fall into different sets of the processor's cache.
+    """
     if not attentions:
         return 0
     page = 2 * max(attention.head_dim for attention in attentions)

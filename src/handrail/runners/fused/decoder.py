@@ -1,4 +1,4 @@
-"""Writes a model's description into a program, layer by layer, and gives that program each step's inputs."""
+"""The translation of a `ModelConfig` into a `Program`, layer by layer, and the inputs that it needs for each step."""
 
 import math
 from collections.abc import Callable
@@ -40,7 +40,7 @@ _TASKS_PER_THREAD = 4  # with fewer, some threads would stand idle for much of a
 
 
 class ImageRows(NamedTuple):
-    """The part of an image span that a step holds."""
+    """The rows of a step that belong to one image span, with their embeddings and DeepStack features."""
 
     rows: slice
     embeddings: Rows
@@ -48,17 +48,21 @@ class ImageRows(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """Those of one step, row by row."""
+    """The tokens of one step, with an entry for each row."""
 
     ids: list[int]
     positions: NDArray[np.int64]
-    rope_positions: NDArray[np.int64] | None  # [row, axis], if those of any row differ from its position
-    long: NDArray[np.bool_]  # see `RoPE.switch`
+    # [row, axis] for multi-axis RoPE, or None if no request in the step uses it.
+    rope_positions: NDArray[np.int64] | None
+    long: NDArray[np.bool_]  # whether each row's sequence is longer than `RoPE.switch`
     images: list[ImageRows]
 
 
 class Decoder:
-    """The layers pass their results through a few buffers, which they all share."""
+    """Adds a decoder's operations to a program, and fills in the program's inputs before each step.
+
+    All layers pass their results through the same few buffers.
+    """
 
     def __init__(self, config: ModelConfig, program: Program, cache: Cache) -> None:
         self._config, self._program, self._stride = config, program, program.stride
@@ -67,15 +71,15 @@ class Decoder:
         )
         self._partials = reserve(_PARTIALS_BYTES).view(np.float32)
         self._inputs: list[tuple[Rows, Callable[[Tokens], NDArray[Any]]]] = []
-        self._tables: dict[RoPE | QueryScaling, Rows] = {}  # those inputs that depend on a row's position
+        self._tables: dict[RoPE | QueryScaling, Rows] = {}  # the input buffers that depend on each row's position
         self._layouts = {self._layout(attention) for attention in config.attentions}
-        # The most that the attention of every layer can take.
+        # The most rows that a `Segment` may have, which must suit every layer's attention.
         self.segment_rows = min((layout.segment_rows for layout in self._layouts), default=len(self._hidden))
 
         self._embeddings = program.vocabulary(config.embeddings)
         if config.per_layer_embeddings:
             self._per_layer_inputs = self._embed_per_layer(config.per_layer_embeddings)
-        # Once the last layer with a cache of its own has filled it, rows that need no logits are done.
+        # After the last layer with a cache of its own has filled it, only the rows that need logits go on.
         last = max(index for index, layer in enumerate(config.layers) if not _borrows(layer))
         for index, (layer, slots) in enumerate(zip(config.layers, cache.layers, strict=True)):
             self._layer(index, layer, slots, gathers=index == last)
@@ -95,7 +99,7 @@ class Decoder:
             buffer[: len(values), : values.shape[1]] = values
 
     def deepstack(self, tokens: Tokens) -> Rows | None:
-        """[layer, row, hidden]"""
+        """Return the step's DeepStack image features as [layer, row, hidden], or None if it has none."""
         config, images = self._config, [(rows, own) for rows, _, own in tokens.images if own is not None]
         if not images:
             return None
@@ -106,7 +110,11 @@ class Decoder:
         return features
 
     def num_splits(self, rows: int, segments: int, longest: int, threads: int) -> int:
-        """A task for each span of a history, where attention would otherwise have too few for the threads."""
+        """Return how many tasks share each sequence's history in attention.
+
+        It is one for each span of the longest history if there would otherwise be too few tasks for the threads, and if
+        the partial results fit their buffer. Otherwise it is 1.
+        """
         spans, layouts = -(-longest // SPAN), self._layouts
         few = threads > 1 and any(segments * each.num_kv_heads < _TASKS_PER_THREAD * threads for each in layouts)
         fits = all(spans * rows * each.num_heads * each.partial_size <= len(self._partials) for each in layouts)
@@ -115,7 +123,7 @@ class Decoder:
     def _embed(self, tokens: Tokens) -> Rows:
         ids = list(tokens.ids)
         for image in tokens.images:
-            ids[image.rows] = [0] * len(image.embeddings)  # its placeholder may lie beyond the vocabulary
+            ids[image.rows] = [0] * len(image.embeddings)  # the image token's id may lie outside the vocabulary
         hidden = self._embeddings.rows(ids) * np.float32(self._config.embedding_multiplier)
         for image in tokens.images:
             hidden[image.rows] = image.embeddings
@@ -143,7 +151,7 @@ class Decoder:
             self._per_layer_input(index, layer.per_layer_input, scalar)
 
     def _attention(self, attention: Attention, source: Rows, slots: Slots) -> None:
-        """Up to the output projection."""
+        """Add the operations of an attention layer, up to but not including its output projection."""
         program, layout, rope = self._program, self._layout(attention), attention.rope
         outputs = ((attention.q_proj, self._queries), (attention.k_proj, self._keys), (attention.v_proj, self._values))
         program.linears(source, *(Projection(linear, target) for linear, target in outputs if linear))
@@ -179,7 +187,7 @@ class Decoder:
             )
 
     def _head_norm(self, norm: RMSNorm | None, heads: Rows, head_dim: int) -> RMSNorm | None:
-        """A norm of each head is returned, for `RopeAndCache`. One of all heads together is applied here."""
+        """Return `norm` if it is per head, for `RopeAndCache` to apply. If it spans all heads, add it here instead."""
         if norm is None or norm.size == head_dim:
             return norm
         kernel = Normalize(norm.size, norm.eps, self._stride)
@@ -187,7 +195,7 @@ class Decoder:
         return None
 
     def _delta_net(self, net: GatedDeltaNet, source: Rows, slots: Slots) -> None:
-        """Up to the output projection."""
+        """Add the operations of a Gated DeltaNet layer, up to but not including its output projection."""
         program, qkv, z, a, b = self._program, self._queries, self._values, self._keys, self._result
         program.linears(source, Projection(net.in_proj_a, a), Projection(net.in_proj_b, b))
         program.linears(source, Projection(net.in_proj_qkv, qkv), Projection(net.in_proj_z, z))
@@ -208,7 +216,7 @@ class Decoder:
         )
 
     def _embed_per_layer(self, embeddings: PerLayerEmbeddings) -> Rows:
-        """Returns the buffer with all layers' inputs, side by side."""
+        """Add the operations that compute the per-layer embeddings. Return the buffer that has them side by side."""
         inputs, size = self._program.buffer(), embeddings.norm.size
         table, multiplier = self._program.vocabulary(embeddings.table.name), np.float32(math.sqrt(size))
         self._inputs.append((inputs, lambda tokens: table.rows(tokens.ids) * multiplier))
@@ -238,7 +246,7 @@ class Decoder:
     def _add_result(
         self, source: Rows, linear: Linear, multiplier: float, norm: RMSNorm | None, scalar: float = 1.0
     ) -> None:
-        """Project it into the hidden state."""
+        """Add the operations that project `source` through `linear`, apply any `norm` and add to the hidden state."""
         if norm is None:
             self._program.linears(source, Projection(linear, self._hidden, Epilogue.ADD, multiplier))
         else:
@@ -252,7 +260,7 @@ class Decoder:
         )
 
     def _norm(self, norm: RMSNorm | None) -> Rows:
-        """Of the hidden state. Returns the buffer that holds it."""
+        """Add an operation that normalises the hidden state, unless `norm` is None. Return the result's buffer."""
         if norm is None:
             return self._hidden
         kernel = Normalize(norm.size, norm.eps, self._stride)

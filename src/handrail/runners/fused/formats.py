@@ -1,8 +1,8 @@
-"""How a weight matrix is stored.
+"""The formats in which the kernels hold a weight matrix.
 
-The inputs are cut into two halves, and each half into panels that are two vectors of outputs wide. A panel is a run of
-slices along the inputs, in the order that the kernel reads them. A slice holds one or more cells for each output, and
-a cell one or more of its weights.
+A matrix is cut along its inputs into two halves. Each half is cut along its outputs into panels, which are two SIMD
+vectors wide. A panel is a run of slices along the inputs, in the order in which the kernel reads them. A slice holds
+one or more cells for each output, and a cell holds one or more of that output's weights.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Format:
     name: str
     cell_bytes: int
     cell_weights: int
-    group: int = 0  # if quantized: this many weights of an output share a bfloat16 scale, which opens the slice
+    group: int = 0  # if quantized, this many weights of an output share a bfloat16 scale at the start of the slice
     mixed: bool = False  # whether each group is stored after a Hadamard transform; see kernels/integer.py
 
     @property
@@ -27,36 +27,40 @@ class Format:
 
     @property
     def slice_depth(self) -> int:
-        """Inputs that a slice covers."""
+        """Return how many inputs one slice covers."""
         return self.group or self.cell_weights
 
     @property
     def slice_bytes(self) -> int:
-        """For one output."""
+        """Return the bytes that one output takes in one slice, including any scale."""
         return self.slice_depth * self.bits // 8 + (2 if self.group else 0)
 
     def slices(self, inputs: int) -> int:
-        """In each half."""
+        """Return how many slices each half of a panel needs for a matrix with this many inputs."""
         return -(-inputs // (HALVES * self.slice_depth))
 
 
 FLOAT32 = Format("float32", 4, 1)
 FLOAT16 = Format("float16", 2, 1)
 BFLOAT16 = Format("bfloat16", 4, 2)
-TIGHT = Format("bfloat16 in 12 bits", 12, 8)  # see kernels/tight.py
+TIGHT = Format("bfloat16 in 12 bits", 12, 8)  # lossless; see kernels/tight.py
 INT8 = Format("int8", 4, 4, GROUP, mixed=True)
-INT4 = Format("int4", 4, 8, GROUP)  # plus 8; a cell has its first four weights in the low halves of its bytes
+# Each weight is stored plus 8, and a cell's first four are in its bytes' low nibbles.
+INT4 = Format("int4", 4, 8, GROUP)
 
 DTYPES = {FLOAT32: "float32", BFLOAT16: "bfloat16", FLOAT16: "float16"}
 
 
 def plain_format(dtype: str) -> Format:
-    """The format that holds a stored tensor as it is."""
+    """Return the unquantized format for a tensor of this dtype. Any dtype but the 16-bit ones gets float32."""
     return {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(dtype, FLOAT32)
 
 
 def format_for(dtype: str, quantize: Quantize, *, sensitive: bool) -> Format:
-    """A tensor that suffers much from rounding, as the embeddings and the output layer do, never goes below 8 bits."""
+    """Return the format for a tensor of this dtype under the `quantize` setting.
+
+    A `sensitive` tensor is one that suffers much from rounding, such as the embeddings. It never goes below 8 bits.
+    """
     if quantize == "none":
         return plain_format(dtype)
     return INT8 if sensitive or quantize == "int8" else INT4

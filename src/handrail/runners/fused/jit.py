@@ -52,9 +52,9 @@ def _of_width(element: Any, width: int | None) -> Any:
 
 
 class Value:
-    """A scalar or a vector, whose operators emit instructions.
+    """An LLVM scalar or vector, whose Python operators emit instructions.
 
-    Integers are signed. A Python number or a scalar is spread over the lanes of a vector that it meets.
+    Integers are signed. If the left operand is a vector, a Python number or a scalar on the right is splatted to match.
     """
 
     def __init__(self, builder: Any, raw: Any) -> None:
@@ -76,7 +76,7 @@ class Value:
         return self._binary(other, "fdiv", "fdiv")
 
     def __floordiv__(self, other: "Value | int") -> "Value":
-        """Neither side may be negative, here or in `%`."""
+        """Emit an unsigned division. Neither operand may be negative, here or in `%`."""
         return self._binary(other, "udiv")
 
     def __mod__(self, other: "Value | int") -> "Value":
@@ -86,11 +86,11 @@ class Value:
         return self._binary(other, "shl")
 
     def __rshift__(self, other: int) -> "Value":
-        """Shifts zeros in."""
+        """Emit a logical right shift, which shifts in zeros."""
         return self._binary(other, "lshr")
 
     def signed_shift(self, bits: int) -> "Value":
-        """To the right, keeping the sign."""
+        """Emit an arithmetic right shift, which keeps the sign."""
         return self._binary(bits, "ashr")
 
     def __and__(self, other: "Value | int") -> "Value":
@@ -121,7 +121,7 @@ class Value:
         return self._compare("==", other)
 
     def any(self) -> "Value":
-        """Whether a comparison holds in any lane."""
+        """Return whether any lane of this comparison's result is true."""
         return self._new(
             self.builder.icmp_unsigned("!=", self.builder.bitcast(self.raw, kind := ir.IntType(self.width)), kind(0))
         )
@@ -130,7 +130,7 @@ class Value:
         return self._new(self.builder.select(self.raw, yes.raw, yes.like(no).raw))
 
     def at_least(self, floor: "Value | float") -> "Value":
-        """A NaN stays a NaN, here and in `at_most`."""
+        """Return the greater of this value and `floor`. If this value is NaN it stays NaN, here and in `at_most`."""
         return (self < floor).select(self.like(floor), self)
 
     def at_most(self, ceiling: "Value | float") -> "Value":
@@ -140,7 +140,7 @@ class Value:
         return (self + divisor - 1) // divisor
 
     def like(self, other: "Value | float") -> "Value":
-        """`other` in this value's type."""
+        """Return `other` in this value's shape: a Python number becomes a constant, and a scalar is splatted."""
         if not isinstance(other, Value):
             return self._new(ir.Constant(self.raw.type, [other] * self.width if self.width else other))
         return other.spread(self.width) if self.width and not other.width else other
@@ -150,7 +150,7 @@ class Value:
         return self._new(self.builder.insert_element(empty, self.raw, I32(0))).lanes([0] * width)
 
     def lanes(self, indices: Sequence[int], then: "Value | None" = None) -> "Value":
-        """Indices past this vector's lanes count on into those of `then`."""
+        """Return a vector of the lanes at `indices`. Indices past this vector's last lane select from `then`."""
         mask = ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
         return self._new(self.builder.shuffle_vector(self.raw, (self if then is None else then).raw, mask))
 
@@ -162,7 +162,7 @@ class Value:
         return self.lanes(range(half)), self.lanes(range(half, 2 * half))
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """Fold the lanes into a scalar, half onto half."""
+        """Reduce the lanes to a scalar in a fixed order, by repeatedly combining the two halves of the vector."""
         width = self.width or 0
         if width == 1:
             return self.lane(0)
@@ -173,7 +173,7 @@ class Value:
         return self.reduce(Value.__add__)
 
     def to(self, element: Any) -> "Value":
-        """The same number in another type. A float is cut towards zero."""
+        """Convert to another element type. A float is truncated towards zero, and a wider integer is zero-extended."""
         if element == self.element:
             return self
         if isinstance(self.element, ir.IntType):
@@ -184,7 +184,7 @@ class Value:
         return self._new(getattr(self.builder, name)(self.raw, _of_width(element, self.width)))
 
     def bits_as(self, element: Any) -> "Value":
-        """A vector keeps its size, so it has more lanes of a smaller type."""
+        """Reinterpret the bits as another element type. A vector keeps its size, so a smaller type has more lanes."""
         width = self.width and self.width * _BYTES[self.element] // _BYTES[element]
         return self._new(self.builder.bitcast(self.raw, _of_width(element, width)))
 
@@ -205,7 +205,7 @@ class Value:
 
 @dataclass(frozen=True, slots=True)
 class Pointer:
-    """Offsets count elements. Nothing checks bounds."""
+    """A typed address in a kernel. Offsets count elements, not bytes, and nothing checks bounds."""
 
     address: Value
     element: Any
@@ -217,12 +217,15 @@ class Pointer:
         return (self + offset).load()
 
     def __setitem__(self, offset: Value | int, value: Value) -> None:
-        """A vector fills as many elements as it has lanes."""
+        """Store `value` at `offset`. A vector fills as many elements as it has lanes."""
         builder = self.address.builder
         builder.store(value.raw, (self + offset).raw(), align=_BYTES[self.element])
 
     def stream(self, value: Value) -> None:
-        """Store whole cache lines, which must be aligned, straight to memory. It saves reading them first."""
+        """Emit a non-temporal store, which writes memory without reading it into the cache first.
+
+        `value` must fill whole cache lines, and the address must be aligned to one.
+        """
         builder = self.address.builder
         builder.store(value.raw, self.raw(), align=64).set_metadata(
             "nontemporal", builder.module.add_metadata([I32(1)])
@@ -236,14 +239,14 @@ class Pointer:
         return Pointer(self.address, element)
 
     def is_set(self) -> Value:
-        """Whether Python passed an array here, and not None."""
+        """Return whether the pointer is not null, that is, whether Python passed an array and not None."""
         return self.address > 0
 
     def raw(self) -> Any:
         return self.address.builder.inttoptr(self.address.raw, ir.PointerType())
 
 
-# The types of a kernel's arguments and of a struct's fields, beside structs themselves. Each takes one 64-bit word.
+# The types that a kernel's arguments and a struct's fields may have, besides structs. Each takes one 64-bit word.
 Int = Annotated[Value, I64]
 Float = Annotated[Value, F32]
 BytePtr = Annotated[Pointer, I8]
@@ -254,15 +257,18 @@ F32Ptr = Annotated[Pointer, F32]
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """A struct, or an array of them, as Python holds it."""
+    """The Python side of a `Struct`, or of an array of them: the 64-bit words that a kernel reads."""
 
     struct: "type[Struct]"
     words: NDArray[np.int64]
-    referents: object  # what the words point to, which so lives as long as they do
+    referents: object  # the objects that the words point to, kept alive with them
 
 
 class Struct:
-    """A subclass lists its fields as annotations. Python fills in a `record`; in a kernel, each field emits a load."""
+    """A structure that Python passes to kernels. A subclass lists its fields as annotations.
+
+    Python builds one with `record`. In a kernel, reading a field emits a load.
+    """
 
     fields: ClassVar[dict[str, Any]] = {}
 
@@ -281,7 +287,7 @@ class Struct:
         return type(self)((self.address.pointer(I64) + index * len(self.fields)).address)
 
     def is_set(self) -> Value:
-        """Whether Python passed a record here, and not None."""
+        """Return whether the address is not null, that is, whether Python passed a record and not None."""
         return self.address > 0
 
     @classmethod
@@ -303,7 +309,10 @@ def _from_word(kind: Any, word: Value) -> Any:
 
 
 def _words(convert: Callable[[Any, Any], Any], kinds: Mapping[str, Any], values: Mapping[str, object]) -> list[Any]:
-    """Nothing checks a kernel once it runs, so names and types are checked here. `convert` gives None for a misfit."""
+    """Convert named values to 64-bit words in the order of `kinds`. Raise `TypeError` for a wrong name or type.
+
+    This is the only check that a kernel's arguments get. `convert` returns None for a value of the wrong type.
+    """
     if values.keys() != kinds.keys():
         raise TypeError(f"expected {', '.join(kinds)}, and got {', '.join(values)}")
     words = []
@@ -338,7 +347,7 @@ def _kernel_word(kind: Any, value: Value | Pointer | Struct) -> Any:
 
 
 class Variable:
-    """A value that changes in a loop or a branch. It ends up in a register."""
+    """A mutable value, for use across loops and branches. LLVM promotes its stack slot to a register."""
 
     def __init__(self, first: Value) -> None:
         self._builder, self._first = first.builder, first
@@ -354,13 +363,13 @@ class Variable:
 
 
 class Code:
-    """The function being written."""
+    """The builder of one LLVM function, through which a kernel emits control flow, calls and intrinsics."""
 
     def __init__(self, module: "Module", function: Any) -> None:
         self.target, self._module = module.target, module
         self.builder = ir.IRBuilder(function.append_basic_block())
         body = function.append_basic_block()
-        self.builder.branch(body)  # the entry block holds the variables alone
+        self.builder.branch(body)  # the entry block holds only the allocas
         self.builder.position_at_end(body)
 
     def integer(self, number: Value | int) -> Value:
@@ -373,14 +382,14 @@ class Code:
         return Value(self.builder, ir.Constant(ir.VectorType(I32, width), list(range(width))))
 
     def stack(self, count: int, element: Any = F32) -> Pointer:
-        """Uninitialised scratch memory for this call."""
+        """Allocate `count` uninitialised elements on the stack, aligned to a cache line."""
         with self.builder.goto_entry_block():
             memory = self.builder.alloca(ir.ArrayType(element, count))
             memory.align = 64
         return Pointer(Value(self.builder, self.builder.ptrtoint(memory, I64)), element)
 
     def loop(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """`for _ in code.loop(...)` is a while loop. The Python body runs once, to emit it."""
+        """Emit a while loop, written `for _ in code.loop(condition)`. The Python body runs once, to emit its code."""
         head, body, after = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(head)
         self.builder.position_at_end(head)
@@ -397,7 +406,7 @@ class Code:
             index.set(current + step)
 
     def vectors(self, count: int, width: int) -> Iterator[tuple[Value, int]]:
-        """The offset and width of vectors that cover `count` elements exactly: a loop, then a narrower tail."""
+        """Yield the offset and width of vectors that cover `count` elements: a loop of full ones, then a tail."""
         if whole := count - count % width:
             yield from ((offset, width) for offset in self.range(0, whole, width))
         if count % width:
@@ -407,7 +416,7 @@ class Code:
         return self.builder.if_then(condition.raw)  # type: ignore[no-any-return]
 
     def switch(self, value: Value, cases: Iterable[Case]) -> Iterator[Case]:
-        """A jump by table. The Python body runs once for each case, to emit what is done when `value` equals it."""
+        """Emit a switch on `value`. The Python body runs once for each case, to emit that case's code."""
         after = self.builder.append_basic_block()
         switch = self.builder.switch(value.raw, after)
         for case in cases:
@@ -418,7 +427,7 @@ class Code:
         self.builder.position_at_end(after)
 
     def call(self, kernel: Callable[Concatenate["Code", P], None], /, *constants: P.args, **values: P.kwargs) -> None:
-        """Call `kernel` as a function of its own, which is emitted once for each set of constants."""
+        """Emit a call of `kernel` as a separate function, which is itself emitted once for each set of constants."""
         self.builder.call(self._module.define(kernel, *constants), _words(_kernel_word, _parameters(kernel), values))
 
     def call_compiled(self, callee: "Compiled", /, **values: object) -> None:
@@ -426,15 +435,15 @@ class Code:
         self._call_words(self.integer(callee.address), _words(_kernel_word, callee.parameters, values))
 
     def call_at(self, address: Value, kernel: Callable[..., None], /, **values: object) -> None:
-        """Call `kernel` as it was compiled elsewhere, with any constants. See `Compiled.address`."""
+        """Emit a call of the machine code at `address`, which is the `Compiled.address` of some version of `kernel`."""
         self._call_words(address, _words(_kernel_word, _parameters(kernel), values))
 
     def call_address(self, address: Value) -> None:
-        """Call a C function that takes nothing."""
+        """Emit a call of a C function that takes no arguments."""
         self.builder.call(self.builder.inttoptr(address.raw, ir.FunctionType(I32, []).as_pointer()), [])
 
     def multiply_add(self, a: Value, b: Value | float, c: Value | float) -> Value:
-        """Fused everywhere or nowhere, so that every kernel rounds alike."""
+        """Return a * b + c. It is fused exactly when the target has FMA, so that all kernels round alike."""
         if not self.target.fused_multiply_add:
             return a * b + c
         return self._float_intrinsic("fma", a, a.like(b), a.like(c))
@@ -446,7 +455,7 @@ class Code:
         return self._float_intrinsic("fabs", value)
 
     def exp(self, x: Value) -> Value:
-        """Within about one unit in the last place, for x within ±87. exp(0) is exactly 1."""
+        """Return e**x to about one unit in the last place, for x between -87 and 87. exp(0) is exactly 1."""
         shifted = self.multiply_add(x, 1 / math.log(2), ROUNDER)
         power = shifted - ROUNDER
         rest = self.multiply_add(power, -_LN2_LOW, self.multiply_add(power, -_LN2_HIGH, x))
@@ -456,7 +465,7 @@ class Code:
         return series * ((shifted.bits_as(I32) + 127) << 23).bits_as(F32)
 
     def prefetch(self, line: Pointer, level: int = 2) -> None:
-        """Start loading a line into the cache of this level. Any address is safe."""
+        """Prefetch a cache line into the L1 or L2 cache, as `level` says. An invalid address is harmless."""
         self._intrinsic("prefetch.p0", ir.VoidType(), line.raw(), I32(0), I32(4 - level), I32(1))
 
     def fetch_add(self, counter: Pointer, amount: Value | int) -> Value:
@@ -474,7 +483,10 @@ class Code:
             self._intrinsic("aarch64.isb", ir.VoidType(), I32(15))  # YIELD takes no time on most cores, and this does
 
     def instruction(self, name: str, element: Any, bits: int, *operands: Value) -> Value:
-        """One of the processor's own, by LLVM's name, on registers of `bits`. Longer vectors go half by half."""
+        """Emit the processor-specific intrinsic `llvm.<name>`, which works on registers of `bits` bits.
+
+        The result has lanes of `element`. Longer operands are split in halves, and the results joined.
+        """
         if (operands[0].width or 1) * _BYTES[operands[0].element] * 8 == bits:
             result = ir.VectorType(element, bits // 8 // _BYTES[element])
             return Value(self.builder, self._intrinsic(name, result, *(operand.raw for operand in operands)))
@@ -498,12 +510,12 @@ class Code:
 
 
 class Module:
-    """The functions that are compiled together."""
+    """An LLVM module: a kernel and the functions that it calls, which are compiled together."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.ir = ir.Module()
-        self.callees: list[Compiled] = []  # in other modules
+        self.callees: list[Compiled] = []  # the functions of other modules that this one calls
         self._functions: dict[tuple[object, ...], Any] = {}
 
     def define(self, kernel: Callable[..., None], *constants: object) -> Any:
@@ -516,7 +528,7 @@ class Module:
         parameters = _parameters(kernel)
         signature = ir.FunctionType(ir.VoidType(), [I64] * len(parameters))
         function = ir.Function(self.ir, signature, self.ir.get_unique_name(kernel.__name__))
-        function.attributes.add("noinline")  # each kernel has the registers to itself
+        function.attributes.add("noinline")  # so that each kernel has all the registers to itself
         function.attributes.add("nounwind")
         function.attributes.alignstack = 32  # or a vector that an inner loop spills may straddle cache lines
         code = Code(self, function)
@@ -528,15 +540,18 @@ class Module:
 
 @dataclass(frozen=True, slots=True)
 class Compiled:
-    """Takes its kernel's keyword arguments as numbers, arrays and records. It runs without the GIL."""
+    """A compiled kernel.
+
+    Call it with the kernel's keyword arguments: numbers, arrays and records. It releases the GIL.
+    """
 
     native: Any
     parameters: dict[str, Any]
-    callees: "list[Compiled]"  # which so live as long as it does
+    callees: "list[Compiled]"  # the compiled functions that it calls, kept alive with it
 
     @property
     def address(self) -> int:
-        """Of its machine code, which lasts as long as this object."""
+        """Return the address of the machine code, which is valid as long as this object lives."""
         return ctypes.c_size_t.from_buffer(self.native).value
 
     def __call__(self, **values: object) -> None:
@@ -551,6 +566,6 @@ def compile_kernel(target: Target, kernel: Callable[..., None], *constants: Hash
 
 
 def _parameters(kernel: Callable[..., None]) -> dict[str, Any]:
-    """The types of the arguments that it is passed when it runs."""
+    """Return the name and type of each run-time argument of `kernel`, which are its keyword-only parameters."""
     parameters = inspect.signature(kernel).parameters.values()
     return {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}

@@ -1,4 +1,4 @@
-"""The processor to compile for, and machine code for it."""
+"""The processor to compile for, and the compilation of LLVM IR to its machine code."""
 
 import ctypes
 import sys
@@ -34,7 +34,7 @@ class Target:
 
     @property
     def lanes(self) -> int:
-        """float32 numbers in a vector register."""
+        """Return how many float32 numbers a vector register holds."""
         return 16 if "avx512f" in self.features else 8 if "avx2" in self.features else 4
 
     @property
@@ -60,14 +60,17 @@ class Target:
 
 
 def _has_arm_dot_product() -> bool:
-    """LLVM does not list this feature. Every Mac with an Arm processor has it, and Linux says whether it is there."""
+    """Return whether this Arm processor has SDOT, which LLVM does not report.
+
+    Every Arm Mac does, and Linux can tell.
+    """
     if sys.platform != "linux":
         return sys.platform == "darwin"
     return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
 
 
 def optimized(source: str, machine: Any) -> Any:
-    """The kernels are vectorised and unrolled as written, so a few quick passes are all that they need."""
+    """Parse and optimise LLVM IR. The kernels are vectorised and unrolled as written, so a few quick passes suffice."""
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -81,7 +84,7 @@ def optimized(source: str, machine: Any) -> Any:
 
 
 def native_function(target: Target, source: str, name: str, arguments: int) -> Callable[..., None]:
-    """Compile LLVM source, and return a function of it that takes 64-bit integers."""
+    """Compile LLVM IR, and return its function `name` as a ctypes function that takes `arguments` 64-bit integers."""
     machine = target.machine()
     engine = binding.create_mcjit_compiler(optimized(source, machine), machine)
     engine.finalize_object()

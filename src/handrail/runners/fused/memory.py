@@ -1,4 +1,4 @@
-"""Memory straight from the system: zeroed, resident only once touched, and handed back whole when dropped."""
+"""Memory mapped straight from the system: zeroed, resident only once touched, and returned whole when dropped."""
 
 import contextlib
 import ctypes
@@ -19,18 +19,21 @@ _LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
 _AHEAD = 16 << 20
-_POPULATE_WRITE = 23  # madvise's, since Linux 5.14
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, since Linux 5.14
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
-    """On huge pages where the system has them, which spares a stream of weights most of its TLB misses."""
+    """Return `size` zeroed bytes, on huge pages where the system has them, which avoids most TLB misses."""
     memory = _map(size + _HUGE_PAGE)
     return memory[-address(memory) % _HUGE_PAGE :][:size]
 
 
 def zeros_together(shapes: Mapping[object, ArraySpec]) -> dict[object, NDArray[Any]]:
-    """Arrays of these shapes and types, in their order, and with no huge page that reaches past the last."""
+    """Allocate zeroed arrays of these shapes and dtypes, in order, in one mapping that is just large enough.
+
+    Unlike in an `Arena`'s usual slab, no huge page reaches past the last array and wastes memory.
+    """
     size = sum(math.prod(shape) * dtype.itemsize + _LINE for shape, dtype in shapes.values())
     arena = Arena(_map(size + _LINE))
     return {key: arena.zeros(shape, dtype) for key, (shape, dtype) in shapes.items()}
@@ -48,7 +51,7 @@ def _map(size: int) -> NDArray[np.uint8]:
 
 
 def _populate(pages: NDArray[np.uint8]) -> None:
-    """Through ctypes, which lets go of the GIL."""
+    """Make `pages` resident, on Linux. It calls madvise through ctypes, which releases the GIL."""
     if sys.platform == "linux":
         _libc().madvise(ctypes.c_void_p(address(pages)), ctypes.c_size_t(len(pages)), _POPULATE_WRITE)
 
@@ -63,12 +66,18 @@ def address(array: NDArray[Any]) -> int:
 
 
 def row_stride(width: int) -> int:
-    """Floats from one row to the next: an odd number of cache lines, or a tile's rows would fight over cache sets."""
+    """Return the distance in floats between rows that hold `width` floats.
+
+    It is an odd number of cache lines, so that a tile's rows fall into different cache sets.
+    """
     return -(-width // 128) * 128 + 16
 
 
 class Arena:
-    """Hands out arrays that are aligned to cache lines, from slabs that last as long as any of their arrays."""
+    """A bump allocator of arrays that are aligned to cache lines.
+
+    A slab of memory lasts as long as any of its arrays.
+    """
 
     def __init__(self, slab: NDArray[np.uint8] | None = None) -> None:
         self._slab = np.empty(0, np.uint8) if slab is None else slab
@@ -83,9 +92,9 @@ class Arena:
         return taken.view(dtype).reshape(shape)
 
     def populate(self, latest: NDArray[Any], executor: Executor) -> None:
-        """Have the pages of the latest array, and of some that will follow, made resident in the background.
+        """Make the pages of the newest array, `latest`, and some after it resident in the background.
 
-        Threads that fill neighbouring parts would each clear the huge page that they share, and wait while they do.
+        Otherwise threads that fill neighbouring parts would each clear the huge page that they share, and wait for it.
         """
         start = max(self._populated, (address(latest) - address(self._slab)) // _HUGE_PAGE * _HUGE_PAGE)
         for at in range(start, min(self._used + min(self._used, _AHEAD), len(self._slab)), _HUGE_PAGE):
@@ -98,7 +107,7 @@ class Arena:
         return copy
 
     def take_back(self, latest: NDArray[Any]) -> None:
-        """The array that was handed out last, given by any view of its start."""
+        """Zero and free the most recently allocated array. `latest` may be any view that starts where it does."""
         start = address(latest) - address(self._slab)
         self._slab[start : self._used] = 0
         self._used = start

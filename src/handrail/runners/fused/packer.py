@@ -1,4 +1,4 @@
-"""Repacks a checkpoint's tensors for the kernels."""
+"""The repacking of a checkpoint's tensors into the layouts that the kernels read."""
 
 import math
 from collections.abc import Sequence
@@ -30,13 +30,13 @@ from handrail.runners.fused.kernels.tiles import panel_width
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena
 
-_SHARE_BYTES = 1_000_000  # for one thread at a time; a larger read would take fresh pages from the system
+_SHARE_BYTES = 1_000_000  # how much one thread reads at a time; a larger read would take fresh pages from the system
 # With more exceptions than this share, as in a pruned model, plain bfloat16 is faster than TIGHT.
 _MOST_EXCEPTIONS = 0.005
 _HADAMARD = np.array([[(-1) ** (i & j).bit_count() for i in range(GROUP)] for j in range(GROUP)], np.float32)
-_BLIND_TRIES, _GUIDED_TRIES = 4, 16  # of int4 grids, without and with calibration
+_BLIND_TRIES, _GUIDED_TRIES = 4, 16  # how many int4 scales are tried, without and with calibration
 
-# int4 rounds with most care where it matters. What a layer's inputs are like is learnt from this text.
+# The calibration text shows how large each input of a layer tends to be, so that int4 can round best where it matters.
 CALIBRATION_TOKENS = 192
 _CALIBRATION_TEXT = """Question: How do I keep a sourdough starter alive while I travel?
 Answer: Feed it, then put it in the fridge; it will last about 3 weeks.
@@ -63,11 +63,11 @@ class Matrix:
     # For TIGHT, and otherwise empty:
     scales: NDArray[np.float32]
     exceptions: NDArray[Any]
-    exception_starts: NDArray[np.int64]  # for each panel, and the end
+    exception_starts: NDArray[np.int64]  # the index of each panel's first exception, followed by their total
 
     @property
     def depth(self) -> int:
-        """The inputs and their padding."""
+        """Return the number of inputs, including padding."""
         return HALVES * self.format.slices(self.inputs) * self.format.slice_depth
 
     @property
@@ -87,12 +87,12 @@ class Matrix:
         )
 
     def rows(self, outputs: Sequence[int]) -> NDArray[np.float32]:
-        """The weights of some outputs, as the kernels see them. With tied weights, these are the embeddings."""
+        """Unpack the weights of these outputs to float32. This is how embeddings are looked up."""
         width = self.data.shape[-1] // self.format.slice_bytes
         panels, columns = np.divmod(outputs, width)
 
         def cells(start: int, stop: int | None, dtype: Any) -> NDArray[Any]:
-            """[output, half, slice, cell]"""
+            """Return the chosen outputs' bytes from `start` to `stop` of each slice, as [output, half, slice, cell]."""
             typed = self.data[..., start:stop].view(dtype).reshape(*self.data.shape[:3], -1, width)
             return np.ascontiguousarray(typed[:, panels, :, :, columns])
 
@@ -102,7 +102,7 @@ class Matrix:
             if self.format is INT4:
                 levels = np.concatenate([levels & 15, levels >> 4 & 15], axis=-1) - 8
             weights = levels * _from_bfloat16(cells(0, 2 * width, np.uint16))[..., None]
-            if self.format.mixed:  # exactly, as each sum is a small integer times the scale
+            if self.format.mixed:  # this is exact, as each sum is a small integer times the scale
                 weights = np.einsum("gi,ij->gj", weights.reshape(-1, GROUP), _HADAMARD)
         elif self.format is TIGHT:
             weights = _from_bfloat16(tight.read_cells(cells(0, None, np.uint32))).reshape(len(outputs), -1)
@@ -124,7 +124,7 @@ def _from_bfloat16(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
 
 @dataclass(frozen=True, slots=True)
 class UnreadRows:
-    """Rows of a stored tensor. Like an array it can be sliced, which reads that much of its file."""
+    """Rows of a stored tensor that are read lazily. Slicing it reads only those rows from the file."""
 
     stored: Stored
     rows: range
@@ -145,11 +145,11 @@ Weight = NDArray[Any] | UnreadRows  # [outputs, inputs], with bfloat16 as uint16
 
 
 class _Job(NamedTuple):
-    """The filling of one matrix."""
+    """The arguments for packing one matrix, and the arrays that receive its TIGHT exceptions."""
 
     record: Record
-    exceptions: NDArray[Any]  # for each panel
-    counts: NDArray[np.int64]  # how many it has
+    exceptions: NDArray[Any]  # [panel, entry]
+    counts: NDArray[np.int64]  # how many exceptions each panel has
 
     @classmethod
     def of(cls, matrix: Matrix, moments: NDArray[np.float32] | None) -> Self:
@@ -170,14 +170,14 @@ class _Job(NamedTuple):
 
 
 class Packer:
-    """What it returns lives in `arena`."""
+    """Packs weights for the kernels on `executor`'s threads. The results are allocated from `arena`."""
 
     def __init__(self, target: Target, arena: Arena, executor: Executor) -> None:
         self._target, self._arena, self._executor = target, arena, executor
         self._width = panel_width(target)
 
     def vector(self, values: NDArray[Any]) -> NDArray[np.float32]:
-        """Padded to whole panels."""
+        """Copy `values` to the arena as float32, with a panel's width of zeros after them so that loads may overrun."""
         return self._arena.copy(np.pad(as_float32(values), (0, self._width)))
 
     def pack(self, weight: Weight, format: Format) -> Matrix:
@@ -192,7 +192,7 @@ class Packer:
         return pieces
 
     def tighten(self, weight: Weight, depth: int) -> list[Matrix] | None:
-        """A bfloat16 tensor as TIGHT, if its values allow."""
+        """Pack a bfloat16 tensor as TIGHT pieces. Return None if its values do not suit that format."""
         jobs = self.fill(pieces := self.blank(weight.shape, TIGHT, depth), weight)
         too_many = sum(job.counts.sum() for job in jobs) > _MOST_EXCEPTIONS * math.prod(weight.shape) + 16
         if too_many or any(job.counts.max() > job.exceptions.shape[1] for job in jobs):
@@ -209,7 +209,10 @@ class Packer:
         ]
 
     def blank(self, shape: tuple[int, ...], format: Format, depth: int) -> list[Matrix]:
-        """The pieces' data are one run of the arena, and its latest."""
+        """Allocate zeroed pieces of up to `depth` inputs for a matrix of this shape.
+
+        Their data is a single allocation and the arena's latest, so that `Arena.take_back` can free it.
+        """
         format, panels = self._readable(format), -(-shape[0] // self._width)
         inputs = [min(depth, shape[1] - start) for start in range(0, shape[1], depth)]
         scales = self._arena.zeros((len(inputs), panels * self._width if format is TIGHT else 0))
@@ -223,9 +226,10 @@ class Packer:
         ]
 
     def fill(self, pieces: list[Matrix], weight: Weight, moments: NDArray[np.float32] | None = None) -> list[_Job]:
-        """Each thread reads a few rows at a time, and packs them while they are in its cache.
+        """Pack `weight` into the blank `pieces`, and return each piece's job, which has any TIGHT exceptions.
 
-        `moments` of the inputs guide rounding.
+        Each thread reads a few rows at a time, and packs them while they are in its cache. `moments`, from
+        `input_moments`, guides the rounding to int4.
         """
         format, width, (outputs, inputs) = pieces[0].format, self._width, weight.shape
         given = BFLOAT16 if weight.dtype == np.uint16 else plain_format(weight.dtype.name)
@@ -266,9 +270,12 @@ def calibration_sample(tokenizer: Any, vocab_size: int) -> list[int]:
 
 
 def input_moments(rows: NDArray[np.float32]) -> NDArray[np.float32]:
-    """[input, (variance, mean)]. Each token counts alike, though the first one's values can be vastly larger."""
+    """Return each input's variance and mean over the tokens in `rows`, as [input, 2].
+
+    Each token is first scaled to the same norm, because the first token's values can be vastly larger than the rest.
+    """
     scaled = rows / (np.sqrt(np.einsum("ti,ti->t", rows, rows) / rows.shape[1])[:, None] + 1e-30)
     scaled -= (mean := scaled.mean(axis=0))
     variance = np.einsum("ti,ti->i", scaled, scaled) / len(rows)
-    # An input that this text leaves quiet may matter to another.
+    # Every variance gets a floor, because an input that is small in this text may matter in another.
     return np.stack([variance + 0.25 * np.median(variance) + 1e-6, mean], axis=1, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""A list of operations, with the buffers and the packed weights that they work on. `decoder` writes it."""
+"""A list of operations, with the buffers and the packed weights that they work on. `decoder` adds the operations."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -27,11 +27,11 @@ from handrail.runners.fused.support import activation_stride, description_of, se
 
 Rows = NDArray[np.float32]
 
-_MAX_DEPTH = 2560  # a deeper projection into the hidden state is cut into several, to leave the L2 cache room for rows
+_MAX_DEPTH = 2560  # a layer with more inputs is cut into pieces where it can be, to leave the L2 cache room for rows
 
 
 class Projection(NamedTuple):
-    """A linear layer, and what becomes of its result."""
+    """A linear layer, with the buffer that receives its result and how the result is stored there."""
 
     linear: Linear
     target: Rows
@@ -40,9 +40,10 @@ class Projection(NamedTuple):
 
 
 class Program:
-    """Reads and repacks a few rows at a time, so loading needs little more memory than the result.
+    """The operations of a forward pass, whose weights are packed as each operation is added.
 
-    Its buffers have room for `rows` tokens. Without `calibrate`, int4 weights are rounded at once, and less well.
+    It reads and repacks a few rows at a time, so loading needs little more memory than the result. Its buffers have
+    room for `rows` tokens. Without `calibrate`, int4 weights are rounded at once, and less accurately.
     """
 
     def __init__(
@@ -63,15 +64,16 @@ class Program:
         self._arena = Arena()
         self._packer = Packer(target, self._arena, executor)
         self._rows, self.stride = rows, activation_stride(config)
-        self._rounded = self.buffer()  # the inputs of the latest integer product
+        self._rounded = self.buffer()  # the quantized inputs of the latest integer product
         self._ops: list[Record] = []
-        self._compiler = ThreadPoolExecutor(1)  # works while weights are repacked; LLVM takes one thread at a time
+        self._compiler = ThreadPoolExecutor(1)  # compiles while weights are repacked; LLVM allows only one thread
 
-        self.logit_rows_only = False  # whether the operations that are added now leave out the other rows
-        self.kernels: list[Kernel] = []  # the table that operations are dispatched by
-        # By op: int4 matrices, which are to be filled once a sample's first rows have reached their inputs.
+        self.logit_rows_only = False  # whether operations added from now on skip the rows that need no logits
+        self.kernels: list[Kernel] = []  # `Op.kernel` is an index into this list
+        # The int4 matrices that await calibration, by operation index. Call each function with the sample's number of
+        # rows, once the sample has run up to that operation.
         self.unfilled: dict[int, Callable[[int], None]] = {}
-        self.bytes_per_step = 0  # of weights, which every step reads once
+        self.bytes_per_step = 0  # the bytes of weights that every step reads
         self.logits: Rows = Arena().zeros((rows, row_stride(config.lm_head.out_features)))
 
     def finish(self) -> None:
@@ -95,7 +97,7 @@ class Program:
         return self._packer.pack(self._weight(name, range(self._weights.shape(name)[0])), self._format(name))
 
     def linears(self, source: Rows, *projections: Projection) -> None:
-        """Linear layers of one format that read the same rows."""
+        """Add linear layers that all read `source`. Their weights must have the same format."""
         lora_places = self._lora_shrink(source, [projection.linear for projection in projections])
         for place, projection in enumerate(projections):
             linear, inputs = projection.linear, projection.linear.in_features
@@ -109,7 +111,7 @@ class Program:
                 self._matmul(rows, matrix, projection, lora_places[linear.name], first_piece=index == 0, waits=waits)
 
     def output(self, source: Rows, embeddings: Matrix) -> None:
-        """The output layer, which fills `logits`."""
+        """Add the output layer, which fills `logits`. With tied weights it reuses `embeddings`."""
         config = self._config
         name, linear = config.output if config.output in self._weights else config.embeddings, config.lm_head
         head = embeddings if name == config.embeddings else self.vocabulary(name)
@@ -131,13 +133,16 @@ class Program:
         return pieces
 
     def _weight(self, name: str, rows: range) -> Weight:
-        """The packer's threads read it bit by bit, if its rows lie in a file one after the other."""
+        """Return these rows of a tensor. If they are contiguous in a file, the packer's threads read them lazily."""
         stored = self._weights.stored[self._use(name)]
         stored = stored.fetch() if stored.fetch else stored
         return stored.read(rows) if stored.offset is None else UnreadRows(stored, rows)
 
     def _inputs(self, source: Rows, matrix: Matrix, again: bool = False) -> Rows:
-        """`source` as a product with `matrix` reads it. `again` if the product before it read the same."""
+        """Return the buffer that a product with `matrix` reads: `source`, or a quantized copy for int8 and int4.
+
+        `again` means that the previous product read the same source, so the quantized copy exists already.
+        """
         if not matrix.format.group:
             return source
         if not again:
@@ -146,7 +151,10 @@ class Program:
         return self._rounded
 
     def _lora_shrink(self, source: Rows, linears: list[Linear]) -> dict[str, int]:
-        """Returns each layer's place among the shrunk rows. The parts of a joined layer share one."""
+        """Add the `LoraShrink` of layers that read `source`, and return each layer's place in `LoraBatch.shrunk`.
+
+        The parts of a joined layer, such as `qkv_proj`, share one place.
+        """
         layers = {linear.name: self._lora_layers[linear] for linear in linears}
         assert len(layers) <= MAX_PLACES
         self.add(
@@ -162,7 +170,7 @@ class Program:
     def _matmul(
         self, source: Rows, matrix: Matrix, projection: Projection, lora_place: int, first_piece: bool, waits: bool
     ) -> None:
-        """A matrix's first piece adds the bias and the LoRA, and the others add to its result."""
+        """Add the product with one piece of a matrix. The first piece applies the bias and LoRA; the rest add to it."""
         self.bytes_per_step += matrix.nbytes
         layer = self._lora_layers[projection.linear]
         self.add(
@@ -190,7 +198,7 @@ class Program:
         return self.vector(self.read(f"{linear.name}.bias")[linear.outputs]) if linear.bias else None
 
     def _format(self, name: str) -> Format:
-        quantize = "none" if name == SCORE else self._quantize  # a head is tiny, and its every row counts
+        quantize = "none" if name == SCORE else self._quantize  # a classifier's head is tiny, and each row matters
         return format_for(self._weights.dtype(name), quantize, sensitive=name in self._sensitive)
 
     def _use(self, name: str) -> str:

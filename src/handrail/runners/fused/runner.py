@@ -1,4 +1,4 @@
-"""Works in, tokens out: lays each step out for the kernels, runs the program on it, and samples."""
+"""The `fused` runner, which lays each step's works out for the kernels, runs the program on them and samples."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ class FusedRunner:
     cache_size: CacheSize
 
     def __init__(self, checkpoint: Checkpoint, quantize: Quantize = "none", cache_of: Runner | None = None) -> None:
-        """With `cache_of`, it is that runner's draft model, and works in that runner's cache."""
+        """Load the model. If `cache_of` is a `FusedRunner`, this is its draft model and shares its cache."""
         settings, config = checkpoint.settings, description_of(checkpoint)
         if isinstance(cache_of, FusedRunner):
             size, cache = cache_of.cache_size, cache_of.model.cache
@@ -69,7 +69,7 @@ class FusedRunner:
         return self.model.load_adapter(adapter)
 
     def release(self, sequence: int) -> None:
-        """Nothing is kept outside the engine's blocks and states."""
+        """Do nothing, because a sequence has no state outside the engine's blocks and state slots."""
 
     def close(self) -> None:
         self.model.close()
@@ -77,7 +77,7 @@ class FusedRunner:
 
 
 class FusedModel:
-    """Works in, logits out."""
+    """A compiled model with its cache and threads, which computes the logits of a step's works."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class FusedModel:
                 raise
 
     def forward(self, works: Sequence[Work]) -> list[NDArray[np.float32]]:
-        """For each work, its `logit_rows` rows of logits. The next call overwrites them."""
+        """Run one step, and return each work's `logit_rows` rows of logits. The next call overwrites them."""
         order = sorted(range(len(works)), key=lambda index: id(self._adapter(works[index])))
         self._pool.run(self.program.ops, 0, self.program.num_ops, self._prepare([works[index] for index in order]))
         ends = dict(zip(order, accumulate(works[index].logit_rows for index in order), strict=True))
@@ -113,7 +113,7 @@ class FusedModel:
         return [logits[ends[index] - work.logit_rows : ends[index]] for index, work in enumerate(works)]
 
     def load_adapter(self, adapter: Adapter) -> FusedAdapter:
-        """It touches nothing that a step does, so any thread may call it."""
+        """Pack an adapter for this model. It changes nothing that a step uses, so any thread may call it."""
         return FusedAdapter(adapter, self._config, self._weights, self._target)
 
     def close(self) -> None:
@@ -134,7 +134,7 @@ class FusedModel:
             self.program.unfilled.pop(stop)(len(ids))
 
     def _prepare(self, works: Sequence[Work]) -> Record:
-        """Make the block copies, put the program's inputs in place, and return the step's `ForwardBatch`."""
+        """Make the works' block copies, fill the program's input buffers, and return the step's `ForwardBatch`."""
         token_ids: list[int] = []
         long: list[bool] = []
         places: list[tuple[int, ...]] = []
@@ -180,9 +180,10 @@ class FusedModel:
         )
 
     def _places(self, work: Work) -> Iterator[tuple[int, int, int, int, int]]:
-        """For each token: its position, its block and window block, and the slots of the states before and after it.
+        """Yield each token's position, block and window block, and the state slots that it reads and writes.
 
-        The tokens up to a target's length all write to that target, and all but the first of them read from it.
+        All tokens up to the length of one of `work.state_targets` write that target's slot, and all but the first of
+        them also read it.
         """
         source = self.cache.empty_state if work.state_source is None else work.state_source
         for position in range(work.start, work.start + work.size):
@@ -198,7 +199,10 @@ class FusedModel:
             source = target
 
     def _segments(self, work: Work, row: int, logit_row: int) -> Iterator[Record]:
-        """`row` is the work's first, and `logit_row` its first among those that need logits."""
+        """Yield the work's `Segment`s, cut at the row limit and at the edges of bidirectional image spans.
+
+        `row` is the index of the work's first row in the step, and `logit_row` its index among rows that need logits.
+        """
         block_table, window_table = np.array(work.block_table, np.int64), np.array(work.window_table, np.int64)
         most, without_logits, end = self._decoder.segment_rows, work.size - work.logit_rows, work.start + work.size
         spans = [span for span in _spans_in(work) if span.bidirectional]
@@ -225,7 +229,7 @@ def _spans_in(work: Work) -> list[ImageSpan]:
 
 
 def _image_rows(work: Work, row: int) -> Iterator[ImageRows]:
-    """`row` is the work's first."""
+    """Yield the part of each image span that the work feeds. `row` is the index of the work's first row in the step."""
     for span in _spans_in(work):
         start, stop = max(span.start, work.start), min(span.stop, work.stop)
         part, rows = (
@@ -236,7 +240,7 @@ def _image_rows(work: Work, row: int) -> Iterator[ImageRows]:
 
 
 def _rope_positions(work: Work) -> NDArray[np.int64]:
-    """[token, axis]"""
+    """Return the multi-axis RoPE positions of the work's tokens, as [token, axis]."""
     positions = np.arange(work.start, work.start + work.size)[:, None].repeat(3, axis=1)
     if (prompt := work.request.rope_positions) is not None:
         positions += prompt.max() + 1 - prompt.shape[1]

@@ -34,7 +34,7 @@ def decline_reason(checkpoint: Checkpoint) -> str | None:
 
 
 def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
-    """At most: bfloat16 may turn out to fit in 12 bits."""
+    """Estimate the bytes that the packed weights and the adapter take. bfloat16 takes less if it fits in 12 bits."""
     config, weights, total = description_of(checkpoint), checkpoint.weights, 0
     sensitive = sensitive_tensors(config)
     for name in weights:
@@ -48,21 +48,21 @@ def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
 
 
 def description_of(checkpoint: Checkpoint) -> ModelConfig:
-    """Of a checkpoint that is not declined."""
+    """Return the checkpoint's `ModelConfig`. `decline_reason` declines every checkpoint that has none."""
     if checkpoint.model_config is None:
         raise ValueError(f"{checkpoint.name} has no description in handrail.models")
     return checkpoint.model_config
 
 
 def sensitive_tensors(config: ModelConfig) -> set[str]:
-    """Those that never go below 8 bits."""
+    """Return the names of the tensors that suffer most from rounding, and so never go below 8 bits."""
     names = {f"{linear.name}.weight" for linear in config.projections if linear.sensitive}
     tables = [config.per_layer_embeddings.table.name] if config.per_layer_embeddings else []
     return {*names, *tables, config.embeddings, config.output}
 
 
 def activation_stride(config: ModelConfig) -> int:
-    """Floats from one token's row to the next. It is the same in every buffer, so that one kernel reads them all."""
+    """Return the floats from one token's row to the next. All buffers share it, so that one kernel can read any."""
     linears = [linear for linear in config.projections if linear != config.lm_head]
     return row_stride(max(max(linear.in_features, len(linear.outputs)) for linear in linears))
 

@@ -1,6 +1,7 @@
-"""The kernels. Invariant: a token's result is one fixed sequence of operations on its own inputs.
+"""The kernels, and the structures that describe a step to them.
 
-Tiles, threads and the other tokens of a step decide when a sum is computed, never the order of its terms.
+Every kernel keeps one invariant: a token's result is one fixed sequence of operations on its own inputs. Tiles, threads
+and the other tokens of a step decide when a sum is computed, never the order of its terms.
 """
 
 from abc import ABC, abstractmethod
@@ -16,22 +17,24 @@ class Segment(Struct):
     rows: Int
     position: Int
     logit_rows: Int  # how many of its last rows need logits
-    logit_row: Int  # where the first of those is, once they are gathered
-    image_start: Int  # the positions of the bidirectional span that it lies in; in text, a later one and 0
+    logit_row: Int  # the first such row's index after `GatherLogitRows`
+    # `image_start` and `image_stop` bound the bidirectional image span that the rows lie in. For text they are the end
+    # of the work and 0.
+    image_start: Int
     image_stop: Int
     block_table: I64Ptr
     window_table: I64Ptr
 
 
 class LoraLayer(Struct):
-    """What one adapter has for one of `ModelConfig.projections`."""
+    """One adapter's factors for one of the linear layers in `ModelConfig.projections`."""
 
-    rank: Int  # 0 for nothing
+    rank: Int  # 0 if the adapter leaves this layer alone
     scale: Float
     a: BytePtr  # [block of ranks, vector of inputs, rank, lane]; the last block may have fewer ranks
     b: BytePtr  # [panel, rank, column]
-    dora_scales: F32Ptr  # or None
-    shrink: Int  # the addresses of the functions in `lora` that read the types of `a` and `b`
+    dora_scales: F32Ptr  # None without DoRA
+    shrink: Int  # the addresses of `lora.shrink` and `lora.expand`, compiled for the dtypes of `a` and `b`
     expand: Int
 
 
@@ -47,7 +50,7 @@ class LoraBatch(Struct):
     num_groups: Int
     groups: LoraGroup
     max_rank: Int
-    shrunk: F32Ptr  # [row, place, max_rank], where a place is one of the layers that read the same rows
+    shrunk: F32Ptr  # [row, place, max_rank]; a place is a layer's index among those that read the same input
 
 
 class ForwardBatch(Struct):
@@ -57,20 +60,20 @@ class ForwardBatch(Struct):
     # For each row:
     positions: I64Ptr
     blocks: I64Ptr  # the block that its keys and values go to
-    window_blocks: I64Ptr  # the same in sliding layers
+    window_blocks: I64Ptr  # the same for sliding-window layers
     state_sources: I64Ptr  # the slot of the recurrent state before it
     state_targets: I64Ptr  # the slot for the state after it
 
     logit_rows: Int
     logit_row_indices: I64Ptr  # ascending
     num_sequences: Int
-    sequence_starts: I64Ptr  # each one's first row, and then `rows`
+    sequence_starts: I64Ptr  # each sequence's first row, followed by `rows`
     num_segments: Int
     segments: Segment
-    num_splits: Int  # tasks that share a segment's history; see `attention`
+    num_splits: Int  # how many tasks share a segment's history; see `attention`
     deepstack: F32Ptr  # [layer, row, hidden], or None if no row has any
     lora: LoraBatch  # None if no row has an adapter
-    logit_lora: LoraBatch  # for the rows that need logits, once they are gathered
+    logit_lora: LoraBatch  # the same for only the rows that need logits, after `GatherLogitRows`
 
     def adapters(self, gathered: Value) -> LoraBatch:
         return LoraBatch((gathered > 0).select(self.logit_lora.address, self.lora.address))
@@ -79,8 +82,8 @@ class ForwardBatch(Struct):
 class Kernel(ABC):
     """A kind of operation, cut into tasks that threads may run in any order.
 
-    A subclass is a frozen dataclass of what is compiled in, so that equal ones share their code. `Args` is what each
-    operation gives it when it runs.
+    A subclass is a frozen dataclass whose fields are compiled in as constants, so equal instances share their machine
+    code. Its `Args` struct holds what each operation passes at run time.
     """
 
     Args: ClassVar[type[Struct]]

@@ -1,4 +1,4 @@
-"""Functions of one number, applied to each lane."""
+"""Activation functions, applied to each lane of a vector."""
 
 import math
 
@@ -14,17 +14,17 @@ def silu(code: Code, x: Value) -> Value:
 
 
 def gelu(code: Code, x: Value) -> Value:
-    """The form with tanh, by way of 1 + tanh(u) = 2 * sigmoid(2 * u)."""
+    """Return GELU in its tanh approximation, computed with 1 + tanh(u) = 2 * sigmoid(2 * u)."""
     return x / _one_plus_exp(code, x * code.multiply_add(x * x, 0.044715, 1.0) * (-2 * math.sqrt(2 / math.pi)))
 
 
 def soft_cap(code: Code, x: Value, cap: float) -> Value:
-    """cap * tanh(x / cap)"""
+    """Return cap * tanh(x / cap)."""
     return x.like(-2.0 * cap) / _one_plus_exp(code, x * (2 / cap)) + cap
 
 
 def softplus(code: Code, x: Value) -> Value:
-    """log(1 + exp(x)), by way of the series for log(1 + u) = 2 * atanh(u / (2 + u))."""
+    """Return log(1 + exp(x)), computed with the series for log(1 + u) = 2 * atanh(u / (2 + u))."""
     small = code.exp(code.abs(x).at_most(60.0) * -1.0)
     ratio = small / (small + 2.0)
     series = x.like(0.0)

@@ -36,18 +36,18 @@ class HeadLayout:
 
     @property
     def group(self) -> int:
-        """Query heads for each key and value head."""
+        """Return how many query heads share each key and value head."""
         return self.num_heads // self.num_kv_heads
 
     @property
     def segment_rows(self) -> int:
-        """The most rows that a segment may have."""
+        """Return the most rows that a `Segment` may have."""
         return max(1, _SEGMENT_QUERIES // self.group)
 
     @property
     def partial_size(self) -> int:
-        """Of one query's sums over some spans: the weighted values, the best score, and the weights' total."""
-        return self.head_dim + 16  # whole cache lines
+        """Return the floats in one query's partial result: the weighted values, the best score and the total weight."""
+        return self.head_dim + 16  # padded by a whole cache line
 
     def head(self, buffer: Pointer, row: Value, head: Value) -> Pointer:
         return buffer + (row * self.row_stride + head * self.head_dim)
@@ -57,19 +57,22 @@ class HeadLayout:
 
 
 class Pages(Struct):
-    """A layer's keys and values. A block has a page for each head: keys[dimension, slot], values[slot, dimension]."""
+    """The location of one layer's keys and values in the cache.
 
-    first: F32Ptr  # in block 0
+    A block has a page for each KV head, which holds keys[dimension, slot] and then values[slot, dimension].
+    """
+
+    first: F32Ptr  # the layer's first page in block 0
     block_stride: Int
     sliding_window: Int  # 0 for none
-    bidirectional: Int  # these two are as `models.config.Attention` has them
+    bidirectional: Int  # this field and the next are explained in `models.config.Attention`
     window_spares_spans: Int
 
     def page(self, block: Value, head: Value, head_dim: int) -> Pointer:
         return self.first + (block * self.block_stride + head * (2 * BLOCK_SIZE * head_dim))
 
     def choose(self, full: Pointer, sliding: Pointer) -> Pointer:
-        """The list of blocks that is for this kind of layer."""
+        """Return the block table `sliding` if this layer has a sliding window, and otherwise `full`."""
         return (self.sliding_window > 0).select(sliding.address, full.address).pointer(I64)
 
 
@@ -82,7 +85,7 @@ class AttentionArgs(Struct):
 
 
 class _Queries:
-    """Those of one segment that share a key and value head, numbered row by row."""
+    """The queries of one segment that share a key and value head, numbered by row and then by head."""
 
     def __init__(self, layout: HeadLayout, args: AttentionArgs, batch: ForwardBatch, number: Value) -> None:
         self._layout, self._args, self._batch = layout, args, batch
@@ -99,12 +102,12 @@ class _Queries:
         self.spans = (rows > 0).select(self.end.ceil_div(SPAN) - self.first_span, 0)
 
     def seen_from(self, query: Value) -> Value:
-        """The first position that it sees."""
+        """Return the first position that `query` attends to."""
         in_window = (self._position + query // self._layout.group - self._window + 1).at_least(0)
         return (self._window > 0).select(in_window.at_most(self._image_start), 0)
 
     def seen_to(self, query: Value) -> Value:
-        """The position after the last."""
+        """Return the position after the last one that `query` attends to."""
         return (self._position + query // self._layout.group + 1).at_least(self._image_stop)
 
     def source(self, query: Value) -> Pointer:
@@ -128,7 +131,10 @@ class _Queries:
 
 @dataclass(frozen=True)
 class PagedAttention(Kernel):
-    """One task is a segment's queries for one key and value head: over all spans, or one in a split batch."""
+    """Attention of each row's queries to the cached keys and values.
+
+    One task takes a segment's queries for one KV head, over all spans or, if `num_splits` is above 1, over one span.
+    """
 
     layout: HeadLayout
     scale: float
@@ -172,7 +178,8 @@ class PagedAttention(Kernel):
     def _chunk(self, code: Code, cache: Pages, queries: _Queries, scaled: Pointer, start: Value, sums: "_Sums") -> None:
         size, count = self.layout.head_dim, queries.count
         scores = code.stack(_TILE * _CHUNK)
-        pages = code.stack(2 * _CHUNK_BLOCKS, I64)  # this chunk's, then the next one's to prefetch
+        # The addresses of this chunk's pages, then of the next chunk's to prefetch.
+        pages = code.stack(2 * _CHUNK_BLOCKS, I64)
         table = cache.choose(queries.segment.block_table, queries.segment.window_table)
         for index in code.range(0, 2 * _CHUNK_BLOCKS):
             block = table[(start // BLOCK_SIZE + index).at_most((queries.end - 1) // BLOCK_SIZE)]
@@ -207,7 +214,7 @@ class PagedAttention(Kernel):
 
 @dataclass(frozen=True)
 class MergeAttention(Kernel):
-    """Follows `PagedAttention`, and has no tasks unless the batch is split."""
+    """The merge of `PagedAttention`'s results for each span. It has no tasks unless `num_splits` is above 1."""
 
     layout: HeadLayout
 
@@ -228,7 +235,7 @@ class MergeAttention(Kernel):
 
 
 class _Sums:
-    """For each query, its best score so far in a span, and its sums of weights and of values relative to that."""
+    """The online softmax's state in one span: each query's best score, total weight and weighted sum of values."""
 
     def __init__(self, code: Code, size: int, queries: int) -> None:
         self._code, self._size, self._lanes = code, size, code.target.lanes
@@ -283,7 +290,7 @@ def _softmax(
 
 
 def _weight(code: Code, gap: Value) -> Value:
-    """Of a score that is `gap` from the best."""
+    """Return exp(gap), the weight of a score that is `gap` from the best, or 0 if that is negligible."""
     return (gap < _NEGLIGIBLE).select(gap.like(0.0), code.exp(gap.at_least(_NEGLIGIBLE)))
 
 
@@ -294,7 +301,7 @@ def _clear(code: Code, size: int, partial: Pointer) -> None:
 
 
 def _merge(code: Code, size: int, partial: Pointer, mixed: Pointer, peak: Value, mass: Value) -> None:
-    """Add the next span's sums. If either side is empty, the other stays exactly as it is."""
+    """Merge the next span's sums into `partial`. If either side is empty, the result is exactly the other side."""
     top = partial[size].at_least(peak)
     old, new = _weight(code, partial[size] - top), _weight(code, peak - top)
     for offset, width in code.vectors(size, code.target.lanes):
@@ -303,14 +310,14 @@ def _merge(code: Code, size: int, partial: Pointer, mixed: Pointer, peak: Value,
 
 
 def _tile_width(target: Target) -> int:
-    """Floats of sums for each query of a tile."""
+    """Return how many floats of sums each query of a tile keeps in registers."""
     return max(BLOCK_SIZE, target.registers * 3 // 4 // _TILE * target.lanes)
 
 
 def _score(
     code: Code, size: int, count: int, *, pages: I64Ptr, begin: Int, end: Int, queries: F32Ptr, scores: F32Ptr
 ) -> None:
-    """scores[count, begin:end] = queries[count, size] @ keys, while the same pages' values are fetched."""
+    """Compute scores[count, begin:end] = queries[count, size] @ keys, and prefetch the same pages' values."""
     together = _tile_width(code.target) // BLOCK_SIZE
     for first in code.range(begin // BLOCK_SIZE // together * together, end.ceil_div(BLOCK_SIZE), together):
         keys = [pages[first + index].pointer(F32) for index in range(together)]
@@ -328,7 +335,7 @@ def _score(
 def _mix(
     code: Code, size: int, count: int, *, pages: I64Ptr, begin: Int, end: Int, weights: F32Ptr, mixed: F32Ptr
 ) -> None:
-    """mixed[count, size] += weights[count, begin:end] @ values, while the next chunk's keys are fetched."""
+    """Compute mixed[count, size] += weights[count, begin:end] @ values, and prefetch the next chunk's keys."""
     for offset, width in code.vectors(size, _tile_width(code.target)):
         places = [mixed + (offset + query * size) for query in range(count)]
         totals = [[Variable(place.load(width))] for place in places]

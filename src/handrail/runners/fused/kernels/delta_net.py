@@ -1,8 +1,8 @@
-"""Gated DeltaNet, between its projections.
+"""The part of a Gated DeltaNet layer between its input and output projections.
 
 Prefill and decode take the same steps, token by token. Each token reads the state from one slot and writes it to
-another, which in a run of tokens or a plain decode is the same one.
-So a state crosses memory once each way, and is never copied.
+another, which is the same slot within a run of tokens or in a plain decode. A state is therefore read from memory once
+and written once, and never copied.
 """
 
 import math
@@ -14,7 +14,7 @@ from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.kernels.activations import sigmoid, silu, softplus
 from handrail.runners.fused.kernels.rowwise import dot, rms_norm
 
-_PANEL = 4  # vectors of a matrix's columns, which stay in the L1 cache while all of a sequence's tokens pass
+_PANEL = 4  # vectors in a panel: a strip of a state matrix that stays in the L1 cache for all of a sequence's tokens
 _LINE = 16  # floats in a cache line
 _L2_NORM_EPS = 1e-6
 _LEAST_LOG_DECAY = -60.0  # keeps slow subnormal numbers out
@@ -22,10 +22,11 @@ _LEAST_LOG_DECAY = -60.0  # keeps slow subnormal numbers out
 
 @dataclass(frozen=True)
 class DeltaRule(Kernel):
-    """One task is a sequence's rows for one key head, with the value heads that share it.
+    """The causal convolution, the gated delta rule and the gated norm.
 
-    Its part of a state has the convolution's last inputs for the query, the key and each value, as [age, channel], and
-    then each value head's matrix, as [panel, key dimension, column].
+    One task takes a sequence's rows for one key head and the value heads that share it. The task's part of a state has
+    the convolution's last inputs for the query, the key and the values, each as [age, channel], and then each value
+    head's matrix, as [panel, key dimension, column].
     """
 
     num_key_heads: int
@@ -62,7 +63,7 @@ class DeltaRule(Kernel):
         values = head * (group * value_dim) + 2 * self.num_key_heads * key_dim
 
         def slots(row: Value, offset: Value | int) -> tuple[Pointer, Pointer]:
-            """A place in the state before the row, and in the state after it."""
+            """Return pointers to `offset` in the state that `row` reads and in the state that it writes."""
             source, target = batch.state_sources[row], batch.state_targets[row]
             return part + offset + source * args.state_stride, part + offset + target * args.state_stride
 
@@ -112,7 +113,7 @@ class DeltaRule(Kernel):
     def _convolve(
         self, code: Code, inputs: Pointer, weights: Pointer, size: int, source: Pointer, target: Pointer
     ) -> None:
-        """One token's channels, in place. Its inputs join the history, and the oldest leave it."""
+        """Apply the convolution and SiLU to one token's channels in place, and shift its inputs into the history."""
         channels = 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
         for offset, width in code.vectors(size, code.target.lanes):
             taps = [(source + (offset + age * size)).load(width) for age in range(self.conv_size - 1)]
@@ -148,14 +149,14 @@ def _update(
     beta: Float,
     result: F32Ptr,
 ) -> None:
-    """One token's step on a panel [depth, width] of a matrix S, which becomes decay * S + outer(key, delta).
+    """Update a panel [depth, width] of the state matrix S for one token, to decay * S + outer(key, delta).
 
-    The result is query @ the new matrix. It is worked out from the old one, in the pass that finds delta. With
-    `bypass`, the new matrix goes to a place that is not in the caches and is not read soon, so it is written past them.
+    `result` receives query @ the new matrix, computed from the old matrix in the same pass that finds delta. `bypass`
+    means that the target is not in the processor's caches and will not be read soon, so the stores are non-temporal.
     """
 
     def old_rows(turn: int) -> Iterator[tuple[Value, Value]]:
-        """Each of the two passes fetches half of the next panel, so that memory is never idle."""
+        """Yield the panel's rows. Each of the two passes prefetches half of the next panel, to keep memory busy."""
         for index in code.range(0, depth):
             for line in range(0, width // 2, _LINE):
                 code.prefetch(source + ((index + turn * depth) * (width // 2) + (depth * width + line)))

@@ -1,7 +1,8 @@
 """A whole forward pass as one native call, which any number of threads may join at any time.
 
 Each thread works through its own share of an operation's tasks, which keeps its reads of the weights consecutive, and
-then takes what the others have left. Threads wait for tasks, never for each other: a late one holds nobody up.
+then steals what the others have left. Threads wait for tasks to finish, never for each other, so a thread that arrives
+late holds nobody up.
 """
 
 import ctypes
@@ -30,26 +31,27 @@ from handrail.runners.fused.machine import Target
 _LINE = 8  # counters in a cache line
 _MOST_THREADS = 32
 _THREAD_BYTES = 16 << 20
-_SPINS = 200  # before a waiting thread yields its core to whichever thread it is waiting for
+_SPINS = 200  # spins before a waiting thread yields its core
 
 
 class Op(Struct):
     kernel: Int  # an index into the table that the pass was compiled for
     args: Struct  # that kernel's `Args`
-    waits: Int  # for all earlier operations
+    waits: Int  # whether all earlier operations must finish first
     logit_rows_only: Int
 
 
 class Launch(Struct):
-    """The operations from `first` to `stop`, on one batch."""
+    """The arguments of one forward pass, which runs the operations from `first` to `stop` on one batch."""
 
     ops: Op
     first: Int
     stop: Int
     batch: ForwardBatch
     threads: Int
-    counters: I64Ptr  # zeroed: a cache line for the tasks finished, then for each thread the tasks claimed of each op
-    yield_core: Int  # the address of a C function
+    # Zeroed counters: one cache line for the tasks finished, then the tasks claimed for each thread's share of each op.
+    counters: I64Ptr
+    yield_core: Int  # the address of `sched_yield` or its Windows equivalent
 
 
 def forward(code: Code, table: Sequence[Kernel], *, launch: Launch, thread: Int) -> None:
@@ -94,7 +96,7 @@ def _run_task(code: Code, table: Sequence[Kernel], op: Op, batch: ForwardBatch, 
 
 
 def compile_task(target: Target, kernel: Kernel) -> Compiled:
-    """Each kernel is compiled by itself and kept, so that this can be done before `forward` needs it."""
+    """Compile the function that runs one task of `kernel`. It is cached, so it can be compiled ahead of `forward`."""
     return compile_kernel(target, _task, kernel)
 
 
@@ -112,17 +114,18 @@ def _wait(code: Code, launch: Launch, finished: Pointer, count: Value) -> None:
 
 
 def default_threads(cores: int, weight_bytes: int) -> int:
-    """A layer's threads wait for each other about ten times, and each further one makes that wait longer.
+    """Return how many threads to use for a model whose weights take `weight_bytes`.
 
-    So a thread must have enough weights to read in between. Past the cap, memory has no more speed to give.
+    Threads synchronise about ten times in a layer, and each added thread makes that slower, so each must have enough
+    weights to read in between. Beyond `_MOST_THREADS`, memory bandwidth is used up.
     """
     return min(cores, _MOST_THREADS, max(4, weight_bytes // _THREAD_BYTES))
 
 
 class ThreadPool:
-    """The threads that join the caller's in each pass of a compiled `forward`.
+    """The threads that join the calling thread in each pass of a compiled `forward`.
 
-    Between passes they sleep, so an idle model costs nothing and shares no pool with torch.
+    They sleep between passes, so an idle model costs nothing. They are separate from torch's threads.
     """
 
     def __init__(self, compiled: Callable[..., None], size: int) -> None:
@@ -138,7 +141,10 @@ class ThreadPool:
             thread.start()
 
     def run(self, ops: Record, first: int, stop: int, batch: Record) -> None:
-        """Returns when the pass is done. A late thread may look into it after that: its record keeps it all alive."""
+        """Run the operations from `first` to `stop` on `batch`, and return when they are done.
+
+        A late thread may still enter the pass after that. The `Launch` record that it holds keeps the memory alive.
+        """
         launch = Launch.record(
             ops=ops,
             first=first,
@@ -156,7 +162,7 @@ class ThreadPool:
         for launches in self._queues:
             launches.put(None)
         for thread in self._threads:
-            thread.join(timeout=1)  # it may be the very thread that collected the handler, and so waits for us
+            thread.join(timeout=1)  # this thread may have garbage-collected the handler, and be waiting for us
 
     def _work(self, number: int, launches: "queue.SimpleQueue[Record | None]") -> None:
         while (launch := launches.get()) is not None:

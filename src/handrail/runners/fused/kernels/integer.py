@@ -3,9 +3,9 @@
 Each group of 32 activations has its own scale, as each group of weights has. A group's products are summed as integers,
 which is exact, and the sum is then scaled in float32. So every kind of `Dot` gives the same bits.
 
-A few activations are far larger than the rest, and rounding a group on their scale would triple int8's error. So there
-a Hadamard transform first spreads each over its group, and the stored weights undo it. int4 goes without: its error is
-in the weights, which are rounded with most care where the activations are large.
+A few activations are far larger than the rest, and rounding a group on their scale would triple int8's error. For int8,
+a Hadamard transform therefore first spreads each activation over its group, and the stored weights undo the transform.
+int4 does not use it: its error is in the weights, which are rounded most carefully where activations are large.
 """
 
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from handrail.runners.fused.jit import F32, I8, I16, I32, ROUNDER, Code, F32Ptr,
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.machine import Target
 
-# A rounded group is a run of 32-bit words: its bytes, its scale, and the word that a `Dot`'s sums start from.
+# A quantized group is a run of 32-bit words: its 32 bytes, its scale, and the initial value of a `Dot`'s sums.
 SCALE, START, GROUP_WORDS = range(GROUP // 4, GROUP // 4 + 3)
 
 
 @dataclass(frozen=True)
 class QuantizeRows(Kernel):
-    """Round the inputs of products whose weights are in `format`."""
+    """The rounding of activations to 8 bits, for products with weights in `format`."""
 
     format: Format
     stride: int
@@ -40,7 +40,7 @@ class QuantizeRows(Kernel):
             values = real.select((source + group * GROUP).load(GROUP), 0.0)
             if self.format.mixed:
                 values = _hadamard(code, values)
-            # Compared as integers, a NaN is the largest. It so reaches the scale, and is not hidden.
+            # Compared as integers, a NaN is the largest value, so it reaches the scale and is not hidden.
             largest = (values.bits_as(I32) & 0x7FFFFFFF).reduce(Value.at_least).bits_as(F32).at_least(1e-30)
             rounded = (values * (largest.like(127.0) / largest) + ROUNDER).bits_as(I32)
             words = target + group * GROUP_WORDS
@@ -57,24 +57,26 @@ def _hadamard(code: Code, values: Value) -> Value:
 
 
 class Dot:
-    """Sums of four neighbouring products of bytes, in each 32-bit lane. This kind is for any processor.
+    """Emits dot products of four bytes in each 32-bit lane.
 
-    An int4 weight is stored and multiplied as 0 to 15. What that adds to a sum depends on the activations alone, so
-    `QuantizeRows` works it out once, and each sum starts that far below 0.
+    This class is portable; subclasses use special instructions.
+
+    An int4 weight is stored and multiplied as 0 to 15, which is 8 too high. The excess in a sum depends only on the
+    activations, so `QuantizeRows` computes it once, and each sum starts that far below 0.
     """
 
-    inputs_at_once: ClassVar[int] = 4  # of one row, in one load
+    inputs_at_once: ClassVar[int] = 4  # how many of a row's inputs one load takes
 
     def __init__(self, code: Code, format: Format) -> None:
         self.code, self.nibbles = code, format is INT4
-        self.zero = 8 if self.nibbles else 0  # how a weight of 0 is multiplied
+        self.zero = 8 if self.nibbles else 0  # the zero point: the integer that stands for a weight of 0
 
     def start(self, total: Value) -> Value:
-        """The lane that stands for `total`."""
+        """Encode `total` as the initial value of a lane of sums."""
         return total
 
     def weights(self, stored: Value) -> list[Value]:
-        """What `add` needs of a vector of weights, a byte each. All rows share it."""
+        """Convert a vector of one-byte weights to the form that `add` takes. All rows share the result."""
         return _even_and_odd(stored)
 
     def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
@@ -92,7 +94,7 @@ def _even_and_odd(words: Value) -> list[Value]:
 
 
 class _ArmDot(Dot):
-    """SDOT, which can pick its four inputs out of a register of sixteen."""
+    """Dot products with Arm's SDOT, which can pick its four inputs out of a register of sixteen."""
 
     inputs_at_once = 16
 
@@ -104,7 +106,7 @@ class _ArmDot(Dot):
 
 
 class _VnniDot(Dot):
-    """VPDPBUSD. Its weights are unsigned, so int8 ones are raised too."""
+    """Dot products with x86's VPDPBUSD. It takes unsigned weights, so int8 weights get a zero point of 128."""
 
     def __init__(self, code: Code, format: Format) -> None:
         super().__init__(code, format)
@@ -119,10 +121,10 @@ class _VnniDot(Dot):
 
 
 class _Avx2Dot(Dot):
-    """VPMADDUBSW, which sums two products of an unsigned and a signed byte in 16 bits.
+    """Dot products with x86's VPMADDUBSW, which sums two products of an unsigned and a signed byte in 16 bits.
 
-    With int4, half of a group's sum fits there, so a lane is two such halves until the group ends. With int8, even two
-    products fit only if the weights hand their signs to the inputs.
+    With int4, half of a group's sum fits in 16 bits, so a lane holds two such halves until the group ends. With int8,
+    even two products fit only if the weights' signs are moved to the inputs.
     """
 
     def start(self, total: Value) -> Value:

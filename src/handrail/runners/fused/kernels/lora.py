@@ -1,8 +1,8 @@
-"""LoRA and DoRA, for rows that may each have another adapter or none.
+"""LoRA and DoRA, for a batch in which each row may have a different adapter or none.
 
-`LoraShrink` multiplies by A before a product, and the product's own tasks then add what B makes of that. The factors
-stay apart and as they were stored: merged into 16-bit weights, much of them would be rounded away. An adapter brings
-the code that reads its type of numbers, so a model without one compiles none.
+`LoraShrink` multiplies the input by A before a `Matmul`, whose own tasks then multiply that by B and add it. The
+factors stay unmerged and in their stored dtype, because merging into 16-bit weights would round much of them away. An
+adapter brings the compiled code for its dtype, so a model without an adapter compiles none.
 """
 
 from dataclasses import dataclass
@@ -27,16 +27,19 @@ from handrail.runners.fused.kernels import ForwardBatch, Kernel, LoraBatch, Lora
 from handrail.runners.fused.kernels.tiles import panel_width
 
 RANK_BLOCK = 4  # ranks of A that are read together
-GROUP_ROWS = 48  # the most in a `LoraGroup`
-MAX_PLACES = 3  # layers that read the same rows
-_MAX_SPLITS = 16  # tasks for one group and one layer
+GROUP_ROWS = 48  # the most rows in a `LoraGroup`
+MAX_PLACES = 3  # the most layers that read the same input, as the query, key and value projections do
+_MAX_SPLITS = 16  # the most tasks for one group and one layer
 _TILE = 3  # rows; with RANK_BLOCK, the sums fit the registers of every target
-_AHEAD = 3072  # bytes of A that are being fetched
+_AHEAD = 3072  # how many bytes ahead A is prefetched
 
 
 @dataclass(frozen=True)
 class LoraShrink(Kernel):
-    """shrunk = source @ A.T * scale. One task is a group's rows times some blocks of one layer's ranks."""
+    """LoRA's first product, shrunk = source @ A.T * scale.
+
+    One task takes a group's rows and some of a layer's ranks.
+    """
 
     stride: int
 
@@ -49,7 +52,7 @@ class LoraShrink(Kernel):
 
     def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
         tasks = Variable(code.integer(0))
-        with code.when(batch.lora.is_set()):  # else not even `args` is fetched from memory
+        with code.when(batch.lora.is_set()):  # without adapters, not even `args` is read from memory
             lora = batch.adapters(args.gathered)
             tasks.set(lora.num_groups * args.places * _splits(lora))
         return tasks.get()
@@ -75,15 +78,15 @@ class LoraShrink(Kernel):
 
 
 class LoraExpand(Struct):
-    """Which part of an adapter belongs to a product."""
+    """The arguments of LoRA's second product, which say which layer of an adapter belongs to a `Matmul`."""
 
     layer: Int
-    place: Int  # as `LoraShrink` was given it
-    adds: Int  # 0 in the later pieces of a matrix, which DoRA only scales
+    place: Int  # the layer's index in `LoraShrink.Args.layers`
+    adds: Int  # 0 for a matrix's later pieces, which get DoRA's scales but no second LoRA term
     gathered: Int
 
     def apply(self, code: Code, batch: ForwardBatch, first: Value, rows: Value, panel: Value, sums: Pointer) -> None:
-        """To sums[rows, width], which are those of one panel from row `first` on."""
+        """Apply each row's adapter to sums[rows, width], which holds one panel's sums from row `first` on."""
         lora = batch.adapters(self.gathered)
         for index in code.range(0, lora.num_groups):
             group = lora.groups[index]
@@ -116,7 +119,10 @@ def shrink(
     target: F32Ptr,
     target_stride: Int,
 ) -> None:
-    """One block of ranks. A has too few outputs to fill panels, so here a vector runs along the inputs."""
+    """Compute target = source @ A.T * scale for one block of ranks.
+
+    A has too few outputs to fill a panel, so vectors run along the inputs here.
+    """
     lanes, ranks = code.target.lanes, (layer.rank - first_rank).at_most(RANK_BLOCK)
     block = _typed(layer.a, format) + first_rank * inputs.ceil_div(lanes) * lanes
     own_ranks = _clamped(code.integer(0), RANK_BLOCK, ranks)
@@ -150,7 +156,7 @@ def expand(
     rows: Int,
     sums: F32Ptr,
 ) -> None:
-    """sums = (sums + source @ B.T) * dora_scales. The next panel of B arrives while the base's is multiplied."""
+    """Compute sums = (sums + source @ B.T) * dora_scales for one panel, and prefetch the next panel of B."""
     width = panel_width(code.target)
     cells = _typed(layer.b, format) + panel * ranks * width
     for first in code.range(0, rows, _TILE):
@@ -182,7 +188,7 @@ def _shrunk(lora: LoraBatch, row: Value, place: Value) -> Pointer:
 
 
 def _clamped(first: Value, count: int, stop: Value) -> list[Value]:
-    """A short tile repeats its last row or rank, and stores the same sums again."""
+    """Return `count` indices from `first`, clamped below `stop`. A short tile thus repeats its last row or rank."""
     return [(first + index).at_most(stop - 1) for index in range(count)]
 
 

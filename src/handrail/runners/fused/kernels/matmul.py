@@ -26,20 +26,20 @@ from handrail.runners.fused.kernels.lora import LoraExpand
 from handrail.runners.fused.kernels.tiles import FEW_ROWS, multiply_tile, panel_width, tile_rows
 from handrail.runners.fused.machine import Target
 
-_SHARED_UNPACKING = 3  # tiles
+_SHARED_UNPACKING = 3  # with this many tiles or more, a TIGHT panel is unpacked once for all of them
 _NEAR = 3072  # bytes: how far ahead a lone stream of weights is prefetched
-_NEARER = 1024  # and each of two
+_NEARER = 1024  # the same for each of two streams
 _L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
 
 
 def task_rows(target: Target, format: Format, inputs: int) -> int:
-    """The most rows that one task multiplies."""
+    """Return the most rows that one task multiplies, chosen so that their inputs stay in the L2 cache."""
     tile, words = tile_rows(target, format), inputs * GROUP_WORDS / GROUP if format.group else inputs
     return max(24, int(_L2_SHARE / (4 * words)) // tile * tile)
 
 
 class Panels(Struct):
-    """A packed matrix; see `formats`."""
+    """A packed weight matrix as a kernel reads it. `formats` describes the layout."""
 
     data: BytePtr
     panels: Int
@@ -55,7 +55,7 @@ class Panels(Struct):
 
 
 class Epilogue(IntEnum):
-    """What a product does with its result."""
+    """What a `Matmul` does with its result: store it, activate and store it, or add or multiply it into the target."""
 
     STORE = 0
     ADD = 1
@@ -66,9 +66,9 @@ class Epilogue(IntEnum):
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
-    """target = epilogue((adapted(source @ weight.T) + bias) * multiplier)
+    """A linear layer: target = epilogue((adapted(source @ weight.T) + bias) * multiplier).
 
-    One task is some rows times one panel.
+    One task multiplies a band of rows by one panel, a tile of rows at a time.
     """
 
     format: Format
@@ -76,7 +76,7 @@ class Matmul(Kernel):
     max_inputs: int
 
     class Args(Struct):
-        source: F32Ptr  # for int8 and int4, what `QuantizeRows` made of it
+        source: F32Ptr  # for int8 and int4, the output of `QuantizeRows`
         weight: Panels
         bias: F32Ptr  # or None
         lora: LoraExpand
@@ -96,7 +96,7 @@ class Matmul(Kernel):
         panels = args.weight.panels
         panel, band, bands = task % panels, task // panels, rows.ceil_div(args.task_rows)
 
-        # Bands and tiles are of even height: two tiles of 8 rows run faster than one of 12 and one of 4.
+        # Rows are divided evenly among bands and tiles: two tiles of 8 rows run faster than one of 12 and one of 4.
         start = rows * band // bands
         height = rows * (band + 1) // bands - start
         tiles = height.ceil_div(tile_rows(code.target, self.format))
@@ -155,7 +155,7 @@ def _product(
 ) -> None:
     """Multiply one tile of input rows by one panel, which is a strip of the weight's outputs, into `sums`.
 
-    The rows of a step are split into `tiles` groups that use the same panel in turn, and this is number `tile`.
+    The task's rows are split into `tiles` groups that use the same panel in turn, and this is number `tile`.
     """
     width, most = panel_width(code.target), tile_rows(code.target)
     cells, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes

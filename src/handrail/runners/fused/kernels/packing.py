@@ -1,4 +1,4 @@
-"""From a checkpoint's rows to panels, at load, rounding them to int8 or int4 if that is the format.
+"""The kernel that repacks a checkpoint's rows into panels at load, rounding them if the format is int8 or int4.
 
 Each lane works on one output. A group's scale has a sign, so that its largest weight can take int4's extra level, -8.
 """
@@ -24,20 +24,20 @@ from handrail.runners.fused.kernels import tight
 from handrail.runners.fused.kernels.matmul import Panels
 from handrail.runners.fused.kernels.tiles import cell_weights, panel_width
 
-# The int4 grids that are tried put a group's largest weight between these levels.
+# Each int4 scale that is tried maps a group's largest weight to a level in this range.
 _REACH = (-6.6, -9.0)
-# Below 1, as later groups can still cancel what this one leaves.
+# How much the error on the mean input counts in choosing a scale. It is below 1, as later groups can still cancel it.
 _DRIFT_WEIGHT = 0.25
 _PLUS_EIGHT = 0x88888888 - 2**32  # flipping its sign bit adds 8 to each int4 weight of a word
 
 
 class Packing(Struct):
-    """A matrix to fill from a tensor."""
+    """The arguments of `pack` that are the same for a whole matrix."""
 
     matrix: Panels
     inputs: Int
     moments: F32Ptr  # each input's variance and mean, which guide rounding to int4
-    tries: Int  # int4 grids, for each group
+    tries: Int  # how many int4 scales to try for each group
     # For TIGHT:
     exceptions: I32Ptr  # `capacity` entries for each panel
     capacity: Int
@@ -56,10 +56,13 @@ def pack(
     first: Int,
     panels: Int,
 ) -> None:
-    """Panels from `first` on, of `rows` that are padded to whole slices. `scratch` holds one panel as `stored`."""
+    """Pack `rows` into `panels` panels of the matrix, starting at panel `first`.
+
+    `rows` is in the format `stored`, and padded to whole slices. `scratch` has room for one panel in that format.
+    """
     matrix, width = job.matrix, panel_width(code.target)
     cell = I16 if stored.cell_bytes == 2 else I32
-    cells = matrix.slices * (format.slice_depth // stored.cell_weights)  # of the source, in a half
+    cells = matrix.slices * (format.slice_depth // stored.cell_weights)  # the source's cells in one half
     for panel in code.range(first, first + panels):
         for half in code.range(0, HALVES):
             own, target = rows + (panel - first) * width * row_bytes, matrix.cells(half, panel)
@@ -92,7 +95,7 @@ def _tighten(code: Code, job: Packing, panel: Value, pairs: Pointer) -> None:
 def _quantize(
     code: Code, exact: Format, format: Format, source: Pointer, target: Pointer, job: Packing, half: Value
 ) -> None:
-    """One half of a panel."""
+    """Round one half of a panel from the float format `exact` to int8 or int4."""
     lanes, width = code.target.lanes, panel_width(code.target)
     weights, groups = code.stack(GROUP * width), job.matrix.slices
     drift = Variable(code.floats(0, width))  # the error that the groups so far make on the mean input
@@ -114,7 +117,7 @@ def _quantize(
         peak = (highest.get() + lowest.get() < 0.0).select(lowest.get().at_most(-1e-20), highest.get().at_least(1e-20))
         own = job.moments + (half * groups + group) * (2 * GROUP)
         scale = _best_scale(code, weights, peak, own, job.tries, drift) if format is INT4 else peak * (1 / 127)
-        # To bfloat16. int8's goes away from 0, so that the peak stays within reach.
+        # Round the scale to bfloat16. int8's is rounded away from 0, so that the largest weight stays in range.
         bits = (scale.bits_as(I32) + (0x8000 if format is INT4 else 0xFFFF)) & -65536
         stored = target + group * (width * format.slice_bytes)
         stored.cast(I16)[0] = ((bits.bits_as(F32) + poison.get()).bits_as(I32) >> 16).to(I16)
@@ -129,7 +132,7 @@ def _quantize(
 
 
 def _mix(code: Code, weights: Pointer) -> None:
-    """The inverse of the Hadamard transform that the inputs get, for each output of a group."""
+    """Apply the inverse of the activations' Hadamard transform to one group of each output's weights, in place."""
     lanes, width = code.target.lanes, panel_width(code.target)
     # In two passes, so that the values of each fit in registers.
     for size, apart, starts, factor in ((8, 1, range(0, GROUP, 8), 1.0), (4, 8, range(8), 1 / GROUP)):
@@ -145,18 +148,19 @@ def _mix(code: Code, weights: Pointer) -> None:
 
 
 def _level(format: Format, wanted: Value) -> Value:
-    """The nearest integer that the format holds, plus ROUNDER."""
+    """Round `wanted` to the nearest integer that `format` holds, and return that plus `ROUNDER`."""
     return (wanted.at_least(-8.0).at_most(7.0) if format is INT4 else wanted) + ROUNDER
 
 
 def _best_scale(code: Code, weights: Pointer, peak: Value, moments: Pointer, tries: Value, drift: Variable) -> Value:
-    """For each output, the int4 scale that leaves the least expected error in its sum. It may cancel some `drift`.
+    """Return each output's int4 scale for one group: the one that leaves the least expected error in the output.
 
-    Each try rounds the weights on one grid. Given those integers the error is a parabola in the scale, and the try
-    counts with its lowest point.
+    The scale may cancel some of `drift`, the earlier groups' error on the mean input, which is then updated. Each try
+    rounds the weights on one grid. Given those integers, the error is a parabola in the scale, and the try is judged at
+    its minimum.
     """
     width = panel_width(code.target)
-    wanted = Variable(drift.get() * -1.0)  # of this group, on the mean input
+    wanted = Variable(drift.get() * -1.0)  # what this group should add on the mean input
     for depth in code.range(0, GROUP):
         wanted.set(code.multiply_add((weights + depth * width).load(width), moments[depth * 2 + 1], wanted.get()))
     best, most = Variable(peak * -(1 / 8)), Variable(code.floats(0, width))

@@ -1,4 +1,4 @@
-"""The operations that take each token's row by itself."""
+"""The operations that work on each token's row independently."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.kernels.activations import soft_cap
 from handrail.runners.fused.kernels.attention import HeadLayout, Pages
 
-_CAP_TASK = 8192  # logits
+_CAP_TASK = 8192  # logits in one task of `SoftCap`
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class NormalizeAndAdd(Kernel):
 
 @dataclass(frozen=True)
 class Multiply(Kernel):
-    """target *= source"""
+    """An elementwise product: target *= source."""
 
     size: int
     stride: int
@@ -73,7 +73,7 @@ class Multiply(Kernel):
 
 @dataclass(frozen=True)
 class AddDeepstack(Kernel):
-    """target += the batch's features for one layer. It has no tasks if there are none."""
+    """The addition of one layer's DeepStack image features to the target. It has no tasks if the batch has none."""
 
     size: int
     stride: int
@@ -98,7 +98,7 @@ class AddDeepstack(Kernel):
 
 @dataclass(frozen=True)
 class SoftCap(Kernel):
-    """Of the logits, in place. A row is long, so it is several tasks."""
+    """Soft-capping of the logits, in place. A row is long, so it is split into several tasks."""
 
     cap: float
     stride: int
@@ -117,7 +117,7 @@ class SoftCap(Kernel):
 
 @dataclass(frozen=True)
 class RopeAndCache(Kernel):
-    """Normalize and turn each head of the queries and keys, if the layer does, and put keys and values in the cache."""
+    """The per-head norms and RoPE of queries and keys, where a layer has them, and the write to the KV cache."""
 
     layout: HeadLayout
     rotary_dim: int  # 0 in a layer without RoPE
@@ -127,7 +127,7 @@ class RopeAndCache(Kernel):
 
     class Args(Struct):
         queries: F32Ptr
-        keys: F32Ptr  # None in a layer that reads another's
+        keys: F32Ptr  # None in a layer that shares another layer's keys and values
         values: F32Ptr  # may be `keys`
         q_norm: F32Ptr
         k_norm: F32Ptr
@@ -168,7 +168,7 @@ class RopeAndCache(Kernel):
 
 @dataclass(frozen=True)
 class GatherLogitRows(Kernel):
-    """Move the rows that need logits to the top of a buffer. It is one task, as a row may take another's place."""
+    """The move of the rows that need logits to the top of a buffer. It is one task, as a row may overwrite another."""
 
     stride: int
 

@@ -1,8 +1,8 @@
-"""bfloat16 weights in 12 bits, with nothing lost. Decoding is bound by memory, so a quarter fewer bytes is speed.
+"""The TIGHT format: bfloat16 weights in 12 bits, losslessly. Decoding is bound by memory, so fewer bytes are faster.
 
 Of an exponent's 8 bits, a trained layer needs 4: nearly all weights of one output lie within 2^16 of its largest. So
 each output has a power-of-two scale, and its weights are stored as numbers in [2^-15, 2), whose exponents all start
-with the same 4 bits. Three words hold three pairs of weights in place, and a fourth pair in the bits so freed.
+with the same 4 bits. Three words hold three pairs of weights in place, and a fourth pair in those spare bits.
 
 The few smaller weights, zeros included, are stored as FLOOR and listed as exceptions with their true value.
 """
@@ -21,7 +21,7 @@ EXCEPTION = np.dtype([("input", np.int32), ("column", np.int32), ("weight", np.f
 _SPARE = 0x78007800  # the upper half of each exponent in a pair
 _KEPT = ~_SPARE
 _BIAS = 0x38003800  # what the spare bits stand for
-_TURNS = (4, 8, 12)  # turned right by these, the three words' spare bits tile the kept bits of the fourth
+_TURNS = (4, 8, 12)  # rotated right by these, the three words' spare bits cover the kept bits of the fourth
 
 
 def _turned(bits: int, turn: int) -> int:
@@ -34,7 +34,7 @@ def _turn_right(word: Value, turn: int) -> Value:
 
 
 def read_pairs(cells: Pointer, row: int, lanes: int) -> Iterator[Value]:
-    """A cell's four words, with anything in their spare bits. `row` is the distance between its stored words."""
+    """Yield a cell's four pairs of weights, whose spare bits are undefined. Its stored words are `row` words apart."""
     fourth = None
     for index, turn in enumerate(_TURNS):
         word = (cells + index * row).load(lanes)
@@ -46,7 +46,7 @@ def read_pairs(cells: Pointer, row: int, lanes: int) -> Iterator[Value]:
 
 
 def unpack(code: Code, width: int, *, cells: BytePtr, half_bytes: Int, slices: Int, target: I32Ptr) -> None:
-    """Copy a panel's halves, one after the other, as BFLOAT16."""
+    """Unpack both halves of a TIGHT panel into `target` as BFLOAT16, one after the other. Scales are not applied."""
     lanes = code.target.lanes
     for half in code.range(0, HALVES):
         for index in code.range(0, slices):
@@ -58,12 +58,12 @@ def unpack(code: Code, width: int, *, cells: BytePtr, half_bytes: Int, slices: I
 
 
 def widen(upper: Value) -> Value:
-    """The weight in a word's upper half, as a float."""
+    """Return the weight in a word's upper half as a float32, before its output's scale is applied."""
     return (upper & (_KEPT & -65536) | (_BIAS & -65536)).bits_as(F32)
 
 
 def read_cells(words: NDArray[np.uint32]) -> NDArray[np.uint16]:
-    """In NumPy: [..., 3] words to [..., 8] bfloat16 patterns."""
+    """Unpack TIGHT cells in NumPy, from [..., 3] words to [..., 8] bfloat16 bit patterns."""
     spare = words & np.uint32(_SPARE)
     turns = np.array(_TURNS, np.uint32)
     fourth = np.bitwise_or.reduce(spare >> turns | spare << (32 - turns), axis=-1, keepdims=True)
@@ -71,7 +71,7 @@ def read_cells(words: NDArray[np.uint32]) -> NDArray[np.uint16]:
 
 
 def top_exponents(code: Code, pairs: Pointer, count: Value, width: int) -> tuple[Value, Value]:
-    """For each output of a bfloat16 panel, the exponent field of its largest weight, and whether it is out of reach."""
+    """Return the exponent of each output's largest weight in a bfloat16 panel, and whether TIGHT cannot hold it."""
     largest = Variable(code.floats(0, width).bits_as(I32))
     for index in code.range(0, count):
         word = (pairs + index * width).load(width)
@@ -83,7 +83,7 @@ def top_exponents(code: Code, pairs: Pointer, count: Value, width: int) -> tuple
 def write_cell(
     code: Code, pairs: Pointer, top: Value, first_input: Value, target: Pointer, log: "ExceptionLog"
 ) -> None:
-    """Four rows of bfloat16 pairs become three rows of words."""
+    """Pack four rows of bfloat16 pairs into three rows of TIGHT words, and log the weights that are too small."""
     width = top.width or 0
     words = []
     for index in range(4):
@@ -98,7 +98,7 @@ def write_cell(
 
 
 class ExceptionLog:
-    """One panel's exceptions. `count` goes on past `capacity`, so that the caller can tell."""
+    """The list of one panel's exceptions. `count` keeps rising past `capacity`, so that the caller sees an overflow."""
 
     def __init__(self, code: Code, width: int, entries: Pointer, capacity: Value, inputs: Value) -> None:
         self._code, self._entries, self._capacity, self._inputs = code, entries, capacity, inputs
@@ -107,7 +107,7 @@ class ExceptionLog:
 
     def note(self, small: Value, weights: Value, input: Value) -> None:
         code = self._code
-        with code.when(small.any() & (input < self._inputs)):  # padding meets inputs that are 0
+        with code.when(small.any() & (input < self._inputs)):  # padding needs no exception, as it is multiplied by 0
             self._small[0], self._weights[0] = small.select(weights.like(1), 0), weights
             for column in code.range(0, small.width or 0):
                 with code.when(self._small[column] > 0):
@@ -127,7 +127,7 @@ def correct(
     sums: Pointer,
     width: int,
 ) -> None:
-    """Put right, in a tile's scaled sums, what reading the exceptions as FLOOR got wrong."""
+    """Correct a tile's scaled sums for the exceptions, which the product read as FLOOR."""
     for index in code.range(0, count):
         entry = entries + index * 3
         input, column = entry[0].to(I64), entry[1].to(I64)

@@ -1,4 +1,4 @@
-"""The inner loop of every product: a few rows times one panel, with all of the sums in registers."""
+"""The inner loop of every product: a tile, which is a few rows times one panel with all of the sums in registers."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,8 @@ from handrail.runners.fused.jit import F16, F32, I16, I32, BytePtr, Code, F32Ptr
 from handrail.runners.fused.kernels import integer, tight
 from handrail.runners.fused.machine import Target
 
-FEW_ROWS = 2  # or fewer take both halves of a panel at once
-_VECTORS = 2  # in a panel's width
+FEW_ROWS = 2  # a tile of at most this many rows takes both halves of a panel at once
+_VECTORS = 2  # vectors in a panel's width
 
 
 def panel_width(target: Target) -> int:
@@ -16,14 +16,17 @@ def panel_width(target: Target) -> int:
 
 
 def tile_rows(target: Target, format: Format | None = None) -> int:
-    """The sums take three quarters of the registers, or half in integer products, whose operands need more."""
+    """Return the most rows in a tile.
+
+    Their sums take three quarters of the registers, or half in integer products, whose operands need more.
+    """
     if format and format.group:
         return target.registers // 2 // _VECTORS
     return target.registers * 3 // 4 // _VECTORS
 
 
 def cell_weights(code: Code, format: Format, cells: Pointer) -> Iterator[list[Value]]:
-    """For each input that one row of cells covers, a panel's width of float32 weights."""
+    """Yield a panel's width of float32 weights for each input that one row of cells covers."""
     lanes = code.target.lanes
 
     def vectors(element: object) -> list[Pointer]:
@@ -56,10 +59,10 @@ def multiply_tile(
     ahead_half_bytes: Int,
     pace: Int,
 ) -> None:
-    """sums[half, rows, width] = source[rows, that half of the inputs] @ that half's panel.
+    """Compute sums[half, rows, width] = source[rows, that half of the inputs] @ that half of the panel.
 
-    A few rows take both halves at once: two streams keep memory busier than one, and two sums hide each other's
-    latency. Each slice prefetches from `ahead`, which then moves on by `pace` bytes.
+    Up to `FEW_ROWS` rows take both halves at once: two streams keep memory busier than one, and two sums hide each
+    other's latency. Each slice prefetches from `ahead`, which then moves on by `pace` bytes.
     """
     width = panel_width(code.target)
     slice_bytes, slice_words = width * format.slice_bytes, integer.GROUP_WORDS if format.group else format.slice_depth
@@ -85,14 +88,14 @@ def multiply_tile(
 
 
 class _FloatSums:
-    """The sums of a tile's rows along one half of a panel."""
+    """The accumulators of a tile's rows along one half of a panel of float weights."""
 
     def __init__(self, code: Code, format: Format, rows: int, stride: int, target: Pointer) -> None:
         self.code, self.format, self.stride, self.target = code, format, stride, target
         self.totals = [[Variable(code.floats(0, code.target.lanes)) for _ in range(_VECTORS)] for _ in range(rows)]
 
     def add(self, cells: Pointer, inputs: Pointer) -> None:
-        """One slice."""
+        """Add the products of one slice of weights with its inputs."""
         for depth, weights in enumerate(cell_weights(self.code, self.format, cells)):
             for row, totals in enumerate(self.totals):
                 value = inputs[row * self.stride + depth].spread(self.code.target.lanes)
@@ -105,7 +108,10 @@ class _FloatSums:
 
 
 class _IntegerSums:
-    """The same for rounded inputs. The registers hold one group's integer sums, so the scaled ones stay in memory."""
+    """The accumulators of a tile's rows along one half of a panel of int8 or int4 weights.
+
+    The registers hold one group's integer sums, so the scaled float sums stay in memory.
+    """
 
     def __init__(self, code: Code, format: Format, rows: int, stride: int, target: Pointer) -> None:
         self.code, self.format, self.rows, self.stride, self.target = code, format, rows, stride, target
@@ -119,7 +125,7 @@ class _IntegerSums:
         starts = [row[integer.START].spread(lanes) if dot.zero else code.lane_numbers(lanes).like(0) for row in rows]
         sums = [[Variable(start) for _ in range(_VECTORS)] for start in starts]
 
-        # In words of four inputs. Unrolled further, the code would take longer to compile and run no faster.
+        # These count words of four inputs. Unrolled further, the code would take longer to compile and run no faster.
         at_once = dot.inputs_at_once // 4
         step, per_cell = max(at_once, 2 if self.rows > 1 else GROUP // 4), self.format.cell_weights // 4
         words = (cells + 2 * width).cast(I32)
@@ -142,10 +148,10 @@ class _IntegerSums:
                 place[0] = code.multiply_add(dot.total(total.get()).to(F32), scale * own_scale, place.load(lanes))
 
     def store(self) -> None:
-        """They are in place."""
+        """Do nothing, because `add` keeps the sums in `target` already."""
 
     def _weights(self, cells: Pointer, word: int) -> list[list[Value]]:
-        """For each vector of a panel's width, the weights that meet this word of inputs."""
+        """Return the weights that multiply this word of four inputs, for each vector of a panel's width."""
         lanes, (cell, nibble) = self.code.target.lanes, divmod(word, self.format.cell_weights // 4)
         stored = [(cells + (cell * _VECTORS + vector) * lanes).load(lanes) for vector in range(_VECTORS)]
         if self.format is INT4:
