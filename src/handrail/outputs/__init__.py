@@ -1,1 +1,1 @@
-"""Tokens, as a reply: detokenising, stop strings, reasoning and tool parsers, and grammars."""
+"""The conversion of tokens into a reply: detokenising, stop strings, reasoning and tool parsers, and grammars."""

@@ -1,6 +1,7 @@
 """The grammar of arguments that are not written as JSON, such as `<parameter=city>Oslo</parameter>` or `city='Oslo'`.
 
-llguidance compiles a schema to JSON alone, so strings, and the lists and objects around them, get rules here.
+llguidance compiles a schema only to JSON, so this module writes Lark rules for strings, and for the lists and objects
+around them.
 """
 
 import json
@@ -17,7 +18,7 @@ from handrail.outputs.schemas import for_llguidance, json_type, json_types
 
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _PYTHON = {"boolean": '"True" | "False"', "null": '"None"'}
-# Keywords that only the grammar of JSON can enforce, or refuse by name.
+# Keywords that only llguidance's JSON grammar can enforce, or refuse by name.
 _FOR_JSON = frozenset({
     "allOf", "oneOf", "not", "if", "prefixItems", "contains", "uniqueItems", "unevaluatedItems", "patternProperties",
     "propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas",
@@ -38,7 +39,7 @@ _HEXTETS = rf"({_HEXTET}(:{_HEXTET}){{0,2}})?"
 _PERIOD = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
 _SCHEME = r"[a-z][a-z0-9+.-]{0,30}"
 _URI_PART = r"([A-Za-z0-9._~!$&()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
-# The usual spellings of each format: all that these match is valid.
+# A pattern for each JSON Schema `format`. Each matches only valid values, though not every unusual one.
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -54,25 +55,32 @@ _FORMATS = {
 
 
 class UnspellableError(Exception):
-    """The format has no way to write what a tool's schema asks for, or no grammar here can hold it to that."""
+    """The model's call format cannot express a tool's schema, or no grammar here can enforce that schema in it."""
 
 
 @dataclass(frozen=True, slots=True)
 class PairSpelling:
-    """After a tool's name come `first`, a key, `assign`, a value and `close`. Each other pair starts with `between`."""
+    """The text that a model writes around a call's arguments, when those are key-value pairs and not JSON.
+
+    After the tool's name come `first`, a key, `assign`, a value and `close`. Each later pair starts with `between` in
+    place of `first`.
+    """
 
     first: str
     assign: str
-    quote: str  # around a string. Without one a string is bare, and any other value is JSON
+    quote: str  # around a string; if empty, strings are bare and other values are JSON
     close: str
     between: str
-    empty: str  # stands for no pairs
-    tags: tuple[str, ...]  # those that end a call, and so cannot be in a bare string
+    empty: str  # what is written for a call without arguments
+    tags: tuple[str, ...]  # the tags that end a call, which a bare string must not contain
     sorted: bool
 
 
 class ArgumentRules:
-    """For one tool. A method that is given a schema returns an expression of Lark, and adds the rules that it names."""
+    """The builder of the Lark rules for one tool's arguments.
+
+    Each method that takes a schema returns a Lark expression, and adds the rules that the expression refers to.
+    """
 
     def __init__(self, name: str, schema: Mapping[str, Any], spelling: PairSpelling) -> None:
         self._name = name
@@ -82,7 +90,7 @@ class ArgumentRules:
         self._references: dict[tuple[str, str], str] = {}
 
     def lines(self) -> str:
-        for_llguidance(self._root, "tools")  # refuses a schema that nothing satisfies
+        for_llguidance(self._root, "tools")  # called only to refuse a schema that nothing satisfies
         spelling = self._spelling
         try:
             schema = self._target(self._root["$ref"]) if "$ref" in self._root else self._root
@@ -90,11 +98,15 @@ class ArgumentRules:
                 raise UnspellableError
             pairs = self._pairs(schema, self._argument, spelling.empty)
         except (TypeError, LookupError, AttributeError, ValueError, RecursionError):
-            raise UnspellableError from None  # the grammar of JSON then names the fault
+            raise UnspellableError from None  # the caller falls back to the JSON grammar, which names the fault
         return f"{self._name}: {pairs}\n{''.join(self._lines)}"
 
     def _pairs(self, schema: Mapping[str, Any], pair: Callable[[str, Any], tuple[str, str]], empty: str) -> str:
-        """`pair` gives a property's expression as the first one, and as a later one."""
+        """Return the expression for an object's properties in order, of which the optional ones may be left out.
+
+        `pair` returns one property's expression in two forms: as the first pair, and as a later one. `empty` is the
+        text for no pairs.
+        """
         keys = sorted(schema["properties"], key=str.lower) if self._spelling.sorted else list(schema["properties"])
         whole, rest = lark_literal(empty), ""
         for key in reversed(keys):
@@ -121,7 +133,7 @@ class ArgumentRules:
         return self._spelling.quote in ("'", '"')
 
     def _value(self, schema: Any, close: str) -> str:
-        """With the text that closes it, by which alone the end of a bare string is known."""
+        """Return the expression for a value followed by `close`. Only `close` shows where a bare string ends."""
         schema = {} if schema is True else schema
         union = {"$ref", "anyOf"}.intersection(schema)
         if _FOR_JSON.intersection(schema) or (union and len(union | _BESIDE_UNION.intersection(schema)) > 1):
@@ -201,7 +213,7 @@ class ArgumentRules:
         return f"{string} | {self._json(schema)}" if self._spelling.quote == "'" and not close else string
 
     def _forbidden(self) -> tuple[str, ...]:
-        """What would end a string, or change it."""
+        """Return the texts that a string must not contain, because they would end it or start an escape."""
         spelling = self._spelling
         if spelling.quote:
             return (spelling.quote, "\\") if self._is_python else (spelling.quote,)
@@ -210,7 +222,7 @@ class ArgumentRules:
     def _json(self, schema: Mapping[str, Any]) -> str:
         text = json.dumps(schema)
         if re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', text):
-            raise UnspellableError  # it points at a part of the root, which this schema leaves behind
+            raise UnspellableError  # the $ref points into the root schema, which is not compiled with this part
         shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root and '"$ref"' in text}
         name = f"{self._name}_{len(self._lines)}"
         self._lines.append(lark_rule(name, Grammar("json_schema", {**schema, **shared}, "tools")))

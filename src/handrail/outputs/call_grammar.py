@@ -1,4 +1,7 @@
-"""The grammar of a forced call, spelt as the model's template spells a sample call."""
+"""The grammar of a forced tool call, in the format that the model's chat template uses.
+
+The format, or spelling, is learnt by rendering sample calls and finding their made-up names in the result.
+"""
 
 import json
 import re
@@ -37,15 +40,23 @@ _ARGUMENT_KEYWORDS = (
 
 @dataclass(frozen=True, slots=True)
 class CallSpelling:
-    """Calls are `start`, a name and its arguments, then `link` and the same for each other, and `end`."""
+    """The text that a model writes around its tool calls.
+
+    A reply has `start`, a name and its arguments; then `link`, a name and its arguments for each further call; and then
+    `end`.
+    """
 
     start: str
-    link: str | None  # None: there is one call. A model that never learnt to make more repeats it without end
+    # None allows only one call: a model that never learnt to make several would repeat its call without end.
+    link: str | None
     end: str
-    arguments: str | PairSpelling  # the text between a name and its arguments, if those are a JSON object
+    arguments: str | PairSpelling  # for JSON arguments, the text between the name and the object
 
     def region(self, tools: Sequence[Tool]) -> Region:
-        """Reads calls with JSON arguments as they stream, which is safe as the grammar vouches for them."""
+        """Return the region that parses these calls and streams their JSON arguments.
+
+        Streaming them before they are complete is safe, because the grammar guarantees that they are valid.
+        """
         assert isinstance(self.arguments, str)
         names = "|".join(sorted((re.escape(tool.name) for tool in tools), key=len, reverse=True))
         head = f"(?P<name>{names}){_pattern(self.arguments)}"
@@ -59,7 +70,10 @@ HERMES = CallSpelling(_HERMES_START, None, _HERMES_END, '", "arguments": ')
 
 
 def learn_spelling(one: str, two: str, bare: str) -> CallSpelling | None:
-    """From what a template writes for the first of the sample calls, for both, and for the second."""
+    """Infer a template's call format from how it renders `SAMPLE_CALLS`. Return None if that is not recognised.
+
+    `one` is its text for the first sample, `two` for both, and `bare` for the second, which has no arguments.
+    """
     one = one.rstrip()
     arguments: str | PairSpelling | None = None
     if found := _AS_JSON.fullmatch(one):
@@ -82,7 +96,7 @@ def learn_spelling(one: str, two: str, bare: str) -> CallSpelling | None:
             )
     if arguments is None or one.count(_NAME) > 1:
         return None
-    # What stands between the first call's arguments and its end is where the link starts.
+    # The link is the text between the end of the first call's arguments and the second call's name.
     shared = one.removesuffix(end)
     before, has_second, _ = two.partition(_OTHER)
     link = before.removeprefix(shared) if has_second and before.startswith(shared) else None
@@ -94,7 +108,10 @@ def common_prefix(one: str, other: str) -> str:
 
 
 def call_rules(use: ToolUse, spelling: CallSpelling) -> tuple[str, CallSpelling]:
-    """Lines that define the rule `calls`, and their spelling: Hermes', if the given one cannot spell these tools."""
+    """Return the Lark lines that define the rule `calls`, and the spelling that they use.
+
+    That is `spelling`, or Hermes' format if `spelling` cannot express these tools.
+    """
     tools = [tool for tool in use.tools if use.only in (None, tool.name)]
     try:
         # Each schema is compiled on its own, so that its $refs keep their meaning.
@@ -122,13 +139,13 @@ def _arguments_rules(name: str, tool: Tool, spelling: str | PairSpelling) -> str
 
 
 def lark_opening(text: str) -> str:
-    """A model may leave out the whitespace that its template puts before a mark."""
+    """Return Lark for `text` with its leading whitespace optional, since a model may leave that out."""
     lead = text.removesuffix(text.lstrip())
     return f"{lark_literal(lead)}? {_lark(text.lstrip())}" if lead else _lark(text)
 
 
 def _lark(text: str) -> str:
-    """Where the template wrote a call's id, the model makes one up."""
+    """Return Lark for `text`, with a pattern for any call id in place of each sample id."""
     return f" /{_ANY_ID}/ ".join(map(lark_literal, _SAMPLE_ID.split(text)))
 
 

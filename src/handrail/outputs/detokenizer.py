@@ -1,4 +1,4 @@
-"""From token ids to text: what each token adds, and a reply as its tokens come."""
+"""The conversion of token ids to text: each token's bytes, and a reply's text as its tokens arrive."""
 
 import codecs
 import re
@@ -11,7 +11,7 @@ from handrail.core.output_format import OutputFormat
 from handrail.outputs.parsers import StringMatcher, Stripper
 from handrail.outputs.response_parser import Part, ResponseParser, Thought
 
-_REMEMBERED = 4096  # tokens; a whole vocabulary would be tens of megabytes, gathered over days
+_REMEMBERED = 4096  # tokens to cache; a whole vocabulary would grow to tens of megabytes
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -20,13 +20,19 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(0x100 + at): byte for a
 
 
 def special_token_ids(tokenizer: Any) -> frozenset[int]:
-    """Either list alone misses some: Llama 3 names two of its 256, and a config may name one that is not flagged."""
+    """Return the ids of tokens that are flagged as special or named in `all_special_ids`.
+
+    Either list alone misses some: Llama 3 names two of its 256, and a config may name one that is not flagged.
+    """
     flagged = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
     return frozenset(flagged.union(tokenizer.all_special_ids) - {None})
 
 
 class Vocabulary:
-    """A token's bytes are those that it adds after other text, so a reply is its tokens' bytes joined."""
+    """The text and bytes of each of a tokenizer's tokens.
+
+    A token's bytes are those that it adds after other text, so a reply is the concatenation of its tokens' bytes.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self.special = special_token_ids(tokenizer)
@@ -42,7 +48,10 @@ class Vocabulary:
         self._known: dict[int, Token] = {}
 
     def token(self, id: int) -> Token:
-        """An id that the tokenizer lacks, as in padded embeddings, is special and has no text."""
+        """Return the `Token` for an id.
+
+        An id that the tokenizer lacks, as with padded embeddings, is special and empty.
+        """
         token = self._known.get(id)
         if token is None:
             if len(self._known) >= _REMEMBERED:
@@ -53,15 +62,15 @@ class Vocabulary:
         return token
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens included."""
+        """Return the text of the tokens, special tokens included."""
         return b"".join(self.token(id).utf8 for id in ids).decode(errors="replace")
 
     def in_reply(self, id: int, markup: Collection[str]) -> bytes:
-        """What the token adds to a reply in which the special tokens in `markup` count as text."""
+        """Return the bytes that a token adds to a reply. A special token adds none unless it is in `markup`."""
         return b"" if id in self.special and self._contents.get(id) not in markup else self.utf8(id)
 
     def utf8(self, id: int) -> bytes:
-        """The token's bytes, which may be part of a character. Not cached."""
+        """Return the token's bytes, which may be only part of a character. The result is not cached."""
         content = self._contents.get(id)
         # A byte-level decoder would read an added token's accented letters as bytes.
         if content is not None and (id in self.special or not (content.isascii() or "▁" in content)):
@@ -80,7 +89,7 @@ class Vocabulary:
         return text.encode()
 
     def _name(self, id: int) -> Any:
-        """Text, or bytes for some tokenizers written in Python; None for a gap in the ids."""
+        """Return the token's entry in the vocabulary: a string, bytes for some slow tokenizers, or None if missing."""
         try:
             return self._backend.id_to_token(id) if self._backend else self._tokenizer.convert_ids_to_tokens(id)
         except (IndexError, KeyError):
@@ -93,9 +102,10 @@ class Vocabulary:
 
 
 class IncrementalDetokenizer:
-    """One reply. It runs on the engine's thread, so a push costs the same however long the reply is.
+    """Turns one reply's tokens into text, reasoning and tool calls as they arrive.
 
-    Bytes become characters; reasoning and tool calls are taken out; stop strings and stripping see what is left.
+    It decodes bytes to characters, takes out reasoning and tool calls, and applies stop strings and stripping to what
+    is left. It runs on the engine's thread, so a push must cost the same however long the reply is.
     """
 
     def __init__(
@@ -132,7 +142,10 @@ class IncrementalDetokenizer:
         return self._output(self._parser.push(text) if self._parser else (text,))
 
     def finish(self, cut_off: bool = False) -> RequestOutput:
-        """What was held back. The bytes of a character that the token limit cut short are dropped."""
+        """Return the output that was held back. `cut_off` means that the model did not end the reply itself.
+
+        The bytes of an incomplete last character are dropped.
+        """
         output = self._output(self._parser.finish(cut_off) if self._parser and not self.stopped else ())
         return replace(output, text=output.text + self._stripped(self._stop_matcher.flush()))
 

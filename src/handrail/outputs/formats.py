@@ -1,4 +1,4 @@
-"""A request's output format: the grammar that its reply must follow, and how that is parsed. The two have to agree."""
+"""A request's output format: the grammar that its reply must follow, and the matching way to parse that reply."""
 
 import re
 from dataclasses import replace
@@ -57,7 +57,7 @@ def _needs_grammar(request: Request) -> bool:
 
 
 def _begun(request: Request) -> str:
-    """Return the final assistant turn that the reply continues, if there is one."""
+    """Return the text of the final assistant turn that the reply continues, or "" if there is none."""
     chat = request.prompt
     return chat.messages[-1]["content"] if isinstance(chat, Chat) and chat.is_continued else ""
 
@@ -89,13 +89,13 @@ def _with_grammar(
     rules += lark_rule("answer", answer) if answer else ""
     bodies = [f"{lark_literal(answer_start)} answer" if answer else "", "calls" if use else ""]
     body = f"({' | '.join(filter(None, bodies))})"
-    # After a template, a SentencePiece model starts every word with a space. It may, where that is stripped again.
+    # After a template, a SentencePiece model starts its first word with a space. Allow that if it will be stripped.
     start = f'" "? {body}' if request.strip and not exact and not format.continued else body
     # A model that was trained without thoughts answers at once, even if the prompt has opened one.
     openings = _answer_openings(answer, use, config) if format.opened and not _begun(request) else ()
     if thought:
         rules += _thought_rule(spelling(thought.close), openings)
-        # Where each part of a reply is a message of its own, the next one opens between them.
+        # In formats where each part of a reply is its own message, a mark may come between the thought and the answer.
         between = " | ".join(filter(None, (lark_literal(spelling(mark.open)) for mark in marks)))
         rest = f"thought {between and f'({between})?'} /\\n{{1,2}}/? {body}"
         opening = lark_opening(config.thought_lead + spelling(thought.open))
@@ -109,7 +109,7 @@ def _with_grammar(
         regions=(*calls, *([thought] if thought else ()), *marks),
         opened=format.opened and thought,
         answer_openings=openings,
-        markup=config.markup,  # the grammar counts on all of them being text
+        markup=config.markup,  # the grammar treats all of these tokens as text
     )
 
 
@@ -131,7 +131,7 @@ def _thought_rule(close: str, answer_openings: tuple[str, ...]) -> str:
 
 
 def _after_prefill(format: OutputFormat, begun: str, config: ParserConfig) -> OutputFormat:
-    """Have the grammar go on from the answer that the caller began, which follows any thought in that turn."""
+    """Set the grammar's prefix to the answer that the caller's final assistant turn began, after any thought in it."""
     for close in filter(None, (spelling(region.close) for region in config.thoughts)):
         _, found, after = begun.partition(close)
         begun = after.lstrip("\n") if found else begun
@@ -141,14 +141,14 @@ def _after_prefill(format: OutputFormat, begun: str, config: ParserConfig) -> Ou
 
 
 def _call_format(use: ToolUse, answer: Grammar | None, config: ParserConfig) -> tuple[str, tuple[Region, ...]]:
-    """The rules for calls, and the regions that read what those allow."""
+    """Return the Lark rules for tool calls, and the regions that parse the calls which those rules allow."""
     rules, spelt = call_rules(use, config.call_spelling)
     if answer and (use.choice == "required" or not re.match(r'[^"]*\w', spelt.start)):
         why = "a required tool call" if use.choice == "required" else "tools, as this model's calls have no mark"
         raise InputError(answer.field, f"cannot be combined with {why}. Send one of them.")
     if isinstance(spelt.arguments, str):
         return rules, (spelt.region(use.tools),)
-    # An answer may look like a call that has no mark.
+    # With an answer's grammar, leave out the call formats that have no mark, since an answer could look like one.
     return rules, tuple(region for region in config.calls if not (answer and region.leading))
 
 

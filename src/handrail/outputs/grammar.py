@@ -23,18 +23,18 @@ from handrail.core.validation import brief
 from handrail.outputs.schemas import MAX_OPTIONAL, for_llguidance
 
 _CACHED_GRAMMARS = 16
-# With forcing, a mask would hold one spelling of a fixed text, and not always the one that the model was trained on.
+# With forcing, a mask would allow only one tokenisation of a fixed text, not always the one the model was trained on.
 _HEADER = '%llguidance {"no_forcing": true}\n'
-# A property that may come next is four items of the parser's row. The defaults end a reply at 500 of them.
+# Each property that may come next takes four items in the parser's row. The default limits fail at 500 properties.
 _LIMITS = LLParserLimits(max_items_in_row=8 * MAX_OPTIONAL, step_max_items=200 * MAX_OPTIONAL, verbose_errors=False)
 _LONGEST_DRAFT = 8
-_MOST_SPELLINGS = 32  # of one forced text: its prefixes that are tokens
+_MOST_SPELLINGS = 32  # if a mask allows more tokens than this, it is not taken to force one text
 _OPENING_BRACKET = re.compile(r"[{\[]")
 _STRING_OR_BRACKET = re.compile(r'"(?:\\.|[^"\\])*+"?|[{}\[\]]')
 
-_SAFE_LENGTH = 8192  # characters: too few to nest deep enough
+_SAFE_LENGTH = 8192  # a grammar of up to this many characters cannot nest deep enough to overflow the stack
 MAX_COMPILE_SECONDS = 10
-# Its stack is half of what a thread gets on Linux, so a grammar that passes has room to spare.
+# The trial's stack is half of what a thread gets on Linux, so a grammar that passes has room to spare.
 _TRIAL_PROGRAM = """
 import sys, threading
 from llguidance import LLMatcher, LLTokenizer
@@ -49,7 +49,7 @@ def lark_literal(text: str) -> str:
 
 
 def lark_rule(name: str, grammar: Grammar) -> str:
-    """Lines of llguidance's Lark that define the rule `name`. In that form, grammars of any kind can be combined."""
+    """Return lines of llguidance's Lark that define `grammar` as the rule `name`, so that grammars can be combined."""
     if grammar.kind == "regex":
         if (len(grammar.value) - len(grammar.value.rstrip("\\"))) % 2:  # llguidance would drop it
             raise InputError(grammar.field, "has a pattern that ends in a lone backslash. Double it, or remove it.")
@@ -62,7 +62,10 @@ def lark_rule(name: str, grammar: Grammar) -> str:
 
 @dataclass(frozen=True, slots=True)
 class TokenizerInfo:
-    """A model's tokens. llguidance is given one more as its EOS, which stands for all of `eos_token_ids`."""
+    """A model's vocabulary, prepared for llguidance.
+
+    llguidance takes one EOS token, so it is given an extra token that stands for all of `eos_token_ids`.
+    """
 
     token_bytes: Sequence[bytes]  # empty for a token that no grammar allows
     eos_token_ids: list[int]
@@ -99,7 +102,10 @@ class GrammarConstraint:
         self._check()
 
     def forced(self) -> list[int]:
-        """Read off the masks: llguidance's own fast-forward changes later masks, and is unbounded in length."""
+        """Return a draft of the tokens that the grammar forces next, which may be empty.
+
+        They are read from the masks, because llguidance's own fast-forward changes later masks and has no length limit.
+        """
         draft: list[int] = []
         ahead = self
         try:
@@ -122,7 +128,7 @@ class GrammarConstraint:
         return ahead if spelt and ahead._matcher.consume_tokens(tokens) else None
 
     def _longest_forced(self) -> int | None:
-        """The longest allowed token, if every other is a prefix of it."""
+        """Return the longest allowed token if every other allowed token is a prefix of it, and otherwise None."""
         mask, token_bytes = self.allowed(), self._info.token_bytes
         if not 0 < np.count_nonzero(mask) <= _MOST_SPELLINGS or mask[self._info.eos_token_ids[0]]:
             return None
@@ -137,10 +143,13 @@ class GrammarConstraint:
 
 
 class GrammarCompiler:
-    """For one model. It compiles on the caller's thread, and llguidance releases the GIL while it works."""
+    """Compiles and caches grammars for one model, on the caller's thread. llguidance releases the GIL meanwhile."""
 
     def __init__(self, token_bytes: Callable[[int], bytes], vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        """`token_bytes` gives what a token adds to a reply. Nothing is built until the first grammar."""
+        """Set up the compiler, which builds nothing until first used.
+
+        `token_bytes` gives a token's bytes in a reply.
+        """
         self._token_bytes = token_bytes
         self._vocab_size = vocab_size
         self._eos_token_ids = frozenset(eos_token_ids)
@@ -149,7 +158,7 @@ class GrammarCompiler:
         self._compile_cached = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def compile(self, grammar: Grammar) -> GrammarConstraint:
-        """A constraint where the reply starts. Raises InputError for a grammar that no reply could follow."""
+        """Return a new constraint for the start of a reply. Raise InputError for a grammar that no reply can follow."""
         if not self._eos_token_ids:
             raise InputError(grammar.field, "needs a model with an end token. Set eos_token_id in its config.json.")
         source = grammar.value if grammar.kind == "lark" else lark_rule("start", grammar)
@@ -159,7 +168,10 @@ class GrammarCompiler:
         return _after_prefix(start, grammar) if grammar.prefix.strip() else start
 
     def tokenizer_info(self) -> TokenizerInfo:
-        """Built once. That, unlike compiling, holds the GIL: for about 5 microseconds a token."""
+        """Return the vocabulary for llguidance.
+
+        The first call builds it, holding the GIL for 5 microseconds a token.
+        """
         with self._lock:
             self._tokenizer_info = self._tokenizer_info or self._build_tokenizer_info()
             return self._tokenizer_info
@@ -189,7 +201,10 @@ class GrammarCompiler:
 
 
 def _after_prefix(start: GrammarConstraint, grammar: Grammar) -> GrammarConstraint:
-    """Move past the part of the answer that the caller wrote. Words that only introduce the answer are no part."""
+    """Return the constraint advanced past `grammar.prefix`, the start of the answer that the caller wrote.
+
+    Text that only introduces the answer is skipped. Raise InputError if the prefix opens JSON that the grammar forbids.
+    """
     unfinished = unfinished_json(grammar.prefix)
     for text in filter(None, dict.fromkeys((grammar.prefix, grammar.prefix.lstrip(), unfinished))):
         if ahead := start.after(text):
@@ -201,7 +216,7 @@ def _after_prefix(start: GrammarConstraint, grammar: Grammar) -> GrammarConstrai
 
 
 def unfinished_json(text: str) -> str:
-    """Return the text from its first bracket that is never closed, or nothing if all are."""
+    """Return the text from its first bracket that is never closed, or "" if all are closed."""
     opened: list[int] = []
     at = 0
     while found := (_STRING_OR_BRACKET if opened else _OPENING_BRACKET).search(text, at):
@@ -214,7 +229,7 @@ def unfinished_json(text: str) -> str:
 
 
 def _explain(error: str) -> str:
-    """llguidance's message, without the lines of Lark that the caller never wrote."""
+    """Turn llguidance's error into a message for the caller, without the lines of Lark that they never wrote."""
     lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\||\s*\^+$", line)]
     reason = re.sub(r"at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(filter(None, lines)))
     if unsupported := re.search(r"Unimplemented keys: \[(.*?)\]", reason):
@@ -228,9 +243,10 @@ def _explain(error: str) -> str:
 
 
 def _try_in_subprocess(source: str, field: str) -> None:
-    """llguidance recurses over a grammar, and a stack overflow (2,500 chained $refs will do) ends the whole process.
+    """Compile a grammar in a subprocess, and raise InputError if that crashes or takes too long.
 
-    Raises only if compiling crashes or takes too long. Any other fault is left for the real compilation to name.
+    llguidance recurses over a grammar, and a stack overflow (2,500 chained $refs will do) ends the whole process. Any
+    other fault is left for the real compilation to report.
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", "-c", _TRIAL_PROGRAM]

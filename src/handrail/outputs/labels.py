@@ -35,14 +35,14 @@ def spell_labels(
 
 
 def scoring_requests(request: EngineRequest, labels: Sequence[LabelTokens]) -> list[EngineRequest]:
-    """Return a request to score each label. If the prompt's own logprobs are asked for, the first one gives them."""
+    """Return a scoring request for each label. If the prompt's own logprobs are asked for, the first gives them too."""
     num_top_tokens = max(request.params.top_n_tokens, request.num_prompt_top_tokens)
     first, *others = (replace(request.scoring(label.ids), num_prompt_top_tokens=num_top_tokens) for label in labels)
     return [replace(first, score_start=0) if request.params.prompt_logprobs else first, *others]
 
 
 class LabelRanker:
-    """Listens to the scoring requests of one request, and passes on one output, whose text is the best label."""
+    """Collects the scores of one request's labels, and sends `listener` one output whose text is the best label."""
 
     def __init__(self, request: EngineRequest, labels: Sequence[LabelTokens], strip: bool, listener: Listener) -> None:
         self._request, self._labels, self._strip = request, labels, strip

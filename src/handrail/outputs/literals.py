@@ -1,4 +1,4 @@
-"""Values and calls as models write them: in JSON, in Python, or with bare keys and strings between marks.
+"""A parser of values and calls as models write them: in JSON, in Python, or with bare keys and custom string quotes.
 
 Python's own parser would refuse a line break or an apostrophe in a string, which templates write unescaped.
 """
@@ -24,13 +24,13 @@ def parse_literal(text: str, string_delims: Sequence[Sequence[str]] = ()) -> Any
 
 
 def parse_call_list(text: str) -> list[dict[str, Any]]:
-    """Such as `[weather(city='Oslo'), time()]`."""
+    """Parse a list of Python calls, such as `[weather(city='Oslo'), time()]`, into their names and arguments."""
     reader = _Reader(text, ())
     return reader.whole(reader.items("[", reader.call, "]"))
 
 
 class _Reader:
-    """Each method reads one thing, or raises ValueError."""
+    """A recursive-descent parser. Each method consumes one item of the text, or raises ValueError."""
 
     def __init__(self, text: str, string_delims: Sequence[Sequence[str]]) -> None:
         self._text = text

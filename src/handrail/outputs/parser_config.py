@@ -1,4 +1,4 @@
-"""The formats of one model, found from what its template writes. Nothing is looked for until a request needs it."""
+"""The formats of one model's thoughts and tool calls, found lazily from its chat template and its vocabulary."""
 
 import json
 import re
@@ -22,7 +22,11 @@ class ParserConfig:
     def __init__(
         self, vocabulary: Vocabulary, source: str, write: Callable[[Message], str], response_template: Any = None
     ) -> None:
-        """`source` is the template's, and `write` gives what it has the model write for an assistant's message."""
+        """Keep the sources from which formats are found.
+
+        `source` is the chat template's text. `write` renders an assistant message, and returns the part that the model
+        would generate.
+        """
         self._vocabulary = vocabulary
         self._source = source
         self._write = write
@@ -30,12 +34,12 @@ class ParserConfig:
 
     @cached_property
     def thoughts(self) -> tuple[Region, ...]:
-        """The ways in which this model may think, the likeliest first."""
+        """Return the regions in which this model may write a thought, the likeliest first."""
         return _of_kind("reasoning", self._formats)
 
     @cached_property
     def regions(self) -> tuple[Region, ...]:
-        """For a chat without tools."""
+        """Return the regions to parse in a chat without tools: the model's thoughts, `<think>` and structural marks."""
         return (*self.thoughts, *([] if THINK in self.thoughts else [THINK]), *_of_kind("mark", self._formats))
 
     @cached_property
@@ -44,47 +48,50 @@ class ParserConfig:
 
     @cached_property
     def answer_start(self) -> str:
-        """The marks with which the template opens an answer that has no thought, if the prompt does not."""
+        """Return the marks that the template writes between the prompt and an answer without a thought, or ""."""
         before = self._without_thought(self._answer.partition(_ANSWER)[0]).strip()
         return before if self._read(before + _ANSWER) == (_ANSWER, []) else ""
 
     @cached_property
     def thought_lead(self) -> str:
-        """The whitespace with which the template starts a reply that has a thought."""
+        """Return the whitespace with which the template starts a reply that has a thought."""
         return self._thought.removesuffix(self._thought.lstrip())
 
     @cached_property
     def call_spelling(self) -> CallSpelling:
-        """Hermes' if the template writes no calls that can be read, as Handrail's own tool prompt asks for that."""
+        """Return the format for forced calls, learnt from the template.
+
+        If the template writes no calls that can be parsed, it is Hermes' format, which Handrail's tool prompt asks for.
+        """
         two, bare = self._write_calls(0, 1), self._write_calls(1)
         learnt = learn_spelling(self._one_call, two, bare)
         return learnt if learnt and (isinstance(learnt.arguments, str) or self._reads_calls) else HERMES
 
     @cached_property
     def thought_markup(self) -> frozenset[str]:
-        """The special tokens by which a caller can find the answer in a reply that is not parsed."""
+        """Return the special tokens that stay in an unparsed reply, so that a caller can tell thought from answer."""
         regions = [region for format in self._formats if _of_kind("reasoning", [format]) for region in format]
         return self._tokens_of(region for region in regions if region.kind != "tool_calls") | self._unknown_thought
 
     @cached_property
     def chat_markup(self) -> frozenset[str]:
-        """The special tokens that count as text in a chat without tools."""
+        """Return the special tokens that count as text in a chat without tools."""
         return self._tokens_of(self.regions) | self.thought_markup
 
     @cached_property
     def markup(self) -> frozenset[str]:
-        """All the special tokens that give a reply its structure."""
+        """Return all the special tokens that give a reply its structure, including those of tool calls."""
         written = (self._one_call, self.call_spelling.link or "")
         return self.chat_markup | COMMON_MARKS | self._tokens_of(self.calls) | self._tokens_in("\n".join(written))
 
     @cached_property
     def thought_marks(self) -> frozenset[str]:
-        """The tokens that open and close a thought."""
+        """Return the added tokens that open and close a thought."""
         return self._tokens_of(self.thoughts)
 
     @cached_property
     def switches(self) -> frozenset[str]:
-        """The tokens with which a system message turns thinking on or off."""
+        """Return the added tokens whose names mention thinking, with which a system message may turn it on or off."""
         return frozenset(token for token in self._vocabulary.added if _OF_THOUGHT.search(token) and not token.isalnum())
 
     def notes(self) -> Iterator[str]:
@@ -98,7 +105,7 @@ class ParserConfig:
 
     @cached_property
     def _own(self) -> tuple[tuple[Region, ...], str]:
-        """The regions of the model's own description, or what is wrong with it."""
+        """Return the regions of the tokenizer's `response_template` and "", or no regions and why it is unusable."""
         try:
             return from_response_template(self._response_template) if self._response_template else (), ""
         except ValueError as error:
@@ -109,7 +116,11 @@ class ParserConfig:
         return self._find_formats(self._thought)
 
     def _find_formats(self, written: str) -> list[tuple[Region, ...]]:
-        """The model's own, those that the template writes or names, and those that the vocabulary has a token for."""
+        """Return the formats that this model may use, the likeliest first.
+
+        First comes its `response_template`. Then come the entries of `FORMATS` whose key is in `written`, in the chat
+        template's source or among the added tokens.
+        """
         places: tuple[Collection[str], ...] = (written, self._source, self._vocabulary.added)
         signs = dict.fromkeys(sign for place in places for sign in FORMATS if sign in place)
         return [self._own[0], *(FORMATS[sign] for sign in signs)]
@@ -120,7 +131,7 @@ class ParserConfig:
 
     @cached_property
     def _thought(self) -> str:
-        """What the template writes before an answer that has a thought."""
+        """Return what the template writes before the answer in a sample message that has a thought."""
         if not _OF_THOUGHT.search(self._source):
             return ""
         return self._write(Message(role="assistant", content=_ANSWER, reasoning_content=_THOUGHT)).partition(_ANSWER)[0]
@@ -132,7 +143,10 @@ class ParserConfig:
 
     @cached_property
     def _unknown_thought(self) -> frozenset[str]:
-        """Its special tokens. A template that drops earlier thoughts only names them."""
+        """Return the added tokens of a thought format that Handrail does not know.
+
+        A template that drops earlier thoughts never writes those tokens, so they are then looked for in its source.
+        """
         if self._writes_unknown_thought:
             return self._tokens_in(self._thought)
         return frozenset() if self.thoughts else self.switches & self._tokens_in(self._source)
@@ -147,13 +161,13 @@ class ParserConfig:
         return self._read(self._one_call)[1] == [(function["name"], function["arguments"])]
 
     def _write_calls(self, *indices: int) -> str:
-        """Nothing if the template leaves calls out."""
+        """Return what the template writes for the `SAMPLE_CALLS` at `indices`, or "" if it leaves calls out."""
         calls = [SAMPLE_CALLS[index] for index in indices]
         written = self._write(Message(role="assistant", content="", tool_calls=calls))
         return self._without_thought(written) if calls[0]["function"]["name"] in written else ""
 
     def _without_thought(self, written: str) -> str:
-        """Some templates write an empty one."""
+        """Remove the empty thought that some templates write at the start of a message."""
         for close in filter(None, (spelling(region.close) for region in self.thoughts)):
             before, found, after = written.partition(close)
             written = after if found and "zq" not in before else written

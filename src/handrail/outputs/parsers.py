@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class StringMatcher:
-    """Finds the first of some strings to be complete."""
+    """Finds the first of several strings to appear in full in streamed text."""
 
     def __init__(self, targets: Iterable[str]) -> None:
         self._targets = tuple(target for target in targets if target)
@@ -12,7 +12,10 @@ class StringMatcher:
         self._held = ""
 
     def push(self, text: str) -> tuple[str, str | None, str]:
-        """The text that is surely before any target; the target, if one is complete; and the text after it."""
+        """Add `text`, and return (the text before a match, the matched target or None, the text after it).
+
+        Without a match, any ending that could be the start of a target is held back for the next call.
+        """
         text, self._held = self._held + text, ""
         if self._initials.isdisjoint(text):
             return text, None, ""
@@ -32,7 +35,7 @@ class StringMatcher:
 
 
 class Stripper:
-    """`str.strip` for a stream."""
+    """`str.strip` for streamed text. It holds whitespace back until other text follows."""
 
     def __init__(self, left: bool = True) -> None:
         self._started = not left

@@ -1,4 +1,7 @@
-"""Tokens become a request's outputs here, on the engine's thread, so a stop string costs no extra step."""
+"""The conversion of a sequence's tokens into outputs.
+
+It runs on the engine's thread, so a stop string wastes no step.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +17,10 @@ Listener = Callable[[RequestOutput], None]
 
 
 class TopTokenBudget:
-    """Limits the top tokens of one call's replies. It counts them as they come, since most replies end early."""
+    """The limit on how many top-logprob tokens one call's replies may hold.
+
+    They are counted as they are generated, and not in advance, because most replies end early.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -28,7 +34,7 @@ class TopTokenBudget:
 
 
 class OutputProcessor:
-    """Turns one sequence's tokens into outputs for `listener`: one for each token with `stream`, or else one in all."""
+    """Turns one sequence's tokens into outputs for `listener`: one for each token with `stream`, else just one."""
 
     def __init__(
         self,
@@ -92,7 +98,7 @@ class OutputProcessor:
 
 
 class BestOf:
-    """Listens to the candidates of one request, and passes on one output: the highest mean logprob wins."""
+    """Collects a request's `best_of` candidates, and sends `listener` the one with the highest mean logprob."""
 
     def __init__(self, count: int, listener: Listener) -> None:
         self._count = count

@@ -1,4 +1,7 @@
-"""The formats in which models write thoughts and calls, as data: those that Handrail knows, and a model's own."""
+"""The formats in which models write thoughts and tool calls: a table of known ones, and a model's `response_template`.
+
+A format is a tuple of `Region`s. A mark is a piece of text, such as `<think>`, that opens or closes a region.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -32,7 +35,8 @@ def _calls(open: str, close: str = "", content: str = "json", **options: Any) ->
 
 
 THINK = _thought("<think>", "</think>")
-# Read on any model: Hermes and Qwen, Granite 3.1's list, Mistral until v0.3, Llama 3.1, and Llama 3.2's Python.
+# Call formats that are parsed for every model: Hermes and Qwen, Granite 3.1's list, Mistral until v0.3, Llama 3.1, and
+# Llama 3.2's Python.
 COMMON_CALLS = (
     _calls(f"<tool_call>{_OBJECT}", f"{_GAP}</tool_call>"),
     _calls(f"<tool_call>{_LIST}", rf"{_GAP}\](?:{_GAP}</tool_call>)?", link=_COMMA),
@@ -43,10 +47,10 @@ COMMON_CALLS = (
     _calls(_PYTHON_LIST, content="python-call-list", leading=True),
 )
 COMMON_MARKS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"})
-# With these a model hands a call over, rather than ending its turn.
+# Tokens with which a model stops to wait for a tool's result, in place of its usual end of turn.
 CALL_ENDS = ("<|call|>", "<|tool_response>", "<|observation|>", "<|eom_id|>", "<|eom|>")
 
-# Each by a piece of text that only a template or a vocabulary with that format has.
+# Each format is keyed by a piece of text that appears only in a template or a vocabulary that uses it.
 FORMATS: Mapping[str, tuple[Region, ...]] = {
     "</think>": (THINK,),
     "[/THINK]": (_thought("[THINK]", "[/THINK]"),),
@@ -122,7 +126,10 @@ _AS_WRITTEN = {"name": "text", "args": {"strip": False}}
 
 
 def from_response_template(template: Any) -> tuple[Region, ...]:
-    """The regions of a transformers `response_template`, or ValueError. Its other fields stay in the text."""
+    """Convert a transformers `response_template` to regions, or raise ValueError.
+
+    Only its thoughts, tool calls and content are converted. Any other field stays in the reply's text.
+    """
     try:
         if template.get("version", 1) != 1:
             raise ValueError(f"its version is {template['version']!r}, and only 1 is known")
@@ -167,7 +174,10 @@ def _pattern(field: Mapping[str, Any], key: str) -> str:
 
 
 def spelling(pattern: str) -> str:
-    """The shortest text that the pattern's first option matches. Nothing, unless that is plain text and whitespace."""
+    """Return the shortest text that the first alternative of a regular expression matches.
+
+    Return "" unless that alternative is only literal text and optional whitespace.
+    """
     option = re.sub(r"(?:\\[sn]|\s)[*?]", "", re.split(r"(?<!\\)\|", pattern)[0]).replace(r"\n", "\n")
     plain = re.fullmatch(r"(?:\\\W|[^\\.^$*+?{(\[])*", option)
     return re.sub(r"\\(\W)", r"\1", option) if plain else ""

@@ -12,7 +12,7 @@ from handrail.outputs.parsers import Stripper
 from handrail.outputs.scanner import Scanner, compile_pattern
 from handrail.outputs.tool_calls import read_calls
 
-_LONGEST_LEAD = 64  # characters of whitespace before a leading region
+_LONGEST_LEAD = 64  # the most whitespace characters that may come before a leading region
 _BRACKETS = (r"[{\[]", r"[}\]]")
 
 
@@ -25,12 +25,13 @@ Part = str | Thought | ToolCall
 
 
 class ResponseParser:
-    """A call is held until it is whole. If it then proves not to be one, it is given back as text.
+    """A state machine that splits streamed text into thoughts, answer text and tool calls.
+
+    Each state is a method, which consumes the text that it can decide on and returns whether to keep going. A call is
+    held until it is complete, unless its region is `streamed`. If it proves not to be a call, it is output as text.
 
     A model that was trained without thoughts never closes one that the prompt opened. If it ends its reply there, what
-    it wrote is read again as the answer. By then a stream has sent it as a thought, so it is given both ways.
-
-    Each state is a method, which takes what it can judge and says whether to go on.
+    it wrote is parsed again as the answer. A stream has by then sent it as a thought, so it appears as both.
     """
 
     def __init__(self, format: OutputFormat) -> None:
@@ -46,7 +47,7 @@ class ResponseParser:
         self._num_calls = 0
         self._cut_off = False
         self._after_thought = False
-        self._may_be_answer = False  # the model has neither opened nor closed the thought that it is in
+        self._may_be_answer = False  # the prompt opened this thought, and the model has written no mark of its own
         self._lead = ""  # whitespace, which is dropped if a thought or a call comes next
         self._state: Callable[[], bool] = self._in_lead
         self._begin(Region("mark", ""), "", {})
@@ -59,12 +60,15 @@ class ResponseParser:
         return out
 
     def finish(self, cut_off: bool) -> list[Part]:
-        """`cut_off`: the model did not end the reply itself, so a call that is still open may lack something."""
+        """End the reply, and return the parts that were held back.
+
+        `cut_off` means that the model did not end the reply itself, so a call that is still open may be incomplete.
+        """
         self._scanner.ended, self._cut_off = True, cut_off
         return self.push("")
 
     def _in_lead(self) -> bool:
-        """At the start of a reply and after a region, while there has been only whitespace."""
+        """Consume whitespace at the start of the reply or after a region, until a region or the answer begins."""
         scanner = self._scanner
         if self._opened and scanner.rest:
             if scanner.rest.startswith(self._answer_openings):
@@ -132,7 +136,7 @@ class ResponseParser:
         return True
 
     def _in_calls(self) -> bool:
-        """Content that runs to the closing mark. A model may end its reply in the place of that."""
+        """Consume calls up to their closing mark, or up to the end of the reply if the model ends it there."""
         close = [self._region.close] if self._region.close else []
         before, _, found = self._scanner.search(close)
         self._body.append(before)
@@ -148,7 +152,7 @@ class ResponseParser:
         return self._state != self._in_calls
 
     def _in_json(self) -> bool:
-        """Content that runs to its last bracket, whatever marks its strings hold."""
+        """Consume JSON up to its last closing bracket, ignoring any marks and brackets inside its strings."""
         scanner = self._scanner
         if not self._depth and scanner.rest.lstrip()[:1] not in ("", "{", "["):
             return self._give_text()
@@ -179,7 +183,7 @@ class ResponseParser:
         self._body += [text] if text else []
 
     def _after_json(self) -> bool:
-        """The call stands, whether or not its closing mark follows."""
+        """Consume the link to the next call, or the closing mark. The finished call counts even if neither follows."""
         scanner, region = self._scanner, self._region
         if scanner.waits([pattern for pattern in (region.link, region.close) if pattern]):
             return False
@@ -208,5 +212,5 @@ class ResponseParser:
 
 
 def _new_call_id() -> str:
-    """Nine letters or digits, the only form that Mistral's models know. Other models take any."""
+    """Return a random id of nine letters or digits, the only form that Mistral's models know. Other models take any."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -1,4 +1,4 @@
-"""Finds regular expressions in streamed text. No split of the text changes what is found."""
+"""A search for regular expressions in streamed text, whose results do not depend on how the text is split."""
 
 import functools
 import re
@@ -9,13 +9,14 @@ from handrail.core.errors import EngineError
 
 _CONTEXT = 64  # characters that a look-behind may see
 _MAX_SECONDS = 5  # for one search: a model's own pattern may backtrack without end
-_LOOKS_AHEAD = re.compile(r"\$|\\[ZzbB]|\(\?!")  # in a way that the end of the text so far would satisfy
+# Matches the assertions that the end of the text so far could wrongly satisfy.
+_LOOKS_AHEAD = re.compile(r"\$|\\[ZzbB]|\(\?!")
 
 
 @functools.lru_cache(1024)
 def compile_pattern(pattern: str) -> Any:
-    """With `regex`, which unlike `re` reports partial matches. Raises ValueError."""
-    import regex  # a start that parses nothing need not wait for it
+    """Compile a pattern with `regex`, which unlike `re` reports partial matches. Raise ValueError if it is invalid."""
+    import regex  # imported late, so that a start which parses nothing does not wait for it
 
     try:
         return regex.compile(pattern, regex.DOTALL)
@@ -34,7 +35,7 @@ def find(pattern: str, text: str, at: int = 0, *, anchored: bool = False, partia
 
 
 class Scanner:
-    """Holds the text that is not yet taken."""
+    """A buffer of streamed text, which is consumed from the front as matches become certain."""
 
     def __init__(self) -> None:
         self.ended = False  # no more text will come
@@ -54,23 +55,24 @@ class Scanner:
         return self._text[self._at - count : self._at]
 
     def may_start(self, pattern: str) -> bool:
-        """Whether the rest is the beginning of a match, which more text could complete or change."""
+        """Return whether the unread text begins a match of `pattern` that more text could complete or change."""
         return self._undecided(pattern, anchored=True) is not None
 
     def waits(self, patterns: Sequence[str]) -> bool:
-        """Whether it is too early to `match` these."""
+        """Return whether more text is needed before `match` can decide on any of `patterns`."""
         return not self.ended and any(map(self.may_start, patterns))
 
     def match(self, pattern: str) -> Any:
-        """Takes a match that starts here."""
+        """Consume and return a match of `pattern` at the current position, or return None."""
         if found := find(pattern, self._text, self._at, anchored=True):
             self._at = found.end()
         return found
 
     def search(self, patterns: Sequence[str]) -> tuple[str, int, Any]:
-        """Takes the text that is surely before any match and, if it is certain, the first match that is not empty.
+        """Consume text up to and including the first non-empty match of any pattern.
 
-        Gives that text, the index of the pattern, and its match or None.
+        Return the text before the match, the pattern's index and the match. If no match is certain yet, consume only
+        the text that cannot be part of one, and return None as the match.
         """
         stop, index, first = len(self._text), 0, None
         for number, pattern in enumerate(patterns):
@@ -86,8 +88,8 @@ class Scanner:
         return before, index, first
 
     def _undecided(self, pattern: str, anchored: bool = False) -> int | None:
-        """The first place from which matching runs into the end of the text."""
-        # This can never match whole, so it is partial just where the end is reached before the outcome is known.
+        """Return the first position from which matching `pattern` runs into the end of the text, or None."""
+        # The probe never matches in full, so it matches partially just where the text ends before the outcome is known.
         probe = f"(?>{pattern})" + (r"(?:\n?\Z.|(*FAIL))" if _LOOKS_AHEAD.search(pattern) else "(*FAIL)")
         found = find(probe, self._text, self._at, anchored=anchored, partial=True)
         return int(found.start()) if found else None

@@ -1,4 +1,4 @@
-"""JSON Schemas: what one needs before llguidance sees it, and the types that it allows."""
+"""JSON Schemas: their checking and rewriting for llguidance, and the types that they allow."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,8 +8,9 @@ from typing import Any
 
 from handrail.core.errors import InputError
 
-MAX_OPTIONAL = 1000  # properties that may come next at one place. A token's cost grows with the square of that.
-# One space, or one line break and its indentation: a model that prefers whitespace soon runs out of it.
+# The most optional properties that may come next at one point; a token's cost grows with its square.
+MAX_OPTIONAL = 1000
+# Allow one space, or one line break and its indentation, so that a model cannot write whitespace without end.
 _OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}"}
 _STRUCTURE = frozenset({"type", "properties", "required", "items", "prefixItems", "additionalProperties"})
 _REFERRING = frozenset({"$ref", "anyOf", "oneOf"})
@@ -41,7 +42,7 @@ def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
             "`required`, or list them and set additionalProperties to false.",
         )
     parts = list(_walk(schema))
-    # Asking more of a reply is safe, except inside a oneOf whose options may overlap: it would hide the overlap.
+    # Making a schema stricter is safe, except inside a oneOf whose options may overlap, where it hides the overlap.
     tags = [(part["oneOf"], _tag(part, targets)) for part in parts if "oneOf" in part]
     told_apart = all(tag is not None for _, tag in tags)
     if told_apart:
@@ -57,7 +58,7 @@ def for_llguidance(schema: Mapping[str, Any], field: str) -> dict[str, Any]:
             f"has a schema in which {most:,} optional properties may come next, over the limit of {MAX_OPTIONAL:,}. "
             "Require some of them, or group them in nested objects.",
         )
-    # Where schemas are intersected or told apart, closing one of them would change what the others mean.
+    # Where schemas are intersected, or are the options of an untagged oneOf, closing one changes what the whole means.
     if told_apart and not any(map(_intersects, parts)):
         schema = _closed(schema)
     for part in list(_walk(schema)):
@@ -72,7 +73,10 @@ def json_type(value: Any) -> str:
 
 
 def json_types(schema: Mapping[str, Any], key: str) -> frozenset[str]:
-    """The types that an object's schema allows for one property. None if it does not say, or cannot be read."""
+    """Return the JSON types that an object's schema allows for the property `key`.
+
+    The set is empty if the schema does not say, or is malformed.
+    """
     targets, types = _targets(schema), set()
     try:
         objects = _options(schema, targets)
@@ -99,14 +103,17 @@ def _walk(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 def _counts_free_keys(schema: Mapping[str, Any]) -> bool:
-    """A grammar cannot keep two unlisted keys apart, and a parser would count them once."""
+    """Return whether `minProperties` may need two or more keys that the schema does not list.
+
+    A grammar cannot stop such keys from being equal, and a JSON parser would then count them once.
+    """
     least = schema.get("minProperties")
     closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
     return isinstance(least, int | float) and least > len(set(_required(schema))) + 1 and not closed
 
 
 def _targets(root: Mapping[str, Any]) -> dict[str, Any]:
-    """What the usual references point at."""
+    """Map the references "#", "#/$defs/..." and "#/definitions/..." to the schemas that they point at."""
     targets = {"#": root}
     for key in ("$defs", "definitions"):
         if isinstance(root.get(key), Mapping):
@@ -115,7 +122,7 @@ def _targets(root: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _options(union: Any, targets: Mapping[str, Any]) -> Iterator[Any]:
-    """What a value may be, through references and unions within unions."""
+    """Yield the alternatives that a schema allows, following references and flattening nested unions."""
     waiting, seen = [union], set()
     while waiting:
         one = waiting.pop()
@@ -131,7 +138,10 @@ def _options(union: Any, targets: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def _tag(union: Mapping[str, Any], targets: Mapping[str, Any]) -> str | None:
-    """The property whose fixed values tell a oneOf's options apart. pydantic leaves it optional if it has a default."""
+    """Return the property whose fixed values tell a oneOf's options apart, or None if there is none.
+
+    The property need not be required, since pydantic leaves it optional if it has a default.
+    """
 
     def values(objects: list[Any], key: str) -> set[Any]:
         parts = _options([one["properties"][key] for one in objects], targets)
@@ -160,7 +170,10 @@ def _is_number(schema: Any) -> bool:
 
 
 def _most_optional(schema: Mapping[str, Any], targets: Mapping[str, Any]) -> int:
-    """Its longest run of optional properties, or all of those that its options may start with."""
+    """Return the most optional properties that may come next at one point of `schema`.
+
+    That is its longest run of optional properties, or the total of those with which its options may start.
+    """
 
     def optional(one: Any) -> list[bool]:
         if not isinstance(one, Mapping) or not isinstance(one.get("properties"), Mapping):
@@ -180,7 +193,10 @@ def _intersects(schema: Mapping[str, Any]) -> bool:
 
 
 def _closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others unless it asks for them: models invent keys without end."""
+    """Return a copy in which an object that lists its properties allows no others, unless it says that it does.
+
+    Otherwise models invent keys without end.
+    """
     if isinstance(schema, list):
         return [_closed(part) for part in schema]
     if not isinstance(schema, Mapping) or "enum" in schema or "const" in schema:
@@ -204,7 +220,10 @@ def _required(schema: Mapping[str, Any]) -> list[str]:
 
 
 def _can_end(targets: Mapping[str, Any]) -> bool:
-    """False if every instance would have to hold another, without end. llguidance accepts such a schema."""
+    """Return whether some finite value may satisfy the root schema.
+
+    It is False if every instance would have to contain another without end, which llguidance does not refuse.
+    """
     endless = set(targets)
 
     def ends(schema: Any) -> bool:
@@ -229,9 +248,9 @@ def _can_end(targets: Mapping[str, Any]) -> bool:
 
 
 def _rewrite_keywords(schema: dict[str, Any], targets: Mapping[str, Any]) -> None:
-    """Say in llguidance's keywords what zod and pydantic say in others. It refuses by name those that are left.
+    """Rewrite, in place, keywords from zod and pydantic that llguidance lacks as equivalents that it has.
 
-    In place, and with the same meaning. The schema's parts stay where they are, as a $ref may point at them.
+    llguidance refuses by name any that are left. No subschema is moved, because a $ref may point at it.
     """
     if _only_annotates(schema.get("format")):
         del schema["format"]
@@ -253,7 +272,7 @@ def _rewrite_keywords(schema: dict[str, Any], targets: Mapping[str, Any]) -> Non
 
 
 def _is_decimal_text(schema: Any) -> bool:
-    """pydantic's Decimal is a number or this, a string whose pattern has look-ahead in some versions."""
+    """Return whether this is the string form of pydantic's Decimal, whose pattern has look-ahead in some versions."""
     return isinstance(schema, dict) and str(schema.get("pattern")).startswith("^(?!^[-+.]*$)")
 
 
@@ -262,7 +281,10 @@ def _only_annotates(format: object) -> bool:
 
 
 def _allowed_keys(names: Any, targets: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The keyword that lists the keys which `names` allows. Empty if it allows all, and None if there is none."""
+    """Translate the `propertyNames` schema `names` into `properties` or `patternProperties`.
+
+    Return an empty dict if it allows every key, and None if it cannot be translated.
+    """
     if isinstance(names, dict) and names.keys() - _ANNOTATIONS == {"$ref"}:
         names = targets.get(str(names["$ref"]))
     if not isinstance(names, dict):

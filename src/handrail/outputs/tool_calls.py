@@ -1,4 +1,4 @@
-"""The text of a region as calls, with each argument of the type that its tool's schema gives."""
+"""The parsing of a region's text into tool calls, with each argument converted to the type in its tool's schema."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from handrail.outputs.schemas import json_type, json_types
 Options = Mapping[str, Any]
 _KEYS = frozenset({"name", "tool_name", "arguments", "parameters", "id", "tool_call_id", "type"})
 _PLACEHOLDER = re.compile(r"\{(\w+(?:\.\w+)*)\}")
-_NOT_TEXT = re.compile(r"</?[^<>=]*>|\W")  # what may stand between arguments
+_NOT_TEXT = re.compile(r"</?[^<>=]*>|\W")  # the tags and punctuation that may stand between arguments
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +24,11 @@ class _Bare:
     """A value written without quotes, so that only a schema can tell "8001" from 8001."""
 
     text: str
-    guess: Any  # its value where the schema does not say
+    guess: Any  # the value to use if the schema gives no type
 
 
 def read_calls(region: Region, text: str, captures: Options, tools: Sequence[Tool]) -> list[tuple[str, str]]:
-    """The name of each call and its arguments as JSON. None at all if one is malformed or to an unknown tool."""
+    """Return each call's name and its arguments as JSON. Return [] if any is malformed or names an unknown tool."""
     try:
         content = CONTENT_PARSERS[region.content](text, region.content_args)
         if region.transform_each:
@@ -76,7 +76,7 @@ def _kv_lines(text: str, options: Options) -> dict[str, Any]:
     return {key.strip(): _value(value.strip(), options.get("value_parser")) for key, value in pairs}
 
 
-# By their names in a `response_template`.
+# The parser for each value that `content` may have in a `response_template`.
 CONTENT_PARSERS: Mapping[str, Callable[[str, Options], Any]] = {
     "json": _json,
     "xml-inline": _xml_inline,
@@ -105,7 +105,7 @@ def _literal_or_text(text: str) -> Any:
 
 
 def _transform(shape: Any, scope: Options) -> Any:
-    """`shape`, with the value of each placeholder such as "{content.name}"."""
+    """Return `shape` with each placeholder, such as "{content.name}", replaced by its value in `scope`."""
     if isinstance(shape, dict):
         return {key: _transform(part, scope) for key, part in shape.items()}
     if isinstance(shape, list):
@@ -132,7 +132,10 @@ def _checked(call: Any, tools: Sequence[Tool]) -> tuple[str, str]:
 
 
 def _typed(value: Any, types: frozenset[str]) -> Any:
-    """The value as one of `types`, if it can be read so. It is otherwise left for the caller to judge."""
+    """Convert `value` to one of the JSON `types` if it can be read as one.
+
+    Otherwise leave it for the caller to judge.
+    """
     if isinstance(value, _Bare):
         read = _literal_or_text(value.text)
         return value.guess if not types else read if json_type(read) in types else value.text
