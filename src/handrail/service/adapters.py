@@ -1,4 +1,4 @@
-"""The adapters that a request may choose by name, which come and go while the engine runs."""
+"""The named adapters that a request may choose, which can be loaded and unloaded while the engine runs."""
 
 import hashlib
 import logging
@@ -36,7 +36,10 @@ class _Entry:
 
 
 class Adapters:
-    """Each request holds the version that it was prepared with, so an adapter can be replaced at any time."""
+    """The registry of named adapters.
+
+    Each request keeps the version that it was prepared with, so an adapter can be replaced at any time.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class Adapters:
         self._reader, self.default_vision = AdapterReader(checkpoint), vision
         self._entries: dict[str, _Entry] = {}  # replaced and never changed, so that readers need no lock
         self._prompters = WeakKeyDictionary[LoadedAdapter, Prompter]()
-        self._by_tokenizer: dict[Any, Prompter] = {}  # adapters share the few tokenizers that there are
+        self._by_tokenizer: dict[Any, Prompter] = {}  # adapters with the same tokenizer share a prompter
         self._changing = threading.Lock()
         self._checks_names = bool(settings.adapters or settings.admin_key)
         base_digest = Weights(
@@ -83,7 +86,7 @@ class Adapters:
         return self._choose("adapter_id", request.adapter_id)
 
     def own_prompter(self, adapter: LoadedAdapter | None) -> Prompter | None:
-        """Return the prompter of an adapter whose training split text otherwise than the model's tokenizer does."""
+        """Return the adapter's own prompter if it tokenises differently from the model, and otherwise None."""
         return self._prompters.get(adapter) if adapter else None
 
     def load(self, name: str, path: str, on_hub: bool = False) -> Identity:

@@ -1,4 +1,4 @@
-"""From a path and settings to a running service. The one place that chooses a runner, and steps down."""
+"""The steps from a path and settings to a running service. Only this module chooses a runner, and falls back."""
 
 import logging
 from collections.abc import Mapping
@@ -39,7 +39,11 @@ def plan_for(checkpoint: Checkpoint, hardware: Hardware | None = None) -> Plan:
 
 
 def start(checkpoint: Checkpoint, plan: Plan | None = None) -> LocalService:
-    """Take the plan's best option, and the next when memory really runs out. Stop at a fault that none can cure."""
+    """Load the model by the plan's best option, and return its service.
+
+    If memory runs out, the next option that needs less is tried. If FlashAttention fails, the same option is tried
+    without it. Any other failure is raised.
+    """
     plan = plan or plan_for(checkpoint)  # a model that cannot fit is refused before its gigabytes are fetched
     checkpoint = checkpoint.download()
     for note in (describe_sources(checkpoint), *checkpoint.notes, *plan.notes):
@@ -73,10 +77,10 @@ def start(checkpoint: Checkpoint, plan: Plan | None = None) -> LocalService:
 def choose_runner(
     checkpoint: Checkpoint, model: Any | None, quantize: Quantize = "none", cache_of: Runner | None = None
 ) -> Runner:
-    """Build `fused` if there is no transformers `model`, and else one of the torch runners.
+    """Build the `fused` runner if there is no transformers `model`, and otherwise one of the torch runners.
 
-    Each side is imported only when it is chosen, as that takes seconds. With `cache_of`, the new runner is for a copy
-    of that runner's model, and works in its cache.
+    Each is imported only when it is chosen, as that takes seconds. With `cache_of`, the new runner serves a copy of
+    that runner's model, and shares its cache.
     """
     if model is None:
         from handrail.runners.fused.runner import FusedRunner
@@ -110,7 +114,11 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
 
 
 def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoint, LoadOption, Vision | None]":
-    """Load the vision tower. If that fails, text is still served, and the returned checkpoint gives the cause."""
+    """Load the vision tower, and return the checkpoint, the option and the tower.
+
+    If the tower cannot be loaded, it is None and only text is served. The checkpoint's `no_images` then gives the
+    cause.
+    """
     if not checkpoint.tower:
         return checkpoint, option, None
     cause = "it fits in this machine's memory only without its vision tower. Use a machine with more"

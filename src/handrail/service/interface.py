@@ -29,7 +29,7 @@ from handrail.service.prepared import PreparedRequest
 class ModelInfo:
     """The facts about a loaded model that never change while it is served."""
 
-    name: str  # under which it answers when a request names no adapter
+    name: str  # the name under which it answers when a request names no adapter
     revision: str | None
     runner: str
     plan: Mapping[str, Any]  # how it was loaded, as JSON
@@ -48,12 +48,12 @@ class CustomCall:
 
     run: Callable[[Mapping[str, Any]], Any]  # calls it and waits for the reply, for a command
     start: Callable[[Mapping[str, Any]], Future[Any]]  # calls it on a thread of its own, for a server
-    open_routes: tuple[str, ...]  # patterns of the other routes that answer although they skip it
+    open_routes: tuple[str, ...]  # patterns of the routes that stay open although they skip `__call__`
 
 
 @dataclass(frozen=True, slots=True)
 class Preprocessed:
-    """The requests of one call as the `preprocess` hook left them, and the ways to go on without running it again."""
+    """One call's requests after the `preprocess` hook, with functions that continue without running the hook again."""
 
     requests: Sequence[Request]
     prepare: Callable[[], list[PreparedRequest]]
@@ -80,7 +80,10 @@ class Service(Protocol):
         """Raise InputError if the request changes a setting that `fixed` names. `prepare` and `tokenize` do so too."""
 
     def prepare(self, requests: Sequence[Request]) -> list[PreparedRequest]:
-        """Check and tokenise the requests of one call, or raise InputError. A request for `n` replies gives `n`."""
+        """Check and tokenise one call's requests, and return one prepared request per reply.
+
+        Raise InputError if bad.
+        """
 
     def prepare_scoring(
         self, prepared: PreparedRequest, reply: str, eos_token_id: int | None
@@ -100,7 +103,10 @@ class Service(Protocol):
         """
 
     def outputs(self, prepared: Sequence[PreparedRequest]) -> Generator[RequestOutput, None, None]:
-        """Submit the requests and yield each output. A failure is raised; that, or closing this, cancels the rest."""
+        """Submit the requests and yield each output.
+
+        Raise the first failure, and cancel the rest on it or on `close`.
+        """
         outputs: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
         cancel = self.submit(prepared, outputs.put)
         try:
@@ -135,7 +141,7 @@ class Service(Protocol):
         """Return each token with the bytes of `text` that it stands for."""
 
     def chat_regions(self) -> tuple[Region, ...]:
-        """Return the parts of a chat reply that are not its answer, such as this model's kinds of thought."""
+        """Return the regions that mark what is not the answer in a chat reply, such as this model's thoughts."""
 
     # Named adapters.
 
@@ -143,7 +149,7 @@ class Service(Protocol):
         """Return the model itself, and then each named adapter."""
 
     def find_model(self, name: str) -> Identity:
-        """Return what would answer a request that has this name in `model`, or raise UnknownModelError."""
+        """Return the model or adapter that answers a request whose `model` is `name`, or raise UnknownModelError."""
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
         """Serve a folder or a Hub id under `name`. With `on_hub`, `path` is never taken for a folder."""
@@ -151,7 +157,7 @@ class Service(Protocol):
     def unload_adapter(self, name: str) -> Identity:
         """Stop serving an adapter. The requests that were prepared with it still finish."""
 
-    # Operating it.
+    # Operating the service.
 
     def engine_status(self) -> EngineStatus:
         """Return the engine's counters without waiting. A worker's may be a tenth of a second old."""
@@ -163,7 +169,7 @@ class Service(Protocol):
         """Generate one token from a trivial prompt, and return whether that worked. It raises as `submit` does."""
 
     def expect_grammars(self) -> None:
-        """Do now the slow work of the first grammar, which would otherwise pause every stream."""
+        """Prepare the vocabulary for grammars now. Otherwise the first grammar does, and pauses every stream."""
 
     def close(self) -> None:
         """Free the model and its threads. Unfinished requests fail."""

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 class LocalService(Service):
-    """Takes over the runner and `vision`: they are closed if the warm-up fails, and by `close`."""
+    """A model that runs in this process. It owns the runner and `vision`, and closes them even if the warm-up fails."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class LocalService(Service):
         return self._inputs.prepare_scoring(prepared, reply, eos_token_id)
 
     def submit(self, prepared: Sequence[PreparedRequest], listener: Listener) -> Callable[[], None]:
-        """`listener` is called on the engine's thread. A cancelled request ends before the next step."""
+        """Queue the requests. `listener` runs on the engine's thread, and a cancelled one ends before the next step."""
         submissions, budget = [], TopTokenBudget(self.settings.max_top_tokens)
         for index, each in enumerate(prepared):
             signed = partial(_sign, listener, each.identity.name, each.identity.fingerprint)
@@ -172,12 +172,12 @@ class LocalService(Service):
         return self._vocabulary.in_reply(token, self.prompter.parser_config.markup)
 
     def _trial_request(self, ids: tuple[int, ...], max_new_tokens: int) -> PreparedRequest:
-        """Make a request that is no caller's, and to which none of the settings apply."""
+        """Make an internal request for the warm-up or a probe, to which none of the settings' defaults apply."""
         engine_request = EngineRequest.from_token_ids(ids, max_new_tokens)
         return PreparedRequest(Request(TokenIds(ids)), engine_request, self._adapters.default)
 
     def _warm_up(self) -> None:
-        """Prefill and decode once. The prompt is the configured system prompt, which so enters the prefix cache."""
+        """Prefill and decode once. Any configured system prompt is the prompt, which puts it in the prefix cache."""
         keeps_prefix = self.settings.system_prompt and self.settings.prefix_cache and self.engine.capabilities.paged
         prefix = self.prompter.constant_prefix(Text("Hello")) if keeps_prefix else ()
         try:
@@ -201,7 +201,7 @@ def _context_length(checkpoint: Checkpoint, runner: Runner) -> int:
 
 
 def _sign(listener: Listener, model: str, fingerprint: str, output: RequestOutput) -> None:
-    """Pass an output on. A request's last output also names the model that made it."""
+    """Send `output` to `listener`, adding the model's name and fingerprint if it is the request's last."""
     listener(replace(output, model=model, fingerprint=fingerprint) if output.finished else output)
 
 

@@ -22,7 +22,7 @@ class HookState:
 
 @dataclass(frozen=True)
 class WorkerCall:
-    """A call that prepared requests in a worker process. The worker keeps them for as long as the host keeps this."""
+    """A call that prepared requests in a worker process. The worker keeps them until the host drops this object."""
 
     number: int
 
@@ -47,7 +47,7 @@ class PreparedRequest:
     output_format: OutputFormat = field(default_factory=OutputFormat)
     label_tokens: tuple[LabelTokens, ...] = ()  # each is scored by a sequence of its own
     hook_state: HookState | None = None  # set by HookedService; without it, no hook sees the reply
-    # Set by RemoteService. The worker then runs its own `engine_request`, of which the one here is only a description.
+    # Set by RemoteService. The worker then runs its own `engine_request`, of which the one here is a partial copy.
     worker_handle: WorkerHandle | None = None
 
     @property
@@ -60,7 +60,7 @@ class PreparedRequest:
 
     @property
     def num_sequences(self) -> int:
-        """How many sequences the engine runs for this reply."""
+        """Return how many sequences the engine runs for this reply."""
         return len(self.label_tokens) or self.params.best_of
 
     def with_stream(self, stream: bool) -> Self:
@@ -68,5 +68,5 @@ class PreparedRequest:
         return replace(self, request=replace(self.request, stream=stream))
 
     def with_nothing_withheld(self) -> Self:
-        """Return a copy for the operator's own commands. The hooks still process its text."""
+        """Return a copy whose reply keeps every part, for the operator's own commands. Hooks still process its text."""
         return replace(self, hook_state=self.hook_state and replace(self.hook_state, withheld=frozenset()))

@@ -1,1 +1,1 @@
-"""A subclass's own code: finding it, running it on threads of its own, and passing on only what it has seen."""
+"""The hooks of a user's handler: finding them, running them on threads, and filtering replies through them."""

@@ -1,4 +1,4 @@
-"""What a subclass of EndpointHandler defines, and how its failures reach the caller and the log."""
+"""The methods that a subclass of EndpointHandler overrides, and how their failures reach the caller and the log."""
 
 import inspect
 import logging
@@ -20,7 +20,7 @@ CUSTOM_CALL_WARNING = (
     "The handler has a __call__ of its own, so /v1, /generate and the other routes that would skip it are closed. "
     "Move its code into preprocess and postprocess, which run on every route, or list routes in its open_routes."
 )
-# Mistakes in code, whose messages name attributes and types. Other messages may quote a prompt or a reply.
+# Errors whose messages name only attributes and types. Other errors' messages may quote a prompt or a reply.
 _SAFE_TO_LOG = (AttributeError, ImportError, NameError, TypeError)
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Hooks:
 
 
 def find_hooks(handler: Any, base: type) -> Hooks:
-    """Return what `handler` overrides of the class `base`. Raises LoadError if any of that cannot be used."""
+    """Return the hooks that `handler` overrides in the class `base`. Raise LoadError if one cannot be used."""
     methods = {}
     for name in HOOKS:
         method, original = getattr(handler, name), getattr(base, name)
@@ -86,10 +86,10 @@ def _names(handler: Any, attribute: str) -> tuple[str, ...]:
 
 @contextmanager
 def hook_errors(name: str, field: str = "", has_reply: Callable[[], bool] = lambda: True) -> Iterator[None]:
-    """Turn whatever a hook raises into the failure of its own request.
+    """Turn whatever the hook `name` raises into the failure of only its own request.
 
-    A ValueError is how a hook refuses the input in `field`. But once the hook has the model's reply, such an error
-    is not the caller's fault, and its message may quote text that the hook was to hide.
+    A hook refuses the input in `field` by raising ValueError, which becomes an InputError. Once `has_reply` is true, it
+    becomes a HookError instead: it is not the caller's fault, and its message may quote text that the hook was to hide.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""Replies on their way through `postprocess` or `postprocess_stream`. Nothing that the hook has not seen goes on."""
+"""The passing of replies through `postprocess` or `postprocess_stream`. No reply text skips those hooks."""
 
 import json
 import queue
@@ -22,12 +22,12 @@ from handrail.service.prepared import PreparedRequest
 THREADS_FOR_ONE_CALL = 16  # so that a call for many replies cannot take every thread
 _BLANK = Token(0, special=True)
 
-# Starts a hook on a thread, given its name, the work, and whether `request_timeout` limits it.
+# A function that starts a hook on a thread. It takes the hook's name, the work, and whether `request_timeout` applies.
 Start = Callable[[str, Callable[[], RequestOutput], bool], Future[RequestOutput]]
 
 
 class Replies:
-    """Listens to the engine for the requests of one call, and tells `listener` what the hooks make of each output."""
+    """Passes the engine's outputs for one call through the hooks, and sends the results to `listener`."""
 
     def __init__(self, prepared: Sequence[PreparedRequest], hooks: Hooks, start: Start, listener: Listener) -> None:
         self._prepared, self._hooks, self._start, self._listener = prepared, hooks, start, listener
@@ -39,7 +39,7 @@ class Replies:
         self._cancel_generation: Future[Callable[[], None]] = Future()
 
     def follow(self, cancel_generation: Callable[[], None]) -> None:
-        """Take the function that cancels the requests, once the engine has them."""
+        """Store the function that cancels the requests, which exists only once the engine has accepted them."""
         self._cancel_generation.set_result(cancel_generation)
 
     def hear(self, output: RequestOutput) -> None:
@@ -107,17 +107,20 @@ class Replies:
         self._listener(_without(state.withheld, output) if state else output)
 
     def _stop_early(self) -> None:
-        if len(self._prepared) == 1:  # requests are only cancelled together
+        if len(self._prepared) == 1:  # a call's requests can only be cancelled all together
             self._cancel_generation.result()()
 
     def _hook_for_whole(self, stream: bool) -> str:
-        """Name the hook for a reply that came in one output. A class with both has the generator for streams."""
+        """Return the name of the hook for a reply that came in one output.
+
+        If the handler defines both, a streamed request gets `postprocess_stream` and any other gets `postprocess`.
+        """
         hooks = self._hooks
         streams = hooks.postprocess_stream and (stream or not hooks.postprocess)
         return "postprocess_stream" if streams else "postprocess"
 
     def _whole(self, name: str, request: HookRequest, output: RequestOutput) -> RequestOutput:
-        """Pass a whole reply through the hook `name`, unless it failed or holds only calls of tools."""
+        """Pass a whole reply through the hook `name`, unless it failed, was cancelled or holds only tool calls."""
         has_reply = (output.tokens or output.labels) and (output.text or not output.tool_calls)
         if not has_reply or output.finish_reason == "cancelled":
             return replace(output, text="", runners_up=())
@@ -139,16 +142,17 @@ class Replies:
 
 
 class _Stream:
-    """Passes the text of one streamed reply through a generator."""
+    """Passes the text of one streamed reply through the `postprocess_stream` generator."""
 
     def __init__(self, index: int, send: Listener, stop_early: Callable[[], None]) -> None:
         self.outputs: queue.SimpleQueue[RequestOutput] = queue.SimpleQueue()
         self._index, self._send, self._stop_early = index, send, stop_early
-        self._held: RequestOutput | None = None  # the latest, in case the generator gives text for it
+        # The latest output, held so that the generator's next text can be sent with it.
+        self._held: RequestOutput | None = None
         self._final: RequestOutput | None = None
 
     def run(self, transform: Callable[[Iterator[str]], Iterator[str]]) -> RequestOutput:
-        """Send all outputs but the last, which is returned."""
+        """Run `transform` over the reply's text. Send every output but the last, and return that one."""
         try:
             with suppress(Cancelled), hook_errors("postprocess_stream"):
                 for text in transform(self._texts()):
@@ -177,7 +181,7 @@ class _Stream:
             self._send(replace(held or RequestOutput(self._index), text=text))
 
     def _early_ending(self) -> RequestOutput:
-        """Return the last output of a reply that the hook has ended by returning before the model did."""
+        """Stop generating, and return the final output of a reply whose hook returned before the model had finished."""
         self._stop_early()
         while not (output := self.outputs.get()).finished:
             pass
@@ -189,7 +193,7 @@ class _Stream:
 
 
 def _without(withheld: frozenset[ReplyPart], output: RequestOutput) -> RequestOutput:
-    """Remove the withheld parts. Blanks take the tokens' places, so that a reply's usage is still counted."""
+    """Return `output` without the withheld parts. Withheld tokens become blanks, so that usage is still counted."""
     if "tokens" in withheld:
         output = replace(output, tokens=(_BLANK,) * len(output.tokens), prefill=(), tokens_withheld=True)
     return replace(

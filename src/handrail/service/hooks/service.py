@@ -1,4 +1,4 @@
-"""A service with a user's own code around it. Every route and command is given this one, so none can skip a hook."""
+"""The service that wraps another in a user's hooks. Every route and command uses the wrapper, so none skips a hook."""
 
 import secrets
 import threading
@@ -40,14 +40,15 @@ _UNSEEN = (
     'owner to add "{}" to its `unfiltered`.'
 )
 
-# Set by the `__call__` that runs on this thread, once it has asked the model.
+# An event that `submit` sets once the `__call__` running on this thread has asked the model for a reply.
 _has_generated: ContextVar[threading.Event | None] = ContextVar("has_generated", default=None)
 
 
 class HookedService(Service):
     """Runs a handler's hooks around `inner`, which may be in another process. The hooks' objects stay in this one.
 
-    The functions that stop its threads are added to `cleanup`. They hold no hook, so the handler can be collected.
+    The functions that stop its threads are added to `cleanup`. They refer to no hook, so the handler can still be
+    garbage-collected.
     """
 
     def __init__(self, inner: Service, hooks: Hooks, cleanup: ExitStack) -> None:
@@ -85,7 +86,7 @@ class HookedService(Service):
         return self._inner.prepare_scoring(prepared, reply, eos_token_id)
 
     def submit(self, prepared: Sequence[PreparedRequest], listener: Listener) -> Callable[[], None]:
-        """`listener` may also be called from the hooks' threads."""
+        """Submit the requests, with their replies passing through the hooks. Hook threads may call `listener` too."""
         if has_generated := _has_generated.get():
             has_generated.set()
         if not (self._hooks.filters_replies or any(each.hook_state and each.hook_state.withheld for each in prepared)):
@@ -151,9 +152,9 @@ class HookedService(Service):
         return result_of(self._call_threads.submit("__call__", work, self.settings.request_timeout))
 
     def _call(self, payload: Mapping[str, Any]) -> Any:
-        """Run `__call__` in its thread's own context.
+        """Run the handler's `__call__` on `payload`, in this thread's own context.
 
-        The class may build a new payload, so the caller's user and salt are kept in the credential.
+        The handler may build a new payload, so the caller's user and cache salt are kept in `CREDENTIAL`.
         """
         assert self._hooks.custom
         parameters = payload.get("parameters")
@@ -175,7 +176,8 @@ class HookedService(Service):
 
     def _prepare(self, requests: Sequence[Request], states: Sequence[HookState]) -> list[PreparedRequest]:
         if self._has_server_calls:
-            # A `__call__` that asks from a thread of its own has lost its caller, so it shares its prompt with nobody.
+            # If `__call__` submits from a thread of its own, the caller's credential is lost. A random one keeps that
+            # prompt from being shared in the cache.
             unknown = secrets.token_hex(16)
             requests = [replace(request, credential=request.credential or unknown) for request in requests]
         pairs = list(zip(requests, states, strict=True))
@@ -186,12 +188,13 @@ class HookedService(Service):
         return [replace(each, hook_state=state) for each, state in zip(prepared, for_replies, strict=True)]
 
     def _preprocess(self, sent: Request) -> tuple[Request, HookState]:
-        """Check a request against `fixed` as it was sent, and then let the hook change it."""
+        """Check a request, as it was sent, against the `fixed` setting, and then let `preprocess` change it."""
         check_cancelled()
         if self.settings.fixed:
             self._inner.check_fixed(sent)
         if not sent.adapter_id and any(each.name == sent.model for each in self.list_models()[1:]):
-            sent = replace(sent, adapter_id=sent.model, model=None)  # a hook need look in only one place
+            # So that a hook finds the adapter's name in one field.
+            sent = replace(sent, adapter_id=sent.model, model=None)
         request = sent
         shown = before = to_hook_request(sent, lambda prompt: self.decode(prompt.ids), self.settings)
         if self._hooks.preprocess:

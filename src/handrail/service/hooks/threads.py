@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _IDLE_SECONDS = 30.0  # after which a thread with nothing to do ends
 _TICK_SECONDS = 0.25
-_SECONDS_TO_STOP = 1.0  # that a call may go on for after its request has ended, before it counts as hung
+_SECONDS_TO_STOP = 1.0  # how long a call may run on after its request has ended, before it counts as hung
 
 logger = logging.getLogger(__name__)
 
@@ -34,22 +34,26 @@ class _Call:
 
 
 class HookThreads:
-    """Python cannot stop a thread. So a call can be given up while it runs, and the process exits without it.
+    """A thread pool for a user's code, whose calls can be abandoned while they run.
 
+    Python cannot stop a thread, so a cancelled or timed-out call runs on, and the process exits without waiting for it.
     A call that has run for `patience` seconds counts as hung, which matters only to `check_health`. While `is_excused`
-    returns true, the calls may be waiting for something slow that is not their fault, and their timeouts start again.
+    returns true, the calls may be waiting for something slow that is not their fault, so their timeouts restart.
     """
 
     def __init__(self, limit: int, patience: float, is_excused: Callable[[], bool] = lambda: False) -> None:
         self._limit, self._patience, self._is_excused = limit, patience, is_excused
         self._changed = threading.Condition()
-        self._waiting: dict[Future[Any], _Call] = {}  # in order
+        self._waiting: dict[Future[Any], _Call] = {}  # in order of submission
         self._running: dict[Future[Any], _Call] = {}
         self._num_threads = 0
         self._is_watched = self._is_closed = False
 
     def submit(self, name: str, work: Callable[[], T], timeout: float | None = None) -> Future[T]:
-        """The future can be cancelled at any time, and fails after `timeout`. Then `work` sees itself cancelled."""
+        """Run `work` on a thread, and return a future that can be cancelled at any time and fails after `timeout`.
+
+        Once the future has ended in either way, `check_cancelled` raises inside `work`.
+        """
         ended = threading.Event()
         call = _Call(name, partial(copy_context().run, run_cancellable, work, ended), Future(), timeout)
         future: Future[T] = call.future
@@ -107,7 +111,10 @@ class HookThreads:
             pass
 
     def _run_next(self) -> bool:
-        """A method of its own, so that an idle thread keeps no hold on its last call."""
+        """Wait for a call and run it. Return False if this thread should end.
+
+        It is a separate method so that an idle thread holds no reference to its last call.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._is_closed, _IDLE_SECONDS)
             if self._is_closed or not self._waiting:
@@ -130,7 +137,7 @@ class HookThreads:
         return True
 
     def _watch(self) -> None:
-        """Fail each call whose time is up, for as long as there are threads."""
+        """Fail each call that exceeds its timeout, until the pool is closed or has no threads."""
         while True:
             time.sleep(_TICK_SECONDS)
             with self._changed:
@@ -153,7 +160,7 @@ class HookThreads:
 
 
 def result_of(future: Future[T]) -> T:
-    """Wait for it on this thread. If the wait is cancelled or interrupted, so is the call."""
+    """Wait for `future` and return its result. If the wait is cancelled or interrupted, cancel the future too."""
     try:
         while not future.done():
             check_cancelled()

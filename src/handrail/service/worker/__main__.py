@@ -1,4 +1,4 @@
-"""The worker's side: loads a service, and does with it what the host asks."""
+"""The worker process, which loads a `LocalService` and runs the host's calls on it."""
 
 import logging
 import os
@@ -40,7 +40,7 @@ class Worker:
         self._status_lock = threading.Lock()  # so that an older status is never sent after a newer one
 
     def run(self) -> None:
-        """Never returns: the host kills the worker, or the worker sees that the host is gone."""
+        """Load the service and answer the host, until the host kills this process or is gone. It never returns."""
         messages = self._channel.receive()
         threading.Thread(target=self._listen, name="handrail-listener", daemon=True).start()
         for _, call, data in messages:
@@ -68,7 +68,7 @@ class Worker:
         return self._service.settings, self._service.info
 
     def _send_status(self) -> None:
-        """Tell the host of any change."""
+        """Send the host a `WorkerStatus` if it has changed."""
         if self._service is None:
             return
         with self._status_lock:
@@ -109,7 +109,7 @@ class Worker:
         assert self._service
         try:
             value = pickle.loads(data)
-        except Exception as error:  # such as an object of a class that the user's handler.py defines
+        except Exception as error:  # for example, on an object of a class that the user's handler.py defines
             raise InputError("payload", f"should hold only JSON's types. {error}") from None
         if kind == "prepare":
             return self._keep(call, self._service.prepare(value))
@@ -123,9 +123,9 @@ class Worker:
         return result
 
     def _keep(self, call: int, prepared: list[PreparedRequest]) -> tuple[WorkerCall, list[PreparedRequest]]:
-        """Keep prepared requests until the host releases them, and return copies that it can read."""
+        """Keep prepared requests until the host releases them, and return copies that the host can read."""
         self._prepared[call] = prepared
-        if call not in self._cancels:  # released meanwhile
+        if call not in self._cancels:  # the host released the call while it ran
             self._prepared.pop(call, None)
         kept = WorkerCall(call)
         return kept, [_for_host(each, WorkerHandle(kept, index)) for index, each in enumerate(prepared)]
@@ -144,7 +144,7 @@ class Worker:
                 self._channel.send("result", call, work())
         except HandrailError as error:
             self._channel.send("error", call, error)
-        except Exception as error:  # of a class that the host's libraries may lack
+        except Exception as error:  # the host's libraries may lack this error's class
             logger.exception("A call failed in the worker.")
             self._channel.send("error", call, RuntimeError(f"{type(error).__name__}: {error}"))
 
@@ -161,7 +161,10 @@ class _HostLog(QueueHandler):
 
 
 def _for_host(prepared: PreparedRequest, handle: WorkerHandle) -> PreparedRequest:
-    """Leave out what only the engine can use, and what cannot be pickled: the constraint, the adapter, the images."""
+    """Return a copy for the host, with `handle` and without the constraint, the adapter and the images.
+
+    Only the engine can use those, and not all of them can be pickled.
+    """
     described = replace(prepared.engine_request, constraint=None, adapter=None, image_spans=(), rope_positions=None)
     return replace(prepared, engine_request=described, worker_handle=handle)
 

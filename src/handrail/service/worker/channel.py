@@ -1,4 +1,4 @@
-"""What a host and its worker say to each other. Both run the same Handrail, so values travel as pickles."""
+"""The messages between a host and its worker process. Both run the same Handrail, so values travel as pickles."""
 
 import pickle
 import queue
@@ -23,14 +23,14 @@ Message = tuple[Kind, int, bytes]
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """What changes while a worker runs. It sends each change, so that no health check has to wait for it."""
+    """A worker's changing state. The worker sends each change, so that a health check never waits for an answer."""
 
     engine: EngineStatus
     models: list[Identity]
 
 
 class Channel:
-    """`send` never blocks, and may be called from any thread or from a finalizer."""
+    """One end of the connection. `send` never blocks, and may be called from any thread or from a finalizer."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -39,11 +39,11 @@ class Channel:
         self._writer.start()
 
     def send(self, kind: Kind, call: int = 0, value: Any = None) -> None:
-        """The value is pickled apart from its message, so one that the other side cannot read fails only its call."""
+        """Queue a message. `value` is pickled separately, so that a value which cannot be read fails only its call."""
         self._outbox.put((kind, call, pickle.dumps(value)))
 
     def receive(self) -> list[Message]:
-        """Wait for messages and return them. Return none once the other side is gone."""
+        """Wait for messages and return them. Return an empty list once the other side is gone."""
         try:
             messages: list[Message] = self.connection.recv()
         except (EOFError, OSError):

@@ -15,9 +15,9 @@ from packaging.version import Version
 
 from handrail.core.errors import LoadError
 
-# The last that runs on the default container's torch 2.5.1. The next two declare that torch, and fail to import on it.
+# The last release that runs on the default container's torch 2.5.1. The next two claim to, but fail to import on it.
 TRANSFORMERS = "5.17.0"
-# Installed without their dependencies, so that pip brings no second torch. The rest of those are in every host.
+# These are installed without their dependencies, so that pip brings no second torch. Every host has the other ones.
 PINS = (
     f"transformers=={TRANSFORMERS}",
     "accelerate==1.15.0",
@@ -39,13 +39,19 @@ logger = logging.getLogger(__name__)
 
 
 def can_upgrade() -> bool:
-    """A bundle installs packages at each start anyway. A Handrail that was itself installed never does."""
+    """Return whether Handrail runs from a bundle and the host's transformers is older than `TRANSFORMERS`.
+
+    A bundle installs packages at each start anyway. A Handrail that was installed with pip never installs anything.
+    """
     bundled = isinstance(__spec__.loader, zipimport.zipimporter)
     return bundled and Version(version("transformers")) < Version(TRANSFORMERS)
 
 
 def install() -> Path:
-    """The folder that holds PINS. It appears whole or not at all, so a later start can trust it."""
+    """Install `PINS` in a cache folder unless they are there already, and return the folder.
+
+    The folder appears complete or not at all, so a later start can trust it.
+    """
     key = hashlib.sha256(repr((PINS, sys.implementation.cache_tag, sysconfig.get_platform())).encode()).hexdigest()
     site = Path(HF_ASSETS_CACHE, "handrail", f"site-{key[:16]}")
     if site.is_dir():
@@ -57,7 +63,7 @@ def install() -> Path:
             _run_pip(staged := Path(scratch, "site"))
             staged.rename(site)
     except OSError as error:
-        if not site.is_dir():  # or else another replica on this disk was quicker
+        if not site.is_dir():  # if it exists, another replica on this disk installed it first
             raise LoadError(
                 f"The model needs transformers {TRANSFORMERS}, which cannot be installed in {site.parent}: "
                 f"{error.strerror}. Set HF_ASSETS_CACHE to a writable folder with room."

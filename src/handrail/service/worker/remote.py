@@ -1,4 +1,4 @@
-"""The host's side: a `Service` whose work is done by a worker process."""
+"""The host's side of the worker: a `Service` whose work is done in another process."""
 
 import itertools
 import logging
@@ -43,7 +43,7 @@ class _Call:
     number: int
     answer: Future[Any] = field(default_factory=Future)
     listener: Listener | None = None
-    unfinished: set[int] = field(default_factory=set)  # indices of the submitted requests
+    unfinished: set[int] = field(default_factory=set)  # the indices of the submitted requests that have not ended
 
 
 class RemoteService(Service):
@@ -53,7 +53,7 @@ class RemoteService(Service):
     """
 
     def __init__(self, path: str, arguments: Mapping[str, Any], site: Path) -> None:
-        """The worker imports from `site` first, and then from wherever the host does."""
+        """Start the worker and load the model. The worker imports from `site` first, and then as the host does."""
         self._numbers = itertools.count(1)
         self._calls: dict[int, _Call] = {}
         self._lock = threading.Lock()  # so that no call begins unseen while the others are being failed
@@ -95,7 +95,7 @@ class RemoteService(Service):
         return next(iter(self._prepare("prepare_scoring", (prepared.worker_handle, reply, eos_token_id))), None)
 
     def submit(self, prepared: Sequence[PreparedRequest], listener: Listener) -> Callable[[], None]:
-        """`listener` is called on the thread that reads the worker's messages."""
+        """Queue the requests in the worker. `listener` is called on the thread that reads the worker's messages."""
         handles = [(each.worker_handle, each.request.stream) for each in prepared]
         call = self._begin("submit", handles, listener, len(prepared))
         call.answer.result()
@@ -151,11 +151,17 @@ class RemoteService(Service):
             raise ClosedError(self._stopped or "The worker is out of reach. After a fork, make a new handler.")
 
     def _call(self, method: Callable[[LocalService, *Arguments], T], *arguments: *Arguments) -> T:
-        """Run a method on the worker's service. Its arguments and its result must be fit to pickle."""
+        """Run a method of the worker's service and return its result.
+
+        The arguments and the result must be picklable.
+        """
         return cast(T, self._ask("call", (method, arguments)))
 
     def _prepare(self, kind: HostKind, value: Any) -> list[PreparedRequest]:
-        """Have the worker prepare requests, and keep them until the host has dropped its last copy."""
+        """Have the worker prepare requests, and return their copies.
+
+        It keeps them until the host drops the last copy.
+        """
         call = self._begin(kind, value)
         try:
             kept, prepared = self._wait(call)
@@ -200,7 +206,8 @@ class RemoteService(Service):
             while messages := self._channel.receive():
                 for kind, number, data in messages:
                     self._take(kind, number, pickle.loads(data))
-            self._process.wait(timeout=5)  # for its own exit code: its end closes a moment before it exits
+            # Wait for its own exit code, as the connection closes a moment before it exits.
+            self._process.wait(timeout=5)
         finally:
             self._process.kill()
             self._fail_all(_cause(self._process.wait()))
