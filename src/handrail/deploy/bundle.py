@@ -1,4 +1,4 @@
-"""From a model's folder to one that a host can serve. Nothing is written until everything has been checked."""
+"""`handrail bundle`, which makes a model's folder servable by a host. It writes nothing until all is checked."""
 
 import io
 import itertools
@@ -31,11 +31,12 @@ from handrail.repo.folder import Folder, read_start, read_text
 from handrail.repo.locate import open_repo
 from handrail.service.hooks.methods import CUSTOM_CALL_WARNING
 
-# Handrail's own code. One file, unlike a folder, passes the host's download filter whatever its members are called,
-# costs one request at each start, and leaves nothing stale behind an upgrade.
+# The archive of Handrail's own code. Unlike a folder, one file passes the host's download filter whatever its members
+# are called, costs one request at each start, and leaves nothing stale behind after an upgrade.
 ARCHIVE = "handrail.zip"
 _STAMP = b"Written by `handrail bundle`, version "
-# hf-serve does not put the folder on sys.path. In a Hub cache this file is a link, which must not be followed.
+# The bundle's handler.py. hf-serve does not put the folder on sys.path, so it does that itself. In a Hub cache this
+# file is a link, which must not be resolved.
 HANDLER = f'''\
 """Serves the model in this folder with Handrail. Its settings are in {FILE_NAME}."""
 
@@ -50,7 +51,7 @@ import handrail  # noqa: E402
 class EndpointHandler(handrail.EndpointHandler):
     """For your own code on every route, define preprocess(self, request) and postprocess(self, request, text)."""
 '''
-# The machine that makes a bundle says nothing of the one that will run it.
+# The hardware to plan for if none is given. It is large, as the machine that makes a bundle says nothing of its host.
 _ROOMY = "h100x8"
 
 
@@ -58,9 +59,9 @@ _ROOMY = "h100x8"
 class Bundle:
     root: Path
     report: Report
-    files: dict[str, bytes]  # as they should be, by their paths from the root
-    displaced: frozenset[str]  # files of the user's, to be kept under another name
-    pickles: list[list[Path]]  # to be converted: each list is one file, or the shards of one model
+    files: dict[str, bytes]  # the contents to write, keyed by path from the root
+    displaced: frozenset[str]  # the user's files that will be replaced, and kept as .bak copies
+    pickles: list[list[Path]]  # weights to convert to safetensors: each list is one file, or the shards of one model
     trusted: bool
     warnings: list[str]
 
@@ -78,15 +79,19 @@ def plan_bundle(
     hardware: str | None = None,
     force: bool = False,
 ) -> Bundle:
-    """`settings` go into handrail.toml. `hardware` is the endpoint's, as `handrail check` names it."""
+    """Check the model in `folder`, and return the bundle to write. Raise BundleError if it cannot be made.
+
+    `settings` go into handrail.toml. `hardware` is the endpoint's, as `handrail check` names it. With `force`, the
+    user's own files may be replaced.
+    """
     root, settings = _root(folder), settings or {}
     remarks: list[str] = []
     file = settings_file_of(given := Folder(open_repo(str(root))), remarks)
-    sources = SettingsSources(settings, warn=False).with_file(file)  # so that all that follows may trust both
+    sources = SettingsSources(settings, warn=False).with_file(file)  # validates both, for all that follows
     trusted = sources.resolve().trust_remote_code
     old = read_text(file) if isinstance(file, Path) else file
     text, displaced = settings_file.choose_settings(old, preset, force)
-    if isinstance(file, str) and displaced:  # the run's file, which stays as it is
+    if isinstance(file, str) and displaced:  # the settings came from the training run's file, which is never changed
         if not force:
             raise BundleError(f"{remarks[0]} Add --force to use the preset's instead.")
         displaced, remarks = set(), []
@@ -97,7 +102,7 @@ def plan_bundle(
         text, found = settings_file.keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
         remarks += found
     text = settings_file.with_values(text, settings)
-    # The host lacks this machine's variables, so those that choose the model are written down as flags are.
+    # The host lacks this machine's environment, so variables that choose the model are saved as flags would be.
     variables = SettingsSources({}, warn=False).resolve()
     unwritten = variables.model_fields_set - settings_file.values_of(text).keys()
     settings = {name: getattr(variables, name) for name in LOCATORS if name in unwritten} | dict(settings)
@@ -107,7 +112,7 @@ def plan_bundle(
     homes, copies = model_files.copy_adapters(root, adapters, trusted)
     text = settings_file.with_values(text, {"adapters": homes} if homes else {})
 
-    # One that loads the archive began as ours, and may hold the user's subclass by now.
+    # A handler.py that loads the archive began as Handrail's, and may hold the user's subclass by now.
     theirs = handler is not None and ARCHIVE.encode() not in handler
     foreign = {HANDLER_FILE: theirs, ARCHIVE: (root / ARCHIVE).exists() and not _is_our_archive(root / ARCHIVE)}
     foreign |= {name: _bytes(root / name) not in (None, data) for name, data in copies.items()}
@@ -123,16 +128,17 @@ def plan_bundle(
     if overrides_call(handler) and settings_file.values_of(text).get("extend_host"):
         remarks.append(CUSTOM_CALL_WARNING)
 
-    # Given as arguments too, so that the new file's values outweigh this machine's variables.
+    # The file's values are passed as arguments too, so that they outweigh this machine's variables.
     arguments = settings_file.values_of(text) | dict(settings)
     report = check_model(str(root), arguments, hardware or _ROOMY, generate=False, settings_text=text)
     if report.fault or not report.model:
         raise BundleError(f"Nothing was written, as the model cannot be served. {report.fault}")
-    if copies and (inside := Path(report.model["folder"]).relative_to(root)).parts:  # or a search would find them too
+    # Name the folder, or a search would also find the copied adapters.
+    if copies and (inside := Path(report.model["folder"]).relative_to(root)).parts:
         text = settings_file.with_values(text, {"subfolder": inside.as_posix()})
     if not hardware:
         report.hardware = report.plan = None
-    if not homes:  # the file's own adapters may not lie outside the folder
+    if not homes:  # adapters that handrail.toml names must lie inside the folder
         model_files.find_adapters(root, settings_file.values_of(text).get("adapters", {}), only_in_repo=True)
 
     with without_settings_warnings():
@@ -186,7 +192,7 @@ def write_bundle(bundle: Bundle) -> dict[str, str]:
             if name in bundle.displaced:
                 outcomes[name] = f"replaced; yours is now {_back_up(file).name}"
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(file, data)  # which also never writes through a link into the Hub's cache
+            write_atomically(file, data)  # this replaces a link, and so never writes into the Hub's cache
         except OSError as error:
             raise BundleError(f"{file} cannot be written: {error.strerror}. Mend that, or bundle a copy.") from None
     return outcomes
@@ -203,7 +209,7 @@ def _root(folder: str) -> Path:
 
 
 def _variable_warnings(names: set[str]) -> Iterator[str]:
-    """Warn of the variables that shaped the check's replies and prompts, and that the bundle does not record."""
+    """Yield a warning for each variable that shapes prompts or replies here, but is not saved in the bundle."""
     shaping = {*GenerationSettings.model_fields, *PromptSettings.model_fields} - {"do_sample"}
     for name in sorted(names & shaping):
         yield f"{ENV_PREFIX}{name.upper()} is set here, and is not in the bundle. Give it as a flag to put it there."
@@ -214,7 +220,7 @@ def _bytes(file: Path) -> bytes | None:
 
 
 def _encoded(file: Path, old: str | None, new: str) -> bytes:
-    """An unchanged file keeps its very bytes, and a changed one its line endings."""
+    """Return the bytes to write for the text `new`: the file's own if unchanged, and else with its line endings."""
     before = _bytes(file)
     if before is not None and new == old:
         return before
@@ -227,7 +233,7 @@ def _back_up(file: Path) -> Path:
 
 
 def _build_archive() -> bytes:
-    """The same code gives the same bytes, so a second run that changes nothing uploads nothing."""
+    """Return Handrail's package as a zip file. The same code gives the same bytes, so a repeated push uploads none."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.comment = _STAMP + VERSION.encode()

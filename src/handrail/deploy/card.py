@@ -1,4 +1,4 @@
-"""A model card, made fit for the Hub."""
+"""The cleaning of a model card's metadata, so that the Hub accepts it."""
 
 from pathlib import Path
 
@@ -9,14 +9,14 @@ CARD = "README.md"
 
 
 def is_card(name: str) -> bool:
-    """The loader reads a card whatever the capitals of its name."""
+    """Return whether `name` is README.md in any mix of capitals, as the loader reads all of those."""
     return name.lower() == CARD.lower()
 
 
 def without_local_paths(file: Path, base: str | None) -> bytes:
-    """Return a card without the paths in its metadata. `base` is where an adapter's base was found.
+    """Return a card without the local paths in its metadata. `base` is where an adapter's base was found.
 
-    Trainers note local paths where the Hub takes only its own ids, and it refuses the whole commit for one.
+    Trainers record local paths where the Hub takes only its own ids, and the Hub refuses the whole commit for one.
     """
     saved = file.read_bytes()
     text = saved.decode("utf-8-sig")
@@ -24,7 +24,7 @@ def without_local_paths(file: Path, base: str | None) -> bytes:
         return saved
     try:
         card = RepoCard(text)
-    except Exception:  # of YAML's parser or of the card's. The Hub says what is wrong.
+    except Exception:  # the metadata is malformed; the Hub will say how
         return saved
     before = {key: card.data[key] for key in ("base_model", "datasets", "tags") if key in card.data}
     for key in ("base_model", "datasets"):

@@ -1,4 +1,4 @@
-"""Inference Endpoints' default container: what it has, the requirements.txt that adds the rest, and what may fail."""
+"""Inference Endpoints' default container: its libraries, the requirements.txt that adds to them, and warnings."""
 
 import os
 import re
@@ -14,11 +14,11 @@ from packaging.utils import canonicalize_name
 from handrail.core.errors import BundleError
 from handrail.service.worker.libraries import TRANSFORMERS
 
-# Those of huggingface-inference-toolkit 0.5.6. It names no Starlette, and cannot start on 1.0.
+# The versions in huggingface-inference-toolkit 0.5.6. It does not pin Starlette, and cannot start on Starlette 1.0.
 PINS = {"torch": "2.5.1", "transformers": "4.51.3", "huggingface-hub": "0.30.2", "peft": "0.15.1"}
-# Matched against a file's whole path in the repo.
+# The container does not download a file whose whole path in the repo matches one of these.
 SKIPPED = ("tf*", "flax*", "rust*", "pytorch*", "*onnx*", "*openvino*", "*ckpt", "*mlmodel", "*tflite", "*tar.gz")
-# The causal language models of its transformers.
+# The causal language models that the container's transformers knows.
 FAMILIES = """
     aria_text bamba bart bert bert-generation big_bird bigbird_pegasus biogpt blenderbot blenderbot-small bloom
     camembert code_llama codegen cohere cohere2 cpmant ctrl data2vec-text dbrx deepseek_v3 diffllama electra emu3
@@ -30,7 +30,7 @@ FAMILIES = """
     roc_bert roformer rwkv speech_to_text_2 stablelm starcoder2 transfo-xl trocr whisper xglm xlm xlm-prophetnet
     xlm-roberta xlm-roberta-xl xlnet xmod zamba zamba2
 """
-# Its other models that read images and write text.
+# The other models that it knows which read images and write text.
 VISION_FAMILIES = """
     aria aya_vision blip blip-2 chameleon idefics idefics2 idefics3 instructblip kosmos-2 llava llava_next
     llava_onevision mistral3 paligemma pix2struct pixtral qwen2_5_vl qwen2_vl shieldgemma2 smolvlm udop vipllava
@@ -39,8 +39,8 @@ VISION_FAMILIES = """
 _OWN_IMAGE = "Use a custom container, built from Handrail's docker/ folder"
 
 REQUIREMENTS = "requirements.txt"
-# What the hosts lack. None of these depends on anything that a host pins. They are installed afresh at every start,
-# so each has a ceiling: a new release must not take a running endpoint down.
+# The packages that Handrail needs and the hosts lack. None depends on anything that a host pins. They are installed
+# afresh at every start, so each has an upper bound: a new release must not take a running endpoint down.
 NEEDED = (
     "json-with-comments>=1.3,<2",
     "llguidance>=1.9,<2",
@@ -58,7 +58,7 @@ _NAME = r"[A-Za-z0-9][\w.-]*"
 
 
 def model_warnings(root: Path, model: Mapping[str, Any], trusted: bool) -> Iterator[str]:
-    """`model` is the check's description of the model in `root`."""
+    """Yield warnings of what the default container may lack for a model. `model` is `Report.model`, from the check."""
     if trusted:
         yield "The repo's own code runs only if you set HANDRAIL_TRUST_REMOTE_CODE=true on the endpoint."
     elif model["family"] not in (*FAMILIES.split(), *VISION_FAMILIES.split()):
@@ -74,7 +74,7 @@ def model_warnings(root: Path, model: Mapping[str, Any], trusted: bool) -> Itera
 
 
 def download_warnings(paths: Iterable[str]) -> Iterator[str]:
-    """Warn of those among a bundle's files, by their paths from its root, that the container would not download."""
+    """Yield a warning for each file or folder in `paths`, from the bundle's root, that the container would skip."""
     skipped = {}
     for path in sorted(paths):
         if pattern := next((each for each in SKIPPED if fnmatchcase(path, each)), None):
@@ -102,12 +102,12 @@ def unmet_warning(requirement: str) -> str:
 
 
 def merge_requirements(text: str, bitsandbytes: bool) -> str:
-    """`text` with our block brought up to date. Lines of the user's that strayed into it are moved out."""
+    """Return the requirements `text` with Handrail's block up to date, and any user's lines moved out of that block."""
     found = _BLOCK.search(text)
     ours = {_name(line) for line in (*NEEDED, BITSANDBYTES)}
     inside = found[1].splitlines() if found else []
     own = _BLOCK.sub("", text).splitlines() + [line for line in inside if _name(line) not in ours]
-    # Once added it stays: an earlier run may have planned for smaller hardware.
+    # Once added, bitsandbytes stays: an earlier run may have planned for smaller hardware.
     bitsandbytes |= any(_name(line) == "bitsandbytes" for line in inside)
     theirs = [parsed for line in own if (parsed := _parse(line))]
     needed = (*NEEDED, BITSANDBYTES) if bitsandbytes else NEEDED
@@ -116,7 +116,7 @@ def merge_requirements(text: str, bitsandbytes: bool) -> str:
 
 
 def requirement_warnings(text: str) -> Iterator[str]:
-    """The user's own lines are kept, even those that would break the endpoint."""
+    """Yield a warning for each of the user's requirements that would break the endpoint. Such lines are still kept."""
     for line in text.splitlines():
         name, parsed = _name(line), _parse(line)
         has = PINS.get(name) or ("0.999" if name == "starlette" else None)
@@ -138,7 +138,7 @@ def requirement_warnings(text: str) -> Iterator[str]:
 
 
 def _is_covered(ours: Requirement, theirs: list[Requirement]) -> bool:
-    """Whether a line of the user's takes the place of ours. Raises if no version could satisfy both."""
+    """Return whether a user's requirement replaces Handrail's. Raise BundleError if no version satisfies both."""
     same = [one for one in theirs if canonicalize_name(one.name) == ours.name]
     for one in same:
         if not _admits_any(one.specifier & ours.specifier):
@@ -148,14 +148,14 @@ def _is_covered(ours: Requirement, theirs: list[Requirement]) -> bool:
 
 
 def _admits_any(specifier: SpecifierSet) -> bool:
-    """If a range holds any version, it holds one of its own bounds or one just above."""
+    """Return whether any version satisfies `specifier`. If one does, so does a bound or a version just above one."""
     bounds = [found[0] for clause in specifier if (found := re.match(r"\d+(\.\d+)*", clause.version))]
     exact = [clause.version for clause in specifier if clause.operator == "==" and "*" not in clause.version]
     return any(specifier.contains(v, prereleases=True) for v in (*exact, *bounds, *(f"{b}.0.0.1" for b in bounds)))
 
 
 def _parse(line: str) -> Requirement | None:
-    """None for comments, options and bare addresses, and for lines that apply to some machines only."""
+    """Parse a line of requirements.txt. Return None for a comment, an option, a bare URL or a line with a marker."""
     try:
         parsed = Requirement(re.split(r"(?:^|\s)#|\s--|\\$", line)[0].strip())
     except InvalidRequirement:

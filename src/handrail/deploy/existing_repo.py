@@ -35,13 +35,13 @@ from handrail.repo.weight_files import (
     value_head_file,
 )
 
-# The loader takes a folder with one of these for another library's.
+# The loader takes a folder that has one of these files for another library's model.
 _OTHER_LIBRARIES = ("modules.json", "model_index.json", "adapters.safetensors")
 _MAX_CARD_BYTES = 10_000_000
 
 
 def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str]) -> list[str]:
-    """Return those of the repo's `existing` files that would change what it serves after the upload."""
+    """Return the repo's `existing` files that must be deleted, because they would change what it serves."""
     root, repo = upload.root, _listing({*existing, *upload.files})
     served = {path: folder for folder in _folders(checkpoint) if (path := path_in(root, folder.path))}
     stale: set[str] = set()
@@ -66,7 +66,7 @@ def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str
                 add(folder, [name for name in _model_files(folder) if not (root / folder.inside / name).exists()])
             add(folder, [name for name in _OTHER_LIBRARIES if not (root / folder.inside / name).exists()])
 
-    # The check passed over the files beside another model's weights, and the repo may lack those weights.
+    # The check ignored the files beside another model's weights. If the repo lacks those weights, they would be read.
     repo = _listing({*existing, *upload.files} - stale)
     for path, checked in served.items():
         known = {path_in(root, place.path) for place in own_places(checked)}
@@ -78,13 +78,14 @@ def stale_files(upload: Upload, checkpoint: Checkpoint, existing: Collection[str
 
 
 def corrected_cards(upload: Upload, checkpoint: Checkpoint, repo: HubRepo, paths: Collection[str]) -> dict[str, bytes]:
-    """Return the cards that the check did not read, without a version of transformers that would change token ids.
+    """Return new contents for cards that the check did not read and that name another version of transformers.
 
-    Where no other file tells, the loader tokenises as the version in a card does. `paths` are the repo's files once
-    the commit is made.
+    If no other file says which version trained a model, the loader tokenises as the version in a card does, so that
+    line is removed. `paths` are the repo's files once the commit is made.
     """
     files, after = checkpoint.files, _listing(paths)
-    versions: defaultdict[str, set[bytes]] = defaultdict(set)  # of the models that will read each card
+    # For each card, the versions of the models that will read it.
+    versions: defaultdict[str, set[bytes]] = defaultdict(set)
     for folder in (files.folder, *(each.folder for each in checkpoint.adapters.values())):
         version = str(trained_under([*own_places(folder), *own_places(files.base), *files.places])).encode()
         checked = {path_in(upload.root, place.path) for place in own_places(folder)}
@@ -133,7 +134,7 @@ def _read_card(repo: HubRepo, card: PurePosixPath) -> bytes:
 
 
 def _listing(paths: Collection[str]) -> Folder:
-    """Return a repo that has these files by name, for the loader's own search to run on."""
+    """Return a stand-in repo that has only these file names, on which the loader's own search can run."""
     return Folder(HubRepo("the repo", "main", frozenset(map(PurePosixPath, paths)), cut_off="it is only a listing"))
 
 
@@ -151,7 +152,7 @@ def _folders(checkpoint: Checkpoint) -> Iterator[Folder]:
 
 
 def _model_files(folder: Folder) -> Iterator[str]:
-    """Yield the names that the loader would read in a model's folder, or stop at."""
+    """Yield the names of the files in a model's folder that the loader would read, or refuse."""
     yield from (name for name in folder.files if FULL_WEIGHTS.fullmatch(name) or name.lower() in ADAPTER_WEIGHTS)
     yield from _descriptions(folder)
     yield from unknown_files(folder)
@@ -159,7 +160,10 @@ def _model_files(folder: Folder) -> Iterator[str]:
 
 
 def _further_weights(folder: Folder) -> Iterator[str]:
-    """Yield the weights that are applied on top of a model, in every format, as the next would be read otherwise."""
+    """Yield the names of extra weights that are applied on top of a model, such as a value head.
+
+    Each is listed in every file format that the folder has, because if one were deleted the loader would read the next.
+    """
     stems = {PurePosixPath(name).stem for name in (*trained_files(folder), value_head_file(folder)) if name}
     yield from (name for name in folder.files if re.sub(r"\.(safetensors|bin|pth?)$", "", name) in stems)
 

@@ -47,7 +47,7 @@ def served_paths(root: Path, checkpoint: Checkpoint) -> set[str]:
 
 
 def trained_places(root: Path, checkpoint: Checkpoint) -> set[str]:
-    """Return the paths in the repo of the model's folder, its named adapters' folders, and their runs' folders."""
+    """Return the repo paths of the model's folder, its named adapters' folders, and their training runs' folders."""
     folders = (checkpoint.files.folder, *(each.folder for each in checkpoint.adapters.values()))
     return {path for folder in folders for place in own_places(folder) if (path := path_in(root, place.path))}
 
@@ -78,7 +78,7 @@ def copy_adapters(root: Path, adapters: Mapping[str, Folder], trusted: bool) -> 
 
 
 def _adapter_files(folder: Folder, trusted: bool) -> dict[str, bytes]:
-    """Return an adapter's files for a folder of their own. Of its card, only the version of transformers is kept."""
+    """Return the files of a standalone copy of an adapter. Of its card, only the version of transformers is kept."""
     places = list(own_places(folder))
     files = {path.name: read_start(path) for place in reversed(places) for path in _descriptions(place)}
     for file in (folder.file(name) for lookup in adapter_weight_lookups(folder) for name in lookup.names):
@@ -124,9 +124,10 @@ def copy_from_run(root: Path, checkpoint: Checkpoint) -> dict[str, bytes]:
 
 
 def pin_base(root: Path, checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, bytes]]:
-    """Return the settings and the files that hold an adapter's base on the Hub to the commit that was checked.
+    """Return the settings and the files that pin an adapter's base on the Hub to the commit that was checked.
 
-    The commit goes where the base is named. In adapter_config.json it lasts only until a trainer saves another adapter.
+    The commit is written wherever the base is named: in the `base_model` setting, or else in adapter_config.json, where
+    it lasts only until a trainer saves another adapter.
     """
     files, repo = checkpoint.files, checkpoint.files.base.repo
     if not (config := files.adapter_config) or not (commit := repo.revision):

@@ -1,4 +1,4 @@
-"""A bundle, uploaded to the Hub in one commit."""
+"""The upload of a bundle to the Hub, in one commit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,14 +27,14 @@ class Commit:
     repo: str
     url: str
     private: bool
-    parent: str | None  # the commit whose files were considered
+    parent: str | None  # the repo's commit that this one was planned against
     upload: Upload
     deletions: list[str]
 
 
 class _Api(HfApi):
     def preupload_lfs_files(self, *arguments: Any, **options: Any) -> None:
-        """Set aside the repo's .gitignore, whose patterns, such as checkpoint-*/, would silently drop files."""
+        """Upload while ignoring the repo's .gitignore, whose patterns (checkpoint-*/) would silently drop files."""
         options["gitignore_content"] = "#"
         super().preupload_lfs_files(*arguments, **options)
 
@@ -45,7 +45,10 @@ def check_name(repo: str) -> None:
 
 
 def plan_commit(repo: str, upload: Upload, checkpoint: Checkpoint) -> Commit:
-    """Look at the repo and work out the commit. A missing repo is created, private and empty. No file is sent."""
+    """Return the commit that would make `repo` serve the bundle.
+
+    It creates a missing repo, private, but sends no file.
+    """
     api = _Api(token=hub_token())
     with _explained(repo):
         url = retried(partial(api.create_repo, repo, private=True, exist_ok=True))
@@ -69,7 +72,7 @@ def plan_commit(repo: str, upload: Upload, checkpoint: Checkpoint) -> Commit:
 
 
 def push(commit: Commit) -> None:
-    """Make the commit. The Hub refuses it if another has been made since the repo was looked at."""
+    """Make the commit. The Hub refuses it if the repo has changed since `plan_commit`."""
     api = _Api(token=hub_token())
     with _explained(commit.repo):
         additions = [CommitOperationAdd(path, content) for path, content in sorted(commit.upload.files.items())]

@@ -1,6 +1,6 @@
 """`handrail batch --ray`. Only the machine that runs the command opens the input and the output.
 
-Ray is imported inside functions, since it reads the variables of `staying_local` at its import.
+Ray is imported inside functions, because it reads the variables that `staying_local` sets when it is imported.
 """
 
 import logging
@@ -23,7 +23,7 @@ from handrail.core.settings_sources import SettingsSources, resolve_settings
 
 Block = Mapping[str, Sequence[bytes]]
 
-# A worker has this many chunks of one batch each under way, so that its engine is full while one of them tails off.
+# Each worker runs this many chunks of one batch at once, so that its engine stays full while one chunk finishes.
 _OVERLAP = 3
 _READ_AHEAD = 32_000_000  # bytes for each worker. Ray's own limit is half of the cluster's object store.
 
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 def on_ray(job_spec: JobSpec, skip: int, workers: int | None = None) -> Runs:
-    # Workers have another working directory, and on a cluster other variables.
+    # Resolve paths and settings here: workers have another working directory, and on a cluster other variables.
     settings = resolve_settings(job_spec.settings)
     given = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
     folder = Path(job_spec.model).expanduser()
@@ -80,7 +80,10 @@ def on_ray(job_spec: JobSpec, skip: int, workers: int | None = None) -> Runs:
 
 
 def plan_workers(nodes: Sequence[Mapping[str, float]], workers: int | None, gpu: bool) -> tuple[int, dict[str, float]]:
-    """How many copies of the model, and what each asks Ray for. Those that do not fit yet make a cluster grow."""
+    """Return how many copies of the model to run, and the resources that each asks Ray for.
+
+    The count may exceed what the cluster has now, which makes an autoscaling cluster grow.
+    """
     if gpu and (gpus := int(sum(node.get("GPU", 0) for node in nodes))):
         return workers or gpus, {"num_gpus": 1, "num_cpus": 1}
     if not (cpus := [node["CPU"] for node in nodes if node.get("CPU")]):
@@ -91,7 +94,7 @@ def plan_workers(nodes: Sequence[Mapping[str, float]], workers: int | None, gpu:
 
 @contextmanager
 def _connected() -> Iterator[bool]:
-    """To the cluster that RAY_ADDRESS names, or else to a Ray of our own that ends with the job: then true."""
+    """Connect to the cluster at RAY_ADDRESS, or else start a local Ray for this job. Yield whether it is local."""
     address = os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         if address == "local":
@@ -110,10 +113,10 @@ def _connected() -> Iterator[bool]:
 
 @contextmanager
 def staying_local() -> Iterator[None]:
-    """The variables under which Ray, imported and started inside the block, contacts no other host.
+    """Set environment variables so that Ray, if imported and started inside the block, contacts no other host.
 
-    By default it finds its address by a route to 8.8.8.8 and listens there. And even with the dashboard and usage
-    statistics off, it asks the clouds' metadata services where it runs, unless its home holds a launcher's file.
+    By default it finds its address by a route to 8.8.8.8 and listens there. Even with the dashboard and usage
+    statistics off, it asks the clouds' metadata services where it runs, unless HOME holds a cluster launcher's file.
     """
     with tempfile.TemporaryDirectory(prefix="handrail-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -142,7 +145,10 @@ def _set(variables: Mapping[str, str | None]) -> None:
 
 
 def with_threads(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Ray counts CPUs and does not enforce them, so each copy of the model would start a thread for every core."""
+    """Return `settings` with `threads` set to the CPUs that Ray gave this actor, unless it is set already.
+
+    Ray does not enforce its CPU counts, so each copy of the model would otherwise start a thread for every core.
+    """
     import ray
 
     cpus = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
@@ -151,10 +157,14 @@ def with_threads(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _chunks(_: object, job_spec: JobSpec, skip: int, size: int) -> Iterator[Block]:
-    """Rows travel pickled, since Arrow would force one type on each field. So do our errors, to arrive as they are."""
+    """Yield the input's rows in pickled chunks of `size`, followed by any HandrailError that reading raised.
+
+    Rows are pickled because Arrow would force one type on each field, and errors so that they arrive unchanged.
+    """
     rows = job_spec.source.rows(skip)
     try:
-        yield _packed(list(islice(rows, size)))  # even if empty: the model is to be checked against the output's
+        # Sent even if empty, so that the model is still compared with the one that began the output.
+        yield _packed(list(islice(rows, size)))
         while chunk := list(islice(rows, size)):
             yield _packed(chunk)
     except HandrailError as error:

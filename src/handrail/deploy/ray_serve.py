@@ -16,10 +16,13 @@ from handrail.server.state import ServerState
 
 
 def application(arguments: Mapping[str, Any]) -> Any:
-    """`arguments` are `model`, `handler` and any settings. The deployment is named Handrail, for a config to adjust."""
+    """Build the Ray Serve application from `model`, `handler` and any settings in `arguments`.
+
+    Its deployment is named Handrail, by which a Serve config can adjust it.
+    """
     given = dict(arguments)
     model, handler = str(given.pop("model", "")), given.pop("handler", None)
-    settings = resolve_settings(given)  # a bad one fails the deploy, rather than each replica in turn
+    settings = resolve_settings(given)  # a bad setting fails the deploy, rather than each replica in turn
     deployment = serve.deployment(serve.ingress()(Replica)).options(
         name="Handrail",
         # Ray's own default of 5 would starve the batch. Beyond this, requests wait in Ray, free to go to any replica.
@@ -32,7 +35,7 @@ def application(arguments: Mapping[str, Any]) -> Any:
 
 
 class Replica:
-    """Ray sends it no request until the model is loaded, and replaces it when `check_health` raises."""
+    """One copy of the server. Ray sends it no request until it has loaded, and replaces it if `check_health` raises."""
 
     def __init__(self, model: str, settings: Mapping[str, Any], handler: Path | None = None) -> None:
         configure_logs(resolve_settings(settings).log_format, model)

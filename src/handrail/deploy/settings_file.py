@@ -1,4 +1,4 @@
-"""The bundle's handrail.toml: a commented start, or a preset, with the user's settings kept."""
+"""The bundle's handrail.toml, which starts as a commented template or a preset and keeps the user's settings."""
 
 import ast
 import tomllib
@@ -43,7 +43,7 @@ _RELEASED_STARTER = STARTER.replace("docs/settings.md in Handrail's repo", "`han
 
 
 def presets() -> dict[str, str]:
-    """Each preset's handrail.toml, by name."""
+    """Return the text of each preset's handrail.toml, by the preset's name."""
     found = sorted(files(__package__).joinpath("presets").iterdir(), key=lambda file: file.name)
     return {file.name[:-5]: file.read_text("utf-8") for file in found if file.name.endswith(".toml")}
 
@@ -56,20 +56,23 @@ def _preset_text(name: str) -> str:
 
 
 def _is_start_of(text: str, preset: str) -> bool:
-    """A preset's first line names it, and stays through the user's edits."""
+    """Return whether `text` began as `preset`, judging by the preset's first line, which survives a user's edits."""
     return preset.partition("\n")[0] in text.splitlines()
 
 
 def _with_locators(old: str, new: str) -> str:
-    """The settings that say which model is meant outlast a change of preset."""
-    from handrail.checkpoint.run_settings import LOCATORS  # which `--help` should not wait for
+    """Return `new` with the settings from `old` that say which model to load, so that a change of preset keeps them."""
+    from handrail.checkpoint.run_settings import LOCATORS  # imported late, so that `--help` does not wait for it
 
     values = tomllib.loads(old)
     return with_values(new, {name: values[name] for name in LOCATORS if name in values})
 
 
 def with_values(text: str, values: Mapping[str, Any]) -> str:
-    """`values` are valid, though maybe still as text. What a repo's file may not set is left out."""
+    """Return the TOML `text` with `values` set in it, except those that only the operator may set.
+
+    The values must be valid, though they may still be strings from the command line.
+    """
     typed = Settings.model_validate(values).model_dump(mode="json", include=set(values))
     document = tomlkit.parse(text)
     for name, value in typed.items():
@@ -94,7 +97,10 @@ def extend_host_warnings(text: str) -> list[str]:
 
 
 def choose_settings(old: str | None, preset: str | None, force: bool) -> tuple[str, set[str]]:
-    """Only a preset displaces the user's settings, and not the preset that they began from, unless forced."""
+    """Return the text for handrail.toml, and a set that holds the file's name if the user's edits would be lost.
+
+    Only a preset replaces the `old` text. If `old` began as that same preset, it is kept unless `force` is set.
+    """
     if preset is None:
         return STARTER if old is None else old, set()
     new = _preset_text(preset)
@@ -107,7 +113,10 @@ def choose_settings(old: str | None, preset: str | None, force: bool) -> tuple[s
 
 
 def keep_system_prompt(text: str, preset: str, handlers: list[bytes | None]) -> tuple[str, list[str]]:
-    """A preset's system prompt only holds the place of the one that the model was trained with."""
+    """Replace a preset's placeholder system prompt with the one in the user's handler. Return the text and warnings.
+
+    `handlers` are the contents of the files to look in, or None for those that do not exist.
+    """
     ours = tomllib.loads(_preset_text(preset)).get("system_prompt")
     if ours is None or tomllib.loads(text).get("system_prompt") != ours:
         return text, []
@@ -120,9 +129,9 @@ def keep_system_prompt(text: str, preset: str, handlers: list[bytes | None]) -> 
 
 
 def system_prompt_of(source: bytes) -> str | None:
-    """The text of a handler's `{"role": "system", "content": ...}`, if that is always one and the same literal.
+    """Return the content of the `{"role": "system", ...}` messages in a handler's source, which is never run.
 
-    The handler is read, and never run.
+    Return None unless that content is always the same string literal.
     """
     try:
         nodes = list(ast.walk(ast.parse(source)))
@@ -141,7 +150,7 @@ def _system_content(node: ast.AST) -> ast.AST | None:
 
 
 def _assigned(variable: ast.AST, nodes: list[ast.AST]) -> list[ast.AST | None]:
-    """Everything that is stored under its name. None stands for a value that is not written out, as after `+=`."""
+    """Return every value assigned to `variable`'s name in `nodes`, with None for an indirect one such as `+=`."""
     if (name := _name(variable)) is None:
         return []
     values: dict[ast.AST, ast.AST | None] = {}

@@ -1,4 +1,4 @@
-"""Which files of a bundle leave the machine: those that serving needs, the card, the licence, and those asked for."""
+"""The choice of a bundle's files to upload: what serving needs, the card, the licence, and what `--include` adds."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,13 +26,13 @@ _SECRET_NAME = re.compile(
     r"\..*|.*\.(env|pem|key|p12|pfx)|.*(credential|secret|password|service.?account|api.?key).*|(.*[-_])?token\.\w+",
     re.IGNORECASE,
 )
-# A handler may import a training script for its prompt, and so seem to read the data too.
+# Names of data sets and logs. A handler that imports a training script for its prompt can seem to read those too.
 _DATA_NAME = re.compile(
     r"(.*[-_./])?(train(ing)?|val(id(ation)?)?|eval|test|datasets?|logs?)([-_./].*)?", re.IGNORECASE
 )
 # The access tokens of the Hub, GitHub, AWS, OpenAI and Anthropic.
 _TOKEN = rb"\b(?:hf_[A-Za-z0-9]{30,}|gh[po]_[A-Za-z0-9]{36}|github_pat_\w{40,}|AKIA[A-Z0-9]{16}|sk-[\w-]{40,})"
-# The password in scheme://user:password@host. A port is none, nor is ${NAME}, $NAME, {name}, <name> or %s.
+# The password in scheme://user:password@host. It does not match a port, ${NAME}, $NAME, {name}, <name> or %s.
 _PASSWORD = rb"""://[^\s/:"']*:(?!\d+[?#,;]|\$[A-Z_][A-Z\d_]*@|%(?:\(\w+\))?s@|\*+@)[^\s/@"'{}<>]+@[\w\[{$%]"""
 _SECRET = re.compile(b"|".join((_TOKEN, _PASSWORD, rb"-----BEGIN [A-Z ]*PRIVATE KEY-----")))
 _LOCAL_BASE = re.compile(rb'("base_model_name_or_path"\s*:\s*)"(?:[/~\\]|[A-Za-z]:)(?:[^"\\]|\\.)*"')
@@ -42,7 +42,8 @@ _SEARCHED_BYTES = 4_000_000
 @dataclass
 class Upload:
     root: Path
-    files: dict[str, Path | bytes] = field(default_factory=dict)  # by their paths in the repo
+    # Each file or its edited contents, by path in the repo.
+    files: dict[str, Path | bytes] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -55,7 +56,7 @@ class Upload:
 
     @property
     def left_out(self) -> list[str]:
-        """Return what stays on this machine. A folder from which nothing is uploaded is one entry."""
+        """Return the paths that are not uploaded. A folder from which nothing is uploaded is one entry."""
         folders = {parent.as_posix() for path in self.files for parent in PurePosixPath(path).parents}
         entries = {each.relative_to(self.root).as_posix(): each for f in folders for each in (self.root / f).iterdir()}
         rest = entries.keys() - self.files.keys() - folders
@@ -63,7 +64,7 @@ class Upload:
 
 
 def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()) -> Upload:
-    """Choose from the bundle that is written in `root`. `include` holds further paths or patterns inside it."""
+    """Choose the files to upload from the bundle in `root`. `include` holds further paths or patterns inside it."""
     upload = Upload(root)
     modules = with_imports(root, [root / HANDLER_FILE])
     served = served_paths(root, checkpoint)
@@ -114,7 +115,7 @@ def _paths(root: Path, files: Iterable[Path]) -> set[str]:
 
 
 def _matches(root: Path, pattern: str) -> Iterator[Path]:
-    """Yield the files that an `--include` stands for. Hidden ones count only if they are named."""
+    """Yield the files that one `--include` matches. Hidden files count only if they are named exactly."""
     try:
         found = [root / pattern] if (root / pattern).exists() else list(root.glob(pattern))
     except (ValueError, NotImplementedError, OSError):  # a malformed or absolute pattern
@@ -128,14 +129,17 @@ def _matches(root: Path, pattern: str) -> Iterator[Path]:
 
 
 def _named_requirements(root: Path) -> set[Path]:
-    """Return the wheels and the further lists that requirements.txt names by their paths."""
+    """Return the wheels, archives and other requirements files that requirements.txt names by path."""
     words = re.sub(r"#.*", "", read_text(root / REQUIREMENTS)).split()
     paths = (word.removeprefix("/repository/") for word in words)  # which is where the default container has the repo
     return {root / path for path in paths if path.endswith((".txt", ".whl", ".zip", ".tar.gz"))}
 
 
 def _leads_outside(root: Path, file: Path) -> bool:
-    """Every file of a snapshot in the Hub's cache is a link to a blob of the same repo, which counts as inside."""
+    """Return whether `file` is a link to somewhere outside `root`.
+
+    Every file of a snapshot in the Hub's cache is a link to a blob of the same repo, which counts as inside.
+    """
     homes = [root, *(folder.parent / "blobs" for folder in root.parents if folder.name == "snapshots")]
     return not any(map(file.resolve().is_relative_to, homes))
 
@@ -153,7 +157,10 @@ def _holds_secret(file: Path) -> bool:
 
 
 def _without_secrets(upload: Upload, path: str, is_served: bool) -> Path | bytes:
-    """Return a file that must be uploaded. A config may have recorded the token that its model was loaded with."""
+    """Return a required file for upload, or raise BundleError if it holds a secret.
+
+    A served config may have recorded the token that its model was loaded with. Its contents are returned without that.
+    """
     if not _holds_secret(file := upload.root / path):
         return file
     data = re.sub(rb'(token"\s*:\s*)"' + _TOKEN + b'"', rb"\1null", read_start(file))
