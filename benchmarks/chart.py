@@ -2,7 +2,7 @@
 
 
 def draw(speeds, file):
-    """`speeds` is tokens a second by work and then by system."""
+    """Save a bar chart to `file`. `speeds` holds tokens a second, by workload and then by system."""
     from matplotlib import rcParams
     from matplotlib.figure import Figure
 

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from handrail.core.resources import available_cores
 
 QUESTION = "What is the capital of France?"
-# Each prints when it has its token. How long a process then takes to end is not counted.
+# Each program prints when it has its first token. The time that it then takes to exit is not counted.
 HANDRAIL = f"""
 import sys
 from handrail import EndpointHandler

@@ -22,7 +22,7 @@ from handrail.opening.checkpoint import open_checkpoint
 from handrail.runners.fused.machine import Target
 
 MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
-REFERENCE = "transformers float32"  # for KL
+REFERENCE = "transformers float32"  # the system that KL divergences are measured from
 WORK = {"decode": bench.DECODE, "long": bench.LONG, "batch": bench.DECODE_16, "prompt": bench.PROMPT}
 # name: (module, class, precision, the llama.cpp format that it is compared with)
 SYSTEMS = {
@@ -45,13 +45,16 @@ def load(name, folder, threads, scratch):
 
 
 def divergence(exact, other):
-    """Mean KL divergence of `other` from `exact`, in nats."""
+    """Return the mean KL divergence of the logits `other` from `exact`, in nats."""
     exact, other = (logits - np.logaddexp.reduce(np.float64(logits), -1, keepdims=True) for logits in (exact, other))
     return float((np.exp(exact) * (exact - other)).sum(-1).mean())
 
 
 def race(systems, speeds, rounds, vocab_size, threads):
-    """Adds tokens a second to `speeds`, by work, system and round. Returns the memory bandwidth in each round."""
+    """Time the systems in turns, and return the memory bandwidth in each round.
+
+    Each round's tokens a second are appended to `speeds[workload][system]`.
+    """
     bandwidths = []
     for system in systems.values():
         system.time(bench.DECODE.prompts(vocab_size, -1), 2)
@@ -69,7 +72,7 @@ def race(systems, speeds, rounds, vocab_size, threads):
 
 
 def cell(by_system, name):
-    """The median speed, and the median of each round's ratio to llama.cpp at the same precision."""
+    """Format a system's median speed, with the median of each round's ratio to llama.cpp at the same precision."""
     if name not in by_system:
         return ""
     peer = f"llama.cpp {SYSTEMS[name][3]}"
@@ -80,7 +83,7 @@ def cell(by_system, name):
 
 
 def compare(model, args, scratch):
-    """Prints a model's table, and returns the speeds. One precision is loaded at a time, to spare memory."""
+    """Print a model's table, and return the speeds. One precision is loaded at a time, to spare memory."""
     checkpoint = open_checkpoint(model, {})
     scratch = scratch / checkpoint.name.replace("/", "--")
     scratch.mkdir(parents=True, exist_ok=True)

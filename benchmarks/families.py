@@ -49,7 +49,8 @@ from handrail import EndpointHandler, LoadError
 from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW, UnbuiltError, save_family, save_lora
 from tests.support.uploads import ROWS, SPECIAL
 
-# A letter is a token. One reply leaves the window, two prompts start beyond it, and the last takes several chunks.
+# Prompt lengths, at one token for each letter. One reply crosses the edge of the sliding window, two prompts are longer
+# than the window, and the last takes several chunks.
 LENGTHS = (2, WINDOW - 3, 3 * WINDOW + 1, 530)
 NEW_TOKENS = 8
 TOLERANCE = 2e-3
@@ -73,7 +74,11 @@ def in_one_pass(model: Any, prompt: list[int], reply: list[int]) -> torch.Tensor
 
 
 def by_generate(model: Any, prompt: list[int], reply: list[int]) -> torch.Tensor:
-    """Differs from one pass in a family whose prompt is read both ways, or whose RoPE follows the length."""
+    """Return the logits of `reply` from `generate`.
+
+    They differ from `in_one_pass` if a family attends both ways within the prompt, or if its RoPE depends on the
+    length.
+    """
     ids = torch.tensor([prompt])
     output = model.generate(
         input_ids=ids,
@@ -89,7 +94,7 @@ def by_generate(model: Any, prompt: list[int], reply: list[int]) -> torch.Tensor
 
 
 def difference(logits: torch.Tensor, tokens: list[Row]) -> float:
-    """The most that a logprob is off, or that another token leads the chosen one by."""
+    """Return the largest error in a token's logprob, or the largest lead of another token over the chosen one."""
     logprobs = logits.log_softmax(-1)
     expected = logprobs[range(len(tokens)), [token["id"] for token in tokens]]
     lead = logprobs[:, len(SPECIAL) : ROWS].amax(-1) - expected
@@ -134,8 +139,8 @@ def serve(folder: Path, base: Path, model: Any) -> Row:
 
 
 def run_cases(family: str, cases: list[str], root: Path, build_only: bool, pipe: Connection) -> None:
-    """In the child. Sends None when a case is built, and then its row."""
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
+    """Build and serve each case in the child process. Send None once a case is built, and then its row."""
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # keep what libraries print out of the JSON lines
     base, model = root / family, None
     for case in cases:
         folder = base if case == "full" else root / f"{family}+lora"
@@ -151,7 +156,7 @@ def run_cases(family: str, cases: list[str], root: Path, build_only: bool, pipe:
 
 
 def receive(pipe: Connection, child: Any) -> Row | None:
-    """Raises EOFError if the child died, or went over a limit."""
+    """Return the child's next message. Raise EOFError if it died, or went over the limit on time or memory."""
     deadline = time.monotonic() + SECONDS
     while not pipe.poll(0.1):
         with suppress(psutil.NoSuchProcess):

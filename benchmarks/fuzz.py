@@ -127,7 +127,7 @@ def damaged(chance: random.Random, data: bytes) -> bytes:
 
 
 def protocols(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
-    """From the body's bytes, through the template and the engine, to the reply's."""
+    """Yield trials that take a mutated request body through parsing, the template and the engine to a response."""
     service, _ = scripted(tokenizers.build(template=templates.turns()), max_new_tokens=3)
 
     def trial() -> None:
@@ -154,7 +154,7 @@ def protocols(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
 
 
 def replies(chance: random.Random, _: Path) -> Iterator[tuple[object, Trial]]:
-    """Stop strings, reasoning and tool calls: a reply reads the same however its tokens cut it up."""
+    """Yield trials that check that stop strings, reasoning and tool calls parse alike however a reply is tokenised."""
     tokenizer = tokenizers.build()
     vocabulary = Vocabulary(tokenizer)
     single = {vocabulary.utf8(id): id for id in range(len(tokenizer))}

@@ -70,7 +70,7 @@ class Reply:
 
 @contextmanager
 def handrail(model: Any, compile: bool, adapters: Sequence[Adapter] = ()) -> Iterator[Generate]:
-    """The prompts of a batch take the adapters in turn."""
+    """Yield a function that generates with the `packed` runner. A batch's prompts take the `adapters` in turn."""
     # Random weights repeat themselves, which would flatter drafts.
     settings = Settings(
         speculation=False,
@@ -115,7 +115,10 @@ def eager_generate(model: Any) -> Iterator[Generate]:
 
 @contextmanager
 def continuous_batching(model: Any) -> Iterator[Generate]:
-    """With its defaults, and one manager throughout, so that its warm-up is not timed."""
+    """Yield a function that generates with transformers' continuous batching, at its defaults.
+
+    One manager serves every call, so that its warm-up is not timed.
+    """
     greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0, max_new_tokens=CONTEXT)
     options = {}
     if model.device.type == "cpu":  # where it would otherwise take most of the machine's memory
@@ -134,7 +137,7 @@ def continuous_batching(model: Any) -> Iterator[Generate]:
 
 
 def decoding_speed(generate: Generate, batch: int, vocabulary: int, prompt: int, tokens: int) -> float:
-    """Tokens a second. A short reply's time is taken from a long one's, which leaves the prompts out."""
+    """Return decoded tokens a second. A short reply's time is subtracted from a long one's, to leave out prefill."""
     chance = random.Random(batch)
 
     def seconds(count: int) -> float:
@@ -151,7 +154,7 @@ def decoding_speed(generate: Generate, batch: int, vocabulary: int, prompt: int,
 
 
 def bandwidth(device: torch.device, size: int) -> float:
-    """Bytes a second: the better of reading and of copying a buffer that no cache holds."""
+    """Return the device's bandwidth in bytes a second: the better of reading and of copying `size` bytes."""
     source = torch.ones(size // 4, device=device)
     target, best = torch.empty_like(source), 0.0
     for action, passes in [(source.sum, 1), (partial(target.copy_, source), 2)] * 5:
@@ -188,7 +191,7 @@ def with_lora(model: Any) -> Any:
 
 @contextmanager
 def named_adapters(model: Any, compile: bool) -> Iterator[Generate]:
-    """Copies of one adapter, each in memory of its own."""
+    """Yield a function that generates with several named adapters, which are separate copies of one LoRA."""
     with tempfile.TemporaryDirectory() as place:
         adapted = with_lora(model)
         adapted.save_pretrained(place, save_embedding_layers=False)
@@ -220,15 +223,15 @@ def in_int4(model: Any) -> Any:
 
 
 def quantize(model: Any, make: Callable[[torch.Tensor], torch.nn.Module]) -> None:
-    """The layers that a load would make, one at a time, so that no checkpoint need be written or held."""
+    """Replace each linear layer of the decoder with `make(weight)`, so that no quantised checkpoint is needed."""
     for name in [name for name, layer in model.model.named_modules() if type(layer) is torch.nn.Linear]:
         model.model.set_submodule(name, make(model.model.get_submodule(name).weight.data))
     model.is_quantized = True
 
 
 class Row(NamedTuple):
-    weight_bytes: int  # that a step reads
-    alone: float  # tokens a second
+    weight_bytes: int  # the bytes that one step reads
+    alone: float  # tokens a second for one sequence; `together` is for the largest batch
     together: float
 
 

@@ -29,14 +29,14 @@ def query(grammar: Grammar | None, tokens: int = TOKENS) -> Request:
 
 
 def speed(service: LocalService, grammar: Grammar | None, batch: int) -> float:
-    """Tokens a second, from the first token on."""
+    """Return the batch's tokens a second, counted from the first token on."""
     replies = service.generate([query(grammar)] * batch)
     seconds = max(one.timing.finished for one in replies) - min(one.timing.first_token for one in replies)
     return sum(len(one.tokens) - 1 for one in replies) / seconds
 
 
 def longest_pause(service: LocalService, grammar: Grammar | None) -> str:
-    """In a free stream, while another thread prepares a request with `grammar`."""
+    """Describe the longest pause in an unconstrained stream while another thread prepares a request with `grammar`."""
 
     def prepare() -> float:
         start = time.perf_counter()

@@ -29,7 +29,7 @@ from handrail import EndpointHandler
 from handrail.core.resources import available_cores
 
 FIRST, SECOND = "Describe the picture in detail.", "Which colour is the circle?"
-# Each is `generate`'s time over Handrail's, at least.
+# The least acceptable ratio of `generate`'s time to Handrail's.
 TARGETS = {"a decoded token": 3, "the first answer": 1, "the start of a second answer": 10}
 
 
@@ -89,7 +89,7 @@ def measure(ask, picture, tokens):
 
 
 def pauses(handler, picture):
-    """The longest pause in a text stream, alone and while a new picture is being answered."""
+    """Return the longest pause in a text stream, both alone and while a question about a new image is answered."""
     parameters = {"do_sample": False, "min_new_tokens": 4000, "max_new_tokens": 4000}
     with (
         closing(handler.stream({"inputs": "Tell a story.", "parameters": parameters})) as pieces,

@@ -41,7 +41,7 @@ from soak_traffic import (
     swap,
 )
 
-WARM_UP = 0.2  # of the requests
+WARM_UP = 0.2  # the share of the requests that come before memory is first measured
 MAX_GROWTH = 0.05
 PROBE_EVERY = 25
 SWAP_EVERY = 10
@@ -54,7 +54,7 @@ class Findings:
     faults: Counter[str] = field(default_factory=Counter)
     probes: Counter[str] = field(default_factory=Counter)
     adapted: Counter[tuple[str, str]] = field(default_factory=Counter)  # by fingerprint and text
-    resident: list[int] = field(default_factory=list)  # after each request
+    resident: list[int] = field(default_factory=list)  # the server's resident bytes after each request
 
 
 def tiny_model(folder: Path) -> str:
@@ -98,7 +98,7 @@ def server(model: str, log: Path, flags: list[str]) -> Iterator[tuple[psutil.Pop
 
 
 def resident(process: psutil.Process) -> int:
-    """Without the pages of files, which the system may take back at any time, and so hide a leak."""
+    """Return a process's resident bytes without file-backed pages, whose eviction could hide a leak."""
     memory = process.memory_info()
     return memory.rss - getattr(memory, "shared", 0)
 
@@ -150,12 +150,12 @@ async def soak(
             found.resident.append(resident(process))
 
     await asyncio.gather(*(caller() for _ in range(callers)))
-    for _ in range(100):  # the last callers to hang up may not have been missed yet
+    for _ in range(100):  # the server may not yet have noticed the last callers who hung up
         figures = await metrics(port)
         if figures["tgi_request_count"] >= count and not figures["tgi_batch_current_size"] + figures["tgi_queue_size"]:
             break
         await asyncio.sleep(0.1)
-    # Only a request as large as the whole cache shows that no block is stuck, whatever the books say.
+    # Only a request as large as the whole cache proves that no block has leaked, whatever the metrics say.
     whole = {"prompt": [100] * (CACHE_TOKENS - 2), "max_tokens": 2, "ignore_eos": True}
     await send(port, count, Call("whole cache", "/v1/completions", json.dumps(whole).encode()), found)
     return found, figures

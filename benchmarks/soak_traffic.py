@@ -42,7 +42,7 @@ def _chat(chance: random.Random, **more: Any) -> dict[str, Any]:
 
 
 def _schema(chance: random.Random) -> dict[str, Any]:
-    """Hardly ever the same one twice, so that no cache of grammars can keep them all."""
+    """Return a schema that hardly ever repeats, so that the cache of grammars must keep evicting."""
     fields = {
         f"n{chance.randrange(10_000)}": {"type": "integer", "minimum": 0, "maximum": 99},
         "c": {"enum": ["a", "b"]},
@@ -116,7 +116,7 @@ def mixed(chance: random.Random) -> Call:
 
 
 async def request(port: int, call: Call, name: str) -> tuple[int, str] | None:
-    """The status and the body, or None after hanging up. A reply that breaks off raises."""
+    """Send a call, and return the status and the body, or None after hanging up. Raise if the reply breaks off."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         method, body = "GET" if call.body is None else "POST", call.body or b""
@@ -126,7 +126,7 @@ async def request(port: int, call: Call, name: str) -> tuple[int, str] | None:
         if call.hang_up is None:
             return await _read(reader)
         try:
-            # A stream is left at its first token, if that comes sooner.
+            # Hang up after the delay, or at a stream's first token if that comes sooner.
             await asyncio.wait_for(reader.readuntil(b"data: "), call.hang_up)
         except TimeoutError:
             await writer.drain()

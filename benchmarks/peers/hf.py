@@ -29,7 +29,7 @@ class Transformers:
 
 
 class _Clock:
-    """A streamer: `generate` hands it the prompt, and then each step's tokens."""
+    """A streamer that records when `generate` hands it the prompt, and then each step's tokens."""
 
     def __init__(self):
         self.moments = []

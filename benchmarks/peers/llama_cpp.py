@@ -28,7 +28,7 @@ class LlamaCpp:
         self._contexts = {}
 
     def time(self, prompts, new_tokens):
-        """Its flash attention wins some work on a CPU and loses other, so both are run and the faster counts."""
+        """Return the better speed with and without flash attention, which on a CPU wins only some workloads."""
         plain, flash = (self._time(self._context(len(prompts), on), prompts, new_tokens) for on in (False, True))
         return type(plain)(
             min(plain.first_token, flash.first_token), max(plain.decoded_a_second, flash.decoded_a_second)
@@ -59,7 +59,7 @@ class LlamaCpp:
         return time_steps(read, step, len(prompts), new_tokens)
 
     def _context(self, sequences, flash):
-        """An empty one."""
+        """Return a context for this many sequences, with an empty KV cache."""
         if (sequences, flash) not in self._contexts:
             options = ll.llama_context_default_params()
             options.n_ctx, options.n_batch, options.n_seq_max = 4096, _BATCH, sequences
@@ -96,7 +96,7 @@ def _converted(folder, kind, scratch):
 
 
 def _write_gguf(folder, file):
-    """With no tokenizer: every system is handed token ids."""
+    """Convert a checkpoint to an F16 GGUF file. It has no tokenizer, because every system is given token ids."""
     config = json.loads((folder / "config.json").read_text())
     head_size = config["hidden_size"] // config["num_attention_heads"]
     counts = {
@@ -115,7 +115,7 @@ def _write_gguf(folder, file):
     out.add_float32("llama.attention.layer_norm_rms_epsilon", config["rms_norm_eps"])
     out.add_string("tokenizer.ggml.model", "none")
 
-    # Dimensions d and d + half of a head turn together in transformers, and must be neighbours in llama.cpp.
+    # RoPE pairs dimension d with d + half a head in transformers, and with its neighbour in llama.cpp.
     paired = np.arange(head_size).reshape(2, -1).T.ravel()
     renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for shard in sorted(folder.glob("*.safetensors")):

@@ -23,7 +23,7 @@ class Handrail:
         return time_service(self.service, prompts, new_tokens)
 
     def logits(self, ids):
-        """The service gives only the top of each distribution, so this loads the same kernels by themselves."""
+        """Return the logits at every position, from a separate `FusedModel`: the service gives only the top tokens."""
         blocks = range(len(ids) // BLOCK_SIZE + 1)
         model = FusedModel(
             open_checkpoint(self._folder, {}), self._quantize, CacheSize(len(blocks)), self._threads, Target.host()

@@ -1,4 +1,4 @@
-"""Measures a model on this machine, for `handrail bench` and the comparisons in benchmarks/."""
+"""The measurements of a model on this machine, for `handrail bench` and the comparisons in benchmarks/."""
 
 import random
 import statistics
@@ -29,8 +29,8 @@ from handrail.service.local import LocalService
 _PROSE_TOKENS = 96
 _TOPICS = ("how rivers shape cities", "why bread rises", "the uses of a lighthouse")
 
-# For memory bandwidth.
-_SIZE = 1 << 30  # several times any processor's caches
+# These three are for measuring memory bandwidth.
+_SIZE = 1 << 30  # bytes to read, which is several times any processor's caches
 _STREAMS = 4
 _TRIES = 5
 
@@ -43,7 +43,7 @@ class Workload:
     new_tokens: int
 
     def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
-        """Random tokens: speed does not depend on meaning, and no cache has seen them."""
+        """Return prompts of random tokens, which no cache has seen. Speed does not depend on their meaning."""
         rng = random.Random(f"{self.title} {seed}")
         return [
             rng.choices(range(vocab_size // 10, vocab_size // 2), k=self.prompt_tokens) for _ in range(self.sequences)
@@ -55,8 +55,8 @@ class Workload:
 
 @dataclass(frozen=True, slots=True)
 class Speed:
-    first_token: float  # seconds until every sequence has one
-    decoded_a_second: float  # over all sequences, while all of them decode
+    first_token: float  # seconds until every sequence has its first token
+    decoded_a_second: float  # tokens a second over all sequences, while all of them decode
 
 
 DECODE = Workload("Decoding, 1 sequence", 1, 16, 33)
@@ -66,7 +66,7 @@ LONG = Workload("Decoding after 2,000 tokens", 1, 2000, 33)
 PROMPT = Workload("Reading a 256-token prompt", 1, 256, 1)
 _WORKLOADS = {"decode": DECODE, "decode_4": DECODE_4, "decode_16": DECODE_16, "long_context": LONG, "prompt": PROMPT}
 
-# Settings under which a timing shows the kernels, not luck with drafts or the cache.
+# With these settings a timing measures the kernels, and not luck with drafts or the prefix cache.
 UNAIDED = {"speculation": False, "prefix_cache": False, "fixed": ()}
 
 
@@ -74,12 +74,15 @@ UNAIDED = {"speculation": False, "prefix_cache": False, "fixed": ()}
 class Figure:
     name: str
     title: str
-    value: float | None  # None where the model's limits rule the work out
+    value: float | None  # None if the workload exceeds the model's limits
     unit: str
 
 
 def measure(model: str, settings: Mapping[str, Any], rounds: int, show: Callable[[Figure], None]) -> dict[str, Any]:
-    """Hands each figure to `show` as soon as it is known. Returns what they were measured on."""
+    """Run the benchmarks, and pass each figure to `show` as soon as it is known.
+
+    Return what they were measured on: the model's name, the plan, the runner and the number of threads.
+    """
     with closing(load_service(model, UNAIDED | dict(settings))) as service:
         show(Figure("start_up", "Start-up", time.time() - psutil.Process().create_time(), "s"))
         speeds = {}
@@ -129,7 +132,10 @@ def _measure_draft_model(
 
 
 def _prose_speed(service: LocalService, rounds: int) -> float:
-    """Tokens a second after the first, with the model's own sampling: a draft's gain depends on text and params."""
+    """Return the median tokens a second in writing essays, not counting the first token.
+
+    It uses real text and the model's own sampling settings, because a draft model's gain depends on both.
+    """
     speeds = []
     for seed, topic in zip(range(rounds), cycle(_TOPICS)):
         params = SamplingParams(max_new_tokens=_PROSE_TOKENS, ignore_eos=True, stop=(), seed=seed)
@@ -155,7 +161,7 @@ def _runs(service: LocalService, workload: Workload, rounds: int) -> list[Speed]
 
 
 def time_service(service: LocalService, prompts: Sequence[Sequence[int]], new_tokens: int) -> Speed:
-    """Greedy, through the whole service: scheduling, sampling and text decoding are included."""
+    """Time greedy generation through the whole service, including scheduling, sampling and detokenising."""
     # A sequence that starts early must still be decoding when the last one starts.
     most = new_tokens if len(prompts) == 1 else new_tokens + len(prompts) * len(prompts[0])
     parameters = SamplingParams(max_new_tokens=most, do_sample=False, ignore_eos=True, stop=())
@@ -191,9 +197,10 @@ def _peak_memory() -> int:
 
 
 def host_bandwidth(threads: int) -> float:
-    """Bytes a second, at best: the limit on decoding, which reads every weight for each token.
+    """Return the best measured memory bandwidth in bytes a second.
 
-    Read in several prefetched streams, which a plain sum falls well short of.
+    That limits decoding, which reads every weight for each token. Each thread reads several prefetched streams, because
+    a plain sum falls well short of the limit.
     """
     share = min(_SIZE, available_memory() // 2) // threads // (_STREAMS * 4096) * _STREAMS * 4096
     memory, sums = reserve(share * threads).view(np.float32).reshape(threads, -1), np.zeros((threads, 16), np.float32)
@@ -208,7 +215,10 @@ def host_bandwidth(threads: int) -> float:
 
 
 def device_bandwidth(device: str) -> float:
-    """The same for a GPU, by torch's sum. The block is small, as the model and its cache have taken the memory."""
+    """Return a GPU's memory bandwidth in bytes a second, measured with torch's sum.
+
+    The buffer is small, because the model and its cache have taken most of the memory.
+    """
     import torch
 
     block = torch.ones(_SIZE // 16, device=device)
