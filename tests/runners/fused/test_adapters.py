@@ -27,7 +27,7 @@ ADAPTERS = {
 
 
 def save_adapter(model, base, folder, dtype, options):
-    """Returns peft's model, whose values `dtype` holds exactly."""
+    """Save an adapter in `dtype`, and return peft's model, whose values that dtype holds exactly."""
     adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(lora_alpha=1, **options)).eval()
     trained = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
     for parameter in trained:

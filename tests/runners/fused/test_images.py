@@ -21,7 +21,7 @@ REPLY = IDS[:5]
 
 @torch.no_grad()
 def traced(model, inputs, bidirectional):
-    """The request for all but the reply's tokens, and the wrapper's logits for all."""
+    """Run transformers' wrapper. Return a request for the prompt, and the logits of the prompt and the reply."""
     seen, text_model = {}, getattr(model.model, "language_model", None) or model.model.text_model
     with text_model.register_forward_pre_hook(lambda _, __, given: seen.update(given), with_kwargs=True):
         logits = model(**inputs, use_cache=False).logits[0].numpy()
@@ -37,7 +37,7 @@ def traced(model, inputs, bidirectional):
 
 
 def assert_matches_however_cut(folder, request, expected):
-    """Beside text, over a cache full of NaN, and from any place in a span that is cached."""
+    """Assert that the logits match `expected` beside text, over a cache full of NaN, and resumed inside a span."""
     ids, window = [*request.prompt_token_ids, *REPLY], opened(folder).model_config.sliding_window
 
     def part(start, stop, **changes):

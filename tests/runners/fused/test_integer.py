@@ -39,7 +39,7 @@ def record(struct, **values):
 
 
 def product(target, format, weight, inputs):
-    """The result, and the weights as they were rounded."""
+    """Return the result of the quantized product, and the weights as they were rounded."""
     arena = Arena()
     source, rounded, result = (arena.zeros((ROWS, STRIDE)) for _ in range(3))
     source[:] = np.nan  # what lies past the inputs must not count
@@ -68,10 +68,10 @@ def product(target, format, weight, inputs):
 
 
 def operands(format):
-    """The first rows have every integer at an end of its range, where a 16-bit sum would overflow if any does."""
+    """Return weights and inputs whose first rows are at the ends of their range, to expose any 16-bit overflow."""
     rng = np.random.default_rng(0)
     weight, inputs = (rng.standard_normal((rows, INPUTS), np.float32) for rows in (OUTPUTS, ROWS))
-    flat = np.arange(INPUTS) % GROUP == 0 if format.mixed else np.ones(INPUTS)
+    flat = np.arange(INPUTS) % GROUP == 0 if format.hadamard else np.ones(INPUTS)
     weight[:2] = inputs[:2] = flat, -1.0 * flat
     weight[2] = np.where(np.arange(INPUTS) % GROUP, -0.9, 1)
     weight[3] = inputs[3] = 0
@@ -82,7 +82,7 @@ def operands(format):
 def test_a_product_is_that_of_the_rounded_weights_and_inputs(format):
     weight, inputs = operands(format)
     result, rounded_weight = product(HOST, format, weight, inputs)
-    mix = HADAMARD if format.mixed else np.eye(GROUP)
+    mix = HADAMARD if format.hadamard else np.eye(GROUP)
     groups = inputs.reshape(ROWS, -1, GROUP) @ mix
     step = np.abs(groups).max(axis=-1, keepdims=True) / 127 + 1e-30
     rounded = ((groups / step).round() * step @ np.linalg.inv(mix)).reshape(ROWS, -1)
@@ -121,7 +121,7 @@ def test_every_processor_gives_the_same_bits(format, cpu, monkeypatch):
 
     def by_definition(code, name, element, bits, *values):
         if "vpdpbusd" in name or "sdot" in name:
-            total, left, right = Variable(values[0]), values[1].bits_as(I32), values[2].bits_as(I32)
+            total, left, right = Variable(values[0]), values[1].bitcast(I32), values[2].bitcast(I32)
             for shift in code.range(0, 32, 8):
                 weight, input = (words << shift.to(I32) for words in (left, right))
                 weight = weight >> 24 if "vpdpbusd" in name else weight.signed_shift(24)

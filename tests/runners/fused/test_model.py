@@ -131,7 +131,7 @@ def fused(folder, quantize="none", threads=2, target=None):
 
 
 def work(start=0, stop=None, first_block=0, ids=IDS, window=0):
-    """With a `window`, the blocks behind that are another sequence's."""
+    """Return a work that scores `ids[start:stop]`. With a `window`, blocks behind it belong to another sequence."""
     blocks, stop = list(range(first_block, first_block + len(ids) // 16 + 1))[::-1], stop or len(ids)
     behind = max(0, start - window + 1) // 16 if window else 0
     return Work(
@@ -144,7 +144,10 @@ def work(start=0, stop=None, first_block=0, ids=IDS, window=0):
 
 
 def assert_same_bits_however_cut(model, ids=IDS, sizes=(*range(1, 14), 25, 60, 1, 102, 1), window=0):
-    """Returns the logits. Every tile height is met, among other sequences, over a cache full of NaN."""
+    """Assert that cutting the prompt into chunks of `sizes` changes no bit of its logits, and return the logits.
+
+    The chunks meet every tile height, run beside other sequences, and start over a cache full of NaN.
+    """
     [whole] = [logits.copy() for logits in model.forward([work(ids=ids)])]
     model.cache.blocks[:] = model.cache.window_blocks[:] = model.cache.states[:-1] = np.nan
     start = 0
@@ -219,7 +222,7 @@ def test_a_request_gets_the_same_bits_alone_or_in_a_crowd_cached_or_cold_specula
     texts = [[*reply.request.prompt_token_ids, *(token.id for token in reply.tokens)] for reply in alone]
 
     def propose(proposer, limit):
-        """Two right tokens, and a wrong one."""
+        """Draft two right tokens and then a wrong one."""
         ids = list(map(ord, proposer._text))
         text = next(text for text in texts if text[: len(ids)] == ids)
         return (*text[len(ids) : len(ids) + 2], 0)[:limit]

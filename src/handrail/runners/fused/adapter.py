@@ -15,7 +15,7 @@ from handrail.core.errors import LoadError
 from handrail.models.config import Linear, ModelConfig
 from handrail.repo.folder import some
 from handrail.repo.stored import Stored, as_float32, numpy_dtype
-from handrail.runners.fused.formats import DTYPES, FLOAT16, FLOAT32, Format, plain_format
+from handrail.runners.fused.formats import DTYPES, FLOAT16, FLOAT32, WeightFormat, plain_format
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import LoraBatch, LoraGroup, LoraLayer
 from handrail.runners.fused.kernels.lora import GROUP_ROWS, MAX_PLACES, RANK_BLOCK, expand, shrink
@@ -109,7 +109,7 @@ def _shapes(adapter: Adapter, linears: list[Linear], target: Target) -> dict[obj
     return a_shapes | b_shapes | dora_shapes
 
 
-def _format(factor: Stored, target: Target) -> Format:
+def _format(factor: Stored, target: Target) -> WeightFormat:
     format = plain_format(factor.dtype)
     return FLOAT32 if format is FLOAT16 and not target.reads_float16 else format
 

@@ -11,7 +11,7 @@ from handrail.runners.fused.memory import reserve
 Slots = NDArray[np.float32]  # [block or state slot, value]
 
 
-class Cache:
+class FusedCache:
     def __init__(self, config: ModelConfig, size: CacheSize) -> None:
         layout = cache_layout(config)
         self.blocks = _slots(size.num_blocks, BLOCK_SIZE * layout.token_bytes)

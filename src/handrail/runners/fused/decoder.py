@@ -18,7 +18,7 @@ from handrail.models.config import (
     RMSNorm,
 )
 from handrail.models.rope import QueryScaling, RoPE
-from handrail.runners.fused.cache import Cache, Slots
+from handrail.runners.fused.cache import FusedCache, Slots
 from handrail.runners.fused.kernels.attention import SPAN, HeadLayout, MergeAttention, PagedAttention, Pages
 from handrail.runners.fused.kernels.delta_net import DeltaRule
 from handrail.runners.fused.kernels.matmul import Epilogue
@@ -47,7 +47,7 @@ class ImageRows(NamedTuple):
     deepstack: Rows | None
 
 
-class Tokens(NamedTuple):
+class StepTokens(NamedTuple):
     """The tokens of one step, with an entry for each row."""
 
     ids: list[int]
@@ -64,13 +64,13 @@ class Decoder:
     All layers pass their results through the same few buffers.
     """
 
-    def __init__(self, config: ModelConfig, program: Program, cache: Cache) -> None:
+    def __init__(self, config: ModelConfig, program: Program, cache: FusedCache) -> None:
         self._config, self._program, self._stride = config, program, program.stride
         self._hidden, self._normed, self._queries, self._keys, self._values, self._mixed, self._gated, self._result = (
             program.buffer() for _ in range(8)
         )
         self._partials = reserve(_PARTIALS_BYTES).view(np.float32)
-        self._inputs: list[tuple[Rows, Callable[[Tokens], NDArray[Any]]]] = []
+        self._inputs: list[tuple[Rows, Callable[[StepTokens], NDArray[Any]]]] = []
         self._tables: dict[RoPE | QueryScaling, Rows] = {}  # the input buffers that depend on each row's position
         self._layouts = {self._layout(attention) for attention in config.attentions}
         # The most rows that a `Segment` may have, which must suit every layer's attention.
@@ -80,7 +80,7 @@ class Decoder:
         if config.per_layer_embeddings:
             self._per_layer_inputs = self._embed_per_layer(config.per_layer_embeddings)
         # After the last layer with a cache of its own has filled it, only the rows that need logits go on.
-        last = max(index for index, layer in enumerate(config.layers) if not _borrows(layer))
+        last = max(index for index, layer in enumerate(config.layers) if not _shares_kv(layer))
         for index, (layer, slots) in enumerate(zip(config.layers, cache.layers, strict=True)):
             self._layer(index, layer, slots, gathers=index == last)
             if index < config.deepstack_layers:
@@ -91,14 +91,14 @@ class Decoder:
             program.add(SoftCap(config.logit_soft_cap, program.logits.shape[1]), logits=program.logits)
         program.finish()
 
-    def set_inputs(self, tokens: Tokens) -> None:
+    def set_inputs(self, tokens: StepTokens) -> None:
         if read_as := dict(self._config.read_as):
             tokens = tokens._replace(ids=[read_as.get(token, token) for token in tokens.ids])
         for buffer, compute in ((self._hidden, self._embed), *self._inputs):
             values = compute(tokens)
             buffer[: len(values), : values.shape[1]] = values
 
-    def deepstack(self, tokens: Tokens) -> Rows | None:
+    def deepstack(self, tokens: StepTokens) -> Rows | None:
         """Return the step's DeepStack image features as [layer, row, hidden], or None if it has none."""
         config, images = self._config, [(rows, own) for rows, _, own in tokens.images if own is not None]
         if not images:
@@ -120,7 +120,7 @@ class Decoder:
         fits = all(spans * rows * each.num_heads * each.partial_size <= len(self._partials) for each in layouts)
         return spans if few and fits else 1
 
-    def _embed(self, tokens: Tokens) -> Rows:
+    def _embed(self, tokens: StepTokens) -> Rows:
         ids = list(tokens.ids)
         for image in tokens.images:
             ids[image.rows] = [0] * len(image.embeddings)  # the image token's id may lie outside the vocabulary
@@ -237,7 +237,7 @@ class Decoder:
         buffers = [(self._hidden, config.hidden_size), (self._mixed, mixed_width)]
         if config.per_layer_embeddings:
             buffers.append((self._per_layer_inputs, config.per_layer_embeddings.projection.out_features))
-        if _borrows(config.layers[-1]):
+        if _shares_kv(config.layers[-1]):
             buffers += [(table, key.dim if isinstance(key, RoPE) else 1) for key, table in self._tables.items()]
         for place, (buffer, width) in enumerate(buffers):
             self._program.add(GatherLogitRows(self._stride), waits=place == 0, buffer=buffer, width=width)
@@ -285,14 +285,14 @@ class Decoder:
         return self._tables[key]
 
 
-def _borrows(layer: DecoderLayer) -> bool:
+def _shares_kv(layer: DecoderLayer) -> bool:
     return isinstance(layer.attention, Attention) and layer.attention.kv_layer is not None
 
 
-def _cos_sin(rope: RoPE) -> Callable[[Tokens], NDArray[np.float64]]:
+def _cos_sin(rope: RoPE) -> Callable[[StepTokens], NDArray[np.float64]]:
     short, long, amplitude, axes = rope.inv_freq(), rope.inv_freq(long=True), rope.amplitude(), rope.axes()
 
-    def compute(tokens: Tokens) -> NDArray[np.float64]:
+    def compute(tokens: StepTokens) -> NDArray[np.float64]:
         inv_freq = np.where(tokens.long[:, None], long, short)
         positions = tokens.positions[:, None] if tokens.rope_positions is None else tokens.rope_positions[:, axes]
         radians = (positions.astype(np.float32) * inv_freq).astype(np.float64)

@@ -14,12 +14,12 @@ GROUP = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
+class WeightFormat:
     name: str
     cell_bytes: int
     cell_weights: int
     group: int = 0  # if quantized, this many weights of an output share a bfloat16 scale at the start of the slice
-    mixed: bool = False  # whether each group is stored after a Hadamard transform; see kernels/integer.py
+    hadamard: bool = False  # whether each group is stored after a Hadamard transform; see kernels/integer.py
 
     @property
     def bits(self) -> int:
@@ -40,23 +40,23 @@ class Format:
         return -(-inputs // (HALVES * self.slice_depth))
 
 
-FLOAT32 = Format("float32", 4, 1)
-FLOAT16 = Format("float16", 2, 1)
-BFLOAT16 = Format("bfloat16", 4, 2)
-TIGHT = Format("bfloat16 in 12 bits", 12, 8)  # lossless; see kernels/tight.py
-INT8 = Format("int8", 4, 4, GROUP, mixed=True)
+FLOAT32 = WeightFormat("float32", 4, 1)
+FLOAT16 = WeightFormat("float16", 2, 1)
+BFLOAT16 = WeightFormat("bfloat16", 4, 2)
+TIGHT = WeightFormat("bfloat16 in 12 bits", 12, 8)  # lossless; see kernels/tight.py
+INT8 = WeightFormat("int8", 4, 4, GROUP, hadamard=True)
 # Each weight is stored plus 8, and a cell's first four are in its bytes' low nibbles.
-INT4 = Format("int4", 4, 8, GROUP)
+INT4 = WeightFormat("int4", 4, 8, GROUP)
 
 DTYPES = {FLOAT32: "float32", BFLOAT16: "bfloat16", FLOAT16: "float16"}
 
 
-def plain_format(dtype: str) -> Format:
+def plain_format(dtype: str) -> WeightFormat:
     """Return the unquantized format for a tensor of this dtype. Any dtype but the 16-bit ones gets float32."""
     return {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(dtype, FLOAT32)
 
 
-def format_for(dtype: str, quantize: Quantize, *, sensitive: bool) -> Format:
+def format_for(dtype: str, quantize: Quantize, *, sensitive: bool) -> WeightFormat:
     """Return the format for a tensor of this dtype under the `quantize` setting.
 
     A `sensitive` tensor is one that suffers much from rounding, such as the embeddings. It never goes below 8 bits.

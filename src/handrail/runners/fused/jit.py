@@ -143,13 +143,13 @@ class Value:
         """Return `other` in this value's shape: a Python number becomes a constant, and a scalar is splatted."""
         if not isinstance(other, Value):
             return self._new(ir.Constant(self.raw.type, [other] * self.width if self.width else other))
-        return other.spread(self.width) if self.width and not other.width else other
+        return other.splat(self.width) if self.width and not other.width else other
 
-    def spread(self, width: int) -> "Value":
+    def splat(self, width: int) -> "Value":
         empty = ir.Constant(ir.VectorType(self.element, width), ir.Undefined)
-        return self._new(self.builder.insert_element(empty, self.raw, I32(0))).lanes([0] * width)
+        return self._new(self.builder.insert_element(empty, self.raw, I32(0))).shuffle([0] * width)
 
-    def lanes(self, indices: Sequence[int], then: "Value | None" = None) -> "Value":
+    def shuffle(self, indices: Sequence[int], then: "Value | None" = None) -> "Value":
         """Return a vector of the lanes at `indices`. Indices past this vector's last lane select from `then`."""
         mask = ir.Constant(ir.VectorType(I32, len(indices)), list(indices))
         return self._new(self.builder.shuffle_vector(self.raw, (self if then is None else then).raw, mask))
@@ -159,7 +159,7 @@ class Value:
 
     def halves(self) -> tuple["Value", "Value"]:
         half = (self.width or 0) // 2
-        return self.lanes(range(half)), self.lanes(range(half, 2 * half))
+        return self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Reduce the lanes to a scalar in a fixed order, by repeatedly combining the two halves of the vector."""
@@ -183,7 +183,7 @@ class Value:
             name = "fpext" if element == F32 else "fptosi"
         return self._new(getattr(self.builder, name)(self.raw, _of_width(element, self.width)))
 
-    def bits_as(self, element: Any) -> "Value":
+    def bitcast(self, element: Any) -> "Value":
         """Reinterpret the bits as another element type. A vector keeps its size, so a smaller type has more lanes."""
         width = self.width and self.width * _BYTES[self.element] // _BYTES[element]
         return self._new(self.builder.bitcast(self.raw, _of_width(element, width)))
@@ -305,7 +305,7 @@ def _from_word(kind: Any, word: Value) -> Any:
     holder, element = get_args(kind)
     if holder is Pointer:
         return Pointer(word, element)
-    return word.to(I32).bits_as(F32) if element == F32 else word
+    return word.to(I32).bitcast(F32) if element == F32 else word
 
 
 def _words(convert: Callable[[Any, Any], Any], kinds: Mapping[str, Any], values: Mapping[str, object]) -> list[Any]:
@@ -343,7 +343,7 @@ def _kernel_word(kind: Any, value: Value | Pointer | Struct) -> Any:
         return None
     if isinstance(value, Pointer):
         return value.address.raw
-    return (value.bits_as(I32).to(I64) if kind is Float else value).raw
+    return (value.bitcast(I32).to(I64) if kind is Float else value).raw
 
 
 class Variable:
@@ -462,7 +462,7 @@ class Code:
         series = x.like(1 / math.factorial(7))
         for order in reversed(range(7)):
             series = self.multiply_add(series, rest, 1 / math.factorial(order))
-        return series * ((shifted.bits_as(I32) + 127) << 23).bits_as(F32)
+        return series * ((shifted.bitcast(I32) + 127) << 23).bitcast(F32)
 
     def prefetch(self, line: Pointer, level: int = 2) -> None:
         """Prefetch a cache line into the L1 or L2 cache, as `level` says. An invalid address is harmless."""
@@ -492,7 +492,7 @@ class Code:
             return Value(self.builder, self._intrinsic(name, result, *(operand.raw for operand in operands)))
         halves = zip(*(operand.halves() for operand in operands), strict=True)
         low, high = (self.instruction(name, element, bits, *half) for half in halves)
-        return low.lanes(range(2 * (low.width or 0)), high)
+        return low.shuffle(range(2 * (low.width or 0)), high)
 
     def _call_words(self, address: Value, words: list[Any]) -> None:
         kind = ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()

@@ -19,7 +19,7 @@ from handrail.runners.fused.formats import (
     HALVES,
     INT4,
     TIGHT,
-    Format,
+    WeightFormat,
     plain_format,
 )
 from handrail.runners.fused.jit import Record, compile_kernel
@@ -57,7 +57,7 @@ miles. Critics had said that it would silt up, but trade grew quickly. "We were 
 class Matrix:
     """A weight matrix as the kernels hold it."""
 
-    format: Format
+    format: WeightFormat
     inputs: int
     data: NDArray[np.uint8]  # [half, panel, slice, byte]; outputs and inputs are padded with zeros
     # For TIGHT, and otherwise empty:
@@ -102,7 +102,7 @@ class Matrix:
             if self.format is INT4:
                 levels = np.concatenate([levels & 15, levels >> 4 & 15], axis=-1) - 8
             weights = levels * _from_bfloat16(cells(0, 2 * width, np.uint16))[..., None]
-            if self.format.mixed:  # this is exact, as each sum is a small integer times the scale
+            if self.format.hadamard:  # this is exact, as each sum is a small integer times the scale
                 weights = np.einsum("gi,ij->gj", weights.reshape(-1, GROUP), _HADAMARD)
         elif self.format is TIGHT:
             weights = _from_bfloat16(tight.read_cells(cells(0, None, np.uint32))).reshape(len(outputs), -1)
@@ -144,7 +144,7 @@ class UnreadRows:
 Weight = NDArray[Any] | UnreadRows  # [outputs, inputs], with bfloat16 as uint16
 
 
-class _Job(NamedTuple):
+class _PackingJob(NamedTuple):
     """The arguments for packing one matrix, and the arrays that receive its TIGHT exceptions."""
 
     record: Record
@@ -180,10 +180,10 @@ class Packer:
         """Copy `values` to the arena as float32, with a panel's width of zeros after them so that loads may overrun."""
         return self._arena.copy(np.pad(as_float32(values), (0, self._width)))
 
-    def pack(self, weight: Weight, format: Format) -> Matrix:
+    def pack(self, weight: Weight, format: WeightFormat) -> Matrix:
         return self.pack_pieces(weight, format, weight.shape[1])[0]
 
-    def pack_pieces(self, weight: Weight, format: Format, depth: int) -> list[Matrix]:
+    def pack_pieces(self, weight: Weight, format: WeightFormat, depth: int) -> list[Matrix]:
         """Split a weight along its input dimension into pieces of `depth` features, and pack each for the kernels."""
         # Without AVX-512's rotations and three-way logic, unpacking TIGHT costs more than its fewer bytes save.
         if format is BFLOAT16 and "avx512f" in self._target.features and (pieces := self.tighten(weight, depth)):
@@ -208,7 +208,7 @@ class Packer:
             for piece, (_, exceptions, counts) in zip(pieces, jobs, strict=True)
         ]
 
-    def blank(self, shape: tuple[int, ...], format: Format, depth: int) -> list[Matrix]:
+    def blank(self, shape: tuple[int, ...], format: WeightFormat, depth: int) -> list[Matrix]:
         """Allocate zeroed pieces of up to `depth` inputs for a matrix of this shape.
 
         Their data is a single allocation and the arena's latest, so that `Arena.take_back` can free it.
@@ -225,7 +225,9 @@ class Packer:
             for count, part, own_scales in zip(inputs, data, scales, strict=True)
         ]
 
-    def fill(self, pieces: list[Matrix], weight: Weight, moments: NDArray[np.float32] | None = None) -> list[_Job]:
+    def fill(
+        self, pieces: list[Matrix], weight: Weight, moments: NDArray[np.float32] | None = None
+    ) -> list[_PackingJob]:
         """Pack `weight` into the blank `pieces`, and return each piece's job, which has any TIGHT exceptions.
 
         Each thread reads a few rows at a time, and packs them while they are in its cache. `moments`, from
@@ -237,7 +239,7 @@ class Packer:
         kernel = compile_kernel(self._target, pack, stored, format)
         starts = range(0, inputs, pieces[0].inputs)
         jobs = [
-            _Job.of(piece, moments if moments is None else moments[start : start + piece.inputs])
+            _PackingJob.of(piece, moments if moments is None else moments[start : start + piece.inputs])
             for piece, start in zip(pieces, starts, strict=True)
         ]
         share = max(1, _SHARE_BYTES // (width * inputs * weight.dtype.itemsize)) * width
@@ -261,7 +263,7 @@ class Packer:
         list(self._executor.map(pack_share, range(0, outputs, share)))
         return jobs
 
-    def _readable(self, format: Format) -> Format:
+    def _readable(self, format: WeightFormat) -> WeightFormat:
         return FLOAT32 if format is FLOAT16 and not self._target.reads_float16 else format
 
 

@@ -13,7 +13,7 @@ from handrail.models.config import SCORE, Linear
 from handrail.planning.plan import Quantize
 from handrail.repo.folder import some
 from handrail.repo.stored import as_float32
-from handrail.runners.fused.formats import INT4, Format, format_for
+from handrail.runners.fused.formats import INT4, WeightFormat, format_for
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import Kernel
 from handrail.runners.fused.kernels.forward import Op, compile_task
@@ -197,7 +197,7 @@ class Program:
     def _bias(self, linear: Linear) -> Rows | None:
         return self.vector(self.read(f"{linear.name}.bias")[linear.outputs]) if linear.bias else None
 
-    def _format(self, name: str) -> Format:
+    def _format(self, name: str) -> WeightFormat:
         quantize = "none" if name == SCORE else self._quantize  # a classifier's head is tiny, and each row matters
         return format_for(self._weights.dtype(name), quantize, sensitive=name in self._sensitive)
 

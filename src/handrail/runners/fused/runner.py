@@ -18,8 +18,8 @@ from handrail.planning.cache_layout import CacheSize
 from handrail.planning.memory import kv_cache_room
 from handrail.planning.plan import Quantize
 from handrail.runners.fused.adapter import FusedAdapter, lora_batch
-from handrail.runners.fused.cache import Cache, cache_layout
-from handrail.runners.fused.decoder import Decoder, ImageRows, Tokens
+from handrail.runners.fused.cache import FusedCache, cache_layout
+from handrail.runners.fused.decoder import Decoder, ImageRows, StepTokens
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import ForwardBatch, Segment
 from handrail.runners.fused.kernels.forward import ThreadPool, default_threads, forward
@@ -86,13 +86,13 @@ class FusedModel:
         size: CacheSize,
         threads: int,
         target: Target,
-        cache: Cache | None = None,
+        cache: FusedCache | None = None,
     ) -> None:
         config = description_of(checkpoint)
         self._rope_switch, self._num_logits, self._threads = config.rope_switch, config.lm_head.out_features, threads
         self._config, self._weights, self._target = config, checkpoint.weights, target
         self.own_adapter = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
-        self.cache = cache or Cache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
+        self.cache = cache or FusedCache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
         self.max_batched_tokens = max(MAX_BATCHED_TOKENS, config.max_span if checkpoint.settings.images else 0)
         with ThreadPoolExecutor(threads) as executor:
             self.program = Program(checkpoint, quantize, target, self.max_batched_tokens, executor)
@@ -155,7 +155,7 @@ class FusedModel:
         positions, blocks, window_blocks, state_sources, state_targets = np.array(places, np.int64).T.copy()
         has_axes = any(work.request.rope_positions is not None for work in works)
         rope_positions = np.concatenate([_rope_positions(work) for work in works]) if has_axes else None
-        self._decoder.set_inputs(tokens := Tokens(token_ids, positions, rope_positions, np.array(long), images))
+        self._decoder.set_inputs(tokens := StepTokens(token_ids, positions, rope_positions, np.array(long), images))
         longest = max(work.start + work.size for work in works)
         lora = logit_lora = lora_batch(adapters) if any(adapters) else None
         if lora and len(logit_rows) < len(adapters):

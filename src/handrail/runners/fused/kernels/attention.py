@@ -150,7 +150,7 @@ class PagedAttention(Kernel):
         queries, split = _Queries(layout, args, batch, task // batch.num_splits), task % batch.num_splits
         whole, most = batch.num_splits.equals(1), layout.segment_rows * layout.group
         scaled, totals = code.stack(most * size), code.stack(most * layout.partial_size)
-        sums = _Sums(code, size, most)
+        sums = _SoftmaxState(code, size, most)
 
         def total(query: Value) -> Pointer:
             own = totals + query * layout.partial_size
@@ -175,7 +175,9 @@ class PagedAttention(Kernel):
                 for query in code.range(0, queries.count):
                     queries.finish(code, query, total(query))
 
-    def _chunk(self, code: Code, cache: Pages, queries: _Queries, scaled: Pointer, start: Value, sums: "_Sums") -> None:
+    def _chunk(
+        self, code: Code, cache: Pages, queries: _Queries, scaled: Pointer, start: Value, sums: "_SoftmaxState"
+    ) -> None:
         size, count = self.layout.head_dim, queries.count
         scores = code.stack(_TILE * _CHUNK)
         # The addresses of this chunk's pages, then of the next chunk's to prefetch.
@@ -234,7 +236,7 @@ class MergeAttention(Kernel):
             queries.finish(code, query, total)
 
 
-class _Sums:
+class _SoftmaxState:
     """The online softmax's state in one span: each query's best score, total weight and weighted sum of values."""
 
     def __init__(self, code: Code, size: int, queries: int) -> None:
@@ -271,7 +273,7 @@ def _softmax(
     for unseen in ((begin, seen_from.at_most(end)), (seen_to.at_least(begin), end.ceil_div(lanes) * lanes)):
         for slot in code.range(*unseen):
             scores[slot] = code.floats(-math.inf, 1)
-    best = Variable(peak[0].spread(lanes))
+    best = Variable(peak[0].splat(lanes))
     for offset in code.range(begin, end, lanes):
         best.set(best.get().at_least((scores + offset).load(lanes)))
     top = best.get().reduce(Value.at_least)

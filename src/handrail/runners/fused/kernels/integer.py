@@ -11,7 +11,7 @@ int4 does not use it: its error is in the weights, which are rounded most carefu
 from dataclasses import dataclass
 from typing import ClassVar
 
-from handrail.runners.fused.formats import GROUP, INT4, Format
+from handrail.runners.fused.formats import GROUP, INT4, WeightFormat
 from handrail.runners.fused.jit import F32, I8, I16, I32, ROUNDER, Code, F32Ptr, Int, Struct, Value
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.machine import Target
@@ -24,7 +24,7 @@ SCALE, START, GROUP_WORDS = range(GROUP // 4, GROUP // 4 + 3)
 class QuantizeRows(Kernel):
     """The rounding of activations to 8 bits, for products with weights in `format`."""
 
-    format: Format
+    format: WeightFormat
     stride: int
 
     class Args(Struct):
@@ -38,11 +38,11 @@ class QuantizeRows(Kernel):
         for group in code.range(0, inputs.ceil_div(2 * GROUP) * 2):
             real = code.lane_numbers(GROUP) < (inputs - group * GROUP).to(I32)
             values = real.select((source + group * GROUP).load(GROUP), 0.0)
-            if self.format.mixed:
+            if self.format.hadamard:
                 values = _hadamard(code, values)
             # Compared as integers, a NaN is the largest value, so it reaches the scale and is not hidden.
-            largest = (values.bits_as(I32) & 0x7FFFFFFF).reduce(Value.at_least).bits_as(F32).at_least(1e-30)
-            rounded = (values * (largest.like(127.0) / largest) + ROUNDER).bits_as(I32)
+            largest = (values.bitcast(I32) & 0x7FFFFFFF).reduce(Value.at_least).bitcast(F32).at_least(1e-30)
+            rounded = (values * (largest.like(127.0) / largest) + ROUNDER).bitcast(I32)
             words = target + group * GROUP_WORDS
             words.cast(I8)[0] = rounded.to(I8)
             words[SCALE] = largest * (1 / 127)
@@ -52,7 +52,7 @@ class QuantizeRows(Kernel):
 def _hadamard(code: Code, values: Value) -> Value:
     for bit in range(GROUP.bit_length() - 1):
         signs = code.lane_numbers(GROUP) >> bit << 31
-        values = values.lanes([lane ^ 1 << bit for lane in range(GROUP)]) + (values.bits_as(I32) ^ signs).bits_as(F32)
+        values = values.shuffle([lane ^ 1 << bit for lane in range(GROUP)]) + (values.bitcast(I32) ^ signs).bitcast(F32)
     return values
 
 
@@ -67,7 +67,7 @@ class Dot:
 
     inputs_at_once: ClassVar[int] = 4  # how many of a row's inputs one load takes
 
-    def __init__(self, code: Code, format: Format) -> None:
+    def __init__(self, code: Code, format: WeightFormat) -> None:
         self.code, self.nibbles = code, format is INT4
         self.zero = 8 if self.nibbles else 0  # the zero point: the integer that stands for a weight of 0
 
@@ -81,7 +81,7 @@ class Dot:
 
     def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
         even, odd = _even_and_odd(inputs)
-        pairs = (even * weights[0] + odd * weights[1]).bits_as(I32)
+        pairs = (even * weights[0] + odd * weights[1]).bitcast(I32)
         return sums + (pairs << 16).signed_shift(16) + pairs.signed_shift(16)
 
     def total(self, sums: Value) -> Value:
@@ -89,7 +89,7 @@ class Dot:
 
 
 def _even_and_odd(words: Value) -> list[Value]:
-    pairs = words.bits_as(I16)
+    pairs = words.bitcast(I16)
     return [(pairs << 8).signed_shift(8), pairs.signed_shift(8)]
 
 
@@ -99,21 +99,21 @@ class _ArmDot(Dot):
     inputs_at_once = 16
 
     def weights(self, stored: Value) -> list[Value]:
-        return [stored.bits_as(I8)]
+        return [stored.bitcast(I8)]
 
     def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
-        return self.code.instruction("aarch64.neon.sdot.v4i32.v16i8", I32, 128, sums, weights[0], inputs.bits_as(I8))
+        return self.code.instruction("aarch64.neon.sdot.v4i32.v16i8", I32, 128, sums, weights[0], inputs.bitcast(I8))
 
 
 class _VnniDot(Dot):
     """Dot products with x86's VPDPBUSD. It takes unsigned weights, so int8 weights get a zero point of 128."""
 
-    def __init__(self, code: Code, format: Format) -> None:
+    def __init__(self, code: Code, format: WeightFormat) -> None:
         super().__init__(code, format)
         self.zero = 8 if self.nibbles else 128
 
     def weights(self, stored: Value) -> list[Value]:
-        return [stored if self.nibbles else (stored.bits_as(I8) ^ -128).bits_as(I32)]
+        return [stored if self.nibbles else (stored.bitcast(I8) ^ -128).bitcast(I32)]
 
     def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
         bits = 32 * self.code.target.lanes if "avx512vnni" in self.code.target.features else 256
@@ -131,13 +131,13 @@ class _Avx2Dot(Dot):
         return total & 0xFFFF
 
     def weights(self, stored: Value) -> list[Value]:
-        signed = stored.bits_as(I8)
+        signed = stored.bitcast(I8)
         return [signed] if self.nibbles else [(signed < 0).select(signed.like(0) - signed, signed), signed]
 
     def add(self, sums: Value, weights: list[Value], inputs: Value) -> Value:
-        inputs = inputs.bits_as(I8)
+        inputs = inputs.bitcast(I8)
         if self.nibbles:
-            return (sums.bits_as(I16) + self._pairs(weights[0], inputs)).bits_as(I32)
+            return (sums.bitcast(I16) + self._pairs(weights[0], inputs)).bitcast(I32)
         if "avx512bw" in self.code.target.features:  # which has no VPSIGNB
             inputs = (weights[1] < 0).select(inputs.like(0) - inputs, inputs)
         else:
@@ -145,7 +145,7 @@ class _Avx2Dot(Dot):
         return sums + self._widen(self._pairs(weights[0], inputs))
 
     def total(self, sums: Value) -> Value:
-        return self._widen(sums.bits_as(I16)) if self.nibbles else sums
+        return self._widen(sums.bitcast(I16)) if self.nibbles else sums
 
     def _pairs(self, unsigned: Value, signed: Value) -> Value:
         return self._widest("pmadd.ub.sw", "pmaddubs.w", I16, unsigned, signed)

@@ -7,7 +7,7 @@ adapter brings the compiled code for its dtype, so a model without an adapter co
 
 from dataclasses import dataclass
 
-from handrail.runners.fused.formats import BFLOAT16, FLOAT16, Format
+from handrail.runners.fused.formats import BFLOAT16, FLOAT16, WeightFormat
 from handrail.runners.fused.jit import (
     F16,
     F32,
@@ -108,7 +108,7 @@ class LoraExpand(Struct):
 
 def shrink(
     code: Code,
-    format: Format,
+    format: WeightFormat,
     *,
     layer: LoraLayer,
     first_rank: Int,
@@ -146,7 +146,7 @@ def shrink(
 
 def expand(
     code: Code,
-    format: Format,
+    format: WeightFormat,
     *,
     layer: LoraLayer,
     ranks: Int,
@@ -192,10 +192,10 @@ def _clamped(first: Value, count: int, stop: Value) -> list[Value]:
     return [(first + index).at_most(stop - 1) for index in range(count)]
 
 
-def _typed(cells: Pointer, format: Format) -> Pointer:
+def _typed(cells: Pointer, format: WeightFormat) -> Pointer:
     return cells.cast({BFLOAT16: I16, FLOAT16: F16}.get(format, F32))
 
 
 def _load(cells: Pointer, width: int) -> Value:
     stored = cells.load(width)
-    return (stored.to(I32) << 16).bits_as(F32) if cells.element == I16 else stored.to(F32)
+    return (stored.to(I32) << 16).bitcast(F32) if cells.element == I16 else stored.to(F32)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from handrail.runners.fused.formats import BFLOAT16, GROUP, HALVES, TIGHT, Format
+from handrail.runners.fused.formats import BFLOAT16, GROUP, HALVES, TIGHT, WeightFormat
 from handrail.runners.fused.jit import (
     I8,
     I32,
@@ -32,7 +32,7 @@ _NEARER = 1024  # the same for each of two streams
 _L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
 
 
-def task_rows(target: Target, format: Format, inputs: int) -> int:
+def task_rows(target: Target, format: WeightFormat, inputs: int) -> int:
     """Return the most rows that one task multiplies, chosen so that their inputs stay in the L2 cache."""
     tile, words = tile_rows(target, format), inputs * GROUP_WORDS / GROUP if format.group else inputs
     return max(24, int(_L2_SHARE / (4 * words)) // tile * tile)
@@ -71,7 +71,7 @@ class Matmul(Kernel):
     One task multiplies a band of rows by one panel, a tile of rows at a time.
     """
 
-    format: Format
+    format: WeightFormat
     stride: int  # of the sources' rows
     max_inputs: int
 
@@ -141,7 +141,7 @@ def _epilogue(code: Code, args: Matmul.Args, total: Value, column: Value, target
 
 def _product(
     code: Code,
-    format: Format,
+    format: WeightFormat,
     stride: int,
     *,
     source: F32Ptr,
@@ -164,7 +164,7 @@ def _product(
     ahead = cells + (tiles > 1).select(matrix.panel_bytes + matrix.panel_bytes * tile // tiles, near)
     pace = code.integer(format.slice_bytes * width).ceil_div(tiles)
 
-    def multiply(read_as: Format, first_half: Pointer, distance: Value, slices: Value, pace: Value) -> None:
+    def multiply(read_as: WeightFormat, first_half: Pointer, distance: Value, slices: Value, pace: Value) -> None:
         for height in code.switch(rows, range(1, tile_rows(code.target, format) + 1)):
             code.call(
                 multiply_tile,

@@ -3,7 +3,7 @@
 Each lane works on one output. A group's scale has a sign, so that its largest weight can take int4's extra level, -8.
 """
 
-from handrail.runners.fused.formats import GROUP, HALVES, INT4, TIGHT, Format
+from handrail.runners.fused.formats import GROUP, HALVES, INT4, TIGHT, WeightFormat
 from handrail.runners.fused.jit import (
     F32,
     I16,
@@ -46,8 +46,8 @@ class Packing(Struct):
 
 def pack(
     code: Code,
-    stored: Format,
-    format: Format,
+    stored: WeightFormat,
+    format: WeightFormat,
     *,
     job: Packing,
     rows: BytePtr,
@@ -82,7 +82,7 @@ def _tighten(code: Code, job: Packing, panel: Value, pairs: Pointer) -> None:
     matrix, width = job.matrix, panel_width(code.target)
     slices = matrix.slices
     top, unreachable = tight.top_exponents(code, pairs, slices * (HALVES * 4), width)
-    matrix.scales[panel * width] = (top << 23).bits_as(F32)
+    matrix.scales[panel * width] = (top << 23).bitcast(F32)
     log = tight.ExceptionLog(code, width, job.exceptions + panel * job.capacity * 3, job.capacity, job.inputs)
     for half in code.range(0, HALVES):
         target = matrix.cells(half, panel).cast(I32)
@@ -93,7 +93,7 @@ def _tighten(code: Code, job: Packing, panel: Value, pairs: Pointer) -> None:
 
 
 def _quantize(
-    code: Code, exact: Format, format: Format, source: Pointer, target: Pointer, job: Packing, half: Value
+    code: Code, exact: WeightFormat, format: WeightFormat, source: Pointer, target: Pointer, job: Packing, half: Value
 ) -> None:
     """Round one half of a panel from the float format `exact` to int8 or int4."""
     lanes, width = code.target.lanes, panel_width(code.target)
@@ -106,8 +106,8 @@ def _quantize(
             for depth, vectors in enumerate(cell_weights(code, exact, cells)):
                 for index, vector in enumerate(vectors):
                     weights[(cell * exact.cell_weights + depth) * width + index * lanes] = vector
-        if format.mixed:
-            _mix(code, weights)
+        if format.hadamard:
+            _inverse_hadamard(code, weights)
         highest, lowest, poison = (Variable(code.floats(0, width)) for _ in range(3))
         for offset in code.range(0, GROUP * width, width):
             weight = (weights + offset).load(width)
@@ -118,20 +118,20 @@ def _quantize(
         own = job.moments + (half * groups + group) * (2 * GROUP)
         scale = _best_scale(code, weights, peak, own, job.tries, drift) if format is INT4 else peak * (1 / 127)
         # Round the scale to bfloat16. int8's is rounded away from 0, so that the largest weight stays in range.
-        bits = (scale.bits_as(I32) + (0x8000 if format is INT4 else 0xFFFF)) & -65536
+        bits = (scale.bitcast(I32) + (0x8000 if format is INT4 else 0xFFFF)) & -65536
         stored = target + group * (width * format.slice_bytes)
-        stored.cast(I16)[0] = ((bits.bits_as(F32) + poison.get()).bits_as(I32) >> 16).to(I16)
-        inverse = peak.like(1.0) / bits.bits_as(F32)
+        stored.cast(I16)[0] = ((bits.bitcast(F32) + poison.get()).bitcast(I32) >> 16).to(I16)
+        inverse = peak.like(1.0) / bits.bitcast(F32)
         for cell in code.range(0, GROUP // format.cell_weights):
             word = bits.like(0)
             for depth in range(format.cell_weights):
                 weight = (weights + (cell * format.cell_weights + depth) * width).load(width)
-                level = _level(format, weight * inverse).bits_as(I32) & (2**format.bits - 1)
+                level = _level(format, weight * inverse).bitcast(I32) & (2**format.bits - 1)
                 word |= level << (depth % 4 * 8 + depth // 4 * 4)
             (stored + 2 * width).cast(I32)[cell * width] = word ^ _PLUS_EIGHT if format is INT4 else word
 
 
-def _mix(code: Code, weights: Pointer) -> None:
+def _inverse_hadamard(code: Code, weights: Pointer) -> None:
     """Apply the inverse of the activations' Hadamard transform to one group of each output's weights, in place."""
     lanes, width = code.target.lanes, panel_width(code.target)
     # In two passes, so that the values of each fit in registers.
@@ -147,7 +147,7 @@ def _mix(code: Code, weights: Pointer) -> None:
                     place[0] = value * factor
 
 
-def _level(format: Format, wanted: Value) -> Value:
+def _level(format: WeightFormat, wanted: Value) -> Value:
     """Round `wanted` to the nearest integer that `format` holds, and return that plus `ROUNDER`."""
     return (wanted.at_least(-8.0).at_most(7.0) if format is INT4 else wanted) + ROUNDER
 

@@ -21,26 +21,26 @@ EXCEPTION = np.dtype([("input", np.int32), ("column", np.int32), ("weight", np.f
 _SPARE = 0x78007800  # the upper half of each exponent in a pair
 _KEPT = ~_SPARE
 _BIAS = 0x38003800  # what the spare bits stand for
-_TURNS = (4, 8, 12)  # rotated right by these, the three words' spare bits cover the kept bits of the fourth
+_ROTATIONS = (4, 8, 12)  # rotated right by these, the three words' spare bits cover the kept bits of the fourth
 
 
-def _turned(bits: int, turn: int) -> int:
+def _rotated(bits: int, turn: int) -> int:
     turned = (bits >> turn | bits << (32 - turn)) & 0xFFFFFFFF
     return turned - (turned >> 31 << 32)
 
 
-def _turn_right(word: Value, turn: int) -> Value:
+def _rotate_right(word: Value, turn: int) -> Value:
     return (word >> turn) | (word << (32 - turn))
 
 
 def read_pairs(cells: Pointer, row: int, lanes: int) -> Iterator[Value]:
     """Yield a cell's four pairs of weights, whose spare bits are undefined. Its stored words are `row` words apart."""
     fourth = None
-    for index, turn in enumerate(_TURNS):
+    for index, turn in enumerate(_ROTATIONS):
         word = (cells + index * row).load(lanes)
         yield word
-        turned = _turn_right(word, turn)
-        fourth = turned if fourth is None else fourth ^ ((fourth ^ turned) & _turned(_SPARE, turn))
+        turned = _rotate_right(word, turn)
+        fourth = turned if fourth is None else fourth ^ ((fourth ^ turned) & _rotated(_SPARE, turn))
     assert fourth is not None
     yield fourth
 
@@ -59,20 +59,20 @@ def unpack(code: Code, width: int, *, cells: BytePtr, half_bytes: Int, slices: I
 
 def widen(upper: Value) -> Value:
     """Return the weight in a word's upper half as a float32, before its output's scale is applied."""
-    return (upper & (_KEPT & -65536) | (_BIAS & -65536)).bits_as(F32)
+    return (upper & (_KEPT & -65536) | (_BIAS & -65536)).bitcast(F32)
 
 
 def read_cells(words: NDArray[np.uint32]) -> NDArray[np.uint16]:
     """Unpack TIGHT cells in NumPy, from [..., 3] words to [..., 8] bfloat16 bit patterns."""
     spare = words & np.uint32(_SPARE)
-    turns = np.array(_TURNS, np.uint32)
+    turns = np.array(_ROTATIONS, np.uint32)
     fourth = np.bitwise_or.reduce(spare >> turns | spare << (32 - turns), axis=-1, keepdims=True)
     return np.ascontiguousarray(np.concatenate([words ^ spare, fourth], axis=-1) | np.uint32(_BIAS)).view(np.uint16)
 
 
 def top_exponents(code: Code, pairs: Pointer, count: Value, width: int) -> tuple[Value, Value]:
     """Return the exponent of each output's largest weight in a bfloat16 panel, and whether TIGHT cannot hold it."""
-    largest = Variable(code.floats(0, width).bits_as(I32))
+    largest = Variable(code.floats(0, width).bitcast(I32))
     for index in code.range(0, count):
         word = (pairs + index * width).load(width)
         largest.set(largest.get().at_least(word & 0x7FFF).at_least((word >> 16) & 0x7FFF))
@@ -93,8 +93,8 @@ def write_cell(
             log.note(exponent < 0, bits << 16, first_input + (2 * index + half))
             word |= (exponent >= 0).select((bits & 0x807F) | (exponent << 7), 0) << (16 * half)
         words.append(word)
-    for index, turn in enumerate(_TURNS):
-        target[index * width] = words[index] | (_turn_right(words[3], 32 - turn) & _SPARE)
+    for index, turn in enumerate(_ROTATIONS):
+        target[index * width] = words[index] | (_rotate_right(words[3], 32 - turn) & _SPARE)
 
 
 class ExceptionLog:
@@ -131,7 +131,7 @@ def correct(
     for index in code.range(0, count):
         entry = entries + index * 3
         input, column = entry[0].to(I64), entry[1].to(I64)
-        difference = entry[2].bits_as(F32) - scales[column] * FLOOR
+        difference = entry[2].bitcast(F32) - scales[column] * FLOOR
         for row in code.range(0, rows):
             place = sums + (row * width + column)
             place[0] = code.multiply_add(source[row * stride + input], difference, place[0])

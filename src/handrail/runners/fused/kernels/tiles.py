@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from handrail.runners.fused.formats import BFLOAT16, FLOAT16, GROUP, HALVES, INT4, TIGHT, Format
+from handrail.runners.fused.formats import BFLOAT16, FLOAT16, GROUP, HALVES, INT4, TIGHT, WeightFormat
 from handrail.runners.fused.jit import F16, F32, I16, I32, BytePtr, Code, F32Ptr, Int, Pointer, Value, Variable
 from handrail.runners.fused.kernels import integer, tight
 from handrail.runners.fused.machine import Target
@@ -15,7 +15,7 @@ def panel_width(target: Target) -> int:
     return _VECTORS * target.lanes
 
 
-def tile_rows(target: Target, format: Format | None = None) -> int:
+def tile_rows(target: Target, format: WeightFormat | None = None) -> int:
     """Return the most rows in a tile.
 
     Their sums take three quarters of the registers, or half in integer products, whose operands need more.
@@ -25,7 +25,7 @@ def tile_rows(target: Target, format: Format | None = None) -> int:
     return target.registers * 3 // 4 // _VECTORS
 
 
-def cell_weights(code: Code, format: Format, cells: Pointer) -> Iterator[list[Value]]:
+def cell_weights(code: Code, format: WeightFormat, cells: Pointer) -> Iterator[list[Value]]:
     """Yield a panel's width of float32 weights for each input that one row of cells covers."""
     lanes = code.target.lanes
 
@@ -38,15 +38,15 @@ def cell_weights(code: Code, format: Format, cells: Pointer) -> Iterator[list[Va
             yield [tight.widen(word) for word in words]
     elif format is BFLOAT16:
         loaded = [at.load(lanes) for at in vectors(I32)]
-        yield [(word << 16).bits_as(F32) for word in loaded]
-        yield [(word & -65536).bits_as(F32) for word in loaded]
+        yield [(word << 16).bitcast(F32) for word in loaded]
+        yield [(word & -65536).bitcast(F32) for word in loaded]
     else:
         yield [at.load(lanes).to(F32) for at in vectors(F16 if format is FLOAT16 else F32)]
 
 
 def multiply_tile(
     code: Code,
-    format: Format,
+    format: WeightFormat,
     rows: int,
     stride: int,
     *,
@@ -90,7 +90,7 @@ def multiply_tile(
 class _FloatSums:
     """The accumulators of a tile's rows along one half of a panel of float weights."""
 
-    def __init__(self, code: Code, format: Format, rows: int, stride: int, target: Pointer) -> None:
+    def __init__(self, code: Code, format: WeightFormat, rows: int, stride: int, target: Pointer) -> None:
         self.code, self.format, self.stride, self.target = code, format, stride, target
         self.totals = [[Variable(code.floats(0, code.target.lanes)) for _ in range(_VECTORS)] for _ in range(rows)]
 
@@ -98,7 +98,7 @@ class _FloatSums:
         """Add the products of one slice of weights with its inputs."""
         for depth, weights in enumerate(cell_weights(self.code, self.format, cells)):
             for row, totals in enumerate(self.totals):
-                value = inputs[row * self.stride + depth].spread(self.code.target.lanes)
+                value = inputs[row * self.stride + depth].splat(self.code.target.lanes)
                 for weight, total in zip(weights, totals, strict=True):
                     total.set(self.code.multiply_add(weight, value, total.get()))
 
@@ -113,7 +113,7 @@ class _IntegerSums:
     The registers hold one group's integer sums, so the scaled float sums stay in memory.
     """
 
-    def __init__(self, code: Code, format: Format, rows: int, stride: int, target: Pointer) -> None:
+    def __init__(self, code: Code, format: WeightFormat, rows: int, stride: int, target: Pointer) -> None:
         self.code, self.format, self.rows, self.stride, self.target = code, format, rows, stride, target
         self.dot = integer.dot_for(code.target)(code, format)
         for index in range(rows * _VECTORS):
@@ -122,7 +122,7 @@ class _IntegerSums:
     def add(self, cells: Pointer, inputs: Pointer) -> None:
         code, dot, lanes, width = self.code, self.dot, self.code.target.lanes, panel_width(self.code.target)
         rows = [inputs.cast(I32) + row * self.stride for row in range(self.rows)]
-        starts = [row[integer.START].spread(lanes) if dot.zero else code.lane_numbers(lanes).like(0) for row in rows]
+        starts = [row[integer.START].splat(lanes) if dot.zero else code.lane_numbers(lanes).like(0) for row in rows]
         sums = [[Variable(start) for _ in range(_VECTORS)] for start in starts]
 
         # These count words of four inputs. Unrolled further, the code would take longer to compile and run no faster.
@@ -137,12 +137,12 @@ class _IntegerSums:
                     loaded = (row + first + offset).load(at_once)
                     for word, vectors in enumerate(weights):
                         for vector, total in zip(vectors, totals, strict=True):
-                            total.set(dot.add(total.get(), vector, loaded.lanes([word] * lanes)))
+                            total.set(dot.add(total.get(), vector, loaded.shuffle([word] * lanes)))
 
         stored = [(cells.cast(I16) + vector * lanes).load(lanes) for vector in range(_VECTORS)]
-        scales = [(each.to(I32) << 16).bits_as(F32) for each in stored]
+        scales = [(each.to(I32) << 16).bitcast(F32) for each in stored]
         for index, (row, totals) in enumerate(zip(rows, sums, strict=True)):
-            own_scale = row.cast(F32)[integer.SCALE].spread(lanes)
+            own_scale = row.cast(F32)[integer.SCALE].splat(lanes)
             for column, scale, total in zip(range(0, width, lanes), scales, totals, strict=True):
                 place = self.target + (index * width + column)
                 place[0] = code.multiply_add(dot.total(total.get()).to(F32), scale * own_scale, place.load(lanes))
