@@ -15,7 +15,7 @@ pytestmark = pytest.mark.once
 
 @pytest.fixture
 def serve(monkeypatch):
-    """Returns the simulated seconds that the requests took, the engine's stats and the draft model's steps."""
+    """Return a function that runs requests and gives the simulated seconds, the stats and the draft model's steps."""
     now = [0.0]
     for module in ("engine", "draft_proposer"):
         monkeypatch.setattr(f"handrail.engine.{module}.time", SimpleNamespace(perf_counter=lambda: now[0]))

@@ -41,7 +41,7 @@ def run(engine, *requests):
 
 
 def check_pool(pool, held):
-    """`held` lists each block once for each of its holders."""
+    """Assert that the pool's bookkeeping agrees with `held`, which lists each block once for each holder."""
     holders = Counter(held)
     blocks = [*holders, *pool._idle, *pool._free]
     assert sorted(block.id for block in blocks) == list(range(pool._num_created)), "a block is lost or listed twice"

@@ -64,7 +64,7 @@ class Allocation:
         return next((span for span in spans if span.stop > max(self.num_computed_tokens, span.start) + 1), None)
 
     @property
-    def least_step(self) -> int:
+    def min_step_size(self) -> int:
         span = self.next_span
         return span.stop - self.num_computed_tokens if span and span.start <= self.num_computed_tokens else 1
 
@@ -168,7 +168,7 @@ class CacheManager:
 
     def make_room(self, allocation: Allocation) -> bool:
         """Allocate blocks for all of the sequence's tokens and for its smallest step. Return whether that succeeded."""
-        return self._make_room(allocation, allocation.least_step)
+        return self._make_room(allocation, allocation.min_step_size)
 
     def reserve(self, allocation: Allocation, size: int, num_draft_tokens: int = 0) -> tuple[int, int]:
         """Reserve room for one step that feeds `size` tokens and then a draft. Return how many of each got room."""
@@ -252,14 +252,14 @@ class CacheManager:
             if match.source:
                 allocation.window_copy_source = self._hold_window(match.source)
         if self._recurrent and match.length:
-            parent, tail = _place(match.source or match.shared[-1], match.length)
+            parent, tail = _snapshot_key(match.source or match.shared[-1], match.length)
             allocation.state = self.states.hold(self.states.attached(parent)[tail])
 
     def _hold_window(self, block: Block) -> int:
         return self.windows.hold(self.windows.attached(block)[()])
 
     def _snapshot(self, allocation: Allocation, slot: int, length: int) -> None:
-        self.states.attach(slot, *_place(allocation.block_table[blocks_for(length) - 1], length))
+        self.states.attach(slot, *_snapshot_key(allocation.block_table[blocks_for(length) - 1], length))
 
     def _cache(self, allocation: Allocation, computed: int) -> None:
         start, table = allocation.num_computed_tokens, allocation.block_table
@@ -349,7 +349,7 @@ def _likely_branches(request: EngineRequest) -> set[int]:
     return set(ends[1:])
 
 
-def _place(block: Block, length: int) -> tuple[Block | None, Tail]:
+def _snapshot_key(block: Block, length: int) -> tuple[Block | None, Tail]:
     """Return the `SlotPool` key of the snapshot after `length` tokens, the last of which is in `block`.
 
     The key is the block's parent and the tokens after it, so that siblings which start alike find the same snapshot.

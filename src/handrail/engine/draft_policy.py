@@ -11,7 +11,7 @@ _FOLLOW = 0.15  # how far one step's time moves an estimate
 _FADE = 0.998  # an estimate that is not in use falls, so that it is tried again
 
 
-class Acceptance:
+class AcceptanceRate:
     """A running estimate of the chance that a drafted token is accepted, given that the tokens before it were.
 
     Greedy and sampled requests are counted apart.

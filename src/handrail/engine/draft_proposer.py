@@ -17,7 +17,7 @@ from handrail.core.errors import DeviceLostError
 from handrail.core.runner import DraftModel, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.engine.cache_manager import Allocation, CacheManager
-from handrail.engine.draft_policy import Acceptance, DraftPolicy, StepTimes
+from handrail.engine.draft_policy import AcceptanceRate, DraftPolicy, StepTimes
 from handrail.engine.scheduler import PrefillPacer, ScheduledBatch
 from handrail.engine.sequence import SequenceState
 
@@ -78,7 +78,7 @@ class DraftProposer:
         self._max_rows = min(2 * target.speculative_budget, target.max_batched_tokens)
         self._allocations: dict[SequenceState, Allocation] = {}  # in a cache of the draft model's own
         self._drafts: list[_Draft] = []
-        self._acceptance, self._target_times, self._draft_times = Acceptance(), StepTimes(), StepTimes()
+        self._acceptance, self._target_times, self._draft_times = AcceptanceRate(), StepTimes(), StepTimes()
         self._steps_without = 0
         self._has_failed = False
 
@@ -165,7 +165,9 @@ class DraftProposer:
 
         Return the sequence's allocation there once at most two tokens are left to read, and otherwise None.
         """
-        allocation = self._allocations.get(sequence) or Allocation(sequence.id, self._seen(sequence.request), [])
+        allocation = self._allocations.get(sequence) or Allocation(
+            sequence.id, self._draft_inputs(sequence.request), []
+        )
         # A token outside the draft model's vocabulary, such as one that the fine-tune added, is read as token 0.
         unread = sequence.token_ids[len(allocation.token_ids) :]
         allocation.token_ids += [token if token < self._model.vocab_size else 0 for token in unread]
@@ -244,7 +246,7 @@ class DraftProposer:
             self._has_failed = True
             return [RunnerOutput(error=error)] * len(works)
 
-    def _seen(self, request: EngineRequest) -> EngineRequest:
+    def _draft_inputs(self, request: EngineRequest) -> EngineRequest:
         """Return the request without its adapter and images, unless the draft model is a copy of the target.
 
         Both are made for the target's layers, which another model does not have.
@@ -262,7 +264,7 @@ class DraftProposer:
         size = self._model.vocab_size
         bias = {token: value for token, value in request.params.logit_bias.items() if token < size}
         return replace(
-            self._seen(request),
+            self._draft_inputs(request),
             params=request.params.replace(logit_bias=bias, details=True, top_n_tokens=0),
             eos_token_ids=frozenset(token for token in request.eos_token_ids if token < size),
             constraint=request.constraint and _Resized(request.constraint.fork(), size),

@@ -107,8 +107,8 @@ class Scheduler:
         decodes = [sequence for sequence in chosen if sequence.is_decoding]
         prefills = [sequence for sequence in chosen if not sequence.is_decoding]
         if whole := self._whole_span(prefills):
-            chunks = [(whole, whole.allocation.least_step)]
-            del decodes[self._capabilities.max_batched_tokens - whole.allocation.least_step :]
+            chunks = [(whole, whole.allocation.min_step_size)]
+            del decodes[self._capabilities.max_batched_tokens - whole.allocation.min_step_size :]
         else:
             chunks = self._prefill_chunks(prefills, len(decodes))
         speculative_budget = min(self._capabilities.speculative_budget, self._capabilities.max_batched_tokens)
@@ -134,7 +134,7 @@ class Scheduler:
             sequence = self.waiting[0]
             if not _is_computing(sequence.awaited):
                 match = self.cache.match(sequence.allocation, sequence.num_shareable_tokens)
-                sequence.awaited = self._prefix_under_way(sequence, match)
+                sequence.awaited = self._find_pending_prefix(sequence, match)
                 if not sequence.awaited:
                     if not self._start(sequence, match):
                         break
@@ -143,7 +143,7 @@ class Scheduler:
             deferred.append(self.waiting.popleft())
         self.waiting.extendleft(reversed(deferred))
 
-    def _prefix_under_way(self, sequence: SequenceState, match: PrefixMatch) -> tuple[Allocation, int] | None:
+    def _find_pending_prefix(self, sequence: SequenceState, match: PrefixMatch) -> tuple[Allocation, int] | None:
         """Find a running sequence that is about to compute more of `sequence`'s prefix than the cache has.
 
         Return its allocation and the length of the common prefix, or None. It is told to keep a snapshot at that
@@ -174,7 +174,9 @@ class Scheduler:
 
     def _whole_span(self, prefills: list[SequenceState]) -> SequenceState | None:
         """Return the oldest sequence that is at a bidirectional image span and has room to feed it in one step."""
-        at_span = (each for each in prefills if each.allocation.least_step > 1 and self._capabilities.chunked_prefill)
+        at_span = (
+            each for each in prefills if each.allocation.min_step_size > 1 and self._capabilities.chunked_prefill
+        )
         return next((sequence for sequence in at_span if self.cache.make_room(sequence.allocation)), None)
 
     def _prefill_chunks(self, prefills: list[SequenceState], num_decodes: int) -> list[tuple[SequenceState, int]]:
