@@ -1,4 +1,4 @@
-"""Named adapters through the doors. The runners' own tests compare each kind of adapter with peft."""
+"""Named adapters through the handler and the server. The runners' tests compare each kind with peft."""
 
 import gc
 import json
@@ -84,7 +84,7 @@ def payload(name, tokens=6):
 
 
 def author(uploads, replies):
-    """Which of the uploads gives these logprobs."""
+    """Return the name of the uploaded model whose logprobs match those of the first reply."""
     tokens = replies[0]["details"]["tokens"]
     ids, served = [token["id"] for token in tokens], torch.tensor([token["logprob"] for token in tokens])
 

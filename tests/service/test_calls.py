@@ -1,4 +1,4 @@
-"""What the queries of one call share, and what `return_full_text` repeats."""
+"""What the requests of one call share, and what `return_full_text` repeats."""
 
 from contextlib import closing
 from unittest.mock import Mock

@@ -1,4 +1,4 @@
-"""Grammars, tools and reasoning, from a query to its events."""
+"""Grammars, tools and reasoning, from a request to its outputs."""
 
 import json
 from dataclasses import replace

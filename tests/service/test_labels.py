@@ -18,7 +18,7 @@ def model(tmp_path_factory):
 
 
 def expected(model):
-    """The first label begins the second, so it must end."""
+    """Return transformers' probability of each label. The first begins the second, so an end token follows it."""
     network, tokenizer, _ = model
     prompt, totals = tokenizer.encode(PROMPT), []
     for label in LABELS:

@@ -68,7 +68,10 @@ def adapted(base, folder, **options):
 
 
 def assert_each_is_served(base, models, **settings):
-    """`models` are the oracles, by the name of their folder beside `base`. They are all asked at once."""
+    """Request all adapters at once, assert that each matches its oracle, and return the runner's name.
+
+    `models` holds the oracles, keyed by the name of each adapter's folder beside `base`.
+    """
     adapters = {name: str(base.with_name(name)) for name in models if name}
     params = SamplingParams.parse({"max_new_tokens": 3, "do_sample": False, "details": True, "ignore_eos": True})
     requests = [Request(TokenIds(IDS[: 12 - at]), params, adapter_id=name) for at, name in enumerate(models)]

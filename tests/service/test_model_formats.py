@@ -43,7 +43,7 @@ class Model:
         self.service, self.runner = scripted(tokenizer)
 
     def written(self, content="", thought="", calls=()):
-        """By transformers, from the end of the prompt to that of the turn."""
+        """Return what transformers renders for this assistant message, between the prompt and the turn's end."""
         message = {"role": "assistant", "content": content, "reasoning_content": thought, "thinking": thought}
         message["tool_calls"] = [tool_call("id", *call) for call in calls]
         prompt = self.tokenizer.apply_chat_template([QUESTION], tokenize=False, add_generation_prompt=True)
@@ -210,7 +210,7 @@ def test_the_token_that_hands_over_a_call_ends_the_reply(serve):
 
 
 def encode(template, *messages, more=(), **options):
-    """The prompt's text, and its special tokens."""
+    """Return the prompt's text and its special tokens."""
     tokenizer = formats.tokenizer_for(template, *more)
     prompt = Prompter(tokenizer, Settings()).encode(replace(Chat(messages), **options), 10_000, False, "messages")
     added = {id: token for token, id in tokenizer.get_added_vocab().items()}

@@ -48,7 +48,7 @@ handler.EndpointHandler(sys.argv[1])
 
 
 def use_wheel(monkeypatch, folder):
-    """The pins become one package, which notes each process that starts with it on its path."""
+    """Replace the pins with one local wheel, which records the id of each process that has it on its path."""
     with zipfile.ZipFile(folder / "newer-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("sitecustomize.py", f"import os; open({str(folder / 'pids')!r}, 'a').write(f'{{os.getpid()}} ')")
         wheel.writestr("newer-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: newer\nVersion: 1\n")
@@ -195,7 +195,7 @@ def test_the_worker_keeps_a_constraint_for_as_long_as_the_host_does(remote, monk
 
 
 def test_its_death_fails_calls_and_health_with_the_cause(remote):
-    """Last of those that share the worker."""
+    """This must be the last test that uses the shared worker."""
     assert remote.http.get("/health").text == "Ok"
     with remote.http.stream("POST", "/generate_stream", json=ENDLESS) as reply:
         remote.service._inner._process.send_signal(signal.SIGKILL)

@@ -105,7 +105,7 @@ class LocalService(Service):
         """Queue the requests. `listener` runs on the engine's thread, and a cancelled one ends before the next step."""
         submissions, budget = [], TopTokenBudget(self.settings.max_top_tokens)
         for index, each in enumerate(prepared):
-            signed = partial(_sign, listener, each.identity.name, each.identity.fingerprint)
+            signed = partial(_add_identity, listener, each.identity.name, each.identity.fingerprint)
             for engine_request, receiver in _sequences(each, signed):
                 processor = OutputProcessor(
                     index,
@@ -200,7 +200,7 @@ def _context_length(checkpoint: Checkpoint, runner: Runner) -> int:
     return length
 
 
-def _sign(listener: Listener, model: str, fingerprint: str, output: RequestOutput) -> None:
+def _add_identity(listener: Listener, model: str, fingerprint: str, output: RequestOutput) -> None:
     """Send `output` to `listener`, adding the model's name and fingerprint if it is the request's last."""
     listener(replace(output, model=model, fingerprint=fingerprint) if output.finished else output)
 

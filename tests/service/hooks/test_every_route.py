@@ -42,7 +42,7 @@ EXTRAS = [
 
 
 def bodies():
-    """Each route that takes a caller's body, with the example of each protocol that it speaks."""
+    """Yield the path and an example body for each protocol of each route that takes a caller's body."""
     for route in ROUTES:
         if route.request_model and route.access != "admin":
             for protocol in get_args(route.request_model) or [route.request_model]:
@@ -59,7 +59,7 @@ def leaves(tree, key=None):
 
 
 def readable(reply, decode):
-    """All that a caller can piece together from a reply: its text, and its strings, ids and bytes joined by key."""
+    """Return all that a caller can piece together from a reply: its text, and its strings, ids and bytes by key."""
     by_key = {}
     for key, value in leaves(events_of(reply.text) or reply.json()):
         by_key.setdefault(key, []).append(value)
@@ -69,7 +69,7 @@ def readable(reply, decode):
 
 
 def leaks(live, extras=EXTRAS):
-    """The requests that give the secret away."""
+    """Return the path and the extra fields of each request whose reply gives the secret away."""
     found = []
     for path, body in bodies():
         for extra in ({**each, **stream} for each in extras for stream in ({}, {"stream": True})):

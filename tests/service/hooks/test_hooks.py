@@ -1,4 +1,4 @@
-"""A subclass's own code, through every door."""
+"""A subclass's own code, through every interface."""
 
 import json
 import re
@@ -87,7 +87,7 @@ class Doubling(handrail.EndpointHandler):
 
 
 def pieces(live, path, text):
-    """The text of each event, for the first choice."""
+    """Stream a request, and return the text of each event for the first choice."""
     found = []
     for event in live.events(path, **ROUTES[path](text), stream=True):
         match event:
@@ -201,7 +201,7 @@ def test_bundle_reads_the_handler(folder):
         plan_bundle(str(folder))
 
 
-def test_check_shows_each_door_that_differs(folder):
+def test_check_shows_each_route_that_differs(folder):
     (file := folder / "mine.jinja").write_text("<{{ messages[-1].content }}>")
     flags = ["--prompt-template", "Q: {input}", "--no-wrap-chats", "--chat-template", file, "--prompt", "Hi"]
     shown = run("check", folder, "--no-generate", *flags).stdout

@@ -36,7 +36,7 @@ class EndpointHandler(handrail.EndpointHandler):
 
 
 class Gate:
-    """Holds whoever comes with the word `hang`, until the test ends."""
+    """Blocks every call that has the word `hang`, until the test ends."""
 
     def __init__(self):
         self.open, self.held = threading.Event(), []

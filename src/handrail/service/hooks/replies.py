@@ -26,7 +26,7 @@ _BLANK = Token(0, special=True)
 Start = Callable[[str, Callable[[], RequestOutput], bool], Future[RequestOutput]]
 
 
-class Replies:
+class ReplyPostprocessor:
     """Passes the engine's outputs for one call through the hooks, and sends the results to `listener`."""
 
     def __init__(self, prepared: Sequence[PreparedRequest], hooks: Hooks, start: Start, listener: Listener) -> None:
@@ -38,11 +38,11 @@ class Replies:
         self._is_cancelled = False
         self._cancel_generation: Future[Callable[[], None]] = Future()
 
-    def follow(self, cancel_generation: Callable[[], None]) -> None:
+    def set_cancel(self, cancel_generation: Callable[[], None]) -> None:
         """Store the function that cancels the requests, which exists only once the engine has accepted them."""
         self._cancel_generation.set_result(cancel_generation)
 
-    def hear(self, output: RequestOutput) -> None:
+    def on_output(self, output: RequestOutput) -> None:
         """Take one output from the engine. This runs on the engine's thread, so it never blocks."""
         index, stream = output.index, self._streams.get(output.index)
         prepared = self._prepared[index]
@@ -83,11 +83,11 @@ class Replies:
                 if future and not future.done():
                     self._running.add(future)
             if future and future in self._running:
-                future.add_done_callback(partial(self._go_on, index))
+                future.add_done_callback(partial(self._on_hook_done, index))
             else:
                 self._end(index, future)
 
-    def _go_on(self, index: int, future: Future[RequestOutput]) -> None:
+    def _on_hook_done(self, index: int, future: Future[RequestOutput]) -> None:
         with self._lock:
             self._running.remove(future)
         self._end(index, future)

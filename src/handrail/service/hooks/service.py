@@ -26,7 +26,7 @@ from handrail.prompts.tokenizer import TokenOffset
 from handrail.protocols.base import end_user
 from handrail.protocols.hook_request import HookRequest, copied, to_hook_request, with_changes
 from handrail.service.hooks.methods import Hooks, hook_errors
-from handrail.service.hooks.replies import Replies
+from handrail.service.hooks.replies import ReplyPostprocessor
 from handrail.service.hooks.threads import HookThreads, result_of
 from handrail.service.interface import CustomCall, Preprocessed, Service
 from handrail.service.prepared import HookState, PreparedRequest
@@ -91,10 +91,10 @@ class HookedService(Service):
             has_generated.set()
         if not (self._hooks.filters_replies or any(each.hook_state and each.hook_state.withheld for each in prepared)):
             return self._inner.submit(prepared, listener)
-        replies = Replies(prepared, self._hooks, self._start, listener)
+        replies = ReplyPostprocessor(prepared, self._hooks, self._start, listener)
         if self._hooks.postprocess and not self._hooks.postprocess_stream:
             prepared = [each.with_stream(False) for each in prepared]
-        replies.follow(self._inner.submit(prepared, replies.hear))
+        replies.set_cancel(self._inner.submit(prepared, replies.on_output))
         return replies.cancel
 
     def tokenize(self, request: Request) -> VisiblePrompt:

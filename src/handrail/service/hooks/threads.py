@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
+class _HookCall:
     name: str
     work: Callable[[], Any]
     future: Future[Any]
@@ -44,8 +44,8 @@ class HookThreads:
     def __init__(self, limit: int, patience: float, is_excused: Callable[[], bool] = lambda: False) -> None:
         self._limit, self._patience, self._is_excused = limit, patience, is_excused
         self._changed = threading.Condition()
-        self._waiting: dict[Future[Any], _Call] = {}  # in order of submission
-        self._running: dict[Future[Any], _Call] = {}
+        self._waiting: dict[Future[Any], _HookCall] = {}  # in order of submission
+        self._running: dict[Future[Any], _HookCall] = {}
         self._num_threads = 0
         self._is_watched = self._is_closed = False
 
@@ -55,7 +55,7 @@ class HookThreads:
         Once the future has ended in either way, `check_cancelled` raises inside `work`.
         """
         ended = threading.Event()
-        call = _Call(name, partial(copy_context().run, run_cancellable, work, ended), Future(), timeout)
+        call = _HookCall(name, partial(copy_context().run, run_cancellable, work, ended), Future(), timeout)
         future: Future[T] = call.future
         with self._changed:
             if self._is_closed:
@@ -92,7 +92,7 @@ class HookThreads:
         for call in calls:
             _fail(call, ClosedError("The handler is closed."))
 
-    def _calls(self) -> list[_Call]:
+    def _calls(self) -> list[_HookCall]:
         return [*self._waiting.values(), *self._running.values()]
 
     def _forget(self, ended: threading.Event, future: Future[Any]) -> None:
@@ -170,6 +170,6 @@ def result_of(future: Future[T]) -> T:
         future.cancel()
 
 
-def _fail(call: _Call, error: Exception) -> None:
+def _fail(call: _HookCall, error: Exception) -> None:
     with suppress(InvalidStateError):
         call.future.set_exception(error)

@@ -29,7 +29,7 @@ _STATUS_SECONDS = 0.1
 logger = logging.getLogger("handrail.service.worker")
 
 
-class Worker:
+class ServiceWorker:
     def __init__(self, channel: Channel, host: int) -> None:
         self._channel = channel
         self._host = host
@@ -170,4 +170,4 @@ def _for_host(prepared: PreparedRequest, handle: WorkerHandle) -> PreparedReques
 
 
 if __name__ == "__main__":
-    Worker(Channel(Connection(int(sys.argv[1]))), host=int(sys.argv[2])).run()
+    ServiceWorker(Channel(Connection(int(sys.argv[1]))), host=int(sys.argv[2])).run()

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Call:
+class _PendingCall:
     number: int
     answer: Future[Any] = field(default_factory=Future)
     listener: Listener | None = None
@@ -55,7 +55,7 @@ class RemoteService(Service):
     def __init__(self, path: str, arguments: Mapping[str, Any], site: Path) -> None:
         """Start the worker and load the model. The worker imports from `site` first, and then as the host does."""
         self._numbers = itertools.count(1)
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _PendingCall] = {}
         self._lock = threading.Lock()  # so that no call begins unseen while the others are being failed
         self._stopped: str | None = None
         self._status: WorkerStatus | None = None  # the worker sends the first before it answers `load`
@@ -179,8 +179,8 @@ class RemoteService(Service):
         finally:
             self._release(call.number)
 
-    def _begin(self, kind: HostKind, value: Any, listener: Listener | None = None, count: int = 0) -> _Call:
-        call = _Call(next(self._numbers), listener=listener, unfinished=set(range(count)))
+    def _begin(self, kind: HostKind, value: Any, listener: Listener | None = None, count: int = 0) -> _PendingCall:
+        call = _PendingCall(next(self._numbers), listener=listener, unfinished=set(range(count)))
         with self._lock:
             self._check_running()
             self._calls[call.number] = call
@@ -192,7 +192,7 @@ class RemoteService(Service):
         return call
 
     @staticmethod
-    def _wait(call: _Call) -> Any:
+    def _wait(call: _PendingCall) -> Any:
         while not wait([call.answer], timeout=0.1).done:
             check_cancelled()
         return call.answer.result()
@@ -246,7 +246,7 @@ class RemoteService(Service):
                 _notify(call, RequestOutput(index, finish_reason="error", error=ClosedError(self._stopped)))
 
 
-def _notify(call: _Call, output: RequestOutput) -> None:
+def _notify(call: _PendingCall, output: RequestOutput) -> None:
     if output.finished:
         call.unfinished.discard(output.index)
     if call.listener:
