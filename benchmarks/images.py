@@ -1,8 +1,8 @@
-"""Questions about a picture: Handrail against a handler that calls transformers' `generate`, in the same run.
+"""Questions about an image: Handrail against a handler that calls transformers' `generate`, in the same run.
 
     python benchmarks/images.py [MODEL] [--tokens 64] [--rounds 2] [--threads N] [--no-split]
 
-Both are greedy, in float32 and with the model's saved processor. Each round draws a new picture and asks two questions
+Both are greedy, in float32 and with the model's saved processor. Each round draws a new image and asks two questions
 about it. Figures are those of each side's best round. It exits with status 1 if a ratio misses its target.
 """
 
@@ -48,8 +48,8 @@ def with_generate(folder):
     processor = transformers.AutoProcessor.from_pretrained(folder)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder).float()
 
-    def ask(picture, question, tokens):
-        image = PIL.Image.open(io.BytesIO(base64.b64decode(picture))).convert("RGB")
+    def ask(encoded_image, question, tokens):
+        image = PIL.Image.open(io.BytesIO(base64.b64decode(encoded_image))).convert("RGB")
         turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
         text = processor.apply_chat_template([turn], add_generation_prompt=True)
         inputs, clock = processor(text=text, images=[image], return_tensors="pt"), Clock()
@@ -60,9 +60,9 @@ def with_generate(folder):
 
 
 def with_handrail(handler):
-    def ask(picture, question, tokens):
+    def ask(encoded_image, question, tokens):
         parameters = {"do_sample": False, "min_new_tokens": tokens, "max_new_tokens": tokens}
-        pieces = handler.stream({"inputs": {"image": picture, "text": question}, "parameters": parameters})
+        pieces = handler.stream({"inputs": {"image": encoded_image, "text": question}, "parameters": parameters})
         first, started = next(pieces), time.perf_counter()
         return first + "".join(pieces), started
 
@@ -80,15 +80,15 @@ def draw(number):
     return base64.b64encode(file.getvalue()).decode()
 
 
-def measure(ask, picture, tokens):
+def measure(ask, encoded_image, tokens):
     began = time.perf_counter()
-    text, started = ask(picture, FIRST, tokens)
+    text, started = ask(encoded_image, FIRST, tokens)
     ended = time.perf_counter()
-    _, second = ask(picture, SECOND, 2)
+    _, second = ask(encoded_image, SECOND, 2)
     return text.strip(), ((ended - started) / (tokens - 1), ended - began, second - ended)
 
 
-def pauses(handler, picture):
+def pauses(handler, encoded_image):
     """Return the longest pause in a text stream, both alone and while a question about a new image is answered."""
     parameters = {"do_sample": False, "min_new_tokens": 4000, "max_new_tokens": 4000}
     with (
@@ -96,7 +96,7 @@ def pauses(handler, picture):
         ThreadPoolExecutor() as pool,
     ):
         alone = [time.perf_counter() for _ in itertools.islice(pieces, 32)]
-        answer = pool.submit(with_handrail(handler), picture, FIRST, 2)
+        answer = pool.submit(with_handrail(handler), encoded_image, FIRST, 2)
         beside = [time.perf_counter() for _ in itertools.takewhile(lambda _: not answer.done(), pieces)]
     return [max(b - a for a, b in itertools.pairwise(times)) for times in (alone, alone[-1:] + beside)]
 

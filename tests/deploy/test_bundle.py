@@ -49,7 +49,7 @@ def settings_of(folder):
 
 
 def as_hub_cache(folder, cache):
-    """What the host downloads, as links to files that are named by hash."""
+    """Return a Hub-cache snapshot of the files that the host would download, each a link to a blob."""
     (cache / "blobs").mkdir(parents=True)
     (snapshot := cache / "snapshot").mkdir()
     for number, (name, data) in enumerate(contents(folder).items()):

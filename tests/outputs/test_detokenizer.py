@@ -21,7 +21,7 @@ def tokenizer_of(kind):
 
 
 def stream(text, kind="bytes", stops=(), strip=False, form=None, drop=0):
-    """The pieces of a reply that follows the prompt `the`, and whether it stopped."""
+    """Return the pieces of a reply that follows the prompt `the`, and whether the reply stopped."""
     tokenizer = tokenizer_of(kind)
     prompt = ids_of(tokenizer, "the")
     ids = ids_of(tokenizer, "the" + text)

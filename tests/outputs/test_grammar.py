@@ -79,7 +79,7 @@ def compiler():
 
 
 def walk(constraint, seed, liked=b'"}],'):
-    """A random reply that leans towards some bytes, and that ends as soon as it may."""
+    """Return a random reply that the constraint allows, favouring the tokens that start with a byte in `liked`."""
     random, text = np.random.default_rng(seed), b""
     weights = np.array([40.0 if spelling and spelling[0] in liked else 1.0 for spelling in SPELLINGS])
     for _ in range(3000):

@@ -52,7 +52,7 @@ class EndpointHandler(handrail.EndpointHandler):
     """For your own code on every route, define preprocess(self, request) and postprocess(self, request, text)."""
 '''
 # The hardware to plan for if none is given. It is large, as the machine that makes a bundle says nothing of its host.
-_ROOMY = "h100x8"
+_DEFAULT_HARDWARE = "h100x8"
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def plan_bundle(
 
     # The file's values are passed as arguments too, so that they outweigh this machine's variables.
     arguments = settings_file.values_of(text) | dict(settings)
-    report = check_model(str(root), arguments, hardware or _ROOMY, generate=False, settings_text=text)
+    report = check_model(str(root), arguments, hardware or _DEFAULT_HARDWARE, generate=False, settings_text=text)
     if report.fault or not report.model:
         raise BundleError(f"Nothing was written, as the model cannot be served. {report.fault}")
     # Name the folder, or a search would also find the copied adapters.

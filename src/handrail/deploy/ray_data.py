@@ -21,7 +21,7 @@ from handrail.core.resources import available_cores
 from handrail.core.settings import ServerSettings
 from handrail.core.settings_sources import SettingsSources, resolve_settings
 
-Block = Mapping[str, Sequence[bytes]]
+RayBatch = Mapping[str, Sequence[bytes]]
 
 # Each worker runs this many chunks of one batch at once, so that its engine stays full while one chunk finishes.
 _OVERLAP = 3
@@ -71,7 +71,7 @@ def on_ray(job_spec: JobSpec, skip: int, workers: int | None = None) -> Runs:
         pool = ray.data.ActorPoolStrategy(
             size=count, max_concurrent_calls_per_actor=_OVERLAP, enable_true_multi_threading=True
         )
-        runs = chunks.map_batches(_Answerer, fn_constructor_args=(job_spec,), compute=pool, **share)
+        runs = chunks.map_batches(_BatchActor, fn_constructor_args=(job_spec,), compute=pool, **share)
         for block in runs.iter_batches(batch_size=None):
             for run in map(pickle.loads, block["chunk"]):
                 if isinstance(run, HandrailError):
@@ -156,7 +156,7 @@ def with_threads(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, "threads": threads}
 
 
-def _chunks(_: object, job_spec: JobSpec, skip: int, size: int) -> Iterator[Block]:
+def _chunks(_: object, job_spec: JobSpec, skip: int, size: int) -> Iterator[RayBatch]:
     """Yield the input's rows in pickled chunks of `size`, followed by any HandrailError that reading raised.
 
     Rows are pickled because Arrow would force one type on each field, and errors so that they arrive unchanged.
@@ -171,7 +171,7 @@ def _chunks(_: object, job_spec: JobSpec, skip: int, size: int) -> Iterator[Bloc
         yield _packed(error)
 
 
-class _Answerer:
+class _BatchActor:
     def __init__(self, job_spec: JobSpec) -> None:
         self._worker: Worker | HandrailError
         try:
@@ -179,7 +179,7 @@ class _Answerer:
         except HandrailError as error:
             self._worker = error
 
-    def __call__(self, block: Block) -> Iterator[Block]:
+    def __call__(self, block: RayBatch) -> Iterator[RayBatch]:
         for rows in map(pickle.loads, block["chunk"]):
             try:
                 yield _packed(self._run(rows))
@@ -192,5 +192,5 @@ class _Answerer:
         return rows if isinstance(rows, HandrailError) else (self._worker.provenance, list(self._worker.answer(rows)))
 
 
-def _packed(value: object) -> Block:
+def _packed(value: object) -> RayBatch:
     return {"chunk": [pickle.dumps(value)]}

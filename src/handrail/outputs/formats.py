@@ -17,7 +17,7 @@ from handrail.outputs.response_parser import ResponseParser
 def resolve_output_format(request: Request, prompt_text: str, config: ParserConfig) -> OutputFormat:
     chat = request.prompt if isinstance(request.prompt, Chat) else None
     use = chat.tool_use if chat and chat.tool_use and chat.tool_use.choice != "none" else None
-    begun = _begun(request)
+    begun = _assistant_prefill(request)
     regions = config.regions if request.split_reasoning else ()
     opened = _opened_thought(regions, begun, prompt_text)
     format = OutputFormat(
@@ -45,7 +45,7 @@ def answer_in(text: str, request: Request, prompt_text: str, regions: tuple[Regi
     """
     if request.split_reasoning or _needs_grammar(request):
         return text
-    opened = _opened_thought(regions, _begun(request), prompt_text)
+    opened = _opened_thought(regions, _assistant_prefill(request), prompt_text)
     parser = ResponseParser(OutputFormat(regions=regions, opened=opened))
     answer = "".join(part for part in (*parser.push(text), *parser.finish(cut_off)) if isinstance(part, str))
     return answer.strip() if answer != text else text
@@ -56,7 +56,7 @@ def _needs_grammar(request: Request) -> bool:
     return request.grammar is not None or (use is not None and use.choice == "required")
 
 
-def _begun(request: Request) -> str:
+def _assistant_prefill(request: Request) -> str:
     """Return the text of the final assistant turn that the reply continues, or "" if there is none."""
     chat = request.prompt
     return chat.messages[-1]["content"] if isinstance(chat, Chat) and chat.is_continued else ""
@@ -92,7 +92,7 @@ def _with_grammar(
     # After a template, a SentencePiece model starts its first word with a space. Allow that if it will be stripped.
     start = f'" "? {body}' if request.strip and not exact and not format.continued else body
     # A model that was trained without thoughts answers at once, even if the prompt has opened one.
-    openings = _answer_openings(answer, use, config) if format.opened and not _begun(request) else ()
+    openings = _answer_openings(answer, use, config) if format.opened and not _assistant_prefill(request) else ()
     if thought:
         rules += _thought_rule(spelling(thought.close), openings)
         # In formats where each part of a reply is its own message, a mark may come between the thought and the answer.

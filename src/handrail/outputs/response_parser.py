@@ -123,7 +123,7 @@ class ResponseParser:
 
     def _in_thought(self) -> bool:
         before, _, found = self._scanner.search([self._region.close])
-        self._out.append(Thought(self._stripper.push(before + "\n" * bool(found))))
+        self._out.append(Thought(self._stripper.push(before + "\n" if found else before)))
         if not found:
             if not self._may_be_answer:
                 return False
