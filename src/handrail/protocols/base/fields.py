@@ -1,0 +1,103 @@
+"""Types and validators for the fields of a request, with errors that name the field and the fix."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    ValidationError,
+)
+
+from handrail.core.errors import InputError
+from handrail.core.validation import brief, check_unicode, first_problem
+
+
+def expect(kind: Any, description: str) -> BeforeValidator:
+    """Refuse other types, in words that say what belongs here."""
+
+    def check(value: object) -> object:
+        if not isinstance(value, kind):
+            raise ValueError(f"should be {description}")
+        return value
+
+    return BeforeValidator(check)
+
+
+def json_type(value: object) -> str | None:
+    """Tags are in angle brackets, by which `input_error` tells them from fields."""
+    if isinstance(value, str):
+        return "<string>"
+    if isinstance(value, list | tuple):
+        return "<array>"
+    return "<object>" if isinstance(value, Mapping) else None
+
+
+def one_of(description: str, tag_of: Callable[[Any], str | None] = json_type) -> Discriminator:
+    """Picks a union's member before validating it, so that an error is about the member that the caller meant."""
+    return Discriminator(tag_of, custom_error_type="one_of", custom_error_message=f"should be {description}")
+
+
+def type_tag(default: str | None = None) -> Discriminator:
+    """Picks a union's member by the object's `type`, which `of_type` has checked."""
+    return Discriminator(lambda value: f"<{value.get('type') or default}>")
+
+
+def of_type(*kinds: str | None, advice: str) -> BeforeValidator:
+    """Refuse an object of any other `type`. None stands for one that leaves it out."""
+
+    def check(value: object) -> object:
+        if not isinstance(value, Mapping):
+            raise ValueError("should be an object")
+        if (kind := value.get("type")) not in kinds:
+            raise InputError("type", "is missing." if kind is None else f"{brief(kind)} is not supported. {advice}")
+        return value
+
+    return BeforeValidator(check)
+
+
+def parse_text(value: object, field: str = "") -> str:
+    if not isinstance(value, str):
+        raise InputError(field, f"should be a string; got {brief(value)}.")
+    try:
+        return check_unicode(value)
+    except ValueError as error:
+        raise InputError(field, f"{error}.") from None
+
+
+String = Annotated[str, BeforeValidator(lambda value: parse_text(value))]
+AdapterId = Annotated[
+    String | None, AfterValidator(lambda name: name or None), Field(description="The name of the adapter that answers.")
+]
+EndUser = Annotated[Any, Field(description="Names the end user. Different users share no prompts in the prefix cache.")]
+
+
+def end_user(*names: object) -> str:
+    """Return one short name for all the ways in which a request names its end user, or "" if it names none."""
+    given = [name for name in names if name not in (None, "")]
+    return hashlib.sha256(ascii(given).encode()).hexdigest() if given else ""
+
+
+def unknown_field(name: object, problem: str) -> InputError:
+    """The name is the caller's own, so it may be of any length, and may not be valid Unicode."""
+    return InputError(str(name)[:60].encode(errors="backslashreplace").decode() or '""', problem)
+
+
+def input_error(error: ValidationError, root: str = "") -> InputError:
+    """The first problem, under a path such as `messages[0].role`.
+
+    A validator's ValueError gets the value added. Its InputError is worded in full, and names a field within the value.
+    """
+    first = error.errors()[0]
+    steps = [root, *(step for step in first["loc"] if not str(step).startswith("<"))]
+    if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
+        steps.append(cause.field)
+        problem = cause.problem
+    else:
+        problem = first_problem(error)[1]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps if step != "")
+    # A parameter goes by its own name, since it may have been sent beside `inputs`.
+    return InputError(path.replace(".parameters.", ".").removeprefix(".") or "payload", problem)

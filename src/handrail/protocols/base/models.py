@@ -1,0 +1,155 @@
+"""The pydantic base classes of the objects in a request."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic.json_schema import SkipJsonSchema
+
+from handrail.core.errors import InputError, suggest
+from handrail.core.json_values import Json
+from handrail.core.sampling import SamplingParams
+from handrail.core.settings import Settings
+from handrail.core.validation import brief
+from handrail.protocols.base.fields import AdapterId, String, input_error, unknown_field
+from handrail.protocols.hints import field_hint
+
+# Fields that we know of and do not implement: the values that ask for nothing, and what to do instead.
+Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
+MAX_SALT_LENGTH = 1024
+
+
+class RequestModel(BaseModel):
+    """An object in a request. Null means absent."""
+
+    model_config = ConfigDict(frozen=True, json_schema_extra=lambda schema, model: model.extend_schema(schema))
+
+    expected: ClassVar[str] = "an object"  # completes "should be"
+    example: ClassVar[Json | None] = None
+
+    @classmethod
+    def parse(cls, value: object, settings: Settings) -> Self:
+        try:
+            return cls.model_validate(value, context=settings)
+        except ValidationError as error:
+            raise input_error(error) from None
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        """Bring other clients' spellings into the form that the fields declare. `given` is a copy, without nulls."""
+        return given
+
+    @classmethod
+    def extend_schema(cls, schema: Json) -> None:
+        """Add to the generated JSON Schema what the fields do not show."""
+        if cls.example:
+            schema["examples"] = [cls.example]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalize(cls, value: object, info: ValidationInfo) -> Json:
+        if not isinstance(value, Mapping):
+            raise ValueError(f"should be {cls.expected}")
+        settings: Any = info.context
+        given = cls.normalize({name: item for name, item in value.items() if item is not None}, settings)
+        # A missing field fails its own check, which says more than pydantic's "Field required".
+        return {name: None for name, declared in cls.model_fields.items() if declared.is_required()} | given
+
+
+class StrictModel(RequestModel):
+    """An object in which each name is honoured, or refused by name."""
+
+    unsupported: ClassVar[Unsupported] = {}
+    member: ClassVar[str] = "a field of this object"  # completes "is not"
+
+    @classmethod
+    def known_names(cls) -> frozenset[str]:
+        return frozenset(cls.model_fields)
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        known = cls.known_names()
+        for name, value in given.items():
+            if name not in known:
+                cls._check_neutral(name, value)
+        return given
+
+    @classmethod
+    def _check_neutral(cls, name: str, value: object) -> None:
+        if name not in cls.unsupported:
+            raise unknown_field(name, f"is not {cls.member}.{cls._hint(name)}")
+        neutral, advice = cls.unsupported[name]
+        if _from_string(value) not in neutral:
+            raise InputError(name, f"{brief(value)} is not supported. {advice or 'Remove it.'}")
+
+    @classmethod
+    def _hint(cls, name: object) -> str:
+        return suggest(str(name), cls.known_names()) or " Remove it."
+
+
+class SamplingModel(StrictModel):
+    """An object with sampling params among its fields."""
+
+    sampling_names: ClassVar[Mapping[str, str]]  # by the caller's name, that in SamplingParams
+    allows_no_tokens: ClassVar[bool] = False  # a limit of 0 has the prompt read, to score it or to cache it
+
+    params: SkipJsonSchema[SamplingParams]  # gathered by `normalize`
+    cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = Field(
+        None, description="Only requests with the same salt share the prefix cache."
+    )
+    adapter_id: AdapterId = None
+
+    @classmethod
+    def known_names(cls) -> frozenset[str]:
+        return frozenset({*cls.sampling_names, *cls.model_fields} - {"params"})
+
+    @classmethod
+    def normalize(cls, given: Json, settings: Settings) -> Json:
+        return super().normalize(given, settings) | {"params": cls._sampling_params(given)}
+
+    @classmethod
+    def extend_schema(cls, schema: Json) -> None:
+        super().extend_schema(schema)
+        declared = SamplingParams.model_json_schema()["properties"]
+        for alias, name in cls.sampling_names.items():
+            # The defaults that count are the settings' and the model's.
+            own = {key: value for key, value in declared[name].items() if key not in ("title", "default")}
+            if name == "max_new_tokens" and cls.allows_no_tokens:
+                own = {"type": "integer", "minimum": 0, "description": "Most tokens to generate, or 0 for none."}
+            others = ("string", "null") if name == "stop" else ("null",)
+            schema["properties"][alias] = {"anyOf": [own, *({"type": other} for other in others)]}
+
+    @classmethod
+    def _hint(cls, name: object) -> str:
+        return field_hint(name, cls.known_names())
+
+    @classmethod
+    def _sampling_params(cls, given: Json) -> SamplingParams:
+        values: Json = {}
+        aliases: dict[str, str] = {}
+        for alias, name in cls.sampling_names.items():
+            if alias not in given:
+                continue
+            if values.get(name, []) == []:  # clients send an empty `stop` beside `stop_sequences`
+                values[name], aliases[name] = given[alias], alias
+            elif given[alias] not in ([], values[name]):
+                raise InputError(alias, f"means the same as {aliases[name]}, but has another value. Send one of them.")
+        if cls.allows_no_tokens and (most := values.get("max_new_tokens")) in (0, "0") and most is not False:
+            return SamplingParams.parse(values | {"max_new_tokens": None}, aliases).replace(max_new_tokens=0)
+        return SamplingParams.parse(values, aliases)
+
+
+def _from_string(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        return float(value)
+    except ValueError:
+        return {"true": True, "false": False}.get(value.lower(), value)
