@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any
 
 from starlette.requests import Request as HTTPRequest
-from starlette.responses import HTMLResponse, Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.responses import HTMLResponse, Response
 
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.json_values import Json
@@ -23,9 +22,11 @@ from handrail.protocols.api import APIRequest
 from handrail.protocols.base import ErrorFormat, GenerationRequest, KeepsAlive, StreamEncoder
 from handrail.protocols.classification import protocol_for
 from handrail.server.auth import credential
+from handrail.server.context import RequestContext, get_context
+from handrail.server.errors import RouteOffError
 from handrail.server.metrics import MEDIA_TYPE
-from handrail.server.middleware import JSONResponse, RequestContext, RouteOffError, get_context
 from handrail.server.playground import render_page
+from handrail.server.responses import EventStreamResponse, JSONResponse
 from handrail.service.interface import CustomCall, Preprocessed
 from handrail.service.prepared import PreparedRequest
 
@@ -67,7 +68,7 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     generation = _Generation(context, prepared)
     if encoder:
         context.errors = encoder if isinstance(encoder, ErrorFormat) else protocol.errors
-        return _EventStreamResponse(generation.stream(encoder), headers=_STREAM_HEADERS | headers)
+        return EventStreamResponse(generation.stream(encoder), headers=_STREAM_HEADERS | headers)
     outputs = await generation.wait()
 
     def respond() -> Response:
@@ -140,12 +141,6 @@ class _Generation:
                 allowed = self._prepared[index].params.max_new_tokens
                 self._context.state.metrics.count_output(finished, allowed, self.validation_time)
         return whole
-
-
-class _EventStreamResponse(StreamingResponse):
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Without Starlette's listener for a disconnect, which would take that message from the middleware's."""
-        await self.stream_response(send)
 
 
 def _num_tokens(outputs: Sequence[RequestOutput]) -> int:

@@ -16,7 +16,8 @@ from handrail.core.settings import Settings
 from handrail.core.version import VERSION
 from handrail.protocols import openai, tgi
 from handrail.protocols.base import RequestModel
-from handrail.server.middleware import JSONResponse, get_context
+from handrail.server.context import get_context
+from handrail.server.responses import JSONResponse
 from handrail.server.state import ServerState
 
 

@@ -4,18 +4,17 @@ import asyncio
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
 from handrail.core.cancellation import run_cancellable
 from handrail.core.errors import ClosedError, OverloadedError
-from handrail.core.output import RequestOutput
 from handrail.core.settings import Settings
 from handrail.server.metrics import Metrics
+from handrail.server.output_queue import LoopWaker, OutputQueue
 from handrail.service.hooks.methods import CUSTOM_CALL_WARNING
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class ServerState:
         self.metrics = Metrics()
         self.started = int(time.time())
         self.loaded: Service | None = None
-        self._waker: _Waker | None = None
+        self._waker: LoopWaker | None = None
         self._draining = False
         self._aborts: set[Abort] = set()  # one for each request in flight
         self._large_waiting = self._body_bytes = 0
@@ -109,10 +108,10 @@ class ServerState:
             cancelled.set()
             self._large_waiting -= large
 
-    def output_queue(self) -> "OutputQueue":
+    def output_queue(self) -> OutputQueue:
         """For the running loop, which need not exist when the state is made."""
         if self._waker is None or self._waker.loop is not asyncio.get_running_loop():
-            self._waker = _Waker()
+            self._waker = LoopWaker()
         return OutputQueue(self._waker)
 
     def drain(self) -> None:
@@ -123,50 +122,3 @@ class ServerState:
     def _abort_all(self) -> None:
         for abort in list(self._aborts):
             abort(ClosedError("The server shut down before the reply was finished. Try again."))
-
-
-class OutputQueue:
-    """One HTTP request's outputs, from the engine's thread to the event loop."""
-
-    def __init__(self, waker: "_Waker") -> None:
-        self._waker = waker
-        self._outputs: deque[RequestOutput] = deque()
-        self._arrived = asyncio.Event()
-
-    def put(self, output: RequestOutput) -> None:
-        self._outputs.append(output)
-        self._waker.set_threadsafe(self._arrived)
-
-    async def get_all(self, timeout: float) -> list[RequestOutput]:
-        """Waits for the first, and gives nothing after `timeout` seconds."""
-        loop = self._waker.loop
-        until = loop.time() + timeout
-        while not self._outputs and loop.time() < until:
-            self._arrived.clear()
-            timer = loop.call_at(until, self._arrived.set)
-            try:
-                await self._arrived.wait()
-            finally:
-                timer.cancel()
-        return [self._outputs.popleft() for _ in range(len(self._outputs))]
-
-
-class _Waker:
-    """Wakes the loop once for all the streams of a step: at each wake-up the engine may lose the interpreter to it."""
-
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self._due: deque[asyncio.Event] = deque()
-        self._scheduled = False
-
-    def set_threadsafe(self, event: asyncio.Event) -> None:
-        self._due.append(event)
-        if not self._scheduled:
-            self._scheduled = True
-            with suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(self._set_all)
-
-    def _set_all(self) -> None:
-        self._scheduled = False  # first, so that whatever is added from here on wakes the loop again
-        while self._due:
-            self._due.popleft().set()

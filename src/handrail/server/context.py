@@ -1,0 +1,102 @@
+"""The state of one HTTP request, which the middleware and the endpoint share."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+
+from handrail.core.errors import (
+    InputError,
+)
+from handrail.core.identity import Identity
+from handrail.core.json_values import Json
+from handrail.core.output import RequestOutput
+from handrail.protocols.base import ErrorFormat, ErrorInfo
+from handrail.server.errors import DeadlineError, find_error_info
+from handrail.server.state import LARGE_BODY, ServerState
+
+T = TypeVar("T")
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+SCOPE_KEY = "handrail.context"  # its key in the ASGI scope
+
+logger = logging.getLogger(__name__)
+
+
+class RequestContext:
+    """What the middleware and the endpoint know of one HTTP request."""
+
+    def __init__(self, state: ServerState, id: str, errors: ErrorFormat) -> None:
+        self.state = state
+        self.id = id
+        self.errors = errors  # on a route that takes several protocols, the endpoint changes it
+        self.body: Json = {}
+        self.body_size = 0
+        self.cleanup = ExitStack()  # unwound when the request ends, however it does
+        self.status: int | None = None  # set once the response has begun
+        self.streaming = False  # a stream has begun and not ended
+        self.num_submitted = 0  # replies that the engine was asked for
+        self.identity: Identity | None = None  # of the model that they were asked of
+        self.outputs: list[RequestOutput] = []  # those that have finished
+        self.error: ErrorInfo | None = None
+        self._arrival = time.perf_counter()
+        self._timeout: asyncio.Timeout | None = None
+        self._abort_reason: Exception | None = None
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._arrival
+
+    async def run_in_thread(self, work: Callable[[], T]) -> T:
+        """For work that grows with the body."""
+        return await self.state.run_in_thread("large" if self.body_size > LARGE_BODY else "small", work)
+
+    def fail(self, error: Exception) -> ErrorInfo:
+        """Record the error for the log and the metrics, and say what to tell the caller."""
+        if known := find_error_info(error):
+            status = self.errors.statuses.get(known.status, known.status)
+            param = error.field if isinstance(error, InputError) else None
+            self.error = replace(known, status=status, message=str(error), param=param)
+        else:  # nobody foresaw it, so its text is the operator's to read
+            logger.error("Request %s failed.", self.id, exc_info=error)
+            message = f"The server failed with {type(error).__name__}. Its log has the rest."
+            self.error = ErrorInfo(500, "internal", message=message)
+        return self.error
+
+    @asynccontextmanager
+    async def deadline(self) -> AsyncIterator[None]:
+        """`request_timeout` and `abort` both cancel the block where it waits, and raise their reason from it."""
+        seconds = self.state.settings.request_timeout
+        self._timeout = timeout = asyncio.timeout(seconds)
+        try:
+            async with timeout:
+                yield
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            late = f"The request took over {seconds:g} s (request_timeout). Ask for fewer tokens, or raise the setting."
+            raise self._abort_reason or DeadlineError(late) from None
+        finally:
+            self._timeout = None
+
+    def abort(self, reason: Exception) -> None:
+        if self._timeout and not self._timeout.expired():
+            self._abort_reason = reason
+            self._timeout.reschedule(0)
+
+
+def get_context(request: Request) -> RequestContext:
+    context: RequestContext = request.scope[SCOPE_KEY]
+    return context
+
+
+def request_id(headers: Headers) -> str:
+    given = headers.get("x-request-id", "")
+    return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)

@@ -1,0 +1,56 @@
+"""The server's own errors, and the HTTP status that each kind of error gets."""
+
+from collections.abc import Mapping
+
+from starlette.requests import ClientDisconnect
+
+from handrail.core.errors import (
+    ClosedError,
+    EngineError,
+    HandrailError,
+    HookError,
+    InputError,
+    LoadError,
+    OverloadedError,
+    PromptTooLongError,
+    UnknownModelError,
+)
+from handrail.protocols.base import ErrorInfo
+from handrail.server.body import BadJsonError, SlowBodyError, TooLargeError
+
+
+class UnauthorizedError(HandrailError):
+    """The key is missing or wrong."""
+
+
+class RouteOffError(HandrailError):
+    """The route is closed: it takes the admin key and none is set, or it would skip the handler's `__call__`."""
+
+
+class DeadlineError(EngineError):
+    """The request took longer than `request_timeout`."""
+
+
+# The first match wins.
+_ERRORS: Mapping[type[Exception], ErrorInfo] = {
+    BadJsonError: ErrorInfo(400, "validation", "invalid_json"),
+    UnauthorizedError: ErrorInfo(401, "unauthorized", "invalid_api_key", {"www-authenticate": "Bearer"}),
+    RouteOffError: ErrorInfo(403, "unauthorized", "route_off"),
+    SlowBodyError: ErrorInfo(408, "validation", headers={"connection": "close"}),
+    TooLargeError: ErrorInfo(413, "validation", "request_too_large"),
+    PromptTooLongError: ErrorInfo(422, "validation", "context_length_exceeded"),
+    UnknownModelError: ErrorInfo(404, "validation", "model_not_found"),
+    LoadError: ErrorInfo(422, "validation", "adapter_not_loaded"),
+    InputError: ErrorInfo(422, "validation"),
+    OverloadedError: ErrorInfo(429, "overloaded", "overloaded", {"retry-after": "1"}),
+    ClientDisconnect: ErrorInfo(499, "cancelled"),
+    ClosedError: ErrorInfo(503, "healthcheck", "unavailable", {"retry-after": "5"}),
+    DeadlineError: ErrorInfo(504, "incomplete_generation", "timeout", {"x-should-retry": "false"}),
+    HookError: ErrorInfo(500, "internal"),
+    EngineError: ErrorInfo(424, "generation"),
+}
+
+
+def find_error_info(error: Exception) -> ErrorInfo | None:
+    """Return the status, code and headers for an error, or None if the error is of no expected kind."""
+    return next((info for kind, info in _ERRORS.items() if isinstance(error, kind)), None)

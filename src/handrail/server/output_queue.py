@@ -1,0 +1,54 @@
+"""Carries outputs from the engine's thread to the server's event loop."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+
+from handrail.core.output import RequestOutput
+
+
+class LoopWaker:
+    """Wakes the loop once for all the streams of a step: at each wake-up the engine may lose the interpreter to it."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._due: deque[asyncio.Event] = deque()
+        self._scheduled = False
+
+    def set_threadsafe(self, event: asyncio.Event) -> None:
+        self._due.append(event)
+        if not self._scheduled:
+            self._scheduled = True
+            with suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self._set_all)
+
+    def _set_all(self) -> None:
+        self._scheduled = False  # first, so that whatever is added from here on wakes the loop again
+        while self._due:
+            self._due.popleft().set()
+
+
+class OutputQueue:
+    """One HTTP request's outputs, from the engine's thread to the event loop."""
+
+    def __init__(self, waker: LoopWaker) -> None:
+        self._waker = waker
+        self._outputs: deque[RequestOutput] = deque()
+        self._arrived = asyncio.Event()
+
+    def put(self, output: RequestOutput) -> None:
+        self._outputs.append(output)
+        self._waker.set_threadsafe(self._arrived)
+
+    async def get_all(self, timeout: float) -> list[RequestOutput]:
+        """Waits for the first, and gives nothing after `timeout` seconds."""
+        loop = self._waker.loop
+        until = loop.time() + timeout
+        while not self._outputs and loop.time() < until:
+            self._arrived.clear()
+            timer = loop.call_at(until, self._arrived.set)
+            try:
+                await self._arrived.wait()
+            finally:
+                timer.cancel()
+        return [self._outputs.popleft() for _ in range(len(self._outputs))]
