@@ -28,7 +28,7 @@ from handrail.protocols.base import (
     one_of,
     type_tag,
 )
-from handrail.protocols.grammars import BOUNDED_TOOLS, ObjectSchema, ResponseFormat, ToolName, to_tool_use
+from handrail.protocols.grammars import ResponseFormat
 from handrail.protocols.images import ImagePart, with_images
 from handrail.protocols.messages import (
     Arguments,
@@ -40,6 +40,7 @@ from handrail.protocols.messages import (
     to_turn,
     tool_call,
 )
+from handrail.protocols.tools import BOUNDED_TOOLS, ObjectSchema, ToolName, to_tool_use
 
 _NOT_HOSTED = "The server has no tools of its own. Remove it, or define a tool that your client runs."
 _HOSTED_TYPE = r"^(web_search|web_fetch|code_execution|advisor|tool_search_tool|mcp_toolset)(_\w+)?$"

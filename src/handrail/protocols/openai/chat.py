@@ -13,11 +13,11 @@ from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.protocols.api import TemplateArguments
 from handrail.protocols.base import PreparedPrompt, StreamEncoder
-from handrail.protocols.grammars import ToolOptions
 from handrail.protocols.messages import Messages, to_messages
 from handrail.protocols.openai.base import TokenLogprob, TopCount, token_logprobs
 from handrail.protocols.openai.choices import ChoicesRequest, FinishReason, Response, finish_reason_of
 from handrail.protocols.openai.verbosity import VERBOSITY_SENTENCES, Verbosity
+from handrail.protocols.tools import ToolOptions
 
 
 class ChatLogprobs(TypedDict):

@@ -13,13 +13,14 @@ from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.protocols.api import SAMPLING_NAMES, TemplateArguments, TokenCount, effort_field
 from handrail.protocols.base import PreparedPrompt, StreamEncoder, StrictModel, String, Unsupported
-from handrail.protocols.grammars import ResponseFormat, ToolChoice, bounded_copy, to_tool_use
+from handrail.protocols.grammars import ResponseFormat, bounded_copy
 from handrail.protocols.messages import join_turns
 from handrail.protocols.openai.base import OpenAIRequest, TopCount
 from handrail.protocols.openai.responses_input import AdditionalToolsItem, Input, MessageItem, ToolSearchOutputItem
 from handrail.protocols.openai.responses_output import ResponsesEvent, ResponsesResponse, ResponseStream, ResponseWriter
 from handrail.protocols.openai.responses_tools import OfferedTool, Tools, offered_tools
 from handrail.protocols.openai.verbosity import VERBOSITY_SENTENCES, Verbosity
+from handrail.protocols.tools import ToolChoice, to_tool_use
 
 _SEND_HISTORY = "Nothing is stored, so send the whole conversation in input: the earlier input, then each output item."
 _UNSUPPORTED: Unsupported = {

@@ -14,7 +14,7 @@ from handrail.core.json_values import Json
 from handrail.core.prompt import Tool
 from handrail.core.settings import Settings
 from handrail.protocols.base import RequestModel, String, of_type, type_tag
-from handrail.protocols.grammars import BOUNDED_TOOLS, FunctionDefinition, ObjectSchema, ToolName
+from handrail.protocols.tools import BOUNDED_TOOLS, FunctionDefinition, ObjectSchema, ToolName
 
 TOOL_SEARCH = "tool_search"  # the name under which the model sees the client's search for more tools
 
