@@ -1,13 +1,13 @@
 """Prometheus metrics, under TGI's names where they mean the same, so that its dashboards and autoscalers work."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from prometheus_client import Histogram, generate_latest
+from prometheus_client import Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, UnknownMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
@@ -34,17 +34,19 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    """Used from the event loop alone. Nothing enters the global registry, which a host may have its own use for."""
+    """The counters and histograms of one server, which only its event loop uses.
+
+    None of them enters prometheus-client's global registry, because a host may have its own use for that.
+    """
 
     def __init__(self) -> None:
-        self._successes = 0
-        self._failures: Counter[str] = Counter()
-        self._cached_tokens = 0
-        # Labels go on metrics of our own: on TGI's they would split the series that its queries divide and compare.
-        self._by_route: Counter[tuple[str, ...]] = Counter()
-        self._by_reason: Counter[tuple[str, ...]] = Counter()
-        self._model_requests: Counter[tuple[str, ...]] = Counter()
-        self._model_tokens: Counter[tuple[str, ...]] = Counter()
+        self._failures = _counter("tgi_request_failure", "Requests refused, failed or abandoned.", "err")
+        self._cached_tokens = _counter("handrail_cached_tokens", "Prompt tokens found in the cache.")
+        # Only Handrail's own metrics get more labels. On TGI's they would split the series that dashboards divide.
+        self._requests = _counter("handrail_requests", "Requests ended.", "route", "status", "code")
+        self._replies = _counter("handrail_replies", "Replies ended.", "route", "finish_reason")
+        self._model_requests = _counter("handrail_model_requests", "Requests that reached the engine.", "model")
+        self._model_tokens = _counter("handrail_model_generated_tokens", "Tokens in their replies.", "model")
         self._route_seconds = Histogram(
             "handrail_request_duration_seconds",
             "Seconds to answer a request in full.",
@@ -57,23 +59,27 @@ class Metrics:
         }
 
     def count_request(self, failure: str | None, seconds: float) -> None:
+        """Count a finished request under TGI's names. `failure` is the error's type, or None for a success."""
         if failure:
-            self._failures[failure] += 1
+            self._failures.labels(failure).inc()
         else:
-            self._successes += 1
             self._histograms["tgi_request_duration"].observe(seconds)
 
     def count_route(self, route: str, status: int, code: str, finish_reasons: Iterable[str], seconds: float) -> None:
-        """No label is the caller's own text, so the series are bounded. `code` is empty for a success."""
-        self._by_route[route, str(status), code] += 1
-        self._by_reason.update((route, reason) for reason in finish_reasons)
+        """Count a finished request and its replies by route. `code` is the error's code, or empty for a success.
+
+        No label holds a caller's own text, so the number of series is bounded.
+        """
+        self._requests.labels(route, status, code).inc()
+        for reason in finish_reasons:
+            self._replies.labels(route, reason).inc()
         if not code:
             self._route_seconds.labels(route).observe(seconds)
 
     def count_output(self, output: RequestOutput, max_new_tokens: int, validation: float) -> None:
         timing, tokens = output.timing, len(output.tokens)
         inference = timing.finished - timing.started
-        self._cached_tokens += output.num_cached_tokens
+        self._cached_tokens.inc(output.num_cached_tokens)
         for name, value in {
             "tgi_request_validation_duration": validation,
             "tgi_request_queue_duration": timing.started,
@@ -87,39 +93,41 @@ class Metrics:
             self._histograms[name].observe(value)
 
     def count_model(self, name: str, outputs: Iterable[RequestOutput]) -> None:
-        self._model_requests[name,] += 1
-        self._model_tokens[name,] += sum(len(output.tokens) for output in outputs)
+        """Count a request and its generated tokens for the model or adapter that answered."""
+        self._model_requests.labels(name).inc()
+        self._model_tokens.labels(name).inc(sum(len(output.tokens) for output in outputs))
 
     def render(self, service: "Service | None") -> bytes:
-        loaded = (*_engine(service.engine_status()), *self._models(service.list_models())) if service else ()
-        return generate_latest(_Snapshot([*self._requests(), *loaded]))
+        """Return all the metrics in Prometheus' text format. `service` is None while the model is loading."""
+        loaded = (*_engine_metrics(service.engine_status()), *self._models(service.list_models())) if service else ()
+        own = _collect(
+            self._cached_tokens, self._requests, self._replies, *self._histograms.values(), self._route_seconds
+        )
+        return generate_latest(_Snapshot([*self._tgi_counts(), *own, *loaded]))
 
     def _models(self, identities: Sequence[Identity]) -> Iterator[Metric]:
-        """An adapter's series go with it, which keeps their number bounded."""
+        """Yield the metrics of each served model. Drop the series of unloaded adapters, so that they cannot pile up."""
         info = GaugeMetricFamily("handrail_model_info", "What is served now.", labels=["model", "base", "digest"])
         for identity in identities:
             info.add_metric([identity.name, identity.base, identity.digest], 1)
         yield info
-        for gone in self._model_requests.keys() - {(identity.name,) for identity in identities}:
-            del self._model_requests[gone], self._model_tokens[gone]
-        yield _counter("handrail_model_requests", "Requests that reached the engine.", ["model"], self._model_requests)
-        yield _counter("handrail_model_generated_tokens", "Tokens in their replies.", ["model"], self._model_tokens)
+        counted = {sample.labels["model"] for sample in _samples(self._model_requests, "_total")}
+        for name in counted - {identity.name for identity in identities}:
+            self._model_requests.remove(name)
+            self._model_tokens.remove(name)
+        yield from _collect(self._model_requests, self._model_tokens)
 
-    def _requests(self) -> Iterator[Metric]:
-        # Untyped, because the library would add the `_total` that TGI's counters lack.
-        yield UnknownMetricFamily("tgi_request_count", "Requests ended.", self._successes + self._failures.total())
-        yield UnknownMetricFamily("tgi_request_success", "Requests answered in full.", self._successes)
-        failures = UnknownMetricFamily("tgi_request_failure", "Requests refused, failed or abandoned.", labels=["err"])
-        for kind, count in self._failures.items():
-            failures.add_metric([kind], count)
+    def _tgi_counts(self) -> Iterator[Metric]:
+        """Yield TGI's three counts of requests. They are untyped, as a counter would get the suffix `_total`."""
+        [successes] = _samples(self._histograms["tgi_request_duration"], "_count")
+        [failed] = _collect(self._failures)
+        failures = UnknownMetricFamily(failed.name, failed.documentation, labels=["err"])
+        for sample in failed.samples:
+            failures.add_metric([sample.labels["err"]], sample.value)
+        total = successes.value + sum(sample.value for sample in failed.samples)
+        yield UnknownMetricFamily("tgi_request_count", "Requests ended.", total)
+        yield UnknownMetricFamily("tgi_request_success", "Requests answered in full.", successes.value)
         yield failures
-        yield CounterMetricFamily("handrail_cached_tokens", "Prompt tokens found in the cache.", self._cached_tokens)
-        yield _counter("handrail_requests", "Requests ended.", ["route", "status", "code"], self._by_route)
-        yield _counter("handrail_replies", "Replies ended.", ["route", "finish_reason"], self._by_reason)
-        for histogram in (*self._histograms.values(), self._route_seconds):
-            for family in histogram.collect():
-                family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
-                yield family
 
 
 @dataclass
@@ -130,14 +138,23 @@ class _Snapshot(Collector):
         return self.families
 
 
-def _counter(name: str, text: str, labels: list[str], counts: Mapping[tuple[str, ...], int]) -> Metric:
-    family = CounterMetricFamily(name, text, labels=labels)
-    for values, count in counts.items():
-        family.add_metric(values, count)
-    return family
+def _counter(name: str, documentation: str, *labels: str) -> Counter:
+    return Counter(name, documentation, labels, registry=None)
 
 
-def _engine(engine: "EngineStatus") -> Iterator[Metric]:
+def _collect(*collectors: Collector) -> Iterator[Metric]:
+    """Yield the collectors' metrics without the `_created` series that prometheus-client adds to each."""
+    for collector in collectors:
+        for family in collector.collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
+
+
+def _samples(collector: Collector, suffix: str) -> list[Sample]:
+    return [sample for family in collector.collect() for sample in family.samples if sample.name.endswith(suffix)]
+
+
+def _engine_metrics(engine: "EngineStatus") -> Iterator[Metric]:
     now, totals = engine.scheduler_stats, engine.stats
     yield GaugeMetricFamily("tgi_queue_size", "Sequences waiting.", now.waiting)
     yield GaugeMetricFamily("tgi_batch_current_size", "Sequences running.", now.running)
