@@ -1,9 +1,11 @@
 """Connections that ask for nothing, work that nobody waits for, and the end of the process."""
 
 import errno
+import gc
 import json
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -12,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 import httpx
 import pytest
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from handrail.prompts import sandbox
 from handrail.protocols.handler import parse_payload
@@ -95,6 +98,30 @@ def test_a_reply_may_take_longer_than_a_caller_may_idle(service, parrot):
     parrot.pause = 0.4
     with serving(service, client_timeout=0.5) as live:
         assert live.post("/", inputs="say:a b c").json()[0]["generated_text"] == "a b c"
+
+
+def test_a_pipelined_request_is_not_timed_as_an_idle_connection(service, parrot, monkeypatch):
+    monkeypatch.setattr(server_process, "KEEP_ALIVE_TIMEOUT", 0.5)
+    parrot.pause, body = 0.4, json.dumps({"inputs": "say:a b c"}).encode()
+    with serving(service, client_timeout=0.5) as live, connect(live.url) as connection:
+        connection.sendall(
+            HEALTH + b"POST / HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        assert b'"generated_text":"a b c"' in read_to_end(connection)
+
+
+def test_a_connection_that_its_caller_resets_is_freed(service):
+    def count():
+        gc.collect()
+        return sum(type(each) is AutoHTTPProtocol for each in gc.get_objects())
+
+    with serving(service) as live:
+        before = count()
+        with connect(live.url) as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            connection.sendall(HEALTH)
+            assert connection.recv(9999).startswith(b"HTTP/1.1 200")
+        wait_until(lambda: count() <= before)
 
 
 @pytest.mark.parametrize("stalls", [False, True])

@@ -2,10 +2,8 @@
 
 import asyncio
 import ctypes
-import errno
 import ipaddress
 import logging
-import math
 import os
 import platform
 import queue
@@ -13,18 +11,18 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from handrail.core.errors import EngineError, SettingsError
 from handrail.core.settings import Settings
 from handrail.server.app import create_app
+from handrail.server.connections import Connections, raise_open_files_limit
 from handrail.server.hosts import check_key, choose_port
 from handrail.server.state import ServerState
 
@@ -32,11 +30,8 @@ if TYPE_CHECKING:
     from handrail.service.interface import Service
 
 KEEP_ALIVE_TIMEOUT = 75  # seconds: longer than the 60 for which load balancers commonly keep a connection
-MAX_OPEN_FILES = 65_536
-# Kept from connections: for the model's files, a grammar's trial, and sockets that are accepted and not yet counted.
-_RESERVED_FILES = 256
+_NEVER = 10**9  # seconds
 _M_ARENA_MAX = -8  # an option of mallopt
-_SECONDS_BETWEEN_WARNINGS = 60
 _BACKLOG = 2048
 _ACCEPTS_AT_ONCE = 8  # few, so that connections are counted before they can use up the descriptors
 _EXIT_SECONDS = 2  # after the drain's deadline, to tell the callers who are left
@@ -92,10 +87,11 @@ def url_of(listener: socket.socket) -> str:
 @contextmanager
 def running(app: ASGIApp, state: ServerState, listener: socket.socket) -> Iterator[threading.Thread]:
     """Serve from another thread. Leaving the block drains."""
-    connections = _Connections(state, _raise_open_files_limit())
+    connections = Connections(state, raise_open_files_limit(), KEEP_ALIVE_TIMEOUT)
     config = uvicorn.Config(
-        app,
-        http=connections.protocol(),
+        connections.wrap_app(app),
+        http=connections.protocol_class(),
+        timeout_keep_alive=_NEVER,  # `connections` times idle connections instead
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -104,140 +100,34 @@ def running(app: ASGIApp, state: ServerState, listener: socket.socket) -> Iterat
         server_header=False,
         backlog=_ACCEPTS_AT_ONCE,
     )
-    server = _Server(config, state, connections)
-    thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), name="handrail-http", daemon=True)
+    stop: Future[None] = Future()
+    main = _serve_until_stopped(config, state, connections, listener, stop)
+    thread = threading.Thread(target=asyncio.run, args=[main], name="handrail-http", daemon=True)
     thread.start()
     try:
         yield thread
     finally:
-        server.should_exit = True
+        stop.set_result(None)
         thread.join()
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, state: ServerState, connections: "_Connections") -> None:
-        super().__init__(config)
-        self._state = state
-        self._connections = connections
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_exception_handler(self._connections.on_loop_error)
-        await super().startup(sockets)
-        for listener in sockets or ():
-            listener.listen(_BACKLOG)  # asyncio has one number for the kernel's queue and for its accepts at once
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # uvicorn's own cut-off is silent to the caller, so ours comes first.
-        self.config.timeout_graceful_shutdown = int(self._state.settings.drain_timeout) + _EXIT_SECONDS
-        self._state.drain()
-        await super().shutdown(sockets)
-
-
-class _Connections:
-    """uvicorn times a connection only from the end of a reply to the next byte, and accepts until descriptors run out.
-
-    Here one has `client_timeout` to finish a request's headers, from when it opens or begins a later request. Between
-    requests it may idle for KEEP_ALIVE_TIMEOUT, if that is longer.
-    """
-
-    def __init__(self, state: ServerState, capacity: int) -> None:
-        self._state = state
-        self._capacity = capacity
-        self._timers: dict[Any, asyncio.TimerHandle] = {}  # oldest first; a request may have begun since
-        self._warned = -math.inf
-
-    def protocol(self) -> type[asyncio.Protocol]:
-        """For uvicorn's `http` option."""
-        owner = self
-
-        class Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-            between_requests = False  # when its timer was started
-
-            @property
-            def has_partial_headers(self) -> bool:
-                if hasattr(self, "conn"):  # h11 keeps what it cannot parse yet
-                    return bool(self.conn.trailing_data[0])
-                return self.scope is not self.cycle.scope  # httptools makes a scope at a request's first byte
-
-            def connection_made(self, transport: asyncio.Transport) -> None:
-                super().connection_made(transport)
-                owner._start_timer(self)
-                if len(self.connections) > owner._capacity:
-                    owner._make_room()
-
-            def data_received(self, data: bytes) -> None:
-                super().data_received(data)
-                if self.between_requests and self.has_partial_headers:
-                    owner._start_timer(self)
-
-            def on_response_complete(self) -> None:
-                super().on_response_complete()
-                if self in self.connections:
-                    owner._start_timer(self)
-
-            def connection_lost(self, error: Exception | None) -> None:
-                owner._stop_timer(self)
-                super().connection_lost(error)
-
-            def timeout_keep_alive_handler(self) -> None:
-                """Our timer stands in for this one."""
-
-        return Protocol
-
-    def on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """If something else has used up the descriptors, asyncio logs a traceback for each `accept` that it tries."""
-        if getattr(context.get("exception"), "errno", None) in (errno.EMFILE, errno.ENFILE):
-            self._make_room()
-        else:
-            loop.default_exception_handler(context)
-
-    def _start_timer(self, connection: Any) -> None:
-        self._stop_timer(connection)
-        seconds, unsent = self._state.settings.client_timeout, connection.transport.get_write_buffer_size()
-        connection.between_requests = connection.cycle is not None and not unsent and not connection.has_partial_headers
-        if connection.between_requests:
-            seconds = max(seconds, KEEP_ALIVE_TIMEOUT)
-        self._timers[connection] = asyncio.get_running_loop().call_later(seconds, self._expire, connection, unsent)
-
-    def _stop_timer(self, connection: Any) -> None:
-        if timer := self._timers.pop(connection, None):
-            timer.cancel()
-
-    def _expire(self, connection: Any, unsent: int) -> None:
-        if connection.transport.get_write_buffer_size() < unsent:  # the caller is still reading its reply
-            self._start_timer(connection)
-        else:
-            self._close_if_idle(connection)
-
-    def _close_if_idle(self, connection: Any) -> bool:
-        self._stop_timer(connection)
-        if idle := connection.cycle is None or connection.cycle.response_complete:
-            connection.transport.abort()  # `close` would wait for a caller who never reads
-        return bool(idle)
-
-    def _make_room(self) -> None:
-        """Closes the connection that has waited longest. If all the others are busy, that is the newest."""
-        while self._timers and not self._close_if_idle(next(iter(self._timers))):
-            pass
-        if time.monotonic() - self._warned > _SECONDS_BETWEEN_WARNINGS:
-            self._warned = time.monotonic()
-            logger.warning("Open files are running out, so idle connections are closed early. Raise `ulimit -n`.")
-
-
-def _raise_open_files_limit() -> int:
-    """Returns how many connections the limit then has room for. The usual 1,024 is less than the queue holds."""
-    files = MAX_OPEN_FILES
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < files:  # no limit reads as -1
-            files = soft
-            with suppress(ValueError, OSError):
-                wanted = hard if 0 <= hard < MAX_OPEN_FILES else MAX_OPEN_FILES
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                files = wanted
-    return max(files - _RESERVED_FILES, files // 2)
+async def _serve_until_stopped(
+    config: uvicorn.Config, state: ServerState, connections: Connections, listener: socket.socket, stop: Future[None]
+) -> None:
+    """Run uvicorn on `listener` until `stop` has a result, and then drain the requests in flight."""
+    asyncio.get_running_loop().set_exception_handler(connections.on_loop_error)
+    server = uvicorn.Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    while not (server.started or serving.done()):
+        await asyncio.sleep(0)
+    # asyncio uses `backlog` both for its accepts at once and for the kernel's queue, which has to be long again.
+    listener.listen(_BACKLOG)
+    await asyncio.wait([serving, asyncio.wrap_future(stop)], return_when=asyncio.FIRST_COMPLETED)
+    # uvicorn's own cut-off tells callers nothing, so it comes after the drain has sent them an error.
+    config.timeout_graceful_shutdown = int(state.settings.drain_timeout) + _EXIT_SECONDS
+    state.drain()
+    server.should_exit = True
+    await serving
 
 
 def _share_malloc_arenas() -> None:
