@@ -41,8 +41,7 @@ def serve_otherwise(monkeypatch, change):
 
 def with_config(**changes):
     def change(checkpoint):
-        vars(checkpoint.config).update(changes)
-        return replace(checkpoint)  # which describes the model anew
+        return replace(checkpoint, config=checkpoint.config._with(changes))
 
     return change
 

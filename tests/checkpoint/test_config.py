@@ -1,13 +1,20 @@
+import copy
+from contextlib import closing
+from dataclasses import FrozenInstanceError
+
 import pytest
 
-from handrail.checkpoint.versions import IS_5, rope_of
+from handrail.checkpoint.versions import IS_5
+from handrail.service.assembly import start
 from tests.support.uploads import (
     IDS,
     assert_loads,
     assert_serves,
     edit_json,
+    gemma3,
     opened,
     refusal,
+    served_logprobs,
     small,
     upload,
     upload_adapter,
@@ -34,7 +41,7 @@ def test_rope_saved_by_either_version(tmp_path, saved_by, scaling):
     flat = {"rope_type": "default", "rope_theta": 50.0} | (scaling or {})
     keys = {"rope_theta": 50.0, "rope_scaling": scaling} if saved_by == 4 else {"rope_parameters": flat}
     edit_json(tmp_path / "config.json", drop=ROPE_KEYS, **keys)
-    assert rope_of(opened(tmp_path).config) == flat
+    assert opened(tmp_path).config.rope == flat
     assert_loads(tmp_path, model)
 
 
@@ -169,3 +176,33 @@ def test_a_mixture_whose_number_of_experts_has_the_name_that_5_saves(tmp_path):
     model = upload(small("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16), tmp_path)
     edit_json(tmp_path / "config.json", drop=["num_experts"], num_local_experts=4)
     assert_loads(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "runner"),
+    [("llama", "fused"), ("llama", "packed"), ("gpt_neox", "sequential"), ("gemma3", "sequential")],
+)
+def test_loading_and_serving_leave_the_config_as_it_was(tmp_path, family, runner):
+    upload(gemma3() if family == "gemma3" else small(family), tmp_path)
+    checkpoint = opened(tmp_path, runner=runner)
+    before = copy.deepcopy(checkpoint.config)
+    with closing(start(checkpoint)) as service:
+        served_logprobs(service)
+    assert checkpoint.config == before
+    assert vars(checkpoint.config._parsed) == vars(before._parsed)  # with what transformers keeps out of its dict
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"], ids=["without transformers", "with transformers"])
+def test_a_correction_or_a_change_to_what_was_read_leaves_the_config_as_it_was(tmp_path, family):
+    upload(small(family, tie_word_embeddings=True), tmp_path)
+    config = opened(tmp_path).config
+    before = copy.deepcopy(config.to_dict())
+    corrected = config.with_vocab_size(300).as_classifier(3).with_value_head(bias=True)
+    assert (corrected.vocab_size, corrected.num_scores, corrected.score_bias) == (300, 3, True)
+    assert corrected != config and not corrected.for_transformers().tie_word_embeddings
+    config.for_transformers().architectures.append("Other")
+    config.to_dict()["architectures"].append("Other")
+    config.text_option("architectures").append("Other")
+    with pytest.raises(FrozenInstanceError):
+        config.vocab_size = 300
+    assert config.to_dict() == before

@@ -11,7 +11,6 @@ from handrail.checkpoint import config as reader
 from handrail.checkpoint import versions
 from handrail.checkpoint.layout import describe_model
 from handrail.checkpoint.plain_config import PlainConfig
-from handrail.checkpoint.rope import context_length
 from handrail.core.errors import LoadError
 from handrail.repo.locate import find_repo
 from tests.support.families import DESCRIBED
@@ -27,14 +26,13 @@ def meaning(folder, values, plain):
     (folder / "config.json").write_text(json.dumps(values))
     notes = []
     try:
-        with nullcontext() if plain else mock.patch.object(reader, "_plain", return_value=None):
+        with nullcontext() if plain else mock.patch.object(reader, "parse_plain", return_value=None):
             config = reader.read_config(find_repo(str(folder)), None, False, notes)
     except LoadError as error:
         return str(error)
-    assert isinstance(config, PlainConfig) == plain
-    text = config.get_text_config()
-    ends = {str(getattr(each, "eos_token_id", None)) for each in (config, text)} - {"None"}
-    return describe_model(config, False), context_length(config, True, notes), text.vocab_size, ends, notes
+    assert isinstance(config._parsed, PlainConfig) == plain
+    ends = set(map(str, config.saved_eos_tokens)) - {"None"}
+    return describe_model(config, False), reader.context_length(config, True, notes), config.vocab_size, ends, notes
 
 
 def edits(values):
@@ -57,7 +55,7 @@ def test_values_and_their_defaults_are_those_of_transformers(tmp_path, family_re
         pytest.skip("this transformers cannot build the tiny model")
     saved, differences = json.loads((family_repos[family] / "config.json").read_text()), []
     for label, values in [("as saved", saved), *edits(saved)]:
-        if reader._plain(values, "config.json", []) is None:
+        if reader.parse_plain(values, "config.json", []) is None:
             assert label != "as saved"
         elif meaning(tmp_path, values, plain=True) != meaning(tmp_path, values, plain=False):
             differences.append(label)
@@ -79,4 +77,4 @@ def test_a_wrapper_as_its_publisher_writes_it(tmp_path, values):
 def test_what_publishers_and_trainers_add_is_usual(repo):
     added = {"is_llama_config": True, "transformers.js_config": {}, "unsloth_version": "1", "_name_or_path": "a/b"}
     edit_json(repo / "config.json", auto_map={"AutoConfig": "own.Config"}, rope_theta=10000, **added)
-    assert isinstance(opened(repo).config, PlainConfig)
+    assert isinstance(opened(repo).config._parsed, PlainConfig)

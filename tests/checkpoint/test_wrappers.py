@@ -150,6 +150,6 @@ def test_skipped_layers_are_listed_in_the_installed_spelling(tmp_path):
         lambda found: found | {f"{packed}.weight": found[f"{packed}.weight"].char(), f"{packed}.SCB": torch.ones(80)},
     )
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True})
-    skipped = opened(tmp_path).config.quantization_config["llm_int8_skip_modules"]
+    skipped = opened(tmp_path).config.quantization["llm_int8_skip_modules"]
     assert f"{INSTALLED}layers.1.mlp.up_proj" in skipped
     assert f"{INSTALLED}layers.0.mlp.up_proj" not in skipped

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import describe_model
 from handrail.hf.architecture import empty_model
 from handrail.models import model_config
@@ -54,7 +55,7 @@ def saved_values(model_type, options):
 @pytest.mark.parametrize("model_type", TEXT_TYPES)
 def test_the_description_is_of_the_model_that_transformers_builds(model_type, options):
     config = config_of(model_type, options)
-    described, model = model_config(config.to_dict()), empty_model(config, trusted=False)
+    described, model = model_config(config.to_dict()), empty_model(CheckpointConfig(config), trusted=False)
     assert_describes(described, model)
     norm = model.model.norm
     assert described.norm.eps == getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
@@ -67,7 +68,9 @@ def test_the_description_is_of_the_model_that_transformers_builds(model_type, op
 def test_a_wrappers_description_has_the_names_of_the_installed_transformers(model_type, tied):
     config = config_of(model_type, {})
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
-    assert_describes(describe_model(config, trusted=False), empty_model(config, trusted=False))
+    assert_describes(
+        describe_model(CheckpointConfig(config), trusted=False), empty_model(CheckpointConfig(config), trusted=False)
+    )
 
 
 def assert_describes(described, model):
@@ -121,7 +124,7 @@ def test_recurrent_layers_have_a_state_in_place_of_keys_and_values():
 def test_rope_of_published_sizes_has_the_angles_of_transformers(model_type, options, length):
     config = config_of(model_type, LONG | options)
     rope = model_config(config.to_dict()).attentions[-1].rope
-    theirs = type(empty_model(config, trusted=False).model.rotary_emb)(config)
+    theirs = type(empty_model(CheckpointConfig(config), trusted=False).model.rotary_emb)(config)
     layer_type = ["full_attention"] if model_type == "gemma4_text" else []
     cos, sin = (
         each[0, 0, : rope.dim // 2] for each in theirs(torch.ones(1), torch.tensor([[length - 1]]), *layer_type)

@@ -143,6 +143,15 @@ def test_tied_matrices_that_are_both_stored_are_compared_only_after_the_download
     assert ("lm_head.weight" in checkpoint.weights) == trained != checkpoint.model_config.tie_word_embeddings
 
 
+def test_the_download_unties_only_the_checkpoint_that_it_returns(hub):
+    folder = hub.root / "me/tied"
+    matrix = upload(small(tie_word_embeddings=True), folder).lm_head.weight.detach()
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | {"lm_head.weight": matrix + 1})
+    checkpoint = open_checkpoint("me/tied", {})
+    assert not checkpoint.download().model_config.tie_word_embeddings
+    assert checkpoint.config.text_option("tie_word_embeddings")
+
+
 def test_without_a_network_the_cache_serves_the_same_model_or_none(hub, model):
     upload(small(seed=1), hub.root / "me/model/other")
     opened("me/model", subfolder="other")

@@ -120,7 +120,7 @@ def check_model(
 def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     files, draft = checkpoint.files, checkpoint.draft
     parts = [part for part in (checkpoint.weights, checkpoint.tower) if part is not None]
-    quantized = getattr(checkpoint.config, "quantization_config", None)
+    quantized = checkpoint.config.quantization
     return {
         "name": checkpoint.name,
         "revision": checkpoint.revision,

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from handrail.checkpoint import tensor_check
 from handrail.checkpoint.adapter import Adapter
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout, describe_model
 from handrail.checkpoint.places import ModelFiles
 from handrail.checkpoint.tower import TEXT_ONLY
@@ -39,7 +40,7 @@ class Checkpoint:
     revision: str | None
     files: ModelFiles
     settings: Settings
-    config: Any
+    config: CheckpointConfig
     tokenizer: Any
     eos_token_ids: frozenset[int]
     context_length: int
@@ -77,6 +78,6 @@ class Checkpoint:
         if not (absent := [file.name for file in files if not file.exists()]):
             return self
         self.files.base.fetch(*absent)
-        tensors, notes = dict(self.weights.stored), list(self.notes)
-        tensor_check.settle_tie(tensors, self.layout, self.config, notes)
-        return replace(self, weights=Weights(tensors), notes=tuple(dict.fromkeys(notes)))
+        notes = list(self.notes)
+        tensors, config = tensor_check.settle_tie(self.weights.stored, self.layout, self.config, notes)
+        return replace(self, config=config, weights=Weights(tensors), notes=tuple(dict.fromkeys(notes)))

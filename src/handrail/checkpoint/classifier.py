@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from handrail.checkpoint.adapter_config import AdapterConfig
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.other_kinds import refuse_own_head
 from handrail.checkpoint.places import ModelFiles
@@ -35,11 +36,11 @@ def _trained_with_head(adapter: AdapterConfig) -> bool:
     return adapter.task_type == "SEQ_CLS" or _CLASS in str((adapter.model_extra or {}).get("auto_mapping"))
 
 
-def own_head(base: Folder, config: Any, tensors: Mapping[str, Stored]) -> Stored | None:
+def own_head(base: Folder, config: CheckpointConfig, tensors: Mapping[str, Stored]) -> Stored | None:
     """Return the base's classification head, if it has one. Other classes have a `score` that they use otherwise."""
-    if SCORE not in tensors or not any(str(name).endswith(_CLASS) for name in _value(config, "architectures") or ()):
+    if SCORE not in tensors or not any(name.endswith(_CLASS) for name in config.architectures):
         return None
-    if f"AutoModel{_CLASS}" in (_value(config, "auto_map") or ()):
+    if f"AutoModel{_CLASS}" in config.auto_map:
         refuse_own_head(base)
     return tensors[SCORE]
 
@@ -95,18 +96,16 @@ def value_head(
     return {VALUE_HEAD[name]: stored for name, stored in tensors.items()}
 
 
-def set_head(head: Stored, config: Any) -> None:
-    """Change `config` to that of a classifier with this head."""
+def with_head(config: CheckpointConfig, head: Stored) -> CheckpointConfig:
+    """Return the config of a classifier with this head."""
     if len(head.shape) != 2 or not head.shape[0]:
         raise LoadError(f"{SCORE} in {head.file} has the shape {list(head.shape)}, which is no head's. Save it again.")
-    config.num_scores = head.shape[0]
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return config.as_classifier(head.shape[0])
 
 
-def set_value_head(head: Mapping[str, Stored], config: Any) -> None:
-    """Change `config` to that of a reward model with this value head."""
-    config.is_value_head, config.score_bias = True, SCORE_BIAS in head
-    set_head(head[SCORE], config)
+def with_value_head(config: CheckpointConfig, head: Mapping[str, Stored]) -> CheckpointConfig:
+    """Return the config of a reward model with this value head."""
+    return with_head(config, head[SCORE]).with_value_head(bias=SCORE_BIAS in head)
 
 
 def check_value_head(head: Mapping[str, Stored], layout: Layout) -> None:
@@ -124,14 +123,14 @@ def without_output(tensors: Mapping[str, Stored], old: Layout, new: Layout, note
     return with_model_names(kept, new, notes)
 
 
-def read_classifier(files: ModelFiles, config: Any, tokenizer: Any, notes: list[str]) -> Classifier | None:
+def read_classifier(files: ModelFiles, config: CheckpointConfig, tokenizer: Any, notes: list[str]) -> Classifier | None:
     """Return a classifier's labels, score function and pad token, or None for a model that writes text.
 
     They come from config.json, which an adapter has only if training saved one beside it.
     """
-    if not (count := _value(config, "num_scores")):
+    if not (count := config.num_scores):
         return None
-    if _value(config, "is_value_head"):
+    if config.is_value_head:
         notes.append("It is a reward model, and writes no text. Its value head scores the last token.")
         return Classifier(("reward",), "none", None)
     saved, file = files.folder.json("config.json"), f"{files.folder}/config.json"
@@ -143,7 +142,7 @@ def read_classifier(files: ModelFiles, config: Any, tokenizer: Any, notes: list[
         labels = tuple(f"LABEL_{index}" for index in range(count))
         notes.append(f"No config.json names the labels in id2label, so they are numbered from {labels[0]}.")
     function = _FUNCTIONS.get(str(saved.get("problem_type")), "sigmoid" if count == 1 else "softmax")
-    pad = _value(config.get_text_config(), "pad_token_id")
+    pad = config.text_option("pad_token_id")
     if files.adapter_config:
         # Training in batches needs one, and trainers give the model the tokenizer's.
         own = (saved.get("text_config") or saved).get("pad_token_id")
@@ -160,7 +159,3 @@ def _labels(names: Any, count: int, file: str) -> tuple[str, ...]:
             f"{file} has a bad value: id2label should name the head's {count:,} labels, by numbers from 0. Correct it."
         )
     return tuple(str(names[str(index)]) for index in range(count))
-
-
-def _value(config: Any, name: str) -> Any:
-    return getattr(config, name, None)

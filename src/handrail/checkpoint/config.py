@@ -1,39 +1,168 @@
-"""config.json, checked and repaired: as a `PlainConfig` where that will do, and else as a transformers config."""
+"""The model's config: `read_config` reads, checks and repairs config.json, and returns a `CheckpointConfig`."""
 
 import copy
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
+from dataclasses import dataclass
+from typing import Any, Self
 
 from handrail.checkpoint import library, versions
+from handrail.checkpoint.config_parser import parse_plain, parse_with
 from handrail.checkpoint.other_kinds import refuse_other_architectures
-from handrail.checkpoint.plain_config import INERT, PlainConfig
-from handrail.checkpoint.rope import with_added_scaling, with_rope_of
+from handrail.checkpoint.plain_config import PlainConfig
+from handrail.checkpoint.rope import CONTEXT_NAMES, with_rope_of
 from handrail.core.errors import LoadError, OutdatedError, suggest
-from handrail.core.validation import brief
 from handrail.models import facts_of, is_described
 from handrail.repo.folder import Folder
 
-# The most that each size may be. A table of tensors is built from them before any file can contradict them.
-_SIZES = {
-    "vocab_size": 1 << 26,
-    "hidden_size": 1 << 20,
-    "num_hidden_layers": 1 << 12,
-    "num_attention_heads": 1 << 12,
-    "max_position_embeddings": 1 << 31,
-}
-# Each version has its own place and default for these.
-_EXAMPLES = {
-    "rope_theta": 1.0, "factor": 1.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0, "partial_rotary_factor": 1.0,
-    "original_max_position_embeddings": 1, "head_dim": 1, "sliding_window": 1, "tie_word_embeddings": True,
-}  # fmt: skip
-_PLAIN_EXAMPLES = {**dict.fromkeys(_SIZES, 1), **INERT, "text_config": PlainConfig()}
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number"}
+UNKNOWN_CONTEXT = 2048
 
 
-def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: list[str]) -> Any:
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """A model's config, which nothing changes. Each correction returns a new one, and each value read is a copy.
+
+    It keeps the object that parsed config.json, and not a dict. A config class of transformers, or of the repo's own
+    code, has aliases, computed values and a choice of attention that its dict leaves out.
+    """
+
+    _parsed: Any  # transformers' config, or a `PlainConfig` if the file could be read without importing transformers
+
+    @property
+    def model_type(self) -> str:
+        return str(self._parsed.model_type)
+
+    @property
+    def text_model_type(self) -> str:
+        """The family of the text model, which differs from `model_type` in a multimodal wrapper."""
+        return str(self._text.model_type)
+
+    @property
+    def architectures(self) -> tuple[str, ...]:
+        return tuple(map(str, self._option("architectures") or ()))
+
+    @property
+    def auto_map(self) -> Mapping[str, str]:
+        """The classes in the repo's own code, by the name of the Auto class that would load each."""
+        return self._option("auto_map") or {}
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._text.vocab_size)
+
+    @property
+    def has_vision_tower(self) -> bool:
+        return bool(getattr(self._parsed, "vision_config", None))
+
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether the installed transformers builds the text model inside a multimodal model."""
+        return versions.is_wrapper(self._parsed)
+
+    @property
+    def wrapper_is_tied(self) -> bool:
+        return versions.wrapper_is_tied(self._parsed)
+
+    @property
+    def rope(self) -> Mapping[str, Any]:
+        """The RoPE options of the layers with full attention. They always include `rope_type` and `rope_theta`."""
+        return copy.deepcopy(versions.rope_of(self._text))
+
+    @property
+    def saved_eos_tokens(self) -> tuple[object, object]:
+        """The `eos_token_id` of the whole model and of its text model, unchecked. Either may be a list, or None."""
+        return self._option("eos_token_id"), self.text_option("eos_token_id")
+
+    @property
+    def quantization(self) -> Mapping[str, Any]:
+        """How the weights were quantised before they were saved. It is empty if they were not."""
+        found = self._option("quantization_config") or {}
+        values = found if isinstance(found, dict) else {"quant_method": found}
+        if values.get("load_in_4bit") or values.get("load_in_8bit"):
+            values["quant_method"] = "bitsandbytes"
+        return values
+
+    @property
+    def num_scores(self) -> int:
+        """The number of outputs of a classifier's head. It is 0 for a model that writes text."""
+        return self._option("num_scores") or 0
+
+    @property
+    def score_bias(self) -> bool:
+        return bool(self._option("score_bias"))
+
+    @property
+    def is_value_head(self) -> bool:
+        """Whether the classifier's head is the value head of a reward model that TRL trained."""
+        return bool(self._option("is_value_head"))
+
+    def own_class(self, trusted: bool) -> str | None:
+        """Return the reference to the model's class in the repo's own code, or None if no such code is to be run."""
+        return self.auto_map.get("AutoModelForCausalLM") if trusted else None
+
+    def text_option(self, name: str) -> Any:
+        """Return an option of the text model that only some families have, or None if this model lacks it."""
+        return copy.deepcopy(getattr(self._text, name, None))
+
+    def per_layer(self, name: str) -> list[Any]:
+        """Return an option's value in each layer of the text model, with None where a layer lacks it."""
+        return copy.deepcopy(versions.per_layer(self._text, name))
+
+    def token_id(self, name: str) -> Any:
+        """Return an option such as `bos_token_id`. If the file lacks it, transformers gives the family's default."""
+        if hasattr(self._text, name):
+            return self.text_option(name)
+        return getattr(self.for_transformers().get_text_config(), name, None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self._parsed.to_dict())
+
+    def for_transformers(self) -> Any:
+        """Return a new config object of transformers, which the caller and transformers are free to change."""
+        if not isinstance(self._parsed, PlainConfig):
+            return copy.deepcopy(self._parsed)
+        kind = library.config_classes()[self.model_type]
+        return parse_with(kind, self.to_dict(), f"{self._parsed.name_or_path}/config.json", [])
+
+    def with_vocab_size(self, vocab_size: int) -> Self:
+        return self._with({}, text={"vocab_size": vocab_size})
+
+    def untied(self) -> Self:
+        """Return the config of a model whose output layer does not share the embeddings' matrix."""
+        return self._with({"tie_word_embeddings": False}, text={"tie_word_embeddings": False})
+
+    def as_classifier(self, num_scores: int) -> Self:
+        return self.untied()._with({"num_scores": num_scores})
+
+    def with_value_head(self, bias: bool) -> Self:
+        """Return a classifier's config with its head marked as TRL's value head, which may have a bias."""
+        return self._with({"is_value_head": True, "score_bias": bias})
+
+    def with_quantization(self, options: Mapping[str, Any]) -> Self:
+        """Return a config whose `quantization_config` has these options added or replaced."""
+        return self._with({"quantization_config": self._option("quantization_config") | copy.deepcopy(options)})
+
+    def without_quantization(self) -> Self:
+        parsed = copy.deepcopy(self._parsed)
+        del parsed.quantization_config
+        return type(self)(parsed)
+
+    @property
+    def _text(self) -> Any:
+        return self._parsed.get_text_config()
+
+    def _option(self, name: str) -> Any:
+        return copy.deepcopy(getattr(self._parsed, name, None))
+
+    def _with(self, options: Mapping[str, Any], text: Mapping[str, Any] | None = None) -> Self:
+        """Return a copy with `options` set on the whole model's config, and `text` on the text model's."""
+        parsed = copy.deepcopy(self._parsed)
+        for part, changes in ((parsed, options), (parsed.get_text_config(), text or {})):
+            for name, value in changes.items():
+                setattr(part, name, value)
+        return type(self)(parsed)
+
+
+def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: list[str]) -> CheckpointConfig:
     """Read, check and repair the config.json in `folder`, which holds the full weights.
 
     If `adapter` has a config.json too, the RoPE options come from there, as it was trained with them.
@@ -65,64 +194,58 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
             f"version that does (it was saved by {saved.get('transformers_version', 'an unknown one')})."
         )
 
-    def build(values: Mapping[str, Any], file: str, notes: list[str]) -> Any:
-        if _is_described_and_installed(family) and not (code and trusted) and (plain := _plain(values, file, notes)):
+    def parse(values: Mapping[str, Any], file: str, notes: list[str]) -> Any:
+        may_be_plain = _is_described_and_installed(family) and not (code and trusted)
+        if may_be_plain and (plain := parse_plain(values, file, notes)):
             return plain
         kind = library.repo_class(own_config, folder.path) if own_config else library.config_classes()[family]
-        return _build(kind, values, file, notes)
+        return parse_with(kind, values, file, notes)
 
-    config = build(saved, file, notes)
-    refuse_other_architectures(folder, saved, config)
+    parsed = parse(saved, file, notes)
+    refuse_other_architectures(folder, saved, parsed.model_type, getattr(parsed, "is_encoder_decoder", False))
     if adapter and (changed := with_rope_of(saved, adapter.json("config.json"))) != saved:
-        before, config = config, build(changed, f"{adapter}/config.json", [])
-        if versions.rope_of(before.get_text_config()) != versions.rope_of(config.get_text_config()):
+        before, parsed = parsed, parse(changed, f"{adapter}/config.json", [])
+        if CheckpointConfig(before).rope != CheckpointConfig(parsed).rope:
             notes.append(f"The RoPE options are those of {adapter}/config.json, which differ from the base's.")
-    config.name_or_path = str(folder.path)
+    parsed.name_or_path = str(folder.path)
+    config = CheckpointConfig(parsed)
     _check_format(config, saved, file)
-    if not isinstance(config, PlainConfig):
+    if not isinstance(parsed, PlainConfig):
         _check_activation(saved, file)
     return config
 
 
-def for_transformers(config: Any) -> Any:
-    """Return a copy of a config from which transformers can build a model."""
-    if not isinstance(config, PlainConfig):
-        return copy.deepcopy(config)
-    return _build(
-        library.config_classes()[config.model_type], config.to_dict(), f"{config.name_or_path}/config.json", []
-    )
+def without_stale_quantization(
+    config: CheckpointConfig, tensor_names: Iterable[str], notes: list[str]
+) -> CheckpointConfig:
+    """Drop a quantization_config that no tensor bears out. A QLoRA merged into 16 bits can keep its base's."""
+    claimed = config.quantization.get("quant_method") == "bitsandbytes"
+    if not claimed or any(name.endswith((".absmax", ".SCB")) for name in tensor_names):
+        return config
+    notes.append("config.json says that the weights are quantised, but none is. They are served as they are.")
+    return config.without_quantization()
 
 
-def own_class(config: Any, trusted: bool) -> str | None:
-    """Return the reference to the model's class in the repo's own code, or None if no such code is to be run."""
-    return (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM") if trusted else None
+def context_length(config: CheckpointConfig, dynamic: bool, notes: list[str]) -> int:
+    """Return the most tokens that a sequence can have, with any scaling of RoPE applied.
+
+    `dynamic` says whether the runner may be one that follows dynamic RoPE past the unscaled length.
+    """
+    lengths = [value for value in map(config.text_option, CONTEXT_NAMES) if isinstance(value, int) and value > 0]
+    if not lengths:
+        notes.append(f"config.json gives no context length, so it is {UNKNOWN_CONTEXT:,}. Add max_position_embeddings.")
+        return UNKNOWN_CONTEXT
+    rope = config.rope
+    scalings = ("yarn", "linear", "dynamic") if dynamic else ("yarn", "linear")
+    # The documented way to turn these on leaves max_position_embeddings at the length before scaling.
+    if rope["rope_type"] in scalings and not facts_of(config.text_model_type).context_is_scaled:
+        original = rope.get("original_max_position_embeddings") or lengths[0]
+        return max(lengths[0], int(original * (rope.get("factor") or 1)))
+    return lengths[0]
 
 
 def _is_described_and_installed(family: str) -> bool:
     return is_described(family) and versions.has_family(family)
-
-
-def _plain(saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
-    """Build a `PlainConfig`, or return None if a value is unusual or wrong, so that transformers judges it."""
-    repairs: list[str] = []
-    with suppress(LoadError):
-        config = _build(PlainConfig, saved, file, repairs)
-        notes += repairs
-        return config
-    return None
-
-
-def _build(kind: Any, saved: Mapping[str, Any], file: str, notes: list[str]) -> Any:
-    try:
-        values = with_added_scaling(_with_types(saved, kind, file), file, notes)
-        config = kind.from_dict(versions.config_for_this_version(values, file, notes))
-    except LoadError:
-        raise
-    except ImportError as error:
-        raise LoadError(f"{kind.__name__} needs a package that is not installed. {str(error).strip()}") from error
-    except Exception as error:
-        raise OutdatedError(f"{file} has a bad value: {' '.join(str(error).split())[:300]} Correct it.") from error
-    return getattr(config, "thinker_config", config)  # the rest of an "omni" model speaks the text aloud
 
 
 def _says_nothing(name: str, value: object) -> bool:
@@ -131,19 +254,11 @@ def _says_nothing(name: str, value: object) -> bool:
     return unset or name == "return_dict"
 
 
-def drop_stale_quantization(config: Any, tensor_names: Iterable[str], notes: list[str]) -> None:
-    """Remove a quantization_config that no tensor bears out, as a QLoRA merged into 16 bits can keep its base's."""
-    claimed = stored_quantization(config).get("quant_method") == "bitsandbytes"
-    if claimed and not any(name.endswith((".absmax", ".SCB")) for name in tensor_names):
-        del config.quantization_config
-        notes.append("config.json says that the weights are quantised, but none is. They are served as they are.")
-
-
-def _check_format(config: Any, saved: Mapping[str, Any], file: str) -> None:
+def _check_format(config: CheckpointConfig, saved: Mapping[str, Any], file: str) -> None:
     """Refuse a quantised format that transformers does not know, as it would load the packed numbers as weights."""
     if not (saved.get("quantization_config") or saved.get("quantization")):
         return
-    method = stored_quantization(config).get("quant_method") or ("MLX" if "quantization" in saved else None)
+    method = config.quantization.get("quant_method") or ("MLX" if "quantization" in saved else None)
     if method != "bitsandbytes" and str(method) not in library.quantization_methods():
         raise OutdatedError(
             f"{file} names a quantised format ({method}) that transformers {versions.VERSION} cannot load. Upload "
@@ -158,49 +273,11 @@ def _check_activation(saved: Mapping[str, Any], file: str) -> None:
         raise LoadError(f"{file} has a bad value: hidden_act is {name!r}. Correct it.{suggest(str(name), known)}")
 
 
+def for_transformers(config: Any) -> Any:
+    """Return a new config object of transformers, given either kind of config."""
+    return (config if isinstance(config, CheckpointConfig) else CheckpointConfig(config)).for_transformers()
+
+
 def stored_quantization(config: Any) -> Mapping[str, Any]:
-    """Return how the checkpoint was quantised before it was saved, or an empty mapping if it was not."""
-    found = getattr(config, "quantization_config", None) or {}
-    values = dict(found) if isinstance(found, dict) else {"quant_method": found}
-    if values.get("load_in_4bit") or values.get("load_in_8bit"):
-        values["quant_method"] = "bitsandbytes"
-    return values
-
-
-def _with_types(saved: Mapping[str, Any], kind: Any, file: str) -> dict[str, Any]:
-    """Convert each value to its option's type. 4.51 would take "false" as true, and 5.x refuses 4096.0 as a size."""
-    try:
-        examples = (_PLAIN_EXAMPLES if kind is PlainConfig else vars(kind())) | _EXAMPLES
-    except Exception:  # a few families have no complete defaults
-        examples = _EXAMPLES
-    values = {name: _typed(name, value, examples, file) for name, value in saved.items()}
-    for name, most in _SIZES.items():
-        if name in values and type(examples.get(name)) is int and not 0 < (values[name] or 0) <= most:
-            raise _bad(file, name, values[name], f"from 1 to {most:,}")
-    # The class's own default may be an ordinary token of this vocabulary.
-    values.setdefault("eos_token_id", None)
-    if isinstance(pad := values.get("pad_token_id"), int) and pad >= values.get("vocab_size", pad + 1):
-        values["pad_token_id"] = None  # it has no part in generation, and torch refuses it
-    return values
-
-
-def _typed(name: str, value: Any, examples: Mapping[str, Any], file: str) -> Any:
-    if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
-        return {key: _typed(key, each, _EXAMPLES, file) for key, each in value.items()}
-    if name == "text_config" and isinstance(value, dict) and examples.get(name) is not None:
-        return _with_types(value, type(examples[name]), file)
-    wanted = int if name.endswith("_token_id") else type(examples.get(name))
-    if wanted not in _WORDS or type(value) in (wanted, list, dict, type(None)) or value == "auto":
-        return value
-    if wanted is int and isinstance(value, float) and not value.is_integer() and name not in _SIZES:
-        return value  # a ratio whose default happens to be whole
-    try:
-        return TypeAdapter(wanted).validate_python(value)
-    except ValidationError:
-        if isinstance(value, str) and not value.strip():
-            return None
-        raise _bad(file, name, value, _WORDS[wanted]) from None
-
-
-def _bad(file: str, name: str, value: Any, wanted: str) -> LoadError:
-    return LoadError(f"{file} has a bad value: {name} is {brief(value)}, and should be {wanted}. Correct it.")
+    """Return how the weights were quantised before they were saved, given either kind of config."""
+    return (config if isinstance(config, CheckpointConfig) else CheckpointConfig(config)).quantization

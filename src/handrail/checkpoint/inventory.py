@@ -66,7 +66,7 @@ def model_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
     yield from _version_lookups(files)
     if checkpoint.tower:
         yield from _image_lookups(files.places)
-    elif getattr(checkpoint.config, "vision_config", None):  # so that a host may still turn images on
+    elif checkpoint.config.has_vision_tower:  # so that a host may still turn images on
         yield from (Lookup(place, f"{_PROCESSOR}|{_TEMPLATE}", affects_replies=False) for place in files.places)
     yield from _code_lookups(files.base, "config.json", trusted)
     for place in _up_to(files.places, has_vocabulary):

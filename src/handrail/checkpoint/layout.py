@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from handrail.checkpoint import versions
-from handrail.checkpoint.config import own_class
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.models import ModelConfig, facts_of, is_described, model_config
 
 Shape = tuple[int, ...]
@@ -108,16 +108,16 @@ class Layout:
         return found
 
 
-def describe_model(config: Any, trusted: bool) -> ModelConfig | None:
+def describe_model(config: CheckpointConfig, trusted: bool) -> ModelConfig | None:
     """Return the model's description from `models`, or None if its family has none or the repo's own code runs."""
-    described = is_described(config.model_type) and not own_class(config, trusted)
+    described = is_described(config.model_type) and not config.own_class(trusted)
     model = model_config(config.to_dict()) if described else None
-    if model and (num_labels := getattr(config, "num_scores", None)):
-        model = model.as_classifier(num_labels, getattr(config, "score_bias", False))
-    if model is None or not versions.is_wrapper(config):
+    if model and config.num_scores:
+        model = model.as_classifier(config.num_scores, config.score_bias)
+    if model is None or not config.is_wrapper:
         return model
     wrapped: ModelConfig = _in_wrapper(model, config.model_type)
-    return replace(wrapped, tie_word_embeddings=versions.wrapper_is_tied(config))
+    return replace(wrapped, tie_word_embeddings=config.wrapper_is_tied)
 
 
 def _in_wrapper(part: Any, model_type: str) -> Any:

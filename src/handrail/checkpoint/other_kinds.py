@@ -53,9 +53,9 @@ def refuse_other_libraries(folder: Folder) -> None:
         )
 
 
-def refuse_other_architectures(folder: Folder, saved: Mapping[str, Any], config: Any) -> None:
-    family = config.model_type
-    if getattr(config, "is_encoder_decoder", False):
+def refuse_other_architectures(folder: Folder, saved: Mapping[str, Any], family: str, is_encoder_decoder: bool) -> None:
+    """Raise LoadError for an encoder or an encoder-decoder. `saved` holds config.json's values."""
+    if is_encoder_decoder:
         raise not_served(folder, f"an encoder-decoder model ({family})", _PIPELINE)
     if is_described(family):
         return

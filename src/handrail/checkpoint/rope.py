@@ -1,14 +1,11 @@
-"""RoPE options as people edit them and trainers save them, and the context length that follows from them."""
+"""RoPE options as people edit them and trainers save them."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from handrail.checkpoint import versions
 from handrail.core.errors import LoadError
-from handrail.models import facts_of
 
-UNKNOWN_CONTEXT = 2048
-_CONTEXT_NAMES = (
+CONTEXT_NAMES = (
     "max_position_embeddings",
     "n_positions",
     "max_seq_len",
@@ -59,25 +56,9 @@ def with_rope_of(saved: Mapping[str, Any], trained: Mapping[str, Any]) -> dict[s
         replaced: tuple[str, ...] = ("rope_scaling",)  # it says nothing of the rest
     else:
         replaced = (*_ROPE_NAMES, "rope_local_base_freq", "partial_rotary_factor")
-    taken = (*replaced, *_CONTEXT_NAMES, "original_max_position_embeddings")
+    taken = (*replaced, *CONTEXT_NAMES, "original_max_position_embeddings")
     kept = {name: value for name, value in saved.items() if name not in replaced}
     return kept | {name: trained[name] for name in taken if name in trained}
-
-
-def context_length(config: Any, dynamic: bool, notes: list[str]) -> int:
-    """`dynamic` says whether the runner may be one that follows dynamic RoPE past the unscaled length."""
-    text = config.get_text_config()
-    lengths = [value for name in _CONTEXT_NAMES if isinstance(value := getattr(text, name, None), int) and value > 0]
-    if not lengths:
-        notes.append(f"config.json gives no context length, so it is {UNKNOWN_CONTEXT:,}. Add max_position_embeddings.")
-        return UNKNOWN_CONTEXT
-    rope = versions.rope_of(text)
-    scalings = ("yarn", "linear", "dynamic") if dynamic else ("yarn", "linear")
-    # The documented way to turn these on leaves max_position_embeddings at the length before scaling.
-    if rope["rope_type"] in scalings and not facts_of(text.model_type).context_is_scaled:
-        original = rope.get("original_max_position_embeddings") or lengths[0]
-        return max(lengths[0], int(original * (rope.get("factor") or 1)))
-    return lengths[0]
 
 
 def _scales(scaling: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from handrail.checkpoint.config import stored_quantization
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout, Shape
 from handrail.checkpoint.other_kinds import refuse_head, refuse_own_head
 from handrail.core.errors import LoadError
@@ -69,21 +69,22 @@ def with_replaced(tensors: Mapping[str, Stored], whole: Mapping[str, Stored], la
     return kept | {saved_as.get(layout.renamer(name)[0], name): stored for name, stored in whole.items()}
 
 
-def settle_tie(tensors: dict[str, Stored], layout: Layout, config: Any, notes: list[str]) -> None:
-    """Drop a tied output layer from `tensors` if it equals the embeddings, and otherwise untie the two in `config`.
+def settle_tie(
+    tensors: Mapping[str, Stored], layout: Layout, config: CheckpointConfig, notes: list[str]
+) -> tuple[Mapping[str, Stored], CheckpointConfig]:
+    """Return the tensors without a tied output layer that equals the embeddings, or an untied config if it differs.
 
     transformers 4.51 would overwrite a trained output layer that the config calls tied.
     """
     first, last = tensors.get(layout.embeddings), tensors.get(layout.output)
     if not (first and last and layout.tied):
-        return
+        return tensors, config
     if first is not last and not (first.file.exists() and last.file.exists()):
-        return  # only their headers are here, so this is settled after the download
+        return tensors, config  # only their headers are here, so this is settled after the download
     if first is last or _equal(first, last):
-        del tensors[layout.output]
-    else:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        notes.append("config.json ties the output layer to the embeddings, but they differ. Each is served as saved.")
+        return {name: stored for name, stored in tensors.items() if name != layout.output}, config
+    notes.append("config.json ties the output layer to the embeddings, but they differ. Each is served as saved.")
+    return tensors, config.untied()
 
 
 def _equal(first: Stored, last: Stored) -> bool:
@@ -94,13 +95,19 @@ def _equal(first: Stored, last: Stored) -> bool:
 
 
 def settle_skipped_layers(tensors: Mapping[str, Stored], layout: Layout, config: Any) -> None:
-    """Add the layers that are stored unquantised to the config's list of them.
+    """Apply `with_skipped_layers` to a config object of transformers, in place."""
+    if (own := CheckpointConfig(config)).quantization:
+        config.quantization_config = with_skipped_layers(own, tensors, layout).for_transformers().quantization_config
+
+
+def with_skipped_layers(config: CheckpointConfig, tensors: Mapping[str, Stored], layout: Layout) -> CheckpointConfig:
+    """Return a config whose list of unquantised layers has every layer that is stored unquantised.
 
     The saved list has the names of the version of transformers that wrote it, which may differ from this one's.
     """
-    stored = stored_quantization(config)
+    stored = config.quantization
     if not (option := _SKIP_LISTS.get(stored.get("quant_method", ""))):
-        return
+        return config
     plain = {
         place.removesuffix(".weight")
         for name, tensor in tensors.items()
@@ -108,7 +115,7 @@ def settle_skipped_layers(tensors: Mapping[str, Stored], layout: Layout, config:
     }
     listed = () if stored["quant_method"] == "bitsandbytes" else stored.get(option) or ()
     skipped = (plain | {layout.output.removesuffix(".weight")} if layout.tied else plain) & layout.linears
-    config.quantization_config[option] = [*listed, *sorted(skipped.difference(listed))]
+    return config.with_quantization({option: [*listed, *sorted(skipped.difference(listed))]})
 
 
 def compare(tensors: Mapping[str, Stored], layout: Layout, quantized: bool, place: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from handrail.checkpoint import library, versions
-from handrail.checkpoint.config import for_transformers
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.places import own_places
 from handrail.checkpoint.plain_tokenizer import plain_tokenizer
 from handrail.checkpoint.tokenizer_versions import (
@@ -28,7 +28,7 @@ _SIDE_FILES = (_SPECIAL_TOKENS, "added_tokens.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
 
 
-def load_tokenizer(folders: Sequence[Folder], config: Any, trusted: bool, notes: list[str]) -> Any:
+def load_tokenizer(folders: Sequence[Folder], config: CheckpointConfig, trusted: bool, notes: list[str]) -> Any:
     """Load the tokenizer from the first of `folders` that has one: the model's own, its parents, then its base's."""
     home = next((folder for folder in folders if has_vocabulary(folder)), None)
     if home is None and any("tekken.json" in folder for folder in folders):
@@ -73,7 +73,9 @@ def has_vocabulary(folder: Folder) -> bool:
     return any(name in folder for name in _VOCABULARIES) or any(name.endswith(".tiktoken") for name in folder.files)
 
 
-def _build(home: Folder, described: Folder, config: Any, trusted: bool, as_in_5: bool, notes: list[str]) -> Any:
+def _build(
+    home: Folder, described: Folder, config: CheckpointConfig, trusted: bool, as_in_5: bool, notes: list[str]
+) -> Any:
     """transformers reads only clean files of its own version, so it is given such copies."""
     saved = described.json(SETTINGS)
     values = versions.tokenizer_config_for_this_version(saved)
@@ -99,7 +101,7 @@ def _build(home: Folder, described: Folder, config: Any, trusted: bool, as_in_5:
     for file in home.fetch(*(name for name in home.files if name.endswith(wanted))):
         files[file.name] = read_text(file).encode() if file.suffix in (".json", ".txt") else read_start(file)
     with staged(files) as stage:
-        return library.auto_tokenizer(stage, for_transformers(config), own_code)
+        return library.auto_tokenizer(stage, config.for_transformers(), own_code)
 
 
 def _encoded(parsed: Mapping[str, Any]) -> dict[str, bytes]:
@@ -123,7 +125,12 @@ def staged(files: Mapping[str, bytes]) -> Iterator[Path]:
 
 
 def _from_pipeline(
-    parsed: Mapping[str, Any], file: Path, saved: dict[str, Any], config: Any, as_in_5: bool, notes: list[str]
+    parsed: Mapping[str, Any],
+    file: Path,
+    saved: dict[str, Any],
+    config: CheckpointConfig,
+    as_in_5: bool,
+    notes: list[str],
 ) -> Any:
     def load(pipeline: str) -> Any:
         if (plain := plain_tokenizer(pipeline, parsed)) is not None:
@@ -154,8 +161,7 @@ def _from_pipeline(
         # Old repos, such as GPT-2's, leave these to the family's class. config.json has the same ids.
         if role in saved or getattr(tokenizer, role) is not None:
             continue
-        with_defaults = config if hasattr(config.get_text_config(), f"{role}_id") else for_transformers(config)
-        if (number := getattr(with_defaults.get_text_config(), f"{role}_id", None)) in range(len(tokenizer)):
+        if (number := config.token_id(f"{role}_id")) in range(len(tokenizer)):
             tokenizer.add_special_tokens({role: tokenizer.convert_ids_to_tokens(number)})
     if adds_bos is not None:
         _set_bos(tokenizer, adds_bos)
@@ -249,10 +255,10 @@ def check_vocabulary(tokenizer: Any, rows: int, notes: list[str]) -> None:
         )
 
 
-def eos_token_ids(tokenizer: Any, config: Any, generation: Mapping[str, Any], rows: int) -> frozenset[int]:
+def eos_token_ids(tokenizer: Any, config: CheckpointConfig, generation: Mapping[str, Any], rows: int) -> frozenset[int]:
     sources = {
         "the tokenizer": [tokenizer.eos_token_id],
-        "config.json": [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())],
+        "config.json": list(config.saved_eos_tokens),
         "generation_config.json": [generation.get("eos_token_id")],
     }
     found = {

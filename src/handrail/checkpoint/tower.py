@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from handrail.checkpoint.config import own_class
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
 from handrail.models import facts_of, image_types
@@ -26,14 +26,16 @@ def in_tower(name: str) -> bool:
     return _IN_TOWER.match(name) is not None
 
 
-def why_no_images(config: Any, tensors: Mapping[str, Stored], places: Sequence[Folder], settings: Settings) -> str:
+def why_no_images(
+    config: CheckpointConfig, tensors: Mapping[str, Stored], places: Sequence[Folder], settings: Settings
+) -> str:
     """Return why images cannot be served and how to fix that, or an empty string if they can."""
     family, images = config.model_type, facts_of(config.model_type).images
-    if not getattr(config, "vision_config", None):
+    if not config.has_vision_tower:
         return TEXT_ONLY
     if not settings.images:
         return "the setting images is false"
-    if images is None or own_class(config, settings.trust_remote_code):
+    if images is None or config.own_class(settings.trust_remote_code):
         kind = "the repo's own code" if images else f"the family {family}"
         return f"Handrail serves only text for {kind}. It serves images for {', '.join(image_types())}"
     if not any(map(in_tower, tensors)):

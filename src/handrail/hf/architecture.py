@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from handrail.checkpoint import versions
-from handrail.checkpoint.config import for_transformers, own_class
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import ATTENTION, TOWER, Layout
 from handrail.checkpoint.library import repo_class
 from handrail.checkpoint.other_kinds import refuse_own_head
@@ -18,17 +18,22 @@ from handrail.core.errors import LoadError, OutdatedError
 from handrail.models import facts_of
 
 
-def model_class(config: Any, trusted: bool) -> Any:
-    """Return the transformers class that runs a config, with any towers removed.
+def class_and_config(config: CheckpointConfig, trusted: bool) -> tuple[Any, Any]:
+    """Return the transformers class that runs a model, with any towers removed, and a new config object for it.
 
     A text model in a multimodal wrapper is run by the wrapper's class, as it was in training, because wrappers differ
     from their text models in logit scales, masks and positions.
     """
-    if hasattr(config, "num_scores"):
-        return _classifier_class(config, trusted)
-    if reference := own_class(config, trusted):
-        return repo_class(reference, config.name_or_path)
-    listed = (table[type(config)] for table in _generating_classes() if type(config) in table)
+    hf_config, reference = config.for_transformers(), config.own_class(trusted)
+    if config.num_scores:
+        if reference:
+            refuse_own_head(hf_config.name_or_path)
+        return _classifier_class(hf_config), hf_config
+    return repo_class(reference, hf_config.name_or_path) if reference else _generating_class(hf_config), hf_config
+
+
+def _generating_class(config: Any) -> Any:
+    listed = (table[type(config)] for table in _generating_tables() if type(config) in table)
     named: list[Any] = [getattr(transformers, str(name), None) for name in config.architectures or ()]
     writing = (kind for kind in named if getattr(kind, "config_class", None) is type(config) and kind.can_generate())
     for kind in chain(listed, writing):
@@ -45,9 +50,7 @@ def wrapper_class(config: Any) -> Any:
     return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
 
 
-def _classifier_class(config: Any, trusted: bool) -> Any:
-    if own_class(config, trusted):
-        refuse_own_head(config.name_or_path)
+def _classifier_class(config: Any) -> Any:
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         raise OutdatedError(
             f"transformers {versions.VERSION} has no ...ForSequenceClassification class for {config.model_type}. "
@@ -79,13 +82,12 @@ def _unpooled(kind: Any, decoder: Any) -> Any:
     return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
 
 
-def empty_model(config: Any, trusted: bool) -> Any:
+def empty_model(config: CheckpointConfig, trusted: bool) -> Any:
     """Build the model on the meta device, where its tensors have shapes and no values."""
-    config = for_transformers(config)
-    kind = model_class(config, trusted)
+    kind, hf_config = class_and_config(config, trusted)
     try:
         with torch.device("meta"):
-            return kind._from_config(config, attn_implementation="eager")
+            return kind._from_config(hf_config, attn_implementation="eager")
     except LoadError:
         raise
     except ImportError as error:
@@ -118,7 +120,7 @@ def layout_of_model(model: Any) -> Layout:
     )
 
 
-def _generating_classes() -> list[Any]:
+def _generating_tables() -> list[Any]:
     """Return transformers' tables from a config's class to a model that writes text, in order of preference."""
     tasks = ("IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MULTIMODAL_LM")
     return [table for task in tasks if (table := getattr(transformers, f"MODEL_FOR_{task}_MAPPING", None)) is not None]

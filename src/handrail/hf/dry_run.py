@@ -1,25 +1,23 @@
 """Checks of a checkpoint against a transformers model whose tensors have shapes and no values."""
 
-from typing import Any
-
 import torch
 
 from handrail.checkpoint import versions
 from handrail.checkpoint.adapter import Adapter
-from handrail.checkpoint.config import for_transformers
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError
-from handrail.hf.architecture import empty_model, layout_of_model, model_class
+from handrail.hf.architecture import class_and_config, empty_model, layout_of_model
 from handrail.hf.model import from_tensors
 
 
-def check_weights(config: Any, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
+def check_weights(config: CheckpointConfig, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
     """Load the tensors' shapes alone, as only transformers knows which it renames, joins or skips for each family."""
     options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
     try:
-        config = for_transformers(config)
-        from_tensors(model_class(config, trusted), config, weights, layout, place, options)
+        kind, hf_config = class_and_config(config, trusted)
+        from_tensors(kind, hf_config, weights, layout, place, options)
     except RuntimeError as error:
         raise LoadError(
             f"{place} lacks tensors that config.json calls for, or has misshapen ones: transformers cannot join them "
@@ -27,13 +25,13 @@ def check_weights(config: Any, weights: Weights, layout: Layout, trusted: bool, 
         ) from error
 
 
-def check_adapter(config: Any, adapter: Adapter, trusted: bool) -> None:
+def check_adapter(config: CheckpointConfig, adapter: Adapter, trusted: bool) -> None:
     """Have peft put an adapter on the empty model, and raise LoadError if it does not fit."""
     from handrail.hf.peft_model import with_adapter  # a model without an adapter is spared the import of peft
 
     with_adapter(empty_model(config, trusted), adapter)
 
 
-def built_layout(config: Any, trusted: bool) -> Layout:
+def built_layout(config: CheckpointConfig, trusted: bool) -> Layout:
     """Return the layout of the model that transformers builds from a config."""
     return layout_of_model(empty_model(config, trusted))

@@ -12,13 +12,13 @@ import torch
 import transformers
 
 from handrail.checkpoint import versions
-from handrail.checkpoint.config import for_transformers, stored_quantization
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.tensor_check import refuse_differences
 from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError
 from handrail.hf.accounting import Ledger
-from handrail.hf.architecture import model_class
+from handrail.hf.architecture import class_and_config
 from handrail.hf.delta_rule import check_delta_rules
 from handrail.hf.int8.linear import use_kernel
 from handrail.hf.int8.quantizer import Int8Config, replace_llm_int8
@@ -28,7 +28,9 @@ from handrail.repo.stored import FLOATS
 from handrail.repo.torch_tensors import dtype_name
 
 
-def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, option: LoadOption, place: str) -> Any:
+def load_model(
+    config: CheckpointConfig, weights: Weights, layout: Layout, trusted: bool, option: LoadOption, place: str
+) -> Any:
     dtype = getattr(torch, option.dtype)
     options: dict[str, Any] = {
         versions.DTYPE_ARGUMENT: dtype,
@@ -40,12 +42,12 @@ def load_model(config: Any, weights: Weights, layout: Layout, trusted: bool, opt
         options["max_memory"] = {index: torch.cuda.mem_get_info(index)[0] for index in option.gpus}
     if option.quantize != "none":
         options["quantization_config"] = quantization_config(option.quantize, option.weight_only_int8, dtype)
-    config = for_transformers(config)
     if option.stored_format == "bitsandbytes":
         # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
-        config.quantization_config["bnb_4bit_compute_dtype"] = option.dtype
+        config = config.with_quantization({"bnb_4bit_compute_dtype": option.dtype})
+    kind, hf_config = class_and_config(config, trusted)
     with _weights_apart() if option.quantize == "none" or option.weight_only_int8 else nullcontext():
-        model = from_tensors(model_class(config, trusted), config, weights, layout, place, options)
+        model = from_tensors(kind, hf_config, weights, layout, place, options)
     if option.gpus and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         raise MemoryError("The layers do not divide among the GPUs.")
     if option.gpus:
@@ -72,16 +74,16 @@ def quantization_config(quantize: Quantize, weight_only_int8: bool, dtype: torch
 
 
 def from_tensors(
-    kind: Any, config: Any, weights: Weights, layout: Layout, place: str, options: Mapping[str, Any]
+    kind: Any, hf_config: Any, weights: Weights, layout: Layout, place: str, options: Mapping[str, Any]
 ) -> Any:
     ledger = Ledger(weights, options[versions.DTYPE_ARGUMENT], dry_run=options["device_map"] == {"": "meta"})
     tensors, shapes = ledger.state_dict(), {name: weights.shape(name) for name in weights}
     # Misshapen tensors are listed for the refusal below, but 4.51 would list 4-bit weights stored in 16-bit words too.
-    listed = versions.IS_5 or not stored_quantization(config)
+    listed = versions.IS_5 or not getattr(hf_config, "quantization_config", None)
     options = {**options, **versions.NO_HUB_KERNELS, "ignore_mismatched_sizes": listed}
     with quietly():
         model, found = kind.from_pretrained(
-            None, config=config, state_dict=tensors, output_loading_info=True, **options
+            None, config=hf_config, state_dict=tensors, output_loading_info=True, **options
         )
     # transformers fills what is missing or misshapen with random numbers, and only warns.
     built = model.state_dict() if found["mismatched_keys"] else {}

@@ -10,14 +10,13 @@ from handrail.checkpoint.classifier import (
     read_classifier,
     value_head,
 )
-from handrail.checkpoint.config import read_config
+from handrail.checkpoint.config import context_length, read_config
 from handrail.checkpoint.conversion import refuse_outdated_copies
 from handrail.checkpoint.draft import check_same_vocabulary, draft_settings
 from handrail.checkpoint.extra_weights import account_for_files, read_trained, with_trained_towers
 from handrail.checkpoint.find import find_files, find_other
 from handrail.checkpoint.layout import NOT_FOR_TEXT
 from handrail.checkpoint.named_adapter import AdapterReader, find_adapter
-from handrail.checkpoint.rope import context_length
 from handrail.checkpoint.run_settings import settings_file_of
 from handrail.checkpoint.shards import weight_files
 from handrail.checkpoint.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
@@ -63,8 +62,8 @@ def _with_draft(root: Folder, target: Checkpoint) -> Checkpoint:
     if draft.classifier:
         raise LoadError(f"draft_model is {name}, which is a classifier. Name a model that writes text.")
     check_same_vocabulary(name, draft.tokenizer, target.tokenizer)
-    context_length = min(draft.context_length, target.context_length)
-    return replace(target, draft=replace(draft, settings=draft_settings(settings, context_length)))
+    shared_context = min(draft.context_length, target.context_length)
+    return replace(target, draft=replace(draft, settings=draft_settings(settings, shared_context)))
 
 
 def _with_adapters(root: Folder, checkpoint: Checkpoint, only_in_repo: bool) -> Checkpoint:
@@ -105,8 +104,10 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
     tensors = with_trained_towers(tensors, trained, layout)
     reward_head = value_head(files, tensors, record, trusted, notes)
     tensors = {name: stored for name, stored in tensors.items() if stored not in reward_head.values()}
-    layout, weights, adapter = check_tensors(files, tensors, trained, reward_head, config, layout, trusted, notes)
-    vocab_size = config.get_text_config().vocab_size
+    config, layout, weights, adapter = check_tensors(
+        files, tensors, trained, reward_head, config, layout, trusted, notes
+    )
+    vocab_size = config.vocab_size
     check_vocabulary(tokenizer, max((vocab_size, *layout.shapes.get(layout.embeddings, ())[:1])), notes)
     classifier = read_classifier(files, config, tokenizer, notes)
     no_images = "it is a classifier" if classifier else why_no_images(config, tensors, files.places, settings)

@@ -1,7 +1,6 @@
 """Checks that a model's tensors, and those that training saved to replace them, fit its config."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from handrail.checkpoint import tensor_check
 from handrail.checkpoint.adapter import Adapter, check_lora, read_adapter
@@ -9,11 +8,11 @@ from handrail.checkpoint.classifier import (
     adapter_head,
     check_value_head,
     own_head,
-    set_head,
-    set_value_head,
+    with_head,
+    with_value_head,
     without_output,
 )
-from handrail.checkpoint.config import drop_stale_quantization, stored_quantization
+from handrail.checkpoint.config import CheckpointConfig, without_stale_quantization
 from handrail.checkpoint.extra_weights import with_trained_text
 from handrail.checkpoint.layout import Layout, describe_model, described_layout
 from handrail.checkpoint.places import ModelFiles
@@ -21,7 +20,7 @@ from handrail.checkpoint.weights import Weights
 from handrail.repo.stored import Stored
 
 
-def layout_of(config: Any, trusted: bool) -> Layout:
+def layout_of(config: CheckpointConfig, trusted: bool) -> Layout:
     """Return the tensors that a config calls for. transformers is asked only if `models` has no description."""
     if model := describe_model(config, trusted):
         return described_layout(model)
@@ -35,21 +34,21 @@ def check_tensors(
     tensors: dict[str, Stored],
     trained: Mapping[str, Stored],
     reward_head: Mapping[str, Stored],
-    config: Any,
+    config: CheckpointConfig,
     layout: Layout,
     trusted: bool,
     notes: list[str],
-) -> tuple[Layout, Weights, Adapter | None]:
-    """Check the base's tensors, then those that replace them. A config that is out of date is corrected."""
+) -> tuple[CheckpointConfig, Layout, Weights, Adapter | None]:
+    """Check the base's tensors, then any that replace them. Return them with the config and layout that they fit."""
     base = str(files.base)
-    drop_stale_quantization(config, tensors, notes)
+    config = without_stale_quantization(config, tensors, notes)
     if head := own_head(files.base, config, tensors):
-        set_head(head, config)
+        config = with_head(config, head)
         layout = layout_of(config, trusted)
     tensors = tensor_check.with_both_ends(tensor_check.with_model_names(tensors, layout, notes), layout)
-    layout = _follow_resized_embeddings(tensors, layout, config, trusted, notes)
-    quantized = bool(stored_quantization(config))
-    repacked = stored_quantization(config).get("quant_method") == "gemma"  # its embeddings have other names too
+    config, layout = _follow_resized_embeddings(tensors, layout, config, trusted, notes)
+    quantized = bool(config.quantization)
+    repacked = config.quantization.get("quant_method") == "gemma"  # its embeddings have other names too
     if (describe_model(config, trusted) and not repacked) or tensors.keys() == layout.shapes.keys():
         tensor_check.compare(tensors, layout, quantized, base)
     elif not quantized:  # else only the format's own package can tell, which it does at the load
@@ -59,39 +58,38 @@ def check_tensors(
 
     if trained:
         tensors = with_trained_text(tensors, trained, layout)
-        layout = _follow_resized_embeddings(tensors, layout, config, trusted, notes)
+        config, layout = _follow_resized_embeddings(tensors, layout, config, trusted, notes)
     if reward_head:
-        set_value_head(reward_head, config)
+        config = with_value_head(config, reward_head)
         before, layout = layout, layout_of(config, trusted)
         check_value_head(reward_head, layout)
         tensors = without_output(tensors, before, layout, notes) | dict(reward_head)
     elif head := adapter_head(files, head is not None, trusted):
-        set_head(head, config)
+        config = with_head(config, head)
         before, layout = layout, layout_of(config, trusted)
         tensors = without_output(tensors, before, layout, notes)
     adapter = None
     if files.adapter_config:
         adapter, replaced = read_adapter(files.folder, files.adapter_config, base, layout, notes, trusted)
         tensors = tensor_check.with_replaced(tensors, replaced, layout)
-        layout = _follow_resized_embeddings(tensors, layout, config, trusted, notes)
-    tensor_check.settle_tie(tensors, layout, config, notes)
-    tensor_check.settle_skipped_layers(tensors, layout, config)
+        config, layout = _follow_resized_embeddings(tensors, layout, config, trusted, notes)
+    served, config = tensor_check.settle_tie(tensors, layout, config, notes)
+    config = tensor_check.with_skipped_layers(config, served, layout)
     if adapter and adapter.plain:
         check_lora(adapter, layout)
     elif adapter:
         from handrail.hf import dry_run
 
         dry_run.check_adapter(config, adapter, trusted)
-    return layout, Weights(tensors), adapter
+    return config, layout, Weights(served), adapter
 
 
 def _follow_resized_embeddings(
-    tensors: Mapping[str, Stored], layout: Layout, config: Any, trusted: bool, notes: list[str]
-) -> Layout:
-    """If training resized the embeddings, correct the config's vocab_size and return the new layout."""
-    text = config.get_text_config()
-    if (rows := tensor_check.saved_vocab_size(tensors, layout, text.vocab_size)) == text.vocab_size:
-        return layout
-    notes.append(f"The saved embeddings have {rows:,} rows, where config.json has {text.vocab_size:,}.")
-    text.vocab_size = rows
-    return layout_of(config, trusted)
+    tensors: Mapping[str, Stored], layout: Layout, config: CheckpointConfig, trusted: bool, notes: list[str]
+) -> tuple[CheckpointConfig, Layout]:
+    """Return the config and the layout for the saved embeddings, which training may have resized."""
+    if (rows := tensor_check.saved_vocab_size(tensors, layout, config.vocab_size)) == config.vocab_size:
+        return config, layout
+    notes.append(f"The saved embeddings have {rows:,} rows, where config.json has {config.vocab_size:,}.")
+    config = config.with_vocab_size(rows)
+    return config, layout_of(config, trusted)

@@ -9,9 +9,8 @@ from itertools import chain, repeat
 from typing import Any
 
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.config import stored_quantization
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout
-from handrail.checkpoint.versions import per_layer
 from handrail.core.resources import available_memory
 from handrail.core.settings import Settings
 from handrail.models import ModelConfig, facts_of
@@ -53,7 +52,7 @@ class MemoryEstimate:
 def estimate_memory(
     checkpoint: Checkpoint, fused_bytes: Mapping[str, int], fused_declines: str | None
 ) -> MemoryEstimate:
-    stored = stored_quantization(checkpoint.config)
+    config, stored = checkpoint.config, checkpoint.config.quantization
     bits, linear, other = _stored_bits(stored), 0, 0
     fixed = 2 * checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0  # peft widens it to float32
     dtypes: Counter[str] = Counter()
@@ -71,19 +70,18 @@ def estimate_memory(
             linear += count
         else:
             other += count
-    text = checkpoint.config.get_text_config()
     tower = checkpoint.tower.stored.values() if checkpoint.tower else ()
     return MemoryEstimate(
         linear_values=linear,
         other_values=other,
-        cache=_described_cache(checkpoint.model_config) if checkpoint.model_config else _cache_values(text),
+        cache=_described_cache(checkpoint.model_config) if checkpoint.model_config else _cache_values(config),
         context_length=checkpoint.context_length,
         fixed_bytes=fixed,
         stored_dtype=max(dtypes, key=dtypes.__getitem__, default="bfloat16"),
         stored_format=stored.get("quant_method"),
         stored_bits=bits,
         attention=checkpoint.layout.attention,
-        fits_float16=not facts_of(text.model_type).overflows_float16,
+        fits_float16=not facts_of(config.text_model_type).overflows_float16,
         rewrites_base=bool(checkpoint.adapter and checkpoint.adapter.config.changes_base),
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,
@@ -122,31 +120,31 @@ def _described_cache(model: ModelConfig) -> CacheLayout:
     return CacheLayout(model.kv_values_per_token - sliding, sliding, model.sliding_window, 4 * model.state_values)
 
 
-def _cache_values(config: Any) -> CacheLayout:
+def _cache_values(config: CheckpointConfig) -> CacheLayout:
     """Return the cache layout that transformers' config implies, counting one byte for each key or value."""
     names = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-    sizes = ([value if isinstance(value, int) else 0 for value in per_layer(config, name)] for name in names)
-    kinds = list(getattr(config, "layer_types", None) or ())
+    sizes = ([value if isinstance(value, int) else 0 for value in config.per_layer(name)] for name in names)
+    kinds = list(config.text_option("layer_types") or ())
     values: Counter[bool] = Counter()  # by whether the layer slides
     layers = list(zip(*sizes, chain(kinds, repeat("")), strict=False))
-    for hidden, heads, kv_heads, head_dim, kind in layers[
-        : len(layers) - (getattr(config, "num_kv_shared_layers", 0) or 0)
-    ]:
+    shared = config.text_option("num_kv_shared_layers") or 0
+    for hidden, heads, kv_heads, head_dim, kind in layers[: len(layers) - shared]:
         if heads and kind not in _WITHOUT_KEYS:
             values[kind == "sliding_attention"] += 2 * (kv_heads or heads) * (head_dim or hidden // heads)
     state = sum(_state_values(config, kind) for kind in kinds)
-    window = max(filter(None, per_layer(config, "sliding_window")), default=0) if values[True] else 0
+    window = max(filter(None, config.per_layer("sliding_window")), default=0) if values[True] else 0
     return CacheLayout(values[False], values[True], window, 4 * state)
 
 
-def _state_values(config: Any, layer_type: str) -> int:
+def _state_values(config: CheckpointConfig, layer_type: str) -> int:
     """Return how many values a layer keeps for a sequence, if it is a short convolution or Gated DeltaNet."""
-    if layer_type == "conv" and hasattr(config, "conv_L_cache"):
-        return int(config.hidden_size * config.conv_L_cache)
-    if layer_type == "linear_attention" and hasattr(config, "linear_num_value_heads"):
-        keys = config.linear_num_key_heads * config.linear_key_head_dim
-        values = config.linear_num_value_heads * config.linear_value_head_dim
-        return int((2 * keys + values) * config.linear_conv_kernel_dim + config.linear_key_head_dim * values)
+    size = config.text_option
+    if layer_type == "conv" and size("conv_L_cache"):
+        return int(size("hidden_size") * size("conv_L_cache"))
+    if layer_type == "linear_attention" and size("linear_num_value_heads"):
+        keys = size("linear_num_key_heads") * size("linear_key_head_dim")
+        values = size("linear_num_value_heads") * size("linear_value_head_dim")
+        return int((2 * keys + values) * size("linear_conv_kernel_dim") + size("linear_key_head_dim") * values)
     return 0
 
 

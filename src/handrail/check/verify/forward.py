@@ -8,7 +8,6 @@ import transformers
 
 from handrail.check.verify.samples import POSITIONS, Sample, sample_picture
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.config import for_transformers
 from handrail.checkpoint.tower import processor_home
 from handrail.media.processor import Processor, RecordingTokenizer
 
@@ -69,7 +68,7 @@ def jittered(embeddings: torch.nn.Module, step: float) -> Any:
 
 def image_inputs(checkpoint: Checkpoint) -> dict[str, Any]:
     """From the saved processor. Where plain transformers cannot load that, for want of torchvision say, from ours."""
-    config = for_transformers(checkpoint.config)
+    config = checkpoint.config.for_transformers()
     ours = Processor(checkpoint.files.places, config, RecordingTokenizer.copy_of(checkpoint.tokenizer))
     home = processor_home(checkpoint.files.places) or checkpoint.files.base
     try:

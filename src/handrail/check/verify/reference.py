@@ -63,7 +63,7 @@ def _classes(checkpoint: Checkpoint, served: Served) -> list[Any]:
     A multimodal family has two Auto classes, and an adapter may have been trained on either. A class that config.json
     names is used only if no Auto class builds the family, since AutoConfig may choose another than the one named.
     """
-    if checkpoint.classifier and not _has_value_head(checkpoint):
+    if checkpoint.classifier and not checkpoint.config.is_value_head:
         return [transformers.AutoModelForSequenceClassification]
     if any(sample.has_image for sample in served.samples):
         return [transformers.AutoModelForImageTextToText]
@@ -80,10 +80,6 @@ def _classes(checkpoint: Checkpoint, served: Served) -> list[Any]:
     return kinds or [getattr(transformers, named, transformers.AutoModelForCausalLM)]
 
 
-def _has_value_head(checkpoint: Checkpoint) -> bool:
-    return bool(getattr(checkpoint.config, "is_value_head", False))
-
-
 def _libraries(checkpoint: Checkpoint) -> str:
     return f"transformers {versions.VERSION}" + (
         f" with peft {peft.__version__}" if checkpoint.files.adapter_config else ""
@@ -92,7 +88,7 @@ def _libraries(checkpoint: Checkpoint) -> str:
 
 def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Reference:
     options = _load_options(checkpoint, served.plan)
-    head = checkpoint.classifier if checkpoint.adapter and not _has_value_head(checkpoint) else None
+    head = checkpoint.classifier if checkpoint.adapter and not checkpoint.config.is_value_head else None
     if head:  # as its training script built the model, before peft put the trained head in
         options |= {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
     with _base_folder(checkpoint) as folder, bars_only_on_a_terminal():
@@ -120,7 +116,7 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
         model = _with_adapter(model, checkpoint, problems)
     image = image_inputs(checkpoint) if any(sample.has_image for sample in served.samples) else {}
     measure: Any = head_logits if checkpoint.classifier else partial(logprobs_of, image=image)
-    if _has_value_head(checkpoint):
+    if checkpoint.config.is_value_head:
         file = value_head_file(checkpoint.files.folder)
         home = checkpoint.files.folder.file(file) if file else checkpoint.weights.stored[SCORE].file
         measure = partial(rewards, head=_load_file(home, checkpoint))

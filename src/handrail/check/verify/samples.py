@@ -11,7 +11,6 @@ import torch
 
 from handrail.check.verify.token_ids import Tokenized, tokenize_samples
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.config import for_transformers
 from handrail.core.classifier import Classification
 from handrail.core.errors import InputError
 from handrail.core.output import RequestOutput
@@ -60,7 +59,7 @@ def run_prompts(service: LocalService, checkpoint: Checkpoint, question: str) ->
     """All in one batch. The long prompt goes twice, as a prompt that is scored is cut into smaller chunks."""
     room = min(service.info.max_input_tokens, max(1, service.info.context_length - NEW_TOKENS))
     saved = saved_config(checkpoint)
-    windows = {*_windows(saved), *_windows(for_transformers(checkpoint.config).to_dict())}
+    windows = {*_windows(saved), *_windows(checkpoint.config.for_transformers().to_dict())}
     window = max((size for size in windows if size < checkpoint.context_length - 1), default=0)
     length = min(room, max(window + POSITIONS, service.engine.capabilities.max_batched_tokens + POSITIONS // 4))
     long, code = (
