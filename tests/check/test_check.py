@@ -101,3 +101,10 @@ def test_no_progress_bar_goes_into_a_log(tmp_path, model):
     result = check(tmp_path, "--runner", "sequential", "--verify")
     assert result.exit_code == 0
     assert "it/s" not in result.output
+
+
+def test_the_prompts_of_other_routes_are_shown_where_they_differ(tmp_path, model):
+    arguments = (tmp_path, "--no-generate", "--prompt", "Hi", "--prompt-template", "Q: {input}")
+    others = json.loads(check(*arguments, "--json").stdout)["prompt"]["other_routes"]
+    assert (others[-1]["title"], others[-1]["text"]) == ("Raw", "Hi")
+    assert others[-1]["routes"] in check(*arguments).stdout

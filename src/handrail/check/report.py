@@ -1,4 +1,4 @@
-"""What `handrail check` finds out about a model, apart from how it is shown."""
+"""Runs the steps of `handrail check` and collects their findings in a `Report`, which `cli.check` prints."""
 
 import json
 import math
@@ -43,7 +43,7 @@ SAMPLE_TOKENS = 24
 
 @dataclass
 class Report:
-    """Filled in order. After a fault, the parts that were not reached stay empty."""
+    """The findings of `handrail check`. They are filled in order, so after a fault the later parts stay empty."""
 
     model: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Report:
     hardware: str | None = None
     plan: dict[str, Any] | None = None
     ladder: list[dict[str, Any]] = field(default_factory=list)
-    requirements: list[str] = field(default_factory=list)  # beyond Handrail itself
+    requirements: list[str] = field(default_factory=list)  # lines for requirements.txt, beyond Handrail itself
     generation: dict[str, Any] | None = None
     not_generated: str | None = None
     verification: dict[str, Any] | None = None
@@ -76,15 +76,16 @@ def check_model(
     images: tuple[Image, ...] = (),
     adapter_id: str | None = None,
 ) -> Report:
-    """`hardware` names a machine to plan for in place of this one. A fault is reported, not raised.
+    """Open, plan and try a model, and return the findings. A fault is reported, not raised.
 
-    `planned` is called once the plan is made, before any weights are downloaded or loaded. With `verify`, the
-    model that answered is compared with plain transformers, and it is a fault if that cannot be done.
+    `hardware` names a machine to plan for in place of this one. `planned` is called once the plan is made, before any
+    weights are downloaded or loaded. With `verify`, the model that answered is compared with plain transformers, and it
+    is a fault if that cannot be done.
     """
     report = Report()
     try:
         target = named_hardware(hardware) if hardware else None
-        arguments = {**arguments, "reveal_prompt": True, "fixed": ()}  # the operator asks here, and not a caller
+        arguments = {**arguments, "reveal_prompt": True, "fixed": ()}  # limits on callers do not bind the operator
         model = ModelWithHandler(path, arguments, handler)
         checkpoint = model.open_checkpoint(settings_text)
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
@@ -107,7 +108,7 @@ def check_model(
                     report, hooked, Text(question, images=images or service.prompter.sample_images), tokens, adapter_id
                 )
                 served = _run_prompts(service, checkpoint, question) if verify else None
-            del service, hooked  # so that the reference has their memory
+            del service, hooked  # frees the served model's memory for the reference
             if served:
                 _add_verification(report, checkpoint, served)
         elif verify:
@@ -148,22 +149,27 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _sample(question: str, images: tuple[Image, ...], template: str | None) -> Text:
-    """A name in brackets stands for an image, and for each field where our own question has no place."""
+    """Return the input that `check` asks the model, fitted to the prompt template.
+
+    A template's image field gets its own name in brackets. If the template has no field for our default question, each
+    of its other fields gets its name in brackets too.
+    """
     samples = {name: f"({name})" for name in field_names(template)}
     chat = Chat((with_images(Message(role="user", content=question), images),))
-    pictured = {name: samples.pop(name) for name in with_image_field(chat, template).fields}
-    if question in (QUESTION, IMAGE_QUESTION) and template and not text_field(template, pictured):
+    image_fields = {name: samples.pop(name) for name in with_image_field(chat, template).fields}
+    if question in (QUESTION, IMAGE_QUESTION) and template and not text_field(template, image_fields):
         question = json.dumps(samples) if samples else ""
-    return Text(question, pictured)
+    return Text(question, image_fields)
 
 
 def _add_prompt(report: Report, checkpoint: Checkpoint, question: Text) -> None:
+    """Add the prompt's text and the end tokens to the report, with any other text that other routes would send."""
     prompter = (ClassifierPrompter if checkpoint.classifier else Prompter)(checkpoint.tokenizer, checkpoint.settings)
     report.notes += prompter.notes
     encoded = prompter.encode(question, checkpoint.context_length - 1, False, "prompt")
     report.warnings += prompter.warnings
-    if checkpoint.classifier:  # which has one form of prompt, and ends no replies
-        report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_doors": []}
+    if checkpoint.classifier:  # a classifier has one form of prompt, and no end tokens
+        report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_routes": []}
         return
     chat = Chat((Message(role="user", content=question.text),), fields=question.fields)
     others: list[tuple[str, str, Chat | RawText]] = [
@@ -171,12 +177,12 @@ def _add_prompt(report: Report, checkpoint: Checkpoint, question: Text) -> None:
     ]
     if checkpoint.settings.prompt_template:
         others.append(("Raw", "/generate and /v1/completions add no template", RawText(question.text)))
-    doors = []
+    other_routes = []
     for title, routes, prompt in others:
         with suppress(InputError):  # a note says that the model takes no chats
             if (text := prompter.encode(prompt, checkpoint.context_length - 1, False, "prompt").text) != encoded.text:
-                doors.append({"title": title, "routes": routes, "text": text})
-    report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_doors": doors}
+                other_routes.append({"title": title, "routes": routes, "text": text})
+    report.prompt = {"text": encoded.text, "tokens": len(encoded.ids), "other_routes": other_routes}
     ends = sorted(token for token in checkpoint.eos_token_ids | prompter.eos_token_ids if token < checkpoint.vocab_size)
     report.end_tokens = [{"id": token, "text": checkpoint.tokenizer.convert_ids_to_tokens(token)} for token in ends]
     if not ends:
@@ -184,7 +190,7 @@ def _add_prompt(report: Report, checkpoint: Checkpoint, question: Text) -> None:
 
 
 def _check_grammar(report: Report, checkpoint: Checkpoint) -> None:
-    """The start would refuse it, but only once the weights are loaded."""
+    """Compile the default grammar, so that a bad one is reported now and not only after the weights are loaded."""
     if (grammar := default_grammar(checkpoint.settings)) and not checkpoint.classifier:
         ends = [token["id"] for token in report.end_tokens]
         GrammarCompiler(Vocabulary(checkpoint.tokenizer).utf8, checkpoint.vocab_size, ends).compile(grammar)
@@ -202,6 +208,7 @@ def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Pla
 
 
 def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:
+    """Return the plan for this machine. If the model cannot run here, note why in the report and return None."""
     try:
         return plan_for(checkpoint)
     except LoadError as error:

@@ -30,7 +30,7 @@ from handrail.repo.stored import FLOATS, as_float32, dtype_named, numpy_dtype
 from handrail.repo.tensor_files import MAX_HEADER
 from handrail.repo.weight_files import has_full_weights
 
-# A model that is saved again in a type of 16 bits changes by up to this share of each value.
+# Saving a model again in a 16-bit type changes each value by up to this share.
 ROUNDING = 2.0**-8
 _SAMPLE_VALUES = 1 << 14
 _REQUESTS_AT_ONCE = 8
@@ -41,18 +41,21 @@ logger = logging.getLogger(__name__)
 class _Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
-    read: Callable[[range], NDArray[Any]]  # a run of its rows
+    read: Callable[[range], NDArray[Any]]  # reads a range of the tensor's rows
 
 
 class BaseMatcher:
-    """Compares one served base with those that adapters name, and remembers which of them it has let pass."""
+    """A check of the bases that adapters name against the served base. It remembers the names that have passed."""
 
     def __init__(self, base: Folder, layout: Layout, trusted: bool) -> None:
         self._base, self._layout, self._trusted = base, layout, trusted
         self._passed: set[str] = set()
 
     def check(self, folder: Folder, config: AdapterConfig) -> None:
-        """Raise LoadError if the adapter in `folder` names another model. One that cannot be read is let pass."""
+        """Raise LoadError if the adapter in `folder` names another base than the served one.
+
+        If the named base cannot be read, the adapter is accepted with a warning.
+        """
         base, named = self._base, config.base_model_name_or_path or ""
         hub_id = None if os.path.isdir(named) else ID_AND_REVISION.fullmatch(named)  # noqa: PTH112
         if hub_id and config.revision and not hub_id[2]:
@@ -74,7 +77,7 @@ class BaseMatcher:
         self._passed.add(named)
 
     def forget(self) -> None:
-        """Compare again at the next check, since a model may have changed, or the Hub be back."""
+        """Forget which bases have passed, since a model may have changed or the Hub may be reachable again."""
         self._passed.clear()
 
     def _refusal(self, folder: Folder, named: str, difference: str) -> LoadError:
@@ -85,7 +88,7 @@ class BaseMatcher:
 
 
 def _bare_name(hub_id: str) -> str:
-    """Return the name without its owner, and without what the usual mirrors add for training in 4 bits."""
+    """Return a Hub id without its owner, and without what the usual mirrors add to the name of a 4-bit copy."""
     return hub_id.rpartition("/")[2].casefold().removesuffix("-bnb-4bit").removesuffix("-unsloth").removeprefix("meta-")
 
 
@@ -115,7 +118,7 @@ def _first_difference(one: Folder, other: Folder, layout: Layout, trusted: bool)
 
 
 def nearly_equal(one: NDArray[Any], other: NDArray[Any], rounding: float) -> bool:
-    """Compare values as they were read from their files. `rounding` is the share by which each may differ."""
+    """Return whether two arrays, as read from their files, differ by at most the share `rounding` of each value."""
     return np.allclose(as_float32(one), as_float32(other), rounding, rounding * 1e-4)
 
 
@@ -152,6 +155,8 @@ def _model_name(saved: str, layout: Layout) -> str:
 
 
 def _on_the_hub(folder: Folder, file: str) -> dict[str, _Tensor]:
+    """Describe the tensors of a safetensors file on the Hub, whose rows can then be read without a download."""
+
     def read_rows(shape: tuple[int, ...], dtype: str, offset: int, rows: range) -> NDArray[Any]:
         width = math.prod(shape[1:]) * numpy_dtype(dtype).itemsize
         data = _read_range(folder, file, offset + rows.start * width, len(rows) * width)
@@ -172,7 +177,7 @@ def _on_the_hub(folder: Folder, file: str) -> dict[str, _Tensor]:
 
 
 def _read_range(folder: Folder, file: str, start: int, count: int) -> bytes:
-    from handrail.repo import hub  # a folder is spared the import of an HTTP client
+    from handrail.repo import hub  # imported here, so that a local model needs no HTTP client
 
     if not isinstance(repo := folder.repo, hub.HubRepo) or repo.cut_off:
         raise LoadError(f"{folder}/{file} is not in the download cache, and the Hub cannot be reached.")

@@ -23,7 +23,7 @@ def best_checkpoint_warning(served: Folder) -> str | None:
     steps = sorted(step_folders(run).items(), key=lambda step: -step[1])
     states = []
     for place in [run, *(folder for folder, _ in steps if _STATE in folder)][:2]:
-        with suppress(LoadError):  # no answer depends on the file
+        with suppress(LoadError):  # the file only leads to a warning, so a damaged one is ignored
             states.append(place.json(_STATE))
     state = max(states, key=lambda each: step if isinstance(step := each.get("global_step"), int) else -1, default={})
     name = PurePosixPath(str(state.get("best_model_checkpoint")).replace("\\", "/")).name

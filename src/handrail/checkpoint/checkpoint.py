@@ -23,10 +23,12 @@ SPARE_ADAPTER_BYTES = 256_000_000
 
 @dataclass(frozen=True)
 class NamedAdapter:
+    """An adapter that is served beside the model, and that a request chooses by name."""
+
     folder: Folder
     adapter: Adapter
-    eos_tokens: frozenset[int]  # those that its own files name
-    tokenizer: Any = None  # its own, if training split text otherwise than the served tokenizer does
+    eos_tokens: frozenset[int]  # the end tokens that the adapter's own files name
+    tokenizer: Any = None  # the adapter's own, if training split text otherwise than the served tokenizer does
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,11 @@ class Checkpoint:
     layout: Layout
     weights: Weights
     adapter: Adapter | None
-    draft: "Checkpoint | None" = None  # the setting draft_model's, unless that is "self"
+    draft: "Checkpoint | None" = None  # the model that the setting draft_model names, unless that is "self"
     classifier: Classifier | None = None
-    adapters: Mapping[str, NamedAdapter] = field(default_factory=dict)  # the setting's
-    tower: Weights | None = None  # the vision tower's and its projector's, under their saved names
-    no_images: str = TEXT_ONLY  # the cause, where there is no `tower`
+    adapters: Mapping[str, NamedAdapter] = field(default_factory=dict)  # from the setting adapters
+    tower: Weights | None = None  # the tensors of the vision tower and its projector, under their saved names
+    no_images: str = TEXT_ONLY  # why images are refused, if there is no `tower`
 
     @property
     def folder(self) -> Path:
@@ -61,17 +63,22 @@ class Checkpoint:
 
     @property
     def adapter_room(self) -> int:
-        """The bytes to keep free for named adapters: those at the start, and one more to swap in."""
+        """Return the bytes to keep free for the adapters that the settings name, and for one more to swap in."""
         sizes = [each.adapter.weights.nbytes for each in self.adapters.values()]
         expected = sum(sizes) + max([*sizes, SPARE_ADAPTER_BYTES]) if sizes or self.settings.admin_key else 0
         return self.settings.max_adapter_bytes or expected
 
     @cached_property
     def model_config(self) -> ModelConfig | None:
+        """Return the description of the model's layers, or None if `models` has none or the repo's own code runs."""
         return describe_model(self.config, self.settings.trust_remote_code)
 
     def download(self) -> Self:
-        """Fetch the weights if they are on the Hub, and check from their values whether the embeddings are tied."""
+        """Fetch any weights that are still on the Hub, and return the checkpoint to load.
+
+        Only the weights' values show whether the output layer is really tied to the embeddings, so the result may have
+        another config than this checkpoint.
+        """
         if self.draft and not self.draft.weights.downloaded:
             return replace(self, draft=self.draft.download()).download()
         files = self.weights.files | (self.tower.files if self.tower else set())

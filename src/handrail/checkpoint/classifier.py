@@ -1,4 +1,4 @@
-"""A decoder with transformers' sequence-classification head. It is loaded as a model whose output layer is `score`."""
+"""Finds a decoder's classification or reward head. The model is loaded with `score` as its output layer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ from handrail.repo.weight_files import adapter_file, value_head_file
 
 _CLASS = "ForSequenceClassification"
 _SAVED_AS = (SCORE, "score.modules_to_save.default.weight", "score.modules_to_save.weight")
-VALUE_HEAD = {"v_head.summary.weight": SCORE, "v_head.summary.bias": SCORE_BIAS}  # TRL's names, and those served
+VALUE_HEAD = {"v_head.summary.weight": SCORE, "v_head.summary.bias": SCORE_BIAS}  # TRL's names, and Handrail's
 _FUNCTIONS: dict[str, ScoreFunction] = {"regression": "none", "multi_label_classification": "sigmoid"}
 
 
@@ -32,12 +32,18 @@ def claims_head(files: ModelFiles) -> bool:
 
 
 def _trained_with_head(adapter: AdapterConfig) -> bool:
-    """Without a task_type, peft notes the model's class, and saves the head only if modules_to_save names it."""
+    """Return whether an adapter was trained on a classifier.
+
+    Without a task_type, peft notes the model's class, and saves the head only if modules_to_save names it.
+    """
     return adapter.task_type == "SEQ_CLS" or _CLASS in str((adapter.model_extra or {}).get("auto_mapping"))
 
 
 def own_head(base: Folder, config: CheckpointConfig, tensors: Mapping[str, Stored]) -> Stored | None:
-    """Return the base's classification head, if it has one. Other classes have a `score` that they use otherwise."""
+    """Return the classification head among the base's tensors, or None.
+
+    config.json must name a classifier's class, because other classes use a layer called `score` for other purposes.
+    """
     if SCORE not in tensors or not any(name.endswith(_CLASS) for name in config.architectures):
         return None
     if f"AutoModel{_CLASS}" in config.auto_map:
@@ -46,6 +52,7 @@ def own_head(base: Folder, config: CheckpointConfig, tensors: Mapping[str, Store
 
 
 def adapter_head(files: ModelFiles, base_has_one: bool, trusted: bool) -> Stored | None:
+    """Return the classification head that was saved with the adapter, or None. Raise LoadError if one is missing."""
     if (config := files.adapter_config) is None or not claims_head(files):
         return None
     tensors, _ = read_headers(files.folder, [adapter_file(files.folder) or ""], trusted)
@@ -109,6 +116,7 @@ def with_value_head(config: CheckpointConfig, head: Mapping[str, Stored]) -> Che
 
 
 def check_value_head(head: Mapping[str, Stored], layout: Layout) -> None:
+    """Raise LoadError if a value head's tensors lack the shapes that the model needs."""
     if wrong := [name for name, stored in head.items() if stored.shape != layout.shapes[name]]:
         raise LoadError(
             f"The value head in {head[SCORE].file} has the shape {list(head[wrong[0]].shape)}, and this model needs "
@@ -136,7 +144,7 @@ def read_classifier(files: ModelFiles, config: CheckpointConfig, tokenizer: Any,
     saved, file = files.folder.json("config.json"), f"{files.folder}/config.json"
     if "config.json" not in files.folder:
         saved, file = files.base.json("config.json"), f"{files.base}/config.json"
-        if len(saved.get("id2label") or ()) != count:  # the base's head, if it has one, is another
+        if len(saved.get("id2label") or ()) != count:  # the base's labels belong to another head
             saved = {}
     if not (labels := _labels(saved.get("id2label"), count, file)):
         labels = tuple(f"LABEL_{index}" for index in range(count))
@@ -144,7 +152,7 @@ def read_classifier(files: ModelFiles, config: CheckpointConfig, tokenizer: Any,
     function = _FUNCTIONS.get(str(saved.get("problem_type")), "sigmoid" if count == 1 else "softmax")
     pad = config.text_option("pad_token_id")
     if files.adapter_config:
-        # Training in batches needs one, and trainers give the model the tokenizer's.
+        # Training in batches needs a pad token. If the config has none, trainers give the model the tokenizer's.
         own = (saved.get("text_config") or saved).get("pad_token_id")
         pad = next((each for each in (own, pad, tokenizer.pad_token_id) if type(each) is int), None)
     notes.append(f"It is a classifier, and writes no text. Labels: {count:,}. Default function_to_apply: {function}.")
@@ -152,6 +160,7 @@ def read_classifier(files: ModelFiles, config: CheckpointConfig, tokenizer: Any,
 
 
 def _labels(names: Any, count: int, file: str) -> tuple[str, ...]:
+    """Return the labels that config.json's id2label names, in the order of the head's outputs."""
     if not names:
         return ()
     if not isinstance(names, dict) or names.keys() != set(map(str, range(count))):

@@ -33,7 +33,7 @@ class CheckpointConfig:
 
     @property
     def text_model_type(self) -> str:
-        """The family of the text model, which differs from `model_type` in a multimodal wrapper."""
+        """Return the family of the text model, which differs from `model_type` in a multimodal wrapper."""
         return str(self._text.model_type)
 
     @property
@@ -42,7 +42,7 @@ class CheckpointConfig:
 
     @property
     def auto_map(self) -> Mapping[str, str]:
-        """The classes in the repo's own code, by the name of the Auto class that would load each."""
+        """Return the classes in the repo's own code, by the name of the Auto class that would load each."""
         return self._option("auto_map") or {}
 
     @property
@@ -55,7 +55,7 @@ class CheckpointConfig:
 
     @property
     def is_wrapper(self) -> bool:
-        """Whether the installed transformers builds the text model inside a multimodal model."""
+        """Return whether the installed transformers builds the text model inside a multimodal model."""
         return versions.is_wrapper(self._parsed)
 
     @property
@@ -64,17 +64,17 @@ class CheckpointConfig:
 
     @property
     def rope(self) -> Mapping[str, Any]:
-        """The RoPE options of the layers with full attention. They always include `rope_type` and `rope_theta`."""
+        """Return the RoPE options of the layers with full attention, which include `rope_type` and `rope_theta`."""
         return copy.deepcopy(versions.rope_of(self._text))
 
     @property
     def saved_eos_tokens(self) -> tuple[object, object]:
-        """The `eos_token_id` of the whole model and of its text model, unchecked. Either may be a list, or None."""
+        """Return the unchecked `eos_token_id` of the whole model and of its text model. Either may be a list."""
         return self._option("eos_token_id"), self.text_option("eos_token_id")
 
     @property
     def quantization(self) -> Mapping[str, Any]:
-        """How the weights were quantised before they were saved. It is empty if they were not."""
+        """Return how the weights were quantised before they were saved. It is empty if they were not."""
         found = self._option("quantization_config") or {}
         values = found if isinstance(found, dict) else {"quant_method": found}
         if values.get("load_in_4bit") or values.get("load_in_8bit"):
@@ -83,7 +83,7 @@ class CheckpointConfig:
 
     @property
     def num_scores(self) -> int:
-        """The number of outputs of a classifier's head. It is 0 for a model that writes text."""
+        """Return the number of outputs of a classifier's head. It is 0 for a model that writes text."""
         return self._option("num_scores") or 0
 
     @property
@@ -92,7 +92,7 @@ class CheckpointConfig:
 
     @property
     def is_value_head(self) -> bool:
-        """Whether the classifier's head is the value head of a reward model that TRL trained."""
+        """Return whether the classifier's head is the value head of a reward model that TRL trained."""
         return bool(self._option("is_value_head"))
 
     def own_class(self, trusted: bool) -> str | None:
@@ -218,7 +218,10 @@ def read_config(folder: Folder, adapter: Folder | None, trusted: bool, notes: li
 def without_stale_quantization(
     config: CheckpointConfig, tensor_names: Iterable[str], notes: list[str]
 ) -> CheckpointConfig:
-    """Drop a quantization_config that no tensor bears out. A QLoRA merged into 16 bits can keep its base's."""
+    """Return the config without its quantization_config if that names bitsandbytes and no tensor is quantised.
+
+    A QLoRA that was merged into 16 bits can keep its base's quantization_config.
+    """
     claimed = config.quantization.get("quant_method") == "bitsandbytes"
     if not claimed or any(name.endswith((".absmax", ".SCB")) for name in tensor_names):
         return config
@@ -237,7 +240,7 @@ def context_length(config: CheckpointConfig, dynamic: bool, notes: list[str]) ->
         return UNKNOWN_CONTEXT
     rope = config.rope
     scalings = ("yarn", "linear", "dynamic") if dynamic else ("yarn", "linear")
-    # The documented way to turn these on leaves max_position_embeddings at the length before scaling.
+    # The documented way to turn these scalings on leaves max_position_embeddings at the length before scaling.
     if rope["rope_type"] in scalings and not facts_of(config.text_model_type).context_is_scaled:
         original = rope.get("original_max_position_embeddings") or lengths[0]
         return max(lengths[0], int(original * (rope.get("factor") or 1)))
@@ -249,13 +252,16 @@ def _is_described_and_installed(family: str) -> bool:
 
 
 def _says_nothing(name: str, value: object) -> bool:
-    """Return whether a value is left over from training's load arguments. These break a load and change no logit."""
+    """Return whether a value is left over from the arguments that training loaded the model with.
+
+    Such a value can break a load, and changes no logit.
+    """
     unset = (name, value) in (("quantization_config", None), ("torch_dtype", "auto"), ("dtype", "auto"))
     return unset or name == "return_dict"
 
 
 def _check_format(config: CheckpointConfig, saved: Mapping[str, Any], file: str) -> None:
-    """Refuse a quantised format that transformers does not know, as it would load the packed numbers as weights."""
+    """Raise an error for a quantised format that transformers lacks and would load as if it were plain weights."""
     if not (saved.get("quantization_config") or saved.get("quantization")):
         return
     method = config.quantization.get("quant_method") or ("MLX" if "quantization" in saved else None)
@@ -267,8 +273,9 @@ def _check_format(config: CheckpointConfig, saved: Mapping[str, Any], file: str)
 
 
 def _check_activation(saved: Mapping[str, Any], file: str) -> None:
+    """Raise LoadError if hidden_act names an activation that transformers does not know."""
     if (name := saved.get("hidden_act", "silu")) == "silu" or not is_described(saved["model_type"]):
-        return  # the other families are built once before loading, which shows any such fault
+        return  # a family without a description is built empty before it is loaded, which shows this fault
     if str(name) not in (known := library.activations()):
         raise LoadError(f"{file} has a bad value: hidden_act is {name!r}. Correct it.{suggest(str(name), known)}")
 

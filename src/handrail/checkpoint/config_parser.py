@@ -12,7 +12,7 @@ from handrail.checkpoint.rope import with_added_scaling
 from handrail.core.errors import LoadError, OutdatedError
 from handrail.core.validation import brief
 
-# The most that each size may be. A table of tensors is built from them before any file can contradict them.
+# The most that each size may be. The list of expected tensors is built from these sizes before any weights are seen.
 _SIZES = {
     "vocab_size": 1 << 26,
     "hidden_size": 1 << 20,
@@ -50,11 +50,14 @@ def parse_with(kind: Any, saved: Mapping[str, Any], file: str, notes: list[str])
         raise LoadError(f"{kind.__name__} needs a package that is not installed. {str(error).strip()}") from error
     except Exception as error:
         raise OutdatedError(f"{file} has a bad value: {' '.join(str(error).split())[:300]} Correct it.") from error
-    return getattr(config, "thinker_config", config)  # the rest of an "omni" model speaks the text aloud
+    return getattr(config, "thinker_config", config)  # in an "omni" model, only the thinker writes text
 
 
 def _with_types(saved: Mapping[str, Any], kind: Any, file: str) -> dict[str, Any]:
-    """Convert each value to its option's type. 4.51 would take "false" as true, and 5.x refuses 4096.0 as a size."""
+    """Return the values, each converted to the type that it has in the config class `kind`, and check the sizes.
+
+    transformers 4.51 would take "false" as true, and 5.x refuses 4096.0 as a size.
+    """
     try:
         examples = (_PLAIN_EXAMPLES if kind is PlainConfig else vars(kind())) | _EXAMPLES
     except Exception:  # a few families have no complete defaults
@@ -63,14 +66,15 @@ def _with_types(saved: Mapping[str, Any], kind: Any, file: str) -> dict[str, Any
     for name, most in _SIZES.items():
         if name in values and type(examples.get(name)) is int and not 0 < (values[name] or 0) <= most:
             raise _bad(file, name, values[name], f"from 1 to {most:,}")
-    # The class's own default may be an ordinary token of this vocabulary.
+    # The config class's default end token may be an ordinary token in this model's vocabulary.
     values.setdefault("eos_token_id", None)
     if isinstance(pad := values.get("pad_token_id"), int) and pad >= values.get("vocab_size", pad + 1):
-        values["pad_token_id"] = None  # it has no part in generation, and torch refuses it
+        values["pad_token_id"] = None  # generation never uses it, and torch refuses an id beyond the vocabulary
     return values
 
 
 def _typed(name: str, value: Any, examples: Mapping[str, Any], file: str) -> Any:
+    """Convert one option's value to the type of its entry in `examples`. Raise LoadError if that is impossible."""
     if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
         return {key: _typed(key, each, _EXAMPLES, file) for key, each in value.items()}
     if name == "text_config" and isinstance(value, dict) and examples.get(name) is not None:

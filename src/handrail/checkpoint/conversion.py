@@ -1,4 +1,4 @@
-"""Safetensors copies of weights that torch.save wrote. The original stays, and each copy records what it came from."""
+"""Makes safetensors copies of weights that torch.save wrote. The original stays, and each copy records its digest."""
 
 import hashlib
 import json
@@ -20,12 +20,12 @@ _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def is_pickle(file: Path) -> bool:
-    """Tell, for a file of weights, whether its name says that torch.save wrote it."""
+    """Return whether the name of a file of weights says that torch.save wrote it."""
     return file.suffix not in (".safetensors", ".json")
 
 
 def converted_names(pickles: Sequence[Path]) -> list[Path]:
-    """Return where the copies go. `pickles` are one file, or all the shards of one model."""
+    """Return the paths of the safetensors copies. `pickles` are one file, or all the shards of one model."""
     first, count = pickles[0], len(pickles)
     if count > 1:
         return [first.with_name(f"model-{n + 1:05}-of-{count:05}.safetensors") for n in range(count)]
@@ -33,7 +33,10 @@ def converted_names(pickles: Sequence[Path]) -> list[Path]:
 
 
 def convert(pickles: Sequence[Path], trusted: bool) -> list[Path]:
-    """Write the copies, with an index if they are shards, and return them. A failure leaves none of them behind."""
+    """Write safetensors copies of `pickles`, with an index for shards, and return their paths.
+
+    A failure leaves none of the new files behind.
+    """
     source = _digest(pickles)
     shards = dict(zip(converted_names(pickles), (tensors_in(each, trusted) for each in pickles), strict=True))
     contents: dict[Path, Iterable[bytes]] = {file: encode(tensors, source) for file, tensors in shards.items()}
@@ -69,7 +72,10 @@ def encode(tensors: Mapping[str, Stored], source: str = "") -> Iterator[bytes]:
 
 
 def refuse_outdated_copies(files: ModelFiles) -> None:
-    """Refuse a copy whose original was saved again. Safetensors win, so the earlier model would be served."""
+    """Raise LoadError if a pickle was saved again after its safetensors copy was made.
+
+    Safetensors are preferred to pickles, so the earlier model would be served.
+    """
     folders = (folder for folder in {files.folder, files.base} if isinstance(folder.repo, LocalRepo))
     copies = (folder.path / name for folder in folders for name in folder.files if name.endswith(".safetensors"))
     for (folder, save), file in {(each.parent, _save_name(each)): each for each in copies}.items():
@@ -84,7 +90,7 @@ def refuse_outdated_copies(files: ModelFiles) -> None:
 
 
 def originals_of(file: Path) -> list[Path]:
-    """Return the pickles beside a safetensors file that stand for the same weights, and that it takes the place of."""
+    """Return the pickles that a safetensors file replaces: the ones in its folder that are named like it."""
     siblings = file.parent.iterdir() if file.is_file() else ()
     pickles = (each for each in siblings if each.suffix in (".bin", ".pt", ".pth") and each.is_file())
     return sorted(each for each in pickles if _save_name(each) == _save_name(file))
@@ -99,7 +105,7 @@ def source_of(file: Path) -> str | None:
 
 
 def _save_name(file: Path) -> str:
-    """Return what all the files of one save are called, such as "model" for pytorch_model-00001-of-00002.bin."""
+    """Return a file's stem without `pytorch_` or a shard's number: "model" for pytorch_model-00001-of-00002.bin."""
     return re.sub(r"^pytorch_(?=model)|-\d+-of-\d+$", "", file.stem)
 
 

@@ -25,7 +25,7 @@ _WRONG_MODEL = "Check that it was saved with these weights. For an adapter, chec
 
 
 def account_for_files(files: ModelFiles, full_weights: Collection[str], layout: Layout, notes: list[str]) -> None:
-    """Refuse a file of weights that the load would ignore without knowing why, and note those that it passes over."""
+    """Raise LoadError for a file of weights that would be ignored for no known reason. Note the other unused files."""
     folder, base = files.folder, files.base
     used = [*(full_weights if folder == base else ()), *([adapter_file(folder) or ""] if files.adapter_config else ())]
     reasons = _account(folder, used, layout)
@@ -64,7 +64,10 @@ def trained_tower(folder: Folder, trusted: bool) -> dict[str, Stored]:
 def with_trained_towers(
     saved: Mapping[str, Stored], trained: Mapping[str, Stored], layout: Layout
 ) -> dict[str, Stored]:
-    """Put the trained tensors that text does not reach in the places of the model's, under the model's saved names."""
+    """Return the saved tensors, with each tower's tensor replaced by its fully trained version if there is one.
+
+    The tensors keep the names that the model was saved with.
+    """
     tensors, saved_as = dict(saved), {_tower_key(name): name for name in saved}
     for name, stored in trained.items():
         if _text_place(name, layout):
@@ -75,7 +78,7 @@ def with_trained_towers(
         elif saved[own].dtype in FLOATS:
             _check_shape(name, stored, saved[own].shape)
             tensors[own] = stored
-        else:  # the base's is quantised, and its scales go with it
+        else:  # the base's tensor is quantised, so its scales are dropped with it
             tensors = {other: each for other, each in tensors.items() if not other.startswith(f"{own}.")}
             tensors[own] = stored
     return tensors
@@ -84,12 +87,15 @@ def with_trained_towers(
 def with_trained_text(
     tensors: Mapping[str, Stored], trained: Mapping[str, Stored], layout: Layout
 ) -> dict[str, Stored]:
-    """Put the trained tensors of the text model in the places of the model's."""
+    """Return the model's tensors, with each of the text model's replaced by its fully trained version, if any."""
     return with_replaced(tensors, with_both_ends(_text_tensors(trained, layout), layout), layout)
 
 
 def beside_named_adapter(folder: Folder, layout: Layout, settings: Settings) -> dict[str, Stored]:
-    """Account for the files beside an adapter that shares a base. Return the whole text tensors that they hold."""
+    """Check the files beside a named adapter, and return the text model's tensors that were trained in full.
+
+    Raise LoadError if the files show that the adapter cannot share the served base.
+    """
     _account(folder, [adapter_file(folder) or ""], layout)
     _check_run_has_no_more(folder)
     record = read_trainer_record(folder)
@@ -113,6 +119,7 @@ def _has_unserved_adapter(files: ModelFiles) -> bool:
 
 
 def _account(folder: Folder, used: Collection[str], layout: Layout) -> dict[str, str]:
+    """Return why each unused file of weights can be left out. Raise LoadError for a file without such a reason."""
     reasons = passed_over(folder, used)
     for name in unknown_files(folder, used):
         if not (reason := _why_harmless(folder, name, layout)):
@@ -121,13 +128,13 @@ def _account(folder: Folder, used: Collection[str], layout: Layout) -> dict[str,
                 "model than the one that was trained. If they belong to the model, load them into it and save it "
                 "with save_pretrained. If they do not, or your own code reads them, move the file into a subfolder."
             )
-        folder.fetch(name)  # so that a start without a network can look at it too
+        folder.fetch(name)  # cached, so that a later start without a network can examine the file too
         reasons[name] = reason
     return reasons
 
 
 def _why_harmless(folder: Folder, name: str, layout: Layout) -> str | None:
-    """Return why the contents of a file with an unknown name change no answer. Nothing is unpickled to find out."""
+    """Return why a file with an unknown name can change no answer, or None if it might. Nothing is unpickled."""
     if not name.lower().endswith(".safetensors"):
         return None if _may_hold_weights(folder.file(name)) else "data, with no weights that torch saved"
     reasons = {layout.why_unused(tensor) for tensor in read_headers(folder, [name])[0]}
@@ -146,7 +153,10 @@ def _may_hold_weights(file: Path) -> bool:
 
 
 def _check_run_has_no_more(checkpoint: Folder) -> None:
-    """LLaVA's scripts save the tensors that they train in full only at the end, and not in each checkpoint."""
+    """Raise LoadError if a training run has fully trained tensors that this checkpoint of the run lacks.
+
+    LLaVA's scripts save such tensors only at the end, and not in each checkpoint.
+    """
     if not (run := run_of(checkpoint)) or trained_files(checkpoint) or not adapter_file(run):
         return
     if lacking := [name for name in trained_files(run) if _may_hold_weights(run.file(name))]:
@@ -157,10 +167,11 @@ def _check_run_has_no_more(checkpoint: Folder) -> None:
 
 
 def _read(folder: Folder, names: list[str], trusted: bool, merged: bool = False) -> dict[str, Stored]:
-    """Some scripts save every tensor of peft's model. Those that cannot be the trained ones are left out.
+    """Return the fully trained tensors in the files `names`.
 
-    These are packed integers, and peft's copies of whole modules, which the adapter's own file has. Once the adapter
-    is `merged`, the weights that it wrapped are out of date too.
+    Some scripts save every tensor of peft's model, so two kinds are left out: packed integers, and peft's copies of
+    whole modules, which the adapter's own file has. If the adapter is `merged`, the weights of the layers that it
+    wrapped are out of date, and are left out too.
     """
     folder.fetch(*names)
     copies = (".original_module.", ".modules_to_save.", *([".base_layer."] if merged else ()))
@@ -172,11 +183,13 @@ def _read(folder: Folder, names: list[str], trusted: bool, merged: bool = False)
 
 
 def _text_place(name: str, layout: Layout) -> str | None:
+    """Return the text model's name for a saved tensor, or None if the text model has no such tensor."""
     place = layout.place(layout.loadable(name))
     return place if place in layout.shapes else None
 
 
 def _text_tensors(trained: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
+    """Return the trained tensors that belong to the text model. Raise LoadError if one has the wrong shape."""
     ends, tensors = (layout.embeddings, layout.output), {}
     for name, stored in trained.items():
         if place := _text_place(name, layout):

@@ -15,7 +15,7 @@ from handrail.repo.folder import Folder, some
 from handrail.repo.locate import open_repo
 from handrail.repo.weight_files import adapter_file, has_full_weights, has_weights
 
-MAX_DEPTH = 4
+MAX_FOLDER_DEPTH = 4  # how many levels of folders are searched for a model
 _CACHE_PATH = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})/?")
 _FIX = "Set base_model to the folder or Hub id of the model that it was trained on."
 
@@ -26,6 +26,7 @@ def find_other(root: Folder, name: str) -> Folder:
 
 
 def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles:
+    """Find the folder to serve and, if it holds an adapter, the folder of the adapter's base."""
     if not settings.subfolder and not has_full_weights(root):
         refuse_other_libraries(root)
     folder = find_model(root, settings.subfolder, notes, settings.adapters.values())
@@ -45,10 +46,10 @@ def find_files(root: Folder, settings: Settings, notes: list[str]) -> ModelFiles
 def find_model(root: Folder, subfolder: str | None, notes: list[str], named_adapters: Iterable[str] = ()) -> Folder:
     """Find the folder to serve.
 
-    A folder with weights wins over those below it, and the highest checkpoint-N wins over its siblings.
+    A folder with weights is preferred to its subfolders, and the highest checkpoint-N to the other checkpoints.
     """
     start = _named(root, subfolder) if subfolder else root
-    found = _candidates(start, MAX_DEPTH)
+    found = _candidates(start, MAX_FOLDER_DEPTH)
     if not found:
         raise no_weights_error(start)
     if len(found) > 1:
@@ -68,11 +69,12 @@ def find_model(root: Folder, subfolder: str | None, notes: list[str], named_adap
 
 
 def _named(root: Folder, subfolder: str) -> Folder:
+    """Return the folder that the setting subfolder names. Raise LoadError if the repo lacks it."""
     folder = root
     for part in PurePosixPath(subfolder.replace("\\", "/").strip("/")).parts:
         if part not in folder.repo.entries(folder.inside)[1]:
             known = some(
-                str(found.inside) if found.inside.parts else "the root" for found in _candidates(root, MAX_DEPTH)
+                str(found.inside) if found.inside.parts else "the root" for found in _candidates(root, MAX_FOLDER_DEPTH)
             )
             hint = f" There are models in: {known}." if known else ""
             raise LoadError(f"{root} has no folder {subfolder}. Correct the setting subfolder.{hint}")
@@ -81,6 +83,7 @@ def _named(root: Folder, subfolder: str) -> Folder:
 
 
 def _candidates(folder: Folder, depth: int) -> list[Folder]:
+    """Return the folders that could be the model, searching at most `depth` levels below `folder`."""
     if has_weights(folder):
         return [folder]
     if not depth:
@@ -103,7 +106,8 @@ def _find_base(adapter: Folder, config: AdapterConfig, settings: Settings, notes
     except LoadError as error:
         source = "the setting base_model" if settings.base_model else f"{adapter}/{FILE}"
         raise LoadError(f"The adapter's base is {name}, by {source}, and cannot be opened. {error} {_FIX}") from error
-    # Weights beside another adapter may or may not have it merged in. Beside this one, the operator has chosen.
+    # A base with an adapter beside it may or may not have that adapter merged in. It is accepted only if the operator
+    # named it in base_model.
     if not has_full_weights(folder) or (adapter_file(folder) and not settings.base_model):
         raise LoadError(f"The adapter's base, {name}, holds an adapter itself. {_FIX}")
     return folder
@@ -118,6 +122,7 @@ def _inside(adapter: Folder, name: str) -> Folder | None:
 
 
 def _elsewhere(name: str, revision: str | None, notes: list[str]) -> Folder:
+    """Open a model outside the repo, by its folder or its Hub id."""
     try:
         repo = open_repo(name, revision)
     except LoadError:
@@ -131,6 +136,7 @@ def _elsewhere(name: str, revision: str | None, notes: list[str]) -> Folder:
 
 
 def _means_adapter(folder: Folder, settings: Settings, notes: list[str]) -> bool:
+    """Return whether the folder's adapter is served, and not its full weights. Raise LoadError if that is unclear."""
     file, full, choice = adapter_file(folder), has_full_weights(folder), settings.use_adapter
     if full and choice is None and (file or FILE in folder):
         raise LoadError(

@@ -32,7 +32,10 @@ DESCRIPTIONS = "|".join(
 
 @dataclass(frozen=True)
 class Lookup:
-    """A folder that the loader looks in, and the names that it looks for. Adding such a file changes the model too."""
+    """A folder that the loader looks in, and a pattern for the file names that it looks for there.
+
+    It covers files that do not exist yet, because adding such a file changes the model too.
+    """
 
     folder: Folder
     pattern: str
@@ -81,19 +84,19 @@ def weight_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
     yield Lookup(files.base, "|".join([*map(re.escape, shards), *([index] if len(shards) > 1 else ())]))
     if files.adapter_config:
         yield from adapter_weight_lookups(files.folder)
-    elif not adapter_file(files.folder):  # or they would belong to the adapter that is not served
+    elif not adapter_file(files.folder):  # beside an adapter that is not served, these files belong to that adapter
         yield from (Lookup.of(files.folder, [name]) for name in trained_files(files.folder))
     if checkpoint.classifier:
         yield Lookup.of(files.folder, [value_head_file(files.folder)])
 
 
 def adapter_weight_lookups(folder: Folder) -> Iterator[Lookup]:
-    """List an adapter's own weights, and the files of those that were trained in full beside it."""
+    """List an adapter's own weights, and the files of any tensors that were trained in full beside it."""
     yield from (Lookup.of(folder, [name]) for name in (adapter_file(folder), *trained_files(folder)))
 
 
 def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
-    """List the files of a named adapter, with those that the loader compares with the served model's."""
+    """List the files of a named adapter, and the served model's files that the loader compares them with."""
     named = checkpoint.adapters[name]
     folder, files = named.folder, ModelFiles(named.folder, checkpoint.files.base, named.adapter.config)
     yield from adapter_weight_lookups(folder)
@@ -103,7 +106,7 @@ def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
     yield from _vocabulary_lookups(files.places, trusted=False)
     yield from _version_lookups(files)
     yield from (Lookup.of(place, [FILE_NAME], affects_replies=False) for place in places)
-    for place in checkpoint.files.places:  # its template may be that of any of these
+    for place in checkpoint.files.places:  # the adapter's template may equal the one in any of these folders
         yield from (replace(lookup, affects_replies=False) for lookup in _template_lookups(place))
     if checkpoint.tower:
         yield from _image_lookups(files.places)
@@ -132,7 +135,10 @@ def _vocabulary_lookups(places: Sequence[Folder], trusted: bool) -> Iterator[Loo
 
 
 def _version_lookups(files: ModelFiles) -> Iterator[Lookup]:
-    """List the files that `trained_under` reads, apart from the cards. Only the version that they tell matters."""
+    """List the files, apart from model cards, from which `trained_under` tells the version of transformers.
+
+    Only that version affects replies, and not the rest of their contents.
+    """
     yield from (Lookup(place, r"tokenizer_config\.json", affects_replies=False) for place in files.places)
     for place in own_places(files.folder) if files.adapter_config else ():
         yield Lookup(place, r"(generation_)?config\.json", affects_replies=False)
@@ -155,7 +161,7 @@ def _template_lookups(place: Folder) -> Iterator[Lookup]:
 
 
 def _code_lookups(folder: Folder, config: str, trusted: bool) -> Iterator[Lookup]:
-    """List the modules that a config's auto_map names in its own repo, those that they import, and their data."""
+    """List the repo's modules that a config's auto_map names, the modules that they import, and their data files."""
     auto_map = folder.json(config).get("auto_map") or {}
     entries = auto_map.values() if isinstance(auto_map, dict) else [auto_map]
     classes = [each for entry in entries for each in (entry if isinstance(entry, list) else [entry])]

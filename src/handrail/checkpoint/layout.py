@@ -35,17 +35,17 @@ _NO_PART_IN_LOGITS = {
 class Layout:
     """The names and shapes of a model's tensors, and the rules that match a saved name to one of them."""
 
-    shapes: dict[str, Shape]  # with the output layer, tied or not
+    shapes: dict[str, Shape]  # includes the output layer, whether or not it is tied
     embeddings: str
     output: str
     tied: bool
     linears: frozenset[str]  # the layers that a quantised format may pack
     prefix: str = "model"
-    attention: tuple[str, ...] = ATTENTION  # the implementations that it supports, best first
+    attention: tuple[str, ...] = ATTENTION  # the implementations that the model supports, best first
     transposed: frozenset[str] = frozenset()  # GPT-2's layers keep their weights as [in, out]
     towers: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()  # patterns of the names that the model's class declares it has no use for
-    # A name after transformers' renamings, and after its conversions too, which join or split tensors.
+    # Returns two forms of a saved name: after transformers' renamings, and after it has also joined or split tensors.
     renamer: Callable[[str], tuple[str, str]] = lambda name: (name, name)
 
     @cached_property
@@ -53,7 +53,7 @@ class Layout:
         return frozenset(name[: dot.start()] for name in self.shapes for dot in re.finditer(r"\.", name))
 
     def place(self, name: str) -> str | None:
-        """Return the model's name for the tensor that a saved one loads into, or None if there is none.
+        """Return the name of the model's tensor that the saved tensor `name` loads into, or None.
 
         A part of a quantised layer, such as its scales, keeps its own name under that layer.
         """
@@ -66,10 +66,14 @@ class Layout:
         return renamed != converted and converted in self.shapes
 
     def linear_of(self, name: str) -> str | None:
+        """Return the linear layer that a tensor belongs to, or None."""
         return next((layer for dot in re.finditer(r"\.", name) if (layer := name[: dot.start()]) in self.linears), None)
 
     def respell(self, name: str) -> str:
-        """Give a name this model's wrapper prefix, such as `model.language_model.` for `language_model.model.`."""
+        """Return a saved name with this model's wrapper prefix in place of the one that it was saved with.
+
+        For example, `language_model.model.norm` may become `model.language_model.norm`.
+        """
         inner = self._unwrapped(name)
         wrappers = self._wrappers.get(inner.partition(".")[0])
         return name if wrappers is None else wrappers + inner
@@ -94,12 +98,13 @@ class Layout:
         return next((why for pattern, why in reasons.items() if any(re.search(pattern, s) for s in spellings)), None)
 
     def _unwrapped(self, name: str) -> str:
+        """Return a name without its wrapper prefix, such as `model.language_model.`."""
         outer, _, inner = name.partition(".")
         return self._unwrapped(inner) if inner and outer in (*_WRAPPERS, self.prefix) else name
 
     @cached_property
     def _wrappers(self) -> dict[str, str | None]:
-        """The wrapper prefix of each top-level module, or None for a module that occurs under two prefixes."""
+        """Return the wrapper prefix of each top-level module, or None for a module that occurs under two prefixes."""
         found: dict[str, str | None] = {}
         for name in self.shapes:
             inner = self._unwrapped(name)
@@ -121,7 +126,7 @@ def describe_model(config: CheckpointConfig, trusted: bool) -> ModelConfig | Non
 
 
 def _in_wrapper(part: Any, model_type: str) -> Any:
-    """Rename the modules in a text model's description, or in a part of it, to those that they have in a wrapper."""
+    """Return a text model's description, or a part of it, with the names that its modules have in a wrapper."""
     if isinstance(part, str) and part.partition(".")[0] in ("model", "lm_head"):
         own = facts_of(model_type).text_module
         return part.replace("model", own, 1) if own else versions.name_in_wrapper(part)
@@ -137,7 +142,7 @@ def _in_wrapper(part: Any, model_type: str) -> Any:
 def described_layout(model: ModelConfig) -> Layout:
     """Return the layout that a family's description in `models` implies."""
     shapes, tied = model.tensor_shapes(), model.tie_word_embeddings
-    capped = any(attention.soft_cap for attention in model.attentions)  # which SDPA would silently leave out
+    capped = any(attention.soft_cap for attention in model.attentions)  # SDPA would silently ignore the cap
     attention = tuple(kind for kind in ATTENTION if kind != "sdpa" or not capped)
     ignored = tuple(rf"^{re.escape(module)}\." for module in model.spare)
     return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention, ignored=ignored)

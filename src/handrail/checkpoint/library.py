@@ -1,4 +1,4 @@
-"""What reading a checkpoint asks of transformers, when the plain config or tokenizer will not do.
+"""The calls to transformers that reading a checkpoint needs when `PlainConfig` or `PlainTokenizer` will not do.
 
 Each function imports transformers itself, because that takes seconds and `fused` usually starts without it.
 """

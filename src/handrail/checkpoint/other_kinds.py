@@ -10,7 +10,7 @@ from handrail.repo.folder import Folder, read_text
 
 _TEI = "Text Embeddings Inference (TEI)"
 _PIPELINE = "Hugging Face's default handler, with no handler.py, or transformers' pipeline"
-# By the end of the class's name in `architectures`, and by peft's task_type.
+# What a model is and what serves it, by the ending of its class's name in `architectures` or by peft's task_type.
 _HEADS = {
     ("ForSequenceClassification",): ("a classifier that is no decoder", f"{_TEI}, {_PIPELINE}"),
     ("ForTokenClassification", "TOKEN_CLS"): ("a token classifier", _PIPELINE),
@@ -25,13 +25,14 @@ def not_served(place: object, kind: str, server: str) -> LoadError:
 
 
 def refuse_head(place: object, name: str) -> None:
-    """`name` is a class's, or an adapter's task."""
+    """Raise LoadError if `name`, a model's class or an adapter's task_type, is of a kind that is not served."""
     for endings, (kind, server) in _HEADS.items():
         if name.endswith(endings):
             raise not_served(place, kind if name in endings else f"{kind} ({name})", server)
 
 
 def refuse_own_head(place: object) -> None:
+    """Raise LoadError for a classifier whose head is not transformers' single `score` layer."""
     raise LoadError(
         f"{place} holds a classifier or reward model with a head of its own. Handrail serves the one layer, `score`, "
         "of transformers' ...ForSequenceClassification classes, and config.json must name that class in "
@@ -40,7 +41,10 @@ def refuse_own_head(place: object) -> None:
 
 
 def refuse_other_libraries(folder: Folder) -> None:
-    """These keep a transformers model, or something like one, among files of their own."""
+    """Raise LoadError if the folder was saved by diffusers, sentence-transformers or MLX.
+
+    These libraries keep a transformers model, or something like one, among files of their own.
+    """
     if "model_index.json" in folder:
         raise not_served(folder, "a diffusion pipeline (model_index.json)", "diffusers")
     if "modules.json" in folder and "Pooling" in read_text(folder.file("modules.json")):

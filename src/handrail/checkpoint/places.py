@@ -10,7 +10,7 @@ from handrail.checkpoint.adapter_config import AdapterConfig
 from handrail.repo.folder import Folder, LocalRepo
 from handrail.repo.weight_files import adapter_file, has_full_weights
 
-# `bundle` leaves this file in an adapter that it copies in, to which the folders above the copy do not belong.
+# `bundle` leaves this file in each adapter that it copies. It says that the parent folders are not the adapter's.
 COPY_MARK = "handrail_copy.txt"
 STEP = re.compile(r"checkpoint[-_](\d+)")
 _INSIDE_A_RUN = re.compile(r"checkpoint[-_].+|(best|final|last)[-_]checkpoint")
@@ -18,18 +18,20 @@ _INSIDE_A_RUN = re.compile(r"checkpoint[-_].+|(best|final|last)[-_]checkpoint")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    folder: Folder  # of the full weights or, if there is one, of the adapter
-    base: Folder  # of the full weights
+    """The folders that hold a model's weights, and its adapter's config if it is an adapter."""
+
+    folder: Folder  # holds the adapter if there is one, and otherwise the full weights
+    base: Folder  # holds the full weights
     adapter_config: AdapterConfig | None
 
     @property
     def places(self) -> list[Folder]:
-        """Where the model's other files may be, nearest first: its own folder, those above it, then its base's."""
+        """Return the folders that may hold the model's other files: its own, its parents, and then its base's."""
         return [*own_places(self.folder), *(own_places(self.base) if self.adapter_config else ())]
 
 
 def own_places(folder: Folder) -> Iterator[Folder]:
-    """Yield a model's folder and those above it, where a trainer leaves files such as the tokenizer.
+    """Yield a model's folder and the parent folders in which a trainer may have left files such as the tokenizer.
 
     A folder that holds another model's weights is skipped, unless it is the run that this checkpoint came from.
     """
@@ -42,7 +44,7 @@ def own_places(folder: Folder) -> Iterator[Folder]:
 
 
 def run_of(checkpoint: Folder) -> Folder | None:
-    """Return the folder of the training run that holds a checkpoint. None if `checkpoint` is not named as one."""
+    """Return the folder of the training run that holds `checkpoint`, or None if its name is not a checkpoint's."""
     if checkpoint.inside.parts:
         return Folder(checkpoint.repo, checkpoint.inside.parent) if "checkpoint" in checkpoint.inside.name else None
     if checkpoint.repo.revision:  # the root of a Hub repo has nothing above it
@@ -58,7 +60,7 @@ def step_folders(folder: Folder) -> dict[Folder, int]:
 
 
 def search_path(folder: Folder) -> Iterator[Folder]:
-    """Yield a folder and those above it. If the model was given as run/checkpoint-N, they go on to the run."""
+    """Yield a folder and its parents in the repo, and then the training run's folder if the repo is a checkpoint."""
     yield from folder.lineage()
     if run := run_of(Folder(folder.repo)):
         yield run

@@ -1,4 +1,4 @@
-"""config.json without transformers, for a family in `models` whose values are all as training saves them."""
+"""Parses config.json without transformers, if `models` describes the family and no value is unusual."""
 
 import copy
 import re
@@ -11,21 +11,21 @@ from handrail.models.base import SLIDING, WrapperArgs
 from handrail.models.rope import RoPE
 from handrail.repo.stored import FLOATS
 
-# Values that change no logit, and whose types transformers checks.
+# Options that change no logit but whose types transformers checks, each with an example of its type.
 INERT = {"attention_dropout": 0.0, "initializer_range": 0.02, "pretraining_tp": 1, "use_cache": True}
 _ASK_FOR_MORE = ("quantization_config", "quantization", "is_encoder_decoder", "thinker_config")
-# Of the other values that no description reads, transformers checks some. Their names tell what they may hold.
+# transformers also checks some options that no `ModelArgs` reads. The ending of a name tells what the option may hold.
 _HOLDS_TEXT = re.compile(r"(type|version|path|name|class|implementation|act|activation)$")
 _HOLDS_FRACTION = re.compile(r"(dropout|pdrop|eps|theta|factor|scale|softcapping|temperature|top_p|penalty)$")
 _HOLDS_SOMETHING = re.compile(r"((image|video|vision|audio)_\w*(id|index|layer)|merge_size|bias|act|pdrop)$")
 
 
 class PlainConfig(SimpleNamespace):
-    """As much of transformers' config as loading uses. Of the defaults it has only those that loading reads."""
+    """A stand-in for transformers' config object, with only the methods and defaults that `CheckpointConfig` reads."""
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Raises ValueError where transformers might refuse the values, or make other ones of them."""
+        """Build the config. Raise ValueError if transformers might refuse the values or change them."""
         args, config = model_args(values), cls(**values)
         described, text_args = args.describe(), args.text() if isinstance(args, WrapperArgs) else args
         if text_args is not args and values.get("text_config"):
@@ -55,7 +55,7 @@ class PlainConfig(SimpleNamespace):
 
 
 def _is_usual(name: str, value: Any, args: Any) -> bool:
-    """`args` is what the family's description made of the values."""
+    """Return whether transformers is sure to accept an option as it is. `args` is the family's parsed `ModelArgs`."""
     if name in _ASK_FOR_MORE:
         return not value
     if name == "text_config":
@@ -76,7 +76,10 @@ def _is_usual(name: str, value: Any, args: Any) -> bool:
 
 
 def _is_usual_field(name: str, value: Any, args: Any) -> bool:
-    """A description is more lenient than transformers 5 about types, and about null."""
+    """Return whether a value that the family's `ModelArgs` accepted also suits transformers 5.
+
+    `ModelArgs` is more lenient about types, and about null.
+    """
     default, kind = type(args).model_fields[name].default, type(getattr(args, name))
     if value is None and name == "sliding_window":
         return SLIDING not in (args.layer_types or ())

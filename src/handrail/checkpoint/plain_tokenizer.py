@@ -1,4 +1,4 @@
-"""tokenizer.json without transformers, wherever `PreTrainedTokenizerFast` would take it as it is."""
+"""Loads tokenizer.json without transformers, wherever `PreTrainedTokenizerFast` would use the file unchanged."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from handrail.checkpoint import versions
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _UNNAMED = "additional_special_tokens"
 _SIDES = ("padding_side", "truncation_side")
-# Settings that are followed here, or that this class of transformers only keeps.
+# The settings that `PlainTokenizer` follows, or that `PreTrainedTokenizerFast` stores without acting on them.
 _KNOWN = frozenset({
     *_SIDES, _UNNAMED, "added_tokens_decoder", "extra_special_tokens", "add_prefix_space", "tokenizer_class",
     "clean_up_tokenization_spaces", "do_lower_case", "errors", "fix_mistral_regex", "legacy", "max_length",
@@ -22,11 +22,11 @@ _KNOWN = frozenset({
 
 
 class _UnusualError(Exception):
-    """transformers would change the tokenizer, or its versions differ on it."""
+    """A sign that transformers would change the tokenizer, or that its versions would read the files differently."""
 
 
 class PlainTokenizer:
-    """As much of transformers' tokenizer as Handrail uses, under the same names."""
+    """A stand-in for transformers' tokenizer, with only the attributes and methods that Handrail uses."""
 
     def __init__(self, backend: Any, named: Mapping[str, str | None], values: Mapping[str, Any]) -> None:
         self.backend_tokenizer = backend
@@ -37,7 +37,7 @@ class PlainTokenizer:
         self.SPECIAL_TOKENS_ATTRIBUTES = [*named, *(() if versions.IS_5 else (_UNNAMED,))]
 
     def __getattr__(self, name: str) -> Any:
-        """Such as `eos_token` and `eos_token_id`."""
+        """Return a special token or its id, for an attribute such as `eos_token` or `eos_token_id`."""
         if not re.fullmatch(r"\w+_token(_id)?", name) or (role := name.removesuffix("_id")) not in self._named:
             raise AttributeError(name)
         token = self._named[role]
@@ -89,10 +89,13 @@ class PlainTokenizer:
 
 
 def plain_tokenizer(pipeline: str, files: Mapping[str, Mapping[str, Any]]) -> PlainTokenizer | None:
-    """From the text of tokenizer.json and the values of the files beside it. None if anything is unusual."""
+    """Build a tokenizer, or return None if anything is unusual and so needs transformers.
+
+    `pipeline` is the text of tokenizer.json, and `files` has the parsed JSON files beside it, by name.
+    """
     try:
         return _read(Tokenizer.from_str(pipeline), files)
-    except Exception:  # transformers then follows it, or names the fault
+    except Exception:  # transformers then loads the files, or names the fault
         return None
 
 
@@ -100,7 +103,7 @@ def _read(backend: Any, files: Mapping[str, Mapping[str, Any]]) -> PlainTokenize
     values = dict(files["tokenizer_config.json"])
     _require(all(name in _KNOWN or name.endswith("_token") or not value for name, value in values.items()))
     _require(all(values.get(side, "left") in ("left", "right") for side in _SIDES))
-    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):  # 4.x lets the setting overrule it
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):  # in 4.x, the setting overrules the file
         _require(backend.pre_tokenizer.add_prefix_space == bool(values.get("add_prefix_space")))
 
     if "added_tokens_decoder" in values:
@@ -115,7 +118,7 @@ def _read(backend: Any, files: Mapping[str, Mapping[str, Any]]) -> PlainTokenize
     if backend.padding:
         values.setdefault("pad_token", backend.padding["pad_token"])
 
-    # 5.x takes any setting whose name ends so for a special token.
+    # transformers 5 takes any setting whose name ends in _token for a special token.
     others = {name: value for name, value in values.items() if name.endswith("_token") and versions.IS_5 and value}
     named = {role: values.get(role) for role in _ROLES} | others | (values.get("extra_special_tokens") or {})
     unnamed = values.get(_UNNAMED) or []
@@ -128,7 +131,7 @@ def _read(backend: Any, files: Mapping[str, Mapping[str, Any]]) -> PlainTokenize
 
 
 def _add_listed(backend: Any, listed: Mapping[str, Mapping[str, Any]]) -> None:
-    """tokenizer_config.json lists the added tokens again, and may have more of them, or other flags."""
+    """Add the tokens that tokenizer_config.json lists and that tokenizer.json lacks, or has with other flags."""
     held = set(map(repr, backend.get_added_tokens_decoder().values()))
     tokens = (AddedToken(**listed[id]) for id in sorted(listed, key=int))
     if lacking := [token for token in tokens if repr(token) not in held]:

@@ -1,4 +1,4 @@
-"""RoPE options as people edit them and trainers save them."""
+"""Repairs the RoPE options in config.json's values, which people edit by hand and trainers save beside adapters."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +14,16 @@ CONTEXT_NAMES = (
     "max_target_positions",
 )
 _ROPE_NAMES = ("rope_parameters", "rope_scaling", "rope_theta")
-# What a model is trained with, as opposed to the scaling that is put on top.
+# The RoPE options that a model is trained with, as opposed to the scaling that is put on top.
 _TRAINED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 def with_added_scaling(saved: Mapping[str, Any], file: str, notes: list[str]) -> dict[str, Any]:
-    """Model cards advise adding `rope_scaling` by hand. transformers then drops the `rope_parameters` that it saved
-    itself, the trained `rope_theta` with them; and at the top of a multimodal config it ignores the addition."""
+    """Return config.json's values with a `rope_scaling` that was added by hand moved to where it takes effect.
+
+    Model cards advise adding that option. transformers would then drop the `rope_parameters` that it saved itself, and
+    the trained `rope_theta` with them. At the top of a multimodal config, it would ignore the addition.
+    """
     values, scaling = dict(saved), saved.get("rope_scaling")
     if isinstance(text := saved.get("text_config"), dict):
         if _scales(scaling) and not _scales(text.get("rope_scaling")):
@@ -46,14 +49,14 @@ def with_added_scaling(saved: Mapping[str, Any], file: str, notes: list[str]) ->
 
 
 def with_rope_of(saved: Mapping[str, Any], trained: Mapping[str, Any]) -> dict[str, Any]:
-    """A base's config.json with the RoPE options of the one that was saved beside its adapter."""
+    """Return a base's config values with the RoPE options of `trained`, the config.json beside its adapter."""
     if isinstance(text := saved.get("text_config"), dict):
         return dict(saved) | {"text_config": with_rope_of(text, trained)}
     trained = trained["text_config"] if isinstance(trained.get("text_config"), dict) else trained
     if trained.get("model_type") != saved.get("model_type") or not any(map(trained.get, _ROPE_NAMES)):
         return dict(saved)
     if not trained.get("rope_parameters") and not trained.get("rope_theta"):
-        replaced: tuple[str, ...] = ("rope_scaling",)  # it says nothing of the rest
+        replaced: tuple[str, ...] = ("rope_scaling",)  # the adapter's file has no other RoPE option
     else:
         replaced = (*_ROPE_NAMES, "rope_local_base_freq", "partial_rotary_factor")
     taken = (*replaced, *CONTEXT_NAMES, "original_max_position_embeddings")
@@ -67,6 +70,7 @@ def _scales(scaling: Any) -> bool:
 
 
 def _scaled(rope: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the RoPE options `rope` with `scaling` applied, in place of any scaling that they had."""
     kept = {name: rope[name] for name in _TRAINED if name in rope} if _scales(scaling) else dict(rope)
     kind = scaling.get("rope_type") or scaling.get("type") or rope.get("rope_type", "default")
     return kept | {name: value for name, value in scaling.items() if name != "type"} | {"rope_type": kind}

@@ -1,4 +1,4 @@
-"""Which handrail.toml a model has: its own or, for one checkpoint of a training run, the run's."""
+"""Finds a model's handrail.toml: its own or, for one checkpoint of a training run, the run's."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from handrail.core.settings_format import FILE_NAME
 from handrail.core.settings_sources import SettingsSources
 from handrail.repo.folder import Folder, read_text, some
 
-# They say which model is meant.
+# The settings that say which model to serve.
 LOCATORS = ("subfolder", "base_model", "use_adapter", "adapters")
 
 
@@ -17,13 +17,16 @@ def settings_home(root: Folder) -> Folder | None:
 
 
 def settings_file_of(root: Folder, notes: list[str]) -> Path | str | None:
-    """Return the model's own file, or the text of its run's without the settings that locate a model."""
+    """Return the path of the model's own handrail.toml, or the text of its training run's, or None.
+
+    The run's text comes without the settings that say which model to serve, since the user has named a checkpoint.
+    """
     if (home := settings_home(root)) is None:
         return None
     file = home.file(FILE_NAME)
     if home == root:
         return file
-    import tomlkit  # which a bundle's host lacks, and never needs, as a bundle has its own file
+    import tomlkit  # a bundle's host lacks this package, but never gets here, as a bundle has its own file
 
     SettingsSources.empty().with_file(file)  # so that a fault is reported with the file's path
     document = tomlkit.parse(read_text(file))

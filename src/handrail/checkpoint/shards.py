@@ -15,11 +15,11 @@ _OTHER_FORMATS = {
     r".*\.(zip|tar|gz|tgz)": "Unpack the archive.",
     r".*\.(safetensors|bin)": "Name the weights model.safetensors, or adapter_model.safetensors for an adapter.",
 }
-_NOT_WEIGHTS = re.compile(rf"{TRAINER_STATE.pattern}|handrail\.zip")  # the second is a bundle's code
+_NOT_WEIGHTS = re.compile(rf"{TRAINER_STATE.pattern}|handrail\.zip")  # handrail.zip is a bundle's code
 
 
 def weight_files(folder: Folder, notes: list[str]) -> list[str]:
-    """Return the names of the files that hold the full weights. Safetensors win over pickles, as in transformers."""
+    """Return the names of the files that hold the full weights. Safetensors are preferred, as in transformers."""
     for kind in ("safetensors", "bin"):
         names = sorted(name for name in folder.files if (found := FULL_WEIGHTS.fullmatch(name)) and found[3] == kind)
         single = next((name for name in names if name.endswith(kind) and "-of-" not in name), None)
@@ -45,6 +45,7 @@ def weight_files(folder: Folder, notes: list[str]) -> list[str]:
 
 
 def no_weights_error(folder: Folder) -> LoadError:
+    """Return the error for a folder without weights, with advice for any other format that the folder holds."""
     wanted = "adapter_model.safetensors" if "adapter_config.json" in folder else "model.safetensors"
     # Repos of GGUF files often keep each quantisation in a folder of its own.
     if gguf := [name for each in (folder, *folder.folders) for name in each.files if name.lower().endswith(".gguf")]:
@@ -64,6 +65,7 @@ def _listed_shards(folder: Folder, index: str) -> list[str]:
 
 
 def _numbered_shards(folder: Folder, shards: list[str]) -> list[str]:
+    """Return the names of all the shards that should exist, going by the numbers in the names of `shards`."""
     series = {re.sub(r"-\d+-of-", "-{}-of-", name) for name in shards}
     if len(series) > 1:
         raise LoadError(f"{folder} holds shards from different saves ({some(shards)}). Delete the older ones.")

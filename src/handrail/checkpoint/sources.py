@@ -1,4 +1,4 @@
-"""Which files a checkpoint was put together from, for the log."""
+"""Describes, for the log, which files a checkpoint was put together from."""
 
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.run_settings import settings_home

@@ -1,4 +1,4 @@
-"""Do the stored tensors make the model that the config describes? Decided from headers."""
+"""Checks that the stored tensors make the model that the config describes, mostly from the files' headers alone."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -14,14 +14,14 @@ from handrail.models.config import SCORE
 from handrail.repo.folder import some
 from handrail.repo.stored import FLOATS, Stored, as_float32
 
-# Where each quantised format lists the layers that it leaves as they are.
+# The option in which each quantised format lists the layers that it leaves unquantised.
 _SKIP_LISTS = {"bitsandbytes": "llm_int8_skip_modules", "compressed-tensors": "ignore"} | dict.fromkeys(
     ("awq", "fp8", "fbgemm_fp8", "mxfp4", "eetq", "quanto"), "modules_to_not_convert"
 )
 
 
 def with_model_names(tensors: Mapping[str, Stored], layout: Layout, notes: list[str]) -> dict[str, Stored]:
-    """Rename the tensors so that transformers will find them, and leave out those that change no logit."""
+    """Return the tensors under names that transformers will find, without the unused tensors that change no logit."""
     if lora := [name for name in tensors if ".lora_" in name and layout.place(name) not in layout.shapes]:
         raise LoadError(
             f"{tensors[lora[0]].file} holds an adapter's tensors that were not merged ({some(lora, 2)}). Save the "
@@ -41,6 +41,7 @@ def with_model_names(tensors: Mapping[str, Stored], layout: Layout, notes: list[
 
 
 def note_unused(reasons: Mapping[str, str], whose: str, notes: list[str]) -> None:
+    """Add one note for each reason that tensors were left out. `reasons` has the reason for each tensor's name."""
     groups = defaultdict(list)
     for name, reason in reasons.items():
         groups[reason].append(name)
@@ -49,14 +50,17 @@ def note_unused(reasons: Mapping[str, str], whose: str, notes: list[str]) -> Non
 
 
 def with_both_ends(tensors: dict[str, Stored], layout: Layout) -> dict[str, Stored]:
-    """Put a tied model's shared matrix under both of its names, since a file may hold it under either."""
+    """Return the tensors with a tied matrix under the names of both the embeddings and the output layer.
+
+    A file may hold the matrix under either name.
+    """
     ends = (layout.embeddings, layout.output)
     shared = next((tensors[name] for name in ends if name in tensors), None)
     return dict.fromkeys(ends, shared) | tensors if shared and layout.tied else tensors
 
 
 def with_replaced(tensors: Mapping[str, Stored], whole: Mapping[str, Stored], layout: Layout) -> dict[str, Stored]:
-    """Return the base's tensors with those that training saved whole in their places, however each spells a name."""
+    """Return the base's tensors, with any that training saved in `whole` replaced, even under another spelling."""
     saved_as = {layout.renamer(name)[0]: name for name in tensors}
     places = {layout.place(name) for name in whole if not layout.is_converted(name)}
 
@@ -80,7 +84,7 @@ def settle_tie(
     if not (first and last and layout.tied):
         return tensors, config
     if first is not last and not (first.file.exists() and last.file.exists()):
-        return tensors, config  # only their headers are here, so this is settled after the download
+        return tensors, config  # only the headers are here, so `Checkpoint.download` compares the values
     if first is last or _equal(first, last):
         return {name: stored for name, stored in tensors.items() if name != layout.output}, config
     notes.append("config.json ties the output layer to the embeddings, but they differ. Each is served as saved.")
@@ -119,7 +123,10 @@ def with_skipped_layers(config: CheckpointConfig, tensors: Mapping[str, Stored],
 
 
 def compare(tensors: Mapping[str, Stored], layout: Layout, quantized: bool, place: str) -> None:
-    """Raise LoadError unless the tensors have the layout's names and shapes. Their names must need no conversion."""
+    """Raise LoadError unless the tensors have the layout's names and shapes.
+
+    Use it only for tensors that transformers does not join or split as it loads them.
+    """
     expected, found = layout.shapes, set(tensors)
     if quantized:
         # Each format packs a layer's weight, and names its parts, in its own way.
@@ -175,10 +182,10 @@ def refuse_differences(
 
 
 def saved_vocab_size(tensors: Mapping[str, Stored], layout: Layout, configured: int) -> int:
-    """Return the size of the vocabulary by the saved tensors. It differs from the config's if training resized them."""
+    """Return the vocabulary's size by the saved embeddings. It differs from the config's if training resized them."""
     ends = {name: tensors[name].shape for name in (layout.embeddings, layout.output) if name in tensors}
     ends.pop(SCORE, None)
-    # Some families have more embeddings than outputs, so it is the growth that must agree.
+    # Some families have more embeddings than outputs, so the two need only have grown by the same number of rows.
     growths = {
         shape[0] - layout.shapes[name][0]
         for name, shape in ends.items()

@@ -1,4 +1,4 @@
-"""The tokenizer and its chat template, from the model's own files: whether it fits the model, and its EOS tokens."""
+"""Loads a model's tokenizer and chat template, checks that they fit the model, and finds its end tokens."""
 
 import json
 import tempfile
@@ -45,7 +45,7 @@ def load_tokenizer(folders: Sequence[Folder], config: CheckpointConfig, trusted:
         notes.append(f"The tokenizer comes from {home}.")
     nearer = folders[: folders.index(home) + 1]
     described = next((folder for folder in nearer if SETTINGS in folder), home)
-    # What training saved under transformers 5 has that version's rules in it already.
+    # A tokenizer.json that training saved under transformers 5 already has that version's rules for splitting text.
     is_saved = home in own_places(folders[0]) and saved_by_5(home.json(SETTINGS))
     as_in_5 = not is_saved and trained_under(folders) == 5
     try:
@@ -54,14 +54,14 @@ def load_tokenizer(folders: Sequence[Folder], config: CheckpointConfig, trusted:
         raise
     except Exception as error:
         if "tokenizer.json" in home:
-            home.json("tokenizer.json")  # names the line, if that is the fault
+            home.json("tokenizer.json")  # if the JSON is invalid, this raises an error that names the line
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise OutdatedError(
             f"The tokenizer in {home} cannot be loaded: {cause}. Save it again with "
             "tokenizer.save_pretrained(folder), which writes tokenizer.json and tokenizer_config.json."
         ) from error
     tokenizer.name_or_path = str(home)
-    # Its own file is easily left out of an upload. A tokenizer starts with its base's, so that is the one it had.
+    # The template's file is easily left out of an upload. Training starts with the base's template, so that is used.
     source, template = next(((f, found) for f in folders if (found := chat_template_in(f))), (home, None))
     tokenizer.chat_template = template
     if source not in nearer:
@@ -76,10 +76,14 @@ def has_vocabulary(folder: Folder) -> bool:
 def _build(
     home: Folder, described: Folder, config: CheckpointConfig, trusted: bool, as_in_5: bool, notes: list[str]
 ) -> Any:
-    """transformers reads only clean files of its own version, so it is given such copies."""
+    """Build the tokenizer from the vocabulary in `home` and the settings in `described`.
+
+    transformers reads only clean files in its own version's format, so it is given corrected copies. `as_in_5` asks for
+    text to be split by the rules of transformers 5.
+    """
     saved = described.json(SETTINGS)
     values = versions.tokenizer_config_for_this_version(saved)
-    for name in ("chat_template", "model_max_length"):  # the second is often the length trained on, not a limit
+    for name in ("chat_template", "model_max_length"):  # that length is often the one trained on, not a limit
         values.pop(name, None)
     own_code = trusted and bool(values.get("auto_map"))
     parsed = {name: described.json(name) for name in _SIDE_FILES if name in described}
@@ -110,7 +114,7 @@ def _encoded(parsed: Mapping[str, Any]) -> dict[str, bytes]:
 
 @contextmanager
 def staged(files: Mapping[str, bytes]) -> Iterator[Path]:
-    """A temporary folder that holds these files."""
+    """Write `files` into a temporary folder, and yield its path."""
     with ExitStack() as stack:
         try:
             stage = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="handrail-")))
@@ -132,6 +136,8 @@ def _from_pipeline(
     as_in_5: bool,
     notes: list[str],
 ) -> Any:
+    """Build a tokenizer that runs the tokenizer.json at `file`. `parsed` has the JSON files beside it, by name."""
+
     def load(pipeline: str) -> Any:
         if (plain := plain_tokenizer(pipeline, parsed)) is not None:
             return plain
@@ -143,7 +149,7 @@ def _from_pipeline(
     except LoadError:
         raise
     except Exception:
-        # Parsing megabytes a second time is left to the rare file that needs it.
+        # Our JSON parser is more lenient. It is tried second, because parsing megabytes twice would slow every start.
         tokenizer = load(json.dumps(read_json(file)))
     adds_bos = adds_bos_in_4(saved)
     if as_in_5:
@@ -154,7 +160,7 @@ def _from_pipeline(
                 "Text is split as in transformers 5, which trained the model by the look of its files. If version 4 "
                 "did, put the tokenizer beside the model with that version's tokenizer.save_pretrained(folder)."
             )
-    # Trainers save these switched on, and they would cut or pad a prompt.
+    # Trainers save truncation and padding switched on, which would cut or pad a prompt.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     for role in ("bos_token", "eos_token"):
@@ -169,6 +175,7 @@ def _from_pipeline(
 
 
 def _set_bos(tokenizer: Any, wanted: bool) -> None:
+    """Make the tokenizer start each text with its BOS token, or stop it from doing so."""
     from tokenizers.processors import TemplateProcessing
 
     bos = tokenizer.bos_token_id
@@ -180,14 +187,14 @@ def _set_bos(tokenizer: Any, wanted: bool) -> None:
 
 
 def splits_alike(one: Any, other: Any) -> bool:
-    """Whether two tokenizers with the same vocabulary give the same ids for every text."""
+    """Return whether two tokenizers with the same vocabulary give the same ids for every text."""
     backends = [getattr(tokenizer, "backend_tokenizer", None) for tokenizer in (one, other)]
     same_rules = None in backends or splitting_of(backends[0]) == splitting_of(backends[1])
     return same_rules and one.encode("a")[:1] == other.encode("a")[:1]
 
 
 def template_source(folders: Sequence[Folder]) -> str | None:
-    """The file that `load_tokenizer` takes the chat template from."""
+    """Return the path of the file that `load_tokenizer` takes the chat template from, or None."""
     if (folder := next(filter(chat_template_in, folders), None)) is None:
         return None
     if "chat_template.jinja" in folder and read_text(folder.file("chat_template.jinja")).strip():
@@ -197,7 +204,10 @@ def template_source(folders: Sequence[Folder]) -> str | None:
 
 
 def processor_templates(folders: Sequence[Folder]) -> Iterator[str]:
-    """As `chat_template_in`, but to a processor chat_template.json comes before tokenizer_config.json."""
+    """Yield the default chat templates in `folders`, in the order in which a processor would prefer them.
+
+    Unlike a tokenizer, a processor prefers chat_template.json to tokenizer_config.json.
+    """
     for folder in folders:
         own = None if "chat_template.jinja" in folder else folder.json("chat_template.json").get("chat_template")
         for found in (own, chat_template_in(folder)):
@@ -206,7 +216,10 @@ def processor_templates(folders: Sequence[Folder]) -> Iterator[str]:
 
 
 def chat_template_in(folder: Folder) -> str | dict[str, str] | None:
-    """Files of their own win over tokenizer_config.json, as in transformers."""
+    """Return a folder's chat template, or its templates by name if it has several, or None.
+
+    As in transformers, a .jinja file is preferred to the template in tokenizer_config.json.
+    """
     extra = folder / "additional_chat_templates"
     named = {
         name.removesuffix(".jinja"): read_text(extra.file(name)) for name in extra.files if name.endswith(".jinja")
@@ -224,6 +237,7 @@ def chat_template_in(folder: Folder) -> str | dict[str, str] | None:
 
 
 def _named(value: Any, file: str) -> dict[str, str]:
+    """Return the templates in a `chat_template` value by name. A plain string gets the name "default"."""
     if isinstance(value, list) and all(isinstance(each, dict) for each in value):
         value = {each.get("name"): each.get("template") for each in value}
     named = value if isinstance(value, dict) else {"default": value or ""}
@@ -233,7 +247,10 @@ def _named(value: Any, file: str) -> dict[str, str]:
 
 
 def check_vocabulary(tokenizer: Any, rows: int, notes: list[str]) -> None:
-    """A pad token without a row is common and harmless. Any other token that a prompt can hold needs one."""
+    """Raise LoadError if a prompt could hold a token beyond the model's `rows` embeddings.
+
+    Other added tokens without an embedding, such as a pad token, are common and harmless, and only get a note.
+    """
     beyond = [str(token) for number, token in tokenizer.added_tokens_decoder.items() if number >= rows]
     templates = str(tokenizer.chat_template or "")
     needed = [token for token in beyond if token in templates or token in (tokenizer.bos_token, tokenizer.eos_token)]
@@ -256,6 +273,7 @@ def check_vocabulary(tokenizer: Any, rows: int, notes: list[str]) -> None:
 
 
 def eos_token_ids(tokenizer: Any, config: CheckpointConfig, generation: Mapping[str, Any], rows: int) -> frozenset[int]:
+    """Return every end token that the tokenizer, config.json or generation_config.json names, if below `rows`."""
     sources = {
         "the tokenizer": [tokenizer.eos_token_id],
         "config.json": list(config.saved_eos_tokens),

@@ -28,7 +28,7 @@ AS_SAVED = frozenset({
     "nemotron", "olmo2", "olmo3", "olmo_hybrid", "paddleocr_vl", "persimmon", "phi3", "phimoe", "pix2struct",
     "smolvlm", "stablelm", "vipllava", "xlm-roberta-xl",
 })  # fmt: skip
-# For these, it takes the family's own class instead.
+# For these families, version 5 takes this tokenizer class, whichever class the settings name.
 _OWN_CLASS = {"qwen2": "Qwen2", "qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5"}
 _QWEN_LETTERS = {"Qwen2": (r"\p{L}", r"\p{L}"), "Qwen3_5": (r"[\p{L}\p{M}]", r"\p{L}\p{M}")}
 # The classes that, in version 4, let add_bos_token overrule tokenizer.json. The others ignore it.
@@ -45,12 +45,13 @@ class Splitting(NamedTuple):
     ignore_merges: bool = False
 
     def written_into(self, pipeline: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the values of a tokenizer.json with these rules in place of its own."""
         model = pipeline["model"] | {"ignore_merges": self.ignore_merges}
         return {**pipeline, "normalizer": self.normalizer, "pre_tokenizer": self.pre_tokenizer, "model": model}
 
 
 def splitting_of(backend: Any) -> Splitting:
-    """Describe a loaded tokenizer. `trim_offsets`, which changes no token, is always shown as true."""
+    """Return a loaded tokenizer's rules for splitting text. `trim_offsets` changes no token, so it is always true."""
     states = (b"null" if part is None else part.__getstate__() for part in (backend.normalizer, backend.pre_tokenizer))
     parts = [json.loads(state.replace(b'"trim_offsets":false', b'"trim_offsets":true')) for state in states]
     return Splitting(parts[0], parts[1], getattr(backend.model, "ignore_merges", False))
@@ -80,12 +81,15 @@ def trained_under(places: Sequence[Folder]) -> int | None:
 
 
 def saved_by_5(settings: Mapping[str, Any]) -> bool:
-    """Whether transformers 5 wrote this tokenizer_config.json, and with it a tokenizer.json that has its rules."""
+    """Return whether transformers 5 wrote this tokenizer_config.json, and so put its rules into tokenizer.json."""
     return "backend" in settings
 
 
 def _saved_by_4(own: Sequence[Folder], others: Sequence[Folder]) -> bool:
-    """Whether training saved the tokenizer's settings again. A mere copy of the base's says nothing."""
+    """Return whether training saved tokenizer settings that differ from the base's. A mere copy shows no version.
+
+    The caller has already ruled out that transformers 5 saved them.
+    """
     ours, theirs = (next((it.json(SETTINGS) for it in places if SETTINGS in it), {}) for places in (own, others))
     return bool(ours) and ours | {"chat_template": None} != theirs | {"chat_template": None}
 
@@ -103,7 +107,7 @@ def adds_bos_in_4(settings: Mapping[str, Any]) -> bool | None:
 
 
 def rules_of_5(backend: Any, settings: Mapping[str, Any], model_type: str) -> tuple[Splitting, bool | None]:
-    """Return how version 5 splits text with these files, and whether it adds a BOS. None leaves that to the file."""
+    """Return how version 5 splits text with these files, and whether it adds a BOS (None if tokenizer.json decides)."""
     saved = splitting_of(backend)
     named = str(settings.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
     kind = _OWN_CLASS.get(model_type, named)

@@ -58,6 +58,7 @@ def image_facts(model_type: str) -> ImageFacts:
 
 
 def processor_home(places: Sequence[Folder]) -> Folder | None:
+    """Return the nearest folder that has the image processor's options, or None."""
     return next(filter(_image_options, places), None)
 
 

@@ -1,4 +1,4 @@
-"""What a trainer's own files say about how the model is to be served."""
+"""Reads what a trainer's own files say about how the model is to be served."""
 
 import json
 import re
@@ -25,17 +25,22 @@ _HAS_A_KEY = re.compile(rf'\b({"|".join((*_SYSTEM_PROMPT_KEYS, *_STAGE_KEYS))})"
 
 @dataclass(frozen=True)
 class TrainerRecord:
+    """The facts from a trainer's arguments that affect serving."""
+
     system_prompt: str | None = None
     is_reward_model: bool = False
 
     def as_file(self) -> bytes | None:
-        """Return an args.json that says only this. The trainer's own may hold tokens and private paths."""
+        """Return an args.json with only these facts, or None if there are none.
+
+        The trainer's own file is not fit to upload, as it may hold access tokens and private paths.
+        """
         values = {"template": None, "system": self.system_prompt, "rlhf_type": "rm" if self.is_reward_model else None}
         return None if self == TrainerRecord() else json.dumps(values, indent=2).encode() + b"\n"
 
 
 def read_trainer_record(folder: Folder) -> TrainerRecord:
-    """Read the arguments in the model's folder, or else in the nearest one above it that has any."""
+    """Read the trainer's arguments from the model's folder, or else from the nearest parent folder that has any."""
     found = ([_read(place, name) for name in ARGUMENT_FILES if name in place] for place in own_places(folder))
     arguments = next(filter(any, found), [])
     prompts = (
@@ -62,7 +67,10 @@ def empty_file_notes(folder: Folder) -> list[str]:
 
 
 def _read(folder: Folder, name: str) -> dict[str, Any]:
-    """A file that has none of the keys is not parsed, so that some other program's cannot stop the load."""
+    """Return the values in a file of arguments, or an empty dict if it has none of the keys that matter here.
+
+    Such a file is not parsed at all, so that another program's broken file cannot stop the load.
+    """
     if not _HAS_A_KEY.search(read_start(folder.file(name)).replace(b"\0", b"")):  # UTF-16 pads ASCII with zeros
         return {}
     if name.endswith(".json"):
@@ -76,9 +84,10 @@ def _read(folder: Folder, name: str) -> dict[str, Any]:
 
 
 def _ranked_pairs(folder: Folder) -> bool:
-    """LLaMA-Factory's command line saves no arguments, but its log tells the two stages with a value head apart.
+    """Return whether the trainer's log shows that a model with a value head was trained as a reward model.
 
-    Reward modelling is evaluated by the accuracy with which it ranks pairs, and PPO logs the rewards that it gets.
+    LLaMA-Factory's command line saves no arguments, and both reward modelling and PPO leave a value head. Reward
+    modelling logs the accuracy with which it ranks pairs, and PPO logs the rewards that it gets.
     """
     if not value_head_file(folder):
         return False

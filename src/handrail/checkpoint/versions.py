@@ -36,14 +36,14 @@ def peft_release(saved: object) -> tuple[int, int] | None:
 
 
 def has_older_expert_layout(peft_version: object, file: Path) -> bool:
-    """Whether the adapter predates peft 0.19, which exchanged the two sides of a LoRA on stacked experts."""
+    """Return whether the adapter predates peft 0.19, which exchanged the two sides of a LoRA on stacked experts."""
     if (release := peft_release(peft_version)) is None:
         raise LoadError(f"{file} has a bad value: peft_version. Correct it.")
     return release < (0, 19)
 
 
 def has_family(model_type: str) -> bool:
-    """Return whether transformers has a family that `models` describes, without the seconds that importing it takes."""
+    """Return whether transformers has a family that `models` describes. It avoids the slow import of transformers."""
     spec = importlib.util.find_spec("transformers")
     return bool(spec and Path(str(spec.origin)).with_name("models").joinpath(model_type.removesuffix("_text")).is_dir())
 
@@ -77,7 +77,10 @@ def ignores_layer_types(saved: Mapping[str, Any], built: Any) -> bool:
 
 
 def per_layer(config: Any, name: str) -> list[Any]:
-    """An option's value in each layer, or None. 5.x refuses to give one value for layers that differ."""
+    """Return an option's value in each layer, with None where a layer lacks it.
+
+    transformers 5 refuses to give one value for a model whose layers differ.
+    """
     if getattr(config, "is_heterogeneous", False):
         return [getattr(layer, name, None) for layer in config.per_layer_config]
     count = getattr(config, "num_hidden_layers", None)
@@ -85,7 +88,7 @@ def per_layer(config: Any, name: str) -> list[Any]:
 
 
 def rope_of(config: Any) -> dict[str, Any]:
-    """The full-attention layers' RoPE options in one flat dict, which always has `rope_type` and `rope_theta`."""
+    """Return the full-attention layers' RoPE options in a flat dict, which always has `rope_type` and `rope_theta`."""
     config = config.per_layer_config[-1] if getattr(config, "is_heterogeneous", False) else config
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     rope = dict(rope.get("full_attention") or rope)
@@ -98,7 +101,7 @@ def rope_of(config: Any) -> dict[str, Any]:
 
 
 def config_for_this_version(saved: Mapping[str, Any], file: str, notes: list[str]) -> dict[str, Any]:
-    """The values of a config.json that either version saved, as the installed one must be given them."""
+    """Convert the values of a config.json that either version saved to the form that the installed version reads."""
     values = {
         name: config_for_this_version(value, file, notes) if name.endswith("_config") and _is_model(value) else value
         for name, value in saved.items()
@@ -110,7 +113,7 @@ def config_for_this_version(saved: Mapping[str, Any], file: str, notes: list[str
         values["sliding_window"] = None  # 4.51 masks by this size even when the window is off
     if not IS_5:
         if values.get("model_type") in ("qwen2_vl", "qwen2_5_vl") and (text := values.pop("text_config", None)):
-            values = values | text | {"model_type": values["model_type"]}  # 4.51 keeps the text model's at the top
+            values = values | text | {"model_type": values["model_type"]}  # 4.51 keeps the text options at the top
         for new, old in _NAMES_IN_4.get(str(values.get("model_type")), {}).items():
             if values.get(new) is not None:
                 values.setdefault(old, values[new])
@@ -128,6 +131,7 @@ def _is_model(value: Any) -> bool:
 
 
 def _rope_for_4(rope: Mapping[str, Any], values: Mapping[str, Any], file: str) -> dict[str, Any]:
+    """Convert version 5's `rope_parameters` to the options that 4.51 reads."""
     if "full_attention" in rope:
         local = rope.get("sliding_attention") or {}
         if not values["model_type"].startswith("gemma3") or local.get("rope_type", "default") != "default":
@@ -142,14 +146,17 @@ def _rope_for_4(rope: Mapping[str, Any], values: Mapping[str, Any], file: str) -
         moved |= {old_names[name]: value for name, value in moved.items()}
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     if values["model_type"] == "phi3" and kind != "default":
-        # Its check wants these three keys and no other.
+        # Phi-3's config class accepts these three keys and no other.
         return moved | {"rope_scaling": {"type": kind} | {key: scaling[key] for key in ("short_factor", "long_factor")}}
     unscaled = kind == "default" and "mrope_section" not in scaling
     return moved | {"rope_scaling": None if unscaled else scaling | {"rope_type": kind}}
 
 
 def _layers_for_4(values: Mapping[str, Any], file: str) -> dict[str, Any]:
-    """4.51 has no list of layer types: each family has its own rule for which layers slide."""
+    """Convert version 5's `layer_types` to options that make the same layers slide in 4.51, or raise LoadError.
+
+    Version 4.51 has no such list. Each family has its own rule for which layers have a sliding window.
+    """
     slides = [kind == "sliding_attention" for kind in values.get("layer_types") or ()]
     family, count = values.get("model_type", ""), len(slides)
     if not slides:
@@ -176,7 +183,10 @@ def _needs_5(file: str, what: str) -> LoadError:
 
 
 def tokenizer_config_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """5.x lists unnamed special tokens under the key that 4.x keeps for named ones. Both read the 4.x form."""
+    """Convert tokenizer_config.json's values to the form of version 4, which both versions read.
+
+    Version 5 lists unnamed special tokens under the key that version 4 keeps for named tokens.
+    """
     values = {name: value for name, value in saved.items() if name not in ("backend", "is_local", "local_files_only")}
     named = values.pop("model_specific_special_tokens", None) or {}
     extra = values.pop("extra_special_tokens", None)
@@ -190,7 +200,10 @@ def tokenizer_config_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any
 
 
 def special_tokens_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Adapt special_tokens_map.json's values. 5.x takes an object among the unnamed tokens only with its type."""
+    """Convert special_tokens_map.json's values to the form that the installed version reads.
+
+    Version 5 accepts an object among the unnamed special tokens only if the object states its type.
+    """
     values = dict(saved)
     if IS_5 and isinstance(unnamed := values.get("additional_special_tokens"), list):
         typed = {"__type": "AddedToken", "special": True}
@@ -199,7 +212,10 @@ def special_tokens_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def image_options_for_this_version(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Adapt an image processor's options. For Qwen's, 5.x saves the limits on pixels in `size`, which 4.51 ignores."""
+    """Convert an image processor's options to a form that both versions read.
+
+    For Qwen's processor, version 5 saves the limits on pixels in `size`, which 4.51 ignores.
+    """
     values = {name: value for name, value in saved.items() if name != "auto_map"}
     if str(values.get("image_processor_type")).startswith("Qwen2"):
         values["image_processor_type"] = "Qwen2VLImageProcessor"  # Qwen2.5-VL's first files name one that was removed

@@ -21,7 +21,7 @@ _SMALL_TENSOR, _SAMPLE_BYTES = 1 << 17, 1 << 12
 
 
 class Weights:
-    """Immutable, and safe to read from several threads."""
+    """A model's tensors by name. It is immutable, and safe to read from several threads."""
 
     def __init__(self, tensors: Mapping[str, Stored]) -> None:
         self.stored: Mapping[str, Stored] = dict(tensors)
@@ -51,15 +51,21 @@ class Weights:
         return self.stored[name].shape
 
     def dtype(self, name: str) -> str:
-        """Such as "bfloat16"."""
+        """Return the name of a tensor's stored type, such as "bfloat16"."""
         return self.stored[name].dtype
 
     def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
-        """Contiguous, in its stored type, with bfloat16 as uint16. No later change to the file can reach it."""
+        """Return a contiguous copy of a tensor, or of some of its rows, in its stored type. bfloat16 comes as uint16.
+
+        A later change to the file cannot alter the copy.
+        """
         return self.stored[name].read(rows)
 
     def digest(self, sampled: bool = False) -> str:
-        """Of names, shapes and values. A sample has a large tensor's first, middle and last rows, and takes no time."""
+        """Return a hash of the tensors' names, types, shapes and values.
+
+        With `sampled`, only the first, middle and last rows of a large tensor are read, which is far quicker.
+        """
         digest = hashlib.sha256()
         for name, stored in sorted(self.stored.items()):
             digest.update(f"{name} {stored.dtype} {stored.shape}".encode())
@@ -69,6 +75,7 @@ class Weights:
 
 
 def _sample(stored: Stored) -> list[range | None]:
+    """Return the ranges of rows that a sampled digest reads. None stands for the whole tensor."""
     if stored.nbytes <= _SMALL_TENSOR or stored.load:
         return [None]
     count = stored.shape[0]
@@ -77,7 +84,7 @@ def _sample(stored: Stored) -> list[range | None]:
 
 
 def read_headers(folder: Folder, names: Sequence[str], trusted: bool = False) -> tuple[dict[str, Stored], bool]:
-    """The tensors of all the files by their clean names, and whether any name had a wrapper's prefix.
+    """Return the tensors in the files `names`, and whether a training wrapper's prefix was removed from any name.
 
     Safetensors on the Hub are described from their headers, and downloaded when one of their tensors is first read.
     """

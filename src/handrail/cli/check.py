@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 _VERIFY = "Compare the served model's logprobs with those of plain transformers and peft. Exit 1 if they disagree."
 _INDENT = 12
-_RUN = re.compile(r"([<\[][^\s<\[]{1,40}?[>\]])\1{7,}")  # of the token that stands for an image
+_RUN = re.compile(r"([<\[][^\s<\[]{1,40}?[>\]])\1{7,}")  # a long run of the token that stands for an image
 
 
 @with_settings(ServerSettings, HandlerSettings, LimitSettings)
@@ -55,12 +55,12 @@ def check(
     stdout, images = sys.stdout, read_images(image)
     question = prompt if prompt is not None else IMAGE_QUESTION if images else QUESTION
 
-    def show_plan(so_far: "Report") -> None:  # at once, as the answer may take minutes
+    def show_plan(so_far: "Report") -> None:  # prints the plan early, as the answer may take minutes
         if not as_json:
             with redirect_stdout(stdout):
                 print_lines(_findings(so_far))
 
-    with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
+    with redirect_stdout(sys.stderr):  # what libraries or a repo's own code print must not mix with the report
         report = check_model(
             model,
             settings,
@@ -88,6 +88,7 @@ def print_report(report: "Report") -> None:
 
 
 def print_lines(lines: Iterable[tuple[str, str]]) -> None:
+    """Print each text beside its title. A title that repeats is shown only once."""
     previous = None
     for title, text in lines:
         heading = typer.style(f"{title if title != previous else '':<{_INDENT}}", bold=True)
@@ -99,6 +100,7 @@ def print_lines(lines: Iterable[tuple[str, str]]) -> None:
 
 
 def _findings(report: "Report") -> Iterator[tuple[str, str]]:
+    """Yield the titles and texts of what is known before the model is loaded."""
     from handrail.planning.plan import size
 
     if model := report.model:
@@ -116,9 +118,9 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     if prompt := report.prompt:
         yield "Prompt", _spelt_out(prompt["text"])
         yield "Prompt", f"({prompt['tokens']} tokens)"
-        for door in prompt["other_doors"]:
-            yield door["title"], f"({door['routes']})"
-            yield door["title"], _spelt_out(door["text"])
+        for other in prompt["other_routes"]:
+            yield other["title"], f"({other['routes']})"
+            yield other["title"], _spelt_out(other["text"])
         if not (report.model and report.model["labels"]):
             yield "End tokens", ", ".join(f"{token['text']} ({token['id']})" for token in report.end_tokens) or "none"
     if report.hardware:
@@ -136,11 +138,13 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
 
 
 def _spelt_out(prompt: str) -> str:
+    """Return a prompt with its line breaks made visible, and each long run of image tokens shortened to a count."""
     prompt = _RUN.sub(lambda run: f"{run[1]} ({len(run[0]) // len(run[1]):,} times) ", prompt)
     return prompt.replace("\\", "\\\\").replace("\n", "\\n\n").removesuffix("\n")
 
 
 def _outcome(report: "Report") -> Iterator[tuple[str, str]]:
+    """Yield the titles and texts of the model's answer, the verification and the result."""
     if reply := report.generation:
         if report.prompt and reply["prompt"] != report.prompt["text"]:
             yield "As sent", _spelt_out(reply["prompt"])

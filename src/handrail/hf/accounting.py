@@ -20,28 +20,37 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class Fingerprint(NamedTuple):
+    """A tensor's number of values and their checksum. Neither depends on the values' order."""
+
     size: int
     checksum: int
 
 
 class Ledger:
-    """Give the loader `state_dict()`, and then ask what is `unaccounted` for. No tensor is read twice."""
+    """A record of the tensors that a loader has read, for finding any that it dropped.
+
+    Give the loader `state_dict()`, and afterwards call `unaccounted`. No tensor is read from its file twice.
+    """
 
     def __init__(self, weights: Weights, dtype: torch.dtype, dry_run: bool = False) -> None:
         self._weights = weights
         self._dry_run = dry_run  # tensors have shapes alone, so only their sizes are compared
-        # Some layers stay in float32 in a 16-bit model. Rounded to this, they compare alike in either type.
+        # Some layers stay in float32 in a 16-bit model. All values are rounded to 16 bits, so that both types match.
         self._rounding = torch.float16 if dtype == torch.float16 else torch.bfloat16
         self._read: dict[str, Fingerprint] = {}
 
     def state_dict(self) -> dict[str, torch.Tensor]:
+        """Return the tensors for a loader. Each is read, and its fingerprint recorded, when the loader uses it."""
         return {
             name: placeholder(stored) if self._dry_run else LazyTensor.of(stored, partial(self._note, name))
             for name, stored in self._weights.stored.items()
         }
 
     def unaccounted(self, held: Iterable[torch.Tensor], names: Collection[str] | None = None) -> list[str]:
-        """Those of `names`, or of all, that are not in `held`. That has a tied tensor once for each of its names."""
+        """Return the names of the given tensors whose values are not among `held`, the loaded model's tensors.
+
+        Only `names` are checked, if given. `held` must list a tied tensor once for each of its names.
+        """
         free: dict[Fingerprint, list[int]] = defaultdict(list)
         for tensor in held:
             free[self._fingerprint(tensor)].append(id(tensor))
@@ -51,8 +60,8 @@ class Ledger:
                 found.add(free[given].pop())
             else:
                 left[name] = given
-        # Tensors that were joined or split, such as experts, must add up to those of the model that are left over.
-        # Joining the factors of a LoRA pads them with zeros, so those may be larger.
+        # Tensors that were joined or split, such as experts, must add up to the model's unmatched tensors.
+        # Joining the factors of a LoRA pads them with zeros, so the model's tensors may be larger.
         rest = {tensor: mark for mark, tensors in free.items() for tensor in tensors if tensor not in found}
         given, made = _total(left.values()), _total(rest.values())
         if given.checksum == made.checksum and given.size <= made.size:
@@ -65,11 +74,14 @@ class Ledger:
         return tensor
 
     def _given(self, name: str) -> Fingerprint:
-        """A tensor that was never read has no checksum, and so matches nothing."""
+        """Return the fingerprint of a tensor as it was read. If it was never read, the result matches no tensor."""
         return self._read.get(name) or Fingerprint(math.prod(self._weights.shape(name)), 0 if self._dry_run else -1)
 
     def _fingerprint(self, tensor: torch.Tensor) -> Fingerprint:
-        """The checksum is the sum of the values' bits in 16 bits that wrap, which is as fast as reading them."""
+        """Return a tensor's size and checksum.
+
+        The checksum adds up the values' bits as 16-bit integers that wrap around, which is as fast as reading them.
+        """
         if self._dry_run:
             return Fingerprint(tensor.numel(), 0)
         parts = tensor.detach().flatten().split(_VALUES_AT_ONCE)  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""The transformers class that runs a config, without the towers that text never reaches, and its layout."""
+"""Chooses the transformers class for a config, removes the towers that text never reaches, and lists its tensors."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -33,6 +33,7 @@ def class_and_config(config: CheckpointConfig, trusted: bool) -> tuple[Any, Any]
 
 
 def _generating_class(config: Any) -> Any:
+    """Return the class that writes text for a config object of transformers. Raise LoadError if there is none."""
     listed = (table[type(config)] for table in _generating_tables() if type(config) in table)
     named: list[Any] = [getattr(transformers, str(name), None) for name in config.architectures or ()]
     writing = (kind for kind in named if getattr(kind, "config_class", None) is type(config) and kind.can_generate())
@@ -63,7 +64,10 @@ def _classifier_class(config: Any) -> Any:
 
 @functools.cache
 def _unpooled(kind: Any, decoder: Any) -> Any:
-    """A classifier that gives logits at every position, as a language model does, so that the runners can run it."""
+    """Return a subclass of the classifier `kind` that gives logits at every position.
+
+    A language model does the same, so the runners can run both alike.
+    """
 
     def build(model: Any, config: Any, *arguments: Any, **options: Any) -> None:
         config.num_labels = config.num_scores
@@ -73,7 +77,7 @@ def _unpooled(kind: Any, decoder: Any) -> Any:
         if getattr(config, "score_bias", False):
             model.score = torch.nn.Linear(model.score.in_features, config.num_scores)
 
-    @functools.wraps(decoder.forward)  # the runners read from its signature what it takes
+    @functools.wraps(decoder.forward)  # the runners read the signature to learn which arguments to pass
     def forward(model: Any, **inputs: Any) -> Any:
         output = model.base_model(**inputs | {"return_dict": True})
         return transformers.utils.ModelOutput(logits=model.score(output[0]), **output)
@@ -101,6 +105,7 @@ def empty_model(config: CheckpointConfig, trusted: bool) -> Any:
 
 
 def layout_of_model(model: Any) -> Layout:
+    """Return the names and shapes of a transformers model's tensors."""
     names = {module: name for name, module in model.named_modules()}
     first, last = model.get_input_embeddings(), model.get_output_embeddings()
     transposed = {name for module, name in names.items() if type(module).__name__ == "Conv1D"}
@@ -145,6 +150,7 @@ def _renamer_of(model: Any) -> Callable[[str], tuple[str, str]]:
 
 
 def _supports(model: Any, attention: str) -> bool:
+    """Return whether a model computes correctly with an implementation of attention, such as "sdpa"."""
     if attention == "flash_attention_2":
         return any(getattr(model, flag, False) for flag in ("_supports_flash_attn", "_supports_flash_attn_2"))
     # SDPA would silently leave out the cap on the scores.
@@ -153,7 +159,7 @@ def _supports(model: Any, attention: str) -> bool:
 
 
 class Absent(torch.nn.Module):
-    """Stands where a tower was. It fails if it is reached after all, so that no answer is made without it."""
+    """A placeholder for a removed tower. Calling it raises, so that no answer is made without a needed tower."""
 
     def forward(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError("this family needs its image or audio layers for text too")
@@ -165,6 +171,8 @@ class Absent(torch.nn.Module):
 
 @functools.cache
 def _without_towers(kind: Any) -> Any:
+    """Return a subclass of the model class `kind` that removes its image and audio towers as it is built."""
+
     def build(model: Any, config: Any, *arguments: Any, **options: Any) -> None:
         towers = [tower for name in filter(TOWER.search, config.sub_configs) if (tower := getattr(config, name, None))]
         for tower in towers:
@@ -181,7 +189,10 @@ def _without_towers(kind: Any) -> Any:
 
 
 def _remove_towers(module: Any, config: Any, towers: list[Any]) -> Iterator[str]:
-    """Yields their names. Weights are not loaded yet, so the towers have cost no memory."""
+    """Replace the towers in `module` with `Absent`, and yield their names.
+
+    Weights are not loaded yet, so the towers have cost no memory.
+    """
     for name, _ in list(module.named_parameters(recurse=False)):
         if TOWER.search(name):
             delattr(module, name)
@@ -200,7 +211,7 @@ def _remove_towers(module: Any, config: Any, towers: list[Any]) -> Iterator[str]
 
 @contextmanager
 def _timm_not_needed(towers: list[Any]) -> Iterator[None]:
-    """A tower that timm would build is not built even for a moment: its config passes for one of `Absent`."""
+    """Make transformers build `Absent` in place of each tower that needs timm, so that timm need not be installed."""
     names = transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
     kinds = [(tower, tower.__class__) for tower in towers if names.get(tower.model_type) == "TimmWrapperModel"]
     for tower, kind in kinds:
@@ -214,6 +225,7 @@ def _timm_not_needed(towers: list[Any]) -> Iterator[None]:
 
 @functools.cache
 def _absent_config(kind: Any) -> Any:
+    """Return a subclass of the config class `kind`, for which AutoModel builds `Absent`."""
     config = type("AbsentConfig", (kind,), {"__module__": __name__})
     transformers.AutoModel.register(config, type("Absent", (Absent,), {"config_class": config}))
     return config

@@ -13,7 +13,10 @@ from handrail.hf.model import from_tensors
 
 
 def check_weights(config: CheckpointConfig, weights: Weights, layout: Layout, trusted: bool, place: str) -> None:
-    """Load the tensors' shapes alone, as only transformers knows which it renames, joins or skips for each family."""
+    """Raise LoadError unless the tensors fit the model, by having transformers load their shapes without values.
+
+    Only transformers knows which tensors it renames, joins or skips for each family.
+    """
     options = {"device_map": {"": "meta"}, "attn_implementation": "eager", versions.DTYPE_ARGUMENT: torch.float32}
     try:
         kind, hf_config = class_and_config(config, trusted)
@@ -27,7 +30,7 @@ def check_weights(config: CheckpointConfig, weights: Weights, layout: Layout, tr
 
 def check_adapter(config: CheckpointConfig, adapter: Adapter, trusted: bool) -> None:
     """Have peft put an adapter on the empty model, and raise LoadError if it does not fit."""
-    from handrail.hf.peft_model import with_adapter  # a model without an adapter is spared the import of peft
+    from handrail.hf.peft_model import with_adapter  # imported here, so that only an adapter needs peft
 
     with_adapter(empty_model(config, trusted), adapter)
 

@@ -1,4 +1,4 @@
-"""Loading through transformers, from tensors that have been checked and named here."""
+"""Loads a model through transformers, from tensors that Handrail has already checked and named."""
 
 import logging
 import re
@@ -31,6 +31,10 @@ from handrail.repo.torch_tensors import dtype_name
 def load_model(
     config: CheckpointConfig, weights: Weights, layout: Layout, trusted: bool, option: LoadOption, place: str
 ) -> Any:
+    """Load the weights into a transformers model, with the device, type and quantisation of `option`.
+
+    `place` names the model in error messages.
+    """
     dtype = getattr(torch, option.dtype)
     options: dict[str, Any] = {
         versions.DTYPE_ARGUMENT: dtype,
@@ -38,12 +42,12 @@ def load_model(
         "device_map": "balanced" if len(option.gpus) > 1 else {"": option.gpus[0] if option.gpus else option.device},
     }
     if len(option.gpus) > 1:
-        # Naming no host memory keeps layers from being offloaded to it unannounced.
+        # Listing only the GPUs keeps transformers from silently offloading layers to the host's memory.
         options["max_memory"] = {index: torch.cuda.mem_get_info(index)[0] for index in option.gpus}
     if option.quantize != "none":
         options["quantization_config"] = quantization_config(option.quantize, option.weight_only_int8, dtype)
     if option.stored_format == "bitsandbytes":
-        # The trainer's choice may be a type that this GPU lacks. The stored weights stay as they are.
+        # The trainer may have computed in a type that this GPU lacks. The stored weights stay as they are.
         config = config.with_quantization({"bnb_4bit_compute_dtype": option.dtype})
     kind, hf_config = class_and_config(config, trusted)
     with _weights_apart() if option.quantize == "none" or option.weight_only_int8 else nullcontext():
@@ -62,6 +66,7 @@ def load_model(
 
 
 def quantization_config(quantize: Quantize, weight_only_int8: bool, dtype: torch.dtype) -> Any:
+    """Return the config with which transformers quantises weights as it loads them."""
     if weight_only_int8:
         return Int8Config()
     return transformers.BitsAndBytesConfig(
@@ -76,9 +81,11 @@ def quantization_config(quantize: Quantize, weight_only_int8: bool, dtype: torch
 def from_tensors(
     kind: Any, hf_config: Any, weights: Weights, layout: Layout, place: str, options: Mapping[str, Any]
 ) -> Any:
+    """Load `weights` into the model class `kind`. Raise LoadError if any tensor is missing, misshapen or dropped."""
     ledger = Ledger(weights, options[versions.DTYPE_ARGUMENT], dry_run=options["device_map"] == {"": "meta"})
     tensors, shapes = ledger.state_dict(), {name: weights.shape(name) for name in weights}
-    # Misshapen tensors are listed for the refusal below, but 4.51 would list 4-bit weights stored in 16-bit words too.
+    # Have transformers list misshapen tensors, for the error below. For a quantised model, 4.51 must not be asked to:
+    # it would also list 4-bit weights that are stored in 16-bit words.
     listed = versions.IS_5 or not getattr(hf_config, "quantization_config", None)
     options = {**options, **versions.NO_HUB_KERNELS, "ignore_mismatched_sizes": listed}
     with quietly():
@@ -107,19 +114,20 @@ def from_tensors(
 
 
 def avoid_unfit_cpu_kernel(model: Any) -> None:
-    """Keep bitsandbytes' AVX-512 kernel from the 4-bit layers whose shapes it would fail on at their first use."""
+    """Switch off bitsandbytes' AVX-512 kernel in each 4-bit layer whose shape would make that kernel fail."""
     for layer in model.modules():
         if getattr(layer, "support_avx512bf16_for_cpu", False) and (state := layer.weight.quant_state):
             layer.support_avx512bf16_for_cpu = not (layer.out_features % 32 or layer.in_features % state.blocksize)
 
 
 def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -> list[str]:
+    """Return the names of the checkpoint's tensors whose values are not in the loaded model."""
     held = model.state_dict(keep_vars=True)
     if not getattr(model, "is_quantized", False):
         computed = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_missing or ()]
         places = set(map(layout.place, weights))
         return ledger.unaccounted(t for n, t in held.items() if n in places or not any(p.search(n) for p in computed))
-    # A packed layer has other values than its file, and transformers' own report must do for it.
+    # A quantised layer's values differ from its file's, so only transformers' own report checks such a layer.
     plain = {n: t for n, t in held.items() if dtype_name(t.dtype) in FLOATS and t.shape == layout.shapes.get(n)}
     names = [
         n for n in weights if layout.place(n) in plain and weights.dtype(n) in FLOATS and not layout.is_converted(n)
@@ -129,9 +137,12 @@ def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -
 
 @contextmanager
 def _weights_apart() -> Iterator[None]:
-    """transformers would cut all weights from one allocation, and a GPU could then not have back those that `packed`
-    moves. Weights that bitsandbytes quantises at load are better off in it, or they would lie among freed
-    temporaries."""
+    """Make transformers allocate each weight separately while it loads a model.
+
+    It would otherwise cut all weights from one allocation, and the GPU could not free the weights that `packed` moves.
+    Do not use this where bitsandbytes quantises at the load: separate weights would then lie among freed temporaries
+    and fragment the memory.
+    """
     from transformers import modeling_utils
 
     warm_up = getattr(modeling_utils, "caching_allocator_warmup", None)
@@ -144,7 +155,7 @@ def _weights_apart() -> Iterator[None]:
 
 @contextmanager
 def bars_only_on_a_terminal() -> Iterator[None]:
-    """transformers draws its progress into logs too."""
+    """Hide transformers' progress bars unless stderr is a terminal, so that they stay out of logs."""
     switch: Any = transformers.logging
     with ExitStack() as restore:
         if switch.is_progress_bar_enabled() and not sys.stderr.isatty():
@@ -155,7 +166,10 @@ def bars_only_on_a_terminal() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The libraries' own load reports would name a folder called None, and what they find is refused here anyway."""
+    """Silence the reports and warnings that transformers and peft give as they load a model.
+
+    They would name a folder called None, and Handrail raises its own error for the faults that they find.
+    """
     report = logging.getLogger("transformers.modeling_utils")
 
     def is_error(record: logging.LogRecord) -> bool:

@@ -21,16 +21,17 @@ def _rope_validator(rope_type: str) -> TypeAdapter[RoPE]:
 
 
 class BaseModelArgs(BaseModel):
-    """Fields have config.json's names, in either version of transformers, and transformers' defaults.
+    """The config values of a plain decoder, from which `describe` builds its `ModelConfig`.
 
-    A family adds its own fields, and overrides the methods for the parts in which it differs.
+    Fields have config.json's names, in either version of transformers, and transformers' defaults. A family adds its
+    own fields, and overrides the methods for the parts in which it differs.
     """
 
     known_layer_types: ClassVar[set[str]] = {FULL}
-    partial_rotary: ClassVar[bool] = False  # whether it follows partial_rotary_factor
+    partial_rotary: ClassVar[bool] = False  # whether the family follows partial_rotary_factor
     norm_offset: ClassVar[float] = 0.0
     mrope_section: ClassVar[tuple[int, ...]] = ()  # the default, in a family whose images have positions on three axes
-    mrope_interleaved: ClassVar[bool] = False  # whatever the config says
+    mrope_interleaved: ClassVar[bool] = False  # fixed for the family, whatever the config says
 
     vocab_size: int
     hidden_size: int
@@ -115,6 +116,7 @@ class BaseModelArgs(BaseModel):
         return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
 
     def default_layer_type(self, index: int) -> str:
+        """Return a layer's type for a config that has no `layer_types`."""
         return FULL
 
     def rope(self, index: int) -> RoPE:
@@ -124,7 +126,7 @@ class BaseModelArgs(BaseModel):
         return _rope_validator(str(options["rope_type"])).validate_python(options | {"dim": dim})
 
     def rope_options(self, index: int) -> dict[str, Any]:
-        """In one flat dict, with the defaults that several types share."""
+        """Return a layer's RoPE options in one flat dict, with the defaults that several types of RoPE share."""
         given = {name: value for name, value in self.given_rope(self.layer_type(index)).items() if value is not None}
         original = self.original_max_position_embeddings or given.get("original_max_position_embeddings")
         original = original or self.max_position_embeddings
@@ -140,17 +142,22 @@ class BaseModelArgs(BaseModel):
         return defaults | given | fixed
 
     def given_rope(self, layer_type: str) -> dict[str, Any]:
+        """Return the RoPE options that the config gives for a type of layer, without defaults."""
         options = self.rope_parameters or self.rope_scaling or {}
         return options.get(FULL) or options
 
     def given_rope_by_layer_type(self, layer_type: str, sliding_theta: float) -> dict[str, Any]:
-        """For a family in which `rope_theta` and `rope_scaling` are those of the full layers alone."""
+        """Return a layer type's RoPE options, where `rope_theta` and `rope_scaling` apply only to full attention.
+
+        Sliding layers get `sliding_theta`, unless `rope_parameters` has a value for them.
+        """
         options = (self.rope_parameters or {}).get(layer_type) or {"rope_type": "default"}
         if layer_type == SLIDING:
             return {"rope_theta": sliding_theta, **options}
         return {**options, **(self.rope_scaling or {})}
 
     def unsupported(self) -> str | None:
+        """Return the name of an option in the config that the description cannot express, or None."""
         if self.hidden_act not in _ACTIVATIONS:
             return f"hidden_act {self.hidden_act}"
         if unknown := set(self.layer_types or ()) - self.known_layer_types:
@@ -166,7 +173,7 @@ class BaseModelArgs(BaseModel):
 
 
 class WrapperArgs(BaseModel):
-    """A multimodal model, of which only the text part is described."""
+    """The config values of a multimodal model. Only its text model is described."""
 
     text_args: ClassVar[type[BaseModelArgs]]
 
@@ -177,7 +184,7 @@ class WrapperArgs(BaseModel):
         return self.text_args.model_validate(self.text_config)
 
     def text_of(self, **families: type[BaseModelArgs]) -> BaseModelArgs:
-        """For a wrapper whose text part names its own `model_type`. The first family is the default."""
+        """Parse the text model's values as the family that its `model_type` names, or else as the first family."""
         if not (text_args := families.get(self.text_config.get("model_type", next(iter(families))))):
             raise ValueError("the text part is of another family")
         return text_args.model_validate(self.text_config)

@@ -22,8 +22,8 @@ class Linear:
     in_features: int
     out_features: int
     bias: bool = False
-    part: range | None = None  # the outputs that are meant, where one layer holds several projections
-    sensitive: bool = False  # small, and harmed much by rounding
+    part: range | None = None  # this projection's outputs, where one layer holds several projections
+    sensitive: bool = False  # the layer is small and rounding harms it, so it keeps at least 8 bits
 
     @property
     def outputs(self) -> range:
@@ -47,7 +47,7 @@ class RMSNorm:
 
 @dataclass(frozen=True)
 class Tensor:
-    """One that belongs to no linear layer or norm."""
+    """A tensor that belongs to no linear layer or norm."""
 
     name: str
     shape: tuple[int, ...]
@@ -65,29 +65,29 @@ def _present(*modules: Module | None) -> list[Module]:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal, with query heads in groups that share a key and a value head."""
+    """A layer's causal attention, in which each group of query heads shares one key head and one value head."""
 
     name: str
     hidden_size: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    scale: float  # of the scores, before the softmax
+    scale: float  # multiplies the scores, before the softmax
     rope: RoPE | None
     sliding_window: int | None = None  # how many positions a token sees, its own included
     qkv_bias: bool = False
     o_bias: bool = False
-    q_norm: RMSNorm | None = None  # before RoPE; of each head or of all together, as its size says
+    q_norm: RMSNorm | None = None  # applied before RoPE, to each head or to all heads together, as its size says
     k_norm: RMSNorm | None = None
-    v_norm_eps: float | None = None  # of a norm without weights on each head's value
+    v_norm_eps: float | None = None  # if set, each head's value passes a norm without weights, with this epsilon
     query_scaling: QueryScaling | None = None
-    soft_cap: float | None = None  # of the scores
+    soft_cap: float | None = None  # the limit to which tanh squeezes the scores
     gated: bool = False  # a gate follows each head's query, and its sigmoid multiplies the head's result
     joined: bool = False  # q_proj, k_proj and v_proj are parts of qkv_proj
     k_eq_v: bool = False  # k_proj gives the values too
     kv_layer: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
-    bidirectional: bool = False  # an image's tokens also see the later ones of their span
-    window_spares_spans: bool = False  # and the earlier ones, even behind the sliding window
+    bidirectional: bool = False  # an image's tokens also see the later tokens of the same image
+    window_spares_spans: bool = False  # an image's tokens see all of their span, even behind the sliding window
 
     @property
     def q_proj(self) -> Linear:
@@ -123,24 +123,25 @@ class Attention:
 
 @dataclass(frozen=True)
 class GatedDeltaNet:
-    """Linear attention. In place of a history, each value head has a matrix that maps keys to values.
+    """A layer's linear attention. In place of a KV cache, each value head has a matrix that maps keys to values.
 
-    Queries, keys and values pass a short causal convolution. A token then fades the matrix, corrects what it gives for
-    the token's key, and reads it with the query. The result is normalized, and gated by `in_proj_z`.
+    Queries, keys and values pass through a short causal convolution. Each token then decays the matrix, corrects the
+    value that the matrix gives for the token's key, and reads the matrix with its query. The result is normalized, and
+    gated by `in_proj_z`.
     """
 
     name: str
     hidden_size: int
     num_key_heads: int
     num_value_heads: int
-    key_dim: int  # of one head
+    key_dim: int  # the size of one head's key
     value_dim: int
     conv_size: int
     eps: float
 
     @property
     def channels(self) -> int:
-        """Of the convolution: all queries, then all keys, then all values."""
+        """Return the number of the convolution's channels, which hold all queries, then all keys, then all values."""
         return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
 
     @property
@@ -153,12 +154,12 @@ class GatedDeltaNet:
 
     @property
     def in_proj_a(self) -> Linear:
-        """Sets how much each matrix fades."""
+        """Return the projection that sets how much each head's matrix decays at a token."""
         return Linear(f"{self.name}.in_proj_a", self.hidden_size, self.num_value_heads, sensitive=True)
 
     @property
     def in_proj_b(self) -> Linear:
-        """Sets how much each matrix is corrected."""
+        """Return the projection that sets how strongly a token corrects each head's matrix."""
         return Linear(f"{self.name}.in_proj_b", self.hidden_size, self.num_value_heads, sensitive=True)
 
     @property
@@ -183,7 +184,7 @@ class GatedDeltaNet:
 
     @property
     def state_values(self) -> int:
-        """The convolution's last inputs, and the matrices."""
+        """Return the number of values in a sequence's state: the convolution's last inputs, and the matrices."""
         return (self.conv_size - 1) * self.channels + self.num_value_heads * self.key_dim * self.value_dim
 
     def modules(self) -> list[Module]:
@@ -193,7 +194,7 @@ class GatedDeltaNet:
 
 @dataclass(frozen=True)
 class MLP:
-    """down_proj(activation(gate_proj(x)) * up_proj(x))"""
+    """A gated feed-forward block, which computes down_proj(activation(gate_proj(x)) * up_proj(x))."""
 
     name: str
     hidden_size: int
@@ -228,10 +229,11 @@ class MLP:
 
 @dataclass(frozen=True)
 class PerLayerEmbeddings:
-    """Gives a token a short input for each layer: the sum of a table's row and a projection of its embedding.
+    """The weights that give a token a short extra input for each layer.
 
-    Before they are added, the row is multiplied by the root of an input's size and the projection is normalized. The
-    sum is divided by the root of 2.
+    The input is the sum of the token's row in `table` and a projection of its embedding. Before they are added, the row
+    is multiplied by the square root of an input's size and the projection is normalized. The sum is divided by the
+    square root of 2.
     """
 
     table: Tensor
@@ -244,7 +246,10 @@ class PerLayerEmbeddings:
 
 @dataclass(frozen=True)
 class PerLayerInput:
-    """norm(projection(activation(gate(x)) * the layer's part of `PerLayerEmbeddings`))"""
+    """The block that feeds a layer its input `p` from `PerLayerEmbeddings`.
+
+    It computes norm(projection(activation(gate(x)) * p)).
+    """
 
     gate: Linear
     activation: Activation
@@ -257,16 +262,16 @@ class PerLayerInput:
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """Attention, the MLP and any per-layer input each read the hidden state in turn, and add their result to it."""
+    """One layer. Its attention, MLP and any per-layer input each read the hidden state and add their result to it."""
 
-    attention_norm: RMSNorm | None  # of what it reads
+    attention_norm: RMSNorm | None  # applied to the attention's input
     attention: Attention | GatedDeltaNet
     mlp_norm: RMSNorm | None
     mlp: MLP
-    post_attention_norm: RMSNorm | None = None  # of its result
+    post_attention_norm: RMSNorm | None = None  # applied to the attention's result
     post_mlp_norm: RMSNorm | None = None
     per_layer_input: PerLayerInput | None = None
-    residual_multiplier: float = 1.0  # of each result, before any norm
+    residual_multiplier: float = 1.0  # multiplies the result of each part, before any norm
     scalar: Tensor | None = None  # multiplies the hidden state at the end, in a layer whose last result has a norm
 
     def modules(self) -> list[Module]:
@@ -277,6 +282,8 @@ class DecoderLayer:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A text model's layers and sizes, in terms that are the same for every family."""
+
     vocab_size: int
     hidden_size: int
     embeddings: str  # the tensor's name
@@ -288,21 +295,21 @@ class ModelConfig:
     logit_multiplier: float = 1.0
     logit_soft_cap: float | None = None
     per_layer_embeddings: PerLayerEmbeddings | None = None
-    read_as: tuple[tuple[int, int], ...] = ()  # tokens, each with the one whose embeddings it takes
-    deepstack_layers: int = 0  # the first layers, to whose outputs an image adds further features
+    read_as: tuple[tuple[int, int], ...] = ()  # pairs of a token and the token whose embedding it takes
+    deepstack_layers: int = 0  # how many of the first layers get further image features added to their outputs
     max_span: int = 0  # the most tokens in an image whose span is bidirectional
     spare: tuple[str, ...] = ()  # modules whose tensors a file may hold, though the model has no use for them
-    # An option of the config that this description leaves out, so that it must not be run. Its shapes still hold.
+    # An option of the config that this description cannot express. If set, `fused` must not run it, but shapes hold.
     unsupported: str | None = None
 
     @property
     def output(self) -> str:
-        """The name of the output layer's tensor, which a file leaves out if it is tied to the embeddings."""
+        """Return the name of the output layer's tensor, which a file leaves out if it is tied to the embeddings."""
         return f"{self.lm_head.name}.weight"
 
     @property
     def projections(self) -> list[Linear]:
-        """With each part of a joined layer by itself."""
+        """Return every linear projection. A layer that joins several, such as qkv_proj, is listed once for each."""
         return [module for module in self.modules() if isinstance(module, Linear)]
 
     @property
@@ -315,32 +322,33 @@ class ModelConfig:
 
     @property
     def kv_values_per_token(self) -> int:
-        """In all layers."""
+        """Return the number of values in one token's keys and values, over all layers."""
         return sum(attention.kv_values_per_token for attention in self.attentions)
 
     @property
     def window_values_per_token(self) -> int:
-        """The part of `kv_values_per_token` that is in sliding layers."""
+        """Return the part of `kv_values_per_token` that is in sliding layers."""
         return sum(attention.kv_values_per_token for attention in self.attentions if attention.sliding_window)
 
     @property
     def sliding_window(self) -> int:
-        """The most positions up to its own that a token sees in any sliding layer, or 0."""
+        """Return the most positions that a token sees in any sliding layer, its own included, or 0 if none slides."""
         sliding = [each for each in self.attentions if each.sliding_window]
         spans = [self.max_span for each in sliding if each.window_spares_spans]
         return max([0, *spans, *(each.sliding_window or 0 for each in sliding)])
 
     @property
     def state_values(self) -> int:
-        """In the state of all recurrent layers, at one position of one sequence."""
+        """Return the number of values in one sequence's state, over all recurrent layers."""
         return sum(layer.attention.state_values for layer in self.layers if isinstance(layer.attention, GatedDeltaNet))
 
     @property
     def rope_switch(self) -> int | None:
-        """See `RoPE.switch`."""
+        """Return the length beyond which a sequence uses other RoPE angles, or None if the angles never change."""
         return next((each.rope.switch for each in self.attentions if each.rope and each.rope.switch), None)
 
     def with_attentions(self, change: Callable[[Attention], Attention]) -> Self:
+        """Return this config with `change` applied to each layer's `Attention`."""
         layers = (
             replace(layer, attention=change(layer.attention)) if isinstance(layer.attention, Attention) else layer
             for layer in self.layers
@@ -357,6 +365,6 @@ class ModelConfig:
         return [*(module for part in parts if part for module in part.modules()), self.norm, self.lm_head]
 
     def tensor_shapes(self) -> Shapes:
-        """With the output layer, tied or not."""
+        """Return the shape of every tensor by name. The output layer is included even if it is tied."""
         shapes = {name: shape for module in self.modules() for name, shape in module.tensor_shapes().items()}
         return shapes | {self.embeddings: (self.vocab_size, self.hidden_size)}

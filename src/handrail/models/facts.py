@@ -12,7 +12,7 @@ from handrail.models.config import Attention, ModelConfig
 
 @dataclass(frozen=True, kw_only=True)
 class ImageAttention:
-    """How an image's tokens attend to each other, in a model where they also see the image's later tokens."""
+    """The rule by which an image's tokens attend to each other, in a model where they also see later ones."""
 
     max_span: int  # the most tokens that one image can have
     sliding_only: bool = False  # the layers with full attention stay causal
@@ -30,11 +30,11 @@ class ImageAttention:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageFacts:
-    """How a family turns an image into embeddings that take the place of tokens."""
+    """The classes and options with which a family turns an image into embeddings that take the place of tokens."""
 
     package: str  # the package of `transformers.models` that holds the processor
     processor: str  # the processor's class, without the ending Processor
-    image_processor: str  # the class without the ending ImageProcessor, used if the saved files name none
+    image_processor: str  # the class's name without the ending ImageProcessor, used if the saved files name none
     # Returns the options that decide how many tokens an image gets, for an upload without processor_config.json.
     processor_defaults: Callable[[Any], dict[str, Any]] = lambda config: {}
     # Returns None if an image's tokens are causal, like text.
@@ -48,7 +48,7 @@ class ImageFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """The defaults hold for most families, and for any without a module."""
+    """What is special about a family, apart from its layers. The defaults apply to a family without a module too."""
 
     images: ImageFacts | None = None  # None if only text is served
     overflows_float16: bool = False  # its activations pass float16's largest number
@@ -56,7 +56,7 @@ class Facts:
     text_module: str | None = None  # where a wrapper keeps its text model, if that is not transformers' usual place
     reached_by_text: tuple[str, ...] = ()  # modules that are named like towers, but that text passes through
     linear_classes: tuple[str, ...] = ()  # its subclasses of torch's Linear that compute only the product
-    masks_patch_pairs: bool = False  # it is a vision tower that builds a mask over all pairs of patches
+    masks_patch_pairs: bool = False  # the family is a vision tower that builds a mask over all pairs of patches
     # Returns config.json's values as AutoConfig takes them. `installed` tells whether transformers has a family.
     auto_config: Callable[[Mapping[str, Any], Callable[[str], bool]], dict[str, Any]] = lambda saved, installed: {
         **saved

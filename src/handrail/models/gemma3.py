@@ -1,4 +1,4 @@
-"""Gemma 3 with its image tower. The wrapper does not cap the logits, and every layer reads an image both ways."""
+"""Gemma 3 with its vision tower. The wrapper does not cap logits, and an image's tokens all see each other."""
 
 from dataclasses import replace
 from typing import Any

@@ -23,7 +23,7 @@ class ModelArgs(gemma2.ModelArgs):
         attention = super().attention(index)
         return replace(
             attention,
-            soft_cap=None,  # whatever the config says
+            soft_cap=None,  # transformers ignores the config's cap in this family
             q_norm=self.norm(f"{attention.name}.q_norm", attention.head_dim),
             k_norm=self.norm(f"{attention.name}.k_norm", attention.head_dim),
         )

@@ -8,7 +8,7 @@ from handrail.models.base import Flag, WrapperArgs
 from handrail.models.config import ModelConfig
 from handrail.models.facts import Facts, ImageAttention, ImageFacts
 
-MAX_SOFT_TOKENS = 1120  # the most that its processor can be set to give an image
+MAX_SOFT_TOKENS = 1120  # the most tokens that Gemma 4's processor can be set to give an image
 
 
 class ModelArgs(WrapperArgs):
@@ -30,7 +30,7 @@ class ModelArgs(WrapperArgs):
 
     @classmethod
     def image_attention(cls, text_config: Any) -> ImageAttention | None:
-        """Only the larger models read an image both ways."""
+        """Return how an image's tokens see each other, or None if they are causal, as in the smaller models."""
         return cls.bidirectional if text_config.use_bidirectional_attention == "vision" else None
 
 

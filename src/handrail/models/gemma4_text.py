@@ -99,6 +99,7 @@ class ModelArgs(gemma3_text.ModelArgs):
         return dict((self.rope_parameters or _ROPE).get(layer_type) or {"rope_type": "none"})
 
     def _own_sizes(self, index: int) -> dict[str, int]:
+        """Return the head size and the number of key heads of a layer, where they differ from the model's."""
         if "per_layer_config" in self.model_fields_set:
             return (self.per_layer_config or {}).get(index, {})
         if self.layer_type(index) != FULL:
@@ -108,7 +109,10 @@ class ModelArgs(gemma3_text.ModelArgs):
         return {"head_dim": self.global_head_dim}
 
     def _kv_layer(self, index: int) -> int | None:
-        """The last layer of the same type that has keys and values, if this one has none."""
+        """Return the layer whose keys and values this layer reads, or None if it has its own.
+
+        That is the last layer of the same type that has keys and values.
+        """
         owners = range(self.num_hidden_layers - self.num_kv_shared_layers)
         if index in owners:
             return None

@@ -8,7 +8,7 @@ from handrail.models.facts import Facts, ImageFacts
 
 
 class ModelArgs(WrapperArgs):
-    scale_factor: int = 2  # of the connector; transformers checks it
+    scale_factor: int = 2  # an option of the connector, listed here because transformers checks its type
 
     def text(self) -> BaseModelArgs:
         return self.text_of(llama=llama.ModelArgs)

@@ -10,7 +10,7 @@ from handrail.models.facts import Facts, ImageFacts
 
 
 class ModelArgs(WrapperArgs):
-    # Of the tower. transformers checks them.
+    # Options of the vision tower. They are listed here only because transformers checks their types.
     vision_feature_select_strategy: Literal["default", "full"] = "default"
     image_seq_length: int = 576
 

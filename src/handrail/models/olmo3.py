@@ -1,4 +1,4 @@
-"""OLMo 3: OLMo 2 with a sliding window in three layers of four. Only the fourth's RoPE is scaled."""
+"""OLMo 3: OLMo 2 with a sliding window in three layers of four. RoPE is scaled only in the full layers."""
 
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5 and Phi-4: projections that are joined into one layer, and RoPE that may leave part of a head."""
+"""Phi-3, Phi-3.5 and Phi-4: projections that are joined into one layer, and RoPE on all or part of each head."""
 
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -20,7 +20,7 @@ class TextArgs(qwen2.ModelArgs):
     max_window_layers: int | None = 80
 
     def head_size(self, index: int) -> int:
-        return self.hidden_size // self.num_attention_heads  # whatever the config says
+        return self.hidden_size // self.num_attention_heads  # transformers ignores head_dim in this family
 
 
 class ModelArgs(WrapperArgs):
@@ -29,7 +29,7 @@ class ModelArgs(WrapperArgs):
     @model_validator(mode="before")
     @classmethod
     def _nest(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """The publisher's files have the text part's values at the top."""
+        """Move the text model's values into `text_config`. The publisher's files have them at the top level."""
         return values if values.get("text_config") else {**values, "text_config": values}
 
     def describe(self) -> ModelConfig:

@@ -51,7 +51,7 @@ class ModelArgs(qwen3.ModelArgs):
         return _LINEAR if (index + 1) % self.full_attention_interval else FULL
 
     def unsupported(self) -> str | None:
-        if self.hidden_act not in ("silu", "swish"):  # the convolution has it too
+        if self.hidden_act not in ("silu", "swish"):  # the convolution uses this activation too
             return f"hidden_act {self.hidden_act}"
         if self.linear_num_value_heads % self.linear_num_key_heads:
             return "value heads that do not divide among the key heads"

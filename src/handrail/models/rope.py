@@ -12,32 +12,32 @@ Floats = NDArray[np.floating[Any]]
 
 @dataclass(frozen=True)
 class RoPE:
-    """Turns a head's first `dim` dimensions, in pairs that lie `dim / 2` apart.
+    """Plain rotary embeddings, which rotate a head's first `dim` dimensions in pairs that lie `dim / 2` apart.
 
     Each subclass is a `rope_type`, and its fields have the names of that type's options.
     """
 
     dim: int
     rope_theta: float
-    # An image's tokens may have a time, a height and a width for a position. This many pairs follow each of them.
+    # An image token's position may have three axes: time, height and width. These are the numbers of pairs for each.
     mrope_section: tuple[int, ...] = field(default=(), kw_only=True)
-    mrope_interleaved: bool = field(default=False, kw_only=True)  # the three take turns, and time has the pairs left
+    mrope_interleaved: bool = field(default=False, kw_only=True)  # the axes alternate, and time gets any pairs left
 
     @property
     def switch(self) -> int | None:
-        """A sequence with more tokens than this is long: it has other angles, at every position."""
+        """Return the length beyond which a sequence uses other angles at every position, or None if there is none."""
         return None
 
     def inv_freq(self, long: bool = False) -> Floats:
-        """Radians for each position, for each pair."""
+        """Return each pair's angle per position, in radians. `long` asks for the angles beyond `switch` tokens."""
         return 1 / self._periods()
 
     def amplitude(self) -> float:
-        """Of the cosines and sines."""
+        """Return the factor that multiplies the cosines and sines."""
         return 1.0
 
     def axes(self) -> NDArray[np.int64]:
-        """For each pair, the axis of a position that turns it."""
+        """Return which axis of a position rotates each pair: 0 for time, 1 for height and 2 for width."""
         pairs, sizes = np.arange(self.dim // 2), self.mrope_section
         if self.mrope_interleaved:
             return np.where(pairs // 3 < np.resize(sizes, 3)[pairs % 3], pairs % 3, 0)
@@ -60,7 +60,7 @@ class LinearRoPE(RoPE):
 
 @dataclass(frozen=True)
 class ProportionalRoPE(RoPE):
-    """Spans the whole head, and leaves the slowest pairs still."""
+    """RoPE whose frequencies are spread over the whole head, but whose slowest pairs do not rotate."""
 
     partial_rotary_factor: float = 1.0
     factor: float = 1.0
@@ -73,7 +73,7 @@ class ProportionalRoPE(RoPE):
 
 @dataclass(frozen=True)
 class Llama3RoPE(RoPE):
-    """Slows the pairs that turn little over the original context, keeps the fast ones, and blends the rest."""
+    """RoPE that slows the pairs that rotate little over the original context, keeps fast pairs, and blends the rest."""
 
     factor: float
     low_freq_factor: float
@@ -90,7 +90,7 @@ class Llama3RoPE(RoPE):
 
 @dataclass(frozen=True)
 class YarnRoPE(RoPE):
-    """Like Llama 3's, with a blend that goes by a pair's number. It also sharpens the scores."""
+    """RoPE that blends slowed and unchanged frequencies by a pair's index, and also scales up the attention scores."""
 
     factor: float
     original_max_position_embeddings: int
@@ -119,14 +119,14 @@ class YarnRoPE(RoPE):
         return 1 + growth
 
     def _pair_that_turns(self, times: float) -> float:
-        """Over the original context."""
+        """Return the fractional index of the pair that makes `times` full turns over the original context."""
         period = self.original_max_position_embeddings / (times * 2 * math.pi)
         return self.dim * math.log(period) / (2 * math.log(self.rope_theta))
 
 
 @dataclass(frozen=True)
 class LongRoPE(RoPE):
-    """Slows each pair by a factor of its own, from one list within the original context and from another beyond it."""
+    """RoPE that slows each pair by its own factor, from one list within the original context and another beyond it."""
 
     factor: float
     original_max_position_embeddings: int
@@ -164,7 +164,7 @@ ROPE_TYPES: dict[str, type[RoPE]] = {
 
 @dataclass(frozen=True)
 class QueryScaling:
-    """Queries grow with the logarithm of how many whole periods come before them."""
+    """A factor on the queries that grows with the logarithm of the number of whole periods before their position."""
 
     beta: float
     period: int

@@ -1,4 +1,4 @@
-"""SmolLM3: Llama with some layers that have no RoPE, and those may have a sliding window."""
+"""SmolLM3: Llama in which some layers have no RoPE. Those layers may have a sliding window."""
 
 from dataclasses import replace
 from typing import ClassVar, Self

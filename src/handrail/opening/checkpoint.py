@@ -1,4 +1,4 @@
-"""From a path to a checked description of the model: find, read, check. No weights are downloaded or loaded."""
+"""Finds, reads and checks a model's files, and returns a `Checkpoint`. No weights are downloaded or loaded."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -48,6 +48,7 @@ def open_checkpoint(path: str, arguments: Mapping[str, Any], settings_text: str 
 
 
 def _with_draft(root: Folder, target: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with the draft model that its settings name, opened and checked."""
     settings = target.settings
     if target.classifier and settings.draft_model:
         raise LoadError("draft_model is set, and this model is a classifier, which writes no text. Unset it.")
@@ -67,6 +68,7 @@ def _with_draft(root: Folder, target: Checkpoint) -> Checkpoint:
 
 
 def _with_adapters(root: Folder, checkpoint: Checkpoint, only_in_repo: bool) -> Checkpoint:
+    """Return the checkpoint with the named adapters that its settings list, read and checked."""
     reader, adapters = AdapterReader(checkpoint), {}
     for name, path in checkpoint.settings.adapters.items():
         try:

@@ -1,4 +1,4 @@
-"""Checks that a model's tensors, and those that training saved to replace them, fit its config."""
+"""Checks that a model's tensors fit its config, as must any tensors that training saved to replace them."""
 
 from collections.abc import Mapping
 
@@ -48,10 +48,10 @@ def check_tensors(
     tensors = tensor_check.with_both_ends(tensor_check.with_model_names(tensors, layout, notes), layout)
     config, layout = _follow_resized_embeddings(tensors, layout, config, trusted, notes)
     quantized = bool(config.quantization)
-    repacked = config.quantization.get("quant_method") == "gemma"  # its embeddings have other names too
+    repacked = config.quantization.get("quant_method") == "gemma"  # this format renames the embeddings too
     if (describe_model(config, trusted) and not repacked) or tensors.keys() == layout.shapes.keys():
         tensor_check.compare(tensors, layout, quantized, base)
-    elif not quantized:  # else only the format's own package can tell, which it does at the load
+    elif not quantized:  # quantised tensors are checked at the load, by their format's own package
         from handrail.hf import dry_run
 
         dry_run.check_weights(config, Weights(tensors), layout, trusted, base)

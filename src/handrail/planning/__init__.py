@@ -1,1 +1,1 @@
-"""How a model is to be loaded on a machine, and how the memory that is left is divided."""
+"""Decides how to load a model on a machine, and how to divide the memory that is left."""

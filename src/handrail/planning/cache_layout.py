@@ -9,7 +9,7 @@ from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
 
 _MIN_TOKENS = 256
-_CHUNK_TOKENS = 512  # window blocks beyond one window, for a prefill chunk
+_CHUNK_TOKENS = 512  # room in the window blocks for a prefill chunk, beyond the window itself
 _MIN_STATES = 4
 _STATES_PER_SEQUENCE, _SPARE_STATES = 3, 24  # see `CacheManager`
 
@@ -24,13 +24,15 @@ class CacheSize(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CacheLayout:
-    token_bytes: int  # keys and values of one token, in the layers that keep all tokens
-    window_token_bytes: int = 0  # the same in the sliding layers
-    sliding_window: int = 0  # the widest of those layers'
-    state_bytes: int = 0  # of all recurrent layers, for one sequence
+    """The bytes that a model's cache takes for each token and for each recurrent state."""
+
+    token_bytes: int  # one token's keys and values, in the layers with full attention
+    window_token_bytes: int = 0  # one token's keys and values, in the sliding layers
+    sliding_window: int = 0  # the widest window of any sliding layer
+    state_bytes: int = 0  # one sequence's state, in all recurrent layers together
 
     def widened(self, width: int) -> Self:
-        """Return this layout with `width` bytes for each key or value, where it had one. States stay float32."""
+        """Convert a layout that counts one byte for each key or value to `width` bytes. States stay in float32."""
         return replace(self, token_bytes=width * self.token_bytes, window_token_bytes=width * self.window_token_bytes)
 
     def bytes_of(self, size: CacheSize) -> int:
@@ -42,7 +44,7 @@ class CacheLayout:
         states = _MIN_STATES if self.state_bytes else 0
         if not self.window_token_bytes:
             return CacheSize(_blocks(tokens), 0, states)
-        # Long sequences need few window blocks, and short ones as many as blocks. A quarter serves a mixture.
+        # A long sequence needs window blocks for few of its tokens, and a short one for all. A quarter suits a mix.
         window = self.sliding_window + BLOCK_SIZE
         share = max(window, tokens // 4, tokens * window // context_length)
         return CacheSize(
@@ -63,7 +65,7 @@ class CacheLayout:
                 f"{max(0, room) / 1e6:,.0f} MB of memory is left for it. {fix}, or use a machine with more memory."
             ) from MemoryError()  # so that the load steps down to lighter weights
         more_states = 0
-        if self.state_bytes:  # they take up to half of the rest
+        if self.state_bytes:  # further states take up to half of the room that is left
             wanted = _STATES_PER_SEQUENCE * settings.max_batch_size + _SPARE_STATES
             more_states = min(wanted, (room - needed) // 2 // self.state_bytes)
             room -= more_states * self.state_bytes

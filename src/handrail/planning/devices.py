@@ -22,7 +22,7 @@ def cuda_gpus() -> tuple[Gpu, ...]:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         try:
             free = torch.cuda.mem_get_info(index)[0]
-        except RuntimeError:  # too full even for a context
+        except RuntimeError:  # the GPU is too full even to create a CUDA context
             free = 0
         gpus.append(Gpu(torch.cuda.get_device_name(index), free, torch.cuda.get_device_capability(index)))
     return tuple(gpus)
@@ -36,7 +36,7 @@ def mps_capacity() -> int:
 
 
 def gpu_memory(device: str) -> tuple[int, int]:
-    """Return the bytes that are free on a device such as "cuda:0" or "mps", and those that torch holds there."""
+    """Return the free bytes on a device such as "cuda:0" or "mps", and the bytes that torch has reserved there."""
     import torch
 
     if torch.device(device).type == "cuda":

@@ -1,4 +1,4 @@
-"""A machine as plain data: this one, or a kind that can be rented."""
+"""Describes a machine as plain data: either this machine, or a kind that can be rented."""
 
 import ctypes
 import importlib
@@ -28,7 +28,7 @@ PACKAGES = {
 }
 _MODULES = ("triton", *(module for modules in PACKAGES.values() for module in modules))
 _DEVICE_FILES = Path("/dev")
-# CUDA's on Linux (also under WSL) and on Windows, and ROCm's on Windows.
+# The driver libraries of CUDA on Linux (also under WSL) and on Windows, and of ROCm on Windows.
 _DRIVERS = ("libcuda.so.1", "nvcuda.dll", "amdhip64_6.dll", "amdhip64_7.dll")
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
+    """A machine's free memory in bytes, its GPUs, and the optional packages that are installed on it."""
+
     host_memory: int
     gpus: tuple[Gpu, ...] = ()
     packages: frozenset[str] = frozenset()  # by module name
@@ -59,7 +61,7 @@ _RENTED = {
     "h100": (Gpu("H100", 84_400_000_000, (9, 0)), 230 * GB),
     "h200": (Gpu("H200", 149_500_000_000, (9, 0)), 250 * GB),
 }
-_PROCESS = 1 * GB  # Python with torch and transformers imported
+_PROCESS = 1 * GB  # the memory that Python takes with torch and transformers imported
 
 
 def named_hardware(name: str) -> Hardware:
@@ -90,7 +92,10 @@ def this_machine(look_for_gpus: bool = True, look_for_mps: bool = False) -> Hard
 
 
 def _may_have_gpu() -> bool:
-    """Look for a GPU driver, which spares the import of torch where there is none. kfd is ROCm's, and dxg WSL's."""
+    """Return whether a GPU driver is present. Without one, the slow import of torch is skipped.
+
+    The device file kfd is ROCm's, and dxg is WSL's.
+    """
     if _gpus_are_hidden():
         return False
     for name in _DRIVERS:

@@ -27,31 +27,32 @@ TOWER_WORKING_BYTES = 768 << 20  # for one image's pixels and activations
 
 @dataclass(frozen=True, slots=True)
 class MemoryEstimate:
-    """What the planner must know of a model, as plain data."""
+    """The sizes and other facts of a model that the planner needs, as plain data."""
 
-    linear_values: int  # in the layers that `quantize` rounds
-    other_values: int  # in the rest, which take the type computed in
+    linear_values: int  # the number of weights in the layers that `quantize` rounds
+    other_values: int  # the number of other weights, which are held in the type that the model computes in
     cache: CacheLayout  # as if a key or a value took one byte
     context_length: int
-    fixed_bytes: int = 0  # an adapter's, and what was stored quantised
+    fixed_bytes: int = 0  # the bytes of an adapter, and of the tensors that were stored quantised
     stored_dtype: str = "bfloat16"
-    stored_format: str | None = None  # a quant_method
+    stored_format: str | None = None  # config.json's quant_method, if the weights were stored quantised
     stored_bits: int | None = None
     attention: tuple[str, ...] = ("flash_attention_2", "sdpa", "eager")
     fits_float16: bool = True
-    rewrites_base: bool = False  # an adapter does, as it loads
-    fused_bytes: Mapping[str, int] = field(default_factory=dict)  # by `quantize`; empty if `fused` declines
+    rewrites_base: bool = False  # the adapter changes the base's weights as it loads
+    fused_bytes: Mapping[str, int] = field(default_factory=dict)  # for each `quantize`; empty if `fused` declines
     fused_declines: str | None = None
     tower_values: int = 0
-    tower_fixed_bytes: int = 0  # what was stored quantised
-    adapter_room: int = 0  # kept free for named adapters
-    unrounded_experts: bool = False  # it is a mixture whose experts are not linear layers, so `quantize` skips them
-    draft: "MemoryEstimate | None" = None  # of a draft model other than the model itself
+    tower_fixed_bytes: int = 0  # the bytes of the tower's tensors that were stored quantised
+    adapter_room: int = 0  # the bytes to keep free for named adapters
+    unrounded_experts: bool = False  # the model has experts that are not linear layers, so `quantize` skips them
+    draft: "MemoryEstimate | None" = None  # the draft model's estimate, unless the model drafts for itself
 
 
 def estimate_memory(
     checkpoint: Checkpoint, fused_bytes: Mapping[str, int], fused_declines: str | None
 ) -> MemoryEstimate:
+    """Count a checkpoint's weights and cache for the planner, and add what `fused` needs or why it declines."""
     config, stored = checkpoint.config, checkpoint.config.quantization
     bits, linear, other = _stored_bits(stored), 0, 0
     fixed = 2 * checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0  # peft widens it to float32
@@ -109,7 +110,10 @@ def _is_quantizable(name: str, layout: Layout) -> bool:
 
 
 def _has_unrounded_experts(layout: Layout) -> bool:
-    """Whether experts' matrices are stacked in one tensor, as in transformers 5 and in some families of 4."""
+    """Return whether experts' matrices are stacked in one tensor, which `quantize` cannot round.
+
+    transformers 5 stacks them, and so do some families in version 4.
+    """
     matrices = (name for name, shape in layout.shapes.items() if len(shape) > 1)
     return any(_EXPERT.search(name) and not _is_quantizable(name, layout) for name in matrices)
 
@@ -121,7 +125,7 @@ def _described_cache(model: ModelConfig) -> CacheLayout:
 
 
 def _cache_values(config: CheckpointConfig) -> CacheLayout:
-    """Return the cache layout that transformers' config implies, counting one byte for each key or value."""
+    """Return the cache layout of a model that `models` does not describe, counting one byte for each key or value."""
     names = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     sizes = ([value if isinstance(value, int) else 0 for value in config.per_layer(name)] for name in names)
     kinds = list(config.text_option("layer_types") or ())
@@ -157,12 +161,12 @@ def working_bytes(device_type: str, free: int) -> int:
 
 
 def kv_cache_room(device: str, settings: Settings, unloaded: int = 0, activations: int = 0) -> int:
-    """Return the bytes left for the KV cache once `unloaded` more bytes of weights are in.
+    """Return the bytes that will be left for the KV cache after `unloaded` more bytes of weights are loaded.
 
-    `activations` is what one step takes, if it has been measured.
+    `activations` is the bytes that one step takes, if that has been measured.
     """
     kind = device.partition(":")[0]
     free, held = (available_memory(), 0) if kind == "cpu" else gpu_memory(device)
     room = free - unloaded - working_bytes(kind, free + held) - max(0, activations - _ACTIVATION_BYTES)
-    # Host memory is shared with requests and with whatever else runs here, so unasked the cache takes half.
+    # Host memory is shared with requests and with whatever else runs here, so by default the cache takes half.
     return room if kind == "cuda" or settings.cache_tokens else room // 2

@@ -1,4 +1,4 @@
-"""The ways to load a model on a machine, best first: a pure function of its memory estimate and the settings."""
+"""Lists the ways to load a model on a machine, best first, from its memory estimate and the settings alone."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -25,27 +25,30 @@ _ADD = "Add the line `{}` to requirements.txt, or install it with pip"
 
 
 def size(count: int) -> str:
+    """Format a number of bytes in GB or MB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
 
 
 @dataclass(frozen=True, slots=True)
 class LoadOption:
+    """One way to load a model: its device, type and quantisation, and the memory that it then needs."""
+
     fused: bool
     device: Literal["cpu", "cuda", "mps"]
     gpus: tuple[int, ...]
     dtype: str
-    quantize: Quantize  # made at load
+    quantize: Quantize  # the rounding that is done as the weights are loaded
     stored_format: str | None
     attention: str | None
     weight_bytes: int
     need_bytes: int  # the weights, a small cache, and room to work and for named adapters
     room_bytes: int
-    costs: tuple[str, ...] = ()  # what it gives up that nobody asked it to
-    obstacle: str | None = None  # why it cannot be taken
+    costs: tuple[str, ...] = ()  # the losses of speed or exactness that no setting asked for
+    obstacle: str | None = None  # why this option cannot be used
     weight_only_int8: bool = False  # its 8-bit layers are `Int8Linear`, whether rounded at load or stored as LLM.int8
-    graphs: bool = False  # nothing in the option keeps decoding from CUDA graphs, though the model may
-    draft: "LoadOption | None" = None  # for the draft model, whose memory `need_bytes` includes
-    tower_bytes: int | None = None  # which `need_bytes` includes too. None without a vision tower, and 0 if left out
+    graphs: bool = False  # the option allows decoding in CUDA graphs, though the model may still rule them out
+    draft: "LoadOption | None" = None  # how the draft model is loaded; `need_bytes` includes its memory
+    tower_bytes: int | None = None  # part of `need_bytes`; None if the model has no vision tower, 0 if it is left out
 
     def __str__(self) -> str:
         place = {"cpu": "the CPU", "mps": "the Apple GPU"}.get(self.device) or (
@@ -61,7 +64,10 @@ class LoadOption:
         return ", ".join(filter(None, parts))
 
     def needs_as_much_as(self, other: "LoadOption") -> bool:
-        """Of the same memory: so it would run out where the other did."""
+        """Return whether this option needs at least as much memory as `other`, on the same devices.
+
+        If `other` ran out of memory, this option would too.
+        """
         return (self.device, self.gpus) == (other.device, other.gpus) and self.need_bytes >= other.need_bytes
 
     @property
@@ -79,6 +85,8 @@ class LoadOption:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """The ways to load a model on one machine, best first."""
+
     options: tuple[LoadOption, ...]  # all that the settings allow, with or without an obstacle
     notes: tuple[str, ...] = ()
 
@@ -88,7 +96,7 @@ class Plan:
 
 
 def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Plan:
-    """Raises LoadError if no option can be taken."""
+    """List the ways to load a model, best first. Raise LoadError if none of them can be used."""
     _refuse_conflicts(estimate, hardware, settings)
     wants_gpu = settings.device in ("auto", "cuda") and settings.runner != "fused"
     options = list(_gpu_options(estimate, hardware, settings)) if wants_gpu and hardware.gpus else []
@@ -123,6 +131,7 @@ def _costs_of_the_cpu(hardware: Hardware) -> tuple[str, ...]:
 
 
 def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> None:
+    """Raise an error if the settings ask for something that this model or this machine cannot do."""
     if settings.runner == "fused":
         if settings.device not in ("auto", "cpu") or settings.dtype not in ("auto", "float32"):
             raise SettingsError("The runner fused computes in float32 on the CPU. Unset runner, or device and dtype.")
@@ -159,12 +168,14 @@ def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Se
 
 
 def _choices(estimate: MemoryEstimate, settings: Settings) -> tuple[Quantize, ...]:
+    """Return the values of `quantize` to try, the most exact first."""
     if estimate.stored_format or estimate.unrounded_experts:
         return ("none",)
     return _ALL if settings.quantize == "auto" else (settings.quantize,)
 
 
 def _half(estimate: MemoryEstimate, has_bfloat16: bool) -> str:
+    """Return the 16-bit type to compute in, or float32 if the device has none that suits the model."""
     if estimate.fits_float16 and (estimate.stored_dtype == "float16" or not has_bfloat16):
         return "float16"  # bfloat16 would round away three bits of each float16 weight
     return "bfloat16" if has_bfloat16 else "float32"
@@ -177,7 +188,7 @@ def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Setting
     choices = _choices(estimate, settings)
     has_triton = "triton" in hardware.packages and hardware.gpus[roomiest[0]].capability >= _TRITON_CAPABILITY
     if choices == _ALL and (not has_triton or estimate.rewrites_base):
-        choices = ("none", "int4", "int8")  # without their kernel, 8 bits are several times slower than 4
+        choices = ("none", "int4", "int8")  # without our Triton kernel, 8 bits are several times slower than 4
     stored_llm_int8 = estimate.stored_format == "bitsandbytes" and estimate.stored_bits == 8
     for quantize in choices:
         for gpus in (roomiest, usable) if len(usable) > 1 else (roomiest,):
@@ -188,7 +199,7 @@ def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Setting
                 option = replace(option, attention=estimate.attention[0])
             graphs = len(gpus) == 1 and settings.runner != "sequential"
             in_8_bits = quantize == "int8" or stored_llm_int8
-            if in_8_bits and estimate.rewrites_base:  # peft can do that to LLM.int8's layers, and not to ours
+            if in_8_bits and estimate.rewrites_base:  # peft can rewrite LLM.int8's layers, but not `Int8Linear`
                 yield option
             else:
                 yield replace(option, weight_only_int8=in_8_bits, graphs=graphs)
@@ -224,6 +235,7 @@ def _option(
     dtype: str,
     quantize: Quantize,
 ) -> LoadOption:
+    """Return the option that loads the model through transformers with this device, type and quantisation."""
     width = _BYTES[dtype]
     linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
     weights = linear + estimate.other_values * width + estimate.fixed_bytes
@@ -252,7 +264,10 @@ def _cache_bytes(estimate: MemoryEstimate, settings: Settings, dtype: str) -> in
 def _draft_options(
     option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings
 ) -> Iterator[LoadOption]:
-    """With the draft model, and then without: that costs speed alone, where lighter weights would change answers."""
+    """Yield an option with the draft model, and then without it.
+
+    Both come before any option with lighter weights, because those change answers and a missing draft costs only speed.
+    """
     own = estimate.draft or estimate
     fused = option.fused and bool(own.fused_bytes)
     quantize: Quantize = "int4" if own is estimate else "int8" if fused else "none"
@@ -267,7 +282,7 @@ def _draft_options(
 
 
 def _tower_options(options: list[LoadOption], estimate: MemoryEstimate) -> Iterator[LoadOption]:
-    """On each device, every way with the vision tower comes before any without it."""
+    """Yield each option with and without the vision tower. On each device, all that keep the tower come first."""
     for _, group in groupby(options, lambda option: option.device):
         for option in (alike := list(group)):
             tower = estimate.tower_values * _BYTES[option.dtype] + estimate.tower_fixed_bytes
@@ -276,6 +291,7 @@ def _tower_options(options: list[LoadOption], estimate: MemoryEstimate) -> Itera
 
 
 def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadOption:
+    """Return the option with its `obstacle` set to the reason that it cannot be used, if there is one."""
     obstacle = None
     bitsandbytes = option.needs_bitsandbytes
     if option.need_bytes > option.room_bytes:

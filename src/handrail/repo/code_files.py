@@ -1,15 +1,15 @@
-"""Which files of a folder some Python code needs, as far as its text tells. The code is read and never run."""
+"""Finds the files in a folder that some Python code needs, by reading the code. The code is never run."""
 
 import ast
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_MAX_DEPTH = 6  # also ends a loop of links
+_MAX_FOLDER_DEPTH = 6  # levels of folders to search; the limit also ends a loop of symbolic links
 
 
 def with_imports(root: Path, modules: Iterable[Path]) -> set[Path]:
-    """Return those of `modules` that exist, and every module under `root` that they import, directly or not."""
+    """Return the `modules` that exist, and every module under `root` that they import, directly or not."""
     found: set[Path] = set()
     waiting = list(modules)
     while waiting:
@@ -37,7 +37,8 @@ def named_files(root: Path, modules: Iterable[Path]) -> set[Path]:
     return {entry for entry in entries if entry.name in parts and "." in entry.name and entry.is_file()}
 
 
-def _named_folders(folder: Path, parts: set[str], depth: int = _MAX_DEPTH) -> Iterator[Path]:
+def _named_folders(folder: Path, parts: set[str], depth: int = _MAX_FOLDER_DEPTH) -> Iterator[Path]:
+    """Yield `folder`, and each folder below it whose path is made only of the names in `parts`."""
     yield folder
     for entry in folder.iterdir() if depth else ():
         if entry.name in parts and entry.is_dir():
@@ -45,14 +46,14 @@ def _named_folders(folder: Path, parts: set[str], depth: int = _MAX_DEPTH) -> It
 
 
 def _module_files(start: Path, dotted_name: str) -> Iterator[Path]:
-    """Yield the files that an import may run, those of the packages on its way included."""
+    """Yield the files that an import may run, including the `__init__.py` of each package on its way."""
     for part in filter(None, dotted_name.split(".")):
         start /= part
         yield from (start.with_name(f"{part}.py"), start / "__init__.py")
 
 
 def _imports(module: Path) -> Iterator[tuple[int, str]]:
-    """Yield the number of leading dots and the name of each import, but for those of Python and of Handrail."""
+    """Yield each import's number of leading dots and its name, except for the standard library and Handrail."""
     for node in _nodes(module):
         match node:
             case ast.Import(names=aliases):
@@ -69,19 +70,21 @@ def _imports(module: Path) -> Iterator[tuple[int, str]]:
 
 
 def _path_parts(modules: Iterable[Path]) -> set[str]:
+    """Return every string in the modules' code, split at slashes, since any of them may name a file or folder."""
     constants = (node.value for module in modules for node in _nodes(module) if isinstance(node, ast.Constant))
     return {part for text in constants if isinstance(text, str) for part in text.replace("\\", "/").split("/")}
 
 
 def syntax_tree(module: Path) -> ast.Module | None:
+    """Parse a module, or return None if it cannot be read or parsed."""
     try:
         return ast.parse(module.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):  # running the module reports it
+    except (OSError, SyntaxError, ValueError, RecursionError):  # the fault is reported when the module is run
         return None
 
 
 def _nodes(module: Path) -> Iterator[ast.AST]:
-    """Yield the nodes of a module's syntax tree, without those that tell nothing of what serving reads."""
+    """Yield the nodes of a module's syntax tree, except for code that `_is_irrelevant` rules out."""
     waiting: list[ast.AST] = [tree] if (tree := syntax_tree(module)) else []
     while waiting:
         if not _is_irrelevant(node := waiting.pop()):
@@ -90,7 +93,10 @@ def _nodes(module: Path) -> Iterator[ast.AST]:
 
 
 def _is_irrelevant(node: ast.AST) -> bool:
-    """Tell docstrings, a script's main block, and calls that write a file such as a log of requests."""
+    """Return whether a node is a docstring, a script's main block, or a call that writes a file such as a log.
+
+    None of these shows which files serving reads.
+    """
     match node:
         case ast.Expr(value=ast.Constant()):
             return True

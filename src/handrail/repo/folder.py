@@ -16,6 +16,8 @@ _POINTER = b"version https://git-lfs"
 
 
 class Repo(Protocol):
+    """A tree of files, on this disk or on the Hub."""
+
     @property
     def name(self) -> str: ...
 
@@ -24,15 +26,15 @@ class Repo(Protocol):
 
     @property
     def root(self) -> Path:
-        """Where its files lie once fetched."""
+        """Return the local folder in which the repo's files lie once they are fetched."""
 
     def entries(self, folder: PurePosixPath) -> tuple[frozenset[str], frozenset[str]]:
-        """The names of a folder's files, and of its folders."""
+        """Return the names of a folder's files, and the names of its subfolders."""
 
     def fetch(self, files: Sequence[PurePosixPath]) -> None: ...
 
     def peek(self, files: Sequence[PurePosixPath]) -> list[Header] | None:
-        """The headers of weight files, where that spares a download."""
+        """Return the headers of files of weights without downloading the files, or None to have them read in full."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class LocalRepo:
         return frozenset(files), frozenset(folders)
 
     def fetch(self, files: Sequence[PurePosixPath]) -> None:
-        """They are here already."""
+        """Do nothing, as the files are on this disk already."""
 
     def peek(self, files: Sequence[PurePosixPath]) -> None:
         return None
@@ -54,6 +56,8 @@ class LocalRepo:
 
 @dataclass(frozen=True)
 class Folder:
+    """A folder in a repo. `inside` is its path from the repo's root."""
+
     repo: Repo
     inside: PurePosixPath = ROOT
 
@@ -80,11 +84,12 @@ class Folder:
         return [self / name for name in sorted(self.repo.entries(self.inside)[1]) if not name.startswith(".")]
 
     def lineage(self) -> Iterator["Folder"]:
-        """This folder, then each above it, up to the repo's root."""
+        """Yield this folder and then each parent, up to the repo's root."""
         yield self
         yield from (Folder(self.repo, parent) for parent in self.inside.parents)
 
     def fetch(self, *names: str) -> list[Path]:
+        """Download any of these files that are not on this disk yet, and return their local paths."""
         saved = [self._saved_as(name) for name in names]
         self.repo.fetch([self.inside / name for name in saved])
         return [self.path / name for name in saved]
@@ -93,16 +98,19 @@ class Folder:
         return self.fetch(name)[0]
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Return the object in a JSON file, or an empty dict if the folder has no such file."""
         return read_json(self.file(name)) if name in self else {}
 
     def _saved_as(self, name: str) -> str:
-        """A name in other capitals works on Windows and macOS, and must not be passed over once deployed."""
+        """Return the name that a file really has, which may differ from `name` in upper and lower case.
+
+        Windows and macOS ignore case, so a model that worked there must not lose the file once it is deployed on Linux.
+        """
         return name if name in self.files else min((f for f in self.files if f.lower() == name.lower()), default=name)
 
 
 def read_start(file: Path, count: int = -1) -> bytes:
-    """The first bytes of a file, or all. Refuses what stands in for a file that was not really uploaded."""
+    """Return a file's first `count` bytes, or all of them. Raise LoadError for a Git LFS pointer or a broken link."""
     try:
         with file.open("rb") as stream:
             data = stream.read(count)
@@ -125,7 +133,7 @@ def read_text(file: Path) -> str:
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """A JSON object. Comments and trailing commas, which editors allow, are passed over."""
+    """Return the object in a JSON file. Comments and trailing commas, which editors allow, are ignored."""
     text = read_text(file)
     if not text.strip():
         raise LoadError(f"{file} is empty. Upload it again.")
@@ -139,12 +147,12 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def _special_float(value: dict[str, Any]) -> Any:
-    # How transformers 5 writes an infinity.
+    # transformers 5 writes an infinity as {"__float__": "Infinity"}.
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def some(names: Iterable[str], most: int = 4) -> str:
-    """A few of the names, for a message."""
+    """Join the first few names in sorted order for a message, and say how many more there are."""
     ordered = sorted(names)
     rest = f" and {len(ordered) - most:,} more" if len(ordered) > most else ""
     return ", ".join(ordered[:most]) + rest

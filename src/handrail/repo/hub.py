@@ -29,7 +29,7 @@ _TIMEOUT_SECONDS = 10
 _BACKOFF_SECONDS = (1, 2, 4)  # before each retry, unless the Hub asks for longer
 _LONGEST_WAIT_SECONDS = 300  # the Hub counts requests in windows of this length
 _LONGEST_WAIT_WITH_A_COPY_SECONDS = 60
-_HEADER_GUESS = 100_000  # bytes, which hold most headers whole
+_HEADER_GUESS = 100_000  # the bytes to ask for first, which are enough for most headers
 _DOWNLOADS_AT_ONCE = 4
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class HubRepo:
+    """One commit of a repo on the Hub. Its files are downloaded into huggingface_hub's cache as they are needed."""
+
     name: str
     revision: str
     files: frozenset[PurePosixPath]
@@ -126,7 +128,7 @@ def retried(
 
 
 def _wait_after(error: Exception, least: float) -> float | None:
-    """Seconds until the same request may succeed. None if waiting is no cure."""
+    """Return the seconds to wait before a failed request is repeated, or None if waiting would not help."""
     response = faults.http_response(error)
     if response is None:
         return least if faults.is_timeout(error) else None
@@ -150,6 +152,7 @@ def _asked_wait(response: Any) -> int:
 
 
 def open_on_hub(name: str, revision: str) -> Repo:
+    """Open a revision of a Hub repo. If the Hub cannot be reached or refuses, open the cached copy if there is one."""
     listing = partial(HfApi().model_info, name, revision=revision, token=hub_token(), timeout=_TIMEOUT_SECONDS)
     try:
         if _cached_commit(name, revision):  # with a copy to fall back on, an outage should not hold the start up
@@ -160,8 +163,8 @@ def open_on_hub(name: str, revision: str) -> Repo:
         # The HTTP client, and so the class of a network error, differs between versions of huggingface_hub.
         return _open_cached(name, revision, error)
     repo = HubRepo(name, str(info.sha), frozenset(PurePosixPath(file.rfilename) for file in info.siblings or ()))
-    # For a later start without a network. Downloads by commit leave no record of the branch, and the cached files
-    # alone could pass one folder of the repo off as the whole.
+    # Save the listing and the branch's commit for a later start without a network. Downloads by commit leave no record
+    # of the branch, and without the listing, the few cached files would be mistaken for the whole repo.
     _keep(_listing(name, repo.revision), json.dumps(sorted(map(str, repo.files))))
     if revision != repo.revision:
         _keep(_cache(name) / "refs" / revision, repo.revision)
@@ -169,6 +172,7 @@ def open_on_hub(name: str, revision: str) -> Repo:
 
 
 def _keep(file: Path, text: str) -> None:
+    """Write a small file into the Hub cache, unless the cache is read-only."""
     try:
         if not file.exists() or file.read_text() != text:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -206,7 +210,7 @@ def _listing(name: str, commit: str) -> Path:
 
 
 def _refusal(name: str, revision: str, error: Exception) -> LoadError | None:
-    """What the Hub's answer means, if it gave one."""
+    """Return the error to show if the Hub refused a request, or None if the request failed for another reason."""
     refused = getattr(faults.http_response(error), "status_code", None) in (401, 403, 404)
     if isinstance(error, errors.GatedRepoError):
         return LoadError(

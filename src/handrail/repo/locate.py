@@ -17,6 +17,7 @@ ID_AND_REVISION = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\w[\w-]{0,63}
 
 
 def find_repo(path: str) -> Folder:
+    """Open the root of the repo at `path`. If `path` is empty, HF_MODEL_DIR or HF_MODEL_ID names the repo."""
     if not (name := path or os.environ.get("HF_MODEL_DIR") or os.environ.get("HF_MODEL_ID")):
         raise LoadError("No model was named. Give a folder or a Hub id, or set HF_MODEL_DIR or HF_MODEL_ID.")
     return Folder(open_repo(name, os.environ.get("HF_REVISION")))
@@ -37,7 +38,7 @@ def open_repo(name: str, revision: str | None = None) -> Repo:
         name, revision = parts[1], parts[2] or revision
     elif not _HUB_ID.fullmatch(name):
         raise LoadError(f"There is no folder {name}. Give a model's folder, or a Hub id such as owner/name.")
-    from handrail.repo.hub import open_on_hub  # a folder is spared the import of an HTTP client
+    from handrail.repo.hub import open_on_hub  # imported here, so that a local model needs no HTTP client
 
     return open_on_hub(name, revision or "main")
 

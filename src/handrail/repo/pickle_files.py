@@ -1,4 +1,4 @@
-"""Where each tensor lies in a file that `torch.save` wrote."""
+"""Finds where each tensor lies in a file that `torch.save` wrote."""
 
 import struct
 import zipfile
@@ -17,7 +17,10 @@ _ZIP_HEADER = 30  # bytes before an entry's name and extra field, whose lengths 
 
 
 def may_unpickle(trusted: bool) -> bool:
-    """Before torch 2.6, a crafted file can run code in spite of `weights_only` (CVE-2025-32434)."""
+    """Return whether a pickle may be read, which needs either the operator's trust or torch 2.6 or later.
+
+    Before torch 2.6, a crafted file can run code in spite of `weights_only` (CVE-2025-32434).
+    """
     return trusted or Version(str(torch.__version__)) >= Version("2.6")
 
 
@@ -31,6 +34,7 @@ def refuse_unsafe_pickle(file: Path, trusted: bool) -> None:
 
 
 def tensors_in_pickle(file: Path, stamp: Stamp | None, zipped: bool, trusted: bool) -> dict[str, Stored]:
+    """Describe a pickle's tensors. If their offsets in the file cannot be found, their values are loaded now."""
     refuse_unsafe_pickle(file, trusted)
     records = _records(file) if zipped else None
     if records is not None and (located := _locate(file, records)):
@@ -42,7 +46,10 @@ def tensors_in_pickle(file: Path, stamp: Stamp | None, zipped: bool, trusted: bo
 
 
 def _locate(file: Path, records: list[int]) -> dict[str, tuple[torch.Tensor, int]] | None:
-    """Each tensor, whose values are never touched, and where its storage starts. None if that cannot be told."""
+    """Return each tensor with the offset of its storage in the file, or None if the offsets cannot be found.
+
+    The tensors' values are never read.
+    """
     try:
         state = _unpickle(file, "cpu", mapped=True)
         # torch maps the whole file, so addresses differ from offsets by one constant.
@@ -62,6 +69,7 @@ def _locate(file: Path, records: list[int]) -> dict[str, tuple[torch.Tensor, int
 
 
 def _within(file: Path, stamp: Stamp | None, tensor: torch.Tensor, start: int) -> Stored:
+    """Describe a tensor whose storage begins at the offset `start` of the file."""
     shape, strides, dtype = tuple(tensor.shape), tensor.stride(), dtype_named(str(tensor.dtype), file)
     offset = start + int(tensor.storage_offset()) * tensor.itemsize
     if tensor.is_contiguous():
@@ -72,7 +80,7 @@ def _within(file: Path, stamp: Stamp | None, tensor: torch.Tensor, start: int) -
 
 
 def _records(file: Path) -> list[int] | None:
-    """Where each storage's bytes start in the archive. None if it was compressed, and so cannot be mapped."""
+    """Return the offset of each storage in the zip archive, or None if it is compressed and so cannot be mapped."""
     try:
         with zipfile.ZipFile(file) as archive, file.open("rb") as stream:
             entries = [entry for entry in archive.infolist() if "/data/" in entry.filename and entry.file_size]

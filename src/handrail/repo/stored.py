@@ -3,7 +3,7 @@
 Tensors are copied out of the file, never mapped: a mapped tensor changes when its file is overwritten, and kills the
 process when the file is cut short.
 
-A type goes by torch's name for it. NumPy lacks some, and holds their bits: bfloat16 is read as uint16.
+Types have torch's names. A type that NumPy lacks is read as integers with the same bits, so bfloat16 comes as uint16.
 """
 
 import contextlib
@@ -31,15 +31,18 @@ Stamp = tuple[int, int, int]  # a file's size, and when its contents and its ino
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """One tensor of a file. `offset` is None where its bytes are not one plain run, and `load` or `fetch` gives it."""
+    """One tensor in a file.
+
+    If its bytes are not one contiguous range of a local file, `offset` is None, and `load` or `fetch` gives the tensor.
+    """
 
     file: Path
     shape: tuple[int, ...]
     dtype: str
     offset: int | None
     load: Callable[[], NDArray[Any]] | None = None
-    stamp: Stamp | None = None  # of the file, from before its header was read
-    fetch: "Callable[[], Stored] | None" = None  # for one on the Hub: the same tensor, once it is downloaded
+    stamp: Stamp | None = None  # the file's stamp from before its header was read
+    fetch: "Callable[[], Stored] | None" = None  # downloads a tensor that is on the Hub, and describes the local copy
 
     @property
     def nbytes(self) -> int:
@@ -88,7 +91,8 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def stamp_of(file: Path) -> Stamp | None:
-    # Not the inode's number, which a mounted bucket may change at will.
+    """Return a file's size and times of change, or None if the file cannot be examined."""
+    # The inode's number is left out, because a mounted bucket may change it at any time.
     try:
         status = file.stat()
     except OSError:
@@ -97,12 +101,16 @@ def stamp_of(file: Path) -> Stamp | None:
 
 
 def require_unchanged(file: Path, stamp: Stamp | None, whole: bool = True) -> None:
+    """Raise LoadError if the file has changed since `stamp` was taken, or if a read of it was not `whole`."""
     if not whole or stamp_of(file) != stamp:
         raise LoadError(f"{file} changed while it was being read. Start again once it is saved.")
 
 
 def _allocate(size: int) -> NDArray[np.uint8]:
-    """A large tensor gets pages of its own, which go back to the system when it is dropped. malloc may keep them."""
+    """Return a buffer of `size` bytes.
+
+    A large buffer gets pages of its own, which go back to the system when it is dropped. malloc might keep them.
+    """
     if size < _OWN_PAGES_FROM:
         return np.empty(size, np.uint8)
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)

@@ -9,7 +9,7 @@ from handrail.core.errors import LoadError
 from handrail.repo.folder import read_start
 from handrail.repo.stored import Stamp, Stored, dtype_named, require_unchanged, stamp_of
 
-MAX_HEADER = 100_000_000  # the format's own limit
+MAX_HEADER = 100_000_000  # the most bytes that the safetensors format allows in a header
 
 
 def format_of(start: bytes) -> Literal["safetensors", "zip", "pickle"] | None:
@@ -27,7 +27,7 @@ def tensors_in(file: Path, trusted: bool = False) -> dict[str, Stored]:
     start = read_start(file, 64)
     if not start:
         raise LoadError(f"{file} is empty. Upload it again.")
-    # By content, as some tools write safetensors under a pickle's name.
+    # The format is told by the content, as some tools write safetensors under a pickle's name.
     if (found := format_of(start)) == "safetensors":
         tensors = _safetensors(file, stamp, int.from_bytes(start[:8], "little"))
     elif found and file.suffix.lower() == ".safetensors":

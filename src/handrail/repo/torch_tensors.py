@@ -1,4 +1,4 @@
-"""Stored tensors as torch's, for transformers and peft."""
+"""Reads stored tensors as torch tensors, for transformers and peft."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,17 +25,21 @@ def read_tensor(stored: Stored) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    """As `Stored.read` would give it."""
+    """Convert a tensor to the array that `Stored.read` would return, in which bfloat16 is held as uint16."""
     held_as = getattr(torch, numpy_dtype(dtype_name(tensor.dtype)).name)
     return tensor.detach().contiguous().view(held_as).numpy()
 
 
 def placeholder(stored: Stored) -> torch.Tensor:
+    """Return a tensor with the stored shape and type, and no values."""
     return torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="meta")
 
 
 class LazyTensor(torch.Tensor):
-    """Knows its shape and type. Any other use reads it, so a loader that converts or moves tensors never holds all."""
+    """A tensor that is read from its file only when more than its shape or type is needed.
+
+    A loader that converts or moves tensors one at a time therefore never holds them all in memory.
+    """
 
     read: Callable[[], torch.Tensor]
 

@@ -1,4 +1,4 @@
-"""What each file of weights in a model's folder is for, judged by its name alone."""
+"""Tells what each file of weights in a model's folder is for, by its name alone."""
 
 import re
 from collections.abc import Collection
@@ -43,7 +43,7 @@ _REASONS = {
     r"(model[-_.])?mtp([-_.]\w+)*\.\w+|medusa_lm_head\.\w+": "a head that only drafts tokens",
     r"spk_dict\.pt": "the voices in which the model speaks",
 }
-# Such as model.pt, or transformers' variants, as in model.fp16.safetensors.
+# The names of other copies of the full weights, such as model.pt or transformers' variant model.fp16.safetensors.
 _COPY_OF_FULL = re.compile(r"(pytorch_)?model(\.(fp|bf)\d+)?(-\d+-of-\d+)?(\.(fp|bf)\d+)?\.\w+|weights\.npz")
 
 
@@ -57,12 +57,12 @@ def value_head_file(folder: Folder) -> str | None:
 
 
 def passed_over(folder: Folder, used: Collection[str]) -> dict[str, str]:
-    """Return the reason for leaving out each unused file of weights whose name gives one."""
+    """Return why each unused file of weights can be left out, for the files whose names show a reason."""
     return {name: reason for name in _others(folder, used) if (reason := _reason(folder, name))}
 
 
 def unknown_files(folder: Folder, used: Collection[str] = ()) -> list[str]:
-    """Return the files that may hold weights, and that are neither read nor passed over for their names."""
+    """Return the files that may hold weights, that are not read, and whose names give no reason to leave them out."""
     read = {*used, *trained_files(folder), value_head_file(folder)}
     return [name for name in _others(folder, ()) if name not in read and not _reason(folder, name)]
 

@@ -1,7 +1,7 @@
-"""`check --verify`: the served model's token ids and logprobs against those of plain transformers and peft.
+"""Runs `check --verify`, which compares the served token ids and logprobs with plain transformers' and peft's.
 
-The reference is loaded from the user's folders by the libraries alone. It could not check any step that it
-shared with Handrail's own loading.
+The reference is loaded from the user's folders by the libraries alone, because it could not reveal a fault in any step
+that it shared with Handrail's own loading.
 """
 
 from handrail.check.verify.samples import Served, run_prompts

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from handrail.check.verify.samples import POSITIONS, Sample, sample_picture
+from handrail.check.verify.samples import POSITIONS, Sample, sample_image
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.tower import processor_home
 from handrail.media.processor import Processor, RecordingTokenizer
@@ -14,7 +14,10 @@ from handrail.media.processor import Processor, RecordingTokenizer
 
 @torch.inference_mode()
 def logprobs_of(model: Any, samples: Sequence[Sample], image: Mapping[str, Any]) -> torch.Tensor:
-    """One pass for each sample, with no cache. The hook does what `logits_to_keep` does, which not all models have."""
+    """Return the reference's logprob for each score of each sample, from one pass per sample with no cache.
+
+    A hook keeps only the last rows of logits. `logits_to_keep` would do the same, but not all models take it.
+    """
     found, device = [], model.get_input_embeddings().weight.device
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, -POSITIONS:]):
         for sample in samples:
@@ -30,6 +33,7 @@ def logprobs_of(model: Any, samples: Sequence[Sample], image: Mapping[str, Any])
 
 @torch.inference_mode()
 def head_logits(model: Any, samples: Sequence[Sample]) -> torch.Tensor:
+    """Return a classifier's logit for each score of each sample."""
     found, device = [], model.get_input_embeddings().weight.device
     for sample in samples:
         logits = model(input_ids=torch.tensor([sample.ids], device=device), use_cache=False, return_dict=True).logits
@@ -51,12 +55,18 @@ def rewards(model: Any, samples: Sequence[Sample], head: Mapping[str, torch.Tens
 
 
 def differences(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Some models rule a token out with a huge negative number, whose size means nothing. NaN agrees with nothing."""
+    """Return the absolute differences between two sets of logprobs. A NaN counts as a large difference.
+
+    Values below -100 count as -100, because some models rule a token out with a huge negative number of arbitrary size.
+    """
     return (first.clamp_min(-100) - second.clamp_min(-100)).abs().nan_to_num(nan=100.0)
 
 
 def jittered(embeddings: torch.nn.Module, step: float) -> Any:
-    """Moves each embedded number by up to one rounding step, after which every later rounding falls anew."""
+    """Add a hook that moves each embedded value by up to one rounding step, and return the hook's handle.
+
+    Every later rounding then falls differently, which shows how far rounding alone can move a logprob.
+    """
     chance = torch.Generator().manual_seed(0)
 
     def jitter(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
@@ -67,19 +77,25 @@ def jittered(embeddings: torch.nn.Module, step: float) -> Any:
 
 
 def image_inputs(checkpoint: Checkpoint) -> dict[str, Any]:
-    """From the saved processor. Where plain transformers cannot load that, for want of torchvision say, from ours."""
+    """Return the model's inputs for the sample image, as the saved processor makes them.
+
+    If plain transformers cannot load that processor, for example without torchvision, Handrail's processor is used.
+    """
     config = checkpoint.config.for_transformers()
     ours = Processor(checkpoint.files.places, config, RecordingTokenizer.copy_of(checkpoint.tokenizer))
     home = processor_home(checkpoint.files.places) or checkpoint.files.base
     try:
         processor = transformers.AutoProcessor.from_pretrained(home.path, trust_remote_code=False)
-        return dict(processor(images=[sample_picture()], text=[ours.format.placeholder], return_tensors="pt"))
+        return dict(processor(images=[sample_image()], text=[ours.format.placeholder], return_tensors="pt"))
     except Exception:
-        return dict(ours(sample_picture()).inputs)
+        return dict(ours(sample_image()).inputs)
 
 
 def _with_image(ids: torch.Tensor, image: Mapping[str, Any], model: Any) -> dict[str, Any]:
-    """`image` holds the inputs for a prompt of the image alone. Those with a value for each token are made anew."""
+    """Return the image's inputs for the prompt `ids`.
+
+    `image` holds the inputs for a prompt of the image alone, so any input with a value for each token is made anew.
+    """
     dtype = model.get_input_embeddings().weight.dtype
     inputs = {name: value.to(ids.device, dtype if value.is_floating_point() else None) for name, value in image.items()}
     is_image = ids == (getattr(model.config, "image_token_id", None) or model.config.image_token_index)

@@ -30,9 +30,11 @@ from handrail.repo.weight_files import adapter_file, trained_files, value_head_f
 
 @dataclass(frozen=True, slots=True)
 class Reference:
+    """The logprobs that plain transformers and peft give for the samples, and their faults in loading the model."""
+
     name: str
     logprobs: torch.Tensor
-    noise: torch.Tensor | None  # how far rounding alone moves each of them
+    noise: torch.Tensor | None  # how far rounding alone moves each logprob
     faults: tuple[str, ...]
 
 
@@ -87,6 +89,7 @@ def _libraries(checkpoint: Checkpoint) -> str:
 
 
 def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Reference:
+    """Load the model with the class `kind`, apply what training saved beside it, and run the samples."""
     options = _load_options(checkpoint, served.plan)
     head = checkpoint.classifier if checkpoint.adapter and not checkpoint.config.is_value_head else None
     if head:  # as its training script built the model, before peft put the trained head in
@@ -129,10 +132,11 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
 
 
 def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, Any]:
-    """The served model's device, type and quantisation, and nothing else of Handrail's."""
+    """Return the arguments of `from_pretrained` for the served model's device, type and quantisation."""
     dtype, gpus = getattr(torch, plan["dtype"]), plan["gpus"]
     if plan["fused"]:
-        # It computes in float32 on weights of 16 bits or fewer, which transformers cannot. A fifth is to work in.
+        # `fused` computes in float32 on weights of 16 bits or fewer, which transformers cannot do. So the reference is
+        # in float32 if that fits with a fifth more memory to work in, and otherwise in bfloat16.
         count = sum(torch.Size(checkpoint.weights.shape(name)).numel() for name in checkpoint.weights)
         count += checkpoint.tower.nbytes // 2 if checkpoint.tower else 0
         free = available_memory() / 1.2
@@ -159,7 +163,8 @@ def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, 
 def _base_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """Yield the base's folder without the files that transformers would load although they are not served.
 
-    It applies an adapter that lies beside the weights whatever `use_adapter` says, and it falls back on a pickle.
+    transformers applies an adapter that lies beside the weights whatever `use_adapter` says, and falls back on a
+    pickle.
     """
     folder, served = checkpoint.files.base.path, weight_files(checkpoint.files.base, [])
     for name in served:
@@ -176,7 +181,10 @@ def _base_folder(checkpoint: Checkpoint) -> Iterator[Path]:
 
 
 def _require_safe(file: Path, checkpoint: Checkpoint) -> None:
-    """The libraries go by a file's name, and would unpickle one that Handrail has read as safetensors."""
+    """Raise LoadError if the libraries would unpickle this file and that is not safe.
+
+    They go by a file's name, so they would unpickle even a file that Handrail has read as safetensors.
+    """
     if file.suffix != ".safetensors":
         refuse_unsafe_pickle(file, checkpoint.settings.trust_remote_code)
 
@@ -204,8 +212,9 @@ def _load_trained(model: Any, checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _with_adapter(model: Any, checkpoint: Checkpoint, problems: list[str]) -> Any:
+    """Return the model with its adapter loaded by peft. Add any tensors that peft left out to `problems`."""
     _require_safe(checkpoint.files.folder.file(adapter_file(checkpoint.files.folder) or ""), checkpoint)
-    # peft does not return what it could not place, but torch tells a hook.
+    # peft does not report the tensors that it could not place, but torch passes them to this hook.
     loads: list[Any] = []
     with model.register_load_state_dict_post_hook(lambda _, keys: loads.append(keys)):
         adapted = peft.PeftModel.from_pretrained(model, str(checkpoint.folder), torch_device="cpu")

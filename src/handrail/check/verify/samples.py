@@ -21,7 +21,7 @@ from handrail.service.local import LocalService
 from handrail.service.prepared import PreparedRequest
 
 NEW_TOKENS, TOP_TOKENS = 16, 5
-POSITIONS = 256  # compared at the end of each sequence, and so the most rows of logits that the reference holds
+POSITIONS = 256  # how many positions are compared at the end of each sequence; the reference keeps only their logits
 _WINDOW_NAMES = (
     "sliding_window",
     "sliding_window_size",
@@ -34,19 +34,20 @@ _CODE = "def median(values):\n    ordered = sorted(values)\n    middle = len(ord
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """A prompt and its reply. Each score is a position, a token that could follow it, and the served logprob.
+    """A prompt and its reply as token ids, with the served model's scores.
 
-    A classifier has no reply. Its scores are of labels, by number, and are logits.
+    Each score is a position, a token that could follow it, and the served logprob. A classifier has no reply, and each
+    of its scores has a label's number and a logit in place of the token and the logprob.
     """
 
     ids: tuple[int, ...]
     scores: tuple[tuple[int, int, float], ...]
-    has_image: bool = False  # the one that `sample_picture` draws
+    has_image: bool = False  # the prompt holds the image that `sample_image` draws
 
 
 @dataclass(frozen=True, slots=True)
 class Served:
-    """All that is kept of the served model, so that it can be freed."""
+    """The served model's results. They hold no reference to the model, so that its memory can be freed."""
 
     samples: tuple[Sample, ...]
     tokenized: tuple[Tokenized, ...]
@@ -56,7 +57,11 @@ class Served:
 
 
 def run_prompts(service: LocalService, checkpoint: Checkpoint, question: str) -> Served:
-    """All in one batch. The long prompt goes twice, as a prompt that is scored is cut into smaller chunks."""
+    """Run the sample prompts through the served model in one batch, and return its results.
+
+    The long prompt runs twice, with and without scores for its own tokens, as a scored prompt is cut into smaller
+    chunks.
+    """
     room = min(service.info.max_input_tokens, max(1, service.info.context_length - NEW_TOKENS))
     saved = saved_config(checkpoint)
     windows = {*_windows(saved), *_windows(checkpoint.config.for_transformers().to_dict())}
@@ -75,7 +80,7 @@ def run_prompts(service: LocalService, checkpoint: Checkpoint, question: str) ->
         prepared = [one for query in queries for one in service.prepare([query])]
         if service.info.takes_images:
             try:
-                prepared += service.prepare([_query(Text(question, images=(Image(sample_picture()),)), False)])
+                prepared += service.prepare([_query(Text(question, images=(Image(sample_image()),)), False)])
             except InputError as error:
                 warnings.append(f"No image was compared. {error}")
         prompts = [request.prompt_token_ids for request in prepared]
@@ -94,6 +99,7 @@ def _query(prompt: Prompt, scored: bool) -> Request:
 
 
 def _classified(service: LocalService, prompts: Sequence[tuple[int, ...]]) -> tuple[Sample, ...]:
+    """Return a sample for each prompt, with the served classifier's raw logit for every label."""
     assert service.info.classifier
     numbered = Classification("none", labels=tuple(map(str, range(len(service.info.classifier.labels)))))
     requests = (Request(TokenIds(ids), field="prompt", classification=numbered) for ids in prompts)
@@ -108,7 +114,10 @@ def _classified(service: LocalService, prompts: Sequence[tuple[int, ...]]) -> tu
 
 
 def _ledger(tokens: int) -> str:
-    """At least that many tokens. Its lines recur at any distance, so a model's guesses depend on how far it sees."""
+    """Return a text of at least `tokens` tokens.
+
+    Its lines recur at all distances, so that a model's predictions depend on how far back it can see.
+    """
     chance = random.Random(0)
     towns = ("Lisbon", "Oslo", "Nairobi", "Lima", "Osaka", "Perth", "Quebec", "Tunis")
     lines = [
@@ -118,15 +127,15 @@ def _ledger(tokens: int) -> str:
     return "".join(chance.choices(lines, k=tokens // 5 + 1))
 
 
-def sample_picture() -> PIL.Image.Image:
-    """Each colour has a pattern of its own, and no side is like another."""
+def sample_image() -> PIL.Image.Image:
+    """Draw a test image. Each colour has its own pattern and no two sides are alike, so any mix-up changes it."""
     ramp = PIL.Image.linear_gradient("L")
     colours = (ramp, ramp.rotate(60), PIL.Image.effect_mandelbrot(ramp.size, (-2, -1, 1, 1.5), 50))
     return PIL.Image.merge("RGB", colours).resize((256, 96))
 
 
 def saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Empty if it is not plain JSON, which the reference will report."""
+    """Return the base's config.json, or an empty dict if it is not strict JSON. Loading the reference reports that."""
     try:
         return dict(json.loads((checkpoint.files.base.path / "config.json").read_bytes()))
     except ValueError:
@@ -134,7 +143,7 @@ def saved_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _windows(config: Any) -> Iterator[int]:
-    """Those of the text model, and of any layer that has options of its own."""
+    """Yield the sizes of the attention windows in a config's values, for the text model and for single layers."""
     if isinstance(config, dict) and config.get("use_sliding_window") is not False:
         for name, value in config.items():
             if name in _WINDOW_NAMES:
@@ -144,6 +153,7 @@ def _windows(config: Any) -> Iterator[int]:
 
 
 def _sample(request: PreparedRequest, reply: RequestOutput) -> Sample:
+    """Return a request's tokens, with the served logprobs at its last `POSITIONS` positions."""
     prompt = request.prompt_token_ids
     ids = (*prompt, *(token.id for token in reply.tokens[:-1]))
     given = [(position, [token]) for position, token in enumerate(reply.prefill[1:])]

@@ -55,7 +55,11 @@ def tokenize_samples(service: LocalService, checkpoint: Checkpoint) -> tuple[Tok
 
 
 def compare_token_ids(checkpoint: Checkpoint, samples: Sequence[Tokenized]) -> TokenComparison:
-    """Compare with AutoTokenizer, unless the model was trained under a version of transformers that differs from it."""
+    """Compare the served token ids with AutoTokenizer's.
+
+    If they differ and the model was trained under another major version of transformers, the difference is only a
+    warning. The ids are then compared with tokenizer.json as it was saved, where that is what training used.
+    """
     places, trusted = checkpoint.files.places, checkpoint.settings.trust_remote_code
     home = next(place for place in places if str(place) == checkpoint.tokenizer.name_or_path)
     try:
@@ -82,7 +86,10 @@ def compare_token_ids(checkpoint: Checkpoint, samples: Sequence[Tokenized]) -> T
 def _compare(
     tokenizer: Any, checkpoint: Checkpoint, samples: Sequence[Tokenized], but_for_bos: bool = False
 ) -> TokenComparison:
-    """`but_for_bos` is for a tokenizer that ignores `add_bos_token`, so that its BOS before a text tells nothing."""
+    """Compare the samples' ids with the ids that `tokenizer` gives.
+
+    `but_for_bos` leaves a leading BOS out of the comparison, for a tokenizer that ignores `add_bos_token`.
+    """
     count, differences, warnings = 0, [], []
     for sample in samples:
         served = sample.ids

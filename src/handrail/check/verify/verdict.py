@@ -13,18 +13,18 @@ from handrail.checkpoint.checkpoint import Checkpoint
 FLOAT32_TOLERANCE = 0.01
 # In 16 bits, how many times the reference's own rounding noise the mean and the largest difference may be.
 MEAN_NOISE_FACTOR, LARGEST_NOISE_FACTOR = 3, 5
-# transformers lacks `fused`'s light formats, so the mean difference includes what they lose.
+# transformers lacks `fused`'s 8-bit and 4-bit formats, so the mean difference includes their rounding error.
 LOSSY_MEAN_TOLERANCES = {"int8": 0.15, "int4": 1.0}
 
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """Differences are between logprobs, in nats."""
+    """The result of comparing the served model with the reference. Differences are between logprobs, in nats."""
 
     agrees: bool
     reference: str
     prompt_tokens: tuple[int, ...]
-    token_ids: int  # how many were compared
+    token_ids: int  # how many token ids were compared
     token_difference: str | None
     logprobs: int
     largest_difference: float
@@ -55,7 +55,10 @@ class Verification:
 
 
 def compare(checkpoint: Checkpoint, served: Served) -> Verification:
-    """Call it once the service is closed and dropped. Raises LoadError if the libraries cannot run the files."""
+    """Load the reference and compare the served results with it. Raise LoadError if the libraries cannot run it.
+
+    Close and drop the service first, so that the reference has its memory.
+    """
     plan, reference = served.plan, best_reference(checkpoint, served)
     found = torch.tensor([logprob for sample in served.samples for _, _, logprob in sample.scores])
     gaps = differences(found, reference.logprobs)
