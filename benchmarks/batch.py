@@ -17,7 +17,9 @@ import psutil
 from soak import resident, tiny_model
 
 from handrail import EndpointHandler
-from handrail.batch.job import JobSpec, Runs, Worker, run_job
+from handrail.batch.job import Runs, run_job
+from handrail.batch.model import JobModel
+from handrail.batch.spec import JobSpec
 from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source
 
@@ -28,7 +30,7 @@ def prompts(count: int) -> list[str]:
     return [f"Question {number} of {count}: what comes next?" for number in range(count)]
 
 
-def job(worker: Worker, folder: Path, count: int) -> float:
+def job(worker: JobModel, folder: Path, count: int) -> float:
     def loaded(job_spec: JobSpec, skip: int) -> Runs:
         yield worker.provenance, worker.answer(job_spec.source.rows(skip))
 
@@ -55,7 +57,7 @@ def main() -> None:
         model = arguments.model or tiny_model(folder / "model")
         (folder / "empty.jsonl").touch()
         with closing(
-            Worker(JobSpec(model, SETTINGS, Source.survey(folder / "empty.jsonl", ColumnMapping())))
+            JobModel(JobSpec(model, SETTINGS, Source.survey(folder / "empty.jsonl", ColumnMapping())))
         ) as worker:
             _, few, many = (job(worker, folder, count) for count in (rows // 2, rows, 10 * rows))  # the first warms up
         with EndpointHandler(model, **SETTINGS) as handler:

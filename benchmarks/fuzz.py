@@ -20,7 +20,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from handrail.batch.output import Csv, JsonLines
+from handrail.batch.formats import Csv, JsonLines
 from handrail.core.errors import BatchError, InputError, LoadError
 from handrail.core.output import join_outputs
 from handrail.core.output_format import OutputFormat

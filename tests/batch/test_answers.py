@@ -112,7 +112,7 @@ def test_one_failure_is_that_rows_and_a_broken_engine_stops_the_job(small_engine
         replies_to(service, {"inputs": "a"})
 
 
-def test_a_row_that_finds_no_room_for_its_pictures_waits(small_engine):
+def test_a_row_that_finds_no_room_for_its_images_waits(small_engine):
     service, _ = small_engine
     prepare, turns = service.prepare, iter(range(99))
 

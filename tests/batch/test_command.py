@@ -6,8 +6,11 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from handrail.batch.job import run_job
+from handrail.batch.spec import make_job_spec
 from handrail.cli.app import app
 from handrail.core.errors import BatchError
+from handrail.data.rows import ColumnMapping
 from tests.support.batch import mixed_rows, read_jsonl, run_on, write_jsonl
 from tests.support.server import wait_until
 from tests.support.uploads import edit_json, upload_adapter
@@ -77,13 +80,30 @@ def test_rows_choose_adapters_and_only_those_must_stay_as_they_were(tmp_path, ca
     arguments = [base, source, out := tmp_path / "out.jsonl", *FLAGS, "--runner", "sequential", "--adapters", adapters]
     batch(*arguments)
     assert "Did you mean acme" in caplog.text
-    batch(tmp_path / "acme", source, alone := tmp_path / "alone.jsonl", *FLAGS, "--runner", "sequential")
-    assert "adapter_id: copied as data" in caplog.text
+    (question := tmp_path / "question.csv").write_text("prompt\nHi\n")
+    batch(tmp_path / "acme", question, alone := tmp_path / "alone.jsonl", *FLAGS, "--runner", "sequential")
     adapted, bare, unknown = read_jsonl(out)
-    assert adapted == read_jsonl(alone)[0] and adapted["generated_text"] != bare["generated_text"]
+    assert adapted == read_jsonl(alone)[0] | {"Adapter ID": "acme"}
+    assert adapted["generated_text"] != bare["generated_text"]
     assert "'acne', which is not served here" in unknown["error"]
     edit_json(tmp_path / "spare/adapter_config.json", lora_alpha=3)
     assert "Resumed after row 3" in batch(*arguments).output
     edit_json(tmp_path / "acme/adapter_config.json", lora_alpha=3)
     with pytest.raises(BatchError, match="the adapter acme is another one"):
         batch(*arguments)
+
+
+@pytest.mark.once
+def test_rows_that_name_an_adapter_need_the_setting_unless_a_release_began_the_job(tiny_repo, tmp_path):
+    (source := tmp_path / "in.csv").write_text("prompt,adapter_id\nHi,acme\nHo,acme\n")
+    with pytest.raises(BatchError, match="adapter_id is 'acme'.*Give --adapters NAME=PATH, or rename the column"):
+        batch(tiny_repo, source, out := tmp_path / "out.jsonl", *FLAGS)
+    assert not out.exists()
+
+    as_released = ColumnMapping(data_columns=frozenset({"adapter_id"}))
+    run_job(make_job_spec(str(tiny_repo), {"max_new_tokens": 2}, source, as_released), out)
+    whole, job = read_jsonl(out), json.loads((stored := tmp_path / "out.jsonl.resume").read_text())
+    stored.write_text(json.dumps({name: value for name, value in job.items() if name != "reading"}))
+    write_jsonl(out, whole[:1])
+    assert "0 with an error" in batch(tiny_repo, source, out, "--max-new-tokens", 2).output
+    assert read_jsonl(out) == whole

@@ -5,7 +5,8 @@ from contextlib import closing
 import pytest
 
 from handrail.batch.identity import JobFiles
-from handrail.batch.job import JobSpec, Worker, settings_of
+from handrail.batch.model import JobModel, settings_of
+from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.opening.checkpoint import open_checkpoint
 from handrail.service import assembly
@@ -112,7 +113,7 @@ def test_a_job_does_not_resume_once_any_file_of_the_model_has_changed(seer, tmp_
 def test_a_job_that_listed_no_files_is_checked_as_it_was_and_then_lists_them(tmp_path):
     upload(small(), folder := tmp_path / "model")
     record = provenance(folder)
-    run_with(record["unlisted"] | {"settings": record["settings"]}, tmp_path)
+    run_with(record["old_digests"] | {"settings": record["settings"]}, tmp_path)
     stored = (file := tmp_path / "out.jsonl.resume").read_bytes()
     upload(small(seed=1), tmp_path / "other")
     with pytest.raises(BatchError, match="the model is another one"):
@@ -189,7 +190,7 @@ def test_a_checkpoint_saved_during_the_load_is_not_taken_for_the_loaded_one(tmp_
     upload(small(), tmp_path / "checkpoint-100")
     witnesses(monkeypatch)
     before(monkeypatch, assembly, "start", lambda: upload(small(seed=1), tmp_path / "checkpoint-200"))
-    with closing(Worker(JobSpec(str(tmp_path), {}, None))) as worker:
+    with closing(JobModel(JobSpec(str(tmp_path), {}, None))) as worker:
         assert (
             worker.provenance["model"]
             == provenance(tmp_path / "checkpoint-100")["model"]
@@ -212,4 +213,4 @@ def test_files_that_change_during_the_load_stop_the_job(tmp_path, monkeypatch, m
     witnesses(monkeypatch)
     before(monkeypatch, module, moment, lambda: change(folder))
     with pytest.raises(BatchError, match="changed while it was loading"):
-        Worker(JobSpec(str(folder), {}, None))
+        JobModel(JobSpec(str(folder), {}, None))

@@ -9,7 +9,8 @@ import pytest
 
 from handrail.batch import output as output_module
 from handrail.batch.answers import row_seed
-from handrail.batch.job import JobSpec, run_job
+from handrail.batch.job import run_job
+from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source

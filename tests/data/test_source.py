@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from handrail.batch.output import Csv, JsonLines
+from handrail.batch.formats import Csv, JsonLines
 from handrail.core.errors import BatchError
 from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source

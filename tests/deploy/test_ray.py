@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from handrail.batch.job import JobSpec, Worker
+from handrail.batch.model import JobModel
+from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.deploy.ray_data import plan_workers, staying_local
 from tests.support.batch import mixed_rows, run_on, write_jsonl
@@ -26,7 +27,7 @@ def model(tmp_path_factory):
 @needs_ray
 def test_ray_resumes_a_local_job_to_the_same_bytes(model, tmp_path):
     source, out = write_jsonl(tmp_path / "in.jsonl", mixed_rows(300)), tmp_path / "out.csv"
-    with closing(Worker(JobSpec(str(model), {"top_k": 50, "threads": 1}, None))) as worker:
+    with closing(JobModel(JobSpec(str(model), {"top_k": 50, "threads": 1}, None))) as worker:
         run_on(worker, source, out)
     local = out.read_bytes()
     out.write_bytes(local[:1000])

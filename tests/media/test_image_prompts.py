@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from handrail.core.errors import InputError, PromptTooLongError
 from handrail.core.prompt import Chat, Image, Message, RawText, Text
 from handrail.core.settings import Settings
-from handrail.prompts.images import ImageFormat, Picture
+from handrail.prompts.images import ImageFormat, LoadedImage
 from handrail.prompts.prompter import Prompter
 from tests.support.tokenizers import CONTROLS, build
 
@@ -30,7 +30,7 @@ class Reader:
         self.format = ImageFormat("<img>", "(", ")", {"<img>": self.token}, templates)
 
     def read(self, image):
-        return Picture(image.name, image.source, f"{image.source}<img><img>", None)
+        return LoadedImage(image.name, image.source, f"{image.source}<img><img>", None)
 
 
 def encoder(template=PARTS, own=(), around="$A", **settings):
@@ -40,7 +40,7 @@ def encoder(template=PARTS, own=(), around="$A", **settings):
 
     def encode(prompt, limit=500, truncate=False):
         encoded = prompter.encode(prompt, limit, truncate, "inputs")
-        assert encoded.ids.count(reader.token) == 2 * len(encoded.pictures)
+        assert encoded.ids.count(reader.token) == 2 * len(encoded.images)
         return encoded.text.replace("<img><img>", "#")
 
     return encode

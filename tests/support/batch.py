@@ -4,7 +4,8 @@ import csv
 import json
 from contextlib import closing
 
-from handrail.batch.job import JobSpec, run_job
+from handrail.batch.job import run_job
+from handrail.batch.spec import JobSpec
 from handrail.data.rows import ColumnMapping
 from handrail.data.source import Source
 

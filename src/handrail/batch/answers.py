@@ -66,8 +66,8 @@ class _Slot:
     reply: Json | None = None
 
     def finish(self, reply: Json) -> Self:
-        """Keep only the reply. The row may wait long behind a slow one, and its tokens and pictures are large."""
-        self.row, self.reply, self.cancel = replace(self.row, payload={}, pictures=()), reply, None
+        """Keep only the reply. The row may wait long behind a slow one, and its tokens and images are large."""
+        self.row, self.reply, self.cancel = replace(self.row, payload={}, images=()), reply, None
         return self
 
 
@@ -109,7 +109,7 @@ def answer(
             if room and inbox.empty() and (row := postponed or next(remaining, None)):
                 try:
                     slots.append(slot := start(row))
-                except OverloadedError:  # the pictures of unfinished rows fill their share of memory
+                except OverloadedError:  # the images of unfinished rows fill their share of memory
                     postponed = row
                     time.sleep(0.05)
                     continue
@@ -119,7 +119,7 @@ def answer(
                 slot, update = inbox.get()
                 if (reply := update()) is not None:
                     submitted -= slot.finish(reply).sequences
-                del update  # it holds the row's pictures, whose memory a postponed row may be waiting for
+                del update  # it holds the row's images, whose memory a postponed row may be waiting for
             else:
                 return
     finally:

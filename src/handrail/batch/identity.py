@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from handrail.batch import resume_migration
 from handrail.batch.handler_data import data_files
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import file_digest
@@ -22,7 +23,6 @@ from handrail.core.errors import LoadError
 from handrail.core.json_values import Json
 from handrail.repo.code_files import with_imports
 from handrail.repo.folder import Folder
-from handrail.repo.weight_files import trained_files
 
 
 class JobFiles:
@@ -49,7 +49,7 @@ class JobFiles:
         return stamps
 
     def digests(self) -> Json:
-        """Return the digests that a `.resume` file stores, and under `unlisted` those that older files stored."""
+        """Return the digests that a `.resume` file stores, and those that its migration needs."""
         with ThreadPoolExecutor(8) as pool:
             every = self._all | self._data
             known = dict(zip(every, pool.map(file_digest, every), strict=True))
@@ -66,7 +66,7 @@ class JobFiles:
             "adapters": adapters,
             "files": model | _by_name(self._modules, known),
             **({"data": _by_name(self._data, known)} if self._data else {}),
-            "unlisted": _unlisted_digests(self._checkpoint, self._adapters, known),
+            resume_migration.KEY: resume_migration.old_digests(self._checkpoint, self._adapters, known),
         }
 
 
@@ -88,24 +88,3 @@ def _by_name(files: Iterable[Path], known: Mapping[Path, str]) -> dict[str, str]
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def _unlisted_digests(checkpoint: Checkpoint, adapters: Iterable[str], known: Mapping[Path, str]) -> Json:
-    """Return `model` and `adapters` as they were computed for a `.resume` file that does not list its `files`."""
-
-    def digests(files: Iterable[Path]) -> list[str]:
-        return sorted(known.get(file) or file_digest(file) for file in files if file.is_file())
-
-    weights = checkpoint.weights.files | (checkpoint.adapter.weights.files if checkpoint.adapter else set())
-    configs = [file.parent / "config.json" for file in weights]
-    configs += [checkpoint.folder / name for name in ("config.json", "adapter_config.json", "tokenizer.json")]
-    # Such a job ran without these weights, so a model that has any must not match it.
-    weights |= {checkpoint.folder / name for name in trained_files(checkpoint.files.folder)}
-    model = sorted(set(digests({*weights, *configs})))
-    named = {}
-    for name in adapters:
-        found = checkpoint.adapters[name]
-        own = digests({*found.adapter.weights.files, found.folder.file("adapter_config.json")})
-        named[name] = hashlib.sha256(" ".join(own).encode()).hexdigest()
-    facts = [model, checkpoint.tokenizer.chat_template, sorted(checkpoint.eos_token_ids)]
-    return {"model": _digest(facts), "adapters": named}

@@ -25,19 +25,19 @@ if TYPE_CHECKING:
 _LOG_SECONDS = 30
 
 # What `batch` and `eval` share.
-SOURCE_HELP = "JSON Lines, CSV, Parquet, or a folder of pictures."
+SOURCE_HELP = "JSON Lines, CSV, Parquet, or a folder of images."
 Column = Annotated[
     str | None, typer.Option(metavar="NAME", help="The prompt's column. Unset: inputs, messages or prompt.")
 ]
 Template = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Makes the prompt from columns: 'Summarise: {text}'.")
 ]
-Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="What to ask about every picture.")]
+Prompt = Annotated[str | None, typer.Option(metavar="TEXT", help="What to ask about every image.")]
 ImageColumn = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The column of picture files. Unset: image or images. '': none.")
+    str | None, typer.Option(metavar="NAME", help="The column of image files. Unset: image or images. '': none.")
 ]
 ImageRoot = Annotated[
-    Path | None, typer.Option(metavar="FOLDER", help="Pictures may be here, as well as in the input's folder.")
+    Path | None, typer.Option(metavar="FOLDER", help="Images may be here, as well as in the input's folder.")
 ]
 Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON Schema, which every reply then follows.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="Decides the draws of rows that sample and have no seed.")]
@@ -71,16 +71,14 @@ def batch(
       handrail batch ./my-model prompts.csv replies.csv
       handrail batch ./my-model receipts/ totals.jsonl --prompt 'Read this.' --schema receipt.json
     """
-    from handrail.batch.job import here, make_job_spec, run_job
-    from handrail.batch.output import begun_without_pictures
+    from handrail.batch.job import here, run_job
+    from handrail.batch.spec import make_job_spec
     from handrail.data.rows import ColumnMapping
 
     if workers and not ray:
         raise BatchError("--workers goes with --ray. Without Ray, one copy of the model uses the whole machine.")
     if ray and not all(map(importlib.util.find_spec, ("ray", "pyarrow", "pandas"))):
         raise BatchError("--ray needs Ray Data: pip install 'handrail[ray]'.")
-    if image_column is None and begun_without_pictures(output):
-        image_column = ""
     job_spec = make_job_spec(
         model,
         settings,
@@ -91,6 +89,7 @@ def batch(
         image_column=image_column,
         image_root=image_root,
         schema=read_schema(schema),
+        output=output,
     )
     began = time.monotonic()
     with show_progress(job_spec.source.count) as progress:

@@ -77,7 +77,7 @@ def eval(
       handrail eval ./my-model test.csv --expected label
       handrail eval ./my-run test.jsonl --against 'checkpoint-*' --against base --html report.html
     """
-    from handrail.batch.job import make_job_spec
+    from handrail.batch.spec import make_job_spec
     from handrail.data.rows import ColumnMapping
     from handrail.evaluation.evaluate import evaluate
     from handrail.evaluation.matching import Rule

@@ -21,7 +21,7 @@ class MessageToolCall(TypedDict):
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """A picture as it was sent. It is fetched, checked and decoded when its request is prepared."""
+    """An image as it was sent. It is fetched, checked and decoded when its request is prepared."""
 
     source: Any = field(repr=False)  # a file's bytes, base64, a data or http URL, or a Pillow image; never a path
     name: str = "image"  # what the caller named it, for errors

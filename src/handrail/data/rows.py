@@ -35,8 +35,8 @@ class Row:
     own: Json  # copied to the output
     payload: Json
     fault: str | None = None
-    pictures: tuple[object, ...] = ()  # as its cell names them, until they are read into the payload
-    picture_column: str = ""
+    images: tuple[object, ...] = ()  # as its cell names them, until they are read into the payload
+    image_column: str = ""
 
     @property
     def adapter_id(self) -> str | None:
@@ -57,9 +57,9 @@ class ColumnMapping:
     template: str | None = None
     fields: tuple[str, ...] = ()  # those of `prompt_template`, which come from the columns of their names
 
-    prompt: str | None = None  # one for every row's pictures
-    picture_columns: tuple[str, ...] = ()  # the first that a row fills has its pictures
-    takes_adapters: bool = False  # whether `adapters` is set; without it, `adapter_id` is copied as data
+    prompt: str | None = None  # one for every row's images
+    image_columns: tuple[str, ...] = ()  # the first that a row fills has its images
+    data_columns: frozenset[str] = frozenset()  # folded names of columns that are only copied, whatever they are called
 
     def __post_init__(self) -> None:
         if self.prompt is not None and (self.column is not None or self.template is not None):
@@ -69,13 +69,13 @@ class ColumnMapping:
         if self.template is not None and not self.names:
             raise BatchError(
                 "--template names no column. Put a column's name in single braces: 'Summarise: {text}'. "
-                "To ask the same about every picture, give --prompt."
+                "To ask the same about every image, give --prompt."
             )
 
     @property
     def names(self) -> tuple[str, ...]:
         if self.prompt is not None:
-            return self.picture_columns
+            return self.image_columns
         if self.template is not None:
             return tuple(place[2] for place in _PLACE.finditer(self.template) if place[2])
         return _PROMPT_NAMES if self.column is None else (self.column,)
@@ -101,11 +101,11 @@ class ColumnMapping:
         if self._takes_fields and len(self.fields) > 1:
             return f"lacks some of the columns that prompt_template names ({', '.join(self.fields)}). {listed}"
         if self._by_usual_names:
-            pictures = any(folded(name) in map(folded, self.picture_columns) for name in names)
-            flags = "--prompt TEXT, " * pictures + "--column NAME or --template TEXT"
+            images = any(folded(name) in map(folded, self.image_columns) for name in names)
+            flags = "--prompt TEXT, " * images + "--column NAME or --template TEXT"
             return f"has no column named inputs, messages or prompt. {listed} Give {flags}."
         if self.prompt is not None:
-            return f"has no column {brief(self.names[0])} of pictures, for --prompt. {listed} Give --image-column NAME."
+            return f"has no column {brief(self.names[0])} of images, for --prompt. {listed} Give --image-column NAME."
         missing = next((name for name in self.names if folded(name) not in map(folded, names)), None)
         if missing is None:
             return "has no row with all of the columns that --template names."
@@ -116,28 +116,28 @@ class ColumnMapping:
         own = dict(fields)
         is_payload = not tabular and self._by_usual_names
         beside = {name: own.pop(name) for name in fields if is_payload and name in _BESIDE_PROMPT - {*self.fields}}
-        if self.takes_adapters and (adapter := _adapter(own)):
+        if ADAPTER not in self.data_columns and (adapter := _adapter(own)):
             beside[ADAPTER] = adapter
         try:
-            column, pictures = self._take_pictures(own)
+            column, images = self._take_images(own)
             payload = beside | _take_parameters(own) | self._take_prompt(own, tabular)
-            if self.prompt is not None and not pictures:
-                raise InputError(self.picture_columns[0], "is missing or empty in this row. Give it a picture.")
-            return Row(number, own, payload, fault, pictures, column)
+            if self.prompt is not None and not images:
+                raise InputError(self.image_columns[0], "is missing or empty in this row. Give it an image.")
+            return Row(number, own, payload, fault, images, column)
         except InputError as error:
             return Row(number, own, {}, fault or str(error))
 
-    def _take_pictures(self, own: Json) -> tuple[str, tuple[object, ...]]:
+    def _take_images(self, own: Json) -> tuple[str, tuple[object, ...]]:
         """The row keeps their names, and not the bytes that a dataset may hold in their place."""
-        for name in self.picture_columns:
+        for name in self.image_columns:
             if (key := find_key(own, name)) is None or not (cell := own[key]) or not str(cell).strip():
                 continue
             listed = parse_value(cell, key) if isinstance(cell, str) and cell.lstrip().startswith('["') else cell
-            pictures = tuple(listed) if isinstance(listed, list) else (listed,)
-            if any(isinstance(each, dict) for each in pictures):
-                names = [each.get("path") if isinstance(each, dict) else each for each in pictures]
+            images = tuple(listed) if isinstance(listed, list) else (listed,)
+            if any(isinstance(each, dict) for each in images):
+                names = [each.get("path") if isinstance(each, dict) else each for each in images]
                 own[key] = names if isinstance(listed, list) else names[0]
-            return next((field for field in self.fields if folded(field) == folded(key)), key), pictures
+            return next((field for field in self.fields if folded(field) == folded(key)), key), images
         return "", ()
 
     def _take_prompt(self, own: Json, tabular: bool) -> Json:

@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple, Self
 from handrail.core.errors import BatchError, InputError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
-from handrail.data.pictures import COLUMNS, Pictures, list_folder
+from handrail.data.images import IMAGE_COLUMNS, ImageFiles, list_folder
 from handrail.data.rows import ADAPTER, ColumnMapping, Row, folded, optional_keys, parse_value, plain
 from handrail.protocols.handler import PARAMETER_NAMES
 
@@ -58,14 +58,14 @@ class Source:
     own_names: tuple[str, ...]  # of all the rows, in order of appearance; cut off just past MAX_COLUMNS
     optional_keys: frozenset[str]  # those that some reply will have
     adapter_ids: frozenset[str]  # those that some row names; cut off just past MAX_COLUMNS
-    pictures: Pictures | None
-    picture_column: str | None  # if some row has a picture
-    files: tuple[str, ...]  # a folder's pictures
+    images: ImageFiles | None
+    image_column: str | None  # if some row has an image
+    files: tuple[str, ...]  # a folder's images
 
     @classmethod
-    def survey(cls, path: Path, mapping: ColumnMapping, pictures: Pictures | None = None) -> Self:
-        """The digest covers the pictures, since other photos often have the same names."""
-        if not (path.is_file() or (pictures and path.is_dir())):
+    def survey(cls, path: Path, mapping: ColumnMapping, images: ImageFiles | None = None) -> Self:
+        """The digest covers the images, since other photos often have the same names."""
+        if not (path.is_file() or (images and path.is_dir())):
             why = "is not a plain file, and resuming needs one" if path.exists() else "does not exist"
             raise BatchError(f"The input {path} {why}.")
         count, usable, fault = 0, False, None
@@ -74,10 +74,10 @@ class Source:
         optional: set[str] = set()
         adapter_ids: set[str] = set()
         merged: list[range] = []
-        picture_column, first_unread, unread, read = None, "", 0, 0
+        image_column, first_unread, unread, read = None, "", 0, 0
         try:
             stamp, kind = _stamp(path), _kind(path)
-            if files := _list_pictures(path) if kind == "folder" else ():
+            if files := _list_images(path) if kind == "folder" else ():
                 digest = hashlib.sha256(json.dumps(files).encode())
             else:
                 with path.open("rb") as stream:
@@ -90,11 +90,11 @@ class Source:
                 optional |= optional_keys(row.payload)
                 if row.adapter_id and len(adapter_ids) <= MAX_COLUMNS:
                     adapter_ids.add(row.adapter_id)
-                for cell in row.pictures:
-                    assert pictures
-                    picture_column = picture_column or row.picture_column
+                for cell in row.images:
+                    assert images
+                    image_column = image_column or row.image_column
                     try:
-                        digest.update(pictures.digest(cell, row.picture_column))
+                        digest.update(images.digest(cell, row.image_column))
                         read += 1
                     except InputError as error:
                         unread, first_unread = unread + 1, first_unread or f"The first is in row {count:,}: {error}"
@@ -105,9 +105,9 @@ class Source:
             raise BatchError(f"{path} {why}")
         if unread and not read:
             off = "" if files else " If the column is only data, give --image-column ''."
-            raise BatchError(f"{path}: none of the pictures can be read. {first_unread}{off}")
+            raise BatchError(f"{path}: none of the images can be read. {first_unread}{off}")
         if unread:
-            logger.warning("%s: %d of the pictures cannot be read, so their rows fail. %s", path, unread, first_unread)
+            logger.warning("%s: %d of the images cannot be read, so their rows fail. %s", path, unread, first_unread)
         if merged:
             spans = ", ".join(f"{lines[0]} to {lines[-1]}" for lines in merged[:5]) + " and more" * (len(merged) > 5)
             logger.warning(
@@ -116,23 +116,21 @@ class Source:
                 path,
                 spans,
             )
-        if ADAPTER in map(folded, own) and not mapping.takes_adapters:
-            logger.warning("%s: copied as data, since the setting `adapters` names none.", ADAPTER)
         if copied := sorted(own.keys() & PARAMETER_NAMES - {*mapping.fields, ADAPTER}):
             logger.warning("%s: copied as data. To apply a parameter, put it in `parameters`.", ", ".join(copied))
         for name in (name for name in own if folded(name) != ADAPTER):
             if name not in PARAMETER_NAMES and (near := get_close_matches(folded(name[:60]), PARAMETER_NAMES, 1, 0.9)):
                 logger.warning("%s: copied as data. Did you mean the parameter %s?", name[:60], near[0])
-        found = (count, tuple(own), frozenset(optional), frozenset(adapter_ids), pictures, picture_column, files)
+        found = (count, tuple(own), frozenset(optional), frozenset(adapter_ids), images, image_column, files)
         return cls(path, kind, mapping, stamp, digest.hexdigest(), *found)
 
     def rows(self, skip: int = 0) -> Iterator[Row]:
         """Ready to be answered."""
         rows = self.rows_as_written(skip)
-        return map(self.pictures.attach, rows) if self.pictures else rows
+        return map(self.images.attach, rows) if self.images else rows
 
     def rows_as_written(self, skip: int = 0) -> Iterator[Row]:
-        """Their pictures are not read yet. Never a row from a file that has changed since the survey."""
+        """Their images are not read yet. Never a row from a file that has changed since the survey."""
         for number, (fields, fault) in enumerate(_fields(self.path, self.kind, self.mapping, self.files), 1):
             if number > skip:
                 self.check_unchanged()
@@ -150,16 +148,16 @@ def _stamp(path: Path) -> tuple[int, int]:
     return (0, 0) if path.is_dir() else (status.st_size, status.st_mtime_ns)
 
 
-def _list_pictures(folder: Path) -> tuple[str, ...]:
-    pictures, others = list_folder(folder)
-    if not pictures:
+def _list_images(folder: Path) -> tuple[str, ...]:
+    images, others = list_folder(folder)
+    if not images:
         raise BatchError(
-            f"The input {folder} is a folder with no pictures. Give a file of prompts, or a folder of pictures."
+            f"The input {folder} is a folder with no images. Give a file of prompts, or a folder of images."
         )
     if others:
         shown = ", ".join(map(brief, others[:3])) + " and more" * (len(others) > 3)
-        logger.info("%s: %d pictures. Passed over, as they are none: %s.", folder, len(pictures), shown)
-    return tuple(pictures)
+        logger.info("%s: %d images. Passed over, as they are none: %s.", folder, len(images), shown)
+    return tuple(images)
 
 
 def _kind(path: Path) -> Kind:
@@ -193,10 +191,10 @@ def _fields(
 
 
 def _read_folder(files: Sequence[str]) -> Fields:
-    """Sorted pictures are often in a folder for each label."""
+    """Sorted images are often in a folder for each label."""
     nested = any("/" in name for name in files)
     for name in files:
-        yield {COLUMNS[0]: name} | ({"folder": PurePosixPath(name).parent.name} if nested else {}), None
+        yield {IMAGE_COLUMNS[0]: name} | ({"folder": PurePosixPath(name).parent.name} if nested else {}), None
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -12,7 +12,7 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-from handrail.batch.job import without_settings_warnings
+from handrail.batch.model import without_settings_warnings
 from handrail.check.report import Report, check_model
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import convert

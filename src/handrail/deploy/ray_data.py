@@ -15,7 +15,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from handrail.batch.job import JobSpec, Runs, Worker
+from handrail.batch.job import Runs
+from handrail.batch.model import JobModel
+from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError, HandrailError
 from handrail.core.resources import available_cores
 from handrail.core.settings import ServerSettings
@@ -173,9 +175,9 @@ def _chunks(_: object, job_spec: JobSpec, skip: int, size: int) -> Iterator[RayB
 
 class _BatchActor:
     def __init__(self, job_spec: JobSpec) -> None:
-        self._worker: Worker | HandrailError
+        self._worker: JobModel | HandrailError
         try:
-            self._worker = Worker(replace(job_spec, settings=with_threads(job_spec.settings)))
+            self._worker = JobModel(replace(job_spec, settings=with_threads(job_spec.settings)))
         except HandrailError as error:
             self._worker = error
 

@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from handrail.batch.job import JobSpec, without_settings_warnings
+from handrail.batch.model import without_settings_warnings
+from handrail.batch.spec import JobSpec
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.run_settings import settings_home
 from handrail.core.classifier import Classifier

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from handrail.batch.job import JobSpec
+from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief

@@ -107,10 +107,8 @@ def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
 
 def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:
     payload, turn = _split(row.payload)
-    pictures = "".join(
-        f"[{each if isinstance(each, str) and len(each) < 200 else 'picture'}] " for each in row.pictures
-    )
-    prompt = shorten(pictures + _shown(payload.get("messages") or payload.get("inputs") or ""), _SHOWN_PROMPT)
+    images = "".join(f"[{each if isinstance(each, str) and len(each) < 200 else 'image'}] " for each in row.images)
+    prompt = shorten(images + _shown(payload.get("messages") or payload.get("inputs") or ""), _SHOWN_PROMPT)
     try:
         if not row.fault and is_batch(payload.get("inputs")):
             raise InputError("inputs", "is a list of prompts. Give each its own row.")

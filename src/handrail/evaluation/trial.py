@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from handrail.batch.answers import RowProcessor
-from handrail.batch.job import Worker
+from handrail.batch.model import JobModel
 from handrail.core.errors import HandrailError
 from handrail.core.faults import free_memory
 from handrail.core.json_values import Json
@@ -62,11 +62,11 @@ def run_trials(
     for job_spec, group in groupby(candidates, lambda candidate: candidate.job_spec):
         waiting = list(group)
         try:
-            with closing(Worker(job_spec)) as worker:
+            with closing(JobModel(job_spec)) as model:
                 while waiting:
-                    trials.append(_run(worker, waiting[0], examples, with_loss, watch))
+                    trials.append(_run(model, waiting[0], examples, with_loss, watch))
                     del waiting[0]
-            del worker
+            del model
         except HandrailError as error:
             if not trials:
                 raise
@@ -75,13 +75,13 @@ def run_trials(
     return trials, errors
 
 
-def _run(worker: Worker, candidate: Candidate, examples: list[Example], with_loss: bool, watch: Watch) -> Trial:
+def _run(model: JobModel, candidate: Candidate, examples: list[Example], with_loss: bool, watch: Watch) -> Trial:
     scoring = _Scoring({example.number: example.expected or "" for example in examples}, candidate, with_loss)
     rows = questions(candidate.job_spec.source, examples, candidate.classifier is not None)
     began = time.perf_counter()
-    with closing(worker.answer(map(candidate.ask, rows), scoring)) as answered:
+    with closing(model.answer(map(candidate.ask, rows), scoring)) as answered:
         answers = list(watch(candidate.name, (Answer(**reply) for _, reply in answered), len(examples)))
-    return Trial(candidate, worker.provenance, answers, time.perf_counter() - began, scoring.first_prompt)
+    return Trial(candidate, model.provenance, answers, time.perf_counter() - began, scoring.first_prompt)
 
 
 class _Scoring(RowProcessor):

@@ -37,7 +37,7 @@ from handrail.media.processor import Processed, Processor, RecordingTokenizer
 from handrail.media.tower import Encoding, Tower
 from handrail.planning.memory import TOWER_WORKING_BYTES
 from handrail.planning.plan import LoadOption, size
-from handrail.prompts.images import ImageFormat, Picture
+from handrail.prompts.images import ImageFormat, LoadedImage
 from handrail.repo.folder import Folder
 from handrail.runners.gpu.transformers_model import use_threads
 
@@ -104,25 +104,25 @@ class Vision:
         salted._salt = hashlib.sha256(salt.encode(errors="replace")).digest()
         return salted
 
-    def read(self, image: Image) -> Picture:
+    def read(self, image: Image) -> LoadedImage:
         data = read_image(image, self._settings)
         if not isinstance(data, bytes):  # checked before it is hashed, and copied, as its owner may change it
             with _holding(self._decoding):
                 data = open_image(data, image.name, self._settings)
-        picture = Picture(image.name, _digest(self._processor.digest + self._salt, data), "", data)
-        return replace(picture, text=self._texts.get(picture.digest, lambda: self._processed(picture).text))
+        loaded = LoadedImage(image.name, _digest(self._processor.digest + self._salt, data), "", data)
+        return replace(loaded, text=self._texts.get(loaded.digest, lambda: self._processed(loaded).text))
 
-    def encode(self, request: EngineRequest, pictures: Sequence[Picture]) -> EngineRequest:
-        """Return the request with the embeddings and the positions of the pictures that its prompt holds."""
+    def encode(self, request: EngineRequest, images: Sequence[LoadedImage]) -> EngineRequest:
+        """Return the request with the embeddings and the positions of the images that its prompt holds."""
         is_image = np.array(request.prompt_token_ids) == self._processor.token_id
         token = self._tokenizer.convert_ids_to_tokens(self._processor.token_id)
-        if (count := sum(picture.text.count(token) for picture in pictures)) != is_image.sum() or not count:
+        if (count := sum(loaded.text.count(token) for loaded in images)) != is_image.sum() or not count:
             problem = f"has {is_image.sum():,} of the token {token}, and its images fill {count:,}."
             raise InputError(request.field, f"{problem} Leave it to Handrail to write that token.")
         places, spans, grids = np.flatnonzero(is_image), list[ImageSpan](), []
-        for picture in pictures:
-            digest = _digest(self._adapter.digest if self._adapter else b"", picture.digest.encode())
-            encoding = self._encodings.get(digest, partial(self._in_turn, partial(self._encode, picture)))
+        for loaded in images:
+            digest = _digest(self._adapter.digest if self._adapter else b"", loaded.digest.encode())
+            encoding = self._encodings.get(digest, partial(self._in_turn, partial(self._encode, loaded)))
             own, places = np.split(places, [encoding.features.shape[1]])
             spans += _spans(digest, encoding.features, own, self._tower.bidirectional)
             if encoding.positions is not None:
@@ -154,21 +154,21 @@ class Vision:
             else None
         )
 
-    def _processed(self, picture: Picture) -> Processed:
-        return self._pixels.get(picture.digest, lambda: self._process(picture))
+    def _processed(self, loaded: LoadedImage) -> Processed:
+        return self._pixels.get(loaded.digest, lambda: self._process(loaded))
 
-    def _process(self, picture: Picture) -> Processed:
+    def _process(self, loaded: LoadedImage) -> Processed:
         with _holding(self._decoding):
-            image = open_image(picture.data, picture.name, self._settings)
+            image = open_image(loaded.data, loaded.name, self._settings)
             sides = "{:,} by {:,} pixels".format(*image.size)
             if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
                 problem = f"is an image of {sides}, and one side may be at most {MAX_ASPECT_RATIO} times the other."
-                raise InputError(picture.name, f"{problem} Crop it.")
+                raise InputError(loaded.name, f"{problem} Crop it.")
             try:
                 return self._processor(image)
             except Exception as error:
                 problem = f"is an image of {sides}, on which the model's processor fails. {faults.describe(error)}"
-                raise InputError(picture.name, problem) from error
+                raise InputError(loaded.name, problem) from error
 
     def _in_turn(self, work: Callable[[], T]) -> T:
         """On the tower's thread."""
@@ -184,24 +184,24 @@ class Vision:
         except CancelledError:
             raise ClosedError("The model is closed.") from None
 
-    def _encode(self, picture: Picture) -> Encoding:
+    def _encode(self, loaded: LoadedImage) -> Encoding:
         check_cancelled()
         self._check_room()
         use_threads(self._threads)
-        inputs = self._processed(picture).inputs
-        self._pixels.discard(picture.digest)
+        inputs = self._processed(loaded).inputs
+        self._pixels.discard(loaded.digest)
         # A GPU reports that its memory has run out. A host ends the process.
         if self._tower.device.type == "cpu" and (need := self._tower.working_bytes(inputs)) > (
             free := available_memory()
         ):
             problem = f"is an image that needs about {size(need)} to encode, and {size(free)} is free."
-            raise InputError(picture.name, f"{problem} Send a smaller one, or lower the processor's resolution.")
+            raise InputError(loaded.name, f"{problem} Send a smaller one, or lower the processor's resolution.")
         try:
             encoding = self._tower.encode(inputs, self._processor.token_id, self._adapter)
         except Exception as error:
             logger.error("The vision tower failed.", exc_info=error)
             fix = " Send a smaller image." if faults.is_out_of_memory(error) else ""
-            raise EngineError(f"The vision tower failed on {picture.name}. {faults.describe(error)}{fix}") from None
+            raise EngineError(f"The vision tower failed on {loaded.name}. {faults.describe(error)}{fix}") from None
         self._alive[id(encoding.features)] = encoding.features
         return encoding
 

@@ -5,7 +5,7 @@ from typing import Protocol, Self
 
 from handrail.checkpoint.adapter_config import AdapterConfig
 from handrail.core.engine_request import EngineRequest
-from handrail.prompts.images import ImageReader, Picture
+from handrail.prompts.images import ImageReader, LoadedImage
 from handrail.repo.folder import Folder
 
 
@@ -26,8 +26,8 @@ class ImageEncoder(ImageReader, Protocol):
     def with_salt(self, salt: str) -> Self:
         """Return an encoder that shares cached images only with encoders that have the same salt."""
 
-    def encode(self, request: EngineRequest, pictures: Sequence[Picture]) -> EngineRequest:
-        """Return the request with the embeddings and the positions of the pictures that its prompt holds."""
+    def encode(self, request: EngineRequest, images: Sequence[LoadedImage]) -> EngineRequest:
+        """Return the request with the embeddings and the positions of the images that its prompt holds."""
 
     def close(self) -> None:
         """Free the tower and the caches."""

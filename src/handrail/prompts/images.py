@@ -22,7 +22,7 @@ _IMAGE_FIELDS = ("image", "images")
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class LoadedImage:
     """An image that has been read and measured."""
 
     name: str
@@ -46,7 +46,7 @@ class ImageReader(Protocol):
     @property
     def format(self) -> ImageFormat: ...
 
-    def read(self, image: Image) -> Picture:
+    def read(self, image: Image) -> LoadedImage:
         """Raises InputError."""
 
 
@@ -106,7 +106,7 @@ class PromptImages:
         self.format = reader.format
         self._reader = reader
         self._images: dict[str, Image] = {}
-        self._pictures: dict[str, Picture] = {}
+        self._loaded: dict[str, LoadedImage] = {}
 
     def marked_text(self, text: str, images: Sequence[Image]) -> str:
         pieces, at = [], 0
@@ -129,18 +129,16 @@ class PromptImages:
             return at_placeholders(MARK.sub("", text), self.format, MARK.findall(text))
         return MARK.sub(lambda found: self.format.opening + found[0] + self.format.closing, text)
 
-    def expanded(self, text: str) -> tuple[str, tuple[Picture, ...]]:
+    def expanded(self, text: str) -> tuple[str, tuple[LoadedImage, ...]]:
         marks = MARK.findall(text)
         for mark in marks:
-            if mark not in self._pictures:
-                self._pictures[mark] = self._reader.read(self._images[mark])
-        return MARK.sub(lambda found: self._pictures[found[0]].text, text), tuple(
-            map(self._pictures.__getitem__, marks)
-        )
+            if mark not in self._loaded:
+                self._loaded[mark] = self._reader.read(self._images[mark])
+        return MARK.sub(lambda found: self._loaded[found[0]].text, text), tuple(map(self._loaded.__getitem__, marks))
 
     def unseen(self) -> Image | None:
         """One that no rendering has shown."""
-        return next((image for mark, image in self._images.items() if mark not in self._pictures), None)
+        return next((image for mark, image in self._images.items() if mark not in self._loaded), None)
 
     def _marked_message(self, message: Message) -> Message:
         message = message.copy()

@@ -1,24 +1,19 @@
 """A caller's prompt, as the tokens that the model was trained to see."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from handrail.core.errors import InputError, LoadError, PromptTooLongError, SettingsError
+from handrail.core.errors import InputError, PromptTooLongError
 from handrail.core.prompt import Chat, Message, Prompt, RawText, Text, TokenIds, has_own_system
-from handrail.core.prompt_template import INPUT, field_names, field_values, fill, text_field
+from handrail.core.prompt_template import field_names, field_values, fill
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
 from handrail.outputs.detokenizer import Vocabulary
-from handrail.outputs.parser_config import ParserConfig
-from handrail.outputs.regions import CALL_ENDS
 from handrail.prompts.chat import render_chat, with_image_notes
 from handrail.prompts.images import (
-    MARK,
-    ImageFormat,
     ImageReader,
     PromptImages,
     check_template_inputs,
@@ -27,15 +22,11 @@ from handrail.prompts.images import (
     with_image_field,
     without_images,
 )
+from handrail.prompts.template_set import TemplateSet
 from handrail.prompts.templates import (
     ChatTemplate,
-    JinjaRenderer,
-    LiteralRenderer,
-    UnusableTemplateError,
-    reserved_kwargs,
-    template_sources,
 )
-from handrail.prompts.tokenizer import GuardedTokenizer, TokenOffset, control_tokens, token_offsets
+from handrail.prompts.tokenizer import TokenOffset, token_offsets
 from handrail.prompts.truncation import (
     TokenizedPrompt,
     estimate_if_far_over,
@@ -43,6 +34,7 @@ from handrail.prompts.truncation import (
     truncate_formatted,
     truncate_text,
 )
+from handrail.prompts.turns import as_chat, with_fields, with_system
 
 NO_LIMIT = 1 << 62
 _FIX = "Add a chat_template.jinja to the model, or set prompt_template"
@@ -55,78 +47,19 @@ class Prompter:
         self._settings = settings
         self._images = images
         self._vocabulary = Vocabulary(tokenizer)
-        self._reserved_kwargs = reserved_kwargs(tokenizer)
-        self._no_template = "this model has no chat template"
-
-        if taken := sorted(self._reserved_kwargs.intersection(settings.chat_template_kwargs)):
-            raise SettingsError(f"Setting chat_template_kwargs may not set {brief(taken[0])}. Remove it.")
-
-        own, for_tools = self._load_templates(tokenizer)
-        literal = None
-        if settings.prompt_template is not None:
-            literal = ChatTemplate(LiteralRenderer(settings.prompt_template, tokenizer.eos_token or "\n"))
-        templates = [template for template in (own, for_tools, literal) if template]
-        self._string_template = literal or own
-        # Where the two write the same first turn, the model's own also knows system messages and later turns.
-        alike = own and literal and len({each.first_turn(tokenizer.bos_token or "") for each in (own, literal)}) == 1
-        self._chat_template = literal or own if settings.wrap_chats and not alike else own or literal
-        self._chats_differ = bool(literal and self._chat_template is own and not alike)
-        self.has_chat_template = self._chat_template is not None
-        self._tool_template = for_tools or own or literal
-
-        controls = control_tokens(tokenizer, templates)
-        # For a chat with images, in place of each template: one that writes their placeholders, where there is one.
-        self._image_templates: dict[ChatTemplate, ChatTemplate] = {}
-        if not isinstance(images, str):
-            shown = self._load_image_template(tokenizer, own, images.format)
-            if shown and own:
-                self._image_templates[own] = shown
-            if shown and for_tools:
-                self._image_templates[for_tools] = for_tools if for_tools.shows_images(images.format) else shown
-            controls |= control_tokens(tokenizer, [shown] if shown else []) | dict(images.format.controls)
-        self._tokenizer = GuardedTokenizer(tokenizer, controls)
-        self.warnings = (*_template_warnings(settings.prompt_template), *self._kwargs_warnings(own, for_tools))
-
-        # What a string that the caller has formatted looks like, and the BOS that it gets if it has none.
-        bos, prefix = tokenizer.bos_token or "", self._tokenizer.prefix_ids
-        self._bos_token_id: int | None = tokenizer.bos_token_id
-        template_bos = self._bos_token_id is not None and own is not None and own.writes_bos(bos)
-        self._formatted_prefix = prefix or ((tokenizer.bos_token_id,) if template_bos else ())
-        markers = {marker for template in templates for marker in template.opening_markers(controls, bos)}
-        self._opening_markers = tuple(markers | ({bos} if bos and self._bos_token_id in prefix else set()))
-        frames = (template.user_frame(controls) for template in (literal, own) if template)
-        self._user_frames = tuple(frame for frame in frames if frame[0])
-
-        turn_ends = {name: controls[name] for template in templates if (name := template.end_of_turn(controls))}
-        fullest = for_tools or own
-        source = fullest.source if fullest else ""
-        ends = turn_ends | {name: controls[name] for name in CALL_ENDS if name in controls and name in source}
-        ends |= {tokenizer.eos_token: tokenizer.eos_token_id} if tokenizer.eos_token else {}
-        self.eos_token_ids: frozenset[int] = frozenset(ends.values()) - {None}
-        self.parser_config = ParserConfig(
-            self._vocabulary,
-            source,
-            lambda message: fullest.write_reply(message, ends) if fullest else "",
-            _response_template(tokenizer),
-        )
-
-        notes = list(own.notes) if own else [f"Strings are not put in a chat template: {self._no_template}."]
-        notes = [note for note in notes if not (for_tools and "tool prompt" in note)]
-        notes += [
-            f"The template ends a turn with {name}, which is not the tokenizer's end token: a reply stops at either."
-            for name, id in turn_ends.items()
-            if id != tokenizer.eos_token_id
-        ]
-        if own and prefix and not template_bos:
-            notes.append("The tokenizer adds a BOS but the template writes none: chats follow the template.")
-        self._notes = tuple(notes)
+        image_format = None if isinstance(images, str) else images.format
+        self._templates = templates = TemplateSet(tokenizer, settings, self._vocabulary, image_format)
+        self._tokenizer = templates.tokenizer
+        self.has_chat_template = templates.for_chats is not None
+        self.eos_token_ids, self.parser_config = templates.eos_token_ids, templates.parser_config
+        self.warnings = templates.warnings
         # What a trial prompt must carry, where prompt_template has the model's placeholder for an image.
-        self.sample_images = () if isinstance(images, str) else sample_images(settings.prompt_template, images.format)
+        self.sample_images = sample_images(settings.prompt_template, image_format) if image_format else ()
         self._prefixes: dict[ChatTemplate | None, tuple[int, ...]] = {}
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*self._notes, *self.parser_config.notes())
+        return (*self._templates.notes, *self.parser_config.notes())
 
     def encode(
         self, prompt: Prompt, limit: int, truncate: bool, field: str, reader: ImageReader | str | None = None
@@ -140,12 +73,12 @@ class Prompter:
             prompt = with_image_notes(prompt)
         images = self._check_images(prompt, field, reader)
         if not isinstance(reader, str) and isinstance(prompt, Text | Chat) and self.uses_prompt_template(prompt):
-            chat = prompt if isinstance(prompt, Chat) else _as_chat(prompt)
+            chat = prompt if isinstance(prompt, Chat) else as_chat(prompt)
             check_template_inputs(chat, self._settings.prompt_template or "", reader.format, field)
         if isinstance(prompt, TokenIds):
             tokenized = self._encode_ids(prompt.ids, limit, truncate)
         elif isinstance(prompt, Chat):
-            tokenized = self._encode_chat(self._template_for(prompt), prompt, limit, truncate, field, images)
+            tokenized = self._encode_chat(self._templates.for_prompt(prompt), prompt, limit, truncate, field, images)
         elif isinstance(prompt, RawText) and images:
             tokenized = self._encode_with_images(prompt, self._tokenizer.prefix_ids, limit, field, images)
         elif isinstance(prompt, RawText):
@@ -164,12 +97,12 @@ class Prompter:
 
     def uses_prompt_template(self, prompt: Prompt) -> bool:
         """Whether it goes into the setting `prompt_template`."""
-        template = self._template_for(prompt)
+        template = self._templates.for_prompt(prompt)
         return template is not None and template.is_literal and not self.is_raw(prompt)
 
     def skips_prompt_template(self, prompt: Prompt) -> bool:
         """Whether it is a chat that gets another prompt than the setting `prompt_template` would give it."""
-        return self._chats_differ and isinstance(prompt, Chat)
+        return self._templates.chats_differ and isinstance(prompt, Chat)
 
     def uses_system_prompt(self, prompt: Prompt) -> bool:
         """Whether the setting `system_prompt` becomes a part of it."""
@@ -184,7 +117,7 @@ class Prompter:
     def filled_template(self, prompt: Text) -> str:
         """Return `prompt_template` with the caller's text and fields in it."""
         template = self._settings.prompt_template or ""
-        fields = without_images(with_image_field(_as_chat(prompt), template).fields)
+        fields = without_images(with_image_field(as_chat(prompt), template).fields)
         return fill(template, field_values(template, prompt.text, fields, "inputs"))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -205,7 +138,7 @@ class Prompter:
         """
         if self.is_raw(prompt):
             return ()
-        template = self._template_for(prompt)
+        template = self._templates.for_prompt(prompt)
         if template not in self._prefixes:  # threads that get here together find the same
             try:
                 prompts = [
@@ -221,64 +154,13 @@ class Prompter:
         """Each token with the bytes of `text` that it stands for."""
         return token_offsets(self._vocabulary, ids, text)
 
-    def _template_for(self, prompt: Prompt) -> ChatTemplate | None:
-        if not isinstance(prompt, Chat):
-            return self._string_template
-        return self._tool_template if prompt.tool_use and prompt.tool_use.choice != "none" else self._chat_template
-
     def _encode_question(self, template: ChatTemplate | None, question: str) -> TokenizedPrompt:
         """Put the same text in every field of the template."""
         if template is None:
             return self._encode_string(Text(question), NO_LIMIT, False, "prompt", None)
         names = field_names(template.source) if template.is_literal else ()
         text = Text("", dict.fromkeys(names, question)) if names else Text(question)
-        return self._encode_chat(template, _as_chat(text), NO_LIMIT, False, "prompt", None)
-
-    def _load_templates(self, tokenizer: Any) -> tuple[ChatTemplate | None, ChatTemplate | None]:
-        """The model's own template, and the one for chats with tools if that is another."""
-        plain, with_tools = template_sources(self._settings.chat_template or tokenizer.chat_template)
-        try:
-            own = ChatTemplate(JinjaRenderer(tokenizer, plain)) if plain else None
-        except UnusableTemplateError as error:
-            self._no_template = f"this model's chat template cannot be used, as {error}"
-            if self._settings.chat_template:
-                raise SettingsError(f"Setting chat_template cannot be used, as {error}. Correct it.") from None
-            if self._settings.prompt_template is None and self._settings.prompt_format != "raw":
-                raise LoadError(
-                    f"The chat template cannot be used, as {error}. Correct it, or set prompt_template, or "
-                    'prompt_format = "raw".'
-                ) from None
-            return None, None
-        try:
-            return own, ChatTemplate(JinjaRenderer(tokenizer, with_tools), needs_tools=True) if with_tools else None
-        except UnusableTemplateError:
-            return own, None
-
-    def _load_image_template(
-        self, tokenizer: Any, own: ChatTemplate | None, format: ImageFormat
-    ) -> ChatTemplate | None:
-        """A processor may have a template of its own, where its tokenizer's knows only text."""
-        for source in () if self._settings.chat_template else format.templates:
-            with suppress(UnusableTemplateError):
-                template = own if own and own.source == source else ChatTemplate(JinjaRenderer(tokenizer, source))
-                if template.shows_images(format):
-                    return template
-        return own if own and own.shows_images(format) else None
-
-    def _kwargs_warnings(self, own: ChatTemplate | None, for_tools: ChatTemplate | None) -> Iterator[str]:
-        settings, start = self._settings, "The setting chat_template_kwargs has no effect"
-        if not settings.chat_template_kwargs:
-            return
-        sources = "".join(each.source for each in (own, for_tools, *self._image_templates.values()) if each)
-        if not own:
-            yield f"{start}, as {self._no_template}."
-        elif unread := [name for name in settings.chat_template_kwargs if name not in sources]:
-            yield f"{start} through {brief(unread[0])}, which the chat template does not read."
-        elif settings.prompt_template is not None:
-            wrapped = "strings" if self._chat_template is own else "strings, or on chats without tools"
-            yield f"{start} on {wrapped}, as prompt_template takes the chat template's place."
-        elif settings.prompt_format == "raw":
-            yield f"{start} on strings, as prompt_format is raw."
+        return self._encode_chat(template, as_chat(text), NO_LIMIT, False, "prompt", None)
 
     def _check_images(self, prompt: Prompt, field: str, reader: ImageReader | str) -> PromptImages | None:
         if not (images := images_in(prompt)):
@@ -295,7 +177,7 @@ class Prompter:
             return False
         if self._settings.prompt_format != "auto":
             return self._settings.prompt_format == "raw"
-        if text.lstrip().startswith(self._opening_markers):
+        if text.lstrip().startswith(self._templates.opening_markers):
             return True
         lowered = text.lower() if self._settings.prompt_markers else ""
         return any(marker.lower() in lowered for marker in self._settings.prompt_markers)
@@ -310,13 +192,13 @@ class Prompter:
                 raise InputError(field, f"{problem} Send only its text, under text, or name them in prompt_template.")
             problem = f"should be a string or a list of messages; got {brief(prompt.fields)}."
             raise InputError(field, f"{problem} To take an object, name its fields in prompt_template.")
-        if not is_formatted and (self._string_template or self._settings.prompt_format == "chat"):
-            return self._encode_chat(self._string_template, _as_chat(prompt), limit, truncate, field, images)
+        if not is_formatted and (self._templates.for_strings or self._settings.prompt_format == "chat"):
+            return self._encode_chat(self._templates.for_strings, as_chat(prompt), limit, truncate, field, images)
         if prompt.template_arguments or (is_formatted and prompt.system_prompt):
             name = "chat_template_kwargs" if prompt.template_arguments else "system_prompt"
             raise InputError(name, f"has no effect, as {field} is not put in a template. Remove it.")
         as_given = not is_formatted or self._settings.prompt_format == "raw"
-        prefix = self._tokenizer.prefix_ids if as_given else self._formatted_prefix
+        prefix = self._tokenizer.prefix_ids if as_given else self._templates.formatted_prefix
         head = f"{system}\n\n" if not is_formatted and (system := self._system_prompt(prompt)) else ""
         if images:
             return self._encode_with_images(prompt, prefix, limit, field, images, head)
@@ -338,13 +220,13 @@ class Prompter:
     ) -> TokenizedPrompt:
         """A text that goes through no template. It is never cut."""
         _check_fields(prompt.fields if isinstance(prompt, Text) else {}, ())
-        text, pictures = images.expanded(_placed(images, head + images.marked_text(prompt.text, prompt.images), field))
-        return replace(self._tokenize(text, prefix, limit, field), pictures=pictures)
+        text, loaded = images.expanded(_placed(images, head + images.marked_text(prompt.text, prompt.images), field))
+        return replace(self._tokenize(text, prefix, limit, field), images=loaded)
 
     def _encode_formatted(
         self, text: str, prefix: tuple[int, ...], limit: int, truncate: bool, field: str
     ) -> TokenizedPrompt:
-        frame = next((frame for frame in self._user_frames if frame[0] in text), None)
+        frame = next((frame for frame in self._templates.user_frames if frame[0] in text), None)
         if frame is None:
             return self._encode_raw(text, prefix, limit, truncate, field)
         tokenize = partial(self._tokenize, prefix=prefix, limit=limit, field=field)
@@ -363,10 +245,10 @@ class Prompter:
         images: PromptImages | None,
     ) -> TokenizedPrompt:
         if template is None:
-            raise InputError(field, f"cannot be a chat: {self._no_template}. {_FIX}, or send a plain string.")
+            raise InputError(field, f"cannot be a chat: {self._templates.why_none}. {_FIX}, or send a plain string.")
         if not chat.messages:
             raise InputError(field, "has no messages. Send at least one.")
-        if taken := sorted(self._reserved_kwargs.intersection(chat.template_arguments)):
+        if taken := sorted(self._templates.reserved_kwargs.intersection(chat.template_arguments)):
             raise InputError("chat_template_kwargs", f"may not set {brief(taken[0])}. Remove it.")
         if template.is_literal and chat.template_arguments:
             problem = f"has no effect, as {field} is put in prompt_template and not in a chat template."
@@ -378,26 +260,28 @@ class Prompter:
             if unmet and chat.effort_field:
                 raise InputError(chat.effort_field, "is not read by this model's chat template. Remove it.")
             chat = replace(chat, template_arguments={**arguments, **chat.template_arguments})
-        chat = _with_system(chat, self._system_prompt(chat))
-        shown = self._image_templates.get(template) if images else None
+        chat = with_system(chat, self._system_prompt(chat))
+        shown = self._templates.with_images.get(template) if images else None
         if images:
             named = field_names(template.source) if template.is_literal else ()
             _check_fields(chat.fields, named)
             chat = images.marked_chat(with_image_field(chat, template.source) if named else chat)
         if template.is_literal:
-            chat = _with_fields(chat, template.source, field)
+            chat = with_fields(chat, template.source, field)
         else:
             chat = replace(chat, template_arguments={**self._settings.chat_template_kwargs, **chat.template_arguments})
         messages = chat.messages
         # The model's own template decides on the BOS, as it did in training. A processor adds the tokenizer's.
-        prefix = self._formatted_prefix if template.is_literal else self._tokenizer.prefix_ids if images else ()
+        prefix = (
+            self._templates.formatted_prefix if template.is_literal else self._tokenizer.prefix_ids if images else ()
+        )
 
         def tokenize(kept: Sequence[Message]) -> TokenizedPrompt:
             cut, guard = replace(chat, messages=tuple(kept)), self._tokenizer.guard
             format = images.format if images and shown else None
             text = render_chat(shown or template, cut, guard, self.parser_config, field, format)
-            text, pictures = images.expanded(text if shown else _placed(images, text, field)) if images else (text, ())
-            return replace(self._tokenize(text, prefix, limit, field, escaped=True), pictures=pictures)
+            text, loaded = images.expanded(text if shown else _placed(images, text, field)) if images else (text, ())
+            return replace(self._tokenize(text, prefix, limit, field, escaped=True), images=loaded)
 
         whole = tokenize(messages)
         if images and (unseen := images.unseen()):
@@ -440,32 +324,10 @@ class Prompter:
         ids = tokenizer.encode_escaped(source) if escaped else tokenizer.plain.encode(text)
         if tuple(ids[: len(prefix)]) != prefix:
             ids, text = [*prefix, *ids], self._vocabulary.decode(prefix) + text
-        extra = next((at for at, id in enumerate(ids) if id != self._bos_token_id), len(ids)) - 1
+        extra = next((at for at, id in enumerate(ids) if id != self._templates.bos_token_id), len(ids)) - 1
         if extra > 0:
             ids, text = ids[extra:], text.replace(self._vocabulary.decode(ids[:1]), "", extra)
         return TokenizedPrompt(text, tuple(ids))
-
-
-def _as_chat(prompt: Text) -> Chat:
-    message = Message(role="user", content=prompt.text)
-    return Chat(
-        (message | {"images": list(prompt.images)} if prompt.images else message,),
-        template_arguments=prompt.template_arguments,
-        fields=prompt.fields,
-        system_prompt=prompt.system_prompt,
-    )
-
-
-def _with_system(chat: Chat, default: str | None) -> Chat:
-    """Open the chat with `default` unless it has a system message of its own, and add its `system_suffix`."""
-    messages = list(chat.messages)
-    first = next((at for at, message in enumerate(messages) if message["role"] == "system"), None)
-    if first is None and (default or chat.system_suffix):
-        messages.insert(first := 0, Message(role="system", content=default or ""))
-    if first is not None and chat.system_suffix:
-        content = "\n\n".join(filter(None, (messages[first]["content"], chat.system_suffix)))
-        messages[first] = messages[first] | {"content": content}
-    return replace(chat, messages=tuple(messages))
 
 
 def _check_fields(fields: Mapping[str, Any], named: Collection[str]) -> None:
@@ -479,40 +341,6 @@ def _placed(images: PromptImages, text: str, field: str) -> str:
         return images.placed(text)
     except ValueError as error:
         raise InputError(field, f"cannot be shown, as {error}. Send one image for each.") from None
-
-
-def _with_fields(chat: Chat, template: str, field: str) -> Chat:
-    """For `LiteralRenderer`. Repairs and truncation work on turns, so one of the fields becomes the user's turn."""
-    messages = chat.messages
-    asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
-    text = messages[asked[-1]]["content"] if asked else ""
-    place = text_field(template, chat.fields)
-    values = field_values(template, text if place else MARK.sub("", text), chat.fields, field)
-    values |= {name: value for name, value in chat.fields.items() if name in values and MARK.match(str(value))}
-    if not place:  # the turn's images then open the first field
-        first = next(iter(values))
-        values[first] = "".join(MARK.findall(text)) + values[first]
-    if asked and (len(asked) == 1 or not place):
-        systems = [message for message in messages[: asked[-1]] if message["role"] == "system"]
-        before = messages[: asked[-1]] if place else systems  # the template has no room for earlier turns
-        # A system message opens the first field. Otherwise the longest is the one to cut.
-        place = next(iter(values)) if systems else max(values, key=lambda name: len(MARK.sub("", values[name])))
-        messages = (*before, Message(role="user", content=values[place]), *messages[asked[-1] + 1 :])
-    return replace(chat, messages=messages, template_arguments={"place": place or next(iter(values)), "values": values})
-
-
-def _template_warnings(template: str | None) -> tuple[str, ...]:
-    names = field_names(template)
-    if INPUT not in names or len(names) == 1:
-        return ()
-    others = ", ".join(f"{{{name}}}" for name in names if name != INPUT)
-    return (f"A plain string fills only {{input}} in prompt_template, and the model then sees {others} as it stands.",)
-
-
-def _response_template(tokenizer: Any) -> Any:
-    """transformers 4 does not know the setting, and only keeps it."""
-    kept = getattr(tokenizer, "init_kwargs", {}).get("response_template")
-    return getattr(tokenizer, "response_template", None) or kept
 
 
 def too_long(prompt: TokenizedPrompt, limit: int, truncated: bool) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from handrail.core.prompt import Message
-from handrail.prompts.images import MARK, Picture, with_last_characters
+from handrail.prompts.images import MARK, LoadedImage, with_last_characters
 from handrail.prompts.tokenizer import Encoder
 
 _CHUNK = 1 << 15
@@ -17,7 +17,7 @@ class TokenizedPrompt:
     text: str  # as the model sees it
     ids: tuple[int, ...]
     estimate: int | None = None  # in place of the ids, for a text far over the limit
-    pictures: tuple[Picture, ...] = ()  # in order
+    images: tuple[LoadedImage, ...] = ()  # in order
 
     @property
     def num_tokens(self) -> int:

@@ -171,8 +171,8 @@ class InputProcessor:
         echo = self._privacy.echo(request, prompt, model.vision)
         engine_request = self._engine_request(request, model, task, prompt.ids)
         engine_request = replace(engine_request, turn_ends=self._turn_ends(prompt.ids))
-        if model.vision and prompt.pictures:
-            engine_request = model.vision.encode(engine_request, prompt.pictures)
+        if model.vision and prompt.images:
+            engine_request = model.vision.encode(engine_request, prompt.images)
         return PreparedRequest(request, engine_request, model.identity, prompt.text, echo)
 
     def _engine_request(self, request: Request, model: _ChosenModel, task: Task, ids: tuple[int, ...]) -> EngineRequest:

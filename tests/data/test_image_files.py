@@ -1,4 +1,4 @@
-"""Pictures in `batch` and `eval`."""
+"""Images in `batch` and `eval`."""
 
 import json
 import os
@@ -8,12 +8,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from handrail.batch.job import make_job_spec
+from handrail.batch.spec import make_job_spec
 from handrail.cli.app import app
 from handrail.core.errors import BatchError, InputError
 from handrail.core.prompt import Image
 from handrail.core.settings import Settings
-from handrail.data.pictures import Pictures
+from handrail.data.images import ImageFiles
 from handrail.data.rows import ColumnMapping
 from handrail.protocols.handler import parse_payload
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
@@ -61,7 +61,7 @@ def test_a_folder_and_a_schema_give_rows_of_json_and_resume(oracle, photos, tmp_
         handrail(*command)
 
 
-def test_the_loss_on_a_picture_is_transformers(oracle, photos):
+def test_the_loss_on_an_image_is_transformers(oracle, photos):
     (data := photos / "labels.csv").write_text("Photo,label\nb.png,red\ndeep\\c.bmp,tan\nnone.png,red\n")
     flags = ["--image-column", "photo", "--prompt", "What?", "--expected", "label", "--max-new-tokens", 1, "--json"]
     results = json.loads(handrail("eval", oracle.folder, data, *flags))
@@ -102,7 +102,7 @@ def test_a_rows_files_reach_its_prompt(oracle, photos, row, template, count):
 def test_a_path_stays_in_the_inputs_folder_unless_another_is_given(photos):
     (photos / "deep/link.png").symlink_to(photos / "b.png")
     os.mkfifo(photos / "deep/pipe.png")
-    inside, wider = Pictures((photos / "deep",), 10_000), Pictures((photos / "deep", photos), 10_000)
+    inside, wider = ImageFiles((photos / "deep",), 10_000), ImageFiles((photos / "deep", photos), 10_000)
     for path in ("../b.png", "..\\b.png", str(photos / "b.png"), "link.png"):
         with pytest.raises(InputError, match="outside the input's folder"):
             inside.digest(path, "image")
@@ -111,24 +111,24 @@ def test_a_path_stays_in_the_inputs_folder_unless_another_is_given(photos):
         with pytest.raises(InputError):
             inside.digest(path, "image")
     with pytest.raises(InputError, match="max_image_bytes"):
-        Pictures((photos,), 10).digest("b.png", "image")
+        ImageFiles((photos,), 10).digest("b.png", "image")
 
 
 def test_a_column_named_image_stays_data_for_a_text_model_and_for_a_job_begun_so(oracle, tiny_repo, photos):
     source, out = write_jsonl(photos / "in.jsonl", [{"inputs": "Hi", "image": "gone.png"}] * 2), photos / "out.jsonl"
-    assert make_job_spec(str(tiny_repo), {}, source, ColumnMapping()).source.picture_column is None
+    assert make_job_spec(str(tiny_repo), {}, source, ColumnMapping()).source.image_column is None
     command = ["batch", oracle.folder, source, out, "--max-new-tokens", 1, "--runner", "sequential"]
-    with pytest.raises(BatchError, match="none of the pictures can be read"):
+    with pytest.raises(BatchError, match="none of the images can be read"):
         handrail(*command)
     handrail(*command, "--image-column", "")
     whole, job = read_jsonl(out), json.loads((photos / "out.jsonl.resume").read_text())
-    released = {name: value for name, value in job.items() if name not in ("image_column", "prompt", "adapters")}
+    released = {name: value for name, value in job.items() if name not in ("image_column", "prompt", "reading")}
     (photos / "out.jsonl.resume").write_text(json.dumps(released))
     write_jsonl(out, whole[:1])
     assert "0 with an error" in handrail(*command) and read_jsonl(out) == whole
 
 
-def test_pictures_that_cannot_be_asked_about_are_refused(oracle, tiny_repo, photos):
+def test_images_that_cannot_be_asked_about_are_refused(oracle, tiny_repo, photos):
     def job_spec(model=oracle.folder, path=photos, prompt="What?", **options):
         return make_job_spec(str(model), {}, path, ColumnMapping(prompt=prompt), **options)
 
@@ -138,7 +138,7 @@ def test_pictures_that_cannot_be_asked_about_are_refused(oracle, tiny_repo, phot
     for cause, options in {
         "has no vision tower": {"model": tiny_repo},
         "with --prompt TEXT": {"prompt": None},
-        "a folder with no pictures": {"path": empty},
+        "a folder with no images": {"path": empty},
         "Give --image-column": {"path": table},
         "Did you mean file": {"path": table, "prompt": None, "image_column": "files"},
         "is not a folder": {"image_root": table},

@@ -1,4 +1,4 @@
-"""Pictures that rows name, or that a folder holds. Files are read here, since the service never opens a path."""
+"""Images that rows name, or that a folder holds. Files are read here, since the service never opens a path."""
 
 import hashlib
 import os
@@ -13,30 +13,30 @@ from handrail.core.json_values import Json
 from handrail.core.validation import brief
 from handrail.data.rows import Row
 
-COLUMNS = ("image", "images")
+IMAGE_COLUMNS = ("image", "images")
 _SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgpn]m)", re.IGNORECASE)
 _SYSTEM_FILES = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
 _NO_PATH = re.compile(r"(?i:data:|https?://).*|[A-Za-z0-9+/]{64,}=*", re.DOTALL)
 
 
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
-    """Its pictures, at any depth, and the other files that a user would see. In one order on every system."""
+    """Its images, at any depth, and the other files that a user would see. In one order on every system."""
 
     def fail(error: OSError) -> None:
         raise error
 
-    pictures: list[str] = []
+    images: list[str] = []
     others: list[str] = []
     for place, folders, files in os.walk(folder, onerror=fail):
         folders[:] = [name for name in folders if not _SYSTEM_FILES.fullmatch(name)]
         links = [name for name in folders if Path(place, name).is_symlink()]  # which are not followed
         for path in (Path(place, name) for name in (*files, *links) if not _SYSTEM_FILES.fullmatch(name)):
-            (pictures if _SUFFIXES.fullmatch(path.suffix) else others).append(path.relative_to(folder).as_posix())
-    return sorted(pictures), sorted(others)
+            (images if _SUFFIXES.fullmatch(path.suffix) else others).append(path.relative_to(folder).as_posix())
+    return sorted(images), sorted(others)
 
 
 @dataclass(frozen=True, slots=True)
-class Pictures:
+class ImageFiles:
     """A data file may come from anyone, so it names no file outside `roots`, where relative paths are looked for."""
 
     roots: tuple[Path, ...]
@@ -44,16 +44,16 @@ class Pictures:
 
     def digest(self, cell: object, field: str) -> bytes:
         """Raises InputError for a file that `attach` would not read either."""
-        picture = self._read(cell, field)
-        return hashlib.sha256(picture).digest() if isinstance(picture, bytes) else b""
+        image = self._read(cell, field)
+        return hashlib.sha256(image).digest() if isinstance(image, bytes) else b""
 
     def attach(self, row: Row) -> Row:
-        """With its pictures in its payload, or with a fault."""
-        if row.fault or not row.pictures:
+        """With its images in its payload, or with a fault."""
+        if row.fault or not row.images:
             return row
         try:
-            pictures = [self._read(cell, row.picture_column) for cell in row.pictures]
-            return replace(row, payload=_with_pictures(row.payload, pictures, row.picture_column), pictures=())
+            images = [self._read(cell, row.image_column) for cell in row.images]
+            return replace(row, payload=_with_images(row.payload, images, row.image_column), images=())
         except InputError as error:
             return replace(row, fault=str(error))
 
@@ -64,7 +64,7 @@ class Pictures:
                 return data
             cell = cell.get("path")
         if not isinstance(cell, str):
-            raise InputError(field, f"should be the path of a picture; got {brief(cell)}.")
+            raise InputError(field, f"should be the path of an image; got {brief(cell)}.")
         if _NO_PATH.fullmatch(cell) and not any(os.path.isfile(root / cell) for root in self.roots):  # noqa: PTH113
             return cell
         try:
@@ -94,13 +94,13 @@ class Pictures:
                     yield Path(os.path.realpath(root / name))
 
 
-def _with_pictures(payload: Json, pictures: list[bytes | str], column: str) -> Json:
+def _with_images(payload: Json, images: list[bytes | str], column: str) -> Json:
     """Under the column's own name, if that is a field of `prompt_template`."""
-    prompt, value = payload.get("inputs"), pictures if len(pictures) > 1 else pictures[0]
+    prompt, value = payload.get("inputs"), images if len(images) > 1 else images[0]
     if column in payload:
         return payload | {column: value}
     if "messages" in payload or isinstance(prompt, list):
-        return payload | {"images": pictures}
+        return payload | {"images": images}
     fields = prompt if isinstance(prompt, dict) else {"text": prompt} if prompt else {}
-    name = column if column in fields else "images" if len(pictures) > 1 else "image"
+    name = column if column in fields else "images" if len(images) > 1 else "image"
     return payload | {"inputs": fields | {name: value}}

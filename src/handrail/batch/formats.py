@@ -1,0 +1,121 @@
+"""How a row and its reply are written as JSON Lines or CSV, and how a written record is recognised again."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from handrail.core.errors import BatchError
+from handrail.core.json_values import Json
+from handrail.data.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, Row, plain
+from handrail.data.source import MAX_COLUMNS, Source
+
+NUMBER = "input_row"
+_RESERVED = frozenset({NUMBER, "error", *REPLY_KEYS, *OPTIONAL_KEYS})
+_NOT_WRITTEN = (".parquet", ".xlsx", ".xls", ".tsv", ".gz", ".zip", ".zst", ".arrow")
+# Some readers of JSON Lines split at these as well.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff\u200b]*[-=+@－＝＋＠]")
+_NUMERAL = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+_UNWRITABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class OutputFormat(Protocol):
+    """Each format can tell a whole record from one that a kill cut short."""
+
+    header: bytes
+
+    def encode(self, row: Row, reply: Json) -> bytes: ...
+
+    def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """The whole records after the header."""
+
+    def inspect(self, record: bytes) -> tuple[object, bool] | None:
+        """Its row's number and whether it is an error; None if it is not a record of ours."""
+
+
+def format_for(path: Path, source: Source, reply_keys: Sequence[str] = REPLY_KEYS) -> OutputFormat:
+    """`reply_keys` are those that the settings give a reply."""
+    if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
+        raise BatchError(f"The output cannot be a {suffix} file. End its name in .jsonl or .csv.")
+    keys = (*reply_keys, *(key for key in OPTIONAL_KEYS if key in source.optional_keys))
+    return Csv(source, keys) if suffix == ".csv" else JsonLines(keys)
+
+
+def _record(row: Row, reply: Json, keys: Collection[str]) -> Json:
+    own = {_own_name(name, keys): value for name, value in row.own.items()}
+    return {NUMBER: None, **plain(own | reply, finite=True)} | {NUMBER: row.number}
+
+
+def _own_name(name: str, keys: Collection[str]) -> str:
+    """One more prefix for a name that has some already, so that no two names meet."""
+    bare = re.sub("^(source_)*", "", name)
+    return f"source_{name}" if bare in _RESERVED or bare in keys or name in keys else name
+
+
+class JsonLines:
+    header = b""
+
+    def __init__(self, keys: Sequence[str] = ()) -> None:
+        self._keys = keys
+
+    def encode(self, row: Row, reply: Json) -> bytes:
+        text = json.dumps(_record(row, reply, {*self._keys, *reply}), ensure_ascii=False).translate(_LINE_BREAKS)
+        return text.encode(errors="backslashreplace") + b"\n"  # which is JSON's own escape for a lone surrogate
+
+    def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        return (line for line in lines if line.endswith(b"\n"))
+
+    def inspect(self, record: bytes) -> tuple[object, bool] | None:
+        with suppress(ValueError, RecursionError):
+            if isinstance(fields := json.loads(record), dict):
+                return fields.get(NUMBER), "error" in fields
+        return None
+
+
+class Csv:
+    def __init__(self, source: Source, keys: Sequence[str] = REPLY_KEYS) -> None:
+        if len(source.own_names) > MAX_COLUMNS:
+            raise BatchError(f"The rows have over {MAX_COLUMNS:,} different fields, too many for CSV. Write .jsonl.")
+        self._keys = keys
+        self._columns = (NUMBER, *(_own_name(name, keys) for name in source.own_names), *keys, "error")
+        self.header = "\ufeff".encode() + _line(self._columns)  # without the mark, Excel assumes an old code page
+
+    def encode(self, row: Row, reply: Json) -> bytes:
+        if REPLY in self._keys and not reply.keys() <= {*self._keys, "error"}:  # the header could not know its keys
+            reply = {REPLY: reply, "error": reply.get("error")}
+        return _line(map(_record(row, reply, self._keys).get, self._columns))
+
+    def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """Quotes come in pairs, so a line that ends after an even number of them ends a record."""
+        parts, quotes = [], 0
+        for line in lines:
+            parts.append(line)
+            quotes += line.count(b'"')
+            if quotes % 2 == 0 and line.endswith(b"\n"):
+                yield b"".join(parts)
+                parts = []
+
+    def inspect(self, record: bytes) -> tuple[object, bool] | None:
+        # The number comes first and the error last, and the cells between may be too large for the csv module.
+        number, _, rest = record.partition(b",")
+        if not (number.isdigit() and len(number) < 20 and rest.endswith(b"\r\n")):
+            return None
+        return int(number), not rest.endswith(b",\r\n")
+
+
+def _line(values: Iterable[object]) -> bytes:
+    line = io.StringIO()
+    csv.writer(line).writerow(map(_cell, values))
+    return line.getvalue().encode()
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    text = _UNWRITABLE.sub("\ufffd", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return f"'{text}" if _FORMULA.match(text) and not _NUMERAL.fullmatch(text) else text

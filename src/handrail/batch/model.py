@@ -1,0 +1,110 @@
+"""The model that answers a job's rows, with the record of which files and settings it was loaded from.
+
+That record is stored in `.resume` files, so its form may not change between releases.
+"""
+
+import logging
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from handrail.batch.answers import AS_HANDLER, Answered, RowProcessor, answer
+from handrail.batch.spec import JobSpec
+from handrail.core.errors import BatchError
+from handrail.core.json_values import Json
+from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings
+from handrail.core.settings_sources import SettingsSources
+from handrail.data.rows import Row
+from handrail.handler.opening import ModelWithHandler
+
+if TYPE_CHECKING:
+    from handrail.checkpoint.checkpoint import Checkpoint
+    from handrail.service.interface import Service
+
+
+# The loading settings count through what they loaded, and the others change no row. Release 0.1.0 began jobs
+# without `wrap_chats`, so that is left out too.
+_WITHOUT_EFFECT = frozenset(
+    {*ServerSettings.model_fields, *EngineSettings.model_fields, *LoadingSettings.model_fields}
+    | {"extend_host", "reply_format", "error_format", "reveal_prompt", "wrap_chats"}
+)
+
+
+class JobModel:
+    """Loads a job's model, and keeps in `provenance` the digests of its files and the settings that change a reply.
+
+    A trainer may still be saving into the folder, so the load fails if a file changes meanwhile.
+    """
+
+    def __init__(self, job_spec: JobSpec) -> None:
+        from handrail.batch.identity import JobFiles
+        from handrail.service.assembly import plan_for, start  # imports torch, so the files are checked first
+
+        self._seed = job_spec.seed
+        model = ModelWithHandler(job_spec.model, job_spec.settings, job_spec.handler)
+        found = model.open_checkpoint()
+        plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
+        # A hook may choose any adapter. Those that no row can reach are free to change between runs.
+        adapters = [each for each in found.adapters if model.handler or each in job_spec.source.adapter_ids]
+        stamps = JobFiles(found.download(), adapters, job_spec.handler).stamps()
+        # Opening finds the files, but reads some too. So it is done again once they are stamped.
+        with without_settings_warnings():
+            checkpoint = model.open_checkpoint().download()
+        files = JobFiles(checkpoint, adapters, job_spec.handler)
+
+        def check_unchanged() -> None:
+            if files.stamps() != stamps:
+                raise BatchError(
+                    f"The files of {job_spec.model} changed while it was loading. Wait until they are saved and run "
+                    "the same command, or give a copy of the checkpoint."
+                )
+
+        try:
+            digests = files.digests()
+            self._service: Service = start(checkpoint)
+        except Exception:
+            check_unchanged()  # the true cause, if so
+            raise
+        try:
+            check_unchanged()
+            settings = settings_of(checkpoint, self._service.info.plan)
+            self._service = model.with_hooks(self._service)
+            if model.handler:
+                settings["handler"] = model.handler.digest
+            self.provenance: Json = digests | {"settings": settings}
+        except BaseException:
+            self.close()
+            raise
+
+    def answer(self, rows: Iterable[Row], processor: RowProcessor = AS_HANDLER) -> Generator[Answered, None, None]:
+        return answer(self._service, rows, self._seed, processor)
+
+    def close(self) -> None:
+        self._service.close()
+
+
+@contextmanager
+def without_settings_warnings() -> Iterator[None]:
+    """Silence the warnings about settings, while a model that has already given them is opened again."""
+    settings_logger = logging.getLogger(SettingsSources.__module__)
+    level = settings_logger.level
+    settings_logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        settings_logger.setLevel(level)
+
+
+def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
+    """Return the settings that change a reply.
+
+    Those at their defaults are left out, so that a release which adds a setting still resumes older jobs.
+    """
+    values, defaults = checkpoint.settings.model_dump(mode="json"), Settings().model_dump(mode="json")
+    settings = {name: values[name] for name in values.keys() - _WITHOUT_EFFECT if values[name] != defaults[name]}
+    settings |= {"dtype": plan["dtype"], "quantize": plan["quantize"]}
+    if checkpoint.settings.reply_format == "json":  # the one format that shapes a row
+        settings["reply_format"] = "json"
+    if (cache := checkpoint.settings.cache_tokens) and cache < checkpoint.context_length:
+        settings["cache_tokens"] = cache  # it is the context, then
+    return dict(sorted(settings.items()))

@@ -1,0 +1,131 @@
+"""What a batch job is to do, worked out and checked before its model loads."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from handrail.batch.resume import read_job
+from handrail.core.errors import BatchError, LoadError, suggest
+from handrail.core.json_values import Json
+from handrail.core.prompt_template import field_names
+from handrail.core.settings_sources import SettingsSources
+from handrail.core.validation import brief
+from handrail.data.images import IMAGE_COLUMNS, ImageFiles
+from handrail.data.rows import ADAPTER, REPLY, REPLY_KEYS, ColumnMapping, folded
+from handrail.data.source import Source
+from handrail.handler.file import warn_if_unused
+from handrail.handler.opening import ModelWithHandler
+from handrail.protocols.grammars import default_grammar
+
+if TYPE_CHECKING:
+    pass
+
+
+# With one of these, a reply may have keys that the schema's `properties` lack.
+_OPENING = frozenset({"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"})
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class JobSpec:
+    """What a batch job is to do: which model answers which rows, and with which settings."""
+
+    model: str
+    settings: Mapping[str, Any]
+    source: Source
+    seed: int = 0
+    handler: Path | None = None
+    reply_keys: tuple[str, ...] = REPLY_KEYS  # those that a table has a column for
+
+
+def make_job_spec(
+    model: str,
+    flags: Mapping[str, Any],
+    path: Path,
+    mapping: ColumnMapping,
+    seed: int = 0,
+    handler: Path | None = None,
+    *,
+    image_column: str | None = None,
+    image_root: Path | None = None,
+    schema: Json | None = None,
+    output: Path | None = None,
+) -> JobSpec:
+    """Read the model's settings and check the whole input against them, without loading the model.
+
+    An empty `image_column` says that there is none. A `schema` makes each reply JSON that follows it. If `output` has
+    been begun, the input is read as it was then.
+    """
+    from handrail.checkpoint.classifier import claims_head
+    from handrail.checkpoint.find import find_files
+    from handrail.checkpoint.run_settings import settings_file_of
+    from handrail.repo.locate import find_repo
+
+    if schema is not None:
+        if "grammar" in flags:
+            raise BatchError("--schema and --grammar both say what a reply must match. Give one of them.")
+        flags = {**flags, "grammar": {"type": "json_schema", "value": schema}, "reply_format": "json"}
+    name, arguments = ModelWithHandler(model, flags, handler).arguments
+    sources = SettingsSources(arguments, warn=False)
+    classifies, has_tower = False, True
+    with suppress(LoadError):  # the load reports it
+        root = find_repo(name)
+        sources = sources.with_file(settings_file_of(root, []))
+        files = find_files(root, sources.resolve(), [])
+        classifies, has_tower = claims_head(files), bool(files.base.json("config.json").get("vision_config"))
+    settings = sources.resolve()
+    default_grammar(settings)
+    mapping = replace(mapping, fields=field_names(settings.prompt_template))
+    if output and (begun := read_job(output)):
+        data_columns = set(begun["reading"]["data_columns"]) - ({ADAPTER} if settings.adapters else set())
+        mapping = replace(mapping, data_columns=frozenset(data_columns))
+    sees = has_tower and settings.images
+    wanted = bool(image_column or image_root or mapping.prompt is not None or path.is_dir())
+    if wanted and not (sees or handler):
+        why = "the setting images is false" if has_tower else f"{model} has no vision tower"
+        what = "A folder, --prompt, --image-column and --image-root are for images"
+        raise BatchError(f"{what}, and {why}. Give a file of prompts, or a model that takes images.")
+    if wanted or (sees and image_column is None and mapping.data_columns.isdisjoint(IMAGE_COLUMNS)):
+        source = _survey_with_images(path, mapping, image_column, image_root, settings.max_image_bytes)
+    else:
+        source = Source.survey(path, mapping)
+    unknown = sorted(source.adapter_ids - settings.adapters.keys())
+    if unknown and not settings.adapters and ADAPTER in {*map(folded, source.own_names)} - mapping.data_columns:
+        raise BatchError(
+            f"{path} has rows whose {ADAPTER} is {brief(unknown[0])}, and the setting `adapters` names none. "
+            "Give --adapters NAME=PATH, or rename the column if it is only data."
+        )
+    if unknown and settings.adapters:
+        hint = suggest(unknown[0], settings.adapters)
+        logger.warning(
+            "Rows that name the adapter %s will fail: the setting `adapters` lacks it.%s", brief(unknown[0]), hint
+        )
+    if not handler:
+        warn_if_unused(model)
+    has_labels = classifies or settings.candidate_labels or "labels" in source.optional_keys
+    keys = [*REPLY_KEYS, *(["labels"] if has_labels else ())]
+    keys = [settings.reply_names.get(key, key) for key in keys]
+    keys = [REPLY] if settings.reply_format == "json" else [*keys, REPLY] if handler else keys
+    if schema and isinstance(properties := schema.get("properties"), dict):
+        closed = not handler and not schema.keys() & _OPENING and not schema.get("additionalProperties")
+        keys = [*(name for name in properties if name != "error"), *(() if closed else keys)]
+    return JobSpec(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))
+
+
+def _survey_with_images(
+    path: Path, mapping: ColumnMapping, column: str | None, root: Path | None, max_bytes: int
+) -> Source:
+    if root and not root.is_dir():
+        raise BatchError(f"--image-root {root} is not a folder.")
+    mapping = replace(mapping, image_columns=(column,) if column else IMAGE_COLUMNS)
+    if path.is_dir() and not mapping.fits([IMAGE_COLUMNS[0], "folder"]):
+        raise BatchError(f"The input {path} is a folder. Say what to ask about each image in it with --prompt TEXT.")
+    roots = (path if path.is_dir() else path.parent, *([root] if root else ()))
+    source = Source.survey(path, mapping, ImageFiles(tuple(each.resolve() for each in roots), max_bytes))
+    if source.count and column and folded(column) not in map(folded, source.own_names):
+        raise BatchError(f"{path} {ColumnMapping(column).misfit(source.own_names)}")
+    return source
