@@ -1,4 +1,4 @@
-"""Lets work on another thread notice that nobody waits for it any more."""
+"""Cooperative cancellation, by which work on another thread notices that its caller has gone."""
 
 import threading
 from collections.abc import Callable
@@ -11,11 +11,14 @@ _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default
 
 
 class Cancelled(BaseException):
-    """Not an Exception, so that nothing on the way out takes it for a fault of the request."""
+    """Raised inside cancelled work.
+
+    It is a BaseException, so that no `except Exception` reports it as a failed request.
+    """
 
 
 def run_cancellable(work: Callable[[], T], cancelled: threading.Event) -> T:
-    """Once `cancelled` is set, `work` ends at its next `check_cancelled`."""
+    """Run `work` and return its result. Once `cancelled` is set, its next `check_cancelled` raises Cancelled."""
     token = _cancelled.set(cancelled)
     try:
         return work()
@@ -24,5 +27,6 @@ def run_cancellable(work: Callable[[], T], cancelled: threading.Event) -> T:
 
 
 def check_cancelled() -> None:
+    """Raise Cancelled if the enclosing `run_cancellable` was cancelled. Outside such a call, do nothing."""
     if (cancelled := _cancelled.get()) and cancelled.is_set():
         raise Cancelled

@@ -1,4 +1,4 @@
-"""Who is calling. The server sets this around each request, so every `Request` made for it knows its caller."""
+"""The caller's identity. The server sets `CREDENTIAL` for each HTTP request, and every new `Request` reads it."""
 
 from contextvars import ContextVar
 

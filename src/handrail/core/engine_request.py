@@ -25,7 +25,7 @@ class Constraint(Protocol):
         """Whether the text is complete and nothing but an end token may follow."""
 
     def allowed(self) -> NDArray[np.bool_]:
-        """For each of the model's logits, whether that token may come next."""
+        """Return a mask over the model's logits that is true for each token that may come next."""
 
     def advance(self, token: int) -> None: ...
 
@@ -33,7 +33,7 @@ class Constraint(Protocol):
         """Return tokens for the text that must come next. They are a draft, as the model may split it otherwise."""
 
     def fork(self) -> Self:
-        """An independent copy at the same position."""
+        """Return an independent copy at the same position in the grammar."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class LoadedAdapter:
 
     identity: Identity
     weights: Any  # from the runner's `load_adapter`, and only for that runner to read
-    vision: Any = None  # for a model that takes images: what reads and encodes them for this adapter
+    vision: Any = None  # the ImageEncoder that applies this adapter, if the model takes images
 
     @property
     def digest(self) -> str:
@@ -53,11 +53,12 @@ class LoadedAdapter:
 class ImageSpan:
     """Consecutive tokens of a prompt that stand for an image, or for one tile or row of it."""
 
-    digest: str  # of all that decides its embeddings
+    digest: str  # a hash of everything that decides the embeddings
     start: int
     embeddings: NDArray[np.float32]  # [tokens, hidden]: the first layer's input, with any scale applied
     deepstack: NDArray[np.float32] | None = None  # [layers, tokens, hidden]: added to the first layers' outputs
-    bidirectional: bool = False  # its tokens also see the later ones of the span, in the layers that the model says
+    # The span's tokens also attend to its later tokens, in layers where the model allows that.
+    bidirectional: bool = False
 
     @property
     def stop(self) -> int:

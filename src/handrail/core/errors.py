@@ -1,4 +1,4 @@
-"""What can go wrong, by who can fix it. A message names the cause and the fix."""
+"""Handrail's exceptions, grouped by who can fix the problem. Each message names the cause and the fix."""
 
 import difflib
 from collections.abc import Iterable
@@ -45,7 +45,7 @@ class EngineError(HandrailError):
 
 
 class HookError(EngineError):
-    """A handler's own code failed, and not by a ValueError."""
+    """A user's handler code raised an exception other than ValueError, which would blame the request."""
 
 
 class OverloadedError(EngineError):
@@ -69,6 +69,6 @@ class BundleError(HandrailError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence naming the known name nearest to a misspelt one, or nothing if none is near."""
+    """Return " Did you mean X?" with the known name nearest to a misspelt one, or "" if none is near."""
     nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.7)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""What kind of fault lies behind a library's exception, and so what can cure it."""
+"""Helpers that recognise the cause of a library's exception, such as a full disk, and describe it."""
 
 import errno
 import gc
@@ -12,7 +12,11 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate mem
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's GPU allocator has a class for it. Its CPU allocator, cuBLAS and transformers say it in words."""
+    """Return whether the error, or one of its causes, says that memory ran out.
+
+    Only torch's GPU allocator has an exception class for this. Its CPU allocator, cuBLAS and transformers say so only
+    in their messages.
+    """
     kinds = (MemoryError, torch.OutOfMemoryError) if (torch := sys.modules.get("torch")) else MemoryError
     return any(
         isinstance(each, kinds)
@@ -27,7 +31,10 @@ def is_flash_attention(error: BaseException) -> bool:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """In words too, as the Hub's download client is not written in Python."""
+    """Return whether the error, or one of its causes, says that a disk or a quota is full.
+
+    The message is searched too, because the Hub's download client is not written in Python and may set no `errno`.
+    """
     return any(
         getattr(each, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(each)
         for each in _causes(error)
@@ -35,17 +42,22 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def is_timeout(error: BaseException) -> bool:
-    """Each HTTP client has its own class for it, raised while it handles the socket's."""
+    """Return whether the error comes from a timeout.
+
+    Each HTTP client raises its own class while it handles the socket's TimeoutError, so the search also follows
+    `__context__`.
+    """
     return any(isinstance(each, TimeoutError) for each in _causes(error, implicit=True))
 
 
 def http_response(error: BaseException) -> Any:
-    """The response that an error is about, or None."""
+    """Return the HTTP response attached to the error or to one of its causes, or None."""
     responses = (getattr(each, "response", None) for each in _causes(error))
     return next((response for response in responses if response is not None), None)
 
 
 def _causes(error: BaseException | None, implicit: bool = False) -> Iterator[BaseException]:
+    """Yield the error and its chain of `__cause__`. With `implicit`, follow `__context__` where there is no cause."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -54,13 +66,16 @@ def _causes(error: BaseException | None, implicit: bool = False) -> Iterator[Bas
 
 
 def describe(error: BaseException) -> str:
-    """A reason that fits in a line of the log. A library's is given with its class."""
+    """Return the start of an error's message for one line of a log, with its class name unless it is Handrail's."""
     line = str(error).strip().partition("\n")[0][:300]
     return line if isinstance(error, HandrailError) else f"{type(error).__name__}: {line}"
 
 
 def free_memory() -> None:
-    """Call it once the error is gone: a traceback holds the frames that hold the tensors."""
+    """Collect garbage and empty torch's GPU caches.
+
+    After an error, call this outside the `except` block, because the traceback's frames keep the tensors alive.
+    """
     gc.collect()
     if not (torch := sys.modules.get("torch")):
         return

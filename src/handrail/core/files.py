@@ -1,4 +1,4 @@
-"""Text files, however an editor saved them, and writes that leave no half of a file."""
+"""Helpers that read text and JSON files however an editor saved them, and that write a file atomically."""
 
 import json
 import uuid
@@ -10,17 +10,18 @@ import jsonc
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, 16 or 32, with or without a byte-order mark, and any line endings. Raises UnicodeDecodeError.
+    """Decode UTF-8, UTF-16 or UTF-32, drop any byte-order mark, and turn every line ending into a line feed.
 
-    Code pages cannot be told apart, and a wrong guess would change a template or a token.
+    Anything else raises UnicodeDecodeError. Legacy code pages cannot be told apart, and a wrong guess would change a
+    template or a token.
     """
     return data.decode(json.detect_encoding(data)).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    """JSON as people edit it: with comments, trailing commas, and line breaks in strings. Raises ValueError.
+    """Parse JSON that may have comments, trailing commas and line breaks in strings, or raise ValueError.
 
-    Several times slower than `json.loads`, which matters from a few megabytes up.
+    This is several times slower than `json.loads`, which matters from a few megabytes up.
     """
     try:
         # Some tools pad a file with zeros, or end it with Ctrl-Z.
@@ -30,7 +31,7 @@ def parse_json(text: str, object_hook: Callable[[dict[str, Any]], Any] | None = 
     except json.JSONDecodeError as error:
         if error.doc.strip() == text.strip():
             raise
-        # The parser counts lines once the comments are out, so the number alone could mislead.
+        # The parser counts lines after it has removed the comments, so quote the text beside the line number.
         raise ValueError(f"{error} without the comments, at {error.doc[error.pos :][:30]!r}") from None
 
 

@@ -1,4 +1,4 @@
-"""The setting `fixed`: refusing a request that would change what the operator has decided."""
+"""The check behind the setting `fixed`, which lists the settings that a request may not override."""
 
 from collections.abc import Iterator
 
@@ -11,17 +11,18 @@ from handrail.core.settings import Settings
 _PROMPT = ("system_prompt", "prompt_template", "prompt_format")
 _REPLY = ("grammar", "candidate_labels")
 
-# A way in which a request departs from the settings: its field, what it does, and the settings that it overrides.
+# One way in which a request overrides the settings: the request's field, an error message with {} for the setting's
+# name, and the names of the settings that it overrides.
 Change = tuple[str, str, tuple[str, ...]]
 
 
 def check_fixed(
     request: Request, settings: Settings, grammar: Grammar | None, is_raw: bool, skips_template: bool
 ) -> None:
-    """Raise InputError if the request overrides a fixed setting. To repeat the setting's own value is no change.
+    """Raise InputError if the request overrides a fixed setting.
 
-    `grammar` is the one in the settings. `is_raw` says that the prompt goes through no template, and `skips_template`
-    that it goes through another than `prompt_template`.
+    A request may repeat the setting's own value. `grammar` is the grammar in the settings. `is_raw` says that the
+    prompt goes through no template, and `skips_template` that it goes through a template other than `prompt_template`.
     """
     changes = (
         *_prompt_changes(request, settings, is_raw, skips_template),
@@ -64,7 +65,10 @@ def _prompt_changes(request: Request, settings: Settings, is_raw: bool, skips_te
 
 
 def _reply_changes(request: Request, settings: Settings, grammar: Grammar | None) -> Iterator[Change]:
-    """Each of these turns off both the settings' grammar and their labels."""
+    """Yield each way in which the request replaces or turns off the settings' grammar or candidate labels.
+
+    A request that overrides either of the two turns off both.
+    """
     in_use = _set(settings, *_REPLY)
     if own := request.grammar:
         if not grammar or (own.kind, own.value) != (grammar.kind, grammar.value):
@@ -80,7 +84,10 @@ def _reply_changes(request: Request, settings: Settings, grammar: Grammar | None
 
 
 def _sampling_changes(request: Request, settings: Settings) -> Iterator[Change]:
-    """Compares what takes effect, as one parameter can change another: a `top_p` turns sampling on."""
+    """Yield each sampling param whose resolved value differs from the one that the settings alone give.
+
+    Resolved values are compared because one param can change another: a `top_p` turns sampling on.
+    """
     given = request.params.given
     usual = SamplingParams().resolve(settings.sampling_defaults, settings.clamp, "handler")
     asked = request.params.resolve(settings.sampling_defaults, settings.clamp, request.convention, request.n)
@@ -95,8 +102,10 @@ def _sampling_changes(request: Request, settings: Settings) -> Iterator[Change]:
 
 
 def _token_limit(request: Request) -> str:
+    """Return the name that the request's protocol has for `max_new_tokens`."""
     return "max_tokens" if request.convention == "openai" else "max_new_tokens"
 
 
 def _set(settings: Settings, *names: str) -> tuple[str, ...]:
+    """Return those of `names` whose settings are not empty."""
     return tuple(name for name in names if getattr(settings, name))

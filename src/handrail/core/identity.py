@@ -1,4 +1,4 @@
-"""Which model answers, in the words of replies, the log and the metrics."""
+"""The identity of a model or an adapter, as replies, logs and metrics report it."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from handrail.core.version import VERSION
 class Identity:
     name: str
     base: str
-    digest: str  # of the base's weights and the adapter's, as they are stored
+    digest: str  # a hash of the base's weights and the adapter's, as they are stored
 
     @property
     def fingerprint(self) -> str:

@@ -1,11 +1,11 @@
-"""What all readers of JSON agree on."""
+"""The type, the depth limit and the helper that all of Handrail's JSON readers share."""
 
 import re
 from typing import Any
 
 Json = dict[str, Any]
 
-MAX_DEPTH = 64  # of nested lists and objects, in a body, a schema or a row
+MAX_DEPTH = 64  # the most levels of nested lists and objects in a request's body, a schema or a row
 
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 

@@ -16,9 +16,10 @@ ReplyPart = Literal["tokens", "reasoning", "tool_calls", "labels"]
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """A runner gives the id and, if asked, the model's own logprobs: before penalties, temperature and grammar.
+    """One token of a prompt or a reply, with its logprob and its likeliest alternatives in `top`.
 
-    Detokenising adds the rest. `text` is the token's own, whether or not the reply keeps it.
+    A runner fills in the id and, if asked, the logprobs. These are the model's own, before penalties, temperature and
+    grammar. The detokenizer adds the other fields. `text` is set even if the reply's text leaves the token out.
     """
 
     id: int
@@ -31,7 +32,7 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """In a streamed reply, a piece of the `index`th call. Only its first piece has the id and the name."""
+    """A call of a tool. A stream sends the `index`th call in pieces, and only the first has the id and the name."""
 
     id: str
     name: str
@@ -46,7 +47,7 @@ class Label(TypedDict):
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """Seconds from submission to each moment."""
+    """The seconds from a request's submission until it started, gave its first token and finished."""
 
     started: float = 0.0
     first_token: float = 0.0
@@ -55,32 +56,33 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class RequestOutput:
-    """A whole reply or, for a streamed request, what one token adds to it: no text, while text is held back.
+    """A whole reply or, for a streamed request, the part that one token adds to it.
 
-    Exactly one output of a request has a `finish_reason`. It is the last, and has the fields from there on.
+    A streamed output has no text while text is held back, for example because it may begin a stop string. Only the last
+    output of a request has a `finish_reason`, and only it fills in the fields that follow `finish_reason`.
     """
 
-    index: int = 0  # of the request, among those submitted together
-    tokens: tuple[Token, ...] = ()  # an end token included
+    index: int = 0  # the request's position among those submitted together
+    tokens: tuple[Token, ...] = ()  # includes the end token
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    num_reasoning_tokens: int = 0  # of `tokens`, those up to the end of the reasoning, as `join_outputs` counts them
+    num_reasoning_tokens: int = 0  # how many of `tokens` lie before the end of the reasoning; set by `join_outputs`
     finish_reason: FinishReason | None = None
-    error: HandrailError | None = None  # with the reason "error"
-    model: str = ""  # the name of what answered
+    error: HandrailError | None = None  # set if `finish_reason` is "error"
+    model: str = ""  # the name of the model or adapter that answered
     fingerprint: str = ""
-    stop_string: str = ""  # which the text stopped before
+    stop_string: str = ""  # the stop string that ended the reply; `text` does not include it
     echo: str = ""  # what `return_full_text` puts before the text
-    grammar_prefix: str = ""  # the start of the JSON, which the caller wrote and the reply goes on from
+    grammar_prefix: str = ""  # the start of the JSON that the caller wrote, which the reply continues
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     prefill: tuple[Token, ...] = ()  # the prompt, if its logprobs were asked for; the first token has none
     seed: int | None = None  # None when greedy
     timing: Timing = Timing()
-    runners_up: tuple["RequestOutput", ...] = ()  # with best_of
+    runners_up: tuple["RequestOutput", ...] = ()  # the other candidates of `best_of`
     labels: tuple[Label, ...] = ()  # with candidate_labels or from a classifier, best first
-    tokens_withheld: bool = False  # `tokens` are then blanks, which tell only how many there were
+    tokens_withheld: bool = False  # if true, `tokens` holds blank tokens, which tell only how many there were
 
     @property
     def finished(self) -> bool:
@@ -88,7 +90,7 @@ class RequestOutput:
 
 
 def join_outputs(parts: Sequence[RequestOutput]) -> RequestOutput:
-    """Consecutive outputs of one request, as one."""
+    """Merge consecutive outputs of one streamed request into a single output."""
     calls = (list(own) for _, own in groupby((c for part in parts for c in part.tool_calls), lambda call: call.index))
     return replace(
         parts[-1],

@@ -1,4 +1,4 @@
-"""What a caller asks about, in no protocol's terms and before any tokenizer has seen it."""
+"""The kinds of prompt that a caller can send, independent of any protocol and not yet tokenised."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 
 class FunctionCall(TypedDict):
     name: str
-    arguments: dict[str, Any]  # an object, as templates take it, where OpenAI's API has JSON text
+    arguments: dict[str, Any]  # a dict, as chat templates expect, although OpenAI's API sends JSON text
 
 
 class MessageToolCall(TypedDict):
@@ -28,12 +28,15 @@ class Image:
     offset: int = 0  # how many characters of its message or text come before it
 
     def __deepcopy__(self, memo: object) -> Self:
-        """Copying a Pillow image would decode it."""
+        """Return the image itself, because copying a Pillow image would decode it."""
         return self
 
 
 class Message(TypedDict):
-    """A turn in the shape that chat templates take. A protocol validates it once, and leaves out what it lacks."""
+    """One turn of a chat, in the shape that chat templates take.
+
+    A protocol validates it, and leaves out the optional keys that have no value.
+    """
 
     role: Role
     content: str
@@ -61,18 +64,19 @@ class ToolUse:
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """A string that the settings and the template decide how to format. With `fields` it may be empty."""
+    """A plain string, which the settings and the template format. `text` may be empty if `fields` are given."""
 
     text: str
-    fields: Mapping[str, Any] = field(default_factory=dict)  # for `prompt_template`; also Images, or lists of them
-    system_prompt: str | None = None  # in place of the setting
+    # Values for the fields of `prompt_template`, which may be Images or lists of Images.
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    system_prompt: str | None = None  # replaces the setting `system_prompt`
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class RawText:
-    """A string that the caller has formatted: control tokens in it are meant."""
+    """A string that the caller has already formatted. Special tokens in it are encoded as special tokens."""
 
     text: str
     images: tuple[Image, ...] = ()
@@ -84,12 +88,13 @@ class Chat:
     tool_use: ToolUse | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: ReasoningEffort | None = None  # None leaves it to the template
-    continue_final_message: bool = True  # if that is the assistant's
-    effort_field: str | None = "reasoning_effort"  # the caller's name for it. None: a template need not read it
+    continue_final_message: bool = True  # applies only if the last message is the assistant's
+    # The caller's name for `reasoning_effort`, for errors. With None, a template that ignores the effort is no error.
+    effort_field: str | None = "reasoning_effort"
     fields: Mapping[str, Any] = field(default_factory=dict)
     system_prompt: str | None = None
-    add_generation_prompt: bool = True  # unless it is continued
-    system_suffix: str = ""  # ends the first system message, be that the caller's or the operator's
+    add_generation_prompt: bool = True  # ignored if the last message is continued
+    system_suffix: str = ""  # appended to the first system message, whether the caller's or the operator's
 
     @property
     def is_continued(self) -> bool:
@@ -107,6 +112,6 @@ Prompt = Text | RawText | Chat | TokenIds
 
 
 def has_own_system(prompt: Text | Chat) -> bool:
-    """Whether the request puts something in the place of the setting `system_prompt`."""
+    """Return whether the prompt brings a system prompt or a system message, which replaces `system_prompt`."""
     messages = prompt.messages if isinstance(prompt, Chat) else ()
     return prompt.system_prompt is not None or any(message["role"] == "system" for message in messages)

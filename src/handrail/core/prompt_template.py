@@ -10,7 +10,8 @@ from handrail.core.errors import InputError
 from handrail.core.validation import brief
 
 INPUT = "input"
-# Any other brace is text, so that a template can show JSON. So is a name in double braces, but for `input`.
+# Matches a field such as {name}. Any other brace is plain text, so that a template can show JSON. {{name}} is plain
+# text too, except that {{input}} is the field {input} inside braces.
 _FIELD = re.compile(r"\{\{(?!input\})\w+\}\}|\{([^\W\d]\w*)\}")
 
 
@@ -19,25 +20,32 @@ def field_names(template: str | None) -> tuple[str, ...]:
 
 
 def fill(template: str, values: Mapping[str, str]) -> str:
-    """In one pass, so that braces in a value stay text."""
+    """Return the template with its fields replaced by `values`.
+
+    A field without a value stays as it is. All are replaced in one pass, so that braces inside a value stay text.
+    """
     return _FIELD.sub(lambda found: values.get(found[1], found[0]), template)
 
 
 def text_field(template: str, fields: Mapping[str, Any]) -> str | None:
-    """Where a string or a user turn goes: in `{input}`, or else in the only field that is not given."""
+    """Return the name of the field that takes the caller's text, or None if there is no such field.
+
+    That is `input` if `fields` leaves it unfilled, and otherwise the only field that `fields` leaves unfilled.
+    """
     unfilled = [name for name in field_names(template) if fields.get(name) is None]
     return INPUT if INPUT in unfilled else unfilled[0] if len(unfilled) == 1 else None
 
 
 def field_values(template: str, text: str, fields: Mapping[str, Any], field: str) -> dict[str, str]:
-    """What fills the template, in its order. Raises InputError under the name `field`.
+    """Return the text for each of the template's fields, in the template's order.
 
-    Text that has no place of its own may be the fields as JSON, which is how a chat sends them.
+    `text` fills the field that `text_field` names. If there is none, `text` must be a JSON object of fields, which is
+    how a chat sends them. A missing field raises InputError, in which the prompt is called `field`.
     """
     names, place = field_names(template), text_field(template, fields)
     if place and (text or not fields):
         if place == INPUT and all(fields.get(name) is None for name in names):
-            return {INPUT: text}  # whatever else is in braces is then meant as text
+            return {INPUT: text}  # any other name in braces then stays in the prompt as text
         fields = {**fields, place: text}
     elif text:
         fields = {**fields, **_json_fields(text, names, field)}
@@ -48,6 +56,7 @@ def field_values(template: str, text: str, fields: Mapping[str, Any], field: str
 
 
 def example(names: tuple[str, ...]) -> str:
+    """Return a sample JSON object with these fields, for an error message."""
     return json.dumps(dict.fromkeys(names, "..."), ensure_ascii=False)
 
 

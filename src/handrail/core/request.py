@@ -17,7 +17,7 @@ class Grammar:
     kind: Literal["json_schema", "json_object", "regex", "choice", "lark"]
     value: Any = None
     field: str = "grammar"  # what the caller named it, for errors
-    prefix: str = ""  # the start of the reply, which the caller wrote and the grammar goes on from
+    prefix: str = ""  # the start of the reply that the caller wrote, which the grammar continues
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,26 +27,27 @@ class Request:
     prompt: Prompt
     params: SamplingParams = dataclasses.field(default_factory=SamplingParams)
     grammar: Grammar | None = None
-    n: int = 1  # replies, which share the work of preparing
-    convention: Convention = "handler"
-    stream: bool = False  # give an output for each token, not one for all
+    n: int = 1  # the number of replies; the prompt is prepared once for all of them
+    convention: Convention = "handler"  # whose rules decide between greedy decoding and sampling
+    stream: bool = False  # give an output for each token, instead of one for the whole reply
     strip: bool = True  # drop whitespace around the reply
     split_reasoning: bool = False  # report the model's thought apart from the text
-    fill_context: bool = False  # with no token limit given or set, use all the room left rather than 512
-    if_no_room: Literal["cut_reply", "cut_prompt", "refuse"] = "cut_reply"  # for all the tokens that it asks for
+    fill_context: bool = False  # if no token limit is given or set, allow the rest of the context instead of 512 tokens
+    # What to do if the prompt and `max_new_tokens` together exceed the context.
+    if_no_room: Literal["cut_reply", "cut_prompt", "refuse"] = "cut_reply"
     field: str = "inputs"  # what the caller named the prompt, for errors
     num_prompt_top_tokens: int = 0  # alternatives to report with each of the prompt's logprobs
-    cache_salt: str | None = None  # only requests with the same one share cached prefixes
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     credential: str = dataclasses.field(default_factory=CREDENTIAL.get)  # a digest of the caller's key
     user: str = ""  # the end user on whose behalf the caller asks
     candidate_labels: tuple[str, ...] = ()  # the reply is the likeliest of these
-    free_text: bool = False  # the settings' grammar and candidate_labels do not stand in for missing ones
-    classification: Classification | None = None  # for a classifier, which takes no other requests
-    adapter_id: str | None = None  # the name of an adapter, which is refused if there is none such
-    model: str | None = None  # the same, but where no adapters are configured it may be any name
+    free_text: bool = False  # do not apply the settings' `grammar` or `candidate_labels`
+    classification: Classification | None = None  # required by a classifier, which refuses requests without it
+    adapter_id: str | None = None  # the name of an adapter; an unknown name is refused
+    model: str | None = None  # like `adapter_id`, but any name is accepted if no adapters are configured
 
-    # A `preprocess` hook asks in its caller's place. These two say what the caller itself sent.
-    preprocessed: bool = False  # it was checked against `fixed` as it was sent, and the hook may since have changed it
+    # These two are set once a `preprocess` hook has run, because the hook may have changed the request.
+    preprocessed: bool = False  # the request was checked against `fixed` before the hook ran, and is not checked again
     sent_prompt: Prompt | None = None  # the caller's own prompt, if the hook has changed it
 
     @property

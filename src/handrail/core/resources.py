@@ -1,4 +1,4 @@
-"""The memory and the cores that this process may really use: the machine's, cut to its cgroup's limits."""
+"""The memory and the CPU cores that this process may use, taking its cgroup's limits into account."""
 
 import math
 import os
@@ -9,7 +9,7 @@ import psutil
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be taken without swapping or being killed."""
+    """Return the bytes that this process can allocate without swapping or exceeding a cgroup's limit."""
     room = [int(psutil.virtual_memory().available)]
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
@@ -24,7 +24,10 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask and the CPU quota, rounded down: a throttled thread stalls the rest."""
+    """Return the number of physical cores within the process's affinity mask and its cgroup's CPU quota.
+
+    The quota is rounded down, because one throttled thread stalls all the others.
+    """
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = [allowed, psutil.cpu_count(logical=False) or allowed]
     for folder in _cgroups(root, "cpu"):
@@ -35,7 +38,7 @@ def available_cores(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup folders and their ancestors, in version 1 or 2: any of them may hold the limit."""
+    """Yield this process's cgroup folders (v1 or v2) and their ancestors, any of which may hold the limit."""
     for line in _read(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
@@ -45,6 +48,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _read(file: Path) -> list[str]:
+    """Return the whitespace-separated words of a file, or an empty list if it cannot be read."""
     try:
         return file.read_text().split()
     except OSError:

@@ -14,17 +14,18 @@ BLOCK_SIZE = 16
 class Work:
     """One sequence's part of a step: a prefill chunk, a decode, or a decode and a draft to verify.
 
-    The runner feeds `token_ids[start:stop]` and then `draft`, at positions from `start`. Keys and values of position
-    p live in slot `p % BLOCK_SIZE` of block `block_table[p // BLOCK_SIZE]`, and those before `start` are there already.
+    The runner feeds `token_ids[start:stop]` and then `draft`, at positions from `start`. The keys and values of
+    position p live in slot `p % BLOCK_SIZE` of block `block_table[p // BLOCK_SIZE]`, and those before `start` are there
+    already.
 
-    Where the runner has window blocks, its sliding layers find theirs in `window_table` in the same way. An entry that
+    If the runner has window blocks, its sliding-window layers look up `window_table` in the same way. An entry that
     lies wholly behind the window is a valid block, but holds another sequence's keys and values.
 
-    Where it has recurrent layers, they begin from the state in slot `state_source`, or from zeros if that is None. For
-    each (length, slot) of `state_targets`, they store the state after the sequence's first `length` tokens, a draft's
-    included. Lengths rise, and the last is the end of the work. No target is a source in the same step, so a failed
-    step or a rejected draft spoils nothing, and works may share a source. The one exception is for a runner that
-    `overwrites_states`: a decode's only target may be its own source.
+    If the model has recurrent layers, they begin from the state in slot `state_source`, or from zeros if that is None.
+    For each (length, slot) of `state_targets`, they store the state after the sequence's first `length` tokens,
+    counting the draft's. The lengths rise, and the last is the end of the work. No target is a source in the same step,
+    so a failed step or a rejected draft spoils nothing, and works may share a source. The one exception is for a runner
+    that `overwrites_states`: a decode's only target may be its own source.
 
     The request says which adapter applies, and which tokens are images. A work may start anywhere in an image span, but
     never stops inside one that is bidirectional.
@@ -67,51 +68,64 @@ class Work:
 
 @dataclass(frozen=True, slots=True)
 class RunnerOutput:
-    """`tokens` is the part of the draft that the sampler also picked, then one more; empty in mid-prefill."""
+    """The result of one `Work`.
+
+    `tokens` holds the accepted tokens of the draft and then one newly sampled token. It is empty for a prefill chunk
+    that does not reach the end of the prompt.
+    """
 
     tokens: tuple[Token, ...] = ()
-    prompt_logprobs: tuple[Token, ...] = ()  # with `score`: the prompt token after each one fed
-    error: Exception | None = None  # this work alone failed
+    # With `Work.score`: the prompt token that follows each token fed, with its logprob.
+    prompt_logprobs: tuple[Token, ...] = ()
+    error: Exception | None = None  # set if this work failed; the step's other works are unaffected
     labels: tuple[Label, ...] = ()  # for the task "classify", in place of a token
 
 
 @dataclass(frozen=True, slots=True)
 class RunnerCapabilities:
-    """What a runner can do. The engine asks for nothing else."""
+    """A runner's limits and features. The engine schedules only work that stays within them."""
 
     name: str
     num_blocks: int
     max_batched_tokens: int  # most tokens in one step
     step_sequences: int | None = None  # most sequences in one step
     max_sequences: int | None = None  # most sequences that have started and not ended
-    chunked_prefill: bool = True  # if not, a prefill comes whole, whatever `max_batched_tokens` says
-    paged: bool = True  # its KV cache is in the engine's blocks, so prefixes can be shared and drafts undone
+    chunked_prefill: bool = True  # if false, a prompt is prefilled in one step, even beyond `max_batched_tokens`
+    paged: bool = True  # the KV cache uses the engine's blocks, so prefixes can be shared and drafts undone
     speculative_budget: int = 8  # a step of up to this many tokens costs little more than a step of one
-    step_bytes: int | None = None  # of weights that a step reads, where the runner knows
+    step_bytes: int | None = None  # the bytes of weights that one step reads, if the runner knows
     cache_reserved: bool = False  # the KV cache's memory is taken at load, so keeping old prefixes in it is free
     # Sliding layers may keep their keys and values in blocks of their own, which are freed as the window passes.
     num_window_blocks: int = 0
-    sliding_window: int = 0  # the widest of those layers': how many positions a token sees, its own included
+    sliding_window: int = 0  # the widest window of those layers, in positions, counting the token's own
     num_states: int = 0  # slots that each hold the state of all recurrent layers, at one position of one sequence
-    overwrites_states: bool = False  # it prefers that, and no step of it fails once a state is written
-    # With LongRoPE, a sequence that has more tokens than this has other keys, at every position. No draft may cross it.
+    # A decode should update its state in place; no step fails after it has written a state.
+    overwrites_states: bool = False
+    # With LongRoPE, the length above which the RoPE frequencies change, and with them the keys at every position. No
+    # draft may cross it.
     rope_switch: int | None = None
 
 
 class Runner(Protocol):
-    """Called from the engine's thread alone, but for `load_adapter`."""
+    """Executes the model for the engine. Only `load_adapter` is called from outside the engine's thread."""
 
     @property
     def capabilities(self) -> RunnerCapabilities: ...
 
     def run(self, works: Sequence[Work]) -> list[RunnerOutput]:
-        """One output for each work. If it raises, it has advanced no constraint: each work is then retried alone."""
+        """Run one step, and return one output for each work.
+
+        If this raises, it must not have advanced any constraint, because the engine then retries each work alone.
+        """
 
     def load_adapter(self, adapter: Any) -> object:
-        """Its own copy of a plain `checkpoint.adapter.Adapter`, for `LoadedAdapter.weights`. Steps go on meanwhile."""
+        """Return the runner's copy of a plain LoRA's weights, to be kept in `LoadedAdapter.weights`.
+
+        `adapter` is a `checkpoint.adapter.Adapter`. The engine keeps running steps during this call.
+        """
 
     def release(self, sequence: int) -> None:
-        """The sequence ended or was preempted. If it comes back, it starts afresh."""
+        """Drop what the runner holds for a sequence that ended or was preempted. If it returns, it starts afresh."""
 
     def close(self) -> None:
         """Free the weights, the KV cache and any threads."""
@@ -119,7 +133,7 @@ class Runner(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class DraftModel:
-    """A second runner, whose tokens the target only has to check."""
+    """The smaller model of speculative decoding, whose runner proposes tokens for the target model to verify."""
 
     runner: Runner
     shares_cache: bool  # it is a lighter copy of the target, and reads and writes the target's cache

@@ -1,4 +1,4 @@
-"""Sampling params, and the one place where their defaults, and greedy or sampled, are decided."""
+"""Sampling params, with the rules that fill in their defaults and choose between greedy decoding and sampling."""
 
 import secrets
 from collections.abc import Mapping
@@ -10,14 +10,14 @@ from handrail.core.errors import InputError
 from handrail.core.validation import Integer, Number, Positive, Strings, first_problem
 
 MAX_TOP_TOKENS = 20
-MAX_NGRAM_SIZE = 1024  # each step may pass over the sequence once for each token of it
+MAX_NGRAM_SIZE = 1024  # bounded because each step may scan the sequence once for each token of the n-gram
 
 # Whose rules say whether a set of params asks for sampling. See `wants_sampling`.
 Convention = Literal["handler", "openai", "tgi", "generation_config"]
 
 
 class SamplingParams(BaseModel):
-    """Everything about a request but its prompt. The defaults are greedy and change no logit.
+    """A request's options for generating a reply. The defaults decode greedily and change no logit.
 
     A protocol sets only what its caller gave, and `resolve` fills in the rest. A field with a description is also a
     setting, which gives its value for requests that leave it out.
@@ -55,7 +55,10 @@ class SamplingParams(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], names: Mapping[str, str] | None = None) -> Self:
-        """Validate `values`, where None is "not given". `names` maps our names to the caller's, for the message."""
+        """Return validated params, or raise InputError.
+
+        A value of None counts as not given. `names` maps our field names to the caller's, for the error message.
+        """
         try:
             return cls.model_validate({name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
@@ -64,6 +67,7 @@ class SamplingParams(BaseModel):
 
     @property
     def given(self) -> dict[str, Any]:
+        """The params that were set explicitly, by name."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
     @property
@@ -84,15 +88,17 @@ class SamplingParams(BaseModel):
         return self.decoder_input_details
 
     def replace(self, **values: Any) -> Self:
-        """The values count as given, and are not validated."""
+        """Return a copy with `values`, which count as given and are not validated."""
         return self.model_copy(update=values)
 
     def resolve(
         self, defaults: Mapping[str, Any], clamp: Mapping[str, tuple[float, float]], convention: Convention, n: int = 1
     ) -> Self:
-        """With the settings' `defaults` and ranges applied, a seed, and a temperature that is 0 exactly if greedy.
+        """Return the params with the settings' `defaults` filled in and the ranges in `clamp` applied.
 
-        If nobody asks for sampling, every route is greedy. On OpenAI's, a seed or `n` replies count as asking.
+        The result always has a seed, and its temperature is 0 exactly if decoding is greedy. Every route is greedy
+        unless the request or the settings ask for sampling. Under OpenAI's convention, a seed or several replies count
+        as asking, unless the settings say otherwise.
         """
         values = {**defaults, **self.given}
         values |= {name: min(max(values[name], low), high) for name, (low, high) in clamp.items() if name in values}
@@ -110,12 +116,15 @@ class SamplingParams(BaseModel):
 
 
 def wants_sampling(given: Mapping[str, Any], convention: Convention) -> bool | None:
-    """Whether one request, or one source of settings, asks for sampling or greedy decoding. None if it is silent."""
+    """Return True if the given params ask for sampling, False if for greedy decoding, and None if for neither.
+
+    `given` holds the params of one request, or of one source of settings.
+    """
     if given.get("temperature") == 0:
         return False
     if convention == "generation_config":  # as in transformers, a temperature alone does not turn sampling on
         return bool(given.get("do_sample")) if given else None
-    if convention == "tgi":  # a shaping parameter outweighs `do_sample: false`, which TGI's client always sends
+    if convention == "tgi":  # TGI's client always sends `do_sample: false`, so a param such as `top_p` outweighs it
         shaping = ("temperature", "top_p", "typical_p")
         shaped = given.get("top_k", 0) > 0 or given.get("min_p") or any(given.get(name, 1) != 1 for name in shaping)
         if shaped or given.get("do_sample"):

@@ -1,10 +1,10 @@
-"""Comparing long runs of token ids."""
+"""A fast comparison of long sequences of token ids."""
 
 from collections.abc import Sequence
 
 
 def common_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
-    """Return how many items two lists, or two tuples, have in common at their start.
+    """Return the length of the common prefix of two lists, or of two tuples.
 
     It bisects, because comparing slices is much faster than a loop over their items.
     """

@@ -61,7 +61,7 @@ class GenerationSettings(_OptionalParams):
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
-        """Those that are set."""
+        """The sampling settings that are set, by name. They fill in the params that a request leaves out."""
         return {name: value for name in SAMPLING_SETTINGS if (value := getattr(self, name)) is not None}
 
 
@@ -166,7 +166,7 @@ class LoadingSettings(Group):
     @field_validator("adapters", mode="before")
     @classmethod
     def _names_and_paths(cls, given: Any) -> Any:
-        texts = given if isinstance(given, list) else [given]  # NAME=PATH, as vLLM's flag has them
+        texts = given if isinstance(given, list) else [given]  # NAME=PATH, as in vLLM's --lora-modules
         if all(isinstance(text, str) for text in texts):
             pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
             given = {name.strip(): path.strip() for name, _, path in pairs}
@@ -178,7 +178,7 @@ class LoadingSettings(Group):
 
 
 def check_adapter_name(name: object) -> str:
-    """It goes into URLs, logs, metrics and a bundle's paths."""
+    """Return an adapter's name, or raise ValueError if it is unsafe in URLs, logs, metrics or a bundle's paths."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.:@+-]*(/\w[\w.:@+-]*)?", name) or len(name) > 128:
         raise ValueError(f"has {brief(name)} for a name, which should be up to 128 letters, digits and . _ - : @ + /")
     return name
@@ -295,13 +295,16 @@ class HandlerSettings(Group):
 
     @property
     def reply_names(self) -> dict[str, str]:
-        """For each key that a reply keeps, its name there."""
+        """A map from each key that the handler's reply keeps to the name that the key gets in the reply."""
         if self.reply_keys and isinstance(self.reply_keys, dict):
             return self.reply_keys
         return {key: key for key in self.reply_keys or REPLY_KEYS}
 
     def clamped(self, name: str, value: Any) -> Any:
-        """What is no number comes back as it is, for validation to refuse."""
+        """Return `value` moved into the range that `clamp` sets for the param `name`.
+
+        A value that is not a number is returned unchanged, for validation to refuse.
+        """
         if name not in self.clamp or isinstance(value, bool):
             return value
         low, high = self.clamp[name]
@@ -333,7 +336,7 @@ class HandlerSettings(Group):
 
 
 def _range(name: str, low: float, high: float) -> tuple[float, float]:
-    """The ends in the parameter's own type, so that a clamped count is an integer."""
+    """Validate one range of `clamp`, and return its ends in the param's type, so that a count stays an integer."""
     if name not in _NUMBERS:
         raise ValueError(f"names {brief(name)}, which is none of {', '.join(_NUMBERS)}")
     if low > high:
@@ -393,7 +396,7 @@ class ServerSettings(Group):
     @field_validator("api_key", mode="before")
     @classmethod
     def _one_key_or_several(cls, given: Any) -> Any:
-        """The items of a list are not split, so a key that holds a comma can be given as one."""
+        """Split a string of keys at its commas. A list's items are not split, so a key in a list may hold a comma."""
         text = given.get_secret_value() if isinstance(given, SecretStr) else given
         return [key.strip() for key in text.split(",")] if isinstance(text, str) else given
 
@@ -408,7 +411,10 @@ class ServerSettings(Group):
     @field_validator("cors_origins")
     @classmethod
     def _as_browsers_send_them(cls, given: tuple[str, ...]) -> tuple[str, ...]:
-        """They are compared as strings, so any other spelling would never match."""
+        """Return the origins spelt as browsers send them: in lower case, without a final slash or a default port.
+
+        Origins are compared as strings, so any other spelling would never match.
+        """
         origins = [origin.lower().removesuffix("/") for text in given for origin in text.replace(",", " ").split()]
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", origin) for origin in origins):
             raise ValueError("should be * or origins such as https://app.example, with a scheme and without a path")
@@ -418,8 +424,11 @@ class ServerSettings(Group):
 class Settings(
     ServerSettings, HandlerSettings, LimitSettings, EngineSettings, LoadingSettings, PromptSettings, GenerationSettings
 ):
-    """Frozen and validated. Names are flat, so each is one keyword, one flag, one variable and one TOML key."""
+    """All settings, validated and frozen.
+
+    Names are flat, so each setting is one keyword, one flag, one environment variable and one TOML key.
+    """
 
 
-# By title, in the order that help texts and the docs show them.
+# The groups of settings by their titles, in the order in which help texts and the docs show them.
 GROUPS = {str(group.__doc__): group for group in reversed(Settings.__bases__) if issubclass(group, Group)}

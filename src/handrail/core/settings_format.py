@@ -15,7 +15,11 @@ FORMAT_VERSION = 1
 
 
 def read_settings_file(file: Path | str, name: str) -> dict[str, Any]:
-    """Return the values in a file, or in its text, as this version reads them. Errors call the file `name`."""
+    """Return the settings in a handrail.toml, migrated to the current format.
+
+    `file` is a path or the file's text, and errors call it `name`. A setting that only the operator may set raises
+    SettingsError.
+    """
     try:
         values = tomllib.loads(text := decode_text(file.read_bytes()) if isinstance(file, Path) else file)
     except UnicodeDecodeError:
@@ -39,7 +43,10 @@ def read_settings_file(file: Path | str, name: str) -> dict[str, Any]:
 
 
 def _migrated(text: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the lines that a preset has now, and that were still the defaults when a release wrote this file."""
+    """Return `values` with the settings that keep a file written from an older preset behaving as it did.
+
+    Today's presets state these settings. They were the defaults when earlier releases wrote the file.
+    """
     added: dict[str, Any] = {}
     if text.startswith("# Preset: ") and "prompt_template" in values:
         added["wrap_chats"] = False

@@ -26,26 +26,30 @@ logger = logging.getLogger(__name__)
 
 
 class SettingsSources:
-    """One load's sources. Each is read and validated once, so a fault names its source and a warning is not repeated.
+    """The sources of settings for one load of a model.
 
-    A load learns of them in turn: the arguments lead to the repo's file, and that to generation_config.json.
+    Each source is read and validated once, so that an error names its source and no warning is repeated. They are added
+    in turn, because the arguments locate the repo's handrail.toml, which locates generation_config.json.
     """
 
     def __init__(self, arguments: Mapping[str, Any], warn: bool = True) -> None:
-        """`warn=False` is for a look ahead of the load, which will itself warn of unknown variables."""
+        """Read the arguments and the environment variables.
+
+        Pass `warn=False` to skip the warning about unknown variables, if a later load will give it.
+        """
         self._file: dict[str, Any] = {}
         self._variables = _validated(_read_variables(warn), f"the {ENV_PREFIX} variables")
         self._arguments = _validated(arguments, "the arguments")
 
     @classmethod
     def empty(cls) -> Self:
-        """For a model that serves another, of which the variables do not speak."""
+        """Return sources without arguments or environment variables, such as for a draft model."""
         sources = cls({}, warn=False)
         sources._variables = {}
         return sources
 
     def with_file(self, file: Path | str | None) -> Self:
-        """With the repo's handrail.toml, if it has one. A string is the file's text."""
+        """Return a copy that includes a handrail.toml, given as a path or as its text. None means no file."""
         sources = copy(self)
         name = str(file) if isinstance(file, Path) else FILE_NAME
         sources._file = {} if file is None else _validated(read_settings_file(file, name), name)
@@ -70,12 +74,15 @@ def resolve_settings(
 
 
 def value_from_text(name: str, text: str) -> Any:
-    """A variable's or a flag's value. Settings that hold several values take JSON."""
+    """Return the value that the text of a flag or an environment variable gives the setting `name`.
+
+    The text is parsed as JSON if the setting takes a list or a table, and is otherwise returned as it is.
+    """
     if _holds_several(Settings.model_fields[name].annotation) and text.lstrip().startswith(("[", "{")):
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
-            pass  # one string that happens to start so, such as "[INST]"
+            pass  # a plain string that starts with a bracket, such as "[INST]"
     return text
 
 
@@ -84,7 +91,10 @@ def _holds_several(annotation: Any) -> bool:
 
 
 def _validated(values: Mapping[str, Any], source: str, convention: Convention = "handler") -> dict[str, Any]:
-    """What one source sets, in the settings' own types. None is "not set"."""
+    """Return one source's values converted to the settings' types, or raise SettingsError that names `source`.
+
+    A value of None counts as not set. `do_sample` is added if the values imply sampling or greedy decoding.
+    """
     for name, value in values.items():
         if name not in Settings.model_fields:
             hint = suggest("max_new_tokens" if name == "max_tokens" else name, Settings.model_fields)
@@ -92,7 +102,8 @@ def _validated(values: Mapping[str, Any], source: str, convention: Convention = 
                 hint = " Settings go at the top level, so remove that heading."
             raise SettingsError(f"Unknown setting {brief(name)} in {source}.{hint}")
     given = {name: value for name, value in values.items() if value is not None}
-    if inherits := given.get("do_sample") == "model":  # this source's temperature is not to turn sampling on
+    # Leave `do_sample` to earlier sources, whatever the temperature here is.
+    if inherits := given.get("do_sample") == "model":
         del given["do_sample"]
     try:
         settings = Settings.model_validate(given)
@@ -136,7 +147,10 @@ def _read_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Variables(EnvSettingsSource):
-    """Kubernetes describes a Service named "handrail" in variables with our prefix. They are passed over."""
+    """Reads the HANDRAIL_ environment variables.
+
+    It skips those that Kubernetes sets for a Service named "handrail", which have the same prefix.
+    """
 
     def prepare_field_value(self, field_name: str, field: FieldInfo, value: Any, value_is_complex: bool) -> Any:
         return None if value is None or value.startswith("tcp://") else value_from_text(field_name, value)
@@ -153,7 +167,7 @@ class _Variables(EnvSettingsSource):
 
 
 def _read_variables(warn: bool) -> dict[str, Any]:
-    # Settings is no BaseSettings, which would read the variables whenever one is built.
+    # Settings is not a BaseSettings, because that would read the environment whenever an instance is built.
     variables = _Variables(cast(type[BaseSettings], Settings), env_prefix=ENV_PREFIX, env_ignore_empty=True)
     if warn:
         for name in variables.unknown():

@@ -1,4 +1,4 @@
-"""Makes a model's or a user's text safe to print, since a terminal would obey the control codes in it."""
+"""Helpers that make a model's or a user's text safe to print, since a terminal would obey control codes in it."""
 
 import re
 

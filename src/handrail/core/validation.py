@@ -12,7 +12,7 @@ _ENCODED = re.compile(r"data:[\w/+.;=-]{0,99},|(?=.{0,63}\d)(?=.{0,63}[A-Z])[\w+
 
 
 class _Brief(reprlib.Repr):
-    """A file, such as an image, is never quoted: neither its bytes nor its base64."""
+    """A short repr that replaces bytes and base64 with a placeholder, so that errors never quote a user's file."""
 
     def repr_str(self, text: str, level: int) -> str:
         return "<encoded data>" if _ENCODED.search(text[:256] + text[256:][-256:]) else super().repr_str(text, level)
@@ -28,7 +28,7 @@ _brief.maxstring = _brief.maxother = 60
 
 
 def brief(value: object) -> str:
-    """A value as an error message may quote it: short, whatever its size."""
+    """Return a short repr of a value of any size, for an error message."""
     try:
         return _brief.repr(value)
     except ValueError:  # an integer with more digits than Python will print
@@ -36,7 +36,7 @@ def brief(value: object) -> str:
 
 
 def check_unicode(text: str) -> str:
-    """JSON can carry half of a surrogate pair, which no tokenizer accepts."""
+    """Return the text, or raise ValueError if it has a lone surrogate, which JSON allows and no tokenizer does."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -74,7 +74,7 @@ Labels = Annotated[Strings, AfterValidator(_distinct_labels)]
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The first bad field's name, and what is wrong with it."""
+    """Return the name of the first field that failed validation, and a sentence that says what is wrong with it."""
     found = error.errors()[0]
     field = ".".join(str(part)[:60] for part in found["loc"] if part != "[key]")
     problem = found["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid tuple", "a list")
