@@ -1,4 +1,4 @@
-"""Templates that run away, and ordinary ones, which the checks must leave as transformers renders them."""
+"""The sandbox stops runaway templates, and renders ordinary ones exactly as transformers does."""
 
 import inspect
 import threading

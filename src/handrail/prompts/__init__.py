@@ -1,1 +1,1 @@
-"""A prompt, as the tokens that the model was trained to see: templates, escaping of special tokens, truncation."""
+"""Turns a prompt into the tokens that the model was trained on: templates, escaping of special tokens, truncation."""

@@ -1,4 +1,4 @@
-"""A chat as the text of a prompt. It is first repaired, so that its template neither refuses it nor drops a part."""
+"""Renders a chat as a prompt, after rewriting any turns that the model's template would refuse or drop."""
 
 import hashlib
 import itertools
@@ -16,7 +16,8 @@ from handrail.prompts.images import MARK, ImageFormat, at_placeholders, content_
 from handrail.prompts.templates import ChatTemplate, TemplateCapabilities, tool_json
 from handrail.prompts.tokenizer import Guard
 
-# Marks the end of a turn that the reply goes on with. Digits survive a template's filters, and no caller sees these.
+# Marks the end of an assistant turn that the reply continues. It is made of digits, which a template's filters leave
+# alone, and no caller ever sees it.
 _CONTINUE_HERE = f"{secrets.randbelow(10**20):020}"
 _IMAGE_NOTE = "[An image is left out here, because this model reads only text.]"
 
@@ -29,9 +30,10 @@ def render_chat(
     field: str,
     images: ImageFormat | None = None,
 ) -> str:
-    """The prompt, in which the control tokens that the caller typed are escaped.
+    """Return the chat's prompt, with every control token that the caller typed escaped by `guard`.
 
-    With `images`, the template is given the marks of images as parts, and they then take its placeholders' places.
+    With `images`, the template gets each image as a content part, and the placeholders that it writes are replaced with
+    the images' marks. Raise InputError if the template fails.
     """
     try:
         text = _render(template, chat, guard, config, images)
@@ -43,7 +45,7 @@ def render_chat(
     text, found, rest = text.rpartition(_CONTINUE_HERE)
     if not found:
         raise InputError(field, "the model's chat template drops a final assistant turn. End with a user turn.")
-    # A template that trims the space after the mark would have trimmed the turn's own.
+    # If the template trimmed the space after the mark, it would have trimmed the turn's trailing whitespace too.
     return text if rest.startswith(" ") else text.rstrip()
 
 
@@ -68,7 +70,7 @@ def with_image_notes(chat: Chat) -> Chat:
 def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConfig, images: ImageFormat | None) -> str:
     messages, use, tools = list(map(_without_repeated_thought, chat.messages)), chat.tool_use, None
     if use and use.choice != "none":
-        if all(message["role"] != "user" for message in messages):  # some templates show tools in a user turn
+        if all(message["role"] != "user" for message in messages):  # some templates write the tools into a user turn
             messages.insert(int(messages[0]["role"] == "system"), Message(role="user", content=""))
         if template.supports.tools:
             shown = use.tools if template.supports.bare_tools else map(_filled_in, use.tools)
@@ -90,7 +92,7 @@ def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConf
 
 
 def _escaped(message: Message, template: ChatTemplate, guard: Guard, config: ParserConfig, image_parts: bool) -> Json:
-    """In the template's format, and with all that the caller wrote escaped."""
+    """Return the message in the template's format, with the control tokens in the caller's text escaped."""
     keep: set[str] = set()
     # An earlier answer or a system prompt may hold tokens that the model itself writes, but none that frames a turn.
     if message["role"] in ("assistant", "system") and guard.pattern.search(message["content"]):
@@ -107,7 +109,7 @@ def _escaped(message: Message, template: ChatTemplate, guard: Guard, config: Par
 
 
 def _repair(messages: Sequence[Message], supports: TemplateCapabilities) -> list[Message]:
-    """What the template can do is left alone."""
+    """Return the messages rewritten to avoid each feature that the template lacks, such as a system role."""
     chat = list(messages)
     if supports.tool_calls:
         chat = chat if supports.parallel_tool_calls else list(_one_call_a_turn(chat))
@@ -121,7 +123,10 @@ def _repair(messages: Sequence[Message], supports: TemplateCapabilities) -> list
 
 
 def _without_repeated_thought(message: Message) -> Message:
-    """An answer that the model wrote inside an open thought comes back as both. The template should see it once."""
+    """Return the message without its `reasoning_content` if that only repeats its `content`.
+
+    An answer that the model wrote inside an unclosed thought is returned under both keys, and clients send both back.
+    """
     message = message.copy()
     if message["content"] and message.get("reasoning_content") == message["content"]:
         del message["reasoning_content"]
@@ -129,6 +134,7 @@ def _without_repeated_thought(message: Message) -> Message:
 
 
 def _is_full_call(message: Message) -> bool:
+    """Return whether a turn has text, a thought and tool calls all at once, which some templates refuse."""
     return all(message.get(key) for key in ("content", "reasoning_content", "tool_calls"))
 
 
@@ -137,12 +143,15 @@ def _text_as_thought(message: Message) -> Message:
 
 
 def _filled_in(tool: Tool) -> Tool:
-    """For a template that takes a description and parameters for granted."""
+    """Return the tool with an empty description and parameters if it has none, for templates that need both."""
     return Tool(tool.name, tool.description or "", {"type": "object", "properties": {}, **(tool.parameters or {})})
 
 
 def _with_tool_prompt(messages: Sequence[Message], use: ToolUse, guard: Guard) -> list[Message]:
-    """For a template that shows no tools. It asks for the Hermes format, the one that most models have met."""
+    """Return the messages with the tools described in the system message, for a template that ignores tools.
+
+    The description asks for calls in the Hermes format, which most models have seen.
+    """
     tools = [tool for tool in use.tools if use.only in (None, tool.name)]
     listing = "\n".join(json.dumps(tool_json(tool)["function"], ensure_ascii=False) for tool in tools)
     prompt = (
@@ -186,7 +195,7 @@ def _results_as_text(chat: Sequence[Message]) -> list[Message]:
 
 
 def _one_call_a_turn(chat: Sequence[Message]) -> Iterator[Message]:
-    """Each call is followed by its own result."""
+    """Yield the chat with parallel tool calls split into turns of one call, each followed by its result."""
     at = 0
     while at < len(chat):
         message, at = chat[at], at + 1
@@ -206,7 +215,7 @@ def _one_call_a_turn(chat: Sequence[Message]) -> Iterator[Message]:
 
 
 def _short_ids(message: Message) -> Message:
-    """Mistral's templates insist on nine letters or digits."""
+    """Return the message with its tool call ids hashed to nine letters or digits, as Mistral's templates require."""
 
     def short(id: str) -> str:
         return id if len(id) == 9 and id.isalnum() else hashlib.sha256(id.encode()).hexdigest()[:9]
@@ -219,7 +228,10 @@ def _short_ids(message: Message) -> Message:
 
 
 def _place_system(chat: Sequence[Message], supports: TemplateCapabilities) -> list[Message]:
-    """A system message that the template cannot take where it stands opens the next user turn, or becomes one."""
+    """Return the chat with each system message that the template cannot render moved into a user turn.
+
+    The text goes at the start of the user turn that follows it. If none does, it becomes a user turn of its own.
+    """
     if supports.system and supports.late_system:
         return list(chat)
     placed: list[Message] = []
@@ -239,6 +251,7 @@ def _place_system(chat: Sequence[Message], supports: TemplateCapabilities) -> li
 
 
 def _alternate(chat: Sequence[Message]) -> list[Message]:
+    """Return the chat with consecutive turns of one role merged, and with a user turn first after any system turn."""
     merged: list[Message] = []
     for role, group in itertools.groupby(chat, key=lambda message: message["role"]):
         run = list(group)

@@ -1,4 +1,4 @@
-"""A classifier's input, as its tokenizer made it in training. No reply follows, so an end token stays."""
+"""Tokenises a classifier's input as in training. No reply follows, so the tokenizer's end token is kept."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from handrail.prompts.prompter import NO_LIMIT, Prompter, too_long
 from handrail.prompts.truncation import TokenizedPrompt
 
 _PAIR = ("text", "text_pair")
-_LONGEST_TOKEN = 64  # in characters, near enough: a text that will be cut need not be tokenised in full
+_LONGEST_TOKEN = 64  # a generous number of characters per token, so that a long text can be cut before it is tokenised
 
 Ids = tuple[int, ...]
 
@@ -24,7 +24,7 @@ class ClassifierPrompter(Prompter):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """The usual ones are about replies."""
+        """No notes, because those of a `Prompter` are about generating replies."""
         return ()
 
     def encode(
@@ -64,7 +64,7 @@ class ClassifierPrompter(Prompter):
         if far_over := next((each for each in encoded if each.estimate), None):
             return far_over
         parts = [each.ids for each in encoded]
-        if parts[0][: len(prefix)] == prefix:  # a chat that the caller has formatted has its BOS
+        if parts[0][: len(prefix)] == prefix:  # a chat that the caller has formatted already has its BOS
             parts[0] = parts[0][len(prefix) :]
         if truncate:  # as transformers' longest_first: the shorter text takes up to half, and the longer the rest
             room = max(len(parts), limit - sum(map(len, (prefix, *ends))))
@@ -78,7 +78,7 @@ class ClassifierPrompter(Prompter):
         return items[-most:] if self._keeps_end else items[:most]
 
     def _find_frame(self, tokenizer: Any, texts: tuple[str, ...]) -> list[Ids]:
-        """The ids that the tokenizer puts before, between and after that many texts."""
+        """Return the special token ids that the tokenizer puts before, between and after these sample texts."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None:
             rest = tuple(tokenizer.encode(*texts))

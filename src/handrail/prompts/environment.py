@@ -39,7 +39,7 @@ class _Generation(Extension):
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own escapes HTML and sorts keys."""
+    """Serialise a value as transformers' `tojson` filter does. Jinja's own filter escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -48,7 +48,10 @@ def _raise(message: str) -> NoReturn:
 
 
 class _Dict:
-    """Makes dicts. The class itself would let a template change its input, by `dict.clear(message)`."""
+    """Stands in for `dict` in templates.
+
+    The real class would let a template change its input, as in `dict.clear(message)`.
+    """
 
     fromkeys = staticmethod(dict.fromkeys)
 
@@ -57,7 +60,7 @@ class _Dict:
 
 
 class _Namespace(Namespace):
-    """Holds no name such as `__html__`, which Jinja would call outside the sandbox."""
+    """A Jinja namespace that refuses names such as `__html__`, which Jinja would call outside the sandbox."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()

@@ -1,7 +1,8 @@
-"""Images on their way through a template.
+"""Carries a prompt's images through a chat template.
 
-Each becomes a mark in its message's text, so that repairs and templates move it with that text. Once the prompt is
-rendered, the mark gives way to the tokens that the model's processor writes for the image.
+Each image is replaced by a mark, which is a secret string of digits in its message's text. Repairs and templates then
+move the image with that text. Once the prompt is rendered, each mark is replaced by the tokens that the model's
+processor writes for the image.
 """
 
 import io
@@ -15,7 +16,7 @@ from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Image, Message, Prompt, TokenIds
 from handrail.core.prompt_template import example, field_names, text_field
 
-# Digits survive a template's filters, and no caller sees these.
+# Marks are made of digits, which a template's filters leave alone, and no caller ever sees them.
 _SECRET = f"{secrets.randbelow(10**20):020}"
 MARK = re.compile(f"({_SECRET}[0-9]{{7}})")
 _IMAGE_FIELDS = ("image", "images")
@@ -23,23 +24,23 @@ _IMAGE_FIELDS = ("image", "images")
 
 @dataclass(frozen=True, slots=True)
 class LoadedImage:
-    """An image that has been read and measured."""
+    """An image that has been read, and whose tokens in the prompt are known."""
 
     name: str
-    digest: str  # of its content and the processor's options
-    text: str = field(repr=False)  # what stands for it in a prompt
+    digest: str  # a hash of its content, the processor's options and the caller's salt
+    text: str = field(repr=False)  # the image tokens that stand for it in a prompt, as text
     data: Any = field(repr=False)  # its file's bytes, or a Pillow image
 
 
 @dataclass(frozen=True, slots=True)
 class ImageFormat:
-    """How a model's prompts show images."""
+    """The tokens and the templates with which a model's prompts represent images."""
 
-    placeholder: str  # what a template writes, and the processor expands
-    opening: str  # what a template writes around that
+    placeholder: str  # the token that a template writes for an image, and that the processor expands
+    opening: str  # `opening` and `closing` are what a template writes before and after the placeholder
     closing: str
-    controls: Mapping[str, int]  # the tokens that no caller's text may become
-    templates: tuple[str, ...]  # those that the processor may have been saved with, likeliest first
+    controls: Mapping[str, int]  # the ids, by their text, of the image tokens that are escaped in a caller's text
+    templates: tuple[str, ...]  # the chat templates that the processor may have been saved with, likeliest first
 
 
 class ImageReader(Protocol):
@@ -47,7 +48,7 @@ class ImageReader(Protocol):
     def format(self) -> ImageFormat: ...
 
     def read(self, image: Image) -> LoadedImage:
-        """Raises InputError."""
+        """Fetch and check an image, and work out its tokens. Raise InputError if it cannot be used."""
 
 
 def images_in(prompt: Prompt) -> list[Image]:
@@ -64,7 +65,10 @@ def _field_images(value: object) -> list[Image]:
 
 
 def with_image_field(chat: Chat, template: str | None) -> Chat:
-    """Moves the last question's images to `{image}` or `{images}`, if `prompt_template` has that and it is unfilled."""
+    """Return the chat with the last user turn's images moved to the field `{image}` or `{images}` of `template`.
+
+    The chat is unchanged if the template has no such field, or if the caller has filled it.
+    """
     unfilled = [name for name in field_names(template) if name in _IMAGE_FIELDS and chat.fields.get(name) is None]
     messages = list(chat.messages)
     asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
@@ -96,11 +100,12 @@ def sample_images(template: str | None, format: ImageFormat) -> tuple[Image, ...
 
 
 def without_images(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields with an empty string in place of each value that holds images."""
     return {name: "" if _field_images(value) else value for name, value in fields.items()}
 
 
 class PromptImages:
-    """Those of one prompt. Each is read once, however often truncation renders the prompt."""
+    """The images of one prompt, by their marks. Each is read once, however often truncation renders the prompt."""
 
     def __init__(self, reader: ImageReader) -> None:
         self.format = reader.format
@@ -109,6 +114,7 @@ class PromptImages:
         self._loaded: dict[str, LoadedImage] = {}
 
     def marked_text(self, text: str, images: Sequence[Image]) -> str:
+        """Register the images, and return the text with a new mark at each image's offset."""
         pieces, at = [], 0
         for image in images:
             self._images[mark := f"{_SECRET}{len(self._images):07}"] = image
@@ -124,12 +130,17 @@ class PromptImages:
         return replace(chat, messages=tuple(map(self._marked_message, chat.messages)), fields=fields)
 
     def placed(self, text: str) -> str:
-        """For a text that is the whole prompt. Its own placeholders, if it has any, say where the images go."""
+        """Return a whole prompt with its marks in their final places, when no chat template has placed them.
+
+        If the text has placeholders, the marks replace them in order. Otherwise each mark stays where it is, between
+        the model's opening and closing tokens.
+        """
         if self.format.placeholder in text:
             return at_placeholders(MARK.sub("", text), self.format, MARK.findall(text))
         return MARK.sub(lambda found: self.format.opening + found[0] + self.format.closing, text)
 
     def expanded(self, text: str) -> tuple[str, tuple[LoadedImage, ...]]:
+        """Return the text with each mark replaced by its image's tokens, and those images in order."""
         marks = MARK.findall(text)
         for mark in marks:
             if mark not in self._loaded:
@@ -137,7 +148,7 @@ class PromptImages:
         return MARK.sub(lambda found: self._loaded[found[0]].text, text), tuple(map(self._loaded.__getitem__, marks))
 
     def unseen(self) -> Image | None:
-        """One that no rendering has shown."""
+        """Return an image whose mark was in no text given to `expanded`, or None if all were."""
         return next((image for mark, image in self._images.items() if mark not in self._loaded), None)
 
     def _marked_message(self, message: Message) -> Message:
@@ -147,7 +158,7 @@ class PromptImages:
 
 
 def at_placeholders(text: str, format: ImageFormat, marks: Sequence[str]) -> str:
-    """Raises ValueError unless there is one placeholder for each mark."""
+    """Return the text with each placeholder replaced by the next mark. Raise ValueError if their counts differ."""
     first, *rest = text.split(format.placeholder)
     if len(rest) != len(marks):
         raise ValueError(f"the prompt has {format.placeholder} {len(rest)} time(s), for {len(marks)} image(s)")
@@ -155,13 +166,13 @@ def at_placeholders(text: str, format: ImageFormat, marks: Sequence[str]) -> str
 
 
 def content_parts(content: str) -> Iterator[dict[str, str]]:
-    """As a processor's template takes them."""
+    """Split a marked text into the text parts and image parts that a processor's chat template takes."""
     for piece in filter(None, MARK.split(content)):
         yield {"type": "image"} if MARK.fullmatch(piece) else {"type": "text", "text": piece}
 
 
 def with_last_characters(content: str, count: int) -> str:
-    """Cuts the start of the text, and keeps every image."""
+    """Return the last `count` characters of a marked text, together with all of its images' marks."""
     kept = []
     for piece in reversed(MARK.split(content)):
         if not MARK.fullmatch(piece):

@@ -18,7 +18,8 @@ from handrail.prompts.prompter import NO_LIMIT, Prompter
 from handrail.prompts.truncation import TokenizedPrompt
 
 PLACEHOLDER = "[hidden by the server]"
-# A question whose first token no real one has, to find where the part before the caller's question ends.
+# A question that starts with a token that no real question does. Its prompt diverges from a real prompt where the
+# caller's question begins.
 _PROBE = Message(role="user", content="\x7f")
 WOULD_REVEAL = "would show text that the server adds to the prompt. The operator can allow that with reveal_prompt."
 _REFUSAL = f"{WOULD_REVEAL} Otherwise remove it."
@@ -30,11 +31,11 @@ class VisiblePrompt:
 
     text: str
     ids: tuple[int, ...]
-    num_tokens: int  # of the real prompt
+    num_tokens: int  # the length of the real prompt, hidden parts included
 
 
 class PromptPrivacy:
-    """Keeps the operator's text from the callers, and each caller's text from the others. Any thread may call."""
+    """Hides the operator's prompt text from callers, and each caller's text from the others. It is thread-safe."""
 
     def __init__(self, prompter: Prompter, settings: Settings) -> None:
         self._prompter, self._settings = prompter, settings
@@ -72,9 +73,14 @@ class PromptPrivacy:
         raise InputError("return_full_text", _REFUSAL)
 
     def cache_divisions(self, request: Request, ids: tuple[int, ...]) -> tuple[CacheDivision, ...]:
-        """Divide a prompt in up to three: the operator's start, the credential's opening, and the user's own rest."""
+        """Return the points at which a prompt's owner in the prefix cache changes.
+
+        The operator's prefix is shared by all callers, and what follows only by callers with the same key. If the
+        request names a `user`, the part after its system messages and tools is shared only with that user.
+        """
         shared = min(self._shared_length(request.prompt, ids), len(ids) - 1)
-        # What a hook has written is kept apart from what callers write, who could otherwise test guesses at it.
+        # A prompt that a hook has changed gets an owner of its own. A caller could otherwise guess the hook's text, and
+        # tell from a cache hit that the guess was right.
         divisions = [CacheDivision(shared, json.dumps([request.credential, request.sent_prompt is not None]))]
         if request.user:
             opening = min(self._opening_length(request, ids), len(ids) - 1)
@@ -93,7 +99,7 @@ class PromptPrivacy:
         return prompt
 
     def _uses_secret_template(self, prompt: Prompt) -> bool:
-        """Whether the settings write text into this prompt, other than through `system_prompt`."""
+        """Return whether the settings write text into this prompt, other than through `system_prompt`."""
         settings = self._settings
         is_operators = settings.chat_template is not None or _has_text(settings.chat_template_kwargs)
         return self._prompter.uses_prompt_template(prompt) or (is_operators and not self._prompter.is_raw(prompt))
@@ -101,7 +107,10 @@ class PromptPrivacy:
     def _encode(
         self, shown: Prompt, request: Request, real: TokenizedPrompt, images: ImageReader | None
     ) -> TokenizedPrompt:
-        """Cut it about as the real prompt was cut, unless a hook has made that another one."""
+        """Tokenise `shown`, the visible form of a prompt, and truncate it to about the length of the real prompt.
+
+        If a hook has changed the prompt, the two lengths are unrelated, so nothing is truncated.
+        """
         limit = len(real.ids) + 2 * len(PLACEHOLDER) if request.sent_prompt is None else NO_LIMIT
         return self._prompter.encode(shown, limit, True, request.field, images)
 

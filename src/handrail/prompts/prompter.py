@@ -1,4 +1,4 @@
-"""A caller's prompt, as the tokens that the model was trained to see."""
+"""`Prompter`, which turns a caller's prompt into the tokens that the model was trained on."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -41,7 +41,10 @@ _FIX = "Add a chat_template.jinja to the model, or set prompt_template"
 
 
 class Prompter:
-    """Any thread may call. `images` reads images, or says why none are taken."""
+    """Applies one model's templates to prompts, and tokenises and truncates them.
+
+    It is thread-safe. `images` is the reader of the model's images, or a string that says why the model takes none.
+    """
 
     def __init__(self, tokenizer: Any, settings: Settings, images: ImageReader | str = "it reads only text") -> None:
         self._settings = settings
@@ -53,7 +56,7 @@ class Prompter:
         self.has_chat_template = templates.for_chats is not None
         self.eos_token_ids, self.parser_config = templates.eos_token_ids, templates.parser_config
         self.warnings = templates.warnings
-        # What a trial prompt must carry, where prompt_template has the model's placeholder for an image.
+        # The images that a trial prompt needs, if `prompt_template` has the model's image placeholder.
         self.sample_images = sample_images(settings.prompt_template, image_format) if image_format else ()
         self._prefixes: dict[ChatTemplate | None, tuple[int, ...]] = {}
 
@@ -64,9 +67,10 @@ class Prompter:
     def encode(
         self, prompt: Prompt, limit: int, truncate: bool, field: str, reader: ImageReader | str | None = None
     ) -> TokenizedPrompt:
-        """At most `limit` tokens. A longer prompt is cut if `truncate`, and otherwise refused.
+        """Return the prompt's text and token ids, of which there are at most `limit`.
 
-        `reader` is a named adapter's, in place of the model's own `images`.
+        A longer prompt is cut if `truncate` is true, and otherwise raises PromptTooLongError. Errors call the prompt
+        `field`. `reader` is a named adapter's image reader, which replaces the model's own.
         """
         reader = reader or self._images
         if isinstance(prompt, Chat) and isinstance(reader, str):
@@ -92,20 +96,20 @@ class Prompter:
         return tokenized
 
     def is_raw(self, prompt: Prompt) -> bool:
-        """Whether the model gets it as it was sent, with no template and no system prompt."""
+        """Return whether the model gets the prompt as it was sent, with no template and no system prompt."""
         return isinstance(prompt, RawText | TokenIds) or (isinstance(prompt, Text) and self._is_formatted(prompt))
 
     def uses_prompt_template(self, prompt: Prompt) -> bool:
-        """Whether it goes into the setting `prompt_template`."""
+        """Return whether the prompt is rendered with the setting `prompt_template`."""
         template = self._templates.for_prompt(prompt)
         return template is not None and template.is_literal and not self.is_raw(prompt)
 
     def skips_prompt_template(self, prompt: Prompt) -> bool:
-        """Whether it is a chat that gets another prompt than the setting `prompt_template` would give it."""
+        """Return whether the prompt is a chat, and chats use a template that differs from `prompt_template`."""
         return self._templates.chats_differ and isinstance(prompt, Chat)
 
     def uses_system_prompt(self, prompt: Prompt) -> bool:
-        """Whether the setting `system_prompt` becomes a part of it."""
+        """Return whether the setting `system_prompt` is added to this prompt."""
         if not self._settings.system_prompt or not isinstance(prompt, Text | Chat):
             return False
         return not (self.is_raw(prompt) or has_own_system(prompt))
@@ -125,7 +129,10 @@ class Prompter:
         return self._vocabulary.decode(token for token in ids if token not in skipped)
 
     def encode_reply(self, prompt_text: str, text: str) -> list[int]:
-        """A caller's text as the start of the reply. After whitespace it gets no space from SentencePiece."""
+        """Return the token ids of `text` as the start of a reply to `prompt_text`, with control tokens escaped.
+
+        If the prompt ends in whitespace, SentencePiece's leading space is not added.
+        """
         lead = "\n" if prompt_text[-1:].isspace() else ""
         escaped, encode = self._tokenizer.guard.escape(text), self._tokenizer.encode_escaped
         before, ids = encode(lead), encode(lead + escaped)
@@ -139,23 +146,23 @@ class Prompter:
         if self.is_raw(prompt):
             return ()
         template = self._templates.for_prompt(prompt)
-        if template not in self._prefixes:  # threads that get here together find the same
+        if template not in self._prefixes:  # needs no lock, as racing threads compute the same value
             try:
                 prompts = [
                     self._encode_question(template, text).ids for text in ("Zq", "a", "1", " b", "\nc", "(", "é")
                 ]
-            except InputError:  # a template for tools may need some
+            except InputError:  # a template for tools may fail on a chat without tools
                 prompts = []
             columns = map(set, zip(*prompts, strict=False))
             self._prefixes[template] = tuple(each.pop() for each in takewhile(lambda each: len(each) == 1, columns))
         return self._prefixes[template]
 
     def token_offsets(self, text: str, ids: tuple[int, ...]) -> tuple[TokenOffset, ...]:
-        """Each token with the bytes of `text` that it stands for."""
+        """Return each token with the range of bytes that it covers in `text`."""
         return token_offsets(self._vocabulary, ids, text)
 
     def _encode_question(self, template: ChatTemplate | None, question: str) -> TokenizedPrompt:
-        """Put the same text in every field of the template."""
+        """Encode a sample question with `template`. Each field of a `prompt_template` gets the same question."""
         if template is None:
             return self._encode_string(Text(question), NO_LIMIT, False, "prompt", None)
         names = field_names(template.source) if template.is_literal else ()
@@ -172,6 +179,7 @@ class Prompter:
         return PromptImages(reader)
 
     def _is_formatted(self, prompt: Text) -> bool:
+        """Return whether a string counts as already formatted, by `prompt_format` or by the markers that it holds."""
         text = prompt.text
         if prompt.fields and self._settings.prompt_template:
             return False
@@ -218,7 +226,7 @@ class Prompter:
         images: PromptImages,
         head: str = "",
     ) -> TokenizedPrompt:
-        """A text that goes through no template. It is never cut."""
+        """Encode a text that has images and goes through no template. Such a prompt is never truncated."""
         _check_fields(prompt.fields if isinstance(prompt, Text) else {}, ())
         text, loaded = images.expanded(_placed(images, head + images.marked_text(prompt.text, prompt.images), field))
         return replace(self._tokenize(text, prefix, limit, field), images=loaded)
@@ -255,7 +263,7 @@ class Prompter:
             raise InputError("chat_template_kwargs", f"{problem} Remove it.")
         if chat.reasoning_effort:
             arguments = template.effort_arguments(chat.reasoning_effort)
-            # Without a switch, a model that reasons always does, and any other never.
+            # If the template has no variable for the effort, a reasoning model always reasons and any other never does.
             unmet = not arguments and (chat.reasoning_effort == "none") == bool(self.parser_config.thoughts)
             if unmet and chat.effort_field:
                 raise InputError(chat.effort_field, "is not read by this model's chat template. Remove it.")
@@ -312,7 +320,10 @@ class Prompter:
     def _tokenize(
         self, source: str, prefix: tuple[int, ...], limit: int, field: str, escaped: bool = False
     ) -> TokenizedPrompt:
-        """The ids start with `prefix`, and with no more than one BOS."""
+        """Tokenise a rendered prompt, so that it starts with `prefix` and with at most one BOS.
+
+        `escaped` says that `source` has been through the guard. A text far over `limit` gets an estimate and no ids.
+        """
         tokenizer = self._tokenizer
         text = tokenizer.guard.unescape(source) if escaped else source
         try:
@@ -331,7 +342,7 @@ class Prompter:
 
 
 def _check_fields(fields: Mapping[str, Any], named: Collection[str]) -> None:
-    """An image that the prompt has no place for would go unseen."""
+    """Raise InputError if a field outside `named` holds an image, which the model would never see."""
     for image in images_in(Text("", {name: value for name, value in fields.items() if name not in named})):
         raise InputError(image.name, "is an image, and no field of prompt_template has its name. Send it as `image`.")
 
@@ -344,6 +355,7 @@ def _placed(images: PromptImages, text: str, field: str) -> str:
 
 
 def too_long(prompt: TokenizedPrompt, limit: int, truncated: bool) -> str:
+    """Return the error message for a prompt that is over its limit."""
     count = f"{'about ' if prompt.estimate else ''}{prompt.num_tokens} tokens"
     if truncated:
         return (

@@ -12,8 +12,8 @@ from jinja2.visitor import NodeTransformer
 from handrail.core.cancellation import check_cancelled
 from handrail.prompts.environment import chat_environment
 
-MAX_SECONDS = 5.0  # of the thread's own CPU time, so a busy machine refuses nothing
-MAX_LENGTH = 16_000_000  # of a string or a list, on top of four times the template's input
+MAX_SECONDS = 5.0  # counts the thread's own CPU time, so that a busy machine does not fail a template
+MAX_LENGTH = 16_000_000  # the longest string or list that a template may build, plus four times its input's length
 _MAX_BITS = 65_536
 _SEQUENCES = (str, list, tuple)
 _PADDING = frozenset({"center", "indent", "ljust", "rjust", "zfill"})
@@ -52,10 +52,10 @@ def render(template: Template, variables: Mapping[str, Any]) -> str:
 
 
 class _AddChecks(NodeTransformer):
-    """Passes each turn of a loop, and each value that can be larger than its parts, through one of the checks below."""
+    """Rewrites a template's syntax tree, so that it checks its limits at each loop iteration and growing value."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
-        # Jinja compiles the call of a `call` block and the filter of a block itself, and they must stay what they are.
+        # Jinja compiles a `call` block's call and a block's filter specially, so those nodes must not be wrapped.
         if isinstance(node, nodes.CallBlock | nodes.FilterBlock | nodes.AssignBlock):
             node.body = [self.visit(statement) for statement in node.body]
             return node

@@ -1,4 +1,4 @@
-"""The templates of one model under its settings, and the facts that are read from them at the start."""
+"""The templates of one model under its settings, and the facts that are read from them when the model loads."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -65,7 +65,7 @@ class TemplateSet:
         self.tokenizer = GuardedTokenizer(tokenizer, controls)
         self.warnings = (*_template_warnings(settings.prompt_template), *self._kwargs_warnings(own, for_tools))
 
-        # These tell a string that its caller has already formatted, and give it a BOS if it has none.
+        # These recognise a string that its caller has already formatted, and give it a BOS if it has none.
         bos, prefix = tokenizer.bos_token or "", self.tokenizer.prefix_ids
         self.bos_token_id: int | None = tokenizer.bos_token_id
         template_bos = self.bos_token_id is not None and own is not None and own.writes_bos(bos)
@@ -106,7 +106,7 @@ class TemplateSet:
         return self._tool_template if prompt.tool_use and prompt.tool_use.choice != "none" else self.for_chats
 
     def _load_templates(self, tokenizer: Any) -> tuple[ChatTemplate | None, ChatTemplate | None]:
-        """Return the model's own chat template, and the one for chats with tools if that is another."""
+        """Return the model's own chat template, and its separate template for tools if it has one."""
         plain, with_tools = template_sources(self._settings.chat_template or tokenizer.chat_template)
         try:
             own = ChatTemplate(JinjaRenderer(tokenizer, plain)) if plain else None
@@ -128,7 +128,10 @@ class TemplateSet:
     def _load_image_template(
         self, tokenizer: Any, own: ChatTemplate | None, format: ImageFormat
     ) -> ChatTemplate | None:
-        """Return a template that writes image placeholders. The processor's may, where the tokenizer's does not."""
+        """Return a template that writes image placeholders, or None.
+
+        The processor's templates are tried first, because the tokenizer's may not write them.
+        """
         for source in () if self._settings.chat_template else format.templates:
             with suppress(UnusableTemplateError):
                 template = own if own and own.source == source else ChatTemplate(JinjaRenderer(tokenizer, source))

@@ -18,19 +18,19 @@ from handrail.prompts import sandbox
 from handrail.prompts.images import ImageFormat
 
 _SHAREGPT = {"user": "human", "assistant": "gpt"}
-# Each with a value for less thought and one for more.
+# The template variables that control reasoning, each with a value for less reasoning and one for more.
 _EFFORT_VARIABLES: Json = {
     "reasoning_effort": ("low", "high"),
     **dict.fromkeys(("enable_thinking", "thinking", "enable_reasoning"), (False, True)),
 }
-# The arguments of transformers' apply_chat_template, but for `documents`.
+# The arguments of transformers' apply_chat_template, except `documents`, which a caller may set.
 _OPTIONS = (
     "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize", "padding",
     "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs",
     "sanitize_control_tokens", "kwargs",
 )  # fmt: skip
 
-# Probes are made of words that no template has.
+# Probe chats are made of words that occur in no template, so that they can be found in the rendered text.
 _SYSTEM = Message(role="system", content="Zqsystem")
 _USER = Message(role="user", content="Zquser")
 _ANSWER = Message(role="assistant", content="Zqanswer")
@@ -55,11 +55,11 @@ _THINKER = Message(role="assistant", content="Zqanswer", reasoning_content="Zqth
 
 
 class UnusableTemplateError(Exception):
-    """No format of message gets a user's words through the template, or a small chat takes it over a limit."""
+    """A template drops the user's text in every message format, or exceeds the sandbox's limits on a small chat."""
 
 
 class JinjaRenderer:
-    """The model's own template, with the variables that transformers gives it."""
+    """Renders a Jinja chat template with the variables that transformers gives it."""
 
     def __init__(self, tokenizer: Any, source: str) -> None:
         self.source = source
@@ -67,9 +67,10 @@ class JinjaRenderer:
         self._defaults = {"documents": None, **tokenizer.special_tokens_map}
 
     def render(self, messages: list[Json], tools: list[Json] | None, add_generation_prompt: bool, kwargs: Json) -> str:
-        """May raise anything: a template is the model's own code."""
+        """Return the prompt for these messages. This may raise any exception, as a template is the model's own code."""
         variables = {"tools": tools, "add_generation_prompt": add_generation_prompt, **kwargs}
-        if self._apply and not self._apply.__module__.startswith("transformers."):  # the repo's trusted code
+        # The tokenizer's class is the repo's trusted code, so let its own method render the chat.
+        if self._apply and not self._apply.__module__.startswith("transformers."):
             return str(self._apply(messages, chat_template=self.source, tokenize=False, **variables))
         return sandbox.render(self._compiled, self._defaults | variables | {"messages": messages})
 
@@ -79,9 +80,10 @@ class JinjaRenderer:
 
 
 class LiteralRenderer:
-    """The `prompt_template` setting: it wraps each user turn, and the EOS token closes each answer.
+    """Renders a chat with the setting `prompt_template`, which wraps each user turn.
 
-    Its variables are `place`, the field that a user turn fills, and `values` for the other fields.
+    The EOS token ends each answer. `render` reads two of its `kwargs`: `place` names the field that a user turn fills,
+    and `values` fills the other fields.
     """
 
     def __init__(self, source: str, eos: str) -> None:
@@ -101,7 +103,7 @@ class LiteralRenderer:
 
 @dataclass(frozen=True, slots=True)
 class MessageFormat:
-    """How a template wants its messages. Most take them as they are."""
+    """The shape in which a template expects its messages. The defaults suit most templates."""
 
     keys: Literal["role", "sharegpt", "from", "parts"] = "role"
     text_arguments: bool = False  # a call's arguments as JSON text, not as an object
@@ -134,14 +136,14 @@ def _with_text_arguments(call: MessageToolCall) -> Json:
 
 @dataclass(frozen=True, slots=True)
 class TemplateCapabilities:
-    """What a template renders, rather than refusing or dropping it."""
+    """The features of a chat that a template renders. It refuses or drops those that are false."""
 
     system: bool
-    system_anywhere: bool  # kept when the chat does not end with a user turn
+    system_anywhere: bool  # a system message is kept even if the chat does not end with a user turn
     late_system: bool  # a system message after the first message
-    any_order: bool  # neighbours of one role, or an assistant first
+    any_order: bool  # consecutive turns of one role, or an assistant turn first
     tools: bool
-    bare_tools: bool  # without a description or parameters
+    bare_tools: bool  # tools without a description or parameters
     tool_calls: bool
     parallel_tool_calls: bool
     any_call_id: bool
@@ -149,7 +151,10 @@ class TemplateCapabilities:
 
 
 class ChatTemplate:
-    """A template, probed. Methods that take `controls` want the ids of the control tokens, by their text."""
+    """A chat template, with what probing has found out about it.
+
+    An argument named `controls` maps the text of each control token to its id.
+    """
 
     def __init__(self, renderer: JinjaRenderer | LiteralRenderer, *, needs_tools: bool = False) -> None:
         self.renderer = renderer
@@ -162,14 +167,14 @@ class ChatTemplate:
         self.notes = tuple(self._notes())
 
     def samples(self) -> list[str]:
-        """Prompts that between them have every kind of turn."""
+        """Return sample prompts that between them have every kind of turn."""
         return [self._probe(chat) for chat in ([_USER, _ANSWER, _AGAIN], [_SYSTEM, _USER], _tool_round(_CALL))]
 
     def first_turn(self, bos: str) -> str:
         return self._probe([_USER]).removeprefix(bos)
 
     def shows_images(self, format: ImageFormat) -> bool:
-        """Whether it writes a placeholder for an image part of a message."""
+        """Return whether the template writes exactly one placeholder for an image part of a message."""
         parts = [{"type": "image"}, {"type": "text", "text": _USER["content"]}]
         message = self.message_format.apply(_USER) | {"content": parts}
         try:
@@ -181,7 +186,11 @@ class ChatTemplate:
             return False
 
     def write_reply(self, message: Message, ends: Collection[str]) -> str:
-        """What a model would write after a prompt, and before one of `ends`, to say this message of probe words."""
+        """Return the text that the model would generate for an assistant `message`, as the template spells it.
+
+        The text runs from the end of the prompt to just before the first of `ends`. `message` must be made of probe
+        words, which start with "Zq" or "zq".
+        """
         tools = [tool_json(_TOOL)] if "tool_calls" in message and self.supports.tools else None
         arguments: Json = {"enable_thinking": True} if "reasoning_content" in message else {}
         try:
@@ -189,10 +198,10 @@ class ChatTemplate:
                 self._probe(chat, add_generation_prompt=len(chat) == 1, tools=tools, **arguments).partition("Zquser")[2]
                 for chat in ([_USER], [_USER, message])
             )
-        except UnusableTemplateError:  # the model has started, and other chats may do well
+        except UnusableTemplateError:  # the model has already loaded, and other chats may still render
             return ""
         shared = common_prefix(asked, answered)
-        if shared != asked:  # as the prompt opens a thought, they may part inside a mark
+        if shared != asked:  # if the prompt opens a thought, the two texts may diverge in the middle of a tag
             shared = re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)
         reply = answered.removeprefix(shared)
         last_word = max(reply.rfind("zq"), reply.rfind("Zq"), 0)
@@ -200,17 +209,17 @@ class ChatTemplate:
 
     @cached_property
     def plain_turns(self) -> str:
-        """A chat with neither thoughts nor calls."""
+        """The rendered text of sample chats that have neither thoughts nor tool calls."""
         chats = ([_SYSTEM, _USER], [_USER, _ANSWER, _AGAIN])
         return "".join(self._probe(chat, add_generation_prompt=False) for chat in chats)
 
     @cached_property
     def refuses_full_call(self) -> bool:
-        """Whether a turn with a call may have a thought or text, but not both."""
+        """Whether the template fails on a turn that has a tool call, a thought and text all at once."""
         return self.supports.tool_calls and not self._probe([_USER, _THINKER | {"tool_calls": [_CALL]}, _result(_CALL)])
 
     def effort_arguments(self, effort: ReasoningEffort) -> Json:
-        """The template's own variables for it, which may be none."""
+        """Return the template variables that ask for this reasoning effort. They are empty if it reads none."""
         return {name: effort if name == "reasoning_effort" else effort != "none" for name in self._effort_variables}
 
     @cached_property
@@ -222,9 +231,9 @@ class ChatTemplate:
         ]
 
     def end_of_turn(self, controls: Mapping[str, int]) -> str | None:
-        """The control token with which the template ends an assistant turn."""
+        """Return the control token with which the template ends an assistant turn, or None."""
         if self.is_literal:
-            # It shows no answer, but ChatML and its kin close every turn alike.
+            # A `prompt_template` shows no answer, but formats like ChatML close every turn with the same token.
             tails = (self.source.rpartition(f"{{{name}}}")[2] for name in reversed(field_names(self.source)))
             closers = (_leading(tail.lstrip(), controls) for tail in tails)
             return next((closer for closer in closers if closer and re.search("end|eot", closer, re.IGNORECASE)), None)
@@ -232,7 +241,10 @@ class ChatTemplate:
         return _leading(last or self._after_answer().strip(), controls)
 
     def opening_markers(self, controls: Mapping[str, int], bos: str) -> Iterator[str]:
-        """What a prompt in this template starts with, after any BOS: a control token, or else the first line."""
+        """Yield the strings by which to recognise a prompt that is already in this template's format.
+
+        They are the BOS, if the template starts with it, and the control token or else the first line after it.
+        """
         for chat in ([_USER], [_SYSTEM, _USER]) if self.supports.system else ([_USER],):
             opening = self._probe(chat).partition(chat[0]["content"])[0].lstrip()
             if bos and opening.startswith(bos):
@@ -244,12 +256,15 @@ class ChatTemplate:
                 yield marker
 
     def user_frame(self, controls: Mapping[str, int]) -> tuple[str, str]:
-        """What the template writes before a user's text, and from its end to the start of the answer."""
+        """Return the text that the template writes before a user's text, and the text from there to the answer."""
         before, _, after = self._after_answer().lstrip().partition(_AGAIN["content"])
         return before.removeprefix(_leading(before, controls) or "").lstrip(), after.rstrip()
 
     def writes_bos(self, bos: str) -> bool:
-        """Not so where the BOS is merely the token that opens every turn, as with SmolLM2."""
+        """Return whether the template starts a prompt with the BOS.
+
+        It does not count if the BOS is merely the token that opens every turn, as with SmolLM2.
+        """
         if not bos or not self._probe([_USER]).lstrip().startswith(bos):
             return False
         return self._probe([_USER, _ANSWER, _AGAIN]).count(bos) < 3
@@ -263,7 +278,7 @@ class ChatTemplate:
         message_format: MessageFormat | None = None,
         **arguments: Any,
     ) -> str:
-        """The prompt, or nothing if the template raises."""
+        """Render a probe chat, and return its prompt, or "" if the template raises."""
         formatted = [(message_format or self.message_format).apply(message) for message in messages]
         try:
             return self.renderer.render(formatted, tools or self._tools, add_generation_prompt, arguments)
@@ -274,6 +289,7 @@ class ChatTemplate:
             return ""
 
     def _shows(self, messages: Sequence[Message], message_format: MessageFormat | None = None) -> bool:
+        """Return whether the rendered prompt holds every message's text and every call's name and arguments."""
         text = self._probe(messages, message_format=message_format).lower()
         words = [message["content"] for message in messages]
         for message in messages:
@@ -335,11 +351,12 @@ class ChatTemplate:
 
 
 def _leading(text: str, controls: Mapping[str, int]) -> str | None:
+    """Return the longest control token that `text` starts with, or None."""
     return max((control for control in controls if text.startswith(control.lstrip())), key=len, default=None)
 
 
 def template_sources(chat_template: Any) -> tuple[str | None, str | None]:
-    """The template for plain chats, and the one for chats with tools if that is another."""
+    """Return the source of the default chat template, and that of the `tool_use` template if there is one."""
     if isinstance(chat_template, list):
         chat_template = {entry["name"]: entry["template"] for entry in chat_template}
     if not chat_template or isinstance(chat_template, str):
@@ -353,11 +370,14 @@ def template_sources(chat_template: Any) -> tuple[str | None, str | None]:
 
 
 def reserved_kwargs(tokenizer: Any) -> frozenset[str]:
-    """Names that would steer transformers or replace a control token, rather than reach the template."""
+    """Return the names that `chat_template_kwargs` may not set.
+
+    They are options of transformers' `apply_chat_template`, or would replace the messages or a special token.
+    """
     return frozenset({*_OPTIONS, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, "messages", "conversations", "self"})
 
 
 def tool_json(tool: Tool) -> Json:
-    """A tool in OpenAI's shape, which is the one that templates read."""
+    """Return a tool in OpenAI's JSON shape, which is the one that templates read."""
     function: Json = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}

@@ -1,4 +1,4 @@
-"""Text to token ids, from any thread, with a guard that keeps a caller's text from becoming a control token."""
+"""Thread-safe tokenising, with a guard that keeps a caller's text from becoming a control token."""
 
 import itertools
 import re
@@ -15,12 +15,16 @@ from handrail.outputs.detokenizer import Vocabulary, special_token_ids
 from handrail.prompts.templates import ChatTemplate
 
 _TAG = re.compile(r"<.*\w.*>|\[.*\w.*\]")
-# Only the batch call releases the GIL. Below this many characters that is not worth a hop to its thread pool.
+# Only `encode_batch` releases the GIL. Below this many characters, that is not worth the hop to its thread pool.
 _LONG = 2048
 
 
 def control_tokens(tokenizer: Any, templates: Sequence[ChatTemplate]) -> dict[str, int]:
-    """Special tokens, and added ones that a template uses as markup. Any other added token is vocabulary."""
+    """Return the ids of the control tokens by their text.
+
+    Control tokens are the special tokens, and the added tokens that a template uses as markup. Any other added token is
+    ordinary vocabulary.
+    """
     special = special_token_ids(tokenizer)
     rendered = "\n".join(sample for template in templates for sample in template.samples())
     sources = "\n".join(template.source for template in templates)
@@ -38,7 +42,10 @@ def control_tokens(tokenizer: Any, templates: Sequence[ChatTemplate]) -> dict[st
 
 
 def _trie(words: Iterable[str]) -> str:
-    """A pattern for the longest of `words`. A plain alternation would try a thousand reserved tokens at each `<`."""
+    """Return a regular expression, shaped as a trie, that matches the longest of `words`.
+
+    A plain alternation would try a thousand reserved tokens at each `<`.
+    """
     ordered = sorted(words)
     groups = itertools.groupby(filter(None, ordered), key=lambda word: word[0])
     branches = [re.escape(first) + _trie(word[1:] for word in group) for first, group in groups]
@@ -98,14 +105,17 @@ class Guard:
 
 class Encoder(Protocol):
     def encode(self, text: str) -> list[int]:
-        """Control tokens in `text` are meant. Nothing is added around it."""
+        """Return the token ids of `text`, with control tokens encoded as such and no BOS or EOS added."""
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
-        """The characters that each token of `encode(text)` covers."""
+        """Return the range of characters that each token of `encode(text)` covers."""
 
 
 class _FastEncoder:
-    """Shares the backend's vocabulary, but none of its state: saved truncation and padding, or another's borrow."""
+    """Encodes with a private copy of a Rust tokenizer, which shares only its model, normalizer and pre-tokenizer.
+
+    The copy ignores any saved truncation or padding, and cannot fail because another thread has borrowed the original.
+    """
 
     def __init__(self, backend: Any, added: Mapping[int, Any]) -> None:
         self._own = Tokenizer(backend.model)
@@ -134,7 +144,7 @@ class _FastEncoder:
 
 
 class _SlowEncoder:
-    """A tokenizer written in Python."""
+    """Encodes with a slow (Python) tokenizer, one thread at a time."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -146,7 +156,10 @@ class _SlowEncoder:
             return list(self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text, **options)))
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
-        """Found by search, as such tokenizers keep none. A token that is not found covers nothing."""
+        """Return each token's range of characters, found by searching the text, as slow tokenizers keep no offsets.
+
+        A token that is not found gets an empty range.
+        """
         offsets, at = [], 0
         for id in self.encode(text):
             piece = self._tokenizer.decode([id]).strip()
@@ -157,7 +170,10 @@ class _SlowEncoder:
 
 
 class GuardedTokenizer:
-    """`plain` encodes text that is trusted, and `encode_escaped` text that has been through `guard`."""
+    """A tokenizer that tells a template's control tokens from those that a caller typed.
+
+    `plain` encodes trusted text, and `encode_escaped` encodes a prompt whose caller's text has been through `guard`.
+    """
 
     def __init__(self, tokenizer: Any, controls: Mapping[str, int]) -> None:
         self.guard = Guard(controls)
@@ -176,7 +192,10 @@ class GuardedTokenizer:
         self.prefix_ids = self._find_prefix(tokenizer)
 
     def _find_prefix(self, tokenizer: Any) -> tuple[int, ...]:
-        """What the tokenizer puts before a text. What it puts after, an EOS left from training, would end a prompt."""
+        """Return the ids that the tokenizer puts before a text, such as a BOS.
+
+        Those that it puts after a text are not used, because an EOS left over from training would end the prompt.
+        """
         bare = self.plain.encode("a")
         if self._backend is None:
             full = tokenizer.encode("a")
@@ -191,7 +210,7 @@ class GuardedTokenizer:
         return AddedToken(self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
 
     def encode_escaped(self, escaped: str) -> list[int]:
-        """Only the control tokens that are not escaped count as such."""
+        """Return the token ids of an escaped prompt, in which escaped control tokens are encoded as ordinary text."""
         text = self.guard.unescape(escaped)
         meant = self.guard.pattern.findall(escaped)
         if text == escaped or self.guard.pattern.findall(text) == meant:
@@ -201,7 +220,7 @@ class GuardedTokenizer:
                 return ids
         if isinstance(self._aliased, _SlowEncoder):
             return self._piecewise(self._aliased, escaped)
-        # This tokenizer knows control tokens only by secret names, so typed ones are cut like the text around them.
+        # The aliased encoder knows control tokens only by secret names, so it splits typed ones like any other text.
         aliased = self.guard.unescape(self.guard.pattern.sub(lambda found: self._aliases[found[0]], escaped))
         return self._aliased.renumber(self._spell_out(self._aliased.encode_own(aliased)))
 
@@ -214,7 +233,10 @@ class GuardedTokenizer:
         return ids
 
     def _spell_out(self, ids: list[int]) -> list[int]:
-        """A Unigram model finds the control tokens in its own vocabulary without being told of them."""
+        """Replace each control token that was made from ordinary text with the tokens of its single characters.
+
+        A Unigram model finds control tokens in its own vocabulary, even when they are not registered as added tokens.
+        """
         model = self._backend.model
         spelt: list[int] = []
         for id in ids:
@@ -237,7 +259,10 @@ class TokenOffset:
 
 
 def token_offsets(vocabulary: Vocabulary, ids: Sequence[int], text: str) -> tuple[TokenOffset, ...]:
-    """Walks the text by the tokens' own bytes, so the tokens of a split character each get their share of it."""
+    """Return where each token lies in `text`.
+
+    Offsets count bytes, so that the tokens of a split character each get their share of it.
+    """
     data, stop, offsets = text.encode(), 0, []
     for id in ids:
         start, stop = _find_token(data, stop, vocabulary.token(id).utf8)

@@ -1,4 +1,4 @@
-"""Cuts a prompt to fit its limit, at a cost that follows the limit rather than the input."""
+"""Truncates a prompt to its token limit, in a time that depends on the limit and not on the input's length."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ _ALWAYS_COUNTED = 1 << 18  # characters
 class TokenizedPrompt:
     text: str  # as the model sees it
     ids: tuple[int, ...]
-    estimate: int | None = None  # in place of the ids, for a text far over the limit
+    estimate: int | None = None  # an estimated token count, in place of `ids`, for a text that is far over the limit
     images: tuple[LoadedImage, ...] = ()  # in order
 
     @property
@@ -24,12 +24,16 @@ class TokenizedPrompt:
         return self.estimate or len(self.ids)
 
 
-# Truncation tries what it might keep through one of these, since a template and the guard add tokens of their own.
+# Truncation measures each candidate with such a function, because the template and the guard add tokens of their own.
 TokenizeText = Callable[[str], TokenizedPrompt]
 TokenizeChat = Callable[[Sequence[Message]], TokenizedPrompt]
 
 
 def estimate_if_far_over(encoder: Encoder, text: str, limit: int) -> int | None:
+    """Return an estimated token count if a huge text is clearly over `limit`, without tokenising all of it.
+
+    Otherwise return None.
+    """
     if len(text) <= max(_ALWAYS_COUNTED, 2 * limit):
         return None
     count = 0
@@ -43,7 +47,10 @@ def estimate_if_far_over(encoder: Encoder, text: str, limit: int) -> int | None:
 
 
 def _starts(encoder: Encoder, text: str) -> list[int]:
-    """Where each token starts. The byte tokens of a run of unknown characters all claim the whole run: spread them."""
+    """Return the character offset at which each token starts.
+
+    The byte tokens of a run of unknown characters all report the whole run, so their starts are spread evenly over it.
+    """
     starts: list[int] = []
     for (start, stop), sharing in itertools.groupby(encoder.offsets(text)):
         count = len(list(sharing))
@@ -52,13 +59,17 @@ def _starts(encoder: Encoder, text: str) -> list[int]:
 
 
 def truncate_text(encoder: Encoder, text: str, limit: int, tokenize: TokenizeText) -> TokenizedPrompt:
-    """The longest end of `text` that fits. The result is over the limit if not even one token of it does."""
+    """Return the prompt for the longest end of `text` that fits `limit`.
+
+    If not even one token of the text fits, the result is over the limit.
+    """
     room = max(1, limit - tokenize("").num_tokens)
     size = 4 * room + 64
     while len(starts := _starts(encoder, tail := text[-size:])) <= room + 8 and size < len(text):
         size *= 2
-    # The count in place can differ: tokens of one character share its start, and typed control tokens are spelt out.
-    # So the offsets only give the first two guesses, which are nearly always enough, and bisection does the rest.
+    # The count in the full prompt can differ from the offsets' count: the tokens of one character share its start, and
+    # typed control tokens are spelt out. So the offsets only give the first two guesses, which are nearly always
+    # enough, and bisection does the rest.
     best: TokenizedPrompt | None = None
     fits, over = 0, min(room, len(starts)) + 1
     kept = over - 1
@@ -75,7 +86,11 @@ def truncate_text(encoder: Encoder, text: str, limit: int, tokenize: TokenizeTex
 
 
 def truncate_chat(encoder: Encoder, messages: Sequence[Message], limit: int, tokenize: TokenizeChat) -> TokenizedPrompt:
-    """Drop the oldest turns, then the start of the last turn's longest text. Its images and system messages stay."""
+    """Return the prompt for as much of the chat's end as fits `limit`.
+
+    The oldest turns are dropped first, and then the start of the last turn's longest text. System messages and the last
+    turn's images always stay, so the result may still be over the limit.
+    """
     starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
     systems = [at for at, message in enumerate(messages) if message["role"] == "system"]
 
@@ -100,7 +115,10 @@ def truncate_chat(encoder: Encoder, messages: Sequence[Message], limit: int, tok
 def truncate_formatted(
     encoder: Encoder, text: str, frame: tuple[str, str], limit: int, tokenize: TokenizeText
 ) -> TokenizedPrompt:
-    """Cut a chat that the caller has formatted as `truncate_chat` would. `frame` is what surrounds a user's text."""
+    """Truncate a chat that the caller has formatted as one string, in the way that `truncate_chat` would.
+
+    `frame` holds what the template writes before and after a user's text.
+    """
     opening, closing = frame
     head, *turns = text.split(opening)
     cut = turns[-1].rfind(closing) if closing and closing in turns[-1] else len(turns[-1])
