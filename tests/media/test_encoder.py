@@ -1,4 +1,4 @@
-"""What is encoded and when, and what is served when images cannot be."""
+"""When images are encoded and cached, and what is served when they cannot be encoded."""
 
 import importlib.util
 import shutil
@@ -37,7 +37,7 @@ def encoded():
 
 @pytest.fixture
 def held(encoded):
-    """The tower waits for `go`, once it has set `began`."""
+    """Yield the events `began` and `go`. The tower sets `began` when it starts to encode, then waits for `go`."""
     began, go, encode = threading.Event(), threading.Event(), encoded.side_effect
     encoded.side_effect = lambda *arguments: began.set() or (go.wait(30) and encode(*arguments))
     yield began, go

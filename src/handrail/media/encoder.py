@@ -1,7 +1,8 @@
-"""From a request's images to the spans that the engine takes.
+"""Turns a request's images into the embeddings that the engine takes.
 
-An image is read and measured while its prompt is tokenised, and encoded only once that prompt is known to fit. Both
-are kept by content. A few images are decoded at a time and one is encoded, so memory does not follow the callers.
+An image is read and preprocessed while its prompt is tokenised. The vision tower encodes it only once that prompt is
+known to fit. Both results are cached by the image's content. Only a few images are decoded at a time, and one is
+encoded, so that memory does not grow with the number of callers.
 """
 
 import contextvars
@@ -43,7 +44,7 @@ from handrail.runners.gpu.transformers_model import use_threads
 
 ENCODING_BYTES = 256 << 20
 MAX_ASPECT_RATIO = 200  # a processor that scales the shorter side up would make gigabytes of a thin strip
-_PIXEL_BYTES = 256 << 20  # of images that are measured and wait for the tower
+_PIXEL_BYTES = 256 << 20  # the size of the cache of preprocessed images that wait for the tower
 _TEXT_BYTES = 16 << 20
 _DECODED_AT_ONCE = 2
 
@@ -53,7 +54,10 @@ logger = logging.getLogger(__name__)
 
 
 class Vision:
-    """A processor and an adapter, on a tower and caches that its copies share."""
+    """The `ImageEncoder` of a loaded model: its image processor, its vision tower and any adapter of that tower.
+
+    The copies that `with_adapter` and `with_salt` return share the tower and the caches.
+    """
 
     def __init__(self, checkpoint: Checkpoint, option: LoadOption) -> None:
         self._settings, self._base = checkpoint.settings, checkpoint.files.base
@@ -76,19 +80,22 @@ class Vision:
 
     @property
     def digest(self) -> str:
-        """Of its processor's options and its adapter."""
+        """A digest of the processor's options and of the tower's adapter."""
         return _digest(self._processor.digest, self._adapter.digest if self._adapter else b"")
 
     @property
     def nbytes(self) -> int:
-        """Of its adapter."""
+        """The bytes that the tower's adapter takes."""
         return self._adapter.nbytes if self._adapter else 0
 
     def with_adapter(self, folder: Folder, config: AdapterConfig) -> Self:
-        """For a named adapter, in place of the checkpoint's own. It keeps no hold on the files."""
+        """Return a copy that uses a named adapter's processor and tower weights in place of the checkpoint's own.
+
+        The copy does not keep the adapter's files open.
+        """
         adapted = copy.copy(self)
         try:
-            # Between two images, as the tower holds the tensors of the adapter that it encodes for.
+            # This runs on the tower's thread, because the tower holds an adapter's tensors while it encodes an image.
             self._in_turn(partial(adapted._adapt, ModelFiles(folder, self._base, config), shares_base=True))
         except HandrailError:
             raise
@@ -99,14 +106,15 @@ class Vision:
         return adapted
 
     def with_salt(self, salt: str) -> Self:
-        """Shares cached images only with the same salt."""
+        """Return a copy that shares cached images only with copies that have the same salt."""
         salted = copy.copy(self)
         salted._salt = hashlib.sha256(salt.encode(errors="replace")).digest()
         return salted
 
     def read(self, image: Image) -> LoadedImage:
         data = read_image(image, self._settings)
-        if not isinstance(data, bytes):  # checked before it is hashed, and copied, as its owner may change it
+        # A Pillow image is checked before it is hashed, and copied because its owner may change it.
+        if not isinstance(data, bytes):
             with _holding(self._decoding):
                 data = open_image(data, image.name, self._settings)
         loaded = LoadedImage(image.name, _digest(self._processor.digest + self._salt, data), "", data)
@@ -132,7 +140,7 @@ class Vision:
 
     @contextmanager
     def reserve_memory(self) -> Iterator[None]:
-        """Holds the memory that the tower works in, while a KV cache on its GPU takes what is free."""
+        """Hold the tower's working memory during the block, so that a KV cache sized from free GPU memory spares it."""
         on_gpu = self._tower.device.type == "cuda"
         held = torch.empty(TOWER_WORKING_BYTES if on_gpu else 0, dtype=torch.uint8, device=self._tower.device)
         yield
@@ -171,7 +179,7 @@ class Vision:
                 raise InputError(loaded.name, problem) from error
 
     def _in_turn(self, work: Callable[[], T]) -> T:
-        """On the tower's thread."""
+        """Run `work` on the tower's single thread, and return its result. The wait can be cancelled."""
         try:
             future = self._executor.submit(contextvars.copy_context().run, work)
         except RuntimeError:
@@ -190,7 +198,7 @@ class Vision:
         use_threads(self._threads)
         inputs = self._processed(loaded).inputs
         self._pixels.discard(loaded.digest)
-        # A GPU reports that its memory has run out. A host ends the process.
+        # Check first on the CPU: a GPU raises an error when its memory runs out, but the kernel kills the process.
         if self._tower.device.type == "cpu" and (need := self._tower.working_bytes(inputs)) > (
             free := available_memory()
         ):
@@ -206,7 +214,10 @@ class Vision:
         return encoding
 
     def _check_room(self) -> None:
-        """Unfinished requests keep their encodings alive, in the cache or not."""
+        """Raise OverloadedError if the embeddings in memory exceed their limit even after the cache is cleared.
+
+        Unfinished requests keep their images' embeddings alive, whether or not the cache holds them.
+        """
 
         def is_full() -> bool:
             return sum(features.nbytes for features in list(self._alive.values())) > self._max_alive_bytes
@@ -231,7 +242,7 @@ def _holding(semaphore: threading.Semaphore) -> Iterator[None]:
 
 
 def _digest(prefix: bytes, data: Any) -> str:
-    """Of a file's bytes, or of an upright RGB image."""
+    """Return the SHA-256 of `prefix` and `data`, which is either bytes or an upright RGB Pillow image."""
     digest = hashlib.sha256(prefix + bytes([isinstance(data, bytes)]))
     digest.update(data if isinstance(data, bytes) else repr(data.size).encode() + data.tobytes())
     return digest.hexdigest()
@@ -240,7 +251,7 @@ def _digest(prefix: bytes, data: Any) -> str:
 def _spans(
     digest: str, features: NDArray[np.float32], places: NDArray[np.intp], bidirectional: bool
 ) -> Iterator[ImageSpan]:
-    """One for each run of consecutive places."""
+    """Yield an ImageSpan for each run of consecutive positions in `places`, which are those of one image's tokens."""
     done = 0
     for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
         own = features[:, done : done + len(run)]
@@ -249,7 +260,11 @@ def _spans(
 
 
 def _rope_positions(length: int, grids: Sequence[tuple[int, NDArray[np.int64]]]) -> NDArray[np.int64]:
-    """Text counts on alike on every axis, from the highest position of the image before it."""
+    """Return the multi-axis RoPE positions of a prompt, with the shape [axes, length].
+
+    `grids` holds each image's first token index and its positions relative to that. Text has the same position on every
+    axis, and continues from the highest position of the image before it.
+    """
     positions = np.tile(np.arange(length, dtype=np.int64), (len(grids[0][1]), 1))
     for start, grid in grids:
         stop = start + grid.shape[1]

@@ -1,4 +1,4 @@
-"""What the service needs of a model's image encoder. It is apart from `encoder.py`, which imports torch."""
+"""The interface of a model's image encoder. It is kept apart from `encoder.py`, which imports torch."""
 
 from collections.abc import Sequence
 from typing import Protocol, Self

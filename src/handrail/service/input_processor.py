@@ -70,7 +70,7 @@ class InputProcessor:
             check_fixed(request, self._settings, self._default_grammar, is_raw, skips_template)
 
     def prepare(self, requests: Sequence[Request]) -> list[PreparedRequest]:
-        """Each prompt is tokenised and its grammar compiled once, however many replies it asks for."""
+        """Return one prepared request for each reply. A prompt is tokenised and its grammar compiled only once."""
         limits.check_num_replies(requests, self._settings)
         prompts = list(map(self._prepare, requests))
         limits.check_echoes(prompts, self._settings)
@@ -138,12 +138,12 @@ class InputProcessor:
         labels = spell_labels(request.candidate_labels, encode, self._info.eos_token_ids)
         self._check_ids("candidate_labels", *(max(label.ids) for label in labels))
         longest = max(len(label.ids) for label in labels)
-        # A sequence that is scored to its end needs the room of one more token, which it samples.
+        # A sequence that is scored to its end also samples one token, which needs room in the context.
         if len(prompt.ids) > (room := self._info.context_length - longest - 1):
             if room < 1:
                 raise InputError("candidate_labels", f"has a label of {longest:,} tokens, which fills the context.")
             prompt = self._tokenize(request, model, params, room)
-        # The labels share their prompt even if the prefix cache is off. A random salt then keeps it from all others.
+        # The labels share their prompt's cache even if `prefix_cache` is off. A random salt then hides it from others.
         salt = request.cache_salt if self._settings.prefix_cache else secrets.token_hex(8)
         request = replace(request, params=params.replace(max_new_tokens=longest), cache_salt=salt)
         return replace(self._with_prompt(request, model, "score", prompt), label_tokens=labels)
@@ -152,7 +152,7 @@ class InputProcessor:
         if (asked := request.classification) is None:
             fix = 'Send {"inputs": ...} to the handler or to POST /, or use `handrail batch`.'
             raise InputError(request.field, f"cannot be answered: this model is a classifier and writes no text. {fix}")
-        if request.grammar or request.candidate_labels:  # which a hook may have added
+        if request.grammar or request.candidate_labels:  # a `preprocess` hook may have added these
             field = "grammar" if request.grammar else "candidate_labels"
             raise InputError(field, "is not for a classifier. Remove it.")
         request = replace(request, params=SamplingParams(truncate=request.params.truncate).replace(max_new_tokens=0))
@@ -167,7 +167,10 @@ class InputProcessor:
     def _with_prompt(
         self, request: Request, model: _ChosenModel, task: Task, prompt: TokenizedPrompt
     ) -> PreparedRequest:
-        """Add the prompt and all that follows from it. Call this after every check, as images are costly to encode."""
+        """Return the prepared request, with its engine request, its echo and its images' embeddings.
+
+        Call this after every check, because images are costly to encode.
+        """
         echo = self._privacy.echo(request, prompt, model.vision)
         engine_request = self._engine_request(request, model, task, prompt.ids)
         engine_request = replace(engine_request, turn_ends=self._turn_ends(prompt.ids))
@@ -176,7 +179,7 @@ class InputProcessor:
         return PreparedRequest(request, engine_request, model.identity, prompt.text, echo)
 
     def _engine_request(self, request: Request, model: _ChosenModel, task: Task, ids: tuple[int, ...]) -> EngineRequest:
-        """Fill in what every task has, which includes all that keeps callers apart in the prefix cache."""
+        """Return an engine request with the fields that every task needs, including the cache salt and divisions."""
         return EngineRequest(
             ids,
             request.params,
@@ -216,7 +219,8 @@ class InputProcessor:
         if request.params.max_new_tokens == 0:  # no room need be left for a reply
             limit = min(context_length, self._settings.max_input_tokens or context_length)
         limit = min(limit, request.params.truncate or limit, room or limit)
-        if request.if_no_room == "cut_prompt":  # but to no less than half the context, however long a reply may be
+        # Leave room for the reply, but keep at least half the context for the prompt.
+        if request.if_no_room == "cut_prompt":
             limit = min(limit, max(context_length - resolved.max_new_tokens, context_length // 2))
         try:
             prompt = model.prompter.encode(request.prompt, limit, self._truncates(request), request.field, model.vision)
@@ -244,7 +248,8 @@ class InputProcessor:
         most = room if request.fill_context and "max_new_tokens" not in resolved.given else resolved.max_new_tokens
         if "max_new_tokens" not in request.params.given:
             most = self._settings.clamped("max_new_tokens", max(most, least))
-        elif not request.params.max_new_tokens:  # the prompt is only read, whatever range `clamp` sets for replies
+        # With 0, only the prompt is read, whatever range `clamp` sets for replies.
+        elif not request.params.max_new_tokens:
             most = 0
         elif most > room and request.if_no_room == "refuse":
             context_length = self._info.context_length
