@@ -1,4 +1,4 @@
-"""A decoder with a classification or reward head gives transformers' scores, through every door."""
+"""A decoder with a classification or reward head gives transformers' scores, through every interface."""
 
 import json
 from contextlib import closing
@@ -25,7 +25,7 @@ NAMES = ("billing", "sales", "other")
 TEXTS = ["I was charged twice", "a", "Please send a price list. " * 14, "Padded</s></s>", "</s></s>", "In</s>side"]
 CHAT = [{"role": "user", "content": "Two and two?"}, {"role": "assistant", "content": "Four."}]
 RAW = {"function_to_apply": "none"}
-GPT2_RUNNER = "packed" if IS_5 else "sequential"  # in 4.51 it makes an attention mask of its own
+GPT2_RUNNER = "packed" if IS_5 else "sequential"  # in transformers 4.51, GPT-2 makes its own attention mask
 Auto = transformers.AutoModelForSequenceClassification
 
 
@@ -41,7 +41,7 @@ def classifier(family="llama", names=NAMES, **options):
 
 
 def upload_head_adapter(folder, base, num_labels=1, **lora):
-    """`base` is saved already."""
+    """Save a random SEQ_CLS LoRA for the model in the folder `base`, and return the peft model."""
     model = Auto.from_pretrained(base, num_labels=num_labels, attn_implementation="eager", ignore_mismatched_sizes=True)
     config = peft.LoraConfig(**{"r": 4, "task_type": "SEQ_CLS", "target_modules": "all-linear"} | lora)
     model = peft.get_peft_model(model, config).eval()
@@ -75,7 +75,7 @@ def assert_classifies(folder, model, runner, tokenizer, names=NAMES):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """Its tokenizer puts tokens before, between and after texts."""
+    """Save a classifier whose tokenizer puts special tokens before, between and after texts."""
     folder = tmp_path_factory.mktemp("classifier")
     model = upload(classifier(pad_token_id=0), folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -114,7 +114,7 @@ def test_a_whole_model(tmp_path, family, runner, options):
     ("family", "runner", "lora"),
     [
         ("qwen2", "fused", {}),
-        ("qwen2", "packed", {"target_modules": ["q_proj", "score"] if IS_5 else ["q_proj"]}),  # 0.15 refuses score
+        ("qwen2", "packed", {"target_modules": ["q_proj", "score"] if IS_5 else ["q_proj"]}),  # peft 0.15 refuses score
         ("llama", "fused", {"task_type": None, "target_modules": ["v_proj"], "modules_to_save": ["score", "norm"]}),
         ("gpt2", GPT2_RUNNER, {"fan_in_fan_out": True}),
         ("phi", "packed", {}),

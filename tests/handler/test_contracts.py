@@ -1,4 +1,4 @@
-"""A handler's own requests and replies, by settings alone."""
+"""Settings alone can reproduce the request and reply shapes of a hand-written handler."""
 
 import pytest
 
@@ -35,7 +35,7 @@ def load(folder, monkeypatch):
         handler.close()
 
 
-def test_fields_come_by_any_door_and_stay_text(load):
+def test_fields_come_by_any_route_and_stay_text(load):
     handler, model = load(prompt_template=TEMPLATE, reveal_prompt=True)
     for payload in (
         {"inputs": FIELDS | {"id": 3}},

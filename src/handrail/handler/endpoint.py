@@ -33,13 +33,15 @@ class EndpointHandler:
     hooks, which run on every route and from many threads. A ValueError in `preprocess` is the caller's fault.
     """
 
-    # The parts of a reply that go out although `postprocess` does not see them: "tokens", "reasoning", "tool_calls"
-    # or "labels".
+    # The parts of a reply that are still sent although `postprocess` cannot filter them: "tokens", "reasoning",
+    # "tool_calls" or "labels".
     unfiltered: ClassVar[Collection[str]] = ()
-    # If a subclass overrides `__call__`, the routes that would skip it are closed, except these. `*` matches anything.
+    # If a subclass overrides `__call__`, the routes that would bypass it are closed, except those listed here. `*` is a
+    # wildcard.
     open_routes: ClassVar[Collection[str]] = ()
 
-    # `--handler` sets it before the constructor runs, whose arguments are the subclass's to choose.
+    # `HandlerFile` sets this loader before the constructor runs. It cannot be an argument, because a subclass chooses
+    # its own constructor's arguments.
     _load_for_command: Callable[[str, Mapping[str, Any]], "Service"] | None = None
 
     def __init__(self, path: str | os.PathLike[str] = "", **settings: Any) -> None:
@@ -49,7 +51,7 @@ class EndpointHandler:
         self._close = weakref.finalize(self, cleanup.close)
         try:
             hooks = find_hooks(self, EndpointHandler)
-            # The hooks keep the handler alive for whoever holds only the service, as a command does.
+            # The hooks refer to the handler, and so keep it alive for a command, which holds only the service.
             if not hooks.is_empty or self._load_for_command:
                 from handrail.service.hooks.service import HookedService
 
@@ -63,7 +65,10 @@ class EndpointHandler:
         logger.info("Ready, on the runner %s.", self._service.info.runner)
 
     def __call__(self, payload: Mapping[str, Any]) -> Any:
-        """A list with one reply for each input, in order, unless the settings give it another shape."""
+        """Answer a payload such as `{"inputs": ..., "parameters": {...}}`.
+
+        The result is a list with one reply for each input, in order, unless the settings give it another shape.
+        """
         service = self._service
         try:
             body = protocol_for(HandlerRequest, service.info.classifier).parse(payload, service.settings)
@@ -77,31 +82,42 @@ class EndpointHandler:
             return reply
 
     def stream(self, payload: Mapping[str, Any]) -> Generator[str, None, None]:
-        """The `generated_text` of one input, as it is made. Closing or dropping the generator cancels the rest."""
+        """Yield the `generated_text` for one input in pieces, as it is generated.
+
+        Closing or dropping the generator cancels the request.
+        """
         settings = self._service.settings
         body = HandlerRequest.parse(payload, settings).with_stream(True)
         [prepared] = self._service.prepare(body.to_requests(settings))
         return self._texts(prepared)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Serve a folder or a Hub id under `name`. Requests under way keep their version, as all do if this raises."""
+        """Load an adapter from a folder or a Hub id, and serve it under `name`.
+
+        Running requests finish with the version that they started with. If the load fails, any earlier version stays in
+        service.
+        """
         self._service.check_health()
         self._service.load_adapter(name, os.fspath(path))
 
     def unload_adapter(self, name: str) -> None:
-        """Refuse the name from now on. Its memory is freed once the requests under way have ended."""
+        """Stop serving the adapter `name`. Its memory is freed once its running requests have ended."""
         self._service.unload_adapter(name)
 
     def preprocess(self, request: HookRequest) -> HookRequest:
-        """A hook: change or refuse a request before it becomes a prompt."""
+        """Override this hook to change a request before it becomes a prompt, or to refuse it with a ValueError."""
         return request
 
     def postprocess(self, request: HookRequest, text: str) -> Any:
-        """A hook: the text of a whole reply. What is no string becomes JSON text. A stream arrives as one piece."""
+        """Override this hook to change the text of a whole reply.
+
+        A result that is not a string is sent as JSON text. A streamed reply is held back and then sent as one piece,
+        unless `postprocess_stream` is overridden too.
+        """
         return text
 
     def postprocess_stream(self, request: HookRequest, pieces: Iterator[str]) -> Iterable[str]:
-        """A hook: a generator that changes a stream as it goes, in place of `postprocess`."""
+        """Override this hook with a generator to change a streamed reply piece by piece, in place of `postprocess`."""
         return pieces
 
     def close(self) -> None:
@@ -109,7 +125,10 @@ class EndpointHandler:
         self._close()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Refuse a hook that comes too late to be used, since what it was to hide would go out."""
+        """Refuse to set a hook after the model has loaded.
+
+        Such a hook would never run, so the text that it was meant to filter would reach callers.
+        """
         if name in (*HOOKS, "unfiltered", "open_routes") and "_close" in vars(self):
             raise LoadError(
                 f"The handler sets {name} after the model has loaded, which has no effect. Define it in the class. "
@@ -131,8 +150,11 @@ class EndpointHandler:
 
 
 def _load(path: str, settings: Mapping[str, Any]) -> "Service":
-    """In this process or, in a bundle whose host's libraries prove too old, in a worker that has newer ones."""
-    from handrail.service.assembly import load_service  # which `import handrail` should not wait for
+    """Load the model in this process, or in a worker process if the installed libraries are too old for it.
+
+    Only a bundle can start a worker, for which it installs newer libraries.
+    """
+    from handrail.service.assembly import load_service  # imported here to keep `import handrail` fast
 
     try:
         return load_service(path, settings)

@@ -1,4 +1,4 @@
-"""A user's handler.py: running it when `--handler` asks for that, and reading it when nothing does."""
+"""Runs a user's handler.py for `--handler`, and inspects one without running it when that flag is absent."""
 
 import ast
 import hashlib
@@ -33,11 +33,15 @@ logger = logging.getLogger(__name__)
 
 
 class _Asked(BaseException):
-    """Ends a constructor where it would load the model."""
+    """Stops a handler's constructor at the point where it would load the model. See `HandlerFile.arguments`."""
 
 
 class HandlerFile:
-    """The class in a file, built as a host builds it: with the model's path alone."""
+    """The EndpointHandler subclass in a user's file.
+
+    Creating a HandlerFile runs that file. The subclass is constructed as Inference Endpoints constructs it, with the
+    model's path as its only argument.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file = file = file.expanduser().absolute()
@@ -76,7 +80,10 @@ class HandlerFile:
     def service(
         self, path: str, flags: Mapping[str, Any], load: Callable[[str, Mapping[str, Any]], "Service"]
     ) -> "Service":
-        """Return `load`'s service inside the class's hooks. `flags` outweigh the settings that the class passes on."""
+        """Construct the handler with `load` as its model loader, and return the service wrapped in its hooks.
+
+        `flags` override the settings that the subclass passes to our constructor.
+        """
         handler = self._class.__new__(self._class)
         loaded: list[Service] = []
 
@@ -112,7 +119,7 @@ def unused_warning(path: str) -> str | None:
     from handrail.repo.folder import read_start
     from handrail.repo.locate import find_repo
 
-    with suppress(HandrailError):  # the load reports it
+    with suppress(HandrailError):  # the load will report the error
         root = find_repo(path)
         if HANDLER_FILE in root and _statements(read_start(file := root.file(HANDLER_FILE))) != _statements(_UNEDITED):
             return f"{HANDLER_FILE} has code of its own, which is not run. If you trust it, add --handler {file}."
@@ -125,7 +132,7 @@ def warn_if_unused(path: str) -> None:
 
 
 def syntax_error(source: bytes) -> str | None:
-    """Say why Python cannot compile the source, in words that follow the file's name, or return None."""
+    """Return why Python cannot compile the source, worded to follow the file's name, or None if it can."""
     try:
         compile(source, HANDLER_FILE, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError) as error:
@@ -140,7 +147,7 @@ def overrides_call(source: bytes) -> bool:
 
 
 def _statements(source: bytes | str) -> list[str] | None:
-    """Return the statements that do something, in a form that can be compared."""
+    """Return a dump of each top-level statement without docstrings and `pass`, or None if the source is invalid."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
