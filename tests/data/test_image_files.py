@@ -41,7 +41,7 @@ def handrail(*arguments):
 
 def test_a_folder_and_a_schema_give_rows_of_json_and_resume(oracle, photos, tmp_path):
     for stray in (".DS_Store", "._a.png", "Thumbs.db", "notes.txt", "broken.jpg"):
-        (photos / stray).write_text("no picture")
+        (photos / stray).write_text("no image")
     properties = {"kind": {"enum": ["cat", "dog"]}, "ok": {"type": "boolean"}}
     (schema := tmp_path / "schema.json").write_text(
         json.dumps({"properties": properties, "required": [*properties], "type": "object"})

@@ -1,4 +1,4 @@
-"""Images that rows name, or that a folder holds. Files are read here, since the service never opens a path."""
+"""Finds and reads the image files that rows name or that a folder holds. The service itself never opens a path."""
 
 import hashlib
 import os
@@ -20,7 +20,10 @@ _NO_PATH = re.compile(r"(?i:data:|https?://).*|[A-Za-z0-9+/]{64,}=*", re.DOTALL)
 
 
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
-    """Its images, at any depth, and the other files that a user would see. In one order on every system."""
+    """Return the sorted relative paths of a folder's images at any depth, and those of its other files.
+
+    Hidden files and system files, such as Thumbs.db, are left out.
+    """
 
     def fail(error: OSError) -> None:
         raise error
@@ -29,7 +32,7 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     others: list[str] = []
     for place, folders, files in os.walk(folder, onerror=fail):
         folders[:] = [name for name in folders if not _SYSTEM_FILES.fullmatch(name)]
-        links = [name for name in folders if Path(place, name).is_symlink()]  # which are not followed
+        links = [name for name in folders if Path(place, name).is_symlink()]  # os.walk does not follow these
         for path in (Path(place, name) for name in (*files, *links) if not _SYSTEM_FILES.fullmatch(name)):
             (images if _SUFFIXES.fullmatch(path.suffix) else others).append(path.relative_to(folder).as_posix())
     return sorted(images), sorted(others)
@@ -37,18 +40,25 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
 
 @dataclass(frozen=True, slots=True)
 class ImageFiles:
-    """A data file may come from anyone, so it names no file outside `roots`, where relative paths are looked for."""
+    """Reads the image files that rows name.
+
+    Relative paths are looked up in `roots`. A path outside `roots` is refused, because a data file may come from
+    anyone.
+    """
 
     roots: tuple[Path, ...]
     max_bytes: int
 
     def digest(self, cell: object, field: str) -> bytes:
-        """Raises InputError for a file that `attach` would not read either."""
+        """Return the SHA-256 of the image file that a cell names, or b"" if the cell holds a URL or base64.
+
+        Raise InputError for a file that `attach` could not read either.
+        """
         image = self._read(cell, field)
         return hashlib.sha256(image).digest() if isinstance(image, bytes) else b""
 
     def attach(self, row: Row) -> Row:
-        """With its images in its payload, or with a fault."""
+        """Return the row with its images read into its payload, or with `fault` set if one cannot be read."""
         if row.fault or not row.images:
             return row
         try:
@@ -58,7 +68,10 @@ class ImageFiles:
             return replace(row, fault=str(error))
 
     def _read(self, cell: object, field: str) -> bytes | str:
-        """What is no path is passed on, for the service to decode or refuse."""
+        """Return the bytes of the file that a cell names.
+
+        A URL or base64 is returned as it is, for the service to decode or refuse.
+        """
         if isinstance(cell, dict):  # the Image feature of Hugging Face's datasets
             if isinstance(data := cell.get("bytes"), str):
                 return data
@@ -95,7 +108,10 @@ class ImageFiles:
 
 
 def _with_images(payload: Json, images: list[bytes | str], column: str) -> Json:
-    """Under the column's own name, if that is a field of `prompt_template`."""
+    """Return the payload with the images added.
+
+    They go under the column's name if that is a field of `prompt_template`, and otherwise under `image` or `images`.
+    """
     prompt, value = payload.get("inputs"), images if len(images) > 1 else images[0]
     if column in payload:
         return payload | {column: value}

@@ -1,4 +1,4 @@
-"""A row as every reader gives it: its values, and how its fields become a payload of the handler."""
+"""`Row`, which every reader of data files yields, and the mapping from a row's columns to a handler's payload."""
 
 import base64
 import json
@@ -18,24 +18,29 @@ from handrail.protocols.handler import PARAMETER_NAMES, is_batch
 REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
 OPTIONAL_KEYS = ("details", "replies")
 ADAPTER = "adapter_id"
-REPLY = "reply"  # holds a reply of the user's own shape, where that cannot be spread over the row
+REPLY = "reply"  # the output's key for a custom reply that cannot be split into columns
 _ASKED_BY = {"details": ("details", "decoder_input_details", "top_n_tokens"), "labels": ("candidate_labels",)}
-# Beside a prompt, `system_prompt` is a dataset's column as often as it is a parameter.
+# The keys of a JSON row that are read as parameters. `system_prompt` is not one, because it is as often just a
+# dataset's column.
 _BESIDE_PROMPT = (PARAMETER_NAMES - {"system_prompt", ADAPTER}) | {"function_to_apply"}
 _PROMPT_NAMES = ("messages", "inputs", "prompt")
-# Any other brace is text, so that a template can show JSON. `{{name}}` is the text `{name}`.
+# Matches {name} in --template. Any other brace is text, so that a template can show JSON. {{name}} gives the text
+# {name}.
 _PLACE = re.compile(r"\{(\{\w[\w .-]*\})\}|\{ ?(\w[\w .-]*?) ?\}")
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """`number` counts from 1 and passes over blank rows, so it does not depend on how the file was saved."""
+    """One row of an input file, with the payload that it sends to the handler.
+
+    `number` counts from 1 and skips blank rows, so that it does not depend on how the file was saved.
+    """
 
     number: int
-    own: Json  # copied to the output
+    own: Json  # the row's own columns, which are copied to the output
     payload: Json
-    fault: str | None = None
-    images: tuple[object, ...] = ()  # as its cell names them, until they are read into the payload
+    fault: str | None = None  # why the row cannot be answered
+    images: tuple[object, ...] = ()  # the image cell's values, such as paths, until `ImageFiles.attach` reads them
     image_column: str = ""
 
     @property
@@ -46,20 +51,25 @@ class Row:
 
 
 def folded(name: str) -> str:
+    """Return a column's name in a form that ignores case, and treats spaces, hyphens and underscores alike."""
     return "_".join(name.replace("-", " ").replace("_", " ").casefold().split())
 
 
 @dataclass(frozen=True, slots=True)
 class ColumnMapping:
-    """Says which columns make a row's prompt. Without a column or a template, one of the usual names is used."""
+    """Says which columns make a row's prompt.
+
+    Without a column, a template or a fixed prompt, it looks for `messages`, `inputs` or `prompt`.
+    """
 
     column: str | None = None
     template: str | None = None
-    fields: tuple[str, ...] = ()  # those of `prompt_template`, which come from the columns of their names
+    fields: tuple[str, ...] = ()  # the fields of `prompt_template`, each filled from the column of that name
 
-    prompt: str | None = None  # one for every row's images
-    image_columns: tuple[str, ...] = ()  # the first that a row fills has its images
-    data_columns: frozenset[str] = frozenset()  # folded names of columns that are only copied, whatever they are called
+    prompt: str | None = None  # the question that is asked about every row's images
+    image_columns: tuple[str, ...] = ()  # a row's images are in the first of these columns that it fills
+    # Folded names of columns that are only copied, even if the name is special.
+    data_columns: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.prompt is not None and (self.column is not None or self.template is not None):
@@ -89,20 +99,21 @@ class ColumnMapping:
         return bool(self.fields) and self._by_usual_names
 
     def fits(self, names: Iterable[str]) -> bool:
+        """Return whether a row with these column names has the columns that a prompt needs."""
         present = set(map(folded, names))
         if self._takes_fields and all(folded(name) in present for name in self.fields):
             return True
         return (any if self.template is None else all)(folded(name) in present for name in self.names)
 
     def misfit(self, names: Iterable[str]) -> str:
-        """Why a file with these columns has no prompts."""
+        """Return why a file with these columns has no prompts, worded to follow the file's name."""
         names = list(names)
-        listed = f"It has {', '.join(map(brief, names[:20])) or 'none'}{' and more' * (len(names) > 20)}."
+        listed = f"It has {', '.join(map(brief, names[:20])) or 'none'}{' and more' if len(names) > 20 else ''}."
         if self._takes_fields and len(self.fields) > 1:
             return f"lacks some of the columns that prompt_template names ({', '.join(self.fields)}). {listed}"
         if self._by_usual_names:
             images = any(folded(name) in map(folded, self.image_columns) for name in names)
-            flags = "--prompt TEXT, " * images + "--column NAME or --template TEXT"
+            flags = ("--prompt TEXT, " if images else "") + "--column NAME or --template TEXT"
             return f"has no column named inputs, messages or prompt. {listed} Give {flags}."
         if self.prompt is not None:
             return f"has no column {brief(self.names[0])} of images, for --prompt. {listed} Give --image-column NAME."
@@ -112,7 +123,11 @@ class ColumnMapping:
         return f"has no column {brief(missing)}. {listed}{suggest(missing, names)}"
 
     def row(self, number: int, fields: Json, tabular: bool, fault: str | None = None) -> Row:
-        """In a table a column such as `temperature` is data. In a payload it is a parameter, as for the handler."""
+        """Return the Row for one record's fields.
+
+        A record that makes no valid payload gets a `fault`. In a table (`tabular`), a column such as `temperature` is
+        only data. In JSON Lines it is a parameter, as for the handler, unless a flag says where the prompt is.
+        """
         own = dict(fields)
         is_payload = not tabular and self._by_usual_names
         beside = {name: own.pop(name) for name in fields if is_payload and name in _BESIDE_PROMPT - {*self.fields}}
@@ -128,7 +143,10 @@ class ColumnMapping:
             return Row(number, own, {}, fault or str(error))
 
     def _take_images(self, own: Json) -> tuple[str, tuple[object, ...]]:
-        """The row keeps their names, and not the bytes that a dataset may hold in their place."""
+        """Return the name of the row's image column and the images in it.
+
+        Where a dataset stores an image's bytes, `own` is changed to keep only its path.
+        """
         for name in self.image_columns:
             if (key := find_key(own, name)) is None or not (cell := own[key]) or not str(cell).strip():
                 continue
@@ -141,6 +159,7 @@ class ColumnMapping:
         return "", ()
 
     def _take_prompt(self, own: Json, tabular: bool) -> Json:
+        """Return the part of the payload that holds the prompt, and remove the prompt's own column from `own`."""
         if self.prompt is not None:
             fields = {name: own[key] for name in self.fields if (key := find_key(own, name)) is not None}
             return fields | {"inputs": self.prompt}
@@ -149,7 +168,7 @@ class ColumnMapping:
         payload: Json = {}
         field = self.column or "inputs"
         for name in self.names:
-            # Beside a prompt under a name of ours, `prompt` is the row's own field.
+            # If the row also has `messages` or `inputs`, its `prompt` column is only data.
             if (key := find_key(own, name)) is None or (name == "prompt" and payload):
                 continue
             if (value := own.pop(key)) in (None, ""):
@@ -163,12 +182,16 @@ class ColumnMapping:
             return {"inputs": fields}
         if not payload:
             raise InputError(field, "is missing or empty in this row. Give it a prompt.")
-        fields.pop(INPUT, None)  # the prompt is that
+        fields.pop(INPUT, None)  # the prompt itself fills {input}
         return (fields if INPUT in self.fields or len(self.fields) > 1 else {}) | payload
 
 
 def _adapter(own: Json) -> object:
-    """It stays among the row's own fields, so that the output says what answered. A table may hold 7 for "7"."""
+    """Return the adapter that a row names.
+
+    An integer becomes text, as a table may hold 7 for "7". The column stays in `own`, so that the output says which
+    adapter answered.
+    """
     name = own.get(find_key(own, ADAPTER) or ADAPTER)
     return str(name).strip() if type(name) in (str, int) else name
 
@@ -183,6 +206,7 @@ def _take_parameters(own: Json) -> Json:
 
 
 def find_key(fields: Mapping[str, Any], name: str) -> str | None:
+    """Return the key of `fields` that equals `name` exactly or once both are `folded`, or None."""
     if name in fields:
         return name
     wanted = folded(name)
@@ -196,14 +220,17 @@ def _as_text(fields: Mapping[str, Any], name: str) -> str:
 
 
 def _decoded(value: object, field: str) -> object:
-    """A cell holds a structure as JSON text."""
+    """Parse a cell that holds JSON text.
+
+    A blank cell gives None, and a value that is not a string is returned as it is.
+    """
     if not isinstance(value, str):
         return value
     return parse_value(value, field) if value.strip() else None
 
 
 def optional_keys(payload: Json) -> set[str]:
-    """The keys that the reply to this payload may have, and others lack."""
+    """Return the keys that this payload's reply may have beyond the usual ones: `replies`, `details` or `labels`."""
     if is_batch(payload.get("inputs")):
         return {"replies"}
     inner = payload.get("parameters")
@@ -212,7 +239,7 @@ def optional_keys(payload: Json) -> set[str]:
 
 
 def parse_value(text: str, field: str) -> Any:
-    """A line or a cell of standard JSON."""
+    """Parse a line or a cell of JSON, or raise an InputError that names `field`."""
     try:
         return plain(json.loads(text))
     except json.JSONDecodeError as error:
@@ -225,9 +252,11 @@ def parse_value(text: str, field: str) -> Any:
 
 
 def plain(value: Any, finite: bool = False, depth: int = 0) -> Any:
-    """Dates and decimals become text, and bytes too, in base64 unless UTF-8. NaN is how tables say "missing": null.
+    """Convert a value to JSON's types.
 
-    With `finite` so is infinity, which JSON cannot hold. Until then it stays, to be refused where it is a parameter.
+    Dates and decimals become text. Bytes become text too, in base64 unless they are UTF-8. NaN, which tables use for a
+    missing value, becomes None. With `finite`, so does infinity, which JSON cannot hold. Otherwise infinity stays, so
+    that it is refused if it is a parameter.
     """
     if depth > MAX_DEPTH:
         raise RecursionError

@@ -1,6 +1,6 @@
-"""The input file: JSON Lines, CSV or Parquet, as people save them.
+"""Reads the input of `batch` and `eval`: JSON Lines, CSV, Parquet or a folder of images.
 
-It is read through once before any work, so that a fault in its last line does not wait for hours.
+The whole input is read once before any work, so that an error in its last line is not found hours later.
 """
 
 import csv
@@ -30,7 +30,7 @@ Fields = Iterator[tuple[Json, str | None]]
 
 MAX_COLUMNS = 1000
 MAX_ROW = 16_000_000  # characters
-HEADER_LINES = 50  # how far down the header may be
+HEADER_LINES = 50  # the header must be within this many lines of the top
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _SAMPLE_ROWS = 20
@@ -49,22 +49,29 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """An input file or folder, with what `survey` found by reading all of it."""
+
     path: Path
     kind: Kind
     mapping: ColumnMapping
-    stamp: tuple[int, int]
+    stamp: tuple[int, int]  # the file's size and modification time, to detect a change
     digest: str
     count: int
-    own_names: tuple[str, ...]  # of all the rows, in order of appearance; cut off just past MAX_COLUMNS
-    optional_keys: frozenset[str]  # those that some reply will have
-    adapter_ids: frozenset[str]  # those that some row names; cut off just past MAX_COLUMNS
+    # The columns copied to the output, in order of appearance; cut off just past MAX_COLUMNS.
+    own_names: tuple[str, ...]
+    optional_keys: frozenset[str]  # the optional keys, such as `details`, that some row's reply will have
+    adapter_ids: frozenset[str]  # the adapters that rows name; cut off just past MAX_COLUMNS
     images: ImageFiles | None
-    image_column: str | None  # if some row has an image
-    files: tuple[str, ...]  # a folder's images
+    image_column: str | None  # None if no row has an image
+    files: tuple[str, ...]  # the images' paths, if the input is a folder
 
     @classmethod
     def survey(cls, path: Path, mapping: ColumnMapping, images: ImageFiles | None = None) -> Self:
-        """The digest covers the images, since other photos often have the same names."""
+        """Read the whole input once, and return its Source.
+
+        Raise BatchError if it is unusable, and warn of likely mistakes. The digest also covers the images' contents,
+        because different images often have the same file names.
+        """
         if not (path.is_file() or (images and path.is_dir())):
             why = "is not a plain file, and resuming needs one" if path.exists() else "does not exist"
             raise BatchError(f"The input {path} {why}.")
@@ -109,7 +116,8 @@ class Source:
         if unread:
             logger.warning("%s: %d of the images cannot be read, so their rows fail. %s", path, unread, first_unread)
         if merged:
-            spans = ", ".join(f"{lines[0]} to {lines[-1]}" for lines in merged[:5]) + " and more" * (len(merged) > 5)
+            spans = ", ".join(f"{lines[0]} to {lines[-1]}" for lines in merged[:5])
+            spans += " and more" if len(merged) > 5 else ""
             logger.warning(
                 "%s: a quoted cell joins lines %s into one row. If they are rows of their own, put quotes around "
                 'the cell that starts with a quote, and write each quote inside it as "".',
@@ -125,12 +133,15 @@ class Source:
         return cls(path, kind, mapping, stamp, digest.hexdigest(), *found)
 
     def rows(self, skip: int = 0) -> Iterator[Row]:
-        """Ready to be answered."""
+        """Return an iterator over the rows after the first `skip`, with their images read into their payloads."""
         rows = self.rows_as_written(skip)
         return map(self.images.attach, rows) if self.images else rows
 
     def rows_as_written(self, skip: int = 0) -> Iterator[Row]:
-        """Their images are not read yet. Never a row from a file that has changed since the survey."""
+        """Yield the rows after the first `skip`, without reading their images.
+
+        Raise BatchError if the file has changed since `survey` read it.
+        """
         for number, (fields, fault) in enumerate(_fields(self.path, self.kind, self.mapping, self.files), 1):
             if number > skip:
                 self.check_unchanged()
@@ -143,7 +154,10 @@ class Source:
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    """A folder's rows are listed once, so files may be added to it, as the output often is."""
+    """Return a file's size and modification time, or (0, 0) for a folder.
+
+    A folder's images are listed only once, so files may be added to it, as the output often is.
+    """
     status = path.stat()
     return (0, 0) if path.is_dir() else (status.st_size, status.st_mtime_ns)
 
@@ -155,7 +169,7 @@ def _list_images(folder: Path) -> tuple[str, ...]:
             f"The input {folder} is a folder with no images. Give a file of prompts, or a folder of images."
         )
     if others:
-        shown = ", ".join(map(brief, others[:3])) + " and more" * (len(others) > 3)
+        shown = ", ".join(map(brief, others[:3])) + (" and more" if len(others) > 3 else "")
         logger.info("%s: %d images. Passed over, as they are none: %s.", folder, len(images), shown)
     return tuple(images)
 
@@ -191,14 +205,14 @@ def _fields(
 
 
 def _read_folder(files: Sequence[str]) -> Fields:
-    """Sorted images are often in a folder for each label."""
+    """Yield a row for each image. If there are subfolders, add a `folder` column, since they often name a label."""
     nested = any("/" in name for name in files)
     for name in files:
         yield {IMAGE_COLUMNS[0]: name} | ({"folder": PurePosixPath(name).parent.name} if nested else {}), None
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """Every kind of line end becomes a newline, inside quotes too."""
+    """Yield the lines of a UTF-8, UTF-16 or UTF-32 file. Every line ending becomes a line feed, inside quotes too."""
     with path.open("rb") as stream:
         encoding = json.detect_encoding(stream.read(4))
     # Bad UTF-8 is let through as surrogates, so that a reader can say which line has it.
@@ -207,7 +221,7 @@ def _lines(path: Path) -> Iterator[str]:
             for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW + 1), ""), 1):
                 if len(line) > MAX_ROW:
                     raise BatchError(f"Line {number:,} of {path} is over the limit of {MAX_ROW:,} characters.")
-                # Joined files keep their byte-order marks, and DOS ends a file with Ctrl-Z.
+                # Concatenated files keep their byte-order marks, and DOS ends a file with Ctrl-Z.
                 yield line.removeprefix("\ufeff").removesuffix("\x1a")
         except UnicodeError:
             raise BatchError(f"{path} starts as {encoding.upper()} and is not. Save it as UTF-8.") from None
@@ -243,7 +257,7 @@ def _read_parquet(path: Path) -> Fields:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             for batch in file.iter_batches(batch_size=256, use_threads=False):
-                # As Python objects, times differ by whether pandas is installed.
+                # Times are cast to strings, because their Python type depends on whether pandas is installed.
                 columns = [
                     (column.cast("string") if pyarrow.types.is_temporal(column.type) else column).to_pylist()
                     for column in batch.columns
@@ -256,7 +270,7 @@ def _read_parquet(path: Path) -> Fields:
 
 
 class _Header(NamedTuple):
-    place: int  # the lines above it
+    place: int  # the number of lines above the header
     delimiter: str
     names: list[str]
 
@@ -266,7 +280,11 @@ class _Header(NamedTuple):
 
 
 def _read_csv(path: Path, mapping: ColumnMapping, merged: Callable[[range], None]) -> Fields:
-    """`merged` is given the numbers of lines that were read as one row, and may have been meant as several."""
+    """Yield the fields of each CSV row, with its error if it has one.
+
+    The header and the delimiter are detected. `merged` is called with the numbers of any lines that a quote joined into
+    one row, perhaps by mistake.
+    """
     csv.field_size_limit(MAX_ROW)
     lines = _decoded_lines(path)
     head = list(islice(lines, HEADER_LINES))
@@ -288,18 +306,19 @@ def _read_csv(path: Path, mapping: ColumnMapping, merged: Callable[[range], None
 def _records(
     path: Path, lines: Iterable[str], header: _Header, spaced: bool, merged: Callable[[range], None]
 ) -> Iterator[list[str]]:
-    """The cells of each row below the header, and none for a row with a stray quote."""
+    """Yield the cells of each row below the header, or an empty list for a row with a stray quote."""
     place, delimiter, names = header
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    tsv = delimiter == "\t" or path.suffix.lower() == ".tsv"  # many of its writers quote nothing
-    with suppress(csv.Error):  # the header, which is known already
+    # Many TSV writers never quote, so a quote may be plain text.
+    tsv = delimiter == "\t" or path.suffix.lower() == ".tsv"
+    with suppress(csv.Error):  # skip the header, which is known already
         next(reader)
     while True:
         first = place + reader.line_num + 1
         try:
             cells = next(reader, None)
         except csv.Error:
-            if place + reader.line_num > first:  # it took other lines with it, so nobody can say where the rows are
+            if place + reader.line_num > first:  # the quote swallowed later lines, so the rows' boundaries are lost
                 raise BatchError(f"{path} has a quote on line {first:,} that is not closed. {_QUOTE_ADVICE}") from None
             yield []
             continue
@@ -308,18 +327,22 @@ def _records(
         span = range(first, place + reader.line_num + 1)
         if len(span) > 1 and (tsv or _look_like_rows(delimiter.join(cells), header)):
             merged(span)
-        # Joined files repeat the header. In a single column, that could as well be a prompt.
+        # Skip the headers that concatenated files repeat. With a single column, such a line could be a prompt.
         if any(map(str.strip, cells)) and not (len(names) > 1 and [cell.strip() for cell in cells] == names):
             yield cells
 
 
 def _look_like_rows(text: str, header: _Header) -> bool:
+    """Return whether each line of a multi-line record has as many cells as the header, like a row of its own."""
     widths = {line.count(header.delimiter) + 1 for line in text.split("\n") if line}
     return widths == {len(header.names)} and header.width > 1 and f"{header.delimiter} " not in text
 
 
 def _end_in_delimiters(rows: list[list[str]], width: int) -> bool:
-    """Some exporters end every row but the header so. A comma in a sentence differs: it has a space after it."""
+    """Return whether every row ends in the same number of extra, empty cells, as some exporters write them.
+
+    A cell that starts with a space rules that out, because it suggests an unquoted comma in a sentence.
+    """
     return len(rows) > 1 and all(
         len(row) == len(rows[0]) > width and not any(row[width:]) and not any(cell.startswith(" ") for cell in row)
         for row in rows
@@ -327,6 +350,7 @@ def _end_in_delimiters(rows: list[list[str]], width: int) -> bool:
 
 
 def _named(names: list[str], cells: list[str], delimiter: str) -> tuple[Json, str | None]:
+    """Return a row's cells by column name, and an error if it has more cells than the header."""
     pairs = enumerate(zip(names, chain(cells, [""] * len(names)), strict=False), 1)
     fields = {name or f"column_{place}": cell for place, (name, cell) in pairs if name or cell.strip()}
     named = max(place for place, name in enumerate(names, 1) if name)
@@ -338,7 +362,10 @@ def _named(names: list[str], cells: list[str], delimiter: str) -> tuple[Json, st
 
 
 def _find_header(path: Path, head: list[str], mapping: ColumnMapping) -> _Header:
-    """The first line that has the prompt's column. That name alone is a title, if a wider table with it follows."""
+    """Return the header, which is the first line that has the prompt's column under some delimiter.
+
+    A line with that name alone is taken for a title, if a wider table with the same column follows.
+    """
     splits = [
         _Header(place, delimiter, [name.strip() for name in next(_rows(head[place:], delimiter), [])])
         for place, line in enumerate(head)
@@ -356,19 +383,22 @@ def _find_header(path: Path, head: list[str], mapping: ColumnMapping) -> _Header
 
 
 def _heads_a_table(header: _Header, head: list[str]) -> bool:
-    """Whether most rows below it have as many cells."""
+    """Return whether most rows below the header have as many cells as it has."""
     _, *below = filter(None, _rows(head[header.place :], header.delimiter))
     return 2 * sum(len(row) == len(header.names) for row in below) > len(below)
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    """Up to the first that cannot be read."""
+    """Yield CSV rows, and stop silently at the first that cannot be parsed."""
     with suppress(csv.Error):
         yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
 def _decoded_lines(path: Path) -> Iterator[str]:
-    """Older code pages cannot be told apart, and a wrong guess would change the prompts."""
+    """Yield the file's lines, and raise BatchError at the first that is not valid UTF-8.
+
+    Legacy code pages cannot be told apart, and a wrong guess would change the prompts.
+    """
     for number, line in enumerate(_lines(path), 1):
         if _UNDECODED.search(line):
             raise BatchError(f"{path} is not UTF-8 text, from line {number:,}. Save it as CSV UTF-8.")
