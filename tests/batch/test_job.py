@@ -59,7 +59,7 @@ def test_an_adapter_and_its_base_both_count(tmp_path):
 
 
 class Silent:
-    """Stands in for a loaded model, where only what a job records of it matters."""
+    """A stand-in model that answers every row with empty text, for tests of what a job records about its model."""
 
     @staticmethod
     def answer(rows):
@@ -73,7 +73,7 @@ def run_with(record, tmp_path):
 
 @pytest.fixture(scope="module")
 def seer(tmp_path_factory):
-    """A run's folder, with the processor above a checkpoint whose vision tower has a shard of its own."""
+    """Return a training run's folder, which has the processor above a sharded vision-language checkpoint."""
     oracle = Oracle("llava", run := tmp_path_factory.mktemp("run"))
     oracle.model.save_pretrained(run / "checkpoint-5", max_shard_size="20KB")
     (run / "model.safetensors").unlink()

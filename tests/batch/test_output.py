@@ -176,7 +176,7 @@ def test_own_fields_survive_whatever_their_names_and_text(tmp_path):
 
 
 def test_a_job_stored_in_format_1_resumes(out):
-    """The files were written by the first release. Never change them: add a folder for another format."""
+    """The first release wrote these fixture files. Never change them: add a folder for another format."""
     shutil.copytree(STORED, out.parent, dirs_exist_ok=True)
     assert json.loads(Path(f"{out}.resume").read_text())["format_version"] == 1
     assert run_on(echo, out.parent / "in.csv", out).resumed_after == 1

@@ -1,1 +1,1 @@
-"""A file of prompts in, a file of replies out, in order and resumable."""
+"""Batch jobs, which answer a file of prompts, write the replies in order, and can be resumed."""

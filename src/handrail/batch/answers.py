@@ -27,18 +27,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Answered = tuple[Row, Json]
 
-# Both are multiples of `max_batch_size`.
+# Both limits are multiplied by `max_batch_size`.
 _SUBMITTED = 2  # the most sequences that are under way at once
 _HELD = 32  # the most rows that are kept, most of them finished and waiting behind a slow one
 
 
 def row_seed(seed: int, number: int, index: int) -> int:
-    """Return the seed of a row's `index`th input. It may never change, or resumed jobs would draw differently."""
+    """Return the seed of a row's `index`th input.
+
+    The formula must never change, or a resumed job would sample differently.
+    """
     return int.from_bytes(hashlib.sha256(f"{seed} {number} {index}".encode()).digest()[:8]) >> 11
 
 
 class RowProcessor:
-    """Decides what is submitted for a row, and what is recorded of its outputs. This one replies as the handler."""
+    """Decides what is submitted for a row, and what is recorded of its outputs.
+
+    This base class records the reply that the handler would give. `eval` overrides it to measure the loss too.
+    """
 
     def requests(self, service: "Service", row: Row, prepared: list[PreparedRequest]) -> list[PreparedRequest]:
         return prepared
@@ -50,6 +56,7 @@ class RowProcessor:
         return {"replies": replies} if "replies" in optional_keys(row.payload) else _spread(replies[0])
 
     def custom_reply(self, service: "Service", row: Row, reply: Any) -> Json:
+        """Return what is recorded of a reply from a handler's overridden `__call__`."""
         return _spread(reply)
 
 
@@ -61,17 +68,18 @@ class _Slot:
     """A row's place in the order of the output."""
 
     row: Row
-    sequences: int = 0  # how many it has under way
+    sequences: int = 0  # how many of the row's sequences are in the engine
     cancel: Callable[[], object] | None = None
     reply: Json | None = None
 
     def finish(self, reply: Json) -> Self:
-        """Keep only the reply. The row may wait long behind a slow one, and its tokens and images are large."""
+        """Store the reply, and drop the payload and images, which are large and may wait long behind a slow row."""
         self.row, self.reply, self.cancel = replace(self.row, payload={}, images=()), reply, None
         return self
 
 
-# Takes in one result for a row, on the job's own thread, and returns the row's reply if that is now complete.
+# A function that the job's own thread calls to record one result of a row. It returns the row's reply once that is
+# complete.
 _Update = Callable[[], Json | None]
 _Post = Callable[[_Update], None]
 
@@ -81,7 +89,7 @@ def answer(
 ) -> Generator[Answered, None, None]:
     """Yield each row with its reply, in order. Closing the generator cancels the unfinished rows.
 
-    Several of these may run on one service at once.
+    Several of these generators may run on one service at once.
     """
     size, remaining = service.settings.max_batch_size, iter(rows)
     slots: deque[_Slot] = deque()
@@ -157,7 +165,7 @@ def _start_requests(service: "Service", seed: int, processor: RowProcessor, slot
 
 
 def _start_call(threads: ThreadPoolExecutor, call: Callable[[], Json], slot: _Slot, post: _Post) -> _Slot:
-    """Give a row to a handler's overridden `__call__`, which blocks and so needs a thread. It counts as a sequence."""
+    """Start `call`, a row's call of a handler's overridden `__call__`, on a thread. It counts as one sequence."""
     cancelled = threading.Event()
     future = threads.submit(run_cancellable, call, cancelled)
     future.add_done_callback(lambda done: post(done.result))
@@ -181,7 +189,10 @@ def _call(service: "Service", row: Row, seed: int, processor: RowProcessor) -> J
 
 
 def _spread(reply: Any) -> Json:
-    """Make an object's keys the row's columns, unless it has an empty `error`, which would be taken for a failure."""
+    """Return a reply as the row's output columns: a dict's own keys, or else the whole reply under `reply`.
+
+    A dict with an empty `error` also goes under `reply`, because that key would mark the row as failed.
+    """
     return reply if isinstance(reply, dict) and reply.get("error", True) else {REPLY: reply}
 
 
@@ -192,7 +203,10 @@ def _seeded(request: Request, seed: int) -> Request:
 
 
 def _when_there_is_room(submit: Callable[[], T]) -> T:
-    """Try again while the queue is full. It empties by itself, and `prepare` has checked that a row fits it."""
+    """Call `submit` until it no longer raises OverloadedError, and return its result.
+
+    The queue drains by itself, and `Service.prepare` has checked that one row's sequences fit in it.
+    """
     while True:
         try:
             return submit()
@@ -212,7 +226,7 @@ def _handler_reply(service: "Service", request: PreparedRequest, output: Request
 def _failure(service: "Service", error: HandrailError) -> Json:
     """Return a row's error for the output, or raise if the engine now fails on any prompt, as after a CUDA fault.
 
-    A resumed job never retries a row whose error was written.
+    Raising keeps such rows out of the output, because a resumed job never retries a row whose error was written.
     """
     if isinstance(error, ClosedError):
         raise error

@@ -25,21 +25,21 @@ _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class OutputFormat(Protocol):
-    """Each format can tell a whole record from one that a kill cut short."""
+    """A file format for a job's output. It can tell a whole record from one that a killed job left unfinished."""
 
     header: bytes
 
     def encode(self, row: Row, reply: Json) -> bytes: ...
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        """The whole records after the header."""
+        """Yield each complete record in `lines`, which are the file's lines after the header."""
 
     def inspect(self, record: bytes) -> tuple[object, bool] | None:
-        """Its row's number and whether it is an error; None if it is not a record of ours."""
+        """Return a record's row number and whether it holds an error, or None if Handrail did not write it."""
 
 
 def format_for(path: Path, source: Source, reply_keys: Sequence[str] = REPLY_KEYS) -> OutputFormat:
-    """`reply_keys` are those that the settings give a reply."""
+    """Return the format that the output's suffix asks for. `reply_keys` are a reply's keys under the settings."""
     if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
         raise BatchError(f"The output cannot be a {suffix} file. End its name in .jsonl or .csv.")
     keys = (*reply_keys, *(key for key in OPTIONAL_KEYS if key in source.optional_keys))
@@ -52,7 +52,10 @@ def _record(row: Row, reply: Json, keys: Collection[str]) -> Json:
 
 
 def _own_name(name: str, keys: Collection[str]) -> str:
-    """One more prefix for a name that has some already, so that no two names meet."""
+    """Return an input column's name in the output, with `source_` in front if it would clash with a reply's key.
+
+    A name such as `source_error` gets one more prefix too, so that no two columns end up with the same name.
+    """
     bare = re.sub("^(source_)*", "", name)
     return f"source_{name}" if bare in _RESERVED or bare in keys or name in keys else name
 
@@ -65,7 +68,7 @@ class JsonLines:
 
     def encode(self, row: Row, reply: Json) -> bytes:
         text = json.dumps(_record(row, reply, {*self._keys, *reply}), ensure_ascii=False).translate(_LINE_BREAKS)
-        return text.encode(errors="backslashreplace") + b"\n"  # which is JSON's own escape for a lone surrogate
+        return text.encode(errors="backslashreplace") + b"\n"  # this gives JSON's own escape for a lone surrogate
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         return (line for line in lines if line.endswith(b"\n"))
@@ -83,15 +86,20 @@ class Csv:
             raise BatchError(f"The rows have over {MAX_COLUMNS:,} different fields, too many for CSV. Write .jsonl.")
         self._keys = keys
         self._columns = (NUMBER, *(_own_name(name, keys) for name in source.own_names), *keys, "error")
-        self.header = "\ufeff".encode() + _line(self._columns)  # without the mark, Excel assumes an old code page
+        # Without a byte-order mark, Excel assumes a legacy code page.
+        self.header = "\ufeff".encode() + _line(self._columns)
 
     def encode(self, row: Row, reply: Json) -> bytes:
-        if REPLY in self._keys and not reply.keys() <= {*self._keys, "error"}:  # the header could not know its keys
+        # The header has no columns for these keys.
+        if REPLY in self._keys and not reply.keys() <= {*self._keys, "error"}:
             reply = {REPLY: reply, "error": reply.get("error")}
         return _line(map(_record(row, reply, self._keys).get, self._columns))
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        """Quotes come in pairs, so a line that ends after an even number of them ends a record."""
+        """Yield each complete record.
+
+        Quotes come in pairs, so a record ends at a line end after an even number of them.
+        """
         parts, quotes = [], 0
         for line in lines:
             parts.append(line)
@@ -115,6 +123,7 @@ def _line(values: Iterable[object]) -> bytes:
 
 
 def _cell(value: object) -> str:
+    """Return a value as a CSV cell, with an apostrophe before text that a spreadsheet would run as a formula."""
     if value is None:
         return ""
     text = _UNWRITABLE.sub("\ufffd", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

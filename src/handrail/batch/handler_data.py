@@ -1,4 +1,4 @@
-"""The data files that a `--handler` file reads, as far as its text tells. The code is read and never run."""
+"""Finds the data files that a `--handler` file reads, by analysing its source without running it."""
 
 import ast
 import re
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from handrail.repo.code_files import called_name, named_files, opens_to_write, syntax_tree
 
-# Logs, and a bundle's own files, of which only the settings that change an answer count.
+# Files that do not count as data: logs, and a bundle's own files. A job records the settings separately.
 _NO_DATA = re.compile(r"(.*[-_.])?logs?([-_.].*)?|handrail\.(toml|zip)", re.IGNORECASE)
 _WRITES_ITSELF = re.compile(r"write_text|write_bytes|touch|unlink")
 _WRITES_AN_ARGUMENT = re.compile(r".*FileHandler|basicConfig|connect|savez?|savetxt|to_(csv|json|parquet|pickle)")
-_Variable = tuple[ast.AST | None, str]  # the function that it is local to, and its name
-_Expression = tuple[ast.AST, ast.AST | None]  # with the function that it stands in
+_Variable = tuple[ast.AST | None, str]  # the function that the variable is local to, and the variable's name
+_Expression = tuple[ast.AST, ast.AST | None]  # an expression, and the function that contains it
 
 
 def data_files(model: Path, modules: Collection[Path]) -> set[Path]:
@@ -24,7 +24,10 @@ def data_files(model: Path, modules: Collection[Path]) -> set[Path]:
 
 
 def _written_names(trees: list[ast.Module]) -> set[str]:
-    """Follow each path that is written to back, through variables and arguments, to the strings that it is made of."""
+    """Return the names of the files that the code writes.
+
+    Each path that is written to is traced back, through variables and arguments, to the string literals in it.
+    """
     nodes = [each for tree in trees for each in _with_scopes(tree, None)]
     functions = {node.name: node for node, _ in nodes if isinstance(node, ast.FunctionDef)}
     values: defaultdict[_Variable, list[_Expression]] = defaultdict(list)
@@ -62,7 +65,7 @@ def _written_paths(call: ast.Call) -> list[ast.expr]:
     if opens_to_write(call) or module in ("shelve", "dbm"):
         return [*owner, *call.args[:1], *paths]
     if name == "dump" or (module == "torch" and name == "save") or (module == "os" and name in ("replace", "rename")):
-        return call.args[1:2]  # the first is what is written
+        return call.args[1:2]  # the first argument is the source, and the second the destination
     if _WRITES_AN_ARGUMENT.fullmatch(name):
         return [*call.args[:1], *paths]
     return owner if _WRITES_ITSELF.fullmatch(name) else []

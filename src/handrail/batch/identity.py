@@ -1,6 +1,6 @@
-"""What a job records of its model, so that one output never mixes the replies of two.
+"""The digests by which a job identifies its model, so that one output never mixes the replies of two models.
 
-A model is known by the contents of its files: it may move, and a trainer may save other weights in its place.
+A model is identified by its files' contents, because it may move, and a trainer may save other weights in its place.
 """
 
 import hashlib
@@ -56,7 +56,7 @@ class JobFiles:
         model = _by_name(self._model, known)
         if record := read_trainer_record(self._checkpoint.files.folder).as_file():
             model[ARGUMENTS] = hashlib.sha256(record).hexdigest()
-        # The version of transformers that trained a model decides its token ids, and may be told by its card alone.
+        # The version of transformers that trained a model decides its token ids, and only the model card may state it.
         places, adapters = self._checkpoint.files.places, {}
         for name, files in sorted(self._adapters.items()):
             version = trained_under([*own_places(self._checkpoint.adapters[name].folder), *places])
@@ -73,13 +73,13 @@ class JobFiles:
 def _fetched(lookups: Iterable[Lookup]) -> Iterator[Path]:
     for lookup in lookups:
         for name in lookup.names if lookup.affects_replies else ():
-            # Without a network, a cache may lack a file that another takes precedence over. The load needs the rest.
+            # Offline, the cache may lack a file that the load does not need. The load itself reports any that it needs.
             with suppress(LoadError):
                 yield lookup.folder.file(name)
 
 
 def _by_name(files: Iterable[Path], known: Mapping[Path, str]) -> dict[str, str]:
-    """Return a digest for each name. An adapter and its base may both have a file of that name."""
+    """Return the files' digests by file name. Files with one name, as in an adapter and its base, share an entry."""
     digests = defaultdict(set)
     for file in files:
         digests[file.name].add(known[file])

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     pass
 
 
-# Runs of answered rows in order, each with the model and settings that made it. At least one, even for no rows.
+# Yields consecutive runs of answered rows, each with the provenance (model and settings) that answered it. There is at
+# least one run, even if there are no rows.
 Runs = Generator[tuple[Json, Iterable[Answered]], None, None]
 Progress = Callable[[RowCounts], None]
 
@@ -31,6 +32,7 @@ class Summary:
 
 
 def here(job_spec: JobSpec, skip: int) -> Runs:
+    """Answer the rows after the first `skip` in this process, as a single run."""
     with closing(JobModel(job_spec)) as model, closing(model.answer(job_spec.source.rows(skip))) as answered:
         yield model.provenance, answered
 
@@ -38,6 +40,10 @@ def here(job_spec: JobSpec, skip: int) -> Runs:
 def run_job(
     job_spec: JobSpec, path: Path, where: Callable[[JobSpec, int], Runs] = here, progress: Progress = lambda _: None
 ) -> Summary:
+    """Answer the job's rows into the file `path`, after any rows that it already has.
+
+    `where` answers the rows, in this process or on a cluster.
+    """
     source = job_spec.source
     if path.exists() and path.samefile(source.path):
         raise BatchError(f"{path} is both the input and the output. Name another output.")
@@ -66,7 +72,7 @@ def run_job(
 
 
 def _generated_tokens(reply: Any) -> int:
-    """As far as a reply says, which may be of the user's own shape."""
+    """Return the number of tokens that a reply says were generated, or 0 for a custom reply that does not say."""
     match reply:
         case {"generated_tokens": int(count)}:
             return count

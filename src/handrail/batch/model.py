@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from handrail.service.interface import Service
 
 
-# The loading settings count through what they loaded, and the others change no row. Release 0.1.0 began jobs
-# without `wrap_chats`, so that is left out too.
+# The settings that a job does not record. The loading settings are covered by the digests, dtype and quantisation of
+# what they loaded, and the others change no row. Release 0.1.0 began jobs without `wrap_chats`, so that is left out
+# too.
 _WITHOUT_EFFECT = frozenset(
     {*ServerSettings.model_fields, *EngineSettings.model_fields, *LoadingSettings.model_fields}
     | {"extend_host", "reply_format", "error_format", "reveal_prompt", "wrap_chats"}
@@ -44,10 +45,10 @@ class JobModel:
         model = ModelWithHandler(job_spec.model, job_spec.settings, job_spec.handler)
         found = model.open_checkpoint()
         plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
-        # A hook may choose any adapter. Those that no row can reach are free to change between runs.
+        # Record only the adapters that rows name, so the others may change between runs. A hook may choose any.
         adapters = [each for each in found.adapters if model.handler or each in job_spec.source.adapter_ids]
         stamps = JobFiles(found.download(), adapters, job_spec.handler).stamps()
-        # Opening finds the files, but reads some too. So it is done again once they are stamped.
+        # The first opening read some files before their stamps were taken, so open the checkpoint again.
         with without_settings_warnings():
             checkpoint = model.open_checkpoint().download()
         files = JobFiles(checkpoint, adapters, job_spec.handler)
@@ -63,7 +64,7 @@ class JobModel:
             digests = files.digests()
             self._service: Service = start(checkpoint)
         except Exception:
-            check_unchanged()  # the true cause, if so
+            check_unchanged()  # if a file changed, report that as the cause
             raise
         try:
             check_unchanged()
@@ -103,8 +104,8 @@ def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
     values, defaults = checkpoint.settings.model_dump(mode="json"), Settings().model_dump(mode="json")
     settings = {name: values[name] for name in values.keys() - _WITHOUT_EFFECT if values[name] != defaults[name]}
     settings |= {"dtype": plan["dtype"], "quantize": plan["quantize"]}
-    if checkpoint.settings.reply_format == "json":  # the one format that shapes a row
+    if checkpoint.settings.reply_format == "json":  # no other `reply_format` changes an output row
         settings["reply_format"] = "json"
     if (cache := checkpoint.settings.cache_tokens) and cache < checkpoint.context_length:
-        settings["cache_tokens"] = cache  # it is the context, then
+        settings["cache_tokens"] = cache  # a cache smaller than the context shortens the context
     return dict(sorted(settings.items()))

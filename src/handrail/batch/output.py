@@ -37,10 +37,10 @@ class Output:
     def __init__(self, path: Path, file: FileIO, form: OutputFormat, job: Json) -> None:
         self.counts = RowCounts()
         self._path, self._file, self._format = path, file, form
-        self._size = 0  # of the header and the whole records
+        self._size = 0  # the bytes of the header and the complete records
         self._synced = time.monotonic()
         self._opened = os.fstat(file.fileno())
-        self._size_on_disk = self._opened.st_size  # with a cut record, until `begin` drops it
+        self._size_on_disk = self._opened.st_size  # includes any unfinished record, until `begin` drops it
         self._resume_file = ResumeFile(path, job)
         if self._size_on_disk:
             self._scan()
@@ -101,6 +101,7 @@ class Output:
             ) from None
 
     def _scan(self) -> None:
+        """Count the complete records in an existing output. Raise BatchError if the file has been edited."""
         header = self._format.header
         with self._path.open("rb") as stream:
             start = stream.read(len(header))

@@ -21,7 +21,7 @@ _TABLES = ("settings", "adapters", "files", "data")
 
 
 def read_job(output: Path) -> Json | None:
-    """Return the stored job in today's form, or None if the output has not been begun."""
+    """Return the job in the output's `.resume` file, migrated to the current form, or None if no output exists yet."""
     if not (os.path.isfile(output) and output.stat().st_size):  # noqa: PTH113
         return None
     file = _resume_path(output)
@@ -81,7 +81,7 @@ def _resume_path(output: Path) -> Path:
 
 
 def _changes(name: str, before: Any, now: Any) -> list[str]:
-    """Say how one key of a job differs from its stored value."""
+    """Return phrases that say how one key of a job differs from its stored value, for an error message."""
     if before == now or name == "reading":  # a resumed job takes over the stored way of reading its input
         return []
     if name == "settings":

@@ -1,4 +1,4 @@
-"""Everything that the `.resume` files of earlier releases need. Their format version is 1 too, with fewer keys."""
+"""The migration of `.resume` files from earlier releases, which also have format version 1 but fewer keys."""
 
 import hashlib
 import json
@@ -18,14 +18,17 @@ KEY = "old_digests"  # where a provenance holds the result of `old_digests`
 
 
 def migrated(stored: Json) -> Json:
-    """Add the keys that an earlier release did not write, with the values that say what it did."""
+    """Return a stored job with the keys that its release did not write, set to match how that release behaved."""
     # Those releases copied a column as data if they did not yet know it, or if no adapter was set up.
     data_columns = [*(() if "image_column" in stored else IMAGE_COLUMNS), ADAPTER]
     return {"adapters": {}, "files": {}, "data": {}, "reading": {"data_columns": data_columns}, **stored}
 
 
 def in_stored_form(stored: Json, provenance: Json) -> Json | None:
-    """Return the provenance as an earlier release would have stored it, if `stored` lists no files as theirs did."""
+    """Return the provenance as an earlier release would have stored it, so that it can be compared with `stored`.
+
+    Return None if `stored` lists its `files`, which those releases did not do, or if there are no old digests.
+    """
     if stored.get("files") or KEY not in provenance:
         return None
     return {"settings": provenance["settings"], **provenance[KEY]}
@@ -41,7 +44,7 @@ def old_digests(checkpoint: "Checkpoint", adapters: Iterable[str], known: Mappin
     weights = checkpoint.weights.files | (checkpoint.adapter.weights.files if checkpoint.adapter else set())
     configs = [file.parent / "config.json" for file in weights]
     configs += [checkpoint.folder / name for name in ("config.json", "adapter_config.json", "tokenizer.json")]
-    # Such a job ran without these weights, so a model that has any must not match it.
+    # Those releases did not load these extra weights, so a model that has any must not match their jobs.
     weights |= {checkpoint.folder / name for name in trained_files(checkpoint.files.folder)}
     model = sorted(set(digests({*weights, *configs})))
     named = {}

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     pass
 
 
-# With one of these, a reply may have keys that the schema's `properties` lack.
+# If a JSON Schema has one of these keywords, a reply may have keys that its `properties` lack.
 _OPENING = frozenset({"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"})
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class JobSpec:
     source: Source
     seed: int = 0
     handler: Path | None = None
-    reply_keys: tuple[str, ...] = REPLY_KEYS  # those that a table has a column for
+    reply_keys: tuple[str, ...] = REPLY_KEYS  # the reply's keys, each of which gets a column in CSV output
 
 
 def make_job_spec(
@@ -57,8 +57,8 @@ def make_job_spec(
 ) -> JobSpec:
     """Read the model's settings and check the whole input against them, without loading the model.
 
-    An empty `image_column` says that there is none. A `schema` makes each reply JSON that follows it. If `output` has
-    been begun, the input is read as it was then.
+    An empty `image_column` says that no column holds images. A `schema` makes each reply JSON that follows it. If
+    `output` already has rows, the input's columns are read as they were when that job began.
     """
     from handrail.checkpoint.classifier import claims_head
     from handrail.checkpoint.find import find_files
@@ -72,7 +72,7 @@ def make_job_spec(
     name, arguments = ModelWithHandler(model, flags, handler).arguments
     sources = SettingsSources(arguments, warn=False)
     classifies, has_tower = False, True
-    with suppress(LoadError):  # the load reports it
+    with suppress(LoadError):  # the load will report the error
         root = find_repo(name)
         sources = sources.with_file(settings_file_of(root, []))
         files = find_files(root, sources.resolve(), [])
