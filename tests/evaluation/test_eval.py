@@ -42,7 +42,7 @@ class EndpointHandler(handrail.EndpointHandler):
 
 
 def encode(folder, chat, template=TEMPLATE):
-    """As a trainer does. The prompt's ids, and the answer's."""
+    """Return the token ids of a chat's prompt and of its answer, tokenised as a trainer would."""
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     prompt, whole = (
         tokenizer.encode(tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False, **options))
@@ -60,7 +60,7 @@ def loss_of(model, pairs):
 
 @torch.no_grad()
 def measure(model, pairs):
-    """The rows that it gets right, and its loss."""
+    """Return the numbers of the rows that the model gets right, and its loss, as transformers computes them."""
     prompts = torch.tensor([prompt for prompt, _ in pairs])
     replies = model.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=6)
     written = replies[:, prompts.shape[1] :].tolist()
@@ -133,7 +133,7 @@ def test_an_early_checkpoint_ranks_below_the_last_as_peft_counts_them(run, monke
 
 @pytest.mark.once
 def test_a_model_that_fails_to_load_leaves_the_others_results(run, tmp_path, monkeypatch):
-    (tmp_path / "base").mkdir()  # which `--against base` does not mean
+    (tmp_path / "base").mkdir()  # `--against base` must not pick this folder
     monkeypatch.chdir(tmp_path)
     against = ["--against", 'grammar={"type": "regex", "value": "("}', "--against", "base"]
     results, error = figures_and_error(run.folder, run.data, *against, "--max-new-tokens", 6, "--html", "r.html")
@@ -148,7 +148,7 @@ def test_named_adapters_share_a_load_and_outweigh_a_rows_own(run, tmp_path, capl
     (data := tmp_path / "a.csv").write_text("\n".join(["Text;Right Label;adapter_id", *lines]))
     adapters = json.dumps({"new": f"{run.folder}/checkpoint-60", "old": f"{run.folder}/checkpoint-15"})
     flags = ["--column", "text", "--expected", "right_label", "--adapters", adapters, "--max-new-tokens", 6]
-    caplog.set_level("INFO", "handrail.service.assembly")  # which an earlier `check` has turned down
+    caplog.set_level("INFO", "handrail.service.assembly")  # an earlier `check` may have raised this logger's level
     results = figures(run.base, data, *flags, "--against", "old", "--against", "base")
     assert_true(results, *(run.truth[name] for name in ("checkpoint-60", "checkpoint-15", "base")))
     assert caplog.text.count("Loading ") == 1
@@ -201,7 +201,7 @@ def test_a_reply_that_is_cut_off_inside_its_thought_has_no_answer(run):
 
 @pytest.fixture
 def parrot(run, tmp_path):
-    """The arguments for a handler that replies with its prompt, given pairs of that and the expected value."""
+    """Return a function that makes `eval`'s arguments from (prompt, expected) pairs, for a handler that echoes."""
 
     def arguments(*pairs, code=PARROT):
         (tmp_path / "handler.py").write_text(code)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.once
 
 YES, NO = (json.dumps({"type": "regex", "value": word}) for word in ("yes", "no"))
 OPENING = "Read this ticket. " * 140
-# The selector's elements that the window, or a box that scrolls, cuts off, and those that are folded away.
+# Finds the selector's elements that the window or a scrolling box cuts off, or that are collapsed.
 OUT_OF_SIGHT = """
 return [...document.querySelectorAll(arguments[0])].filter((cell) => {
   const own = cell.getBoundingClientRect(), box = (cell.closest("div") ?? cell).getBoundingClientRect();
@@ -25,7 +25,7 @@ return [...document.querySelectorAll(arguments[0])].filter((cell) => {
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    """The browser, and what the terminal showed. Each model gets 11 rows right that the other gets wrong."""
+    """Provide the browser and the terminal's output. Each model gets 11 rows right that the other gets wrong."""
     with chromium() as browser:
         root = tmp_path_factory.mktemp("report")
         upload(small(), root / "a-model-with-a-rather-long-name")

@@ -1,1 +1,1 @@
-"""Is a model good, and did it get worse? A batch job whose replies are compared with expected ones."""
+"""`handrail eval`, which runs a batch job for each model and compares the replies with the expected ones."""

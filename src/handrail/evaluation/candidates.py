@@ -25,22 +25,24 @@ from handrail.repo.locate import find_repo
 from handrail.repo.weight_files import adapter_file
 from handrail.service.assembly import plan_for
 
-# These say which of MODEL's own files to serve.
+# The settings that choose among MODEL's own files, and so are not passed on to another model.
 _OF_ITS_FILES = frozenset({"subfolder", "use_adapter", "adapters", "served_name", "draft_model"})
 _KINDS = "a folder, a Hub id, a folder inside MODEL, an adapter's name, base, int8, int4 or SETTING=VALUE"
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """One model to evaluate, with the job that loads it and the adapter that answers."""
+
     name: str
     job_spec: JobSpec
-    adapter_id: str | None  # for every row. None: the one that the row names. Empty: none
+    adapter_id: str | None  # the adapter for every row. None leaves the choice to each row, and "" means no adapter.
     classifier: Classifier | None
     eos_token_id: int | None
-    stands_in_for: frozenset[str] = frozenset()  # the names of MODEL's adapters, whose rows it answers itself
+    stands_in_for: frozenset[str] = frozenset()  # names of MODEL and its adapters; this model answers their rows itself
 
     def ask(self, row: Row) -> Row:
-        """Return the row as this model gets it. Only the adapter that it names can differ between models."""
+        """Return the row with its `adapter_id` replaced or removed, as this model needs it."""
         if self.adapter_id is None and row.adapter_id not in self.stands_in_for:
             return row
         payload = _without(row.payload, {ADAPTER})
@@ -73,12 +75,13 @@ def find_candidates(job_spec: JobSpec, adapter_id: str | None, against: Sequence
 
 
 def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candidate]:
+    """Yield the models that one `--against` value names. `first` and `served` are MODEL's candidate and checkpoint."""
     job_spec, root = first.job_spec, Folder(served.files.folder.repo)
     setting, is_setting, value = spec.partition("=")
     setting = setting.replace("-", "_")
     if spec in served.adapters:
         yield replace(first, name=spec, adapter_id=spec)
-    elif spec == "base" and served.files.adapter_config:  # whatever a folder of that name holds
+    elif spec == "base" and served.files.adapter_config:  # this wins over a folder that is named base
         yield _base(first, served)
     elif folders := _inside(root, spec):
         for folder in folders:
@@ -103,12 +106,15 @@ def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candida
 def _local(spec: str) -> Path | None:
     try:
         return path.resolve() if (path := Path(spec).expanduser()).is_dir() else None
-    except (OSError, RuntimeError):  # too long for a name, or of an unknown user
+    except (OSError, RuntimeError):  # the name is too long, or has the ~ of an unknown user
         return None
 
 
 def _inside(root: Folder, spec: str) -> list[Folder]:
-    """There they share MODEL's settings and tokenizer. A pattern finds several, in the order of their steps."""
+    """Return the folders inside MODEL that `spec` names, which share MODEL's settings and tokenizer.
+
+    A pattern such as `checkpoint-*` may match several, which are sorted by their step numbers.
+    """
     if path := _local(spec):
         shares = root.path.resolve() in path.parents and not (path / FILE_NAME).exists()
         return [root / path.relative_to(root.path.resolve()).as_posix()] if shares else []
@@ -119,12 +125,16 @@ def _inside(root: Folder, spec: str) -> list[Folder]:
 
 
 def _elsewhere(name: str, model: str, first: Candidate, served: Checkpoint, **own: Any) -> Candidate:
-    """A model with no settings of its own gets MODEL's, or the comparison would be one of prompts."""
+    """Return the candidate for a model outside MODEL's folder, with `own` as extra settings.
+
+    It inherits MODEL's settings if `own` is given or it has no handrail.toml. Otherwise the comparison would measure a
+    difference in prompts, and not in models.
+    """
     flags = dict(first.job_spec.settings)
     if own or settings_home(find_repo(model)) is None:
         settings = served.settings
         flags = settings.model_dump(include=settings.model_fields_set - ServerSettings.model_fields.keys())
-        if flags.get("temperature"):  # which, as an argument, would turn sampling on
+        if flags.get("temperature"):  # as an argument, a temperature would turn sampling on
             flags.setdefault("do_sample", False)
         if settings.base_model and isinstance(served.files.base.repo, LocalRepo):
             flags["base_model"] = str(served.files.base.path)
@@ -143,7 +153,8 @@ def _base(first: Candidate, served: Checkpoint) -> Candidate:
         "use_adapter": False if adapter_file(base) else None,
         "adapters": {},
         "base_model": None,
-        "chat_template": template if isinstance(template, str) else None,  # which training often adds
+        # Training often adds a template that the base lacks.
+        "chat_template": template if isinstance(template, str) else None,
     }
     if base.repo.revision != find_repo(base.repo.name).repo.revision:
         raise LoadError(f"The base is an earlier revision of {base.repo.name}. Download it, and give its folder.")
@@ -151,9 +162,10 @@ def _base(first: Candidate, served: Checkpoint) -> Candidate:
 
 
 def _other_model(name: str, job_spec: JobSpec, first: Candidate, served: Checkpoint) -> Candidate:
-    """Open a model that gets the same requests as MODEL, so that a name which MODEL refuses is not spared it.
+    """Open another model, and return a candidate that gets the same rows as MODEL.
 
-    One that has no adapters answers in place of those that MODEL has.
+    If it has no adapters, it answers the rows that name MODEL's adapters itself. A row with a name that MODEL refuses
+    keeps that name, so that both models are held to the same rows.
     """
     opened = _open(job_spec)
     if first.adapter_id:

@@ -1,4 +1,4 @@
-"""An evaluation from start to end. Whatever can be refused is, before a model loads."""
+"""Runs an evaluation from start to end. Every check that needs no weights comes before the first model loads."""
 
 from collections.abc import Sequence
 

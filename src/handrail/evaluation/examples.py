@@ -26,10 +26,10 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Example:
     number: int
-    prompt: str  # for a reader
+    prompt: str  # a shortened form, for the report
     expected: str | None
     fault: str | None = None
-    is_last_turn: bool = False  # the expected reply is its chat's
+    is_last_turn: bool = False  # the expected reply is the last turn of the row's chat
     is_untyped: bool = False  # the expected object was made of CSV cells, which cannot tell 3 from "3"
 
 
@@ -56,14 +56,21 @@ def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> 
 
 
 def questions(source: Source, examples: list[Example], classifies: bool) -> Iterator[Row]:
-    """The rows to answer. Only a classifier, which may be judging it, is shown a chat's answer."""
+    """Yield the rows to send to a model, each without the final assistant turn of its chat.
+
+    A classifier may be judging that turn, so it keeps the turn unless that is the expected reply.
+    """
     for example, row in zip(examples, source.rows(), strict=False):
         payload = row.payload if classifies and not example.is_last_turn else _split(row.payload)[0]
         yield replace(row, payload=payload, fault=row.fault or example.fault)
 
 
 def with_head_labels(examples: list[Example], classifier: Classifier) -> list[Example]:
-    """Datasets number their labels, and a head with a sigmoid has several to a row."""
+    """Return the examples with each expected value respelt as the classifier's label names.
+
+    Datasets often give a label's number. For a multi-label (sigmoid) head, the value becomes a sorted JSON list of
+    names.
+    """
     labels = classifier.labels
     if len(labels) == 1:
         raise BatchError("This model gives one score and no label, so it has no accuracy. Use `handrail batch`.")
@@ -124,7 +131,7 @@ def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:
 
 
 def _split(payload: Json) -> tuple[Json, Json | None]:
-    """Without the final turn of its chat, and that turn, if it is the assistant's."""
+    """Return the payload without its chat's final assistant turn, and that turn, or None if there is none."""
     key = "messages" if "messages" in payload else "inputs"
     chat = payload.get(key)
     if isinstance(chat, list) and len(chat) > 1 and _is_answer(chat[-1]):
@@ -137,7 +144,10 @@ def _is_answer(turn: object) -> bool:
 
 
 def _cell_text(own: Json, column: str, is_csv: bool) -> str:
-    """A table cannot tell an empty text from a missing one."""
+    """Return the expected reply in a row's `column`, as text.
+
+    Raise InputError if it is missing. A blank CSV cell counts as missing, because CSV cannot tell the two apart.
+    """
     value = own.get(find_key(own, column) or column)
     if value is None or (is_csv and not value.strip()):
         raise InputError(column, "is missing or empty in this row. Give it the expected reply.")
@@ -148,7 +158,7 @@ def _cell_text(own: Json, column: str, is_csv: bool) -> str:
 
 
 def _object_text(own: Json, columns: Sequence[str], is_csv: bool) -> str:
-    """Return the JSON of an object with a key for each column, spelt as it was asked for. A gap is null."""
+    """Return the JSON text of an object with a key for each of `columns`. An empty or missing cell becomes null."""
     cells = {column: own.get(find_key(own, column) or column) for column in columns}
     fields = {name: cell_value(cell or "") for name, cell in cells.items()} if is_csv else cells
     if all(value is None for value in fields.values()):
@@ -166,7 +176,7 @@ def _turn_text(turn: Json | None, field: str) -> str:
 
 
 def _shown(prompt: object) -> str:
-    """Of a chat, the turn that is being answered."""
+    """Return the text that the report shows for a prompt. For a chat, that is its last turn."""
     match prompt:
         case [*_, {"content": content} | {"value": content}]:
             parts = content if isinstance(content, list) else [content]

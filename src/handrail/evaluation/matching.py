@@ -1,4 +1,4 @@
-"""When a reply counts as the expected one."""
+"""The rules that decide whether a reply matches the expected one."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _JSON_NUMBER = re.compile(rf"{_NUMBER.pattern}([eE][-+]?[0-9]{{1,2}})?")
 _NUMBER_IN_TEXT = re.compile(r"(?:(?<![\w)])-)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)")
 _QUOTES = " \"'`*“”‘’«»"
 _STOPS = ".,;:!?。"
-_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u9fff]"  # of a script that puts spaces between words
+_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u9fff]"  # a letter of a script that puts spaces between words
 _ABSENT = object()
 
 
@@ -32,7 +32,7 @@ class Rule(StrEnum):
 
     @property
     def description(self) -> str:
-        """Completes "A reply is right if"."""
+        """The rule in words, which complete the sentence "A reply is right if ..."."""
         return {
             "exact": "it equals the expected text, but for whitespace around it. JSON and numbers count by value",
             "loose": "it equals the expected text, but for case, spacing, quotes around it and final punctuation",
@@ -52,20 +52,24 @@ class Rule(StrEnum):
         return self.key(reply) == self.key(expected)
 
     def key(self, text: str) -> object:
-        """Texts with one key are one label. Spreadsheets and pandas respell 3 as 3.0, and true as TRUE."""
+        """Return a normalised form of the text, which is equal for texts that count as the same answer.
+
+        Numbers and booleans count by value, because spreadsheets and pandas respell 3 as 3.0, and true as TRUE.
+        """
         text = _tidied(text) if self is Rule.EXACT else _loosened(text)
         if _NUMBER.fullmatch(text):
             return Decimal(text)
         return text.lower() if text.lower() in ("true", "false") else text
 
     def structure(self, reply: str) -> Structure | None:
+        """Return the reply parsed as a JSON object or list, or None. `contains` allows other text around the JSON."""
         if self is Rule.CONTAINS and (start := re.search(r"[{\[]", reply)):
             with suppress(ValueError, RecursionError):
                 reply = reply[start.start() : json.JSONDecoder().raw_decode(reply, start.start())[1]]
         return parse_structure(reply)
 
     def same(self, got: object, wanted: object) -> bool:
-        """Of two JSON values. Only `exact` tells 1 from "1", and a null from a missing key."""
+        """Return whether two JSON values match. Only `exact` tells 1 from "1", and a null from a missing key."""
         if isinstance(got, dict) and isinstance(wanted, dict):
             return all(self.same(got.get(key, _ABSENT), wanted.get(key, _ABSENT)) for key in got.keys() | wanted.keys())
         if isinstance(got, list) and isinstance(wanted, list):
@@ -79,7 +83,7 @@ class Rule(StrEnum):
         return self.key(str(got)) == self.key(str(wanted))
 
     def fields(self, got: object, wanted: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, bool]]:
-        """Each expected field by its dotted path, and whether the reply has it right. A list is one field."""
+        """Yield each expected field's dotted path, and whether `got` has that field right. A list is one field."""
         for name, value in wanted.items():
             own = got.get(name, _ABSENT) if isinstance(got, dict) else None
             if value and isinstance(value, dict):
@@ -89,11 +93,11 @@ class Rule(StrEnum):
 
 
 def parse_structure(text: str) -> Structure | None:
-    """A JSON object or list, which chat models often put in Markdown's fence."""
+    """Return the JSON object or list that the text holds, inside a Markdown fence or not, or else None."""
     text = without_fence(text).strip()
     with suppress(ValueError, RecursionError):
         if text.startswith(("{", "[")):
-            value: Structure = plain(json.loads(text, parse_constant=int))  # which refuses NaN, as JSON does
+            value: Structure = plain(json.loads(text, parse_constant=int))  # `int` refuses NaN, as standard JSON does
             return value
     return None
 
@@ -111,7 +115,7 @@ def cell_value(cell: str) -> Any:
 
 
 def with_types_of(got: object, wanted: dict[str, Any]) -> dict[str, Any]:
-    """Return `wanted`, an object made of CSV cells, with each value that `got` has in another type replaced by that.
+    """Return `wanted`, an object made of CSV cells, with `got`'s value wherever the two differ only in type.
 
     A cell does not say whether it holds 3 or "3", nor whether it is null or "", so a reply may have either.
     """

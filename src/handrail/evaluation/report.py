@@ -1,6 +1,6 @@
-"""Draws a report's sections on a terminal, or as one HTML file.
+"""Renders a report's sections on a terminal, or as one HTML file.
 
-Any string here may hold a model's or a dataset's text, so each renderer makes all of them inert.
+Any string here may hold a model's or a dataset's text, so each renderer escapes all of them.
 """
 
 import html
@@ -44,7 +44,10 @@ def print_report(results: Json, console: Console) -> None:
 
 
 def to_html(results: Json) -> str:
-    """It has no script and fetches nothing, and its policy allows neither."""
+    """Return the report as one HTML page.
+
+    It has no script and fetches nothing, and its Content-Security-Policy forbids both.
+    """
     style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
     title = _escaped(f"{results['model']} on {results['data']}")
     return (
@@ -68,7 +71,7 @@ def _html_section(section: Section) -> str:
 
 
 def _html_cell(cell: Cell | str, column: str) -> str:
-    """A narrow screen has no room for columns, so it shows each cell under the name that this gives it."""
+    """Return a table cell with its column's name in `data-column`, which a narrow screen shows above the cell."""
     return _element("td", cell, f' data-column="{_escaped(column)}"')
 
 

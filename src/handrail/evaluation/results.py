@@ -1,4 +1,4 @@
-"""From the models' answers to the figures: the object that `--json` prints, and that the reports show."""
+"""Computes the figures from the models' answers, as the object that `--json` prints and the reports show."""
 
 import math
 from collections import Counter
@@ -23,15 +23,20 @@ OTHER, FAILED = "other", "failed"
 
 @dataclass(frozen=True, slots=True)
 class _Marked:
+    """One model's answer to one example, with whether it is right."""
+
     number: int
     expected: str | None
     answer: Answer
     right: bool
-    fields: dict[str, bool]  # for an expected object: whether each is right
+    fields: dict[str, bool]  # if an object is expected, whether each of its fields is right
 
 
 def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) -> Json:
-    """The first model's figures are also at the top level."""
+    """Return an evaluation's results: each model's figures, their ranking and comparisons, and every example.
+
+    The first model's figures are repeated at the top level.
+    """
     expected = [None if each.expected is None else without_thought(each.expected).strip() for each in examples]
     marked = [list(map(partial(_mark, rule), examples, expected, trial.answers)) for trial in trials]
     labels = _labels([text for text in expected if text is not None], trials[0], rule)
@@ -109,7 +114,10 @@ def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -
 
 
 def _fields(rows: list[_Marked]) -> Json | None:
-    """The commonest, in the order in which they first appear."""
+    """Return the accuracy of each expected field, in order of first appearance, or None if there are no fields.
+
+    Only the MAX_FIELDS commonest fields are kept.
+    """
     total = Counter(name for row in rows for name in row.fields)
     right = Counter(name for row in rows for name, is_right in row.fields.items() if is_right)
     kept = dict(total.most_common(MAX_FIELDS))
@@ -121,7 +129,11 @@ def _fields(rows: list[_Marked]) -> Json | None:
 
 
 def _labels(expected: list[str], first: Trial, rule: Rule) -> list[str]:
-    """Those that the model chooses from, and the expected values if they are few and repeat. Else none."""
+    """Return the labels for a confusion matrix, or an empty list if the task does not look like classification.
+
+    They are the labels that the model chooses from and the expected values, provided that these are few and short. If
+    the model has no labels, some expected value must repeat.
+    """
     classifier = first.candidate.classifier
     offered = classifier.labels if classifier else first.provenance["settings"].get("candidate_labels", ())
     labels: dict[object, str] = {}
@@ -133,7 +145,11 @@ def _labels(expected: list[str], first: Trial, rule: Rule) -> list[str]:
 
 
 def _confusion(rows: list[_Marked], rule: Rule, labels: list[str]) -> Json:
-    """`counts` has a line for each expected label, and in it each label as a reply, then other replies and failures."""
+    """Return the confusion matrix, with each label's precision, recall and F1.
+
+    `counts` has a row for each expected label. Its columns are the labels as replies, then other replies, then
+    failures.
+    """
     places = {rule.key(label): place for place, label in enumerate(labels)}
     counts = [[0] * (len(labels) + 2) for _ in labels]
     for row in rows:
@@ -205,7 +221,7 @@ def _comparisons(trials: Sequence[Trial], marked: list[list[_Marked]]) -> list[J
 
 
 def _notes(trials: Sequence[Trial], marked: list[list[_Marked]], rule: Rule, labels: list[str]) -> Iterator[str]:
-    """What could make the figures mislead."""
+    """Yield sentences about whatever could make the figures misleading."""
     first = trials[0]
     if labels:
         key, count = Counter(rule.key(row.expected) for row in marked[0] if row.expected is not None).most_common(1)[0]

@@ -1,4 +1,4 @@
-"""What a report says: the results as sections of sentences and tables, for a terminal and a page alike."""
+"""The content of a report, as sections of sentences and tables that the terminal and the HTML page both render."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from handrail.repo.folder import some
 Tone = Literal["", "good", "bad", "dim"]
 
 TERMINAL_ROWS, PAGE_ROWS = 10, 1000
-_HEADED_LABELS = 6  # more of them would make a confusion table too wide, so they are numbered
+_HEADED_LABELS = 6  # with more labels than this, a confusion matrix numbers its columns to stay narrow
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +29,16 @@ class Section:
     header: Sequence[str] = ()
     rows: Sequence[Sequence[Cell | str]] = ()
     sentences: Sequence[Cell | str] = ()
-    # Unless they are texts, the columns after the first hold numbers. A matrix keeps its columns on a narrow screen.
+    # Except in "texts", the columns after the first hold numbers. A "matrix" keeps its columns on a narrow screen.
     layout: Literal["texts", "figures", "matrix"] = "texts"
-    of_terminal: bool = True  # else it is only on the page, and folded there
+    of_terminal: bool = True  # if false, the section is only on the HTML page, where it starts collapsed
 
 
 def sections(results: Json, most: int, figures_last: bool = False) -> Iterator[Section]:
-    """The figures come last on a terminal, where that is what stays in sight."""
+    """Return the report's non-empty sections, with up to `most` rows in each list of examples.
+
+    `figures_last` is for a terminal, where the end of the output is what stays in sight.
+    """
     models = results["models"]
     figures = [_summary(results), _verdicts(results), Section("Notes", sentences=results["notes"])]
     errors = [Cell(f"{name}: {error}", "bad") for name, error in results["not_measured"].items()]
@@ -146,7 +149,11 @@ def _failures(results: Json, most: int) -> Section:
             if error:
                 numbers[name, error].append(example["row"])
     rows: list[list[Cell | str]] = [
-        [", ".join(map(str, own[:5])) + f" and {len(own) - 5:,} more" * (len(own) > 5), name, Cell(error, "bad")]
+        [
+            ", ".join(map(str, own[:5])) + (f" and {len(own) - 5:,} more" if len(own) > 5 else ""),
+            name,
+            Cell(error, "bad"),
+        ]
         for (name, error), own in numbers.items()
     ]
     failed = {number for own in numbers.values() for number in own}
@@ -156,7 +163,10 @@ def _failures(results: Json, most: int) -> Section:
 
 
 def _changes(results: Json, place: int, most: int) -> Section:
-    """Those that were gained and lost take turns, so that a short list has both."""
+    """Return the section of rows that the model at index `place` answered differently from the first model.
+
+    Gained and lost rows are interleaved, so that a short list shows both.
+    """
     found = results["comparisons"][place - 1]
     turns = sorted((rank, number) for kind in ("lost", "gained") for rank, number in enumerate(found[kind]))
     numbers = [*(number for _, number in turns), *found["reworded"]]
@@ -198,4 +208,4 @@ def _figure(value: float | None, form: str) -> str:
 
 
 def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    return f"{count:,} {'row' if count == 1 else 'rows'}"

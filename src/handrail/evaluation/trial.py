@@ -27,35 +27,38 @@ from handrail.service.prepared import PreparedRequest
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    text: str = ""  # without a thought
+    text: str = ""  # the reply without its reasoning
     error: str | None = None
     prompt: int | None = None  # a hash of what the model saw
     tokens: int = 0
     cut_off: bool = False
     sampled: bool = False
-    loss: float = 0.0  # summed over `loss_tokens`
+    loss: float = 0.0  # the negative log-likelihood, summed over `loss_tokens` tokens
     loss_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
+    """One model's answers to all the examples."""
+
     candidate: Candidate
-    provenance: Json  # as a batch job records it
+    provenance: Json  # the digests of the model's files and its settings, as a batch job records them
     answers: list[Answer]
     seconds: float
     first_prompt: str | None
 
 
-# Is given a model's name, its answers and how many there will be, and passes them on as they come.
+# A progress reporter. It takes a model's name, its answers and their total, and yields the answers as they come.
 Watch = Callable[[str, Iterator[Answer], int], Iterator[Answer]]
 
 
 def run_trials(
     candidates: Sequence[Candidate], examples: list[Example], with_loss: bool, watch: Watch
 ) -> tuple[list[Trial], dict[str, str]]:
-    """One model is in memory at a time, and adapters of one base share a load.
+    """Run each candidate on the examples. Return the trials, and the error of each model that could not be measured.
 
-    Also gives the error of each model that could not be measured. Only the first model's is raised.
+    An error of the first model is raised instead. One model is in memory at a time, and consecutive candidates that
+    differ only in their adapter share a load.
     """
     trials: list[Trial] = []
     errors: dict[str, str] = {}
@@ -108,7 +111,7 @@ class _Scoring(RowProcessor):
         classification = prepared.engine_request.classification
         function = classification and classification.function_to_apply
         scores = {label["label"]: label["score"] for label in output.labels}
-        if function == "sigmoid" and text in scores:  # or else a hook has worded it
+        if function == "sigmoid" and text in scores:  # if the text is no label, a hook has rewritten it
             text = as_text(sorted(label for label, score in scores.items() if score >= 0.5))
         elif function == "softmax" and self._with_loss and (expected := self._expected[row.number]) in scores:
             logprobs = [math.log(max(scores[expected], sys.float_info.min))]
@@ -140,6 +143,7 @@ class _Scoring(RowProcessor):
 
 
 def without_thought(text: str, marks: Sequence[str] = ()) -> str:
+    """Return the text after the last tag that closes a thought, which is `</think>` or one of `marks`."""
     for mark in filter(None, (*marks, spelling(THINK.close).strip())):
         text = text.rpartition(mark)[2]
     return text
