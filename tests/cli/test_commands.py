@@ -115,4 +115,4 @@ def test_help_shows_every_own_option_and_a_dozen_settings_and_says_where_the_res
     assert listed - settings == options.keys() - settings
     assert listed & settings == set(SHOWN_SETTINGS[command.name]) and len(listed & settings) <= 12
     assert f"{len(settings - listed)} more settings, which docs/settings.md" in " ".join(text.split())
-    assert "cache_tokens" in settings  # which the help gives as its example
+    assert "cache_tokens" in settings  # the help gives this setting as its example

@@ -125,7 +125,10 @@ def read_schema(file: Path | None) -> dict[str, Any] | None:
 
 @contextmanager
 def show_progress(total: int) -> Iterator["Progress"]:
-    """A bar on a terminal, and a line now and then in a log. It starts at the first report, after the load."""
+    """Yield a callback that reports progress, as a bar on a terminal and as an occasional line in a log.
+
+    The bar appears at the first report, which comes after the model has loaded.
+    """
     from rich import progress
     from rich.console import Console
 

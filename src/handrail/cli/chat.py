@@ -45,14 +45,17 @@ def chat(
     hello = Chat((with_images(Message(role="user", content="Hello"), images),))
     request = Request(hello, params, split_reasoning=True, field="message", adapter_id=adapter_id)
     with closing(load_with_handler(model, {"overflow": "truncate"} | settings, handler)) as service:
-        if not (handler or service.settings.prompt_template):  # what would fail at every turn fails now
+        if not (handler or service.settings.prompt_template):  # fail now on anything that would fail at every turn
             service.prepare([replace(request, field="MODEL")])
         note(_HELP)
         _converse(service, request, images)
 
 
 def _converse(service: "Service", request: Request, images: tuple[Image, ...]) -> None:
-    """Each turn is `request` with another prompt. `images` go with the next message."""
+    """Read messages and print replies until the user leaves.
+
+    Each turn sends `request` with the chat so far as its prompt. `images` go with the first message.
+    """
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
 
@@ -98,5 +101,5 @@ def _read_message() -> str:
 
 
 def _pasting() -> bool:
-    """Whether more has reached the terminal sooner than anybody types."""
+    """Return whether more input arrives within 20 ms, which means that the user is pasting several lines."""
     return sys.platform != "win32" and sys.stdin.isatty() and bool(select.select([sys.stdin], [], [], 0.02)[0])

@@ -1,4 +1,4 @@
-"""`handrail eval`."""
+"""`handrail eval`: a model's accuracy on a file of examples."""
 
 import json
 import os
@@ -160,14 +160,18 @@ def _print_results(results: dict[str, Any], as_json: bool) -> str | None:
 
 
 def _share(text: str) -> float:
+    """Parse `--fail-under`, such as "0.9" or "90%", into a number from 0 to 1."""
     found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(%?)", text.strip())
-    if not found or (share := float(found[1] + "e-2" * len(found[2]))) > 1:
+    if not found or (share := float(found[1] + ("e-2" if found[2] else ""))) > 1:
         raise BatchError(f"--fail-under should be from 0 to 1, or a percentage such as 90%; got {text!r}.")
     return share
 
 
 def _check_report_file(file: Path, data: Path) -> None:
-    """By its name, so that a slip cannot write over the data or a model's file."""
+    """Raise BatchError unless `file` is an .html file in a writable folder.
+
+    Requiring that suffix keeps a slip from overwriting the data or one of the model's files.
+    """
     if file.suffix.lower() not in (".html", ".htm") or (file.exists() and not file.is_file()) or file == data:
         raise BatchError(f"--html {file} should name a file of its own that ends in .html.")
     if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):

@@ -83,7 +83,7 @@ class HelpByGroup(TyperCommand):
 
 
 def note(text: str, end: str = "\n") -> None:
-    """Only answers go to standard output, so that a pipe gets the text alone."""
+    """Print a remark to standard error, so that a pipe from standard output gets only the answers."""
     typer.secho(text + end, err=True, nl=False, dim=True)
 
 
@@ -92,7 +92,7 @@ def label_scores(labels: Sequence[Label]) -> str:
 
 
 def read_images(files: Sequence[Path] | None) -> tuple[Image, ...]:
-    """Errors name each by its file."""
+    """Read image files. Each Image is named by its path, so that an error says which file it is about."""
     images = []
     for file in files or ():
         try:
@@ -103,7 +103,10 @@ def read_images(files: Sequence[Path] | None) -> tuple[Image, ...]:
 
 
 def with_settings(*without: type[BaseModel]) -> Callable[[Command], Command]:
-    """Give a command a flag for each setting outside the groups named. Those given arrive in its `settings` dict."""
+    """Return a decorator that gives a command a flag for each setting outside the groups in `without`.
+
+    The command gets the flags that the user gave in its `settings` dict.
+    """
 
     def decorate(command: Command) -> Command:
         own = [
@@ -128,7 +131,10 @@ def with_settings(*without: type[BaseModel]) -> Callable[[Command], Command]:
 
 
 def _flag(name: str, panel: str) -> inspect.Parameter:
-    """Values stay text, so that a flag is checked, and refused, just as a variable is."""
+    """Return the keyword parameter from which typer makes a setting's flag.
+
+    Values stay text, so that a flag is validated in the same way as an environment variable.
+    """
     field = Settings.model_fields[name]
     switch = field.annotation in (bool, bool | None)
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
@@ -145,10 +151,14 @@ def _flag(name: str, panel: str) -> inspect.Parameter:
 
 
 def _value(name: str, given: bool | list[str]) -> Any:
-    """A repeated flag adds to a list of strings, such as `stop`, or to NAME=PATH; else the last wins."""
+    """Return a setting's value from all the uses of its flag.
+
+    Repeats add up for a list, such as `stop`, and for the NAME=PATH pairs of `adapters`. Otherwise the last use wins.
+    """
     if isinstance(given, bool):
         return given
-    if name == "chat_template":  # in which Jinja reads a backslash and an n itself
+    # Skips the warning below, because Jinja itself reads a backslash and an n as a line break.
+    if name == "chat_template":
         return given[-1] if "{" in given[-1] else _read_template(Path(given[-1]))
     pairs = name == "adapters" and not given[-1].lstrip().startswith("{")
     repeats = len(given) > 1 and (pairs or "tuple" in str(Settings.model_fields[name].annotation))
