@@ -1,4 +1,4 @@
-"""Images and adapters through every door, on a tiny vision-language model with one named adapter."""
+"""Images and adapters through every interface, on a tiny vision-language model with one named adapter."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ QUESTION = [{"role": "user", "content": [{"type": "image_url", "image_url": {"ur
 
 @pytest.fixture(scope="module")
 def answers(seeing):
-    """Of the base and of the adapter, as transformers and peft give them. No two are the same."""
+    """Return the base's and the adapter's answers, checked against transformers and peft. No two are the same."""
 
     def answer(images, adapter_id=None):
         model = seeing.adapted if adapter_id else None
