@@ -28,8 +28,8 @@ T = TypeVar("T")
 Answered = tuple[Row, Json]
 
 # Both limits are multiplied by `max_batch_size`.
-_SUBMITTED = 2  # the most sequences that are under way at once
-_HELD = 32  # the most rows that are kept, most of them finished and waiting behind a slow one
+_MAX_SUBMITTED = 2  # the most sequences that are under way at once
+_MAX_BUFFERED = 32  # the most rows that are kept, most of them finished and waiting behind a slow one
 
 
 def row_seed(seed: int, number: int, index: int) -> int:
@@ -53,11 +53,11 @@ class RowProcessor:
         self, service: "Service", row: Row, requests: list[PreparedRequest], outputs: list[RequestOutput]
     ) -> Json:
         replies = [_handler_reply(service, *pair) for pair in zip(requests, outputs, strict=True)]
-        return {"replies": replies} if "replies" in optional_keys(row.payload) else _spread(replies[0])
+        return {"replies": replies} if "replies" in optional_keys(row.payload) else _as_columns(replies[0])
 
     def custom_reply(self, service: "Service", row: Row, reply: Any) -> Json:
         """Return what is recorded of a reply from a handler's overridden `__call__`."""
-        return _spread(reply)
+        return _as_columns(reply)
 
 
 AS_HANDLER = RowProcessor()
@@ -113,7 +113,7 @@ def answer(
         while True:
             while slots and (reply := slots[0].reply) is not None:
                 yield slots.popleft().row, reply
-            room = submitted < _SUBMITTED * size and len(slots) < _HELD * size
+            room = submitted < _MAX_SUBMITTED * size and len(slots) < _MAX_BUFFERED * size
             if room and inbox.empty() and (row := postponed or next(remaining, None)):
                 try:
                     slots.append(slot := start(row))
@@ -160,7 +160,7 @@ def _start_requests(service: "Service", seed: int, processor: RowProcessor, slot
             return _failure(service, error)
 
     slot.sequences = sum(each.num_sequences for each in prepared)
-    slot.cancel = _when_there_is_room(partial(service.submit, prepared, lambda ending: post(partial(add, ending))))
+    slot.cancel = _retry_on_overload(partial(service.submit, prepared, lambda ending: post(partial(add, ending))))
     return slot
 
 
@@ -188,7 +188,7 @@ def _call(service: "Service", row: Row, seed: int, processor: RowProcessor) -> J
             return _failure(service, error)
 
 
-def _spread(reply: Any) -> Json:
+def _as_columns(reply: Any) -> Json:
     """Return a reply as the row's output columns: a dict's own keys, or else the whole reply under `reply`.
 
     A dict with an empty `error` also goes under `reply`, because that key would mark the row as failed.
@@ -202,7 +202,7 @@ def _seeded(request: Request, seed: int) -> Request:
     return replace(request, params=request.params.replace(seed=seed))
 
 
-def _when_there_is_room(submit: Callable[[], T]) -> T:
+def _retry_on_overload(submit: Callable[[], T]) -> T:
     """Call `submit` until it no longer raises OverloadedError, and return its result.
 
     The queue drains by itself, and `Service.prepare` has checked that one row's sequences fit in it.
@@ -230,6 +230,6 @@ def _failure(service: "Service", error: HandrailError) -> Json:
     """
     if isinstance(error, ClosedError):
         raise error
-    if not isinstance(error, InputError) and not _when_there_is_room(service.probe):
+    if not isinstance(error, InputError) and not _retry_on_overload(service.probe):
         raise EngineError(f"{error}\nThe engine now fails on any prompt. Run the same command to resume.")
     return {"error": str(error)}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from handrail.batch.answers import Answered
 from handrail.batch.formats import format_for
@@ -13,10 +13,6 @@ from handrail.batch.output import RowCounts, open_output
 from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
-
-if TYPE_CHECKING:
-    pass
-
 
 # Yields consecutive runs of answered rows, each with the provenance (model and settings) that answered it. There is at
 # least one run, even if there are no rows.

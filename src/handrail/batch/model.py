@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # The settings that a job does not record. The loading settings are covered by the digests, dtype and quantisation of
 # what they loaded, and the others change no row. Release 0.1.0 began jobs without `wrap_chats`, so that is left out
 # too.
-_WITHOUT_EFFECT = frozenset(
+_NOT_RECORDED = frozenset(
     {*ServerSettings.model_fields, *EngineSettings.model_fields, *LoadingSettings.model_fields}
     | {"extend_host", "reply_format", "error_format", "reveal_prompt", "wrap_chats"}
 )
@@ -102,7 +102,7 @@ def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
     Those at their defaults are left out, so that a release which adds a setting still resumes older jobs.
     """
     values, defaults = checkpoint.settings.model_dump(mode="json"), Settings().model_dump(mode="json")
-    settings = {name: values[name] for name in values.keys() - _WITHOUT_EFFECT if values[name] != defaults[name]}
+    settings = {name: values[name] for name in values.keys() - _NOT_RECORDED if values[name] != defaults[name]}
     settings |= {"dtype": plan["dtype"], "quantize": plan["quantize"]}
     if checkpoint.settings.reply_format == "json":  # no other `reply_format` changes an output row
         settings["reply_format"] = "json"

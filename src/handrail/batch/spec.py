@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from handrail.batch.resume import read_job
 from handrail.core.errors import BatchError, LoadError, suggest
@@ -20,12 +20,8 @@ from handrail.handler.file import warn_if_unused
 from handrail.handler.opening import ModelWithHandler
 from handrail.protocols.grammars import default_grammar
 
-if TYPE_CHECKING:
-    pass
-
-
 # If a JSON Schema has one of these keywords, a reply may have keys that its `properties` lack.
-_OPENING = frozenset({"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"})
+_OPEN_SCHEMA_KEYWORDS = frozenset({"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"})
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +107,7 @@ def make_job_spec(
     keys = [settings.reply_names.get(key, key) for key in keys]
     keys = [REPLY] if settings.reply_format == "json" else [*keys, REPLY] if handler else keys
     if schema and isinstance(properties := schema.get("properties"), dict):
-        closed = not handler and not schema.keys() & _OPENING and not schema.get("additionalProperties")
+        closed = not handler and not schema.keys() & _OPEN_SCHEMA_KEYWORDS and not schema.get("additionalProperties")
         keys = [*(name for name in properties if name != "error"), *(() if closed else keys)]
     return JobSpec(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))
 

@@ -84,7 +84,7 @@ def eval(
 
     if match not in list(Rule):
         raise BatchError(f"--match should be one of {', '.join(Rule)}; got {match!r}.")
-    least = None if fail_under is None else _share(fail_under)
+    least = None if fail_under is None else _parse_fraction(fail_under)
     if html:
         _check_report_file(html, data)
     mapping, shape = ColumnMapping(column, template, prompt=prompt), read_schema(schema)
@@ -159,7 +159,7 @@ def _print_results(results: dict[str, Any], as_json: bool) -> str | None:
     return None
 
 
-def _share(text: str) -> float:
+def _parse_fraction(text: str) -> float:
     """Parse `--fail-under`, such as "0.9" or "90%", into a number from 0 to 1."""
     found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(%?)", text.strip())
     if not found or (share := float(found[1] + ("e-2" if found[2] else ""))) > 1:

@@ -59,7 +59,7 @@ def _prompt_changes(request: Request, settings: Settings, is_raw: bool, skips_te
     if prompt.reasoning_effort:
         yield prompt.effort_field or "reasoning_effort", "would change {}. Remove it.", ("chat_template_kwargs",)
     if request.offers_tools:
-        yield "tools", "would override {}. Remove them.", ("tools", "prompt_template", *_set(settings, *_REPLY))
+        yield "tools", "would override {}. Remove them.", ("tools", "prompt_template", *_non_empty(settings, *_REPLY))
     if skips_template:
         yield request.field, "is a chat, which would skip {}. Send a string or fields to /.", ("prompt_template",)
 
@@ -69,7 +69,7 @@ def _reply_changes(request: Request, settings: Settings, grammar: Grammar | None
 
     A request that overrides either of the two turns off both.
     """
-    in_use = _set(settings, *_REPLY)
+    in_use = _non_empty(settings, *_REPLY)
     if own := request.grammar:
         if not grammar or (own.kind, own.value) != (grammar.kind, grammar.value):
             yield own.field, "would replace {}. Remove it.", ("grammar", *in_use)
@@ -80,7 +80,7 @@ def _reply_changes(request: Request, settings: Settings, grammar: Grammar | None
     if request.params.ignore_eos:
         yield "ignore_eos", "would turn off {}. Remove it.", in_use
     if request.params.max_new_tokens == 0:
-        yield _token_limit(request), "asks for no tokens, which would turn off {}. Ask for a reply.", in_use
+        yield _token_limit_name(request), "asks for no tokens, which would turn off {}. Ask for a reply.", in_use
 
 
 def _sampling_changes(request: Request, settings: Settings) -> Iterator[Change]:
@@ -95,17 +95,17 @@ def _sampling_changes(request: Request, settings: Settings) -> Iterator[Change]:
         if getattr(asked, name) != getattr(usual, name):
             causes = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "seed")
             field = name if name in given else next((cause for cause in causes if cause in given), "n")
-            field = _token_limit(request) if field == "max_new_tokens" else field
+            field = _token_limit_name(request) if field == "max_new_tokens" else field
             yield field, "would change {}. Remove it.", (name,)
     if asked.min_new_tokens > usual.max_new_tokens:
         yield "min_new_tokens", "would raise {}. Remove it.", ("max_new_tokens",)
 
 
-def _token_limit(request: Request) -> str:
+def _token_limit_name(request: Request) -> str:
     """Return the name that the request's protocol has for `max_new_tokens`."""
     return "max_tokens" if request.convention == "openai" else "max_new_tokens"
 
 
-def _set(settings: Settings, *names: str) -> tuple[str, ...]:
+def _non_empty(settings: Settings, *names: str) -> tuple[str, ...]:
     """Return those of `names` whose settings are not empty."""
     return tuple(name for name in names if getattr(settings, name))

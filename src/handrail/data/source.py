@@ -300,7 +300,7 @@ def _read_csv(path: Path, mapping: ColumnMapping, merged: Callable[[range], None
     if _end_in_delimiters(sample, len(names)):
         names = [*names, *[""] * (len(sample[0]) - len(names))]
     for cells in chain(sample, records):
-        yield _named(names, cells, delimiter) if cells else ({}, f"row: has a stray quote. {_QUOTE_ADVICE}")
+        yield _cells_by_name(names, cells, delimiter) if cells else ({}, f"row: has a stray quote. {_QUOTE_ADVICE}")
 
 
 def _records(
@@ -349,7 +349,7 @@ def _end_in_delimiters(rows: list[list[str]], width: int) -> bool:
     )
 
 
-def _named(names: list[str], cells: list[str], delimiter: str) -> tuple[Json, str | None]:
+def _cells_by_name(names: list[str], cells: list[str], delimiter: str) -> tuple[Json, str | None]:
     """Return a row's cells by column name, and an error if it has more cells than the header."""
     pairs = enumerate(zip(names, chain(cells, [""] * len(names)), strict=False), 1)
     fields = {name or f"column_{place}": cell for place, (name, cell) in pairs if name or cell.strip()}

@@ -26,7 +26,7 @@ from handrail.repo.weight_files import adapter_file
 from handrail.service.assembly import plan_for
 
 # The settings that choose among MODEL's own files, and so are not passed on to another model.
-_OF_ITS_FILES = frozenset({"subfolder", "use_adapter", "adapters", "served_name", "draft_model"})
+_FILE_SETTINGS = frozenset({"subfolder", "use_adapter", "adapters", "served_name", "draft_model"})
 _KINDS = "a folder, a Hub id, a folder inside MODEL, an adapter's name, base, int8, int4 or SETTING=VALUE"
 
 
@@ -61,7 +61,7 @@ def find_candidates(job_spec: JobSpec, adapter_id: str | None, against: Sequence
     candidates = [_candidate(name, job_spec, adapter_id, checkpoint)]
     for spec in dict.fromkeys(against):
         try:
-            candidates += _others(spec, candidates[0], checkpoint)
+            candidates += _against(spec, candidates[0], checkpoint)
         except LoadError as error:
             raise BatchError(f"--against {spec}: {error}") from error
     for other in candidates:
@@ -74,7 +74,7 @@ def find_candidates(job_spec: JobSpec, adapter_id: str | None, against: Sequence
     return candidates
 
 
-def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candidate]:
+def _against(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candidate]:
     """Yield the models that one `--against` value names. `first` and `served` are MODEL's candidate and checkpoint."""
     job_spec, root = first.job_spec, Folder(served.files.folder.repo)
     setting, is_setting, value = spec.partition("=")
@@ -83,13 +83,13 @@ def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candida
         yield replace(first, name=spec, adapter_id=spec)
     elif spec == "base" and served.files.adapter_config:  # this wins over a folder that is named base
         yield _base(first, served)
-    elif folders := _inside(root, spec):
+    elif folders := _subfolders(root, spec):
         for folder in folders:
             if folder != served.files.folder or len(folders) == 1:
                 flags = {**job_spec.settings, "subfolder": str(folder.inside), "adapters": {}}
                 yield _other_model(str(folder.inside), replace(job_spec, settings=flags), first, served)
-    elif _local(spec):
-        yield _elsewhere(spec, spec, first, served)
+    elif _local_folder(spec):
+        yield _outside_model(spec, spec, first, served)
     elif spec == "base":
         yield _base(first, served)
     elif spec in ("int8", "int4") or (is_setting and setting in Settings.model_fields):
@@ -97,25 +97,25 @@ def _others(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candida
         changed = replace(job_spec, settings={**job_spec.settings, **change})
         yield _candidate(spec, changed, first.adapter_id, _open(changed))
     elif "/" in spec:
-        yield _elsewhere(spec, spec, first, served)
+        yield _outside_model(spec, spec, first, served)
     else:
         names = [*served.adapters, *(folder.inside.name for folder in root.folders), "base", "int8", "int4"]
         raise LoadError(f"It should be {_KINDS}.{suggest(setting, Settings.model_fields if is_setting else names)}")
 
 
-def _local(spec: str) -> Path | None:
+def _local_folder(spec: str) -> Path | None:
     try:
         return path.resolve() if (path := Path(spec).expanduser()).is_dir() else None
     except (OSError, RuntimeError):  # the name is too long, or has the ~ of an unknown user
         return None
 
 
-def _inside(root: Folder, spec: str) -> list[Folder]:
+def _subfolders(root: Folder, spec: str) -> list[Folder]:
     """Return the folders inside MODEL that `spec` names, which share MODEL's settings and tokenizer.
 
     A pattern such as `checkpoint-*` may match several, which are sorted by their step numbers.
     """
-    if path := _local(spec):
+    if path := _local_folder(spec):
         shares = root.path.resolve() in path.parents and not (path / FILE_NAME).exists()
         return [root / path.relative_to(root.path.resolve()).as_posix()] if shares else []
     folders = [root]
@@ -124,7 +124,7 @@ def _inside(root: Folder, spec: str) -> list[Folder]:
     return sorted(folders, key=lambda folder: (len(str(folder)), str(folder)))
 
 
-def _elsewhere(name: str, model: str, first: Candidate, served: Checkpoint, **own: Any) -> Candidate:
+def _outside_model(name: str, model: str, first: Candidate, served: Checkpoint, **own: Any) -> Candidate:
     """Return the candidate for a model outside MODEL's folder, with `own` as extra settings.
 
     It inherits MODEL's settings if `own` is given or it has no handrail.toml. Otherwise the comparison would measure a
@@ -138,7 +138,7 @@ def _elsewhere(name: str, model: str, first: Candidate, served: Checkpoint, **ow
             flags.setdefault("do_sample", False)
         if settings.base_model and isinstance(served.files.base.repo, LocalRepo):
             flags["base_model"] = str(served.files.base.path)
-    job_spec = replace(first.job_spec, model=model, settings=_without(flags, _OF_ITS_FILES) | own)
+    job_spec = replace(first.job_spec, model=model, settings=_without(flags, _FILE_SETTINGS) | own)
     return _other_model(name, job_spec, first, served)
 
 
@@ -158,7 +158,7 @@ def _base(first: Candidate, served: Checkpoint) -> Candidate:
     }
     if base.repo.revision != find_repo(base.repo.name).repo.revision:
         raise LoadError(f"The base is an earlier revision of {base.repo.name}. Download it, and give its folder.")
-    return _elsewhere("base", base.repo.name, first, served, **own)
+    return _outside_model("base", base.repo.name, first, served, **own)
 
 
 def _other_model(name: str, job_spec: JobSpec, first: Candidate, served: Checkpoint) -> Candidate:

@@ -17,7 +17,7 @@ from handrail.protocols.handler import is_batch
 from handrail.protocols.messages import parse_messages
 
 _USUAL_COLUMNS = ("expected", "completion")
-_ANSWERERS = ("assistant", "gpt", "model", "bot")
+_ASSISTANT_ROLES = ("assistant", "gpt", "model", "bot")
 _SHOWN_PROMPT = 2000  # characters
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def questions(source: Source, examples: list[Example], classifies: bool) -> Iter
     A classifier may be judging that turn, so it keeps the turn unless that is the expected reply.
     """
     for example, row in zip(examples, source.rows(), strict=False):
-        payload = row.payload if classifies and not example.is_last_turn else _split(row.payload)[0]
+        payload = row.payload if classifies and not example.is_last_turn else _split_answer(row.payload)[0]
         yield replace(row, payload=payload, fault=row.fault or example.fault)
 
 
@@ -113,7 +113,7 @@ def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
 
 
 def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:
-    payload, turn = _split(row.payload)
+    payload, turn = _split_answer(row.payload)
     images = "".join(f"[{each if isinstance(each, str) and len(each) < 200 else 'image'}] " for each in row.images)
     prompt = shorten(images + _shown(payload.get("messages") or payload.get("inputs") or ""), _SHOWN_PROMPT)
     try:
@@ -130,7 +130,7 @@ def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:
         return Example(row.number, prompt, None, row.fault or fault)
 
 
-def _split(payload: Json) -> tuple[Json, Json | None]:
+def _split_answer(payload: Json) -> tuple[Json, Json | None]:
     """Return the payload without its chat's final assistant turn, and that turn, or None if there is none."""
     key = "messages" if "messages" in payload else "inputs"
     chat = payload.get(key)
@@ -140,7 +140,7 @@ def _split(payload: Json) -> tuple[Json, Json | None]:
 
 
 def _is_answer(turn: object) -> bool:
-    return isinstance(turn, dict) and str(turn.get("role") or turn.get("from")).lower() in _ANSWERERS
+    return isinstance(turn, dict) and str(turn.get("role") or turn.get("from")).lower() in _ASSISTANT_ROLES
 
 
 def _cell_text(own: Json, column: str, is_csv: bool) -> str:

@@ -22,7 +22,7 @@ OTHER, FAILED = "other", "failed"
 
 
 @dataclass(frozen=True, slots=True)
-class _Marked:
+class _GradedRow:
     """One model's answer to one example, with whether it is right."""
 
     number: int
@@ -38,41 +38,41 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) 
     The first model's figures are repeated at the top level.
     """
     expected = [None if each.expected is None else without_thought(each.expected).strip() for each in examples]
-    marked = [list(map(partial(_mark, rule), examples, expected, trial.answers)) for trial in trials]
+    graded = [list(map(partial(_grade, rule), examples, expected, trial.answers)) for trial in trials]
     labels = _labels([text for text in expected if text is not None], trials[0], rule)
-    models = [_figures(trial, rows, rule, labels) for trial, rows in zip(trials, marked, strict=True)]
-    ranking, best = _ranking(models, marked)
+    models = [_figures(trial, rows, rule, labels) for trial, rows in zip(trials, graded, strict=True)]
+    ranking, best = _ranking(models, graded)
     results: Json = models[0] | {
         "data": str(trials[0].candidate.job_spec.source.path),
         "match": rule.value,
         "models": models,
         "ranking": ranking,
         "best": best,
-        "comparisons": _comparisons(trials, marked),
-        "notes": list(_notes(trials, marked, rule, labels)),
+        "comparisons": _comparisons(trials, graded),
+        "notes": list(_notes(trials, graded, rule, labels)),
         "examples": [
             {"row": each.number, "prompt": each.prompt, "expected": text, "replies": list(map(_reply, rows))}
-            for each, text, *rows in zip(examples, expected, *marked, strict=True)
+            for each, text, *rows in zip(examples, expected, *graded, strict=True)
         ],
     }
     return dict(plain(results, finite=True))
 
 
-def _mark(rule: Rule, example: Example, expected: str | None, answer: Answer) -> _Marked:
+def _grade(rule: Rule, example: Example, expected: str | None, answer: Answer) -> _GradedRow:
     wanted, fields = parse_structure(expected or ""), {}
     if isinstance(wanted, dict):
         got = rule.structure(answer.text)
         if example.is_untyped:
             expected = as_text(wanted := with_types_of(got, wanted))
         fields = dict(rule.fields(got, wanted))
-    return _Marked(example.number, expected, answer, _is_right(answer, expected, rule), fields)
+    return _GradedRow(example.number, expected, answer, _is_right(answer, expected, rule), fields)
 
 
 def _is_right(answer: Answer, expected: str | None, rule: Rule) -> bool:
     return expected is not None and not answer.error and rule.matches(answer.text, expected)
 
 
-def _reply(row: _Marked) -> Json:
+def _reply(row: _GradedRow) -> Json:
     answer = row.answer
     text = None if answer.error else answer.text.strip()
     loss = _mean_loss([answer])
@@ -85,7 +85,7 @@ def _mean_loss(answers: Sequence[Answer]) -> float | None:
     return sum(each.loss for each in answers) / tokens if tokens else None
 
 
-def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -> Json:
+def _figures(trial: Trial, rows: list[_GradedRow], rule: Rule, labels: list[str]) -> Json:
     right, answers = sum(row.right for row in rows), trial.answers
     generated = sum(each.tokens for each in answers)
     structured = [row.answer for row in rows if parse_structure(row.expected or "") is not None]
@@ -113,7 +113,7 @@ def _figures(trial: Trial, rows: list[_Marked], rule: Rule, labels: list[str]) -
     }
 
 
-def _fields(rows: list[_Marked]) -> Json | None:
+def _fields(rows: list[_GradedRow]) -> Json | None:
     """Return the accuracy of each expected field, in order of first appearance, or None if there are no fields.
 
     Only the MAX_FIELDS commonest fields are kept.
@@ -144,7 +144,7 @@ def _labels(expected: list[str], first: Trial, rule: Rule) -> list[str]:
     return list(labels.values()) if offered or len(labels) < len(expected) else []
 
 
-def _confusion(rows: list[_Marked], rule: Rule, labels: list[str]) -> Json:
+def _confusion(rows: list[_GradedRow], rule: Rule, labels: list[str]) -> Json:
     """Return the confusion matrix, with each label's precision, recall and F1.
 
     `counts` has a row for each expected label. Its columns are the labels as replies, then other replies, then
@@ -167,19 +167,19 @@ def _confusion(rows: list[_Marked], rule: Rule, labels: list[str]) -> Json:
     return {"labels": labels, "columns": columns, "counts": counts, "scores": scores, "macro_f1": sum(f1) / len(f1)}
 
 
-def _answered_by_all(marked: Sequence[list[_Marked]]) -> list[tuple[_Marked, ...]]:
+def _answered_by_all(graded: Sequence[list[_GradedRow]]) -> list[tuple[_GradedRow, ...]]:
     """Return the rows on which none of these models failed. A failure says nothing of a model's quality."""
-    return [rows for rows in zip(*marked, strict=True) if not any(row.answer.error for row in rows)]
+    return [rows for rows in zip(*graded, strict=True) if not any(row.answer.error for row in rows)]
 
 
-def _ranking(models: list[Json], marked: list[list[_Marked]]) -> tuple[list[str], str | None]:
+def _ranking(models: list[Json], graded: list[list[_GradedRow]]) -> tuple[list[str], str | None]:
     """Return the names by accuracy and then loss on the rows that all answered, and the name of the winner.
 
     A model whose every row failed comes last. There is no winner in a tie, or if the lead is owed to failures.
     """
     accuracy = {model["model"]: model["accuracy"] for model in models}
     measured = {
-        model["model"]: rows for model, rows in zip(models, marked, strict=True) if model["failed"] < model["rows"]
+        model["model"]: rows for model, rows in zip(models, graded, strict=True) if model["failed"] < model["rows"]
     }
     shared = _answered_by_all(list(measured.values()))
     wrong, loss = {}, {}
@@ -192,11 +192,11 @@ def _ranking(models: list[Json], marked: list[list[_Marked]]) -> tuple[list[str]
     return ranked + [name for name in accuracy if name not in measured], ranked[0] if leads and all(leads) else None
 
 
-def _comparisons(trials: Sequence[Trial], marked: list[list[_Marked]]) -> list[Json]:
+def _comparisons(trials: Sequence[Trial], graded: list[list[_GradedRow]]) -> list[Json]:
     """Compare each other model with the first, on the rows that both answered. With none, there is no verdict."""
     found: list[Json] = []
-    for trial, rows in zip(trials[1:], marked[1:], strict=True):
-        pairs = _answered_by_all([marked[0], rows])
+    for trial, rows in zip(trials[1:], graded[1:], strict=True):
+        pairs = _answered_by_all([graded[0], rows])
         gained = [ours.number for ours, theirs in pairs if theirs.right > ours.right]
         lost = [ours.number for ours, theirs in pairs if theirs.right < ours.right]
         reworded = [a.number for a, b in pairs if a.right == b.right and a.answer.text.strip() != b.answer.text.strip()]
@@ -220,19 +220,19 @@ def _comparisons(trials: Sequence[Trial], marked: list[list[_Marked]]) -> list[J
     return found
 
 
-def _notes(trials: Sequence[Trial], marked: list[list[_Marked]], rule: Rule, labels: list[str]) -> Iterator[str]:
+def _notes(trials: Sequence[Trial], graded: list[list[_GradedRow]], rule: Rule, labels: list[str]) -> Iterator[str]:
     """Yield sentences about whatever could make the figures misleading."""
     first = trials[0]
     if labels:
-        key, count = Counter(rule.key(row.expected) for row in marked[0] if row.expected is not None).most_common(1)[0]
+        key, count = Counter(rule.key(row.expected) for row in graded[0] if row.expected is not None).most_common(1)[0]
         label = next(label for label in labels if rule.key(label) == key)
-        yield f"Always answering {label!r} would score {count / len(marked[0]):.1%}."
-    for trial, rows in zip(trials, marked, strict=True):
+        yield f"Always answering {label!r} would score {count / len(graded[0]):.1%}."
+    for trial, rows in zip(trials, graded, strict=True):
         findings = [*_about_replies(rows, rule), *(_about_differences(first, trial) if trial is not first else ())]
         yield from (f"{trial.candidate.name}: {text}" if len(trials) > 1 else text for text in findings)
 
 
-def _about_replies(rows: list[_Marked], rule: Rule) -> Iterator[str]:
+def _about_replies(rows: list[_GradedRow], rule: Rule) -> Iterator[str]:
     wrong = [row for row in rows if not row.right]
     if count := sum(row.answer.cut_off for row in wrong):
         yield f"{count:,} of the wrong replies ran to the limit on tokens. If they need more, raise --max-new-tokens."
@@ -253,7 +253,7 @@ def _about_replies(rows: list[_Marked], rule: Rule) -> Iterator[str]:
         yield f"The loss leaves out {unscored:,} of the rows, whose expected reply does not fit the model."
 
 
-def _texts_for_numbers(row: _Marked, rule: Rule) -> Iterator[tuple[str, str]]:
+def _texts_for_numbers(row: _GradedRow, rule: Rule) -> Iterator[tuple[str, str]]:
     """Yield each wrong field that was answered with a number and has text as its expected value, with that text.
 
     A spreadsheet may have written 1,250 or 12,5 there. What those mean depends on its locale, so they are not guessed.

@@ -32,7 +32,7 @@ import handrail
 logger = logging.getLogger(__name__)
 
 
-class _Asked(BaseException):
+class _StopBeforeLoad(BaseException):
     """Stops a handler's constructor at the point where it would load the model. See `HandlerFile.arguments`."""
 
 
@@ -71,9 +71,9 @@ class HandlerFile:
 
         def ask(own_path: str, settings: Mapping[str, Any]) -> "Service":
             asked.append((own_path, dict(settings)))
-            raise _Asked
+            raise _StopBeforeLoad
 
-        with suppress(_Asked):
+        with suppress(_StopBeforeLoad):
             self.service(path, flags, ask)
         return asked[0]
 

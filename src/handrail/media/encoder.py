@@ -96,7 +96,7 @@ class Vision:
         adapted = copy.copy(self)
         try:
             # This runs on the tower's thread, because the tower holds an adapter's tensors while it encodes an image.
-            self._in_turn(partial(adapted._adapt, ModelFiles(folder, self._base, config), shares_base=True))
+            self._on_tower_thread(partial(adapted._adapt, ModelFiles(folder, self._base, config), shares_base=True))
         except HandrailError:
             raise
         except Exception as error:
@@ -130,7 +130,7 @@ class Vision:
         places, spans, grids = np.flatnonzero(is_image), list[ImageSpan](), []
         for loaded in images:
             digest = _digest(self._adapter.digest if self._adapter else b"", loaded.digest.encode())
-            encoding = self._encodings.get(digest, partial(self._in_turn, partial(self._encode, loaded)))
+            encoding = self._encodings.get(digest, partial(self._on_tower_thread, partial(self._encode, loaded)))
             own, places = np.split(places, [encoding.features.shape[1]])
             spans += _spans(digest, encoding.features, own, self._tower.bidirectional)
             if encoding.positions is not None:
@@ -178,7 +178,7 @@ class Vision:
                 problem = f"is an image of {sides}, on which the model's processor fails. {faults.describe(error)}"
                 raise InputError(loaded.name, problem) from error
 
-    def _in_turn(self, work: Callable[[], T]) -> T:
+    def _on_tower_thread(self, work: Callable[[], T]) -> T:
         """Run `work` on the tower's single thread, and return its result. The wait can be cancelled."""
         try:
             future = self._executor.submit(contextvars.copy_context().run, work)
@@ -194,7 +194,7 @@ class Vision:
 
     def _encode(self, loaded: LoadedImage) -> Encoding:
         check_cancelled()
-        self._check_room()
+        self._check_embedding_memory()
         use_threads(self._threads)
         inputs = self._processed(loaded).inputs
         self._pixels.discard(loaded.digest)
@@ -213,7 +213,7 @@ class Vision:
         self._alive[id(encoding.features)] = encoding.features
         return encoding
 
-    def _check_room(self) -> None:
+    def _check_embedding_memory(self) -> None:
         """Raise OverloadedError if the embeddings in memory exceed their limit even after the cache is cleared.
 
         Unfinished requests keep their images' embeddings alive, whether or not the cache holds them.

@@ -73,14 +73,17 @@ def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConf
         if all(message["role"] != "user" for message in messages):  # some templates write the tools into a user turn
             messages.insert(int(messages[0]["role"] == "system"), Message(role="user", content=""))
         if template.supports.tools:
-            shown = use.tools if template.supports.bare_tools else map(_filled_in, use.tools)
+            shown = use.tools if template.supports.bare_tools else map(_with_empty_defaults, use.tools)
             tools = guard.escape_json([tool_json(tool) for tool in shown])
         else:
             messages = _with_tool_prompt(messages, use, guard)
     if not template.supports.tool_calls:
         messages = [_calls_as_text(message, guard) for message in messages]
     messages = _repair(messages, template.supports)
-    messages = [_text_as_thought(one) if _is_full_call(one) and template.refuses_full_call else one for one in messages]
+    messages = [
+        _text_as_thought(one) if _has_text_thought_and_calls(one) and template.refuses_full_call else one
+        for one in messages
+    ]
     if chat.is_continued:
         messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}{_CONTINUE_HERE} "}
     escaped = [_escaped(message, template, guard, config, bool(images)) for message in messages]
@@ -133,7 +136,7 @@ def _without_repeated_thought(message: Message) -> Message:
     return message
 
 
-def _is_full_call(message: Message) -> bool:
+def _has_text_thought_and_calls(message: Message) -> bool:
     """Return whether a turn has text, a thought and tool calls all at once, which some templates refuse."""
     return all(message.get(key) for key in ("content", "reasoning_content", "tool_calls"))
 
@@ -142,7 +145,7 @@ def _text_as_thought(message: Message) -> Message:
     return message | {"content": "", "reasoning_content": _join(message["reasoning_content"], message["content"])}
 
 
-def _filled_in(tool: Tool) -> Tool:
+def _with_empty_defaults(tool: Tool) -> Tool:
     """Return the tool with an empty description and parameters if it has none, for templates that need both."""
     return Tool(tool.name, tool.description or "", {"type": "object", "properties": {}, **(tool.parameters or {})})
 

@@ -19,7 +19,7 @@ Ids = tuple[int, ...]
 class ClassifierPrompter(Prompter):
     def __init__(self, tokenizer: Any, settings: Settings, images: ImageReader | str = "it is a classifier") -> None:
         super().__init__(tokenizer, settings, images)
-        self._frames = {count: self._find_frame(tokenizer, ("a", "b")[:count]) for count in (1, 2)}
+        self._surroundings = {count: self._surrounding_ids(tokenizer, ("a", "b")[:count]) for count in (1, 2)}
         self._keeps_end = tokenizer.init_kwargs.get("truncation_side") == "left"
 
     @property
@@ -37,7 +37,7 @@ class ClassifierPrompter(Prompter):
         if not isinstance(prompt, Text):
             return super().encode(prompt, limit, truncate, field)
         if self._settings.prompt_template is not None:
-            suffix = self._frames[1][-1]
+            suffix = self._surroundings[1][-1]
             filled = super().encode(prompt, limit - len(suffix), truncate, field)
             return TokenizedPrompt(filled.text + self._vocabulary.decode(suffix), filled.ids + suffix)
         texts = _texts(prompt, field)
@@ -57,7 +57,7 @@ class ClassifierPrompter(Prompter):
         return encoded
 
     def _encode_texts(self, texts: list[str], limit: int, truncate: bool, field: str) -> TokenizedPrompt:
-        prefix, *ends = self._frames[len(texts)]
+        prefix, *ends = self._surroundings[len(texts)]
         if truncate:
             texts = [self._cut(text, _LONGEST_TOKEN * limit) for text in texts]
         encoded = [self._tokenize(text, (), NO_LIMIT if truncate else limit, field) for text in texts]
@@ -77,7 +77,7 @@ class ClassifierPrompter(Prompter):
     def _cut(self, items: Any, most: int) -> Any:
         return items[-most:] if self._keeps_end else items[:most]
 
-    def _find_frame(self, tokenizer: Any, texts: tuple[str, ...]) -> list[Ids]:
+    def _surrounding_ids(self, tokenizer: Any, texts: tuple[str, ...]) -> list[Ids]:
         """Return the special token ids that the tokenizer puts before, between and after these sample texts."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None:

@@ -42,12 +42,12 @@ class PromptPrivacy:
 
     def check(self, request: Request) -> None:
         """Refuse a request for the logprobs of a prompt that has hidden text, since they spell that text out."""
-        if request.params.prompt_logprobs and self._shown(request) is not request.prompt:
+        if request.params.prompt_logprobs and self._visible_form(request) is not request.prompt:
             raise InputError("echo" if request.convention == "openai" else "decoder_input_details", _REFUSAL)
 
     def visible(self, request: Request, real: TokenizedPrompt, images: ImageReader | None) -> VisiblePrompt:
         """Return what the routes that tokenise may show of `real`, which is the request's prompt."""
-        shown = self._shown(request)
+        shown = self._visible_form(request)
         if shown is request.prompt:
             return VisiblePrompt(real.text, real.ids, len(real.ids))
         text = self._encode(shown, request, real, images).text if shown else PLACEHOLDER
@@ -63,7 +63,7 @@ class PromptPrivacy:
         # An operator who turns `return_full_text` on for every reply has asked for the template to be repeated.
         shows_template = settings.reveal_prompt or bool(settings.return_full_text)
         if isinstance(prompt, Chat):
-            if shown := self._shown(replace(request, prompt=prompt, sent_prompt=None), shows_template):
+            if shown := self._visible_form(replace(request, prompt=prompt, sent_prompt=None), shows_template):
                 ids = real.ids if shown is request.prompt else self._encode(shown, request, real, images).ids
                 return self._prompter.decode(ids, request.params.skip_special_tokens)
         elif sent or not self._prompter.uses_prompt_template(prompt):
@@ -87,7 +87,7 @@ class PromptPrivacy:
             divisions.append(CacheDivision(max(shared, opening), request.user))
         return tuple(divisions)
 
-    def _shown(self, request: Request, shows_template: bool = False) -> Prompt | None:
+    def _visible_form(self, request: Request, shows_template: bool = False) -> Prompt | None:
         """Return the prompt itself, or a copy without the operator's system prompt, or None if all of it is hidden."""
         prompt = request.prompt
         if self._settings.reveal_prompt:

@@ -235,10 +235,10 @@ class ChatTemplate:
         if self.is_literal:
             # A `prompt_template` shows no answer, but formats like ChatML close every turn with the same token.
             tails = (self.source.rpartition(f"{{{name}}}")[2] for name in reversed(field_names(self.source)))
-            closers = (_leading(tail.lstrip(), controls) for tail in tails)
+            closers = (_leading_control(tail.lstrip(), controls) for tail in tails)
             return next((closer for closer in closers if closer and re.search("end|eot", closer, re.IGNORECASE)), None)
         last = self._probe([_USER, _ANSWER], add_generation_prompt=False).partition(_ANSWER["content"])[2].strip()
-        return _leading(last or self._after_answer().strip(), controls)
+        return _leading_control(last or self._after_answer().strip(), controls)
 
     def opening_markers(self, controls: Mapping[str, int], bos: str) -> Iterator[str]:
         """Yield the strings by which to recognise a prompt that is already in this template's format.
@@ -251,14 +251,14 @@ class ChatTemplate:
                 yield bos
             if self.writes_bos(bos):
                 opening = opening.removeprefix(bos).lstrip()
-            marker = _leading(opening, controls) or opening.partition("\n")[0].strip()
+            marker = _leading_control(opening, controls) or opening.partition("\n")[0].strip()
             if len(marker) > 1 or marker in controls:
                 yield marker
 
     def user_frame(self, controls: Mapping[str, int]) -> tuple[str, str]:
         """Return the text that the template writes before a user's text, and the text from there to the answer."""
         before, _, after = self._after_answer().lstrip().partition(_AGAIN["content"])
-        return before.removeprefix(_leading(before, controls) or "").lstrip(), after.rstrip()
+        return before.removeprefix(_leading_control(before, controls) or "").lstrip(), after.rstrip()
 
     def writes_bos(self, bos: str) -> bool:
         """Return whether the template starts a prompt with the BOS.
@@ -350,7 +350,7 @@ class ChatTemplate:
             yield "The template does not show tools: a request with tools gets Handrail's own tool prompt."
 
 
-def _leading(text: str, controls: Mapping[str, int]) -> str | None:
+def _leading_control(text: str, controls: Mapping[str, int]) -> str | None:
     """Return the longest control token that `text` starts with, or None."""
     return max((control for control in controls if text.startswith(control.lstrip())), key=len, default=None)
 
