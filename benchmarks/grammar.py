@@ -21,7 +21,7 @@ PROMPT = Text("List ten invented people as JSON, each with a name, an age and a 
 FIELDS = {"name": {"type": "string"}, "age": {"type": "integer"}, "about": {"type": "string"}}
 PERSON = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
 PEOPLE = Grammar("json_schema", {"type": "array", "items": PERSON, "minItems": 10})
-WIDE = Grammar("json_schema", {"properties": {f"key{at}": {"type": "string"} for at in range(2000)}})
+WIDE = Grammar("json_schema", {"properties": {f"key{at}": {"type": "string"} for at in range(1000)}})
 
 
 def query(grammar: Grammar | None, tokens: int = TOKENS) -> Request:
@@ -58,7 +58,7 @@ def main() -> None:
     model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
     # Drafts would hide the cost of the masks.
     service = load_service(model, {"speculation": False})
-    for name, grammar in (("no grammar", None), ("first grammar", PEOPLE), ("2,000 properties", WIDE)):
+    for name, grammar in (("no grammar", None), ("first grammar", PEOPLE), ("1,000 properties", WIDE)):
         print(f"{name}: {longest_pause(service, grammar)}")
     for batch in (1, 4):
         pairs = [(speed(service, PEOPLE, batch), speed(service, None, batch)) for _ in range(ROUNDS)]

@@ -24,7 +24,7 @@ _NUMERAL = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 
 
-class OutputFormat(Protocol):
+class FileFormat(Protocol):
     """A file format for a job's output. It can tell a whole record from one that a killed job left unfinished."""
 
     header: bytes
@@ -38,7 +38,7 @@ class OutputFormat(Protocol):
         """Return a record's row number and whether it holds an error, or None if Handrail did not write it."""
 
 
-def format_for(path: Path, source: Source, reply_keys: Sequence[str] = REPLY_KEYS) -> OutputFormat:
+def format_for(path: Path, source: Source, reply_keys: Sequence[str] = REPLY_KEYS) -> FileFormat:
     """Return the format that the output's suffix asks for. `reply_keys` are a reply's keys under the settings."""
     if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
         raise BatchError(f"The output cannot be a {suffix} file. End its name in .jsonl or .csv.")

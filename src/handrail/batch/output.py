@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
-from handrail.batch.formats import OutputFormat
+from handrail.batch.formats import FileFormat
 from handrail.batch.resume import START_OVER, ResumeFile
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
@@ -34,7 +34,7 @@ class RowCounts:
 class Output:
     """An open output file. Nothing on disk changes until `begin` has checked that the same job wrote its rows."""
 
-    def __init__(self, path: Path, file: FileIO, form: OutputFormat, job: Json) -> None:
+    def __init__(self, path: Path, file: FileIO, form: FileFormat, job: Json) -> None:
         self.counts = RowCounts()
         self._path, self._file, self._format = path, file, form
         self._size = 0  # the bytes of the header and the complete records
@@ -125,7 +125,7 @@ class Output:
 
 
 @contextmanager
-def open_output(path: Path, form: OutputFormat, job: Json) -> Iterator[Output]:
+def open_output(path: Path, form: FileFormat, job: Json) -> Iterator[Output]:
     existed = path.exists()
     if existed and not path.is_file():
         raise BatchError(f"The output {path} is not a plain file, and resuming needs one. Name a file.")

@@ -29,7 +29,7 @@ def serve(
 ) -> None:
     """Serve over HTTP.
 
-    It has the handler's, OpenAI's and TGI's protocols, and a playground.
+    It has the handler's, OpenAI's, Anthropic's and TGI's protocols, and a playground.
 
     \b
     Example:

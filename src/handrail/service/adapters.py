@@ -35,7 +35,7 @@ class _Entry:
     nbytes: int
 
 
-class Adapters:
+class AdapterRegistry:
     """The registry of named adapters.
 
     Each request keeps the version that it was prepared with, so an adapter can be replaced at any time.

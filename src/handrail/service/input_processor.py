@@ -26,7 +26,7 @@ from handrail.prompts.reply import reply_token_ids
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.protocols.grammars import default_grammar
 from handrail.service import limits
-from handrail.service.adapters import Adapters
+from handrail.service.adapters import AdapterRegistry
 from handrail.service.interface import ModelInfo
 from handrail.service.prepared import PreparedRequest
 
@@ -48,7 +48,12 @@ class InputProcessor:
     """Checks and tokenises requests for LocalService. `Service` documents the methods. Any thread may call them."""
 
     def __init__(
-        self, info: ModelInfo, settings: Settings, prompter: Prompter, grammars: GrammarCompiler, adapters: Adapters
+        self,
+        info: ModelInfo,
+        settings: Settings,
+        prompter: Prompter,
+        grammars: GrammarCompiler,
+        adapters: AdapterRegistry,
     ) -> None:
         self._info, self._settings = info, settings
         self._prompter, self._grammars, self._adapters = prompter, grammars, adapters

@@ -27,7 +27,7 @@ from handrail.prompts.classifier import ClassifierPrompter
 from handrail.prompts.privacy import VisiblePrompt
 from handrail.prompts.prompter import Prompter
 from handrail.prompts.tokenizer import TokenOffset
-from handrail.service.adapters import Adapters
+from handrail.service.adapters import AdapterRegistry
 from handrail.service.input_processor import InputProcessor
 from handrail.service.interface import ModelInfo, Service
 from handrail.service.prepared import PreparedRequest
@@ -65,7 +65,9 @@ class LocalService(Service):
             named = checkpoint.eos_token_ids | self.prompter.eos_token_ids
             eos_token_ids = frozenset(token for token in named if 0 <= token < checkpoint.vocab_size)
             self._grammars = GrammarCompiler(self._token_bytes, checkpoint.vocab_size, eos_token_ids)
-            self._adapters = Adapters(checkpoint, runner, eos_token_ids, plan.get("device", "cpu") == "cpu", vision)
+            self._adapters = AdapterRegistry(
+                checkpoint, runner, eos_token_ids, plan.get("device", "cpu") == "cpu", vision
+            )
             self._cleanup.callback(self._adapters.close)
             self.info = ModelInfo(
                 name=self._adapters.default.name,
