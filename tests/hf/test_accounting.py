@@ -75,7 +75,7 @@ def test_a_tensor_that_fused_has_no_operation_for_stops_the_load(repo):
 
 
 def test_a_tensor_that_peft_drops_stops_the_load(tmp_path, monkeypatch):
-    upload_adapter(tmp_path / "adapter", tmp_path / "base")
+    upload_adapter(tmp_path / "adapter", tmp_path / "base", target_modules=["embed_tokens", "down_proj"])
     real = peft.set_peft_model_state_dict
 
     def forgetful(model, tensors):

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,8 +19,8 @@ from handrail.repo.folder import Folder, some
 from handrail.repo.stored import Stored, as_float32
 from handrail.repo.weight_files import adapter_file
 
-_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 _MAGNITUDE = "lora_magnitude_vector"
+_LORA_TENSOR = re.compile(rf"(.+)\.(lora_A\.weight|lora_B\.weight|{_MAGNITUDE})")
 _LORA_PART = re.compile(r"\.lora_\w+(\.\w+)?$")
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save))\.default(?=\.|$)")
 _FROZEN_COPY = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
@@ -36,6 +36,41 @@ class Lora:
     b: NDArray[np.float32]
     scale: float
     magnitude: NDArray[np.float32] | None = None  # DoRA then scales each row of the adapted weights to this length
+
+
+@dataclass(frozen=True, slots=True)
+class SavedLora:
+    """The tensors that a file holds for one module's LoRA, by name. `find_loras` makes these."""
+
+    module: str
+    names: Mapping[str, str]  # by part: lora_A, lora_B or lora_magnitude_vector
+
+    def lacking(self, config: AdapterConfig) -> list[str]:
+        """Return the parts that the config calls for and the file lacks."""
+        return [part for part in _parts(config) if part not in self.names]
+
+    def shapes(self, weights: Weights) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the shapes of the two factors, as they were saved."""
+        return weights.shape(self.names["lora_A"]), weights.shape(self.names["lora_B"])
+
+    def read(self, weights: Weights, config: AdapterConfig) -> Lora:
+        """Read the tensors in float32. A convolution's factors are flattened to matrices."""
+        a, b, *magnitude = (as_float32(weights.read(self.names[part])) for part in _parts(config))
+        a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
+        return Lora(a, b, config.scale(self.module), magnitude[0].reshape(-1) if magnitude else None)
+
+
+def find_loras(names: Iterable[str]) -> dict[str, SavedLora]:
+    """Group the names of LoRA and DoRA tensors by the module that they adapt. Other names are left out."""
+    modules: dict[str, dict[str, str]] = {}
+    for name in names:
+        if found := _LORA_TENSOR.fullmatch(_as_peft_saves(name)):
+            modules.setdefault(found[1], {})[found[2].removesuffix(".weight")] = name
+    return {module: SavedLora(module, parts) for module, parts in modules.items()}
+
+
+def _parts(config: AdapterConfig) -> tuple[str, ...]:
+    return ("lora_A", "lora_B", _MAGNITUDE) if config.use_dora else ("lora_A", "lora_B")
 
 
 @dataclass(frozen=True)
@@ -54,21 +89,23 @@ class Adapter:
         return self.reason is None
 
     @cached_property
+    def lora_modules(self) -> Mapping[str, SavedLora]:
+        """The modules that a plain adapter changes, which may include "lm_head". It is empty for other adapters."""
+        return find_loras(self.weights) if self.plain else {}
+
+    @cached_property
     def lora(self) -> Mapping[str, Lora]:
-        """By module name, which may be "lm_head". Empty unless plain."""
-        modules = [name.removesuffix(".lora_A.weight") for name in self.weights if name.endswith(".lora_A.weight")]
-        return {module: self._lora(module) for module in (modules if self.plain else ())}
+        """The LoRA of each of `lora_modules`, read once and kept."""
+        return {module: self.read_lora(module) for module in self.lora_modules}
+
+    def read_lora(self, module: str) -> Lora:
+        return self.lora_modules[module].read(self.weights, self.config)
 
     def digest(self) -> str:
-        """Of all its values, and of the strength that its config gives them."""
-        modules = sorted({found[1] for name in self.weights if (found := _FACTOR.fullmatch(name))})
-        strengths = [self.config.scale(module) for module in modules] if self.plain else self.config.lora_alpha
+        """Return a hash of the adapter's values and of the scales that its config gives them."""
+        scales = [self.config.scale(module) for module in sorted(self.lora_modules)]
+        strengths = scales if self.plain else self.config.lora_alpha
         return hashlib.sha256(f"{self.weights.digest()} {strengths}".encode()).hexdigest()
-
-    def _lora(self, module: str) -> Lora:
-        a, b = (as_float32(self.weights.read(f"{module}.lora_{letter}.weight")) for letter in "AB")
-        magnitude = as_float32(self.weights.read(f"{module}.{_MAGNITUDE}")) if self.config.use_dora else None
-        return Lora(a, b, self.config.scale(module), magnitude)
 
 
 def read_adapter(
@@ -155,13 +192,10 @@ def _names_in_training(saved: Collection[str], layout: Layout) -> dict[str, str]
 def check_lora(adapter: Adapter, layout: Layout) -> None:
     """peft ignores a tensor that it has no place for, and leaves untrained a layer that it has no tensor for."""
     file, config = adapter.file, adapter.config
-    factors = {(found[1], found[2]): name for name in adapter.weights if (found := _FACTOR.fullmatch(name))}
-    modules = {module for module, _ in factors}
+    modules = {module: saved for module, saved in find_loras(adapter.weights).items() if {*saved.names} != {_MAGNITUDE}}
     layers = {name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2}
-    magnitudes = {f"{module}.{_MAGNITUDE}": module for module in modules if config.use_dora}
-    strays = (
-        set(adapter.weights) - magnitudes.keys() - {name for (module, _), name in factors.items() if module in layers}
-    )
+    placed = {modules[module].names.get(part) for module in modules.keys() & layers for part in _parts(config)}
+    strays = {name for name in adapter.weights if name not in placed}
     if strays or not modules:
         raise LoadError(
             f"The adapter {file} has tensors that match no layer of {adapter.base}: "
@@ -172,15 +206,15 @@ def check_lora(adapter: Adapter, layout: Layout) -> None:
             f"The adapter {file} has tensors for layers that {FILE} does not target: {some(untargeted, 2)}. Upload "
             f"the {FILE} that was saved with it."
         )
-    wanted = modules | {layer for layer in layers if config.targets(layer)}
-    lacking = [f"{module}.lora_{x}" for module in wanted for x in "AB" if (module, x) not in factors]
-    if lacking := lacking or [name for name in magnitudes if name not in adapter.weights]:
+    wanted = {layer: SavedLora(layer, {}) for layer in layers if config.targets(layer)} | modules
+    lacking = [f"{module}.{part}" for module, saved in wanted.items() for part in saved.lacking(config)]
+    if lacking := [name for name in lacking if not name.endswith(_MAGNITUDE)] or lacking:
         raise LoadError(
             f"{file} lacks tensors that {FILE} calls for: {some(lacking)}. Save it again. Or: {_WRONG_BASE}"
         )
     for module in sorted(modules):
         weight, rank = f"{module}.weight", config.rank(module)
-        a, b = (adapter.weights.shape(factors[module, letter]) for letter in "AB")
+        a, b = modules[module].shapes(adapter.weights)
         if a[:1] != (rank,) or b[1:] != (rank,):
             raise LoadError(
                 f"The adapter {file} has the shapes {list(a)} and {list(b)} for {module}, and {FILE} gives it rank "
@@ -189,9 +223,8 @@ def check_lora(adapter: Adapter, layout: Layout) -> None:
         shape = (*a[1:], b[0]) if weight in layout.transposed else (b[0], *a[1:])
         if shape != layout.shapes[weight]:
             raise _misfit(file, adapter.base, weight, shape, layout.shapes[weight])
-    for name, module in magnitudes.items():
-        if (shape := adapter.weights.shape(name)) != (expected := adapter.weights.shape(factors[module, "B"])[:1]):
-            raise _misfit(file, adapter.base, name, shape, expected)
+        if (name := modules[module].names.get(_MAGNITUDE)) and adapter.weights.shape(name) != b[:1]:
+            raise _misfit(file, adapter.base, name, adapter.weights.shape(name), b[:1])
 
 
 def _misfit(file: Path, base: str, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> LoadError:

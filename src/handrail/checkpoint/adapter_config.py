@@ -19,6 +19,8 @@ _INERT = frozenset({
     "qalora_group_size", "runtime_config", "loftq_config", "eva_config", "corda_config", "lora_ga_config",
     "astra_config",
 })  # fmt: skip
+# Options that adapt embeddings or stacked experts, and leave the LoRA of linear layers as it is.
+_BESIDE_LINEAR_LAYERS = frozenset({"trainable_token_indices", "target_parameters"})
 # The values of init_lora_weights that leave the base's weights as they are.
 _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 # These change the base by a function of its weights alone, which peft repeats at each load. All others change it by
@@ -68,6 +70,16 @@ class AdapterConfig(BaseModel):
         if self.changes_base:
             return f"it was started by {self.init_lora_weights}, which changes the base"
         return f"it sets {', '.join(self.other_options)}" if self.other_options else None
+
+    @property
+    def is_lora_on_linear_layers(self) -> bool:
+        """Whether each adapted linear layer gets a plain LoRA or DoRA, whatever the adapter does to other layers."""
+        return self.peft_type == "LORA" and self.other_options.keys() <= _BESIDE_LINEAR_LAYERS | {"layer_replication"}
+
+    @property
+    def is_plain_in_towers(self) -> bool:
+        """Whether all that goes beyond a plain LoRA or DoRA is for the text model's embeddings or experts."""
+        return self.peft_type == "LORA" and not self.changes_base and self.other_options.keys() <= _BESIDE_LINEAR_LAYERS
 
     def rank(self, module: str) -> int:
         return int(_by_pattern(self.rank_pattern, module, self.r))

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.checkpoint import versions
-from handrail.checkpoint.adapter import Adapter, Lora, check_lora
+from handrail.checkpoint.adapter import Adapter, Lora, check_lora, find_loras
 from handrail.checkpoint.adapter_config import FILE, AdapterConfig
 from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.weights import Weights
@@ -105,7 +105,7 @@ def read_mixture_adapter(adapter: Adapter, layout: Layout) -> MixtureAdapter | N
             "cannot run. Install transformers 5."
         )
     named = list(_named_parameters(adapter, wanted, layout)) if wanted else []
-    saved = {name.removesuffix(".lora_A.weight") for name in adapter.weights if name.endswith(".lora_A.weight")}
+    saved = {module for module, lora in find_loras(adapter.weights).items() if "lora_A" in lora.names}
     once_linear = (_once_linear(layer, adapter, layout) for layer in sorted(saved - {it.layer for it in named}))
     targets = (*named, *filter(None, once_linear))
     mixture = MixtureAdapter(adapter.file, adapter.base, config, adapter.weights, None, targets=targets)

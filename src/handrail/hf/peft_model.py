@@ -1,29 +1,36 @@
-"""An adapter put on a transformers model by peft, with every tensor accounted for."""
+"""Has peft put an adapter that is more than a plain LoRA on a transformers model, and accounts for every tensor."""
 
 import dataclasses
 import re
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import peft
 import torch
 from packaging.version import Version
+from peft.tuners.lora import LoraLayer
+from peft.tuners.lora.dora import DoraLinearLayer
 
 from handrail.checkpoint import versions
 from handrail.checkpoint.adapter import Adapter
 from handrail.checkpoint.adapter_config import FILE
 from handrail.core.errors import LoadError, OutdatedError
 from handrail.hf.accounting import Ledger
-from handrail.hf.dora import freeze_dora
+from handrail.hf.lora import LoraLinear, UnreadableWeightError, is_router, linear_layers
 from handrail.hf.model import quietly
 from handrail.repo.folder import some
 
 _PREFIX = "base_model.model."
+_NAME = "default"  # peft's name for a model's only adapter
 _FACTOR = re.compile(r"\.lora_[AB]\.default\.weight$")
 
 
 def with_adapter(model: Any, adapter: Adapter) -> Any:
-    """Not merged: adding it to 16-bit or quantised weights would round much of it away."""
+    """Return the model in peft's wrapper, with the adapter on it. Raise LoadError if the adapter does not fit.
+
+    The adapter is not merged, as 16-bit or quantised weights would round much of it away.
+    """
     dry_run = model.device.type == "meta"
     config = _peft_config(adapter, dry_run, hasattr(model.config, "num_scores"))
     ledger = Ledger(adapter.weights, model.dtype, dry_run=dry_run)
@@ -58,9 +65,37 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
             f"The model that peft {peft.__version__} built does not hold these tensors of {adapter.file}: "
             f"{some(dropped)}. Install the version of peft that saved it, or upload the result of merge_and_unload()."
         )
-    if not dry_run:
-        freeze_dora(wrapped)
+    if not dry_run and adapter.config.is_lora_on_linear_layers:
+        replace_lora_layers(wrapped)
     return wrapped.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def replace_lora_layers(wrapped: Any) -> None:
+    """Replace peft's linear layers that hold a plain LoRA or DoRA by `LoraLinear`, and leave the others to peft.
+
+    `packed` can fuse a `LoraLinear`. It also works out DoRA's scales once, where peft does so at every step, from the
+    whole weight matrix.
+    """
+    model = wrapped.get_base_model()
+    for name, layer in linear_layers(model, model.device).items():
+        if _is_plain_lora(lora := layer.module) and not is_router(layer.base):
+            a, b = lora.lora_A[_NAME].weight.detach(), lora.lora_B[_NAME].weight.float() * lora.scaling[_NAME]
+            magnitude = lora.lora_magnitude_vector[_NAME].weight if _NAME in lora.lora_magnitude_vector else None
+            with suppress(UnreadableWeightError):
+                model.set_submodule(name, LoraLinear(layer, layer.factors(a, b, magnitude)).eval())
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """Return whether the module is peft's LoRA or DoRA on a linear layer, and none of its other variants."""
+    if not isinstance(layer, LoraLayer) or "Linear" not in type(layer).__name__ or _NAME not in layer.lora_A:
+        return False
+    factors = layer.lora_A[_NAME], layer.lora_B[_NAME]
+    if any(type(factor) is not torch.nn.Linear or factor.bias is not None for factor in factors):
+        return False
+    if _NAME in layer.lora_magnitude_vector:
+        return type(layer.lora_magnitude_vector[_NAME]) is DoraLinearLayer
+    return _NAME not in getattr(layer, "lora_variant", ())
 
 
 def _place_factors(model: Any, tensors: dict[str, torch.Tensor]) -> set[str]:

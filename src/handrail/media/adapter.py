@@ -1,6 +1,7 @@
 """What an adapter changes in the vision tower. It is kept apart from the weights, which all adapters share."""
 
 import hashlib
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,41 +9,26 @@ from typing import Any
 
 import torch
 
+from handrail.checkpoint.adapter import find_loras
 from handrail.checkpoint.adapter_config import AdapterConfig
 from handrail.checkpoint.extra_weights import trained_tower
 from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.tower import in_tower
-from handrail.checkpoint.weights import read_headers
+from handrail.checkpoint.weights import Weights, read_headers
 from handrail.core.errors import LoadError
+from handrail.hf.lora import Factors, dora_gain, tensors_of
 from handrail.repo.folder import Folder, some
 from handrail.repo.torch_tensors import read_tensor, to_numpy
 from handrail.repo.weight_files import adapter_file
 
 _PEFT_PARTS = re.compile(r"\.(default|modules_to_save|base_layer)(?=\.|$)")
-_LORA = re.compile(r"(.+)\.lora_(A|B|magnitude_vector)(\.weight)?")
-
-
-@dataclass(frozen=True, slots=True)
-class Lora:
-    """A forward hook for a linear layer. As in peft, its factors stay in float32."""
-
-    a: torch.Tensor
-    b: torch.Tensor  # with the scale applied
-    gain: torch.Tensor | None = None  # DoRA's, for each output
-
-    def __call__(self, layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        adapted = output + inputs[0].float() @ self.a.T @ self.b.T
-        if self.gain is not None:
-            bias = 0 if layer.bias is None else layer.bias
-            adapted = (adapted - bias) * self.gain + bias
-        return adapted.to(output.dtype)
 
 
 @dataclass(frozen=True, slots=True)
 class TowerAdapter:
     digest: bytes
     nbytes: int
-    lora: Mapping[str, Lora]  # by module
+    lora: Mapping[str, Factors]  # by module, in float32 as in peft
     replaced: Mapping[str, torch.Tensor]  # whole tensors, by name
 
 
@@ -65,53 +51,49 @@ def read_tower_adapter(
     trained = trained_tower(folder, trusted) if shares_base else {}
     file = adapter_file(folder) or ""
     saved = {
-        _PEFT_PARTS.sub("", name): read_tensor(stored)
+        _PEFT_PARTS.sub("", name): stored
         for name, stored in sorted((trained | read_headers(folder, [file], trusted)[0]).items())
         if in_tower(name) and ".original_module." not in name
     }
     if not saved:
         return None
     place, digest = f"{folder}/{file}", hashlib.sha256()
-    factors: dict[str, dict[str, torch.Tensor]] = {}
+    weights, saved_loras = Weights(saved), find_loras(saved)
+    factor_names = {name for each in saved_loras.values() for name in each.names.values()}
     replaced = {}
-    for name, tensor in saved.items():
+    for name, stored in saved.items():
+        tensor = read_tensor(stored)
         digest.update(name.encode() + to_numpy(tensor).tobytes())
-        if found := _LORA.fullmatch(name):
-            factors.setdefault(found[1], {})[found[2]] = tensor.to(model.device, torch.float32)
-        elif (own := layout.place(spelled_for(name, layout))) and layout.shapes.get(own) == tensor.shape:
+        if name in factor_names:
+            continue
+        if (own := layout.place(spelled_for(name, layout))) and layout.shapes.get(own) == tensor.shape:
             replaced[own] = tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
         elif name in trained:
             raise _misfit(str(trained[name].file), name)
         else:
             raise _unsupported(place, config) if config.needs_peft else _misfit(place, name)
-    if factors and config.needs_peft and not _only_adapts_text(config):
+    if saved_loras and not config.is_plain_in_towers:
         raise _unsupported(place, config)
     lora = {}
-    for module, parts in factors.items():
+    for module, saved_lora in saved_loras.items():
         weight = layout.place(spelled_for(f"{module}.weight", layout)) or ""
-        if lacking := {"A", "B", *(["magnitude_vector"] if config.use_dora else [])} - parts.keys():
+        if lacking := [part.removeprefix("lora_") for part in saved_lora.lacking(config)]:
             raise LoadError(f"{place} lacks lora_{some(lacking)} for {module}. Save the adapter again.")
-        a, b, rank = parts["A"], parts["B"], config.rank(module)
-        if layout.shapes.get(weight) != (len(b), *a.shape[1:]) or (len(a), b[0].numel()) != (rank, rank):
+        (rank, *inputs), (outputs, *ranks) = saved_lora.shapes(weights)
+        if layout.shapes.get(weight) != (outputs, *inputs) or not rank == math.prod(ranks) == config.rank(module):
             raise _misfit(place, module)
-        digest.update(repr(scale := config.scale(module)).encode())
-        a, b, name = a.flatten(1), b.flatten(1) * scale, weight.removesuffix(".weight")
-        layer, gain = model.get_submodule(name), None
-        if config.use_dora:
-            gain = parts["magnitude_vector"].flatten() / (_matrix(layer, model.dtype) + b @ a).norm(dim=1)
+        digest.update(repr(config.scale(module)).encode())
+        a, b, magnitude = tensors_of(saved_lora.read(weights, config))
+        a, b, name = a.to(model.device), b.to(model.device), weight.removesuffix(".weight")
+        layer = model.get_submodule(name)
+        gain = None if magnitude is None else dora_gain(_matrix(layer, model.dtype), a, b, magnitude.to(model.device))
         if name in layout.linears:
-            lora[name] = Lora(a, b, gain)
-        else:  # the convolution that cuts patches, which is small
+            lora[name] = Factors.of(a, b, gain, replaced.get(f"{name}.bias", layer.bias))
+        else:  # the convolution that cuts the image into patches is small, so its LoRA is merged into a copy
             merged = (_matrix(layer, model.dtype) + b @ a) * (1 if gain is None else gain[:, None])
             replaced[weight] = merged.view_as(layer.weight).to(layer.weight.dtype)
     nbytes = sum(each.a.nbytes + each.b.nbytes for each in lora.values()) + sum(t.nbytes for t in replaced.values())
     return TowerAdapter(digest.digest(), nbytes, lora, replaced)
-
-
-def _only_adapts_text(config: AdapterConfig) -> bool:
-    """Whether all that goes beyond plain LoRA is for the text model's embeddings or experts."""
-    beyond = config.other_options.keys() - {"trainable_token_indices", "target_parameters"}
-    return config.peft_type == "LORA" and not config.changes_base and not beyond
 
 
 def _matrix(layer: Any, dtype: torch.dtype) -> torch.Tensor:

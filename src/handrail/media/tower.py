@@ -22,6 +22,7 @@ from handrail.checkpoint.tower import image_facts
 from handrail.checkpoint.weights import Weights
 from handrail.core.cancellation import check_cancelled
 from handrail.hf.architecture import Absent, layout_of_model, wrapper_class
+from handrail.hf.lora import Factors
 from handrail.hf.model import from_tensors
 from handrail.media.adapter import TowerAdapter, spelled_for
 from handrail.models import facts_of, image_attention
@@ -88,8 +89,9 @@ class Tower:
 
     def _reach_text_model(self, inputs: Mapping[str, Any], adapter: TowerAdapter | None) -> Mapping[str, Any]:
         with ExitStack() as hooks:
-            for name, lora in adapter.lora.items() if adapter else ():
-                hooks.enter_context(self.model.get_submodule(name).register_forward_hook(lora))
+            for name, factors in adapter.lora.items() if adapter else ():
+                hook = functools.partial(_add_lora, factors)
+                hooks.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
             try:
                 replaced = dict(adapter.replaced) if adapter else {}
                 torch.func.functional_call(self.model, replaced, (), {**inputs, "use_cache": False})
@@ -107,6 +109,10 @@ class Tower:
             return nullcontext()
         self._stream.wait_stream(torch.cuda.default_stream(self.device))  # where weights and adapters were put
         return torch.cuda.stream(self._stream)
+
+
+def _add_lora(factors: Factors, _: object, inputs: tuple[torch.Tensor, ...], outputs: torch.Tensor) -> torch.Tensor:
+    return factors.adapted(inputs[0], outputs)
 
 
 def _layers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:

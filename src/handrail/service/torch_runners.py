@@ -8,6 +8,7 @@ from handrail.core import faults
 from handrail.core.errors import LoadError
 from handrail.core.runner import Runner
 from handrail.core.settings import Settings
+from handrail.hf.lora import put_lora
 from handrail.hf.model import load_model
 from handrail.planning.plan import LoadOption
 from handrail.runners import UnsupportedError
@@ -22,12 +23,13 @@ logger = logging.getLogger("handrail.service.assembly")
 
 
 def load_transformers_model(checkpoint: Checkpoint, option: LoadOption) -> Any:
+    """Load the checkpoint's model, with its own adapter if it has one."""
     trusted = checkpoint.settings.trust_remote_code
     model = load_model(checkpoint.config, checkpoint.weights, checkpoint.layout, trusted, option, checkpoint.name)
-    if checkpoint.adapter is None:
+    if checkpoint.adapter is None or put_lora(model, checkpoint.adapter):
         return model
 
-    from handrail.hf.peft_model import with_adapter  # a model without an adapter is spared the import of peft
+    from handrail.hf.peft_model import with_adapter  # importing peft takes seconds, which most models need not pay
 
     return with_adapter(model, checkpoint.adapter)
 

@@ -15,8 +15,8 @@ from handrail.checkpoint.expert_lora import read_mixture_adapter
 from handrail.core.errors import LoadError
 from handrail.core.runner import Work
 from handrail.hf.architecture import layout_of_model
-from handrail.hf.dora import freeze_dora
 from handrail.hf.int8.linear import Int8Linear
+from handrail.hf.peft_model import replace_lora_layers
 from tests.support.lora import SHAPES, assert_each_matches, load, trained, using
 from tests.support.runners import Operations, as_on_a_gpu, asking, captured_runner, runner_for, serve, small, text
 
@@ -46,7 +46,8 @@ def with_own(base, **options):
 def test_each_request_gets_its_own_adapter(name, own, base, adapters):
     model = copy.deepcopy(base) if own is None else with_own(base, **own)
     oracles = {None: copy.deepcopy(model)}
-    freeze_dora(model)
+    if own is not None:
+        replace_lora_layers(model)
     runner = runner_for(model, runner=name)
     oracles |= {load(runner, adapter): oracle for oracle, adapter in adapters.values()}
     requests = [
@@ -98,6 +99,7 @@ def test_graphs_serve_adapters_that_come_after_their_capture(base, adapters, mon
     monkeypatch.setattr("handrail.runners.packed.graphs.GRAPH_RANK", 32)
     model, captures, calls = with_own(base), [], []
     oracles = {None: copy.deepcopy(model)}
+    replace_lora_layers(model)
 
     def kernel(inputs, outputs, columns, tiles, rank):
         calls.append((columns.names, tiles.data_ptr(), len(tiles), rank))

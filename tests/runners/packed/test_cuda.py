@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from handrail.core.errors import EngineError
-from handrail.hf.dora import freeze_dora
+from handrail.hf.peft_model import replace_lora_layers
 from handrail.runners.gpu.reference import plain_logits
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
@@ -81,7 +81,7 @@ def test_llama_8bs_layers_in_float16(adapter, caplog):
     model = small("llama", **shape, initializer_range=0.02).to(DEVICE, torch.float16)
     if adapter:
         config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, use_dora=adapter == "DoRA")
-        freeze_dora(model := peft.get_peft_model(model, config).eval())
+        replace_lora_layers(model := peft.get_peft_model(model, config).eval())
     runner = runner_for(model, cache_tokens=None, max_adapter_bytes=1 << 28)
     assert (
         runner.graphs

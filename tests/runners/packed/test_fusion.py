@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from handrail.core.runner import Work
-from handrail.hf.dora import freeze_dora
 from handrail.hf.int8.linear import Int8Linear, use_kernel
+from handrail.hf.peft_model import replace_lora_layers
 from tests.support.runners import (
     CONTEXT,
     FAMILIES,
@@ -96,7 +96,7 @@ def test_a_family_matches_transformers(name, options, lacks, caplog):
 def test_an_adapter_matches_peft(options, caplog):
     model = adapted(model_of("qwen2"), **options)
     oracle = copy.deepcopy(model)
-    freeze_dora(model)
+    replace_lora_layers(model)
     assert_served(model, oracle)
     assert fused_pieces(caplog) == PIECES | {"LoRA"}
 
@@ -107,6 +107,7 @@ def test_8_bit_layers_are_joined_and_take_an_adapter(caplog):
         if type(layer) is torch.nn.Linear:
             model.model.set_submodule(name, Int8Linear.rounded(layer.weight, layer.bias))
     oracle = copy.deepcopy(model := adapted(model))
+    replace_lora_layers(model)
     with as_on_a_gpu():
         use_kernel(model, torch.float32)
     assert assert_served(model, oracle)["multiply_int8"] == 3 * 4  # steps, and products in each
@@ -163,7 +164,7 @@ def test_the_launches_of_a_llama_layer(adapter, launches, monkeypatch):
     def count(layers):
         model = model_of(num_hidden_layers=layers).half()
         if adapter is not None:
-            freeze_dora(model := adapted(model, **adapter))
+            replace_lora_layers(model := adapted(model, **adapter))
         return launches_at_decode(model)
 
     layer = count(2) - count(1)

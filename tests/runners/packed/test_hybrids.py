@@ -10,6 +10,7 @@ import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.hf.delta_rule import check_delta_rules
+from handrail.hf.peft_model import replace_lora_layers
 from handrail.planning.memory import estimate_memory
 from handrail.runners import SelfCheckError
 from handrail.runners.packed.recurrent.layers import DeltaInputs
@@ -139,6 +140,7 @@ def test_with_lora_the_decoding_step_fits_a_graph(name, monkeypatch):
     targets = [n for n, layer in model.named_modules() if type(layer) is torch.nn.Linear and ".layers." in n]
     mixing = [n for n in targets if "attn" in n or ".conv." in n]
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=mixing, init_lora_weights=False)).eval()
+    replace_lora_layers(model)
     replays, steps = [], []
 
     def capture(step):

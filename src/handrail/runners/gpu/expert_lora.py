@@ -1,6 +1,5 @@
 """Runs a named adapter's LoRA on a mixture's stacked experts and routers. The base's weights stay as they are."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +10,9 @@ from torch.nn import Module, functional
 
 from handrail.checkpoint.expert_lora import ParameterLora
 from handrail.core.errors import LoadError
+from handrail.hf.lora import PLAIN_TYPES, is_router
 from handrail.runners.gpu import transformers_model as hf
 
-PLAIN_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # an FP8 weight, say, has its scales elsewhere
-_ROUTER = re.compile("Router|Gate")
 _TRIAL_TOKENS, _TRIAL_TOLERANCE = 4, 0.05
 
 
@@ -41,11 +39,6 @@ class MixtureWeights:
         routers = [(model.get_submodule(name)._parameters, "weight", it) for name, it in self.routers.items()]
         modules = ((model.get_submodule(name), lora) for name, lora in self.experts.items())
         return [*routers, *hf.forward_swaps({it: partial(_run_experts, it, lora) for it, lora in modules})]
-
-
-def is_router(module: Module) -> bool:
-    """Whether the module picks experts. A router may be a subclass of `Linear` that returns more than a product."""
-    return _ROUTER.search(type(module).__name__) is not None
 
 
 def mixture_parameters(model: Module) -> dict[str, torch.Tensor]:

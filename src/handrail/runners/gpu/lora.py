@@ -1,36 +1,19 @@
 """LoRA and DoRA on a transformers model's linear layers, held beside the model so that many adapters can share it."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
-from torch.nn import Module
 
 from handrail.checkpoint.adapter import Adapter, Lora
 from handrail.checkpoint.expert_lora import MixtureAdapter, ParameterLora
 from handrail.checkpoint.layout import TOWER
 from handrail.core.errors import LoadError
+from handrail.hf.lora import Factors, Layer, is_router, linear_layers, tensors_of
 from handrail.repo.folder import some
 from handrail.runners.gpu import transformers_model as hf
-from handrail.runners.gpu.expert_lora import PLAIN_TYPES, MixtureWeights, is_router, mixture_parameters, read_mixture
-
-_VALUES_AT_ONCE = 1 << 23
-
-
-class Factors(NamedTuple):
-    """One layer's adapter, in the model's type. DoRA's scales stay in float32, as they lie too near 1 for 16 bits."""
-
-    a: torch.Tensor  # [rank, in]
-    b: torch.Tensor  # [rank, out], with every scale in it
-    dora: torch.Tensor | None = None  # [2, out]: the scale of the base's output, and what undoes its effect on the bias
-
-    def add(self, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
-        """Turns the base layer's outputs into the adapted layer's. Both have a row for each token."""
-        if self.dora is not None:
-            torch.addcmul(self.dora[1], outputs, self.dora[0], out=outputs)
-        outputs.addmm_((inputs.to(self.a) @ self.a.T).to(outputs.dtype), self.b.to(outputs.dtype))
+from handrail.runners.gpu.expert_lora import MixtureWeights, mixture_parameters, read_mixture
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,24 +26,6 @@ class AdapterWeights:
         return sum(part.nbytes for factors in self.factors.values() for part in factors if part is not None)
 
 
-class Layer(NamedTuple):
-    module: Any  # what the model calls: peft's wrapper, where the checkpoint's own adapter has one
-    base: Any
-    in_features: int
-    out_features: int
-    dtype: torch.dtype
-    device: torch.device
-
-    def hold(self, a: torch.Tensor, b: torch.Tensor, scale: float, gain: torch.Tensor | None = None) -> Factors:
-        """A copy of factors in peft's shapes. `gain` is DoRA's scale of each output."""
-        b, dora = b.T.float() * scale, None
-        if gain is not None:
-            gain, bias = gain.to(self.device, torch.float32), getattr(self.base, "bias", None)
-            b, dora = b.to(self.device) * gain, torch.stack([gain, (1 - gain) * (0 if bias is None else bias)])
-        a, b = (part.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format) for part in (a, b))
-        return Factors(a, b, dora)
-
-
 class AdaptableModel:
     """A model's linear layers, under the names that they have without peft."""
 
@@ -68,7 +33,7 @@ class AdaptableModel:
         base, home = hf.unwrapped(model), hf.devices(model)[0]
         self._model = base
         self._weights = mixture_parameters(base)  # taken now, as a step may swap a router's while an adapter loads
-        self.layers = dict(_linear_layers(base, "", base.dtype, home))
+        self.layers = linear_layers(base, home)
         self._changed_base = _changed_base(model, self.layers)
 
     @torch.no_grad()
@@ -133,21 +98,6 @@ def _cannot_share(reason: str) -> LoadError:
     )
 
 
-def _linear_layers(parent: Module, prefix: str, dtype: torch.dtype, home: torch.device) -> Iterator[tuple[str, Layer]]:
-    for name, module in parent.named_children():
-        base: Any = module._modules.get("base_layer", module)
-        if type(base).__name__ == "Conv1D":  # GPT-2's linear layer
-            sizes = tuple(base.weight.shape)
-        else:
-            sizes = getattr(base, "in_features", None), getattr(base, "out_features", None)
-        held = [tensor.device for tensor in (*base.parameters(False), *base.buffers(False))] if all(sizes) else []
-        if held:
-            device = home if held[0].type == "meta" else held[0]
-            yield prefix + name, Layer(module, base, sizes[0], sizes[1], dtype, device)
-        else:
-            yield from _linear_layers(module, f"{prefix}{name}.", dtype, home)
-
-
 def _changed_base(model: hf.Model, layers: Mapping[str, Layer]) -> str | None:
     """Why the bare base is not what is left when peft's linear layers are passed by."""
     for config in getattr(model, "peft_config", {}).values():
@@ -162,32 +112,4 @@ def _changed_base(model: hf.Model, layers: Mapping[str, Layer]) -> str | None:
 
 
 def _factors(lora: Lora, layer: Layer) -> Factors:
-    a, b, gain = torch.tensor(lora.a), torch.tensor(lora.b), None
-    if lora.magnitude is not None:
-        a, b = a.to(layer.device), b.to(layer.device)
-        gain = torch.tensor(lora.magnitude, device=layer.device) / _row_norms(_weight(layer), a, b * lora.scale)
-    return layer.hold(a, b, lora.scale, gain)
-
-
-def _weight(layer: Layer) -> torch.Tensor:
-    """[out, in]. peft knows how to read a quantised one."""
-    from peft.utils.integrations import dequantize_module_weight
-
-    kind, stored = type(layer.base).__name__, getattr(layer.base, "weight", None)
-    # On a CPU with AVX-512's bfloat16, bitsandbytes rearranges a weight at its first use, and then misreads it.
-    if stored is not None and not getattr(getattr(stored, "quant_state", None), "packing_format_for_cpu", False):
-        weight: torch.Tensor = dequantize_module_weight(layer.base)
-        weight = weight.T if kind == "Conv1D" else weight
-        if weight.shape == (layer.out_features, layer.in_features) and weight.dtype in PLAIN_TYPES:
-            return weight
-    raise LoadError(
-        f"DoRA needs the base's weights, and those of a {kind} cannot be read here. Serve a base that is not stored "
-        "quantised."
-    )
-
-
-def _row_norms(weight: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Of `weight + b @ a`, a slab at a time."""
-    rows = max(1, _VALUES_AT_ONCE // weight.shape[1])
-    slabs = zip(torch.split(weight, rows), torch.split(b, rows), strict=True)
-    return torch.cat([torch.addmm(slab.float(), part, a).norm(dim=1) for slab, part in slabs])
+    return layer.factors(*tensors_of(lora)).to(layer.device, layer.dtype)

@@ -19,8 +19,9 @@ import torch
 from handrail.checkpoint.adapter import Adapter
 from handrail.core.errors import EngineError
 from handrail.core.runner import Work
+from handrail.hf.lora import Factors
 from handrail.runners.gpu import transformers_model as hf
-from handrail.runners.gpu.lora import AdaptableModel, AdapterWeights, Factors
+from handrail.runners.gpu.lora import AdaptableModel, AdapterWeights
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 

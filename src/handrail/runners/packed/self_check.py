@@ -15,9 +15,9 @@ import torch
 from handrail.checkpoint.versions import per_layer
 from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.hf.lora import Factors, Layer
 from handrail.runners import SelfCheckError, UnsupportedError
 from handrail.runners.gpu import transformers_model as hf
-from handrail.runners.gpu.lora import Factors, Layer
 from handrail.runners.gpu.reference import Reference, plain_logits
 from handrail.runners.gpu.transformers_model import Swap, swapped
 from handrail.runners.packed.adapters import Adapters, LoraKernel, Run, add_runs, tiles_of
@@ -285,8 +285,9 @@ def random_factors(layer: Layer, rank: int, strength: float, dora: bool = False)
     """What they add has about `strength` times the size of the layer's input."""
     chance = torch.Generator().manual_seed(0)
     a, b = (torch.randn(shape, generator=chance) for shape in ((rank, layer.in_features), (layer.out_features, rank)))
-    gain = torch.rand(layer.out_features, generator=chance) + 0.5 if dora else None
-    return layer.hold(a * layer.in_features**-0.5, b, strength * rank**-0.5, gain)
+    a, b = (a * layer.in_features**-0.5).to(layer.device), (b * (strength * rank**-0.5)).to(layer.device)
+    gain = (torch.rand(layer.out_features, generator=chance) + 0.5).to(layer.device) if dora else None
+    return Factors.of(a, b, gain, getattr(layer.base, "bias", None)).to(layer.device, layer.dtype)
 
 
 def _kinds(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:

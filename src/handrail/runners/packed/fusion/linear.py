@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn import Linear, Module, ModuleDict, Parameter
 
-from handrail.runners.gpu.lora import Factors, Layer
+from handrail.hf.lora import LoraLinear
 from handrail.runners.gpu.transformers_model import Forwards
 from handrail.runners.packed.adapters import Adapted, Adapters, Product
 from handrail.runners.packed.fusion.trace import TOKENS, Call, Trace, require_near, sample
@@ -59,7 +59,7 @@ def join_projections(trace: Trace, _: Forwards) -> Forwards:
     The card gets an old weight's memory back only if no other tensor shares its allocation. That depends on how the
     model was loaded, so the loss is watched.
     """
-    factors = {part for layer in _lora_layers(trace) for part in (*layer.lora_A.values(), *layer.lora_B.values())}
+    factors = _peft_factors(trace)
     groups = defaultdict[Any, list[Any]](list)
     for layer, call in trace.calls.items():
         joinable = type(layer) is Linear or hasattr(layer, "joined")
@@ -112,9 +112,12 @@ def _shares(layers: Sequence[Module], product: Product) -> Forwards:
 
 
 def fuse_lora(adapters: Adapters, trace: Trace, fused: Forwards) -> Forwards:
-    """Each product with a row for each token takes adapters. The checkpoint's own is copied from peft, to be one."""
+    """Return forward passes that give each row its own adapter, for the linear layers that get a row for each token.
+
+    This also sets `adapters.own` to the checkpoint's own adapter in the model's type, and fills `adapters.served`.
+    """
     layers = {name: it for name, it in adapters.layers.items() if _is_by_token(name, trace.calls.get(it.base))}
-    own = {name: _own_factors(it) for name, it in layers.items() if _is_plain_lora(it.module, trace)}
+    own = {name: it.module.factors.to(it.device, it.dtype) for name, it in layers.items() if _has_own(it.module, trace)}
     adapters.own = adapters.tabled(own) if own else None
     names = {layer.base: name for name, layer in layers.items()}
     forwards: Forwards = {}
@@ -140,35 +143,14 @@ def _is_by_token(name: str, call: Call | None) -> bool:
     return call.input.shape[:-1] in ((TOKENS,), (1, TOKENS))
 
 
-def _lora_layers(trace: Trace) -> list[Any]:
-    return [module for module in trace.calls if _has_lora(module)]
+def _peft_factors(trace: Trace) -> set[Module]:
+    """Return the factors of the LoRA variants that peft runs. They are `Linear` layers too, and must not be joined."""
+    layers: list[Any] = [module for module in trace.calls if isinstance(getattr(module, "lora_A", None), ModuleDict)]
+    return {part for layer in layers for part in (*layer.lora_A.values(), *layer.lora_B.values())}
 
 
-def _has_lora(module: Module) -> bool:
-    """Not by its class, so that a model without an adapter need not import peft."""
-    return isinstance(getattr(module, "lora_A", None), ModuleDict)
-
-
-def _is_plain_lora(layer: Any, trace: Trace) -> bool:
-    """One LoRA or frozen DoRA on a linear layer. peft goes on running its other variants."""
-    if not _has_lora(layer) or layer not in trace.calls:
+def _has_own(module: Module, trace: Trace) -> bool:
+    """Return whether the module holds the checkpoint's own LoRA, and is called in a way that `Adapted` can replace."""
+    if not isinstance(module, LoraLinear) or (call := trace.calls.get(module)) is None:
         return False
-    call, names = trace.calls[layer], [name for name in layer.active_adapters if name in layer.lora_A]
-    if len(names) != 1 or call.input is None or call.input.dtype != call.output.dtype:
-        return False
-    [name] = names
-    if layer.merged or layer.disable_adapters or "Linear" not in type(layer).__name__:
-        return False
-    factors = layer.lora_A[name], layer.lora_B[name]
-    if any(type(factor) is not Linear or factor.bias is not None for factor in factors):
-        return False
-    if name in layer.lora_magnitude_vector:
-        return hasattr(layer.lora_magnitude_vector[name], "excess")  # see `FrozenDora`
-    return name not in getattr(layer, "lora_variant", ())
-
-
-def _own_factors(layer: Layer) -> Factors:
-    lora = layer.module
-    [name] = (name for name in lora.active_adapters if name in lora.lora_A)
-    gain = lora.lora_magnitude_vector[name].excess.float() + 1 if name in lora.lora_magnitude_vector else None
-    return layer.hold(lora.lora_A[name].weight, lora.lora_B[name].weight, lora.scaling[name], gain)
+    return call.input is not None and call.input.dtype == call.output.dtype
