@@ -1,4 +1,4 @@
-"""An adapter's tensors, matched to its base."""
+"""Reads an adapter's tensors, matches them to its base, and checks a plain LoRA without peft."""
 
 import hashlib
 import re
@@ -30,7 +30,7 @@ _WRONG_BASE = "Set base_model to the model that it was trained on, or for a name
 
 @dataclass(frozen=True, slots=True)
 class Lora:
-    """Adds `scale * b @ (a @ x)` to a layer's output. `a` is [rank, in] and `b` is [out, rank]."""
+    """One layer's LoRA, which adds `scale * b @ (a @ x)` to its output. `a` is [rank, in] and `b` is [out, rank]."""
 
     a: NDArray[np.float32]
     b: NDArray[np.float32]
@@ -75,17 +75,21 @@ def _parts(config: AdapterConfig) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Adapter:
-    """`weights` are the adapter's own. Whole tensors that it replaces are in the checkpoint's weights instead."""
+    """An adapter's config and tensors.
+
+    `weights` holds only the adapter's own tensors. Whole tensors that replace the base's are in the checkpoint's
+    weights.
+    """
 
     file: Path
     base: str
     config: AdapterConfig
     weights: Weights
-    reason: str | None  # why it is not plain
+    reason: str | None  # why it is more than a plain LoRA or DoRA, or None if it is plain
 
     @property
     def plain(self) -> bool:
-        """Whether `lora` says all that it does."""
+        """Whether the adapter is only a LoRA or DoRA on linear layers, so that `lora` describes all that it does."""
         return self.reason is None
 
     @cached_property
@@ -111,7 +115,10 @@ class Adapter:
 def read_adapter(
     folder: Folder, config: AdapterConfig, base: str, layout: Layout, notes: list[str], trusted: bool = False
 ) -> tuple[Adapter | None, dict[str, Stored]]:
-    """The adapter, and the whole tensors with which it replaces the base's. None if text reaches nothing else of it."""
+    """Return the adapter in `folder`, and the whole tensors with which it replaces the base's.
+
+    The adapter is None if its own tensors are all for parts that text does not reach, such as a vision tower.
+    """
     saved = adapter_file(folder) or ""
     file = folder.file(saved)
     tensors = {_as_peft_saves(name): stored for name, stored in read_headers(folder, [saved], trusted)[0].items()}
@@ -160,17 +167,20 @@ def read_adapter(
 
 
 def _as_peft_saves(name: str) -> str:
-    """Of a tensor that may have come straight from a model's state_dict."""
+    """Return a tensor's name as `save_pretrained` writes it, given a name that may come from a raw state_dict."""
     return _ADAPTER_NAME.sub(r"\1", name).replace(f".{_MAGNITUDE}.weight", f".{_MAGNITUDE}")
 
 
 def _as_base_tensor(name: str) -> str:
-    """The weight of the layer that a LoRA's tensor belongs to."""
+    """Return the name of the weight of the layer that a LoRA's tensor belongs to."""
     return _LORA_PART.sub(".weight", name)
 
 
 def _model_name(name: str, layout: Layout) -> str:
-    """peft follows transformers' renamings in some families and versions only, so it is given the model's names."""
+    """Return the name of an adapter's tensor with its module spelled as in the loaded model.
+
+    peft follows transformers' renamings only in some families and versions, so it is given the model's own names.
+    """
     if (part := _LORA_PART.search(name)) is None:
         return layout.respell(name)
     weight = layout.loadable(_as_base_tensor(name))
@@ -179,7 +189,7 @@ def _model_name(name: str, layout: Layout) -> str:
 
 
 def _names_in_training(saved: Collection[str], layout: Layout) -> dict[str, str]:
-    """For each of the model's modules, the name that the adapter's tensors show it to have had."""
+    """Return the name that each of the model's modules had in training, as the names in `saved` show it."""
     names = {module: module for module in layout.modules}
     for name in saved:
         theirs, ours = name.split("."), _model_name(name, layout).split(".")
@@ -190,7 +200,10 @@ def _names_in_training(saved: Collection[str], layout: Layout) -> dict[str, str]
 
 
 def check_lora(adapter: Adapter, layout: Layout) -> None:
-    """peft ignores a tensor that it has no place for, and leaves untrained a layer that it has no tensor for."""
+    """Raise LoadError unless a plain adapter has exactly the tensors that its config calls for, in the right shapes.
+
+    peft would ignore a tensor that it has no place for, and leave untrained a layer that it has no tensor for.
+    """
     file, config = adapter.file, adapter.config
     modules = {module: saved for module, saved in find_loras(adapter.weights).items() if {*saved.names} != {_MAGNITUDE}}
     layers = {name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2}

@@ -1,4 +1,4 @@
-"""adapter_config.json, read without peft: importing it costs seconds that plain LoRA need not pay."""
+"""Reads adapter_config.json without peft, whose import takes seconds that a plain LoRA need not pay."""
 
 import math
 import re
@@ -31,7 +31,7 @@ _UNSERVABLE = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_T
 
 
 class AdapterConfig(BaseModel):
-    """The options that Handrail itself follows, with peft's defaults. The rest are in `model_extra`."""
+    """An adapter's config. The options that Handrail follows have peft's defaults; the rest are in `model_extra`."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -55,16 +55,17 @@ class AdapterConfig(BaseModel):
 
     @property
     def other_options(self) -> dict[str, Any]:
-        """Those that are switched on, and may change the answer."""
+        """The options in `model_extra` that are switched on and may change the model's answers."""
         return {name: value for name, value in (self.model_extra or {}).items() if value and name not in _INERT}
 
     @property
     def changes_base(self) -> bool:
+        """Whether the adapter's initialisation changed the base's weights, as PiSSA's does."""
         return str(self.init_lora_weights).lower() not in _PLAIN_STARTS
 
     @property
     def needs_peft(self) -> str | None:
-        """Why this is more than a low-rank term, with or without DoRA's scales, on some layers."""
+        """The reason why the adapter is more than a plain LoRA or DoRA, or None if its config shows none."""
         if self.peft_type != "LORA":
             return f"it is of the kind {self.peft_type}"
         if self.changes_base:
@@ -89,10 +90,14 @@ class AdapterConfig(BaseModel):
         return _by_pattern(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def saves_whole(self, module: str) -> bool:
+        """Return whether `modules_to_save` names the module or tensor, or a module that holds it."""
         return any(re.match(rf"(.*\.)?{name}($|\.)", module) for name in self.modules_to_save)
 
     def respelled(self, saved_as: Mapping[str, str]) -> Self:
-        """For a model whose modules had other names in training. `saved_as` has that name for each of them."""
+        """Return the config with its module names and patterns extended to the names that the loaded model uses.
+
+        `saved_as` maps each of the model's modules to the name that it had in training.
+        """
         renamed = {module: saved for module, saved in saved_as.items() if module != saved}
         if not renamed:
             return self
@@ -116,7 +121,7 @@ class AdapterConfig(BaseModel):
         return self.model_validate(values)
 
     def targets(self, module: str) -> bool | None:
-        """Whether peft would adapt the module. None where the config leaves that to peft's own tables."""
+        """Return whether peft would adapt the module, or None if the config leaves that to peft's own tables."""
         if not self.target_modules or self.target_modules == "all-linear":
             return None
         if _names(self.exclude_modules, module) or self.saves_whole(module) or not _names(self.target_modules, module):
@@ -129,6 +134,7 @@ class AdapterConfig(BaseModel):
 
 
 def _names(choice: list[str] | str | None, module: str) -> bool:
+    """Return whether an option such as `target_modules`, which is a pattern or a list of endings, names the module."""
     if isinstance(choice, str):
         return re.fullmatch(choice, module) is not None
     return any(f".{module}".endswith(f".{name}") for name in choice or ())
@@ -139,6 +145,7 @@ def _by_pattern(patterns: Mapping[str, float], module: str, default: float) -> f
 
 
 def read_adapter_config(folder: Folder) -> AdapterConfig:
+    """Read the folder's adapter_config.json. Raise LoadError if it is faulty or its kind cannot be served."""
     file = f"{folder}/{FILE}"
     if FILE not in folder:
         raise LoadError(f"{folder} has an adapter's weights but no {FILE}. Upload the one that was saved with them.")

@@ -32,7 +32,10 @@ _HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 
 @dataclass(frozen=True, slots=True)
 class ParameterLora:
-    """Adds `b[expert] @ a[expert] @ x` to a parameter's outputs, from the output `start` on."""
+    """A LoRA on a router or on stacked experts.
+
+    It adds `b[expert] @ a[expert] @ x` to the parameter's outputs, from the output `start` on.
+    """
 
     parameter: str
     a: NDArray[np.float32]  # [experts, rank, in]. A router counts as one expert.
@@ -42,13 +45,13 @@ class ParameterLora:
 
 
 class _Target(NamedTuple):
-    """Says which weights one saved pair of factors changes."""
+    """The weights that one saved pair of factors changes."""
 
     layer: str  # the factors' names start with this
     parameter: str
     rank: int
     scale: float
-    experts: range  # those that the pair holds
+    experts: range  # the experts whose factors the pair holds
     start: int = 0
     older_layout: bool = False
 
@@ -64,11 +67,13 @@ class MixtureAdapter(Adapter):
         return self.on_linear_layers().lora
 
     def on_linear_layers(self) -> Adapter:
+        """Return the part of this adapter that changes linear layers, as a plain adapter."""
         others = {name for target in self.targets for name in _factor_names(target.layer)}
         weights = Weights({name: stored for name, stored in self.weights.stored.items() if name not in others})
         return Adapter(self.file, self.base, self.config, weights, None)
 
     def on_parameters(self) -> Iterator[ParameterLora]:
+        """Return the LoRA of each router and each stacked parameter that this adapter changes."""
         groups = defaultdict[tuple[str, int], list[_Target]](list)
         for target in self.targets:
             groups[target.parameter, target.start].append(target)
@@ -93,7 +98,10 @@ class MixtureAdapter(Adapter):
 
 
 def read_mixture_adapter(adapter: Adapter, layout: Layout) -> MixtureAdapter | None:
-    """Return the adapter, checked against its base, if it is LoRA on linear layers, routers and experts alone."""
+    """Return the adapter, checked against its base, if it is only LoRA on linear layers, routers and experts.
+
+    Return None for any other adapter.
+    """
     values = adapter.config.model_dump(exclude_unset=True)
     wanted = values.pop("target_parameters", None) or ()
     config = AdapterConfig.model_validate(values)
@@ -133,7 +141,7 @@ def _factor_names(layer: str) -> tuple[str, str]:
 
 
 def _named_parameters(adapter: Adapter, wanted: Sequence[str], layout: Layout) -> Iterator[_Target]:
-    """Yield the targets of `target_parameters`."""
+    """Yield a target for each of the model's parameters that `wanted`, the config's `target_parameters`, names."""
     config = adapter.config
     older = versions.has_older_expert_layout(config.model_dump().get("peft_version"), adapter.file.with_name(FILE))
     endings = tuple(f".{name}" for name in wanted)
@@ -165,6 +173,7 @@ def _once_linear(layer: str, adapter: Adapter, layout: Layout) -> _Target | None
 
 
 def _check_targets(adapter: MixtureAdapter, layout: Layout) -> None:
+    """Raise LoadError if the factors of a router or an expert are missing or have the wrong shapes."""
     layers = {target.layer for target in adapter.targets}
     kinds = {
         (expert[1], expert[3], layout.shapes[target.parameter][0])

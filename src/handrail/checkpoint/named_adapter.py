@@ -1,4 +1,4 @@
-"""An adapter that shares a served base with others: found, read, and refused unless it needs nothing else."""
+"""Finds and reads named adapters, which share the served base. One that needs more than that base is refused."""
 
 import hashlib
 from pathlib import Path
@@ -38,7 +38,10 @@ _ROWS_AT_ONCE = 1024
 
 
 def find_adapter(root: Folder, path: str, only_in_repo: bool = False) -> Folder:
-    """A folder of the served repo, any other folder, or a Hub id, which may end in @revision."""
+    """Return the adapter's folder. `path` is a folder of the served repo, any other folder, or a Hub id.
+
+    A Hub id may end in @revision. With `only_in_repo`, only a folder of the served repo is accepted.
+    """
     inside = root / path
     if not Path(path).is_absolute() and (inside.files or inside.folders):
         if only_in_repo and not inside.path.resolve().is_relative_to(root.path.resolve()):
@@ -62,7 +65,7 @@ def _found(repo: Repo) -> Folder:
 
 
 class AdapterReader:
-    """For one served checkpoint."""
+    """Reads named adapters, and checks that each can share one served checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -71,6 +74,7 @@ class AdapterReader:
         self.bases = BaseMatcher(checkpoint.files.base, checkpoint.layout, checkpoint.settings.trust_remote_code)
 
     def read(self, folder: Folder) -> NamedAdapter:
+        """Return the adapter in `folder`. Raise LoadError if it needs its own weights, tokens or prompts."""
         served, base = self._checkpoint, str(self._checkpoint.files.base)
         self._check_base_is_bare()
         if not adapter_file(folder):
@@ -104,6 +108,7 @@ class AdapterReader:
         return NamedAdapter(folder, adapter, self._eos_tokens(places), self._own_tokenizer(folder, places))
 
     def _check_base_is_bare(self) -> None:
+        """Raise LoadError if the served checkpoint is an adapter that has changed its base's weights."""
         served = self._checkpoint
         folder, used = served.files.folder, served.weights.files | (served.tower.files if served.tower else set())
         own = {adapter_file(folder), *trained_files(folder)} if served.files.adapter_config else ()
@@ -116,6 +121,7 @@ class AdapterReader:
             )
 
     def _check_tokenizer(self, places: list[Folder]) -> None:
+        """Raise LoadError if the adapter's tokenizer gives a token another id than the served tokenizer does."""
         if (home := next((place for place in places if "tokenizer.json" in place), None)) is None:
             return
         if (digest := hashlib.sha256(read_start(home.file("tokenizer.json"))).digest()) in self._good_tokenizers:
@@ -149,6 +155,7 @@ class AdapterReader:
         return None if self._tokenizers[key] is served.tokenizer else self._tokenizers[key]
 
     def _check_prompts(self, places: list[Folder]) -> None:
+        """Raise LoadError if the adapter has another chat template or other prompt settings than the server."""
         settings, ours = self._checkpoint.settings, self._checkpoint.tokenizer.chat_template
         theirs = next(filter(None, map(chat_template_in, places)), None)
         known = map(_templates, (ours, *processor_templates(self._checkpoint.files.places)))
@@ -177,7 +184,10 @@ class AdapterReader:
 
 
 def _same(copy: Stored, original: Stored | None) -> bool:
-    """peft saves the embeddings beside an adapter that targets them, trained or not, in the type that it trained in."""
+    """Return whether a whole tensor saved with an adapter equals the base's, apart from rounding to its type.
+
+    peft saves the embeddings beside an adapter that targets them, trained or not, in the type that it trained in.
+    """
     if original is None or copy.shape != original.shape:
         return False
     rows = range(copy.shape[0])

@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 def check_delta_rules(model: Any) -> None:
-    """A kernel that fails is replaced by transformers' own code, for every runner and for their reference."""
+    """Check flash-linear-attention's kernels, and replace one that fails by transformers' own code.
+
+    The replacement holds for every runner, and for the reference of their self-checks.
+    """
     layer = next((module for module in model.modules() if type(module).__name__.endswith("GatedDeltaNet")), None)
     if layer is None or not importlib.util.find_spec("fla"):
         return

@@ -99,7 +99,10 @@ def _is_plain_lora(layer: Any) -> bool:
 
 
 def _place_factors(model: Any, tensors: dict[str, torch.Tensor]) -> set[str]:
-    """Copy in the LoRA factors that have the model's own names. peft would rename them again, in some families."""
+    """Copy in the LoRA factors that already have the model's names, and return those names.
+
+    In some families, peft's own loader would rename them a second time.
+    """
     factors = {name.replace(".default.", "."): each for name, each in model.named_parameters() if _FACTOR.search(name)}
     placed = {name for name, tensor in tensors.items() if name in factors and factors[name].shape == tensor.shape}
     for name in placed:
@@ -108,8 +111,11 @@ def _place_factors(model: Any, tensors: dict[str, torch.Tensor]) -> set[str]:
 
 
 def _never_trained(model: Any, unset: set[str], adapter: Adapter) -> set[str]:
-    """peft takes a target such as `down_proj` to mean the fused experts too, where training may have met only the dense
-    layers of that name. Layers that it adds so, with a tensor for none of them, stay at zero."""
+    """Return the factors among `unset` that belong to experts which training never adapted. They stay at zero.
+
+    peft takes a target such as `down_proj` to mean the stacked experts too, where training may have met only the dense
+    layers of that name. Such a parameter counts as never adapted if the file has no tensor for it in any layer.
+    """
     asked = [name.rpartition(".")[2] for name in adapter.config.other_options.get("target_parameters", ())]
     added = defaultdict[str, set[str]](set)
     for name, layer in model.named_modules():
@@ -119,7 +125,10 @@ def _never_trained(model: Any, unset: set[str], adapter: Adapter) -> set[str]:
 
 
 def _in_this_expert_layout(tensors: dict[str, torch.Tensor], model: Any, adapter: Adapter) -> dict[str, torch.Tensor]:
-    """peft 0.19 exchanged the two sides of a LoRA on fused experts. Where those are square, no shape shows it."""
+    """Return the tensors, with any LoRA on stacked experts converted to the layout of the installed peft.
+
+    peft 0.19 exchanged the two factors of such a LoRA. Where the experts are square, no shape shows the difference.
+    """
     options = adapter.config.model_extra or {}
     if not options.get("target_parameters"):
         return tensors
@@ -145,6 +154,7 @@ def _plain(name: str) -> str:
 
 
 def _peft_config(adapter: Adapter, dry_run: bool, classifies: bool) -> Any:
+    """Return peft's config for the adapter. Raise OutdatedError if it has options that this peft does not know."""
     saved, file = adapter.config, adapter.file.with_name(FILE)
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(saved.peft_type)
     known = {field.name for field in dataclasses.fields(kind) if field.init} if kind else set()

@@ -1,4 +1,4 @@
-"""What an adapter changes in the vision tower. It is kept apart from the weights, which all adapters share."""
+"""Reads an adapter's changes to the vision tower, and keeps them apart from the weights that all adapters share."""
 
 import hashlib
 import math
@@ -26,6 +26,8 @@ _PEFT_PARTS = re.compile(r"\.(default|modules_to_save|base_layer)(?=\.|$)")
 
 @dataclass(frozen=True, slots=True)
 class TowerAdapter:
+    """One adapter's changes to the vision tower."""
+
     digest: bytes
     nbytes: int
     lora: Mapping[str, Factors]  # by module, in float32 as in peft
@@ -33,7 +35,10 @@ class TowerAdapter:
 
 
 def spelled_for(name: str, layout: Layout) -> str:
-    """transformers 4 keeps a SigLIP or CLIP tower's layers in `vision_model`, and 5 does not."""
+    """Return a tower tensor's name as this version of transformers spells it, or unchanged if it has no place.
+
+    transformers 4 keeps a SigLIP or CLIP tower's layers in `vision_model`, and 5 does not.
+    """
     bare = name.replace("vision_tower.vision_model.", "vision_tower.")
     spellings = map(layout.loadable, (name, bare, bare.replace("vision_tower.", "vision_tower.vision_model.")))
     return next(filter(layout.place, spellings), name)
@@ -43,10 +48,10 @@ def spelled_for(name: str, layout: Layout) -> str:
 def read_tower_adapter(
     folder: Folder, config: AdapterConfig, model: Any, layout: Layout, trusted: bool, shares_base: bool
 ) -> TowerAdapter | None:
-    """Return None for an adapter that leaves the tower as it is.
+    """Return the changes that the adapter in `folder` makes to the tower, or None if it makes none.
 
-    A tower that was trained in full beside the served adapter is in `model` already. One that `shares_base` with
-    others must bring those tensors itself.
+    A tower that was trained in full beside the checkpoint's own adapter is in `model` already. An adapter that
+    `shares_base` with others must bring those tensors itself.
     """
     trained = trained_tower(folder, trusted) if shares_base else {}
     file = adapter_file(folder) or ""
@@ -97,7 +102,7 @@ def read_tower_adapter(
 
 
 def _matrix(layer: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A layer's weights as [out, in]. A quantised layer tells them only by what it computes."""
+    """Return a layer's weights as [out, in] in float32. A quantised layer's are found by running it on an identity."""
     if layer.weight.is_floating_point():
         return torch.flatten(layer.weight, 1).float()
     identity = torch.eye(layer.in_features, dtype=dtype, device=layer.weight.device)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 DECODED_AT_ONCE = 2
 WAIT_BYTES = 256 << 20  # while other hooks hold more than this, a hook waits before it decodes
 REFUSE_BYTES = 1 << 30  # while they hold more than this, even after that wait, its request is refused as overload
-PATIENCE_SECONDS = 5.0  # for which others wait for one hook to let go of its images
+PATIENCE_SECONDS = 5.0  # how long other hooks wait for one hook to let go of its images
 _BYTES_PER_PIXEL = 4  # as Pillow stores RGB
 
 
@@ -40,7 +40,7 @@ _holder: ContextVar[_Holder | None] = ContextVar("image_holder", default=None)
 
 
 class ImageBudget:
-    """Any thread may call."""
+    """The memory that hooks' decoded images take, and the turns in which hooks decode. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -56,7 +56,10 @@ class ImageBudget:
             _holder.reset(token)
 
     def _take_turn(self, holder: _Holder) -> bool:
-        """Return whether it may decode now. The oldest running holder always may, so that hooks never deadlock."""
+        """Return whether the holder may decode an image now. Raise OverloadedError if others hold far too much.
+
+        The oldest running holder never waits for memory, so that hooks cannot deadlock.
+        """
         with self._lock:
             holder.last_active = now = time.monotonic()
             self._holders = [each for each in self._holders if each.is_running or each.images]
@@ -89,7 +92,10 @@ def within_budget(decode: Callable[[], "PIL.Image.Image"]) -> "PIL.Image.Image":
 
 
 def count_images(sources: Iterable[Any]) -> None:
-    """Count the decoded ones among these, such as those that the running hook has put into its request."""
+    """Count the decoded images among `sources` towards the running hook's budget, and ignore the other values.
+
+    This covers images that the hook made by other means and put into its request.
+    """
     if holder := _holder.get():
         with holder.budget._lock:
             holder.images.update({id(source): source for source in sources if hasattr(source, "getbands")})

@@ -1,4 +1,4 @@
-"""Results by content, within a budget of bytes."""
+"""A cache of computed results, within a budget of bytes."""
 
 import threading
 from collections import OrderedDict
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Cache(Generic[T]):
-    """The least recently used go first, and the newest stays whatever its size. Any thread may call."""
+    """A thread-safe cache that drops the least recently used values first. It keeps the newest whatever its size."""
 
     def __init__(self, max_bytes: int, size: Callable[[T], int]) -> None:
         self._max_bytes, self._size = max_bytes, size
@@ -21,7 +21,10 @@ class Cache(Generic[T]):
         self._changed = threading.Condition()
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Callers with one key wait for the first. If that one fails or leaves, the next computes."""
+        """Return the value for `key`, calling `compute` if it is not cached.
+
+        Callers with the same key wait for the first. If the first fails or is cancelled, the next computes the value.
+        """
         with self._changed:
             while key in self._computing:
                 self._changed.wait(0.1)

@@ -1,4 +1,4 @@
-"""An image as it was sent, to its file and then to its pixels. Nothing here opens a path, or quotes what was sent."""
+"""Reads an image as it was sent, and decodes it. Nothing here opens a path, or quotes what was sent in an error."""
 
 import base64
 import io
@@ -34,7 +34,10 @@ _PORTS = {"http": 80, "https": 443}
 
 
 def read_image(image: Image, settings: Settings) -> bytes | PIL.Image.Image:
-    """The file's bytes, unless it came decoded. Raises InputError."""
+    """Return the bytes of an image's file, fetched or decoded from base64 if need be. Raise InputError if that fails.
+
+    An image that came as a Pillow image is returned as it is.
+    """
     source, name = image.source, image.name
     if isinstance(source, PIL.Image.Image):
         return source
@@ -70,14 +73,14 @@ def open_image(data: bytes | PIL.Image.Image, name: str, settings: Settings) -> 
 
 
 def on_white(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Return what `open_image` gave in RGB. Transparent pixels are often stored as black, and here become white."""
+    """Return a result of `open_image` in RGB. Transparent pixels are often stored as black, and here become white."""
     if image.mode == "RGB":
         return image
     return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 def _formats() -> list[str]:
-    """HEIF needs a plugin, which a handler may register at any time."""
+    """Return the allowed formats that Pillow can open now. A handler may register HEIF's plugin at any time."""
     PIL.Image.init()
     return [name for name in _FORMATS if name in PIL.Image.OPEN]
 
@@ -88,7 +91,10 @@ def _check_bytes(size: int, name: str, settings: Settings) -> None:
 
 
 def _from_base64(text: str, name: str, settings: Settings) -> bytes:
-    """In either alphabet, with or without line breaks and padding. A media type counts for nothing."""
+    """Decode base64 or a data URL, in either alphabet, with or without line breaks and padding.
+
+    A data URL's media type is ignored.
+    """
     if header := _DATA_URL.match(text):
         text = unquote(text[header.end() :])
     elif _PATH.fullmatch(text) and not text.startswith("/9j/"):  # which is how a JPEG starts
@@ -124,7 +130,10 @@ def _fetch(address: str, name: str, settings: Settings) -> bytes:
 
 
 def _check_host(url: SplitResult, verb: str, name: str, settings: Settings) -> None:
-    """A host that is listed with a port admits only that port."""
+    """Raise InputError unless the URL is http or https, has no login, and is on a host in `image_hosts`.
+
+    A host that is listed with a port admits only that port.
+    """
     if url.scheme not in _PORTS or not url.hostname or "@" in url.netloc:
         raise InputError(name, f"{verb} an address that is not http or https, or has a login in it. {_SEND}")
     host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
@@ -134,7 +143,10 @@ def _check_host(url: SplitResult, verb: str, name: str, settings: Settings) -> N
 
 @contextmanager
 def _get(url: SplitResult, deadline: float) -> Iterator[HTTPResponse]:
-    """A socket's timeout starts again with each byte, so a timer shuts the socket at the deadline."""
+    """Send a GET request, and yield its response. Raise TimeoutError if it is not read by the deadline.
+
+    A socket's timeout starts again with each byte, so a timer shuts the socket at the deadline.
+    """
     kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
     target = quote(url._replace(scheme="", netloc="", fragment="").geturl() or "/", safe="%/:=&?~+!$,;'@()*[]")
     with closing(kind(str(url.hostname), url.port or _PORTS[url.scheme], timeout=deadline - time.monotonic())) as link:

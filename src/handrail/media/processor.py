@@ -1,4 +1,4 @@
-"""The model's own saved processor, for images alone: the parts for video and sound, and their packages, stay out."""
+"""Runs the model's own saved processor on images. Its parts for video and sound, and their packages, are not loaded."""
 
 import hashlib
 import importlib
@@ -26,8 +26,10 @@ from handrail.repo.folder import Folder
 
 @dataclass(frozen=True, slots=True)
 class Processed:
-    text: str  # what the placeholder became
-    inputs: Mapping[str, Any]  # the model's, for a prompt of this image alone
+    """The processor's result for one image."""
+
+    text: str  # the text that the processor put in place of the image's placeholder
+    inputs: Mapping[str, Any]  # the model's inputs for a prompt that holds only this image
 
     @property
     def nbytes(self) -> int:
@@ -79,7 +81,11 @@ class Processor:
         )
 
     def __call__(self, image: Any) -> Processed:
-        """Transparency is the processor's to handle, as in training, unless it is set to take only RGB."""
+        """Return the model's inputs for an image.
+
+        As in training, the processor handles transparency. If it is not set to convert images to RGB, the image is put
+        on white first.
+        """
         if not getattr(self._processor.image_processor, "do_convert_rgb", False):
             image = on_white(image)
         opening = self.format.opening  # by which transformers 4 finds where an image's positions start
@@ -88,7 +94,7 @@ class Processor:
 
 
 class _ImagesOnly(transformers.ProcessorMixin):  # type: ignore[misc]
-    """Comes between a processor's class and the base class, which would insist on all of its parts."""
+    """A base class that skips `ProcessorMixin.__init__`, which would insist on a processor's video and sound parts."""
 
     def __init__(self, *parts: Any, **named: Any) -> None:
         pass
@@ -113,10 +119,13 @@ def _build(config: Any, saved: Mapping[str, Any], image_processor: Any, tokenize
 
 
 def processor_class(family: str) -> Any:
+    """Return transformers' processor class for a family, even if torchvision is not installed."""
     facts = image_facts(family)
     module, package = facts.package, f"transformers.models.{facts.package}"
     if facts.imports_torchvision and versions.IS_5 and not importlib.util.find_spec("torchvision"):
-        # The module for Pillow has the same helper that the processor imports from the module for torchvision.
+        # The processor's module imports one helper from the image processor for torchvision, so it cannot be imported
+        # here, and transformers' public name for the class is a placeholder that raises. The image processor for
+        # Pillow has the same helper. transformers has no interface to choose it, so it is put under the other's name.
         with_pillow = importlib.import_module(f"{package}.image_processing_pil_{module}")
         sys.modules.setdefault(f"{package}.image_processing_{module}", with_pillow)
     return getattr(importlib.import_module(f"{package}.processing_{module}"), f"{facts.processor}Processor")

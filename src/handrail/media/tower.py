@@ -29,11 +29,13 @@ from handrail.models import facts_of, image_attention
 from handrail.planning.plan import LoadOption
 from handrail.repo.stored import FLOATS
 
-_VALUES_PER_WIDTH = 16  # that a layer holds at once for a patch
+_VALUES_PER_WIDTH = 16  # a layer holds about this many times its width in values for each patch
 
 
 @dataclass(frozen=True, slots=True)
 class Encoding:
+    """The embeddings that the tower gives for one image."""
+
     features: NDArray[np.float32]  # [1 + deepstack layers, tokens, hidden]
     positions: NDArray[np.int64] | None  # [axes, tokens], counted from the image's first token
 
@@ -88,6 +90,7 @@ class Tower:
         self.model = None
 
     def _reach_text_model(self, inputs: Mapping[str, Any], adapter: TowerAdapter | None) -> Mapping[str, Any]:
+        """Run the model with the adapter, up to its call of the text model, and return that call's arguments."""
         with ExitStack() as hooks:
             for name, factors in adapter.lora.items() if adapter else ():
                 hook = functools.partial(_add_lora, factors)
@@ -169,6 +172,11 @@ class _NoTextModel(torch.nn.Module):
 
 @functools.cache
 def _without_text(kind: Any) -> Any:
+    """Return a subclass of a multimodal model's class whose text model is a stand-in without weights.
+
+    When the stand-in is called, it raises `_ReachedError` with the inputs that it was given.
+    """
+
     def build(model: Any, config: Any, *arguments: Any, **options: Any) -> None:
         kind.__init__(model, config, *arguments, **options)
         names = (name for name, _ in model.named_modules() if name.endswith(("language_model", "text_model")))

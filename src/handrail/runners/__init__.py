@@ -4,8 +4,8 @@ from handrail.core.errors import HandrailError
 
 
 class UnsupportedError(HandrailError):
-    """By its design, a way of running the model does not serve this one. The message is the reason."""
+    """A runner, or one of its optimisations, is not designed for this model. The message gives the reason."""
 
 
 class SelfCheckError(HandrailError):
-    """A way of running the model should serve this one, and gives other results."""
+    """A runner or a kernel should work for this model, but gave other results than its reference."""

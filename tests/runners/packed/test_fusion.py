@@ -216,7 +216,9 @@ def test_a_piece_that_is_slightly_wrong_steps_down_alone(piece, function, lost, 
         return result * 1.01 if torch.is_tensor(result) else lambda inputs: result(inputs) * 1.01
 
     monkeypatch.setattr(function, wrong)
-    assert_served(adapted(model_of(), target_modules=["v_proj"]))
+    oracle = copy.deepcopy(model := adapted(model_of(), target_modules=["v_proj"]))
+    replace_lora_layers(model)
+    assert_served(model, oracle)
     assert f"Stepping down from fused {piece}: it differs from what it replaces by 1.0%" in caplog.text
     assert fused_pieces(caplog) == (PIECES | {"LoRA"}) - {piece} - lost
 

@@ -17,7 +17,10 @@ import triton.language as tl
 def int8_product(
     inputs: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """For up to 64 rows. Each program has whole sums, so there is one launch, and no atomics to vary the result."""
+    """Return the product of up to 64 rows with an 8-bit weight, plus any bias.
+
+    Each program computes whole sums, so there is one launch, and no atomics to vary the result.
+    """
     (rows, depth), columns = inputs.shape, len(weight)
     outputs = inputs.new_empty((rows, columns))
     if rows == 1:
@@ -41,7 +44,7 @@ def multiply_int8(  # type: ignore[no-untyped-def]  # Triton gives annotations a
     DEPTH: tl.constexpr, HAS_BIAS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr, TILE_DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Every row, for one tile of outputs."""
+    """Compute one tile of the output columns, for every row."""
     row, lanes = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DEPTH)
     column = tl.program_id(0) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     in_rows, in_columns = row < rows, column < columns

@@ -9,7 +9,7 @@ import torch
 from handrail.core.faults import describe
 
 # (inputs, weight, scale, bias) to outputs. Inputs and outputs are [rows, features].
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Int8Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 KERNEL_ROWS = 64  # with more, arithmetic and not memory sets the pace, and cuBLAS is better at it
 LARGEST = 127
@@ -20,10 +20,13 @@ logger = logging.getLogger(__name__)
 
 
 class Int8Linear(torch.nn.Linear):
-    """`weight` is int8, with a float32 `scale` for each output. It is a `Linear`, so peft puts adapters on it."""
+    """A linear layer with an int8 `weight` and a float32 `scale` for each output.
+
+    It is a subclass of `Linear`, so that peft can put adapters on it.
+    """
 
     scale: torch.Tensor
-    kernel: Kernel | None = None
+    kernel: Int8Product | None = None
 
     def __init__(self, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> None:
         torch.nn.Module.__init__(self)
@@ -34,13 +37,16 @@ class Int8Linear(torch.nn.Linear):
 
     @classmethod
     def rounded(cls, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Self:
-        """To the nearest of 255 even steps in each row, as LLM.int8 rounds its weights."""
+        """Return a layer with each row of `weight` rounded to the nearest of 255 even steps, as LLM.int8 does."""
         scale = weight.abs().amax(1).float().clamp_min(1e-30) / LARGEST
         return cls((weight / scale[:, None]).round_().to(torch.int8), scale, bias)
 
     @classmethod
     def joined(cls, layers: Sequence[Self]) -> Self:
-        """One layer whose outputs are theirs, side by side. They become views of it, so it takes no more memory."""
+        """Return one layer that gives the outputs of all `layers` side by side.
+
+        Their weights become views of the new layer's, so it takes no more memory.
+        """
         biases = [layer.bias for layer in layers if layer.bias is not None]
         bias = None
         if biases:
@@ -58,7 +64,7 @@ class Int8Linear(torch.nn.Linear):
 
     @property
     def W_q(self) -> torch.Tensor:
-        """peft takes a layer with this attribute for a quantised one, and calls `dequantize` when DoRA needs it."""
+        """The int8 weight. DoRA, in peft and in `hf/lora.py`, calls `dequantize` on a layer with this attribute."""
         return self.weight
 
     def dequantize(self) -> torch.Tensor:
@@ -68,7 +74,10 @@ class Int8Linear(torch.nn.Linear):
 def dense_product(
     inputs: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """Widens a slab of the weights at a time. They are scaled first, as sums of the integers would overflow float16."""
+    """Return the layer's output in plain torch, converting a slab of the weights to the inputs' type at a time.
+
+    The weights are scaled before the product, as sums of the bare integers would overflow float16.
+    """
     parts, step = [], max(1, _WIDENED_AT_ONCE // weight.shape[1])
     for first in range(0, len(weight), step):
         own = slice(first, first + step)
@@ -97,7 +106,7 @@ def use_kernel(model: torch.nn.Module, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def _check(kernel: Kernel, layer: Int8Linear, dtype: torch.dtype) -> None:
+def _check(kernel: Int8Product, layer: Int8Linear, dtype: torch.dtype) -> None:
     for rows in _CHECKED_ROWS:
         inputs = torch.randn(rows, layer.in_features, generator=torch.Generator().manual_seed(0))
         arguments = (inputs.to(layer.weight.device, dtype), layer.weight, layer.scale, layer.bias)

@@ -1,4 +1,4 @@
-"""How a model gets 8-bit layers: from transformers' loader, a tensor at a time, or from a stored LLM.int8."""
+"""Gives a model 8-bit layers, by rounding each weight as transformers loads it or by converting a stored LLM.int8."""
 
 import functools
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ class Int8Config(QuantizationConfigMixin):  # type: ignore[misc]
 
 @register_quantizer(_METHOD)
 class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
-    """Each layer is replaced as its weight arrives, so no more than one weight is ever held in 16 bits."""
+    """A plug-in for transformers' loader that turns linear layers into `Int8Linear`.
+
+    Each layer is replaced as its weight arrives, so no more than one weight is ever held in 16 bits.
+    """
 
     is_trainable = False
     requires_parameters_quantization = True
@@ -44,7 +47,7 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
         self.modules_to_not_convert = [name for name, _ in model.named_parameters() if name not in self._weights]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        """Nothing is left to do."""
+        """Do nothing, as the layers were replaced while they loaded."""
 
     def _replace(self, model: Any, name: str, weight: torch.Tensor) -> torch.Tensor:
         place = name.removesuffix(".weight")
@@ -85,9 +88,10 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def _apart(weight: torch.Tensor) -> torch.Tensor:
-    """Out of the memory of freed temporaries, which a weight would keep from the KV cache, more so once it is joined.
+    """Return a copy of a GPU weight in a memory pool that holds only weights.
 
-    torch allocates for each stream from a pool of its own. The stream itself runs nothing.
+    A weight that lay among freed temporaries would keep their memory from the KV cache, more so once it is joined.
+    torch has a pool for each stream, so the copy is allocated under a stream that runs nothing.
     """
     if not weight.is_cuda:
         return weight
@@ -102,7 +106,10 @@ def _stream_for_weights(device: torch.device) -> torch.cuda.Stream:
 
 
 def replace_llm_int8(model: Any) -> None:
-    """The stored integers stay as they are. LLM.int8 would round the inputs too, after a wait for the GPU."""
+    """Replace bitsandbytes' 8-bit layers by `Int8Linear` layers with the same stored integers.
+
+    LLM.int8 would round the inputs too, and wait for the GPU to do so.
+    """
     for name, old in list(model.named_modules()):
         if type(old).__name__ == "Linear8bitLt":
             layer = Int8Linear(old.weight.data, old.weight.SCB.float() / LARGEST, old.bias)

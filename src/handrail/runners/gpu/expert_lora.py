@@ -52,7 +52,10 @@ def mixture_parameters(model: Module) -> dict[str, torch.Tensor]:
 
 
 def read_mixture(weights: Mapping[str, torch.Tensor], model: Module, parts: Sequence[ParameterLora]) -> MixtureWeights:
-    """Copy the factors beside `weights`, the `mixture_parameters`. Raises LoadError for what cannot be run."""
+    """Return an adapter's changes to routers and experts, on the devices and in the types of their weights.
+
+    `weights` is the result of `mixture_parameters`. Raise LoadError for a change that cannot be run.
+    """
     routers: dict[str, torch.Tensor] = {}
     experts: dict[str, dict[str, list[ExpertFactors]]] = {}
     for part in parts:

@@ -1,7 +1,7 @@
-"""A request's images, fed to a transformers model that has no tower.
+"""Gives a request's encoded images to a transformers model that has no vision tower.
 
-The model is given the placeholders' ids, as in training, so whatever it derives from them is as it was. Hooks then put
-each span in place of its tokens' embeddings.
+The model is given the ids of the images' placeholder tokens, as in training, so whatever it derives from the ids is
+unchanged. Hooks then replace those tokens' embeddings by the images'.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,21 +19,24 @@ from handrail.models import image_attention
 from handrail.runners.gpu import transformers_model as hf
 
 
-class Piece(NamedTuple):
-    """The part of a span that a pass feeds."""
+class ImagePiece(NamedTuple):
+    """The part of an image's tokens that falls within one forward pass."""
 
     span: ImageSpan
-    own: slice  # of the span's tokens
-    rows: slice  # of the pass's
+    own: slice  # which of the image's tokens these are
+    rows: slice  # the rows that they take in the forward pass
 
 
-def pieces_of(request: EngineRequest, start: int, stop: int, first: int = 0) -> list[Piece]:
-    """Return the parts of images between the positions `start` and `stop`, which a pass has from row `first` on."""
+def pieces_of(request: EngineRequest, start: int, stop: int, first: int = 0) -> list[ImagePiece]:
+    """Return the parts of the request's images that lie between the positions `start` and `stop`.
+
+    `first` is the row of the forward pass that holds position `start`.
+    """
     pieces = []
     for span in request.image_spans:
         if (low := max(start, span.start)) < (high := min(stop, span.stop)):
             own, shift = slice(low - span.start, high - span.start), first - start
-            pieces.append(Piece(span, own, slice(low + shift, high + shift)))
+            pieces.append(ImagePiece(span, own, slice(low + shift, high + shift)))
     return pieces
 
 
@@ -46,22 +49,25 @@ def rope_positions(request: EngineRequest, start: int, stop: int) -> NDArray[np.
 
 
 def refuse(request: EngineRequest, runner: str, what: str) -> NoReturn:
+    """Raise the InputError which says that this runner cannot do `what` for the request's image."""
     raise InputError(request.field, f"has an image, and the {runner} runner cannot {what} on this model.")
 
 
-class ImageFeeder:
+class ImageEmbedder:
+    """Puts images' embeddings into a model's forward pass, and knows how the family attends within an image."""
+
     def __init__(self, model: hf.Model) -> None:
         self._model = base = hf.unwrapped(model)
         attention = image_attention(base.config)
-        self.sliding_only = attention.sliding_only if attention else None  # None if no span may be bidirectional
+        self.sliding_only = attention.sliding_only if attention else None  # None if images are always causal
         self.longest_span = attention.max_span if attention else 0
-        # The sliding window, in a family where it does not cut within a span.
+        # The sliding window, in a family whose image tokens see each other even from further apart than that.
         spares = attention and attention.window_spares_spans
         self.spared_window = hf.text_config(base).sliding_window if spares else None
 
     @contextmanager
-    def feeding(self, pieces: Sequence[Piece]) -> Iterator[None]:
-        """Put the pieces' embeddings in place of their tokens' during one forward pass."""
+    def embedding(self, pieces: Sequence[ImagePiece]) -> Iterator[None]:
+        """Replace the embeddings of the pieces' placeholder tokens by the images', during one forward pass."""
         depth = max((len(span.deepstack) for span, *_ in pieces if span.deepstack is not None), default=0)
         layers = self._model.get_decoder().layers[:depth] if depth else ()
         modules = [self._model.get_input_embeddings(), *layers] if pieces else []
@@ -69,7 +75,7 @@ class ImageFeeder:
 
         def feed(level: int, _: torch.nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
             fed.append(level)
-            output = output.clone()  # a fused norm knows the sum that it has already normed by its identity
+            output = output.clone()  # or a fused norm would recognise the tensor, and reuse its result for it
             for span, own, rows in pieces:
                 if level == 0:
                     output[0, rows] = output.new_tensor(span.embeddings[own])

@@ -1,4 +1,4 @@
-"""LoRA and DoRA on a transformers model's linear layers, held beside the model so that many adapters can share it."""
+"""Named adapters for a transformers model. Their weights are held beside the model, so that many can share it."""
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ from handrail.runners.gpu.expert_lora import MixtureWeights, mixture_parameters,
 
 @dataclass(frozen=True, eq=False)
 class AdapterWeights:
+    """One adapter's tensors, on the model's devices and in its type."""
+
     factors: Mapping[str, Factors]  # by the layer's name
     mixture: MixtureWeights | None = field(default=None, kw_only=True)
 
@@ -27,7 +29,7 @@ class AdapterWeights:
 
 
 class AdaptableModel:
-    """A model's linear layers, under the names that they have without peft."""
+    """A model's linear layers, by the names that they have without an adapter, ready to take named adapters."""
 
     def __init__(self, model: hf.Model) -> None:
         base, home = hf.unwrapped(model), hf.devices(model)[0]
@@ -38,7 +40,10 @@ class AdaptableModel:
 
     @torch.no_grad()
     def read(self, adapter: Adapter) -> AdapterWeights:
-        """Safe while steps run: it only reads weights, and its copies take their turn on the steps' own CUDA stream."""
+        """Copy an adapter's tensors to the model's devices. Raise LoadError if the adapter cannot share this model.
+
+        This is safe while steps run: it only reads the model's weights, and its copies queue on the steps' CUDA stream.
+        """
         if self._changed_base:
             raise _cannot_share(self._changed_base)
         strays = (name for name in adapter.lora if name not in self.layers)
@@ -52,7 +57,7 @@ class AdaptableModel:
         return AdapterWeights(factors, mixture=read_mixture(self._weights, self._model, parts) if parts else None)
 
     def swaps(self, weights: AdapterWeights, skipped: Container[str] = ()) -> list[hf.Swap]:
-        """Return what gives every row of a pass this adapter, in place of the checkpoint's own.
+        """Return the swaps that give every row of a forward pass this adapter, in place of the checkpoint's own.
 
         The linear layers in `skipped` are left to the caller.
         """
@@ -67,9 +72,9 @@ class AdaptableModel:
         return hf.forward_swaps(forwards) + (weights.mixture.swaps(self._model) if weights.mixture else [])
 
     def _divide(self, adapter: Adapter) -> tuple[dict[str, Lora], list[ParameterLora]]:
-        """Return the LoRA of plain linear layers, and that of routers and stacked experts.
+        """Return the adapter's LoRA on plain linear layers, and its LoRA on routers and stacked experts.
 
-        The files cannot tell them apart: a router may be a `Linear`, and `target_parameters` may name a plain one.
+        The files cannot tell them apart: a router may be a `Linear`, and `target_parameters` may name a plain layer.
         """
         loras = {name: lora for name, lora in adapter.lora.items() if name in self.layers}
         parts = []
@@ -99,7 +104,7 @@ def _cannot_share(reason: str) -> LoadError:
 
 
 def _changed_base(model: hf.Model, layers: Mapping[str, Layer]) -> str | None:
-    """Why the bare base is not what is left when peft's linear layers are passed by."""
+    """Return why skipping the own adapter's linear layers would not give the bare base, or None if it would."""
     for config in getattr(model, "peft_config", {}).values():
         if config.peft_type != "LORA":
             return "is no LoRA"

@@ -1,4 +1,4 @@
-"""The self-check's yardstick: transformers' own logits for two short texts, and how near a runner must come."""
+"""The reference for the runners' self-checks: transformers' own logits for two short texts, and a tolerance."""
 
 import logging
 import random
@@ -25,12 +25,15 @@ _LEAST_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.01, torch.bfloat16: 0
 
 @dataclass(frozen=True, slots=True)
 class Reference:
+    """Two random texts, the logits of transformers' plain forward pass for each, and how near a runner must come."""
+
     texts: tuple[tuple[int, ...], ...]
     logits: tuple[torch.Tensor, ...]
     tolerance: float
 
     @classmethod
     def of(cls, model: Model, settings: Settings, vocab_size: int, context_length: int) -> Self:
+        """Run the model on the texts, and measure its rounding to set the tolerance. Raise LoadError if it fails."""
         use_threads(threads_for(model, settings))
         logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
         chance = random.Random(0)
@@ -50,7 +53,10 @@ class Reference:
         return cls(texts, logits, _tolerance(model, max(map(distance, again, logits))))
 
     def check(self, text: int, start: int, logits: torch.Tensor) -> float:
-        """Raise unless these are the logits of the given text's positions from `start` on. Returns the error."""
+        """Compare `logits` with the reference's for text number `text`, from position `start` on.
+
+        Return their `distance`, or raise SelfCheckError if it is beyond the tolerance.
+        """
         error = distance(logits, self.logits[text][start : start + len(logits)], self.logits[text])
         if not error <= self.tolerance:
             raise SelfCheckError(
@@ -61,10 +67,10 @@ class Reference:
 
 
 def _rounded_otherwise(model: Model, texts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
-    """The model's logits after a change in the last bit of some of its embeddings' values.
+    """Return the model's logits after a change in the last bit of some of its embeddings' values.
 
-    Every later rounding then falls its own way, as it does in a runner. Each text has another beside it, since LLM.int8
-    rounds according to what else is in the batch.
+    Every later operation then rounds differently, as it does in a runner. Each text is batched with a second one, since
+    LLM.int8 rounds according to what else is in the batch.
     """
     chance = torch.Generator().manual_seed(0)
 
@@ -85,7 +91,10 @@ def _tolerance(model: Model, rounding: float) -> float:
 
 @torch.inference_mode()
 def plain_logits(model: Model, text: tuple[int, ...], *beside: tuple[int, ...]) -> torch.Tensor:
-    """`beside` are texts of the same length that share its batch."""
+    """Return the logits of `text` from one forward pass without a cache.
+
+    The texts in `beside` have the same length, and only fill the rest of the batch.
+    """
     ids = torch.tensor([text, *beside], device=devices(model)[0])
     output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True)
     logits: torch.Tensor = output.logits[0, -len(text) :].float().cpu()
@@ -93,9 +102,10 @@ def plain_logits(model: Model, text: tuple[int, ...], *beside: tuple[int, ...]) 
 
 
 def distance(logits: torch.Tensor, expected: torch.Tensor, whole: torch.Tensor | None = None) -> float:
-    """Each row's error as a share of its spread, averaged. An offset common to a row changes no probability.
+    """Return how far `logits` are from `expected`: each row's error as a share of its spread, averaged.
 
-    A classifier's few logits have no spread to speak of, so that of the `whole` text's stands in.
+    An offset common to a row is ignored, as it changes no probability. A classifier has too few logits in a row to
+    measure a spread, so the spread across the positions of `whole`, the whole text's logits, is used instead.
     """
     if expected.shape[-1] < _FEW_LOGITS:
         spread = (expected if whole is None else whole).std(0).mean().clamp_min(1e-6)
@@ -106,5 +116,5 @@ def distance(logits: torch.Tensor, expected: torch.Tensor, whole: torch.Tensor |
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """bitsandbytes says that it casts its inputs to float16 at each call of each 8-bit layer."""
+    """Return False for bitsandbytes' message about casting to float16, which every call of an 8-bit layer logs."""
     return "inputs will be cast" not in str(record.msg)

@@ -14,14 +14,14 @@ from handrail.core.resources import available_cores
 from handrail.core.settings import Settings
 
 Model = Any  # a transformers causal LM, perhaps inside peft's wrapper
-Swap = tuple[dict[str, Any], str, Any]
+Swap = tuple[dict[str, Any], str, Any]  # a dict, a key, and the value that `swapped` puts there for a while
 Forwards = dict[torch.nn.Module, Callable[..., Any]]  # for each module, what runs in place of its forward pass
 
 _ABSENT = object()
 
 
 def unwrapped(model: Model) -> Model:
-    """Without peft's wrapper. Adapter layers stay where peft put them, inside the model."""
+    """Return the model without peft's outer wrapper, if it has one. The adapter's layers stay inside the model."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
@@ -30,12 +30,18 @@ def text_config(model: Model) -> Any:
 
 
 def arguments(module: torch.nn.Module) -> frozenset[str]:
-    """The names that a forward pass takes. accelerate's hooks keep the signature of the method that they wrap."""
+    """Return the names of the arguments of a module's forward pass.
+
+    This also works under accelerate's hooks, which keep the signature of the method that they wrap.
+    """
     return frozenset(inspect.signature(module.forward).parameters)
 
 
 def devices(model: Model) -> list[torch.device]:
-    """Where the model computes, the device that takes its input first. Offloaded weights rest on `meta`."""
+    """Return the devices on which the model computes, starting with the one that takes its input.
+
+    `meta`, where offloaded weights rest, is left out.
+    """
     found: dict[torch.device, None] = {}
     for module in (unwrapped(model).get_input_embeddings(), *model.modules()):
         hooked = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
@@ -48,6 +54,7 @@ def devices(model: Model) -> list[torch.device]:
 
 @contextmanager
 def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
+    """Set each swap's key in its dict for the duration of the block, and then restore what was there."""
     before = [place.get(name, _ABSENT) for place, name, _ in swaps]
     for place, name, value in swaps:
         place[name] = value
@@ -62,11 +69,12 @@ def swapped(swaps: Sequence[Swap]) -> Iterator[None]:
 
 
 def forward_swaps(forwards: Forwards) -> list[Swap]:
+    """Return the swaps that replace each module's forward pass."""
     return [(vars(module), "forward", forward) for module, forward in forwards.items()]
 
 
 def length_dependent_rope(model: Model) -> Iterator[tuple[Any, str]]:
-    """Rotary modules whose frequencies follow the longest position that they are given, each with its kind."""
+    """Yield each rotary module whose frequencies depend on the sequence's length, with its kind of RoPE."""
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
         for kind in set(kinds.values()) if isinstance(kinds, dict) else {kinds}:
@@ -75,7 +83,10 @@ def length_dependent_rope(model: Model) -> Iterator[tuple[Any, str]]:
 
 
 def longrope_switch(model: Model) -> int | None:
-    """With LongRoPE, a sequence longer than this uses other frequencies at every position, so its old keys are void."""
+    """Return the length at which LongRoPE changes its frequencies, or None for a model without LongRoPE.
+
+    A longer sequence uses the other frequencies at every position, so the keys cached until then cannot be reused.
+    """
     config = text_config(model)
     if "long_factor" not in (rope := rope_of(config)):
         return None
@@ -84,23 +95,29 @@ def longrope_switch(model: Model) -> int | None:
 
 
 def threads_for(model: Model, settings: Settings) -> int | None:
-    """None for a model on a GPU, where torch's CPU threads are left as they are."""
+    """Return the number of CPU threads for torch, or None for a model on a GPU, where torch's default stays."""
     return (settings.threads or available_cores()) if devices(model)[0].type == "cpu" else None
 
 
 def use_threads(count: int | None) -> None:
-    """OpenMP keeps a count for each calling thread, and the engine's thread is not the one that loaded the model."""
+    """Set torch's number of CPU threads for the calling thread.
+
+    OpenMP keeps a count for each calling thread, and the engine's thread is not the one that loaded the model.
+    """
     if count is not None and torch.get_num_threads() != count:
         torch.set_num_threads(count)
 
 
 def free_device_memory() -> None:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        free_memory()  # with a collection, as accelerate's hooks tie a model into reference cycles
+        free_memory()  # this collects garbage too, as accelerate's hooks tie a model into reference cycles
 
 
 def require_working(places: Iterable[torch.device]) -> None:
-    """Call it after a failed step. A fault inside a kernel makes every later CUDA call fail, and a wait shows that."""
+    """Raise DeviceLostError if one of the GPUs no longer works. Call this after a failed step.
+
+    A fault inside a kernel makes every later CUDA call fail, so waiting for the GPU reveals it.
+    """
     for place in places:
         if place.type == "cuda":
             try:
@@ -110,6 +127,9 @@ def require_working(places: Iterable[torch.device]) -> None:
 
 
 def recover_from_out_of_memory() -> EngineError:
-    """Call it after the `except` block, whose traceback holds the failed step's tensors."""
+    """Free the GPU's cached memory, and return the error to report for the step that ran out.
+
+    Call this after the `except` block has ended, as the traceback holds the failed step's tensors.
+    """
     free_device_memory()
     return EngineError("The GPU ran out of memory. Send a shorter prompt, or lower cache_tokens or max_batch_size.")

@@ -1,1 +1,1 @@
-"""transformers' own modules over many sequences in one pass, with our KV cache behind the attention interface."""
+"""The `packed` runner. It runs transformers' own modules on many sequences at once, with Handrail's paged KV cache."""

@@ -1,8 +1,8 @@
-"""Rows of one step that use different adapters.
+"""Gives each row of a step its own request's adapter.
 
 Consecutive rows with one adapter are a *run*. In plain torch a run costs two products for each layer. The Triton kernel
-serves all short runs at once. It finds their factors through addresses in a buffer, so a CUDA graph can hold it
-whichever adapters come and go.
+serves all short runs at once, cut into *tiles* of up to `TILE_ROWS` rows. It finds their factors through addresses in a
+buffer, so a CUDA graph can hold it whichever adapters come and go.
 
 An expert gets only the tokens that are routed to it, so its rows cannot be traced to their requests. The works of an
 adapter that changes experts or routers therefore get a forward pass of their own within the step.
@@ -32,49 +32,53 @@ _LONGEST_TILED = 64  # cuBLAS is better at a longer run
 
 @dataclass(frozen=True, eq=False)
 class TabledWeights(AdapterWeights):
+    """An adapter's tensors, with the table of their addresses that the Triton kernel reads."""
+
     table: torch.Tensor  # for each of the model's linear layers, the addresses of its `Factors` and its rank, or zeros
-    rank: int  # the highest
+    rank: int  # the highest of any layer
     alone: bool = False  # it needs a pass of its own, as it reaches layers that cannot tell one row from another
 
 
 class Run(NamedTuple):
+    """Consecutive rows of a batch that use the same adapter."""
+
     weights: TabledWeights
     first: int
     stop: int
 
 
 class AdapterMapping(NamedTuple):
-    """Which adapter each row of a product gets."""
+    """The assignment of adapters to the rows of a forward pass."""
 
-    size: int
-    runs: Sequence[Run] = ()  # for torch
-    tiles: torch.Tensor | None = None  # for the kernel, see `tiles_of`
-    rank: int = 0  # no lower than any tile's
-    layers: Container[str] = ()  # with every layer that a tile adapts
+    size: int  # the number of rows
+    runs: Sequence[Run] = ()  # the rows that plain torch adapts
+    tiles: torch.Tensor | None = None  # the rows that the kernel adapts; see `tiles_of`
+    rank: int = 0  # at least the highest rank of the tiles' adapters
+    layers: Container[str] = ()  # includes every layer that the tiles' adapters change
     swaps: Sequence[hf.Swap] = ()  # for the whole pass, see `Adapters._swaps_for`
 
 
 class Columns(NamedTuple):
-    """Where the layers of one product lie in its output."""
+    """The columns that each linear layer takes in the output of a product that may join several layers."""
 
     names: Sequence[str]
     widths: Sequence[int]
     parts: torch.Tensor  # for each layer: its row of a table, its first column and its width
-    like: torch.Tensor  # of the factors' type
+    like: torch.Tensor  # a dummy tensor that tells the kernel the factors' type
 
 
 LoraKernel = Callable[[torch.Tensor, torch.Tensor, Columns, torch.Tensor, int], None]
 
 
 class Adapters(AdaptableModel):
-    """The checkpoint's own adapter is the one that a request gets if it names none."""
+    """The adapters' state within `packed`. A request that names no adapter gets `own`, the checkpoint's."""
 
     def __init__(self, model: hf.Model) -> None:
         super().__init__(model)
         self.own: TabledWeights | None = None
         self.served: dict[str, Columns] = {}  # the layers whose forward pass is an `Adapted`
         self.kernel: LoraKernel | None = None
-        self.mix: AdapterMapping | None = None  # of the pass that is running. None: `own` for all rows
+        self.mapping: AdapterMapping | None = None  # for the running pass; None gives all rows `own`
         self._places = {name: place for place, name in enumerate(self.layers)}
         self._home = hf.devices(model)[0]
 
@@ -85,7 +89,7 @@ class Adapters(AdaptableModel):
         return replace(self.tabled(weights.factors), mixture=weights.mixture, alone=alone)
 
     def passes(self, works: Sequence[Work]) -> list[list[int]]:
-        """Divide a step's works, by their places, into the groups that can share a forward pass."""
+        """Divide a step's works into the groups that can share a forward pass. Return each group's indices."""
         groups = defaultdict[str | None, list[int]](list)
         for place, work in enumerate(works):
             adapter = work.request.adapter
@@ -93,11 +97,12 @@ class Adapters(AdaptableModel):
         return list(groups.values())
 
     def _swaps_for(self, works: Sequence[Work]) -> list[hf.Swap]:
-        """Return what one of those groups needs swapped, beyond the layers that tell rows apart."""
+        """Return the swaps that apply a group's adapter to the layers that cannot give each row its own adapter."""
         adapter = works[0].request.adapter if works else None
         return self.swaps(adapter.weights, skipped=self.served) if adapter and adapter.weights.alone else []
 
     def tabled(self, factors: Mapping[str, Factors]) -> TabledWeights:
+        """Return the factors together with the kernel's table of their addresses."""
         table = [[0] * 4] * len(self.layers)
         for name, parts in factors.items():
             table[self._places[name]] = [*(0 if part is None else part.data_ptr() for part in parts), len(parts.a)]
@@ -112,10 +117,11 @@ class Adapters(AdaptableModel):
         return Columns(names, widths, torch.tensor(parts, device=first.device), like)
 
     def apply_to(self, works: Iterable[Work]) -> bool:
+        """Return whether any of the works uses an adapter, named or the checkpoint's own."""
         return self.own is not None or any(work.request.adapter for work in works)
 
     def runs(self, rows: Iterable[tuple[Work, int]]) -> list[Run]:
-        """`rows` has each work with its number of rows, in the product's order."""
+        """Return the runs of rows that have an adapter. `rows` has each work and its number of rows, in order."""
         runs, first = [], 0
         for adapter, group in groupby(rows, lambda pair: pair[0].request.adapter):
             stop = first + sum(count for _, count in group)
@@ -124,8 +130,11 @@ class Adapters(AdaptableModel):
             first = stop
         return runs
 
-    def eager_mix(self, works: Sequence[Work]) -> AdapterMapping:
-        """`works` are in the batch's order."""
+    def eager_mapping(self, works: Sequence[Work]) -> AdapterMapping:
+        """Return the mapping for a step without a graph, whose `works` are in the batch's order.
+
+        Short runs go to the kernel, if there is one, and the others to plain torch.
+        """
         size, runs = sum(work.size for work in works), self.runs((work, work.size) for work in works)
         short = [run for run in runs if self.kernel and run.stop - run.first <= _LONGEST_TILED]
         swaps = self._swaps_for(works)
@@ -139,7 +148,10 @@ class Adapters(AdaptableModel):
 
 
 def tiles_of(runs: Iterable[Run], least: int = 0) -> torch.Tensor:
-    """On the host. For each tile: the address of its adapter's table, its first row and its number of rows."""
+    """Cut runs into the kernel's tiles, and return them as a host tensor, padded with zeros to `least` tiles.
+
+    Each tile has the address of its adapter's table, its first row and its number of rows.
+    """
     tiles = [
         (weights.table.data_ptr(), start, min(TILE_ROWS, stop - start))
         for weights, first, stop in runs
@@ -149,6 +161,7 @@ def tiles_of(runs: Iterable[Run], least: int = 0) -> torch.Tensor:
 
 
 def add_runs(inputs: torch.Tensor, outputs: torch.Tensor, columns: Columns, runs: Iterable[Run]) -> None:
+    """Apply each run's adapter to its rows of `outputs`, in place and in plain torch."""
     for weights, first, stop in runs:
         for name, end, width in zip(columns.names, accumulate(columns.widths), columns.widths, strict=True):
             if factors := weights.factors.get(name):
@@ -157,23 +170,23 @@ def add_runs(inputs: torch.Tensor, outputs: torch.Tensor, columns: Columns, runs
 
 @dataclass(frozen=True, slots=True)
 class Adapted:
-    """The product of one layer or of several side by side, with each row's adapter."""
+    """The forward pass of one linear layer, or of several joined ones, which applies each row's adapter."""
 
     adapters: Adapters
     product: Product
     columns: Columns
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs, mix, own = self.product(inputs), self.adapters.mix, self.adapters.own
-        if mix is None and own is None:
+        outputs, mapping, own = self.product(inputs), self.adapters.mapping, self.adapters.own
+        if mapping is None and own is None:
             return outputs
         outputs = outputs.contiguous()
         given, rows = inputs.reshape(-1, inputs.shape[-1]), outputs.view(-1, outputs.shape[-1])
-        mix = mix or AdapterMapping(len(rows), [Run(own, 0, len(rows))] if own else ())
-        if len(rows) != mix.size:  # the kernel would write out of bounds
-            raise EngineError(f"{self.columns.names[0]} got {len(rows)} rows in a step of {mix.size} tokens.")
-        add_runs(given, rows, self.columns, mix.runs)
-        if mix.tiles is not None and any(name in mix.layers for name in self.columns.names):
+        mapping = mapping or AdapterMapping(len(rows), [Run(own, 0, len(rows))] if own else ())
+        if len(rows) != mapping.size:  # the kernel would write out of bounds
+            raise EngineError(f"{self.columns.names[0]} got {len(rows)} rows in a step of {mapping.size} tokens.")
+        add_runs(given, rows, self.columns, mapping.runs)
+        if mapping.tiles is not None and any(name in mapping.layers for name in self.columns.names):
             assert self.adapters.kernel is not None
-            self.adapters.kernel(given, rows, self.columns, mix.tiles, mix.rank)
+            self.adapters.kernel(given, rows, self.columns, mapping.tiles, mapping.rank)
         return outputs

@@ -20,12 +20,14 @@ RowAttention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionPara
 Store = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-class Kernel(Protocol):
+class AttentionKernel(Protocol):
+    """An implementation of paged attention, which serves all of a batch's rows in one call."""
+
     def takes(self, works: Sequence[Work], device: torch.device) -> list[bool]:
-        """Which works should go as rows. Each of the others is a chunk, and a call of torch's own attention."""
+        """Return for each work whether it should go as rows. Any other is a chunk, for torch's own attention."""
 
     def __call__(self, batch: Batch) -> RowAttention:
-        """For one pass."""
+        """Return the function that computes attention for this batch's rows, in any layer."""
 
 
 def plain_store(
@@ -36,23 +38,29 @@ def plain_store(
     values: torch.Tensor,
     slots: torch.Tensor,
 ) -> torch.Tensor:
+    """Write the new keys and values to their slots in the cache, and return the query unchanged."""
     keys.index_put_((slots,), key)
     values.index_put_((slots,), value)
     return query
 
 
 class Attention(Protocol):
+    """The attention of one forward pass, which each of the model's attention layers calls in turn."""
+
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams, store: Store
     ) -> torch.Tensor:
-        """Called by each layer in turn. Tensors are [tokens, heads, size]."""
+        """Return the attention's output for the next layer. All tensors are [tokens, heads, size]."""
 
     def inspect(self, module: torch.nn.Module, mask: Any, options: dict[str, Any]) -> None:
-        """Sees the rest of what the layer passed."""
+        """Look at the mask and the other options that the layer passed, and raise if they cannot be honoured."""
 
 
 class ForwardContext:
-    """What the pass's layers call. It rides on the config, as not every model hands keywords down to its layers."""
+    """The attention and the recurrence that the layers of the running forward pass call.
+
+    It is stored on the model's config, as not every model hands keyword arguments down to its layers.
+    """
 
     attention: Attention | None = None
     recurrence: Recurrence | None = None
@@ -66,6 +74,7 @@ def attention_function(
     attention_mask: Any = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    """Pass a layer's call of transformers' attention interface on to the running pass's `Attention`."""
     attention: Attention = getattr(module.config, FORWARD_CONTEXT).attention
     attention.inspect(module, attention_mask, options)
     scale, sinks = options.get("scaling"), options.get("s_aux")
@@ -82,10 +91,13 @@ def attention_function(
 
 
 class PagedAttention:
-    """One forward pass. Layers are told apart by the order of their calls, so one that runs twice has two caches."""
+    """Attention over the paged KV cache, for one forward pass.
 
-    def __init__(self, cache: KVCache, batch: Batch, kernel: Kernel, sliding_only: bool = False) -> None:
-        """With `sliding_only`, a span is bidirectional only in the layers that have a window."""
+    Layers are told apart by the order of their calls, so a layer that runs twice has two caches.
+    """
+
+    def __init__(self, cache: KVCache, batch: Batch, kernel: AttentionKernel, sliding_only: bool = False) -> None:
+        """Prepare a pass. With `sliding_only`, an image's tokens see each other only in the sliding layers."""
         self._sliding_only = sliding_only
         self._cache = cache
         self._kernel = kernel
@@ -95,7 +107,7 @@ class PagedAttention:
         self._layer = 0
 
     def inspect(self, module: torch.nn.Module, mask: Any, options: dict[str, Any]) -> None:
-        """The survey has seen to it."""
+        """Do nothing: `self_check.Survey` refused any unknown mask or option when the model was loaded."""
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams, store: Store
@@ -121,13 +133,14 @@ class PagedAttention:
         for chunk in batch.chunks:
             seen = self._past(batch, chunk, params.window, keys, values)
             own, unseen = slice(chunk.first, chunk.first + chunk.size), chunk.start + chunk.size - len(seen[0])
-            horizons = batch.horizons[own] - unseen if batch.bidirectional else None
-            parts.append(attend_chunk(query[own], *seen, params, horizons))
+            last_visible = batch.last_visible[own] - unseen if batch.bidirectional else None
+            parts.append(attend_chunk(query[own], *seen, params, last_visible))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _past(
         self, batch: Batch, chunk: Chunk, window: int | None, keys: torch.Tensor, values: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the cached keys and values that a chunk sees. They are copied unless its blocks are adjacent."""
         first, stop = max(0, chunk.start - window + 1) if window else 0, chunk.start + chunk.size
         if chunk.slot is not None:
             return keys[chunk.slot + first : chunk.slot + stop], values[chunk.slot + first : chunk.slot + stop]
@@ -138,5 +151,8 @@ class PagedAttention:
 
 
 def current_device(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton and CUDA graphs launch on the thread's current device, whichever one holds their tensors."""
+    """Return a context in which `device` is the thread's current CUDA device.
+
+    Triton and CUDA graphs launch on the current device, whichever one holds their tensors.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

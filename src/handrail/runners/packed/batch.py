@@ -1,4 +1,8 @@
-"""A step's works as index tensors. They are views of one array, so a step costs one upload."""
+"""Packs a step's works into index tensors. They are views of one array, so a step costs one upload.
+
+Attention takes a work either as *rows*, which one call of the paged kernel serves together, or as a *chunk*, which is a
+call of its own. In the same way, the recurrent layers take a work either as *steps* or as recurrent chunks.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +17,10 @@ from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners.gpu.images import pieces_of, rope_positions
 
 TILE_TOKENS = 32
-LONGEST_DRAFT = 8  # a work of up to this many tokens is decoded, for the kernels' purposes
+LONGEST_DRAFT = 8  # the kernels treat a work of up to this many tokens as decoding, and a longer one as prefill
 ZERO_STATE, NO_STATE = -2, -1  # the slots that a sequence's first work reads, and that an unwanted state goes to
 _FIELDS = (
-    "tokens", "positions", "horizons", "rotary", "wanted", "offsets", "state_sources", "state_targets",
+    "tokens", "positions", "last_visible", "rotary", "wanted", "offsets", "state_sources", "state_targets",
     "slots", "tables", "window_slots", "window_tables",
 )  # fmt: skip
 
@@ -25,7 +29,7 @@ _Placed = Sequence[tuple[Work, int, bool]]  # in the batch's order, each work wi
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence, which attend together."""
+    """Consecutive tokens of one sequence, whose attention is one call of torch's own."""
 
     first: int  # place in the batch
     size: int
@@ -34,8 +38,11 @@ class Chunk(NamedTuple):
     slot: int | None  # the slot of position 0, if the blocks are adjacent and can be read where they lie
 
 
-class Span(NamedTuple):
-    """Consecutive tokens of one sequence, which take the recurrent layers from one slot's state to another's."""
+class RecurrentChunk(NamedTuple):
+    """Consecutive tokens of one sequence, which go through a recurrent layer in one call.
+
+    The call starts from the state in the slot `source`, and leaves the new state in the slot `target`.
+    """
 
     first: int
     stop: int
@@ -44,20 +51,20 @@ class Span(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """What takes a call of its own in each layer. A graph's batch has none."""
+    """The parts of a batch that each take a call of their own in every layer. A graph's batch has none."""
 
     chunks: tuple[Chunk, ...] = ()
     window_chunks: tuple[Chunk, ...] = ()  # the same tokens, in the window blocks
-    spans: tuple[Span, ...] = ()
+    recurrent_chunks: tuple[RecurrentChunk, ...] = ()
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens before the first chunk are *rows*: one call of the paged kernel serves them all."""
+    """The index tensors of one step. The tokens that go as rows come first, and the chunks follow."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
-    horizons: torch.Tensor  # the last position that each token sees: its own, or the last of a bidirectional span
+    last_visible: torch.Tensor  # the last position that each token sees: its own, or a bidirectional image's last
     rotary: torch.Tensor  # the positions as the rotary embedding is told them. With images, maybe [axes, tokens]
     wanted: torch.Tensor  # the tokens that need logits, in the order of the works; then zeros
     offsets: torch.Tensor  # each token's place in its work
@@ -65,18 +72,19 @@ class Batch:
     state_targets: torch.Tensor  # the slot for the state after each token
     slots: torch.Tensor  # where each token's key and value go
     tables: torch.Tensor  # for each token, where its sequence's blocks begin in `blocks`
-    window_slots: torch.Tensor  # the same two, for the layers that have window blocks
+    window_slots: torch.Tensor  # `slots` and `tables` for the layers that have window blocks
     window_tables: torch.Tensor
     blocks: torch.Tensor
-    tiles: torch.Tensor  # 0, 1, 2, ...: at least as many as the rows' contexts fill
+    tiles: torch.Tensor  # 0, 1, 2, ...: a number for each tile of the rows' contexts, and perhaps spare ones
     parts: Parts
-    prefill: bool = False  # the rows include a long work. A hint: a kernel is right either way
-    bidirectional: bool = False  # some horizons lie ahead
+    prefill: bool = False  # whether the rows include a long work, which affects only a kernel's speed
+    bidirectional: bool = False  # whether some token sees positions after its own
 
     @classmethod
     def over(
         cls, buffer: torch.Tensor, size: int, tiles: int, parts: Parts | None = None, prefill: bool = False
     ) -> Self:
+        """Return a batch of `size` tokens whose tensors are views of `buffer`, which `BatchBuilder.pack` lays out."""
         fields = dict(zip(_FIELDS, buffer[: head_length(size)].view(len(_FIELDS), -1)[:, :size], strict=True))
         numbers = torch.arange(tiles, device=buffer.device)
         return cls(**fields, blocks=buffer[head_length(size) :], tiles=numbers, parts=parts or Parts(), prefill=prefill)
@@ -86,32 +94,38 @@ class Batch:
         return self.parts.chunks
 
     def windowed(self) -> Self:
-        """As a layer with window blocks sees it."""
+        """Return the batch for a sliding layer, which keeps its keys and values in window blocks."""
         parts = self.parts._replace(chunks=self.parts.window_chunks)
         return replace(self, slots=self.window_slots, tables=self.window_tables, parts=parts)
 
     def causal(self) -> Self:
-        """As a layer sees it in which no span is bidirectional."""
-        return replace(self, horizons=self.positions, bidirectional=False)
+        """Return the batch for a layer in which no token sees a later one, even within an image."""
+        return replace(self, last_visible=self.positions, bidirectional=False)
 
     def on(self, device: torch.device) -> Self:
-        """For a layer on another device. It needs only what attention reads."""
-        names = ("positions", "horizons", "slots", "tables", "offsets", "blocks", "tiles")
+        """Return the batch for a layer on another device. Only the tensors that attention reads are copied there."""
+        names = ("positions", "last_visible", "slots", "tables", "offsets", "blocks", "tiles")
         return replace(self, **{name: getattr(self, name).to(device) for name in names})
 
     def slots_at(self, tables: torch.Tensor | int, positions: torch.Tensor) -> torch.Tensor:
+        """Return the cache slots of these positions, in the sequences whose blocks begin at `tables`."""
         return self.blocks[tables + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
 
 
 @dataclass(frozen=True, slots=True)
 class BatchBuilder:
+    """Lays out a step's works in the buffer that a `Batch` reads."""
+
     spare_block: int  # belongs to no sequence: padding writes to it and attends to it
     rope_switch: int | None = None  # see `RotaryTable`
     spare_window_block: int | None = None  # if there are window blocks
-    longest_steps: int | None = None  # if there are recurrent layers: a longer work goes through them as spans
+    longest_steps: int | None = None  # if there are recurrent layers: a longer work goes through them in chunks
 
     def pack(self, works: Sequence[Work], rows: Sequence[bool], size: int) -> tuple[torch.Tensor, Parts]:
-        """The buffer that `Batch.over` reads, on the host, padded to `size` tokens. `rows` has a flag for each work."""
+        """Return the host buffer for `Batch.over`, padded to `size` tokens, and the batch's chunks.
+
+        `rows` says for each work whether attention takes it as rows.
+        """
         order = self.order(works, rows)
         firsts = dict(zip(order, accumulate((works[index].size for index in order), initial=0), strict=False))
         placed = [(works[index], firsts[index], rows[index]) for index in order]
@@ -121,9 +135,9 @@ class BatchBuilder:
             own = slice(first, first + work.size)
             fields["tokens"][own], fields["offsets"][own] = work.tokens, range(work.size)
             positions = range(work.start, work.start + work.size)
-            fields["rotary"][own] = fields["positions"][own] = fields["horizons"][own] = positions
+            fields["rotary"][own] = fields["positions"][own] = fields["last_visible"][own] = positions
             if work.request.image_spans:
-                fields["horizons"][own] = _horizons(work)
+                fields["last_visible"][own] = _last_visible(work)
             if work.request.rope_positions is not None:  # the axes of text agree
                 fields["rotary"][own] = rope_positions(work.request, positions.start, positions.stop)[0]
             if self.rope_switch is not None and len(work.token_ids) > self.rope_switch:
@@ -138,11 +152,11 @@ class BatchBuilder:
             window_blocks, chunks = _pack_blocks(placed, fields, "window_", self.spare_window_block, len(blocks))
             blocks, parts = np.concatenate([blocks, window_blocks]), parts._replace(window_chunks=chunks)
         if self.longest_steps is not None:
-            parts = parts._replace(spans=self._pack_states(placed, fields))
+            parts = parts._replace(recurrent_chunks=self._pack_states(placed, fields))
         return torch.from_numpy(np.concatenate([head, blocks])), parts
 
     def order(self, works: Sequence[Work], rows: Sequence[bool]) -> list[int]:
-        """The works' indices in the batch's order, in which those with one adapter are neighbours where they can be."""
+        """Return the works' indices in the batch's order: rows before chunks, then steps first, then by adapter."""
 
         def key(index: int) -> tuple[bool, bool, str]:
             adapter = works[index].request.adapter
@@ -153,27 +167,31 @@ class BatchBuilder:
     def takes_as_steps(self, work: Work) -> bool:
         return self.longest_steps is None or work.size <= self.longest_steps
 
-    def _pack_states(self, placed: _Placed, fields: _Fields) -> tuple[Span, ...]:
-        sources, targets, spans = fields["state_sources"], fields["state_targets"], list[Span]()
+    def _pack_states(self, placed: _Placed, fields: _Fields) -> tuple[RecurrentChunk, ...]:
+        """Fill in the slots of state for the tokens that go as steps, and return the other tokens' chunks."""
+        sources, targets, chunks = fields["state_sources"], fields["state_targets"], list[RecurrentChunk]()
         sources[:], targets[:] = ZERO_STATE, NO_STATE
         for work, first, _ in placed:
             source, last = ZERO_STATE if work.state_source is None else work.state_source, first + work.size
             stops = {first + length - work.start: slot for length, slot in work.state_targets}
-            if not spans and self.takes_as_steps(work):
+            if not chunks and self.takes_as_steps(work):
                 sources[first:last] = source
                 targets[[stop - 1 for stop in stops]] = list(stops.values())
                 continue
             stops.setdefault(last, NO_STATE)
             for stop, target in stops.items():
-                spans.append(Span(first, stop, source, target))
+                chunks.append(RecurrentChunk(first, stop, source, target))
                 first, source = stop, target
-        return tuple(spans)
+        return tuple(chunks)
 
 
 def _pack_blocks(
     placed: _Placed, fields: _Fields, kind: str, spare: int, begin: int
 ) -> tuple[NDArray[np.int64], tuple[Chunk, ...]]:
-    """Fills one kind's slots and tables. Returns its blocks, which are to lie in `Batch.blocks` from `begin` on."""
+    """Fill in the slots and tables of the full blocks, or of the window blocks if `kind` is "window_".
+
+    Return the blocks' numbers, which must lie in `Batch.blocks` from `begin` on, and the works that go as chunks.
+    """
     tables, positions, blocks, chunks = fields[f"{kind}tables"], fields["positions"], [spare], []
     for work, first, row in placed:
         end = work.start + work.size
@@ -192,7 +210,10 @@ def _pack_blocks(
 
 
 def head_length(size: int) -> int:
-    """Of the buffer before the blocks. Fields begin 16 bytes apart, since Triton compiles anew for each alignment."""
+    """Return the length of the part of the buffer that comes before the blocks, for `size` tokens.
+
+    Every field is aligned to 16 bytes, since Triton compiles a kernel anew for each alignment.
+    """
     return len(_FIELDS) * (size + size % 2)
 
 
@@ -201,15 +222,16 @@ def has_prefill(works: Iterable[Work]) -> bool:
 
 
 def tiles_in(work: Work) -> int:
-    """How many tiles the contexts of this work's tokens fill, if they go as rows."""
-    return sum(horizon // TILE_TOKENS + 1 for horizon in _horizons(work))
+    """Return how many tiles the contexts of this work's tokens fill, if they go as rows."""
+    return sum(last_seen // TILE_TOKENS + 1 for last_seen in _last_visible(work))
 
 
-def _horizons(work: Work) -> list[int]:
-    horizons = list(range(work.start, work.start + work.size))
+def _last_visible(work: Work) -> list[int]:
+    """Return the last position that each of the work's tokens attends to."""
+    last_visible = list(range(work.start, work.start + work.size))
     for span, _, rows in pieces_of(work.request, work.start, work.stop):
         if span.bidirectional:
             if span.stop > work.stop:
                 raise ValueError("a work stops inside a bidirectional span")
-            horizons[rows] = [span.stop - 1] * (rows.stop - rows.start)
-    return horizons
+            last_visible[rows] = [span.stop - 1] * (rows.stop - rows.start)
+    return last_visible

@@ -1,7 +1,7 @@
-"""The delta rule for steps on CUDA: one launch for decoded tokens, drafts and short prompts alike.
+"""Gated DeltaNet's delta rule in Triton: one launch for decoded tokens, drafts and short prompts alike.
 
-flash-linear-attention's kernel for decoding takes its states side by side and gives back only the last. This one reads
-and writes them in their slots, which spares two copies, and keeps the state after any token, which a draft needs.
+flash-linear-attention's kernel for decoding takes its states side by side and returns only the last. This kernel reads
+and writes states in their slots, which spares two copies, and can keep the state after any token, which a draft needs.
 """
 
 import torch
@@ -43,7 +43,10 @@ def advance_states(  # type: ignore[no-untyped-def]  # Triton gives annotations 
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEY_PAD: tl.constexpr, VALUE: tl.constexpr,
     LANES: tl.constexpr, SCALE: tl.constexpr, EPSILON: tl.constexpr,
 ):  # fmt: skip
-    """Some columns of one head's state, through all tokens of one work. The later tokens' programs end at once."""
+    """Advance some columns of one head's state through all the tokens of one work, and write their outputs.
+
+    The grid has a program for every token. Only the program of a work's first token does anything.
+    """
     token, head = tl.program_id(0), tl.program_id(1)
     if tl.load(offsets + token) != 0:
         return

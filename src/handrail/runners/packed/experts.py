@@ -1,7 +1,8 @@
-"""A mixture of experts inside a graph.
+"""Lets a mixture of experts run inside a CUDA graph.
 
-transformers groups the tokens by expert, and on most cards reads the groups' sizes back for that. Its other way copies
-each token's experts, which waits for nothing, and so suits a graph of a few tokens.
+By default transformers groups the tokens by expert, and on most cards it waits to read the groups' sizes back from the
+GPU, which a graph cannot do. Its `batched_mm` implementation copies the weights of each token's experts instead. That
+waits for nothing, and suits a graph of a few tokens.
 """
 
 import torch
@@ -11,7 +12,10 @@ _MOST_COPIED_BYTES = 512 << 20  # beyond this, the copies of a layer take longer
 
 
 def copied_bytes(model: torch.nn.Module) -> int:
-    """For each token in one layer. 0 if the model has no experts, or can group them without waiting."""
+    """Return the bytes of experts' weights that `batched_mm` copies for one token in one layer.
+
+    Return 0 if the model has no experts, or if the card can group tokens by expert without waiting.
+    """
     most = 0
     experts = (module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "config"))
     for module in experts:
@@ -22,10 +26,11 @@ def copied_bytes(model: torch.nn.Module) -> int:
 
 
 def most_tokens(bytes_per_token: int) -> int:
+    """Return the most tokens for which a graph that copies experts is still faster than no graph."""
     return _MOST_COPIED_BYTES // max(1, bytes_per_token)
 
 
 def _groups_on_the_card(weight: torch.Tensor) -> bool:
-    """torch has a grouped product for Hopper and Blackwell."""
+    """Return whether torch has a grouped product for this weight, as it has for bfloat16 on Hopper and Blackwell."""
     suited = weight.is_cuda and weight.dtype == torch.bfloat16
     return suited and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)

@@ -1,4 +1,4 @@
-"""Two ways from works to logits: eager, for any step, and in fixed shapes, for a CUDA graph or a compiler."""
+"""The two ways to run a step: eagerly, which suits any step, or in the fixed shapes of a CUDA graph or a compiler."""
 
 import threading
 import warnings
@@ -11,10 +11,10 @@ import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
-from handrail.runners.gpu.images import Piece, pieces_of, refuse, rope_positions
+from handrail.runners.gpu.images import ImagePiece, pieces_of, refuse, rope_positions
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, AdapterMapping, tiles_of
-from handrail.runners.packed.attention import Kernel, PagedAttention
+from handrail.runners.packed.attention import AttentionKernel, PagedAttention
 from handrail.runners.packed.batch import (
     LONGEST_DRAFT,
     TILE_TOKENS,
@@ -39,14 +39,19 @@ _MOST_TILED_TOKENS = 1 << 16
 
 
 class EagerRunner:
-    def __init__(self, model: PackedModel, cache: KVCache, kernel: Kernel) -> None:
+    """Runs a step of any shape through the model, without a graph."""
+
+    def __init__(self, model: PackedModel, cache: KVCache, kernel: AttentionKernel) -> None:
         self.model, self.cache, self.kernel = model, cache, kernel
         longest_steps = cache.states.kernel.longest if cache.states else None
         self.builder = BatchBuilder(cache.spare_block, model.rope_switch, cache.spare_window_block, longest_steps)
 
     @torch.inference_mode()
     def logits(self, works: Sequence[Work], rows: Sequence[bool] | None = None) -> torch.Tensor:
-        """`logit_rows` rows for each work, in order. `rows` overrides the choice between rows and chunks."""
+        """Run the works, and return `logit_rows` rows of logits for each, in order.
+
+        `rows` overrides the kernel's choice of which works go as rows and which as chunks.
+        """
         home = self.model.devices[0]
         rows = self.kernel.takes(works, home) if rows is None else rows
         size = sum(work.size for work in works)
@@ -55,17 +60,20 @@ class EagerRunner:
         batch = Batch.over(buffer.to(home, non_blocking=True), size, tiles, parts, has_prefill(compress(works, rows)))
         placed, count = [works[index] for index in self.builder.order(works, rows)], sum(w.logit_rows for w in works)
         adapters, images = self.model.adapters, self.model.images
-        mixes = None
+        mappings = None
         if adapters.apply_to(works):
-            last_mix = AdapterMapping(max(1, count), adapters.runs((work, work.logit_rows) for work in works))
-            mixes = adapters.eager_mix(placed), last_mix
+            output_mapping = AdapterMapping(max(1, count), adapters.runs((work, work.logit_rows) for work in works))
+            mappings = adapters.eager_mapping(placed), output_mapping
         batch, pieces = self._with_images(batch, placed) if any(map(_feeds_images, works)) else (batch, [])
         attention = PagedAttention(self.cache, batch, self.kernel, bool(images.sliding_only))
-        with images.feeding(pieces):
-            return self.model.wanted_logits(batch, attention, count, _recurrence(self.cache, batch), mixes)
+        with images.embedding(pieces):
+            return self.model.wanted_logits(batch, attention, count, _recurrence(self.cache, batch), mappings)
 
-    def _with_images(self, batch: Batch, works: Sequence[Work]) -> tuple[Batch, list[Piece]]:
-        """`works` are in the batch's order."""
+    def _with_images(self, batch: Batch, works: Sequence[Work]) -> tuple[Batch, list[ImagePiece]]:
+        """Return the batch with its images' positions and attention, and the pieces of images that it holds.
+
+        `works` must be in the batch's order.
+        """
         images, pieces, positions, first = self.model.images, [], [], 0
         for work in works:
             pieces += (own := pieces_of(work.request, work.start, work.stop, first))
@@ -85,6 +93,8 @@ class EagerRunner:
 
 @dataclass(frozen=True, slots=True)
 class Graph:
+    """One captured step, with the number of tokens and tiles that it has room for."""
+
     size: int
     tiles: int  # 0 for a kernel that needs none
     batch: Batch
@@ -92,10 +102,11 @@ class Graph:
 
 
 class GraphRunner:
-    """Every token goes as a row, so decoding, drafts and short prompts all fit. Only the buffers' contents change.
+    """Runs small steps by replaying captured graphs. Between replays, only the contents of the buffers change.
 
-    A step with an image's tokens takes no graph. Graphs for `named` adapters launch the LoRA kernel for every
-    linear layer. The others serve only the checkpoint's.
+    Every token goes as a row, so decoding, drafts and short prompts all fit. A step with an image's tokens takes no
+    graph. With `named`, the graphs launch the LoRA kernel for every linear layer, and so serve any named adapter.
+    Otherwise they serve only the checkpoint's own adapter.
     """
 
     def __init__(
@@ -131,10 +142,13 @@ class GraphRunner:
         def step_over(batch: Batch) -> Forward:
             size = len(batch.tokens)
             tiles = size if named else -(-size // TILE_ROWS)
-            mix = None if self._tiles is None else AdapterMapping(size, (), self._tiles[:tiles], rank, layers)
+            mapping = None if self._tiles is None else AdapterMapping(size, (), self._tiles[:tiles], rank, layers)
 
             def step() -> torch.Tensor:
-                with torch.no_grad(), model.engaged(fused=not compiled, mix=mix):  # the compiler fuses for itself
+                with (
+                    torch.no_grad(),
+                    model.engaged(fused=not compiled, mapping=mapping),
+                ):  # the compiler fuses for itself
                     return run(batch)
 
             return step
@@ -147,6 +161,7 @@ class GraphRunner:
                 self.captured.insert(0, Graph(size, tiles, batch, capture(step_over(batch))))
 
     def graph_for(self, works: Sequence[Work]) -> Graph | None:
+        """Return the smallest graph that can run these works, or None if they must run eagerly."""
         size = sum(work.size for work in works)
         if size > self.captured[-1].size or not all(map(self._builder.takes_as_steps, works)):
             return None
@@ -158,7 +173,10 @@ class GraphRunner:
         return next((graph for graph in suited if not graph.tiles or tiles + graph.size - size <= graph.tiles), None)
 
     def logits(self, works: Sequence[Work], graph: Graph) -> torch.Tensor:
-        """A copy: the step's own output is overwritten by the next replay of any of them."""
+        """Replay the graph on the works, and return a copy of their logits.
+
+        The graph's own output is overwritten by the next replay of any graph.
+        """
         self._fill(works, graph.size)
         return graph.step().index_select(0, graph.batch.wanted[: sum(work.logit_rows for work in works)])
 
@@ -173,7 +191,7 @@ class GraphRunner:
 
 
 def _feeds_images(work: Work) -> bool:
-    """Text needs nothing but its positions' offset, even after an image."""
+    """Return whether the work holds tokens of an image. Text after an image needs only its positions shifted."""
     return bool(pieces_of(work.request, work.start, work.stop))
 
 
@@ -181,10 +199,10 @@ def _recurrence(cache: KVCache, batch: Batch) -> SlotRecurrence | None:
     return SlotRecurrence(cache.states, batch) if cache.states else None
 
 
-def _forms(kernel: Kernel, size: int, context_length: int) -> list[tuple[int, bool]]:
-    """For each graph of that size, its tiles and whether it is for prefill.
+def _forms(kernel: AttentionKernel, size: int, context_length: int) -> list[tuple[int, bool]]:
+    """Return the variants of graph to capture for `size` tokens: each one's tiles, and whether it is for prefill.
 
-    The tile kernel has none for prefill, as it would read a work's history once for each token.
+    The tile kernel gets no graph for prefill, as it would read a work's history once for each token.
     """
     if kernel is not TileKernel:
         return [(0, False), (0, True)] if size > LONGEST_DRAFT else [(0, False)]
@@ -221,7 +239,7 @@ class GraphCapture:
 
 
 def peak_memory(devices: Sequence[torch.device], action: Callable[[], object]) -> dict[torch.device, int]:
-    """The most that the action holds at once on each CUDA device."""
+    """Run the action, and return the most extra memory that it held at once on each CUDA device."""
     before = {device: torch.cuda.memory_allocated(device) for device in devices if device.type == "cuda"}
     for device in before:
         torch.cuda.reset_peak_memory_stats(device)
@@ -230,7 +248,10 @@ def peak_memory(devices: Sequence[torch.device], action: Callable[[], object]) -
 
 
 def _require_no_waiting(step: Forward) -> None:
-    """A capture that breaks off can leave torch's allocator unusable, so the usual cause is looked for first."""
+    """Run the step, and raise UnsupportedError if it waits for the GPU.
+
+    Waiting is the usual reason that a capture breaks off, which can leave torch's allocator unusable.
+    """
     mode, caught = torch.cuda.get_sync_debug_mode(), list[tuple[int, str]]()
     with warnings.catch_warnings():
         warnings.simplefilter("always")

@@ -33,11 +33,12 @@ def attend_chunk(
     keys: torch.Tensor,
     values: torch.Tensor,
     params: AttentionParams,
-    horizons: torch.Tensor | None = None,
+    last_visible: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The queries are those of the last keys. No key lies before the first query's window.
+    """Return attention's output for one sequence's queries, which belong to the last of the `keys`.
 
-    `horizons` has the last key that each query sees, if that is not always its own.
+    The caller must leave out the keys before the first query's sliding window. `last_visible` has the index of the last
+    key that each query sees, if that is not always its own.
     """
     size, length = len(query), len(keys)
     # [key heads, queries that share one, tokens, size]. Every fused kernel takes a head that is repeated by stride
@@ -45,12 +46,12 @@ def attend_chunk(
     grouped = torch.unflatten(query, 1, (keys.shape[1], -1)).permute(1, 2, 0, 3)
     keys, values = keys.transpose(0, 1)[:, None], values.transpose(0, 1)[:, None]
     if params.softcap or params.sinks is not None or keys.shape[-1] != values.shape[-1]:
-        return _unfused(grouped, keys, values, params, horizons).permute(2, 0, 1, 3).flatten(1, 2)
+        return _unfused(grouped, keys, values, params, last_visible).permute(2, 0, 1, 3).flatten(1, 2)
     if size == 1:  # the group's heads stand in for tokens, so each key is read once
         return _fused(grouped.transpose(1, 2), keys, values, None, params).flatten(0, 2)[None]
     keys, values = (part.expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
-    if horizons is not None or (params.window and length > params.window):
-        mask = _visible(length - size, length, length, params.window, horizons, query.device)
+    if last_visible is not None or (params.window and length > params.window):
+        mask = _visible(length - size, length, length, params.window, last_visible, query.device)
         # Given heads of stride 0, CUDA's memory-efficient kernel reads the mask's first row for the last query when
         # that query is alone in its block, as in a chunk of 33 or 65.
         keys, values = keys.contiguous(), values.contiguous()
@@ -75,8 +76,9 @@ def _unfused(
     keys: torch.Tensor,
     values: torch.Tensor,
     params: AttentionParams,
-    horizons: torch.Tensor | None,
+    last_visible: torch.Tensor | None,
 ) -> torch.Tensor:
+    """Compute attention from explicit scores, for soft caps, sinks, and keys and values of different sizes."""
     heads, group, size, _ = query.shape
     length = keys.shape[2]
     parts, position = [], length - size
@@ -85,7 +87,7 @@ def _unfused(
         count = part.shape[2]
         scores = (part.flatten(1, 2) @ keys[:, 0].mT).view(heads, group, count, length)
         scores = capped(scores, params.softcap)
-        own = None if horizons is None else horizons[position - length + size :][:count]
+        own = None if last_visible is None else last_visible[position - length + size :][:count]
         scores.masked_fill_(~_visible(position, position + count, length, params.window, own, query.device), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if params.sinks is not None:
@@ -97,21 +99,24 @@ def _unfused(
 
 
 def _visible(
-    first: int, stop: int, length: int, window: int | None, horizons: torch.Tensor | None, device: torch.device
+    first: int, stop: int, length: int, window: int | None, last_visible: torch.Tensor | None, device: torch.device
 ) -> torch.Tensor:
-    horizons = torch.arange(first, stop, device=device) if horizons is None else horizons
-    mask = torch.arange(length, device=device) <= horizons[:, None]
+    """Return the mask of which of `length` keys each query sees, for the queries at the keys `first` to `stop`."""
+    last_visible = torch.arange(first, stop, device=device) if last_visible is None else last_visible
+    mask = torch.arange(length, device=device) <= last_visible[:, None]
     return mask.triu_(first - window + 1) if window else mask
 
 
 class Tiling(NamedTuple):
-    rows: torch.Tensor  # [tiles]: whose tile each is
+    """The division of the rows' contexts into tiles of `TILE_TOKENS` positions."""
+
+    rows: torch.Tensor  # [tiles]: the row that each tile belongs to
     entries: torch.Tensor  # [tiles * heads * TILE_TOKENS]: indices into a cache flattened to [slots * heads, size]
-    hidden: torch.Tensor  # [tiles, 1, 1, TILE_TOKENS]
+    hidden: torch.Tensor  # [tiles, 1, 1, TILE_TOKENS]: True for the positions that the row must not see
 
 
 class TileKernel:
-    """Made anew for each pass, since it keeps the tilings that the layers share."""
+    """The portable `AttentionKernel`. An instance serves one forward pass, and keeps the tilings that layers share."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -151,7 +156,7 @@ class TileKernel:
 
     def _tile(self, count: int, heads: int, window: int | None) -> Tiling:
         batch = self._batch
-        last = batch.horizons[:count]
+        last = batch.last_visible[:count]
         first = (batch.positions[:count] - window + 1).clamp_min(0) if window else torch.zeros_like(last)
         tiles = (last - first) // TILE_TOKENS + 1
         ends = tiles.cumsum(0)

@@ -11,7 +11,7 @@ from handrail.runners.packed.recurrent.state import StateCache
 
 
 class AttentionParams(NamedTuple):
-    """How a layer scores keys."""
+    """The options with which an attention layer scores its keys."""
 
     scale: float
     window: int | None = None  # a token sees this many positions, its own included
@@ -21,6 +21,8 @@ class AttentionParams(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class AttentionLayer:
+    """The shapes and options of one attention layer, which decide its part of the cache."""
+
     query_heads: int
     heads: int  # of keys and values
     key_size: int
@@ -37,10 +39,11 @@ class AttentionLayer:
 
 
 class KVCache:
-    """For each layer, keys and values of shape [slots, heads, size], on that layer's device.
+    """The keys and values of every layer, each of shape [slots, heads, size] and on that layer's device.
 
-    Never zeroed, so on a CPU a page becomes resident only when a token lands in it. A kernel must therefore read no
-    slot that its sequence has not written, even under a mask: the slot may hold NaN, and 0 * NaN is NaN.
+    The cache is never zeroed, so on a CPU a page becomes resident only when a token lands in it. A kernel must
+    therefore read no slot that its sequence has not written, even under a mask: the slot may hold NaN, and 0 * NaN is
+    NaN.
     """
 
     def __init__(
@@ -61,11 +64,12 @@ class KVCache:
                     parts.append(parts[it.source])
 
     def copy_blocks(self, works: Sequence[Work]) -> None:
+        """Make the copies of blocks that the works ask for before they run."""
         self._copy([work.copy for work in works if work.copy], slides=False)
         self._copy([work.window_copy for work in works if work.window_copy], slides=True)
 
     def _copy(self, pairs: Sequence[tuple[int, int]], slides: bool) -> None:
-        """Each pair is (source, target)."""
+        """Copy each (source, target) pair of blocks, in the sliding layers if `slides` and otherwise in the rest."""
         if not pairs:
             return
         ends = torch.tensor(pairs).T.contiguous()

@@ -1,6 +1,6 @@
-"""Every tile's own LoRA or DoRA in two launches: one shrinks the inputs to the rank, and one expands them.
+"""LoRA and DoRA in Triton, for rows with different adapters: one launch applies A, and a second applies B.
 
-Ranks and addresses are data, so nothing is compiled or captured for an adapter. Importing this needs Triton.
+Ranks and addresses are data, so nothing is compiled or captured for an adapter. Importing this module needs Triton.
 """
 
 import math
@@ -12,14 +12,15 @@ import triton.language as tl
 from handrail.runners.packed.adapters import TILE_ROWS, Columns
 from handrail.runners.packed.triton_kernel import as_rows
 
-_RANKS, _DEPTH, _COLUMNS = 16, 256, 128  # a tile's
+_RANKS, _DEPTH, _COLUMNS = 16, 256, 128  # the ranks, inputs and outputs that a program takes at a time
 _MOST_SPLITS, _MOST_RANK_PROGRAMS = 8, 4
 
 
 def add_tiles(inputs: torch.Tensor, outputs: torch.Tensor, columns: Columns, tiles: torch.Tensor, rank: int) -> None:
-    """A `LoraKernel`. A rank alone would give the card too few programs, so the depth is split among several too.
+    """Apply each tile's adapter to its rows of `outputs`, in place. This is the `LoraKernel` for CUDA.
 
-    Their sums are kept apart and added in order, as atomics would vary the result.
+    Dividing the work by rank alone would give the card too few programs, so the input features are split among several
+    too. The splits' sums are kept apart and added in order, as atomics would vary the result.
     """
     inputs, parts, steps = as_rows(inputs), len(columns.widths), -(-inputs.shape[1] // _DEPTH)
     splits, rank_tiles = min(_MOST_SPLITS, steps), -(-rank // _RANKS)
@@ -41,7 +42,7 @@ def shrink(  # type: ignore[no-untyped-def]  # Triton gives annotations a meanin
     DEPTH: tl.constexpr, SHARE: tl.constexpr, TILE: tl.constexpr,
     PARTS: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr,
 ):  # fmt: skip
-    """One tile of rows, one layer and one split of the depth, for some of the adapter's ranks."""
+    """Multiply one tile of rows by one layer's A, for one split of the input features and some of the ranks."""
     tile, part, split = tiles + 3 * tl.program_id(0), tl.program_id(1) // SPLITS, tl.program_id(1) % SPLITS
     count = tl.load(tile + 2)
     if count == 0:
@@ -68,10 +69,10 @@ def expand(  # type: ignore[no-untyped-def]
     ALIGNMENT: tl.constexpr, TILE: tl.constexpr,
     PARTS: tl.constexpr, SPLITS: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr,
 ):  # fmt: skip
-    """One tile of rows, for one tile of one layer's outputs."""
+    """Multiply one tile of `shrink`'s results by one layer's B, and add that to one tile of the layer's outputs."""
     tile, part = tiles + 3 * tl.program_id(0), tl.program_id(1)
     count = tl.load(tile + 2)
-    # Rounding changes nothing, and lets the compiler use wide loads.
+    # Both are multiples of ALIGNMENT already. Rounding them down shows that, and lets the compiler use wide loads.
     column = tl.load(parts + 3 * part + 1).to(tl.int32) // ALIGNMENT * ALIGNMENT
     width = tl.load(parts + 3 * part + 2).to(tl.int32) // ALIGNMENT * ALIGNMENT
     if (count == 0) | (tl.program_id(2) * TILE >= width):

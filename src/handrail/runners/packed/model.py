@@ -1,4 +1,4 @@
-"""The transformers model, called on packed tokens, with the few modules that are swapped for that."""
+"""Calls a transformers model on the packed tokens of many sequences, and swaps the few modules that need it."""
 
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from transformers import AttentionInterface, PretrainedConfig
 
 from handrail.runners import UnsupportedError
 from handrail.runners.gpu import transformers_model as hf
-from handrail.runners.gpu.images import ImageFeeder
+from handrail.runners.gpu.images import ImageEmbedder
 from handrail.runners.gpu.transformers_model import Forwards, Swap, forward_swaps, swapped
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import AdapterMapping, Adapters
@@ -32,13 +32,16 @@ _FEW_ROWS = range(6, 65)
 
 
 class PackedModel:
-    """Outside `engaged` the model is as it was loaded, so stepping down to `sequential` has nothing to undo."""
+    """A transformers model, with the swaps that make it run a packed batch.
+
+    Outside `engaged` the model is as it was loaded, so stepping down to `sequential` has nothing to undo.
+    """
 
     def __init__(self, model: hf.Model, context_length: int) -> None:
         AttentionInterface.register(NAME, attention_function)
         self.devices = hf.devices(model)
         self.rope_switch = rope_switch(model, context_length)
-        self.adapters, self.images = Adapters(model), ImageFeeder(model)
+        self.adapters, self.images = Adapters(model), ImageEmbedder(model)
         self._model = base = hf.unwrapped(model)
         self._head = base.get_output_embeddings()
         self._takes_cache_position = "cache_position" in hf.arguments(base)
@@ -68,19 +71,27 @@ class PackedModel:
                 self._constants["last_cache_position"] = 0
 
     @contextmanager
-    def engaged(self, eager: bool = False, fused: bool = True, mix: AdapterMapping | None = None) -> Iterator[None]:
+    def engaged(self, eager: bool = False, fused: bool = True, mapping: AdapterMapping | None = None) -> Iterator[None]:
+        """Apply the swaps for the duration of the block.
+
+        `eager` is for a step outside a graph, `fused` includes the fused layers, and `mapping` gives each row's
+        adapter.
+        """
         swaps = self._swaps + (self._eager_swaps if eager else self._graph_swaps)
         swaps += forward_swaps(self.fused) if fused else []
-        swaps += mix.swaps if mix else []
-        self.adapters.mix = mix
+        swaps += mapping.swaps if mapping else []
+        self.adapters.mapping = mapping
         try:
             with swapped(swaps), current_device(self.devices[0]):
                 yield
         finally:
-            self._context.attention = self._context.recurrence = self.adapters.mix = None
+            self._context.attention = self._context.recurrence = self.adapters.mapping = None
 
     def all_logits(self, batch: Batch, attention: Attention, recurrence: Recurrence | None = None) -> torch.Tensor:
-        """A row for each token. Call it inside `engaged`. Without `recurrence`, only the shapes are right."""
+        """Run the model, and return a row of logits for each token. Call this inside `engaged`.
+
+        Without `recurrence`, a model with recurrent layers gives the right shapes but not the right values.
+        """
         extra = {"cache_position": batch.positions} if self._takes_cache_position else {}
         self._context.attention, self._context.recurrence = attention, recurrence or StateSurvey()
         positions = batch.rotary.unsqueeze(-2)
@@ -95,20 +106,22 @@ class PackedModel:
         attention: Attention,
         count: int,
         recurrence: Recurrence | None = None,
-        mixes: tuple[AdapterMapping, AdapterMapping] | None = None,
+        mappings: tuple[AdapterMapping, AdapterMapping] | None = None,
     ) -> torch.Tensor:
-        """Only the first `count` of `batch.wanted` reach the output layer, which has the second of the `mixes`.
+        """Run the model, and return logits only for the first `count` tokens of `batch.wanted`.
 
-        `logits_to_keep` cannot do this: its indices would be on the wrong device when the model is spread over several.
+        Only those tokens reach the output layer, so `mappings` has one adapter mapping for the decoder and a second for
+        that layer. transformers' `logits_to_keep` cannot do this: its indices would be on the wrong device when the
+        model is spread over several.
         """
         wanted = batch.wanted[: max(1, count)]  # quantised layers reject an empty input
-        mix, last_mix = mixes or (None, None)
+        mapping, output_mapping = mappings or (None, None)
 
         def select(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            self.adapters.mix = last_mix
+            self.adapters.mapping = output_mapping
             return inputs[0].index_select(-2, wanted.to(inputs[0].device))
 
-        with self.engaged(eager=True, mix=mix), self._head.register_forward_pre_hook(select):
+        with self.engaged(eager=True, mapping=mapping), self._head.register_forward_pre_hook(select):
             return self.all_logits(batch, attention, recurrence)[:count]
 
     def _recurrence(self) -> Recurrence:
@@ -117,10 +130,10 @@ class PackedModel:
 
 
 class RotaryTable(torch.nn.Module):
-    """What the model's own module returns for each position, computed once.
+    """A table of what the model's rotary module returns for each position, which takes that module's place.
 
     With LongRoPE the first `switch` rows serve sequences of up to that length. Position p of a longer sequence is in
-    row `switch + p`. A look-up also spares the model's own module's test of the length, which would stall a CUDA graph.
+    row `switch + p`. The table also avoids the module's test of the sequence's length, which would stall a CUDA graph.
     """
 
     def __init__(self, rotary: torch.nn.Module, like: torch.Tensor, context_length: int, switch: int | None) -> None:
@@ -134,13 +147,17 @@ class RotaryTable(torch.nn.Module):
 
 
 def rope_switch(model: hf.Model, context_length: int) -> int | None:
+    """Return the length at which LongRoPE changes its frequencies, or None if no sequence can pass it."""
     switch = hf.longrope_switch(model)
     return switch if switch is not None and switch < context_length else None
 
 
 @torch.no_grad()
 def rotary_table(model: hf.Model, context_length: int) -> tuple[torch.nn.Module, RotaryTable] | None:
-    """The module whose `rotary_emb` must be replaced, and the replacement."""
+    """Return the module whose `rotary_emb` depends on the sequence's length, and a table to replace that.
+
+    Return None if the model's RoPE does not depend on the length.
+    """
     found = list(hf.length_dependent_rope(model))
     switch = rope_switch(model, context_length)
     if not found and switch is None:
@@ -158,7 +175,10 @@ def rotary_table(model: hf.Model, context_length: int) -> tuple[torch.nn.Module,
 
 
 def few_row_forwards(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Callable[..., torch.Tensor]]]:
-    """Plain layers alone: a subclass or a hook of accelerate's has a forward pass of its own."""
+    """Yield each float32 `Linear` on the CPU, with a forward pass that is faster for a few rows.
+
+    Subclasses and layers under accelerate's hooks are left out, as they have forward passes of their own.
+    """
     for module in model.modules():
         if type(module) is not torch.nn.Linear or "forward" in vars(module):
             continue

@@ -48,12 +48,14 @@ Sampler = Callable[[Sequence[Work], torch.Tensor], list[RunnerOutput]]
 _CPU_BATCHED_TOKENS, _CUDA_BATCHED_TOKENS = 512, 2048
 # On a CPU, 16 rows cost what 4 do. On a GPU, reading the weights should take longer than multiplying 16 rows by them.
 _SPECULATIVE_BUDGET = 16
-_TRIAL_STRENGTH = 0.03  # of the adapter that graphs are checked with: about a trained one's
+_TRIAL_STRENGTH = 0.03  # of the random adapter that checks the graphs; a trained adapter is about as strong
 
 logger = logging.getLogger(__name__)
 
 
 class PackedRunner:
+    """The runner that packs all of a step's tokens into one forward pass, in a CUDA graph if one fits the step."""
+
     def __init__(
         self,
         capabilities: RunnerCapabilities,
@@ -99,14 +101,17 @@ class PackedRunner:
         return weights
 
     def release(self, sequence: int) -> None:
-        """All that a sequence has is in the engine's blocks and slots."""
+        """Do nothing, as a sequence's state lies wholly in blocks and slots that the engine manages."""
 
     def close(self) -> None:
         self.eager = self.graphs = self.adapter_graphs = None
         hf.free_device_memory()
 
     def logits(self, works: Sequence[Work]) -> torch.Tensor:
-        """Safe to repeat: a step writes only what it would write again."""
+        """Run the model on a step's works, and return `logit_rows` rows of logits for each, in order.
+
+        A step is safe to repeat, as it would write the same values to the same places in the cache.
+        """
         if self.eager is None:
             raise ClosedError("The runner is closed.")
         self.eager.cache.copy_blocks(works)
@@ -133,7 +138,11 @@ def build_packed_runner(
     capture: Capture | None = None,
     cache_of: Runner | None = None,
 ) -> PackedRunner:
-    """Raises if no form of it serves the model. `capture` stands in for CUDA graphs where there are none."""
+    """Build the runner from the fastest parts that pass their checks. Raise if even the plainest parts fail.
+
+    `capture` stands in for the capture of CUDA graphs on a machine without them. With `cache_of`, the new runner uses
+    that runner's KV cache.
+    """
     require_plain_attention(model)
     packed = PackedModel(model, context_length)
     layers, recurrent = survey_layers(model, packed, context_length)
@@ -141,7 +150,7 @@ def build_packed_runner(
     step_kernel = _best_step_kernel(recurrent)
 
     def new_cache(size: CacheSize) -> KVCache:
-        """No smaller than the self-check needs."""
+        """Allocate a cache of the given size, or of the size that the self-check needs if that is larger."""
         states = StateCache(recurrent.layers, max(size.num_states, CHECK_STATES), step_kernel)
         blocks, window_blocks = max(size.num_blocks, CHECK_BLOCKS), max(size.num_window_blocks, CHECK_BLOCKS)
         return KVCache(layers, blocks, window_blocks, states if recurrent.layers else None)
@@ -194,7 +203,10 @@ def build_packed_runner(
 
 
 def _use_lora_kernel(eager: EagerRunner, reference: Reference | None = None) -> None:
-    """Without a `reference` it runs no step, and so may be called while others run."""
+    """Switch the adapters to the Triton kernel if it passes its checks, and otherwise log why not.
+
+    Without a `reference` this runs no step of the model, so it may be called while steps are running.
+    """
     adapters = eager.model.adapters
     try:
         from handrail.runners.packed.lora_kernel import add_tiles
@@ -210,6 +222,7 @@ def _use_lora_kernel(eager: EagerRunner, reference: Reference | None = None) -> 
 
 
 def _best_step_kernel(recurrent: StateSurvey) -> StepKernel:
+    """Return the Triton kernel for the delta rule if it passes its check, and otherwise the portable kernel."""
     if not recurrent.delta_inputs:
         return PORTABLE._replace(longest=SIZES[-1])  # it is never called, and a convolution takes steps of any length
     if all(runs_triton(layer.device) for layer in recurrent.layers):
@@ -224,6 +237,7 @@ def _best_step_kernel(recurrent: StateSurvey) -> StepKernel:
 
 
 def _best_kernel(packed: PackedModel, cache: KVCache, checks: Callable[[Logits], None]) -> EagerRunner:
+    """Return an eager runner with the best attention kernel that passes `checks`. Raise if neither kernel does."""
     layers = cache.layers
     if all(runs_triton(layer.device) for layer in layers):
         try:
@@ -251,7 +265,7 @@ def runs_triton(device: torch.device) -> bool:
 def _step_memory(
     trial: EagerRunner, new_cache: Callable[[CacheSize], KVCache], reference: Reference, tokens: int, settings: Settings
 ) -> dict[torch.device, int]:
-    """What to keep free on each device, from a trial of the largest step."""
+    """Return the bytes to keep free on each device for a step, measured by running the largest step once."""
     text, blocks = reference.texts[0][:1] * tokens, range(-(-tokens // BLOCK_SIZE))
     packed = trial.model
     eager = EagerRunner(packed, new_cache(CacheSize(len(blocks), len(blocks))), trial.kernel)
@@ -271,7 +285,7 @@ def _size_that_fits(
     context_length: int,
     taken: dict[torch.device, int],
 ) -> CacheSize:
-    """Of each kind, the least that any device has room for."""
+    """Return the numbers of blocks, window blocks and states for which every device has room."""
     gathered = 2 * max(layer.bytes_per_token for layer in layers)  # attention may copy and widen one layer's context
     sizes = []
     for device in {it.device for it in layers} | {it.device for it in states}:
@@ -283,7 +297,7 @@ def _size_that_fits(
             state_bytes=sum(it.nbytes for it in states if it.device == device),
         )
         room = kv_cache_room(str(device), settings, settings.max_adapter_bytes or 0, taken.get(device, 0))
-        room -= 2 * layout.state_bytes  # spares
+        room -= 2 * layout.state_bytes  # for the two extra slots of `StateCache`
         sizes.append(layout.size_for(room, settings, context_length))
     return CacheSize(*(min(filter(None, counts), default=0) for counts in zip(*sizes, strict=True)))
 
@@ -300,10 +314,11 @@ def _best_graphs(
     compile: bool,
     capture: Capture | None,
 ) -> GraphRunner | None:
+    """Return the fastest graphs that pass the self-check, compiled ones first, or None if there are none."""
     capturable = capture is not None or eager.model.devices[0].type == "cuda"
     if not capturable and not compile:
         return None
-    attempts = {}  # by name, whether it compiles
+    attempts = {}  # each attempt's name in the log, and whether it uses torch.compile
     if compile:
         attempts["CUDA graphs with torch.compile" if capturable else "torch.compile"] = True
     if capturable:
@@ -335,7 +350,10 @@ def _checked_graphs(
 def _adapter_graphs(
     eager: EagerRunner, reference: Reference, context_length: int, largest: int, capture: Capture
 ) -> GraphRunner | None:
-    """Checked against plain torch, with a random adapter that did not exist at their capture."""
+    """Capture the graphs for steps with named adapters, or return None if they fail their check.
+
+    They are compared with plain torch, using a random adapter that did not exist when they were captured.
+    """
     adapters = eager.model.adapters
     try:
         graphs = GraphRunner(eager, context_length, largest, capture, named=True)
@@ -358,5 +376,6 @@ def _check_graphs(graphs: GraphRunner, eager: EagerRunner, reference: Reference)
 
 
 def _warmed(step: Forward) -> Forward:
+    """Run the step once, so that it is compiled, and return it. This stands in for a graph's capture on a CPU."""
     step()
     return step

@@ -1,7 +1,7 @@
-"""Whether `packed` can serve a model: rules, the shapes of its attention layers, and a comparison of logits.
+"""The checks that decide whether `packed`, and each of its kernels, can serve a model.
 
-The comparison catches what differs within a few tokens. The rules are for what would differ only later, or by less
-than 16-bit rounding.
+A comparison of logits with transformers' catches what differs within a few tokens. Rules about the model and its
+attention layers catch what would differ only later, or by less than 16-bit rounding.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +21,7 @@ from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference, plain_logits
 from handrail.runners.gpu.transformers_model import Swap, swapped
 from handrail.runners.packed.adapters import Adapters, LoraKernel, Run, add_runs, tiles_of
-from handrail.runners.packed.attention import Kernel, PagedAttention, Store, current_device
+from handrail.runners.packed.attention import AttentionKernel, PagedAttention, Store, current_device
 from handrail.runners.packed.batch import NO_STATE, ZERO_STATE, Batch, BatchBuilder, has_prefill, head_length, tiles_in
 from handrail.runners.packed.kernels import attend_chunk
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams, KVCache
@@ -41,7 +41,7 @@ _STEPS = (
     ((0, 65), (40, 1), (299, 33), (0, 1), (17, 400)),
 )
 _IMAGE = range(5, 31)  # a bidirectional span, in each work that holds a long enough prompt from its start
-# Tokens, as each one's place in its work, source and target.
+# The tokens for `check_step_kernel`: each one's offset in its work, and the slots of state that it reads and writes.
 _STATE_STEPS = ((0, 1, 0), (0, 1, 2), (1, 1, 4), (0, ZERO_STATE, NO_STATE), (1, ZERO_STATE, 3))
 _WINDOW, _WINDOWED_CHUNKS = 24, (33, 65)  # one query more than a fused kernel's block holds
 _WIDEST_CHECKED_WINDOW = 1 << 13  # a wider one is mostly a way of saying that there is none
@@ -51,6 +51,7 @@ Logits = Callable[[Sequence[Work]], torch.Tensor]
 
 
 def require_plain_attention(model: hf.Model) -> None:
+    """Raise UnsupportedError if the model's config or modules show something that `packed` does not compute."""
     base, config = hf.unwrapped(model), hf.text_config(model)
     if any(adapter.peft_type == "ADAPTION_PROMPT" for adapter in getattr(model, "peft_config", {}).values()):
         raise UnsupportedError("its adapter works on a whole sequence, not on each token")
@@ -73,6 +74,10 @@ def require_plain_attention(model: hf.Model) -> None:
 def survey_layers(
     model: hf.Model, packed: PackedModel, context_length: int
 ) -> tuple[list[AttentionLayer], StateSurvey]:
+    """Run two tokens through the model, and return what its attention layers and recurrent layers need cached.
+
+    Raise UnsupportedError if a layer bypasses the attention interface, or does not pass its sliding window to it.
+    """
     survey, states = Survey(), StateSurvey()
     batch = Batch.over(torch.zeros(head_length(2), dtype=torch.long, device=packed.devices[0]), 2, 0)
     packed.wanted_logits(batch, survey, 1, states)
@@ -92,12 +97,14 @@ def survey_layers(
 
 
 def _decoder(base: hf.Model) -> list[torch.nn.Module]:
-    """Leaves out the audio and vision towers of a multimodal model, which text never enters."""
+    """Return the text model's modules, without a multimodal model's audio and vision towers."""
     towers = [child for name, child in base.named_modules() if name.endswith("language_model")]
     return list((towers[0] if towers else base).modules())
 
 
 class Survey:
+    """An `Attention` without a cache, which records each layer's shapes and refuses inputs that `packed` ignores."""
+
     def __init__(self) -> None:
         self.layers: list[AttentionLayer] = []
         self._given: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -123,14 +130,16 @@ class Survey:
 
 
 def check(reference: Reference, logits: Logits, most_tokens: int | None = None) -> None:
+    """Raise SelfCheckError unless the function `logits` gives the reference's logits for its texts."""
     for index, found in enumerate(logits_of_texts(reference, logits, most_tokens)):
         reference.check(index, 0, found)
 
 
 def logits_of_texts(reference: Reference, logits: Logits, most_tokens: int | None = None) -> tuple[torch.Tensor, ...]:
-    """The texts share steps: a first chunk, a second on top of it, then single tokens, in blocks that are apart.
+    """Run the reference's texts through the function `logits`, and return each text's logits.
 
-    With `most_tokens`, they go in equal chunks that fill steps of that size instead.
+    The texts share their steps: a first chunk, a second on top of it, and then single tokens. Their blocks are not
+    adjacent. With `most_tokens`, the texts go in equal chunks that fill steps of that size instead.
     """
     texts = [_works(reference, index, most_tokens) for index in range(len(reference.texts))]
     if most_tokens == 1:
@@ -147,7 +156,7 @@ def logits_of_texts(reference: Reference, logits: Logits, most_tokens: int | Non
 def check_past_windows(
     model: hf.Model, layers: Sequence[AttentionLayer], context_length: int, reference: Reference, logits: Logits
 ) -> None:
-    """The comparison with transformers again, with windows so narrow that the texts pass them.
+    """Repeat the comparison with transformers, with sliding windows so narrow that the texts are longer.
 
     A text longer than a real window would cost the transformers model gigabytes, and a CPU minutes.
     """
@@ -157,7 +166,7 @@ def check_past_windows(
 
 
 def _narrowed(model: hf.Model) -> list[Swap]:
-    """Masks take their window from the config, and some layers keep a copy of their own."""
+    """Return the swaps that narrow every sliding window, in the configs and in the layers that keep a copy of it."""
     holders = [holder for module in model.modules() for holder in (module, getattr(module, "config", None))]
     return [
         (vars(holder), name, min(value, _NARROW_WINDOW))
@@ -169,7 +178,10 @@ def _narrowed(model: hf.Model) -> list[Swap]:
 
 @torch.inference_mode()
 def check_windows(layers: Sequence[AttentionLayer]) -> None:
-    """A masked chunk of each length at which torch's attention has gone wrong, against its queries one by one."""
+    """Raise SelfCheckError if torch's attention gets a chunk wrong under a sliding window's mask.
+
+    Chunks of the lengths at which it has been seen to fail are compared with the same queries taken one at a time.
+    """
     for layer, size in product(_kinds(layer for layer in layers if layer.params.window), _WINDOWED_CHUNKS):
         chance = torch.Generator().manual_seed(0)
         length, params = size + _WINDOW - 1, layer.params._replace(scale=layer.key_size**-0.5, window=_WINDOW)
@@ -192,11 +204,12 @@ def check_windows(layers: Sequence[AttentionLayer]) -> None:
 
 @torch.inference_mode()
 def check_kernel(
-    kernel: Kernel, layers: Sequence[AttentionLayer], steps: Sequence[Sequence[tuple[int, int]]] = _STEPS
+    kernel: AttentionKernel, layers: Sequence[AttentionLayer], steps: Sequence[Sequence[tuple[int, int]]] = _STEPS
 ) -> None:
-    """Against plain attention in float32, on random contexts longer than the reference's, for each kind of layer.
+    """Raise UnsupportedError if an attention kernel differs from plain attention in float32.
 
-    The first step is moved to beyond the layer's own window.
+    Each kind of layer is tried on random contexts that are longer than the reference's texts. The first of the `steps`
+    is moved to positions beyond the layer's sliding window.
     """
     for layer, (index, step) in product(_kinds(layers), enumerate(steps)):
         beyond = min(layer.params.window or 0, _WIDEST_CHECKED_WINDOW) if index == 0 else 0
@@ -205,7 +218,8 @@ def check_kernel(
             raise UnsupportedError(f"it differs from plain attention by {error:.1%}")
 
 
-def _kernel_error(kernel: Kernel, layer: AttentionLayer, spans: Sequence[tuple[int, int]]) -> float:
+def _kernel_error(kernel: AttentionKernel, layer: AttentionLayer, spans: Sequence[tuple[int, int]]) -> float:
+    """Return the kernel's largest error on one step, whose works cover the (start, stop) positions in `spans`."""
     chance = torch.Generator().manual_seed(0)
     blocks = -(-max(stop for _, stop in spans) // BLOCK_SIZE)
     text = EngineRequest.from_token_ids([0])
@@ -243,7 +257,10 @@ def _kernel_error(kernel: Kernel, layer: AttentionLayer, spans: Sequence[tuple[i
 
 @torch.inference_mode()
 def check_step_kernel(kernel: StepKernel, like: DeltaInputs) -> None:
-    """Against the portable kernel, a token at a time: a decoded token, a draft, and a prompt from its start."""
+    """Raise SelfCheckError if a kernel for the delta rule differs from the portable one, run a token at a time.
+
+    The trial has a decoded token, a draft, and a prompt from its start, in the shapes and types of `like`.
+    """
     chance, device = torch.Generator().manual_seed(0), like.key.device
     offsets, sources, targets = torch.tensor(_STATE_STEPS, device=device).T.contiguous()
     query, key, value, g, beta = (torch.randn(len(offsets), *it.shape[1:], generator=chance).to(it) for it in like)
@@ -263,7 +280,10 @@ def check_step_kernel(kernel: StepKernel, like: DeltaInputs) -> None:
 
 @torch.inference_mode()
 def check_lora_kernel(kernel: LoraKernel, adapters: Adapters) -> None:
-    """Against plain torch, for each shape of product: a LoRA, a row without any, and a DoRA on the last layer alone."""
+    """Raise SelfCheckError if the LoRA kernel differs from plain torch on any shape of product in the model.
+
+    Each trial has a row with a LoRA, a row without an adapter, and rows with a DoRA on the product's last layer alone.
+    """
     chance, layers = torch.Generator().manual_seed(0), adapters.layers
     for columns in {(layers[name].in_features, *it.widths): it for name, it in adapters.served.items()}.values():
         layer = layers[last := columns.names[-1]]
@@ -282,7 +302,7 @@ def check_lora_kernel(kernel: LoraKernel, adapters: Adapters) -> None:
 
 
 def random_factors(layer: Layer, rank: int, strength: float, dora: bool = False) -> Factors:
-    """What they add has about `strength` times the size of the layer's input."""
+    """Return a random LoRA or DoRA for the layer, which adds about `strength` times the size of the layer's input."""
     chance = torch.Generator().manual_seed(0)
     a, b = (torch.randn(shape, generator=chance) for shape in ((rank, layer.in_features), (layer.out_features, rank)))
     a, b = (a * layer.in_features**-0.5).to(layer.device), (b * (strength * rank**-0.5)).to(layer.device)
@@ -291,21 +311,26 @@ def random_factors(layer: Layer, rank: int, strength: float, dora: bool = False)
 
 
 def _kinds(layers: Iterable[AttentionLayer]) -> list[AttentionLayer]:
+    """Return one layer of each distinct kind, so that a check need not repeat itself for identical layers."""
     alone = (replace(layer, source=None) for layer in layers)
     return list({replace(layer, params=layer.params._replace(sinks=None)): layer for layer in alone}.values())
 
 
 def kernel_tolerance(dtype: torch.dtype) -> float:
-    """A few roundings. The least is for a host that lets torch multiply float32 in TensorFloat-32."""
+    """Return the relative error that a kernel is allowed, which is a few roundings in `dtype`.
+
+    The lower limit is for a host that lets torch multiply float32 in TensorFloat-32.
+    """
     return max(4 * torch.finfo(dtype).eps, 2e-3)
 
 
 def largest_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """Of any token, as a share of its norm."""
+    """Return the largest error of any token's row, as a share of the expected row's norm."""
     return float(((found - expected).float().flatten(1).norm(dim=1) / expected.float().flatten(1).norm(dim=1)).max())
 
 
 def _works(reference: Reference, index: int, most_tokens: int | None) -> list[Work]:
+    """Cut the reference's text number `index` into the works that `logits_of_texts` runs, one for each step."""
     text = reference.texts[index]
     if most_tokens is None:
         stops = {len(text) // 3, *range(len(text) - 2, len(text))}

@@ -1,7 +1,7 @@
-"""Attention on CUDA: one launch for all of a step's sequences, whether they decode or prefill, and one to merge splits.
+"""Paged attention in Triton: one launch for all of a step's sequences, and a second to merge split contexts.
 
-It reads keys and values where they lie, and its grid does not depend on their number, so a CUDA graph can hold it.
-Importing this needs Triton, which torch's CUDA builds for Linux bring.
+The kernel reads keys and values where they lie in the cache, and its grid does not depend on their number, so a CUDA
+graph can hold it. Importing this module needs Triton, which torch's CUDA builds for Linux bring.
 """
 
 from collections.abc import Sequence
@@ -28,6 +28,8 @@ _LONGEST_WITHOUT_TENSOR_CORES = 64  # torch's own attention is then faster on a 
 
 @dataclass(frozen=True, slots=True)
 class TritonKernel:
+    """The `AttentionKernel` for CUDA, with the facts about the card that decide its tiles and splits."""
+
     multiprocessors: int
     tensor_cores: bool
 
@@ -64,7 +66,7 @@ class TritonKernel:
         # One stage: Triton 3.1 cannot pipeline loads whose addresses are themselves loaded.
         attend_split[count, heads, splits](
             query.contiguous(), keys, values, params.sinks, output, parts, totals,
-            batch.positions, batch.horizons, batch.offsets, batch.tables, batch.blocks,
+            batch.positions, batch.last_visible, batch.offsets, batch.tables, batch.blocks,
             count, splits, params.window or _NO_WINDOW,
             SCALE=params.scale, SOFTCAP=params.softcap or 0.0, HEADS=heads, GROUP=group, KEY=key_size, VALUE=value_size,
             KEY_PAD=padded(key_size, _SMALLEST_DOT), VALUE_PAD=padded(value_size, _SMALLEST_DOT),
@@ -78,19 +80,19 @@ class TritonKernel:
 
 
 def padded(size: int, least: int = 1) -> int:
-    """The sides of Triton's tiles are powers of two."""
+    """Return the smallest power of two that is at least `size` and `least`, as the sides of Triton's tiles must be."""
     while least < size:
         least *= 2
     return least
 
 
 def rows_at_once(size: int) -> int:
-    """For a kernel that works row by row. A program takes several if they are short, as a head's are."""
+    """Return how many rows of `size` values one program of a row-wise kernel takes. Short rows share a program."""
     return max(1, 1024 // padded(size))
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """[rows, last dimension], with each row dense. Columns of a wider matrix are not copied."""
+    """Return the tensor as [rows, last dimension] with each row dense. Columns of a wider matrix are not copied."""
     rows = tensor.reshape(-1, tensor.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
@@ -99,14 +101,15 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 @triton.jit(do_not_specialize=["count", "splits", "window"])  # type: ignore[untyped-decorator]
 def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a meaning of its own
     query, keys, values, sinks, output, parts, totals,
-    positions, horizons, offsets, tables, blocks, count, splits, window,
+    positions, last_visible, offsets, tables, blocks, count, splits, window,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
     HEIGHT: tl.constexpr, TILE: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
-    """One key head and one split of the context, for as many consecutive tokens of a work as fill `HEIGHT` queries.
+    """Compute attention for one key head and one split of the context, for up to `HEIGHT` queries of one work.
 
-    There is a program for every token, whatever the works' sizes. Those of the tokens that another serves end at once.
+    The grid has a program for every token, whatever the works' sizes. One program serves several consecutive tokens,
+    and the programs of the tokens that it covers return at once.
     """
     leader, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     offset = tl.load(offsets + leader).to(tl.int32)
@@ -117,10 +120,10 @@ def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a 
     real &= tl.load(offsets + leader + steps, mask=real, other=-1) == offset + steps  # the next work counts from 0
     position = tl.load(positions + leader).to(tl.int32)
     own = (position + steps)[:, None]
-    horizon = tl.load(horizons + leader + steps, mask=real, other=0).to(tl.int32)
+    last_seen = tl.load(last_visible + leader + steps, mask=real, other=0).to(tl.int32)
 
     # A short context takes fewer splits than there are, and the rest stay empty.
-    first, stop = tl.maximum(position - window + 1, 0), tl.max(horizon, 0) + 1
+    first, stop = tl.maximum(position - window + 1, 0), tl.max(last_seen, 0) + 1
     share = tl.maximum(tl.cdiv(stop - first, splits * TILE) * TILE, 4 * HEIGHT)
     first += split * share
     stop = tl.minimum(stop, first + share)
@@ -149,7 +152,7 @@ def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a 
         scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * SCALE
         if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP  # tanh
-        scores = tl.where((at[None, :] <= horizon[:, None]) & (at[None, :] > own - window), scores, float("-inf"))
+        scores = tl.where((at[None, :] <= last_seen[:, None]) & (at[None, :] > own - window), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         base = tl.where(new_top > float("-inf"), new_top, 0.0)  # a query may have seen nothing yet
         fade, weights = tl.exp(top - base), tl.exp(scores - base[:, None])
@@ -171,7 +174,10 @@ def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a 
 def merge_splits(  # type: ignore[no-untyped-def]
     parts, totals, output, splits, VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, SPLITS_PAD: tl.constexpr
 ):
-    """One query: its splits' results, each weighted by its share of the softmax. `totals` are logarithms."""
+    """Merge the splits' results for one query, weighting each by its share of the softmax.
+
+    `totals` holds the logarithm of each split's sum of exponentials.
+    """
     query, split, lanes = tl.program_id(0), tl.arange(0, SPLITS_PAD), tl.arange(0, VALUE_PAD)
     places = query * splits + split
     total = tl.load(totals + places, mask=split < splits, other=float("-inf"))

@@ -1,1 +1,1 @@
-"""Any transformers causal LM, through its own forward pass and its own cache, one sequence at a time."""
+"""The `sequential` runner. It runs any transformers causal LM with the model's own cache, one sequence at a time."""

@@ -1,4 +1,4 @@
-"""Feeding tokens to a model that keeps its own cache, in the way that a trial finds best."""
+"""Gives tokens to a model that keeps its own cache, and finds by trial how that model must be called."""
 
 import inspect
 import logging
@@ -15,7 +15,7 @@ from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import LoadError
 from handrail.core.faults import describe, is_out_of_memory
 from handrail.runners.gpu import transformers_model as hf
-from handrail.runners.gpu.images import ImageFeeder, Piece, pieces_of, refuse, rope_positions
+from handrail.runners.gpu.images import ImageEmbedder, ImagePiece, pieces_of, refuse, rope_positions
 from handrail.runners.gpu.reference import Reference, distance, plain_logits
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
@@ -36,7 +36,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class CacheMode:
-    """Models and versions differ in all of these, and what they declare is not reliable. So each is tried."""
+    """A way of calling a model with its cache.
+
+    Models and library versions differ in all of these fields, and what they declare is not reliable. So
+    `find_cache_mode` tries the combinations.
+    """
 
     cached: bool = True
     given_cache: bool = False  # starts from an empty DynamicCache, not one that it makes itself
@@ -55,7 +59,7 @@ class State:
 
 
 class WindowedCache(DynamicCache):  # type: ignore[misc]
-    """For Gemma 2 and its kin in transformers 4.51, whose sliding layers expect to be handed one window of keys.
+    """A cache for Gemma 2 and its kin in transformers 4.51, whose sliding layers expect only one window of keys.
 
     Their own HybridCache takes its full size at once, and drops a key one step early.
     """
@@ -71,7 +75,10 @@ def needs_windowed_cache(model: hf.Model) -> bool:
 
 
 def _cache_in(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Under one name only: an output may answer to an old name too."""
+    """Return the cache among a model's inputs or outputs, as a keyword argument.
+
+    Only the first name that is found is used, as an output may also offer the same cache under an old name.
+    """
     return next(({name: values[name]} for name in CACHE_NAMES if values.get(name) is not None), {})
 
 
@@ -84,7 +91,7 @@ class IncrementalModel:
 
     def __init__(self, model: hf.Model, mode: CacheMode) -> None:
         self.mode = mode
-        self.images = ImageFeeder(model)
+        self.images = ImageEmbedder(model)
         self._model = model
         self._base = hf.unwrapped(model)
         self._arguments = hf.arguments(self._base)
@@ -104,7 +111,7 @@ class IncrementalModel:
     ) -> torch.Tensor:
         """Bring the state up to `token_ids[:stop]`, and return the logits of the last `rows` positions.
 
-        Of the `request`, only the images count.
+        `request` is read only for its images.
         """
         cached = self.mode.cached and SHORTEST_CACHED <= stop < (self._sound_below or stop + 1)
         if not cached or (self._switch is not None and state.length <= self._switch < stop):
@@ -115,7 +122,7 @@ class IncrementalModel:
         pieces = pieces_of(request, state.length, stop) if request else []
         inputs |= self._image_inputs(request, pieces, state.length, stop) if request else {}
         try:
-            with self.images.feeding(pieces):
+            with self.images.embedding(pieces):
                 output = (self._base if self.mode.prepared else self._model)(**inputs | {"return_dict": True})
         finally:
             self._reset_rotaries()
@@ -146,7 +153,9 @@ class IncrementalModel:
         prepared = dict(self._model.prepare_inputs_for_generation(ids, **inputs))
         return prepared | {name: optional[name] for name in prepared if name.endswith("logits_to_keep")}
 
-    def _image_inputs(self, request: EngineRequest, pieces: Sequence[Piece], start: int, stop: int) -> dict[str, Any]:
+    def _image_inputs(
+        self, request: EngineRequest, pieces: Sequence[ImagePiece], start: int, stop: int
+    ) -> dict[str, Any]:
         inputs = {}
         if request.rope_positions is not None:
             if self.mode.prepared or not self.mode.positioned:
@@ -172,7 +181,10 @@ class IncrementalModel:
         return {name: DynamicCache(config=hf.text_config(self._model)) if by_layer else DynamicCache()}
 
     def _reset_rotaries(self) -> None:
-        """Dynamic RoPE remembers the longest sequence that it has seen, which may be somebody else's."""
+        """Restore the rotary modules to how they were at the load.
+
+        Dynamic RoPE remembers the longest sequence that it has seen, which may be another request's.
+        """
         for module, attributes, buffers in self._rotaries:
             vars(module).clear()
             vars(module).update(attributes)
@@ -180,6 +192,7 @@ class IncrementalModel:
 
 
 def find_cache_mode(model: hf.Model, reference: Reference) -> CacheMode:
+    """Return the first mode that gives the reference's logits, or a mode without a cache if none does."""
     for mode in _candidates(model):
         if (rounding := _error(model, mode, reference)) is not None:
             chunked = replace(mode, chunks=True)
@@ -190,13 +203,13 @@ def find_cache_mode(model: hf.Model, reference: Reference) -> CacheMode:
     return CacheMode(cached=False, positioned=False)
 
 
-def measure_cache(feeder: IncrementalModel, reference: Reference) -> tuple[int, int]:
-    """The cache's bytes for each token, and its bytes for each sequence whatever the length."""
+def measure_cache(incremental: IncrementalModel, reference: Reference) -> tuple[int, int]:
+    """Return the bytes that the model's cache takes for each token, and for each sequence whatever its length."""
     text = reference.texts[0]
     sizes = []
     for length in (len(text) - 1, len(text)):
         state = State()
-        feeder.feed(state, text, length, 0)
+        incremental.feed(state, text, length, 0)
         sizes.append(_bytes_in(state.cache, set()))
     per_token = max(0, sizes[1] - sizes[0])
     return per_token, max(0, sizes[1] - per_token * len(text))
@@ -211,7 +224,10 @@ def _candidates(model: hf.Model) -> Iterator[CacheMode]:
 
 
 def _may_chunk(model: hf.Model) -> bool:
-    """In these cases chunks go wrong only at lengths that the reference does not reach."""
+    """Return whether chunked prefill is worth trying on the model.
+
+    It is ruled out where it would go wrong only at lengths that the reference's texts do not reach.
+    """
     by_length = hf.longrope_switch(model) is not None or any(hf.length_dependent_rope(model))
     config = hf.text_config(model)
     sparse = any(hasattr(config, name) for name in _KEY_BUDGETS)
@@ -220,10 +236,10 @@ def _may_chunk(model: hf.Model) -> bool:
 
 
 def _error(model: hf.Model, mode: CacheMode, reference: Reference) -> float | None:
-    """How far this mode is from a plain forward pass. None if too far, or if the model rejects it."""
+    """Return the mode's distance from the reference's logits, or None if it is too far or the model rejects it."""
     errors = []
-    feeder = IncrementalModel(model, mode)
-    runs = [_run(feeder, text) for text in reference.texts]
+    incremental = IncrementalModel(model, mode)
+    runs = [_run(incremental, text) for text in reference.texts]
     try:
         # In turns, unless exclusive: a model that keeps state outside its cache then mixes the texts up.
         pieces = [list(run) for run in runs] if mode.exclusive else zip(*zip_longest(*runs), strict=True)
@@ -238,21 +254,23 @@ def _error(model: hf.Model, mode: CacheMode, reference: Reference) -> float | No
     return max(errors)
 
 
-def _run(feeder: IncrementalModel, text: tuple[int, ...]) -> Iterator[torch.Tensor]:
+def _run(incremental: IncrementalModel, text: tuple[int, ...]) -> Iterator[torch.Tensor]:
+    """Yield the logits of the text part by part: a prompt, in two chunks if the mode allows, and then single tokens."""
     prompt = max(1, len(text) - SINGLE_STEPS)
-    stops = {min(SHORTEST_CACHED, prompt), prompt} if feeder.mode.chunks else {prompt}
+    stops = {min(SHORTEST_CACHED, prompt), prompt} if incremental.mode.chunks else {prompt}
     state = State()
     for start, stop in pairwise(sorted({0, *stops, *range(prompt, len(text) + 1)})):
         rows = stop - start
-        logits = feeder.feed(state, text, stop, rows)
+        logits = incremental.feed(state, text, stop, rows)
         if len(logits) != rows:
             raise ValueError(f"{len(logits)} rows of logits came back for {rows} tokens")
         yield logits
-    if feeder.mode.prepared and not state.cache:
+    if incremental.mode.prepared and not state.cache:
         raise ValueError("no cache came back")
 
 
 def _require_causal(model: hf.Model, reference: Reference) -> None:
+    """Raise LoadError if changing a text's later tokens changes the logits of its earlier ones."""
     text = reference.texts[0]
     kept = len(text) // 2
     changed = plain_logits(model, text[:kept] + text[:1] * (len(text) - kept))

@@ -28,14 +28,14 @@ logger = logging.getLogger(__name__)
 
 
 class Head:
-    """A model's output layer on a few rows at a time. The logits of a whole prompt can outweigh the model."""
+    """Runs a model's output layer on a few rows at a time, as the logits of a whole prompt can outweigh the model."""
 
-    def __init__(self, layer: torch.nn.Module, feeder: IncrementalModel, token: int) -> None:
-        self._layer, self._feeder, self._token = layer, feeder, token
+    def __init__(self, layer: torch.nn.Module, incremental: IncrementalModel, token: int) -> None:
+        self._layer, self._incremental, self._token = layer, incremental, token
 
     @contextmanager
     def last_row_only(self) -> Iterator[list[torch.Tensor]]:
-        """A forward pass within it gives one row of logits. The list receives the layer's whole input."""
+        """Give the output layer only the last row within the block. Yield a list that receives its whole input."""
         inputs: list[torch.Tensor] = []
 
         def withhold(_: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -46,18 +46,22 @@ class Head:
             yield inputs
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """`hidden` stands in for the layer's input in a pass of one token, so the model scales or caps it as ever."""
+        """Return the logits for some rows of the output layer's input.
+
+        The rows replace that layer's input in a forward pass of one token, so the model scales or caps the logits as
+        usual.
+        """
         with self._layer.register_forward_pre_hook(lambda *_: hidden):
-            return self._feeder.feed(State(), (self._token,), 1, hidden.shape[1])
+            return self._incremental.feed(State(), (self._token,), 1, hidden.shape[1])
 
 
-def find_head(model: hf.Model, feeder: IncrementalModel, reference: Reference) -> Head | None:
-    """None if the model does not give the reference's logits that way."""
+def find_head(model: hf.Model, incremental: IncrementalModel, reference: Reference) -> Head | None:
+    """Return a `Head` for the model, or None if using one does not give the reference's logits."""
     text = reference.texts[0]
     try:
-        head = Head(hf.unwrapped(model).get_output_embeddings(), feeder, text[0])
+        head = Head(hf.unwrapped(model).get_output_embeddings(), incremental, text[0])
         with head.last_row_only() as inputs:
-            last = feeder.feed(State(), text, len(text), len(text))
+            last = incremental.feed(State(), text, len(text), len(text))
         [hidden] = inputs
         reference.check(0, 0, torch.cat([head.logits(hidden[:, -len(text) : -1]), last]))
     except Exception as error:
@@ -69,6 +73,8 @@ def find_head(model: hf.Model, feeder: IncrementalModel, reference: Reference) -
 
 
 class SequentialRunner:
+    """The runner for models that `packed` cannot serve. Each work is a forward pass of its own."""
+
     def __init__(self, model: hf.Model, settings: Settings, context_length: int, reference: Reference) -> None:
         self._places = places = hf.devices(model)
         self._threads = hf.threads_for(model, settings)
@@ -77,12 +83,12 @@ class SequentialRunner:
             logger.warning(
                 "No way of using this model's cache matches its plain forward pass. Long texts will be slow."
             )
-        self._feeder: IncrementalModel | None = IncrementalModel(model, mode)
-        self._head = None if mode.chunks else find_head(model, self._feeder, reference)
+        self._incremental: IncrementalModel | None = IncrementalModel(model, mode)
+        self._head = None if mode.chunks else find_head(model, self._incremental, reference)
         self._adaptable: AdaptableModel | None = AdaptableModel(model)
         self._states: dict[int, State] = {}
 
-        per_token, per_sequence = measure_cache(self._feeder, reference)
+        per_token, per_sequence = measure_cache(self._incremental, reference)
         rooms = [kv_cache_room(str(place), settings, settings.max_adapter_bytes or 0) for place in places]
         room = min(rooms) * len(places)
         if places[0].type == "cuda":
@@ -91,7 +97,7 @@ class SequentialRunner:
         self.capabilities = RunnerCapabilities(
             name="sequential",
             num_blocks=CacheLayout(per_token).size_for(room - held * per_sequence, settings, context_length).num_blocks,
-            max_batched_tokens=max(MAX_BATCHED_TOKENS, self._feeder.images.longest_span),
+            max_batched_tokens=max(MAX_BATCHED_TOKENS, self._incremental.images.longest_span),
             step_sequences=1,
             max_sequences=held,
             chunked_prefill=mode.chunks,
@@ -113,11 +119,11 @@ class SequentialRunner:
 
     def close(self) -> None:
         self._states.clear()
-        self._feeder = self._head = self._adaptable = None
+        self._incremental = self._head = self._adaptable = None
         hf.free_device_memory()
 
     def logits(self, work: Work) -> torch.Tensor:
-        if self._feeder is None:
+        if self._incremental is None:
             raise ClosedError("The runner is closed.")
         # Taken out until the pass succeeds: one that fails leaves the cache half written.
         state = self._states.pop(work.sequence, None)
@@ -126,17 +132,20 @@ class SequentialRunner:
         if self.mode.exclusive:
             self._states.clear()
         with self._adapter_of(work):
-            logits = self._feeder.feed(state, work.token_ids, work.stop, work.logit_rows, work.request)
+            logits = self._incremental.feed(state, work.token_ids, work.stop, work.logit_rows, work.request)
         self._states[work.sequence] = state
         return logits
 
     def _adapter_of(self, work: Work) -> AbstractContextManager[None]:
-        """Within it, a named adapter takes the place of the checkpoint's own."""
+        """Return a context in which the work's named adapter, if any, takes the place of the checkpoint's own."""
         adapter, adaptable = work.request.adapter, self._adaptable
         return hf.swapped(adaptable.swaps(adapter.weights) if adapter and adaptable else ())
 
     def _advance_whole(self, work: Work, head: Head) -> RunnerOutput:
-        """A prompt of any length may come in one work, so its logits are never held all at once."""
+        """Run a work of a model that cannot take its prompt in chunks.
+
+        The prompt may have any length, so it is scored a few rows at a time, and its logits are never all held at once.
+        """
         with head.last_row_only() as inputs:
             last = self.logits(work).float().cpu().numpy()
         scores: list[Token] = []

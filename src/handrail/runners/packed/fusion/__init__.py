@@ -1,6 +1,6 @@
-"""Fewer launches for a layer. Each piece replaces the forward passes of the modules that compute what it does.
+"""Cuts the kernel launches of a layer. Each *fusion* replaces the forward passes of modules that compute what it does.
 
-No piece knows a family's name. It finds its modules in a trace of the model and by probing them, checks its kernel
+No fusion knows a family's name. Each finds its modules in a trace of the model and by probing them, checks its kernel
 against them, and is kept only if the whole model then still gives transformers' logits.
 """
 
@@ -19,35 +19,38 @@ from handrail.runners.packed.fusion.trace import Trace
 from handrail.runners.packed.graphs import EagerRunner
 from handrail.runners.packed.self_check import check
 
-# Takes what the earlier pieces have replaced, and returns what it replaces.
-Piece = Callable[[Trace, Forwards], Forwards]
+# A fusion takes the forward passes that the earlier fusions have made, and returns its own.
+Fusion = Callable[[Trace, Forwards], Forwards]
 
 logger = logging.getLogger(__name__)
 
 
 def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_length: int, on_gpu: bool) -> None:
-    """Sets `eager.model.fused`. Without Triton there is only the LoRA piece, which named adapters need."""
+    """Try each fusion in turn, and put those that pass the self-check into `eager.model.fused`.
+
+    Without Triton only the LoRA fusion is tried, which named adapters need.
+    """
     packed, kept = eager.model, []
     lora = partial(fuse_lora, packed.adapters)
-    pieces: dict[str, Piece] = _gpu_pieces(lora) if on_gpu else {"LoRA": lora}
+    fusions: dict[str, Fusion] = _gpu_fusions(lora) if on_gpu else {"LoRA": lora}
     try:
         trace = Trace.of(model, packed, context_length)
     except Exception as error:
         hf.require_working(packed.devices)
         logger.warning("Stepping down from fused layers, as the model cannot be traced: %s", describe(error))
         return
-    for name, piece in pieces.items():
+    for name, fusion in fusions.items():
         before = packed.fused
         try:
             with torch.no_grad(), packed.engaged(eager=True, fused=False):
-                forwards = piece(trace, before)
+                forwards = fusion(trace, before)
             packed.fused = before | forwards
-            if forwards and (piece is not lora or packed.adapters.own):  # without an adapter, it changes nothing
+            if forwards and (fusion is not lora or packed.adapters.own):  # without an adapter, it changes nothing
                 check(reference, eager.logits, 2 * max(LENGTHS))
                 kept.append(name)
         except Exception as error:
             packed.fused = before
-            if piece is lora:
+            if fusion is lora:
                 packed.adapters.own, packed.adapters.served = None, {}
             hf.require_working(packed.devices)
             logger.warning("Stepping down from fused %s: %s", name, describe(error))
@@ -55,14 +58,14 @@ def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_leng
         logger.info("Fused: %s.", ", ".join(kept) or "nothing")
 
 
-def _gpu_pieces(lora: Piece) -> dict[str, Piece]:
-    pieces: dict[str, Piece] = {"projections": join_projections, "LoRA": lora}
+def _gpu_fusions(lora: Fusion) -> dict[str, Fusion]:
+    fusions: dict[str, Fusion] = {"projections": join_projections, "LoRA": lora}
     try:
         from handrail.runners.packed.fusion import activation, norm, rope
     except Exception as error:
         logger.warning("Stepping down from fused norms, activations and RoPE, which need Triton: %s", describe(error))
-        return pieces
-    return pieces | {
+        return fusions
+    return fusions | {
         "norms": norm.fuse_norms,
         "activations": activation.fuse_activations,
         "RoPE and cache writes": rope.fuse_rope,

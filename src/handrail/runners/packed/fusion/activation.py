@@ -24,6 +24,8 @@ _WIDEST_TILE = 1024
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
+    """The forward pass that replaces an MLP's own, and uses the fused activation."""
+
     projections: Sequence[Module]  # the gate and up, one that gives both, or a lone one that nothing multiplies
     down: Module
     activation: str
@@ -46,6 +48,7 @@ class Mlp:
 
 
 def fuse_activations(trace: Trace, _: Forwards) -> Forwards:
+    """Return a fused forward pass for each MLP that a probe shows to compute what the kernel does."""
     forwards: Forwards = {}
     for module, call in trace.calls.items():
         if call.input is not None and (mlp := attempt(partial(_recognise, module, call.input))):
@@ -56,6 +59,7 @@ def fuse_activations(trace: Trace, _: Forwards) -> Forwards:
 
 
 def _recognise(module: Module, like: torch.Tensor) -> Mlp | None:
+    """Probe a module, and return the `Mlp` that computes the same, or None if none does."""
     layers = [child for child in module.children() if is_linear(child)]
     in_layers = {id(parameter) for layer in layers for parameter in layer.parameters()}
     if len(layers) not in (2, 3) or any(id(parameter) not in in_layers for parameter in module.parameters()):
@@ -75,7 +79,10 @@ def _recognise(module: Module, like: torch.Tensor) -> Mlp | None:
 
 
 def activate(activation: str, gate: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
-    """Either may be some columns of a wider product, and is read where it lies."""
+    """Return the activation of `gate`, multiplied by `up` if that is given.
+
+    Either tensor may be some columns of a wider product, and is then read without a copy.
+    """
     outputs, size = gate.new_empty(gate.shape), gate.shape[-1]
     gate, up = as_rows(gate), None if up is None else as_rows(up)
     rows, tile = rows_at_once(size), min(_WIDEST_TILE, padded(size))

@@ -1,8 +1,8 @@
-"""One product for the linear layers that share an input, and the adapters on each product.
+"""Joins the linear layers that share an input into one product, and applies adapters to each product.
 
-What this needs of a linear layer: `in_features`, `out_features`, and a forward pass that returns a new tensor. To be
-joined, it must be a plain `Linear`, or its class must have `joined(layers)`, which returns one layer with their outputs
-side by side and leaves their weights as views of its own.
+A linear layer needs `in_features`, `out_features`, and a forward pass that returns a new tensor. To be joined, it must
+be a plain `Linear`, or its class must have `joined(layers)`, which returns one layer with their outputs side by side
+and leaves their weights as views of its own.
 """
 
 import logging
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Joined:
-    """The first of the layers to be called with an input computes for all of them."""
+    """Linear layers that share one product. The first layer to be called with an input computes for all of them."""
 
     def __init__(self, layers: Sequence[Any], product: Product) -> None:
         self.layers, self.product = layers, product
@@ -54,10 +54,11 @@ class JoinedPart:
 
 
 def join_projections(trace: Trace, _: Forwards) -> Forwards:
-    """Q, K and V; gate and up. Weights are moved a group at a time, so the model is never held twice.
+    """Return forward passes that compute layers with the same input in one product: Q, K and V, or gate and up.
 
-    The card gets an old weight's memory back only if no other tensor shares its allocation. That depends on how the
-    model was loaded, so the loss is watched.
+    Weights are moved a group at a time, so the model is never held twice. The card gets an old weight's memory back
+    only if no other tensor shares its allocation, which depends on how the model was loaded. So joining stops once it
+    has cost `_MOST_STRANDED_BYTES`.
     """
     factors = _peft_factors(trace)
     groups = defaultdict[Any, list[Any]](list)
@@ -72,7 +73,7 @@ def join_projections(trace: Trace, _: Forwards) -> Forwards:
             logger.warning("Some projections stay apart, as joining them would take memory from the KV cache.")
             break
         whole = _joined_linear(layers) if type(layers[0]) is Linear else layers[0].joined(layers)
-        forwards |= _checked_shares(trace, layers, whole)
+        forwards |= _checked_forwards(trace, layers, whole)
     return forwards
 
 
@@ -97,14 +98,16 @@ def _bias(layer: Any, like: torch.Tensor) -> torch.Tensor:
     return like.new_zeros(like.shape[:1]) if bias is None else bias
 
 
-def _checked_shares(trace: Trace, layers: Sequence[Module], product: Product) -> Forwards:
+def _checked_forwards(trace: Trace, layers: Sequence[Module], product: Product) -> Forwards:
+    """Return `_layer_forwards`, after checking that `product` gives what the layers give by themselves."""
     inputs = sample(trace.calls[layers[0]].args[0])
     for rows in (inputs, inputs[..., :1, :]):  # one row may have a kernel of its own
         require_near(product(rows), torch.cat([layer(rows) for layer in layers], dim=-1))
-    return _shares(layers, product)
+    return _layer_forwards(layers, product)
 
 
-def _shares(layers: Sequence[Module], product: Product) -> Forwards:
+def _layer_forwards(layers: Sequence[Module], product: Product) -> Forwards:
+    """Return a forward pass for each layer, which takes that layer's columns of `product`."""
     if len(layers) == 1:
         return {layers[0]: product}
     joined = Joined(layers, product)
@@ -122,22 +125,25 @@ def fuse_lora(adapters: Adapters, trace: Trace, fused: Forwards) -> Forwards:
     names = {layer.base: name for name, layer in layers.items()}
     forwards: Forwards = {}
     for base in list(names):
-        share = fused.get(base)
-        bases, product = (
-            (share.joined.layers, share.joined.product) if isinstance(share, JoinedPart) else ([base], None)
-        )
+        part = fused.get(base)
+        bases, product = (part.joined.layers, part.joined.product) if isinstance(part, JoinedPart) else ([base], None)
         if base is not bases[0] or not all(each in names for each in bases):
             continue
         group = [names[each] for each in bases]
         modules = [layers[name].module if name in own else layers[name].base for name in group]
         adapted = Adapted(adapters, product or base.forward, adapters.columns(group))
-        forwards |= _checked_shares(trace, modules, adapted) if own.keys() & group else _shares(modules, adapted)
+        forwards |= (
+            _checked_forwards(trace, modules, adapted) if own.keys() & group else _layer_forwards(modules, adapted)
+        )
         adapters.served |= {name: adapted.columns for name in group if layers[name].module in modules}
     return forwards
 
 
 def _is_by_token(name: str, call: Call | None) -> bool:
-    """An expert sees only the tokens that are routed to it, which in a trace may be all."""
+    """Return whether a layer gets exactly one row for each token of the batch.
+
+    Experts never count: an expert gets only the tokens that are routed to it, which in a trace may happen to be all.
+    """
     if call is None or call.input is None or "experts" in name.split("."):
         return False
     return call.input.shape[:-1] in ((TOKENS,), (1, TOKENS))

@@ -21,7 +21,7 @@ class NormParams(NamedTuple):
 
 
 def rms_params(module: Module) -> NormParams | None:
-    """If the module computes an RMS norm of the last dimension."""
+    """Return the module's parameters if it computes an RMS norm of the last dimension, and otherwise None."""
     weights = list(module.parameters())
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if len(weights) != 1 or weights[0].ndim != 1 or not isinstance(eps, float):
@@ -33,6 +33,8 @@ def rms_params(module: Module) -> NormParams | None:
 
 
 class Norm:
+    """The forward pass of a fused RMS norm."""
+
     def __init__(self, params: NormParams) -> None:
         self._params = params
         self._ready: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -42,13 +44,16 @@ class Norm:
         return ready[1] if ready and ready[0] is inputs else rms_norm(inputs, None, self._params)[1]
 
     def add(self, residual: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
-        """Their sum. Its norm comes from the same launch, and is kept for the call that follows."""
+        """Return `residual + inputs`. The same launch computes the sum's norm, which is kept for the next call."""
         self._ready = rms_norm(inputs, residual, self._params)
         return self._ready[0]
 
 
 class PendingResidual:
-    """Stands in for an output that the model only adds to the residual. So a layer's own code needs no change."""
+    """A stand-in for a module's output, which the model only adds to the residual.
+
+    Adding it runs the fused addition and norm, so the decoder layer's own code needs no change.
+    """
 
     def __init__(self, forward: Callable[..., torch.Tensor], norm: Norm, *args: Any, **kwargs: Any) -> None:
         self._output, self._norm = forward(*args, **kwargs), norm
@@ -60,6 +65,7 @@ class PendingResidual:
 
 
 def fuse_norms(trace: Trace, _: Forwards) -> Forwards:
+    """Return a fused forward pass for each module that computes an RMS norm."""
     forwards: Forwards = {}
     for module, call in trace.calls.items():
         if call.input is None or call.input.dtype != call.output.dtype or not (params := rms_params(module)):
@@ -71,9 +77,10 @@ def fuse_norms(trace: Trace, _: Forwards) -> Forwards:
 
 
 def fuse_residuals(trace: Trace, fused: Forwards) -> Forwards:
+    """Return forward passes that move each residual addition into the launch of the fused norm that follows it."""
     norms = {id(trace.calls[module].input): (module, it) for module, it in fused.items() if isinstance(it, Norm)}
     forwards: Forwards = {}
-    for module, total in trace.addends.items():
+    for module, total in trace.residual_sums.items():
         if id(total) in norms:
             following, norm = norms[id(total)]
             residual, inputs = sample(total), sample(total, seed=1)
@@ -86,7 +93,7 @@ def fuse_residuals(trace: Trace, fused: Forwards) -> Forwards:
 def rms_norm(
     inputs: torch.Tensor, residual: torch.Tensor | None, params: NormParams
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inputs plus any residual, and the norm of that."""
+    """Return the sum of the inputs and any residual, and the RMS norm of that sum."""
     inputs, size = inputs.contiguous(), len(params.weight)
     outputs, sums = torch.empty_like(inputs), inputs if residual is None else torch.empty_like(inputs)
     count, rows = inputs.numel() // size, rows_at_once(size)

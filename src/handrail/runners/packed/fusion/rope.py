@@ -1,4 +1,4 @@
-"""All that lies between an attention layer's projections and its attention, in one launch.
+"""Fuses all that lies between an attention layer's projections and its attention into one launch.
 
 That is the norm of each query and key head where there is one, RoPE, and the write of keys and values to the cache.
 """
@@ -36,11 +36,14 @@ Angles = tuple[torch.Tensor, torch.Tensor]  # the cosines and the sines, each [1
 
 
 class Rotation(NamedTuple):
-    pairs: int  # of a head's first lanes, which turn; the others pass
+    """The way in which a family's RoPE pairs the values of a head, and finds each pair's angle."""
+
+    pairs: int  # how many pairs are rotated, at the start of a head; the other values pass unchanged
     interleaved: bool = False  # a pair is neighbours, and not one lane from each half
     step: int = 1  # from one pair's column of the angles to the next's
 
     def plain(self, heads: torch.Tensor, angles: Angles) -> torch.Tensor:
+        """Return the rotated heads, computed in plain torch."""
         cos, sin = (part[0, :, None, :: self.step][..., : self.pairs] for part in angles)
         first, second = slice(0, self.pairs), slice(self.pairs, 2 * self.pairs)
         if self.interleaved:
@@ -53,6 +56,8 @@ class Rotation(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class AttentionForward:
+    """The forward pass that replaces an attention layer's own, and uses the fused kernel."""
+
     context: ForwardContext
     projections: Sequence[Module]  # Q, K and V, or one that gives all three
     widths: list[int]
@@ -71,7 +76,10 @@ class AttentionForward:
         return self.output(attended.reshape(1, len(attended), -1)), *self.others
 
     def heads(self, outputs: Sequence[torch.Tensor], normed: bool) -> list[torch.Tensor]:
-        """The query, key and value as [tokens, heads, size], from the projections' outputs."""
+        """Split the projections' outputs into the query, key and value, each [tokens, heads, size].
+
+        With `normed`, the layer's own norms are applied to the query and the key.
+        """
         parts = list(outputs if len(outputs) > 1 else torch.split(outputs[0], self.widths, dim=-1))
         for place, norm in enumerate(self.norms if normed else ()):
             size = next(norm.parameters()).shape[-1]  # a head's, or that of all heads together
@@ -79,6 +87,7 @@ class AttentionForward:
         return [torch.unflatten(part[0], -1, (-1, self.head_size)) for part in parts]
 
     def plain(self, outputs: Sequence[torch.Tensor], angles: Angles) -> list[torch.Tensor]:
+        """Return the query, key and value that the kernel should give, computed in plain torch."""
         query, key, value = self.heads(outputs, normed=True)
         return [self.rotation.plain(query, angles), self.rotation.plain(key, angles), value]
 
@@ -87,6 +96,7 @@ class AttentionForward:
 
 
 def fuse_rope(trace: Trace, _: Forwards) -> Forwards:
+    """Return a fused forward pass for each attention layer that a probe shows to compute what the kernel does."""
     forwards: Forwards = {}
     for module, call in trace.calls.items():
         if "position_embeddings" in call.kwargs and (forward := attempt(partial(_recognise, call))):
@@ -96,10 +106,10 @@ def fuse_rope(trace: Trace, _: Forwards) -> Forwards:
 
 
 class _Listener:
-    """Takes attention's place in a probe."""
+    """An `Attention` for a probe. It records the query, key and value that it is given, and returns noise."""
 
     def inspect(self, module: Module, mask: Any, options: dict[str, Any]) -> None:
-        """The survey has seen to it."""
+        """Do nothing: `self_check.Survey` has already refused any unknown mask or option."""
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, params: AttentionParams, store: Store
@@ -110,6 +120,7 @@ class _Listener:
 
 
 def _recognise(call: Call) -> AttentionForward | None:
+    """Probe an attention layer, and return the `AttentionForward` that computes the same, or None if none does."""
     module, listener = call.module, _Listener()
     context = getattr(getattr(module, "config", None), FORWARD_CONTEXT, None)
     layers = [child for child in module.children() if is_linear(child)]
@@ -178,7 +189,10 @@ def rope_and_store(
     values: torch.Tensor,
     slots: torch.Tensor,
 ) -> torch.Tensor:
-    """A `Store`, given its first three arguments."""
+    """Norm and rotate the query and key, write the key and value to the cache, and return the query.
+
+    With its first three arguments bound, this function is a `Store`.
+    """
     (count, query_heads, size), heads = query.shape, key.shape[1]
     turned = query.new_empty(query.shape)
     query, key, value = (as_rows(part.flatten(1)) for part in (query, key, value))
@@ -203,7 +217,10 @@ def turn_and_store(  # type: ignore[no-untyped-def]  # Triton gives annotations 
     COLUMNS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, STEP: tl.constexpr,
     EPS: tl.constexpr, OFFSET: tl.constexpr,
 ):  # fmt: skip
-    """A row is one head of one token. The first programs take the queries, and the others the keys and values."""
+    """Norm and rotate rows, each of which is one head of one token.
+
+    The first programs take the queries. The others take the keys, and write them and the values to the cache.
+    """
     program, lanes = tl.program_id(0), tl.arange(0, SIZE_PAD)[None, :]
     query_programs = tl.cdiv(count * QUERY_HEADS, ROWS)
     if program < query_programs:
@@ -233,7 +250,10 @@ def _turn(  # type: ignore[no-untyped-def]
     SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, STEP: tl.constexpr,
     EPS: tl.constexpr, OFFSET: tl.constexpr,
 ):  # fmt: skip
-    """Each lane reads the other of its pair too, so no thread needs another's values."""
+    """Norm and rotate the heads at `source`, and write them to `target`.
+
+    Each lane also loads the other value of its pair, so no thread needs another thread's values.
+    """
     if INTERLEAVED:
         leads, pairs, partners = lanes % 2 == 0, lanes // 2, lanes ^ 1
     else:

@@ -1,4 +1,4 @@
-"""Finding out what a module computes: a trace of one pass of the model, and probes of a module alone.
+"""Finds out what a module computes, from a trace of one forward pass and from probes of the module alone.
 
 A probe calls the module in float32, with noise in place of its linear layers' outputs. What is left is the module's own
 arithmetic, free of weights and of 16-bit rounding, so a formula can be told from one that is only near it.
@@ -29,6 +29,8 @@ TOKENS = len(MAGNITUDES)
 
 
 class Call(NamedTuple):
+    """One recorded call of a module."""
+
     module: Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -36,20 +38,25 @@ class Call(NamedTuple):
 
     @property
     def input(self) -> torch.Tensor | None:
-        """The one tensor that a simple module, which returns one too, was given."""
+        """The call's only argument, if the module took one tensor and returned one tensor. Otherwise None."""
         simple = len(self.args) == 1 and not self.kwargs and isinstance(self.output, torch.Tensor)
         return self.args[0] if simple and isinstance(self.args[0], torch.Tensor) else None
 
 
 @dataclass(frozen=True, slots=True)
 class Trace:
+    """A record of the modules' calls in one forward pass of `TOKENS` tokens."""
+
     calls: dict[Module, Call]  # of the modules that ran exactly once
-    addends: dict[Module, torch.Tensor]  # modules whose output is only added to a tensor like it, each with that sum
+    residual_sums: dict[Module, torch.Tensor]  # the sum, for each module whose output is only added to a residual
 
     @classmethod
     @torch.no_grad()
     def of(cls, model: hf.Model, packed: PackedModel, context_length: int) -> Self:
-        """Its positions reach the end of the context, where some models begin to scale their queries."""
+        """Run the model once, and record its calls.
+
+        The positions reach the end of the context, where some models begin to scale their queries.
+        """
         batch = Batch.over(torch.zeros(head_length(TOKENS), dtype=torch.long, device=packed.devices[0]), TOKENS, 0)
         for positions in (batch.positions, batch.rotary):
             positions.copy_(torch.linspace(1, context_length - 1, TOKENS))
@@ -64,7 +71,10 @@ class Trace:
 
 
 class _Recorder(TorchFunctionMode):
-    """The calls keep every output alive, so no two have the same id."""
+    """Records each module's calls, and how each module's output is used afterwards.
+
+    Outputs are told apart by `id`, which is safe because the recorded calls keep them all alive.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,19 +98,22 @@ class _Recorder(TorchFunctionMode):
 
 
 def is_linear(module: Module) -> bool:
-    """Plain, quantised or with an adapter."""
+    """Return whether the module is a linear layer, be it plain, quantised or wrapped by an adapter."""
     return hasattr(module, "in_features") and hasattr(module, "out_features")
 
 
 def noise(width: int, device: torch.device, seed: int = 0) -> torch.Tensor:
-    """[1, TOKENS, width], in float32. Its mean is not 0, which tells a layer norm from an RMS norm."""
+    """Return a probe's random input, [1, TOKENS, width] in float32, with one of `MAGNITUDES` for each token.
+
+    Its mean is not 0, which tells a layer norm from an RMS norm.
+    """
     values = torch.randn(1, TOKENS, width, generator=torch.Generator().manual_seed(seed)) + 0.5
     return (values * torch.tensor(MAGNITUDES)[:, None]).to(device)
 
 
 @contextmanager
 def probing(module: Module, device: torch.device) -> Iterator[list[Call]]:
-    """The module's linear layers give noise. Yields a list that gains their calls."""
+    """Make the module's linear layers return noise within the block. Yield a list that collects their calls."""
     calls: list[Call] = []
 
     def stub(layer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -113,7 +126,10 @@ def probing(module: Module, device: torch.device) -> Iterator[list[Call]]:
 
 
 def attempt(recognise: Callable[[], Any]) -> Any:
-    """None if it raises: a module that rejects a probe is not of the kind that is looked for."""
+    """Return the result of `recognise`, or None if it raises.
+
+    A module that rejects a probe is not of the kind that is looked for.
+    """
     try:
         return recognise()
     except (RuntimeError, TypeError, ValueError, IndexError):
@@ -121,19 +137,19 @@ def attempt(recognise: Callable[[], Any]) -> Any:
 
 
 def same(found: Any, expected: torch.Tensor) -> bool:
-    """Whether a probe's result is that of a formula, to float32's rounding."""
+    """Return whether a probe's result equals a formula's, to float32's rounding."""
     if not isinstance(found, torch.Tensor) or found.numel() != expected.numel():
         return False
     return largest_error(found.reshape(TOKENS, -1), expected.reshape(TOKENS, -1)) < 1e-5
 
 
 def require_near(found: torch.Tensor, expected: torch.Tensor) -> None:
-    """A kernel's result must be what it replaces, to a few roundings in its type, for every token."""
+    """Raise SelfCheckError unless a kernel's result is within a few roundings of `expected` for every token."""
     error = largest_error(found.reshape(-1, found.shape[-1]), expected.reshape(-1, found.shape[-1]))
     if not error <= kernel_tolerance(found.dtype):
         raise SelfCheckError(f"it differs from what it replaces by {error:.1%}")
 
 
 def sample(like: torch.Tensor, seed: int = 0) -> torch.Tensor:
-    """An input for a kernel's check, of the size of real activations."""
+    """Return a random tensor like `like` for a kernel's check, with values of the size of real activations."""
     return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like)

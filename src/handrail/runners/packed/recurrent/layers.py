@@ -1,7 +1,8 @@
-"""transformers' recurrent layers, made to ask the pass for the two operations that look back.
+"""Redirects the two operations of transformers' recurrent layers that read earlier tokens to Handrail's state cache.
 
-There is no interface for that, as there is for attention. But every such layer calls the same two functions of its own
-module. So each runs its own forward pass with those two names bound anew, which leaves other models as they are.
+transformers has no interface for that, as it has for attention. But every such layer calls the same two functions of
+its Python module, a convolution and a delta rule. So each layer runs a copy of its forward pass in which those two
+names are bound anew, which leaves other models as they are.
 """
 
 import inspect
@@ -22,6 +23,8 @@ ChunkRule = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
 
 class DeltaInputs(NamedTuple):
+    """The inputs of the gated delta rule, for some tokens."""
+
     query: torch.Tensor  # [tokens, key heads, key size], not yet normalised
     key: torch.Tensor
     value: torch.Tensor  # [tokens, heads, value size]
@@ -33,21 +36,23 @@ class DeltaInputs(NamedTuple):
 
 
 class Recurrence(Protocol):
-    """Called by each layer in turn. Tensors begin with a dimension of tokens."""
+    """The recurrent operations of one forward pass, which each layer calls in turn. Tensors are [tokens, ...]."""
 
     def convolve(self, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """Causal, and each channel alone. `weight` is [channels, width]."""
+        """Return the causal convolution of each channel by itself. `weight` is [channels, width]."""
 
     def delta_rule(self, inputs: DeltaInputs, chunk_rule: ChunkRule) -> torch.Tensor:
-        """Returns the shape of the values."""
+        """Return the gated delta rule's output for each token, in the shape of `inputs.value`."""
 
 
 def recurrent_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the model's Gated DeltaNet and short-convolution layers that `packed_forward` can redirect."""
     kinds = (module for module in model.modules() if type(module).__name__.endswith(_KINDS))
     return [layer for layer in kinds if {_MODULE_CONVOLUTION, _CONVOLUTION} & {*_own_forward(layer).__code__.co_names}]
 
 
 def packed_forward(layer: torch.nn.Module, current: Callable[[], Recurrence]) -> Callable[..., Any]:
+    """Return the layer's forward pass, with its convolution and delta rule redirected to `current()`."""
     forward = _own_forward(layer)
     chunk_rule = forward.__globals__.get(_DELTA_RULE)
 

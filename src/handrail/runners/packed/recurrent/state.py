@@ -1,7 +1,7 @@
-"""The slots of recurrent state, and one pass's use of them.
+"""The cache of the recurrent layers' states, and the operations that read and write it in a forward pass.
 
-The tokens before a batch's first span are *steps*. Their slots are in index tensors, so one call serves them all and a
-CUDA graph can hold it. Each span after them is a call of its own.
+The tokens before a batch's first recurrent chunk are *steps*. Their slots are in index tensors, so one call serves them
+all and a CUDA graph can hold it. Each chunk after them is a call of its own.
 """
 
 import math
@@ -18,15 +18,21 @@ EPSILON = 1e-6  # under the root, where queries and keys are normalised
 
 
 class StepKernel(NamedTuple):
-    """The delta rule for steps. It takes their inputs, a layer's states, and each token's source, target and offset."""
+    """A kernel that applies the delta rule to all of a batch's steps in one call.
+
+    `run` takes the steps' inputs, a layer's states, and each token's source slot, target slot and offset in its work.
+    """
 
     run: Callable[[DeltaInputs, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-    longest: int  # of the works that it takes
+    longest: int  # the most tokens that a work may have to go as steps
 
 
 @dataclass(frozen=True, slots=True)
 class StateLayer:
-    """A convolution keeps its last inputs, [width - 1, channels]. A delta rule keeps [heads, key size, value size]."""
+    """The shape, type and device of the state that one recurrent operation keeps for a sequence.
+
+    A convolution keeps its last inputs, [width - 1, channels]. A delta rule keeps [heads, key size, value size].
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -38,7 +44,7 @@ class StateLayer:
 
 
 class StateSurvey:
-    """Notes the layers' shapes, and computes nothing."""
+    """A `Recurrence` that records the shape of each layer's state, and computes nothing."""
 
     def __init__(self) -> None:
         self.layers: list[StateLayer] = []
@@ -56,7 +62,10 @@ class StateSurvey:
 
 
 class StateCache:
-    """For each layer, `count` slots and then two more: `ZERO_STATE`, and `NO_STATE`, which is never read."""
+    """The recurrent states of every layer, in `count` slots and two extra ones.
+
+    The slot `ZERO_STATE` holds zeros for a new sequence. `NO_STATE` takes unwanted states, and is never read.
+    """
 
     def __init__(self, layers: Sequence[StateLayer], count: int, kernel: StepKernel) -> None:
         self.kernel = kernel
@@ -66,12 +75,12 @@ class StateCache:
 
 
 class SlotRecurrence:
-    """One forward pass. Layers are told apart by the order of their calls."""
+    """The `Recurrence` of one forward pass over a `StateCache`. Layers are told apart by the order of their calls."""
 
     def __init__(self, cache: StateCache, batch: Batch) -> None:
         self._cache, self._layer = cache, 0
-        self._spans = batch.parts.spans
-        self._steps = self._spans[0].first if self._spans else len(batch.tokens)
+        self._chunks = batch.parts.recurrent_chunks
+        self._steps = self._chunks[0].first if self._chunks else len(batch.tokens)
         self._indices = [part[: self._steps] for part in (batch.state_sources, batch.state_targets, batch.offsets)]
         self._windows: dict[tuple[int, torch.device], torch.Tensor] = {}
 
@@ -84,17 +93,17 @@ class SlotRecurrence:
             seen = torch.cat([inputs[: self._steps], states[sources].flatten(0, 1)])[self._windows[name]]
             states[targets] = seen[:, 1:]
             parts.append((seen * weight.T).sum(1))
-        for span in self._spans:
-            seen = torch.cat([states[span.source], inputs[span.first : span.stop]])
-            states[span.target] = seen[span.stop - span.first :]
+        for chunk in self._chunks:
+            seen = torch.cat([states[chunk.source], inputs[chunk.first : chunk.stop]])
+            states[chunk.target] = seen[chunk.stop - chunk.first :]
             parts.append(torch.nn.functional.conv1d(seen.T[None], weight[:, None], groups=len(weight))[0].T)
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def delta_rule(self, inputs: DeltaInputs, chunk_rule: ChunkRule) -> torch.Tensor:
         states, indices = self._next_layer()
         parts = [self._cache.kernel.run(inputs.part(0, self._steps), states, *indices)] if self._steps else []
-        for span in self._spans:
-            own, state = inputs.part(span.first, span.stop), states[span.source][None]
+        for chunk in self._chunks:
+            own, state = inputs.part(chunk.first, chunk.stop), states[chunk.source][None]
             if len(own.key) == 1:  # a draft's token, which a chunk would pad to 64
                 output = _advance(own, state := state.clone())
             else:
@@ -104,7 +113,7 @@ class SlotRecurrence:
                     output_final_state=True,
                     use_qk_l2norm_in_kernel=True,
                 )
-            states[span.target] = state[0]
+            states[chunk.target] = state[0]
             parts.append(output)
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
@@ -115,7 +124,10 @@ class SlotRecurrence:
 
 
 def _windows(offsets: torch.Tensor, width: int) -> torch.Tensor:
-    """[tokens, width]: where each token's window lies, in the tokens' inputs followed by each token's source state."""
+    """Return the indices of the `width` inputs that each token's convolution reads, as [tokens, width].
+
+    They index a tensor that holds the tokens' inputs, followed by the source state of each token.
+    """
     tokens = torch.arange(len(offsets), device=offsets.device)[:, None]
     lags = torch.arange(width - 1, -1, -1, device=offsets.device)
     in_state = len(offsets) + (tokens + 1) * (width - 1) + offsets[:, None] - lags
@@ -123,7 +135,7 @@ def _windows(offsets: torch.Tensor, width: int) -> torch.Tensor:
 
 
 def _advance(inputs: DeltaInputs, states: torch.Tensor) -> torch.Tensor:
-    """One token for each of `states`, which are updated in place."""
+    """Apply the delta rule for one token to each of `states`, in place, and return the tokens' outputs."""
     query, key, value, g, beta = (part.float() for part in inputs)
     query, key = (part * (part.square().sum(-1, keepdim=True) + EPSILON).rsqrt() for part in (query, key))
     query, key = (part.repeat_interleave(value.shape[1] // part.shape[1], dim=1) for part in (query, key))
