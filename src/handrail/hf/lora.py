@@ -79,8 +79,8 @@ class Layer(NamedTuple):
 
     def _weight(self) -> torch.Tensor:
         """Return the base layer's weight as [out, in] floats, or raise UnreadableWeightError."""
-        kind, weight = type(self.base).__name__, _dequantized(self.base)
-        if weight is not None:
+        kind = type(self.base).__name__
+        if (weight := _dequantized(self.base)) is not None:
             weight = weight.T if kind == "Conv1D" else weight
             if weight.shape == (self.out_features, self.in_features) and weight.dtype in PLAIN_TYPES:
                 return weight
@@ -193,22 +193,22 @@ def _linear_layers(parent: Module, prefix: str, dtype: torch.dtype, home: torch.
             yield from _linear_layers(module, f"{prefix}{name}.", dtype, home)
 
 
-def _dequantized(layer: Any) -> Any:
+def _dequantized(layer: Any) -> torch.Tensor | None:
     """Return a layer's weight, unpacked if its format is known here. Return None if it has none that can be read."""
     weight: Any = getattr(layer, "weight", None)
     kind = type(weight)
     if hasattr(layer, "W_q"):  # `Int8Linear`, and HQQ's layer
-        return layer.dequantize()
-    if kind.__module__.startswith("torchao."):
-        return weight.dequantize()
-    if kind.__name__ == "Int8Params":  # LLM.int8 moves the scales from the weight to the layer at its first use
+        weight = layer.dequantize()
+    elif kind.__module__.startswith("torchao."):
+        weight = weight.dequantize()
+    elif kind.__name__ == "Int8Params":  # LLM.int8 moves the scales from the weight to the layer at its first use
         scales = layer.state.SCB if weight.SCB is None else weight.SCB
-        return weight.data * (scales.to(weight.device)[:, None] / LARGEST)
-    if kind.__name__ == "Params4bit":
+        weight = weight.data * (scales.to(weight.device)[:, None] / LARGEST)
+    elif kind.__name__ == "Params4bit":
         # On a CPU with AVX-512's bfloat16, bitsandbytes rearranges a weight at its first use, and then misreads it.
         if getattr(weight.quant_state, "packing_format_for_cpu", False):
             return None
         from bitsandbytes.functional import dequantize_4bit
 
-        return dequantize_4bit(weight.data, weight.quant_state)
-    return weight
+        weight = dequantize_4bit(weight.data, weight.quant_state)
+    return weight if isinstance(weight, torch.Tensor) else None
