@@ -1,4 +1,4 @@
-"""Chat completions, responses and Anthropic's messages all make the one request."""
+"""Chat completions, responses and Anthropic's messages all become the same `Request`."""
 
 from contextlib import closing
 from typing import Any

@@ -1,4 +1,4 @@
-"""The settings that give the handler another's manners, through Python and through HTTP alike."""
+"""The settings that make the handler reply as another handler did, tested through Python and through HTTP."""
 
 from contextlib import contextmanager
 
@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def doors(folder, monkeypatch):
+def interfaces(folder, monkeypatch):
     made = witnesses(monkeypatch)
 
     @contextmanager
@@ -38,16 +38,16 @@ def doors(folder, monkeypatch):
     return both
 
 
-def test_a_string_for_one_prompt_and_a_list_for_a_list(doors):
-    with doors(reply_format="string", error_format="text") as (call, live, _):
+def test_a_string_for_one_prompt_and_a_list_for_a_list(interfaces):
+    with interfaces(reply_format="string", error_format="text") as (call, live, _):
         assert call(inputs="a") == call(inputs=[{"role": "user", "content": "a"}]) == "Paris"
         assert call(inputs=["a"]) == ["Paris"]
         assert call(inputs=["a", ""]) == [f"Error: {EMPTY}"] * 2
         assert live.post("/invocations", instances=["a", "b"]).json() == {"predictions": ["Paris"] * 2}
 
 
-def test_an_inline_error_is_counted_as_a_failure_and_never_answers_a_stream(doors):
-    with doors(error_format="error") as (call, live, model):
+def test_an_inline_error_is_counted_as_a_failure_and_never_answers_a_stream(interfaces):
+    with interfaces(error_format="error") as (call, live, model):
         assert call(inputs=["a", ""]) == [{"error": EMPTY}] * 2
         assert 'tgi_request_failure{err="validation"} 1.0' in live.http.get("/metrics").text
         assert live.post("/", inputs="", stream=True).status_code == 422
@@ -62,8 +62,8 @@ def test_what_a_retry_would_cure_is_never_inline(error):
     assert inline_error(error, {"inputs": "a"}, Settings(error_format="error")) is None
 
 
-def test_unknown_parameters_are_passed_over_and_known_ones_still_checked(doors):
-    with doors(ignore_unknown_parameters=True, reply_keys="generated_text") as (call, live, _):
+def test_unknown_parameters_are_passed_over_and_known_ones_still_checked(interfaces):
+    with interfaces(ignore_unknown_parameters=True, reply_keys="generated_text") as (call, live, _):
         reply = call(inputs="a", paramters={}, max_new_tokens=9, parameters={"max_new_tokens": 3, "num_beams": 4})
         assert reply == [{"generated_text": "Pa"}]
         assert list(call(inputs="a", details=True)[0]) == ["generated_text", "details"]
@@ -71,8 +71,8 @@ def test_unknown_parameters_are_passed_over_and_known_ones_still_checked(doors):
         assert live.post("/v1/completions", prompt="a", wibble=1).status_code == 400
 
 
-def test_a_clamp_holds_on_every_route_and_for_defaults(doors):
-    with doors(clamp={"max_new_tokens": [2, 4], "top_k": [1, 1]}) as (call, live, model):
+def test_a_clamp_holds_on_every_route_and_for_defaults(interfaces):
+    with interfaces(clamp={"max_new_tokens": [2, 4], "top_k": [1, 1]}) as (call, live, model):
         counts = [call(inputs="a", max_new_tokens=n)[0]["generated_tokens"] for n in (None, -5, 3, "99", 10**30)]
         assert counts == [4, 2, 3, 4, 4]
         assert call(inputs="a", max_tokens=99)[0]["generated_tokens"] == 4

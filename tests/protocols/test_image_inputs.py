@@ -1,4 +1,4 @@
-"""Each way of sending an image, as far as the one request type."""
+"""Each way of sending an image, followed until it becomes a `Request`."""
 
 import base64
 import copy
@@ -42,7 +42,7 @@ def requests(body, protocol=HandlerRequest, **settings):
 
 
 def marked(text, images):
-    """Each image is shown by its width."""
+    """Return the text with each image's width, in angle brackets, at the image's place."""
     for image in reversed(images):
         width = open_image(read_image(image, Settings()), image.name, Settings()).width
         text = f"{text[: image.offset]}<{width}>{text[image.offset :]}"

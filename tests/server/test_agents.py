@@ -23,7 +23,7 @@ IMAGES = {
 
 @pytest.fixture
 def prompts(service, monkeypatch):
-    """The text of each prompt that reaches the engine."""
+    """Return a list that collects the text of each prompt that reaches the engine."""
     seen, submit = [], service.submit
 
     def record(prepared, listener):
@@ -45,7 +45,7 @@ def prompt_of(live, prompts):
 
 
 def tool_round(path, arguments="{}", result="Rain"):
-    """The body of a request whose history ends with a call and its result."""
+    """Return the body of a request whose history ends with a call and its result."""
     function = {"name": "weather", "arguments": arguments}
     if path == RESPONSES:
         call = {"type": "function_call", "call_id": "a", **function}

@@ -1,4 +1,4 @@
-"""`/v1/messages`, through the real SDK, which holds each reply and event against its own types."""
+"""`/v1/messages`, through the real SDK, which validates each reply and event against its own types."""
 
 import json
 from itertools import groupby
@@ -32,7 +32,7 @@ def messages(_shared):
 
 
 def both_ways(messages, words, **options):
-    """The message, having checked that the SDK's own accumulator makes the same of a stream."""
+    """Return the message, after checking that the SDK builds the same message from a stream."""
     options = {"model": "any", "messages": say(words), "max_tokens": 300, "extra_body": {"temperature": 0}} | options
     whole = messages.create(**options)
     with messages.stream(**options) as stream:

@@ -26,7 +26,7 @@ ENDLESS = {"messages": say(""), "ignore_eos": True, "temperature": 0}
 
 
 def in_a_host(state):
-    """Somebody else's app, with the middleware that hides disconnects and a catch-all for errors."""
+    """Return a host's app, with middleware that hides disconnects and a catch-all for errors."""
     host = Starlette(
         routes=[Route("/health", lambda request: PlainTextResponse("the host's"))],
         middleware=[Middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request))],

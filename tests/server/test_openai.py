@@ -14,7 +14,7 @@ from handrail.service.assembly import load_service
 from tests.support.models import greedy_of, logits_of, small_tokenizer, tiny
 from tests.support.server import CONTEXT, say, serving
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # all that the SDK says of text completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK calls text completions deprecated
 
 CHAT = "/v1/chat/completions"
 WEATHER = {
@@ -37,7 +37,7 @@ def chat(live, words, **options):
 
 
 def both_ways(live, words, **options):
-    """The choices, having checked that the SDK's own accumulator makes the same of a stream."""
+    """Return the choices, after checking that the SDK builds the same choices from a stream."""
     whole = chat(live, words, **options)
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
     for chunk in chat(live, words, stream=True, stream_options={"include_usage": True}, **options):

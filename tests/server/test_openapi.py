@@ -1,4 +1,4 @@
-"""The document is held against what the server really takes and gives."""
+"""The OpenAPI document is checked against what the server really accepts and returns."""
 
 import jsonschema
 import pytest

@@ -482,7 +482,7 @@ def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, s
         assert page.texts(".author") == ["acme", "acme", seeing.service.info.name]
 
 
-def test_a_bad_picture_is_named_at_once_and_one_lost_in_a_reload_holds_the_message_back(browser, seeing, tmp_path):
+def test_a_bad_image_is_named_at_once_and_one_lost_in_a_reload_holds_the_message_back(browser, seeing, tmp_path):
     picture(1).save(good := tmp_path / "good.tiff")  # which the browser cannot read, and the server can
     picture(2).save(cut := tmp_path / "cut.png")
     cut.write_bytes(cut.read_bytes()[:-200])

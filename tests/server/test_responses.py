@@ -1,4 +1,4 @@
-"""`/v1/responses`, through the real SDK, which holds each reply and event against its own types."""
+"""`/v1/responses`, through the real SDK, which validates each reply and event against its own types."""
 
 import json
 from itertools import groupby
@@ -30,7 +30,7 @@ def written(name, **arguments):
 
 
 def both_ways(live, words, **options):
-    """The response, having checked that a stream's deltas, its items and its last event all say the same."""
+    """Return the response, after checking that a stream's deltas, its items and its last event all agree."""
     options = {"model": "any", "input": say(words), "temperature": 0} | options
     whole, events = sdk(live).create(**options), list(sdk(live).create(**options, stream=True))
     last = events[-1].response

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.once
 
 PATH = "/v1/completions"
 SCORED = {"echo": True, "logprobs": 2, "temperature": 0}
-LONG = "The capital of France is Paris, and that of Norway is Oslo. " * 6  # more than one step scores
+LONG = "The capital of France is Paris, and that of Norway is Oslo. " * 6  # scoring it takes several steps
 
 
 @pytest.fixture(scope="module", params=["fused", "packed", "sequential"])

@@ -9,7 +9,7 @@ from tests.support.server import CONTEXT, say, serving
 
 
 def generate(live, inputs, **parameters):
-    """The reply, having checked that the stream agrees with it."""
+    """Return the reply, after checking that the stream agrees with it."""
     whole = live.post("/generate", inputs=inputs, parameters=parameters | {"details": True}).json()
     *others, last = events = live.events("/generate_stream", inputs=inputs, parameters=parameters | {"details": True})
     echo = inputs if parameters.get("return_full_text") else ""

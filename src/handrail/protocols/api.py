@@ -1,4 +1,4 @@
-"""What the requests under `/v1` share, be they OpenAI's or Anthropic's."""
+"""The fields and rules that OpenAI's and Anthropic's requests under `/v1` share."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NotRequired
@@ -12,7 +12,7 @@ from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
 from handrail.protocols.base import EndUser, GenerationRequest, SamplingModel, end_user, expect
 
-# Those that an API lacks come through its SDK's `extra_body`.
+# Maps a caller's name for a sampling param to ours. An SDK sends the params that its API lacks through `extra_body`.
 SAMPLING_NAMES = {
     "min_tokens": "min_new_tokens",
     **{
@@ -21,7 +21,8 @@ SAMPLING_NAMES = {
         if name not in ("top_n_tokens", "best_of", "details", "decoder_input_details", "return_full_text")
     },
 }
-# Other routes' fields, at a value that asks for nothing. A client that serves several APIs may send them to any.
+# Fields of other routes, each with the value that asks for nothing. Every route accepts these values, because a client
+# that supports several APIs may send them to any route.
 _NEUTRAL: Json = {
     "n": 1,
     "best_of": 1,
@@ -41,18 +42,21 @@ TemplateArguments = Annotated[Json, expect(Mapping, "an object")]
 
 class TokenCount(TypedDict):
     input_tokens: int
-    object: NotRequired[Literal["response.input_tokens"]]  # OpenAI's
+    object: NotRequired[Literal["response.input_tokens"]]  # only in OpenAI's response
 
 
 def effort_field(effort: ReasoningEffort | None, name: str) -> str | None:
-    """Only a wish for no thought is refused where the template cannot meet it.
+    """Return the field to name in a refusal if the template cannot apply `effort`, or None to ignore the effort then.
 
-    Agents ask for some effort whatever the model, and one that does not reason stays within any.
+    Only the effort "none" is refused. Agents ask for some effort whatever the model is, and a model that does not
+    reason stays within any effort.
     """
     return name if effort == "none" else None
 
 
 class APIRequest(SamplingModel, GenerationRequest):
+    """The base class of the request bodies under `/v1` that generate text."""
+
     member = "a field of this request"
 
     stream: bool = False
@@ -63,7 +67,7 @@ class APIRequest(SamplingModel, GenerationRequest):
     safety_identifier: EndUser = None
     metadata: Any = Field(None, description="Its `user_id` names the end user, as `user` does.")
 
-    # A hint that cannot change a reply, so any value is honoured.
+    # This hint cannot change a reply, so any value is accepted.
     service_tier: Any = None
 
     @classmethod
@@ -76,6 +80,7 @@ class APIRequest(SamplingModel, GenerationRequest):
             super()._check_neutral(name, value)
 
     def _request(self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, **options: Any) -> Request:
+        """Build a `Request` for one prompt, with the options that all routes under `/v1` share."""
         if isinstance(prompt, Chat):
             options |= {"split_reasoning": True, "fill_context": True}
         options |= {"adapter_id": self.adapter_id, "model": None if self.model in (None, "") else str(self.model)}

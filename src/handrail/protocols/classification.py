@@ -29,23 +29,25 @@ _WHOLE_CONTEXT = 2**31
 
 
 class ClassificationParameters(StrictModel):
+    """The `parameters` of a payload for a classifier."""
+
     member = "a parameter of this model, which is a classifier and writes no text"
     unsupported: ClassVar[Unsupported] = {
         "return_all_scores": ((True,), "Send top_k."),
-        "padding": ((True, False, "longest", "max_length"), ""),  # none changes a score
+        "padding": ((True, False, "longest", "max_length"), ""),  # no kind of padding changes a score
         "return_full_text": ((True, False), ""),
     }
 
     function_to_apply: Annotated[ScoreFunction, BeforeValidator(lambda name: str(name).lower())] | None = None
     top_k: Positive | None = None
     truncate: Positive | None = None
-    truncation: bool = False  # with `max_length`, the pipeline's spelling of `truncate`
+    truncation: bool = False  # this and `max_length` are how transformers' pipeline spells `truncate`
     max_length: Positive | None = None
     system_prompt: String | None = None
     chat_template_kwargs: TemplateArguments | None = None
     cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = None
     adapter_id: AdapterId = None
-    seed: Integer | None = None  # nothing is random, and a batch job gives each row one
+    seed: Integer | None = None  # has no effect, but a batch job sends a seed with each row
 
     @property
     def params(self) -> SamplingParams:
@@ -58,6 +60,8 @@ class ClassificationParameters(StrictModel):
 
 
 class ClassificationRequest(HandlerRequest):
+    """A handler's payload for a classifier, which answers with labels and their scores."""
+
     parameter_names = ClassificationParameters.known_names()
 
     parameters: ClassificationParameters = ClassificationParameters.model_validate({})  # type: ignore[assignment]
@@ -86,7 +90,7 @@ class ClassificationRequest(HandlerRequest):
         ]
 
     def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any:
-        # Behind a `postprocess` hook there are no labels, only the text that it has made of the best one.
+        # After a `postprocess` hook an output has no labels, only the text that the hook made from the best label.
         if settings.reply_format != "objects" or settings.reply_keys or not outputs[0].labels:
             return super().to_response(outputs, settings)
         return [list(output.labels) for output in outputs]
@@ -99,12 +103,16 @@ class VertexClassificationRequest(VertexRequest):
 
 
 def protocol_for(protocol: Any, classifier: Classifier | None) -> Any:
-    """The others stay as they are, and the service refuses their requests."""
+    """Return the classifier's variant of `protocol` if the model is a classifier, and otherwise `protocol` itself.
+
+    A protocol with no such variant is returned unchanged too, and the service then refuses its requests.
+    """
     own = {HandlerRequest: ClassificationRequest, VertexRequest: VertexClassificationRequest}
     return own.get(protocol, protocol) if classifier else protocol
 
 
 def _as_pair(item: object) -> object:
+    """Turn a list of two strings into the fields `text` and `text_pair`. Return any other item unchanged."""
     match item:
         case [str(text), str(text_pair)]:
             return {"text": text, "text_pair": text_pair}

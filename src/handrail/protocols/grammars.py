@@ -21,7 +21,7 @@ _TYPES = ("json_schema", "json_object", "json", "regex", "choice", "text")
 
 
 class ResponseFormat(RequestModel):
-    """TGI's `grammar`, and OpenAI's `response_format`."""
+    """A constraint on the reply's format, sent as TGI's `grammar` or OpenAI's `response_format`."""
 
     expected = 'an object such as {"type": "json_schema", "value": {...}}'
 
@@ -36,7 +36,7 @@ class ResponseFormat(RequestModel):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        """Leaves a type that `Grammar` has, or "text", and its value."""
+        """Reduce each client's spelling to a `type` and a `value`, where the type is "text" or a kind of `Grammar`."""
         kind, value = given.get("type"), given.get("value")
         if kind not in _TYPES:
             hint = suggest(kind, _TYPES) if isinstance(kind, str) else ""
@@ -65,6 +65,7 @@ class ResponseFormat(RequestModel):
 
 
 def default_grammar(settings: Settings) -> Grammar | None:
+    """Return the grammar of the `grammar` setting, if any. Raise SettingsError if that setting cannot be used."""
     if settings.grammar is None:
         return None
     try:
@@ -81,7 +82,8 @@ def _find_schema(given: Json) -> Mapping[str, Any] | None:
     if key is None:
         return None
     schema = _decoded(given[key], key)
-    # OpenAI and TGI wrap the schema together with a name. `schema` is no keyword, so a bare schema cannot be mistaken.
+    # OpenAI and TGI wrap the schema in an object with a name. JSON Schema has no keyword `schema`, so a bare schema
+    # cannot be mistaken for that wrapper.
     if isinstance(schema, Mapping) and "schema" in schema:
         schema = _decoded(schema["schema"], f"{key}.schema")
     if not isinstance(schema, Mapping):
@@ -90,6 +92,7 @@ def _find_schema(given: Json) -> Mapping[str, Any] | None:
 
 
 def _decoded(value: object, field: str) -> Any:
+    """Parse `value` as JSON if it is a string, and otherwise return it unchanged."""
     if not isinstance(value, str):
         return value
     try:

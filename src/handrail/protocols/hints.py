@@ -1,10 +1,10 @@
-"""What to tell a caller who sent a field that a route does not know."""
+"""Advice for a caller who sent a field that the route does not know."""
 
 from collections.abc import Collection
 
 from handrail.core.errors import suggest
 
-# For each field that not every route takes, the first that does.
+# The fields that only some routes take, each listed under the first route that takes it.
 _FIELDS = {
     "/v1/chat/completions": (
         "messages tools tool_choice parallel_tool_calls response_format reasoning_effort max_tokens "
@@ -17,7 +17,7 @@ _FIELDS = {
     "/generate": "inputs parameters grammar details decoder_input_details top_n_tokens return_full_text stop_strings",
     "the handler's route, /": "candidate_labels system_prompt",
 }
-# Fields of OpenAI's that their own route refuses too.
+# Fields that OpenAI defines for a route, and that Handrail refuses even on that route.
 _REFUSED = {
     "/v1/chat/completions": "functions function_call modalities audio web_search_options",
     "/v1/completions": "suffix",
@@ -37,7 +37,10 @@ _SYNONYMS = (
 
 
 def route_hint(name: object, known: Collection[str]) -> str:
-    """A sentence naming a route that takes the field, and this route's name for it. Nothing, if no route does."""
+    """Return a sentence that names the route to which a field belongs, or "" if it belongs to none.
+
+    If `known`, the fields of the current route, has a synonym of the field, the sentence names that too.
+    """
     if name not in _ROUTE_OF:
         return ""
     own = next((own for names in _SYNONYMS if name in names for own in names if own in known), None)
@@ -47,4 +50,5 @@ def route_hint(name: object, known: Collection[str]) -> str:
 
 
 def field_hint(name: object, known: Collection[str]) -> str:
+    """Return advice on an unknown field: the route that takes it, a likely spelling, or else to remove it."""
     return route_hint(name, known) or suggest(str(name), known) or " Remove it."

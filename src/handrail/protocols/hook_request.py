@@ -1,4 +1,4 @@
-"""The request as a user's hooks see it, to and from the one request type."""
+"""`HookRequest`, which is the request as a user's hooks see it, and its conversion to and from `Request`."""
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
@@ -22,18 +22,22 @@ if TYPE_CHECKING:
 
 @dataclass
 class HookRequest:
-    """One prompt, whichever route it came by. `preprocess` may change what is not the reply's, and add attributes."""
+    """One prompt and its parameters, in the same form whichever route they came by.
 
-    messages: list[Message] = field(default_factory=list)  # a string is one user message
-    fields: dict[str, Any] = field(default_factory=dict)  # an object under `inputs`
-    parameters: dict[str, Any] = field(default_factory=dict)  # those that were sent, by the handler's names
-    labels: list[Label] = field(default_factory=list)  # for `postprocess`, with candidate_labels: best first
-    finish_reason: str | None = None  # for `postprocess`
+    `preprocess` may change anything but `labels` and `finish_reason`, which describe the reply. It may also add
+    attributes of its own.
+    """
+
+    messages: list[Message] = field(default_factory=list)  # a prompt sent as a string is one user message
+    fields: dict[str, Any] = field(default_factory=dict)  # the keys and values of an object sent as `inputs`
+    parameters: dict[str, Any] = field(default_factory=dict)  # only what the caller sent, under the handler's names
+    labels: list[Label] = field(default_factory=list)  # set for `postprocess` with candidate_labels, best first
+    finish_reason: str | None = None  # set for `postprocess`
     _settings: Settings = field(default_factory=Settings, repr=False, compare=False)
 
     @property
     def text(self) -> str:
-        """The last user message."""
+        """Return the text of the last user message."""
         return self._question()["content"]
 
     @text.setter
@@ -42,7 +46,10 @@ class HookRequest:
 
     @property
     def images(self) -> tuple["PIL.Image.Image", ...]:
-        """Those of the last user message, decoded. Set as many again, and they keep their places in the text."""
+        """Return the decoded images of the last user message.
+
+        If a hook assigns the same number of images, each new image takes the old one's place in the text.
+        """
         return tuple(map(self.open_image, self._question().get("images", ())))
 
     @images.setter
@@ -53,7 +60,10 @@ class HookRequest:
         question["images"] = new
 
     def open_image(self, image: Any) -> "PIL.Image.Image":
-        """Decode one from `fields` or from a message's `images`. It may wait while other hooks hold many."""
+        """Decode an image from `fields` or from a message's `images`.
+
+        The call may wait while other hooks hold many decoded images.
+        """
         from handrail.media.files import on_white, open_image, read_image
 
         image = image if isinstance(image, Image) else Image(image)
@@ -61,6 +71,7 @@ class HookRequest:
         return within_budget(lambda: on_white(open_image(data, image.name, self._settings)))
 
     def _question(self, add: bool = False) -> Message:
+        """Return the last user message, or an empty one if there is none. With `add`, the empty one joins the chat."""
         empty = Message(role="user", content="")
         found = next((message for message in reversed(self.messages) if message["role"] == "user"), empty)
         if add and found is empty:
@@ -69,6 +80,7 @@ class HookRequest:
 
 
 def to_hook_request(request: Request, decode: Callable[[TokenIds], str], settings: Settings) -> HookRequest:
+    """Return a copy of a request in the form that hooks see. `decode` turns a prompt of token ids into text."""
     prompt, shown = request.prompt, HookRequest(parameters=request.params.given, _settings=settings)
     if isinstance(prompt, Chat):
         shown.messages = list(prompt.messages)
@@ -89,11 +101,15 @@ def to_hook_request(request: Request, decode: Callable[[TokenIds], str], setting
 
 
 def copied(shown: HookRequest) -> HookRequest:
+    """Return a deep copy of a hook's request that shares only the settings with the original."""
     return deepcopy(shown, {id(shown._settings): shown._settings})
 
 
 def with_changes(request: Request, before: HookRequest, after: HookRequest, settings: Settings) -> Request:
-    """Only what the hook changed is checked again, as a route may allow what the handler's parameters do not."""
+    """Return `request` with the changes that a hook made between `before` and `after`.
+
+    Only the changed values are validated again, because a route may allow values that the handler's parameters do not.
+    """
     kept = {name for name, value in before.parameters.items() if after.parameters.get(name) == value}
     changed = HandlerParameters.parse({k: v for k, v in after.parameters.items() if k not in kept}, settings)
     params = {name: value for name, value in request.params.given.items() if name in kept} | changed.params.given
@@ -120,7 +136,10 @@ def with_changes(request: Request, before: HookRequest, after: HookRequest, sett
 
 
 def _prompt(old: Prompt, before: HookRequest, after: HookRequest, field: str, settings: Settings) -> Prompt:
-    """Of the kind that it was, unless a string has become a chat or a raw one has gained fields."""
+    """Build the prompt from the messages and fields that a hook left.
+
+    The prompt keeps its kind, unless the hook turned a string into a chat or gave fields to a raw prompt.
+    """
     fields, added = take_images(after.fields, "", settings)
     if not after.messages:
         return Text("", fields, images=tuple(added))
@@ -135,7 +154,10 @@ def _prompt(old: Prompt, before: HookRequest, after: HookRequest, field: str, se
 
 
 def _moved(message: Message, texts: dict[str, str]) -> Message:
-    """Where a hook has changed the text, each image stays beside what is left of its own. `texts` are the old ones."""
+    """Return the message with each image moved so that it stays beside the same text after a hook's edit.
+
+    `texts` maps each image's name to the text of its message before the edit.
+    """
     new = message["content"]
     images = [
         replace(image, offset=_offset(image.offset, texts.get(image.name, new), new))
@@ -145,6 +167,7 @@ def _moved(message: Message, texts: dict[str, str]) -> Message:
 
 
 def _offset(offset: int, old: str, new: str) -> int:
+    """Return the position in the `new` text that corresponds to `offset` in the `old` text."""
     if offset in (0, len(old)):
         return offset and len(new)
     if (start := new.find(old[:offset])) >= 0:

@@ -1,4 +1,4 @@
-"""Images as callers send them: parts of a message, keys of a payload, and TGI's Markdown. None is decoded here."""
+"""Finds images in the parts of a message, the keys of a payload and TGI's Markdown, without decoding them."""
 
 import base64
 import re
@@ -36,7 +36,10 @@ _MARKDOWN_DATA = re.compile(r"!\[\]\((data:image/[^()]*+)\)")
 
 
 class ImagePart(RequestModel):
-    """OpenAI's, Anthropic's or transformers'. One without an image marks the place of one in `images`."""
+    """An image in a message, as OpenAI, Anthropic or transformers writes it.
+
+    A part that holds no image marks the place for an image that is sent separately in `images`.
+    """
 
     type: Literal["image", "image_url", "input_image"]
     image_url: Any = Field(None, description='`{"url": URL}` or the URL: a data URL, or one on a listed host.')
@@ -51,7 +54,7 @@ class ImagePart(RequestModel):
 
 
 def _source(value: Any, field: str = "") -> Any:
-    """What is inside the objects that APIs wrap an image in."""
+    """Return an image's data or URL from inside the objects that APIs wrap it in. Refuse a path or a file id."""
     while isinstance(value, Mapping):
         inner = next((value[key] for key in _SOURCE_KEYS if value.get(key) is not None), None)
         if inner is None and (key := next((key for key in _NOT_READ if value.get(key)), None)):
@@ -61,7 +64,10 @@ def _source(value: Any, field: str = "") -> Any:
 
 
 def is_image(value: object) -> bool:
-    """Whether it can be nothing else, whatever its name. A Pillow image exists only once Pillow is imported."""
+    """Return whether a value can only be an image, whichever field it came in.
+
+    This does not import Pillow, because no Pillow image can exist until something else has imported it.
+    """
     if isinstance(value, str):
         return bool(_ENCODED.fullmatch(value))
     pillow = getattr(sys.modules.get("PIL.Image"), "Image", Image)
@@ -69,11 +75,15 @@ def is_image(value: object) -> bool:
 
 
 def is_image_file(data: bytes) -> bool:
+    """Return whether the bytes start as a file of a known image format does."""
     return is_image(base64.b64encode(data[:48]).decode())
 
 
 def holds_images(name: object, value: object, settings: Settings) -> bool:
-    """To a model that takes none, a field named `image` is text like any other."""
+    """Return whether a field holds images, judging by its name and its value.
+
+    The name counts only if the model takes images. For any other model, a field named `image` may hold plain text.
+    """
     items = value if isinstance(value, list | tuple) else [value]
     return (settings.images and name in IMAGE_KEYS) or (bool(items) and all(map(is_image, items)))
 
@@ -83,7 +93,7 @@ def has_images(fields: Mapping[str, Any], settings: Settings) -> bool:
 
 
 def to_images(value: object, field: str) -> list[Image]:
-    """Of one, or of a list. A form's empty box holds none."""
+    """Return the images in a value that is one image or a list. None and "", as an empty form sends, give none."""
     if isinstance(value, list | tuple):
         return [_to_image(item, f"{field}[{index}]") for index, item in enumerate(value)]
     return [] if value is None or (isinstance(value, str) and not value) else [_to_image(value, field)]
@@ -94,7 +104,10 @@ def _to_image(value: object, field: str) -> Image:
 
 
 def take_images(fields: Mapping[str, Any], prefix: str, settings: Settings) -> tuple[Json, list[Image]]:
-    """The images that `prompt_template` has no field for, apart from the other fields, in which the rest stay."""
+    """Separate the images from the other fields, and return the remaining fields and the images.
+
+    An image stays among the fields if `prompt_template` has a field of that name.
+    """
     kept, images, names = dict(fields), [], field_names(settings.prompt_template)
     for name, value in fields.items():
         if value is None or not holds_images(name, value, settings):
@@ -109,6 +122,7 @@ def take_images(fields: Mapping[str, Any], prefix: str, settings: Settings) -> t
 
 
 def with_images(message: Message, images: Sequence[Image]) -> Message:
+    """Return a copy of the message with exactly these images, and without the key `images` if there are none."""
     changed = message | {"images": list(images)}
     if not images:
         del changed["images"]
@@ -116,7 +130,10 @@ def with_images(message: Message, images: Sequence[Image]) -> Message:
 
 
 def attach(messages: Sequence[Message], images: Sequence[Image]) -> tuple[Message, ...]:
-    """Images that were sent apart go to the places marked for them, or else open the last user turn."""
+    """Return the messages with the images that were sent separately put into them.
+
+    The images fill the places that are marked for them. If no place is marked, they start the last user message.
+    """
     if not images:
         return tuple(messages)
     places = sum(image.source is None for message in messages for image in message.get("images", ()))
@@ -136,7 +153,11 @@ def attach(messages: Sequence[Message], images: Sequence[Image]) -> tuple[Messag
 
 
 def split_markdown(text: str, field: str, settings: Settings, addresses: bool) -> tuple[str, tuple[Image, ...]]:
-    """The text without TGI's `![](URL)`, and those images. To a model that takes none, it is all text."""
+    """Return the text without its images in TGI's form `![](URL)`, and those images.
+
+    An http or https URL counts as an image only if `addresses` is true. If the model takes no images, the text is
+    returned whole.
+    """
     pieces = (_MARKDOWN if addresses else _MARKDOWN_DATA).split(text) if settings.images else [text]
     images, offset = [], 0
     for number, (before, source) in enumerate(zip(pieces[::2], pieces[1::2], strict=False), 1):

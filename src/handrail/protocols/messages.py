@@ -44,9 +44,10 @@ def _known_role(value: object) -> str:
 
 
 def parse_arguments(text: str) -> Json:
-    """Read a call's arguments as an object, whatever the text is.
+    """Parse a tool call's arguments into an object, without ever failing.
 
-    If the token limit cut them short, those that are complete are kept. Other text becomes the value of `arguments`.
+    If the token limit cut the JSON short, the complete arguments are kept. Text that is no JSON object becomes the
+    value of the key `arguments`.
     """
     with suppress(ValueError):
         if isinstance(arguments := from_json(text.strip() or "{}", allow_partial=True), dict | None):
@@ -76,7 +77,7 @@ class TextPart(RequestModel):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        if (kind := given.pop("type", "text")) == "refusal":  # another model's, earlier in the chat
+        if (kind := given.pop("type", "text")) == "refusal":  # another model refused earlier in the chat
             return {"text": given.get("refusal")}
         if kind not in ("text", "input_text", "output_text"):
             raise InputError("", f"is of type {brief(kind)}, and only text and images are supported. Remove the part.")
@@ -100,7 +101,10 @@ Arguments = Annotated[Json, BeforeValidator(_json_object), WithJsonSchema({"type
 
 
 def to_turn(role: Role, content: str | Sequence[object] | None, field: str, separator: str = "") -> Message:
-    """Of the parts that are text or images. `separator` stands between two texts."""
+    """Build one message from the text and image parts of `content`, and skip any other part.
+
+    `separator` goes between two texts that have no image between them.
+    """
     texts, images, length, gap = [], [], 0, ""
     for index, part in enumerate([content] if isinstance(content, str) else content or ()):
         if isinstance(part, ImagePart):
@@ -128,7 +132,7 @@ class ChatToolCall(RequestModel):
     @model_validator(mode="before")
     @classmethod
     def _find_function(cls, call: object) -> Json:
-        """Some libraries put the name and the arguments in the call itself."""
+        """Find the call's name and arguments, which some libraries put in the call itself and not under `function`."""
         if isinstance(call, Mapping) and isinstance(function := call.get("function", call), Mapping):
             return {"function": function, "id": call.get("id") or None}
         raise ValueError("should hold a function with a name and arguments")
@@ -155,7 +159,7 @@ class ChatMessage(RequestModel):
         if given.get("role") == "tool" and "content" in given:
             given["content"] = readable(given["content"])
         given.setdefault("images", given.get("image"))
-        thoughts = (given.get(key) for key in ("reasoning", "thinking"))  # vLLM's name for it, and Ollama's
+        thoughts = (given.get(key) for key in ("reasoning", "thinking"))  # vLLM's and Ollama's names for a thought
         given.setdefault("reasoning_content", next((text for text in thoughts if text and isinstance(text, str)), None))
         return {"content": given.get("value"), **given, "role": given.get("role") or given.get("from")}
 
@@ -199,7 +203,10 @@ def parse_messages(value: object, field: str) -> tuple[Message, ...]:
 
 
 def join_turns(parts: Iterable[Message]) -> tuple[Message, ...]:
-    """For APIs that list a thought, text and calls one by one, where a template takes them as one assistant turn."""
+    """Merge each run of assistant messages into one message.
+
+    Some APIs list a thought, text and calls as separate items, while a chat template takes them as one turn.
+    """
     messages: list[Message] = []
     for role, group in groupby(parts, lambda part: part["role"]):
         run = list(group)

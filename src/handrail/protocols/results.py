@@ -1,7 +1,7 @@
-"""The content of a tool's result, which may have parts that are neither text nor images.
+"""Converts the content of a tool's result to text and images, which are all that a model can read.
 
-An agent keeps a result in its history, so refusing a part would refuse every later turn too. Each part that a model
-cannot read is therefore put into words.
+An agent keeps a result in its history, so refusing one part would refuse every later turn too. Any other kind of part
+is therefore replaced by text.
 """
 
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ def available(tool_name: str) -> str:
 
 
 def _in_words(part: Any) -> list[Any]:
+    """Return the parts that replace one part of a result. Text and images stay as they are."""
     match part:
         case {"type": "tool_reference", "tool_name": str(name)}:
             return [available(name)]

@@ -46,7 +46,7 @@ BOUNDED_TOOLS = BeforeValidator(_bounded_tools)
 ToolName = Annotated[str, BeforeValidator(_tool_name)]
 ObjectSchema = Annotated[Json, BeforeValidator(_object_schema)]
 ToolChoice = Annotated[
-    SkipValidation[str | Json | None],  # checked against the tools' names
+    SkipValidation[str | Json | None],  # `to_tool_use` checks it against the tools' names
     Field(description="auto, none, required, a tool's name, or an object of type `function` or `allowed_tools`."),
 ]
 
@@ -58,7 +58,7 @@ class FunctionDefinition(RequestModel):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        return {"parameters": given.get("arguments"), **given}  # TGI's name for it
+        return {"parameters": given.get("arguments"), **given}  # TGI calls the parameters `arguments`
 
     def to_tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters)
@@ -77,7 +77,7 @@ class ToolDefinition(RequestModel):
 
 
 class ToolOptions(RequestModel):
-    """The fields of a chat that offer tools."""
+    """The fields with which a chat request offers tools to the model."""
 
     tools: Annotated[list[ToolDefinition], BOUNDED_TOOLS] | None = None
     tool_choice: ToolChoice = None
@@ -89,7 +89,10 @@ class ToolOptions(RequestModel):
 
 
 def to_tool_use(tools: Sequence[Tool], choice: object, parallel: bool) -> ToolUse | None:
-    """`choice` is a `tool_choice` of either of OpenAI's APIs, or TGI's."""
+    """Check the tools and the choice among them, and combine the two. Return None if no tool is on offer.
+
+    `choice` is a `tool_choice` as TGI or either of OpenAI's APIs spells it.
+    """
     _check_count(tools)
     names = [tool.name for tool in tools]
     if twice := next((name for name in names if names.count(name) > 1), None):
@@ -109,7 +112,7 @@ def to_tool_use(tools: Sequence[Tool], choice: object, parallel: bool) -> ToolUs
 
 
 def _allowed(options: object, names: list[str]) -> tuple[str, set[str]]:
-    """The mode, and the names of the tools that may be called."""
+    """Return the mode of an `allowed_tools` choice, and the names of the tools that may be called."""
     mode, tools = (options.get("mode") or "auto", options.get("tools")) if isinstance(options, Mapping) else ("", None)
     if mode not in ("auto", "required") or not isinstance(tools, list) or (mode == "required" and not tools):
         problem = "should allow a list of tools, with the mode auto or required"
@@ -118,6 +121,7 @@ def _allowed(options: object, names: list[str]) -> tuple[str, set[str]]:
 
 
 def _chosen(choice: object, names: list[str]) -> str:
+    """Return the name of the tool that `choice` picks, and refuse a name that is not in `names`."""
     named = choice.get("function", choice) if isinstance(choice, Mapping) else choice
     name = named.get("name") if isinstance(named, Mapping) else named
     if not isinstance(name, str) or name not in names:

@@ -1,1 +1,1 @@
-"""The HTTP server: a process of its own, or routes in the app of a host that loaded handler.py."""
+"""The HTTP server, which runs as its own process or adds its routes to the app of a host that loaded handler.py."""

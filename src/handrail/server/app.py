@@ -38,7 +38,10 @@ def create_app(state: ServerState, environment: Mapping[str, str] | None = None)
 
 
 def cors_middleware(settings: Settings) -> list[Middleware]:
-    """The SDKs send headers of their own, so any are allowed. Cookies are not: the key travels in a header."""
+    """Return the middleware that lets pages from `cors_origins` call the server, or none if that setting is empty.
+
+    Any header is allowed, because the SDKs send their own. Cookies are not, because the key travels in a header.
+    """
     if not settings.cors_origins:
         return []
     allowed: Json = {"allow_methods": ("GET", "POST"), "allow_headers": ("*",), "expose_headers": ("*",)}
@@ -46,7 +49,10 @@ def cors_middleware(settings: Settings) -> list[Middleware]:
 
 
 def create_routes(state: ServerState, environment: Mapping[str, str] | None = None) -> list[Route]:
-    """One for each method and path, ready for any Starlette app. `environment` may name Vertex AI's."""
+    """Return a route with its middleware for each method and path, ready for any Starlette app.
+
+    Vertex AI's variables in `environment` may add a health route and a predict route.
+    """
     table = {(route.method, route.path): route for route in ROUTES}
     if path := (environment or {}).get("AIP_HEALTH_ROUTE"):
         table["GET", _rooted(path)] = replace(HEALTH, path=_rooted(path))
@@ -60,7 +66,7 @@ def create_routes(state: ServerState, environment: Mapping[str, str] | None = No
 
     table["GET", "/openapi.json"] = APIRoute("GET", "/openapi.json", openapi, "This", Json)
     routes = []
-    # Fixed paths first: a host's route may lie under /v1/models/.
+    # Paths without parameters go first, because Vertex AI's routes may lie under /v1/models/.
     for route in sorted(table.values(), key=lambda route: "{" in route.path):
         has_body = route.request_model is not None
         middleware = route_middleware(state, route.path, route.errors, access=route.access, has_body=has_body)
@@ -75,7 +81,10 @@ def _rooted(path: str) -> str:
 
 
 async def _no_route(state: ServerState, request: Request, _: Exception) -> Response:
-    """Starlette's own 404 and 405 are plain text, and its `Allow` names the methods of one route alone."""
+    """Answer with a 404 or 405 in the error format of the protocol that the path suggests.
+
+    Starlette's own answers are plain text, and its `Allow` header lists the methods of only one route at the path.
+    """
     routes, path = request.app.routes, request.scope["path"]
     headers = {"x-request-id": request_id(request.headers)}
     at_path = [route for route in routes if route.matches(request.scope)[0] is Match.PARTIAL]

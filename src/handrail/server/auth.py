@@ -1,4 +1,4 @@
-"""API keys: whether a request carries one of ours, and a name for the key that it does carry."""
+"""Checks a request's API key, and identifies the caller by a digest of that key."""
 
 import hashlib
 import hmac
@@ -9,9 +9,10 @@ from starlette.datastructures import Headers
 
 
 def credential(headers: Headers, keys: Sequence[SecretStr] | None) -> str | None:
-    """Return a digest of the caller's key, or None if that is none of `keys`.
+    """Return a digest of the caller's key, or None if the key is not one of `keys`.
 
-    Where no key is needed, a gateway in front may still give each caller one. So whatever was sent counts.
+    If `keys` is None, no key is needed, and the digest is of whatever the caller sent. A gateway in front of the server
+    may still give each caller its own key, which then tells the callers apart.
     """
     authorization, api_key = headers.get("authorization", ""), headers.get("x-api-key", "")
     scheme, _, token = authorization.partition(" ")

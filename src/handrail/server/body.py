@@ -1,4 +1,7 @@
-"""Reading a request's body. The JSON parser and pydantic hold the interpreter, so their work is bounded first."""
+"""Reads and parses a request's body.
+
+The JSON parser and pydantic hold the GIL while they work, so the body's size and shape are limited first.
+"""
 
 import asyncio
 import json
@@ -16,7 +19,7 @@ from handrail.protocols.images import is_image_file
 
 MAX_CONTAINERS = 50_000
 MAX_VALUES = 300_000
-MAX_ITEMS = 10_000  # in one list or object, other than a prompt of token ids
+MAX_ITEMS = 10_000  # the most items in one list or object, except in a prompt of token ids
 
 _FORM = re.compile(rb"--[^\r\n]{1,70}\r\ncontent-", re.IGNORECASE)
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
@@ -35,6 +38,7 @@ class SlowBodyError(InputError):
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:
+    """Return a request's body. Refuse a body that is compressed, is too large, or stalls for `client_timeout`."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise BadJsonError("body", "has a Content-Encoding, which is not supported. Send plain JSON.")
     declared = request.headers.get("content-length", "")
@@ -53,7 +57,11 @@ async def read_body(request: Request, settings: Settings) -> bytes:
 
 
 def parse_json(body: bytes) -> Json:
-    """An image's file stands for a payload of that image, as in Inference Endpoints' default container."""
+    """Parse a body into a JSON object.
+
+    A body that is an image file becomes a payload with that image as `inputs`, as in Inference Endpoints' default
+    container.
+    """
     if is_image_file(body):
         return {"inputs": body}
     if _FORM.match(body):
@@ -83,16 +91,20 @@ def parse_json(body: bytes) -> Json:
 def _check_size(size: int, settings: Settings) -> None:
     most = settings.max_body_bytes
     if settings.images and "max_body_bytes" not in settings.model_fields_set:
-        most += settings.max_image_bytes * 7 // 5  # as base64, with line breaks
+        most += settings.max_image_bytes * 7 // 5  # room for one image as base64 with line breaks
     if size > most:
         limit = f"the limit (max_body_bytes) is {most:,} bytes"
         raise TooLargeError("body", f"is too large: {limit}. Shorten it, or split the call.")
 
 
 def _check_shape(body: bytes) -> int:
-    """Returns the number of commas, which is about that of the values."""
+    """Refuse JSON with too many values or too much nesting, without parsing it.
+
+    Return the number of commas outside strings, which is about the number of values.
+    """
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    # A value and its key have four quotes at most. Whatever lies beyond the last cut is over the limit anyway.
+    # Splitting at quotes and keeping every other piece removes the strings. A value and its key have four quotes at
+    # most, so a body that needs more splits than this is over the limit anyway.
     structure = b"".join(unescaped.split(b'"', 4 * MAX_VALUES)[::2])
     if (commas := structure.count(b",")) >= MAX_VALUES:
         raise TooLargeError("body", f"is over the limit of {MAX_VALUES:,} JSON values. Split the call.")

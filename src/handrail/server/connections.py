@@ -170,13 +170,16 @@ class _Connection(asyncio.Protocol):
 
 
 def raise_open_files_limit() -> int:
-    """Returns how many connections the limit then has room for. The usual 1,024 is less than the queue holds."""
+    """Raise the process's limit on open files if possible, and return how many connections it has room for.
+
+    The usual limit of 1,024 is less than the number of requests that the queue holds.
+    """
     files = MAX_OPEN_FILES
     if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < files:  # no limit reads as -1
+        if 0 <= soft < files:  # -1 means that there is no limit
             files = soft
             with suppress(ValueError, OSError):
                 wanted = hard if 0 <= hard < MAX_OPEN_FILES else MAX_OPEN_FILES

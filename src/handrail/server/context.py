@@ -25,26 +25,26 @@ from handrail.server.state import LARGE_BODY, ServerState
 
 T = TypeVar("T")
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-SCOPE_KEY = "handrail.context"  # its key in the ASGI scope
+SCOPE_KEY = "handrail.context"  # the key of the `RequestContext` in an ASGI scope
 
 logger = logging.getLogger(__name__)
 
 
 class RequestContext:
-    """What the middleware and the endpoint know of one HTTP request."""
+    """The state of one HTTP request, from its arrival until it is logged."""
 
     def __init__(self, state: ServerState, id: str, errors: ErrorFormat) -> None:
         self.state = state
         self.id = id
-        self.errors = errors  # on a route that takes several protocols, the endpoint changes it
+        self.errors = errors  # the endpoint replaces this on a route that takes several protocols
         self.body: Json = {}
         self.body_size = 0
-        self.cleanup = ExitStack()  # unwound when the request ends, however it does
+        self.cleanup = ExitStack()  # its callbacks run when the request ends, in success or failure
         self.status: int | None = None  # set once the response has begun
-        self.streaming = False  # a stream has begun and not ended
-        self.num_submitted = 0  # replies that the engine was asked for
-        self.identity: Identity | None = None  # of the model that they were asked of
-        self.outputs: list[RequestOutput] = []  # those that have finished
+        self.streaming = False  # whether a stream has begun and not yet ended
+        self.num_submitted = 0  # the number of replies that the engine was asked for
+        self.identity: Identity | None = None  # the model or adapter that generates the replies
+        self.outputs: list[RequestOutput] = []  # the replies that have finished
         self.error: ErrorInfo | None = None
         self._arrival = time.perf_counter()
         self._timeout: asyncio.Timeout | None = None
@@ -55,16 +55,16 @@ class RequestContext:
         return time.perf_counter() - self._arrival
 
     async def run_in_thread(self, work: Callable[[], T]) -> T:
-        """For work that grows with the body."""
+        """Run work whose cost grows with the body, in the thread pool for bodies of this size."""
         return await self.state.run_in_thread("large" if self.body_size > LARGE_BODY else "small", work)
 
     def fail(self, error: Exception) -> ErrorInfo:
-        """Record the error for the log and the metrics, and say what to tell the caller."""
+        """Record an error for the log and the metrics, and return what to tell the caller."""
         if known := find_error_info(error):
             status = self.errors.statuses.get(known.status, known.status)
             param = error.field if isinstance(error, InputError) else None
             self.error = replace(known, status=status, message=str(error), param=param)
-        else:  # nobody foresaw it, so its text is the operator's to read
+        else:  # an unexpected error's text may be private, so it goes only to the log
             logger.error("Request %s failed.", self.id, exc_info=error)
             message = f"The server failed with {type(error).__name__}. Its log has the rest."
             self.error = ErrorInfo(500, "internal", message=message)
@@ -72,7 +72,7 @@ class RequestContext:
 
     @asynccontextmanager
     async def deadline(self) -> AsyncIterator[None]:
-        """`request_timeout` and `abort` both cancel the block where it waits, and raise their reason from it."""
+        """Cancel the enclosed block when `request_timeout` passes or `abort` is called, and raise the reason."""
         seconds = self.state.settings.request_timeout
         self._timeout = timeout = asyncio.timeout(seconds)
         try:
@@ -87,6 +87,7 @@ class RequestContext:
             self._timeout = None
 
     def abort(self, reason: Exception) -> None:
+        """End the request early, by making the block under `deadline` raise `reason`."""
         if self._timeout and not self._timeout.expired():
             self._abort_reason = reason
             self._timeout.reschedule(0)
@@ -98,5 +99,6 @@ def get_context(request: Request) -> RequestContext:
 
 
 def request_id(headers: Headers) -> str:
+    """Return the caller's `x-request-id` if it is safe to log, and otherwise a new random id."""
     given = headers.get("x-request-id", "")
     return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)

@@ -1,4 +1,4 @@
-"""What answers each route. The middleware has read the body by now, and words whatever is raised here."""
+"""The functions that answer the routes. The middleware has already read the body, and formats any error raised here."""
 
 import asyncio
 from collections import defaultdict
@@ -43,7 +43,10 @@ _PAGE_HEADERS = {
 
 
 async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> Response:
-    """Every refusal comes before the first byte of the response, so a stream too gets an honest status."""
+    """Answer a request of the given protocol, with a whole response or a stream.
+
+    Every check runs before the first byte of the response, so a refused stream gets an error status too.
+    """
     context = get_context(request)
     context.errors = protocol.errors
     settings, service = context.state.settings, context.state.service
@@ -89,7 +92,10 @@ async def _preprocess(context: RequestContext, requests: list[Request]) -> Prepr
 
 
 class _Generation:
-    """Submits prepared requests, and follows them through the engine. They are cancelled if the HTTP request ends."""
+    """The replies of one HTTP request while the engine generates them.
+
+    Creating it submits the prepared requests. They are cancelled when the HTTP request ends.
+    """
 
     def __init__(self, context: RequestContext, prepared: Sequence[PreparedRequest]) -> None:
         self.validation_time = context.elapsed
@@ -103,13 +109,17 @@ class _Generation:
         context.identity = prepared[0].identity
 
     async def wait(self) -> list[RequestOutput]:
+        """Wait for all the replies to finish, and return them in the order of the prompts."""
         while len(self._finished) < len(self._prepared):
             for output in await self._queue.get_all(KEEP_ALIVE_SECONDS):
                 self._add(output)
         return [self._finished[index] for index in range(len(self._prepared))]
 
     async def stream(self, encode: StreamEncoder) -> AsyncIterator[bytes]:
-        """One write for all the outputs that have gathered. Some give no bytes, as a hidden thought's do."""
+        """Yield the encoded events, in one write for all the outputs that have arrived since the last write.
+
+        Some outputs, such as those of a hidden thought, encode to nothing. A keep-alive is sent after a long silence.
+        """
         clock = asyncio.get_running_loop().time
         due = clock() + KEEP_ALIVE_SECONDS
         while len(self._finished) < len(self._prepared):
@@ -117,7 +127,7 @@ class _Generation:
             try:
                 for output in outputs:
                     events.append(encode(output, self._add(output)))
-            except Exception as error:  # too late for a status
+            except Exception as error:  # the status has been sent, so only an event can report the error
                 yield b"".join(events) + self._context.errors.to_event(self._context.fail(error))
                 return
             data = b"".join(events)
@@ -128,7 +138,7 @@ class _Generation:
                 due = clock() + KEEP_ALIVE_SECONDS
 
     def _add(self, output: RequestOutput) -> RequestOutput | None:
-        """Returns the request's whole output, if this is the last part of it."""
+        """Record one part of a reply. Return the whole reply if this part is the last, and otherwise None."""
         if output.error:
             raise output.error
         self._parts[output.index].append(output)
@@ -144,6 +154,7 @@ class _Generation:
 
 
 def _num_tokens(outputs: Sequence[RequestOutput]) -> int:
+    """Estimate how many tokens a response lists, counting each token's alternatives and the runners-up."""
     runs = (tokens for output in outputs for tokens in (output.prefill, output.tokens) if tokens)
     own = sum(len(tokens) * (1 + len(tokens[-1].top)) for tokens in runs)
     return own + sum(_num_tokens(output.runners_up) for output in outputs)
@@ -169,10 +180,10 @@ def _timing_headers(outputs: Sequence[RequestOutput], validation: float, total: 
 
 
 async def predict(request: HTTPRequest) -> Response:
-    """The handler's route."""
+    """Answer a handler's payload, through the handler's own `__call__` if it has one."""
     context = get_context(request)
     state = context.state
-    if request.query_params and "parameters" not in context.body:  # as Inference Endpoints' default container has it
+    if request.query_params and "parameters" not in context.body:  # as in Inference Endpoints' default container
         context.body["parameters"] = dict(request.query_params)
     if custom := state.service.custom:
         return JSONResponse(await _call_custom(custom, context.body))
@@ -188,7 +199,7 @@ async def predict(request: HTTPRequest) -> Response:
 
 
 async def predict_instances(request: HTTPRequest) -> Response:
-    """Vertex AI's route."""
+    """Answer a request in Vertex AI's format, with a prediction for each instance."""
     context = get_context(request)
     state = context.state
     if (custom := state.service.custom) is None:
@@ -204,7 +215,7 @@ async def predict_instances(request: HTTPRequest) -> Response:
 
 
 async def invocations(request: HTTPRequest) -> Response:
-    """For hosts that forward a single route: the body shows which protocol is meant."""
+    """Answer in whichever protocol the body's keys indicate, for hosts that forward only one route."""
     given = {name for name, value in get_context(request).body.items() if value is not None}
     if "instances" in given:
         return await predict_instances(request)
@@ -216,7 +227,7 @@ async def invocations(request: HTTPRequest) -> Response:
 
 
 def check_open(request: HTTPRequest, *paths: str) -> None:
-    """Refuse a request that would skip the handler's own `__call__`, unless the class opens one of these paths."""
+    """Refuse a request that would skip the handler's own `__call__`, unless `open_routes` allows one of `paths`."""
     custom = get_context(request).state.service.custom
     if custom and not any(fnmatchcase(path, pattern) for path in paths for pattern in custom.open_routes):
         raise RouteOffError(
@@ -264,6 +275,7 @@ def _tokens(prompt: VisiblePrompt, context: RequestContext) -> list[Any]:
 
 
 async def _visible_prompt(protocol: type[GenerationRequest], context: RequestContext) -> VisiblePrompt:
+    """Tokenise the body's prompt, and return as much of it as the caller may see."""
     settings = context.state.settings
     sent = await context.run_in_thread(lambda: protocol.parse(context.body, settings).to_requests(settings))
     call = await _preprocess(context, sent)
@@ -281,7 +293,11 @@ async def metrics(request: HTTPRequest) -> Response:
 
 
 async def playground(request: HTTPRequest) -> Response:
-    """A browser cannot send a key with a link, so the refusal is the page itself, which holds nothing and asks."""
+    """Serve the playground's page, with the status 401 if the key is missing or wrong.
+
+    A browser cannot send a key when it follows a link. So the page, which holds no secret, loads anyway and asks for
+    the key.
+    """
     page = render_page()
     if credential(request.headers, get_context(request).state.settings.api_key) is not None:
         return HTMLResponse(page, headers=_PAGE_HEADERS)

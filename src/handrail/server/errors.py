@@ -24,14 +24,14 @@ class UnauthorizedError(HandrailError):
 
 
 class RouteOffError(HandrailError):
-    """The route is closed: it takes the admin key and none is set, or it would skip the handler's `__call__`."""
+    """The route is closed, because it needs an admin key and none is set, or would skip the handler's `__call__`."""
 
 
 class DeadlineError(EngineError):
     """The request took longer than `request_timeout`."""
 
 
-# The first match wins.
+# The first class that an error is an instance of decides, so subclasses come before their bases.
 _ERRORS: Mapping[type[Exception], ErrorInfo] = {
     BadJsonError: ErrorInfo(400, "validation", "invalid_json"),
     UnauthorizedError: ErrorInfo(401, "unauthorized", "invalid_api_key", {"www-authenticate": "Bearer"}),

@@ -1,6 +1,6 @@
-"""Hosting platforms: what they tell a container through variables and mounts, and finding the app that loaded us.
+"""Reads the variables and mounts that hosting platforms give a container, and finds a host's app that loaded Handrail.
 
-The web stack is imported only once such an app is found, as a bundle does not install it.
+The web libraries are imported only once such an app is found, because a bundle does not install them.
 """
 
 import logging
@@ -23,13 +23,14 @@ DEFAULT_PORT = 8080  # the one that SageMaker requires
 MOUNTS = (Path("/repository"), Path("/opt/ml/model"))  # Inference Endpoints, SageMaker
 
 TOOLKIT, HF_SERVE = "huggingface-inference-toolkit", "hf-serve"
-# By the module that holds the host's app. The default container runs a top-level copy of the toolkit's.
+# Maps the module that holds a host's app to the host's name. Inference Endpoints' default container runs a top-level
+# copy of the toolkit's module.
 _HOSTS = {
     "webservice_starlette": TOOLKIT,
     "huggingface_inference_toolkit.webservice_starlette": TOOLKIT,
     "hf_serve.server": HF_SERVE,
 }
-# Variables that these hosts set in a model's container. They check a caller's rights before a request gets there.
+# Variables that show that the container runs on SageMaker or Vertex AI, both of which authorise callers themselves.
 _SAGEMAKER = ("SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_SAFE_PORT_RANGE", "SAGEMAKER_CONTAINER_LOG_LEVEL", "SAGEMAKER_BATCH")
 _VERTEX_AI = ("AIP_HTTP_PORT", "AIP_PREDICT_ROUTE")
 
@@ -37,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 def choose_port(settings: Settings, environment: Mapping[str, str]) -> int:
+    """Return the port from the settings, or else from Vertex AI's or SageMaker's variable, or else the default."""
     if settings.port is not None:
         return settings.port
     for variable in ("AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT"):
@@ -48,7 +50,10 @@ def choose_port(settings: Settings, environment: Mapping[str, str]) -> int:
 
 
 def choose_model(given: str, environment: Mapping[str, str], mounts: Sequence[Path] = MOUNTS) -> str:
-    """An empty answer leaves the choice between HF_MODEL_DIR and HF_MODEL_ID to the loader."""
+    """Return the model to serve: the one given, or else the first folder that a platform has mounted with files.
+
+    If none is given and HF_MODEL_DIR or HF_MODEL_ID is set, return "", so that the loader reads those variables.
+    """
     if given or environment.get("HF_MODEL_DIR") or environment.get("HF_MODEL_ID"):
         return given
     for mount in mounts:
@@ -73,10 +78,10 @@ def check_key(settings: Settings, environment: Mapping[str, str]) -> None:
 
 
 def join_host(handler: Callable[..., Any], service: "Service") -> None:
-    """Add our routes to the host's app, if `extend_host` asks for that.
+    """Add Handrail's routes to the host's app, if `extend_host` asks for that.
 
-    The handler works without them, but a key does not, since only our routes see a request's headers. So this raises
-    SettingsError if a key is set and a host would serve the handler without asking for it.
+    The handler works without the routes, but an API key does not, because only those routes see a request's headers. So
+    this raises SettingsError if a key is set and a host would serve the handler without asking for the key.
     """
     settings, module = service.settings, _running_host()
     if settings.extend_host:
@@ -98,7 +103,7 @@ def join_host(handler: Callable[..., Any], service: "Service") -> None:
 
 
 def _extend_host(handler: Callable[..., Any], service: "Service", module: str) -> str | None:
-    """Return what prevented it, if anything did."""
+    """Mount the routes in the host's app. Return None on success, and otherwise the reason why that failed."""
     if _is_wrapped(handler):
         return "the host's handler wraps this one, and would be bypassed; subclass it instead"
     try:
@@ -112,7 +117,10 @@ def _extend_host(handler: Callable[..., Any], service: "Service", module: str) -
 
 
 def report_health(service: "Service") -> None:
-    """For a service that can die without its host, whatever `extend_host` says. Never raises."""
+    """Make a running host's health routes fail when the service is down, whatever `extend_host` says.
+
+    This is for a service whose worker process can die while the host lives on. A failure is logged and not raised.
+    """
     if module := _running_host():
         try:
             from handrail.server.mount import mount_health
@@ -123,11 +131,12 @@ def report_health(service: "Service") -> None:
 
 
 def _running_host() -> str | None:
+    """Return the name of the imported module that holds a known host's app, if there is one."""
     return next((name for name in _HOSTS if hasattr(sys.modules.get(name), "app")), None)
 
 
 def _is_wrapped(handler: object) -> bool:
-    """Whether it is being built by the user's handler.py for its own use, and not by the host."""
+    """Return whether the user's handler.py is creating this handler to wrap it, so that the host never calls it."""
     file = os.environ.get("CUSTOM_HANDLER_FILE") or os.environ.get("HF_DEFAULT_PIPELINE_NAME") or "handler.py"
     return any(
         frame.f_globals.get("__name__", "").partition(".")[0] == file.removesuffix(".py")

@@ -1,4 +1,4 @@
-"""The line that each request leaves in the log, and how a server's lines are written: as text, or as JSON."""
+"""Writes the log line of each request, and formats all of a server's lines as text or as JSON."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class LogFormatter(logging.Formatter):
-    """Every line has the time, the level and the model."""
+    """A formatter that gives every line the time, the level and the model's name, as text or as JSON."""
 
     def __init__(self, log_format: str, model: str) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class LogFormatter(logging.Formatter):
 
 
 def configure_logs(log_format: str, model: str) -> LogFormatter:
-    """Write Handrail's lines to standard error."""
+    """Send Handrail's log to standard error in the given format, and return the formatter."""
     handler, formatter = logging.StreamHandler(), LogFormatter(log_format, model)
     handler.setFormatter(formatter)
     ours = logging.getLogger("handrail")
@@ -48,26 +48,32 @@ def configure_logs(log_format: str, model: str) -> LogFormatter:
 
 
 def include_libraries() -> None:
-    """Write the web server's lines, and warnings, as ours. For a process of our own, where no host has a say."""
+    """Send the logs of uvicorn and asyncio, and Python's warnings, through Handrail's log handler.
+
+    Call this only in Handrail's own process. In a host's process, the host configures those logs.
+    """
     logging.captureWarnings(True)
     for other in map(logging.getLogger, _OTHERS):
         other.handlers, other.propagate = list(logging.getLogger("handrail").handlers), False
 
 
 def log_request(level: int, model: str, method: str, path: str, fields: Mapping[str, Any]) -> None:
-    """The message is whole by itself, for a host that formats the log in its own way."""
+    """Log one request. The message itself has all the fields, so that a host's own formatter loses none."""
     words = " ".join(f"{name}={_quoted(value)}" for name, value in fields.items())
     extra = {"request_fields": {"model": model, "method": method, "path": path, **fields}}
     logger.log(level, "model=%s %s %s %s", _quoted(model), method, path, words, extra=extra)
 
 
 def safe_path(path: str) -> str:
-    """Of a route that does not exist. One that looks like no route may be somebody's text."""
+    """Return the path of an unknown route for the log, or "*" if it looks like a caller's text and not like a path."""
     return path if len(path) <= _MAX_PATH and _PLAIN.fullmatch(path) else "*"
 
 
 def safe_field(field: str) -> str:
-    """As far as its names are the protocols' own. The rest, such as an unknown key, is the caller's text."""
+    """Return a field's path for the log, with "*" from the first name that no protocol declares.
+
+    Such a name, for example an unknown key, is the caller's own text, which must not be logged.
+    """
     kept = ""
     while (step := _STEP.match(field, len(kept))) and (step[0][0] == "[" or step[0].lstrip(".") in _field_names()):
         kept += step[0]
@@ -76,6 +82,7 @@ def safe_field(field: str) -> str:
 
 @functools.cache
 def _field_names() -> frozenset[str]:
+    """Return every field name that any protocol declares."""
     return frozenset({"body", "payload", *SamplingParams.model_fields, *_declared(RequestModel)})
 
 
@@ -86,4 +93,5 @@ def _declared(model: type[RequestModel]) -> Iterator[str]:
 
 
 def _quoted(value: object) -> str:
+    """Return a value unchanged if it is one plain word, and otherwise as JSON, so it cannot forge a field or line."""
     return str(value) if _PLAIN.fullmatch(str(value)) else json.dumps(value)

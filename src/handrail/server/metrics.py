@@ -1,4 +1,7 @@
-"""Prometheus metrics, under TGI's names where they mean the same, so that its dashboards and autoscalers work."""
+"""The server's Prometheus metrics.
+
+A metric has TGI's name if it means the same as TGI's, so that dashboards and autoscalers made for TGI work.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -77,6 +80,7 @@ class Metrics:
             self._route_seconds.labels(route).observe(seconds)
 
     def count_output(self, output: RequestOutput, max_new_tokens: int, validation: float) -> None:
+        """Record the lengths and timings of one finished reply. `validation` is the seconds before it was submitted."""
         timing, tokens = output.timing, len(output.tokens)
         inference = timing.finished - timing.started
         self._cached_tokens.inc(output.num_cached_tokens)
@@ -132,6 +136,8 @@ class Metrics:
 
 @dataclass
 class _Snapshot(Collector):
+    """A collector of metrics that have been gathered already, since `generate_latest` takes only a collector."""
+
     families: list[Metric]
 
     def collect(self) -> list[Metric]:

@@ -31,10 +31,10 @@ Access = Literal["public", "caller", "admin"]
 def route_middleware(
     state: ServerState, path: str, errors: ErrorFormat, *, access: Access, has_body: bool
 ) -> list[Middleware]:
-    """Outermost first."""
+    """Return the middleware for one route, outermost first."""
     middleware = [
         Middleware(ContextMiddleware, state=state, errors=errors, route=path, has_body=has_body),
-        # For the endpoint too, these take the place of a host's handlers.
+        # These handlers replace a host's exception handlers, also for errors that the endpoint raises.
         Middleware(ExceptionMiddleware, handlers={Exception: _handle_error, HTTPException: _handle_error}),
     ]
     if access != "public":
@@ -52,7 +52,10 @@ async def _handle_error(request: Request, error: Exception) -> JSONResponse:
 
 @dataclass(frozen=True, slots=True)
 class ContextMiddleware:
-    """Makes the context and follows the response. Counts and logs a request with a body, and any refusal."""
+    """Middleware that creates the request's context and tracks the response as it is sent.
+
+    Afterwards it logs and counts the request, if the route takes a body or the request was refused.
+    """
 
     app: ASGIApp
     state: ServerState
@@ -65,7 +68,10 @@ class ContextMiddleware:
         gone = False
 
         async def send_in_time(message: Message) -> None:
-            """Sending waits only while the connection's buffers are full: while the caller does not read."""
+            """Send a message, and treat the caller as gone if that takes longer than `client_timeout`.
+
+            Sending waits only while the connection's buffers are full, which means that the caller is not reading.
+            """
             nonlocal gone
             if gone:
                 return
@@ -78,7 +84,7 @@ class ContextMiddleware:
             try:
                 async with asyncio.timeout(self.state.settings.client_timeout):
                     await send(message)
-            except OSError:  # TimeoutError is one, and so is what newer ASGI servers raise on a closed connection
+            except OSError:  # covers TimeoutError, and what newer ASGI servers raise on a closed connection
                 gone = True
                 context.fail(ClientDisconnect())
                 context.abort(ClientDisconnect())
@@ -89,13 +95,15 @@ class ContextMiddleware:
             del scope[SCOPE_KEY]  # an idle connection keeps its last scope, and would keep the body and the outputs
         if self.has_body:
             self.state.metrics.count_request(context.error.error_type if context.error else None, context.elapsed)
-        # Probes and scrapes would drown the rest, and a server that is not ready has said so already.
+        # Health probes and metrics scrapes would flood the log. Their 503s are skipped too, as the log has the cause.
         if self.has_body or (context.error and context.error.status != 503):
             report_request(context, scope["method"], self.route)
 
 
 @dataclass(frozen=True, slots=True)
 class AuthenticationMiddleware:
+    """Middleware that refuses a request without the right key, and sets `CREDENTIAL` to identify the caller."""
+
     app: ASGIApp
     admin: bool
 
@@ -119,7 +127,10 @@ class AuthenticationMiddleware:
 
 @dataclass(frozen=True, slots=True)
 class AdmissionMiddleware:
-    """Reads the body and admits the request, then ends it early at its deadline, a disconnect or a shutdown."""
+    """Middleware that reads the body, and admits the request if the server has room.
+
+    It ends the request early at its deadline, when the caller disconnects, or when the server shuts down.
+    """
 
     app: ASGIApp
 
@@ -136,7 +147,7 @@ class AdmissionMiddleware:
         except Exception as error:
             if context.status is None:
                 raise
-            info = context.fail(error)  # too late for a status
+            info = context.fail(error)  # the status has been sent, so only an event can report the error
             if context.streaming:
                 await send({"type": "http.response.body", "body": context.errors.to_event(info)})
 
@@ -150,7 +161,10 @@ async def _parse_body(body: bytes, context: RequestContext) -> None:
 
 
 async def _watch_disconnect(receive: Receive, context: RequestContext) -> None:
-    """Waits, where `Request.is_disconnected` polls: a poll sees nothing through a host's BaseHTTPMiddleware."""
+    """Wait for the caller to disconnect, and then abort the request.
+
+    Polling with `Request.is_disconnected` would not do, as a poll sees nothing through a host's BaseHTTPMiddleware.
+    """
     while (await receive())["type"] != "http.disconnect":
         await asyncio.sleep(0)
     if context.status is None or context.streaming:  # a finished response is reported as a disconnect too

@@ -1,4 +1,4 @@
-"""The routes that say which models are served, and those that change it."""
+"""The endpoints that describe the served models, and that load and unload adapters."""
 
 import os
 from collections.abc import Callable
@@ -35,14 +35,14 @@ class ModelList(TypedDict):
 class Info(tgi.Info):
     base_model: str
     digest: str
-    adapters: dict[str, str]  # each one's digest
+    adapters: dict[str, str]  # maps each adapter's name to its digest
     takes_images: bool
     max_image_bytes: int
 
 
 class UnloadRequest(RequestModel):
     lora_name: str
-    lora_int_id: int | None = None  # vLLM's own number for it, which says no more than the name
+    lora_int_id: int | None = None  # vLLM's number for the adapter, which is ignored because the name is enough
 
 
 class LoadRequest(RequestModel):
@@ -115,7 +115,7 @@ async def unload_adapter(request: Request) -> Response:
 
 
 async def _change(state: ServerState, change: Callable[[], Identity]) -> Identity:
-    """Errors name the fields as these routes spell them."""
+    """Load or unload an adapter on the admin thread. In an error, rename the field `name` to `lora_name`."""
     try:
         return await state.run_in_thread("admin", change)
     except InputError as error:
@@ -123,7 +123,10 @@ async def _change(state: ServerState, change: Callable[[], Identity]) -> Identit
 
 
 def _permitted(path: str, settings: Settings) -> tuple[str, bool]:
-    """The path with no link left in it, or the Hub id, and which it is. A refusal tells nothing of what exists."""
+    """Check that `adapter_sources` allows a path or Hub id, and return it with whether it is a Hub id.
+
+    A path is returned with its links resolved. A refusal does not reveal whether the path exists.
+    """
     folders = [Path(source).resolve() for source in settings.adapter_sources if Path(source).is_absolute()]
     owners = {source.casefold() for source in settings.adapter_sources if not Path(source).is_absolute()}
     if Path(path).is_absolute() and "\0" not in path:

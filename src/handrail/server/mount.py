@@ -1,4 +1,4 @@
-"""`extend_host`: our routes go in front of the host's own, which keep whatever we do not answer."""
+"""Implements `extend_host`: Handrail's routes go before the host's own, which still answer every other request."""
 
 import os
 import sys
@@ -26,19 +26,19 @@ if TYPE_CHECKING:
 
 
 def mount(app: Any, service: "Service", is_toolkit: bool) -> None:
-    """Add our routes to a host's app, in one last step, so that a failure leaves the app as it was."""
+    """Add Handrail's routes to a host's app. Only the last step changes the app, so a failure leaves it as it was."""
     state = ServerState.from_service(service)
     # hf-serve counts a request as in progress only until its reply begins, which for a stream is at once.
     gauge = getattr(sys.modules.get("hf_serve.middleware.prometheus"), "REQUEST_IN_PROGRESS", None)
 
     async def metrics(_: Request) -> Response:
         theirs = _toolkit_gauges(state) if is_toolkit else generate_latest()
-        # The host reads this route without our key, so with a key set it shows no more than it used to.
+        # The host reads this route without the API key. So if a key is set, the route shows only the host's metrics.
         ours = b"" if state.settings.api_key else state.metrics.render(service)
         return Response(theirs + ours, media_type=MEDIA_TYPE)
 
     added: list[BaseRoute] = [Route("/metrics", metrics)]
-    cors = cors_middleware(state.settings)  # for each route, as the host's app has started and takes no more
+    cors = cors_middleware(state.settings)  # added to each route, as a started app takes no more middleware
     for route in create_routes(state, os.environ):
         methods = list(route.methods or ())
         if _is_health(route):
@@ -56,6 +56,7 @@ def mount(app: Any, service: "Service", is_toolkit: bool) -> None:
 
 
 def mount_health(app: Any, service: "Service") -> None:
+    """Add only the routes that make the host's health checks fail while the service is down."""
     routes = create_routes(ServerState.from_service(service), os.environ)
     app.router.routes[:0] = [_WhenDown(route, service) for route in routes if _is_health(route)]
 
@@ -65,14 +66,22 @@ def _is_health(route: Route) -> bool:
 
 
 def _toolkit_gauges(state: ServerState) -> bytes:
-    """The toolkit reads these off its one-call lock, which our routes never take. Its autoscaler would see no load."""
+    """Return the toolkit's two gauges of load, computed from the engine's queue.
+
+    The toolkit computes them from its lock around each call, which Handrail's routes never take. Its autoscaler would
+    therefore see no load.
+    """
     now = state.service.engine_status().scheduler_stats
     waiting = max(now.waiting, state.in_flight - now.running)
     return f"inf_batch_current_size {now.running}\ninf_queue_size {waiting}\n".encode()
 
 
 class _WhenDown(Route):
-    """The host says "healthy" in its own words, but would go on saying it over a dead engine or hung hooks."""
+    """A health route that matches only while the service is down.
+
+    At other times the host's own route answers. That route would go on reporting health with a dead engine or hung
+    hooks.
+    """
 
     def __init__(self, route: Route, service: "Service") -> None:
         super().__init__(route.path, route.app, methods=["GET"])
@@ -87,7 +96,7 @@ class _WhenDown(Route):
 
 
 class _KeyGuard(Route):
-    """Refuses a request without the key to any of the host's own routes that could call the handler."""
+    """A route that catches and refuses requests without the key, before a host's route can pass them to the handler."""
 
     def __init__(self, state: ServerState) -> None:
         middleware = route_middleware(state, "unknown", tgi.ERRORS, access="caller", has_body=False)
@@ -103,7 +112,7 @@ class _KeyGuard(Route):
 
 @dataclass(frozen=True, slots=True)
 class _Counted:
-    """Holds the gauge up from the start of a reply to its end."""
+    """An ASGI wrapper that counts a reply in the host's gauge of requests in progress until the reply ends."""
 
     app: ASGIApp
     gauge: Any

@@ -21,6 +21,7 @@ _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "ex
 
 
 def openapi_document(routes: Sequence[APIRoute], keyed: bool) -> Json:
+    """Return the OpenAPI document for the routes. `keyed` says whether callers need an API key."""
     types = {
         model
         for route in routes
@@ -87,7 +88,10 @@ def _error_model(route: APIRoute) -> Any:
 
 
 def _standard_bounds(schema: Any) -> Any:
-    """pydantic leaves a bound under its own name when a validator stands between it and the type."""
+    """Return the schema with pydantic's names for bounds, such as `ge`, replaced by JSON Schema's, such as `minimum`.
+
+    pydantic leaves its own name in a schema when a validator stands between the bound and the type.
+    """
     if isinstance(schema, dict):
         return {_BOUNDS.get(key, key): _standard_bounds(value) for key, value in schema.items()}
     return [_standard_bounds(item) for item in schema] if isinstance(schema, list) else schema

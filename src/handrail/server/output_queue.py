@@ -8,7 +8,10 @@ from handrail.core.output import RequestOutput
 
 
 class LoopWaker:
-    """Wakes the loop once for all the streams of a step: at each wake-up the engine may lose the interpreter to it."""
+    """A way for another thread to set asyncio events, which wakes the loop only once for all the streams of a step.
+
+    Each wake-up may make the engine's thread lose the GIL to the event loop.
+    """
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
@@ -23,13 +26,13 @@ class LoopWaker:
                 self.loop.call_soon_threadsafe(self._set_all)
 
     def _set_all(self) -> None:
-        self._scheduled = False  # first, so that whatever is added from here on wakes the loop again
+        self._scheduled = False  # cleared first, so that an event added from here on wakes the loop again
         while self._due:
             self._due.popleft().set()
 
 
 class OutputQueue:
-    """One HTTP request's outputs, from the engine's thread to the event loop."""
+    """A queue of one HTTP request's outputs, which the engine's thread fills and the event loop empties."""
 
     def __init__(self, waker: LoopWaker) -> None:
         self._waker = waker
@@ -41,7 +44,7 @@ class OutputQueue:
         self._waker.set_threadsafe(self._arrived)
 
     async def get_all(self, timeout: float) -> list[RequestOutput]:
-        """Waits for the first, and gives nothing after `timeout` seconds."""
+        """Wait for an output, and return all that have arrived. Return an empty list after `timeout` seconds."""
         loop = self._waker.loop
         until = loop.time() + timeout
         while not self._outputs and loop.time() < until:

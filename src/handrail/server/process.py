@@ -1,4 +1,4 @@
-"""A process of our own: open the port, load the model, keep connections in check, serve until a signal, drain."""
+"""Runs the server as its own process: opens the port, loads the model, serves until a signal comes, and drains."""
 
 import asyncio
 import ctypes
@@ -31,21 +31,24 @@ if TYPE_CHECKING:
 
 KEEP_ALIVE_TIMEOUT = 75  # seconds: longer than the 60 for which load balancers commonly keep a connection
 _NEVER = 10**9  # seconds
-_M_ARENA_MAX = -8  # an option of mallopt
+_M_ARENA_MAX = -8  # the option of glibc's `mallopt` that limits the number of arenas
 _BACKLOG = 2048
-_ACCEPTS_AT_ONCE = 8  # few, so that connections are counted before they can use up the descriptors
-_EXIT_SECONDS = 2  # after the drain's deadline, to tell the callers who are left
+_ACCEPTS_AT_ONCE = 8  # kept low, so that new connections are counted before they use up the file descriptors
+_EXIT_SECONDS = 2  # the time after `drain_timeout` in which the remaining callers are sent an error
 
 logger = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, load: Callable[[], "Service"], model: str = "") -> None:
-    """Call on the main thread. Returns once drained, and the process must then end."""
+    """Serve the model that `load` returns until a signal comes, and return once the requests have drained.
+
+    Call this on the main thread. The process must end afterwards, as a timer has been started that forces it to exit.
+    """
     check_key(settings, os.environ)
     _share_malloc_arenas()
     state = ServerState(settings, model=model)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-    # While loading there is nothing to drain, and a download cannot be interrupted.
+    # A signal during loading exits at once, as there is nothing to drain and a download cannot be interrupted.
     _on_signal(lambda _: os._exit(0))
     with ExitStack() as last, listen(settings.host, choose_port(settings, os.environ)) as listener:
         address = url_of(listener)
@@ -61,7 +64,7 @@ def serve(settings: Settings, load: Callable[[], "Service"], model: str = "") ->
             while not _signalled(signals):
                 if not thread.is_alive():
                     raise EngineError("The HTTP server stopped. The log above says why.")
-            if sys.platform != "win32":  # a terminal that closes sends it twice
+            if sys.platform != "win32":  # a closing terminal sends SIGHUP twice, which must not cut the drain short
                 signal.signal(signal.SIGHUP, signal.SIG_IGN)
             _on_signal(lambda number: os._exit(128 + number))
             logger.info("Stopping, with %d requests to finish. A second signal stops at once.", state.in_flight)
@@ -74,7 +77,7 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"Cannot listen on {host}, port {port}: {error}. Change --host or --port.") from None
-    # Connections inherit it. asyncio would not set it on this socket's, and each token could then wait 40 ms.
+    # Accepted connections inherit TCP_NODELAY. asyncio would not set it for them, and each token could wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -86,7 +89,7 @@ def url_of(listener: socket.socket) -> str:
 
 @contextmanager
 def running(app: ASGIApp, state: ServerState, listener: socket.socket) -> Iterator[threading.Thread]:
-    """Serve from another thread. Leaving the block drains."""
+    """Serve `app` from another thread while the block runs. Leaving the block drains the requests in flight."""
     connections = Connections(state, raise_open_files_limit(), KEEP_ALIVE_TIMEOUT)
     config = uvicorn.Config(
         connections.wrap_app(app),
@@ -131,27 +134,35 @@ async def _serve_until_stopped(
 
 
 def _share_malloc_arenas() -> None:
-    """glibc gives threads arenas of their own, each of which comes to keep the most that any request needed."""
+    """Limit glibc to two malloc arenas, unless the environment sets a limit.
+
+    By default threads get their own arenas, and each arena keeps as much memory as its largest request needed.
+    """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 def _exit_after(seconds: float) -> None:
-    """A step of the model, or one call of a tokenizer, cannot be interrupted, and a tidy exit would wait for it."""
+    """Force the process to exit after `seconds`.
+
+    A step of the model or a call of a tokenizer cannot be interrupted, and a normal exit would wait for it.
+    """
     timer = threading.Timer(seconds, os._exit, [0])
     timer.daemon = True
     timer.start()
 
 
 def _on_signal(act: Callable[[int], object]) -> None:
+    """Call `act` with the signal's number whenever a signal asks the process to stop."""
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as `nohup` leaves it
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under `nohup`, it stays ignored
         numbers.append(signal.SIGHUP)
     for number in numbers:
         signal.signal(number, lambda received, _: act(received))
 
 
 def _signalled(signals: "queue.SimpleQueue[int]") -> bool:
+    """Wait up to half a second for a signal, and return whether one came."""
     with suppress(queue.Empty):
         return bool(signals.get(timeout=0.5))
     return False

@@ -6,12 +6,15 @@ from handrail.core.json_values import Json
 from handrail.server.context import RequestContext
 from handrail.server.logs import log_request, safe_field
 
-# By error type. Any other is a refusal, and a warning.
+# The log level for each error type. Any other type is a refused request, which is logged as a warning.
 _LEVELS = {"cancelled": logging.INFO, "generation": logging.ERROR, "internal": logging.ERROR}
 
 
 def report_request(context: RequestContext, method: str, route: str, path: str | None = None) -> None:
-    """Log and count the request, once it has ended. An error's message may quote the caller, and is left out."""
+    """Log and count a request that has ended. An error's message is not logged, as it may quote the caller's text.
+
+    `route` labels the metrics. The log shows `path` instead, if it is given.
+    """
     error, outputs = context.error, context.outputs
     status = error.status if error else context.status or 0
     fields: Json = {"id": context.id, "status": status}

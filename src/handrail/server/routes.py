@@ -21,7 +21,11 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 @dataclass(frozen=True, slots=True)
 class APIRoute:
-    """The models are types that pydantic can describe. A route with a `request_model` takes a JSON body."""
+    """A row of the table of routes.
+
+    The fields that end in `_model` are types that pydantic can describe. A route with a `request_model` takes a JSON
+    body.
+    """
 
     method: str
     path: str
@@ -29,35 +33,39 @@ class APIRoute:
     summary: str
     response_model: Any = None
     request_model: Any = None
-    event_model: Any = None  # of each event, if it can stream
+    event_model: Any = None  # the type of each event, if the route can stream
     media_type: str = "application/json"
     errors: ErrorFormat = tgi.ERRORS
-    access: Access = "caller"  # whose key it needs
-    uses_call: bool = False  # its endpoint hands the body to a handler's own `__call__`, where there is one
+    access: Access = "caller"  # which key the route needs
+    uses_call: bool = False  # whether the endpoint passes the body to a handler's own `__call__`, if there is one
 
     @property
     def skips_call(self) -> bool:
-        """Whether a caller's body would reach the model without passing through a handler's own `__call__`."""
+        """Return whether a caller's body would reach the model without passing through a handler's own `__call__`."""
         return self.request_model is not None and self.access != "admin" and not self.uses_call
 
     async def answer(self, request: Request) -> Response:
+        """Call the endpoint, unless the route is closed because it would skip a handler's own `__call__`."""
         if self.skips_call:
             endpoints.check_open(request, self.path)
         return await self.endpoint(request)
 
     @classmethod
     def generating(cls, path: str, protocol: type[GenerationRequest], summary: str) -> Self:
+        """Return a route that generates text in the given protocol."""
         endpoint = partial(endpoints.generate, protocol)
         types = (protocol.response_model, protocol, protocol.event_model)
         return cls("POST", path, endpoint, summary, *types, errors=protocol.errors)
 
     @classmethod
     def counting(cls, path: str, protocol: type[APIRequest]) -> Self:
+        """Return a route that counts the prompt's tokens in a request of the given protocol."""
         endpoint = partial(endpoints.count_tokens, protocol)
         return cls("POST", path, endpoint, "Count a prompt's tokens", TokenCount, protocol, errors=protocol.errors)
 
     @classmethod
     def admin(cls, path: str, endpoint: Endpoint, summary: str, request_model: Any) -> Self:
+        """Return a route that needs the admin key, and answers with a model's card."""
         return cls(
             "POST", path, endpoint, summary, models.ModelCard, request_model, errors=openai.ERRORS, access="admin"
         )
@@ -135,7 +143,11 @@ ROUTES = (
 
 
 def vertex_route(path: str, taken: APIRoute | None) -> APIRoute:
-    """Vertex AI's route may be one of ours, and its `rawPredict` forwards any body."""
+    """Return Vertex AI's predict route, which answers a body with `instances` and passes any other body on.
+
+    Vertex AI's `rawPredict` forwards any body, and its path may be one of Handrail's. `taken` is the route already at
+    that path, if any, and gets the other bodies. Otherwise they are answered as on `/invocations`.
+    """
     other = taken if taken and taken.request_model else INVOCATIONS
 
     async def endpoint(request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""What all the routes of one server share, and how work crosses between its event loop and other threads."""
+"""The state that all the routes of one server share: the service, the requests in flight and the thread pools."""
 
 import asyncio
 import logging
@@ -26,27 +26,30 @@ Abort = Callable[[Exception], None]
 
 LARGE_BODY = 65_536
 MAX_LARGE_WAITING = 32
-MAX_BODY_BYTES_IN_FLIGHT = 1 << 30  # which a queue full of photos would pass many times over
+MAX_BODY_BYTES_IN_FLIGHT = 1 << 30  # without a limit, a queue full of images would take many times this
 
 logger = logging.getLogger(__name__)
 
 
 class ServerState:
-    """Needs no lifespan: threads start on demand, and end when it is dropped. `open` may come from any thread."""
+    """The service, metrics, thread pools and requests in flight of one server.
+
+    It needs no ASGI lifespan, because its threads start on demand and end when it is garbage collected.
+    """
 
     def __init__(self, settings: Settings, model: str = "") -> None:
-        self.model = model  # its name, for the log
+        self.model = model  # the model's name, for the log
         self.settings = settings
         self.metrics = Metrics()
         self.started = int(time.time())
         self.loaded: Service | None = None
         self._waker: LoopWaker | None = None
         self._draining = False
-        self._aborts: set[Abort] = set()  # one for each request in flight
+        self._aborts: set[Abort] = set()  # for each request in flight, the function that ends it early
         self._large_waiting = self._body_bytes = 0
-        # Large bodies have threads of their own, so that no number of them keeps a small one waiting.
-        # So have images, which wait for the vision tower.
-        # A user's code runs on none of them, so a hook that hangs takes no thread from other requests.
+        # Large bodies have their own threads, so that they never keep a small request waiting. Requests with images
+        # have their own too, because they wait for the vision tower.
+        # A user's code runs in none of these pools, so a hook that hangs takes no thread from other requests.
         self.workers: dict[Pool, int] = {"small": 32, "large": 2, "images": settings.max_batch_size, "admin": 1}
         self._pools = {pool: ThreadPoolExecutor(count, f"handrail-{pool}") for pool, count in self.workers.items()}
 
@@ -57,7 +60,10 @@ class ServerState:
         return state
 
     def open(self, service: "Service") -> None:
-        """From now on the settings include those of the model's own files."""
+        """Start serving a loaded service, and adopt its settings, which include those from the model's own files.
+
+        Any thread may call this.
+        """
         service.expect_grammars()
         if service.custom and not service.custom.open_routes:
             logger.warning(CUSTOM_CALL_WARNING)
@@ -71,7 +77,7 @@ class ServerState:
 
     @property
     def in_flight(self) -> int:
-        """POST requests that have been read and not yet answered in full."""
+        """Return the number of POST requests that have been read and not yet answered in full."""
         return len(self._aborts)
 
     def check_health(self) -> None:
@@ -81,6 +87,10 @@ class ServerState:
 
     @contextmanager
     def admit(self, abort: Abort, body_bytes: int) -> Iterator[None]:
+        """Count a request as in flight while the block runs, or refuse it if the server is full or not healthy.
+
+        `abort` is called if the request is still running when a drain times out.
+        """
         self.check_health()
         if self.in_flight >= self.settings.max_queue + self.settings.max_batch_size:
             raise OverloadedError(f"The queue is full (max_queue is {self.settings.max_queue}). Try again shortly.")
@@ -95,7 +105,7 @@ class ServerState:
             self._body_bytes -= body_bytes
 
     async def run_in_thread(self, pool: Pool, work: Callable[[], T]) -> T:
-        """When the wait is cancelled, so is the work."""
+        """Run `work` in the named thread pool, and return its result. Cancelling the wait cancels the work too."""
         large, cancelled = pool == "large", threading.Event()
         if large and self._large_waiting >= MAX_LARGE_WAITING:
             raise OverloadedError(f"{MAX_LARGE_WAITING} large requests are being read already. Try again shortly.")
@@ -109,13 +119,16 @@ class ServerState:
             self._large_waiting -= large
 
     def output_queue(self) -> OutputQueue:
-        """For the running loop, which need not exist when the state is made."""
+        """Return a new queue for one request's outputs, bound to the running event loop.
+
+        The loop is looked up here, because it may not exist yet when the state is created.
+        """
         if self._waker is None or self._waker.loop is not asyncio.get_running_loop():
             self._waker = LoopWaker()
         return OutputQueue(self._waker)
 
     def drain(self) -> None:
-        """Take no more requests, and end with an error those that outlast `drain_timeout`. Call on the event loop."""
+        """Refuse new requests, and fail any request that outlasts `drain_timeout`. Call this on the event loop."""
         self._draining = True
         asyncio.get_running_loop().call_later(self.settings.drain_timeout, self._abort_all)
 

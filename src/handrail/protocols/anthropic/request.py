@@ -1,4 +1,4 @@
-"""Anthropic's request, as a chat."""
+"""Anthropic's request to `/v1/messages`, and its conversion to a chat."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -66,11 +66,11 @@ def _is_billing_note(block: object) -> bool:
 class ThinkingParam(RequestModel):
     type: Literal["thinking"]
     thinking: String = ""
-    signature: Annotated[String, AfterValidator(response.thought_in)] = ""  # the thought that it carries, if any
+    signature: Annotated[String, AfterValidator(response.thought_in)] = ""  # decoded to the thought in it, if any
 
 
 class RedactedThinkingParam(RequestModel):
-    """Only Anthropic can read it, so it is left out."""
+    """An encrypted thought. Only Anthropic can read it, so it is left out of the prompt."""
 
     type: Literal["redacted_thinking"]
 
@@ -89,7 +89,7 @@ class ToolResultParam(RequestModel):
     is_error: bool = False
 
     def to_message(self, field: str) -> Message:
-        lead = "Error: " if self.is_error else ""  # templates have no other place for it
+        lead = "Error: " if self.is_error else ""  # chat templates have no flag for a failed call
         turn = to_turn("tool", self.content, f"{field}.content", "\n")
         images = [replace(image, offset=len(lead) + image.offset) for image in turn.get("images", ())]
         return with_images(turn, images) | {"content": lead + turn["content"], "tool_call_id": self.tool_use_id}
@@ -139,7 +139,7 @@ class MessageParam(RequestModel):
         return self
 
     def to_messages(self, field: str) -> Iterator[Message]:
-        """One for each thought, call and result, and then one for all the text and images."""
+        """Yield a message for each thought, tool call and result, and then one message with all text and images."""
         if isinstance(self.content, str):
             yield Message(role=self.role, content=self.content)
             return
@@ -166,7 +166,7 @@ class ToolParam(RequestModel):
 
 
 class HostedToolParam(RequestModel):
-    """A tool that Anthropic's servers would run. It is left out."""
+    """A tool that Anthropic's servers would run. It is accepted, but the model is not offered it."""
 
     type: str = Field(pattern=_HOSTED_TYPE)
 
@@ -199,7 +199,7 @@ class ThinkingConfig(StrictModel):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Positive | None = Field(None, description="Chooses the effort. Only `max_tokens` ends a thought.")
     display: String | None = Field(None, description="`omitted` leaves the thought's text out of the reply.")
-    block_binding: Any = None  # of signatures, which are not checked
+    block_binding: Any = None  # an option for signatures, which Handrail does not check
 
     def to_effort(self) -> ReasoningEffort | None:
         if self.type != "enabled":
@@ -216,7 +216,7 @@ class OutputConfig(StrictModel):
 
 
 class MessagesRequest(APIRequest):
-    """A chat, for the model's own template."""
+    """A request to answer a chat, which is formatted with the model's own chat template."""
 
     errors = response.ERRORS
     sampling_names = {"max_tokens": "max_new_tokens", "stop_sequences": "stop"} | SAMPLING_NAMES
@@ -240,7 +240,7 @@ class MessagesRequest(APIRequest):
     output_format: ResponseFormat | None = Field(None, description="The older name of `output_config.format`.")
     chat_template_kwargs: TemplateArguments | None = None
 
-    # More labels, and options of Anthropic's own hosting.
+    # These fields are accepted and ignored. They only label a request, or configure Anthropic's own hosting.
     cache_control: Any = None
     anthropic_version: Any = None
     anthropic_beta: Any = None

@@ -10,12 +10,13 @@ from typing_extensions import TypedDict
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.protocols.base import ErrorFormat, ErrorInfo
-from handrail.protocols.blocks import Block, BlockStream, encode_named_event, to_blocks
+from handrail.protocols.content_blocks import ContentBlock, ContentBlockStream, encode_named_event, to_content_blocks
 from handrail.protocols.messages import parse_arguments
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
-# Clients send a thought back only with a signature. Ours proves nothing, but carries the thought if that is omitted.
+# Clients send a thought back only if it has a signature. Handrail's signature proves nothing. It is this prefix,
+# followed by the encoded thought if the reply omits the thought's text.
 _SIGNATURE = base64.b64encode(b"handrail:").decode()
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -51,11 +52,11 @@ class ToolUseBlock(TypedDict):
     input: Json
 
 
-ContentBlock = TextBlock | ThinkingBlock | ToolUseBlock
+ResponseBlock = TextBlock | ThinkingBlock | ToolUseBlock
 
 
 class MessagesUsage(TypedDict):
-    """The prompt's tokens are the sum of the first three."""
+    """The token counts of a request. The prompt's length is the sum of the three counts of input tokens."""
 
     input_tokens: int
     cache_read_input_tokens: int
@@ -69,19 +70,19 @@ class MessagesResponse(TypedDict):
     id: str
     role: Literal["assistant"]
     model: str
-    content: list[ContentBlock]
+    content: list[ResponseBlock]
     stop_reason: StopReason | None
     stop_sequence: str | None
     usage: MessagesUsage
 
 
 class MessagesEvent(TypedDict):
-    """Its `type` is also the event's name, and decides which other keys it has."""
+    """An event of a stream. Its `type` is also the event's name, and decides which other keys it has."""
 
     type: str
     message: NotRequired[MessagesResponse]
     index: NotRequired[int]
-    content_block: NotRequired[ContentBlock]
+    content_block: NotRequired[ResponseBlock]
     delta: NotRequired[Json]
     usage: NotRequired[MessagesUsage]
 
@@ -98,7 +99,7 @@ class AnthropicErrorFormat(ErrorFormat):
 
     def to_response(self, error: ErrorInfo) -> AnthropicError:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-        # The error has no code, so these are the words by which an agent knows to shorten its history.
+        # Anthropic's errors have no code, so an agent looks for these words to know that it must shorten its history.
         lead = "prompt is too long. " if error.code == "context_length_exceeded" else ""
         return {"type": "error", "error": {"type": kind, "message": lead + error.message}}
 
@@ -110,7 +111,10 @@ ERRORS = AnthropicErrorFormat()
 
 
 def thought_in(signature: str) -> str:
-    """Nothing, for another server's signature. Raises ValueError for a damaged one of ours."""
+    """Return the thought that one of Handrail's signatures carries, or "" for another server's signature.
+
+    A damaged signature of Handrail's raises ValueError.
+    """
     return base64.b64decode(signature.removeprefix(_SIGNATURE)).decode() if signature.startswith(_SIGNATURE) else ""
 
 
@@ -120,14 +124,14 @@ def to_response(output: RequestOutput, model: str, omit_thinking: bool) -> Messa
         "id": f"msg_{secrets.token_hex(12)}",
         "role": "assistant",
         "model": model,
-        "content": [_content_block(block, omit_thinking) for block in to_blocks(output)],
+        "content": [_response_block(block, omit_thinking) for block in to_content_blocks(output)],
         "stop_reason": _stop_reason(output),
         "stop_sequence": output.stop_string or None,
         "usage": _usage(output),
     }
 
 
-def _content_block(block: Block, omit_thinking: bool) -> ContentBlock:
+def _response_block(block: ContentBlock, omit_thinking: bool) -> ResponseBlock:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "call":
@@ -160,8 +164,11 @@ def _usage(output: RequestOutput) -> MessagesUsage:
     }
 
 
-class MessageStream(BlockStream):
-    """The first event counts the whole prompt as input. `message_delta` says how much of it was cached."""
+class MessageStream(ContentBlockStream):
+    """The stream encoder for `/v1/messages`.
+
+    The first event counts the whole prompt as input. The event `message_delta` later says how much of it was cached.
+    """
 
     def __init__(self, model: str, num_prompt_tokens: int, omit_thinking: bool) -> None:
         super().__init__()
@@ -174,25 +181,25 @@ class MessageStream(BlockStream):
     def _heartbeat(self) -> Json:
         return {"type": "ping"}
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, block: ContentBlock) -> Iterator[Json]:
         unsigned = {"signature": ""} if block.kind == "reasoning" else {}
-        yield self._of_block("content_block_start", content_block={**_content_block(block, False), **unsigned})
+        yield self._block_event("content_block_start", content_block={**_response_block(block, False), **unsigned})
 
-    def _delta(self, piece: Block) -> Iterator[Json]:
+    def _delta(self, piece: ContentBlock) -> Iterator[Json]:
         kind, key = _DELTAS[piece.kind]
         if not (piece.kind == "reasoning" and self._omit_thinking):
-            yield self._of_block("content_block_delta", delta={"type": kind, key: piece.text})
+            yield self._block_event("content_block_delta", delta={"type": kind, key: piece.text})
 
-    def _close(self, block: Block, cut: bool) -> Iterator[Json]:
+    def _close(self, block: ContentBlock, cut: bool) -> Iterator[Json]:
         if block.kind == "reasoning":
             signature = _signature(block.text, self._omit_thinking)
-            yield self._of_block("content_block_delta", delta={"type": "signature_delta", "signature": signature})
-        yield self._of_block("content_block_stop")
+            yield self._block_event("content_block_delta", delta={"type": "signature_delta", "signature": signature})
+        yield self._block_event("content_block_stop")
 
     def _finish(self, whole: RequestOutput) -> Iterator[Json]:
         ending = {"stop_reason": _stop_reason(whole), "stop_sequence": whole.stop_string or None}
         yield {"type": "message_delta", "delta": ending, "usage": _usage(whole)}
         yield {"type": "message_stop"}
 
-    def _of_block(self, kind: str, **fields: object) -> Json:
+    def _block_event(self, kind: str, **fields: object) -> Json:
         return {"type": kind, "index": len(self._blocks) - 1, **fields}

@@ -6,13 +6,17 @@ from typing import Any, Protocol, runtime_checkable
 
 from handrail.core.output import RequestOutput
 
-# Gives the server-sent events for what one token adds. With a request's last token comes its whole output.
+# A function that returns the server-sent events for one token's output. Its second argument is the request's whole
+# output if that token is the last, and otherwise None.
 StreamEncoder = Callable[[RequestOutput, RequestOutput | None], bytes]
 _JSON_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 def encode_json(value: Any) -> bytes:
-    """ASCII only: huggingface_hub splits a stream at U+2028 and U+0085."""
+    """Encode a value as compact JSON, with null for a number that is not finite.
+
+    The result is ASCII, because huggingface_hub would split a stream at the characters U+2028 and U+0085.
+    """
     try:
         return _JSON_ENCODER.encode(value).encode()
     except ValueError:  # a logprob of minus infinity, which JSON cannot hold
@@ -25,7 +29,7 @@ def encode_event(value: Any) -> bytes:
 
 @runtime_checkable
 class KeepsAlive(Protocol):
-    """A stream encoder whose clients time events and ignore comments."""
+    """A stream encoder with its own keep-alive events, for clients that ignore comments and would time out."""
 
     def keep_alive(self) -> bytes:
         """Return the events to send while the model is silent."""

@@ -10,10 +10,10 @@ from handrail.protocols.base.encoding import encode_event
 
 @dataclass(frozen=True, slots=True)
 class ErrorInfo:
-    """A failure in no protocol's shape."""
+    """A description of a failure, before a protocol has formatted it."""
 
     status: int
-    error_type: str  # TGI's, by which its clients pick an exception
+    error_type: str  # TGI's name for the kind of error, by which its clients pick an exception
     code: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     message: str = ""
@@ -21,15 +21,15 @@ class ErrorInfo:
 
 
 class ErrorFormat(ABC):
-    """How a protocol words a failure."""
+    """The way in which one protocol reports a failure to its clients."""
 
     response_model: ClassVar[Any]
-    statuses: ClassVar[Mapping[int, int]] = {}  # those that differ from the server's own
-    id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)  # where its clients look for the request's id
+    statuses: ClassVar[Mapping[int, int]] = {}  # maps a status of the server's to the protocol's, if they differ
+    id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)  # the headers in which clients look for the request's id
 
     @abstractmethod
     def to_response(self, error: ErrorInfo) -> Any: ...
 
     def to_event(self, error: ErrorInfo) -> bytes:
-        """The end of a stream that has begun."""
+        """Return the events that end a stream with this error."""
         return encode_event(self.to_response(error))

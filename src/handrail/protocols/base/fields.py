@@ -17,7 +17,7 @@ from handrail.core.validation import brief, check_unicode, first_problem
 
 
 def expect(kind: Any, description: str) -> BeforeValidator:
-    """Refuse other types, in words that say what belongs here."""
+    """Return a validator that refuses a value of any type but `kind`, with the message "should be `description`"."""
 
     def check(value: object) -> object:
         if not isinstance(value, kind):
@@ -28,7 +28,10 @@ def expect(kind: Any, description: str) -> BeforeValidator:
 
 
 def json_type(value: object) -> str | None:
-    """Tags are in angle brackets, by which `input_error` tells them from fields."""
+    """Return the union tag for a string, an array or an object, or None for any other value.
+
+    Tags are in angle brackets, so that `input_error` can tell them from field names in an error's path.
+    """
     if isinstance(value, str):
         return "<string>"
     if isinstance(value, list | tuple):
@@ -37,17 +40,20 @@ def json_type(value: object) -> str | None:
 
 
 def one_of(description: str, tag_of: Callable[[Any], str | None] = json_type) -> Discriminator:
-    """Picks a union's member before validating it, so that an error is about the member that the caller meant."""
+    """Return a discriminator that picks a union's member by `tag_of` before the value is validated.
+
+    An error is then about the member that the caller meant, and not about every member.
+    """
     return Discriminator(tag_of, custom_error_type="one_of", custom_error_message=f"should be {description}")
 
 
 def type_tag(default: str | None = None) -> Discriminator:
-    """Picks a union's member by the object's `type`, which `of_type` has checked."""
+    """Return a discriminator that picks a union's member by the object's `type`, which `of_type` must check first."""
     return Discriminator(lambda value: f"<{value.get('type') or default}>")
 
 
 def of_type(*kinds: str | None, advice: str) -> BeforeValidator:
-    """Refuse an object of any other `type`. None stands for one that leaves it out."""
+    """Return a validator that refuses an object whose `type` is not in `kinds`. None there allows a missing `type`."""
 
     def check(value: object) -> object:
         if not isinstance(value, Mapping):
@@ -60,6 +66,7 @@ def of_type(*kinds: str | None, advice: str) -> BeforeValidator:
 
 
 def parse_text(value: object, field: str = "") -> str:
+    """Return `value` if it is a string of valid Unicode, and otherwise raise an InputError that names `field`."""
     if not isinstance(value, str):
         raise InputError(field, f"should be a string; got {brief(value)}.")
     try:
@@ -82,14 +89,18 @@ def end_user(*names: object) -> str:
 
 
 def unknown_field(name: object, problem: str) -> InputError:
-    """The name is the caller's own, so it may be of any length, and may not be valid Unicode."""
+    """Return the error for an unknown field, with the field's name made safe to show.
+
+    The caller chose the name, so it may be very long or invalid Unicode.
+    """
     return InputError(str(name)[:60].encode(errors="backslashreplace").decode() or '""', problem)
 
 
 def input_error(error: ValidationError, root: str = "") -> InputError:
-    """The first problem, under a path such as `messages[0].role`.
+    """Convert the first problem that pydantic found into an InputError with a path such as `messages[0].role`.
 
-    A validator's ValueError gets the value added. Its InputError is worded in full, and names a field within the value.
+    If a validator raised ValueError, the refused value is added to the message. If it raised InputError, the message is
+    kept as it is, and that error's field is appended to the path.
     """
     first = error.errors()[0]
     steps = [root, *(step for step in first["loc"] if not str(step).startswith("<"))]
@@ -99,5 +110,5 @@ def input_error(error: ValidationError, root: str = "") -> InputError:
     else:
         problem = first_problem(error)[1]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps if step != "")
-    # A parameter goes by its own name, since it may have been sent beside `inputs`.
+    # The path leaves out `parameters`, because the caller may have sent the parameter beside `inputs`.
     return InputError(path.replace(".parameters.", ".").removeprefix(".") or "payload", problem)

@@ -14,7 +14,7 @@ from handrail.protocols.base.models import RequestModel
 
 
 class PreparedPrompt(Protocol):
-    """What a stream may know of a prepared request before its first token."""
+    """The part of a prepared request that a stream encoder may read before the first token."""
 
     @property
     def identity(self) -> Identity: ...
@@ -27,7 +27,10 @@ class PreparedPrompt(Protocol):
 
 
 class GenerationRequest(RequestModel):
-    """The body of a route that generates. A subclass and a line in the table of routes make a new protocol."""
+    """The request body of a route that generates text.
+
+    To add a protocol, subclass this and add a line to the table in `server/routes.py`.
+    """
 
     errors: ClassVar[ErrorFormat]
     response_model: ClassVar[Any] = None
@@ -35,11 +38,11 @@ class GenerationRequest(RequestModel):
 
     @abstractmethod
     def to_requests(self, settings: Settings) -> list[Request]:
-        """Their `stream` decides which of the next two is used."""
+        """Return a request for each prompt. Their `stream` selects between `to_response` and `stream_encoder`."""
 
     @abstractmethod
     def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any: ...
 
     def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
-        """If it is also an `ErrorFormat`, it words what fails from then on."""
+        """Return the encoder for this request's stream. If the encoder is an `ErrorFormat`, it formats later errors."""
         raise NotImplementedError

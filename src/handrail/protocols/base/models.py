@@ -21,21 +21,22 @@ from handrail.core.validation import brief
 from handrail.protocols.base.fields import AdapterId, String, input_error, unknown_field
 from handrail.protocols.hints import field_hint
 
-# Fields that we know of and do not implement: the values that ask for nothing, and what to do instead.
+# Maps each known but unimplemented field to its neutral values, which are accepted, and to advice for any other value.
 Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
 MAX_SALT_LENGTH = 1024
 
 
 class RequestModel(BaseModel):
-    """An object in a request. Null means absent."""
+    """The base class of every JSON object in a request. A field that is null counts as absent."""
 
     model_config = ConfigDict(frozen=True, json_schema_extra=lambda schema, model: model.extend_schema(schema))
 
-    expected: ClassVar[str] = "an object"  # completes "should be"
+    expected: ClassVar[str] = "an object"  # ends the error message "should be ..."
     example: ClassVar[Json | None] = None
 
     @classmethod
     def parse(cls, value: object, settings: Settings) -> Self:
+        """Validate a caller's JSON, and raise an InputError for the first problem."""
         try:
             return cls.model_validate(value, context=settings)
         except ValidationError as error:
@@ -43,12 +44,15 @@ class RequestModel(BaseModel):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        """Bring other clients' spellings into the form that the fields declare. `given` is a copy, without nulls."""
+        """Return the object in the form that the fields declare, whichever client's spelling it came in.
+
+        `given` is a copy without nulls, so an override may change it in place.
+        """
         return given
 
     @classmethod
     def extend_schema(cls, schema: Json) -> None:
-        """Add to the generated JSON Schema what the fields do not show."""
+        """Add to the generated JSON Schema, in place, whatever the declared fields do not show."""
         if cls.example:
             schema["examples"] = [cls.example]
 
@@ -59,15 +63,15 @@ class RequestModel(BaseModel):
             raise ValueError(f"should be {cls.expected}")
         settings: Any = info.context
         given = cls.normalize({name: item for name, item in value.items() if item is not None}, settings)
-        # A missing field fails its own check, which says more than pydantic's "Field required".
+        # A missing field is set to None so that it fails its own check, which says more than "Field required".
         return {name: None for name, declared in cls.model_fields.items() if declared.is_required()} | given
 
 
 class StrictModel(RequestModel):
-    """An object in which each name is honoured, or refused by name."""
+    """A request object that refuses, by name, any field that it does not implement."""
 
     unsupported: ClassVar[Unsupported] = {}
-    member: ClassVar[str] = "a field of this object"  # completes "is not"
+    member: ClassVar[str] = "a field of this object"  # ends the error message "NAME is not ..."
 
     @classmethod
     def known_names(cls) -> frozenset[str]:
@@ -83,6 +87,7 @@ class StrictModel(RequestModel):
 
     @classmethod
     def _check_neutral(cls, name: str, value: object) -> None:
+        """Refuse an undeclared field, unless `unsupported` lists it and its value asks for nothing."""
         if name not in cls.unsupported:
             raise unknown_field(name, f"is not {cls.member}.{cls._hint(name)}")
         neutral, advice = cls.unsupported[name]
@@ -91,14 +96,15 @@ class StrictModel(RequestModel):
 
     @classmethod
     def _hint(cls, name: object) -> str:
+        """Return the sentence of advice that follows the refusal of an unknown field."""
         return suggest(str(name), cls.known_names()) or " Remove it."
 
 
 class SamplingModel(StrictModel):
-    """An object with sampling params among its fields."""
+    """A request object whose fields include sampling params, which are gathered into `params`."""
 
-    sampling_names: ClassVar[Mapping[str, str]]  # by the caller's name, that in SamplingParams
-    allows_no_tokens: ClassVar[bool] = False  # a limit of 0 has the prompt read, to score it or to cache it
+    sampling_names: ClassVar[Mapping[str, str]]  # maps a caller's name for a param to the field of SamplingParams
+    allows_no_tokens: ClassVar[bool] = False  # whether a token limit of 0 may ask to only score or cache the prompt
 
     params: SkipJsonSchema[SamplingParams]  # gathered by `normalize`
     cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = Field(
@@ -119,7 +125,7 @@ class SamplingModel(StrictModel):
         super().extend_schema(schema)
         declared = SamplingParams.model_json_schema()["properties"]
         for alias, name in cls.sampling_names.items():
-            # The defaults that count are the settings' and the model's.
+            # The schema shows no default, because the real defaults come from the settings and the model.
             own = {key: value for key, value in declared[name].items() if key not in ("title", "default")}
             if name == "max_new_tokens" and cls.allows_no_tokens:
                 own = {"type": "integer", "minimum": 0, "description": "Most tokens to generate, or 0 for none."}
@@ -147,6 +153,7 @@ class SamplingModel(StrictModel):
 
 
 def _from_string(value: object) -> object:
+    """Return the number or boolean that a string spells. Return any other value unchanged."""
     if not isinstance(value, str):
         return value
     try:

@@ -12,7 +12,10 @@ from handrail.protocols.handler.replies import unlisted
 
 
 def to_payload(request: Request) -> Json:
-    """For a handler's own `__call__`, from a command. A first question goes as most handlers take it."""
+    """Convert a command's request into a payload for a handler's own `__call__`.
+
+    A chat of one message is sent as a string, or as an object if it has images, because most handlers expect that.
+    """
     prompt = request.prompt
     assert isinstance(prompt, Text | Chat)
     turns = list(prompt.messages) if isinstance(prompt, Chat) else [{"content": prompt.text, "images": prompt.images}]
@@ -28,7 +31,7 @@ def to_payload(request: Request) -> Json:
 
 
 def reply_text(reply: Any) -> str:
-    """For a terminal: what a handler's own `__call__` returned, whatever its shape."""
+    """Return the text to print for whatever a handler's own `__call__` returned."""
     if isinstance(reply := unlisted(reply), Mapping):
         reply = reply.get("generated_text", reply)
     return reply if isinstance(reply, str) else json.dumps(reply, ensure_ascii=False, default=str)

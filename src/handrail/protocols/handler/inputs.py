@@ -33,7 +33,10 @@ def is_batch(inputs: object) -> TypeGuard[Sequence[object]]:
 
 
 def _is_message(value: object) -> bool:
-    """Rather than an object of fields, which may have one of a message's keys too, as an email has `from`."""
+    """Return whether a value is a chat message, and not an object of template fields.
+
+    One key does not decide it, because fields may share a key with messages. An email has `from`, for example.
+    """
     if not isinstance(value, Mapping):
         return False
     if "role" in value:
@@ -67,6 +70,7 @@ Inputs = Annotated[
 
 
 def to_prompt(prompt: Any, shared: Json, field: str, settings: Settings) -> Text | Chat:
+    """Convert one validated input into a prompt. `shared` holds the fields and images sent beside `inputs`."""
     fields, images = take_images(shared, "", settings)
     if isinstance(prompt, list):
         return Chat(attach(to_messages(prompt, field), images), fields=fields)
@@ -80,7 +84,10 @@ def to_prompt(prompt: Any, shared: Json, field: str, settings: Settings) -> Text
 
 
 def _prompt_with_images(fields: Json, images: list[Image], field: str, settings: Settings) -> Text | Chat:
-    """An object that has images. Where its other keys have no one meaning, they are left to a template or a hook."""
+    """Build the prompt for an input object that has images, taking its text or messages from the other keys.
+
+    If it is unclear which key holds the text, the keys stay fields, for a template or a hook to use.
+    """
     template, names = settings.prompt_template, field_names(settings.prompt_template)
     free = {name: value for name, value in fields.items() if name not in names and value not in (None, "")}
     if free.keys() == {"messages"}:

@@ -14,13 +14,18 @@ from handrail.protocols.base import (
 
 
 class HandlerParameters(tgi.Parameters):
+    """TGI's parameters, plus candidate labels, a system prompt and arguments for the chat template."""
+
     candidate_labels: Labels | None = None
     system_prompt: String | None = None
     chat_template_kwargs: TemplateArguments | None = None
 
     @property
     def free_text(self) -> bool:
-        """Even a grammar of type `text`, or an empty list of labels, takes the place of the settings'."""
+        """Return whether the caller's parameters replace the `grammar` and `candidate_labels` of the settings.
+
+        Even a grammar of type `text` or an empty list of labels replaces them.
+        """
         return self.grammar is not None or self.candidate_labels is not None
 
     def to_request(self, prompt: Text | Chat, **options: Any) -> Request:

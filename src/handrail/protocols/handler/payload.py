@@ -22,11 +22,15 @@ from handrail.protocols.images import (
 )
 
 _KEYS = ("inputs", "messages", "parameters", "stream")
-_CLIENT_KEYS = ("options", "model", "user")  # what Hub and OpenAI-style clients send to whatever serves them
+_CLIENT_KEYS = ("options", "model", "user")  # the Hub's and OpenAI's clients send these to any server
 _BOOLEAN = TypeAdapter(bool)
 
 
 def normalize_payload(given: Json, parameter_names: frozenset[str], settings: Settings) -> Json:
+    """Return the payload with all parameters under `parameters`, and the template's fields under `<fields>`.
+
+    This changes `given` in place. It refuses a payload with no prompt, or with more prompts than `max_inputs`.
+    """
     names = field_names(settings.prompt_template)
     with_images = _pop_image_fields(given, parameter_names, settings)
     has_text = given.get("messages") or (given.get("inputs") and not isinstance(given["inputs"], Mapping))
@@ -35,7 +39,7 @@ def normalize_payload(given: Json, parameter_names: frozenset[str], settings: Se
     if fields and not (given.get("inputs") or "messages" in given):
         given["inputs"], fields = fields, {}
     if "messages" in given:
-        if given.pop("inputs", None):  # an empty one gets past hosts that insist on the key
+        if given.pop("inputs", None):  # callers send an empty `inputs` to hosts that insist on the key
             raise InputError("inputs", "came together with messages. Send one of them.")
     elif "inputs" not in given:
         wanted = '{"inputs": ...} with a string, a list of messages or a list of those'
@@ -44,7 +48,7 @@ def normalize_payload(given: Json, parameter_names: frozenset[str], settings: Se
         sent = next((name for name in ("prompt", "input") if name in given), None)
         other = f" You sent {sent}.{route_hint(sent, ())}" if sent else ""
         raise InputError("inputs", f"is missing. Send {wanted}.{other}")
-    elif is_batch(inputs := given["inputs"]) and len(inputs) > settings.max_inputs:  # before any work on each
+    elif is_batch(inputs := given["inputs"]) and len(inputs) > settings.max_inputs:  # before they are validated
         problem = f"asks for {len(inputs):,} replies, and the limit (max_inputs) is {settings.max_inputs:,}."
         raise InputError("inputs", f"{problem} Split the call.")
     if isinstance(given.get("parameters", {}), Mapping):
@@ -54,7 +58,7 @@ def normalize_payload(given: Json, parameter_names: frozenset[str], settings: Se
 
 
 def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings) -> Json:
-    """Parameters beside `inputs`, where OpenAI-style callers put them, count as well."""
+    """Return the values under `parameters` together with those beside `inputs`, where OpenAI's clients put them."""
     inner = {name: value for name, value in payload.get("parameters", {}).items() if value is not None}
     outer = {name: value for name, value in payload.items() if name not in _KEYS + _CLIENT_KEYS}
     if settings.ignore_unknown_parameters:
@@ -70,14 +74,15 @@ def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings)
                 problem = "is given both in parameters and beside them, with different values."
                 raise unknown_field(name, f"{problem} Send one.")
         gathered = inner | outer
-    # Before validation, as a clamp also rescues a value that is out of bounds.
+    # Values are clamped before validation, so that a clamp also rescues a value that is out of bounds.
     return {name: settings.clamped(name, value) for name, value in gathered.items()}
 
 
 def _pop_image_fields(payload: Json, parameter_names: frozenset[str], settings: Settings) -> Json:
-    """Hand-written handlers put an image, its text and their parameters at any level. This sorts them, in place.
+    """Remove and return the images, and the text for them, that a payload has outside `inputs`.
 
-    An input that is an image becomes an object. Images and texts that stand outside `inputs` are returned.
+    Hand-written handlers put an image, its text and the parameters at any level, so this also tidies the payload in
+    place. An input that is a bare image becomes an object, and parameters inside `inputs` move out of it.
     """
     inputs, names = payload.get("inputs"), field_names(settings.prompt_template)
     items = inputs if is_batch(inputs) else [inputs]
@@ -110,7 +115,7 @@ def stream_flag(value: object) -> bool:
 
 
 def wants_stream(payload: Mapping[str, Any]) -> bool:
-    """For a payload that is not parsed. Also true of a value that cannot be read as a flag."""
+    """Return whether an unvalidated payload asks for a stream. A `stream` that is no valid flag counts as true."""
     try:
         return stream_flag(payload.get("stream"))
     except ValueError:

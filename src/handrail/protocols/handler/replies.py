@@ -18,7 +18,7 @@ from handrail.protocols.handler.payload import wants_stream
 
 
 class Reply(TypedDict):
-    """The setting `reply_keys` may leave keys out, or rename them."""
+    """The handler's reply to one prompt. The setting `reply_keys` may leave keys out or rename them."""
 
     generated_text: str
     finish_reason: NotRequired[FinishReason | None]
@@ -30,14 +30,14 @@ class Reply(TypedDict):
 
 
 class ErrorReply(TypedDict):
-    """With the setting `error_format`."""
+    """An error that is returned in place of a reply, if the setting `error_format` asks for that."""
 
     error: str
     generated_text: NotRequired[str]
 
 
 def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) -> Any:
-    """An object, or the model's own JSON."""
+    """Return the reply for one output: a `Reply`, or the model's own JSON if `reply_format` is "json"."""
     if settings.reply_format == "json":
         return parse_json_reply(output)
     whole: Json = {
@@ -56,10 +56,11 @@ def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) 
 
 
 def parse_json_reply(output: RequestOutput) -> Any:
+    """Parse the model's text as JSON. If it is not JSON, raise an EngineError that gives the likely cause."""
     text = without_fence(output.grammar_prefix + output.text)
     try:
         value = json.loads(text)
-        json.dumps(value, allow_nan=False)  # Python reads NaN and Infinity, which are no JSON
+        json.dumps(value, allow_nan=False)  # Python accepts NaN and Infinity, which JSON does not allow
     except (ValueError, RecursionError) as error:
         if output.labels:
             why = 'it is a label. Set reply_format = "object", or build the JSON in postprocess.'
@@ -72,10 +73,10 @@ def parse_json_reply(output: RequestOutput) -> Any:
 
 
 def inline_error(error: Exception, payload: object, settings: Settings) -> Any | None:
-    """The reply that stands for `error`, or None if it is to be raised.
+    """Return the reply that reports `error` under the setting `error_format`, or None if the error is to be raised.
 
-    Overload and shutdown are always raised, as only a status makes a caller or a balancer try again. So is whatever
-    ends a request to stream: its client would read nothing from a JSON reply.
+    Overload and shutdown are always raised, because only an HTTP status makes a caller or a load balancer try again. An
+    error in a request to stream is raised too, because a streaming client would read nothing from a JSON reply.
     """
     if not isinstance(error, InputError | EngineError) or isinstance(error, OverloadedError | ClosedError):
         return None
@@ -100,9 +101,10 @@ def inline_error(error: Exception, payload: object, settings: Settings) -> Any |
 
 
 def shape_replies(replies: list[Any], batch: bool, settings: Settings) -> Any:
+    """Return the list of replies for a batch or if `reply_format` is "objects", and otherwise the one reply alone."""
     return replies if batch or settings.reply_format == "objects" else replies[0]
 
 
 def unlisted(reply: Any) -> Any:
-    """The reply to one prompt needs no list around it."""
+    """Return the only item of a list of one, and any other reply unchanged."""
     return reply[0] if isinstance(reply, list) and len(reply) == 1 else reply

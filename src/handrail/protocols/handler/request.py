@@ -29,7 +29,7 @@ from handrail.protocols.messages import ChatMessage, Messages
 
 
 class HandlerRequest(GenerationRequest):
-    """A payload. It has `inputs` or `messages`, and parameters or the template's fields may stand beside them."""
+    """The handler's payload. It has `inputs` or `messages`, and may have parameters or template fields beside them."""
 
     errors = tgi.ERRORS
     response_model = list[Reply] | list[ErrorReply] | list[str] | str | Json
@@ -67,7 +67,7 @@ class HandlerRequest(GenerationRequest):
             tgi.check_streamable(params)
         options = {
             "stream": bool(self.stream),
-            "strip": settings.strip_reply and not params.return_full_text,  # a space after the prompt is part of it
+            "strip": settings.strip_reply and not params.return_full_text,  # keeps the space after an echoed prompt
             "split_reasoning": is_json,
             "model": None if self.model is None else str(self.model),
             "user": end_user(self.user),
@@ -86,11 +86,11 @@ class HandlerRequest(GenerationRequest):
 
     @property
     def batch(self) -> Sequence[Any] | None:
-        """`inputs`, if that is a list of prompts, if only of one."""
+        """Return `inputs` if it is a list of prompts, even a list of one, and otherwise None."""
         return self.inputs if isinstance(self.inputs, list) and not isinstance(self.inputs[0], ChatMessage) else None
 
     def _prompts(self, settings: Settings) -> dict[str, Text | Chat]:
-        """By the name that errors give each."""
+        """Return the prompts, each under the name that error messages use for it, such as `inputs[2]`."""
         given: Json = {"messages": self.messages} if self.messages else {"inputs": self.inputs}
         if self.batch:
             given = {f"inputs[{index}]": prompt for index, prompt in enumerate(self.batch)}
@@ -100,5 +100,5 @@ class HandlerRequest(GenerationRequest):
 def parse_payload(
     payload: object, settings: Settings, protocol: type[HandlerRequest] = HandlerRequest
 ) -> list[Request]:
-    """A request for each input, none of them streamed."""
+    """Validate a payload, and return a request for each of its inputs, with streaming turned off."""
     return protocol.parse(payload, settings).with_stream(False).to_requests(settings)

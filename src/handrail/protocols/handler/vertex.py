@@ -28,14 +28,18 @@ class VertexResponse(TypedDict):
 
 
 def single_prompt(instance: HandlerRequest) -> HandlerRequest:
-    check_cancelled()  # the shared parameters are parsed again for each instance
+    """Return the instance, or refuse it if it has several prompts or asks for a stream."""
+    check_cancelled()  # a long list is slow, as the shared parameters are parsed again for each instance
     if instance.stream or len(instance.batch or ()) > 1:
         raise InputError("", "should hold one prompt, and cannot be streamed. Give each prompt its own instance.")
     return instance
 
 
 class VertexRequest(GenerationRequest):
-    """An instance is a prompt or a payload. Its own parameters win over those beside `instances`."""
+    """Vertex AI's request, in which each instance is a prompt or a handler's payload.
+
+    An instance's own parameters override the parameters beside `instances`.
+    """
 
     errors = tgi.ERRORS
     response_model = VertexResponse
@@ -60,12 +64,13 @@ class VertexRequest(GenerationRequest):
 
     def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> VertexResponse:
         pairs = zip(self.instances, outputs, strict=True)
-        if settings.reply_format == "json":  # which may itself be a list of one
+        if settings.reply_format == "json":  # the model's JSON may be a list of one, which must not be unwrapped
             return {"predictions": list(map(parse_json_reply, outputs))}
         return to_predictions([instance.to_response([output], settings) for instance, output in pairs])
 
 
 def instance_payloads(body: Json, settings: Settings) -> list[Json]:
+    """Return a handler's payload for each instance, with the body's shared `parameters` and `user` merged in."""
     instances, shared = body.get("instances"), _object(body.get("parameters"), "parameters")
     if not isinstance(instances, list) or not instances:
         raise InputError("instances", f"should be a list of prompts or payloads; got {brief(instances)}.")

@@ -1,4 +1,4 @@
-"""What OpenAI's APIs share: errors, labels, the wording of logprobs, and a model's card."""
+"""The parts that OpenAI's APIs share: errors, common request fields, the format of logprobs and a model's card."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -49,7 +49,7 @@ class ErrorObject(TypedDict):
 
 class OpenAIError(TypedDict):
     error: ErrorObject
-    error_type: str  # for huggingface_hub
+    error_type: str  # huggingface_hub's client picks its exception by this
 
 
 class OpenAIErrorFormat(ErrorFormat):
@@ -72,7 +72,10 @@ ERRORS = OpenAIErrorFormat()
 
 
 class PromptCacheOptions(StrictModel):
-    """The prefix cache needs no breakpoints, and keeps a prompt for as long as it has room."""
+    """OpenAI's options for prompt caching, of which only `prewarm` has an effect.
+
+    The prefix cache needs no breakpoints, and keeps a prompt for as long as it has room.
+    """
 
     prewarm: bool = Field(False, description="Put the prompt in the prefix cache, and generate nothing.")
     mode: Any = None
@@ -81,11 +84,13 @@ class PromptCacheOptions(StrictModel):
 
 
 class OpenAIRequest(APIRequest):
+    """The base class of the request bodies of OpenAI's APIs."""
+
     errors = ERRORS
 
     prompt_cache_options: PromptCacheOptions | None = None
 
-    # More labels.
+    # These hints cannot change a reply, so they are accepted and ignored.
     prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
 
@@ -114,7 +119,10 @@ def token_logprobs(tokens: Sequence[Token]) -> list[TokenLogprob]:
 
 
 def token_name(token: Token) -> str:
-    """Parts of characters would all read U+FFFD, and so could not be told apart."""
+    """Return a token's text, or its bytes as escapes if they are only part of a character.
+
+    Decoding such tokens would give U+FFFD for all of them, and callers could not tell them apart.
+    """
     try:
         return token.utf8.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`."""
+"""The request, the response and the stream of `/v1/chat/completions`."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Literal, NotRequired
@@ -30,7 +30,7 @@ class ResponseFunction(TypedDict):
 
 
 class ResponseToolCall(TypedDict):
-    """In a stream, each piece has `index`, and only the first has `id`, `type` and the name."""
+    """A tool call in a reply. In a stream each piece has `index`, and only the first has `id`, `type` and the name."""
 
     index: NotRequired[int]
     id: NotRequired[str]
@@ -60,7 +60,7 @@ class ChatChunkChoice(TypedDict):
 
 
 class ChatCompletionRequest(ChoicesRequest, ToolOptions):
-    """A chat, for the model's own template."""
+    """A request to answer a chat, which is formatted with the model's own chat template."""
 
     response_model = Response[ChatChoice]
     event_model = Response[ChatChunkChoice]

@@ -1,4 +1,4 @@
-"""What chat and text completions share: a reply is a list of choices, and a stream is chunks of the same shape."""
+"""The parts that chat and text completions share: a reply is a list of choices, and so is each chunk of a stream."""
 
 import secrets
 import time
@@ -25,7 +25,7 @@ _UNSUPPORTED: Unsupported = {
     "audio": ((), "Only text is generated."),
     "web_search_options": ((), "Nothing is searched here. Offer a function of your own in tools."),
     "moderation": ((), ""),
-    "verbosity": (("medium",), "Say so in the prompt."),  # a chat has the field
+    "verbosity": (("medium",), "Say so in the prompt."),  # only a chat request implements it
     "guided_json": ((), "Use response_format."),
     "tool_prompt": (("",), "Put it in a system message."),
 }
@@ -62,6 +62,8 @@ class StreamOptions(RequestModel):
 
 
 class ChoicesRequest(OpenAIRequest):
+    """The base class of the requests for chat completions and text completions."""
+
     sampling_names = {"max_completion_tokens": "max_new_tokens", "max_tokens": "max_new_tokens"} | SAMPLING_NAMES
     unsupported = _UNSUPPORTED
     id_prefix: ClassVar[str]
@@ -109,7 +111,10 @@ class ChoicesRequest(OpenAIRequest):
         num_choices: int,
         choices_of: Callable[[RequestOutput, RequestOutput | None], list[ChoiceT]],
     ) -> StreamEncoder:
-        """A copy of `empty` for each choice that `choices_of` gives, and the stream's end once all have finished."""
+        """Return a stream encoder that sends each choice from `choices_of` in its own copy of the chunk `empty`.
+
+        Once `num_choices` choices have finished, the encoder sends the usage, if that was asked for, and then `[DONE]`.
+        """
         include_usage = self.stream_options and self.stream_options.include_usage
         if include_usage:
             empty["usage"] = None

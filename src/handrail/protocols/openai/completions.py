@@ -1,4 +1,4 @@
-"""`/v1/completions`, by which evaluation harnesses also score prompts."""
+"""The request, the response and the stream of `/v1/completions`, which evaluation harnesses use to score prompts."""
 
 import codecs
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ RawPrompts = Annotated[
 
 
 class CompletionRequest(ChoicesRequest):
-    """Raw prompts, as text or as token ids."""
+    """A request to continue raw prompts, which are given as text or as token ids."""
 
     response_model = event_model = Response[CompletionChoice]
     id_prefix = "cmpl"
@@ -70,14 +70,14 @@ class CompletionRequest(ChoicesRequest):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        if given.get("logprobs") is False:  # as a chat says it
+        if given.get("logprobs") is False:  # a chat request's way to ask for no logprobs
             del given["logprobs"]
         return super().normalize(given, settings)
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _check_count(cls, prompt: Any, info: ValidationInfo) -> Any:
-        """Before any work is done on each."""
+        """Refuse too many prompts, before any time is spent on validating them."""
         if info.context and _is_batch(prompt):
             most = info.context.max_inputs // info.data.get("n", 1)
             if len(prompt) > most:
@@ -109,7 +109,7 @@ class CompletionRequest(ChoicesRequest):
         for index, output in enumerate(outputs):
             writer = _ChoiceWriter(index, output.echo, self.logprobs is not None)
             tokens = [*output.prefill, *(token for token in output.tokens if not token.special)]
-            # A harness that asks for one token drops the last entry unseen, so an end token must have one too.
+            # A scoring harness asks for one token and always drops the last entry, so an end token needs an entry too.
             if output.prefill and output.tokens and output.tokens[-1].special:
                 tokens.append(output.tokens[-1])
             choices.append(writer.write(output.text, tokens, finish_reason_of(output)))
@@ -133,14 +133,17 @@ class CompletionRequest(ChoicesRequest):
         )
 
     def _prompts(self) -> dict[str, Any]:
-        """By the name that errors give each."""
+        """Return the prompts, each under the name that error messages use for it, such as `prompt[2]`."""
         if _is_batch(self.prompt):
             return {f"prompt[{index}]": prompt for index, prompt in enumerate(self.prompt)}
         return {"prompt": self.prompt}
 
 
 def _top_logprobs(token: Token) -> dict[str, float | None]:
-    """Of two tokens with the same text the likelier is kept, so that the highest value is always the greedy one's."""
+    """Return the logprobs of a token and its alternatives, by their text.
+
+    If two tokens have the same text, the likelier is kept, so that the highest value is always the greedy token's.
+    """
     top: dict[str, float | None] = {}
     for other in (*token.top, token):
         top.setdefault(token_name(other), other.logprob)
@@ -148,7 +151,7 @@ def _top_logprobs(token: Token) -> dict[str, float | None]:
 
 
 class _ChoiceWriter:
-    """Words one choice of a text completion, at once or piece by piece."""
+    """A builder of one choice of a text completion, either at once or piece by piece for a stream."""
 
     def __init__(self, index: int, echo: str, scored: bool) -> None:
         self._index = index
@@ -176,7 +179,10 @@ class _ChoiceWriter:
         }
 
     def _offset(self, token: Token) -> int:
-        """Where the token starts, in characters. The tokens of a split character all start where it does."""
+        """Return the character offset at which the token starts, and advance past the token.
+
+        If a character is split over several tokens, all of them start where the character does.
+        """
         start = self._num_characters
         self._num_characters += len(self._decoder.decode(token.utf8))
         return start if "\ufffd" in token.text else self._num_characters - len(token.text)

@@ -1,4 +1,4 @@
-"""`/v1/responses`, without state: each request holds the whole conversation."""
+"""The request to `/v1/responses`. The server stores nothing, so each request holds the whole conversation."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
@@ -32,7 +32,7 @@ _UNSUPPORTED: Unsupported = {
     "context_management": (([],), 'Set truncation to "auto" to drop the oldest turns.'),
     "moderation": ((), ""),
 }
-# The options that a response repeats, as they are when the request leaves them out.
+# The request's options that a response repeats, each with the value to show if the request left it out.
 _REPEATED: Json = {
     "instructions": None,
     "tools": [],
@@ -64,13 +64,13 @@ class ReasoningOptions(StrictModel):
     }
 
     effort: ReasoningEffort | None = None
-    # The thought itself is returned, which leaves a summary nothing to add.
+    # These two are ignored: the response has the whole thought, so a summary would add nothing.
     summary: Any = None
     generate_summary: Any = None
 
 
 class ResponsesRequest(OpenAIRequest):
-    """A conversation, for the model's own template."""
+    """A request to answer a conversation, which is formatted with the model's own chat template."""
 
     sampling_names = {"max_output_tokens": "max_new_tokens"} | SAMPLING_NAMES
     unsupported = _UNSUPPORTED
@@ -91,7 +91,8 @@ class ResponsesRequest(OpenAIRequest):
     chat_template_kwargs: TemplateArguments | None = None
     store: bool = Field(False, description="True is OpenAI's default, and so is accepted. Nothing is stored.")
 
-    # More labels, and options of what never occurs here: hosted tools, generated images, and padding in events.
+    # These fields are accepted and ignored. They only label a request, or configure what Handrail never does: running
+    # hosted tools, generating images and padding events.
     client_metadata: Any = None
     access_programs: Any = None
     storage_routing: Any = None
@@ -110,7 +111,7 @@ class ResponsesRequest(OpenAIRequest):
 
     def to_requests(self, settings: Settings) -> list[Request]:
         tools = [tool.function for tool in self._offered_tools()]
-        bounded_copy([tool.parameters for tool in tools], "tools")  # each list was within the limit only by itself
+        bounded_copy([tool.parameters for tool in tools], "tools")  # so far, each list was only checked alone
         effort = self.reasoning.effort if self.reasoning else None
         last = self.input[-1] if isinstance(self.input, list) else None
         chat = Chat(
@@ -151,7 +152,7 @@ class ResponsesRequest(OpenAIRequest):
         return join_turns(messages)
 
     def _offered_tools(self) -> list[OfferedTool]:
-        """Return the request's tools, then those that its items add. Of two with one name, the later item's counts."""
+        """Return the request's tools, then the tools that its items add. If two share a name, the later one is kept."""
         items = self.input if isinstance(self.input, list) else []
         lists = [item.tools for item in items if isinstance(item, AdditionalToolsItem | ToolSearchOutputItem)]
         added = {tool.function.name: tool for tools in lists for tool in offered_tools(tools)}

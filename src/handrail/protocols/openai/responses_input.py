@@ -1,4 +1,4 @@
-"""The items of a request to `/v1/responses`, as a chat's messages."""
+"""The input items of a request to `/v1/responses`, and their conversion to chat messages."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -23,14 +23,17 @@ class MessageItem(ChatMessage):
 
 
 def _as_written(content: object) -> object:
-    """Codex labels what the sending model wrote as encrypted, but no model here encrypts anything."""
+    """Replace each `encrypted_content` part with its text.
+
+    Codex labels what the sending model wrote as encrypted, but the models served here write plain text.
+    """
     if not isinstance(content, list):
         return content
     return [part.get("encrypted_content", part) if isinstance(part, dict) else part for part in content]
 
 
 class AgentMessageItem(RequestModel):
-    """A message between Codex and an agent that it has started. To the one that receives it, it is a user's turn."""
+    """A message between Codex and an agent that Codex has started. The receiving model sees it as a user message."""
 
     type: Literal["agent_message"]
     content: Annotated[Content, BeforeValidator(_as_written)]
@@ -49,7 +52,7 @@ class ReasoningItem(RequestModel):
     summary: list[ThoughtPart] = Field([], fail_fast=True)
 
     def to_message(self, field: str) -> Message | None:
-        """None for another model's encrypted thought."""
+        """Return the thought as an assistant message, or None if it has no text, as when another model encrypted it."""
         thought = "\n\n".join(part.text for part in self.content or self.summary)
         return Message(role="assistant", content="", reasoning_content=thought) if thought else None
 
@@ -59,8 +62,8 @@ class CallItem(RequestModel):
     call_id: String
     name: String
     namespace: String | None = None
-    arguments: Arguments = Field({}, description="Of a function.")
-    input: String = Field("", description="Of a custom tool.")
+    arguments: Arguments = Field({}, description="The arguments of a function call.")
+    input: String = Field("", description="The text that a custom tool is called with.")
 
     def to_message(self, field: str) -> Message:
         arguments = self.arguments if self.type == "function_call" else {"input": self.input}
@@ -87,7 +90,7 @@ class ToolSearchCallItem(RequestModel):
 
 
 class ToolSearchOutputItem(RequestModel):
-    """The tools that a search found. They join the request's own, so the result only has to name them."""
+    """The tools that a search found. They are added to the request's tools, so the message only names them."""
 
     type: Literal["tool_search_output"]
     call_id: String = ""
@@ -99,7 +102,7 @@ class ToolSearchOutputItem(RequestModel):
 
 
 class AdditionalToolsItem(RequestModel):
-    """Tools that join the request's own."""
+    """An item that adds tools to the request's own."""
 
     type: Literal["additional_tools"]
     tools: Tools
@@ -109,7 +112,7 @@ class AdditionalToolsItem(RequestModel):
 
 
 class HostedItem(RequestModel):
-    """What a hosted tool did while the conversation was on another server. Like the tool, it is left out."""
+    """A record of what a hosted tool did earlier, on another server. It is left out of the prompt."""
 
     type: HostedItemType
 
@@ -118,7 +121,10 @@ class HostedItem(RequestModel):
 
 
 def _refuse_reference(item: object) -> object:
-    """The AI SDK refers to earlier items by their ids unless it is told that nothing is stored."""
+    """Refuse an item that only refers to an earlier item by its id, and name the client's setting that fixes it.
+
+    The AI SDK sends such references unless it is told that nothing is stored.
+    """
     if isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"}):
         fix = "Set `store: false` in your client, so that it sends each item whole"
         where = "In the AI SDK, that is providerOptions: {openai: {store: false}}"

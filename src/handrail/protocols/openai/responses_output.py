@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, Token
 from handrail.protocols.base import ErrorInfo
-from handrail.protocols.blocks import Block, BlockStream, to_blocks
+from handrail.protocols.content_blocks import ContentBlock, ContentBlockStream, to_content_blocks
 from handrail.protocols.messages import parse_arguments
 from handrail.protocols.openai.base import OpenAIErrorFormat, TokenLogprob, token_logprobs
 from handrail.protocols.openai.responses_tools import CallType, OfferedTool
@@ -25,7 +25,7 @@ _ID_PREFIXES = {
     "custom_tool_call": "ctc",
     "tool_search_call": "tsc",
 }
-# By the type of an item, what the events of its text start with.
+# Maps an item's type to the prefix in the names of the events that stream its text.
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",
     "message": "response.output_text",
@@ -46,14 +46,14 @@ class OutputItem(TypedDict):
     id: str
     status: ItemStatus
     role: NotRequired[Literal["assistant"]]
-    content: NotRequired[list[OutputPart]]  # of a message or a thought
+    content: NotRequired[list[OutputPart]]  # only in a message or a thought
     summary: NotRequired[list[Json]]  # always empty
     call_id: NotRequired[str]
     name: NotRequired[str]
     namespace: NotRequired[str]
     arguments: NotRequired[str | Json]  # JSON text for a function, and an object for a tool search
-    execution: NotRequired[Literal["client"]]  # of a tool search
-    input: NotRequired[str]  # of a custom tool
+    execution: NotRequired[Literal["client"]]  # only in a tool search
+    input: NotRequired[str]  # only in a call of a custom tool
 
 
 class ResponsesUsage(TypedDict):
@@ -65,7 +65,7 @@ class ResponsesUsage(TypedDict):
 
 
 class ResponsesResponse(TypedDict):
-    """It also repeats the request's options."""
+    """The response of `/v1/responses`. Besides these keys, it repeats the request's options."""
 
     object: Literal["response"]
     id: str
@@ -80,7 +80,7 @@ class ResponsesResponse(TypedDict):
 
 
 class ResponsesEvent(TypedDict):
-    """Its `type` is also the event's name, and decides which other keys it has."""
+    """An event of a stream. Its `type` is also the event's name, and decides which other keys it has."""
 
     type: str
     sequence_number: int
@@ -94,7 +94,7 @@ class ResponsesEvent(TypedDict):
 
 
 class ResponseWriter:
-    """Words the parts of one response."""
+    """A builder of one response and its output items, for a whole reply or for a stream."""
 
     def __init__(self, model: str, options: Any, tools: Iterable[OfferedTool], scored: bool) -> None:
         self._tools: Mapping[str, OfferedTool] = {tool.function.name: tool for tool in tools}
@@ -115,12 +115,14 @@ class ResponseWriter:
         self.begun.update(options)
 
     def whole(self, output: RequestOutput) -> ResponsesResponse:
-        items = [self.item(index, block, "completed") for index, block in enumerate(to_blocks(output))]
+        """Return the response for a reply that was not streamed."""
+        items = [self.item(index, block, "completed") for index, block in enumerate(to_content_blocks(output))]
         if items and output.finish_reason == "length":
             items[-1]["status"] = "incomplete"
         return self.finished(items, output)
 
     def finished(self, items: list[OutputItem], output: RequestOutput) -> ResponsesResponse:
+        """Return the final response, with these items and with the usage and status of `output`."""
         usage: ResponsesUsage = {
             "input_tokens": output.num_prompt_tokens,
             "input_tokens_details": {"cached_tokens": output.num_cached_tokens, "cache_write_tokens": 0},
@@ -129,11 +131,13 @@ class ResponseWriter:
             "total_tokens": output.num_prompt_tokens + len(output.tokens),
         }
         response: ResponsesResponse = {**self.begun, "output": items, "usage": usage}
-        if output.finish_reason == "length" and output.tokens:  # a prewarm asks for none
+        if output.finish_reason == "length" and output.tokens:  # a prewarm asks for no tokens, so it is complete
             return {**response, "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return {**response, "status": "completed", "completed_at": int(time.time())}
 
-    def item(self, index: int, block: Block, status: ItemStatus) -> OutputItem:
+    def item(self, index: int, block: ContentBlock, status: ItemStatus) -> OutputItem:
+        """Convert a content block into the output item at position `index`."""
+
         def head(kind: Any) -> OutputItem:
             return {"type": kind, "id": f"{_ID_PREFIXES[kind]}_{self._key}{index:02x}", "status": status}
 
@@ -161,13 +165,16 @@ class ResponseWriter:
 
 
 def _custom_input(arguments: str) -> str:
-    """If the model wrote other arguments than the one string, the tool gets to see them."""
+    """Return a custom tool's text from a call's arguments, or the raw arguments if they have no string `input`."""
     text = parse_arguments(arguments).get("input")
     return text if isinstance(text, str) else arguments
 
 
-class ResponseStream(BlockStream, OpenAIErrorFormat):
-    """Events are numbered, and the last holds the response. So even a failure has to be worded here."""
+class ResponseStream(ContentBlockStream, OpenAIErrorFormat):
+    """The stream encoder for `/v1/responses`.
+
+    It also formats errors, because every event needs a sequence number and the last event must hold the response.
+    """
 
     def __init__(self, writer: ResponseWriter) -> None:
         super().__init__()
@@ -176,7 +183,10 @@ class ResponseStream(BlockStream, OpenAIErrorFormat):
         self._numbers = itertools.count()
 
     def to_event(self, error: ErrorInfo) -> bytes:
-        """The SDK raises at an event with the key `error`, while Codex waits for `response.failed`."""
+        """Return the two events that report a failure.
+
+        OpenAI's SDK raises at an event with the key `error`, while Codex waits for `response.failed`.
+        """
         cause = self.to_response(error)["error"]
         failure = {"code": "server_error", "message": error.message}
         response = {**self._writer.begun, "status": "failed", "error": failure}
@@ -184,7 +194,8 @@ class ResponseStream(BlockStream, OpenAIErrorFormat):
             {**cause, "type": "error", "error": cause},
             {"type": "response.failed", "response": response},
         ]
-        return self(RequestOutput(), None) + self._encode(events)  # the first starts a stream that had no token
+        # Encoding an empty output sends the opening events, if no token has sent them yet.
+        return self(RequestOutput(), None) + self._encode(events)
 
     def _encode(self, events: Iterable[Json]) -> bytes:
         return super()._encode({**event, "sequence_number": next(self._numbers)} for event in events)
@@ -196,7 +207,7 @@ class ResponseStream(BlockStream, OpenAIErrorFormat):
     def _heartbeat(self) -> Json:
         return {"type": "response.in_progress", "response": self._writer.begun}
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, block: ContentBlock) -> Iterator[Json]:
         index = len(self._items)
         self._items.append(item := self._writer.item(index, block, "in_progress"))
         empty = {**item, "content": []} if "content" in item else item
@@ -204,13 +215,13 @@ class ResponseStream(BlockStream, OpenAIErrorFormat):
         for part in item.get("content", ()):
             yield self._within("response.content_part.added", part=part)
 
-    def _delta(self, piece: Block) -> Iterator[Json]:
+    def _delta(self, piece: ContentBlock) -> Iterator[Json]:
         kind = self._items[-1]["type"]
         scores = {"logprobs": self._writer.logprobs(piece.tokens)} if kind == "message" else {}
-        if kind not in ("custom_tool_call", "tool_search_call"):  # these are parsed, and so are sent once whole
+        if kind not in ("custom_tool_call", "tool_search_call"):  # these two need parsing, so `_close` sends them
             yield self._within(f"{_TEXT_EVENTS[kind]}.delta", delta=piece.text, **scores)
 
-    def _close(self, block: Block, cut: bool) -> Iterator[Json]:
+    def _close(self, block: ContentBlock, cut: bool) -> Iterator[Json]:
         index = len(self._items) - 1
         item = self._items[index] = self._writer.item(index, block, "incomplete" if cut else "completed")
         events = _TEXT_EVENTS.get(item["type"])
@@ -231,7 +242,7 @@ class ResponseStream(BlockStream, OpenAIErrorFormat):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def _within(self, kind: str, **fields: Any) -> Json:
-        """An event about the inside of the last item."""
+        """Return an event about the content of the latest item, with the keys that locate that item."""
         item = self._items[-1]
         place = {"content_index": 0} if "content" in item else {}
         return {"type": kind, "item_id": item["id"], "output_index": len(self._items) - 1, **place, **fields}

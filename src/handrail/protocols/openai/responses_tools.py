@@ -1,7 +1,7 @@
-"""The tools of a request to `/v1/responses`, as functions.
+"""The tools of a request to `/v1/responses`, and their conversion to functions.
 
-A model knows only functions. So a custom tool, which takes free text, is shown to it as a function of one string, and
-a tool in a namespace as one whose name starts with the namespace's. A hosted tool is left out.
+A model knows only functions. So a custom tool, which takes free text, becomes a function of one string. A tool in a
+namespace becomes a function whose name starts with the namespace. A hosted tool is left out.
 """
 
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,7 @@ def qualified_name(namespace: str | None, name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class OfferedTool:
-    """A tool as the model sees it, and as the caller named it."""
+    """A tool as the function that the model sees, with the name, call type and namespace that the caller uses."""
 
     function: Tool
     name: str
@@ -44,7 +44,7 @@ class FunctionTool(FunctionDefinition):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        nested = given.get("function")  # as a chat completion has it
+        nested = given.get("function")  # a chat completion's tools nest the definition under this key
         return nested if isinstance(nested, dict) else given
 
     def offered(self) -> Iterator[OfferedTool]:
@@ -93,7 +93,7 @@ class NamespaceTool(RequestModel):
 
 
 class ToolSearchTool(RequestModel):
-    """A search for more tools. The model is offered it only if the client runs it."""
+    """A tool that searches for more tools. The model is offered it only if the client runs the search."""
 
     type: Literal["tool_search"]
     execution: Literal["server", "client"] = "server"
@@ -106,7 +106,7 @@ class ToolSearchTool(RequestModel):
 
 
 class HostedTool(RequestModel):
-    """A tool that OpenAI's servers would run. Agents offer these unasked, so it is left out rather than refused."""
+    """A tool that OpenAI's servers would run. Agents send such tools by default, so it is left out and not refused."""
 
     type: HostedType
 

@@ -1,4 +1,4 @@
-"""OpenAI's `verbosity`, which a model is told at the end of its system prompt."""
+"""OpenAI's `verbosity`, which becomes a sentence at the end of the system prompt."""
 
 from collections.abc import Mapping
 from typing import Literal

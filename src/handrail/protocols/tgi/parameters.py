@@ -14,7 +14,7 @@ from handrail.protocols.base import (
 from handrail.protocols.grammars import ResponseFormat
 
 _ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop", "stop_strings": "stop"}
-# Of transformers and of TGI.
+# Parameters that transformers, TGI or another route has, and that are not implemented here.
 _UNSUPPORTED: Unsupported = {
     "num_beams": ((1,), "Beam search is not available; best_of picks the likeliest of several samples."),
     "num_beam_groups": ((1,), ""),
@@ -50,6 +50,8 @@ _UNSUPPORTED: Unsupported = {
 
 
 class Parameters(SamplingModel):
+    """The sampling params and the grammar of a request, under TGI's names."""
+
     sampling_names = _ALIASES | {name: name for name in SamplingParams.model_fields}
     unsupported = _UNSUPPORTED
     member = "a parameter"
@@ -58,7 +60,7 @@ class Parameters(SamplingModel):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        # Nothing is ever padded, and there is one beam, so any value of these is honoured.
+        # Nothing is ever padded and there is no beam search, so these two have no effect at any value.
         given.pop("pad_token_id", None)
         given.pop("early_stopping", None)
         if given.get("truncate") is False:
@@ -74,7 +76,7 @@ PARAMETER_NAMES = Parameters.known_names()
 
 
 def drop_unknown(parameters: object) -> object:
-    """What is no object comes back as it is, for validation to refuse."""
+    """Return the parameters without the unknown ones. Return a non-object unchanged, for validation to refuse."""
     if not isinstance(parameters, Mapping):
         return parameters
     return {name: value for name, value in parameters.items() if name in PARAMETER_NAMES}

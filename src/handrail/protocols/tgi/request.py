@@ -29,11 +29,11 @@ _BODY_KEYS = ("inputs", "parameters", "stream", "model", "options", "user")
 
 
 class TgiRequest(GenerationRequest):
-    """What the three routes that generate share."""
+    """The base class of the request bodies of TGI's three routes that generate text."""
 
     errors = ERRORS
     example: ClassVar[Json] = {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20, "details": True}}
-    return_full_text: ClassVar[bool] = False  # unless the request or the settings say
+    return_full_text: ClassVar[bool] = False  # the default, if neither the request nor the settings set it
 
     inputs: String
     parameters: Parameters | None = None
@@ -88,7 +88,7 @@ class TgiRequest(GenerationRequest):
 
 
 class GenerateRequest(TgiRequest):
-    """One raw prompt."""
+    """A request to continue one raw prompt."""
 
     response_model = GenerateResponse
 
@@ -99,7 +99,7 @@ class GenerateRequest(TgiRequest):
 
 
 class GenerateStreamRequest(TgiRequest):
-    """One raw prompt, whose reply is streamed whatever `stream` says."""
+    """A request to continue one raw prompt, whose reply is streamed whatever `stream` says."""
 
     event_model = StreamResponse
 
@@ -109,7 +109,7 @@ class GenerateStreamRequest(TgiRequest):
 
 
 class CompatGenerateRequest(TgiRequest):
-    """TGI's own `POST /`, which answers with a list of one, and repeats the prompt unless told not to."""
+    """A request to TGI's own `POST /`, which answers with a list of one reply and by default repeats the prompt."""
 
     return_full_text = True
 
@@ -118,5 +118,6 @@ class CompatGenerateRequest(TgiRequest):
 
 
 def _with_stop_string(output: RequestOutput, echo: str = "") -> RequestOutput:
+    """Return the output with `echo` before its text and the stop string after it, in its runners-up too."""
     others = tuple(_with_stop_string(other, echo) for other in output.runners_up)
     return replace(output, text=echo + output.text + output.stop_string, runners_up=others)

@@ -34,8 +34,8 @@ class Details(FinishDetails):
     prefill: list[PrefillToken]
     tokens: list[GeneratedToken]
     top_tokens: NotRequired[list[list[GeneratedToken]]]
-    best_of_sequences: NotRequired[list[Json]]  # the details of each loser, and its `generated_text`
-    cached_tokens: NotRequired[int]  # in the handler's replies
+    best_of_sequences: NotRequired[list[Json]]  # the details and `generated_text` of each runner-up
+    cached_tokens: NotRequired[int]  # only in the handler's replies
 
 
 class GenerateResponse(TypedDict):
@@ -56,7 +56,7 @@ class StreamResponse(TypedDict):
 
 
 class SimpleToken(TypedDict):
-    """`start` and `stop` count bytes."""
+    """A token of a prompt. `start` and `stop` are its offsets in the text, in bytes."""
 
     id: int
     text: str
@@ -68,7 +68,7 @@ class ChatTokenizeResponse(TypedDict):
     tokenize_response: list[SimpleToken]
     templated_text: str
     input_length: int
-    placeholder: NotRequired[str]  # stands in `templated_text` for what is hidden. There are then no tokens.
+    placeholder: NotRequired[str]  # marks hidden text in `templated_text`, in which case no tokens are listed
 
 
 class Info(TypedDict):
@@ -107,9 +107,9 @@ ERRORS = TgiErrorFormat()
 
 
 class TokenStream:
-    """An event for each token, the last of them with the whole text.
+    """A stream encoder that sends an event for each token. The last event also has the whole text.
 
-    A token's `text` is what it adds to the reply, so the texts join up to `final_text(whole)` in any client.
+    A token's `text` is what the token adds to the reply, so in any client the texts join up to `final_text(whole)`.
     """
 
     def __init__(self, details: bool, final_text: Callable[[RequestOutput], str]) -> None:
@@ -117,7 +117,7 @@ class TokenStream:
         self._final_text = final_text
         self._num_events = 0
         self._num_characters = 0
-        self._token = Token(0)  # the latest, which also carries text that a hook adds between tokens
+        self._token = Token(0)  # the latest token, which is repeated for text that a hook adds between tokens
 
     def __call__(self, output: RequestOutput, whole: RequestOutput | None) -> bytes:
         if not (output.tokens or output.text or (whole and whole.tokens)):
@@ -140,7 +140,7 @@ class TokenStream:
     def _event(self, token: Token, text: str) -> StreamResponse:
         self._num_events += 1
         self._num_characters += len(text)
-        # Clients skip special tokens, so an end token that releases held text must not be called one.
+        # Clients skip special tokens, so an end token that releases held text must not be marked as special.
         shown: GeneratedToken = {**_token(token), "text": text, "special": token.special and not text}
         event: StreamResponse = {"index": self._num_events, "token": shown, "generated_text": None, "details": None}
         if token.top:

@@ -1,9 +1,12 @@
-"""A page for trying the model. It is one response, so it needs no more routes, in a host's app or behind a key."""
+"""The playground, a page for trying the model.
+
+Its scripts and styles are inlined, so it needs no further routes in a host's app or behind a key.
+"""
 
 from importlib.resources import files
 from string import Template
 
-# They are joined into one script in this order, and each uses only those before it.
+# The scripts are joined in this order, and each uses only the scripts before it.
 _SCRIPTS = ("client", "work", "storage", "request", "view", "inspector", "connection", "images", "send", "page")
 
 

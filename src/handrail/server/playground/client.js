@@ -2,7 +2,7 @@
 
 const KINDS = { 400: "invalid", 413: "too_large", 422: "invalid" };
 
-/** `kind` is "key", "too_long" (in tokens), "too_large" (in bytes), "invalid" (in another way) or "other". */
+/** A failed request. `kind` is "key", "too_long" (in tokens), "too_large" (in bytes), "invalid" (in another way) or "other". */
 class Failure extends Error {
   constructor(kind, message) {
     super(message);
@@ -39,7 +39,7 @@ async function call(path, key, body, signal) {
   throw new Failure(error?.code === "context_length_exceeded" ? "too_long" : (KINDS[reply.status] ?? "other"), message);
 }
 
-/** Handrail gives a cause with every error, so one without a cause comes from a proxy or a host. */
+/** Returns the message for an error with no cause. Handrail always names one, so it came from a proxy or a host. */
 function proxyMessage(status) {
   const advice = status === 413 ? " The request is too large for it. Send less, or raise its limit." : status >= 500 ? " It got no answer from the server." : "";
   return `A proxy in front of the server answered with status ${status}.${advice}`;
@@ -71,7 +71,7 @@ async function* events(reply) {
   }
 }
 
-/** An image is too long for a command line, so the command reads it from its file. */
+/** Returns the curl command for a request. An image is too long for a command line, so the command reads its file. */
 function curlCommand(path, key, body, images) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const words = [`curl ${quoted(new URL(path, location).href)}`];

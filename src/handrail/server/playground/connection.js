@@ -18,7 +18,7 @@ function showStatus(failure) {
   if (!info) $("model").textContent = "";
 }
 
-/** Asks again and again while the page is in view, so that the header and the status follow the server. */
+/** Polls the server while the page is in view, so that the header and the status follow the server. */
 async function connect() {
   const mine = ++connections;
   clearTimeout(timer);

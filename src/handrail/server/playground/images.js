@@ -1,4 +1,4 @@
-// Attaches images to the next message. A file goes as it is, so that the server sees what any other client would send.
+// Attaches images to the next message. Files are sent unchanged, so the server sees what any other client would send.
 
 const megabytes = (bytes) => `${(bytes / 1e6).toLocaleString("en", { maximumSignificantDigits: 3 })} MB`;
 
@@ -18,13 +18,16 @@ async function readImage(file) {
   return { name, url: reader.result };
 }
 
-/** The server is asked, since a browser shows files that are cut short, and cannot show some formats that the server reads. */
+/**
+ * Asks the server whether it can read an image, and detaches the image if not.
+ * The browser cannot judge that: it shows truncated files, and cannot show some formats that the server reads.
+ */
 async function checkImage(image) {
   const request = { body: { messages: [userTurn({ user: "?", images: [image] })] }, images: [image] };
   const failure = await tokenize(key(), request.body).then(() => null, (failure) => failure);
   if (!failure) return;
   const message = failure.kind === "too_large" ? `${image.name} cannot be sent. ${failure.message}` : withFileName(failure.message, request);
-  if (message === failure.message) return; // it is not about the image, and sending will tell whether it matters
+  if (message === failure.message) return; // the error is not about the image, and will show on sending if it matters
   detach(image);
   throw new Error(message);
 }

@@ -1,4 +1,4 @@
-// The pane about the last request: its speed, its prompt and its curl command. A reload keeps them.
+// Shows the last request's speed, prompt and curl command in a pane that survives a reload.
 
 const HIDDEN_NOTE = "The server hides the operator's part of the prompt. Start it with the setting reveal_prompt to see that here.";
 

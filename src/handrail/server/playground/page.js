@@ -25,7 +25,7 @@ for (const name in work.fields) {
   $(name).oninput = $(name).onchange = () => {
     if (work.fields[name] === $(name).value) return;
     work.fields[name] = $(name).value;
-    $("make-room").hidden = true; // its count was for the request as it stood
+    $("make-room").hidden = true; // its count of turns to drop is now out of date
     if (name === "mode") showError("");
     if ($(name) instanceof HTMLSelectElement) render();
     save();
@@ -60,7 +60,7 @@ $("files").onchange = () => {
 };
 $("message").onpaste = (event) => {
   const { files, types } = event.clipboardData, images = [...files].filter(({ type }) => type.startsWith("image/"));
-  // Office programs copy a picture of the text along with it.
+  // Office programs copy an image of the text along with it.
   if (!takesImages() || !images.length || (types.includes("text/html") && types.includes("text/plain"))) return;
   event.preventDefault();
   attach(images);
@@ -89,7 +89,7 @@ window.onpagehide = () => {
 };
 window.onpageshow = () => {
   catchUp();
-  setTimeout(render); // after Back, the browser puts its own memory of the fields into them, once this script has run
+  setTimeout(render); // after Back, the browser restores the fields' old values once this script has run
 };
 
 $("key").value = restore();

@@ -1,4 +1,4 @@
-// Makes the request that the work stands for.
+// Builds the request from the conversation and the page's fields.
 
 const NUMBERS = ["temperature", "top_p", "max_tokens", "seed"];
 const ESCAPES = { n: "\n", r: "\r", t: "\t", "\\": "\\" };
@@ -7,7 +7,7 @@ const lines = (text) => text.split("\n").filter(Boolean);
 const unescaped = (text) => text.replace(/\\([nrt\\])/g, (_, letter) => ESCAPES[letter]);
 const kept = (images) => images.filter(({ url }) => url);
 
-/** Anything but a JSON number goes as a string, for the server to read or to refuse by name. */
+/** Returns the value to send for a number field. Anything but a JSON number is sent as a string, for the server to judge. */
 const asNumber = (text) => (/^-?(0|[1-9]\d*)(\.\d+)?$/.test(text) ? new Verbatim(text) : text);
 
 function responseFormat(type) {
@@ -33,7 +33,7 @@ function requestFor(mode, earlier, next) {
   for (const name of NUMBERS) if (fields[name].trim()) parameters[name] = asNumber(fields[name].trim());
   if (lines(fields.stop).length) parameters.stop = lines(fields.stop).map(unescaped);
   if (fields.format !== "text") parameters.response_format = responseFormat(fields.format);
-  if (fields.adapter) parameters.adapter_id = fields.adapter; // `model` would be passed over by a server without adapters
+  if (fields.adapter) parameters.adapter_id = fields.adapter; // a server without adapters would ignore `model`
   if (mode === "raw") {
     const prompt = earlier.map(({ user, content }) => user + content).join("") + next.user;
     return { path: "v1/completions", body: { prompt, ...parameters }, images: [] };
@@ -48,7 +48,7 @@ function requestFor(mode, earlier, next) {
   return { path: "v1/chat/completions", body: { messages, ...parameters }, images };
 }
 
-/** The server names an image by its place, as in `messages[4].content[0]: …`. Returns the message with the file's name. */
+/** Returns an error message with the image's file name where the server named its place, such as `messages[4].content[0]`. */
 function withFileName(message, { body, images }) {
   return message.replace(/^messages\[(\d+)\]\.content\[(\d+)\]:/, (place, turn, part) => {
     const url = body.messages?.[turn]?.content[part]?.image_url?.url;

@@ -1,6 +1,6 @@
 // Sends the message, streams the reply, and says what can be done if that fails.
 
-/** Fills the running exchange, and returns the note for its end. */
+/** Streams the reply into the running exchange, and returns the note to show under it. */
 async function stream({ path, body }) {
   const { exchange, controller } = running, began = performance.now();
   const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
@@ -65,7 +65,7 @@ async function explainOverflow(failure, sentIn, next) {
   };
 }
 
-/** Moves an exchange that got no reply back into the message box, unless Clear has taken it. */
+/** Moves an exchange that got no reply back into the message box, unless Clear has removed it. */
 function takeBack(sentIn, exchange) {
   if (!takeOut(sentIn, [exchange.id]).length) return;
   work.fields.message = [exchange.user, work.fields.message].filter(Boolean).join("\n");

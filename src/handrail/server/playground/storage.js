@@ -7,7 +7,7 @@ const [EXCHANGE, TAB, KEY] = ["exchange ", "tab", "key"].map((name) => `${PREFIX
 const lastSeen = new Map(); // the text of each exchange's item, as this tab last read or wrote it
 const isStored = { tab: true, conversations: true };
 
-/** Returns the result, or undefined if the browser's storage is forbidden, full or damaged. The page works without it. */
+/** Returns an action's result, or undefined if storage is forbidden, full or damaged. The page works without storage. */
 function attempt(action) {
   try {
     return action();
@@ -18,7 +18,7 @@ function attempt(action) {
 
 const withoutUrls = (value) => JSON.stringify(value, (name, item) => (name === "url" ? undefined : item));
 
-/** Takes over what other tabs have changed, and returns whether they have. `writing` is this tab's unfinished exchange. */
+/** Applies other tabs' changes, and returns whether there were any. `writing` is this tab's unfinished exchange. */
 function loadConversations(writing) {
   const stored = new Map(attempt(() => Object.entries(localStorage).filter(([name]) => name.startsWith(EXCHANGE))));
   const changed = [...new Set([...stored.keys(), ...lastSeen.keys()])].filter((name) => stored.get(name) !== lastSeen.get(name));
@@ -49,7 +49,7 @@ function saveConversations() {
   });
 }
 
-/** A new tab starts from the latest fields. The key, removed turns and the last request never outlast their tab. */
+/** Stores the work. A new tab starts from the latest fields, but the key, removed turns and last request stay in their tab. */
 function saveTab(key) {
   const { fields, grammars, attached } = work;
   isStored.tab = attempt(() => {
@@ -60,7 +60,7 @@ function saveTab(key) {
   });
 }
 
-/** Reads all that is stored, and returns the key. */
+/** Reads all that is stored, and returns the API key. */
 function restore() {
   const key = attempt(() => sessionStorage.getItem(KEY)) ?? "";
   const saved = attempt(() => JSON.parse(sessionStorage.getItem(TAB) ?? localStorage.getItem(TAB)));
@@ -71,7 +71,7 @@ function restore() {
   return key;
 }
 
-/** The first format was one item, {fields, grammars, exchanges, drafts}, of which each tab had its own copy. */
+/** Migrates the first storage format: one item, {fields, grammars, exchanges, drafts}, of which each tab had its own copy. */
 function migrate(storage, key) {
   if (!storage.getItem(PREFIX)) return;
   const { fields, grammars, exchanges, drafts } = JSON.parse(storage.getItem(PREFIX));

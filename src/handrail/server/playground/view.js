@@ -1,8 +1,8 @@
-// Shows the work. Whatever the model or the server says goes into text nodes, and never into markup.
+// Renders the conversation and the controls. Whatever the model or the server says goes into text nodes, and never into markup.
 
 const WAITING = "Waiting for the first token…";
 
-let info = null; // the server's latest account of its model
+let info = null; // the server's latest answer to /info
 let running = null; // {exchange, controller} of the reply that is being written
 
 const $ = (id) => document.getElementById(id);
@@ -19,7 +19,7 @@ function renderHeader() {
   $("facts").textContent = [runner, device, dtype, context].filter(Boolean).join(" · ");
 }
 
-/** One that was chosen stays when the server drops it, so that the base never answers in its place unnoticed. */
+/** Lists the adapters. A chosen adapter stays listed after it is unloaded, so the base never answers for it unnoticed. */
 function renderAdapters() {
   const names = [...new Set(["", ...Object.keys(info?.adapters ?? {}), work.fields.adapter])];
   $("adapter-field").hidden = names.length === 1;
@@ -86,7 +86,7 @@ function render() {
   renderControls();
 }
 
-/** An error stays until the user's next action. The server's present state has a line of its own. */
+/** Shows an error until the user's next action. The server's current state is shown on a separate line. */
 function showError(message) {
   $("error").textContent = message;
   $("make-room").hidden = true;

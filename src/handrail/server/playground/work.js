@@ -1,4 +1,4 @@
-// The user's work, and the changes that can be made to a conversation. Nothing here touches the page.
+// Holds the user's conversations and inputs, and the functions that change them. Nothing here touches the page.
 
 const EXAMPLE_SCHEMA = `{
   "type": "object",
@@ -14,15 +14,15 @@ const EXAMPLE_SCHEMA = `{
 const MAX_UNDO = 20;
 
 // Each mode has a list of exchanges, {id, time, user, images, author, reasoning, content, note}, which all tabs share.
-// An image is {name, url}. Its data URL would fill the storage, so only its name outlasts the page.
+// An image is {name, url}. Its data URL would fill the storage, so only its name survives a reload.
 const conversations = { chat: [], raw: [] };
 
-// What each tab has for itself. Parameters start empty, so that the model answers as it does for any other caller.
+// The state that is private to each tab. Parameters start empty, so that the model answers as it does for any other caller.
 const work = {
   fields: { adapter: "", mode: "chat", system: "", temperature: "", top_p: "", max_tokens: "", seed: "", stop: "", format: "text", message: "" },
   grammars: { json_schema: EXAMPLE_SCHEMA, regex: "[0-9]{4}-[0-9]{2}-[0-9]{2}", choice: "positive\nneutral\nnegative" },
   attached: [], // the images of the chat's next message
-  removals: { chat: [], raw: [] }, // for each Drop or Clear, the exchanges that it took
+  removals: { chat: [], raw: [] }, // for each Drop or Clear, the exchanges that it removed
   inspected: {}, // what the inspector shows of the last request
 };
 
@@ -32,7 +32,7 @@ function newExchange(mode, parts) {
   return { id: crypto.getRandomValues(new Uint32Array(2)).join("-"), time, images: [], reasoning: "", content: "", ...parts };
 }
 
-/** Puts an exchange in its place by time, instead of any older copy of it. */
+/** Inserts an exchange into its conversation in order of time, replacing any older copy of it. */
 function insert(mode, exchange) {
   conversations[mode] = [...conversations[mode].filter(({ id }) => id !== exchange.id), exchange].sort((a, b) => a.time - b.time);
 }

@@ -1,7 +1,7 @@
-"""A reply as a list of blocks: a thought, text, and tool calls.
+"""A reply as a list of content blocks: a thought, text and tool calls.
 
-That is its shape in OpenAI's Responses API and in Anthropic's. Both stream it by opening, filling and closing each
-block in turn.
+OpenAI's Responses API and Anthropic's API both give a reply this shape. Both stream a reply by opening, filling and
+closing each content block in turn.
 """
 
 from abc import ABC, abstractmethod
@@ -15,25 +15,31 @@ from handrail.protocols.base import encode_event
 
 
 @dataclass(slots=True)
-class Block:
-    """Whole, or the piece that one token adds. Only the first piece of a call has its id and name."""
+class ContentBlock:
+    """A thought, a text or a tool call in a reply, either whole or as the piece that one token adds.
+
+    Only the first piece of a call has the call's id and name.
+    """
 
     kind: Literal["reasoning", "text", "call"]
-    text: str = ""  # of a call, its arguments as JSON
+    text: str = ""  # for a call, the arguments as JSON
     call_id: str = ""
     name: str = ""
-    tokens: list[Token] = field(default_factory=list)  # of text
+    tokens: list[Token] = field(default_factory=list)  # only a text block has tokens
 
 
-def to_blocks(output: RequestOutput) -> list[Block]:
-    """A reply that says nothing still has its text, as callers take a first block for granted."""
+def to_content_blocks(output: RequestOutput) -> list[ContentBlock]:
+    """Return the content blocks of a whole reply.
+
+    A reply that has tokens but says nothing gets one empty text block, because callers assume a first block.
+    """
     tokens = list(output.tokens[output.num_reasoning_tokens :])
-    return _pieces(output, tokens) or ([Block("text", tokens=tokens)] if tokens else [])
+    return _pieces(output, tokens) or ([ContentBlock("text", tokens=tokens)] if tokens else [])
 
 
-def _pieces(output: RequestOutput, tokens: list[Token]) -> list[Block]:
-    written = (Block("reasoning", output.reasoning), Block("text", output.text, tokens=tokens))
-    calls = (Block("call", call.arguments, call.id, call.name) for call in output.tool_calls)
+def _pieces(output: RequestOutput, tokens: list[Token]) -> list[ContentBlock]:
+    written = (ContentBlock("reasoning", output.reasoning), ContentBlock("text", output.text, tokens=tokens))
+    calls = (ContentBlock("call", call.arguments, call.id, call.name) for call in output.tool_calls)
     return [*(block for block in written if block.text), *calls]
 
 
@@ -41,12 +47,15 @@ def encode_named_event(event: Json) -> bytes:
     return b"event: %s\n%s" % (event["type"].encode(), encode_event(event))
 
 
-class BlockStream(ABC):
-    """A `StreamEncoder` for one reply. A subclass words the events, of which those for a block concern the last."""
+class ContentBlockStream(ABC):
+    """A `StreamEncoder` that streams one reply as content blocks.
+
+    A subclass builds the protocol's events. `_open`, `_delta` and `_close` always concern the latest content block.
+    """
 
     def __init__(self) -> None:
-        self._blocks: list[Block] = []
-        self._tokens: list[Token] = []  # whose text is still held back
+        self._blocks: list[ContentBlock] = []
+        self._tokens: list[Token] = []  # tokens whose text has not been released yet
         self._started = False
 
     def __call__(self, output: RequestOutput, whole: RequestOutput | None) -> bytes:
@@ -69,7 +78,7 @@ class BlockStream(ABC):
         if output.text:
             self._tokens = []
         if whole and not (self._blocks or pieces):
-            pieces, self._tokens = to_blocks(whole), []
+            pieces, self._tokens = to_content_blocks(whole), []
         for piece in pieces:
             yield from self._add(piece)
         if whole:
@@ -78,7 +87,8 @@ class BlockStream(ABC):
                 yield from self._close(self._blocks[-1], cut=whole.finish_reason == "length")
             yield from self._finish(whole)
 
-    def _add(self, piece: Block) -> Iterator[Json]:
+    def _add(self, piece: ContentBlock) -> Iterator[Json]:
+        """Append a piece to the latest content block, or to a new block if it starts one, and yield the events."""
         if not self._blocks or piece.call_id or piece.kind != self._blocks[-1].kind:
             if self._blocks:
                 yield from self._close(self._blocks[-1], cut=False)
@@ -100,14 +110,14 @@ class BlockStream(ABC):
         """Return an event that adds nothing to the reply."""
 
     @abstractmethod
-    def _open(self, block: Block) -> Iterator[Json]: ...
+    def _open(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _delta(self, piece: Block) -> Iterator[Json]: ...
+    def _delta(self, piece: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _close(self, block: Block, cut: bool) -> Iterator[Json]:
-        """`cut`: the token limit ended it."""
+    def _close(self, block: ContentBlock, cut: bool) -> Iterator[Json]:
+        """Yield the events that end a content block. `cut` is true if the token limit ended the block."""
 
     @abstractmethod
     def _finish(self, whole: RequestOutput) -> Iterator[Json]: ...
