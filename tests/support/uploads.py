@@ -13,7 +13,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from handrail.checkpoint.config import stored_quantization
 from handrail.core.errors import LoadError
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
@@ -141,7 +140,7 @@ def assert_loads(folder, model, **settings):
     np.testing.assert_allclose(
         logits_of(load_transformers_model(checkpoint, option), IDS), logits_of(model, IDS), atol=2e-4
     )
-    if checkpoint.adapter and checkpoint.adapter.plain and not stored_quantization(checkpoint.config):
+    if checkpoint.adapter and checkpoint.adapter.plain and not checkpoint.config.quantization:
         bare = load_transformers_model(replace(checkpoint, adapter=None), option)
         tied = bare.get_input_embeddings().weight is bare.get_output_embeddings().weight
         for name, lora in checkpoint.adapter.lora.items():

@@ -278,13 +278,3 @@ def _check_activation(saved: Mapping[str, Any], file: str) -> None:
         return  # a family without a description is built empty before it is loaded, which shows this fault
     if str(name) not in (known := library.activations()):
         raise LoadError(f"{file} has a bad value: hidden_act is {name!r}. Correct it.{suggest(str(name), known)}")
-
-
-def for_transformers(config: Any) -> Any:
-    """Return a new config object of transformers, given either kind of config."""
-    return (config if isinstance(config, CheckpointConfig) else CheckpointConfig(config)).for_transformers()
-
-
-def stored_quantization(config: Any) -> Mapping[str, Any]:
-    """Return how the weights were quantised before they were saved, given either kind of config."""
-    return (config if isinstance(config, CheckpointConfig) else CheckpointConfig(config)).quantization

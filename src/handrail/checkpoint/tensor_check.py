@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -96,12 +95,6 @@ def _equal(first: Stored, last: Stored) -> bool:
         return False
     a, b = first.read(), last.read()
     return np.array_equal(a, b) if first.dtype == last.dtype else np.array_equal(as_float32(a), as_float32(b))
-
-
-def settle_skipped_layers(tensors: Mapping[str, Stored], layout: Layout, config: Any) -> None:
-    """Apply `with_skipped_layers` to a config object of transformers, in place."""
-    if (own := CheckpointConfig(config)).quantization:
-        config.quantization_config = with_skipped_layers(own, tensors, layout).for_transformers().quantization_config
 
 
 def with_skipped_layers(config: CheckpointConfig, tensors: Mapping[str, Stored], layout: Layout) -> CheckpointConfig:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from handrail.checkpoint import tensor_check, versions
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.config import for_transformers, stored_quantization
+from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout
 from handrail.checkpoint.tower import image_facts
 from handrail.checkpoint.weights import Weights
@@ -48,7 +48,7 @@ class Tower:
     """Encodes images into embeddings. Only one thread at a time may use it."""
 
     def __init__(self, checkpoint: Checkpoint, option: LoadOption) -> None:
-        self.config = for_transformers(checkpoint.config)
+        self.config = checkpoint.config.for_transformers()
         self.model, self.layout = _load(checkpoint, option)
         self.device, self._dtype = self.model.device, getattr(torch, option.dtype)
         self.model.get_input_embeddings().like = torch.empty(0, dtype=self._dtype, device=self.device)
@@ -124,22 +124,30 @@ def _layers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def _load(checkpoint: Checkpoint, option: LoadOption) -> tuple[Any, Layout]:
     assert checkpoint.tower
-    config, stored = for_transformers(checkpoint.config), checkpoint.tower.stored
-    image_facts(config.model_type).isolate_tower(config)
-    if stored_quantization(config) and all(each.dtype in FLOATS for n, each in stored.items() if n.endswith("weight")):
-        del config.quantization_config
-    kind = _without_text(wrapper_class(config))
+    config, stored = checkpoint.config, checkpoint.tower.stored
+    if config.quantization and all(each.dtype in FLOATS for n, each in stored.items() if n.endswith("weight")):
+        config = config.without_quantization()
+    hf_config = _tower_config(config)
+    kind = _without_text(wrapper_class(hf_config))
     with torch.device("meta"):
-        layout = layout_of_model(kind._from_config(for_transformers(config), attn_implementation="eager"))
+        layout = layout_of_model(kind._from_config(hf_config, attn_implementation="eager"))
     tensors = tensor_check.with_model_names({spelled_for(name, layout): stored[name] for name in stored}, layout, [])
-    tensor_check.settle_skipped_layers(tensors, layout, config)
-    if stored_quantization(config).get("quant_method") == "bitsandbytes":
-        config.quantization_config["bnb_4bit_compute_dtype"] = option.dtype
+    config = tensor_check.with_skipped_layers(config, tensors, layout)
+    if config.quantization.get("quant_method") == "bitsandbytes":
+        config = config.with_quantization({"bnb_4bit_compute_dtype": option.dtype})
     options = {
         versions.DTYPE_ARGUMENT: getattr(torch, option.dtype),
         "device_map": {"": option.gpus[0] if option.gpus else option.device},
     }
-    return from_tensors(kind, config, Weights(tensors), layout, str(checkpoint.files.base), options), layout
+    model = from_tensors(kind, _tower_config(config), Weights(tensors), layout, str(checkpoint.files.base), options)
+    return model, layout
+
+
+def _tower_config(config: CheckpointConfig) -> Any:
+    """Return a new config object of transformers, without the parts that the vision tower must be built without."""
+    hf_config = config.for_transformers()
+    image_facts(config.model_type).isolate_tower(hf_config)
+    return hf_config
 
 
 class _ReachedError(Exception):

@@ -4,7 +4,6 @@ import math
 import platform
 
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.config import stored_quantization
 from handrail.models import ModelConfig, is_described
 from handrail.planning.plan import Quantize
 from handrail.repo.stored import FLOATS
@@ -20,9 +19,9 @@ def decline_reason(checkpoint: Checkpoint) -> str | None:
         return f"it has no kernels for {config.model_type} models"
     if platform.machine().lower() not in _MACHINES:
         return f"it has no kernels for {platform.machine()} processors"
-    if checkpoint.settings.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
+    if config.own_class(checkpoint.settings.trust_remote_code):
         return "the repo brings its own model code"
-    if stored_quantization(config):
+    if config.quantization:
         return "the checkpoint is stored quantised"
     if checkpoint.adapter and not checkpoint.adapter.plain:
         return f"the adapter is not plain LoRA or DoRA ({checkpoint.adapter.reason})"
