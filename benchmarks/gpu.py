@@ -3,7 +3,7 @@
 usage: python benchmarks/gpu.py [--layers N] [--compile] [--tiny]
 
 Needs no network, and prints a table in Markdown. The 32 layers need a 24 GB card, so a smaller one gets 16. --tiny runs
-the same code on a toy model, on a CPU if need be: its figures mean nothing.
+the same code on a toy model, on a CPU if need be: its figures mean nothing. A full run is sized to take under eight minutes.
 """
 
 import argparse
@@ -33,6 +33,7 @@ from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from handrail.hf.architecture import layout_of_model
 from handrail.hf.int8.linear import Int8Linear, use_kernel
+from handrail.hf.peft_model import replace_lora_layers
 from handrail.repo.folder import Folder
 from handrail.repo.locate import open_repo
 from handrail.runners.gpu.reference import Reference
@@ -189,6 +190,12 @@ def with_lora(model: Any) -> Any:
     return model
 
 
+def with_own_lora(model: Any) -> Any:
+    """Return the model with a LoRA in the layers that Handrail serves a checkpoint's own adapter with."""
+    replace_lora_layers(model := with_lora(model))
+    return model
+
+
 @contextmanager
 def named_adapters(model: Any, compile: bool) -> Iterator[Generate]:
     """Yield a function that generates with several named adapters, which are separate copies of one LoRA."""
@@ -268,7 +275,7 @@ def main(arguments: list[str] | None = None) -> dict[str, Row]:
     fresh = partial(random_llama, TOY if options.tiny else LLAMA_8B, layers, device)
     length = 6 if options.tiny else 64  # of a prompt, and of a reply
 
-    forms = {"16 bits": lambda model: model, "16 bits, LoRA of rank 16": with_lora, "`int8`": in_int8}
+    forms = {"16 bits": lambda model: model, "16 bits, LoRA of rank 16": with_own_lora, "`int8`": in_int8}
     if find_spec("bitsandbytes"):
         forms["`int4`"] = in_int4
     else:

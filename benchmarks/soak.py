@@ -5,6 +5,7 @@ usage: python benchmarks/soak.py [MODEL] [--requests 5000] [--callers 64]
 With no MODEL it makes a tiny random Llama: what is on trial is the server and the engine, and more steps try them more.
 The server is a process of its own, on loopback, so the memory measured is its alone. Meanwhile two versions of an
 adapter are swapped, loaded and unloaded, and each answer must be that of the version which its fingerprint names.
+The run fails if a request is lost, or if memory grows by 5%.
 """
 
 import argparse

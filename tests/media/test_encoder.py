@@ -18,7 +18,7 @@ from handrail.core.errors import EngineError, InputError, OverloadedError, Promp
 from handrail.core.prompt import Image, Text
 from handrail.core.request import Request
 from handrail.media import encoder
-from handrail.media.cache import Cache
+from handrail.media.cache import LruCache
 from handrail.media.tower import Tower
 from handrail.planning.hardware import Hardware
 from handrail.service.assembly import plan_for, start
@@ -137,7 +137,7 @@ def test_unfinished_requests_hold_a_bounded_amount(oracle, monkeypatch):
 
 
 def test_the_cache_drops_the_least_recently_used():
-    cache, computed = Cache(4, len), []
+    cache, computed = LruCache(4, len), []
     for key in ("aa", "bb", "aa", "cc", "aa", "bb", "too long", "too long", "bb"):
         assert cache.get(key, lambda key=key: computed.append(key) or key) == key
     assert computed == ["aa", "bb", "cc", "bb", "too long", "bb"]

@@ -2,7 +2,8 @@
 
 Version 4 runs tokenizer.json as it is, but lets `add_bos_token` overrule it. Version 5 ignores that setting, and its
 tokenizer classes keep only the file's vocabulary and merges: each has its own rules for normalising and splitting text.
-So the same files can give other token ids. Those rules are written out here, and work under either installed version.
+So the same files can give other token ids, as after `</s>` in Llama 2 and on digits in SmolLM2. Those rules are
+written out here, and work under either installed version.
 """
 
 import json

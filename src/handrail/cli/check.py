@@ -12,6 +12,7 @@ import typer
 
 from handrail.cli.options import AdapterId, Handler, Images, Model, label_scores, read_images, with_settings
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
+from handrail.core.terminal import printable
 
 if TYPE_CHECKING:
     from handrail.check.report import Report
@@ -93,7 +94,7 @@ def print_lines(lines: Iterable[tuple[str, str]]) -> None:
     for title, text in lines:
         heading = typer.style(f"{title if title != previous else '':<{_INDENT}}", bold=True)
         # Names and text come from the repo, and a terminal would obey their control characters.
-        shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+        shown = printable(text)
         colour = {"Fault": "red", "Warning": "yellow", "Result": "green"}.get(title)
         typer.echo(heading + typer.style(shown.replace("\n", "\n" + " " * _INDENT), fg=colour))
         previous = title

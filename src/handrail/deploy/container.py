@@ -49,7 +49,8 @@ NEEDED = (
     "pydantic>=2.8,<3",
     "pydantic-settings>=2.7,<3",
 )
-# A later release may ask for a newer torch, and pip would fetch it.
+# 0.50 is the fastest, as it reads 4-bit weights directly for a whole batch, on a T4 too. A later release may ask for a
+# newer torch, and pip would fetch it.
 BITSANDBYTES = "bitsandbytes>=0.45,<0.51"
 
 _OPEN, _CLOSE = "# Handrail's lines. `handrail bundle` rewrites them, so put yours outside.", "# End of Handrail's."

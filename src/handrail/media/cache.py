@@ -10,7 +10,7 @@ from handrail.core.cancellation import check_cancelled
 T = TypeVar("T")
 
 
-class Cache(Generic[T]):
+class LruCache(Generic[T]):
     """A thread-safe cache that drops the least recently used values first. It keeps the newest whatever its size."""
 
     def __init__(self, max_bytes: int, size: Callable[[T], int]) -> None:

@@ -32,7 +32,7 @@ from handrail.core.errors import ClosedError, EngineError, HandrailError, InputE
 from handrail.core.prompt import Image
 from handrail.core.resources import available_cores, available_memory
 from handrail.media.adapter import read_tower_adapter
-from handrail.media.cache import Cache
+from handrail.media.cache import LruCache
 from handrail.media.files import open_image, read_image
 from handrail.media.processor import Processed, Processor, RecordingTokenizer
 from handrail.media.tower import Encoding, Tower
@@ -66,9 +66,9 @@ class Vision:
         self._tokenizer = RecordingTokenizer.copy_of(checkpoint.tokenizer)
         self._adapt(checkpoint.files, shares_base=False)
         self._salt = bytes(32)
-        self._texts = Cache[str](_TEXT_BYTES, lambda text: len(text) + 256)
-        self._pixels = Cache[Processed](_PIXEL_BYTES, lambda processed: processed.nbytes)
-        self._encodings = Cache[Encoding](ENCODING_BYTES, lambda encoding: encoding.nbytes)
+        self._texts = LruCache[str](_TEXT_BYTES, lambda text: len(text) + 256)
+        self._pixels = LruCache[Processed](_PIXEL_BYTES, lambda processed: processed.nbytes)
+        self._encodings = LruCache[Encoding](ENCODING_BYTES, lambda encoding: encoding.nbytes)
         self._alive: weakref.WeakValueDictionary[int, NDArray[np.float32]] = weakref.WeakValueDictionary()
         self._max_alive_bytes = max(2 * ENCODING_BYTES, available_memory() // 4)
         self._decoding = threading.Semaphore(_DECODED_AT_ONCE)

@@ -1,4 +1,7 @@
-"""Gemma 3 with its vision tower. The wrapper does not cap logits, and an image's tokens all see each other."""
+"""Gemma 3 with its vision tower. The wrapper does not cap logits, and an image's tokens all see each other.
+
+transformers 4.51.3 lets an image see later images too. Here it sees only itself, as in version 5.
+"""
 
 from dataclasses import replace
 from typing import Any

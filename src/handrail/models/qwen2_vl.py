@@ -1,4 +1,4 @@
-"""Qwen2-VL."""
+"""Qwen2-VL. Under transformers 4.51.3 it runs on `sequential` in place of `packed`, and so does Qwen2.5-VL."""
 
 from handrail.models.facts import Facts, ImageFacts
 

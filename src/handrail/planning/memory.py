@@ -112,7 +112,7 @@ def _is_quantizable(name: str, layout: Layout) -> bool:
 def _has_unrounded_experts(layout: Layout) -> bool:
     """Return whether experts' matrices are stacked in one tensor, which `quantize` cannot round.
 
-    transformers 5 stacks them, and so do some families in version 4.
+    transformers 5 stacks them, and so do some families in version 4, such as GraniteMoE, JetMoE, DBRX and Llama 4.
     """
     matrices = (name for name, shape in layout.shapes.items() if len(shape) > 1)
     return any(_EXPERT.search(name) and not _is_quantizable(name, layout) for name in matrices)

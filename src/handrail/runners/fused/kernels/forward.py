@@ -117,7 +117,8 @@ def default_threads(cores: int, weight_bytes: int) -> int:
     """Return how many threads to use for a model whose weights take `weight_bytes`.
 
     Threads synchronise about ten times in a layer, and each added thread makes that slower, so each must have enough
-    weights to read in between. Beyond `_MOST_THREADS`, memory bandwidth is used up.
+    weights to read in between. Beyond `_MOST_THREADS`, memory bandwidth is used up. Both limits are estimates, and
+    were not measured on a large machine.
     """
     return min(cores, _MOST_THREADS, max(4, weight_bytes // _THREAD_BYTES))
 

@@ -1,7 +1,8 @@
 """Cuts the kernel launches of a layer. Each *fusion* replaces the forward passes of modules that compute what it does.
 
 No fusion knows a family's name. Each finds its modules in a trace of the model and by probing them, checks its kernel
-against them, and is kept only if the whole model then still gives transformers' logits.
+against them, and is kept only if the whole model then still gives transformers' logits. So `int4` and stored
+quantised formats get only some of the fusions.
 """
 
 import logging
