@@ -3,7 +3,8 @@
 usage: python benchmarks/gpu.py [--layers N] [--compile] [--tiny]
 
 Needs no network, and prints a table in Markdown. The 32 layers need a 24 GB card, so a smaller one gets 16. --tiny runs
-the same code on a toy model, on a CPU if need be: its figures mean nothing. A full run is sized to take under eight minutes.
+the same code on a toy model, on a CPU if need be: its figures mean nothing.
+A full run is sized to take under eight minutes.
 """
 
 import argparse

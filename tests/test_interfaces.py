@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 from handrail import EndpointHandler, InputError
 from handrail.cli.app import app
 from tests.support.server import serving
-from tests.support.vision import as_base64, picture
+from tests.support.vision import as_base64, random_image
 
 pytestmark = pytest.mark.once
-RED = as_base64(picture(1))
+RED = as_base64(random_image(1))
 URL = f"data:image/png;base64,{RED}"
 QUESTION = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": URL}}, "Hi"]}]
 
@@ -28,7 +28,7 @@ def answers(seeing):
 
     def answer(images, adapter_id=None):
         model = seeing.adapted if adapter_id else None
-        turns = [[*map(picture, images), "Hi"]]
+        turns = [[*map(random_image, images), "Hi"]]
         options = {"params": {"ignore_eos": False, "max_new_tokens": 12}, "adapter_id": adapter_id}
         [output] = seeing.oracle.assert_matches(seeing.service, turns, model=model, **options)
         return output.text
@@ -47,7 +47,7 @@ def live(seeing):
 @pytest.fixture
 def files(tmp_path):
     for seed in (1, 2):
-        picture(seed).save(tmp_path / f"{seed}.png")
+        random_image(seed).save(tmp_path / f"{seed}.png")
     return tmp_path / "1.png", tmp_path / "2.png"
 
 
@@ -98,12 +98,15 @@ def test_hugging_faces_clients(live, seeing, files, answers):
         live.post("/", inputs={"image": RED, "text": "Hi"}, adapter_id="").json()[0]["generated_text"] == answers.base
     )
     assert live.http.post("/?prompt=Hi", content=files[0].read_bytes()).json()[0]["generated_text"] == answers.base
-    assert client.image_to_text(files[0]).generated_text == seeing.handler({"inputs": picture(1)})[0]["generated_text"]
+    assert (
+        client.image_to_text(files[0]).generated_text
+        == seeing.handler({"inputs": random_image(1)})[0]["generated_text"]
+    )
 
 
 def test_a_phone_photo_fits_the_body_unless_the_limit_is_set_and_is_never_logged(live, seeing, caplog):
     caplog.set_level(logging.DEBUG, "handrail")
-    photo = as_base64(picture(0, (1200, 1000)))
+    photo = as_base64(random_image(0, (1200, 1000)))
     assert len(photo) > 4_000_000 and live.post("/", inputs=photo).status_code == 200
     cut = live.post("/", inputs=photo[:9999])
     assert "cut short" in cut.text and photo[:9] not in cut.text + caplog.text
@@ -117,7 +120,7 @@ def test_a_hook_sees_and_changes_the_image_and_the_adapter(seeing, answers):
         def preprocess(self, request):
             if request.parameters.pop("adapter_id", None) is None:
                 request.parameters["adapter_id"] = "acme"
-                request.images = [*request.images, picture(2)]
+                request.images = [*request.images, random_image(2)]
 
     with Own(seeing.oracle.folder, **seeing.settings) as handler, serving(handler._service) as live:
         for name, expected in (("acme", answers.base), (seeing.service.info.name, answers.both)):
@@ -128,7 +131,7 @@ def test_a_hook_sees_and_changes_the_image_and_the_adapter(seeing, answers):
 def test_a_text_model_refuses_an_image_and_reads_markdown_as_text(seeing):
     with EndpointHandler(seeing.oracle.folder, images=False, max_new_tokens=1) as handler:
         assert handler({"inputs": f"![]({URL[:99]})"})[0]["input_length"] > 99
-        for inputs in (QUESTION, {"image": RED, "text": "Hi"}, picture(1)):
+        for inputs in (QUESTION, {"image": RED, "text": "Hi"}, random_image(1)):
             with pytest.raises(InputError, match="images"):
                 handler({"inputs": inputs})
 

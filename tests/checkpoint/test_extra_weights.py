@@ -30,7 +30,7 @@ from tests.support.uploads import (
     upload_adapter,
     write_tensors,
 )
-from tests.support.vision import Oracle, picture, serving
+from tests.support.vision import Oracle, random_image, serving
 
 HEAD = {"head.weight": torch.ones(2, 32)}
 
@@ -68,7 +68,7 @@ def test_a_tower_that_was_trained_beside_an_adapter_is_applied(tmp_path, family,
     oracle, folder = Oracle(family, tmp_path / "base"), tmp_path / "adapter"
     model = oracle.adapted(folder, target_modules=["o_proj"])
     write_tensors(train_in_full(model, "vision_tower|visual|projector"), folder / file)
-    chat = [[picture(0), "What is it?"]]
+    chat = [[random_image(0), "What is it?"]]
     with serving(folder) as service:
         oracle.assert_matches(service, chat, model=model)
     with serving(oracle.folder, adapters={"acme": str(folder)}) as service:

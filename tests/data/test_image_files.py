@@ -17,7 +17,7 @@ from handrail.data.images import ImageFiles
 from handrail.data.rows import ColumnMapping
 from handrail.protocols.handler import parse_payload
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
-from tests.support.vision import Oracle, picture
+from tests.support.vision import Oracle, random_image
 
 pytestmark = pytest.mark.once
 
@@ -31,7 +31,7 @@ def oracle(tmp_path_factory):
 def photos(tmp_path):
     for seed, name in enumerate(("b.png", "a.PNG", "deep/c.bmp")):
         (file := tmp_path / "photos" / name).parent.mkdir(exist_ok=True)
-        picture(seed).save(file)
+        random_image(seed).save(file)
     return tmp_path / "photos"
 
 
@@ -56,7 +56,7 @@ def test_a_folder_and_a_schema_give_rows_of_json_and_resume(oracle, photos, tmp_
     out.write_bytes(whole[: whole.index(b"b.png")])
     handrail(*command)
     assert out.read_bytes() == whole
-    picture(9).save(photos / "b.png")
+    random_image(9).save(photos / "b.png")
     with pytest.raises(BatchError, match="the input is another one"):
         handrail(*command)
 
@@ -68,7 +68,7 @@ def test_the_loss_on_an_image_is_transformers(oracle, photos):
     first, second, missing = (example["replies"][0] for example in results["examples"])
     for reply, seed, label in ((first, 0, "red"), (second, 2, "tan")):
         ids = oracle.processor.tokenizer.encode(f"{label}</s>")
-        logits = oracle.model(**oracle.inputs([[picture(seed), "What?"]], ids[:-1])).logits[0, -len(ids) :]
+        logits = oracle.model(**oracle.inputs([[random_image(seed), "What?"]], ids[:-1])).logits[0, -len(ids) :]
         assert reply["loss"] == pytest.approx(
             torch.nn.functional.cross_entropy(logits, torch.tensor(ids)).item(), abs=1e-3
         )

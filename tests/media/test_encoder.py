@@ -24,7 +24,7 @@ from handrail.planning.hardware import Hardware
 from handrail.service.assembly import plan_for, start
 from tests.support.families import save_family
 from tests.support.uploads import edit_json, edit_tensors, opened, small, upload
-from tests.support.vision import picture, request, serving
+from tests.support.vision import random_image, request, serving
 
 pytestmark = pytest.mark.once
 
@@ -46,27 +46,27 @@ def held(encoded):
 
 def test_a_second_question_decodes_and_encodes_nothing(service, encoded):
     with mock.patch.object(encoder, "open_image", side_effect=encoder.open_image) as opened:
-        first, second = (service.generate([request([[picture(10), text]])])[0] for text in ("What?", "Where?"))
+        first, second = (service.generate([request([[random_image(10), text]])])[0] for text in ("What?", "Where?"))
     assert (opened.call_count, encoded.call_count) == (1, 1)
     assert second.num_cached_tokens >= 32 > first.num_cached_tokens
 
 
 def test_a_salt_divides_the_cache(service, encoded):
-    service.prepare([request([[picture(15)]], cache_salt=salt) for salt in (None, "a", "b", "a")])
+    service.prepare([request([[random_image(15)]], cache_salt=salt) for salt in (None, "a", "b", "a")])
     assert encoded.call_count == 3
 
 
 def test_an_image_that_would_exhaust_the_host_is_refused(service, encoded, monkeypatch):
     monkeypatch.setattr(encoder, "available_memory", lambda: 100_000)
     with pytest.raises(InputError, match="needs about .* to encode"):
-        service.prepare([request([[picture(16)]])])
+        service.prepare([request([[random_image(16)]])])
     assert not encoded.called
 
 
 def test_callers_share_one_encoding_and_text_goes_on_meanwhile(service, encoded, held):
     began, go = held
     with ThreadPoolExecutor(6) as pool:
-        replies = [pool.submit(service.generate, [request([[picture(11), "What?"]])]) for _ in range(6)]
+        replies = [pool.submit(service.generate, [request([[random_image(11), "What?"]])]) for _ in range(6)]
         assert began.wait(30)
         assert len(service.generate([request([["Only text."]])])[0].tokens) == 4
         go.set()
@@ -76,7 +76,7 @@ def test_callers_share_one_encoding_and_text_goes_on_meanwhile(service, encoded,
 
 def test_a_caller_who_leaves_does_not_fail_another(service, held):
     (began, go), left = held, threading.Event()
-    asked = [request([[picture(12)]])]
+    asked = [request([[random_image(12)]])]
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(run_cancellable, lambda: service.prepare(asked), left)
         assert began.wait(30)
@@ -89,7 +89,7 @@ def test_a_caller_who_leaves_does_not_fail_another(service, held):
 
 def test_a_prompt_that_is_too_long_never_reaches_the_tower(service, encoded):
     with pytest.raises(PromptTooLongError):
-        service.prepare([request([[picture(13), "x" * 500]])])
+        service.prepare([request([[random_image(13), "x" * 500]])])
     assert not encoded.called
 
 
@@ -104,22 +104,22 @@ def test_pillow_images_are_told_apart_by_their_colours(service):
 
 def test_a_thin_strip_is_refused(service):
     with pytest.raises(InputError, match="1 by 300 pixels, and one side may be at most 200 times"):
-        service.prepare([request([[picture(0, (1, 300))]])])
+        service.prepare([request([[random_image(0, (1, 300))]])])
 
 
 def test_a_fault_in_the_tower_stays_with_its_request(service, encoded):
     encode, encoded.side_effect = encoded.side_effect, MemoryError()
     with pytest.raises(EngineError, match="Send a smaller image"):
-        service.prepare([request([[picture(14)]])])
+        service.prepare([request([[random_image(14)]])])
     encoded.side_effect = encode
-    assert service.generate([request([[picture(14)]])])
+    assert service.generate([request([[random_image(14)]])])
 
 
 def test_an_encoding_that_is_not_finite_never_reaches_the_engine(oracle, tmp_path):
     shutil.copytree(oracle.folder, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "preprocessor_config.json", image_mean=[float("nan"), 0.5, 0.5])
     with serving(tmp_path) as service, pytest.raises(EngineError, match="not finite"):
-        service.prepare([request([[picture(0)]])])
+        service.prepare([request([[random_image(0)]])])
 
 
 def test_unfinished_requests_hold_a_bounded_amount(oracle, monkeypatch):
@@ -127,13 +127,13 @@ def test_unfinished_requests_hold_a_bounded_amount(oracle, monkeypatch):
     with mock.patch.object(encoder, "available_memory", lambda: 0):
         served = serving(oracle.folder)
     with served as service:
-        waiting = service.prepare([request([[picture(seed)]]) for seed in range(2)])  # 5,120 bytes each
+        waiting = service.prepare([request([[random_image(seed)]]) for seed in range(2)])  # 5,120 bytes each
         with pytest.raises(OverloadedError, match="images of unfinished requests"):
-            service.prepare([request([[picture(2)]])])
+            service.prepare([request([[random_image(2)]])])
         list(service.outputs(waiting))
         del waiting
         for seed in range(2, 8):
-            assert service.generate([request([[picture(seed)]])])
+            assert service.generate([request([[random_image(seed)]])])
 
 
 def test_the_cache_drops_the_least_recently_used():
@@ -167,7 +167,7 @@ def test_text_is_served_and_an_image_gets_the_cause(oracle, tmp_path, change, se
         assert not service.info.takes_images and not service.info.plan["tower_bytes"]
         assert service.generate([request([["Text."]], {"logit_bias": {}})])
         with pytest.raises(InputError, match=f"image: is an image, and this model takes none: .*{cause}"):
-            service.prepare([request([[picture(0)]], {"logit_bias": {}})])
+            service.prepare([request([[random_image(0)]], {"logit_bias": {}})])
 
 
 def test_without_images_fused_imports_nothing_heavy(oracle):
@@ -205,4 +205,4 @@ def test_the_plan_counts_the_tower_and_leaves_it_out_if_it_must(oracle):
     with closing(start(checkpoint, plan_for(checkpoint, Hardware(host_memory=bare.need_bytes)))) as service:
         assert (service.info.plan["dtype"], service.info.plan["quantize"]) == ("float32", "none")
         with pytest.raises(InputError, match="only without its vision tower"):
-            service.prepare([request([[picture(0)]])])
+            service.prepare([request([[random_image(0)]])])

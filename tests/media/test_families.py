@@ -18,11 +18,15 @@ from handrail.media.files import on_white, open_image
 from handrail.media.processor import Processor, RecordingTokenizer
 from handrail.models import is_described
 from tests.support.uploads import edit_json, edit_tensors, opened
-from tests.support.vision import FAMILIES, picture, request, serving
+from tests.support.vision import FAMILIES, random_image, request, serving
 
-ONE = [[picture(0), "What is this?"]]
-OTHER = [[picture(1), "What is this?"]]  # the same token ids
-SEVERAL = [["Compare", picture(2, (20, 36)), " with\n", picture(0)], ["Alike."], [picture(3), "And this?"]]
+ONE = [[random_image(0), "What is this?"]]
+OTHER = [[random_image(1), "What is this?"]]  # the same token ids
+SEVERAL = [
+    ["Compare", random_image(2, (20, 36)), " with\n", random_image(0)],
+    ["Alike."],
+    [random_image(3), "And this?"],
+]
 TEXT = [["No image here."]]
 CASES = [
     *((family, "packed" if IS_5 or "qwen" not in family else "sequential") for family in FAMILIES),
@@ -44,13 +48,13 @@ def test_alone_and_in_a_mixed_batch(oracles, family, runner):
 
 
 def in_every_mode():
-    """Files of black ink on a clear ground, which is stored as black too, and of pictures that are not in RGB."""
+    """Files of black ink on a clear ground, which is stored as black too, and of images that are not in RGB."""
     ink = PIL.Image.new("RGBA", (40, 24), (0, 0, 0, 0))
-    ink.putalpha(picture(0).convert("L"))
+    ink.putalpha(random_image(0).convert("L"))
     files = [(ink, "PNG", {}), (ink, "WEBP", {}), (ink.convert("LA"), "PNG", {})]
-    files += [(picture(1).quantize(4), kind, {"transparency": 1}) for kind in ("PNG", "GIF")]
-    files += [(picture(1).quantize(4).convert("1").convert("RGB"), "PNG", {"transparency": (0, 0, 0)})]
-    files += [(picture(2).convert("L").convert("I;16"), "PNG", {}), (picture(3).convert("CMYK"), "JPEG", {})]
+    files += [(random_image(1).quantize(4), kind, {"transparency": 1}) for kind in ("PNG", "GIF")]
+    files += [(random_image(1).quantize(4).convert("1").convert("RGB"), "PNG", {"transparency": (0, 0, 0)})]
+    files += [(random_image(2).convert("L").convert("I;16"), "PNG", {}), (random_image(3).convert("CMYK"), "JPEG", {})]
     for image, kind, options in files:
         image.save(file := io.BytesIO(), kind, **options)
         yield file.getvalue()
@@ -76,7 +80,9 @@ def test_without_processor_config_an_image_gets_the_same_tokens(oracles, tmp_pat
     shutil.copytree(oracle.folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("processor_config.json"))
     checkpoints = [opened(folder) for folder in (oracle.folder, tmp_path)]
     saved, derived = (
-        Processor(each.files.places, oracle.model.config, RecordingTokenizer.copy_of(each.tokenizer))(picture(0)).text
+        Processor(each.files.places, oracle.model.config, RecordingTokenizer.copy_of(each.tokenizer))(
+            random_image(0)
+        ).text
         for each in checkpoints
     )
     assert derived == saved
@@ -160,7 +166,7 @@ def test_qwens_limits_on_pixels_as_transformers_5_saves_them(oracles, tmp_path):
     size = {"shortest_edge": 64, "longest_edge": 1600}
     edit_json(tmp_path / "preprocessor_config.json", drop=["min_pixels", "max_pixels"], size=size)
     with serving(tmp_path) as service:
-        oracle.assert_matches(service, [[picture(0, (90, 60))]])
+        oracle.assert_matches(service, [[random_image(0, (90, 60))]])
 
 
 @pytest.mark.once

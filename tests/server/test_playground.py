@@ -16,7 +16,7 @@ from tests.support.proxy import proxying
 from tests.support.scripted import scripted
 from tests.support.server import parrot_service, serving, wait_until
 from tests.support.tokenizers import build
-from tests.support.vision import as_base64, picture
+from tests.support.vision import as_base64, random_image
 
 pytestmark = pytest.mark.once
 
@@ -448,7 +448,7 @@ def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, s
     page = Page(browser, live.url)
     wait_until(lambda: page["#model"].text == "parrot")
     assert not page["#attach"].is_displayed() and not page["#adapter"].is_displayed()
-    picture(1).save(file := tmp_path / "it's <b>.png")
+    random_image(1).save(file := tmp_path / "it's <b>.png")
     with serving(seeing.service) as other:
         page = Page(browser, other.url)
         wait_until(page["#attach"].is_displayed)
@@ -459,16 +459,16 @@ def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, s
         page["#files"].send_keys(str(file))
         wait_until(lambda: page.texts("#attached img"))
         page.ask("Hi")
-        first = {"role": "user", "content": "Hi", "images": [picture(1)]}
+        first = {"role": "user", "content": "Hi", "images": [random_image(1)]}
         assert page.texts(".content") == [answer := expected(first)]
         wait_until(lambda: "<image>" in page["#prompt"].text)
         copied = subprocess.run(["sh", "-c", page.texts("#curl")[0]], capture_output=True, timeout=20, cwd=tmp_path)
         assert json.loads(copied.stdout)["choices"][0]["message"]["content"] == answer
 
-        browser.execute_script(PASTE, page["#message"], as_base64(picture(2)))
+        browser.execute_script(PASTE, page["#message"], as_base64(random_image(2)))
         wait_until(lambda: page.texts("#attached img"))
         page.ask("")
-        second = {"role": "user", "images": [picture(2)]}
+        second = {"role": "user", "images": [random_image(2)]}
         assert page.texts(".content")[1] == expected(first, {"role": "assistant", "content": answer}, second)
         assert (len(page.texts("#chat img")), page.texts("#attached img")) == (2, [])
 
@@ -483,8 +483,8 @@ def test_images_are_attached_or_pasted_and_an_adapter_is_picked(browser, live, s
 
 
 def test_a_bad_image_is_named_at_once_and_one_lost_in_a_reload_holds_the_message_back(browser, seeing, tmp_path):
-    picture(1).save(good := tmp_path / "good.tiff")  # which the browser cannot read, and the server can
-    picture(2).save(cut := tmp_path / "cut.png")
+    random_image(1).save(good := tmp_path / "good.tiff")  # which the browser cannot read, and the server can
+    random_image(2).save(cut := tmp_path / "cut.png")
     cut.write_bytes(cut.read_bytes()[:-200])
     with (huge := tmp_path / "huge.png").open("wb") as stream:
         stream.truncate(30_000_000)
@@ -502,7 +502,7 @@ def test_a_bad_image_is_named_at_once_and_one_lost_in_a_reload_holds_the_message
         page["#files"].send_keys(str(good))
         wait_until(lambda: page.texts("#attached img") and not page.texts(".lost"))
         page.ask("What is it?")
-        turn = {"role": "user", "content": "What is it?", "images": [picture(1)]}
+        turn = {"role": "user", "content": "What is it?", "images": [random_image(1)]}
         assert page.texts(".content") == [seeing.handler({"inputs": [turn]})[0]["generated_text"]]
 
 

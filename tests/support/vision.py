@@ -259,7 +259,7 @@ def serving(folder, **settings):
     return closing(load_service(str(folder), {"runner": "sequential", "threads": 1} | settings))
 
 
-def picture(seed, size=(40, 24)):
+def random_image(seed, size=(40, 24)):
     return PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*reversed(size), 3), dtype=np.uint8))
 
 

@@ -12,7 +12,7 @@ from handrail.core.engine_request import EngineRequest, ImageSpan
 from tests.runners.fused.test_model import IDS, fused, work
 from tests.support.families import save_family
 from tests.support.uploads import opened
-from tests.support.vision import FAMILIES, Oracle, picture
+from tests.support.vision import FAMILIES, Oracle, random_image
 
 pytestmark = pytest.mark.once
 
@@ -67,7 +67,7 @@ def test_logits_with_images_equal_those_of_transformers_and_do_not_depend_on_the
     if family not in FAMILIES:
         pytest.skip(f"this transformers has no {family}")
     oracle = Oracle(family, tmp_path)
-    inputs = oracle.inputs([["Is", picture(0), "like", picture(1, (16, 40)), "?"]], REPLY)
+    inputs = oracle.inputs([["Is", random_image(0), "like", random_image(1, (16, 40)), "?"]], REPLY)
     request, expected = traced(oracle.model, inputs, bidirectional=family.startswith("gemma"))
     assert len(request.image_spans) > 1
     assert (request.rope_positions is not None) == family.startswith("qwen")

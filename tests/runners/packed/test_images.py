@@ -20,7 +20,7 @@ from handrail.core.runner import Work
 from tests.support import families
 from tests.support.runners import as_on_a_gpu, captured_runner, family, record_and_replay, runner_for, serve, text
 from tests.support.uploads import ROWS
-from tests.support.vision import FAMILIES, Oracle, picture
+from tests.support.vision import FAMILIES, Oracle, random_image
 
 REPLY = (7, 8, 9)
 CONTEXT = 256
@@ -35,7 +35,7 @@ def example(name, images=2):
         oracle = Oracle(name, Path(folder))
     if name == "gemma3" and not IS_5:
         images = 1  # 4.51 lets the tokens of one image see those of the next
-    inputs = oracle.inputs([["a", picture(0), "b", picture(1, (24, 32))][: 2 * images]], REPLY)
+    inputs = oracle.inputs([["a", random_image(0), "b", random_image(1, (24, 32))][: 2 * images]], REPLY)
     model, given = oracle.model, {}
     decoder = next(module for module in model.modules() if hasattr(module, "embed_tokens"))
     with torch.no_grad(), decoder.register_forward_pre_hook(lambda _, __, it: given.update(it), with_kwargs=True):

@@ -18,7 +18,7 @@ from handrail.service.hooks.replies import THREADS_FOR_ONE_CALL
 from tests.support.batch import read_jsonl, write_jsonl
 from tests.support.deploy import witnesses
 from tests.support.server import wait_until
-from tests.support.vision import as_base64, picture
+from tests.support.vision import as_base64, random_image
 
 pytestmark = pytest.mark.once
 FAILS_ON_A_WORD = """
@@ -142,7 +142,7 @@ def test_a_cancelled_hook_gets_status_500(served, hook):
 
 
 def test_hooks_hold_a_bounded_number_of_decoded_images(served, monkeypatch):
-    photo, alive, counts = as_base64(picture(0, (100, 100))), weakref.WeakValueDictionary(), []
+    photo, alive, counts = as_base64(random_image(0, (100, 100))), weakref.WeakValueDictionary(), []
     monkeypatch.setattr(budget, "WAIT_BYTES", 4 * 100 * 100 * 4)
 
     class Measures(handrail.EndpointHandler):
@@ -169,7 +169,7 @@ def test_a_hung_hook_keeps_no_other_from_its_images(served, gate, monkeypatch):
             gate(request.text)
             request.images = images[1:]
 
-    image = as_base64(picture(0, (100, 100)))
+    image = as_base64(random_image(0, (100, 100)))
     with served(Hangs) as (_, live, _), live.send("/", {"inputs": {"image": image, "text": "hang"}}):
         wait_until(lambda: gate.held)
         assert live.post("/", inputs={"image": image, "text": "Hi"}).status_code == 200
