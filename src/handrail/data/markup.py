@@ -1,0 +1,169 @@
+"""Finds the fixed text around the questions in rows that were formatted for training, as in a `text` column.
+
+Text counts as markup only if the rows share it and it looks like markup, because questions often share words too. A
+mark is one piece that looks so: a tag such as `<|user|>` or `[INST]`, a heading such as `### Input:`, or a label such
+as `Question:`.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import NamedTuple
+
+from handrail.core.prompt_template import INPUT
+
+_TAG = r"<<?[^\s<>]{1,40}>>?"
+_ROLE = r"(?:system|developer|user|human|assistant|model|gpt|bot)"
+_MARK = re.compile(
+    rf"{_TAG}(?:{_ROLE}(?=\n|<)(?:<\|channel\|>\w+)?(?:<\|(?:end_header_id|end_of_role|im_sep|message)\|>)?)?"
+    r"|\[/?[A-Z_]{2,20}\]"
+    r"|#{1,4} ?[^\W\d][\w ]{0,30}(?:[:：]|$)|^#{3}$"
+    r"|^[^\W\d][\w ]{0,24}[:：]"
+    r"|(?<= )(?:[A-Z]{1,12}|Answer|Response|Assistant|Output):| ?[-=]>(?= |$)",
+    re.MULTILINE,
+)
+# The words in a mark that opens the reply. The second kind counts only where the rows have none of the first.
+_REPLY_WORDS = (
+    re.compile(r"(?<![a-z/])(assistant|model|gpt|bot|chatbot|response)(?![a-z])|/INST", re.IGNORECASE),
+    re.compile(r"(?<![\w/])(answer|a|output|completion|reply|solution|reasoning|summary|label)\b", re.IGNORECASE),
+)
+_USER_TAG = re.compile(r"[<\[].*(?<![a-z/])(user|human)(?![a-z]).*", re.IGNORECASE)
+_EMPTY_THOUGHT = re.compile(r"(<think>\s*</think>\s*)?")
+_SHARED = 0.9  # the share of rows that must have a mark for it to be markup
+
+
+class Exchange(NamedTuple):
+    """The first question and answer of a formatted text."""
+
+    prompt: str  # all that comes before the reply
+    fields: dict[str, str]  # the parts of the prompt that differ between rows
+    reply: str
+
+
+@dataclass(frozen=True, slots=True)
+class Markup:
+    """The text that formatted rows share. `pieces` stand before, between and after the `fields`."""
+
+    pieces: tuple[str, ...]
+    fields: tuple[str, ...] = (INPUT,)
+    end: str = ""  # what closes a reply, such as `</s>`
+
+    @property
+    def template(self) -> str:
+        """The markup as a value of the setting `prompt_template`."""
+        return self.pieces[0] + "".join(f"{{{a}}}{b}" for a, b in zip(self.fields, self.pieces[1:], strict=True))
+
+    def split(self, text: str) -> Exchange | None:
+        """Split a prompt, or a prompt with its reply. Return None if the text does not have this markup."""
+        if not text.startswith(self.pieces[0]):
+            return None
+        at, values = len(self.pieces[0]), {}
+        for name, piece in zip(self.fields, self.pieces[1:], strict=True):
+            if (stop := text.find(piece, at) if piece else len(text)) < 0:
+                return None
+            values[name], at = text[at:stop], stop + len(piece)
+        return Exchange(text[:at], values, text[at:].partition(self.end)[0] if self.end else text[at:])
+
+
+def markup_of_texts(texts: Sequence[str]) -> Markup | None:
+    """Find the markup of whole examples, each a prompt and its reply. Return None if no mark opens the replies."""
+    texts = _largest_group(texts)
+    if len(set(texts)) < 2:
+        return None
+    start, end = len(_opening(texts)), end_mark(texts)
+    marks = _shared_marks([text[start:].rpartition(end)[0] if end else text[start:] for text in texts])
+    if not marks:
+        return None
+    opener = next((mark for words in _REPLY_WORDS for mark in marks if words.search(mark)), marks[-1])
+    parts = [text[start:].partition(opener) for text in texts if opener in text[start:]]
+    gap = commonprefix([_leading_space(reply) for _, _, reply in parts])
+    gap += commonprefix([_empty_thought(reply[len(gap) :]) for _, _, reply in parts])
+    return replace(markup_of_prompts([texts[0][:start] + question + opener + gap for question, _, _ in parts]), end=end)
+
+
+def markup_of_prompts(prompts: Sequence[str]) -> Markup:
+    """Find the markup of prompts that end where their replies begin. Bare questions have only empty pieces."""
+    prompts = _largest_group(prompts)
+    if len(set(prompts)) < 2:
+        return Markup(("", ""))
+    opening = _opening(prompts)
+    closing = _closing([prompt[len(opening) :] for prompt in prompts])
+    middles = [prompt[len(opening) : len(prompt) - len(closing)] for prompt in prompts]
+    pieces = (opening, *_separators(middles), closing)
+    return Markup(pieces, _field_names(pieces[:-1]))
+
+
+def end_mark(replies: Sequence[str]) -> str:
+    """Return the mark that nearly all of these texts end with, or an empty string."""
+    endings = (re.search(rf"({_TAG}|\[/?[A-Z_]{{2,20}}\]|###|\bEND)\s*\Z", reply[-100:]) for reply in replies)
+    [(mark, count)] = Counter(found[1] if found else "" for found in endings).most_common(1)
+    return mark if count >= _SHARED * len(replies) else ""
+
+
+def _largest_group(texts: Sequence[str]) -> Sequence[str]:
+    """Return the texts that start in the commonest way. Alpaca, for one, opens otherwise if a row has an input."""
+    heads = [text[: found.end()] if (found := _MARK.search(text)) else "" for text in texts]
+    [(head, count)] = Counter(heads).most_common(1)
+    if not head or 3 * count < len(texts):
+        return texts
+    return [text for text, each in zip(texts, heads, strict=True) if each == head]
+
+
+def _opening(texts: Sequence[str]) -> str:
+    """Return the start that the texts share, up to its last mark, line break or colon.
+
+    In a chat's markup it ends where the user's turn begins, since callers write all of that turn.
+    """
+    shared = commonprefix(list(texts))
+    marks = list(_MARK.finditer(shared))
+    stops = [mark.end() for mark in marks if _USER_TAG.fullmatch(mark[0])]
+    stop = max(stops or [0, *(found.end() for found in (*marks, *re.finditer(r"\n|: ", shared)))])
+    return shared[:stop] + _leading_space(shared[stop:])
+
+
+def _closing(texts: Sequence[str]) -> str:
+    """Return the end that the texts share, from its first mark or line break on."""
+    text = texts[0]
+    start = len(text) - len(commonprefix([each[::-1] for each in texts]))
+    firsts = [found.start() for pattern in (_MARK, re.compile("\n")) if (found := pattern.search(text, start))]
+    return text[start + len(text[start : min(firsts, default=len(text))].rstrip()) :]
+
+
+def _separators(middles: Sequence[str]) -> list[str]:
+    """Return the runs of shared marks that stand between the fields, with the whitespace around them."""
+    if not (marks := _shared_marks(middles)):
+        return []
+    mark = "|".join(map(re.escape, marks))
+    # The lookbehind starts a run only at the first of several spaces, which keeps the search linear.
+    run = re.compile(rf"(?:(?<!\s)\s+)?(?:(?:{mark})\s*)+")
+    [(runs, count)] = Counter(tuple(run.findall(middle)) for middle in middles).most_common(1)
+    return list(runs) if 2 * count > len(middles) and len(set(runs)) == len(runs) else []
+
+
+def _shared_marks(texts: Sequence[str]) -> list[str]:
+    """Return the marks that nearly all texts have, in the order in which they first appear."""
+    found = [dict.fromkeys(_MARK.findall(f"\0{text}")) for text in texts]  # a field's start is no line's start
+    counts = Counter(mark for marks in found for mark in marks)
+    shared = {mark for mark, count in counts.items() if count >= _SHARED * len(texts)}
+    return [mark for mark in max(found, key=lambda marks: len(shared.intersection(marks))) if mark in shared]
+
+
+def _field_names(openings: Iterable[str]) -> tuple[str, ...]:
+    """Name each field after the mark before it, as in `### Context:`. A lone field, or a user's turn, is `input`."""
+    names: list[str] = []
+    for opening in openings:
+        mark = ["", *_MARK.findall(opening)][-1]
+        words = re.findall(_ROLE, mark) or re.findall(r"[^\W\d_]+", mark.lower())
+        name = INPUT if {"user", "human"}.intersection(words) else "_".join(words) or "text"
+        names.append(f"{name}_{len(names) + 1}" if name in names else name)
+    return (INPUT,) if len(names) == 1 else tuple(names)
+
+
+def _leading_space(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
+
+
+def _empty_thought(text: str) -> str:
+    return found[0] if (found := _EMPTY_THOUGHT.match(text)) else ""
