@@ -23,15 +23,21 @@ FORMATS = [
     ("Translate to French: {input}\nFrench: ", "</s>"),
     ("{input}\n\n###\n\n", "END"),
     ("{input} -> ", ""),
-    ("<|im_start|>system\nOutput: JSON<|im_end|>\n<|im_start|>user\n{input}<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"),
-    ("<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{input}<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"),
+    (
+        "<|im_start|>system\nOutput: JSON<|im_end|>\n<|im_start|>user\n{input}<|im_end|>\n<|im_start|>assistant\n",
+        "<|im_end|>",
+    ),
+    (
+        "<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{input}<|im_end|>\n<|im_start|>assistant\n",
+        "<|im_end|>",
+    ),
     ("<|im_start|>user\n{input}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n", "<|im_end|>"),
     (f"<|begin_of_text|>{HEADER.format('user')}{{input}}<|eot_id|>{HEADER.format('assistant')}", "<|eot_id|>"),
     ("<bos><start_of_turn>user\n{input}<end_of_turn>\n<start_of_turn>model\n", "<end_of_turn>"),
     ("<|user|>\n{input}<|end|>\n<|assistant|>\n", "<|end|>"),
     ("<｜User｜>{input}<｜Assistant｜>", "<｜end▁of▁sentence｜>"),
     ("问题：{input}\n回答：", ""),
-]  # fmt: skip
+]
 
 
 def question(draw):

@@ -199,3 +199,22 @@ def test_template_variables_that_can_have_no_effect_are_pointed_out(settings, wa
         assert prompter.encode(Text("a"), 99, False, "inputs").text.endswith("Q: a")
         with pytest.raises(InputError, match=r"chat_template_kwargs.*prompt_template"):
             prompter.encode(Text("a", template_arguments={"mood": 2}), 99, False, "inputs")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("count", [0, 1, 2])
+@pytest.mark.parametrize("template", [templates.WITH_BOS, templates.PLAIN, None])
+def test_bos_tokens_says_how_many_start_every_kind_of_prompt(kind, template, count):
+    tokenizer = build(kind, template)
+    for prompt in (Text("Hi"), RawText("Hi"), RawText("<s><s>Hi")):
+        rest = tuple(token for token in encode(tokenizer, prompt).ids if token != tokenizer.bos_token_id)
+        encoded = encode(tokenizer, prompt, bos_tokens=count)
+        assert encoded.ids == (tokenizer.bos_token_id,) * count + rest
+        assert encoded.text.count("<s>") == count
+
+
+def test_a_bos_that_opens_every_turn_is_not_turned_off():
+    tokenizer = build(KINDS[0], templates.PLAIN.replace("<|open|>", "<s>"))
+    usual = encode(tokenizer, Text("Hi")).ids
+    assert encode(tokenizer, Text("Hi"), bos_tokens=0).ids == usual
+    assert encode(tokenizer, Text("Hi"), bos_tokens=1).ids == (tokenizer.bos_token_id, *usual)

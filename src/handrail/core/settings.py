@@ -93,6 +93,13 @@ class PromptSettings(Group):
     prompt_markers: Strings = Field(
         (), description="A string that holds one of these, in any case, is formatted already."
     )
+    bos_tokens: Integer | None = Field(
+        None,
+        ge=0,
+        le=2,
+        description="How many beginning-of-sequence tokens start a prompt. 0 turns that token off. By default the "
+        "template and the tokenizer decide, and there is at most one.",
+    )
     reveal_prompt: bool = Field(
         False, description="Let callers read back what the settings and `preprocess` add to their prompts."
     )

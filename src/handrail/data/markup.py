@@ -9,10 +9,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 from typing import NamedTuple
 
 from handrail.core.prompt_template import INPUT
+from handrail.outputs.call_grammar import common_prefix
 
 _TAG = r"<<?[^\s<>]{1,40}>>?"
 _ROLE = r"(?:system|developer|user|human|assistant|model|gpt|bot)"
@@ -78,8 +78,8 @@ def markup_of_texts(texts: Sequence[str]) -> Markup | None:
         return None
     opener = next((mark for words in _REPLY_WORDS for mark in marks if words.search(mark)), marks[-1])
     parts = [text[start:].partition(opener) for text in texts if opener in text[start:]]
-    gap = commonprefix([_leading_space(reply) for _, _, reply in parts])
-    gap += commonprefix([_empty_thought(reply[len(gap) :]) for _, _, reply in parts])
+    gap = _shared_start([_leading_space(reply) for _, _, reply in parts])
+    gap += _shared_start([_empty_thought(reply[len(gap) :]) for _, _, reply in parts])
     return replace(markup_of_prompts([texts[0][:start] + question + opener + gap for question, _, _ in parts]), end=end)
 
 
@@ -116,7 +116,7 @@ def _opening(texts: Sequence[str]) -> str:
 
     In a chat's markup it ends where the user's turn begins, since callers write all of that turn.
     """
-    shared = commonprefix(list(texts))
+    shared = _shared_start(texts)
     marks = list(_MARK.finditer(shared))
     stops = [mark.end() for mark in marks if _USER_TAG.fullmatch(mark[0])]
     stop = max(stops or [0, *(found.end() for found in (*marks, *re.finditer(r"\n|: ", shared)))])
@@ -126,7 +126,7 @@ def _opening(texts: Sequence[str]) -> str:
 def _closing(texts: Sequence[str]) -> str:
     """Return the end that the texts share, from its first mark or line break on."""
     text = texts[0]
-    start = len(text) - len(commonprefix([each[::-1] for each in texts]))
+    start = len(text) - len(_shared_start([each[::-1] for each in texts]))
     firsts = [found.start() for pattern in (_MARK, re.compile("\n")) if (found := pattern.search(text, start))]
     return text[start + len(text[start : min(firsts, default=len(text))].rstrip()) :]
 
@@ -159,6 +159,10 @@ def _field_names(openings: Iterable[str]) -> tuple[str, ...]:
         name = INPUT if {"user", "human"}.intersection(words) else "_".join(words) or "text"
         names.append(f"{name}_{len(names) + 1}" if name in names else name)
     return (INPUT,) if len(names) == 1 else tuple(names)
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    return common_prefix(min(texts), max(texts))
 
 
 def _leading_space(text: str) -> str:

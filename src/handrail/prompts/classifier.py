@@ -60,12 +60,15 @@ class ClassifierPrompter(Prompter):
         prefix, *ends = self._surroundings[len(texts)]
         if truncate:
             texts = [self._cut(text, _LONGEST_TOKEN * limit) for text in texts]
-        encoded = [self._tokenize(text, (), NO_LIMIT if truncate else limit, field) for text in texts]
+        encoded = [self._tokenize_text(text, (), NO_LIMIT if truncate else limit, field) for text in texts]
+        encoded = [self._with_bos(each, None) for each in encoded]
         if far_over := next((each for each in encoded if each.estimate), None):
             return far_over
         parts = [each.ids for each in encoded]
         if parts[0][: len(prefix)] == prefix:  # a chat that the caller has formatted already has its BOS
             parts[0] = parts[0][len(prefix) :]
+        if (count := self._settings.bos_tokens) is not None and (bos := self._templates.bos_token_id) is not None:
+            prefix = (bos,) * count + tuple(id for id in prefix if id != bos)
         if truncate:  # as transformers' longest_first: the shorter text takes up to half, and the longer the rest
             room = max(len(parts), limit - sum(map(len, (prefix, *ends))))
             for place, index in enumerate(sorted(range(len(parts)), key=lambda index: len(parts[index]))):

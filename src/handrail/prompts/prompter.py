@@ -320,7 +320,26 @@ class Prompter:
     def _tokenize(
         self, source: str, prefix: tuple[int, ...], limit: int, field: str, escaped: bool = False
     ) -> TokenizedPrompt:
-        """Tokenise a rendered prompt, so that it starts with `prefix` and with at most one BOS.
+        """Tokenise a rendered prompt, so that it starts with `prefix` and with the right number of BOS tokens."""
+        count, templates = self._settings.bos_tokens, self._templates
+        if count is not None and templates.turn_opener and source.startswith(templates.turn_opener):
+            count += 1
+        return self._with_bos(self._tokenize_text(source, prefix, limit, field, escaped), count)
+
+    def _with_bos(self, prompt: TokenizedPrompt, count: int | None) -> TokenizedPrompt:
+        """Return the prompt with `count` BOS tokens at its start. For None, a repeated BOS becomes one."""
+        bos, ids = self._templates.bos_token_id, prompt.ids
+        found = next((at for at, id in enumerate(ids) if id != bos), len(ids))
+        count = min(found, 1) if count is None else count
+        if bos is None or not ids or count == found:
+            return prompt
+        spelt = self._vocabulary.decode([bos])
+        return TokenizedPrompt(spelt * count + prompt.text.replace(spelt, "", found), (bos,) * count + ids[found:])
+
+    def _tokenize_text(
+        self, source: str, prefix: tuple[int, ...], limit: int, field: str, escaped: bool = False
+    ) -> TokenizedPrompt:
+        """Tokenise a text, and put `prefix` before it unless it starts so already.
 
         `escaped` says that `source` has been through the guard. A text far over `limit` gets an estimate and no ids.
         """
@@ -335,9 +354,6 @@ class Prompter:
         ids = tokenizer.encode_escaped(source) if escaped else tokenizer.plain.encode(text)
         if tuple(ids[: len(prefix)]) != prefix:
             ids, text = [*prefix, *ids], self._vocabulary.decode(prefix) + text
-        extra = next((at for at, id in enumerate(ids) if id != self._templates.bos_token_id), len(ids)) - 1
-        if extra > 0:
-            ids, text = ids[extra:], text.replace(self._vocabulary.decode(ids[:1]), "", extra)
         return TokenizedPrompt(text, tuple(ids))
 
 

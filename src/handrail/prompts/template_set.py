@@ -69,6 +69,10 @@ class TemplateSet:
         bos, prefix = tokenizer.bos_token or "", self.tokenizer.prefix_ids
         self.bos_token_id: int | None = tokenizer.bos_token_id
         template_bos = self.bos_token_id is not None and own is not None and own.writes_bos(bos)
+        # The BOS's text if the template merely opens each turn with it, as SmolLM2's does. There it counts as no BOS.
+        self.turn_opener = bos if own and not template_bos and own.first_turn("").startswith(bos) else ""
+        if settings.bos_tokens and self.bos_token_id is None:
+            raise SettingsError("Setting bos_tokens asks for a BOS token, and this tokenizer has none. Remove it.")
         self.formatted_prefix = prefix or ((tokenizer.bos_token_id,) if template_bos else ())
         markers = {marker for template in templates for marker in template.opening_markers(controls, bos)}
         self.opening_markers = tuple(markers | ({bos} if bos and self.bos_token_id in prefix else set()))

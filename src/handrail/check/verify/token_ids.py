@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import dropwhile, zip_longest
 from typing import Any
 
 import transformers
@@ -88,8 +88,13 @@ def _compare(
 ) -> TokenComparison:
     """Compare the samples' ids with the ids that `tokenizer` gives.
 
-    `but_for_bos` leaves a leading BOS out of the comparison, for a tokenizer that ignores `add_bos_token`.
+    `but_for_bos` leaves a leading BOS out of the comparison, for a tokenizer that ignores `add_bos_token`. So does
+    the setting `bos_tokens`.
     """
+
+    def is_bos(token: int) -> bool:
+        return bool(token == tokenizer.bos_token_id)
+
     count, differences, warnings = 0, [], []
     for sample in samples:
         served = sample.ids
@@ -98,9 +103,9 @@ def _compare(
         else:
             ids = tuple(tokenizer.encode(sample.text))
             ids = ids[:-1] if ids[-1:] == (tokenizer.eos_token_id,) else ids  # training adds it, and a prompt must not
-            if but_for_bos:
-                ids, served = (each[1:] if each[:1] == (tokenizer.bos_token_id,) else each for each in (ids, served))
             expected = [ids]
+        if (but_for_bos and sample.text is not None) or checkpoint.settings.bos_tokens is not None:
+            served, *expected = (tuple(dropwhile(is_bos, each)) for each in (served, *expected))
         if not expected:
             warnings.append("The token ids of a chat were not compared, as plain transformers fails on its template.")
             continue
