@@ -148,6 +148,8 @@ def test_end_tokens_are_the_union(repo):
     edit_json(repo / "config.json", eos_token_id=[7, 99999])
     (repo / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, "9", "<|turn|>"], "top_k": 5}))
     assert opened(repo).eos_token_ids == {2, 3, 7, 8, 9}
+    assert opened(repo, eos_token_id="11").eos_token_ids == {2, 3, 7, 8, 9, 11}
+    assert "eos_token_id has 9999, and the model's ids end at" in refusal(repo, eos_token_id=[11, 9999])
     assert opened(repo).settings.top_k == 5
     edit_json(repo / "generation_config.json", eos_token_id="stop")
     assert "generation_config.json has a bad value" in refusal(repo)

@@ -19,7 +19,7 @@ from handrail.checkpoint.tokenizer_versions import (
     splitting_of,
     trained_under,
 )
-from handrail.core.errors import LoadError, OutdatedError
+from handrail.core.errors import LoadError, OutdatedError, SettingsError
 from handrail.core.validation import brief
 from handrail.repo.folder import Folder, read_json, read_start, read_text, some
 
@@ -272,8 +272,16 @@ def check_vocabulary(tokenizer: Any, rows: int, notes: list[str]) -> None:
         )
 
 
-def eos_token_ids(tokenizer: Any, config: CheckpointConfig, generation: Mapping[str, Any], rows: int) -> frozenset[int]:
-    """Return every end token that the tokenizer, config.json or generation_config.json names, if below `rows`."""
+def eos_token_ids(
+    tokenizer: Any, config: CheckpointConfig, generation: Mapping[str, Any], added: Sequence[int] = ()
+) -> frozenset[int]:
+    """Return the end tokens that the tokenizer, config.json and generation_config.json name, and those in `added`.
+
+    `added` is the setting `eos_token_id`. An id that the model lacks is an error there, and is left out elsewhere.
+    """
+    rows = config.vocab_size
+    if beyond := [token for token in added if token >= rows]:
+        raise SettingsError(f"Setting eos_token_id has {beyond[0]}, and the model's ids end at {rows - 1}. Correct it.")
     sources = {
         "the tokenizer": [tokenizer.eos_token_id],
         "config.json": list(config.saved_eos_tokens),
@@ -286,7 +294,7 @@ def eos_token_ids(tokenizer: Any, config: CheckpointConfig, generation: Mapping[
         for each in (value if isinstance(value, list | tuple) else [value])
         if each is not None
     }
-    return frozenset(token for token in found if 0 <= token < rows)
+    return frozenset(token for token in (*found, *added) if 0 <= token < rows)
 
 
 def _token_id(value: Any, tokenizer: Any, source: str) -> int:

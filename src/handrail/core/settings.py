@@ -18,7 +18,7 @@ from pydantic import (
 from handrail.core.errors import suggest
 from handrail.core.prompt_template import field_names
 from handrail.core.sampling import SamplingParams
-from handrail.core.validation import Integer, Labels, Number, Positive, Strings, brief, first_problem
+from handrail.core.validation import Integer, Labels, Number, Positive, Strings, TokenIdList, brief, first_problem
 
 ENV_PREFIX = "HANDRAIL_"
 
@@ -55,6 +55,7 @@ class GenerationSettings(_OptionalParams):
         None, description='What a reply must match, as in `{"type": "regex", "value": "[0-9]+"}`.'
     )
     candidate_labels: Labels = Field((), description="The reply is the likeliest of these, and each gets a score.")
+    eos_token_id: TokenIdList = Field((), description="Ids of tokens that end a reply, beside the model's own.")
     return_full_text: bool | None = Field(
         None, description="Put the prompt before the reply, on the handler's and TGI's routes."
     )

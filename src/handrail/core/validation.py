@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 MAX_LABELS, MAX_LABEL_LENGTH = 256, 1024
+MAX_TOKEN_IDS = 256
 
 _ENCODED = re.compile(r"data:[\w/+.;=-]{0,99},|(?=.{0,63}\d)(?=.{0,63}[A-Z])[\w+/=-]{64}", re.ASCII)
 
@@ -54,6 +55,10 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _listed_id(value: object) -> object:
+    return [value] if isinstance(value, int | str) else value
+
+
 def _distinct_labels(labels: tuple[str, ...]) -> tuple[str, ...]:
     if len(labels) == 1 or len(labels) > MAX_LABELS:
         raise ValueError(f'should be a list of 2 to {MAX_LABELS} labels, such as ["yes", "no"]')
@@ -71,6 +76,11 @@ Strings = Annotated[
     tuple[Annotated[str, AfterValidator(check_unicode)], ...], Field(fail_fast=True), BeforeValidator(_listed)
 ]
 Labels = Annotated[Strings, AfterValidator(_distinct_labels)]
+TokenIdList = Annotated[
+    tuple[Annotated[Integer, Field(ge=0)], ...],
+    Field(fail_fast=True, max_length=MAX_TOKEN_IDS),
+    BeforeValidator(_listed_id),
+]
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:

@@ -124,7 +124,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
         settings=settings,
         config=config,
         tokenizer=tokenizer,
-        eos_token_ids=eos_token_ids(tokenizer, config, generation, vocab_size),
+        eos_token_ids=eos_token_ids(tokenizer, config, generation, settings.eos_token_id),
         context_length=context_length(config, settings.runner != "packed", notes),
         vocab_size=vocab_size,
         notes=tuple(notes),
