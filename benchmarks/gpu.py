@@ -34,6 +34,7 @@ from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from handrail.hf.architecture import layout_of_model
 from handrail.hf.int8.linear import Int8Linear, use_kernel
+from handrail.hf.lora import LoraLinear
 from handrail.hf.peft_model import replace_lora_layers
 from handrail.repo.folder import Folder
 from handrail.repo.locate import open_repo
@@ -244,7 +245,9 @@ class Row(NamedTuple):
 
 
 def measure(model: Any, system: Callable[[Any], Any], length: int) -> Row:
-    weights = sum(it.nbytes for it in model.state_dict().values()) - model.get_input_embeddings().weight.nbytes
+    adapter = (it for layer in model.modules() if isinstance(layer, LoraLinear) for it in layer.buffers(recurse=False))
+    weights = sum(it.nbytes for it in (*model.state_dict().values(), *adapter))
+    weights -= model.get_input_embeddings().weight.nbytes
     with system(model) as generate:
         return Row(weights, *(decoding_speed(generate, n, model.config.vocab_size, length, length) for n in BATCHES))
 
