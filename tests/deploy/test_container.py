@@ -22,7 +22,7 @@ LINES = [
 ]
 IN_BOTH_HOSTS = {*PINS, "accelerate", "jinja2", "numpy", "packaging", "protobuf", "psutil", "pyyaml", "safetensors"}
 IN_BOTH_HOSTS |= {"pillow", "regex", "sentencepiece", "starlette", "tokenizers", "typing-extensions", "uvicorn"}
-FOR_COMMANDS = {"rich", "tomlkit", "typer"}
+FOR_COMMANDS = {"chardet", "ijson", "rich", "tomlkit", "typer"}
 
 
 def name_of(line):
