@@ -20,7 +20,7 @@ from handrail import EndpointHandler
 from handrail.batch.job import Runs, run_job
 from handrail.batch.model import JobModel
 from handrail.batch.spec import JobSpec
-from handrail.data.rows import ColumnMapping
+from handrail.data.mapping import ColumnMapping
 from handrail.data.source import Source
 
 SETTINGS = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "max_inputs": 1024, "threads": 1}

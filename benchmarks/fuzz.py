@@ -27,7 +27,7 @@ from handrail.core.output_format import OutputFormat
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.settings import Settings
 from handrail.core.settings_sources import resolve_settings, value_from_text
-from handrail.data.rows import ColumnMapping
+from handrail.data.mapping import ColumnMapping
 from handrail.data.source import Source
 from handrail.outputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from handrail.outputs.regions import COMMON_CALLS, FORMATS, THINK

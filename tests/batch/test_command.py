@@ -10,7 +10,7 @@ from handrail.batch.job import run_job
 from handrail.batch.spec import make_job_spec
 from handrail.cli.app import app
 from handrail.core.errors import BatchError
-from handrail.data.rows import ColumnMapping
+from handrail.data.mapping import ColumnMapping
 from tests.support.batch import mixed_rows, read_jsonl, run_on, write_jsonl
 from tests.support.server import wait_until
 from tests.support.uploads import edit_json, upload_adapter

@@ -12,7 +12,7 @@ from handrail.batch.answers import row_seed
 from handrail.batch.job import run_job
 from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
-from handrail.data.rows import ColumnMapping
+from handrail.data.mapping import ColumnMapping
 from handrail.data.source import Source
 from tests.support.batch import mixed_rows, read_csv, read_jsonl, run_on, write_jsonl
 

@@ -14,7 +14,7 @@ from handrail.core.errors import BatchError, InputError
 from handrail.core.prompt import Image
 from handrail.core.settings import Settings
 from handrail.data.images import ImageFiles
-from handrail.data.rows import ColumnMapping
+from handrail.data.mapping import ColumnMapping
 from handrail.protocols.handler import parse_payload
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
 from tests.support.vision import Oracle, random_image

@@ -1,6 +1,7 @@
 import csv
 import datetime
 import decimal
+import gzip
 import io
 import json
 from contextlib import suppress
@@ -13,13 +14,14 @@ from hypothesis import strategies as st
 
 from handrail.batch.formats import Csv, JsonLines
 from handrail.core.errors import BatchError
-from handrail.data.rows import ColumnMapping
+from handrail.data.mapping import ColumnMapping
 from handrail.data.source import Source
 
 pytestmark = pytest.mark.once
 
 CSV = 'id,prompt\n1,"Café, s\'il; vous"\n2,"Two\nlines, ""quoted"""\n'
 JSONL = '{"id": "1", "inputs": "Café, s\'il; vous"}\n{"id": "2", "inputs": "Two\\nlines, \\"quoted\\""}\n'
+ARRAY = json.dumps(list(map(json.loads, JSONL.splitlines())), indent=1, ensure_ascii=False)
 CLEAN = [
     ({"id": "1"}, {"inputs": "Café, s'il; vous"}, None),
     ({"id": "2"}, {"inputs": 'Two\nlines, "quoted"'}, None),
@@ -34,6 +36,7 @@ SAVED = {
     "utf-32": lambda text: text.encode("utf-32"),
     "no last newline": lambda text: text.rstrip().encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n\x1a".encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
     "letter case": lambda text: text.replace("prompt", "PROMPT").replace("inputs", "Inputs").encode(),
 }
 
@@ -68,7 +71,10 @@ def parquet(**columns):
 
 
 @pytest.mark.parametrize("way", SAVED)
-@pytest.mark.parametrize(("name", "text"), [("a.CSV", CSV), ("a.jsonl", JSONL), ("a.txt", CSV), ("b", JSONL)])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.CSV", CSV), ("a.jsonl", JSONL), ("a.json", ARRAY), ("c", ARRAY), ("a.txt", CSV), ("b", JSONL)],
+)
 def test_a_file_reads_the_same_however_it_was_saved(read, name, text, way):
     assert read(SAVED[way](text), name) == CLEAN
 
@@ -148,7 +154,7 @@ def test_rows_that_a_quote_joins_are_pointed_out_once(read, caplog, name, text):
 @pytest.mark.parametrize(
     ("data", "name", "mapping", "cause"),
     [
-        (CSV.encode("cp1252"), "a.csv", {}, "not UTF-8 text, from line 2"),
+        (CSV.encode() + CSV.encode("cp1252"), "a.csv", {}, "not UTF-8 text, from line 6"),
         ("Title\nid;question\n1;a, b, c", "a.csv", {}, "It has 'id', 'question'. Give --column"),
         (CSV, "a.csv", {"column": "promt"}, "Did you mean prompt"),
         (CSV, "a.csv", {"template": "{id} {topic}"}, "no column 'topic'"),
@@ -156,12 +162,16 @@ def test_rows_that_a_quote_joins_are_pointed_out_once(read, caplog, name, text):
         (CSV, "a.csv", {"template": "{id}", "column": "id"}, "Give one of them"),
         ('id,prompt\n1,"open\n2,b\n', "a.csv", {}, "quote on line 2 that is not closed"),
         ("prompt,Prompt\na,b", "a.csv", {}, "several columns named 'prompt'"),
-        ('[{"inputs": "a"}]', "a.json", {}, "JSON Lines has an object on each line"),
-        ('[\n{"inputs": "a"},\n{"inputs": "b"}\n]', "a.json", {}, "JSON Lines has an object on each line"),
-        ('{"text": "a"}', "a.jsonl", {}, "It has 'text'"),
+        ('[\n{"inputs": "a"},\n{"inputs": "b",}\n]', "a.json", {}, "not valid JSON after row 1 "),
+        ('[{"inputs": "é"}]'.encode("cp1252"), "a.json", {}, "not UTF-8"),
+        ('{"text": "a", "label": 1}', "a.jsonl", {}, "It has 'text', 'label'. Give --column"),
+        ("id,kind,body\n1,query,Hi\n2,text,Ho", "a.csv", {}, "It has 'id', 'kind', 'body'"),
+        ("id,conversation\n1,We spoke.", "a.csv", {}, "row 1: conversation: is not valid JSON.*--column"),
         (CSV, "a.jsonl", {}, "not valid JSON"),
         (b"PK\x03\x04", "a.csv", {}, "workbook"),
-        (b"\x1f\x8b", "a.jsonl", {}, "compressed"),
+        (b"\x1f\x8b", "a.jsonl", {}, "damaged gzip"),
+        (gzip.compress(JSONL.encode() * 50)[:-9], "a.jsonl.gz", {}, "damaged gzip"),
+        (b"BZh9", "a.jsonl", {}, "compressed"),
         (b"PAR1 cut", "a.parquet", {}, "cannot be read as Parquet"),
     ],
 )
@@ -238,7 +248,12 @@ def test_whatever_the_csv_module_writes_is_read_back(read, rows, delimiter, quot
 
 
 PIECES = [b"prompt", b"messages", b"parameters", b'{"inputs":', b'"\\ud800"', b"1e999", b"\xff\xfe", b"\xef\xbb\xbf"]
-SAMPLES = {"a.csv": CSV.encode(), "a.jsonl": JSONL.encode(), "a.parquet": parquet(id=[1, 2], prompt=["a", "b"])}
+SAMPLES = {
+    "a.json": ARRAY.encode(),
+    "a.csv": CSV.encode(),
+    "a.jsonl": JSONL.encode(),
+    "a.parquet": parquet(id=[1, 2], prompt=["a", "b"]),
+}
 edits = st.tuples(st.floats(0, 1), st.integers(0, 3), st.sampled_from([*PIECES, *map(str.encode, ',;"\n\r\0{}[] ')]))
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from handrail.batch.job import run_job
 from handrail.batch.spec import JobSpec
-from handrail.data.rows import ColumnMapping
+from handrail.data.mapping import ColumnMapping
 from handrail.data.source import Source
 
 

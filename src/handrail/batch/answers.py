@@ -11,14 +11,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from handrail.batch import openai_batch
 from handrail.core.cancellation import check_cancelled, run_cancellable
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
 from handrail.core.json_values import Json
-from handrail.core.output import RequestOutput
+from handrail.core.output import RequestOutput, ToolCall
+from handrail.core.prompt import Chat, RawText, Text, ToolUse
 from handrail.core.request import Request
-from handrail.data.rows import REPLY, Row, optional_keys
+from handrail.data.rows import REPLY, TOOL_CALLS, Row, optional_keys
 from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, parse_payload, to_reply, unlisted
+from handrail.protocols.messages import parse_arguments
+from handrail.protocols.tools import ToolOptions
 from handrail.service.prepared import PreparedRequest
 
 if TYPE_CHECKING:
@@ -52,6 +56,8 @@ class RowProcessor:
     def reply(
         self, service: "Service", row: Row, requests: list[PreparedRequest], outputs: list[RequestOutput]
     ) -> Json:
+        if row.url:
+            return openai_batch.to_reply(service, row, outputs)
         replies = [_handler_reply(service, *pair) for pair in zip(requests, outputs, strict=True)]
         return {"replies": replies} if "replies" in optional_keys(row.payload) else _as_columns(replies[0])
 
@@ -74,7 +80,7 @@ class _Slot:
 
     def finish(self, reply: Json) -> Self:
         """Store the reply, and drop the payload and images, which are large and may wait long behind a slow row."""
-        self.row, self.reply, self.cancel = replace(self.row, payload={}, images=()), reply, None
+        self.row, self.reply, self.cancel = Row(self.row.number, self.row.own, {}), reply, None
         return self
 
 
@@ -105,7 +111,7 @@ def answer(
 
         if row.fault:
             return slot.finish({"error": row.fault})
-        if service.custom:
+        if service.custom and not row.url:
             return _start_call(threads, partial(_call, service, row, seed, processor), slot, post)
         return _start_requests(service, seed, processor, slot, post)
 
@@ -138,17 +144,39 @@ def answer(
         threads.shutdown()
 
 
+def requests_for(service: "Service", row: Row) -> list[Request]:
+    """Return a request for each of a row's prompts. Raise InputError if the row is refused."""
+    if row.url:
+        return openai_batch.to_requests(service, row)
+    requests = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.info.classifier))
+    if row.tool_options:
+        tool_use = ToolOptions.parse(row.tool_options, service.settings).to_tool_use()
+        return [_with_tools(request, tool_use) for request in requests]
+    return list(map(_as_raw, requests)) if row.is_formatted else requests
+
+
+def _with_tools(request: Request, tool_use: ToolUse | None) -> Request:
+    if not isinstance(request.prompt, Chat):
+        raise InputError("tools", "go with one question or one chat. Give each its own row, under messages.")
+    return replace(request, prompt=replace(request.prompt, tool_use=tool_use))
+
+
+def _as_raw(request: Request) -> Request:
+    prompt = request.prompt
+    return replace(request, prompt=RawText(prompt.text, prompt.images)) if isinstance(prompt, Text) else request
+
+
 def _start_requests(service: "Service", seed: int, processor: RowProcessor, slot: _Slot, post: _Post) -> _Slot:
     """Prepare a row's requests and submit them. A row that is refused is finished at once."""
     row, endings = slot.row, dict[int, RequestOutput]()
     try:
-        requests = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.info.classifier))
+        requests = requests_for(service, row)
         seeded = [_seeded(request, row_seed(seed, row.number, index)) for index, request in enumerate(requests)]
         prepared = processor.requests(service, row, service.prepare(seeded))
     except OverloadedError:
         raise
     except HandrailError as error:
-        return slot.finish(_failure(service, error))
+        return slot.finish(_failure(service, row, error))
 
     def add(ending: RequestOutput) -> Json | None:
         endings[ending.index] = ending
@@ -157,7 +185,7 @@ def _start_requests(service: "Service", seed: int, processor: RowProcessor, slot
         try:
             return processor.reply(service, row, prepared, [endings[index] for index in sorted(endings)])
         except HandrailError as error:
-            return _failure(service, error)
+            return _failure(service, row, error)
 
     slot.sequences = sum(each.num_sequences for each in prepared)
     slot.cancel = _retry_on_overload(partial(service.submit, prepared, lambda ending: post(partial(add, ending))))
@@ -175,7 +203,7 @@ def _start_call(threads: ThreadPoolExecutor, call: Callable[[], Json], slot: _Sl
 
 def _call(service: "Service", row: Row, seed: int, processor: RowProcessor) -> Json:
     assert service.custom
-    payload, parameters = row.payload, row.payload.get("parameters") or {}
+    payload, parameters = row.payload | (row.tool_options or {}), row.payload.get("parameters") or {}
     if isinstance(parameters, Mapping) and "seed" not in payload:
         payload = payload | {"parameters": {"seed": row_seed(seed, row.number, 0), **parameters}}
     while True:
@@ -185,7 +213,7 @@ def _call(service: "Service", row: Row, seed: int, processor: RowProcessor) -> J
         except OverloadedError:
             time.sleep(0.005)
         except HandrailError as error:
-            return _failure(service, error)
+            return _failure(service, row, error)
 
 
 def _as_columns(reply: Any) -> Json:
@@ -199,6 +227,10 @@ def _as_columns(reply: Any) -> Json:
 def _seeded(request: Request, seed: int) -> Request:
     if "seed" in request.params.given:
         return request
+    # Under OpenAI's convention a seed asks for sampling, which the job's own seed must not. The handler's is otherwise
+    # the same for one reply.
+    if request.convention == "openai" and request.n == request.params.best_of == 1:
+        request = replace(request, convention="handler")
     return replace(request, params=request.params.replace(seed=seed))
 
 
@@ -217,13 +249,21 @@ def _retry_on_overload(submit: Callable[[], T]) -> T:
 def _handler_reply(service: "Service", request: PreparedRequest, output: RequestOutput) -> Any:
     if output.error:
         raise output.error
+    calls = {TOOL_CALLS: [_tool_call(call) for call in output.tool_calls]} if output.tool_calls else {}
+    if calls and service.settings.reply_format == "json":
+        return calls
     reply = to_reply(request.params, output, service.settings)
     if service.settings.reply_format != "json":
         reply.get("details", {}).pop("cached_tokens", None)  # it depends on where the job was resumed
-    return reply
+    return reply | calls if calls else reply
 
 
-def _failure(service: "Service", error: HandrailError) -> Json:
+def _tool_call(call: ToolCall) -> Json:
+    """Return a call as data sets have it. Its id is left out, because it is random."""
+    return {"type": "function", "function": {"name": call.name, "arguments": parse_arguments(call.arguments)}}
+
+
+def _failure(service: "Service", row: Row, error: HandrailError) -> Json:
     """Return a row's error for the output, or raise if the engine now fails on any prompt, as after a CUDA fault.
 
     Raising keeps such rows out of the output, because a resumed job never retries a row whose error was written.
@@ -232,4 +272,4 @@ def _failure(service: "Service", error: HandrailError) -> Json:
         raise error
     if not isinstance(error, InputError) and not _retry_on_overload(service.probe):
         raise EngineError(f"{error}\nThe engine now fails on any prompt. Run the same command to resume.")
-    return {"error": str(error)}
+    return openai_batch.to_error_reply(error) if row.url else {"error": str(error)}

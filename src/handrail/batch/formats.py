@@ -11,10 +11,11 @@ from typing import Protocol
 
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
-from handrail.data.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, Row, plain
+from handrail.data.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, TOOL_CALLS, Row, find_key, plain
 from handrail.data.source import MAX_COLUMNS, Source
 
 NUMBER = "input_row"
+_BATCH_ID = "batch_req_"
 _RESERVED = frozenset({NUMBER, "error", *REPLY_KEYS, *OPTIONAL_KEYS})
 _NOT_WRITTEN = (".parquet", ".xlsx", ".xls", ".tsv", ".gz", ".zip", ".zst", ".arrow")
 # Some readers of JSON Lines split at these as well.
@@ -42,7 +43,11 @@ def format_for(path: Path, source: Source, reply_keys: Sequence[str] = REPLY_KEY
     """Return the format that the output's suffix asks for. `reply_keys` are a reply's keys under the settings."""
     if (suffix := path.suffix.lower()) in _NOT_WRITTEN:
         raise BatchError(f"The output cannot be a {suffix} file. End its name in .jsonl or .csv.")
-    keys = (*reply_keys, *(key for key in OPTIONAL_KEYS if key in source.optional_keys))
+    if source.mapping.is_openai_batch:
+        if suffix == ".csv":
+            raise BatchError(f"{source.data} is an OpenAI Batch file, whose output is JSON Lines. Write .jsonl.")
+        return OpenAIBatchLines()
+    keys = (*reply_keys, *(key for key in (*OPTIONAL_KEYS, TOOL_CALLS) if key in source.optional_keys))
     return Csv(source, keys) if suffix == ".csv" else JsonLines(keys)
 
 
@@ -56,7 +61,7 @@ def _own_name(name: str, keys: Collection[str]) -> str:
 
     A name such as `source_error` gets one more prefix too, so that no two columns end up with the same name.
     """
-    bare = re.sub("^(source_)*", "", name)
+    bare = re.sub("^(source_)*", "", name) if name.startswith("source_") else name
     return f"source_{name}" if bare in _RESERVED or bare in keys or name in keys else name
 
 
@@ -67,8 +72,7 @@ class JsonLines:
         self._keys = keys
 
     def encode(self, row: Row, reply: Json) -> bytes:
-        text = json.dumps(_record(row, reply, {*self._keys, *reply}), ensure_ascii=False).translate(_LINE_BREAKS)
-        return text.encode(errors="backslashreplace") + b"\n"  # this gives JSON's own escape for a lone surrogate
+        return _json_line(_record(row, reply, {*self._keys, *reply}))
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         return (line for line in lines if line.endswith(b"\n"))
@@ -78,6 +82,37 @@ class JsonLines:
             if isinstance(fields := json.loads(record), dict):
                 return fields.get(NUMBER), "error" in fields
         return None
+
+
+class OpenAIBatchLines(JsonLines):
+    """The output of OpenAI's Batch API. A line's `id` holds its row's number.
+
+    A request that was refused has its error in the response's body. A line that was no request has it under `error`.
+    """
+
+    def encode(self, row: Row, reply: Json) -> bytes:
+        response, error = None, None
+        if "body" in reply:
+            response = {"status_code": reply["status_code"], "request_id": f"req_{row.number}", "body": reply["body"]}
+        else:
+            error = {"code": "invalid_request", "message": reply["error"]}
+        own = dict(row.own)
+        custom_id = own.pop(find_key(own, "custom_id") or "custom_id", None)
+        line = {"id": f"{_BATCH_ID}{row.number}", "custom_id": custom_id, "response": response, "error": error}
+        return _json_line(plain(line | {_own_name(name, line): value for name, value in own.items()}, finite=True))
+
+    def inspect(self, record: bytes) -> tuple[object, bool] | None:
+        with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+            line = json.loads(record)
+            failed = line["error"] is not None or line["response"]["status_code"] != 200
+            return int(line["id"].removeprefix(_BATCH_ID)), failed
+        return None
+
+
+def _json_line(record: Json) -> bytes:
+    text = json.dumps(record, ensure_ascii=False)
+    text = text if text.isascii() else text.translate(_LINE_BREAKS)
+    return text.encode(errors="backslashreplace") + b"\n"  # this gives JSON's own escape for a lone surrogate
 
 
 class Csv:

@@ -10,6 +10,7 @@ from handrail.batch.answers import Answered
 from handrail.batch.formats import format_for
 from handrail.batch.model import JobModel
 from handrail.batch.output import RowCounts, open_output
+from handrail.batch.reading import Reading
 from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
@@ -41,7 +42,7 @@ def run_job(
     `where` answers the rows, in this process or on a cluster.
     """
     source = job_spec.source
-    if path.exists() and path.samefile(source.path):
+    if path.exists() and any(path.samefile(file.path) for file in source.data.files):
         raise BatchError(f"{path} is both the input and the output. Name another output.")
     job = {
         "input": source.digest,
@@ -50,7 +51,8 @@ def run_job(
         "seed": job_spec.seed,
         "prompt": source.mapping.prompt,
         "image_column": source.image_column,
-        "reading": {"data_columns": sorted(source.mapping.data_columns)},
+        "continue_final_message": (source.mapping.continue_final_message and source.mapping.uses_layouts) or None,
+        "reading": Reading.of(source).to_json(),
     }
     with open_output(path, format_for(path, source, job_spec.reply_keys), job) as output:
         done, tokens = output.counts.rows, 0
@@ -71,6 +73,8 @@ def _generated_tokens(reply: Any) -> int:
     """Return the number of tokens that a reply says were generated, or 0 for a custom reply that does not say."""
     match reply:
         case {"generated_tokens": int(count)}:
+            return count
+        case {"body": {"usage": {"completion_tokens": int(count)} | {"output_tokens": int(count)}}}:
             return count
         case {"replies": list(replies)}:
             return sum(map(_generated_tokens, replies))

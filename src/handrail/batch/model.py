@@ -8,13 +8,14 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from handrail.batch.answers import AS_HANDLER, Answered, RowProcessor, answer
+from handrail.batch.answers import AS_HANDLER, Answered, RowProcessor, answer, requests_for
 from handrail.batch.spec import JobSpec
-from handrail.core.errors import BatchError
+from handrail.core.errors import BatchError, HandrailError
 from handrail.core.json_values import Json
 from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings
 from handrail.core.settings_sources import SettingsSources
 from handrail.data.rows import Row
+from handrail.data.source import Source
 from handrail.handler.opening import ModelWithHandler
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class JobModel:
         found = model.open_checkpoint()
         plan_for(found)  # a model that cannot fit is refused before its gigabytes are fetched or hashed
         # Record only the adapters that rows name, so the others may change between runs. A hook may choose any.
-        adapters = [each for each in found.adapters if model.handler or each in job_spec.source.adapter_ids]
+        adapters = [each for each in found.adapters if model.handler or _may_choose(job_spec.source, each)]
         stamps = JobFiles(found.download(), adapters, job_spec.handler).stamps()
         # The first opening read some files before their stamps were taken, so open the checkpoint again.
         with without_settings_warnings():
@@ -80,8 +81,22 @@ class JobModel:
     def answer(self, rows: Iterable[Row], processor: RowProcessor = AS_HANDLER) -> Generator[Answered, None, None]:
         return answer(self._service, rows, self._seed, processor)
 
+    def prompt_token_ids(self, row: Row) -> tuple[int, ...] | None:
+        """Return the tokens of a row's first prompt, or None if it is refused or a handler's `__call__` makes it."""
+        if row.fault or self._service.custom:
+            return None
+        try:
+            return self._service.prepare(requests_for(self._service, row))[0].prompt_token_ids
+        except HandrailError:
+            return None
+
     def close(self) -> None:
         self._service.close()
+
+
+def _may_choose(source: Source, adapter: str) -> bool:
+    """Return whether a row may be answered by this adapter. OpenAI's requests can name any as their `model`."""
+    return source.mapping.is_openai_batch or adapter in source.adapter_ids
 
 
 @contextmanager

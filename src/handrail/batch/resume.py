@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from handrail.batch import resume_migration
+from handrail.batch.reading import Reading
 from handrail.core.errors import BatchError
 from handrail.core.files import write_atomically
 from handrail.core.json_values import Json
@@ -21,7 +22,10 @@ _TABLES = ("settings", "adapters", "files", "data")
 
 
 def read_job(output: Path) -> Json | None:
-    """Return the job in the output's `.resume` file, migrated to the current form, or None if no output exists yet."""
+    """Return the job in the output's `.resume` file, migrated to the current form, or None if no output exists yet.
+
+    Its key `reading` holds a `Reading`.
+    """
     if not (os.path.isfile(output) and output.stat().st_size):  # noqa: PTH113
         return None
     file = _resume_path(output)
@@ -30,10 +34,11 @@ def read_job(output: Path) -> Json | None:
         version = stored["format_version"]
         if version == FORMAT_VERSION:
             stored = resume_migration.migrated(stored)
-            return stored | {name: dict(stored[name]) for name in _TABLES}
+            tables = {name: dict(stored[name]) for name in _TABLES}
+            return stored | tables | {"reading": Reading.from_json(stored["reading"])}
     except FileNotFoundError:
         raise BatchError(f"{output} exists, with no {file.name} beside it. {START_OVER}") from None
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise BatchError(f"{file} cannot be read, so {output} cannot resume. {START_OVER}") from None
     raise BatchError(f"{file} has format_version {brief(version)}, from a later release. Upgrade Handrail.")
 

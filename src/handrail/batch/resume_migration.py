@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from handrail.core.json_values import Json
 from handrail.data.images import IMAGE_COLUMNS
+from handrail.data.mapping import BESIDE_PROMPT
 from handrail.data.rows import ADAPTER
 from handrail.repo.weight_files import trained_files
 
@@ -15,13 +16,33 @@ if TYPE_CHECKING:
     from handrail.checkpoint.checkpoint import Checkpoint
 
 KEY = "old_digests"  # where a provenance holds the result of `old_digests`
+# The keys of a JSON row that each release read as parameters. Any parameter that was added later was a column of data.
+_FIRST_PARAMETERS = frozenset(
+    {"best_of", "decoder_input_details", "details", "do_sample", "frequency_penalty", "grammar", "ignore_eos"}
+    | {"logit_bias", "max_new_tokens", "max_tokens", "min_new_tokens", "min_p", "no_repeat_ngram_size"}
+    | {"presence_penalty", "repetition_penalty", "return_full_text", "seed", "stop", "stop_sequences", "stop_strings"}
+    | {"temperature", "top_k", "top_n_tokens", "top_p", "truncate", "typical_p"}
+)
+_SECOND_PARAMETERS = _FIRST_PARAMETERS.union(
+    {"cache_salt", "candidate_labels", "chat_template_kwargs", "function_to_apply", "skip_special_tokens"}
+)
 
 
 def migrated(stored: Json) -> Json:
     """Return a stored job with the keys that its release did not write, set to match how that release behaved."""
-    # Those releases copied a column as data if they did not yet know it, or if no adapter was set up.
-    data_columns = [*(() if "image_column" in stored else IMAGE_COLUMNS), ADAPTER]
-    return {"adapters": {}, "files": {}, "data": {}, "reading": {"data_columns": data_columns}, **stored}
+    return {"adapters": {}, "files": {}, "data": {}, "reading": _old_reading(stored), **stored}
+
+
+def _old_reading(stored: Json) -> Json:
+    """Return how the release that stored this job read its input.
+
+    Neither release knew layouts, so each continued a chat's final answer, and copied `system` and `tools` as data. The
+    first, which stored no `image_column`, also knew no images and no fields of `prompt_template`.
+    """
+    is_first = "image_column" not in stored
+    unknown = BESIDE_PROMPT - (_FIRST_PARAMETERS if is_first else _SECOND_PARAMETERS)
+    data_columns = sorted({ADAPTER, *unknown, *(IMAGE_COLUMNS if is_first else ())})
+    return {"data_columns": data_columns, "layouts": False, "fields": not is_first, "markups": [], "encodings": []}
 
 
 def in_stored_form(stored: Json, provenance: Json) -> Json | None:

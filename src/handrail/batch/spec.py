@@ -13,8 +13,10 @@ from handrail.core.json_values import Json
 from handrail.core.prompt_template import field_names
 from handrail.core.settings_sources import SettingsSources
 from handrail.core.validation import brief
+from handrail.data.dataset import DataSet, open_dataset
 from handrail.data.images import IMAGE_COLUMNS, ImageFiles
-from handrail.data.rows import ADAPTER, REPLY, REPLY_KEYS, ColumnMapping, folded
+from handrail.data.mapping import ColumnMapping
+from handrail.data.rows import ADAPTER, REPLY, REPLY_KEYS, folded
 from handrail.data.source import Source
 from handrail.handler.file import warn_if_unused
 from handrail.handler.opening import ModelWithHandler
@@ -41,7 +43,7 @@ class JobSpec:
 def make_job_spec(
     model: str,
     flags: Mapping[str, Any],
-    path: Path,
+    data: str | Path,
     mapping: ColumnMapping,
     seed: int = 0,
     handler: Path | None = None,
@@ -75,24 +77,29 @@ def make_job_spec(
         classifies, has_tower = claims_head(files), bool(files.base.json("config.json").get("vision_config"))
     settings = sources.resolve()
     default_grammar(settings)
-    mapping = replace(mapping, fields=field_names(settings.prompt_template))
+    mapping = replace(mapping, fields=field_names(settings.prompt_template), classifies=classifies)
     if output and (begun := read_job(output)):
-        data_columns = set(begun["reading"]["data_columns"]) - ({ADAPTER} if settings.adapters else set())
-        mapping = replace(mapping, data_columns=frozenset(data_columns))
+        reading = begun["reading"]
+        if settings.adapters:  # `adapter_id` is only ever data in a job that has no adapters
+            reading = replace(reading, data_columns=reading.data_columns - {ADAPTER})
+        mapping = reading.applied_to_mapping(mapping)
+        dataset = reading.applied_to_data(open_dataset(data, _with_image_column(mapping, image_column)))
+    else:
+        dataset = open_dataset(data, _with_image_column(mapping, image_column))
     sees = has_tower and settings.images
-    wanted = bool(image_column or image_root or mapping.prompt is not None or path.is_dir())
+    wanted = bool(image_column or image_root or mapping.prompt is not None or dataset.images)
     if wanted and not (sees or handler):
         why = "the setting images is false" if has_tower else f"{model} has no vision tower"
-        what = "A folder, --prompt, --image-column and --image-root are for images"
+        what = "A folder of images, --prompt, --image-column and --image-root are for images"
         raise BatchError(f"{what}, and {why}. Give a file of prompts, or a model that takes images.")
     if wanted or (sees and image_column is None and mapping.data_columns.isdisjoint(IMAGE_COLUMNS)):
-        source = _survey_with_images(path, mapping, image_column, image_root, settings.max_image_bytes)
+        source = _survey_with_images(dataset, mapping, image_column, image_root, settings.max_image_bytes)
     else:
-        source = Source.survey(path, mapping)
+        source = Source.survey(dataset, mapping)
     unknown = sorted(source.adapter_ids - settings.adapters.keys())
     if unknown and not settings.adapters and ADAPTER in {*map(folded, source.own_names)} - mapping.data_columns:
         raise BatchError(
-            f"{path} has rows whose {ADAPTER} is {brief(unknown[0])}, and the setting `adapters` names none. "
+            f"{data} has rows whose {ADAPTER} is {brief(unknown[0])}, and the setting `adapters` names none. "
             "Give --adapters NAME=PATH, or rename the column if it is only data."
         )
     if unknown and settings.adapters:
@@ -112,16 +119,20 @@ def make_job_spec(
     return JobSpec(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))
 
 
+def _with_image_column(mapping: ColumnMapping, column: str | None) -> ColumnMapping:
+    return replace(mapping, image_columns=(column,) if column else IMAGE_COLUMNS)
+
+
 def _survey_with_images(
-    path: Path, mapping: ColumnMapping, column: str | None, root: Path | None, max_bytes: int
+    data: DataSet, mapping: ColumnMapping, column: str | None, root: Path | None, max_bytes: int
 ) -> Source:
     if root and not root.is_dir():
         raise BatchError(f"--image-root {root} is not a folder.")
-    mapping = replace(mapping, image_columns=(column,) if column else IMAGE_COLUMNS)
-    if path.is_dir() and not mapping.fits([IMAGE_COLUMNS[0], "folder"]):
-        raise BatchError(f"The input {path} is a folder. Say what to ask about each image in it with --prompt TEXT.")
-    roots = (path if path.is_dir() else path.parent, *([root] if root else ()))
-    source = Source.survey(path, mapping, ImageFiles(tuple(each.resolve() for each in roots), max_bytes))
+    mapping = _with_image_column(mapping, column)
+    if data.images and not mapping.fits([IMAGE_COLUMNS[0], "folder"]):
+        raise BatchError(f"The input {data} is a folder. Say what to ask about each image in it with --prompt TEXT.")
+    roots = (data.folder, *([root] if root else ()))
+    source = Source.survey(data, mapping, ImageFiles(tuple(each.resolve() for each in roots), max_bytes))
     if source.count and column and folded(column) not in map(folded, source.own_names):
-        raise BatchError(f"{path} {ColumnMapping(column).misfit(source.own_names)}")
+        raise BatchError(f"{data} {ColumnMapping(column).misfit(source.own_names)}")
     return source

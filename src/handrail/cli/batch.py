@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 _LOG_SECONDS = 30
 
 # What `batch` and `eval` share.
-SOURCE_HELP = "JSON Lines, CSV, Parquet, or a folder of images."
+SOURCE_HELP = "JSON, CSV, Parquet or Excel; a saved or Hub data set, with :SPLIT if needed; or a folder of images."
 Column = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The prompt's column. Unset: inputs, messages or prompt.")
+    str | None, typer.Option(metavar="NAME", help="The prompt's column. Unset: found from the data's layout.")
 ]
 Template = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Makes the prompt from columns: 'Summarise: {text}'.")
@@ -46,7 +46,7 @@ Seed = Annotated[int, typer.Option(metavar="N", help="Decides the draws of rows 
 @with_settings(ServerSettings, HandlerSettings)
 def batch(
     model: Model,
-    source: Annotated[Path, typer.Argument(metavar="IN", help=SOURCE_HELP)],
+    source: Annotated[str, typer.Argument(metavar="IN", help=SOURCE_HELP)],
     output: Annotated[Path, typer.Argument(metavar="OUT", help="A .jsonl or .csv file. If begun, it is resumed.")],
     column: Column = None,
     template: Template = None,
@@ -54,6 +54,9 @@ def batch(
     image_column: ImageColumn = None,
     image_root: ImageRoot = None,
     schema: Schema = None,
+    continue_final_message: Annotated[
+        bool, typer.Option("--continue-final-message", help="Go on with a chat's last answer, instead of replacing it.")
+    ] = False,
     seed: Seed = 0,
     ray: Annotated[bool, typer.Option("--ray", help="Spread the job over a Ray cluster.")] = False,
     workers: Annotated[
@@ -73,7 +76,7 @@ def batch(
     """
     from handrail.batch.job import here, run_job
     from handrail.batch.spec import make_job_spec
-    from handrail.data.rows import ColumnMapping
+    from handrail.data.mapping import ColumnMapping
 
     if workers and not ray:
         raise BatchError("--workers goes with --ray. Without Ray, one copy of the model uses the whole machine.")
@@ -83,7 +86,7 @@ def batch(
         model,
         settings,
         source,
-        ColumnMapping(column, template, prompt=prompt),
+        ColumnMapping(column, template, prompt=prompt, continue_final_message=continue_final_message),
         seed,
         handler,
         image_column=image_column,
@@ -91,6 +94,7 @@ def batch(
         schema=read_schema(schema),
         output=output,
     )
+    note(job_spec.source.describe())
     began = time.monotonic()
     with show_progress(job_spec.source.count) as progress:
         if ray:

@@ -45,7 +45,7 @@ _PIPED_WIDTH = 140
 @with_settings(ServerSettings, HandlerSettings)
 def eval(
     model: Model,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help=SOURCE_HELP)],
+    data: Annotated[str, typer.Argument(metavar="DATA", help=SOURCE_HELP)],
     expected: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help=_EXPECTED, show_default=False)] = None,
     against: Annotated[list[str] | None, typer.Option(metavar="OTHER", help=_AGAINST, show_default=False)] = None,
     match: Annotated[
@@ -78,7 +78,7 @@ def eval(
       handrail eval ./my-run test.jsonl --against 'checkpoint-*' --against base --html report.html
     """
     from handrail.batch.spec import make_job_spec
-    from handrail.data.rows import ColumnMapping
+    from handrail.data.mapping import ColumnMapping
     from handrail.evaluation.evaluate import evaluate
     from handrail.evaluation.matching import Rule
 
@@ -86,7 +86,7 @@ def eval(
         raise BatchError(f"--match should be one of {', '.join(Rule)}; got {match!r}.")
     least = None if fail_under is None else _parse_fraction(fail_under)
     if html:
-        _check_report_file(html, data)
+        _check_report_file(html, Path(data))
     mapping, shape = ColumnMapping(column, template, prompt=prompt), read_schema(schema)
     with redirect_stdout(sys.stderr):  # a handler's own prints would spoil the JSON
         job_spec = make_job_spec(

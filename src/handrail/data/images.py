@@ -11,12 +11,19 @@ from pathlib import Path
 from handrail.core.errors import InputError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
-from handrail.data.rows import Row
+from handrail.data.rows import Row, prompt_key
+from handrail.protocols.images import is_image
 
 IMAGE_COLUMNS = ("image", "images")
+_MAX_PATH = 4096
 _SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgpn]m)", re.IGNORECASE)
 _SYSTEM_FILES = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
 _NO_PATH = re.compile(r"(?i:data:|https?://).*|[A-Za-z0-9+/]{64,}=*", re.DOTALL)
+
+
+def is_path(source: object) -> bool:
+    """Return whether an image's source names a file, and is not a URL or the image's own data."""
+    return isinstance(source, str) and len(source) < _MAX_PATH and not (_NO_PATH.fullmatch(source) or is_image(source))
 
 
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
@@ -113,7 +120,7 @@ def _with_images(payload: Json, images: list[bytes | str], column: str) -> Json:
     They go under the column's name if that is a field of `prompt_template`, and otherwise under `image` or `images`.
     """
     prompt, value = payload.get("inputs"), images if len(images) > 1 else images[0]
-    if column in payload:
+    if column in payload and column != prompt_key(payload):  # a chat's own parts may have named the images
         return payload | {column: value}
     if "messages" in payload or isinstance(prompt, list):
         return payload | {"images": images}

@@ -1,32 +1,24 @@
-"""`Row`, which every reader of data files yields, and the mapping from a row's columns to a handler's payload."""
+"""`Row`, which is what a record of a data file asks of a model, and helpers for the names and values of columns."""
 
 import base64
 import json
 import math
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from typing import Any
 
-from handrail.core.errors import BatchError, InputError, suggest
+from handrail.core.errors import InputError
 from handrail.core.json_values import MAX_DEPTH, Json
-from handrail.core.prompt_template import INPUT
 from handrail.core.validation import brief
-from handrail.protocols.handler import PARAMETER_NAMES, is_batch
+from handrail.protocols.handler import is_batch
 
 REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
 OPTIONAL_KEYS = ("details", "replies")
 ADAPTER = "adapter_id"
 REPLY = "reply"  # the output's key for a custom reply that cannot be split into columns
+TOOL_CALLS = "tool_calls"  # the output's key for the calls of a row that has tools
+EXPECTED_REPLY = "expected_reply"  # the output's key for an answer that was cut off a row's prompt
 _ASKED_BY = {"details": ("details", "decoder_input_details", "top_n_tokens"), "labels": ("candidate_labels",)}
-# The keys of a JSON row that are read as parameters. `system_prompt` is not one, because it is as often just a
-# dataset's column.
-_BESIDE_PROMPT = (PARAMETER_NAMES - {"system_prompt", ADAPTER}) | {"function_to_apply"}
-_PROMPT_NAMES = ("messages", "inputs", "prompt")
-# Matches {name} in --template. Any other brace is text, so that a template can show JSON. {{name}} gives the text
-# {name}.
-_PLACE = re.compile(r"\{(\{\w[\w .-]*\})\}|\{ ?(\w[\w .-]*?) ?\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +34,12 @@ class Row:
     fault: str | None = None  # why the row cannot be answered
     images: tuple[object, ...] = ()  # the image cell's values, such as paths, until `ImageFiles.attach` reads them
     image_column: str = ""
+    used: tuple[str, ...] = ()  # the columns that went into the request
+    answer: Any = None  # the answer that the row came with: the last turn of its chat, some text, or a cell
+    answer_column: str | None = None  # None if the answer was cut off the prompt
+    tool_options: Json | None = None  # `tools`, and any `tool_choice` and `parallel_tool_calls`
+    is_formatted: bool = False  # `inputs` has its markup already, so it goes through no template
+    url: str | None = None  # in an OpenAI Batch file, the route whose body `payload` is
 
     @property
     def adapter_id(self) -> str | None:
@@ -55,156 +53,6 @@ def folded(name: str) -> str:
     return "_".join(name.replace("-", " ").replace("_", " ").casefold().split())
 
 
-@dataclass(frozen=True, slots=True)
-class ColumnMapping:
-    """Says which columns make a row's prompt.
-
-    Without a column, a template or a fixed prompt, it looks for `messages`, `inputs` or `prompt`.
-    """
-
-    column: str | None = None
-    template: str | None = None
-    fields: tuple[str, ...] = ()  # the fields of `prompt_template`, each filled from the column of that name
-
-    prompt: str | None = None  # the question that is asked about every row's images
-    image_columns: tuple[str, ...] = ()  # a row's images are in the first of these columns that it fills
-    # Folded names of columns that are only copied, even if the name is special.
-    data_columns: frozenset[str] = frozenset()
-
-    def __post_init__(self) -> None:
-        if self.prompt is not None and (self.column is not None or self.template is not None):
-            raise BatchError("--prompt is the same for every row, so it cannot go with --column or --template.")
-        if self.column is not None and self.template is not None:
-            raise BatchError("--column and --template both say where the prompt is. Give one of them.")
-        if self.template is not None and not self.names:
-            raise BatchError(
-                "--template names no column. Put a column's name in single braces: 'Summarise: {text}'. "
-                "To ask the same about every image, give --prompt."
-            )
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        if self.prompt is not None:
-            return self.image_columns
-        if self.template is not None:
-            return tuple(place[2] for place in _PLACE.finditer(self.template) if place[2])
-        return _PROMPT_NAMES if self.column is None else (self.column,)
-
-    @property
-    def _by_usual_names(self) -> bool:
-        return self.column is None and self.template is None and self.prompt is None
-
-    @property
-    def _takes_fields(self) -> bool:
-        return bool(self.fields) and self._by_usual_names
-
-    def fits(self, names: Iterable[str]) -> bool:
-        """Return whether a row with these column names has the columns that a prompt needs."""
-        present = set(map(folded, names))
-        if self._takes_fields and all(folded(name) in present for name in self.fields):
-            return True
-        return (any if self.template is None else all)(folded(name) in present for name in self.names)
-
-    def misfit(self, names: Iterable[str]) -> str:
-        """Return why a file with these columns has no prompts, worded to follow the file's name."""
-        names = list(names)
-        listed = f"It has {', '.join(map(brief, names[:20])) or 'none'}{' and more' if len(names) > 20 else ''}."
-        if self._takes_fields and len(self.fields) > 1:
-            return f"lacks some of the columns that prompt_template names ({', '.join(self.fields)}). {listed}"
-        if self._by_usual_names:
-            images = any(folded(name) in map(folded, self.image_columns) for name in names)
-            flags = ("--prompt TEXT, " if images else "") + "--column NAME or --template TEXT"
-            return f"has no column named inputs, messages or prompt. {listed} Give {flags}."
-        if self.prompt is not None:
-            return f"has no column {brief(self.names[0])} of images, for --prompt. {listed} Give --image-column NAME."
-        missing = next((name for name in self.names if folded(name) not in map(folded, names)), None)
-        if missing is None:
-            return "has no row with all of the columns that --template names."
-        return f"has no column {brief(missing)}. {listed}{suggest(missing, names)}"
-
-    def row(self, number: int, fields: Json, tabular: bool, fault: str | None = None) -> Row:
-        """Return the Row for one record's fields.
-
-        A record that makes no valid payload gets a `fault`. In a table (`tabular`), a column such as `temperature` is
-        only data. In JSON Lines it is a parameter, as for the handler, unless a flag says where the prompt is.
-        """
-        own = dict(fields)
-        is_payload = not tabular and self._by_usual_names
-        beside = {name: own.pop(name) for name in fields if is_payload and name in _BESIDE_PROMPT - {*self.fields}}
-        if ADAPTER not in self.data_columns and (adapter := _adapter(own)):
-            beside[ADAPTER] = adapter
-        try:
-            column, images = self._take_images(own)
-            payload = beside | _take_parameters(own) | self._take_prompt(own, tabular)
-            if self.prompt is not None and not images:
-                raise InputError(self.image_columns[0], "is missing or empty in this row. Give it an image.")
-            return Row(number, own, payload, fault, images, column)
-        except InputError as error:
-            return Row(number, own, {}, fault or str(error))
-
-    def _take_images(self, own: Json) -> tuple[str, tuple[object, ...]]:
-        """Return the name of the row's image column and the images in it.
-
-        Where a dataset stores an image's bytes, `own` is changed to keep only its path.
-        """
-        for name in self.image_columns:
-            if (key := find_key(own, name)) is None or not (cell := own[key]) or not str(cell).strip():
-                continue
-            listed = parse_value(cell, key) if isinstance(cell, str) and cell.lstrip().startswith('["') else cell
-            images = tuple(listed) if isinstance(listed, list) else (listed,)
-            if any(isinstance(each, dict) for each in images):
-                names = [each.get("path") if isinstance(each, dict) else each for each in images]
-                own[key] = names if isinstance(listed, list) else names[0]
-            return next((field for field in self.fields if folded(field) == folded(key)), key), images
-        return "", ()
-
-    def _take_prompt(self, own: Json, tabular: bool) -> Json:
-        """Return the part of the payload that holds the prompt, and remove the prompt's own column from `own`."""
-        if self.prompt is not None:
-            fields = {name: own[key] for name in self.fields if (key := find_key(own, name)) is not None}
-            return fields | {"inputs": self.prompt}
-        if self.template is not None:
-            return {"inputs": _PLACE.sub(lambda place: place[1] or _as_text(own, place[2]), self.template)}
-        payload: Json = {}
-        field = self.column or "inputs"
-        for name in self.names:
-            # If the row also has `messages` or `inputs`, its `prompt` column is only data.
-            if (key := find_key(own, name)) is None or (name == "prompt" and payload):
-                continue
-            if (value := own.pop(key)) in (None, ""):
-                field = key
-            elif folded(name) == "messages":
-                payload["messages"] = _decoded(value, "messages") if tabular else value
-            else:
-                payload["inputs"] = value
-        fields = {name: own[key] for name in self.fields if (key := find_key(own, name)) is not None}
-        if fields and not payload and self._takes_fields:
-            return {"inputs": fields}
-        if not payload:
-            raise InputError(field, "is missing or empty in this row. Give it a prompt.")
-        fields.pop(INPUT, None)  # the prompt itself fills {input}
-        return (fields if INPUT in self.fields or len(self.fields) > 1 else {}) | payload
-
-
-def _adapter(own: Json) -> object:
-    """Return the adapter that a row names.
-
-    An integer becomes text, as a table may hold 7 for "7". The column stays in `own`, so that the output says which
-    adapter answered.
-    """
-    name = own.get(find_key(own, ADAPTER) or ADAPTER)
-    return str(name).strip() if type(name) in (str, int) else name
-
-
-def _take_parameters(own: Json) -> Json:
-    if (key := find_key(own, "parameters")) is not None:
-        return {"parameters": _decoded(own.pop(key), "parameters")}
-    for name, value in own.items():
-        if isinstance(value, dict) and SequenceMatcher(None, folded(name[:60]), "parameters").ratio() > 0.74:
-            raise InputError(name[:60], "is not a part of the payload. Did you mean parameters?")
-    return {}
-
-
 def find_key(fields: Mapping[str, Any], name: str) -> str | None:
     """Return the key of `fields` that equals `name` exactly or once both are `folded`, or None."""
     if name in fields:
@@ -213,20 +61,8 @@ def find_key(fields: Mapping[str, Any], name: str) -> str | None:
     return next((key for key in fields if folded(key) == wanted), None)
 
 
-def _as_text(fields: Mapping[str, Any], name: str) -> str:
-    if (key := find_key(fields, name)) is None or (value := fields[key]) is None:
-        raise InputError(name, "is missing in this row, and --template needs it.")
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _decoded(value: object, field: str) -> object:
-    """Parse a cell that holds JSON text.
-
-    A blank cell gives None, and a value that is not a string is returned as it is.
-    """
-    if not isinstance(value, str):
-        return value
-    return parse_value(value, field) if value.strip() else None
+def prompt_key(payload: Json) -> str:
+    return "messages" if "messages" in payload else "inputs"
 
 
 def optional_keys(payload: Json) -> set[str]:

@@ -41,9 +41,7 @@ def on_ray(job_spec: JobSpec, skip: int, workers: int | None = None) -> Runs:
     for name, path in given.get("adapters", {}).items():
         if Path(path).is_dir() and not Path(model, path).is_dir():
             given["adapters"][name] = str(Path(path).resolve())
-    job_spec = replace(
-        job_spec, model=model, settings=given, source=replace(job_spec.source, path=job_spec.source.path.absolute())
-    )
+    job_spec = replace(job_spec, model=model, settings=given)
     with _connected() as alone:
         import ray.data
 

@@ -9,15 +9,16 @@ from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, InputError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief, check_unicode
-from handrail.data.rows import ColumnMapping, Row, find_key, folded
+from handrail.data.chats import answer_turns
+from handrail.data.mapping import ColumnMapping
+from handrail.data.rows import Row, find_key, folded
 from handrail.data.source import Source
 from handrail.evaluation.matching import cell_value, parse_structure
-from handrail.evaluation.text import as_text, shorten
+from handrail.evaluation.text import as_text, calls_as_text, shorten
 from handrail.protocols.handler import is_batch
 from handrail.protocols.messages import parse_messages
 
 _USUAL_COLUMNS = ("expected", "completion")
-_ASSISTANT_ROLES = ("assistant", "gpt", "model", "bot")
 _SHOWN_PROMPT = 2000  # characters
 
 logger = logging.getLogger(__name__)
@@ -29,40 +30,50 @@ class Example:
     prompt: str  # a shortened form, for the report
     expected: str | None
     fault: str | None = None
-    is_last_turn: bool = False  # the expected reply is the last turn of the row's chat
+    column: str | None = None  # the column in which the row's layout has the expected reply
+    ends_the_prompt: bool = False  # the expected reply was cut off the row's chat or text
+    is_call: bool = False  # `expected` is a JSON list of calls of tools
     is_untyped: bool = False  # the expected object was made of CSV cells, which cannot tell 3 from "3"
 
 
 def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> list[Example]:
     """Read each row's expected reply from `columns`. Several columns are the fields of one JSON object.
 
-    With none, the reply is in a column with one of the usual names, or else it is a chat's last turn.
+    With none, the reply is in a column with one of the usual names, or else it is the answer in the row's layout.
     """
     if not source.count:
-        raise BatchError(f"{source.path} has no rows.")
+        raise BatchError(f"{source.data} has no rows.")
+    if source.mapping.is_openai_batch:
+        raise BatchError(f"{source.data} is an OpenAI Batch file, which has no expected replies. Use `handrail batch`.")
     columns = _expected_columns(source, columns)
-    examples = [_example(row, columns, source.kind == "csv") for row in islice(source.rows_as_written(), limit)]
+    rows = islice(_without_answers(source).rows_as_written(), limit)
+    examples = [_example(row, columns, source.is_untyped) for row in rows]
+    found = [find_key(dict.fromkeys(source.names), name) for name in columns] or [each.column for each in examples]
+    logger.info("%s", source.describe(list(dict.fromkeys(filter(None, found)))))
     faulty = [example for example in examples if example.fault]
     if len(faulty) == len(examples):
         listed = ", ".join(map(brief, source.own_names[:20]))
         fix = "" if columns else f" Give --expected COLUMN{listed and f', one of {listed}'}."
-        raise BatchError(f"{source.path} has no row that can be scored. In the first, {faulty[0].fault}{fix}")
+        raise BatchError(f"{source.data} has no row that can be scored. In the first, {faulty[0].fault}{fix}")
     if faulty:
         first = f"The first is row {faulty[0].number:,}: {faulty[0].fault}"
-        logger.warning("%s: %d of the rows cannot be scored, and count as wrong. %s", source.path, len(faulty), first)
-    if "tools" in source.own_names:
-        logger.warning("%s: the column tools is data, and is not shown to the model.", source.path)
+        logger.warning("%s: %d of the rows cannot be scored, and count as wrong. %s", source.data, len(faulty), first)
     return examples
 
 
-def questions(source: Source, examples: list[Example], classifies: bool) -> Iterator[Row]:
-    """Yield the rows to send to a model, each without the final assistant turn of its chat.
+def questions(source: Source, examples: list[Example]) -> Iterator[Row]:
+    """Yield the rows to send to a model, each without the answer that it ends with.
 
-    A classifier may be judging that turn, so it keeps the turn unless that is the expected reply.
+    A classifier may be judging that answer, so it keeps the answer unless that is the expected reply.
     """
+    if any(example.ends_the_prompt for example in examples):
+        source = _without_answers(source)
     for example, row in zip(examples, source.rows(), strict=False):
-        payload = row.payload if classifies and not example.is_last_turn else _split_answer(row.payload)[0]
-        yield replace(row, payload=payload, fault=row.fault or example.fault)
+        yield replace(row, fault=row.fault or example.fault)
+
+
+def _without_answers(source: Source) -> Source:
+    return replace(source, mapping=replace(source.mapping, classifies=False))
 
 
 def with_head_labels(examples: list[Example], classifier: Classifier) -> list[Example]:
@@ -92,7 +103,7 @@ def with_head_labels(examples: list[Example], classifier: Classifier) -> list[Ex
 
 
 def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
-    """Check the columns that were asked for, and return each once. An empty list stands for a chat's last turn."""
+    """Check the columns that were asked for, and return each once. An empty list stands for the row's own answer."""
     mapping, names = source.mapping, dict.fromkeys(source.own_names)
     if not columns:
         return [name for name in _USUAL_COLUMNS if find_key(names, name)][:1]
@@ -108,53 +119,49 @@ def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
                 f"The column {brief(column)} is both expected and a part of the prompt. Leave it out of one of them."
             )
         if is_missing:
-            raise BatchError(f"{source.path} {ColumnMapping(column).misfit(names)}")
+            raise BatchError(f"{source.data} {ColumnMapping(column).misfit(names)}")
     return columns
 
 
 def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:
-    payload, turn = _split_answer(row.payload)
+    payload = row.payload
     images = "".join(f"[{each if isinstance(each, str) and len(each) < 200 else 'image'}] " for each in row.images)
     prompt = shorten(images + _shown(payload.get("messages") or payload.get("inputs") or ""), _SHOWN_PROMPT)
     try:
         if not row.fault and is_batch(payload.get("inputs")):
             raise InputError("inputs", "is a list of prompts. Give each its own row.")
         if len(columns) > 1:
-            expected = _object_text(row.own, columns, is_csv)
-        else:
-            expected = _cell_text(row.own, columns[0], is_csv) if columns else _turn_text(turn, "messages")
-        is_untyped = is_csv and len(columns) > 1
-        return Example(row.number, prompt, check_unicode(expected), row.fault, not columns, is_untyped)
+            expected = check_unicode(_object_text(row.own, columns, is_csv))
+            return Example(row.number, prompt, expected, row.fault, is_untyped=is_csv)
+        column = columns[0] if columns else row.answer_column
+        value = row.own.get(find_key(row.own, column) or column) if column else row.answer
+        expected, is_call = _expected_reply(value, column, row, is_csv)
+        return Example(row.number, prompt, check_unicode(expected), row.fault, column, not column, is_call)
     except ValueError as error:
         fault = str(error) if isinstance(error, InputError) else f"the expected text {error}."
         return Example(row.number, prompt, None, row.fault or fault)
 
 
-def _split_answer(payload: Json) -> tuple[Json, Json | None]:
-    """Return the payload without its chat's final assistant turn, and that turn, or None if there is none."""
-    key = "messages" if "messages" in payload else "inputs"
-    chat = payload.get(key)
-    if isinstance(chat, list) and len(chat) > 1 and _is_answer(chat[-1]):
-        return payload | {key: chat[:-1]}, chat[-1]
-    return payload, None
-
-
-def _is_answer(turn: object) -> bool:
-    return isinstance(turn, dict) and str(turn.get("role") or turn.get("from")).lower() in _ASSISTANT_ROLES
-
-
-def _cell_text(own: Json, column: str, is_csv: bool) -> str:
-    """Return the expected reply in a row's `column`, as text.
+def _expected_reply(value: object, column: str | None, row: Row, is_csv: bool) -> tuple[str, bool]:
+    """Return the reply that a cell or a chat's last turn holds, as text, and whether it is a list of calls.
 
     Raise InputError if it is missing. A blank CSV cell counts as missing, because CSV cannot tell the two apart.
     """
-    value = own.get(find_key(own, column) or column)
-    if value is None or (is_csv and not value.strip()):
+    if column and (value is None or (is_csv and not str(value).strip())):
         raise InputError(column, "is missing or empty in this row. Give it the expected reply.")
-    turns = parse_structure(value) if is_csv else value
-    if isinstance(turns, list) and turns and _is_answer(turns[-1]):  # TRL's conversational completion
-        return _turn_text(turns[-1], column)
-    return as_text(value)
+    field = column or "messages"
+    if value is None:
+        raise InputError(field, "no chat ends with an assistant's turn, which would be the expected reply.")
+    turns = answer_turns(value, field) if column else [value] if isinstance(value, dict) else []
+    if not turns:
+        return as_text(value), False
+    messages = parse_messages(turns, field)
+    if "tool_calls" not in messages[0]:
+        return messages[-1]["content"], False
+    if not row.tool_options:
+        raise InputError(field, "ends with a call of a tool, and the row offers none. Give it a column `tools`.")
+    calls = [call["function"] for call in messages[0]["tool_calls"]]
+    return calls_as_text((call["name"], call["arguments"]) for call in calls), True
 
 
 def _object_text(own: Json, columns: Sequence[str], is_csv: bool) -> str:
@@ -164,15 +171,6 @@ def _object_text(own: Json, columns: Sequence[str], is_csv: bool) -> str:
     if all(value is None for value in fields.values()):
         raise InputError(", ".join(columns), "are all missing or empty in this row. Give it the expected reply.")
     return as_text(fields)
-
-
-def _turn_text(turn: Json | None, field: str) -> str:
-    if turn is None:
-        raise InputError(field, "no chat ends with an assistant's turn, which would be the expected reply.")
-    [message] = parse_messages([turn], field)
-    if "tool_calls" in message:
-        raise InputError(field, "ends with a call of a tool, and only text can be compared.")
-    return message["content"]
 
 
 def _shown(prompt: object) -> str:

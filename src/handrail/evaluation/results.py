@@ -29,6 +29,7 @@ class _GradedRow:
     expected: str | None
     answer: Answer
     right: bool
+    is_call: bool  # whether calls of tools are expected
     fields: dict[str, bool]  # if an object is expected, whether each of its fields is right
 
 
@@ -43,7 +44,7 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) 
     models = [_figures(trial, rows, rule, labels) for trial, rows in zip(trials, graded, strict=True)]
     ranking, best = _ranking(models, graded)
     results: Json = models[0] | {
-        "data": str(trials[0].candidate.job_spec.source.path),
+        "data": str(trials[0].candidate.job_spec.source.data),
         "match": rule.value,
         "models": models,
         "ranking": ranking,
@@ -65,11 +66,15 @@ def _grade(rule: Rule, example: Example, expected: str | None, answer: Answer) -
         if example.is_untyped:
             expected = as_text(wanted := with_types_of(got, wanted))
         fields = dict(rule.fields(got, wanted))
-    return _GradedRow(example.number, expected, answer, _is_right(answer, expected, rule), fields)
+    return _GradedRow(
+        example.number, expected, answer, _is_right(answer, expected, example.is_call, rule), example.is_call, fields
+    )
 
 
-def _is_right(answer: Answer, expected: str | None, rule: Rule) -> bool:
-    return expected is not None and not answer.error and rule.matches(answer.text, expected)
+def _is_right(answer: Answer, expected: str | None, is_call: bool, rule: Rule) -> bool:
+    return (
+        expected is not None and not answer.error and answer.is_call == is_call and rule.matches(answer.text, expected)
+    )
 
 
 def _reply(row: _GradedRow) -> Json:
@@ -88,7 +93,7 @@ def _mean_loss(answers: Sequence[Answer]) -> float | None:
 def _figures(trial: Trial, rows: list[_GradedRow], rule: Rule, labels: list[str]) -> Json:
     right, answers = sum(row.right for row in rows), trial.answers
     generated = sum(each.tokens for each in answers)
-    structured = [row.answer for row in rows if parse_structure(row.expected or "") is not None]
+    structured = [row.answer for row in rows if not row.is_call and parse_structure(row.expected or "") is not None]
     parsed = sum(parse_structure(answer.text) is not None for answer in structured)
     return {
         "model": trial.candidate.name,
@@ -236,7 +241,9 @@ def _about_replies(rows: list[_GradedRow], rule: Rule) -> Iterator[str]:
     wrong = [row for row in rows if not row.right]
     if count := sum(row.answer.cut_off for row in wrong):
         yield f"{count:,} of the wrong replies ran to the limit on tokens. If they need more, raise --max-new-tokens."
-    if rule is Rule.EXACT and (count := sum(_is_right(row.answer, row.expected, Rule.LOOSE) for row in wrong)):
+    if rule is Rule.EXACT and (
+        count := sum(_is_right(row.answer, row.expected, row.is_call, Rule.LOOSE) for row in wrong)
+    ):
         yield f"{count:,} of the wrong replies would be right with --match loose."
     if count := sum(bool(row.fields) and all(row.fields.values()) for row in wrong):
         yield f"{count:,} of the wrong replies have every expected field right, and other fields besides."
@@ -250,7 +257,7 @@ def _about_replies(rows: list[_GradedRow], rule: Rule) -> Iterator[str]:
         yield "Replies were sampled, so another --seed may give other figures. --temperature 0 takes the likeliest."
     unscored = sum(not row.answer.loss_tokens and not row.answer.error for row in rows)
     if unscored and any(row.answer.loss_tokens for row in rows):
-        yield f"The loss leaves out {unscored:,} of the rows, whose expected reply does not fit the model."
+        yield f"The loss leaves out {unscored:,} of the rows, whose expected reply is a call or does not fit the model."
 
 
 def _texts_for_numbers(row: _GradedRow, rule: Rule) -> Iterator[tuple[str, str]]:

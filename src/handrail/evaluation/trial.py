@@ -18,9 +18,10 @@ from handrail.core.output import RequestOutput
 from handrail.data.rows import Row
 from handrail.evaluation.candidates import Candidate
 from handrail.evaluation.examples import Example, questions
-from handrail.evaluation.text import as_text
+from handrail.evaluation.text import as_text, calls_as_text
 from handrail.outputs.formats import answer_in
 from handrail.outputs.regions import THINK, spelling
+from handrail.protocols.messages import parse_arguments
 from handrail.service.interface import Service
 from handrail.service.prepared import PreparedRequest
 
@@ -33,6 +34,7 @@ class Answer:
     tokens: int = 0
     cut_off: bool = False
     sampled: bool = False
+    is_call: bool = False  # `text` is a JSON list of calls of tools
     loss: float = 0.0  # the negative log-likelihood, summed over `loss_tokens` tokens
     loss_tokens: int = 0
 
@@ -79,8 +81,8 @@ def run_trials(
 
 
 def _run(model: JobModel, candidate: Candidate, examples: list[Example], with_loss: bool, watch: Watch) -> Trial:
-    scoring = _Scoring({example.number: example.expected or "" for example in examples}, candidate, with_loss)
-    rows = questions(candidate.job_spec.source, examples, candidate.classifier is not None)
+    scoring = _Scoring({example.number: example for example in examples}, candidate, with_loss)
+    rows = questions(candidate.job_spec.source, examples)
     began = time.perf_counter()
     with closing(model.answer(map(candidate.ask, rows), scoring)) as answered:
         answers = list(watch(candidate.name, (Answer(**reply) for _, reply in answered), len(examples)))
@@ -90,9 +92,9 @@ def _run(model: JobModel, candidate: Candidate, examples: list[Example], with_lo
 class _Scoring(RowProcessor):
     """Asks for each row's reply and, for the loss, for the logprobs of its expected text."""
 
-    def __init__(self, expected: Mapping[int, str], candidate: Candidate, with_loss: bool) -> None:
+    def __init__(self, examples: Mapping[int, Example], candidate: Candidate, with_loss: bool) -> None:
         self.first_prompt: str | None = None
-        self._expected, self._eos_token_id, self._with_loss = expected, candidate.eos_token_id, with_loss
+        self._examples, self._eos_token_id, self._with_loss = examples, candidate.eos_token_id, with_loss
 
     def requests(self, service: Service, row: Row, prepared: list[PreparedRequest]) -> list[PreparedRequest]:
         # The operator runs this, and the loss needs the scores that a hook withholds from callers.
@@ -100,7 +102,9 @@ class _Scoring(RowProcessor):
         self.first_prompt = self.first_prompt or request.prompt_text
         if service.info.classifier or not self._with_loss or request.num_sequences >= service.settings.max_queue:
             return [request]
-        scoring = service.prepare_scoring(request, self._expected[row.number], self._eos_token_id)
+        if (example := self._examples[row.number]).is_call:  # its text is not what the model would write
+            return [request]
+        scoring = service.prepare_scoring(request, example.expected or "", self._eos_token_id)
         return [request, scoring] if scoring else [request]
 
     def reply(self, service: Service, row: Row, requests: list[PreparedRequest], outputs: list[RequestOutput]) -> Json:
@@ -113,13 +117,19 @@ class _Scoring(RowProcessor):
         scores = {label["label"]: label["score"] for label in output.labels}
         if function == "sigmoid" and text in scores:  # if the text is no label, a hook has rewritten it
             text = as_text(sorted(label for label, score in scores.items() if score >= 0.5))
-        elif function == "softmax" and self._with_loss and (expected := self._expected[row.number]) in scores:
+        elif (
+            function == "softmax"
+            and self._with_loss
+            and (expected := self._examples[row.number].expected or "") in scores
+        ):
             logprobs = [math.log(max(scores[expected], sys.float_info.min))]
         cut_off = output.finish_reason == "length" and not output.labels
         if not output.labels:
             text = answer_in(text, prepared.request, prepared.prompt_text, service.chat_regions(), cut_off)
+        calls = [(call.name, parse_arguments(call.arguments)) for call in output.tool_calls]
         return {
-            "text": _after_thought(service, text),
+            "text": calls_as_text(calls) if calls else _after_thought(service, text),
+            "is_call": bool(calls),
             "prompt": hash(prepared.prompt_text),
             "tokens": 0 if output.labels else len(output.tokens),
             "cut_off": cut_off,

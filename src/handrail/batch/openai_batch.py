@@ -1,0 +1,58 @@
+"""Answers the rows of an OpenAI Batch file as the server's routes would answer their bodies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from handrail.core.errors import HandrailError, InputError
+from handrail.core.json_values import Json
+from handrail.core.output import RequestOutput
+from handrail.core.request import Request
+from handrail.core.validation import brief
+from handrail.data.rows import Row
+from handrail.protocols import openai
+from handrail.protocols.api import APIRequest
+from handrail.protocols.base import ErrorInfo
+
+if TYPE_CHECKING:
+    from handrail.service.interface import Service
+
+_PROTOCOLS: Mapping[str, type[APIRequest]] = {
+    "/v1/chat/completions": openai.ChatCompletionRequest,
+    "/v1/completions": openai.CompletionRequest,
+    "/v1/responses": openai.ResponsesRequest,
+}
+
+
+def to_requests(service: "Service", row: Row) -> list[Request]:
+    return _parse(service, row).to_requests(service.settings)
+
+
+def to_reply(service: "Service", row: Row, outputs: Sequence[RequestOutput]) -> Json:
+    """Return the status and the body of a row's response, or raise the error of any output that failed."""
+    if error := next((output.error for output in outputs if output.error), None):
+        raise error
+    return {"status_code": 200, "body": _parse(service, row).to_response(outputs, service.settings)}
+
+
+def to_error_reply(error: HandrailError) -> Json:
+    """Return the status and the body with which the server would report this error."""
+    from handrail.server.errors import find_error_info  # imported here, so that other jobs need no web framework
+
+    info = find_error_info(error) or ErrorInfo(500, "internal")
+    status = openai.ERRORS.statuses.get(info.status, info.status)
+    info = replace(info, status=status, message=str(error), param=getattr(error, "field", None))
+    return {"status_code": status, "body": {"error": openai.ERRORS.to_response(info)["error"]}, "error": str(error)}
+
+
+def _parse(service: "Service", row: Row) -> APIRequest:
+    url = row.url or ""
+    url = url if url.startswith("/v1/") else f"/v1{url}"  # Azure's files leave the version out
+    if url not in _PROTOCOLS:
+        raise InputError("url", f"should be one of {', '.join(_PROTOCOLS)}; got {brief(row.url)}.")
+    if service.custom and not any(fnmatchcase(url, pattern) for pattern in service.custom.open_routes):
+        raise InputError("url", f"{url} would skip the handler's own __call__. List it in the class's open_routes.")
+    if (request := _PROTOCOLS[url].parse(row.payload, service.settings)).stream:
+        raise InputError("stream", "is not available in a batch job. Remove it.")
+    return request
