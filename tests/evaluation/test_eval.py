@@ -16,10 +16,13 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
+from handrail.batch import model as batch_model
 from handrail.cli.app import app
 from handrail.core.errors import HandrailError
 from handrail.service import assembly
 from tests.support.batch import write_jsonl
+from tests.support.formats import NAMED, tokenizer_for
+from tests.support.scripted import scripted
 from tests.support.uploads import TEMPLATE, edit_json, small, upload
 
 CHATS = [
@@ -304,6 +307,22 @@ def test_a_full_disk_under_one_output_is_named_and_the_other_is_still_written(ru
     results, error = figures_and_error(*arguments, "--runner", "sequential")
     assert (results["rows"], error) == (1, f"Cannot write to {page}: No space left on device.")
     assert page.read_text() == before
+
+
+@pytest.mark.once
+def test_a_call_of_a_tool_is_right_if_its_name_and_arguments_are(tmp_path, monkeypatch):
+    service, runner = scripted(tokenizer_for(NAMED), max_new_tokens=60)
+    runner.script = '[TOOL_CALLS]f[ARGS]{"x": 1}'
+    monkeypatch.setattr(assembly, "start", lambda _: service)
+    monkeypatch.setattr(batch_model, "settings_of", lambda *_: {})  # the scripted service has no plan
+    upload(small(), tmp_path / "model")
+    tool = {"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "integer"}}}}
+    answers = [{"from": "function_call", "value": json.dumps({"name": "f", "arguments": {"x": x}})} for x in (1, 2)]
+    chats = [[{"from": "human", "value": "Q"}, answer] for answer in [*answers, {"from": "gpt", "value": "A"}]]
+    data = write_jsonl(tmp_path / "a.jsonl", [{"conversations": chat, "tools": json.dumps([tool])} for chat in chats])
+    results = figures(tmp_path / "model", data)
+    assert [each["replies"][0]["correct"] for each in results["examples"]] == [True, False, False]
+    assert results["failed"] == 0
 
 
 @pytest.mark.once

@@ -37,7 +37,7 @@ _AGAINST = (
 )
 _EXPECTED = (
     "The column of right replies. Repeated, the columns are the fields of one JSON object. "
-    "Unset: expected, completion, or a chat's last assistant turn."
+    "Unset: expected, completion, or the answer in the data's layout."
 )
 _PIPED_WIDTH = 140
 
@@ -58,6 +58,9 @@ def eval(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report to this .html file.")] = None,
     limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only the first N rows.")] = None,
     loss: Annotated[bool, typer.Option(help="Also measure the loss on the expected text.")] = True,
+    as_written: Annotated[
+        bool, typer.Option("--as-written", help="Keep the rows' system prompt and markup, as your callers send them.")
+    ] = False,
     adapter_id: AdapterId = None,
     column: Column = None,
     template: Template = None,
@@ -108,6 +111,7 @@ def eval(
             rule=Rule(match),
             limit=limit,
             with_loss=loss,
+            as_written=as_written,
             watch=_watch,
         )
     # The file comes first, because a closed pipe ends the command while it prints.

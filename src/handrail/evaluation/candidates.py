@@ -39,6 +39,7 @@ class Candidate:
     adapter_id: str | None  # the adapter for every row. None leaves the choice to each row, and "" means no adapter.
     classifier: Classifier | None
     eos_token_id: int | None
+    callers_format: bool  # the settings say that callers send prompts with their markup
     stands_in_for: frozenset[str] = frozenset()  # names of MODEL and its adapters; this model answers their rows itself
 
     def ask(self, row: Row) -> Row:
@@ -184,7 +185,8 @@ def _open(job_spec: JobSpec) -> Checkpoint:
 def _candidate(name: str, job_spec: JobSpec, adapter_id: str | None, opened: Checkpoint) -> Candidate:
     mapping = replace(job_spec.source.mapping, fields=field_names(opened.settings.prompt_template))
     job_spec = replace(job_spec, source=replace(job_spec.source, mapping=mapping))
-    return Candidate(name, job_spec, adapter_id, opened.classifier, opened.tokenizer.eos_token_id)
+    callers_format = opened.settings.prompt_format == "raw"
+    return Candidate(name, job_spec, adapter_id, opened.classifier, opened.tokenizer.eos_token_id, callers_format)
 
 
 def _without(values: Mapping[str, Any], names: frozenset[str] | set[str]) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """Runs an evaluation from start to end. Every check that needs no weights comes before the first model loads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
 from handrail.evaluation.candidates import find_candidates
-from handrail.evaluation.examples import read_examples, with_head_labels
+from handrail.evaluation.examples import read_examples, shown_prompt, with_head_labels
 from handrail.evaluation.matching import Rule, last_number
+from handrail.evaluation.own_prompts import OwnPrompts, find_own_prompts
 from handrail.evaluation.results import summarize
 from handrail.evaluation.trial import Watch, run_trials
 from handrail.repo.folder import some
@@ -23,8 +25,10 @@ def evaluate(
     rule: Rule = Rule.EXACT,
     limit: int | None = None,
     with_loss: bool = True,
+    as_written: bool = False,
     watch: Watch = lambda _, answers, __: answers,
 ) -> Json:
+    """Return the results that `--json` prints. With `as_written`, callers are taken to send the rows' own prompt."""
     examples = read_examples(job_spec.source, columns, limit)
     if rule is Rule.NUMBER and all(last_number(example.expected or "") is None for example in examples):
         raise BatchError("--match number compares numbers, and no expected reply has one. Choose another rule.")
@@ -38,5 +42,9 @@ def evaluate(
                 f"No expected reply, such as {brief(next(iter(expected)))}, is one of the model's labels "
                 f"({some(classifier.labels, 8)}). Give their names or numbers, or set id2label in config.json."
             )
-    trials, errors = run_trials(candidates, examples, with_loss, watch)
-    return summarize(examples, trials, rule) | {"not_measured": errors}
+    own = OwnPrompts() if as_written else find_own_prompts(job_spec.source, candidates[0].callers_format)
+    if own.markups:  # the report shows the question that was asked
+        asked = (own.as_caller(row, ()) for row in job_spec.source.rows_as_written())
+        examples = [replace(each, prompt=shown_prompt(row)) for each, row in zip(examples, asked, strict=False)]
+    trials, errors = run_trials(candidates, examples, own, with_loss, watch)
+    return summarize(examples, trials, own, rule) | {"not_measured": errors}

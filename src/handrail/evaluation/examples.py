@@ -124,11 +124,9 @@ def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
 
 
 def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:
-    payload = row.payload
-    images = "".join(f"[{each if isinstance(each, str) and len(each) < 200 else 'image'}] " for each in row.images)
-    prompt = shorten(images + _shown(payload.get("messages") or payload.get("inputs") or ""), _SHOWN_PROMPT)
+    prompt = shown_prompt(row)
     try:
-        if not row.fault and is_batch(payload.get("inputs")):
+        if not row.fault and is_batch(row.payload.get("inputs")):
             raise InputError("inputs", "is a list of prompts. Give each its own row.")
         if len(columns) > 1:
             expected = check_unicode(_object_text(row.own, columns, is_csv))
@@ -171,6 +169,12 @@ def _object_text(own: Json, columns: Sequence[str], is_csv: bool) -> str:
     if all(value is None for value in fields.values()):
         raise InputError(", ".join(columns), "are all missing or empty in this row. Give it the expected reply.")
     return as_text(fields)
+
+
+def shown_prompt(row: Row) -> str:
+    """Return a row's images and question, shortened for the report."""
+    images = "".join(f"[{each if isinstance(each, str) and len(each) < 200 else 'image'}] " for each in row.images)
+    return shorten(images + _shown(row.payload.get("messages") or row.payload.get("inputs") or ""), _SHOWN_PROMPT)
 
 
 def _shown(prompt: object) -> str:

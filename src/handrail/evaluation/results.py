@@ -11,6 +11,7 @@ from handrail.core.validation import brief
 from handrail.data.rows import plain
 from handrail.evaluation.examples import Example
 from handrail.evaluation.matching import Rule, parse_structure, with_types_of
+from handrail.evaluation.own_prompts import OwnPrompts
 from handrail.evaluation.statistics import LEVEL, holm, mcnemar_p_value, wilson_interval
 from handrail.evaluation.text import as_text
 from handrail.evaluation.trial import Answer, Trial, without_thought
@@ -33,7 +34,7 @@ class _GradedRow:
     fields: dict[str, bool]  # if an object is expected, whether each of its fields is right
 
 
-def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) -> Json:
+def summarize(examples: Sequence[Example], trials: Sequence[Trial], own: OwnPrompts, rule: Rule) -> Json:
     """Return an evaluation's results: each model's figures, their ranking and comparisons, and every example.
 
     The first model's figures are repeated at the top level.
@@ -43,10 +44,16 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], rule: Rule) 
     labels = _labels([text for text in expected if text is not None], trials[0], rule)
     models = [_figures(trial, rows, rule, labels) for trial, rows in zip(trials, graded, strict=True)]
     ranking, best = _ranking(models, graded)
+    own_prompt = None
+    if trial := trials[0].with_own_prompt:
+        own_prompt = _figures(trial, list(map(partial(_grade, rule), examples, expected, trial.answers)), rule, labels)
+        own_prompt["system_prompt"] = own.system_prompts[0] if own.system_prompts else None
+        own_prompt["prompt_template"] = own.markups[0].template if own.markups else None
     results: Json = models[0] | {
         "data": str(trials[0].candidate.job_spec.source.data),
         "match": rule.value,
         "models": models,
+        "own_prompt": own_prompt,
         "ranking": ranking,
         "best": best,
         "comparisons": _comparisons(trials, graded),

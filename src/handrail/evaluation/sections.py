@@ -8,11 +8,13 @@ from typing import Literal
 from handrail.core.json_values import Json
 from handrail.evaluation.matching import Rule
 from handrail.evaluation.statistics import LEVEL
+from handrail.evaluation.text import shorten
 from handrail.repo.folder import some
 
 Tone = Literal["", "good", "bad", "dim"]
 
 TERMINAL_ROWS, PAGE_ROWS = 10, 1000
+_SHOWN_SETTING = 400  # characters
 _HEADED_LABELS = 6  # with more labels than this, a confusion matrix numbers its columns to stay narrow
 
 
@@ -40,7 +42,8 @@ def sections(results: Json, most: int, figures_last: bool = False) -> Iterator[S
     `figures_last` is for a terminal, where the end of the output is what stays in sight.
     """
     models = results["models"]
-    figures = [_summary(results), _verdicts(results), Section("Notes", sentences=results["notes"])]
+    figures = [_summary(results), _own_prompt(results), _verdicts(results)]
+    figures.append(Section("Notes", sentences=results["notes"]))
     errors = [Cell(f"{name}: {error}", "bad") for name, error in results["not_measured"].items()]
     figures.append(Section("Not measured", sentences=errors))
     breakdowns = [_by_field(models, most * 3), *(_confusion(model, model is models[0]) for model in models)]
@@ -82,6 +85,26 @@ def _summary(results: Json) -> Section:
     ]
     rule = f"A reply is right if {Rule(results['match']).description}. A row that failed counts as wrong."
     return Section(f"Accuracy on {_rows(results['rows'])}", header, rows, [Cell(rule, "dim")], "figures")
+
+
+def _own_prompt(results: Json) -> Section:
+    """Return the section that sets the callers' accuracy beside the one that the rows' own prompt gives."""
+    title = "The rows bring a prompt that callers do not get"
+    if not (own := results["own_prompt"]):
+        return Section(title)
+    kinds = {"system_prompt": "system prompt", "prompt_template": "markup"}
+    brought = {setting: kind for setting, kind in kinds.items() if own[setting] is not None}
+    failed = f", and {_rows(own['failed'])} failed" if own["failed"] else ""
+    sentences: list[Cell | str] = [
+        Cell(
+            f"Callers who send only the question get {results['accuracy']:.1%} from {results['model']}. "
+            f"With the rows' own {' and '.join(brought.values())}, it gets {own['accuracy']:.1%}{failed}.",
+            "bad" if own["accuracy"] > results["accuracy"] else "",
+        ),
+        *(f"The rows' {kind} is {shorten(own[setting], _SHOWN_SETTING)!r}." for setting, kind in brought.items()),
+        f"To give it to callers, set {' and '.join(brought)}. If your callers send it themselves, give --as-written.",
+    ]
+    return Section(title, sentences=sentences)
 
 
 def _verdicts(results: Json) -> Section:

@@ -3,9 +3,9 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -15,9 +15,11 @@ from handrail.core.errors import HandrailError
 from handrail.core.faults import free_memory
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
+from handrail.data.layouts import COMPLETION
 from handrail.data.rows import Row
 from handrail.evaluation.candidates import Candidate
 from handrail.evaluation.examples import Example, questions
+from handrail.evaluation.own_prompts import OwnPrompts
 from handrail.evaluation.text import as_text, calls_as_text
 from handrail.outputs.formats import answer_in
 from handrail.outputs.regions import THINK, spelling
@@ -30,7 +32,8 @@ from handrail.service.prepared import PreparedRequest
 class Answer:
     text: str = ""  # the reply without its reasoning
     error: str | None = None
-    prompt: int | None = None  # a hash of what the model saw
+    prompt: int | None = None  # a hash of the text that the model saw
+    prompt_tokens: int | None = None  # a hash of its token ids
     tokens: int = 0
     cut_off: bool = False
     sampled: bool = False
@@ -48,6 +51,8 @@ class Trial:
     answers: list[Answer]
     seconds: float
     first_prompt: str | None
+    # The answers to the rows with their own prompt, if the model then sees other tokens than callers get.
+    with_own_prompt: "Trial | None" = None
 
 
 # A progress reporter. It takes a model's name, its answers and their total, and yields the answers as they come.
@@ -55,12 +60,12 @@ Watch = Callable[[str, Iterator[Answer], int], Iterator[Answer]]
 
 
 def run_trials(
-    candidates: Sequence[Candidate], examples: list[Example], with_loss: bool, watch: Watch
+    candidates: Sequence[Candidate], examples: list[Example], own: OwnPrompts, with_loss: bool, watch: Watch
 ) -> tuple[list[Trial], dict[str, str]]:
     """Run each candidate on the examples. Return the trials, and the error of each model that could not be measured.
 
     An error of the first model is raised instead. One model is in memory at a time, and consecutive candidates that
-    differ only in their adapter share a load.
+    differ only in their adapter share a load. Every model gets the rows without `own`, as callers would send them.
     """
     trials: list[Trial] = []
     errors: dict[str, str] = {}
@@ -69,7 +74,7 @@ def run_trials(
         try:
             with closing(JobModel(job_spec)) as model:
                 while waiting:
-                    trials.append(_run(model, waiting[0], examples, with_loss, watch))
+                    trials.append(_run(model, waiting[0], examples, own, with_loss, watch, is_first=not trials))
                     del waiting[0]
             del model
         except HandrailError as error:
@@ -80,13 +85,47 @@ def run_trials(
     return trials, errors
 
 
-def _run(model: JobModel, candidate: Candidate, examples: list[Example], with_loss: bool, watch: Watch) -> Trial:
-    scoring = _Scoring({example.number: example for example in examples}, candidate, with_loss)
-    rows = questions(candidate.job_spec.source, examples)
-    began = time.perf_counter()
-    with closing(model.answer(map(candidate.ask, rows), scoring)) as answered:
-        answers = list(watch(candidate.name, (Answer(**reply) for _, reply in answered), len(examples)))
-    return Trial(candidate, model.provenance, answers, time.perf_counter() - began, scoring.first_prompt)
+def _rows(candidate: Candidate, examples: list[Example], own: OwnPrompts, as_caller: bool) -> Iterator[Row]:
+    """Yield the rows for one model, either as callers would send them or with their own prompt."""
+    source = candidate.job_spec.source
+    # Trainers put no template around a prompt and its completion, and `prompt_template` would repeat the markup.
+    skips_templates = source.layout == COMPLETION.name or bool(source.mapping.fields)
+    for row in map(candidate.ask, questions(source, examples)):
+        yield own.as_caller(row, source.mapping.fields) if as_caller else own.as_trained(row, skips_templates)
+
+
+def _sees_other_tokens(model: JobModel, rows: Iterable[Row], answers: Sequence[Answer]) -> bool:
+    """Return whether some row's prompt is not the one behind its answer, or cannot be known to be."""
+    for row, answer in zip(rows, answers, strict=True):
+        ids = model.prompt_token_ids(row)
+        is_same = hash(ids) == answer.prompt_tokens if ids else bool(answer.error)
+        if not is_same:
+            return True
+    return False
+
+
+def _run(
+    model: JobModel,
+    candidate: Candidate,
+    examples: list[Example],
+    own: OwnPrompts,
+    with_loss: bool,
+    watch: Watch,
+    is_first: bool,
+) -> Trial:
+    """Return a model's answers to callers. The first model also answers the rows' own prompt, if that is another."""
+
+    def run(name: str, as_caller: bool) -> Trial:
+        scoring = _Scoring({example.number: example for example in examples}, candidate, with_loss)
+        began = time.perf_counter()
+        with closing(model.answer(_rows(candidate, examples, own, as_caller), scoring)) as answered:
+            answers = list(watch(name, (Answer(**reply) for _, reply in answered), len(examples)))
+        return Trial(candidate, model.provenance, answers, time.perf_counter() - began, scoring.first_prompt)
+
+    trial = run(candidate.name, as_caller=True)
+    if is_first and own and _sees_other_tokens(model, _rows(candidate, examples, own, as_caller=False), trial.answers):
+        return replace(trial, with_own_prompt=run(f"{candidate.name} with the rows' own prompt", as_caller=False))
+    return trial
 
 
 class _Scoring(RowProcessor):
@@ -131,6 +170,7 @@ class _Scoring(RowProcessor):
             "text": calls_as_text(calls) if calls else _after_thought(service, text),
             "is_call": bool(calls),
             "prompt": hash(prepared.prompt_text),
+            "prompt_tokens": hash(prepared.prompt_token_ids),
             "tokens": 0 if output.labels else len(output.tokens),
             "cut_off": cut_off,
             "sampled": output.seed is not None,
