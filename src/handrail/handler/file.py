@@ -11,23 +11,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from handrail.checkpoint.handler_code import HANDLER_CLASS, has_own_code
+from handrail.checkpoint.handler_code import HANDLER_FILE as HANDLER_FILE
 from handrail.core.errors import HandrailError, LoadError
 from handrail.handler.endpoint import EndpointHandler
 
 if TYPE_CHECKING:
     from handrail.service.interface import Service
 
-HANDLER_FILE = "handler.py"
 _MODULE = "handrail_handler"
-_CLASS = "class EndpointHandler(handrail.EndpointHandler)"
-# What `handrail bundle` writes, apart from docstrings and comments.
-_UNEDITED = f"""
-import sys
-from pathlib import Path
-sys.path.insert(0, str(Path(__file__).absolute().with_name("handrail.zip")))
-import handrail
-{_CLASS}: pass
-"""
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +50,7 @@ class HandlerFile:
         self._run(lambda: exec(compile(source, file, "exec"), vars(module)))
         found = vars(module).get("EndpointHandler")
         if not (isinstance(found, type) and issubclass(found, EndpointHandler)):
-            raise LoadError(f"{file} should define `{_CLASS}`. Only a subclass can be used here.")
+            raise LoadError(f"{file} should define `{HANDLER_CLASS}`. Only a subclass can be used here.")
         self._class = found
 
     def arguments(self, path: str, flags: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -116,12 +108,12 @@ class HandlerFile:
 
 def unused_warning(path: str) -> str | None:
     """Return a warning if the model has a handler.py with code that will not run. The file is only read."""
-    from handrail.repo.folder import read_start
     from handrail.repo.locate import find_repo
 
     with suppress(HandrailError):  # the load will report the error
         root = find_repo(path)
-        if HANDLER_FILE in root and _statements(read_start(file := root.file(HANDLER_FILE))) != _statements(_UNEDITED):
+        if has_own_code(root):
+            file = root.file(HANDLER_FILE)
             return f"{HANDLER_FILE} has code of its own, which is not run. If you trust it, add --handler {file}."
     return None
 
@@ -144,19 +136,3 @@ def syntax_error(source: bytes) -> str | None:
 
 def overrides_call(source: bytes) -> bool:
     return any(isinstance(node, ast.FunctionDef) and node.name == "__call__" for node in ast.walk(ast.parse(source)))
-
-
-def _statements(source: bytes | str) -> list[str] | None:
-    """Return a dump of each top-level statement without docstrings and `pass`, or None if the source is invalid."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
-        return None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef):
-            node.body = [each for each in node.body if not _does_nothing(each)]
-    return list(map(ast.dump, tree.body))
-
-
-def _does_nothing(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
