@@ -200,7 +200,7 @@ def test_a_field_of_another_route_is_told_a_route_that_takes_it(api):
         (ResponsesRequest, {"system_prompt": "a"}, "the handler's route, /; here, use instructions"),
         (HandlerRequest, {"inputs": "a", "max_tool_calls": 1}, "/v1/responses"),
         (GenerateRequest, {"prompt": "a"}, "/v1/completions; here, use inputs"),
-        (HandlerRequest, {"input": "a"}, "is missing.* /v1/responses"),
+        (HandlerRequest, {"prompt": "a"}, "is missing.* /v1/completions"),
     ],
 )
 def test_the_refusal_gives_this_routes_name_for_the_field(api, body, words):

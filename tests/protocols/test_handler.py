@@ -91,7 +91,7 @@ def test_a_bad_parameter_is_refused_by_name(parameters, cause):
     ("payload", "cause"),
     [
         ("Hi", "payload"),
-        ({"input": "Hi"}, "inputs: is missing"),
+        ({"prompt": "Hi"}, "inputs: is missing"),
         ({"inputs": " \n"}, "inputs: is empty"),
         ({"inputs": []}, "inputs: is empty"),
         ({"inputs": ["Hi", 3]}, r"inputs\[1\]"),

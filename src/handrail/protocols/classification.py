@@ -73,8 +73,9 @@ class ClassificationRequest(HandlerRequest):
         return super().normalize(given, settings)
 
     def to_requests(self, settings: Settings) -> list[Request]:
-        if self.stream:
-            raise InputError("stream", "is not available, as this model is a classifier and writes no text. Remove it.")
+        if self.stream or self.to_tool_use():
+            problem = "is not available, as this model is a classifier and writes no text. Remove it."
+            raise InputError("stream" if self.stream else "tools", problem)
         given = self.parameters
         return [
             Request(

@@ -32,6 +32,13 @@ def is_batch(inputs: object) -> TypeGuard[Sequence[object]]:
     return isinstance(inputs, list | tuple) and bool(inputs) and not _is_message(inputs[0])
 
 
+def holds_chat(fields: Mapping[str, Any], settings: Settings) -> bool:
+    """Return whether an input object has a chat under `messages`, and `prompt_template` no field of that name."""
+    messages = fields.get("messages")
+    is_chat = isinstance(messages, list | tuple) and bool(messages) and _is_message(messages[0])
+    return is_chat and "messages" not in field_names(settings.prompt_template)
+
+
 def _is_message(value: object) -> bool:
     """Return whether a value is a chat message, and not an object of template fields.
 
@@ -80,6 +87,8 @@ def to_prompt(prompt: Any, shared: Json, field: str, settings: Settings) -> Text
     own, own_images = take_images(prompt, f"{field}.", settings)
     if has_images(shared | prompt, settings):
         return _prompt_with_images(fields | own, [*images, *own_images], field, settings)
+    if own.keys() == {"messages"} and holds_chat(own, settings):  # one item of a list of inputs
+        return Chat(parse_messages(own["messages"], f"{field}.messages"), fields=fields)
     return Text("", fields | own)
 
 

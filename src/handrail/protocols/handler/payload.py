@@ -1,6 +1,6 @@
 """Reads a payload before validation, and moves the keys that callers put in many places to one standard place."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -10,9 +10,10 @@ from handrail.core.json_values import Json
 from handrail.core.prompt_template import INPUT, example, field_names
 from handrail.core.settings import Settings
 from handrail.protocols.base import (
+    parse_text,
     unknown_field,
 )
-from handrail.protocols.handler.inputs import TEXT_KEYS, is_batch
+from handrail.protocols.handler.inputs import TEXT_KEYS, holds_chat, is_batch
 from handrail.protocols.hints import route_hint
 from handrail.protocols.images import (
     IMAGE_KEYS,
@@ -23,6 +24,7 @@ from handrail.protocols.images import (
 
 _KEYS = ("inputs", "messages", "parameters", "stream")
 _CLIENT_KEYS = ("options", "model", "user")  # the Hub's and OpenAI's clients send these to any server
+_TOOL_KEYS = ("tools", "tool_choice", "parallel_tool_calls")
 _BOOLEAN = TypeAdapter(bool)
 
 
@@ -32,35 +34,66 @@ def normalize_payload(given: Json, parameter_names: frozenset[str], settings: Se
     This changes `given` in place. It refuses a payload with no prompt, or with more prompts than `max_inputs`.
     """
     names = field_names(settings.prompt_template)
+    _lift_messages(given, settings)
     with_images = _pop_image_fields(given, parameter_names, settings)
     has_text = given.get("messages") or (given.get("inputs") and not isinstance(given["inputs"], Mapping))
     beside = set(names) - {*_KEYS, *([INPUT] if has_text else ())}
     fields = with_images | {name: given.pop(name) for name in names if name in beside and name in given}
     if fields and not (given.get("inputs") or "messages" in given):
         given["inputs"], fields = fields, {}
+    if INPUT in given and not given.keys() & {"inputs", "messages"}:  # as Vertex AI's samples spell it
+        given["inputs"] = given.pop(INPUT)
     if "messages" in given:
         if given.pop("inputs", None):  # callers send an empty `inputs` to hosts that insist on the key
             raise InputError("inputs", "came together with messages. Send one of them.")
     elif "inputs" not in given:
-        wanted = '{"inputs": ...} with a string, a list of messages or a list of those'
-        if len(names) > 1:
-            wanted = f'{{"inputs": {example(names)}}}'
-        sent = next((name for name in ("prompt", "input") if name in given), None)
-        other = f" You sent {sent}.{route_hint(sent, ())}" if sent else ""
-        raise InputError("inputs", f"is missing. Send {wanted}.{other}")
+        raise missing_inputs(given, settings)
     elif is_batch(inputs := given["inputs"]) and len(inputs) > settings.max_inputs:  # before they are validated
         problem = f"asks for {len(inputs):,} replies, and the limit (max_inputs) is {settings.max_inputs:,}."
         raise InputError("inputs", f"{problem} Split the call.")
     if isinstance(given.get("parameters", {}), Mapping):
         defaults = {"return_full_text": True} if settings.return_full_text else {}
-        given["parameters"] = defaults | _gather_parameters(given, parameter_names, settings)
+        parameters = _gather_parameters(given, parameter_names, settings)
+        given = {name: value for name, value in given.items() if name not in _TOOL_KEYS}
+        given |= {name: parameters.pop(name) for name in _TOOL_KEYS if name in parameters}
+        given["parameters"] = defaults | _with_system_prompt(parameters)
     return given | {"<fields>": fields}
+
+
+def missing_inputs(keys: Collection[str], settings: Settings) -> InputError:
+    """Return the error for a payload that has these keys and no prompt."""
+    names = field_names(settings.prompt_template)
+    wanted = '{"inputs": ...} with a string, a list of messages or a list of those'
+    if len(names) > 1:
+        wanted = f'{{"inputs": {example(names)}}}'
+    other = f" You sent prompt.{route_hint('prompt', ())}" if "prompt" in keys else ""
+    return InputError("inputs", f"is missing. Send {wanted}.{other}")
+
+
+def _lift_messages(payload: Json, settings: Settings) -> None:
+    """Move a chat that came as `{"inputs": {"messages": ...}}` to the top level, with the keys that stand beside it."""
+    inputs = payload.get("inputs")
+    if not (isinstance(inputs, Mapping) and holds_chat(inputs, settings)) or has_images(inputs, settings):
+        return
+    del payload["inputs"]
+    for name, value in inputs.items():
+        if value is not None and payload.setdefault(name, value) != value:
+            raise unknown_field(name, "is given both in inputs and beside it, with different values. Send one.")
+
+
+def _with_system_prompt(parameters: Json) -> Json:
+    """Return the parameters with `system`, which is Anthropic's name, under `system_prompt`."""
+    system = parse_text(parameters.pop("system", ""), "system")
+    if system and parameters.setdefault("system_prompt", system) != system:
+        raise InputError("system", "means the same as system_prompt, but has another value. Send one of them.")
+    return parameters
 
 
 def _gather_parameters(payload: Json, names: frozenset[str], settings: Settings) -> Json:
     """Return the values under `parameters` together with those beside `inputs`, where OpenAI's clients put them."""
     inner = {name: value for name, value in payload.get("parameters", {}).items() if value is not None}
     outer = {name: value for name, value in payload.items() if name not in _KEYS + _CLIENT_KEYS}
+    names = names | {"system", *_TOOL_KEYS}
     if settings.ignore_unknown_parameters:
         gathered = {name: value for name, value in (outer | inner).items() if name in names}
     else:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NotRequired
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -17,6 +17,19 @@ from handrail.protocols.handler.inputs import is_batch
 from handrail.protocols.handler.payload import wants_stream
 
 
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str  # a JSON object, as text
+
+
+class ReplyToolCall(TypedDict):
+    """A call of a tool, in OpenAI's form, so that it can be sent back in an assistant's message."""
+
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
 class Reply(TypedDict):
     """The handler's reply to one prompt. The setting `reply_keys` may leave keys out or rename them."""
 
@@ -26,6 +39,8 @@ class Reply(TypedDict):
     input_length: NotRequired[int]
     output_length: NotRequired[int]
     labels: NotRequired[list[Label]]
+    tool_calls: NotRequired[list[ReplyToolCall]]
+    reasoning: NotRequired[str]  # only if tools were offered, as the thought is otherwise part of the text
     details: NotRequired[tgi.Details]
 
 
@@ -50,6 +65,13 @@ def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) 
     if output.labels:
         whole["labels"] = list(output.labels)
     reply = {name: whole[key] for key, name in settings.reply_names.items() if key in whole}
+    if output.tool_calls:
+        reply["tool_calls"] = [
+            ReplyToolCall(id=call.id, type="function", function={"name": call.name, "arguments": call.arguments})
+            for call in output.tool_calls
+        ]
+    if output.reasoning:
+        reply["reasoning"] = output.reasoning
     if params.shows_tokens and not output.tokens_withheld:
         reply["details"] = {**tgi.to_details(output), "cached_tokens": output.num_cached_tokens}
     return reply

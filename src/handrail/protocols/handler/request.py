@@ -1,6 +1,7 @@
 """The model that validates a handler's payload, turns it into requests and builds the response."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
@@ -9,10 +10,11 @@ from pydantic.json_schema import SkipJsonSchema
 from handrail.core.errors import InputError
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
-from handrail.core.prompt import Chat, Text
+from handrail.core.prompt import Chat, Text, ToolUse
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
+from handrail.prompts.turns import as_chat
 from handrail.protocols import tgi
 from handrail.protocols.base import (
     EndUser,
@@ -26,9 +28,10 @@ from handrail.protocols.handler.parameters import NO_PARAMETERS, PARAMETER_NAMES
 from handrail.protocols.handler.payload import normalize_payload, stream_flag
 from handrail.protocols.handler.replies import ErrorReply, Reply, shape_replies, to_reply
 from handrail.protocols.messages import ChatMessage, Messages
+from handrail.protocols.tools import ToolOptions
 
 
-class HandlerRequest(GenerationRequest):
+class HandlerRequest(GenerationRequest, ToolOptions):
     """The handler's payload. It has `inputs` or `messages`, and may have parameters or template fields beside them."""
 
     errors = tgi.ERRORS
@@ -65,10 +68,13 @@ class HandlerRequest(GenerationRequest):
                 problem = f"has {len(prompts)} prompts, and a stream takes one."
                 raise InputError("inputs", f"{problem} Stream each by itself.")
             tgi.check_streamable(params)
+        if tool_use := self._tool_use(settings):
+            chats = {field: each if isinstance(each, Chat) else as_chat(each) for field, each in prompts.items()}
+            prompts = {field: replace(chat, tool_use=tool_use) for field, chat in chats.items()}
         options = {
             "stream": bool(self.stream),
             "strip": settings.strip_reply and not params.return_full_text,  # keeps the space after an echoed prompt
-            "split_reasoning": is_json,
+            "split_reasoning": is_json or tool_use is not None,  # a call inside a thought is no call
             "model": None if self.model is None else str(self.model),
             "user": end_user(self.user),
         }
@@ -88,6 +94,17 @@ class HandlerRequest(GenerationRequest):
     def batch(self) -> Sequence[Any] | None:
         """Return `inputs` if it is a list of prompts, even a list of one, and otherwise None."""
         return self.inputs if isinstance(self.inputs, list) and not isinstance(self.inputs[0], ChatMessage) else None
+
+    def _tool_use(self, settings: Settings) -> ToolUse | None:
+        """Return the tools on offer, or None. Refuse them if the reply would have no place for a call."""
+        if (tool_use := self.to_tool_use()) is None or tool_use.choice == "none":
+            return None
+        if self.stream:
+            raise InputError("tools", "cannot be streamed here. Remove stream, or post to /v1/chat/completions.")
+        if settings.reply_format in ("string", "json"):
+            problem = f"cannot be used here, as reply_format is {settings.reply_format}, which has no place for a call."
+            raise InputError("tools", f"{problem} Post to /v1/chat/completions.")
+        return tool_use
 
     def _prompts(self, settings: Settings) -> dict[str, Text | Chat]:
         """Return the prompts, each under the name that error messages use for it, such as `inputs[2]`."""

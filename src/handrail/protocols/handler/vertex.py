@@ -70,7 +70,7 @@ class VertexRequest(GenerationRequest):
 
 
 def instance_payloads(body: Json, settings: Settings) -> list[Json]:
-    """Return a handler's payload for each instance, with the body's shared `parameters` and `user` merged in."""
+    """Return a handler's payload for each instance, with the shared `parameters`, `user` and `system` merged in."""
     instances, shared = body.get("instances"), _object(body.get("parameters"), "parameters")
     if not isinstance(instances, list) or not instances:
         raise InputError("instances", f"should be a list of prompts or payloads; got {brief(instances)}.")
@@ -81,7 +81,7 @@ def instance_payloads(body: Json, settings: Settings) -> list[Json]:
         payload = instance if isinstance(instance, dict) else {"inputs": instance}
         own = _object(payload.get("parameters"), f"instances[{index}].parameters")
         inherited = {name: value for name, value in shared.items() if payload.get(name) is None}
-        payload = {"user": body["user"]} | payload if "user" in body else payload
+        payload = {name: body[name] for name in ("user", "system") if name in body} | payload
         payloads.append(payload | {"parameters": inherited | own})
     return payloads
 

@@ -39,12 +39,12 @@ _UNSUPPORTED: Unsupported = {
     "return_text": ((True,), ""),
     "return_tensors": ((False,), "Use details for the token ids."),
     "clean_up_tokenization_spaces": ((False,), ""),
-    "tools": (([],), "Use the server's /v1/chat/completions."),
-    "tool_choice": (("none",), "Use the server's /v1/chat/completions."),
+    "tools": (([],), "This route takes a raw prompt. Post to / or /v1/chat/completions."),
+    "tool_choice": (("none",), "This route takes a raw prompt. Post to / or /v1/chat/completions."),
     "chat_template_kwargs": (({},), "This route takes a raw prompt. Post to / or /v1/chat/completions."),
     "system_prompt": (("",), "This route takes a raw prompt. Post to /."),
     "response_format": (({"type": "text"},), "Send it as grammar."),
-    "system": (("",), "Send inputs as a list of messages, the first with the role system."),
+    "system": (("",), "This route takes a raw prompt. Post to /."),
     "truncation": ((False,), "Use truncate."),
 }
 
