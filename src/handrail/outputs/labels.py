@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
 from handrail.core.output import Label, RequestOutput
@@ -61,7 +63,9 @@ class LabelRanker:
         tokens = [self._outputs[number].prefill[-len(label.ids) :] for number, label in enumerate(self._labels)]
         logprobs = [sum(token.logprob or 0 for token in own) for own in tokens]
         weights, highest = dict.fromkeys(names, 0.0), max(logprobs)
+        summed = dict.fromkeys(names, -math.inf)  # a label may have several spellings
         for name, logprob in zip(names, logprobs, strict=True):
+            summed[name] = float(np.logaddexp(summed[name], logprob))
             weights[name] += math.exp(logprob - highest)
         total = sum(weights.values())
         ranked = sorted(weights, key=lambda name: -weights[name])
@@ -71,6 +75,7 @@ class LabelRanker:
             tokens=tokens[names.index(best)],
             text=best.strip() if self._strip else best,
             labels=tuple(Label(label=name, score=weights[name] / total) for name in ranked),
+            label_logprobs=tuple(summed[name] for name in ranked),
             finish_reason="eos_token",
             num_prompt_tokens=length,
             prefill=first.prefill[:length] if request.params.prompt_logprobs else (),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from handrail.core.json_values import Json
@@ -15,6 +15,7 @@ from handrail.media.budget import within_budget
 from handrail.protocols.handler import HandlerParameters
 from handrail.protocols.images import attach, take_images, to_images, with_images
 from handrail.protocols.messages import parse_messages
+from handrail.protocols.tools import ToolOptions
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -24,15 +25,22 @@ if TYPE_CHECKING:
 class HookRequest:
     """One prompt and its parameters, in the same form whichever route they came by.
 
-    `preprocess` may change anything but `labels` and `finish_reason`, which describe the reply. It may also add
-    attributes of its own.
+    `preprocess` may change `messages`, `fields`, `parameters` and `tools`, and may add attributes of its own. The other
+    attributes describe the caller and the reply.
     """
 
     messages: list[Message] = field(default_factory=list)  # a prompt sent as a string is one user message
-    fields: dict[str, Any] = field(default_factory=dict)  # the keys and values of an object sent as `inputs`
+    fields: dict[str, Any] = field(default_factory=dict)  # an object sent as `inputs`, and the caller's own keys
     parameters: dict[str, Any] = field(default_factory=dict)  # only what the caller sent, under the handler's names
     labels: list[Label] = field(default_factory=list)  # set for `postprocess` with candidate_labels, best first
     finish_reason: str | None = None  # set for `postprocess`
+    tools: list[dict[str, Any]] = field(default_factory=list)  # those on offer, in the form of OpenAI's chat API
+    id: str = ""  # the same for all prompts of one call; on a server, the `x-request-id` that the log shows
+    user: str | None = None  # the end user, as the caller named them
+    input_length: int | None = None  # the prompt's tokens; set for `postprocess` and `postprocess_stream`
+    generated_tokens: int | None = None  # the reply's tokens, with its end token; set for `postprocess`
+    # Set for `postprocess` with candidate_labels: each label's logprob, before the scores are scaled to add up to 1.
+    label_logprobs: dict[str, float] = field(default_factory=dict)
     _settings: Settings = field(default_factory=Settings, repr=False, compare=False)
 
     @property
@@ -84,6 +92,9 @@ def to_hook_request(request: Request, decode: Callable[[TokenIds], str], setting
     prompt, shown = request.prompt, HookRequest(parameters=request.params.given, _settings=settings)
     if isinstance(prompt, Chat):
         shown.messages = list(prompt.messages)
+        offered = prompt.tool_use.tools if prompt.tool_use and request.offers_tools else ()
+        functions = ({key: value for key, value in asdict(tool).items() if value is not None} for tool in offered)
+        shown.tools = [{"type": "function", "function": function} for function in functions]
     elif isinstance(prompt, TokenIds):
         shown.text = decode(prompt)
     elif prompt.text or prompt.images:
@@ -114,6 +125,8 @@ def with_changes(request: Request, before: HookRequest, after: HookRequest, sett
     changed = HandlerParameters.parse({k: v for k, v in after.parameters.items() if k not in kept}, settings)
     params = {name: value for name, value in request.params.given.items() if name in kept} | changed.params.given
     prompt = request.prompt
+    if before.tools != after.tools:
+        prompt = _with_tools(prompt, after.tools, settings)
     if (before.messages, before.fields) != (after.messages, after.fields):
         prompt = _prompt(prompt, before, after, request.field, settings)
     if isinstance(prompt, Text | Chat):
@@ -133,6 +146,14 @@ def with_changes(request: Request, before: HookRequest, after: HookRequest, sett
         model=None if after.parameters.get("adapter_id") != request.adapter_id else request.model,
         free_text=request.free_text or changed.free_text,
     )
+
+
+def _with_tools(prompt: Prompt, tools: list[Json], settings: Settings) -> Chat:
+    """Return a chat with the tools that a hook left, and with its caller's choice among them."""
+    if not isinstance(prompt, Chat) or (use := prompt.tool_use) is None or use.choice == "none":
+        raise TypeError("it added tools to a request that offers none, whose caller would not expect a call")
+    given = {"tools": tools, "tool_choice": use.only or use.choice, "parallel_tool_calls": use.parallel}
+    return replace(prompt, tool_use=ToolOptions.parse(given, settings).to_tool_use())
 
 
 def _prompt(old: Prompt, before: HookRequest, after: HookRequest, field: str, settings: Settings) -> Prompt:

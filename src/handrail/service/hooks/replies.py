@@ -53,12 +53,12 @@ class ReplyPostprocessor:
             stream.outputs.put(output)
         elif output.finished:
             name = self._hook_for_whole(prepared.request.stream)
-            work = partial(self._whole, name, state.hook_request, output)
+            work = partial(self._whole, name, _with_length(state.hook_request, prepared), output)
             self._enqueue(index, partial(self._start, name, work, True))
         else:
             stream = self._streams[index] = _Stream(index, self._send, self._stop_early)
             stream.outputs.put(output)
-            work = partial(stream.run, partial(self._pieces, state.hook_request))
+            work = partial(stream.run, partial(self._pieces, _with_length(state.hook_request, prepared)))
             self._enqueue(index, partial(self._start, "postprocess_stream", work, False))
 
     def cancel(self) -> None:
@@ -126,6 +126,8 @@ class ReplyPostprocessor:
             return replace(output, text="", runners_up=())
         shown = copy(request)
         shown.labels, shown.finish_reason = deepcopy(list(output.labels)), output.finish_reason
+        shown.generated_tokens = len(output.tokens)
+        shown.label_logprobs = dict(zip((each["label"] for each in output.labels), output.label_logprobs, strict=False))
         with hook_errors(name):
             if name == "postprocess" and self._hooks.postprocess:
                 text = _as_text(self._hooks.postprocess(shown, output.text))
@@ -192,6 +194,12 @@ class _Stream:
         )
 
 
+def _with_length(request: HookRequest, prepared: PreparedRequest) -> HookRequest:
+    shown = copy(request)
+    shown.input_length = len(prepared.prompt_token_ids)
+    return shown
+
+
 def _without(withheld: frozenset[ReplyPart], output: RequestOutput) -> RequestOutput:
     """Return `output` without the withheld parts. Withheld tokens become blanks, so that usage is still counted."""
     if "tokens" in withheld:
@@ -201,6 +209,7 @@ def _without(withheld: frozenset[ReplyPart], output: RequestOutput) -> RequestOu
         reasoning="" if "reasoning" in withheld else output.reasoning,
         tool_calls=() if "tool_calls" in withheld else output.tool_calls,
         labels=() if "labels" in withheld else output.labels,
+        label_logprobs=() if "labels" in withheld else output.label_logprobs,
         runners_up=tuple(_without(withheld, other) for other in output.runners_up),
     )
 
