@@ -55,12 +55,15 @@ def test_damaged_arguments_are_not_passed_over(repo):
     assert "args.json is not valid JSON" in refusal(repo)
 
 
-def test_a_named_adapter_needs_the_system_prompt_that_it_was_trained_with(tmp_path):
+def test_a_named_adapter_gets_the_system_prompt_that_it_was_trained_with(tmp_path):
     upload_adapter(tmp_path / "acme", tmp_path / "base")
     (tmp_path / "acme/args.json").write_text(json.dumps(SWIFT))
     adapters = {"acme": str(tmp_path / "acme")}
-    assert "system prompt" in refusal(tmp_path / "base", adapters=adapters)
-    assert opened(tmp_path / "base", adapters=adapters, system_prompt=SWIFT["system"]).adapters
+    checkpoint = opened(tmp_path / "base", adapters=adapters)
+    assert (checkpoint.settings.system_prompt, checkpoint.adapters["acme"].settings.system_prompt) == (
+        None,
+        SWIFT["system"],
+    )
 
 
 @pytest.mark.parametrize("inside", ["checkpoint-20", "checkpoints/checkpoint-20", "checkpoint-best"])

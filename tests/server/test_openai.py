@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from handrail.service.assembly import load_service
 from tests.support.models import greedy_of, logits_of, small_tokenizer, tiny
-from tests.support.server import CONTEXT, say, serving
+from tests.support.server import CONTEXT, parrot_service, say, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK calls text completions deprecated
 
@@ -105,10 +105,9 @@ def test_choices_are_sampled_by_default_differ_and_follow_the_seed(live):
     assert chat(live, "a", n=3).usage.prompt_tokens == chat(live, "a").usage.prompt_tokens
 
 
-def test_a_greedy_default_of_the_operator_wins_over_openais(service, monkeypatch):
-    monkeypatch.setattr(service._inputs, "_settings", service.settings.model_copy(update={"do_sample": False}))
-    with serving(service) as live:
-        reply = live.post("/v1/completions", prompt="Go", max_tokens=3).json()
+def test_a_greedy_default_of_the_operator_wins_over_openais(checkpoint):
+    with closing(parrot_service(checkpoint, do_sample=False)[0]) as service, serving(service) as live:
+        reply = live.post("/v1/completions", prompt="Go", max_tokens=3, seed=1).json()
     assert reply["choices"][0]["text"] == "\n\n\n"
 
 

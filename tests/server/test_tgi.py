@@ -1,11 +1,12 @@
 import json
+from contextlib import closing
 
 import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import GenerationError, ValidationError
 
 from tests.support.models import small_tokenizer
-from tests.support.server import CONTEXT, say, serving
+from tests.support.server import CONTEXT, parrot_service, say, serving
 
 
 def generate(live, inputs, **parameters):
@@ -92,19 +93,23 @@ def test_the_root_is_the_handler(live, path):
     assert live.post(f"{path}?max_new_tokens=1&temperature=0.5", inputs="say:a b").json()[0]["generated_text"] == "a"
 
 
-def test_tgi_compat_makes_the_root_tgis(service):
-    with serving(service, tgi_compat=True) as live:
-        assert live.post("/", inputs="say: a", parameters={"new": 1}).json() == [{"generated_text": "say: a a"}]
-        events = live.events("/", inputs="say: a", parameters={"return_full_text": False}, stream=True)
+@pytest.fixture(scope="module")
+def compat(checkpoint):
+    with closing(parrot_service(checkpoint, tgi_compat=True)[0]) as service, serving(service) as live:
+        yield live
+
+
+def test_tgi_compat_makes_the_root_tgis(compat):
+    assert compat.post("/", inputs="say: a", parameters={"new": 1}).json() == [{"generated_text": "say: a a"}]
+    events = compat.events("/", inputs="say: a", parameters={"return_full_text": False}, stream=True)
     assert events[-1]["generated_text"] == " a"
 
 
 @pytest.mark.parametrize("path", ["/", "/generate", "/generate_stream"])
-def test_tgi_compat_refuses_more_tokens_than_the_context_has_room_for(service, live, path):
+def test_tgi_compat_refuses_more_tokens_than_the_context_has_room_for(service, live, compat, path):
     room = service.info.context_length - len(live.post("/tokenize", inputs="say:a").json())
     assert live.post(path, inputs="say:a", parameters={"max_new_tokens": room + 1}).status_code == 200
-    with serving(service, tgi_compat=True) as compat:
-        replies = [compat.post(path, inputs="say:a", parameters={"max_new_tokens": n}) for n in (None, room, room + 1)]
+    replies = [compat.post(path, inputs="say:a", parameters={"max_new_tokens": n}) for n in (None, room, room + 1)]
     assert [reply.status_code for reply in replies] == [200, 200, 422]
     assert replies[2].json()["error"].startswith("max_new_tokens: ")
 

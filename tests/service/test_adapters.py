@@ -112,7 +112,7 @@ def test_a_named_adapter_takes_the_place_of_the_models_own(uploads):
 
 def test_a_request_ends_on_the_version_that_it_began_with_which_is_then_freed(handler, uploads):
     before = "".join(handler.stream(payload("acme", 40)))
-    old = weakref.ref(handler._service._adapters._entries["acme"].adapter)
+    old = weakref.ref(handler._service.find_version("acme").loaded.adapter)
     under_way = handler.stream(payload("acme", 40))
     handler.load_adapter("acme", uploads.root / "newer")
     assert author(uploads, handler(payload("acme"))) == "newer"
@@ -147,6 +147,11 @@ def renamed_token(folder):
     (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|turn|>", "<|mine|>"))
 
 
+def broken_template(folder):
+    (folder / "chat_template.jinja").write_text("{% if %}")
+    (folder / "handrail.toml").write_text('prompt_format = "auto"')
+
+
 def replaced_by(**options):
     return lambda folder: upload_adapter(folder, folder.with_name("twin"), **options)
 
@@ -162,9 +167,12 @@ BAD_UPLOADS = {
     "its own lm_head.weight, model.embed_tokens.weight": replaced_by(rows=ROWS + 4),
     "of the kind IA3": replaced_by(config=peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])),
     "another tokenizer: see <|mine|>": renamed_token,
-    "another chat template": lambda f: (f / "chat_template.jinja").write_text(TEMPLATE.replace("role }}", "role }}:")),
-    "another token (7)": lambda f: (f / "generation_config.json").write_text('{"eos_token_id": [2, 7]}'),
-    "another system_prompt": lambda f: (f / "handrail.toml").write_text('system_prompt = "Be Acme."'),
+    "The chat template cannot be used": broken_template,
+    "sets quantize to 'int4', and the server has 'auto'": lambda f: (f / "handrail.toml").write_text(
+        'quantize = "int4"'
+    ),
+    "Setting grammar": lambda f: (f / "handrail.toml").write_text('grammar = {type = "regex", value = "("}'),
+    "Unknown setting 'temprature'": lambda f: (f / "handrail.toml").write_text("temprature = 1"),
 }
 
 

@@ -32,7 +32,9 @@ def test_choices_are_tokenised_and_compiled_once_and_answer_as_if_alone(service,
     queries = choices(service, n=5, seed=7, max_tokens=12, response_format=form)
     alone = [service.generate(choices(service, seed=7 + n, max_tokens=12, response_format=form))[0] for n in range(5)]
     monkeypatch.setattr(service.prompter, "encode", encode := Mock(wraps=service.prompter.encode))
-    monkeypatch.setattr(service._grammars, "compile", compile := Mock(wraps=service._grammars.compile))
+    monkeypatch.setattr(
+        grammars := service.find_version().loaded.grammars, "compile", compile := Mock(wraps=grammars.compile)
+    )
     together = service.generate(queries)
     assert (encode.call_count, compile.call_count) == (1, 1)
     assert [(one.seed, one.text) for one in together] == [(one.seed, one.text) for one in alone]

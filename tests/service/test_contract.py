@@ -2,6 +2,7 @@
 
 import inspect
 import queue
+import shutil
 from contextlib import ExitStack, closing
 from dataclasses import FrozenInstanceError
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
 from handrail.outputs.regions import THINK
 from handrail.service.assembly import load_service
+from handrail.service.call import Call
 from handrail.service.hooks.methods import Hooks
 from handrail.service.hooks.service import HookedService
 from handrail.service.interface import Service
@@ -167,14 +169,28 @@ def test_a_fixed_setting_is_kept_on_every_way_in(service):
 
 def test_a_prepared_request_keeps_an_adapter_that_is_unloaded(service, files):
     identity = service.load_adapter("acme", files.acme)
-    assert service.list_models()[1:] == [identity] == [service.find_model("acme")]
+    assert service.list_models()[1:] == [identity] == [service.find_version("acme").identity]
     [prepared] = service.prepare([ask(model="acme")])
     assert service.unload_adapter("acme") == prepared.identity == identity
     assert [each.name for each in service.list_models()] == ["tiny"]
     with pytest.raises(UnknownModelError):
-        service.find_model("acme")
+        service.find_version(model="acme")
     [output] = service.outputs([prepared])
     assert output.model == "acme" and token_ids(output) == greedy(files, adapted=True) != greedy(files)
+
+
+def test_an_adapters_own_settings_parse_answer_and_shape_its_payloads(service, files, tmp_path):
+    own = shutil.copytree(files.acme, tmp_path / "own")
+    (own / "handrail.toml").write_text('prompt_template = "{a}+{b}"\nreply_format = "object"\nmax_new_tokens = 2')
+    service.load_adapter("own", str(own))
+    call = Call(service, {"a": "1", "b": "2", "adapter_id": "own", "details": True, "ignore_eos": True})
+    requests = call.parse()
+    service.unload_adapter("own")  # the requests keep the version whose settings parsed them
+    [prepared] = service.prepare(requests)
+    reply = call.respond([prepared], list(service.outputs([prepared])))
+    assert (prepared.prompt_text, reply["generated_tokens"]) == ("1+2", 2)
+    expected = logprobs(files, prepared.prompt_token_ids, adapted=True)[-1].max()
+    assert reply["details"]["tokens"][0]["logprob"] == pytest.approx(float(expected), abs=1e-3)
 
 
 def test_a_call_is_queued_whole_or_not_at_all_and_cancelling_ends_each_request_once(service):

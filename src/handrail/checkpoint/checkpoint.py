@@ -15,6 +15,7 @@ from handrail.checkpoint.tower import TEXT_ONLY
 from handrail.checkpoint.weights import Weights
 from handrail.core.classifier import Classifier
 from handrail.core.settings import Settings
+from handrail.core.settings_sources import SettingsSources
 from handrail.models import ModelConfig
 from handrail.repo.folder import Folder
 
@@ -27,8 +28,10 @@ class NamedAdapter:
 
     folder: Folder
     adapter: Adapter
-    eos_tokens: frozenset[int]  # the end tokens that the adapter's own files name
-    tokenizer: Any = None  # the adapter's own, if training split text otherwise than the served tokenizer does
+    settings: Settings  # those of its requests, by the rule in `adapter_settings`
+    tokenizer: Any  # with its chat template; adapters that tokenise alike and have one template share the object
+    eos_token_ids: frozenset[int]  # as for a `Checkpoint`, so its templates may add more
+    warnings: tuple[str, ...]  # about what in its folder does not apply, in sentences that call the adapter "it"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Checkpoint:
     revision: str | None
     files: ModelFiles
     settings: Settings
+    sources: SettingsSources  # where the settings came from, which decides what a named adapter inherits
     config: CheckpointConfig
     tokenizer: Any
     eos_token_ids: frozenset[int]

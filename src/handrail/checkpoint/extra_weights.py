@@ -98,14 +98,8 @@ def beside_named_adapter(folder: Folder, layout: Layout, settings: Settings) -> 
     """
     _account(folder, [adapter_file(folder) or ""], layout)
     _check_run_has_no_more(folder)
-    record = read_trainer_record(folder)
-    if record.is_reward_model:
+    if read_trainer_record(folder).is_reward_model:
         raise LoadError(f"{folder} cannot share a base, as it is a reward model. Serve it as a model of its own.")
-    if record.system_prompt and settings.system_prompt not in (record.system_prompt, ""):
-        raise LoadError(
-            f"{folder} was trained with a system prompt that the server does not have. Set system_prompt to that "
-            'one, or to "" if each request brings its own. Or serve it as a model of its own.'
-        )
     trained = _read(folder, trained_files(folder), settings.trust_remote_code)
     for name, stored in trained.items():
         has_place = _text_place(name, layout) or (in_tower(name) and layout.why_unused(name))

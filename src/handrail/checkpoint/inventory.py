@@ -1,7 +1,8 @@
-"""The one list of the files that make up a model. They are what `bundle` uploads, and what identifies a batch job."""
+"""The one list of the files that make up a model. They are what `bundle` uploads, and what tells versions apart."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from handrail.checkpoint.places import COPY_MARK, ModelFiles, own_places
 from handrail.checkpoint.shards import weight_files
 from handrail.checkpoint.tokenizer import chat_template_in, has_vocabulary
 from handrail.checkpoint.tower import processor_home
+from handrail.core.errors import LoadError
 from handrail.core.settings_format import FILE_NAME
 from handrail.repo.code_files import named_files, with_imports
 from handrail.repo.folder import Folder
@@ -59,20 +61,32 @@ class Lookup:
 
 def model_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
     """List the files of the model itself, with an adapter's base, but without named adapters or a draft model."""
-    files, trusted = checkpoint.files, checkpoint.settings.trust_remote_code
+    files = checkpoint.files
     yield from weight_lookups(checkpoint)
-    yield Lookup(files.base, r"config\.json")
+    yield from description_lookups(checkpoint)
     yield Lookup(files.base, _FOR_TRANSFORMERS, affects_replies=False)
     if files.adapter_config:
-        yield Lookup(files.folder, r"(adapter_)?config\.json")
-    yield from _text_lookups(files.places, trusted)
+        yield Lookup.of(files.folder, [ADAPTER_CONFIG])
     yield from _version_lookups(files)
-    if checkpoint.tower:
-        yield from _image_lookups(files.places)
-    elif checkpoint.config.has_vision_tower:  # so that a host may still turn images on
+    if checkpoint.config.has_vision_tower and not checkpoint.tower:  # so that a host may still turn images on
         yield from (Lookup(place, f"{_PROCESSOR}|{_TEMPLATE}", affects_replies=False) for place in files.places)
+
+
+def description_lookups(checkpoint: Checkpoint, named: Folder | None = None) -> Iterator[Lookup]:
+    """List the configs, tokenizer, templates and code of the served model, or of the named adapter in `named`.
+
+    With the weights and the settings, these decide the replies. A version's digest and a batch job both hash them.
+    """
+    files, trusted = checkpoint.files, checkpoint.settings.trust_remote_code
+    places = adapter_places(checkpoint, named) if named else files.places
+    yield Lookup(files.base, r"config\.json")
+    if files.adapter_config and not named:
+        yield Lookup(files.folder, r"config\.json")
+    yield from _text_lookups(places, trusted)
+    if checkpoint.tower:
+        yield from _image_lookups(places)
     yield from _code_lookups(files.base, "config.json", trusted)
-    for place in _up_to(files.places, has_vocabulary):
+    for place in _up_to(places, has_vocabulary):
         yield from _code_lookups(place, "tokenizer_config.json", trusted)
 
 
@@ -95,8 +109,16 @@ def adapter_weight_lookups(folder: Folder) -> Iterator[Lookup]:
     yield from (Lookup.of(folder, [name]) for name in (adapter_file(folder), *trained_files(folder)))
 
 
+def adapter_places(checkpoint: Checkpoint, folder: Folder) -> list[Folder]:
+    """Return the folders that a named adapter takes its files from: as if served alone, and then the served model's."""
+    return [*own_places(folder), *own_places(checkpoint.files.base), *checkpoint.files.places]
+
+
 def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
-    """List the files of a named adapter, and the served model's files that the loader compares them with."""
+    """List the files of a named adapter, and those that it takes from the served model or its base.
+
+    Its handrail.toml is not marked as affecting replies, because `own_answer_settings` says which of its values do.
+    """
     named = checkpoint.adapters[name]
     folder, files = named.folder, ModelFiles(named.folder, checkpoint.files.base, named.adapter.config)
     yield from adapter_weight_lookups(folder)
@@ -106,10 +128,17 @@ def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
     yield from _vocabulary_lookups(files.places, trusted=False)
     yield from _version_lookups(files)
     yield from (Lookup.of(place, [FILE_NAME], affects_replies=False) for place in places)
-    for place in checkpoint.files.places:  # the adapter's template may equal the one in any of these folders
-        yield from (replace(lookup, affects_replies=False) for lookup in _template_lookups(place))
     if checkpoint.tower:
         yield from _image_lookups(files.places)
+    # The adapter may also take files from its base that the served model replaces with its own.
+    served = list(description_lookups(checkpoint))
+    differs = (
+        named.tokenizer.chat_template != checkpoint.tokenizer.chat_template
+        or named.eos_token_ids != checkpoint.eos_token_ids
+    )
+    for lookup in description_lookups(checkpoint, folder):
+        if lookup not in served:
+            yield replace(lookup, affects_replies=lookup.affects_replies and differs)
 
 
 def all_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
@@ -119,6 +148,15 @@ def all_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
         yield from adapter_lookups(checkpoint, name)
     if checkpoint.draft:
         yield from model_lookups(checkpoint.draft)
+
+
+def files_affecting_replies(lookups: Iterable[Lookup]) -> Iterator[Path]:
+    """Yield the files of those lookups that affect replies, and download any that are not yet here."""
+    for lookup in lookups:
+        for name in lookup.names if lookup.affects_replies else ():
+            # Offline, the cache may lack a file that the load does not need. The load itself reports any that it needs.
+            with suppress(LoadError):
+                yield lookup.folder.file(name)
 
 
 def _text_lookups(places: Sequence[Folder], trusted: bool) -> Iterator[Lookup]:

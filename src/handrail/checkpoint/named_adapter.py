@@ -1,8 +1,12 @@
 """Finds and reads named adapters, which share the served base. One that needs more than that base is refused."""
 
 import hashlib
+import json
+from collections.abc import Mapping
+from copy import copy
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -13,27 +17,33 @@ from handrail.checkpoint.checkpoint import Checkpoint, NamedAdapter
 from handrail.checkpoint.expert_lora import read_mixture_adapter
 from handrail.checkpoint.extra_weights import beside_named_adapter
 from handrail.checkpoint.find import find_model
+from handrail.checkpoint.handler_code import HANDLER_FILE, has_own_code
+from handrail.checkpoint.inventory import adapter_places
 from handrail.checkpoint.places import own_places
+from handrail.checkpoint.run_settings import generation_config
 from handrail.checkpoint.tokenizer import (
     chat_template_in,
+    check_vocabulary,
+    eos_token_ids,
     has_vocabulary,
     load_tokenizer,
-    processor_templates,
     splits_alike,
 )
 from handrail.checkpoint.tokenizer_versions import SETTINGS, trained_under
+from handrail.checkpoint.trainer import ARGUMENT_FILES, read_trainer_record
 from handrail.checkpoint.weights import Weights
+from handrail.core.adapter_settings import AdapterValues, adapter_settings
 from handrail.core.errors import LoadError
+from handrail.core.settings import Settings
 from handrail.core.settings_format import FILE_NAME
-from handrail.core.settings_sources import SettingsSources
+from handrail.core.settings_sources import SettingsSources, generation_values, warn_of_unapplied
 from handrail.core.validation import brief
-from handrail.repo.folder import Folder, Repo, read_start, some
+from handrail.repo.folder import Folder, read_start, some
 from handrail.repo.locate import ID_AND_REVISION, open_repo
 from handrail.repo.stored import Stored, as_float32
 from handrail.repo.weight_files import adapter_file, trained_files
 
 _ALONE = "Serve it as a model of its own."
-_PROMPT_SETTINGS = ("prompt_template", "system_prompt", "chat_template", "chat_template_kwargs")
 _ROWS_AT_ONCE = 1024
 
 
@@ -46,10 +56,10 @@ def find_adapter(root: Folder, path: str, only_in_repo: bool = False) -> Folder:
     if not Path(path).is_absolute() and (inside.files or inside.folders):
         if only_in_repo and not inside.path.resolve().is_relative_to(root.path.resolve()):
             raise LoadError(f"{inside} leads out of the repo, where its own {FILE_NAME} may not go. Copy it in.")
-        return find_model(inside, None, [])
+        return _found(inside)
     if only_in_repo:
         raise LoadError(f"{root} has no folder {path}, and its own {FILE_NAME} may name only its own folders.")
-    return _found(open_repo(path))
+    return _found(Folder(open_repo(path)))
 
 
 def find_on_hub(path: str) -> Folder:
@@ -57,11 +67,12 @@ def find_on_hub(path: str) -> Folder:
 
     if not (parts := ID_AND_REVISION.fullmatch(path)):
         raise LoadError(f"{brief(path)} is no Hub id such as owner/name or owner/name@revision.")
-    return _found(open_on_hub(parts[1], parts[2] or "main"))
+    return _found(Folder(open_on_hub(parts[1], parts[2] or "main")))
 
 
-def _found(repo: Repo) -> Folder:
-    return find_model(Folder(repo), None, [])
+def _found(root: Folder) -> Folder:
+    """Return the folder with the adapter's weights, which the setting `subfolder` in its own file may name."""
+    return find_model(root, _file_values(root).get("subfolder"), [])
 
 
 class AdapterReader:
@@ -71,14 +82,20 @@ class AdapterReader:
         self._checkpoint = checkpoint
         self._good_tokenizers: set[bytes] = set()  # by digest, as the adapters of one trainer all bring the same
         self._tokenizers: dict[str, Any] = {}  # by the files that decide them, with one copy of those that split alike
+        self._with_templates = WeakValueDictionary[tuple[Any, str], Any]()  # copies of those, by their template
         self.bases = BaseMatcher(checkpoint.files.base, checkpoint.layout, checkpoint.settings.trust_remote_code)
 
     def read(self, folder: Folder) -> NamedAdapter:
-        """Return the adapter in `folder`. Raise LoadError if it needs its own weights, tokens or prompts."""
+        """Return the adapter in `folder`. Raise LoadError if it needs its own base, tokens or server."""
         served, base = self._checkpoint, str(self._checkpoint.files.base)
         self._check_base_is_bare()
         if not adapter_file(folder):
             raise LoadError(f"{folder} holds a whole model, and no adapter_model.safetensors. {_ALONE}")
+        places = [place for place in own_places(folder) if place not in served.files.places]
+        file = _file_values(next((place for place in places if FILE_NAME in place), None))
+        if file.get("use_adapter") is False:
+            raise LoadError(f"{folder} stands for a whole model, as its {FILE_NAME} has use_adapter = false. {_ALONE}")
+        settings, warnings = self._settings(folder, places, file)
         config = read_adapter_config(folder)
         if served.classifier or config.task_type == "SEQ_CLS":
             raise LoadError(f"{folder} cannot share a base, as a classifier has one head and its labels. {_ALONE}")
@@ -101,11 +118,19 @@ class AdapterReader:
         ]:
             raise LoadError(f"{folder} has NaN or infinite values in {some(broken, 2)}. Its training has diverged.")
         if not served.settings.base_model:
-            self.bases.check(folder, config)
-        places = [place for place in own_places(folder) if place not in served.files.places]
+            named = {"base_model_name_or_path": file["base_model"], "revision": None} if "base_model" in file else {}
+            self.bases.check(folder, config.model_copy(update=named))
         self._check_tokenizer(places)
-        self._check_prompts(places)
-        return NamedAdapter(folder, adapter, self._eos_tokens(places), self._own_tokenizer(folder, places))
+        tokenizer = self._tokenizer(folder, places)
+        check_vocabulary(
+            tokenizer, max((served.vocab_size, *served.layout.shapes.get(served.layout.embeddings, ())[:1])), []
+        )
+        ends = eos_token_ids(tokenizer, served.config, generation_config(self._places(folder)), settings.eos_token_id)
+        if any(map(has_own_code, places)):
+            warnings.append(
+                f"Its {HANDLER_FILE} has code of its own, which is not run. Move that into the server's hooks."
+            )
+        return NamedAdapter(folder, adapter, settings, tokenizer, ends | self._named_end_token(places), tuple(warnings))
 
     def _check_base_is_bare(self) -> None:
         """Raise LoadError if the served checkpoint is an adapter that has changed its base's weights."""
@@ -139,48 +164,73 @@ class AdapterReader:
             raise LoadError(f"{home} cannot share a base, as it has another tokenizer: see {some(other)}. {_ALONE}")
         self._good_tokenizers.add(digest)
 
-    def _own_tokenizer(self, folder: Folder, own: list[Folder]) -> Any:
-        """Return the tokenizer that the adapter would get as a model of its own, or None if the served one will do."""
+    def _settings(self, folder: Folder, own: list[Folder], file: Mapping[str, Any]) -> tuple[Settings, list[str]]:
+        """Return the adapter's settings, and warnings. `own` are its folders, and `file` is its handrail.toml."""
+        served = self._checkpoint
+        warn_of_unapplied(generation_config(own))
+        defaults = generation_values(generation_config(self._places(folder)))
+        has_file = any(FILE_NAME in place for place in own)
+        if any(name in place for place in own for name in ARGUMENT_FILES):
+            trained_with = read_trainer_record(folder).system_prompt
+            file = {"system_prompt": trained_with, **file} if trained_with else file
+        elif not has_file and served.settings.system_prompt is not None:
+            # Nothing says what it was trained with, so the prompt that the served model's trainer recorded applies too.
+            defaults["system_prompt"] = served.settings.system_prompt
+        values = AdapterValues(defaults, file, has_file)
+        return adapter_settings(served.settings, served.sources, served.files.adapter_config is not None, values)
+
+    def _places(self, folder: Folder) -> list[Folder]:
+        return adapter_places(self._checkpoint, folder)
+
+    def _tokenizer(self, folder: Folder, own: list[Folder]) -> Any:
+        """Return the tokenizer and chat template that the adapter would get as a model of its own."""
+        tokenizer = self._without_template(folder, own)
+        template = next(filter(None, map(chat_template_in, self._places(folder))), tokenizer.chat_template)
+        if template == tokenizer.chat_template:
+            return tokenizer
+        key = (tokenizer, json.dumps(template, sort_keys=True))
+        if (copied := self._with_templates.get(key)) is None:
+            copied = self._with_templates[key] = copy(tokenizer)  # a shallow copy shares the vocabulary
+            copied.chat_template = template
+        return copied
+
+    def _without_template(self, folder: Folder, own: list[Folder]) -> Any:
+        """Return a tokenizer that gives the same ids as the adapter's own. Its template is the served model's."""
         served = self._checkpoint
         if any(has_vocabulary(place) and "tokenizer.json" not in place for place in own):
-            return None  # only the installed transformers could read it, which need not be the one that trained it
-        places = [*own_places(folder), *own_places(served.files.base), *served.files.places]
+            # Only the installed transformers could read this vocabulary, and it need not be the version that trained.
+            return served.tokenizer
+        places = self._places(folder)
         files = [it.file(name) for it in own_places(folder) for name in ("tokenizer.json", SETTINGS) if name in it]
         key = f"{trained_under(places)} {[hashlib.sha256(read_start(file)).hexdigest() for file in files]}"
         if key not in self._tokenizers:
             tokenizer = load_tokenizer(places, served.config, served.settings.trust_remote_code, [])
             tokenizer.chat_template = served.tokenizer.chat_template
             known = dict.fromkeys((served.tokenizer, *self._tokenizers.values()))
-            self._tokenizers[key] = next((each for each in known if splits_alike(each, tokenizer)), tokenizer)
-        return None if self._tokenizers[key] is served.tokenizer else self._tokenizers[key]
+            self._tokenizers[key] = next((each for each in known if _works_alike(each, tokenizer)), tokenizer)
+        return self._tokenizers[key]
 
-    def _check_prompts(self, places: list[Folder]) -> None:
-        """Raise LoadError if the adapter has another chat template or other prompt settings than the server."""
-        settings, ours = self._checkpoint.settings, self._checkpoint.tokenizer.chat_template
-        theirs = next(filter(None, map(chat_template_in, places)), None)
-        known = map(_templates, (ours, *processor_templates(self._checkpoint.files.places)))
-        if theirs and not settings.chat_template and _templates(theirs) not in known:
-            raise LoadError(
-                f"{places[0]} cannot share a base, as it has another chat template. Set chat_template to the one that "
-                f"all adapters are to use. Or: {_ALONE}"
-            )
-        if home := next((place for place in places if FILE_NAME in place), None):
-            own = SettingsSources.empty().with_file(home.file(FILE_NAME)).resolve()
-            given = own.model_fields_set.intersection(_PROMPT_SETTINGS)
-            if other := [name for name in given if getattr(own, name) != getattr(settings, name)]:
-                raise LoadError(
-                    f"{home} cannot share a base, as its {FILE_NAME} has another {some(other)}. Give the server the "
-                    f"same. Or: {_ALONE}"
-                )
-
-    def _eos_tokens(self, places: list[Folder]) -> frozenset[int]:
-        def first(file: str, key: str) -> Any:
-            return next((place.json(file).get(key) for place in places if file in place), None)
-
-        token, ids = first(SETTINGS, "eos_token"), first("generation_config.json", "eos_token_id")
+    def _named_end_token(self, own: list[Folder]) -> set[int]:
+        """Return the end token in the adapter's tokenizer_config.json, even if the served tokenizer is used."""
+        token = next((place.json(SETTINGS).get("eos_token") for place in own if SETTINGS in place), None)
         token = token.get("content") if isinstance(token, dict) else token
-        named = self._checkpoint.tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else None
-        return frozenset(each for each in (named, *(ids if isinstance(ids, list) else [ids])) if isinstance(each, int))
+        number = self._checkpoint.tokenizer.get_added_vocab().get(token) if isinstance(token, str) else None
+        return {number} if number is not None and number < self._checkpoint.vocab_size else set()
+
+
+def _file_values(home: Folder | None) -> Mapping[str, Any]:
+    """Return the validated settings of the handrail.toml in `home`, if there is one."""
+    file = home.file(FILE_NAME) if home and FILE_NAME in home else None
+    return SettingsSources.empty().with_file(file).file_values
+
+
+def _works_alike(one: Any, other: Any) -> bool:
+    """Return whether two tokenizers with one vocabulary give the same ids, and start, end and parse replies alike."""
+
+    def roles(tokenizer: Any) -> tuple[Any, ...]:
+        return tokenizer.bos_token, tokenizer.eos_token, tokenizer.init_kwargs.get("response_template")
+
+    return splits_alike(one, other) and roles(one) == roles(other)
 
 
 def _same(copy: Stored, original: Stored | None) -> bool:
@@ -194,8 +244,3 @@ def _same(copy: Stored, original: Stored | None) -> bool:
     parts = (rows[start : start + _ROWS_AT_ONCE] for start in rows[::_ROWS_AT_ONCE])
     rounding = 0.0 if copy.dtype in ("float32", original.dtype) else ROUNDING
     return all(nearly_equal(copy.read(part), original.read(part), rounding) for part in parts)
-
-
-def _templates(template: str | dict[str, str] | None) -> dict[str, str]:
-    named = template if isinstance(template, dict) else {"default": template or ""}
-    return {name: text.replace("\r\n", "\n").strip() for name, text in named.items()}

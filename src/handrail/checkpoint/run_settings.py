@@ -1,6 +1,8 @@
-"""Finds a model's handrail.toml: its own or, for one checkpoint of a training run, the run's."""
+"""Finds a model's files of settings: its own or, for one checkpoint of a training run, the run's."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from handrail.checkpoint.places import own_places
 from handrail.core.settings_format import FILE_NAME
@@ -9,6 +11,11 @@ from handrail.repo.folder import Folder, read_text, some
 
 # The settings that say which model to serve.
 LOCATORS = ("subfolder", "base_model", "use_adapter", "adapters")
+
+
+def generation_config(places: Iterable[Folder]) -> dict[str, Any]:
+    """Return the values of the first generation_config.json in `places`, or an empty dict if there is none."""
+    return next((place.json("generation_config.json") for place in places if "generation_config.json" in place), {})
 
 
 def settings_home(root: Folder) -> Folder | None:

@@ -45,7 +45,8 @@ def chat(
     hello = Chat((with_images(Message(role="user", content="Hello"), images),))
     request = Request(hello, params, split_reasoning=True, field="message", adapter_id=adapter_id)
     with closing(load_with_handler(model, {"overflow": "truncate"} | settings, handler)) as service:
-        if not (handler or service.settings.prompt_template):  # fail now on anything that would fail at every turn
+        if not (handler or service.find_version(adapter_id).settings.prompt_template):
+            # Fail now on anything that would fail at every turn.
             service.prepare([replace(request, field="MODEL")])
         note(_HELP)
         _converse(service, request, images)

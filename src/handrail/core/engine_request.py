@@ -42,7 +42,6 @@ class LoadedAdapter:
 
     identity: Identity
     weights: Any  # from the runner's `load_adapter`, and only for that runner to read
-    vision: Any = None  # the ImageEncoder that applies this adapter, if the model takes images
 
     @property
     def digest(self) -> str:

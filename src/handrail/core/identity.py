@@ -9,7 +9,7 @@ from handrail.core.version import VERSION
 class Identity:
     name: str
     base: str
-    digest: str  # a hash of the base's weights and the adapter's, as they are stored
+    digest: str  # a hash of the weights, the tokenizer, the templates and the settings that change an answer
 
     @property
     def fingerprint(self) -> str:

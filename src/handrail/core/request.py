@@ -1,11 +1,13 @@
 """What a caller asks for, before any default is applied or any text is tokenised."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from handrail.core.classifier import Classification
 from handrail.core.credential import CREDENTIAL
+from handrail.core.model_version import ModelVersion
 from handrail.core.prompt import Chat, Prompt
 from handrail.core.sampling import Convention, SamplingParams
 
@@ -18,6 +20,18 @@ class Grammar:
     value: Any = None
     field: str = "grammar"  # what the caller named it, for errors
     prefix: str = ""  # the start of the reply that the caller wrote, which the grammar continues
+
+
+@dataclass(frozen=True, slots=True)
+class HookInputs:
+    """The parts of a payload that only a handler's hooks read. The service that runs the hooks takes them off."""
+
+    user: str | None = None  # the end user, as the caller named them
+    own_fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # keys that the protocol does not know
+    # Advice for each of those keys that looks like a misspelt parameter. It is refused unless `preprocess` removes it.
+    suspects: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Parses the payload again with the settings of the version that `preprocess` has chosen.
+    reparse: "Callable[[ModelVersion], Request] | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +59,8 @@ class Request:
     classification: Classification | None = None  # required by a classifier, which refuses requests without it
     adapter_id: str | None = None  # the name of an adapter; an unknown name is refused
     model: str | None = None  # like `adapter_id`, but any name is accepted if no adapters are configured
+    version: ModelVersion | None = None  # the version that answers; if None, those two names choose it in `prepare`
+    hook_inputs: HookInputs | None = None
 
     # These two are set once a `preprocess` hook has run, because the hook may have changed the request.
     preprocessed: bool = False  # the request was checked against `fixed` before the hook ran, and is not checked again

@@ -55,12 +55,23 @@ class SettingsSources:
         sources._file = {} if file is None else _validated(read_settings_file(file, name), name)
         return sources
 
+    @property
+    def file_values(self) -> Mapping[str, Any]:
+        """The validated settings of the handrail.toml."""
+        return self._file
+
+    @property
+    def operator_values(self) -> Mapping[str, Any]:
+        """The validated settings of the environment variables and the arguments, unless they only repeat the file."""
+        given = self._variables | self._arguments
+        return {name: value for name, value in given.items() if name not in self._file or self._file[name] != value}
+
     def is_from_file(self, name: str) -> bool:
         return name in self._file and name not in self._variables | self._arguments
 
     def resolve(self, generation_config: Mapping[str, Any] | None = None) -> Settings:
-        model = _read_generation_config(generation_config or {})
-        model = _validated(model, "generation_config.json", "generation_config")
+        warn_of_unapplied(generation_config or {})
+        model = generation_values(generation_config or {})
         settings = Settings.model_construct(**(model | self._file | self._variables | self._arguments))
         if settings.admin_key in (settings.api_key or ()):
             raise SettingsError("admin_key is the same as api_key, so any caller could load adapters. Change one.")
@@ -136,14 +147,19 @@ _NOT_APPLIED: Mapping[str, object] = {
 }
 
 
-def _read_generation_config(config: Mapping[str, Any]) -> dict[str, Any]:
+def warn_of_unapplied(config: Mapping[str, Any]) -> None:
+    """Log a warning for each option of a generation_config.json that would change the text in transformers."""
     for name, neutral in _NOT_APPLIED.items():
         if config.get(name) not in (None, neutral):
             logger.warning("generation_config.json sets %s, which Handrail does not apply.", name)
+
+
+def generation_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the validated settings that a generation_config.json gives."""
     values = {name: config[name] for name in SAMPLING_SETTINGS if name in config}
     if config.get("stop_strings"):
         values["stop"] = config["stop_strings"]
-    return values
+    return _validated(values, "generation_config.json", "generation_config")
 
 
 class _Variables(EnvSettingsSource):

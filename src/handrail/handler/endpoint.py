@@ -7,21 +7,15 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from handrail.core.errors import HandrailError, InputError, LoadError, OutdatedError
-from handrail.protocols.classification import protocol_for
-from handrail.protocols.handler import HandlerRequest, inline_error
+from handrail.core.errors import LoadError, OutdatedError
 from handrail.protocols.hook_request import HookRequest
 from handrail.server.hosts import join_host, report_health
+from handrail.service.call import Call, answer_payload
 from handrail.service.hooks.methods import HOOKS, find_hooks
 from handrail.service.prepared import PreparedRequest
 
 if TYPE_CHECKING:
     from handrail.service.interface import Service
-
-_NO_STREAM = (
-    "is not available, as this handler returns whole replies. Remove it. To stream, set extend_host = true in "
-    "handrail.toml, run `handrail serve`, or in Python call handler.stream(payload)."
-)
 
 logger = logging.getLogger(__name__)
 
@@ -69,26 +63,14 @@ class EndpointHandler:
 
         The result is a list with one reply for each input, in order, unless the settings give it another shape.
         """
-        service = self._service
-        try:
-            body = protocol_for(HandlerRequest, service.info.classifier).parse(payload, service.settings)
-            # A client that waits for events would read nothing from a JSON reply, and report no error.
-            if body.stream and not service.info.classifier:
-                raise InputError("stream", _NO_STREAM)
-            return body.to_response(service.generate(body.to_requests(service.settings)), service.settings)
-        except HandrailError as error:
-            if (reply := inline_error(error, payload, service.settings)) is None:
-                raise
-            return reply
+        return answer_payload(self._service, payload)
 
     def stream(self, payload: Mapping[str, Any]) -> Generator[str, None, None]:
         """Yield the `generated_text` for one input in pieces, as it is generated.
 
         Closing or dropping the generator cancels the request.
         """
-        settings = self._service.settings
-        body = HandlerRequest.parse(payload, settings).with_stream(True)
-        [prepared] = self._service.prepare(body.to_requests(settings))
+        [prepared] = self._service.prepare(Call(self._service, payload, stream=True).parse())
         return self._texts(prepared)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:

@@ -17,7 +17,7 @@ from handrail.checkpoint.extra_weights import account_for_files, read_trained, w
 from handrail.checkpoint.find import find_files, find_other
 from handrail.checkpoint.layout import NOT_FOR_TEXT
 from handrail.checkpoint.named_adapter import AdapterReader, find_adapter
-from handrail.checkpoint.run_settings import settings_file_of
+from handrail.checkpoint.run_settings import generation_config, settings_file_of
 from handrail.checkpoint.shards import weight_files
 from handrail.checkpoint.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
 from handrail.checkpoint.tower import TEXT_ONLY, in_tower, why_no_images
@@ -76,7 +76,8 @@ def _with_adapters(root: Folder, checkpoint: Checkpoint, only_in_repo: bool) -> 
         except LoadError as error:
             raise LoadError(f"The adapter {name} cannot be served. {error}") from error
     headed = [name for name, each in adapters.items() if value_head_file(each.folder)]
-    notes = (f"The value head beside the adapter {name} is not used." for name in headed)
+    notes = [f"The value head beside the adapter {name} is not used." for name in headed]
+    notes += [f"About the adapter {name}: {warning}" for name, each in adapters.items() for warning in each.warnings]
     return replace(checkpoint, adapters=adapters, notes=(*checkpoint.notes, *notes))
 
 
@@ -85,7 +86,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
     sources = sources.with_file(settings_file_of(root, notes) if settings_text is None else settings_text)
     files = find_files(root, sources.resolve(), notes)
 
-    generation = next((p.json("generation_config.json") for p in files.places if "generation_config.json" in p), {})
+    generation = generation_config(files.places)
     settings = sources.resolve(generation)
     trusted, record = settings.trust_remote_code, read_trainer_record(files.folder)
     if record.system_prompt and settings.system_prompt is None:
@@ -122,6 +123,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
         revision=root.repo.revision,
         files=files,
         settings=settings,
+        sources=sources,
         config=config,
         tokenizer=tokenizer,
         eos_token_ids=eos_token_ids(tokenizer, config, generation, settings.eos_token_id),

@@ -10,7 +10,9 @@ from handrail.core.json_values import Json
 from handrail.core.prompt import Chat, Prompt, ReasoningEffort
 from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
+from handrail.core.settings import Settings
 from handrail.protocols.base import EndUser, GenerationRequest, SamplingModel, end_user, expect
+from handrail.protocols.hints import with_advice
 
 # Maps a caller's name for a sampling param to ours. An SDK sends the params that its API lacks through `extra_body`.
 SAMPLING_NAMES = {
@@ -73,6 +75,10 @@ class APIRequest(SamplingModel, GenerationRequest):
     @classmethod
     def to_token_count(cls, count: int) -> TokenCount:
         return {"input_tokens": count}
+
+    @classmethod
+    def own_keys(cls, payload: Mapping[str, Any], settings: Settings) -> dict[str, str]:
+        return with_advice(payload, {*cls.known_names(), *cls.unsupported, *_NEUTRAL}, cls.known_names())
 
     @classmethod
     def _check_neutral(cls, name: str, value: object) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from handrail.core.classifier import Classification, Classifier, ScoreFunction
 from handrail.core.errors import InputError, suggest
@@ -23,7 +23,7 @@ from handrail.protocols.base import (
     Unsupported,
     end_user,
 )
-from handrail.protocols.handler import HandlerRequest, VertexRequest, is_batch, single_prompt
+from handrail.protocols.handler import HandlerRequest, is_batch
 
 _WHOLE_CONTEXT = 2**31
 
@@ -63,6 +63,7 @@ class ClassificationRequest(HandlerRequest):
     """A handler's payload for a classifier, which answers with labels and their scores."""
 
     parameter_names = ClassificationParameters.known_names()
+    reads_model = False
 
     parameters: ClassificationParameters = ClassificationParameters.model_validate({})  # type: ignore[assignment]
 
@@ -90,17 +91,11 @@ class ClassificationRequest(HandlerRequest):
             for field, prompt in self._prompts(settings).items()
         ]
 
-    def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any:
+    def to_mixed_response(self, outputs: Sequence[RequestOutput], settings: Sequence[Settings]) -> Any:
         # After a `postprocess` hook an output has no labels, only the text that the hook made from the best label.
-        if settings.reply_format != "objects" or settings.reply_keys or not outputs[0].labels:
-            return super().to_response(outputs, settings)
+        if settings[0].reply_format != "objects" or settings[0].reply_keys or not outputs[0].labels:
+            return super().to_mixed_response(outputs, settings)
         return [list(output.labels) for output in outputs]
-
-
-class VertexClassificationRequest(VertexRequest):
-    instances: Annotated[  # type: ignore[assignment]
-        list[Annotated[ClassificationRequest, AfterValidator(single_prompt)]], Field(fail_fast=True)
-    ]
 
 
 def protocol_for(protocol: Any, classifier: Classifier | None) -> Any:
@@ -108,8 +103,7 @@ def protocol_for(protocol: Any, classifier: Classifier | None) -> Any:
 
     A protocol with no such variant is returned unchanged too, and the service then refuses its requests.
     """
-    own = {HandlerRequest: ClassificationRequest, VertexRequest: VertexClassificationRequest}
-    return own.get(protocol, protocol) if classifier else protocol
+    return ClassificationRequest if classifier and protocol is HandlerRequest else protocol
 
 
 def _as_pair(item: object) -> object:

@@ -1,8 +1,12 @@
 """Advice for a caller who sent a field that the route does not know."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from handrail.core.errors import suggest
+from handrail.core.errors import InputError, suggest
+
+MAX_OWN_KEYS = 256  # each is compared with every parameter's name
+_SHORTEST_STEM = 4  # as in `temp` for `temperature`
 
 # The fields that only some routes take, each listed under the first route that takes it.
 _FIELDS = {
@@ -47,6 +51,21 @@ def route_hint(name: object, known: Collection[str]) -> str:
     route = _ROUTE_OF[name]
     refused = ", which refuses it too" if name in _REFUSED.get(route, "").split() else ""
     return f" It belongs to {route}{refused}{f'; here, use {own}' if own else ''}."
+
+
+def near_miss(name: str, known: Collection[str]) -> str:
+    """Return advice if a key looks like one of `known` that is misspelt or cut short, or like another route's field."""
+    longer = sorted(each for each in known if len(name) >= _SHORTEST_STEM and each.startswith(name.lower()))
+    return route_hint(name, known) or suggest(name, known) or (f" Did you mean {longer[0]}?" if longer else "")
+
+
+def with_advice(payload: Mapping[str, Any], taken: Collection[str], known: Collection[str]) -> dict[str, str]:
+    """Return each key of a payload that is not `taken`, with its `near_miss` among the `known` names."""
+    own = [name for name, value in payload.items() if isinstance(name, str) and name not in taken and value is not None]
+    if len(own) > MAX_OWN_KEYS:
+        problem = f"has {len(own):,} keys that are no parameters, and the limit is {MAX_OWN_KEYS}."
+        raise InputError("payload", f"{problem} Put them in one object.")
+    return {name: near_miss(name, known) for name in own}
 
 
 def field_hint(name: object, known: Collection[str]) -> str:

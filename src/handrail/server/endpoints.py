@@ -20,13 +20,13 @@ from handrail.prompts.privacy import PLACEHOLDER, WOULD_REVEAL, VisiblePrompt
 from handrail.protocols import handler, openai, tgi
 from handrail.protocols.api import APIRequest
 from handrail.protocols.base import ErrorFormat, GenerationRequest, KeepsAlive, StreamEncoder
-from handrail.protocols.classification import protocol_for
 from handrail.server.auth import credential
 from handrail.server.context import RequestContext, get_context
 from handrail.server.errors import RouteOffError
 from handrail.server.metrics import MEDIA_TYPE
 from handrail.server.playground import render_page
 from handrail.server.responses import EventStreamResponse, JSONResponse
+from handrail.service.call import Call
 from handrail.service.interface import CustomCall, Preprocessed
 from handrail.service.prepared import PreparedRequest
 
@@ -49,19 +49,18 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     """
     context = get_context(request)
     context.errors = protocol.errors
-    settings, service = context.state.settings, context.state.service
+    return await _answer(Call(context.state.service, context.body, protocol), protocol.errors, context)
 
-    def parse() -> tuple[GenerationRequest, list[Request]]:
-        body = protocol_for(protocol, service.info.classifier).parse(context.body, settings)
-        return body, body.to_requests(settings)
+
+async def _answer(call: Call, errors: ErrorFormat, context: RequestContext) -> Response:
+    service = context.state.service
 
     def prepare() -> tuple[list[PreparedRequest], StreamEncoder | None]:
-        prepared = call.prepare()
-        return prepared, body.stream_encoder(prepared) if prepared[0].request.stream else None
+        prepared = preprocessed.prepare()
+        return prepared, call.body.stream_encoder(prepared) if prepared[0].request.stream else None
 
-    body, sent = await context.run_in_thread(parse)
-    call = await _preprocess(context, sent)
-    has_images = service.info.takes_images and any(images_in(each.prompt) for each in call.requests)
+    preprocessed = await _preprocess(context, await context.run_in_thread(call.parse))
+    has_images = service.info.takes_images and any(images_in(each.prompt) for each in preprocessed.requests)
     run = partial(context.state.run_in_thread, "images") if has_images else context.run_in_thread
     prepared, encoder = await run(prepare)
     headers = {
@@ -70,12 +69,12 @@ async def generate(protocol: type[GenerationRequest], request: HTTPRequest) -> R
     }
     generation = _Generation(context, prepared)
     if encoder:
-        context.errors = encoder if isinstance(encoder, ErrorFormat) else protocol.errors
+        context.errors = encoder if isinstance(encoder, ErrorFormat) else errors
         return EventStreamResponse(generation.stream(encoder), headers=_STREAM_HEADERS | headers)
     outputs = await generation.wait()
 
     def respond() -> Response:
-        return JSONResponse(body.to_response(outputs, service.settings), headers=headers)
+        return JSONResponse(call.respond(prepared, outputs), headers=headers)
 
     is_long = _num_tokens(outputs) > _LONG_RESPONSE
     response = await context.state.run_in_thread("small", respond) if is_long else respond()
@@ -189,10 +188,11 @@ async def predict(request: HTTPRequest) -> Response:
         return JSONResponse(await _call_custom(custom, context.body))
     if state.settings.tgi_compat:
         return await generate(tgi.CompatGenerateRequest, request)
+    call, context.errors = Call(state.service, context.body), handler.HandlerRequest.errors
     try:
-        return await generate(handler.HandlerRequest, request)
+        return await _answer(call, context.errors, context)
     except HandrailError as error:
-        if (reply := handler.inline_error(error, context.body, state.settings)) is None:
+        if (reply := call.inline_error(error)) is None:
             raise
         context.fail(error)
         return JSONResponse(reply)
@@ -276,10 +276,8 @@ def _tokens(prompt: VisiblePrompt, context: RequestContext) -> list[Any]:
 
 async def _visible_prompt(protocol: type[GenerationRequest], context: RequestContext) -> VisiblePrompt:
     """Tokenise the body's prompt, and return as much of it as the caller may see."""
-    settings = context.state.settings
-    sent = await context.run_in_thread(lambda: protocol.parse(context.body, settings).to_requests(settings))
-    call = await _preprocess(context, sent)
-    return await context.run_in_thread(call.tokenize)
+    sent = await context.run_in_thread(Call(context.state.service, context.body, protocol).parse)
+    return await context.run_in_thread((await _preprocess(context, sent)).tokenize)
 
 
 async def health(request: HTTPRequest) -> Response:

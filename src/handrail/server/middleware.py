@@ -15,7 +15,7 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handrail.core.credential import CREDENTIAL
+from handrail.core.credential import CREDENTIAL, REQUEST_ID
 from handrail.protocols.base import ErrorFormat
 from handrail.server.auth import credential
 from handrail.server.body import parse_json, read_body
@@ -89,9 +89,11 @@ class ContextMiddleware:
                 context.fail(ClientDisconnect())
                 context.abort(ClientDisconnect())
 
+        token = REQUEST_ID.set(context.id)
         try:
             await self.app(scope, receive, send_in_time)
         finally:
+            REQUEST_ID.reset(token)
             del scope[SCOPE_KEY]  # an idle connection keeps its last scope, and would keep the body and the outputs
         if self.has_body:
             self.state.metrics.count_request(context.error.error_type if context.error else None, context.elapsed)

@@ -89,8 +89,8 @@ async def list_models(request: Request) -> Response:
 
 async def get_model(request: Request) -> Response:
     context = get_context(request)
-    identity = await context.run_in_thread(partial(context.state.service.find_model, request.path_params["name"]))
-    return JSONResponse(_card(context.state, identity))
+    find = partial(context.state.service.find_version, model=request.path_params["name"])
+    return JSONResponse(_card(context.state, (await context.run_in_thread(find)).identity))
 
 
 async def load_adapter(request: Request) -> Response:

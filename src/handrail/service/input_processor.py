@@ -3,14 +3,14 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from handrail.core.cancellation import check_cancelled
 from handrail.core.classifier import Classifier
-from handrail.core.engine_request import Constraint, EngineRequest, LoadedAdapter, Task
-from handrail.core.errors import InputError, PromptTooLongError, SettingsError
+from handrail.core.engine_request import Constraint, EngineRequest, Task
+from handrail.core.errors import InputError, PromptTooLongError
 from handrail.core.fixed import check_fixed
-from handrail.core.identity import Identity
+from handrail.core.model_version import ModelVersion
 from handrail.core.output_format import OutputFormat
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
@@ -18,17 +18,15 @@ from handrail.core.settings import Settings
 from handrail.core.validation import brief
 from handrail.media.interface import ImageEncoder
 from handrail.outputs.formats import resolve_output_format
-from handrail.outputs.grammar import GrammarCompiler
 from handrail.outputs.labels import spell_labels
-from handrail.prompts.privacy import PromptPrivacy, VisiblePrompt
-from handrail.prompts.prompter import Prompter
+from handrail.prompts.privacy import VisiblePrompt
 from handrail.prompts.reply import reply_token_ids
 from handrail.prompts.truncation import TokenizedPrompt
-from handrail.protocols.grammars import default_grammar
 from handrail.service import limits
 from handrail.service.adapters import AdapterRegistry
 from handrail.service.interface import ModelInfo
 from handrail.service.prepared import PreparedRequest
+from handrail.service.versions import LoadedVersion
 
 # People tokenise a prompt to learn how far over the context it is, so this may exceed the context.
 MAX_TOKENIZED = 32_768
@@ -36,101 +34,83 @@ MAX_TOKENIZED = 32_768
 
 @dataclass(frozen=True, slots=True)
 class _ChosenModel:
-    """The model or named adapter that answers one request, with what reads that request's text and images."""
+    """The version that answers one request, with what reads that request's text and images."""
 
-    identity: Identity
-    adapter: LoadedAdapter | None
-    prompter: Prompter
-    vision: ImageEncoder | None
+    version: ModelVersion
+    settings: Settings
+    loaded: LoadedVersion
+    vision: ImageEncoder | None  # shares cached images only with the same caller
 
 
 class InputProcessor:
     """Checks and tokenises requests for LocalService. `Service` documents the methods. Any thread may call them."""
 
-    def __init__(
-        self,
-        info: ModelInfo,
-        settings: Settings,
-        prompter: Prompter,
-        grammars: GrammarCompiler,
-        adapters: AdapterRegistry,
-    ) -> None:
-        self._info, self._settings = info, settings
-        self._prompter, self._grammars, self._adapters = prompter, grammars, adapters
-        self._privacy = PromptPrivacy(prompter, settings)
-        self._default_grammar = default_grammar(settings)
-
-    def check_default_grammar(self) -> None:
-        """Raise SettingsError if the settings' grammar does not compile, so that the start fails, not each request."""
-        try:
-            if self._default_grammar:
-                self._grammars.compile(self._default_grammar)
-        except InputError as error:
-            raise SettingsError(f"Setting {error}") from None
+    def __init__(self, info: ModelInfo, adapters: AdapterRegistry) -> None:
+        self._info, self._adapters = info, adapters
 
     def check_fixed(self, request: Request) -> None:
-        if self._settings.fixed and not request.preprocessed:
-            prompter, prompt = self._prompter, request.prompt
-            is_raw, skips_template = prompter.is_raw(prompt), prompter.skips_prompt_template(prompt)
-            check_fixed(request, self._settings, self._default_grammar, is_raw, skips_template)
+        self._check_fixed(request, self._choose_model(request))
 
     def prepare(self, requests: Sequence[Request]) -> list[PreparedRequest]:
         """Return one prepared request for each reply. A prompt is tokenised and its grammar compiled only once."""
-        limits.check_num_replies(requests, self._settings)
-        prompts = list(map(self._prepare, requests))
-        limits.check_echoes(prompts, self._settings)
+        found = cache(self._adapters.find)  # so that a name stands for one version throughout the call
+        chosen = [self._choose_model(each, each.version or found(each.adapter_id, each.model)) for each in requests]
+        all_settings = [model.settings for model in {model.version: model for model in chosen}.values()]
+        for settings in all_settings:
+            limits.check_num_replies(requests, settings)
+        prompts = list(map(self._prepare, requests, chosen))
+        for settings in all_settings:
+            limits.check_echoes(prompts, settings)
         prepared = [
             replace(each, engine_request=each.engine_request.fork(number))
             for each in prompts
             for number in range(each.request.n)
         ]
-        limits.check_num_sequences(prepared, self._settings)
+        limits.check_num_sequences(prepared, self._adapters.default.settings)
         return prepared
 
     def prepare_scoring(
         self, prepared: PreparedRequest, reply: str, eos_token_id: int | None
     ) -> PreparedRequest | None:
         info, request = self._info, replace(prepared.request, stream=False)
-        text = prepared.prompt_text
-        prompter = self._adapters.own_prompter(prepared.engine_request.adapter) or self._prompter
-        ids = reply_token_ids(prompter, request.prompt, text, reply, info.eos_token_ids, eos_token_id)
+        text, loaded = prepared.prompt_text, prepared.version.loaded
+        ids = reply_token_ids(loaded.prompter, request.prompt, text, reply, loaded.eos_token_ids, eos_token_id)
         if not ids or max(ids) >= info.vocab_size or len(prepared.prompt_token_ids) + len(ids) >= info.context_length:
             return None
-        return PreparedRequest(request, prepared.engine_request.scoring(ids), prepared.identity, text)
+        return PreparedRequest(request, prepared.engine_request.scoring(ids), prepared.version, text)
 
     def tokenize(self, request: Request) -> VisiblePrompt:
-        self.check_fixed(request)
         model = self._choose_model(request)
-        if self._truncates(request):
-            prompt = self._tokenize(request, model, self._resolve_params(request))
+        self._check_fixed(request, model)
+        if self._truncates(request, model):
+            prompt = self._tokenize(request, model, self._resolve_params(request, model))
         else:
-            limit = max(self._info.max_input_tokens, MAX_TOKENIZED)
-            prompt = model.prompter.encode(request.prompt, limit, False, request.field, model.vision)
-        return self._privacy.visible(request, prompt, model.vision)
+            limit = max(self._max_input_tokens(model), MAX_TOKENIZED)
+            prompt = model.loaded.prompter.encode(request.prompt, limit, False, request.field, model.vision)
+        return model.loaded.privacy.visible(request, prompt, model.vision)
 
-    def _prepare(self, request: Request) -> PreparedRequest:
+    def _prepare(self, request: Request, model: _ChosenModel) -> PreparedRequest:
         check_cancelled()
-        self.check_fixed(request)
-        self._privacy.check(request)
-        model = self._choose_model(request)
+        self._check_fixed(request, model)
+        model.loaded.privacy.check(request)
         if self._info.classifier:
             return self._prepare_classification(request, model, self._info.classifier)
-        params = self._resolve_params(request)
+        params = self._resolve_params(request, model)
         self._check_ids("logit_bias", *params.logit_bias)
-        limits.check_params(params, self._settings)
-        request = self._with_default_reply(request, params)
+        limits.check_params(params, model.settings)
+        request = self._with_default_reply(request, model, params)
         if request.candidate_labels:
             return self._prepare_labels(request, model, params)
         return self._prepare_generation(request, model, params)
 
     def _prepare_generation(self, request: Request, model: _ChosenModel, params: SamplingParams) -> PreparedRequest:
         prompt = self._tokenize(request, model, params)
-        most = self._max_new_tokens(request, params, self._info.context_length - len(prompt.ids))
-        output_format = resolve_output_format(request, prompt.text, self._prompter.parser_config)
+        most = self._max_new_tokens(request, model, params, len(prompt.ids))
+        output_format = resolve_output_format(request, prompt.text, model.loaded.prompter.parser_config)
         params = params.replace(max_new_tokens=most, min_new_tokens=min(params.min_new_tokens, most))
-        constraint = self._constraint(output_format, params)
+        constraint = self._constraint(model, output_format, params)
         prepared = self._with_prompt(replace(request, params=params), model, "generate", prompt)
-        eos_token_ids = frozenset() if params.ignore_eos else self._info.eos_token_ids
+        eos_token_ids = frozenset(() if params.ignore_eos else model.loaded.eos_token_ids)
         engine_request = replace(prepared.engine_request, eos_token_ids=eos_token_ids, constraint=constraint)
         return replace(prepared, engine_request=engine_request, output_format=output_format)
 
@@ -139,8 +119,8 @@ class InputProcessor:
             other = request.grammar.field if request.grammar else "best_of"
             raise InputError("candidate_labels", f"cannot be combined with {other}. Send one of them.")
         prompt = self._tokenize(request, model, params)
-        encode = partial(model.prompter.encode_reply, prompt.text)
-        labels = spell_labels(request.candidate_labels, encode, self._info.eos_token_ids)
+        encode = partial(model.loaded.prompter.encode_reply, prompt.text)
+        labels = spell_labels(request.candidate_labels, encode, model.loaded.eos_token_ids)
         self._check_ids("candidate_labels", *(max(label.ids) for label in labels))
         longest = max(len(label.ids) for label in labels)
         # A sequence that is scored to its end also samples one token, which needs room in the context.
@@ -149,7 +129,7 @@ class InputProcessor:
                 raise InputError("candidate_labels", f"has a label of {longest:,} tokens, which fills the context.")
             prompt = self._tokenize(request, model, params, room)
         # The labels share their prompt's cache even if `prefix_cache` is off. A random salt then hides it from others.
-        salt = request.cache_salt if self._settings.prefix_cache else secrets.token_hex(8)
+        salt = request.cache_salt if model.settings.prefix_cache else secrets.token_hex(8)
         request = replace(request, params=params.replace(max_new_tokens=longest), cache_salt=salt)
         return replace(self._with_prompt(request, model, "score", prompt), label_tokens=labels)
 
@@ -167,7 +147,7 @@ class InputProcessor:
             self._engine_request(request, model, "classify", classifier.unpadded(prompt.ids)),
             classification=replace(asked, labels=classifier.labels, function_to_apply=function),
         )
-        return PreparedRequest(request, engine_request, model.identity, prompt.text)
+        return PreparedRequest(request, engine_request, model.version, prompt.text)
 
     def _with_prompt(
         self, request: Request, model: _ChosenModel, task: Task, prompt: TokenizedPrompt
@@ -176,12 +156,19 @@ class InputProcessor:
 
         Call this after every check, because images are costly to encode.
         """
-        echo = self._privacy.echo(request, prompt, model.vision)
+        echo = model.loaded.privacy.echo(request, prompt, model.vision)
         engine_request = self._engine_request(request, model, task, prompt.ids)
-        engine_request = replace(engine_request, turn_ends=self._turn_ends(prompt.ids))
+        engine_request = replace(engine_request, turn_ends=self._turn_ends(model, prompt.ids))
         if model.vision and prompt.images:
             engine_request = model.vision.encode(engine_request, prompt.images)
-        return PreparedRequest(request, engine_request, model.identity, prompt.text, echo)
+        return PreparedRequest(
+            request,
+            engine_request,
+            model.version,
+            prompt.text,
+            echo,
+            chat_regions=model.loaded.prompter.parser_config.regions,
+        )
 
     def _engine_request(self, request: Request, model: _ChosenModel, task: Task, ids: tuple[int, ...]) -> EngineRequest:
         """Return an engine request with the fields that every task needs, including the cache salt and divisions."""
@@ -191,68 +178,78 @@ class InputProcessor:
             task,
             request.field,
             num_prompt_top_tokens=request.num_prompt_top_tokens,
-            adapter=model.adapter,
+            adapter=model.loaded.adapter,
             cache_salt=request.cache_salt,
-            cache_divisions=self._privacy.cache_divisions(request, ids),
+            cache_divisions=model.loaded.privacy.cache_divisions(request, ids),
         )
 
-    def _choose_model(self, request: Request) -> _ChosenModel:
-        adapters = self._adapters
-        adapter = adapters.resolve(request)
-        vision: ImageEncoder | None = adapter.vision if adapter else adapters.default_vision
+    def _choose_model(self, request: Request, version: ModelVersion | None = None) -> _ChosenModel:
+        version = version or request.version or self._adapters.find(request.adapter_id, request.model)
+        vision: ImageEncoder | None = version.loaded.vision
         if vision and any(owner := (request.cache_salt, request.credential, request.user)):
             vision = vision.with_salt(ascii(owner))
-        identity = adapter.identity if adapter else adapters.default
-        return _ChosenModel(identity, adapter, adapters.own_prompter(adapter) or self._prompter, vision)
+        return _ChosenModel(version, version.settings, version.loaded, vision)
 
-    def _resolve_params(self, request: Request) -> SamplingParams:
-        settings = self._settings
+    def _check_fixed(self, request: Request, model: _ChosenModel) -> None:
+        if model.settings.fixed and not request.preprocessed:
+            loaded, prompt = model.loaded, request.prompt
+            is_raw, skips_template = loaded.prompter.is_raw(prompt), loaded.prompter.skips_prompt_template(prompt)
+            check_fixed(request, model.settings, loaded.default_grammar, is_raw, skips_template)
+
+    def _resolve_params(self, request: Request, model: _ChosenModel) -> SamplingParams:
+        settings = model.settings
         return request.params.resolve(settings.sampling_defaults, settings.clamp, request.convention, request.n)
 
-    def _with_default_reply(self, request: Request, params: SamplingParams) -> Request:
+    def _with_default_reply(self, request: Request, model: _ChosenModel, params: SamplingParams) -> Request:
         """Add the settings' grammar or labels, unless the request asks for a reply that they would rule out."""
         has_own = request.grammar or request.candidate_labels or request.offers_tools
         if has_own or request.free_text or params.ignore_eos or request.params.max_new_tokens == 0:
             return request
-        return replace(request, grammar=self._default_grammar, candidate_labels=self._settings.candidate_labels)
+        return replace(request, grammar=model.loaded.default_grammar, candidate_labels=model.settings.candidate_labels)
 
     def _tokenize(
         self, request: Request, model: _ChosenModel, resolved: SamplingParams, room: int | None = None
     ) -> TokenizedPrompt:
         """Encode the prompt within its limit, and within `room` tokens if that is given."""
-        context_length, limit = self._info.context_length, self._info.max_input_tokens
+        context_length, limit = self._info.context_length, self._max_input_tokens(model)
         if request.params.max_new_tokens == 0:  # no room need be left for a reply
-            limit = min(context_length, self._settings.max_input_tokens or context_length)
+            limit = min(context_length, model.settings.max_input_tokens or context_length)
         limit = min(limit, request.params.truncate or limit, room or limit)
         # Leave room for the reply, but keep at least half the context for the prompt.
         if request.if_no_room == "cut_prompt":
             limit = min(limit, max(context_length - resolved.max_new_tokens, context_length // 2))
         try:
-            prompt = model.prompter.encode(request.prompt, limit, self._truncates(request), request.field, model.vision)
+            prompt = model.loaded.prompter.encode(
+                request.prompt, limit, self._truncates(request, model), request.field, model.vision
+            )
         except PromptTooLongError as error:
             context = f"The context is {context_length} tokens, the reply's included."
             raise PromptTooLongError(error.field, f"{error.problem} {context}") from None
         self._check_ids(request.field, min(prompt.ids), max(prompt.ids))
         return prompt
 
-    def _truncates(self, request: Request) -> bool:
-        asked = request.params.truncate is not None or request.if_no_room == "cut_prompt"
-        return asked or self._settings.overflow == "truncate"
+    def _max_input_tokens(self, model: _ChosenModel) -> int:
+        most = self._info.max_input_tokens
+        return min(most, model.settings.max_input_tokens or most)
 
-    def _turn_ends(self, ids: Sequence[int]) -> tuple[int, ...]:
+    def _truncates(self, request: Request, model: _ChosenModel) -> bool:
+        asked = request.params.truncate is not None or request.if_no_room == "cut_prompt"
+        return asked or model.settings.overflow == "truncate"
+
+    def _turn_ends(self, model: _ChosenModel, ids: Sequence[int]) -> tuple[int, ...]:
         """Return where the first turn ends, which may be a system prompt, and where the last one does.
 
         A later prompt is likely to begin with the tokens up to there. Templates may rewrite what follows the last turn.
         """
-        ends = [length for length, token in enumerate(ids, 1) if token in self._info.eos_token_ids]
+        ends = [length for length, token in enumerate(ids, 1) if token in model.loaded.eos_token_ids]
         return (*ends[:1], *ends[-1:])
 
-    def _max_new_tokens(self, request: Request, resolved: SamplingParams, room: int) -> int:
-        """Return the reply's token limit, given that the prompt leaves `room` tokens of the context."""
-        least = request.params.min_new_tokens
+    def _max_new_tokens(self, request: Request, model: _ChosenModel, resolved: SamplingParams, length: int) -> int:
+        """Return the token limit of the reply to a prompt of `length` tokens."""
+        least, room = request.params.min_new_tokens, self._info.context_length - length
         most = room if request.fill_context and "max_new_tokens" not in resolved.given else resolved.max_new_tokens
         if "max_new_tokens" not in request.params.given:
-            most = self._settings.clamped("max_new_tokens", max(most, least))
+            most = model.settings.clamped("max_new_tokens", max(most, least))
         # With 0, only the prompt is read, whatever range `clamp` sets for replies.
         elif not request.params.max_new_tokens:
             most = 0
@@ -266,12 +263,14 @@ class InputProcessor:
             raise InputError("min_new_tokens", f"is {least:,}, but the prompt leaves room for {room:,}. Lower it.")
         return min(most, room)
 
-    def _constraint(self, output_format: OutputFormat, params: SamplingParams) -> Constraint | None:
+    def _constraint(
+        self, model: _ChosenModel, output_format: OutputFormat, params: SamplingParams
+    ) -> Constraint | None:
         if (grammar := output_format.grammar) is None:
             return None
         if params.ignore_eos:
             raise InputError("ignore_eos", f"cannot be combined with {grammar.field}, which ends the reply.")
-        return self._grammars.compile(grammar)
+        return model.loaded.grammars.compile(grammar)
 
     def _check_ids(self, field: str, *ids: int) -> None:
         vocab_size = self._info.vocab_size

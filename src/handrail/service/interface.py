@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from handrail.core.cancellation import check_cancelled
 from handrail.core.classifier import Classifier
 from handrail.core.identity import Identity
+from handrail.core.model_version import ModelVersion
 from handrail.core.output import RequestOutput
 from handrail.core.output_format import Region
 from handrail.core.request import Request
@@ -27,7 +28,7 @@ from handrail.service.prepared import PreparedRequest
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
-    """The facts about a loaded model that never change while it is served."""
+    """The facts about a loaded model that never change while it is served. A named adapter's prompts may differ."""
 
     name: str  # the name under which it answers when a request names no adapter
     revision: str | None
@@ -63,9 +64,10 @@ class Preprocessed:
 class Service(Protocol):
     """One loaded model. Any thread may call any method."""
 
-    settings: Settings
+    settings: Settings  # the server's and the served model's; a named adapter's are in `find_version`
     info: ModelInfo
     custom: CustomCall | None
+    hook_names: frozenset[str]  # the hooks that the handler defines, such as "preprocess"
 
     # Answering requests.
 
@@ -141,15 +143,18 @@ class Service(Protocol):
         """Return each token with the bytes of `text` that it stands for."""
 
     def chat_regions(self) -> tuple[Region, ...]:
-        """Return the regions that mark what is not the answer in a chat reply, such as this model's thoughts."""
+        """Return the regions that mark what is not the answer in a chat reply, such as the served model's thoughts."""
 
     # Named adapters.
 
     def list_models(self) -> list[Identity]:
         """Return the model itself, and then each named adapter."""
 
-    def find_model(self, name: str) -> Identity:
-        """Return the model or adapter that answers a request whose `model` is `name`, or raise UnknownModelError."""
+    def find_version(self, adapter_id: str | None = None, model: str | None = None) -> ModelVersion:
+        """Return the version, with its settings, that now answers a request with these names, or raise InputError.
+
+        Put it in the request's `version`, so that the request is answered by the version whose settings parsed it.
+        """
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
         """Serve a folder or a Hub id under `name`. With `on_hub`, `path` is never taken for a folder."""

@@ -12,6 +12,7 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import HandrailError, LoadError
 from handrail.core.identity import Identity
+from handrail.core.model_version import ModelVersion
 from handrail.core.output import RequestOutput
 from handrail.core.output_format import Region
 from handrail.core.prompt import Text, TokenIds
@@ -19,11 +20,8 @@ from handrail.core.request import Request
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.engine.engine import Engine, EngineStatus
 from handrail.media.interface import ImageEncoder
-from handrail.outputs.detokenizer import Vocabulary
-from handrail.outputs.grammar import GrammarCompiler
 from handrail.outputs.labels import LabelRanker, scoring_requests
 from handrail.outputs.processor import BestOf, Listener, OutputProcessor, TopTokenBudget
-from handrail.prompts.classifier import ClassifierPrompter
 from handrail.prompts.privacy import VisiblePrompt
 from handrail.prompts.prompter import Prompter
 from handrail.prompts.tokenizer import TokenOffset
@@ -46,45 +44,34 @@ class LocalService(Service):
         draft_model: DraftModel | None = None,
         vision: ImageEncoder | None = None,
     ) -> None:
-        # The protocols see only the settings, so those must say whether images are really taken.
-        self.settings = settings = checkpoint.settings.model_copy(update={"images": vision is not None})
-        self.custom = None
+        self.custom, self.hook_names = None, frozenset()
         context_length = _context_length(checkpoint, runner)
-        self.engine = Engine(runner, settings, draft_model)
+        self.engine = Engine(runner, checkpoint.settings, draft_model)
         self._cleanup = ExitStack()
         self._cleanup.callback(self.engine.close)
         if vision:
             self._cleanup.callback(vision.close)
         try:
-            self._vocabulary = Vocabulary(checkpoint.tokenizer)
-            self.prompter = (ClassifierPrompter if checkpoint.classifier else Prompter)(
-                checkpoint.tokenizer, settings, vision or checkpoint.no_images
-            )
-            for warning in self.prompter.warnings:
-                logger.warning("%s", warning)
-            named = checkpoint.eos_token_ids | self.prompter.eos_token_ids
-            eos_token_ids = frozenset(token for token in named if 0 <= token < checkpoint.vocab_size)
-            self._grammars = GrammarCompiler(self._token_bytes, checkpoint.vocab_size, eos_token_ids)
-            self._adapters = AdapterRegistry(
-                checkpoint, runner, eos_token_ids, plan.get("device", "cpu") == "cpu", vision
-            )
+            self._adapters = AdapterRegistry(checkpoint, runner, plan, vision)
             self._cleanup.callback(self._adapters.close)
+            default = self._adapters.default
+            self.settings = settings = default.settings
+            self.prompter: Prompter = default.loaded.prompter  # the served model's; a named adapter may have another
             self.info = ModelInfo(
-                name=self._adapters.default.name,
+                name=default.identity.name,
                 revision=checkpoint.revision,
                 runner=runner.capabilities.name,
                 plan=plan,
                 vocab_size=checkpoint.vocab_size,
-                eos_token_ids=eos_token_ids,
+                eos_token_ids=default.loaded.eos_token_ids,
                 context_length=context_length,
                 max_input_tokens=min(context_length - 1, settings.max_input_tokens or context_length),
                 has_chat_template=self.prompter.has_chat_template,
                 takes_images=vision is not None,
                 classifier=checkpoint.classifier,
             )
-            self._inputs = InputProcessor(self.info, settings, self.prompter, self._grammars, self._adapters)
+            self._inputs = InputProcessor(self.info, self._adapters)
             self._warm_up()
-            self._inputs.check_default_grammar()
         except BaseException:
             self.close()
             raise
@@ -105,14 +92,15 @@ class LocalService(Service):
 
     def submit(self, prepared: Sequence[PreparedRequest], listener: Listener) -> Callable[[], None]:
         """Queue the requests. `listener` runs on the engine's thread, and a cancelled one ends before the next step."""
-        submissions, budget = [], TopTokenBudget(self.settings.max_top_tokens)
+        submissions = []
+        budget = TopTokenBudget(min((each.version.settings.max_top_tokens for each in prepared), default=0))
         for index, each in enumerate(prepared):
             signed = partial(_add_identity, listener, each.identity.name, each.identity.fingerprint)
             for engine_request, receiver in _sequences(each, signed):
                 processor = OutputProcessor(
                     index,
                     engine_request,
-                    self._vocabulary,
+                    each.version.loaded.vocabulary,
                     receiver,
                     budget,
                     stream=each.request.stream and each.params.best_of == 1,  # candidates are compared whole
@@ -142,10 +130,10 @@ class LocalService(Service):
         return self.prompter.parser_config.regions
 
     def list_models(self) -> list[Identity]:
-        return self._adapters.identities()
+        return [version.identity for version in self._adapters.versions()]
 
-    def find_model(self, name: str) -> Identity:
-        return self._adapters.find(name)
+    def find_version(self, adapter_id: str | None = None, model: str | None = None) -> ModelVersion:
+        return self._adapters.find(adapter_id, model)
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
         return self._adapters.load(name, path, on_hub)
@@ -165,13 +153,10 @@ class LocalService(Service):
         return outputs.get().error is None
 
     def expect_grammars(self) -> None:
-        self._grammars.tokenizer_info()
+        self._adapters.expect_grammars()
 
     def close(self) -> None:
         self._cleanup.close()
-
-    def _token_bytes(self, token: int) -> bytes:
-        return self._vocabulary.in_reply(token, self.prompter.parser_config.markup)
 
     def _trial_request(self, ids: tuple[int, ...], max_new_tokens: int) -> PreparedRequest:
         """Make an internal request for the warm-up or a probe, to which none of the settings' defaults apply."""

@@ -5,8 +5,9 @@ from typing import Self
 
 from handrail.core.engine_request import EngineRequest
 from handrail.core.identity import Identity
+from handrail.core.model_version import ModelVersion
 from handrail.core.output import ReplyPart
-from handrail.core.output_format import LabelTokens, OutputFormat
+from handrail.core.output_format import LabelTokens, OutputFormat, Region
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.protocols.hook_request import HookRequest
@@ -22,7 +23,7 @@ class HookState:
 
 @dataclass(frozen=True)
 class WorkerCall:
-    """A call that prepared requests in a worker process. The worker keeps them until the host drops this object."""
+    """A call whose result a worker process keeps until the host drops this object: prepared requests, or a version."""
 
     number: int
 
@@ -41,14 +42,19 @@ class PreparedRequest:
 
     request: Request  # after any hook, and with the settings' defaults filled in
     engine_request: EngineRequest
-    identity: Identity  # the model or adapter that answers
+    version: ModelVersion  # the model or adapter that answers, whose settings also shape the reply
     prompt_text: str = ""  # as the model sees it
     echo: str = ""  # what `return_full_text` puts before the new text
     output_format: OutputFormat = field(default_factory=OutputFormat)
     label_tokens: tuple[LabelTokens, ...] = ()  # each is scored by a sequence of its own
+    chat_regions: tuple[Region, ...] = ()  # as `Service.chat_regions`, for this version's template
     hook_state: HookState | None = None  # set by HookedService; without it, no hook sees the reply
     # Set by RemoteService. The worker then runs its own `engine_request`, of which the one here is a partial copy.
     worker_handle: WorkerHandle | None = None
+
+    @property
+    def identity(self) -> Identity:
+        return self.version.identity
 
     @property
     def params(self) -> SamplingParams:

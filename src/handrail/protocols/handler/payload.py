@@ -14,13 +14,14 @@ from handrail.protocols.base import (
     unknown_field,
 )
 from handrail.protocols.handler.inputs import TEXT_KEYS, holds_chat, is_batch
-from handrail.protocols.hints import route_hint
+from handrail.protocols.hints import route_hint, with_advice
 from handrail.protocols.images import (
     IMAGE_KEYS,
     has_images,
     holds_images,
     is_image,
 )
+from handrail.protocols.tgi import OTHER_NAMES
 
 _KEYS = ("inputs", "messages", "parameters", "stream")
 _CLIENT_KEYS = ("options", "model", "user")  # the Hub's and OpenAI's clients send these to any server
@@ -68,6 +69,17 @@ def missing_inputs(keys: Collection[str], settings: Settings) -> InputError:
         wanted = f'{{"inputs": {example(names)}}}'
     other = f" You sent prompt.{route_hint('prompt', ())}" if "prompt" in keys else ""
     return InputError("inputs", f"is missing. Send {wanted}.{other}")
+
+
+def own_payload_keys(payload: Mapping[str, Any], parameter_names: frozenset[str], settings: Settings) -> dict[str, str]:
+    """Return the top-level keys that `normalize_payload` has no use for, with advice on those that look misspelt."""
+    given = {name: value for name, value in payload.items() if value is not None}
+    _pop_image_fields(given, parameter_names, settings)
+    known = {*_KEYS, *_TOOL_KEYS, *parameter_names, *field_names(settings.prompt_template)}
+    stands_for_inputs = () if given.keys() & {"inputs", "messages"} else (INPUT,)
+    left = {name: value for name, value in payload.items() if name in given}
+    own = with_advice(left, {*known, *_CLIENT_KEYS, *OTHER_NAMES, *stands_for_inputs}, known)
+    return dict.fromkeys(own, "") if settings.ignore_unknown_parameters else own
 
 
 def _lift_messages(payload: Json, settings: Settings) -> None:

@@ -1,6 +1,6 @@
 """The model that validates a handler's payload, turns it into requests and builds the response."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
@@ -11,6 +11,7 @@ from handrail.core.errors import InputError
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Chat, Text, ToolUse
+from handrail.core.prompt_template import INPUT, field_names
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
@@ -25,8 +26,9 @@ from handrail.protocols.base import (
 )
 from handrail.protocols.handler.inputs import Inputs, to_prompt
 from handrail.protocols.handler.parameters import NO_PARAMETERS, PARAMETER_NAMES, HandlerParameters
-from handrail.protocols.handler.payload import normalize_payload, stream_flag
+from handrail.protocols.handler.payload import normalize_payload, own_payload_keys, stream_flag
 from handrail.protocols.handler.replies import ErrorReply, Reply, shape_replies, to_reply
+from handrail.protocols.images import has_images
 from handrail.protocols.messages import ChatMessage, Messages
 from handrail.protocols.tools import ToolOptions
 
@@ -52,6 +54,18 @@ class HandlerRequest(GenerationRequest, ToolOptions):
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
         return normalize_payload(given, cls.parameter_names, settings)
+
+    @classmethod
+    def own_keys(cls, payload: Mapping[str, Any], settings: Settings) -> dict[str, str]:
+        return own_payload_keys(payload, cls.parameter_names, settings)
+
+    @classmethod
+    def has_prompt(cls, payload: Mapping[str, Any], settings: Settings) -> bool:
+        """Return whether an unvalidated payload has a prompt, a field of the template or an image."""
+        names = ("inputs", "messages", INPUT, *field_names(settings.prompt_template))
+        beside = payload.get("parameters")
+        has_image = any(has_images(each, settings) for each in (payload, beside) if isinstance(each, Mapping))
+        return has_image or any(payload.get(name) is not None for name in names)
 
     @property
     def params(self) -> SamplingParams:
@@ -81,11 +95,11 @@ class HandlerRequest(GenerationRequest, ToolOptions):
         return [parameters.to_request(prompt, field=field, **options) for field, prompt in prompts.items()]
 
     def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Any:
-        if settings.reply_format == "string":
-            return shape_replies([output.echo + output.text for output in outputs], self.batch is not None, settings)
-        return shape_replies(
-            [to_reply(self.params, output, settings) for output in outputs], self.batch is not None, settings
-        )
+        return self.to_mixed_response(outputs, [settings] * len(outputs))
+
+    def to_mixed_response(self, outputs: Sequence[RequestOutput], settings: Sequence[Settings]) -> Any:
+        replies = [self._reply(*pair) for pair in zip(outputs, settings, strict=True)]
+        return shape_replies(replies, self.batch is not None, settings[0])
 
     def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
         return tgi.TokenStream(self.params.details, lambda output: output.text)
@@ -94,6 +108,11 @@ class HandlerRequest(GenerationRequest, ToolOptions):
     def batch(self) -> Sequence[Any] | None:
         """Return `inputs` if it is a list of prompts, even a list of one, and otherwise None."""
         return self.inputs if isinstance(self.inputs, list) and not isinstance(self.inputs[0], ChatMessage) else None
+
+    def _reply(self, output: RequestOutput, settings: Settings) -> Any:
+        return (
+            output.echo + output.text if settings.reply_format == "string" else to_reply(self.params, output, settings)
+        )
 
     def _tool_use(self, settings: Settings) -> ToolUse | None:
         """Return the tools on offer, or None. Refuse them if the reply would have no place for a call."""

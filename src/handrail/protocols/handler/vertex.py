@@ -19,7 +19,7 @@ from handrail.protocols.base import (
     GenerationRequest,
 )
 from handrail.protocols.handler.parameters import HandlerParameters
-from handrail.protocols.handler.replies import parse_json_reply, unlisted
+from handrail.protocols.handler.replies import unlisted
 from handrail.protocols.handler.request import HandlerRequest
 
 
@@ -63,10 +63,16 @@ class VertexRequest(GenerationRequest):
         return [replace(request, field=f"instances[{index}]") for index, request in enumerate(requests)]
 
     def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> VertexResponse:
-        pairs = zip(self.instances, outputs, strict=True)
-        if settings.reply_format == "json":  # the model's JSON may be a list of one, which must not be unwrapped
-            return {"predictions": list(map(parse_json_reply, outputs))}
-        return to_predictions([instance.to_response([output], settings) for instance, output in pairs])
+        return self.to_mixed_response(outputs, [settings] * len(outputs))
+
+    def to_mixed_response(self, outputs: Sequence[RequestOutput], settings: Sequence[Settings]) -> VertexResponse:
+        predictions, at = [], 0
+        for instance in self.instances:
+            own = slice(at, at := at + 1)
+            response = instance.to_mixed_response(outputs[own], settings[own])
+            is_listed = instance.batch is not None or settings[own.start].reply_format == "objects"
+            predictions.append(unlisted(response) if is_listed else response)  # the model's own JSON stays whole
+        return {"predictions": predictions}
 
 
 def instance_payloads(body: Json, settings: Settings) -> list[Json]:

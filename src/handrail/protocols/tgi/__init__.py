@@ -3,7 +3,7 @@
 The handler's protocol reuses TGI's `parameters`, `details`, stream events and errors.
 """
 
-from handrail.protocols.tgi.parameters import PARAMETER_NAMES, Parameters, check_streamable
+from handrail.protocols.tgi.parameters import OTHER_NAMES, PARAMETER_NAMES, Parameters, check_streamable
 from handrail.protocols.tgi.request import CompatGenerateRequest, GenerateRequest, GenerateStreamRequest
 from handrail.protocols.tgi.response import (
     ERRORS,
@@ -18,6 +18,7 @@ from handrail.protocols.tgi.response import (
 
 __all__ = [
     "ERRORS",
+    "OTHER_NAMES",
     "PARAMETER_NAMES",
     "ChatTokenizeResponse",
     "CompatGenerateRequest",

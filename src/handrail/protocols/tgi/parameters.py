@@ -47,6 +47,8 @@ _UNSUPPORTED: Unsupported = {
     "system": (("",), "This route takes a raw prompt. Post to /."),
     "truncation": ((False,), "Use truncate."),
 }
+# Nothing is ever padded and there is no beam search, so these have no effect at any value.
+_NO_EFFECT = ("pad_token_id", "early_stopping")
 
 
 class Parameters(SamplingModel):
@@ -60,9 +62,8 @@ class Parameters(SamplingModel):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
-        # Nothing is ever padded and there is no beam search, so these two have no effect at any value.
-        given.pop("pad_token_id", None)
-        given.pop("early_stopping", None)
+        for name in _NO_EFFECT:
+            given.pop(name, None)
         if given.get("truncate") is False:
             del given["truncate"]
         return super().normalize(given, settings)
@@ -73,6 +74,8 @@ class Parameters(SamplingModel):
 
 NO_PARAMETERS = Parameters.model_validate({})
 PARAMETER_NAMES = Parameters.known_names()
+# The names that are understood as parameters, although none of them is implemented.
+OTHER_NAMES = frozenset({*_UNSUPPORTED, *_NO_EFFECT})
 
 
 def drop_unknown(parameters: object) -> object:

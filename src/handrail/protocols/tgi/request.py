@@ -1,6 +1,6 @@
 """The request bodies of TGI's three routes that generate text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -20,9 +20,16 @@ from handrail.protocols.base import (
     end_user,
     unknown_field,
 )
-from handrail.protocols.hints import field_hint
+from handrail.protocols.hints import field_hint, with_advice
 from handrail.protocols.images import split_markdown
-from handrail.protocols.tgi.parameters import NO_PARAMETERS, PARAMETER_NAMES, Parameters, check_streamable, drop_unknown
+from handrail.protocols.tgi.parameters import (
+    NO_PARAMETERS,
+    OTHER_NAMES,
+    PARAMETER_NAMES,
+    Parameters,
+    check_streamable,
+    drop_unknown,
+)
 from handrail.protocols.tgi.response import ERRORS, GenerateResponse, StreamResponse, TokenStream, to_details
 
 _BODY_KEYS = ("inputs", "parameters", "stream", "model", "options", "user")
@@ -32,6 +39,7 @@ class TgiRequest(GenerationRequest):
     """The base class of the request bodies of TGI's three routes that generate text."""
 
     errors = ERRORS
+    reads_model = False
     example: ClassVar[Json] = {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20, "details": True}}
     return_full_text: ClassVar[bool] = False  # the default, if neither the request nor the settings set it
 
@@ -50,6 +58,11 @@ class TgiRequest(GenerationRequest):
         if given.get("inputs", "") == "":
             raise InputError("inputs", 'is missing or empty. Send {"inputs": "Some text"}.')
         return given
+
+    @classmethod
+    def own_keys(cls, payload: Mapping[str, Any], settings: Settings) -> dict[str, str]:
+        own = with_advice(payload, {*_BODY_KEYS, *PARAMETER_NAMES, *OTHER_NAMES}, {*_BODY_KEYS, *PARAMETER_NAMES})
+        return dict.fromkeys(own, "") if settings.tgi_compat else own
 
     @property
     def params(self) -> SamplingParams:

@@ -43,6 +43,11 @@ class Hooks:
         return bool(self.postprocess or self.postprocess_stream)
 
     @property
+    def names(self) -> frozenset[str]:
+        """The names of the hooks that are defined. `__call__` is no hook."""
+        return frozenset(name for name in HOOKS if getattr(self, name))
+
+    @property
     def is_empty(self) -> bool:
         return not (self.custom or self.preprocess or self.filters_replies)
 

@@ -11,21 +11,21 @@ from functools import partial
 from typing import Any, TypeVar, get_args
 
 from handrail.core.cancellation import check_cancelled
-from handrail.core.credential import CREDENTIAL
+from handrail.core.credential import CREDENTIAL, REQUEST_ID
 from handrail.core.errors import InputError
 from handrail.core.identity import Identity
+from handrail.core.model_version import ModelVersion
 from handrail.core.output import ReplyPart
 from handrail.core.output_format import Region
 from handrail.core.request import Request
 from handrail.engine.engine import EngineStatus
-from handrail.media.budget import ImageBudget, count_images
+from handrail.media.budget import ImageBudget
 from handrail.outputs.processor import Listener
-from handrail.prompts.images import images_in
 from handrail.prompts.privacy import VisiblePrompt
 from handrail.prompts.tokenizer import TokenOffset
 from handrail.protocols.base import end_user
-from handrail.protocols.hook_request import HookRequest, copied, to_hook_request, with_changes
 from handrail.service.hooks.methods import Hooks, hook_errors
+from handrail.service.hooks.preprocess import preprocess
 from handrail.service.hooks.replies import ReplyPostprocessor
 from handrail.service.hooks.threads import HookThreads, result_of
 from handrail.service.interface import CustomCall, Preprocessed, Service
@@ -53,7 +53,7 @@ class HookedService(Service):
 
     def __init__(self, inner: Service, hooks: Hooks, cleanup: ExitStack) -> None:
         self._inner, self._hooks = inner, hooks
-        self.settings, self.info = inner.settings, inner.info
+        self.settings, self.info, self.hook_names = inner.settings, inner.info, hooks.names
         self.custom = CustomCall(self._call_and_wait, self._start_call, hooks.open_routes) if hooks.custom else None
         self._has_server_calls = False
         settings = inner.settings
@@ -64,9 +64,6 @@ class HookedService(Service):
         cleanup.callback(self._threads.close)
         cleanup.callback(self._call_threads.close)
         self._images = ImageBudget()
-        allowed = hooks.unfiltered | ({"labels"} if "labels" in settings.reply_keys else set())
-        parts = get_args(ReplyPart) if hooks.filters_replies else ()
-        self._withheld: frozenset[ReplyPart] = frozenset(parts) - allowed
 
     def start_preprocess(self, requests: Sequence[Request]) -> Future[Preprocessed] | None:
         if self._hooks.preprocess is None:
@@ -112,8 +109,8 @@ class HookedService(Service):
     def list_models(self) -> list[Identity]:
         return self._inner.list_models()
 
-    def find_model(self, name: str) -> Identity:
-        return self._inner.find_model(name)
+    def find_version(self, adapter_id: str | None = None, model: str | None = None) -> ModelVersion:
+        return self._inner.find_version(adapter_id, model)
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
         return self._inner.load_adapter(name, path, on_hub)
@@ -169,7 +166,8 @@ class HookedService(Service):
         return result_of(started) if started else self._preprocess_all(requests)
 
     def _preprocess_all(self, sent: Sequence[Request]) -> Preprocessed:
-        requests, states = zip(*map(self._preprocess, sent), strict=True)
+        id = REQUEST_ID.get() or secrets.token_hex(8)
+        requests, states = zip(*(self._preprocess(each, id) for each in sent), strict=True)
         return Preprocessed(
             requests, partial(self._prepare, requests, states), partial(self._inner.tokenize, requests[0])
         )
@@ -187,28 +185,16 @@ class HookedService(Service):
         for_replies = (state for request, state in pairs for _ in range(request.n))
         return [replace(each, hook_state=state) for each, state in zip(prepared, for_replies, strict=True)]
 
-    def _preprocess(self, sent: Request) -> tuple[Request, HookState]:
-        """Check a request, as it was sent, against the `fixed` setting, and then let `preprocess` change it."""
+    def _preprocess(self, sent: Request, id: str) -> tuple[Request, HookState]:
+        """Let `preprocess` change a request, and work out which parts of its reply the caller must not get."""
         check_cancelled()
-        if self.settings.fixed:
-            self._inner.check_fixed(sent)
-        if not sent.adapter_id and any(each.name == sent.model for each in self.list_models()[1:]):
-            # So that a hook finds the adapter's name in one field.
-            sent = replace(sent, adapter_id=sent.model, model=None)
-        request = sent
-        shown = before = to_hook_request(sent, lambda prompt: self.decode(prompt.ids), self.settings)
-        if self._hooks.preprocess:
-            with hook_errors("preprocess", sent.field, lambda: False):
-                shown = self._hooks.preprocess(given := copied(before)) or given
-                if not isinstance(shown, HookRequest):
-                    raise TypeError(f"it should return the request, and returned a {type(shown).__name__}")
-                request = with_changes(sent, before, shown, self.settings)
-            count_images(image.source for image in images_in(request.prompt))
-        withheld = self._withheld
+        request, shown = preprocess(self._inner, self._hooks, sent, id)
+        assert request.version
+        allowed = self._hooks.unfiltered | ({"labels"} if "labels" in request.version.settings.reply_keys else set())
+        withheld: frozenset[ReplyPart] = frozenset(get_args(ReplyPart) if self._hooks.filters_replies else ()) - allowed
         if sent.params.shows_tokens and not request.params.shows_tokens:  # the hook has taken `details` out
             withheld |= {"tokens"}
-        sent_prompt = None if request.prompt == sent.prompt else sent.prompt
-        return replace(request, preprocessed=True, sent_prompt=sent_prompt), HookState(shown, withheld)
+        return request, HookState(shown, withheld)
 
 
 def _is_busy(service: Service) -> bool:

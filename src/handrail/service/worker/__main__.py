@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import HandrailError, InputError, LoadError
+from handrail.core.request import Request
 from handrail.core.settings import Settings
 from handrail.service.prepared import PreparedRequest, WorkerCall, WorkerHandle
 from handrail.service.worker.channel import Channel, Kind, WorkerStatus
@@ -35,7 +36,7 @@ class ServiceWorker:
         self._host = host
         self._service: LocalService | None = None
         self._cancels: dict[int, Callable[[], None]] = {}
-        self._prepared: dict[int, list[PreparedRequest]] = {}
+        self._kept_results: dict[int, Any] = {}  # the prepared requests or the version of each call
         self._sent_status: WorkerStatus | None = None
         self._status_lock = threading.Lock()  # so that an older status is never sent after a newer one
 
@@ -91,7 +92,7 @@ class ServiceWorker:
                 for kind, call, data in messages:
                     if kind == "release":
                         self._cancels.pop(call, lambda: None)()
-                        self._prepared.pop(call, None)
+                        self._kept_results.pop(call, None)
                     elif kind == "submit":
                         self._answer(call, partial(self._submit, call, data))
                     else:
@@ -112,26 +113,40 @@ class ServiceWorker:
         except Exception as error:  # for example, on an object of a class that the user's handler.py defines
             raise InputError("payload", f"should hold only JSON's types. {error}") from None
         if kind == "prepare":
-            return self._keep(call, self._service.prepare(value))
+            return self._keep(call, self._service.prepare(list(map(self._with_own_version, value))))
         if kind == "prepare_scoring":
             handle, reply, eos_token_id = value
             scoring = self._service.prepare_scoring(self._kept(handle), reply, eos_token_id)
             return self._keep(call, [scoring] if scoring else [])
+        if kind == "find_version":
+            version = self._service.find_version(*value)
+            kept = self._hold(call, version)
+            return kept, replace(version, loaded=kept)
         method, arguments = value
-        result = method(self._service, *arguments)
+        result = method(self._service, *map(self._with_own_version, arguments))
         self._send_status()  # ahead of the result, so that whoever has loaded an adapter then finds it listed
         return result
 
     def _keep(self, call: int, prepared: list[PreparedRequest]) -> tuple[WorkerCall, list[PreparedRequest]]:
         """Keep prepared requests until the host releases them, and return copies that the host can read."""
-        self._prepared[call] = prepared
-        if call not in self._cancels:  # the host released the call while it ran
-            self._prepared.pop(call, None)
-        kept = WorkerCall(call)
+        kept = self._hold(call, prepared)
         return kept, [_for_host(each, WorkerHandle(kept, index)) for index, each in enumerate(prepared)]
 
+    def _hold(self, call: int, result: Any) -> WorkerCall:
+        self._kept_results[call] = result
+        if call not in self._cancels:  # the host released the call while it ran
+            self._kept_results.pop(call, None)
+        return WorkerCall(call)
+
+    def _with_own_version(self, value: Any) -> Any:
+        """Return a request with the version that the host's copy stands for. Return any other value unchanged."""
+        if isinstance(value, Request) and value.version:
+            return replace(value, version=self._kept_results[value.version.loaded.number])
+        return value
+
     def _kept(self, handle: WorkerHandle) -> PreparedRequest:
-        return self._prepared[handle.call.number][handle.index]
+        prepared: PreparedRequest = self._kept_results[handle.call.number][handle.index]
+        return prepared
 
     def _submit(self, call: int, data: bytes) -> None:
         assert self._service
@@ -161,12 +176,13 @@ class _HostLog(QueueHandler):
 
 
 def _for_host(prepared: PreparedRequest, handle: WorkerHandle) -> PreparedRequest:
-    """Return a copy for the host, with `handle` and without the constraint, the adapter and the images.
+    """Return a copy for the host, with `handle` and without the constraint, the images and what the version has loaded.
 
-    Only the engine can use those, and not all of them can be pickled.
+    Only the worker can use those, and not all of them can be pickled.
     """
     described = replace(prepared.engine_request, constraint=None, adapter=None, image_spans=(), rope_positions=None)
-    return replace(prepared, engine_request=described, worker_handle=handle)
+    request, version = replace(prepared.request, version=None), replace(prepared.version, loaded=None)
+    return replace(prepared, request=request, engine_request=described, version=version, worker_handle=handle)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,10 @@ from handrail.engine.engine import EngineStatus
 # The host's messages have a number. Each but `release` is answered by one `result` or `error` with that number.
 # - `load` starts the service, and `call` runs one of its methods.
 # - `prepare` and `prepare_scoring` make prepared requests, which the worker keeps.
+# - `find_version` finds a version, which the worker keeps too.
 # - `submit` runs prepared requests, and is also answered by their `output`s.
 # - `release` cancels the numbered message if it is unfinished, and frees what the worker keeps for it.
-HostKind = Literal["load", "call", "prepare", "prepare_scoring", "submit", "release"]
+HostKind = Literal["load", "call", "prepare", "prepare_scoring", "find_version", "submit", "release"]
 Kind = HostKind | Literal["result", "error", "output", "status", "log"]
 Message = tuple[Kind, int, bytes]
 

@@ -20,6 +20,7 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 from handrail.core.cancellation import check_cancelled
 from handrail.core.errors import ClosedError, InputError, LoadError
 from handrail.core.identity import Identity
+from handrail.core.model_version import ModelVersion
 from handrail.core.output import RequestOutput
 from handrail.core.output_format import Region
 from handrail.core.request import Request
@@ -59,7 +60,7 @@ class RemoteService(Service):
         self._lock = threading.Lock()  # so that no call begins unseen while the others are being failed
         self._stopped: str | None = None
         self._status: WorkerStatus | None = None  # the worker sends the first before it answers `load`
-        self.custom = None
+        self.custom, self.hook_names = None, frozenset()
         ours, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -117,8 +118,8 @@ class RemoteService(Service):
         assert self._status
         return self._status.models
 
-    def find_model(self, name: str) -> Identity:
-        return self._call(LocalService.find_model, name)
+    def find_version(self, adapter_id: str | None = None, model: str | None = None) -> ModelVersion:
+        return cast(ModelVersion, self._borrow("find_version", (adapter_id, model)))
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
         return self._call(LocalService.load_adapter, name, path, on_hub)
@@ -158,19 +159,22 @@ class RemoteService(Service):
         return cast(T, self._ask("call", (method, arguments)))
 
     def _prepare(self, kind: HostKind, value: Any) -> list[PreparedRequest]:
-        """Have the worker prepare requests, and return their copies.
+        return list(self._borrow(kind, value))
 
-        It keeps them until the host drops the last copy.
+    def _borrow(self, kind: HostKind, value: Any) -> Any:
+        """Have the worker make prepared requests or find a version, and return the copy that it sends.
+
+        The worker keeps the original until the host drops the last copy.
         """
         call = self._begin(kind, value)
         try:
-            kept, prepared = self._wait(call)
+            kept, copies = self._wait(call)
         except BaseException:
             self._release(call.number)
             raise
         self._calls.pop(call.number, None)  # its answer would keep the copies alive
         weakref.finalize(kept, self._release, call.number)
-        return list(prepared)
+        return copies
 
     def _ask(self, kind: HostKind, value: Any) -> Any:
         call = self._begin(kind, value)
