@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +13,13 @@ from typer.testing import CliRunner
 from handrail.check.report import check_model
 from handrail.cli.app import app
 from handrail.core.errors import HandrailError
+from handrail.core.prompt import Text
+from handrail.core.request import Request
+from handrail.core.sampling import SamplingParams
 from handrail.deploy import push as pushing
 from handrail.deploy.bundle import HANDLER
 from handrail.deploy.card import without_local_paths
+from handrail.service.assembly import load_service
 from tests.checkpoint.test_tokenizer_versions import write_base
 from tests.support.deploy import contents, hub_stand_in, write_files
 from tests.support.uploads import assert_holds, assert_loads, edit_json, opened, small, upload, upload_adapter
@@ -128,6 +133,27 @@ def test_no_token_goes_up_in_a_file_that_serving_needs(folder, tmp_path, hub):
     push(folder)
     assert not any(text.encode() in data for data in hub.files.values() for text in (TOKEN, "private.jsonl"))
     assert "Be brief." in prompt_of(write_files(tmp_path / "clone", hub.files))
+
+
+@once
+@pytest.mark.parametrize("home", ["outside", "base/inside"])
+def test_a_named_adapter_keeps_its_version_on_the_host(tmp_path, hub, home):
+    base, folder = tmp_path / "base", tmp_path / home
+    upload_adapter(folder, base)
+    arguments = {"template": "qwen", "system": "Sort parcels.", "hub_token": TOKEN}
+    files = {"args.json": json.dumps(arguments), "handrail.toml": "bos_tokens = 2\neos_token_id = 7"}
+    write_files(folder, files | {"chat_template.jinja": "{% for m in messages %}[{{ m.content }}]{% endfor %}"})
+
+    def version(path, **settings):
+        with closing(load_service(str(path), settings)) as service:
+            [prepared] = service.prepare([Request(Text("Hi"), SamplingParams(), adapter_id="acme")])
+            return prepared.prompt_text, prepared.engine_request.eos_token_ids, prepared.identity.digest
+
+    before = version(base, adapters={"acme": str(folder)})
+    push(base, "--adapters", f"acme={folder}")
+    assert not any(TOKEN.encode() in data for data in hub.files.values())
+    assert version(write_files(tmp_path / "clone", hub.files)) == before
+    assert "[Sort parcels.][Hi]" in before[0] and 7 in before[1]
 
 
 @once

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
+import tomlkit
+
 from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import converted_names, encode, is_pickle, originals_of, source_of
@@ -19,15 +21,19 @@ from handrail.checkpoint.inventory import (
 )
 from handrail.checkpoint.named_adapter import find_adapter
 from handrail.checkpoint.places import COPY_MARK, own_places
+from handrail.checkpoint.tokenizer import chat_template_in
 from handrail.checkpoint.tokenizer_versions import VERSION_IN_CARD
-from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
+from handrail.checkpoint.trainer import ARGUMENT_FILES, ARGUMENTS, read_trainer_record
 from handrail.core.errors import BundleError
+from handrail.core.settings_format import FILE_NAME
 from handrail.deploy.card import CARD
 from handrail.deploy.container import PINS
-from handrail.repo.folder import Folder, LocalRepo, read_start
+from handrail.repo.folder import Folder, LocalRepo, read_start, read_text
 from handrail.repo.locate import ID_AND_REVISION, open_repo
 from handrail.repo.tensor_files import tensors_in
 from handrail.repo.weight_files import trained_files
+
+_MORE_TEMPLATES = "additional_chat_templates"
 
 
 def path_in(root: Path, path: Path) -> str | None:
@@ -67,7 +73,12 @@ def copy_adapters(root: Path, adapters: Mapping[str, Folder], trusted: bool) -> 
         homes[name] = home = f"adapters/{quote(name, safe='')}"
         files = _adapter_files(folder, trusted)
         earlier = Folder(LocalRepo(home, root / home))
-        left = {*Lookup(earlier, DESCRIPTIONS).names, *trained_files(earlier), *earlier.files & {CARD}} - files.keys()
+        left = {
+            *Lookup(earlier, DESCRIPTIONS).names,
+            *trained_files(earlier),
+            *earlier.files & {CARD, FILE_NAME, ARGUMENTS},
+        }
+        left = left.union(f"{_MORE_TEMPLATES}/{each}" for each in (earlier / _MORE_TEMPLATES).files) - files.keys()
         if left:
             raise BundleError(
                 f"Nothing was written, as {root / home / min(left)} belongs to an earlier adapter {name}, and would be "
@@ -81,11 +92,48 @@ def _adapter_files(folder: Folder, trusted: bool) -> dict[str, bytes]:
     """Return the files of a standalone copy of an adapter. Of its card, only the version of transformers is kept."""
     places = list(own_places(folder))
     files = {path.name: read_start(path) for place in reversed(places) for path in _descriptions(place)}
+    if extra := next((place / _MORE_TEMPLATES for place in places if chat_template_in(place)), None):
+        files |= {
+            f"{_MORE_TEMPLATES}/{name}": read_start(extra.file(name)) for name in Lookup(extra, r".+\.jinja").names
+        }
     for file in (folder.file(name) for lookup in adapter_weight_lookups(folder) for name in lookup.names):
         data = b"".join(encode(tensors_in(file, trusted))) if is_pickle(file) else read_start(file)
         files[f"{file.stem.lower()}.safetensors"] = data
+    if home := next((place for place in places if FILE_NAME in place), None):
+        files[FILE_NAME] = _without_locators(read_text(home.file(FILE_NAME))).encode()
+    if record := _adapter_record(folder, places):
+        files[ARGUMENTS] = record
     files[COPY_MARK] = b"`handrail bundle` copied this adapter here. It takes no files from the folders above.\n"
     return files | ({CARD: line} if (line := _version_line(places)) else {})
+
+
+def trainer_records(root: Path, checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Return, by its path in the repo, the args.json to upload for the model and for each named adapter in `root`."""
+    served = checkpoint.files
+    records = {served.folder.inside.as_posix(): read_trainer_record(served.folder).as_file()}
+    for folder in (each.folder for each in checkpoint.adapters.values()):
+        if path := path_in(root, folder.path):
+            own = [place for place in own_places(folder) if place not in served.places]
+            records.setdefault(path, _adapter_record(folder, own))
+    return {Path(path, ARGUMENTS).as_posix(): record for path, record in records.items() if record}
+
+
+def _adapter_record(folder: Folder, places: list[Folder]) -> bytes | None:
+    """Return an args.json for a named adapter whose own `places` have a trainer's arguments, and otherwise None.
+
+    An empty record is kept too, because it says that the adapter was trained without a system prompt.
+    """
+    if any(name in place for place in places for name in ARGUMENT_FILES):
+        return read_trainer_record(folder).as_file() or b"{}\n"
+    return None
+
+
+def _without_locators(text: str) -> str:
+    """Return an adapter's handrail.toml without the settings that name folders which its copy does not have."""
+    document = tomlkit.parse(text)
+    for name in ("subfolder", "adapters", "draft_model"):
+        document.pop(name, None)
+    return tomlkit.dumps(document)
 
 
 def _descriptions(folder: Folder) -> list[Path]:
@@ -104,7 +152,7 @@ def copy_from_run(root: Path, checkpoint: Checkpoint) -> dict[str, bytes]:
     runs = [place for place in own_places(files.folder) if not path_in(root, place.path) and place != files.base]
     copies: dict[str, bytes] = {}
     for lookup in model_lookups(checkpoint) if runs else ():
-        if lookup.folder not in (*runs, *(run / "additional_chat_templates" for run in runs)):
+        if lookup.folder not in (*runs, *(run / _MORE_TEMPLATES for run in runs)):
             continue
         for name in lookup.names:
             path, data = (lookup.folder.inside / name).as_posix(), read_start(lookup.folder.file(name))
@@ -149,6 +197,9 @@ def pickles(root: Path, checkpoint: Checkpoint) -> list[list[Path]]:
 
 
 def weight_warnings(root: Path, checkpoint: Checkpoint) -> Iterator[str]:
+    """Yield a warning for each part of the model's or a named adapter's files that the bundle will not serve."""
+    for name, adapter in checkpoint.adapters.items():
+        yield from (f"About the adapter {name}: {warning}" for warning in adapter.warnings)
     base = checkpoint.files.base.repo
     if checkpoint.settings.base_model and base.revision and not ID_AND_REVISION.fullmatch(base.name):
         yield f"The base {base.name} cannot be pinned to a commit. Give --base-model with its owner, as OWNER/NAME."

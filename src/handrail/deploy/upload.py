@@ -7,13 +7,12 @@ from pathlib import Path, PurePosixPath
 
 from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
 from handrail.core.errors import BundleError
 from handrail.core.settings_format import FILE_NAME
 from handrail.deploy.bundle import ARCHIVE
 from handrail.deploy.card import is_card, without_local_paths
 from handrail.deploy.container import REQUIREMENTS, download_warnings
-from handrail.deploy.model_files import path_in, served_paths, trained_places
+from handrail.deploy.model_files import path_in, served_paths, trained_places, trainer_records
 from handrail.handler.file import HANDLER_FILE
 from handrail.repo.code_files import named_files, with_imports
 from handrail.repo.folder import read_start, read_text
@@ -92,10 +91,10 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
         upload.files[path] = root / path if path in by_name else _without_secrets(upload, path, path in served)
         if is_card(PurePosixPath(path).name):
             upload.files[path] = _card(root / path, checkpoint)
-    arguments = (checkpoint.files.folder.inside / ARGUMENTS).as_posix()
-    if (record := read_trainer_record(checkpoint.files.folder).as_file()) and arguments not in by_name:
-        upload.files[arguments] = record
-        upload.notes.append(f"The uploaded {arguments} holds only those of the trainer's arguments that serving needs.")
+    for path, record in trainer_records(root, checkpoint).items():
+        if path not in by_name:
+            upload.files[path] = record
+            upload.notes.append(f"The uploaded {path} holds only those of the trainer's arguments that serving needs.")
     upload.warnings += download_warnings((named | code) & upload.files.keys() - served)
     return upload
 
