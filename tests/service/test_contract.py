@@ -196,8 +196,8 @@ def test_an_adapters_own_settings_parse_answer_and_shape_its_payloads(service, f
 def test_a_call_is_queued_whole_or_not_at_all_and_cancelling_ends_each_request_once(service):
     outputs = queue.SimpleQueue()
     with pytest.raises(OverloadedError):
-        service.submit([*service.prepare([ask(n=8)]), *service.prepare([ask()])], outputs.put)
-    cancel = service.submit(service.prepare([ask(CONTEXT, n=3)]), outputs.put)
+        service.submit([*service.prepare([ask(n=8, convention="openai")]), *service.prepare([ask()])], outputs.put)
+    cancel = service.submit(service.prepare([ask(CONTEXT, n=3, convention="openai")]), outputs.put)
     cancel()
     endings = [outputs.get(timeout=20) for _ in range(3)]
     assert sorted((each.index, each.finish_reason) for each in endings) == [(n, "cancelled") for n in range(3)]

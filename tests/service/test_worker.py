@@ -161,7 +161,7 @@ def test_a_value_that_cannot_cross_fails_alone(remote, monkeypatch):
 
 def test_overload_is_raised_and_cancelling_ends_each_request_once(remote):
     service, outputs = remote.service, []
-    request = Request(Text("a"), SamplingParams(**ENDLESS["parameters"]), n=30)
+    request = Request(Text("a"), SamplingParams(**ENDLESS["parameters"]), n=30, convention="openai")
     cancel = service.submit(service.prepare([request]), outputs.append)
     with pytest.raises(OverloadedError):
         service.submit(service.prepare([request]) * 2, outputs.append)
@@ -185,7 +185,9 @@ def test_a_caller_who_leaves_is_cancelled_and_metrics_follow(remote):
 def test_the_worker_keeps_a_constraint_for_as_long_as_the_host_does(remote, monkeypatch):
     released = []
     monkeypatch.setattr(remote.service._inner, "_release", released.append)
-    first, second = remote.service.prepare([Request(Text("a"), grammar=Grammar("regex", "b"), n=2)])
+    first, second = remote.service.prepare(
+        [Request(Text("a"), grammar=Grammar("regex", "b"), n=2, convention="openai")]
+    )
     call = second.worker_handle.call.number
     del first
     remote.service.expect_grammars()

@@ -17,17 +17,24 @@ Change = tuple[str, str, tuple[str, ...]]
 
 
 def check_fixed(
-    request: Request, settings: Settings, grammar: Grammar | None, is_raw: bool, skips_template: bool
+    request: Request,
+    settings: Settings,
+    grammar: Grammar | None,
+    eos_token_ids: frozenset[int],
+    is_raw: bool,
+    skips_template: bool,
 ) -> None:
     """Raise InputError if the request overrides a fixed setting.
 
-    A request may repeat the setting's own value. `grammar` is the grammar in the settings. `is_raw` says that the
-    prompt goes through no template, and `skips_template` that it goes through a template other than `prompt_template`.
+    A request may repeat the setting's own value. `grammar` is the grammar in the settings, and `eos_token_ids` the
+    tokens that usually end a reply. `is_raw` says that the prompt goes through no template, and `skips_template` that
+    it goes through a template other than `prompt_template`.
     """
     changes = (
         *_prompt_changes(request, settings, is_raw, skips_template),
         *_reply_changes(request, settings, grammar),
         *_sampling_changes(request, settings),
+        *_ending_changes(request.params, eos_token_ids),
     )
     for field, problem, names in changes:
         if name := next((name for name in names if name in settings.fixed), None):
@@ -92,13 +99,24 @@ def _sampling_changes(request: Request, settings: Settings) -> Iterator[Change]:
     usual = SamplingParams().resolve(settings.sampling_defaults, settings.clamp, "handler")
     asked = request.params.resolve(settings.sampling_defaults, settings.clamp, request.convention, request.n)
     for name in SamplingParams.model_fields:
-        if getattr(asked, name) != getattr(usual, name):
+        if getattr(asked, name) != getattr(usual, name) and name != "eos_token_id":
             causes = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "seed")
             field = name if name in given else next((cause for cause in causes if cause in given), "n")
             field = _token_limit_name(request) if field == "max_new_tokens" else field
             yield field, "would change {}. Remove it.", (name,)
     if asked.min_new_tokens > usual.max_new_tokens:
         yield "min_new_tokens", "would raise {}. Remove it.", ("max_new_tokens",)
+
+
+def _ending_changes(params: SamplingParams, eos_token_ids: frozenset[int]) -> Iterator[Change]:
+    """Yield each way in which transformers' params for the end of a reply do the work of another param."""
+    if params.limits_total_length:
+        yield "max_length", "would change {}. Remove it.", ("max_new_tokens",)
+    if params.ignore_eos:
+        yield "ignore_eos", "would turn off {}. Remove it.", ("eos_token_id",)
+    if (asked := set(params.eos_token_id)) and asked != eos_token_ids:
+        names = ("eos_token_id",) if asked > eos_token_ids else ("eos_token_id", "ignore_eos")
+        yield "eos_token_id", "would change {}. Remove it.", names
 
 
 def _token_limit_name(request: Request) -> str:

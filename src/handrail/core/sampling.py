@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from handrail.core.errors import InputError
-from handrail.core.validation import Integer, Number, Positive, Strings, first_problem
+from handrail.core.validation import Integer, Number, Positive, Strings, TokenIdList, first_problem
 
 MAX_TOP_TOKENS = 20
 MAX_NGRAM_SIZE = 1024  # bounded because each step may scan the sequence once for each token of the n-gram
@@ -49,6 +49,9 @@ class SamplingParams(BaseModel):
     top_n_tokens: Integer = Field(0, ge=0, le=MAX_TOP_TOKENS)
     best_of: Positive = 1
     ignore_eos: bool = False
+    eos_token_id: TokenIdList = ()  # as in transformers, these replace the end tokens; the setting adds to them
+    max_length: Positive | None = None  # the most tokens of prompt and reply together
+    max_time: Annotated[Number, Field(ge=0)] | None = None  # seconds of work, after which the next token is the last
     details: bool = False
     decoder_input_details: bool = False
     return_full_text: bool = False
@@ -73,6 +76,11 @@ class SamplingParams(BaseModel):
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
+
+    @property
+    def limits_total_length(self) -> bool:
+        """Whether `max_length` applies to a request with these params. As in transformers, `max_new_tokens` wins."""
+        return self.max_length is not None and "max_new_tokens" not in self.model_fields_set
 
     @property
     def logprobs(self) -> bool:

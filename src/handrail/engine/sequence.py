@@ -92,7 +92,12 @@ class SequenceState:
             self.proposer.append(token)
         if token in self.request.eos_token_ids:
             return "eos_token"
-        if self.num_tokens_left > 0:
+        if self.num_tokens_left > 0 and not self._is_out_of_time():
             return None
         # A text that its grammar calls complete was not cut short, though there was no room for the end token.
         return "eos_token" if self.request.constraint and self.request.constraint.finished else "length"
+
+    def _is_out_of_time(self) -> bool:
+        """Return whether `max_time` has passed since the sequence's first step. Time in the queue does not count."""
+        seconds, began = self.request.params.max_time, self.first_scheduled_time
+        return seconds is not None and began is not None and time.perf_counter() - began > seconds

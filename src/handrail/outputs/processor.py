@@ -68,7 +68,9 @@ class OutputProcessor:
     def on_token(self, token: Token, reason: FinishReason | None) -> bool:
         self._budget.spend(len(token.top))
         shown, is_eos = self._with_text(token), token.id in self._request.eos_token_ids
-        added = RequestOutput() if is_eos else self._detokenizer.push(token.id)
+        # As in transformers, an ordinary token stays in the text when the request's `eos_token_id` makes it the last.
+        is_text = not is_eos or (token.id in self._request.params.eos_token_id and not shown.special)
+        added = self._detokenizer.push(token.id) if is_text else RequestOutput()
         self._unsent.append(replace(added, index=self._index, tokens=(shown,)))
         # A special token gives no text, so a stop string that names one is matched here.
         named = not is_eos and shown.special and shown.text in self._detokenizer.stop_strings

@@ -27,6 +27,7 @@ SAMPLING_NAMES = {
 # that supports several APIs may send them to any route.
 _NEUTRAL: Json = {
     "n": 1,
+    "num_return_sequences": 1,
     "best_of": 1,
     "echo": False,
     "add_generation_prompt": True,

@@ -73,6 +73,10 @@ class ClassificationRequest(HandlerRequest):
             given["inputs"] = list(map(_as_pair, inputs))
         return super().normalize(given, settings)
 
+    @property
+    def num_replies(self) -> int:
+        return 1
+
     def to_requests(self, settings: Settings) -> list[Request]:
         if self.stream or self.to_tool_use():
             problem = "is not available, as this model is a classifier and writes no text. Remove it."

@@ -19,7 +19,7 @@ _FIELDS = {
     "/v1/responses": "input instructions max_output_tokens text reasoning include truncation max_tool_calls",
     "/v1/messages": "system stop_sequences thinking output_config output_format",
     "/generate": "inputs parameters grammar details decoder_input_details top_n_tokens return_full_text stop_strings",
-    "the handler's route, /": "candidate_labels system_prompt",
+    "the handler's route, /": "candidate_labels system_prompt num_return_sequences",
 }
 # Fields that OpenAI defines for a route, and that Handrail refuses even on that route.
 _REFUSED = {
@@ -35,6 +35,7 @@ _SYNONYMS = (
     ("stop_sequences", "stop", "stop_strings"),
     ("response_format", "text", "output_config", "output_format", "grammar"),
     ("reasoning_effort", "reasoning", "thinking"),
+    ("n", "num_return_sequences"),
     ("tools", "functions"),
     ("tool_choice", "function_call"),
 )

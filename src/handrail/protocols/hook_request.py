@@ -124,6 +124,8 @@ def with_changes(request: Request, before: HookRequest, after: HookRequest, sett
     kept = {name for name, value in before.parameters.items() if after.parameters.get(name) == value}
     changed = HandlerParameters.parse({k: v for k, v in after.parameters.items() if k not in kept}, settings)
     params = {name: value for name, value in request.params.given.items() if name in kept} | changed.params.given
+    if changed.num_return_sequences != 1:
+        raise TypeError("it set num_return_sequences, and only the caller chooses how many replies there are")
     prompt = request.prompt
     if before.tools != after.tools:
         prompt = _with_tools(prompt, after.tools, settings)

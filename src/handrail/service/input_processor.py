@@ -97,7 +97,10 @@ class InputProcessor:
             return self._prepare_classification(request, model, self._info.classifier)
         params = self._resolve_params(request, model)
         self._check_ids("logit_bias", *params.logit_bias)
-        limits.check_params(params, model.settings)
+        self._check_ids("eos_token_id", *params.eos_token_id)
+        if params.eos_token_id and params.ignore_eos:
+            raise InputError("eos_token_id", "cannot be combined with ignore_eos. Send one of them.")
+        limits.check_params(request, params, model.settings)
         request = self._with_default_reply(request, model, params)
         if request.candidate_labels:
             return self._prepare_labels(request, model, params)
@@ -109,8 +112,10 @@ class InputProcessor:
         output_format = resolve_output_format(request, prompt.text, model.loaded.prompter.parser_config)
         params = params.replace(max_new_tokens=most, min_new_tokens=min(params.min_new_tokens, most))
         constraint = self._constraint(model, output_format, params)
+        if constraint:  # a grammar ends the reply with any of the version's own end tokens
+            params = params.replace(eos_token_id=())
         prepared = self._with_prompt(replace(request, params=params), model, "generate", prompt)
-        eos_token_ids = frozenset(() if params.ignore_eos else model.loaded.eos_token_ids)
+        eos_token_ids = frozenset(() if params.ignore_eos else params.eos_token_id or model.loaded.eos_token_ids)
         engine_request = replace(prepared.engine_request, eos_token_ids=eos_token_ids, constraint=constraint)
         return replace(prepared, engine_request=engine_request, output_format=output_format)
 
@@ -194,7 +199,7 @@ class InputProcessor:
         if model.settings.fixed and not request.preprocessed:
             loaded, prompt = model.loaded, request.prompt
             is_raw, skips_template = loaded.prompter.is_raw(prompt), loaded.prompter.skips_prompt_template(prompt)
-            check_fixed(request, model.settings, loaded.default_grammar, is_raw, skips_template)
+            check_fixed(request, model.settings, loaded.default_grammar, loaded.eos_token_ids, is_raw, skips_template)
 
     def _resolve_params(self, request: Request, model: _ChosenModel) -> SamplingParams:
         settings = model.settings
@@ -248,7 +253,15 @@ class InputProcessor:
         """Return the token limit of the reply to a prompt of `length` tokens."""
         least, room = request.params.min_new_tokens, self._info.context_length - length
         most = room if request.fill_context and "max_new_tokens" not in resolved.given else resolved.max_new_tokens
-        if "max_new_tokens" not in request.params.given:
+        if request.params.limits_total_length:
+            assert resolved.max_length
+            if resolved.max_length <= length:
+                problem = f"is {resolved.max_length:,} and counts the prompt, which has {length:,} tokens."
+                raise InputError("max_length", f"{problem} Raise it, or send max_new_tokens instead.")
+            most = model.settings.clamped("max_new_tokens", resolved.max_length - length)
+            if least > most:
+                raise InputError("min_new_tokens", f"is {least:,}, but max_length leaves room for {most:,}. Lower it.")
+        elif "max_new_tokens" not in request.params.given:
             most = model.settings.clamped("max_new_tokens", max(most, least))
         # With 0, only the prompt is read, whatever range `clamp` sets for replies.
         elif not request.params.max_new_tokens:
@@ -270,6 +283,10 @@ class InputProcessor:
             return None
         if params.ignore_eos:
             raise InputError("ignore_eos", f"cannot be combined with {grammar.field}, which ends the reply.")
+        if not model.loaded.eos_token_ids.issuperset(params.eos_token_id):
+            raise InputError(
+                "eos_token_id", f"cannot add an end token to {grammar.field}, which ends the reply. Remove it."
+            )
         return model.loaded.grammars.compile(grammar)
 
     def _check_ids(self, field: str, *ids: int) -> None:

@@ -9,6 +9,7 @@ from handrail.core.settings import Settings
 from handrail.service.prepared import PreparedRequest
 
 MAX_STOP_LENGTH = 256
+_NEEDS_SAMPLING = "needs sampling, as greedy replies are all the same. Set a temperature."
 
 
 def check_num_replies(requests: Sequence[Request], settings: Settings) -> None:
@@ -24,7 +25,7 @@ def check_num_sequences(prepared: Sequence[PreparedRequest], settings: Settings)
         raise InputError(_call_field(prepared[0].request), f"{problem} Split the call.")
 
 
-def check_params(params: SamplingParams, settings: Settings) -> None:
+def check_params(request: Request, params: SamplingParams, settings: Settings) -> None:
     if len(params.stop) > (most := settings.max_stop_sequences):
         raise InputError("stop", f"has {len(params.stop):,} strings, and the limit (max_stop_sequences) is {most}.")
     if (longest := max(map(len, params.stop), default=0)) > MAX_STOP_LENGTH:
@@ -32,7 +33,9 @@ def check_params(params: SamplingParams, settings: Settings) -> None:
     if params.best_of > (most := settings.max_best_of):
         raise InputError("best_of", f"is {params.best_of:,}, and the limit (max_best_of) is {most}.")
     if params.best_of > 1 and params.greedy:
-        raise InputError("best_of", "needs sampling, as greedy replies are all the same. Set a temperature.")
+        raise InputError("best_of", _NEEDS_SAMPLING)
+    if request.n > 1 and request.convention == "handler" and params.greedy:  # transformers refuses this too
+        raise InputError("num_return_sequences", _NEEDS_SAMPLING)
 
 
 def check_echoes(prompts: Sequence[PreparedRequest], settings: Settings) -> None:

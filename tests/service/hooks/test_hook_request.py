@@ -93,7 +93,7 @@ def test_each_prompt_gets_its_own_copy_of_the_keys_and_the_calls_id(served):
 
 def test_postprocess_gets_the_counts_that_the_caller_gets_for_each_reply(served):
     with served(Reports) as (handler, live, _):
-        replies = handler({"inputs": ["Hello", "Hi"], "weight": 0.5})
+        replies = handler({"inputs": "Hello", "weight": 0.5, "num_return_sequences": 2, "do_sample": True})
         assert len(replies) == 2
         for reply in replies:
             counts = [reply["input_length"], reply["generated_tokens"]]

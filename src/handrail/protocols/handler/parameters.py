@@ -5,7 +5,7 @@ from typing import Any
 
 from handrail.core.prompt import Chat, Text
 from handrail.core.request import Request
-from handrail.core.validation import Labels
+from handrail.core.validation import Labels, Positive
 from handrail.protocols import tgi
 from handrail.protocols.api import TemplateArguments
 from handrail.protocols.base import (
@@ -14,9 +14,10 @@ from handrail.protocols.base import (
 
 
 class HandlerParameters(tgi.Parameters):
-    """TGI's parameters, plus candidate labels, a system prompt and arguments for the chat template."""
+    """TGI's parameters, plus candidate labels, a system prompt, arguments for the template and a count of replies."""
 
     candidate_labels: Labels | None = None
+    num_return_sequences: Positive = 1
     system_prompt: String | None = None
     chat_template_kwargs: TemplateArguments | None = None
 
@@ -33,6 +34,7 @@ class HandlerParameters(tgi.Parameters):
             replace(prompt, system_prompt=self.system_prompt, template_arguments=self.chat_template_kwargs or {}),
             self.params,
             self.to_grammar(),
+            self.num_return_sequences,
             cache_salt=self.cache_salt,
             adapter_id=self.adapter_id,
             candidate_labels=self.candidate_labels or (),

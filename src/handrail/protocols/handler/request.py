@@ -68,6 +68,11 @@ class HandlerRequest(GenerationRequest, ToolOptions):
         return has_image or any(payload.get(name) is not None for name in names)
 
     @property
+    def num_replies(self) -> int:
+        """Return how many replies each input gets."""
+        return (self.parameters or NO_PARAMETERS).num_return_sequences
+
+    @property
     def params(self) -> SamplingParams:
         return (self.parameters or NO_PARAMETERS).params
 
@@ -82,6 +87,8 @@ class HandlerRequest(GenerationRequest, ToolOptions):
                 problem = f"has {len(prompts)} prompts, and a stream takes one."
                 raise InputError("inputs", f"{problem} Stream each by itself.")
             tgi.check_streamable(params)
+            if self.num_replies > 1:
+                raise InputError("num_return_sequences", "cannot be streamed, as a stream holds one reply. Remove it.")
         if tool_use := self._tool_use(settings):
             chats = {field: each if isinstance(each, Chat) else as_chat(each) for field, each in prompts.items()}
             prompts = {field: replace(chat, tool_use=tool_use) for field, chat in chats.items()}
@@ -98,8 +105,11 @@ class HandlerRequest(GenerationRequest, ToolOptions):
         return self.to_mixed_response(outputs, [settings] * len(outputs))
 
     def to_mixed_response(self, outputs: Sequence[RequestOutput], settings: Sequence[Settings]) -> Any:
-        replies = [self._reply(*pair) for pair in zip(outputs, settings, strict=True)]
-        return shape_replies(replies, self.batch is not None, settings[0])
+        replies, count = [self._reply(*pair) for pair in zip(outputs, settings, strict=True)], self.num_replies
+        if count == 1:
+            return shape_replies(replies, self.batch is not None, settings[0])
+        # As in transformers' pipeline, each input has a list of replies.
+        return [replies[at : at + count] for at in range(0, len(replies), count)] if self.batch else replies
 
     def stream_encoder(self, prepared: Sequence[PreparedPrompt]) -> StreamEncoder:
         return tgi.TokenStream(self.params.details, lambda output: output.text)

@@ -68,7 +68,7 @@ class VertexRequest(GenerationRequest):
     def to_mixed_response(self, outputs: Sequence[RequestOutput], settings: Sequence[Settings]) -> VertexResponse:
         predictions, at = [], 0
         for instance in self.instances:
-            own = slice(at, at := at + 1)
+            own = slice(at, at := at + instance.num_replies)
             response = instance.to_mixed_response(outputs[own], settings[own])
             is_listed = instance.batch is not None or settings[own.start].reply_format == "objects"
             predictions.append(unlisted(response) if is_listed else response)  # the model's own JSON stays whole
