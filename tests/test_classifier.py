@@ -250,6 +250,19 @@ def test_hooks_and_reply_format_give_it_another_shape(saved, handler):
         assert own({"inputs": "HELLO"}) == {"team": best["label"], "confidence": best["score"]}
 
 
+def test_a_hooks_text_is_returned_beside_the_labels_that_it_lets_through(saved, handler):
+    class Own(EndpointHandler):
+        unfiltered = ("labels",)
+
+        def postprocess(self, request, text):
+            return f"Team {text}"
+
+    [labels] = handler({"inputs": "hello"})
+    with Own(saved[0]) as own:
+        [reply] = own({"inputs": "hello"})
+    assert (reply["generated_text"], reply["labels"]) == (f"Team {labels[0]['label']}", labels)
+
+
 def test_over_http(saved, handler):
     [expected] = handler({"inputs": "Hello", "parameters": RAW | {"top_k": 2}})
     with closing(load_service(str(saved[0]), {})) as service, serving(service) as live:

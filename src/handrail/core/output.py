@@ -83,6 +83,7 @@ class RequestOutput:
     runners_up: tuple["RequestOutput", ...] = ()  # the other candidates of `best_of`
     labels: tuple[Label, ...] = ()  # with candidate_labels or from a classifier, best first
     label_logprobs: tuple[float, ...] = ()  # with candidate_labels: the unscaled logprob of each of `labels`
+    postprocessed: bool = False  # if true, `text` is what a hook made of the whole reply
     tokens_withheld: bool = False  # if true, `tokens` holds blank tokens, which tell only how many there were
 
     @property

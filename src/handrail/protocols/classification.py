@@ -96,8 +96,8 @@ class ClassificationRequest(HandlerRequest):
         ]
 
     def to_mixed_response(self, outputs: Sequence[RequestOutput], settings: Sequence[Settings]) -> Any:
-        # After a `postprocess` hook an output has no labels, only the text that the hook made from the best label.
-        if settings[0].reply_format != "objects" or settings[0].reply_keys or not outputs[0].labels:
+        # A list of scores has no place for the text that a `postprocess` hook has made.
+        if settings[0].reply_format != "objects" or settings[0].reply_keys or outputs[0].postprocessed:
             return super().to_mixed_response(outputs, settings)
         return [list(output.labels) for output in outputs]
 

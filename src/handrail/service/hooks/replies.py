@@ -134,7 +134,7 @@ class ReplyPostprocessor:
             else:
                 text = "".join(self._pieces(shown, iter([output.text])))
         others = tuple(self._whole(name, request, other) for other in output.runners_up)
-        return replace(output, text=text, stop_string="", grammar_prefix="", runners_up=others)
+        return replace(output, text=text, stop_string="", grammar_prefix="", runners_up=others, postprocessed=True)
 
     def _pieces(self, request: HookRequest, pieces: Iterator[str]) -> Iterator[str]:
         assert self._hooks.postprocess_stream
