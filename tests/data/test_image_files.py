@@ -145,3 +145,16 @@ def test_images_that_cannot_be_asked_about_are_refused(oracle, tiny_repo, photos
     }.items():
         with pytest.raises(BatchError, match=cause):
             job_spec(**options)
+
+
+def test_a_mark_and_a_parts_path_show_the_model_the_same_image(oracle, photos, tmp_path):
+    def chat(content):
+        return {"messages": [{"role": "user", "content": content}]}
+
+    parts = [{"type": "text", "text": "What?"}, {"type": "image", "path": "b.png"}]
+    marked = [chat("What?<image>") | {"images": [name]} for name in ("b.png", "a.PNG")]
+    data, out = write_jsonl(photos / "rows.jsonl", [chat(parts), *marked]), tmp_path / "out.jsonl"
+    write_jsonl(data, [row | {"details": True, "max_new_tokens": 1, "temperature": 0} for row in read_jsonl(data)])
+    handrail("batch", oracle.folder, data, out, "--runner", "sequential")
+    by_path, by_mark, other = (row["details"]["tokens"][0]["logprob"] for row in read_jsonl(out))
+    assert by_path == pytest.approx(by_mark, abs=1e-6) and by_path != pytest.approx(other, abs=1e-6)
