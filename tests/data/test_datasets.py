@@ -68,7 +68,9 @@ def test_saved_chats_keep_calls_and_tools_whose_keys_vary(tmp_path):
 def test_a_folder_of_other_files_is_refused_with_one_to_give(tmp_path):
     write_parquet(tmp_path / "train.parquet", rows("a"))
     with pytest.raises(BatchError, match="Give one of its files, such as 'train.parquet'"):
-        read(tmp_path)
+        read(f"{tmp_path}:train")
+    with pytest.raises(BatchError, match="has no splits or sheets"):
+        read(f"{tmp_path}/train.parquet:train")
 
 
 class Hub(BaseHTTPRequestHandler):

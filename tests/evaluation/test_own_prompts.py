@@ -67,6 +67,11 @@ def test_the_report_gives_both_figures_and_as_written_keeps_the_rows_prompt(trai
     assert (results["accuracy"], results["own_prompt"]) == (1, None)
 
 
+def test_the_column_that_holds_both_question_and_answer_may_be_named_as_expected(trained, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"conversations": row["messages"]} for row in CHATS])
+    assert figures(trained.folder, data, *trained.flags, "--expected", "conversations", "--as-written")["accuracy"] == 1
+
+
 def own_prompts(tmp_path, rows, callers_format=False, **mapping):
     source = Source.survey(write_jsonl(tmp_path / "a.jsonl", rows), ColumnMapping(**mapping))
     return find_own_prompts(source, callers_format), list(source.rows())

@@ -62,7 +62,9 @@ def open_dataset(data: str | Path, wanted: WantedColumns, for_sample: bool = Fal
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             path = _saved_split(base, path, split, default) if (path / _DICT).is_file() else path
             if not (paths := _saved_files(path)):
-                return _folder_of_images(name, Path(name))
+                images = _folder_of_images(base, path)
+                _check_no_split(base, split)
+                return images
             split = split if path == Path(base) else None
         elif os.path.isfile(path):  # noqa: PTH113
             path, paths = path.parent, {base: path}
@@ -78,10 +80,15 @@ def open_dataset(data: str | Path, wanted: WantedColumns, for_sample: bool = Fal
     except OSError as error:
         raise BatchError(f"The input {name} cannot be read: {error.strerror}.") from None
     files = [open_file(*each, _SAMPLE_BYTES if for_sample else None) for each in paths.items()]
-    if split is not None and files[0].kind != "xlsx":
-        raise BatchError(f"{base} has no splits or sheets, so :{split} names nothing. Leave that out.")
+    if files[0].kind != "xlsx":
+        _check_no_split(base, split)
     files = [_with_sheet(file, wanted, split, default) if file.kind == "xlsx" else file for file in files]
     return DataSet(name, path.absolute(), tuple(files))
+
+
+def _check_no_split(name: str, split: str | None) -> None:
+    if split is not None:
+        raise BatchError(f"{name} has no splits or sheets, so :{split} names nothing. Leave that out.")
 
 
 def _hub_id(name: str) -> tuple[str, str | None] | None:

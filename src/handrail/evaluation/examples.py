@@ -111,7 +111,7 @@ def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
     in_prompt = {*map(folded, (*mapping.fields, *(mapping.names if mapping.template else ())))}
     for column in columns:
         is_missing = find_key(names, column) is None
-        is_prompt = is_missing and folded(column) in map(folded, mapping.names)
+        is_prompt = is_missing and folded(column) in map(folded, (*mapping.names, *source.used_names))
         if is_prompt and len(columns) == 1:
             return []
         if is_prompt or folded(column) in in_prompt:
