@@ -12,17 +12,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from handrail.batch import openai_batch
+from handrail.batch.row_requests import requests_for
 from handrail.core.cancellation import check_cancelled, run_cancellable
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, ToolCall
-from handrail.core.prompt import Chat, RawText, Text, ToolUse
 from handrail.core.request import Request
 from handrail.data.rows import REPLY, TOOL_CALLS, Row, optional_keys
-from handrail.protocols.classification import protocol_for
-from handrail.protocols.handler import HandlerRequest, parse_payload, to_reply, unlisted
+from handrail.protocols.handler import to_reply, unlisted
 from handrail.protocols.messages import parse_arguments
-from handrail.protocols.tools import ToolOptions
 from handrail.service.prepared import PreparedRequest
 
 if TYPE_CHECKING:
@@ -34,6 +32,7 @@ Answered = tuple[Row, Json]
 # Both limits are multiplied by `max_batch_size`.
 _MAX_SUBMITTED = 2  # the most sequences that are under way at once
 _MAX_BUFFERED = 32  # the most rows that are kept, most of them finished and waiting behind a slow one
+_IMAGES_PAUSE = 0.05  # seconds before a row is prepared again, if other rows' images left no memory for its own
 
 
 def row_seed(seed: int, number: int, index: int) -> int:
@@ -57,8 +56,8 @@ class RowProcessor:
         self, service: "Service", row: Row, requests: list[PreparedRequest], outputs: list[RequestOutput]
     ) -> Json:
         if row.url:
-            return openai_batch.to_reply(service, row, outputs)
-        replies = [_handler_reply(service, *pair) for pair in zip(requests, outputs, strict=True)]
+            return openai_batch.to_reply(service, row, requests, outputs)
+        replies = [_handler_reply(*pair) for pair in zip(requests, outputs, strict=True)]
         return {"replies": replies} if "replies" in optional_keys(row.payload) else _as_columns(replies[0])
 
     def custom_reply(self, service: "Service", row: Row, reply: Any) -> Json:
@@ -100,7 +99,7 @@ def answer(
     size, remaining = service.settings.max_batch_size, iter(rows)
     slots: deque[_Slot] = deque()
     inbox: queue.SimpleQueue[tuple[_Slot, _Update]] = queue.SimpleQueue()
-    threads = ThreadPoolExecutor(size, "handrail-custom")  # it starts none unless the handler overrides `__call__`
+    threads = ThreadPoolExecutor(size, "handrail-row")  # it starts none unless there is a `__call__` or `preprocess`
     submitted, postponed = 0, None
 
     def start(row: Row) -> _Slot:
@@ -112,8 +111,11 @@ def answer(
         if row.fault:
             return slot.finish({"error": row.fault})
         if service.custom and not row.url:
-            return _start_call(threads, partial(_call, service, row, seed, processor), slot, post)
-        return _start_requests(service, seed, processor, slot, post)
+            return _start_on_thread(threads, partial(_call, service, row, seed, processor), lambda it: it, slot, post)
+        prepare, submit = partial(_prepare, service, row, seed), partial(_submit, service, processor, slot, post)
+        if "preprocess" in service.hook_names:  # it may wait for a database, so many rows run it at once
+            return _start_on_thread(threads, partial(_retry_on_overload, prepare, _IMAGES_PAUSE), submit, slot, post)
+        return slot if (refusal := submit(prepare())) is None else slot.finish(refusal)
 
     try:
         while True:
@@ -125,14 +127,17 @@ def answer(
                     slots.append(slot := start(row))
                 except OverloadedError:  # the images of unfinished rows fill their share of memory
                     postponed = row
-                    time.sleep(0.05)
+                    time.sleep(_IMAGES_PAUSE)
                     continue
                 postponed = None
                 submitted += slot.sequences
             elif slots:
                 slot, update = inbox.get()
-                if (reply := update()) is not None:
-                    submitted -= slot.finish(reply).sequences
+                submitted -= slot.sequences
+                if (reply := update()) is None:
+                    submitted += slot.sequences  # which changes when the update submits the row
+                else:
+                    slot.finish(reply)
                 del update  # it holds the row's images, whose memory a postponed row may be waiting for
             else:
                 return
@@ -144,39 +149,28 @@ def answer(
         threads.shutdown()
 
 
-def requests_for(service: "Service", row: Row) -> list[Request]:
-    """Return a request for each of a row's prompts. Raise InputError if the row is refused."""
-    if row.url:
-        return openai_batch.to_requests(service, row)
-    requests = parse_payload(row.payload, service.settings, protocol_for(HandlerRequest, service.info.classifier))
-    if row.tool_options:
-        tool_use = ToolOptions.parse(row.tool_options, service.settings).to_tool_use()
-        return [_with_tools(request, tool_use) for request in requests]
-    return list(map(_as_raw, requests)) if row.is_formatted else requests
-
-
-def _with_tools(request: Request, tool_use: ToolUse | None) -> Request:
-    if not isinstance(request.prompt, Chat):
-        raise InputError("tools", "go with one question or one chat. Give each its own row, under messages.")
-    return replace(request, prompt=replace(request.prompt, tool_use=tool_use))
-
-
-def _as_raw(request: Request) -> Request:
-    prompt = request.prompt
-    return replace(request, prompt=RawText(prompt.text, prompt.images)) if isinstance(prompt, Text) else request
-
-
-def _start_requests(service: "Service", seed: int, processor: RowProcessor, slot: _Slot, post: _Post) -> _Slot:
-    """Prepare a row's requests and submit them. A row that is refused is finished at once."""
-    row, endings = slot.row, dict[int, RequestOutput]()
+def _prepare(service: "Service", row: Row, seed: int) -> list[PreparedRequest] | HandrailError:
+    """Return a row's prepared requests, or the error with which it is refused. OverloadedError is raised."""
     try:
-        requests = requests_for(service, row)
-        seeded = [_seeded(request, row_seed(seed, row.number, index)) for index, request in enumerate(requests)]
-        prepared = processor.requests(service, row, service.prepare(seeded))
+        requests = enumerate(requests_for(service, row))
+        return service.prepare([_seeded(request, row_seed(seed, row.number, index)) for index, request in requests])
     except OverloadedError:
         raise
     except HandrailError as error:
-        return slot.finish(_failure(service, row, error))
+        return error
+
+
+def _submit(
+    service: "Service", processor: RowProcessor, slot: _Slot, post: _Post, result: list[PreparedRequest] | HandrailError
+) -> Json | None:
+    """Submit a row's requests, which are the `result` of `_prepare`. If the row is refused, return its reply."""
+    row, endings = slot.row, dict[int, RequestOutput]()
+    if isinstance(result, HandrailError):
+        return _failure(service, row, result)
+    try:
+        prepared = processor.requests(service, row, result)
+    except HandrailError as error:
+        return _failure(service, row, error)
 
     def add(ending: RequestOutput) -> Json | None:
         endings[ending.index] = ending
@@ -189,15 +183,20 @@ def _start_requests(service: "Service", seed: int, processor: RowProcessor, slot
 
     slot.sequences = sum(each.num_sequences for each in prepared)
     slot.cancel = _retry_on_overload(partial(service.submit, prepared, lambda ending: post(partial(add, ending))))
-    return slot
+    return None
 
 
-def _start_call(threads: ThreadPoolExecutor, call: Callable[[], Json], slot: _Slot, post: _Post) -> _Slot:
-    """Start `call`, a row's call of a handler's overridden `__call__`, on a thread. It counts as one sequence."""
+def _start_on_thread(
+    threads: ThreadPoolExecutor, work: Callable[[], T], then: Callable[[T], Json | None], slot: _Slot, post: _Post
+) -> _Slot:
+    """Start `work`, which runs a handler's own code for a row and meanwhile counts as one sequence.
+
+    The job's own thread passes its result to `then`, which returns the row's reply if that is complete.
+    """
     cancelled = threading.Event()
-    future = threads.submit(run_cancellable, call, cancelled)
-    future.add_done_callback(lambda done: post(done.result))
     slot.sequences, slot.cancel = 1, cancelled.set
+    future = threads.submit(run_cancellable, work, cancelled)
+    future.add_done_callback(lambda done: post(lambda: then(done.result())))
     return slot
 
 
@@ -234,7 +233,7 @@ def _seeded(request: Request, seed: int) -> Request:
     return replace(request, params=request.params.replace(seed=seed))
 
 
-def _retry_on_overload(submit: Callable[[], T]) -> T:
+def _retry_on_overload(submit: Callable[[], T], pause: float = 0.005) -> T:
     """Call `submit` until it no longer raises OverloadedError, and return its result.
 
     The queue drains by itself, and `Service.prepare` has checked that one row's sequences fit in it.
@@ -243,17 +242,19 @@ def _retry_on_overload(submit: Callable[[], T]) -> T:
         try:
             return submit()
         except OverloadedError:
-            time.sleep(0.005)
+            check_cancelled()
+            time.sleep(pause)
 
 
-def _handler_reply(service: "Service", request: PreparedRequest, output: RequestOutput) -> Any:
+def _handler_reply(request: PreparedRequest, output: RequestOutput) -> Any:
     if output.error:
         raise output.error
+    settings = request.version.settings
     calls = {TOOL_CALLS: [_tool_call(call) for call in output.tool_calls]} if output.tool_calls else {}
-    if calls and service.settings.reply_format == "json":
+    if calls and settings.reply_format == "json":
         return calls
-    reply = to_reply(request.params, output, service.settings)
-    if service.settings.reply_format != "json":
+    reply = to_reply(request.params, output, settings)
+    if settings.reply_format != "json":
         reply.get("details", {}).pop("cached_tokens", None)  # it depends on where the job was resumed
     return reply | calls if calls else reply
 

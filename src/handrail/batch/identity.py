@@ -6,7 +6,7 @@ A model is identified by its files' contents, because it may move, and a trainer
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +15,10 @@ from handrail.batch import resume_migration
 from handrail.batch.handler_data import data_files
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import file_digest
-from handrail.checkpoint.inventory import Lookup, adapter_lookups, model_lookups
+from handrail.checkpoint.inventory import adapter_lookups, files_affecting_replies, model_lookups
 from handrail.checkpoint.places import own_places
 from handrail.checkpoint.tokenizer_versions import trained_under
 from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
-from handrail.core.errors import LoadError
 from handrail.core.json_values import Json
 from handrail.repo.code_files import with_imports
 from handrail.repo.folder import Folder
@@ -30,9 +29,11 @@ class JobFiles:
 
     def __init__(self, checkpoint: Checkpoint, adapters: Iterable[str], handler: Path | None = None) -> None:
         self._checkpoint = checkpoint
-        self._model = set(_fetched(model_lookups(checkpoint)))
+        self._model = set(files_affecting_replies(model_lookups(checkpoint)))
         self._adapters = {
-            name: set(_fetched(adapter_lookups(checkpoint, name))) for name in adapters if name in checkpoint.adapters
+            name: set(files_affecting_replies(adapter_lookups(checkpoint, name)))
+            for name in adapters
+            if name in checkpoint.adapters
         }
         self._modules = with_imports(handler.parent, [handler]) - {handler} if handler else set()
         root = Folder(checkpoint.files.folder.repo).path
@@ -68,14 +69,6 @@ class JobFiles:
             **({"data": _by_name(self._data, known)} if self._data else {}),
             resume_migration.KEY: resume_migration.old_digests(self._checkpoint, self._adapters, known),
         }
-
-
-def _fetched(lookups: Iterable[Lookup]) -> Iterator[Path]:
-    for lookup in lookups:
-        for name in lookup.names if lookup.affects_replies else ():
-            # Offline, the cache may lack a file that the load does not need. The load itself reports any that it needs.
-            with suppress(LoadError):
-                yield lookup.folder.file(name)
 
 
 def _by_name(files: Iterable[Path], known: Mapping[Path, str]) -> dict[str, str]:

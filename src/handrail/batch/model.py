@@ -8,11 +8,12 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from handrail.batch.answers import AS_HANDLER, Answered, RowProcessor, answer, requests_for
+from handrail.batch.answers import AS_HANDLER, Answered, RowProcessor, answer
+from handrail.batch.row_requests import requests_for
 from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError, HandrailError
 from handrail.core.json_values import Json
-from handrail.core.settings import EngineSettings, LoadingSettings, ServerSettings, Settings
+from handrail.core.settings import Settings
 from handrail.core.settings_sources import SettingsSources
 from handrail.data.rows import Row
 from handrail.data.source import Source
@@ -23,13 +24,9 @@ if TYPE_CHECKING:
     from handrail.service.interface import Service
 
 
-# The settings that a job does not record. The loading settings are covered by the digests, dtype and quantisation of
-# what they loaded, and the others change no row. Release 0.1.0 began jobs without `wrap_chats`, so that is left out
-# too.
-_NOT_RECORDED = frozenset(
-    {*ServerSettings.model_fields, *EngineSettings.model_fields, *LoadingSettings.model_fields}
-    | {"extend_host", "reply_format", "error_format", "reveal_prompt", "wrap_chats"}
-)
+# These settings change a reply, but a job does not record them as they are: `reply_format` matters to a row only as
+# "json", and the next two do not matter to it. Release 0.1.0 began jobs without `wrap_chats`.
+_NOT_RECORDED = ("reply_format", "error_format", "reveal_prompt", "wrap_chats")
 
 
 class JobModel:
@@ -69,7 +66,7 @@ class JobModel:
             raise
         try:
             check_unchanged()
-            settings = settings_of(checkpoint, self._service.info.plan)
+            settings = settings_of(checkpoint, self._service.info.plan, adapters)
             self._service = model.with_hooks(self._service)
             if model.handler:
                 settings["handler"] = model.handler.digest
@@ -111,16 +108,26 @@ def without_settings_warnings() -> Iterator[None]:
         settings_logger.setLevel(level)
 
 
-def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any]) -> Json:
-    """Return the settings that change a reply.
+def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any], adapters: Iterable[str] = ()) -> Json:
+    """Return the settings that change a reply, with those in which any of `adapters` differs as `ADAPTER.SETTING`.
 
     Those at their defaults are left out, so that a release which adds a setting still resumes older jobs.
     """
-    values, defaults = checkpoint.settings.model_dump(mode="json"), Settings().model_dump(mode="json")
-    settings = {name: values[name] for name in values.keys() - _NOT_RECORDED if values[name] != defaults[name]}
-    settings |= {"dtype": plan["dtype"], "quantize": plan["quantize"]}
-    if checkpoint.settings.reply_format == "json":  # no other `reply_format` changes an output row
-        settings["reply_format"] = "json"
-    if (cache := checkpoint.settings.cache_tokens) and cache < checkpoint.context_length:
-        settings["cache_tokens"] = cache  # a cache smaller than the context shortens the context
+    from handrail.checkpoint.fingerprint import load_settings
+
+    served = _recorded(checkpoint.settings)
+    settings = served | load_settings(checkpoint, plan)
+    for adapter in adapters:
+        own = checkpoint.adapters[adapter].settings
+        recorded, values = _recorded(own), own.model_dump(mode="json")
+        differing = [name for name in served | recorded if served.get(name) != recorded.get(name)]
+        differing += ["wrap_chats"] if own.wrap_chats != checkpoint.settings.wrap_chats else []
+        settings |= {f"{adapter}.{name}": "unset" if values[name] is None else values[name] for name in differing}
     return dict(sorted(settings.items()))
+
+
+def _recorded(settings: Settings) -> Json:
+    from handrail.checkpoint.fingerprint import answer_settings
+
+    values = {name: value for name, value in answer_settings(settings).items() if name not in _NOT_RECORDED}
+    return values | ({"reply_format": "json"} if settings.reply_format == "json" else {})

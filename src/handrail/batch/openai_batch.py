@@ -1,6 +1,6 @@
 """Answers the rows of an OpenAI Batch file as the server's routes would answer their bodies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -14,6 +14,8 @@ from handrail.data.rows import Row
 from handrail.protocols import openai
 from handrail.protocols.api import APIRequest
 from handrail.protocols.base import ErrorInfo
+from handrail.service.call import Call
+from handrail.service.prepared import PreparedRequest
 
 if TYPE_CHECKING:
     from handrail.service.interface import Service
@@ -25,15 +27,29 @@ _PROTOCOLS: Mapping[str, type[APIRequest]] = {
 }
 
 
-def to_requests(service: "Service", row: Row) -> list[Request]:
-    return _parse(service, row).to_requests(service.settings)
+def parse(
+    service: "Service", row: Row, adjust: Callable[[Request], Request] = lambda request: request
+) -> tuple[Call, list[Request]]:
+    """Return the call that a row's body makes to its route, and that call's requests. `adjust` is as for `Call`."""
+    url = row.url or ""
+    url = url if url.startswith("/v1/") else f"/v1{url}"  # Azure's files leave the version out
+    if url not in _PROTOCOLS:
+        raise InputError("url", f"should be one of {', '.join(_PROTOCOLS)}; got {brief(row.url)}.")
+    if service.custom and not any(fnmatchcase(url, pattern) for pattern in service.custom.open_routes):
+        raise InputError("url", f"{url} would skip the handler's own __call__. List it in the class's open_routes.")
+    call = Call(service, row.payload, _PROTOCOLS[url], adjust=adjust)
+    if (requests := call.parse())[0].stream:
+        raise InputError("stream", "is not available in a batch job. Remove it.")
+    return call, requests
 
 
-def to_reply(service: "Service", row: Row, outputs: Sequence[RequestOutput]) -> Json:
+def to_reply(
+    service: "Service", row: Row, prepared: Sequence[PreparedRequest], outputs: Sequence[RequestOutput]
+) -> Json:
     """Return the status and the body of a row's response, or raise the error of any output that failed."""
     if error := next((output.error for output in outputs if output.error), None):
         raise error
-    return {"status_code": 200, "body": _parse(service, row).to_response(outputs, service.settings)}
+    return {"status_code": 200, "body": parse(service, row)[0].respond(prepared, outputs)}
 
 
 def to_error_reply(error: HandrailError) -> Json:
@@ -44,15 +60,3 @@ def to_error_reply(error: HandrailError) -> Json:
     status = openai.ERRORS.statuses.get(info.status, info.status)
     info = replace(info, status=status, message=str(error), param=getattr(error, "field", None))
     return {"status_code": status, "body": {"error": openai.ERRORS.to_response(info)["error"]}, "error": str(error)}
-
-
-def _parse(service: "Service", row: Row) -> APIRequest:
-    url = row.url or ""
-    url = url if url.startswith("/v1/") else f"/v1{url}"  # Azure's files leave the version out
-    if url not in _PROTOCOLS:
-        raise InputError("url", f"should be one of {', '.join(_PROTOCOLS)}; got {brief(row.url)}.")
-    if service.custom and not any(fnmatchcase(url, pattern) for pattern in service.custom.open_routes):
-        raise InputError("url", f"{url} would skip the handler's own __call__. List it in the class's open_routes.")
-    if (request := _PROTOCOLS[url].parse(row.payload, service.settings)).stream:
-        raise InputError("stream", "is not available in a batch job. Remove it.")
-    return request

@@ -11,6 +11,7 @@ from handrail.batch.resume import read_job
 from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.json_values import Json
 from handrail.core.prompt_template import field_names
+from handrail.core.settings import Settings
 from handrail.core.settings_sources import SettingsSources
 from handrail.core.validation import brief
 from handrail.data.dataset import DataSet, open_dataset
@@ -60,6 +61,7 @@ def make_job_spec(
     """
     from handrail.checkpoint.classifier import claims_head
     from handrail.checkpoint.find import find_files
+    from handrail.checkpoint.named_adapter import declared_settings
     from handrail.checkpoint.run_settings import settings_file_of
     from handrail.repo.locate import find_repo
 
@@ -69,15 +71,18 @@ def make_job_spec(
         flags = {**flags, "grammar": {"type": "json_schema", "value": schema}, "reply_format": "json"}
     name, arguments = ModelWithHandler(model, flags, handler).arguments
     sources = SettingsSources(arguments, warn=False)
-    classifies, has_tower = False, True
+    classifies, has_tower, adapters = False, True, {}
     with suppress(LoadError):  # the load will report the error
         root = find_repo(name)
         sources = sources.with_file(settings_file_of(root, []))
         files = find_files(root, sources.resolve(), [])
         classifies, has_tower = claims_head(files), bool(files.base.json("config.json").get("vision_config"))
+        adapters = declared_settings(root, files, sources)
     settings = sources.resolve()
     default_grammar(settings)
-    mapping = replace(mapping, fields=field_names(settings.prompt_template), classifies=classifies)
+    fields = field_names(settings.prompt_template)
+    others = [(name, its) for name, own in adapters.items() if (its := field_names(own.prompt_template)) != fields]
+    mapping = replace(mapping, fields=fields, adapter_fields=tuple(others), classifies=classifies)
     if output and (begun := read_job(output)):
         reading = begun["reading"]
         if settings.adapters:  # `adapter_id` is only ever data in a job that has no adapters
@@ -109,14 +114,32 @@ def make_job_spec(
         )
     if not handler:
         warn_if_unused(model)
-    has_labels = classifies or settings.candidate_labels or "labels" in source.optional_keys
-    keys = [*REPLY_KEYS, *(["labels"] if has_labels else ())]
-    keys = [settings.reply_names.get(key, key) for key in keys]
-    keys = [REPLY] if settings.reply_format == "json" else [*keys, REPLY] if handler else keys
+    in_use = {name: own for name, own in adapters.items() if handler or name in source.adapter_ids}
+    if schema is not None:
+        _check_schema_applies(settings, in_use)
+    has_labels = classifies or "labels" in source.optional_keys
+    keys = [key for own in (settings, *in_use.values()) for key in _reply_keys(own, has_labels, bool(handler))]
     if schema and isinstance(properties := schema.get("properties"), dict):
         closed = not handler and not schema.keys() & _OPEN_SCHEMA_KEYWORDS and not schema.get("additionalProperties")
         keys = [*(name for name in properties if name != "error"), *(() if closed else keys)]
     return JobSpec(model, flags, source, seed, handler and handler.absolute(), tuple(dict.fromkeys(keys)))
+
+
+def _reply_keys(settings: Settings, has_labels: bool, has_handler: bool) -> list[str]:
+    """Return the keys that the reply of a version with these settings may have."""
+    if settings.reply_format == "json":
+        return [REPLY]
+    keys = [*REPLY_KEYS, *(["labels"] if has_labels or settings.candidate_labels else ())]
+    return [*(settings.reply_names.get(key, key) for key in keys), *([REPLY] if has_handler else ())]
+
+
+def _check_schema_applies(settings: Settings, adapters: Mapping[str, Settings]) -> None:
+    for name, own in adapters.items():
+        if (own.grammar, own.reply_format) != (settings.grammar, settings.reply_format):
+            raise BatchError(
+                f"--schema would not apply to the adapter {name}, whose handrail.toml sets its own grammar, "
+                "candidate_labels or reply_format. Drop --schema, or remove that setting."
+            )
 
 
 def _with_image_column(mapping: ColumnMapping, column: str | None) -> ColumnMapping:

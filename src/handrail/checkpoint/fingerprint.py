@@ -41,15 +41,6 @@ def load_settings(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> Json:
     return settings
 
 
-def own_answer_settings(checkpoint: Checkpoint, name: str) -> Json:
-    """Return the settings that change an answer and in which a named adapter differs from the served model.
-
-    A setting that only the served model has is None. The result is empty for an adapter that inherits everything.
-    """
-    served, own = answer_settings(checkpoint.settings), answer_settings(checkpoint.adapters[name].settings)
-    return {key: own.get(key) for key in sorted(served.keys() | own.keys()) if served.get(key) != own.get(key)}
-
-
 def description_digest(checkpoint: Checkpoint, named: Folder | None) -> str:
     """Return a hash of the files in `description_lookups`, and of the version of transformers that trained."""
     digests = set()

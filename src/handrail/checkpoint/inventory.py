@@ -117,7 +117,7 @@ def adapter_places(checkpoint: Checkpoint, folder: Folder) -> list[Folder]:
 def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
     """List the files of a named adapter, and those that it takes from the served model or its base.
 
-    Its handrail.toml is not marked as affecting replies, because `own_answer_settings` says which of its values do.
+    Its handrail.toml is not marked as affecting replies, because only some of its values do.
     """
     named = checkpoint.adapters[name]
     folder, files = named.folder, ModelFiles(named.folder, checkpoint.files.base, named.adapter.config)

@@ -19,7 +19,7 @@ from handrail.checkpoint.extra_weights import beside_named_adapter
 from handrail.checkpoint.find import find_model
 from handrail.checkpoint.handler_code import HANDLER_FILE, has_own_code
 from handrail.checkpoint.inventory import adapter_places
-from handrail.checkpoint.places import own_places
+from handrail.checkpoint.places import ModelFiles, own_places
 from handrail.checkpoint.run_settings import generation_config
 from handrail.checkpoint.tokenizer import (
     chat_template_in,
@@ -68,6 +68,20 @@ def find_on_hub(path: str) -> Folder:
     if not (parts := ID_AND_REVISION.fullmatch(path)):
         raise LoadError(f"{brief(path)} is no Hub id such as owner/name or owner/name@revision.")
     return _found(Folder(open_on_hub(parts[1], parts[2] or "main")))
+
+
+def declared_settings(root: Folder, files: ModelFiles, sources: SettingsSources) -> dict[str, Settings]:
+    """Return each named adapter's settings, as far as the handrail.toml files and `sources` decide them.
+
+    This opens no model, so a batch job can use it to read its input and to lay out its output first.
+    """
+    server, found = sources.resolve(), {}
+    for name, path in server.adapters.items():
+        places = own_places(find_adapter(root, path, sources.is_from_file("adapters")))
+        home = next((place for place in places if FILE_NAME in place and place not in files.places), None)
+        values = AdapterValues({}, _file_values(home), home is not None)
+        found[name] = adapter_settings(server, sources, files.adapter_config is not None, values)[0]
+    return found
 
 
 def _found(root: Folder) -> Folder:

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -47,6 +48,7 @@ class ColumnMapping:
     column: str | None = None
     template: str | None = None
     fields: tuple[str, ...] = ()  # the fields of `prompt_template`, each filled from the column of that name
+    adapter_fields: tuple[tuple[str, tuple[str, ...]], ...] = ()  # each adapter that has other fields, with those
 
     prompt: str | None = None  # the question that is asked about every row's images
     image_columns: tuple[str, ...] = ()  # a row's images are in the first of these columns that it fills
@@ -54,6 +56,7 @@ class ColumnMapping:
     data_columns: frozenset[str] = frozenset()
 
     # If false, a prompt's column is sent as it is, and no column or turn has the meaning that trainers give it.
+    # Hooks then get none of a row's own columns either.
     uses_layouts: bool = True
     continue_final_message: bool = False  # a chat's final assistant turn is continued, and not cut off as its answer
     classifies: bool = False  # the model judges a whole chat or text, so no answer is cut off
@@ -93,6 +96,8 @@ class ColumnMapping:
         present = set(map(folded, names))
         if self._takes_fields and all(folded(name) in present for name in self.fields):
             return True
+        if any(self._for_adapter(name).fits(present) for name, _ in self.adapter_fields):
+            return True
         return (any if self.template is None else all)(folded(name) in present for name in self.names)
 
     def fits_layout(self, names: Iterable[str]) -> bool:
@@ -129,6 +134,8 @@ class ColumnMapping:
         keys, layout = _columns(tuple(fields))
         if self.is_openai_batch:
             return _openai_batch_row(number, fields, keys, fault)
+        if self.adapter_fields:
+            return self._for_adapter(_named_adapter(fields, keys)).row(number, fields, tabular, fault)
         draft = Draft(dict(fields), keys, tabular)
         if not tabular and self.by_usual_names and not BESIDE_PROMPT.isdisjoint(fields):
             names = BESIDE_PROMPT.intersection(fields).difference(self.fields, self.data_columns)
@@ -144,9 +151,15 @@ class ColumnMapping:
                 draft.payload |= self._take_prompt(draft)
             if self.prompt is not None and not draft.images:
                 raise InputError(self.image_columns[0], "is missing or empty in this row. Give it an image.")
-            return draft.to_row(number, fault)
+            row = draft.to_row(number, fault)
+            return row if self.uses_layouts else replace(row, withheld=tuple(row.own))
         except InputError as error:
             return Row(number, draft.own, {}, fault or str(error), used=tuple(draft.used))
+
+    def _for_adapter(self, name: object) -> "ColumnMapping":
+        """Return the mapping for the rows that name this adapter, whose `prompt_template` may have its own fields."""
+        fields = next((own for adapter, own in self.adapter_fields if adapter == name), self.fields)
+        return replace(self, fields=fields, adapter_fields=())
 
     def _read_by_layout(self, draft: Draft, layout: Layout | None) -> None:
         """Put the row's question into the payload, with all that goes with it, and set its answer aside."""
@@ -252,6 +265,16 @@ def _openai_batch_row(number: int, fields: Json, keys: Mapping[str, str], fault:
 def _adapter(cell: object) -> object:
     """Return the adapter that a cell names. An integer becomes text, as a table may hold 7 for "7"."""
     return str(cell).strip() if type(cell) in (str, int) else cell
+
+
+def _named_adapter(fields: Json, keys: Mapping[str, str]) -> object:
+    """Return the adapter that a record names in its own column or among its parameters, if it names one."""
+    name = fields[keys[ADAPTER]] if ADAPTER in keys else None
+    if name in (None, "") and "parameters" in keys:
+        with suppress(InputError):  # the row is refused for that later
+            parameters = _decoded(fields[keys["parameters"]], "parameters")
+            return parameters.get(ADAPTER) if isinstance(parameters, Mapping) else None
+    return _adapter(name)
 
 
 def _take_parameters(draft: Draft) -> None:

@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,13 @@ class Row:
     tool_options: Json | None = None  # `tools`, and any `tool_choice` and `parallel_tool_calls`
     is_formatted: bool = False  # `inputs` has its markup already, so it goes through no template
     url: str | None = None  # in an OpenAI Batch file, the route whose body `payload` is
+    withheld: Collection[str] = ()  # further own columns that hooks may not see, such as those that `eval` expects
+
+    @property
+    def hook_fields(self) -> Json:
+        """The row's own columns that hooks get in `fields`. Its answer is left out, as no caller would send that."""
+        hidden = {EXPECTED_REPLY, self.answer_column, *(find_key(self.own, name) for name in self.withheld)}
+        return {name: value for name, value in self.own.items() if name not in hidden}
 
     @property
     def adapter_id(self) -> str | None:
@@ -67,10 +74,10 @@ def prompt_key(payload: Json) -> str:
 
 def optional_keys(payload: Json) -> set[str]:
     """Return the keys that this payload's reply may have beyond the usual ones: `replies`, `details` or `labels`."""
-    if is_batch(payload.get("inputs")):
-        return {"replies"}
     inner = payload.get("parameters")
     places = (payload, inner) if isinstance(inner, Mapping) else (payload,)
+    if is_batch(payload.get("inputs")) or any(place.get("num_return_sequences") not in (None, 1) for place in places):
+        return {"replies"}
     return {key for key, names in _ASKED_BY.items() if any(place.get(name) for place in places for name in names)}
 
 

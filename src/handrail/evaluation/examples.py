@@ -34,6 +34,7 @@ class Example:
     ends_the_prompt: bool = False  # the expected reply was cut off the row's chat or text
     is_call: bool = False  # `expected` is a JSON list of calls of tools
     is_untyped: bool = False  # the expected object was made of CSV cells, which cannot tell 3 from "3"
+    answer_columns: Sequence[str] = ()  # the columns that hold the expected reply, which hooks must not see
 
 
 def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> list[Example]:
@@ -47,7 +48,7 @@ def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> 
         raise BatchError(f"{source.data} is an OpenAI Batch file, which has no expected replies. Use `handrail batch`.")
     columns = _expected_columns(source, columns)
     rows = islice(_without_answers(source).rows_as_written(), limit)
-    examples = [_example(row, columns, source.is_untyped) for row in rows]
+    examples = [replace(_example(row, columns, source.is_untyped), answer_columns=columns) for row in rows]
     found = [find_key(dict.fromkeys(source.names), name) for name in columns] or [each.column for each in examples]
     logger.info("%s", source.describe(list(dict.fromkeys(filter(None, found)))))
     faulty = [example for example in examples if example.fault]
@@ -69,7 +70,7 @@ def questions(source: Source, examples: list[Example]) -> Iterator[Row]:
     if any(example.ends_the_prompt for example in examples):
         source = _without_answers(source)
     for example, row in zip(examples, source.rows(), strict=False):
-        yield replace(row, fault=row.fault or example.fault)
+        yield replace(row, fault=row.fault or example.fault, withheld=example.answer_columns)
 
 
 def _without_answers(source: Source) -> Source:

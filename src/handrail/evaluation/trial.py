@@ -133,12 +133,14 @@ class _Scoring(RowProcessor):
 
     def __init__(self, examples: Mapping[int, Example], candidate: Candidate, with_loss: bool) -> None:
         self.first_prompt: str | None = None
+        self._first_row = sys.maxsize
         self._examples, self._eos_token_id, self._with_loss = examples, candidate.eos_token_id, with_loss
 
     def requests(self, service: Service, row: Row, prepared: list[PreparedRequest]) -> list[PreparedRequest]:
         # The operator runs this, and the loss needs the scores that a hook withholds from callers.
         [request] = [each.with_nothing_withheld() for each in prepared]
-        self.first_prompt = self.first_prompt or request.prompt_text
+        if row.number < self._first_row:  # rows that run `preprocess` arrive in any order
+            self._first_row, self.first_prompt = row.number, request.prompt_text
         if service.info.classifier or not self._with_loss or request.num_sequences >= service.settings.max_queue:
             return [request]
         if (example := self._examples[row.number]).is_call:  # its text is not what the model would write
@@ -164,7 +166,7 @@ class _Scoring(RowProcessor):
             logprobs = [math.log(max(scores[expected], sys.float_info.min))]
         cut_off = output.finish_reason == "length" and not output.labels
         if not output.labels:
-            text = answer_in(text, prepared.request, prepared.prompt_text, service.chat_regions(), cut_off)
+            text = answer_in(text, prepared.request, prepared.prompt_text, prepared.chat_regions, cut_off)
         calls = [(call.name, parse_arguments(call.arguments)) for call in output.tool_calls]
         return {
             "text": calls_as_text(calls) if calls else _after_thought(service, text),

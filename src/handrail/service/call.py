@@ -34,7 +34,7 @@ class Call:
 
     The payload is parsed with the settings of the version that it names, and its requests carry that version, so a swap
     in between changes nothing. If `preprocess` chooses another, the payload is parsed again with that one's settings.
-    `stream`, if given, replaces the `stream` of a handler's payload.
+    `stream`, if given, replaces the `stream` of a handler's payload. `adjust` changes each request after any parse.
     """
 
     body: GenerationRequest  # set by `parse`
@@ -45,9 +45,10 @@ class Call:
         payload: Any,
         protocol: type[GenerationRequest] = HandlerRequest,
         stream: bool | None = None,
+        adjust: Callable[[Request], Request] = lambda request: request,
     ) -> None:
         self._service, self._payload, self._protocol = service, payload, protocol
-        self._parser = _Parser(service, stream)
+        self._parser = _Parser(service, stream, adjust)
 
     def parse(self) -> list[Request]:
         """Validate the payload and return a request for each of its prompts, or raise InputError."""
@@ -83,8 +84,8 @@ class Call:
 class _Parser:
     """Parses the payloads of one call, in which a name stands for one version throughout."""
 
-    def __init__(self, service: "Service", stream: bool | None) -> None:
-        self._service, self._stream = service, stream
+    def __init__(self, service: "Service", stream: bool | None, adjust: Callable[[Request], Request]) -> None:
+        self._service, self._stream, self._adjust = service, stream, adjust
         self._find_version = cache(service.find_version)
         self.settings = service.settings  # those that the latest payload was parsed with
 
@@ -125,7 +126,7 @@ class _Parser:
         if isinstance(body, HandlerRequest) and self._stream is not None:
             body = body.with_stream(self._stream)
         requests = [replace(each, version=version, hook_inputs=inputs) for each in body.to_requests(settings)]
-        return body, [_without_text(each) for each in requests] if lacks_prompt else requests
+        return body, [self._adjust(_without_text(each) if lacks_prompt else each) for each in requests]
 
 
 def answer_payload(service: "Service", payload: Any) -> Any:

@@ -1,0 +1,39 @@
+"""Turns a row into the service's requests, with the settings of the version that the row names."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from handrail.batch import openai_batch
+from handrail.core.errors import InputError
+from handrail.core.prompt import Chat, RawText, Text
+from handrail.core.request import Request
+from handrail.data.rows import Row
+from handrail.protocols.tools import ToolOptions
+from handrail.service.call import Call
+
+if TYPE_CHECKING:
+    from handrail.service.interface import Service
+
+
+def requests_for(service: "Service", row: Row) -> list[Request]:
+    """Return a request for each of a row's prompts. Raise InputError if the row is refused."""
+    adjust = partial(_with_rest_of_row, service, row)
+    if row.url:
+        return openai_batch.parse(service, row, adjust)[1]
+    return Call(service, row.payload, stream=False, adjust=adjust).parse()
+
+
+def _with_rest_of_row(service: "Service", row: Row, request: Request) -> Request:
+    """Return the request with what the row holds outside its payload: its tools, its form and its own columns."""
+    prompt = request.prompt
+    if row.tool_options:
+        if not isinstance(prompt, Chat):
+            raise InputError("tools", "go with one question or one chat. Give each its own row, under messages.")
+        tool_use = ToolOptions.parse(row.tool_options, service.settings).to_tool_use()
+        request = replace(request, prompt=replace(prompt, tool_use=tool_use))
+    elif row.is_formatted and isinstance(prompt, Text):
+        request = replace(request, prompt=RawText(prompt.text, prompt.images))
+    if inputs := request.hook_inputs:
+        request = replace(request, hook_inputs=replace(inputs, own_fields={**row.hook_fields, **inputs.own_fields}))
+    return request
