@@ -9,10 +9,11 @@ from handrail.core.cancellation import Cancelled, check_cancelled
 from handrail.core.errors import EngineError, OverloadedError
 from handrail.core.runner import RunnerOutput
 from handrail.data.rows import Row
-from handrail.protocols.handler import parse_payload, to_reply
+from handrail.protocols.handler import to_reply
 from handrail.service.hooks.methods import Hooks
 from handrail.service.hooks.service import HookedService
 from tests.support.batch import read_csv, run_on, write_jsonl
+from tests.support.requests import parse_payload
 from tests.support.scripted import scripted
 from tests.support.server import wait_until
 from tests.support.uploads import write_tokenizer

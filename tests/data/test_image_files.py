@@ -15,8 +15,8 @@ from handrail.core.prompt import Image
 from handrail.core.settings import Settings
 from handrail.data.images import ImageFiles
 from handrail.data.mapping import ColumnMapping
-from handrail.protocols.handler import parse_payload
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
+from tests.support.requests import parse_payload
 from tests.support.vision import Oracle, random_image
 
 pytestmark = pytest.mark.once

@@ -6,9 +6,9 @@ from handrail.core.errors import InputError
 from handrail.core.prompt import Tool, ToolUse
 from handrail.core.request import Grammar
 from handrail.core.settings import Settings
-from handrail.protocols.handler import parse_payload
 from handrail.protocols.openai import CompletionRequest
 from handrail.protocols.tools import ToolOptions
+from tests.support.requests import parse_payload
 
 pytestmark = pytest.mark.once
 

@@ -9,9 +9,8 @@ from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Message, Text
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
-from handrail.protocols.handler import parse_payload
 from handrail.protocols.tgi import PARAMETER_NAMES
-from tests.support.requests import tool_call
+from tests.support.requests import parse_payload, tool_call
 
 pytestmark = pytest.mark.once
 

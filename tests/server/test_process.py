@@ -17,9 +17,9 @@ import pytest
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from handrail.prompts import sandbox
-from handrail.protocols.handler import parse_payload
 from handrail.server import process as server_process
 from tests.support import templates
+from tests.support.requests import parse_payload
 from tests.support.scripted import scripted
 from tests.support.server import serving, wait_until
 from tests.support.tokenizers import build

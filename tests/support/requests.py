@@ -1,8 +1,9 @@
-"""Requests as the engine gets them, without a tokenizer."""
+"""Requests as the service and the engine get them, made without a tokenizer."""
 
 from dataclasses import replace
 
 from handrail.core.engine_request import EngineRequest
+from handrail.protocols.handler import HandlerRequest
 
 
 def request_for(token_ids, max_new_tokens=1, eos_token_ids=(), constraint=None, **params):
@@ -12,3 +13,7 @@ def request_for(token_ids, max_new_tokens=1, eos_token_ids=(), constraint=None, 
 
 def tool_call(id, name, arguments):
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def parse_payload(payload, settings):
+    return HandlerRequest.parse(payload, settings).with_stream(False).to_requests(settings)

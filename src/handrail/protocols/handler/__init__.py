@@ -5,7 +5,7 @@ from handrail.protocols.handler.inputs import is_batch
 from handrail.protocols.handler.parameters import PARAMETER_NAMES, HandlerParameters
 from handrail.protocols.handler.payload import missing_inputs, wants_stream
 from handrail.protocols.handler.replies import inline_error, to_reply, unlisted
-from handrail.protocols.handler.request import HandlerRequest, parse_payload
+from handrail.protocols.handler.request import HandlerRequest
 from handrail.protocols.handler.vertex import VertexRequest, instance_payloads, single_prompt, to_predictions
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "instance_payloads",
     "is_batch",
     "missing_inputs",
-    "parse_payload",
     "reply_text",
     "single_prompt",
     "to_payload",

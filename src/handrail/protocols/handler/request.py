@@ -141,10 +141,3 @@ class HandlerRequest(GenerationRequest, ToolOptions):
         if self.batch:
             given = {f"inputs[{index}]": prompt for index, prompt in enumerate(self.batch)}
         return {field: to_prompt(prompt, self.shared_fields, field, settings) for field, prompt in given.items()}
-
-
-def parse_payload(
-    payload: object, settings: Settings, protocol: type[HandlerRequest] = HandlerRequest
-) -> list[Request]:
-    """Validate a payload, and return a request for each of its inputs, with streaming turned off."""
-    return protocol.parse(payload, settings).with_stream(False).to_requests(settings)
