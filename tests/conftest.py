@@ -28,7 +28,9 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def own_logging():
     """A command sets up logging for its process, which must not reach later tests."""
-    loggers = [logging.getLogger(name) for name in ("handrail", "handrail.service.assembly")]
+    loggers = [
+        logging.getLogger(name) for name in ("handrail", "handrail.service.assembly", "handrail.service.adapters")
+    ]
     before = [(logger.level, list(logger.handlers), logger.propagate) for logger in loggers]
     yield
     for logger, (level, handlers, propagate) in zip(loggers, before, strict=True):

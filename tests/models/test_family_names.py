@@ -17,6 +17,8 @@ SOURCE = Path(handrail.__file__).parent
 VERSIONS = {"checkpoint/versions.py", "checkpoint/tokenizer_versions.py", "deploy/container.py"}
 # Words that look like a family's name, and mean something else in these files.
 HOMONYMS = {
+    ("check/training/trainers/__init__.py", "llama-factory"),  # a trainer
+    ("check/training/trainers/llama_factory.py", "LLaMA-Factory"),
     ("checkpoint/trainer.py", "llamaboard_config.yaml"),  # a file of LLaMA-Factory's
     ("opening/tensors.py", "gemma"),  # a quant_method
     ("planning/memory.py", "mamba"),  # a layer type

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from handrail.check.training.findings import DataReport
+from handrail.check.training.run import TrainingCheck, TrainingData
 from handrail.checkpoint.best_checkpoint import best_checkpoint_warning
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.tower import processor_home
@@ -57,6 +59,7 @@ class Report:
     generation: dict[str, Any] | None = None
     not_generated: str | None = None
     verification: dict[str, Any] | None = None
+    data: DataReport | None = None
     fault: str | None = None
 
     def as_json(self) -> dict[str, Any]:
@@ -75,12 +78,13 @@ def check_model(
     handler: Path | None = None,
     images: tuple[Image, ...] = (),
     adapter_id: str | None = None,
+    data: TrainingData | None = None,
 ) -> Report:
     """Open, plan and try a model, and return the findings. A fault is reported, not raised.
 
     `hardware` names a machine to plan for in place of this one. `planned` is called once the plan is made, before any
     weights are downloaded or loaded. With `verify`, the model that answered is compared with plain transformers, and it
-    is a fault if that cannot be done.
+    is a fault if that cannot be done. With `data`, it is a fault if callers get another prompt than those rows had.
     """
     report = Report()
     try:
@@ -98,8 +102,12 @@ def check_model(
         _add_prompt(report, checkpoint, sample)
         _check_grammar(report, checkpoint)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
+        here = (_plan_here(report, checkpoint) if target else plan) if generate else None
+        training = TrainingCheck(checkpoint, data, adapter_id) if data else None
+        if training and not (handler and here):  # a handler's hooks exist only once its model has loaded
+            report.data = training.compare(skips_hooks=bool(handler))
         planned(report)
-        if generate and (here := _plan_here(report, checkpoint) if target else plan):
+        if here:
             checkpoint = checkpoint.download()
             tokens = arguments.get("max_new_tokens", SAMPLE_TOKENS)
             with closing(start(checkpoint, here)) as service:
@@ -107,12 +115,18 @@ def check_model(
                 _add_generation(
                     report, hooked, Text(question, images=images or service.prompter.sample_images), tokens, adapter_id
                 )
+                if training:
+                    report.data = report.data or training.compare(hooked)
+                    training.measure_loss(report.data, service)
                 served = _run_prompts(service, checkpoint, question) if verify else None
             del service, hooked  # frees the served model's memory for the reference
+            if training and report.data:
+                training.measure_base_loss(report.data, checkpoint)
             if served:
                 _add_verification(report, checkpoint, served)
         elif verify:
             report.fault = "Not verified: the model was not run here. Verify it on the machine that will serve it."
+        report.fault = report.fault or (report.data.fault if report.data else None)
     except HandrailError as error:
         report.fault = str(error)
     return report

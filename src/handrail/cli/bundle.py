@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from handrail.cli.check import print_lines, print_report
+from handrail.cli.check import TrainerConfig, print_lines, print_report, training_data
+from handrail.cli.data_report import data_lines
 from handrail.cli.options import with_settings
 from handrail.core.settings import ServerSettings
 from handrail.deploy.settings_file import presets
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from handrail.deploy.push import Commit
 
 _MOST_LISTED = 100
+_DATA = "The training rows. The settings that give callers their prompt are written, and no row is uploaded."
 _PRESET = f"Behave as a well-known hand-written handler does: {', '.join(presets())}."
 _INCLUDE = "With --push, also upload this file, folder or pattern inside DIR. May be repeated."
 _ENDPOINT = "The endpoint's, to check that the model fits: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
@@ -25,6 +27,8 @@ _ENDPOINT = "The endpoint's, to check that the model fits: t4, l4, a10g, l40s, a
 @with_settings(ServerSettings)
 def bundle(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The model's folder.", show_default=False)],
+    data: Annotated[str | None, typer.Option(metavar="TRAIN", help=_DATA, show_default=False)] = None,
+    trainer_config: TrainerConfig = None,
     preset: Annotated[str | None, typer.Option(metavar="NAME", help=_PRESET, show_default=False)] = None,
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help=_ENDPOINT, show_default=False)] = None,
     push: Annotated[
@@ -40,7 +44,7 @@ def bundle(
 
     \b
     Example:
-      handrail bundle ./my-model --push me/my-model
+      handrail bundle ./my-model --data train.jsonl --push me/my-model
     """
     from handrail.deploy.bundle import plan_bundle, write_bundle
     from handrail.deploy.push import check_name
@@ -50,7 +54,10 @@ def bundle(
     elif include:
         raise typer.BadParameter("--include adds files to an upload. Give --push too.")
     with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
-        planned = plan_bundle(folder, settings, preset, hardware, force)
+        planned = plan_bundle(folder, settings, preset, hardware, force, training_data(data, trainer_config))
+    if planned.training:
+        print_lines(data_lines(planned.training, "Now set"))
+        typer.echo()
     print_report(planned.report)
     typer.echo()
     for name, outcome in write_bundle(planned).items():

@@ -6,20 +6,27 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from handrail.cli.data_report import data_lines
 from handrail.cli.options import AdapterId, Handler, Images, Model, label_scores, read_images, with_settings
 from handrail.core.settings import HandlerSettings, LimitSettings, ServerSettings
 from handrail.core.terminal import printable
 
 if TYPE_CHECKING:
     from handrail.check.report import Report
+    from handrail.check.training.run import TrainingData
 
 
 _HARDWARE = "Plan for this in place of the machine at hand: t4, l4, a10g, l40s, a100, h100, a10gx4, cpu-32gb, ..."
 _VERIFY = "Compare the served model's logprobs with those of plain transformers and peft. Exit 1 if they disagree."
+_DATA = "The training rows, as a file, a folder or a Hub data set. Callers must get the prompt that they had."
+_CONFIG = "With --data: the YAML or JSON file that axolotl, LLaMA-Factory or ms-swift was run with."
+Data = Annotated[str | None, typer.Option(metavar="TRAIN", help=_DATA, show_default=False)]
+TrainerConfig = Annotated[Path | None, typer.Option(metavar="FILE", help=_CONFIG, show_default=False)]
 _INDENT = 12
 _RUN = re.compile(r"([<\[][^\s<\[]{1,40}?[>\]])\1{7,}")  # a long run of the token that stands for an image
 
@@ -27,6 +34,8 @@ _RUN = re.compile(r"([<\[][^\s<\[]{1,40}?[>\]])\1{7,}")  # a long run of the tok
 @with_settings(ServerSettings, HandlerSettings, LimitSettings)
 def check(
     model: Model,
+    data: Data = None,
+    trainer_config: TrainerConfig = None,
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help=_HARDWARE, show_default=False)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     generate: Annotated[bool, typer.Option(help="Load the model and answer one question, if it fits here.")] = True,
@@ -41,10 +50,11 @@ def check(
     """Show how a model would be served, or what is wrong with it.
 
     \b
-    Example:
+    Examples:
+      handrail check ./my-model --data train.jsonl
       handrail check ./my-model --hardware t4
     """
-    for flag, given in {"--verify": verify, "--image": image, "--adapter-id": adapter_id}.items():
+    for flag, given in {"--verify": verify, "--image": image, "--adapter-id": adapter_id and not data}.items():
         if given and not generate:
             raise typer.BadParameter(f"{flag} runs the model, and --no-generate loads nothing. Drop one of them.")
     if verify and adapter_id:
@@ -53,11 +63,14 @@ def check(
 
     if not logging.getLogger("handrail").isEnabledFor(logging.DEBUG):
         logging.getLogger("handrail.service.assembly").setLevel(logging.WARNING)  # the report says the same
-    stdout, images = sys.stdout, read_images(image)
+        if data:  # the base is then loaded too, and would be announced under the model's name
+            logging.getLogger("handrail.service.adapters").setLevel(logging.WARNING)
+    stdout, images, has_shown_plan = sys.stdout, read_images(image), False
     question = prompt if prompt is not None else IMAGE_QUESTION if images else QUESTION
 
     def show_plan(so_far: "Report") -> None:  # prints the plan early, as the answer may take minutes
-        if not as_json:
+        nonlocal has_shown_plan
+        if has_shown_plan := not as_json:
             with redirect_stdout(stdout):
                 print_lines(_findings(so_far))
 
@@ -73,15 +86,24 @@ def check(
             handler=handler,
             images=images,
             adapter_id=adapter_id,
+            data=training_data(data, trainer_config),
         )
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
-    elif report.plan:
+    elif has_shown_plan:
         print_lines(_outcome(report))
     else:
         print_report(report)
     if report.fault:
         raise typer.Exit(1)
+
+
+def training_data(data: str | None, trainer_config: Path | None) -> "TrainingData | None":
+    from handrail.check.training.run import TrainingData
+
+    if data is None and trainer_config:
+        raise typer.BadParameter("--trainer-config says how rows were formatted. Give them with --data.")
+    return None if data is None else TrainingData(data, trainer_config)
 
 
 def print_report(report: "Report") -> None:
@@ -95,7 +117,7 @@ def print_lines(lines: Iterable[tuple[str, str]]) -> None:
         heading = typer.style(f"{title if title != previous else '':<{_INDENT}}", bold=True)
         # Names and text come from the repo, and a terminal would obey their control characters.
         shown = printable(text)
-        colour = {"Fault": "red", "Warning": "yellow", "Result": "green"}.get(title)
+        colour = {"Fault": "red", "Mismatch": "red", "Warning": "yellow", "Result": "green"}.get(title)
         typer.echo(heading + typer.style(shown.replace("\n", "\n" + " " * _INDENT), fg=colour))
         previous = title
 
@@ -156,6 +178,8 @@ def _outcome(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Answer", f"({made}; {adapter}{reply['runner']}, {reply['loaded_as']})"
     if report.verification:
         yield from _verification(report.verification, bool(report.model and report.model["labels"]))
+    if report.data:
+        yield from data_lines(report.data)
     if report.not_generated:
         yield "Not run", report.not_generated
     yield ("Fault", report.fault) if report.fault else ("Result", "No fault found.")

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,14 +45,14 @@ class Sample:
     skipped: int  # the bad rows among those that were drawn
 
 
-def read_sample(data: str, count: int) -> Sample:
+def read_sample(data: str, count: int, convert: Callable[[Json], Json] | None = None) -> Sample:
     """Return up to `count` rows from all over a data set, the same ones each time.
 
     A JSON list, a table of text or a gzip file can only be read from the top, so a large one is sampled near its start.
     Raise BatchError if the data set cannot be opened, or if none of the rows that were drawn is usable.
     """
     mapping = ColumnMapping(image_columns=IMAGE_COLUMNS)
-    wanted: WantedColumns = _TrainingColumns(mapping)
+    wanted: WantedColumns = _TrainingColumns(mapping, convert)
     if not (dataset := open_dataset(data, wanted, for_sample=True)).files:
         raise BatchError(f"{data} is a folder of images. Give the file of rows that the model was trained on.")
     # The records are drawn first, so that a table's header is refused in words about training data.
@@ -63,13 +63,14 @@ def read_sample(data: str, count: int) -> Sample:
         try:
             if fault:
                 raise InputError("row", fault.removeprefix("row: "))
+            saved_as, fields = mapping.layout_of(fields), convert(fields) if convert else fields
             if layout := mapping.layout_of(fields):
                 rows.append(_sample_row(mapping.row(number, fields, file.is_table), fields, layout))
             elif isinstance(fields.get(_TOKEN_IDS), list):
                 rows.append(SampleRow(number, fields))
             else:
                 raise InputError("row", wanted.misfit(fields))
-            layouts[layout.name if layout else "token ids"] += 1
+            layouts[saved_as.name if saved_as else "the trainer's own layout" if layout else "token ids"] += 1
         except InputError as error:
             first_fault = first_fault or f"Row {number:,} {str(error).removeprefix('row: ')}"
     if not rows:
@@ -80,12 +81,19 @@ def read_sample(data: str, count: int) -> Sample:
 @dataclass(frozen=True, slots=True)
 class _TrainingColumns:
     mapping: ColumnMapping
+    convert: Callable[[Json], Json] | None
 
     def fits(self, names: Iterable[str]) -> bool:
-        return self.mapping.fits(names)
+        return self.mapping.fits(self._converted(names))
 
     def fits_layout(self, names: Iterable[str]) -> bool:
-        return self.mapping.fits_layout(names)
+        return self.mapping.fits_layout(self._converted(names))
+
+    def _converted(self, names: Iterable[str]) -> Iterable[str]:
+        try:
+            return self.convert({name: name for name in names}) if self.convert else names
+        except InputError:
+            return ()
 
     def misfit(self, names: Iterable[str]) -> str:
         listed = ", ".join(map(brief, list(names)[:20])) or "none"

@@ -14,6 +14,8 @@ from typing import Any
 
 from handrail.batch.model import without_settings_warnings
 from handrail.check.report import Report, check_model
+from handrail.check.training.findings import DataReport
+from handrail.check.training.run import TrainingData
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import convert
 from handrail.checkpoint.places import run_of
@@ -25,6 +27,7 @@ from handrail.core.settings_format import FILE_NAME
 from handrail.core.settings_sources import SettingsSources
 from handrail.core.version import VERSION
 from handrail.deploy import container, model_files, settings_file
+from handrail.deploy.as_trained import with_training_settings
 from handrail.handler.file import HANDLER_FILE, overrides_call, syntax_error, unused_warning
 from handrail.opening.checkpoint import open_checkpoint
 from handrail.repo.folder import Folder, read_start, read_text
@@ -64,6 +67,7 @@ class Bundle:
     pickles: list[list[Path]]  # weights to convert to safetensors: each list is one file, or the shards of one model
     trusted: bool
     warnings: list[str]
+    training: DataReport | None  # the comparison with the training rows, before its fix was made
 
     def open_written(self) -> Checkpoint:
         """Open the model as the written bundle describes it."""
@@ -78,11 +82,12 @@ def plan_bundle(
     preset: str | None = None,
     hardware: str | None = None,
     force: bool = False,
+    training: TrainingData | None = None,
 ) -> Bundle:
     """Check the model in `folder`, and return the bundle to write. Raise BundleError if it cannot be made.
 
     `settings` go into handrail.toml. `hardware` is the endpoint's, as `handrail check` names it. With `force`, the
-    user's own files may be replaced.
+    user's own files may be replaced. With `training`, the file also gets the settings that those rows call for.
     """
     root, settings = _root(folder), settings or {}
     remarks: list[str] = []
@@ -128,6 +133,13 @@ def plan_bundle(
     if overrides_call(handler) and settings_file.values_of(text).get("extend_host"):
         remarks.append(CUSTOM_CALL_WARNING)
 
+    compared = None
+    if training:
+        before = settings_file.values_of(text)
+        text, compared = with_training_settings(root, text, settings, unwritten, handler, training)
+        displaced |= {FILE_NAME} if isinstance(file, Path) and before.keys() & compared.fix.keys() else set()
+        remarks += compared.unmended
+
     # The file's values are passed as arguments too, so that they outweigh this machine's variables.
     arguments = settings_file.values_of(text) | dict(settings)
     report = check_model(str(root), arguments, hardware or _DEFAULT_HARDWARE, generate=False, settings_text=text)
@@ -167,7 +179,8 @@ def plan_bundle(
         FILE_NAME: _encoded(root / FILE_NAME, old, text),
         HANDLER_FILE: handler,  # last, since it is what makes a host look for the others
     }
-    return Bundle(root, report, files, frozenset(displaced), model_files.pickles(root, checkpoint), trusted, warnings)
+    pickles = model_files.pickles(root, checkpoint)
+    return Bundle(root, report, files, frozenset(displaced), pickles, trusted, warnings, compared)
 
 
 def write_bundle(bundle: Bundle) -> dict[str, str]:

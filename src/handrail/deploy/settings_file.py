@@ -2,7 +2,7 @@
 
 import ast
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -84,6 +84,14 @@ def with_values(text: str, values: Mapping[str, Any]) -> str:
             document[name] = table
         else:
             document[name] = value
+    return tomlkit.dumps(document)
+
+
+def without(text: str, names: Iterable[str]) -> str:
+    """Return the file's text with these settings removed."""
+    document = tomlkit.parse(text)
+    for name in names:
+        document.pop(name, None)
     return tomlkit.dumps(document)
 
 
