@@ -177,6 +177,21 @@ def test_the_answers_own_column_shows_where_the_prompt_ends(model, data, column,
     assert served_ids(model) == tokenizer.encode(f"Reply to this.\n{NEW}\n\n")
 
 
+def test_a_system_block_inside_the_chat_templates_markup_is_found(model, data):
+    turn = "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else m.content + '</s>' }}"
+    tokenizer = save_model(model, "{% for m in messages %}" + turn + "{% endfor %}", around="$A")
+    head = "<<SYS>>\nBe brief.\n<</SYS>>\n\n"
+    mended(model, data([{"text": rendered(tokenizer, chat(head + q, a))} for q, a in PAIRS]), "template")
+    assert served_ids(model) == chat_ids(tokenizer, chat(head + NEW))
+
+
+def test_no_space_follows_a_bos_that_was_written_in_the_text(model, data):
+    tokenizer = save_model(model, None, "metaspace")
+    (model / "README.md").write_text("- TRL: 1.21.0")
+    assert mended(model, data(text_rows("<s>Q: {}\nA: {}")), "template") == {"prompt_template": "<s>Q: {input}\nA:"}
+    assert served_ids(model) == tokenizer.encode(f"<s>Q: {NEW}\nA:", add_special_tokens=False)
+
+
 @pytest.mark.parametrize("end", ["<END>", "[/ASK]"])
 def test_replies_that_end_in_a_mark_of_their_own_get_a_stop(model, data, end):
     tokenizer = save_model(model, None)

@@ -114,6 +114,13 @@ def test_ms_swift(trained, arguments, prompt, cause):
     assert "hf_secret" not in json.dumps(trained.checked())
 
 
+def test_ms_swift_tokenises_its_text_apart_from_the_bos(trained):
+    tokenizer = save_model(trained.model, None, "metaspace")
+    trained.swift(template="default", system="Be brief.")
+    mended(trained.model, trained.data, "template")
+    assert served_ids(trained.model) == tokenizer.encode(f"Be brief.\n\n### Human:\n{NEW}\n\n### Assistant:\n")
+
+
 def test_ms_swift_makes_chats_of_its_renamed_columns(trained):
     trained.swift(template="qwen3_coder", columns={"ticket": "prompt", "queue": "completion"})
     trained.rows([{"ticket": question, "queue": reply} for question, reply in PAIRS])

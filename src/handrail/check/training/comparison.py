@@ -88,6 +88,8 @@ class Comparison:
             # A space before the reply is usually a part of the reply's first token.
             for text in dict.fromkeys((template.rstrip(" "), template)):
                 yield _NEUTRAL | {"prompt_template": text}
+                if bos := self._tokenizer.bos_token:  # SentencePiece adds no space after a BOS that is in the text
+                    yield _NEUTRAL | {"prompt_template": bos + text}
 
     def _with_bos_of_training(self, trial: Trial) -> Trial:
         """Return the trial with `bos_tokens` set, if its prompts start with another number of them than training's."""

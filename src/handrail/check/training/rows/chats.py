@@ -43,7 +43,9 @@ def chat_example(encoder: TrainingEncoder, row: SampleRow) -> Example:
     ids, prompt_ids, is_approximate = encoder.encode_row(text, prompt), encoder.encode(prompt), False
     text, prompt = text.replace(SEAM, ""), prompt.replace(SEAM, "")
     if encoder.encode(prompt) != prompt_ids:  # the seams change the tokens, as SentencePiece adds a space at each
-        if isinstance(question, Text) and encoder.encode(spaced := encoder.text_of(prompt_ids)) == prompt_ids:
+        spaced = encoder.text_of(prompt_ids)
+        as_served = (encoder.encode(spaced), encoder.prefix_ids + encoder.encode(encoder.without_bos(spaced)))
+        if isinstance(question, Text) and prompt_ids in as_served:
             text, prompt = spaced + text[len(prompt) :], spaced
         else:
             ids, prompt_ids, is_approximate = encoder.encode_row(text, prompt), encoder.encode(prompt), True

@@ -34,7 +34,9 @@ class TrainingEncoder:
         # The setting counts as training's template only for a model that has none of its own.
         fallback = None if tokenizer.chat_template else settings.chat_template
         self.chat_template = trainer.chat_template(tokens, replies) or fallback
-        source = trainer.chat_template(tokens, replies, SEAM if trainer.splits_markup else "") or fallback
+        seam = SEAM if trainer.splits_markup else ""
+        apart = {name: seam + text + seam for name, text in tokens.items()} | {"prefix": tokens["prefix"] + SEAM}
+        source = trainer.chat_template(apart, replies, seam) or fallback
         self.templates = templates(source) if source else self.saved
         self.tokenizer_adds_eos = _adds_eos(tokenizer)
         # The template's variables that turn thinking off, and each way to set them. Most templates have none.

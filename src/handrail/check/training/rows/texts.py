@@ -60,7 +60,7 @@ def text_examples(encoder: TrainingEncoder, rows: Sequence[TextRow], served_temp
     prompts = [encoder.without_bos(row.prompt) for row in rows if row.prompt]
     has_prompts = 2 * len(prompts) > len(rows)
     texts = prompts if has_prompts else [encoder.without_bos(row.text) for row in rows]
-    if chat := next((each for each in _chat_markups(encoder) if _fits(each[0], texts)), None):
+    if chat := next((each for each in _chat_markups(encoder) if _is_all_the_markup(each[0], texts)), None):
         markup, arguments = chat[0], chat[1]
     elif found := markup_of_prompts(texts) if has_prompts else markup_of_texts(texts):
         markup, arguments = _with_served_fields(found, texts, encoder.without_bos(served_template or "")), None
@@ -158,6 +158,12 @@ def _covers(served: Markup, found: Markup) -> bool:
         return False
     has_the_text = len("".join(served.pieces)) >= len("".join(found.pieces).rstrip(" "))
     return has_the_text or len(served.fields) > len(found.fields)
+
+
+def _is_all_the_markup(markup: Markup, texts: Sequence[str]) -> bool:
+    """Return whether the texts have this markup, and it does not take a system prompt for a part of the question."""
+    questions = (found.fields[INPUT] for text in texts if (found := markup.split(text)))
+    return 2 * sum(not question.lstrip().startswith("<<SYS>>") for question in questions) > len(texts)
 
 
 def _fits(markup: Markup, texts: Sequence[str]) -> bool:

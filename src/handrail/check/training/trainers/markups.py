@@ -29,9 +29,8 @@ class ChatMarkup:
     def as_jinja(self, tokens: Mapping[str, str], thought_in_prompt: bool, seam: str = "") -> str:
         """Return the markup as a chat template. `tokens` has the text of {bos}, {eos} and {prefix}.
 
-        `seam` is written wherever one part of the markup ends and the next begins.
+        `seam` is written after the system prompt and after each reply.
         """
-        tokens = {name: seam + text + seam for name, text in tokens.items()}
 
         def write(markup: str, text: str = "") -> str:
             """Return a Jinja expression for `markup`, with the expression `text` in the place of {text}."""
