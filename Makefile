@@ -41,7 +41,7 @@ docs: .venv/.package
 	touch $@
 
 .venv/.tools: .venv/.package
-	.venv/bin/python $(INSTALL) -c constraints.txt -e ".[test,lint,bitsandbytes,datasets,ray]"
+	.venv/bin/python $(INSTALL) -c constraints.txt -e ".[test,test-trainer,lint,bitsandbytes,datasets,ray]"
 	touch $@
 
 .venv-container/.tools: pyproject.toml constraints-container.txt

@@ -68,7 +68,7 @@ def run(command, root, servers):
     if arguments[0] == "serve":
         return servers.enter_context(server(arguments, root))
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == ("\nMismatch " in result.stdout), result.output
     return result.stdout
 
 
@@ -93,12 +93,15 @@ def test_the_walkthrough_leads_from_a_trainers_folder_to_a_reply_with_the_prompt
         hub = servers.enter_context(hub_stand_in(monkeypatch))
         for language, text in BLOCKS:
             if language == "toml":
-                Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
+                with Path(text.splitlines()[0].removeprefix("# ")).open("a") as file:
+                    file.write(text)
+            elif language == "json":
+                Path("train.jsonl").write_text(json.dumps(json.loads(text)))
             elif language == "csv":
                 Path("test.csv").write_text(text)
             elif language == "sh":
                 printed.append(run(text, tmp_path, servers))
-    first_check, second_check, evaluation, bundle, _, reply, completion, _ = printed
+    first_check, bundle, second_check, evaluation, _, reply, completion, _ = printed
 
     shown = [prompt_in(text) for language, text in BLOCKS if language == "text" and "Prompt " in text]
     assert shown == [prompt_in(first_check), prompt_in(second_check)]
@@ -106,7 +109,9 @@ def test_the_walkthrough_leads_from_a_trainers_folder_to_a_reply_with_the_prompt
     assert "Agrees " in second_check
     scored = re.findall(r"^(\S+) +[\d.]+% +\S+% +\d+ +0 ", evaluation, re.M)  # each with no failed row
     assert scored == ["./my-run", "base", "checkpoint-20", "system_prompt="]
-    assert "handrail.toml     unchanged" in bundle
+    for report, title in ((first_check, "Mismatch"), (first_check, "Set"), (bundle, "Now set")):
+        assert re.search(f"^{title} .*", PAGE, re.M)[0] in report
+    assert "Mismatch" not in second_check
 
     lengths = [json.loads(reply)[0]["input_length"], json.loads(completion)["usage"]["prompt_tokens"]]
     questions = ["My parcel has not arrived.", "The app crashes."]

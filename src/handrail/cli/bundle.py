@@ -56,7 +56,7 @@ def bundle(
     with redirect_stdout(sys.stderr):  # libraries and a repo's own code print
         planned = plan_bundle(folder, settings, preset, hardware, force, training_data(data, trainer_config))
     if planned.training:
-        print_lines(data_lines(planned.training, "Now set"))
+        print_lines(data_lines(planned.training, is_mended=True))
         typer.echo()
     print_report(planned.report)
     typer.echo()

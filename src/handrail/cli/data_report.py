@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from handrail.check.training.findings import DataReport
 
 
-def data_lines(report: "DataReport", fix_title: str = "Set") -> Iterator[tuple[str, str]]:
-    """Yield the title and the text of each line."""
+def data_lines(report: "DataReport", is_mended: bool = False) -> Iterator[tuple[str, str]]:
+    """Yield the title and the text of each line. `is_mended` says that the report's fix has been made since."""
     from handrail.check.training.setting_text import as_toml
 
     yield "Data", f"{report.path}: {report.layout}" + (f", trained with {report.trainer}" if report.trainer else "")
-    yield "Data", f"{report.matching:,} of {report.rows:,} sampled questions get the token ids of training"
-    yield from (("Mismatch", text) for text in report.mismatches)
+    get, fix_title = ("got", "Now set") if is_mended and report.fix else ("get", "Set")
+    yield "Data", f"{report.matching:,} of {report.rows:,} sampled questions {get} the token ids of training"
+    for text in report.mismatches:
+        yield "Mended" if is_mended and text not in report.unmended else "Mismatch", text
     if found := report.first_difference:
         place = f"after {_quoted(found['before'])}" if found["token"] else "from its first token"
         yield "Difference", f"Row {found['row']:,}, {place}"
