@@ -97,10 +97,12 @@ def check_model(
             report.warnings.append(warning)
         if warning := best_checkpoint_warning(checkpoint.files.folder):
             report.warnings.append(warning)
-        sample = _sample(question, images, checkpoint.settings.prompt_template)
+        versions = {name: _with_own_settings(checkpoint, name, report) for name in checkpoint.adapters}
+        version = versions.get(adapter_id or "", checkpoint)
+        sample = _sample(question, images, version.settings.prompt_template)
         question = sample.text
-        _add_prompt(report, checkpoint, sample)
-        _check_grammar(report, checkpoint)
+        _add_prompt(report, version, sample)
+        _check_grammar(checkpoint)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
         here = (_plan_here(report, checkpoint) if target else plan) if generate else None
         training = TrainingCheck(checkpoint, data, adapter_id) if data else None
@@ -203,11 +205,25 @@ def _add_prompt(report: Report, checkpoint: Checkpoint, question: Text) -> None:
         report.notes.append("No file names an end token, so every reply runs to its limit. Set stop.")
 
 
-def _check_grammar(report: Report, checkpoint: Checkpoint) -> None:
+def _with_own_settings(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
+    """Return the checkpoint as a named adapter's requests see it. Raise LoadError if its start would fail."""
+    named = checkpoint.adapters[name]
+    version = replace(checkpoint, settings=named.settings, tokenizer=named.tokenizer, eos_token_ids=named.eos_token_ids)
+    report.warnings += (f"The adapter {name}: {warning}" for warning in named.warnings)
+    try:
+        Prompter(version.tokenizer, version.settings)
+        _check_grammar(version)
+    except HandrailError as error:
+        raise LoadError(f"The adapter {name} cannot be served. {error}") from error
+    return version
+
+
+def _check_grammar(checkpoint: Checkpoint) -> None:
     """Compile the default grammar, so that a bad one is reported now and not only after the weights are loaded."""
     if (grammar := default_grammar(checkpoint.settings)) and not checkpoint.classifier:
-        ends = [token["id"] for token in report.end_tokens]
-        GrammarCompiler(Vocabulary(checkpoint.tokenizer).utf8, checkpoint.vocab_size, ends).compile(grammar)
+        ends = checkpoint.eos_token_ids | Prompter(checkpoint.tokenizer, checkpoint.settings).eos_token_ids
+        known = sorted(token for token in ends if token < checkpoint.vocab_size)
+        GrammarCompiler(Vocabulary(checkpoint.tokenizer).utf8, checkpoint.vocab_size, known).compile(grammar)
 
 
 def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Plan:

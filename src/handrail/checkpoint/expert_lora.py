@@ -159,7 +159,10 @@ def _named_parameters(adapter: Adapter, wanted: Sequence[str], layout: Layout) -
 
 
 def _once_linear(layer: str, adapter: Adapter, layout: Layout) -> _Target | None:
-    """Return the target of a router or an expert that was a linear layer in training, and is none here."""
+    """Return the weights that a LoRA on `layer` changes, if that was a linear layer in training and is now a parameter.
+
+    That happens to routers and experts. For any other layer, return None.
+    """
     parameter = layout.place(layout.loadable(f"{layer}.weight"))
     if layer in layout.linears or parameter not in layout.shapes:
         return None

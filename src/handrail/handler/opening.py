@@ -39,7 +39,7 @@ class ModelWithHandler:
 
 
 def load_with_handler(path: str, flags: Mapping[str, Any], file: Path | None) -> "Service":
-    """Load the model in one step, inside the hooks of the class in `file` if there is one."""
+    """Load the model and return its service. If `file` is given, the hooks of the class in it wrap the service."""
     from handrail.service.assembly import load_service
 
     if file:

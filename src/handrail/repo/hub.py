@@ -218,7 +218,7 @@ def _refusal(name: str, revision: str, error: Exception) -> LoadError | None:
             "that account."
         )
     if isinstance(error, errors.RevisionNotFoundError):
-        return LoadError(f"{name} has no revision {revision}. Correct HF_REVISION, or unset it.")
+        return LoadError(f"{name} has no revision {revision}. Correct it after the @ in the name, or in HF_REVISION.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or refused:
         return LoadError(
             f"{name} is not a folder, and the Hub shows no such model. Check the spelling. If it is private, set "

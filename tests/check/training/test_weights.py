@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import peft
 import pytest
@@ -63,10 +64,7 @@ def test_an_adapter_that_does_not_lower_the_loss_is_pointed_out(trained):
 
 def test_a_named_adapter_is_checked_with_its_own_settings(trained, tmp_path):
     root, losses = trained
-    own = tmp_path / "own"
-    own.mkdir()
-    for file in (root / "adapter").iterdir():
-        (own / file.name).write_bytes(file.read_bytes())
+    own = shutil.copytree(root / "adapter", tmp_path / "own")
     (own / "handrail.toml").write_text(f'system_prompt = "{SYSTEM}"')
     adapters = ("--adapters", json.dumps({"own": str(own), "bare": str(root / "adapter")}))
     report = checked(root / "base", root / "train.jsonl", *adapters, "--adapter-id", "own", "--generate")
@@ -81,6 +79,17 @@ def test_a_named_adapter_is_checked_with_its_own_settings(trained, tmp_path):
         "check", root / "base", "--data", root / "train.jsonl", *adapters, "--adapter-id", "ow", "--no-generate"
     )
     assert result.exit_code == 1 and "own" in result.stdout.rpartition("Fault")[2]
+
+
+def test_check_shows_a_named_adapters_own_prompt_and_refuses_its_bad_grammar(trained, tmp_path):
+    root, own = trained[0], shutil.copytree(trained[0] / "adapter", tmp_path / "own")
+    flags = ("--adapters", json.dumps({"own": str(own)}), "--no-generate")
+    (own / "handrail.toml").write_text(f'system_prompt = "{SYSTEM}"')
+    result = run("check", root / "base", *flags, "--adapter-id", "own", "--data", root / "train.jsonl", "--json")
+    assert SYSTEM in json.loads(result.stdout)["prompt"]["text"]
+    (own / "handrail.toml").write_text('grammar = { type = "regex", value = "(" }')
+    result = run("check", root / "base", *flags)
+    assert result.exit_code == 1 and "The adapter own cannot be served. grammar" in result.stdout
 
 
 HOOK = f"""

@@ -57,8 +57,8 @@ def tokenize_samples(service: LocalService, checkpoint: Checkpoint) -> tuple[Tok
 def compare_token_ids(checkpoint: Checkpoint, samples: Sequence[Tokenized]) -> TokenComparison:
     """Compare the served token ids with AutoTokenizer's.
 
-    If they differ and the model was trained under another major version of transformers, the difference is only a
-    warning. The ids are then compared with tokenizer.json as it was saved, where that is what training used.
+    A difference becomes a warning if the model was saved under another major version of transformers. If that was
+    version 4 and there is a tokenizer.json, the ids are then compared with that file, and a difference there counts.
     """
     places, trusted = checkpoint.files.places, checkpoint.settings.trust_remote_code
     home = next(place for place in places if str(place) == checkpoint.tokenizer.name_or_path)

@@ -99,7 +99,7 @@ def _bias(layer: Any, like: torch.Tensor) -> torch.Tensor:
 
 
 def _checked_forwards(trace: Trace, layers: Sequence[Module], product: Product) -> Forwards:
-    """Return `_layer_forwards`, after checking that `product` gives what the layers give by themselves."""
+    """Return a forward pass for each layer through `product`. Raise if that differs from the layers on a sample."""
     inputs = sample(trace.calls[layers[0]].args[0])
     for rows in (inputs, inputs[..., :1, :]):  # one row may have a kernel of its own
         require_near(product(rows), torch.cat([layer(rows) for layer in layers], dim=-1))
