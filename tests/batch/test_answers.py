@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from handrail.batch.answers import answer
+from handrail.bulk.answers import answer
 from handrail.core.cancellation import Cancelled, check_cancelled
 from handrail.core.errors import EngineError, OverloadedError
 from handrail.core.runner import RunnerOutput

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from handrail.batch import output as output_module
-from handrail.batch.answers import row_seed
 from handrail.batch.job import run_job
 from handrail.batch.spec import JobSpec
+from handrail.bulk.answers import row_seed
 from handrail.core.errors import BatchError
 from handrail.data.mapping import ColumnMapping
 from handrail.data.source import Source

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from handrail.batch.answers import Answered
 from handrail.batch.formats import format_for
 from handrail.batch.model import JobModel
 from handrail.batch.output import RowCounts, open_output
 from handrail.batch.reading import Reading
 from handrail.batch.spec import JobSpec
+from handrail.bulk.answers import Answered
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 

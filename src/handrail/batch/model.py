@@ -8,9 +8,9 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from handrail.batch.answers import AS_HANDLER, Answered, RowProcessor, answer
-from handrail.batch.row_requests import requests_for
 from handrail.batch.spec import JobSpec
+from handrail.bulk.answers import AS_HANDLER, Answered, RowProcessor, answer
+from handrail.bulk.row_requests import requests_for
 from handrail.core.errors import BatchError, HandrailError
 from handrail.core.json_values import Json
 from handrail.core.settings import Settings

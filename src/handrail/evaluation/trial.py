@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from handrail.batch.answers import RowProcessor
 from handrail.batch.model import JobModel
+from handrail.bulk.answers import RowProcessor
 from handrail.core.errors import HandrailError
 from handrail.core.faults import free_memory
 from handrail.core.json_values import Json

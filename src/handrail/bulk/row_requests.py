@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from handrail.batch import openai_batch
+from handrail.bulk import openai_batch
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, RawText, Text
 from handrail.core.request import Request

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from handrail.batch import openai_batch
-from handrail.batch.row_requests import requests_for
+from handrail.bulk import openai_batch
+from handrail.bulk.row_requests import requests_for
 from handrail.core.cancellation import check_cancelled, run_cancellable
 from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
 from handrail.core.json_values import Json
