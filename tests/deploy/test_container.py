@@ -21,7 +21,7 @@ LINES = [
     "git+https://a.example/b.git",
 ]
 IN_BOTH_HOSTS = {*PINS, "accelerate", "jinja2", "numpy", "packaging", "protobuf", "psutil", "pyyaml", "safetensors"}
-IN_BOTH_HOSTS |= {"pillow", "regex", "sentencepiece", "starlette", "tokenizers", "typing-extensions", "uvicorn"}
+IN_BOTH_HOSTS |= {"pillow", "regex", "sentencepiece", "starlette", "tokenizers", "tqdm", "typing-extensions", "uvicorn"}
 FOR_COMMANDS = {"chardet", "ijson", "rich", "tomlkit", "typer"}
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from handrail.batch.spec import JobSpec
 from handrail.bulk.answers import AS_HANDLER, Answered, RowProcessor, answer
-from handrail.bulk.row_requests import requests_for
-from handrail.core.errors import BatchError, HandrailError
+from handrail.bulk.row_requests import prompt_token_ids
+from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 from handrail.core.settings import Settings
 from handrail.core.settings_sources import SettingsSources
@@ -79,13 +79,7 @@ class JobModel:
         return answer(self._service, rows, self._seed, processor)
 
     def prompt_token_ids(self, row: Row) -> tuple[int, ...] | None:
-        """Return the tokens of a row's first prompt, or None if it is refused or a handler's `__call__` makes it."""
-        if row.fault or self._service.custom:
-            return None
-        try:
-            return self._service.prepare(requests_for(self._service, row))[0].prompt_token_ids
-        except HandrailError:
-            return None
+        return prompt_token_ids(self._service, row)
 
     def close(self) -> None:
         self._service.close()
@@ -115,18 +109,19 @@ def settings_of(checkpoint: "Checkpoint", plan: Mapping[str, Any], adapters: Ite
     """
     from handrail.checkpoint.fingerprint import load_settings
 
-    served = _recorded(checkpoint.settings)
+    served = recorded_settings(checkpoint.settings)
     settings = served | load_settings(checkpoint, plan)
     for adapter in adapters:
         own = checkpoint.adapters[adapter].settings
-        recorded, values = _recorded(own), own.model_dump(mode="json")
+        recorded, values = recorded_settings(own), own.model_dump(mode="json")
         differing = [name for name in served | recorded if served.get(name) != recorded.get(name)]
         differing += ["wrap_chats"] if own.wrap_chats != checkpoint.settings.wrap_chats else []
         settings |= {f"{adapter}.{name}": "unset" if values[name] is None else values[name] for name in differing}
     return dict(sorted(settings.items()))
 
 
-def _recorded(settings: Settings) -> Json:
+def recorded_settings(settings: Settings) -> Json:
+    """Return those of one version's settings that change a row's reply and are not at their defaults."""
     from handrail.checkpoint.fingerprint import answer_settings
 
     values = {name: value for name, value in answer_settings(settings).items() if name not in _NOT_RECORDED}

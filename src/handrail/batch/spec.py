@@ -10,7 +10,6 @@ from typing import Any
 from handrail.batch.resume import read_job
 from handrail.core.errors import BatchError, LoadError, suggest
 from handrail.core.json_values import Json
-from handrail.core.prompt_template import field_names
 from handrail.core.settings import Settings
 from handrail.core.settings_sources import SettingsSources
 from handrail.core.validation import brief
@@ -44,7 +43,7 @@ class JobSpec:
 def make_job_spec(
     model: str,
     flags: Mapping[str, Any],
-    data: str | Path,
+    data: str | Path | DataSet,
     mapping: ColumnMapping,
     seed: int = 0,
     handler: Path | None = None,
@@ -80,10 +79,10 @@ def make_job_spec(
         adapters = declared_settings(root, files, sources)
     settings = sources.resolve()
     default_grammar(settings)
-    fields = field_names(settings.prompt_template)
-    others = [(name, its) for name, own in adapters.items() if (its := field_names(own.prompt_template)) != fields]
-    mapping = replace(mapping, fields=fields, adapter_fields=tuple(others), classifies=classifies)
-    if output and (begun := read_job(output)):
+    mapping = mapping.for_model(settings, adapters, classifies)
+    if isinstance(data, DataSet):
+        dataset = data
+    elif output and (begun := read_job(output)):
         reading = begun["reading"]
         if settings.adapters:  # `adapter_id` is only ever data in a job that has no adapters
             reading = replace(reading, data_columns=reading.data_columns - {ADAPTER})

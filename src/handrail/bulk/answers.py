@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from handrail.bulk import openai_batch
 from handrail.bulk.row_requests import requests_for
 from handrail.core.cancellation import check_cancelled, run_cancellable
-from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, OverloadedError
+from handrail.core.errors import ClosedError, EngineError, HandrailError, HookError, InputError, OverloadedError
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, ToolCall
 from handrail.core.request import Request
@@ -32,6 +32,7 @@ Answered = tuple[Row, Json]
 # Both limits are multiplied by `max_batch_size`.
 _MAX_SUBMITTED = 2  # the most sequences that are under way at once
 _MAX_BUFFERED = 32  # the most rows that are kept, most of them finished and waiting behind a slow one
+_CANCEL_SECONDS = 0.1  # how long a cancellation may go unnoticed
 _IMAGES_PAUSE = 0.05  # seconds before a row is prepared again, if other rows' images left no memory for its own
 
 
@@ -102,8 +103,8 @@ def answer(
     threads = ThreadPoolExecutor(size, "handrail-row")  # it starts none unless there is a `__call__` or `preprocess`
     submitted, postponed = 0, None
 
-    def start(row: Row) -> _Slot:
-        slot = _Slot(row)
+    def start(slot: _Slot) -> _Slot:
+        row = slot.row
 
         def post(update: _Update) -> None:
             inbox.put((slot, update))
@@ -119,20 +120,25 @@ def answer(
 
     try:
         while True:
+            check_cancelled()
             while slots and (reply := slots[0].reply) is not None:
                 yield slots.popleft().row, reply
             room = submitted < _MAX_SUBMITTED * size and len(slots) < _MAX_BUFFERED * size
             if room and inbox.empty() and (row := postponed or next(remaining, None)):
+                slots.append(slot := _Slot(row))  # before it starts, so that an interrupt cancels this row too
                 try:
-                    slots.append(slot := start(row))
+                    start(slot)
                 except OverloadedError:  # the images of unfinished rows fill their share of memory
-                    postponed = row
+                    postponed = slots.pop().row
                     time.sleep(_IMAGES_PAUSE)
                     continue
                 postponed = None
                 submitted += slot.sequences
             elif slots:
-                slot, update = inbox.get()
+                try:
+                    slot, update = inbox.get(timeout=_CANCEL_SECONDS)
+                except queue.Empty:
+                    continue
                 submitted -= slot.sequences
                 if (reply := update()) is None:
                     submitted += slot.sequences  # which changes when the update submits the row
@@ -147,6 +153,15 @@ def answer(
             if slot.cancel:
                 slot.cancel()
         threads.shutdown()
+
+
+def check_not_in_call(service: "Service") -> None:
+    """Refuse to answer rows from inside the handler's own `__call__`, to which each row would go again without end."""
+    if service.custom and service.custom.is_running():
+        raise HookError(
+            "The handler's __call__ uses map or evaluate, which pass every row to that same __call__. "
+            'Inside it, use super().__call__({"inputs": prompts}).'
+        )
 
 
 def _prepare(service: "Service", row: Row, seed: int) -> list[PreparedRequest] | HandrailError:

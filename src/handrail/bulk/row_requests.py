@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from handrail.bulk import openai_batch
-from handrail.core.errors import InputError
+from handrail.core.errors import HandrailError, InputError
 from handrail.core.prompt import Chat, RawText, Text
 from handrail.core.request import Request
 from handrail.data.rows import Row
@@ -24,6 +24,16 @@ def requests_for(service: "Service", row: Row) -> list[Request]:
     return Call(service, row.payload, stream=False, adjust=adjust).parse()
 
 
+def prompt_token_ids(service: "Service", row: Row) -> tuple[int, ...] | None:
+    """Return the tokens of a row's first prompt, or None if it is refused or a handler's `__call__` makes it."""
+    if row.fault or service.custom:
+        return None
+    try:
+        return service.prepare(requests_for(service, row))[0].prompt_token_ids
+    except HandrailError:
+        return None
+
+
 def _with_rest_of_row(service: "Service", row: Row, request: Request) -> Request:
     """Return the request with what the row holds outside its payload: its tools, its form and its own columns."""
     prompt = request.prompt
@@ -34,6 +44,8 @@ def _with_rest_of_row(service: "Service", row: Row, request: Request) -> Request
         request = replace(request, prompt=replace(prompt, tool_use=tool_use))
     elif row.is_formatted and isinstance(prompt, Text):
         request = replace(request, prompt=RawText(prompt.text, prompt.images))
+    if row.wants_json:
+        request = replace(request, split_reasoning=True)
     if inputs := request.hook_inputs:
         request = replace(request, hook_inputs=replace(inputs, own_fields={**row.hook_fields, **inputs.own_fields}))
     return request

@@ -13,6 +13,7 @@ from handrail.data.files.base import DataFile, OnJoined, Record, WantedColumns
 from handrail.data.files.kinds import kind_by_name, open_file, read_records
 from handrail.data.files.workbooks import find_sheets
 from handrail.data.images import IMAGE_COLUMNS, list_folder
+from handrail.data.objects import ObjectRows
 from handrail.data.splits import choose_split
 from handrail.repo.locate import ID_AND_REVISION
 
@@ -24,15 +25,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class DataSet:
-    """The files that hold a data set's rows, or else a folder's images, each of which is a row."""
+    """The files that hold a data set's rows, or else a folder's images, each of which is a row, or Python's objects."""
 
     name: str  # as the user gave it
     folder: Path  # where the relative paths of images start
     files: tuple[DataFile, ...] = ()
     images: tuple[str, ...] = ()
+    objects: ObjectRows | None = None
 
     def __str__(self) -> str:
         return self.name
+
+    def is_table(self, file: DataFile | None) -> bool:
+        """Return whether all the records that `records` yields with this file have the same columns."""
+        return file.is_table if file else self.objects is None or self.objects.is_table
 
     def records(
         self, wanted: WantedColumns, on_joined: OnJoined = lambda _: None
@@ -41,6 +47,8 @@ class DataSet:
         for file in self.files:
             for record in read_records(file, wanted, on_joined):
                 yield file, record
+        for record in self.objects or ():
+            yield None, record
         nested = any("/" in name for name in self.images)
         for name in self.images:
             fields = {IMAGE_COLUMNS[0]: name} | ({"folder": PurePosixPath(name).parent.name} if nested else {})

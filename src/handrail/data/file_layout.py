@@ -8,9 +8,9 @@ from handrail.data.formatted import find_markups, opens_reply
 from handrail.data.layouts import OPENAI_BATCH, TEXT
 from handrail.data.mapping import ColumnMapping
 from handrail.data.rows import find_key
-from handrail.data.spread import spread_records
+from handrail.data.spread import draw_from_top, spread_records
 
-_FIRST_ROWS, _TEXTS = 100, 200
+FIRST_ROWS, _TEXTS = 100, 200
 
 
 def with_file_layout(data: DataSet, mapping: ColumnMapping) -> ColumnMapping:
@@ -20,11 +20,12 @@ def with_file_layout(data: DataSet, mapping: ColumnMapping) -> ColumnMapping:
     """
     if not (mapping.uses_layouts and mapping.by_usual_names) or mapping.markups:
         return mapping
-    records = (fields for _, (fields, _) in islice(data.records(mapping), _FIRST_ROWS))
+    records = (fields for _, (fields, _) in islice(data.records(mapping), FIRST_ROWS))
     first = next((fields for fields in records if mapping.layout_of(fields)), {})
     if (layout := mapping.layout_of(first)) is not TEXT:
         return replace(mapping, is_openai_batch=layout is OPENAI_BATCH)
-    cells = (fields.get(find_key(fields, "text") or "") for *_, (fields, _) in spread_records(data, mapping, _TEXTS))
+    drawn = draw_from_top(data.objects, _TEXTS) if data.objects else spread_records(data, mapping, _TEXTS)
+    cells = (fields.get(find_key(fields, "text") or "") for *_, (fields, _) in drawn)
     markups = find_markups([cell for cell in cells if cell and isinstance(cell, str)])
     clear = tuple(markup for markup in markups if opens_reply(markup) or markup.end)
     return replace(mapping, markups=clear or (markups[:1] if len(first) == 1 else ()))

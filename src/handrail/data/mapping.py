@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from handrail.core.errors import BatchError, InputError, suggest
 from handrail.core.json_values import Json
-from handrail.core.prompt_template import INPUT
+from handrail.core.prompt_template import INPUT, field_names
+from handrail.core.settings import Settings
 from handrail.core.validation import brief
 from handrail.data.chats import chat_in_cell, is_chat
 from handrail.data.draft import Draft
@@ -74,6 +75,12 @@ class ColumnMapping:
                 "--template names no column. Put a column's name in single braces: 'Summarise: {text}'. "
                 "To ask the same about every image, give --prompt."
             )
+
+    def for_model(self, settings: Settings, adapters: Mapping[str, Settings], classifies: bool) -> "ColumnMapping":
+        """Return the mapping for a model with these settings and named adapters, whose templates may have fields."""
+        fields = field_names(settings.prompt_template)
+        others = [(name, its) for name, own in adapters.items() if (its := field_names(own.prompt_template)) != fields]
+        return replace(self, fields=fields, adapter_fields=tuple(others), classifies=classifies)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -41,6 +41,7 @@ class Row:
     is_formatted: bool = False  # `inputs` has its markup already, so it goes through no template
     url: str | None = None  # in an OpenAI Batch file, the route whose body `payload` is
     withheld: Collection[str] = ()  # further own columns that hooks may not see, such as those that `eval` expects
+    wants_json: bool = False  # the reply will be parsed, so a thought is kept out of it
 
     @property
     def hook_fields(self) -> Json:

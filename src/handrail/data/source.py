@@ -6,6 +6,7 @@ import logging
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +15,7 @@ from handrail.core.json_values import Json
 from handrail.core.terminal import printable
 from handrail.core.validation import brief
 from handrail.data.dataset import DataSet, open_dataset
-from handrail.data.file_layout import with_file_layout
+from handrail.data.file_layout import FIRST_ROWS, with_file_layout
 from handrail.data.files.base import DataFile
 from handrail.data.images import ImageFiles
 from handrail.data.layouts import TEXT
@@ -57,10 +58,7 @@ class Source:
         stamps = {file.name: _stamp(file) for file in data.files}
         mapping = with_file_layout(data, mapping)
         found = _Findings(mapping, images, _digest_of_files(data))
-        for number, (file, (fields, fault)) in enumerate(data.records(mapping, found.add_joined), 1):
-            found.add(mapping.row(number, fields, file is None or file.is_table, fault), fields, fault)
-        found.check(data)
-        found.warn(data)
+        found.read(data)
         names = tuple(found.names), tuple(found.own), frozenset(found.used)
         asked = frozenset(found.optional_keys), frozenset(found.adapter_ids)
         digest, column = found.digest.hexdigest(), found.image_column
@@ -103,13 +101,18 @@ class Source:
             if number > skip:
                 if file:
                     self._check_unchanged(file)
-                yield self.mapping.row(number, fields, file is None or file.is_table, fault)
+                yield self.mapping.row(number, fields, self.data.is_table(file), fault)
         for file in self.data.files:
             self._check_unchanged(file)
 
     def _check_unchanged(self, file: DataFile) -> None:
         if _stamp(file) != self.stamps[file.name]:
             raise BatchError(f"The input {file} changed while the job ran. Put it back, and run the same command.")
+
+
+def check_first_rows(data: DataSet, mapping: ColumnMapping, images: ImageFiles | None) -> None:
+    """Check the start of an input that may have no end, as `Source.survey` checks the whole of another."""
+    _Findings(mapping, images, hashlib.sha256()).read(data, FIRST_ROWS)
 
 
 @dataclass(slots=True)
@@ -133,6 +136,13 @@ class _Findings:
     images_read: int = 0
     images_unread: int = 0
     first_unread: str = ""
+
+    def read(self, data: DataSet, limit: int | None = None) -> None:
+        """Read the first `limit` rows, or all. Raise BatchError if they are unusable, and warn of likely mistakes."""
+        for number, (file, (fields, fault)) in enumerate(islice(data.records(self.mapping, self.add_joined), limit), 1):
+            self.add(self.mapping.row(number, fields, data.is_table(file), fault), fields, fault)
+        self.check(data)
+        self.warn(data)
 
     def add(self, row: Row, fields: Json, fault: str | None) -> None:
         self.count = row.number

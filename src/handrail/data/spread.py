@@ -30,6 +30,11 @@ def spread_records(data: DataSet, wanted: WantedColumns, count: int) -> Iterator
             yield file, number, record
 
 
+def draw_from_top(records: Iterable[Record], count: int) -> list[Numbered]:
+    """Return `count` of the first records with their numbers, as from a file that can only be read from the top."""
+    return _draw(enumerate(records, 1), count, 1)
+
+
 def evenly(items: Sequence[T], count: int) -> list[T]:
     """Return up to `count` of the items, at even distances."""
     return list(items) if len(items) <= count else [items[len(items) * index // count] for index in range(count)]

@@ -1,19 +1,44 @@
 """Runs an evaluation from start to end. Every check that needs no weights comes before the first model loads."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Protocol
 
+from handrail.batch.model import JobModel
 from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
-from handrail.evaluation.candidates import find_candidates
+from handrail.evaluation.candidates import Candidate, find_candidates
 from handrail.evaluation.examples import read_examples, shown_prompt, with_head_labels
 from handrail.evaluation.matching import Rule, last_number
 from handrail.evaluation.own_prompts import OwnPrompts, find_own_prompts
 from handrail.evaluation.results import summarize
-from handrail.evaluation.trial import Watch, run_trials
+from handrail.evaluation.trial import Model, Watch, run_trials
 from handrail.repo.folder import some
+
+
+class Models(Protocol):
+    """Where the models of an evaluation come from."""
+
+    @property
+    def has_handler(self) -> bool:
+        """Whether a user's own code may change the replies."""
+
+    def find(self, job_spec: JobSpec, adapter_id: str | None, against: Sequence[str]) -> list[Candidate]:
+        """Return the job's own model, and then those that `against` names."""
+
+    def load(self, job_spec: JobSpec) -> Model:
+        """Return the model for a candidate's job, which the caller closes."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredModels:
+    """Models that are loaded from their files, one at a time."""
+
+    has_handler: bool
+    find = staticmethod(find_candidates)
+    load = staticmethod(JobModel)
 
 
 def evaluate(
@@ -27,17 +52,19 @@ def evaluate(
     with_loss: bool = True,
     as_written: bool = False,
     watch: Watch = lambda _, answers, __: answers,
+    models: Models | None = None,
 ) -> Json:
     """Return the results that `--json` prints. With `as_written`, callers are taken to send the rows' own prompt."""
+    models = models or StoredModels(has_handler=job_spec.handler is not None)
     examples = read_examples(job_spec.source, columns, limit)
     if rule is Rule.NUMBER and all(last_number(example.expected or "") is None for example in examples):
         raise BatchError("--match number compares numbers, and no expected reply has one. Choose another rule.")
-    candidates = find_candidates(job_spec, adapter_id, against)
+    candidates = models.find(job_spec, adapter_id, against)
     if classifier := candidates[0].classifier:
         examples = with_head_labels(examples, classifier)
         expected = dict.fromkeys(each.expected for each in examples if each.expected is not None)
         known = (rule.matches(label, text) for text in expected for label in classifier.labels)
-        if classifier.function_to_apply == "softmax" and not job_spec.handler and not any(known):
+        if classifier.function_to_apply == "softmax" and not models.has_handler and not any(known):
             raise BatchError(
                 f"No expected reply, such as {brief(next(iter(expected)))}, is one of the model's labels "
                 f"({some(classifier.labels, 8)}). Give their names or numbers, or set id2label in config.json."
@@ -46,5 +73,5 @@ def evaluate(
     if own.markups:  # the report shows the question that was asked
         asked = (own.as_caller(row, ()) for row in job_spec.source.rows_as_written())
         examples = [replace(each, prompt=shown_prompt(row)) for each, row in zip(examples, asked, strict=False)]
-    trials, errors = run_trials(candidates, examples, own, with_loss, watch)
+    trials, errors = run_trials(candidates, models.load, examples, own, with_loss, watch)
     return summarize(examples, trials, own, rule) | {"not_measured": errors}

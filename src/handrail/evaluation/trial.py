@@ -3,14 +3,14 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
-from handrail.batch.model import JobModel
-from handrail.bulk.answers import RowProcessor
+from handrail.batch.spec import JobSpec
+from handrail.bulk.answers import Answered, RowProcessor
 from handrail.core.errors import HandrailError
 from handrail.core.faults import free_memory
 from handrail.core.json_values import Json
@@ -59,8 +59,25 @@ class Trial:
 Watch = Callable[[str, Iterator[Answer], int], Iterator[Answer]]
 
 
+class Model(Protocol):
+    """A loaded model, as a trial uses it. `JobModel` describes these members."""
+
+    provenance: Json
+
+    def answer(self, rows: Iterable[Row], processor: RowProcessor) -> Generator[Answered, None, None]: ...
+
+    def prompt_token_ids(self, row: Row) -> tuple[int, ...] | None: ...
+
+    def close(self) -> None: ...
+
+
 def run_trials(
-    candidates: Sequence[Candidate], examples: list[Example], own: OwnPrompts, with_loss: bool, watch: Watch
+    candidates: Sequence[Candidate],
+    load: Callable[[JobSpec], Model],
+    examples: list[Example],
+    own: OwnPrompts,
+    with_loss: bool,
+    watch: Watch,
 ) -> tuple[list[Trial], dict[str, str]]:
     """Run each candidate on the examples. Return the trials, and the error of each model that could not be measured.
 
@@ -72,7 +89,7 @@ def run_trials(
     for job_spec, group in groupby(candidates, lambda candidate: candidate.job_spec):
         waiting = list(group)
         try:
-            with closing(JobModel(job_spec)) as model:
+            with closing(load(job_spec)) as model:
                 while waiting:
                     trials.append(_run(model, waiting[0], examples, own, with_loss, watch, is_first=not trials))
                     del waiting[0]
@@ -94,7 +111,7 @@ def _rows(candidate: Candidate, examples: list[Example], own: OwnPrompts, as_cal
         yield own.as_caller(row, source.mapping.fields) if as_caller else own.as_trained(row, skips_templates)
 
 
-def _sees_other_tokens(model: JobModel, rows: Iterable[Row], answers: Sequence[Answer]) -> bool:
+def _sees_other_tokens(model: Model, rows: Iterable[Row], answers: Sequence[Answer]) -> bool:
     """Return whether some row's prompt is not the one behind its answer, or cannot be known to be."""
     for row, answer in zip(rows, answers, strict=True):
         ids = model.prompt_token_ids(row)
@@ -105,7 +122,7 @@ def _sees_other_tokens(model: JobModel, rows: Iterable[Row], answers: Sequence[A
 
 
 def _run(
-    model: JobModel,
+    model: Model,
     candidate: Candidate,
     examples: list[Example],
     own: OwnPrompts,

@@ -3,11 +3,13 @@
 import logging
 import os
 import weakref
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from handrail.bulk.result import Parsed, Result
 from handrail.core.errors import LoadError, OutdatedError
+from handrail.handler.awaiting import iterate_on_thread, run_on_thread
 from handrail.protocols.hook_request import HookRequest
 from handrail.server.hosts import join_host, report_health
 from handrail.service.call import Call, answer_payload
@@ -16,6 +18,10 @@ from handrail.service.prepared import PreparedRequest
 
 if TYPE_CHECKING:
     from handrail.service.interface import Service
+
+_MapArguments = tuple[
+    Iterable[Any], str | None, str | None, object, str | os.PathLike[str] | None, int, bool | None, Mapping[str, Any]
+]
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +79,84 @@ class EndpointHandler:
         [prepared] = self._service.prepare(Call(self._service, payload, stream=True).parse())
         return self._texts(prepared)
 
+    def map(
+        self,
+        rows: Iterable[Any],
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        schema: type[Parsed] | Mapping[str, Any] | None = None,
+        image_root: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+        **parameters: Any,
+    ) -> list[Result[Parsed]]:
+        """Answer any number of rows, and return a result for each, in order. A bad row fails alone.
+
+        `rows` is an iterable of strings, chats or dicts of columns, or a DataFrame or a Dataset. They are read as
+        `handrail batch` reads a file, and `column`, `template`, `image_root` and `seed` are that command's flags.
+        `schema` is a pydantic class or a JSON Schema, which each reply follows and is parsed by. `progress` turns the
+        bar on or off. `parameters`, such as `max_new_tokens` or `tools`, apply to the rows that do not set their own.
+        """
+        return list(_results(self, rows, column, template, schema, image_root, seed, progress, parameters))
+
+    def imap(
+        self,
+        rows: Iterable[Any],
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        schema: type[Parsed] | Mapping[str, Any] | None = None,
+        image_root: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+        **parameters: Any,
+    ) -> Generator[Result[Parsed], None, None]:
+        """Yield the results of `map` one by one, in bounded memory. Closing or dropping this cancels the rest."""
+        return _results(self, rows, column, template, schema, image_root, seed, progress, parameters)
+
+    async def amap(
+        self,
+        rows: Iterable[Any],
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        schema: type[Parsed] | Mapping[str, Any] | None = None,
+        image_root: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+        **parameters: Any,
+    ) -> list[Result[Parsed]]:
+        """Do as `map` does without blocking the event loop. Cancelling the task cancels the unfinished rows."""
+        return await run_on_thread(
+            lambda: list(_results(self, rows, column, template, schema, image_root, seed, progress, parameters))
+        )
+
+    def aimap(
+        self,
+        rows: Iterable[Any],
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        schema: type[Parsed] | Mapping[str, Any] | None = None,
+        image_root: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+        **parameters: Any,
+    ) -> AsyncGenerator[Result[Parsed], None]:
+        """Do as `imap` does, for `async for`. Cancelling the task or closing this cancels the unfinished rows."""
+        return iterate_on_thread(
+            lambda: _results(self, rows, column, template, schema, image_root, seed, progress, parameters)
+        )
+
+    async def acall(self, payload: Mapping[str, Any]) -> Any:
+        """Call the handler without blocking the event loop. Cancelling the task cancels the request."""
+        return await run_on_thread(lambda: self(payload))
+
+    def astream(self, payload: Mapping[str, Any]) -> AsyncGenerator[str, None]:
+        """Do as `stream` does, for `async for`. Cancelling the task or closing this cancels the request."""
+        return iterate_on_thread(lambda: self.stream(payload))
+
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Load an adapter from a folder or a Hub id, and serve it under `name`.
 
@@ -129,6 +213,16 @@ class EndpointHandler:
             yield prepared.echo
         with closing(self._service.outputs([prepared])) as outputs:
             yield from (output.text for output in outputs if output.text)
+
+
+def _results(handler: EndpointHandler, *arguments: *_MapArguments) -> Generator[Result[Any], None, None]:
+    """Return the generator behind `map` and its other forms. It is no method, so no subclass's name can clash."""
+    from handrail.bulk.iterables import answer_objects  # imported here to keep `import handrail` fast
+
+    def keeping(_: EndpointHandler, results: Iterator[Result[Any]]) -> Generator[Result[Any], None, None]:
+        yield from results  # a handler that nothing refers to is closed
+
+    return keeping(handler, answer_objects(handler._service, *arguments))
 
 
 def _load(path: str, settings: Mapping[str, Any]) -> "Service":

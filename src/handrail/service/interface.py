@@ -36,6 +36,7 @@ class ModelInfo:
     plan: Mapping[str, Any]  # how it was loaded, as JSON
     vocab_size: int
     eos_token_ids: frozenset[int]
+    eos_token_id: int | None  # the tokenizer's own
     context_length: int  # the model's own, or less if the KV cache is smaller
     max_input_tokens: int
     has_chat_template: bool
@@ -50,6 +51,7 @@ class CustomCall:
     run: Callable[[Mapping[str, Any]], Any]  # calls it and waits for the reply, for a command
     start: Callable[[Mapping[str, Any]], Future[Any]]  # calls it on a thread of its own, for a server
     open_routes: tuple[str, ...]  # patterns of the routes that stay open although they skip `__call__`
+    is_running: Callable[[], bool]  # whether the code that asks was itself called by it, through `run` or `start`
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,6 +64,7 @@ class LocalService(Service):
                 plan=plan,
                 vocab_size=checkpoint.vocab_size,
                 eos_token_ids=default.loaded.eos_token_ids,
+                eos_token_id=checkpoint.tokenizer.eos_token_id,
                 context_length=context_length,
                 max_input_tokens=min(context_length - 1, settings.max_input_tokens or context_length),
                 has_chat_template=self.prompter.has_chat_template,

@@ -13,7 +13,7 @@ from handrail.protocols.base import (
 )
 from handrail.protocols.grammars import ResponseFormat
 
-_ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop", "stop_strings": "stop"}
+ALIASES = {"max_tokens": "max_new_tokens", "stop_sequences": "stop", "stop_strings": "stop"}
 # Parameters that transformers, TGI or another route has, and that are not implemented here.
 _UNSUPPORTED: Unsupported = {
     "num_beams": ((1,), "Beam search is not available; best_of picks the likeliest of several samples."),
@@ -51,7 +51,7 @@ _NO_EFFECT = ("pad_token_id", "early_stopping")
 class Parameters(SamplingModel):
     """The sampling params and the grammar of a request, under TGI's names."""
 
-    sampling_names = _ALIASES | {name: name for name in SamplingParams.model_fields}
+    sampling_names = ALIASES | {name: name for name in SamplingParams.model_fields}
     unsupported = _UNSUPPORTED
     member = "a parameter"
 

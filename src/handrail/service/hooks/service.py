@@ -42,6 +42,8 @@ _UNSEEN = (
 
 # An event that `submit` sets once the `__call__` running on this thread has asked the model for a reply.
 _has_generated: ContextVar[threading.Event | None] = ContextVar("has_generated", default=None)
+# The service whose handler's `__call__` is running on this thread.
+_caller: ContextVar["HookedService | None"] = ContextVar("caller", default=None)
 
 
 class HookedService(Service):
@@ -54,7 +56,8 @@ class HookedService(Service):
     def __init__(self, inner: Service, hooks: Hooks, cleanup: ExitStack) -> None:
         self._inner, self._hooks = inner, hooks
         self.settings, self.info, self.hook_names = inner.settings, inner.info, hooks.names
-        self.custom = CustomCall(self._call_and_wait, self._start_call, hooks.open_routes) if hooks.custom else None
+        custom = CustomCall(self._call_and_wait, self._start_call, hooks.open_routes, lambda: _caller.get() is self)
+        self.custom = custom if hooks.custom else None
         self._has_server_calls = False
         settings = inner.settings
         limit = max(MIN_THREADS, 4 * settings.max_batch_size)
@@ -157,6 +160,7 @@ class HookedService(Service):
         parameters = payload.get("parameters")
         salt = parameters.get("cache_salt") if isinstance(parameters, Mapping) else None
         CREDENTIAL.set(CREDENTIAL.get() + end_user(payload.get("user"), payload.get("cache_salt"), salt))
+        _caller.set(self)
         _has_generated.set(has_generated := threading.Event())
         with hook_errors("__call__", "payload", has_generated.is_set):
             return self._hooks.custom(payload)

@@ -99,7 +99,11 @@ class RemoteService(Service):
         """Queue the requests in the worker. `listener` is called on the thread that reads the worker's messages."""
         handles = [(each.worker_handle, each.request.stream) for each in prepared]
         call = self._begin("submit", handles, listener, len(prepared))
-        call.answer.result()
+        try:
+            call.answer.result()
+        except KeyboardInterrupt:  # the caller never gets the function that cancels
+            self._release(call.number)
+            raise
         return partial(self._channel.send, "release", call.number)
 
     def tokenize(self, request: Request) -> VisiblePrompt:
