@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer, processors
 from typer.testing import CliRunner
 
-from handrail import EndpointHandler
+from handrail import EndpointHandler, evaluate
 from handrail.check.report import check_model
 from handrail.checkpoint.versions import IS_5
 from handrail.cli.app import app
@@ -337,3 +337,12 @@ def test_more_than_the_one_layer_or_none_at_all(tmp_path):
     upload(small(), base := tmp_path / "base")
     upload_head_adapter(tmp_path / "adapter", base, task_type=None, target_modules=["q_proj"])
     assert "without its head" in refusal(tmp_path / "adapter")
+
+
+def test_map_and_evaluate_give_the_heads_labels(tmp_path):
+    upload(classifier(), tmp_path)
+    with EndpointHandler(tmp_path) as handler:
+        results = handler.map([*TEXTS[:3], CHAT])
+        assert [each.text for each in results] == [each.reply["labels"][0]["label"] for each in results]
+        rows = [{"text": text, "label": NAMES.index(each.text)} for text, each in zip(TEXTS, results[:3], strict=False)]
+        assert evaluate(handler, rows, column="text", expected="label").accuracy == 1

@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 import pytest
 
-from handrail import EndpointHandler, InputError
+from handrail import EndpointHandler, InputError, evaluate
 from handrail.service.worker.remote import RemoteService
 from tests.support.server import wait_until
 
@@ -184,3 +184,9 @@ def test_errors_reach_the_coroutine(handler):
     for form in (handler.amap("Hi"), drain(handler.aimap("Hi")), handler.acall({}), drain(handler.astream({}))):
         with pytest.raises(InputError):
             asyncio.run(form)
+
+
+def test_every_kind_of_handler_can_be_evaluated(busy):
+    rows = [{"prompt": "Hi", "completion": busy.map(["Hi"])[0].text}, {"prompt": "Hi", "completion": "No"}]
+    found = evaluate(busy, rows)
+    assert (found.correct, found.failed) == (1, 0) and (found.loss is None) == isinstance(busy, OwnCall)

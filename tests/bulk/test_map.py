@@ -13,7 +13,7 @@ from pydantic import BaseModel, field_validator
 
 from handrail import EndpointHandler, EngineError, InputError
 from tests.support.batch import mixed_rows
-from tests.support.templates import TAGGED_CALLS
+from tests.support.templates import OPENS_THINKING, TAGGED_CALLS
 
 USER = {"role": "user", "content": "Hello"}
 DIAL = {"type": "function", "function": {"name": "dial", "parameters": {"properties": {"to": {"type": "string"}}}}}
@@ -115,7 +115,8 @@ def test_sampled_rows_differ_and_repeat_with_the_seed(handler):
 
 def test_several_replies_for_a_row(handler):
     [result] = handler.map(["Hi"], temperature=2, num_return_sequences=3)
-    assert [result.text] == [each["generated_text"] for each in result.reply["replies"]][:-2]
+    first, _, _ = result.reply["replies"]
+    assert result.text == first["generated_text"]
 
 
 def test_a_template_takes_columns_or_a_bare_prompt(scripted):
@@ -168,6 +169,12 @@ def test_a_pydantic_class_shapes_the_reply_and_parses_it(scripted):
 
     model.script = "No JSON at all."
     assert isinstance(handler.map(["Hi"], schema=Flag, max_new_tokens=200)[0].parsed, Flag)
+
+
+def test_a_model_may_think_before_it_follows_the_schema(scripted):
+    handler, _ = scripted(f"It is about money.</think>{ticket('Ann')}", chat_template=OPENS_THINKING)
+    [result] = handler.map(["Hi"], schema=Ticket)
+    assert result.parsed.topic == "billing" and result.reply["reasoning"] == "It is about money."
 
 
 def test_a_reply_that_is_cut_off_fails_alone_and_keeps_its_text(scripted):

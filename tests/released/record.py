@@ -79,7 +79,9 @@ def interface():
     root = typer.main.get_command(app)
     return {
         "classes": {
-            name: {base.__name__: True for base in getattr(handrail, name).__mro__} for name in handrail.__all__
+            name: {base.__name__: True for base in value.__mro__}
+            for name in handrail.__all__
+            if isinstance(value := getattr(handrail, name), type)
         },
         "signatures": {name: _parameters(getattr(handler, name)) for name in methods},
         "settings": Settings().model_dump(mode="json"),

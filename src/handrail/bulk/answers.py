@@ -287,5 +287,6 @@ def _failure(service: "Service", row: Row, error: HandrailError) -> Json:
     if isinstance(error, ClosedError):
         raise error
     if not isinstance(error, InputError) and not _retry_on_overload(service.probe):
-        raise EngineError(f"{error}\nThe engine now fails on any prompt. Run the same command to resume.")
+        fix = "Load the model again. For a batch job, run the same command to resume."
+        raise EngineError(f"{error}\nThe engine now fails on any prompt. {fix}")
     return openai_batch.to_error_reply(error) if row.url else {"error": str(error)}
