@@ -81,3 +81,9 @@ def test_prose_and_bare_questions_have_no_markup():
     assert markup_of_texts(["Question: a\nAnswer: b"]) is None
     assert markup_of_prompts(questions).template == "{input}"
     assert end_mark(questions) == ""
+
+
+@pytest.mark.parametrize("odd", ["Ticket:\u00a0Help\nQueue:", "Ticket: Help\nQueue:\tx", "Ticket: Help"])
+def test_one_odd_prompt_does_not_change_the_markup(odd):
+    prompts = [f"Ticket: {word} {number}\nQueue:" for number, word in enumerate(["Lost", "Broken", "Why"] * 4)]
+    assert markup_of_prompts([odd, *prompts]).template == "Ticket: {input}\nQueue:"

@@ -209,7 +209,7 @@ def _with_own_settings(checkpoint: Checkpoint, name: str, report: Report) -> Che
     """Return the checkpoint as a named adapter's requests see it. Raise LoadError if its start would fail."""
     named = checkpoint.adapters[name]
     version = replace(checkpoint, settings=named.settings, tokenizer=named.tokenizer, eos_token_ids=named.eos_token_ids)
-    report.warnings += (f"The adapter {name}: {warning}" for warning in named.warnings)
+    report.warnings += (f"About the adapter {name}: {warning}" for warning in named.warnings)
     try:
         Prompter(version.tokenizer, version.settings)
         _check_grammar(version)

@@ -5,6 +5,7 @@ mark is one piece that looks so: a tag such as `<|user|>` or `[INST]`, a heading
 as `Question:`.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -69,7 +70,7 @@ class Markup:
 
 def markup_of_texts(texts: Sequence[str]) -> Markup | None:
     """Find the markup of whole examples, each a prompt and its reply. Return None if no mark opens the replies."""
-    texts = _largest_group(texts)
+    texts = _without_odd_starts(_largest_group(texts))
     if len(set(texts)) < 2:
         return None
     start, end = len(_opening(texts)), end_mark(texts)
@@ -85,7 +86,8 @@ def markup_of_texts(texts: Sequence[str]) -> Markup | None:
 
 def markup_of_prompts(prompts: Sequence[str]) -> Markup:
     """Find the markup of prompts that end where their replies begin. Bare questions have only empty pieces."""
-    prompts = _largest_group(prompts)
+    prompts = _without_odd_starts(_largest_group(prompts))
+    prompts = [each[::-1] for each in _without_odd_starts([prompt[::-1] for prompt in prompts])]
     if len(set(prompts)) < 2:
         return Markup(("", ""))
     opening = _opening(prompts)
@@ -109,6 +111,14 @@ def _largest_group(texts: Sequence[str]) -> Sequence[str]:
     if not head or 3 * count < len(texts):
         return texts
     return [text for text, each in zip(texts, heads, strict=True) if each == head]
+
+
+def _without_odd_starts(texts: Sequence[str]) -> Sequence[str]:
+    """Return the texts with the longest start that nearly all share, so that one damaged row does not cut it short."""
+    ordered, count = sorted(texts), math.ceil(_SHARED * len(texts))
+    start = max(map(common_prefix, ordered, ordered[count - 1 :]), key=len, default="")
+    kept = [text for text in texts if text.startswith(start)]
+    return kept if len(set(kept)) > 1 else texts
 
 
 def _opening(texts: Sequence[str]) -> str:

@@ -197,9 +197,7 @@ def pickles(root: Path, checkpoint: Checkpoint) -> list[list[Path]]:
 
 
 def weight_warnings(root: Path, checkpoint: Checkpoint) -> Iterator[str]:
-    """Yield a warning for each part of the model's or a named adapter's files that the bundle will not serve."""
-    for name, adapter in checkpoint.adapters.items():
-        yield from (f"About the adapter {name}: {warning}" for warning in adapter.warnings)
+    """Yield a warning for each part of the model's files that the bundle will not serve."""
     base = checkpoint.files.base.repo
     if checkpoint.settings.base_model and base.revision and not ID_AND_REVISION.fullmatch(base.name):
         yield f"The base {base.name} cannot be pinned to a commit. Give --base-model with its owner, as OWNER/NAME."
