@@ -6,13 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from handrail import EndpointHandler
+from handrail.core.errors import BatchError
 from handrail.data.mapping import ColumnMapping
 from handrail.data.source import Source
 from handrail.evaluation.own_prompts import find_own_prompts
 from tests.data.writers import assistant, system, user
 from tests.evaluation.test_eval import encode, figures, loss_of, printed
 from tests.support.batch import write_jsonl
-from tests.support.uploads import small, upload
+from tests.support.uploads import small, upload, upload_adapter
 
 pytestmark = pytest.mark.once
 
@@ -102,3 +104,27 @@ def test_a_text_columns_parts_become_the_fields_of_the_template(tmp_path):
 def test_what_callers_send_themselves_is_left_alone(tmp_path, row, options):
     rows = [json.loads(json.dumps(row).replace("N", str(number))) for number in range(6)]
     assert not own_prompts(tmp_path, rows, **options)[0]
+
+
+def test_a_shared_instruction_is_taken_off_and_a_template_that_has_it_does_not_get_it_twice(trained, tmp_path):
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"instruction": "Sort.", "input": q, "output": a} for q, a in PAIRS])
+    results = figures(trained.folder, rows, *trained.flags)
+    assert [(each["prompt"], each["replies"][0]["text"]) for each in results["examples"]] == [(q, "no") for q in "abcd"]
+    assert results["own_prompt"]["instruction"] == "Sort."
+    assert "bundle` with --data" in printed(trained.folder, rows, *trained.flags)
+
+    template = "Sort.\n{input}\nA:"
+    assert figures(trained.folder, rows, *trained.flags, "--prompt-template", template)["own_prompt"] is None
+    with EndpointHandler(str(trained.folder), prompt_template=template, reveal_prompt=True) as handler:
+        [result] = handler.map([{"instruction": "Sort.", "input": "a"}], max_new_tokens=1, return_full_text=True)
+    assert result.text.startswith("Sort.\na\nA:")
+
+
+def test_a_named_adapter_is_evaluated_with_the_fields_of_its_own_template(tmp_path):
+    upload_adapter(tmp_path / "own", tmp_path / "base")
+    (tmp_path / "own/handrail.toml").write_text('prompt_template = "{title}: {body}"')
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"title": "T", "body": q, "expected": a} for q, a in PAIRS])
+    arguments = [tmp_path / "base", rows, "--adapters", f"own={tmp_path / 'own'}", "--adapter-id", "own"]
+    assert figures(*arguments, "--max-new-tokens", 2)["failed"] == 0
+    with pytest.raises(BatchError, match="has its own prompt_template"):
+        figures(*arguments, "--against", "prompt_template=Q: {input}")

@@ -52,11 +52,13 @@ def make_job_spec(
     image_root: Path | None = None,
     schema: Json | None = None,
     output: Path | None = None,
+    adapter_id: str | None = None,
 ) -> JobSpec:
     """Read the model's settings and check the whole input against them, without loading the model.
 
     An empty `image_column` says that no column holds images. A `schema` makes each reply JSON that follows it. If
-    `output` already has rows, the input's columns are read as they were when that job began.
+    `output` already has rows, the input's columns are read as they were when that job began. `adapter_id` names
+    the adapter that will answer every row, if there is one.
     """
     from handrail.checkpoint.classifier import claims_head
     from handrail.checkpoint.find import find_files
@@ -79,7 +81,7 @@ def make_job_spec(
         adapters = declared_settings(root, files, sources)
     settings = sources.resolve()
     default_grammar(settings)
-    mapping = mapping.for_model(settings, adapters, classifies)
+    mapping = mapping.for_model(adapters.get(adapter_id or "", settings), adapters, classifies)
     if isinstance(data, DataSet):
         dataset = data
     elif output and (begun := read_job(output)):

@@ -44,8 +44,15 @@ def _with_rest_of_row(service: "Service", row: Row, request: Request) -> Request
         request = replace(request, prompt=replace(prompt, tool_use=tool_use))
     elif row.is_formatted and isinstance(prompt, Text):
         request = replace(request, prompt=RawText(prompt.text, prompt.images))
+    elif row.instruction and isinstance(prompt, Text) and row.instruction in _prompt_template(request):
+        request = replace(request, prompt=replace(prompt, text=prompt.text.removeprefix(row.instruction)))
     if row.wants_json:
         request = replace(request, split_reasoning=True)
     if inputs := request.hook_inputs:
         request = replace(request, hook_inputs=replace(inputs, own_fields={**row.hook_fields, **inputs.own_fields}))
     return request
+
+
+def _prompt_template(request: Request) -> str:
+    """Return the template of the request's version, into which `bundle --data` may have put the rows' instruction."""
+    return (request.version.settings.prompt_template if request.version else None) or ""

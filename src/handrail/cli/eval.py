@@ -99,6 +99,7 @@ def eval(
             mapping,
             seed,
             handler,
+            adapter_id=adapter_id,
             image_column=image_column,
             image_root=image_root,
             schema=shape,

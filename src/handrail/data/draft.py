@@ -39,6 +39,7 @@ class Draft:
     answer_column: str | None = None
     tool_options: Json | None = None
     is_formatted: bool = False
+    instruction: str = ""
 
     def key(self, name: str) -> str | None:
         """Return the row's own spelling of a column's name, or None if it has no such column, or it was taken."""
@@ -72,7 +73,7 @@ class Draft:
         for key in filter(None, map(self.key, question.columns)):
             self.take(key)
         self.payload["messages" if isinstance(question.prompt, list) else "inputs"] = question.prompt
-        self.is_formatted = question.is_formatted
+        self.is_formatted, self.instruction = question.is_formatted, question.instruction
         if question.answer is not None:
             self._keep_answer(question.answer, question.answer)
 
@@ -133,6 +134,7 @@ class Draft:
             self.answer_column,
             self.tool_options,
             self.is_formatted,
+            instruction=self.instruction,
         )
 
     def _keep_answer(self, answer: object, shown: object) -> None:

@@ -4,7 +4,7 @@ To add a layout, add an entry to `LAYOUTS`. A row has the first layout that its 
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, NoReturn
 
@@ -33,6 +33,7 @@ class Question:
     answer: str | None = None  # the answer, if it was cut off the prompt
     is_formatted: bool = False  # the string has its markup already, so it goes through no template
     extras: Json = field(default_factory=dict)  # cells that the layout keeps elsewhere than in a column, like `tools`
+    instruction: str = ""  # see `Row`
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +82,9 @@ def _alpaca(column: str, cells: Cells, _: Sequence[Markup]) -> Question:
     parts = [cells[name] for name in ("instruction", "input", "context") if name in cells] or [cells[column]]
     if not all(isinstance(part, str | int | float) for part in parts):
         raise InputError(column, f"and its input should be text; got {brief(parts)}. Give --template TEXT.")
-    return _with_history("\n".join(map(str, parts)), ("instruction", "input", "context"), cells)
+    question = _with_history("\n".join(map(str, parts)), ("instruction", "input", "context"), cells)
+    has_both = "instruction" in cells and "input" in cells and isinstance(question.prompt, str)
+    return replace(question, instruction=f"{parts[0]}\n") if has_both else question
 
 
 def _pair(column: str, cells: Cells, _: Sequence[Markup]) -> Question | None:

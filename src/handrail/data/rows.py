@@ -42,6 +42,7 @@ class Row:
     url: str | None = None  # in an OpenAI Batch file, the route whose body `payload` is
     withheld: Collection[str] = ()  # further own columns that hooks may not see, such as those that `eval` expects
     wants_json: bool = False  # the reply will be parsed, so a thought is kept out of it
+    instruction: str = ""  # the start of `inputs` that came from the column `instruction`, if an `input` follows it
 
     @property
     def hook_fields(self) -> Json:

@@ -13,7 +13,6 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.run_settings import settings_home
 from handrail.core.classifier import Classifier
 from handrail.core.errors import BatchError, LoadError, suggest
-from handrail.core.prompt_template import field_names
 from handrail.core.settings import ServerSettings, Settings
 from handrail.core.settings_format import FILE_NAME
 from handrail.core.settings_sources import value_from_text
@@ -81,7 +80,7 @@ def _against(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candid
     setting, is_setting, value = spec.partition("=")
     setting = setting.replace("-", "_")
     if spec in served.adapters:
-        yield replace(first, name=spec, adapter_id=spec)
+        yield _candidate(spec, job_spec, spec, served)
     elif spec == "base" and served.files.adapter_config:  # this wins over a folder that is named base
         yield _base(first, served)
     elif folders := _subfolders(root, spec):
@@ -96,12 +95,22 @@ def _against(spec: str, first: Candidate, served: Checkpoint) -> Iterator[Candid
     elif spec in ("int8", "int4") or (is_setting and setting in Settings.model_fields):
         change = {setting: value_from_text(setting, value)} if is_setting else {"quantize": spec}
         changed = replace(job_spec, settings={**job_spec.settings, **change})
-        yield _candidate(spec, changed, first.adapter_id, _open(changed))
+        opened = _open(changed)
+        if first.adapter_id and is_setting:
+            _check_reaches_adapter(opened, first.adapter_id, setting)
+        yield _candidate(spec, changed, first.adapter_id, opened)
     elif "/" in spec:
         yield _outside_model(spec, spec, first, served)
     else:
         names = [*served.adapters, *(folder.inside.name for folder in root.folders), "base", "int8", "int4"]
         raise LoadError(f"It should be {_KINDS}.{suggest(setting, Settings.model_fields if is_setting else names)}")
+
+
+def _check_reaches_adapter(opened: Checkpoint, adapter: str, setting: str) -> None:
+    """Raise LoadError if the adapter's own files overrule the setting, as it would then be compared with itself."""
+    if getattr(opened.adapters[adapter].settings, setting) != getattr(opened.settings, setting):
+        folder = opened.adapters[adapter].folder
+        raise LoadError(f"The adapter {adapter} has its own {setting}, which wins. Give {folder} as the model instead.")
 
 
 def _local_folder(spec: str) -> Path | None:
@@ -148,7 +157,7 @@ def _base(first: Candidate, served: Checkpoint) -> Candidate:
     if not served.files.adapter_config:
         if not (first.adapter_id or first.job_spec.source.adapter_ids):
             raise LoadError(f"{first.name} is no adapter, so its files name no base. Give the base's folder or Hub id.")
-        return replace(first, name="base", adapter_id="")
+        return _candidate("base", first.job_spec, "", served)
     own: dict[str, Any] = {
         "subfolder": str(base.inside),
         "use_adapter": False if adapter_file(base) else None,
@@ -183,10 +192,13 @@ def _open(job_spec: JobSpec) -> Checkpoint:
 
 
 def _candidate(name: str, job_spec: JobSpec, adapter_id: str | None, opened: Checkpoint) -> Candidate:
-    mapping = replace(job_spec.source.mapping, fields=field_names(opened.settings.prompt_template))
+    """Return the candidate that `opened` is, or its adapter `adapter_id`, whose settings say how the rows are read."""
+    version = opened.adapters.get(adapter_id or "") or opened
+    choices = {name: each.settings for name, each in opened.adapters.items() if adapter_id is None}
+    mapping = job_spec.source.mapping.for_model(version.settings, choices, job_spec.source.mapping.classifies)
     job_spec = replace(job_spec, source=replace(job_spec.source, mapping=mapping))
-    callers_format = opened.settings.prompt_format == "raw"
-    return Candidate(name, job_spec, adapter_id, opened.classifier, opened.tokenizer.eos_token_id, callers_format)
+    callers_format = version.settings.prompt_format == "raw"
+    return Candidate(name, job_spec, adapter_id, opened.classifier, version.tokenizer.eos_token_id, callers_format)
 
 
 def _without(values: Mapping[str, Any], names: frozenset[str] | set[str]) -> dict[str, Any]:

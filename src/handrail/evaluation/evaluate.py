@@ -70,7 +70,7 @@ def evaluate(
                 f"({some(classifier.labels, 8)}). Give their names or numbers, or set id2label in config.json."
             )
     own = OwnPrompts() if as_written else find_own_prompts(job_spec.source, candidates[0].callers_format)
-    if own.markups:  # the report shows the question that was asked
+    if own.markups or own.instruction:  # the report shows the question that was asked
         asked = (own.as_caller(row, ()) for row in job_spec.source.rows_as_written())
         examples = [replace(each, prompt=shown_prompt(row)) for each, row in zip(examples, asked, strict=False)]
     trials, errors = run_trials(candidates, models.load, examples, own, with_loss, watch)

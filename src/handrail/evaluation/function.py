@@ -105,7 +105,9 @@ def evaluate(
         else:
             root = None if image_root is None else Path(image_root)
             shape = reply_schema.json_schema if reply_schema else None
-            job_spec = make_job_spec(os.fspath(model), options, rows, mapping, seed, image_root=root, schema=shape)
+            job_spec = make_job_spec(
+                os.fspath(model), options, rows, mapping, seed, image_root=root, schema=shape, adapter_id=adapter_id
+            )
         results = run.evaluate(
             job_spec,
             columns,

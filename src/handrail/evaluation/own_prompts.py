@@ -21,13 +21,16 @@ class OwnPrompts:
 
     system_prompts: tuple[str, ...] = ()
     markups: tuple[Markup, ...] = ()
+    instruction: str = ""  # what every row has in its column `instruction`, before its `input`
 
     def __bool__(self) -> bool:
-        return bool(self.system_prompts or self.markups)
+        return bool(self.system_prompts or self.markups or self.instruction)
 
     def as_caller(self, row: Row, fields: tuple[str, ...]) -> Row:
         """Return the row as a caller would send it, to a model whose `prompt_template` has these fields."""
         payload = _split_system(row.payload)[0] if self.system_prompts else row.payload
+        if self.instruction and isinstance(text := payload.get("inputs"), str):
+            return replace(row, payload=payload | {"inputs": text.removeprefix(self.instruction)}, instruction="")
         if parts := self._parts(row):
             return replace(row, payload=payload | {"inputs": _question(parts, fields)}, is_formatted=False)
         return replace(row, payload=payload)
@@ -55,7 +58,11 @@ def find_own_prompts(source: Source, callers_format: bool) -> OwnPrompts:
     mapping = source.mapping
     if callers_format or mapping.classifies or mapping.template or mapping.prompt is not None:
         return OwnPrompts(shared)
-    prompts = (row.payload.get("inputs") for row in islice(source.rows_as_written(), _MARKUP_ROWS))
+    rows = [(row.payload.get("inputs"), row.instruction) for row in islice(source.rows_as_written(), _MARKUP_ROWS)]
+    instructions = {instruction for prompt, instruction in rows if prompt}
+    if len(rows) > 1 and len(instructions) == 1 and any(instructions):
+        return OwnPrompts(shared, instruction=instructions.pop())
+    prompts = (prompt for prompt, _ in rows)
     return OwnPrompts(shared, mapping.markups or find_prompt_markups([p for p in prompts if isinstance(p, str)]))
 
 

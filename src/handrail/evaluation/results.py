@@ -49,6 +49,7 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], own: OwnProm
         own_prompt = _figures(trial, list(map(partial(_grade, rule), examples, expected, trial.answers)), rule, labels)
         own_prompt["system_prompt"] = own.system_prompts[0] if own.system_prompts else None
         own_prompt["prompt_template"] = own.markups[0].template if own.markups else None
+        own_prompt["instruction"] = own.instruction.removesuffix("\n") or None
     results: Json = models[0] | {
         "data": str(trials[0].candidate.job_spec.source.data),
         "match": rule.value,

@@ -92,8 +92,9 @@ def _own_prompt(results: Json) -> Section:
     title = "The rows bring a prompt that callers do not get"
     if not (own := results["own_prompt"]):
         return Section(title)
-    kinds = {"system_prompt": "system prompt", "prompt_template": "markup"}
+    kinds = {"system_prompt": "system prompt", "prompt_template": "markup", "instruction": "instruction"}
     brought = {setting: kind for setting, kind in kinds.items() if own[setting] is not None}
+    fix = "run `handrail bundle` with --data" if "instruction" in brought else f"set {' and '.join(brought)}"
     failed = f", and {_rows(own['failed'])} failed" if own["failed"] else ""
     sentences: list[Cell | str] = [
         Cell(
@@ -102,7 +103,7 @@ def _own_prompt(results: Json) -> Section:
             "bad" if own["accuracy"] > results["accuracy"] else "",
         ),
         *(f"The rows' {kind} is {shorten(own[setting], _SHOWN_SETTING)!r}." for setting, kind in brought.items()),
-        f"To give it to callers, set {' and '.join(brought)}. If your callers send it themselves, give --as-written.",
+        f"To give it to callers, {fix}. If your callers send it themselves, give --as-written.",
     ]
     return Section(title, sentences=sentences)
 
