@@ -101,6 +101,28 @@ def test_cancelling_a_task_frees_the_engine(busy, start):
     wait_until(lambda: not any(each.name.startswith("handrail-async") for each in threading.enumerate()))
 
 
+def test_a_cancellation_that_does_not_wake_the_loop_still_arrives(busy):
+    """Jupyter's stop button calls `call_soon` from a signal's handler, which leaves a sleeping loop asleep."""
+
+    def interrupt():
+        wait_until(lambda: sequences(busy))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    async def main():
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        signal.signal(signal.SIGUSR1, lambda *_: loop.call_soon(task.cancel))
+        threading.Thread(target=interrupt).start()
+        await busy.amap(["Hi"], **LONG)
+
+    before, previous = steps(busy), signal.getsignal(signal.SIGUSR1)
+    try:
+        with pytest.raises(asyncio.CancelledError):
+            asyncio.run(main())
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert_freed(busy, before)
+
+
 def short_then_long():
     return itertools.chain([{"inputs": "Hi", "max_new_tokens": 300}], itertools.repeat("Hi"))
 
@@ -129,10 +151,13 @@ def test_leaving_an_async_loop_frees_the_engine(busy, closes):
     assert not sequences(busy)
 
 
-def test_an_interrupt_frees_the_engine_although_its_traceback_is_kept(busy):
+@pytest.mark.parametrize("receiver", [threading.main_thread, threading.current_thread], ids=["main", "other"])
+def test_an_interrupt_frees_the_engine_although_its_traceback_is_kept(busy, receiver):
+    """The system gives a signal to any thread. If that is another, the main thread notices only after its wait."""
+
     def interrupt():
-        wait_until(lambda: sequences(busy))
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        wait_until(lambda: sequences(busy) and steps(busy) > before + 50)
+        signal.pthread_kill(receiver().ident, signal.SIGINT)
 
     before, previous = steps(busy), signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -101,7 +101,6 @@ def answer(
     slots: deque[_Slot] = deque()
     inbox: queue.SimpleQueue[tuple[_Slot, _Update]] = queue.SimpleQueue()
     threads = ThreadPoolExecutor(size, "handrail-row")  # it starts none unless there is a `__call__` or `preprocess`
-    submitted, postponed = 0, None
 
     def start(slot: _Slot) -> _Slot:
         row = slot.row
@@ -119,6 +118,8 @@ def answer(
         return slot if (refusal := submit(prepare())) is None else slot.finish(refusal)
 
     try:
+        # The loop must not open this block. Python 3.11 would raise a KeyboardInterrupt at `continue` outside it.
+        submitted, postponed = 0, None
         while True:
             check_cancelled()
             while slots and (reply := slots[0].reply) is not None:

@@ -14,6 +14,9 @@ from handrail.core.cancellation import run_cancellable
 
 T = TypeVar("T")
 
+# Jupyter's stop button queues the cancellation without waking the event loop, so a wait wakes the loop this often.
+_WAKE_SECONDS = 0.25
+
 
 async def run_on_thread(work: Callable[[], T]) -> T:
     """Return the result of `work` without blocking the event loop."""
@@ -42,15 +45,25 @@ async def iterate_on_thread(make: Callable[[], Iterable[T]]) -> AsyncGenerator[T
 
 @contextmanager
 def _thread(last: Callable[[], None] = lambda: None) -> Iterator[Callable[[Callable[[], Any]], Awaitable[Any]]]:
-    """Yield a function that starts work on one thread, in a copy of the caller's context.
+    """Yield a function that awaits work on one thread, in a copy of the caller's context.
 
     Leaving the block cancels that work without waiting for it. The thread then runs `last` and ends.
     """
     import asyncio  # imported here to keep `import handrail` fast
 
     thread, context, cancelled = ThreadPoolExecutor(1, "handrail-async"), copy_context(), threading.Event()
+
+    async def run(work: Callable[[], Any]) -> Any:
+        future = asyncio.wrap_future(thread.submit(context.run, run_cancellable, work, cancelled))
+        try:
+            while not future.done():
+                await asyncio.wait([future], timeout=_WAKE_SECONDS)
+            return future.result()
+        finally:
+            future.cancel()
+
     try:
-        yield lambda work: asyncio.wrap_future(thread.submit(context.run, run_cancellable, work, cancelled))
+        yield run
     finally:
         cancelled.set()
         with suppress(RuntimeError):  # the interpreter is exiting
