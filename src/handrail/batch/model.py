@@ -46,6 +46,7 @@ class JobModel:
         # Record only the adapters that rows name, so the others may change between runs. A hook may choose any.
         adapters = [each for each in found.adapters if model.handler or _may_choose(job_spec.source, each)]
         stamps = JobFiles(found.download(), adapters, job_spec.handler).stamps()
+        del found  # or two tokenizers would be in memory from here on
         # The first opening read some files before their stamps were taken, so open the checkpoint again.
         with without_settings_warnings():
             checkpoint = model.open_checkpoint().download()

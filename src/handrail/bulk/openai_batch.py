@@ -11,7 +11,6 @@ from handrail.core.output import RequestOutput
 from handrail.core.request import Request
 from handrail.core.validation import brief
 from handrail.data.rows import Row
-from handrail.protocols import openai
 from handrail.protocols.api import APIRequest
 from handrail.protocols.base import ErrorInfo
 from handrail.service.call import Call
@@ -20,11 +19,15 @@ from handrail.service.prepared import PreparedRequest
 if TYPE_CHECKING:
     from handrail.service.interface import Service
 
-_PROTOCOLS: Mapping[str, type[APIRequest]] = {
-    "/v1/chat/completions": openai.ChatCompletionRequest,
-    "/v1/completions": openai.CompletionRequest,
-    "/v1/responses": openai.ResponsesRequest,
-}
+
+def _protocols() -> Mapping[str, type[APIRequest]]:
+    from handrail.protocols import openai  # imported here, so that other jobs do not build its pydantic models
+
+    return {
+        "/v1/chat/completions": openai.ChatCompletionRequest,
+        "/v1/completions": openai.CompletionRequest,
+        "/v1/responses": openai.ResponsesRequest,
+    }
 
 
 def parse(
@@ -33,11 +36,11 @@ def parse(
     """Return the call that a row's body makes to its route, and that call's requests. `adjust` is as for `Call`."""
     url = row.url or ""
     url = url if url.startswith("/v1/") else f"/v1{url}"  # Azure's files leave the version out
-    if url not in _PROTOCOLS:
-        raise InputError("url", f"should be one of {', '.join(_PROTOCOLS)}; got {brief(row.url)}.")
+    if url not in (protocols := _protocols()):
+        raise InputError("url", f"should be one of {', '.join(protocols)}; got {brief(row.url)}.")
     if service.custom and not any(fnmatchcase(url, pattern) for pattern in service.custom.open_routes):
         raise InputError("url", f"{url} would skip the handler's own __call__. List it in the class's open_routes.")
-    call = Call(service, row.payload, _PROTOCOLS[url], adjust=adjust)
+    call = Call(service, row.payload, protocols[url], adjust=adjust)
     if (requests := call.parse())[0].stream:
         raise InputError("stream", "is not available in a batch job. Remove it.")
     return call, requests
@@ -54,6 +57,7 @@ def to_reply(
 
 def to_error_reply(error: HandrailError) -> Json:
     """Return the status and the body with which the server would report this error."""
+    from handrail.protocols import openai
     from handrail.server.errors import find_error_info  # imported here, so that other jobs need no web framework
 
     info = find_error_info(error) or ErrorInfo(500, "internal")

@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
 from handrail.checkpoint.places import own_places
 from handrail.core.errors import LoadError
 from handrail.repo.folder import Folder, read_start, read_text
@@ -75,6 +73,8 @@ def _read(folder: Folder, name: str) -> dict[str, Any]:
         return {}
     if name.endswith(".json"):
         return folder.json(name)
+    import yaml  # here, because few models have such a file
+
     try:
         values = yaml.load(read_text(folder.file(name)), yaml.BaseLoader)  # it builds only strings, lists and dicts
     except (yaml.YAMLError, RecursionError) as error:
