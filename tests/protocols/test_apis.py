@@ -159,6 +159,13 @@ def test_every_route_carries_the_cache_salt():
     assert {request.cache_salt for request in requests} == {"s"}
 
 
+@pytest.mark.parametrize("api", BODIES)
+def test_a_cache_salt_is_limited_in_characters(api):
+    assert request_of(api, cache_salt="é" * 1024).cache_salt == "é" * 1024
+    with pytest.raises(InputError, match="cache_salt: should have 1 to 1,024 characters, and has 1,025"):
+        request_of(api, cache_salt="é" * 1025)
+
+
 @pytest.mark.parametrize(
     ("api", "params"),
     [

@@ -108,18 +108,19 @@ class SamplingParams(BaseModel):
         unless the request or the settings ask for sampling. Under OpenAI's convention, a seed or several replies count
         as asking, unless the settings say otherwise.
         """
-        values = {**defaults, **self.given}
+        given = self.given
+        values = {**defaults, **given}
         values |= {name: min(max(values[name], low), high) for name, (low, high) in clamp.items() if name in values}
-        samples = wants_sampling(self.given, convention)
+        samples = wants_sampling(given, convention)
         if samples is None:
-            wants_variety = n > 1 or self.best_of > 1 or "seed" in self.given
+            wants_variety = n > 1 or self.best_of > 1 or "seed" in given
             samples = defaults.get("do_sample", convention == "openai" and wants_variety)
         values["do_sample"] = samples
         values["temperature"] = (values.get("temperature") or 1.0) if samples else 0.0
         values["top_k"] = max(values.get("top_k", 0), 0)
         values["stop"] = tuple(filter(None, values.get("stop", ())))
         # 53 bits, so that a JavaScript client can send the reported seed back unchanged.
-        values["seed"] = values.get("seed", secrets.randbits(53)) % 2**64
+        values["seed"] = values["seed"] % 2**64 if "seed" in values else secrets.randbits(53)
         return self.replace(**values)
 
 

@@ -18,7 +18,13 @@ ADAPTER = "adapter_id"
 REPLY = "reply"  # the output's key for a custom reply that cannot be split into columns
 TOOL_CALLS = "tool_calls"  # the output's key for the calls of a row that has tools
 EXPECTED_REPLY = "expected_reply"  # the output's key for an answer that was cut off a row's prompt
-_ASKED_BY = {"details": ("details", "decoder_input_details", "top_n_tokens"), "labels": ("candidate_labels",)}
+# The key that each of these parameters adds to a reply.
+_ASKS_FOR = {
+    "details": "details",
+    "decoder_input_details": "details",
+    "top_n_tokens": "details",
+    "candidate_labels": "labels",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +86,7 @@ def optional_keys(payload: Json) -> set[str]:
     places = (payload, inner) if isinstance(inner, Mapping) else (payload,)
     if is_batch(payload.get("inputs")) or any(place.get("num_return_sequences") not in (None, 1) for place in places):
         return {"replies"}
-    return {key for key, names in _ASKED_BY.items() if any(place.get(name) for place in places for name in names)}
+    return {key for place in places for name, key in _ASKS_FOR.items() if place.get(name)}
 
 
 def parse_value(text: str, field: str) -> Any:

@@ -147,7 +147,8 @@ class IncrementalDetokenizer:
         The bytes of an incomplete last character are dropped.
         """
         output = self._output(self._parser.finish(cut_off) if self._parser and not self.stopped else ())
-        return replace(output, text=output.text + self._stripped(self._stop_matcher.flush()))
+        held_back = self._stripped(self._stop_matcher.flush())
+        return replace(output, text=output.text + held_back) if held_back else output
 
     def _output(self, parts: Iterable[Part]) -> RequestOutput:
         text, reasoning, calls = "", "", []

@@ -54,6 +54,8 @@ def with_image_notes(chat: Chat) -> Chat:
 
     An agent keeps such a result in its history, so refusing it would refuse every later turn too.
     """
+    if not any("images" in message for message in chat.messages):
+        return chat
 
     def noted(message: Message) -> Message:
         if message["role"] != "tool" or "images" not in message:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from handrail.core.errors import InputError, PromptTooLongError
-from handrail.core.prompt import Chat, Message, Prompt, RawText, Text, TokenIds, has_own_system
+from handrail.core.prompt import Chat, Prompt, RawText, Text, TokenIds, has_own_system
 from handrail.core.prompt_template import field_names, field_values, fill
 from handrail.core.settings import Settings
 from handrail.core.validation import brief, check_unicode
@@ -276,26 +276,27 @@ class Prompter:
             chat = images.marked_chat(with_image_field(chat, template.source) if named else chat)
         if template.is_literal:
             chat = with_fields(chat, template.source, field)
-        else:
+        elif self._settings.chat_template_kwargs:
             chat = replace(chat, template_arguments={**self._settings.chat_template_kwargs, **chat.template_arguments})
-        messages = chat.messages
         # The model's own template decides on the BOS, as it did in training. A processor adds the tokenizer's.
         prefix = (
             self._templates.formatted_prefix if template.is_literal else self._tokenizer.prefix_ids if images else ()
         )
 
-        def tokenize(kept: Sequence[Message]) -> TokenizedPrompt:
-            cut, guard = replace(chat, messages=tuple(kept)), self._tokenizer.guard
+        def tokenize(kept: Chat) -> TokenizedPrompt:
             format = images.format if images and shown else None
-            text = render_chat(shown or template, cut, guard, self.parser_config, field, format)
+            text = render_chat(shown or template, kept, self._tokenizer.guard, self.parser_config, field, format)
             text, loaded = images.expanded(text if shown else _placed(images, text, field)) if images else (text, ())
-            return replace(self._tokenize(text, prefix, limit, field, escaped=True), images=loaded)
+            tokenized = self._tokenize(text, prefix, limit, field, escaped=True)
+            return replace(tokenized, images=loaded) if loaded else tokenized
 
-        whole = tokenize(messages)
+        whole = tokenize(chat)
         if images and (unseen := images.unseen()):
             raise InputError(unseen.name, "is an image that the template leaves out. Put it in the last user turn.")
         if truncate and whole.num_tokens > limit:
-            return truncate_chat(self._tokenizer.plain, messages, limit, tokenize)
+            return truncate_chat(
+                self._tokenizer.plain, chat.messages, limit, lambda kept: tokenize(replace(chat, messages=tuple(kept)))
+            )
         return whole
 
     def _encode_raw(

@@ -40,6 +40,7 @@ def compile_template(source: str) -> Template:
     environment.concat = _concat
     tree = _AddChecks().visit(environment.parse(source))
     template: Template = environment.from_string(tree.set_environment(environment))
+    template.globals = dict(template.globals)  # each render copies them, which is slow for Jinja's ChainMap
     return template
 
 

@@ -73,12 +73,7 @@ class Guard:
 
     def escape(self, text: str, keep: Collection[str] = ()) -> str:
         """Escape every control token but those in `keep`."""
-
-        def swap(found: re.Match[str]) -> str:
-            token = found[0]
-            return token if token in keep else self._swap(token[0]) + self.pattern.sub(swap, token[1:])
-
-        text = self.pattern.sub(swap, text)
+        text = self._escape_whole_tokens(text, keep)
         # Half a token at the end could be completed by whatever the template puts next.
         end = len(text.rstrip())
         for at in reversed(range(max(0, end - self._longest), end)):
@@ -98,6 +93,13 @@ class Guard:
 
     def unescape(self, text: str) -> str:
         return self._stand_in.sub(lambda found: chr(int(found[1])), text)
+
+    def _escape_whole_tokens(self, text: str, keep: Collection[str]) -> str:
+        def swap(found: re.Match[str]) -> str:
+            token = found[0]
+            return token if token in keep else self._swap(token[0]) + self._escape_whole_tokens(token[1:], keep)
+
+        return self.pattern.sub(swap, text)
 
     def _swap(self, letter: str) -> str:
         return f"{self._secret}{ord(letter):07}"

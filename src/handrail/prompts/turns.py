@@ -22,11 +22,13 @@ def as_chat(prompt: Text) -> Chat:
 
 def with_system(chat: Chat, default: str | None) -> Chat:
     """Open the chat with `default` unless it has a system message of its own, and add its `system_suffix`."""
+    if not (default or chat.system_suffix):
+        return chat
     messages = list(chat.messages)
     first = next((at for at, message in enumerate(messages) if message["role"] == "system"), None)
-    if first is None and (default or chat.system_suffix):
+    if first is None:
         messages.insert(first := 0, Message(role="system", content=default or ""))
-    if first is not None and chat.system_suffix:
+    if chat.system_suffix:
         content = "\n\n".join(filter(None, (messages[first]["content"], chat.system_suffix)))
         messages[first] = messages[first] | {"content": content}
     return replace(chat, messages=tuple(messages))

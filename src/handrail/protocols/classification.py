@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from handrail.core.classifier import Classification, Classifier, ScoreFunction
 from handrail.core.errors import InputError, suggest
@@ -16,8 +16,8 @@ from handrail.core.settings import Settings
 from handrail.core.validation import Integer, Positive
 from handrail.protocols.api import TemplateArguments
 from handrail.protocols.base import (
-    MAX_SALT_LENGTH,
     AdapterId,
+    CacheSalt,
     StrictModel,
     String,
     Unsupported,
@@ -45,7 +45,7 @@ class ClassificationParameters(StrictModel):
     max_length: Positive | None = None
     system_prompt: String | None = None
     chat_template_kwargs: TemplateArguments | None = None
-    cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = None
+    cache_salt: CacheSalt | None = None
     adapter_id: AdapterId = None
     seed: Integer | None = None  # has no effect, but a batch job sends a seed with each row
 

@@ -161,7 +161,10 @@ def _with_tools(prompt: Prompt, tools: list[Json], settings: Settings) -> Chat:
 def _prompt(old: Prompt, before: HookRequest, after: HookRequest, field: str, settings: Settings) -> Prompt:
     """Build the prompt from the messages and fields that a hook left.
 
-    The prompt keeps its kind, unless the hook turned a string into a chat or gave fields to a raw prompt.
+    If the hook left no messages, the result is a `Text` of the fields alone, whatever `old` was. Otherwise a chat stays
+    a chat, and any other prompt becomes one unless it has exactly one message, from the user. That message becomes a
+    `Text` if `old` was one or there are fields, and else a `RawText`. Token ids therefore come back as text, which is
+    tokenised again.
     """
     fields, added = take_images(after.fields, "", settings)
     if not after.messages:

@@ -86,7 +86,7 @@ class _Parser:
 
     def __init__(self, service: "Service", stream: bool | None, adjust: Callable[[Request], Request]) -> None:
         self._service, self._stream, self._adjust = service, stream, adjust
-        self._find_version = cache(service.find_version)
+        self._versions: dict[tuple[str | None, str | None], ModelVersion] = {}
         self.settings = service.settings  # those that the latest payload was parsed with
 
     def parse(self, protocol: type[GenerationRequest], payload: Any) -> _Parsed:
@@ -105,8 +105,11 @@ class _Parser:
 
     def _find(self, adapter_id: str | None, model: str | None) -> ModelVersion | None:
         """Return the version with these names, or None for an unknown name that `preprocess` may still replace."""
+        names = adapter_id, model or None
         try:
-            return self._find_version(adapter_id, model or None)
+            if names not in self._versions:
+                self._versions[names] = self._service.find_version(*names)
+            return self._versions[names]
         except InputError:
             if "preprocess" in self._service.hook_names:
                 return None

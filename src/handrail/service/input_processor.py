@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 from handrail.core.cancellation import check_cancelled
 from handrail.core.classifier import Classifier
@@ -53,8 +53,10 @@ class InputProcessor:
 
     def prepare(self, requests: Sequence[Request]) -> list[PreparedRequest]:
         """Return one prepared request for each reply. A prompt is tokenised and its grammar compiled only once."""
-        found = cache(self._adapters.find)  # so that a name stands for one version throughout the call
-        chosen = [self._choose_model(each, each.version or found(each.adapter_id, each.model)) for each in requests]
+        # Each name is looked up once, so that it stands for one version throughout the call.
+        unresolved = dict.fromkeys((each.adapter_id, each.model) for each in requests if not each.version)
+        found = {names: self._adapters.find(*names) for names in unresolved}
+        chosen = [self._choose_model(each, each.version or found[each.adapter_id, each.model]) for each in requests]
         all_settings = [model.settings for model in {model.version: model for model in chosen}.values()]
         for settings in all_settings:
             limits.check_num_replies(requests, settings)
@@ -62,7 +64,7 @@ class InputProcessor:
         for settings in all_settings:
             limits.check_echoes(prompts, settings)
         prepared = [
-            replace(each, engine_request=each.engine_request.fork(number))
+            replace(each, engine_request=each.engine_request.fork(number)) if number else each
             for each in prompts
             for number in range(each.request.n)
         ]
@@ -114,10 +116,10 @@ class InputProcessor:
         constraint = self._constraint(model, output_format, params)
         if constraint:  # a grammar ends the reply with any of the version's own end tokens
             params = params.replace(eos_token_id=())
-        prepared = self._with_prompt(replace(request, params=params), model, "generate", prompt)
+        request = replace(request, params=params)
         eos_token_ids = frozenset(() if params.ignore_eos else params.eos_token_id or model.loaded.eos_token_ids)
-        engine_request = replace(prepared.engine_request, eos_token_ids=eos_token_ids, constraint=constraint)
-        return replace(prepared, engine_request=engine_request, output_format=output_format)
+        engine_request = self._engine_request(request, model, "generate", prompt.ids, eos_token_ids, constraint)
+        return self._with_prompt(request, engine_request, model, prompt, output_format)
 
     def _prepare_labels(self, request: Request, model: _ChosenModel, params: SamplingParams) -> PreparedRequest:
         if request.grammar or params.best_of > 1:
@@ -136,7 +138,8 @@ class InputProcessor:
         # The labels share their prompt's cache even if `prefix_cache` is off. A random salt then hides it from others.
         salt = request.cache_salt if model.settings.prefix_cache else secrets.token_hex(8)
         request = replace(request, params=params.replace(max_new_tokens=longest), cache_salt=salt)
-        return replace(self._with_prompt(request, model, "score", prompt), label_tokens=labels)
+        engine_request = self._engine_request(request, model, "score", prompt.ids)
+        return replace(self._with_prompt(request, engine_request, model, prompt, OutputFormat()), label_tokens=labels)
 
     def _prepare_classification(self, request: Request, model: _ChosenModel, classifier: Classifier) -> PreparedRequest:
         if (asked := request.classification) is None:
@@ -155,15 +158,18 @@ class InputProcessor:
         return PreparedRequest(request, engine_request, model.version, prompt.text)
 
     def _with_prompt(
-        self, request: Request, model: _ChosenModel, task: Task, prompt: TokenizedPrompt
+        self,
+        request: Request,
+        engine_request: EngineRequest,
+        model: _ChosenModel,
+        prompt: TokenizedPrompt,
+        output_format: OutputFormat,
     ) -> PreparedRequest:
-        """Return the prepared request, with its engine request, its echo and its images' embeddings.
+        """Return the prepared request, with its echo and its images' embeddings.
 
         Call this after every check, because images are costly to encode.
         """
         echo = model.loaded.privacy.echo(request, prompt, model.vision)
-        engine_request = self._engine_request(request, model, task, prompt.ids)
-        engine_request = replace(engine_request, turn_ends=self._turn_ends(model, prompt.ids))
         if model.vision and prompt.images:
             engine_request = model.vision.encode(engine_request, prompt.images)
         return PreparedRequest(
@@ -172,20 +178,35 @@ class InputProcessor:
             model.version,
             prompt.text,
             echo,
+            output_format,
             chat_regions=model.loaded.prompter.parser_config.regions,
         )
 
-    def _engine_request(self, request: Request, model: _ChosenModel, task: Task, ids: tuple[int, ...]) -> EngineRequest:
-        """Return an engine request with the fields that every task needs, including the cache salt and divisions."""
+    def _engine_request(
+        self,
+        request: Request,
+        model: _ChosenModel,
+        task: Task,
+        ids: tuple[int, ...],
+        eos_token_ids: frozenset[int] = frozenset(),
+        constraint: Constraint | None = None,
+    ) -> EngineRequest:
+        """Return the engine's request for the prompt `ids`.
+
+        It also tells the prefix cache which other callers may reuse each part of the prompt.
+        """
         return EngineRequest(
             ids,
             request.params,
             task,
             request.field,
+            eos_token_ids,
+            constraint,
             num_prompt_top_tokens=request.num_prompt_top_tokens,
             adapter=model.loaded.adapter,
             cache_salt=request.cache_salt,
             cache_divisions=model.loaded.privacy.cache_divisions(request, ids),
+            turn_ends=() if task == "classify" else self._turn_ends(model, ids),
         )
 
     def _choose_model(self, request: Request, version: ModelVersion | None = None) -> _ChosenModel:
@@ -207,10 +228,13 @@ class InputProcessor:
 
     def _with_default_reply(self, request: Request, model: _ChosenModel, params: SamplingParams) -> Request:
         """Add the settings' grammar or labels, unless the request asks for a reply that they would rule out."""
+        grammar, labels = model.loaded.default_grammar, model.settings.candidate_labels
+        if not (grammar or labels):
+            return request
         has_own = request.grammar or request.candidate_labels or request.offers_tools
         if has_own or request.free_text or params.ignore_eos or request.params.max_new_tokens == 0:
             return request
-        return replace(request, grammar=model.loaded.default_grammar, candidate_labels=model.settings.candidate_labels)
+        return replace(request, grammar=grammar, candidate_labels=labels)
 
     def _tokenize(
         self, request: Request, model: _ChosenModel, resolved: SamplingParams, room: int | None = None
@@ -246,7 +270,8 @@ class InputProcessor:
 
         A later prompt is likely to begin with the tokens up to there. Templates may rewrite what follows the last turn.
         """
-        ends = [length for length, token in enumerate(ids, 1) if token in model.loaded.eos_token_ids]
+        eos_token_ids = model.loaded.eos_token_ids
+        ends = [length for length, token in enumerate(ids, 1) if token in eos_token_ids]
         return (*ends[:1], *ends[-1:])
 
     def _max_new_tokens(self, request: Request, model: _ChosenModel, resolved: SamplingParams, length: int) -> int:

@@ -8,6 +8,7 @@ from handrail.protocols.base.encoding import KeepsAlive, StreamEncoder, encode_e
 from handrail.protocols.base.errors import ErrorFormat, ErrorInfo
 from handrail.protocols.base.fields import (
     AdapterId,
+    CacheSalt,
     EndUser,
     String,
     end_user,
@@ -21,11 +22,11 @@ from handrail.protocols.base.fields import (
     unknown_field,
 )
 from handrail.protocols.base.generation import GenerationRequest, PreparedPrompt
-from handrail.protocols.base.models import MAX_SALT_LENGTH, RequestModel, SamplingModel, StrictModel, Unsupported
+from handrail.protocols.base.models import RequestModel, SamplingModel, StrictModel, Unsupported
 
 __all__ = [
-    "MAX_SALT_LENGTH",
     "AdapterId",
+    "CacheSalt",
     "EndUser",
     "ErrorFormat",
     "ErrorInfo",

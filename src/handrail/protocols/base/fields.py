@@ -10,10 +10,13 @@ from pydantic import (
     Discriminator,
     Field,
     ValidationError,
+    WithJsonSchema,
 )
 
 from handrail.core.errors import InputError
 from handrail.core.validation import brief, check_unicode, first_problem
+
+MAX_SALT_LENGTH = 1024
 
 
 def expect(kind: Any, description: str) -> BeforeValidator:
@@ -75,7 +78,18 @@ def parse_text(value: object, field: str = "") -> str:
         raise InputError(field, f"{error}.") from None
 
 
+def _check_salt_length(salt: str) -> str:
+    if not 1 <= len(salt) <= MAX_SALT_LENGTH:
+        raise InputError("", f"should have 1 to {MAX_SALT_LENGTH:,} characters, and has {len(salt):,}.")
+    return salt
+
+
 String = Annotated[str, BeforeValidator(lambda value: parse_text(value))]
+CacheSalt = Annotated[
+    String,
+    AfterValidator(_check_salt_length),
+    WithJsonSchema({"type": "string", "minLength": 1, "maxLength": MAX_SALT_LENGTH}),
+]
 AdapterId = Annotated[
     String | None, AfterValidator(lambda name: name or None), Field(description="The name of the adapter that answers.")
 ]

@@ -1,7 +1,8 @@
 """The pydantic base classes of the objects in a request."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from functools import cache
+from typing import Any, ClassVar, Self
 
 from pydantic import (
     BaseModel,
@@ -18,12 +19,11 @@ from handrail.core.json_values import Json
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
-from handrail.protocols.base.fields import AdapterId, String, input_error, unknown_field
+from handrail.protocols.base.fields import AdapterId, CacheSalt, input_error, unknown_field
 from handrail.protocols.hints import field_hint
 
 # Maps each known but unimplemented field to its neutral values, which are accepted, and to advice for any other value.
 Unsupported = Mapping[str, tuple[tuple[object, ...], str]]
-MAX_SALT_LENGTH = 1024
 
 
 class RequestModel(BaseModel):
@@ -64,7 +64,12 @@ class RequestModel(BaseModel):
         settings: Any = info.context
         given = cls.normalize({name: item for name, item in value.items() if item is not None}, settings)
         # A missing field is set to None so that it fails its own check, which says more than "Field required".
-        return {name: None for name, declared in cls.model_fields.items() if declared.is_required()} | given
+        return dict.fromkeys(cls._required_names()) | given
+
+    @classmethod
+    @cache
+    def _required_names(cls) -> tuple[str, ...]:
+        return tuple(name for name, declared in cls.model_fields.items() if declared.is_required())
 
 
 class StrictModel(RequestModel):
@@ -107,9 +112,7 @@ class SamplingModel(StrictModel):
     allows_no_tokens: ClassVar[bool] = False  # whether a token limit of 0 may ask to only score or cache the prompt
 
     params: SkipJsonSchema[SamplingParams]  # gathered by `normalize`
-    cache_salt: Annotated[String, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = Field(
-        None, description="Only requests with the same salt share the prefix cache."
-    )
+    cache_salt: CacheSalt | None = Field(None, description="Only requests with the same salt share the prefix cache.")
     adapter_id: AdapterId = None
 
     @classmethod

@@ -30,8 +30,11 @@ class HandlerParameters(tgi.Parameters):
         return self.grammar is not None or self.candidate_labels is not None
 
     def to_request(self, prompt: Text | Chat, **options: Any) -> Request:
+        if self.system_prompt is not None or self.chat_template_kwargs:
+            arguments = self.chat_template_kwargs or {}
+            prompt = replace(prompt, system_prompt=self.system_prompt, template_arguments=arguments)
         return Request(
-            replace(prompt, system_prompt=self.system_prompt, template_arguments=self.chat_template_kwargs or {}),
+            prompt,
             self.params,
             self.to_grammar(),
             self.num_return_sequences,

@@ -55,9 +55,10 @@ def normalize_payload(given: Json, parameter_names: frozenset[str], settings: Se
     if isinstance(given.get("parameters", {}), Mapping):
         defaults = {"return_full_text": True} if settings.return_full_text else {}
         parameters = _gather_parameters(given, parameter_names, settings)
-        given = {name: value for name, value in given.items() if name not in _TOOL_KEYS}
+        given = {name: value for name, value in given.items() if name not in (*_TOOL_KEYS, "parameters")}
         given |= {name: parameters.pop(name) for name in _TOOL_KEYS if name in parameters}
-        given["parameters"] = defaults | _with_system_prompt(parameters)
+        if parameters := defaults | _with_system_prompt(parameters):  # an empty object would be validated for nothing
+            given["parameters"] = parameters
     return given | {"<fields>": fields}
 
 

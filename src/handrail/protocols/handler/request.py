@@ -77,7 +77,7 @@ class HandlerRequest(GenerationRequest, ToolOptions):
         return (self.parameters or NO_PARAMETERS).params
 
     def with_stream(self, stream: bool) -> "HandlerRequest":
-        return self.model_copy(update={"stream": stream})
+        return self if bool(self.stream) == stream else self.model_copy(update={"stream": stream})
 
     def to_requests(self, settings: Settings) -> list[Request]:
         prompts, parameters = self._prompts(settings), self.parameters or NO_PARAMETERS
