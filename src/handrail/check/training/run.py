@@ -63,6 +63,8 @@ class TrainingCheck:
             warnings.append(f"{self._sample.skipped:,} of the sampled rows cannot be read, and were left out.")
         if skips_hooks:
             warnings.append("The handler's hooks were left out of the comparison, as the model was not loaded.")
+        if hooked and hooked.custom:
+            warnings.append("The handler's own __call__ was left out of the comparison, and may change the prompt.")
         system_prompts = [example.system_prompt for example in examples]
         if 2 * system_prompts.count(commonest(system_prompts)) <= len(examples):
             warnings.append("The rows have different system prompts, so each caller must send its own.")
