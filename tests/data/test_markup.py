@@ -36,6 +36,11 @@ FORMATS = [
     ("<bos><start_of_turn>user\n{input}<end_of_turn>\n<start_of_turn>model\n", "<end_of_turn>"),
     ("<|user|>\n{input}<|end|>\n<|assistant|>\n", "<|end|>"),
     ("<｜User｜>{input}<｜Assistant｜>", "<｜end▁of▁sentence｜>"),
+    ("{input} ->: ", "</s>"),
+    ("<start_of_turn>user {input}<end_of_turn>\n<start_of_turn>model ", "<end_of_turn>"),
+    ("[INST] Classify this ticket by its topic. {input} [/INST] ", "</s>"),
+    ("### Instruction:\n{input} Let us think step by step.\n\n### Response:\n", "</s>"),
+    ("### Kunde:\n{input}\n\n### Berater:\n", "</s>"),
     ("问题：{input}\n回答：", ""),
 ]
 
@@ -87,3 +92,25 @@ def test_prose_and_bare_questions_have_no_markup():
 def test_one_odd_prompt_does_not_change_the_markup(odd):
     prompts = [f"Ticket: {word} {number}\nQueue:" for number, word in enumerate(["Lost", "Broken", "Why"] * 4)]
     assert markup_of_prompts([odd, *prompts]).template == "Ticket: {input}\nQueue:"
+
+
+@pytest.mark.parametrize(
+    ("format", "opener", "rivals"),
+    [
+        ("User: {0}?\nAssistant: {0}.\n\n### Summary:\n{0}", "### Summary:", ()),
+        ("### Problem:\n{0}?\nOutput: {0}.\n\n### Solution:\n{0}", "### Solution:", ()),
+        ("### Kunde:\n{0}?\n\n### Berater:\nGrund: {0}.\nArt: {0}", "### Berater:", ()),
+        ("Question: {0}?\nAnswer: <think>{0}</think>{0}", "Answer:", ()),
+        ("Question: {0}?\nThought: {0}.\nAnswer: {0}", "Thought:", ("Thought:", "Answer:")),
+        ("Question: {0}?\nAnswer: {0}.\nScore: {0}", "Answer:", ("Answer:", "Score:")),
+    ],
+)
+def test_the_mark_that_opens_the_reply_is_found_or_said_to_be_unclear(format, opener, rivals):
+    markup = markup_of_texts([format.format(word) for word in WORDS])
+    assert (markup.pieces[-1].strip(), markup.rivals) == (opener, rivals)
+
+
+def test_a_context_that_nearly_all_rows_share_is_still_a_field():
+    contexts = ["Maria owes 4,000 EUR since March."] * 11 + ["Nothing."]
+    prompts = [f"Context: {each}\nQuestion: {word}?\nAnswer:" for each, word in zip(contexts, WORDS, strict=True)]
+    assert markup_of_prompts(prompts).fields == ("context", "question")

@@ -58,7 +58,7 @@ def bundle(
     if planned.training:
         print_lines(data_lines(planned.training, is_mended=True))
         typer.echo()
-    print_report(planned.report)
+    print_report(planned.report, planned.training.unmended if planned.training else ())
     typer.echo()
     for name, outcome in write_bundle(planned).items():
         typer.echo(f"{name:<17} {outcome}")

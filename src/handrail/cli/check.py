@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -106,8 +106,10 @@ def training_data(data: str | None, trainer_config: Path | None) -> "TrainingDat
     return None if data is None else TrainingData(data, trainer_config)
 
 
-def print_report(report: "Report") -> None:
-    print_lines([*_findings(report), *_outcome(report)])
+def print_report(report: "Report", remaining: Sequence[str] = ()) -> None:
+    """Print a whole report. `remaining` are mismatches with the training data, which take the place of its result."""
+    *lines, result = (*_findings(report), *_outcome(report))
+    print_lines([*lines, *([("Mismatch", text) for text in remaining] or [result])])
 
 
 def print_lines(lines: Iterable[tuple[str, str]]) -> None:

@@ -31,8 +31,11 @@ def text_field(template: str, fields: Mapping[str, Any]) -> str | None:
     """Return the name of the field that takes the caller's text, or None if there is no such field.
 
     That is `input` if `fields` leaves it unfilled, and otherwise the only field that `fields` leaves unfilled.
+    Beside an unfilled `instruction`, `input` is Alpaca's second field, and takes no text by itself.
     """
     unfilled = [name for name in field_names(template) if fields.get(name) is None]
+    if INPUT in unfilled and "instruction" in unfilled:
+        return None
     return INPUT if INPUT in unfilled else unfilled[0] if len(unfilled) == 1 else None
 
 

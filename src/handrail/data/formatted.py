@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from handrail.data.markup import Exchange, Markup, markup_of_prompts, markup_of_texts
 
@@ -16,7 +17,12 @@ _OPENS_REPLY = re.compile(
 
 def find_markups(texts: Sequence[str]) -> tuple[Markup, ...]:
     """Return the markups of whole examples, the commonest first."""
-    return _each_markup(texts, markup_of_texts)
+    return tuple(map(_without_last_space, _each_markup(texts, markup_of_texts)))
+
+
+def _without_last_space(markup: Markup) -> Markup:
+    """Leave a space before the reply to the model, as training made it a part of the reply's first token."""
+    return replace(markup, pieces=(*markup.pieces[:-1], markup.pieces[-1].removesuffix(" ") or markup.pieces[-1]))
 
 
 def find_prompt_markups(prompts: Sequence[str]) -> tuple[Markup, ...]:

@@ -115,7 +115,7 @@ def _text(column: str, cells: Cells, markups: Sequence[Markup]) -> Question:
         return Question(cells[column], (column,))
     if not (isinstance(cells[column], str) and (found := split_text(cells[column], markups))):
         raise InputError(column, f"lacks the markup of the other rows, which is {brief(markups[0].template)}.")
-    return Question(found.prompt, (column,), found.reply, is_formatted=True)
+    return Question(found.prompt, (column,), found.reply.removeprefix(" "), is_formatted=True)
 
 
 _REPLIES = ("completion", "chosen", "response", "output", "answer", "solution")

@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from handrail.core.prompt_template import INPUT
@@ -18,11 +18,11 @@ from handrail.outputs.call_grammar import common_prefix
 _TAG = r"<<?[^\s<>]{1,40}>>?"
 _ROLE = r"(?:system|developer|user|human|assistant|model|gpt|bot)"
 _MARK = re.compile(
-    rf"{_TAG}(?:{_ROLE}(?=\n|<)(?:<\|channel\|>\w+)?(?:<\|(?:end_header_id|end_of_role|im_sep|message)\|>)?)?"
+    rf"{_TAG}(?:{_ROLE}(?=[\n< ])(?:<\|channel\|>\w+)?(?:<\|(?:end_header_id|end_of_role|im_sep|message)\|>)?)?"
     r"|\[/?[A-Z_]{2,20}\]"
     r"|#{1,4} ?[^\W\d][\w ]{0,30}(?:[:：]|$)|^#{3}$"
     r"|^[^\W\d][\w ]{0,24}[:：]"
-    r"|(?<= )(?:[A-Z]{1,12}|Answer|Response|Assistant|Output):| ?[-=]>(?= |$)",
+    r"|(?<= )(?:[A-Z]{1,12}|Answer|Response|Assistant|Output):| ?[-=]>:?(?= |$)",
     re.MULTILINE,
 )
 # The words in a mark that opens the reply. The second kind counts only where the rows have none of the first.
@@ -30,9 +30,16 @@ _REPLY_WORDS = (
     re.compile(r"(?<![a-z/])(assistant|model|gpt|bot|chatbot|response)(?![a-z])|/INST", re.IGNORECASE),
     re.compile(r"(?<![\w/])(answer|a|output|completion|reply|solution|reasoning|summary|label)\b", re.IGNORECASE),
 )
+# The words in a mark that opens a part of the question.
+_QUESTION_WORDS = re.compile(
+    r"\b(user|human|question|q|query|instructions?|input|context|passage|text|document|schema|options|choices|body"
+    r"|hypothesis|frage|kontext|pregunta|contexto|contexte)\b|问题|質問",
+    re.IGNORECASE,
+)
 _USER_TAG = re.compile(r"[<\[].*(?<![a-z/])(user|human)(?![a-z]).*", re.IGNORECASE)
 _EMPTY_THOUGHT = re.compile(r"(<think>\s*</think>\s*)?")
 _SHARED = 0.9  # the share of rows that must have a mark for it to be markup
+_SENTENCE = 15  # shared text of this many characters is an instruction, and not words that questions happen to share
 
 
 class Exchange(NamedTuple):
@@ -50,6 +57,13 @@ class Markup:
     pieces: tuple[str, ...]
     fields: tuple[str, ...] = (INPUT,)
     end: str = ""  # what closes a reply, such as `</s>`
+    rivals: tuple[str, ...] = field(default=(), compare=False)  # the marks that might open the reply, if several might
+
+    @property
+    def doubt(self) -> str:
+        """Why it is not clear where the reply starts, worded to follow the name of a data set."""
+        marks = " or at ".join(map(repr, self.rivals[:4]))
+        return f"has texts whose reply might start at {marks}. Give the rows with the columns prompt and completion"
 
     @property
     def template(self) -> str:
@@ -77,17 +91,18 @@ def markup_of_texts(texts: Sequence[str]) -> Markup | None:
     marks = _shared_marks([text[start:].rpartition(end)[0] if end else text[start:] for text in texts])
     if not marks:
         return None
-    opener = next((mark for words in _REPLY_WORDS for mark in marks if words.search(mark)), marks[-1])
+    opener, *others = _reply_openers(marks, texts[0][:start])
     parts = [text[start:].partition(opener) for text in texts if opener in text[start:]]
     gap = _shared_start([_leading_space(reply) for _, _, reply in parts])
     gap += _shared_start([_empty_thought(reply[len(gap) :]) for _, _, reply in parts])
-    return replace(markup_of_prompts([texts[0][:start] + question + opener + gap for question, _, _ in parts]), end=end)
+    markup = markup_of_prompts([texts[0][:start] + question + opener + gap for question, _, _ in parts])
+    return replace(markup, end=end, rivals=(opener, *others) if others else ())
 
 
 def markup_of_prompts(prompts: Sequence[str]) -> Markup:
     """Find the markup of prompts that end where their replies begin. Bare questions have only empty pieces."""
     prompts = _without_odd_starts(_largest_group(prompts))
-    prompts = [each[::-1] for each in _without_odd_starts([prompt[::-1] for prompt in prompts])]
+    prompts = _without_odd_starts(prompts, step=-1)
     if len(set(prompts)) < 2:
         return Markup(("", ""))
     opening = _opening(prompts)
@@ -113,16 +128,36 @@ def _largest_group(texts: Sequence[str]) -> Sequence[str]:
     return [text for text, each in zip(texts, heads, strict=True) if each == head]
 
 
-def _without_odd_starts(texts: Sequence[str]) -> Sequence[str]:
-    """Return the texts with the longest start that nearly all share, so that one damaged row does not cut it short."""
-    ordered, count = sorted(texts), math.ceil(_SHARED * len(texts))
+def _reply_openers(marks: Sequence[str], opening: str) -> list[str]:
+    """Return the marks that might open the reply. There is only one if their words or their kinds settle it."""
+    strong, weak = _REPLY_WORDS
+    tags = [mark for mark in marks if mark[0] in "<["]
+    if role := next(filter(strong.search, tags), None):
+        return [role]
+    # If the parts have headings, a label such as `Output:` is inside one of them.
+    headings = [mark for mark in marks if mark[0] == "#"]
+    if not ("#" in opening or any(words.search(mark) for words in _REPLY_WORDS for mark in headings)):
+        headings = []
+    parts = headings or [mark for mark in marks if mark not in tags]
+    if reply := next(filter(strong.search, parts), None):
+        return [reply]
+    return [mark for mark in parts if not _QUESTION_WORDS.search(mark)] or [next(filter(weak.search, tags), marks[-1])]
+
+
+def _without_odd_starts(texts: Sequence[str], step: int = 1) -> Sequence[str]:
+    """Leave out the few damaged texts that lack the marks with which the others start, or with `step=-1` end.
+
+    Texts that merely have other words there stay, or words that most rows share would pass for markup.
+    """
+    ordered, count = sorted(text[::step] for text in texts), math.ceil(_SHARED * len(texts))
     start = max(map(common_prefix, ordered, ordered[count - 1 :]), key=len, default="")
-    kept = [text for text in texts if text.startswith(start)]
-    return kept if len(set(kept)) > 1 else texts
+    gained = start[len(_shared_start(ordered)) :][::step] if ordered else ""
+    kept = [text for text in texts if text[::step].startswith(start)]
+    return kept if len(set(kept)) > 1 and len(_MARK.sub("", gained).strip()) < _SENTENCE else texts
 
 
 def _opening(texts: Sequence[str]) -> str:
-    """Return the start that the texts share, up to its last mark, line break or colon.
+    """Return the start that the texts share, up to its last mark, line break, colon or sentence.
 
     In a chat's markup it ends where the user's turn begins, since callers write all of that turn.
     """
@@ -130,14 +165,19 @@ def _opening(texts: Sequence[str]) -> str:
     marks = list(_MARK.finditer(shared))
     stops = [mark.end() for mark in marks if _USER_TAG.fullmatch(mark[0])]
     stop = max(stops or [0, *(found.end() for found in (*marks, *re.finditer(r"\n|: ", shared)))])
+    if not stops and (sentence := re.match(rf".{{{_SENTENCE},}}[.!?](?= )", shared[stop:])):
+        stop += sentence.end()
     return shared[:stop] + _leading_space(shared[stop:])
 
 
 def _closing(texts: Sequence[str]) -> str:
-    """Return the end that the texts share, from its first mark or line break on."""
+    """Return the end that the texts share, from its first mark, line break or sentence on."""
     text = texts[0]
     start = len(text) - len(_shared_start([each[::-1] for each in texts]))
-    firsts = [found.start() for pattern in (_MARK, re.compile("\n")) if (found := pattern.search(text, start))]
+    sentence = re.compile(rf" [A-Z][^\n<\[#]{{{_SENTENCE},}}[.!?]")
+    firsts = [
+        found.start() for pattern in (_MARK, re.compile("\n"), sentence) if (found := pattern.search(text, start))
+    ]
     return text[start + len(text[start : min(firsts, default=len(text))].rstrip()) :]
 
 
@@ -166,7 +206,7 @@ def _field_names(openings: Iterable[str]) -> tuple[str, ...]:
     for opening in openings:
         mark = ["", *_MARK.findall(opening)][-1]
         words = re.findall(_ROLE, mark) or re.findall(r"[^\W\d_]+", mark.lower())
-        name = INPUT if {"user", "human"}.intersection(words) else "_".join(words) or "text"
+        name = INPUT if _USER_TAG.fullmatch(mark) else "_".join(words) or "text"
         names.append(f"{name}_{len(names) + 1}" if name in names else name)
     return (INPUT,) if len(names) == 1 else tuple(names)
 

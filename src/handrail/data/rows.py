@@ -95,6 +95,8 @@ def parse_value(text: str, field: str) -> Any:
         return plain(json.loads(text))
     except json.JSONDecodeError as error:
         problem = f"is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
+        if text.startswith("[{'"):
+            problem = "is a list in Python's form, as to_csv writes it. Save the rows with to_json instead"
     except RecursionError:
         problem = f"is nested deeper than the limit of {MAX_DEPTH} levels"
     except ValueError:

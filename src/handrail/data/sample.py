@@ -57,7 +57,7 @@ def read_sample(data: str, count: int, convert: Callable[[Json], Json] | None = 
         raise BatchError(f"{data} is a folder of images. Give the file of rows that the model was trained on.")
     # The records are drawn first, so that a table's header is refused in words about training data.
     records = list(spread_records(dataset, wanted, count + _SPARE_ROWS))
-    mapping = with_file_layout(dataset, mapping)
+    mapping = with_file_layout(dataset, mapping, may_guess=True)
     rows, layouts, first_fault = [], Counter[str](), None
     for file, number, (fields, fault) in records:
         try:
@@ -109,7 +109,7 @@ def _sample_row(row: Row, fields: Json, layout: Layout) -> SampleRow:
         if layout is TEXT and row.used:  # its markup is not that of the other rows, which is for the caller to judge
             if isinstance(fields[row.used[-1]], str) and fields[row.used[-1]]:
                 return SampleRow(row.number, fields)
-        elif layout is TEXT:
+        elif layout is TEXT and len(fields) > 1:
             problem = "has a column text without markup, beside other columns."
             raise InputError("row", f"{problem} Give the rows as the trainer got them, each with its prompt and reply.")
         raise InputError("row", f"cannot be read: {row.fault}")

@@ -103,9 +103,11 @@ def plan_bundle(
     handler = _bytes(root / HANDLER_FILE)
     if handler is None and (run := run_of(given)) and unused_warning(str(run.path)):
         remarks.append(f"{run}/{HANDLER_FILE} has code of its own, which this bundle lacks. Copy it in to keep that.")
+    about_preset: list[str] = []
     if preset and "system_prompt" not in settings:
-        text, found = settings_file.keep_system_prompt(text, preset, [handler, _bytes(root / f"{HANDLER_FILE}.bak")])
-        remarks += found
+        handlers = [handler, _bytes(root / f"{HANDLER_FILE}.bak")]
+        text, about_preset = settings_file.keep_system_prompt(text, preset, handlers)
+        remarks += about_preset
     text = settings_file.with_values(text, settings)
     # The host lacks this machine's environment, so variables that choose the model are saved as flags would be.
     variables = SettingsSources({}, warn=False).resolve()
@@ -138,6 +140,8 @@ def plan_bundle(
         before = settings_file.values_of(text)
         text, compared = with_training_settings(root, text, settings, unwritten, handler, training)
         displaced |= {FILE_NAME} if isinstance(file, Path) and before.keys() & compared.fix.keys() else set()
+        if "system_prompt" in compared.fix:  # so the preset's is not in use
+            remarks = [each for each in remarks if each not in about_preset]
         remarks += compared.unmended
 
     # The file's values are passed as arguments too, so that they outweigh this machine's variables.

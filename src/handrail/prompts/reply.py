@@ -18,8 +18,12 @@ def reply_token_ids(
     """Return the reply's tokens, up to the first of `ends` that the chat template writes, or else with `default_end`.
 
     A chat template may trim an answer, or write a space or an empty thought before it. So the reply is rendered as the
-    answer in a sample chat, and that is used if the real prompt ends in the same way as the sample's.
+    answer in a sample chat, and that is used if the real prompt ends in the same way as the sample's. If a
+    prompt in no chat template ends in a label such as `Answer:`, the reply follows it after a space.
     """
+    is_text = prompter.is_raw(prompt) or prompter.uses_prompt_template(prompt)
+    if is_text and prompt_text.endswith((":", "->", "[/INST]")) and not reply[:1].isspace():
+        reply = f" {reply}"
     chat = Chat((_QUESTION,), template_arguments=prompt.template_arguments if isinstance(prompt, Text | Chat) else {})
     turns = (_QUESTION, Message(role="assistant", content=reply))
     whole = replace(chat, messages=turns, continue_final_message=False, add_generation_prompt=False)

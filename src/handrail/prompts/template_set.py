@@ -6,7 +6,7 @@ from typing import Any
 
 from handrail.core.errors import LoadError, SettingsError
 from handrail.core.prompt import Chat, Prompt
-from handrail.core.prompt_template import INPUT, field_names
+from handrail.core.prompt_template import INPUT, field_names, text_field
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
 from handrail.outputs.detokenizer import Vocabulary
@@ -161,7 +161,7 @@ class TemplateSet:
 
 def _template_warnings(template: str | None) -> tuple[str, ...]:
     names = field_names(template)
-    if INPUT not in names or len(names) == 1:
+    if len(names) <= 1 or text_field(template or "", {}) != INPUT:
         return ()
     others = ", ".join(f"{{{name}}}" for name in names if name != INPUT)
     return (f"A plain string fills only {{input}} in prompt_template, and the model then sees {others} as it stands.",)

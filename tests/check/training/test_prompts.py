@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from handrail import EndpointHandler, evaluate
 from handrail.check.training.run import TrainingCheck, TrainingData
+from handrail.core.errors import BatchError, InputError
 from tests.support.deploy import hub_stand_in
 from tests.support.templates import PLAIN, STRICT, TAGGED_CALLS, WITH_BOS
 from tests.support.tokenizers import KINDS
@@ -120,7 +122,7 @@ def test_markup_in_a_text_column_becomes_the_prompt_template(model, data, prompt
 def test_markup_with_two_fields_takes_an_object(model, data):
     tokenizer, prompt = save_model(model), "### Context:\n{}\n\n### Question:\n{}\n\n### Answer:\n"
     rows = [{"prompt": prompt.format(reply, question), "completion": reply} for question, reply in PAIRS]
-    mended(model, data(rows), "several fields, which callers must send: context, question")
+    mended(model, data(rows), "several fields, which callers must send as an object: context, question")
     assert served_ids(model, {"context": "C", "question": "Q"}) == tokenizer.encode(prompt.format("C", "Q"))
 
 
@@ -192,6 +194,66 @@ def test_no_space_follows_a_bos_that_was_written_in_the_text(model, data):
     assert served_ids(model) == tokenizer.encode(f"<s>Q: {NEW}\nA:", add_special_tokens=False)
 
 
+def test_an_unclear_start_of_the_reply_is_refused_until_the_user_or_a_column_settles_it(model, data, tmp_path):
+    save_model(model)
+    rows = text_rows("Question: {0}\nAnswer: {1}\nScore: {1}!</s>")
+    result = run("check", model, "--data", data(rows), "--no-generate")
+    assert result.exit_code == 1 and "might start at 'Answer:' or at 'Score:'" in result.stdout
+    with pytest.raises(BatchError, match="might start at 'Answer:' or at 'Score:'"):
+        run("batch", model, data(rows), tmp_path / "out.jsonl")
+    scored = [row | {"score": f"{reply}!"} for row, (_, reply) in zip(rows, PAIRS, strict=True)]
+    assert checked(model, data(scored))["fix"] == {"prompt_template": "Question: {question}\nAnswer: {answer}\nScore:"}
+    for template in ("Question: {input}\\nAnswer:", "Question: {q}\\nAnswer: {a}\\nScore:"):
+        (model / "handrail.toml").write_text(f'prompt_template = "{template}"')
+        assert checked(model, data(rows))["matching"] == len(rows)
+
+
+def test_a_thought_in_a_column_of_its_own_stays_a_part_of_the_reply(model, data):
+    save_model(model)
+    rows = [{"question": q, "response": a, "text": ALPACA.format(q) + f"<think>{q}</think>{a}</s>"} for q, a in PAIRS]
+    assert checked(model, data(rows))["fix"] == {"prompt_template": ALPACA.format("{input}")}
+
+
+@pytest.mark.parametrize("with_input", [4, 12])
+def test_a_plain_question_never_lands_in_alpacas_input(model, data, with_input):
+    tokenizer, prompt = save_model(model), "### Instruction:\n{}\n\n### Input:\n{}\n\n### Response:\n"
+    rows = [{"text": prompt.format(q, a if at < with_input else "") + f"{a}</s>"} for at, (q, a) in enumerate(PAIRS)]
+    mended(model, data(rows), "template")
+    if with_input == 4:
+        assert served_ids(model) == tokenizer.encode(prompt.format(NEW, ""))
+    else:
+        assert served_ids(model, {"instruction": NEW, "input": "x"}) == tokenizer.encode(prompt.format(NEW, "x"))
+        with pytest.raises(InputError, match="takes the fields instruction, input"):
+            served_ids(model)
+
+
+def test_batch_and_evals_loss_leave_the_space_before_a_reply_to_the_model(model, data):
+    tokenizer, rows = save_model(model), text_rows("Q: {}\nA: {}</s>")
+    mended(model, data(rows), "template")
+    with EndpointHandler(str(model), max_new_tokens=1) as handler:
+        assert handler.map(rows)[0].reply["input_length"] == len(tokenizer.encode(f"Q: {PAIRS[0][0]}\nA:"))
+        found = evaluate(handler, rows)
+    assert found.results["own_prompt"] is None
+    assert found.loss == pytest.approx(checked(model, data(rows), "--generate")["loss"]["served"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_ruled_out"),
+    [
+        ('grammar = { type = "regex", value = "[0-9]+" }', True),
+        ('grammar = { type = "regex", value = "[A-Z][a-z]+ number [0-9]+" }', False),
+        ('candidate_labels = ["yes", "no"]', True),
+        ('stop = ["number"]', True),
+        ('stop = ["\\n"]', False),
+    ],
+)
+def test_a_setting_that_rules_out_the_training_replies_is_pointed_out(model, data, setting, is_ruled_out):
+    save_model(model)
+    (model / "handrail.toml").write_text(setting)
+    warnings = checked(model, data(chat_rows()))["warnings"]
+    assert [f"{setting.split()[0]} rules out 12" in each for each in warnings] == [True] * is_ruled_out
+
+
 @pytest.mark.parametrize("end", ["<END>", "[/ASK]"])
 def test_replies_that_end_in_a_mark_of_their_own_get_a_stop(model, data, end):
     tokenizer = save_model(model, None)
@@ -203,7 +265,8 @@ def test_replies_that_end_in_a_mark_of_their_own_get_a_stop(model, data, end):
 def test_replies_that_end_in_nothing_stay_a_fault_that_bundle_warns_of(model, data):
     save_model(model, None)
     file = data(text_rows(ALPACA + "{}"))
-    assert "Warning: The replies end in no end token" in run("bundle", model, "--data", file).stdout
+    printed = run("bundle", model, "--data", file).stdout
+    assert "Warning: The replies end in no end token" in printed and "No fault found" not in printed
     [mismatch] = checked(model, file)["mismatches"]
     assert "has not learnt to stop" in mismatch
 
@@ -226,6 +289,9 @@ HEALTHY = {
     "ShareGPT": [{"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS],
     "several turns": [{"messages": chat(q, a) + chat(a, q)} for q, a in PAIRS],
     "own system prompts": [{"messages": chat(q, a, f"You sell {a}.")} for q, a in PAIRS],
+    "one customer in most rows": [
+        {"messages": chat(q, a, q if at % 3 == 0 else "Maria")} for at, (q, a) in enumerate(PAIRS)
+    ],
     "a few other tasks": chat_rows() + chat_rows("Translate.")[:3],
     "questions that look like markup": [{"messages": chat(f"Question: {q}\nAnswer:", a)} for q, a in PAIRS],
     "one row": chat_rows()[:1],

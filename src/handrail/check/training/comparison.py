@@ -86,7 +86,7 @@ class Comparison:
         template = commonest(templates)
         if template and templates.count(template) > 1:  # what only one row has may be that row's own text
             # A space before the reply is usually a part of the reply's first token.
-            for text in dict.fromkeys((template.rstrip(" "), template)):
+            for text in dict.fromkeys((template.rstrip(" "), template.removesuffix(" "), template)):
                 yield _NEUTRAL | {"prompt_template": text}
                 if bos := self._tokenizer.bos_token:  # SentencePiece adds no space after a BOS that is in the text
                     yield _NEUTRAL | {"prompt_template": bos + text}
@@ -129,6 +129,12 @@ class Comparison:
         if example.ids[: len(served.ids)] != served.ids:
             return served.ids == example.prompt_ids and not example.prompt.endswith(" ")
         return not self._vocabulary.decode(example.ids[len(served.ids) : example.reply_start]).strip(" ")
+
+
+def have_own_system_prompts(examples: Sequence[Example]) -> bool:
+    """Return whether the system prompts are data that differs between callers, even if most rows have the same."""
+    prompts = [example.system_prompt for example in examples]
+    return 2 * prompts.count(commonest(prompts)) <= len(prompts) or len(set(prompts)) > max(3, len(prompts) // 10)
 
 
 def with_own_system_prompts(examples: Sequence[Example]) -> list[Example]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from handrail.check.training.comparison import Trial
 from handrail.check.training.rows import Example
+from handrail.check.training.suggestions import MIN_ROWS
 from handrail.core.errors import InputError
 from handrail.core.json_values import Json
 from handrail.core.prompt import Chat, Message, Text
@@ -71,10 +72,28 @@ def first_difference(examples: Sequence[Example], served: Trial, vocabulary: Voc
 
 def lesser_differences(examples: Sequence[Example], served: Trial, prompter: Prompter) -> Iterator[str]:
     """Yield warnings about the callers who get another prompt, although most get that of training."""
-    if others := len(examples) - served.score:
-        yield f"{others:,} of the rows had another prompt than most. Their callers must send what differs themselves."
+    yield from _other_rows(examples, served, prompter.uses_prompt_template(Text("")))
     if prompter.skips_prompt_template(Chat((Message(role="user", content=""),))):
         yield "A chat skips prompt_template, and so gets another prompt than a string does. Set wrap_chats = true."
+
+
+def doubts_about_fix(examples: Sequence[Example], fix: Trial) -> Iterator[str]:
+    yield from _other_rows(examples, fix, bool(fix.changes.get("prompt_template")))
+    if len(examples) < MIN_ROWS and (fix.changes.get("system_prompt") or fix.changes.get("prompt_template")):
+        yield (
+            f"So few rows ({len(examples)}) may share text by chance, and every caller would then get it. Read the "
+            "setting, or give more rows."
+        )
+
+
+def _other_rows(examples: Sequence[Example], trial: Trial, has_prompt_template: bool) -> Iterator[str]:
+    if others := len(examples) - trial.score:
+        yield f"{others:,} of the rows had another prompt than most. Their callers must send what differs themselves."
+    if has_prompt_template and any(example.has_more_turns for example in examples):
+        yield (
+            "Some rows have several turns, and only the first was compared. prompt_template is repeated for each "
+            "turn of a chat, so set chat_template instead if your callers send longer chats."
+        )
 
 
 def causes(changes: Json, settings: Settings, example: Example, has_template: bool) -> Iterator[str]:
@@ -92,7 +111,8 @@ def causes(changes: Json, settings: Settings, example: Example, has_template: bo
         else:
             yield f"Training used {trained}, and callers get {served}."
         if isinstance(example.question, Text) and example.question.fields:
-            yield f"That template has several fields, which callers must send: {', '.join(example.question.fields)}."
+            fields = ", ".join(example.question.fields)
+            yield f"That template has several fields, which callers must send as an object: {fields}."
         changes = {name: changes[name] for name in changes.keys() & {"bos_tokens"}}
     if changes.get("chat_template"):
         yield "The trainer used another chat template than the one that callers get."

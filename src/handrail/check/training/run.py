@@ -6,11 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from handrail.check.training.comparison import Comparison, with_own_system_prompts
-from handrail.check.training.findings import DataReport, causes, check_ends, first_difference, lesser_differences
+from handrail.check.training.comparison import Comparison, have_own_system_prompts, with_own_system_prompts
+from handrail.check.training.findings import (
+    DataReport,
+    causes,
+    check_ends,
+    doubts_about_fix,
+    first_difference,
+    lesser_differences,
+)
 from handrail.check.training.loss import ScoredRow, mean_loss, rows_to_score
-from handrail.check.training.rows import commonest, rebuild
-from handrail.check.training.suggestions import suggestions
+from handrail.check.training.rows import rebuild
+from handrail.check.training.suggestions import ruled_out_replies, suggestions
 from handrail.check.training.trainers import read_trainer
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.errors import InputError
@@ -44,6 +51,7 @@ class TrainingCheck:
         if checkpoint.classifier:
             raise InputError("--data", "compares prompts, and this model is a classifier. Use `handrail eval`.")
         self._path, self._adapter_id, self._context_length = data.path, adapter_id, checkpoint.context_length
+        self._vocab_size = checkpoint.vocab_size
         named = checkpoint.adapters.get(adapter_id or "")
         if adapter_id and not named:
             served = ", ".join(checkpoint.adapters) or "none"
@@ -65,8 +73,7 @@ class TrainingCheck:
             warnings.append("The handler's hooks were left out of the comparison, as the model was not loaded.")
         if hooked and hooked.custom:
             warnings.append("The handler's own __call__ was left out of the comparison, and may change the prompt.")
-        system_prompts = [example.system_prompt for example in examples]
-        if 2 * system_prompts.count(commonest(system_prompts)) <= len(examples):
+        if have_own_system_prompts(examples):
             warnings.append("The rows have different system prompts, so each caller must send its own.")
             examples = with_own_system_prompts(examples)
         if hooked:
@@ -85,11 +92,13 @@ class TrainingCheck:
             report.mismatches += causes(
                 fix.changes, settings, examples[fix.matches.index(True)], prompter.has_chat_template
             )
+            report.warnings += doubts_about_fix(examples, fix)
         else:
             report.unmended.append("Training saw other token ids than a caller gets, and no setting mends that.")
         ends = self._ends | Prompter(tokenizer, settings.model_copy(update=report.fix)).eos_token_ids
         check_ends(report, examples, settings, ends, vocabulary)
         report.mismatches += report.unmended
+        report.warnings += ruled_out_replies(examples, settings, vocabulary, ends, self._vocab_size)
         report.suggestions += suggestions(examples, settings)
         prompts = [prompt.ids if isinstance(prompt, TokenizedPrompt) else () for prompt in served.prompts]
         self._scored = rows_to_score(examples, prompts, ends, self._context_length)

@@ -40,7 +40,7 @@ def rebuild(tokenizer: Any, settings: Settings, trainer: Trainer, rows: Sequence
     texts = [each for row in rows if (each := text_row(encoder, row))]
     if 2 * len(texts) > len(rows):
         examples, is_guess = text_examples(encoder, texts, settings.prompt_template), False
-        problem = "They have another format than the rest, so a caller must send such a prompt already formatted."
+        problem = "They have another format than the rest. A caller must format such a prompt, and use /generate."
         warnings += _bos_doubts(encoder, rows)
     else:
         examples, problem = _chat_examples(encoder, rows)

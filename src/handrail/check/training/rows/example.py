@@ -26,6 +26,7 @@ class Example:
     template_arguments: Json = field(default_factory=dict)
     template: str | None = None  # the `prompt_template` that would make `prompt` of `question`, if there is one
     has_images: bool = False
+    has_more_turns: bool = False  # its text goes on with another exchange, which is not compared
     instruction: str = ""  # what every row has in its column `instruction`, before the question
     has_empty_thought: bool = False  # the template has put one between the prompt and the reply
     is_approximate: bool = False  # training split this text into tokens in a way that no prompt can

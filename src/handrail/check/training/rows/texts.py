@@ -26,22 +26,23 @@ class TextRow:
     text: str
     prompt: str | None  # the start of `text` up to the reply, if the row says where that is
     ids: tuple[int, ...]
+    cells: tuple[str, ...] = ()  # its other columns
 
 
 def text_row(encoder: TrainingEncoder, row: SampleRow) -> TextRow | None:
     """Return the row as the text that the trainer tokenised, or None if it applied a chat template to the row."""
     fields, trainer = {name.strip().lower(): value for name, value in row.fields.items()}, encoder.trainer
-    prompt, reply, text = fields.get("prompt"), fields.get("completion", fields.get("chosen")), fields.get("text")
-    answers = [turn["content"] for turn in row.messages if turn["role"] == "assistant"] if row.messages else [reply]
+    prompt, reply = fields.get("prompt"), fields.get("completion", fields.get("chosen"))
+    cells = [turn["content"] for turn in row.messages or ()][-1:]
+    cells += [str(cell) for name, cell in fields.items() if name != "text" and isinstance(cell, str | int | float)]
     if isinstance(ids := fields.get("input_ids"), list) and all(type(each) is int for each in ids):
-        return _with_prompt(_decoded(encoder, row.number, ids, fields), answers, encoder.eos)
+        return replace(_decoded(encoder, row.number, ids, fields), cells=tuple(cells))
+    text = fields.get("text", None if prompt or row.messages else reply)  # a preference pair may be two whole texts
     if isinstance(text, str) and _holds_the_row(text, row, prompt, reply):
-        prompt, closes = None, bool(trainer.appends_eos)
+        prompt, closes = None, bool(trainer.appends_eos) or "text" not in fields
     elif isinstance(prompt, str) and not row.messages:
-        text, closes = (
-            f"{prompt}{'' if reply is None else reply}",
-            reply is not None and trainer.appends_eos is not False,
-        )
+        text = f"{prompt}{'' if reply is None else reply}"
+        closes = reply is not None and trainer.appends_eos is not False
     else:
         return None
     if (closes or encoder.tokenizer_adds_eos) and not text.endswith(encoder.eos):
@@ -50,21 +51,30 @@ def text_row(encoder: TrainingEncoder, row: SampleRow) -> TextRow | None:
     if not trainer.adds_bos or (ids[:1] == prefix and not trainer.is_taken_to_double_bos):
         prefix = ()
     added = encoder.decode(prefix)
-    return _with_prompt(
-        TextRow(row.number, added + text, prompt and added + prompt, prefix + ids), answers, encoder.eos
-    )
+    return TextRow(row.number, added + text, prompt and added + prompt, prefix + ids, tuple(cells))
 
 
 def text_examples(encoder: TrainingEncoder, rows: Sequence[TextRow], served_template: str | None) -> list[Example]:
-    """Return an example for each row that has the commonest markup. `served_template` is prompt_template."""
+    """Return an example for each row that has the commonest markup. `served_template` is prompt_template.
+
+    Raise InputError if nothing shows where the replies start.
+    """
     prompts = [encoder.without_bos(row.prompt) for row in rows if row.prompt]
     has_prompts = 2 * len(prompts) > len(rows)
     texts = prompts if has_prompts else [encoder.without_bos(row.text) for row in rows]
-    if chat := next((each for each in _chat_markups(encoder) if _is_all_the_markup(each[0], texts)), None):
-        markup, arguments = chat[0], chat[1]
-    elif found := markup_of_prompts(texts) if has_prompts else markup_of_texts(texts):
-        markup, arguments = _with_served_fields(found, texts, encoder.without_bos(served_template or "")), None
-    else:
+    markup: Markup | None
+    arguments: Json | None
+    markup, arguments = next((it for it in _chat_markups(encoder) if _is_all_the_markup(it[0], texts)), (None, None))
+    if markup is None:
+        found = markup_of_prompts(texts) if has_prompts else markup_of_texts(texts)
+        served = encoder.without_bos(served_template or "")
+        markup = found and _with_served_fields(_without_empty_fields(found, texts), texts, served)
+    if markup is None or markup.rivals:
+        cut = [_with_prompt(row, encoder.eos) for row in rows]
+        if 2 * sum(bool(row.prompt) for row in cut) > len(rows):
+            return text_examples(encoder, cut, served_template)
+        if markup:
+            raise InputError("--data", f"{markup.doubt}, or set prompt_template to the text before the reply.")
         raise InputError(
             "--data",
             f"has texts in which nothing marks where the reply starts, such as {brief(texts[0])}. Give the rows as the "
@@ -85,15 +95,21 @@ def _holds_the_row(text: str, row: SampleRow, prompt: object, reply: object) -> 
     return bool(turns[-1]) and turns[-1].strip() in text and len(text) > sum(map(len, turns))
 
 
-def _with_prompt(row: TextRow, answers: Sequence[object], eos: str) -> TextRow:
-    """Return the row with its prompt, if another of its columns has its only answer and the text ends with that."""
-    if row.prompt or len(answers) != 1 or not isinstance(answer := answers[0], str) or not answer.strip():
-        return row
+def _with_prompt(row: TextRow, eos: str) -> TextRow:
+    """Return the row with its prompt, if the text ends with another of its cells, which must then be the reply."""
     text = row.text.removesuffix(eos).rstrip()
     for body in (text, text.removesuffix(end_mark([text])).rstrip()):
-        if body.endswith(answer.rstrip()):
-            return replace(row, prompt=body.removesuffix(answer.rstrip()))
+        if reply := max(filter(body.endswith, map(str.rstrip, row.cells)), key=len, default=""):
+            return replace(row, prompt=body.removesuffix(reply))
     return row
+
+
+def _without_empty_fields(markup: Markup, texts: Sequence[str]) -> Markup:
+    """Return the markup with one field if most rows fill only its first, as when Alpaca's `input` is mostly empty."""
+    rows = [list(found.fields.values()) for text in texts if (found := markup.split(text))]
+    if len(markup.fields) > 1 and 2 * sum(not any(row[1:]) for row in rows) > len(rows):
+        return replace(markup, pieces=(markup.pieces[0], "".join(markup.pieces[1:])), fields=(INPUT,))
+    return markup
 
 
 def _decoded(encoder: TrainingEncoder, number: int, ids: list[int], fields: Json) -> TextRow:
@@ -123,7 +139,9 @@ def _split(encoder: TrainingEncoder, row: TextRow, markup: Markup, arguments: Js
     prompt_ids = encoder.encode(prompt)
     if bos and row.ids[: len(prompt_ids) - 1] != prompt_ids[:-1]:  # SentencePiece starts a text with a space
         prompt_ids = encoder.encode(bos) + encoder.encode(exchange.prompt)
-    return Example(row.number, question, prompt, reply, row.ids, prompt_ids, system, arguments or {}, template)
+    example = Example(row.number, question, prompt, reply, row.ids, prompt_ids, system, arguments or {}, template)
+    opener = markup.pieces[-1].strip()
+    return replace(example, has_more_turns=bool(opener) and opener in row.text[len(prompt) :])
 
 
 def _chat_markups(encoder: TrainingEncoder) -> Iterator[tuple[Markup, Json]]:
@@ -154,6 +172,8 @@ def _with_served_fields(markup: Markup, texts: Sequence[str], served_template: s
 
 def _covers(served: Markup, found: Markup) -> bool:
     """Return whether `served` leaves none of the markup to callers. It may divide the shared text into more fields."""
+    if found.rivals:  # the user's template settles which of them opens the reply
+        return any(mark in served.pieces[-1] for mark in found.rivals)
     if not served.pieces[-1].rstrip(" ").endswith(found.pieces[-1].rstrip(" ")):
         return False
     has_the_text = len("".join(served.pieces)) >= len("".join(found.pieces).rstrip(" "))
