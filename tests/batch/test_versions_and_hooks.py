@@ -1,12 +1,13 @@
 """Each row gets its adapter's settings, and a handler's hooks get its columns."""
 
+import hashlib
 import json
 import shutil
 
 import pytest
 from typer.testing import CliRunner
 
-from handrail import EndpointHandler
+from handrail import EndpointHandler, InputError, evaluate
 from handrail.cli.app import app
 from handrail.core.errors import BatchError
 from tests.support.batch import read_csv, read_jsonl, write_jsonl
@@ -153,3 +154,49 @@ def test_preprocess_runs_for_many_rows_at_once_and_the_order_is_kept(run, handle
     assert "Not that one." in rows.pop(1)["error"]
     expected = handler({"inputs": [text for text in texts if text != "bad"], "adapter_id": "sort"})
     assert [row["labels"] for row in rows] == [reply["labels"] for reply in expected]
+
+
+def test_the_column_model_chooses_an_adapter_if_it_names_one(run, handler, tmp_path):
+    rows = [{"inputs": "Hi", "model": "sort"}, {"a": "1", "b": "2", "model": "sum"}, {"inputs": "Hi", "model": "srot"}]
+    run("batch", write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl")
+    for replies in (read_jsonl(tmp_path / "out.jsonl"), [result.reply for result in handler.map(rows)]):
+        assert all(handler(row)[0].items() <= reply.items() for row, reply in zip(rows[:2], replies, strict=False))
+        assert replies[2]["error"].startswith("model: is 'srot'")
+    [data] = handler.map([{"inputs": "Hi", "model": "Corolla"}])
+    assert (data.reply, data.columns) == (handler({"inputs": "Hi"})[0], {"model": "Corolla"})
+    assert "model another" in handler.map([rows[0] | {"adapter_id": "sum"}])[0].error
+
+
+def test_a_job_of_an_earlier_release_keeps_model_as_data_and_ignores_details(run, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"inputs": "Hi"}, {"inputs": "Hi", "model": "sort", "details": True}])
+    (schema := tmp_path / "schema.json").write_text('{"const": 1}')
+    words = ("--schema", schema)
+    run("batch", write_jsonl(tmp_path / "one.jsonl", [{"inputs": "Hi"}]), output := tmp_path / "out.jsonl", *words)
+    stored = json.loads((resume := tmp_path / "out.jsonl.resume").read_text())
+    del stored["reading"]
+    resume.write_text(json.dumps(stored | {"input": hashlib.sha256(source.read_bytes()).hexdigest()}))
+    run("batch", source, output, *words)
+    assert read_jsonl(output)[1] == {"input_row": 2, "model": "sort", "reply": 1}
+
+
+class Routes(EndpointHandler):
+    def preprocess(self, request):
+        if "route" in request.fields:
+            request.parameters["adapter_id"] = request.fields.pop("route")
+
+
+def test_a_hook_may_choose_the_adapter_whose_fields_a_row_has(trained, adapters):
+    row = {"a": "1", "b": "2"}
+    with Routes(trained / "base", adapters=adapters, max_new_tokens=3) as handler:
+        routed, unrouted = handler.map([row | {"route": "sum"}, row])
+        assert routed.reply == handler(row | {"route": "sum"})[0]
+        assert "prompt_template" in unrouted.error
+
+
+def test_an_adapter_that_a_hook_overrules_is_not_measured(trained, adapters):
+    rows = [{"prompt": "Hi", "completion": "x", "route": "sort"}]
+    with Routes(trained / "base", adapters=adapters, max_new_tokens=3) as handler:
+        missing = evaluate(handler, rows, adapter_id="sort", against=["base", "sort"]).results["not_measured"]
+        assert list(missing) == ["base"] and "sends rows to sort" in missing["base"]
+        with pytest.raises(InputError, match="sum cannot be measured"):
+            evaluate(handler, [rows[0] | {"a": 1, "b": 2}], adapter_id="sum")

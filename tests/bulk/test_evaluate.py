@@ -60,6 +60,10 @@ def test_hooks_and_an_own_call_are_evaluated_and_never_see_the_answer(scripted):
         ({"column": "city", "expected": "lable"}, "Did you mean label"),
         ({"column": "city", "expected": 3}, "^expected: should be a name"),
         (COLUMNS | {"match": "near"}, "^match: should be one of exact"),
+        (COLUMNS | {"num_return_sequences": 2, "do_sample": True}, "^num_return_sequences: "),
+        ({"column": 0}, "^column: should be one column's name"),
+        ({"column": ["city"]}, "^column: should be one column's name"),
+        ({"template": 3}, "^template: should be a string"),
         (COLUMNS | {"limit": 0}, "^limit: "),
         (COLUMNS | {"against": "int8"}, "^against: .* give a path"),
         (COLUMNS | {"adapter_id": "acme"}, "^adapter_id: "),
@@ -73,3 +77,21 @@ def test_hooks_and_an_own_call_are_evaluated_and_never_see_the_answer(scripted):
 def test_a_mistake_is_refused_with_its_fix(handler, options, cause):
     with pytest.raises(InputError, match=cause):
         evaluate(**{"model": handler, "data": ROWS} | options)
+
+
+def test_a_row_that_asks_for_several_replies_fails_alone(handler):
+    row = {"inputs": "Hi", "expected": "a"}
+    assert evaluate(handler, [row, row | {"num_return_sequences": 2, "do_sample": True}]).failed == 1
+
+
+@pytest.mark.parametrize("reply", ["billing", "0"])
+def test_a_class_label_is_expected_as_the_model_spells_it(scripted, tmp_path, reply):
+    datasets = pytest.importorskip("datasets")
+    data = datasets.Dataset.from_dict({"city": ["a", "b"], "label": [0, 1]})
+    data = data.cast_column("label", datasets.ClassLabel(names=["billing", "shipping"]))
+    data.to_parquet(tmp_path / "rows.parquet")
+    data.save_to_disk(tmp_path / "saved")
+    handler, _ = scripted(reply)
+    for rows in (data, data.data.table, tmp_path / "rows.parquet", tmp_path / "saved"):
+        found = evaluate(handler, rows, **COLUMNS)
+        assert (found.correct, found.results["examples"][0]["expected"]) == (1, reply)

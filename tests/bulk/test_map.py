@@ -296,3 +296,21 @@ def test_the_bar_is_on_stderr_if_somebody_watches(handler, capsys, monkeypatch, 
     last = stderr.getvalue().rpartition("\r")[2]
     assert ("3/3" in last and "1 failed" in last) if is_shown else stderr.getvalue() == ""
     assert capsys.readouterr().out == ""
+
+
+def test_a_keyword_does_not_overrule_what_a_row_sets_in_another_way(handler):
+    length = handler({"inputs": "Hi"})[0]["input_length"]
+    for own, shared in (
+        ({"parameters": {"max_length": length + 2}}, {"max_new_tokens": 3}),
+        ({"temperature": 50.0, "seed": 1}, {"do_sample": False}),
+        ({"do_sample": True, "seed": 1}, {"temperature": 0}),
+        ({"candidate_labels": ["a", "b"]}, {"grammar": {"type": "regex", "value": "x"}}),
+        ({"inputs": {"messages": [{"role": "user", "content": "Hi"}], "system": "A"}}, {"system_prompt": "Be long."}),
+    ):
+        row = {"inputs": "Hi"} | own
+        assert handler.map([row], **shared)[0].reply == handler(row)[0]
+
+
+def test_input_is_another_name_for_inputs(handler):
+    row = {"input": "Hi", "system": "Be brief."}
+    assert handler.map([row])[0].reply == handler.map(["Ho", row])[1].reply == handler(row)[0]

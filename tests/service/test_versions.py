@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import anthropic
@@ -14,6 +15,7 @@ import torch
 import transformers
 
 from handrail import EndpointHandler, InputError
+from handrail.core.errors import EngineError
 from handrail.deploy.bundle import plan_bundle, write_bundle
 from tests.support.deploy import write_files
 from tests.support.models import greedy_of
@@ -254,6 +256,8 @@ def test_a_served_adapter_keeps_its_files_from_one_that_has_its_own(version):
         ({}, 'image_hosts = ["cdn.example"]', "image_hosts"),
         ({"max_new_tokens": 9, "fixed": ["max_new_tokens"]}, "max_new_tokens = 99", "would change max_new_tokens"),
         ({"temperature": 0, "fixed": ["temperature"]}, "top_p = 0.9", "would change temperature"),
+        ({"max_new_tokens": 3, "fixed": ["max_new_tokens"]}, "min_new_tokens = 9", "min_new_tokens would overrule"),
+        ({"system_prompt": "S", "fixed": ["system_prompt"]}, 'prompt_format = "raw"', "prompt_format would overrule"),
         ({"prompt_template": "Secret {input}"}, "return_full_text = true", "show callers the server's prompt_template"),
     ],
 )
@@ -348,3 +352,49 @@ def test_the_served_models_digest_follows_its_config_and_settings(trained, tmp_p
     assert digest(api_key="key", max_batch_size=3) == before != digest(system_prompt="Be brief.")
     edit_json(base / "config.json", rms_norm_eps=0.1)
     assert digest() != before
+
+
+def test_an_adapter_with_other_rope_options_than_the_served_model_is_refused(trained, version):
+    config = json.loads((trained.base / "config.json").read_text())
+    plain, same, scaled = map(version, ("plain", "same", "scaled"))
+    write_files(Path(same), {"config.json": json.dumps(config)})
+    scaling = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    write_files(Path(scaled), {"config.json": json.dumps(config | scaling)})
+    for served, named in ((trained.base, scaled), (scaled, plain), (scaled, same)):
+        assert "other RoPE options: rope_type is" in refusal(served, adapters={"acme": named})
+    for served, named in ((trained.base, same), (same, plain), (scaled, scaled)):
+        assert opened(served, adapters={"acme": named}).adapters
+
+
+def test_a_template_may_need_its_chat_template_kwargs(handler, version):
+    toml = "chat_template_kwargs = { topics = ['a', 'b'] }"
+    handler.load_adapter("acme", version("acme", toml, template="{{ topics | tojson }}" + TEMPLATE))
+    assert '["a", "b"]' in prompt(handler, "acme")
+
+
+@pytest.mark.parametrize("form", ["json", "string"])
+def test_details_are_refused_where_the_reply_has_no_place_for_them(handler, version, form):
+    toml = f'reply_format = "{form}"\ngrammar = {{ type = "regex", value = "1" }}'
+    handler.load_adapter("acme", version("acme", toml))
+    payload = {"inputs": "Hello", "adapter_id": "acme"}
+    assert str(handler(payload | {"details": False})) == "1"
+    for name, value in (("details", True), ("top_n_tokens", 2), ("decoder_input_details", True)):
+        with pytest.raises(InputError, match=f"^{name}: .* reply_format is {form}"):
+            handler(payload | {name: value})
+    [row] = handler.map([payload | {"details": True}])
+    assert row.error.startswith("details: ") if form == "json" else row.reply["details"]
+
+
+def test_json_that_is_cut_off_names_the_limit_that_cut_it(handler, version):
+    toml = """reply_format = "json"\ngrammar = { type = "regex", value = '"[0-9]{99}"' }"""
+    handler.load_adapter("free", version("free", toml))
+    handler.load_adapter("held", version("held", f'{toml}\nfixed = ["max_new_tokens"]'))
+    length = handler({"inputs": "Hello"})[0]["input_length"]
+    for parameters, advice in (
+        ({"model": "held", "max_time": 0}, "Raise max_time."),
+        ({"model": "held"}, "max_new_tokens is fixed on this server."),
+        ({"model": "free", "max_length": length + 2}, "Raise max_length."),
+        ({"model": "free"}, "Raise max_new_tokens."),
+    ):
+        with pytest.raises(EngineError, match=f"{advice}$"):
+            handler({"inputs": "Hello"} | parameters)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from handrail.bulk.answers import request_id
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 from handrail.data.rows import OPTIONAL_KEYS, REPLY, REPLY_KEYS, TOOL_CALLS, Row, find_key, plain
@@ -93,7 +94,7 @@ class OpenAIBatchLines(JsonLines):
     def encode(self, row: Row, reply: Json) -> bytes:
         response, error = None, None
         if "body" in reply:
-            response = {"status_code": reply["status_code"], "request_id": f"req_{row.number}", "body": reply["body"]}
+            response = {"status_code": reply["status_code"], "request_id": request_id(row), "body": reply["body"]}
         else:
             error = {"code": "invalid_request", "message": reply["error"]}
         own = dict(row.own)

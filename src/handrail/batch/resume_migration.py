@@ -36,8 +36,8 @@ def migrated(stored: Json) -> Json:
 def _old_reading(stored: Json) -> Json:
     """Return how the release that stored this job read its input.
 
-    Neither release knew layouts, so each continued a chat's final answer, and copied `system` and `tools` as data. The
-    first, which stored no `image_column`, also knew no images and no fields of `prompt_template`.
+    Neither release knew layouts, so each continued a chat's final answer, and copied `system`, `tools`, `model` and
+    `user` as data. The first, which stored no `image_column`, also knew no images and no fields of `prompt_template`.
     """
     is_first = "image_column" not in stored
     unknown = BESIDE_PROMPT - (_FIRST_PARAMETERS if is_first else _SECOND_PARAMETERS)

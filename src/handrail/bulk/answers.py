@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from handrail.bulk import openai_batch
 from handrail.bulk.row_requests import requests_for
 from handrail.core.cancellation import check_cancelled, run_cancellable
+from handrail.core.credential import REQUEST_ID
 from handrail.core.errors import ClosedError, EngineError, HandrailError, HookError, InputError, OverloadedError
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput, ToolCall
@@ -42,6 +43,11 @@ def row_seed(seed: int, number: int, index: int) -> int:
     The formula must never change, or a resumed job would sample differently.
     """
     return int.from_bytes(hashlib.sha256(f"{seed} {number} {index}".encode()).digest()[:8]) >> 11
+
+
+def request_id(row: Row) -> str:
+    """Return the id that hooks see for a row, which is the same when a job resumes."""
+    return f"req_{row.number}"
 
 
 class RowProcessor:
@@ -167,6 +173,7 @@ def check_not_in_call(service: "Service") -> None:
 
 def _prepare(service: "Service", row: Row, seed: int) -> list[PreparedRequest] | HandrailError:
     """Return a row's prepared requests, or the error with which it is refused. OverloadedError is raised."""
+    token = REQUEST_ID.set(request_id(row))
     try:
         requests = enumerate(requests_for(service, row))
         return service.prepare([_seeded(request, row_seed(seed, row.number, index)) for index, request in requests])
@@ -174,6 +181,8 @@ def _prepare(service: "Service", row: Row, seed: int) -> list[PreparedRequest] |
         raise
     except HandrailError as error:
         return error
+    finally:
+        REQUEST_ID.reset(token)
 
 
 def _submit(
@@ -218,6 +227,7 @@ def _start_on_thread(
 
 def _call(service: "Service", row: Row, seed: int, processor: RowProcessor) -> Json:
     assert service.custom
+    REQUEST_ID.set(request_id(row))  # this thread answers only rows
     payload, parameters = row.payload | (row.tool_options or {}), row.payload.get("parameters") or {}
     if isinstance(parameters, Mapping) and "seed" not in payload:
         payload = payload | {"parameters": {"seed": row_seed(seed, row.number, 0), **parameters}}

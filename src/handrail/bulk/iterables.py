@@ -15,10 +15,9 @@ from handrail.bulk.schema import ReplySchema
 from handrail.core.errors import InputError
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
-from handrail.data.file_layout import with_file_layout
 from handrail.data.mapping import ColumnMapping
 from handrail.data.rows import ADAPTER, REPLY, TOOL_CALLS, Row
-from handrail.data.source import check_first_rows
+from handrail.data.source import check_first_rows, fitted
 from handrail.protocols.handler import reply_text
 from handrail.protocols.handler.replies import parse_json_reply
 from handrail.service.interface import Service
@@ -50,7 +49,7 @@ def answer_objects(
         mapping = mapping_for(service, ColumnMapping(column, template), parameters.get(ADAPTER))
         data = open_objects(rows, mapping)
         images = image_files(service, data, image_root)
-        mapping = with_file_layout(data, mapping)
+        mapping = fitted(data, mapping)
         check_first_rows(data, mapping, images)
     if mapping.is_openai_batch and shared.values:
         raise InputError("rows", "are OpenAI Batch requests, which hold their own parameters. Put them in each body.")
@@ -99,7 +98,7 @@ class _AsResults(RowProcessor):
         if output.tool_calls:
             result = replace(result, tool_calls=first.get(TOOL_CALLS, []))
         elif not self._schema and not row.url and requests[0].version.settings.reply_format == "json":
-            result = replace(result, parsed=parse_json_reply(output))
+            result = replace(result, parsed=parse_json_reply(requests[0].params, output, requests[0].version.settings))
         return {_RESULT: replace(result, reply=reply)}
 
     def custom_reply(self, service: Service, row: Row, reply: Any) -> Json:

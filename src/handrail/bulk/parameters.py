@@ -6,12 +6,22 @@ from dataclasses import replace
 from handrail.bulk.schema import ReplySchema
 from handrail.core.errors import InputError
 from handrail.core.json_values import Json
+from handrail.core.sampling import wants_sampling
 from handrail.data.rows import Row
 from handrail.protocols.tgi.parameters import ALIASES
 from handrail.service.call import Call
 from handrail.service.interface import Service
 
 _ALIASES = ALIASES | {"system": "system_prompt"}
+# A row that sets one of these does not get the shared parameter beside it, which would overrule or contradict its own.
+_DISPLACES = {
+    "model": "adapter_id",
+    "max_length": "max_new_tokens",
+    "grammar": "candidate_labels",
+    "candidate_labels": "grammar",
+    "ignore_eos": "eos_token_id",
+    "eos_token_id": "ignore_eos",
+}
 
 
 class SharedParameters:
@@ -31,13 +41,18 @@ class SharedParameters:
             self._check(service)
 
     def apply(self, row: Row) -> Row:
-        """Return the row with these parameters added, except those that it has under any name."""
+        """Return the row with these parameters added, except those that it has under any name or overrules."""
         own = row.payload.get("parameters") or {}
         if not self.values or not isinstance(own, Mapping):  # the row is refused for that later
             return row
         own = {name: value for name, value in own.items() if value is not None}
-        beside = (name for name, value in row.payload.items() if value is not None)
-        taken = {_ALIASES.get(name, name) for name in (*own, *beside, *(row.tool_options or ()))}
+        inputs = row.payload.get("inputs")
+        beside_chat = inputs if isinstance(inputs, Mapping) and "messages" in inputs else {}
+        places = (beside_chat, row.payload, row.tool_options or {}, own)
+        given = {_ALIASES.get(name, name): it for place in places for name, it in place.items() if it is not None}
+        taken = {*given, *(other for name, other in _DISPLACES.items() if given.get(name))}
+        if wants_sampling(given, "handler"):
+            taken.update(name for name in ("do_sample", "temperature") if not self.values.get(name))
         shared = {name: value for name, value in self.values.items() if _ALIASES.get(name, name) not in taken}
         tool_options = row.tool_options and row.tool_options | _pop(shared, "tool_choice", "parallel_tool_calls")
         payload = row.payload | {"parameters": shared | own}

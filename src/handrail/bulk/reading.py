@@ -34,7 +34,8 @@ def mapping_for(service: Service, mapping: ColumnMapping, adapter_id: object) ->
         with suppress(InputError):  # it has just been unloaded
             adapters[identity.name] = service.find_version(model=identity.name).settings
     default = adapters.get(adapter_id, service.settings) if isinstance(adapter_id, str) else service.settings
-    mapping = mapping.for_model(default, adapters, classifies=service.info.classifier is not None)
+    choices = adapters if len(adapters) > 1 else {}  # the first is the served model itself
+    mapping = mapping.for_model(default, choices, classifies=service.info.classifier is not None)
     return replace(mapping, image_columns=IMAGE_COLUMNS if service.info.takes_images else ())
 
 

@@ -9,6 +9,7 @@ from handrail.core.errors import HandrailError, InputError
 from handrail.core.prompt import Chat, RawText, Text
 from handrail.core.request import Request
 from handrail.data.rows import Row
+from handrail.protocols.handler.replies import check_details_fit
 from handrail.protocols.tools import ToolOptions
 from handrail.service.call import Call
 
@@ -36,7 +37,10 @@ def prompt_token_ids(service: "Service", row: Row) -> tuple[int, ...] | None:
 
 def _with_rest_of_row(service: "Service", row: Row, request: Request) -> Request:
     """Return the request with what the row holds outside its payload: its tools, its form and its own columns."""
-    prompt = request.prompt
+    prompt, version = request.prompt, request.version
+    # A row that is not answered in JSON gets all of its reply's keys, whatever `reply_format` is.
+    if version and version.settings.reply_format == "json" and not (row.url or row.may_drop_details):
+        check_details_fit(request.params, version.settings)
     if row.tool_options:
         if not isinstance(prompt, Chat):
             raise InputError("tools", "go with one question or one chat. Give each its own row, under messages.")

@@ -68,6 +68,17 @@ class CheckpointConfig:
         return copy.deepcopy(versions.rope_of(self._text))
 
     @property
+    def position_options(self) -> Mapping[str, Any]:
+        """Return all that decides how RoPE turns a position, in a form in which two configs can be compared."""
+        options = {"partial_rotary_factor": 1.0, **self.rope}
+        sliding = (self.text_option("rope_parameters") or {}).get("sliding_attention") or {}
+        options["rope_local_base_freq"] = sliding.get("rope_theta") or self.text_option("rope_local_base_freq")
+        if options["rope_type"] in ("dynamic", "longrope"):  # these start to scale at a length that the config gives
+            for name in ("max_position_embeddings", "original_max_position_embeddings"):
+                options.setdefault(name, self.text_option(name))
+        return options
+
+    @property
     def saved_eos_tokens(self) -> tuple[object, object]:
         """Return the unchecked `eos_token_id` of the whole model and of its text model. Either may be a list."""
         return self._option("eos_token_id"), self.text_option("eos_token_id")

@@ -14,6 +14,7 @@ from handrail.checkpoint.adapter import Adapter, check_lora, read_adapter
 from handrail.checkpoint.adapter_config import read_adapter_config
 from handrail.checkpoint.base_match import ROUNDING, BaseMatcher, nearly_equal
 from handrail.checkpoint.checkpoint import Checkpoint, NamedAdapter
+from handrail.checkpoint.config import read_config
 from handrail.checkpoint.expert_lora import read_mixture_adapter
 from handrail.checkpoint.extra_weights import beside_named_adapter
 from handrail.checkpoint.find import find_model
@@ -134,6 +135,7 @@ class AdapterReader:
         if not served.settings.base_model:
             named = {"base_model_name_or_path": file["base_model"], "revision": None} if "base_model" in file else {}
             self.bases.check(folder, config.model_copy(update=named))
+        self._check_rope(folder)
         self._check_tokenizer(places)
         tokenizer = self._tokenizer(folder, places)
         check_vocabulary(
@@ -157,6 +159,20 @@ class AdapterReader:
             raise LoadError(
                 f"{served.name} is an adapter that changes its base{cause}, so no other can share that. Serve the "
                 f"base, {served.files.base}."
+            )
+
+    def _check_rope(self, folder: Folder) -> None:
+        """Raise LoadError if the adapter, served alone, would get other RoPE options than the served model has."""
+        served, files = self._checkpoint, self._checkpoint.files
+        if "config.json" not in folder and not (files.adapter_config and "config.json" in files.folder):
+            return
+        own = read_config(files.base, folder, served.settings.trust_remote_code, []).position_options
+        shared = served.config.position_options
+        if name := next((name for name in ("rope_type", *own, *shared) if own.get(name) != shared.get(name)), None):
+            home = folder if "config.json" in folder else files.base
+            raise LoadError(
+                f"{folder} cannot share a base, as it has other RoPE options: {name} is {brief(own.get(name))} by "
+                f"{home}/config.json, and {brief(shared.get(name))} in the served model. {_ALONE}"
             )
 
     def _check_tokenizer(self, places: list[Folder]) -> None:

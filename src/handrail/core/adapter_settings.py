@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from handrail.core.errors import SettingsError
+from handrail.core.fixed import settings_in_conflict
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import GenerationSettings, PromptSettings, Settings
 from handrail.core.settings_format import FILE_NAME
@@ -67,6 +68,7 @@ def adapter_settings(
     shared = {name: getattr(server, name) for name in server.model_fields_set - _OWN}
     settings = Settings.model_construct(**(shared | guards | chosen))
     _check_fixed_values(server, settings, for_all)
+    _check_takes_plain_request(server, settings)
     _check_templates_stay_hidden(server, own, for_all)
     return settings, warnings
 
@@ -104,6 +106,16 @@ def _check_fixed_values(server: Settings, settings: Settings, for_all: Mapping[s
                 f"Its own files would change {name}, which the server sets for all adapters and lists in fixed. To let "
                 f"each adapter have its own, move the server's value into the {FILE_NAME} of those that need it."
             )
+
+
+def _check_takes_plain_request(server: Settings, settings: Settings) -> None:
+    """Raise SettingsError if `fixed` would refuse a bare prompt for the adapter, and not for the served model."""
+    if conflicts := settings_in_conflict(settings) - settings_in_conflict(server):
+        cause, fixed = min(conflicts)
+        raise SettingsError(
+            f"Its {cause} would overrule {fixed}, which is listed in fixed, so a plain request would be refused. "
+            f"Change {cause}, or take {fixed} out of fixed."
+        )
 
 
 def _in_effect(settings: Settings, name: str) -> Any:

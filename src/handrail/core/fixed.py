@@ -41,6 +41,16 @@ def check_fixed(
             raise InputError(field, problem.format(f"{name}, which is fixed on this server"))
 
 
+def settings_in_conflict(settings: Settings) -> set[tuple[str, str]]:
+    """Return each setting that makes a bare prompt override a fixed setting, paired with that fixed one."""
+    if not settings.fixed:
+        return set()
+    request = Request(Text("?"), field="prompt_format")
+    is_raw = settings.prompt_format == "raw"
+    changes = (*_prompt_changes(request, settings, is_raw, False), *_sampling_changes(request, settings))
+    return {(field, name) for field, _, names in changes for name in names if name in settings.fixed}
+
+
 def _prompt_changes(request: Request, settings: Settings, is_raw: bool, skips_template: bool) -> Iterator[Change]:
     prompt = request.prompt
     if is_raw:

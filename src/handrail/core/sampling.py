@@ -99,6 +99,10 @@ class SamplingParams(BaseModel):
         """Return a copy with `values`, which count as given and are not validated."""
         return self.model_copy(update=values)
 
+    def with_options(self, **values: Any) -> Self:
+        """Return a copy with the `values` that differ from its own, so that one that asks for nothing is not given."""
+        return self.replace(**{name: value for name, value in values.items() if value != getattr(self, name)})
+
     def resolve(
         self, defaults: Mapping[str, Any], clamp: Mapping[str, tuple[float, float]], convention: Convention, n: int = 1
     ) -> Self:

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from handrail.core.errors import BatchError
 from handrail.core.validation import brief
+from handrail.data.files.arrow_files import read_features
 from handrail.data.files.base import DataFile, OnJoined, Record, WantedColumns
 from handrail.data.files.kinds import kind_by_name, open_file, read_records
 from handrail.data.files.workbooks import find_sheets
@@ -39,6 +40,17 @@ class DataSet:
     def is_table(self, file: DataFile | None) -> bool:
         """Return whether all the records that `records` yields with this file have the same columns."""
         return file.is_table if file else self.objects is None or self.objects.is_table
+
+    def label_names(self) -> dict[str, list[str]]:
+        """Return the names of the classes in each column that datasets stores as numbers, with the type ClassLabel."""
+        stored = (read_features(file) for file in self.files if file.kind in ("parquet", "arrow"))
+        features = self.objects.features if self.objects else next(stored, None)
+        found = {}
+        for column, feature in features.items() if isinstance(features, dict) else ():
+            match feature:
+                case {"names": list(names)} | {"feature": {"names": list(names)}} | [{"names": list(names)}]:
+                    found[column] = list(map(str, names))
+        return found
 
     def records(
         self, wanted: WantedColumns, on_joined: OnJoined = lambda _: None

@@ -73,6 +73,11 @@ def _question(column: str, cells: Cells, _: Sequence[Markup]) -> Question:
     return _with_history(cells[column], (column,), cells)
 
 
+def _input(column: str, cells: Cells, _: Sequence[Markup]) -> Question:
+    """Read `input`, which a request may have in place of `inputs`."""
+    return Question(cells[column], (column,))
+
+
 def _prompt_with_history(column: str, cells: Cells, markups: Sequence[Markup]) -> Question | None:
     return _question(column, cells, markups) if isinstance(cells.get("history"), list) else None
 
@@ -138,6 +143,7 @@ LAYOUTS = (
     Layout("question and answer", ("question", "problem", "input"), _REPLIES, _question, True, _NOT_ALONE),
     Layout("preference pairs", ("chosen",), read=_pair, is_plain_text=True),
     TEXT,
+    Layout("input", ("input",), read=_input, unless=_NOT_ALONE),
 )
 
 

@@ -18,7 +18,7 @@ from handrail.data.chats import chat_in_cell, is_chat
 from handrail.data.draft import Draft
 from handrail.data.layouts import OPENAI_BATCH, TEXT, Cells, Layout, Question, find_layout
 from handrail.data.markup import Markup
-from handrail.data.rows import ADAPTER, Row, find_key, folded, parse_value
+from handrail.data.rows import ADAPTER, MODEL, Row, find_key, folded, parse_value
 from handrail.protocols.handler import PARAMETER_NAMES
 
 # The keys of a JSON row that are read as parameters. `system_prompt` is not one, because it is as often just a
@@ -50,6 +50,7 @@ class ColumnMapping:
     template: str | None = None
     fields: tuple[str, ...] = ()  # the fields of `prompt_template`, each filled from the column of that name
     adapter_fields: tuple[tuple[str, tuple[str, ...]], ...] = ()  # each adapter that has other fields, with those
+    adapter_names: frozenset[str] = frozenset()  # a row whose column `model` holds one of these gets that adapter
 
     prompt: str | None = None  # the question that is asked about every row's images
     image_columns: tuple[str, ...] = ()  # a row's images are in the first of these columns that it fills
@@ -57,15 +58,21 @@ class ColumnMapping:
     data_columns: frozenset[str] = frozenset()
 
     # If false, a prompt's column is sent as it is, and no column or turn has the meaning that trainers give it.
-    # Hooks then get none of a row's own columns either.
+    # `model` and `user` are then only data, and hooks get none of a row's own columns.
     uses_layouts: bool = True
     continue_final_message: bool = False  # a chat's final assistant turn is continued, and not cut off as its answer
     classifies: bool = False  # the model judges a whole chat or text, so no answer is cut off
     # What `with_file_layout` has learnt from the file's rows.
     is_openai_batch: bool = False
     markups: tuple[Markup, ...] = ()  # those of the column `text`
+    names_models: bool = False  # the column `model` names adapters, so an unknown name in it is refused
 
     def __post_init__(self) -> None:
+        if not isinstance(self.column, str | None):
+            fix = "Put a number in quotes. For several columns, give template."
+            raise InputError("column", f"should be one column's name, as a string; got {brief(self.column)}. {fix}")
+        if not isinstance(self.template, str | None):
+            raise InputError("template", f"should be a string; got {brief(self.template)}.")
         if self.prompt is not None and (self.column is not None or self.template is not None):
             raise BatchError("--prompt is the same for every row, so it cannot go with --column or --template.")
         if self.column is not None and self.template is not None:
@@ -80,7 +87,15 @@ class ColumnMapping:
         """Return the mapping for a model with these settings and named adapters, whose templates may have fields."""
         fields = field_names(settings.prompt_template)
         others = [(name, its) for name, own in adapters.items() if (its := field_names(own.prompt_template)) != fields]
-        return replace(self, fields=fields, adapter_fields=tuple(others), classifies=classifies)
+        names = frozenset(adapters)
+        return replace(self, fields=fields, adapter_fields=tuple(others), adapter_names=names, classifies=classifies)
+
+    def with_model_column(self, records: Iterable[Json]) -> "ColumnMapping":
+        """Return the mapping with whether these first records use their column `model` to name adapters."""
+        if not self.adapter_names:
+            return self
+        cells = (self._model_cell(fields, _columns(tuple(fields)).keys) for fields in records)
+        return replace(self, names_models=any(cell in self.adapter_names for cell in cells))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -142,14 +157,21 @@ class ColumnMapping:
         if self.is_openai_batch:
             return _openai_batch_row(number, fields, keys, fault)
         if self.adapter_fields:
-            return self._for_adapter(_named_adapter(fields, keys)).row(number, fields, tabular, fault)
+            adapter = _named_adapter(fields, keys) or self._model_cell(fields, keys)
+            if not (adapter or layout):
+                adapter = self._adapter_with_fields(keys)
+            return self._for_adapter(adapter).row(number, fields, tabular, fault)
         draft = Draft(dict(fields), keys, tabular)
         if not tabular and self.by_usual_names and not BESIDE_PROMPT.isdisjoint(fields):
             names = BESIDE_PROMPT.intersection(fields).difference(self.fields, self.data_columns)
             draft.payload |= {name: draft.take(name) for name in fields if name in names}
         if ADAPTER in keys and ADAPTER not in self.data_columns and (adapter := _adapter(draft.use(ADAPTER))):
             draft.payload[ADAPTER] = adapter
+        if "user" in fields and not tabular:
+            self._take_user(draft)
         try:
+            if self.adapter_names and MODEL in keys:
+                self._take_model(draft, fields)
             self._take_images(draft)
             _take_parameters(draft)
             if self.uses_layouts:
@@ -159,7 +181,7 @@ class ColumnMapping:
             if self.prompt is not None and not draft.images:
                 raise InputError(self.image_columns[0], "is missing or empty in this row. Give it an image.")
             row = draft.to_row(number, fault)
-            return row if self.uses_layouts else replace(row, withheld=tuple(row.own))
+            return row if self.uses_layouts else replace(row, withheld=tuple(row.own), may_drop_details=True)
         except InputError as error:
             return Row(number, draft.own, {}, fault or str(error), used=tuple(draft.used))
 
@@ -167,6 +189,41 @@ class ColumnMapping:
         """Return the mapping for the rows that name this adapter, whose `prompt_template` may have its own fields."""
         fields = next((own for adapter, own in self.adapter_fields if adapter == name), self.fields)
         return replace(self, fields=fields, adapter_fields=())
+
+    def _adapter_with_fields(self, keys: Mapping[str, str]) -> str | None:
+        """Return an adapter whose template these columns fill, if they do not fill the served model's.
+
+        A row that has no other prompt is sent as those fields, so that `preprocess` can choose the adapter.
+        """
+        is_filled = self.fields and all(folded(name) in keys for name in self.fields)
+        if is_filled or not (self.uses_layouts and self.by_usual_names):
+            return None
+        fitting = (name for name, own in self.adapter_fields if own and all(folded(each) in keys for each in own))
+        return next(fitting, None)
+
+    def _model_cell(self, fields: Json, keys: Mapping[str, str]) -> str:
+        """Return the text in a record's column `model`, or "" if it has none or that column is part of its prompt."""
+        if MODEL not in keys or not self.uses_layouts or MODEL in map(folded, (*self.names, *self.fields)):
+            return ""
+        return cell if isinstance(cell := _adapter(fields[keys[MODEL]]), str) else ""
+
+    def _take_model(self, draft: Draft, fields: Json) -> None:
+        """Let the column `model` choose the row's adapter. If it names none here or in the first rows, it is data."""
+        name = self._model_cell(fields, draft.keys)
+        if name in self.adapter_names:
+            draft.use(MODEL)
+            if _named_adapter(fields, draft.keys) not in (None, "", name):
+                fix = "Give one of them, or rename the column model if it is only data."
+                raise InputError(ADAPTER, f"names one adapter, and model another. {fix}")
+            draft.payload[ADAPTER] = name
+        elif name and self.names_models:
+            draft.payload[MODEL] = name
+
+    def _take_user(self, draft: Draft) -> None:
+        """Pass on the end user that a JSON row names, as a request would."""
+        is_request = self.uses_layouts and self.by_usual_names and "user" not in self.fields
+        if is_request and type(draft.own["user"]) in (str, int):
+            draft.payload["user"] = draft.use("user")
 
     def _read_by_layout(self, draft: Draft, layout: Layout | None) -> None:
         """Put the row's question into the payload, with all that goes with it, and set its answer aside."""

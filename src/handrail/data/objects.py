@@ -15,6 +15,7 @@ from handrail.core.errors import InputError
 from handrail.core.json_values import MAX_DEPTH
 from handrail.core.validation import brief
 from handrail.data.chats import is_turn
+from handrail.data.files.arrow_files import features_in
 from handrail.data.files.base import Record, Records
 from handrail.data.rows import plain
 
@@ -33,6 +34,7 @@ class ObjectRows:
         _check_is_rows(rows)
         self.name = f"the {type(rows).__name__}"
         self.count = len(rows) if isinstance(rows, Sized) else None
+        self.features = _features(rows)
         items, self.is_table = _items(rows)
         self._unread = (_record(item, prompt_column) for item in islice(items, limit))
         self._kept: list[Record] = []
@@ -66,6 +68,14 @@ def _check_is_rows(rows: object) -> None:
         raise InputError("rows", f"should be {_ROWS}; got an object of type {type(rows).__name__}.{fix}")
     if isinstance(rows, list) and rows and all(map(is_turn, rows)):
         raise InputError("rows", "is one chat, and should be a list of chats. Put it in a list.")
+
+
+def _features(rows: Any) -> Any:
+    """Return the description of the columns of a Dataset or of its Arrow table, or None."""
+    if hasattr(rows, "to_batches"):
+        return features_in(getattr(rows, "schema", None))
+    features: Any = getattr(rows, "features", None) if hasattr(rows, "with_format") else None
+    return features.to_dict() if hasattr(features, "to_dict") else None
 
 
 def _items(rows: Any) -> tuple[Iterable[Any], bool]:

@@ -15,6 +15,7 @@ from handrail.protocols.handler import is_batch
 REPLY_KEYS = ("generated_text", "finish_reason", "generated_tokens", "input_length", "output_length")
 OPTIONAL_KEYS = ("details", "replies")
 ADAPTER = "adapter_id"
+MODEL = "model"  # a column that may name an adapter too, and is otherwise data
 REPLY = "reply"  # the output's key for a custom reply that cannot be split into columns
 TOOL_CALLS = "tool_calls"  # the output's key for the calls of a row that has tools
 EXPECTED_REPLY = "expected_reply"  # the output's key for an answer that was cut off a row's prompt
@@ -49,6 +50,7 @@ class Row:
     withheld: Collection[str] = ()  # further own columns that hooks may not see, such as those that `eval` expects
     wants_json: bool = False  # the reply will be parsed, so a thought is kept out of it
     instruction: str = ""  # the start of `inputs` that came from the column `instruction`, if an `input` follows it
+    may_drop_details: bool = False  # the row's job was begun by a release that ignored `details` for a JSON reply
 
     @property
     def hook_fields(self) -> Json:

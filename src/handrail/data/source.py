@@ -56,7 +56,7 @@ class Source:
         """
         data = data if isinstance(data, DataSet) else open_dataset(data, mapping)
         stamps = {file.name: _stamp(file) for file in data.files}
-        mapping = with_file_layout(data, mapping)
+        mapping = fitted(data, mapping)
         found = _Findings(mapping, images, _digest_of_files(data))
         found.read(data)
         names = tuple(found.names), tuple(found.own), frozenset(found.used)
@@ -108,6 +108,12 @@ class Source:
     def _check_unchanged(self, file: DataFile) -> None:
         if _stamp(file) != self.stamps[file.name]:
             raise BatchError(f"The input {file} changed while the job ran. Put it back, and run the same command.")
+
+
+def fitted(data: DataSet, mapping: ColumnMapping) -> ColumnMapping:
+    """Return the mapping with what the input's first rows show about its layout and its column `model`."""
+    first = (fields for _, (fields, _) in islice(data.records(mapping), FIRST_ROWS))
+    return with_file_layout(data, mapping).with_model_column(first)
 
 
 def check_first_rows(data: DataSet, mapping: ColumnMapping, images: ImageFiles | None) -> None:

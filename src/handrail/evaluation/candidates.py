@@ -17,7 +17,7 @@ from handrail.core.settings import ServerSettings, Settings
 from handrail.core.settings_format import FILE_NAME
 from handrail.core.settings_sources import value_from_text
 from handrail.core.validation import brief
-from handrail.data.rows import ADAPTER, Row
+from handrail.data.rows import ADAPTER, MODEL, Row
 from handrail.handler.opening import ModelWithHandler
 from handrail.repo.folder import Folder, LocalRepo, some
 from handrail.repo.locate import find_repo
@@ -45,7 +45,7 @@ class Candidate:
         """Return the row with its `adapter_id` replaced or removed, as this model needs it."""
         if self.adapter_id is None and row.adapter_id not in self.stands_in_for:
             return row
-        payload = _without(row.payload, {ADAPTER})
+        payload = _without(row.payload, {ADAPTER, MODEL})
         if isinstance(payload.get("parameters"), dict):
             payload["parameters"] = _without(payload["parameters"], {ADAPTER})
         return replace(row, payload=payload | ({ADAPTER: self.adapter_id} if self.adapter_id else {}))

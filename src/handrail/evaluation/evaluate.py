@@ -10,11 +10,11 @@ from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
 from handrail.evaluation.candidates import Candidate, find_candidates
-from handrail.evaluation.examples import read_examples, shown_prompt, with_head_labels
+from handrail.evaluation.examples import Example, read_examples, shown_prompt, with_head_labels
 from handrail.evaluation.matching import Rule, last_number
 from handrail.evaluation.own_prompts import OwnPrompts, find_own_prompts
 from handrail.evaluation.results import summarize
-from handrail.evaluation.trial import Model, Watch, run_trials
+from handrail.evaluation.trial import Model, Trial, Watch, run_trials
 from handrail.repo.folder import some
 
 
@@ -57,6 +57,8 @@ def evaluate(
     """Return the results that `--json` prints. With `as_written`, callers are taken to send the rows' own prompt."""
     models = models or StoredModels(has_handler=job_spec.handler is not None)
     examples = read_examples(job_spec.source, columns, limit)
+    if rule is Rule.NUMBER:
+        examples = _as_stored(examples)
     if rule is Rule.NUMBER and all(last_number(example.expected or "") is None for example in examples):
         raise BatchError("--match number compares numbers, and no expected reply has one. Choose another rule.")
     candidates = models.find(job_spec, adapter_id, against)
@@ -74,4 +76,21 @@ def evaluate(
         asked = (own.as_caller(row, ()) for row in job_spec.source.rows_as_written())
         examples = [replace(each, prompt=shown_prompt(row)) for each, row in zip(examples, asked, strict=False)]
     trials, errors = run_trials(candidates, models.load, examples, own, with_loss, watch)
+    if _writes_numbers(trials[0], examples, rule):  # the loss was measured on the names, so the rows are run again
+        examples = _as_stored(examples)
+        trials, errors = run_trials(candidates, models.load, examples, own, with_loss, watch)
     return summarize(examples, trials, own, rule) | {"not_measured": errors}
+
+
+def _as_stored(examples: list[Example]) -> list[Example]:
+    return [replace(each, expected=each.as_stored, as_stored=None) if each.as_stored else each for each in examples]
+
+
+def _writes_numbers(trial: Trial, examples: list[Example], rule: Rule) -> bool:
+    """Return whether more of a model's replies match the numbers of the data set's classes than their names."""
+    lead = sum(
+        rule.matches(answer.text, each.as_stored) - rule.matches(answer.text, each.expected or "")
+        for each, answer in zip(examples, trial.answers, strict=True)
+        if each.as_stored
+    )
+    return lead > 0

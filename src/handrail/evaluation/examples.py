@@ -1,7 +1,7 @@
 """A batch job's rows, each with the reply that is expected of it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -35,6 +35,7 @@ class Example:
     is_call: bool = False  # `expected` is a JSON list of calls of tools
     is_untyped: bool = False  # the expected object was made of CSV cells, which cannot tell 3 from "3"
     answer_columns: Sequence[str] = ()  # the columns that hold the expected reply, which hooks must not see
+    as_stored: str | None = None  # the expected reply with the data set's numbers, if `expected` has their names
 
 
 def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> list[Example]:
@@ -48,7 +49,9 @@ def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> 
         raise BatchError(f"{source.data} is an OpenAI Batch file, which has no expected replies. Use `handrail batch`.")
     columns = _expected_columns(source, columns)
     rows = islice(_without_answers(source).rows_as_written(), limit)
-    examples = [replace(_example(row, columns, source.is_untyped), answer_columns=columns) for row in rows]
+    # A classifier's head has its own names for the numbers.
+    labels = {} if source.mapping.classifies else source.data.label_names()
+    examples = [replace(_named(row, columns, source.is_untyped, labels), answer_columns=columns) for row in rows]
     found = [find_key(dict.fromkeys(source.names), name) for name in columns] or [each.column for each in examples]
     logger.info("%s", source.describe(list(dict.fromkeys(filter(None, found)))))
     faulty = [example for example in examples if example.fault]
@@ -122,6 +125,22 @@ def _expected_columns(source: Source, columns: Sequence[str]) -> list[str]:
         if is_missing:
             raise BatchError(f"{source.data} {ColumnMapping(column).misfit(names)}")
     return columns
+
+
+def _named(row: Row, columns: Sequence[str], is_csv: bool, labels: Mapping[str, Sequence[str]]) -> Example:
+    """Return a row's example, with names in place of the numbers in the columns that `labels` describes."""
+    stored = _example(row, columns, is_csv)
+    if not labels:
+        return stored
+    own = {column: _label_name(cell, labels.get(column, ())) for column, cell in row.own.items()}
+    named = _example(replace(row, own=own), columns, is_csv)
+    return stored if named == stored else replace(named, as_stored=stored.expected)
+
+
+def _label_name(cell: object, names: Sequence[str]) -> object:
+    if isinstance(cell, list) and names:
+        return [_label_name(each, names) for each in cell]
+    return names[cell] if type(cell) is int and 0 <= cell < len(names) else cell
 
 
 def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:

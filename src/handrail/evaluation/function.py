@@ -81,6 +81,7 @@ def evaluate(
     from handrail.evaluation import evaluate as run
     from handrail.evaluation.loaded import LoadedModels
     from handrail.evaluation.matching import Rule
+    from handrail.evaluation.trial import check_one_reply
 
     if not isinstance(model, EndpointHandler | str | os.PathLike):
         raise InputError("model", f"should be an EndpointHandler, a folder or a Hub id; got a {type(model).__name__}.")
@@ -88,6 +89,7 @@ def evaluate(
         raise InputError("match", f"should be one of {', '.join(Rule)}; got {match!r}.")
     if limit is not None and not (isinstance(limit, int) and limit > 0):
         raise InputError("limit", f"should be a number of rows, from 1 up; got {limit!r}.")
+    check_one_reply(options.get("num_return_sequences"))
     columns, others = _names("expected", expected), _names("against", against)
     reply_schema = None if schema is None else ReplySchema(schema)
     with reading.as_input_errors("data"):

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from handrail.batch.spec import JobSpec
 from handrail.bulk.answers import Answered, RowProcessor
-from handrail.core.errors import HandrailError
+from handrail.core.errors import BatchError, HandrailError, InputError
 from handrail.core.faults import free_memory
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
@@ -59,6 +59,15 @@ class Trial:
 Watch = Callable[[str, Iterator[Answer], int], Iterator[Answer]]
 
 
+class _OverruledError(BatchError):
+    """A hook has chosen another adapter than the one that is being measured."""
+
+
+def check_one_reply(count: object) -> None:
+    if count not in (None, 1):
+        raise InputError("num_return_sequences", "is not available, as an evaluation scores one reply. Remove it.")
+
+
 class Model(Protocol):
     """A loaded model, as a trial uses it. `JobModel` describes these members."""
 
@@ -91,7 +100,12 @@ def run_trials(
         try:
             with closing(load(job_spec)) as model:
                 while waiting:
-                    trials.append(_run(model, waiting[0], examples, own, with_loss, watch, is_first=not trials))
+                    try:
+                        trials.append(_run(model, waiting[0], examples, own, with_loss, watch, is_first=not trials))
+                    except _OverruledError as error:
+                        if not trials:
+                            raise
+                        errors[waiting[0].name] = str(error)
                     del waiting[0]
             del model
         except HandrailError as error:
@@ -136,7 +150,7 @@ def _run(
         scoring = _Scoring({example.number: example for example in examples}, candidate, with_loss)
         began = time.perf_counter()
         with closing(model.answer(_rows(candidate, examples, own, as_caller), scoring)) as answered:
-            answers = list(watch(name, (Answer(**reply) for _, reply in answered), len(examples)))
+            answers = list(watch(name, (scoring.answer(reply) for _, reply in answered), len(examples)))
         return Trial(candidate, model.provenance, answers, time.perf_counter() - began, scoring.first_prompt)
 
     trial = run(candidate.name, as_caller=True)
@@ -152,10 +166,24 @@ class _Scoring(RowProcessor):
         self.first_prompt: str | None = None
         self._first_row = sys.maxsize
         self._examples, self._eos_token_id, self._with_loss = examples, candidate.eos_token_id, with_loss
+        self._candidate = candidate
+        self._overruled_by: str | None = None
+
+    def answer(self, reply: Json) -> Answer:
+        """Return a row's answer. Raise if any row so far has gone to another model than the candidate."""
+        if self._overruled_by:
+            raise _OverruledError(
+                f"The handler's preprocess sends rows to {self._overruled_by}, so {self._candidate.name} cannot be "
+                "measured. Have it set adapter_id only if the request has none, or evaluate without it."
+            )
+        return Answer(**reply)
 
     def requests(self, service: Service, row: Row, prepared: list[PreparedRequest]) -> list[PreparedRequest]:
+        check_one_reply(len(prepared))
         # The operator runs this, and the loss needs the scores that a hook withholds from callers.
-        [request] = [each.with_nothing_withheld() for each in prepared]
+        request, wanted = prepared[0].with_nothing_withheld(), self._candidate.adapter_id
+        if wanted is not None and request.identity.name != service.find_version(wanted).identity.name:
+            self._overruled_by = request.identity.name
         if row.number < self._first_row:  # rows that run `preprocess` arrive in any order
             self._first_row, self.first_prompt = row.number, request.prompt_text
         if service.info.classifier or not self._with_loss or request.num_sequences >= service.settings.max_queue:

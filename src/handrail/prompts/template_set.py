@@ -109,11 +109,15 @@ class TemplateSet:
             return self.for_strings
         return self._tool_template if prompt.tool_use and prompt.tool_use.choice != "none" else self.for_chats
 
+    def _jinja(self, tokenizer: Any, source: str, needs_tools: bool = False) -> ChatTemplate:
+        variables = dict(self._settings.chat_template_kwargs)
+        return ChatTemplate(JinjaRenderer(tokenizer, source), variables, needs_tools=needs_tools)
+
     def _load_templates(self, tokenizer: Any) -> tuple[ChatTemplate | None, ChatTemplate | None]:
         """Return the model's own chat template, and its separate template for tools if it has one."""
         plain, with_tools = template_sources(self._settings.chat_template or tokenizer.chat_template)
         try:
-            own = ChatTemplate(JinjaRenderer(tokenizer, plain)) if plain else None
+            own = self._jinja(tokenizer, plain) if plain else None
         except UnusableTemplateError as error:
             self.why_none = f"this model's chat template cannot be used, as {error}"
             if self._settings.chat_template:
@@ -125,7 +129,7 @@ class TemplateSet:
                 ) from None
             return None, None
         try:
-            return own, ChatTemplate(JinjaRenderer(tokenizer, with_tools), needs_tools=True) if with_tools else None
+            return own, self._jinja(tokenizer, with_tools, needs_tools=True) if with_tools else None
         except UnusableTemplateError:
             return own, None
 
@@ -138,7 +142,7 @@ class TemplateSet:
         """
         for source in () if self._settings.chat_template else format.templates:
             with suppress(UnusableTemplateError):
-                template = own if own and own.source == source else ChatTemplate(JinjaRenderer(tokenizer, source))
+                template = own if own and own.source == source else self._jinja(tokenizer, source)
                 if template.shows_images(format):
                     return template
         return own if own and own.shows_images(format) else None

@@ -153,11 +153,15 @@ class TemplateCapabilities:
 class ChatTemplate:
     """A chat template, with what probing has found out about it.
 
-    An argument named `controls` maps the text of each control token to its id.
+    An argument named `controls` maps the text of each control token to its id. `variables` are those that every request
+    gives the template. A probe gets them only if it fails without them, as they may turn off what is being probed.
     """
 
-    def __init__(self, renderer: JinjaRenderer | LiteralRenderer, *, needs_tools: bool = False) -> None:
+    def __init__(
+        self, renderer: JinjaRenderer | LiteralRenderer, variables: Json | None = None, *, needs_tools: bool = False
+    ) -> None:
         self.renderer = renderer
+        self._variables = variables or {}
         self.source = renderer.source
         self.is_literal = isinstance(renderer, LiteralRenderer)
         self._tools = [tool_json(_TOOL)] if needs_tools else None
@@ -178,10 +182,7 @@ class ChatTemplate:
         parts = [{"type": "image"}, {"type": "text", "text": _USER["content"]}]
         message = self.message_format.apply(_USER) | {"content": parts}
         try:
-            return (
-                not self.is_literal
-                and self.renderer.render([message], self._tools, True, {}).count(format.placeholder) == 1
-            )
+            return not self.is_literal and self._render([message], None, True, {}).count(format.placeholder) == 1
         except Exception:
             return False
 
@@ -281,12 +282,21 @@ class ChatTemplate:
         """Render a probe chat, and return its prompt, or "" if the template raises."""
         formatted = [(message_format or self.message_format).apply(message) for message in messages]
         try:
-            return self.renderer.render(formatted, tools or self._tools, add_generation_prompt, arguments)
+            return self._render(formatted, tools, add_generation_prompt, arguments)
         except sandbox.TemplateLimitError as error:
             raise UnusableTemplateError(str(error)) from None
         except Exception as error:
             self._failure = f"it fails with {type(error).__name__}: {error}"
             return ""
+
+    def _render(self, messages: list[Json], tools: list[Json] | None, opens_turn: bool, arguments: Json) -> str:
+        render = partial(self.renderer.render, messages, tools or self._tools, opens_turn)
+        try:
+            return render(arguments)
+        except Exception as error:
+            if not self._variables or isinstance(error, sandbox.TemplateLimitError):
+                raise
+        return render(self._variables | arguments)
 
     def _shows(self, messages: Sequence[Message], message_format: MessageFormat | None = None) -> bool:
         """Return whether the rendered prompt holds every message's text and every call's name and arguments."""

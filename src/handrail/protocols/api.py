@@ -12,7 +12,8 @@ from handrail.core.request import Grammar, Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.protocols.base import EndUser, GenerationRequest, SamplingModel, end_user, expect
-from handrail.protocols.hints import with_advice
+from handrail.protocols.hints import field_hint, with_advice
+from handrail.protocols.tgi import OTHER_NAMES
 
 # Maps a caller's name for a sampling param to ours. An SDK sends the params that its API lacks through `extra_body`.
 SAMPLING_NAMES = {
@@ -79,7 +80,9 @@ class APIRequest(SamplingModel, GenerationRequest):
 
     @classmethod
     def own_keys(cls, payload: Mapping[str, Any], settings: Settings) -> dict[str, str]:
-        return with_advice(payload, {*cls.known_names(), *cls.unsupported, *_NEUTRAL}, cls.known_names())
+        known = cls.known_names()
+        own = with_advice(payload, {*known, *cls.unsupported, *_NEUTRAL}, known)
+        return own | {name: field_hint(name, known) for name in OTHER_NAMES.intersection(own)}
 
     @classmethod
     def _check_neutral(cls, name: str, value: object) -> None:

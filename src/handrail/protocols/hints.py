@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from handrail.core.errors import InputError, suggest
+from handrail.core.settings import HandlerSettings, PromptSettings
 
 MAX_OWN_KEYS = 256  # each is compared with every parameter's name
 _SHORTEST_STEM = 4  # as in `temp` for `temperature`
@@ -28,6 +29,13 @@ _REFUSED = {
     "/v1/responses": "previous_response_id conversation background",
 }
 _ROUTE_OF = {name: path for table in (_FIELDS, _REFUSED) for path, names in table.items() for name in names.split()}
+# vLLM's parameters. Their callers expect an effect, so they do not pass for keys of a hook's own.
+_OF_VLLM = (
+    "guided_choice guided_json guided_regex guided_grammar structured_outputs stop_token_ids allowed_token_ids "
+    "bad_words use_beam_search add_special_tokens truncate_prompt_tokens include_stop_str_in_output prompt_logprobs"
+)
+# Settings whose names are one plain word are left out, as a caller's own key may well have such a name.
+_SETTINGS = frozenset(name for name in (*PromptSettings.model_fields, *HandlerSettings.model_fields) if "_" in name)
 _SYNONYMS = (
     ("input", "inputs", "prompt", "messages"),
     ("instructions", "system", "system_prompt"),
@@ -55,7 +63,14 @@ def route_hint(name: object, known: Collection[str]) -> str:
 
 
 def near_miss(name: str, known: Collection[str]) -> str:
-    """Return advice if a key looks like one of `known` that is misspelt or cut short, or like another route's field."""
+    """Return advice if a key looks like one of `known` that is misspelt or cut short, or like another route's field.
+
+    So it does for a setting, and for a parameter of vLLM's.
+    """
+    if name in _SETTINGS and name not in _ROUTE_OF:
+        return " It is a setting, which no request can change."
+    if name in _OF_VLLM.split():
+        return " It is a parameter of vLLM's, which Handrail does not have."
     longer = sorted(each for each in known if len(name) >= _SHORTEST_STEM and each.startswith(name.lower()))
     return route_hint(name, known) or suggest(name, known) or (f" Did you mean {longer[0]}?" if longer else "")
 

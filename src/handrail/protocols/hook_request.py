@@ -12,6 +12,7 @@ from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.media.budget import within_budget
+from handrail.protocols.base import parse_text
 from handrail.protocols.handler import HandlerParameters
 from handrail.protocols.images import attach, take_images, to_images, with_images
 from handrail.protocols.messages import parse_messages
@@ -100,7 +101,7 @@ def to_hook_request(request: Request, decode: Callable[[TokenIds], str], setting
     elif prompt.text or prompt.images:
         shown.messages = [with_images(Message(role="user", content=prompt.text), prompt.images)]
     others: Json = {"candidate_labels": request.candidate_labels or None, "cache_salt": request.cache_salt}
-    others["adapter_id"] = request.adapter_id
+    others |= {"adapter_id": request.adapter_id, "num_return_sequences": request.n if request.n > 1 else None}
     if request.grammar:
         others["grammar"] = {"type": request.grammar.kind, "value": request.grammar.value}
     if isinstance(prompt, Text | Chat):
@@ -121,10 +122,15 @@ def with_changes(request: Request, before: HookRequest, after: HookRequest, sett
 
     Only the changed values are validated again, because a route may allow values that the handler's parameters do not.
     """
+    if "system" in after.parameters:  # as in a payload, this is another name for `system_prompt`
+        parameters = dict(after.parameters)
+        if (system := parameters.pop("system")) not in (None, ""):
+            parameters["system_prompt"] = parse_text(system, "system")
+        after = replace(after, parameters=parameters)
     kept = {name for name, value in before.parameters.items() if after.parameters.get(name) == value}
     changed = HandlerParameters.parse({k: v for k, v in after.parameters.items() if k not in kept}, settings)
     params = {name: value for name, value in request.params.given.items() if name in kept} | changed.params.given
-    if changed.num_return_sequences != 1:
+    if "num_return_sequences" in changed.model_fields_set and changed.num_return_sequences != request.n:
         raise TypeError("it set num_return_sequences, and only the caller chooses how many replies there are")
     prompt = request.prompt
     if before.tools != after.tools:

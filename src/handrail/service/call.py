@@ -15,6 +15,7 @@ from handrail.core.settings import Settings
 from handrail.protocols.base import GenerationRequest
 from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, VertexRequest, inline_error, instance_payloads, single_prompt
+from handrail.protocols.handler.replies import check_details_fit
 from handrail.service.prepared import PreparedRequest
 
 if TYPE_CHECKING:
@@ -69,7 +70,8 @@ class Call:
     def _parse_instances(self) -> _Parsed:
         """Parse each of Vertex AI's instances as a payload of its own, as each may name another adapter."""
         bodies, requests = [], []
-        for index, payload in enumerate(instance_payloads(self._payload, self._service.settings)):
+        payloads = instance_payloads(self._payload, self._service.settings, bool(self._service.hook_names))
+        for index, payload in enumerate(payloads):
             field = f"instances[{index}]"
             try:
                 body, own = self._parser.parse(HandlerRequest, payload)
@@ -128,6 +130,8 @@ class _Parser:
         body = protocol.parse(given, settings)
         if isinstance(body, HandlerRequest) and self._stream is not None:
             body = body.with_stream(self._stream)
+        elif isinstance(body, HandlerRequest) and not body.stream:  # only then does `reply_format` shape the reply
+            check_details_fit(body.params, settings)
         requests = [replace(each, version=version, hook_inputs=inputs) for each in body.to_requests(settings)]
         return body, [self._adjust(_without_text(each) if lacks_prompt else each) for each in requests]
 

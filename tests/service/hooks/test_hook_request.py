@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import handrail
+from handrail.core.errors import HookError
 from tests.support.models import logits_of
 from tests.support.templates import TAGGED_CALLS
 from tests.support.uploads import opened
@@ -127,3 +128,59 @@ def test_a_hook_sees_the_tools_in_one_form_and_may_narrow_them(served):
             assert live.post(path, **BODIES[path], tools=tools).status_code == 200
             assert handler.offered == TOOLS
             assert '"a"' in model.prompt and '"b"' not in model.prompt
+
+
+def test_vertex_gives_each_instance_what_stands_beside_them(served):
+    with served(Records) as (handler, live, _):
+        live.post("/invocations", instances=["Hello"], ticket=8, user="bob", top_k=2)
+        assert (handler.seen.fields, handler.seen.user, handler.seen.parameters) == ({"ticket": 8}, "bob", {"top_k": 2})
+        live.post(
+            "/invocations", instances=[{"inputs": "Hi", "ticket": 9, "parameters": {"top_k": 3}}], ticket=8, top_k=2
+        )
+        assert (handler.seen.fields, handler.seen.parameters) == ({"ticket": 9}, {"top_k": 3})
+
+
+def test_no_route_takes_an_unsupported_parameter_or_a_setting_for_an_own_key(served):
+    keys = {"num_beams": 4, "suppress_tokens": [5], "guided_choice": ["a"], "prompt_template": "{input}"}
+    with served(Records) as (_, live, _):
+        for path, body in BODIES.items():
+            for name, value in keys.items():
+                reply = live.post(path, **body, **{name: value})
+                assert reply.status_code in (400, 422) and name in reply.text, (path, name)
+
+
+def test_parameters_hold_only_what_the_caller_sent(served):
+    with served(Records) as (handler, live, _):
+        for path, body in BODIES.items():
+            live.post(path, **body)
+            assert handler.seen.parameters == ({"max_new_tokens": 9} if "max_tokens" in body else {}), path
+        live.post("/v1/chat/completions", messages=CHAT, n=2)
+        assert handler.seen.parameters == {"num_return_sequences": 2}
+
+
+def test_a_hook_may_set_system_and_may_not_change_the_number_of_replies(served):
+    class Sets(handrail.EndpointHandler):
+        def preprocess(self, request):
+            request.parameters |= {"system": "Be brief.", "num_return_sequences": 1}
+
+    with served(Sets) as (handler, _, model):
+        handler({"inputs": "Hello", "system": "Be long."})
+        assert "system\nBe brief." in model.prompt
+        with pytest.raises(HookError):
+            handler({"inputs": "Hello", "num_return_sequences": 2, "do_sample": True})
+
+
+def test_a_row_has_its_user_and_an_id_that_follows_from_its_number(served):
+    class Tells(handrail.EndpointHandler):
+        def postprocess(self, request, text):
+            return f"{request.id} {request.user}"
+
+    class Prepares(Tells, Records):
+        pass
+
+    for kind in (Tells, Prepares):
+        with served(kind) as (handler, _, _):
+            results = handler.map([{"inputs": "Hello", "user": "ann"}, "Hello"])
+            assert [result.text for result in results] == ["req_1 ann", "req_2 None"]
+            assert results[0].columns == {"user": "ann"}
+            assert not handler({"inputs": "Hello"})[0]["generated_text"].startswith("req_")

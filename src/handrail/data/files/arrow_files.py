@@ -30,6 +30,22 @@ def block_starts(file: DataFile) -> list[int]:
         return [0, *accumulate(batch.num_rows for batch in _saved_batches(file))]
 
 
+def read_features(file: DataFile) -> Any:
+    """Return the description of the columns that Hugging Face's datasets has stored in the file, or None."""
+    with _errors_named(file) as pyarrow:
+        if file.kind == "parquet":
+            return features_in(pyarrow.parquet.read_schema(file.path))
+        return next((features_in(batch.schema) for batch in _saved_batches(file)), None)
+
+
+def features_in(schema: Any) -> Any:
+    """Return the description of the columns that Hugging Face's datasets has put in an Arrow schema, or None."""
+    try:
+        return json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+        return None
+
+
 @contextmanager
 def _errors_named(file: DataFile) -> Iterator[Any]:
     """Yield the module pyarrow, and turn its errors into a BatchError."""

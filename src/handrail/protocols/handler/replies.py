@@ -54,7 +54,7 @@ class ErrorReply(TypedDict):
 def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) -> Any:
     """Return the reply for one output: a `Reply`, or the model's own JSON if `reply_format` is "json"."""
     if settings.reply_format == "json":
-        return parse_json_reply(output)
+        return parse_json_reply(params, output, settings)
     whole: Json = {
         "generated_text": output.echo + output.text,
         "finish_reason": output.finish_reason,
@@ -77,7 +77,15 @@ def to_reply(params: SamplingParams, output: RequestOutput, settings: Settings) 
     return reply
 
 
-def parse_json_reply(output: RequestOutput) -> Any:
+def check_details_fit(params: SamplingParams, settings: Settings) -> None:
+    """Refuse a request for `details` if the reply is a bare string or the model's own JSON."""
+    if params.shows_tokens and settings.reply_format in ("string", "json"):
+        field = next(name for name in ("details", "decoder_input_details", "top_n_tokens") if getattr(params, name))
+        problem = f"cannot be used here, as reply_format is {settings.reply_format}, which has no place for tokens."
+        raise InputError(field, f"{problem} Remove it, or ask /v1/chat/completions for logprobs.")
+
+
+def parse_json_reply(params: SamplingParams, output: RequestOutput, settings: Settings) -> Any:
     """Parse the model's text as JSON. If it is not JSON, raise an EngineError that gives the likely cause."""
     text = without_fence(output.grammar_prefix + output.text)
     try:
@@ -87,11 +95,26 @@ def parse_json_reply(output: RequestOutput) -> Any:
         if output.labels:
             why = 'it is a label. Set reply_format = "object", or build the JSON in postprocess.'
         elif output.finish_reason == "length":
-            why = f"it was cut off at token {len(output.tokens):,}. Raise max_new_tokens, or set a grammar."
+            why = f"it was cut off at token {len(output.tokens):,}. {_advice_on_limit(params, output, settings)}"
         else:
             why = f"{error}. Set a grammar, which makes sure of it."
         raise EngineError(f"The reply {brief(output.text)} is not the JSON that reply_format asks for: {why}") from None
     return value
+
+
+def _advice_on_limit(params: SamplingParams, output: RequestOutput, settings: Settings) -> str:
+    """Return what to do about the limit that has cut a reply off."""
+    count, most = (
+        len(output.tokens),
+        params.resolve(settings.sampling_defaults, settings.clamp, "handler").max_new_tokens,
+    )
+    if params.max_length == output.num_prompt_tokens + count:
+        return "Raise max_length."
+    if params.max_time is not None and (count < most or params.limits_total_length):
+        return "Raise max_time."
+    if "max_new_tokens" in settings.fixed:
+        return "Ask for a shorter reply, as max_new_tokens is fixed on this server."
+    return "Raise max_new_tokens." if settings.grammar else "Raise max_new_tokens, or set a grammar."
 
 
 def inline_error(error: Exception, payload: object, settings: Settings) -> Any | None:

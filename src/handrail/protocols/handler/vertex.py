@@ -18,9 +18,12 @@ from handrail.protocols import tgi
 from handrail.protocols.base import (
     GenerationRequest,
 )
-from handrail.protocols.handler.parameters import HandlerParameters
+from handrail.protocols.handler.parameters import PARAMETER_NAMES, HandlerParameters
 from handrail.protocols.handler.replies import unlisted
 from handrail.protocols.handler.request import HandlerRequest
+
+_FOR_EACH_INSTANCE = frozenset({*PARAMETER_NAMES, *tgi.OTHER_NAMES, "user", "model", "parallel_tool_calls"})
+_NOT_SHARED = ("instances", "parameters", "inputs", "input", "messages")
 
 
 class VertexResponse(TypedDict):
@@ -75,19 +78,24 @@ class VertexRequest(GenerationRequest):
         return {"predictions": predictions}
 
 
-def instance_payloads(body: Json, settings: Settings) -> list[Json]:
-    """Return a handler's payload for each instance, with the shared `parameters`, `user` and `system` merged in."""
+def instance_payloads(body: Json, settings: Settings, has_hooks: bool = False) -> list[Json]:
+    """Return a handler's payload for each instance, with what stands beside `instances` merged in.
+
+    Unknown keys there are passed on only to hooks. They are otherwise ignored, because a host may have added them.
+    """
     instances, shared = body.get("instances"), _object(body.get("parameters"), "parameters")
     if not isinstance(instances, list) or not instances:
         raise InputError("instances", f"should be a list of prompts or payloads; got {brief(instances)}.")
     if len(instances) > (most := settings.max_inputs):
         raise InputError("instances", f"has {len(instances):,} items, and the limit (max_inputs) is {most:,}.")
-    payloads = []
+    names = (name for name in body if name in _FOR_EACH_INSTANCE or (has_hooks and name not in _NOT_SHARED))
+    beside, payloads = {name: body[name] for name in names}, []
     for index, instance in enumerate(instances):
         payload = instance if isinstance(instance, dict) else {"inputs": instance}
         own = _object(payload.get("parameters"), f"instances[{index}].parameters")
         inherited = {name: value for name, value in shared.items() if payload.get(name) is None}
-        payload = {name: body[name] for name in ("user", "system") if name in body} | payload
+        taken = {*own, *(["model"] if payload.get("adapter_id") or own.get("adapter_id") else ())}
+        payload = {name: value for name, value in beside.items() if name not in taken} | payload
         payloads.append(payload | {"parameters": inherited | own})
     return payloads
 

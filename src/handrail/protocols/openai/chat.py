@@ -90,7 +90,7 @@ class ChatCompletionRequest(ChoicesRequest, ToolOptions):
         if not chat.is_continued and (self.continue_final_message or not self.add_generation_prompt):
             field = "continue_final_message" if self.continue_final_message else "add_generation_prompt"
             raise InputError(field, "asks to go on with a final assistant message, and there is none to go on with.")
-        params = self.params.replace(details=self.logprobs, top_n_tokens=self.top_logprobs)
+        params = self.params.with_options(details=self.logprobs, top_n_tokens=self.top_logprobs)
         return [self._request(chat, params, self._grammar(), n=self.n, field="messages")]
 
     def to_response(self, outputs: Sequence[RequestOutput], settings: Settings) -> Response[ChatChoice]:

@@ -90,7 +90,7 @@ class CompletionRequest(ChoicesRequest):
             raise InputError("echo", "cannot be streamed together with logprobs. Remove one of the three.")
         if best_of > 1 and (self.n > 1 or self.stream):
             raise InputError("best_of", "picks one whole reply, so it goes with neither n nor stream. Remove it.")
-        params = self.params.replace(
+        params = self.params.with_options(
             details=scored,
             top_n_tokens=self.logprobs or 0,
             decoder_input_details=self.echo and scored,

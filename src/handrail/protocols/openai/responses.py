@@ -123,7 +123,7 @@ class ResponsesRequest(OpenAIRequest):
             continue_final_message=isinstance(last, MessageItem) and last.status in ("in_progress", "incomplete"),
             system_suffix=VERBOSITY_SENTENCES[self.text.verbosity] if self.text else "",
         )
-        params = self.params.replace(details=self._scored, top_n_tokens=self.top_logprobs)
+        params = self.params.with_options(details=self._scored, top_n_tokens=self.top_logprobs)
         grammar = self.text.format.to_grammar("text.format") if self.text and self.text.format else None
         if_no_room = "cut_prompt" if self.truncation == "auto" else "cut_reply"
         return [self._request(chat, params, grammar, if_no_room=if_no_room, field="input")]

@@ -75,7 +75,7 @@ class TgiRequest(GenerationRequest):
         full_text = self.return_full_text if settings.return_full_text is None else settings.return_full_text
         request = Request(
             RawText(*split_markdown(self.inputs, "inputs", settings, addresses=True)),
-            self.params.replace(return_full_text=self.params.given.get("return_full_text", full_text)),
+            self.params.with_options(return_full_text=self.params.given.get("return_full_text", full_text)),
             parameters.to_grammar(),
             convention="tgi",
             stream=bool(self.stream),
