@@ -95,10 +95,10 @@ def run_trials(
     """
     trials: list[Trial] = []
     errors: dict[str, str] = {}
-    for job_spec, group in groupby(candidates, lambda candidate: candidate.job_spec):
+    for _, group in groupby(candidates, lambda each: (each.job_spec.model, each.job_spec.settings)):
         waiting = list(group)
         try:
-            with closing(load(job_spec)) as model:
+            with closing(load(waiting[0].job_spec)) as model:
                 while waiting:
                     try:
                         trials.append(_run(model, waiting[0], examples, own, with_loss, watch, is_first=not trials))
