@@ -38,6 +38,14 @@ def test_unrelated_models_are_refused_by_name_until_one_is_chosen(repo, tmp_path
     assert opened(root, subfolder=folders[1].replace("/", "\\") + "/").folder == root / folders[1]
 
 
+def test_a_link_to_the_last_checkpoint_is_no_second_model(repo, tmp_path):
+    root = lay_out(repo, tmp_path / "root", "checkpoint-2", "checkpoint-4")
+    (root / "last-checkpoint").symlink_to("checkpoint-4")
+    assert opened(root).folder == root / "checkpoint-4"
+    (root / "chosen").symlink_to("checkpoint-2")
+    assert all(word in refusal(root) for word in ("several models", "chosen", "checkpoint-4"))
+
+
 @pytest.mark.parametrize("subfolder", ["absent", "../repo"])
 def test_a_subfolder_must_be_in_the_repo(repo, tmp_path, subfolder):
     assert "There are models in: real" in refusal(lay_out(repo, tmp_path / "root", "real"), subfolder=subfolder)

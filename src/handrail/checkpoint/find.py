@@ -93,6 +93,7 @@ def _candidates(folder: Folder, depth: int) -> list[Folder]:
     if steps:
         # The last step counts even without weights: serving an earlier one unasked would be a guess.
         last = max(steps, key=steps.__getitem__)
+        found = [each for each in found if each.path.resolve() != last.path.resolve()]  # ms-swift links to it
         found += _candidates(last, depth - 1) or ([] if found and len(steps) == 1 else [last])
     return found
 

@@ -262,6 +262,13 @@ def test_replies_that_end_in_a_mark_of_their_own_get_a_stop(model, data, end):
     assert fix == {"prompt_template": ALPACA.format("{input}"), **stop}
 
 
+@pytest.mark.parametrize(("end", "is_shown"), [("<|end|>", True), ("</answer>", False)])
+def test_another_models_end_token_before_the_real_one_gets_a_stop(model, data, end, is_shown):
+    tokenizer = save_model(model, None)
+    fix = mended(model, data(text_rows(ALPACA + "{}" + end + tokenizer.eos_token)), "text template")
+    assert fix.get("stop") == ([end] if is_shown else None)
+
+
 def test_replies_that_end_in_nothing_stay_a_fault_that_bundle_warns_of(model, data):
     save_model(model, None)
     file = data(text_rows(ALPACA + "{}"))

@@ -1,7 +1,9 @@
 """Says in words how the prompts of training differ from those that callers get."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from handrail.check.training.comparison import Trial
 from handrail.check.training.rows import Example
@@ -18,6 +20,7 @@ from handrail.outputs.detokenizer import Vocabulary
 from handrail.prompts.prompter import Prompter
 
 _SHOWN_TOKENS = 12
+_END_OF_TURN = re.compile(r"<\|\w+\|>|<end_of_turn>|</s>")  # another model's token, and no part of a reply
 
 
 @dataclass
@@ -133,7 +136,7 @@ def causes(changes: Json, settings: Settings, example: Example, has_template: bo
 def check_ends(
     report: DataReport, examples: Sequence[Example], settings: Settings, ends: frozenset[int], vocabulary: Vocabulary
 ) -> None:
-    """Add a mismatch if most replies end in nothing that would stop the served model."""
+    """Add a mismatch if most replies end in nothing that would stop the served model, or in a mark of another."""
     stops = settings.sampling_defaults.get("stop", ())
     tails = [example.ids[example.reply_start :] for example in examples if example.reply]
     texts = [vocabulary.decode(tail) for tail in tails]
@@ -143,6 +146,12 @@ def check_ends(
         if ends.isdisjoint(tail) and not any(stop in text for stop in stops)
     ]
     if 2 * len(endless) <= len(tails):
+        shown = [vocabulary.decode(list(takewhile(lambda token: token not in ends, tail))) for tail in tails]
+        mark = end_mark(shown) if shown else ""
+        is_hidden = mark in stops or any(vocabulary.decode([token]) == mark for token in vocabulary.special)
+        if _END_OF_TURN.fullmatch(mark) and not is_hidden:
+            report.fix["stop"] = [*stops, mark]
+            report.mismatches.append(f"The replies end in {brief(mark)}, which is only text, so callers would see it.")
         return
     if mark := end_mark(endless):
         # A special token never shows in a reply's text, so it cannot be a stop string.
