@@ -9,6 +9,7 @@ from handrail.checkpoint import library, versions
 from handrail.checkpoint.config_parser import parse_plain, parse_with
 from handrail.checkpoint.other_kinds import refuse_other_architectures
 from handrail.checkpoint.plain_config import PlainConfig
+from handrail.checkpoint.quantized import is_understood, with_method
 from handrail.checkpoint.rope import CONTEXT_NAMES, with_rope_of
 from handrail.core.errors import LoadError, OutdatedError, suggest
 from handrail.models import facts_of, is_described
@@ -86,11 +87,7 @@ class CheckpointConfig:
     @property
     def quantization(self) -> Mapping[str, Any]:
         """Return how the weights were quantised before they were saved. It is empty if they were not."""
-        found = self._option("quantization_config") or {}
-        values = found if isinstance(found, dict) else {"quant_method": found}
-        if values.get("load_in_4bit") or values.get("load_in_8bit"):
-            values["quant_method"] = "bitsandbytes"
-        return values
+        return with_method(self._option("quantization_config"))
 
     @property
     def num_scores(self) -> int:
@@ -273,7 +270,7 @@ def _says_nothing(name: str, value: object) -> bool:
 
 def _check_format(config: CheckpointConfig, saved: Mapping[str, Any], file: str) -> None:
     """Raise an error for a quantised format that transformers lacks and would load as if it were plain weights."""
-    if not (saved.get("quantization_config") or saved.get("quantization")):
+    if not (saved.get("quantization_config") or saved.get("quantization")) or is_understood(config.quantization):
         return
     method = config.quantization.get("quant_method") or ("MLX" if "quantization" in saved else None)
     if method != "bitsandbytes" and str(method) not in library.quantization_methods():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
+from handrail.checkpoint.quantized import is_understood, with_method
 from handrail.models import model_args
 from handrail.models.base import SLIDING, WrapperArgs
 from handrail.models.rope import RoPE
@@ -33,8 +34,9 @@ class PlainConfig(SimpleNamespace):
         text = config.get_text_config()
         if described.unsupported or not hasattr(text, "model_type"):
             raise ValueError("it is not described in full")
+        understood = {"quantization_config"} if is_understood(with_method(values.get("quantization_config"))) else ()
         for part, read in ((config, args), (text, text_args)):
-            if not all(_is_usual(name, value, read) for name, value in vars(part).items()):
+            if not all(name in understood or _is_usual(name, value, read) for name, value in vars(part).items()):
                 raise ValueError("a value is unusual")
         scaled = any(each.rope and type(each.rope) is not RoPE for each in described.attentions)
         if scaled and not (text_args.rope_parameters or text_args.rope_scaling):
