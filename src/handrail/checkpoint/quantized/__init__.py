@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from handrail.checkpoint.quantized import bitsandbytes
+from handrail.checkpoint.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mxfp4
 from handrail.checkpoint.quantized.parts import Parts, UnknownFormatError
 from handrail.core.validation import brief
 from handrail.repo.quantized import QuantizedMatrix
@@ -16,7 +16,15 @@ from handrail.repo.stored import FLOATS, Stored, as_float32
 
 __all__ = ["UnknownFormatError", "find_quantized", "is_spare", "is_understood", "with_method"]
 
-_FORMATS = {"bitsandbytes": bitsandbytes}
+_FORMATS = {
+    "awq": awq,
+    "bitsandbytes": bitsandbytes,
+    "compressed-tensors": compressed_tensors,
+    "fbgemm_fp8": fp8,
+    "fp8": fp8,
+    "gptq": gptq,
+    "mxfp4": mxfp4,
+}
 # The scales and zero points with which other engines round attention's queries and the KV cache.
 _FOR_ATTENTION = tuple(f".{of}_{part}" for of in ("q", "k", "v", "kv", "prob") for part in ("scale", "zero_point"))
 

@@ -3,15 +3,16 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.checkpoint.quantized.blocks import Scales, blocked_matrix
 from handrail.checkpoint.quantized.packing import unpack
 from handrail.checkpoint.quantized.parts import SCALE_DTYPES, Parts, UnknownFormatError, count_blocks, require_option
+from handrail.checkpoint.quantized.rows import viewed
 from handrail.repo.quantized import GROUP_SIZES, CodedRows, Coding, QuantizedMatrix
 from handrail.repo.stored import Stored, as_float32
 
@@ -42,15 +43,14 @@ def _eight_bits(parts: Parts) -> QuantizedMatrix:
     parts.refuse_stacked("bitsandbytes")
     codes, absmax = parts.take(".weight", ["int8"], parts.shape), parts.take(".SCB", SCALE_DTYPES, (parts.outputs,))
     order = parts.take(".weight_format", ["uint8"], ()) if parts.get(".weight_format") else None
-    coding = Coding("int8", GROUP_SIZES[-1], "float32")
 
-    def read(rows: range) -> CodedRows:
+    def read_scales(rows: range) -> NDArray[np.float32]:
         if order and order.read():
             raise parts.damaged(order, "its weight_format says that it is in the tiles of one kind of GPU")
-        scales = as_float32(absmax.read(rows))[:, None] / np.float32(127)
-        return CodedRows(codes.read(rows).view(np.uint8), scales.repeat(count_blocks(parts.inputs, coding.group), 1))
+        return as_float32(absmax.read(rows))[:, None] / np.float32(127)
 
-    return QuantizedMatrix(coding, parts.matrix_shape, tuple(parts.taken), read)
+    scales = Scales((1, parts.inputs), "float32", read_scales)
+    return blocked_matrix(parts, "int8", viewed(codes, parts.shape, "uint8").read, scales)
 
 
 def _four_bits(parts: Parts) -> QuantizedMatrix:
@@ -65,13 +65,14 @@ def _four_bits(parts: Parts) -> QuantizedMatrix:
     if group not in GROUP_SIZES:
         raise UnknownFormatError(f"bitsandbytes' 4 bits in a layer with {parts.inputs} inputs")
     kind = "fp4" if parts.get(".weight.quant_state.bitsandbytes__fp4") else "nf4"
+    packed = viewed(codes, (codes.nbytes,), "uint8")  # for FSDP's sake, the bytes may be stored as another type
     read_scales = _scale_reader(parts, absmax, kind)
 
     def read(rows: range) -> CodedRows:
         first, last = rows.start * parts.inputs, rows.stop * parts.inputs
         blocks = range(first // block, count_blocks(last, block))
         scales = read_scales(blocks).repeat(block // group)[first % block // group :][: (last - first) // group]
-        unpacked = unpack(_read_bytes(codes, range(first // 2, last // 2)), 4, high_first=True)
+        unpacked = unpack(packed.read(range(first // 2, last // 2)), 4, high_first=True)
         return CodedRows(unpacked.reshape(len(rows), -1), scales.reshape(len(rows), -1))
 
     return QuantizedMatrix(Coding(_LEVELS[kind], group, "float32"), parts.matrix_shape, tuple(parts.taken), read)
@@ -84,7 +85,7 @@ def _scale_reader(parts: Parts, absmax: Stored, kind: str) -> Callable[[range], 
     nested = absmax.dtype == "uint8"
     if nested:
         nested_levels = parts.take(".weight.nested_quant_map", ["float32"], (256,))
-        nested_absmax = parts.take(".weight.nested_absmax", ["float32"], (count_blocks(*absmax.shape, _NESTED_BLOCK),))
+        nested_absmax = parts.take(".weight.nested_absmax", ["float32"], (count_blocks(absmax.nbytes, _NESTED_BLOCK),))
 
     @cache
     def checked_offset() -> np.float32:
@@ -110,11 +111,3 @@ def _scale_reader(parts: Parts, absmax: Stored, kind: str) -> Callable[[range], 
         return as_float32(nested_levels.read().take(scales) * outer + offset)
 
     return read
-
-
-def _read_bytes(stored: Stored, span: range) -> NDArray[np.uint8]:
-    """Read a run of a tensor's bytes. For FSDP's sake, bnb_4bit_quant_storage may disguise them as another type."""
-    stored = stored.fetch() if stored.fetch else stored
-    if stored.offset is None:
-        return stored.read().reshape(-1).view(np.uint8)[span.start : span.stop]
-    return replace(stored, shape=(stored.nbytes,), dtype="uint8").read(span)

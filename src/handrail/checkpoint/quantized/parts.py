@@ -9,6 +9,7 @@ from handrail.core.validation import brief
 from handrail.repo.stored import Stored
 
 SCALE_DTYPES = ("float32", "float16", "bfloat16")
+FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 
 
 class UnknownFormatError(ValueError):
@@ -34,7 +35,7 @@ class Parts:
         if stored is None:
             raise UnknownFormatError(f"a quantised {self.name} without {name}")
         if (dtypes and stored.dtype not in dtypes) or (shapes and stored.shape not in shapes):
-            raise UnknownFormatError(f"{name} stored as {stored.dtype} of the shape {list(stored.shape)}")
+            raise self.unfit(suffix)
         self.taken.append(name)
         return stored
 
@@ -50,6 +51,12 @@ class Parts:
     def matrix_shape(self) -> tuple[int, int]:
         return math.prod(self.shape[:-1]), self.inputs
 
+    def unfit(self, suffix: str) -> UnknownFormatError:
+        """Return the error for a tensor whose type or shape is not what the config calls for."""
+        name = self.layer + suffix
+        stored = self.tensors[name]
+        return UnknownFormatError(f"{name} stored as {stored.dtype} with the shape {list(stored.shape)}")
+
     def damaged(self, stored: Stored, fault: str) -> LoadError:
         """Return the error for a value that contradicts what the config and the headers said."""
         return LoadError(
@@ -63,6 +70,15 @@ def require_option(options: Mapping[str, Any], name: str, *known: object) -> Non
     value = options.get(name)
     if value is not None and (value.lower() if isinstance(value, str) else value) not in known:
         raise UnknownFormatError(f"a quantised format whose {name} is {brief(value)}")
+
+
+def block_option(options: Mapping[str, Any], name: str) -> tuple[int, int] | None:
+    """Return an option that gives the two sides of a block, or None if it is missing."""
+    match options.get(name):
+        case [int(height), int(width)] if min(height, width) > 0:
+            return height, width
+    require_option(options, name)
+    return None
 
 
 def count_blocks(size: int, block: int) -> int:
