@@ -14,7 +14,7 @@ from handrail.models.config import Attention
 from tests.support.families import DESCRIBED
 
 WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl")
-WRAPPERS += ("idefics3", "llava", "smolvlm")
+WRAPPERS += ("idefics3", "llava", "qwen3_5_moe", "smolvlm")
 TEXT_TYPES = [model_type for model_type in DESCRIBED if model_type not in WRAPPERS]
 SIZES = {"vocab_size": 50, "hidden_size": 128, "intermediate_size": 80, "num_hidden_layers": 4}
 SIZES |= {"num_attention_heads": 32, "pad_token_id": 0}

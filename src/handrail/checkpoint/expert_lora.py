@@ -1,4 +1,4 @@
-"""Reads a named adapter's LoRA on the experts and routers of a mixture, where these are not linear layers.
+"""Reads an adapter's LoRA on the experts and routers of a mixture, where these are not linear layers.
 
 peft saves such an adapter in one of two forms. Under transformers 4 most experts are linear layers, and each has its
 own pair of factors. Under transformers 5 a layer's experts are stacked in one parameter, which `target_parameters`
@@ -19,9 +19,10 @@ from numpy.typing import NDArray
 from handrail.checkpoint import versions
 from handrail.checkpoint.adapter import Adapter, Lora, check_lora, find_loras
 from handrail.checkpoint.adapter_config import FILE, AdapterConfig
-from handrail.checkpoint.layout import Layout
+from handrail.checkpoint.layout import Layout, described_layout
 from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError, OutdatedError
+from handrail.models import ModelConfig
 from handrail.repo.folder import some
 from handrail.repo.stored import as_float32
 
@@ -42,6 +43,12 @@ class ParameterLora:
     b: NDArray[np.float32]  # [experts, out, rank], with the scale in it
     start: int
     older_layout: bool  # `b @ a` is then the transpose of the change to the stored matrix, whichever way that lies
+
+    def factors(self, transposed: bool) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Return `a` and `b` the right way round, given whether the parameter is stored as [expert, in, out]."""
+        return (
+            (self.b.swapaxes(1, 2), self.a.swapaxes(1, 2)) if self.older_layout and not transposed else (self.a, self.b)
+        )
 
 
 class _Target(NamedTuple):
@@ -134,6 +141,19 @@ def read_mixture_adapter(adapter: Adapter, layout: Layout) -> MixtureAdapter | N
     ]:
         raise _lacks(adapter, lacking)
     return mixture
+
+
+def as_plain_lora(adapter: Adapter, model: ModelConfig) -> Adapter | None:
+    """Return an adapter of a described model as only LoRA or DoRA, or None if it is more than that or does not fit.
+
+    The result is a `MixtureAdapter` if it changes routers or experts, whichever transformers is installed.
+    """
+    if model.mixtures and not isinstance(adapter, MixtureAdapter):
+        try:
+            adapter = read_mixture_adapter(adapter, described_layout(model)) or adapter
+        except LoadError:
+            return None
+    return adapter if adapter.plain else None
 
 
 def _factor_names(layer: str) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from handrail.checkpoint import versions
 from handrail.checkpoint.config import CheckpointConfig
+from handrail.checkpoint.expert_names import renamer_of
 from handrail.models import ModelConfig, facts_of, is_described, model_config
 
 Shape = tuple[int, ...]
@@ -142,7 +143,8 @@ def _in_wrapper(part: Any, model_type: str) -> Any:
 def described_layout(model: ModelConfig) -> Layout:
     """Return the layout that a family's description in `models` implies."""
     shapes, tied = model.tensor_shapes(), model.tie_word_embeddings
-    capped = any(attention.soft_cap for attention in model.attentions)  # SDPA would silently ignore the cap
-    attention = tuple(kind for kind in ATTENTION if kind != "sdpa" or not capped)
+    has_more = any(each.soft_cap or each.sinks for each in model.attentions)  # SDPA would silently ignore these
+    attention = tuple(kind for kind in ATTENTION if kind != "sdpa" or not has_more)
     ignored = tuple(rf"^{re.escape(module)}\." for module in model.spare)
-    return Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention, ignored=ignored)
+    layout = Layout(shapes, model.embeddings, model.output, tied, model.linears, attention=attention, ignored=ignored)
+    return replace(layout, renamer=renamer_of(model)) if model.mixtures else layout

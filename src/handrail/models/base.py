@@ -4,12 +4,25 @@ from dataclasses import replace
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, PositiveInt, TypeAdapter, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PositiveInt, TypeAdapter, model_validator
 
-from handrail.models.config import MLP, Activation, Attention, DecoderLayer, Linear, ModelConfig, RMSNorm
+from handrail.models.config import (
+    MLP,
+    Activation,
+    Attention,
+    DecoderLayer,
+    Experts,
+    Linear,
+    Mixture,
+    ModelConfig,
+    RMSNorm,
+    Router,
+)
 from handrail.models.rope import ROPE_TYPES, RoPE
 
 Flag = Annotated[bool, BeforeValidator(lambda value: value or False)]  # transformers 4.51 takes null as false
+# transformers takes the number of experts under either name.
+NumExperts = Annotated[PositiveInt, Field(validation_alias=AliasChoices("num_local_experts", "num_experts"))]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
@@ -30,6 +43,7 @@ class BaseModelArgs(BaseModel):
     known_layer_types: ClassVar[set[str]] = {FULL}
     partial_rotary: ClassVar[bool] = False  # whether the family follows partial_rotary_factor
     norm_offset: ClassVar[float] = 0.0
+    renamings: ClassVar[tuple[tuple[str, str], ...]] = ()
     mrope_section: ClassVar[tuple[int, ...]] = ()  # the default, in a family whose images have positions on three axes
     mrope_interleaved: ClassVar[bool] = False  # fixed for the family, whatever the config says
 
@@ -74,8 +88,9 @@ class BaseModelArgs(BaseModel):
             embeddings="model.embed_tokens.weight",
             layers=tuple(self.layer(index) for index in range(self.num_hidden_layers)),
             norm=self.norm("model.norm"),
-            lm_head=Linear("lm_head", self.hidden_size, self.vocab_size),
+            lm_head=Linear("lm_head", self.hidden_size, self.vocab_size, sensitive=True),
             tie_word_embeddings=self.tie_word_embeddings,
+            renamings=self.renamings,
             unsupported=self.unsupported(),
         )
 
@@ -84,7 +99,7 @@ class BaseModelArgs(BaseModel):
             attention_norm=self.norm(self.name(index, "input_layernorm")),
             attention=self.attention(index),
             mlp_norm=self.norm(self.name(index, "post_attention_layernorm")),
-            mlp=self.mlp(index),
+            mlp=self.feed_forward(index),
         )
 
     def attention(self, index: int) -> Attention:
@@ -99,9 +114,21 @@ class BaseModelArgs(BaseModel):
             rope=self.rope(index),
         )
 
+    def feed_forward(self, index: int) -> MLP | Mixture:
+        return self.mlp(index)
+
     def mlp(self, index: int) -> MLP:
-        activation = _ACTIVATIONS.get(self.hidden_act, "silu")
-        return MLP(self.name(index, "mlp"), self.hidden_size, self.intermediate_size, activation)
+        return MLP(self.name(index, "mlp"), self.hidden_size, self.intermediate_size, self.activation())
+
+    def mixture(self, router: str, experts: str, num_experts: int, top_k: int, size: int) -> Mixture:
+        """Return a plain mixture, given the names of its two modules and the intermediate size of one expert."""
+        if top_k > num_experts:
+            raise ValueError("a token takes more experts than there are")
+        stack = Experts(experts, self.hidden_size, size, self.activation(), num_experts=num_experts)
+        return Mixture(Router(router, self.hidden_size, num_experts), stack, top_k)
+
+    def activation(self) -> Activation:
+        return _ACTIVATIONS.get(self.hidden_act, "silu")
 
     def norm(self, name: str, size: int | None = None) -> RMSNorm:
         return RMSNorm(name, size or self.hidden_size, self.rms_norm_eps, self.norm_offset)

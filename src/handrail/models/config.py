@@ -23,15 +23,78 @@ class Linear:
     out_features: int
     bias: bool = False
     part: range | None = None  # this projection's outputs, where one layer holds several projections
-    sensitive: bool = False  # the layer is small and rounding harms it, so it keeps at least 8 bits
+    sensitive: bool = False  # rounding harms the layer more than most, so it keeps at least 8 bits
 
     @property
     def outputs(self) -> range:
         return self.part or range(self.out_features)
 
+    @property
+    def weight_name(self) -> str:
+        return f"{self.name}.weight"
+
+    @property
+    def bias_name(self) -> str:
+        return f"{self.name}.bias"
+
+    @property
+    def num_matrices(self) -> int:
+        return 1
+
+    @property
+    def is_module(self) -> bool:
+        """Return whether transformers 5 builds it as one of torch's linear layers, and not as a bare parameter."""
+        return True
+
     def tensor_shapes(self) -> Shapes:
-        bias = {f"{self.name}.bias": (self.out_features,)} if self.bias else {}
-        return {f"{self.name}.weight": (self.out_features, self.in_features), **bias}
+        bias = {self.bias_name: (self.out_features,)} if self.bias else {}
+        return {self.weight_name: (self.out_features, self.in_features), **bias}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router(Linear):
+    """The projection that scores a mixture's experts. It is never rounded, as a small error picks another expert."""
+
+    is_bare: bool = True
+
+    @property
+    def is_module(self) -> bool:
+        return not self.is_bare
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertLinear(Linear):
+    """The same projection of all of a layer's experts, stacked in one parameter called `name`."""
+
+    num_experts: int
+    own_name: str  # the layer's name within one expert, in a file that stores each expert by itself
+    transposed: bool = False  # the parameter is [expert, input, output]
+
+    @property
+    def weight_name(self) -> str:
+        return self.name
+
+    @property
+    def bias_name(self) -> str:
+        return f"{self.name}_bias"
+
+    @property
+    def num_matrices(self) -> int:
+        return self.num_experts
+
+    @property
+    def is_module(self) -> bool:
+        return False
+
+    def of_expert(self, expert: int) -> Linear:
+        """Return one expert's layer, as it is in a file that stores each expert by itself."""
+        name = f"{self.name.rpartition('.')[0]}.{expert}.{self.own_name}"
+        return Linear(name, self.in_features, len(self.outputs), self.bias)
+
+    def tensor_shapes(self) -> Shapes:
+        sides = (self.in_features, self.out_features) if self.transposed else (self.out_features, self.in_features)
+        bias = {self.bias_name: (self.num_experts, self.out_features)} if self.bias else {}
+        return {self.name: (self.num_experts, *sides), **bias}
 
 
 @dataclass(frozen=True)
@@ -88,6 +151,8 @@ class Attention:
     kv_layer: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
     bidirectional: bool = False  # an image's tokens also see the later tokens of the same image
     window_spares_spans: bool = False  # an image's tokens see all of their span, even behind the sliding window
+    sinks: Tensor | None = None  # a further score for each head, which takes part in the softmax and has no value
+    o_name: str = "o_proj"
 
     @property
     def q_proj(self) -> Linear:
@@ -103,14 +168,14 @@ class Attention:
 
     @property
     def o_proj(self) -> Linear:
-        return Linear(f"{self.name}.o_proj", self.num_heads * self.head_dim, self.hidden_size, self.o_bias)
+        return Linear(f"{self.name}.{self.o_name}", self.num_heads * self.head_dim, self.hidden_size, self.o_bias)
 
     @property
     def kv_values_per_token(self) -> int:
         return 2 * self.num_kv_heads * self.head_dim if self.kv_layer is None else 0
 
     def modules(self) -> list[Module]:
-        return _present(self.q_norm, self.k_norm, self.q_proj, self.k_proj, self.v_proj, self.o_proj)
+        return _present(self.q_norm, self.k_norm, self.q_proj, self.k_proj, self.v_proj, self.o_proj, self.sinks)
 
     def _projection(self, index: int) -> Linear:
         query_heads = 2 * self.num_heads if self.gated else self.num_heads
@@ -193,6 +258,43 @@ class GatedDeltaNet:
 
 
 @dataclass(frozen=True)
+class ShortConv:
+    """A layer's gated causal convolution, which stands in place of attention.
+
+    `in_proj` gives b, c and x. The result is c * convolution(b * x), and each channel is convolved by itself.
+    """
+
+    name: str
+    hidden_size: int
+    conv_size: int
+    bias: bool = False
+
+    @property
+    def in_proj(self) -> Linear:
+        return Linear(f"{self.name}.in_proj", self.hidden_size, 3 * self.hidden_size, self.bias)
+
+    @property
+    def o_proj(self) -> Linear:
+        return Linear(f"{self.name}.out_proj", self.hidden_size, self.hidden_size, self.bias)
+
+    @property
+    def conv(self) -> Tensor:
+        return Tensor(f"{self.name}.conv.weight", (self.hidden_size, 1, self.conv_size))
+
+    @property
+    def conv_bias(self) -> Tensor | None:
+        return Tensor(f"{self.name}.conv.bias", (self.hidden_size,)) if self.bias else None
+
+    @property
+    def state_values(self) -> int:
+        """Return the number of values in a sequence's state, which holds the convolution's last inputs."""
+        return (self.conv_size - 1) * self.hidden_size
+
+    def modules(self) -> list[Module]:
+        return _present(self.in_proj, self.o_proj, self.conv, self.conv_bias)
+
+
+@dataclass(frozen=True)
 class MLP:
     """A gated feed-forward block, which computes down_proj(activation(gate_proj(x)) * up_proj(x))."""
 
@@ -202,29 +304,101 @@ class MLP:
     activation: Activation
     bias: bool = False
     joined: bool = False  # gate_proj and up_proj are parts of gate_up_proj
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     @property
     def gate_proj(self) -> Linear:
-        return self._projection("gate_proj", 0)
+        return self._projection(0)
 
     @property
     def up_proj(self) -> Linear:
-        return self._projection("up_proj", self.intermediate_size)
+        return self._projection(1)
 
     @property
     def down_proj(self) -> Linear:
-        return Linear(f"{self.name}.down_proj", self.intermediate_size, self.hidden_size, self.bias)
+        return Linear(f"{self.name}.{self.names[2]}", self.intermediate_size, self.hidden_size, self.bias)
 
     def modules(self) -> list[Module]:
         return [self.gate_proj, self.up_proj, self.down_proj]
 
-    def _projection(self, name: str, start: int) -> Linear:
+    def _projection(self, index: int) -> Linear:
         size = self.intermediate_size
         if self.joined:
-            return Linear(
-                f"{self.name}.gate_up_proj", self.hidden_size, 2 * size, self.bias, range(start, start + size)
-            )
-        return Linear(f"{self.name}.{name}", self.hidden_size, size, self.bias)
+            part = range(index * size, (index + 1) * size)
+            return Linear(f"{self.name}.gate_up_proj", self.hidden_size, 2 * size, self.bias, part)
+        return Linear(f"{self.name}.{self.names[index]}", self.hidden_size, size, self.bias)
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """The gating g * sigmoid(alpha * g) * (u + 1), where g is at most `limit`, and u is within `limit` of 0."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(MLP):
+    """A layer's experts, each of which is an `MLP`. Their weights are stacked in gate_up_proj and down_proj.
+
+    `names` are those that an expert's layers have in a file that stores each expert by itself.
+    """
+
+    num_experts: int
+    transposed: bool = False
+    interleaved: bool = False  # the outputs of gate_up_proj alternate between the two projections
+    clamped: ClampedSwiGLU | None = None  # takes the place of `activation`
+
+    @property
+    def down_proj(self) -> ExpertLinear:
+        return self._stacked("down_proj", self.intermediate_size, self.hidden_size, None, self.names[2])
+
+    def _projection(self, index: int) -> ExpertLinear:
+        size = self.intermediate_size
+        part = range(index, 2 * size, 2) if self.interleaved else range(index * size, (index + 1) * size)
+        return self._stacked("gate_up_proj", self.hidden_size, 2 * size, part, self.names[index])
+
+    def _stacked(self, name: str, inputs: int, outputs: int, part: range | None, own_name: str) -> ExpertLinear:
+        return ExpertLinear(
+            *(f"{self.name}.{name}", inputs, outputs, self.bias, part),
+            num_experts=self.num_experts,
+            own_name=own_name,
+            transposed=self.transposed,
+        )
+
+
+@dataclass(frozen=True)
+class ExpertBranch:
+    """The norms and scales of a mixture whose router and experts read the hidden state, and not the MLP's input."""
+
+    router_scale: Tensor  # the weights of the router's own norm, which are divided by the root of the hidden size
+    expert_scales: Tensor  # multiplies each expert's result
+    norm: RMSNorm  # applied to the experts' input
+    post_norm: RMSNorm  # applied to the sum of the experts' results
+    shared_post_norm: RMSNorm  # applied to the shared MLP's result
+
+    def modules(self) -> list[Module]:
+        return [self.router_scale, self.expert_scales, self.norm, self.post_norm, self.shared_post_norm]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A feed-forward block that sends each token to the `top_k` experts that the router scores highest.
+
+    Their results are weighted by the softmax of the scores, and added to the result of any `shared` MLP.
+    """
+
+    router: Router
+    experts: Experts
+    top_k: int
+    renormalize: bool = True  # the softmax is over the chosen experts only
+    shared: MLP | None = None  # every token passes through it
+    shared_gate: Linear | None = None  # its sigmoid multiplies the shared MLP's result
+    branch: ExpertBranch | None = None
+
+    def modules(self) -> list[Module]:
+        parts = (self.experts, self.shared, self.branch)
+        return _present(self.router, self.shared_gate) + [module for part in parts if part for module in part.modules()]
 
 
 @dataclass(frozen=True)
@@ -265,9 +439,9 @@ class DecoderLayer:
     """One layer. Its attention, MLP and any per-layer input each read the hidden state and add their result to it."""
 
     attention_norm: RMSNorm | None  # applied to the attention's input
-    attention: Attention | GatedDeltaNet
+    attention: Attention | GatedDeltaNet | ShortConv
     mlp_norm: RMSNorm | None
-    mlp: MLP
+    mlp: MLP | Mixture
     post_attention_norm: RMSNorm | None = None  # applied to the attention's result
     post_mlp_norm: RMSNorm | None = None
     per_layer_input: PerLayerInput | None = None
@@ -299,13 +473,14 @@ class ModelConfig:
     deepstack_layers: int = 0  # how many of the first layers get further image features added to their outputs
     max_span: int = 0  # the most tokens in an image whose span is bidirectional
     spare: tuple[str, ...] = ()  # modules whose tensors a file may hold, though the model has no use for them
+    renamings: tuple[tuple[str, str], ...] = ()  # pairs of a part of a name in older files, and what it now is
     # An option of the config that this description cannot express. If set, `fused` must not run it, but shapes hold.
     unsupported: str | None = None
 
     @property
     def output(self) -> str:
         """Return the name of the output layer's tensor, which a file leaves out if it is tied to the embeddings."""
-        return f"{self.lm_head.name}.weight"
+        return self.lm_head.weight_name
 
     @property
     def projections(self) -> list[Linear]:
@@ -314,7 +489,17 @@ class ModelConfig:
 
     @property
     def linears(self) -> frozenset[str]:
-        return frozenset(linear.name for linear in self.projections)
+        """Return the names of the modules that transformers builds as torch's linear layers."""
+        return frozenset(linear.name for linear in self.projections if linear.is_module)
+
+    @property
+    def mixtures(self) -> list[Mixture]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, Mixture)]
+
+    @property
+    def top_k(self) -> int:
+        """Return the most experts that a token takes in one layer, or 1 if the model has none."""
+        return max((mixture.top_k for mixture in self.mixtures), default=1)
 
     @property
     def attentions(self) -> list[Attention]:
@@ -340,7 +525,7 @@ class ModelConfig:
     @property
     def state_values(self) -> int:
         """Return the number of values in one sequence's state, over all recurrent layers."""
-        return sum(layer.attention.state_values for layer in self.layers if isinstance(layer.attention, GatedDeltaNet))
+        return sum(layer.attention.state_values for layer in self.layers if not isinstance(layer.attention, Attention))
 
     @property
     def rope_switch(self) -> int | None:

@@ -1,10 +1,10 @@
-"""Gemma 4, dense: Gemma 3 with larger heads in its full layers, and later layers that may borrow keys and values.
+"""Gemma 4: Gemma 3 with larger heads in its full layers, and later layers that may borrow keys and values.
 
-The small models also give each layer an embedding of its own.
+The small models also give each layer an embedding of its own, and the mixture has experts beside each layer's MLP.
 """
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
@@ -14,7 +14,9 @@ from handrail.models.config import (
     MLP,
     Attention,
     DecoderLayer,
+    ExpertBranch,
     Linear,
+    Mixture,
     ModelConfig,
     PerLayerEmbeddings,
     PerLayerInput,
@@ -40,7 +42,10 @@ class ModelArgs(gemma3_text.ModelArgs):
     use_double_wide_mlp: Flag = False
     vocab_size_per_layer_input: int = 262_144
     hidden_size_per_layer_input: int | None = 256
-    enable_moe_block: Literal[False] | None = False
+    enable_moe_block: Flag = False
+    num_experts: PositiveInt | None = None
+    top_k_experts: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check_per_layer_config(self) -> Self:
@@ -67,7 +72,7 @@ class ModelArgs(gemma3_text.ModelArgs):
             return layer
         per_layer_input = PerLayerInput(
             gate=Linear(self.name(index, "per_layer_input_gate"), self.hidden_size, size),
-            activation=layer.mlp.activation,
+            activation=self.activation(),
             projection=Linear(self.name(index, "per_layer_projection"), size, self.hidden_size),
             norm=self.norm(self.name(index, "post_per_layer_input_norm")),
         )
@@ -84,6 +89,22 @@ class ModelArgs(gemma3_text.ModelArgs):
             k_eq_v=self.attention_k_eq_v and self.layer_type(index) == FULL,
             kv_layer=kv_layer,
         )
+
+    def feed_forward(self, index: int) -> MLP | Mixture:
+        if not self.enable_moe_block:
+            return self.mlp(index)
+        if not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
+            raise ValueError("the sizes of the mixture are missing")
+        names = self.name(index, "router.proj"), self.name(index, "experts")
+        mixture = self.mixture(*names, self.num_experts, self.top_k_experts, self.moe_intermediate_size)
+        branch = ExpertBranch(
+            router_scale=Tensor(self.name(index, "router.scale"), (self.hidden_size,)),
+            expert_scales=Tensor(self.name(index, "router.per_expert_scale"), (self.num_experts,)),
+            norm=self.norm(self.name(index, "pre_feedforward_layernorm_2")),
+            post_norm=self.norm(self.name(index, "post_feedforward_layernorm_2")),
+            shared_post_norm=self.norm(self.name(index, "post_feedforward_layernorm_1")),
+        )
+        return replace(mixture, router=replace(mixture.router, is_bare=False), shared=self.mlp(index), branch=branch)
 
     def mlp(self, index: int) -> MLP:
         wide = self.use_double_wide_mlp and self._kv_layer(index) is not None

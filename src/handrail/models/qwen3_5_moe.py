@@ -1,5 +1,11 @@
-"""Qwen3.5 with a mixture of experts, which takes images as Qwen3-VL does."""
+"""Qwen3.5-MoE with its image tower."""
 
-from handrail.models import qwen3_vl
+from handrail.models import qwen3_5_moe_text, qwen3_vl
+from handrail.models.base import WrapperArgs
+
+
+class ModelArgs(WrapperArgs):
+    text_args = qwen3_5_moe_text.ModelArgs
+
 
 FACTS = qwen3_vl.FACTS

@@ -1,4 +1,4 @@
-"""Qwen3.5, dense: three layers in four are Gated DeltaNets, and the fourth is Qwen3's attention with a gate."""
+"""Qwen3.5: three layers in four are Gated DeltaNets, and the fourth is Qwen3's attention with a gate."""
 
 from dataclasses import replace
 from typing import ClassVar

@@ -1,8 +1,9 @@
 """Checks that a model's tensors fit its config, as must any tensors that training saved to replace them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from handrail.checkpoint import tensor_check
+from handrail.checkpoint import tensor_check, versions
 from handrail.checkpoint.adapter import Adapter, check_lora, read_adapter
 from handrail.checkpoint.classifier import (
     adapter_head,
@@ -13,6 +14,8 @@ from handrail.checkpoint.classifier import (
     without_output,
 )
 from handrail.checkpoint.config import CheckpointConfig, without_stale_quantization
+from handrail.checkpoint.expert_lora import as_plain_lora
+from handrail.checkpoint.expert_names import renamed, stored_shapes
 from handrail.checkpoint.extra_weights import with_trained_text
 from handrail.checkpoint.layout import Layout, describe_model, described_layout
 from handrail.checkpoint.places import ModelFiles
@@ -21,8 +24,11 @@ from handrail.repo.stored import Stored
 
 
 def layout_of(config: CheckpointConfig, trusted: bool) -> Layout:
-    """Return the tensors that a config calls for. transformers is asked only if `models` has no description."""
-    if model := describe_model(config, trusted):
+    """Return the tensors that a config calls for.
+
+    transformers is asked if `models` has no description, and about a mixture in version 4, which names them otherwise.
+    """
+    if (model := describe_model(config, trusted)) and (versions.IS_5 or not model.mixtures):
         return described_layout(model)
     from handrail.hf import dry_run
 
@@ -49,9 +55,13 @@ def check_tensors(
     config, layout = _follow_resized_embeddings(tensors, layout, config, trusted, notes)
     quantized = bool(config.quantization)
     repacked = config.quantization.get("quant_method") == "gemma"  # this format renames the embeddings too
-    if (describe_model(config, trusted) and not repacked) or tensors.keys() == layout.shapes.keys():
+    model = describe_model(config, trusted)
+    if (model and not model.mixtures and not repacked) or tensors.keys() == layout.shapes.keys():
         tensor_check.compare(tensors, layout, quantized, base)
-    elif not quantized:  # quantised tensors are checked at the load, by their format's own package
+    elif model and not quantized:
+        named = {renamed(model, name): stored for name, stored in tensors.items()}
+        tensor_check.compare(named, replace(layout, shapes=stored_shapes(model, named)), quantized, base)
+    elif not quantized:  # quantised tensors are checked by what loads them
         from handrail.hf import dry_run
 
         dry_run.check_weights(config, Weights(tensors), layout, trusted, base)
@@ -77,7 +87,7 @@ def check_tensors(
     config = tensor_check.with_skipped_layers(config, served, layout)
     if adapter and adapter.plain:
         check_lora(adapter, layout)
-    elif adapter:
+    elif adapter and not ((model := describe_model(config, trusted)) and as_plain_lora(adapter, model)):
         from handrail.hf import dry_run
 
         dry_run.check_adapter(config, adapter, trusted)

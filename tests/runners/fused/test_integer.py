@@ -59,7 +59,7 @@ def product(target, format, weight, inputs):
             task_rows=ROWS,
         ),
     ]
-    ops = Op.array([record(Op, kernel=index, args=args, waits=True) for index, args in enumerate(steps)])
+    ops = Op.array([record(Op, kernel=index, args=args, waits=True, copies=1) for index, args in enumerate(steps)])
     kernels = QuantizeRows(format, STRIDE), Matmul(format, STRIDE, INPUTS)
     with closing(ThreadPool(compile_kernel(target, forward, kernels), 1)) as pool:
         for rows in (ROWS, 2, 1):  # the later ones write over the first rows, by other loops

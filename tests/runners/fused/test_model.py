@@ -55,7 +55,27 @@ GEMMA4 |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "initializer_range
 PER_LAYER = {"vocab_size_per_layer_input": ROWS, "hidden_size_per_layer_input": 12, "use_double_wide_mlp": True}
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 3, "head_dim": 16}
 DELTA_NET |= {"linear_key_head_dim": 12, "linear_value_head_dim": 44, "initializer_range": 0.05}
-FAMILIES = {
+EXPERTS = {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+MIXTURES = {
+    "qwen3_moe": ("qwen3_moe", torch.bfloat16, EXPERTS | {"mlp_only_layers": [1], "num_hidden_layers": 3}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        torch.bfloat16,
+        DELTA_NET | EXPERTS | {"full_attention_interval": 2, "shared_expert_intermediate_size": 24},
+    ),
+    "mixtral": ("mixtral", torch.float16, LOCAL_EXPERTS | DEEP | {"sliding_window": 37}),
+    "granitemoe": ("granitemoe", torch.bfloat16, LOCAL_EXPERTS | MULTIPLIERS),
+    "gpt_oss": ("gpt_oss", torch.bfloat16, LOCAL_EXPERTS | {"head_dim": 16, "sliding_window": 21, "swiglu_limit": 1.5}),
+    "gemma4 with experts": (
+        "gemma4_text",
+        torch.bfloat16,
+        GEMMA4 | PER_LAYER | EXPERTS | {"enable_moe_block": True, "top_k_experts": 3},
+    ),
+}
+FAMILIES = MIXTURES | {
+    "lfm2": ("lfm2", torch.bfloat16, {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    "lfm2 with biases": ("lfm2", torch.float32, {"full_attn_idxs": [0], "conv_bias": True, "conv_L_cache": 4}),
     "llama": ("llama", torch.bfloat16, {"tie_word_embeddings": True, "rope_scaling": LLAMA3, "head_dim": 80}),
     "odd sizes": ("llama", torch.float32, ODD | BIASES),
     "mistral": ("mistral", torch.float16, DEEP | {"sliding_window": 37}),
@@ -101,7 +121,7 @@ FAMILIES = {
     "olmo3": ("olmo3", torch.bfloat16, {"num_hidden_layers": 4, "sliding_window": 21, "rope_scaling": YARN}),
 }
 WRAPPERS = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl"}
-WRAPPERS |= {"idefics3", "llava", "smolvlm"}
+WRAPPERS |= {"idefics3", "llava", "qwen3_5_moe", "smolvlm"}
 SPARE_BLOCK = 79
 
 
@@ -113,6 +133,8 @@ def built(family):
     for name, tensor in model.state_dict().items():
         if name.endswith(("A_log", "layer_scalar")):  # a state that lasts, and a scalar that is not 1
             tensor.copy_(torch.empty_like(tensor).uniform_(*(-4, -1) if "A_log" in name else (0.5, 1)).to(dtype))
+        if name.endswith(("router.scale", "per_expert_scale", "sinks", "_bias")) and "dt_bias" not in name:
+            tensor.copy_(torch.empty_like(tensor).uniform_(0.5, 2).to(dtype))
         if model_type.startswith("gemma4") and "q_norm" in name:  # its scores have no other scale
             tensor /= 8
     return model

@@ -9,10 +9,12 @@ from safetensors.torch import save_file
 
 from handrail.repo.tensor_files import tensors_in
 from handrail.repo.torch_tensors import to_numpy
+from handrail.runners.fused.calibration import input_moments
 from handrail.runners.fused.formats import BFLOAT16, DTYPES, INT4, INT8, TIGHT
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena
-from handrail.runners.fused.packer import Packer, UnreadRows, input_moments
+from handrail.runners.fused.packer import Packer
+from handrail.runners.fused.sources import UnreadRows
 
 pytestmark = pytest.mark.once
 
@@ -42,7 +44,7 @@ def test_twelve_bits_hold_bfloat16_exactly(packer, outputs, inputs, exponent):
     weight = (random(outputs, inputs) * 2.0**exponent).bfloat16()
     weight[0, :3] = torch.tensor([0.0, -(2.0 ** (exponent - 30)), 1e-39])
     weight[1:2] = 0
-    [matrix] = packer.tighten(to_numpy(weight), inputs)
+    [[matrix]] = packer.tighten([to_numpy(weight)], inputs)
     assert matrix.format is TIGHT
     assert len(matrix.exceptions) >= 3
     np.testing.assert_array_equal(unpacked(matrix, weight), weight.float())
@@ -53,7 +55,7 @@ def test_twelve_bits_hold_bfloat16_exactly(packer, outputs, inputs, exponent):
 )
 def test_values_that_twelve_bits_do_not_suit_stay_as_they_are(packer, spoil):
     spoil(weight := random(64, 64).bfloat16())
-    assert packer.tighten(to_numpy(weight), 64) is None
+    assert packer.tighten([to_numpy(weight)], 64) is None
     np.testing.assert_array_equal(unpacked(packer.pack(to_numpy(weight), BFLOAT16), weight), weight.float())
 
 
@@ -69,8 +71,8 @@ def test_rounding_beats_the_plain_kind(packer, format, limit):
 def test_knowing_the_inputs_lowers_the_error_of_the_outputs(packer):
     weight, inputs = random(64, 256), random(400, 256, seed=1).numpy() + 0.5
     inputs[:, ::40] *= 20
-    blind, [guided] = packer.pack(to_numpy(weight), INT4), packer.blank((64, 256), INT4, 256)
-    packer.fill([guided], to_numpy(weight), input_moments(inputs[:200]))
+    blind, [[guided]] = packer.pack(to_numpy(weight), INT4), packer.blank([weight], INT4, 256)
+    packer.fill([[guided]], [to_numpy(weight)], [input_moments(inputs[:200])])
     errors = [np.linalg.norm(inputs[200:] @ (unpacked(m, weight) - weight.numpy()).T) for m in (blind, guided)]
     assert errors[1] < 0.6 * errors[0]
 
@@ -86,6 +88,6 @@ def test_part_of_a_file_is_packed_bit_by_bit_into_pieces(packer, tmp_path, forma
     weight = random(1500, 1000).bfloat16()
     save_file({"weight": weight}, tmp_path / "model.safetensors")
     rows = UnreadRows(tensors_in(tmp_path / "model.safetensors")["weight"], range(7, 1490))
-    pieces = packer.tighten(rows, 384) if format is TIGHT else packer.pack_pieces(rows, format, 384)
+    [pieces] = packer.tighten([rows], 384) if format is TIGHT else packer.pack_pieces([rows], format, 384)
     assert [piece.inputs for piece in pieces] == [384, 384, 232]
     np.testing.assert_array_equal(np.hstack([piece.rows(range(1483)) for piece in pieces]), weight[7:1490].float())

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.runner import BLOCK_SIZE, Work
-from handrail.models.config import Attention, GatedDeltaNet, ModelConfig
+from handrail.models.config import Attention, ModelConfig
 from handrail.planning.cache_layout import CacheLayout, CacheSize
 from handrail.runners.fused.memory import reserve
 
@@ -22,7 +22,7 @@ class FusedCache:
         self.layers: list[Slots] = []  # for each layer, a view of its columns in every block or state
         used: dict[int, int] = {}
         for attention in (layer.attention for layer in config.layers):
-            if isinstance(attention, GatedDeltaNet):
+            if not isinstance(attention, Attention):
                 slots, width = self.states, attention.state_values
             elif attention.kv_layer is None:
                 slots = self.window_blocks if attention.sliding_window else self.blocks

@@ -8,19 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.models.config import (
+    MLP,
     Attention,
     DecoderLayer,
     GatedDeltaNet,
     Linear,
+    Mixture,
     ModelConfig,
     PerLayerEmbeddings,
     PerLayerInput,
     RMSNorm,
+    ShortConv,
 )
 from handrail.models.rope import QueryScaling, RoPE
 from handrail.runners.fused.cache import FusedCache, Slots
 from handrail.runners.fused.kernels.attention import SPAN, HeadLayout, MergeAttention, PagedAttention, Pages
 from handrail.runners.fused.kernels.delta_net import DeltaRule
+from handrail.runners.fused.kernels.experts import ClampedGate, Combine, Dispatch
 from handrail.runners.fused.kernels.matmul import Epilogue
 from handrail.runners.fused.kernels.rowwise import (
     AddDeepstack,
@@ -31,6 +35,7 @@ from handrail.runners.fused.kernels.rowwise import (
     RopeAndCache,
     SoftCap,
 )
+from handrail.runners.fused.kernels.short_conv import GatedConv
 from handrail.runners.fused.memory import reserve
 from handrail.runners.fused.program import Program, Projection, Rows
 
@@ -69,6 +74,9 @@ class Decoder:
         self._hidden, self._normed, self._queries, self._keys, self._values, self._mixed, self._gated, self._result = (
             program.buffer() for _ in range(8)
         )
+        if config.mixtures:
+            self._routed_inputs, self._routed_gated = program.buffer(routed=True), program.buffer(routed=True)
+            self._routed_results = program.buffer(routed=True)
         self._partials = reserve(_PARTIALS_BYTES).view(np.float32)
         self._inputs: list[tuple[Rows, Callable[[StepTokens], NDArray[Any]]]] = []
         self._tables: dict[RoPE | QueryScaling, Rows] = {}  # the input buffers that depend on each row's position
@@ -130,25 +138,76 @@ class Decoder:
         return hidden
 
     def _layer(self, index: int, layer: DecoderLayer, slots: Slots, gathers: bool) -> None:
-        attention, mlp, source = layer.attention, layer.mlp, self._norm(layer.attention_norm)
+        attention, source = layer.attention, self._norm(layer.attention_norm)
         if isinstance(attention, GatedDeltaNet):
             self._delta_net(attention, source, slots)
+        elif isinstance(attention, ShortConv):
+            self._short_conv(attention, source, slots)
         else:
             self._attention(attention, source, slots)
         if gathers:
             self._gather(attention.o_proj.in_features)
         self._add_result(self._mixed, attention.o_proj, layer.residual_multiplier, layer.post_attention_norm)
 
-        self._program.linears(
-            self._norm(layer.mlp_norm),
-            Projection(mlp.gate_proj, self._gated, _ACTIVATIONS[mlp.activation]),
-            Projection(mlp.up_proj, self._gated, Epilogue.MULTIPLY),
-        )
         scalar = self._program.read(layer.scalar.name).item() if layer.scalar else 1.0
-        last = 1.0 if layer.per_layer_input else scalar
-        self._add_result(self._gated, mlp.down_proj, layer.residual_multiplier, layer.post_mlp_norm, last)
+        last, source = 1.0 if layer.per_layer_input else scalar, self._norm(layer.mlp_norm)
+        if isinstance(layer.mlp, MLP):
+            self._gate(layer.mlp, source, self._gated)
+            self._add_result(self._gated, layer.mlp.down_proj, layer.residual_multiplier, layer.post_mlp_norm, last)
+        else:
+            self._mixture(layer, layer.mlp, source)
+            if layer.post_mlp_norm:
+                self._normalize_and_add(layer.post_mlp_norm, self._result, self._hidden, last)
         if layer.per_layer_input:
             self._per_layer_input(index, layer.per_layer_input, scalar)
+
+    def _gate(self, mlp: MLP, source: Rows, target: Rows) -> None:
+        """Add the operations of an MLP, up to but not including its down projection."""
+        gate = Projection(mlp.gate_proj, target, _ACTIVATIONS[mlp.activation])
+        self._program.linears(source, gate, Projection(mlp.up_proj, target, Epilogue.MULTIPLY))
+
+    def _mixture(self, layer: DecoderLayer, mixture: Mixture, source: Rows) -> None:
+        """Add the operations of a mixture. They add to the hidden state, or leave in `_result` what a norm takes."""
+        program, branch, size, stride = self._program, mixture.branch, self._config.hidden_size, self._stride
+        scores, shared, shared_gates = self._queries, self._values, self._keys
+        if mixture.shared:
+            self._gate(mixture.shared, source, self._gated)
+            program.linears(self._gated, Projection(mixture.shared.down_proj, self._result if branch else shared))
+        if mixture.shared_gate:
+            program.linears(source, Projection(mixture.shared_gate, shared_gates))
+        if branch:
+            self._normalize(branch.shared_post_norm, self._result, self._result)
+            weight = program.vector(program.read(branch.router_scale.name) * np.float32(size**-0.5))
+            program.add(Normalize(size, branch.norm.eps, stride), source=self._hidden, weight=weight, target=source)
+        program.linears(source, Projection(mixture.router, scores))
+        expert_scales = program.vector(program.read(branch.expert_scales.name)) if branch else None
+        source = self._norm(branch.norm) if branch else source
+        with program.routed(mixture, scores, expert_scales) as routing:
+            program.add(Dispatch(size, stride), source=source, routing=routing, target=self._routed_inputs)
+            self._experts(mixture)
+        program.add(
+            Combine(size, mixture.top_k, stride),
+            results=self._routed_results,
+            routing=routing,
+            shared=shared if mixture.shared and not branch else None,
+            shared_gates=shared_gates if mixture.shared_gate else None,
+            multiplier=layer.residual_multiplier,
+            adds=not layer.post_mlp_norm,
+            target=shared if branch else self._result if layer.post_mlp_norm else self._hidden,
+        )
+        if branch:
+            self._normalize_and_add(branch.post_norm, shared, self._result, 1.0)
+
+    def _experts(self, mixture: Mixture) -> None:
+        program, experts, gated, results = self._program, mixture.experts, self._routed_gated, self._routed_results
+        if experts.clamped:
+            gate, up = Projection(experts.gate_proj, gated), Projection(experts.up_proj, results)
+            program.linears(self._routed_inputs, gate, up)
+            kernel = ClampedGate(experts.clamped, experts.intermediate_size, self._stride)
+            program.add(kernel, gates=gated, values=results)
+        else:
+            self._gate(experts, self._routed_inputs, gated)
+        program.linears(gated, Projection(experts.down_proj, results))
 
     def _attention(self, attention: Attention, source: Rows, slots: Slots) -> None:
         """Add the operations of an attention layer, up to but not including its output projection."""
@@ -176,6 +235,7 @@ class Decoder:
             query_scales=self._table(attention.query_scaling) if attention.query_scaling else None,
             pages=pages,
         )
+        sinks = program.vector(program.read(attention.sinks.name)) if attention.sinks else None
         for kernel in (PagedAttention(layout, attention.scale, attention.soft_cap), MergeAttention(layout)):
             program.add(
                 kernel,
@@ -183,6 +243,7 @@ class Decoder:
                 pages=pages,
                 gathered=program.logit_rows_only,
                 partials=self._partials,
+                sinks=sinks,
                 target=self._mixed,
             )
 
@@ -190,8 +251,7 @@ class Decoder:
         """Return `norm` if it is per head, for `RopeAndCache` to apply. If it spans all heads, add it here instead."""
         if norm is None or norm.size == head_dim:
             return norm
-        kernel = Normalize(norm.size, norm.eps, self._stride)
-        self._program.add(kernel, source=heads, weight=self._weight(norm), target=heads)
+        self._normalize(norm, heads, heads)
         return None
 
     def _delta_net(self, net: GatedDeltaNet, source: Rows, slots: Slots) -> None:
@@ -215,6 +275,21 @@ class Decoder:
             target=self._mixed,
         )
 
+    def _short_conv(self, conv: ShortConv, source: Rows, slots: Slots) -> None:
+        """Add the operations of a short convolution, up to but not including its output projection."""
+        program = self._program
+        bias = program.read(conv.conv_bias.name) if conv.conv_bias else np.zeros(conv.hidden_size, np.float32)
+        program.linears(source, Projection(conv.in_proj, self._queries))
+        program.add(
+            GatedConv(conv.hidden_size, conv.conv_size, self._stride),
+            source=self._queries,
+            conv=program.vector(program.read(conv.conv.name)[:, 0].T.ravel()),
+            bias=program.vector(bias),
+            states=slots,
+            state_stride=slots.strides[0] // 4,
+            target=self._mixed,
+        )
+
     def _embed_per_layer(self, embeddings: PerLayerEmbeddings) -> Rows:
         """Add the operations that compute the per-layer embeddings. Return the buffer that has them side by side."""
         inputs, size = self._program.buffer(), embeddings.norm.size
@@ -222,7 +297,7 @@ class Decoder:
         self._inputs.append((inputs, lambda tokens: table.rows(tokens.ids) * multiplier))
         projection = Projection(embeddings.projection, self._result, multiplier=self._config.hidden_size**-0.5)
         self._program.linears(self._hidden, projection)
-        self._normalize_and_add(embeddings.norm, inputs, math.sqrt(0.5), groups=len(self._config.layers))
+        self._normalize_and_add(embeddings.norm, self._result, inputs, math.sqrt(0.5), groups=len(self._config.layers))
         return inputs
 
     def _per_layer_input(self, index: int, part: PerLayerInput, scalar: float) -> None:
@@ -251,21 +326,22 @@ class Decoder:
             self._program.linears(source, Projection(linear, self._hidden, Epilogue.ADD, multiplier))
         else:
             self._program.linears(source, Projection(linear, self._result, Epilogue.STORE, multiplier))
-            self._normalize_and_add(norm, self._hidden, scalar)
+            self._normalize_and_add(norm, self._result, self._hidden, scalar)
 
-    def _normalize_and_add(self, norm: RMSNorm, target: Rows, multiplier: float, groups: int = 1) -> None:
+    def _normalize_and_add(self, norm: RMSNorm, source: Rows, target: Rows, multiplier: float, groups: int = 1) -> None:
         kernel, weight = NormalizeAndAdd(norm.size, norm.eps, self._stride), self._weight(norm)
-        self._program.add(
-            kernel, source=self._result, weight=weight, groups=groups, multiplier=multiplier, target=target
-        )
+        self._program.add(kernel, source=source, weight=weight, groups=groups, multiplier=multiplier, target=target)
 
     def _norm(self, norm: RMSNorm | None) -> Rows:
         """Add an operation that normalises the hidden state, unless `norm` is None. Return the result's buffer."""
         if norm is None:
             return self._hidden
-        kernel = Normalize(norm.size, norm.eps, self._stride)
-        self._program.add(kernel, source=self._hidden, weight=self._weight(norm), target=self._normed)
+        self._normalize(norm, self._hidden, self._normed)
         return self._normed
+
+    def _normalize(self, norm: RMSNorm, source: Rows, target: Rows) -> None:
+        kernel = Normalize(norm.size, norm.eps, self._stride)
+        self._program.add(kernel, source=source, weight=self._weight(norm), target=target)
 
     def _weight(self, norm: RMSNorm) -> Rows:
         return self._program.vector(self._program.read(f"{norm.name}.weight") + np.float32(norm.offset))

@@ -5,9 +5,10 @@ vectors wide. A panel is a run of slices along the inputs, in the order in which
 one or more cells for each output, and a cell holds one or more of that output's weights.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from handrail.planning.plan import Quantize
+from handrail.repo.quantized import Coding
 
 HALVES = 2
 GROUP = 32
@@ -18,8 +19,9 @@ class WeightFormat:
     name: str
     cell_bytes: int
     cell_weights: int
-    group: int = 0  # if quantized, this many weights of an output share a bfloat16 scale at the start of the slice
+    group: int = 0  # in int8 and int4, this many weights of an output share a bfloat16 scale at the start of the slice
     hadamard: bool = False  # whether each group is stored after a Hadamard transform; see kernels/integer.py
+    coding: Coding | None = None  # for weights that were stored quantised; see kernels/coded.py
 
     @property
     def bits(self) -> int:
@@ -28,12 +30,19 @@ class WeightFormat:
     @property
     def slice_depth(self) -> int:
         """Return how many inputs one slice covers."""
-        return self.group or self.cell_weights
+        return self.coding.group if self.coding else self.group or self.cell_weights
+
+    @property
+    def header_bytes(self) -> int:
+        """Return the bytes of one output's scale and zero point in one slice."""
+        if self.coding:
+            return (4 if self.coding.scale_dtype == "float32" else 2) + (2 if self.coding.has_zero_points else 0)
+        return 2 if self.group else 0
 
     @property
     def slice_bytes(self) -> int:
         """Return the bytes that one output takes in one slice, including any scale."""
-        return self.slice_depth * self.bits // 8 + (2 if self.group else 0)
+        return self.slice_depth * self.bits // 8 + self.header_bytes
 
     def slices(self, inputs: int) -> int:
         """Return how many slices each half of a panel needs for a matrix with this many inputs."""
@@ -54,6 +63,16 @@ DTYPES = {FLOAT32: "float32", BFLOAT16: "bfloat16", FLOAT16: "float16"}
 def plain_format(dtype: str) -> WeightFormat:
     """Return the unquantized format for a tensor of this dtype. Any dtype but the 16-bit ones gets float32."""
     return {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(dtype, FLOAT32)
+
+
+def coded_format(coding: Coding) -> WeightFormat:
+    return WeightFormat("as stored", 4, 32 // coding.bits, coding=coding)
+
+
+def decoded_format(format: WeightFormat) -> WeightFormat:
+    """Return the format of a coded panel whose levels, less their zero points, have been written out as float32."""
+    assert format.coding
+    return WeightFormat("decoded", 4, 1, coding=replace(format.coding, scale_dtype="float32", has_zero_points=False))
 
 
 def format_for(dtype: str, quantize: Quantize, *, sensitive: bool) -> WeightFormat:

@@ -183,6 +183,9 @@ class Value:
             name = "fpext" if element == F32 else "fptosi"
         return self._new(getattr(self.builder, name)(self.raw, _of_width(element, self.width)))
 
+    def sign_extend(self, element: Any) -> "Value":
+        return self._new(self.builder.sext(self.raw, _of_width(element, self.width)))
+
     def bitcast(self, element: Any) -> "Value":
         """Reinterpret the bits as another element type. A vector keeps its size, so a smaller type has more lanes."""
         width = self.width and self.width * _BYTES[self.element] // _BYTES[element]
@@ -267,7 +270,7 @@ class Record:
 class Struct:
     """A structure that Python passes to kernels. A subclass lists its fields as annotations.
 
-    Python builds one with `record`. In a kernel, reading a field emits a load.
+    Python builds one with `record`. In a kernel, reading a field emits a load, and setting one a store.
     """
 
     fields: ClassVar[dict[str, Any]] = {}
@@ -277,7 +280,10 @@ class Struct:
 
     def __init_subclass__(cls) -> None:
         def field(index: int, kind: Any) -> property:
-            return property(lambda self: _from_word(kind, self.address.pointer(I64)[index]))
+            def store(self: Struct, value: "Value | Pointer | Struct") -> None:
+                self.address.pointer(I64)[index] = Value(self.address.builder, _kernel_word(kind, value))
+
+            return property(lambda self: _from_word(kind, self.address.pointer(I64)[index]), store)
 
         cls.fields = inspect.get_annotations(cls)
         for index, (name, kind) in enumerate(cls.fields.items()):
@@ -297,6 +303,11 @@ class Struct:
     @classmethod
     def array(cls, records: Sequence[Record]) -> Record:
         return Record(cls, np.array([record.words for record in records], np.int64), records)
+
+    @classmethod
+    def blank(cls, count: int) -> Record:
+        """Return an array of `count` structs whose fields are all 0 or null."""
+        return Record(cls, np.zeros((count, len(cls.fields)), np.int64), None)
 
 
 def _from_word(kind: Any, word: Value) -> Any:
@@ -375,11 +386,14 @@ class Code:
     def integer(self, number: Value | int) -> Value:
         return number if isinstance(number, Value) else Value(self.builder, I64(number))
 
+    def constant(self, element: Any, lanes: Sequence[float]) -> Value:
+        return Value(self.builder, ir.Constant(ir.VectorType(element, len(lanes)), list(lanes)))
+
     def floats(self, number: float, width: int) -> Value:
-        return Value(self.builder, ir.Constant(ir.VectorType(F32, width), [float(number)] * width))
+        return self.constant(F32, [float(number)] * width)
 
     def lane_numbers(self, width: int) -> Value:
-        return Value(self.builder, ir.Constant(ir.VectorType(I32, width), list(range(width))))
+        return self.constant(I32, range(width))
 
     def stack(self, count: int, element: Any = F32) -> Pointer:
         """Allocate `count` uninitialised elements on the stack, aligned to a cache line."""

@@ -1,15 +1,18 @@
 """The repacking of a checkpoint's tensors into the layouts that the kernels read."""
 
 import math
-from collections.abc import Sequence
+import operator
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from handrail.repo.stored import Stored, as_float32, numpy_dtype
+from handrail.repo.stored import as_float32
 from handrail.runners.fused.formats import (
     BFLOAT16,
     DTYPES,
@@ -23,34 +26,19 @@ from handrail.runners.fused.formats import (
     plain_format,
 )
 from handrail.runners.fused.jit import Record, compile_kernel
-from handrail.runners.fused.kernels import tight
+from handrail.runners.fused.kernels import coded, tight
 from handrail.runners.fused.kernels.matmul import Panels
 from handrail.runners.fused.kernels.packing import Packing, pack
 from handrail.runners.fused.kernels.tiles import panel_width
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena
+from handrail.runners.fused.sources import Unread, UnreadCodes, UnreadRows
 
 _SHARE_BYTES = 1_000_000  # how much one thread reads at a time; a larger read would take fresh pages from the system
 # With more exceptions than this share, as in a pruned model, plain bfloat16 is faster than TIGHT.
 _MOST_EXCEPTIONS = 0.005
 _HADAMARD = np.array([[(-1) ** (i & j).bit_count() for i in range(GROUP)] for j in range(GROUP)], np.float32)
 _BLIND_TRIES, _GUIDED_TRIES = 4, 16  # how many int4 scales are tried, without and with calibration
-
-# The calibration text shows how large each input of a layer tends to be, so that int4 can round best where it matters.
-CALIBRATION_TOKENS = 192
-_CALIBRATION_TEXT = """Question: How do I keep a sourdough starter alive while I travel?
-Answer: Feed it, then put it in the fridge; it will last about 3 weeks.
-
-def mean(values):
-    return sum(values) / len(values)  # fails if empty
-
-{"order": 4172, "status": "shipped", "total": 38.95}
-
-Le train pour Lyon part à huit heures. Danke für Ihre Hilfe! 今天天气很好。
-In 1869, after a decade of digging, the canal opened and shortened the voyage between Europe and Asia by thousands of \
-miles. Critics had said that it would silt up, but trade grew quickly. "We were wrong," one of them admitted later.
-1. Check whether the patient has a fever.
-2. If x > 2y, explain why the result must be positive."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +67,7 @@ class Matrix:
         return Panels.record(
             data=self.data,
             panels=panels,
+            inputs=self.inputs,
             slices=slices,
             panel_bytes=slices * slice_bytes,
             scales=self.scales,
@@ -122,26 +111,9 @@ def _from_bfloat16(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-@dataclass(frozen=True, slots=True)
-class UnreadRows:
-    """Rows of a stored tensor that are read lazily. Slicing it reads only those rows from the file."""
-
-    stored: Stored
-    rows: range
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.rows), *self.stored.shape[1:]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return numpy_dtype(self.stored.dtype)
-
-    def __getitem__(self, part: slice) -> NDArray[Any]:
-        return self.stored.read(self.rows[part])
-
-
-Weight = NDArray[Any] | UnreadRows  # [outputs, inputs], with bfloat16 as uint16
+Weight = NDArray[Any] | Unread  # [outputs, inputs], with bfloat16 as uint16
+Pieces = list[Matrix]  # one matrix, cut along its inputs
+Moments = NDArray[np.float32] | None  # from `calibration.input_moments`, to guide the rounding to int4
 
 
 class _PackingJob(NamedTuple):
@@ -152,7 +124,7 @@ class _PackingJob(NamedTuple):
     counts: NDArray[np.int64]  # how many exceptions each panel has
 
     @classmethod
-    def of(cls, matrix: Matrix, moments: NDArray[np.float32] | None) -> Self:
+    def of(cls, matrix: Matrix, moments: Moments) -> Self:
         padded = np.zeros((matrix.depth, 2), np.float32)
         padded[: matrix.inputs] = (1, 0) if moments is None else moments
         panels, capacity = matrix.data.shape[1], matrix.inputs + 16 if matrix.format is TIGHT else 0
@@ -175,109 +147,114 @@ class Packer:
     def __init__(self, target: Target, arena: Arena, executor: Executor) -> None:
         self._target, self._arena, self._executor = target, arena, executor
         self._width = panel_width(target)
+        self._compiling = threading.Lock()  # or each thread would compile the same kernel
 
     def vector(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """Copy `values` to the arena as float32, with a panel's width of zeros after them so that loads may overrun."""
         return self._arena.copy(np.pad(as_float32(values), (0, self._width)))
 
     def pack(self, weight: Weight, format: WeightFormat) -> Matrix:
-        return self.pack_pieces(weight, format, weight.shape[1])[0]
+        return self.pack_pieces([weight], format, weight.shape[1])[0][0]
 
-    def pack_pieces(self, weight: Weight, format: WeightFormat, depth: int) -> list[Matrix]:
-        """Split a weight along its input dimension into pieces of `depth` features, and pack each for the kernels."""
+    def pack_pieces(self, weights: Sequence[Weight], format: WeightFormat, depth: int) -> list[Pieces]:
+        """Cut weights of one shape into pieces of `depth` inputs, and pack them all in the same format."""
         # Without AVX-512's rotations and three-way logic, unpacking TIGHT costs more than its fewer bytes save.
-        if format is BFLOAT16 and "avx512f" in self._target.features and (pieces := self.tighten(weight, depth)):
-            return pieces
-        self.fill(pieces := self.blank(weight.shape, format, depth), weight)
-        return pieces
+        if format is BFLOAT16 and "avx512f" in self._target.features and (packed := self.tighten(weights, depth)):
+            return packed
+        self.fill(packed := self.blank(weights, format, depth), weights)
+        return packed
 
-    def tighten(self, weight: Weight, depth: int) -> list[Matrix] | None:
-        """Pack a bfloat16 tensor as TIGHT pieces. Return None if its values do not suit that format."""
-        jobs = self.fill(pieces := self.blank(weight.shape, TIGHT, depth), weight)
-        too_many = sum(job.counts.sum() for job in jobs) > _MOST_EXCEPTIONS * math.prod(weight.shape) + 16
-        if too_many or any(job.counts.max() > job.exceptions.shape[1] for job in jobs):
-            self._arena.take_back(pieces[0].data)
+    def tighten(self, weights: Sequence[Weight], depth: int) -> list[Pieces] | None:
+        """Pack bfloat16 weights as TIGHT. Return None if their values do not suit that format."""
+        jobs = self.fill(packed := self.blank(weights, TIGHT, depth), weights)
+        every = [job for own in jobs for job in own]
+        most = _MOST_EXCEPTIONS * len(weights) * math.prod(weights[0].shape) + 16
+        if sum(job.counts.sum() for job in every) > most or any(j.counts.max() > j.exceptions.shape[1] for j in every):
+            self._arena.take_back(packed[0][0].data)
             return None
-        copy = self._arena.copy
-        return [
-            replace(
-                piece,
-                exceptions=copy(np.concatenate([panel[:n] for panel, n in zip(exceptions, counts, strict=True)])),
-                exception_starts=copy(np.concatenate([[0], counts.cumsum()])),
-            )
-            for piece, (_, exceptions, counts) in zip(pieces, jobs, strict=True)
-        ]
 
-    def blank(self, shape: tuple[int, ...], format: WeightFormat, depth: int) -> list[Matrix]:
-        """Allocate zeroed pieces of up to `depth` inputs for a matrix of this shape.
+        def with_exceptions(piece: Matrix, job: _PackingJob) -> Matrix:
+            listed = np.concatenate([panel[:count] for panel, count in zip(job.exceptions, job.counts, strict=True)])
+            starts = np.concatenate([[0], job.counts.cumsum()])
+            return replace(piece, exceptions=self._arena.copy(listed), exception_starts=self._arena.copy(starts))
+
+        return [list(map(with_exceptions, pieces, own)) for pieces, own in zip(packed, jobs, strict=True)]
+
+    def blank(self, weights: Sequence[Weight], format: WeightFormat, depth: int) -> list[Pieces]:
+        """Allocate zeroed pieces of up to `depth` inputs for weights of one shape.
 
         Their data is a single allocation and the arena's latest, so that `Arena.take_back` can free it.
         """
+        shape, count = weights[0].shape, len(weights)
         format, panels = self._readable(format), -(-shape[0] // self._width)
         inputs = [min(depth, shape[1] - start) for start in range(0, shape[1], depth)]
-        scales = self._arena.zeros((len(inputs), panels * self._width if format is TIGHT else 0))
-        slice_bytes, ends = self._width * format.slice_bytes, np.cumsum([format.slices(count) for count in inputs])
-        data = np.split(self._arena.zeros((int(ends[-1]), HALVES * panels * slice_bytes), np.uint8), ends[:-1])
-        self._arena.populate(data[0], self._executor)
+        scales = self._arena.zeros((count, len(inputs), panels * self._width if format is TIGHT else 0))
+        slice_bytes, ends = self._width * format.slice_bytes, np.cumsum([format.slices(each) for each in inputs])
+        data = self._arena.zeros((count, int(ends[-1]), HALVES * panels * slice_bytes), np.uint8)
+        self._arena.populate(data, self._executor)
         none = np.empty(0, tight.EXCEPTION), np.empty(0, np.int64)
         return [
-            Matrix(format, count, part.reshape(HALVES, panels, -1, slice_bytes), own_scales, *none)
-            for count, part, own_scales in zip(inputs, data, scales, strict=True)
+            [
+                Matrix(format, size, part.reshape(HALVES, panels, -1, slice_bytes), own_scales, *none)
+                for size, part, own_scales in zip(inputs, np.split(data[index], ends[:-1]), scales[index], strict=True)
+            ]
+            for index in range(count)
         ]
 
     def fill(
-        self, pieces: list[Matrix], weight: Weight, moments: NDArray[np.float32] | None = None
-    ) -> list[_PackingJob]:
-        """Pack `weight` into the blank `pieces`, and return each piece's job, which has any TIGHT exceptions.
+        self, packed: Sequence[Pieces], weights: Sequence[Weight], moments: Sequence[Moments] | None = None
+    ) -> list[list[_PackingJob]]:
+        """Pack `weights` into their blank pieces, and return each piece's job, which has any TIGHT exceptions.
 
-        Each thread reads a few rows at a time, and packs them while they are in its cache. `moments`, from
-        `input_moments`, guides the rounding to int4.
+        Each thread reads a few rows at a time, and packs them while they are in its cache.
         """
-        format, width, (outputs, inputs) = pieces[0].format, self._width, weight.shape
+        jobs: list[list[_PackingJob]] = []
+        tasks: list[Callable[[], None]] = []
+        for pieces, weight, own in zip(packed, weights, moments or [None] * len(weights), strict=True):
+            (outputs, inputs), depth = weight.shape, pieces[0].inputs
+            if isinstance(weight, UnreadCodes):
+                pack_rows, value_bytes = partial(self._pack_codes, pieces, weight), 1
+            else:
+                parts = (own if own is None else own[start : start + depth] for start in range(0, inputs, depth))
+                jobs.append(list(map(_PackingJob.of, pieces, parts)))
+                pack_rows, value_bytes = partial(self._pack_floats, pieces, weight, jobs[-1]), weight.dtype.itemsize
+            share = max(1, _SHARE_BYTES // (self._width * inputs * value_bytes)) * self._width
+            share = outputs if isinstance(weight, UnreadRows) and weight.is_read_whole else share
+            tasks += [partial(pack_rows, slice(first, first + share)) for first in range(0, outputs, share)]
+        list(self._executor.map(operator.call, tasks))
+        return jobs
+
+    def _pack_floats(
+        self, pieces: Pieces, weight: NDArray[Any] | UnreadRows, jobs: list[_PackingJob], outputs: slice
+    ) -> None:
+        format, width = pieces[0].format, self._width
         given = BFLOAT16 if weight.dtype == np.uint16 else plain_format(weight.dtype.name)
         stored = format if format in DTYPES else self._readable(given)
-        kernel = compile_kernel(self._target, pack, stored, format)
-        starts = range(0, inputs, pieces[0].inputs)
-        jobs = [
-            _PackingJob.of(piece, moments if moments is None else moments[start : start + piece.inputs])
-            for piece, start in zip(pieces, starts, strict=True)
-        ]
-        share = max(1, _SHARE_BYTES // (width * inputs * weight.dtype.itemsize)) * width
+        with self._compiling:
+            kernel = compile_kernel(self._target, pack, stored, format)
+        read = weight[outputs]
+        read, panels = as_float32(read) if stored is FLOAT32 else read, -(-len(read) // width)
+        for index, (piece, job) in enumerate(zip(pieces, jobs, strict=True)):
+            rows, depth = read[:, index * pieces[0].inputs :][:, : piece.inputs], piece.depth
+            if rows.shape != (panels * width, depth) or rows.strides[1] != rows.itemsize:
+                rows = np.ascontiguousarray(np.pad(rows, ((0, -len(rows) % width), (0, depth - piece.inputs))))
+            kernel(
+                job=job.record,
+                rows=rows.view(np.uint8),
+                row_bytes=rows.strides[0],
+                scratch=np.empty(4 * depth * width, np.uint8),
+                first=outputs.start // width,
+                panels=panels,
+            )
 
-        def pack_share(first: int) -> None:
-            read = weight[first : first + share]
-            read, panels = as_float32(read) if stored is FLOAT32 else read, -(-len(read) // width)
-            for piece, start, job in zip(pieces, starts, jobs, strict=True):
-                rows, depth = read[:, start : start + piece.inputs], piece.depth
-                if rows.shape != (panels * width, depth) or rows.strides[1] != rows.itemsize:
-                    rows = np.ascontiguousarray(np.pad(rows, ((0, -len(rows) % width), (0, depth - piece.inputs))))
-                kernel(
-                    job=job.record,
-                    rows=rows.view(np.uint8),
-                    row_bytes=rows.strides[0],
-                    scratch=np.empty(4 * depth * width, np.uint8),
-                    first=first // width,
-                    panels=panels,
-                )
-
-        list(self._executor.map(pack_share, range(0, outputs, share)))
-        return jobs
+    def _pack_codes(self, pieces: Pieces, weight: UnreadCodes, outputs: slice) -> None:
+        slices, start = coded.to_slices(weight[outputs], weight.coding, self._width), 0
+        for piece in pieces:
+            stop = start + piece.inputs // piece.format.slice_depth
+            for half in piece.data:
+                own = slices[:, start:stop][:, : half.shape[1]]
+                half[outputs.start // self._width :][: len(own), : own.shape[1]] = own
+                start += own.shape[1]
 
     def _readable(self, format: WeightFormat) -> WeightFormat:
         return FLOAT32 if format is FLOAT16 and not self._target.reads_float16 else format
-
-
-def calibration_sample(tokenizer: Any, vocab_size: int) -> list[int]:
-    return [token for token in tokenizer.encode(_CALIBRATION_TEXT) if token < vocab_size][:CALIBRATION_TOKENS] or [0]
-
-
-def input_moments(rows: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Return each input's variance and mean over the tokens in `rows`, as [input, 2].
-
-    Each token is first scaled to the same norm, because the first token's values can be vastly larger than the rest.
-    """
-    scaled = rows / (np.sqrt(np.einsum("ti,ti->t", rows, rows) / rows.shape[1])[:, None] + 1e-30)
-    scaled -= (mean := scaled.mean(axis=0))
-    variance = np.einsum("ti,ti->i", scaled, scaled) / len(rows)
-    # Every variance gets a floor, because an input that is small in this text may matter in another.
-    return np.stack([variance + 0.25 * np.median(variance) + 1e-6, mean], axis=1, dtype=np.float32)

@@ -11,25 +11,27 @@ from numpy.typing import NDArray
 
 from handrail.checkpoint.adapter import Adapter
 from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.quantized import UnknownFormatError
 from handrail.core.engine_request import EngineRequest, ImageSpan
+from handrail.core.errors import LoadError
 from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.planning.cache_layout import CacheSize
 from handrail.planning.memory import kv_cache_room
 from handrail.planning.plan import Quantize
-from handrail.runners.fused.adapter import FusedAdapter, lora_batch
+from handrail.runners.fused.adapter import FusedAdapter, lora_batches
 from handrail.runners.fused.cache import FusedCache, cache_layout
+from handrail.runners.fused.calibration import CALIBRATION_TOKENS, calibration_sample
 from handrail.runners.fused.decoder import Decoder, ImageRows, StepTokens
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import ForwardBatch, Segment
 from handrail.runners.fused.kernels.forward import ThreadPool, default_threads, forward
 from handrail.runners.fused.machine import Target
-from handrail.runners.fused.packer import CALIBRATION_TOKENS, calibration_sample
 from handrail.runners.fused.program import Program
-from handrail.runners.fused.support import description_of, weight_bytes
+from handrail.runners.fused.sources import Sources
+from handrail.runners.fused.support import description_of, max_batched_tokens, weight_bytes
 from handrail.runners.sampling.host import sample
 
-MAX_BATCHED_TOKENS = 288
 _CALIBRATION_BLOCKS = range(CALIBRATION_TOKENS // BLOCK_SIZE)
 _CALIBRATION_CACHE = CacheSize(len(_CALIBRATION_BLOCKS), len(_CALIBRATION_BLOCKS), 1)
 
@@ -41,13 +43,14 @@ class FusedRunner:
     def __init__(self, checkpoint: Checkpoint, quantize: Quantize = "none", cache_of: Runner | None = None) -> None:
         """Load the model. If `cache_of` is a `FusedRunner`, this is its draft model and shares its cache."""
         settings, config = checkpoint.settings, description_of(checkpoint)
+        unloaded = weight_bytes(checkpoint, quantize)
         if isinstance(cache_of, FusedRunner):
             size, cache = cache_of.cache_size, cache_of.model.cache
         else:
-            room = kv_cache_room("cpu", settings, unloaded=weight_bytes(checkpoint, quantize))
+            room = kv_cache_room("cpu", settings, unloaded=unloaded)
             size, cache = cache_layout(config).size_for(room, settings, checkpoint.context_length), None
         self.cache_size = size
-        threads = settings.threads or default_threads(available_cores(), weight_bytes(checkpoint, quantize))
+        threads = settings.threads or default_threads(available_cores(), unloaded)
         self.model = FusedModel(checkpoint, quantize, size, threads, Target.host(), cache)
         self.capabilities = RunnerCapabilities(
             name="fused",
@@ -90,12 +93,17 @@ class FusedModel:
     ) -> None:
         config = description_of(checkpoint)
         self._rope_switch, self._num_logits, self._threads = config.rope_switch, config.lm_head.out_features, threads
-        self._config, self._weights, self._target = config, checkpoint.weights, target
+        self._config, self._sources, self._target = config, Sources(checkpoint, config), target
+        self._num_mixtures, self._top_k = len(config.mixtures), config.top_k
+        try:
+            self._sources.check()  # the plan may have seen only the headers
+        except UnknownFormatError as error:
+            raise LoadError(f"The runner fused does not implement {error}. Set runner to packed.") from None
         self.own_adapter = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
         self.cache = cache or FusedCache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
-        self.max_batched_tokens = max(MAX_BATCHED_TOKENS, config.max_span if checkpoint.settings.images else 0)
+        self.max_batched_tokens = max_batched_tokens(checkpoint)
         with ThreadPoolExecutor(threads) as executor:
-            self.program = Program(checkpoint, quantize, target, self.max_batched_tokens, executor)
+            self.program = Program(config, self._sources, quantize, target, self.max_batched_tokens, executor)
             self._decoder = Decoder(config, self.program, self.cache)
             self._pool = ThreadPool(compile_kernel(target, forward, tuple(self.program.kernels)), threads)
             try:
@@ -114,7 +122,7 @@ class FusedModel:
 
     def load_adapter(self, adapter: Adapter) -> FusedAdapter:
         """Pack an adapter for this model. It changes nothing that a step uses, so any thread may call it."""
-        return FusedAdapter(adapter, self._config, self._weights, self._target)
+        return FusedAdapter(adapter, self._config, self._sources, self._target)
 
     def close(self) -> None:
         self._pool.close()
@@ -157,9 +165,6 @@ class FusedModel:
         rope_positions = np.concatenate([_rope_positions(work) for work in works]) if has_axes else None
         self._decoder.set_inputs(tokens := StepTokens(token_ids, positions, rope_positions, np.array(long), images))
         longest = max(work.start + work.size for work in works)
-        lora = logit_lora = lora_batch(adapters) if any(adapters) else None
-        if lora and len(logit_rows) < len(adapters):
-            logit_lora = lora_batch([adapters[row] for row in logit_rows])
         return ForwardBatch.record(
             rows=len(token_ids),
             positions=positions,
@@ -175,8 +180,8 @@ class FusedModel:
             segments=Segment.array(segments),
             num_splits=self._decoder.num_splits(len(token_ids), len(segments), longest, self._threads),
             deepstack=self._decoder.deepstack(tokens),
-            lora=lora,
-            logit_lora=logit_lora,
+            lora=lora_batches(adapters, logit_rows, self._num_mixtures, self._top_k) if any(adapters) else None,
+            num_bands=np.zeros(self._num_mixtures, np.int64),
         )
 
     def _places(self, work: Work) -> Iterator[tuple[int, int, int, int, int]]:

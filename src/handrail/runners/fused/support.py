@@ -3,47 +3,72 @@
 import math
 import platform
 
+from handrail.checkpoint.adapter import Adapter
 from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.expert_lora import as_plain_lora
+from handrail.checkpoint.quantized import UnknownFormatError
 from handrail.models import ModelConfig, is_described
+from handrail.models.config import Linear
 from handrail.planning.plan import Quantize
-from handrail.repo.stored import FLOATS
-from handrail.runners.fused.formats import HALVES, format_for
+from handrail.runners.fused.formats import HALVES
+from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import row_stride
+from handrail.runners.fused.sources import Sources, Unread, format_of
 
 _MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
+_MAX_BATCHED_TOKENS = 288
+_ROUTED_BUFFERS = 4
 
 
 def decline_reason(checkpoint: Checkpoint) -> str | None:
-    config = checkpoint.config
+    config, model = checkpoint.config, checkpoint.model_config
     if not is_described(config.model_type):
         return f"it has no kernels for {config.model_type} models"
     if platform.machine().lower() not in _MACHINES:
         return f"it has no kernels for {platform.machine()} processors"
     if config.own_class(checkpoint.settings.trust_remote_code):
         return "the repo brings its own model code"
-    if config.quantization:
-        return "the checkpoint is stored quantised"
-    if checkpoint.adapter and not checkpoint.adapter.plain:
-        return f"the adapter is not plain LoRA or DoRA ({checkpoint.adapter.reason})"
-    if checkpoint.model_config is None:
-        return "config.json has options that it does not implement, such as experts or settings that differ by layer"
-    if option := _missing_option(checkpoint, checkpoint.model_config):
+    if model is None:
+        return "config.json has options that it does not implement, such as settings that differ by layer"
+    adapters = (checkpoint.adapter, *(named.adapter for named in checkpoint.adapters.values()))
+    if reason := next(filter(None, (adapter and why_not_applied(adapter, model) for adapter in adapters)), None):
+        return reason
+    if option := _missing_option(checkpoint, model):
         return f"it does not implement {option}"
     return None
 
 
+def why_not_applied(adapter: Adapter, config: ModelConfig) -> str | None:
+    """Return why the kernels cannot apply an adapter, or None if they can."""
+    if as_plain_lora(adapter, config):
+        return None
+    return f"the adapter is not plain LoRA or DoRA ({adapter.reason or 'it has DoRA on experts or routers'})"
+
+
 def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
-    """Estimate the bytes that the packed weights and the adapter take. bfloat16 takes less if it fits in 12 bits."""
-    config, weights, total = description_of(checkpoint), checkpoint.weights, 0
-    sensitive = sensitive_tensors(config)
-    for name in weights:
-        shape = weights.shape(name)
-        if len(shape) != 2:
-            total += 4 * math.prod(shape)
-            continue
-        format = format_for(weights.dtype(name), quantize, sensitive=name in sensitive)
-        total += shape[0] * HALVES * format.slices(shape[1]) * format.slice_bytes
+    """Estimate the bytes that the packed weights, the adapter and any experts' buffers take.
+
+    bfloat16 takes less if it fits in 12 bits.
+    """
+    config = description_of(checkpoint)
+    sources = Sources(checkpoint, config)
+
+    def packed(weight: Unread, linear: Linear | None = None) -> int:
+        format, (outputs, inputs) = format_of(weight, quantize, linear), weight.shape
+        return outputs * HALVES * format.slices(inputs) * format.slice_bytes
+
+    tables = [config.embeddings, *([config.per_layer_embeddings.table.name] if config.per_layer_embeddings else [])]
+    linears = [each for each in config.projections if each != config.lm_head or not sources.ties_output]
+    total = sum(packed(sources.table(name)) for name in tables)
+    total += sum(packed(sources.matrix(linear), linear) * linear.num_matrices for linear in linears)
+    total += sum(4 * math.prod(shape) for shape in config.tensor_shapes().values() if len(shape) == 1)
+    if config.mixtures:
+        total += _ROUTED_BUFFERS * max_batched_tokens(checkpoint) * config.top_k * activation_stride(config) * 4
     return total + (checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0)
+
+
+def max_batched_tokens(checkpoint: Checkpoint) -> int:
+    return max(_MAX_BATCHED_TOKENS, description_of(checkpoint).max_span if checkpoint.settings.images else 0)
 
 
 def description_of(checkpoint: Checkpoint) -> ModelConfig:
@@ -51,13 +76,6 @@ def description_of(checkpoint: Checkpoint) -> ModelConfig:
     if checkpoint.model_config is None:
         raise ValueError(f"{checkpoint.name} has no description in handrail.models")
     return checkpoint.model_config
-
-
-def sensitive_tensors(config: ModelConfig) -> set[str]:
-    """Return the names of the tensors that suffer most from rounding, and so never go below 8 bits."""
-    names = {f"{linear.name}.weight" for linear in config.projections if linear.sensitive}
-    tables = [config.per_layer_embeddings.table.name] if config.per_layer_embeddings else []
-    return {*names, *tables, config.embeddings, config.output}
 
 
 def activation_stride(config: ModelConfig) -> int:
@@ -75,6 +93,10 @@ def _missing_option(checkpoint: Checkpoint, config: ModelConfig) -> str | None:
         return "query heads that do not divide among the key heads"
     if config.per_layer_embeddings and config.per_layer_embeddings.table.shape[0] < config.vocab_size:
         return "tokens without per-layer embeddings"
-    if any(checkpoint.weights.dtype(name) not in FLOATS for name in checkpoint.weights):
-        return "integer or 8-bit tensors"
+    if checkpoint.config.quantization and not Target.host().reads_float16:
+        return "stored formats on a processor without the F16C instructions"
+    try:
+        Sources(checkpoint, config).check()
+    except UnknownFormatError as error:
+        return str(error)
     return None

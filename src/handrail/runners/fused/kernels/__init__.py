@@ -9,6 +9,9 @@ from typing import Any, ClassVar
 
 from handrail.runners.fused.jit import BytePtr, Code, F32Ptr, Float, I64Ptr, Int, Struct, Value
 
+# The sets of rows that an operation may work on. A mixture's routed rows are `FIRST_ROUTED_ROWS` plus its number.
+ALL_ROWS, LOGIT_ROWS, FIRST_ROUTED_ROWS = range(3)
+
 
 class Segment(Struct):
     """Consecutive rows of one sequence, which share a pass over its keys and values."""
@@ -27,7 +30,7 @@ class Segment(Struct):
 
 
 class LoraLayer(Struct):
-    """One adapter's factors for one of the linear layers in `ModelConfig.projections`."""
+    """One adapter's factors for one of `ModelConfig.projections`. A projection of experts has one for each expert."""
 
     rank: Int  # 0 if the adapter leaves this layer alone
     scale: Float
@@ -53,6 +56,29 @@ class LoraBatch(Struct):
     shrunk: F32Ptr  # [row, place, max_rank]; a place is a layer's index among those that read the same input
 
 
+class Band(Struct):
+    """Consecutive routed rows that have the same expert."""
+
+    start: Int
+    stop: Int
+    expert: Int
+    first_group: Int  # no earlier `LoraGroup` has any of these rows
+
+
+class Routing(Struct):
+    """Where `Route` has sent a step's rows in one mixture. All mixtures share the arrays."""
+
+    mixture: Int  # its number among the model's mixtures
+    places: I64Ptr  # [row, choice]: the routed row
+    shares: F32Ptr  # [row, choice]: the weight of that row's result
+    # For each routed row:
+    sources: I64Ptr  # the row that it is a copy of
+    experts: I64Ptr
+
+    starts: I64Ptr  # each expert's first routed row, followed by their number
+    bands: Band
+
+
 class ForwardBatch(Struct):
     """The tokens of one step. Each has a row in every activation buffer."""
 
@@ -72,11 +98,10 @@ class ForwardBatch(Struct):
     segments: Segment
     num_splits: Int  # how many tasks share a segment's history; see `attention`
     deepstack: F32Ptr  # [layer, row, hidden], or None if no row has any
-    lora: LoraBatch  # None if no row has an adapter
-    logit_lora: LoraBatch  # the same for only the rows that need logits, after `GatherLogitRows`
-
-    def adapters(self, gathered: Value) -> LoraBatch:
-        return LoraBatch((gathered > 0).select(self.logit_lora.address, self.lora.address))
+    lora: LoraBatch  # one for each set of rows, or None if no row has an adapter
+    # `Route` writes each mixture's number of bands here. A thread that is late counts every operation's tasks, so what
+    # decides that count belongs to the step, and is written only once.
+    num_bands: I64Ptr
 
 
 class Kernel(ABC):

@@ -81,6 +81,7 @@ class AttentionArgs(Struct):
     pages: Pages
     gathered: Int  # whether the buffers hold only the rows that need logits
     partials: F32Ptr  # [split, row, head, partial_size], if the batch is split
+    sinks: F32Ptr  # one for each head, or None
     target: F32Ptr
 
 
@@ -119,6 +120,9 @@ class _Queries:
 
     def finish(self, code: Code, query: Value, partial: Pointer) -> None:
         size, target = self._layout.head_dim, self._layout.head(self._args.target, *self._row_and_head(query))
+        with code.when(self._args.sinks.is_set()):
+            sink, head_peak = self._args.sinks[self._row_and_head(query)[1]], partial[size]
+            partial[size + 1] = partial[size + 1] + code.exp((sink - head_peak).at_most(80.0).at_least(_NEGLIGIBLE))
         mass, gate = partial[size + 1], self.source(query) + size
         for offset, width in code.vectors(size, code.target.lanes):
             result = (partial + offset).load(width) / mass

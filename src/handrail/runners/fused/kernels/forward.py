@@ -39,6 +39,7 @@ class Op(Struct):
     args: Struct  # that kernel's `Args`
     waits: Int  # whether all earlier operations must finish first
     logit_rows_only: Int
+    copies: Int  # how many routed rows each row has become, or 1
 
 
 class Launch(Struct):
@@ -59,7 +60,7 @@ def forward(code: Code, table: Sequence[Kernel], *, launch: Launch, thread: Int)
     finished, earlier = launch.counters, Variable(code.integer(0))
     for index in code.range(launch.first, launch.stop):
         op = launch.ops[index]
-        rows = (op.logit_rows_only > 0).select(batch.logit_rows, batch.rows)
+        rows = (op.logit_rows_only > 0).select(batch.logit_rows, batch.rows) * op.copies
         tasks = _num_tasks(code, table, op, batch, rows)
         with code.when(op.waits > 0):
             _wait(code, launch, finished, earlier.get())

@@ -48,17 +48,17 @@ class LoraShrink(Kernel):
         inputs: Int
         layers: I64Ptr  # for each place, an index into an adapter's layers
         places: Int
-        gathered: Int  # whether the buffers hold only the rows that need logits
+        row_set: Int
 
     def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
         tasks = Variable(code.integer(0))
         with code.when(batch.lora.is_set()):  # without adapters, not even `args` is read from memory
-            lora = batch.adapters(args.gathered)
+            lora = batch.lora[args.row_set]
             tasks.set(lora.num_groups * args.places * _splits(lora))
         return tasks.get()
 
     def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
-        lora = batch.adapters(args.gathered)
+        lora = batch.lora[args.row_set]
         splits = _splits(lora)
         group, place = lora.groups[task // splits // args.places], task // splits % args.places
         layer = group.layers[args.layers[place]]
@@ -83,13 +83,23 @@ class LoraExpand(Struct):
     layer: Int
     place: Int  # the layer's index in `LoraShrink.Args.layers`
     adds: Int  # 0 for a matrix's later pieces, which get DoRA's scales but no second LoRA term
-    gathered: Int
+    row_set: Int
 
-    def apply(self, code: Code, batch: ForwardBatch, first: Value, rows: Value, panel: Value, sums: Pointer) -> None:
+    def apply(
+        self,
+        code: Code,
+        batch: ForwardBatch,
+        first_group: Value,
+        first: Value,
+        rows: Value,
+        panel: Value,
+        sums: Pointer,
+    ) -> None:
         """Apply each row's adapter to sums[rows, width], which holds one panel's sums from row `first` on."""
-        lora = batch.adapters(self.gathered)
-        for index in code.range(0, lora.num_groups):
-            group = lora.groups[index]
+        lora, index = batch.lora[self.row_set], Variable(first_group)
+        for _ in code.loop(lambda: index.get() < lora.num_groups):
+            group = lora.groups[index.get()]
+            index.set((group.stop < first + rows).select(index.get() + 1, lora.num_groups))
             start, stop = group.start.at_least(first), group.stop.at_most(first + rows)
             layer = group.layers[self.layer]
             with code.when(start < stop), code.when(layer.rank > 0):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from handrail.runners.fused.formats import BFLOAT16, GROUP, HALVES, TIGHT, WeightFormat
+from handrail.runners.fused.formats import BFLOAT16, GROUP, HALVES, TIGHT, WeightFormat, decoded_format
 from handrail.runners.fused.jit import (
     I8,
     I32,
@@ -19,7 +19,7 @@ from handrail.runners.fused.jit import (
     Value,
     Variable,
 )
-from handrail.runners.fused.kernels import ForwardBatch, Kernel, tight
+from handrail.runners.fused.kernels import ForwardBatch, Kernel, Routing, coded, tight
 from handrail.runners.fused.kernels.activations import gelu, silu
 from handrail.runners.fused.kernels.integer import GROUP_WORDS
 from handrail.runners.fused.kernels.lora import LoraExpand
@@ -43,6 +43,7 @@ class Panels(Struct):
 
     data: BytePtr
     panels: Int
+    inputs: Int
     slices: Int
     panel_bytes: Int  # in one half
     # For TIGHT:
@@ -68,7 +69,8 @@ class Epilogue(IntEnum):
 class Matmul(Kernel):
     """A linear layer: target = epilogue((adapted(source @ weight.T) + bias) * multiplier).
 
-    One task multiplies a band of rows by one panel, a tile of rows at a time.
+    One task multiplies a band of rows by one panel, a tile of rows at a time. If the rows are routed, each band
+    takes its own expert's weights.
     """
 
     format: WeightFormat
@@ -77,8 +79,9 @@ class Matmul(Kernel):
 
     class Args(Struct):
         source: F32Ptr  # for int8 and int4, the output of `QuantizeRows`
-        weight: Panels
-        bias: F32Ptr  # or None
+        weight: Panels  # one for each expert
+        bias: F32Ptr  # whole panels for each expert, or None
+        routing: Routing  # None unless the rows are routed
         lora: LoraExpand
         multiplier: Float
         epilogue: Int
@@ -87,18 +90,28 @@ class Matmul(Kernel):
         task_rows: Int
 
     def num_tasks(self, code: Code, args: Args, batch: ForwardBatch, rows: Value) -> Value:
-        return args.weight.panels * rows.ceil_div(args.task_rows)
+        bands = Variable(rows.ceil_div(args.task_rows))
+        with code.when(args.routing.is_set()):
+            bands.set(batch.num_bands[args.routing.mixture])
+        return args.weight.panels * bands.get()
 
     def run(self, code: Code, *, args: Args, batch: ForwardBatch, rows: Int, task: Int) -> None:
         width, most = panel_width(code.target), tile_rows(code.target)
         sums = code.stack(HALVES * most * width)
-        scratch = code.stack((self.max_inputs + 16) * width // BFLOAT16.cell_weights, I32)
+        unpacked = decoded_format(self.format) if self.format.coding else BFLOAT16
+        scratch = code.stack(HALVES * unpacked.slices(self.max_inputs + 16) * unpacked.slice_bytes * width // 4, I32)
         panels = args.weight.panels
         panel, band, bands = task % panels, task // panels, rows.ceil_div(args.task_rows)
 
         # Rows are divided evenly among bands and tiles: two tiles of 8 rows run faster than one of 12 and one of 4.
-        start = rows * band // bands
-        height = rows * (band + 1) // bands - start
+        values = (rows * band // bands, rows * (band + 1) // bands, code.integer(0), code.integer(0))
+        variables = [Variable(value) for value in values]
+        with code.when(args.routing.is_set()):
+            own = args.routing.bands[band]
+            for variable, value in zip(variables, (own.start, own.stop, own.expert, own.first_group), strict=True):
+                variable.set(value)
+        start, stop, expert, first_group = (variable.get() for variable in variables)
+        height = stop - start
         tiles = height.ceil_div(tile_rows(code.target, self.format))
         for tile in code.range(0, tiles):
             first = start + height * tile // tiles
@@ -109,7 +122,7 @@ class Matmul(Kernel):
                 self.stride,
                 source=args.source + first * self.stride,
                 rows=size,
-                matrix=args.weight,
+                matrix=args.weight[expert],
                 panel=panel,
                 sums=sums,
                 tile=tile,
@@ -117,10 +130,10 @@ class Matmul(Kernel):
                 scratch=scratch,
             )
             with code.when(batch.lora.is_set()):
-                args.lora.apply(code, batch, first, size, panel, sums)
+                args.lora.apply(code, batch, first_group, first, size, panel, sums)
             for row in code.range(0, size):
                 target = args.target + ((first + row) * args.target_stride + panel * width)
-                _epilogue(code, args, (sums + row * width).load(width), panel * width, target)
+                _epilogue(code, args, (sums + row * width).load(width), (expert * panels + panel) * width, target)
 
 
 def _epilogue(code: Code, args: Matmul.Args, total: Value, column: Value, target: Pointer) -> None:
@@ -165,9 +178,10 @@ def _product(
     pace = code.integer(format.slice_bytes * width).ceil_div(tiles)
 
     def multiply(read_as: WeightFormat, first_half: Pointer, distance: Value, slices: Value, pace: Value) -> None:
-        for height in code.switch(rows, range(1, tile_rows(code.target, format) + 1)):
+        least = 1 if read_as is format else most // 2  # only several tiles share an unpacked panel, and none is small
+        for height in code.switch(rows, range(least, tile_rows(code.target, format) + 1)):
             code.call(
-                multiply_tile,
+                coded.multiply_tile if format.coding else multiply_tile,
                 read_as,
                 height,
                 stride,
@@ -181,8 +195,18 @@ def _product(
                 pace=pace,
             )
 
-    if format is not TIGHT:
+    if format.coding:
+        groups, decoded = matrix.inputs // format.slice_depth, decoded_format(format)
+        with code.when(tiles.equals(1)):
+            multiply(format, cells, half_bytes, groups, pace)
+        with code.when(tiles > 1):
+            with code.when(tile.equals(0)):
+                target = scratch.cast(I8)
+                code.call(coded.decode, format, cells=cells, half_bytes=half_bytes, slices=groups, target=target)
+            multiply(decoded, scratch.cast(I8), matrix.slices * (decoded.slice_bytes * width), groups, pace)
+    elif format is not TIGHT:
         multiply(format, cells, half_bytes, matrix.slices, pace)
+    if format is not TIGHT:
         for offset in code.range(0, rows * width, width):
             sums[offset] = (sums + offset).load(width) + (sums + (offset + most * width)).load(width)
         return

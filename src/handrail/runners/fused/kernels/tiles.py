@@ -8,11 +8,11 @@ from handrail.runners.fused.kernels import integer, tight
 from handrail.runners.fused.machine import Target
 
 FEW_ROWS = 2  # a tile of at most this many rows takes both halves of a panel at once
-_VECTORS = 2  # vectors in a panel's width
+VECTORS = 2  # vectors in a panel's width
 
 
 def panel_width(target: Target) -> int:
-    return _VECTORS * target.lanes
+    return VECTORS * target.lanes
 
 
 def tile_rows(target: Target, format: WeightFormat | None = None) -> int:
@@ -21,8 +21,8 @@ def tile_rows(target: Target, format: WeightFormat | None = None) -> int:
     Their sums take three quarters of the registers, or half in integer products, whose operands need more.
     """
     if format and format.group:
-        return target.registers // 2 // _VECTORS
-    return target.registers * 3 // 4 // _VECTORS
+        return target.registers // 2 // VECTORS
+    return target.registers * 3 // 4 // VECTORS
 
 
 def cell_weights(code: Code, format: WeightFormat, cells: Pointer) -> Iterator[list[Value]]:
@@ -30,10 +30,10 @@ def cell_weights(code: Code, format: WeightFormat, cells: Pointer) -> Iterator[l
     lanes = code.target.lanes
 
     def vectors(element: object) -> list[Pointer]:
-        return [cells.cast(element) + lanes * vector for vector in range(_VECTORS)]
+        return [cells.cast(element) + lanes * vector for vector in range(VECTORS)]
 
     if format is TIGHT:
-        for words in zip(*(tight.read_pairs(at, _VECTORS * lanes, lanes) for at in vectors(I32)), strict=True):
+        for words in zip(*(tight.read_pairs(at, VECTORS * lanes, lanes) for at in vectors(I32)), strict=True):
             yield [tight.widen(word << 16) for word in words]
             yield [tight.widen(word) for word in words]
     elif format is BFLOAT16:
@@ -92,7 +92,7 @@ class _FloatSums:
 
     def __init__(self, code: Code, format: WeightFormat, rows: int, stride: int, target: Pointer) -> None:
         self.code, self.format, self.stride, self.target = code, format, stride, target
-        self.totals = [[Variable(code.floats(0, code.target.lanes)) for _ in range(_VECTORS)] for _ in range(rows)]
+        self.totals = [[Variable(code.floats(0, code.target.lanes)) for _ in range(VECTORS)] for _ in range(rows)]
 
     def add(self, cells: Pointer, inputs: Pointer) -> None:
         """Add the products of one slice of weights with its inputs."""
@@ -116,14 +116,14 @@ class _IntegerSums:
     def __init__(self, code: Code, format: WeightFormat, rows: int, stride: int, target: Pointer) -> None:
         self.code, self.format, self.rows, self.stride, self.target = code, format, rows, stride, target
         self.dot = integer.dot_for(code.target)(code, format)
-        for index in range(rows * _VECTORS):
+        for index in range(rows * VECTORS):
             target[index * code.target.lanes] = code.floats(0, code.target.lanes)
 
     def add(self, cells: Pointer, inputs: Pointer) -> None:
         code, dot, lanes, width = self.code, self.dot, self.code.target.lanes, panel_width(self.code.target)
         rows = [inputs.cast(I32) + row * self.stride for row in range(self.rows)]
         starts = [row[integer.START].splat(lanes) if dot.zero else code.lane_numbers(lanes).like(0) for row in rows]
-        sums = [[Variable(start) for _ in range(_VECTORS)] for start in starts]
+        sums = [[Variable(start) for _ in range(VECTORS)] for start in starts]
 
         # These count words of four inputs. Unrolled further, the code would take longer to compile and run no faster.
         at_once = dot.inputs_at_once // 4
@@ -139,7 +139,7 @@ class _IntegerSums:
                         for vector, total in zip(vectors, totals, strict=True):
                             total.set(dot.add(total.get(), vector, loaded.shuffle([word] * lanes)))
 
-        stored = [(cells.cast(I16) + vector * lanes).load(lanes) for vector in range(_VECTORS)]
+        stored = [(cells.cast(I16) + vector * lanes).load(lanes) for vector in range(VECTORS)]
         scales = [(each.to(I32) << 16).bitcast(F32) for each in stored]
         for index, (row, totals) in enumerate(zip(rows, sums, strict=True)):
             own_scale = row.cast(F32)[integer.SCALE].splat(lanes)
@@ -153,7 +153,7 @@ class _IntegerSums:
     def _weights(self, cells: Pointer, word: int) -> list[list[Value]]:
         """Return the weights that multiply this word of four inputs, for each vector of a panel's width."""
         lanes, (cell, nibble) = self.code.target.lanes, divmod(word, self.format.cell_weights // 4)
-        stored = [(cells + (cell * _VECTORS + vector) * lanes).load(lanes) for vector in range(_VECTORS)]
+        stored = [(cells + (cell * VECTORS + vector) * lanes).load(lanes) for vector in range(VECTORS)]
         if self.format is INT4:
             stored = [(each >> 4 if nibble else each) & 0x0F0F0F0F for each in stored]
         return [self.dot.weights(each) for each in stored]

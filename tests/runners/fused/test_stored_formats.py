@@ -1,0 +1,65 @@
+"""Checkpoints that are stored quantised, on `fused`. The oracle is transformers on the dequantised weights."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from handrail.runners.fused.machine import Target
+from handrail.runners.fused.support import decline_reason, weight_bytes
+from tests.runners.fused.test_model import IDS, Wide, assert_same_bits_however_cut, fused, work
+from tests.support.models import logits_of
+from tests.support.quantized import FORMATS, save_quantized
+from tests.support.uploads import edit_json, edit_tensors, opened, small, upload_adapter
+
+pytestmark = pytest.mark.once
+
+# The MLP's inputs make an odd number of groups, and more than one piece.
+SIZES = {"hidden_size": 256, "intermediate_size": 2688, "initializer_range": 0.05}
+
+
+def with_adapter(tmp_path, format, skip=("lm_head",), **options):
+    """Save a quantised base with an adapter on every layer, and return peft's model on the dequantised weights."""
+    reference = save_quantized(format, small(**SIZES), tmp_path / "base", skip)
+    options = {"r": 3, "lora_alpha": 0.3, "target_modules": "all-linear"} | options
+    reference = upload_adapter(tmp_path / "adapter", tmp_path / "plain", model=reference, **options)
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=str(tmp_path / "base"))
+    return reference
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stored_format_gives_the_logits_of_its_dequantised_weights(tmp_path, format):
+    reference = save_quantized(format, small(**SIZES), tmp_path)
+    with fused(tmp_path) as model:
+        np.testing.assert_allclose(assert_same_bits_however_cut(model), logits_of(reference, IDS), atol=2e-4)
+    assert weight_bytes(opened(tmp_path), "none") < 1.3 * (tmp_path / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_on_a_base_with_some_layers_unrounded_equals_peft(tmp_path, use_dora):
+    reference = with_adapter(tmp_path, "nf4", skip=("0.self_attn.k_proj", "1.mlp.gate_proj"), use_dora=use_dora)
+    with fused(tmp_path / "adapter") as model:
+        np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=3e-4)
+
+
+@pytest.mark.parametrize("features", [{"avx512f"}, set()])
+def test_other_widths_of_vector_give_the_same_model(tmp_path, features):
+    host, reference = Target.host(), save_quantized("nf4", small(**SIZES), tmp_path)
+    target = Wide(host.triple, host.cpu, host.features | features if features else host.features & {"fma", "f16c"})
+    with fused(tmp_path, threads=1, target=target) as model:
+        np.testing.assert_allclose(assert_same_bits_however_cut(model), logits_of(reference, IDS), atol=2e-4)
+
+
+def test_a_tensor_that_is_not_understood_is_named(tmp_path):
+    save_quantized("nf4", small(**SIZES), tmp_path)
+    name = "model.layers.0.mlp.up_proj.rotation"
+    edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors | {name: torch.ones(2)})
+    assert name in decline_reason(opened(tmp_path))
+
+
+def test_a_qlora_starts_without_torch(tmp_path):
+    with_adapter(tmp_path, "nf4")
+    code = "import handrail, sys; handrail.EndpointHandler(sys.argv[1])({'inputs': 'Hi'}); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "adapter"], check=True)
