@@ -11,7 +11,7 @@ from handrail.core.settings import Settings
 from handrail.core.settings_sources import SettingsSources
 from handrail.deploy.settings_file import presets
 from handrail.planning.cache_layout import CacheLayout
-from handrail.planning.hardware import GB, named_hardware, this_machine
+from handrail.planning.hardware import GB, PACKAGES, named_hardware, this_machine
 from handrail.planning.memory import MemoryEstimate, estimate_memory
 from handrail.planning.plan import make_plan
 from tests.support.uploads import edit_json, edit_tensors, opened
@@ -162,6 +162,36 @@ def test_the_preset_json_extractor_keeps_the_whole_ladder(released):
 
 def test_a_4_bit_draft_needs_no_fallback_as_it_changes_no_answer():
     assert plan(LLAMA, "cpu-32gb", draft_model="self").usable[0].draft.quantize == "int4"
+
+
+def test_experts_that_torch_cannot_round_rule_out_only_its_options():
+    needs = replace(LLAMA, unrounded_experts=True)
+    assert str(plan(needs, "cpu-12gb").usable[0]) == "float32 on the CPU, 8-bit weights, fused kernels"
+    assert plan(needs, "cpu-32gb", draft_model="self").usable[0].draft.fused
+    assert {option.quantize for option in plan(needs, "t4").options if option.gpus} == {"none"}
+    on_gpu, on_cpu = plan(needs, "l4", quantize="int8").options
+    assert "cannot be rounded" in on_gpu.obstacle and on_cpu.fused and not on_cpu.obstacle
+    drafted, plain, *_ = plan(needs, "a100", draft_model="self").options
+    assert "cannot be rounded" in drafted.obstacle and plain.costs == ("leaves out draft_model",)
+    for torch_only in ({"device": "cuda"}, {"runner": "packed"}, {"dtype": "bfloat16"}):
+        for name, value in (("quantize", "int8"), ("draft_model", "self")):
+            with pytest.raises(LoadError, match=f"{name} is .*cannot be rounded"):
+                plan(needs, "l4", **torch_only, **{name: value})
+    with pytest.raises(LoadError, match="loosen device, dtype, quantize"):
+        plan(needs, "cpu-2gb")
+
+
+@pytest.mark.parametrize("stored_format", PACKAGES)
+def test_fused_needs_no_package_for_a_stored_format(stored_format):
+    needs = replace(STORED_NF4, stored_format=stored_format, fused_bytes={"none": 5 * GB}, fused_declines=None)
+    cpu, gpu = (replace(machine(name), packages=frozenset(), bitsandbytes_on_cpu=False) for name in ("cpu", "t4"))
+    for found in (plan(needs, cpu), plan(needs, gpu, device="cpu"), plan(needs, gpu, runner="fused")):
+        assert found.usable[0].fused and not found.usable[0].needs_bitsandbytes and not found.notes
+    for hardware, settings in ((gpu, {}), (cpu, {"runner": "packed"}), (cpu, {"dtype": "bfloat16"})):
+        with pytest.raises(LoadError, match="to requirements.txt"):
+            plan(needs, hardware, **settings)
+    draft = plan(replace(LLAMA, draft=needs), replace(cpu, host_memory=32 * GB), draft_model="small").usable[0].draft
+    assert (draft.fused, draft.quantize) == (True, "none")
 
 
 def test_missing_flash_attention_is_explained():

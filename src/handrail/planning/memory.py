@@ -45,7 +45,7 @@ class MemoryEstimate:
     tower_values: int = 0
     tower_fixed_bytes: int = 0  # the bytes of the tower's tensors that were stored quantised
     adapter_room: int = 0  # the bytes to keep free for named adapters
-    unrounded_experts: bool = False  # the model has experts that are not linear layers, so `quantize` skips them
+    unrounded_experts: bool = False  # the model has experts that only `fused` can round
     draft: "MemoryEstimate | None" = None  # the draft model's estimate, unless the model drafts for itself
 
 

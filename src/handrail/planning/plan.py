@@ -72,8 +72,8 @@ class LoadOption:
 
     @property
     def needs_bitsandbytes(self) -> bool:
-        made_at_load = self.quantize != "none" and not self.fused and not self.weight_only_int8
-        return made_at_load or self.stored_format == "bitsandbytes"
+        made_at_load = self.quantize != "none" and not self.weight_only_int8
+        return not self.fused and (made_at_load or self.stored_format == "bitsandbytes")
 
     @property
     def memory(self) -> str:
@@ -98,7 +98,7 @@ class Plan:
 def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Plan:
     """List the ways to load a model, best first. Raise LoadError if none of them can be used."""
     _refuse_conflicts(estimate, hardware, settings)
-    wants_gpu = settings.device in ("auto", "cuda") and settings.runner != "fused"
+    wants_gpu = _wants_gpu(settings)
     options = list(_gpu_options(estimate, hardware, settings)) if wants_gpu and hardware.gpus else []
     if settings.device == "mps":
         dtype = _half(estimate, has_bfloat16=True) if settings.dtype == "auto" else settings.dtype
@@ -119,6 +119,16 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
     if not plan.usable:
         raise _nothing_fits(plan, estimate, hardware)
     return plan
+
+
+def _wants_gpu(settings: Settings) -> bool:
+    return settings.device in ("auto", "cuda") and settings.runner != "fused"
+
+
+def _offers_fused(estimate: MemoryEstimate, settings: Settings) -> bool:
+    """Return whether the plan has options on the CPU, and `fused` runs them."""
+    allowed = settings.runner in ("auto", "fused") and settings.dtype in ("auto", "float32")
+    return bool(estimate.fused_bytes) and allowed and settings.device in ("auto", "cpu")
 
 
 def _costs_of_the_cpu(hardware: Hardware) -> tuple[str, ...]:
@@ -149,27 +159,30 @@ def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Se
             f"quantize is {settings.quantize}, but the checkpoint is already quantised ({estimate.stored_format}) and "
             "keeps its format. Unset quantize."
         )
-    needed = PACKAGES.get(estimate.stored_format or "", {})
+    fused = _offers_fused(estimate, settings)
+    # `fused` needs no package, but a missing one is no reason to leave a GPU idle.
+    only_fused = fused and not (hardware.gpus and _wants_gpu(settings))
+    needed = {} if only_fused else PACKAGES.get(estimate.stored_format or "", {})
     if fixes := [f"{_ADD.format(line)}." for module, line in needed.items() if module not in hardware.packages]:
         raise LoadError(f"The checkpoint is stored in the {estimate.stored_format} format. {' '.join(fixes)}")
     if settings.draft_model == "self" and (settings.quantize == "int4" or estimate.stored_format):
         raise SettingsError(
             'draft_model is "self", which is a 4-bit copy, and the model is quantised already. Name a smaller model.'
         )
-    if estimate.unrounded_experts and settings.quantize not in ("auto", "none"):
+    if estimate.unrounded_experts and not fused and settings.quantize not in ("auto", "none"):
         raise SettingsError(
             f"quantize is {settings.quantize}, but {_UNROUNDED_EXPERTS}. Unset quantize, or serve a checkpoint that "
             "is stored quantised."
         )
-    if estimate.unrounded_experts and settings.draft_model == "self":
+    if estimate.unrounded_experts and not fused and settings.draft_model == "self":
         raise SettingsError(
             f'draft_model is "self", which is a 4-bit copy, but {_UNROUNDED_EXPERTS}. Name a smaller model.'
         )
 
 
-def _choices(estimate: MemoryEstimate, settings: Settings) -> tuple[Quantize, ...]:
+def _choices(estimate: MemoryEstimate, settings: Settings, fused: bool = False) -> tuple[Quantize, ...]:
     """Return the values of `quantize` to try, the most exact first."""
-    if estimate.stored_format or estimate.unrounded_experts:
+    if estimate.stored_format or (estimate.unrounded_experts and not fused and settings.quantize == "auto"):
         return ("none",)
     return _ALL if settings.quantize == "auto" else (settings.quantize,)
 
@@ -210,13 +223,11 @@ def _has_room(gpu: Gpu) -> bool:
 
 
 def _cpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Iterator[LoadOption]:
-    choices = _choices(estimate, settings)
-    if estimate.fused_bytes and settings.runner in ("auto", "fused") and settings.dtype in ("auto", "float32"):
+    fused = _offers_fused(estimate, settings)
+    choices = _choices(estimate, settings, fused)
+    if fused:
         for quantize in choices:
-            option = _option(estimate, hardware, settings, "cpu", (), "float32", quantize)
-            weights = estimate.fused_bytes[quantize]
-            need = option.need_bytes - option.weight_bytes + weights
-            yield replace(option, fused=True, attention=None, weight_bytes=weights, need_bytes=need)
+            yield _option(estimate, hardware, settings, "cpu", (), "float32", quantize, fused=True)
     elif settings.dtype != "auto":
         yield from (_option(estimate, hardware, settings, "cpu", (), settings.dtype, quantize) for quantize in choices)
     else:
@@ -234,21 +245,28 @@ def _option(
     gpus: tuple[int, ...],
     dtype: str,
     quantize: Quantize,
+    fused: bool = False,
 ) -> LoadOption:
-    """Return the option that loads the model through transformers with this device, type and quantisation."""
-    width = _BYTES[dtype]
-    linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
-    weights = linear + estimate.other_values * width + estimate.fixed_bytes
+    """Return the option with this device, type and quantisation, which loads through transformers unless `fused`."""
+    weights = estimate.fused_bytes[quantize] if fused else _torch_weight_bytes(estimate, dtype, quantize)
     frees = [hardware.gpus[index].free for index in gpus]
     work = sum(working_bytes(device, free) for free in frees or [0])
     room = sum(frees) if gpus else hardware.mps_memory if device == "mps" else hardware.host_memory
     unasked = quantize != "none" and settings.quantize == "auto"
     costs = (_rounding_cost(quantize),) if unasked else ()
-    attention = "sdpa" if "sdpa" in estimate.attention else "eager"
+    attention = None if fused else "sdpa" if "sdpa" in estimate.attention else "eager"
     need = weights + _cache_bytes(estimate, settings, dtype) + work
+    unrounded = estimate.unrounded_experts and quantize != "none" and not fused
+    obstacle = f"cannot be loaded, as {_UNROUNDED_EXPERTS}" if unrounded else None
     return LoadOption(
-        False, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, need, room, costs
+        fused, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, need, room, costs, obstacle
     )
+
+
+def _torch_weight_bytes(estimate: MemoryEstimate, dtype: str, quantize: Quantize) -> int:
+    width = _BYTES[dtype]
+    linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
+    return linear + estimate.other_values * width + estimate.fixed_bytes
 
 
 def _rounding_cost(quantize: Quantize) -> str:
@@ -270,13 +288,12 @@ def _draft_options(
     """
     own = estimate.draft or estimate
     fused = option.fused and bool(own.fused_bytes)
-    quantize: Quantize = "int4" if own is estimate else "int8" if fused else "none"
+    quantize: Quantize = "int4" if own is estimate else "int8" if fused and not own.stored_format else "none"
     if own is not estimate or option.quantize != "int4":
-        draft = _option(own, hardware, settings, option.device, option.gpus, option.dtype, quantize)
-        weights = own.fused_bytes[quantize] if fused else draft.weight_bytes
+        draft = _option(own, hardware, settings, option.device, option.gpus, option.dtype, quantize, fused)
         tokens = min(own.context_length, estimate.context_length)
         cache = 0 if own is estimate else _cache_bytes(own, draft_settings(settings, tokens), option.dtype)
-        draft = replace(draft, fused=fused, weight_bytes=weights, need_bytes=weights + cache, costs=())
+        draft = replace(draft, need_bytes=draft.weight_bytes + cache, costs=())
         yield replace(option, draft=_judged(draft, hardware, settings), need_bytes=option.need_bytes + draft.need_bytes)
     yield replace(option, costs=(*option.costs, "leaves out draft_model"))
 
@@ -292,6 +309,8 @@ def _tower_options(options: list[LoadOption], estimate: MemoryEstimate) -> Itera
 
 def _judged(option: LoadOption, hardware: Hardware, settings: Settings) -> LoadOption:
     """Return the option with its `obstacle` set to the reason that it cannot be used, if there is one."""
+    if option.obstacle:
+        return option
     obstacle = None
     bitsandbytes = option.needs_bitsandbytes
     if option.need_bytes > option.room_bytes:
@@ -323,7 +342,7 @@ def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardwa
         else:
             cause = "it does not take float32" if best.dtype == "float32" else "this family does not support it"
         yield f"Attention is {best.attention}, not flash attention: {cause}."
-    if estimate.stored_format == "compressed-tensors":
+    if estimate.stored_format == "compressed-tensors" and not best.fused:
         yield f"transformers unpacks compressed-tensors' integers to {best.dtype}, so they save no memory or time."
     if best.device != "cpu" and estimate.stored_dtype != best.dtype != "float32" and not estimate.stored_format:
         yield f"The weights are stored in {estimate.stored_dtype} and converted to {best.dtype}."
@@ -333,7 +352,7 @@ def _nothing_fits(plan: Plan, estimate: MemoryEstimate, hardware: Hardware) -> L
     lines = "".join(f"\n  {option}: {option.obstacle}." for option in plan.options)
     if all(option.need_bytes <= option.room_bytes for option in plan.options):
         fix = ""
-    elif estimate.unrounded_experts:
+    elif estimate.unrounded_experts and not any(option.fused for option in plan.options):
         fix = (
             "\nUse a machine with more memory, or a checkpoint that is stored quantised. The setting quantize cannot "
             f"help, as {_UNROUNDED_EXPERTS}."
