@@ -21,7 +21,11 @@ from handrail.core.resources import available_cores
 from handrail.opening.checkpoint import open_checkpoint
 from handrail.runners.fused.machine import Target
 
-MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+MODELS = [
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+]
 REFERENCE = "transformers float32"  # the system that KL divergences are measured from
 WORK = {"decode": bench.DECODE, "long": bench.LONG, "batch": bench.DECODE_16, "prompt": bench.PROMPT}
 # name: (module, class, precision, the llama.cpp format that it is compared with)
@@ -89,8 +93,10 @@ def compare(model, args, scratch):
     scratch.mkdir(parents=True, exist_ok=True)
     ids = checkpoint.tokenizer.encode(Path(__file__).with_name("prose.txt").read_text())[:512]
     speeds, kl, notes, exact = {key: {} for key in args.work}, {}, [], None
+    # ONNX GenAI's converter is given only dense models.
+    wanted = [name for name in args.systems if not (checkpoint.model_config.mixtures and name.startswith("ONNX"))]
     for precision in dict.fromkeys(system[3] for system in SYSTEMS.values()):
-        names = [name for name in SYSTEMS if name in args.systems and SYSTEMS[name][3] == precision]
+        names = [name for name in SYSTEMS if name in wanted and SYSTEMS[name][3] == precision]
         if not names:
             continue
         systems = {name: load(name, checkpoint.folder, args.threads, scratch) for name in names}
@@ -107,7 +113,7 @@ def compare(model, args, scratch):
     print(f"\n{checkpoint.name}, on {args.threads} threads of {Target.host().cpu}\n")
     print("| System |", *(f"{WORK[key].title} |" for key in args.work), "KL |")
     print("|---" * (len(args.work) + 2) + "|")
-    for name in args.systems:
+    for name in wanted:
         print(f"| {name} |", *(f"{cell(speeds[key], name)} |" for key in args.work), f"{kl.get(name, '')} |")
     print("", *notes, sep="\n", flush=True)
     print(json.dumps(speeds), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""llama.cpp through its C interface, as llama-cpp-python compiles it for this CPU. Llama-family checkpoints only."""
+"""llama.cpp through its C interface, as llama-cpp-python compiles it for this CPU. For Llama and GraniteMoE only."""
 
 import ctypes
 import json
@@ -108,22 +108,35 @@ def _write_gguf(folder, file):
         "attention.head_count": "num_attention_heads",
         "attention.head_count_kv": "num_key_value_heads",
     }
-    out = gguf.GGUFWriter(file, "llama")
+    family, scales = config["model_type"], {"attention.layer_norm_rms_epsilon": "rms_norm_eps"}
+    if family == "granitemoe":
+        counts |= {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
+        scales |= {"embedding_scale": "embedding_multiplier", "residual_scale": "residual_multiplier"}
+        scales |= {"attention.scale": "attention_multiplier", "logit_scale": "logits_scaling"}
+    out = gguf.GGUFWriter(file, family)
     for key, name in counts.items():
-        out.add_uint32(f"llama.{key}", config[name])
-    out.add_float32("llama.rope.freq_base", config.get("rope_parameters", config)["rope_theta"])
-    out.add_float32("llama.attention.layer_norm_rms_epsilon", config["rms_norm_eps"])
+        out.add_uint32(f"{family}.{key}", config[name])
+    for key, name in scales.items():
+        out.add_float32(f"{family}.{key}", config[name])
+    out.add_float32(f"{family}.rope.freq_base", config.get("rope_parameters", config)["rope_theta"])
     out.add_string("tokenizer.ggml.model", "none")
 
     # RoPE pairs dimension d with d + half a head in transformers, and with its neighbour in llama.cpp.
     paired = np.arange(head_size).reshape(2, -1).T.ravel()
-    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    architecture = gguf.MODEL_ARCH.LLAMA if family == "llama" else gguf.MODEL_ARCH.GRANITE_MOE
+    renamed = gguf.TensorNameMap(architecture, config["num_hidden_layers"])
     for shard in sorted(folder.glob("*.safetensors")):
         for name, stored in tensors_in(shard).items():
             array = as_float32(stored.read())
             if ".q_proj." in name or ".k_proj." in name:
                 array = array.reshape(-1, head_size, array.shape[1])[:, paired].reshape(array.shape)
-            target = renamed.get_name(name.removesuffix(".weight")) + ".weight"
-            out.add_tensor(target, array.astype(np.float16) if array.ndim == 2 else array)
+            if ".input_linear." in name:  # the experts' gate and up projections, which llama.cpp keeps apart
+                names = (f"blk.{name.split('.')[2]}.ffn_{part}_exps" for part in ("gate", "up"))
+                parts = dict(zip(names, np.split(array, 2, axis=1), strict=True))
+            else:
+                parts = {renamed.get_name(name.removesuffix(".weight")): array}
+            for target, part in parts.items():
+                stays = part.ndim == 1 or ".router." in name
+                out.add_tensor(f"{target}.weight", part if stays else part.astype(np.float16))
     for write in (out.write_header_to_file, out.write_kv_data_to_file, out.write_tensors_to_file, out.close):
         write()

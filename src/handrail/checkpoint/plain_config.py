@@ -17,7 +17,9 @@ INERT = {"attention_dropout": 0.0, "initializer_range": 0.02, "pretraining_tp": 
 _ASK_FOR_MORE = ("quantization_config", "quantization", "is_encoder_decoder", "thinker_config")
 # transformers also checks some options that no `ModelArgs` reads. The ending of a name tells what the option may hold.
 _HOLDS_TEXT = re.compile(r"(type|version|path|name|class|implementation|act|activation)$")
-_HOLDS_FRACTION = re.compile(r"(dropout|pdrop|eps|theta|factor|scale|softcapping|temperature|top_p|penalty)$")
+_HOLDS_FRACTION = re.compile(
+    r"(dropout|pdrop|eps|theta|factor|scale|softcapping|temperature|top_p|penalty|coef|noise)$"
+)
 _HOLDS_SOMETHING = re.compile(r"((image|video|vision|audio)_\w*(id|index|layer)|merge_size|bias|act|pdrop)$")
 
 

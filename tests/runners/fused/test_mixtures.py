@@ -1,6 +1,5 @@
 """Mixtures of experts on `fused`. test_model.py compares each family's plain logits with transformers'."""
 
-import copy
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,14 +9,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from handrail import EndpointHandler, LoadError
+from handrail import LoadError
 from handrail.checkpoint.expert_names import renamed
 from handrail.checkpoint.versions import IS_5
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.support import decline_reason
 from tests.runners.fused.test_model import IDS, MIXTURES, Wide, assert_same_bits_however_cut, built, fused, saved, work
 from tests.support.models import logits_of
-from tests.support.uploads import edit_json, edit_tensors, opened, upload_adapter
+from tests.support.uploads import edit_tensors, opened, upload_adapter
 
 ROUTERS = {"granitemoe": "router.weight", "gpt_oss": "router.weight"}
 
@@ -82,7 +81,9 @@ def test_lora_on_attention_routers_and_experts_equals_peft(tmp_path, family):
 @pytest.mark.parametrize("family", ["qwen3_moe"])
 def test_named_adapters_in_one_step_each_get_their_own_bits(tmp_path, family):
     references = {"a": adapted(tmp_path, family, "a"), "b": adapted(tmp_path, family, "b", r=6)}
-    references["c"] = adapted(tmp_path, family, "c", target_modules=["v_proj"], **{"target_parameters": None} if IS_5 else {})
+    references["c"] = adapted(
+        tmp_path, family, "c", target_modules=["v_proj"], **{"target_parameters": None} if IS_5 else {}
+    )
     checkpoint = opened(tmp_path / "base", adapters={name: str(tmp_path / name) for name in references})
     assert decline_reason(checkpoint) is None
     with fused(tmp_path / "base") as model:
