@@ -25,7 +25,7 @@ HOMONYMS = {
     ("repo/weight_files.py", "vit"),  # a file of ms-swift's
     ("runners/sequential/cache_mode.py", "mamba"),  # a layer type
 }
-STEMS = tuple({re.match("[a-z]+", model_type)[0] for model_type in MODEL_TYPES})
+STEMS = tuple({re.match("[a-z_]+?(?=[0-9]|$)", model_type)[0] for model_type in MODEL_TYPES})
 
 
 def family_names(source):

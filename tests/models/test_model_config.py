@@ -57,7 +57,7 @@ def test_the_description_is_of_the_model_that_transformers_builds(model_type, op
     config = config_of(model_type, options)
     described, model = model_config(config.to_dict()), empty_model(CheckpointConfig(config), trusted=False)
     assert_describes(described, model)
-    norm = model.model.norm
+    norm = model.get_submodule(described.norm.name)
     assert described.norm.eps == getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     for ours, theirs in zip(described.layers, model.model.layers, strict=True):
         assert not isinstance(ours.attention, Attention) or ours.attention.scale == theirs.self_attn.scaling

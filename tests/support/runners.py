@@ -3,6 +3,8 @@
 import functools
 import queue
 import random
+import subprocess
+import sys
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
@@ -98,6 +100,12 @@ def as_on_a_gpu(check_lora=False):
         interpreted() as launches,
     ):
         yield launches
+
+
+def assert_starts_without_torch(folder):
+    serve = "import handrail, sys; handrail.EndpointHandler(sys.argv[1])({'inputs': 'Hi', 'max_new_tokens': 1})"
+    code = f"{serve}; assert not {{'torch', 'transformers'}} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code, folder], check=True)
 
 
 def text(length, seed=0):

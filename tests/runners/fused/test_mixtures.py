@@ -1,7 +1,5 @@
 """Mixtures of experts on `fused`. test_model.py compares each family's plain logits with transformers'."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +14,7 @@ from handrail.runners.fused.machine import Target
 from handrail.runners.fused.support import decline_reason
 from tests.runners.fused.test_model import IDS, MIXTURES, Wide, assert_same_bits_however_cut, built, fused, saved, work
 from tests.support.models import logits_of
+from tests.support.runners import assert_starts_without_torch
 from tests.support.uploads import edit_tensors, opened, upload_adapter
 
 ROUTERS = {"granitemoe": "router.weight", "gpt_oss": "router.weight"}
@@ -140,5 +139,4 @@ def test_an_expert_that_no_row_takes_is_not_read_and_a_broken_router_is_not_hidd
 @pytest.mark.once
 def test_an_adapter_on_a_mixture_starts_without_torch(tmp_path):
     adapted(tmp_path, "granitemoe")
-    code = "import handrail, sys; handrail.EndpointHandler(sys.argv[1])({'inputs': 'Hi'}); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, tmp_path / "adapter"], check=True)
+    assert_starts_without_torch(tmp_path / "adapter")

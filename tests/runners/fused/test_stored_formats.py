@@ -1,8 +1,5 @@
 """Checkpoints that are stored quantised, on `fused`. The oracle is transformers on the dequantised weights."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -12,6 +9,7 @@ from handrail.runners.fused.support import decline_reason, weight_bytes
 from tests.runners.fused.test_model import IDS, Wide, assert_same_bits_however_cut, fused, work
 from tests.support.models import logits_of
 from tests.support.quantized import FORMATS, save_quantized
+from tests.support.runners import assert_starts_without_torch
 from tests.support.uploads import edit_json, edit_tensors, opened, small, upload_adapter
 
 pytestmark = pytest.mark.once
@@ -20,9 +18,9 @@ pytestmark = pytest.mark.once
 SIZES = {"hidden_size": 256, "intermediate_size": 2688, "initializer_range": 0.05}
 
 
-def with_adapter(tmp_path, format, skip=("lm_head",), **options):
+def with_adapter(tmp_path, format, skip=(), **options):
     """Save a quantised base with an adapter on every layer, and return peft's model on the dequantised weights."""
-    reference = save_quantized(format, small(**SIZES), tmp_path / "base", skip)
+    reference = save_quantized(format, small(**SIZES), tmp_path / "base", ("embed_tokens", *skip))
     options = {"r": 3, "lora_alpha": 0.3, "target_modules": "all-linear"} | options
     reference = upload_adapter(tmp_path / "adapter", tmp_path / "plain", model=reference, **options)
     edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=str(tmp_path / "base"))
@@ -34,7 +32,8 @@ def test_a_stored_format_gives_the_logits_of_its_dequantised_weights(tmp_path, f
     reference = save_quantized(format, small(**SIZES), tmp_path)
     with fused(tmp_path) as model:
         np.testing.assert_allclose(assert_same_bits_however_cut(model), logits_of(reference, IDS), atol=2e-4)
-    assert weight_bytes(opened(tmp_path), "none") < 1.3 * (tmp_path / "model.safetensors").stat().st_size
+    most = 1.8 if format.startswith(("gptq-2", "gptq-3")) else 1.3  # those take 4 bits
+    assert weight_bytes(opened(tmp_path), "none") < most * (tmp_path / "model.safetensors").stat().st_size
 
 
 @pytest.mark.parametrize("use_dora", [False, True])
@@ -61,5 +60,4 @@ def test_a_tensor_that_is_not_understood_is_named(tmp_path):
 
 def test_a_qlora_starts_without_torch(tmp_path):
     with_adapter(tmp_path, "nf4")
-    code = "import handrail, sys; handrail.EndpointHandler(sys.argv[1])({'inputs': 'Hi'}); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, tmp_path / "adapter"], check=True)
+    assert_starts_without_torch(tmp_path / "adapter")
