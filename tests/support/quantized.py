@@ -1,7 +1,7 @@
 """Saves a tiny model in each stored format, and returns the float32 model that holds the very same weights.
 
 bitsandbytes writes its own formats. The other packages are too heavy to install for every run, so their layouts are
-written here, in torch, and `tests/checkpoint/test_quantized_packages.py` has them read back by any that is installed.
+written here, in torch, and `tests/check/test_dequantized.py` has them read back by any that is installed.
 """
 
 from functools import partial

@@ -1,5 +1,7 @@
 """Loads the reference as a user would: with transformers' Auto classes, peft, and the trainer's own extra step."""
 
+import json
+import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from handrail.check.verify import dequantized
 from handrail.check.verify.forward import differences, head_logits, image_inputs, jittered, logprobs_of, rewards
 from handrail.check.verify.samples import Served, saved_config
 from handrail.checkpoint import versions
@@ -40,6 +43,8 @@ class Reference:
 
 def best_reference(checkpoint: Checkpoint, served: Served) -> Reference:
     """Return the first reference that loads every tensor, or else the first that runs."""
+    if stored := _fused_format(checkpoint, served.plan):
+        dequantized.require_package(stored)
     incomplete, problems = [], []
     for kind in _classes(checkpoint, served):
         faults.free_memory()
@@ -57,6 +62,11 @@ def best_reference(checkpoint: Checkpoint, served: Served) -> Reference:
         f"Not verified: Handrail serves these files, but plain {_libraries(checkpoint)} cannot load or run them as "
         f"they are, so there is nothing to compare with. {problems[0]}"
     )
+
+
+def _fused_format(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the quantization_config of weights that `fused` serves as they are stored. It is empty for all others."""
+    return checkpoint.config.quantization if plan["fused"] else {}
 
 
 def _classes(checkpoint: Checkpoint, served: Served) -> list[Any]:
@@ -94,7 +104,13 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
     head = checkpoint.classifier if checkpoint.adapter and not checkpoint.config.is_value_head else None
     if head:  # as its training script built the model, before peft put the trained head in
         options |= {"num_labels": len(head.labels), "ignore_mismatched_sizes": True}
-    with _base_folder(checkpoint) as folder, bars_only_on_a_terminal():
+    dtype, stored = options[versions.DTYPE_ARGUMENT], _fused_format(checkpoint, served.plan)
+    base = (
+        _dequantized_folder(checkpoint, dtype)
+        if stored and dequantized.needs_copy(stored)
+        else _base_folder(checkpoint)
+    )
+    with base as folder, bars_only_on_a_terminal():
         model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
     avoid_unfit_cpu_kernel(model)
     missing, unexpected = found["missing_keys"], [name for name in found["unexpected_keys"] if "v_head." not in name]
@@ -108,8 +124,8 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
         problems.append(f"transformers {versions.VERSION} ignores the rope_parameters that version 5 saved.")
     if versions.ignores_layer_types(saved, model.config):
         problems.append(f"transformers {versions.VERSION} ignores the layer_types of a Mistral.")
-    dtype = options[versions.DTYPE_ARGUMENT]
-    name = f"{type(model).__name__} in {str(dtype).removeprefix('torch.')}, by {_libraries(checkpoint)}"
+    weights = " on the dequantised weights" if stored else ""
+    name = f"{type(model).__name__} in {str(dtype).removeprefix('torch.')}{weights}, by {_libraries(checkpoint)}"
     # Quantised layers compute in 16 bits or fewer, whatever the rest does.
     coarsest = torch.bfloat16 if getattr(model, "is_quantized", False) else dtype
     if model.config.get_text_config().vocab_size != checkpoint.vocab_size:
@@ -133,11 +149,12 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
 
 def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments of `from_pretrained` for the served model's device, type and quantisation."""
-    dtype, gpus = getattr(torch, plan["dtype"]), plan["gpus"]
+    dtype, gpus, stored = getattr(torch, plan["dtype"]), plan["gpus"], _fused_format(checkpoint, plan)
     if plan["fused"]:
         # `fused` computes in float32 on weights of 16 bits or fewer, which transformers cannot do. So the reference is
         # in float32 if that fits with a fifth more memory to work in, and otherwise in bfloat16.
-        count = sum(torch.Size(checkpoint.weights.shape(name)).numel() for name in checkpoint.weights)
+        shapes = checkpoint.layout.shapes.values() if stored else map(checkpoint.weights.shape, checkpoint.weights)
+        count = sum(map(math.prod, shapes))
         count += checkpoint.tower.nbytes // 2 if checkpoint.tower else 0
         free = available_memory() / 1.2
         if 2 * count > free:
@@ -156,7 +173,7 @@ def _load_options(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> dict[str, 
         options["attn_implementation"] = "eager"  # the default, sdpa, leaves out a soft cap
     if plan["quantize"] != "none" and not plan["fused"]:
         options["quantization_config"] = quantization_config(plan["quantize"], plan["weight_only_int8"], dtype)
-    return options
+    return options | dequantized.dequantizing_options(stored) if stored else options
 
 
 @contextmanager
@@ -178,6 +195,22 @@ def _base_folder(checkpoint: Checkpoint) -> Iterator[Path]:
         for file in set(folder.iterdir()).difference(hidden):
             Path(view, file.name).symlink_to(file.resolve())
         yield Path(view)
+
+
+@contextmanager
+def _dequantized_folder(checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[Path]:
+    """Yield a temporary copy of a quantised base, with plain weights in `dtype`."""
+    base = checkpoint.files.base
+    tensors = {}
+    for name in weight_files(base, []):
+        tensors |= _load_file(base.path / name, checkpoint)
+    config = {name: value for name, value in base.json("config.json").items() if name != "quantization_config"}
+    with tempfile.TemporaryDirectory() as copy:
+        Path(copy, "config.json").write_text(json.dumps(config))
+        for file in base.path.glob("*.py"):  # the repo's own code
+            Path(copy, file.name).symlink_to(file.resolve())
+        dequantized.write_dequantized(tensors, checkpoint.config.quantization, dtype, Path(copy))
+        yield Path(copy)
 
 
 def _require_safe(file: Path, checkpoint: Checkpoint) -> None:

@@ -38,7 +38,8 @@ def find_quantized(
     UnknownFormatError if the config or the tensors are not understood in full.
     """
     matrix: QuantizedMatrix | None = _format_of(quantization).find(quantization, Parts(tensors, name, shape))
-    if matrix is None and not (name in tensors and tensors[name].dtype in FLOATS):
+    stored = tensors.get(name)
+    if matrix is None and not (stored and stored.dtype in FLOATS and sorted(stored.shape) == sorted(shape)):
         raise UnknownFormatError(f"the way in which {name} is stored")
     return matrix
 
