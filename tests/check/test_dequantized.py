@@ -37,7 +37,7 @@ def test_the_formats_own_package_finds_the_same_weights(format, tmp_path, monkey
         dequantized.write_dequantized(tensors, config, torch.float32, folder)
     options = dequantized.dequantizing_options(config)
     found = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
-    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=3e-7, atol=0)
+    torch.testing.assert_close(found.float().state_dict(), expected.state_dict(), rtol=3e-7, atol=0)
 
 
 def test_a_missing_package_is_named(monkeypatch):

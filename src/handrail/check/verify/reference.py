@@ -112,6 +112,8 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
     )
     with base as folder, bars_only_on_a_terminal():
         model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
+    if stored and dtype == torch.float32:
+        model.float()  # some versions of transformers dequantise MXFP4 to bfloat16, which holds it exactly
     avoid_unfit_cpu_kernel(model)
     missing, unexpected = found["missing_keys"], [name for name in found["unexpected_keys"] if "v_head." not in name]
     if head:
@@ -201,7 +203,7 @@ def _base_folder(checkpoint: Checkpoint) -> Iterator[Path]:
 def _dequantized_folder(checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[Path]:
     """Yield a temporary copy of a quantised base, with plain weights in `dtype`."""
     base = checkpoint.files.base
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name in weight_files(base, []):
         tensors |= _load_file(base.path / name, checkpoint)
     config = {name: value for name, value in base.json("config.json").items() if name != "quantization_config"}

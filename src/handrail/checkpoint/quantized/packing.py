@@ -15,8 +15,8 @@ def unpack(words: NDArray[Any], bits: int, high_first: bool = False) -> NDArray[
     if bits == 8:
         return packed
     if bits == 4:
-        pairs: NDArray[Any] = packed.astype(np.uint16)
-        pairs = pairs >> 4 | pairs << 8 if high_first else pairs | pairs << 4
+        wide = packed.astype(np.uint16)
+        pairs = wide >> 4 | wide << 8 if high_first else wide | wide << 4
         pairs &= 0x0F0F
         return pairs.view(np.uint8)
     stream = np.unpackbits(packed, axis=-1, bitorder="little")
