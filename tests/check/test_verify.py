@@ -13,10 +13,12 @@ from typer.testing import CliRunner
 from handrail.check import report
 from handrail.check.verify import reference, samples, verdict
 from handrail.checkpoint import versions
+from handrail.checkpoint.quantized import bitsandbytes
 from handrail.cli.app import app
 from handrail.planning.hardware import Hardware
 from handrail.service import assembly, torch_runners
 from tests.support.families import save_family, save_lora
+from tests.support.quantized import save_quantized
 from tests.support.uploads import ROWS, edit_json, opened, save_value_head, small, train_in_full, upload, upload_adapter
 
 PACKED = ("--runner", "packed")
@@ -65,6 +67,21 @@ def test_rounding_passes_and_a_dropped_adapter_does_not(tmp_path, monkeypatch, d
     result = run(tmp_path / "adapter", *PACKED, "--dtype", dtype)
     assert result.exit_code == 1
     assert all(part in result.stdout for part in ("Differs", "largest difference", "disagrees with the reference"))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("format", ["nf4", "llm-int8", "fp8"])
+def test_a_lora_on_a_stored_format_is_held_to_float32(tmp_path, monkeypatch, format):
+    sizes = {"hidden_size": 64, "intermediate_size": 96}
+    upload_adapter(tmp_path / "adapter", tmp_path / "base", model=small(**sizes))
+    save_quantized(format, small(**sizes), tmp_path / "base")
+    found, fault = verified(tmp_path / "adapter", "--runner", "fused")
+    assert (fault, found["reference_faults"], found["largest_tolerance"]) == (None, [], 0.01)
+    assert found["largest_difference"] < 1e-3 and "float32 on the dequantised weights" in found["reference"]
+    if format == "nf4":  # the reference does not share a fault of the reader
+        unpack = bitsandbytes.unpack
+        monkeypatch.setattr(bitsandbytes, "unpack", lambda words, bits, high_first: unpack(words, bits))
+        assert "disagrees" in verified(tmp_path / "adapter", "--runner", "fused")[1]
 
 
 def test_a_lost_window_shows_however_wide_it_is(tmp_path, monkeypatch):
