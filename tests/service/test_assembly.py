@@ -75,11 +75,11 @@ def test_out_of_memory_frees_everything_and_steps_down_loudly(uploaded, monkeypa
     assert any(r.levelno == logging.WARNING and "runs on the CPU" in r.getMessage() for r in caplog.records)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "jetmoe"])
 def test_a_mixture_is_rounded_with_its_experts_or_not_at_all(family, tmp_path):
     upload(small(family, num_experts=4, num_local_experts=4, num_experts_per_tok=2), tmp_path)
     ladder = assembly.plan_for(opened(tmp_path, fallback=True), named_hardware("t4")).options
-    if family == "qwen3_moe" and not versions.IS_5:  # only there is each expert a linear layer
+    if family == "qwen3_moe" or (family == "granitemoe" and versions.IS_5):
         checkpoint = opened(tmp_path, quantize="int8")
         option = assembly.plan_for(checkpoint, named_hardware("t4")).usable[0]
         assert option.weight_bytes < 0.55 * ladder[0].weight_bytes
@@ -87,9 +87,9 @@ def test_a_mixture_is_rounded_with_its_experts_or_not_at_all(family, tmp_path):
     assert {option.quantize for option in ladder} == {"none"}
     for name, value in (("quantize", "int4"), ("quantize", "int8"), ("draft_model", "self")):
         with pytest.raises(LoadError, match=f"{name} is .*its experts, which hold most of its weights, cannot be"):
-            assembly.load_service(str(tmp_path), {name: value})
+            assembly.load_service(str(tmp_path), {name: value, "runner": "packed"})
     with pytest.raises(LoadError, match="quantize cannot help"):
-        assembly.plan_for(opened(tmp_path), Hardware(1000, (), frozenset()))
+        assembly.plan_for(opened(tmp_path, runner="packed"), Hardware(1000, (), frozenset()))
 
 
 def test_running_out_in_the_warm_up_steps_down_unless_forbidden(uploaded, monkeypatch):

@@ -20,6 +20,9 @@ from handrail.core.errors import LoadError
 from handrail.hf.accounting import Ledger
 from handrail.hf.architecture import class_and_config
 from handrail.hf.delta_rule import check_delta_rules
+from handrail.hf.experts.forward import rounded_of
+from handrail.hf.experts.kernel_check import use_experts_kernel
+from handrail.hf.experts.quantizer import BitsAndBytesWithExperts
 from handrail.hf.int8.linear import use_kernel
 from handrail.hf.int8.quantizer import Int8Config, replace_llm_int8
 from handrail.planning.plan import LoadOption, Quantize
@@ -56,6 +59,7 @@ def load_model(
         raise MemoryError("The layers do not divide among the GPUs.")
     if option.gpus:
         check_delta_rules(model)
+        use_experts_kernel(model, dtype)
     if option.stored_format == "compressed-tensors":
         with torch.no_grad():  # its layers unpack their weights at the first pass, and peft needs them before that
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=False)
@@ -69,13 +73,16 @@ def quantization_config(quantize: Quantize, weight_only_int8: bool, dtype: torch
     """Return the config with which transformers quantises weights as it loads them."""
     if weight_only_int8:
         return Int8Config()
-    return transformers.BitsAndBytesConfig(
-        load_in_8bit=quantize == "int8",
-        load_in_4bit=quantize == "int4",
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
+    options = {
+        "load_in_8bit": quantize == "int8",
+        "load_in_4bit": quantize == "int4",
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": dtype_name(dtype),
+    }
+    if versions.IS_5:
+        return BitsAndBytesWithExperts(f"handrail_bitsandbytes_{quantize}", options)
+    return transformers.BitsAndBytesConfig(**options)
 
 
 def from_tensors(
@@ -129,6 +136,9 @@ def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -
         return ledger.unaccounted(t for n, t in held.items() if n in places or not any(p.search(n) for p in computed))
     # A quantised layer's values differ from its file's, so only transformers' own report checks such a layer.
     plain = {n: t for n, t in held.items() if dtype_name(t.dtype) in FLOATS and t.shape == layout.shapes.get(n)}
+    for place, module in model.named_modules():
+        for leaf in rounded.stacks if (rounded := rounded_of(module)) else ():
+            plain.pop(f"{place}.{leaf}")
     names = [
         n for n in weights if layout.place(n) in plain and weights.dtype(n) in FLOATS and not layout.is_converted(n)
     ]

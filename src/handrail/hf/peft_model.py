@@ -17,6 +17,7 @@ from handrail.checkpoint.adapter import Adapter
 from handrail.checkpoint.adapter_config import FILE
 from handrail.core.errors import LoadError, OutdatedError
 from handrail.hf.accounting import Ledger
+from handrail.hf.experts.forward import ExpertFactors, LoraExperts, rounded_of
 from handrail.hf.lora import LoraLinear, UnreadableWeightError, is_router, linear_layers
 from handrail.hf.model import quietly
 from handrail.repo.folder import some
@@ -67,6 +68,7 @@ def with_adapter(model: Any, adapter: Adapter) -> Any:
         )
     if not dry_run and adapter.config.is_lora_on_linear_layers:
         replace_lora_layers(wrapped)
+    _replace_expert_wrappers(wrapped)
     return wrapped.eval().requires_grad_(False)
 
 
@@ -84,6 +86,39 @@ def replace_lora_layers(wrapped: Any) -> None:
             magnitude = lora.lora_magnitude_vector[_NAME].weight if _NAME in lora.lora_magnitude_vector else None
             with suppress(UnreadableWeightError):
                 model.set_submodule(name, LoraLinear(layer, layer.factors(a, b, magnitude)).eval())
+
+
+@torch.no_grad()
+def _replace_expert_wrappers(parent: Any) -> None:
+    """Replace peft's wrappers around rounded experts by `LoraExperts`.
+
+    At every step, peft would build the change to all experts of a layer, which is as large as their unrounded weights.
+    """
+    for name, child in list(parent.named_children()):
+        base, lora = child, dict[str, list[ExpertFactors]]()
+        while parameter := getattr(base, "parameter_name", None):  # one wrapper for each parameter
+            if rounded_of(experts := base.get_base_layer()):
+                lora[parameter] = [_expert_factors(base, experts)]
+            base = base.base_layer
+        if lora:
+            setattr(parent, name, LoraExperts(base, lora))
+        else:
+            _replace_expert_wrappers(base)
+
+
+def _expert_factors(wrapper: Any, experts: Any) -> ExpertFactors:
+    """Return the factors that peft holds for one parameter. A's rows go expert by expert, and B's rank by rank."""
+    if wrapper.parameter_name not in experts.rounded.stacks:
+        raise LoadError(
+            f"The adapter changes {wrapper.parameter_name} of the experts, which cannot be done once they are rounded. "
+            "Set quantize to none."
+        )
+    a = torch.unflatten(wrapper.lora_A[_NAME].weight, 0, (wrapper.num_experts, -1))
+    b = torch.unflatten(wrapper.lora_B[_NAME].weight, 1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    b = b.float() * wrapper.scaling[_NAME]
+    if getattr(wrapper, "_did_swap_in_out_features", False) == experts.is_transposed:  # peft before 0.19
+        a, b = b.mT, a.mT
+    return ExpertFactors(a.to(experts.down_proj).contiguous(), b.to(experts.down_proj).contiguous(), 0)
 
 
 def _is_plain_lora(layer: Any) -> bool:

@@ -3,14 +3,15 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any
 
+from handrail.checkpoint import versions
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.config import CheckpointConfig
-from handrail.checkpoint.layout import Layout
+from handrail.checkpoint.layout import Layout, Shape
 from handrail.core.resources import available_memory
 from handrail.core.settings import Settings
 from handrail.models import ModelConfig, facts_of
@@ -21,6 +22,10 @@ from handrail.repo.stored import FLOATS
 _WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
 # The modules that hold a mixture's experts. Granite's and JetMoE's may be named input_linear and output_linear.
 _EXPERT = re.compile(r"\.(experts|input_linear|output_linear)\.")
+# The parameters in which transformers' common interface for experts stacks their matrices.
+STACKED_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+# NF4 has a 16-bit scale for each 64 weights of stacked experts.
+EXPERT_BITS = {"int8": 8.03, "int4": 4.25}
 _ACTIVATION_BYTES = 256 << 20
 TOWER_WORKING_BYTES = 768 << 20  # for one image's pixels and activations
 
@@ -29,7 +34,7 @@ TOWER_WORKING_BYTES = 768 << 20  # for one image's pixels and activations
 class MemoryEstimate:
     """The sizes and other facts of a model that the planner needs, as plain data."""
 
-    linear_values: int  # the number of weights in the layers that `quantize` rounds
+    linear_values: int  # the number of weights in the linear layers that `quantize` rounds
     other_values: int  # the number of other weights, which are held in the type that the model computes in
     cache: CacheLayout  # as if a key or a value took one byte
     context_length: int
@@ -46,6 +51,8 @@ class MemoryEstimate:
     tower_fixed_bytes: int = 0  # the bytes of the tower's tensors that were stored quantised
     adapter_room: int = 0  # the bytes to keep free for named adapters
     unrounded_experts: bool = False  # the model has experts that only `fused` can round
+    expert_values: int = 0  # the number of weights in the stacked experts that `quantize` rounds
+    largest_stack: int = 0  # the most of those in one parameter
     draft: "MemoryEstimate | None" = None  # the draft model's estimate, unless the model drafts for itself
 
 
@@ -57,6 +64,9 @@ def estimate_memory(
     bits, linear, other = _stored_bits(stored), 0, 0
     fixed = 2 * checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0  # peft widens it to float32
     dtypes: Counter[str] = Counter()
+    layout = checkpoint.layout
+    stacks = Counter(dict.fromkeys(() if stored else stacked_experts(layout.shapes), 0))  # each one's weights
+    routers = routers_of(stacks, layout.linears)
     for name, tensor in checkpoint.weights.stored.items():
         count = math.prod(tensor.shape)
         unpacked = name.endswith(".weight_packed") or (name.endswith(".weight") and tensor.dtype == "int8")
@@ -67,7 +77,14 @@ def estimate_memory(
             fixed += tensor.nbytes
             continue
         dtypes[tensor.dtype] += count
-        if len(tensor.shape) == 2 and not stored and _is_quantizable(name, checkpoint.layout):
+        if (place := layout.place(name) or name) in stacks:
+            stacks[place] += count
+        elif (
+            len(tensor.shape) == 2
+            and not stored
+            and _is_quantizable(name, layout)
+            and layout.linear_of(place) not in routers
+        ):
             linear += count
         else:
             other += count
@@ -87,7 +104,9 @@ def estimate_memory(
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,
         adapter_room=checkpoint.adapter_room,
-        unrounded_experts=not stored and _has_unrounded_experts(checkpoint.layout),
+        unrounded_experts=not stored and _has_unrounded_experts(layout, stacks),
+        expert_values=stacks.total(),
+        largest_stack=max(stacks.values(), default=0),
         tower_values=sum(math.prod(tensor.shape) for tensor in tower if tensor.dtype in FLOATS),
         tower_fixed_bytes=sum(tensor.nbytes for tensor in tower if tensor.dtype not in FLOATS),
     )
@@ -109,13 +128,30 @@ def _is_quantizable(name: str, layout: Layout) -> bool:
     return place != layout.output and layout.linear_of(place) is not None
 
 
-def _has_unrounded_experts(layout: Layout) -> bool:
-    """Return whether experts' matrices are stacked in one tensor, which `quantize` cannot round.
+def stacked_experts(shapes: Mapping[str, Shape]) -> frozenset[str]:
+    """Return the parameters that are named and shaped as in transformers 5's common interface for experts.
 
-    transformers 5 stacks them, and so do some families in version 4, such as GraniteMoE, JetMoE, DBRX and Llama 4.
+    These are the experts that the torch runners round. The load refuses a family that only looks the part.
     """
-    matrices = (name for name, shape in layout.shapes.items() if len(shape) > 1)
-    return any(_EXPERT.search(name) and not _is_quantizable(name, layout) for name in matrices)
+    endings = tuple(f".experts.{leaf}" for leaf in STACKED_MATRICES if versions.IS_5)
+    return frozenset(name for name, shape in shapes.items() if len(shape) == 3 and name.endswith(endings))
+
+
+def routers_of(stacks: Iterable[str], modules: Iterable[str]) -> frozenset[str]:
+    """Return those of `modules` that are the router beside some of the stacked experts, or a part of it."""
+    blocks = {name.rpartition(".experts.")[0] for name in stacks}
+    routers = tuple(f"{block}.{leaf}." for block in blocks for leaf in ("router", "gate"))
+    return frozenset(name for name in modules if f"{name}.".startswith(routers))
+
+
+def _has_unrounded_experts(layout: Layout, stacks: Collection[str]) -> bool:
+    """Return whether some experts are neither linear layers nor among `stacks`, so that torch cannot round them.
+
+    JetMoE and DBRX stack theirs in ways of their own, as do GraniteMoE and Llama 4 under transformers 4.
+    """
+    rounded = {name.rpartition(".")[0] for name in stacks}  # the modules, which also hold the experts' biases
+    matrices = (name for name, shape in layout.shapes.items() if len(shape) > 1 and _EXPERT.search(name))
+    return any(name.rpartition(".")[0] not in rounded and not _is_quantizable(name, layout) for name in matrices)
 
 
 def _described_cache(model: ModelConfig) -> CacheLayout:

@@ -10,7 +10,7 @@ from handrail.core.errors import LoadError, SettingsError
 from handrail.core.settings import Settings
 from handrail.planning.devices import Gpu
 from handrail.planning.hardware import PACKAGES, Hardware
-from handrail.planning.memory import TOWER_WORKING_BYTES, MemoryEstimate, working_bytes
+from handrail.planning.memory import EXPERT_BITS, TOWER_WORKING_BYTES, MemoryEstimate, working_bytes
 
 Quantize = Literal["none", "int8", "int4"]
 # An option fits if it leaves room for a cache of this many tokens, unless `cache_tokens` says how many.
@@ -255,7 +255,9 @@ def _option(
     unasked = quantize != "none" and settings.quantize == "auto"
     costs = (_rounding_cost(quantize),) if unasked else ()
     attention = None if fused else "sdpa" if "sdpa" in estimate.attention else "eager"
-    need = weights + _cache_bytes(estimate, settings, dtype) + work
+    # Before the cache exists, transformers holds a stack of experts twice as it joins them to be rounded.
+    loading = 0 if fused or quantize == "none" else 2 * estimate.largest_stack * _BYTES[dtype]
+    need = weights + max(_cache_bytes(estimate, settings, dtype), loading) + work
     unrounded = estimate.unrounded_experts and quantize != "none" and not fused
     obstacle = f"cannot be loaded, as {_UNROUNDED_EXPERTS}" if unrounded else None
     return LoadOption(
@@ -266,7 +268,8 @@ def _option(
 def _torch_weight_bytes(estimate: MemoryEstimate, dtype: str, quantize: Quantize) -> int:
     width = _BYTES[dtype]
     linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
-    return linear + estimate.other_values * width + estimate.fixed_bytes
+    experts = int(estimate.expert_values * EXPERT_BITS.get(quantize, 8 * width) / 8)
+    return linear + experts + estimate.other_values * width + estimate.fixed_bytes
 
 
 def _rounding_cost(quantize: Quantize) -> str:

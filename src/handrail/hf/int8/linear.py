@@ -37,9 +37,7 @@ class Int8Linear(torch.nn.Linear):
 
     @classmethod
     def rounded(cls, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Self:
-        """Return a layer with each row of `weight` rounded to the nearest of 255 even steps, as LLM.int8 does."""
-        scale = weight.abs().amax(1).float().clamp_min(1e-30) / LARGEST
-        return cls((weight / scale[:, None]).round_().to(torch.int8), scale, bias)
+        return cls(*round_rows(weight), bias)
 
     @classmethod
     def joined(cls, layers: Sequence[Self]) -> Self:
@@ -69,6 +67,12 @@ class Int8Linear(torch.nn.Linear):
 
     def dequantize(self) -> torch.Tensor:
         return self.weight * self.scale[:, None]
+
+
+def round_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Round each row to the nearest of 255 even steps, as LLM.int8 does. Return the integers and each row's scale."""
+    scale = weight.abs().amax(1).float().clamp_min(1e-30) / LARGEST
+    return (weight / scale[:, None]).round_().to(torch.int8), scale
 
 
 def dense_product(
@@ -110,8 +114,12 @@ def _check(kernel: Int8Product, layer: Int8Linear, dtype: torch.dtype) -> None:
     for rows in _CHECKED_ROWS:
         inputs = torch.randn(rows, layer.in_features, generator=torch.Generator().manual_seed(0))
         arguments = (inputs.to(layer.weight.device, dtype), layer.weight, layer.scale, layer.bias)
-        found, expected = kernel(*arguments).float(), dense_product(*arguments).float()
-        errors, sizes = (found - expected).norm(dim=1), expected.norm(dim=1)
-        # The least allowance is for a host that lets torch multiply float32 in TensorFloat-32.
-        if not (errors <= sizes * max(4 * torch.finfo(dtype).eps, 2e-3)).all():
-            raise ArithmeticError(f"it differs from the dense product by {(errors / sizes).max():.1%}")
+        require_same_rows(kernel(*arguments), dense_product(*arguments))
+
+
+def require_same_rows(found: torch.Tensor, expected: torch.Tensor) -> None:
+    """Raise ArithmeticError unless each row of a kernel's result is within a few roundings of the dense product's."""
+    errors, sizes = (found.float() - expected.float()).norm(dim=1), expected.float().norm(dim=1)
+    # The least allowance is for a host that lets torch multiply float32 in TensorFloat-32.
+    if not (errors <= sizes * max(4 * torch.finfo(found.dtype).eps, 2e-3)).all():
+        raise ArithmeticError(f"it differs from the dense product by {(errors / sizes).max():.1%}")

@@ -1,7 +1,7 @@
 """Gives a model 8-bit layers, by rounding each weight as transformers loads it or by converting a stored LLM.int8."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +10,8 @@ from accelerate.hooks import add_hook_to_module
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from handrail.hf.experts.quantizer import ExpertsQuantizer
+from handrail.hf.experts.stack import Stack
 from handrail.hf.int8.linear import LARGEST, Int8Linear
 from handrail.models import facts_of
 
@@ -23,8 +25,7 @@ class Int8Config(QuantizationConfigMixin):  # type: ignore[misc]
     quant_method: str = _METHOD
 
 
-@register_quantizer(_METHOD)
-class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
+class _LinearQuantizer(HfQuantizer):  # type: ignore[misc]
     """A plug-in for transformers' loader that turns linear layers into `Int8Linear`.
 
     Each layer is replaced as its weight arrives, so no more than one weight is ever held in 16 bits.
@@ -32,6 +33,7 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     is_trainable = False
     requires_parameters_quantization = True
+    _routers: frozenset[str] = frozenset()  # the modules to leave as they are
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return False
@@ -43,6 +45,7 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
             f"{name}.weight"
             for name, layer in model.named_modules()
             if type(layer).__name__ in plain and layer is not output and not in_float32 & set(name.split("."))
+            if name not in self._routers
         }
         self.modules_to_not_convert = [name for name, _ in model.named_parameters() if name not in self._weights]
 
@@ -85,6 +88,15 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def create_quantized_param(self, model: Any, value: torch.Tensor, name: str, device: Any, *_: Any) -> None:
         self._replace(model, name, value.to(device))
+
+
+@register_quantizer(_METHOD)
+class Int8Quantizer(ExpertsQuantizer, _LinearQuantizer):
+    """Rounds linear layers and stacked experts to 8 bits."""
+
+    def _placed(self, stack: Stack) -> Stack:
+        assert stack.scales is not None
+        return replace(stack, weights=_apart(stack.weights), scales=_apart(stack.scales))
 
 
 def _apart(weight: torch.Tensor) -> torch.Tensor:

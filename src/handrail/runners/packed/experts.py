@@ -2,10 +2,12 @@
 
 By default transformers groups the tokens by expert, and on most cards it waits to read the groups' sizes back from the
 GPU, which a graph cannot do. Its `batched_mm` implementation copies the weights of each token's experts instead. That
-waits for nothing, and suits a graph of a few tokens.
+waits for nothing, and suits a graph of a few tokens. Rounded experts need no copies, as their kernel never waits.
 """
 
 import torch
+
+from handrail.hf.experts.forward import is_experts, rounded_of
 
 IMPLEMENTATION = ("_experts_implementation_internal", "batched_mm")
 _MOST_COPIED_BYTES = 512 << 20  # beyond this, the copies of a layer take longer than its launches without a graph
@@ -14,15 +16,20 @@ _MOST_COPIED_BYTES = 512 << 20  # beyond this, the copies of a layer take longer
 def copied_bytes(model: torch.nn.Module) -> int:
     """Return the bytes of experts' weights that `batched_mm` copies for one token in one layer.
 
-    Return 0 if the model has no experts, or if the card can group tokens by expert without waiting.
+    Return 0 if the model has no experts, or only rounded ones, or if the card can group tokens without waiting.
     """
     most = 0
-    experts = (module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "config"))
+    experts = (module for module in model.modules() if is_experts(module) and not rounded_of(module))
     for module in experts:
         if not _groups_on_the_card(weight := next(module.parameters())):
             chosen = getattr(module.config, "num_experts_per_tok", None) or getattr(module.config, "top_k_experts", 0)
             most = max(most, chosen * sum(each.nbytes for each in module.parameters()) // len(weight))
     return most
+
+
+def lack_their_kernel(model: torch.nn.Module) -> bool:
+    """Return whether the model has rounded experts that run in plain torch, which waits for the GPU in every layer."""
+    return any(rounded and not rounded.kernel for rounded in map(rounded_of, model.modules()))
 
 
 def most_tokens(bytes_per_token: int) -> int:

@@ -124,6 +124,8 @@ class GraphRunner:
         sizes = [size for size, smaller in zip(SIZES, (0, *SIZES), strict=False) if smaller < largest]
         if not (sizes := [size for size in sizes if size <= experts.most_tokens(model.expert_bytes)]):
             raise UnsupportedError("its experts are too large to be copied for each token")
+        if model.experts_wait:
+            raise UnsupportedError("its rounded experts need their Triton kernel for that")
         room = head_length(sizes[-1]) + 2 * (1 + sizes[-1] * -(-context_length // BLOCK_SIZE))  # with window blocks
         self._buffer = torch.zeros(room, dtype=torch.long, device=model.devices[0])
         self._adapters = adapters = model.adapters

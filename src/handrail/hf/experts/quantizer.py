@@ -1,0 +1,107 @@
+"""Plug-ins for transformers' loader that round stacked experts as they arrive, beside the linear layers."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from handrail.core.errors import LoadError
+from handrail.hf.experts.forward import RoundedExperts, computes_as_usual, is_experts, oriented, run_experts
+from handrail.hf.experts.stack import Stack
+from handrail.planning.memory import EXPERT_BITS, routers_of, stacked_experts
+
+
+class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
+    """Adds stacked experts to what a quantizer of linear layers rounds, and takes their routers out.
+
+    List it before that quantizer among a class's bases.
+    """
+
+    bits = 8
+
+    def _process_model_before_weight_loading(self, model: Any, *arguments: Any, **options: Any) -> None:
+        self._stacks = stacked_experts({name: tuple(it.shape) for name, it in model.named_parameters()})
+        self._routers = routers_of(self._stacks, (name for name, _ in model.named_modules()))
+        self._experts = {place: model.get_submodule(place) for place in {it.rpartition(".")[0] for it in self._stacks}}
+        for module in self._experts.values():
+            if not is_experts(module):
+                raise _cannot_round(module)
+            module.rounded, module.forward = RoundedExperts(), partial(run_experts, module, {})
+        super()._process_model_before_weight_loading(model, *arguments, **options)
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        for module in {type(module): module for module in self._experts.values()}.values():
+            if not computes_as_usual(module):
+                raise _cannot_round(module)
+        return super()._process_model_after_weight_loading(model, **options)
+
+    def get_modules_to_not_convert(self, *arguments: Any, **options: Any) -> list[str]:
+        return [*super().get_modules_to_not_convert(*arguments, **options), *self._routers]
+
+    def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
+        return param_name in self._stacks or super().param_needs_quantization(model, param_name, **options)
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        if param_name in self._stacks:
+            return EXPERT_BITS[f"int{self.bits}"] / 8
+        return float(super().param_element_size(model, param_name, param))
+
+    def get_quantize_ops(self) -> Any:
+        linear = super().get_quantize_ops()
+
+        def convert(tensors: dict[str, Any], **options: Any) -> dict[str, torch.Tensor]:
+            stacks = {name: self._round(name, value) for name, value in tensors.items() if name in self._stacks}
+            others = {name: value for name, value in tensors.items() if name not in stacks}
+            return stacks | (linear.convert(others, **options) if others else {})
+
+        return SimpleNamespace(convert=convert)
+
+    def _round(self, name: str, value: torch.Tensor | list[torch.Tensor]) -> torch.Tensor:
+        """Give a module its rounded matrices, and return the zeros that take the place of its parameter."""
+        place, _, leaf = name.rpartition(".")
+        module, weights = self._experts[place], value[0] if isinstance(value, list) else value
+        module.rounded.stacks[leaf] = self._placed(Stack.rounded(oriented(module, weights), self.bits))
+        return weights.new_zeros(()).expand(weights.shape)
+
+    def _placed(self, stack: Stack) -> Stack:
+        """Return the stack as it is to be kept. A subclass may move it to other memory."""
+        return stack
+
+
+def _cannot_round(module: torch.nn.Module) -> LoadError:
+    return LoadError(
+        f"This model is a mixture, and its experts ({type(module).__name__}) compute in a way of their own, so they "
+        'cannot be rounded. Set quantize to none and draft_model to anything but "self", or serve a checkpoint that is '
+        "stored quantised."
+    )
+
+
+@dataclass
+class BitsAndBytesWithExperts(QuantizationConfigMixin):  # type: ignore[misc]
+    """Asks for bitsandbytes' linear layers, and for experts in as many bits."""
+
+    quant_method: str = "handrail_bitsandbytes_int4"
+    options: dict[str, Any] = field(default_factory=dict)  # the arguments of `BitsAndBytesConfig`
+
+
+class _BesideBitsAndBytes(ExpertsQuantizer):
+    def __init__(self, config: BitsAndBytesWithExperts, **options: Any) -> None:
+        # From here on, transformers and peft see bitsandbytes' own config.
+        super().__init__(BitsAndBytesConfig(**config.options), **options)
+
+
+@register_quantizer("handrail_bitsandbytes_int4")
+class Nf4Quantizer(_BesideBitsAndBytes, Bnb4BitHfQuantizer):  # type: ignore[misc]
+    bits = 4
+
+
+@register_quantizer("handrail_bitsandbytes_int8")
+class LlmInt8Quantizer(_BesideBitsAndBytes, Bnb8BitHfQuantizer):  # type: ignore[misc]
+    bits = 8
