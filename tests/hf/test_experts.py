@@ -201,6 +201,23 @@ def test_experts_that_only_look_the_part_are_refused(tmp_path, monkeypatch):
         loaded(tmp_path / "own", "int4")
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_layer_whose_inputs_take_its_weights_type_is_kept_or_refused(tmp_path, monkeypatch, quantize):
+    full = upload(mixture("qwen3_moe"), tmp_path)
+    kind = type(full.model.layers[0].self_attn)
+
+    def converting(layer, hidden_states, forward=kind.forward, **options):
+        layer.q_proj(hidden_states.to(layer.q_proj.weight.dtype))
+        return forward(layer, hidden_states, **options)
+
+    monkeypatch.setattr(kind, "forward", converting)
+    with pytest.raises(LoadError, match="gives model.layers.0.self_attn.q_proj inputs of its weight's type"):
+        logits_of(loaded(tmp_path, quantize), IDS)
+    monkeypatch.setattr(type(full), "_keep_in_fp32_modules_strict", ["self_attn.q_proj"])
+    model = loaded(tmp_path, quantize)
+    np.testing.assert_allclose(logits_of(model, IDS), logits_of(oracle(full, model, quantize), IDS), atol=3e-4)
+
+
 def test_a_graph_holds_rounded_experts_and_their_adapter_only_with_the_kernel(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(FAMILIES, "qwen3_moe", EXPERTS | {"num_hidden_layers": 1})
     monkeypatch.setattr("handrail.runners.gpu.reference.LENGTHS", (9, 3))  # the interpreter is slow

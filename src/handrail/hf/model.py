@@ -22,9 +22,9 @@ from handrail.hf.architecture import class_and_config
 from handrail.hf.delta_rule import check_delta_rules
 from handrail.hf.experts.forward import rounded_of
 from handrail.hf.experts.kernel_check import use_experts_kernel
-from handrail.hf.experts.quantizer import BitsAndBytesWithExperts
+from handrail.hf.experts.quantizer import BitsAndBytesWithExperts, Int8Config
 from handrail.hf.int8.linear import use_kernel
-from handrail.hf.int8.quantizer import Int8Config, replace_llm_int8
+from handrail.hf.int8.quantizer import replace_llm_int8
 from handrail.planning.plan import LoadOption, Quantize
 from handrail.repo.folder import some
 from handrail.repo.stored import FLOATS

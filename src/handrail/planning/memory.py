@@ -149,9 +149,9 @@ def _has_unrounded_experts(layout: Layout, stacks: Collection[str]) -> bool:
 
     JetMoE and DBRX stack theirs in ways of their own, as do GraniteMoE and Llama 4 under transformers 4.
     """
-    rounded = {name.rpartition(".")[0] for name in stacks}  # the modules, which also hold the experts' biases
+    rounded = tuple({name[: name.rindex(".") + 1] for name in stacks})  # modules, which may hold biases and norms too
     matrices = (name for name, shape in layout.shapes.items() if len(shape) > 1 and _EXPERT.search(name))
-    return any(name.rpartition(".")[0] not in rounded and not _is_quantizable(name, layout) for name in matrices)
+    return any(not name.startswith(rounded) and not _is_quantizable(name, layout) for name in matrices)
 
 
 def _described_cache(model: ModelConfig) -> CacheLayout:

@@ -27,7 +27,7 @@ def grouped_product(rows: torch.Tensor, stack: Stack, routing: Routing) -> torch
             rows.contiguous(), stack.weights, stack.scales, stack.levels, routing.bounds, outputs, count, columns,
             DEPTH=stack.in_features, ROW_LENGTH=row_length, BLOCK=NF4_BLOCK, EXPERTS=triton.next_power_of_2(count),
             TILE_ROWS=tile_rows, TILE_COLUMNS=tile_columns, TILE_DEPTH=tile_depth,
-            num_warps=4, num_stages=2 if rows.dtype == torch.float32 else 3,
+            num_warps=4 if tile_rows == 1 else 8, num_stages=2 if rows.dtype == torch.float32 else 3,
         )  # fmt: skip
     return outputs
 

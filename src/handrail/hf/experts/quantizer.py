@@ -1,6 +1,7 @@
 """Plug-ins for transformers' loader that round stacked experts as they arrive, beside the linear layers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -15,11 +16,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from handrail.core.errors import LoadError
 from handrail.hf.experts.forward import RoundedExperts, computes_as_usual, is_experts, oriented, run_experts
 from handrail.hf.experts.stack import Stack
+from handrail.hf.int8.quantizer import LinearQuantizer, apart
 from handrail.planning.memory import EXPERT_BITS, routers_of, stacked_experts
+
+_FIX = 'Set quantize to none, and do not set draft_model to "self".'
 
 
 class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
-    """Adds stacked experts to what a quantizer of linear layers rounds, and takes their routers out.
+    """Adds stacked experts to what a quantizer of linear layers rounds, and leaves a mixture's routers unrounded.
 
     List it before that quantizer among a class's bases.
     """
@@ -28,7 +32,8 @@ class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, *arguments: Any, **options: Any) -> None:
         self._stacks = stacked_experts({name: tuple(it.shape) for name, it in model.named_parameters()})
-        self._routers = routers_of(self._stacks, (name for name, _ in model.named_modules()))
+        names = [name for name, _ in model.named_modules()]
+        self._unrounded = routers_of(self._stacks, names) | _in_float32(model, names) if self._stacks else frozenset()
         self._experts = {place: model.get_submodule(place) for place in {it.rpartition(".")[0] for it in self._stacks}}
         for module in self._experts.values():
             if not is_experts(module):
@@ -40,10 +45,13 @@ class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
         for module in {type(module): module for module in self._experts.values()}.values():
             if not computes_as_usual(module):
                 raise _cannot_round(module)
+        for name, layer in model.named_modules() if self._stacks else ():
+            if isinstance(layer, torch.nn.Linear) and not layer.weight.is_floating_point():
+                _require_float_inputs(name, layer)
         return super()._process_model_after_weight_loading(model, **options)
 
     def get_modules_to_not_convert(self, *arguments: Any, **options: Any) -> list[str]:
-        return [*super().get_modules_to_not_convert(*arguments, **options), *self._routers]
+        return [*super().get_modules_to_not_convert(*arguments, **options), *self._unrounded]
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
         return param_name in self._stacks or super().param_needs_quantization(model, param_name, **options)
@@ -75,12 +83,45 @@ class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
         return stack
 
 
+def _in_float32(model: Any, modules: Iterable[str]) -> set[str]:
+    """Return those of `modules` that the model wants in float32. It may convert their inputs to their weights' type."""
+    kept = (*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ()))
+    return {name for name in modules if any(f".{part}." in f".{name}." for part in kept)}
+
+
+def _require_float_inputs(name: str, layer: torch.nn.Module) -> None:
+    """Make a rounded layer's first call raise LoadError if the model has converted its inputs to the weight's integers.
+
+    Some mixtures do that, and bitsandbytes would compute with the integers without a word.
+    """
+
+    def check(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if not all(each.is_floating_point() for each in inputs[:1]):
+            raise LoadError(f"This model cannot be rounded, as it gives {name} inputs of its weight's type. {_FIX}")
+        hook.remove()
+
+    hook = layer.register_forward_pre_hook(check)
+
+
 def _cannot_round(module: torch.nn.Module) -> LoadError:
     return LoadError(
         f"This model is a mixture, and its experts ({type(module).__name__}) compute in a way of their own, so they "
-        'cannot be rounded. Set quantize to none and draft_model to anything but "self", or serve a checkpoint that is '
-        "stored quantised."
+        f"cannot be rounded. {_FIX}"
     )
+
+
+@dataclass
+class Int8Config(QuantizationConfigMixin):  # type: ignore[misc]
+    """Asks for `Int8Linear` layers, and for experts in 8 bits."""
+
+    quant_method: str = "handrail_int8"
+
+
+@register_quantizer(Int8Config.quant_method)
+class Int8Quantizer(ExpertsQuantizer, LinearQuantizer):
+    def _placed(self, stack: Stack) -> Stack:
+        assert stack.scales is not None
+        return replace(stack, weights=apart(stack.weights), scales=apart(stack.scales))
 
 
 @dataclass

@@ -1,31 +1,21 @@
 """Gives a model 8-bit layers, by rounding each weight as transformers loads it or by converting a stored LLM.int8."""
 
 import functools
-from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from accelerate.hooks import add_hook_to_module
-from transformers.quantizers import HfQuantizer, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import HfQuantizer
 
-from handrail.hf.experts.quantizer import ExpertsQuantizer
-from handrail.hf.experts.stack import Stack
 from handrail.hf.int8.linear import LARGEST, Int8Linear
 from handrail.models import facts_of
 
-_METHOD = "handrail_int8"
 # Other subclasses of `Linear`, such as routers, compute more than a product.
 _PLAIN_LAYERS = ("Linear", "Conv1D")
 
 
-@dataclass
-class Int8Config(QuantizationConfigMixin):  # type: ignore[misc]
-    quant_method: str = _METHOD
-
-
-class _LinearQuantizer(HfQuantizer):  # type: ignore[misc]
+class LinearQuantizer(HfQuantizer):  # type: ignore[misc]
     """A plug-in for transformers' loader that turns linear layers into `Int8Linear`.
 
     Each layer is replaced as its weight arrives, so no more than one weight is ever held in 16 bits.
@@ -33,7 +23,7 @@ class _LinearQuantizer(HfQuantizer):  # type: ignore[misc]
 
     is_trainable = False
     requires_parameters_quantization = True
-    _routers: frozenset[str] = frozenset()  # the modules to leave as they are
+    _unrounded: frozenset[str] = frozenset()  # further modules to leave as they are
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return False
@@ -45,7 +35,7 @@ class _LinearQuantizer(HfQuantizer):  # type: ignore[misc]
             f"{name}.weight"
             for name, layer in model.named_modules()
             if type(layer).__name__ in plain and layer is not output and not in_float32 & set(name.split("."))
-            if name not in self._routers
+            if name not in self._unrounded
         }
         self.modules_to_not_convert = [name for name, _ in model.named_parameters() if name not in self._weights]
 
@@ -56,7 +46,7 @@ class _LinearQuantizer(HfQuantizer):  # type: ignore[misc]
         place = name.removesuffix(".weight")
         old = model.get_submodule(place)
         layer = Int8Linear.rounded(weight if isinstance(old, torch.nn.Linear) else weight.T, old.bias)
-        layer.weight.data = _apart(layer.weight.data)
+        layer.weight.data = apart(layer.weight.data)
         vars(layer)["_is_hf_initialized"] = True
         model.set_submodule(place, layer)
         return layer.weight
@@ -66,7 +56,7 @@ class _LinearQuantizer(HfQuantizer):  # type: ignore[misc]
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self._weights
 
-    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> int:
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         return 1 if param_name in self._weights else param.element_size()
 
     def get_quantize_ops(self) -> Any:
@@ -90,16 +80,7 @@ class _LinearQuantizer(HfQuantizer):  # type: ignore[misc]
         self._replace(model, name, value.to(device))
 
 
-@register_quantizer(_METHOD)
-class Int8Quantizer(ExpertsQuantizer, _LinearQuantizer):
-    """Rounds linear layers and stacked experts to 8 bits."""
-
-    def _placed(self, stack: Stack) -> Stack:
-        assert stack.scales is not None
-        return replace(stack, weights=_apart(stack.weights), scales=_apart(stack.scales))
-
-
-def _apart(weight: torch.Tensor) -> torch.Tensor:
+def apart(weight: torch.Tensor) -> torch.Tensor:
     """Return a copy of a GPU weight in a memory pool that holds only weights.
 
     A weight that lay among freed temporaries would keep their memory from the KV cache, more so once it is joined.
