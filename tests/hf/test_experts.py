@@ -70,6 +70,8 @@ def planned(checkpoint):
 
 def loaded(folder, quantize, dtype="float32"):
     """Load the model on the CPU, with the layers that it would have on a GPU."""
+    if quantize == "int4":
+        pytest.importorskip("bitsandbytes")
     checkpoint = opened(folder, quantize=quantize, dtype=dtype)
     return load_transformers_model(checkpoint, replace(planned(checkpoint), device="cpu", gpus=()))
 

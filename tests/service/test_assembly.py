@@ -82,7 +82,7 @@ def test_a_mixture_is_rounded_with_its_experts_or_not_at_all(family, tmp_path):
     if family == "qwen3_moe" or (family == "granitemoe" and versions.IS_5):
         checkpoint = opened(tmp_path, quantize="int8")
         option = assembly.plan_for(checkpoint, named_hardware("t4")).usable[0]
-        assert option.weight_bytes < 0.55 * ladder[0].weight_bytes
+        assert option.weight_bytes < 0.65 * ladder[0].weight_bytes
         return
     assert {option.quantize for option in ladder} == {"none"}
     for name, value in (("quantize", "int4"), ("quantize", "int8"), ("draft_model", "self")):

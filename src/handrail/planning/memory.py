@@ -66,7 +66,7 @@ def estimate_memory(
     dtypes: Counter[str] = Counter()
     layout = checkpoint.layout
     stacks = Counter(dict.fromkeys(() if stored else stacked_experts(layout.shapes), 0))  # each one's weights
-    routers = routers_of(stacks, layout.linears)
+    routers = routers_of(stacks, layout.shapes)
     for name, tensor in checkpoint.weights.stored.items():
         count = math.prod(tensor.shape)
         unpacked = name.endswith(".weight_packed") or (name.endswith(".weight") and tensor.dtype == "int8")
@@ -79,12 +79,7 @@ def estimate_memory(
         dtypes[tensor.dtype] += count
         if (place := layout.place(name) or name) in stacks:
             stacks[place] += count
-        elif (
-            len(tensor.shape) == 2
-            and not stored
-            and _is_quantizable(name, layout)
-            and layout.linear_of(place) not in routers
-        ):
+        elif len(tensor.shape) == 2 and not stored and _is_quantizable(name, layout) and place not in routers:
             linear += count
         else:
             other += count
@@ -137,11 +132,11 @@ def stacked_experts(shapes: Mapping[str, Shape]) -> frozenset[str]:
     return frozenset(name for name, shape in shapes.items() if len(shape) == 3 and name.endswith(endings))
 
 
-def routers_of(stacks: Iterable[str], modules: Iterable[str]) -> frozenset[str]:
-    """Return those of `modules` that are the router beside some of the stacked experts, or a part of it."""
+def routers_of(stacks: Iterable[str], names: Iterable[str]) -> frozenset[str]:
+    """Return the modules or tensors among `names` that belong to the router beside some of the stacked experts."""
     blocks = {name.rpartition(".experts.")[0] for name in stacks}
     routers = tuple(f"{block}.{leaf}." for block in blocks for leaf in ("router", "gate"))
-    return frozenset(name for name in modules if f"{name}.".startswith(routers))
+    return frozenset(name for name in names if f"{name}.".startswith(routers))
 
 
 def _has_unrounded_experts(layout: Layout, stacks: Collection[str]) -> bool:
