@@ -1,7 +1,8 @@
 """Serve a tiny random model of every causal and image-text family in transformers, and compare it with transformers.
 
-usage: python -m benchmarks.families [--only llama,gemma3] [--lora] > families.jsonl
+usage: python -m benchmarks.families [--only llama,gemma3] [--lora] [--images] > families.jsonl
        python -m benchmarks.families --markdown families.jsonl
+       python -m benchmarks.families --only llama,gemma3 --lora --images --update docs/families.md
 
 Prints a line of JSON for each case, with one of these verdicts, and exits 1 if any is wrong or crashed.
 
@@ -10,6 +11,11 @@ Prints a line of JSON for each case, with one of these verdicts, and exits 1 if 
   refused  loading raised LoadError
   crashed  anything else was raised, or the time or the memory ran out
   unbuilt  transformers or peft cannot build, reload or run the tiny model on text alone
+
+--images adds a case for each family with a vision tower: one image, two images and a later turn, against the family's
+own processor and `generate`. Install torchvision for it, as some processors need that. --no-text leaves out the rest.
+
+--update rewrites the docs' tables for the families and cases of this run, or of the saved one, and keeps the others.
 
 The table lists encoders and encoder-decoders apart, as "decoder class only". What is served here is their causal
 class, such as BertLMHeadModel, and Handrail refuses their usual checkpoints.
@@ -24,6 +30,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import string
 import sys
 import tempfile
@@ -33,6 +40,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -41,12 +49,15 @@ import psutil
 import torch
 import transformers
 from tokenizers import Tokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 import handrail.runners.packed.runner
 import handrail.runners.sequential.runner  # noqa: F401 (imported once, here, and not by each child)
-from handrail import EndpointHandler, LoadError
-from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW, UnbuiltError, save_family, save_lora
+from handrail import EndpointHandler, InputError, LoadError
+from handrail.models import facts_of
+from tests.support import vision
+from tests.support.any_vision import AnyOracle, generated_logprobs
+from tests.support.families import FAMILIES, VOCAB_SIZE, WINDOW, UnbuiltError, _describe, save_family, save_lora
 from tests.support.uploads import ROWS, SPECIAL
 
 # Prompt lengths, at one token for each letter. One reply crosses the edge of the sliding window, two prompts are longer
@@ -61,7 +72,10 @@ DECODER_ONLY = "decoder class only"
 # These are published as parts of an encoder-decoder, which their own configs do not show.
 DECODER_PARTS = ("bert-generation", "trocr")
 
+TEXT_HEADER, IMAGE_HEADER = "| Verdict | Runner | Count | Families |", "| Verdict | Route | Count | Families |"
+
 Row = dict[str, Any]
+Table = dict[str, tuple[str, str, str]]  # for each family: its verdict, its runner or route, and a note
 
 
 def prompts() -> list[str]:
@@ -138,6 +152,47 @@ def serve(folder: Path, base: Path, model: Any) -> Row:
     return compare(model, Tokenizer.from_file(str(base / "tokenizer.json")), replies) | row
 
 
+def has_tower(family: str) -> bool:
+    kind = transformers.CONFIG_MAPPING[family]
+    return "vision_config" in kind.sub_configs and family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def image_chats() -> list[list[list[Any]]]:
+    first, second = vision.random_image(0, (96, 64)), vision.random_image(1, (64, 128))
+    return [[[first, "What?"]], [[first, second, "Which?"]], [[first, "What?"], ["A cat."], [second, "And this?"]]]
+
+
+def build_oracle(family: str, folder: Path) -> tuple[Any, list[Any]]:
+    """Return the family's oracle, and the chats that transformers itself can answer. The first is required."""
+    chats = image_chats()
+    if family in vision.FAMILIES:
+        return vision.Oracle(family, folder), chats
+    try:
+        oracle = AnyOracle(family, folder)
+        if not generated_logprobs(oracle.model, oracle.inputs(chats[0]), [10, 11])[:, 10].isfinite().all():
+            raise ValueError("Its logits are not finite.")
+    except Exception as error:
+        raise UnbuiltError(_describe(error)) from error
+    runnable = chats[:1]
+    for chat in chats[1:]:
+        with suppress(Exception):
+            generated_logprobs(oracle.model, oracle.inputs(chat), [10, 11])
+            runnable.append(chat)
+    return oracle, runnable
+
+
+def serve_images(oracle: Any, chats: list[Any]) -> Row:
+    row: Row = {"route": "embeddings" if facts_of(oracle.family).images else "generic", "chats": len(chats)}
+    try:
+        with vision.serving(oracle.folder, runner=os.environ.get("HANDRAIL_RUNNER", "auto"), device="cpu") as service:
+            oracle.assert_matches(service, *chats)
+    except Exception as error:
+        logging.getLogger("families").debug("%s", traceback.format_exc())
+        verdict = "refused" if isinstance(error, LoadError | InputError) else "crashed"
+        return {"verdict": "wrong" if isinstance(error, AssertionError) else verdict, "message": _describe(error)}
+    return {"verdict": "right"} | row
+
+
 def run_cases(family: str, cases: list[str], root: Path, build_only: bool, pipe: Connection) -> None:
     """Build and serve each case in the child process. Send None once a case is built, and then its row."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # keep what libraries print out of the JSON lines
@@ -145,14 +200,18 @@ def run_cases(family: str, cases: list[str], root: Path, build_only: bool, pipe:
     for case in cases:
         folder = base if case == "full" else root / f"{family}+lora"
         try:
-            model = save_family(family, base) if model is None else model
-            model = save_lora(model, base, folder) if case == "lora" else model
+            if case == "images":
+                run = partial(serve_images, *build_oracle(family, root / f"{family}+images"))
+            else:
+                model = save_family(family, base) if model is None else model
+                model = save_lora(model, base, folder) if case == "lora" else model
+                run = partial(serve, folder, base, model)
         except UnbuiltError as error:
             logging.getLogger("families").debug("%s", traceback.format_exc())
             pipe.send({"verdict": "unbuilt", "message": str(error)})
         else:
             pipe.send(None)
-            pipe.send({"verdict": "built"} if build_only else serve(folder, base, model))
+            pipe.send({"verdict": "built"} if build_only else run())
 
 
 def receive(pipe: Connection, child: Any) -> Row | None:
@@ -193,27 +252,59 @@ def usually_has_an_encoder(family: str) -> bool:
     return family in FAMILIES and bool(getattr(transformers.CONFIG_MAPPING[family](), "is_encoder_decoder", False))
 
 
-def markdown(rows: list[Row]) -> str:
-    """Return the docs' table. It lists each family by its full weights, and notes a LoRA that had another verdict."""
+def text_table(rows: list[Row]) -> Table:
+    """Return each family's cells by its full weights, with a note of a LoRA that had another verdict."""
     loras = {row["family"]: row["verdict"] for row in rows if row["case"] == "lora"}
-    groups = defaultdict(list)
+    table = {}
     for row in rows:
         if row["case"] == "full":
             lora = loras.get(row["family"], row["verdict"])
             mark = "" if lora == row["verdict"] else f" (LoRA {lora})"
             partly = row["verdict"] == "right" and usually_has_an_encoder(row["family"])
-            groups[DECODER_ONLY if partly else row["verdict"], row.get("runner", "")].append(row["family"] + mark)
+            runner = f"`{row['runner']}`" if "runner" in row else ""
+            table[row["family"]] = (DECODER_ONLY if partly else row["verdict"], runner, mark)
+    return table
+
+
+def image_table(rows: list[Row]) -> Table:
+    """Return each family's cells, with a note if transformers itself could not run all the chats."""
+    return {
+        row["family"]: (row["verdict"], row.get("route", ""), " (one image)" if row.get("chats") == 1 else "")
+        for row in rows
+        if row["case"] == "images"
+    }
+
+
+def markdown(header: str, table: Table) -> str:
+    groups = defaultdict(list)
+    for family, (verdict, way, mark) in sorted(table.items()):
+        groups[verdict, way].append(family + mark)
     order = ("right", DECODER_ONLY, "wrong", "crashed", "refused", "built", "unbuilt")
-    lines = ["| Verdict | Runner | Count | Families |", "|---|---|---|---|"]
-    for (verdict, runner), names in sorted(groups.items(), key=lambda group: (order.index(group[0][0]), group[0])):
-        lines.append(f"| {verdict} | {runner and f'`{runner}`'} | {len(names)} | {', '.join(names)} |")
+    lines = [header, "|---|---|---|---|"]
+    for (verdict, way), names in sorted(groups.items(), key=lambda group: (order.index(group[0][0]), group[0])):
+        lines.append(f"| {verdict} | {way} | {len(names)} | {', '.join(names)} |")
     return "\n".join(lines)
+
+
+def updated(page: str, header: str, table: Table) -> str:
+    """Return a page of the docs with the families of `table` moved to their new rows of the table under `header`."""
+    [old] = re.findall(rf"{re.escape(header)}(?:\n\|.*)+", page)
+    kept = {}
+    for line in old.splitlines()[2:]:
+        verdict, way, _, names = (cell.strip() for cell in line.strip("|").split("|"))
+        for name in names.split(", "):
+            family = name.partition(" ")[0]
+            kept[family] = (verdict, way, name.removeprefix(family))
+    return page.replace(old, markdown(header, kept | table))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", help="families, by model_type, with commas between")
     parser.add_argument("--lora", action="store_true", help="also serve a LoRA that peft saved")
+    parser.add_argument("--images", action="store_true", help="also serve images, if the family has a vision tower")
+    parser.add_argument("--no-text", action="store_true", help="leave out the cases without images")
+    parser.add_argument("--update", type=Path, metavar="PAGE", help="put the results into the tables of this page")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the saved folders here")
     parser.add_argument("--build-only", action="store_true", help="save and reload, and serve nothing")
     parser.add_argument("--debug", action="store_true", help="show tracebacks and Handrail's log")
@@ -240,13 +331,18 @@ def main() -> None:
     if args.markdown:
         rows, families = [json.loads(line) for line in Path(args.markdown).read_text().splitlines()], []
     for family in families:
+        cases = [] if args.no_text else ["full", "lora"] if args.lora else ["full"]
+        cases += ["images"] if args.images and has_tower(family) else []
         with tempfile.TemporaryDirectory() as scratch:
             root = Path(args.keep or scratch).resolve()
-            for row in run_family(family, ["full", "lora"] if args.lora else ["full"], root, args.build_only):
+            for row in run_family(family, cases, root, args.build_only) if cases else ():
                 rows.append(row)
                 print(json.dumps(row), file=sys.stdout if args.markdown is None else sys.stderr, flush=True)
-    if args.markdown is not None:
-        print(markdown(rows))
+    for header, table in ((TEXT_HEADER, text_table(rows)), (IMAGE_HEADER, image_table(rows))):
+        if table and args.update:
+            args.update.write_text(updated(args.update.read_text(), header, table))
+        elif table and args.markdown is not None:
+            print(markdown(header, table), end="\n\n")
     counts = Counter(row["verdict"] for row in rows)
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()), file=sys.stderr)
     sys.exit(1 if counts["wrong"] or counts["crashed"] else 0)

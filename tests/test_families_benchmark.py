@@ -23,7 +23,7 @@ def test_the_table_groups_families_and_marks_a_lora_that_fared_otherwise():
         {"family": "b", "case": "lora", "verdict": "refused"},
         {"family": "c", "case": "full", "verdict": "right", "runner": "fused"},
     ]
-    assert families.markdown(rows).splitlines()[2:] == [
+    assert families.markdown("", families.text_table(rows)).splitlines()[2:] == [
         "| right | `fused` | 2 | b (LoRA refused), c |",
         "| refused |  | 1 | a |",
     ]
@@ -32,7 +32,7 @@ def test_the_table_groups_families_and_marks_a_lora_that_fared_otherwise():
 @pytest.mark.once
 def test_the_table_does_not_call_bert_or_whisper_right():
     rows = [{"family": name, "case": "full", "verdict": "right"} for name in ("bert", "gpt2", "whisper")]
-    assert families.markdown(rows).splitlines()[2:] == [
+    assert families.markdown("", families.text_table(rows)).splitlines()[2:] == [
         "| right |  | 1 | gpt2 |",
         "| decoder class only |  | 2 | bert, whisper |",
     ]

@@ -17,7 +17,7 @@ from handrail.core.cancellation import Cancelled, run_cancellable
 from handrail.core.errors import EngineError, InputError, OverloadedError, PromptTooLongError
 from handrail.core.prompt import Image, Text
 from handrail.core.request import Request
-from handrail.media import encoder
+from handrail.media import encoder, vision
 from handrail.media.cache import LruCache
 from handrail.media.tower import Tower
 from handrail.planning.hardware import Hardware
@@ -45,7 +45,7 @@ def held(encoded):
 
 
 def test_a_second_question_decodes_and_encodes_nothing(service, encoded):
-    with mock.patch.object(encoder, "open_image", side_effect=encoder.open_image) as opened:
+    with mock.patch.object(vision, "open_image", side_effect=vision.open_image) as opened:
         first, second = (service.generate([request([[random_image(10), text]])])[0] for text in ("What?", "Where?"))
     assert (opened.call_count, encoded.call_count) == (1, 1)
     assert second.num_cached_tokens >= 32 > first.num_cached_tokens
@@ -124,7 +124,8 @@ def test_an_encoding_that_is_not_finite_never_reaches_the_engine(oracle, tmp_pat
 
 def test_unfinished_requests_hold_a_bounded_amount(oracle, monkeypatch):
     monkeypatch.setattr(encoder, "ENCODING_BYTES", 4000)
-    with mock.patch.object(encoder, "available_memory", lambda: 0):
+    monkeypatch.setattr(vision, "_LEAST_ALIVE_BYTES", 8000)
+    with mock.patch.object(vision, "available_memory", lambda: 0):
         served = serving(oracle.folder)
     with served as service:
         waiting = service.prepare([request([[random_image(seed)]]) for seed in range(2)])  # 5,120 bytes each

@@ -185,7 +185,7 @@ def test_verify_compares_an_image(oracles, tmp_path, monkeypatch, family):
     report = check_model(str(tmp_path), {"runner": "sequential"}, verify=True)
     assert (report.fault, len(report.verification["prompt_tokens"])) == (None, 5)
     if family == "idefics3":
-        monkeypatch.setattr("handrail.media.encoder.read_tower_adapter", lambda *_: None)
+        monkeypatch.setattr("handrail.media.vision.read_tower_adapter", lambda *_: None)
         assert "disagrees" in check_model(str(tmp_path), {"runner": "sequential"}, verify=True).fault
 
 

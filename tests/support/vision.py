@@ -221,6 +221,8 @@ class Oracle:
         )
         images = [part for turn in turns for part in turn if not isinstance(part, str)]
         inputs = dict(self.processor(text=[text], images=images or None, return_tensors="pt"))
+        if not reply:
+            return inputs
         for name, more in {"input_ids": reply, "attention_mask": [1] * len(reply)}.items():
             inputs[name] = torch.cat([inputs[name], torch.tensor([more], dtype=torch.long)], 1)
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
@@ -279,7 +281,7 @@ def request(turns, params=(), **fields):
                 message.setdefault("images", []).append(Image(as_base64(part), offset=len(message["content"])))
         messages.append(message)
     # A random model may choose an image's token, which transformers would take for a part of an image.
-    text_only = dict.fromkeys(map(str, range(ROWS, ROWS + 12)), -100)
+    text_only = dict.fromkeys(map(str, range(ROWS, ROWS + 60)), -100)
     usual = {"max_new_tokens": 4, "do_sample": False, "details": True, "ignore_eos": True, "logit_bias": text_only}
     return Request(Chat(tuple(messages)), SamplingParams.parse(usual | dict(params)), **fields)
 

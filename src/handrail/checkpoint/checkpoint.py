@@ -11,7 +11,7 @@ from handrail.checkpoint.adapter import Adapter
 from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout, describe_model
 from handrail.checkpoint.places import ModelFiles
-from handrail.checkpoint.tower import TEXT_ONLY
+from handrail.checkpoint.tower import TEXT_ONLY, is_generic
 from handrail.checkpoint.weights import Weights
 from handrail.core.classifier import Classifier
 from handrail.core.settings import Settings
@@ -58,7 +58,9 @@ class Checkpoint:
     draft: "Checkpoint | None" = None  # the model that the setting draft_model names, unless that is "self"
     classifier: Classifier | None = None
     adapters: Mapping[str, NamedAdapter] = field(default_factory=dict)  # from the setting adapters
-    tower: Weights | None = None  # the tensors of the vision tower and its projector, under their saved names
+    # The tensors of the vision tower and its projector, under their saved names. It is None if images are refused, and
+    # empty for a repo's own code, whose tower is among `weights`.
+    tower: Weights | None = None
     no_images: str = TEXT_ONLY  # why images are refused, if there is no `tower`
 
     @property
@@ -71,6 +73,11 @@ class Checkpoint:
         sizes = [each.adapter.weights.nbytes for each in self.adapters.values()]
         expected = sum(sizes) + max([*sizes, SPARE_ADAPTER_BYTES]) if sizes or self.settings.admin_key else 0
         return self.settings.max_adapter_bytes or expected
+
+    @property
+    def generic_images(self) -> bool:
+        """Return whether any images go through the model's own processor and `generate`, and not as embeddings."""
+        return is_generic(self.config, self.settings)
 
     @cached_property
     def model_config(self) -> ModelConfig | None:

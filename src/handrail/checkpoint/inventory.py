@@ -11,7 +11,7 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.places import COPY_MARK, ModelFiles, own_places
 from handrail.checkpoint.shards import weight_files
 from handrail.checkpoint.tokenizer import chat_template_in, has_vocabulary
-from handrail.checkpoint.tower import processor_home
+from handrail.checkpoint.tower import PROCESSOR_FILES, processor_home
 from handrail.core.errors import LoadError
 from handrail.core.settings_format import FILE_NAME
 from handrail.repo.code_files import named_files, with_imports
@@ -68,7 +68,7 @@ def model_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
     if files.adapter_config:
         yield Lookup.of(files.folder, [ADAPTER_CONFIG])
     yield from _version_lookups(files)
-    if checkpoint.config.has_vision_tower and not checkpoint.tower:  # so that a host may still turn images on
+    if checkpoint.config.has_vision_tower and checkpoint.tower is None:  # so that a host may still turn images on
         yield from (Lookup(place, f"{_PROCESSOR}|{_TEMPLATE}", affects_replies=False) for place in files.places)
 
 
@@ -83,8 +83,8 @@ def description_lookups(checkpoint: Checkpoint, named: Folder | None = None) -> 
     if files.adapter_config and not named:
         yield Lookup(files.folder, r"config\.json")
     yield from _text_lookups(places, trusted)
-    if checkpoint.tower:
-        yield from _image_lookups(places)
+    if checkpoint.tower is not None:
+        yield from _image_lookups(places, trusted)
     yield from _code_lookups(files.base, "config.json", trusted)
     for place in _up_to(places, has_vocabulary):
         yield from _code_lookups(place, "tokenizer_config.json", trusted)
@@ -128,8 +128,8 @@ def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
     yield from _vocabulary_lookups(files.places, trusted=False)
     yield from _version_lookups(files)
     yield from (Lookup.of(place, [FILE_NAME], affects_replies=False) for place in places)
-    if checkpoint.tower:
-        yield from _image_lookups(files.places)
+    if checkpoint.tower is not None:
+        yield from _image_lookups(files.places, checkpoint.settings.trust_remote_code)
     # The adapter may also take files from its base that the served model replaces with its own.
     served = list(description_lookups(checkpoint))
     differs = (
@@ -183,7 +183,7 @@ def _version_lookups(files: ModelFiles) -> Iterator[Lookup]:
         yield Lookup.of(place, [COPY_MARK], affects_replies=False)
 
 
-def _image_lookups(places: Sequence[Folder]) -> Iterator[Lookup]:
+def _image_lookups(places: Sequence[Folder], trusted: bool) -> Iterator[Lookup]:
     home = processor_home(places)
     for place in _up_to(places, lambda each: each == home):
         yield Lookup(place, _PROCESSOR)
@@ -191,6 +191,9 @@ def _image_lookups(places: Sequence[Folder]) -> Iterator[Lookup]:
         yield from _template_lookups(place)
     for place in _up_to(places, lambda each: each.json("processor_config.json")):
         yield Lookup(place, r"processor_config\.json")
+    for place in places if trusted else ():
+        for config in PROCESSOR_FILES:
+            yield from _code_lookups(place, config, trusted)
 
 
 def _template_lookups(place: Folder) -> Iterator[Lookup]:

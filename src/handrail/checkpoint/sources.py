@@ -22,7 +22,7 @@ def describe_sources(checkpoint: Checkpoint) -> str:
         "Template": template,
         "Settings file": f"{home}/{FILE_NAME}" if home else None,
     }
-    if checkpoint.tower:
+    if checkpoint.tower is not None:
         sources["Image processor"] = str(processor_home(files.places))
     return " ".join(f"{name}: {source or 'none'}." for name, source in sources.items())
 

@@ -3,18 +3,22 @@
 import importlib.util
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from handrail.checkpoint.config import CheckpointConfig
+from handrail.checkpoint.layout import NOT_FOR_TEXT, Layout
 from handrail.core.errors import LoadError
 from handrail.core.settings import Settings
-from handrail.models import facts_of, image_types
+from handrail.models import facts_of
 from handrail.models.facts import ImageFacts
 from handrail.repo.folder import Folder
 from handrail.repo.stored import Stored
 
 TEXT_ONLY = "it reads only text"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+# The words by which transformers names the parts that take or make sound.
+SOUND = re.compile(r"(^|[._])(audio|speech|sound|talker|token2wav|code2wav)([._]|$)")
 _SCALAR = re.compile(r"true|false|(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e-?[0-9]+)?")
 _FRACTIONS = ("image_mean", "image_std", "rescale_factor", "pan_and_scan_min_ratio_to_activate")
 # transformers' names for the modules that encode images, and for a wrapper's own parameters that do.
@@ -26,8 +30,26 @@ def in_tower(name: str) -> bool:
     return _IN_TOWER.match(name) is not None
 
 
+def is_generic(config: CheckpointConfig, settings: Settings) -> bool:
+    """Return whether a model's images would take the generic route, which needs no facts about its family."""
+    return facts_of(config.model_type).images is None or bool(config.own_class(settings.trust_remote_code))
+
+
+def tower_test(config: CheckpointConfig, layout: Layout, settings: Settings) -> Callable[[str], bool]:
+    """Return a function that tells whether a saved tensor, of the model or of an adapter, is the vision tower's.
+
+    On the generic route, the tower is all that the text model's `layout` was built without, apart from sound.
+    """
+
+    def is_left_out(name: str) -> bool:
+        is_unused = not layout.place(layout.loadable(name)) and layout.why_unused(name) == NOT_FOR_TEXT
+        return is_unused and not SOUND.search(name)
+
+    return is_left_out if is_generic(config, settings) else in_tower
+
+
 def why_no_images(
-    config: CheckpointConfig, tensors: Mapping[str, Stored], places: Sequence[Folder], settings: Settings
+    config: CheckpointConfig, tower: Mapping[str, Stored], places: Sequence[Folder], settings: Settings
 ) -> str:
     """Return why images cannot be served and how to fix that, or an empty string if they can."""
     family, images = config.model_type, facts_of(config.model_type).images
@@ -35,23 +57,20 @@ def why_no_images(
         return TEXT_ONLY
     if not settings.images:
         return "the setting images is false"
-    if images is None or config.own_class(settings.trust_remote_code):
-        kind = "the repo's own code" if images else f"the family {family}"
-        return f"Handrail serves only text for {kind}. It serves images for {', '.join(image_types())}"
-    if not any(map(in_tower, tensors)):
+    if not tower and not config.own_class(settings.trust_remote_code):
         return "its weights have no vision tower. Save the whole model again"
     try:
         if not processor_options(places)[1]:
             return "it has no preprocessor_config.json. Upload what processor.save_pretrained(folder) writes"
     except LoadError as error:
         return str(error).rstrip(".")
-    if images.needs_torchvision and not importlib.util.find_spec("torchvision"):
+    if images and images.needs_torchvision and not importlib.util.find_spec("torchvision"):
         return f"the image processor of {family} needs torchvision. Install the release that matches torch"
     return ""
 
 
 def image_facts(model_type: str) -> ImageFacts:
-    """Return how a family takes images. Call it only for a model that `why_no_images` has accepted."""
+    """Return how a family takes images. Call it only for a model whose images are not `is_generic`."""
     images = facts_of(model_type).images
     assert images
     return images

@@ -1,7 +1,8 @@
 """The request that the engine and the runners read. It holds token ids, and knows nothing of prompts or text."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self
 
@@ -64,6 +65,20 @@ class ImageSpan:
         return self.start + len(self.embeddings)
 
 
+@dataclass(frozen=True, eq=False)
+class ImageInputs:
+    """What the model's own processor made of a whole prompt with images, for a family that has no `ImageSpan`.
+
+    Such a request runs through the model's own `generate`, with a cache that the model makes for it. So it shares no
+    prefix and gets no draft. Its first work feeds all of `token_ids`, and each later work feeds one token.
+    """
+
+    token_ids: tuple[int, ...]  # the request's prompt, without any continuation that is scored
+    values: Mapping[str, Any]  # the other arguments of `generate`, such as `pixel_values`
+    # Returns a context in which the given transformers model has its vision tower, with the request's adapter.
+    with_tower: Callable[[Any], AbstractContextManager[None]]
+
+
 @dataclass(frozen=True, slots=True)
 class CacheDivision:
     """From the token at `start` on, a prompt shares the prefix cache only with prompts of the same owner."""
@@ -99,6 +114,7 @@ class EngineRequest:
     image_spans: tuple[ImageSpan, ...] = ()  # in order
     # [axes, prompt tokens], for multi-axis RoPE. On every axis, the reply's tokens go on from the highest.
     rope_positions: NDArray[np.int64] | None = dataclasses.field(default=None, compare=False)
+    image_inputs: ImageInputs | None = None  # in place of `image_spans` and `rope_positions`
 
     # How the prompt is shared in the prefix cache.
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes

@@ -67,6 +67,11 @@ class Request:
     sent_prompt: Prompt | None = None  # the caller's own prompt, if the hook has changed it
 
     @property
+    def prompt_logprobs_field(self) -> str:
+        """The name of the parameter with which the caller asks for the prompt's logprobs, for errors."""
+        return "echo" if self.convention == "openai" else "decoder_input_details"
+
+    @property
     def offers_tools(self) -> bool:
         use = self.prompt.tool_use if isinstance(self.prompt, Chat) else None
         return use is not None and use.choice != "none"

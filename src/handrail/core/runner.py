@@ -28,7 +28,8 @@ class Work:
     that `overwrites_states`: a decode's only target may be its own source.
 
     The request says which adapter applies, and which tokens are images. A work may start anywhere in an image span, but
-    never stops inside one that is bidirectional.
+    never stops inside one that is bidirectional. A step has at most one work of a request with `image_inputs`. That
+    work does not count towards `max_batched_tokens`, and does not use its blocks.
     """
 
     sequence: int
@@ -104,6 +105,7 @@ class RunnerCapabilities:
     # With LongRoPE, the length above which the RoPE frequencies change, and with them the keys at every position. No
     # draft may cross it.
     rope_switch: int | None = None
+    causal: bool = True  # if false, a prompt's tokens see later ones, so they have no logprobs
 
 
 class Runner(Protocol):

@@ -100,7 +100,11 @@ class CacheManager:
 
         Scored labels share their prompt even if the cache is off.
         """
-        return self._paged and (self._prefix_cache or request.task == "score")
+        return self.is_paged(request) and (self._prefix_cache or request.task == "score")
+
+    def is_paged(self, request: EngineRequest) -> bool:
+        """Return whether the request's keys and values are in its blocks. If not, the blocks only count its size."""
+        return self._paged and request.image_inputs is None
 
     def fits(self, span: ImageSpan) -> bool:
         """Return whether a sequence that runs alone would have enough window blocks to feed `span` in one step."""
@@ -279,7 +283,7 @@ class CacheManager:
     def _missing_window_blocks(self, allocation: Allocation) -> int:
         """Return how many more window blocks the sequence will hold once all of its tokens are computed."""
         most = min(blocks_for(len(allocation.token_ids)), blocks_for(self._window) + 1)
-        return max(0, most - len(allocation.window_blocks))
+        return max(0, most - len(allocation.window_blocks)) if self.is_paged(allocation.request) else 0
 
     def _allocate_blocks(self, allocation: Allocation, num_tokens: int) -> bool:
         missing = blocks_for(num_tokens) - len(allocation.block_table)
@@ -290,8 +294,8 @@ class CacheManager:
 
     def _allocate_window(self, allocation: Allocation, size: int) -> int:
         """Allocate window blocks for the next `size` tokens. Return how many of those tokens have a block."""
-        start = allocation.num_computed_tokens
-        for place in range(start // BLOCK_SIZE, blocks_for(start + size)) if self._window else ():
+        start, slides = allocation.num_computed_tokens, self._window and self.is_paged(allocation.request)
+        for place in range(start // BLOCK_SIZE, blocks_for(start + size)) if slides else ():
             if place not in allocation.window_blocks:
                 if not self.windows.num_free_slots:
                     return max(0, place * BLOCK_SIZE - start)

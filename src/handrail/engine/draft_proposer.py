@@ -144,7 +144,8 @@ class DraftProposer:
 
     def _can_draft(self, sequence: SequenceState, work: Work) -> bool:
         fits = len(sequence.token_ids) + self._max_rows < self._model.context_length
-        return fits and len(work.draft) < _LONG_FREE_DRAFT and sequence.num_tokens_left > 1
+        is_paged = self._target_cache.is_paged(sequence.request)
+        return is_paged and fits and len(work.draft) < _LONG_FREE_DRAFT and sequence.num_tokens_left > 1
 
     def _begin(self, sequence: SequenceState, limit: int, num_decodes: int) -> _Draft | None:
         """Reserve room in both caches for a draft of up to `limit` tokens. Return None if the sequence cannot draft."""

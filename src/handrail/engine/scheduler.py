@@ -18,6 +18,9 @@ _MAX_PROMPT_LOGPROBS = 64
 # or a cancellation waits.
 _STREAMING_STEP = 0.2
 _QUIET_STEP = 1.0
+# The most running sequences with `image_inputs`. They take turns, so more would gain no speed, and each has its own
+# cache beside the runner's.
+MAX_IMAGE_SEQUENCES = 4
 
 ScheduledBatch = list[tuple[SequenceState, Work]]
 
@@ -61,7 +64,7 @@ class Scheduler:
             capabilities.max_batched_tokens,
             capabilities.max_sequences or capabilities.max_batched_tokens,
         )
-        self._speculative_decoding = capabilities.paged and settings.speculation
+        self._speculative_decoding = settings.speculation
         self.cache = CacheManager(capabilities, settings, has_draft_model)
         self.pacer = PrefillPacer(capabilities)
         self.waiting: deque[SequenceState] = deque()
@@ -104,6 +107,20 @@ class Scheduler:
         chosen = self.running
         if self._capabilities.step_sequences:
             chosen = sorted(chosen, key=lambda sequence: sequence.last_step)[: self._capabilities.step_sequences]
+        batch = self._batched([sequence for sequence in chosen if not sequence.request.image_inputs])
+        # Sequences with `image_inputs` each need a forward pass of their own, so one of them joins each step.
+        for sequence in sorted(chosen, key=lambda sequence: sequence.last_step):
+            if inputs := sequence.request.image_inputs:
+                size = 1 if sequence.allocation.num_computed_tokens else len(inputs.token_ids)
+                return [*batch, (sequence, self._work(sequence, size))]
+        return batch
+
+    def remove(self, sequence: SequenceState) -> None:
+        (self.running if sequence.allocation.block_table else self.waiting).remove(sequence)
+        self.cache.free(sequence.allocation)
+
+    def _batched(self, chosen: list[SequenceState]) -> ScheduledBatch:
+        """Return the works of the sequences that can share a forward pass."""
         decodes = [sequence for sequence in chosen if sequence.is_decoding]
         prefills = [sequence for sequence in chosen if not sequence.is_decoding]
         if whole := self._whole_span(prefills):
@@ -120,19 +137,15 @@ class Scheduler:
             spare -= len(work.draft)
         return batch + [(sequence, self._work(sequence, size)) for sequence, size in chunks]
 
-    def remove(self, sequence: SequenceState) -> None:
-        (self.running if sequence.allocation.block_table else self.waiting).remove(sequence)
-        self.cache.free(sequence.allocation)
-
     def _admit(self) -> None:
         """Start waiting sequences in order of arrival.
 
-        One that waits for another to compute its prefix is passed over.
+        One that waits for another to compute its prefix is passed over, and so is one beyond `MAX_IMAGE_SEQUENCES`.
         """
         deferred: list[SequenceState] = []
         while self.waiting and len(self.running) < self._max_running:
             sequence = self.waiting[0]
-            if not _is_computing(sequence.awaited):
+            if not _is_computing(sequence.awaited) and not self._waits_for_turn(sequence):
                 match = self.cache.match(sequence.allocation, sequence.num_shareable_tokens)
                 sequence.awaited = self._find_pending_prefix(sequence, match)
                 if not sequence.awaited:
@@ -142,6 +155,10 @@ class Scheduler:
                     continue
             deferred.append(self.waiting.popleft())
         self.waiting.extendleft(reversed(deferred))
+
+    def _waits_for_turn(self, sequence: SequenceState) -> bool:
+        others = (each for each in self.running if each.request.image_inputs)
+        return bool(sequence.request.image_inputs) and len(list(others)) >= MAX_IMAGE_SEQUENCES
 
     def _find_pending_prefix(self, sequence: SequenceState, match: PrefixMatch) -> tuple[Allocation, int] | None:
         """Find a running sequence that is about to compute more of `sequence`'s prefix than the cache has.
@@ -154,7 +171,9 @@ class Scheduler:
         if not self.cache.shares(sequence.request) or stop < cached + WORTH_SHARING:
             return None
         upcoming = slice(cached, cached + WORTH_SHARING)
-        for other in (each.allocation for each in self.running if not each.is_decoding):
+        for other in (
+            each.allocation for each in self.running if not each.is_decoding and self.cache.is_paged(each.request)
+        ):
             if other.cache_scope != own.cache_scope or other.cache_keys[upcoming] != own.cache_keys[upcoming]:
                 continue
             length = common_length(own.cache_keys[:stop], other.cache_keys[:stop])
@@ -168,7 +187,8 @@ class Scheduler:
             return False
         if sequence.first_scheduled_time is None:
             sequence.num_cached_tokens = sequence.allocation.num_computed_tokens
-        if self._speculative_decoding and sequence.proposer is None and sequence.num_tokens_left > 1:
+        drafts = self._speculative_decoding and self.cache.is_paged(sequence.request)
+        if drafts and sequence.proposer is None and sequence.num_tokens_left > 1:
             sequence.proposer = NgramProposer(sequence.token_ids, self._has_draft_model)
         return True
 

@@ -3,8 +3,10 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,6 @@ from handrail.checkpoint.adapter import find_loras
 from handrail.checkpoint.adapter_config import AdapterConfig
 from handrail.checkpoint.extra_weights import trained_tower
 from handrail.checkpoint.layout import Layout
-from handrail.checkpoint.tower import in_tower
 from handrail.checkpoint.weights import Weights, read_headers
 from handrail.core.errors import LoadError
 from handrail.hf.lora import Factors, dora_gain, tensors_of
@@ -33,6 +34,18 @@ class TowerAdapter:
     lora: Mapping[str, Factors]  # by module, in float32 as in peft
     replaced: Mapping[str, torch.Tensor]  # whole tensors, by name
 
+    @contextmanager
+    def lora_on(self, model: Any) -> Iterator[None]:
+        """Add the LoRA to the tower's layers during the block. The caller puts in the `replaced` tensors."""
+        with ExitStack() as hooks:
+            for name, factors in self.lora.items():
+                hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(_add_lora, factors)))
+            yield
+
+
+def _add_lora(factors: Factors, _: object, inputs: tuple[torch.Tensor, ...], outputs: torch.Tensor) -> torch.Tensor:
+    return factors.adapted(inputs[0], outputs)
+
 
 def spelled_for(name: str, layout: Layout) -> str:
     """Return a tower tensor's name as this version of transformers spells it, or unchanged if it has no place.
@@ -46,7 +59,13 @@ def spelled_for(name: str, layout: Layout) -> str:
 
 @torch.no_grad()
 def read_tower_adapter(
-    folder: Folder, config: AdapterConfig, model: Any, layout: Layout, trusted: bool, shares_base: bool
+    folder: Folder,
+    config: AdapterConfig,
+    model: Any,
+    layout: Layout,
+    in_tower: Callable[[str], bool],
+    trusted: bool,
+    shares_base: bool,
 ) -> TowerAdapter | None:
     """Return the changes that the adapter in `folder` makes to the tower, or None if it makes none.
 

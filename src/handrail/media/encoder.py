@@ -9,101 +9,60 @@ import contextvars
 import copy
 import hashlib
 import logging
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from handrail.checkpoint.adapter_config import AdapterConfig
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.places import ModelFiles
 from handrail.core import faults
 from handrail.core.cancellation import check_cancelled
 from handrail.core.engine_request import EngineRequest, ImageSpan
-from handrail.core.errors import ClosedError, EngineError, HandrailError, InputError, LoadError, OverloadedError
+from handrail.core.errors import ClosedError, EngineError, InputError
 from handrail.core.prompt import Image
 from handrail.core.resources import available_cores, available_memory
-from handrail.media.adapter import read_tower_adapter
 from handrail.media.cache import LruCache
-from handrail.media.files import open_image, read_image
 from handrail.media.processor import Processed, Processor, RecordingTokenizer
 from handrail.media.tower import Encoding, Tower
-from handrail.planning.memory import TOWER_WORKING_BYTES
+from handrail.media.vision import BaseVision, digest_of, holding, sides_of
 from handrail.planning.plan import LoadOption, size
-from handrail.prompts.images import ImageFormat, LoadedImage
-from handrail.repo.folder import Folder
+from handrail.prompts.images import Encode, LoadedImage
+from handrail.prompts.truncation import TokenizedPrompt
 from handrail.runners.gpu.transformers_model import use_threads
 
 ENCODING_BYTES = 256 << 20
-MAX_ASPECT_RATIO = 200  # a processor that scales the shorter side up would make gigabytes of a thin strip
 _PIXEL_BYTES = 256 << 20  # the size of the cache of preprocessed images that wait for the tower
 _TEXT_BYTES = 16 << 20
-_DECODED_AT_ONCE = 2
 
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
 
-class Vision:
-    """The `ImageEncoder` of a loaded model: its image processor, its vision tower and any adapter of that tower.
+class Vision(BaseVision):
+    """The `ImageEncoder` of a family with `ImageFacts`, whose vision tower runs apart from the text model.
 
     The copies that `with_adapter` and `with_salt` return share the tower and the caches.
     """
 
     def __init__(self, checkpoint: Checkpoint, option: LoadOption) -> None:
-        self._settings, self._base = checkpoint.settings, checkpoint.files.base
+        super().__init__(checkpoint, option)
         self._threads = (self._settings.threads or available_cores()) if option.device == "cpu" else None
         self._tower = Tower(checkpoint, option)
         self._tokenizer = RecordingTokenizer.copy_of(checkpoint.tokenizer)
+        self._executor = ThreadPoolExecutor(1, "handrail-vision")
         self._adapt(checkpoint.files, shares_base=False)
         self._salt = bytes(32)
         self._texts = LruCache[str](_TEXT_BYTES, lambda text: len(text) + 256)
         self._pixels = LruCache[Processed](_PIXEL_BYTES, lambda processed: processed.nbytes)
         self._encodings = LruCache[Encoding](ENCODING_BYTES, lambda encoding: encoding.nbytes)
         self._alive: weakref.WeakValueDictionary[int, NDArray[np.float32]] = weakref.WeakValueDictionary()
-        self._max_alive_bytes = max(2 * ENCODING_BYTES, available_memory() // 4)
-        self._decoding = threading.Semaphore(_DECODED_AT_ONCE)
-        self._executor = ThreadPoolExecutor(1, "handrail-vision")
-
-    @property
-    def format(self) -> ImageFormat:
-        return self._processor.format
-
-    @property
-    def digest(self) -> str:
-        """A digest of the processor's options and of the tower's adapter."""
-        return _digest(self._processor.digest, self._adapter.digest if self._adapter else b"")
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that the tower's adapter takes."""
-        return self._adapter.nbytes if self._adapter else 0
-
-    def with_adapter(self, folder: Folder, config: AdapterConfig) -> Self:
-        """Return a copy that uses a named adapter's processor and tower weights in place of the checkpoint's own.
-
-        The copy does not keep the adapter's files open.
-        """
-        adapted = copy.copy(self)
-        try:
-            # This runs on the tower's thread, because the tower holds an adapter's tensors while it encodes an image.
-            self._on_tower_thread(partial(adapted._adapt, ModelFiles(folder, self._base, config), shares_base=True))
-        except HandrailError:
-            raise
-        except Exception as error:
-            raise LoadError(
-                f"The image processor or the tower's part of {folder} failed. {faults.describe(error)}"
-            ) from error
-        return adapted
 
     def with_salt(self, salt: str) -> Self:
         """Return a copy that shares cached images only with copies that have the same salt."""
@@ -112,16 +71,16 @@ class Vision:
         return salted
 
     def read(self, image: Image) -> LoadedImage:
-        data = read_image(image, self._settings)
-        # A Pillow image is checked before it is hashed, and copied because its owner may change it.
-        if not isinstance(data, bytes):
-            with _holding(self._decoding):
-                data = open_image(data, image.name, self._settings)
-        loaded = LoadedImage(image.name, _digest(self._processor.digest + self._salt, data), "", data)
+        data = self._read(image)
+        loaded = LoadedImage(image.name, digest_of(self._processor.digest + self._salt, data), "", data)
         return replace(loaded, text=self._texts.get(loaded.digest, lambda: self._processed(loaded).text))
 
-    def encode(self, request: EngineRequest, images: Sequence[LoadedImage]) -> EngineRequest:
+    def process(self, text: str, images: Sequence[LoadedImage], encode: Encode, field: str) -> None:
+        return None
+
+    def encode(self, request: EngineRequest, prompt: TokenizedPrompt) -> EngineRequest:
         """Return the request with the embeddings and the positions of the images that its prompt holds."""
+        images = prompt.images
         is_image = np.array(request.prompt_token_ids) == self._processor.token_id
         token = self._tokenizer.convert_ids_to_tokens(self._processor.token_id)
         if (count := sum(loaded.text.count(token) for loaded in images)) != is_image.sum() or not count:
@@ -129,7 +88,7 @@ class Vision:
             raise InputError(request.field, f"{problem} Leave it to Handrail to write that token.")
         places, spans, grids = np.flatnonzero(is_image), list[ImageSpan](), []
         for loaded in images:
-            digest = _digest(self._adapter.digest if self._adapter else b"", loaded.digest.encode())
+            digest = digest_of(self._adapter.digest if self._adapter else b"", loaded.digest.encode())
             encoding = self._encodings.get(digest, partial(self._on_tower_thread, partial(self._encode, loaded)))
             own, places = np.split(places, [encoding.features.shape[1]])
             spans += _spans(digest, encoding.features, own, self._tower.bidirectional)
@@ -137,15 +96,6 @@ class Vision:
                 grids.append((int(own[0]), encoding.positions))
         positions = _rope_positions(len(is_image), grids) if grids else None
         return replace(request, image_spans=tuple(spans), rope_positions=positions)
-
-    @contextmanager
-    def reserve_memory(self) -> Iterator[None]:
-        """Hold the tower's working memory during the block, so that a KV cache sized from free GPU memory spares it."""
-        on_gpu = self._tower.device.type == "cuda"
-        held = torch.empty(TOWER_WORKING_BYTES if on_gpu else 0, dtype=torch.uint8, device=self._tower.device)
-        yield
-        del held
-        faults.free_memory()
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)
@@ -155,28 +105,21 @@ class Vision:
 
     def _adapt(self, files: ModelFiles, shares_base: bool) -> None:
         self._processor = Processor(files.places, self._tower.config, self._tokenizer)
-        config, tower, trusted = files.adapter_config, self._tower, self._settings.trust_remote_code
-        self._adapter = (
-            read_tower_adapter(files.folder, config, tower.model, tower.layout, trusted, shares_base)
-            if config
-            else None
-        )
+        self.format, self._processor_digest = self._processor.format, self._processor.digest
+        # This runs on the tower's thread, because the tower holds an adapter's tensors while it encodes an image.
+        self._on_tower_thread(partial(self._read_adapter, files, self._tower.model, self._tower.layout, shares_base))
 
     def _processed(self, loaded: LoadedImage) -> Processed:
         return self._pixels.get(loaded.digest, lambda: self._process(loaded))
 
     def _process(self, loaded: LoadedImage) -> Processed:
-        with _holding(self._decoding):
-            image = open_image(loaded.data, loaded.name, self._settings)
-            sides = "{:,} by {:,} pixels".format(*image.size)
-            if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-                problem = f"is an image of {sides}, and one side may be at most {MAX_ASPECT_RATIO} times the other."
-                raise InputError(loaded.name, f"{problem} Crop it.")
+        with holding(self._decoding):
+            image = self._open(loaded)
             try:
                 return self._processor(image)
             except Exception as error:
-                problem = f"is an image of {sides}, on which the model's processor fails. {faults.describe(error)}"
-                raise InputError(loaded.name, problem) from error
+                problem = f"is an image of {sides_of(image)}, on which the model's processor fails."
+                raise InputError(loaded.name, f"{problem} {faults.describe(error)}") from error
 
     def _on_tower_thread(self, work: Callable[[], T]) -> T:
         """Run `work` on the tower's single thread, and return its result. The wait can be cancelled."""
@@ -219,33 +162,12 @@ class Vision:
         Unfinished requests keep their images' embeddings alive, whether or not the cache holds them.
         """
 
-        def is_full() -> bool:
-            return sum(features.nbytes for features in list(self._alive.values())) > self._max_alive_bytes
+        def held() -> int:
+            return sum(features.nbytes for features in list(self._alive.values()))
 
-        if is_full():
+        if held() > self._max_alive_bytes:
             self._encodings.clear()
-        if is_full():
-            raise OverloadedError(
-                f"The images of unfinished requests take over {size(self._max_alive_bytes)}. Try again "
-                "shortly, or send fewer images in one call."
-            )
-
-
-@contextmanager
-def _holding(semaphore: threading.Semaphore) -> Iterator[None]:
-    while not semaphore.acquire(timeout=0.1):
-        check_cancelled()
-    try:
-        yield
-    finally:
-        semaphore.release()
-
-
-def _digest(prefix: bytes, data: Any) -> str:
-    """Return the SHA-256 of `prefix` and `data`, which is either bytes or an upright RGB Pillow image."""
-    digest = hashlib.sha256(prefix + bytes([isinstance(data, bytes)]))
-    digest.update(data if isinstance(data, bytes) else repr(data.size).encode() + data.tobytes())
-    return digest.hexdigest()
+        self._check_held(held())
 
 
 def _spans(

@@ -67,27 +67,22 @@ class Processor:
     def __init__(self, places: Sequence[Folder], config: Any, tokenizer: RecordingTokenizer) -> None:
         options, image_options = processor_options(places)
         self.config, self.tokenizer = config, tokenizer
-        self.digest = hashlib.sha256(json.dumps([options, image_options], sort_keys=True).encode()).digest()
-        self._processor = _build(config, options, _image_processor(config, image_options), tokenizer)
+        self.digest = options_digest(options, image_options)
+        facts = image_facts(config.model_type)
+        image_processor = build_image_processor(config, image_options, facts.image_processor)
+        kind, defaults = processor_class(config.model_type), facts.processor_defaults(config)
+        self._processor = build_processor(kind, defaults, options, image_processor, tokenizer)
         self.token_id: int = getattr(config, "image_token_id", None) or config.image_token_index
         ends = (getattr(config, f"vision_{end}_token_id", None) for end in ("start", "end"))
         opening, closing = ("" if id is None else tokenizer.convert_ids_to_tokens(id) for id in ends)
         placeholder = str(self._processor.image_token)
         names = (placeholder, opening, closing, tokenizer.convert_ids_to_tokens(self.token_id))
         controls = {name: tokenizer.convert_tokens_to_ids(name) for name in filter(None, names)}
-        home = places.index(processor_home(places) or places[-1])
-        self.format = ImageFormat(
-            placeholder, opening, closing, controls, tuple(processor_templates(places[: home + 1]))
-        )
+        self.format = ImageFormat(placeholder, opening, closing, controls, saved_templates(places))
 
     def __call__(self, image: Any) -> Processed:
-        """Return the model's inputs for an image.
-
-        As in training, the processor handles transparency. If it is not set to convert images to RGB, the image is put
-        on white first.
-        """
-        if not getattr(self._processor.image_processor, "do_convert_rgb", False):
-            image = on_white(image)
+        """Return the model's inputs for an image."""
+        image = as_taken_by(self._processor, image)
         opening = self.format.opening  # by which transformers 4 finds where an image's positions start
         inputs = self._processor(images=[image], text=[opening + self.format.placeholder], return_tensors="pt")
         return Processed(self.tokenizer.seen.text.removeprefix(opening), dict(inputs))
@@ -100,22 +95,37 @@ class _ImagesOnly(transformers.ProcessorMixin):  # type: ignore[misc]
         pass
 
 
-def _build(config: Any, saved: Mapping[str, Any], image_processor: Any, tokenizer: Any) -> Any:
-    kind = processor_class(config.model_type)
-    parts = {
-        "image_processor": image_processor,
-        "tokenizer": tokenizer,
-        "video_processor": None,
-        "feature_extractor": None,
-    }
-    defaults = image_facts(config.model_type).processor_defaults(config)
-    options = defaults | {name: value for name, value in saved.items() if value is not None} | parts
+def options_digest(options: Mapping[str, Any], image_options: Mapping[str, Any]) -> bytes:
+    return hashlib.sha256(json.dumps([options, image_options], sort_keys=True).encode()).digest()
+
+
+def saved_templates(places: Sequence[Folder]) -> tuple[str, ...]:
+    """Return the chat templates that the processor may have been saved with, likeliest first."""
+    return tuple(processor_templates(places[: places.index(processor_home(places) or places[-1]) + 1]))
+
+
+def as_taken_by(processor: Any, image: Any) -> Any:
+    """Return the image for a processor, which handles transparency as it did in training.
+
+    If the processor is not set to convert images to RGB, the image is put on white.
+    """
+    return image if getattr(processor.image_processor, "do_convert_rgb", False) else on_white(image)
+
+
+def build_processor(
+    kind: Any, defaults: Mapping[str, Any], saved: Mapping[str, Any], image_processor: Any, tokenizer: Any
+) -> Any:
+    """Build a processor of the class `kind` from its saved options, without any parts for video and sound."""
+    # Some processors read options from their video processor, which is never called. The image processor has the same.
+    parts = {"image_processor": image_processor, "video_processor": image_processor, "tokenizer": tokenizer}
     taken = inspect.signature(kind.__init__).parameters
-    processor = type(kind.__name__, (kind, _ImagesOnly), {})(
+    absent = dict.fromkeys(name for name in taken if name.endswith(("_processor", "feature_extractor")))
+    options = {**defaults, **{name: value for name, value in saved.items() if value is not None}} | absent | parts
+    # The parts are attributes of the class, as a processor may read them once it has called its base's `__init__`.
+    attributes = {name: None for name in absent if not hasattr(kind, name)} | parts
+    return type(kind.__name__, (kind, _ImagesOnly), attributes)(
         **{name: options[name] for name in taken if name in options}
     )
-    processor.image_processor, processor.tokenizer = image_processor, tokenizer
-    return processor
 
 
 def processor_class(family: str) -> Any:
@@ -131,16 +141,19 @@ def processor_class(family: str) -> Any:
     return getattr(importlib.import_module(f"{package}.processing_{module}"), f"{facts.processor}Processor")
 
 
-def _image_processor(config: Any, saved: Mapping[str, Any]) -> Any:
-    """Build the image processor that transformers would choose. Its Auto class may be unusable without torchvision."""
+def build_image_processor(config: Any, saved: Mapping[str, Any], default: str = "") -> Any:
+    """Build the image processor that transformers would choose. Its Auto class may be unusable without torchvision.
+
+    `default` is the class's name without the ending ImageProcessor, for options that name none.
+    """
     values = versions.image_options_for_this_version(saved)
     if versions.IS_5 and importlib.util.find_spec("torchvision"):
         with staged({"preprocessor_config.json": json.dumps(values).encode()}) as stage:
             return transformers.AutoImageProcessor.from_pretrained(stage, config=config, trust_remote_code=False)
     named = values.get("image_processor_type") or values.get("feature_extractor_type") or ""
-    name = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", named) or image_facts(config.model_type).image_processor
+    name = re.sub(r"(ImageProcessor|FeatureExtractor).*", "", named) or default
     packages = {each.name.replace("_", ""): each.name for each in pkgutil.iter_modules(transformers.models.__path__)}
-    module = packages.get(name.lower(), name.lower())
+    module = packages.get(name.lower().replace("_", ""), name.lower())
     pil = "_pil" if versions.IS_5 else ""
     found = importlib.import_module(f"transformers.models.{module}.image_processing{pil}_{module}")
     return getattr(found, f"{name}ImageProcessor{'Pil' if pil else ''}").from_dict(values)

@@ -5,8 +5,8 @@ encoding. So nothing here depends on how a family or a version of transformers g
 """
 
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -22,12 +22,12 @@ from handrail.checkpoint.tower import image_facts
 from handrail.checkpoint.weights import Weights
 from handrail.core.cancellation import check_cancelled
 from handrail.hf.architecture import Absent, layout_of_model, wrapper_class
-from handrail.hf.lora import Factors
 from handrail.hf.model import from_tensors
 from handrail.media.adapter import TowerAdapter, spelled_for
 from handrail.models import facts_of, image_attention
 from handrail.planning.plan import LoadOption
 from handrail.repo.stored import FLOATS
+from handrail.runners.gpu.transformers_model import moved
 
 _VALUES_PER_WIDTH = 16  # a layer holds about this many times its width in values for each patch
 
@@ -49,7 +49,7 @@ class Tower:
 
     def __init__(self, checkpoint: Checkpoint, option: LoadOption) -> None:
         self.config = checkpoint.config.for_transformers()
-        self.model, self.layout = _load(checkpoint, option)
+        self.model, self.layout = load_tower(checkpoint, option, _without_text(wrapper_class(self.config)))
         self.device, self._dtype = self.model.device, getattr(torch, option.dtype)
         self.model.get_input_embeddings().like = torch.empty(0, dtype=self._dtype, device=self.device)
         self.bidirectional = image_attention(self.config) is not None
@@ -62,7 +62,7 @@ class Tower:
     @torch.inference_mode()
     def encode(self, inputs: Mapping[str, Any], token_id: int, adapter: TowerAdapter | None) -> Encoding:
         with self._on_stream():
-            inputs = {name: self._moved(value) for name, value in inputs.items()}
+            inputs = moved(inputs, self.device, self._dtype)
             given, is_image = self._reach_text_model(inputs, adapter), inputs["input_ids"][0] == token_id
             layers = [given["inputs_embeds"][0, is_image], *(given.get("deepstack_visual_embeds") or ())]
             features = np.stack([layer.float().cpu().numpy() for layer in layers])
@@ -91,21 +91,13 @@ class Tower:
 
     def _reach_text_model(self, inputs: Mapping[str, Any], adapter: TowerAdapter | None) -> Mapping[str, Any]:
         """Run the model with the adapter, up to its call of the text model, and return that call's arguments."""
-        with ExitStack() as hooks:
-            for name, factors in adapter.lora.items() if adapter else ():
-                hook = functools.partial(_add_lora, factors)
-                hooks.enter_context(self.model.get_submodule(name).register_forward_hook(hook))
+        with adapter.lora_on(self.model) if adapter else nullcontext():
             try:
                 replaced = dict(adapter.replaced) if adapter else {}
                 torch.func.functional_call(self.model, replaced, (), {**inputs, "use_cache": False})
             except _ReachedError as reached:
                 return reached.inputs
         raise RuntimeError("the model never called its text part")
-
-    def _moved(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return value.to(self.device, self._dtype if value.is_floating_point() else None)
 
     def _on_stream(self) -> AbstractContextManager[Any]:
         if self._stream is None:
@@ -114,23 +106,18 @@ class Tower:
         return torch.cuda.stream(self._stream)
 
 
-def _add_lora(factors: Factors, _: object, inputs: tuple[torch.Tensor, ...], outputs: torch.Tensor) -> torch.Tensor:
-    return factors.adapted(inputs[0], outputs)
-
-
 def _layers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     return (layer for module in model.modules() if isinstance(module, torch.nn.ModuleList) for layer in module)
 
 
-def _load(checkpoint: Checkpoint, option: LoadOption) -> tuple[Any, Layout]:
+def load_tower(checkpoint: Checkpoint, option: LoadOption, kind: Any) -> tuple[Any, Layout]:
+    """Load the tower's tensors into `kind`, which is the model's class without its text part."""
     assert checkpoint.tower
     config, stored = checkpoint.config, checkpoint.tower.stored
     if config.quantization and all(each.dtype in FLOATS for n, each in stored.items() if n.endswith("weight")):
         config = config.without_quantization()
-    hf_config = _tower_config(config)
-    kind = _without_text(wrapper_class(hf_config))
     with torch.device("meta"):
-        layout = layout_of_model(kind._from_config(hf_config, attn_implementation="eager"))
+        layout = layout_of_model(kind._from_config(_tower_config(config), attn_implementation="eager"))
     tensors = tensor_check.with_model_names({spelled_for(name, layout): stored[name] for name in stored}, layout, [])
     config = tensor_check.with_skipped_layers(config, tensors, layout)
     if config.quantization.get("quant_method") == "bitsandbytes":
@@ -146,7 +133,8 @@ def _load(checkpoint: Checkpoint, option: LoadOption) -> tuple[Any, Layout]:
 def _tower_config(config: CheckpointConfig) -> Any:
     """Return a new config object of transformers, without the parts that the vision tower must be built without."""
     hf_config = config.for_transformers()
-    image_facts(config.model_type).isolate_tower(hf_config)
+    if facts := facts_of(config.model_type).images:
+        facts.isolate_tower(hf_config)
     return hf_config
 
 
@@ -191,11 +179,20 @@ def _without_text(kind: Any) -> Any:
         outer, _, name = next(names, "model").rpartition(".")
         text = _NoTextModel(config.get_text_config().hidden_size)
         setattr(model.get_submodule(outer), name, text)
-        model.lm_head, model.all_tied_weights_keys, model._tied_weights_keys = Absent(), {}, None
-        model.get_input_embeddings = text.get_input_embeddings
+        model.lm_head, model.get_input_embeddings = Absent(), text.get_input_embeddings
+
+    return tower_class(kind, build)
+
+
+def tower_class(kind: Any, build: Callable[..., None]) -> Any:
+    """Return a subclass of `kind` that is built by `build`, and in which transformers expects no text model."""
+
+    def initialize(model: Any, *arguments: Any, **options: Any) -> None:
+        build(model, *arguments, **options)
+        model.all_tied_weights_keys, model._tied_weights_keys = {}, None
         if not versions.IS_5:  # where it names the text model, whose tensors 4.51 would insist on
             model.base_model_prefix = ""
 
-    methods = {"__init__": build, "tie_weights": lambda *_, **__: None, "get_output_embeddings": lambda _: None}
+    methods = {"__init__": initialize, "tie_weights": lambda *_, **__: None, "get_output_embeddings": lambda _: None}
     # transformers finds a class's renamings by its name, and trusts them only within its own modules.
     return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})

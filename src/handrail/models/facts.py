@@ -50,7 +50,7 @@ class ImageFacts:
 class Facts:
     """What is special about a family, apart from its layers. The defaults apply to a family without a module too."""
 
-    images: ImageFacts | None = None  # None if only text is served
+    images: ImageFacts | None = None  # None if any images take the generic route, through the model's own `generate`
     overflows_float16: bool = False  # its activations pass float16's largest number
     context_is_scaled: bool = False  # max_position_embeddings already includes the factor of its RoPE scaling
     text_module: str | None = None  # where a wrapper keeps its text model, if that is not transformers' usual place

@@ -20,7 +20,7 @@ from handrail.checkpoint.named_adapter import AdapterReader, find_adapter
 from handrail.checkpoint.run_settings import generation_config, settings_file_of
 from handrail.checkpoint.shards import weight_files
 from handrail.checkpoint.tokenizer import check_vocabulary, eos_token_ids, load_tokenizer
-from handrail.checkpoint.tower import TEXT_ONLY, in_tower, why_no_images
+from handrail.checkpoint.tower import TEXT_ONLY, tower_test, why_no_images
 from handrail.checkpoint.trainer import empty_file_notes, read_trainer_record
 from handrail.checkpoint.weights import Weights, read_headers
 from handrail.core.errors import HandrailError, LoadError, OutdatedError
@@ -113,7 +113,8 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
     vocab_size = config.vocab_size
     check_vocabulary(tokenizer, max((vocab_size, *layout.shapes.get(layout.embeddings, ())[:1])), notes)
     classifier = read_classifier(files, config, tokenizer, notes)
-    no_images = "it is a classifier" if classifier else why_no_images(config, tensors, files.places, settings)
+    tower = {name: tensors[name] for name in filter(tower_test(config, layout, settings), tensors)}
+    no_images = "it is a classifier" if classifier else why_no_images(config, tower, files.places, settings)
     if not no_images:
         notes = [note for note in notes if NOT_FOR_TEXT not in note]
     elif no_images != TEXT_ONLY and not classifier:
@@ -134,7 +135,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
         weights=weights,
         adapter=adapter,
         classifier=classifier,
-        tower=None if no_images else Weights({name: tensors[name] for name in filter(in_tower, tensors)}),
+        tower=None if no_images else Weights(tower),
         no_images=no_images,
     )
     return _with_adapters(root, checkpoint, sources.is_from_file("adapters"))

@@ -2,16 +2,18 @@
 
 Each image is replaced by a mark, which is a secret string of digits in its message's text. Repairs and templates then
 move the image with that text. Once the prompt is rendered, each mark is replaced by the tokens that the model's
-processor writes for the image.
+processor writes for the image. On the generic route it is replaced by the placeholder, and the processor is then given
+the whole prompt.
 """
 
 import io
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from handrail.core.engine_request import ImageInputs
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Image, Message, Prompt, TokenIds
 from handrail.core.prompt_template import example, field_names, text_field
@@ -43,12 +45,22 @@ class ImageFormat:
     templates: tuple[str, ...]  # the chat templates that the processor may have been saved with, likeliest first
 
 
+# Returns a text's token ids. The second argument says whether the tokenizer's BOS is added.
+Encode = Callable[[str, bool], Sequence[int]]
+
+
 class ImageReader(Protocol):
     @property
     def format(self) -> ImageFormat: ...
 
     def read(self, image: Image) -> LoadedImage:
         """Fetch and check an image, and work out its tokens. Raise InputError if it cannot be used."""
+
+    def process(self, text: str, images: Sequence[LoadedImage], encode: Encode, field: str) -> ImageInputs | None:
+        """Run the model's processor on a whole prompt, with `encode` in place of its tokenizer.
+
+        Return None if the family needs no such step, because `read` gives all of an image's tokens.
+        """
 
 
 def images_in(prompt: Prompt) -> list[Image]:
@@ -109,7 +121,7 @@ class PromptImages:
 
     def __init__(self, reader: ImageReader) -> None:
         self.format = reader.format
-        self._reader = reader
+        self.reader = reader
         self._images: dict[str, Image] = {}
         self._loaded: dict[str, LoadedImage] = {}
 
@@ -144,7 +156,7 @@ class PromptImages:
         marks = MARK.findall(text)
         for mark in marks:
             if mark not in self._loaded:
-                self._loaded[mark] = self._reader.read(self._images[mark])
+                self._loaded[mark] = self.reader.read(self._images[mark])
         return MARK.sub(lambda found: self._loaded[found[0]].text, text), tuple(map(self._loaded.__getitem__, marks))
 
     def unseen(self) -> Image | None:

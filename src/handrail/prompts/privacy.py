@@ -43,7 +43,7 @@ class PromptPrivacy:
     def check(self, request: Request) -> None:
         """Refuse a request for the logprobs of a prompt that has hidden text, since they spell that text out."""
         if request.params.prompt_logprobs and self._visible_form(request) is not request.prompt:
-            raise InputError("echo" if request.convention == "openai" else "decoder_input_details", _REFUSAL)
+            raise InputError(request.prompt_logprobs_field, _REFUSAL)
 
     def visible(self, request: Request, real: TokenizedPrompt, images: ImageReader | None) -> VisiblePrompt:
         """Return what the routes that tokenise may show of `real`, which is the request's prompt."""

@@ -228,8 +228,8 @@ class Prompter:
     ) -> TokenizedPrompt:
         """Encode a text that has images and goes through no template. Such a prompt is never truncated."""
         _check_fields(prompt.fields if isinstance(prompt, Text) else {}, ())
-        text, loaded = images.expanded(_placed(images, head + images.marked_text(prompt.text, prompt.images), field))
-        return replace(self._tokenize(text, prefix, limit, field), images=loaded)
+        text = _placed(images, head + images.marked_text(prompt.text, prompt.images), field)
+        return self._tokenize_marked(text, images, prefix, limit, field)
 
     def _encode_formatted(
         self, text: str, prefix: tuple[int, ...], limit: int, truncate: bool, field: str
@@ -286,9 +286,10 @@ class Prompter:
         def tokenize(kept: Chat) -> TokenizedPrompt:
             format = images.format if images and shown else None
             text = render_chat(shown or template, kept, self._tokenizer.guard, self.parser_config, field, format)
-            text, loaded = images.expanded(text if shown else _placed(images, text, field)) if images else (text, ())
-            tokenized = self._tokenize(text, prefix, limit, field, escaped=True)
-            return replace(tokenized, images=loaded) if loaded else tokenized
+            if not images:
+                return self._tokenize(text, prefix, limit, field, escaped=True)
+            text = text if shown else _placed(images, text, field)
+            return self._tokenize_marked(text, images, prefix, limit, field, escaped=True)
 
         whole = tokenize(chat)
         if images and (unseen := images.unseen()):
@@ -317,6 +318,29 @@ class Prompter:
             kept = int(limit > 1 and ids[0] in self._tokenizer.prefix_ids)
             ids = (*ids[:kept], *ids[kept - limit :])
         return TokenizedPrompt(self._vocabulary.decode(ids), tuple(ids))
+
+    def _tokenize_marked(
+        self, marked: str, images: PromptImages, prefix: tuple[int, ...], limit: int, field: str, escaped: bool = False
+    ) -> TokenizedPrompt:
+        """Tokenise a rendered prompt that has its images' marks.
+
+        A processor that takes the whole prompt gets it escaped, and tokenises it through the guard.
+        """
+        source, loaded = images.expanded(marked)
+        tokenized = replace(self._tokenize(source, prefix, limit, field, escaped), images=loaded)
+        if not loaded or tokenized.estimate:
+            return tokenized
+
+        def encode(text: str, adds_prefix: bool) -> tuple[int, ...]:
+            return self._tokenize(text, prefix if adds_prefix else (), NO_LIMIT, field, escaped).ids
+
+        if (inputs := images.reader.process(source, loaded, encode, field)) is None:
+            return tokenized
+        text = self._vocabulary.decode(inputs.token_ids)
+        if self._tokenizer.guard.unescape(text) != text:  # the processor has tokenised by some other means
+            problem = "has the text of a control token, which this model's processor cannot keep as text."
+            raise InputError(field, f"{problem} Remove it.")
+        return TokenizedPrompt(text, inputs.token_ids, images=loaded, image_inputs=inputs)
 
     def _tokenize(
         self, source: str, prefix: tuple[int, ...], limit: int, field: str, escaped: bool = False

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from handrail.core.engine_request import ImageInputs
 from handrail.core.prompt import Message
 from handrail.prompts.images import MARK, LoadedImage, with_last_characters
 from handrail.prompts.tokenizer import Encoder
@@ -18,6 +19,7 @@ class TokenizedPrompt:
     ids: tuple[int, ...]
     estimate: int | None = None  # an estimated token count, in place of `ids`, for a text that is far over the limit
     images: tuple[LoadedImage, ...] = ()  # in order
+    image_inputs: ImageInputs | None = None  # set if the model's processor has made `ids`
 
     @property
     def num_tokens(self) -> int:

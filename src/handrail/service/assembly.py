@@ -19,6 +19,9 @@ from handrail.service.local import LocalService
 
 if TYPE_CHECKING:
     from handrail.media.encoder import Vision
+    from handrail.media.generic.encoder import GenericVision
+
+    AnyVision = Vision | GenericVision
 
 
 logger = logging.getLogger(__name__)
@@ -101,9 +104,7 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
         drafter = None
         if option.draft and checkpoint.draft:
             drafter = on_failure.enter_context(closing(choose_runner(checkpoint.draft, drafts, option.draft.quantize)))
-        runner = on_failure.enter_context(
-            closing(choose_runner(checkpoint, _load(checkpoint, option), option.quantize))
-        )
+        runner = on_failure.enter_context(closing(_target_runner(checkpoint, option, vision)))
         if option.draft and not checkpoint.draft and runner.capabilities.paged:
             drafter = choose_runner(checkpoint, drafts, option.draft.quantize, cache_of=runner)
         on_failure.pop_all()
@@ -113,20 +114,31 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
     return LocalService(checkpoint, runner, plan, draft_model, vision)
 
 
-def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoint, LoadOption, Vision | None]":
+def _target_runner(checkpoint: Checkpoint, option: LoadOption, vision: "AnyVision | None") -> Runner:
+    if not (vision and checkpoint.generic_images):
+        return choose_runner(checkpoint, _load(checkpoint, option), option.quantize)
+    from handrail.service import torch_runners
+
+    return torch_runners.build_image_runner(checkpoint, _load(checkpoint, option))
+
+
+def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoint, LoadOption, AnyVision | None]":
     """Load the vision tower, and return the checkpoint, the option and the tower.
 
     If the tower cannot be loaded, it is None and only text is served. The checkpoint's `no_images` then gives the
     cause.
     """
-    if not checkpoint.tower:
+    if checkpoint.tower is None:
         return checkpoint, option, None
     cause = "it fits in this machine's memory only without its vision tower. Use a machine with more"
-    if option.tower_bytes:
+    if option.fused and checkpoint.generic_images:
+        cause = "the runner fused reads only the text of this family. Set runner to packed"
+    elif option.tower_bytes != 0:
         try:
             from handrail.media.encoder import Vision
+            from handrail.media.generic.encoder import GenericVision
 
-            return checkpoint, option, Vision(checkpoint, option)
+            return checkpoint, option, (GenericVision if checkpoint.generic_images else Vision)(checkpoint, option)
         except Exception as error:
             if faults.is_out_of_memory(error):
                 raise

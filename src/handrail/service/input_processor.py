@@ -45,8 +45,8 @@ class _ChosenModel:
 class InputProcessor:
     """Checks and tokenises requests for LocalService. `Service` documents the methods. Any thread may call them."""
 
-    def __init__(self, info: ModelInfo, adapters: AdapterRegistry) -> None:
-        self._info, self._adapters = info, adapters
+    def __init__(self, info: ModelInfo, adapters: AdapterRegistry, causal: bool) -> None:
+        self._info, self._adapters, self._causal = info, adapters, causal
 
     def check_fixed(self, request: Request) -> None:
         self._check_fixed(request, self._choose_model(request))
@@ -169,9 +169,13 @@ class InputProcessor:
 
         Call this after every check, because images are costly to encode.
         """
+        if request.params.prompt_logprobs and (prompt.image_inputs or not self._causal):
+            kind = "a prompt with images" if self._causal else "a prompt, which it reads both ways"
+            problem = f"cannot be honoured, as this model gives no logprobs for {kind}."
+            raise InputError(request.prompt_logprobs_field, f"{problem} Remove it.")
         echo = model.loaded.privacy.echo(request, prompt, model.vision)
         if model.vision and prompt.images:
-            engine_request = model.vision.encode(engine_request, prompt.images)
+            engine_request = model.vision.encode(engine_request, prompt)
         return PreparedRequest(
             request,
             engine_request,

@@ -14,6 +14,8 @@ from handrail.planning.plan import LoadOption
 from handrail.runners import UnsupportedError
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.runner import build_packed_runner
+from handrail.runners.sequential.cache_mode import NotCausalError
+from handrail.runners.sequential.generate_runner import GenerateRunner, spare_gpu_memory
 from handrail.runners.sequential.runner import SequentialRunner
 
 _SLOWER = "Requests take turns, which is much slower under load"
@@ -34,11 +36,23 @@ def load_transformers_model(checkpoint: Checkpoint, option: LoadOption) -> Any:
     return with_adapter(model, checkpoint.adapter)
 
 
+def build_image_runner(checkpoint: Checkpoint, model: Any) -> Runner:
+    """Build the usual runner for text, inside one that also runs the requests with `image_inputs`."""
+    settings, text = _runner_settings(checkpoint), None
+    try:
+        with spare_gpu_memory(model, settings):
+            text = build_runner(checkpoint, model, None)
+    except NotCausalError:
+        logger.warning("Runner sequential: the model reads its prompt both ways. %s.", _SLOWER)
+    else:
+        logger.info("Requests with images take turns in the model's own generate. Those without do not.")
+    return GenerateRunner(model, settings, checkpoint.context_length, text)
+
+
 def build_runner(checkpoint: Checkpoint, model: Any, cache_of: Runner | None) -> Runner:
     """Build the runner that the settings name. Otherwise build `packed`, or `sequential` if its self-check fails."""
-    # The KV cache takes what these runners find free, less the room for adapters.
-    settings = checkpoint.settings.model_copy(update={"max_adapter_bytes": checkpoint.adapter_room or None})
-    context_length = checkpoint.context_length
+    settings, context_length = _runner_settings(checkpoint), checkpoint.context_length
+    cache_of = cache_of.text if isinstance(cache_of, GenerateRunner) else cache_of
     reference = Reference.of(model, settings, checkpoint.vocab_size, context_length)
     if settings.runner == "sequential":
         logger.info("Runner sequential: the settings ask for it.")
@@ -58,6 +72,11 @@ def build_runner(checkpoint: Checkpoint, model: Any, cache_of: Runner | None) ->
     if settings.compile:
         logger.warning("compile is set, and has no effect on the sequential runner.")
     return SequentialRunner(model, settings, context_length, reference)
+
+
+def _runner_settings(checkpoint: Checkpoint) -> Settings:
+    """Return the settings with the room for adapters, which these runners keep free when they size the KV cache."""
+    return checkpoint.settings.model_copy(update={"max_adapter_bytes": checkpoint.adapter_room or None})
 
 
 def _announce_sequential(error: Exception, settings: Settings) -> None:

@@ -1,7 +1,7 @@
 """What `packed` and `sequential` both need to know of a loaded transformers model."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,6 +50,17 @@ def devices(model: Model) -> list[torch.device]:
         places = [tensor.device for tensor in held]
         found.update(dict.fromkeys(place for place in places if place.type != "meta"))
     return list(found)
+
+
+def moved(inputs: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """Return a processor's outputs with their tensors on `device`, and with those of floats in `dtype`."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, dtype if value.is_floating_point() else None)
+        return list(map(move, value)) if isinstance(value, list) else value
+
+    return {name: move(value) for name, value in inputs.items()}
 
 
 @contextmanager

@@ -34,6 +34,10 @@ _KEY_BUDGETS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_windo
 logger = logging.getLogger(__name__)
 
 
+class NotCausalError(LoadError):
+    """What the model predicts at one position depends on later tokens."""
+
+
 @dataclass(frozen=True, slots=True)
 class CacheMode:
     """A way of calling a model with its cache.
@@ -210,7 +214,7 @@ def measure_cache(incremental: IncrementalModel, reference: Reference) -> tuple[
     for length in (len(text) - 1, len(text)):
         state = State()
         incremental.feed(state, text, length, 0)
-        sizes.append(_bytes_in(state.cache, set()))
+        sizes.append(bytes_in(state.cache))
     per_token = max(0, sizes[1] - sizes[0])
     return per_token, max(0, sizes[1] - per_token * len(text))
 
@@ -270,25 +274,27 @@ def _run(incremental: IncrementalModel, text: tuple[int, ...]) -> Iterator[torch
 
 
 def _require_causal(model: hf.Model, reference: Reference) -> None:
-    """Raise LoadError if changing a text's later tokens changes the logits of its earlier ones."""
+    """Raise NotCausalError if changing a text's later tokens changes the logits of its earlier ones."""
     text = reference.texts[0]
     kept = len(text) // 2
     changed = plain_logits(model, text[:kept] + text[:1] * (len(text) - kept))
     if distance(changed[:kept], reference.logits[0][:kept]) > reference.tolerance:
-        raise LoadError(
+        raise NotCausalError(
             f"{type(hf.unwrapped(model)).__name__} is not a causal language model as configured: what it predicts "
             "at one position depends on later tokens, as in an encoder or a model that reads its prompt both ways. "
             "transformers' pipeline serves those. If it was trained as a decoder, set is_decoder in config.json."
         )
 
 
-def _bytes_in(value: object, seen: set[int]) -> int:
+def bytes_in(value: object, seen: set[int] | None = None) -> int:
+    """Return the bytes of all the tensors that a value holds, outside modules."""
+    seen = set() if seen is None else seen
     if id(value) in seen or isinstance(value, torch.nn.Module | type):
         return 0
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
         return value.numel() * value.element_size()
     if isinstance(value, list | tuple):
-        return sum(_bytes_in(item, seen) for item in value)
+        return sum(bytes_in(item, seen) for item in value)
     members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return sum(_bytes_in(item, seen) for item in members.values())
+    return sum(bytes_in(item, seen) for item in members.values())

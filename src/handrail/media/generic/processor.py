@@ -1,0 +1,155 @@
+"""Runs a model's own saved processor on a whole prompt with its images, whatever the family."""
+
+import importlib.util
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import PIL.Image
+import transformers
+
+from handrail.checkpoint import versions
+from handrail.checkpoint.library import repo_class
+from handrail.checkpoint.tower import PROCESSOR_FILES, processor_options
+from handrail.core import faults
+from handrail.core.errors import LoadError
+from handrail.media.processor import (
+    RecordingTokenizer,
+    as_taken_by,
+    build_image_processor,
+    build_processor,
+    options_digest,
+    saved_templates,
+)
+from handrail.prompts.images import Encode, ImageFormat
+from handrail.repo.folder import Folder
+
+_IMAGE_TOKEN_OPTION = re.compile(r"(image|video|vision|audio|img)\w*_(id|index)")
+
+
+class DelegatingTokenizer(RecordingTokenizer):
+    """The tokenizer that a processor is given. Within a call of the processor, the prompter tokenises in its place.
+
+    So a caller's text is kept from becoming control tokens, and the processor sees the ids that the model will get.
+    """
+
+    add_bos_token = True  # a processor that writes the BOS itself sets this to False
+
+    def __call__(self, text: Any, **options: Any) -> Any:
+        rows = [self.encode(each, **options) for each in ([text] if isinstance(text, str) else text)]
+        values = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+        if options.get("return_token_type_ids"):
+            values["token_type_ids"] = [[0] * len(row) for row in rows]
+        if isinstance(text, str) and not options.get("return_tensors"):
+            return transformers.BatchEncoding({name: row for name, [row] in values.items()})
+        return transformers.BatchEncoding(values, tensor_type=options.get("return_tensors"))
+
+    def encode(self, text: str, add_special_tokens: bool = True, **_: Any) -> list[int]:
+        if encode := getattr(self.seen, "encode", None):
+            return list(encode(text, add_special_tokens and self.add_bos_token))
+        return list(self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+class PromptProcessor:
+    """Turns a prompt and its images into the arguments of the model's `generate`. Any thread may call it.
+
+    `places` are the folders that may hold its files, nearest first.
+    """
+
+    def __init__(self, places: Sequence[Folder], config: Any, tokenizer: DelegatingTokenizer, trusted: bool) -> None:
+        options, image_options = processor_options(places)
+        self.digest, self._tokenizer = options_digest(options, image_options), tokenizer
+        if kind := _own_class(places, "AutoImageProcessor", trusted):
+            image_processor = kind.from_dict(image_options)
+        else:
+            image_processor = _image_processor(config, image_options)
+        kind = _own_class(places, "AutoProcessor", trusted) or _processor_class(places, config)
+        self._processor = build_processor(kind, {}, options, image_processor, tokenizer)
+        names = (getattr(self._processor, name, None) for name in ("image_placeholder_token", "image_token"))
+        if not (placeholder := str(next(filter(None, names), ""))):
+            raise LoadError(f"{kind.__name__} has no image_token, which would mark an image's place in a prompt.")
+        sample = PIL.Image.new("RGB", (224, 224), "white")
+        self._writes_prompt = self._has_own_prompt(sample)
+        ids = self._run(placeholder, [sample])["input_ids"][0].tolist()
+        opening, closing = (self._end_token(config, end) for end in ("start", "end"))
+        controls = self._controls(config, placeholder, ids)
+        self.format = ImageFormat(placeholder, opening, closing, controls, saved_templates(places))
+
+    def __call__(self, text: str, images: Sequence[Any], encode: Encode) -> dict[str, Any]:
+        """Return the processor's outputs. If the prompt is one image alone, a processor may write its own."""
+        format, seen = self.format, self._tokenizer.seen
+        is_alone = text == format.opening + format.placeholder + format.closing
+        seen.encode = encode
+        try:
+            return self._run(None if is_alone and self._writes_prompt else text, images)
+        finally:
+            seen.encode = None
+
+    def _run(self, text: str | None, images: Sequence[Any]) -> dict[str, Any]:
+        taken = [as_taken_by(self._processor, image) for image in images]
+        outputs = dict(self._processor(images=taken, text=text and [text], return_tensors="pt"))
+        outputs.pop("labels", None)  # for training
+        return outputs
+
+    def _has_own_prompt(self, image: Any) -> bool:
+        """Return whether the processor writes a prompt for an image without text. Many refuse such a call."""
+        try:
+            return "input_ids" in self._run(None, [image])
+        except Exception:
+            return False
+
+    def _end_token(self, config: Any, end: str) -> str:
+        """Return the token that a template writes at the start or the end of an image, unless the processor does."""
+        ids = (getattr(config, f"{name}_{end}_token_id", None) for name in ("vision", "image"))
+        token = next((self._tokenizer.backend_tokenizer.id_to_token(id) for id in ids if id is not None), None)
+        return token or ""
+
+    def _controls(self, config: Any, placeholder: str, written: Sequence[int]) -> dict[str, int]:
+        """Return the placeholder, and each added token that the processor or the config names, or that is `written`.
+
+        A placeholder that is no token gets the id -1.
+        """
+        names = {str(value) for name, value in vars(self._processor).items() if name.endswith(("_token", "_tag"))}
+        ids = [value for name, value in config.to_dict().items() if _IMAGE_TOKEN_OPTION.fullmatch(name)]
+        added = self._tokenizer.get_added_vocab()
+        controls = {name: id for name, id in added.items() if name in names or id in ids or id in written}
+        # A processor may also write line breaks or plain words, which some tokenizers have as added tokens.
+        marks = {name: id for name, id in controls.items() if re.search(r"[<\[]", name)}
+        return marks | {placeholder: added.get(placeholder, -1)}
+
+
+def _own_class(places: Sequence[Folder], auto_class: str, trusted: bool) -> Any:
+    """Return the class of the repo's own code that an Auto class would load, or None."""
+    for folder in places if trusted else ():
+        for saved in map(folder.json, PROCESSOR_FILES):
+            for values in (saved, saved.get("image_processor") or {}):
+                if reference := (values.get("auto_map") or {}).get(auto_class):
+                    folder.fetch(*(name for name in folder.files if name.endswith(".py")))
+                    return repo_class(reference, folder.path)
+    return None
+
+
+def _processor_class(places: Sequence[Folder], config: Any) -> Any:
+    """Return the class of transformers that the saved files name, or else the family's."""
+    files = (*PROCESSOR_FILES, "tokenizer_config.json")
+    saved = (folder.json(file).get("processor_class") for folder in places for file in files)
+    usual = transformers.models.auto.processing_auto.PROCESSOR_MAPPING_NAMES.get(config.model_type)
+    name = next(filter(None, saved), usual)
+    if not (name and hasattr(transformers, name)):
+        raise LoadError(
+            f"transformers {versions.VERSION} has no {name or f'processor for {config.model_type}'}. If that is the "
+            "repo's own code, set trust_remote_code."
+        )
+    return getattr(transformers, name)
+
+
+def _image_processor(config: Any, saved: dict[str, Any]) -> Any:
+    try:
+        return build_image_processor(config, saved)
+    except (ImportError, AttributeError) as error:
+        if importlib.util.find_spec("torchvision"):
+            raise
+        raise LoadError(
+            f"transformers has no {saved.get('image_processor_type', 'image processor')} that works without "
+            f"torchvision ({faults.describe(error)}). Install the release of torchvision that matches torch."
+        ) from error
