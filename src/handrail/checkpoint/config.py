@@ -105,7 +105,8 @@ class CheckpointConfig:
 
     def own_class(self, trusted: bool) -> str | None:
         """Return the reference to the model's class in the repo's own code, or None if no such code is to be run."""
-        return self.auto_map.get("AutoModelForCausalLM") if trusted else None
+        classes = self.auto_map if trusted else {}
+        return classes.get("AutoModelForImageTextToText") or classes.get("AutoModelForCausalLM")
 
     def text_option(self, name: str) -> Any:
         """Return an option of the text model that only some families have, or None if this model lacks it."""
