@@ -10,6 +10,7 @@ from handrail.check.verify.samples import POSITIONS, Sample, sample_image
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.tower import processor_home
 from handrail.media.processor import Processor, RecordingTokenizer
+from handrail.runners.gpu.transformers_model import moved
 
 
 @torch.inference_mode()
@@ -22,7 +23,10 @@ def logprobs_of(model: Any, samples: Sequence[Sample], image: Mapping[str, Any])
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0][:, -POSITIONS:]):
         for sample in samples:
             ids = torch.tensor([sample.ids], device=device)
-            inputs = _with_image(ids, image, model) if sample.has_image else {}
+            if sample.image_inputs:
+                inputs = moved(sample.image_inputs, device, model.get_input_embeddings().weight.dtype)
+            else:
+                inputs = _with_image(ids, image, model) if sample.has_image else {}
             inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
             logits = model(**inputs, use_cache=False, return_dict=True).logits
             rows = logits[0, -POSITIONS:].float().log_softmax(-1)

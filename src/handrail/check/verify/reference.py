@@ -77,7 +77,11 @@ def _classes(checkpoint: Checkpoint, served: Served) -> list[Any]:
     """
     if checkpoint.classifier and not checkpoint.config.is_value_head:
         return [transformers.AutoModelForSequenceClassification]
-    if any(sample.has_image for sample in served.samples):
+    if checkpoint.config.own_class(checkpoint.settings.trust_remote_code):
+        is_multimodal = "AutoModelForImageTextToText" in checkpoint.config.auto_map
+    else:
+        is_multimodal = any(sample.has_image for sample in served.samples)
+    if is_multimodal:
         return [transformers.AutoModelForImageTextToText]
     saved = saved_config(checkpoint)
     if checkpoint.settings.trust_remote_code and "auto_map" in saved:
@@ -135,7 +139,8 @@ def _run_reference(kind: Any, checkpoint: Checkpoint, served: Served) -> Referen
     problems += _load_trained(model, checkpoint)
     if checkpoint.files.adapter_config:
         model = _with_adapter(model, checkpoint, problems)
-    image = image_inputs(checkpoint) if any(sample.has_image for sample in served.samples) else {}
+    needs_image = any(sample.has_image and not sample.image_inputs for sample in served.samples)
+    image = image_inputs(checkpoint) if needs_image else {}
     measure: Any = head_logits if checkpoint.classifier else partial(logprobs_of, image=image)
     if checkpoint.config.is_value_head:
         file = value_head_file(checkpoint.files.folder)

@@ -43,6 +43,7 @@ class Sample:
     ids: tuple[int, ...]
     scores: tuple[tuple[int, int, float], ...]
     has_image: bool = False  # the prompt holds the image that `sample_image` draws
+    image_inputs: Mapping[str, Any] | None = None  # on the generic route, what the processor made of these very ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +78,13 @@ def run_prompts(service: LocalService, checkpoint: Checkpoint, question: str) ->
     else:
         asked = code if service.prompter.sample_images else Text(question)  # such a template needs an image
         queries = [_query(asked, True), _query(code, True), _query(long, False), _query(long, True)]
+        if not service.engine.capabilities.causal:  # one pass over such a prompt and its reply is no reference
+            queries = [_query(code, False, 1), _query(long, False, 1)]
         prepared = [one for query in queries for one in service.prepare([query])]
         if service.info.takes_images:
             try:
-                prepared += service.prepare([_query(Text(question, images=(Image(sample_image()),)), False)])
+                shown = Text(question, images=(Image(sample_image()),))
+                prepared += service.prepare([_query(shown, False, 1 if checkpoint.generic_images else NEW_TOKENS)])
             except InputError as error:
                 warnings.append(f"No image was compared. {error}")
         prompts = [request.prompt_token_ids for request in prepared]
@@ -92,8 +96,8 @@ def run_prompts(service: LocalService, checkpoint: Checkpoint, question: str) ->
     )
 
 
-def _query(prompt: Prompt, scored: bool) -> Request:
-    parameters = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "ignore_eos": True, "stop": [], "details": True}
+def _query(prompt: Prompt, scored: bool, new_tokens: int = NEW_TOKENS) -> Request:
+    parameters = {"max_new_tokens": new_tokens, "do_sample": False, "ignore_eos": True, "stop": [], "details": True}
     scores = {"top_n_tokens": TOP_TOKENS, "decoder_input_details": scored}
     return Request(prompt, SamplingParams.parse(parameters | scores), field="prompt")
 
@@ -164,4 +168,5 @@ def _sample(request: PreparedRequest, reply: RequestOutput) -> Sample:
         for token in tokens
         if position >= len(ids) - POSITIONS
     }
-    return Sample(ids, tuple(scores), bool(request.engine_request.image_spans))
+    inputs = request.engine_request.image_inputs
+    return Sample(ids, tuple(scores), bool(request.engine_request.image_spans or inputs), inputs and inputs.values)
