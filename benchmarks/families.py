@@ -49,7 +49,10 @@ import psutil
 import torch
 import transformers
 from tokenizers import Tokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
 
 import handrail.runners.packed.runner
 import handrail.runners.sequential.runner  # noqa: F401 (imported once, here, and not by each child)

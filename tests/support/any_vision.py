@@ -45,7 +45,9 @@ _INTERNVL = {
     "processor": {"image_seq_length": 4},
 }
 RECIPES = {
+    "aria": {"config": {"vision_config.image_size": 980, "vision_config.patch_size": 14}},
     "aya_vision": {
+        "classes": ("AyaVisionProcessor", "GotOcr2"),
         "config": {"vision_config.image_size": 56},
         "images": {"size": _square(56), "max_patches": 4},
         "processor": {"img_size": 56},
@@ -53,10 +55,12 @@ RECIPES = {
     "cosmos3_omni": {"classes": ("Qwen3VLProcessor", "Qwen2VL"), "config": _SECTIONS},
     "deepseek_ocr2": {"config": _SAM},
     "deepseek_vl": {"processor": {"num_image_tokens": 196}},
-    "deepseek_vl_hybrid": {"processor": {"num_image_tokens": 196}},
+    "deepseek_vl_hybrid": {
+        "config": {"high_res_vision_config.global_attn_indexes": [0]},
+        "processor": {"num_image_tokens": 196},
+    },
     "ernie4_5_vl_moe": {"config": {"text_config.rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}}},
     "exaone4_5": _WINDOWS,
-    "gemma4_unified": {"roles": ["image_token", "boi_token", "eoi_token", "audio_token", "boa_token", "eoa_token"]},
     "glm4v_moe": {"classes": ("Glm4vProcessor", "Glm4v")},
     "glm_ocr": {"classes": ("Glm46VProcessor", "Glm46V"), "config": _SECTIONS},
     "glmga": {"classes": ("Glm46VProcessor", "Glmga")},
@@ -66,13 +70,13 @@ RECIPES = {
     },
     "hyperclovax_vision_v2": _WINDOWS,
     "llama4": {"config": {"vision_config.intermediate_size": 256}, "processor": {"patch_size": 14}},
-    "llava_next_video": _LLAVA,
+    "llava_next_video": _LLAVA | {"images": {"crop_size": _square(336), "size": {"shortest_edge": 336}}},
     "llava_onevision": {"processor": {"num_image_tokens": 729, "vision_feature_select_strategy": "full"}},
     "mistral_large4": {"processor": {"spatial_merge_size": 2}},
     "ovis2_5": _WINDOWS,
-    "qianfan_ocr": {"part": "<image>", "tokens": ["<image>"]},
-    "unlimited_ocr": {"config": _SAM},
-    "vipllava": _LLAVA | {"config": {"vision_feature_layers": [-1]}},
+    "qianfan_ocr": _INTERNVL | {"part": "<image>", "tokens": ["<image>"]},
+    "unlimited_ocr": {"config": _SAM | {"text_config.num_key_value_heads": 4}},
+    "vipllava": _LLAVA | {"config": {"vision_feature_layers": [-1], "vision_config.image_size": 224}},
     "got_ocr2": {"images": {"size": _square(1024)}, "tokens": ["<|im_start|>", "<|im_end|>"]},
     "idefics2": {
         "config": {"vision_config.image_size": 64, "perceiver_config.resampler_n_latents": 4},
@@ -87,6 +91,7 @@ RECIPES = {
             "vision_config.num_global_layers": 1,
             "vision_config.intermediate_layers_indices": [0],
             "vision_config.vision_output_dim": 128,
+            **({} if IS_5 else {"text_config.rope_scaling": {"rope_type": "default"}}),
         },
         "images": {"size": _square(28)},
     },
@@ -94,6 +99,7 @@ RECIPES = {
     "paligemma": {
         "config": {"vision_config.image_size": 28},
         "images": {"size": _square(28), "image_seq_length": 4},
+        "tokens": ["<image>"],
         "part": "<image>",
     },
 }
@@ -116,6 +122,13 @@ class AnyOracle(Oracle):
         _randomize(model)
         model.save_pretrained(folder)
         self.model = self.load()
+
+    def inputs(self, turns):
+        """A chat without images gets only the tokenizer, as some processors refuse it."""
+        if all(isinstance(part, str) for turn in turns for part in turn):
+            return dict(self.processor.tokenizer([self.text(turns)], return_tensors="pt"))
+        inputs = super().inputs(turns)
+        return inputs | {name: inputs[name].float() for name in ["pixel_values"] if torch.is_tensor(inputs.get(name))}
 
     def assert_matches(self, service, *chats, model=None, **fields):
         """They are sent as one batch."""

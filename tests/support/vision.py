@@ -207,7 +207,7 @@ class Oracle:
         edit_json(folder / "adapter_config.json", base_model_name_or_path=str(self.folder))
         return model
 
-    def inputs(self, turns, reply=()):
+    def text(self, turns):
         """`turns` alternate from the user's, and each is a list of texts and Pillow images."""
         messages = [
             {
@@ -216,11 +216,13 @@ class Oracle:
             }
             for at, turn in enumerate(turns)
         ]
-        text = self.processor.tokenizer.apply_chat_template(
+        return self.processor.tokenizer.apply_chat_template(
             messages, chat_template=self.template, add_generation_prompt=True, tokenize=False
         )
+
+    def inputs(self, turns, reply=()):
         images = [part for turn in turns for part in turn if not isinstance(part, str)]
-        inputs = dict(self.processor(text=[text], images=images or None, return_tensors="pt"))
+        inputs = dict(self.processor(text=[self.text(turns)], images=images or None, return_tensors="pt"))
         if not reply:
             return inputs
         for name, more in {"input_ids": reply, "attention_mask": [1] * len(reply)}.items():

@@ -14,7 +14,7 @@ from handrail.planning.plan import LoadOption
 from handrail.runners import UnsupportedError
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.runner import build_packed_runner
-from handrail.runners.sequential.cache_mode import NotCausalError
+from handrail.runners.sequential.cache_mode import is_causal
 from handrail.runners.sequential.generate_runner import GenerateRunner, spare_gpu_memory
 from handrail.runners.sequential.runner import SequentialRunner
 
@@ -38,22 +38,28 @@ def load_transformers_model(checkpoint: Checkpoint, option: LoadOption) -> Any:
 
 def build_image_runner(checkpoint: Checkpoint, model: Any) -> Runner:
     """Build the usual runner for text, inside one that also runs the requests with `image_inputs`."""
-    settings, text = _runner_settings(checkpoint), None
-    try:
-        with spare_gpu_memory(model, settings):
-            text = build_runner(checkpoint, model, None)
-    except NotCausalError:
+    settings, context_length = _runner_settings(checkpoint), checkpoint.context_length
+    reference = Reference.of(model, settings, checkpoint.vocab_size, context_length)
+    if settings.runner != "packed" and not is_causal(model, reference):
         logger.warning("Runner sequential: the model reads its prompt both ways. %s.", _SLOWER)
-    else:
-        logger.info("Requests with images take turns in the model's own generate. Those without do not.")
-    return GenerateRunner(model, settings, checkpoint.context_length, text)
+        return GenerateRunner(model, settings, context_length, None)
+    with spare_gpu_memory(model, settings):
+        text = _text_runner(model, settings, context_length, reference, None)
+    logger.info("Requests with images take turns in the model's own generate.")
+    return GenerateRunner(model, settings, context_length, text)
 
 
 def build_runner(checkpoint: Checkpoint, model: Any, cache_of: Runner | None) -> Runner:
-    """Build the runner that the settings name. Otherwise build `packed`, or `sequential` if its self-check fails."""
     settings, context_length = _runner_settings(checkpoint), checkpoint.context_length
-    cache_of = cache_of.text if isinstance(cache_of, GenerateRunner) else cache_of
     reference = Reference.of(model, settings, checkpoint.vocab_size, context_length)
+    cache_of = cache_of.text if isinstance(cache_of, GenerateRunner) else cache_of
+    return _text_runner(model, settings, context_length, reference, cache_of)
+
+
+def _text_runner(
+    model: Any, settings: Settings, context_length: int, reference: Reference, cache_of: Runner | None
+) -> Runner:
+    """Build the runner that the settings name. Otherwise build `packed`, or `sequential` if its self-check fails."""
     if settings.runner == "sequential":
         logger.info("Runner sequential: the settings ask for it.")
     elif settings.runner == "auto" and model.device.type == "mps":

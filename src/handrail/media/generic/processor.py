@@ -65,13 +65,13 @@ class PromptProcessor:
             image_processor = _image_processor(config, image_options)
         kind = _own_class(places, "AutoProcessor", trusted) or _processor_class(places, config)
         self._processor = build_processor(kind, {}, options, image_processor, tokenizer)
-        names = (getattr(self._processor, name, None) for name in ("image_placeholder_token", "image_token"))
-        if not (placeholder := str(next(filter(None, names), ""))):
-            raise LoadError(f"{kind.__name__} has no image_token, which would mark an image's place in a prompt.")
+        placeholder = self._placeholder(config)
         sample = PIL.Image.new("RGB", (224, 224), "white")
         self._writes_prompt = self._has_own_prompt(sample)
-        ids = self._run(placeholder, [sample])["input_ids"][0].tolist()
         opening, closing = (self._end_token(config, end) for end in ("start", "end"))
+        ids = self._run(opening + placeholder + closing, [sample])["input_ids"][0].tolist()
+        if opening and ids.count(tokenizer.convert_tokens_to_ids(opening)) > 1:  # the processor writes them itself
+            opening = closing = ""
         controls = self._controls(config, placeholder, ids)
         self.format = ImageFormat(placeholder, opening, closing, controls, saved_templates(places))
 
@@ -98,9 +98,21 @@ class PromptProcessor:
         except Exception:
             return False
 
+    def _placeholder(self, config: Any) -> str:
+        """Return the text that marks an image's place in a prompt. Older processors leave it to the config."""
+        names = [getattr(self._processor, name, None) for name in ("image_placeholder_token", "image_token")]
+        if name := next(filter(None, names), None) or self._token(config, "image_token_id", "image_token_index"):
+            return str(name)
+        raise LoadError(f"{type(self._processor).__name__} has no image_token to mark an image's place with.")
+
     def _end_token(self, config: Any, end: str) -> str:
-        """Return the token that a template writes at the start or the end of an image, unless the processor does."""
-        ids = (getattr(config, f"{name}_{end}_token_id", None) for name in ("vision", "image"))
+        """Return the token for the start or the end of an image, or an empty string."""
+        named = self._token(config, f"vision_{end}_token_id", f"image_{end}_token_id")
+        return named or str(getattr(self._processor, f"image_{end}_token", None) or "")
+
+    def _token(self, config: Any, *options: str) -> str:
+        """Return the token whose id is in the first of these options that the config has, or an empty string."""
+        ids = (getattr(config, option, None) for option in options)
         token = next((self._tokenizer.backend_tokenizer.id_to_token(id) for id in ids if id is not None), None)
         return token or ""
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
+import torch
+
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.tower import SOUND
 from handrail.core.errors import ClosedError
@@ -51,8 +53,9 @@ def _only(kind: Any, names: tuple[str, ...]) -> Any:
 
     def prune(module: Any, prefix: str) -> None:
         for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if prefix + name not in names:
-                setattr(module, name, None)
+            if prefix + name not in names:  # transformers may initialise it, so something must stay
+                delattr(module, name)
+                module.register_buffer(name, torch.empty(0), persistent=False)
         for name, child in list(module.named_children()):
             if any(kept.startswith(f"{prefix}{name}.") for kept in names):
                 prune(child, f"{prefix}{name}.")

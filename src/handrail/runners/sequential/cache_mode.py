@@ -34,10 +34,6 @@ _KEY_BUDGETS = ("index_topk", "index_topk_blocks", "indexer_budget", "keep_windo
 logger = logging.getLogger(__name__)
 
 
-class NotCausalError(LoadError):
-    """What the model predicts at one position depends on later tokens."""
-
-
 @dataclass(frozen=True, slots=True)
 class CacheMode:
     """A way of calling a model with its cache.
@@ -203,7 +199,12 @@ def find_cache_mode(model: hf.Model, reference: Reference) -> CacheMode:
             error = _error(model, chunked, reference) if _may_chunk(model) else None
             # In 16 bits the tolerance is wide enough to hide one layer that forgets its state between chunks.
             return chunked if error is not None and error <= 2 * rounding + reference.tolerance / 8 else mode
-    _require_causal(model, reference)
+    if not is_causal(model, reference):
+        raise LoadError(
+            f"{type(hf.unwrapped(model)).__name__} is not a causal language model as configured: what it predicts "
+            "at one position depends on later tokens, as in an encoder or a model that reads its prompt both ways. "
+            "transformers' pipeline serves those. If it was trained as a decoder, set is_decoder in config.json."
+        )
     return CacheMode(cached=False, positioned=False)
 
 
@@ -273,17 +274,12 @@ def _run(incremental: IncrementalModel, text: tuple[int, ...]) -> Iterator[torch
         raise ValueError("no cache came back")
 
 
-def _require_causal(model: hf.Model, reference: Reference) -> None:
-    """Raise NotCausalError if changing a text's later tokens changes the logits of its earlier ones."""
+def is_causal(model: hf.Model, reference: Reference) -> bool:
+    """Return whether changing a text's later tokens leaves the logits of its earlier ones as they are."""
     text = reference.texts[0]
     kept = len(text) // 2
     changed = plain_logits(model, text[:kept] + text[:1] * (len(text) - kept))
-    if distance(changed[:kept], reference.logits[0][:kept]) > reference.tolerance:
-        raise NotCausalError(
-            f"{type(hf.unwrapped(model)).__name__} is not a causal language model as configured: what it predicts "
-            "at one position depends on later tokens, as in an encoder or a model that reads its prompt both ways. "
-            "transformers' pipeline serves those. If it was trained as a decoder, set is_decoder in config.json."
-        )
+    return not distance(changed[:kept], reference.logits[0][:kept]) > reference.tolerance
 
 
 def bytes_in(value: object, seen: set[int] | None = None) -> int:

@@ -18,6 +18,7 @@ from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.lora import AdaptableModel
 from handrail.runners.sampling.host import sample
 from handrail.runners.sequential.generation import Generation, stateful_parts
+from handrail.runners.sequential.runner import MAX_BATCHED_TOKENS
 
 _SEQUENCES_WITHOUT_TEXT_RUNNER = 4
 
@@ -128,7 +129,7 @@ def _capabilities(settings: Settings, context_length: int) -> RunnerCapabilities
     return RunnerCapabilities(
         name="sequential",
         num_blocks=-(-tokens // BLOCK_SIZE),
-        max_batched_tokens=context_length,
+        max_batched_tokens=MAX_BATCHED_TOKENS,
         step_sequences=1,
         max_sequences=_SEQUENCES_WITHOUT_TEXT_RUNNER,
         chunked_prefill=False,
