@@ -169,4 +169,5 @@ def _sample(request: PreparedRequest, reply: RequestOutput) -> Sample:
         if position >= len(ids) - POSITIONS
     }
     inputs = request.engine_request.image_inputs
-    return Sample(ids, tuple(scores), bool(request.engine_request.image_spans or inputs), inputs and inputs.values)
+    has_image = bool(request.engine_request.image_spans or inputs)
+    return Sample(ids, tuple(scores), has_image, inputs.values if inputs else None)
