@@ -185,7 +185,10 @@ def build_oracle(family: str, folder: Path) -> tuple[Any, list[Any]]:
 
 
 def serve_images(oracle: Any, chats: list[Any]) -> Row:
-    row: Row = {"route": "embeddings" if facts_of(oracle.family).images else "generic", "chats": len(chats)}
+    row: Row = {
+        "route": "embeddings" if facts_of(oracle.family).images else "generic",
+        "is_partial": len(chats) < len(image_chats()),
+    }
     try:
         with vision.serving(oracle.folder, runner=os.environ.get("HANDRAIL_RUNNER", "auto"), device="cpu") as service:
             oracle.assert_matches(service, *chats)
@@ -272,7 +275,7 @@ def text_table(rows: list[Row]) -> Table:
 def image_table(rows: list[Row]) -> Table:
     """Return each family's cells, with a note if transformers itself could not run all the chats."""
     return {
-        row["family"]: (row["verdict"], row.get("route", ""), " (one image)" if row.get("chats") == 1 else "")
+        row["family"]: (row["verdict"], row.get("route", ""), " (partly unbuilt)" if row.get("is_partial") else "")
         for row in rows
         if row["case"] == "images"
     }

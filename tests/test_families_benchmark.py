@@ -30,6 +30,16 @@ def test_the_table_groups_families_and_marks_a_lora_that_fared_otherwise():
 
 
 @pytest.mark.once
+def test_an_update_moves_only_the_families_of_its_run():
+    def page(table):
+        return f"Before.\n\n{families.markdown(families.TEXT_HEADER, table)}\n\nAfter.\n"
+
+    old = {"a": ("refused", "", ""), "b": ("right", "`packed`", " (LoRA unbuilt)"), "c": ("right", "`packed`", "")}
+    new = {"a": ("right", "`fused`", ""), "c": ("right", "`fused`", "")}
+    assert families.updated(page(old), families.TEXT_HEADER, new) == page(old | new)
+
+
+@pytest.mark.once
 def test_the_table_does_not_call_bert_or_whisper_right():
     rows = [{"family": name, "case": "full", "verdict": "right"} for name in ("bert", "gpt2", "whisper")]
     assert families.markdown("", families.text_table(rows)).splitlines()[2:] == [

@@ -45,6 +45,8 @@ def tower_test(config: CheckpointConfig, layout: Layout, settings: Settings) -> 
         is_unused = not layout.place(layout.loadable(name)) and layout.why_unused(name) == NOT_FOR_TEXT
         return is_unused and not SOUND.search(name)
 
+    if config.own_class(settings.trust_remote_code):  # its model is built whole
+        return lambda name: False
     return is_left_out if is_generic(config, settings) else in_tower
 
 

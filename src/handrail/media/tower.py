@@ -193,6 +193,6 @@ def tower_class(kind: Any, build: Callable[..., None]) -> Any:
         if not versions.IS_5:  # where it names the text model, whose tensors 4.51 would insist on
             model.base_model_prefix = ""
 
-    methods = {"__init__": initialize, "tie_weights": lambda *_, **__: None, "get_output_embeddings": lambda _: None}
+    methods: dict[str, Any] = {"tie_weights": lambda *_, **__: None, "get_output_embeddings": lambda _: None}
     # transformers finds a class's renamings by its name, and trusts them only within its own modules.
-    return type(kind.__name__, (kind,), methods | {"__module__": kind.__module__})
+    return type(kind.__name__, (kind,), methods | {"__init__": initialize, "__module__": kind.__module__})

@@ -33,7 +33,7 @@ def stateful_parts(model: hf.Model) -> list[dict[str, Any]]:
     modules = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
     configs = {id(module.config): module.config for module in modules}
     modules += dict.fromkeys(module for module, _ in hf.length_dependent_rope(model))
-    return [*map(vars, [*modules, *configs.values()]), *(module._buffers for module in modules)]
+    return [part.__dict__ for part in (*modules, *configs.values())] + [module._buffers for module in modules]
 
 
 class Generation:
