@@ -189,13 +189,16 @@ def test_a_grammar_and_streaming(oracle):
 
 
 @pytest.mark.once
-def test_what_cannot_be_done_is_refused_by_name(service):
+def test_what_cannot_be_done_is_refused_by_name(service, monkeypatch):
     with pytest.raises(InputError, match="decoder_input_details.*prompt with images"):
         service.prepare([request(ONE, {"decoder_input_details": True})])
     with pytest.raises(InputError, match=r"over 15,000 pixels in all.*max_image_pixels"):
         service.prepare([request([[A, A, A]])])
     with pytest.raises(InputError, match="at most 200 times"):
         service.prepare([request([[random_image(0, (402, 2))]])])
+    monkeypatch.setattr("handrail.media.generic.encoder.available_memory", lambda: 100_000)
+    with pytest.raises(InputError, match="need about .* to read"):
+        service.prepare([request(ONE)])
 
 
 @pytest.mark.once

@@ -14,13 +14,17 @@ from handrail.core.cancellation import check_cancelled
 from handrail.core.engine_request import EngineRequest, ImageInputs
 from handrail.core.errors import HandrailError, InputError
 from handrail.core.prompt import Image
+from handrail.core.resources import available_memory
 from handrail.media.generic.processor import DelegatingTokenizer, PromptProcessor
 from handrail.media.generic.tower import DetachedTower
 from handrail.media.vision import BaseVision, holding
-from handrail.planning.plan import LoadOption
+from handrail.planning.plan import LoadOption, size
 from handrail.prompts.images import Encode, LoadedImage
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.runners.sequential.cache_mode import bytes_in
+
+# A rough figure. A usual tower's layer holds 16 times its width of about 1,280 for each patch of about 600 values.
+_WORKING_BYTES_PER_BYTE = 32
 
 
 class GenericVision(BaseVision):
@@ -59,6 +63,12 @@ class GenericVision(BaseVision):
         return inputs
 
     def encode(self, request: EngineRequest, prompt: TokenizedPrompt) -> EngineRequest:
+        assert prompt.image_inputs
+        # Check first on the CPU: a GPU raises an error when its memory runs out, but the kernel kills the process.
+        need = _WORKING_BYTES_PER_BYTE * bytes_in(prompt.image_inputs.values)
+        if not self._gpus and need > (free := available_memory()):
+            problem = f"has images that need about {size(need)} to read, and {size(free)} is free."
+            raise InputError(request.field, f"{problem} Send fewer or smaller ones, or lower the resolution.")
         return replace(request, image_inputs=prompt.image_inputs)
 
     def close(self) -> None:
