@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.core.engine_request import CacheDivision, ImageSpan, LoadedAdapter
+from handrail.core.engine_request import CacheDivision, ImageInputs, ImageSpan, LoadedAdapter
 from handrail.core.errors import ClosedError, EngineError, InputError, OverloadedError
 from handrail.core.identity import Identity
 from handrail.core.runner import BLOCK_SIZE
@@ -81,6 +81,8 @@ def streamers(draw):
     if len(stem) > 30 and (digest := draw(st.sampled_from([None, "1", "2"]))):
         spans = [ImageSpan(digest, start, np.zeros((size, 1)), None, digest == "2") for start, size in PLACES]
         request = replace(request, image_spans=tuple(spans))
+    elif not request.params.prompt_logprobs and draw(st.integers(0, 4)) == 0:
+        request = replace(request, image_inputs=ImageInputs(prompt, {}, None))
     return Collector(request, stop_at=draw(st.none() | st.integers(1, 30)))
 
 
@@ -129,7 +131,7 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
         def inspect(works):
             try:
                 check_cache(scheduler.cache, [sequence.allocation for sequence in scheduler.running])
-                assert sum(work.size for work in works) <= max_batched_tokens
+                assert sum(work.size for work in works if not work.request.image_inputs) <= max_batched_tokens
                 assert len(works) <= min(step_sequences or 64, options["max_batch_size"])
             except AssertionError as fault:
                 faults.append(fault)

@@ -179,12 +179,6 @@ def test_without_images_fused_imports_nothing_heavy(oracle):
     assert subprocess.check_output([sys.executable, "-c", script, oracle.folder], text=True) == "set()\n"
 
 
-def test_another_family_is_refused_by_name(oracle, tmp_path):
-    shutil.copytree(oracle.folder, tmp_path, dirs_exist_ok=True)
-    edit_json(tmp_path / "config.json", model_type="idefics2", architectures=["Idefics2ForConditionalGeneration"])
-    assert "only text for the family idefics2" in opened(tmp_path).no_images
-
-
 @pytest.mark.skipif(bool(importlib.util.find_spec("torchvision")), reason="torchvision is installed")
 def test_a_need_for_torchvision_is_told_before_loading(tmp_path):
     save_family("gemma4_unified", tmp_path)

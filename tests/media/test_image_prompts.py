@@ -32,6 +32,9 @@ class Reader:
     def read(self, image):
         return LoadedImage(image.name, image.source, f"{image.source}<img><img>", None)
 
+    def process(self, text, images, encode, field):
+        return None
+
 
 def encoder(template=PARTS, own=(), around="$A", **settings):
     tokenizer = build("bytes", template, special=CONTROLS, plain=["<img>"], around=around)

@@ -42,11 +42,25 @@ class FakeRunner:
         self.cache, self.windows, self.states, self.steps, self.closed = {}, {}, {}, [], False
         self.gate = threading.Semaphore(1_000_000)  # a test may replace it, to let steps through one by one
         self.before_step = lambda works: None
+        self.own_caches = {}
 
     def run(self, works):
         assert self.gate.acquire(timeout=20)
         self.before_step(works)
         self.steps.append(list(works))
+        if works[-1].request.image_inputs:
+            return [*self._run_paged(works[:-1]), self._run_with_own_cache(works[-1])]
+        return self._run_paged(works)
+
+    def _run_with_own_cache(self, work):
+        fed = self.own_caches.setdefault(work.sequence, [])
+        assert len(fed) == work.start and not work.draft
+        assert work.size == (1 if fed else len(work.request.image_inputs.token_ids))
+        fed += work.tokens
+        return RunnerOutput((Token(self.next_token(as_read(work.request, fed))),) if work.samples else ())
+
+    def _run_paged(self, works):
+        assert not any(work.request.image_inputs for work in works)
         for work in works:
             assert not any(s.bidirectional and s.start < work.stop < s.stop for s in work.request.image_spans)
         self._write(self.cache, works, lambda work: (work.block_table, work.copy))
@@ -102,7 +116,7 @@ class FakeRunner:
         return RunnerOutput(tuple(map(Token, tokens)), tuple(Token(token, -float(token)) for token in scores))
 
     def release(self, sequence):
-        pass
+        self.own_caches.pop(sequence, None)
 
     def close(self):
         self.closed = True
