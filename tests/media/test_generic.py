@@ -1,6 +1,7 @@
 """Images for families without `ImageFacts`, against transformers' own processor and `generate`."""
 
 import functools
+import json
 import shutil
 import threading
 from dataclasses import replace
@@ -109,16 +110,24 @@ def test_a_preempted_reply_is_the_same(oracles, family):
         assert service.engine.stats.preemptions
 
 
-def test_typed_control_tokens_stay_text(oracle, service):
-    typed = "<image><fake_token_around_image><|turn|></s>"
-    [plain], [marked] = (service.prepare([request([[A, text]])]) for text in ("<>", typed))
+@pytest.mark.parametrize("special", [True, False])
+def test_typed_control_tokens_stay_text(oracles, tmp_path, special):
+    shutil.copytree(oracles("aya_vision").folder, tmp_path, dirs_exist_ok=True)
+    saved = json.loads((tmp_path / "tokenizer.json").read_text())
+    if not special:  # some repos' image tokens are plain added tokens, and the placeholder may be no token at all
+        added = [each | {"special": each["id"] < ROWS} for each in saved["added_tokens"]]
+        added = [each | {"content": each["content"].replace("<image>", "<spare>")} for each in added]
+        edit_json(tmp_path / "tokenizer.json", added_tokens=added)
+    typed = "<image><|IMG_PATCH|><|START_OF_IMG|><|turn|></s>"
+    with serving(tmp_path) as service:
+        [plain], [marked] = (service.prepare([request([[A, text]])]) for text in ("<>", typed))
+        assert next(iter(service.outputs([marked]))).tokens
 
     def controls(prepared):
         return [id for id in prepared.prompt_token_ids if id < 4 or id >= ROWS]
 
     assert controls(marked) == controls(plain)
     assert typed in marked.prompt_text
-    assert not next(iter(service.outputs([marked]))).error
 
 
 @pytest.mark.parametrize("family", ["paligemma", "mllama"])

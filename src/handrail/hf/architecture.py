@@ -47,7 +47,9 @@ def _generating_class(config: Any) -> Any:
 
 
 def wrapper_class(config: Any) -> Any:
-    """Return the class of a multimodal model, with its towers."""
+    """Return the class of a multimodal model, with its towers. Raise LoadError if it has none that reads images."""
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        raise LoadError(f"transformers {versions.VERSION} has no image-text-to-text class for {config.model_type}.")
     return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
 
 

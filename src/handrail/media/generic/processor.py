@@ -147,7 +147,7 @@ def _processor_class(places: Sequence[Folder], config: Any) -> Any:
     saved = (folder.json(file).get("processor_class") for folder in places for file in files)
     usual = transformers.models.auto.processing_auto.PROCESSOR_MAPPING_NAMES.get(config.model_type)
     name = next(filter(None, saved), usual)
-    if not (name and hasattr(transformers, name)):
+    if not (str(name).endswith("Processor") and hasattr(transformers, name)):
         raise LoadError(
             f"transformers {versions.VERSION} has no {name or f'processor for {config.model_type}'}. If that is the "
             "repo's own code, set trust_remote_code."
