@@ -232,7 +232,7 @@ def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Pla
     best = plan.usable[0]
     report.notes += plan.notes
     report.plan, report.ladder = best.as_json(), [option.as_json() for option in plan.options]
-    format_used = "bitsandbytes" if best.needs_bitsandbytes else best.stored_format
+    format_used = "bitsandbytes" if best.needs_bitsandbytes else None if best.fused else best.stored_format
     report.requirements = list(PACKAGES.get(format_used or "", {}).values())
     return plan
 

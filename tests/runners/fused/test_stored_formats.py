@@ -43,10 +43,12 @@ def test_an_adapter_on_a_base_with_some_layers_unrounded_equals_peft(tmp_path, u
         np.testing.assert_allclose(model.forward([work()])[0], logits_of(reference, IDS), atol=3e-4)
 
 
-@pytest.mark.parametrize("features", [{"avx512f"}, set()])
+@pytest.mark.parametrize("features", [{"avx512f", "avx2"}, {"avx2"}, set()])
 def test_other_widths_of_vector_give_the_same_model(tmp_path, features):
+    if features and "avx2" not in Target.host().features:
+        pytest.skip("these kernels have instructions of AVX2")
     host, reference = Target.host(), save_quantized("nf4", small(**SIZES), tmp_path)
-    target = Wide(host.triple, host.cpu, host.features | features if features else host.features & {"fma", "f16c"})
+    target = Wide(host.triple, host.cpu, host.features & {"fma", "f16c"} | features)
     with fused(tmp_path, threads=1, target=target) as model:
         np.testing.assert_allclose(assert_same_bits_however_cut(model), logits_of(reference, IDS), atol=2e-4)
 

@@ -248,7 +248,7 @@ class Packer:
             )
 
     def _pack_codes(self, pieces: Pieces, weight: UnreadCodes, outputs: slice) -> None:
-        slices, start = coded.to_slices(weight[outputs], weight.coding, self._width), 0
+        slices, start = coded.to_slices(weight[outputs], weight.coding, self._target), 0
         for piece in pieces:
             stop = start + piece.inputs // piece.format.slice_depth
             for half in piece.data:

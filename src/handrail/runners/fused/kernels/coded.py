@@ -3,8 +3,9 @@
 A slice of a panel is one group of inputs. It has each output's scale, any zero points as bfloat16, and then the codes.
 A group's products are summed with the codes' levels, and the sum is then scaled.
 
-Codes of 8 bits lie as [input, output]. Codes of 4 bits lie in runs of 16 bytes, as [input, output] for four outputs,
-where the low nibbles are the first four of eight inputs. That is the order in which `_look_up` needs them.
+Codes of 8 bits lie as [input, output]. Codes of 4 bits fill one word for each output and eight inputs, whose first four
+are the low nibbles. Unless the processor `_permutes_floats`, the 16 bytes of four such words are then transposed, which
+is the order in which `_look_up` needs them.
 """
 
 from collections.abc import Iterator
@@ -35,13 +36,20 @@ from handrail.runners.fused.jit import (
 )
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Routing
 from handrail.runners.fused.kernels.tiles import FEW_ROWS, VECTORS, panel_width, tile_rows
+from handrail.runners.fused.machine import Target
 
 _STEP = 8  # how many inputs one turn of an inner loop takes
 _CHUNK = 16  # the bytes within which a processor's quick shuffles work
 
 
-def to_slices(rows: CodedRows, coding: Coding, width: int) -> NDArray[np.uint8]:
-    """Lay rows out in panels of `width` outputs, as [panel, slice, byte]. Zeros fill the last panel."""
+def _permutes_floats(target: Target) -> bool:
+    """Return whether one instruction looks up a vector of codes in a register that holds all 16 levels."""
+    return "avx512bw" in target.features
+
+
+def to_slices(rows: CodedRows, coding: Coding, target: Target) -> NDArray[np.uint8]:
+    """Lay rows out in panels, as [panel, slice, byte]. Zeros fill the last panel."""
+    width = panel_width(target)
     if missing := -len(rows.codes) % width:
         rows = CodedRows._make(each if each is None else np.pad(each, ((0, missing), (0, 0))) for each in rows)
     panels, slices = len(rows.codes) // width, rows.codes.shape[1] // coding.group
@@ -57,7 +65,8 @@ def to_slices(rows: CodedRows, coding: Coding, width: int) -> NDArray[np.uint8]:
     else:
         words = np.ascontiguousarray(rows.codes).view(np.uint32)
         cells = (words[:, ::2] | words[:, 1::2] << 4).reshape(panels, width, -1).swapaxes(1, 2)
-        parts.append(np.ascontiguousarray(cells).view(np.uint8).reshape(-1, 4, 4).swapaxes(1, 2))
+        runs = np.ascontiguousarray(cells).view(np.uint8).reshape(-1, 4, 4)
+        parts.append(runs if _permutes_floats(target) else runs.swapaxes(1, 2))
     return np.concatenate([np.ascontiguousarray(each).view(np.uint8).reshape(panels, slices, -1) for each in parts], 2)
 
 
@@ -84,8 +93,7 @@ class _Slice:
         if self._format.bits == 4:
             assert not isinstance(kind, str)
             words = (codes.cast(I32) + self._vector * lanes).load(lanes)
-            for nibbles in (words, words >> 4):
-                yield from _look_up(self._code, kind, (nibbles & 0x0F0F0F0F).bitcast(I8))
+            yield from _nibble_levels(self._code, kind, words)
             return
         for place in range(self._vector * lanes, _STEP * self._width, self._width):
             if self._format.bits == 32:
@@ -109,6 +117,15 @@ def _byte_levels(kind: str, codes: Value) -> Value:
     return ((codes.sign_extend(I16) << 7) & ~0x4000).bitcast(F16).to(F32) * 256.0
 
 
+def _nibble_levels(code: Code, levels: tuple[float, ...], words: Value) -> Iterator[Value]:
+    for nibble in (0, 4):
+        if _permutes_floats(code.target):  # VPERMPS reads only the lowest four bits of an index
+            table, shifts = code.constant(F32, list(map(float, levels))), range(nibble, 32, 8)
+            yield from (code.instruction("x86.avx512.permvar.sf.512", F32, 512, table, words >> by) for by in shifts)
+        else:
+            yield from _look_up(code, levels, ((words >> nibble) & 0x0F0F0F0F).bitcast(I8))
+
+
 def _look_up(code: Code, levels: tuple[float, ...], codes: Value) -> list[Value]:
     """Return the levels of a vector of one-byte codes, as four vectors of floats.
 
@@ -122,11 +139,8 @@ def _look_up(code: Code, levels: tuple[float, ...], codes: Value) -> list[Value]
 
 
 def _shuffle_bytes(code: Code, table: list[int], indices: Value) -> Value:
-    features = code.target.features
     name, bits = ("x86.ssse3.pshuf.b.128" if code.target.x86 else "aarch64.neon.tbl1.v16i8"), 128
-    if "avx512bw" in features:
-        name, bits = "x86.avx512.pshuf.b.512", 512
-    elif "avx2" in features:
+    if "avx2" in code.target.features:
         name, bits = "x86.avx2.pshuf.b", 256
     return code.instruction(name, I8, bits, code.constant(I8, table * ((indices.width or 0) // _CHUNK)), indices)
 
