@@ -12,11 +12,13 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from handrail.checkpoint.versions import IS_5
-from handrail.core.errors import LoadError
+from handrail.core.errors import LoadError, SettingsError
 from handrail.hf.experts.forward import rounded_of
 from handrail.hf.experts.kernel_check import use_experts_kernel
 from handrail.hf.experts.stack import Routing, Stack, looped_product
 from handrail.hf.int8.linear import Int8Linear
+from handrail.models import llama4_text
+from handrail.models.facts import Facts
 from handrail.planning.hardware import named_hardware
 from handrail.repo.stored import Stored
 from handrail.service.assembly import plan_for
@@ -195,6 +197,9 @@ def test_an_adapter_on_the_biases_of_rounded_experts_is_refused(tmp_path):
 
 def test_experts_that_only_look_the_part_are_refused(tmp_path, monkeypatch):
     upload(small("llama4_text", **LOCAL_EXPERTS, head_dim=8, intermediate_size_mlp=24), tmp_path / "llama4")
+    with pytest.raises(SettingsError, match="cannot be rounded"):  # by the plan, before any weight is read
+        planned(opened(tmp_path / "llama4", quantize="int8"))
+    monkeypatch.setattr(llama4_text, "FACTS", Facts())
     with pytest.raises(LoadError, match=r"experts \(Llama4TextExperts\) .* cannot be rounded"):
         loaded(tmp_path / "llama4", "int8")
     kind = type(upload(mixture("qwen3_moe"), tmp_path / "own").model.layers[0].mlp.experts)

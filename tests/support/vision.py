@@ -17,7 +17,7 @@ from handrail.core.prompt import Chat, Image, Message
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.media.processor import processor_class
-from handrail.models import image_types
+from handrail.models import MODEL_TYPES, facts_of
 from handrail.service.assembly import load_service
 from tests.support.families import _randomize
 from tests.support.uploads import ROWS, edit_json, write_tokenizer
@@ -158,7 +158,7 @@ _RECIPES = {
     "gemma4": _gemma4,
     "mistral3": _mistral3,
 }
-_RECIPES |= {family: _qwen for family in image_types() if family.startswith("qwen")}
+_RECIPES |= {family: _qwen for family in MODEL_TYPES if family.startswith("qwen") and facts_of(family).images}
 FAMILIES = sorted(family for family in _RECIPES if family in transformers.CONFIG_MAPPING)
 
 

@@ -127,6 +127,11 @@ def compare(tensors: Mapping[str, Stored], layout: Layout, quantized: bool, plac
         found = (found - parts.keys()) | {f"{layer}.weight" for layer in parts.values()}
         found -= {f"{layer}.bias" for layer in layout.linears} - expected.keys()
         found -= {name for name in found if name.endswith((".k_scale", ".v_scale"))}  # for a quantised KV cache
+        if packed := _packed(found - expected.keys()):
+            raise LoadError(
+                f"{place} has quantised tensors that belong to no linear layer of config.json: {some(packed, 2)}. "
+                "Quantise the model again without its embeddings, and upload the config.json that is saved with it."
+            )
     wrong = {
         name: (stored.shape, expected[name])
         for name, stored in tensors.items()
@@ -135,6 +140,10 @@ def compare(tensors: Mapping[str, Stored], layout: Layout, quantized: bool, plac
     refuse_differences(expected.keys() - found, found - expected.keys(), wrong, place)
     if not quantized and (packed := [name for name, stored in tensors.items() if stored.dtype not in FLOATS]):
         raise _undeclared(packed, place)
+
+
+def _packed(names: Collection[str]) -> list[str]:
+    return [name for name in names if name.endswith((".absmax", ".SCB", ".qweight", ".weight_scale"))]
 
 
 def _undeclared(names: Collection[str], place: str) -> LoadError:
@@ -148,7 +157,7 @@ def refuse_differences(
     missing: Collection[str], left_over: Collection[str], wrong: Mapping[str, tuple[Shape, Shape]], place: str
 ) -> None:
     """Raise LoadError for missing, left-over or misshapen tensors. `wrong` has stored and expected shapes."""
-    if packed := [name for name in left_over if name.endswith((".absmax", ".SCB", ".qweight", ".weight_scale"))]:
+    if packed := _packed(left_over):
         raise _undeclared(packed, place)
     if any(name.startswith(("score.", "classifier.")) for name in left_over):
         refuse_own_head(place)

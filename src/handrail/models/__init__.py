@@ -20,10 +20,7 @@ from handrail.models.base import BaseModelArgs, WrapperArgs
 from handrail.models.config import ModelConfig
 from handrail.models.facts import Facts, ImageAttention
 
-__all__ = [
-    "MODEL_TYPES", "ModelConfig", "facts_of", "image_attention", "image_types", "is_described", "model_args",
-    "model_config",
-]  # fmt: skip
+__all__ = ["MODEL_TYPES", "ModelConfig", "facts_of", "image_attention", "is_described", "model_args", "model_config"]
 
 _SHARED = ("base", "config", "facts", "rope")
 MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__) if module.name not in _SHARED)
@@ -36,11 +33,6 @@ def facts_of(model_type: object) -> Facts:
 def is_described(model_type: object) -> bool:
     """Return whether the family has a `ModelArgs`."""
     return hasattr(_module(model_type), "ModelArgs")
-
-
-def image_types() -> list[str]:
-    """Return the families whose images are served."""
-    return [model_type for model_type in MODEL_TYPES if facts_of(model_type).images]
 
 
 def image_attention(config: Any) -> ImageAttention | None:

@@ -64,8 +64,9 @@ def estimate_memory(
     bits, linear, other = _stored_bits(stored), 0, 0
     fixed = 2 * checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0  # peft widens it to float32
     dtypes: Counter[str] = Counter()
-    layout = checkpoint.layout
-    stacks = Counter(dict.fromkeys(() if stored else stacked_experts(layout.shapes), 0))  # each one's weights
+    layout, facts = checkpoint.layout, facts_of(config.text_model_type)
+    roundable = () if stored or facts.own_experts else stacked_experts(layout.shapes)
+    stacks = Counter(dict.fromkeys(roundable, 0))  # each one's weights
     routers = routers_of(stacks, layout.shapes)
     for name, tensor in checkpoint.weights.stored.items():
         count = math.prod(tensor.shape)
@@ -94,7 +95,7 @@ def estimate_memory(
         stored_format=stored.get("quant_method"),
         stored_bits=bits,
         attention=checkpoint.layout.attention,
-        fits_float16=not facts_of(config.text_model_type).overflows_float16,
+        fits_float16=not facts.overflows_float16,
         rewrites_base=bool(checkpoint.adapter and checkpoint.adapter.config.changes_base),
         fused_bytes=fused_bytes,
         fused_declines=fused_declines,

@@ -4,14 +4,18 @@ import weakref
 import numpy as np
 import pytest
 
-from handrail.runners.fused.formats import BFLOAT16, FLOAT16, INT4
+from handrail.checkpoint.quantized.blocks import UINT4
+from handrail.repo.quantized import Coding
+from handrail.runners.fused.formats import BFLOAT16, FLOAT16, INT4, coded_format
 from handrail.runners.fused.jit import F32Ptr, Float, Int, Module, Struct, compile_kernel
 from handrail.runners.fused.kernels.attention import HeadLayout, MergeAttention, PagedAttention
 from handrail.runners.fused.kernels.delta_net import DeltaRule
+from handrail.runners.fused.kernels.experts import Combine, Route
 from handrail.runners.fused.kernels.forward import default_threads, forward
 from handrail.runners.fused.kernels.lora import LoraShrink, expand, shrink
 from handrail.runners.fused.kernels.matmul import Matmul
 from handrail.runners.fused.kernels.rowwise import GatherLogitRows, Normalize, RopeAndCache
+from handrail.runners.fused.kernels.short_conv import GatedConv
 from handrail.runners.fused.machine import Target, optimized
 
 pytestmark = pytest.mark.once
@@ -86,6 +90,11 @@ def test_the_kernels_compile_to_vector_code_for_arm():
     layout = HeadLayout(num_heads=4, num_kv_heads=2, head_dim=16, row_stride=stride, gated=True)
     table = (
         *(Matmul(format, stride, 128) for format in (BFLOAT16, FLOAT16, INT4)),
+        Matmul(coded_format(Coding(UINT4, 32, "float16", has_zero_points=True)), stride, 128),
+        Matmul(coded_format(Coding("float8_e4m3fn", 128, "float32")), stride, 128),
+        Route(num_experts=11, top_k=3, renormalize=False, stride=stride),
+        Combine(64, 3, stride),
+        GatedConv(64, 3, stride),
         LoraShrink(stride),
         Normalize(64, 1e-5, stride),
         RopeAndCache(layout, 8, 1e-5, 1e-5, 1e-5),
@@ -101,6 +110,7 @@ def test_the_kernels_compile_to_vector_code_for_arm():
         module.define(kernel.run)
     assembly = machine.emit_assembly(optimized(str(module.ir), machine))
     assert "fmla" in assembly
+    assert "tbl" in assembly  # the lookup of stored levels
     assert "yield" in assembly  # the spin hint
     assert "__extendhf" not in assembly  # a call into a runtime library, which the process may not have
 

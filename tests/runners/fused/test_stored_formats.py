@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from handrail import LoadError
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.support import decline_reason, weight_bytes
 from tests.runners.fused.test_model import IDS, Wide, assert_same_bits_however_cut, fused, work
@@ -58,6 +59,12 @@ def test_a_tensor_that_is_not_understood_is_named(tmp_path):
     name = "model.layers.0.mlp.up_proj.rotation"
     edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors | {name: torch.ones(2)})
     assert name in decline_reason(opened(tmp_path))
+
+
+def test_quantised_embeddings_are_refused_by_name(tmp_path):
+    save_quantized("nf4", small(**SIZES), tmp_path, skip=("lm_head",))
+    with pytest.raises(LoadError, match=r"embed_tokens.weight.absmax\. Quantise the model again without its embed"):
+        opened(tmp_path)
 
 
 def test_a_qlora_starts_without_torch(tmp_path):
