@@ -27,8 +27,8 @@ from handrail.runners.fused.kernels.tiles import FEW_ROWS, multiply_tile, panel_
 from handrail.runners.fused.machine import Target
 
 _SHARED_UNPACKING = 3  # with this many tiles or more, a TIGHT panel is unpacked once for all of them
-_NEAR = 3072  # bytes: how far ahead a lone stream of weights is prefetched
-_NEARER = 1024  # the same for each of two streams
+# How many bytes ahead a lone stream of weights is prefetched, and each of two. Vectors of 16 lanes take twice as many.
+_NEAR, _NEARER = 3072, 1024
 _L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
 
 
@@ -173,7 +173,7 @@ def _product(
     width, most = panel_width(code.target), tile_rows(code.target)
     cells, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes
     # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
-    near = (rows > FEW_ROWS).select(code.integer(_NEAR), _NEARER)
+    near = (rows > FEW_ROWS).select(code.integer(_NEAR), _NEARER) * max(1, code.target.lanes // 8)
     ahead = cells + (tiles > 1).select(matrix.panel_bytes + matrix.panel_bytes * tile // tiles, near)
     pace = code.integer(format.slice_bytes * width).ceil_div(tiles)
 
