@@ -18,11 +18,7 @@ from handrail.planning.plan import LoadOption, Plan, Quantize, make_plan
 from handrail.service.local import LocalService
 
 if TYPE_CHECKING:
-    from handrail.media.encoder import Vision
-    from handrail.media.generic.encoder import GenericVision
-
-    AnyVision = Vision | GenericVision
-
+    from handrail.media.loading import AnyVision
 
 logger = logging.getLogger(__name__)
 
@@ -135,10 +131,9 @@ def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoin
         cause = "the runner fused reads only the text of this family. Set runner to packed"
     elif option.tower_bytes != 0:
         try:
-            from handrail.media.encoder import Vision
-            from handrail.media.generic.encoder import GenericVision
+            from handrail.media.loading import load_vision
 
-            return checkpoint, option, (GenericVision if checkpoint.generic_images else Vision)(checkpoint, option)
+            return checkpoint, option, load_vision(checkpoint, option)
         except Exception as error:
             if faults.is_out_of_memory(error):
                 raise
