@@ -70,7 +70,7 @@ def test_a_tensor_that_transformers_initialises_again_stops_the_load(tmp_path, m
 def test_a_tensor_that_fused_has_no_operation_for_stops_the_load(repo):
     found = opened(repo)
     extra = {"model.layers.0.self_attn.sinks": found.weights.stored["model.norm.weight"]}
-    with pytest.raises(LoadError, match=r"does not hold these tensors: model\.layers\.0\.self_attn\.sinks"):
+    with pytest.raises(LoadError, match=r"does not implement the tensors model\.layers\.0\.self_attn\.sinks"):
         start(replace(found, weights=Weights({**found.weights.stored, **extra})), plan_for(found))
 
 

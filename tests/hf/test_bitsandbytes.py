@@ -55,11 +55,24 @@ def test_quantising_at_load(tmp_path, kind):
 
 
 @runs_bitsandbytes
+def test_blocks_that_run_across_rows_are_read_rightly(tmp_path):
+    upload(small(hidden_size=96, intermediate_size=160, initializer_range=0.1), tmp_path / "full")
+    config = transformers.BitsAndBytesConfig(**FORMATS["int4"])
+    options = {"quantization_config": config, "dtype": torch.float32, "device_map": "cpu"}
+    upload(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "full", **options), tmp_path / "stored")
+    found = []
+    for runner in ("fused", "sequential"):
+        with closing(load_service(str(tmp_path / "stored"), {"runner": runner})) as service:
+            found.append(served_logprobs(service))
+    np.testing.assert_allclose(*found, atol=2e-4)
+
+
+@runs_bitsandbytes
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_stored_format_is_kept(tmp_path, kind):
     stored = tmp_path / "stored"
     model = upload(quantised(tmp_path / "full", kind), stored)
-    assert assert_serves(stored, model)["stored_format"] == "bitsandbytes"
+    assert assert_serves(stored, model, runner="sequential")["stored_format"] == "bitsandbytes"
 
     edit_tensors(stored / "model.safetensors", lambda found: {n: t for n, t in found.items() if "1.mlp.up" not in n})
     assert "calls for: model.layers.1.mlp.up_proj.weight" in refusal(stored)

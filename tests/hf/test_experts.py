@@ -16,6 +16,7 @@ from handrail.core.errors import LoadError, SettingsError
 from handrail.hf.experts.forward import rounded_of
 from handrail.hf.experts.kernel_check import use_experts_kernel
 from handrail.hf.experts.stack import Routing, Stack, looped_product
+from handrail.hf.four_bit import dequantize
 from handrail.hf.int8.linear import Int8Linear
 from handrail.models import llama4_text
 from handrail.models.facts import Facts
@@ -99,8 +100,9 @@ def oracle(full, model, quantize):
         elif name.endswith(".weight") and not {"router", "gate"} & set(name.split(".")):
             if isinstance(layer, Int8Linear):
                 parameter.data = layer.dequantize()
-            elif state := getattr(layer.weight, "quant_state", None):
-                parameter.data = pytest.importorskip("bitsandbytes.functional").dequantize_4bit(layer.weight, state)
+            elif getattr(layer.weight, "quant_state", None):
+                parameter.data = dequantize(layer.weight)
+                layer.support_avx512bf16_for_cpu = False  # that kernel rounds the inputs to bfloat16
     return full
 
 

@@ -16,6 +16,7 @@ from handrail.core.errors import LoadError
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
+from handrail.models import is_described
 from handrail.service.assembly import load_service
 from tests.support.models import logits_of
 from tests.support.uploads import IDS, edit_json, edit_tensors, refusal, small, upload
@@ -92,8 +93,9 @@ def test_named_adapters_give_pefts_answers(family, tmp_path, monkeypatch):
     base = base_of(family, tmp_path / "base")
     shapes = {"attention": {"target_modules": ATTENTION}} | {f"other{at}": each for at, each in enumerate(others)}
     models = {name: adapted(base, tmp_path / name, **options) for name, options in shapes.items()}
-    taken = assert_each_is_served(tmp_path / "base", dict(reversed(models.items())) | {None: base})
-    assert taken == (runner if IS_5 or family == "qwen3_moe" else "sequential")
+    runner = runner if IS_5 or family == "qwen3_moe" else "sequential"
+    named = {"runner": runner} if is_described(family) else {}  # or `fused`, which has its own tests, would take it
+    assert assert_each_is_served(tmp_path / "base", dict(reversed(models.items())) | {None: base}, **named) == runner
 
 
 @pytest.mark.parametrize("runner", ["packed", "sequential"])

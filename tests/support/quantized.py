@@ -23,7 +23,8 @@ def _bitsandbytes_4(weight, **options):
     functional = pytest.importorskip("bitsandbytes").functional
     codes, state = functional.quantize_4bit(weight, **options)
     parts = {f".weight.{name}": tensor for name, tensor in state.as_dict(packed=True).items()}
-    return parts | {".weight": codes}, functional.dequantize_4bit(codes, state)
+    state.shape = torch.Size((1, weight.numel()))  # with AVX-512, the package misreads blocks that run across rows
+    return parts | {".weight": codes}, functional.dequantize_4bit(codes, state).reshape(weight.shape)
 
 
 def _bitsandbytes_8(weight):

@@ -20,7 +20,9 @@ _HOLDS_TEXT = re.compile(r"(type|version|path|name|class|implementation|act|acti
 _HOLDS_FRACTION = re.compile(
     r"(dropout|pdrop|eps|theta|factor|scale|softcapping|temperature|top_p|penalty|coef|noise)$"
 )
-_HOLDS_SOMETHING = re.compile(r"((image|video|vision|audio)_\w*(id|index|layer)|merge_size|bias|act|pdrop)$")
+_HOLDS_SOMETHING = re.compile(
+    r"((image|video|vision|audio)_\w*(id|index|layer)|merge_size|bias|act|pdrop|coef|noise|logits)$"
+)
 
 
 class PlainConfig(SimpleNamespace):

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from handrail.checkpoint.adapter import Adapter, Lora
 from handrail.core.errors import LoadError
+from handrail.hf.four_bit import dequantize
 from handrail.hf.int8.linear import LARGEST
 
 PLAIN_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # an FP8 weight, say, has its scales elsewhere
@@ -208,7 +209,5 @@ def _dequantized(layer: Any) -> torch.Tensor | None:
         # On a CPU with AVX-512's bfloat16, bitsandbytes rearranges a weight at its first use, and then misreads it.
         if getattr(weight.quant_state, "packing_format_for_cpu", False):
             return None
-        from bitsandbytes.functional import dequantize_4bit
-
-        weight = dequantize_4bit(weight.data, weight.quant_state)
+        weight = dequantize(weight)
     return weight if isinstance(weight, torch.Tensor) else None

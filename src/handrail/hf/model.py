@@ -23,6 +23,7 @@ from handrail.hf.delta_rule import check_delta_rules
 from handrail.hf.experts.forward import rounded_of
 from handrail.hf.experts.kernel_check import use_experts_kernel
 from handrail.hf.experts.quantizer import BitsAndBytesWithExperts, Int8Config
+from handrail.hf.four_bit import avoid_unfit_cpu_kernel
 from handrail.hf.int8.linear import use_kernel
 from handrail.hf.int8.quantizer import replace_llm_int8
 from handrail.planning.plan import LoadOption, Quantize
@@ -118,13 +119,6 @@ def from_tensors(
         )
     avoid_unfit_cpu_kernel(model)
     return model.eval().requires_grad_(False)
-
-
-def avoid_unfit_cpu_kernel(model: Any) -> None:
-    """Switch off bitsandbytes' AVX-512 kernel in each 4-bit layer whose shape would make that kernel fail."""
-    for layer in model.modules():
-        if getattr(layer, "support_avx512bf16_for_cpu", False) and (state := layer.weight.quant_state):
-            layer.support_avx512bf16_for_cpu = not (layer.out_features % 32 or layer.in_features % state.blocksize)
 
 
 def _unaccounted(model: Any, ledger: Ledger, weights: Weights, layout: Layout) -> list[str]:

@@ -91,7 +91,7 @@ def test_a_named_adapter_takes_the_place_of_the_checkpoints_own_and_is_freed_wit
         first, second = model.forward([using(weights, work(ids=IDS[:30])), work(first_block=20, ids=IDS[:30])])
         np.testing.assert_allclose(first, logits_of(named, IDS[:30]), atol=3e-4)
         np.testing.assert_allclose(second, logits_of(own, IDS[:30]), atol=3e-4)
-        memory = weakref.ref(weights.layers.referents[0][0].base)
+        memory = weakref.ref(next(iter(weights.layers.referents[0].values())).base)
         del weights
         for _ in range(500):  # a late thread may still be looking at the step
             if memory() is None:

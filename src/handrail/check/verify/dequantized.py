@@ -39,8 +39,9 @@ def _bitsandbytes(tensors: Tensors, quantization: Options) -> Iterator[tuple[str
     names = [*functional.QuantState.valid_qs_keys, "quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"]
     for layer in _layers(tensors, ".weight.absmax"):
         state = functional.QuantState.from_dict(_take(tensors, f"{layer}.weight", *names), "cpu")
-        state.dtype = torch.float32
-        yield layer, functional.dequantize_4bit(tensors.pop(f"{layer}.weight"), state)
+        # It is read as one row, as the package's AVX-512 kernel misreads blocks that run across rows.
+        shape, state.shape, state.dtype = state.shape, torch.Size((1, state.shape.numel())), torch.float32
+        yield layer, functional.dequantize_4bit(tensors.pop(f"{layer}.weight"), state).reshape(shape)
 
 
 def _compressed_tensors(tensors: Tensors, quantization: Options) -> Iterator[tuple[str, torch.Tensor]]:

@@ -24,7 +24,8 @@ from handrail.checkpoint.shards import weight_files
 from handrail.core import faults
 from handrail.core.errors import LoadError
 from handrail.core.resources import available_memory
-from handrail.hf.model import avoid_unfit_cpu_kernel, bars_only_on_a_terminal, quantization_config
+from handrail.hf.four_bit import avoid_unfit_cpu_kernel
+from handrail.hf.model import bars_only_on_a_terminal, quantization_config
 from handrail.models.config import SCORE
 from handrail.repo.folder import some
 from handrail.repo.pickle_files import may_unpickle, refuse_unsafe_pickle
