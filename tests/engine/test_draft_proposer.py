@@ -7,6 +7,7 @@ import pytest
 
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
+from handrail.engine.lookup_proposer import Draft
 from tests.support.fake_runner import Collector, FakeRunner, draft_model_for, reply_to
 from tests.support.requests import request_for
 
@@ -19,7 +20,7 @@ def serve(monkeypatch):
     now = [0.0]
     for module in ("engine", "draft_proposer"):
         monkeypatch.setattr(f"handrail.engine.{module}.time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr("handrail.engine.ngram_proposer.NgramProposer.propose", lambda *_: ())
+    monkeypatch.setattr("handrail.engine.lookup_proposer.LookupProposer.propose", lambda *_: Draft())
 
     def costing(runner, share):
         def before_step(works):

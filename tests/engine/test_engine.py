@@ -17,6 +17,7 @@ from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
 from handrail.engine.draft_policy import DraftPolicy
 from handrail.engine.engine import Engine
+from handrail.engine.step_times import StepTimes
 from tests.support.fake_runner import POISON, Collector, FakeRunner, draft_model_for, reply_to
 from tests.support.requests import request_for
 
@@ -76,6 +77,7 @@ def streamers(draw):
     request = replace(request, cache_salt=draw(st.sampled_from([None, None, "a"])), turn_ends=(len(stem),))
     divisions = draw(st.lists(st.tuples(st.integers(0, len(prompt) - 1), st.sampled_from("ab")), max_size=2))
     request = replace(request, cache_divisions=tuple(CacheDivision(*each) for each in divisions))
+    request = replace(request, learns_drafts=draw(st.booleans()))
     if shift := draw(st.sampled_from([0, 0, 0, 1, 2])):
         request = replace(request, adapter=LoadedAdapter(Identity("same name", "base", str(shift)), shift))
     if len(stem) > 30 and (digest := draw(st.sampled_from([None, "1", "2"]))):
@@ -123,6 +125,7 @@ def test_no_schedule_changes_an_answer_or_loses_a_block(
     draft_model = draft and draft_model_for(runner, **draft)
     with (
         patch.multiple(DraftPolicy, goes_on=lambda _, rows, *__: rows % 7, keeps=lambda _, rows, chance: rows % 3),
+        patch.object(StepTimes, "estimate", lambda _, most_rows: [1.0] * (most_rows + 1)),  # so every draft pays
         patch("handrail.engine.draft_proposer.logger.warning", lambda *said: faults.append(said)),
         engine_on(runner, draft_model, **options) as engine,
     ):
@@ -178,7 +181,8 @@ def test_a_small_cache_preempts_and_still_answers():
     assert [streamer.tokens for streamer in streamers] == list(map(reply_to, requests))
 
 
-def test_drafts_save_steps_and_can_be_turned_off():
+def test_drafts_save_steps_and_can_be_turned_off(monkeypatch):
+    monkeypatch.setattr(StepTimes, "record", lambda *_: None)  # the fake runner's real times say nothing
     steps = {}
     for speculation in (True, False):
         with engine_on(FakeRunner(), speculation=speculation) as engine:
@@ -186,12 +190,6 @@ def test_drafts_save_steps_and_can_be_turned_off():
         steps[speculation] = engine.stats.steps
     assert steps[False] == 200
     assert steps[True] < 160
-
-
-def test_a_full_batch_drafts_nothing():
-    with engine_on(runner := FakeRunner(speculative_budget=4)) as engine:
-        run(engine, *(request_for((n, 1, 2, 1, 2), 20) for n in range(4)))
-    assert not any(work.draft for works in runner.steps if len(works) == 4 for work in works)
 
 
 @pytest.mark.parametrize(("enabled", "expected"), [(True, [0, 49, 49, 20]), (False, [0, 0, 0, 0])])

@@ -54,7 +54,7 @@ def _with_rest_of_row(service: "Service", row: Row, request: Request) -> Request
         request = replace(request, split_reasoning=True)
     if inputs := request.hook_inputs:
         request = replace(request, hook_inputs=replace(inputs, own_fields={**row.hook_fields, **inputs.own_fields}))
-    return request
+    return replace(request, is_row=True)
 
 
 def _prompt_template(request: Request) -> str:

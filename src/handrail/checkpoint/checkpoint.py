@@ -9,6 +9,7 @@ from typing import Any, Self
 from handrail.checkpoint import tensor_check
 from handrail.checkpoint.adapter import Adapter
 from handrail.checkpoint.config import CheckpointConfig
+from handrail.checkpoint.draft_file import DraftFile
 from handrail.checkpoint.layout import Layout, describe_model
 from handrail.checkpoint.places import ModelFiles
 from handrail.checkpoint.tower import TEXT_ONLY, is_generic
@@ -32,6 +33,7 @@ class NamedAdapter:
     tokenizer: Any  # with its chat template; adapters that tokenise alike and have one template share the object
     eos_token_ids: frozenset[int]  # as for a `Checkpoint`, so its templates may add more
     warnings: tuple[str, ...]  # about what in its folder does not apply, in sentences that call the adapter "it"
+    drafts: DraftFile | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Checkpoint:
     weights: Weights
     adapter: Adapter | None
     draft: "Checkpoint | None" = None  # the model that the setting draft_model names, unless that is "self"
+    drafts: DraftFile | None = None  # the table from `handrail tune`
     classifier: Classifier | None = None
     adapters: Mapping[str, NamedAdapter] = field(default_factory=dict)  # from the setting adapters
     # The tensors of the vision tower and its projector, under their saved names. It is None if images are refused, and
@@ -98,4 +101,6 @@ class Checkpoint:
         self.files.base.fetch(*absent)
         notes = list(self.notes)
         tensors, config = tensor_check.settle_tie(self.weights.stored, self.layout, self.config, notes)
+        if self.drafts:
+            self.drafts.check_model(Weights(tensors), self.adapter)
         return replace(self, config=config, weights=Weights(tensors), notes=tuple(dict.fromkeys(notes)))

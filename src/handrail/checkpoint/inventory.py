@@ -8,6 +8,7 @@ from pathlib import Path
 
 from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.draft_file import DRAFT_FILE
 from handrail.checkpoint.places import COPY_MARK, ModelFiles, own_places
 from handrail.checkpoint.shards import weight_files
 from handrail.checkpoint.tokenizer import chat_template_in, has_vocabulary
@@ -65,6 +66,7 @@ def model_lookups(checkpoint: Checkpoint) -> Iterator[Lookup]:
     yield from weight_lookups(checkpoint)
     yield from description_lookups(checkpoint)
     yield Lookup(files.base, _FOR_TRANSFORMERS, affects_replies=False)
+    yield Lookup.of(files.folder, [DRAFT_FILE], affects_replies=False)
     if files.adapter_config:
         yield Lookup.of(files.folder, [ADAPTER_CONFIG])
     yield from _version_lookups(files)
@@ -123,6 +125,7 @@ def adapter_lookups(checkpoint: Checkpoint, name: str) -> Iterator[Lookup]:
     folder, files = named.folder, ModelFiles(named.folder, checkpoint.files.base, named.adapter.config)
     yield from adapter_weight_lookups(folder)
     yield Lookup.of(folder, [ADAPTER_CONFIG])
+    yield Lookup.of(folder, [DRAFT_FILE], affects_replies=False)
     places = [place for place in own_places(folder) if place not in checkpoint.files.places]
     yield from _text_lookups(places, trusted=False)
     yield from _vocabulary_lookups(files.places, trusted=False)

@@ -15,6 +15,7 @@ from handrail.checkpoint.adapter_config import read_adapter_config
 from handrail.checkpoint.base_match import ROUNDING, BaseMatcher, nearly_equal
 from handrail.checkpoint.checkpoint import Checkpoint, NamedAdapter
 from handrail.checkpoint.config import read_config
+from handrail.checkpoint.draft_file import read_draft_file
 from handrail.checkpoint.expert_lora import read_mixture_adapter
 from handrail.checkpoint.extra_weights import beside_named_adapter
 from handrail.checkpoint.find import find_model
@@ -146,7 +147,10 @@ class AdapterReader:
             warnings.append(
                 f"Its {HANDLER_FILE} has code of its own, which is not run. Move that into the server's hooks."
             )
-        return NamedAdapter(folder, adapter, settings, tokenizer, ends | self._named_end_token(places), tuple(warnings))
+        if drafts := read_draft_file(folder, served.vocab_size):
+            drafts.check_model(served.weights, adapter)
+        ends |= self._named_end_token(places)
+        return NamedAdapter(folder, adapter, settings, tokenizer, ends, tuple(warnings), drafts)
 
     def _check_base_is_bare(self) -> None:
         """Raise LoadError if the served checkpoint is an adapter that has changed its base's weights."""

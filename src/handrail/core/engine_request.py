@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.classifier import Classification
+from handrail.core.draft_table import DraftTable
 from handrail.core.identity import Identity
 from handrail.core.sampling import SamplingParams
 
@@ -103,6 +104,8 @@ class EngineRequest:
     # How a reply is generated.
     eos_token_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None
+    draft_table: DraftTable | None = None  # from `handrail tune`, for the version that answers
+    learns_drafts: bool = False  # its reply teaches a table, from which the same caller's later requests are drafted
 
     # Which scores are returned.
     score_start: int = 0  # the prompt's logprobs are those of the tokens after this position

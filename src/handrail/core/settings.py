@@ -219,6 +219,11 @@ class EngineSettings(Group):
     speculation: bool = Field(
         True, description="Guess the next tokens, and check several in one step. This changes no answer."
     )
+    learn_drafts: bool = Field(
+        False,
+        description="Also guess from the same caller's earlier replies, pieces of which are then kept in memory. "
+        "`batch`, `eval` and `map` always do so with their own rows.",
+    )
     draft_model: str | None = Field(
         None,
         description="A model that guesses the next tokens, to speed up replies. Give a smaller one with the same "

@@ -11,6 +11,7 @@ import tomlkit
 from handrail.checkpoint.adapter_config import FILE as ADAPTER_CONFIG
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.conversion import converted_names, encode, is_pickle, originals_of, source_of
+from handrail.checkpoint.draft_file import DRAFT_FILE
 from handrail.checkpoint.inventory import (
     DESCRIPTIONS,
     Lookup,
@@ -76,7 +77,7 @@ def copy_adapters(root: Path, adapters: Mapping[str, Folder], trusted: bool) -> 
         left = {
             *Lookup(earlier, DESCRIPTIONS).names,
             *trained_files(earlier),
-            *earlier.files & {CARD, FILE_NAME, ARGUMENTS},
+            *earlier.files & {CARD, FILE_NAME, ARGUMENTS, DRAFT_FILE},
         }
         left = left.union(f"{_MORE_TEMPLATES}/{each}" for each in (earlier / _MORE_TEMPLATES).files) - files.keys()
         if left:
@@ -101,6 +102,8 @@ def _adapter_files(folder: Folder, trusted: bool) -> dict[str, bytes]:
         files[f"{file.stem.lower()}.safetensors"] = data
     if home := next((place for place in places if FILE_NAME in place), None):
         files[FILE_NAME] = _without_locators(read_text(home.file(FILE_NAME))).encode()
+    if DRAFT_FILE in folder:
+        files[DRAFT_FILE] = read_start(folder.file(DRAFT_FILE))
     if record := _adapter_record(folder, places):
         files[ARGUMENTS] = record
     files[COPY_MARK] = b"`handrail bundle` copied this adapter here. It takes no files from the folders above.\n"

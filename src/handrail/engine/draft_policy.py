@@ -1,4 +1,7 @@
-"""The choice of how many tokens a draft model drafts, from its acceptance rate and from measured step times."""
+"""The choice of which drafts a step checks, from their chances and from measured step times.
+
+One rule serves every source of drafts: a step should give the most expected tokens per second.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,12 +10,34 @@ from itertools import accumulate
 _BINS = 8
 _PRIOR_WEIGHT = 3.0
 _MEMORY = 0.97
-_FOLLOW = 0.15  # how far one step's time moves an estimate
-_FADE = 0.998  # an estimate that is not in use falls, so that it is tried again
+_LEAST_CHANCE = 0.1  # rarer hits would not repay the search for them
+
+
+def least_chance(seconds: Sequence[float], num_sequences: int) -> float:
+    """Return a chance below which no drafted token pays. `seconds` is `StepTimes.estimate` up to the step's limit."""
+    plain = seconds[num_sequences]
+    per_row = min((each - plain) / more for more, each in enumerate(seconds[num_sequences + 1 :], 1))
+    return max(_LEAST_CHANCE, per_row * num_sequences / plain)
+
+
+def draft_lengths(seconds: Sequence[float], rows: int, chances: Sequence[Sequence[float]]) -> list[int]:
+    """Return how many tokens of each sequence's draft are worth a row, in a step that has `rows` without them.
+
+    `chances` has each draft's falling chances, and is empty for a sequence without one. The step may also hold prompts.
+    A token is then still worth the time that it takes in a step without them.
+    """
+    count = len(chances)
+    ranked = sorted(((chance, index) for index, own in enumerate(chances) for chance in own), reverse=True)
+    gains = list(accumulate((chance for chance, _ in ranked[: len(seconds) - 1 - rows]), initial=0.0))
+    rate = max((count + gain) / seconds[count + size] for size, gain in enumerate(gains))
+    lengths = [0] * count
+    for _, index in ranked[: max(range(len(gains)), key=lambda size: gains[size] - rate * seconds[rows + size])]:
+        lengths[index] += 1
+    return lengths
 
 
 class AcceptanceRate:
-    """A running estimate of the chance that a drafted token is accepted, given that the tokens before it were.
+    """A running estimate of the chance that a draft model's token is accepted, given that those before it were.
 
     Greedy and sampled requests are counted apart.
     """
@@ -40,40 +65,8 @@ def _key(greedy: bool, confidence: float | None) -> tuple[bool, int | None]:
     return greedy, None if confidence is None else min(int(confidence * _BINS), _BINS - 1)
 
 
-class StepTimes:
-    """Running estimates of a decoding step's seconds, by its number of rows (tokens fed).
-
-    A size that was never timed gets a lower bound as its estimate, so that it gets tried.
-    """
-
-    def __init__(self) -> None:
-        self._seconds: dict[int, float] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._seconds)
-
-    def estimate(self, most_rows: int) -> list[float]:
-        """Return the estimated seconds of a step for each number of rows from 0 to `most_rows`."""
-        seconds = [self._seconds.get(rows) or self._at_least(rows) for rows in range(most_rows + 1)]
-        # A smaller step is never estimated above a larger one, even if one measurement of it was slow.
-        return list(accumulate(reversed(seconds), min))[::-1]
-
-    def record(self, rows: int, seconds: float) -> None:
-        """Update the estimates with one step's time.
-
-        A longer context or a busier machine slows steps of every size, so all estimates move, not only that for `rows`.
-        """
-        change = min(seconds / self._seconds.setdefault(rows, max(seconds, 1e-9)), 1.5) ** _FOLLOW
-        for each in self._seconds:
-            self._seconds[each] *= change * (change if each == rows else _FADE)
-
-    def _at_least(self, rows: int) -> float:
-        """Return a lower bound on a step's seconds, given that a larger step takes no less time and no more per row."""
-        return max((seconds * min(1, rows / timed) for timed, seconds in self._seconds.items()), default=0.0)
-
-
 class DraftPolicy:
-    """The drafting decisions of one step. A token is worth drafting if it is likely to save more time than it costs."""
+    """The decisions of one step about a draft model, whose tokens cost its own time as well as their rows."""
 
     def __init__(self, target: Sequence[float], draft_seconds: float, rows: int, rates: list[float]) -> None:
         """Find the best rate, in tokens per second, that any length of draft is expected to give.
@@ -85,6 +78,11 @@ class DraftPolicy:
         self._target, self._draft_seconds = target, draft_seconds
         options = [(0.0, 0.0), *self._options(rows, [1.0] * len(rates), rates)]
         self._tokens_per_second = max((rows + gain) / (target[rows] + cost) for gain, cost in options)
+
+    def beats(self, chances: Sequence[Sequence[float]], rows: int) -> bool:
+        """Return whether the draft model is likely to be faster than drafts that were looked up, with these chances."""
+        size = min(rows + sum(map(len, chances)), len(self._target) - 1)
+        return self._tokens_per_second > (rows + sum(map(sum, chances))) / self._target[size]
 
     def goes_on(self, rows: int, chances: Sequence[float], rates: Sequence[float]) -> bool:
         """Return whether another step of the draft model is likely to pay.

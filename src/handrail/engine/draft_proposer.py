@@ -17,11 +17,11 @@ from handrail.core.errors import DeviceLostError
 from handrail.core.runner import DraftModel, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.engine.cache_manager import Allocation, CacheManager
-from handrail.engine.draft_policy import AcceptanceRate, DraftPolicy, StepTimes
-from handrail.engine.scheduler import PrefillPacer, ScheduledBatch
+from handrail.engine.draft_policy import AcceptanceRate, DraftPolicy
+from handrail.engine.scheduler import PrefillPacer, ScheduledBatch, Scheduler
 from handrail.engine.sequence import SequenceState
+from handrail.engine.step_times import StepTimes
 
-_LONG_FREE_DRAFT = 3  # tokens from a grammar or from n-grams, which a model's draft would hardly beat
 _RETRY_SHARE = 0.015  # the share of time spent retrying a draft model that does not pay, in case it now does
 _PREFILL_PER_TOKEN = 32  # the draft model prefills at most this many tokens for each token left to generate
 
@@ -66,11 +66,9 @@ class DraftProposer:
     which is brought up to date for a sequence only when that sequence is about to be drafted for.
     """
 
-    def __init__(
-        self, model: DraftModel, target: RunnerCapabilities, target_cache: CacheManager, settings: Settings
-    ) -> None:
+    def __init__(self, model: DraftModel, target: RunnerCapabilities, scheduler: Scheduler, settings: Settings) -> None:
         self._model = model
-        self._target_cache = target_cache
+        self._target_cache = target_cache = scheduler.cache
         capabilities = model.runner.capabilities
         self._cache = target_cache if model.shares_cache else CacheManager(capabilities, settings, has_draft_model=True)
         self._pacer = PrefillPacer(capabilities)
@@ -78,23 +76,27 @@ class DraftProposer:
         self._max_rows = min(2 * target.speculative_budget, target.max_batched_tokens)
         self._allocations: dict[SequenceState, Allocation] = {}  # in a cache of the draft model's own
         self._drafts: list[_Draft] = []
-        self._acceptance, self._target_times, self._draft_times = AcceptanceRate(), StepTimes(), StepTimes()
+        self._acceptance, self._target_times = AcceptanceRate(), scheduler.step_times
+        self._draft_times = StepTimes(capabilities.speculative_budget)
         self._steps_without = 0
         self._has_failed = False
 
     def propose(self, batch: ScheduledBatch) -> ScheduledBatch:
-        """Return `batch` with drafts added where they are likely to pay. Call `update` once the batch has run."""
+        """Return `batch` with the model's drafts in place of any that they are likely to beat. Then call `update`."""
         if len(batch) > self._max_sequences or not self._target_times or not _only_decodes(batch):
             return batch
-        candidates = [sequence for sequence, work in batch if self._can_draft(sequence, work)]
+        candidates = [sequence for sequence, _ in batch if self._can_draft(sequence)]
         others = [work for sequence, work in batch if sequence not in candidates]
         rows = len(candidates) + sum(work.size for work in others)
         if not candidates or (limit := (self._max_rows - rows) // len(candidates)) < 1:
             return batch
         rates = [self._acceptance.chance(sequence.request.params.greedy) for sequence in candidates]
-        draft_seconds = self._draft_times.estimate(len(candidates))[-1]
+        draft_seconds = self._draft_times.estimate(len(candidates))[-1] if self._draft_times else 0.0
         target_seconds = self._target_times.estimate(self._max_rows)
         policy = DraftPolicy(target_seconds, draft_seconds, rows, rates)
+        looked_up = [sequence.draft_chances for sequence in candidates]
+        if any(looked_up) and not policy.beats(looked_up, rows):
+            return batch
         self._steps_without += 1
         trial = not self._draft_times or not policy.goes_on(rows, [1.0] * len(rates), rates)
         if trial:
@@ -114,11 +116,8 @@ class DraftProposer:
         }
         return [(sequence, works.get(sequence, work)) for sequence, work in batch]
 
-    def update(self, batch: ScheduledBatch, outputs: list[RunnerOutput], seconds: float) -> None:
-        """Record the step's time and which drafts were accepted, and advance the draft model's own cache past them."""
-        rows = sum(work.size for _, work in batch)
-        if rows <= self._max_rows and _only_decodes(batch):
-            self._target_times.record(rows, seconds)
+    def update(self, batch: ScheduledBatch, outputs: list[RunnerOutput]) -> None:
+        """Record which drafts were accepted, and advance the draft model's own cache past them."""
         tokens = {
             sequence: [token.id for token in output.tokens]
             for (sequence, _), output in zip(batch, outputs, strict=True)
@@ -142,10 +141,10 @@ class DraftProposer:
     def close(self) -> None:
         self._model.runner.close()
 
-    def _can_draft(self, sequence: SequenceState, work: Work) -> bool:
+    def _can_draft(self, sequence: SequenceState) -> bool:
         fits = len(sequence.token_ids) + self._max_rows < self._model.context_length
         is_paged = self._target_cache.is_paged(sequence.request)
-        return is_paged and fits and len(work.draft) < _LONG_FREE_DRAFT and sequence.num_tokens_left > 1
+        return is_paged and fits and sequence.num_tokens_left > 1
 
     def _begin(self, sequence: SequenceState, limit: int, num_decodes: int) -> _Draft | None:
         """Reserve room in both caches for a draft of up to `limit` tokens. Return None if the sequence cannot draft."""

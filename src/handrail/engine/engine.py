@@ -67,7 +67,7 @@ class Engine:
         self._runner = runner
         self._max_queue = settings.max_queue
         self._scheduler = Scheduler(self.capabilities, settings, has_draft_model=draft_model is not None)
-        self._proposer = draft_model and DraftProposer(draft_model, self.capabilities, self._scheduler.cache, settings)
+        self._proposer = draft_model and DraftProposer(draft_model, self.capabilities, self._scheduler, settings)
         self._ids = itertools.count()
         self._arrivals: list[SequenceState] = []
         # The lock is reentrant, because garbage collection of a handler may call `close` while it is held.
@@ -155,9 +155,12 @@ class Engine:
         began = time.perf_counter()
         outputs = self._run(works)
         seconds = time.perf_counter() - began
-        scheduler.pacer.record(sum(work.size for work in works), seconds, has_prefill)
+        rows = sum(work.size for work in works)
+        scheduler.pacer.record(rows, seconds, has_prefill)
+        if not has_prefill and not works[-1].request.image_inputs:
+            scheduler.step_times.record(rows, seconds)
         if self._proposer:
-            self._proposer.update(batch, outputs, seconds)
+            self._proposer.update(batch, outputs)
         self.stats.steps += 1
         self.stats.sequence_steps += len(batch)
         for (sequence, work), output in zip(batch, outputs, strict=True):
@@ -207,6 +210,9 @@ class Engine:
         self._release(sequence)
         self._scheduler.remove(sequence)
         self._notify(sequence, ending)
+        if sequence.proposer and sequence.request.learns_drafts and isinstance(ending, str):
+            reply = sequence.token_ids[len(sequence.request.prompt_token_ids) :]
+            self._scheduler.learned.learn(sequence.request, reply)
 
     def _release(self, sequence: SequenceState) -> None:
         self._runner.release(sequence.id)

@@ -1,4 +1,4 @@
-"""The scheduler, which chooses each step's works: decodes first, then drafts or prefill chunks in the room left."""
+"""The scheduler, which chooses each step's works: decodes first, then prefill chunks, and then drafts."""
 
 from collections import deque
 
@@ -9,8 +9,11 @@ from handrail.core.sequences import common_length
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import PrefixMatch
 from handrail.engine.cache_manager import WORTH_SHARING, Allocation, CacheManager
-from handrail.engine.ngram_proposer import NgramProposer
+from handrail.engine.draft_policy import draft_lengths, least_chance
+from handrail.engine.learned_tables import LearnedTables
+from handrail.engine.lookup_proposer import Draft, LookupProposer, Openings
 from handrail.engine.sequence import SequenceState
+from handrail.engine.step_times import MAX_ROWS, StepTimes
 
 # The most prompt tokens that one step scores. Each needs a row of logits, and a row can be 1 MB.
 _MAX_PROMPT_LOGPROBS = 64
@@ -21,6 +24,9 @@ _QUIET_STEP = 1.0
 # The most running sequences with `image_inputs`. They take turns, so more would gain no speed, and each has its own
 # cache beside the runner's.
 MAX_IMAGE_SEQUENCES = 4
+# The most drafted tokens of one sequence, and the most for each sequence of a large step on average.
+_LONGEST_DRAFT = 15
+_MEAN_DRAFT = 4
 
 ScheduledBatch = list[tuple[SequenceState, Work]]
 
@@ -58,15 +64,18 @@ class Scheduler:
     """
 
     def __init__(self, capabilities: RunnerCapabilities, settings: Settings, has_draft_model: bool = False) -> None:
-        self._capabilities, self._has_draft_model = capabilities, has_draft_model
+        self._capabilities = capabilities
         self._max_running = min(
             settings.max_batch_size,
             capabilities.max_batched_tokens,
             capabilities.max_sequences or capabilities.max_batched_tokens,
         )
-        self._speculative_decoding = settings.speculation
+        self._speculative_decoding = settings.speculation and capabilities.speculative_budget > 1
         self.cache = CacheManager(capabilities, settings, has_draft_model)
         self.pacer = PrefillPacer(capabilities)
+        self.step_times = StepTimes(capabilities.speculative_budget)
+        self.learned = LearnedTables()
+        self._openings = Openings()
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self._steps = 0
@@ -112,7 +121,7 @@ class Scheduler:
         for sequence in sorted(chosen, key=lambda sequence: sequence.last_step):
             if inputs := sequence.request.image_inputs:
                 size = 1 if sequence.allocation.num_computed_tokens else len(inputs.token_ids)
-                return [*batch, (sequence, self._work(sequence, size))]
+                return [*batch, (sequence, self._work(sequence, size, Draft()))]
         return batch
 
     def remove(self, sequence: SequenceState) -> None:
@@ -128,14 +137,9 @@ class Scheduler:
             del decodes[self._capabilities.max_batched_tokens - whole.allocation.min_step_size :]
         else:
             chunks = self._prefill_chunks(prefills, len(decodes))
-        speculative_budget = min(self._capabilities.speculative_budget, self._capabilities.max_batched_tokens)
-        spare = 0 if chunks else speculative_budget - len(decodes)
-        batch = []
-        for place, sequence in enumerate(decodes):
-            draft = self._draft(sequence, -(-spare // (len(decodes) - place)))
-            batch.append((sequence, work := self._work(sequence, 1, draft)))
-            spare -= len(work.draft)
-        return batch + [(sequence, self._work(sequence, size)) for sequence, size in chunks]
+        fed = [*((sequence, 1) for sequence in decodes), *chunks]
+        drafts = self._drafts(fed)
+        return [(sequence, self._work(sequence, size, drafts.get(sequence, Draft()))) for sequence, size in fed]
 
     def _admit(self) -> None:
         """Start waiting sequences in order of arrival.
@@ -187,9 +191,11 @@ class Scheduler:
             return False
         if sequence.first_scheduled_time is None:
             sequence.num_cached_tokens = sequence.allocation.num_computed_tokens
-        drafts = self._speculative_decoding and self.cache.is_paged(sequence.request)
+        request = sequence.request
+        drafts = self._speculative_decoding and self.cache.is_paged(request)
         if drafts and sequence.proposer is None and sequence.num_tokens_left > 1:
-            sequence.proposer = NgramProposer(sequence.token_ids, self._has_draft_model)
+            tables = [request.draft_table, self.learned.table_for(request) if request.learns_drafts else None]
+            sequence.proposer = LookupProposer(request, list(filter(None, tables)), self._openings)
         return True
 
     def _whole_span(self, prefills: list[SequenceState]) -> SequenceState | None:
@@ -228,19 +234,36 @@ class Scheduler:
                 budget -= size
         return chunks
 
-    def _draft(self, sequence: SequenceState, budget: int) -> tuple[int, ...]:
-        limit = min(budget, sequence.num_tokens_left - 1)
-        if limit <= 0 or sequence.proposer is None:
-            return ()
-        constraint = sequence.request.constraint
-        return tuple(constraint.forced()[:limit] if constraint else ()) or sequence.proposer.propose(limit)
+    def _drafts(self, fed: list[tuple[SequenceState, int]]) -> dict[SequenceState, Draft]:
+        """Return the drafts that are worth their rows, in a step that feeds each sequence that many tokens.
 
-    def _work(self, sequence: SequenceState, size: int, draft: tuple[int, ...] = ()) -> Work:
+        A prompt's last chunk gets one too, as many replies begin alike.
+        """
+        sampled = [each for each, size in fed if size == each.num_uncomputed_tokens and not each.needs_prompt_logprobs]
+        rows = sum(size for _, size in fed)
+        most = rows + max(_LONGEST_DRAFT, _MEAN_DRAFT * len(sampled))
+        most = min(most, MAX_ROWS, self._capabilities.max_batched_tokens)
+        if most <= rows or not any(sequence.proposer for sequence in sampled):
+            return {}
+        seconds = self.step_times.estimate(most)
+        least = least_chance(seconds, len(sampled))
+        drafts = [
+            each.proposer.propose(min(_LONGEST_DRAFT, each.num_tokens_left - 1), least) if each.proposer else Draft()
+            for each in sampled
+        ]
+        lengths = draft_lengths(seconds, rows, [draft.chances for draft in drafts])
+        return {
+            sequence: Draft(draft.token_ids[:length], draft.chances[:length])
+            for sequence, draft, length in zip(sampled, drafts, lengths, strict=True)
+        }
+
+    def _work(self, sequence: SequenceState, size: int, draft: Draft) -> Work:
         sequence.last_step = self._steps
-        size, drafted = self.cache.reserve(sequence.allocation, size, len(draft))
+        size, drafted = self.cache.reserve(sequence.allocation, size, len(draft.token_ids))
+        sequence.draft_chances = draft.chances[:drafted]
         stop = sequence.allocation.num_computed_tokens + size
         score = sequence.needs_prompt_logprobs and stop > sequence.request.score_start
-        return self.cache.work(sequence.allocation, size, draft[:drafted], score)
+        return self.cache.work(sequence.allocation, size, draft.token_ids[:drafted], score)
 
 
 def _is_computing(awaited: tuple[Allocation, int] | None) -> bool:

@@ -7,7 +7,7 @@ from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import HandrailError
 from handrail.core.output import FinishReason, Label, RequestOutput, Timing, Token
 from handrail.engine.cache_manager import Allocation
-from handrail.engine.ngram_proposer import NgramProposer
+from handrail.engine.lookup_proposer import LookupProposer
 
 
 class Streamer(Protocol):
@@ -32,7 +32,8 @@ class SequenceState:
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[Token] = []
         self.labels: tuple[Label, ...] = ()
-        self.proposer: NgramProposer | None = None
+        self.proposer: LookupProposer | None = None
+        self.draft_chances: tuple[float, ...] = ()  # of the proposer's draft in the step that is being scheduled
         # The sequence that is computing this one's prefix, and the length of that prefix.
         self.awaited: tuple[Allocation, int] | None = None
         self.last_step = -1

@@ -13,6 +13,7 @@ from handrail.checkpoint.classifier import (
 from handrail.checkpoint.config import context_length, read_config
 from handrail.checkpoint.conversion import refuse_outdated_copies
 from handrail.checkpoint.draft import check_same_vocabulary, draft_settings
+from handrail.checkpoint.draft_file import read_draft_file
 from handrail.checkpoint.extra_weights import account_for_files, read_trained, with_trained_towers
 from handrail.checkpoint.find import find_files, find_other
 from handrail.checkpoint.layout import NOT_FOR_TEXT
@@ -119,6 +120,10 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
         notes = [note for note in notes if NOT_FOR_TEXT not in note]
     elif no_images != TEXT_ONLY and not classifier:
         notes.append(f"Images are refused: {no_images}.")
+    if drafts := read_draft_file(files.folder, vocab_size):
+        notes.append(f"Drafts also come from a table of {len(drafts.table.followers):,} n-grams from `handrail tune`.")
+        if adapter or weights.downloaded:  # otherwise `Checkpoint.download` does this
+            drafts.check_model(weights, adapter)
     checkpoint = Checkpoint(
         name=root.repo.name,
         revision=root.repo.revision,
@@ -134,6 +139,7 @@ def _open(root: Folder, sources: SettingsSources, settings_text: str | None) -> 
         layout=layout,
         weights=weights,
         adapter=adapter,
+        drafts=drafts,
         classifier=classifier,
         tower=None if no_images else Weights(tower),
         no_images=no_images,

@@ -206,6 +206,8 @@ class InputProcessor:
             request.field,
             eos_token_ids,
             constraint,
+            model.loaded.draft_table,
+            learns_drafts=request.is_row or model.settings.learn_drafts,
             num_prompt_top_tokens=request.num_prompt_top_tokens,
             adapter=model.loaded.adapter,
             cache_salt=request.cache_salt,

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from handrail.checkpoint.checkpoint import Checkpoint, NamedAdapter
 from handrail.checkpoint.fingerprint import description_digest, load_settings, version_digest
 from handrail.checkpoint.weights import Weights
+from handrail.core.draft_table import DraftTable
 from handrail.core.engine_request import LoadedAdapter
 from handrail.core.errors import InputError, SettingsError
 from handrail.core.identity import Identity
@@ -41,6 +42,7 @@ class LoadedVersion:
     grammars: GrammarCompiler
     default_grammar: Grammar | None
     vision: ImageEncoder | None
+    draft_table: DraftTable | None
     adapter: LoadedAdapter | None = None  # None for the served model itself
 
 
@@ -87,7 +89,8 @@ class VersionBuilder:
                 compiler.compile(grammar)
         except InputError as error:
             raise SettingsError(f"Setting {error}") from None
-        return LoadedVersion(prompter, PromptPrivacy(prompter, settings), vocabulary, ends, compiler, grammar, vision)
+        privacy, table = PromptPrivacy(prompter, settings), own.drafts and own.drafts.table
+        return LoadedVersion(prompter, privacy, vocabulary, ends, compiler, grammar, vision, table)
 
     def _prompter(self, tokenizer: Any, settings: Settings, vision: ImageEncoder | None) -> Prompter:
         if vision and self._vision and vision.format == self._vision.format:

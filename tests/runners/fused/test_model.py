@@ -16,7 +16,7 @@ from handrail.core.request import Request
 from handrail.core.runner import Work
 from handrail.core.sampling import SamplingParams
 from handrail.engine.draft_policy import DraftPolicy
-from handrail.engine.ngram_proposer import NgramProposer
+from handrail.engine.lookup_proposer import Draft, LookupProposer
 from handrail.planning.cache_layout import CacheSize
 from handrail.runners.fused import adapter
 from handrail.runners.fused.formats import TIGHT
@@ -243,13 +243,14 @@ def test_a_request_gets_the_same_bits_alone_or_in_a_crowd_cached_or_cold_specula
     assert_matches(reference, alone[-1:], stepwise=True)
     texts = [[*reply.request.prompt_token_ids, *(token.id for token in reply.tokens)] for reply in alone]
 
-    def propose(proposer, limit):
+    def propose(proposer, limit, least_chance):
         """Draft two right tokens and then a wrong one."""
         ids = list(map(ord, proposer._text))
         text = next(text for text in texts if text[: len(ids)] == ids)
-        return (*text[len(ids) : len(ids) + 2], 0)[:limit]
+        draft = (*text[len(ids) : len(ids) + 2], 0)[:limit]
+        return Draft(draft, (1.0,) * len(draft))
 
-    monkeypatch.setattr(NgramProposer, "propose", propose)
+    monkeypatch.setattr(LookupProposer, "propose", propose)
     replies, stats, tokens = run([requests, *([request] for request in requests)], cache_tokens=256)
     assert tokens == expected[:-1] * 2
     assert any(reply.ending.num_cached_tokens for reply in replies)

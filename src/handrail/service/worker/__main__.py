@@ -180,9 +180,8 @@ def _for_host(prepared: PreparedRequest, handle: WorkerHandle) -> PreparedReques
 
     Only the worker can use those, and not all of them can be pickled.
     """
-    described = replace(
-        prepared.engine_request, constraint=None, adapter=None, image_spans=(), rope_positions=None, image_inputs=None
-    )
+    described = replace(prepared.engine_request, constraint=None, draft_table=None, adapter=None)
+    described = replace(described, image_spans=(), rope_positions=None, image_inputs=None)
     request, version = replace(prepared.request, version=None), replace(prepared.version, loaded=None)
     return replace(prepared, request=request, engine_request=described, version=version, worker_handle=handle)
 
