@@ -15,7 +15,7 @@ from handrail.repo.stored import DTYPES, Stored, numpy_dtype
 from handrail.repo.tensor_files import MAX_HEADER, tensors_in
 
 _SOURCE = "handrail_converted_from"
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -41,7 +41,7 @@ def convert(pickles: Sequence[Path], trusted: bool) -> list[Path]:
     shards = dict(zip(converted_names(pickles), (tensors_in(each, trusted) for each in pickles), strict=True))
     contents: dict[Path, Iterable[bytes]] = {file: encode(tensors, source) for file, tensors in shards.items()}
     if len(shards) > 1:
-        contents[pickles[0].with_name(_INDEX)] = [_index(shards)]
+        contents[pickles[0].with_name(INDEX)] = [_index(shards)]
     drafts = {file: file.with_name(f".{uuid.uuid4().hex}") for file in contents}
     try:
         for file, chunks in contents.items():

@@ -68,11 +68,11 @@ def with_trained_towers(
 
     The tensors keep the names that the model was saved with.
     """
-    tensors, saved_as = dict(saved), {_tower_key(name): name for name in saved}
+    tensors, saved_as = dict(saved), {tower_key(name): name for name in saved}
     for name, stored in trained.items():
         if _text_place(name, layout):
             continue
-        if (own := saved_as.get(_tower_key(name))) is None:
+        if (own := saved_as.get(tower_key(name))) is None:
             if layout.why_unused(name) in (None, NOT_FOR_TEXT):
                 raise _no_place(name, stored)
         elif saved[own].dtype in FLOATS:
@@ -194,7 +194,7 @@ def _text_tensors(trained: Mapping[str, Stored], layout: Layout) -> dict[str, St
     return tensors
 
 
-def _tower_key(name: str) -> str:
+def tower_key(name: str) -> str:
     """Return a name without the parts that differ between versions of transformers."""
     return re.sub(r"^(model\.)+", "", name).replace("vision_tower.vision_model.", "vision_tower.")
 

@@ -68,6 +68,10 @@ class BundleError(HandrailError):
     """A folder cannot be made into a bundle, or uploaded."""
 
 
+class ExportError(HandrailError):
+    """A model cannot be written to a new folder. Nothing is left half-written."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" with the known name nearest to a misspelt one, or "" if none is near."""
     nearest = difflib.get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0.7)

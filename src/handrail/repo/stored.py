@@ -90,6 +90,14 @@ def as_float32(values: NDArray[Any]) -> NDArray[np.float32]:
     return values.astype(np.float32, copy=False)
 
 
+def from_float32(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
+    """Round finite values to the nearest numbers of one of the `FLOATS` types. bfloat16 comes as uint16."""
+    if dtype != "bfloat16":
+        return values.astype(dtype, copy=False)
+    bits = values.view(np.uint32)
+    return np.asarray((bits + (0x7FFF + (bits >> 16 & 1))) >> 16, np.uint16)  # a tie goes to the even neighbour
+
+
 def stamp_of(file: Path) -> Stamp | None:
     """Return a file's size and times of change, or None if the file cannot be examined."""
     # The inode's number is left out, because a mounted bucket may change it at any time.
