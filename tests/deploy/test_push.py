@@ -11,7 +11,9 @@ from huggingface_hub.repocard import RepoCard
 from typer.testing import CliRunner
 
 from handrail.check.report import check_model
+from handrail.checkpoint.draft_file import DRAFT_FILE, encode_draft_file, model_digest
 from handrail.cli.app import app
+from handrail.core.draft_table import DraftTable
 from handrail.core.errors import HandrailError
 from handrail.core.prompt import Text
 from handrail.core.request import Request
@@ -387,3 +389,25 @@ def test_only_an_upload_that_may_work_later_is_to_be_run_again(folder, hub, lice
     with pytest.raises(HandrailError, match=words) as caught:
         push(folder)
     assert ("again" in str(caught.value)) == (status == 500)
+
+
+@once
+@pytest.mark.parametrize(
+    ("private", "typed", "flags", "goes_up"),
+    [
+        (True, "", (), True),
+        (False, "y\n", (), True),
+        (False, "", ("--include", DRAFT_FILE), True),
+        (False, "\n", (), False),
+        (False, "", ("--include", "*.json"), False),
+    ],
+)
+def test_a_draft_table_goes_to_a_public_repo_only_with_consent(folder, hub, private, typed, flags, goes_up):
+    checkpoint = opened(folder)
+    (folder / DRAFT_FILE).write_bytes(encode_draft_file(DraftTable(), model_digest(checkpoint.weights, None)))
+    push(folder)
+    hub.private, hub.files[DRAFT_FILE] = private, b"that of an earlier model"
+    command = ["bundle", str(folder), "--push", "me/model", *flags]
+    shown = CliRunner().invoke(app, command, typed, catch_exceptions=False).stdout
+    assert hub.files.get(DRAFT_FILE) == ((folder / DRAFT_FILE).read_bytes() if goes_up else None)
+    assert ("Upload that too?" in shown) == (not private and DRAFT_FILE not in flags)

@@ -32,6 +32,8 @@ from handrail.repo.weight_files import has_full_weights
 
 # Saving a model again in a 16-bit type changes each value by up to this share.
 ROUNDING = 2.0**-8
+# In the config.json of weights that `tune` rounded, this key has the digest of the adapter that was merged into them.
+MERGED_ADAPTER = "handrail_merged_adapter"
 _SAMPLE_VALUES = 1 << 14
 _REQUESTS_AT_ONCE = 8
 
@@ -98,6 +100,8 @@ def _first_difference(one: Folder, other: Folder, layout: Layout, trusted: bool)
     Copies of one model may differ in their shards and their type. A quantised copy is compared by its embeddings and
     output layer alone, as some formats rescale even the layers that they leave unrounded.
     """
+    if one.json("config.json").get(MERGED_ADAPTER) != other.json("config.json").get(MERGED_ADAPTER):
+        return "adapter merged into its weights"
     ours, theirs = (_tensors(folder, layout, trusted) for folder in (one, other))
     names = [name for name in ours if name in theirs and ours[name].shape == theirs[name].shape]
     if any(folder.json("config.json").get("quantization_config") for folder in (one, other)):

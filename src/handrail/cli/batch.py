@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from handrail.cli.options import Handler, Model, note, with_settings
+from handrail.cli.progress import show_bar
 from handrail.core.errors import BatchError
 from handrail.core.files import decode_text, parse_json
 from handrail.core.settings import (
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from handrail.batch.job import Progress
     from handrail.batch.output import RowCounts
 
-_LOG_SECONDS = 30
 
 # What `batch` and `eval` share.
 SOURCE_HELP = "JSON, CSV, Parquet or Excel; a saved or Hub data set, with :SPLIT if needed; or a folder of images."
@@ -129,34 +129,11 @@ def read_schema(file: Path | None) -> dict[str, Any] | None:
 
 @contextmanager
 def show_progress(total: int) -> Iterator["Progress"]:
-    """Yield a callback that reports progress, as a bar on a terminal and as an occasional line in a log.
-
-    The bar appears at the first report, which comes after the model has loaded.
-    """
-    from rich import progress
-    from rich.console import Console
-
-    console, logged = Console(stderr=True), time.monotonic()
-    columns = (
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        "{task.description}",
-        progress.TimeRemainingColumn(),
-    )
-    bar = progress.Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
+    """Yield a callback that reports how many rows are done, and how many of them failed."""
 
     def report(counts: "RowCounts") -> None:
-        nonlocal logged
-        if not bar.task_ids:
-            bar.add_task("", total=total, completed=counts.rows)
-            bar.start()
-        bar.update(bar.task_ids[0], completed=counts.rows, description=f"rows, {counts.errors:,} with an error")
-        if bar.disable and time.monotonic() - logged > _LOG_SECONDS:
-            logged = time.monotonic()
-            note(f"{counts.rows:,} of {total:,} rows, {counts.errors:,} with an error.")
+        caption = f"rows, {counts.errors:,} with an error"
+        show(counts.rows, total, caption, f"{counts.rows:,} of {total:,} {caption}.")
 
-    try:
+    with show_bar() as show:
         yield report
-    finally:
-        if bar.live.is_started:
-            bar.stop()

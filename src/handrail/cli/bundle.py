@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,6 +12,7 @@ from handrail.cli.check import TrainerConfig, print_lines, print_report, trainin
 from handrail.cli.data_report import data_lines
 from handrail.cli.options import with_settings
 from handrail.core.settings import ServerSettings
+from handrail.core.terminal import printable
 from handrail.deploy.settings_file import presets
 
 if TYPE_CHECKING:
@@ -72,6 +74,7 @@ def bundle(
 
 
 def _push(written: "Bundle", repo: str, include: list[str]) -> None:
+    from handrail.checkpoint.draft_file import DRAFT_FILE
     from handrail.deploy.push import plan_commit, push
     from handrail.deploy.upload import select_files
 
@@ -79,11 +82,26 @@ def _push(written: "Bundle", repo: str, include: list[str]) -> None:
         checkpoint = written.open_written()
     upload = select_files(written.root, checkpoint, include)
     commit = plan_commit(repo, upload, checkpoint)
+    tables = [path for path in upload.files if PurePosixPath(path).name == DRAFT_FILE and path not in upload.by_name]
+    if tables and not commit.private and not _may_publish(commit.repo, tables):
+        for path in tables:
+            del upload.files[path]
+            upload.notes.append(
+                f"{path} is left out, so replies are the same and slower. To upload it, add --include {path}."
+            )
+        commit = plan_commit(repo, upload, checkpoint)
     print_lines(_commit_lines(commit))
     push(commit)
     typer.echo(
         f"Pushed to {commit.url}\nNext: create an Inference Endpoint from that repo, with the default container."
     )
+
+
+def _may_publish(repo: str, tables: list[str]) -> bool:
+    """Ask whether draft tables may go to a public repo. No answer counts as no."""
+    question = f"{repo} is public, and {' and '.join(tables)} holds pieces of your training replies. Upload that too?"
+    typer.echo(f"{printable(question)} [y/N] ", nl=False)
+    return sys.stdin is not None and sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _commit_lines(commit: "Commit") -> Iterator[tuple[str, str]]:

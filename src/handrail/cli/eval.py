@@ -29,6 +29,7 @@ from handrail.core.files import write_atomically
 from handrail.core.settings import HandlerSettings, ServerSettings
 
 if TYPE_CHECKING:
+    from handrail.evaluation.matching import Rule
     from handrail.evaluation.trial import Answer
 
 _AGAINST = (
@@ -40,17 +41,17 @@ _EXPECTED = (
     "Unset: expected, completion, or the answer in the data's layout."
 )
 _PIPED_WIDTH = 140
+Expected = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help=_EXPECTED, show_default=False)]
+Match = Annotated[str, typer.Option(metavar="RULE", help="What counts as right: exact, loose, contains or number.")]
 
 
 @with_settings(ServerSettings, HandlerSettings)
 def eval(
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help=SOURCE_HELP)],
-    expected: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help=_EXPECTED, show_default=False)] = None,
+    expected: Expected = None,
     against: Annotated[list[str] | None, typer.Option(metavar="OTHER", help=_AGAINST, show_default=False)] = None,
-    match: Annotated[
-        str, typer.Option(metavar="RULE", help="What counts as right: exact, loose, contains or number.")
-    ] = "exact",
+    match: Match = "exact",
     fail_under: Annotated[
         str | None, typer.Option(metavar="SHARE", help="Exit with 1 if MODEL's accuracy is below this: 0.9 or 90%.")
     ] = None,
@@ -83,11 +84,9 @@ def eval(
     from handrail.batch.spec import make_job_spec
     from handrail.data.mapping import ColumnMapping
     from handrail.evaluation.evaluate import evaluate
-    from handrail.evaluation.matching import Rule
 
-    if match not in list(Rule):
-        raise BatchError(f"--match should be one of {', '.join(Rule)}; got {match!r}.")
-    least = None if fail_under is None else _parse_fraction(fail_under)
+    rule = parse_rule(match)
+    least = None if fail_under is None else parse_fraction("--fail-under", fail_under)
     if html:
         _check_report_file(html, Path(data))
     mapping, shape = ColumnMapping(column, template, prompt=prompt), read_schema(schema)
@@ -109,7 +108,7 @@ def eval(
             expected or (),
             against or (),
             adapter_id=adapter_id,
-            rule=Rule(match),
+            rule=rule,
             limit=limit,
             with_loss=loss,
             as_written=as_written,
@@ -164,11 +163,19 @@ def _print_results(results: dict[str, Any], as_json: bool) -> str | None:
     return None
 
 
-def _parse_fraction(text: str) -> float:
-    """Parse `--fail-under`, such as "0.9" or "90%", into a number from 0 to 1."""
+def parse_rule(match: str) -> "Rule":
+    from handrail.evaluation.matching import Rule
+
+    if match not in list(Rule):
+        raise BatchError(f"--match should be one of {', '.join(Rule)}; got {match!r}.")
+    return Rule(match)
+
+
+def parse_fraction(flag: str, text: str) -> float:
+    """Parse a flag's value, such as "0.9" or "90%", into a number from 0 to 1."""
     found = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(%?)", text.strip())
     if not found or (share := float(found[1] + ("e-2" if found[2] else ""))) > 1:
-        raise BatchError(f"--fail-under should be from 0 to 1, or a percentage such as 90%; got {text!r}.")
+        raise BatchError(f"{flag} should be from 0 to 1, or a percentage such as 90%; got {text!r}.")
     return share
 
 

@@ -40,6 +40,7 @@ SHOWN_SETTINGS = {
     "check": (*_PROMPT, *_WEIGHTS, "max_new_tokens", "use_adapter", "adapters", "device", "dtype"),
     "eval": (*_ANSWERING, "candidate_labels"),
     "batch": (*_ANSWERING, "overflow"),
+    "tune": (*_ANSWERING, "device"),
     "bundle": (*_ANSWERING, "fixed"),
     "serve": (
         *("host", "port", "api_key", "served_name", "system_prompt", "prompt_template", "fixed"),

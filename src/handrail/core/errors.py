@@ -68,6 +68,10 @@ class BundleError(HandrailError):
     """A folder cannot be made into a bundle, or uploaded."""
 
 
+class TuneError(HandrailError):
+    """A model cannot be tuned as asked."""
+
+
 class ExportError(HandrailError):
     """A model cannot be written to a new folder. Nothing is left half-written."""
 

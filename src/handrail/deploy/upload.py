@@ -43,6 +43,7 @@ class Upload:
     root: Path
     # Each file or its edited contents, by path in the repo.
     files: dict[str, Path | bytes] = field(default_factory=dict)
+    by_name: set[str] = field(default_factory=set)  # the paths that `--include` names exactly
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -69,15 +70,11 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
     served = served_paths(root, checkpoint)
     code = _paths(root, modules)
     paths = served | {ARCHIVE, FILE_NAME, REQUIREMENTS} | {path for path in code if not _has_secret_name(path)}
-    by_name = _paths(root, (file for each in include if (file := root / each).is_file()))
+    upload.by_name = by_name = _paths(root, (file for each in include if (file := root / each).is_file()))
 
-    folders = {root / PurePosixPath(path).parent for path in served} | {root}
-    papers = {file for folder in folders for file in folder.iterdir() if _LICENCE.fullmatch(file.name)}
-    places = {root, *(root / place for place in trained_places(root, checkpoint))}
-    papers |= {file for place in places for file in place.iterdir() if is_card(file.name)}
     named = _paths(root, named_files(root, modules) | _named_requirements(root))
     asked = _paths(root, (file for pattern in include for file in _matches(root, pattern)))
-    for path in sorted((_paths(root, papers) | code | named | asked) - paths - by_name):
+    for path in sorted((_paths(root, papers_of(root, checkpoint)) | code | named | asked) - paths - by_name):
         if _leads_outside(root, root / path):
             upload.warnings.append(f"{path} is a link that leads out of the folder. {_left_out(path)}")
         elif _has_secret_name(path) or (path in named | asked and _holds_secret(root / path)):
@@ -97,6 +94,14 @@ def select_files(root: Path, checkpoint: Checkpoint, include: Sequence[str] = ()
             upload.notes.append(f"The uploaded {path} holds only those of the trainer's arguments that serving needs.")
     upload.warnings += download_warnings((named | code) & upload.files.keys() - served)
     return upload
+
+
+def papers_of(root: Path, checkpoint: Checkpoint) -> set[Path]:
+    """Return the licences and the model cards that lie in `root` beside the served files."""
+    folders = {root / PurePosixPath(path).parent for path in served_paths(root, checkpoint)} | {root}
+    papers = {file for folder in folders for file in folder.iterdir() if _LICENCE.fullmatch(file.name)}
+    places = {root, *(root / place for place in trained_places(root, checkpoint))}
+    return papers | {file for place in places for file in place.iterdir() if is_card(file.name)}
 
 
 def without_local_bases(upload: Upload) -> dict[str, bytes]:

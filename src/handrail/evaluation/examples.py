@@ -1,7 +1,7 @@
 """A batch job's rows, each with the reply that is expected of it."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -43,15 +43,10 @@ def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> 
 
     With none, the reply is in a column with one of the usual names, or else it is the answer in the row's layout.
     """
-    if not source.count:
-        raise BatchError(f"{source.data} has no rows.")
     if source.mapping.is_openai_batch:
         raise BatchError(f"{source.data} is an OpenAI Batch file, which has no expected replies. Use `handrail batch`.")
-    columns = _expected_columns(source, columns)
-    rows = islice(_without_answers(source).rows_as_written(), limit)
-    # A classifier's head has its own names for the numbers.
-    labels = {} if source.mapping.classifies else source.data.label_names()
-    examples = [replace(_named(row, columns, source.is_untyped, labels), answer_columns=columns) for row in rows]
+    example_of, columns = example_reader(source, columns), _expected_columns(source, columns)
+    examples = list(map(example_of, islice(_without_answers(source).rows_as_written(), limit)))
     found = [find_key(dict.fromkeys(source.names), name) for name in columns] or [each.column for each in examples]
     logger.info("%s", source.describe(list(dict.fromkeys(filter(None, found)))))
     faulty = [example for example in examples if example.fault]
@@ -63,6 +58,16 @@ def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> 
         first = f"The first is row {faulty[0].number:,}: {faulty[0].fault}"
         logger.warning("%s: %d of the rows cannot be scored, and count as wrong. %s", source.data, len(faulty), first)
     return examples
+
+
+def example_reader(source: Source, columns: Sequence[str]) -> Callable[[Row], Example]:
+    """Return a function that gives a row's example. `columns` is as for `read_examples`."""
+    if not source.count:
+        raise BatchError(f"{source.data} has no rows.")
+    found = _expected_columns(source, columns)
+    # A classifier's head has its own names for the numbers.
+    labels = {} if source.mapping.classifies else source.data.label_names()
+    return lambda row: replace(_named(row, found, source.is_untyped, labels), answer_columns=found)
 
 
 def questions(source: Source, examples: list[Example]) -> Iterator[Row]:

@@ -7,6 +7,7 @@ from itertools import islice
 from handrail.core.json_values import Json
 from handrail.data.chats import is_chat, role_of
 from handrail.data.formatted import find_prompt_markups, split_text
+from handrail.data.layouts import COMPLETION
 from handrail.data.markup import Markup
 from handrail.data.rows import Row, prompt_key
 from handrail.data.source import Source
@@ -35,8 +36,10 @@ class OwnPrompts:
             return replace(row, payload=payload | {"inputs": _question(parts, fields)}, is_formatted=False)
         return replace(row, payload=payload)
 
-    def as_trained(self, row: Row, skips_templates: bool) -> Row:
-        """Return the row with its own prompt. With `skips_templates`, no template goes around its markup."""
+    def as_trained(self, row: Row, source: Source) -> Row:
+        """Return the row with its own prompt."""
+        # Trainers put no template around a prompt and its completion, and `prompt_template` would repeat the markup.
+        skips_templates = source.layout == COMPLETION.name or bool(source.mapping.fields)
         if skips_templates and self._parts(row) and _split_system(row.payload)[1] is None:
             return replace(row, is_formatted=True)
         return row
@@ -48,12 +51,15 @@ class OwnPrompts:
         return found.fields if found and not found.reply else None
 
 
-def find_own_prompts(source: Source, callers_format: bool) -> OwnPrompts:
+def find_own_prompts(source: Source, callers_format: bool, limit: int | None = None) -> OwnPrompts:
     """Return what the rows bring that callers would not. With `callers_format`, markup is the callers' own.
 
     System prompts that mostly differ from row to row hold data that no setting could supply, so callers send them too.
+    With `limit`, they are counted in only that many rows.
     """
-    systems = Counter(system for row in source.rows_as_written() if (system := _split_system(row.payload)[1]))
+    systems = Counter(
+        system for row in islice(source.rows_as_written(), limit) if (system := _split_system(row.payload)[1])
+    )
     shared = tuple(system for system, _ in systems.most_common()) if len(systems) <= max(1, systems.total() / 2) else ()
     mapping = source.mapping
     if callers_format or mapping.classifies or mapping.template or mapping.prompt is not None:

@@ -75,13 +75,7 @@ def _grade(rule: Rule, example: Example, expected: str | None, answer: Answer) -
             expected = as_text(wanted := with_types_of(got, wanted))
         fields = dict(rule.fields(got, wanted))
     return _GradedRow(
-        example.number, expected, answer, _is_right(answer, expected, example.is_call, rule), example.is_call, fields
-    )
-
-
-def _is_right(answer: Answer, expected: str | None, is_call: bool, rule: Rule) -> bool:
-    return (
-        expected is not None and not answer.error and answer.is_call == is_call and rule.matches(answer.text, expected)
+        example.number, expected, answer, answer.is_right(expected, example.is_call, rule), example.is_call, fields
     )
 
 
@@ -250,7 +244,7 @@ def _about_replies(rows: list[_GradedRow], rule: Rule) -> Iterator[str]:
     if count := sum(row.answer.cut_off for row in wrong):
         yield f"{count:,} of the wrong replies ran to the limit on tokens. If they need more, raise --max-new-tokens."
     if rule is Rule.EXACT and (
-        count := sum(_is_right(row.answer, row.expected, row.is_call, Rule.LOOSE) for row in wrong)
+        count := sum(row.answer.is_right(row.expected, row.is_call, Rule.LOOSE) for row in wrong)
     ):
         yield f"{count:,} of the wrong replies would be right with --match loose."
     if count := sum(bool(row.fields) and all(row.fields.values()) for row in wrong):

@@ -15,10 +15,10 @@ from handrail.core.errors import BatchError, HandrailError, InputError
 from handrail.core.faults import free_memory
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
-from handrail.data.layouts import COMPLETION
 from handrail.data.rows import Row
 from handrail.evaluation.candidates import Candidate
 from handrail.evaluation.examples import Example, questions
+from handrail.evaluation.matching import Rule
 from handrail.evaluation.own_prompts import OwnPrompts
 from handrail.evaluation.text import as_text, calls_as_text
 from handrail.outputs.formats import answer_in
@@ -40,6 +40,9 @@ class Answer:
     is_call: bool = False  # `text` is a JSON list of calls of tools
     loss: float = 0.0  # the negative log-likelihood, summed over `loss_tokens` tokens
     loss_tokens: int = 0
+
+    def is_right(self, expected: str | None, is_call: bool, rule: Rule) -> bool:
+        return expected is not None and not self.error and self.is_call == is_call and rule.matches(self.text, expected)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,10 +122,8 @@ def run_trials(
 def _rows(candidate: Candidate, examples: list[Example], own: OwnPrompts, as_caller: bool) -> Iterator[Row]:
     """Yield the rows for one model, either as callers would send them or with their own prompt."""
     source = candidate.job_spec.source
-    # Trainers put no template around a prompt and its completion, and `prompt_template` would repeat the markup.
-    skips_templates = source.layout == COMPLETION.name or bool(source.mapping.fields)
     for row in map(candidate.ask, questions(source, examples)):
-        yield own.as_caller(row, source.mapping.fields) if as_caller else own.as_trained(row, skips_templates)
+        yield own.as_caller(row, source.mapping.fields) if as_caller else own.as_trained(row, source)
 
 
 def _sees_other_tokens(model: Model, rows: Iterable[Row], answers: Sequence[Answer]) -> bool:
@@ -147,7 +148,7 @@ def _run(
     """Return a model's answers to callers. The first model also answers the rows' own prompt, if that is another."""
 
     def run(name: str, as_caller: bool) -> Trial:
-        scoring = _Scoring({example.number: example for example in examples}, candidate, with_loss)
+        scoring = Scoring({example.number: example for example in examples}, candidate, with_loss)
         began = time.perf_counter()
         with closing(model.answer(_rows(candidate, examples, own, as_caller), scoring)) as answered:
             answers = list(watch(name, (scoring.answer(reply) for _, reply in answered), len(examples)))
@@ -159,7 +160,7 @@ def _run(
     return trial
 
 
-class _Scoring(RowProcessor):
+class Scoring(RowProcessor):
     """Asks for each row's reply and, for the loss, for the logprobs of its expected text."""
 
     def __init__(self, examples: Mapping[int, Example], candidate: Candidate, with_loss: bool) -> None:

@@ -1,0 +1,1 @@
+"""Tunes a model to its owner's data."""
