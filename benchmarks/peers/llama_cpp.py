@@ -1,15 +1,16 @@
-"""llama.cpp through its C interface, as llama-cpp-python compiles it for this CPU. For Llama and GraniteMoE only."""
+"""llama.cpp through its C interface, as llama-cpp-python compiles it for this CPU."""
 
 import ctypes
 import json
 
-import gguf
 import llama_cpp as ll
 import numpy as np
 
 from benchmarks.peers.stepping import time_steps
-from handrail.repo.stored import as_float32
-from handrail.repo.tensor_files import tensors_in
+from handrail.export.gguf.architecture import describe_architecture
+from handrail.export.gguf.encoding import EncodedWeights
+from handrail.export.gguf.file import write_file
+from handrail.opening.checkpoint import open_checkpoint
 
 _BATCH = 2048
 _SILENCE = ll.llama_log_callback(lambda *_: None)
@@ -96,47 +97,7 @@ def _converted(folder, kind, scratch):
 
 
 def _write_gguf(folder, file):
-    """Convert a checkpoint to an F16 GGUF file. It has no tokenizer, because every system is given token ids."""
-    config = json.loads((folder / "config.json").read_text())
-    head_size = config["hidden_size"] // config["num_attention_heads"]
-    counts = {
-        "vocab_size": "vocab_size",
-        "block_count": "num_hidden_layers",
-        "context_length": "max_position_embeddings",
-        "embedding_length": "hidden_size",
-        "feed_forward_length": "intermediate_size",
-        "attention.head_count": "num_attention_heads",
-        "attention.head_count_kv": "num_key_value_heads",
-    }
-    family, scales = config["model_type"], {"attention.layer_norm_rms_epsilon": "rms_norm_eps"}
-    if family == "granitemoe":
-        counts |= {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
-        scales |= {"embedding_scale": "embedding_multiplier", "residual_scale": "residual_multiplier"}
-        scales |= {"attention.scale": "attention_multiplier", "logit_scale": "logits_scaling"}
-    out = gguf.GGUFWriter(file, family)
-    for key, name in counts.items():
-        out.add_uint32(f"{family}.{key}", config[name])
-    for key, name in scales.items():
-        out.add_float32(f"{family}.{key}", config[name])
-    out.add_float32(f"{family}.rope.freq_base", config.get("rope_parameters", config)["rope_theta"])
-    out.add_string("tokenizer.ggml.model", "none")
-
-    # RoPE pairs dimension d with d + half a head in transformers, and with its neighbour in llama.cpp.
-    paired = np.arange(head_size).reshape(2, -1).T.ravel()
-    architecture = gguf.MODEL_ARCH.LLAMA if family == "llama" else gguf.MODEL_ARCH.GRANITE_MOE
-    renamed = gguf.TensorNameMap(architecture, config["num_hidden_layers"])
-    for shard in sorted(folder.glob("*.safetensors")):
-        for name, stored in tensors_in(shard).items():
-            array = as_float32(stored.read())
-            if ".q_proj." in name or ".k_proj." in name:
-                array = array.reshape(-1, head_size, array.shape[1])[:, paired].reshape(array.shape)
-            if ".input_linear." in name:  # the experts' gate and up projections, which llama.cpp keeps apart
-                names = (f"blk.{name.split('.')[2]}.ffn_{part}_exps" for part in ("gate", "up"))
-                parts = dict(zip(names, np.split(array, 2, axis=1), strict=True))
-            else:
-                parts = {renamed.get_name(name.removesuffix(".weight")): array}
-            for target, part in parts.items():
-                stays = part.ndim == 1 or ".router." in name
-                out.add_tensor(f"{target}.weight", part if stays else part.astype(np.float16))
-    for write in (out.write_header_to_file, out.write_kv_data_to_file, out.write_tensors_to_file, out.close):
-        write()
+    """Write an F16 file with `handrail export`'s converter, and no tokenizer, as every system is given token ids."""
+    checkpoint = open_checkpoint(str(folder), {"dtype": "float16"}).download()
+    architecture = describe_architecture(checkpoint)
+    write_file(file, architecture, EncodedWeights(checkpoint, architecture), {"tokenizer.ggml.model": "none"})

@@ -37,8 +37,8 @@ def small(model_type="llama", seed=0, **options):
     return tiny(model_type, seed, **{"vocab_size": ROWS} | options)
 
 
-def gemma3(tied=True):
-    text = small("gemma3_text", head_dim=8, sliding_window=4, tie_word_embeddings=tied).config.to_dict()
+def gemma3(tied=True, **options):
+    text = small("gemma3_text", head_dim=8, sliding_window=4, tie_word_embeddings=tied, **options).config.to_dict()
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(
         text_config=text,

@@ -87,6 +87,10 @@ class MergedWeights:
     def __contains__(self, name: str) -> bool:
         return self._key(name) in self._saved_as
 
+    def saved_name(self, name: str) -> str:
+        """Return the name under which iterating gives a tensor."""
+        return self._saved_as[self._key(name)]
+
     def shape(self, name: str) -> Shape:
         key = self._key(name)
         return self._shapes[key] if key in self._matrices else self._tensors[key].shape

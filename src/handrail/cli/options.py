@@ -42,6 +42,7 @@ SHOWN_SETTINGS = {
     "batch": (*_ANSWERING, "overflow"),
     "tune": (*_ANSWERING, "device"),
     "bundle": (*_ANSWERING, "fixed"),
+    "export": (*(name for name in _ANSWERING if name != "quantize"), "dtype"),
     "serve": (
         *("host", "port", "api_key", "served_name", "system_prompt", "prompt_template", "fixed"),
         *("max_new_tokens", "temperature", "adapters", "quantize", "max_batch_size"),

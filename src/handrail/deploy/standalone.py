@@ -151,7 +151,7 @@ def _write_tokenizer(folder: Path, checkpoint: Checkpoint) -> None:
     The chat templates go into tokenizer_config.json, where every version of transformers finds them.
     """
     tokenizer, places = checkpoint.tokenizer, checkpoint.files.places
-    home = next(filter(has_vocabulary, places))
+    home = next(filter(has_vocabulary, places), places[-1])
     saved = next((place.json(SETTINGS) for place in places[: places.index(home) + 1] if SETTINGS in place), {})
     values = versions.tokenizer_config_for_this_version(saved)
     backend = getattr(tokenizer, "backend_tokenizer", None)

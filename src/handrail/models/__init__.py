@@ -22,7 +22,7 @@ from handrail.models.facts import Facts, ImageAttention
 
 __all__ = ["MODEL_TYPES", "ModelConfig", "facts_of", "image_attention", "is_described", "model_args", "model_config"]
 
-_SHARED = ("base", "config", "facts", "rope")
+_SHARED = ("base", "config", "facts", "gguf", "rope")
 MODEL_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__) if module.name not in _SHARED)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from handrail.models.config import Attention, ModelConfig
+from handrail.models.gguf import GGUFFacts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,7 @@ class Facts:
     """What is special about a family, apart from its layers. The defaults apply to a family without a module too."""
 
     images: ImageFacts | None = None  # None if any images take the generic route, through the model's own `generate`
+    gguf: GGUFFacts | None = None  # None if `handrail export` writes no GGUF of the family
     overflows_float16: bool = False  # its activations pass float16's largest number
     context_is_scaled: bool = False  # max_position_embeddings already includes the factor of its RoPE scaling
     text_module: str | None = None  # where a wrapper keeps its text model, if that is not transformers' usual place

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from handrail.models.base import FULL, SLIDING, BaseModelArgs, Flag
 from handrail.models.config import Attention, DecoderLayer, ModelConfig
 from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(BaseModelArgs):
@@ -63,4 +64,14 @@ class ModelArgs(BaseModelArgs):
         return super().unsupported()
 
 
-FACTS = Facts(overflows_float16=True)
+def _not_in_gguf(model: ModelConfig) -> str | None:
+    if not model.tie_word_embeddings:
+        return "an output layer that differs from the embeddings"
+    has_caps = model.logit_soft_cap and all(each.soft_cap for each in model.attentions)
+    return None if has_caps else "scores or logits without a soft cap"
+
+
+FACTS = Facts(
+    overflows_float16=True,
+    gguf=GGUFFacts(architecture="gemma2", gelu=True, sliding_period=2, wide_scale_layers=46, unsupported=_not_in_gguf),
+)

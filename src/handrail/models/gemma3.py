@@ -35,4 +35,5 @@ FACTS = Facts(
         processor_defaults=lambda config: {"image_seq_length": config.mm_tokens_per_image},
         attention=_image_attention,
     ),
+    gguf=gemma3_text.FACTS.gguf,
 )

@@ -9,6 +9,7 @@ from handrail.models import gemma2
 from handrail.models.base import FULL, SLIDING
 from handrail.models.config import Attention
 from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(gemma2.ModelArgs):
@@ -35,4 +36,8 @@ class ModelArgs(gemma2.ModelArgs):
         return self.given_rope_by_layer_type(layer_type, self.rope_local_base_freq)
 
 
-FACTS = Facts(overflows_float16=True, context_is_scaled=True)
+FACTS = Facts(
+    overflows_float16=True,
+    context_is_scaled=True,
+    gguf=GGUFFacts(architecture="gemma3", gelu=True, sliding_period=6, wide_scale_layers=62),
+)

@@ -6,6 +6,8 @@ from pydantic import PositiveFloat
 
 from handrail.models import llama
 from handrail.models.config import Attention, DecoderLayer, ModelConfig
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(llama.ModelArgs):
@@ -24,3 +26,6 @@ class ModelArgs(llama.ModelArgs):
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), scale=self.attention_multiplier)
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="granite", adjacent_rope=True, biases=True, multipliers=True))

@@ -4,6 +4,8 @@ from pydantic import PositiveInt
 
 from handrail.models import granite
 from handrail.models.config import Mixture
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(granite.ModelArgs):
@@ -19,3 +21,6 @@ class ModelArgs(granite.ModelArgs):
     def feed_forward(self, index: int) -> Mixture:
         names = self.name(index, "block_sparse_moe.router"), self.name(index, "block_sparse_moe.experts")
         return self.mixture(*names, self.num_local_experts, self.num_experts_per_tok, self.intermediate_size)
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="granitemoe", adjacent_rope=True, multipliers=True))

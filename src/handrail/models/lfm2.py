@@ -7,6 +7,8 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from handrail.models.base import FULL, BaseModelArgs, Flag
 from handrail.models.config import MLP, Attention, DecoderLayer, ModelConfig, ShortConv
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 _CONV = "conv"
 
@@ -52,3 +54,6 @@ class ModelArgs(BaseModelArgs):
 
     def default_layer_type(self, index: int) -> str:
         return FULL if self.full_attn_idxs is None or index in self.full_attn_idxs else _CONV
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="lfm2", whole_heads=True, final_norm="token_embd_norm"))

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from handrail.models.base import BaseModelArgs, Flag
 from handrail.models.config import MLP, Attention
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(BaseModelArgs):
@@ -15,3 +17,6 @@ class ModelArgs(BaseModelArgs):
 
     def mlp(self, index: int) -> MLP:
         return replace(super().mlp(index), bias=self.mlp_bias)
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="llama", adjacent_rope=True, rope_factors=True, biases=True))

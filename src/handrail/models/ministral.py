@@ -6,6 +6,7 @@ from typing import ClassVar
 from handrail.models import mistral
 from handrail.models.base import FULL, SLIDING
 from handrail.models.config import Attention
+from handrail.models.facts import Facts
 
 
 class ModelArgs(mistral.ModelArgs):
@@ -17,3 +18,6 @@ class ModelArgs(mistral.ModelArgs):
     def attention(self, index: int) -> Attention:
         window = self.sliding_window if self.layer_type(index) == SLIDING else None
         return replace(super().attention(index), sliding_window=window)
+
+
+FACTS = Facts(gguf=mistral.FACTS.gguf)

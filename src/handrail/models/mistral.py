@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from handrail.models import llama
 from handrail.models.base import SLIDING, BaseModelArgs
 from handrail.models.config import Attention
 from handrail.models.facts import Facts
@@ -33,4 +34,4 @@ def _auto_config(saved: Mapping[str, Any], installed: Callable[[str], bool]) -> 
     return values | {"model_type": "ministral"}
 
 
-FACTS = Facts(auto_config=_auto_config)
+FACTS = Facts(auto_config=_auto_config, gguf=llama.FACTS.gguf)

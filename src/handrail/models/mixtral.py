@@ -7,6 +7,7 @@ from pydantic import PositiveInt
 from handrail.models import mistral
 from handrail.models.base import NumExperts
 from handrail.models.config import Mixture
+from handrail.models.facts import Facts
 
 
 class ModelArgs(mistral.ModelArgs):
@@ -22,3 +23,6 @@ class ModelArgs(mistral.ModelArgs):
         names = self.name(index, "mlp.gate"), self.name(index, "mlp.experts")
         mixture = self.mixture(*names, self.num_local_experts, self.num_experts_per_tok, self.intermediate_size)
         return replace(mixture, experts=replace(mixture.experts, names=("w1", "w3", "w2")))
+
+
+FACTS = Facts(gguf=mistral.FACTS.gguf)

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from handrail.models.base import BaseModelArgs, Flag
 from handrail.models.config import Attention, DecoderLayer
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(BaseModelArgs):
@@ -28,3 +30,6 @@ class ModelArgs(BaseModelArgs):
             q_norm=self.norm(f"{attention.name}.q_norm", attention.num_heads * attention.head_dim),
             k_norm=self.norm(f"{attention.name}.k_norm", attention.num_kv_heads * attention.head_dim),
         )
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="olmo2", never_tied=True, whole_heads=True))

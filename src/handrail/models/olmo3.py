@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 from handrail.models import olmo2
 from handrail.models.base import FULL, SLIDING
 from handrail.models.config import Attention
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 _THETA = 500_000.0
 
@@ -25,3 +27,6 @@ class ModelArgs(olmo2.ModelArgs):
 
     def given_rope(self, layer_type: str) -> dict[str, Any]:
         return self.given_rope_by_layer_type(layer_type, _THETA)
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="olmo2", sliding_period=4, never_tied=True, whole_heads=True))

@@ -7,6 +7,8 @@ from pydantic import PositiveInt
 
 from handrail.models.base import BaseModelArgs
 from handrail.models.config import MLP, Attention
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(BaseModelArgs):
@@ -29,3 +31,6 @@ class ModelArgs(BaseModelArgs):
         options = super().given_rope(layer_type)
         old_name = options.get("rope_type", options.get("type")) in ("su", "yarn")
         return options | {"rope_type": "longrope"} if old_name else options
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="phi3", long_rope=True, whole_heads=True))

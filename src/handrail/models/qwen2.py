@@ -7,6 +7,8 @@ from pydantic import PositiveInt
 
 from handrail.models.base import FULL, SLIDING, BaseModelArgs, Flag
 from handrail.models.config import Attention
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(BaseModelArgs):
@@ -24,3 +26,6 @@ class ModelArgs(BaseModelArgs):
 
     def default_layer_type(self, index: int) -> str:
         return SLIDING if self.use_sliding_window and index >= (self.max_window_layers or 0) else FULL
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="qwen2", biases=True, whole_heads=True))

@@ -7,6 +7,8 @@ from pydantic import PositiveInt
 from handrail.models import qwen2
 from handrail.models.base import Flag
 from handrail.models.config import Attention
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(qwen2.ModelArgs):
@@ -22,3 +24,6 @@ class ModelArgs(qwen2.ModelArgs):
             q_norm=self.norm(f"{attention.name}.q_norm", attention.head_dim),
             k_norm=self.norm(f"{attention.name}.k_norm", attention.head_dim),
         )
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="qwen3"))

@@ -7,6 +7,8 @@ from pydantic import PositiveInt
 from handrail.models import qwen3
 from handrail.models.base import FULL, SLIDING, Flag, NumExperts
 from handrail.models.config import MLP, Mixture
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(qwen3.ModelArgs):
@@ -28,3 +30,6 @@ class ModelArgs(qwen3.ModelArgs):
 
     def layer_type(self, index: int) -> str:
         return SLIDING if self.use_sliding_window else FULL
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="qwen3moe"))

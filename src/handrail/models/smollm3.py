@@ -8,6 +8,8 @@ from pydantic import PositiveInt, model_validator
 from handrail.models import llama
 from handrail.models.base import FULL, SLIDING, Flag
 from handrail.models.config import Attention
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(llama.ModelArgs):
@@ -45,3 +47,6 @@ class ModelArgs(llama.ModelArgs):
 
     def _has_rope(self, index: int) -> bool:
         return self.no_rope_layers[index] if self.no_rope_layers else (index + 1) % self.no_rope_layer_interval != 0
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="smollm3", adjacent_rope=True, no_rope_period=4))
