@@ -12,6 +12,7 @@ from handrail.checkpoint import versions
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import Layout, Shape
+from handrail.checkpoint.quantized import suits_integer_kernels
 from handrail.core.resources import available_memory
 from handrail.core.settings import Settings
 from handrail.models import ModelConfig, facts_of
@@ -42,6 +43,7 @@ class MemoryEstimate:
     stored_dtype: str = "bfloat16"
     stored_format: str | None = None  # config.json's quant_method, if the weights were stored quantised
     stored_bits: int | None = None
+    stored_integers: bool = False  # `fused` can multiply the stored codes as integers, if `quantize` asks for that
     attention: tuple[str, ...] = ("flash_attention_2", "sdpa", "eager")
     fits_float16: bool = True
     rewrites_base: bool = False  # the adapter changes the base's weights as it loads
@@ -94,6 +96,7 @@ def estimate_memory(
         stored_dtype=max(dtypes, key=dtypes.__getitem__, default="bfloat16"),
         stored_format=stored.get("quant_method"),
         stored_bits=bits,
+        stored_integers=suits_integer_kernels(stored, checkpoint.weights.stored),
         attention=checkpoint.layout.attention,
         fits_float16=not facts.overflows_float16,
         rewrites_base=bool(checkpoint.adapter and checkpoint.adapter.config.changes_base),

@@ -37,7 +37,8 @@ class LoadOption:
     device: Literal["cpu", "cuda", "mps"]
     gpus: tuple[int, ...]
     dtype: str
-    quantize: Quantize  # the rounding that is done as the weights are loaded
+    # The rounding that is done as the weights are loaded. With a stored format, it chooses `fused`'s integer kernels.
+    quantize: Quantize
     stored_format: str | None
     attention: str | None
     weight_bytes: int
@@ -56,7 +57,8 @@ class LoadOption:
         )
         ours = {"int8": "8-bit weights", "int4": "4-bit weights"}
         theirs = {"int8": "bitsandbytes 8-bit", "int4": "bitsandbytes NF4"}
-        stored = self.stored_format and f"{self.stored_format} as stored"
+        how = "as stored" if self.quantize == "none" else f"in {self.quantize.removeprefix('int')}-bit integers"
+        stored = self.stored_format and f"{self.stored_format} {how}"
         weights = stored or (theirs if self.needs_bitsandbytes else ours).get(self.quantize)
         draft = "a draft model" if self.draft else None
         tower = None if self.tower_bytes is None else "the vision tower" if self.tower_bytes else "no vision tower"
@@ -182,6 +184,8 @@ def _refuse_conflicts(estimate: MemoryEstimate, hardware: Hardware, settings: Se
 
 def _choices(estimate: MemoryEstimate, settings: Settings, fused: bool = False) -> tuple[Quantize, ...]:
     """Return the values of `quantize` to try, the most exact first."""
+    if fused and estimate.stored_integers and settings.quantize != "auto":
+        return (settings.quantize,)
     if estimate.stored_format or (estimate.unrounded_experts and not fused and settings.quantize == "auto"):
         return ("none",)
     return _ALL if settings.quantize == "auto" else (settings.quantize,)
@@ -347,6 +351,11 @@ def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardwa
         yield f"Attention is {best.attention}, not flash attention: {cause}."
     if estimate.stored_format == "compressed-tensors" and not best.fused:
         yield f"transformers unpacks compressed-tensors' integers to {best.dtype}, so they save no memory or time."
+    if best.fused and estimate.stored_integers and best.quantize == "none":
+        yield (
+            f'With quantize = "int{estimate.stored_bits}", these weights run on the integer kernels, which are faster. '
+            "Those round the activations and the embeddings to 8 bits."
+        )
     if best.device != "cpu" and estimate.stored_dtype != best.dtype != "float32" and not estimate.stored_format:
         yield f"The weights are stored in {estimate.stored_dtype} and converted to {best.dtype}."
 

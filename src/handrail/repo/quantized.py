@@ -16,6 +16,8 @@ from handrail.repo.stored import as_float32
 # What a code of 8 bits is: an unsigned or a signed integer, or one of torch's two kinds of FP8.
 ByteLevels = Literal["uint8", "int8", "float8_e4m3fn", "float8_e5m2"]
 GROUP_SIZES = (8, 16, 32, 64, 128)
+INTEGER_GROUP = 32  # the inputs that share a scale in the kernels that multiply integers
+_INT4 = tuple(float(code - 8) for code in range(16))
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +64,14 @@ class QuantizedMatrix:
     read: Callable[[range], CodedRows]  # reads consecutive rows; any thread may call it
     # Returns the input that each column of the codes belongs to, if the format's groups are not consecutive inputs.
     input_order: Callable[[], NDArray[np.int32]] | None = None
+
+    @property
+    def suits_integer_kernels(self) -> bool:
+        """Return whether it is symmetric integers, with a bfloat16 scale for each `INTEGER_GROUP` adjacent inputs."""
+        coding = self.coding
+        is_symmetric = coding.levels in (_INT4, "int8") and not coding.has_zero_points
+        is_grouped = not (coding.group % INTEGER_GROUP or self.shape[1] % INTEGER_GROUP or self.input_order)
+        return is_symmetric and is_grouped and coding.scale_dtype == "bfloat16"
 
     def dequantize(self, rows: range) -> NDArray[np.float32]:
         """Return the weights of consecutive rows, with the inputs in the layer's own order."""

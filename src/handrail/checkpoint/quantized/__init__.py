@@ -14,7 +14,7 @@ from handrail.core.validation import brief
 from handrail.repo.quantized import QuantizedMatrix
 from handrail.repo.stored import FLOATS, Stored, as_float32
 
-__all__ = ["UnknownFormatError", "find_quantized", "is_spare", "is_understood", "with_method"]
+__all__ = ["UnknownFormatError", "find_quantized", "is_spare", "is_understood", "suits_integer_kernels", "with_method"]
 
 _FORMATS = {
     "awq": awq,
@@ -51,6 +51,12 @@ def is_understood(quantization: Mapping[str, Any]) -> bool:
     except UnknownFormatError:
         return False
     return True
+
+
+def suits_integer_kernels(quantization: Mapping[str, Any], tensors: Mapping[str, Stored]) -> bool:
+    """Return whether the config and the headers describe only matrices that `QuantizedMatrix` says this of."""
+    is_known = quantization.get("quant_method") == "compressed-tensors" and is_understood(quantization)
+    return is_known and compressed_tensors.suits_integer_kernels(quantization, tensors)
 
 
 def is_spare(quantization: Mapping[str, Any], name: str, stored: Stored) -> bool:

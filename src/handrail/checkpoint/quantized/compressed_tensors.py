@@ -20,8 +20,8 @@ from handrail.checkpoint.quantized.parts import (
 )
 from handrail.checkpoint.quantized.rows import RowReader, SharedRead, viewed
 from handrail.core.validation import brief
-from handrail.repo.quantized import Coding, QuantizedMatrix
-from handrail.repo.stored import as_float32
+from handrail.repo.quantized import INTEGER_GROUP, Coding, QuantizedMatrix
+from handrail.repo.stored import Stored, as_float32
 
 _FORMATS = (
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized",
@@ -76,6 +76,16 @@ def find(quantization: Mapping[str, Any], parts: Parts) -> QuantizedMatrix | Non
     if not readings:
         raise errors[0]
     return readings.popitem()[1]
+
+
+def suits_integer_kernels(quantization: Mapping[str, Any], tensors: Mapping[str, Stored]) -> bool:
+    def suits(scheme: _Scheme) -> bool:
+        is_grouped = not (scheme.is_ordered or (scheme.block[1] or 0) % INTEGER_GROUP)
+        return is_grouped and scheme.symmetric and not scheme.is_float and scheme.bits in (4, 8)
+
+    scales = {stored.dtype for name, stored in tensors.items() if name.endswith(".weight_scale")}
+    has_more = any(name.endswith((".weight_zero_point", ".weight_g_idx")) for name in tensors)
+    return scales == {"bfloat16"} and not has_more and all(map(suits, _schemes(quantization)))
 
 
 def _schemes(quantization: Mapping[str, Any]) -> list[_Scheme]:

@@ -8,10 +8,10 @@ one or more cells for each output, and a cell holds one or more of that output's
 from dataclasses import dataclass, replace
 
 from handrail.planning.plan import Quantize
-from handrail.repo.quantized import Coding
+from handrail.repo.quantized import INTEGER_GROUP, Coding
 
 HALVES = 2
-GROUP = 32
+GROUP = INTEGER_GROUP
 
 
 @dataclass(frozen=True, slots=True)

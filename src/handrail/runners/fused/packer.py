@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from handrail.repo.quantized import CodedRows
 from handrail.repo.stored import as_float32
 from handrail.runners.fused.formats import (
     BFLOAT16,
@@ -109,6 +110,16 @@ class Matrix:
 
 def _from_bfloat16(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
     return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def _int4_slices(rows: CodedRows, width: int) -> NDArray[np.uint8]:
+    """Lay out stored 4-bit codes and their bfloat16 scales, unchanged, as INT4's [panel, slice, byte]."""
+    groups, padding = rows.codes.shape[1] // GROUP, ((0, -len(rows.codes) % width), (0, 0))
+    scales = np.pad(rows.scales.repeat(groups // rows.scales.shape[1], axis=1), padding).reshape(-1, width, groups)
+    words = np.ascontiguousarray(np.pad(rows.codes, padding)).view(np.uint32)
+    cells = (words[:, ::2] | words[:, 1::2] << 4).reshape(len(scales), width, -1)
+    parts = (np.ascontiguousarray(each.swapaxes(1, 2)).view(np.uint8) for each in (scales, cells))
+    return np.concatenate([part.reshape(len(scales), groups, -1) for part in parts], axis=2)
 
 
 Weight = NDArray[Any] | Unread  # [outputs, inputs], with bfloat16 as uint16
@@ -212,27 +223,27 @@ class Packer:
         tasks: list[Callable[[], None]] = []
         for pieces, weight, own in zip(packed, weights, moments or [None] * len(weights), strict=True):
             (outputs, inputs), depth = weight.shape, pieces[0].inputs
-            if isinstance(weight, UnreadCodes):
+            if isinstance(weight, UnreadCodes) and not pieces[0].format.hadamard:
                 pack_rows, value_bytes = partial(self._pack_codes, pieces, weight), 1
             else:
                 parts = (own if own is None else own[start : start + depth] for start in range(0, inputs, depth))
                 jobs.append(list(map(_PackingJob.of, pieces, parts)))
-                pack_rows, value_bytes = partial(self._pack_floats, pieces, weight, jobs[-1]), weight.dtype.itemsize
+                pack_rows = partial(self._pack_floats, pieces, weight, jobs[-1])
+                value_bytes = 4 if isinstance(weight, UnreadCodes) else weight.dtype.itemsize
             share = max(1, _SHARE_BYTES // (self._width * inputs * value_bytes)) * self._width
             share = outputs if isinstance(weight, UnreadRows) and weight.is_read_whole else share
             tasks += [partial(pack_rows, slice(first, first + share)) for first in range(0, outputs, share)]
         list(self._executor.map(operator.call, tasks))
         return jobs
 
-    def _pack_floats(
-        self, pieces: Pieces, weight: NDArray[Any] | UnreadRows, jobs: list[_PackingJob], outputs: slice
-    ) -> None:
+    def _pack_floats(self, pieces: Pieces, weight: Weight, jobs: list[_PackingJob], outputs: slice) -> None:
+        """Pack some outputs' values. Stored 8-bit codes come this way too, as int8 rounds after its transform."""
         format, width = pieces[0].format, self._width
-        given = BFLOAT16 if weight.dtype == np.uint16 else plain_format(weight.dtype.name)
+        read = weight.as_float32(outputs) if isinstance(weight, UnreadCodes) else weight[outputs]
+        given = BFLOAT16 if read.dtype == np.uint16 else plain_format(read.dtype.name)
         stored = format if format in DTYPES else self._readable(given)
         with self._compiling:
             kernel = compile_kernel(self._target, pack, stored, format)
-        read = weight[outputs]
         read, panels = as_float32(read) if stored is FLOAT32 else read, -(-len(read) // width)
         for index, (piece, job) in enumerate(zip(pieces, jobs, strict=True)):
             rows, depth = read[:, index * pieces[0].inputs :][:, : piece.inputs], piece.depth
@@ -248,7 +259,11 @@ class Packer:
             )
 
     def _pack_codes(self, pieces: Pieces, weight: UnreadCodes, outputs: slice) -> None:
-        slices, start = coded.to_slices(weight[outputs], weight.coding, self._target), 0
+        rows, start = weight[outputs], 0
+        if pieces[0].format is INT4:
+            slices = _int4_slices(rows, self._width)
+        else:
+            slices = coded.to_slices(rows, weight.coding, self._target)
         for piece in pieces:
             stop = start + piece.inputs // piece.format.slice_depth
             for half in piece.data:

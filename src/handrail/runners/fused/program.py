@@ -166,8 +166,8 @@ class Program:
         )
 
     def _pieces(self, weights: Sequence[Unread], format: WeightFormat, depth: int, source: Rows) -> list[Pieces]:
-        """Pack a projection's weights. Those in int4 stay blank until calibration has shown what `source` holds."""
-        if format is not INT4:
+        """Pack a projection's weights. Any to round to int4 stay blank until calibration shows what `source` holds."""
+        if format is not INT4 or isinstance(weights[0], UnreadCodes):
             return self._packer.pack_pieces(weights, format, depth)
         packed, is_routed = self._packer.blank(weights, format, depth), self._routing is not None
 

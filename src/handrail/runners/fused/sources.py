@@ -15,7 +15,7 @@ from handrail.planning.plan import Quantize
 from handrail.repo.folder import some
 from handrail.repo.quantized import GROUP_SIZES, CodedRows, Coding, QuantizedMatrix
 from handrail.repo.stored import FLOATS, Stored, as_float32, numpy_dtype
-from handrail.runners.fused.formats import WeightFormat, coded_format, format_for
+from handrail.runners.fused.formats import INT4, INT8, WeightFormat, coded_format, format_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,9 +157,14 @@ class Sources:
 
 
 def format_of(weight: Unread, quantize: Quantize, linear: Linear | None = None) -> WeightFormat:
-    """Return the format in which the kernels hold a weight of `linear`, or else a table of embeddings."""
-    if isinstance(weight, UnreadCodes):
-        return coded_format(weight.coding)
+    """Return the format in which the kernels hold a weight of `linear`, or else a table of embeddings.
+
+    A matrix that is stored quantised keeps its bits. `quantize` only lets it use the integer kernels, if it suits them.
+    """
     if isinstance(linear, Router) or (linear and linear.weight_name == SCORE):  # these are tiny, and each row matters
         quantize = "none"
+    if isinstance(weight, UnreadCodes):
+        if quantize == "none" or not weight.matrix.suits_integer_kernels:
+            return coded_format(weight.coding)
+        return INT4 if weight.coding.bits == 4 else INT8
     return format_for(weight.stored.dtype, quantize, sensitive=linear is None or linear.sensitive)
