@@ -59,6 +59,7 @@ class Facts:
     reached_by_text: tuple[str, ...] = ()  # modules that are named like towers, but that text passes through
     linear_classes: tuple[str, ...] = ()  # its subclasses of torch's Linear that compute only the product
     own_experts: bool = False  # its experts are named as in transformers' common interface, but do not follow it
+    loads_experts_apart: bool = False  # transformers can stack its experts from a file that stores each by itself
     masks_patch_pairs: bool = False  # the family is a vision tower that builds a mask over all pairs of patches
     # Returns config.json's values as AutoConfig takes them. `installed` tells whether transformers has a family.
     auto_config: Callable[[Mapping[str, Any], Callable[[str], bool]], dict[str, Any]] = lambda saved, installed: {

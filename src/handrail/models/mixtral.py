@@ -25,4 +25,4 @@ class ModelArgs(mistral.ModelArgs):
         return replace(mixture, experts=replace(mixture.experts, names=("w1", "w3", "w2")))
 
 
-FACTS = Facts(gguf=mistral.FACTS.gguf)
+FACTS = Facts(gguf=mistral.FACTS.gguf, loads_experts_apart=True)

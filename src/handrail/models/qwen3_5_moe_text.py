@@ -6,6 +6,9 @@ from pydantic import PositiveInt
 
 from handrail.models import qwen3_5_text
 from handrail.models.config import MLP, Linear, Mixture
+from handrail.models.facts import Facts
+
+FACTS = Facts(loads_experts_apart=True)
 
 
 class ModelArgs(qwen3_5_text.ModelArgs):

@@ -32,4 +32,4 @@ class ModelArgs(qwen3.ModelArgs):
         return SLIDING if self.use_sliding_window else FULL
 
 
-FACTS = Facts(gguf=GGUFFacts(architecture="qwen3moe"))
+FACTS = Facts(gguf=GGUFFacts(architecture="qwen3moe"), loads_experts_apart=True)
