@@ -45,7 +45,7 @@ def identities(model, **settings):
 
 def pieces(folder):
     """Return the text of each n-gram in a folder's table."""
-    decode = opened(folder).tokenizer.decode
+    decode = opened(folder).tokenizer.backend_tokenizer.decode
     followers = json.loads((folder / DRAFT_FILE).read_text())["followers"]
     return {decode([each for each in (*context, token) if each >= 0]) for context, token, _, _ in followers}
 
@@ -244,7 +244,7 @@ def test_batch_learns_from_its_earlier_rows(tmp_path, monkeypatch):
     made, model = witnesses(monkeypatch), model_folder(tmp_path / "model")
     monkeypatch.setattr("handrail.engine.step_times.StepTimes.record", lambda *_: None)
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": str(n)} for n in range(40)])
-    assert run("batch", model, data, "--output", tmp_path / "out.jsonl", "--max-batch-size", 1).exit_code == 0
+    assert run("batch", model, data, tmp_path / "out.jsonl", "--max-batch-size", 1).exit_code == 0
     assert made[-1].steps < 2 * 40
 
 

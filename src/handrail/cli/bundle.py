@@ -86,9 +86,7 @@ def _push(written: "Bundle", repo: str, include: list[str]) -> None:
     if tables and not commit.private and not _may_publish(commit.repo, tables):
         for path in tables:
             del upload.files[path]
-            upload.notes.append(
-                f"{path} is left out, so replies are the same and slower. To upload it, add --include {path}."
-            )
+            upload.notes.append(f"{path} is left out, which only slows replies. To upload it, add --include {path}.")
         commit = plan_commit(repo, upload, checkpoint)
     print_lines(_commit_lines(commit))
     push(commit)
