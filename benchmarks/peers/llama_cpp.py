@@ -1,7 +1,6 @@
 """llama.cpp through its C interface, as llama-cpp-python compiles it for this CPU."""
 
 import ctypes
-import json
 
 import llama_cpp as ll
 import numpy as np
@@ -20,7 +19,7 @@ class LlamaCpp:
     def __init__(self, folder, threads, kind, scratch):
         ll.llama_log_set(_SILENCE, ctypes.c_void_p())
         ll.llama_backend_init()
-        self._vocab_size = json.loads((folder / "config.json").read_text())["vocab_size"]
+        self._vocab_size = open_checkpoint(str(folder), {}).vocab_size
         self._threads = threads
         self._model = ll.llama_model_load_from_file(
             bytes(_converted(folder, kind, scratch)), ll.llama_model_default_params()
