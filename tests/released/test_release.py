@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from handrail.core.draft_table import START
 from handrail.deploy.settings_file import choose_settings
 from tests.released import record
+from tests.support.uploads import opened
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
 CHANGED_DEFAULTS = {"fallback": None}  # each has its upgrade step in CHANGELOG.md
@@ -89,3 +91,11 @@ def test_a_half_done_job_resumes_to_the_bytes_that_the_release_would_have_writte
     shutil.copy(jobs / "handrail.toml", model)
     assert "Resumed after row" in record.run_job(model, jobs, kind)
     assert (jobs / f"out.{kind}").read_bytes() == (jobs / f"whole.{kind}").read_bytes()
+
+
+def test_a_draft_table_of_format_1_opens_with_its_model(tmp_path):
+    folder = shutil.copytree(RELEASES[0] / "model", tmp_path / "model")
+    shutil.copy(Path(__file__).parent / "drafts/1.json", folder / "handrail_drafts.json")
+    table = opened(folder).drafts.table
+    assert table.guess(START) == (chr(5), pytest.approx(4 / 4.5))
+    assert table.guess(START + chr(5)) == (chr(6), pytest.approx(3 / 4.5))

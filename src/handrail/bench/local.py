@@ -19,6 +19,7 @@ from handrail.core.prompt import Text, TokenIds
 from handrail.core.request import Request
 from handrail.core.resources import available_cores, available_memory
 from handrail.core.sampling import SamplingParams
+from handrail.planning.devices import gpu_reader
 from handrail.runners.fused.jit import Code, F32Ptr, Int, Variable, compile_kernel
 from handrail.runners.fused.kernels.forward import default_threads
 from handrail.runners.fused.machine import Target
@@ -219,10 +220,8 @@ def device_bandwidth(device: str) -> float:
 
     The buffer is small, because the model and its cache have taken most of the memory.
     """
-    import torch
-
-    block = torch.ones(_SIZE // 16, device=device)
-    return 20 * block.nbytes / _quickest(lambda: torch.stack([block.sum() for _ in range(20)]).cpu())
+    size, passes = _SIZE // 4, 20
+    return size * passes / _quickest(gpu_reader(device, size, passes))
 
 
 def _quickest(action: Callable[[], object]) -> float:

@@ -3,6 +3,7 @@
 Each function imports torch itself, because that takes seconds and a machine without a GPU never calls one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from handrail.core.resources import available_memory
@@ -43,3 +44,11 @@ def gpu_memory(device: str) -> tuple[int, int]:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
     return min(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), available_memory()), 0
+
+
+def gpu_reader(device: str, nbytes: int, passes: int) -> Callable[[], object]:
+    """Return a function that reads a buffer of `nbytes` on a GPU `passes` times, and waits until that is done."""
+    import torch
+
+    block = torch.ones(nbytes // 4, device=device)
+    return lambda: torch.stack([block.sum() for _ in range(passes)]).cpu()
