@@ -138,3 +138,19 @@ def test_experts_are_stacked(tmp_path):
     tensors, experts = exported(tmp_path / "model")[2], model.model.layers[1].mlp.experts
     stacked = np.concatenate([tensors[f"blk.1.ffn_{name}_exps.weight"][1] for name in ("gate", "up")], axis=1)
     np.testing.assert_allclose(stacked, experts.gate_up_proj.detach(), atol=1e-6)
+
+
+def test_llama_servers_own_variables_do_not_change_the_prompt(tmp_path):
+    template = templates.PLAIN + "{{ date_string | default('undated') }} {{ enable_thinking }}"
+    with_tokenizer(tmp_path / "model", tokenizer := tokenizers.build("bytes", template))
+    keys = exported(tmp_path / "model", "--chat-template-kwargs", '{"enable_thinking": false}')[1]
+    given = {"chat_template": keys["tokenizer.chat_template"], "enable_thinking": True, "date_string": "Today"}
+    text = tokenizer.apply_chat_template([{"role": "user", "content": "hello"}], tokenize=False, **given)
+    assert text.endswith("undated False")
+
+
+def test_the_modelfile_follows_a_template_that_puts_the_system_prompt_last(tmp_path):
+    late = "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}"
+    template = "{% for m in messages if m.role != 'system' %}[ASK]" + late + "{{ m.content }}[/ASK]{% endfor %}"
+    with_tokenizer(tmp_path / "model", tokenizers.build("bytes", template))
+    assert "the Modelfile gives all 6 chats the same" in exported(tmp_path / "model", "--system-prompt", "Be brief")[0]

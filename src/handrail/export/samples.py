@@ -93,7 +93,7 @@ def compare_prompts(
     if differences:
         report.mismatches.append(
             f"{reader} gives {len(differences)} of {len(samples)} chats another prompt than Handrail does. "
-            f"{differences[0]} For those, send it the token ids from Handrail's /tokenize route."
+            f"{differences[0]} docs/export.md in Handrail's repo lists the causes, and what to do."
         )
     elif samples:
         report.checked.append(f"{reader} gives all {len(samples)} chats the same prompt ids as Handrail.")

@@ -7,19 +7,23 @@ from pathlib import Path
 
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.errors import ExportError
+from handrail.core.json_values import Json
 from handrail.export.gguf.architecture import Value, describe_architecture
 from handrail.export.gguf.encoding import EncodedWeights
 from handrail.export.gguf.modelfile import CARRIED, Markup, modelfile
 from handrail.export.gguf.vocabulary import GGUFVocabulary, describe_vocabulary
 from handrail.export.report import ExportReport
-from handrail.export.samples import Sample, compare_prompts
+from handrail.export.samples import Sample, compare_prompts, turns
 from handrail.export.served import ServedModel
 from handrail.export.template import exported_templates
 from handrail.prompts import sandbox
+from handrail.prompts.templates import JinjaRenderer
 
 __all__ = ["CARRIED", "FILE", "check_possible", "write_model"]
 
 FILE = "model.gguf"
+# The variables that llama-server gives every template unasked, with examples of their values.
+_SERVER_VARIABLES = {"enable_thinking": True, "date_string": "01 Jan 2000"}
 
 
 def check_possible(served: ServedModel) -> None:
@@ -34,7 +38,8 @@ def write_model(folder: Path, served: ServedModel, samples: Sequence[Sample], re
     """Write and check both files. Return a checkpoint whose weights are rounded as the file's are."""
     from handrail.export.gguf.file import write_file
 
-    checkpoint, templates = served.checkpoint, exported_templates(served)
+    checkpoint = served.checkpoint
+    templates = {name: _for_server(served, source) for name, source in exported_templates(served).items()}
     architecture = describe_architecture(checkpoint)
     vocabulary = describe_vocabulary(served, [(served.prompt(each.messages).text, each.ids) for each in samples])
     weights = EncodedWeights(checkpoint, architecture)
@@ -58,6 +63,21 @@ def write_model(folder: Path, served: ServedModel, samples: Sequence[Sample], re
     if served.params.stop or served.max_new_tokens:
         report.left_behind.append("Only the Modelfile holds stop and max_new_tokens. Send them to llama.cpp yourself.")
     return weights.as_checkpoint()
+
+
+def _for_server(served: ServedModel, source: str) -> str:
+    """Return a template that ignores each of llama-server's own variables which would change the prompt."""
+
+    def rendered(variables: Json) -> str | None:
+        try:
+            return JinjaRenderer(served.checkpoint.tokenizer, source).render(
+                [*map(dict, turns("Hi"))], None, True, variables
+            )
+        except Exception:  # a template is the model's own code, and the check of the prompts reports a failure
+            return None
+
+    names = (name for name, value in _SERVER_VARIABLES.items() if rendered({name: value}) != rendered({}))
+    return "".join(f"{{%- set {name} = never_defined %}}\n" for name in names) + source
 
 
 def _sampling_keys(served: ServedModel, context_length: int) -> dict[str, Value]:
@@ -95,7 +115,11 @@ def _check_prompts(
     def by_file(sample: Sample) -> list[int]:
         if template is None:
             return vocabulary.encode(sample.messages[-1]["content"])
-        variables = {"bos_token": tokenizer.bos_token or "", "eos_token": tokenizer.eos_token or ""}
+        variables = {
+            "bos_token": tokenizer.bos_token or "",
+            "eos_token": tokenizer.eos_token or "",
+            **_SERVER_VARIABLES,
+        }
         text = sandbox.render(template, {"messages": sample.as_json, "add_generation_prompt": True, **variables})
         return vocabulary.encode(text.removeprefix(vocabulary.bos))
 

@@ -12,7 +12,8 @@ from handrail.export.samples import turns
 from handrail.export.served import ServedModel
 
 _SYSTEM, _USER, _ANSWER = "Zqsystem", "Zquser", "Zqanswer"  # words that occur in no template
-_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n"}
+_WORDS = re.compile(f"{_SYSTEM}|{_USER}|{_ANSWER}")
+_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"}
 # Ollama's own defaults differ from Handrail's, so each of these is written even if it is neutral.
 _PARAMETERS = {
     "temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p",
@@ -25,9 +26,11 @@ CARRIED = frozenset({*_PARAMETERS, "do_sample", "max_new_tokens", "stop"})
 class Markup:
     """The text that the model's prompt has around the messages of a chat."""
 
-    start: str  # before the first user turn, in a chat without a system message. It holds any default system prompt.
+    opening: str  # before everything
+    is_late: bool  # the system message goes before the last user turn, and not before the first
+    without_system: str  # takes its place if the chat has none, and holds any default system prompt
     before_system: str
-    after_system: str  # up to the first user turn
+    after_system: str  # up to the user turn
     before_answer: str  # between a user turn and an earlier answer
     after_answer: str  # up to the next user turn
     end: str  # after the last user turn
@@ -36,45 +39,49 @@ class Markup:
     def of(cls, served: ServedModel, bos: str) -> Self | None:
         """Return the markup without the `bos` that Ollama adds, or None if a user's text is not written just once."""
 
-        def around(*texts: str, system: str | None = None) -> list[str]:
+        def rendered(*texts: str, system: str | None = None) -> str:
             try:
-                text = served.prompt(turns(*texts, system=system)).text
+                return served.prompt(turns(*texts, system=system)).text.removeprefix(bos)
             except InputError:
-                return []
-            return re.split(f"{_SYSTEM}|{_USER}|{_ANSWER}", text.removeprefix(bos))
+                return ""
 
-        if not served.prompter.has_chat_template or len(single := around(_USER)) != 2:
+        if not served.prompter.has_chat_template or len(single := _WORDS.split(rendered(_USER))) != 2:
             return None
-        system, longer = around(_USER, system=_SYSTEM), around(_USER, _ANSWER, _USER)
-        before_system, after_system = system[:2] if len(system) == 3 else (single[0], "\n\n")
-        before_answer, after_answer = longer[1:3] if len(longer) == 4 else (single[1], single[0])
-        return cls(single[0], before_system, after_system, before_answer, after_answer, single[1])
+        start, end = single
+        system, longer = _WORDS.split(rendered(_USER, system=_SYSTEM)), _WORDS.split(rendered(_USER, _ANSWER, _USER))
+        before_system, after_system = system[:2] if len(system) == 3 else (start, "\n\n")
+        first, before_answer, after_answer = longer[:3] if len(longer) == 4 else (start, end, start)
+        is_late = _SYSTEM in rendered(_USER, _ANSWER, _USER, system=_SYSTEM).partition(_ANSWER)[2]
+        if opening := first if is_late else "":
+            start, before_system = start.removeprefix(opening), before_system.removeprefix(opening)
+            after_answer = after_answer.removesuffix(start)
+        return cls(opening, is_late, start, before_system, after_system, before_answer, after_answer, end)
 
     def render(self, messages: Sequence[Message]) -> str:
         """Return the prompt that `as_template` gives a chat that ends with a user turn."""
         system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
-        text, last = self.before_system + system + self.after_system if system else self.start, ""
-        for message in messages:
-            if message["role"] == "user":
-                text += (self.after_answer if last else "") + message["content"]
-            elif message["role"] == "assistant":
+        head = self.before_system + system + self.after_system if system else self.without_system
+        chat, text = [message for message in messages if message["role"] in ("user", "assistant")], self.opening
+        for at, message in enumerate(chat):
+            if message["role"] == "assistant":
                 text += self.before_answer + message["content"]
             else:
-                continue
-            last = message["role"]
+                has_head = at == (len(chat) - 1 if self.is_late else 0)
+                text += (self.after_answer if at else "") + (head if has_head else "") + message["content"]
         return text + self.end
 
     def as_template(self) -> str:
+        has_head = "eq (len (slice $.Messages $at)) 1" if self.is_late else "not $last"
         return "\n".join(
             (
-                '{{- $last := "" }}',
-                "{{- if .System }}" + _text(self.before_system) + "{{ .System }}" + _text(self.after_system),
-                "{{- else }}" + _text(self.start) + "{{ end }}",
-                "{{- range .Messages }}",
+                '{{- $last := "" }}' + _text(self.opening),
+                "{{- range $at, $_ := .Messages }}",
                 '{{- if eq .Role "user" }}{{ if $last }}' + _text(self.after_answer) + "{{ end }}",
-                "{{- .Content }}{{ $last = .Role }}",
-                '{{- else if eq .Role "assistant" }}' + _text(self.before_answer),
-                "{{- .Content }}{{ $last = .Role }}",
+                "{{- if " + has_head + " }}",
+                "{{- if $.System }}" + _text(self.before_system) + "{{ $.System }}" + _text(self.after_system),
+                "{{- else }}" + _text(self.without_system) + "{{ end }}",
+                "{{- end }}{{ .Content }}{{ $last = .Role }}",
+                '{{- else if eq .Role "assistant" }}' + _text(self.before_answer) + "{{ .Content }}{{ $last = .Role }}",
                 "{{- end }}{{ end }}",
                 '{{- if ne $last "assistant" }}' + _text(self.end) + "{{ end }}",
             )
