@@ -1,5 +1,6 @@
 import json
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from handrail.core.errors import ExportError
 from handrail.core.prompt import RawText, Text
 from handrail.deploy.standalone import new_folder, write_descriptions, write_weights
 from handrail.prompts.prompter import Prompter
-from tests.support.uploads import TEMPLATE, edit_json, opened, upload_adapter
+from tests.checkpoint.test_config import OWN_CODE
+from tests.support.uploads import TEMPLATE, assert_loads, edit_json, opened, upload_adapter
 
 
 def test_the_folder_has_the_same_prompts_and_end_tokens(tmp_path):
@@ -37,6 +39,17 @@ def test_the_folder_has_the_same_prompts_and_end_tokens(tmp_path):
     assert not any("secret" in text or str(tmp_path) in text for text in texts)
 
 
+def test_a_repos_own_code_goes_with_it(repo, model, tmp_path):
+    (repo / "homegrown.py").write_text(OWN_CODE.format(marker=str(tmp_path / "ran")))
+    classes = {"AutoConfig": "homegrown.Config", "AutoModelForCausalLM": "homegrown.Model"}
+    edit_json(repo / "config.json", auto_map=classes, model_type="homegrown")
+    served = opened(repo, trust_remote_code=True)
+    with new_folder(tmp_path / "out") as folder:
+        write_descriptions(folder, served, served.config)
+        write_weights(folder, served.weights.stored.items())
+    assert_loads(tmp_path / "out", model, trust_remote_code=True)
+
+
 def test_only_one_shard_is_held(tmp_path):
     alive = []
 
@@ -52,7 +65,7 @@ def test_only_one_shard_is_held(tmp_path):
     assert [load_file(tmp_path / file)[name][0] for name, file in places.items()] == list(range(6))
 
 
-def test_a_new_folder_is_whole_or_absent(repo, tmp_path):
+def test_a_new_folder_is_whole_or_absent(repo, tmp_path, monkeypatch):
     checkpoint = opened(repo)
     for path, cause in ((repo / "out", "inside the model's folder"), (tmp_path, "is not an empty folder")):
         with pytest.raises(ExportError, match=cause), new_folder(path, checkpoint):
@@ -62,6 +75,7 @@ def test_a_new_folder_is_whole_or_absent(repo, tmp_path):
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == [repo]
     (tmp_path / "out").mkdir()
-    with new_folder(tmp_path / "out", checkpoint) as folder:
+    monkeypatch.chdir(tmp_path / "out")
+    with new_folder(Path(), checkpoint) as folder:
         (folder / "whole").touch()
-    assert (tmp_path / "out/whole").exists()
+    assert list(Path().iterdir()) == [Path("whole")]

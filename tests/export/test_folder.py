@@ -126,7 +126,8 @@ def test_the_rounding_of_a_merge_is_measured(tmp_path):
     assert float(re.search(r"served model is (\S+) a token", printed)[1]) < whole / 100
 
 
-def test_a_named_adapter_goes_with_its_own_settings(tmp_path):
+def test_a_named_adapter_goes_with_its_own_settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("HANDRAIL_BASE_MODEL", str(tmp_path / "base"))
     base = upload(small(), tmp_path / "base")
     oracle = adapted(base, tmp_path / "acme", target_modules=["v_proj"])
     adapted(base, tmp_path / "other", target_modules=["q_proj"])

@@ -6,6 +6,7 @@ from unittest import mock
 from typer.testing import CliRunner
 
 from handrail.cli.app import app
+from handrail.core.errors import LoadError
 from tests.support.uploads import small, upload
 
 # Everything that Jinja, Go or a Modelfile could take for its own markup.
@@ -15,7 +16,11 @@ SYSTEM = 'Say "hi" as {"a": 1}, {{ x }} {% if %} {# #} \\n \\ é\u200b\n"""\nFRO
 def export(model, out, *flags, status=0, measures=False):
     """Return what the command prints. Measuring loads two models, so it is skipped unless a test asks for it."""
     arguments = ["export", str(model), "--out", str(out), *map(str, flags)]
-    with nullcontext() if measures else mock.patch("handrail.export.job.measure", return_value="Skipped."):
+    with (
+        nullcontext()
+        if measures
+        else mock.patch("handrail.export.job.measure", side_effect=LoadError("A test skips it."))
+    ):
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return " ".join(result.stdout.split())

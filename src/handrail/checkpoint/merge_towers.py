@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,8 +22,8 @@ from handrail.repo.weight_files import adapter_file
 _PEFT_PARTS = re.compile(r"\.(default|modules_to_save|base_layer)(?=\.|$)")
 
 
-def merged_towers(checkpoint: Checkpoint) -> dict[str, Stored]:
-    """Return the towers' tensors under their saved names and in their saved types. No values are read yet.
+def merged_towers(checkpoint: Checkpoint, dtype: str | None = None) -> dict[str, Stored]:
+    """Return the towers' tensors under their saved names. Those with a LoRA get `dtype`, or else their saved type.
 
     They include those that Handrail does not serve, such as a tower for sound, as other programs need them all.
     """
@@ -54,8 +53,9 @@ def merged_towers(checkpoint: Checkpoint) -> dict[str, Stored]:
     towers |= {place(name): stored for name, stored in own.stored.items() if name not in factors}
     for module, lora in loras.items():
         name = place(f"{module}.weight", config.is_plain_in_towers and not lora.lacking(config))
-        load = partial(_merged, towers[name], lora.read(own, config))
-        towers[name] = replace(towers[name], offset=None, fetch=None, load=load)
+        base = towers[name]
+        load = partial(_merged, base, lora.read(own, config), dtype or base.dtype)
+        towers[name] = Stored(base.file, base.shape, dtype or base.dtype, None, load=load)
     return towers
 
 
@@ -72,6 +72,6 @@ def _is_codes(stored: Stored) -> bool:
     return stored.dtype not in (*FLOATS, "int64", "bool")
 
 
-def _merged(stored: Stored, lora: Lora) -> NDArray[Any]:
+def _merged(stored: Stored, lora: Lora, dtype: str) -> NDArray[Any]:
     matrix = as_float32(stored.read()).reshape(stored.shape[0], -1)  # a convolution's kernel is flattened
-    return from_float32(with_lora(matrix, lora), stored.dtype).reshape(stored.shape)
+    return from_float32(with_lora(matrix, lora), dtype).reshape(stored.shape)

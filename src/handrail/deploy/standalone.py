@@ -39,7 +39,7 @@ _REPLACED_SETTINGS = (
 
 @contextmanager
 def new_folder(path: Path, checkpoint: Checkpoint | None = None) -> Iterator[Path]:
-    """Yield a hidden folder beside `path`, which takes that name if the block succeeds and is deleted otherwise.
+    """Yield a hidden folder, whose files appear at `path` if the block succeeds and are deleted otherwise.
 
     Raise ExportError if `path` holds anything, lies inside one of the checkpoint's folders, or cannot be written.
     """
@@ -47,15 +47,16 @@ def new_folder(path: Path, checkpoint: Checkpoint | None = None) -> Iterator[Pat
     for folder in _local_folders(checkpoint) if checkpoint else ():
         if target.is_relative_to(folder):
             raise ExportError(f"{path} is inside the model's folder, {folder}. Give a folder outside it.")
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
+    hidden = f".{target.name}.{uuid.uuid4().hex[:8]}"
+    # A folder that exists may be a mounted volume or the working directory, so it is filled and not replaced.
+    draft = target / hidden if (exists := target.exists()) else target.with_name(hidden)
     try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if exists and (not target.is_dir() or any(target.iterdir())):
             raise ExportError(f"{path} exists already, and is not an empty folder. Give a new one, or move it away.")
         draft.mkdir(parents=True)
         yield draft
-        if target.exists():
-            target.rmdir()
-        draft.rename(target)
+        for source in list(draft.iterdir()) if exists else [draft]:
+            source.rename(target / source.name if exists else target)
     except OSError as error:
         raise ExportError(f"{path} cannot be written: {error.strerror or error}. Nothing was kept.") from error
     finally:

@@ -24,6 +24,8 @@ from handrail.repo.stored import FLOATS, Stored
 
 _ALWAYS = ("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens")
 _WHEN_SAMPLING = ("top_p", "min_p", "typical_p")
+# These keep the HANDRAIL_ variables that located the served model from applying to the written one.
+_ITSELF = {"subfolder": ".", "use_adapter": False, "adapters": {}, "speculation": False}
 CARRIED = frozenset({*_ALWAYS, *_WHEN_SAMPLING, "do_sample", "temperature", "top_k", "max_new_tokens", "stop"})
 
 
@@ -32,7 +34,8 @@ def write_folder(
 ) -> Checkpoint | None:
     """Write and check the folder. Return it as a checkpoint, or None if its weights are the served ones unchanged."""
     checkpoint = served.checkpoint
-    towers, dtype = merged_towers(checkpoint), checkpoint.settings.dtype
+    dtype = checkpoint.settings.dtype
+    towers = merged_towers(checkpoint, None if dtype == "auto" else dtype)
     if is_copy := not checkpoint.adapter and (dtype == "auto" or bool(checkpoint.config.quantization)):
         write_descriptions(folder, checkpoint, checkpoint.config, checkpoint.config.quantization)
         write_weights(folder, with_progress([*checkpoint.weights.stored.items(), *towers.items()]))
@@ -58,7 +61,7 @@ def write_folder(
             "The model has stop strings. Pass tokenizer= to transformers' generate, and stop to vLLM."
         )
     _check_prompts(folder, served, samples, report)
-    written = open_checkpoint(str(folder), {"trust_remote_code": checkpoint.settings.trust_remote_code})
+    written = open_checkpoint(str(folder), _ITSELF | {"trust_remote_code": checkpoint.settings.trust_remote_code})
     return None if is_copy else written
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.core.errors import LoadError
+from handrail.core.errors import HandrailError
 from handrail.deploy.standalone import new_folder
 from handrail.export import folder
 from handrail.export.gguf import model as gguf_model
@@ -12,6 +12,7 @@ from handrail.export.measure import measure
 from handrail.export.report import ExportReport
 from handrail.export.samples import Sample, data_samples, general_samples
 from handrail.export.served import ServedModel
+from handrail.models import facts_of
 
 
 def export_model(
@@ -43,7 +44,16 @@ def _measured(
         return ["It was not measured, as no sample chat fits the model's prompt. Give some rows to --data."]
     try:
         difference = measure(checkpoint, adapter_id, written, samples)
-    except LoadError as error:
-        return [f"It was not measured, as the model cannot be loaded here without further rounding. {error}"]
+    except HandrailError as error:  # the export is kept, as its files are whole
+        return [f"It was not measured, as the model could not be run here with its weights as they are. {error}"]
     source = f"The prompts are rows of {data}." if data else "The prompts are general. Give --data to use your own."
-    return [str(difference), source]
+    lines = [str(difference), source]
+    if difference.same_replies < difference.replies and not written.config.quantization:
+        is_coarse = any(written.weights.dtype(name) == "bfloat16" for name in written.weights)
+        is_safe = not facts_of(written.config.model_type).overflows_float16
+        lines += (
+            ["With --dtype float16, the weights keep three more bits in the same size."]
+            if is_coarse and is_safe
+            else []
+        )
+    return lines
