@@ -72,6 +72,7 @@ def in_llama_cpp(file, rows, saved, threads):
     """Return whether each row gets Handrail's prompt ids and is right, and the logprobs at all the answers' tokens."""
     if not saved.exists():
         options = {"n_ctx": 512, "n_threads": threads, "n_threads_batch": threads, "logits_all": True, "verbose": False}
+        options["n_ubatch"] = 16  # a build with BLAS would expand the weights for larger batches, unlike in decoding
         same, right, logprobs = [], [], []
         with closing(llama_cpp.Llama(str(file), **options)) as model:
             eos, bos = (model.detokenize([id], special=True).decode() for id in (model.token_eos(), model.token_bos()))

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from handrail.core.errors import ExportError
+from handrail.export.gguf.architecture import families
 from tests.support import templates, tokenizers
 from tests.support.export import SYSTEM, export, with_tokenizer
+from tests.support.gguf_families import MODELS, save_model
 from tests.support.quantized import save_quantized
 from tests.support.uploads import small, upload, upload_adapter
 
@@ -154,3 +156,14 @@ def test_the_modelfile_follows_a_template_that_puts_the_system_prompt_last(tmp_p
     template = "{% for m in messages if m.role != 'system' %}[ASK]" + late + "{{ m.content }}[/ASK]{% endfor %}"
     with_tokenizer(tmp_path / "model", tokenizers.build("bytes", template))
     assert "the Modelfile gives all 6 chats the same" in exported(tmp_path / "model", "--system-prompt", "Be brief")[0]
+
+
+@pytest.mark.parametrize("family", families())
+def test_a_family_has_the_tensors_of_its_architecture(tmp_path, family):
+    model = save_model(family, next(options for name, options in MODELS if name == family), tmp_path / "model")
+    _, keys, tensors = exported(tmp_path / "model")
+    [architecture] = (each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == keys["general.architecture"])
+    known = {gguf.TENSOR_NAMES[each] for each in gguf.MODEL_TENSORS[architecture]}
+    assert {re.sub(r"\.(weight|bias)$", "", re.sub(r"\.\d+\.", ".{bid}.", name)) for name in tensors} <= known
+    in_layers = sum(values.size for name, (_, values) in tensors.items() if name.startswith("blk."))
+    assert in_layers == sum(each.numel() for each in model.get_decoder().layers.parameters())

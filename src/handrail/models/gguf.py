@@ -23,7 +23,8 @@ class GGUFFacts:
     wide_scale_layers: int = 0
     never_tied: bool = False  # it needs an output layer, even one that repeats the embeddings
     whole_heads: bool = False  # the heads together must be as wide as the hidden state
-    final_norm: str = "output_norm"
+    final_norm: str = "output_norm"  # this and the next are names of tensors
+    mlp_norm: str = "ffn_norm"
     # Returns any other option of the model that the architecture lacks.
     unsupported: Callable[[ModelConfig], str | None] = lambda model: None
 
@@ -40,8 +41,8 @@ _CONTRACTION, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _words(number: str) -> str:
-    return "|".join((_CONTRACTION, _LEAD + r"\p{L}+", number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES))
+def _words(number: str, letter: str = r"\p{L}", letters: str = r"\p{L}") -> str:
+    return "|".join((_CONTRACTION, f"{_LEAD}{letter}+", number, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _SPACES))
 
 
 def _cased_words(number: str, ending: str = "") -> str:
@@ -62,6 +63,7 @@ PRE_TOKENIZERS = (
     PreTokenizer("gpt-2", (GPT2_WORDS,)),
     PreTokenizer("smollm", (DIGIT, GPT2_WORDS)),
     PreTokenizer("qwen2", (_words(DIGIT),)),
+    PreTokenizer("qwen35", (_words(DIGIT, r"[\p{L}\p{M}]", r"\p{L}\p{M}"),)),
     PreTokenizer("llama-bpe", (_words(DIGIT + "{1,3}"),), ignore_merges=True),
     PreTokenizer("dbrx", (_words(DIGIT + "{1,3}"),)),
     PreTokenizer("tekken", (_cased_words(DIGIT),), ignore_merges=True),

@@ -7,6 +7,8 @@ from pydantic import PositiveInt
 
 from handrail.models import mistral
 from handrail.models.config import Attention
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 from handrail.models.rope import QueryScaling
 
 _ROPE = {
@@ -33,3 +35,6 @@ class ModelArgs(mistral.ModelArgs):
 
     def given_rope(self, layer_type: str) -> dict[str, Any]:
         return super().given_rope(layer_type) or _ROPE
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="mistral3", adjacent_rope=True))

@@ -25,5 +25,6 @@ FACTS = Facts(
         image_processor="Pixtral",
         processor_defaults=_processor_defaults,
         imports_torchvision=True,
-    )
+    ),
+    gguf=ministral3.FACTS.gguf,
 )

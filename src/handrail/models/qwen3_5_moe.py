@@ -1,5 +1,7 @@
 """Qwen3.5-MoE with its image tower."""
 
+from dataclasses import replace
+
 from handrail.models import qwen3_5_moe_text, qwen3_vl
 from handrail.models.base import WrapperArgs
 
@@ -8,4 +10,4 @@ class ModelArgs(WrapperArgs):
     text_args = qwen3_5_moe_text.ModelArgs
 
 
-FACTS = qwen3_vl.FACTS
+FACTS = replace(qwen3_vl.FACTS, gguf=qwen3_5_moe_text.FACTS.gguf)

@@ -7,8 +7,7 @@ from pydantic import PositiveInt
 from handrail.models import qwen3_5_text
 from handrail.models.config import MLP, Linear, Mixture
 from handrail.models.facts import Facts
-
-FACTS = Facts(loads_experts_apart=True)
+from handrail.models.gguf import GGUFFacts
 
 
 class ModelArgs(qwen3_5_text.ModelArgs):
@@ -26,3 +25,6 @@ class ModelArgs(qwen3_5_text.ModelArgs):
             shared=MLP(f"{name}.shared_expert", self.hidden_size, self.shared_expert_intermediate_size, "silu"),
             shared_gate=Linear(f"{name}.shared_expert_gate", self.hidden_size, 1, sensitive=True),
         )
+
+
+FACTS = Facts(loads_experts_apart=True, gguf=GGUFFacts(architecture="qwen35moe", mlp_norm="post_attention_norm"))

@@ -8,6 +8,8 @@ from pydantic import PositiveInt
 from handrail.models import qwen3
 from handrail.models.base import FULL
 from handrail.models.config import Attention, DecoderLayer, GatedDeltaNet
+from handrail.models.facts import Facts
+from handrail.models.gguf import GGUFFacts
 
 _LINEAR = "linear_attention"
 
@@ -56,3 +58,6 @@ class ModelArgs(qwen3.ModelArgs):
         if self.linear_num_value_heads % self.linear_num_key_heads:
             return "value heads that do not divide among the key heads"
         return super().unsupported()
+
+
+FACTS = Facts(gguf=GGUFFacts(architecture="qwen35", mlp_norm="post_attention_norm"))

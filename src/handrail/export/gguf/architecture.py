@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.errors import ExportError
 from handrail.models import MODEL_TYPES, ModelConfig, facts_of
-from handrail.models.config import Attention, Mixture, ShortConv
+from handrail.models.config import GatedDeltaNet, Mixture, ShortConv
 from handrail.models.gguf import GGUFFacts
 from handrail.models.rope import LinearRoPE, Llama3RoPE, LongRoPE, RoPE, YarnRoPE
 
@@ -47,7 +47,7 @@ def describe_architecture(checkpoint: Checkpoint) -> Architecture:
             raise _UnsupportedError(model.unsupported if model else "its own code, or options that differ by layer")
         result = Architecture(model, facts, checkpoint.context_length)
         _check_layers(model, facts)
-        for describe in (_sizes, _windows, _rope):
+        for describe in (_sizes, _recurrent_layers, _windows, _rope):
             describe(result)
     except _UnsupportedError as error:
         raise ExportError(f"llama.cpp cannot run this {family} model, as it has {error}. {INSTEAD}") from None
@@ -81,14 +81,13 @@ def _check_layers(model: ModelConfig, facts: GGUFFacts) -> None:
 def _sizes(result: Architecture) -> None:
     model, keys = result.model, result.keys
     attention, mlp = model.attentions[0], model.layers[0].mlp
-    kv_heads = [each.attention.num_kv_heads if isinstance(each.attention, Attention) else 0 for each in model.layers]
     keys |= {
         "vocab_size": model.vocab_size,
         "block_count": len(model.layers),
         "embedding_length": model.hidden_size,
         "feed_forward_length": (mlp.experts if isinstance(mlp, Mixture) else mlp).intermediate_size,
         "attention.head_count": attention.num_heads,
-        "attention.head_count_kv": attention.num_kv_heads if all(kv_heads) else kv_heads,
+        "attention.head_count_kv": attention.num_kv_heads,
         "attention.key_length": attention.head_dim,
         "attention.value_length": attention.head_dim,
         "attention.layer_norm_rms_epsilon": float(model.norm.eps),
@@ -96,8 +95,11 @@ def _sizes(result: Architecture) -> None:
     if isinstance(mlp, Mixture):
         keys |= {"expert_count": mlp.experts.num_experts, "expert_used_count": mlp.top_k}
         keys["expert_feed_forward_length"] = mlp.experts.intermediate_size
-    if conv := next((each.attention for each in model.layers if isinstance(each.attention, ShortConv)), None):
-        keys["shortconv.l_cache"] = conv.conv_size
+        if mlp.shared:
+            keys["expert_shared_feed_forward_length"] = mlp.shared.intermediate_size
+    if attention.query_scaling:
+        keys["attention.temperature_scale"] = float(attention.query_scaling.beta)
+        keys["rope.scaling.original_context_length"] = attention.query_scaling.period
     if attention.soft_cap:
         keys["attn_logit_softcapping"] = float(attention.soft_cap)
     if model.logit_soft_cap:
@@ -107,6 +109,29 @@ def _sizes(result: Architecture) -> None:
         keys |= {
             "residual_scale": float(model.layers[0].residual_multiplier),
             "attention.scale": float(attention.scale),
+        }
+
+
+def _recurrent_layers(result: Architecture) -> None:
+    layers, keys = [layer.attention for layer in result.model.layers], result.keys
+    attends = [each in result.model.attentions for each in layers]
+    recurrent = next((each for each in layers if isinstance(each, ShortConv | GatedDeltaNet)), None)
+    if isinstance(recurrent, ShortConv):
+        keys["shortconv.l_cache"] = recurrent.conv_size
+        keys["attention.head_count_kv"] = [result.model.attentions[0].num_kv_heads if each else 0 for each in attends]
+    elif recurrent:
+        period = attends.index(True) + 1
+        if attends != [number % period == 0 for number in range(1, len(layers) + 1)]:
+            raise _UnsupportedError("an uneven pattern of layers with attention")
+        if recurrent.key_dim != recurrent.value_dim:
+            raise _UnsupportedError("keys and values of different sizes in its linear attention")
+        keys |= {
+            "full_attention_interval": period,
+            "ssm.conv_kernel": recurrent.conv_size,
+            "ssm.state_size": recurrent.key_dim,
+            "ssm.group_count": recurrent.num_key_heads,
+            "ssm.time_step_rank": recurrent.num_value_heads,
+            "ssm.inner_size": recurrent.num_value_heads * recurrent.value_dim,
         }
 
 
@@ -130,6 +155,8 @@ def _rope(result: Architecture) -> None:
     sliding = [each.rope for each in attentions if each.rope and each.sliding_window and result.facts.sliding_period]
     rope = next((each.rope for each in attentions if each.rope and each.rope not in sliding), None) or sliding[0]
     keys |= {"rope.dimension_count": rope.dim, "rope.freq_base": float(rope.rope_theta)}
+    if rope.mrope_interleaved:  # text has one position on all three axes, so the pairs may take them in plain turns
+        keys["rope.dimension_sections"] = [*(len(range(axis, rope.dim // 2, 3)) for axis in range(3)), 0]
     if sliding:
         if type(sliding[0]) is not RoPE:
             raise _UnsupportedError("scaled RoPE in its sliding layers")

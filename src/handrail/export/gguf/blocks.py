@@ -17,6 +17,11 @@ def fits_blocks(matrix: QuantizedMatrix) -> bool:
     return is_symmetric and matrix.input_order is None and coding.group % BLOCK == matrix.shape[1] % BLOCK == 0
 
 
+def keeps_blocks(order: NDArray[np.int64]) -> bool:
+    """Return whether a new order of a matrix's inputs moves only whole blocks."""
+    return np.array_equal(order // BLOCK, (order[::BLOCK] // BLOCK).repeat(BLOCK))
+
+
 def integers_of(matrix: QuantizedMatrix) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
     """Return the integers of a matrix that `fits_blocks`, and a scale for each block."""
     codes, scales, _ = matrix.read(range(matrix.shape[0]))
@@ -37,7 +42,7 @@ def packed(integers: NDArray[np.int8], scales: NDArray[np.float16], bits: int) -
 
     In Q4_0 they are raised by 8, and byte n holds integer n in its low half and integer n + 16 in its high half.
     """
-    blocks = integers.reshape(len(integers), -1, BLOCK)
+    blocks = np.ascontiguousarray(integers).reshape(len(integers), -1, BLOCK)
     if bits == 4:
         raised = (blocks + 8).view(np.uint8)
         body = raised[..., : BLOCK // 2] | raised[..., BLOCK // 2 :] << 4

@@ -37,7 +37,9 @@ class EncodedWeights:
             dtype = "bfloat16" if facts_of(checkpoint.config.model_type).overflows_float16 else "float16"
         self.float_type = next(name for name, each in _FLOATS.items() if each == dtype)
         matrices = [matrix for name in weights if (matrix := weights.quantized(name))]
-        self.keeps_integers = bool(matrices) and not checkpoint.adapter and all(map(blocks.fits_blocks, matrices))
+        orders = [source.columns for source in self.sources if source.columns is not None]
+        fits = all(map(blocks.fits_blocks, matrices)) and all(map(blocks.keeps_blocks, orders))
+        self.keeps_integers = bool(matrices) and fits and not checkpoint.adapter
         self.types = {source.name: self._type_of(source) for source in self.sources}
         self.rounded_scales = False  # whether a stored scale that `encode` has met was no float16
 
@@ -57,9 +59,10 @@ class EncodedWeights:
         kind, name = self.types[source.name], source.parts[0]
         if kind in _FLOATS:
             values = source.select([self._weights.read(part) for part in source.parts])
-            return rounded(name, values + np.float32(source.offset) if source.offset else values, _FLOATS[kind])
+            return rounded(name, source.change(values) if source.change else values, _FLOATS[kind])
         pairs = [self._integers(part) for part in source.parts]
-        integers, scales = source.select([pair[0] for pair in pairs]), source.select([pair[1] for pair in pairs])
+        integers = source.select([pair[0] for pair in pairs])
+        scales = source.select([pair[1] for pair in pairs], blocks.BLOCK)
         halves = rounded(name, scales, "float16")
         self.rounded_scales |= not np.array_equal(halves, scales)
         return blocks.packed(integers, halves, 4 if kind == "Q4_0" else 8)

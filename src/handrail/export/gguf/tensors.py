@@ -1,6 +1,6 @@
 """Lists the tensors of a GGUF file, and says which of the model's weights each one holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from handrail.models.config import (
     Attention,
     DecoderLayer,
     ExpertLinear,
+    GatedDeltaNet,
     Linear,
     Mixture,
     ModelConfig,
@@ -29,13 +30,15 @@ class TensorSource:
     shape: tuple[int, ...]
     parts: tuple[str, ...]
     rows: NDArray[np.int64] | None = None  # None for all of them, in order
-    offset: float = 0.0  # added to a norm's weights
+    columns: NDArray[np.int64] | None = None  # the order of the inputs, if llama.cpp wants another
+    change: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None  # applied to exact values
     is_exact: bool = False  # it stays in float32, as llama.cpp wants of norms, biases, routers and convolutions
 
-    def select(self, parts: list[NDArray[Any]]) -> NDArray[Any]:
-        """Return this tensor's rows, given an array for each part that has an entry or a row for each of its rows."""
+    def select(self, parts: list[NDArray[Any]], group: int = 1) -> NDArray[Any]:
+        """Return this tensor's share of the parts' values, in which a column may stand for a `group` of inputs."""
         flat = [part.reshape(-1, part.shape[-1]) if len(self.shape) > 1 else part for part in parts]
         joined = flat[0] if len(flat) == 1 else np.concatenate(flat)
+        joined = joined if self.columns is None else joined[:, self.columns[::group] // group]
         return joined if self.rows is None else joined[self.rows]
 
 
@@ -54,7 +57,7 @@ def tensor_sources(model: ModelConfig, facts: GGUFFacts, weights: MergedWeights)
 def _layer(block: str, layer: DecoderLayer, facts: GGUFFacts, weights: MergedWeights) -> Iterator[TensorSource]:
     attention, mlp = layer.attention, layer.mlp
     norms = {"attn_norm": layer.attention_norm, "post_attention_norm": layer.post_attention_norm}
-    norms |= {"ffn_norm": layer.mlp_norm, "post_ffw_norm": layer.post_mlp_norm}
+    norms |= {facts.mlp_norm: layer.mlp_norm, "post_ffw_norm": layer.post_mlp_norm}
     linears: dict[str, Linear | None] = {}
     paired = {}
     if isinstance(attention, Attention):
@@ -70,12 +73,21 @@ def _layer(block: str, layer: DecoderLayer, facts: GGUFFacts, weights: MergedWei
         linears |= {"shortconv.in_proj": attention.in_proj, "shortconv.out_proj": attention.o_proj}
         shape = (attention.hidden_size, attention.conv_size)
         yield TensorSource(f"{block}.shortconv.conv.weight", shape, (attention.conv.name,), is_exact=True)
+    else:
+        yield from _delta_net(block, attention)
     if isinstance(mlp, Mixture):
         shape = (mlp.router.out_features, mlp.router.in_features)
         yield TensorSource(f"{block}.ffn_gate_inp.weight", shape, (mlp.router.weight_name,), is_exact=True)
         for name, linear in zip(("gate", "up", "down"), mlp.experts.modules(), strict=True):
             assert isinstance(linear, ExpertLinear)
             yield _experts(f"{block}.ffn_{name}_exps.weight", linear, weights)
+        if mlp.shared and mlp.shared_gate:
+            linears |= {"ffn_gate_shexp": mlp.shared.gate_proj, "ffn_up_shexp": mlp.shared.up_proj}
+            linears["ffn_down_shexp"] = mlp.shared.down_proj
+            gate = mlp.shared_gate
+            yield TensorSource(
+                f"{block}.ffn_gate_inp_shexp.weight", (gate.in_features,), (gate.weight_name,), is_exact=True
+            )
     else:  # a joined ffn_up holds the gate too
         linears |= {"ffn_gate": None if mlp.joined else mlp.gate_proj, "ffn_up": mlp.up_proj, "ffn_down": mlp.down_proj}
 
@@ -90,7 +102,35 @@ def _layer(block: str, layer: DecoderLayer, facts: GGUFFacts, weights: MergedWei
 
 
 def _norm(name: str, norm: RMSNorm) -> TensorSource:
-    return TensorSource(f"{name}.weight", (norm.size,), (f"{norm.name}.weight",), offset=norm.offset, is_exact=True)
+    change = (lambda weights: weights + np.float32(norm.offset)) if norm.offset else None
+    return TensorSource(f"{name}.weight", (norm.size,), (f"{norm.name}.weight",), change=change, is_exact=True)
+
+
+def _delta_net(block: str, layer: GatedDeltaNet) -> Iterator[TensorSource]:
+    """Yield a Gated DeltaNet's tensors, with its value heads in llama.cpp's order.
+
+    In transformers, the value heads of one key head are neighbours. In llama.cpp, they go round the key heads.
+    """
+    heads = np.arange(layer.num_value_heads).reshape(layer.num_key_heads, -1).T.ravel()
+    values = (heads[:, None] * layer.value_dim + np.arange(layer.value_dim)).ravel()
+    first_value = layer.channels - len(values)
+    channels = np.concatenate([np.arange(first_value), first_value + values])
+    for name, linear, rows, columns in (
+        ("attn_qkv", layer.in_proj_qkv, channels, None),
+        ("attn_gate", layer.in_proj_z, values, None),
+        ("ssm_alpha", layer.in_proj_a, heads, None),
+        ("ssm_beta", layer.in_proj_b, heads, None),
+        ("ssm_out", layer.o_proj, None, values),
+    ):
+        shape = (linear.out_features, linear.in_features)
+        yield TensorSource(f"{block}.{name}.weight", shape, (linear.weight_name,), rows, columns)
+    shape = (layer.channels, layer.conv_size)
+    yield TensorSource(f"{block}.ssm_conv1d.weight", shape, (layer.conv.name,), channels, is_exact=True)
+    yield TensorSource(f"{block}.ssm_dt.bias", heads.shape, (layer.dt_bias.name,), heads, is_exact=True)
+    yield TensorSource(
+        f"{block}.ssm_a", heads.shape, (layer.a_log.name,), heads, change=lambda log: -np.exp(log), is_exact=True
+    )
+    yield _norm(f"{block}.ssm_norm", layer.norm)
 
 
 def _experts(name: str, linear: ExpertLinear, weights: MergedWeights) -> TensorSource:

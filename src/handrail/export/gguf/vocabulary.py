@@ -1,6 +1,7 @@
 """Describes a tokenizer in GGUF's keys, and splits text by the rules that llama.cpp takes from those keys."""
 
 import json
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ def describe_vocabulary(served: ServedModel, prompts: Sequence[tuple[str, tuple[
     )
     if is_byte_level:
         splitter.pre_tokenizer = backend.pre_tokenizer
+        merges = merges or [[_SPACE, _SPACE]]  # llama.cpp needs one, and this applies to no byte-level text
         keys |= {"model": known.BYTE_LEVEL, "pre": _pre_tokenizer(pipeline), "merges": list(map(" ".join, merges))}
     elif types.count(TokenType.BYTE) == 256 and _SPACE in json.dumps(pipeline["decoder"], ensure_ascii=False):
         keys |= {"model": known.SENTENCEPIECE, "scores": _scores(tokens, merges)}
@@ -143,13 +145,13 @@ def _scores(tokens: Sequence[str], merges: Sequence[Sequence[str]]) -> list[floa
 def _choose_space_prefix(splitter: Any, prompts: Sequence[tuple[str, tuple[int, ...]]]) -> bool:
     """Decide whether a space goes before the text, and set `splitter` to that.
 
-    llama.cpp puts it either after every control token or nowhere, so the choice that suits more prompts is taken.
+    llama.cpp puts it either after every control token or nowhere, so the choice that gives more of the ids is taken.
     """
 
     def matches(prefix: bool) -> int:
         steps = [normalizers.Prepend(_SPACE)] if prefix else []
         splitter.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
-        return sum(tuple(splitter.encode(text).ids) == ids for text, ids in prompts)
+        return sum(sum(map(operator.eq, splitter.encode(text).ids, ids)) for text, ids in prompts)
 
     matches(best := max((True, False), key=matches))
     return best
