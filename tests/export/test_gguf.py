@@ -59,7 +59,7 @@ def test_stored_integers_keep_their_values(tmp_path, format, kind):
     assert ("keep their exact values" in printed) == (kind != "F16")
     assert tensors["output.weight"][0] == ("F16" if kind == "F16" else "Q8_0")
     assert_holds(tensors, oracle, 1e-3 if kind == "F16" else 0, 4e-3)
-    assert "not measured" not in printed
+    assert ("KL from the served model" in printed) == (kind == "Q4_0")
 
 
 def test_the_prompt_end_tokens_and_defaults_travel(tmp_path):
