@@ -4,10 +4,10 @@ The tests of compressed-tensors run only where it is installed.
 """
 
 import copy
-import json
+import importlib.util
+import re
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from handrail.checkpoint.merge import MergedWeights
 from handrail.checkpoint.versions import DTYPE_ARGUMENT, IS_5
 from handrail.core.errors import ExportError
-from handrail.tuning.rounding import batch, why_not_rounded, write_rounded
+from handrail.tuning.rounding import batch, write_rounded
 from handrail.tuning.rounding.calibration import Calibration
 from tests.runners.fused.test_model import FAMILIES, fused, work
 from tests.support.families import save_family
@@ -57,6 +57,13 @@ def dequantized(model, folder):
         values = torch.from_numpy(weights.matrices(linear).copy())
         target = model.get_parameter(linear.weight_name).data
         target[..., linear.outputs.start : linear.outputs.stop, :] = values if target.ndim == 3 else values[0]
+    return model
+
+
+def loaded(kind, folder):
+    options = {"output_loading_info": True, "attn_implementation": "eager", DTYPE_ARGUMENT: torch.float32}
+    model, faults = kind.from_pretrained(folder, **options)
+    assert not any(faults.values())
     return model
 
 
@@ -107,10 +114,7 @@ def test_compressed_tensors_loads_the_same_model(tmp_path, family, quantize):
     pytest.importorskip("compressed_tensors")
     original = family_model(family, tmp_path / "model")
     out = rounded(tmp_path / "model", quantize)
-    model, found = transformers.AutoModelForCausalLM.from_pretrained(
-        out, output_loading_info=True, attn_implementation="eager", **{DTYPE_ARGUMENT: torch.float32}
-    )
-    assert not any(found.values())
+    model = loaded(transformers.AutoModelForCausalLM, out)
     logits = logits_of(model, HELD_OUT)  # the first pass unpacks the weights
     for name, expected in dequantized(original, out).named_parameters():
         # transformers unpacks experts in the type of their scales.
@@ -144,16 +148,18 @@ def test_a_qlora_is_rounded_from_the_values_that_it_was_trained_on(tmp_path):
         assert error(found.data, merged.get_parameter(name).data) < 0.03, name
 
 
-def test_a_vision_tower_is_copied_unless_the_adapter_changes_it(tmp_path):
-    model = save_family("gemma3", tmp_path / "model")
-    (tmp_path / "model" / "preprocessor_config.json").write_text(json.dumps({"do_resize": True}))
-    before, after = opened(tmp_path / "model"), opened(rounded(tmp_path / "model", "int8"))
-    assert after.tower.digest() == before.tower.digest()
-    assert error(logits_of(dequantized(model, after.folder), HELD_OUT), logits_of(model, HELD_OUT)) < 0.02
-
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
-    assert "adapter changes the vision tower" in why_not_rounded(opened(tmp_path / "lora"))
-    assert why_not_rounded(opened(tmp_path / "lora", images=False)) is None
+def test_a_vision_tower_has_its_adapter_merged_and_is_not_rounded(tmp_path):
+    model = save_family("gemma3", tmp_path / "base")
+    lora = {"target_modules": ["q_proj"], "lora_alpha": 0.5}
+    merged = upload_adapter(tmp_path / "lora", tmp_path / "base", model=model, **lora).merge_and_unload()
+    out = rounded(tmp_path / "lora", "int8", images=False)
+    [found] = [t for n, t in load_file(out / "model.safetensors").items() if re.search("vision.*q_proj.weight", n)]
+    [expected] = [t for n, t in merged.named_parameters() if re.search("vision.*q_proj.weight", n)]
+    torch.testing.assert_close(found, expected.data)
+    expected = logits_of(merged, HELD_OUT)
+    assert error(logits_of(dequantized(merged, out), HELD_OUT), expected) < 0.03
+    if IS_5 and importlib.util.find_spec("compressed_tensors"):
+        assert error(logits_of(loaded(transformers.AutoModelForImageTextToText, out), HELD_OUT), expected) < 0.03
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,14 @@
 
 from handrail.checkpoint import versions
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.checkpoint.merge import MERGE_WITH_PEFT, MergedWeights
-from handrail.checkpoint.tower import tower_test
-from handrail.checkpoint.weights import read_headers
+from handrail.checkpoint.merge import MergedWeights
+from handrail.checkpoint.merge_towers import merged_towers
 from handrail.core.errors import ExportError
 from handrail.models import ModelConfig, facts_of
 from handrail.models.config import ExpertLinear, Linear, Router
 from handrail.repo.quantized import INTEGER_GROUP as GROUP
-from handrail.repo.stored import FLOATS
-from handrail.repo.weight_files import adapter_file
 
 _INSTEAD = "Leave out --quantize, and set quantize to round the weights as they load."
-_TEXT_ONLY = "Or set images to false, for a folder that serves only text."
 
 
 def is_rounded(config: ModelConfig, linear: Linear) -> bool:
@@ -37,9 +33,10 @@ def why_not_rounded(checkpoint: Checkpoint) -> str | None:
         return f"Calibrated rounding needs layers whose inputs divide into groups of {GROUP}. {_INSTEAD}"
     try:
         MergedWeights(checkpoint)
+        merged_towers(checkpoint)
     except ExportError as error:
         return str(error)
-    return _why_not_tower(checkpoint)
+    return None
 
 
 def _why_not_experts(checkpoint: Checkpoint, config: ModelConfig) -> str | None:
@@ -54,20 +51,4 @@ def _why_not_experts(checkpoint: Checkpoint, config: ModelConfig) -> str | None:
         return f"Calibrated rounding of a mixture of experts needs transformers 5, and this is {versions.VERSION}."
     if any(linear.in_features % GROUP for linear in config.projections if isinstance(linear, ExpertLinear)):
         return f"Calibrated rounding needs experts whose inputs divide into groups of {GROUP}."
-    return None
-
-
-def _why_not_tower(checkpoint: Checkpoint) -> str | None:
-    """Return why the vision tower cannot be copied as it is stored, or None."""
-    if not checkpoint.tower:
-        return None
-    if any(stored.dtype not in FLOATS for name, stored in checkpoint.tower.stored.items() if name.endswith("weight")):
-        return f"The base's vision tower is quantised. Give the unquantised base with --base-model. {_TEXT_ONLY}"
-    files, settings = checkpoint.files, checkpoint.settings
-    if files.adapter_config and (file := adapter_file(files.folder)):
-        saved = read_headers(files.folder, [file], settings.trust_remote_code)[0]
-        if any(map(tower_test(checkpoint.config, checkpoint.layout, settings), saved)):
-            return (
-                f"The adapter changes the vision tower, which rounding does not merge. {MERGE_WITH_PEFT} {_TEXT_ONLY}"
-            )
     return None

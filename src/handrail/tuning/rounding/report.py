@@ -10,4 +10,3 @@ class RoundingReport:
     matrices: int  # how many were rounded
     weight_bytes: int  # the size of the files of weights
     device: str
-    notes: tuple[str, ...]  # whole sentences about what the folder lacks

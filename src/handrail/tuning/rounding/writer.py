@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.expert_names import renamed
 from handrail.checkpoint.merge import MergedWeights
+from handrail.checkpoint.merge_towers import merged_towers
 from handrail.deploy.standalone import write_descriptions, write_weights
 from handrail.hf.layerwise import LayerwiseModel, uses_eager_attention
 from handrail.models import ModelConfig
@@ -49,11 +50,7 @@ def calibrate_and_write(
             Calibration(model, config, weights, bits, keep).run(batch, device)
         write_weights(out, [*_other_tensors(checkpoint, config, weights), *rounded])
     size = sum(file.stat().st_size for file in out.glob("*.safetensors"))
-    tokens = int((batch.importance > 0).sum())
-    notes = []
-    if checkpoint.config.has_vision_tower and not checkpoint.tower:
-        notes.append(f"The folder has no vision tower and serves only text, as {checkpoint.no_images}.")
-    return RoundingReport(batch.task_rows, tokens, len(done), size, str(device), tuple(notes))
+    return RoundingReport(batch.task_rows, int((batch.importance > 0).sum()), len(done), size, str(device))
 
 
 def _saved_names(config: ModelConfig, weights: MergedWeights) -> dict[str, str]:
@@ -68,7 +65,7 @@ def _saved_names(config: ModelConfig, weights: MergedWeights) -> dict[str, str]:
 def _other_tensors(
     checkpoint: Checkpoint, config: ModelConfig, weights: MergedWeights
 ) -> Iterator[tuple[str, NDArray[Any] | Stored]]:
-    """Yield the tensors that are not rounded, which include the vision tower's."""
+    """Yield the tensors that are not rounded, which include those of the towers for images and sound."""
     linears = [each for each in config.projections if is_rounded(config, each)]
     rounded = {each.weight_name for each in linears} | {f"{name}.weight" for name in _saved_names(config, weights)}
     for name in weights:
@@ -78,4 +75,4 @@ def _other_tensors(
             yield name, from_float32(weights.read(name), weights.dtype(name))
         else:
             yield from weights.stored(name).items()
-    yield from checkpoint.tower.stored.items() if checkpoint.tower else ()
+    yield from merged_towers(checkpoint).items()
