@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from handrail.checkpoint.merge import MergedWeights
 from handrail.checkpoint.versions import DTYPE_ARGUMENT, IS_5
 from handrail.core.errors import ExportError
+from handrail.service.assembly import plan_for
 from handrail.tuning.rounding import batch, write_rounded
 from handrail.tuning.rounding.calibration import Calibration
 from tests.runners.fused.test_model import FAMILIES, fused, work
@@ -122,6 +123,20 @@ def test_compressed_tensors_loads_the_same_model(tmp_path, family, quantize):
         assert torch.equal(model.get_parameter(name), expected), name
     if family == "llama":
         np.testing.assert_allclose(served(out), logits, atol=2e-4)
+
+
+@pytest.mark.once
+def test_a_deep_model_keeps_its_last_down_projection_in_8_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(batch, "TOKENS", 1024)
+    original = upload(small(hidden_size=32, intermediate_size=32, num_hidden_layers=9), tmp_path / "model")
+    out = rounded(tmp_path / "model")
+    weights = MergedWeights(opened(out, quantize="int4"))
+    bits = {name: matrix.coding.bits for name in weights if (matrix := weights.quantized(name))}
+    assert bits.pop("model.layers.8.mlp.down_proj.weight") == 8 and set(bits.values()) == {4}
+    assert plan_for(opened(out, quantize="int4")).usable[0].quantize == "int4"
+    if importlib.util.find_spec("compressed_tensors"):
+        found = logits_of(loaded(transformers.AutoModelForCausalLM, out), HELD_OUT)
+        np.testing.assert_array_equal(found, logits_of(dequantized(original, out), HELD_OUT))
 
 
 @pytest.mark.once

@@ -54,7 +54,7 @@ def is_understood(quantization: Mapping[str, Any]) -> bool:
 
 
 def suits_integer_kernels(quantization: Mapping[str, Any], tensors: Mapping[str, Stored]) -> bool:
-    """Return whether the config and the headers describe only matrices that `QuantizedMatrix` says this of."""
+    """Return whether the config and the headers show symmetric integers that suit `fused`'s integer kernels."""
     is_known = quantization.get("quant_method") == "compressed-tensors" and is_understood(quantization)
     return is_known and compressed_tensors.suits_integer_kernels(quantization, tensors)
 

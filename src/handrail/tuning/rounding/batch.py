@@ -85,7 +85,9 @@ def calibration_batch(
         return False
 
     for row in general:
-        place(list(row[:length]), max(1, int(len(trees) * _GENERAL_SHARE)))
+        step = max(1, length - 1)
+        for start in range(1, len(row), step):  # each piece keeps the first token, which may be a BOS
+            place([row[0], *row[start : start + step]], max(1, int(len(trees) * _GENERAL_SHARE)))
     task_rows = sum(place(_shortened(row, longest), len(trees)) for row in task)
     ids, positions, importance, visible = _arrays([tree for tree in trees if tree.slots], placed, length)
     return CalibrationBatch(ids, positions, importance, visible if packs else None, task_rows)

@@ -20,13 +20,12 @@ from handrail.hf.layerwise import LayerwiseModel
 from handrail.models import ModelConfig
 from handrail.models.config import MLP, ExpertLinear, Experts, Linear
 from handrail.tuning.rounding.batch import CalibrationBatch
-from handrail.tuning.rounding.coverage import is_rounded
+from handrail.tuning.rounding.coverage import eight_bit_layers, is_rounded
 from handrail.tuning.rounding.gptq import Hessian, Rounded
 
-_LARGEST_NORM = 3.0  # a token counts as if its inputs were at most this many times the median token's
-_CORRECTION = 1.0
-_RESIDUAL = 1.0
-_RES_NORM = 1.0
+# A token counts as if its inputs, and its residual stream, were at most this many times as long as the median token's.
+_LONGEST_INPUT, _LONGEST_RESIDUAL = 3.0, 1.0
+_CORRECTION = 0.6  # how far a matrix moves towards its fit; the whole way would fit the sample's noise too
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
@@ -45,6 +44,7 @@ class Calibration:
         keep: Callable[[str, Rounded], None],
     ) -> None:
         self._model, self._weights, self._bits, self._keep = model, weights, bits, keep
+        self._eight_bit = eight_bit_layers(config)
         self._multipliers = _residual_multipliers(config)
         self._importance = self._residual = torch.empty(0)
         self._latest: tuple[weakref.ref[Tensor], Hessian] | None = None  # the last layer's inputs, and their Hessian
@@ -52,7 +52,7 @@ class Calibration:
         forwards: dict[str, Callable[..., Tensor]] = {each.name: partial(self._linear, each) for each in linears}
         model.replace(forwards | {each.experts.name: partial(self._experts, each.experts) for each in config.mixtures})
         norms = [norm.name for layer in config.layers for norm in (layer.attention_norm, layer.mlp_norm) if norm]
-        model.watch(norms, partial(setattr, self, "_residual"))
+        model.watch(norms, self._note_residual)
 
     @torch.no_grad()
     def run(self, batch: CalibrationBatch, device: torch.device) -> Tensor:
@@ -65,21 +65,23 @@ class Calibration:
         assert ids is not None and positions is not None
         return self._model.run(ids, positions, visible).view(2, *batch.ids.shape, -1)
 
+    def _note_residual(self, hidden: Tensor) -> None:
+        self._residual = hidden
+
     def _linear(self, linear: Linear, inputs: Tensor) -> Tensor:
         weight, halves = self._model.read(linear.weight_name), inputs.reshape(2, -1, linear.in_features)
         if not (self._latest and self._latest[0]() is inputs):
             self._latest = None
             importance = self._importance
-            if linear.name in self._multipliers and _RESIDUAL:
-                importance = _limited(
-                    importance, self._residual.flatten(0, 1)[: len(importance)].norm(dim=1), _RES_NORM
-                )
+            if linear.name in self._multipliers:
+                norms = torch.linalg.vector_norm(self._residual, dim=-1).view(2, -1)[0]
+                importance = _limited(importance, norms, _LONGEST_RESIDUAL)
             self._latest = weakref.ref(inputs), _hessian(linear.name, halves[1], importance)
         hessian, outputs = self._latest[1], inputs.new_empty(2, halves.shape[1], linear.out_features)
         wanted = torch.mm(halves[0], weight.T, out=outputs[0])
         if multiplier := self._multipliers.get(linear.name):
             exact, rounded = self._residual.reshape(outputs.shape)
-            wanted = torch.sub(exact, rounded, out=outputs[1]).mul_(_RESIDUAL / multiplier).add_(wanted)
+            wanted = torch.sub(exact, rounded, out=outputs[1]).div_(multiplier).add_(wanted)
             self._latest = None  # no other layer reads these inputs
         torch.mm(halves[1], self._round(linear.name, hessian, weight, wanted).T, out=outputs[1])
         if linear.bias:
@@ -109,7 +111,8 @@ class Calibration:
 
     def _round(self, name: str, hessian: Hessian, weight: Tensor, wanted: Tensor) -> Tensor:
         """Round a matrix so that it gives the `wanted` outputs, and return its rounded values."""
-        rounded = hessian.round(weight.lerp(hessian.fit(weight, wanted), _CORRECTION), self._bits)
+        bits = 8 if name in self._eight_bit else self._bits
+        rounded = hessian.round(weight.lerp(hessian.fit(weight, wanted), _CORRECTION), bits)
         if not rounded.scales.isfinite().all():
             raise _not_finite(name)
         self._keep(name, rounded)
@@ -121,10 +124,11 @@ def _hessian(name: str, inputs: Tensor, importance: Tensor) -> Hessian:
     norms = torch.linalg.vector_norm(inputs, dim=1)
     if not norms.isfinite().all():
         raise _not_finite(name)
-    return Hessian(inputs, _limited(importance, norms, _LARGEST_NORM))
+    return Hessian(inputs, _limited(importance, norms, _LONGEST_INPUT))
 
 
 def _limited(importance: Tensor, norms: Tensor, most: float) -> Tensor:
+    """Return `importance`, lowered for each token whose norm is more than `most` times the median."""
     limit = most * norms[importance > 0].median()
     return torch.where(norms > limit, importance * (limit / norms).square(), importance)
 

@@ -6,9 +6,10 @@ from handrail.checkpoint.merge import MergedWeights
 from handrail.checkpoint.merge_towers import merged_towers
 from handrail.core.errors import ExportError
 from handrail.models import ModelConfig, facts_of
-from handrail.models.config import ExpertLinear, Linear, Router
+from handrail.models.config import MLP, ExpertLinear, Linear, Router
 from handrail.repo.quantized import INTEGER_GROUP as GROUP
 
+_EIGHT_BIT_SHARE = 0.02  # with more of its weights in 8 bits, a 4-bit model would be noticeably slower
 _INSTEAD = "Leave out --quantize, and set quantize to round the weights as they load."
 
 
@@ -16,6 +17,18 @@ def is_rounded(config: ModelConfig, linear: Linear) -> bool:
     """Return whether a layer is stored as integers. The others keep the type that they were saved in."""
     is_gate = isinstance(linear, Router) or linear.out_features == 1
     return not (is_gate or linear.sensitive or linear.name == config.lm_head.name or linear.in_features % GROUP)
+
+
+def eight_bit_layers(config: ModelConfig) -> list[str]:
+    """Return the layers that keep 8 bits in a 4-bit model.
+
+    No later layer can correct the error of the last down projection, so it adds far more than any other.
+    """
+    last, rounded = config.layers[-1].mlp, [each for each in config.projections if is_rounded(config, each)]
+    if not isinstance(last, MLP) or last.down_proj not in rounded:
+        return []
+    total = sum(each.num_matrices * each.in_features * len(each.outputs) for each in rounded)
+    return [last.down_proj.name] if last.hidden_size * last.intermediate_size <= _EIGHT_BIT_SHARE * total else []
 
 
 def why_not_rounded(checkpoint: Checkpoint) -> str | None:

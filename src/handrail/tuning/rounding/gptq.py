@@ -19,7 +19,7 @@ _CHUNK = 2048  # the tokens in one product
 # The levels to which a group's largest weight is mapped by the scales that are tried.
 _REACHES = {4: torch.linspace(6.4, 9.2, 12), 8: torch.linspace(122.0, 128.0, 4)}
 # Damping is a share of each input's own variance, which grows as the sample gets thinner, and a share of the median's.
-_OWN_DAMPING, _COMMON_DAMPING = 0.5, 0.03
+_OWN_DAMPING, _COMMON_DAMPING = 2.0, 0.1
 _LEAST_SCALE = 2.0**-24  # float16's smallest
 
 

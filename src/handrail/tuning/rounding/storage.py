@@ -1,7 +1,7 @@
 """Stores rounded matrices as compressed-tensors' pack-quantized format does."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from handrail.repo.quantized import INTEGER_GROUP as GROUP
 from handrail.repo.stored import Stored, stamp_of
 from handrail.repo.torch_tensors import to_numpy
 from handrail.tuning.rounding.gptq import Rounded
+
+_FORMAT = "pack-quantized"
 
 
 class RoundedTensors:
@@ -43,21 +45,27 @@ def _packed(levels: NDArray[np.int8], bits: int) -> NDArray[np.int32]:
     return np.ascontiguousarray(codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32)
 
 
-def quantization_config(bits: int, unrounded: Iterable[str], towers: Iterable[str]) -> dict[str, Any]:
-    """Return config.json's quantization_config, given the linear layers and the towers that are not rounded.
-
-    They are named by patterns, as the prefixes of their names differ among libraries and versions.
-    """
-    layers = [rf"re:(.*\.)?{re.escape(_without_prefix(name))}$" for name in unrounded]
-    weights = {"num_bits": bits, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+def quantization_config(
+    bits: int, eight_bit: Sequence[str], unrounded: Sequence[str], towers: Sequence[str]
+) -> dict[str, Any]:
+    """Return config.json's quantization_config, given the layers that keep 8 bits and the modules left unrounded."""
+    groups = {"group_0": _group(bits, ["Linear"])}
+    if eight_bit and bits != 8:
+        groups["group_1"] = _group(8, [f"{_pattern(name)}$" for name in eight_bit])
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": _FORMAT,
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights | {"dynamic": False}}},
-        "ignore": [*layers, *(rf"re:(.*\.)?{re.escape(_without_prefix(name))}(\.|$)" for name in towers)],
+        "config_groups": groups,
+        "ignore": [*(f"{_pattern(name)}$" for name in unrounded), *(rf"{_pattern(name)}(\.|$)" for name in towers)],
     }
 
 
-def _without_prefix(name: str) -> str:
-    return re.sub(r"^((language_|text_)?model\.)+", "", name)
+def _group(bits: int, targets: list[str]) -> dict[str, Any]:
+    weights = {"num_bits": bits, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+    return {"targets": targets, "weights": weights | {"dynamic": False}, "format": _FORMAT}
+
+
+def _pattern(name: str) -> str:
+    """Return a pattern for a module under any wrapper's prefix, as those differ among libraries and versions."""
+    return r"re:(.*\.)?" + re.escape(re.sub(r"^((language_|text_)?model\.)+", "", name))

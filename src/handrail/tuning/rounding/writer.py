@@ -19,7 +19,7 @@ from handrail.repo.stored import Stored, from_float32
 from handrail.runners.fused.support import description_of
 from handrail.tuning.rounding.batch import calibration_batch, general_rows
 from handrail.tuning.rounding.calibration import Calibration
-from handrail.tuning.rounding.coverage import is_rounded
+from handrail.tuning.rounding.coverage import eight_bit_layers, is_rounded
 from handrail.tuning.rounding.device import choose_device, computing_on, working_bytes
 from handrail.tuning.rounding.gptq import Rounded
 from handrail.tuning.rounding.report import RoundingReport
@@ -35,7 +35,8 @@ def calibrate_and_write(
     device = choose_device(checkpoint.settings, working_bytes(config, batch.ids.size))
     model, saved_as = LayerwiseModel(weights, checkpoint.layout, device), _saved_names(config, weights)
     unrounded = [each.name for each in config.projections if not is_rounded(config, each)]
-    write_descriptions(out, checkpoint, weights.config, quantization_config(bits, unrounded, model.towers))
+    quantization = quantization_config(bits, eight_bit_layers(config), unrounded, model.towers)
+    write_descriptions(out, checkpoint, weights.config, quantization)
     done: list[str] = []
     with tempfile.TemporaryDirectory(prefix=".rounding", dir=out) as scratch:
         rounded = RoundedTensors(Path(scratch, "tensors"))
