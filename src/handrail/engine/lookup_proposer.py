@@ -70,7 +70,7 @@ class LookupProposer:
         if constraint := self._request.constraint:
             self._forced = as_text(constraint.forced())
         text, reply, (follower, matched), forced = self._text, self._reply, self._match, self._forced
-        chances, chance = [], 1.0
+        chances, chance = list[float](), 1.0
         while len(chances) < limit and (guesses := self._guesses(text, reply, (follower, matched), forced)):
             best, token = max((source.chance(claimed), token) for source, token, claimed in guesses)
             # A step samples one token after its draft, so an end token needs no row.

@@ -89,7 +89,7 @@ class VersionBuilder:
                 compiler.compile(grammar)
         except InputError as error:
             raise SettingsError(f"Setting {error}") from None
-        privacy, table = PromptPrivacy(prompter, settings), own.drafts and own.drafts.table
+        privacy, table = PromptPrivacy(prompter, settings), own.drafts.table if own.drafts else None
         return LoadedVersion(prompter, privacy, vocabulary, ends, compiler, grammar, vision, table)
 
     def _prompter(self, tokenizer: Any, settings: Settings, vision: ImageEncoder | None) -> Prompter:
