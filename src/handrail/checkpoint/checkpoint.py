@@ -101,6 +101,6 @@ class Checkpoint:
         self.files.base.fetch(*absent)
         notes = list(self.notes)
         tensors, config = tensor_check.settle_tie(self.weights.stored, self.layout, self.config, notes)
-        if self.drafts:
-            self.drafts.check_model(Weights(tensors), self.adapter)
+        if self.drafts and not self.files.adapter_config:  # an adapter's table was checked as it was opened
+            self.drafts.check_model(Weights(tensors), None)
         return replace(self, config=config, weights=Weights(tensors), notes=tuple(dict.fromkeys(notes)))
