@@ -11,7 +11,7 @@ from handrail.core.errors import ExportError
 from handrail.export.gguf.architecture import families
 from tests.support import templates, tokenizers
 from tests.support.export import SYSTEM, export, with_tokenizer
-from tests.support.gguf_families import MODELS, save_model
+from tests.support.gguf_families import MODELS, YARN, save_model
 from tests.support.quantized import save_quantized
 from tests.support.uploads import small, upload, upload_adapter
 
@@ -102,6 +102,11 @@ def test_sentencepiece_gets_its_space_as_in_training(tmp_path, kind, has_prefix)
 def test_a_rule_that_the_readers_lack_is_reported(tmp_path, kind, template, reader):
     with_tokenizer(tmp_path / "model", tokenizers.build(kind, template))
     assert re.search(rf"Mismatch .*{reader} gives \d of 6 chats another", exported(tmp_path / "model", status=1)[0])
+
+
+def test_an_option_that_older_ollamas_misread_is_named(tmp_path):
+    upload(small(rope_parameters=YARN | {"rope_theta": 1e4}), tmp_path / "model")
+    assert "Ollama before 0.30 may compute this model's RoPE differently" in exported(tmp_path / "model")[0]
 
 
 def test_a_window_that_llama_cpp_lacks_shortens_the_context(tmp_path):

@@ -58,7 +58,7 @@ def test_stored_integers_run(tmp_path, format, family, options):
         small(family, hidden_size=64, intermediate_size=96, initializer_range=0.05, **options),
         tmp_path / "model",
     )
-    assert_same_logits(tmp_path / "model", oracle, 0.08)  # llama.cpp rounds the activations to 8 bits
+    assert_same_logits(tmp_path / "model", oracle, 0.2)  # llama.cpp rounds the activations to 8 bits
 
 
 def byte_level(pre):

@@ -36,7 +36,7 @@ def write_folder(
     checkpoint = served.checkpoint
     dtype = checkpoint.settings.dtype
     towers = merged_towers(checkpoint, None if dtype == "auto" else dtype)
-    if is_copy := not checkpoint.adapter and (dtype == "auto" or bool(checkpoint.config.quantization)):
+    if is_copy := not checkpoint.files.adapter_config and (dtype == "auto" or bool(checkpoint.config.quantization)):
         write_descriptions(folder, checkpoint, checkpoint.config, checkpoint.config.quantization)
         write_weights(folder, with_progress([*checkpoint.weights.stored.items(), *towers.items()]))
         report.written.append("The weights are copied as they are stored.")
@@ -51,7 +51,7 @@ def write_folder(
         _set_dtype(folder, common)
         write_weights(folder, _merged(weights, towers, common))
         report.written.append(
-            f"The weights are in {common}{', with the adapter merged' if checkpoint.adapter else ''}."
+            f"The weights are in {common}{', with the adapter merged' if checkpoint.files.adapter_config else ''}."
         )
     (folder / ARGUMENTS).unlink(missing_ok=True)  # the template now holds the system prompt
     _write_templates(folder, served)

@@ -52,7 +52,16 @@ def describe_architecture(checkpoint: Checkpoint) -> Architecture:
     except _UnsupportedError as error:
         raise ExportError(f"llama.cpp cannot run this {family} model, as it has {error}. {INSTEAD}") from None
     result.keys["context_length"] = result.context_length
+    if _needs_newer_ollama(result):
+        result.warnings.append("Ollama before 0.30 may compute this model's RoPE differently. Use a later one.")
     return result
+
+
+def _needs_newer_ollama(result: Architecture) -> bool:
+    """Return whether RoPE has an option that Ollama's own engine, which llama.cpp replaced in 0.30, may misread."""
+    keys = result.keys
+    has_own_base = keys.get("rope.freq_base_swa", 10_000) not in (10_000, keys["rope.freq_base"])
+    return has_own_base or keys.get("rope.scaling.type") == "yarn"
 
 
 def _check_layers(model: ModelConfig, facts: GGUFFacts) -> None:
@@ -96,6 +105,7 @@ def _sizes(result: Architecture) -> None:
         keys |= {"expert_count": mlp.experts.num_experts, "expert_used_count": mlp.top_k}
         keys["expert_feed_forward_length"] = mlp.experts.intermediate_size
         if mlp.shared:
+            del keys["feed_forward_length"]  # Ollama would take the file for one in its own older layout
             keys["expert_shared_feed_forward_length"] = mlp.shared.intermediate_size
     if attention.query_scaling:
         keys["attention.temperature_scale"] = float(attention.query_scaling.beta)
