@@ -216,6 +216,8 @@ def test_rounded_weights_keep_the_settings_and_take_no_second_adapter(roundable,
     assert checkpoint.config.quantization["quant_method"] == "compressed-tensors" and checkpoint.drafts
     assert "rounded to int4" in shown
     assert "adapter merged into its weights" in refusal(out, adapters={"again": str(roundable)})
+    assert f"The draft table, {DRAFT_FILE}" in run("export", out, "--out", tmp_path / "exported").stdout
+    assert not (tmp_path / "exported" / DRAFT_FILE).exists()
 
 
 @pytest.mark.parametrize(

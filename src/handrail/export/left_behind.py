@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.draft_file import DRAFT_FILE
 from handrail.checkpoint.handler_code import HANDLER_FILE, has_own_code
 from handrail.checkpoint.places import own_places
 from handrail.core.sampling import SamplingParams
@@ -11,7 +12,6 @@ from handrail.export.served import ServedModel
 from handrail.export.template import takes_plain_text
 from handrail.repo.folder import some
 
-DRAFT_TABLE = "handrail_drafts.safetensors"
 _SHAPE_REPLIES = ("reply_format", "reply_keys", "return_full_text", "prompt_markers", "overflow", "fixed", "clamp")
 
 
@@ -43,7 +43,7 @@ def left_behind(
         yield f"Named adapters are not included ({some(others)}). Export each one with --adapter-id."
     if settings.quantize in ("int4", "int8") and not served.checkpoint.config.quantization:
         yield "The setting quantize rounds only as Handrail loads. `handrail tune --quantize` stores such weights."
-    if any(DRAFT_TABLE in place for place in places):
-        yield f"The draft table, {DRAFT_TABLE}, speeds up only Handrail. It changes no answer."
+    if served.checkpoint.drafts:
+        yield f"The draft table, {DRAFT_FILE}, speeds up only Handrail. It changes no answer."
     if settings.draft_model:
         yield "The draft_model speeds up only Handrail. It changes no answer."

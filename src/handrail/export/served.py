@@ -57,6 +57,7 @@ def _with_adapter(checkpoint: Checkpoint, name: str) -> Checkpoint:
         checkpoint,
         files=ModelFiles(named.folder, checkpoint.files.base, named.adapter.config),
         adapter=named.adapter,
+        drafts=named.drafts,
         adapters={},
         settings=named.settings,
         tokenizer=named.tokenizer,
