@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -181,7 +183,7 @@ def test_a_table_that_cannot_be_used_is_refused(tmp_path):
         (rows(), ("--out", "."), "exists already"),
         (rows(), ("--adapter-id", "a"), "adapters"),
         (rows(), ("--max-accuracy-loss", "2"), "percentage"),
-        (rows(), ("--max-accuracy-loss", "1%"), "too few to show a loss"),
+        (rows(), ("--max-accuracy-loss", "1%"), "takes 10 to show a loss"),
     ],
 )
 def test_a_refusal_leaves_nothing_behind(data, flags, cause, tmp_path, monkeypatch):
@@ -192,10 +194,13 @@ def test_a_refusal_leaves_nothing_behind(data, flags, cause, tmp_path, monkeypat
     assert {each.name for each in tmp_path.iterdir()} == {"model", "train.jsonl"}
 
 
-def test_an_interrupt_leaves_nothing_behind(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_dropped", [False, True])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing_behind(number, is_dropped, tmp_path, monkeypatch):
     def interrupt(*_):
         assert list(tmp_path.glob(".tuned*/config.json"))
-        raise KeyboardInterrupt
+        with suppress(*[KeyboardInterrupt] * is_dropped):  # as Python does in a finaliser
+            signal.raise_signal(number)
 
     monkeypatch.setattr("handrail.tuning.folder.write_tables", interrupt)
     data = write_rows(tmp_path / "train.jsonl", rows())
@@ -218,6 +223,8 @@ def test_rounded_weights_keep_the_settings_and_take_no_second_adapter(roundable,
     assert "adapter merged into its weights" in refusal(out, adapters={"again": str(roundable)})
     assert f"The draft table, {DRAFT_FILE}" in run("export", out, "--out", tmp_path / "exported").stdout
     assert not (tmp_path / "exported" / DRAFT_FILE).exists()
+    with pytest.raises(HandrailError, match="quantised already"):
+        tune(out, tmp_path, rows(), "--quantize", "int8")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from handrail.repo.folder import Folder
 DRAFT_FILE = "handrail_drafts.json"
 FORMAT_VERSION = 1
 _START_ID = -1  # in a context, the start of the reply
-_FIX = "Run `handrail tune` again, or delete the file."
+_FIX = "Delete the file. `handrail tune` can then make a new one."
 
 _Count = Annotated[int, Field(ge=1, le=2**31)]
 _Context = Annotated[list[Annotated[int, Field(ge=_START_ID, lt=ord(START))]], Field(max_length=MAX_CONTEXT)]

@@ -16,6 +16,7 @@ from handrail.cli.eval import Expected, Match, parse_fraction, parse_rule
 from handrail.cli.options import AdapterId, Model, with_settings
 from handrail.cli.progress import show_stages
 from handrail.core.settings import ServerSettings
+from handrail.core.settings_format import FILE_NAME
 
 if TYPE_CHECKING:
     from handrail.check.training.findings import DataReport
@@ -84,8 +85,8 @@ def tune(
     typer.echo("\n" + "".join(f"{title:<30}{before:>12}{after:>12}\n" for title, before, after in _table(result)))
     print_lines(_outcome(result, out))
     if has_mismatch:
-        mend = f"handrail bundle {out} --data {data}"
-        print_lines([("Warning", f"Callers still do not get the prompt of training. To mend that, run `{mend}`.")])
+        fix = f"Put any lines under Set into {out / FILE_NAME}."
+        print_lines([("Warning", f"Callers still do not get the prompt of training. {fix}")])
 
 
 def _table(result: "TuneResult") -> Iterator[tuple[str, str, str]]:

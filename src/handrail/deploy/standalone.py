@@ -24,6 +24,7 @@ from handrail.checkpoint.tokenizer_versions import SETTINGS
 from handrail.checkpoint.tower import processor_home
 from handrail.checkpoint.trainer import ARGUMENTS, read_trainer_record
 from handrail.core.errors import ExportError
+from handrail.core.interrupts import interruptible
 from handrail.repo.folder import Folder, LocalRepo, read_start
 from handrail.repo.stored import Stored
 
@@ -53,8 +54,10 @@ def new_folder(path: Path, checkpoint: Checkpoint | None = None) -> Iterator[Pat
     try:
         if exists and (not target.is_dir() or any(target.iterdir())):
             raise ExportError(f"{path} exists already, and is not an empty folder. Give a new one, or move it away.")
-        draft.mkdir(parents=True)
-        yield draft
+        with interruptible() as check_interrupted:
+            draft.mkdir(parents=True)
+            yield draft
+            check_interrupted()
         for source in list(draft.iterdir()) if exists else [draft]:
             source.rename(target / source.name if exists else target)
     except OSError as error:

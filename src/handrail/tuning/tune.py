@@ -118,6 +118,8 @@ def _check_model(checkpoint: Checkpoint, rounds: bool) -> None:
             "Rounding merges the model's own adapter into its base, on which the named adapters could then not run. "
             "Give the base as MODEL, with every adapter in --adapters, or tune each adapter by itself."
         )
+    if rounds and checkpoint.config.quantization and not checkpoint.adapter:
+        raise TuneError(f"{checkpoint.name} is quantised already, and would lose more. Give the unrounded model.")
     if rounds and (reason := why_not_rounded(checkpoint)):
         raise TuneError(reason)
 
@@ -135,8 +137,8 @@ def _check_can_tell(before: Measurement, rule: Rule) -> None:
     """Raise TuneError if so few answers are right that any format would pass the limit."""
     if (right := sum(before.right)) < LEAST_ROWS:
         raise TuneError(
-            f"Only {right} of the {len(before.right):,} held-out rows are right by --match {rule}, which is too few to "
-            "show a loss. Give more rows or another --match, or choose the format with --quantize alone."
+            f"{right} of the {len(before.right):,} held-out rows are right by --match {rule}, and it takes {LEAST_ROWS} "
+            "to show a loss. Give more rows or another --match, or choose the format with --quantize alone."
         )
 
 
