@@ -137,8 +137,8 @@ def _check_can_tell(before: Measurement, rule: Rule) -> None:
     """Raise TuneError if so few answers are right that any format would pass the limit."""
     if (right := sum(before.right)) < LEAST_ROWS:
         raise TuneError(
-            f"{right} of the {len(before.right):,} held-out rows are right by --match {rule}, and it takes {LEAST_ROWS} "
-            "to show a loss. Give more rows or another --match, or choose the format with --quantize alone."
+            f"{right} of the {len(before.right):,} held-out rows are right by --match {rule}, and it takes "
+            f"{LEAST_ROWS} to show a loss. Give more rows or another --match, or use --quantize alone."
         )
 
 
