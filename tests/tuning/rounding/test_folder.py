@@ -16,6 +16,8 @@ from safetensors.torch import load_file
 from handrail.checkpoint.merge import MergedWeights
 from handrail.checkpoint.versions import DTYPE_ARGUMENT, IS_5
 from handrail.core.errors import ExportError
+from handrail.runners.fused.formats import INT4, INT8
+from handrail.runners.fused.sources import Sources, format_of
 from handrail.service.assembly import plan_for
 from handrail.tuning.rounding import batch, write_rounded
 from handrail.tuning.rounding.calibration import Calibration
@@ -61,8 +63,8 @@ def dequantized(model, folder):
     return model
 
 
-def loaded(kind, folder):
-    options = {"output_loading_info": True, "attn_implementation": "eager", DTYPE_ARGUMENT: torch.float32}
+def loaded(kind, folder, **options):
+    options |= {"output_loading_info": True, "attn_implementation": "eager", DTYPE_ARGUMENT: torch.float32}
     model, faults = kind.from_pretrained(folder, **options)
     assert not any(faults.values())
     return model
@@ -126,17 +128,24 @@ def test_compressed_tensors_loads_the_same_model(tmp_path, family, quantize):
 
 
 @pytest.mark.once
-def test_a_deep_model_keeps_its_last_down_projection_in_8_bits(tmp_path, monkeypatch):
+def test_a_deep_model_runs_its_last_down_projection_in_8_bits(tmp_path, monkeypatch):
     monkeypatch.setattr(batch, "TOKENS", 1024)
     original = upload(small(hidden_size=32, intermediate_size=32, num_hidden_layers=9), tmp_path / "model")
     out = rounded(tmp_path / "model")
-    weights = MergedWeights(opened(out, quantize="int4"))
-    bits = {name: matrix.coding.bits for name in weights if (matrix := weights.quantized(name))}
-    assert bits.pop("model.layers.8.mlp.down_proj.weight") == 8 and set(bits.values()) == {4}
-    assert plan_for(opened(out, quantize="int4")).usable[0].quantize == "int4"
+    checkpoint = opened(out, quantize="int4")
+    config, quantize = checkpoint.model_config, plan_for(checkpoint).usable[0].quantize
+    formats = {
+        each.name: format_of(Sources(checkpoint, config).matrix(each), quantize, each) for each in config.projections
+    }
+    assert formats.pop("model.layers.8.mlp.down_proj") is formats.pop("lm_head") is INT8
+    assert set(formats.values()) == {INT4}
     if importlib.util.find_spec("compressed_tensors"):
-        found = logits_of(loaded(transformers.AutoModelForCausalLM, out), HELD_OUT)
-        np.testing.assert_array_equal(found, logits_of(dequantized(original, out), HELD_OUT))
+        expected = logits_of(dequantized(original, out), HELD_OUT)
+        np.testing.assert_array_equal(logits_of(loaded(transformers.AutoModelForCausalLM, out), HELD_OUT), expected)
+        unpacking = transformers.CompressedTensorsConfig(dequantize=True)
+        unpacked = loaded(transformers.AutoModelForCausalLM, out, quantization_config=unpacking)
+        for name, values in dequantized(original, out).named_parameters():  # this way unpacks in bfloat16
+            assert torch.equal(unpacked.get_parameter(name).bfloat16(), values.bfloat16()), name
 
 
 @pytest.mark.once

@@ -26,6 +26,7 @@ class UnreadRows:
     rows: range
     expert: int | None = None  # which matrix it is, if the tensor stacks several
     transposed: bool = False
+    is_spared: bool = False  # the checkpoint is stored quantised, and this layer was left out of that
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -114,7 +115,7 @@ class Sources:
             return UnreadCodes(matrix, range(first + rows.start, first + rows.stop, rows.step))
         if isinstance(linear, ExpertLinear):
             return UnreadRows(self._tensors[linear.weight_name], rows, expert, linear.transposed)
-        return UnreadRows(self._tensors[linear.weight_name], rows)
+        return UnreadRows(self._tensors[linear.weight_name], rows, is_spared=bool(self._quantization))
 
     def biases(self, linear: Linear) -> NDArray[np.float32]:
         """Return a projection's biases as [matrix, output]."""
@@ -167,4 +168,4 @@ def format_of(weight: Unread, quantize: Quantize, linear: Linear | None = None) 
         if quantize == "none" or not weight.matrix.suits_integer_kernels:
             return coded_format(weight.coding)
         return INT4 if weight.coding.bits == 4 else INT8
-    return format_for(weight.stored.dtype, quantize, sensitive=linear is None or linear.sensitive)
+    return format_for(weight.stored.dtype, quantize, sensitive=linear is None or linear.sensitive or weight.is_spared)

@@ -20,7 +20,7 @@ from handrail.hf.layerwise import LayerwiseModel
 from handrail.models import ModelConfig
 from handrail.models.config import MLP, ExpertLinear, Experts, Linear
 from handrail.tuning.rounding.batch import CalibrationBatch
-from handrail.tuning.rounding.coverage import eight_bit_layers, is_rounded
+from handrail.tuning.rounding.coverage import is_rounded, spared_layers
 from handrail.tuning.rounding.gptq import Hessian, Rounded
 
 # A token counts as if its inputs, and its residual stream, were at most this many times as long as the median token's.
@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Calibration:
-    """One pass over a batch. `keep` is given each rounded matrix, with the name of its layer."""
+    """One pass over a batch. `keep` is given each layer's name and its new matrix, rounded or in bfloat16."""
 
     def __init__(
         self,
@@ -41,10 +41,10 @@ class Calibration:
         config: ModelConfig,
         weights: MergedWeights,
         bits: int,
-        keep: Callable[[str, Rounded], None],
+        keep: Callable[[str, Rounded | Tensor], None],
     ) -> None:
         self._model, self._weights, self._bits, self._keep = model, weights, bits, keep
-        self._eight_bit = eight_bit_layers(config)
+        self._spared = spared_layers(config, bits)
         self._multipliers = _residual_multipliers(config)
         self._importance = self._residual = torch.empty(0)
         self._latest: tuple[weakref.ref[Tensor], Hessian] | None = None  # the last layer's inputs, and their Hessian
@@ -111,12 +111,13 @@ class Calibration:
 
     def _round(self, name: str, hessian: Hessian, weight: Tensor, wanted: Tensor) -> Tensor:
         """Round a matrix so that it gives the `wanted` outputs, and return its rounded values."""
-        bits = 8 if name in self._eight_bit else self._bits
-        rounded = hessian.round(weight.lerp(hessian.fit(weight, wanted), _CORRECTION), bits)
-        if not rounded.scales.isfinite().all():
+        fitted = weight.lerp(hessian.fit(weight, wanted), _CORRECTION)
+        kept = fitted.bfloat16() if name in self._spared else hessian.round(fitted, self._bits)
+        values = kept.dequantize() if isinstance(kept, Rounded) else kept.float()
+        if not values.sum().isfinite():
             raise _not_finite(name)
-        self._keep(name, rounded)
-        return rounded.dequantize()
+        self._keep(name, kept)
+        return values
 
 
 def _hessian(name: str, inputs: Tensor, importance: Tensor) -> Hessian:

@@ -19,13 +19,14 @@ def is_rounded(config: ModelConfig, linear: Linear) -> bool:
     return not (is_gate or linear.sensitive or linear.name == config.lm_head.name or linear.in_features % GROUP)
 
 
-def eight_bit_layers(config: ModelConfig) -> list[str]:
-    """Return the layers that keep 8 bits in a 4-bit model.
+def spared_layers(config: ModelConfig, bits: int) -> list[str]:
+    """Return the layers of a 4-bit model that are refitted and then stored in bfloat16. `fused` runs them in 8 bits.
 
-    No later layer can correct the error of the last down projection, so it adds far more than any other.
+    No later layer can correct the error of the last down projection, so it adds far more than any other. It is not
+    stored in 8 bits, because transformers' `dequantize=True` would silently unpack it as 4.
     """
     last, rounded = config.layers[-1].mlp, [each for each in config.projections if is_rounded(config, each)]
-    if not isinstance(last, MLP) or last.down_proj not in rounded:
+    if bits != 4 or not isinstance(last, MLP) or last.down_proj not in rounded:
         return []
     total = sum(each.num_matrices * each.in_features * len(each.outputs) for each in rounded)
     return [last.down_proj.name] if last.hidden_size * last.intermediate_size <= _EIGHT_BIT_SHARE * total else []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from handrail.repo.quantized import INTEGER_GROUP as GROUP
 from handrail.repo.stored import Stored, stamp_of
@@ -23,12 +24,16 @@ class RoundedTensors:
         self._file = file
         self._places: dict[str, tuple[tuple[int, ...], str, int]] = {}  # each tensor's shape, type and offset
 
-    def add(self, layer: str, rounded: Rounded) -> None:
-        parts = {
-            "weight_packed": (_packed(rounded.levels.cpu().numpy(), rounded.bits), "int32"),
-            "weight_scale": (to_numpy(rounded.scales.cpu()), "bfloat16"),
-            "weight_shape": (np.array(rounded.levels.shape, np.int64), "int64"),
-        }
+    def add(self, layer: str, matrix: Rounded | Tensor) -> None:
+        """Add a layer's matrix, which is rounded or in bfloat16."""
+        if isinstance(matrix, Rounded):
+            parts = {
+                "weight_packed": (_packed(matrix.levels.cpu().numpy(), matrix.bits), "int32"),
+                "weight_scale": (to_numpy(matrix.scales.cpu()), "bfloat16"),
+                "weight_shape": (np.array(matrix.levels.shape, np.int64), "int64"),
+            }
+        else:
+            parts = {"weight": (to_numpy(matrix.cpu()), "bfloat16")}
         with self._file.open("ab") as stream:
             for part, (values, dtype) in parts.items():
                 self._places[f"{layer}.{part}"] = values.shape, dtype, stream.tell()
@@ -45,25 +50,17 @@ def _packed(levels: NDArray[np.int8], bits: int) -> NDArray[np.int32]:
     return np.ascontiguousarray(codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32)
 
 
-def quantization_config(
-    bits: int, eight_bit: Sequence[str], unrounded: Sequence[str], towers: Sequence[str]
-) -> dict[str, Any]:
-    """Return config.json's quantization_config, given the layers that keep 8 bits and the modules left unrounded."""
-    groups = {"group_0": _group(bits, ["Linear"])}
-    if eight_bit and bits != 8:
-        groups["group_1"] = _group(8, [f"{_pattern(name)}$" for name in eight_bit])
+def quantization_config(bits: int, unrounded: Sequence[str], towers: Sequence[str]) -> dict[str, Any]:
+    """Return config.json's quantization_config, given the linear layers and the towers that are not rounded."""
+    weights = {"num_bits": bits, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+    group = {"targets": ["Linear"], "weights": weights | {"dynamic": False}, "format": _FORMAT}
     return {
         "quant_method": "compressed-tensors",
         "format": _FORMAT,
         "quantization_status": "compressed",
-        "config_groups": groups,
+        "config_groups": {"group_0": group},
         "ignore": [*(f"{_pattern(name)}$" for name in unrounded), *(rf"{_pattern(name)}(\.|$)" for name in towers)],
     }
-
-
-def _group(bits: int, targets: list[str]) -> dict[str, Any]:
-    weights = {"num_bits": bits, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
-    return {"targets": targets, "weights": weights | {"dynamic": False}, "format": _FORMAT}
 
 
 def _pattern(name: str) -> str:

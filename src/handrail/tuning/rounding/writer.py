@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+from torch import Tensor
 
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.expert_names import renamed
@@ -19,7 +20,7 @@ from handrail.repo.stored import Stored, from_float32
 from handrail.runners.fused.support import description_of
 from handrail.tuning.rounding.batch import calibration_batch, general_rows
 from handrail.tuning.rounding.calibration import Calibration
-from handrail.tuning.rounding.coverage import eight_bit_layers, is_rounded
+from handrail.tuning.rounding.coverage import is_rounded, spared_layers
 from handrail.tuning.rounding.device import choose_device, computing_on, working_bytes
 from handrail.tuning.rounding.gptq import Rounded
 from handrail.tuning.rounding.report import RoundingReport
@@ -35,13 +36,13 @@ def calibrate_and_write(
     device = choose_device(checkpoint.settings, working_bytes(config, batch.ids.size))
     model, saved_as = LayerwiseModel(weights, checkpoint.layout, device), _saved_names(config, weights)
     unrounded = [each.name for each in config.projections if not is_rounded(config, each)]
-    quantization = quantization_config(bits, eight_bit_layers(config), unrounded, model.towers)
+    quantization = quantization_config(bits, [*unrounded, *spared_layers(config, bits)], model.towers)
     write_descriptions(out, checkpoint, weights.config, quantization)
     done: list[str] = []
     with tempfile.TemporaryDirectory(prefix=".rounding", dir=out) as scratch:
         rounded = RoundedTensors(Path(scratch, "tensors"))
 
-        def keep(layer: str, matrix: Rounded) -> None:
+        def keep(layer: str, matrix: Rounded | Tensor) -> None:
             rounded.add(saved_as[layer], matrix)
             done.append(layer)
             on_progress(len(done), len(saved_as))
