@@ -12,6 +12,7 @@ from handrail.checkpoint.versions import BITSANDBYTES_ON_CPU, IS_5
 from handrail.hf.architecture import Absent
 from handrail.service.assembly import plan_for
 from handrail.service.torch_runners import load_transformers_model
+from handrail.hf.four_bit import avoid_unfit_cpu_kernel
 from tests.support.families import save_family, save_lora
 from tests.support.uploads import (
     assert_loads,
@@ -137,8 +138,7 @@ def test_layers_that_a_stored_format_skipped(tmp_path, spelling):
     saved = json.loads((stored / "config.json").read_text())["quantization_config"]
     listed = {"llm_int8_skip_modules": ["lm_head", f"{SPELLINGS[spelling]}layers.1.mlp"]}
     edit_json(stored / "config.json", quantization_config=saved | listed)
-    for layer in model.modules():  # bitsandbytes' own AVX-512 kernel fails on layers as narrow as these
-        layer.support_avx512bf16_for_cpu = False
+    avoid_unfit_cpu_kernel(model)  # bitsandbytes' own AVX-512 kernels misread layers as narrow as these
     assert_loads(stored, model)
 
 

@@ -182,8 +182,9 @@ def test_a_named_adapter_on_cross_attention(oracles, tmp_path):
 @pytest.mark.once
 def test_no_draft_is_made_for_an_image(oracle):
     with serving(oracle.folder, runner="packed", draft_model=str(oracle.folder)) as service:
+        in_warm_up = service.engine.stats.drafted_tokens
         oracle.assert_matches(service, [[A, "ab" * 20]], params={"max_new_tokens": 24})
-        assert not service.engine.stats.drafted_tokens
+        assert service.engine.stats.drafted_tokens == in_warm_up
 
 
 @pytest.mark.once

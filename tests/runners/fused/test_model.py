@@ -251,6 +251,7 @@ def test_a_request_gets_the_same_bits_alone_or_in_a_crowd_cached_or_cold_specula
         return Draft(draft, (1.0,) * len(draft))
 
     monkeypatch.setattr(LookupProposer, "propose", propose)
+    monkeypatch.setattr("handrail.engine.step_times.StepTimes.record", lambda *_: None)
     replies, stats, tokens = run([requests, *([request] for request in requests)], cache_tokens=256)
     assert tokens == expected[:-1] * 2
     assert any(reply.ending.num_cached_tokens for reply in replies)

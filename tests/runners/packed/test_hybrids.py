@@ -15,6 +15,7 @@ from handrail.planning.memory import estimate_memory
 from handrail.runners import SelfCheckError
 from handrail.runners.packed.recurrent.layers import DeltaInputs
 from handrail.runners.packed.self_check import check_step_kernel
+from handrail.engine.lookup_proposer import Draft, LookupProposer
 from tests.support.models import greedy_of, logits_of
 from tests.support.runners import (
     WINDOW,
@@ -84,12 +85,13 @@ def drafting(monkeypatch, model, prompt, count):
     """Every draft is the true next token and then a wrong one."""
     truth = [*prompt, *greedy_of(model, list(prompt), count + 2)]
 
-    def draft(_, sequence, budget):
-        at = len(sequence.token_ids)
-        room = sequence.request.params.max_new_tokens - sequence.num_output_tokens > 3
-        return (truth[at], (truth[at + 1] + 1) % 96) if room and sequence.token_ids == truth[:at] else ()
+    def propose(proposer, limit, _):
+        ids = list(map(ord, proposer._text))
+        is_known = limit > 2 and ids == truth[: len(ids)]
+        return Draft((truth[len(ids)], (truth[len(ids) + 1] + 1) % 96), (1.0, 1.0)) if is_known else Draft()
 
-    monkeypatch.setattr("handrail.engine.scheduler.Scheduler._draft", draft)
+    monkeypatch.setattr(LookupProposer, "propose", propose)
+    monkeypatch.setattr("handrail.engine.scheduler.draft_lengths", lambda _, __, chances: list(map(len, chances)))
 
 
 @pytest.mark.parametrize("name", OPTIONS)
