@@ -88,7 +88,7 @@ def cell(by_system, name):
 
 def compare(model, args, scratch):
     """Print a model's table, and return the speeds. One precision is loaded at a time, to spare memory."""
-    checkpoint = open_checkpoint(model, {})
+    checkpoint = open_checkpoint(model, {}).download()
     scratch = scratch / checkpoint.name.replace("/", "--")
     scratch.mkdir(parents=True, exist_ok=True)
     ids = checkpoint.tokenizer.encode(Path(__file__).with_name("prose.txt").read_text())[:512]

@@ -10,9 +10,9 @@ import transformers
 
 from handrail.checkpoint.versions import BITSANDBYTES_ON_CPU, IS_5
 from handrail.hf.architecture import Absent
+from handrail.hf.four_bit import avoid_unfit_cpu_kernel
 from handrail.service.assembly import plan_for
 from handrail.service.torch_runners import load_transformers_model
-from handrail.hf.four_bit import avoid_unfit_cpu_kernel
 from tests.support.families import save_family, save_lora
 from tests.support.uploads import (
     assert_loads,

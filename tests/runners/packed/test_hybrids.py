@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.engine.lookup_proposer import Draft, LookupProposer
 from handrail.hf.delta_rule import check_delta_rules
 from handrail.hf.peft_model import replace_lora_layers
 from handrail.planning.memory import estimate_memory
 from handrail.runners import SelfCheckError
 from handrail.runners.packed.recurrent.layers import DeltaInputs
 from handrail.runners.packed.self_check import check_step_kernel
-from handrail.engine.lookup_proposer import Draft, LookupProposer
 from tests.support.models import greedy_of, logits_of
 from tests.support.runners import (
     WINDOW,
