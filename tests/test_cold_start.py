@@ -10,9 +10,10 @@ from contextlib import suppress
 import httpx
 import pytest
 
+from handrail.checkpoint.versions import IS_5
 from handrail.planning import hardware
 from tests.support.server import wait_until
-from tests.support.uploads import small, upload_adapter
+from tests.support.uploads import opened, small, upload_adapter
 
 HEAVY = {"torch", "transformers", "peft", "huggingface_hub"}
 PYTHON = [sys.executable, "-X", "importtime"]
@@ -62,7 +63,9 @@ def test_the_handler_with_a_grammar(adapter):
 
 
 def test_every_family_alone_and_with_a_lora(family_repos):
-    folders = [f"{folder}{ending}" for folder in family_repos.values() for ending in ("", "-lora")]
+    """Under transformers 4, a mixture's tensors are checked against that library's own model."""
+    repos = [each for each in family_repos.values() if IS_5 or not opened(each).model_config.mixtures]
+    folders = [f"{folder}{ending}" for folder in repos for ending in ("", "-lora")]
     assert run("-c", CHECK, *folders).split() == ["True"] * len(folders)
 
 

@@ -93,7 +93,7 @@ def test_an_adapter_on_a_4_bit_base(tmp_path):
 def test_a_stored_format_without_its_package(repo):
     mark_as_8_bit(repo)
     with pytest.raises(LoadError, match="line `bitsandbytes` to requirements.txt"):
-        load_service(str(repo), {})
+        load_service(str(repo), {"runner": "packed"})
 
 
 @runs_bitsandbytes

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from handrail.checkpoint import versions
 from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import describe_model
 from handrail.hf.architecture import empty_model
@@ -56,6 +57,8 @@ def saved_values(model_type, options):
 def test_the_description_is_of_the_model_that_transformers_builds(model_type, options):
     config = config_of(model_type, options)
     described, model = model_config(config.to_dict()), empty_model(CheckpointConfig(config), trusted=False)
+    if described.mixtures and not versions.IS_5:
+        pytest.skip("transformers 4 builds experts otherwise, so a mixture's layout is taken from it")
     assert_describes(described, model)
     norm = model.get_submodule(described.norm.name)
     assert described.norm.eps == getattr(norm, "variance_epsilon", getattr(norm, "eps", None))

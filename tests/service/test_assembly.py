@@ -84,7 +84,7 @@ def test_a_mixture_is_rounded_with_its_experts_or_not_at_all(family, tmp_path):
         option = assembly.plan_for(checkpoint, named_hardware("t4")).usable[0]
         assert option.weight_bytes < 0.65 * ladder[0].weight_bytes
         return
-    assert {option.quantize for option in ladder} == {"none"}
+    assert {option.quantize for option in ladder if not option.fused} == {"none"}
     for name, value in (("quantize", "int4"), ("quantize", "int8"), ("draft_model", "self")):
         with pytest.raises(LoadError, match=f"{name} is .*its experts, which hold most of its weights, cannot be"):
             assembly.load_service(str(tmp_path), {name: value, "runner": "packed"})
