@@ -45,8 +45,8 @@ def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> 
     """
     if source.mapping.is_openai_batch:
         raise BatchError(f"{source.data} is an OpenAI Batch file, which has no expected replies. Use `handrail batch`.")
-    example_of, columns = example_reader(source, columns), _expected_columns(source, columns)
-    examples = list(map(example_of, islice(_without_answers(source).rows_as_written(), limit)))
+    examples = list(map(example_reader(source, columns), islice(_without_answers(source).rows_as_written(), limit)))
+    columns = examples[0].answer_columns
     found = [find_key(dict.fromkeys(source.names), name) for name in columns] or [each.column for each in examples]
     logger.info("%s", source.describe(list(dict.fromkeys(filter(None, found)))))
     faulty = [example for example in examples if example.fault]

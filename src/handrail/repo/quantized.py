@@ -33,6 +33,11 @@ class Coding:
     def bits(self) -> int:
         return 8 if isinstance(self.levels, str) else 4
 
+    @property
+    def is_symmetric_integer(self) -> bool:
+        """Return whether the codes are signed integers of 4 or 8 bits, without zero points."""
+        return self.levels in (_INT4, "int8") and not self.has_zero_points
+
     def table(self) -> NDArray[np.float32]:
         """Return the level of each code."""
         if not isinstance(self.levels, str):
@@ -69,9 +74,8 @@ class QuantizedMatrix:
     def suits_integer_kernels(self) -> bool:
         """Return whether it is symmetric integers, with a bfloat16 scale for each `INTEGER_GROUP` adjacent inputs."""
         coding = self.coding
-        is_symmetric = coding.levels in (_INT4, "int8") and not coding.has_zero_points
         is_grouped = not (coding.group % INTEGER_GROUP or self.shape[1] % INTEGER_GROUP or self.input_order)
-        return is_symmetric and is_grouped and coding.scale_dtype == "bfloat16"
+        return coding.is_symmetric_integer and is_grouped and coding.scale_dtype == "bfloat16"
 
     def dequantize(self, rows: range) -> NDArray[np.float32]:
         """Return the weights of consecutive rows, with the inputs in the layer's own order."""

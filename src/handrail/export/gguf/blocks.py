@@ -7,14 +7,13 @@ from handrail.repo.quantized import QuantizedMatrix
 from handrail.repo.stored import as_float32
 
 BLOCK = 32
-_INT4 = tuple(range(-8, 8))
 
 
 def fits_blocks(matrix: QuantizedMatrix) -> bool:
     """Return whether Q4_0 or Q8_0 can hold the matrix's own integers."""
     coding = matrix.coding
-    is_symmetric = coding.levels in (_INT4, "int8") and not coding.has_zero_points
-    return is_symmetric and matrix.input_order is None and coding.group % BLOCK == matrix.shape[1] % BLOCK == 0
+    is_grouped = matrix.input_order is None and coding.group % BLOCK == matrix.shape[1] % BLOCK == 0
+    return coding.is_symmetric_integer and is_grouped
 
 
 def keeps_blocks(order: NDArray[np.int64]) -> bool:
