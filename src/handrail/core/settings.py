@@ -210,6 +210,10 @@ class EngineSettings(Group):
     cache_tokens: Positive | None = Field(
         None, description="The number of tokens that the KV cache holds. The default follows from the free memory."
     )
+    kv_cache_dtype: Literal["auto", "float32", "float16", "int8"] = Field(
+        "auto",
+        description="The number type of the KV cache on `fused`. By default it is exact, unless the weights are rounded.",
+    )
     prefix_cache: bool = Field(True, description="Compute a shared start of prompts once.")
     prefix_cache_tokens: Positive | None = Field(
         None,

@@ -2,12 +2,17 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from handrail.core.errors import LoadError
 from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
+from handrail.models.config import Attention, ModelConfig
 
+KvDtype = Literal["float32", "float16", "int8"]  # the types in which `fused` can hold keys and values
+
+_KV_BYTES = {"float32": 4, "float16": 2, "int8": 1}
+_INT8_DIMS = 32  # an 8-bit head is padded to a multiple of this
 _MIN_TOKENS = 256
 _CHUNK_TOKENS = 512  # room in the window blocks for a prefill chunk, beyond the window itself
 _MIN_STATES = 4
@@ -78,3 +83,35 @@ class CacheLayout:
 
 def _blocks(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
+
+
+def padded_head_dim(dtype: KvDtype, head_dim: int) -> int:
+    return head_dim + (-head_dim % _INT8_DIMS if dtype == "int8" else 0)
+
+
+def page_bytes(dtype: KvDtype, head_dim: int) -> int:
+    """Return the bytes that `fused` takes for a page: one head's keys and values in one block, with any scales."""
+    return 2 * BLOCK_SIZE * (padded_head_dim(dtype, head_dim) * _KV_BYTES[dtype] + (4 if dtype == "int8" else 0))
+
+
+def fused_layout(config: ModelConfig, dtype: KvDtype) -> CacheLayout:
+    """Return the layout of `fused`'s cache, with keys and values of this type. Recurrent states are float32."""
+    return CacheLayout(
+        token_bytes=_token_bytes([each for each in config.attentions if not each.sliding_window], dtype),
+        window_token_bytes=_token_bytes([each for each in config.attentions if each.sliding_window], dtype),
+        sliding_window=config.sliding_window,
+        state_bytes=4 * config.state_values,
+    )
+
+
+def _token_bytes(attentions: list[Attention], dtype: KvDtype) -> int:
+    """Return the bytes that one token's keys and values take in these layers, with padding.
+
+    A block is padded to an odd number of pages, so that one head's pages in successive blocks fall into different sets
+    of the processor's cache.
+    """
+    if not attentions:
+        return 0
+    page = max(page_bytes(dtype, each.head_dim) for each in attentions)
+    block = sum(each.num_kv_heads * page_bytes(dtype, each.head_dim) for each in attentions if each.kv_layer is None)
+    return page * (-(-block // page) | 1) // BLOCK_SIZE

@@ -1,19 +1,19 @@
-"""The memory of the engine's KV blocks, window blocks and recurrent states. It is float32, and resident once used."""
+"""The memory of the engine's KV blocks, window blocks and recurrent states. It is resident once used."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.models.config import Attention, ModelConfig
-from handrail.planning.cache_layout import CacheLayout, CacheSize
+from handrail.planning.cache_layout import CacheSize, KvDtype, fused_layout, page_bytes
 from handrail.runners.fused.memory import reserve
 
-Slots = NDArray[np.float32]  # [block or state slot, value]
+Slots = NDArray[np.float32]  # [block or state slot, word]; `kernels.pages` says what the words of a block mean
 
 
 class FusedCache:
-    def __init__(self, config: ModelConfig, size: CacheSize) -> None:
-        layout = cache_layout(config)
+    def __init__(self, config: ModelConfig, size: CacheSize, dtype: KvDtype) -> None:
+        self.dtype, layout = dtype, fused_layout(config, dtype)
         self.blocks = _slots(size.num_blocks, BLOCK_SIZE * layout.token_bytes)
         self.window_blocks = _slots(size.num_window_blocks, BLOCK_SIZE * layout.window_token_bytes)
         self.states = _slots(size.num_states + 1, layout.state_bytes)
@@ -26,7 +26,7 @@ class FusedCache:
                 slots, width = self.states, attention.state_values
             elif attention.kv_layer is None:
                 slots = self.window_blocks if attention.sliding_window else self.blocks
-                width = BLOCK_SIZE * attention.kv_values_per_token
+                width = attention.num_kv_heads * page_bytes(dtype, attention.head_dim) // 4
             else:
                 self.layers.append(self.layers[attention.kv_layer])
                 continue
@@ -48,27 +48,6 @@ class FusedCache:
         states = (work.state_source or 0, *(slot for _, slot in work.state_targets))
         if self.states.size and not 0 <= min(states) <= max(states) < self.empty_state:
             raise IndexError("a state lies outside the cache")
-
-
-def cache_layout(config: ModelConfig) -> CacheLayout:
-    return CacheLayout(
-        token_bytes=_token_bytes([each for each in config.attentions if not each.sliding_window]),
-        window_token_bytes=_token_bytes([each for each in config.attentions if each.sliding_window]),
-        sliding_window=config.sliding_window,
-        state_bytes=4 * config.state_values,
-    )
-
-
-def _token_bytes(attentions: list[Attention]) -> int:
-    """Return the bytes that one token's keys and values take in these layers, with padding.
-
-    A page is one head's keys and values in one block. A block is padded to an odd number of pages, so that one head's
-    pages in successive blocks fall into different sets of the processor's cache.
-    """
-    if not attentions:
-        return 0
-    page = 2 * max(attention.head_dim for attention in attentions)
-    return 4 * page * (-(-sum(attention.kv_values_per_token for attention in attentions) // page) | 1)
 
 
 def _slots(count: int, size: int) -> Slots:

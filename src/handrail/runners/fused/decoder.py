@@ -71,6 +71,7 @@ class Decoder:
 
     def __init__(self, config: ModelConfig, program: Program, cache: FusedCache) -> None:
         self._config, self._program, self._stride = config, program, program.stride
+        self._kv_dtype = cache.dtype
         self._hidden, self._normed, self._queries, self._keys, self._values, self._mixed, self._gated, self._result = (
             program.buffer() for _ in range(8)
         )
@@ -217,8 +218,8 @@ class Decoder:
         q_norm = self._head_norm(attention.q_norm, self._queries, attention.head_dim)
         k_norm = self._head_norm(attention.k_norm, self._keys, attention.head_dim)
         pages = Pages.record(
-            first=slots,
-            block_stride=slots.strides[0] // 4,
+            first=slots.view(np.uint8),
+            block_bytes=slots.strides[0],
             sliding_window=attention.sliding_window or 0,
             bidirectional=attention.bidirectional,
             window_spares_spans=attention.window_spares_spans,
@@ -348,7 +349,7 @@ class Decoder:
 
     def _layout(self, attention: Attention) -> HeadLayout:
         return HeadLayout(
-            attention.num_heads, attention.num_kv_heads, attention.head_dim, self._stride, attention.gated
+            attention.num_heads, attention.num_kv_heads, attention.head_dim, self._stride, attention.gated, self._kv_dtype
         )
 
     def _table(self, key: RoPE | QueryScaling) -> Rows:

@@ -180,7 +180,7 @@ class Value:
             resize = "zext" if _BYTES[element] > _BYTES[self.element] else "trunc"
             name = "sitofp" if element == F32 else resize
         else:
-            name = "fpext" if element == F32 else "fptosi"
+            name = "fpext" if element == F32 else "fptrunc" if element == F16 else "fptosi"
         return self._new(getattr(self.builder, name)(self.raw, _of_width(element, self.width)))
 
     def sign_extend(self, element: Any) -> "Value":

@@ -16,11 +16,11 @@ from handrail.core.engine_request import EngineRequest, ImageSpan
 from handrail.core.errors import LoadError
 from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
-from handrail.planning.cache_layout import CacheSize
+from handrail.planning.cache_layout import CacheSize, fused_layout
 from handrail.planning.memory import kv_cache_room
 from handrail.planning.plan import Quantize
 from handrail.runners.fused.adapter import FusedAdapter, lora_batches
-from handrail.runners.fused.cache import FusedCache, cache_layout
+from handrail.runners.fused.cache import FusedCache
 from handrail.runners.fused.calibration import CALIBRATION_TOKENS, calibration_sample
 from handrail.runners.fused.decoder import Decoder, ImageRows, StepTokens
 from handrail.runners.fused.jit import Record, compile_kernel
@@ -29,7 +29,7 @@ from handrail.runners.fused.kernels.forward import ThreadPool, default_threads, 
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.program import Program
 from handrail.runners.fused.sources import Sources
-from handrail.runners.fused.support import description_of, max_batched_tokens, weight_bytes
+from handrail.runners.fused.support import description_of, kv_dtype, max_batched_tokens, weight_bytes
 from handrail.runners.sampling.host import sample
 
 _CALIBRATION_BLOCKS = range(CALIBRATION_TOKENS // BLOCK_SIZE)
@@ -48,7 +48,8 @@ class FusedRunner:
             size, cache = cache_of.cache_size, cache_of.model.cache
         else:
             room = kv_cache_room("cpu", settings, unloaded=unloaded)
-            size, cache = cache_layout(config).size_for(room, settings, checkpoint.context_length), None
+            layout = fused_layout(config, kv_dtype(checkpoint, quantize))
+            size, cache = layout.size_for(room, settings, checkpoint.context_length), None
         self.cache_size = size
         threads = settings.threads or default_threads(available_cores(), unloaded)
         self.model = FusedModel(checkpoint, quantize, size, threads, Target.host(), cache)
@@ -100,7 +101,8 @@ class FusedModel:
         except UnknownFormatError as error:
             raise LoadError(f"The runner fused does not implement {error}. Set runner to packed.") from None
         self.own_adapter = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
-        self.cache = cache or FusedCache(config, CacheSize(*map(max, size, _CALIBRATION_CACHE)))
+        size = CacheSize(*map(max, size, _CALIBRATION_CACHE))
+        self.cache = cache or FusedCache(config, size, kv_dtype(checkpoint, quantize, target))
         self.max_batched_tokens = max_batched_tokens(checkpoint)
         with ThreadPoolExecutor(threads) as executor:
             self.program = Program(config, self._sources, quantize, target, self.max_batched_tokens, executor)

@@ -9,6 +9,7 @@ from handrail.checkpoint.expert_lora import as_plain_lora
 from handrail.checkpoint.quantized import UnknownFormatError
 from handrail.models import ModelConfig, is_described
 from handrail.models.config import Linear
+from handrail.planning.cache_layout import KvDtype
 from handrail.planning.plan import Quantize
 from handrail.runners.fused.formats import HALVES
 from handrail.runners.fused.machine import Target
@@ -65,6 +66,19 @@ def weight_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
     if config.mixtures:
         total += _ROUTED_BUFFERS * max_batched_tokens(checkpoint) * config.top_k * activation_stride(config) * 4
     return total + (checkpoint.adapter.weights.nbytes if checkpoint.adapter else 0)
+
+
+def kv_dtype(checkpoint: Checkpoint, quantize: Quantize, target: Target | None = None) -> KvDtype:
+    """Return the type of the KV cache: the one that is set, or else the one that suits weights of this precision.
+
+    Keys with a bias, as in Qwen2, get no 8 bits unasked. A trained bias can be hundreds of times the rest of the key,
+    which would then be lost in rounding.
+    """
+    dtype = checkpoint.settings.kv_cache_dtype
+    if dtype == "auto":
+        has_bias = any(each.qkv_bias for each in description_of(checkpoint).attentions)
+        dtype = "float32" if quantize == "none" else "int8" if quantize == "int4" and not has_bias else "float16"
+    return "float32" if dtype == "float16" and not (target or Target.host()).reads_float16 else dtype
 
 
 def max_batched_tokens(checkpoint: Checkpoint) -> int:

@@ -1,6 +1,6 @@
 """Attention over the paged KV cache, with an online softmax.
 
-A history is cut into spans that start at multiples of SPAN, and a span into chunks that start at multiples of _CHUNK.
+A history is cut into spans that start at multiples of SPAN, and a span into chunks that start at multiples of CHUNK.
 Each span is summed by itself, and the spans are then merged in order: by the task that summed them all, or by
 `MergeAttention` if each had a task of its own. A position that a query may not see adds exactly nothing. So a query's
 result depends neither on the other queries of its segment nor on how many threads share the work.
@@ -10,15 +10,13 @@ import math
 from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
-from handrail.runners.fused.jit import F32, I64, Code, F32Ptr, I64Ptr, Int, Pointer, Struct, Value, Variable
+from handrail.planning.cache_layout import KvDtype
+from handrail.runners.fused.jit import I64, BytePtr, Code, F32Ptr, Int, Pointer, Struct, Value, Variable
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Segment
 from handrail.runners.fused.kernels.activations import sigmoid, soft_cap
-from handrail.runners.fused.machine import Target
+from handrail.runners.fused.kernels.pages import CHUNK, CHUNK_BLOCKS, TILE, PageFormat, page_format
 
 SPAN = 256
-_CHUNK = 128
-_CHUNK_BLOCKS = _CHUNK // BLOCK_SIZE
-_TILE = 6  # queries whose sums are in registers together
 _SEGMENT_QUERIES = 48
 _UNSEEN = -1e30
 _NEGLIGIBLE = -60.0  # a score this far below the best has weight 0, which keeps slow subnormal numbers out
@@ -33,6 +31,11 @@ class HeadLayout:
     head_dim: int
     row_stride: int
     gated: bool = False  # a gate follows each head's query
+    kv_dtype: KvDtype = "float32"
+
+    @property
+    def format(self) -> PageFormat:
+        return page_format(self.kv_dtype, self.head_dim)
 
     @property
     def group(self) -> int:
@@ -57,19 +60,16 @@ class HeadLayout:
 
 
 class Pages(Struct):
-    """The location of one layer's keys and values in the cache.
+    """The location of one layer's keys and values in the cache. A block has a page for each KV head."""
 
-    A block has a page for each KV head, which holds keys[dimension, slot] and then values[slot, dimension].
-    """
-
-    first: F32Ptr  # the layer's first page in block 0
-    block_stride: Int
+    first: BytePtr  # the layer's first page in block 0
+    block_bytes: Int
     sliding_window: Int  # 0 for none
     bidirectional: Int  # this field and the next are explained in `models.config.Attention`
     window_spares_spans: Int
 
-    def page(self, block: Value, head: Value, head_dim: int) -> Pointer:
-        return self.first + (block * self.block_stride + head * (2 * BLOCK_SIZE * head_dim))
+    def page(self, block: Value, head: Value, format: PageFormat) -> Pointer:
+        return self.first + (block * self.block_bytes + head * format.nbytes)
 
     def choose(self, full: Pointer, sliding: Pointer) -> Pointer:
         """Return the block table `sliding` if this layer has a sliding window, and otherwise `full`."""
@@ -153,7 +153,7 @@ class PagedAttention(Kernel):
         layout, size, lanes = self.layout, self.layout.head_dim, code.target.lanes
         queries, split = _Queries(layout, args, batch, task // batch.num_splits), task % batch.num_splits
         whole, most = batch.num_splits.equals(1), layout.segment_rows * layout.group
-        scaled, totals = code.stack(most * size), code.stack(most * layout.partial_size)
+        scaled, totals = code.stack(most * layout.format.query_words), code.stack(most * layout.partial_size)
         sums = _SoftmaxState(code, size, most)
 
         def total(query: Value) -> Pointer:
@@ -163,14 +163,13 @@ class PagedAttention(Kernel):
         with code.when(split < queries.spans):
             for query in code.range(0, queries.count):
                 _clear(code, size, total(query))
-                source = queries.source(query)
-                for offset, width in code.vectors(size, lanes):
-                    scaled[query * size + offset] = (source + offset).load(width) * self.scale
+                own = scaled + query * layout.format.query_words
+                layout.format.prepare_query(code, queries.source(query), self.scale, own)
             for span in code.range(split, whole.select(queries.spans, split + 1)):
                 for query in code.range(0, queries.count):
                     sums.clear(query)
                 start = (queries.first_span + span) * SPAN
-                for chunk in code.range(start, queries.end.at_most(start + SPAN), _CHUNK):
+                for chunk in code.range(start, queries.end.at_most(start + SPAN), CHUNK):
                     self._chunk(code, args.pages, queries, scaled, chunk, sums)
                 for query in code.range(0, queries.count):
                     mass = (sums.masses + query * lanes).load(lanes).sum()
@@ -182,30 +181,30 @@ class PagedAttention(Kernel):
     def _chunk(
         self, code: Code, cache: Pages, queries: _Queries, scaled: Pointer, start: Value, sums: "_SoftmaxState"
     ) -> None:
-        size, count = self.layout.head_dim, queries.count
-        scores = code.stack(_TILE * _CHUNK)
+        size, format, count = self.layout.head_dim, self.layout.format, queries.count
+        scores = code.stack(TILE * CHUNK)
         # The addresses of this chunk's pages, then of the next chunk's to prefetch.
-        pages = code.stack(2 * _CHUNK_BLOCKS, I64)
+        pages = code.stack(2 * CHUNK_BLOCKS, I64)
         table = cache.choose(queries.segment.block_table, queries.segment.window_table)
-        for index in code.range(0, 2 * _CHUNK_BLOCKS):
+        for index in code.range(0, 2 * CHUNK_BLOCKS):
             block = table[(start // BLOCK_SIZE + index).at_most((queries.end - 1) // BLOCK_SIZE)]
-            pages[index] = cache.page(block, queries.kv_head, size).address
-        tiles = count.ceil_div(_TILE)
+            pages[index] = cache.page(block, queries.kv_head, format).address
+        tiles = count.ceil_div(TILE)
         for tile in code.range(0, tiles):
             first, stop = count * tile // tiles, count * (tile + 1) // tiles
             # Blocks behind the tile's window and slots past its last position may hold another request's values, even
             # NaN: they are left out.
             begin = (queries.seen_from(first) - start).at_least(0) // BLOCK_SIZE * BLOCK_SIZE
-            end = (queries.seen_to(stop - 1) - start).at_least(0).at_most(_CHUNK)
-            own, mixed = scaled + first * size, sums.mixed + first * size
-            for height in code.switch(stop - first, range(1, _TILE + 1)):
-                code.call(_score, size, height, pages=pages, begin=begin, end=end, queries=own, scores=scores)
+            end = (queries.seen_to(stop - 1) - start).at_least(0).at_most(CHUNK)
+            own, mixed = scaled + first * format.query_words, sums.mixed + first * size
+            for height in code.switch(stop - first, range(1, TILE + 1)):
+                code.call(format.score, height, pages=pages, begin=begin, end=end, queries=own, scores=scores)
             for query in code.range(first, stop):
                 code.call(
                     _softmax,
                     size,
                     self.soft_cap,
-                    scores=scores + (query - first) * _CHUNK,
+                    scores=scores + (query - first) * CHUNK,
                     begin=begin,
                     end=end,
                     seen_from=queries.seen_from(query) - start,
@@ -214,8 +213,8 @@ class PagedAttention(Kernel):
                     mass=sums.masses + query * code.target.lanes,
                     mixed=sums.mixed + query * size,
                 )
-            for height in code.switch(stop - first, range(1, _TILE + 1)):
-                code.call(_mix, size, height, pages=pages, begin=begin, end=end, weights=scores, mixed=mixed)
+            for height in code.switch(stop - first, range(1, TILE + 1)):
+                code.call(format.mix, height, pages=pages, begin=begin, end=end, weights=scores, mixed=mixed)
 
 
 @dataclass(frozen=True)
@@ -313,51 +312,3 @@ def _merge(code: Code, size: int, partial: Pointer, mixed: Pointer, peak: Value,
     for offset, width in code.vectors(size, code.target.lanes):
         partial[offset] = code.multiply_add((mixed + offset).load(width), new, (partial + offset).load(width) * old)
     partial[size], partial[size + 1] = top, code.multiply_add(mass, new, partial[size + 1] * old)
-
-
-def _tile_width(target: Target) -> int:
-    """Return how many floats of sums each query of a tile keeps in registers."""
-    return max(BLOCK_SIZE, target.registers * 3 // 4 // _TILE * target.lanes)
-
-
-def _score(
-    code: Code, size: int, count: int, *, pages: I64Ptr, begin: Int, end: Int, queries: F32Ptr, scores: F32Ptr
-) -> None:
-    """Compute scores[count, begin:end] = queries[count, size] @ keys, and prefetch the same pages' values."""
-    together = _tile_width(code.target) // BLOCK_SIZE
-    for first in code.range(begin // BLOCK_SIZE // together * together, end.ceil_div(BLOCK_SIZE), together):
-        keys = [pages[first + index].pointer(F32) for index in range(together)]
-        totals = [[Variable(code.floats(0, BLOCK_SIZE)) for _ in keys] for _ in range(count)]
-        for dimension in code.range(0, size):
-            lines = [page + dimension * BLOCK_SIZE for page in keys]
-            for line in lines:
-                code.prefetch(line + BLOCK_SIZE * size)
-            _outer(code, totals, queries + dimension, size, [line.load(BLOCK_SIZE) for line in lines])
-        for query, row in enumerate(totals):
-            for index, total in enumerate(row):
-                scores[(first + index) * BLOCK_SIZE + query * _CHUNK] = total.get()
-
-
-def _mix(
-    code: Code, size: int, count: int, *, pages: I64Ptr, begin: Int, end: Int, weights: F32Ptr, mixed: F32Ptr
-) -> None:
-    """Compute mixed[count, size] += weights[count, begin:end] @ values, and prefetch the next chunk's keys."""
-    for offset, width in code.vectors(size, _tile_width(code.target)):
-        places = [mixed + (offset + query * size) for query in range(count)]
-        totals = [[Variable(place.load(width))] for place in places]
-        for first in code.range(begin, end, BLOCK_SIZE):
-            entry = pages + first // BLOCK_SIZE
-            page, ahead = entry[0].pointer() + (offset + BLOCK_SIZE * size), entry[_CHUNK_BLOCKS].pointer() + offset
-            for slot in code.range(0, (end - first).at_most(BLOCK_SIZE)):
-                for line in range(0, width, 16):
-                    code.prefetch(ahead + (slot * size + line))
-                _outer(code, totals, weights + (first + slot), _CHUNK, [(page + slot * size).load(width)])
-        for place, [total] in zip(places, totals, strict=True):
-            place[0] = total.get()
-
-
-def _outer(code: Code, totals: list[list[Variable]], factors: Pointer, stride: int, vectors: list[Value]) -> None:
-    for query, row in enumerate(totals):
-        factor = factors[query * stride]
-        for vector, total in zip(vectors, row, strict=True):
-            total.set(code.multiply_add(vector, factor, total.get()))

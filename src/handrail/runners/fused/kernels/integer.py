@@ -39,20 +39,36 @@ class QuantizeRows(Kernel):
             real = code.lane_numbers(GROUP) < (inputs - group * GROUP).to(I32)
             values = real.select((source + group * GROUP).load(GROUP), 0.0)
             if self.format.hadamard:
-                values = _hadamard(code, values)
-            # Compared as integers, a NaN is the largest value, so it reaches the scale and is not hidden.
-            largest = (values.bitcast(I32) & 0x7FFFFFFF).reduce(Value.at_least).bitcast(F32).at_least(1e-30)
-            rounded = (values * (largest.like(127.0) / largest) + ROUNDER).bitcast(I32)
-            words = target + group * GROUP_WORDS
-            words.cast(I8)[0] = rounded.to(I8)
-            words[SCALE] = largest * (1 / 127)
-            words.cast(I32)[START] = dot.start(((rounded.sum() << 16).signed_shift(16)) * -dot.zero)
+                values = hadamard(code, values)
+            grid = ByteGrid(magnitudes(values).reduce(Value.at_least))
+            levels, words = grid.levels(values), target + group * GROUP_WORDS
+            words.cast(I8)[0] = levels.to(I8)
+            words[SCALE] = grid.scale
+            words.cast(I32)[START] = dot.start(levels.sum() * -dot.zero)
 
 
-def _hadamard(code: Code, values: Value) -> Value:
-    for bit in range(GROUP.bit_length() - 1):
-        signs = code.lane_numbers(GROUP) >> bit << 31
-        values = values.shuffle([lane ^ 1 << bit for lane in range(GROUP)]) + (values.bitcast(I32) ^ signs).bitcast(F32)
+def magnitudes(values: Value) -> Value:
+    """Return the bits of the absolute values. Compared as such integers a NaN is the largest, so it is not hidden."""
+    return values.bitcast(I32) & 0x7FFFFFFF
+
+
+class ByteGrid:
+    """The levels from -127 to 127 for numbers up to `largest`, which is one of their `magnitudes`."""
+
+    def __init__(self, largest: Value) -> None:
+        peak = largest.bitcast(F32).at_least(1e-30)
+        self.scale, self._inverse = peak * (1 / 127), peak.like(127.0) / peak
+
+    def levels(self, values: Value) -> Value:
+        return (values * self._inverse + ROUNDER).bitcast(I32) - values.like(ROUNDER).bitcast(I32)
+
+
+def hadamard(code: Code, values: Value) -> Value:
+    """Return the Hadamard transform of a vector, not normalised. Its width must be a power of two."""
+    width = values.width or 0
+    for bit in range(width.bit_length() - 1):
+        signs = code.lane_numbers(width) >> bit << 31
+        values = values.shuffle([lane ^ 1 << bit for lane in range(width)]) + (values.bitcast(I32) ^ signs).bitcast(F32)
     return values
 
 
@@ -83,6 +99,10 @@ class Dot:
         even, odd = _even_and_odd(inputs)
         pairs = (even * weights[0] + odd * weights[1]).bitcast(I32)
         return sums + (pairs << 16).signed_shift(16) + pairs.signed_shift(16)
+
+    def add_positive(self, sums: Value, signed: Value, positive: Value) -> Value:
+        """Add the products of signed bytes with bytes from 0 to 127. These sums need no `start` and no `total`."""
+        return self.add(sums, self.weights(signed), positive)
 
     def total(self, sums: Value) -> Value:
         return sums
@@ -119,6 +139,9 @@ class _VnniDot(Dot):
         bits = 32 * self.code.target.lanes if "avx512vnni" in self.code.target.features else 256
         return self.code.instruction(f"x86.avx512.vpdpbusd.{bits}", I32, bits, sums, weights[0], inputs)
 
+    def add_positive(self, sums: Value, signed: Value, positive: Value) -> Value:
+        return self.add(sums, [positive], signed)
+
 
 class _Avx2Dot(Dot):
     """Dot products with x86's VPMADDUBSW, which sums two products of an unsigned and a signed byte in 16 bits.
@@ -143,6 +166,9 @@ class _Avx2Dot(Dot):
         else:
             inputs = self.code.instruction("x86.avx2.psign.b", I8, 256, inputs, weights[1])
         return sums + self._widen(self._pairs(weights[0], inputs))
+
+    def add_positive(self, sums: Value, signed: Value, positive: Value) -> Value:
+        return sums + self._widen(self._pairs(positive.bitcast(I8), signed.bitcast(I8)))
 
     def total(self, sums: Value) -> Value:
         return self._widen(sums.bitcast(I16)) if self.nibbles else sums

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
+from handrail.runners.fused.formats import GROUP
 from handrail.runners.fused.jit import Code, F32Ptr, Float, Int, Pointer, Struct, Value, Variable
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.kernels.activations import soft_cap
@@ -154,16 +155,13 @@ class RopeAndCache(Kernel):
             slot = batch.positions[row] % BLOCK_SIZE
             for head in code.range(0, layout.num_kv_heads):
                 key, value = layout.head(args.keys, row, head), layout.head(args.values, row, head)
-                page = args.pages.page(block, head, size)
-                cached = page + (slot + BLOCK_SIZE) * size
+                page = args.pages.page(block, head, layout.format)
                 if self.v_norm_eps is not None:
-                    rms_norm(code, value, None, cached, size, self.v_norm_eps)
-                else:
-                    for offset, width in code.vectors(size, lanes):
-                        cached[offset] = (value + offset).load(width)
+                    rms_norm(code, value, None, normed := code.stack(size + GROUP), size, self.v_norm_eps)
+                    value = normed
+                layout.format.write_value(code, page, slot, value)
                 prepare(key, args.k_norm, self.k_norm_eps)
-                for dimension in code.range(0, size):
-                    page[dimension * BLOCK_SIZE + slot] = key[dimension]
+                layout.format.write_key(code, page, slot, key)
 
 
 @dataclass(frozen=True)
