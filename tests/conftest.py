@@ -13,6 +13,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Tests run one process to a core, and tiny models gain nothing from more threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HANDRAIL_THREADS", "1")
+os.environ.setdefault("HANDRAIL_DISK_CACHE_BYTES", "0")  # or the tests would fill the developer's own cache
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

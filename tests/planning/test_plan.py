@@ -22,7 +22,8 @@ pytestmark = pytest.mark.once
 def shaped(total, vocabulary, hidden, kv_values, context):
     other = 2 * vocabulary * hidden
     fused = {"none": 2 * total, "int8": total + total // 16, "int4": total * 5 // 8}
-    return MemoryEstimate(total - other, other, CacheLayout(kv_values), context, fused_bytes=fused)
+    caches = {name: CacheLayout(kv_values * width) for name, width in zip(fused, (4, 2, 1), strict=True)}
+    return MemoryEstimate(total - other, other, CacheLayout(kv_values), context, fused_bytes=fused, fused_caches=caches)
 
 
 LLAMA = shaped(8_030_261_248, 128_256, 4096, 2 * 32 * 8 * 128, 131_072)
@@ -184,6 +185,7 @@ def test_experts_that_torch_cannot_round_rule_out_only_its_options():
 @pytest.mark.parametrize("stored_format", PACKAGES)
 def test_fused_needs_no_package_for_a_stored_format(stored_format):
     needs = replace(STORED_NF4, stored_format=stored_format, fused_bytes={"none": 5 * GB}, fused_declines=None)
+    needs = replace(needs, fused_caches=MISTRAL.fused_caches)
     cpu, gpu = (replace(machine(name), packages=frozenset(), bitsandbytes_on_cpu=False) for name in ("cpu", "t4"))
     for found in (plan(needs, cpu), plan(needs, gpu, device="cpu"), plan(needs, gpu, runner="fused")):
         assert found.usable[0].fused and not found.usable[0].needs_bitsandbytes and not found.notes

@@ -8,6 +8,7 @@ from handrail.core.validation import brief
 
 # The most tokens in a draft model's own KV cache. A longer sequence goes on without drafts.
 DRAFT_CACHE_TOKENS = 16_384
+_SHARED = {"threads", "disk_cache_bytes", "compile", "prefix_cache", "prefix_cache_tokens", "fallback"}
 
 
 def draft_settings(target: Settings, context_length: int) -> Settings:
@@ -16,7 +17,7 @@ def draft_settings(target: Settings, context_length: int) -> Settings:
     The draft's own settings file and the target's sampling defaults are left out, because each request's params are
     used as they are.
     """
-    shared = target.model_dump(include={"threads", "compile", "prefix_cache", "prefix_cache_tokens", "fallback"})
+    shared = target.model_dump(include=_SHARED)
     cache_tokens = min(context_length, target.cache_tokens or DRAFT_CACHE_TOKENS, DRAFT_CACHE_TOKENS)
     return Settings(**shared, max_batch_size=min(target.max_batch_size, 16), cache_tokens=cache_tokens)
 

@@ -38,6 +38,8 @@ def load_settings(checkpoint: Checkpoint, plan: Mapping[str, Any]) -> Json:
     settings = {name: plan.get(name) for name in ("dtype", "quantize")}
     if (cache := checkpoint.settings.cache_tokens) and cache < checkpoint.context_length:
         settings["cache_tokens"] = cache  # a cache smaller than the context shortens the context
+    if (kv_dtype := checkpoint.settings.kv_cache_dtype) != "auto":
+        settings["kv_cache_dtype"] = kv_dtype
     return settings
 
 

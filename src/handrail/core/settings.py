@@ -202,6 +202,11 @@ class EngineSettings(Group):
         None,
         description="The number of CPU threads. By default Handrail picks one from the cores and the model's size.",
     )
+    disk_cache_bytes: Annotated[Integer, Field(ge=0), OPERATOR_ONLY] = Field(
+        20 * 10**9,
+        description="The most disk space for the packed weights and compiled kernels that make `fused` start sooner. "
+        "0 turns that cache off.",
+    )
     compile: bool = Field(False, description="Add `torch.compile` to the `packed` runner's decoding step.")
     max_batch_size: Positive = Field(64, description="The most replies that are generated at once.")
     max_queue: Positive = Field(
@@ -212,7 +217,7 @@ class EngineSettings(Group):
     )
     kv_cache_dtype: Literal["auto", "float32", "float16", "int8"] = Field(
         "auto",
-        description="The number type of the KV cache on `fused`. By default it is exact, unless the weights are rounded.",
+        description="The number type of the KV cache on `fused`. By default it is exact unless `quantize` is in use.",
     )
     prefix_cache: bool = Field(True, description="Compute a shared start of prompts once.")
     prefix_cache_tokens: Positive | None = Field(

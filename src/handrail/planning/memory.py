@@ -48,6 +48,7 @@ class MemoryEstimate:
     fits_float16: bool = True
     rewrites_base: bool = False  # the adapter changes the base's weights as it loads
     fused_bytes: Mapping[str, int] = field(default_factory=dict)  # for each `quantize`; empty if `fused` declines
+    fused_caches: Mapping[str, CacheLayout] = field(default_factory=dict)  # likewise, in real bytes
     fused_declines: str | None = None
     tower_values: int = 0
     tower_fixed_bytes: int = 0  # the bytes of the tower's tensors that were stored quantised

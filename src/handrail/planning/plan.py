@@ -120,6 +120,11 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
     )
     if not plan.usable:
         raise _nothing_fits(plan, estimate, hardware)
+    if settings.kv_cache_dtype != "auto" and not plan.usable[0].fused:
+        raise LoadError(
+            f"kv_cache_dtype is only for the runner fused, on a CPU, and this model would load as {plan.usable[0]}. "
+            "Remove that setting."
+        )
     return plan
 
 
@@ -261,7 +266,7 @@ def _option(
     attention = None if fused else "sdpa" if "sdpa" in estimate.attention else "eager"
     # Before the cache exists, transformers holds a stack of experts twice as it joins them to be rounded.
     loading = 0 if fused or quantize == "none" else 2 * estimate.largest_stack * _BYTES[dtype]
-    need = weights + max(_cache_bytes(estimate, settings, dtype), loading) + work
+    need = weights + max(_cache_bytes(estimate, settings, dtype, quantize, fused), loading) + work
     unrounded = estimate.unrounded_experts and quantize != "none" and not fused
     obstacle = f"cannot be loaded, as {_UNROUNDED_EXPERTS}" if unrounded else None
     return LoadOption(
@@ -280,8 +285,8 @@ def _rounding_cost(quantize: Quantize) -> str:
     return f"rounds the weights to {quantize.removeprefix('int')} bits, which changes answers"
 
 
-def _cache_bytes(estimate: MemoryEstimate, settings: Settings, dtype: str) -> int:
-    layout = estimate.cache.widened(_BYTES[dtype])
+def _cache_bytes(estimate: MemoryEstimate, settings: Settings, dtype: str, quantize: Quantize, fused: bool) -> int:
+    layout = estimate.fused_caches[quantize] if fused else estimate.cache.widened(_BYTES[dtype])
     tokens = settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length)
     return layout.bytes_of(layout.least_size(tokens, estimate.context_length, settings.max_batch_size))
 
@@ -299,7 +304,8 @@ def _draft_options(
     if own is not estimate or option.quantize != "int4":
         draft = _option(own, hardware, settings, option.device, option.gpus, option.dtype, quantize, fused)
         tokens = min(own.context_length, estimate.context_length)
-        cache = 0 if own is estimate else _cache_bytes(own, draft_settings(settings, tokens), option.dtype)
+        own_settings = draft_settings(settings, tokens)
+        cache = 0 if own is estimate else _cache_bytes(own, own_settings, option.dtype, quantize, fused)
         draft = replace(draft, need_bytes=draft.weight_bytes + cache, costs=())
         yield replace(option, draft=_judged(draft, hardware, settings), need_bytes=option.need_bytes + draft.need_bytes)
     yield replace(option, costs=(*option.costs, "leaves out draft_model"))

@@ -12,6 +12,7 @@ from handrail.core import faults
 from handrail.core.errors import HandrailError, LoadError
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.opening.checkpoint import open_checkpoint
+from handrail.planning.cache_layout import fused_layout
 from handrail.planning.hardware import Hardware, this_machine
 from handrail.planning.memory import MemoryEstimate, estimate_memory
 from handrail.planning.plan import LoadOption, Plan, Quantize, make_plan
@@ -157,13 +158,15 @@ def _draft_model(checkpoint: Checkpoint, target: Runner, drafter: Runner | None)
 
 
 def _estimate(checkpoint: Checkpoint) -> MemoryEstimate:
-    from handrail.runners.fused.support import decline_reason, weight_bytes
+    from handrail.runners.fused.support import decline_reason, description_of, kv_dtype, weight_bytes
 
     formats: tuple[Quantize, ...] = ("none", "int8", "int4")
     wanted = checkpoint.settings.runner in ("auto", "fused")
     declines = decline_reason(checkpoint) if wanted else None
-    sizes: dict[str, int] = {each: weight_bytes(checkpoint, each) for each in formats if wanted and not declines}
-    return estimate_memory(checkpoint, sizes, declines)
+    offered = formats if wanted and not declines else ()
+    estimate = estimate_memory(checkpoint, {each: weight_bytes(checkpoint, each) for each in offered}, declines)
+    layouts = ((each, fused_layout(description_of(checkpoint), kv_dtype(checkpoint, each))) for each in offered)
+    return replace(estimate, fused_caches=dict(layouts))
 
 
 def _load(checkpoint: Checkpoint, option: LoadOption) -> Any | None:

@@ -6,21 +6,21 @@ import numpy as np
 import pytest
 
 from handrail.runners.fused.formats import GROUP, INT4, INT8
-from handrail.runners.fused.jit import I32, Code, Int, Module, Variable, compile_kernel
+from handrail.runners.fused.jit import I32, Code, Int, Module, Variable
 from handrail.runners.fused.kernels import ForwardBatch
-from handrail.runners.fused.kernels.forward import Op, ThreadPool, forward
+from handrail.runners.fused.kernels.forward import Op, ThreadPool
 from handrail.runners.fused.kernels.integer import QuantizeRows
 from handrail.runners.fused.kernels.matmul import Epilogue, Matmul
 from handrail.runners.fused.kernels.tiles import multiply_tile
 from handrail.runners.fused.machine import Target, optimized
 from handrail.runners.fused.memory import Arena
 from handrail.runners.fused.packer import Packer
+from tests.support.packed_weights import HADAMARD, unpacked
 
 pytestmark = [pytest.mark.once, pytest.mark.parametrize("format", [INT8, INT4], ids=lambda format: format.name)]
 
 ROWS, OUTPUTS, INPUTS, STRIDE = 11, 40, 160, 272
 HOST = Target.host()
-HADAMARD = np.array([[(-1) ** (i & j).bit_count() for i in range(GROUP)] for j in range(GROUP)])
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "avx avx2 fma f16c"
 # By name: the triple, the features, and what must be in its code.
@@ -45,7 +45,7 @@ def product(target, format, weight, inputs):
     source[:] = np.nan  # what lies past the inputs must not count
     source[:, :INPUTS] = inputs
     with ThreadPoolExecutor(1) as executor:
-        matrix = Packer(target, arena, executor).pack(weight, format)
+        [[matrix]] = Packer(target, arena, executor).pack_pieces([weight], format, INPUTS)
     steps = [
         record(QuantizeRows.Args, source=source, inputs=INPUTS, target=rounded),
         record(
@@ -61,10 +61,10 @@ def product(target, format, weight, inputs):
     ]
     ops = Op.array([record(Op, kernel=index, args=args, waits=True, copies=1) for index, args in enumerate(steps)])
     kernels = QuantizeRows(format, STRIDE), Matmul(format, STRIDE, INPUTS)
-    with closing(ThreadPool(compile_kernel(target, forward, kernels), 1)) as pool:
+    with closing(ThreadPool(target, kernels, 1)) as pool:
         for rows in (ROWS, 2, 1):  # the later ones write over the first rows, by other loops
             pool.run(ops, 0, len(steps), record(ForwardBatch, rows=rows))
-    return result[:, :OUTPUTS], matrix.rows(range(OUTPUTS))
+    return result[:, :OUTPUTS], unpacked(matrix, OUTPUTS)
 
 
 def operands(format):

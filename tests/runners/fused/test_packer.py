@@ -15,6 +15,7 @@ from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena
 from handrail.runners.fused.packer import Packer
 from handrail.runners.fused.sources import UnreadRows
+from tests.support import packed_weights
 
 pytestmark = pytest.mark.once
 
@@ -29,14 +30,18 @@ def random(outputs, inputs, seed=0):
     return torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(seed))
 
 
+def packed(packer, weight, format):
+    return packer.pack_pieces([to_numpy(weight)], format, weight.shape[1])[0][0]
+
+
 def unpacked(matrix, weight):
-    return matrix.rows(range(len(weight)))
+    return packed_weights.unpacked(matrix, len(weight))
 
 
 @given(st.sampled_from(list(DTYPES)), st.integers(1, 70), st.integers(1, 70))
 def test_stored_types_lose_nothing_at_any_size(packer, format, outputs, inputs):
     weight = random(outputs, inputs).to(getattr(torch, DTYPES[format]))
-    np.testing.assert_array_equal(unpacked(packer.pack(to_numpy(weight), format), weight), weight.float())
+    np.testing.assert_array_equal(unpacked(packed(packer, weight, format), weight), weight.float())
 
 
 @given(st.integers(1, 70), st.integers(4, 200), st.integers(-90, 100))
@@ -56,7 +61,7 @@ def test_twelve_bits_hold_bfloat16_exactly(packer, outputs, inputs, exponent):
 def test_values_that_twelve_bits_do_not_suit_stay_as_they_are(packer, spoil):
     spoil(weight := random(64, 64).bfloat16())
     assert packer.tighten([to_numpy(weight)], 64) is None
-    np.testing.assert_array_equal(unpacked(packer.pack(to_numpy(weight), BFLOAT16), weight), weight.float())
+    np.testing.assert_array_equal(unpacked(packed(packer, weight, BFLOAT16), weight), weight.float())
 
 
 @pytest.mark.parametrize(("format", "limit"), [(INT8, 127), (INT4, 7.5)])
@@ -65,13 +70,13 @@ def test_rounding_beats_the_plain_kind(packer, format, limit):
     groups = weight.view(50, -1, 32)
     step = groups.abs().amax(-1, keepdim=True) / limit
     plain = ((groups / step).round() * step - groups).norm()
-    assert np.linalg.norm(unpacked(packer.pack(to_numpy(weight), format), weight) - weight.numpy()) < plain
+    assert np.linalg.norm(unpacked(packed(packer, weight, format), weight) - weight.numpy()) < plain
 
 
 def test_knowing_the_inputs_lowers_the_error_of_the_outputs(packer):
     weight, inputs = random(64, 256), random(400, 256, seed=1).numpy() + 0.5
     inputs[:, ::40] *= 20
-    blind, [[guided]] = packer.pack(to_numpy(weight), INT4), packer.blank([weight], INT4, 256)
+    blind, [[guided]] = packed(packer, weight, INT4), packer.blank([weight], INT4, 256)
     packer.fill([[guided]], [to_numpy(weight)], [input_moments(inputs[:200])])
     errors = [np.linalg.norm(inputs[200:] @ (unpacked(m, weight) - weight.numpy()).T) for m in (blind, guided)]
     assert errors[1] < 0.6 * errors[0]
@@ -80,7 +85,7 @@ def test_knowing_the_inputs_lowers_the_error_of_the_outputs(packer):
 def test_quantising_does_not_hide_a_broken_weight(packer):
     weight = random(2, 64)
     weight[0, 5] = torch.nan
-    assert np.isnan(unpacked(packer.pack(to_numpy(weight), INT8), weight)).any(axis=1).tolist() == [True, False]
+    assert np.isnan(unpacked(packed(packer, weight, INT8), weight)).any(axis=1).tolist() == [True, False]
 
 
 @pytest.mark.parametrize("format", [BFLOAT16, TIGHT])
@@ -90,4 +95,4 @@ def test_part_of_a_file_is_packed_bit_by_bit_into_pieces(packer, tmp_path, forma
     rows = UnreadRows(tensors_in(tmp_path / "model.safetensors")["weight"], range(7, 1490))
     [pieces] = packer.tighten([rows], 384) if format is TIGHT else packer.pack_pieces([rows], format, 384)
     assert [piece.inputs for piece in pieces] == [384, 384, 232]
-    np.testing.assert_array_equal(np.hstack([piece.rows(range(1483)) for piece in pieces]), weight[7:1490].float())
+    np.testing.assert_array_equal(np.hstack([unpacked(piece, rows.rows) for piece in pieces]), weight[7:1490].float())

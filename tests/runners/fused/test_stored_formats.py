@@ -19,6 +19,7 @@ from handrail.runners.fused.support import decline_reason, weight_bytes
 from handrail.service.assembly import plan_for
 from tests.runners.fused.test_model import IDS, Wide, assert_same_bits_however_cut, fused, work
 from tests.support.models import logits_of
+from tests.support.packed_weights import unpacked
 from tests.support.quantized import FORMATS, WRITERS, _compressed_integers, save_quantized
 from tests.support.runners import assert_starts_without_torch
 from tests.support.uploads import edit_json, edit_tensors, opened, small, upload_adapter
@@ -75,7 +76,7 @@ def test_symmetric_4_bit_codes_reach_the_integer_kernels_unchanged(tmp_path, mon
     with ThreadPoolExecutor(2) as executor:
         [pieces] = Packer(Target.host(), Arena(), executor).pack_pieces([weight], format_of(weight, "int4"), 1408)
     assert [piece.format for piece in pieces] == [INT4, INT4]
-    found = np.concatenate([piece.rows(range(97)) for piece in pieces], axis=1)
+    found = np.concatenate([unpacked(piece, 97) for piece in pieces], axis=1)
     np.testing.assert_array_equal(found, reference.get_parameter(linear.weight_name).data[3:100])
 
 

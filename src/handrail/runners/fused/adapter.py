@@ -1,7 +1,6 @@
 """An adapter as the kernels read it, and the rows of a step that each adapter applies to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -15,6 +14,7 @@ from handrail.core.errors import LoadError
 from handrail.models.config import ExpertLinear, Linear, ModelConfig
 from handrail.repo.folder import some
 from handrail.repo.stored import Stored, as_float32, numpy_dtype
+from handrail.runners.fused.disk_cache import DiskCache
 from handrail.runners.fused.formats import DTYPES, FLOAT16, FLOAT32, plain_format
 from handrail.runners.fused.jit import Record, compile_kernel
 from handrail.runners.fused.kernels import LoraBatch, LoraGroup, LoraLayer
@@ -42,15 +42,14 @@ class FusedAdapter:
     It takes about as much memory as its stored tensors, and works with the base weights in any format.
     """
 
-    def __init__(self, adapter: Adapter, config: ModelConfig, base: Sources, target: Target) -> None:
+    def __init__(self, adapter: Adapter, config: ModelConfig, base: Sources, target: Target, disk: DiskCache) -> None:
         if (plain := as_plain_lora(adapter, config)) is None:
             raise LoadError(f"The runner fused declines: {why_not_applied(adapter, config)}. Set runner to packed.")
-        self._target, self._indices = target, lora_indices(config)
+        self._target, self._disk, self._indices = target, disk, lora_indices(config)
         self._referents: list[object] = []  # the arrays and the code that the table points to
-        self.layers = replace(
-            LoraLayer.blank(sum(each.num_matrices for each in self._indices)), referents=self._referents
-        )
-        self.nbytes, self.max_rank, self.adapts_experts = self.layers.words.nbytes, 0, False
+        self.layers = LoraLayer.blank(sum(each.num_matrices for each in self._indices))
+        self.layers.referents = self._referents
+        self.nbytes, self.max_rank, self.adapts_experts = 8 * len(self.layers.words), 0, False
         if isinstance(plain, MixtureAdapter):
             for lora in plain.on_parameters():
                 self._add_parameter(lora)
@@ -105,9 +104,10 @@ class FusedAdapter:
     def _enter(self, index: int, scale: float, a: NDArray[Any], b: NDArray[Any], dora_scales: object) -> None:
         """Enter packed factors in the table, with the code that reads their types."""
         kernels = [
-            compile_kernel(self._target, kernel, _FORMATS[each.dtype]) for kernel, each in ((shrink, a), (expand, b))
+            compile_kernel(self._target, kernel, _FORMATS[each.dtype], disk=self._disk)
+            for kernel, each in ((shrink, a), (expand, b))
         ]
-        self.layers.words[index] = LoraLayer.record(
+        self.layers[index] = LoraLayer.record(
             rank=b.shape[1],
             scale=scale,
             a=a.view(np.uint8),
@@ -115,7 +115,7 @@ class FusedAdapter:
             dora_scales=dora_scales,
             shrink=kernels[0].address,
             expand=kernels[1].address,
-        ).words
+        )
         self._referents += kernels
         self.max_rank = max(self.max_rank, b.shape[1])
 

@@ -1,7 +1,7 @@
 """The translation of a `ModelConfig` into a `Program`, layer by layer, and the inputs that it needs for each step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,10 +56,10 @@ class StepTokens(NamedTuple):
     """The tokens of one step, with an entry for each row."""
 
     ids: list[int]
-    positions: NDArray[np.int64]
+    positions: Sequence[int]
     # [row, axis] for multi-axis RoPE, or None if no request in the step uses it.
     rope_positions: NDArray[np.int64] | None
-    long: NDArray[np.bool_]  # whether each row's sequence is longer than `RoPE.switch`
+    long: list[bool]  # whether each row's sequence is longer than `RoPE.switch`
     images: list[ImageRows]
 
 
@@ -85,7 +85,8 @@ class Decoder:
         # The most rows that a `Segment` may have, which must suit every layer's attention.
         self.segment_rows = min((layout.segment_rows for layout in self._layouts), default=len(self._hidden))
 
-        self._embeddings = program.vocabulary(config.embeddings)
+        self._read_as = dict(config.read_as)
+        embeddings = program.embed(config.embeddings, config.embedding_multiplier, self._hidden, skips_images=True)
         if config.per_layer_embeddings:
             self._per_layer_inputs = self._embed_per_layer(config.per_layer_embeddings)
         # After the last layer with a cache of its own has filled it, only the rows that need logits go on.
@@ -95,17 +96,28 @@ class Decoder:
             if index < config.deepstack_layers:
                 kernel = AddDeepstack(config.hidden_size, self._stride)
                 program.add(kernel, layer=index, gathered=program.logit_rows_only, target=self._hidden)
-        program.output(self._norm(config.norm), self._embeddings)
+        program.output(self._norm(config.norm), embeddings)
         if config.logit_soft_cap:
             program.add(SoftCap(config.logit_soft_cap, program.logits.shape[1]), logits=program.logits)
         program.finish()
 
     def set_inputs(self, tokens: StepTokens) -> None:
-        if read_as := dict(self._config.read_as):
-            tokens = tokens._replace(ids=[read_as.get(token, token) for token in tokens.ids])
-        for buffer, compute in ((self._hidden, self._embed), *self._inputs):
+        """Fill the buffers that the program reads: the embeddings of images, and what depends on the positions."""
+        for image in tokens.images:
+            self._hidden[image.rows, : self._config.hidden_size] = image.embeddings
+        for buffer, compute in self._inputs:
             values = compute(tokens)
             buffer[: len(values), : values.shape[1]] = values
+
+    def ids_to_embed(self, tokens: StepTokens) -> tuple[list[int], list[int]]:
+        """Return `ForwardBatch.token_ids` and `text_ids`. Check their bounds, as the kernels do not."""
+        ids = [self._read_as.get(token, token) for token in tokens.ids] if self._read_as else tokens.ids
+        text_ids = list(ids)
+        for image in tokens.images:  # the image token's id may lie outside the vocabulary
+            text_ids[image.rows] = [-1] * len(image.embeddings)
+        if min(ids) < 0 or max(ids if self._config.per_layer_embeddings else text_ids) >= self._config.vocab_size:
+            raise IndexError("a token lies outside the vocabulary")
+        return ids, text_ids
 
     def deepstack(self, tokens: StepTokens) -> Rows | None:
         """Return the step's DeepStack image features as [layer, row, hidden], or None if it has none."""
@@ -128,15 +140,6 @@ class Decoder:
         few = threads > 1 and any(segments * each.num_kv_heads < _TASKS_PER_THREAD * threads for each in layouts)
         fits = all(spans * rows * each.num_heads * each.partial_size <= len(self._partials) for each in layouts)
         return spans if few and fits else 1
-
-    def _embed(self, tokens: StepTokens) -> Rows:
-        ids = list(tokens.ids)
-        for image in tokens.images:
-            ids[image.rows] = [0] * len(image.embeddings)  # the image token's id may lie outside the vocabulary
-        hidden = self._embeddings.rows(ids) * np.float32(self._config.embedding_multiplier)
-        for image in tokens.images:
-            hidden[image.rows] = image.embeddings
-        return hidden
 
     def _layer(self, index: int, layer: DecoderLayer, slots: Slots, gathers: bool) -> None:
         attention, source = layer.attention, self._norm(layer.attention_norm)
@@ -294,8 +297,7 @@ class Decoder:
     def _embed_per_layer(self, embeddings: PerLayerEmbeddings) -> Rows:
         """Add the operations that compute the per-layer embeddings. Return the buffer that has them side by side."""
         inputs, size = self._program.buffer(), embeddings.norm.size
-        table, multiplier = self._program.vocabulary(embeddings.table.name), np.float32(math.sqrt(size))
-        self._inputs.append((inputs, lambda tokens: table.rows(tokens.ids) * multiplier))
+        self._program.embed(embeddings.table.name, math.sqrt(size), inputs, skips_images=False)
         projection = Projection(embeddings.projection, self._result, multiplier=self._config.hidden_size**-0.5)
         self._program.linears(self._hidden, projection)
         self._normalize_and_add(embeddings.norm, self._result, inputs, math.sqrt(0.5), groups=len(self._config.layers))
@@ -348,9 +350,8 @@ class Decoder:
         return self._program.vector(self._program.read(f"{norm.name}.weight") + np.float32(norm.offset))
 
     def _layout(self, attention: Attention) -> HeadLayout:
-        return HeadLayout(
-            attention.num_heads, attention.num_kv_heads, attention.head_dim, self._stride, attention.gated, self._kv_dtype
-        )
+        heads = attention.num_heads, attention.num_kv_heads, attention.head_dim
+        return HeadLayout(*heads, self._stride, attention.gated, self._kv_dtype)
 
     def _table(self, key: RoPE | QueryScaling) -> Rows:
         if key not in self._tables:
@@ -358,7 +359,7 @@ class Decoder:
             if isinstance(key, RoPE):
                 self._inputs.append((table, _cos_sin(key)))
             else:
-                self._inputs.append((table, lambda tokens: key.factors(tokens.positions)[:, None]))
+                self._inputs.append((table, lambda tokens: key.factors(np.array(tokens.positions))[:, None]))
         return self._tables[key]
 
 
@@ -370,9 +371,11 @@ def _cos_sin(rope: RoPE) -> Callable[[StepTokens], NDArray[np.float64]]:
     short, long, amplitude, axes = rope.inv_freq(), rope.inv_freq(long=True), rope.amplitude(), rope.axes()
 
     def compute(tokens: StepTokens) -> NDArray[np.float64]:
-        inv_freq = np.where(tokens.long[:, None], long, short)
-        positions = tokens.positions[:, None] if tokens.rope_positions is None else tokens.rope_positions[:, axes]
-        radians = (positions.astype(np.float32) * inv_freq).astype(np.float64)
-        return np.concatenate([np.cos(radians) * amplitude, np.sin(radians) * amplitude], axis=1)
+        inv_freq = np.where(np.array(tokens.long)[:, None], long, short) if any(tokens.long) else short
+        positions = np.array(tokens.positions, np.float32)[:, None]
+        if tokens.rope_positions is not None:
+            positions = tokens.rope_positions[:, axes].astype(np.float32)
+        radians = (positions * inv_freq).astype(np.float64)
+        return np.concatenate([np.cos(radians), np.sin(radians)], axis=1) * amplitude
 
     return compute

@@ -12,17 +12,18 @@ No instruction carries a fast-math flag: sums happen in the order written, which
 import ctypes
 import inspect
 import math
+from array import array
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated, Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar, get_args
 
 import numpy as np
 from llvmlite import ir
-from numpy.typing import NDArray
 
-from handrail.runners.fused.machine import Target, native_function
+from handrail.runners.fused.disk_cache import DiskCache, digest
+from handrail.runners.fused.machine import Target, native_function, object_code
 from handrail.runners.fused.memory import address
 
 P = ParamSpec("P")
@@ -258,13 +259,24 @@ I64Ptr = Annotated[Pointer, I64]
 F32Ptr = Annotated[Pointer, F32]
 
 
-@dataclass(frozen=True, slots=True)
 class Record:
     """The Python side of a `Struct`, or of an array of them: the 64-bit words that a kernel reads."""
 
-    struct: "type[Struct]"
-    words: NDArray[np.int64]
-    referents: object  # the objects that the words point to, kept alive with them
+    __slots__ = ("referents", "struct", "words")
+
+    def __init__(self, struct: "type[Struct]", words: "array[int]", referents: object) -> None:
+        self.struct, self.words = struct, words
+        self.referents = referents  # the objects that the words point to, kept alive with them
+
+    def __setitem__(self, index: int, record: "Record") -> None:
+        """Overwrite one struct of an array. The caller must keep what it points to alive."""
+        size = len(record.words)
+        self.words[index * size : (index + 1) * size] = record.words
+
+
+def integers(values: Iterable[int]) -> "array[int]":
+    """Return an argument for an `I64Ptr`. It is much quicker to make and to pass than a short NumPy array."""
+    return array("q", values)
 
 
 class Struct:
@@ -274,6 +286,7 @@ class Struct:
     """
 
     fields: ClassVar[dict[str, Any]] = {}
+    _converters: ClassVar[dict[str, Callable[[Any], int | None]]] = {}
 
     def __init__(self, address: Value) -> None:
         self.address = address
@@ -286,6 +299,7 @@ class Struct:
             return property(lambda self: _from_word(kind, self.address.pointer(I64)[index]), store)
 
         cls.fields = inspect.get_annotations(cls)
+        cls._converters = {name: _python_word(kind) for name, kind in cls.fields.items()}
         for index, (name, kind) in enumerate(cls.fields.items()):
             setattr(cls, name, field(index, kind))
 
@@ -298,16 +312,16 @@ class Struct:
 
     @classmethod
     def record(cls, **values: object) -> Record:
-        return Record(cls, np.array(_words(_python_word, cls.fields, values), np.int64), values)
+        return Record(cls, integers(_words(cls._converters, values)), values)
 
     @classmethod
     def array(cls, records: Sequence[Record]) -> Record:
-        return Record(cls, np.array([record.words for record in records], np.int64), records)
+        return Record(cls, array("q", b"".join([record.words for record in records])), records)
 
     @classmethod
     def blank(cls, count: int) -> Record:
         """Return an array of `count` structs whose fields are all 0 or null."""
-        return Record(cls, np.zeros((count, len(cls.fields)), np.int64), None)
+        return Record(cls, integers([0]) * (count * len(cls.fields)), None)
 
 
 def _from_word(kind: Any, word: Value) -> Any:
@@ -319,32 +333,45 @@ def _from_word(kind: Any, word: Value) -> Any:
     return word.to(I32).bitcast(F32) if element == F32 else word
 
 
-def _words(convert: Callable[[Any, Any], Any], kinds: Mapping[str, Any], values: Mapping[str, object]) -> list[Any]:
-    """Convert named values to 64-bit words in the order of `kinds`. Raise `TypeError` for a wrong name or type.
+def _words(converters: Mapping[str, Callable[[Any], Any]], values: Mapping[str, object]) -> list[Any]:
+    """Convert named values to 64-bit words in the order of `converters`. Raise `TypeError` for a wrong name or type.
 
-    This is the only check that a kernel's arguments get. `convert` returns None for a value of the wrong type.
+    This is the only check that a kernel's arguments get. A converter returns None for a value of the wrong type.
     """
-    if values.keys() != kinds.keys():
-        raise TypeError(f"expected {', '.join(kinds)}, and got {', '.join(values)}")
+    if values.keys() != converters.keys():
+        raise TypeError(f"expected {', '.join(converters)}, and got {', '.join(values)}")
     words = []
-    for name, kind in kinds.items():
-        if (word := convert(kind, values[name])) is None:
-            raise TypeError(f"{name} is not of the type {kind}")
+    for name, convert in converters.items():
+        if (word := convert(values[name])) is None:
+            raise TypeError(f"{name} is not of the type that the kernel takes")
         words.append(word)
     return words
 
 
-def _python_word(kind: Any, value: object) -> int | None:
-    holder, element = (kind, None) if isinstance(kind, type) else get_args(kind)
-    if value is None and holder is not Value:
-        return 0
-    if isinstance(value, Record) and issubclass(value.struct, holder):
-        return address(value.words)
-    if isinstance(value, np.ndarray) and holder is Pointer and value.dtype == _DTYPES[element]:
-        return address(value)
-    if isinstance(value, int | float) and kind is Float:
-        return int(np.float32(value).view(np.uint32))
-    return int(value) if isinstance(value, int) and kind is Int else None
+def _python_word(kind: Any) -> Callable[[Any], int | None]:
+    """Return the converter of Python's values for an argument of this type."""
+    if kind is Int:
+        return lambda value: value if isinstance(value, int) else None
+    if kind is Float:
+        return lambda value: int(np.float32(value).view(np.uint32)) if isinstance(value, int | float) else None
+
+    def of_record(value: object) -> int | None:
+        if isinstance(value, Record) and issubclass(value.struct, kind):
+            return value.words.buffer_info()[0]
+        return 0 if value is None else None
+
+    def of_array(value: object) -> int | None:
+        if isinstance(value, array):
+            return value.buffer_info()[0] if kind is I64Ptr and value.typecode == "q" else None
+        if isinstance(value, np.ndarray) and value.dtype == _DTYPES[get_args(kind)[1]]:
+            return address(value)
+        return 0 if value is None else None
+
+    return of_record if isinstance(kind, type) else of_array
+
+
+def _kernel_words(kernel: Callable[..., None], values: Mapping[str, object]) -> list[Any]:
+    return _words({name: partial(_kernel_word, kind) for name, kind in _parameters(kernel).items()}, values)
 
 
 def _kernel_word(kind: Any, value: Value | Pointer | Struct) -> Any:
@@ -442,15 +469,11 @@ class Code:
 
     def call(self, kernel: Callable[Concatenate["Code", P], None], /, *constants: P.args, **values: P.kwargs) -> None:
         """Emit a call of `kernel` as a separate function, which is itself emitted once for each set of constants."""
-        self.builder.call(self._module.define(kernel, *constants), _words(_kernel_word, _parameters(kernel), values))
-
-    def call_compiled(self, callee: "Compiled", /, **values: object) -> None:
-        self._module.callees.append(callee)
-        self._call_words(self.integer(callee.address), _words(_kernel_word, callee.parameters, values))
+        self.builder.call(self._module.define(kernel, *constants), _kernel_words(kernel, values))
 
     def call_at(self, address: Value, kernel: Callable[..., None], /, **values: object) -> None:
         """Emit a call of the machine code at `address`, which is the `Compiled.address` of some version of `kernel`."""
-        self._call_words(address, _words(_kernel_word, _parameters(kernel), values))
+        self._call_words(address, _kernel_words(kernel, values))
 
     def call_address(self, address: Value) -> None:
         """Emit a call of a C function that takes no arguments."""
@@ -529,7 +552,6 @@ class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.ir = ir.Module()
-        self.callees: list[Compiled] = []  # the functions of other modules that this one calls
         self._functions: dict[tuple[object, ...], Any] = {}
 
     def define(self, kernel: Callable[..., None], *constants: object) -> Any:
@@ -560,8 +582,7 @@ class Compiled:
     """
 
     native: Any
-    parameters: dict[str, Any]
-    callees: "list[Compiled]"  # the compiled functions that it calls, kept alive with it
+    converters: dict[str, Callable[[Any], int | None]]
 
     @property
     def address(self) -> int:
@@ -569,14 +590,32 @@ class Compiled:
         return ctypes.c_size_t.from_buffer(self.native).value
 
     def __call__(self, **values: object) -> None:
-        self.native(*_words(_python_word, self.parameters, values))
+        self.native(*_words(self.converters, values))
+
+
+def compile_kernel(
+    target: Target, kernel: Callable[..., None], *constants: Hashable, disk: DiskCache | None = None
+) -> Compiled:
+    """Compile a kernel, unless this process or `disk` has its code. There it is found by the constants' `repr`s."""
+    if not (slot := _slot(target, kernel, *constants)):
+        parameters, symbol = _parameters(kernel), kernel.__name__
+        name = f"kernel-{digest(target.key, kernel.__module__, symbol, constants)}" if disk else ""
+        if disk and (strings := disk.read(name)):
+            code = strings[0].tobytes()
+        else:
+            (module := Module(target)).define(kernel, *constants)
+            code = object_code(target, str(module.ir))
+            if disk:
+                disk.later(partial(disk.write, name, [code]))
+        converters = {name: _python_word(kind) for name, kind in parameters.items()}
+        slot.append(Compiled(native_function(target, code, symbol, len(parameters)), converters))
+    return slot[0]
 
 
 @lru_cache(maxsize=128)
-def compile_kernel(target: Target, kernel: Callable[..., None], *constants: Hashable) -> Compiled:
-    module, parameters = Module(target), _parameters(kernel)
-    name = module.define(kernel, *constants).name
-    return Compiled(native_function(target, str(module.ir), name, len(parameters)), parameters, module.callees)
+def _slot(*key: Hashable) -> list[Compiled]:
+    """Return the list that holds a kernel once it is compiled."""
+    return []
 
 
 def _parameters(kernel: Callable[..., None]) -> dict[str, Any]:

@@ -29,6 +29,11 @@ class Target:
         return cls(triple, binding.get_host_cpu_name(), features)
 
     @property
+    def key(self) -> str:
+        """Return a description that is the same in every process."""
+        return " ".join([self.triple, self.cpu, *sorted(self.features)])
+
+    @property
     def x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
@@ -83,11 +88,17 @@ def optimized(source: str, machine: Any) -> Any:
     return module
 
 
-def native_function(target: Target, source: str, name: str, arguments: int) -> Callable[..., None]:
-    """Compile LLVM IR, and return its function `name` as a ctypes function that takes `arguments` 64-bit integers."""
+def object_code(target: Target, source: str) -> bytes:
+    """Compile LLVM IR to an object file."""
     machine = target.machine()
-    engine = binding.create_mcjit_compiler(optimized(source, machine), machine)
+    return bytes(machine.emit_object(optimized(source, machine)))
+
+
+def native_function(target: Target, code: bytes, name: str, arguments: int) -> Callable[..., None]:
+    """Load an object file, and return its function `name` as a ctypes function of `arguments` 64-bit integers."""
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     native = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)(engine.get_function_address(name))
-    native.engine = engine  # type: ignore[attr-defined]  # keeps the code alive
+    native.engine = engine, code  # type: ignore[attr-defined]  # keeps the code alive
     return native

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from handrail.repo.quantized import CodedRows
 from handrail.repo.stored import as_float32
+from handrail.runners.fused.disk_cache import DiskCache
 from handrail.runners.fused.formats import (
     BFLOAT16,
     DTYPES,
@@ -38,7 +39,6 @@ from handrail.runners.fused.sources import Unread, UnreadCodes, UnreadRows
 _SHARE_BYTES = 1_000_000  # how much one thread reads at a time; a larger read would take fresh pages from the system
 # With more exceptions than this share, as in a pruned model, plain bfloat16 is faster than TIGHT.
 _MOST_EXCEPTIONS = 0.005
-_HADAMARD = np.array([[(-1) ** (i & j).bit_count() for i in range(GROUP)] for j in range(GROUP)], np.float32)
 _BLIND_TRIES, _GUIDED_TRIES = 4, 16  # how many int4 scales are tried, without and with calibration
 
 
@@ -75,41 +75,6 @@ class Matrix:
             exceptions=self.exceptions.view(np.int32),
             exception_starts=self.exception_starts,
         )
-
-    def rows(self, outputs: Sequence[int]) -> NDArray[np.float32]:
-        """Unpack the weights of these outputs to float32. This is how embeddings are looked up."""
-        width = self.data.shape[-1] // self.format.slice_bytes
-        panels, columns = np.divmod(outputs, width)
-
-        def cells(start: int, stop: int | None, dtype: Any) -> NDArray[Any]:
-            """Return the chosen outputs' bytes from `start` to `stop` of each slice, as [output, half, slice, cell]."""
-            typed = self.data[..., start:stop].view(dtype).reshape(*self.data.shape[:3], -1, width)
-            return np.ascontiguousarray(typed[:, panels, :, :, columns])
-
-        weights: NDArray[np.float32]
-        if self.format.group:
-            levels = cells(2 * width, None, np.int32)[..., None].view(np.int8)
-            if self.format is INT4:
-                levels = np.concatenate([levels & 15, levels >> 4 & 15], axis=-1) - 8
-            weights = levels * _from_bfloat16(cells(0, 2 * width, np.uint16))[..., None]
-            if self.format.hadamard:  # this is exact, as each sum is a small integer times the scale
-                weights = np.einsum("gi,ij->gj", weights.reshape(-1, GROUP), _HADAMARD)
-        elif self.format is TIGHT:
-            weights = _from_bfloat16(tight.read_cells(cells(0, None, np.uint32))).reshape(len(outputs), -1)
-            weights *= self.scales[list(outputs), None]
-            for row, panel, column in zip(weights, panels, columns, strict=True):
-                listed = self.exceptions[self.exception_starts[panel] : self.exception_starts[panel + 1]]
-                own = listed[listed["column"] == column]
-                row[own["input"]] = own["weight"]
-        elif self.format is BFLOAT16:
-            weights = _from_bfloat16(cells(0, None, np.uint32).view(np.uint16))
-        else:
-            weights = cells(0, None, np.float16 if self.format is FLOAT16 else np.float32).astype(np.float32)
-        return weights.reshape(len(outputs), -1)[:, : self.inputs]
-
-
-def _from_bfloat16(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
-    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def _int4_slices(rows: CodedRows, width: int) -> NDArray[np.uint8]:
@@ -155,17 +120,14 @@ class _PackingJob(NamedTuple):
 class Packer:
     """Packs weights for the kernels on `executor`'s threads. The results are allocated from `arena`."""
 
-    def __init__(self, target: Target, arena: Arena, executor: Executor) -> None:
-        self._target, self._arena, self._executor = target, arena, executor
+    def __init__(self, target: Target, arena: Arena, executor: Executor, disk: DiskCache | None = None) -> None:
+        self._target, self._arena, self._executor, self._disk = target, arena, executor, disk
         self._width = panel_width(target)
         self._compiling = threading.Lock()  # or each thread would compile the same kernel
 
     def vector(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """Copy `values` to the arena as float32, with a panel's width of zeros after them so that loads may overrun."""
         return self._arena.copy(np.pad(as_float32(values), (0, self._width)))
-
-    def pack(self, weight: Weight, format: WeightFormat) -> Matrix:
-        return self.pack_pieces([weight], format, weight.shape[1])[0][0]
 
     def pack_pieces(self, weights: Sequence[Weight], format: WeightFormat, depth: int) -> list[Pieces]:
         """Cut weights of one shape into pieces of `depth` inputs, and pack them all in the same format."""
@@ -243,7 +205,7 @@ class Packer:
         given = BFLOAT16 if read.dtype == np.uint16 else plain_format(read.dtype.name)
         stored = format if format in DTYPES else self._readable(given)
         with self._compiling:
-            kernel = compile_kernel(self._target, pack, stored, format)
+            kernel = compile_kernel(self._target, pack, stored, format, disk=self._disk)
         read, panels = as_float32(read) if stored is FLOAT32 else read, -(-len(read) // width)
         for index, (piece, job) in enumerate(zip(pieces, jobs, strict=True)):
             rows, depth = read[:, index * pieces[0].inputs :][:, : piece.inputs], piece.depth

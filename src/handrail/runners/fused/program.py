@@ -13,10 +13,12 @@ from handrail.models.config import Linear, Mixture, ModelConfig
 from handrail.planning.plan import Quantize
 from handrail.runners.fused.adapter import lora_indices
 from handrail.runners.fused.calibration import input_moments
+from handrail.runners.fused.disk_cache import DiskCache
 from handrail.runners.fused.formats import INT4, WeightFormat
 from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import ALL_ROWS, FIRST_ROUTED_ROWS, LOGIT_ROWS, Band, Kernel, Routing
 from handrail.runners.fused.kernels.coded import ReorderInputs
+from handrail.runners.fused.kernels.embed import Embed
 from handrail.runners.fused.kernels.experts import Route
 from handrail.runners.fused.kernels.forward import Op, compile_task
 from handrail.runners.fused.kernels.integer import QuantizeRows
@@ -25,9 +27,10 @@ from handrail.runners.fused.kernels.matmul import Epilogue, Matmul, Panels, task
 from handrail.runners.fused.kernels.tiles import panel_width
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena, row_stride
-from handrail.runners.fused.packer import Matrix, Packer, Pieces
+from handrail.runners.fused.packer import Matrix, Packer
 from handrail.runners.fused.sources import Sources, Unread, UnreadCodes, format_of
 from handrail.runners.fused.support import activation_stride
+from handrail.runners.fused.weight_cache import Packed, Unpacker
 
 Rows = NDArray[np.float32]
 
@@ -48,16 +51,25 @@ class Program:
     """The operations of a forward pass, whose weights are packed as each operation is added.
 
     It reads and repacks a few rows at a time, so loading needs little more memory than the result. Its buffers have
-    room for `rows` tokens.
+    room for `rows` tokens. With `cached`, the weights come from there, packed already.
     """
 
     def __init__(
-        self, config: ModelConfig, sources: Sources, quantize: Quantize, target: Target, rows: int, executor: Executor
+        self,
+        config: ModelConfig,
+        sources: Sources,
+        quantize: Quantize,
+        target: Target,
+        rows: int,
+        executor: Executor,
+        disk: DiskCache,
+        cached: Unpacker | None,
     ) -> None:
         self._config, self._sources, self._quantize, self._target = config, sources, quantize, target
         self._lora_layers = lora_indices(config)
         self._arena = Arena()
-        self._packer = Packer(target, self._arena, executor)
+        self._packer = Packer(target, self._arena, executor, disk)
+        self._disk, self._cached = disk, cached
         self._rows, self.stride = rows, activation_stride(config)
         self._prepared = self.buffer(routed=True)  # the latest product's inputs, if they were quantized or reordered
         self._ops: list[Record] = []
@@ -78,6 +90,7 @@ class Program:
         # The int4 matrices that await calibration, by operation index. Call each function with the sample's number of
         # rows, once the sample has run up to that operation.
         self.unfilled: dict[int, Callable[[int], None]] = {}
+        self.packed: list[Packed] = []  # all matrices, in the order in which they were added
         self.bytes_per_step = 0  # the bytes of weights that a step of one token reads
         self.logits: Rows = Arena().zeros((rows, row_stride(config.lm_head.out_features)))
 
@@ -95,9 +108,13 @@ class Program:
     def vector(self, values: NDArray[np.float32]) -> Rows:
         return self._packer.vector(values)
 
-    def vocabulary(self, name: str) -> Matrix:
-        table = self._sources.table(name)
-        return self._packer.pack(table, format_of(table, self._quantize))
+    def embed(self, name: str, multiplier: float, target: Rows, skips_images: bool) -> Matrix:
+        """Add the lookup of each row's token in a table of embeddings, and return the packed table."""
+        weight = self._sources.table(name)
+        [[table]] = self._pieces([weight], format_of(weight, self._quantize), weight.shape[1])
+        kernel = Embed(table.format, table.inputs, self.stride)
+        self.add(kernel, table=table.record(), multiplier=multiplier, skips_images=skips_images, target=target)
+        return table
 
     @contextmanager
     def routed(self, mixture: Mixture, scores: Rows, expert_scales: Rows | None) -> Iterator[Record]:
@@ -149,7 +166,7 @@ class Program:
         linear, head = self._config.lm_head, embeddings
         weight, [lora_place] = self._sources.matrix(linear), self._lora_shrink(source, [linear]).values()
         if not self._sources.ties_output:
-            head = self._packer.pack(weight, format_of(weight, self._quantize, linear))
+            [[head]] = self._pieces([weight], format_of(weight, self._quantize, linear), weight.shape[1])
         if head.format.group:
             self._quantize_rows(source, head)
         source = self._prepared if head.format.group else self._reordered(source, [weight])
@@ -159,15 +176,21 @@ class Program:
     def add(self, kernel: Kernel, waits: bool = True, **args: object) -> None:
         if kernel not in self.kernels:
             self.kernels.append(kernel)
-            self._compiler.submit(compile_task, self._target, kernel)
+            self._compiler.submit(compile_task, self._target, kernel, self._disk)
         index, record = self.kernels.index(kernel), kernel.Args.record(**args)
         self._ops.append(
             Op.record(kernel=index, args=record, waits=waits, logit_rows_only=self.logit_rows_only, copies=self._copies)
         )
 
-    def _pieces(self, weights: Sequence[Unread], format: WeightFormat, depth: int, source: Rows) -> list[Pieces]:
+    def _pieces(
+        self, weights: Sequence[Unread], format: WeightFormat, depth: int, source: Rows | None = None
+    ) -> Packed:
+        self.packed.append(self._cached(format) if self._cached else self._pack(weights, format, depth, source))
+        return self.packed[-1]
+
+    def _pack(self, weights: Sequence[Unread], format: WeightFormat, depth: int, source: Rows | None) -> Packed:
         """Pack a projection's weights. Any to round to int4 stay blank until calibration shows what `source` holds."""
-        if format is not INT4 or isinstance(weights[0], UnreadCodes):
+        if format is not INT4 or source is None or isinstance(weights[0], UnreadCodes):
             return self._packer.pack_pieces(weights, format, depth)
         packed, is_routed = self._packer.blank(weights, format, depth), self._routing is not None
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -23,13 +23,15 @@ from handrail.runners.fused.adapter import FusedAdapter, lora_batches
 from handrail.runners.fused.cache import FusedCache
 from handrail.runners.fused.calibration import CALIBRATION_TOKENS, calibration_sample
 from handrail.runners.fused.decoder import Decoder, ImageRows, StepTokens
-from handrail.runners.fused.jit import Record, compile_kernel
+from handrail.runners.fused.disk_cache import DiskCache
+from handrail.runners.fused.jit import Record, integers
 from handrail.runners.fused.kernels import ForwardBatch, Segment
-from handrail.runners.fused.kernels.forward import ThreadPool, default_threads, forward
+from handrail.runners.fused.kernels.forward import ThreadPool, default_threads
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.program import Program
 from handrail.runners.fused.sources import Sources
 from handrail.runners.fused.support import description_of, kv_dtype, max_batched_tokens, weight_bytes
+from handrail.runners.fused.weight_cache import WeightCache
 from handrail.runners.sampling.host import sample
 
 _CALIBRATION_BLOCKS = range(CALIBRATION_TOKENS // BLOCK_SIZE)
@@ -100,43 +102,57 @@ class FusedModel:
             self._sources.check()  # the plan may have seen only the headers
         except UnknownFormatError as error:
             raise LoadError(f"The runner fused does not implement {error}. Set runner to packed.") from None
-        self.own_adapter = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
         size = CacheSize(*map(max, size, _CALIBRATION_CACHE))
         self.cache = cache or FusedCache(config, size, kv_dtype(checkpoint, quantize, target))
         self.max_batched_tokens = max_batched_tokens(checkpoint)
-        with ThreadPoolExecutor(threads) as executor:
-            self.program = Program(config, self._sources, quantize, target, self.max_batched_tokens, executor)
-            self._decoder = Decoder(config, self.program, self.cache)
-            self._pool = ThreadPool(compile_kernel(target, forward, tuple(self.program.kernels)), threads)
-            try:
-                self._calibrate(checkpoint)
-            except BaseException:
-                self.close()
-                raise
+        self._disk = DiskCache(checkpoint.settings.disk_cache_bytes)
+        with DiskCache.paused(), ThreadPoolExecutor(threads) as executor:
+            self.own_adapter = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
+            self._load(checkpoint, quantize, executor)
 
     def forward(self, works: Sequence[Work]) -> list[NDArray[np.float32]]:
         """Run one step, and return each work's `logit_rows` rows of logits. The next call overwrites them."""
         order = sorted(range(len(works)), key=lambda index: id(self._adapter(works[index])))
-        self._pool.run(self.program.ops, 0, self.program.num_ops, self._prepare([works[index] for index in order]))
+        with DiskCache.paused():
+            self._pool.run(self.program.ops, 0, self.program.num_ops, self._prepare([works[index] for index in order]))
         ends = dict(zip(order, accumulate(works[index].logit_rows for index in order), strict=True))
         logits = self.program.logits[:, : self._num_logits]
         return [logits[ends[index] - work.logit_rows : ends[index]] for index, work in enumerate(works)]
 
     def load_adapter(self, adapter: Adapter) -> FusedAdapter:
         """Pack an adapter for this model. It changes nothing that a step uses, so any thread may call it."""
-        return FusedAdapter(adapter, self._config, self._sources, self._target)
+        return FusedAdapter(adapter, self._config, self._sources, self._target, self._disk)
 
     def close(self) -> None:
         self._pool.close()
+        self._disk.close()
+
+    def _load(self, checkpoint: Checkpoint, quantize: Quantize, executor: Executor) -> None:
+        """Build the program and its threads, with the weights from the disk cache or else from the checkpoint."""
+        config, target, disk = self._config, self._target, self._disk
+        sample = calibration_sample(checkpoint.tokenizer, config.vocab_size) if quantize == "int4" else []
+        # Calibration runs the model, so its result also depends on the KV cache's type and on the adapter.
+        recipe = target.key, quantize, sample and (sample, self.cache.dtype)
+        weights = WeightCache(disk, checkpoint, recipe, with_adapter=bool(sample))
+        cached, rows = weights.load(executor.map), self.max_batched_tokens
+        self.program = Program(config, self._sources, quantize, target, rows, executor, disk, cached)
+        self._decoder = Decoder(config, self.program, self.cache)
+        self._pool = ThreadPool(target, self.program.kernels, self._threads, disk)
+        try:
+            self._calibrate(sample)
+        except BaseException:
+            self.close()
+            raise
+        if not cached:
+            weights.save_later(self.program.packed)
 
     def _adapter(self, work: Work) -> FusedAdapter | None:
         return work.request.adapter.weights if work.request.adapter else self.own_adapter
 
-    def _calibrate(self, checkpoint: Checkpoint) -> None:
+    def _calibrate(self, ids: list[int]) -> None:
         """Run a sample through the model, and round each int4 matrix just as the sample reaches it."""
         if not self.program.unfilled:
             return
-        ids = calibration_sample(checkpoint.tokenizer, self._config.vocab_size)
         work = Work(0, EngineRequest.from_token_ids(ids), ids, 0, len(ids), _CALIBRATION_BLOCKS, score=True)
         batch = self._prepare([replace(work, window_table=_CALIBRATION_BLOCKS, state_targets=((len(ids), 0),))])
         for first, stop in pairwise([0, *self.program.unfilled]):
@@ -162,28 +178,31 @@ class FusedModel:
             images += _image_rows(work, start)
             segments += self._segments(work, start, len(logit_rows))
             logit_rows += range(stop - work.logit_rows, stop)
-        positions, blocks, window_blocks, state_sources, state_targets = np.array(places, np.int64).T.copy()
+        positions, blocks, window_blocks, state_sources, state_targets = map(integers, zip(*places, strict=True))
         has_axes = any(work.request.rope_positions is not None for work in works)
         rope_positions = np.concatenate([_rope_positions(work) for work in works]) if has_axes else None
-        self._decoder.set_inputs(tokens := StepTokens(token_ids, positions, rope_positions, np.array(long), images))
+        self._decoder.set_inputs(tokens := StepTokens(token_ids, positions, rope_positions, long, images))
+        ids, text_ids = self._decoder.ids_to_embed(tokens)
         longest = max(work.start + work.size for work in works)
         return ForwardBatch.record(
             rows=len(token_ids),
+            token_ids=integers(ids),
+            text_ids=integers(text_ids),
             positions=positions,
             blocks=blocks,
             window_blocks=window_blocks,
             state_sources=state_sources,
             state_targets=state_targets,
             logit_rows=len(logit_rows),
-            logit_row_indices=np.array(logit_rows, np.int64),
+            logit_row_indices=integers(logit_rows),
             num_sequences=len(works),
-            sequence_starts=np.array(starts, np.int64),
+            sequence_starts=integers(starts),
             num_segments=len(segments),
             segments=Segment.array(segments),
             num_splits=self._decoder.num_splits(len(token_ids), len(segments), longest, self._threads),
             deepstack=self._decoder.deepstack(tokens),
             lora=lora_batches(adapters, logit_rows, self._num_mixtures, self._top_k) if any(adapters) else None,
-            num_bands=np.zeros(self._num_mixtures, np.int64),
+            num_bands=integers([0] * self._num_mixtures),
         )
 
     def _places(self, work: Work) -> Iterator[tuple[int, int, int, int, int]]:
@@ -210,7 +229,7 @@ class FusedModel:
 
         `row` is the index of the work's first row in the step, and `logit_row` its index among rows that need logits.
         """
-        block_table, window_table = np.array(work.block_table, np.int64), np.array(work.window_table, np.int64)
+        block_table, window_table = integers(work.block_table), integers(work.window_table)
         most, without_logits, end = self._decoder.segment_rows, work.size - work.logit_rows, work.start + work.size
         spans = [span for span in _spans_in(work) if span.bidirectional]
         if spans and spans[-1].stop > end:

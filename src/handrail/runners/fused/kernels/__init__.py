@@ -84,6 +84,8 @@ class ForwardBatch(Struct):
 
     rows: Int
     # For each row:
+    token_ids: I64Ptr
+    text_ids: I64Ptr  # the same, but -1 in the rows of an image
     positions: I64Ptr
     blocks: I64Ptr  # the block that its keys and values go to
     window_blocks: I64Ptr  # the same for sliding-window layers

@@ -9,10 +9,9 @@ import ctypes
 import queue
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
+from handrail.runners.fused.disk_cache import DiskCache
 from handrail.runners.fused.jit import (
     Code,
     Compiled,
@@ -24,6 +23,7 @@ from handrail.runners.fused.jit import (
     Value,
     Variable,
     compile_kernel,
+    integers,
 )
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.machine import Target
@@ -52,6 +52,7 @@ class Launch(Struct):
     threads: Int
     # Zeroed counters: one cache line for the tasks finished, then the tasks claimed for each thread's share of each op.
     counters: I64Ptr
+    tasks: I64Ptr  # for each kernel of the table, the address of its `compile_task`
     yield_core: Int  # the address of `sched_yield` or its Windows equivalent
 
 
@@ -73,7 +74,7 @@ def forward(code: Code, table: Sequence[Kernel], *, launch: Launch, thread: Int)
             with code.when(task.get() < stop):
                 task.set(start + code.fetch_add(claimed, 1))
             for _ in code.loop(lambda: task.get() < stop):  # noqa: B023
-                _run_task(code, table, op, batch, rows, task.get())
+                code.call_at(launch.tasks[op.kernel], _task, args=op.args, batch=batch, rows=rows, task=task.get())
                 done.set(done.get() + 1)
                 task.set(start + code.fetch_add(claimed, 1))
         with code.when(done.get() > 0):
@@ -91,14 +92,9 @@ def _num_tasks(code: Code, table: Sequence[Kernel], op: Op, batch: ForwardBatch,
     return tasks.get()
 
 
-def _run_task(code: Code, table: Sequence[Kernel], op: Op, batch: ForwardBatch, rows: Value, task: Value) -> None:
-    for index in code.switch(op.kernel, range(len(table))):
-        code.call_compiled(compile_task(code.target, table[index]), args=op.args, batch=batch, rows=rows, task=task)
-
-
-def compile_task(target: Target, kernel: Kernel) -> Compiled:
+def compile_task(target: Target, kernel: Kernel, disk: DiskCache | None = None) -> Compiled:
     """Compile the function that runs one task of `kernel`. It is cached, so it can be compiled ahead of `forward`."""
-    return compile_kernel(target, _task, kernel)
+    return compile_kernel(target, _task, kernel, disk=disk)
 
 
 def _task(code: Code, kernel: Kernel, *, args: Struct, batch: ForwardBatch, rows: Int, task: Int) -> None:
@@ -130,8 +126,10 @@ class ThreadPool:
     They sleep between passes, so an idle model costs nothing. They are separate from torch's threads.
     """
 
-    def __init__(self, compiled: Callable[..., None], size: int) -> None:
-        self._compiled, self._size = compiled, size
+    def __init__(self, target: Target, table: Sequence[Kernel], size: int, disk: DiskCache | None = None) -> None:
+        self._compiled, self._size = compile_kernel(target, forward, tuple(table), disk=disk), size
+        self._tasks = [compile_task(target, kernel, disk) for kernel in table]
+        self._addresses = integers(task.address for task in self._tasks)
         function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
         self._yield_core = ctypes.cast(function, ctypes.c_void_p).value
         self._queues: list[queue.SimpleQueue[Record | None]] = [queue.SimpleQueue() for _ in range(1, size)]
@@ -153,7 +151,8 @@ class ThreadPool:
             stop=stop,
             batch=batch,
             threads=self._size,
-            counters=np.zeros(_LINE + stop * self._size, np.int64),
+            counters=integers([0]) * (_LINE + stop * self._size),
+            tasks=self._addresses,
             yield_core=self._yield_core,
         )
         for launches in self._queues:

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
-from handrail.planning.cache_layout import KvDtype, page_bytes, padded_head_dim
+from handrail.planning.cache_layout import KvDtype, padded_head_dim, page_bytes
 from handrail.runners.fused.formats import INT8
 from handrail.runners.fused.jit import F16, F32, I8, I32, BytePtr, Code, F32Ptr, I64Ptr, Int, Pointer, Value, Variable
 from handrail.runners.fused.kernels.integer import ByteGrid, dot_for, hadamard, magnitudes
@@ -202,7 +202,9 @@ class _IntegerPages(PageFormat):
             for index, page in enumerate(keys):
                 scales = page.cast(F32).load(BLOCK_SIZE)
                 for query, (row, sums) in enumerate(zip(rows, totals, strict=True)):
-                    scores[(first + index) * BLOCK_SIZE + query * CHUNK] = sums[index].get().to(F32) * scales * row[last]
+                    scores[(first + index) * BLOCK_SIZE + query * CHUNK] = (
+                        sums[index].get().to(F32) * scales * row[last]
+                    )
 
     def mix(
         self, code: Code, count: int, *, pages: I64Ptr, begin: Int, end: Int, weights: F32Ptr, mixed: F32Ptr
@@ -235,7 +237,9 @@ class _IntegerPages(PageFormat):
                     total.set(dot.add_positive(total.get(), stored, levels[quad + query * CHUNK // 4].splat(padded)))
             for query, total in enumerate(totals):
                 place = mixed + (offset + query * self.head_dim)
-                place[0] = code.multiply_add(total.get().shuffle(range(width)).to(F32), scales[query], place.load(width))
+                place[0] = code.multiply_add(
+                    total.get().shuffle(range(width)).to(F32), scales[query], place.load(width)
+                )
 
     def _rounded(self, code: Code, head: Pointer, rotation: int, target: Pointer) -> Pointer:
         code.call(_round_head, self.head_dim, self._size, rotation, head=head, target=target)

@@ -10,7 +10,6 @@ The few smaller weights, zeros included, are stored as FLOOR and listed as excep
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from handrail.runners.fused.formats import BFLOAT16, HALVES, TIGHT
 from handrail.runners.fused.jit import F32, I32, I64, BytePtr, Code, I32Ptr, Int, Pointer, Value, Variable
@@ -60,14 +59,6 @@ def unpack(code: Code, width: int, *, cells: BytePtr, half_bytes: Int, slices: I
 def widen(upper: Value) -> Value:
     """Return the weight in a word's upper half as a float32, before its output's scale is applied."""
     return (upper & (_KEPT & -65536) | (_BIAS & -65536)).bitcast(F32)
-
-
-def read_cells(words: NDArray[np.uint32]) -> NDArray[np.uint16]:
-    """Unpack TIGHT cells in NumPy, from [..., 3] words to [..., 8] bfloat16 bit patterns."""
-    spare = words & np.uint32(_SPARE)
-    turns = np.array(_ROTATIONS, np.uint32)
-    fourth = np.bitwise_or.reduce(spare >> turns | spare << (32 - turns), axis=-1, keepdims=True)
-    return np.ascontiguousarray(np.concatenate([words ^ spare, fourth], axis=-1) | np.uint32(_BIAS)).view(np.uint16)
 
 
 def top_exponents(code: Code, pairs: Pointer, count: Value, width: int) -> tuple[Value, Value]:

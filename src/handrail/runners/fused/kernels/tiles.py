@@ -25,15 +25,18 @@ def tile_rows(target: Target, format: WeightFormat | None = None) -> int:
     return target.registers * 3 // 4 // VECTORS
 
 
-def cell_weights(code: Code, format: WeightFormat, cells: Pointer) -> Iterator[list[Value]]:
-    """Yield a panel's width of float32 weights for each input that one row of cells covers."""
-    lanes = code.target.lanes
+def cell_weights(
+    code: Code, format: WeightFormat, cells: Pointer, column: Value | None = None
+) -> Iterator[list[Value]]:
+    """Yield the float32 weights for each input that one row of cells covers: a panel's width, or only one `column`."""
+    width = panel_width(code.target)
+    lanes, starts = (code.target.lanes, range(0, width, code.target.lanes)) if column is None else (1, [column])
 
     def vectors(element: object) -> list[Pointer]:
-        return [cells.cast(element) + lanes * vector for vector in range(VECTORS)]
+        return [cells.cast(element) + start for start in starts]
 
     if format is TIGHT:
-        for words in zip(*(tight.read_pairs(at, VECTORS * lanes, lanes) for at in vectors(I32)), strict=True):
+        for words in zip(*(tight.read_pairs(at, width, lanes) for at in vectors(I32)), strict=True):
             yield [tight.widen(word << 16) for word in words]
             yield [tight.widen(word) for word in words]
     elif format is BFLOAT16:
