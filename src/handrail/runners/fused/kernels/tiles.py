@@ -19,10 +19,18 @@ def tile_rows(target: Target, format: WeightFormat | None = None) -> int:
     """Return the most rows in a tile.
 
     Their sums take three quarters of the registers, or half in integer products, whose operands need more.
+    With AVX-512, an integer product has room for its scaled sums too, in three quarters in all.
     """
     if format and format.group:
-        return target.registers // 2 // VECTORS
+        return target.registers * 3 // 8 // VECTORS if _holds_scaled_sums(target) else target.registers // 2 // VECTORS
     return target.registers * 3 // 4 // VECTORS
+
+
+X = {"regs": 1, "pf": 1}
+
+
+def _holds_scaled_sums(target: Target) -> bool:
+    return "avx512vnni" in target.features and X["regs"]
 
 
 def cell_weights(
@@ -78,7 +86,7 @@ def multiply_tile(
         for index in code.range(0, slices):
             for total, (own, fetched), first in zip(totals, starts, inputs, strict=True):
                 for line in range(0, slice_bytes, 64):
-                    code.prefetch(fetched + (index * pace + line), level=1)
+                    code.prefetch(fetched + (index * pace + line), level=X.get("lvl", 1))
                 total.add(own + index * slice_bytes, first + index * slice_words)
         for total in totals:
             total.store()
@@ -113,14 +121,17 @@ class _FloatSums:
 class _IntegerSums:
     """The accumulators of a tile's rows along one half of a panel of int8 or int4 weights.
 
-    The registers hold one group's integer sums, so the scaled float sums stay in memory.
+    The registers hold one group's integer sums, so the scaled float sums stay in memory unless there is room for both.
     """
 
     def __init__(self, code: Code, format: WeightFormat, rows: int, stride: int, target: Pointer) -> None:
         self.code, self.format, self.rows, self.stride, self.target = code, format, rows, stride, target
         self.dot = integer.dot_for(code.target)(code, format)
-        for index in range(rows * VECTORS):
-            target[index * code.target.lanes] = code.floats(0, code.target.lanes)
+        self.places = [target + index * code.target.lanes for index in range(rows * VECTORS)]
+        zeros = code.floats(0, code.target.lanes)
+        self.held = [Variable(zeros) for _ in self.places] if _holds_scaled_sums(code.target) else []
+        for place in () if self.held else self.places:
+            place[0] = zeros
 
     def add(self, cells: Pointer, inputs: Pointer) -> None:
         code, dot, lanes, width = self.code, self.dot, self.code.target.lanes, panel_width(self.code.target)
@@ -128,9 +139,9 @@ class _IntegerSums:
         starts = [row[integer.START].splat(lanes) if dot.zero else code.lane_numbers(lanes).like(0) for row in rows]
         sums = [[Variable(start) for _ in range(VECTORS)] for start in starts]
 
-        # These count words of four inputs. Unrolled further, the code would take longer to compile and run no faster.
+        # These count words of four inputs. Unrolling further compiles slowly, and pays only with the sums held.
         at_once = dot.inputs_at_once // 4
-        step, per_cell = max(at_once, 2 if self.rows > 1 else GROUP // 4), self.format.cell_weights // 4
+        step, per_cell = max(at_once, 2 if self.rows > 1 and not self.held else GROUP // 4), self.format.cell_weights // 4
         words = (cells + 2 * width).cast(I32)
         for first in code.range(0, GROUP // 4, step):
             for offset in range(0, step, at_once):
@@ -146,12 +157,17 @@ class _IntegerSums:
         scales = [(each.to(I32) << 16).bitcast(F32) for each in stored]
         for index, (row, totals) in enumerate(zip(rows, sums, strict=True)):
             own_scale = row.cast(F32)[integer.SCALE].splat(lanes)
-            for column, scale, total in zip(range(0, width, lanes), scales, totals, strict=True):
-                place = self.target + (index * width + column)
-                place[0] = code.multiply_add(dot.total(total.get()).to(F32), scale * own_scale, place.load(lanes))
+            for at, (scale, total) in enumerate(zip(scales, totals, strict=True), index * VECTORS):
+                before = self.held[at].get() if self.held else self.places[at].load(lanes)
+                after = code.multiply_add(dot.total(total.get()).to(F32), scale * own_scale, before)
+                if self.held:
+                    self.held[at].set(after)
+                else:
+                    self.places[at][0] = after
 
     def store(self) -> None:
-        """Do nothing, because `add` keeps the sums in `target` already."""
+        for place, total in zip(self.places, self.held, strict=False):
+            place[0] = total.get()
 
     def _weights(self, cells: Pointer, word: int) -> list[list[Value]]:
         """Return the weights that multiply this word of four inputs, for each vector of a panel's width."""
