@@ -501,6 +501,15 @@ class Code:
             series = self.multiply_add(series, rest, 1 / math.factorial(order))
         return series * ((shifted.bitcast(I32) + 127) << 23).bitcast(F32)
 
+    def rough_exp(self, x: Value) -> Value:
+        """Return e**x to within 0.1%, for x between -87 and 87, in half as many instructions as `exp`."""
+        shifted = self.multiply_add(x, 1 / math.log(2), ROUNDER + 127)
+        rest = self.multiply_add(shifted - (ROUNDER + 127), -math.log(2), x)
+        series = x.like(1 / 6)
+        for coefficient in (1 / 2, 1.0, 1.0):
+            series = self.multiply_add(series, rest, coefficient)
+        return series * (shifted.bitcast(I32) << 23).bitcast(F32)
+
     def prefetch(self, line: Pointer, level: int = 2) -> None:
         """Prefetch a cache line into the L1 or L2 cache, as `level` says. An invalid address is harmless."""
         self._intrinsic("prefetch.p0", ir.VoidType(), line.raw(), I32(0), I32(4 - level), I32(1))

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
 from handrail.planning.cache_layout import KvDtype
-from handrail.runners.fused.jit import I64, BytePtr, Code, F32Ptr, Int, Pointer, Struct, Value, Variable
+from handrail.runners.fused.jit import I8, I32, I64, BytePtr, Code, F32Ptr, I64Ptr, Int, Pointer, Struct, Value, Variable
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Segment
 from handrail.runners.fused.kernels.activations import sigmoid, soft_cap
 from handrail.runners.fused.kernels.pages import CHUNK, CHUNK_BLOCKS, TILE, PageFormat, page_format
+from handrail.runners.fused.kernels.tiles import X
 
 SPAN = 256
 _SEGMENT_QUERIES = 48
@@ -182,7 +183,7 @@ class PagedAttention(Kernel):
         self, code: Code, cache: Pages, queries: _Queries, scaled: Pointer, start: Value, sums: "_SoftmaxState"
     ) -> None:
         size, format, count = self.layout.head_dim, self.layout.format, queries.count
-        scores = code.stack(TILE * CHUNK)
+        scores, seen = code.stack(TILE * CHUNK), code.stack(2 * TILE, I64)
         # The addresses of this chunk's pages, then of the next chunk's to prefetch.
         pages = code.stack(2 * CHUNK_BLOCKS, I64)
         table = cache.choose(queries.segment.block_table, queries.segment.window_table)
@@ -200,19 +201,21 @@ class PagedAttention(Kernel):
             for height in code.switch(stop - first, range(1, TILE + 1)):
                 code.call(format.score, height, pages=pages, begin=begin, end=end, queries=own, scores=scores)
             for query in code.range(first, stop):
-                code.call(
-                    _softmax,
-                    size,
-                    self.soft_cap,
-                    scores=scores + (query - first) * CHUNK,
-                    begin=begin,
-                    end=end,
-                    seen_from=queries.seen_from(query) - start,
-                    seen_to=queries.seen_to(query) - start,
-                    peak=sums.peaks + query,
-                    mass=sums.masses + query * code.target.lanes,
-                    mixed=sums.mixed + query * size,
-                )
+                seen[query - first], seen[query - first + TILE] = (queries.seen_from(query) - start, queries.seen_to(query) - start)
+            code.call(
+                _softmax,
+                format,
+                self.soft_cap,
+                count=stop - first,
+                scores=scores,
+                begin=begin,
+                end=end,
+                seen=seen,
+                peaks=sums.peaks + first,
+                masses=sums.masses + first * code.target.lanes,
+                mixed=mixed,
+                ahead=pages + CHUNK_BLOCKS,
+            )
             for height in code.switch(stop - first, range(1, TILE + 1)):
                 code.call(format.mix, height, pages=pages, begin=begin, end=end, weights=scores, mixed=mixed)
 
@@ -256,46 +259,57 @@ class _SoftmaxState:
 
 def _softmax(
     code: Code,
-    size: int,
+    format: PageFormat,
     cap: float | None,
     *,
+    count: Int,
     scores: F32Ptr,
     begin: Int,
     end: Int,
-    seen_from: Int,
-    seen_to: Int,
-    peak: F32Ptr,
-    mass: F32Ptr,
+    seen: I64Ptr,
+    peaks: F32Ptr,
+    masses: F32Ptr,
     mixed: F32Ptr,
+    ahead: I64Ptr,
 ) -> None:
-    """Turn one query's scores[begin:end] into weights relative to its best so far, and rescale its sums to match."""
-    lanes = code.target.lanes
-    if cap:
+    """Turn scores[count, begin:end] into weights relative to each query's best so far, and rescale its sums to match.
+
+    `seen` has the first slot that each query sees, and from `TILE` on the slot after its last. The passes are apart so
+    that the processor can overlap the queries. The pages in `ahead` are prefetched, to keep the memory busy.
+    """
+    size, lanes, gaps = format.head_dim, code.target.lanes, code.stack(TILE)
+    for query in code.range(0, count):
+        own, best = scores + query * CHUNK, Variable(peaks[query].splat(lanes))
+        if cap:
+            for offset in code.range(begin, end, lanes):
+                own[offset] = soft_cap(code, (own + offset).load(lanes), cap)
+        with code.when((seen[query] > begin) | (seen[query + TILE] < CHUNK)):
+            for offset in code.range(begin, end, lanes):
+                slots = code.lane_numbers(lanes) + offset.to(I32)
+                is_seen = (slots >= seen[query].to(I32)) & (slots < seen[query + TILE].to(I32))
+                own[offset] = is_seen.select((own + offset).load(lanes), -math.inf)
         for offset in code.range(begin, end, lanes):
-            scores[offset] = soft_cap(code, (scores + offset).load(lanes), cap)
-    for unseen in ((begin, seen_from.at_most(end)), (seen_to.at_least(begin), end.ceil_div(lanes) * lanes)):
-        for slot in code.range(*unseen):
-            scores[slot] = code.floats(-math.inf, 1)
-    best = Variable(peak[0].splat(lanes))
-    for offset in code.range(begin, end, lanes):
-        best.set(best.get().at_least((scores + offset).load(lanes)))
-    top = best.get().reduce(Value.at_least)
-    with code.when(top > peak[0]):
-        with code.when(peak[0] > _UNSEEN):  # else the sums are still zero
-            rescale = _weight(code, peak[0] - top)
-            mass[0] = mass.load(lanes) * rescale
-            for offset, width in code.vectors(size, lanes):
-                mixed[offset] = (mixed + offset).load(width) * rescale
-        peak[0] = top
-    total = Variable(mass.load(lanes))
-    for offset in code.range(begin, end, lanes):
-        scores[offset] = weights = _weight(code, (scores + offset).load(lanes) - top)
-        total.set(total.get() + weights)
-    mass[0] = total.get()
+            best.set(best.get().at_least((own + offset).load(lanes)))
+        top = best.get().reduce(Value.at_least)
+        gaps[query], peaks[query] = peaks[query] - top, top
+    for query in code.range(0, count):
+        own, top, rescale = scores + query * CHUNK, peaks[query], _weight(code, gaps[query])
+        for offset, width in code.vectors(size, lanes):
+            mixed[query * size + offset] = (mixed + (query * size + offset)).load(width) * rescale
+        total = Variable(code.floats(0, lanes))
+        for offset in code.range(begin, end, lanes):
+            page = ahead[offset // BLOCK_SIZE].pointer(I8) + query * (X.get("pl", 4) * 64)
+            for line in range(X.get("pl", 4)):
+                code.prefetch(page + line * 64)
+            own[offset] = weights = _weight(code, (own + offset).load(lanes) - top, rough=format.dtype == "int8" and X.get("rough", 1))
+            total.set(total.get() + weights)
+        masses[query * lanes] = code.multiply_add((masses + query * lanes).load(lanes), rescale, total.get())
 
 
-def _weight(code: Code, gap: Value) -> Value:
+def _weight(code: Code, gap: Value, rough: bool = False) -> Value:
     """Return exp(gap), the weight of a score that is `gap` from the best, or 0 if that is negligible."""
+    if rough:
+        return (gap < _NEGLIGIBLE).select(gap.like(0.0), code.rough_exp(gap))
     return (gap < _NEGLIGIBLE).select(gap.like(0.0), code.exp(gap.at_least(_NEGLIGIBLE)))
 
 
