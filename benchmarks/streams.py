@@ -1,6 +1,6 @@
 """What HTTP and streaming cost: 16 concurrent chat streams against the same work as one handler call.
 
-    python benchmarks/streams.py [MODEL] [--streams 16] [--tokens 64] [--rounds 5]
+    python benchmarks/streams.py [MODEL] [--quantize int4] [--streams 16] [--tokens 64] [--rounds 5]
 
 `handrail serve` runs as its own process. The clients run here, on the same cores, so their cost counts against it.
 """
@@ -21,8 +21,9 @@ from handrail import EndpointHandler
 
 
 @contextmanager
-def server(model):
+def server(model, quantize):
     command = [sys.executable, "-m", "handrail", "serve", model, "--port", "0", "--no-prefix-cache"]
+    command += ["--quantize", quantize]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
@@ -51,6 +52,7 @@ def timed(work):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantize", default="none")
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
@@ -64,8 +66,8 @@ def main():
     total = options.streams * options.tokens
 
     with (
-        server(options.model) as port,
-        EndpointHandler(options.model, prefix_cache=False) as handler,
+        server(options.model, options.quantize) as port,
+        EndpointHandler(options.model, prefix_cache=False, quantize=options.quantize) as handler,
         ThreadPoolExecutor(options.streams) as pool,
     ):
         ratios = []

@@ -11,19 +11,17 @@ from handrail.export.gguf.encoding import EncodedWeights
 from handrail.export.gguf.file import write_file
 from handrail.opening.checkpoint import open_checkpoint
 
-_BATCH = 2048
+_BATCH = 4096
 _SILENCE = ll.llama_log_callback(lambda *_: None)
 
 
 class LlamaCpp:
     def __init__(self, folder, threads, kind, scratch):
-        ll.llama_log_set(_SILENCE, ctypes.c_void_p())
+        file = converted(folder, kind, scratch)
         ll.llama_backend_init()
         self._vocab_size = open_checkpoint(str(folder), {}).vocab_size
         self._threads = threads
-        self._model = ll.llama_model_load_from_file(
-            bytes(_converted(folder, kind, scratch)), ll.llama_model_default_params()
-        )
+        self._model = ll.llama_model_load_from_file(bytes(file), ll.llama_model_default_params())
         self._batch = ll.llama_batch_init(_BATCH, 0, 1)
         self._contexts = {}
 
@@ -81,7 +79,9 @@ class LlamaCpp:
         return np.ctypeslib.as_array(ll.llama_get_logits(context), (sum(row[3] for row in rows), self._vocab_size))
 
 
-def _converted(folder, kind, scratch):
+def converted(folder, kind, scratch):
+    """Return the model's GGUF file of this kind, which is written to `scratch` unless it is there."""
+    ll.llama_log_set(_SILENCE, ctypes.c_void_p())
     file = scratch / f"{kind}.gguf"
     if file.exists():
         return file
@@ -90,7 +90,7 @@ def _converted(folder, kind, scratch):
     else:
         options = ll.llama_model_quantize_default_params()
         options.ftype = getattr(ll, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if ll.llama_model_quantize(bytes(_converted(folder, "F16", scratch)), bytes(file), ctypes.byref(options)):
+        if ll.llama_model_quantize(bytes(converted(folder, "F16", scratch)), bytes(file), ctypes.byref(options)):
             raise RuntimeError(f"llama.cpp could not quantise to {kind}")
     return file
 

@@ -11,14 +11,27 @@ from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
 from handrail.planning.cache_layout import KvDtype
-from handrail.runners.fused.jit import I8, I32, I64, BytePtr, Code, F32Ptr, I64Ptr, Int, Pointer, Struct, Value, Variable
+from handrail.runners.fused.jit import (
+    I8,
+    I32,
+    I64,
+    BytePtr,
+    Code,
+    F32Ptr,
+    I64Ptr,
+    Int,
+    Pointer,
+    Struct,
+    Value,
+    Variable,
+)
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Segment
 from handrail.runners.fused.kernels.activations import sigmoid, soft_cap
 from handrail.runners.fused.kernels.pages import CHUNK, CHUNK_BLOCKS, TILE, PageFormat, page_format
-from handrail.runners.fused.kernels.tiles import X
 
 SPAN = 256
 _SEGMENT_QUERIES = 48
+_AHEAD_LINES = 4  # how many cache lines of each of the next pages the softmax of one query prefetches
 _UNSEEN = -1e30
 _NEGLIGIBLE = -60.0  # a score this far below the best has weight 0, which keeps slow subnormal numbers out
 
@@ -201,7 +214,10 @@ class PagedAttention(Kernel):
             for height in code.switch(stop - first, range(1, TILE + 1)):
                 code.call(format.score, height, pages=pages, begin=begin, end=end, queries=own, scores=scores)
             for query in code.range(first, stop):
-                seen[query - first], seen[query - first + TILE] = (queries.seen_from(query) - start, queries.seen_to(query) - start)
+                seen[query - first], seen[query - first + TILE] = (
+                    queries.seen_from(query) - start,
+                    queries.seen_to(query) - start,
+                )
             code.call(
                 _softmax,
                 format,
@@ -298,19 +314,21 @@ def _softmax(
             mixed[query * size + offset] = (mixed + (query * size + offset)).load(width) * rescale
         total = Variable(code.floats(0, lanes))
         for offset in code.range(begin, end, lanes):
-            page = ahead[offset // BLOCK_SIZE].pointer(I8) + query * (X.get("pl", 4) * 64)
-            for line in range(X.get("pl", 4)):
+            page = ahead[offset // BLOCK_SIZE].pointer(I8) + query * (_AHEAD_LINES * 64)
+            for line in range(_AHEAD_LINES):
                 code.prefetch(page + line * 64)
-            own[offset] = weights = _weight(code, (own + offset).load(lanes) - top, rough=format.dtype == "int8" and X.get("rough", 1))
+            own[offset] = weights = _weight(code, (own + offset).load(lanes) - top, format.dtype == "int8")
             total.set(total.get() + weights)
         masses[query * lanes] = code.multiply_add((masses + query * lanes).load(lanes), rescale, total.get())
 
 
 def _weight(code: Code, gap: Value, rough: bool = False) -> Value:
-    """Return exp(gap), the weight of a score that is `gap` from the best, or 0 if that is negligible."""
-    if rough:
-        return (gap < _NEGLIGIBLE).select(gap.like(0.0), code.rough_exp(gap))
-    return (gap < _NEGLIGIBLE).select(gap.like(0.0), code.exp(gap.at_least(_NEGLIGIBLE)))
+    """Return exp(gap), the weight of a score that is `gap` from the best, or 0 if that is negligible.
+
+    A `rough` one is enough where it will be rounded to 7 bits.
+    """
+    bounded = gap.at_least(_NEGLIGIBLE)
+    return (gap < _NEGLIGIBLE).select(gap.like(0.0), code.rough_exp(bounded) if rough else code.exp(bounded))
 
 
 def _clear(code: Code, size: int, partial: Pointer) -> None:

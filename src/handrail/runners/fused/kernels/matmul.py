@@ -23,7 +23,7 @@ from handrail.runners.fused.kernels import ForwardBatch, Kernel, Routing, coded,
 from handrail.runners.fused.kernels.activations import gelu, silu
 from handrail.runners.fused.kernels.integer import GROUP_WORDS
 from handrail.runners.fused.kernels.lora import LoraExpand
-from handrail.runners.fused.kernels.tiles import FEW_ROWS, X, multiply_tile, panel_width, tile_rows
+from handrail.runners.fused.kernels.tiles import FEW_ROWS, multiply_tile, panel_width, tile_rows
 from handrail.runners.fused.machine import Target
 
 _SHARED_UNPACKING = 3  # with this many tiles or more, a TIGHT panel is unpacked once for all of them
@@ -35,7 +35,7 @@ _L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache whil
 def task_rows(target: Target, format: WeightFormat, inputs: int) -> int:
     """Return the most rows that one task multiplies, chosen so that their inputs stay in the L2 cache."""
     tile, words = tile_rows(target, format), inputs * GROUP_WORDS / GROUP if format.group else inputs
-    return max(24, int(X.get("l2", _L2_SHARE) / (4 * words)) // tile * tile)
+    return max(24, int(_L2_SHARE / (4 * words)) // tile * tile)
 
 
 class Panels(Struct):
@@ -116,7 +116,7 @@ class Matmul(Kernel):
         for tile in code.range(0, tiles):
             first = start + height * tile // tiles
             size = start + height * (tile + 1) // tiles - first
-            for row in code.range(first, first + size * X["pf"]):  # so that the epilogue need not wait for its target
+            for row in code.range(first, first + size):  # so that the epilogue need not wait for its target
                 for line in range(0, width, 16):
                     code.prefetch(args.target + (row * args.target_stride + panel * width + line), level=1)
             code.call(
@@ -176,7 +176,7 @@ def _product(
     width, most = panel_width(code.target), tile_rows(code.target)
     cells, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes
     # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
-    near = (rows > FEW_ROWS).select(code.integer(X.get("near", _NEAR)), X.get("nearer", _NEARER)) * max(1, code.target.lanes // 8)
+    near = (rows > FEW_ROWS).select(code.integer(_NEAR), _NEARER) * max(1, code.target.lanes // 8)
     ahead = cells + (tiles > 1).select(matrix.panel_bytes + matrix.panel_bytes * tile // tiles, near)
     pace = code.integer(format.slice_bytes * width).ceil_div(tiles)
 

@@ -26,11 +26,8 @@ def tile_rows(target: Target, format: WeightFormat | None = None) -> int:
     return target.registers * 3 // 4 // VECTORS
 
 
-X = {"regs": 1, "pf": 1}
-
-
 def _holds_scaled_sums(target: Target) -> bool:
-    return "avx512vnni" in target.features and X["regs"]
+    return "avx512vnni" in target.features
 
 
 def cell_weights(
@@ -86,7 +83,7 @@ def multiply_tile(
         for index in code.range(0, slices):
             for total, (own, fetched), first in zip(totals, starts, inputs, strict=True):
                 for line in range(0, slice_bytes, 64):
-                    code.prefetch(fetched + (index * pace + line), level=X.get("lvl", 1))
+                    code.prefetch(fetched + (index * pace + line), level=1)
                 total.add(own + index * slice_bytes, first + index * slice_words)
         for total in totals:
             total.store()
@@ -141,7 +138,10 @@ class _IntegerSums:
 
         # These count words of four inputs. Unrolling further compiles slowly, and pays only with the sums held.
         at_once = dot.inputs_at_once // 4
-        step, per_cell = max(at_once, 2 if self.rows > 1 and not self.held else GROUP // 4), self.format.cell_weights // 4
+        step, per_cell = (
+            max(at_once, 2 if self.rows > 1 and not self.held else GROUP // 4),
+            self.format.cell_weights // 4,
+        )
         words = (cells + 2 * width).cast(I32)
         for first in code.range(0, GROUP // 4, step):
             for offset in range(0, step, at_once):
