@@ -14,7 +14,8 @@ import transformers
 from handrail import EndpointHandler
 from handrail.check.report import check_model
 from handrail.core.errors import EngineError, InputError, OverloadedError
-from handrail.core.prompt import Image, Text
+from handrail.core.prompt import Image, RawText, Text, TokenIds
+from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.engine.scheduler import MAX_IMAGE_SEQUENCES
 from handrail.media import vision
@@ -67,6 +68,24 @@ def test_replies_and_labels_in_a_mixed_batch(oracles, family):
     expected = generated_logprobs(oracle.model, oracle.inputs(ONE), ids)[range(len(ids)), ids]
     assert [token.logprob for token in best.tokens] == pytest.approx(expected.tolist(), abs=5e-4)
     assert not generating()
+
+
+def test_an_image_token_without_a_logit_comes_only_from_the_processor(oracles):
+    oracle = oracles("mllama")
+    inputs, token = oracle.inputs(ONE), oracle.model.config.image_token_index
+    assert token == oracle.model.get_output_embeddings().out_features
+    with serving(oracle.folder) as service:
+        asked = request(ONE, {"repetition_penalty": 1.5, "no_repeat_ngram_size": 1}, vocab_size=token)
+        [output] = service.generate([asked])
+        for prompt in (TokenIds((5, token)), RawText("<|image|>")):
+            with pytest.raises(InputError, match=f"has token id {token}, and the model's ids end at {token - 1}"):
+                service.prepare([replace(asked, prompt=prompt)])
+    reply = [token.id for token in output.tokens]
+    seen = set(inputs["input_ids"][0].tolist()) - {token}
+    for chosen, row in zip(reply, generated_logprobs(oracle.model, inputs, reply), strict=True):
+        row[list(seen)] = -torch.inf
+        assert chosen == row.argmax()
+        seen.add(chosen)
 
 
 def test_a_model_that_reads_both_ways_answers_text_as_generate_does(oracles):
@@ -140,7 +159,7 @@ def test_a_plain_string_gets_the_bos_that_the_processor_gives_it(oracles, tmp_pa
     backend.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     backend.save(str(tmp_path / "tokenizer.json"))
     with serving(tmp_path) as service:
-        [prepared] = service.prepare([replace(request(ONE), prompt=Text("caption", images=(Image(A),)))])
+        [prepared] = service.prepare([Request(Text("caption", images=(Image(A),)))])
     expected = {"paligemma": "<image>" * 4 + "<s>caption\n", "mllama": "<s><|image|><s>caption"}
     assert prepared.prompt_text == expected[family]
 

@@ -34,6 +34,7 @@ def _square(side):
 # "config" has options by their dotted names. "images" and "processor" are the options of those two, and "classes" are
 # their classes if transformers' tables lack the family. "part" is what the template writes for an image.
 # "tokens" and "roles" are tokens that the tokenizer must have from the start, by their text and by their attribute.
+# With "image_token_has_no_logit", the output layer ends just before the image token, as in Llama 3.2 Vision.
 _ROPE = {"rope_type": "default", "rope_theta": 100.0}
 _SECTIONS = {"text_config.rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}}
 _WINDOWS = {"config": {"vision_config.window_size": 64}}
@@ -94,6 +95,7 @@ RECIPES = {
             **({} if IS_5 else {"text_config.rope_scaling": {"rope_type": "default"}}),
         },
         "images": {"size": _square(28)},
+        "image_token_has_no_logit": True,
     },
     "paddleocr_vl": {"config": _SECTIONS},
     "paligemma": {
@@ -112,6 +114,8 @@ class AnyOracle(Oracle):
         self.family, self.folder, self._recipe = family, folder, RECIPES.get(family, {})
         config = _config(family, self._recipe)
         self.processor = self._with_tokens(config)
+        if self._recipe.get("image_token_has_no_logit"):
+            config.text_config.vocab_size = config.image_token_index
         self.template = template(self._part(self.processor))
         self.processor.image_processor.save_pretrained(folder)
         saved = self._options | {"processor_class": type(self.processor).__name__}
@@ -132,7 +136,7 @@ class AnyOracle(Oracle):
 
     def assert_matches(self, service, *chats, model=None, **fields):
         """They are sent as one batch."""
-        prepared = service.prepare([request(turns, **fields) for turns in chats])
+        prepared = service.prepare([request(turns, vocab_size=service.info.vocab_size, **fields) for turns in chats])
         outputs = sorted(service.outputs(prepared), key=lambda output: output.index)
         for turns, one, output in zip(chats, prepared, outputs, strict=True):
             assert_generates(model or self.model, self.inputs(turns), one.prompt_token_ids, output.tokens)

@@ -272,7 +272,7 @@ def as_base64(image):
     return base64.b64encode(file.getvalue()).decode()
 
 
-def request(turns, params=(), **fields):
+def request(turns, params=(), vocab_size=ROWS + 60, **fields):
     messages = []
     for at, turn in enumerate(turns):
         message = Message(role=_role(at), content="")
@@ -283,7 +283,7 @@ def request(turns, params=(), **fields):
                 message.setdefault("images", []).append(Image(as_base64(part), offset=len(message["content"])))
         messages.append(message)
     # A random model may choose an image's token, which transformers would take for a part of an image.
-    text_only = dict.fromkeys(map(str, range(ROWS, ROWS + 60)), -100)
+    text_only = dict.fromkeys(map(str, range(ROWS, vocab_size)), -100)
     usual = {"max_new_tokens": 4, "do_sample": False, "details": True, "ignore_eos": True, "logit_bias": text_only}
     return Request(Chat(tuple(messages)), SamplingParams.parse(usual | dict(params)), **fields)
 

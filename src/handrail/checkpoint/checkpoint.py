@@ -78,6 +78,11 @@ class Checkpoint:
         return self.settings.max_adapter_bytes or expected
 
     @property
+    def num_embeddings(self) -> int:
+        """Return how many token ids the model can read. It writes only those below `vocab_size`, which may be less."""
+        return max((self.vocab_size, *self.layout.shapes.get(self.layout.embeddings, ())[:1]))
+
+    @property
     def generic_images(self) -> bool:
         """Return whether any images go through the model's own processor and `generate`, and not as embeddings."""
         return is_generic(self.config, self.settings)

@@ -45,8 +45,9 @@ class _ChosenModel:
 class InputProcessor:
     """Checks and tokenises requests for LocalService. `Service` documents the methods. Any thread may call them."""
 
-    def __init__(self, info: ModelInfo, adapters: AdapterRegistry, causal: bool) -> None:
+    def __init__(self, info: ModelInfo, adapters: AdapterRegistry, causal: bool, num_embeddings: int) -> None:
         self._info, self._adapters, self._causal = info, adapters, causal
+        self._num_embeddings = num_embeddings
 
     def check_fixed(self, request: Request) -> None:
         self._check_fixed(request, self._choose_model(request))
@@ -260,7 +261,10 @@ class InputProcessor:
         except PromptTooLongError as error:
             context = f"The context is {context_length} tokens, the reply's included."
             raise PromptTooLongError(error.field, f"{error.problem} {context}") from None
-        self._check_ids(request.field, min(prompt.ids), max(prompt.ids))
+        # A processor may write an image token that has an embedding but no logit. Such a prompt is never scored, and
+        # no draft is taken from it.
+        count = self._num_embeddings if prompt.image_inputs else None
+        self._check_ids(request.field, min(prompt.ids), max(prompt.ids), count=count)
         return prompt
 
     def _max_input_tokens(self, model: _ChosenModel) -> int:
@@ -320,8 +324,8 @@ class InputProcessor:
             )
         return model.loaded.grammars.compile(grammar)
 
-    def _check_ids(self, field: str, *ids: int) -> None:
-        vocab_size = self._info.vocab_size
+    def _check_ids(self, field: str, *ids: int, count: int | None = None) -> None:
+        count = count or self._info.vocab_size
         for token in ids:
-            if not 0 <= token < vocab_size:
-                raise InputError(field, f"has token id {token}, and the model's ids end at {vocab_size - 1}.")
+            if not 0 <= token < count:
+                raise InputError(field, f"has token id {token}, and the model's ids end at {count - 1}.")

@@ -71,7 +71,9 @@ class LocalService(Service):
                 takes_images=vision is not None,
                 classifier=checkpoint.classifier,
             )
-            self._inputs = InputProcessor(self.info, self._adapters, runner.capabilities.causal)
+            self._inputs = InputProcessor(
+                self.info, self._adapters, runner.capabilities.causal, checkpoint.num_embeddings
+            )
             self._warm_up()
         except BaseException:
             self.close()

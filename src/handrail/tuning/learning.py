@@ -78,7 +78,8 @@ def _token_ids(service: Service, row: Row, reply: str) -> tuple[str | None, Ids,
     prompt = loaded.prompter.encode(request.prompt, service.info.max_input_tokens, True, request.field, loaded.vision)
     ends, end = loaded.eos_token_ids, service.info.eos_token_id
     ids = reply_token_ids(loaded.prompter, request.prompt, prompt.text, reply, ends, end)
-    if max(*prompt.ids, *ids, 0) >= service.info.vocab_size:
+    checked = ids if prompt.image_inputs else (*prompt.ids, *ids)  # a processor's image token may have no logit
+    if max(checked, default=0) >= service.info.vocab_size:
         raise InputError(request.field, "has a token that the model lacks.")
     return loaded.adapter and version.identity.name, prompt.ids, ids
 

@@ -65,7 +65,8 @@ def random_work(chance):
     chosen = {name: chance.choice(values) for name, values in options.items() if chance.random() < 0.45}
     if "typical_p" in chosen:  # alone, top_p spends the seed differently
         chosen["top_p"] = chance.choice([0.5, 0.9, 1.0])
-    token_ids = tuple(chance.choices(range(12), k=chance.randint(3, 12)))
+    # The first id has no logit, like some image tokens.
+    token_ids = (SIZE, *chance.choices(range(12), k=chance.randint(2, 11)))
     request = request_for(
         token_ids[:3],
         50,

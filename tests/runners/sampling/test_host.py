@@ -94,9 +94,9 @@ def test_extreme_temperatures_keep_to_allowed_tokens(temperature):
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=25), st.integers(1, 4), st.sampled_from([0.7, 1.3]))
 def test_repetition_controls_equal_those_of_transformers(token_ids, size, penalty):
-    logits, ids = LOGITS[:8].copy(), torch.tensor([token_ids])
-    expected = transformers.RepetitionPenaltyLogitsProcessor(penalty)(ids, torch.tensor(logits)[None])
-    expected = transformers.NoRepeatNGramLogitsProcessor(size)(ids, expected)
+    logits, ids = LOGITS[:4].copy(), torch.tensor([token_ids])  # the id 4 has no logit, like some image tokens
+    expected = transformers.RepetitionPenaltyLogitsProcessor(penalty)(ids, torch.tensor(LOGITS[:5])[None])
+    expected = transformers.NoRepeatNGramLogitsProcessor(size)(ids, expected)[:, :4]
     sampling = SamplingParams(repetition_penalty=penalty, no_repeat_ngram_size=size)
     apply_penalties(logits, request_for(tuple(token_ids[:1]), 9, **sampling.given), token_ids)
     np.testing.assert_allclose(logits, expected[0], rtol=1e-6)
@@ -105,8 +105,8 @@ def test_repetition_controls_equal_those_of_transformers(token_ids, size, penalt
 def test_the_longest_ngram_is_banned_and_a_longer_one_is_refused():
     token_ids = [1] * 1023 + [2] + [1] * 1022 + [3] + [1] * 1023
     request = request_for((1,), 9, no_repeat_ngram_size=1024)
-    assert banned_token_ids(request, token_ids) == [2]
-    assert banned_token_ids(request, [1] * 32_000) == [1]
+    assert banned_token_ids(request, token_ids, 4) == [2]
+    assert banned_token_ids(request, [1] * 32_000, 4) == [1]
     assert SamplingParams.parse({"no_repeat_ngram_size": 1024}).no_repeat_ngram_size == 1024
     with pytest.raises(InputError, match="no_repeat_ngram_size: .*1024"):
         SamplingParams.parse({"no_repeat_ngram_size": 16_000})

@@ -26,6 +26,7 @@ from handrail.runners.sampling.sampler import (
     check_max_logit,
     inverse_temperature,
     needs_logprobs,
+    repeatable_ids,
     uniform,
 )
 
@@ -44,7 +45,7 @@ class _Position:
 
     @classmethod
     def after(cls, token_ids: Sequence[int], request: EngineRequest, vocab_size: int) -> Self:
-        banned = banned_token_ids(request, token_ids)
+        banned = banned_token_ids(request, token_ids, vocab_size)
         allowed = np.array(request.constraint.allowed()) if request.constraint else None
         # On CUDA an index out of range ends every request, and the process's use of the GPU with them.
         if any(not 0 <= token < vocab_size for token in (*banned, *request.params.logit_bias)):
@@ -201,7 +202,8 @@ def _apply_penalties(logits: torch.Tensor, positions: Sequence[_Position]) -> No
         params = position.request.params
         biases.add(row, list(params.logit_bias), list(params.logit_bias.values()))
         if params.repetition_penalty != 1:
-            repetitions.add(row, list(set(position.token_ids)), params.repetition_penalty)
+            seen = repeatable_ids(list(set(position.token_ids)), logits.shape[1])
+            repetitions.add(row, seen.tolist(), params.repetition_penalty)
         if params.frequency_penalty or params.presence_penalty:
             counts = Counter(position.token_ids[len(position.request.prompt_token_ids) :])
             penalties = np.array(list(counts.values())) * params.frequency_penalty + params.presence_penalty

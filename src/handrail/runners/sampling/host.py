@@ -21,6 +21,7 @@ from handrail.runners.sampling.sampler import (
     check_max_logit,
     inverse_temperature,
     needs_logprobs,
+    repeatable_ids,
     uniform,
 )
 
@@ -101,7 +102,7 @@ def apply_penalties(logits: Logits, request: EngineRequest, token_ids: Sequence[
     if params.logit_bias:
         logits[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
     if params.repetition_penalty != 1:  # as in transformers: multiplicative, and the prompt counts
-        seen = np.asarray(token_ids)
+        seen = repeatable_ids(token_ids, len(logits))
         values, penalty = logits[seen].astype(np.float64), params.repetition_penalty
         with np.errstate(over="ignore"):
             logits[seen] = np.where(values < 0, values * penalty, values / penalty).clip(-MAX_LOGIT, MAX_LOGIT)
@@ -110,7 +111,7 @@ def apply_penalties(logits: Logits, request: EngineRequest, token_ids: Sequence[
     if reply and (params.frequency_penalty or params.presence_penalty):
         used, counts = np.unique(reply, return_counts=True)
         logits[used] -= (counts * params.frequency_penalty + params.presence_penalty).astype(np.float32)
-    if banned := banned_token_ids(request, token_ids):
+    if banned := banned_token_ids(request, token_ids, len(logits)):
         logits[banned] = -np.inf
     if request.constraint:
         np.putmask(logits, ~request.constraint.allowed(), -np.inf)

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import EngineError
@@ -66,12 +67,19 @@ def needs_logprobs(params: SamplingParams) -> bool:
     return params.logprobs or params.top_n_tokens > 0
 
 
-def banned_token_ids(request: EngineRequest, token_ids: Sequence[int]) -> list[int]:
+def repeatable_ids(token_ids: Sequence[int], vocab_size: int) -> NDArray[np.int64]:
+    """Return the ids that have a logit. A prompt's image token may have only an embedding."""
+    ids = np.asarray(token_ids, np.int64)
+    return ids[ids < vocab_size]
+
+
+def banned_token_ids(request: EngineRequest, token_ids: Sequence[int], vocab_size: int) -> list[int]:
     """Return the ids that `no_repeat_ngram_size` and `min_new_tokens` forbid as the next token.
 
     Nothing is banned once the grammar is complete, so that the reply can end.
     """
-    banned = _ngram_completions(token_ids, request.params.no_repeat_ngram_size)
+    completions = _ngram_completions(token_ids, request.params.no_repeat_ngram_size)
+    banned = [token for token in completions if token < vocab_size]
     if len(token_ids) - len(request.prompt_token_ids) < request.params.min_new_tokens:
         banned += request.eos_token_ids
     return [] if banned and request.constraint and request.constraint.finished else banned
