@@ -68,6 +68,23 @@ def test_the_processors_template_is_for_images_alone():
     assert encode(Text("hi")) == "<|open|>user:hi<|close|>"
 
 
+@pytest.mark.parametrize("objection", ["{{ raise_exception('No.') }}", "{% set messages = messages[1:] %}"])
+def test_a_system_message_moves_only_where_the_template_takes_none_beside_an_image(objection):
+    condition = "messages[0].role == 'system' and messages | map(attribute='content') | reject('string') | list"
+    encode = encoder(f"{{% if {condition} %}}{objection}{{% endif %}}{PARTS}", system_prompt="S")
+    assert encode(Text("hi", images=(A,))) == "<|open|>user:S\n\n(A#)hi<|close|>"
+    assert encode(Text("hi")) == "<|open|>system:S<|close|><|open|>user:hi<|close|>"
+    assert encoder(system_prompt="S")(Text("hi", images=(A,))).startswith("<|open|>system:S<|close|>")
+
+
+@pytest.mark.parametrize(("images", "warned"), [(True, "sees {topic} as"), (False, "sees {image}, {topic} as")])
+def test_a_place_for_images_is_no_cause_for_a_warning(images, warned):
+    tokenizer = build("bytes", PARTS, special=CONTROLS)
+    [warning] = Prompter(tokenizer, Settings(prompt_template="{image} {topic} {input}", images=images)).warnings
+    assert warned in warning
+    assert bool(Prompter(tokenizer, Settings(prompt_template="{image} {input}", images=images)).warnings) != images
+
+
 @pytest.mark.parametrize(
     ("template", "prompt", "expected"),
     [

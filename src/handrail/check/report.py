@@ -180,7 +180,8 @@ def _sample(question: str, images: tuple[Image, ...], template: str | None) -> T
 
 def _add_prompt(report: Report, checkpoint: Checkpoint, question: Text) -> None:
     """Add the prompt's text and the end tokens to the report, with any other text that other routes would send."""
-    prompter = (ClassifierPrompter if checkpoint.classifier else Prompter)(checkpoint.tokenizer, checkpoint.settings)
+    settings = checkpoint.settings.model_copy(update={"images": checkpoint.tower is not None})
+    prompter = (ClassifierPrompter if checkpoint.classifier else Prompter)(checkpoint.tokenizer, settings)
     report.notes += prompter.notes
     encoded = prompter.encode(question, checkpoint.context_length - 1, False, "prompt")
     report.warnings += prompter.warnings

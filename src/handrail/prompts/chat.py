@@ -81,7 +81,8 @@ def _render(template: ChatTemplate, chat: Chat, guard: Guard, config: ParserConf
             messages = _with_tool_prompt(messages, use, guard)
     if not template.supports.tool_calls:
         messages = [_calls_as_text(message, guard) for message in messages]
-    messages = _repair(messages, template.supports)
+    has_images = images is not None and any(MARK.search(message["content"]) for message in messages)
+    messages = _repair(messages, template.supports_with_images if has_images else template.supports)
     messages = [
         _text_as_thought(one) if _has_text_thought_and_calls(one) and template.refuses_full_call else one
         for one in messages

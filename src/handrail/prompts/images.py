@@ -21,7 +21,7 @@ from handrail.core.prompt_template import example, field_names, text_field
 # Marks are made of digits, which a template's filters leave alone, and no caller ever sees them.
 _SECRET = f"{secrets.randbelow(10**20):020}"
 MARK = re.compile(f"({_SECRET}[0-9]{{7}})")
-_IMAGE_FIELDS = ("image", "images")
+IMAGE_FIELDS = ("image", "images")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ def with_image_field(chat: Chat, template: str | None) -> Chat:
 
     The chat is unchanged if the template has no such field, or if the caller has filled it.
     """
-    unfilled = [name for name in field_names(template) if name in _IMAGE_FIELDS and chat.fields.get(name) is None]
+    unfilled = [name for name in field_names(template) if name in IMAGE_FIELDS and chat.fields.get(name) is None]
     messages = list(chat.messages)
     asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
     if not (unfilled and asked and "images" in messages[asked[-1]]):

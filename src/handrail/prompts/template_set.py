@@ -12,9 +12,7 @@ from handrail.core.validation import brief
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.parser_config import ParserConfig
 from handrail.outputs.regions import CALL_ENDS
-from handrail.prompts.images import (
-    ImageFormat,
-)
+from handrail.prompts.images import IMAGE_FIELDS, ImageFormat
 from handrail.prompts.templates import (
     ChatTemplate,
     JinjaRenderer,
@@ -63,7 +61,7 @@ class TemplateSet:
                 self.with_images[for_tools] = for_tools if for_tools.shows_images(image_format) else shown
             controls |= control_tokens(tokenizer, [shown] if shown else []) | dict(image_format.controls)
         self.tokenizer = GuardedTokenizer(tokenizer, controls)
-        self.warnings = (*_template_warnings(settings.prompt_template), *self._kwargs_warnings(own, for_tools))
+        self.warnings = (*_template_warnings(settings), *self._kwargs_warnings(own, for_tools))
 
         # These recognise a string that its caller has already formatted, and give it a BOS if it has none.
         bos, prefix = tokenizer.bos_token or "", self.tokenizer.prefix_ids
@@ -101,6 +99,11 @@ class TemplateSet:
         ]
         if own and prefix and not template_bos:
             notes.append("The tokenizer adds a BOS but the template writes none: chats follow the template.")
+        notes += [
+            f"A request's images take the place of {{{name}}}. In a request without any, it stays in the prompt."
+            for name in _fields_beside_input(settings.prompt_template)
+            if settings.images and name in IMAGE_FIELDS
+        ]
         self.notes = tuple(notes)
 
     def for_prompt(self, prompt: Prompt) -> ChatTemplate | None:
@@ -163,11 +166,16 @@ class TemplateSet:
             yield f"{start} on strings, as prompt_format is raw."
 
 
-def _template_warnings(template: str | None) -> tuple[str, ...]:
-    names = field_names(template)
-    if len(names) <= 1 or text_field(template or "", {}) != INPUT:
+def _fields_beside_input(template: str | None) -> list[str]:
+    """Return the fields of `prompt_template` that stay in the prompt when a plain string fills {input}."""
+    return [name for name in field_names(template) if name != INPUT] if text_field(template or "", {}) == INPUT else []
+
+
+def _template_warnings(settings: Settings) -> tuple[str, ...]:
+    names = _fields_beside_input(settings.prompt_template)
+    others = ", ".join(f"{{{name}}}" for name in names if not (settings.images and name in IMAGE_FIELDS))
+    if not others:
         return ()
-    others = ", ".join(f"{{{name}}}" for name in names if name != INPUT)
     return (f"A plain string fills only {{input}} in prompt_template, and the model then sees {others} as it stands.",)
 
 

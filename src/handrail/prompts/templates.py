@@ -179,12 +179,13 @@ class ChatTemplate:
 
     def shows_images(self, format: ImageFormat) -> bool:
         """Return whether the template writes exactly one placeholder for an image part of a message."""
-        parts = [{"type": "image"}, {"type": "text", "text": _USER["content"]}]
-        message = self.message_format.apply(_USER) | {"content": parts}
-        try:
-            return not self.is_literal and self._render([message], None, True, {}).count(format.placeholder) == 1
-        except Exception:
-            return False
+        return not self.is_literal and self._probe_with_image().count(format.placeholder) == 1
+
+    @cached_property
+    def supports_with_images(self) -> TemplateCapabilities:
+        """The features of a chat that has images. Some templates refuse or drop a system message only there."""
+        keeps_system = _SYSTEM["content"].lower() in self._probe_with_image(_SYSTEM).lower()
+        return replace(self.supports, system=self.supports.system and keeps_system)
 
     def write_reply(self, message: Message, ends: Collection[str]) -> str:
         """Return the text that the model would generate for an assistant `message`, as the template spells it.
@@ -287,6 +288,15 @@ class ChatTemplate:
             raise UnusableTemplateError(str(error)) from None
         except Exception as error:
             self._failure = f"it fails with {type(error).__name__}: {error}"
+            return ""
+
+    def _probe_with_image(self, *earlier: Message) -> str:
+        """Render a chat that ends with a question about an image. Return its prompt, or "" if the template raises."""
+        parts = [{"type": "image"}, {"type": "text", "text": _USER["content"]}]
+        *messages, question = map(self.message_format.apply, (*earlier, _USER))
+        try:
+            return self._render([*messages, question | {"content": parts}], None, True, {})
+        except Exception:
             return ""
 
     def _render(self, messages: list[Json], tools: list[Json] | None, opens_turn: bool, arguments: Json) -> str:
