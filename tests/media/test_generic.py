@@ -2,9 +2,12 @@
 
 import functools
 import json
+import re
 import shutil
 import threading
+import tomllib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -12,11 +15,13 @@ import torch
 import transformers
 
 from handrail import EndpointHandler
-from handrail.check.report import check_model
-from handrail.core.errors import EngineError, InputError, OverloadedError
+from handrail.batch.spec import make_job_spec
+from handrail.check.report import IMAGE_QUESTION, check_model
+from handrail.core.errors import BatchError, EngineError, InputError, OverloadedError
 from handrail.core.prompt import Image, RawText, Text, TokenIds
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
+from handrail.data.mapping import ColumnMapping
 from handrail.engine.scheduler import MAX_IMAGE_SEQUENCES
 from handrail.media import vision
 from tests.support.any_vision import HAS_TORCHVISION, AnyOracle, assert_generates, generated_logprobs
@@ -164,18 +169,56 @@ def test_a_plain_string_gets_the_bos_that_the_processor_gives_it(oracles, tmp_pa
     assert prepared.prompt_text == expected[family]
 
 
-@pytest.mark.once
-def test_an_image_alone_gets_the_prompt_that_the_processor_writes(oracles, tmp_path):
+@pytest.fixture(scope="module")
+def got(oracles):
+    """GOT-OCR2 as it is published, without a chat template."""
     oracle = oracles("got_ocr2")
-    shutil.copytree(oracle.folder, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "chat_template.json").unlink()
-    edit_json(tmp_path / "tokenizer_config.json", drop=["chat_template"])
-    with serving(tmp_path) as service:
-        prepared = service.prepare([replace(request(ONE), prompt=Text("", images=(Image(A),)))])
+    (oracle.folder / "chat_template.json").unlink()
+    edit_json(oracle.folder / "tokenizer_config.json", drop=["chat_template"])
+    return oracle
+
+
+def test_an_image_alone_gets_the_prompt_that_the_processor_writes(got):
+    image, inputs = (Image(A),), got.processor(A, return_tensors="pt")
+    formatted = got.processor(A, format=True, return_tensors="pt")["input_ids"][0].tolist()
+    written = re.sub("(<imgpad>)+", "<imgpad>", got.processor.decode(formatted))
+    with serving(got.folder) as service:
+
+        def ids(prompt):
+            return list(service.prepare([Request(prompt)])[0].prompt_token_ids)
+
+        for prompt in (Text("", images=image), RawText("\n", image), request([[A]]).prompt):
+            assert ids(prompt) == inputs["input_ids"][0].tolist()
+        assert ids(Text(written, images=image)) == ids(RawText(written, image)) == formatted
+        for prompt, problem in [
+            (Text("Read it.", images=image), "has more than an image.*prompt_template"),
+            (RawText("Read it.", image), "has more than an image"),
+            (request([[A, "Read it."]]).prompt, "has more than an image"),
+            (request([[A], [""]]).prompt, "has more than an image"),
+            (Text("", images=image * 2), "has several images"),
+            (Text("", images=image, system_prompt="Be exact."), "system_prompt.*cannot be used"),
+        ]:
+            with pytest.raises(InputError, match=problem):
+                ids(prompt)
+        prepared = service.prepare([request([[A]])])
         [output] = service.outputs(prepared)
-    assert "OCR" in prepared[0].prompt_text
-    inputs = oracle.processor(A, return_tensors="pt")
-    assert_generates(oracle.model, inputs, prepared[0].prompt_token_ids, output.tokens)
+    assert_generates(got.model, inputs, prepared[0].prompt_token_ids, output.tokens)
+    manual = (Path(__file__).parents[2] / "docs/images.md").read_text()
+    with serving(got.folder, **tomllib.loads(re.search('prompt_template = """.*?"""', manual, re.S)[0])) as service:
+        assert ids(request([[A]]).prompt) == formatted
+
+
+@pytest.mark.once
+def test_check_and_batch_add_no_question_to_the_prompt_that_the_processor_writes(got, oracles, tmp_path):
+    settings = {"runner": "sequential", "max_new_tokens": 1}
+    report = check_model(str(got.folder), settings, question=IMAGE_QUESTION, images=(Image(A),))
+    assert report.generation["prompt"] == got.processor.decode(got.processor(A, return_tensors="pt")["input_ids"][0])
+    assert "<img><imgpad></img>" in report.prompt["text"]
+    A.save(tmp_path / "a.png")
+    [row] = make_job_spec(str(got.folder), {}, tmp_path, ColumnMapping()).source.rows(0)
+    assert list(row.payload["inputs"]) == ["image"]
+    with pytest.raises(BatchError, match="Say what to ask"):
+        make_job_spec(str(oracles("paligemma").folder), {}, tmp_path, ColumnMapping())
 
 
 def test_adapters_reach_the_tower_and_only_their_own_requests(oracle, tmp_path):
@@ -279,6 +322,13 @@ def test_verify_compares_an_image(oracles, tmp_path, monkeypatch):
     assert check_model(str(tmp_path), {"runner": "sequential"}, verify=True).fault is None
     monkeypatch.setattr(vision, "read_tower_adapter", lambda *_: None)
     assert "disagrees" in check_model(str(tmp_path), {"runner": "sequential"}, verify=True).fault
+
+
+@pytest.mark.once
+def test_verify_finds_fault_if_its_image_is_refused(oracle):
+    report = check_model(str(oracle.folder), {"runner": "sequential", "max_image_pixels": 100}, verify=True)
+    assert report.verification["agrees"]
+    assert re.search("the sample image was refused.*max_image_pixels", report.fault)
 
 
 # The model keeps something of its last image on itself, as older code for positions on several axes does.

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from handrail.core.settings import Settings
 from handrail.core.settings_sources import SettingsSources
 from handrail.core.validation import brief
 from handrail.data.dataset import DataSet, open_dataset
+from handrail.data.file_layout import FIRST_ROWS
 from handrail.data.images import IMAGE_COLUMNS, ImageFiles
+from handrail.data.layouts import TEXT
 from handrail.data.mapping import ColumnMapping
-from handrail.data.rows import ADAPTER, REPLY, REPLY_KEYS, folded
+from handrail.data.rows import ADAPTER, REPLY, REPLY_KEYS, find_key, folded
 from handrail.data.source import Source
 from handrail.handler.file import warn_if_unused
 from handrail.handler.opening import ModelWithHandler
@@ -99,6 +102,8 @@ def make_job_spec(
         what = "A folder of images, --prompt, --image-column and --image-root are for images"
         raise BatchError(f"{what}, and {why}. Give a file of prompts, or a model that takes images.")
     if wanted or (sees and image_column is None and mapping.data_columns.isdisjoint(IMAGE_COLUMNS)):
+        if sees and _has_only_images(dataset, mapping, image_column) and _writes_own_prompt(model, flags, handler):
+            mapping = replace(mapping, prompt="")
         source = _survey_with_images(dataset, mapping, image_column, image_root, settings.max_image_bytes)
     else:
         source = Source.survey(dataset, mapping)
@@ -145,6 +150,26 @@ def _check_schema_applies(settings: Settings, adapters: Mapping[str, Settings]) 
 
 def _with_image_column(mapping: ColumnMapping, column: str | None) -> ColumnMapping:
     return replace(mapping, image_columns=(column,) if column else IMAGE_COLUMNS)
+
+
+def _has_only_images(data: DataSet, mapping: ColumnMapping, column: str | None) -> bool:
+    """Return whether the first rows have images, and neither their other columns nor a flag gives a prompt."""
+    if not mapping.by_usual_names:
+        return False
+    mapping = _with_image_column(mapping, column)
+    names = {name: None for _, (fields, _) in islice(data.records(mapping), FIRST_ROWS) for name in fields}
+    has_prompt = mapping.fits(names) or mapping.layout_of(names) not in (None, TEXT)
+    return not has_prompt and any(find_key(names, name) for name in mapping.image_columns)
+
+
+def _writes_own_prompt(model: str, flags: Mapping[str, Any], handler: Path | None) -> bool:
+    """Return whether the model takes an image without text, because its processor writes the prompt."""
+    from handrail.service.assembly import processor_prompt
+
+    try:
+        return bool(processor_prompt(ModelWithHandler(model, flags, handler).open_checkpoint()))
+    except LoadError:  # the load will report the error
+        return False
 
 
 def _survey_with_images(

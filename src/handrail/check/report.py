@@ -31,7 +31,7 @@ from handrail.prompts.prompter import Prompter
 from handrail.protocols.grammars import default_grammar
 from handrail.protocols.handler import reply_text, to_payload
 from handrail.protocols.images import with_images
-from handrail.service.assembly import machine_for, plan_for, start
+from handrail.service.assembly import machine_for, plan_for, processor_prompt, start
 
 if TYPE_CHECKING:
     from handrail.check.verify import Served
@@ -100,8 +100,9 @@ def check_model(
         versions = {name: _with_own_settings(checkpoint, name, report) for name in checkpoint.adapters}
         version = versions.get(adapter_id or "", checkpoint)
         sample = _sample(question, images, version.settings.prompt_template)
-        question = sample.text
-        _add_prompt(report, version, sample)
+        own_prompt = processor_prompt(version) if images and question in ("", QUESTION, IMAGE_QUESTION) else ""
+        question = "" if own_prompt else sample.text
+        _add_prompt(report, version, Text(own_prompt) if own_prompt else sample)
         _check_grammar(checkpoint)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
         here = (_plan_here(report, checkpoint) if target else plan) if generate else None
@@ -283,4 +284,4 @@ def _add_verification(report: Report, checkpoint: Checkpoint, served: "Served") 
     from handrail.check.verify import compare
 
     verification = compare(checkpoint, served)
-    report.verification, report.fault = asdict(verification), verification.fault
+    report.verification, report.fault = asdict(verification), verification.fault or served.fault

@@ -3,6 +3,7 @@
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.media.encoder import Vision
 from handrail.media.generic.encoder import GenericVision
+from handrail.media.generic.processor import DelegatingTokenizer, PromptProcessor
 from handrail.planning.plan import LoadOption
 
 AnyVision = Vision | GenericVision
@@ -10,3 +11,10 @@ AnyVision = Vision | GenericVision
 
 def load_vision(checkpoint: Checkpoint, option: LoadOption) -> AnyVision:
     return (GenericVision if checkpoint.generic_images else Vision)(checkpoint, option)
+
+
+def read_own_prompt(checkpoint: Checkpoint) -> str:
+    """Return `ImageFormat.own_prompt` for a model on the generic route. This builds the processor, and no tower."""
+    config, tokenizer = checkpoint.config.for_transformers(), DelegatingTokenizer.copy_of(checkpoint.tokenizer)
+    trusted = checkpoint.settings.trust_remote_code
+    return PromptProcessor(checkpoint.files.places, config, tokenizer, trusted).format.own_prompt

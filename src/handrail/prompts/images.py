@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from handrail.core.engine_request import ImageInputs
 from handrail.core.errors import InputError
-from handrail.core.prompt import Chat, Image, Message, Prompt, TokenIds
+from handrail.core.prompt import Chat, Image, Message, Prompt, RawText, Text, TokenIds
 from handrail.core.prompt_template import example, field_names, text_field
 
 # Marks are made of digits, which a template's filters leave alone, and no caller ever sees them.
@@ -43,6 +43,9 @@ class ImageFormat:
     closing: str
     controls: Mapping[str, int]  # the ids, by their text, of the image tokens that are escaped in a caller's text
     templates: tuple[str, ...]  # the chat templates that the processor may have been saved with, likeliest first
+    # The prompt, with one placeholder, that the processor writes for an image without text. It is empty unless the
+    # processor leaves that wording out as soon as it is given any text.
+    own_prompt: str = ""
 
 
 # Returns a text's token ids. The second argument says whether the tokenizer's BOS is added.
@@ -101,6 +104,21 @@ def check_template_inputs(chat: Chat, template: str, format: ImageFormat, field:
     if lacking:
         problem = f"has no {', '.join(lacking)}, which prompt_template needs."
         raise InputError(field, f"{problem} Send {example(('image', *field_names(template)))}.")
+
+
+def image_alone(prompt: Text | RawText | Chat) -> Text | None:
+    """Return the prompt as a `Text` if it is one image with no text, tools or other turns. Otherwise return None."""
+    if len(images := images_in(prompt)) != 1:
+        return None
+    if not isinstance(prompt, Chat):
+        text, has_more = prompt.text, isinstance(prompt, Text) and bool(prompt.fields)
+    else:
+        *earlier, last = prompt.messages
+        text = "".join(message["content"] for message in prompt.messages) + prompt.system_suffix
+        has_turns = last["role"] != "user" or any(message["role"] != "system" for message in earlier)
+        has_tools = prompt.tool_use is not None and prompt.tool_use.choice != "none"
+        has_more = has_turns or has_tools or bool(prompt.fields) or not prompt.add_generation_prompt
+    return None if has_more or text.strip() else Text("", images=(replace(images[0], offset=0),))
 
 
 def sample_images(template: str | None, format: ImageFormat) -> tuple[Image, ...]:

@@ -14,9 +14,11 @@ from handrail.core.validation import brief, check_unicode
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.prompts.chat import render_chat, with_image_notes
 from handrail.prompts.images import (
+    ImageFormat,
     ImageReader,
     PromptImages,
     check_template_inputs,
+    image_alone,
     images_in,
     sample_images,
     with_image_field,
@@ -58,6 +60,8 @@ class Prompter:
         self.warnings = templates.warnings
         # The images that a trial prompt needs, if `prompt_template` has the model's image placeholder.
         self.sample_images = sample_images(settings.prompt_template, image_format) if image_format else ()
+        # Whether an image is sent alone, because the model's processor writes the prompt and there is no template.
+        self.uses_processor_prompt = bool(image_format and image_format.own_prompt) and not self.has_chat_template
         self._prefixes: dict[ChatTemplate | None, tuple[int, ...]] = {}
 
     @property
@@ -81,6 +85,8 @@ class Prompter:
             check_template_inputs(chat, self._settings.prompt_template or "", reader.format, field)
         if isinstance(prompt, TokenIds):
             tokenized = self._encode_ids(prompt.ids, limit, truncate)
+        elif images and self.uses_processor_prompt and not self._is_written_out(prompt, images.format):
+            tokenized = self._encode_image_alone(prompt, limit, field, images)
         elif isinstance(prompt, Chat):
             tokenized = self._encode_chat(self._templates.for_prompt(prompt), prompt, limit, truncate, field, images)
         elif isinstance(prompt, RawText) and images:
@@ -189,6 +195,32 @@ class Prompter:
             return True
         lowered = text.lower() if self._settings.prompt_markers else ""
         return any(marker.lower() in lowered for marker in self._settings.prompt_markers)
+
+    def _is_written_out(self, prompt: Text | RawText | Chat, format: ImageFormat) -> bool:
+        """Return whether a string is a whole prompt, which takes the place of the one that the processor writes."""
+        if isinstance(prompt, Chat):
+            return False
+        if isinstance(prompt, Text):
+            return self._is_formatted(prompt)
+        return self._is_formatted(Text(prompt.text)) or any(control in prompt.text for control in format.controls)
+
+    def _encode_image_alone(
+        self, prompt: Text | RawText | Chat, limit: int, field: str, images: PromptImages
+    ) -> TokenizedPrompt:
+        """Encode the prompt that the processor writes. Refuse a request with anything that it has no place for."""
+        cause = "this model has no chat template, and its processor writes the prompt only for one image alone"
+        fix = f"write the model's whole prompt in {field if isinstance(prompt, RawText) else 'prompt_template'}"
+        if (alone := image_alone(prompt)) is None:
+            extra = "several images" if len(images_in(prompt)) > 1 else "more than an image"
+            raise InputError(field, f"has {extra}, but {cause}. Send one image without text, or {fix}.")
+        if not isinstance(prompt, RawText):
+            if self._system_prompt(prompt):
+                raise InputError("system_prompt", f"cannot be used, as {cause}. Remove it, or {fix}.")
+            if prompt.template_arguments:
+                raise InputError("chat_template_kwargs", f"has no effect, as {cause}. Remove it.")
+        if isinstance(prompt, Chat) and prompt.effort_field and prompt.reasoning_effort not in (None, "none"):
+            raise InputError(prompt.effort_field, f"has no effect, as {cause}. Remove it.")
+        return self._encode_with_images(alone, self._tokenizer.prefix_ids, limit, field, images)
 
     def _encode_string(
         self, prompt: Text, limit: int, truncate: bool, field: str, images: PromptImages | None

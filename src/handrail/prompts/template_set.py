@@ -73,6 +73,8 @@ class TemplateSet:
             raise SettingsError("Setting bos_tokens asks for a BOS token, and this tokenizer has none. Remove it.")
         self.formatted_prefix = prefix or ((tokenizer.bos_token_id,) if template_bos else ())
         markers = {marker for template in templates for marker in template.opening_markers(controls, bos)}
+        if image_format and not templates:
+            markers |= {control for control in controls if image_format.own_prompt.startswith(control)}
         self.opening_markers = tuple(markers | ({bos} if bos and self.bos_token_id in prefix else set()))
         frames = (template.user_frame(controls) for template in (literal, own) if template)
         self.user_frames = tuple(frame for frame in frames if frame[0])

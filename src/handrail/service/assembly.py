@@ -15,6 +15,7 @@ from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.hardware import Hardware, this_machine
 from handrail.planning.memory import MemoryEstimate, estimate_memory
 from handrail.planning.plan import LoadOption, Plan, Quantize, make_plan
+from handrail.prompts.prompter import Prompter
 from handrail.service.local import LocalService
 
 if TYPE_CHECKING:
@@ -116,6 +117,23 @@ def _target_runner(checkpoint: Checkpoint, option: LoadOption, vision: "AnyVisio
     from handrail.service import torch_runners
 
     return torch_runners.build_image_runner(checkpoint, _load(checkpoint, option))
+
+
+def processor_prompt(checkpoint: Checkpoint) -> str:
+    """Return the prompt that the model's processor writes, if the model takes each image alone. Otherwise return "".
+
+    It tells before the model is loaded what `Prompter.uses_processor_prompt` tells afterwards.
+    """
+    if checkpoint.tower is None or not checkpoint.generic_images:
+        return ""
+    if Prompter(checkpoint.tokenizer, checkpoint.settings).has_chat_template:
+        return ""
+    try:
+        from handrail.media.loading import read_own_prompt
+
+        return read_own_prompt(checkpoint)
+    except Exception:  # the load reports why the processor fails
+        return ""
 
 
 def _load_vision(checkpoint: Checkpoint, option: LoadOption) -> "tuple[Checkpoint, LoadOption, AnyVision | None]":

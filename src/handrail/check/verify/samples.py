@@ -14,9 +14,11 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.classifier import Classification
 from handrail.core.errors import InputError
 from handrail.core.output import RequestOutput
-from handrail.core.prompt import Image, Prompt, Text, TokenIds
+from handrail.core.prompt import Image, Prompt, RawText, Text, TokenIds
+from handrail.core.prompt_template import field_names
 from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
+from handrail.prompts.images import IMAGE_FIELDS
 from handrail.service.local import LocalService
 from handrail.service.prepared import PreparedRequest
 
@@ -55,6 +57,7 @@ class Served:
     prompt_tokens: tuple[int, ...]
     plan: Mapping[str, Any]
     warnings: tuple[str, ...]
+    fault: str | None = None  # why the model refused the sample image, though it should take images
 
 
 def run_prompts(service: LocalService, checkpoint: Checkpoint, question: str) -> Served:
@@ -71,29 +74,38 @@ def run_prompts(service: LocalService, checkpoint: Checkpoint, question: str) ->
     long, code = (
         TokenIds(tuple(checkpoint.tokenizer.encode(text, verbose=False)[:length])) for text in (_ledger(length), _CODE)
     )
-    warnings = []
+    warnings, fault = [], None
     if service.info.classifier:  # a text gives few logits, so there are more texts
         prompts = [long.ids, *(code.ids[:stop] for stop in range(len(code.ids), 0, -max(1, len(code.ids) // 16)))]
         samples = _classified(service, prompts)
     else:
-        asked = code if service.prompter.sample_images else Text(question)  # such a template needs an image
+        needs_image = service.prompter.sample_images or not question
+        asked = code if needs_image else Text(question)
         queries = [_query(asked, True), _query(code, True), _query(long, False), _query(long, True)]
         if not service.engine.capabilities.causal:  # one pass over such a prompt and its reply is no reference
             queries = [_query(code, False, 1), _query(long, False, 1)]
         prepared = [one for query in queries for one in service.prepare([query])]
-        if service.info.takes_images:
+        if checkpoint.tower is not None:
             try:
-                shown = Text(question, images=(Image(sample_image()),))
+                shown = _image_prompt(service, question)
                 prepared += service.prepare([_query(shown, False, 1 if checkpoint.generic_images else NEW_TOKENS)])
             except InputError as error:
-                warnings.append(f"No image was compared. {error}")
+                fault = f"Not verified: the sample image was refused. {error} To serve only text, set images = false."
         prompts = [request.prompt_token_ids for request in prepared]
         samples = tuple(map(_sample, prepared, sorted(service.outputs(prepared), key=lambda output: output.index)))
     if length <= window:
         warnings.append(f"Only {length:,} tokens fit in a prompt here, so the window of {window:,} was not passed.")
-    return Served(
-        samples, tokenize_samples(service, checkpoint), tuple(map(len, prompts)), service.info.plan, tuple(warnings)
-    )
+    tokenized, lengths = tokenize_samples(service, checkpoint), tuple(map(len, prompts))
+    return Served(samples, tokenized, lengths, service.info.plan, tuple(warnings), fault)
+
+
+def _image_prompt(service: LocalService, question: str) -> Prompt:
+    """Return a prompt with the sample image, in a form that the model's template takes."""
+    images, template = (Image(sample_image()),), service.settings.prompt_template
+    if len(service.prompter.sample_images) > 1:  # the template needs several images, and only one is compared
+        return RawText(question, images)
+    takes_no_text = template is not None and set(field_names(template)) <= set(IMAGE_FIELDS)
+    return Text("" if takes_no_text or service.prompter.uses_processor_prompt else question, images=images)
 
 
 def _query(prompt: Prompt, scored: bool, new_tokens: int = NEW_TOKENS) -> Request:

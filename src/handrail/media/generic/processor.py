@@ -21,7 +21,7 @@ from handrail.media.processor import (
     options_digest,
     saved_templates,
 )
-from handrail.prompts.images import Encode, ImageFormat
+from handrail.prompts.images import Encode, ImageFormat, at_placeholders
 from handrail.repo.folder import Folder
 
 _IMAGE_TOKEN_OPTION = re.compile(r"(image|video|vision|audio|img)\w*_(id|index)")
@@ -67,18 +67,26 @@ class PromptProcessor:
         self._processor = build_processor(kind, {}, options, image_processor, tokenizer)
         placeholder = self._placeholder(config)
         sample = PIL.Image.new("RGB", (224, 224), "white")
-        self._writes_prompt = self._has_own_prompt(sample)
+        own_ids = self._ids_without_text(sample)
+        self._writes_prompt = bool(own_ids)
         opening, closing = (self._end_token(config, end) for end in ("start", "end"))
         ids = self._run(opening + placeholder + closing, [sample])["input_ids"][0].tolist()
         if opening and ids.count(tokenizer.convert_tokens_to_ids(opening)) > 1:  # the processor writes them itself
             opening = closing = ""
-        controls = self._controls(config, placeholder, ids)
-        self.format = ImageFormat(placeholder, opening, closing, controls, saved_templates(places))
+        own, bare = (tokenizer.backend_tokenizer.decode(each, skip_special_tokens=False) for each in (own_ids, ids))
+        own = own.removeprefix(tokenizer.bos_token or "")  # the prompter decides on the BOS
+        own_prompt = _with_one(placeholder, own) if _words(own) - _words(bare) else ""
+        # Such a processor may expand the placeholder only in its own prompt, and take any other text as it is.
+        self._leaves_placeholders = bool(own_prompt) and bare.count(placeholder) == 1 < own.count(placeholder)
+        controls = self._controls(config, placeholder, [*ids, *own_ids] if own_prompt else ids)
+        self.format = ImageFormat(placeholder, opening, closing, controls, saved_templates(places), own_prompt)
 
     def __call__(self, text: str, images: Sequence[Any], encode: Encode) -> dict[str, Any]:
         """Return the processor's outputs. If the prompt is one image alone, a processor may write its own."""
         format, seen = self.format, self._tokenizer.seen
         is_alone = text == format.opening + format.placeholder + format.closing
+        if self._leaves_placeholders and not is_alone:
+            text = self._expanded(text, images)
         seen.encode = encode
         try:
             return self._run(None if is_alone and self._writes_prompt else text, images)
@@ -91,12 +99,19 @@ class PromptProcessor:
         outputs.pop("labels", None)  # for training
         return outputs
 
-    def _has_own_prompt(self, image: Any) -> bool:
-        """Return whether the processor writes a prompt for an image without text. Many refuse such a call."""
+    def _ids_without_text(self, image: Any) -> list[int]:
+        """Return the prompt that the processor writes for an image without text. Many write none, or refuse."""
         try:
-            return "input_ids" in self._run(None, [image])
+            return list(self._run(None, [image])["input_ids"][0].tolist())
         except Exception:
-            return False
+            return []
+
+    def _expanded(self, text: str, images: Sequence[Any]) -> str:
+        """Return the text with each placeholder repeated as often as in the processor's own prompt for that image."""
+        placeholder = self.format.placeholder
+        token = self.format.controls[placeholder]
+        runs = [placeholder * self._run(None, [image])["input_ids"][0].tolist().count(token) for image in images]
+        return at_placeholders(text, self.format, runs)
 
     def _placeholder(self, config: Any) -> str:
         """Return the text that marks an image's place in a prompt. Older processors leave it to the config."""
@@ -128,6 +143,16 @@ class PromptProcessor:
         # A processor may also write line breaks or plain words, which some tokenizers have as added tokens.
         marks = {name: id for name, id in controls.items() if re.search(r"[<\[]", name)}
         return marks | {placeholder: added.get(placeholder, -1)}
+
+
+def _words(text: str) -> set[str]:
+    """Return the words of a prompt, apart from tags such as <s> and [IMG]."""
+    return set(re.findall(r"\w+", re.sub(r"<[^<>\s]+>|\[[^\[\]\s]+\]", " ", text)))
+
+
+def _with_one(placeholder: str, text: str) -> str:
+    """Return the text with each run of the placeholder cut to one."""
+    return re.sub(f"(?:{re.escape(placeholder)})+", lambda _: placeholder, text)
 
 
 def _own_class(places: Sequence[Folder], auto_class: str, trusted: bool) -> Any:
