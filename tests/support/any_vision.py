@@ -78,7 +78,12 @@ RECIPES = {
     "qianfan_ocr": _INTERNVL | {"part": "<image>", "tokens": ["<image>"]},
     "unlimited_ocr": {"config": _SAM | {"text_config.num_key_value_heads": 4}},
     "vipllava": _LLAVA | {"config": {"vision_feature_layers": [-1], "vision_config.image_size": 224}},
-    "got_ocr2": {"images": {"size": _square(1024)}, "tokens": ["<|im_start|>", "<|im_end|>"], "part": "<imgpad>"},
+    "got_ocr2": {
+        "config": {"text_config.sliding_window": None},  # 4.51 masks by this size even when the window is off
+        "images": {"size": _square(1024)},
+        "tokens": ["<|im_start|>", "<|im_end|>"],
+        "part": "<imgpad>",
+    },
     "idefics2": {
         "config": {"vision_config.image_size": 64, "perceiver_config.resampler_n_latents": 4},
         "images": {"size": {"shortest_edge": 32, "longest_edge": 64}},
