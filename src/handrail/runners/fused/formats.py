@@ -2,7 +2,8 @@
 
 A matrix is cut along its inputs into two halves. Each half is cut along its outputs into panels, which are two SIMD
 vectors wide. A panel is a run of slices along the inputs, in the order in which the kernel reads them. A slice holds
-one or more cells for each output, and a cell holds one or more of that output's weights.
+one or more cells for each output, and a cell holds one or more of that output's weights. Memory has all panels of the
+first half before those of the second, or, where `Target.prefers_one_stream`, each panel's two halves together.
 """
 
 from dataclasses import dataclass, replace

@@ -51,6 +51,11 @@ class Target:
         return "fma" in self.features or not self.x86
 
     @property
+    def prefers_one_stream(self) -> bool:
+        """Return whether a core reads memory faster in one consecutive stream than in two, as AMD's newer ones do."""
+        return self.cpu.startswith("znver") and "avx512f" in self.features
+
+    @property
     def reads_float16(self) -> bool:
         return "f16c" in self.features or not self.x86
 

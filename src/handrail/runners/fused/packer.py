@@ -48,11 +48,17 @@ class Matrix:
 
     format: WeightFormat
     inputs: int
-    data: NDArray[np.uint8]  # [half, panel, slice, byte]; outputs and inputs are padded with zeros
+    stored: NDArray[np.uint8]  # `data` as it lies in memory
+    by_panel: bool  # whether a panel's two halves are adjacent there
     # For TIGHT, and otherwise empty:
     scales: NDArray[np.float32]
     exceptions: NDArray[Any]
     exception_starts: NDArray[np.int64]  # the index of each panel's first exception, followed by their total
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        """Return the weights as [half, panel, slice, byte]. Outputs and inputs are padded with zeros."""
+        return self.stored.swapaxes(0, 1) if self.by_panel else self.stored
 
     @property
     def depth(self) -> int:
@@ -64,13 +70,14 @@ class Matrix:
         return self.data.nbytes + self.scales.nbytes + self.exceptions.nbytes
 
     def record(self) -> Record:
-        _, panels, slices, slice_bytes = self.data.shape
+        (_, panels, slices, _), (half_stride, panel_stride, *_) = self.data.shape, self.data.strides
         return Panels.record(
             data=self.data,
             panels=panels,
             inputs=self.inputs,
             slices=slices,
-            panel_bytes=slices * slice_bytes,
+            panel_stride=panel_stride,
+            half_stride=half_stride,
             scales=self.scales,
             exceptions=self.exceptions.view(np.int32),
             exception_starts=self.exception_starts,
@@ -165,10 +172,11 @@ class Packer:
         slice_bytes, ends = self._width * format.slice_bytes, np.cumsum([format.slices(each) for each in inputs])
         data = self._arena.zeros((count, int(ends[-1]), HALVES * panels * slice_bytes), np.uint8)
         self._arena.populate(data, self._executor)
+        leading = (panels, HALVES) if (by_panel := self._target.prefers_one_stream) else (HALVES, panels)
         none = np.empty(0, tight.EXCEPTION), np.empty(0, np.int64)
         return [
             [
-                Matrix(format, size, part.reshape(HALVES, panels, -1, slice_bytes), own_scales, *none)
+                Matrix(format, size, part.reshape(*leading, -1, slice_bytes), by_panel, own_scales, *none)
                 for size, part, own_scales in zip(inputs, np.split(data[index], ends[:-1]), scales[index], strict=True)
             ]
             for index in range(count)

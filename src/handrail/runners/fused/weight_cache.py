@@ -59,11 +59,11 @@ class WeightCache:
             return None
         layouts, arrays = iter(json.loads(strings[0].tobytes())), iter(strings[1:])
 
-        def matrix(asked: WeightFormat, name: str, inputs: int, shape: list[int]) -> Matrix:
+        def matrix(asked: WeightFormat, name: str, inputs: int, shape: list[int], by_panel: bool) -> Matrix:
             data, scales, exceptions, starts = (next(arrays) for _ in range(4))
             format = asked if name == asked.name else _CHOSEN_BY_PACKER[name]
             typed = scales.view(np.float32), exceptions.view(EXCEPTION), starts.view(np.int64)
-            return Matrix(format, inputs, data.reshape(shape), *typed)
+            return Matrix(format, inputs, data.reshape(shape), by_panel, *typed)
 
         return lambda asked: [[matrix(asked, *each) for each in pieces] for pieces in next(layouts)]
 
@@ -78,8 +78,8 @@ class WeightCache:
 
         def save() -> None:
             if self._disk.has_room_for(sum(matrix.nbytes for matrix in matrices)):
-                layouts = [[[(m.format.name, m.inputs, m.data.shape) for m in own] for own in each] for each in packed]
-                arrays = [each for m in matrices for each in (m.data, m.scales, m.exceptions, m.exception_starts)]
+                layouts = [[list(map(_layout, pieces)) for pieces in each] for each in packed]
+                arrays = [each for m in matrices for each in (m.stored, m.scales, m.exceptions, m.exception_starts)]
                 self._disk.write(self._name or self._full_name(when_quiet), [json.dumps(layouts).encode(), *arrays])
 
         if self._is_usable:
@@ -101,6 +101,10 @@ class WeightCache:
         if is_settled and not known:
             self._disk.later(partial(self._disk.write, name, [found]))
         return found
+
+
+def _layout(matrix: Matrix) -> tuple[str, int, tuple[int, ...], bool]:
+    return matrix.format.name, matrix.inputs, matrix.stored.shape, matrix.by_panel
 
 
 def _hash_share(file: Path, start: int) -> bytes:

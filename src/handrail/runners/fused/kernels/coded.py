@@ -35,7 +35,7 @@ from handrail.runners.fused.jit import (
     Variable,
 )
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Routing
-from handrail.runners.fused.kernels.tiles import FEW_ROWS, VECTORS, panel_width, tile_rows
+from handrail.runners.fused.kernels.tiles import VECTORS, panel_width, tile_rows, two_stream_rows
 from handrail.runners.fused.machine import Target
 
 _STEP = 8  # how many inputs one turn of an inner loop takes
@@ -203,7 +203,7 @@ def multiply_tile(
     both = [code.integer(half) for half in range(HALVES)]
     for half, row, vector in product(both, range(rows), range(VECTORS)):
         sums_of(half, row, vector)[0] = code.floats(0, lanes)
-    if rows <= FEW_ROWS:
+    if rows <= two_stream_rows(code.target):
         for index in code.range(0, slices - in_first):
             add_group(both, index)
         with code.when(slices % HALVES > 0):

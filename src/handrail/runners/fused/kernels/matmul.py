@@ -23,12 +23,13 @@ from handrail.runners.fused.kernels import ForwardBatch, Kernel, Routing, coded,
 from handrail.runners.fused.kernels.activations import gelu, silu
 from handrail.runners.fused.kernels.integer import GROUP_WORDS
 from handrail.runners.fused.kernels.lora import LoraExpand
-from handrail.runners.fused.kernels.tiles import FEW_ROWS, multiply_tile, panel_width, tile_rows
+from handrail.runners.fused.kernels.tiles import multiply_tile, panel_width, tile_rows, two_stream_rows
 from handrail.runners.fused.machine import Target
 
 _SHARED_UNPACKING = 3  # with this many tiles or more, a TIGHT panel is unpacked once for all of them
 # How many bytes ahead a lone stream of weights is prefetched, and each of two. Vectors of 16 lanes take twice as many.
 _NEAR, _NEARER = 3072, 1024
+_ONE_STREAM = 4096  # the same, where `Target.prefers_one_stream`
 _L2_SHARE = 400_000  # bytes of a product's input that stay in the L2 cache while panels stream through it
 
 
@@ -45,14 +46,15 @@ class Panels(Struct):
     panels: Int
     inputs: Int
     slices: Int
-    panel_bytes: Int  # in one half
+    panel_stride: Int  # the bytes from one panel to the next, and from a panel's first half to its second
+    half_stride: Int
     # For TIGHT:
     scales: F32Ptr
     exceptions: I32Ptr
     exception_starts: I64Ptr
 
     def cells(self, half: Value, panel: Value) -> Pointer:
-        return self.data + (half * self.panels + panel) * self.panel_bytes
+        return self.data + (half * self.half_stride + panel * self.panel_stride)
 
 
 class Epilogue(IntEnum):
@@ -174,10 +176,13 @@ def _product(
     The task's rows are split into `tiles` groups that use the same panel in turn, and this is number `tile`.
     """
     width, most = panel_width(code.target), tile_rows(code.target)
-    cells, half_bytes = matrix.data + panel * matrix.panel_bytes, matrix.panels * matrix.panel_bytes
+    cells, half_bytes = matrix.data + panel * matrix.panel_stride, matrix.half_stride
     # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
-    near = (rows > FEW_ROWS).select(code.integer(_NEAR), _NEARER) * max(1, code.target.lanes // 8)
-    ahead = cells + (tiles > 1).select(matrix.panel_bytes + matrix.panel_bytes * tile // tiles, near)
+    near = (rows > two_stream_rows(code.target)).select(code.integer(_NEAR), _NEARER) * max(1, code.target.lanes // 8)
+    if code.target.prefers_one_stream:
+        near = code.integer(_ONE_STREAM)
+    share = matrix.slices * (format.slice_bytes * width) * tile // tiles
+    ahead = cells + (tiles > 1).select(matrix.panel_stride + share, near)
     pace = code.integer(format.slice_bytes * width).ceil_div(tiles)
 
     def multiply(read_as: WeightFormat, first_half: Pointer, distance: Value, slices: Value, pace: Value) -> None:

@@ -7,7 +7,6 @@ from handrail.runners.fused.jit import F16, F32, I16, I32, BytePtr, Code, F32Ptr
 from handrail.runners.fused.kernels import integer, tight
 from handrail.runners.fused.machine import Target
 
-FEW_ROWS = 2  # a tile of at most this many rows takes both halves of a panel at once
 VECTORS = 2  # vectors in a panel's width
 
 
@@ -24,6 +23,14 @@ def tile_rows(target: Target, format: WeightFormat | None = None) -> int:
     if format and format.group:
         return target.registers * 3 // 8 // VECTORS if _holds_scaled_sums(target) else target.registers // 2 // VECTORS
     return target.registers * 3 // 4 // VECTORS
+
+
+def two_stream_rows(target: Target) -> int:
+    """Return the most rows of a tile that takes both halves of a panel at once.
+
+    On most processors two streams keep memory busier than one, and two sums hide each other's latency.
+    """
+    return 0 if target.prefers_one_stream else 2
 
 
 def _holds_scaled_sums(target: Target) -> bool:
@@ -69,8 +76,7 @@ def multiply_tile(
 ) -> None:
     """Compute sums[half, rows, width] = source[rows, that half of the inputs] @ that half of the panel.
 
-    Up to `FEW_ROWS` rows take both halves at once: two streams keep memory busier than one, and two sums hide each
-    other's latency. Each slice prefetches from `ahead`, which then moves on by `pace` bytes.
+    Each slice prefetches from `ahead`, which then moves on by `pace` bytes.
     """
     width = panel_width(code.target)
     slice_bytes, slice_words = width * format.slice_bytes, integer.GROUP_WORDS if format.group else format.slice_depth
@@ -88,7 +94,7 @@ def multiply_tile(
         for total in totals:
             total.store()
 
-    if rows <= FEW_ROWS:
+    if rows <= two_stream_rows(code.target):
         multiply([code.integer(half) for half in range(HALVES)])
     else:
         for half in code.range(0, HALVES):
