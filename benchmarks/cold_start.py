@@ -2,21 +2,26 @@
 
     python -m benchmarks.cold_start HuggingFaceTB/SmolLM2-360M-Instruct --gguf model-f16.gguf
 
-The files are in the page cache: an untimed round comes first. Contenders take turns, and the median is shown.
+The files are in the page cache, and the modules are compiled, as pip leaves them. Contenders take turns after one
+untimed round, and the median is shown. A first start finds the disk cache empty, and a later one finds it filled.
 llama.cpp is given the prompt's token ids, so its file needs no tokenizer.
 """
 
 import argparse
+import compileall
 import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+import handrail
 from handrail.core.resources import available_cores
 
 QUESTION = "What is the capital of France?"
@@ -35,8 +40,9 @@ print(next(model.generate(list(map(int, sys.argv[3:])), temp=0)), flush=True)
 """
 
 
-def seconds_to_first_line(program: str, *arguments: str, source: str | None = None) -> float:
-    environment = os.environ | ({"PYTHONPATH": source} if source else {})
+def seconds_to_first_line(program: str, *arguments: str, **variables: str) -> float:
+    environment = os.environ | variables
+    os.sync()  # or writing back what the last process saved would slow this one
     start = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-c", program, *arguments], stdout=subprocess.PIPE, env=environment
@@ -59,8 +65,20 @@ def main() -> None:
     patterns = ["*.json", "*.jinja", "*.safetensors"]
     folder = args.model if Path(args.model).is_dir() else snapshot_download(args.model, allow_patterns=patterns)
 
+    for source in filter(None, (handrail.__path__[0], args.against)):
+        compileall.compile_dir(source, quiet=1)
+    cache = tempfile.TemporaryDirectory()
+
+    def later_start() -> float:
+        return seconds_to_first_line(HANDRAIL, folder, args.quantize, XDG_CACHE_HOME=cache.name)
+
+    def first_start() -> float:
+        shutil.rmtree(Path(cache.name, "handrail"), ignore_errors=True)
+        return later_start()
+
     contenders = {
-        "Handrail": lambda: seconds_to_first_line(HANDRAIL, folder, args.quantize),
+        "Handrail, first start": first_start,
+        "Handrail": later_start,
         "import torch": lambda: seconds_to_first_line("import torch; print(flush=True)"),
     }
     if args.gguf:
@@ -71,8 +89,11 @@ def main() -> None:
         numbers = [str(number) for number in (available_cores(), *ids)]
         contenders["llama.cpp"] = lambda: seconds_to_first_line(LLAMA_CPP, args.gguf, *numbers)
     if args.against:
-        contenders[args.against] = lambda: seconds_to_first_line(HANDRAIL, folder, args.quantize, source=args.against)
-    rounds = [{name: run() for name, run in contenders.items()} for _ in range(args.rounds + 1)][1:]
+        contenders[args.against] = lambda: seconds_to_first_line(
+            HANDRAIL, folder, args.quantize, PYTHONPATH=args.against
+        )
+    with cache:
+        rounds = [{name: run() for name, run in contenders.items()} for _ in range(args.rounds + 1)][1:]
 
     medians = {name: statistics.median(each[name] for each in rounds) for name in contenders}
     print("| Process | Seconds | Handrail's time, as a multiple |\n|---|---|---|")

@@ -29,7 +29,7 @@ OPERATOR_ONLY = "operator only"
 class Group(BaseModel):
     """A group's docstring is its title. A field's description is its help text and its row in docs/settings.md."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)  # only `Settings` ever validates
 
 
 # The sampling params that are also settings. As settings they are optional, so that unset differs from the default.
@@ -217,7 +217,7 @@ class EngineSettings(Group):
     )
     kv_cache_dtype: Literal["auto", "float32", "float16", "int8"] = Field(
         "auto",
-        description="The number type of the KV cache on `fused`. By default it is exact unless `quantize` is in use.",
+        description="The number type of the KV cache on `fused`. By default it follows `quantize`.",
     )
     prefix_cache: bool = Field(True, description="Compute a shared start of prompts once.")
     prefix_cache_tokens: Positive | None = Field(
@@ -450,6 +450,8 @@ class Settings(
 
     Names are flat, so each setting is one keyword, one flag, one environment variable and one TOML key.
     """
+
+    model_config = ConfigDict(defer_build=False)
 
 
 # The groups of settings by their titles, in the order in which help texts and the docs show them.

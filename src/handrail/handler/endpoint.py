@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from handrail.bulk.result import Parsed, Result
 from handrail.core.errors import LoadError, OutdatedError
+from handrail.core.imports import without_collections
 from handrail.handler.awaiting import iterate_on_thread, run_on_thread
 from handrail.protocols.hook_request import HookRequest
 from handrail.server.hosts import join_host, report_health
@@ -230,7 +231,8 @@ def _load(path: str, settings: Mapping[str, Any]) -> "Service":
 
     Only a bundle can start a worker, for which it installs newer libraries.
     """
-    from handrail.service.assembly import load_service  # imported here to keep `import handrail` fast
+    with without_collections():
+        from handrail.service.assembly import load_service  # imported here to keep `import handrail` fast
 
     try:
         return load_service(path, settings)
