@@ -16,6 +16,7 @@ from handrail.tuning import tune as tuning
 from tests.support.deploy import contents, model_folder, witnesses, write_files
 from tests.support.training import QUESTIONS, chat, run, write_rows
 from tests.support.uploads import edit_json, opened, refusal, small, upload, upload_adapter
+from tests.support.vision import Oracle, random_image
 
 pytestmark = pytest.mark.once
 
@@ -265,3 +266,17 @@ def test_a_server_learns_only_when_asked(learns, tmp_path, monkeypatch):
         for _ in range(20):
             handler({"inputs": "0"})
     assert (made[-1].steps < 2 * 20) == learns
+
+
+def test_rows_that_differ_by_their_image_count_apart_and_calibrate_without_its_tokens(tmp_path, monkeypatch):
+    oracle, learnt, learn = Oracle("llava", tmp_path / "model"), [], tuning.learn
+    monkeypatch.setattr(tuning, "learn", lambda *given: learnt.append(learn(*given)) or learnt[0])
+    for number in range(30):
+        random_image(number).save(tmp_path / f"{number}.png")
+    out, _ = tune(
+        oracle.folder, tmp_path, [{"image": f"{n}.png", "prompt": "What?", "completion": REPLY} for n in range(30)]
+    )
+    assert len(learnt[0].rows) > 20
+    assert pieces(out)
+    decode = opened(oracle.folder).tokenizer.backend_tokenizer.decode
+    assert {decode(ids, skip_special_tokens=False)[: len(REPLY)] for ids in learnt[0].calibration.values()} == {REPLY}

@@ -33,17 +33,18 @@ class Learnt:
     counters: defaultdict[str | None, ReplyCounter] = field(
         default_factory=lambda: defaultdict(lambda: ReplyCounter(_NGRAMS))
     )
-    calibration: dict[int, Ids] = field(default_factory=dict)  # whole rows without images, by their rank
+    calibration: dict[int, Ids] = field(default_factory=dict)  # by rank: whole rows, or only the replies to images
     rows: set[int] = field(default_factory=set)  # a hash of each, so that copies of a row count once
     written: int = 0  # how many of the replies are the model's
     faults: list[str] = field(default_factory=list)
 
-    def add(self, name: str | None, rank: int, prompt: Ids, reply: Ids, row: Row) -> None:
-        if (key := hash((name, prompt, reply, *map(str, row.images)))) not in self.rows:
+    def add(self, name: str | None, rank: int, prompt: Ids, reply: Ids, row: Row, has_images: bool) -> None:
+        """Learn from a row. Its ids tell neither which images it has nor what the model reads in their place."""
+        if (key := hash((name, prompt, reply, repr(row.payload) if has_images else None))) not in self.rows:
             self.rows.add(key)
             self.counters[name].add(reply)
-            if rank < _CALIBRATION_ROWS and not row.images:
-                self.calibration[rank] = prompt + reply
+            if rank < _CALIBRATION_ROWS:
+                self.calibration[rank] = reply if has_images else prompt + reply
 
     def tables(self) -> dict[str | None, DraftTable]:
         return {name: counter.shared_by(SHARED_BY) for name, counter in self.counters.items()}
@@ -57,8 +58,8 @@ def learn(service: Service, rows: TuningRows, progress: Progress) -> Learnt:
             learnt.faults.append(f"row {row.number:,}: {row.fault}")
         elif example.expected is not None and not example.is_call:  # a call's text is not what the model would write
             try:
-                name, prompt, reply = _token_ids(service, row, example.expected)
-                learnt.add(name, rows.ranks[row.number], prompt, reply, row)
+                name, prompt, reply, has_images = _token_ids(service, row, example.expected)
+                learnt.add(name, rows.ranks[row.number], prompt, reply, row, has_images)
             except InputError as error:
                 learnt.faults.append(f"row {row.number:,}: {error}")
         elif rows.ranks[row.number] < _WRITTEN_REPLIES:
@@ -70,8 +71,8 @@ def learn(service: Service, rows: TuningRows, progress: Progress) -> Learnt:
     return learnt
 
 
-def _token_ids(service: Service, row: Row, reply: str) -> tuple[str | None, Ids, Ids]:
-    """Return the name of the version that answers a row, and the ids of its prompt and its reply."""
+def _token_ids(service: Service, row: Row, reply: str) -> tuple[str | None, Ids, Ids, bool]:
+    """Return the name of the version that answers a row, the ids of its prompt and reply, and whether it has images."""
     request = requests_for(service, row)[0]
     version = request.version or service.find_version(request.adapter_id, request.model)
     loaded = version.loaded
@@ -81,7 +82,7 @@ def _token_ids(service: Service, row: Row, reply: str) -> tuple[str | None, Ids,
     checked = ids if prompt.image_inputs else (*prompt.ids, *ids)  # a processor's image token may have no logit
     if max(checked, default=0) >= service.info.vocab_size:
         raise InputError(request.field, "has a token that the model lacks.")
-    return loaded.adapter and version.identity.name, prompt.ids, ids
+    return loaded.adapter and version.identity.name, prompt.ids, ids, bool(prompt.images)
 
 
 class _TokenIds(RowProcessor):
@@ -90,7 +91,9 @@ class _TokenIds(RowProcessor):
         if output.error:
             raise output.error
         name = request.version.loaded.adapter and request.identity.name
-        return {"name": name, "prompt": request.prompt_token_ids, "reply": tuple(token.id for token in output.tokens)}
+        has_images = bool(request.engine_request.image_spans or request.engine_request.image_inputs)
+        reply = tuple(token.id for token in output.tokens)
+        return {"name": name, "prompt": request.prompt_token_ids, "reply": reply, "has_images": has_images}
 
 
 def _write_replies(
@@ -102,7 +105,8 @@ def _write_replies(
             if "error" in reply:
                 learnt.faults.append(f"row {row.number:,}: {reply['error']}")
             else:
-                learnt.add(reply["name"], rows.ranks[row.number], reply["prompt"], reply["reply"], unanswered[done - 1])
+                rank, asked = rows.ranks[row.number], unanswered[done - 1]
+                learnt.add(reply["name"], rank, reply["prompt"], reply["reply"], asked, reply["has_images"])
                 learnt.written, tokens = learnt.written + 1, tokens + len(reply["reply"])
             share = max(done / len(unanswered), tokens / _WRITTEN_TOKENS)
             progress("Writing replies", min(100, int(100 * share)), 100)

@@ -132,20 +132,21 @@ class DiskCache:
             if self._closing.wait(_QUIET_SECONDS / 2):
                 return
 
-    def has_room_for(self, size: int) -> bool:
-        """Return whether an entry of this size is allowed.
+    def accepts(self, size: int) -> bool:
+        """Make the folder, and return whether an entry of this size may go there. It may raise OSError.
 
-        The folder may be in memory, as a container's is on some hosts, so it must also fit in half of the free memory.
+        The folder may be in memory, as a container's is on some hosts, so the entry must fit in half of what is free.
         """
-        return size <= min(self._limit, available_memory() // 2)
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        is_writable = _is_trusted(self.folder.stat()) and os.access(self.folder, os.W_OK)
+        return is_writable and size <= min(self._limit, available_memory() // 2)
 
     def write(self, name: str, strings: Sequence[NDArray[Any] | bytes]) -> None:
         """Write an entry, if there is room once the least lately used are deleted. It may raise OSError."""
         parts = [np.frombuffer(each, np.uint8) for each in strings]
         parts.insert(0, np.array([len(parts), *map(len, parts)], np.int64).view(np.uint8))
         size = _starts([len(part) for part in parts])[-1] + _HASH_BYTES
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not (_is_trusted(self.folder.stat()) and self.has_room_for(size) and self._make_room(size)):
+        if not (self.accepts(size) and self._make_room(size)):
             return
         partial = self.folder / (name + _PARTIAL)
         # Of several processes that start together, only the first gets past this line.

@@ -43,7 +43,7 @@ class WeightCache:
         self._is_usable = bool(disk) and all(stored.offset is not None and stored.stamp for _, stored in tensors)
         numbers = {file: number for number, file in enumerate(self._stamps)}
         places = [(name, numbers[each.file], each.offset, each.shape, each.dtype) for name, each in tensors]
-        scales = adapter and (adapter.config.use_dora, adapter.digest())
+        scales = adapter and adapter.config.model_dump_json()
         self._outline = digest(recipe, checkpoint.model_config, checkpoint.config.quantization, places, scales)
         self._name: str | None = None
 
@@ -77,7 +77,7 @@ class WeightCache:
                 yield function(start)
 
         def save() -> None:
-            if self._disk.has_room_for(sum(matrix.nbytes for matrix in matrices)):
+            if self._disk.accepts(sum(matrix.nbytes for matrix in matrices)):
                 layouts = [[list(map(_layout, pieces)) for pieces in each] for each in packed]
                 arrays = [each for m in matrices for each in (m.stored, m.scales, m.exceptions, m.exception_starts)]
                 self._disk.write(self._name or self._full_name(when_quiet), [json.dumps(layouts).encode(), *arrays])
