@@ -48,6 +48,7 @@ NEEDED = (
     "prometheus-client>=0.20,<1",
     "pydantic>=2.8,<3",
     "pydantic-settings>=2.7,<3",
+    "xxhash>=3,<5",
 )
 # 0.50 is the fastest, as it reads 4-bit weights directly for a whole batch, on a T4 too. A later release may ask for a
 # newer torch, and pip would fetch it.

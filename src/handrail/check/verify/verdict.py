@@ -50,7 +50,10 @@ class Verification:
                 "the one that is wrong. Save the model again with the installed libraries, and verify that."
             )
         if self.lossy:
-            return "The served model differs from the reference by more than its weights should lose. Unset quantize."
+            return (
+                "The served model differs from the reference by more than its weights should lose. Unset quantize, and "
+                "kv_cache_dtype if it is set."
+            )
         return "The served model disagrees with the reference. Try --runner sequential, or --dtype float32."
 
 
@@ -66,12 +69,16 @@ def compare(checkpoint: Checkpoint, served: Served) -> Verification:
     largest_tolerance: float | None = FLOAT32_TOLERANCE
     ids = compare_token_ids(checkpoint, served.tokenized)
     mean_tolerance, warnings = None, [*served.warnings, *ids.warnings]
+    rounds_cache = checkpoint.settings.kv_cache_dtype in ("float16", "int8")
     if plan["fused"] and plan["quantize"] != "none":
         largest_tolerance, mean_tolerance = None, LOSSY_MEAN_TOLERANCES[plan["quantize"]]
         warnings.append(
             f"The weights are lossy ({plan['quantize']}) and the reference's are not, so only a gross fault would "
             "show. For a strict test, add --quantize none."
         )
+    elif rounds_cache:
+        largest_tolerance, mean_tolerance = None, LOSSY_MEAN_TOLERANCES["int8"]
+        warnings.append("The KV cache is lossy, so only a gross fault would show. For a strict test, unset its type.")
     else:
         if reference.noise is not None:
             largest_tolerance = max(FLOAT32_TOLERANCE, LARGEST_NOISE_FACTOR * float(reference.noise.max()))
@@ -93,7 +100,7 @@ def compare(checkpoint: Checkpoint, served: Served) -> Verification:
         mean_difference=mean,
         largest_tolerance=largest_tolerance,
         mean_tolerance=mean_tolerance,
-        lossy=plan["quantize"] != "none",
+        lossy=plan["quantize"] != "none" or rounds_cache,
         reference_faults=reference.faults,
         warnings=tuple(warnings),
     )

@@ -376,6 +376,6 @@ def _cos_sin(rope: RoPE) -> Callable[[StepTokens], NDArray[np.float64]]:
         if tokens.rope_positions is not None:
             positions = tokens.rope_positions[:, axes].astype(np.float32)
         radians = (positions * inv_freq).astype(np.float64)
-        return np.concatenate([np.cos(radians), np.sin(radians)], axis=1) * amplitude
+        return np.concatenate([np.cos(radians) * amplitude, np.sin(radians) * amplitude], axis=1)
 
     return compute

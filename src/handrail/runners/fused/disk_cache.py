@@ -17,6 +17,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from handrail.core.version import VERSION
 Bytes = NDArray[np.uint8]
 Mapper = Callable[[Callable[[int], bytes], range], Iterable[bytes]]  # `map`, or an executor's
 
+_SHAPING_PACKAGES = ("checkpoint", "core", "models", "planning", "repo", "runners/fused")  # what entries depend on
 _SUFFIX, _PARTIAL = ".entry", ".partial"
 _LINE = 64
 _CHUNK = 4 << 20  # hashed by one thread, and written in one call; whole huge pages, so that a file system may use them
@@ -51,9 +53,13 @@ def digest(*parts: object) -> str:
 def _code_digest() -> str:
     """Return a hash of the libraries' versions and of Handrail's source, which may change between its releases."""
     found = xxhash.xxh3_128(f"{VERSION} {llvmlite.__version__} {np.__version__}".encode())
-    for package in ("checkpoint", "core", "models", "planning", "repo", "runners/fused"):
-        for file in sorted((Path(__file__).parents[2] / package).rglob("*.py")):
-            found.update(file.read_bytes())
+    # In a bundle the source is in a zip file.
+    unread = [resources.files("handrail") / package for package in _SHAPING_PACKAGES]
+    while unread:
+        if (path := unread.pop()).is_dir():
+            unread += sorted(path.iterdir(), key=lambda each: each.name) if path.name != "__pycache__" else []
+        else:
+            found.update(path.read_bytes())
     return found.hexdigest()
 
 
