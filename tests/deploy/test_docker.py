@@ -28,7 +28,9 @@ def entry_of(kind):
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_the_image_takes_the_hosts_argument_and_leaves_it_the_port(kind):
-    assert entry_of(kind) == (["handrail"], ["serve"], {"HANDRAIL_HOST": "0.0.0.0", "HANDRAIL_REQUIRE_KEY": "true"})
+    variables = {"HANDRAIL_HOST": "0.0.0.0", "HANDRAIL_REQUIRE_KEY": "true"}
+    variables |= {"HANDRAIL_DISK_CACHE_BYTES": "0"} if kind == "cpu" else {}
+    assert entry_of(kind) == (["handrail"], ["serve"], variables)
     allowed = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     assert [source for line in instructions(kind, "COPY") for source in line.split()[:-1]] == allowed
     assert all((ROOT / source).exists() for source in allowed)

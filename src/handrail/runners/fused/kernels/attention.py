@@ -214,10 +214,8 @@ class PagedAttention(Kernel):
             for height in code.switch(stop - first, range(1, TILE + 1)):
                 code.call(format.score, height, pages=pages, begin=begin, end=end, queries=own, scores=scores)
             for query in code.range(first, stop):
-                seen[query - first], seen[query - first + TILE] = (
-                    queries.seen_from(query) - start,
-                    queries.seen_to(query) - start,
-                )
+                seen[query - first] = queries.seen_from(query) - start
+                seen[query - first + TILE] = queries.seen_to(query) - start
             code.call(
                 _softmax,
                 format,
