@@ -38,6 +38,7 @@ SYSTEMS = {
     REFERENCE: ("hf", "Transformers", None, "F16"),
     "llama.cpp F16": ("llama_cpp", "LlamaCpp", "F16", "F16"),
     "ik_llama.cpp F16": ("ik_llama_cpp", "IkLlamaCpp", "F16", "F16"),
+    "ik_llama.cpp BF16": ("ik_llama_cpp", "IkLlamaCpp", "BF16", "F16"),  # it rounds the activations too
     "Handrail": ("ours", "Handrail", "none", "F16"),
     "ONNX GenAI int8": ("onnx_genai", "OnnxGenAI", "int8", "Q8_0"),
     "llama.cpp Q8_0": ("llama_cpp", "LlamaCpp", "Q8_0", "Q8_0"),

@@ -13,7 +13,7 @@ _LIGHT_CACHE = ("--cache-type-k", "q8_0", "--cache-type-v", "q8_0")
 class IkLlamaCpp:
     def __init__(self, folder, threads, kind, scratch, program):
         self._command = [program, "--model", converted(folder, kind, scratch), "--threads", threads, *_ALWAYS]
-        self._modes = [(), ("--no-flash-attn",) if kind == "F16" else _LIGHT_CACHE]
+        self._modes = [(), ("--no-flash-attn",) if kind.endswith("F16") else _LIGHT_CACHE]
 
     def time(self, prompts, new_tokens):
         """Return the better speed of two modes. With rounded weights, the second has an 8-bit KV cache."""

@@ -202,7 +202,7 @@ class EngineSettings(Group):
         None,
         description="The number of CPU threads. By default Handrail picks one from the cores and the model's size.",
     )
-    disk_cache_bytes: Annotated[Integer, Field(ge=0), OPERATOR_ONLY] = Field(
+    disk_cache_bytes: Annotated[Integer, Field(ge=0)] = Field(
         20 * 10**9,
         description="The most disk space for the packed weights and compiled kernels that make `fused` start sooner. "
         "0 turns that cache off.",

@@ -35,6 +35,7 @@ class CacheLayout:
     window_token_bytes: int = 0  # one token's keys and values, in the sliding layers
     sliding_window: int = 0  # the widest window of any sliding layer
     state_bytes: int = 0  # one sequence's state, in all recurrent layers together
+    fused_dtype: KvDtype | None = None  # the type of keys and values, if this is `fused`'s cache
 
     def widened(self, width: int) -> Self:
         """Convert a layout that counts one byte for each key or value to `width` bytes. States stay in float32."""
@@ -101,6 +102,7 @@ def fused_layout(config: ModelConfig, dtype: KvDtype) -> CacheLayout:
         window_token_bytes=_token_bytes([each for each in config.attentions if each.sliding_window], dtype),
         sliding_window=config.sliding_window,
         state_bytes=4 * config.state_values,
+        fused_dtype=dtype,
     )
 
 

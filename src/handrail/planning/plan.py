@@ -50,6 +50,7 @@ class LoadOption:
     graphs: bool = False  # the option allows decoding in CUDA graphs, though the model may still rule them out
     draft: "LoadOption | None" = None  # how the draft model is loaded; `need_bytes` includes its memory
     tower_bytes: int | None = None  # part of `need_bytes`; None if the model has no vision tower, 0 if it is left out
+    kv_cache_dtype: str | None = None  # on `fused`; the other runners keep the cache in `dtype`
 
     def __str__(self) -> str:
         place = {"cpu": "the CPU", "mps": "the Apple GPU"}.get(self.device) or (
@@ -60,9 +61,10 @@ class LoadOption:
         how = "as stored" if self.quantize == "none" else f"in {self.quantize.removeprefix('int')}-bit integers"
         stored = self.stored_format and f"{self.stored_format} {how}"
         weights = stored or (theirs if self.needs_bitsandbytes else ours).get(self.quantize)
+        cache = f"KV cache in {self.kv_cache_dtype}" if self.kv_cache_dtype in ("float16", "int8") else None
         draft = "a draft model" if self.draft else None
         tower = None if self.tower_bytes is None else "the vision tower" if self.tower_bytes else "no vision tower"
-        parts = (f"{self.dtype} on {place}", weights, self.attention or "fused kernels", draft, tower)
+        parts = (f"{self.dtype} on {place}", weights, self.attention or "fused kernels", cache, draft, tower)
         return ", ".join(filter(None, parts))
 
     def needs_as_much_as(self, other: "LoadOption") -> bool:
@@ -121,9 +123,9 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
     if not plan.usable:
         raise _nothing_fits(plan, estimate, hardware)
     if settings.kv_cache_dtype != "auto" and not plan.usable[0].fused:
+        cause = f"which declines this model: {estimate.fused_declines}" if estimate.fused_declines else "on a CPU"
         raise LoadError(
-            f"kv_cache_dtype is only for the runner fused, on a CPU, and this model would load as {plan.usable[0]}. "
-            "Remove that setting."
+            f"kv_cache_dtype is only for the runner fused, {cause}. Another runner would serve, so unset it."
         )
     return plan
 
@@ -269,9 +271,10 @@ def _option(
     need = weights + max(_cache_bytes(estimate, settings, dtype, quantize, fused), loading) + work
     unrounded = estimate.unrounded_experts and quantize != "none" and not fused
     obstacle = f"cannot be loaded, as {_UNROUNDED_EXPERTS}" if unrounded else None
-    return LoadOption(
+    option = LoadOption(
         fused, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, need, room, costs, obstacle
     )
+    return replace(option, kv_cache_dtype=estimate.fused_caches[quantize].fused_dtype) if fused else option
 
 
 def _torch_weight_bytes(estimate: MemoryEstimate, dtype: str, quantize: Quantize) -> int:

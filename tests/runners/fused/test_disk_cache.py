@@ -1,4 +1,6 @@
 import errno
+import fcntl
+import logging
 import os
 import shutil
 import subprocess
@@ -67,8 +69,12 @@ def test_the_least_lately_used_entries_make_room_and_nothing_else_is_deleted(fol
     (folder / "notes.txt").write_text("mine")
     assert cache.read("a")
     cache.write("d", [bytes(100_000)])
-    cache.write("too-large", [bytes(400_000)])
+    with pytest.raises(OSError, match="more than disk_cache_bytes"):
+        cache.write("too-large", [bytes(400_000)])
     assert names(folder) == ["a", "c", "d", "notes"]
+    (lowered := DiskCache(1000)).trim_later()
+    lowered.close()
+    assert names(folder) == ["notes"]
 
 
 @pytest.mark.parametrize("scarce", ["disk", "memory"])
@@ -77,18 +83,19 @@ def test_half_of_the_disk_and_of_the_memory_stays_free(folder, monkeypatch, scar
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=300_000))
     else:
         monkeypatch.setattr(disk_cache, "available_memory", lambda: 300_000)
-    for size in (200_000, 100_000):
-        DiskCache(LIMIT).write(str(size), [bytes(size)])
-    assert names(folder) == ["100000"]
+    with pytest.raises(OSError, match=scarce):
+        DiskCache(LIMIT).write("large", [bytes(200_000)])
+    DiskCache(LIMIT).write("small", [bytes(100_000)])
+    assert names(folder) == ["small"]
 
 
 def test_another_process_s_unfinished_file_is_left_alone_until_it_is_abandoned(folder):
     folder.mkdir(0o700, parents=True)
     (partial := folder / "a.partial").write_bytes(b"theirs")
-    with pytest.raises(FileExistsError):
+    with partial.open("rb") as held, pytest.raises(FileExistsError):
+        fcntl.flock(held, fcntl.LOCK_EX)
         DiskCache(LIMIT).write("a", [b"ours"])
     assert partial.read_bytes() == b"theirs"
-    os.utime(partial, (0, 0))
     DiskCache(LIMIT).write("a", [b"ours"])
     assert [path.name for path in folder.iterdir()] == ["a.entry"]
 
@@ -120,16 +127,32 @@ def test_a_later_start_of_a_copy_maps_the_weights_and_gives_the_same_bits(tmp_pa
     assert start(tmp_path / "model", quantize, limit=0) == (logits, False)
 
 
-def test_a_weight_that_changes_in_place_is_noticed_even_with_the_old_time(repo, folder, monkeypatch):
+def test_a_weight_that_changes_in_place_is_noticed_even_with_the_old_time(repo, monkeypatch):
     monkeypatch.setattr(weight_cache, "_SETTLED_SECONDS", 0)
     before, file = start(repo)[0], repo / "model.safetensors"
-    assert any(name.startswith("file-") for name in names(folder))
     status = file.stat()
     with file.open("r+b") as stream:
         stream.seek(opened(repo).weights.stored["model.layers.0.mlp.up_proj.weight"].offset)
         stream.write(np.float32(3).tobytes())
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert start(repo) == start(repo, limit=0) != (before, False)
+
+
+def test_a_change_through_a_mapping_that_was_dirty_already_is_noticed(repo, monkeypatch):
+    monkeypatch.setattr(weight_cache, "_SETTLED_SECONDS", 0)
+    offset = opened(repo).weights.stored["model.layers.0.mlp.up_proj.weight"].offset
+    weight = np.memmap(repo / "model.safetensors", np.float32, "r+", offset, 1)
+    weight[0] = 2
+    before = start(repo)
+    weight[0] = 3
+    assert start(repo) == start(repo, limit=0) != before
+
+
+def test_a_file_s_hash_is_computed_once(repo, monkeypatch):
+    monkeypatch.setattr(weight_cache, "_arm_stamp", lambda _: True)
+    start(repo)
+    monkeypatch.setattr(weight_cache, "_hash_share", None)
+    assert start(repo)[1]
 
 
 def test_int4_is_rounded_again_for_another_adapter_or_config(tmp_path):
@@ -154,7 +177,9 @@ def test_a_damaged_cache_is_mended(repo, folder):
 
 
 @pytest.mark.parametrize("trouble", ["a file in its place", "full"])
-def test_a_cache_that_cannot_be_written_costs_nothing(repo, folder, monkeypatch, trouble):
+def test_a_cache_that_cannot_be_written_costs_nothing(repo, folder, monkeypatch, caplog, trouble):
+    caplog.set_level(logging.INFO, "handrail")
+
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -164,6 +189,7 @@ def test_a_cache_that_cannot_be_written_costs_nothing(repo, folder, monkeypatch,
         folder.parent.write_text("")
     assert [start(repo), start(repo)] == [start(repo, limit=0)] * 2
     assert not list(folder.glob("*"))
+    assert ("No space left" if trouble == "full" else "Not a directory") in caplog.text
 
 
 SCRIPT = """

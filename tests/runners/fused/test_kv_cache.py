@@ -89,6 +89,7 @@ def test_the_plan_counts_the_cache_that_is_taken_and_the_fingerprint_tells_it(tm
         with EndpointHandler(str(tmp_path), kv_cache_dtype=dtype, cache_tokens=4096) as handler:
             service = handler._service
             spare.add(service.info.plan["need_bytes"] - service.engine._runner.model.cache.blocks.nbytes)
+            assert service.info.plan["summary"].endswith("fused kernels" if dtype == "auto" else f"KV cache in {dtype}")
             digests.add(service.list_models()[0].digest)
     assert (len(spare), len(digests)) == (1, 3)
 

@@ -12,6 +12,7 @@ import mmap
 import os
 import shutil
 import stat
+import sys
 import threading
 import time
 from collections import deque
@@ -19,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import llvmlite
 import numpy as np
@@ -28,6 +29,9 @@ from numpy.typing import NDArray
 
 from handrail.core.resources import available_memory
 from handrail.core.version import VERSION
+
+if sys.platform != "win32":
+    import fcntl
 
 Bytes = NDArray[np.uint8]
 Mapper = Callable[[Callable[[int], bytes], range], Iterable[bytes]]  # `map`, or an executor's
@@ -39,7 +43,6 @@ _CHUNK = 4 << 20  # hashed by one thread, and written in one call; whole huge pa
 _HASH_BYTES = 16
 _LEAST_CHARGE = 64 << 10  # what even the smallest file counts towards the limit, which thus bounds their number
 _QUIET_SECONDS = 0.25  # how long no model must have been at work before anything is written
-_ABANDONED_SECONDS = 600  # after which an unfinished file is taken to be a killed process's
 
 logger = logging.getLogger(__name__)
 
@@ -73,8 +76,10 @@ class DiskCache:
     _quiet_from = 0.0  # shared by all instances
 
     def __init__(self, limit: int) -> None:
-        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  # it cannot raise
-        self.folder, self._limit = Path(root, "handrail"), limit if Path(root).is_absolute() else 0
+        root = Path(os.environ.get("XDG_CACHE_HOME", ""))
+        if not root.is_absolute():  # as XDG's specification asks
+            root = Path(os.path.expanduser("~/.cache"))  # noqa: PTH111  # Path.home() may raise
+        self.folder, self._limit = root / "handrail", limit if root.is_absolute() else 0
         self._jobs: deque[Callable[[], None]] = deque()
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._writer: threading.Thread | None = None
@@ -138,26 +143,35 @@ class DiskCache:
             if self._closing.wait(_QUIET_SECONDS / 2):
                 return
 
-    def accepts(self, size: int) -> bool:
-        """Make the folder, and return whether an entry of this size may go there. It may raise OSError.
-
-        The folder may be in memory, as a container's is on some hosts, so the entry must fit in half of what is free.
-        """
+    def check_accepts(self, size: int) -> None:
+        """Make the folder, and raise OSError with the cause if an entry of this size may not go there."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        is_writable = _is_trusted(self.folder.stat()) and os.access(self.folder, os.W_OK)
-        return is_writable and size <= min(self._limit, available_memory() // 2)
+        if not _is_trusted(self.folder.stat()):
+            raise OSError("other users may write to that folder. Make it yours, and run chmod 700 on it")
+        if not os.access(self.folder, os.W_OK):
+            raise OSError("that folder is read-only")
+        if size > self._limit:
+            raise OSError(f"{size:,} bytes are more than disk_cache_bytes")
+        if size > available_memory() // 2:  # the folder may be in memory, as a container's is on some hosts
+            raise OSError(f"{size:,} bytes are more than half of the free memory")
+
+    def trim_later(self) -> None:
+        """Bring the folder within the limit, which may have been lowered, and delete what killed processes left."""
+        if self and os.path.isdir(self.folder):  # noqa: PTH112  # Path.is_dir may raise
+            self.later(lambda: self._make_room(0) if os.access(self.folder, os.W_OK) else None)
 
     def write(self, name: str, strings: Sequence[NDArray[Any] | bytes]) -> None:
-        """Write an entry, if there is room once the least lately used are deleted. It may raise OSError."""
+        """Write an entry, for which the least lately used make room. Raise OSError if it cannot be written."""
         parts = [np.frombuffer(each, np.uint8) for each in strings]
         parts.insert(0, np.array([len(parts), *map(len, parts)], np.int64).view(np.uint8))
         size = _starts([len(part) for part in parts])[-1] + _HASH_BYTES
-        if not (self.accepts(size) and self._make_room(size)):
-            return
+        self.check_accepts(size)
+        self._make_room(max(size, _LEAST_CHARGE))
         partial = self.folder / (name + _PARTIAL)
         # Of several processes that start together, only the first gets past this line.
         with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             try:
+                _lock(file)
                 file.truncate(size)  # so that other processes count all of it
                 hashes = []
                 for chunk in _chunks(parts):
@@ -177,6 +191,7 @@ class DiskCache:
             writer.join()
 
     def _work(self) -> None:
+        level = logging.INFO  # for the first failure
         while True:
             with self._lock:
                 if not self._jobs:
@@ -186,28 +201,45 @@ class DiskCache:
             try:
                 self._jobs.popleft()()
             except Exception as error:
-                logger.debug("Nothing was added to %s: %r", self.folder, error)
+                if not isinstance(error, FileExistsError):  # else another process is writing the same entry
+                    logger.log(level, "Not everything is saved in %s for later starts: %s.", self.folder, error)
+                    level = logging.DEBUG
 
-    def _make_room(self, size: int) -> bool:
-        """Delete files until `size` more bytes fit the limit. Return False if they cannot, or would fill the disk."""
+    def _make_room(self, size: int) -> None:
+        """Delete files until `size` more bytes fit. If they cannot, raise OSError and delete no entry."""
         used, deletable = 0, []
         for path in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
                 status = path.lstat()
-                if path.suffix == _PARTIAL and time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                    path.unlink()
-                elif path.suffix in (_SUFFIX, _PARTIAL):
+                if path.suffix == _PARTIAL and _delete_if_abandoned(path):
+                    continue
+                if path.suffix in (_SUFFIX, _PARTIAL):
                     used += (charge := max(status.st_size, _LEAST_CHARGE))
                     deletable += [(status.st_mtime, charge, path)] if path.suffix == _SUFFIX else []
         # The cache leaves at least as much of the disk free as it takes.
-        excess = used + max(size, _LEAST_CHARGE) - min(self._limit, (shutil.disk_usage(self.folder).free + used) // 2)
+        excess = used + size - min(self._limit, (shutil.disk_usage(self.folder).free + used) // 2)
         if excess > sum(charge for _, charge, _ in deletable):
-            return False
+            raise OSError(f"{size:,} more bytes would leave too little of the disk free")
         for _, charge, path in sorted(deletable):
             if excess > 0:
                 path.unlink(missing_ok=True)
                 excess -= charge
-        return True
+
+
+def _lock(file: IO[bytes]) -> None:
+    """Mark an unfinished file as a living process's, or raise OSError. On Windows, being open is that mark."""
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _delete_if_abandoned(partial: Path) -> bool:
+    try:
+        with partial.open("r+b") as file:
+            _lock(file)
+        partial.unlink()
+    except OSError:
+        return False
+    return True
 
 
 def _is_trusted(status: os.stat_result) -> bool:

@@ -143,6 +143,7 @@ class FusedModel:
         except BaseException:
             self.close()
             raise
+        disk.trim_later()
         if not cached:
             weights.save_later(self.program.packed)
 

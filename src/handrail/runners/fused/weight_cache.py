@@ -1,16 +1,20 @@
 """A model's packed matrices as one entry of the `DiskCache`, under a name that follows from all that shaped them."""
 
+import contextlib
 import json
+import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import xxhash
 
 from handrail.checkpoint.checkpoint import Checkpoint
-from handrail.repo.stored import Stamp, require_unchanged
+from handrail.repo.stored import require_unchanged
 from handrail.runners.fused.disk_cache import DiskCache, Mapper, digest
 from handrail.runners.fused.formats import BFLOAT16, FLOAT32, TIGHT, WeightFormat
 from handrail.runners.fused.kernels.tight import EXCEPTION
@@ -21,9 +25,10 @@ Packed = list[Pieces]  # one projection's matrices, or one table
 Unpacker = Callable[[WeightFormat], Packed]
 
 _SHARE, _READ = 16 << 20, 1 << 19  # how many bytes of a file one thread hashes, and reads at a time
-# A file's stamp vouches for its hash only if it was this old, as a second change within one clock tick leaves no trace.
 _SETTLED_SECONDS = 2
 _CHOSEN_BY_PACKER = {format.name: format for format in (TIGHT, BFLOAT16, FLOAT32)}
+
+logger = logging.getLogger(__name__)
 
 
 class WeightCache:
@@ -45,18 +50,19 @@ class WeightCache:
         places = [(name, numbers[each.file], each.offset, each.shape, each.dtype) for name, each in tensors]
         scales = adapter and adapter.config.model_dump_json()
         self._outline = digest(recipe, checkpoint.model_config, checkpoint.config.quantization, places, scales)
-        self._name: str | None = None
 
     def load(self, mapper: Mapper) -> Unpacker | None:
         """Return the reader of the entry's matrices, or None if there is no entry."""
         if not (self._is_usable and self._disk.has_any(self._outline)):
             return None
         try:
-            self._name = self._full_name(mapper)
+            name = self._name([self._known_hash(file) or self._hash(file, mapper) for file in self._stamps])
         except OSError:  # reading the weights will tell the cause
             return None
-        if (strings := self._disk.read(self._name, mapper)) is None:
+        if (strings := self._disk.read(name, mapper)) is None:
             return None
+        logger.info("The weights are mapped from %s.", self._disk.folder)
+        self._disk.later(self._remember_hashes)
         layouts, arrays = iter(json.loads(strings[0].tobytes())), iter(strings[1:])
 
         def matrix(asked: WeightFormat, name: str, inputs: int, shape: list[int], by_panel: bool) -> Matrix:
@@ -71,36 +77,71 @@ class WeightCache:
         """Write the entry in the background. `packed` is in the order in which `load`'s reader will be asked."""
         matrices = [matrix for each in packed for pieces in each for matrix in pieces]
 
+        def save() -> None:
+            self._disk.check_accepts(sum(matrix.nbytes for matrix in matrices))
+            layouts = [[list(map(_layout, pieces)) for pieces in each] for each in packed]
+            arrays = [each for m in matrices for each in (m.stored, m.scales, m.exceptions, m.exception_starts)]
+            self._disk.write(
+                self._name(list(map(self._lasting_hash, self._stamps))), [json.dumps(layouts).encode(), *arrays]
+            )
+
+        if self._is_usable:
+            self._disk.later(save)
+
+    def _name(self, hashes: list[bytes]) -> str:
+        return f"{self._outline}-{digest(hashes)}"
+
+    def _hash(self, file: Path, mapper: Mapper) -> bytes:
+        shares = mapper(partial(_hash_share, file), range(0, file.stat().st_size, _SHARE))
+        found = xxhash.xxh3_128_digest(b"".join(shares))
+        require_unchanged(file, self._stamps[file])
+        return found
+
+    def _hash_entry(self, file: Path) -> str:
+        """Return the name of the entry that has a file's hash, for as long as the file keeps its stamp."""
+        return f"file-{digest(file.resolve(), file.stat().st_ino, self._stamps[file])}"
+
+    def _known_hash(self, file: Path) -> bytes | None:
+        require_unchanged(file, self._stamps[file])
+        return known[0].tobytes() if (known := self._disk.read(self._hash_entry(file))) else None
+
+    def _remember_hashes(self) -> None:
+        for file in self._stamps:
+            if not self._known_hash(file):
+                self._disk.check_accepts(0)
+                self._lasting_hash(file)
+
+    def _lasting_hash(self, file: Path) -> bytes:
+        """Return a file's hash, and keep it in an entry if any later change will show in the stamp."""
+
         def when_quiet(function: Callable[[int], bytes], starts: range) -> Iterator[bytes]:
             for start in starts:
                 self._disk.wait_for_quiet()
                 yield function(start)
 
-        def save() -> None:
-            if self._disk.accepts(sum(matrix.nbytes for matrix in matrices)):
-                layouts = [[list(map(_layout, pieces)) for pieces in each] for each in packed]
-                arrays = [each for m in matrices for each in (m.stored, m.scales, m.exceptions, m.exception_starts)]
-                self._disk.write(self._name or self._full_name(when_quiet), [json.dumps(layouts).encode(), *arrays])
-
-        if self._is_usable:
-            self._disk.later(save)
-
-    def _full_name(self, mapper: Mapper) -> str:
-        hashes = [self._file_hash(file, stamp, mapper) for file, stamp in self._stamps.items() if stamp]
-        return f"{self._outline}-{digest(hashes)}"
-
-    def _file_hash(self, file: Path, stamp: Stamp, mapper: Mapper) -> bytes:
-        """Return the hash of a file's contents, which is kept in an entry of its own for as long as its stamp holds."""
-        name = f"file-{digest(file.resolve(), file.stat().st_ino, stamp)}"
-        is_settled = time.time_ns() - max(stamp[1:]) > _SETTLED_SECONDS * 10**9
-        if known := self._disk.read(name):
-            found = known[0].tobytes()
-        else:
-            found = xxhash.xxh3_128_digest(b"".join(mapper(partial(_hash_share, file), range(0, stamp[0], _SHARE))))
-        require_unchanged(file, stamp)
-        if is_settled and not known:
-            self._disk.later(partial(self._disk.write, name, [found]))
+        if known := self._known_hash(file):
+            return known
+        is_watched = _arm_stamp(file)
+        found = self._hash(file, when_quiet)
+        if is_watched:
+            self._disk.write(self._hash_entry(file), [found])
         return found
+
+
+def _arm_stamp(file: Path) -> bool:
+    """Try to make sure that the next change to a file changes its times, and return whether it will.
+
+    A second change within one tick of the clock does not. Nor does a write through a memory map to a page that is dirty
+    already, and the pages of a file system in memory always are.
+    """
+    if time.time() - file.stat().st_ctime < _SETTLED_SECONDS:
+        return False
+    mounts = [each for each in psutil.disk_partitions(all=True) if file.resolve().is_relative_to(each.mountpoint)]
+    if mounts and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype in ("tmpfs", "ramfs"):
+        return False
+    with file.open("rb") as stream, contextlib.suppress(OSError):  # a file system that cannot sync has no dirty pages
+        os.fsync(stream.fileno())
+    return True
 
 
 def _layout(matrix: Matrix) -> tuple[str, int, tuple[int, ...], bool]:
