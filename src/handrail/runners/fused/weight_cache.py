@@ -48,8 +48,8 @@ class WeightCache:
         self._is_usable = bool(disk) and all(stored.offset is not None and stored.stamp for _, stored in tensors)
         numbers = {file: number for number, file in enumerate(self._stamps)}
         places = [(name, numbers[each.file], each.offset, each.shape, each.dtype) for name, each in tensors]
-        scales = adapter and adapter.config.model_dump_json()
-        self._outline = digest(recipe, checkpoint.model_config, checkpoint.config.quantization, places, scales)
+        configs = checkpoint.model_config, checkpoint.config.quantization, adapter and adapter.config.model_dump_json()
+        self._outline = digest(recipe, configs, places) if self._is_usable else ""
 
     def load(self, mapper: Mapper) -> Unpacker | None:
         """Return the reader of the entry's matrices, or None if there is no entry."""
@@ -81,9 +81,8 @@ class WeightCache:
             self._disk.check_accepts(sum(matrix.nbytes for matrix in matrices))
             layouts = [[list(map(_layout, pieces)) for pieces in each] for each in packed]
             arrays = [each for m in matrices for each in (m.stored, m.scales, m.exceptions, m.exception_starts)]
-            self._disk.write(
-                self._name(list(map(self._lasting_hash, self._stamps))), [json.dumps(layouts).encode(), *arrays]
-            )
+            hashes = [self._remembered_hash(file) or self._hash(file, self._when_quiet) for file in self._stamps]
+            self._disk.write(self._name(hashes), [json.dumps(layouts).encode(), *arrays])
 
         if self._is_usable:
             self._disk.later(save)
@@ -105,27 +104,24 @@ class WeightCache:
         require_unchanged(file, self._stamps[file])
         return known[0].tobytes() if (known := self._disk.read(self._hash_entry(file))) else None
 
-    def _remember_hashes(self) -> None:
-        for file in self._stamps:
-            if not self._known_hash(file):
-                self._disk.check_accepts(0)
-                self._lasting_hash(file)
-
-    def _lasting_hash(self, file: Path) -> bytes:
-        """Return a file's hash, and keep it in an entry if any later change will show in the stamp."""
-
-        def when_quiet(function: Callable[[int], bytes], starts: range) -> Iterator[bytes]:
-            for start in starts:
-                self._disk.wait_for_quiet()
-                yield function(start)
-
+    def _remembered_hash(self, file: Path) -> bytes | None:
+        """Return a file's hash, kept in an entry. Return None if a later change might not show in the stamp."""
         if known := self._known_hash(file):
             return known
-        is_watched = _arm_stamp(file)
-        found = self._hash(file, when_quiet)
-        if is_watched:
-            self._disk.write(self._hash_entry(file), [found])
+        self._disk.check_accepts(0)
+        if not _arm_stamp(file):
+            return None
+        self._disk.write(self._hash_entry(file), [found := self._hash(file, self._when_quiet)])
         return found
+
+    def _remember_hashes(self) -> None:
+        for file in self._stamps:
+            self._remembered_hash(file)
+
+    def _when_quiet(self, function: Callable[[int], bytes], starts: range) -> Iterator[bytes]:
+        for start in starts:
+            self._disk.wait_for_quiet()
+            yield function(start)
 
 
 def _arm_stamp(file: Path) -> bool:

@@ -178,9 +178,11 @@ def _product(
     width, most = panel_width(code.target), tile_rows(code.target)
     cells, half_bytes = matrix.data + panel * matrix.panel_stride, matrix.half_stride
     # Several tiles each fetch their share of the next panel, so memory stays busy while this one is in the cache.
-    near = (rows > two_stream_rows(code.target)).select(code.integer(_NEAR), _NEARER) * max(1, code.target.lanes // 8)
     if code.target.prefers_one_stream:
         near = code.integer(_ONE_STREAM)
+    else:
+        is_lone = rows > two_stream_rows(code.target)
+        near = is_lone.select(code.integer(_NEAR), _NEARER) * max(1, code.target.lanes // 8)
     share = matrix.slices * (format.slice_bytes * width) * tile // tiles
     ahead = cells + (tiles > 1).select(matrix.panel_stride + share, near)
     pace = code.integer(format.slice_bytes * width).ceil_div(tiles)
