@@ -1,6 +1,9 @@
 """ik_llama.cpp, timed by its own `llama-batched-bench`, which samples nothing and makes no text."""
 
+import os
+import shutil
 import subprocess
+import tempfile
 
 from benchmarks.peers.llama_cpp import converted
 from handrail.bench.local import Speed
@@ -12,7 +15,8 @@ _LIGHT_CACHE = ("--cache-type-k", "q8_0", "--cache-type-v", "q8_0")
 
 class IkLlamaCpp:
     def __init__(self, folder, threads, kind, scratch, program):
-        self._command = [program, "--model", converted(folder, kind, scratch), "--threads", threads, *_ALWAYS]
+        program, model = map(os.path.abspath, (shutil.which(program) or program, converted(folder, kind, scratch)))
+        self._command = [program, "--model", model, "--threads", threads, *_ALWAYS]
         self._modes = [(), ("--no-flash-attn",) if kind.endswith("F16") else _LIGHT_CACHE]
 
     def time(self, prompts, new_tokens):
@@ -27,6 +31,7 @@ class IkLlamaCpp:
         # A short run comes first, so that the timed one finds its memory in place.
         sizes = ("-c", 4096, "-npp", f"8,{length}", "-ntg", max(1, new_tokens - 1), "-npl", sequences)
         command = [str(word) for word in (*self._command, *mode, *sizes)]
-        output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
+        with tempfile.TemporaryDirectory() as place:  # it writes a log into its working directory
+            output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, cwd=place)
         *_, row = (line.split("|")[1:] for line in output.splitlines() if line.startswith("|"))
         return Speed(sequences * length / float(row[5]), float(row[7]))
