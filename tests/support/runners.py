@@ -93,8 +93,8 @@ def as_on_a_gpu(check_lora=False):
 
     shorter = functools.partial(check_kernel, steps=[[(0, 1)]])  # the kernel has tests of its own
     with (
-        mock.patch.multiple("handrail.runners.packed.runner", runs_triton=lambda _: True, check_kernel=shorter),
-        nullcontext() if check_lora else mock.patch("handrail.runners.packed.runner.check_lora_kernel"),
+        mock.patch.multiple("handrail.runners.packed.kernel_choice", runs_triton=lambda _: True, check_kernel=shorter),
+        nullcontext() if check_lora else mock.patch("handrail.runners.packed.kernel_choice.check_lora_kernel"),
         mock.patch.object(TritonKernel, "on", lambda *_: TritonKernel(multiprocessors=1, tensor_cores=True)),
         mock.patch("handrail.runners.gpu.reference.LENGTHS", (9, 3)),  # the interpreter is slow
         interpreted() as launches,

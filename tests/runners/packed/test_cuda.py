@@ -54,7 +54,7 @@ def test_each_family_matches_transformers_on_the_cpu(name, caplog):
 
 
 def test_graphs_work_without_triton(monkeypatch):
-    monkeypatch.setattr("handrail.runners.packed.runner.check_kernel", lambda *_: 1 / 0)
+    monkeypatch.setattr("handrail.runners.packed.kernel_choice.check_kernel", lambda *_: 1 / 0)
     runner = runner_for(on_gpu(family("gemma2")))
     assert runner.eager.kernel is TileKernel and runner.graphs
     assert_matches(family("gemma2"), serve(runner, *traffic())[0])

@@ -20,7 +20,7 @@ TILE_TOKENS = 32
 LONGEST_DRAFT = 8  # the kernels treat a work of up to this many tokens as decoding, and a longer one as prefill
 ZERO_STATE, NO_STATE = -2, -1  # the slots that a sequence's first work reads, and that an unwanted state goes to
 _FIELDS = (
-    "tokens", "positions", "last_visible", "rotary", "wanted", "offsets", "state_sources", "state_targets",
+    "tokens", "positions", "last_visible", "rotary", "wanted", "offsets", "sizes", "state_sources", "state_targets",
     "slots", "tables", "window_slots", "window_tables",
 )  # fmt: skip
 
@@ -68,6 +68,7 @@ class Batch:
     rotary: torch.Tensor  # the positions as the rotary embedding is told them. With images, maybe [axes, tokens]
     wanted: torch.Tensor  # the tokens that need logits, in the order of the works; then zeros
     offsets: torch.Tensor  # each token's place in its work
+    sizes: torch.Tensor  # the size of each token's work; 0 for padding
     state_sources: torch.Tensor  # for each token, the slot of the state that its work begins from
     state_targets: torch.Tensor  # the slot for the state after each token
     slots: torch.Tensor  # where each token's key and value go
@@ -104,7 +105,7 @@ class Batch:
 
     def on(self, device: torch.device) -> Self:
         """Return the batch for a layer on another device. Only the tensors that attention reads are copied there."""
-        names = ("positions", "last_visible", "slots", "tables", "offsets", "blocks", "tiles")
+        names = ("positions", "last_visible", "slots", "tables", "offsets", "sizes", "blocks", "tiles")
         return replace(self, **{name: getattr(self, name).to(device) for name in names})
 
     def slots_at(self, tables: torch.Tensor | int, positions: torch.Tensor) -> torch.Tensor:
@@ -134,6 +135,7 @@ class BatchBuilder:
         for work, first, _ in placed:
             own = slice(first, first + work.size)
             fields["tokens"][own], fields["offsets"][own] = work.tokens, range(work.size)
+            fields["sizes"][own] = work.size
             positions = range(work.start, work.start + work.size)
             fields["rotary"][own] = fields["positions"][own] = fields["last_visible"][own] = positions
             if work.request.image_spans:

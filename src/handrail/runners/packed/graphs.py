@@ -240,15 +240,6 @@ class GraphCapture:
         return replay
 
 
-def peak_memory(devices: Sequence[torch.device], action: Callable[[], object]) -> dict[torch.device, int]:
-    """Run the action, and return the most extra memory that it held at once on each CUDA device."""
-    before = {device: torch.cuda.memory_allocated(device) for device in devices if device.type == "cuda"}
-    for device in before:
-        torch.cuda.reset_peak_memory_stats(device)
-    action()
-    return {device: torch.cuda.max_memory_allocated(device) - held for device, held in before.items()}
-
-
 def _require_no_waiting(step: Forward) -> None:
     """Run the step, and raise UnsupportedError if it waits for the GPU.
 

@@ -9,39 +9,34 @@ from functools import partial
 import torch
 
 from handrail.checkpoint.adapter import Adapter
-from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import ClosedError
 from handrail.core.faults import describe
-from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
+from handrail.core.runner import Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.core.settings import Settings
-from handrail.planning.cache_layout import CacheLayout, CacheSize
-from handrail.planning.memory import kv_cache_room
+from handrail.planning.cache_layout import CacheSize
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference
-from handrail.runners.packed import experts
+from handrail.runners.packed import kernel_choice
 from handrail.runners.packed.adapters import TabledWeights
 from handrail.runners.packed.fusion import fuse
-from handrail.runners.packed.graphs import SIZES, Capture, EagerRunner, Forward, GraphCapture, GraphRunner, peak_memory
-from handrail.runners.packed.kernels import TileKernel
-from handrail.runners.packed.kv_cache import AttentionLayer, KVCache
+from handrail.runners.packed.graphs import Capture, EagerRunner, Forward, GraphCapture, GraphRunner
+from handrail.runners.packed.kv_cache import KVCache
 from handrail.runners.packed.model import PackedModel
-from handrail.runners.packed.recurrent.state import PORTABLE, StateCache, StateLayer, StateSurvey, StepKernel
+from handrail.runners.packed.recurrent.state import StateCache
 from handrail.runners.packed.self_check import (
     CHECK_BLOCKS,
     CHECK_STATES,
     Logits,
     check,
-    check_kernel,
-    check_lora_kernel,
     check_past_windows,
-    check_step_kernel,
     check_windows,
     logits_of_texts,
     random_factors,
     require_plain_attention,
     survey_layers,
 )
-from handrail.runners.sampling.device import sample_on_device, sample_on_host, sampler_bytes
+from handrail.runners.packed.sizing import size_that_fits, step_memory, widest_window
+from handrail.runners.sampling.device import sample_on_device, sample_on_host
 
 Sampler = Callable[[Sequence[Work], torch.Tensor], list[RunnerOutput]]
 
@@ -92,7 +87,7 @@ class PackedRunner:
         weights = eager.model.adapters.load(adapter)
         if self._lora_kernel_untried:
             self._lora_kernel_untried = False
-            _use_lora_kernel(eager)
+            kernel_choice.use_lora_kernel(eager)
         if self.graphs and not self.adapter_graphs and eager.model.adapters.kernel:
             logger.warning(
                 "Steps with this adapter run without CUDA graphs, which is slower. Set adapters or max_adapter_bytes "
@@ -147,7 +142,7 @@ def build_packed_runner(
     packed = PackedModel(model, context_length)
     layers, recurrent = survey_layers(model, packed, context_length)
     check_windows(layers)
-    step_kernel = _best_step_kernel(recurrent)
+    step_kernel = kernel_choice.best_step_kernel(recurrent)
 
     def new_cache(size: CacheSize) -> KVCache:
         """Allocate a cache of the given size, or of the size that the self-check needs if that is larger."""
@@ -159,26 +154,26 @@ def build_packed_runner(
         check(reference, logits)
         check_past_windows(model, layers, context_length, reference, logits)
 
-    trial = _best_kernel(packed, new_cache(CacheSize(0)), checks)
+    trial = kernel_choice.best_kernel(packed, new_cache(CacheSize(0)), checks)
     kernel, whole = trial.kernel, _on_one_device(model, packed)
     if not whole:
         logger.info("No fused layers, CUDA graphs or torch.compile: the model is spread over several devices.")
-    with_triton = whole and runs_triton(packed.devices[0])
+    with_triton = whole and kernel_choice.runs_triton(packed.devices[0])
     fuse(model, trial, reference, context_length, with_triton)
     expects_adapters = bool(settings.adapters or settings.max_adapter_bytes)
     if with_lora_kernel := with_triton and (expects_adapters or packed.adapters.own is not None):
-        _use_lora_kernel(trial, reference)
+        kernel_choice.use_lora_kernel(trial, reference)
     on_cuda = packed.devices[0].type == "cuda"
     max_batched_tokens = max(_CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS, packed.images.longest_span)
     taken = (
-        _step_memory(trial, new_cache, reference, min(max_batched_tokens, context_length), settings) if on_cuda else {}
+        step_memory(trial, new_cache, reference, min(max_batched_tokens, context_length), settings) if on_cuda else {}
     )
     del trial  # with its cache
     if isinstance(cache_of, PackedRunner) and cache_of.eager:
         theirs, cache = cache_of.capabilities, cache_of.eager.cache
         size = CacheSize(theirs.num_blocks, theirs.num_window_blocks, theirs.num_states)
     else:
-        size = _size_that_fits(layers, recurrent.layers, settings, context_length, taken)
+        size = size_that_fits(layers, recurrent.layers, settings, context_length, taken)
         cache = new_cache(size)
     eager = EagerRunner(packed, cache, kernel)
     capabilities = RunnerCapabilities(
@@ -188,7 +183,7 @@ def build_packed_runner(
         speculative_budget=_SPECULATIVE_BUDGET,
         cache_reserved=on_cuda,
         num_window_blocks=size.num_window_blocks,
-        sliding_window=_widest_window(layers),
+        sliding_window=widest_window(layers),
         num_states=size.num_states,
         rope_switch=packed.rope_switch,
     )
@@ -202,108 +197,8 @@ def build_packed_runner(
     return PackedRunner(capabilities, eager, graphs, adapter_graphs, sampler, threads, untried)
 
 
-def _use_lora_kernel(eager: EagerRunner, reference: Reference | None = None) -> None:
-    """Switch the adapters to the Triton kernel if it passes its checks, and otherwise log why not.
-
-    Without a `reference` this runs no step of the model, so it may be called while steps are running.
-    """
-    adapters = eager.model.adapters
-    try:
-        from handrail.runners.packed.lora_kernel import add_tiles
-
-        check_lora_kernel(add_tiles, adapters)
-        adapters.kernel = add_tiles
-        if reference and adapters.own:
-            check(reference, eager.logits)
-    except Exception as error:
-        adapters.kernel = None
-        hf.require_working(eager.model.devices)
-        logger.warning("Adapters use plain torch, as their Triton kernel is unusable: %s", describe(error))
-
-
-def _best_step_kernel(recurrent: StateSurvey) -> StepKernel:
-    """Return the Triton kernel for the delta rule if it passes its check, and otherwise the portable kernel."""
-    if not recurrent.delta_inputs:
-        return PORTABLE._replace(longest=SIZES[-1])  # it is never called, and a convolution takes steps of any length
-    if all(runs_triton(layer.device) for layer in recurrent.layers):
-        try:
-            from handrail.runners.packed.delta_rule_kernel import TRITON
-
-            check_step_kernel(TRITON, recurrent.delta_inputs[0])
-            return TRITON
-        except Exception as error:
-            logger.warning("Using the portable delta rule, as the Triton one is unusable: %s", describe(error))
-    return PORTABLE
-
-
-def _best_kernel(packed: PackedModel, cache: KVCache, checks: Callable[[Logits], None]) -> EagerRunner:
-    """Return an eager runner with the best attention kernel that passes `checks`. Raise if neither kernel does."""
-    layers = cache.layers
-    if all(runs_triton(layer.device) for layer in layers):
-        try:
-            from handrail.runners.packed.triton_kernel import TritonKernel
-
-            eager = EagerRunner(packed, cache, TritonKernel.on(layers[0].device, layers[0].dtype))
-            check_kernel(eager.kernel, layers)
-            checks(eager.logits)
-            return eager
-        except Exception as error:
-            logger.warning("Using the portable attention kernel, as the Triton one is unusable: %s", describe(error))
-    eager = EagerRunner(packed, cache, TileKernel)
-    checks(lambda works: eager.logits(works, [work.size == 1 for work in works]))
-    return eager
-
-
 def _on_one_device(model: hf.Model, packed: PackedModel) -> bool:
     return len(packed.devices) == 1 and not any(parameter.is_meta for parameter in model.parameters())
-
-
-def runs_triton(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
-def _step_memory(
-    trial: EagerRunner, new_cache: Callable[[CacheSize], KVCache], reference: Reference, tokens: int, settings: Settings
-) -> dict[torch.device, int]:
-    """Return the bytes to keep free on each device for a step, measured by running the largest step once."""
-    text, blocks = reference.texts[0][:1] * tokens, range(-(-tokens // BLOCK_SIZE))
-    packed = trial.model
-    eager = EagerRunner(packed, new_cache(CacheSize(len(blocks), len(blocks))), trial.kernel)
-    peaks = peak_memory(
-        packed.devices, partial(eager.logits, [Work(0, EngineRequest.from_token_ids(text), text, 0, tokens, blocks)])
-    )
-    taken = {device: 2 * peak for device, peak in peaks.items()}  # graphs have a pool of their own
-    taken[packed.devices[0]] += sampler_bytes(settings.max_batch_size, reference.logits[0].shape[-1])
-    taken[packed.devices[0]] += packed.expert_bytes * min(SIZES[-1], experts.most_tokens(packed.expert_bytes))
-    return taken
-
-
-def _size_that_fits(
-    layers: Sequence[AttentionLayer],
-    states: Sequence[StateLayer],
-    settings: Settings,
-    context_length: int,
-    taken: dict[torch.device, int],
-) -> CacheSize:
-    """Return the numbers of blocks, window blocks and states for which every device has room."""
-    gathered = 2 * max(layer.bytes_per_token for layer in layers)  # attention may copy and widen one layer's context
-    sizes = []
-    for device in {it.device for it in layers} | {it.device for it in states}:
-        held = [it for it in layers if it.device == device and it.source is None]
-        layout = CacheLayout(
-            token_bytes=gathered + sum(it.bytes_per_token for it in held if not it.slides),
-            window_token_bytes=sum(it.bytes_per_token for it in held if it.slides),
-            sliding_window=_widest_window(layers),
-            state_bytes=sum(it.nbytes for it in states if it.device == device),
-        )
-        room = kv_cache_room(str(device), settings, settings.max_adapter_bytes or 0, taken.get(device, 0))
-        room -= 2 * layout.state_bytes  # for the two extra slots of `StateCache`
-        sizes.append(layout.size_for(room, settings, context_length))
-    return CacheSize(*(min(filter(None, counts), default=0) for counts in zip(*sizes, strict=True)))
-
-
-def _widest_window(layers: Sequence[AttentionLayer]) -> int:
-    return max((layer.params.window or 0 for layer in layers if layer.slides), default=0)
 
 
 def _best_graphs(
