@@ -108,7 +108,7 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
         on_failure.pop_all()
     draft_model = _draft_model(checkpoint, runner, drafter) if option.draft else None
     name = runner.capabilities.name
-    plan = option.as_json() | {"runner": name, "passed_over": list(passed_over)}
+    plan = option.as_json() | {"runner": name, "passed_over": list(passed_over), "parts": [], "step_seconds": {}}
     return LocalService(checkpoint, runner, plan, draft_model, vision)
 
 
