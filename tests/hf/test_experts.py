@@ -3,13 +3,11 @@
 import copy
 import weakref
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import peft
 import pytest
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from handrail.checkpoint.versions import IS_5
 from handrail.core.errors import LoadError, SettingsError
@@ -35,7 +33,7 @@ from tests.service.test_mixture_adapters import (
 )
 from tests.support.models import logits_of
 from tests.support.runners import asking, assert_matches, captured_runner, record_and_replay, runner_for, serve, text
-from tests.support.triton import SHARED_MEMORY, compiled_for, interpreted, triton
+from tests.support.triton import SHARED_MEMORY, compiled_for, interpreted
 from tests.support.uploads import IDS, edit_json, opened, small, upload
 
 pytestmark = pytest.mark.skipif(not IS_5, reason="transformers 4 has no common interface for experts")
@@ -235,13 +233,7 @@ def test_a_graph_holds_rounded_experts_and_their_adapter_only_with_the_kernel(tm
     assert not captured_runner(model, record_and_replay, **settings).graphs
     assert "its rounded experts need their Triton kernel" in caplog.text
 
-    def recorded(run, kernel, *args, **options):
-        run(kernel, *args, **options)
-        if recording := _get_current_dispatch_mode():
-            recording.calls.append((partial(run, kernel), args, options, None))
-
     with interpreted(), monkeypatch.context() as patch:
-        patch.setattr(triton.JITFunction, "run", lambda *a, run=triton.JITFunction.run, **k: recorded(run, *a, **k))
         use_experts_kernel(model, torch.float32)
         patch.delattr(Routing, "used")  # which waits for the GPU
         runner = captured_runner(model, record_and_replay, **settings)

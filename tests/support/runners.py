@@ -186,9 +186,19 @@ class Operations(TorchDispatchMode):
         return result
 
 
+class Recording(Operations):
+    """Also notes each launch in Triton's interpreter, with the grid and the arguments that it had."""
+
+    def record_launch(self, launch, args, options):
+        self.calls.append((launch, args, options, None))
+
+
 def record_and_replay(step):
-    """What a CUDA graph does, on a CPU: a replay runs none of the step's Python, only the operations it once ran."""
-    with Operations() as recording:
+    """What a CUDA graph does, on a CPU: a replay runs none of the step's Python, only what it once launched.
+
+    That is torch's operations and, within `interpreted` or `as_on_a_gpu`, Triton's kernels.
+    """
+    with Recording() as recording:
         output = step()
     if recording.waits:
         raise RuntimeError(f"operation not permitted when stream is capturing: {recording.waits[0]}")

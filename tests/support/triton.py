@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -32,6 +32,9 @@ def interpreted():
 
     def launch(kernel, *args, **options):
         launches.append(kernel.fn.__name__)
+        for mode in _get_current_dispatch_mode_stack():
+            if hasattr(mode, "record_launch"):
+                mode.record_launch(functools.partial(launch, kernel), args, options)
         with _disable_current_modes():  # the interpreter's own copies are no operations of the model's
             twin(kernel.fn).run(*args, **options)
 

@@ -23,6 +23,10 @@ Store = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.
 class AttentionKernel(Protocol):
     """An implementation of paged attention, which serves all of a batch's rows in one call."""
 
+    @property
+    def needs_tiles(self) -> bool:
+        """Whether the kernel reads `Batch.tiles`, so that its shapes depend on the lengths of the rows' contexts."""
+
     def takes(self, works: Sequence[Work], device: torch.device) -> list[bool]:
         """Return for each work whether it should go as rows. Any other is a chunk, for torch's own attention."""
 

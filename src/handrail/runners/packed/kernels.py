@@ -118,6 +118,8 @@ class Tiling(NamedTuple):
 class TileKernel:
     """The portable `AttentionKernel`. An instance serves one forward pass, and keeps the tilings that layers share."""
 
+    needs_tiles = True
+
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._tilings: dict[tuple[int, int | None], Tiling] = {}

@@ -32,6 +32,7 @@ class TritonKernel:
 
     multiprocessors: int
     tensor_cores: bool
+    needs_tiles = False
 
     @classmethod
     def on(cls, device: torch.device, dtype: torch.dtype) -> Self:
