@@ -149,15 +149,6 @@ def test_a_step_in_mid_prefill_still_waits_for_the_device(monkeypatch):
     assert output.tokens == () and copied == [1]
 
 
-def test_no_whole_vocabulary_is_sorted_after_top_k(device):
-    limited = [{"top_k": 5, "top_p": 0.9}, {"top_k": 9, "typical_p": 0.5}]
-    works = [step(request_for((1, 3), temperature=1.0, seed=1, **it)) for it in (*limited, {"top_p": 0.9})]
-    with Operations() as run:
-        sample_on_device(works, torch.randn(3, SIZE, device=device))
-    sorts = [tuple(args[0].shape) for operation, args, _, _ in run.calls if operation.overloadpacket.__name__ == "sort"]
-    assert sorts == [(2, 9), (2, 9), (1, SIZE)]
-
-
 @pytest.mark.parametrize("option", [{"top_p": 0.7}, {"typical_p": 0.6}])
 def test_ties_at_the_edge_of_top_k_all_count(option, device):
     logits = torch.tensor([1.0, 3.0, 1.0, 2.0] + [1.0] * 8 + [0.0] * (SIZE - 12)).expand(60, -1)

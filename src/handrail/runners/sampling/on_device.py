@@ -1,10 +1,10 @@
-"""The sampler's arithmetic in torch. Nothing here waits for the device.
+"""The sampler's arithmetic in torch. Nothing here waits for the device, or branches on a value that it holds.
 
-A seed gives the same token as on the host, except under `top_p` alone, where only the distribution is the same.
+Rows go in slabs, so that the temporaries as wide as the vocabulary do not grow with the batch.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,19 +13,17 @@ import torch
 from numpy.typing import NDArray
 
 from handrail.core.engine_request import EngineRequest
+from handrail.planning.step_memory import LIGHT_SLAB_ROWS, SLAB_ROWS
+from handrail.runners.sampling.device_draws import needs_sort, random_sample
 from handrail.runners.sampling.sampler import (
     MAX_LOGIT,
     MIN_LOGPROB,
     banned_token_ids,
-    inverse_temperature,
     needs_logprobs,
     repeatable_ids,
     uniform,
 )
 from handrail.runners.transfers import upload
-
-# Weights are summed as integers: a parallel sum of floats can vary between runs, and can rise at a weight of 0.
-_WEIGHT_UNITS = 2.0**32
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +46,13 @@ class Position:
             raise IndexError(f"The grammar's mask does not fit the vocabulary of {vocab_size}.")
         return cls(request, token_ids, banned, allowed)
 
+    @property
+    def has_penalties(self) -> bool:
+        """Whether a bias, a penalty, a ban or a grammar changes the row's logits."""
+        params = self.request.params
+        penalties = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        return bool(penalties or params.logit_bias or self.banned) or self.allowed is not None
+
 
 def sampler_bytes(rows: int, vocab_size: int) -> int:
     """Return an upper bound on the bytes that sampling `rows` rows takes, for its sorts, 64-bit sums and copies."""
@@ -55,26 +60,61 @@ def sampler_bytes(rows: int, vocab_size: int) -> int:
 
 
 def sample_positions(logits: torch.Tensor, positions: Sequence[Position]) -> torch.Tensor:
-    """Sample a token from each row of `logits`, and return a table with a row for each.
+    """Sample a token from each row of `logits`, which may be in 16 bits, and return a table with a row for each.
 
-    Its columns are the token and the highest logit, followed by `logprob_columns` if any request needs logprobs.
+    Its columns are the token and the highest logit. If any request needs logprobs, `logprob_columns` follow, which are
+    zeros in the other rows. The token is inside the vocabulary even if the highest logit is not finite.
     """
-    params = [position.request.params for position in positions]
-    logprobs = log_softmax(logits) if any(map(needs_logprobs, params)) else None
-    _apply_penalties(logits, positions)
+    vocab_size = logits.shape[1]
     max_logits, tokens = logits.max(-1)
-    # Rows with top_k are sampled apart, so that they avoid the others' sort of the whole vocabulary.
-    by_top_k: dict[bool, list[int]] = {}
-    for row, one in enumerate(params):
-        if not one.greedy:
-            by_top_k.setdefault(0 < (one.top_k or 0) < logits.shape[1], []).append(row)
-    for random in by_top_k.values():
-        rows = upload(random, logits.device)
-        tokens[rows] = _random_sample(logits[rows], max_logits[rows], [positions[row] for row in random])
-    columns = [tokens[:, None], max_logits[:, None]]
-    if logprobs is not None:
-        columns.append(logprob_columns(logprobs, tokens, max(one.top_n_tokens for one in params)))
-    return torch.cat([column.double() for column in columns], dim=1)
+    max_logits = max_logits.float()
+    # Rows that need the same work share their slabs, so that none pays for another's penalties or sort.
+    groups: dict[tuple[bool, bool, bool, bool], list[int]] = {}
+    for row, position in enumerate(positions):
+        params = position.request.params
+        if not params.greedy:
+            kind = (position.has_penalties, True, needs_sort(params, vocab_size), 0 < params.top_k < vocab_size)
+            groups.setdefault(kind, []).append(row)
+        elif position.has_penalties:
+            groups.setdefault((True, False, False, False), []).append(row)
+    for (has_penalties, is_random, sorts, _), rows in groups.items():
+        for at, own in _slabs(rows, SLAB_ROWS if has_penalties or sorts else LIGHT_SLAB_ROWS, logits.device):
+            slab, chosen = logits[at], [positions[row] for row in own]
+            if has_penalties:
+                slab = slab.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+                _apply_penalties(slab, chosen)
+                max_logits[at], tokens[at] = slab.max(-1)
+            if is_random:
+                fractions = [uniform(each.request.params.seed, len(each.token_ids)) for each in chosen]
+                tokens[at] = random_sample(slab, max_logits[at], [each.request.params for each in chosen], fractions)
+            del slab
+    table = torch.stack([tokens.double(), max_logits.double()], dim=1)
+    if scored := [row for row, position in enumerate(positions) if needs_logprobs(position.request.params)]:
+        num_top_tokens = max(positions[row].request.params.top_n_tokens for row in scored)
+        table = torch.cat([table, _scores(logits, tokens, num_top_tokens, scored)], dim=1)
+    return table
+
+
+def score_rows(logits: torch.Tensor, tokens: torch.Tensor, num_top_tokens: int) -> torch.Tensor:
+    """Return the `logprob_columns` of each row of `logits`, which may be in 16 bits, and its token."""
+    return _scores(logits, tokens, num_top_tokens, range(len(logits)))
+
+
+def _scores(logits: torch.Tensor, tokens: torch.Tensor, num_top_tokens: int, rows: Sequence[int]) -> torch.Tensor:
+    """Return a table that has the `logprob_columns` of `rows`, and zeros in the other rows."""
+    table = logits.new_zeros(len(logits), 1 + 2 * min(num_top_tokens, logits.shape[1]), dtype=torch.double)
+    for at, _ in _slabs(rows, SLAB_ROWS, logits.device):
+        table[at] = logprob_columns(log_softmax(logits[at]), tokens[at], num_top_tokens)
+    return table
+
+
+def _slabs(
+    rows: Sequence[int], size: int, device: torch.device
+) -> Iterator[tuple[slice | torch.Tensor, Sequence[int]]]:
+    """Cut rising `rows` into slabs, and yield each one's index with its rows. Adjacent rows need no copy."""
+    for first in range(0, len(rows), size):
+        own = rows[first : first + size]
+        yield slice(own[0], own[-1] + 1) if own[-1] - own[0] < len(own) else upload(own, device), own
 
 
 def logprob_columns(logprobs: torch.Tensor, tokens: torch.Tensor, num_top_tokens: int) -> torch.Tensor:
@@ -84,7 +124,7 @@ def logprob_columns(logprobs: torch.Tensor, tokens: torch.Tensor, num_top_tokens
 
 
 def log_softmax(logits: torch.Tensor) -> torch.Tensor:
-    return logits.log_softmax(-1).clamp_min(MIN_LOGPROB)
+    return logits.log_softmax(-1, dtype=torch.float32).clamp_min_(MIN_LOGPROB)
 
 
 def _apply_penalties(logits: torch.Tensor, positions: Sequence[Position]) -> None:
@@ -122,60 +162,6 @@ def _apply_penalties(logits: torch.Tensor, positions: Sequence[Position]) -> Non
     if masks := {row: position.allowed for row, position in enumerate(positions) if position.allowed is not None}:
         rows = upload(list(masks), logits.device)
         logits[rows] = logits[rows].masked_fill_(~upload(list(masks.values()), logits.device), -torch.inf)
-
-
-def _random_sample(logits: torch.Tensor, max_logits: torch.Tensor, positions: Sequence[Position]) -> torch.Tensor:
-    """Sample one token from each row, after temperature, top_k, top_p, min_p and typical_p.
-
-    Either all rows have a `top_k` or none has. A row whose highest logit is not finite gets an arbitrary token, which
-    `_read_token` refuses.
-    """
-    vocab_size = logits.shape[1]
-    params = [position.request.params for position in positions]
-    numbers = [
-        (inverse_temperature(one), one.top_p, one.min_p, one.typical_p, uniform(one.seed, len(position.token_ids)))
-        for one, position in zip(params, positions, strict=True)
-    ]
-    inverse_temperatures, top_p, min_p, typical_p, fraction = upload(numbers, logits.device).T[..., None]
-    weights = ((logits - max_logits[:, None]) * inverse_temperatures.float()).exp_().nan_to_num_(0.0, 0.0)
-
-    top_ks = [min(one.top_k or vocab_size, vocab_size) for one in params]
-    candidates = None  # the only tokens that the later filters need to rank
-    if max(top_ks) < vocab_size:
-        highest, candidates = logits.topk(max(top_ks))
-        weights.masked_fill_(logits < highest.gather(1, upload(top_ks, logits.device)[:, None] - 1), 0)
-    if any(one.top_p < 1 for one in params):
-        edge = -_edge(-weights, weights, top_p, candidates)
-        weights.masked_fill_((weights < edge) & (top_p < 1), 0)
-    weights.masked_fill_(weights < min_p.float(), 0)  # the highest weight is 1
-    if any(one.typical_p < 1 for one in params):
-        probs = weights / weights.sum(-1, keepdim=True)
-        distance = (-probs.log() - torch.special.entr(probs).sum(-1, keepdim=True)).abs_()
-        weights.masked_fill_((distance > _edge(distance, weights, typical_p, candidates)) & (typical_p < 1), 0)
-        # Rescale, as typical_p may have removed the likeliest token.
-        weights = (weights / weights.amax(-1, keepdim=True)).nan_to_num_(0.0)
-
-    mass = _units(weights).cumsum(-1)
-    target = (fraction * mass[:, -1:]).long().minimum(mass[:, -1:] - 1)
-    return torch.searchsorted(mass, target, right=True).clamp_max(vocab_size - 1)[:, 0]
-
-
-def _units(weights: torch.Tensor) -> torch.Tensor:
-    return (weights * _WEIGHT_UNITS).long()
-
-
-def _edge(
-    keys: torch.Tensor, weights: torch.Tensor, share: torch.Tensor, candidates: torch.Tensor | None
-) -> torch.Tensor:
-    """Return each row's least key such that the tokens with keys up to it hold `share` of the row's weight."""
-    units = _units(weights)
-    total = units.sum(-1, keepdim=True)
-    if candidates is not None:
-        keys, units = keys.gather(1, candidates), units.gather(1, candidates)
-        units[:, -1:] += total - units.sum(-1, keepdim=True)  # any other token with weight ties with the last
-    rising, order = keys.sort()
-    place = torch.searchsorted(units.gather(1, order).cumsum(-1), (share * total).ceil().long())
-    return rising.gather(1, place.clamp_max(keys.shape[1] - 1))
 
 
 class _SparseUpdate:
