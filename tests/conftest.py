@@ -6,7 +6,6 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -15,10 +14,20 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HANDRAIL_THREADS", "1")
 os.environ.setdefault("HANDRAIL_DISK_CACHE_BYTES", "0")  # or the tests would fill the developer's own cache
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+pytest_plugins = ["tests.support.missing_packages"]
+
+with suppress(ModuleNotFoundError):  # a machine that runs only the GPU tests may lack it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=60,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_collection_finish():

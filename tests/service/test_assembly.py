@@ -13,6 +13,7 @@ from handrail.planning.hardware import Hardware, named_hardware
 from handrail.runners.packed import runner as build
 from handrail.runners.sequential.runner import SequentialRunner
 from handrail.service import assembly, torch_runners
+from tests.support.missing_packages import needs
 from tests.support.uploads import assert_serves, edit_json, opened, small, upload
 
 SEQUENTIAL = {"runner": "sequential"}
@@ -140,7 +141,9 @@ def test_a_flash_attention_fault_costs_only_flash_attention(uploaded, monkeypatc
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize(("quantize", "tolerance"), [("none", 0.2), ("int8", 0.5), ("int4", 2.0)])
+@pytest.mark.parametrize(
+    ("quantize", "tolerance"), [("none", 0.2), ("int8", 0.5), pytest.param("int4", 2.0, marks=needs("bitsandbytes"))]
+)
 def test_the_gpu_options(uploaded, quantize, tolerance):
     assert assert_serves(*uploaded, tolerance, quantize=quantize)["device"] == "cuda"
 

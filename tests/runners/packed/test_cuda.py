@@ -4,19 +4,16 @@ import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import accelerate
-import peft
 import pytest
 import torch
 import transformers
 
 from handrail.core.errors import EngineError
-from handrail.hf.peft_model import replace_lora_layers
 from handrail.runners.gpu.reference import plain_logits
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
 from handrail.runners.packed.self_check import check_kernel
-from tests.support.lora import SHAPES, assert_each_matches, load, trained, using
+from tests.support.missing_packages import needs
 from tests.support.runners import FAMILIES, asking, assert_matches, family, longrope, runner_for, serve, small, text
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
@@ -44,6 +41,7 @@ def assert_near(model, replies, tolerance):
         assert errors.abs().mean() < tolerance * logprobs.std(-1).mean()
 
 
+@needs("triton")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_matches_transformers_on_the_cpu(name, caplog):
     runner = runner_for(on_gpu(family(name)), runner="packed")
@@ -75,11 +73,16 @@ def test_the_triton_kernel_equals_plain_attention(dtype):
     check_kernel(TritonKernel.on(DEVICE, dtype), layers, steps)
 
 
+@needs("triton")
 @pytest.mark.parametrize("adapter", [None, "LoRA", "DoRA"])
 def test_llama_8bs_layers_in_float16(adapter, caplog):
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     model = small("llama", **shape, initializer_range=0.02).to(DEVICE, torch.float16)
     if adapter:
+        import peft
+
+        from handrail.hf.peft_model import replace_lora_layers
+
         config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, use_dora=adapter == "DoRA")
         replace_lora_layers(model := peft.get_peft_model(model, config).eval())
     runner = runner_for(model, cache_tokens=None, max_adapter_bytes=1 << 28)
@@ -92,7 +95,10 @@ def test_llama_8bs_layers_in_float16(adapter, caplog):
     assert_near(model, serve(runner, *traffic())[0], 0.03)
 
 
+@needs("triton")
 def test_graphs_serve_adapters_that_are_loaded_while_they_run(tmp_path, caplog):
+    from tests.support.lora import SHAPES, assert_each_matches, load, trained, using  # it imports peft
+
     base = family("qwen2")
     saved = [trained(base, tmp_path / name, **shape) for name, shape in SHAPES.items()]
     runner = runner_for(on_gpu(base), max_adapter_bytes=1 << 20)
@@ -129,15 +135,16 @@ def test_longrope_is_captured():
     assert_matches(model, serve(runner, [asking(text(37), 7), asking(text(9), 7)])[0], stepwise=True)
 
 
+@needs("triton")
 def test_compile_is_captured(caplog):
     runner = runner_for(on_gpu(family("llama")), compile=True, max_batch_size=1, speculation=False)  # one shape
     assert runner.graphs and "Stepping down" not in caplog.text
     assert_matches(family("llama"), serve(runner, *traffic())[0])
 
 
+@needs("bitsandbytes", "accelerate")
 @pytest.mark.parametrize("bits", [4, 8])
 def test_bitsandbytes(bits, tmp_path):
-    pytest.importorskip("bitsandbytes")
     small("llama", hidden_size=128, intermediate_size=256, initializer_range=0.05).half().save_pretrained(tmp_path)
     config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_compute_dtype=torch.float16)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map={"": 0})
@@ -171,6 +178,8 @@ def test_running_out_of_memory_fails_one_request():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_model_spread_over_two_gpus():
+    import accelerate
+
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
     places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1)
     runner = runner_for(accelerate.dispatch_model(small("llama"), places), runner="packed")
