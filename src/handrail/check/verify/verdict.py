@@ -1,6 +1,7 @@
 """Compares the served model with the reference, and decides whether they agree."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -34,6 +35,7 @@ class Verification:
     lossy: bool
     reference_faults: tuple[str, ...]  # what the libraries left out or misread
     warnings: tuple[str, ...]
+    plan: dict[str, Any]  # how the served model was loaded, with the parts that it used
 
     @property
     def fault(self) -> str | None:
@@ -103,4 +105,5 @@ def compare(checkpoint: Checkpoint, served: Served) -> Verification:
         lossy=plan["quantize"] != "none" or rounds_cache,
         reference_faults=reference.faults,
         warnings=tuple(warnings),
+        plan=dict(plan),
     )
