@@ -1,135 +1,169 @@
 """The measurements of a model on this machine, for `handrail bench` and the comparisons in benchmarks/."""
 
-import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import Any
 
-import numpy as np
 import psutil
 
-from handrail.core.errors import EngineError
+from handrail.bench.workloads import (
+    DECODE,
+    DECODE_4,
+    DECODE_16,
+    DECODE_128,
+    GPU_WORKLOADS,
+    GREEDY,
+    LONG,
+    PROMPT,
+    SPECULATION_WORKLOADS,
+    Figure,
+    Prompts,
+    Speed,
+    Workload,
+    reply_limit,
+    run_workload,
+    speculation_figures,
+    speed_of,
+    wait_until_idle,
+)
+from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.core import faults
+from handrail.core.errors import HandrailError
 from handrail.core.prompt import Text, TokenIds
 from handrail.core.request import Request
-from handrail.core.resources import available_cores, available_memory
+from handrail.core.resources import available_cores
 from handrail.core.sampling import SamplingParams
+from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.devices import gpu_reader
-from handrail.runners.fused.jit import Code, F32Ptr, Int, Variable, compile_kernel
-from handrail.runners.fused.kernels.forward import default_threads
-from handrail.runners.fused.machine import Target
-from handrail.runners.fused.memory import reserve
-from handrail.service.assembly import load_service
+from handrail.planning.plan import Plan
+from handrail.service.assembly import plan_for, start
+from handrail.service.bug_report import bug_report
 from handrail.service.local import LocalService
 
+_WORKLOADS = (DECODE, DECODE_4, DECODE_16, LONG, PROMPT)
 _PROSE_TOKENS = 96
 _TOPICS = ("how rivers shape cities", "why bread rises", "the uses of a lighthouse")
 
-# These three are for measuring memory bandwidth.
+# These two are for measuring memory bandwidth.
 _SIZE = 1 << 30  # bytes to read, which is several times any processor's caches
-_STREAMS = 4
 _TRIES = 5
-
-
-@dataclass(frozen=True, slots=True)
-class Workload:
-    title: str
-    sequences: int
-    prompt_tokens: int
-    new_tokens: int
-
-    def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
-        """Return prompts of random tokens, which no cache has seen. Speed does not depend on their meaning."""
-        rng = random.Random(f"{self.title} {seed}")
-        return [
-            rng.choices(range(vocab_size // 10, vocab_size // 2), k=self.prompt_tokens) for _ in range(self.sequences)
-        ]
-
-    def tokens_a_second(self, timing: "Speed") -> float:
-        return timing.decoded_a_second if self.new_tokens > 1 else self.prompt_tokens / timing.first_token
-
-
-@dataclass(frozen=True, slots=True)
-class Speed:
-    first_token: float  # seconds until every sequence has its first token
-    decoded_a_second: float  # tokens a second over all sequences, while all of them decode
-
-
-DECODE = Workload("Decoding, 1 sequence", 1, 16, 33)
-DECODE_4 = Workload("Decoding, 4 sequences", 4, 16, 17)
-DECODE_16 = Workload("Decoding, 16 sequences", 16, 16, 17)
-LONG = Workload("Decoding after 2,000 tokens", 1, 2000, 33)
-PROMPT = Workload("Reading a 256-token prompt", 1, 256, 1)
-_WORKLOADS = {"decode": DECODE, "decode_4": DECODE_4, "decode_16": DECODE_16, "long_context": LONG, "prompt": PROMPT}
 
 # With these settings a timing measures the kernels, and not luck with drafts or the prefix cache.
 UNAIDED = {"speculation": False, "prefix_cache": False, "fixed": ()}
 
 
-@dataclass(frozen=True, slots=True)
-class Figure:
-    name: str
-    title: str
-    value: float | None  # None if the workload exceeds the model's limits
-    unit: str
+class _ServiceSystem:
+    """A service, as the workloads time it."""
+
+    def __init__(self, service: LocalService) -> None:
+        self._service, self.vocab_size = service, service.info.vocab_size
+        self.time = partial(time_service, service)
+
+    def fits(self, workload: Workload) -> bool:
+        service = self._service
+        return workload.fits(service.engine, service.settings.max_batch_size, service.info.max_input_tokens)
 
 
 def measure(model: str, settings: Mapping[str, Any], rounds: int, show: Callable[[Figure], None]) -> dict[str, Any]:
-    """Run the benchmarks, and pass each figure to `show` as soon as it is known.
+    """Run the benchmarks, and pass each figure to `show` as soon as it is known. A GPU gets more of them.
 
-    Return what they were measured on: the model's name, the plan, the runner and the number of threads.
+    Return what they were measured on: the model's name, the plan, the runner and the number of threads. Under "report"
+    is all of it as text for a bug report.
     """
-    with closing(load_service(model, UNAIDED | dict(settings))) as service:
-        show(Figure("start_up", "Start-up", time.time() - psutil.Process().create_time(), "s"))
-        speeds = {}
-        for name, workload in _WORKLOADS.items():
-            runs = _runs(service, workload, 1 if workload is LONG else rounds)
-            speeds[name] = statistics.median(map(workload.tokens_a_second, runs)) if runs else None
-            if workload is DECODE:
-                first = 1000 * statistics.median(run.first_token for run in runs) if runs else None
-                show(Figure("first_token", "First token of a 16-token prompt", first, "ms"))
-            show(Figure(name, workload.title, speeds[name], "tokens/s"))
-        show(Figure("peak_memory", "Peak host memory", _peak_memory() / 1e9, "GB"))
+    figures: list[Figure] = []
 
-        cores, device = available_cores(), service.info.plan["device"]
-        default = (
-            default_threads(cores, service.info.plan["weight_bytes"])
-            if service.info.plan["runner"] == "fused"
-            else cores
-        )
-        threads = service.settings.threads or default
-        bandwidth = host_bandwidth(threads) if device == "cpu" else device_bandwidth(device)
-        read = service.engine.capabilities.step_bytes or service.info.plan["weight_bytes"]
-        share = speeds["decode"] and 100 * speeds["decode"] * read / bandwidth
-        show(Figure("bandwidth", "Memory bandwidth", bandwidth / 1e9, "GB/s"))
-        show(Figure("bandwidth_share", "Share of it that decoding reaches", share, "%"))
-        about = {
-            "model": service.info.name,
-            "plan": service.info.plan["summary"],
-            "runner": service.info.plan["runner"],
-        }
-        plain = _prose_speed(service, rounds) if service.settings.draft_model else None
-    if plain:
+    def keep(figure: Figure) -> None:
+        figures.append(figure)
+        show(figure)
+
+    arguments = UNAIDED | dict(settings)
+    checkpoint, options = _planned(model, arguments)
+    with closing(start(checkpoint, options)) as service:
+        keep(Figure("start_up", "Start-up", time.time() - psutil.Process().create_time(), "s"))
+        plan, threads = service.info.plan, service.settings.threads or _default_threads(service.info.plan)
+        about = {"model": service.info.name, "plan": plan["summary"], "runner": plan["runner"], "threads": threads}
+        for figure in _unaided_figures(service, rounds, threads):
+            keep(figure)
+        compares = _is_gpu(plan["device"]) and service.engine.capabilities.paged and not service.settings.speculation
+        texts = SPECULATION_WORKLOADS if compares else ()
+        plain = {workload: run_workload(_ServiceSystem(service), workload, rounds)[0] for workload in texts}
+        prose = _prose_speed(service, rounds) if service.settings.draft_model and service.engine.healthy else None
+    if plain or prose:
         del service
-        _measure_draft_model(model, settings, rounds, plain, show)
-    return about | {"threads": threads}
+        faults.free_memory()
+        for figure in _drafted_figures(model, arguments | {"speculation": True}, rounds, plain, prose):
+            keep(figure)
+    return about | {"report": bug_report("handrail bench", checkpoint.config.model_type, plan, map(str, figures))}
 
 
-def _measure_draft_model(
-    model: str, settings: Mapping[str, Any], rounds: int, plain: float, show: Callable[[Figure], None]
-) -> None:
-    with closing(load_service(model, UNAIDED | dict(settings) | {"speculation": True})) as service:
-        speed, stats = _prose_speed(service, rounds), service.engine.stats
-        show(Figure("prose", "Writing prose", plain, "tokens/s"))
-        show(Figure("prose_drafted", "The same with the draft model", speed, "tokens/s"))
-        show(Figure("draft_gain", "Gain", 100 * (speed / plain - 1), "%"))
-        accepted = 100 * stats.accepted_tokens / max(1, stats.drafted_tokens)
-        show(Figure("draft_acceptance", "Drafted tokens accepted", accepted, "%"))
+def _is_gpu(device: str) -> bool:
+    return device == "cuda"
+
+
+def _planned(model: str, arguments: Mapping[str, Any]) -> tuple[Checkpoint, Plan]:
+    """Open and plan the model. On a GPU, the largest workload sets `max_batch_size` unless a setting does."""
+    checkpoint = open_checkpoint(model, arguments)
+    plan = plan_for(checkpoint)
+    if _is_gpu(plan.usable[0].device) and "max_batch_size" not in checkpoint.settings.model_fields_set:
+        return _planned(model, {**arguments, "max_batch_size": DECODE_128.sequences})
+    return checkpoint, plan
+
+
+def _default_threads(plan: Mapping[str, Any]) -> int:
+    if plan["runner"] != "fused":
+        return available_cores()
+    from handrail.runners.fused.kernels.forward import default_threads  # a GPU's run must not need llvmlite
+
+    return default_threads(available_cores(), plan["weight_bytes"])
+
+
+def _unaided_figures(service: LocalService, rounds: int, threads: int) -> Iterator[Figure]:
+    device, decode = service.info.plan["device"], None
+    for workload in (*_WORKLOADS, *(GPU_WORKLOADS if _is_gpu(device) else ())):
+        is_slow = workload is LONG and not _is_gpu(device)
+        figure, runs = run_workload(_ServiceSystem(service), workload, 1 if is_slow else rounds)
+        if workload is DECODE:
+            first = 1000 * statistics.median(run.first_token for run in runs) if runs else None
+            decode = figure.value
+            yield Figure("first_token", "First token of a 16-token prompt", first, "ms", figure.error)
+        yield figure
+    yield Figure("peak_memory", "Peak host memory", _peak_memory() / 1e9, "GB")
+
+    try:
+        bandwidth = host_bandwidth(threads) if device == "cpu" else device_bandwidth(device)
+    except RuntimeError as error:  # the GPU is full, or a kernel has faulted
+        yield Figure("bandwidth", "Memory bandwidth", None, "GB/s", faults.describe(error))
+        return
+    read = service.engine.capabilities.step_bytes or service.info.plan["weight_bytes"]
+    yield Figure("bandwidth", "Memory bandwidth", bandwidth / 1e9, "GB/s")
+    yield Figure(
+        "bandwidth_share", "Share of it that decoding reaches", decode and 100 * decode * read / bandwidth, "%"
+    )
+
+
+def _drafted_figures(
+    model: str, arguments: Mapping[str, Any], rounds: int, plain: Mapping[Workload, Figure], prose: float | None
+) -> Iterator[Figure]:
+    """Load the model again to speculate, and compare its speeds with the `plain` ones and with that of `prose`."""
+    try:
+        with closing(start(*_planned(model, arguments))) as service:
+            if prose:
+                speed, stats = _prose_speed(service, rounds), service.engine.stats
+                yield Figure("prose", "Writing prose", prose, "tokens/s")
+                yield Figure("prose_drafted", "The same with the draft model", speed, "tokens/s")
+                yield Figure("draft_gain", "Gain", 100 * (speed / prose - 1), "%")
+                accepted = 100 * stats.accepted_tokens / max(1, stats.drafted_tokens)
+                yield Figure("draft_acceptance", "Drafted tokens accepted", accepted, "%")
+            for workload, figure in plain.items():
+                yield from speculation_figures(_ServiceSystem(service), service.engine, workload, rounds, figure)
+    except HandrailError as error:
+        yield Figure("speculation", "Speculation", None, "tokens/s", faults.describe(error))
 
 
 def _prose_speed(service: LocalService, rounds: int) -> float:
@@ -145,48 +179,23 @@ def _prose_speed(service: LocalService, rounds: int) -> float:
     return statistics.median(speeds)
 
 
-def _runs(service: LocalService, workload: Workload, rounds: int) -> list[Speed]:
-    tokens = workload.prompt_tokens + workload.new_tokens
-    at_once = min(service.settings.max_batch_size, service.engine.capabilities.max_sequences or workload.sequences)
-    if (
-        tokens > service.info.max_input_tokens
-        or workload.sequences > at_once
-        or workload.sequences * tokens * (2 if workload.sequences > 1 else 1)
-        > service.engine.scheduler_stats.cache_tokens
-    ):
-        return []
-    return [
-        time_service(service, workload.prompts(service.info.vocab_size, seed), workload.new_tokens)
-        for seed in range(rounds)
-    ]
+def time_service(service: LocalService, prompts: Prompts, new_tokens: int, params: SamplingParams = GREEDY) -> Speed:
+    """Time generation through the whole service, including scheduling, sampling and detokenising."""
+    params = params.replace(max_new_tokens=reply_limit(prompts, new_tokens, service.info.context_length))
+    prepared = service.prepare([Request(TokenIds(tuple(ids)), params, stream=True) for ids in prompts])
+    began, outputs = time.perf_counter(), service.outputs(prepared)
 
+    def tokens() -> Iterator[tuple[int, float]]:
+        for output in outputs:
+            yield output.index, time.perf_counter()
+            if output.finished:
+                return
 
-def time_service(service: LocalService, prompts: Sequence[Sequence[int]], new_tokens: int) -> Speed:
-    """Time greedy generation through the whole service, including scheduling, sampling and detokenising."""
-    # A sequence that starts early must still be decoding when the last one starts.
-    most = new_tokens if len(prompts) == 1 else new_tokens + len(prompts) * len(prompts[0])
-    parameters = SamplingParams(max_new_tokens=most, do_sample=False, ignore_eos=True, stop=())
-    prepared = service.prepare([Request(TokenIds(tuple(ids)), parameters, stream=True) for ids in prompts])
-    wanted = (new_tokens - 1) * len(prompts)
-    started: set[int] = set()
-    began = first = time.perf_counter()
-    decoded = 0
-    for event in (events := service.outputs(prepared)):
-        if len(started) < len(prompts):
-            started.add(event.index)
-            first = time.perf_counter()
-        else:
-            decoded += 1
-        if len(started) == len(prompts) and decoded == wanted:
-            speed = Speed(first - began, decoded / (time.perf_counter() - first) if decoded else 0.0)
-            events.close()
-            while service.engine.scheduler_stats.running:  # a step in flight would slow whatever is timed next
-                time.sleep(0.005)
-            return speed
-        if event.finished:
-            break
-    events.close()
-    raise EngineError(f"{len(prompts)} sequences did not run together. Raise max_batch_size or cache_tokens.")
+    try:
+        return speed_of(began, tokens(), len(prompts), new_tokens)
+    finally:
+        outputs.close()
+        wait_until_idle(service.engine)
 
 
 def _peak_memory() -> int:
@@ -200,19 +209,13 @@ def _peak_memory() -> int:
 def host_bandwidth(threads: int) -> float:
     """Return the best measured memory bandwidth in bytes a second.
 
-    That limits decoding, which reads every weight for each token. Each thread reads several prefetched streams, because
-    a plain sum falls well short of the limit.
+    That limits decoding, which reads every weight for each token.
     """
-    share = min(_SIZE, available_memory() // 2) // threads // (_STREAMS * 4096) * _STREAMS * 4096
-    memory, sums = reserve(share * threads).view(np.float32).reshape(threads, -1), np.zeros((threads, 16), np.float32)
-    memory[:] = 1
-    read = compile_kernel(Target.host(), _read)
-
-    def read_share(thread: int) -> None:
-        read(start=memory[thread], length=share // _STREAMS // 4, result=sums[thread])
+    from handrail.bench.host_reader import host_reader  # a GPU's run must not need llvmlite
 
     with ThreadPoolExecutor(threads) as pool:
-        return share * threads / _quickest(lambda: list(pool.map(read_share, range(threads))))
+        read, size = host_reader(pool, threads, _SIZE)
+        return size / _quickest(read)
 
 
 def device_bandwidth(device: str) -> float:
@@ -231,13 +234,3 @@ def _quickest(action: Callable[[], object]) -> float:
         action()
         seconds.append(time.perf_counter() - began)
     return min(seconds)
-
-
-def _read(code: Code, *, start: F32Ptr, length: Int, result: F32Ptr) -> None:
-    totals = [Variable(code.floats(0, 16)) for _ in range(_STREAMS)]
-    for offset in code.range(0, length, 16):
-        for stream, total in enumerate(totals):
-            line = start + (length * stream + offset)
-            code.prefetch(line + 256, level=1)
-            total.set(total.get() + line.load(16))
-    result[0] = sum((total.get() for total in totals[1:]), totals[0].get())
