@@ -66,6 +66,12 @@ def test_a_cpu_gets_no_more_than_its_own_workloads(folder):
     assert list(measured(folder, max_input_tokens=100)[0]) == ON_A_CPU + MEMORY
 
 
+def test_a_draft_model_is_compared_on_prose(folder):
+    figures, _ = measured(folder, draft_model=folder, max_input_tokens=100)
+    assert list(figures)[-4:] == ["prose", "prose_drafted", "draft_gain", "draft_acceptance"]
+    assert figures["prose"].value > 0 and figures["prose_drafted"].value > 0
+
+
 def test_one_text_repeats_and_the_other_has_recurring_words_in_no_order(folder):
     replies = []
     with closing(load_service(folder, PACKED)) as service:

@@ -22,7 +22,6 @@ from handrail.bench.workloads import (
     LONG,
     PROMPT,
     SPECULATION_WORKLOADS,
-    Figure,
     Prompts,
     Speed,
     Workload,
@@ -32,6 +31,7 @@ from handrail.bench.workloads import (
     speed_of,
     wait_until_idle,
 )
+from handrail.bench.workloads import Figure as Figure  # what `measure` passes to its caller
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core import faults
 from handrail.core.errors import HandrailError
