@@ -10,7 +10,8 @@ def verify_report(report: Report) -> str:
     """Return the verdict with what it was reached on. A fault's words are left out, as they may quote the user's."""
     found = report.verification
     plan = found["plan"] if found else None if report.not_generated else report.plan
-    return bug_report("handrail check --verify", report.model and report.model["family"], plan, _verdict(report))
+    family = report.model["family"] if report.model else None
+    return bug_report("handrail check --verify", family, plan, _verdict(report))
 
 
 def _verdict(report: Report) -> Iterator[str]:
