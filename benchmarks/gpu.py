@@ -35,10 +35,13 @@ class Target(NamedTuple):
     part: str
     against: str | None = None  # the part whose figure divides this part's; without one, the figure is a percentage
 
+    @property
+    def parts(self) -> list[str]:
+        return [self.part, self.against] if self.against else [self.part]
+
     def verdict(self, results: Results) -> str:
-        parts = [self.part, *filter(None, [self.against])]
-        values = [getattr(results.get(part, {}).get(self.figure), "value", None) for part in parts]
-        if lacking := [part for part, value in zip(parts, values, strict=True) if not value]:
+        values = [getattr(results.get(part, {}).get(self.figure), "value", None) for part in self.parts]
+        if lacking := [part for part, value in zip(self.parts, values, strict=True) if not value]:
             return f"NOT MEASURED  {self.title}: no figure from {' or '.join(lacking)}"
         ratio = values[0] / (values[1] if self.against else 100)
         return f"{'MET' if ratio >= self.least else 'MISSED':14}{self.title}: {ratio:.3f}, for at least {self.least}"
@@ -61,7 +64,7 @@ def new_worker() -> Executor:
 
 def run(names: Sequence[str], options: argparse.Namespace) -> Results:
     """Run the parts, with a new worker after each failure. Write each target's verdict once its parts have run."""
-    results, undecided, worker = {}, list(TARGETS), new_worker()
+    results, worker = {}, new_worker()
     try:
         card = worker.submit(survey, options).result()
         whole = not options.tiny and card.layers_of(LLAMA, options) == LLAMA.layers
@@ -75,14 +78,12 @@ def run(names: Sequence[str], options: argparse.Namespace) -> Results:
             if any(figure.error for figure in results[name].values()):
                 worker.shutdown()
                 worker = new_worker()
-            to_come = set(names) - results.keys()
-            for target in [each for each in undecided if not {each.part, each.against} & to_come]:
-                if {target.part, target.against} & results.keys():
-                    undecided.remove(target)
+            for target in TARGETS:
+                if name in target.parts and all(part in results for part in target.parts):
                     write(target.verdict(results) + caveat, options.output)
     finally:
         worker.shutdown()
-    if len(undecided) < len(TARGETS):
+    if results.keys() & DECIDING_PARTS.keys():
         write("\n".join(["", f"Targets{caveat}:", *(each.verdict(results) for each in TARGETS)]), options.output)
     return results
 

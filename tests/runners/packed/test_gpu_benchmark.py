@@ -47,7 +47,7 @@ def test_every_part_runs_on_a_toy_model(workers, capsys):
         assert titles == (set() if name in left_out else {workload.title for workload in part.workloads})
     *_, verdicts, _ = found.values()
     for target, verdict in zip(gpu.TARGETS, verdicts, strict=True):
-        assert verdict.startswith("NOT MEASURED" if {target.part, target.against} & left_out else ("MET", "MISSED"))
+        assert verdict.startswith("NOT MEASURED" if left_out & {*target.parts} else ("MET", "MISSED"))
     assert "Targets (not on the whole of Llama-3.1-8B" in printed
 
 
