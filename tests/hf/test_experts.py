@@ -11,8 +11,9 @@ import torch
 
 from handrail.checkpoint.versions import IS_5
 from handrail.core.errors import LoadError, SettingsError
+from handrail.core.parts import Part
 from handrail.hf.experts.forward import rounded_of
-from handrail.hf.experts.kernel_check import use_experts_kernel
+from handrail.hf.experts.kernel_check import experts_parts, use_experts_kernel
 from handrail.hf.experts.stack import Routing, Stack, looped_product
 from handrail.hf.four_bit import dequantize
 from handrail.hf.int8.linear import Int8Linear
@@ -20,6 +21,7 @@ from handrail.models import llama4_text
 from handrail.models.facts import Facts
 from handrail.planning.hardware import named_hardware
 from handrail.repo.stored import Stored
+from handrail.runners.packed.kernel_choice import parts
 from handrail.service.assembly import plan_for
 from handrail.service.torch_runners import load_transformers_model
 from tests.check.test_verify import verified
@@ -32,8 +34,9 @@ from tests.service.test_mixture_adapters import (
     assert_each_is_served,
 )
 from tests.support.models import logits_of
+from tests.support.races import watched_for_races
 from tests.support.runners import asking, assert_matches, captured_runner, record_and_replay, runner_for, serve, text
-from tests.support.triton import SHARED_MEMORY, compiled_for, interpreted
+from tests.support.triton import interpreted
 from tests.support.uploads import IDS, edit_json, opened, small, upload
 
 pytestmark = pytest.mark.skipif(not IS_5, reason="transformers 4 has no common interface for experts")
@@ -237,39 +240,27 @@ def test_a_graph_holds_rounded_experts_and_their_adapter_only_with_the_kernel(tm
         use_experts_kernel(model, torch.float32)
         patch.delattr(Routing, "used")  # which waits for the GPU
         runner = captured_runner(model, record_and_replay, **settings)
-        assert runner.graphs
+        assert runner.graphs and parts(model, runner.eager)[-1] == Part("rounded experts", "Triton")
         replies, _ = serve(runner, [asking(text(5), 4)], speculation=False)
     assert_matches(expected, replies)
 
 
-@pytest.mark.parametrize("rows", [4, 30, 150])
+@pytest.mark.parametrize(("rows", "tensor_cores"), [(4, True), (30, True), (150, True), (6, False)])
 @pytest.mark.parametrize("quantize", ["none", "int8", "int4"])
-def test_the_kernel_in_float16_on_ragged_shapes(quantize, rows):
+def test_the_kernel_in_float16_on_ragged_shapes(quantize, rows, tensor_cores, monkeypatch):
     from handrail.hf.experts.kernel import grouped_product
 
+    monkeypatch.setattr("handrail.hf.experts.kernel.has_tensor_cores", lambda *_: tensor_cores)
     torch.manual_seed(0)
     weights, inputs = (torch.randn(5, 70, 530) / 30).half(), (300 * torch.randn(rows, 530)).half()
     stack = Stack.plain(weights) if quantize == "none" else Stack.rounded(weights, int(quantize[-1]))
     routing = Routing(torch.tensor([3, 1, 3, 4, 3, 3]).repeat(rows)[:rows], 5)  # two experts get no row
     values = weights.float() if quantize == "none" else nearest(weights.float(), quantize)
     expected = torch.einsum("ri,roi->ro", inputs.float(), values[routing.experts])
-    with interpreted():
+    with interpreted(), watched_for_races() as races:
         for product in (grouped_product, looped_product):
             torch.testing.assert_close(product(inputs, stack, routing).float(), expected, atol=1, rtol=1e-3)
-
-
-@pytest.mark.parametrize(("capability", "rows"), list(zip(SHARED_MEMORY, (4096, 8, 512, 4096), strict=True)))
-def test_the_kernel_compiles(capability, rows):
-    from handrail.hf.experts.kernel import grouped_product
-
-    dtype = torch.float16 if capability < 80 else torch.bfloat16
-    with torch.device("meta"), compiled_for(capability) as kernels:
-        inputs, routing = torch.empty(rows, 2048, dtype=dtype), Routing(torch.empty(rows, dtype=torch.long), 128)
-        in_8_bits = Stack(torch.empty(128, 1536, 2048, dtype=torch.int8), 2048, torch.empty(128, 1536, 1))
-        codes, scales = torch.empty(128, 1536, 1024, dtype=torch.uint8), torch.empty(128, 1536, 32, dtype=dtype)
-        for stack in (in_8_bits, Stack(codes, 2048, scales, torch.empty(16))):
-            grouped_product(inputs, stack, routing)
-    assert len(kernels) == 2
+    assert not races
 
 
 def test_a_wrong_kernel_is_dropped_with_a_warning(tmp_path, monkeypatch, caplog):
@@ -280,6 +271,8 @@ def test_a_wrong_kernel_is_dropped_with_a_warning(tmp_path, monkeypatch, caplog)
     upload(mixture("qwen3_moe"), tmp_path)
     use_experts_kernel(model := loaded(tmp_path, "int8"), torch.float32)
     assert not any(layer.kernel for layer in all_rounded(model)) and "by 2.0%" in caplog.text
+    [part] = experts_parts(model)
+    assert part.in_use == "plain torch" and "by 2.0%" in part.stepped_down
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import peft
@@ -11,13 +12,15 @@ import torch
 import transformers
 
 from handrail.checkpoint.versions import BITSANDBYTES_ON_CPU
+from handrail.core.parts import Part
 from handrail.hf.int8 import linear
-from handrail.hf.int8.linear import Int8Linear, dense_product, use_kernel
+from handrail.hf.int8.linear import Int8Linear, dense_product, int8_parts, use_kernel
 from handrail.planning.hardware import named_hardware
 from handrail.repo.stored import Stored
 from handrail.service.assembly import plan_for
 from handrail.service.torch_runners import load_transformers_model
 from tests.support.models import logits_of
+from tests.support.races import watched_for_races
 from tests.support.runners import (
     asking,
     assert_matches,
@@ -27,7 +30,7 @@ from tests.support.runners import (
     serve,
     text,
 )
-from tests.support.triton import SHARED_MEMORY, compiled_for, interpreted
+from tests.support.triton import interpreted
 from tests.support.uploads import IDS, opened, small, upload, upload_adapter
 
 
@@ -126,31 +129,81 @@ def test_a_whole_model_decodes_through_the_kernel(tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("rows", [1, 2, 17, 64])
-def test_the_kernel_in_float16_on_ragged_shapes(rows):
+@pytest.mark.parametrize(
+    ("rows", "tensor_cores"), [(1, True), (2, True), (17, True), (70, True), (2, False), (7, False), (17, False)]
+)
+def test_the_kernel_in_float16_on_ragged_shapes(rows, tensor_cores, monkeypatch):
     from handrail.hf.int8.kernel import int8_product
 
+    monkeypatch.setattr("handrail.hf.int8.kernel.has_tensor_cores", lambda *_: tensor_cores)
     torch.manual_seed(0)
     layer = Int8Linear.rounded(torch.randn(37, 1100) / 30, torch.randn(37).half())
     inputs = (300 * torch.randn(rows, 1100)).half()  # the sums of integers are far beyond float16
     expected = inputs.float() @ layer.dequantize().T + layer.bias
-    with interpreted():
+    with interpreted(), watched_for_races() as races:
         for product in (int8_product, dense_product):
             found = product(inputs, layer.weight, layer.scale, layer.bias)
             torch.testing.assert_close(found.float(), expected, atol=1, rtol=1e-3)
+    assert not races
+
+
+def timer_with(monkeypatch, kernel_seconds):
+    """The dense product takes a second, and the kernel `kernel_seconds(rows)`. Also returns the products that ran."""
+    ran = []
+
+    def noted(name, inputs, weight, *rest):
+        ran.append((name, len(inputs), weight))
+        return dense_product(inputs, weight, *rest)
+
+    def timer(action, device):
+        ran.clear()
+        action()
+        name, rows, _ = ran[0]
+        return kernel_seconds(rows) if name == "kernel" else 1.0
+
+    monkeypatch.setattr("handrail.hf.int8.kernel.int8_product", partial(noted, "kernel"))
+    monkeypatch.setattr(linear, "dense_product", partial(noted, "dense"))
+    return timer, ran
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_the_kernel_compiles(capability):
-    from handrail.hf.int8.kernel import int8_product
+@pytest.mark.parametrize(
+    ("seconds", "wins", "words"),
+    [
+        (lambda rows: rows / 20, range(1, 17), "1 to 16 rows"),
+        (lambda rows: 0.3, range(1, 257), "1 to 256 rows"),
+        (lambda rows: 0.5 if rows in (1, 32) else 5, [1, *range(17, 33)], "1 and 17 to 32 rows"),
+        (lambda rows: 2, [], None),
+    ],
+)
+def test_the_kernel_serves_the_rows_for_which_it_was_timed_faster(monkeypatch, seconds, wins, words):
+    layers = torch.nn.ModuleList(Int8Linear.rounded(torch.randn(16, 32)) for _ in range(2))
+    timer, ran = timer_with(monkeypatch, seconds)
+    use_kernel(layers, torch.float32, timer)
+    in_use = f"Triton for {words}, otherwise plain torch" if words else "plain torch"
+    assert int8_parts(layers) == [Part("int8 product", in_use)]
+    for layer in (layers[0], Int8Linear.joined(layers)):
+        ran.clear()
+        for rows in range(300):
+            layer(torch.zeros(rows, 32))
+        assert [rows for name, rows, _ in ran if name == "kernel"] == list(wins)
 
-    with torch.device("meta"), compiled_for(capability) as kernels:
-        layer = Int8Linear.rounded(torch.empty(4096, 14336))
-        for rows in (1, 64):
-            inputs = torch.empty(rows, 14336, dtype=torch.float16 if capability < 80 else torch.bfloat16)
-            int8_product(inputs, layer.weight, layer.scale, None)
-    assert len(kernels) == 2
+
+@pytest.mark.once
+def test_the_timing_reads_enough_different_weights_to_miss_the_cache_and_no_more(monkeypatch):
+    monkeypatch.setattr("handrail.hf.int8.timing._TIMED_BYTES", 3 * 16 * 32)
+    layers = torch.nn.ModuleList(Int8Linear.rounded(torch.randn(16, 32)) for _ in range(9))
+    timer, ran = timer_with(monkeypatch, lambda rows: 0.5)
+    use_kernel(layers, torch.float32, timer)
+    assert sorted(id(weight) for *_, weight in ran) == sorted(id(layer.weight) for layer in layers[-3:])
+
+
+@pytest.mark.once
+def test_a_kernel_that_cannot_be_timed_serves_small_steps_and_says_so(monkeypatch):
+    monkeypatch.setattr("handrail.hf.int8.kernel.int8_product", dense_product)
+    use_kernel(layer := Int8Linear.rounded(torch.randn(16, 32)), torch.float32)
+    [part] = int8_parts(layer)
+    assert "Triton for 1 to 64 rows" in part.in_use and "could not be timed" in part.stepped_down
 
 
 @pytest.mark.once
@@ -162,6 +215,8 @@ def test_a_wrong_kernel_is_dropped_with_a_warning(monkeypatch, caplog):
     layer = Int8Linear.rounded(torch.randn(16, 32))
     use_kernel(layer, torch.float32)
     assert layer.kernel is None and "differs from the dense product by 2.0%" in caplog.text
+    [part] = int8_parts(layer)
+    assert part.in_use == "plain torch" and "by 2.0%" in part.stepped_down
 
 
 @pytest.mark.once
@@ -187,5 +242,5 @@ def test_on_a_gpu_both_formats_decode_in_graphs_with_dora(tmp_path, quantize, ca
     model = load_transformers_model(checkpoint, plan_for(checkpoint).usable[0])
     runner = runner_for(model, runner="packed")
     assert runner.graphs and "unusable" not in caplog.text
-    assert quantize == "int4" or all(layer.kernel for layer in int8_layers(model))
+    assert quantize == "int4" or all(layer.kernel and not layer.stepped_down for layer in int8_layers(model))
     assert all(reply.ending.error is None for reply in serve(runner, [asking(text(100)), asking(text(3))])[0])

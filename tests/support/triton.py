@@ -4,8 +4,12 @@ Triton chooses between the two when it is imported. These contexts choose at eac
 """
 
 import functools
+import re
+import subprocess
+import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,6 +22,8 @@ core = tl.core  # the interpreter patches the language modules that it finds amo
 
 # By compute capability, the bytes of shared memory that one program may have: T4, A10G, L4, H100.
 SHARED_MEMORY = {75: 64 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+MULTIPROCESSORS = {75: 40, 86: 80, 89: 58, 90: 132}
+MOST_SPILLED = 256  # bytes for each thread
 
 
 @contextmanager
@@ -58,7 +64,8 @@ def interpreted():
 def compiled_for(capability):
     """A launch compiles its kernel to machine code, specialised as on that card, and runs nothing.
 
-    So tensors may be on `meta`. Fails if the card lacks the shared memory. Yields a list that gains each kernel.
+    So tensors may be on `meta`. Fails if the card lacks the shared memory, or if the kernel spills more than
+    `MOST_SPILLED`. Yields a list that gains each kernel.
     """
     from triton.backends.compiler import GPUTarget
 
@@ -68,15 +75,28 @@ def compiled_for(capability):
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
+    properties = SimpleNamespace(major=capability // 10, multi_processor_count=MULTIPROCESSORS[capability])
 
     def launch(kernel, *args, **options):
         compiled = run(kernel, *args, **options | {"warmup": True})
-        assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= SHARED_MEMORY[capability], f"{compiled.name} needs too much shared memory"
+        shared, spilled = compiled.metadata.shared, spilled_bytes(compiled.asm["cubin"])
+        assert shared <= SHARED_MEMORY[capability], f"{compiled.name} needs {shared} bytes of shared memory"
+        assert spilled <= MOST_SPILLED, f"{compiled.name} spills {spilled} bytes a thread"
         kernels.append(compiled)
 
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=card)),
+        mock.patch("torch.cuda.get_device_properties", lambda _: properties),
         mock.patch.object(triton.JITFunction, "run", launch),
     ):
         yield kernels
+
+
+@functools.cache
+def spilled_bytes(cubin):
+    """The size of a thread's stack, which is where the compiler puts what does not fit in registers."""
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))

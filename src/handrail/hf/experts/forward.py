@@ -29,6 +29,7 @@ class RoundedExperts:
 
     stacks: dict[str, Stack] = field(default_factory=dict)  # by the parameter's name, such as "down_proj"
     kernel: GroupedProduct | None = None
+    stepped_down: str | None = None  # why there is no kernel, if one was tried
 
 
 class ExpertFactors(NamedTuple):

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from handrail.hf.experts.stack import NF4_BLOCK, Routing, Stack
+from handrail.hf.tensor_cores import DEPTH_WITHOUT_TENSOR_CORES, has_tensor_cores
 
 
 def grouped_product(rows: torch.Tensor, stack: Stack, routing: Routing) -> torch.Tensor:
@@ -19,7 +20,8 @@ def grouped_product(rows: torch.Tensor, stack: Stack, routing: Routing) -> torch
     if len(rows) <= count:  # few experts then have a second row
         tile_rows, tile_columns, tile_depth = 1, 8, 512
     else:
-        tile_rows, tile_columns, tile_depth = 16 if len(rows) <= 16 * count else 64, 64, NF4_BLOCK
+        tile_rows, tile_columns = 16 if len(rows) <= 16 * count else 64, 64
+        tile_depth = NF4_BLOCK if has_tensor_cores(rows.device, rows.dtype) else DEPTH_WITHOUT_TENSOR_CORES
     tiles = min(len(rows), len(rows) // tile_rows + count)  # enough for any routing
     # Triton launches on the current device. A compiled step has only one.
     with torch.cuda.device(rows.device) if rows.is_cuda and not torch.compiler.is_compiling() else nullcontext():

@@ -5,7 +5,8 @@ import logging
 import torch
 
 from handrail.core.faults import describe
-from handrail.hf.experts.forward import rounded_of
+from handrail.core.parts import Part
+from handrail.hf.experts.forward import RoundedExperts, rounded_of
 from handrail.hf.experts.stack import GroupedProduct, Routing, Stack, looped_product
 from handrail.hf.int8.linear import require_same_rows
 
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def use_experts_kernel(model: torch.nn.Module, dtype: torch.dtype) -> None:
     """Give any rounded experts the Triton kernel, if it agrees with plain torch on their shapes and on a LoRA's."""
-    layers = list(filter(None, map(rounded_of, model.modules())))
+    layers = _layers(model)
     stacks = {(it.weights.shape, it.weights.device): it for layer in layers for it in layer.stacks.values()}
     if not stacks:
         return
@@ -33,9 +34,22 @@ def use_experts_kernel(model: torch.nn.Module, dtype: torch.dtype) -> None:
             "Rounded experts run one at a time, which is several times slower, as their Triton kernel is unusable: %s",
             describe(error),
         )
+        for layer in layers:
+            layer.stepped_down = describe(error)
     else:
         for layer in layers:
             layer.kernel = grouped_product
+
+
+def experts_parts(model: torch.nn.Module) -> list[Part]:
+    """Return what multiplies the model's rounded experts, if it has any. All of its layers have the same."""
+    return [
+        Part("rounded experts", "Triton" if it.kernel else "plain torch", it.stepped_down) for it in _layers(model)[:1]
+    ]
+
+
+def _layers(model: torch.nn.Module) -> list[RoundedExperts]:
+    return list(filter(None, map(rounded_of, model.modules())))
 
 
 def _noise(*shape: int) -> torch.Tensor:

@@ -1,20 +1,20 @@
 """The 8-bit linear layer, and the check that lets it use the Triton kernel."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import torch
 
 from handrail.core.faults import describe
+from handrail.core.parts import Part
+from handrail.hf.device_time import Timer, device_seconds
+from handrail.hf.int8.timing import Int8Product, RowRanges, in_words, random_rows, winning_rows
 
-# (inputs, weight, scale, bias) to outputs. Inputs and outputs are [rows, features].
-Int8Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
-
-KERNEL_ROWS = 64  # with more, arithmetic and not memory sets the pace, and cuBLAS is better at it
 LARGEST = 127
 _WIDENED_AT_ONCE = 1 << 25
-_CHECKED_ROWS = (1, 3, 24, KERNEL_ROWS)  # one for each form of the kernel
+_CHECKED_ROWS = (1, 2, 3, 24, 70)  # at least one for each form of the kernel
+_UNTIMED_ROWS = ((1, 64),)
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ class Int8Linear(torch.nn.Linear):
 
     scale: torch.Tensor
     kernel: Int8Product | None = None
+    kernel_rows: RowRanges = ()  # any other number of rows gets the dense product
+    stepped_down: str | None = None  # why the kernel is not used, or was not timed
 
     def __init__(self, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> None:
         torch.nn.Module.__init__(self)
@@ -50,14 +52,17 @@ class Int8Linear(torch.nn.Linear):
         if biases:
             bias = torch.cat([biases[0].new_zeros(it.out_features) if it.bias is None else it.bias for it in layers])
         whole = cls(torch.cat([it.weight for it in layers]), torch.cat([it.scale for it in layers]), bias)
-        whole.kernel = layers[0].kernel
+        whole.kernel, whole.kernel_rows = layers[0].kernel, layers[0].kernel_rows
         for layer, part in zip(layers, torch.split(whole.weight, [it.out_features for it in layers]), strict=True):
             layer.weight.data = part
         return whole
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows = input.reshape(-1, self.in_features)
-        product = self.kernel if self.kernel and 0 < len(rows) <= KERNEL_ROWS else dense_product
+        product: Int8Product = dense_product
+        for fewest, most in self.kernel_rows:
+            if self.kernel and fewest <= len(rows) <= most:
+                product = self.kernel
         return product(rows, self.weight, self.scale, self.bias).view(*input.shape[:-1], self.out_features)
 
     @property
@@ -90,9 +95,12 @@ def dense_product(
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
-def use_kernel(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Give the model's 8-bit layers the Triton kernel, if it agrees with the dense product on each of their shapes."""
-    layers = [module for module in model.modules() if isinstance(module, Int8Linear)]
+def use_kernel(model: torch.nn.Module, dtype: torch.dtype, timer: Timer = device_seconds) -> None:
+    """Give the model's 8-bit layers the Triton kernel, if it agrees with the dense product on each of their shapes.
+
+    They use it for those numbers of rows at which `timer` finds it the faster of the two on their device.
+    """
+    layers = _layers(model)
     try:
         from handrail.hf.int8.kernel import int8_product
 
@@ -104,16 +112,38 @@ def use_kernel(model: torch.nn.Module, dtype: torch.dtype) -> None:
             "unusable: %s",
             describe(error),
         )
-    else:
         for layer in layers:
-            layer.kernel = int8_product
+            layer.stepped_down = describe(error)
+        return
+    for device in {layer.weight.device for layer in layers}:
+        own, reason = [layer for layer in layers if layer.weight.device == device], None
+        operands = [(layer.weight, layer.scale, layer.bias) for layer in own]
+        try:
+            rows = winning_rows(int8_product, dense_product, operands, dtype, timer)
+        except Exception as error:
+            rows, reason = _UNTIMED_ROWS, f"it could not be timed against the dense product: {describe(error)}"
+            logger.warning("8-bit weights use their Triton kernel for %s, though %s", in_words(rows), reason)
+        for layer in own:
+            layer.kernel, layer.kernel_rows, layer.stepped_down = int8_product, rows, reason
+
+
+def int8_parts(model: torch.nn.Module) -> list[Part]:
+    """Return what multiplies the model's 8-bit weights. There are several answers only if its GPUs differ."""
+    choices = dict.fromkeys((layer.kernel_rows, layer.stepped_down) for layer in _layers(model))
+    return [
+        Part("int8 product", f"Triton for {in_words(rows)}, otherwise plain torch" if rows else "plain torch", reason)
+        for rows, reason in choices
+    ]
+
+
+def _layers(model: torch.nn.Module) -> list[Int8Linear]:
+    return [module for module in model.modules() if isinstance(module, Int8Linear)]
 
 
 @torch.no_grad()
 def _check(kernel: Int8Product, layer: Int8Linear, dtype: torch.dtype) -> None:
     for rows in _CHECKED_ROWS:
-        inputs = torch.randn(rows, layer.in_features, generator=torch.Generator().manual_seed(0))
-        arguments = (inputs.to(layer.weight.device, dtype), layer.weight, layer.scale, layer.bias)
+        arguments = (random_rows(rows, layer.weight, dtype), layer.weight, layer.scale, layer.bias)
         require_same_rows(kernel(*arguments), dense_product(*arguments))
 
 

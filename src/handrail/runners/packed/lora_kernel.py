@@ -9,10 +9,12 @@ import torch
 import triton
 import triton.language as tl
 
+from handrail.hf.tensor_cores import has_tensor_cores
 from handrail.runners.packed.adapters import TILE_ROWS, Columns
 from handrail.runners.packed.triton_kernel import as_rows
 
 _RANKS, _DEPTH, _COLUMNS = 16, 256, 128  # the ranks, inputs and outputs that a program takes at a time
+_SHALLOW_DEPTH = 64  # without tensor cores, more inputs at a time would spill from the registers
 _MOST_SPLITS, _MOST_RANK_PROGRAMS = 8, 4
 
 
@@ -25,10 +27,11 @@ def add_tiles(inputs: torch.Tensor, outputs: torch.Tensor, columns: Columns, til
     inputs, parts, steps = as_rows(inputs), len(columns.widths), -(-inputs.shape[1] // _DEPTH)
     splits, rank_tiles = min(_MOST_SPLITS, steps), -(-rank // _RANKS)
     shrunk = inputs.new_empty((len(inputs), parts, splits, rank_tiles * _RANKS), dtype=torch.float32)
+    depth = _DEPTH if has_tensor_cores(inputs.device, columns.like.dtype) else _SHALLOW_DEPTH
     shared = {"PARTS": parts, "SPLITS": splits, "ROWS": TILE_ROWS, "RANKS": _RANKS, "num_warps": 4, "num_stages": 1}
     shrink[len(tiles), parts * splits, min(_MOST_RANK_PROGRAMS, rank_tiles)](
         inputs, shrunk, columns.like, tiles, columns.parts, rank_tiles, inputs.stride(0),
-        DEPTH=inputs.shape[1], SHARE=-(-steps // splits) * _DEPTH, TILE=_DEPTH, **shared,
+        DEPTH=inputs.shape[1], SHARE=-(-steps // splits) * _DEPTH, TILE=depth, **shared,
     )  # fmt: skip
     expand[len(tiles), parts, -(-max(columns.widths) // _COLUMNS)](
         shrunk, outputs, columns.like, tiles, columns.parts, rank_tiles, outputs.stride(0),
