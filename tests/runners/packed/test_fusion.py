@@ -85,7 +85,9 @@ def assert_served(model, oracle=None):
 def test_a_family_matches_transformers(name, options, lacks, caplog):
     launches = assert_served(model_of(name, **options))
     assert fused_pieces(caplog) == PIECES - lacks
-    assert launches["attend_split"] == launches["turn_and_store"] == 3 * options.get("num_hidden_layers", 1)
+    layers = options.get("num_hidden_layers", 1)
+    assert launches["turn_and_store"] == 3 * layers
+    assert launches["attend_split"] == 4 * layers  # the first of the three steps has a launch for prompts too
     assert launches["merge_splits"]
     assert not [record for record in caplog.records if record.name.startswith("handrail") and record.levelno > 20]
 
@@ -218,8 +220,12 @@ def test_a_piece_that_is_slightly_wrong_steps_down_alone(piece, function, lost, 
     monkeypatch.setattr(function, wrong)
     oracle = copy.deepcopy(model := adapted(model_of(), target_modules=["v_proj"]))
     replace_lora_layers(model)
+    noted = []
+    monkeypatch.setattr("handrail.runners.packed.fusion.record", lambda _, part: noted.append(part))
     assert_served(model, oracle)
     assert f"Stepping down from fused {piece}: it differs from what it replaces by 1.0%" in caplog.text
+    [down] = (part for part in noted if part.stepped_down)
+    assert down.name.endswith(piece) and down.in_use == "transformers' own" and "by 1.0%" in down.stepped_down
     assert fused_pieces(caplog) == (PIECES | {"LoRA"}) - {piece} - lost
 
 

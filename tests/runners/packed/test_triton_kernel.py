@@ -1,16 +1,33 @@
 """The Triton attention kernel, in the interpreter."""
 
+from collections import Counter, defaultdict
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 
+from handrail.core.parts import Part
 from handrail.core.runner import Work
 from handrail.runners import UnsupportedError
 from handrail.runners.packed.batch import Batch, BatchBuilder, has_prefill
+from handrail.runners.packed.kernel_choice import parts
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
 from handrail.runners.packed.self_check import check_kernel
-from tests.support.runners import as_on_a_gpu, asking, assert_matches, runner_for, serve, small, text
-from tests.support.triton import interpreted, tl
+from tests.support.races import watched_for_races
+from tests.support.runners import (
+    Operations,
+    as_on_a_gpu,
+    asking,
+    assert_matches,
+    record_and_replay,
+    runner_for,
+    serve,
+    small,
+    text,
+)
+from tests.support.triton import interpreted, tl, triton
 
 from handrail.runners.packed.triton_kernel import TritonKernel  # isort: skip  # after the skip for want of Triton
 
@@ -19,7 +36,7 @@ pytestmark = pytest.mark.once
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("multiprocessors", [1, 3])
+@pytest.mark.parametrize(("multiprocessors", "tensor_cores"), [(1, True), (3, False)])
 @pytest.mark.parametrize(
     "layer",
     [
@@ -28,40 +45,103 @@ CPU = torch.device("cpu")
         AttentionLayer(1, 1, 32, 32, torch.float16, CPU, AttentionParams(0.2)),
     ],
 )
-def test_it_equals_plain_attention(layer, multiprocessors):
+def test_it_equals_plain_attention(layer, multiprocessors, tensor_cores):
     steps = [[(200, 1)], [(0, 1), (15, 2), (60, 6)], [(250, 10)], [(0, 33), (40, 1), (0, 1)]]
     with interpreted():
-        check_kernel(TritonKernel(multiprocessors, tensor_cores=True), [layer], steps)
+        check_kernel(TritonKernel(multiprocessors, tensor_cores), [layer], steps)
 
 
-def tiles_read(monkeypatch, kernel, start, size):
-    """By each program that reads any, for a work with two query heads on one key head."""
-    work = Work(0, asking((0,)), [0] * (start + size), start, start + size, range(64))
-    batch = Batch.over(BatchBuilder(64).pack([work], [True], size)[0], size, 0, prefill=has_prefill([work]))
-    cache, read = torch.zeros(1024, 1, 16), {}
-    with interpreted(), monkeypatch.context() as patch:
-        transposed = tl.trans  # once for each tile of keys
+@pytest.mark.parametrize("tensor_cores", [True, False])
+def test_wide_heads_go_in_pieces_and_equal_plain_attention(tensor_cores):
+    layer = AttentionLayer(2, 1, 272, 264, torch.float32, CPU, AttentionParams(0.06))
+    with interpreted(), watched_for_races() as races:
+        check_kernel(TritonKernel(1, tensor_cores), [layer], [[(70, 1), (30, 9), (3, 2)]])
+    assert not races
 
-        def counted(tile):
-            program = tuple(int(tl.program_id(axis).handle.data[0]) for axis in range(3))
-            read[program] = read.get(program, 0) + 1
-            return transposed(tile)
 
-        patch.setattr(tl, "trans", counted)
-        kernel(batch)(torch.zeros(size, 2, 16), cache, cache, AttentionParams(1.0))
-    return list(read.values())
+def batch_of(spans, size=None):
+    """Each (start, size) is a work, and the rest of the batch is padding."""
+    works = [Work(0, asking((0,)), [0] * (start + n), start, start + n, range(64)) for start, n in spans]
+    size = size or sum(work.size for work in works)
+    return Batch.over(BatchBuilder(64).pack(works, [True] * len(works), size)[0], size, 0, prefill=has_prefill(works))
+
+
+def tiles_read(monkeypatch, kernel, batch, group=2, size=16):
+    """For each launch that reads any tiles of values, how many each of its programs does. There is one key head."""
+    cache, read = torch.zeros(1024, 1, size), defaultdict(Counter)
+    with interpreted() as launches, monkeypatch.context() as patch:
+        summed = tl.sum  # once for each tile
+
+        def counted(*args):
+            if launches[-1] == "attend_split":
+                read[len(launches)][tuple(int(tl.program_id(axis).handle.data[0]) for axis in range(3))] += 1
+            return summed(*args)
+
+        patch.setattr(tl, "sum", counted)
+        kernel(batch)(torch.zeros(len(batch.tokens), group, size), cache, cache, AttentionParams(1.0))
+    return [list(programs.values()) for programs in read.values()]
 
 
 def test_splits_follow_the_length_and_the_card(monkeypatch):
     small_card, large_card = TritonKernel(1, True), TritonKernel(40, True)
-    assert tiles_read(monkeypatch, small_card, 1023, 1) == [4] * 8
-    assert tiles_read(monkeypatch, large_card, 1023, 1) == [2] * 16
-    assert tiles_read(monkeypatch, large_card, 99, 1) == [2] * 2
+    assert tiles_read(monkeypatch, small_card, batch_of([(1023, 1)])) == [[4] * 8]
+    assert tiles_read(monkeypatch, large_card, batch_of([(1023, 1)])) == [[2] * 16]
+    assert tiles_read(monkeypatch, large_card, batch_of([(99, 1)])) == [[2] * 2]
+
+
+def test_a_long_chat_is_split_as_finely_beside_a_prompt_and_padding_as_alone(monkeypatch):
+    decodes, prompts = tiles_read(monkeypatch, TritonKernel(1, True), batch_of([(0, 64), (1023, 1)], 96))
+    assert decodes == [4] * 8
+    assert prompts == [1, 2]
 
 
 @pytest.mark.parametrize("size", [5, 30])
 def test_a_draft_or_a_short_turn_reads_its_history_once(size, monkeypatch):
-    assert sum(tiles_read(monkeypatch, TritonKernel(40, True), 1024 - size, size)) == 1024 // 32
+    [programs] = tiles_read(monkeypatch, TritonKernel(2, True), batch_of([(1024 - size, size)]))
+    assert len(programs) > 1 and sum(programs) == 1024 // 32
+
+
+def test_at_head_size_512_eight_tokens_of_a_prompt_share_a_reading_of_their_history(monkeypatch):
+    [programs] = tiles_read(monkeypatch, TritonKernel(1, True), batch_of([(48, 16)]), group=8, size=512)
+    assert programs == [2] * 4  # two groups of tokens, and two halves of each value
+
+
+def poisoned(tensor):
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+
+def test_a_graph_finds_its_decodes_and_prompts_anew_at_each_replay(monkeypatch):
+    """Memory that no kernel wrote is NaN here, so padding must get its zeros, and no empty split may be read."""
+    chance, params = torch.Generator().manual_seed(0), AttentionParams(0.25)
+    query, keys, values = (torch.randn(*shape, 16, generator=chance) for shape in ((24, 4), (1040, 1), (1040, 1)))
+    empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **how: poisoned(empty(*args, **how)))
+    batch = replace(batch_of([], 24), blocks=torch.full((64,), 64), prefill=True)
+    with interpreted(), watched_for_races() as races:
+        replay = record_and_replay(lambda: TritonKernel(1, True)(batch)(query, keys, values, params))
+        for spans in ([(150, 1), (3, 12), (70, 3)], [(290, 9)], [(0, 10), (20, 13), (140, 1)], [(5, 1)] * 9):
+            step, used = batch_of(spans, 24), sum(size for _, size in spans)
+            for name in ("positions", "last_visible", "offsets", "sizes", "tables", "blocks"):
+                getattr(batch, name)[: len(getattr(step, name))] = getattr(step, name)
+            portable = TileKernel(replace(step, tiles=torch.arange(128)))(query, keys, values, params)
+            found = replay()
+            torch.testing.assert_close(found[:used], portable[:used])
+            assert not found[used:].any()
+    assert not races
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+def test_scratch_memory_does_not_grow_with_the_batch(prefill):
+    """Llama-3.1-8B's heads on an H100."""
+
+    def scratch(size):
+        query, cache = torch.empty(size, 32, 128, dtype=torch.half, device="meta"), torch.empty(16, 8, 128).half()
+        batch = replace(batch_of([], size), prefill=prefill)
+        with mock.patch.object(triton.JITFunction, "run"), Operations() as run:
+            TritonKernel(132, True)(batch)(query, cache, cache, AttentionParams(1.0))
+        return sum(result.nbytes for *_, result in run.calls if getattr(result, "dtype", None) == torch.float32)
+
+    assert 0 < scratch(16) == scratch(1024) < 12 << 20
 
 
 def test_without_tensor_cores_long_chunks_go_to_torch():
@@ -81,11 +161,13 @@ def test_triton_is_tried_even_when_the_portable_kernel_fails(monkeypatch):
 
 
 def test_a_wrong_triton_kernel_leaves_the_portable_one_and_the_other_pieces(monkeypatch, caplog):
-    monkeypatch.setattr(TritonKernel, "_attend", lambda _, __, query, *___: torch.zeros_like(query))
+    monkeypatch.setattr(TritonKernel, "_attend", lambda _, __, ___, query, *____: torch.zeros_like(query))
     model = small("llama", num_hidden_layers=1)
     with as_on_a_gpu() as launches:
         runner = runner_for(model, runner="packed")
         assert runner.eager.kernel is TileKernel and "Using the portable attention kernel" in caplog.text
+        reason = "it differs from plain attention by 100.0%"
+        assert parts(model, runner.eager)[0] == Part("attention", "plain torch", reason)
         launches.clear()
         assert_matches(model, serve(runner, [asking(text(9), 2)])[0])
     assert "turn_and_store" in launches

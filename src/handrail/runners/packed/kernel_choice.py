@@ -1,16 +1,23 @@
 """The choice of each kernel of `packed`: the Triton one if it passes its check, and otherwise plain torch."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from handrail.core.faults import describe
+from handrail.core.parts import Part
+from handrail.hf.experts.kernel_check import experts_parts
+from handrail.hf.int8.linear import int8_parts
+from handrail.runners import UnsupportedError
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference
+from handrail.runners.packed.attention import AttentionKernel
+from handrail.runners.packed.choices import record, recorded
 from handrail.runners.packed.graphs import SIZES, EagerRunner
 from handrail.runners.packed.kernels import TileKernel
-from handrail.runners.packed.kv_cache import KVCache
+from handrail.runners.packed.kv_cache import AttentionLayer, KVCache
+from handrail.runners.packed.mixed_kernel import LayerKind, MixedKernel
 from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.recurrent.state import PORTABLE, StateSurvey, StepKernel
 from handrail.runners.packed.self_check import (
@@ -21,6 +28,8 @@ from handrail.runners.packed.self_check import (
     check_step_kernel,
 )
 
+_TRITON, _PLAIN = "Triton", "plain torch"
+
 logger = logging.getLogger(__name__)
 
 
@@ -28,37 +37,85 @@ def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def best_kernel(packed: PackedModel, cache: KVCache, checks: Callable[[Logits], None]) -> EagerRunner:
-    """Return an eager runner with the best attention kernel that passes `checks`. Raise if neither kernel does."""
-    layers = cache.layers
-    if all(runs_triton(layer.device) for layer in layers):
-        try:
-            from handrail.runners.packed.triton_kernel import TritonKernel
+def parts(model: hf.Model, eager: EagerRunner) -> list[Part]:
+    """Return the form in use of each part that has a kernel or is fused. Parts that the model lacks are left out."""
+    step_kernel = eager.cache.states.kernel if eager.cache.states else None
+    delta_rule = [step_kernel.part] if isinstance(step_kernel, _ChosenStepKernel) else []
+    return [*recorded(eager.model), *delta_rule, *int8_parts(model), *experts_parts(model)]
 
-            eager = EagerRunner(packed, cache, TritonKernel.on(layers[0].device, layers[0].dtype))
-            check_kernel(eager.kernel, layers)
-            checks(eager.logits)
+
+def best_kernel(packed: PackedModel, cache: KVCache, checks: Callable[[Logits], None]) -> EagerRunner:
+    """Return an eager runner with the best attention kernel for each kind of layer, which together pass `checks`.
+
+    Raise if not even the portable kernel does.
+    """
+    reason = None
+    if all(runs_triton(layer.device) for layer in cache.layers):
+        try:
+            kernel, part = _triton_where_it_passes(cache.layers)
+            eager = _checked(EagerRunner(packed, cache, kernel), checks)
+            record(packed, part)
             return eager
         except Exception as error:
-            logger.warning("Using the portable attention kernel, as the Triton one is unusable: %s", describe(error))
-    eager = EagerRunner(packed, cache, TileKernel)
-    checks(lambda works: eager.logits(works, [work.size == 1 for work in works]))
+            reason = describe(error)
+            logger.warning("Using the portable attention kernel, as the Triton one is unusable: %s", reason)
+    record(packed, Part("attention", _PLAIN, reason))
+    return _checked(EagerRunner(packed, cache, TileKernel), checks)
+
+
+def _triton_where_it_passes(layers: Sequence[AttentionLayer]) -> tuple[AttentionKernel, Part]:
+    """Return a kernel that uses Triton for each kind of layer on which it passes its check. Raise if there is none."""
+    from handrail.runners.packed.triton_kernel import TritonKernel
+
+    kernel, kinds = TritonKernel.on(layers[0].device, layers[0].dtype), list(map(LayerKind.of, layers))
+    failures: dict[LayerKind, str] = {}
+    for kind in dict.fromkeys(kinds):
+        try:
+            check_kernel(kernel, [layer for layer, its in zip(layers, kinds, strict=True) if its == kind])
+        except Exception as error:
+            failures[kind] = describe(error)
+    if not failures:
+        return kernel, Part("attention", _TRITON)
+    passed = sum(kind not in failures for kind in kinds)
+    if not passed:
+        raise UnsupportedError(failures[kinds[0]])
+    reason = "; ".join(f"in {kind}, {failure}" for kind, failure in failures.items())
+    logger.warning("Some layers use the portable attention kernel, as the Triton one is unusable: %s", reason)
+    in_use = f"{_TRITON} in {passed} of {len(layers)} layers, otherwise {_PLAIN}"
+    return MixedKernel(kernel, frozenset(failures)), Part("attention", in_use, reason)
+
+
+def _checked(eager: EagerRunner, checks: Callable[[Logits], None]) -> EagerRunner:
+    if eager.kernel.needs_tiles:  # on a CPU it would otherwise leave all of so small a step to torch's own attention
+        checks(lambda works: eager.logits(works, [work.size == 1 for work in works]))
+    else:
+        checks(eager.logits)
     return eager
+
+
+class _ChosenStepKernel(StepKernel):
+    """A kernel for the delta rule, with the record of its choice."""
+
+    part: Part
 
 
 def best_step_kernel(recurrent: StateSurvey) -> StepKernel:
     """Return the Triton kernel for the delta rule if it passes its check, and otherwise the portable kernel."""
     if not recurrent.delta_inputs:
         return PORTABLE._replace(longest=SIZES[-1])  # it is never called, and a convolution takes steps of any length
+    kernel, in_use, reason = PORTABLE, _PLAIN, None
     if all(runs_triton(layer.device) for layer in recurrent.layers):
         try:
             from handrail.runners.packed.delta_rule_kernel import TRITON
 
             check_step_kernel(TRITON, recurrent.delta_inputs[0])
-            return TRITON
+            kernel, in_use = TRITON, _TRITON
         except Exception as error:
-            logger.warning("Using the portable delta rule, as the Triton one is unusable: %s", describe(error))
-    return PORTABLE
+            reason = describe(error)
+            logger.warning("Using the portable delta rule, as the Triton one is unusable: %s", reason)
+    chosen = _ChosenStepKernel(*kernel)
+    chosen.part = Part("delta rule", in_use, reason)
+    return chosen
 
 
 def use_lora_kernel(eager: EagerRunner, reference: Reference | None = None) -> None:
@@ -74,7 +131,9 @@ def use_lora_kernel(eager: EagerRunner, reference: Reference | None = None) -> N
         adapters.kernel = add_tiles
         if reference and adapters.own:
             check(reference, eager.logits)
+        record(eager.model, Part("LoRA", _TRITON))
     except Exception as error:
         adapters.kernel = None
         hf.require_working(eager.model.devices)
+        record(eager.model, Part("LoRA", _PLAIN, describe(error)))
         logger.warning("Adapters use plain torch, as their Triton kernel is unusable: %s", describe(error))

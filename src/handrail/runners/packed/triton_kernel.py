@@ -1,29 +1,56 @@
-"""Paged attention in Triton: one launch for all of a step's sequences, and a second to merge split contexts.
+"""Paged attention in Triton: a launch for a step's decodes, one for its prompts, and after each, one to merge splits.
 
-The kernel reads keys and values where they lie in the cache, and its grid does not depend on their number, so a CUDA
-graph can hold it. Importing this module needs Triton, which torch's CUDA builds for Linux bring.
+The kernel reads keys and values where they lie in the cache. Its grids depend only on the batch's number of tokens, and
+its programs divide the work among themselves, so a CUDA graph can hold it. Importing this module needs Triton, which
+torch's CUDA builds for Linux bring.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import triton
 import triton.language as tl
-from packaging.version import Version
 
 from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.hf.tensor_cores import DEPTH_WITHOUT_TENSOR_CORES, has_tensor_cores
 from handrail.runners.packed.attention import RowAttention
-from handrail.runners.packed.batch import Batch
+from handrail.runners.packed.batch import LONGEST_DRAFT, Batch
 from handrail.runners.packed.kv_cache import AttentionParams
 
 _SMALLEST_DOT = 16
+_TALL = 64  # the queries that share one reading of a prompt's history
 _MOST_SPLITS = 64
+_MERGED_LANES = 128  # of a head's values, for each program that merges
 _NO_WINDOW = 1 << 30
-_WIDEST_TALL_HEAD = 256
 _LONGEST_WITHOUT_TENSOR_CORES = 64  # torch's own attention is then faster on a longer work
+
+
+class Selection(NamedTuple):
+    """The tokens that one launch serves. They are found on the device, so a graph finds them anew at each replay."""
+
+    order: torch.Tensor  # the selected tokens' places in the batch, and then the batch's size
+    counts: torch.Tensor  # for each token, how many are selected up to and including it
+    prompts: bool
+
+    @classmethod
+    def of(cls, selected: torch.Tensor, prompts: bool) -> Self:
+        counts = selected.cumsum(0)
+        return cls(
+            torch.searchsorted(counts, torch.arange(len(counts), device=counts.device), right=True), counts, prompts
+        )
+
+
+class Tiles(NamedTuple):
+    """What one program of `attend_split` holds at a time."""
+
+    height: int  # queries, which are the heads of a group for some consecutive tokens
+    positions: int  # of the context
+    depth: int  # of a key
+    lanes: int  # of a value. Other programs compute the other lanes.
+    warps: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,47 +63,71 @@ class TritonKernel:
 
     @classmethod
     def on(cls, device: torch.device, dtype: torch.dtype) -> Self:
-        card = torch.cuda.get_device_properties(device)
-        # Triton 3.3 dropped the tensor cores of cards before Ampere.
-        supported = card.major >= 8 or Version(triton.__version__).release < (3, 3)
-        return cls(card.multi_processor_count, supported and dtype != torch.float32)
+        return cls(torch.cuda.get_device_properties(device).multi_processor_count, has_tensor_cores(device, dtype))
 
     def takes(self, works: Sequence[Work], device: torch.device) -> list[bool]:
         return [self.tensor_cores or work.size <= _LONGEST_WITHOUT_TENSOR_CORES for work in works]
 
     def __call__(self, batch: Batch) -> RowAttention:
-        return partial(self._attend, batch)
+        sizes = batch.sizes[: batch.chunks[0].first] if batch.chunks else batch.sizes
+        if not batch.prefill:
+            return partial(self._attend, batch, [Selection.of(sizes > 0, prompts=False)])
+        long = sizes > LONGEST_DRAFT
+        selections = [Selection.of((sizes > 0) & ~long, prompts=False), Selection.of(long, prompts=True)]
+        return partial(self._attend, batch, selections)
+
+    def _tiles(self, group: int, key_size: int, value_size: int, prompts: bool) -> Tiles:
+        """Return the largest tiles that fit a thread's registers and a T4's 64 KB of shared memory."""
+        depth, lanes = padded(key_size, _SMALLEST_DOT), padded(value_size, _SMALLEST_DOT)
+        height, wide = padded(group, _SMALLEST_DOT), max(depth, lanes) > 128
+        if not self.tensor_cores:
+            depth = depth if height * depth <= 4096 else DEPTH_WITHOUT_TENSOR_CORES
+            positions = 16 if wide or height > _SMALLEST_DOT else 32
+            return Tiles(height, positions, depth, min(lanes, max(_SMALLEST_DOT, 4096 // height)), warps=4)
+        height = max(height, _TALL) if prompts else height
+        if not wide:
+            return Tiles(height, 32, depth, lanes, warps=4 if height <= _TALL else 8)
+        if height < _TALL:
+            return Tiles(height, 16, depth if depth <= 256 else 128, lanes, warps=4 if height * lanes <= 4096 else 8)
+        # On an H100, Triton 3.1 aborts the process if 8 warps share a tall product that is under 32 wide.
+        return Tiles(height, 32, min(depth, 128), min(max(lanes, 32), 256), warps=8)
 
     def _attend(
-        self, batch: Batch, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, params: AttentionParams
+        self,
+        batch: Batch,
+        selections: Sequence[Selection],
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        params: AttentionParams,
     ) -> torch.Tensor:
         (count, query_heads, key_size), (_, heads, value_size) = query.shape, values.shape
-        group = query_heads // heads
-        # A T4 has 64 KB of shared memory for a tile of queries, one of keys and one of values.
-        tile = 32 if padded(max(key_size, value_size)) * values.element_size() <= 256 else 16
-        tall = batch.prefill and self.tensor_cores and max(key_size, value_size) <= _WIDEST_TALL_HEAD
-        height = max(2 * tile if tall else _SMALLEST_DOT, padded(group))
-        # Few programs would leave the card idle, so each context may be split among several. Decoding waits for
-        # memory, which more programs hide. Prefill computes, and its larger parts cost more to merge.
-        programs = heads * (-(-count // (height // group)) if batch.prefill else count)
-        splits = max(1, min(_MOST_SPLITS, self.multiprocessors * (2 if tall else 8) // programs))
-
+        query, group = query.contiguous(), query_heads // heads
         output = query.new_empty((count, query_heads, value_size))
-        totals = query.new_empty((count * query_heads * splits if splits > 1 else 1,), dtype=torch.float32)
-        parts = query.new_empty((len(totals), value_size), dtype=torch.float32)
-        # One stage: Triton 3.1 cannot pipeline loads whose addresses are themselves loaded.
-        attend_split[count, heads, splits](
-            query.contiguous(), keys, values, params.sinks, output, parts, totals,
-            batch.positions, batch.last_visible, batch.offsets, batch.tables, batch.blocks,
-            count, splits, params.window or _NO_WINDOW,
-            SCALE=params.scale, SOFTCAP=params.softcap or 0.0, HEADS=heads, GROUP=group, KEY=key_size, VALUE=value_size,
-            KEY_PAD=padded(key_size, _SMALLEST_DOT), VALUE_PAD=padded(value_size, _SMALLEST_DOT),
-            HEIGHT=height, TILE=tile, PAGE=BLOCK_SIZE, num_warps=4, num_stages=1,
-        )  # fmt: skip
-        if splits > 1:
-            merge_splits[(count * query_heads,)](
-                parts, totals, output, splits, VALUE=value_size, VALUE_PAD=padded(value_size), SPLITS_PAD=_MOST_SPLITS
-            )
+        for order, counts, prompts in selections:
+            tiles = self._tiles(group, key_size, value_size, prompts)
+            slices = -(-value_size // tiles.lanes)
+            # Few programs would leave the card idle, so the selected tokens share `room` splits of their contexts.
+            # Decoding waits for memory, which more programs hide. Prefill computes, and its parts cost more to merge.
+            room = self.multiprocessors * (2 * (tiles.height // group) if prompts else 8) // (heads * slices)
+            room = max(1, min(room, count * _MOST_SPLITS))
+            totals = query.new_empty((room, query_heads), dtype=torch.float32)
+            parts = query.new_empty((room, query_heads, value_size), dtype=torch.float32)
+            # One stage: Triton 3.1 cannot pipeline loads whose addresses are themselves loaded.
+            attend_split[max(count, room), heads, slices](
+                query, keys, values, params.sinks, output, parts, totals, order, counts,
+                batch.positions, batch.last_visible, batch.offsets, batch.sizes, batch.tables, batch.blocks,
+                count, room, params.window or _NO_WINDOW,
+                SCALE=params.scale, SOFTCAP=params.softcap or 0.0, HEADS=heads, GROUP=group, KEY=key_size,
+                VALUE=value_size, HEIGHT=tiles.height, TILE=tiles.positions, DEPTH=tiles.depth, LANES=tiles.lanes,
+                PAGE=BLOCK_SIZE, MOST_SPLITS=_MOST_SPLITS, num_warps=tiles.warps, num_stages=1,
+            )  # fmt: skip
+            if room > 1:
+                lanes = min(padded(value_size), _MERGED_LANES)
+                merge_splits[min(count, room // 2), query_heads, -(-value_size // lanes)](
+                    parts, totals, output, order, counts, count, room,
+                    QUERY_HEADS=query_heads, VALUE=value_size, LANES=lanes, MOST_SPLITS=_MOST_SPLITS,
+                )  # fmt: skip
         return output
 
 
@@ -99,20 +150,31 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 # The integers are not specialised on, so that no step meets a form that the self-check has not compiled and tried.
-@triton.jit(do_not_specialize=["count", "splits", "window"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["count", "room", "window"])  # type: ignore[untyped-decorator]
 def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a meaning of its own
-    query, keys, values, sinks, output, parts, totals,
-    positions, last_visible, offsets, tables, blocks, count, splits, window,
+    query, keys, values, sinks, output, parts, totals, order, counts,
+    positions, last_visible, offsets, sizes, tables, blocks, count, room, window,
     SCALE: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
-    HEIGHT: tl.constexpr, TILE: tl.constexpr, PAGE: tl.constexpr,
+    KEY: tl.constexpr, VALUE: tl.constexpr, HEIGHT: tl.constexpr, TILE: tl.constexpr,
+    DEPTH: tl.constexpr, LANES: tl.constexpr, PAGE: tl.constexpr, MOST_SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Compute attention for one key head and one split of the context, for up to `HEIGHT` queries of one work.
 
-    The grid has a program for every token, whatever the works' sizes. One program serves several consecutive tokens,
-    and the programs of the tokens that it covers return at once.
+    The grid has a program for every split of every selected token, whatever the works' sizes. One program serves
+    several consecutive tokens, and the programs of the tokens that it covers return at once.
     """
-    leader, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    program, head = tl.program_id(0), tl.program_id(1)
+    value_lanes = (tl.program_id(2) * LANES + tl.arange(0, LANES))[None, :]
+    in_value = value_lanes < VALUE
+    if tl.load(sizes + program, mask=program < count, other=1) == 0:  # padding gets zeros, as later layers read it
+        for member in range(GROUP):
+            at_padding = output + ((program * HEADS + head) * GROUP + member) * VALUE + value_lanes
+            tl.store(at_padding, tl.zeros([1, LANES], output.dtype.element_ty), mask=in_value)
+    selected, splits = _splits(counts, count, room, MOST_SPLITS)
+    rank, split = program // splits, program % splits
+    if rank >= selected:
+        return
+    leader = tl.load(order + rank).to(tl.int32)
     offset = tl.load(offsets + leader).to(tl.int32)
     if offset % (HEIGHT // GROUP) != 0:
         return
@@ -129,28 +191,40 @@ def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a 
     first += split * share
     stop = tl.minimum(stop, first + share)
     queries = (leader + steps) * (HEADS * GROUP) + members
-    places = queries * splits + split
+    places = ((rank + steps) * (HEADS * GROUP) + members) * splits + split
+    leads = real & (tl.program_id(2) == 0)  # every slice of the lanes finds the same totals
     if first >= stop:
-        tl.store(totals + places, float("-inf"), mask=real)
+        tl.store(totals + places, float("-inf"), mask=leads)
         return
     table = blocks + tl.load(tables + leader)
 
-    key_lanes, value_lanes = tl.arange(0, KEY_PAD)[None, :], tl.arange(0, VALUE_PAD)[None, :]
-    in_key, in_value = key_lanes < KEY, value_lanes < VALUE
-    asked = tl.load(query + queries[:, None] * KEY + key_lanes, mask=real[:, None] & in_key, other=0.0)
+    key_lanes = tl.arange(0, DEPTH)[None, :]
+    at_query = query + queries[:, None] * KEY + key_lanes
+    if DEPTH >= KEY:
+        asked = tl.load(at_query, mask=real[:, None] & (key_lanes < KEY), other=0.0)
 
     top = tl.full([HEIGHT], float("-inf"), tl.float32)
     if sinks is not None:  # a sink is one more score, which the first split counts
         top = tl.where(split == 0, tl.load(sinks + members).to(tl.float32), top)
     total = tl.where(top > float("-inf"), 1.0, 0.0)
-    summed = tl.zeros([HEIGHT, VALUE_PAD], tl.float32)
+    summed = tl.zeros([HEIGHT, LANES], tl.float32)
     for start in range(first, stop, TILE):
         at = start + tl.arange(0, TILE)
         stored = at < stop
         entries = (tl.load(table + at // PAGE, mask=stored, other=0) * PAGE + at % PAGE) * HEADS + head  # 64 bits
-        key = tl.load(keys + entries[:, None] * KEY + key_lanes, mask=stored[:, None] & in_key, other=0.0)
+        at_key = keys + entries[:, None] * KEY + key_lanes
+        if DEPTH >= KEY:
+            key = tl.load(at_key, mask=stored[:, None] & (key_lanes < KEY), other=0.0)
         value = tl.load(values + entries[:, None] * VALUE + value_lanes, mask=stored[:, None] & in_value, other=0.0)
-        scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * SCALE
+        if DEPTH >= KEY:
+            scores = tl.dot(asked, tl.trans(key), input_precision="ieee")
+        else:  # the queries are too wide to be held, so they are read again for each tile
+            scores = tl.zeros([HEIGHT, TILE], tl.float32)
+            for lane in range(0, KEY, DEPTH):
+                some = tl.load(at_query + lane, mask=real[:, None] & (key_lanes < KEY - lane), other=0.0)
+                key = tl.load(at_key + lane, mask=stored[:, None] & (key_lanes < KEY - lane), other=0.0)
+                scores += tl.dot(some, tl.trans(key), input_precision="ieee")
+        scores *= SCALE
         if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP  # tanh
         scores = tl.where((at[None, :] <= last_seen[:, None]) & (at[None, :] > own - window), scores, float("-inf"))
@@ -167,23 +241,36 @@ def attend_split(  # type: ignore[no-untyped-def]  # Triton gives annotations a 
         at_output = output + queries[:, None] * VALUE + value_lanes
         tl.store(at_output, summed.to(output.dtype.element_ty), mask=real[:, None] & in_value)
     else:
-        tl.store(totals + places, top + tl.log(total), mask=real)
+        tl.store(totals + places, top + tl.log(total), mask=leads)
         tl.store(parts + places[:, None] * VALUE + value_lanes, summed, mask=real[:, None] & in_value)
 
 
-@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["count", "room"])  # type: ignore[untyped-decorator]
 def merge_splits(  # type: ignore[no-untyped-def]
-    parts, totals, output, splits, VALUE: tl.constexpr, VALUE_PAD: tl.constexpr, SPLITS_PAD: tl.constexpr
-):
-    """Merge the splits' results for one query, weighting each by its share of the softmax.
+    parts, totals, output, order, counts, count, room,
+    QUERY_HEADS: tl.constexpr, VALUE: tl.constexpr, LANES: tl.constexpr, MOST_SPLITS: tl.constexpr,
+):  # fmt: skip
+    """Merge some lanes of the splits' results for one query, weighting each split by its share of the softmax.
 
     `totals` holds the logarithm of each split's sum of exponentials.
     """
-    query, split, lanes = tl.program_id(0), tl.arange(0, SPLITS_PAD), tl.arange(0, VALUE_PAD)
-    places = query * splits + split
+    rank, head = tl.program_id(0), tl.program_id(1)
+    selected, splits = _splits(counts, count, room, MOST_SPLITS)
+    if (splits == 1) | (rank >= selected):
+        return
+    split, lanes = tl.arange(0, MOST_SPLITS), tl.program_id(2) * LANES + tl.arange(0, LANES)
+    places = (rank * QUERY_HEADS + head) * splits + split
     total = tl.load(totals + places, mask=split < splits, other=float("-inf"))
     filled = (total > float("-inf"))[:, None] & (lanes < VALUE)[None, :]
     part = tl.load(parts + places[:, None] * VALUE + lanes[None, :], mask=filled, other=0.0)
     weights = tl.exp(total - tl.max(total, 0))
     merged = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(output + query * VALUE + lanes, merged.to(output.dtype.element_ty), mask=lanes < VALUE)
+    at_output = output + (tl.load(order + rank) * QUERY_HEADS + head) * VALUE + lanes
+    tl.store(at_output, merged.to(output.dtype.element_ty), mask=lanes < VALUE)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _splits(counts, count, room, MOST_SPLITS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Return how many tokens the launch serves, and into how many splits the context of each is cut."""
+    selected = tl.load(counts + count - 1).to(tl.int32)
+    return selected, tl.minimum(tl.maximum(room // tl.maximum(selected, 1), 1), MOST_SPLITS)

@@ -12,16 +12,23 @@ from functools import partial
 import torch
 
 from handrail.core.faults import describe
+from handrail.core.parts import Part
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import LENGTHS, Reference
 from handrail.runners.gpu.transformers_model import Forwards
+from handrail.runners.packed.choices import record
 from handrail.runners.packed.fusion.linear import fuse_lora, join_projections
 from handrail.runners.packed.fusion.trace import Trace
 from handrail.runners.packed.graphs import EagerRunner
+from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.self_check import check
 
 # A fusion takes the forward passes that the earlier fusions have made, and returns its own.
 Fusion = Callable[[Trace, Forwards], Forwards]
+
+# The residuals come last, as their fusion wraps what the others have made.
+_TRITON_FUSIONS = ("norms", "activations", "RoPE and cache writes", "residuals")
+_FUSED, _PLAIN = "fused", "transformers' own"
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +40,14 @@ def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_leng
     """
     packed, kept = eager.model, []
     lora = partial(fuse_lora, packed.adapters)
-    fusions: dict[str, Fusion] = _gpu_fusions(lora) if on_gpu else {"LoRA": lora}
+    fusions: dict[str, Fusion] = _gpu_fusions(packed, lora) if on_gpu else {"LoRA": lora}
     try:
         trace = Trace.of(model, packed, context_length)
     except Exception as error:
         hf.require_working(packed.devices)
         logger.warning("Stepping down from fused layers, as the model cannot be traced: %s", describe(error))
+        for name in fusions:
+            record(packed, Part(_part_name(name), _PLAIN, f"the model cannot be traced: {describe(error)}"))
         return
     for name, fusion in fusions.items():
         before = packed.fused
@@ -49,26 +58,32 @@ def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_leng
             if forwards and (fusion is not lora or packed.adapters.own):  # without an adapter, it changes nothing
                 check(reference, eager.logits, 2 * max(LENGTHS))
                 kept.append(name)
+            if on_gpu or forwards:
+                record(packed, Part(_part_name(name), _FUSED if forwards else _PLAIN))
         except Exception as error:
             packed.fused = before
             if fusion is lora:
                 packed.adapters.own, packed.adapters.served = None, {}
             hf.require_working(packed.devices)
             logger.warning("Stepping down from fused %s: %s", name, describe(error))
+            record(packed, Part(_part_name(name), _PLAIN, describe(error)))
     if on_gpu or kept:
         logger.info("Fused: %s.", ", ".join(kept) or "nothing")
 
 
-def _gpu_fusions(lora: Fusion) -> dict[str, Fusion]:
+def _part_name(fusion: str) -> str:
+    """Return a fusion's name among the runner's parts, where "LoRA" alone is the kernel that applies adapters."""
+    return "layers with LoRA" if fusion == "LoRA" else fusion
+
+
+def _gpu_fusions(packed: PackedModel, lora: Fusion) -> dict[str, Fusion]:
     fusions: dict[str, Fusion] = {"projections": join_projections, "LoRA": lora}
     try:
         from handrail.runners.packed.fusion import activation, norm, rope
     except Exception as error:
         logger.warning("Stepping down from fused norms, activations and RoPE, which need Triton: %s", describe(error))
+        for name in _TRITON_FUSIONS:
+            record(packed, Part(name, _PLAIN, describe(error)))
         return fusions
-    return fusions | {
-        "norms": norm.fuse_norms,
-        "activations": activation.fuse_activations,
-        "RoPE and cache writes": rope.fuse_rope,
-        "residuals": norm.fuse_residuals,  # last, as it wraps what the others have made
-    }
+    functions = (norm.fuse_norms, activation.fuse_activations, rope.fuse_rope, norm.fuse_residuals)
+    return fusions | dict(zip(_TRITON_FUSIONS, functions, strict=True))
