@@ -8,6 +8,8 @@ from handrail.core.engine_request import EngineRequest
 from handrail.core.output import Label, Token
 
 BLOCK_SIZE = 16
+# The last of a sequence's `token_ids`, while the step before is still sampling it. See `OverlappingRunner`.
+PENDING = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +96,9 @@ class RunnerCapabilities:
     chunked_prefill: bool = True  # if false, a prompt is prefilled in one step, even beyond `max_batched_tokens`
     paged: bool = True  # the KV cache uses the engine's blocks, so prefixes can be shared and drafts undone
     speculative_budget: int = 8  # a step of up to this many tokens costs little more than a step of one
+    # The seconds of a step of 0, 1, 2... up to `max_batched_tokens` tokens, if the runner timed them at load.
+    step_seconds: Sequence[float] = ()
+    overlaps: bool = False  # the runner is an `OverlappingRunner`
     step_bytes: int | None = None  # the bytes of weights that one step reads, if the runner knows
     cache_reserved: bool = False  # the KV cache's memory is taken at load, so keeping old prefixes in it is free
     # Sliding layers may keep their keys and values in blocks of their own, which are freed as the window passes.
@@ -131,6 +136,30 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Free the weights, the KV cache and any threads."""
+
+
+class LaunchedStep(Protocol):
+    """A step whose forward pass is queued on a device."""
+
+    def sample(self, wanted: Sequence[bool]) -> None:
+        """Queue the sampling of the works that are `wanted`, whose `token_ids` are complete by now.
+
+        If this raises, it must not have advanced any constraint.
+        """
+
+    def wait(self) -> tuple[list[RunnerOutput], float]:
+        """Wait for this step alone. Return an output for each work, and the seconds that the device took."""
+
+
+class OverlappingRunner(Runner, Protocol):
+    """A runner on a device that works through a queue, so that the host can prepare one step while it runs another."""
+
+    def launch(self, works: Sequence[Work], after: LaunchedStep | None) -> LaunchedStep | None:
+        """Queue a step's forward pass. Return None if these works must go through `run`.
+
+        A work may feed the token `PENDING`. That stands for the token that the step `after` samples for the same
+        sequence, which the device passes on by itself. The step `after` has no draft, and its sampling is queued.
+        """
 
 
 @dataclass(frozen=True, slots=True)

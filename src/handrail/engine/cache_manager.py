@@ -5,6 +5,7 @@ state is the memory of all recurrent layers at one position. A snapshot is a sta
 """
 
 import sys
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -34,6 +35,9 @@ class Allocation:
     block_table: list[Block] = field(default_factory=list)
     # Window block ids, keyed and ordered by index in the block table.
     window_blocks: dict[int, int] = field(default_factory=dict)
+    # Both tables as a `Work` has them, kept up to date so that a step costs the same however long the sequence is.
+    block_ids: "array[int]" = field(default_factory=lambda: array("q"))
+    window_ids: "array[int]" = field(default_factory=lambda: array("q"))
     state: int | None = None  # the slot of the state after the computed tokens
     # The state slots that the current step fills, keyed by sequence length.
     next_states: dict[int, int] = field(default_factory=dict)
@@ -60,6 +64,8 @@ class Allocation:
 
         A step must feed all of that span's remaining tokens, or none of them.
         """
+        if not self.request.image_spans:
+            return None
         spans = (span for span in self.request.image_spans if span.bidirectional)
         return next((span for span in spans if span.stop > max(self.num_computed_tokens, span.start) + 1), None)
 
@@ -192,24 +198,24 @@ class CacheManager:
 
         The caller must have reserved room for them.
         """
-        start, block_table = allocation.num_computed_tokens, [block.id for block in allocation.block_table]
+        start, block_table, window_table = allocation.num_computed_tokens, allocation.block_ids, allocation.window_ids
         first, end = start // BLOCK_SIZE, start + size + len(draft)
         source, window_source = allocation.copy_source, allocation.window_copy_source
-        window_table = [allocation.window_blocks.get(place, 0) for place in range(len(block_table)) if self._window]
+        targets = allocation.next_states
         return Work(
             sequence=allocation.sequence,
             request=allocation.request,
             token_ids=allocation.token_ids,
             start=start,
             stop=start + size,
-            block_table=block_table,
+            block_table=block_table[:],
             draft=tuple(draft),
             copy=(source.id, block_table[first]) if source else None,
             score=score,
-            window_table=window_table,
+            window_table=window_table[:],
             window_copy=None if window_source is None else (window_source, window_table[first]),
             state_source=allocation.state,
-            state_targets=tuple(sorted(target for target in allocation.next_states.items() if target[0] <= end)),
+            state_targets=tuple(sorted(target for target in targets.items() if target[0] <= end)) if targets else (),
         )
 
     def advance(self, allocation: Allocation, computed: int) -> None:
@@ -218,7 +224,8 @@ class CacheManager:
         if self.shares(allocation.request):
             self._cache(allocation, computed)
         allocation.num_computed_tokens = computed
-        self._release_window(allocation, self._first_window_block(computed))
+        if self._window:
+            self._release_window(allocation, self._first_window_block(computed))
         if self._recurrent:
             self._release_states(allocation, keep=computed)
 
@@ -237,7 +244,8 @@ class CacheManager:
         self._release_window(allocation, len(allocation.block_table))
         self._release_states(allocation)
         self.blocks.release(allocation.block_table)
-        allocation.block_table, allocation.num_computed_tokens = [], 0
+        allocation.num_computed_tokens = 0
+        del allocation.block_table[:], allocation.block_ids[:], allocation.window_ids[:]
 
     def _make_room(self, allocation: Allocation, size: int) -> bool:
         has_blocks = self._allocate_blocks(allocation, len(allocation.token_ids))
@@ -248,11 +256,11 @@ class CacheManager:
 
     def _resume(self, allocation: Allocation, match: PrefixMatch) -> None:
         allocation.num_computed_tokens = match.length
-        allocation.block_table = [self.blocks.hold(block) for block in match.shared]
+        self._add_blocks(allocation, [self.blocks.hold(block) for block in match.shared])
         allocation.copy_source = match.source and self.blocks.hold(match.source)
         if self._window:
-            places = range(self._first_window_block(match.length), len(match.shared))
-            allocation.window_blocks = {place: self._hold_window(match.shared[place]) for place in places}
+            for place in range(self._first_window_block(match.length), len(match.shared)):
+                allocation.window_blocks[place] = allocation.window_ids[place] = self._hold_window(match.shared[place])
             if match.source:
                 allocation.window_copy_source = self._hold_window(match.source)
         if self._recurrent and match.length:
@@ -270,8 +278,10 @@ class CacheManager:
         self.blocks.cache_blocks(
             table, allocation.cache_keys, start, computed, (allocation.cache_scope, allocation.long)
         )
-        for place in range(start // BLOCK_SIZE, blocks_for(computed)) if self._window else ():
-            self.windows.attach(allocation.window_blocks[place], table[place])
+        for place in range(start // BLOCK_SIZE, blocks_for(computed)):
+            allocation.block_ids[place] = table[place].id  # the tree may have had a block with the same tokens
+            if self._window:
+                self.windows.attach(allocation.window_blocks[place], table[place])
         for length in allocation.snapshot_lengths & allocation.next_states.keys():
             if length <= computed:
                 self._snapshot(allocation, allocation.next_states[length], length)
@@ -287,10 +297,18 @@ class CacheManager:
 
     def _allocate_blocks(self, allocation: Allocation, num_tokens: int) -> bool:
         missing = blocks_for(num_tokens) - len(allocation.block_table)
+        if missing <= 0:
+            return True
         if missing > self.blocks.num_free_blocks:
             return False
-        allocation.block_table += [self.blocks.allocate() for _ in range(missing)]
+        self._add_blocks(allocation, [self.blocks.allocate() for _ in range(missing)])
         return True
+
+    def _add_blocks(self, allocation: Allocation, blocks: list[Block]) -> None:
+        allocation.block_table += blocks
+        allocation.block_ids.extend(block.id for block in blocks)
+        if self._window:
+            allocation.window_ids.extend([0] * len(blocks))
 
     def _allocate_window(self, allocation: Allocation, size: int) -> int:
         """Allocate window blocks for the next `size` tokens. Return how many of those tokens have a block."""
@@ -299,7 +317,7 @@ class CacheManager:
             if place not in allocation.window_blocks:
                 if not self.windows.num_free_slots:
                     return max(0, place * BLOCK_SIZE - start)
-                allocation.window_blocks[place] = self.windows.allocate()
+                allocation.window_blocks[place] = allocation.window_ids[place] = self.windows.allocate()
         return size
 
     def _allocate_states(self, allocation: Allocation, size: int, fed: int) -> int:
@@ -324,7 +342,7 @@ class CacheManager:
         return self.states.num_slots - sum(1 + max(1, len(each.next_states)) for each in self._started)
 
     def _release_window(self, allocation: Allocation, stop: int) -> None:
-        for place in [place for place in allocation.window_blocks if place < stop]:
+        while (place := next(iter(allocation.window_blocks), stop)) < stop:
             self.windows.release(allocation.window_blocks.pop(place))
 
     def _release_states(self, allocation: Allocation, keep: int | None = None) -> None:

@@ -36,6 +36,12 @@ def draft_lengths(seconds: Sequence[float], rows: int, chances: Sequence[Sequenc
     return lengths
 
 
+def draft_gain(seconds: Sequence[float], rows: int, chances: Sequence[Sequence[float]], lengths: list[int]) -> float:
+    """Return the share by which drafts of these lengths are expected to raise a step's tokens per second."""
+    tokens = len(chances) + sum(sum(own[:length]) for own, length in zip(chances, lengths, strict=True) if length)
+    return max(0.0, tokens / len(chances) * seconds[rows] / seconds[rows + sum(lengths)] - 1)
+
+
 class AcceptanceRate:
     """A running estimate of the chance that a draft model's token is accepted, given that those before it were.
 

@@ -18,7 +18,8 @@ from handrail.core.runner import DraftModel, RunnerCapabilities, RunnerOutput, W
 from handrail.core.settings import Settings
 from handrail.engine.cache_manager import Allocation, CacheManager
 from handrail.engine.draft_policy import AcceptanceRate, DraftPolicy
-from handrail.engine.scheduler import PrefillPacer, ScheduledBatch, Scheduler
+from handrail.engine.pacer import PrefillPacer
+from handrail.engine.scheduler import ScheduledBatch, Scheduler
 from handrail.engine.sequence import SequenceState
 from handrail.engine.step_times import StepTimes
 
@@ -72,18 +73,18 @@ class DraftProposer:
         capabilities = model.runner.capabilities
         self._cache = target_cache if model.shares_cache else CacheManager(capabilities, settings, has_draft_model=True)
         self._pacer = PrefillPacer(capabilities)
-        self._max_sequences = target.speculative_budget - 1
+        self.max_sequences = target.speculative_budget - 1
         self._max_rows = min(2 * target.speculative_budget, target.max_batched_tokens)
         self._allocations: dict[SequenceState, Allocation] = {}  # in a cache of the draft model's own
         self._drafts: list[_Draft] = []
         self._acceptance, self._target_times = AcceptanceRate(), scheduler.step_times
-        self._draft_times = StepTimes(capabilities.speculative_budget)
+        self._draft_times = StepTimes(capabilities.speculative_budget, capabilities.step_seconds)
         self._steps_without = 0
         self._has_failed = False
 
     def propose(self, batch: ScheduledBatch) -> ScheduledBatch:
         """Return `batch` with the model's drafts in place of any that they are likely to beat. Then call `update`."""
-        if len(batch) > self._max_sequences or not self._target_times or not _only_decodes(batch):
+        if len(batch) > self.max_sequences or not self._target_times or not _only_decodes(batch):
             return batch
         candidates = [sequence for sequence, _ in batch if self._can_draft(sequence)]
         others = [work for sequence, work in batch if sequence not in candidates]

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from handrail.core.engine_request import EngineRequest
-from handrail.core.errors import ClosedError, DeviceLostError, EngineError, HandrailError, OverloadedError
+from handrail.core.errors import ClosedError, EngineError, HandrailError, OverloadedError
 from handrail.core.output import FinishReason
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner, RunnerOutput, Work
 from handrail.core.settings import Settings
 from handrail.engine.draft_proposer import DraftProposer
+from handrail.engine.executor import Executor, Step
 from handrail.engine.scheduler import Scheduler
 from handrail.engine.sequence import SequenceState, Streamer
 
@@ -25,6 +26,7 @@ class EngineStats:
 
     steps: int = 0
     sequence_steps: int = 0  # divided by `steps`, the mean batch size
+    overlapped_steps: int = 0  # those that were queued while the step before was still running
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
@@ -64,7 +66,9 @@ class Engine:
     def __init__(self, runner: Runner, settings: Settings, draft_model: DraftModel | None = None) -> None:
         self.capabilities = runner.capabilities
         self.stats = EngineStats()
-        self._runner = runner
+        self._runner, self._executor = runner, Executor(runner)
+        self._running: Step | None = None  # the step that has started, and is not delivered yet
+        self._delivery_seconds = 0.0
         self._max_queue = settings.max_queue
         self._scheduler = Scheduler(self.capabilities, settings, has_draft_model=draft_model is not None)
         self._proposer = draft_model and DraftProposer(draft_model, self.capabilities, self._scheduler, settings)
@@ -127,6 +131,7 @@ class Engine:
                 self._closed = f"The engine stopped on {type(error).__name__}: {error}. Restart the process."
         for sequence in (*scheduler.running, *scheduler.waiting, *self._arrivals):
             self._notify(sequence, ClosedError(self._closed))
+        self._running = None
         if self._proposer:
             self._proposer.close()
         self._runner.close()
@@ -134,51 +139,73 @@ class Engine:
     def _take_arrivals(self) -> bool:
         scheduler = self._scheduler
         with self._wake:
-            self._wake.wait_for(lambda: self._closed or self._arrivals or scheduler.waiting or scheduler.running)
+            if not (self._running or scheduler.waiting or scheduler.running):
+                self._wake.wait_for(lambda: self._closed or self._arrivals)
             scheduler.waiting += self._arrivals
             self._arrivals = []
             return self._closed is None
 
     def _step(self) -> None:
-        scheduler = self._scheduler
+        """Start one step. It is delivered at the end of this call, or in the next one once another step is queued."""
+        scheduler, began = self._scheduler, time.perf_counter()
         for sequence in [s for s in (*scheduler.running, *scheduler.waiting) if s.cancelled]:
             self._finish(sequence, "cancelled")
-        for sequence in scheduler.make_room():
+        if running := self._running:
+            scheduler.look_past(running.batch)
+            running.looked_past = True
+        for sequence in (preempted := scheduler.make_room()):
             self._release(sequence)
             self.stats.preemptions += 1
-        if not (batch := scheduler.schedule()):
-            return
-        if self._proposer:
+        if preempted:  # such a sequence may start again at once, and then needs all of its tokens
+            self._deliver()
+        batch = scheduler.schedule(ahead=self._running is not None)
+        if self._proposer and not self._running and batch:
             batch = self._proposer.propose(batch)
-        works = [work for _, work in batch]
-        has_prefill = not all(sequence.is_decoding for sequence, _ in batch)
-        began = time.perf_counter()
-        outputs = self._run(works)
-        seconds = time.perf_counter() - began
-        rows = sum(work.size for work in works)
-        scheduler.pacer.record(rows, seconds, has_prefill)
-        if not has_prefill and not works[-1].request.image_inputs:
-            scheduler.step_times.record(rows, seconds)
-        if self._proposer:
-            self._proposer.update(batch, outputs)
-        self.stats.steps += 1
-        self.stats.sequence_steps += len(batch)
-        for (sequence, work), output in zip(batch, outputs, strict=True):
+        elif not preempted:
+            scheduler.overlap.record_host(self._delivery_seconds + time.perf_counter() - began)
+        if not batch:
+            self._deliver()
+            return
+        for sequence, _ in batch:
             sequence.first_scheduled_time = sequence.first_scheduled_time or began
-            self._update_from_output(sequence, work, output)
+        step = self._executor.launch(batch, self._running)
+        self.stats.overlapped_steps += bool(step.launched and self._running)
+        self._deliver()
+        self._executor.complete(step)
+        self._running = step
+        if not self._overlaps(step):
+            self._deliver()
 
-    def _run(self, works: list[Work]) -> list[RunnerOutput]:
-        """Run one step. If it fails, run it again one work at a time, so that only the work at fault fails."""
-        try:
-            return self._runner.run(works)
-        except DeviceLostError:
-            raise
-        except Exception as error:
-            if len(works) == 1:
-                return [RunnerOutput(error=error)]
-        return [output for work in works for output in self._run([work])]
+    def _overlaps(self, step: Step) -> bool:
+        """Return whether the next step should be scheduled and queued while this one runs."""
+        if not step.launched or any(work.draft for _, work in step.batch):
+            return False
+        may_use_draft_model = self._proposer and len(step.batch) <= self._proposer.max_sequences
+        return not may_use_draft_model and self._scheduler.overlap.pays(step.rows)
 
-    def _update_from_output(self, sequence: SequenceState, work: Work, output: RunnerOutput) -> None:
+    def _deliver(self) -> None:
+        """Wait for the running step, if there is one, and give its outputs to their sequences."""
+        scheduler, step, self._running = self._scheduler, self._running, None
+        if step is None:
+            return
+        self._executor.wait(step)
+        began = time.perf_counter()
+        if step.launched or not any(sequence.finished for sequence, _ in step.batch):  # or not all of its rows ran
+            scheduler.pacer.record(step.rows, step.seconds, step.has_prefill)
+            if not step.has_prefill and not step.batch[-1][1].request.image_inputs:
+                scheduler.step_times.record(step.rows, step.seconds)
+                scheduler.overlap.record_decode(step.seconds)
+        if self._proposer:
+            self._proposer.update(step.batch, step.outputs)
+        self.stats.steps += 1
+        self.stats.sequence_steps += len(step.batch)
+        for (sequence, work), output in zip(step.batch, step.outputs, strict=True):
+            if not sequence.finished:
+                self._update_from_output(sequence, work, output, step.looked_past and not sequence.in_last_step)
+        self._delivery_seconds = time.perf_counter() - began
+
+    def _update_from_output(self, sequence: SequenceState, work: Work, output: RunnerOutput, advanced: bool) -> None:
+        """Deliver one work's output. `advanced` says that the sequence's cache is past the work already."""
         if output.error:
             self._finish(sequence, _as_failure(output.error))
             return
@@ -201,12 +228,14 @@ class Engine:
                     break
         except Exception as error:
             ending = _as_failure(error)
-        # The newest token has not been fed yet.
-        self._scheduler.cache.advance(sequence.allocation, len(sequence.token_ids) - 1 if tokens else work.stop)
+        if not advanced:  # the newest token has not been fed yet
+            self._scheduler.cache.advance(sequence.allocation, len(sequence.token_ids) - 1 if tokens else work.stop)
         if ending:
             self._finish(sequence, ending)
 
     def _finish(self, sequence: SequenceState, ending: FinishReason | HandrailError) -> None:
+        sequence.finished = True
+        sequence.drop_pending()
         self._release(sequence)
         self._scheduler.remove(sequence)
         self._notify(sequence, ending)

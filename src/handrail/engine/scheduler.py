@@ -1,59 +1,35 @@
 """The scheduler, which chooses each step's works: decodes first, then prefill chunks, and then drafts."""
 
 from collections import deque
+from itertools import cycle, islice
 
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
-from handrail.core.runner import RunnerCapabilities, Work
+from handrail.core.runner import PENDING, RunnerCapabilities, Work
 from handrail.core.sequences import common_length
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import PrefixMatch
 from handrail.engine.cache_manager import WORTH_SHARING, Allocation, CacheManager
-from handrail.engine.draft_policy import draft_lengths, least_chance
+from handrail.engine.draft_policy import draft_gain, draft_lengths, least_chance
 from handrail.engine.learned_tables import LearnedTables
 from handrail.engine.lookup_proposer import Draft, LookupProposer, Openings
+from handrail.engine.overlap import OverlapPolicy
+from handrail.engine.pacer import PrefillPacer
 from handrail.engine.sequence import SequenceState
 from handrail.engine.step_times import MAX_ROWS, StepTimes
 
 # The most prompt tokens that one step scores. Each needs a row of logits, and a row can be 1 MB.
 _MAX_PROMPT_LOGPROBS = 64
-# The target seconds of a step while replies are streaming, and while none is. The second bounds how long a new request
-# or a cancellation waits.
-_STREAMING_STEP = 0.2
-_QUIET_STEP = 1.0
 # The most running sequences with `image_inputs`. They take turns, so more would gain no speed, and each has its own
 # cache beside the runner's.
 MAX_IMAGE_SEQUENCES = 4
 # The most drafted tokens of one sequence, and the most for each sequence of a large step on average.
 _LONGEST_DRAFT = 15
 _MEAN_DRAFT = 4
+_SURVEYED = 8  # how many sequences a step without drafts asks for one, to learn what drafts would gain
+_NO_DRAFT = Draft()
 
 ScheduledBatch = list[tuple[SequenceState, Work]]
-
-
-class PrefillPacer:
-    """An estimate of how many tokens a step can prefill without making other requests wait long.
-
-    It scales the speed of the last large step to the time allowed, so it follows the machine, the model and the
-    context.
-    """
-
-    def __init__(self, capabilities: RunnerCapabilities) -> None:
-        self._small_step = capabilities.speculative_budget
-        self._max_batched_tokens = capabilities.max_batched_tokens
-        self._tokens_per_second = 8.0 * self._small_step
-
-    def record(self, num_tokens: int, seconds: float, has_prefill: bool) -> None:
-        rate = num_tokens / max(seconds, 1e-6)
-        # A small step's time is mostly that of reading the weights, so its rate counts only if it beats the estimate.
-        if (has_prefill and num_tokens >= 2 * self._small_step) or rate > self._tokens_per_second:
-            self._tokens_per_second = rate
-
-    def prefill_budget(self, num_decodes: int) -> int:
-        fits = int(self._tokens_per_second * (_STREAMING_STEP if num_decodes else _QUIET_STEP)) - num_decodes
-        # Where even a small step is too slow, a smaller one would only waste the pass over the weights.
-        least = max(2 * self._small_step, num_decodes) if num_decodes else 6 * self._small_step
-        return max(0, min(max(fits, least), self._max_batched_tokens - num_decodes))
 
 
 class Scheduler:
@@ -73,7 +49,8 @@ class Scheduler:
         self._speculative_decoding = settings.speculation and capabilities.speculative_budget > 1
         self.cache = CacheManager(capabilities, settings, has_draft_model)
         self.pacer = PrefillPacer(capabilities)
-        self.step_times = StepTimes(capabilities.speculative_budget)
+        self.step_times = StepTimes(capabilities.speculative_budget, capabilities.step_seconds)
+        self.overlap = OverlapPolicy(capabilities.step_seconds)
         self.learned = LearnedTables()
         self._openings = Openings()
         self.waiting: deque[SequenceState] = deque()
@@ -87,6 +64,22 @@ class Scheduler:
             if span.bidirectional and (size > self._capabilities.max_batched_tokens or not self.cache.fits(span)):
                 problem = f"has an image of {size:,} tokens, which must be read in one step, and no step has the room."
                 raise InputError(request.field, f"{problem} Send a smaller image, or raise cache_tokens.")
+
+    def look_past(self, batch: ScheduledBatch) -> None:
+        """Move sequences past the step that is running, which has no draft, so that the next one can be scheduled.
+
+        The device runs steps in order, so later steps may already count on what this one writes, and reuse what it
+        releases. A token that it samples is `PENDING` until the engine has the step's outputs.
+        """
+        for sequence, work in batch:
+            if sequence.finished:
+                continue
+            if work.samples and sequence.num_tokens_left <= 1:
+                sequence.in_last_step = True
+                continue
+            if work.samples:
+                sequence.token_ids.append(PENDING)
+            self.cache.advance(sequence.allocation, work.stop)
 
     def make_room(self) -> list[SequenceState]:
         """Give each running sequence room for its next step, and return the sequences that were preempted.
@@ -106,40 +99,43 @@ class Scheduler:
                     break
         return preempted
 
-    def schedule(self) -> ScheduledBatch:
+    def schedule(self, ahead: bool = False) -> ScheduledBatch:
         """Admit waiting sequences, and return the next step's works. Call `make_room` first.
 
+        `ahead` says that a step is still running. No draft can then be made, as the latest tokens are unknown.
         The result may be empty if a newly admitted sequence needs another call of `make_room`.
         """
         self._admit()
         self._steps += 1
-        chosen = self.running
+        chosen = [sequence for sequence in self.running if not sequence.in_last_step]
         if self._capabilities.step_sequences:
             chosen = sorted(chosen, key=lambda sequence: sequence.last_step)[: self._capabilities.step_sequences]
-        batch = self._batched([sequence for sequence in chosen if not sequence.request.image_inputs])
+        batch = self._batched([sequence for sequence in chosen if not sequence.request.image_inputs], ahead)
         # Sequences with `image_inputs` each need a forward pass of their own, so one of them joins each step.
-        for sequence in sorted(chosen, key=lambda sequence: sequence.last_step):
-            if inputs := sequence.request.image_inputs:
-                size = 1 if sequence.allocation.num_computed_tokens else len(inputs.token_ids)
-                return [*batch, (sequence, self._work(sequence, size, Draft()))]
+        alone = [(each, inputs) for each in chosen if (inputs := each.request.image_inputs)]
+        if alone:
+            sequence, inputs = min(alone, key=lambda pair: pair[0].last_step)
+            size = 1 if sequence.allocation.num_computed_tokens else len(inputs.token_ids)
+            batch.append((sequence, self._work(sequence, size, _NO_DRAFT)))
         return batch
 
     def remove(self, sequence: SequenceState) -> None:
         (self.running if sequence.allocation.block_table else self.waiting).remove(sequence)
         self.cache.free(sequence.allocation)
 
-    def _batched(self, chosen: list[SequenceState]) -> ScheduledBatch:
+    def _batched(self, chosen: list[SequenceState], ahead: bool) -> ScheduledBatch:
         """Return the works of the sequences that can share a forward pass."""
-        decodes = [sequence for sequence in chosen if sequence.is_decoding]
-        prefills = [sequence for sequence in chosen if not sequence.is_decoding]
+        decodes, prefills = list[SequenceState](), list[SequenceState]()
+        for sequence in chosen:
+            (decodes if sequence.is_decoding else prefills).append(sequence)
         if whole := self._whole_span(prefills):
             chunks = [(whole, whole.allocation.min_step_size)]
             del decodes[self._capabilities.max_batched_tokens - whole.allocation.min_step_size :]
         else:
             chunks = self._prefill_chunks(prefills, len(decodes))
         fed = [*((sequence, 1) for sequence in decodes), *chunks]
-        drafts = self._drafts(fed)
-        return [(sequence, self._work(sequence, size, drafts.get(sequence, Draft()))) for sequence, size in fed]
+        drafts = self._drafts(fed, ahead)
+        return [(sequence, self._work(sequence, size, drafts.get(sequence, _NO_DRAFT))) for sequence, size in fed]
 
     def _admit(self) -> None:
         """Start waiting sequences in order of arrival.
@@ -234,24 +230,32 @@ class Scheduler:
                 budget -= size
         return chunks
 
-    def _drafts(self, fed: list[tuple[SequenceState, int]]) -> dict[SequenceState, Draft]:
+    def _drafts(self, fed: list[tuple[SequenceState, int]], ahead: bool) -> dict[SequenceState, Draft]:
         """Return the drafts that are worth their rows, in a step that feeds each sequence that many tokens.
 
-        A prompt's last chunk gets one too, as many replies begin alike.
+        A prompt's last chunk gets one too, as many replies begin alike. If the step is scheduled `ahead`, there are
+        none. Some sequences then stand for all in an estimate of what drafts would gain, and take turns at it.
         """
+        if not self._speculative_decoding:
+            return {}
         sampled = [each for each, size in fed if size == each.num_uncomputed_tokens and not each.needs_prompt_logprobs]
         rows = sum(size for _, size in fed)
         most = rows + max(_LONGEST_DRAFT, _MEAN_DRAFT * len(sampled))
         most = min(most, MAX_ROWS, self._capabilities.max_batched_tokens)
         if most <= rows or not any(sequence.proposer for sequence in sampled):
+            self.overlap.record_draft_gain(0.0)
             return {}
         seconds = self.step_times.estimate(most)
-        least = least_chance(seconds, len(sampled))
+        least, stride = least_chance(seconds, len(sampled)), -(-len(sampled) // _SURVEYED) if ahead else 1
         drafts = [
-            each.proposer.propose(min(_LONGEST_DRAFT, each.num_tokens_left - 1), least) if each.proposer else Draft()
-            for each in sampled
+            each.proposer.propose(min(_LONGEST_DRAFT, each.num_tokens_left - 1), least) if each.proposer else _NO_DRAFT
+            for each in sampled[self._steps % stride :: stride]
         ]
-        lengths = draft_lengths(seconds, rows, [draft.chances for draft in drafts])
+        chances = list(islice(cycle(draft.chances for draft in drafts), len(sampled)))
+        lengths = draft_lengths(seconds, rows, chances)
+        self.overlap.record_draft_gain(draft_gain(seconds, rows, chances, lengths))
+        if ahead:
+            return {}
         return {
             sequence: Draft(draft.token_ids[:length], draft.chances[:length])
             for sequence, draft, length in zip(sampled, drafts, lengths, strict=True)

@@ -6,6 +6,7 @@ from typing import Protocol
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import HandrailError
 from handrail.core.output import FinishReason, Label, RequestOutput, Timing, Token
+from handrail.core.runner import PENDING
 from handrail.engine.cache_manager import Allocation
 from handrail.engine.lookup_proposer import LookupProposer
 
@@ -38,6 +39,8 @@ class SequenceState:
         self.awaited: tuple[Allocation, int] | None = None
         self.last_step = -1
         self.cancelled = False
+        self.finished = False
+        self.in_last_step = False  # the step that is running gives the sequence's last token
         self.arrival_time = time.perf_counter()
         self.first_scheduled_time: float | None = None
         self.first_token_time: float | None = None
@@ -60,6 +63,11 @@ class SequenceState:
     @property
     def is_decoding(self) -> bool:
         return self.num_uncomputed_tokens == 1 and self.num_output_tokens > 0
+
+    @property
+    def is_pending(self) -> bool:
+        """Return whether the last of `token_ids` stands for a token that the running step has yet to give."""
+        return self.token_ids[-1] == PENDING
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -87,7 +95,12 @@ class SequenceState:
             timing=Timing(*((moment or now) - self.arrival_time for moment in moments)),
         )
 
+    def drop_pending(self) -> None:
+        if self.is_pending:
+            self.token_ids.pop()
+
     def append(self, token: int) -> FinishReason | None:
+        self.drop_pending()
         self.token_ids.append(token)
         if self.proposer:
             self.proposer.append(token)

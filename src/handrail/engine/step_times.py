@@ -1,6 +1,7 @@
 """Running estimates of how long a decoding step takes, by its number of rows (tokens fed)."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,9 +22,14 @@ _SHAPE_COVARIANCE = _SHAPE**2 * np.minimum.outer(*[np.arange(len(_SIZES))] * 2)
 class StepTimes:
     """A Kalman filter over the logarithm of a step's seconds. A measurement also moves the sizes near its own."""
 
-    def __init__(self, cheap_rows: int) -> None:
-        """Begin by guessing that a step of `cheap_rows` takes a third longer than a step of one."""
+    def __init__(self, cheap_rows: int, timed: Sequence[float] = ()) -> None:
+        """Begin from the seconds that were `timed` at load, for 0, 1, 2... rows.
+
+        Without those, guess that a step of `cheap_rows` takes a third longer than a step of one.
+        """
         self._guess = np.log(1 + (_ROWS - 1) / (3 * max(1, cheap_rows - 1)))
+        if timed:
+            self._guess = np.log(np.asarray(timed)[_ROWS.clip(max=len(timed) - 1)])
         self._level: float | None = None  # the first measurement's ratio to the guess, as a logarithm
         self._errors = np.zeros(len(_SIZES))  # of the guess
         self._covariance = _SHAPE_COVARIANCE + _MOST_SURPRISE**2

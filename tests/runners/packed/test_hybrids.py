@@ -96,7 +96,7 @@ def drafting(monkeypatch, model, prompt, count):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_alone_and_in_a_mixed_batch_with_chunked_prompts(name, monkeypatch):
-    monkeypatch.setattr("handrail.engine.scheduler.PrefillPacer.prefill_budget", lambda *_: 70)
+    monkeypatch.setattr("handrail.engine.pacer.PrefillPacer.prefill_budget", lambda *_: 70)
     runner = runner_for(shared(name), runner="packed")
     seen = watched(runner)
     mixed = [asking(text(n, n), 3 + n % 5, decoder_input_details=n == 21) for n in (1, 2, 3, 7, 21, 110)]

@@ -1,7 +1,7 @@
 import pytest
 
 from handrail.core.runner import RunnerCapabilities
-from handrail.engine.scheduler import PrefillPacer
+from handrail.engine.pacer import PrefillPacer
 
 pytestmark = pytest.mark.once
 
