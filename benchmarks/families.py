@@ -54,7 +54,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
-import handrail.runners.packed.runner
+import handrail.runners.packed.build
 import handrail.runners.sequential.runner  # noqa: F401 (imported once, here, and not by each child)
 from handrail import EndpointHandler, InputError, LoadError
 from handrail.models import facts_of

@@ -48,7 +48,7 @@ def table():
 def seconds(monkeypatch):
     """Return a function that answers a request for each of `fields`, and gives the simulated seconds of each wave."""
     now, noise = [0.0], random.Random(0)
-    monkeypatch.setattr("handrail.engine.engine.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr("handrail.engine.executor.time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def run(cost, replies, fields, together=1, **settings):
         def before_step(works):

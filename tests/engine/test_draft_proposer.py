@@ -18,7 +18,7 @@ pytestmark = pytest.mark.once
 def serve(monkeypatch):
     """Return a function that runs requests and gives the simulated seconds, the stats and the draft model's steps."""
     now = [0.0]
-    for module in ("engine", "draft_proposer"):
+    for module in ("executor", "draft_proposer"):
         monkeypatch.setattr(f"handrail.engine.{module}.time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr("handrail.engine.lookup_proposer.LookupProposer.propose", lambda *_: Draft())
 

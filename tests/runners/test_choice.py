@@ -9,8 +9,7 @@ from handrail.core.errors import LoadError
 from handrail.engine.engine import Engine
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference
-from handrail.runners.packed import attention
-from handrail.runners.packed import runner as build
+from handrail.runners.packed import attention, build
 from handrail.service.assembly import choose_runner, plan_for
 from handrail.service.torch_runners import load_transformers_model
 from tests.support.models import SMALL

@@ -10,7 +10,7 @@ from handrail.checkpoint import versions
 from handrail.core.errors import LoadError
 from handrail.planning.devices import Gpu
 from handrail.planning.hardware import Hardware, named_hardware
-from handrail.runners.packed import runner as build
+from handrail.runners.packed import build
 from handrail.runners.sequential.runner import SequentialRunner
 from handrail.service import assembly, torch_runners
 from tests.support.missing_packages import needs

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from handrail.runners.gpu.reference import Reference
-from handrail.runners.packed.runner import build_packed_runner
+from handrail.runners.packed.build import build_packed_runner
 from handrail.runners.packed.self_check import check_kernel
 from handrail.service.assembly import choose_runner
 from tests.support.models import logits_of, tiny

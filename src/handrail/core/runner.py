@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from handrail.core.engine_request import EngineRequest
 from handrail.core.output import Label, Token
+from handrail.core.parts import Part
 
 BLOCK_SIZE = 16
 # The last of a sequence's `token_ids`, while the step before is still sampling it. See `OverlappingRunner`.
@@ -111,6 +112,7 @@ class RunnerCapabilities:
     # draft may cross it.
     rope_switch: int | None = None
     causal: bool = True  # if false, a prompt's tokens see later ones, so they have no logprobs
+    parts: tuple[Part, ...] = ()
 
 
 class Runner(Protocol):

@@ -159,13 +159,13 @@ class Engine:
         if preempted:  # such a sequence may start again at once, and then needs all of its tokens
             self._deliver()
         batch = scheduler.schedule(ahead=self._running is not None)
-        if self._proposer and not self._running and batch:
-            batch = self._proposer.propose(batch)
-        elif not preempted:
-            scheduler.overlap.record_host(self._delivery_seconds + time.perf_counter() - began)
         if not batch:
             self._deliver()
             return
+        if not preempted:
+            scheduler.overlap.record_host(self._delivery_seconds + time.perf_counter() - began)
+        if self._proposer and not self._running:
+            batch = self._proposer.propose(batch)
         for sequence, _ in batch:
             sequence.first_scheduled_time = sequence.first_scheduled_time or began
         step = self._executor.launch(batch, self._running)
@@ -201,11 +201,10 @@ class Engine:
         self.stats.sequence_steps += len(step.batch)
         for (sequence, work), output in zip(step.batch, step.outputs, strict=True):
             if not sequence.finished:
-                self._update_from_output(sequence, work, output, step.looked_past and not sequence.in_last_step)
+                self._update_from_output(sequence, work, output, step.looked_past)
         self._delivery_seconds = time.perf_counter() - began
 
-    def _update_from_output(self, sequence: SequenceState, work: Work, output: RunnerOutput, advanced: bool) -> None:
-        """Deliver one work's output. `advanced` says that the sequence's cache is past the work already."""
+    def _update_from_output(self, sequence: SequenceState, work: Work, output: RunnerOutput, looked_past: bool) -> None:
         if output.error:
             self._finish(sequence, _as_failure(output.error))
             return
@@ -228,7 +227,8 @@ class Engine:
                     break
         except Exception as error:
             ending = _as_failure(error)
-        if not advanced:  # the newest token has not been fed yet
+        is_behind = not looked_past or (sequence.in_last_step and sequence.allocation.block_table)  # unless preempted
+        if is_behind:  # the newest token has not been fed yet
             self._scheduler.cache.advance(sequence.allocation, len(sequence.token_ids) - 1 if tokens else work.stop)
         if ending:
             self._finish(sequence, ending)

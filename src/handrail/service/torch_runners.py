@@ -13,7 +13,7 @@ from handrail.hf.model import load_model
 from handrail.planning.plan import LoadOption
 from handrail.runners import UnsupportedError
 from handrail.runners.gpu.reference import Reference
-from handrail.runners.packed.runner import build_packed_runner
+from handrail.runners.packed.build import build_packed_runner
 from handrail.runners.sequential.cache_mode import is_causal
 from handrail.runners.sequential.generate_runner import GenerateRunner, spare_gpu_memory
 from handrail.runners.sequential.runner import SequentialRunner

@@ -97,6 +97,8 @@ def test_graphs_serve_adapters_that_come_after_their_capture(base, adapters, mon
 
     monkeypatch.setattr("handrail.runners.packed.graphs.SIZES", (4,))
     monkeypatch.setattr("handrail.runners.packed.graphs.GRAPH_RANK", 32)
+    monkeypatch.setattr("handrail.runners.packed.graphs._COMMON_RANK", 16)
+    monkeypatch.setattr("handrail.runners.packed.graphs._FEW_ADAPTERS", 2)
     model, captures, calls = with_own(base), [], []
     oracles = {None: copy.deepcopy(model)}
     replace_lora_layers(model)
@@ -130,7 +132,7 @@ def test_graphs_serve_adapters_that_come_after_their_capture(base, adapters, mon
         requests = [using(adapter, asking(text(1, seed), 2)) for seed, adapter in enumerate(oracles)]
         replies, totals = serve(runner, requests, [asking(text(2), 1)], speculation=False)
     assert_each_matches(oracles, replies)
-    assert len(captures) == 2 and not [record for record in caplog.records if record.name.startswith("handrail")]
+    assert len(captures) == 3 and not [record for record in caplog.records if record.name.startswith("handrail")]
     assert totals.steps == 3 and launches.count("shrink") == launches.count("expand") == 5 + 5 + 2
 
 

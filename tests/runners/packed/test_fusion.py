@@ -160,7 +160,7 @@ def launches_at_decode(model):
     ("adapter", "launches"), [(None, 10), ({}, 18), ({"use_dora": True}, 18)], ids=["plain", "LoRA", "DoRA"]
 )
 def test_the_launches_of_a_llama_layer(adapter, launches, monkeypatch):
-    for module in ("runner", "fusion"):  # the self-checks would take most of the time
+    for module in ("build", "graph_choice", "fusion"):  # the self-checks would take most of the time
         monkeypatch.setattr(f"handrail.runners.packed.{module}.check", lambda *_: None)
 
     def count(layers):

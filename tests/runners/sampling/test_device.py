@@ -4,13 +4,15 @@ import copy
 import random
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from handrail.core.runner import Work
-from handrail.runners.sampling.device import sample_on_device, sample_on_host
+from handrail.runners.sampling.device import DeviceSampling, sample_on_device, sample_on_host
+from handrail.runners.transfers import Mark
 from tests.support.requests import request_for
 from tests.support.runners import Operations
 
@@ -131,22 +133,36 @@ def test_a_failure_is_one_works_own(sampling, device):
     assert fine.tokens[0].id == 9
 
 
-def test_a_step_reads_back_once(monkeypatch):
-    chance, reads = random.Random(1), []
+def test_a_step_is_queued_without_a_wait_and_then_waits_once(monkeypatch):
+    chance, waits = random.Random(1), []
     works = [random_work(chance) for _ in range(40)]
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: reads.append(tensor) or tensor)
-    with Operations() as run:
-        outputs = sample_on_device(works, torch.randn(sum(work.logit_rows for work in works), SIZE))
-    assert any(output.tokens for output in outputs)
-    assert (len(reads), run.waits) == (1, [])
+    monkeypatch.setattr(Mark, "wait", lambda mark: waits.append(mark))
+    counts = [work.logit_rows for work in works]
+    with Operations() as run, mock.patch.multiple(torch.Tensor, cpu=None, tolist=None, item=None):
+        sampling = DeviceSampling(works, counts, torch.randn(sum(counts), SIZE))
+    assert (waits, run.waits) == ([], [])
+    assert any(output.tokens for output in sampling.outputs())
+    assert waits == [sampling.done]
+
+
+def test_a_skipped_work_leaves_the_others_their_rows_and_its_grammar_as_it_was():
+    requests = [replace(request_for((3, 4), 5), constraint=Alternating()) for _ in range(3)]
+    works = [replace(step(request), sequence=number) for number, request in enumerate(requests)]
+    sampling = DeviceSampling([works[0], None, works[2]], [1, 1, 1], torch.eye(SIZE)[[4, 6, 8]])
+    assert [[token.id for token in output.tokens] for output in sampling.outputs()] == [[4], [], [8]]
+    assert [request.constraint.taken for request in requests] == [[4], [], [8]]
+    assert {sequence: int(sampling.sampled.tokens[row]) for sequence, row in sampling.sampled.rows.items()} == {
+        0: 4,
+        2: 8,
+    }
 
 
 def test_a_step_in_mid_prefill_still_waits_for_the_device(monkeypatch):
-    copied = []
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copied.append(tensor.numel()) or tensor)
+    waits = []
+    monkeypatch.setattr(Mark, "wait", lambda mark: waits.append(mark))
     request = request_for((3, 4, 5), 1)
     [output] = sample_on_device([Work(0, request, request.prompt_token_ids, 0, 2, ())], torch.empty(0, SIZE))
-    assert output.tokens == () and copied == [1]
+    assert output.tokens == () and len(waits) == 1
 
 
 @pytest.mark.parametrize("option", [{"top_p": 0.7}, {"typical_p": 0.6}])

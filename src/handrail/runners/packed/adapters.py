@@ -22,6 +22,7 @@ from handrail.core.runner import Work
 from handrail.hf.lora import Factors
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.lora import AdaptableModel, AdapterWeights
+from handrail.runners.transfers import upload
 
 Product = Callable[[torch.Tensor], torch.Tensor]
 
@@ -140,7 +141,7 @@ class Adapters(AdaptableModel):
         swaps = self._swaps_for(works)
         if not short:
             return AdapterMapping(size, runs, swaps=swaps)
-        tiles, used = tiles_of(short).to(self._home, non_blocking=True), {run.weights for run in short}
+        tiles, used = upload(tiles_of(short), self._home), {run.weights for run in short}
         layers = set[str]().union(*(weights.factors for weights in used))
         return AdapterMapping(
             size, [run for run in runs if run not in short], tiles, max(it.rank for it in used), layers, swaps

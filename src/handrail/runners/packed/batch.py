@@ -4,17 +4,18 @@ Attention takes a work either as *rows*, which one call of the paged kernel serv
 call of its own. In the same way, the recurrent layers take a work either as *steps* or as recurrent chunks.
 """
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.core.runner import BLOCK_SIZE, PENDING, Work
 from handrail.runners.gpu.images import pieces_of, rope_positions
+from handrail.runners.sampling.device import Sampled
 
 TILE_TOKENS = 32
 LONGEST_DRAFT = 8  # the kernels treat a work of up to this many tokens as decoding, and a longer one as prefill
@@ -94,6 +95,11 @@ class Batch:
     def chunks(self) -> tuple[Chunk, ...]:
         return self.parts.chunks
 
+    def feed(self, sampled: Sampled | None) -> None:
+        """Put the tokens that the step before sampled in the places that `BatchBuilder.pack` marked with their rows."""
+        if sampled:
+            torch.where(self.tokens < 0, sampled.tokens[(~self.tokens).clamp_min(0)], self.tokens, out=self.tokens)
+
     def windowed(self) -> Self:
         """Return the batch for a sliding layer, which keeps its keys and values in window blocks."""
         parts = self.parts._replace(chunks=self.parts.window_chunks)
@@ -122,40 +128,55 @@ class BatchBuilder:
     spare_window_block: int | None = None  # if there are window blocks
     longest_steps: int | None = None  # if there are recurrent layers: a longer work goes through them in chunks
 
-    def pack(self, works: Sequence[Work], rows: Sequence[bool], size: int) -> tuple[torch.Tensor, Parts]:
+    def pack(
+        self, works: Sequence[Work], rows: Sequence[bool], size: int, sampled: Sampled | None = None
+    ) -> tuple[torch.Tensor, Parts]:
         """Return the host buffer for `Batch.over`, padded to `size` tokens, and the batch's chunks.
 
-        `rows` says for each work whether attention takes it as rows.
+        `rows` says for each work whether attention takes it as rows. With `sampled`, call `Batch.feed` afterwards.
         """
         order = self.order(works, rows)
-        firsts = dict(zip(order, accumulate((works[index].size for index in order), initial=0), strict=False))
-        placed = [(works[index], firsts[index], rows[index]) for index in order]
+        sizes = np.array([works[index].size for index in order], np.int64)
+        ends = sizes.cumsum()
+        firsts = ends - sizes
+        placed = [(works[index], first, rows[index]) for index, first in zip(order, firsts.tolist(), strict=True)]
         head = np.zeros(head_length(size), np.int64)
         fields = dict(zip(_FIELDS, head.reshape(len(_FIELDS), -1), strict=True))
+        tokens, starts = list[int](), np.array([work.start for work, _, _ in placed], np.int64)
+        for work, _, _ in placed:
+            tokens += work.tokens
+            if sampled and tokens[-1] == PENDING:
+                tokens[-1] = ~sampled.rows.get(work.sequence, 0)  # a work that failed has no row, and is dropped
+        real = slice(len(tokens))
+        fields["tokens"][real], fields["sizes"][real] = tokens, sizes.repeat(sizes)
+        fields["offsets"][real] = offsets = np.arange(len(tokens)) - firsts.repeat(sizes)
+        positions = offsets + starts.repeat(sizes)
+        fields["rotary"][real] = fields["positions"][real] = fields["last_visible"][real] = positions
         for work, first, _ in placed:
-            own = slice(first, first + work.size)
-            fields["tokens"][own], fields["offsets"][own] = work.tokens, range(work.size)
-            fields["sizes"][own] = work.size
-            positions = range(work.start, work.start + work.size)
-            fields["rotary"][own] = fields["positions"][own] = fields["last_visible"][own] = positions
-            if work.request.image_spans:
-                fields["last_visible"][own] = _last_visible(work)
-            if work.request.rope_positions is not None:  # the axes of text agree
-                fields["rotary"][own] = rope_positions(work.request, positions.start, positions.stop)[0]
-            if self.rope_switch is not None and len(work.token_ids) > self.rope_switch:
-                fields["rotary"][own] += self.rope_switch
-        ends = ((work, firsts[index] + work.size) for index, work in enumerate(works))
-        wanted = [row for work, end in ends for row in range(end - work.logit_rows, end)]
+            if work.request.image_spans or work.request.rope_positions is not None or self.rope_switch is not None:
+                self._shift_positions(work, fields, slice(first, first + work.size))
+        end_of = dict(zip(order, ends.tolist(), strict=True))
+        wanted = [row for at, work in enumerate(works) for row in range(end_of[at] - work.logit_rows, end_of[at])]
         fields["wanted"][: len(wanted)] = wanted
 
-        blocks, chunks = _pack_blocks(placed, fields, "", self.spare_block, 0)
+        counts = (-(-(starts + sizes) // BLOCK_SIZE)).tolist()
+        blocks, chunks = _pack_blocks(placed, sizes, counts, fields, "", self.spare_block, 0)
         parts = Parts(chunks)
         if self.spare_window_block is not None:
-            window_blocks, chunks = _pack_blocks(placed, fields, "window_", self.spare_window_block, len(blocks))
-            blocks, parts = np.concatenate([blocks, window_blocks]), parts._replace(window_chunks=chunks)
+            more, chunks = _pack_blocks(placed, sizes, counts, fields, "window_", self.spare_window_block, len(blocks))
+            blocks, parts = np.concatenate([blocks, more]), parts._replace(window_chunks=chunks)
         if self.longest_steps is not None:
             parts = parts._replace(recurrent_chunks=self._pack_states(placed, fields))
         return torch.from_numpy(np.concatenate([head, blocks])), parts
+
+    def _shift_positions(self, work: Work, fields: _Fields, own: slice) -> None:
+        """Apply what images and LongRoPE do to the positions of a work, whose tokens lie at `own`."""
+        if work.request.image_spans:
+            fields["last_visible"][own] = _last_visible(work)
+        if work.request.rope_positions is not None:  # the axes of text agree
+            fields["rotary"][own] = rope_positions(work.request, work.start, work.start + work.size)[0]
+        if self.rope_switch is not None and len(work.token_ids) > self.rope_switch:
+            fields["rotary"][own] += self.rope_switch
 
     def order(self, works: Sequence[Work], rows: Sequence[bool]) -> list[int]:
         """Return the works' indices in the batch's order: rows before chunks, then steps first, then by adapter."""
@@ -164,7 +185,8 @@ class BatchBuilder:
             adapter = works[index].request.adapter
             return not rows[index], not self.takes_as_steps(works[index]), adapter.digest if adapter else ""
 
-        return sorted(range(len(works)), key=key)
+        alike = all(rows) and self.longest_steps is None and not any(work.request.adapter for work in works)
+        return list(range(len(works))) if alike else sorted(range(len(works)), key=key)
 
     def takes_as_steps(self, work: Work) -> bool:
         return self.longest_steps is None or work.size <= self.longest_steps
@@ -178,7 +200,8 @@ class BatchBuilder:
             stops = {first + length - work.start: slot for length, slot in work.state_targets}
             if not chunks and self.takes_as_steps(work):
                 sources[first:last] = source
-                targets[[stop - 1 for stop in stops]] = list(stops.values())
+                for stop, target in stops.items():
+                    targets[stop - 1] = target
                 continue
             stops.setdefault(last, NO_STATE)
             for stop, target in stops.items():
@@ -188,24 +211,25 @@ class BatchBuilder:
 
 
 def _pack_blocks(
-    placed: _Placed, fields: _Fields, kind: str, spare: int, begin: int
+    placed: _Placed, sizes: NDArray[np.int64], counts: list[int], fields: _Fields, kind: str, spare: int, begin: int
 ) -> tuple[NDArray[np.int64], tuple[Chunk, ...]]:
     """Fill in the slots and tables of the full blocks, or of the window blocks if `kind` is "window_".
 
-    Return the blocks' numbers, which must lie in `Batch.blocks` from `begin` on, and the works that go as chunks.
+    `sizes` has each work's tokens, and `counts` the blocks that its context fills. Return the blocks' numbers, which
+    must lie in `Batch.blocks` from `begin` on, and the works that go as chunks.
     """
-    tables, positions, blocks, chunks = fields[f"{kind}tables"], fields["positions"], [spare], []
-    for work, first, row in placed:
-        end = work.start + work.size
-        own = list(((kind and work.window_table) or work.block_table)[: -(-end // BLOCK_SIZE)])
-        if len(own) * BLOCK_SIZE < end:
-            raise ValueError(f"{len(own)} blocks cannot hold {end} tokens")
-        tables[first : first + work.size] = len(blocks)
+    blocks, places, chunks = array("q", [spare]), [], []
+    for (work, first, row), count in zip(placed, counts, strict=True):
+        own = ((kind and work.window_table) or work.block_table)[:count]
+        if len(own) < count:
+            raise ValueError(f"{len(own)} blocks cannot hold {work.start + work.size} tokens")
+        places.append(len(blocks))
         if not row:
-            slot = own[0] * BLOCK_SIZE if own == list(range(own[0], own[0] + len(own))) else None
+            slot = own[0] * BLOCK_SIZE if list(own) == list(range(own[0], own[0] + count)) else None
             chunks.append(Chunk(first, work.size, work.start, begin + len(blocks), slot))
-        blocks += own
-    flat = np.array(blocks, np.int64)
+        blocks.extend(own)
+    flat, tables, positions = np.asarray(blocks), fields[f"{kind}tables"], fields["positions"]
+    tables[: sizes.sum()] = np.array(places, np.int64).repeat(sizes)
     fields[f"{kind}slots"][:] = flat[tables + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
     tables += begin
     return flat, tuple(chunks)

@@ -1,19 +1,19 @@
 """The two ways to run a step: eagerly, which suits any step, or in the fixed shapes of a CUDA graph or a compiler."""
 
-import threading
-import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from functools import partial
+from itertools import compress, product
 
 import numpy as np
 import torch
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
 from handrail.runners.gpu.images import ImagePiece, pieces_of, refuse, rope_positions
 from handrail.runners.packed import experts
-from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, AdapterMapping, tiles_of
+from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, AdapterMapping, Run, tiles_of
 from handrail.runners.packed.attention import AttentionKernel, PagedAttention
 from handrail.runners.packed.batch import (
     LONGEST_DRAFT,
@@ -24,15 +24,20 @@ from handrail.runners.packed.batch import (
     head_length,
     tiles_in,
 )
-from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import KVCache
 from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.recurrent.state import SlotRecurrence
+from handrail.runners.sampling.device import Sampled
+from handrail.runners.transfers import staged, upload
 
 Forward = Callable[[], torch.Tensor]
 Capture = Callable[[Forward], Forward]
 
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+# The numbers of tokens that graphs have room for. Above 64, padding adds at most a quarter.
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+_LEAST_LOGIT_ROWS = 64  # a step scores up to this many of a prompt's tokens
+# Most steps with named adapters have a few, of a common rank. Their graphs launch far fewer empty programs.
+_FEW_ADAPTERS, _COMMON_RANK = 4, 64
 # The tile kernel's work is fixed by its shapes, so each size comes with room for these mean lengths of context.
 _CONTEXTS = (256, 1024, 4096)
 _MOST_TILED_TOKENS = 1 << 16
@@ -47,17 +52,21 @@ class EagerRunner:
         self.builder = BatchBuilder(cache.spare_block, model.rope_switch, cache.spare_window_block, longest_steps)
 
     @torch.inference_mode()
-    def logits(self, works: Sequence[Work], rows: Sequence[bool] | None = None) -> torch.Tensor:
+    def logits(
+        self, works: Sequence[Work], rows: Sequence[bool] | None = None, sampled: Sampled | None = None
+    ) -> torch.Tensor:
         """Run the works, and return `logit_rows` rows of logits for each, in order.
 
-        `rows` overrides the kernel's choice of which works go as rows and which as chunks.
+        `rows` overrides the kernel's choice of which works go as rows and which as chunks. `sampled` has any tokens
+        that are `PENDING`.
         """
         home = self.model.devices[0]
         rows = self.kernel.takes(works, home) if rows is None else rows
         size = sum(work.size for work in works)
-        buffer, parts = self.builder.pack(works, rows, size)
-        tiles = sum(map(tiles_in, compress(works, rows))) if self.kernel is TileKernel else 0
-        batch = Batch.over(buffer.to(home, non_blocking=True), size, tiles, parts, has_prefill(compress(works, rows)))
+        buffer, parts = self.builder.pack(works, rows, size, sampled)
+        tiles = sum(map(tiles_in, compress(works, rows))) if self.kernel.needs_tiles else 0
+        batch = Batch.over(upload(buffer, home), size, tiles, parts, has_prefill(compress(works, rows)))
+        batch.feed(sampled)
         placed, count = [works[index] for index in self.builder.order(works, rows)], sum(w.logit_rows for w in works)
         adapters, images = self.model.adapters, self.model.images
         mappings = None
@@ -87,26 +96,28 @@ class EagerRunner:
             first += work.size
         if (axes := max(map(len, positions))) > 1:
             rotary = np.concatenate([np.broadcast_to(each, (axes, each.shape[1])) for each in positions], axis=1)
-            batch = replace(batch, rotary=torch.from_numpy(rotary).to(batch.tokens.device, non_blocking=True))
+            batch = replace(batch, rotary=upload(rotary, batch.tokens.device))
         return batch, pieces
 
 
 @dataclass(frozen=True, slots=True)
 class Graph:
-    """One captured step, with the number of tokens and tiles that it has room for."""
+    """One captured step, with the room that it has."""
 
-    size: int
-    tiles: int  # 0 for a kernel that needs none
+    size: int  # tokens
+    tiles: int  # of attention; 0 for a kernel that needs none
     batch: Batch
     step: Forward
+    adapter_tiles: int = 0  # 0 if it does not launch the LoRA kernel
+    rank: int = 0
 
 
 class GraphRunner:
-    """Runs small steps by replaying captured graphs. Between replays, only the contents of the buffers change.
+    """Runs steps by replaying captured graphs. Between replays, only the contents of the buffers change.
 
-    Every token goes as a row, so decoding, drafts and short prompts all fit. A step with an image's tokens takes no
-    graph. With `named`, the graphs launch the LoRA kernel for every linear layer, and so serve any named adapter.
-    Otherwise they serve only the checkpoint's own adapter.
+    Every token goes as a row, so decoding, drafts and prompts all fit. A step with an image's tokens takes no graph.
+    With `named`, the graphs launch the LoRA kernel for every linear layer, and so serve any named adapter. Otherwise
+    they serve only the checkpoint's own adapter.
     """
 
     def __init__(
@@ -117,143 +128,134 @@ class GraphRunner:
         capture: Capture,
         compiled: bool = False,
         named: bool = False,
+        longest_prefill: int = 0,
+        output: torch.Tensor | None = None,
     ) -> None:
-        model, cache, kernel = eager.model, eager.cache, eager.kernel
-        self._builder = eager.builder
-        self.capture = capture  # graphs that never run together can share its memory
-        sizes = [size for size, smaller in zip(SIZES, (0, *SIZES), strict=False) if smaller < largest]
-        if not (sizes := [size for size in sizes if size <= experts.most_tokens(model.expert_bytes)]):
+        """Capture graphs for decoding up to `largest` tokens, and for prompts of up to `longest_prefill`.
+
+        `output` is that of other graphs for the same `largest`, which never run together with these.
+        """
+        model = eager.model
+        self._eager, self._builder, self._adapters = eager, eager.builder, model.adapters
+        self._compiled = torch.compile(self._forward, fullgraph=True) if compiled else None
+        self._largest = next((size for size in SIZES if size >= largest), SIZES[-1])
+        most = min(max(self._largest, longest_prefill), experts.most_tokens(model.expert_bytes))
+        if not (sizes := [size for size in SIZES if size <= most]):
             raise UnsupportedError("its experts are too large to be copied for each token")
         if model.experts_wait:
             raise UnsupportedError("its rounded experts need their Triton kernel for that")
-        room = head_length(sizes[-1]) + 2 * (1 + sizes[-1] * -(-context_length // BLOCK_SIZE))  # with window blocks
+        rows = max(self._largest, _LEAST_LOGIT_ROWS)
+        # All graphs write their logits here, so that none keeps memory of its own in their pool.
+        self.output = _logits_like(eager, rows) if output is None else output
+        blocks = 1 + min(rows, sizes[-1]) * -(-context_length // BLOCK_SIZE)
+        room = head_length(sizes[-1]) + 2 * blocks  # with window blocks
         self._buffer = torch.zeros(room, dtype=torch.long, device=model.devices[0])
-        self._adapters = adapters = model.adapters
-        self._tiles, rank = None, GRAPH_RANK
-        layers: Container[str] = adapters.served
-        if adapters.own and not named:
-            rank, layers = adapters.own.rank, adapters.own.factors
-        if named or (adapters.own and adapters.kernel and not compiled):
-            self._tiles = self._buffer.new_zeros(sizes[-1], 3)
-
-        def forward(batch: Batch) -> torch.Tensor:
-            return model.all_logits(batch, PagedAttention(cache, batch, kernel), _recurrence(cache, batch))
-
-        run = torch.compile(forward, fullgraph=True) if compiled else forward
-
-        def step_over(batch: Batch) -> Forward:
-            size = len(batch.tokens)
-            tiles = size if named else -(-size // TILE_ROWS)
-            mapping = None if self._tiles is None else AdapterMapping(size, (), self._tiles[:tiles], rank, layers)
-
-            def step() -> torch.Tensor:
-                with (
-                    torch.no_grad(),
-                    model.engaged(fused=not compiled, mapping=mapping),
-                ):  # the compiler fuses for itself
-                    return run(batch)
-
-            return step
+        self._tiles = self._buffer.new_zeros(self._largest, 3)
 
         self.captured: list[Graph] = []
         for size in reversed(sizes):  # the largest first, so that the others fit in the memory that it leaves
             self._fill([], size)
-            for tiles, prefill in reversed(_forms(kernel, size, context_length)):
+            forms = product(self._attention_forms(size, context_length), self._mappings(size, named))
+            for (tiles, prefill), mapping in reversed(list(forms)):
                 batch = Batch.over(self._buffer, size, tiles, prefill=prefill)
-                self.captured.insert(0, Graph(size, tiles, batch, capture(step_over(batch))))
+                lora = (len(mapping.tiles), mapping.rank) if mapping and mapping.tiles is not None else ()
+                self.captured.insert(0, Graph(size, tiles, batch, capture(partial(self._step, batch, mapping)), *lora))
 
     def graph_for(self, works: Sequence[Work]) -> Graph | None:
         """Return the smallest graph that can run these works, or None if they must run eagerly."""
-        size = sum(work.size for work in works)
-        if size > self.captured[-1].size or not all(map(self._builder.takes_as_steps, works)):
+        sizes, kernel = [work.size for work in works], self._eager.kernel
+        size, longest = sum(sizes), max(sizes)
+        if size > self.captured[-1].size or longest > (self._builder.longest_steps or longest):
             return None
-        named = (work.request.adapter.weights for work in works if work.request.adapter)
-        if any(weights.alone or weights.rank > GRAPH_RANK for weights in named) or any(map(_feeds_images, works)):
+        if size > len(self.output) and sum(max(1, work.logit_rows) for work in works) > len(self.output):
             return None
-        tiles, prefill = sum(map(tiles_in, works)), has_prefill(works)
-        suited = (graph for graph in self.captured if size <= graph.size and graph.batch.prefill == prefill)
-        return next((graph for graph in suited if not graph.tiles or tiles + graph.size - size <= graph.tiles), None)
+        named = [work.request.adapter.weights for work in works if work.request.adapter]
+        if any(weights.alone for weights in named) or any(map(_feeds_images, works)):
+            return None
+        if longest > LONGEST_DRAFT and not all(kernel.takes(works, self._buffer.device)):
+            return None
+        prefill = longest > LONGEST_DRAFT or size > self._largest
+        tiles = sum(map(tiles_in, works)) if kernel.needs_tiles else 0
+        runs = self._runs(works) if named else []
+        adapter_tiles = sum(-(-(stop - first) // TILE_ROWS) for _, first, stop in runs)
+        rank = max((run.weights.rank for run in runs), default=0)
+        for graph in self.captured:
+            fits = size <= graph.size and (not graph.tiles or tiles + graph.size - size <= graph.tiles)
+            if fits and graph.batch.prefill == prefill and adapter_tiles <= graph.adapter_tiles and rank <= graph.rank:
+                return graph
+        return None
 
-    def logits(self, works: Sequence[Work], graph: Graph) -> torch.Tensor:
-        """Replay the graph on the works, and return a copy of their logits.
+    def logits(self, works: Sequence[Work], graph: Graph, sampled: Sampled | None = None) -> torch.Tensor:
+        """Replay the graph on the works, and return a copy of their logits."""
+        self._fill(works, graph.size, sampled)
+        graph.batch.feed(sampled)
+        if graph.adapter_tiles:
+            tiles = staged(tiles_of(self._runs(works), graph.adapter_tiles), self._tiles.device)
+            self._tiles[: graph.adapter_tiles].copy_(tiles, non_blocking=True)
+        return graph.step()[: sum(work.logit_rows for work in works)].clone()
 
-        The graph's own output is overwritten by the next replay of any graph.
+    def _fill(self, works: Sequence[Work], size: int, sampled: Sampled | None = None) -> None:
+        packed, _ = self._builder.pack(works, [True] * len(works), size, sampled)
+        self._buffer[: len(packed)].copy_(staged(packed, self._buffer.device), non_blocking=True)
+
+    def _runs(self, works: Sequence[Work]) -> list[Run]:
+        order = self._builder.order(works, [True] * len(works))
+        return self._adapters.runs((works[index], works[index].size) for index in order)
+
+    def _step(self, batch: Batch, mapping: AdapterMapping | None) -> torch.Tensor:
+        """Run the model on the buffers' contents, and return the wanted rows of logits and then spare ones."""
+        model, output = self._eager.model, self.output[: len(batch.tokens)]
+        wanted = batch.wanted[: len(output)]
+        compiled = self._compiled if len(batch.tokens) <= self._largest else None
+        with torch.no_grad(), model.engaged(fused=not compiled, mapping=mapping):  # the compiler fuses for itself
+            if len(batch.tokens) == len(output):
+                return torch.index_select((compiled or self._forward)(batch), 0, wanted, out=output)
+            with model.selecting(wanted):
+                return output.copy_(self._forward(batch))
+
+    def _forward(self, batch: Batch) -> torch.Tensor:
+        eager = self._eager
+        attention = PagedAttention(eager.cache, batch, eager.kernel)
+        return eager.model.all_logits(batch, attention, _recurrence(eager.cache, batch))
+
+    def _attention_forms(self, size: int, context_length: int) -> list[tuple[int, bool]]:
+        """Return the variants of graph to capture for `size` tokens: each one's tiles, and whether it is for prefill.
+
+        The tile kernel gets no graph for prefill, as it would read a work's history once for each token.
         """
-        self._fill(works, graph.size)
-        return graph.step().index_select(0, graph.batch.wanted[: sum(work.logit_rows for work in works)])
+        decodes = size <= self._largest
+        if self._eager.kernel.needs_tiles:
+            tokens = {min(size * min(context, context_length), _MOST_TILED_TOKENS) for context in _CONTEXTS}
+            return [(max(size, -(-count // TILE_TOKENS)), False) for count in sorted(tokens) if decodes]
+        prefills = min(size, self._builder.longest_steps or size) > LONGEST_DRAFT
+        return [(0, prefill) for prefill, wanted in ((False, decodes), (True, prefills)) if wanted]
 
-    def _fill(self, works: Sequence[Work], size: int) -> None:
-        rows = [True] * len(works)
-        packed, _ = self._builder.pack(works, rows, size)
-        # From pageable memory, so CUDA has taken its own copy by the time this returns.
-        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
-        if self._tiles is not None:
-            runs = self._adapters.runs((works[index], works[index].size) for index in self._builder.order(works, rows))
-            self._tiles[:size].copy_(tiles_of(runs, size), non_blocking=True)
+    def _mappings(self, size: int, named: bool) -> Sequence[AdapterMapping | None]:
+        """Return the variants of the LoRA kernel's launches for `size` tokens, the cheapest first.
+
+        None stands for plain torch with the checkpoint's own adapter, which is the faster for a long prompt.
+        """
+        adapters, tiles = self._adapters, -(-size // TILE_ROWS)
+        if named:
+            forms = ((min(size, tiles + _FEW_ADAPTERS - 1), _COMMON_RANK), (size, GRAPH_RANK))
+            return [AdapterMapping(size, (), self._tiles[:count], rank, adapters.served) for count, rank in forms]
+        if adapters.own and adapters.kernel and not self._compiled and size <= self._largest:
+            return [AdapterMapping(size, (), self._tiles[:tiles], adapters.own.rank, adapters.own.factors)]
+        return [None]
+
+
+def _logits_like(eager: EagerRunner, rows: int) -> torch.Tensor:
+    """Return room for `rows` rows of logits. Their width and type are found by running one token in the spare block."""
+    cache = eager.cache
+    request, window_table = EngineRequest.from_token_ids([0]), [cache.spare_window_block or 0]
+    row = eager.logits([Work(0, request, [0], 0, 1, [cache.spare_block], window_table=window_table)])
+    return torch.empty(rows, row.shape[1], dtype=row.dtype, device=row.device)
 
 
 def _feeds_images(work: Work) -> bool:
     """Return whether the work holds tokens of an image. Text after an image needs only its positions shifted."""
-    return bool(pieces_of(work.request, work.start, work.stop))
+    return bool(work.request.image_spans and pieces_of(work.request, work.start, work.stop))
 
 
 def _recurrence(cache: KVCache, batch: Batch) -> SlotRecurrence | None:
     return SlotRecurrence(cache.states, batch) if cache.states else None
-
-
-def _forms(kernel: AttentionKernel, size: int, context_length: int) -> list[tuple[int, bool]]:
-    """Return the variants of graph to capture for `size` tokens: each one's tiles, and whether it is for prefill.
-
-    The tile kernel gets no graph for prefill, as it would read a work's history once for each token.
-    """
-    if kernel is not TileKernel:
-        return [(0, False), (0, True)] if size > LONGEST_DRAFT else [(0, False)]
-    tokens = {min(size * min(context, context_length), _MOST_TILED_TOKENS) for context in _CONTEXTS}
-    return [(max(size, -(-count // TILE_TOKENS)), False) for count in sorted(tokens)]
-
-
-class GraphCapture:
-    """Turns a step into the replay of a CUDA graph. The graphs share their memory, as they never run together."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-    def __call__(self, step: Forward) -> Forward:
-        with torch.cuda.device(self._device):
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self._stream):
-                step()  # compiles kernels and makes cuBLAS's workspace for this stream, which a capture cannot do
-                _require_no_waiting(step)
-                graph = torch.cuda.CUDAGraph()
-                # The outer stream context matters: when a capture fails, torch's own does not restore the stream.
-                # Thread-local mode lets the rest of the process go on using CUDA meanwhile.
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                    output = step()
-            torch.cuda.synchronize()
-
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-
-def _require_no_waiting(step: Forward) -> None:
-    """Run the step, and raise UnsupportedError if it waits for the GPU.
-
-    Waiting is the usual reason that a capture breaks off, which can leave torch's allocator unusable.
-    """
-    mode, caught = torch.cuda.get_sync_debug_mode(), list[tuple[int, str]]()
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        # Another thread may be copying a vision tower or an adapter to the GPU.
-        warnings.showwarning = lambda message, *_, **__: caught.append((threading.get_ident(), str(message)))
-        torch.cuda.set_sync_debug_mode("warn")  # not "error": the mode is the whole process's
-        try:
-            step()
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    if any(thread == threading.get_ident() and "called a synchronizing CUDA" in text for thread, text in caught):
-        raise UnsupportedError("the model reads values back from the GPU within a step")

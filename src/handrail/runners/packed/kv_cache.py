@@ -8,6 +8,7 @@ import torch
 
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners.packed.recurrent.state import StateCache
+from handrail.runners.transfers import upload
 
 
 class AttentionParams(NamedTuple):
@@ -72,8 +73,8 @@ class KVCache:
         """Copy each (source, target) pair of blocks, in the sliding layers if `slides` and otherwise in the rest."""
         if not pairs:
             return
-        ends = torch.tensor(pairs).T.contiguous()
-        placed = {device: ends.to(device) for device in {keys.device for keys in self.keys}}
+        ends = list(zip(*pairs, strict=True))
+        placed = {device: upload(ends, device) for device in {keys.device for keys in self.keys}}
         for layer, *parts in zip(self.layers, self.keys, self.values, strict=True):
             if layer.slides == slides and layer.source is None:
                 sources, targets = placed[parts[0].device]

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -112,18 +112,26 @@ class PackedModel:
         """Run the model, and return logits only for the first `count` tokens of `batch.wanted`.
 
         Only those tokens reach the output layer, so `mappings` has one adapter mapping for the decoder and a second for
-        that layer. transformers' `logits_to_keep` cannot do this: its indices would be on the wrong device when the
-        model is spread over several.
+        that layer.
         """
         wanted = batch.wanted[: max(1, count)]  # quantised layers reject an empty input
         mapping, output_mapping = mappings or (None, None)
+        with self.engaged(eager=True, mapping=mapping), self.selecting(wanted, output_mapping):
+            return self.all_logits(batch, attention, recurrence)[:count]
+
+    def selecting(self, wanted: torch.Tensor, mapping: AdapterMapping | None = None) -> AbstractContextManager[Any]:
+        """Return a context in which only the `wanted` tokens reach the output layer, with the adapters of `mapping`.
+
+        transformers' `logits_to_keep` cannot do this: its indices would be on the wrong device when the model is spread
+        over several.
+        """
 
         def select(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-            self.adapters.mapping = output_mapping
+            self.adapters.mapping = mapping
             return inputs[0].index_select(-2, wanted.to(inputs[0].device))
 
-        with self.engaged(eager=True, mapping=mapping), self._head.register_forward_pre_hook(select):
-            return self.all_logits(batch, attention, recurrence)[:count]
+        hook: AbstractContextManager[Any] = self._head.register_forward_pre_hook(select)
+        return hook
 
     def _recurrence(self) -> Recurrence:
         assert self._context.recurrence is not None

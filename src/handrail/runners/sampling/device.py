@@ -1,8 +1,9 @@
-"""The sampler's back end in torch, for logits that stay on a GPU. A step waits once, to read one small tensor back."""
+"""The sampler's back end in torch, for logits that stay on a GPU. A step waits once, to read its results back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from handrail.runners.sampling.sampler import (
     check_max_logit,
     needs_logprobs,
 )
-from handrail.runners.transfers import upload
+from handrail.runners.transfers import Mark, upload
 
 
 @dataclass(slots=True)
@@ -30,38 +31,56 @@ class _Plan:
     error: Exception | None = None
 
 
-@torch.inference_mode()
-def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[RunnerOutput]:
-    """Sample and score every work on the device, and return an output for each.
+class Sampled(NamedTuple):
+    """The tokens that a step sampled, which are still on the device."""
 
-    `logits` has each work's `logit_rows`, in order. No constraint advances until the device has finished, so a step
-    that fails there can be retried.
+    tokens: torch.Tensor
+    rows: Mapping[int, int]  # for each sequence, the place of its first token
+
+
+class DeviceSampling:
+    """The sampling and scoring of one step, which is queued on the device when this is made.
+
+    No constraint advances until `outputs` is called, so a step that fails before that can be retried.
     """
-    plans = [_plan(work, logits.shape[1]) for work in works]
-    positions = [position for plan in plans for position in plan.positions]
-    sampled_rows: list[int] = []
-    scored: list[tuple[int, int]] = []  # a row, and the prompt token that follows it
-    first = 0
-    for plan in plans:
-        last_token = first + plan.work.logit_rows - 1 - len(plan.work.draft)
-        sampled_rows += range(last_token, last_token + len(plan.positions))
-        scored += enumerate(plan.scored, first)
-        first += plan.work.logit_rows
 
-    table = score_table = logits.new_empty(0, 0, dtype=torch.double)
-    if positions:
-        table = sample_positions(logits[upload(sampled_rows, logits.device)].float(), positions)
-    if scored:
-        rows, tokens = upload(scored, logits.device).T
-        num_top_tokens = max(plan.work.request.num_prompt_top_tokens for plan in plans if plan.scored)
-        score_table = logprob_columns(log_softmax(logits[rows].float()), tokens, num_top_tokens)
-    # The extra zero makes the copy wait for the device even if nothing was sampled. The scheduler needs the true time
-    # of a step in mid-prefill too.
-    on_host = torch.cat([table.flatten(), score_table.flatten(), table.new_zeros(1)]).cpu()
+    @torch.inference_mode()
+    def __init__(self, works: Sequence[Work | None], counts: Sequence[int], logits: torch.Tensor) -> None:
+        """`logits` has `counts` rows for each work, in order. A work that is None is skipped."""
+        device, vocab_size = logits.device, logits.shape[1]
+        self._plans = [work and _plan(work, vocab_size) for work in works]
+        positions, rows, sampled_rows = list[Position](), dict[int, int](), list[int]()
+        scored: list[tuple[int, int]] = []  # a row, and the prompt token that follows it
+        for plan, count, stop in zip(self._plans, counts, accumulate(counts), strict=True):
+            if plan and plan.positions:
+                rows[plan.work.sequence], last_token = len(positions), stop - 1 - len(plan.work.draft)
+                sampled_rows += range(last_token, last_token + len(plan.positions))
+                positions += plan.positions
+            if plan and plan.scored:
+                scored += enumerate(plan.scored, stop - count)
 
-    samples = iter(on_host[: table.numel()].view(table.shape).tolist())
-    scores = iter(on_host[table.numel() : -1].view(score_table.shape).tolist())
-    return [_output(plan, samples, scores) for plan in plans]
+        tables = [logits.new_zeros(1, 1, dtype=torch.double)] * 2
+        if scored:
+            scored_rows, tokens = upload(scored, device).T
+            most = max(plan.work.request.num_prompt_top_tokens for plan in self._plans if plan and plan.scored)
+            tables[1] = logprob_columns(log_softmax(logits[scored_rows].float()), tokens, most)
+        if positions:
+            tables[0] = sample_positions(logits.index_select(0, upload(sampled_rows, device)).float(), positions)
+        self.sampled = Sampled(tables[0][:, 0].long(), rows)
+        # A copy from a GPU that does not block goes to pinned memory, and is complete once `done` is reached.
+        self._tables = [table.to("cpu", non_blocking=device.type == "cuda") for table in tables]
+        self.done = Mark(device)
+
+    def outputs(self) -> list[RunnerOutput]:
+        """Wait for the device, and return an output for each work."""
+        self.done.wait()
+        samples, scores = (iter(table.tolist()) for table in self._tables)
+        return [_output(plan, samples, scores) if plan else RunnerOutput() for plan in self._plans]
+
+
+def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[RunnerOutput]:
+    """Sample and score every work on the device. `logits` has each work's `logit_rows`, in order."""
+    return DeviceSampling(works, [work.logit_rows for work in works], logits).outputs()
 
 
 def _plan(work: Work, vocab_size: int) -> _Plan:
@@ -94,7 +113,8 @@ def _plan(work: Work, vocab_size: int) -> _Plan:
 def _output(plan: _Plan, all_samples: Iterator[list[float]], all_scores: Iterator[list[float]]) -> RunnerOutput:
     """Consume one work's rows from the step's two iterators of results, and build the work's output."""
     samples = list(islice(all_samples, len(plan.positions)))
-    scores = tuple(_scored(token, next(all_scores), plan.work.request.num_prompt_top_tokens) for token in plan.scored)
+    most = plan.work.request.num_prompt_top_tokens
+    scores = tuple(_scored(token, next(all_scores), most) for token in plan.scored) if plan.scored else ()
     if plan.error:
         return RunnerOutput(error=plan.error)
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import cast
 
 import torch
 
@@ -10,7 +11,15 @@ from handrail.checkpoint.adapter import Adapter
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import ClosedError, InputError
 from handrail.core.output import Token
-from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
+from handrail.core.runner import (
+    BLOCK_SIZE,
+    LaunchedStep,
+    OverlappingRunner,
+    Runner,
+    RunnerCapabilities,
+    RunnerOutput,
+    Work,
+)
 from handrail.core.settings import Settings
 from handrail.planning.memory import kv_cache_room
 from handrail.runners import UnsupportedError
@@ -56,6 +65,12 @@ class GenerateRunner:
         outputs = self.text.run(texts) if self.text and texts else []
         done = {work.sequence: output for work, output in zip(texts, outputs, strict=True)}
         return [done.get(work.sequence) or self._run_alone(work) for work in works]
+
+    def launch(self, works: Sequence[Work], after: LaunchedStep | None) -> LaunchedStep | None:
+        """Pass a step of text alone on to `text`. This is called only if that runner overlaps."""
+        if any(work.request.image_inputs for work in works):
+            return None
+        return cast(OverlappingRunner, self.text).launch(works, after)
 
     def load_adapter(self, adapter: Adapter) -> object:
         if (adaptable := self._adaptable) is None:
