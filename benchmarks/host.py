@@ -37,7 +37,7 @@ from handrail.runners.packed.graphs import GraphRunner
 from handrail.service.assembly import load_service
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEQUENCES, STEPS, WORDS = (1, 32, 128), 150, 1024
+SEQUENCES, STEPS, WORDS = (1, 32, 128), 150, 256
 SETTINGS = {"runner": "packed", "threads": 1, "max_batch_size": max(SEQUENCES), "max_queue": 2 * max(SEQUENCES)}
 SAMPLING = {"greedy": {"do_sample": False}, "top_p": {"do_sample": True, "temperature": 0.7, "top_p": 0.9}}
 
@@ -70,10 +70,11 @@ class Device:
 
 @contextmanager
 def imagined(device):
-    """`packed` takes the path that it takes on CUDA. Prompts really run, without a graph."""
+    """`packed` takes the path that it takes on CUDA."""
 
     def graphs(choice, *_):
-        choice.eager.kernel = mock.Mock(needs_tiles=False, takes=lambda works, _: [False] * len(works))
+        choice.eager.kernel = SimpleNamespace(needs_tiles=False, takes=lambda works, _: [False] * len(works))
+        choice.eager.logits = lambda works, **_: device.capture(None)()[: sum(work.logit_rows for work in works)]
         return GraphRunner(choice.eager, choice.context_length, choice.largest, device.capture)
 
     build = partial(build_packed_runner, capture=device.capture)
@@ -167,8 +168,9 @@ def serve(folder, options):
     from handrail.cli.app import main
 
     flags = [word for name, value in SETTINGS.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    sys.argv[1:] = ["serve", folder, "--port", "0", *flags]
     with imagined(Device(options.step_ms / 1000)):
-        main(["serve", folder, "--port", "0", *flags])
+        main()
 
 
 def main():

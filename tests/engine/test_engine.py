@@ -1,3 +1,4 @@
+import random
 import threading
 import time
 from collections import Counter
@@ -17,8 +18,9 @@ from handrail.core.runner import BLOCK_SIZE
 from handrail.core.settings import Settings
 from handrail.engine.draft_policy import DraftPolicy
 from handrail.engine.engine import Engine
+from handrail.engine.overlap import OverlapPolicy
 from handrail.engine.step_times import StepTimes
-from tests.support.fake_runner import POISON, Collector, FakeRunner, draft_model_for, reply_to
+from tests.support.fake_runner import POISON, Collector, FakeRunner, OverlappingFakeRunner, draft_model_for, reply_to
 from tests.support.requests import request_for
 
 pytestmark = pytest.mark.once
@@ -88,7 +90,7 @@ def streamers(draw):
     return Collector(request, stop_at=draw(st.none() | st.integers(1, 30)))
 
 
-@settings(max_examples=250)
+@settings(max_examples=400)
 @given(
     rounds=st.lists(st.lists(streamers(), min_size=1, max_size=7), min_size=1, max_size=3),
     blocks=st.sampled_from([6, 7, 9, 14, 60]),
@@ -115,17 +117,23 @@ def streamers(draw):
         }
     ),
     cancel_at=st.integers(0, 60),
+    overlap=st.sampled_from([None, None, (1, 0), (0.7, 0), (1, 0.1)]),  # the chances of overlap and of a failure
 )
 def test_no_schedule_changes_an_answer_or_loses_a_block(
-    rounds, blocks, max_batched_tokens, step_sequences, window, num_states, draft, options, cancel_at
+    rounds, blocks, max_batched_tokens, step_sequences, window, num_states, draft, options, cancel_at, overlap
 ):
     layout = {"sliding_window": window[0], "num_window_blocks": window[1], "num_states": num_states}
-    layout["overwrites_states"] = cancel_at % 2 == 0
-    runner, handles, faults = FakeRunner(blocks, max_batched_tokens, step_sequences=step_sequences, **layout), [], []
+    layout["overwrites_states"] = cancel_at % 2 == 0 and not overlap
+    runner = (OverlappingFakeRunner if overlap else FakeRunner)(
+        blocks, max_batched_tokens, step_sequences=step_sequences, **layout
+    )
+    chance, handles, faults = random.Random(cancel_at), [], []
+    runner.fails = lambda _: chance.random() < overlap[1]
     draft_model = draft and draft_model_for(runner, **draft)
     with (
         patch.multiple(DraftPolicy, goes_on=lambda _, rows, *__: rows % 7, keeps=lambda _, rows, chance: rows % 3),
         patch.object(StepTimes, "estimate", lambda _, most_rows: [1.0] * (most_rows + 1)),  # so every draft pays
+        patch.object(OverlapPolicy, "pays", lambda *_: chance.random() < overlap[0]),
         patch("handrail.engine.draft_proposer.logger.warning", lambda *said: faults.append(said)),
         engine_on(runner, draft_model, **options) as engine,
     ):

@@ -2,9 +2,10 @@
 
 import queue
 import threading
+from dataclasses import replace
 
 from handrail.core.output import Token
-from handrail.core.runner import BLOCK_SIZE, DraftModel, RunnerCapabilities, RunnerOutput
+from handrail.core.runner import BLOCK_SIZE, PENDING, DraftModel, RunnerCapabilities, RunnerOutput
 
 POISON = 999
 
@@ -120,6 +121,58 @@ class FakeRunner:
 
     def close(self):
         self.closed = True
+
+
+class OverlappingFakeRunner(FakeRunner):
+    """Like a GPU, it runs the steps in its queue in order, and as late as it can: when somebody waits for one."""
+
+    def __init__(self, *args, **capabilities):
+        super().__init__(*args, overlaps=True, **capabilities)
+        self.queue, self.fails = [], lambda stage: False
+
+    def run(self, works):
+        assert not self.queue or not self.queue[-1].wanted, "a sampled step was never waited for"
+        assert not any(PENDING in work.token_ids for work in works)
+        self.drain()
+        return super().run(works)
+
+    def launch(self, works, after):
+        if any(work.request.image_inputs for work in works):
+            return None
+        if self.fails("launch") or any(POISON in work.tokens for work in works):
+            raise RuntimeError("the launch failed")
+        assert after is None or (after.wanted and not any(work.draft for work in after.works))
+        self.queue.append(step := _FakeStep(self, works, after))
+        return step
+
+    def drain(self, until=None):
+        while self.queue and not (until and until.outputs):
+            self.queue.pop(0).execute()
+
+
+class _FakeStep:
+    def __init__(self, runner, works, after):
+        self.runner, self.given, self.after, self.wanted, self.outputs = runner, works, after, None, None
+        self.works = [replace(work, token_ids=list(work.token_ids)) for work in works]
+
+    def execute(self):
+        before = zip(self.after.works, self.after.outputs, strict=True) if self.after else ()
+        sampled = {work.sequence: output.tokens for work, output in before}
+        for work in self.works:
+            if work.token_ids[-1] == PENDING:
+                [token] = sampled[work.sequence]
+                work.token_ids[-1] = token.id
+        self.outputs, self.after = FakeRunner.run(self.runner, self.works), None
+
+    def sample(self, wanted):
+        assert not any(PENDING in work.token_ids for work, each in zip(self.given, wanted, strict=True) if each)
+        if self.runner.fails("sample"):
+            raise RuntimeError("the sampler failed")
+        self.wanted = wanted
+
+    def wait(self):
+        self.runner.drain(until=self)
+        return [output if each else RunnerOutput() for output, each in zip(self.outputs, self.wanted, strict=True)], 1.0
 
 
 class FakeDraftRunner(FakeRunner):

@@ -115,6 +115,9 @@ class BlockPool:
         for index in range(start // BLOCK_SIZE, blocks_for(stop)):
             block, parent = block_table[index], block_table[index - 1] if index else self._root(salt)
             content = tuple(keys[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)])
+            if block.parent is parent and len(parent.children) == 1:  # it grows, and has no twin and no order to keep
+                block.token_ids = content
+                continue
             self._unlink(block)
             twin, length = _nearest(parent.children, content)
             if twin is not None and length == BLOCK_SIZE:

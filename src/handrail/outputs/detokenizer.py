@@ -11,7 +11,7 @@ from handrail.core.output_format import OutputFormat
 from handrail.outputs.parsers import StringMatcher, Stripper
 from handrail.outputs.response_parser import Part, ResponseParser, Thought
 
-_REMEMBERED = 4096  # tokens to cache; a whole vocabulary would grow to tens of megabytes
+_REMEMBERED = 16384  # tokens to cache; a whole vocabulary would grow to tens of megabytes
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -134,12 +134,13 @@ class IncrementalDetokenizer:
             # A prompt given as ids may end inside a character, which the reply then completes.
             self._decoder.decode(b"".join(vocabulary.token(id).utf8 for id in prompt_token_ids[-3:]))
 
-    def push(self, token_id: int) -> RequestOutput:
+    def push(self, token_id: int, index: int = 0, tokens: tuple[Token, ...] = ()) -> RequestOutput:
+        """Return what a token adds to the reply, as an output with the given `index` and `tokens`."""
         token = self._vocabulary.token(token_id)
         if self.stopped or (self._skip_special_tokens and token.special and token.text not in self._markup):
-            return RequestOutput()
+            return RequestOutput(index, tokens)
         text = self._decoder.decode(token.utf8)
-        return self._output(self._parser.push(text) if self._parser else (text,))
+        return self._output(self._parser.push(text) if self._parser else (text,), index, tokens)
 
     def finish(self, cut_off: bool = False) -> RequestOutput:
         """Return the output that was held back. `cut_off` means that the model did not end the reply itself.
@@ -150,7 +151,7 @@ class IncrementalDetokenizer:
         held_back = self._stripped(self._stop_matcher.flush())
         return replace(output, text=output.text + held_back) if held_back else output
 
-    def _output(self, parts: Iterable[Part]) -> RequestOutput:
+    def _output(self, parts: Iterable[Part], index: int = 0, tokens: tuple[Token, ...] = ()) -> RequestOutput:
         text, reasoning, calls = "", "", []
         for part in parts:
             if isinstance(part, Thought):
@@ -163,7 +164,7 @@ class IncrementalDetokenizer:
                 self.stopped = self._one_call
             if self.stopped:
                 break
-        return RequestOutput(text=self._stripped(text), reasoning=reasoning, tool_calls=tuple(calls))
+        return RequestOutput(index, tokens, self._stripped(text), reasoning, tuple(calls))
 
     def _stripped(self, text: str) -> str:
         return self._stripper.push(text) if self._stripper else text

@@ -70,8 +70,8 @@ class OutputProcessor:
         shown, is_eos = self._with_text(token), token.id in self._request.eos_token_ids
         # As in transformers, an ordinary token stays in the text when the request's `eos_token_id` makes it the last.
         is_text = not is_eos or (token.id in self._request.params.eos_token_id and not shown.special)
-        added = self._detokenizer.push(token.id) if is_text else RequestOutput()
-        self._unsent.append(replace(added, index=self._index, tokens=(shown,)))
+        own = self._index, (shown,)
+        self._unsent.append(self._detokenizer.push(token.id, *own) if is_text else RequestOutput(*own))
         # A special token gives no text, so a stop string that names one is matched here.
         named = not is_eos and shown.special and shown.text in self._detokenizer.stop_strings
         if reason or named or self._detokenizer.stopped:
@@ -95,6 +95,8 @@ class OutputProcessor:
 
     def _with_text(self, token: Token) -> Token:
         known = self._vocabulary.token(token.id)
+        if token.logprob is None and not token.top:
+            return known
         top = tuple(map(self._with_text, token.top))
         return Token(token.id, token.logprob, top, known.text, known.special, known.utf8)
 

@@ -151,10 +151,7 @@ def test_a_skipped_work_leaves_the_others_their_rows_and_its_grammar_as_it_was()
     sampling = DeviceSampling([works[0], None, works[2]], [1, 1, 1], torch.eye(SIZE)[[4, 6, 8]])
     assert [[token.id for token in output.tokens] for output in sampling.outputs()] == [[4], [], [8]]
     assert [request.constraint.taken for request in requests] == [[4], [], [8]]
-    assert {sequence: int(sampling.sampled.tokens[row]) for sequence, row in sampling.sampled.rows.items()} == {
-        0: 4,
-        2: 8,
-    }
+    assert (sampling.sampled.tokens.tolist(), sampling.sampled.rows) == ([4, 8], {0: 0, 2: 1})
 
 
 def test_a_step_in_mid_prefill_still_waits_for_the_device(monkeypatch):

@@ -12,7 +12,7 @@ from handrail.core.output import Token
 from handrail.core.runner import RunnerOutput, Work
 from handrail.core.sampling import SamplingParams
 from handrail.runners.sampling import host
-from handrail.runners.sampling.on_device import Position, log_softmax, logprob_columns, sample_positions
+from handrail.runners.sampling.on_device import Position, sample_positions, score_rows
 from handrail.runners.sampling.sampler import (
     accept_draft,
     check_max_logit,
@@ -63,9 +63,10 @@ class DeviceSampling:
         if scored:
             scored_rows, tokens = upload(scored, device).T
             most = max(plan.work.request.num_prompt_top_tokens for plan in self._plans if plan and plan.scored)
-            tables[1] = logprob_columns(log_softmax(logits[scored_rows].float()), tokens, most)
+            tables[1] = score_rows(logits[scored_rows], tokens, most)
         if positions:
-            tables[0] = sample_positions(logits.index_select(0, upload(sampled_rows, device)).float(), positions)
+            own = logits if len(positions) == len(logits) else logits[upload(sampled_rows, device)]
+            tables[0] = sample_positions(own, positions)
         self.sampled = Sampled(tables[0][:, 0].long(), rows)
         # A copy from a GPU that does not block goes to pinned memory, and is complete once `done` is reached.
         self._tables = [table.to("cpu", non_blocking=device.type == "cuda") for table in tables]

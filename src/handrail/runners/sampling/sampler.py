@@ -78,6 +78,8 @@ def banned_token_ids(request: EngineRequest, token_ids: Sequence[int], vocab_siz
 
     Nothing is banned once the grammar is complete, so that the reply can end.
     """
+    if not (request.params.no_repeat_ngram_size or request.params.min_new_tokens):
+        return []
     completions = _ngram_completions(token_ids, request.params.no_repeat_ngram_size)
     banned = [token for token in completions if token < vocab_size]
     if len(token_ids) - len(request.prompt_token_ids) < request.params.min_new_tokens:
