@@ -24,6 +24,7 @@ COSTS = {
     "gpu": lambda rows: 1 + rows / 500,
     "cliff": lambda rows: 1 if rows <= 16 else 12,
     "linear": lambda rows: rows,
+    "spill": lambda rows: 1 if rows <= 1 else 5,
 }
 
 
@@ -50,11 +51,12 @@ def seconds(monkeypatch):
     now, noise = [0.0], random.Random(0)
     monkeypatch.setattr("handrail.engine.executor.time", SimpleNamespace(perf_counter=lambda: now[0]))
 
-    def run(cost, replies, fields, together=1, **settings):
+    def run(cost, replies, fields, together=1, timed=False, **settings):
         def before_step(works):
             now[0] += 0.01 * COSTS[cost](sum(work.size for work in works)) * noise.uniform(0.9, 1.1)
 
-        runner, waves = FakeRunner(400, 288, speculative_budget=6), []
+        step_seconds = [0.01 * COSTS[cost](rows) for rows in range(289) if timed]
+        runner, waves = FakeRunner(400, 288, speculative_budget=6, step_seconds=step_seconds), []
         runner.before_step, runner.next_token = before_step, lambda ids: [*replies(ids[0]), *[0] * 20][len(ids) - 1]
         streamers = [Collector(replace(request_for((1000 + n,), 30), **own)) for n, own in enumerate(fields, 200)]
         with closing(Engine(runner, Settings(**settings))) as engine:
@@ -84,6 +86,15 @@ def test_a_table_saves_what_the_runners_costs_allow(seconds, cost, together, gai
 def test_replies_unlike_the_table_lose_next_to_nothing(seconds, cost, together):
     plain = seconds(cost, prose, [{}] * 64, together, speculation=False)
     assert sum(plain[1:]) / sum(seconds(cost, prose, [{"draft_table": table()}] * 64, together)[1:]) > 0.97
+
+
+def test_times_from_load_spare_the_first_user_the_drafts_that_cost_more_than_they_save(seconds):
+    def repetitive(number):
+        return random.Random(number).choices(range(10, 14), k=30)
+
+    [plain], [guessed] = (seconds("spill", repetitive, [{}], speculation=on) for on in (False, True))
+    [timed] = seconds("spill", repetitive, [{}], timed=True)
+    assert plain / guessed < 0.8 and plain / timed > 0.95
 
 
 def owned_by(*owners):

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.sources import describe_sources
 from handrail.core import faults
 from handrail.core.errors import HandrailError, LoadError
-from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
+from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner, RunnerCapabilities
 from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.cache_layout import fused_layout
 from handrail.planning.hardware import Hardware, this_machine
@@ -107,9 +107,19 @@ def _serve(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]) -
             drafter = choose_runner(checkpoint, drafts, option.draft.quantize, cache_of=runner)
         on_failure.pop_all()
     draft_model = _draft_model(checkpoint, runner, drafter) if option.draft else None
-    name = runner.capabilities.name
-    plan = option.as_json() | {"runner": name, "passed_over": list(passed_over), "parts": [], "step_seconds": {}}
+    plan = option.as_json() | _described(runner.capabilities) | {"passed_over": list(passed_over)}
     return LocalService(checkpoint, runner, plan, draft_model, vision)
+
+
+def _described(capabilities: RunnerCapabilities) -> dict[str, Any]:
+    """Return what `/info` says of a runner: its name, its parts, and its times for 1, 2, 4... tokens."""
+    seconds = capabilities.step_seconds
+    sizes = (2**power for power in range((len(seconds) - 1).bit_length() if seconds else 0))
+    return {
+        "runner": capabilities.name,
+        "parts": [asdict(part) for part in capabilities.parts],
+        "step_seconds": {str(size): round(seconds[size], 5) for size in sizes},
+    }
 
 
 def _target_runner(checkpoint: Checkpoint, option: LoadOption, vision: "AnyVision | None") -> Runner:

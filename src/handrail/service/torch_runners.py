@@ -1,11 +1,13 @@
 """Loads a model through transformers, and builds `packed` or `sequential` on it. Importing this imports torch."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core import faults
 from handrail.core.errors import LoadError
+from handrail.core.parts import Part
 from handrail.core.runner import Runner
 from handrail.core.settings import Settings
 from handrail.hf.lora import put_lora
@@ -60,6 +62,7 @@ def _text_runner(
     model: Any, settings: Settings, context_length: int, reference: Reference, cache_of: Runner | None
 ) -> Runner:
     """Build the runner that the settings name. Otherwise build `packed`, or `sequential` if its self-check fails."""
+    stepped_down = None
     if settings.runner == "sequential":
         logger.info("Runner sequential: the settings ask for it.")
     elif settings.runner == "auto" and model.device.type == "mps":
@@ -71,13 +74,16 @@ def _text_runner(
             if isinstance(error, LoadError) or faults.is_out_of_memory(error):
                 raise  # lighter weights are the cure
             _announce_sequential(error, settings)
+            stepped_down = f"packed: {faults.describe(error)}"
         else:
             logger.info("Runner packed: the model's state fits its cache, and it passed the self-check.")
             return runner
         faults.free_memory()
     if settings.compile:
         logger.warning("compile is set, and has no effect on the sequential runner.")
-    return SequentialRunner(model, settings, context_length, reference)
+    sequential = SequentialRunner(model, settings, context_length, reference)
+    sequential.capabilities = replace(sequential.capabilities, parts=(Part("runner", "sequential", stepped_down),))
+    return sequential
 
 
 def _runner_settings(checkpoint: Checkpoint) -> Settings:
