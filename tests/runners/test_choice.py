@@ -111,7 +111,8 @@ def test_the_tolerance_follows_the_models_own_rounding():
 
 def test_an_unforeseen_exception_is_a_step_down(monkeypatch, caplog):
     monkeypatch.setattr(build, "KVCache", lambda *_: {}["surprise"])
-    assert runner_for(family("llama")).capabilities.name == "sequential"
+    capabilities = runner_for(family("llama")).capabilities
+    assert (capabilities.name, capabilities.parts[0].stepped_down) == ("sequential", "packed: KeyError: 'surprise'")
     assert "FALLBACK: the runner is sequential, as packed failed: KeyError" in warnings_in(caplog)
     with pytest.raises(LoadError, match="fallback is false: KeyError"):
         runner_for(family("llama"), fallback=False)

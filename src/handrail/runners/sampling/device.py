@@ -48,7 +48,7 @@ class DeviceSampling:
     def __init__(self, works: Sequence[Work | None], counts: Sequence[int], logits: torch.Tensor) -> None:
         """`logits` has `counts` rows for each work, in order. A work that is None is skipped."""
         device, vocab_size = logits.device, logits.shape[1]
-        self._plans = [work and _plan(work, vocab_size) for work in works]
+        self._plans = [_plan(work, vocab_size) if work else None for work in works]
         positions, rows, sampled_rows = list[Position](), dict[int, int](), list[int]()
         scored: list[tuple[int, int]] = []  # a row, and the prompt token that follows it
         for plan, count, stop in zip(self._plans, counts, accumulate(counts), strict=True):
