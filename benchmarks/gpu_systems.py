@@ -19,7 +19,7 @@ from handrail.core.sampling import SamplingParams
 from handrail.core.settings import Settings
 from handrail.engine.engine import Engine
 from handrail.runners.gpu.reference import Reference
-from handrail.runners.packed.runner import build_packed_runner
+from handrail.runners.packed.build import build_packed_runner
 
 _PATIENCE = 120  # seconds to wait for a reply of transformers, after which the workload fails
 _LATE_STEPS = 8  # how many steps after the first of transformers' sequences the last may start
