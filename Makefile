@@ -31,8 +31,8 @@ test-container: .venv-container/.tools
 
 # Compiles the GPU kernels under the container's Triton, with no GPU. `test` does so under the current one.
 test-triton: .venv-triton/.installed
-	PYTHONPATH=.venv-triton .venv-container/bin/python -c 'import triton; assert triton.__version__ == "$(OLD_TRITON)"'
-	PYTHONPATH=.venv-triton .venv-container/bin/python -m pytest -q $(COMPILE_TESTS)
+	PYTHONPATH=.venv-triton:src .venv-container/bin/python -c 'import triton; assert triton.__version__ == "$(OLD_TRITON)"'
+	PYTHONPATH=.venv-triton:src .venv-container/bin/python -m pytest -q $(COMPILE_TESTS)
 
 # Compiles every form of every GPU kernel, in each type, for each card, under both Tritons.
 test-kernels: export EVERY_KERNEL_FORM = 1

@@ -97,6 +97,7 @@ def as_on_a_gpu(check_lora=False):
         nullcontext() if check_lora else mock.patch("handrail.runners.packed.kernel_choice.check_lora_kernel"),
         mock.patch.object(TritonKernel, "on", lambda *_: TritonKernel(multiprocessors=1, tensor_cores=True)),
         mock.patch("handrail.runners.gpu.reference.LENGTHS", (9, 3)),  # the interpreter is slow
+        mock.patch("handrail.runners.packed.triton_kernel._MOST_SPLITS", 2),
         interpreted() as launches,
     ):
         yield launches

@@ -35,12 +35,12 @@ class Selection(NamedTuple):
     counts: torch.Tensor  # for each token, how many are selected up to and including it
     prompts: bool
 
-    @classmethod
-    def of(cls, selected: torch.Tensor, prompts: bool) -> Self:
-        counts = selected.cumsum(0)
-        return cls(
-            torch.searchsorted(counts, torch.arange(len(counts), device=counts.device), right=True), counts, prompts
-        )
+
+def _selection(selected: torch.Tensor, prompts: bool) -> Selection:
+    """Return the selection of the tokens for which `selected` is true, without waiting for the device."""
+    counts = selected.cumsum(0)
+    order = torch.searchsorted(counts, torch.arange(len(counts), device=counts.device), right=True)
+    return Selection(order, counts, prompts)
 
 
 class Tiles(NamedTuple):
@@ -71,9 +71,9 @@ class TritonKernel:
     def __call__(self, batch: Batch) -> RowAttention:
         sizes = batch.sizes[: batch.chunks[0].first] if batch.chunks else batch.sizes
         if not batch.prefill:
-            return partial(self._attend, batch, [Selection.of(sizes > 0, prompts=False)])
+            return partial(self._attend, batch, [_selection(sizes > 0, prompts=False)])
         long = sizes > LONGEST_DRAFT
-        selections = [Selection.of((sizes > 0) & ~long, prompts=False), Selection.of(long, prompts=True)]
+        selections = [_selection((sizes > 0) & ~long, prompts=False), _selection(long, prompts=True)]
         return partial(self._attend, batch, selections)
 
     def _tiles(self, group: int, key_size: int, value_size: int, prompts: bool) -> Tiles:
