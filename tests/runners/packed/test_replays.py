@@ -98,7 +98,7 @@ def test_a_fused_model_with_adapters_replays_rightly_and_has_no_race(tmp_path, m
 
 
 def test_the_delta_rule_replays_drafts_rightly_and_has_no_race(monkeypatch):
-    monkeypatch.setattr("handrail.runners.packed.runner.fuse", lambda *_: None)
+    monkeypatch.setattr("handrail.runners.packed.build.fuse", lambda *_: None)
     shape = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2, "linear_num_value_heads": 2}
     shape |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     model = small("qwen3_5_text", **OPTIONS["qwen3_5_text"] | shape)

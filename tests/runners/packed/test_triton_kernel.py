@@ -17,10 +17,13 @@ from handrail.runners.packed.kv_cache import AttentionLayer, AttentionParams
 from handrail.runners.packed.self_check import check_kernel
 from tests.support.races import watched_for_races
 from tests.support.runners import (
+    FAMILIES,
+    WINDOW,
     Operations,
     as_on_a_gpu,
     asking,
     assert_matches,
+    captured_runner,
     record_and_replay,
     runner_for,
     serve,
@@ -171,6 +174,28 @@ def test_a_wrong_triton_kernel_leaves_the_portable_one_and_the_other_pieces(monk
         launches.clear()
         assert_matches(model, serve(runner, [asking(text(9), 2)])[0])
     assert "turn_and_store" in launches
+
+
+def test_a_kind_of_layer_that_fails_steps_down_alone(monkeypatch):
+    attend = TritonKernel._attend
+
+    def only_sliding(*args):
+        if args[-1].window is None:
+            raise RuntimeError("out of resource: shared memory")
+        return attend(*args)
+
+    monkeypatch.setattr(TritonKernel, "_attend", only_sliding)
+    monkeypatch.setattr("handrail.runners.packed.build.fuse", lambda *_: None)  # the interpreter is slow
+    model = small("gemma3_text", **FAMILIES["gemma3_text"] | {"num_attention_heads": 2, "num_key_value_heads": 1})
+    with as_on_a_gpu() as launches:
+        runner = captured_runner(model, record_and_replay, max_batch_size=1, speculation=False)
+        [attention] = parts(model, runner.eager)
+        assert runner.graphs
+        launches.clear()
+        assert_matches(model, serve(runner, [asking(text(WINDOW + 3), 3)], speculation=False)[0])
+    assert launches.count("attend_split") == 2  # the two decodes, in one layer
+    assert attention.in_use == "Triton in 1 of 2 layers, otherwise plain torch"
+    assert "full-attention layers with heads of size 16, RuntimeError: out of resource" in attention.stepped_down
 
 
 @pytest.mark.parametrize(("window", "applied"), [(None, 512), (4096, None)])
