@@ -56,9 +56,7 @@ def random_sample(
 
     candidates = None  # the only tokens that a sort needs to rank
     if 0 < params[0].top_k < vocab_size:
-        highest, candidates = logits.topk(max(one.top_k for one in params))
-        lowest = highest.gather(1, upload([[one.top_k - 1] for one in params], device))
-        weights[:, :vocab_size].masked_fill_(logits < lowest, 0)
+        candidates = _keep_top_k(weights[:, :vocab_size], logits, [one.top_k for one in params])
     if sorts and least_top_p < 1:
         edge = -_edge(-weights, weights, top_p, candidates)
         weights.masked_fill_((weights < edge) & (top_p < 1), 0)
@@ -108,16 +106,24 @@ def _inverse_cdf(weights: torch.Tensor, chunk_sums: torch.Tensor, fractions: tor
 def _weight_above(weights: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     """Return for each of a row's `tokens` the total weight of the likelier tokens, in one pass over the row.
 
-    The tokens' weights are the edges of a histogram. Each chunk has its own, as most weights fall into the lowest bin,
-    and a GPU adds to one address in turn.
+    The tokens' weights are the edges of a histogram. A row has `_CHUNK` histograms, each for a part of it, because most
+    weights fall into the lowest bin, and a GPU makes the additions to one address in turn.
     """
     own = weights.gather(1, tokens)
     edges = own.sort().values
-    bins = tokens.new_zeros(len(tokens), weights.shape[1] // _CHUNK, tokens.shape[1] + 1)
+    bins = tokens.new_zeros(len(tokens), _CHUNK, tokens.shape[1] + 1)
     for slab, slab_edges, slab_bins in zip(*(each.split(SLAB_ROWS) for each in (weights, edges, bins)), strict=True):
-        slab_bins.scatter_add_(2, _chunked(torch.searchsorted(slab_edges, slab)), _chunked(slab.long()))
+        parts = (len(slab), _CHUNK, -1)
+        slab_bins.scatter_add_(2, torch.searchsorted(slab_edges, slab).view(parts), slab.long().view(parts))
     up_to = bins.sum(1).cumsum(-1)
     return up_to[:, -1:] - up_to.gather(1, torch.searchsorted(edges, own))
+
+
+def _keep_top_k(weights: torch.Tensor, logits: torch.Tensor, top_ks: Sequence[int]) -> torch.Tensor | None:
+    """Apply top_k in place. Return the likeliest tokens, unless they are too many to be worth keeping."""
+    highest, tokens = logits.topk(max(top_ks))
+    weights.masked_fill_(logits < highest.gather(1, upload([[top_k - 1] for top_k in top_ks], logits.device)), 0)
+    return tokens if max(top_ks) <= _MOST_UNSORTED_TOP_K else None
 
 
 def _keep_typical(weights: torch.Tensor, typical_p: torch.Tensor, candidates: torch.Tensor | None) -> torch.Tensor:
