@@ -2,4 +2,4 @@
 
 from handrail.models.facts import Facts
 
-FACTS = Facts(reached_by_text=("embed_vision", "embed_audio"))
+FACTS = Facts(overflows_float16=True, reached_by_text=("embed_vision", "embed_audio"))

@@ -7,6 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from handrail.models.base import FULL, SLIDING, BaseModelArgs, Flag, NumExperts
 from handrail.models.config import Attention, ClampedSwiGLU, Mixture, Tensor
+from handrail.models.facts import Facts
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -47,3 +48,6 @@ class ModelArgs(BaseModelArgs):
 
     def given_rope(self, layer_type: str) -> dict[str, Any]:
         return super().given_rope(layer_type) or _YARN
+
+
+FACTS = Facts(overflows_float16=True)
