@@ -1,9 +1,11 @@
 import pytest
 
+from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import LoadError
-from handrail.core.runner import BLOCK_SIZE
+from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities
 from handrail.core.settings import Settings
-from handrail.planning.cache_layout import CacheLayout
+from handrail.engine.cache_manager import Allocation, CacheManager
+from handrail.planning.cache_layout import CacheLayout, Capacity
 
 pytestmark = pytest.mark.once
 
@@ -22,6 +24,32 @@ def test_sliding_layers_cost_what_their_windows_need():
     size = gemma.size_for(4 << 30, Settings(), 131_072)
     assert gemma.bytes_of(size) <= 4 << 30
     assert size.num_blocks > 2.5 * CacheLayout(48 * 8192).size_for(4 << 30, Settings(), 131_072).num_blocks
+
+
+@pytest.mark.parametrize("layout", [CacheLayout(64), CacheLayout(16, 48, 100), CacheLayout(64, state_bytes=30_000)])
+@pytest.mark.parametrize("length", [40, 333, 1500])
+def test_as_many_requests_as_are_said_to_fit_all_run_to_their_end_together(layout, length):
+    settings = Settings(speculation=False, prefix_cache=False)
+    size = layout.size_for(600_000, settings, 4096)
+    count = Capacity.of(size, layout.sliding_window, settings.max_batch_size).requests([length])
+    runner = RunnerCapabilities("any", max_batched_tokens=2048, sliding_window=layout.sliding_window, **size._asdict())
+
+    def all_run(count):
+        cache = CacheManager(runner, settings)
+        texts = [[first] * length for first in range(count)]
+        running = []
+        for number, text in enumerate(texts):
+            running.append(each := Allocation(number, EngineRequest.from_token_ids(text), text))
+            if not cache.start(each, cache.match(each)):
+                return False
+            while each.num_uncomputed_tokens:
+                if not cache.make_room(each):
+                    return False
+                cache.advance(each, each.num_computed_tokens + cache.reserve(each, 1)[0])
+        return True
+
+    assert all_run(count)
+    assert count == settings.max_batch_size or not all_run(count + 1 + count // 4)
 
 
 @pytest.mark.parametrize("room", [300 << 20, 4 << 30, 100 << 30])

@@ -50,6 +50,6 @@ def test_it_gets_graphs_and_the_runner_finds_the_memory_that_was_planned(tmp_pat
     held = sum(tensor.nbytes for tensor in model.state_dict().values())
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (plan["room_bytes"] - held, 0))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: held)
-    smallest_cache = CACHE_TOKENS * 32 * 2 * 8 * 128 * 2
-    spare = kv_cache_room("cuda", Settings()) - smallest_cache
+    smallest_cache = CACHE_TOKENS * (32 + 2) * 2 * 8 * 128 * 2  # with what attention gathers
+    spare = kv_cache_room("cuda", Settings(), step=plan["step_bytes"]) - smallest_cache
     assert plan["room_bytes"] - plan["need_bytes"] == pytest.approx(spare, abs=5e6)

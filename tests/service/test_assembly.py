@@ -1,6 +1,7 @@
 import logging
 import weakref
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import transformers
 
 from handrail.checkpoint import versions
 from handrail.core.errors import LoadError
+from handrail.engine.cache_manager import CacheManager
+from handrail.planning.cache_layout import CacheSize
 from handrail.planning.devices import Gpu
 from handrail.planning.hardware import Hardware, named_hardware
 from handrail.runners.packed import build
@@ -137,6 +140,52 @@ def test_a_flash_attention_fault_costs_only_flash_attention(uploaded, monkeypatc
         ("bfloat16", "none", "sdpa"),
         ("bfloat16", "int8", "sdpa"),
     ]
+
+
+def overflowing_on_gpus(monkeypatch, hardware):
+    """Each GPU option is loaded on the CPU, and in float16 its activations overflow. Returns the options tried."""
+    tried, load = [], torch_runners.load_transformers_model
+
+    def load_transformers_model(checkpoint, option):
+        tried.append((option.dtype, option.quantize))
+        model = load(checkpoint, replace(option, device="cpu", gpus=(), quantize="none", weight_only_int8=False))
+        model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows * 1e4 * 1e4)
+        return model
+
+    monkeypatch.setattr(assembly, "this_machine", lambda **_: hardware)
+    monkeypatch.setattr(torch_runners, "load_transformers_model", load_transformers_model)
+    return tried
+
+
+def test_a_model_that_overflows_float16_is_loaded_again_in_float32(uploaded, monkeypatch):
+    tried = overflowing_on_gpus(monkeypatch, named_hardware("t4"))
+    with closing(assembly.load_service(uploaded[0], SEQUENTIAL | {"fallback": False})) as service:
+        assert tried == [("float16", "none"), ("float32", "none")]
+        assert "not numbers" in service.info.plan["passed_over"][0]
+    with pytest.raises(LoadError, match="not numbers in torch.float16. Set dtype"):
+        assembly.load_service(uploaded[0], SEQUENTIAL | {"dtype": "float16"})
+    assert tried[2:] == [("float16", "none")]
+
+
+def test_float32_after_an_overflow_takes_lighter_weights_if_it_must_and_may(uploaded, monkeypatch):
+    t4, settings = named_hardware("t4"), SEQUENTIAL | {"device": "cuda"}
+    wide = assembly.plan_for(opened(uploaded[0], **settings, dtype="float32"), t4).options[0]
+    free = wide.need_bytes - wide.room_bytes // 25 + (512 << 20) - 1
+    tried = overflowing_on_gpus(monkeypatch, replace(t4, gpus=(replace(t4.gpus[0], free=free),)))
+    assembly.load_service(uploaded[0], settings).close()
+    assert tried == [("float16", "none"), ("float32", "int8")]
+    with pytest.raises(LoadError, match="not numbers in float16(?s:.*)float32 on GPU 0, 8-bit.*fallback is false"):
+        assembly.load_service(uploaded[0], settings | {"fallback": False})
+
+
+def test_the_log_has_the_cap_on_requests_and_warns_if_recurrent_states_set_it(uploaded, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "handrail")
+    assembly.load_service(uploaded[0], {"runner": "packed", "cache_tokens": 512, "max_batch_size": 8}).close()
+    assert "holds 512 tokens, and up to 8 requests" in caplog.text and "Only" not in caplog.text
+    monkeypatch.setattr(build, "size_that_fits", lambda *_: CacheSize(32, 0, 8))
+    with closing(assembly.load_service(uploaded[0], {"runner": "packed"})) as service:
+        assert CacheManager(service.engine.capabilities, service.settings).max_sequences == 3
+    assert "Only 3 requests run at once, where max_batch_size is 64" in caplog.text
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """What a model's cache costs, and how a budget is divided among blocks, window blocks and recurrent states."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
@@ -26,6 +27,17 @@ class CacheSize(NamedTuple):
     num_window_blocks: int = 0
     num_states: int = 0
 
+    @property
+    def num_tokens(self) -> int:
+        return self.num_blocks * BLOCK_SIZE
+
+    def max_sequences(self, max_batch_size: int) -> int:
+        """Return how many sequences can run at once, however short.
+
+        Each reads one recurrent state and writes another, and a quarter of the states stay for snapshots and drafts.
+        """
+        return min(max_batch_size, max(1, 3 * self.num_states // 8) if self.num_states else self.num_blocks)
+
 
 @dataclass(frozen=True, slots=True)
 class CacheLayout:
@@ -36,14 +48,38 @@ class CacheLayout:
     sliding_window: int = 0  # the widest window of any sliding layer
     state_bytes: int = 0  # one sequence's state, in all recurrent layers together
     fused_dtype: KvDtype | None = None  # the type of keys and values, if this is `fused`'s cache
+    convolution_values: int = 0  # the part of a state that `widened` has yet to add to `state_bytes`
+    extra_states: int = 0  # the slots that the runner keeps for itself
 
     def widened(self, width: int) -> Self:
-        """Convert a layout that counts one byte for each key or value to `width` bytes. States stay in float32."""
-        return replace(self, token_bytes=width * self.token_bytes, window_token_bytes=width * self.window_token_bytes)
+        """Convert a layout that counts one byte for each key or value to `width` bytes.
+
+        A convolution's state takes that width too. A delta rule's stays in float32.
+        """
+        return replace(
+            self,
+            token_bytes=width * self.token_bytes,
+            window_token_bytes=width * self.window_token_bytes,
+            state_bytes=self.state_bytes + width * self.convolution_values,
+            convolution_values=0,
+        )
+
+    def packed(self, context_length: int, gathered_bytes: int) -> Self:
+        """Return the layout as `packed` has it, with two extra states, and no window that the context cannot pass.
+
+        `gathered_bytes` is a token's keys and values in the largest layer, if attention copies a layer's context. It
+        may widen that copy too.
+        """
+        layout = replace(self, token_bytes=self.token_bytes + 2 * gathered_bytes, extra_states=2)
+        if self.sliding_window < context_length:
+            return layout
+        return replace(
+            layout, token_bytes=layout.token_bytes + self.window_token_bytes, window_token_bytes=0, sliding_window=0
+        )
 
     def bytes_of(self, size: CacheSize) -> int:
         tokens = size.num_blocks * self.token_bytes + size.num_window_blocks * self.window_token_bytes
-        return BLOCK_SIZE * tokens + size.num_states * self.state_bytes
+        return BLOCK_SIZE * tokens + (size.num_states + self.extra_states) * self.state_bytes
 
     def least_size(self, tokens: int, context_length: int, max_batch_size: int) -> CacheSize:
         """Return the smallest cache that holds sequences with `tokens` tokens in all."""
@@ -57,14 +93,19 @@ class CacheLayout:
             _blocks(tokens), _blocks(min(tokens, _CHUNK_TOKENS + min(share, max_batch_size * window))), states
         )
 
+    def fewest_bytes(self, settings: Settings, context_length: int) -> int:
+        """Return the least room for which `size_for` gives a cache."""
+        tokens = _fewest_tokens(settings, context_length)
+        return self.bytes_of(self.least_size(tokens, context_length, settings.max_batch_size))
+
     def size_for(self, room: int, settings: Settings, context_length: int) -> CacheSize:
         """Return the largest cache that fits in `room` bytes, up to what a full batch of full contexts could use."""
 
         def least(tokens: int) -> CacheSize:
             return self.least_size(tokens, context_length, settings.max_batch_size)
 
-        tokens = settings.cache_tokens or min(_MIN_TOKENS, context_length)
-        if (needed := self.bytes_of(least(tokens))) > room:
+        tokens = _fewest_tokens(settings, context_length)
+        if (needed := self.fewest_bytes(settings, context_length)) > room:
             fix = "Lower cache_tokens" if settings.cache_tokens else "Set quantize"
             raise LoadError(
                 f"A KV cache of {tokens:,} tokens needs {needed / 1e6:,.0f} MB, and "
@@ -80,6 +121,37 @@ class CacheLayout:
             tokens = choices[bisect_right(choices, room, key=lambda count: self.bytes_of(least(count))) - 1]
         size = least(tokens)
         return size._replace(num_states=size.num_states + more_states)
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What a cache holds at once."""
+
+    tokens: int
+    sequences: int  # however short they are
+    window_tokens: int = 0  # in the sliding layers, if they have blocks of their own
+    sliding_window: int = 0
+
+    @classmethod
+    def of(cls, size: CacheSize, sliding_window: int, max_batch_size: int) -> Self:
+        window_tokens = size.num_window_blocks * BLOCK_SIZE
+        return cls(size.num_tokens, size.max_sequences(max_batch_size), window_tokens, sliding_window)
+
+    def requests(self, lengths: Sequence[int]) -> int:
+        """Return how many requests fit at once, if their tokens of prompt and reply are like `lengths`.
+
+        They are taken to share no prefix, and all to be at their last token.
+        """
+        blocks = [_blocks(length) + 1 for length in lengths]  # a running sequence keeps a block spare
+        counts = [self.sequences, _blocks(self.tokens) * len(blocks) // sum(blocks)]
+        if self.window_tokens:
+            in_window = sum(min(each, _blocks(self.sliding_window) + 2) for each in blocks)
+            counts.append(_blocks(self.window_tokens) * len(blocks) // in_window)
+        return max(min(counts), int(min(lengths) <= self.tokens))
+
+
+def _fewest_tokens(settings: Settings, context_length: int) -> int:
+    return settings.cache_tokens or min(_MIN_TOKENS, context_length)
 
 
 def _blocks(tokens: int) -> int:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -16,8 +16,10 @@ from handrail.checkpoint.quantized import suits_integer_kernels
 from handrail.core.resources import available_memory
 from handrail.core.settings import Settings
 from handrail.models import ModelConfig, facts_of
+from handrail.models.config import GatedDeltaNet
 from handrail.planning.cache_layout import CacheLayout
 from handrail.planning.devices import gpu_memory
+from handrail.planning.step_memory import StepShape
 from handrail.repo.stored import FLOATS
 
 _WITHOUT_KEYS = ("linear_attention", "mamba", "conv", "mlp", "moe")
@@ -27,7 +29,7 @@ _EXPERT = re.compile(r"\.(experts|input_linear|output_linear)\.")
 STACKED_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 # NF4 has a 16-bit scale for each 64 weights of stacked experts.
 EXPERT_BITS = {"int8": 8.03, "int4": 4.25}
-_ACTIVATION_BYTES = 256 << 20
+ACTIVATION_BYTES = 256 << 20  # for a step, except on a GPU with `packed`: see `step_memory`
 TOWER_WORKING_BYTES = 768 << 20  # for one image's pixels and activations
 
 
@@ -57,6 +59,8 @@ class MemoryEstimate:
     expert_values: int = 0  # the number of weights in the stacked experts that `quantize` rounds
     largest_stack: int = 0  # the most of those in one parameter
     draft: "MemoryEstimate | None" = None  # the draft model's estimate, unless the model drafts for itself
+    step: StepShape = field(default_factory=StepShape)
+    generic_images: bool = False  # requests with images keep caches of their own, beside the runner's
 
 
 def estimate_memory(
@@ -109,6 +113,8 @@ def estimate_memory(
         largest_stack=max(stacks.values(), default=0),
         tower_values=sum(math.prod(tensor.shape) for tensor in tower if tensor.dtype in FLOATS),
         tower_fixed_bytes=sum(tensor.nbytes for tensor in tower if tensor.dtype not in FLOATS),
+        step=StepShape.of(config, checkpoint.settings.trust_remote_code),
+        generic_images=checkpoint.generic_images,
     )
 
 
@@ -157,7 +163,10 @@ def _has_unrounded_experts(layout: Layout, stacks: Collection[str]) -> bool:
 def _described_cache(model: ModelConfig) -> CacheLayout:
     """Return the cache layout of a model that `models` describes, counting one byte for each key or value."""
     sliding = model.window_values_per_token
-    return CacheLayout(model.kv_values_per_token - sliding, sliding, model.sliding_window, 4 * model.state_values)
+    deltas = (layer.attention for layer in model.layers if isinstance(layer.attention, GatedDeltaNet))
+    matrices = sum(each.num_value_heads * each.key_dim * each.value_dim for each in deltas)
+    layout = CacheLayout(model.kv_values_per_token - sliding, sliding, model.sliding_window, 4 * matrices)
+    return replace(layout, convolution_values=model.state_values - matrices)
 
 
 def _cache_values(config: CheckpointConfig) -> CacheLayout:
@@ -171,38 +180,41 @@ def _cache_values(config: CheckpointConfig) -> CacheLayout:
     for hidden, heads, kv_heads, head_dim, kind in layers[: len(layers) - shared]:
         if heads and kind not in _WITHOUT_KEYS:
             values[kind == "sliding_attention"] += 2 * (kv_heads or heads) * (head_dim or hidden // heads)
-    state = sum(_state_values(config, kind) for kind in kinds)
+    matrices, convolutions = (sum(_state_values(config, kind)[part] for kind in kinds) for part in (0, 1))
     window = max(filter(None, config.per_layer("sliding_window")), default=0) if values[True] else 0
-    return CacheLayout(values[False], values[True], window, 4 * state)
+    return CacheLayout(values[False], values[True], window, 4 * matrices, convolution_values=convolutions)
 
 
-def _state_values(config: CheckpointConfig, layer_type: str) -> int:
-    """Return how many values a layer keeps for a sequence, if it is a short convolution or Gated DeltaNet."""
+def _state_values(config: CheckpointConfig, layer_type: str) -> tuple[int, int]:
+    """Return how many values a layer keeps for a sequence: in a delta rule's matrices, and for a convolution."""
     size = config.text_option
     if layer_type == "conv" and size("conv_L_cache"):
-        return int(size("hidden_size") * size("conv_L_cache"))
+        return 0, size("hidden_size") * (size("conv_L_cache") - 1)
     if layer_type == "linear_attention" and size("linear_num_value_heads"):
         keys = size("linear_num_key_heads") * size("linear_key_head_dim")
         values = size("linear_num_value_heads") * size("linear_value_head_dim")
-        return int((2 * keys + values) * size("linear_conv_kernel_dim") + size("linear_key_head_dim") * values)
-    return 0
+        return size("linear_key_head_dim") * values, (2 * keys + values) * (size("linear_conv_kernel_dim") - 1)
+    return 0, 0
 
 
-def working_bytes(device_type: str, free: int) -> int:
+def working_bytes(device_type: str, free: int, step: int = ACTIVATION_BYTES) -> int:
     """Return the bytes to keep clear of weights and KV cache, on a device that had `free` bytes before the load.
 
-    They are for a step's activations and, on a GPU, a reserve for kernels, graphs and fragmentation.
+    They are the `step`'s and, on a GPU, a reserve for kernels and fragmentation.
     """
-    return _ACTIVATION_BYTES + (max(free // 25, 512 << 20) if device_type == "cuda" else 0)
+    return step + (max(free // 25, 512 << 20) if device_type == "cuda" else 0)
 
 
-def kv_cache_room(device: str, settings: Settings, unloaded: int = 0, activations: int = 0) -> int:
-    """Return the bytes that will be left for the KV cache after `unloaded` more bytes of weights are loaded.
-
-    `activations` is the bytes that one step takes, if that has been measured.
-    """
+def kv_cache_room(device: str, settings: Settings, unloaded: int = 0, step: int = ACTIVATION_BYTES) -> int:
+    """Return the bytes that will be left for the KV cache after `unloaded` more bytes of weights are loaded."""
     kind = device.partition(":")[0]
     free, held = (available_memory(), 0) if kind == "cpu" else gpu_memory(device)
-    room = free - unloaded - working_bytes(kind, free + held) - max(0, activations - _ACTIVATION_BYTES)
-    # Host memory is shared with requests and with whatever else runs here, so by default the cache takes half.
-    return room if kind == "cuda" or settings.cache_tokens else room // 2
+    return (free - unloaded - working_bytes(kind, free + held, step)) // cache_divisor(kind, settings)
+
+
+def cache_divisor(device_type: str, settings: Settings) -> int:
+    """Return 1 if the KV cache takes all the memory that is left, and 2 if it takes half.
+
+    Host memory is shared with requests and with whatever else runs here, so by default the cache takes half of that.
+    """
+    return 1 if device_type == "cuda" or settings.cache_tokens else 2

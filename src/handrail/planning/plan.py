@@ -8,9 +8,18 @@ from typing import Any, Literal
 from handrail.checkpoint.draft import draft_settings
 from handrail.core.errors import LoadError, SettingsError
 from handrail.core.settings import Settings
+from handrail.planning.cache_layout import CacheLayout, Capacity
 from handrail.planning.devices import Gpu
 from handrail.planning.hardware import PACKAGES, Hardware
-from handrail.planning.memory import EXPERT_BITS, TOWER_WORKING_BYTES, MemoryEstimate, working_bytes
+from handrail.planning.memory import (
+    ACTIVATION_BYTES,
+    EXPERT_BITS,
+    TOWER_WORKING_BYTES,
+    MemoryEstimate,
+    cache_divisor,
+    working_bytes,
+)
+from handrail.planning.step_memory import GROUPING_CAPABILITIES, StepBytes, StepMode
 
 Quantize = Literal["none", "int8", "int4"]
 # An option fits if it leaves room for a cache of this many tokens, unless `cache_tokens` says how many.
@@ -18,7 +27,7 @@ CACHE_TOKENS = 2048
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # NF4 with double quantisation: 4 bits, 8 more for each 64 values, and 32 for each 256 of those.
 _QUANTIZED_BITS = {"int8": 8.01, "int4": 4.127}
-_NF4_CAPABILITY, _TRITON_CAPABILITY = (6, 0), (7, 0)
+_NF4_CAPABILITY, _TRITON_CAPABILITY, _AMPERE = (6, 0), (7, 0), (8, 0)
 _ALL: tuple[Quantize, ...] = ("none", "int8", "int4")
 _UNROUNDED_EXPERTS = "this model is a mixture, and its experts, which hold most of its weights, cannot be rounded"
 _ADD = "Add the line `{}` to requirements.txt, or install it with pip"
@@ -51,6 +60,8 @@ class LoadOption:
     draft: "LoadOption | None" = None  # how the draft model is loaded; `need_bytes` includes its memory
     tower_bytes: int | None = None  # part of `need_bytes`; None if the model has no vision tower, 0 if it is left out
     kv_cache_dtype: str | None = None  # on `fused`; the other runners keep the cache in `dtype`
+    step_bytes: int = ACTIVATION_BYTES  # part of `need_bytes`, on each device
+    capacity: Capacity | None = None  # what its cache will hold; None with an obstacle, or on `sequential`
 
     def __str__(self) -> str:
         place = {"cpu": "the CPU", "mps": "the Apple GPU"}.get(self.device) or (
@@ -92,11 +103,22 @@ class Plan:
     """The ways to load a model on one machine, best first."""
 
     options: tuple[LoadOption, ...]  # all that the settings allow, with or without an obstacle
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    estimate: MemoryEstimate
+    hardware: Hardware
 
     @property
     def usable(self) -> tuple[LoadOption, ...]:
         return tuple(option for option in self.options if not option.obstacle)
+
+    def without_float16(self, settings: Settings) -> "Plan":
+        """Return the plan for a model that has proved to overflow float16. Raise LoadError if nothing else fits."""
+        try:
+            return make_plan(replace(self.estimate, fits_float16=False), self.hardware, settings)
+        except LoadError as error:
+            raise LoadError(
+                f"The model's logits are not numbers in float16, so it needs a wider type. {error}"
+            ) from error
 
 
 def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> Plan:
@@ -117,9 +139,8 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
         options = [each for option in options for each in _draft_options(option, estimate, hardware, settings)]
     if estimate.tower_values:
         options = list(_tower_options(options, estimate))
-    plan = Plan(
-        tuple(_judged(option, hardware, settings) for option in options), tuple(_notes(options, estimate, hardware))
-    )
+    judged = (_with_capacity(_judged(option, hardware, settings), estimate, hardware, settings) for option in options)
+    plan = Plan(tuple(judged), tuple(_notes(options, estimate, hardware)), estimate, hardware)
     if not plan.usable:
         raise _nothing_fits(plan, estimate, hardware)
     if settings.kv_cache_dtype != "auto" and not plan.usable[0].fused:
@@ -216,17 +237,20 @@ def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Setting
     stored_llm_int8 = estimate.stored_format == "bitsandbytes" and estimate.stored_bits == 8
     for quantize in choices:
         for gpus in (roomiest, usable) if len(usable) > 1 else (roomiest,):
-            modern = all(hardware.gpus[index].capability >= (8, 0) for index in gpus)
+            modern = all(hardware.gpus[index].capability >= _AMPERE for index in gpus)
             dtype = _half(estimate, has_bfloat16=modern) if settings.dtype == "auto" else settings.dtype
             option = _option(estimate, hardware, settings, "cuda", gpus, dtype, quantize)
             if modern and dtype != "float32" and "flash_attn" in hardware.packages:
                 option = replace(option, attention=estimate.attention[0])
-            graphs = len(gpus) == 1 and settings.runner != "sequential"
             in_8_bits = quantize == "int8" or stored_llm_int8
             if in_8_bits and estimate.rewrites_base:  # peft can rewrite LLM.int8's layers, but not `Int8Linear`
                 yield option
             else:
-                yield replace(option, weight_only_int8=in_8_bits, graphs=graphs)
+                yield replace(option, weight_only_int8=in_8_bits, graphs=_may_capture(gpus, settings))
+
+
+def _may_capture(gpus: tuple[int, ...], settings: Settings) -> bool:
+    return len(gpus) == 1 and settings.runner != "sequential"
 
 
 def _has_room(gpu: Gpu) -> bool:
@@ -261,20 +285,23 @@ def _option(
     """Return the option with this device, type and quantisation, which loads through transformers unless `fused`."""
     weights = estimate.fused_bytes[quantize] if fused else _torch_weight_bytes(estimate, dtype, quantize)
     frees = [hardware.gpus[index].free for index in gpus]
-    work = sum(working_bytes(device, free) for free in frees or [0])
     room = sum(frees) if gpus else hardware.mps_memory if device == "mps" else hardware.host_memory
     unasked = quantize != "none" and settings.quantize == "auto"
     costs = (_rounding_cost(quantize),) if unasked else ()
     attention = None if fused else "sdpa" if "sdpa" in estimate.attention else "eager"
-    # Before the cache exists, transformers holds a stack of experts twice as it joins them to be rounded.
-    loading = 0 if fused or quantize == "none" else 2 * estimate.largest_stack * _BYTES[dtype]
-    need = weights + max(_cache_bytes(estimate, settings, dtype, quantize, fused), loading) + work
     unrounded = estimate.unrounded_experts and quantize != "none" and not fused
     obstacle = f"cannot be loaded, as {_UNROUNDED_EXPERTS}" if unrounded else None
     option = LoadOption(
-        fused, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, need, room, costs, obstacle
+        fused, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, 0, room, costs, obstacle
     )
-    return replace(option, kv_cache_dtype=estimate.fused_caches[quantize].fused_dtype) if fused else option
+    step = _step_bytes(option, estimate, hardware, settings).total
+    work = sum(working_bytes(device, free, step) for free in frees or [0])
+    return replace(
+        option,
+        need_bytes=weights + _least_cache_bytes(option, estimate, hardware, settings) + work,
+        step_bytes=step,
+        kv_cache_dtype=estimate.fused_caches[quantize].fused_dtype if fused else None,
+    )
 
 
 def _torch_weight_bytes(estimate: MemoryEstimate, dtype: str, quantize: Quantize) -> int:
@@ -288,10 +315,64 @@ def _rounding_cost(quantize: Quantize) -> str:
     return f"rounds the weights to {quantize.removeprefix('int')} bits, which changes answers"
 
 
-def _cache_bytes(estimate: MemoryEstimate, settings: Settings, dtype: str, quantize: Quantize, fused: bool) -> int:
-    layout = estimate.fused_caches[quantize] if fused else estimate.cache.widened(_BYTES[dtype])
+def _gathers(option: LoadOption, hardware: Hardware) -> bool:
+    """Return whether `packed` would give prompts to torch's attention, for want of Triton with tensor cores."""
+    modern = bool(option.gpus) and all(hardware.gpus[index].capability >= _AMPERE for index in option.gpus)
+    return not (modern and "triton" in hardware.packages and option.dtype != "float32")
+
+
+def _step_bytes(option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> StepBytes:
+    if option.device != "cuda" or settings.runner == "sequential":
+        return StepBytes(ACTIVATION_BYTES, 0, 0)
+    groups = option.dtype == "bfloat16" and hardware.gpus[option.gpus[0]].capability[0] in GROUPING_CAPABILITIES
+    mode = StepMode(
+        width=_BYTES[option.dtype],
+        quantized=bool(option.quantize != "none" or option.stored_format),
+        graphs=_may_capture(option.gpus, settings),
+        gathers=_gathers(option, hardware),
+        copies_experts=option.quantize == "none" and not groups,
+    )
+    return estimate.step.step_bytes(settings, estimate.context_length, mode)
+
+
+def _cache_layout(option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> CacheLayout:
+    if option.fused:
+        return estimate.fused_caches[option.quantize]
+    width = _BYTES[option.dtype]
+    layout, gathered = estimate.cache.widened(width), estimate.step.keys_and_values * width
+    if settings.runner == "sequential":
+        return layout
+    return layout.packed(estimate.context_length, gathered if _gathers(option, hardware) else 0)
+
+
+def _least_cache_bytes(option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> int:
+    """Return the room that an option needs for its cache, or for its load if that is more.
+
+    Before the cache exists, transformers holds a stack of experts twice as it joins them to be rounded.
+    """
+    layout = _cache_layout(option, estimate, hardware, settings)
     tokens = settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length)
-    return layout.bytes_of(layout.least_size(tokens, estimate.context_length, settings.max_batch_size))
+    loading = 0 if option.fused or option.quantize == "none" else 2 * estimate.largest_stack * _BYTES[option.dtype]
+    wanted = layout.bytes_of(layout.least_size(tokens, estimate.context_length, settings.max_batch_size))
+    return max(
+        wanted, cache_divisor(option.device, settings) * layout.fewest_bytes(settings, estimate.context_length), loading
+    )
+
+
+def _with_capacity(option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> LoadOption:
+    """Return the option with what its cache will hold, which is sized as the runner sizes it."""
+    is_sequential = settings.runner == "sequential" or (option.device, settings.runner) == ("mps", "auto")
+    if option.obstacle or is_sequential or not (estimate.cache.token_bytes or estimate.cache.window_token_bytes):
+        return option
+    room = option.room_bytes - option.need_bytes + _least_cache_bytes(option, estimate, hardware, settings)
+    if option.gpus and option.tower_bytes and estimate.generic_images and not settings.cache_tokens:
+        room -= (room + estimate.adapter_room + option.step_bytes - ACTIVATION_BYTES) // 4  # see `spare_gpu_memory`
+    layout = _cache_layout(option, estimate, hardware, settings)
+    try:
+        size = layout.size_for(room // cache_divisor(option.device, settings), settings, estimate.context_length)
+    except LoadError:
+        return replace(option, obstacle="would fit, but leaves too little room for the KV cache")
+    return replace(option, capacity=Capacity.of(size, layout.sliding_window, settings.max_batch_size))
 
 
 def _draft_options(
@@ -308,8 +389,11 @@ def _draft_options(
         draft = _option(own, hardware, settings, option.device, option.gpus, option.dtype, quantize, fused)
         tokens = min(own.context_length, estimate.context_length)
         own_settings = draft_settings(settings, tokens)
-        cache = 0 if own is estimate else _cache_bytes(own, own_settings, option.dtype, quantize, fused)
-        draft = replace(draft, need_bytes=draft.weight_bytes + cache, costs=())
+        need = draft.weight_bytes
+        if own is not estimate:  # otherwise it shares the cache, and `step_bytes` has its graphs
+            need += _least_cache_bytes(draft, own, hardware, own_settings)
+            need += _step_bytes(draft, own, hardware, own_settings).graphs
+        draft = replace(draft, need_bytes=need, costs=())
         yield replace(option, draft=_judged(draft, hardware, settings), need_bytes=option.need_bytes + draft.need_bytes)
     yield replace(option, costs=(*option.costs, "leaves out draft_model"))
 
@@ -351,7 +435,7 @@ def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardwa
     if best.device == "cpu" and estimate.fused_declines:
         yield f"The runner fused declines this model: {estimate.fused_declines.rstrip('.')}."
     if best.device == "cuda" and best.attention != "flash_attention_2":
-        if any(hardware.gpus[index].capability < (8, 0) for index in best.gpus):
+        if any(hardware.gpus[index].capability < _AMPERE for index in best.gpus):
             cause = "it needs compute capability 8.0"
         elif "flash_attn" not in hardware.packages:
             cause = "flash-attn is not installed"

@@ -12,7 +12,7 @@ from handrail.core import faults
 from handrail.core.errors import HandrailError, LoadError
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner, RunnerCapabilities
 from handrail.opening.checkpoint import open_checkpoint
-from handrail.planning.cache_layout import fused_layout
+from handrail.planning.cache_layout import CacheSize, fused_layout
 from handrail.planning.hardware import Hardware, this_machine
 from handrail.planning.memory import MemoryEstimate, estimate_memory
 from handrail.planning.plan import LoadOption, Plan, Quantize, make_plan
@@ -43,25 +43,31 @@ def start(checkpoint: Checkpoint, plan: Plan | None = None) -> LocalService:
     """Load the model by the plan's best option, and return its service.
 
     If memory runs out, the next option that needs less is tried. If FlashAttention fails, the same option is tried
-    without it. Any other failure is raised.
+    without it. If the model overflows a float16 that no setting asked for, it is planned again without that type. Any
+    other failure is raised.
     """
     plan = plan or plan_for(checkpoint)  # a model that cannot fit is refused before its gigabytes are fetched
     checkpoint = checkpoint.download()
     for note in (describe_sources(checkpoint), *checkpoint.notes, *plan.notes):
         logger.info("%s", note)
-    options, passed_over = list(plan.options), list[str]()
+    options, passed_over, too_large = list(plan.options), list[str](), list[LoadOption]()
     while options:
         option = options.pop(0)
         if option.obstacle:
             passed_over.append(f"{option}: {option.obstacle}.")
             continue
+        if any(map(option.needs_as_much_as, too_large)):
+            continue
         _announce(checkpoint, option, passed_over)
         try:
-            return _serve(checkpoint, option, passed_over)
+            service = _serve(checkpoint, option, passed_over)
         except Exception as error:
             if faults.is_out_of_memory(error):
                 passed_over.append(f"{option}: ran out of memory ({faults.describe(error)}).")
-                options = [other for other in options if other.obstacle or not other.needs_as_much_as(option)]
+                too_large.append(option)
+            elif _overflows_unasked(error, option, checkpoint):
+                passed_over.append(f"{option}: gave logits that are not numbers.")
+                options = list(plan.without_float16(checkpoint.settings).options)
             elif option.attention == "flash_attention_2" and faults.is_flash_attention(error):
                 passed_over.append(f"{option}: failed ({faults.describe(error)}).")
                 options = [_without_flash(each, checkpoint) for each in (option, *options)]
@@ -69,6 +75,9 @@ def start(checkpoint: Checkpoint, plan: Plan | None = None) -> LocalService:
                 raise
             else:
                 raise LoadError(f"{checkpoint.name} failed to load as {option}. {faults.describe(error)}") from error
+        else:
+            _announce_capacity(service.engine.capabilities, checkpoint.settings.max_batch_size)
+            return service
         logger.warning("%s", passed_over[-1])
         faults.free_memory()
     lines = "".join(f"\n  {line}" for line in passed_over)
@@ -218,6 +227,24 @@ def _announce(checkpoint: Checkpoint, option: LoadOption, passed_over: list[str]
         )
     elif passed_over:
         logger.info("Passed over:%s", lines)
+
+
+def _announce_capacity(runner: RunnerCapabilities, max_batch_size: int) -> None:
+    size = CacheSize(runner.num_blocks, runner.num_window_blocks, runner.num_states)
+    sequences = size.max_sequences(min(max_batch_size, runner.max_sequences or max_batch_size))
+    logger.info("The KV cache holds %d tokens, and up to %d requests run at once.", size.num_tokens, sequences)
+    if size.num_states and sequences < max_batch_size:
+        logger.warning(
+            "Only %d requests run at once, where max_batch_size is %d, as each needs room for the state of the model's "
+            "recurrent layers. For more, set quantize, lower cache_tokens or use a machine with more memory.",
+            sequences,
+            max_batch_size,
+        )
+
+
+def _overflows_unasked(error: Exception, option: LoadOption, checkpoint: Checkpoint) -> bool:
+    is_unasked = option.dtype == "float16" and checkpoint.settings.dtype == "auto"
+    return is_unasked and isinstance(error.__cause__, FloatingPointError)
 
 
 def _without_flash(option: LoadOption, checkpoint: Checkpoint) -> LoadOption:

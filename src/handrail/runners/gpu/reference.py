@@ -45,11 +45,11 @@ class Reference:
             again = _rounded_otherwise(model, texts)
         except Exception as error:
             raise LoadError(f"The model's own forward pass fails: {describe(error)}") from error
-        if any(rows.isnan().any() or rows.isposinf().any() for rows in logits):
+        if any(rows.isnan().any() or rows.isposinf().any() for rows in (*logits, *again)):
             raise LoadError(
                 f"The model's own forward pass gives logits that are not numbers in {model.dtype}. "
                 "Set dtype to bfloat16 or float32; if that does not help, the weights are damaged."
-            )
+            ) from FloatingPointError()  # so that a load in float16 is tried again in a wider type
         return cls(texts, logits, _tolerance(model, max(map(distance, again, logits))))
 
     def check(self, text: int, start: int, logits: torch.Tensor) -> float:
