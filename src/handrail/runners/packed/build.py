@@ -77,9 +77,7 @@ def build_packed_runner(
         kernel_choice.use_lora_kernel(trial, reference)
     on_cuda = packed.devices[0].type == "cuda"
     max_batched_tokens = max(_CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS, packed.images.longest_span)
-    taken = (
-        step_memory(trial, new_cache, reference, min(max_batched_tokens, context_length), settings) if on_cuda else {}
-    )
+    taken = step_memory(trial, new_cache, model, context_length, settings) if on_cuda else {}
     del trial  # with its cache
     if isinstance(cache_of, PackedRunner) and cache_of.eager:
         theirs, cache = cache_of.capabilities, cache_of.eager.cache
