@@ -21,8 +21,10 @@ from handrail.core.request import Request
 from handrail.core.sampling import SamplingParams
 from handrail.handler.file import unused_warning
 from handrail.handler.opening import ModelWithHandler
+from handrail.opening.config_alone import open_config_alone
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.outputs.grammar import GrammarCompiler
+from handrail.planning.cache_layout import Capacity
 from handrail.planning.hardware import PACKAGES, Hardware, named_hardware
 from handrail.planning.plan import Plan
 from handrail.prompts.classifier import ClassifierPrompter
@@ -55,6 +57,7 @@ class Report:
     hardware: str | None = None
     plan: dict[str, Any] | None = None
     ladder: list[dict[str, Any]] = field(default_factory=list)
+    at_once: dict[str, Any] | None = None  # how many requests of the data's lengths the plan has room for
     requirements: list[str] = field(default_factory=list)  # lines for requirements.txt, beyond Handrail itself
     generation: dict[str, Any] | None = None
     not_generated: str | None = None
@@ -79,34 +82,43 @@ def check_model(
     images: tuple[Image, ...] = (),
     adapter_id: str | None = None,
     data: TrainingData | None = None,
+    config_suffices: bool = False,
 ) -> Report:
     """Open, plan and try a model, and return the findings. A fault is reported, not raised.
 
     `hardware` names a machine to plan for in place of this one. `planned` is called once the plan is made, before any
     weights are downloaded or loaded. With `verify`, the model that answered is compared with plain transformers, and it
     is a fault if that cannot be done. With `data`, it is a fault if callers get another prompt than those rows had.
+    With `config_suffices`, a config.json without weights gets its plan, and is no fault.
     """
     report = Report()
     try:
         target = named_hardware(hardware) if hardware else None
         arguments = {**arguments, "reveal_prompt": True, "fixed": ()}  # limits on callers do not bind the operator
         model = ModelWithHandler(path, arguments, handler)
-        checkpoint = model.open_checkpoint(settings_text)
+        alone = open_config_alone(*model.arguments) if config_suffices else None
+        checkpoint = alone or model.open_checkpoint(settings_text)
         report.model, report.notes = _describe(checkpoint), list(checkpoint.notes)
         if not handler and settings_text is None and (warning := unused_warning(path)):
             report.warnings.append(warning)
         if warning := best_checkpoint_warning(checkpoint.files.folder):
             report.warnings.append(warning)
-        versions = {name: _with_own_settings(checkpoint, name, report) for name in checkpoint.adapters}
-        version = versions.get(adapter_id or "", checkpoint)
-        sample = _sample(question, images, version.settings.prompt_template)
-        own_prompt = processor_prompt(version) if images and question in ("", QUESTION, IMAGE_QUESTION) else ""
-        question = "" if own_prompt else sample.text
-        _add_prompt(report, version, Text(own_prompt) if own_prompt else sample)
-        _check_grammar(checkpoint)
+        if alone:
+            report.not_generated = "Only config.json was planned for. No weights were read, so none were checked."
+        if checkpoint.tokenizer is not None:
+            question = _add_question(report, checkpoint, question, images, adapter_id)
+            _check_grammar(checkpoint)
         plan = _add_plan(report, checkpoint, target or machine_for(checkpoint))
-        here = (_plan_here(report, checkpoint) if target else plan) if generate else None
+        here = (_plan_here(report, checkpoint) if target else plan) if generate and not alone else None
+        if data and checkpoint.tokenizer is None:
+            raise LoadError(
+                "--data needs the model's tokenizer to count the rows' tokens. Put its tokenizer.json, "
+                "tokenizer_config.json and any chat_template.jinja beside config.json, or give the model's Hub id with "
+                "--no-generate."
+            )
         training = TrainingCheck(checkpoint, data, adapter_id) if data else None
+        if training and (capacity := plan.usable[0].capacity):
+            _add_requests_at_once(report, capacity, training)
         if training and not (handler and here):  # a handler's hooks exist only once its model has loaded
             report.data = training.compare(skips_hooks=bool(handler))
         planned(report)
@@ -139,6 +151,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     files, draft = checkpoint.files, checkpoint.draft
     parts = [part for part in (checkpoint.weights, checkpoint.tower) if part is not None]
     quantized = checkpoint.config.quantization
+    processor = None if checkpoint.tower is None else processor_home(files.places)
     return {
         "name": checkpoint.name,
         "revision": checkpoint.revision,
@@ -147,7 +160,7 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "parameters": None if quantized else sum(math.prod(part.shape(name)) for part in parts for name in part),
         "weight_bytes": sum(part.nbytes for part in parts),
         "images": checkpoint.tower is not None,
-        "processor": None if checkpoint.tower is None else str(processor_home(files.places)),
+        "processor": str(processor) if processor else None,
         "context_length": checkpoint.context_length,
         "vocab_size": checkpoint.vocab_size,
         "labels": checkpoint.classifier and list(checkpoint.classifier.labels),
@@ -163,6 +176,18 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
         ],
         "draft": draft and {"name": draft.name, "revision": draft.revision, "folder": str(draft.folder)},
     }
+
+
+def _add_question(
+    report: Report, checkpoint: Checkpoint, question: str, images: tuple[Image, ...], adapter_id: str | None
+) -> str:
+    """Add the prompt of a question to the report, and return the text to ask the model."""
+    versions = {name: _with_own_settings(checkpoint, name, report) for name in checkpoint.adapters}
+    version = versions.get(adapter_id or "", checkpoint)
+    sample = _sample(question, images, version.settings.prompt_template)
+    own_prompt = processor_prompt(version) if images and question in ("", QUESTION, IMAGE_QUESTION) else ""
+    _add_prompt(report, version, Text(own_prompt) if own_prompt else sample)
+    return "" if own_prompt else sample.text
 
 
 def _sample(question: str, images: tuple[Image, ...], template: str | None) -> Text:
@@ -237,6 +262,18 @@ def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Pla
     format_used = "bitsandbytes" if best.needs_bitsandbytes else None if best.fused else best.stored_format
     report.requirements = list(PACKAGES.get(format_used or "", {}).values())
     return plan
+
+
+def _add_requests_at_once(report: Report, capacity: Capacity, training: TrainingCheck) -> None:
+    lengths = training.lengths
+    report.at_once = {
+        "mean_tokens": round(sum(lengths) / len(lengths)),
+        "requests": capacity.requests(lengths),
+        "longest_tokens": max(lengths),
+        "longest_requests": capacity.requests([max(lengths)]),
+    }
+    if training.has_images:
+        report.warnings.append("The rows' lengths leave out their images' tokens, so fewer requests may fit at once.")
 
 
 def _plan_here(report: Report, checkpoint: Checkpoint) -> Plan | None:

@@ -53,6 +53,7 @@ def check(
     Examples:
       handrail check ./my-model --data train.jsonl
       handrail check ./my-model --hardware t4
+      handrail check ./config.json --hardware l4
     """
     for flag, given in {"--verify": verify, "--image": image, "--adapter-id": adapter_id and not data}.items():
         if given and not generate:
@@ -87,6 +88,7 @@ def check(
             images=images,
             adapter_id=adapter_id,
             data=training_data(data, trainer_config),
+            config_suffices=bool(hardware),
         )
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
@@ -134,7 +136,7 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Model", f"{model['family']}, {count}, {size(model['weight_bytes'])}, context {model['context_length']:,}"
         if adapter := model["adapter"]:
             yield "Adapter", f"{adapter['kind']} on {adapter['base']}"
-        if model["images"]:
+        if model["processor"]:
             yield "Images", f"taken, with the processor from {model['processor']}"
         for each in model["adapters"]:
             yield "Adapters", f"{each['name']}: {each['kind']}, {size(each['weight_bytes'])}, from {each['folder']}"
@@ -154,6 +156,14 @@ def _findings(report: "Report") -> Iterator[tuple[str, str]]:
         yield "Plan", plan["summary"]
         need, room, weights = (size(plan[f"{part}_bytes"]) for part in ("need", "room", "weight"))
         yield "Plan", f"needs {need} of {room} free; the weights take {weights}"
+        if capacity := plan["capacity"]:
+            tokens, sequences = capacity["tokens"], capacity["sequences"]
+            yield "Plan", f"the KV cache holds {tokens:,} tokens, and up to {sequences:,} requests run at once"
+        if fit := report.at_once:
+            usual = (
+                f"{fit['requests']:,} requests like the data's fit at once ({fit['mean_tokens']:,} tokens on average)"
+            )
+            yield "Plan", f"{usual}, or {fit['longest_requests']:,} like its longest ({fit['longest_tokens']:,})"
         if plan["graphs"]:
             yield "Plan", "decodes in CUDA graphs, if the model passes their self-check at load"
         for option in report.ladder[: report.ladder.index(plan)]:

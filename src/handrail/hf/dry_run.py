@@ -5,10 +5,10 @@ import torch
 from handrail.checkpoint import versions
 from handrail.checkpoint.adapter import Adapter
 from handrail.checkpoint.config import CheckpointConfig
-from handrail.checkpoint.layout import Layout
+from handrail.checkpoint.layout import Layout, Shape
 from handrail.checkpoint.weights import Weights
 from handrail.core.errors import LoadError
-from handrail.hf.architecture import class_and_config, empty_model, layout_of_model
+from handrail.hf.architecture import class_and_config, empty_model, layout_of_model, wrapper_class
 from handrail.hf.model import from_tensors
 
 
@@ -38,3 +38,11 @@ def check_adapter(config: CheckpointConfig, adapter: Adapter, trusted: bool) -> 
 def built_layout(config: CheckpointConfig, trusted: bool) -> Layout:
     """Return the layout of the model that transformers builds from a config."""
     return layout_of_model(empty_model(config, trusted))
+
+
+def shapes_with_towers(config: CheckpointConfig) -> dict[str, Shape]:
+    """Return the shape of each tensor of a multimodal model, with those of its towers."""
+    hf_config = config.for_transformers()
+    with torch.device("meta"):
+        model = wrapper_class(hf_config)._from_config(hf_config, attn_implementation="eager")
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}

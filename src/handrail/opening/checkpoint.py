@@ -1,6 +1,7 @@
 """Finds, reads and checks a model's files, and returns a `Checkpoint`. No weights are downloaded or loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -36,9 +37,16 @@ from handrail.repo.weight_files import value_head_file
 def open_checkpoint(path: str, arguments: Mapping[str, Any], settings_text: str | None = None) -> Checkpoint:
     """Find, read and check the model at `path`. If `settings_text` is given, it replaces the repo's handrail.toml."""
     sources = SettingsSources(arguments)  # a bad argument is refused before anything is downloaded
-    try:
+    with examining(path):
         root = find_repo(path)
         return _with_draft(root, _open(root, sources, settings_text))
+
+
+@contextmanager
+def examining(path: str) -> Iterator[None]:
+    """Turn a library's own exception within the block into an error that names the model at `path`."""
+    try:
+        yield
     except HandrailError:
         raise
     except Exception as error:

@@ -17,9 +17,11 @@ from handrail.checkpoint.config import CheckpointConfig, without_stale_quantizat
 from handrail.checkpoint.expert_lora import as_plain_lora
 from handrail.checkpoint.expert_names import renamed, stored_shapes
 from handrail.checkpoint.extra_weights import with_trained_text
-from handrail.checkpoint.layout import Layout, describe_model, described_layout
+from handrail.checkpoint.layout import Layout, Shape, describe_model, described_layout
 from handrail.checkpoint.places import ModelFiles
+from handrail.checkpoint.tower import tower_test
 from handrail.checkpoint.weights import Weights
+from handrail.core.settings import Settings
 from handrail.repo.stored import Stored
 
 
@@ -33,6 +35,14 @@ def layout_of(config: CheckpointConfig, trusted: bool) -> Layout:
     from handrail.hf import dry_run
 
     return dry_run.built_layout(config, trusted)
+
+
+def tower_shapes(config: CheckpointConfig, layout: Layout, settings: Settings) -> dict[str, Shape]:
+    """Return the tensors of the vision tower that a config calls for, which its `layout` leaves out."""
+    from handrail.hf import dry_run
+
+    in_tower = tower_test(config, layout, settings)
+    return {name: shape for name, shape in dry_run.shapes_with_towers(config).items() if in_tower(name)}
 
 
 def check_tensors(

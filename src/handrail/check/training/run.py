@@ -63,6 +63,15 @@ class TrainingCheck:
         self._rebuilt = rebuild(self._tokenizer, self._settings, self._trainer, _within_budget(self._sample.rows))
         self._scored: list[ScoredRow] = []
 
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens of each sampled row, prompt and reply together, up to the model's context."""
+        return [min(len(example.ids), self._context_length) for example in self._rebuilt.examples]
+
+    @property
+    def has_images(self) -> bool:
+        return any(example.has_images for example in self._rebuilt.examples)
+
     def compare(self, hooked: Service | None = None, skips_hooks: bool = False) -> DataReport:
         """Compare the rows with what callers get. Their questions first pass the `preprocess` hook of `hooked`."""
         tokenizer, settings, rebuilt = self._tokenizer, self._settings, self._rebuilt
