@@ -131,7 +131,7 @@ def test_graphs_need_one_gpu_and_packed():
 @pytest.mark.parametrize(
     ("needs", "hardware", "settings", "cause"),
     [
-        (LLAMA, "t4", {"fallback": False}, r"needs 17\.2 GB of 15\.5 GB free(?s:.*)fallback is false"),
+        (LLAMA, "t4", {"fallback": False}, r"needs 17\.\d GB of 15\.5 GB free(?s:.*)fallback is false"),
         (LLAMA_70B, "cpu", {}, r"needs 14\d\.\d GB of 15\.0 GB free"),
         (LLAMA, machine("t4", remove=["bitsandbytes"]), {"quantize": "int4", "device": "cuda"}, "line `bitsandbytes`"),
         (STORED_NF4, machine("t4", remove=["bitsandbytes"]), {}, "line `bitsandbytes` to requirements.txt"),

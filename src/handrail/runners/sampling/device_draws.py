@@ -112,7 +112,8 @@ def _weight_above(weights: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     own = weights.gather(1, tokens)
     edges = own.sort().values
     bins = tokens.new_zeros(len(tokens), _CHUNK, tokens.shape[1] + 1)
-    for slab, slab_edges, slab_bins in zip(*(each.split(SLAB_ROWS) for each in (weights, edges, bins)), strict=True):
+    slabs = (torch.split(each, SLAB_ROWS) for each in (weights, edges, bins))
+    for slab, slab_edges, slab_bins in zip(*slabs, strict=True):
         parts = (len(slab), _CHUNK, -1)
         slab_bins.scatter_add_(2, torch.searchsorted(slab_edges, slab).view(parts), slab.long().view(parts))
     up_to = bins.sum(1).cumsum(-1)
