@@ -96,17 +96,17 @@ def test_the_formula_bounds_the_largest_steps(name, card, dtype, quantized):
         assert 0.4 * planned.forward < peak <= planned.forward
 
         pool = planned.graphs - GRAPH_ROWS * shape.vocab_size * dtype.itemsize
-        assert metered(eager.logits, [work(GRAPH_TOKENS // GRAPH_ROWS)] * GRAPH_ROWS).peak <= pool
         if quantized and shape.top_k:  # rounded experts are captured only with their kernel, which a load checks
             return
-        meters = []
+        captured = []
 
-        def capture(step):  # the largest graphs come first
-            meters.extend([metered(step)] if len(meters) < 2 else [])
+        def capture(step):
+            captured.append(step)
             return step
 
-        GraphRunner(eager, CONTEXT, GRAPH_ROWS, capture)
-        assert meters and all(0 < each.peak <= pool and not each.from_host for each in meters)
+        GraphRunner(eager, CONTEXT, GRAPH_ROWS, capture, longest_prefill=GRAPH_TOKENS)
+        for meter in map(metered, (captured[0], captured[-1])):
+            assert 0 < meter.peak <= pool and not meter.from_host
 
 
 def sampled(vocab_size, rows, **params):

@@ -128,7 +128,8 @@ class StepShape:
         sampler = 2 * logits + max(SLAB_ROWS * _SORT_BYTES * self.vocab_size, _DRAW_BYTES)
         if not mode.graphs:
             return StepBytes(forward, sampler, 0)
-        buffer, tokens = row * max(GRAPH_ROWS, batch), min(max(GRAPH_TOKENS, batch), tokens)
+        rows = GRAPH_ROWS if batch <= GRAPH_ROWS else batch + batch // 4  # a graph's size is rounded up
+        buffer, tokens = row * rows, min(GRAPH_TOKENS, tokens)
         copies = tokens * self.top_k * 3 * self.hidden * self.expert_mlp * width if mode.copies_experts else 0
         pool = self._forward_bytes(tokens, buffer, mode._replace(gathers=False)) + min(copies, MOST_EXPERT_COPIES)
         # A model that drafts for itself captures a second set of graphs, after the cache has been sized.
