@@ -107,6 +107,7 @@ def fake_cuda(capability=(8, 9)):
         "torch.cuda.get_device_capability": lambda *_: capability,
         "torch.cuda.is_current_stream_capturing": lambda: False,
         "torch.Tensor.pin_memory": lambda tensor: tensor,
+        "torch.from_numpy": lambda values: values,  # a fake tensor could not be turned back for its upload
         "torch.Tensor.is_set_to": lambda tensor, other: tensor is other,
         "torch.nn.functional.grouped_mm": lambda rows, weights, **_: rows.new_empty(len(rows), weights.shape[-1]),
         "torch.cuda.get_device_properties": lambda *_: card,
