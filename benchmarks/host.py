@@ -48,7 +48,7 @@ class Device:
     def __init__(self, seconds):
         self.seconds, self.busy_until, self.idle = seconds, 0.0, []
         self._logits = 3 * torch.randn(4096, WORDS)
-        self._logits[:, :20] = -99  # special tokens
+        self._logits[:, :20] = self._logits[:, 110:] = -99  # the others are characters, so each gives a stream an event
 
     def capture(self, step):
         def replay():
