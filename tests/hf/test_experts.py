@@ -143,8 +143,8 @@ def test_the_load_holds_one_stack_unrounded_and_takes_what_the_plan_says(tmp_pat
     option = planned(opened(tmp_path, quantize=quantize, dtype="float16", cache_tokens=16))
     assert option.weight_bytes == pytest.approx(sum(it.untyped_storage().nbytes() for it in tensors), rel=0.02)
     unrounded = planned(opened(tmp_path, quantize="none", dtype="float16", cache_tokens=16))
-    extra = (option.need_bytes - option.weight_bytes) - (unrounded.need_bytes - unrounded.weight_bytes)
-    assert stack < extra <= 2 * stack
+    rounding, plain = (each.need_bytes - each.weight_bytes - each.step_bytes for each in (option, unrounded))
+    assert stack < rounding - plain <= 2 * stack
 
 
 def test_a_step_widens_only_the_experts_in_use(tmp_path, monkeypatch):

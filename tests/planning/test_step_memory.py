@@ -16,7 +16,8 @@ from handrail.planning.hardware import named_hardware
 from handrail.planning.memory import TOWER_WORKING_BYTES
 from handrail.planning.step_memory import GRAPH_ROWS, GRAPH_TOKENS, STEP_TOKENS, StepMode, StepShape
 from handrail.runners.packed import sizing
-from handrail.runners.packed.graphs import EagerRunner, GraphRunner
+from handrail.runners.packed.eager import EagerRunner
+from handrail.runners.packed.graphs import GraphRunner
 from handrail.runners.packed.kv_cache import KVCache
 from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.recurrent.state import StateCache

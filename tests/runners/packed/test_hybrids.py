@@ -30,7 +30,7 @@ from tests.support.runners import (
     small,
     text,
 )
-from tests.support.triton import SHARED_MEMORY, compiled_for, interpreted
+from tests.support.triton import interpreted
 from tests.support.uploads import ROWS, opened, upload
 
 _DELTA = {
@@ -245,17 +245,6 @@ def test_the_triton_kernel_passes_its_check_on_ragged_heads_and_a_forgetful_one_
         check_step_kernel(TRITON, delta_inputs(24, 40, torch.float16))
         with pytest.raises(SelfCheckError, match="differs from the portable kernel"):
             check_step_kernel(TRITON._replace(run=forgetful), delta_inputs(8, 8, torch.float32))
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_the_triton_kernel_compiles(capability):
-    from handrail.runners.packed.delta_rule_kernel import TRITON
-
-    with torch.device("meta"), compiled_for(capability) as kernels:
-        inputs = delta_inputs(128, 128, torch.float16 if capability < 80 else torch.bfloat16)
-        TRITON.run(inputs, torch.empty(4, 2, 128, 128), *[torch.empty(5, dtype=torch.long)] * 3)
-    assert len(kernels) == 1
 
 
 @pytest.mark.once

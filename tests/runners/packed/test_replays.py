@@ -86,7 +86,8 @@ def test_a_fused_model_with_adapters_replays_rightly_and_has_no_race(tmp_path, m
     oracle, adapter = trained(model, tmp_path, **SHAPES["dora"])
     oracles = {None: copy.deepcopy(model)}
     with replaying(model, monkeypatch, max_adapter_bytes=1 << 20, speculation=False) as (runner, launches):
-        in_use = {part.name: (part.in_use, part.stepped_down) for part in parts(model, runner.eager)}
+        in_use = {part.name: (part.in_use, part.stepped_down) for part in runner.capabilities.parts}
+        assert in_use.pop("graphs") == in_use.pop("graphs for named adapters")
         assert runner.adapter_graphs
         oracles[key := load(runner, adapter)] = oracle
         requests = [asking(text(WINDOW + 3), 3), using(key, asking(text(3, 1), 3)), asking(text(2, 2), 2)]

@@ -189,7 +189,7 @@ def test_a_kind_of_layer_that_fails_steps_down_alone(monkeypatch):
     model = small("gemma3_text", **FAMILIES["gemma3_text"] | {"num_attention_heads": 2, "num_key_value_heads": 1})
     with as_on_a_gpu() as launches:
         runner = captured_runner(model, record_and_replay, max_batch_size=1, speculation=False)
-        [attention] = parts(model, runner.eager)
+        attention = runner.capabilities.parts[0]
         assert runner.graphs
         launches.clear()
         assert_matches(model, serve(runner, [asking(text(WINDOW + 3), 3)], speculation=False)[0])

@@ -9,9 +9,10 @@ from handrail.planning.cache_layout import CacheSize
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed import kernel_choice
+from handrail.runners.packed.eager import EagerRunner
 from handrail.runners.packed.fusion import fuse
 from handrail.runners.packed.graph_choice import GraphChoice
-from handrail.runners.packed.graphs import Capture, EagerRunner
+from handrail.runners.packed.graphs import Capture
 from handrail.runners.packed.kv_cache import KVCache
 from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.recurrent.state import StateCache
@@ -54,7 +55,7 @@ def build_packed_runner(
     packed = PackedModel(model, context_length)
     layers, recurrent = survey_layers(model, packed, context_length)
     check_windows(layers)
-    step_kernel = kernel_choice.best_step_kernel(recurrent)
+    step_kernel = kernel_choice.best_step_kernel(packed, recurrent)
 
     def new_cache(size: CacheSize) -> KVCache:
         """Allocate a cache of the given size, or of the size that the self-check needs if that is larger."""
@@ -70,6 +71,7 @@ def build_packed_runner(
     kernel, whole = trial.kernel, _on_one_device(model, packed)
     if not whole:
         logger.info("No fused layers, CUDA graphs or torch.compile: the model is spread over several devices.")
+        packed.record(Part("graphs, fused layers and overlap", "none", "the model is spread over several devices"))
     with_triton = whole and kernel_choice.runs_triton(packed.devices[0])
     fuse(model, trial, reference, context_length, with_triton)
     expects_adapters = bool(settings.adapters or settings.max_adapter_bytes)
@@ -94,7 +96,6 @@ def build_packed_runner(
     named = choice.for_named_adapters(graphs) if graphs and expects_adapters and packed.adapters.kernel else None
     step_seconds = timed.step_seconds(graphs) if timed else ()
     queued = on_cuda or capture is not None
-    spread = [] if whole else [Part("graphs, fused layers and overlap", "none", "the model is on several devices")]
     capabilities = RunnerCapabilities(
         name="packed",
         num_blocks=size.num_blocks,
@@ -107,7 +108,7 @@ def build_packed_runner(
         sliding_window=widest_window(layers),
         num_states=size.num_states,
         rope_switch=packed.rope_switch,
-        parts=(*choice.parts, *spread),
+        parts=tuple(kernel_choice.parts(model, eager)),
     )
     sampler, threads = sample_on_device if queued else sample_on_host, hf.threads_for(model, settings)
     untried = with_triton and not with_lora_kernel

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,7 +12,8 @@ from handrail.core.parts import Part
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.capture import GraphCapture
-from handrail.runners.packed.graphs import Capture, EagerRunner, Forward, GraphRunner
+from handrail.runners.packed.eager import EagerRunner
+from handrail.runners.packed.graphs import Capture, Forward, GraphRunner
 from handrail.runners.packed.self_check import check, logits_of_texts, random_factors
 
 _TRIAL_STRENGTH = 0.03  # of the random adapter that checks the graphs; a trained adapter is about as strong
@@ -29,7 +30,6 @@ class GraphChoice:
     context_length: int
     largest: int  # the most tokens of a decoding step that gets a graph
     capture: Capture | None = None  # stands in for the capture of CUDA graphs on a machine without them
-    parts: list[Part] = field(default_factory=list)
 
     def best(self, compile: bool, longest_prefill: int) -> GraphRunner | None:
         """Return the fastest graphs that pass the self-check, compiled ones first, or None if there are none."""
@@ -51,11 +51,12 @@ class GraphChoice:
                 failures.append(f"{name}: {describe(error)}")
             else:
                 logger.info("Steps of up to %d tokens use %s.", most := graphs.captured[-1].size, name)
-                self.parts.append(Part("graphs", f"{name}, for up to {most:,} tokens", "; ".join(failures) or None))
+                in_use = f"{name}, for up to {most:,} tokens"
+                self.eager.model.record(Part("graphs", in_use, "; ".join(failures) or None))
                 return graphs
             hf.free_device_memory()
         if failures:
-            self.parts.append(Part("graphs", "none", "; ".join(failures)))
+            self.eager.model.record(Part("graphs", "none", "; ".join(failures)))
         return None
 
     def for_named_adapters(self, plain: GraphRunner) -> GraphRunner | None:
@@ -75,9 +76,9 @@ class GraphChoice:
         except Exception as error:
             hf.require_working(eager.model.devices)
             logger.warning("Stepping down from CUDA graphs for named adapters: %s", describe(error))
-            self.parts.append(Part(name, "none", describe(error)))
+            self.eager.model.record(Part(name, "none", describe(error)))
             return None
-        self.parts.append(Part(name, f"CUDA graphs, for up to {graphs.captured[-1].size:,} tokens"))
+        self.eager.model.record(Part(name, f"CUDA graphs, for up to {graphs.captured[-1].size:,} tokens"))
         return graphs
 
     def _checked(self, compiled: bool, longest_prefill: int) -> GraphRunner:

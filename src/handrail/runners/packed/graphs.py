@@ -1,34 +1,28 @@
-"""The two ways to run a step: eagerly, which suits any step, or in the fixed shapes of a CUDA graph or a compiler."""
+"""Runs a step in the fixed shapes of a CUDA graph or a compiler."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import compress, product
+from itertools import product
 
-import numpy as np
 import torch
 
 from handrail.core.engine_request import EngineRequest
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners import UnsupportedError
-from handrail.runners.gpu.images import ImagePiece, pieces_of, refuse, rope_positions
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, AdapterMapping, Run, tiles_of
-from handrail.runners.packed.attention import AttentionKernel, PagedAttention
+from handrail.runners.packed.attention import PagedAttention
 from handrail.runners.packed.batch import (
     LONGEST_DRAFT,
     TILE_TOKENS,
     Batch,
-    BatchBuilder,
-    has_prefill,
     head_length,
     tiles_in,
 )
-from handrail.runners.packed.kv_cache import KVCache
-from handrail.runners.packed.model import PackedModel
-from handrail.runners.packed.recurrent.state import SlotRecurrence
+from handrail.runners.packed.eager import EagerRunner, feeds_images, recurrence_of
 from handrail.runners.sampling.device import Sampled
-from handrail.runners.transfers import staged, upload
+from handrail.runners.transfers import staged
 
 Forward = Callable[[], torch.Tensor]
 Capture = Callable[[Forward], Forward]
@@ -41,63 +35,6 @@ _FEW_ADAPTERS, _COMMON_RANK = 4, 64
 # The tile kernel's work is fixed by its shapes, so each size comes with room for these mean lengths of context.
 _CONTEXTS = (256, 1024, 4096)
 _MOST_TILED_TOKENS = 1 << 16
-
-
-class EagerRunner:
-    """Runs a step of any shape through the model, without a graph."""
-
-    def __init__(self, model: PackedModel, cache: KVCache, kernel: AttentionKernel) -> None:
-        self.model, self.cache, self.kernel = model, cache, kernel
-        longest_steps = cache.states.kernel.longest if cache.states else None
-        self.builder = BatchBuilder(cache.spare_block, model.rope_switch, cache.spare_window_block, longest_steps)
-
-    @torch.inference_mode()
-    def logits(
-        self, works: Sequence[Work], rows: Sequence[bool] | None = None, sampled: Sampled | None = None
-    ) -> torch.Tensor:
-        """Run the works, and return `logit_rows` rows of logits for each, in order.
-
-        `rows` overrides the kernel's choice of which works go as rows and which as chunks. `sampled` has any tokens
-        that are `PENDING`.
-        """
-        home = self.model.devices[0]
-        rows = self.kernel.takes(works, home) if rows is None else rows
-        size = sum(work.size for work in works)
-        buffer, parts = self.builder.pack(works, rows, size, sampled)
-        tiles = sum(map(tiles_in, compress(works, rows))) if self.kernel.needs_tiles else 0
-        batch = Batch.over(upload(buffer, home), size, tiles, parts, has_prefill(compress(works, rows)))
-        batch.feed(sampled)
-        placed, count = [works[index] for index in self.builder.order(works, rows)], sum(w.logit_rows for w in works)
-        adapters, images = self.model.adapters, self.model.images
-        mappings = None
-        if adapters.apply_to(works):
-            output_mapping = AdapterMapping(max(1, count), adapters.runs((work, work.logit_rows) for work in works))
-            mappings = adapters.eager_mapping(placed), output_mapping
-        batch, pieces = self._with_images(batch, placed) if any(map(_feeds_images, works)) else (batch, [])
-        attention = PagedAttention(self.cache, batch, self.kernel, bool(images.sliding_only))
-        with images.embedding(pieces):
-            return self.model.wanted_logits(batch, attention, count, _recurrence(self.cache, batch), mappings)
-
-    def _with_images(self, batch: Batch, works: Sequence[Work]) -> tuple[Batch, list[ImagePiece]]:
-        """Return the batch with its images' positions and attention, and the pieces of images that it holds.
-
-        `works` must be in the batch's order.
-        """
-        images, pieces, positions, first = self.model.images, [], [], 0
-        for work in works:
-            pieces += (own := pieces_of(work.request, work.start, work.stop, first))
-            for size in (len(span.embeddings) for span, *_ in own if span.bidirectional):
-                if images.sliding_only is None:
-                    refuse(work.request, "packed", "let its tokens see each other")
-                if size > (images.spared_window or size):
-                    refuse(work.request, "packed", f"let more than {images.spared_window} of its tokens see each other")
-                batch = replace(batch, bidirectional=True)
-            positions.append(rope_positions(work.request, work.start, work.start + work.size))
-            first += work.size
-        if (axes := max(map(len, positions))) > 1:
-            rotary = np.concatenate([np.broadcast_to(each, (axes, each.shape[1])) for each in positions], axis=1)
-            batch = replace(batch, rotary=upload(rotary, batch.tokens.device))
-        return batch, pieces
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +107,7 @@ class GraphRunner:
         if size > len(self.output) and sum(max(1, work.logit_rows) for work in works) > len(self.output):
             return None
         named = [work.request.adapter.weights for work in works if work.request.adapter]
-        if any(weights.alone for weights in named) or any(map(_feeds_images, works)):
+        if any(weights.alone for weights in named) or any(map(feeds_images, works)):
             return None
         if longest > LONGEST_DRAFT and not all(kernel.takes(works, self._buffer.device)):
             return None
@@ -216,7 +153,7 @@ class GraphRunner:
     def _forward(self, batch: Batch) -> torch.Tensor:
         eager = self._eager
         attention = PagedAttention(eager.cache, batch, eager.kernel)
-        return eager.model.all_logits(batch, attention, _recurrence(eager.cache, batch))
+        return eager.model.all_logits(batch, attention, recurrence_of(eager.cache, batch))
 
     def _attention_forms(self, size: int, context_length: int) -> list[tuple[int, bool]]:
         """Return the variants of graph to capture for `size` tokens: each one's tiles, and whether it is for prefill.
@@ -250,12 +187,3 @@ def _logits_like(eager: EagerRunner, rows: int) -> torch.Tensor:
     request, window_table = EngineRequest.from_token_ids([0]), [cache.spare_window_block or 0]
     row = eager.logits([Work(0, request, [0], 0, 1, [cache.spare_block], window_table=window_table)])
     return torch.empty(rows, row.shape[1], dtype=row.dtype, device=row.device)
-
-
-def _feeds_images(work: Work) -> bool:
-    """Return whether the work holds tokens of an image. Text after an image needs only its positions shifted."""
-    return bool(work.request.image_spans and pieces_of(work.request, work.start, work.stop))
-
-
-def _recurrence(cache: KVCache, batch: Batch) -> SlotRecurrence | None:
-    return SlotRecurrence(cache.states, batch) if cache.states else None

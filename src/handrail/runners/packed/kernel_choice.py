@@ -13,8 +13,8 @@ from handrail.runners import UnsupportedError
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.attention import AttentionKernel
-from handrail.runners.packed.choices import record, recorded
-from handrail.runners.packed.graphs import SIZES, EagerRunner
+from handrail.runners.packed.eager import EagerRunner
+from handrail.runners.packed.graphs import SIZES
 from handrail.runners.packed.kernels import TileKernel
 from handrail.runners.packed.kv_cache import AttentionLayer, KVCache
 from handrail.runners.packed.mixed_kernel import LayerKind, MixedKernel
@@ -39,9 +39,7 @@ def runs_triton(device: torch.device) -> bool:
 
 def parts(model: hf.Model, eager: EagerRunner) -> list[Part]:
     """Return the form in use of each part that has a kernel or is fused. Parts that the model lacks are left out."""
-    step_kernel = eager.cache.states.kernel if eager.cache.states else None
-    delta_rule = [step_kernel.part] if isinstance(step_kernel, _ChosenStepKernel) else []
-    return [*recorded(eager.model), *delta_rule, *int8_parts(model), *experts_parts(model)]
+    return [*eager.model.parts.values(), *int8_parts(model), *experts_parts(model)]
 
 
 def best_kernel(packed: PackedModel, cache: KVCache, checks: Callable[[Logits], None]) -> EagerRunner:
@@ -54,12 +52,12 @@ def best_kernel(packed: PackedModel, cache: KVCache, checks: Callable[[Logits], 
         try:
             kernel, part = _triton_where_it_passes(cache.layers)
             eager = _checked(EagerRunner(packed, cache, kernel), checks)
-            record(packed, part)
+            packed.record(part)
             return eager
         except Exception as error:
             reason = describe(error)
             logger.warning("Using the portable attention kernel, as the Triton one is unusable: %s", reason)
-    record(packed, Part("attention", _PLAIN, reason))
+    packed.record(Part("attention", _PLAIN, reason))
     return _checked(EagerRunner(packed, cache, TileKernel), checks)
 
 
@@ -93,13 +91,7 @@ def _checked(eager: EagerRunner, checks: Callable[[Logits], None]) -> EagerRunne
     return eager
 
 
-class _ChosenStepKernel(StepKernel):
-    """A kernel for the delta rule, with the record of its choice."""
-
-    part: Part
-
-
-def best_step_kernel(recurrent: StateSurvey) -> StepKernel:
+def best_step_kernel(packed: PackedModel, recurrent: StateSurvey) -> StepKernel:
     """Return the Triton kernel for the delta rule if it passes its check, and otherwise the portable kernel."""
     if not recurrent.delta_inputs:
         return PORTABLE._replace(longest=SIZES[-1])  # it is never called, and a convolution takes steps of any length
@@ -113,9 +105,8 @@ def best_step_kernel(recurrent: StateSurvey) -> StepKernel:
         except Exception as error:
             reason = describe(error)
             logger.warning("Using the portable delta rule, as the Triton one is unusable: %s", reason)
-    chosen = _ChosenStepKernel(*kernel)
-    chosen.part = Part("delta rule", in_use, reason)
-    return chosen
+    packed.record(Part("delta rule", in_use, reason))
+    return kernel
 
 
 def use_lora_kernel(eager: EagerRunner, reference: Reference | None = None) -> None:
@@ -131,9 +122,9 @@ def use_lora_kernel(eager: EagerRunner, reference: Reference | None = None) -> N
         adapters.kernel = add_tiles
         if reference and adapters.own:
             check(reference, eager.logits)
-        record(eager.model, Part("LoRA", _TRITON))
+        eager.model.record(Part("LoRA", _TRITON))
     except Exception as error:
         adapters.kernel = None
         hf.require_working(eager.model.devices)
-        record(eager.model, Part("LoRA", _PLAIN, describe(error)))
+        eager.model.record(Part("LoRA", _PLAIN, describe(error)))
         logger.warning("Adapters use plain torch, as their Triton kernel is unusable: %s", describe(error))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PretrainedConfig
 
+from handrail.core.parts import Part
 from handrail.runners import UnsupportedError
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.images import ImageEmbedder
@@ -62,6 +63,7 @@ class PackedModel:
         self._graph_swaps: list[Swap] = [(vars(config), name, way) for config in configs.values() if self.expert_bytes]
         self._eager_swaps = forward_swaps(dict(few_row_forwards(base)))
         self.fused: Forwards = {}
+        self.parts: dict[str, Part] = {}  # by name, the form that each part got
         self._constants: dict[str, Any] = {"use_cache": False}
         if importlib.util.find_spec("transformers.masking_utils") is None:
             # Before 4.53, a model builds a dense mask across the batch unless it is handed a 4-D one, and Gemma reads
@@ -70,6 +72,9 @@ class PackedModel:
             stacks = (child for child in base.modules() if hasattr(child, "layers"))
             if any("last_cache_position" in hf.arguments(stack) for stack in stacks):
                 self._constants["last_cache_position"] = 0
+
+    def record(self, part: Part) -> None:
+        self.parts[part.name] = part
 
     @contextmanager
     def engaged(self, eager: bool = False, fused: bool = True, mapping: AdapterMapping | None = None) -> Iterator[None]:

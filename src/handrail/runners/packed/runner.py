@@ -13,7 +13,8 @@ from handrail.core.runner import LaunchedStep, RunnerCapabilities, RunnerOutput,
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.packed import kernel_choice
 from handrail.runners.packed.adapters import TabledWeights
-from handrail.runners.packed.graphs import Capture, EagerRunner, GraphRunner
+from handrail.runners.packed.eager import EagerRunner
+from handrail.runners.packed.graphs import Capture, GraphRunner
 from handrail.runners.sampling.device import DeviceSampling, Sampled, sample_on_host
 from handrail.runners.transfers import Mark
 

@@ -15,7 +15,7 @@ from handrail.planning.cache_layout import CacheLayout, CacheSize
 from handrail.planning.memory import ACTIVATION_BYTES, kv_cache_room
 from handrail.planning.step_memory import STEP_TOKENS, StepMode, StepShape
 from handrail.runners.gpu import transformers_model as hf
-from handrail.runners.packed.graphs import EagerRunner
+from handrail.runners.packed.eager import EagerRunner
 from handrail.runners.packed.kv_cache import AttentionLayer, KVCache
 from handrail.runners.packed.recurrent.state import StateLayer
 

@@ -13,7 +13,8 @@ import torch
 from handrail.core.engine_request import EngineRequest
 from handrail.core.runner import BLOCK_SIZE, Work
 from handrail.runners.gpu.reference import Reference
-from handrail.runners.packed.graphs import SIZES, EagerRunner, GraphRunner
+from handrail.runners.packed.eager import EagerRunner
+from handrail.runners.packed.graphs import SIZES, GraphRunner
 from handrail.runners.packed.self_check import Logits
 from handrail.runners.transfers import Mark
 

@@ -16,10 +16,9 @@ from handrail.core.parts import Part
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import LENGTHS, Reference
 from handrail.runners.gpu.transformers_model import Forwards
-from handrail.runners.packed.choices import record
+from handrail.runners.packed.eager import EagerRunner
 from handrail.runners.packed.fusion.linear import fuse_lora, join_projections
 from handrail.runners.packed.fusion.trace import Trace
-from handrail.runners.packed.graphs import EagerRunner
 from handrail.runners.packed.model import PackedModel
 from handrail.runners.packed.self_check import check
 
@@ -47,7 +46,7 @@ def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_leng
         hf.require_working(packed.devices)
         logger.warning("Stepping down from fused layers, as the model cannot be traced: %s", describe(error))
         for name in fusions:
-            record(packed, Part(_part_name(name), _PLAIN, f"the model cannot be traced: {describe(error)}"))
+            packed.record(Part(_part_name(name), _PLAIN, f"the model cannot be traced: {describe(error)}"))
         return
     for name, fusion in fusions.items():
         before = packed.fused
@@ -59,14 +58,14 @@ def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_leng
                 check(reference, eager.logits, 2 * max(LENGTHS))
                 kept.append(name)
             if on_gpu or forwards:
-                record(packed, Part(_part_name(name), _FUSED if forwards else _PLAIN))
+                packed.record(Part(_part_name(name), _FUSED if forwards else _PLAIN))
         except Exception as error:
             packed.fused = before
             if fusion is lora:
                 packed.adapters.own, packed.adapters.served = None, {}
             hf.require_working(packed.devices)
             logger.warning("Stepping down from fused %s: %s", name, describe(error))
-            record(packed, Part(_part_name(name), _PLAIN, describe(error)))
+            packed.record(Part(_part_name(name), _PLAIN, describe(error)))
     if on_gpu or kept:
         logger.info("Fused: %s.", ", ".join(kept) or "nothing")
 
@@ -83,7 +82,7 @@ def _gpu_fusions(packed: PackedModel, lora: Fusion) -> dict[str, Fusion]:
     except Exception as error:
         logger.warning("Stepping down from fused norms, activations and RoPE, which need Triton: %s", describe(error))
         for name in _TRITON_FUSIONS:
-            record(packed, Part(name, _PLAIN, describe(error)))
+            packed.record(Part(name, _PLAIN, describe(error)))
         return fusions
     functions = (norm.fuse_norms, activation.fuse_activations, rope.fuse_rope, norm.fuse_residuals)
     return fusions | dict(zip(_TRITON_FUSIONS, functions, strict=True))
