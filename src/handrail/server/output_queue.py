@@ -6,6 +6,10 @@ from contextlib import suppress
 
 from handrail.core.output import RequestOutput
 
+# A write costs the loop about a quarter of this, in which the engine's thread cannot have the GIL. So after waking many
+# streams the loop pauses, and each then writes several tokens at once.
+_PAUSE_PER_STREAM = 0.0003
+
 
 class LoopWaker:
     """A way for another thread to set asyncio events, which wakes the loop only once for all the streams of a step.
@@ -17,6 +21,7 @@ class LoopWaker:
         self.loop = asyncio.get_running_loop()
         self._due: deque[asyncio.Event] = deque()
         self._scheduled = False
+        self._paused_until = 0.0
 
     def set_threadsafe(self, event: asyncio.Event) -> None:
         self._due.append(event)
@@ -26,9 +31,14 @@ class LoopWaker:
                 self.loop.call_soon_threadsafe(self._set_all)
 
     def _set_all(self) -> None:
+        if (now := self.loop.time()) < self._paused_until:
+            self.loop.call_at(self._paused_until, self._set_all)
+            return
         self._scheduled = False  # cleared first, so that an event added from here on wakes the loop again
-        while self._due:
-            self._due.popleft().set()
+        events = dict.fromkeys(self._due.popleft() for _ in range(len(self._due)))
+        self._paused_until = now + _PAUSE_PER_STREAM * (len(events) - 1)
+        for event in events:
+            event.set()
 
 
 class OutputQueue:
