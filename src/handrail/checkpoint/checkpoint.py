@@ -72,9 +72,13 @@ class Checkpoint:
 
     @property
     def adapter_room(self) -> int:
-        """Return the bytes to keep free for the adapters that the settings name, and for one more to swap in."""
+        """Return the bytes to keep free for the adapters that the settings name, and for one more to swap in.
+
+        With an admin key, the served adapter may get two later versions at once: a live one and a candidate.
+        """
         sizes = [each.adapter.weights.nbytes for each in self.adapters.values()]
-        expected = sum(sizes) + max([*sizes, SPARE_ADAPTER_BYTES]) if sizes or self.settings.admin_key else 0
+        versions = 2 * self.adapter.weights.nbytes if self.adapter and self.settings.admin_key else 0
+        expected = sum(sizes) + max([*sizes, versions, SPARE_ADAPTER_BYTES]) if sizes or self.settings.admin_key else 0
         return self.settings.max_adapter_bytes or expected
 
     @property

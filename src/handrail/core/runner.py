@@ -12,6 +12,19 @@ BLOCK_SIZE = 16
 # The last of a sequence's `token_ids`, while the step before is still sampling it. See `OverlappingRunner`.
 PENDING = -1
 
+# These bound a step's rows of logits, each of which can take 1 MB. The scheduler keeps to them, and the plan counts them.
+MAX_SCORED_ROWS = 64  # prompt tokens whose logprobs are wanted
+MAX_DRAFT, MEAN_DRAFT = 15, 4  # drafted tokens of one sequence, and for each sequence of a large step on average
+MAX_DRAFTED_ROWS = 512  # drafts fill a step only up to this many tokens
+
+
+def sequences_with_states(num_states: int) -> int:
+    """Return how many sequences can run at once with this many slots for recurrent states.
+
+    Each reads one state and writes another, and a quarter of the slots stay for snapshots and drafts.
+    """
+    return max(1, 3 * num_states // 8)
+
 
 @dataclass(frozen=True, slots=True)
 class Work:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from handrail.core.engine_request import EngineRequest, ImageSpan
-from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work
+from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work, sequences_with_states
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import Block, BlockPool, PrefixMatch, blocks_for
 from handrail.engine.cache_keys import CacheKeys
@@ -97,8 +97,9 @@ class CacheManager:
         self.states = SlotPool(capabilities.num_states, snapshots)
         max_idle_blocks = blocks_for(kept) if settings.prefix_cache else 0
         self.blocks = BlockPool(capabilities.num_blocks, max_idle_blocks, attachments=(self.windows, self.states))
-        # A sequence reads one state and writes another. A quarter of the slots stay for snapshots and drafts.
-        self.max_sequences = max(1, 3 * capabilities.num_states // 8) if self._recurrent else capabilities.num_blocks
+        self.max_sequences = (
+            sequences_with_states(capabilities.num_states) if self._recurrent else capabilities.num_blocks
+        )
         self._started: set[Allocation] = set()
 
     def shares(self, request: EngineRequest) -> bool:

@@ -5,7 +5,15 @@ from itertools import cycle, islice
 
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
-from handrail.core.runner import PENDING, RunnerCapabilities, Work
+from handrail.core.runner import (
+    MAX_DRAFT,
+    MAX_DRAFTED_ROWS,
+    MAX_SCORED_ROWS,
+    MEAN_DRAFT,
+    PENDING,
+    RunnerCapabilities,
+    Work,
+)
 from handrail.core.sequences import common_length
 from handrail.core.settings import Settings
 from handrail.engine.block_pool import PrefixMatch
@@ -16,16 +24,11 @@ from handrail.engine.lookup_proposer import Draft, LookupProposer, Openings
 from handrail.engine.overlap import OverlapPolicy
 from handrail.engine.pacer import PrefillPacer
 from handrail.engine.sequence import SequenceState
-from handrail.engine.step_times import MAX_ROWS, StepTimes
+from handrail.engine.step_times import StepTimes
 
-# The most prompt tokens that one step scores. Each needs a row of logits, and a row can be 1 MB.
-_MAX_PROMPT_LOGPROBS = 64
 # The most running sequences with `image_inputs`. They take turns, so more would gain no speed, and each has its own
 # cache beside the runner's.
 MAX_IMAGE_SEQUENCES = 4
-# The most drafted tokens of one sequence, and the most for each sequence of a large step on average.
-_LONGEST_DRAFT = 15
-_MEAN_DRAFT = 4
 _SURVEYED = 8  # how many sequences a step without drafts asks for one, to learn what drafts would gain
 _NO_DRAFT = Draft()
 
@@ -209,7 +212,7 @@ class Scheduler:
         """
         if not prefills or not self._capabilities.chunked_prefill:
             return [(sequence, sequence.num_uncomputed_tokens) for sequence in prefills[:1]]
-        budget, logprobs_budget = self.pacer.prefill_budget(num_decodes), _MAX_PROMPT_LOGPROBS
+        budget, logprobs_budget = self.pacer.prefill_budget(num_decodes), MAX_SCORED_ROWS
         oldest = prefills[0]
         reserved = min(oldest.num_uncomputed_tokens, budget // 4)
         budget -= reserved
@@ -240,15 +243,15 @@ class Scheduler:
             return {}
         sampled = [each for each, size in fed if size == each.num_uncomputed_tokens and not each.needs_prompt_logprobs]
         rows = sum(size for _, size in fed)
-        most = rows + max(_LONGEST_DRAFT, _MEAN_DRAFT * len(sampled))
-        most = min(most, MAX_ROWS, self._capabilities.max_batched_tokens)
+        most = rows + max(MAX_DRAFT, MEAN_DRAFT * len(sampled))
+        most = min(most, MAX_DRAFTED_ROWS, self._capabilities.max_batched_tokens)
         if most <= rows or not any(sequence.proposer for sequence in sampled):
             self.overlap.record_draft_gain(0.0)
             return {}
         seconds = self.step_times.estimate(most)
         least, stride = least_chance(seconds, len(sampled)), -(-len(sampled) // _SURVEYED) if ahead else 1
         drafts = [
-            each.proposer.propose(min(_LONGEST_DRAFT, each.num_tokens_left - 1), least) if each.proposer else _NO_DRAFT
+            each.proposer.propose(min(MAX_DRAFT, each.num_tokens_left - 1), least) if each.proposer else _NO_DRAFT
             for each in sampled[self._steps % stride :: stride]
         ]
         chances = list(islice(cycle(draft.chances for draft in drafts), len(sampled)))

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-MAX_ROWS = 512
+from handrail.core.runner import MAX_DRAFTED_ROWS
+
 # The time is estimated at these sizes, and interpolated between them.
-_SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, MAX_ROWS])
-_ROWS = np.arange(MAX_ROWS + 1).clip(1)
+_SIZES = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, MAX_DRAFTED_ROWS])
+_ROWS = np.arange(MAX_DRAFTED_ROWS + 1).clip(1)
 _WEIGHTS = np.array([np.interp(np.log(_ROWS), np.log(_SIZES), each) for each in np.eye(len(_SIZES))]).T
 # Each of these is a standard deviation of a time's logarithm.
 _NOISE = 0.1  # of one measurement
@@ -46,7 +47,7 @@ class StepTimes:
         return seconds
 
     def record(self, rows: int, seconds: float) -> None:
-        if rows > MAX_ROWS:
+        if rows > MAX_DRAFTED_ROWS:
             return
         measured = math.log(max(seconds, 1e-9)) - self._guess[rows]
         self._level = measured if self._level is None else self._level

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 from handrail.core.errors import LoadError
-from handrail.core.runner import BLOCK_SIZE
+from handrail.core.runner import BLOCK_SIZE, sequences_with_states
 from handrail.core.settings import Settings
 from handrail.models.config import Attention, ModelConfig
 
@@ -32,11 +32,8 @@ class CacheSize(NamedTuple):
         return self.num_blocks * BLOCK_SIZE
 
     def max_sequences(self, max_batch_size: int) -> int:
-        """Return how many sequences can run at once, however short.
-
-        Each reads one recurrent state and writes another, and a quarter of the states stay for snapshots and drafts.
-        """
-        return min(max_batch_size, max(1, 3 * self.num_states // 8) if self.num_states else self.num_blocks)
+        """Return how many sequences can run at once, however short."""
+        return min(max_batch_size, sequences_with_states(self.num_states) if self.num_states else self.num_blocks)
 
 
 @dataclass(frozen=True, slots=True)

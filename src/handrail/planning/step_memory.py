@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from handrail.checkpoint.config import CheckpointConfig
 from handrail.checkpoint.layout import describe_model
+from handrail.core.runner import MAX_DRAFT, MAX_DRAFTED_ROWS, MAX_SCORED_ROWS, MEAN_DRAFT
 from handrail.core.settings import Settings
 from handrail.models.config import MLP, Attention, GatedDeltaNet, ModelConfig
 
@@ -17,11 +18,8 @@ LIGHT_SLAB_ROWS = 64  # the rows that it draws from at once, if they need none o
 STEP_TOKENS = 2048  # the most in one step
 GRAPH_TOKENS = 1024  # the most in one CUDA graph
 GRAPH_ROWS = 64  # graphs give logits for this many rows, or for `max_batch_size` if that is more
-MOST_EXPERT_COPIES = 512 << 20  # the bytes of experts' weights that a graph may copy in one layer
+MOST_EXPERT_COPIES = 512 << 20  # the bytes of experts' weights that a graph may copy in one layer; more is slower
 GROUPING_CAPABILITIES = (9, 10)  # the cards on which torch needs no such copies for bfloat16
-# The scheduler scores this many prompt tokens in a step. It drafts up to 4 tokens for each sequence, or 15 in all, and
-# only to fill a step up to 512 tokens.
-_SCORED_ROWS, _MEAN_DRAFT, _LONGEST_DRAFT, _MOST_DRAFTED_ROWS = 64, 4, 15, 512
 # For each logit of a slab that is sorted: five arrays of 4 bytes, the order in 8, and what CUDA's sort takes besides.
 _SORT_BYTES = 60
 _DRAW_BYTES = 128 << 20  # with a small vocabulary, a light slab's many draws for a low top_p take more than a sort
@@ -121,8 +119,8 @@ class StepShape:
     def step_bytes(self, settings: Settings, context_length: int, mode: StepMode) -> StepBytes:
         width = mode.width
         row, batch = self.vocab_size * width, settings.max_batch_size
-        drafts = max(_LONGEST_DRAFT, _MEAN_DRAFT * batch) if settings.speculation else 0
-        logits = row * max(batch + _SCORED_ROWS, min(batch + _SCORED_ROWS + drafts, _MOST_DRAFTED_ROWS))
+        drafts = max(MAX_DRAFT, MEAN_DRAFT * batch) if settings.speculation else 0
+        logits = row * max(batch + MAX_SCORED_ROWS, min(batch + MAX_SCORED_ROWS + drafts, MAX_DRAFTED_ROWS))
         tokens = min(STEP_TOKENS, batch * context_length)
         forward = self._forward_bytes(tokens, logits, mode)
         sampler = 2 * logits + max(SLAB_ROWS * _SORT_BYTES * self.vocab_size, _DRAW_BYTES)

@@ -118,7 +118,7 @@ def test_a_step_with_few_adapters_of_a_common_rank_launches_few_tiles(unchecked)
 
 def test_prompts_in_buckets_match_transformers(monkeypatch):
     monkeypatch.setattr("handrail.runners.packed.graphs.SIZES", (2, 24))
-    monkeypatch.setattr("handrail.runners.packed.graphs._LEAST_LOGIT_ROWS", 12)
+    monkeypatch.setattr("handrail.runners.packed.graphs.GRAPH_ROWS", 12)
     monkeypatch.setattr("handrail.runners.packed.timing.SIZES", (2, 24))
     model = small("llama", **ONE_LAYER)
     with as_on_a_gpu():

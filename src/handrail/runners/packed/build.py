@@ -6,6 +6,7 @@ from handrail.core.parts import Part
 from handrail.core.runner import Runner, RunnerCapabilities
 from handrail.core.settings import Settings
 from handrail.planning.cache_layout import CacheSize
+from handrail.planning.step_memory import STEP_TOKENS
 from handrail.runners.gpu import transformers_model as hf
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed import kernel_choice
@@ -31,7 +32,7 @@ from handrail.runners.packed.sizing import size_that_fits, step_memory, widest_w
 from handrail.runners.packed.timing import StepTimer, Timer, cheap_rows, timer_on
 from handrail.runners.sampling.device import sample_on_device, sample_on_host
 
-_CPU_BATCHED_TOKENS, _CUDA_BATCHED_TOKENS = 512, 2048
+_CPU_BATCHED_TOKENS = 512
 _SPECULATIVE_BUDGET = 16  # on a CPU, 16 rows cost what 4 do; on a GPU this is the most, and the times decide
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def build_packed_runner(
     if with_lora_kernel := with_triton and (expects_adapters or packed.adapters.own is not None):
         kernel_choice.use_lora_kernel(trial, reference)
     on_cuda = packed.devices[0].type == "cuda"
-    max_batched_tokens = max(_CUDA_BATCHED_TOKENS if on_cuda else _CPU_BATCHED_TOKENS, packed.images.longest_span)
+    max_batched_tokens = max(STEP_TOKENS if on_cuda else _CPU_BATCHED_TOKENS, packed.images.longest_span)
     taken = step_memory(trial, new_cache, model, context_length, settings) if on_cuda else {}
     del trial  # with its cache
     if isinstance(cache_of, PackedRunner) and cache_of.eager:

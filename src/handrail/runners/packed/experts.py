@@ -5,12 +5,25 @@ GPU, which a graph cannot do. Its `batched_mm` implementation copies the weights
 waits for nothing, and suits a graph of a few tokens. Rounded experts need no copies, as their kernel never waits.
 """
 
+from collections.abc import Iterable
+
 import torch
+from transformers import PretrainedConfig
 
 from handrail.hf.experts.forward import is_experts, rounded_of
+from handrail.planning.step_memory import GROUPING_CAPABILITIES, MOST_EXPERT_COPIES
+from handrail.runners.gpu.transformers_model import Swap
 
-IMPLEMENTATION = ("_experts_implementation_internal", "batched_mm")
-_MOST_COPIED_BYTES = 512 << 20  # beyond this, the copies of a layer take longer than its launches without a graph
+_IMPLEMENTATION = "_experts_implementation_internal"
+
+
+def grouping(configs: Iterable[PretrainedConfig]) -> list[Swap]:
+    """Return the swaps that keep transformers from choosing for itself, as it may copy gigabytes of experts."""
+    return [(vars(it), _IMPLEMENTATION, "grouped_mm") for it in configs if vars(it).get(_IMPLEMENTATION) == "auto"]
+
+
+def copying(configs: Iterable[PretrainedConfig]) -> list[Swap]:
+    return [(vars(config), _IMPLEMENTATION, "batched_mm") for config in configs]
 
 
 def copied_bytes(model: torch.nn.Module) -> int:
@@ -34,10 +47,10 @@ def lack_their_kernel(model: torch.nn.Module) -> bool:
 
 def most_tokens(bytes_per_token: int) -> int:
     """Return the most tokens for which a graph that copies experts is still faster than no graph."""
-    return _MOST_COPIED_BYTES // max(1, bytes_per_token)
+    return MOST_EXPERT_COPIES // max(1, bytes_per_token)
 
 
 def _groups_on_the_card(weight: torch.Tensor) -> bool:
     """Return whether torch has a grouped product for this weight, as it has for bfloat16 on Hopper and Blackwell."""
     suited = weight.is_cuda and weight.dtype == torch.bfloat16
-    return suited and torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
+    return suited and torch.cuda.get_device_capability(weight.device)[0] in GROUPING_CAPABILITIES

@@ -9,6 +9,7 @@ import torch
 
 from handrail.core.engine_request import EngineRequest
 from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.planning.step_memory import GRAPH_ROWS
 from handrail.runners import UnsupportedError
 from handrail.runners.packed import experts
 from handrail.runners.packed.adapters import GRAPH_RANK, TILE_ROWS, AdapterMapping, Run, tiles_of
@@ -29,7 +30,6 @@ Capture = Callable[[Forward], Forward]
 
 # The numbers of tokens that graphs have room for. Above 64, padding adds at most a quarter.
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
-_LEAST_LOGIT_ROWS = 64  # a step scores up to this many of a prompt's tokens
 # Most steps with named adapters have a few, of a common rank. Their graphs launch far fewer empty programs.
 _FEW_ADAPTERS, _COMMON_RANK = 4, 64
 # The tile kernel's work is fixed by its shapes, so each size comes with room for these mean lengths of context.
@@ -81,7 +81,7 @@ class GraphRunner:
             raise UnsupportedError("its experts are too large to be copied for each token")
         if model.experts_wait:
             raise UnsupportedError("its rounded experts need their Triton kernel for that")
-        rows = max(self._largest, _LEAST_LOGIT_ROWS)
+        rows = max(self._largest, GRAPH_ROWS)
         # All graphs write their logits here, so that none keeps memory of its own in their pool.
         self.output = _logits_like(eager, rows) if output is None else output
         blocks = 1 + min(rows, sizes[-1]) * -(-context_length // BLOCK_SIZE)

@@ -59,8 +59,8 @@ class PackedModel:
         self._swaps += forward_swaps({it: packed_forward(it, self._recurrence) for it in recurrent_layers(base)})
         self.expert_bytes = experts.copied_bytes(base)  # for each token of a graph
         self.experts_wait = experts.lack_their_kernel(base)
-        name, way = experts.IMPLEMENTATION
-        self._graph_swaps: list[Swap] = [(vars(config), name, way) for config in configs.values() if self.expert_bytes]
+        self._swaps += experts.grouping(configs.values())
+        self._graph_swaps = experts.copying(configs.values()) if self.expert_bytes else []
         self._eager_swaps = forward_swaps(dict(few_row_forwards(base)))
         self.fused: Forwards = {}
         self.parts: dict[str, Part] = {}  # by name, the form that each part got
