@@ -27,7 +27,7 @@ async def main(handler: handrail.EndpointHandler) -> None:
         assert_type(result.parsed, Ticket | None)
     async for piece in handler.astream({"inputs": "Hi"}):
         assert_type(piece, str)
-    assert_type(handrail.evaluate(handler, [{"prompt": "Hi"}], schema=Ticket).accuracy, float)
+    assert_type(handrail.evaluate(handler, [{"prompt": "Hi"}], schema=Ticket).accuracy, float | None)
     handrail.evaluate(handler, "test.csv", match="near")  # type: ignore[arg-type]
     handler.map(["Hi"], column=3)  # type: ignore[arg-type]
 """

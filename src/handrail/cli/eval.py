@@ -76,6 +76,8 @@ def eval(
 ) -> None:
     """Measure how often the model gives the expected reply, alone or against others.
 
+    If the rows have no expected replies, --against reports how often the models agree.
+
     \b
     Examples:
       handrail eval ./my-model test.csv --expected label
@@ -84,6 +86,7 @@ def eval(
     from handrail.batch.spec import make_job_spec
     from handrail.data.mapping import ColumnMapping
     from handrail.evaluation.evaluate import evaluate
+    from handrail.evaluation.sections import no_verdict
 
     rule = parse_rule(match)
     least = None if fail_under is None else parse_fraction("--fail-under", fail_under)
@@ -112,6 +115,7 @@ def eval(
             limit=limit,
             with_loss=loss,
             as_written=as_written,
+            needs_accuracy=least is not None,
             watch=_watch,
         )
     # The file comes first, because a closed pipe ends the command while it prints.
@@ -119,13 +123,13 @@ def eval(
     if results["failed"] == results["rows"]:
         problems.append("Every row failed, so nothing was measured. The report has the errors.")
     elif least is not None and results["accuracy"] < least:
-        right = f"{results['correct']:,} of {results['rows']:,} rows are right"
+        right = f"{results['correct']:,} of {results['scored']:,} rows are right"
         problems.append(f"{right} ({results['accuracy']:.2%}), which is below --fail-under {fail_under}.")
     problems += [f"--against {name} was not measured. {error}" for name, error in results["not_measured"].items()]
     problems += [
-        f"--against {each['model']} has no verdict, because no row was answered by both models."
+        f"--against {no_verdict(each)}"
         for each in results["comparisons"]
-        if each["verdict"] is None
+        if not each["scored" if results["scored"] else "rows"]
     ]
     if any(problems):
         raise BatchError("\n".join(filter(None, problems)))

@@ -36,23 +36,44 @@ class Example:
     is_untyped: bool = False  # the expected object was made of CSV cells, which cannot tell 3 from "3"
     answer_columns: Sequence[str] = ()  # the columns that hold the expected reply, which hooks must not see
     as_stored: str | None = None  # the expected reply with the data set's numbers, if `expected` has their names
+    missing_label: str | None = None  # what the row lacks, if it has no expected reply and is excused for that
+
+    @property
+    def is_scored(self) -> bool:
+        return self.missing_label is None
 
 
-def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> list[Example]:
+class _MissingLabelError(InputError):
+    """A row has no expected reply, as opposed to one that cannot be read."""
+
+
+def read_examples(source: Source, columns: Sequence[str], limit: int | None, compares: bool) -> list[Example]:
     """Read each row's expected reply from `columns`. Several columns are the fields of one JSON object.
 
     With none, the reply is in a column with one of the usual names, or else it is the answer in the row's layout.
+    A row without one counts as wrong, except in captured traffic, and in a file with no labels at all on which the
+    evaluation `compares` models. Such rows are not scored, and are left out if there is nothing to compare.
     """
     if source.mapping.is_openai_batch:
         raise BatchError(f"{source.data} is an OpenAI Batch file, which has no expected replies. Use `handrail batch`.")
-    examples = list(map(example_reader(source, columns), islice(_without_answers(source).rows_as_written(), limit)))
+    examples = list(map(_reader(source, columns), islice(_without_answers(source).rows_as_written(), limit)))
     columns = examples[0].answer_columns
     found = [find_key(dict.fromkeys(source.names), name) for name in columns] or [each.column for each in examples]
     logger.info("%s", source.describe(list(dict.fromkeys(filter(None, found)))))
-    faulty = [example for example in examples if example.fault]
+    listed = ", ".join(map(brief, source.own_names[:20]))
+    fix = "" if columns else f" Give --expected COLUMN{listed and f', one of {listed}'}"
+    labelled = [each for each in examples if each.is_scored]
+    if compares and not (labelled or columns):
+        logger.warning("%s has no expected replies, so the models are compared and not scored.", source.data)
+        return examples
+    if not (labelled and is_traffic(source)):
+        examples = list(map(_with_label_required, examples))
+    elif not compares:
+        logger.info("Only the rows with an expected reply are answered: %d of %d.", len(labelled), len(examples))
+        examples = labelled
+    faulty = [example for example in examples if example.fault and example.is_scored]
     if len(faulty) == len(examples):
-        listed = ", ".join(map(brief, source.own_names[:20]))
-        fix = "" if columns else f" Give --expected COLUMN{listed and f', one of {listed}'}."
+        fix += fix and ("." if labelled else ", or --against OTHER to compare two models without labels.")
         raise BatchError(f"{source.data} has no row that can be scored. In the first, {faulty[0].fault}{fix}")
     if faulty:
         first = f"The first is row {faulty[0].number:,}: {faulty[0].fault}"
@@ -60,8 +81,22 @@ def read_examples(source: Source, columns: Sequence[str], limit: int | None) -> 
     return examples
 
 
+def is_traffic(source: Source) -> bool:
+    """Return whether the rows are captured requests, which have a label only where somebody corrected the reply."""
+    return (source.layout or "").lower().startswith("capture")
+
+
 def example_reader(source: Source, columns: Sequence[str]) -> Callable[[Row], Example]:
-    """Return a function that gives a row's example. `columns` is as for `read_examples`."""
+    """Return a function that gives a row's example, which has a fault if it has no label."""
+    read = _reader(source, columns)
+    return lambda row: _with_label_required(read(row))
+
+
+def _with_label_required(example: Example) -> Example:
+    return replace(example, fault=example.fault or example.missing_label, missing_label=None)
+
+
+def _reader(source: Source, columns: Sequence[str]) -> Callable[[Row], Example]:
     if not source.count:
         raise BatchError(f"{source.data} has no rows.")
     found = _expected_columns(source, columns)
@@ -77,8 +112,16 @@ def questions(source: Source, examples: list[Example]) -> Iterator[Row]:
     """
     if any(example.ends_the_prompt for example in examples):
         source = _without_answers(source)
-    for example, row in zip(examples, source.rows(), strict=False):
+    for example, row in with_rows(examples, source):
+        row = source.images.attach(row) if source.images else row
         yield replace(row, fault=row.fault or example.fault, withheld=example.answer_columns)
+
+
+def with_rows(examples: list[Example], source: Source) -> Iterator[tuple[Example, Row]]:
+    """Yield each example with the row that it was read from, whose images are not read."""
+    by_number = {example.number: example for example in examples}
+    rows = islice(source.rows_as_written(), examples[-1].number)
+    return ((by_number[row.number], row) for row in rows if row.number in by_number)
 
 
 def _without_answers(source: Source) -> Source:
@@ -149,20 +192,22 @@ def _label_name(cell: object, names: Sequence[str]) -> object:
 
 
 def _example(row: Row, columns: Sequence[str], is_csv: bool) -> Example:
-    prompt = shown_prompt(row)
+    prompt, fault = shown_prompt(row), row.fault
+    if not fault and is_batch(row.payload.get("inputs")):
+        fault = "inputs: is a list of prompts. Give each its own row."
     try:
-        if not row.fault and is_batch(row.payload.get("inputs")):
-            raise InputError("inputs", "is a list of prompts. Give each its own row.")
         if len(columns) > 1:
             expected = check_unicode(_object_text(row.own, columns, is_csv))
-            return Example(row.number, prompt, expected, row.fault, is_untyped=is_csv)
+            return Example(row.number, prompt, expected, fault, is_untyped=is_csv)
         column = columns[0] if columns else row.answer_column
         value = row.own.get(find_key(row.own, column) or column) if column else row.answer
         expected, is_call = _expected_reply(value, column, row, is_csv)
-        return Example(row.number, prompt, check_unicode(expected), row.fault, column, not column, is_call)
+        return Example(row.number, prompt, check_unicode(expected), fault, column, not column, is_call)
+    except _MissingLabelError as error:
+        return Example(row.number, prompt, None, fault, missing_label=str(error))
     except ValueError as error:
-        fault = str(error) if isinstance(error, InputError) else f"the expected text {error}."
-        return Example(row.number, prompt, None, row.fault or fault)
+        problem = str(error) if isinstance(error, InputError) else f"the expected text {error}."
+        return Example(row.number, prompt, None, fault or problem)
 
 
 def _expected_reply(value: object, column: str | None, row: Row, is_csv: bool) -> tuple[str, bool]:
@@ -171,10 +216,10 @@ def _expected_reply(value: object, column: str | None, row: Row, is_csv: bool) -
     Raise InputError if it is missing. A blank CSV cell counts as missing, because CSV cannot tell the two apart.
     """
     if column and (value is None or (is_csv and not str(value).strip())):
-        raise InputError(column, "is missing or empty in this row. Give it the expected reply.")
+        raise _MissingLabelError(column, "is missing or empty in this row. Give it the expected reply.")
     field = column or "messages"
     if value is None:
-        raise InputError(field, "no chat ends with an assistant's turn, which would be the expected reply.")
+        raise _MissingLabelError(field, "no chat ends with an assistant's turn, which would be the expected reply.")
     turns = answer_turns(value, field) if column else [value] if isinstance(value, dict) else []
     if not turns:
         return as_text(value), False
@@ -192,7 +237,8 @@ def _object_text(own: Json, columns: Sequence[str], is_csv: bool) -> str:
     cells = {column: own.get(find_key(own, column) or column) for column in columns}
     fields = {name: cell_value(cell or "") for name, cell in cells.items()} if is_csv else cells
     if all(value is None for value in fields.values()):
-        raise InputError(", ".join(columns), "are all missing or empty in this row. Give it the expected reply.")
+        problem = "are all missing or empty in this row. Give it the expected reply."
+        raise _MissingLabelError(", ".join(columns), problem)
     return as_text(fields)
 
 

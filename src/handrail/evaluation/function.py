@@ -20,8 +20,8 @@ _REPORT_WIDTH = 120
 class Evaluation:
     """The figures of one evaluation. `print` shows the report that `handrail eval` shows."""
 
-    accuracy: float
-    interval: tuple[float, float]  # the 95% interval of the accuracy
+    accuracy: float | None  # None if models were compared on rows without labels
+    interval: tuple[float, float] | None  # the 95% interval of the accuracy
     rows: int
     correct: int
     failed: int
@@ -123,7 +123,7 @@ def evaluate(
             models=models,
         )
     figures = {name: results[name] for name in ("accuracy", "rows", "correct", "failed", "loss")}
-    return Evaluation(interval=tuple(results["interval"]), results=results, **figures)
+    return Evaluation(interval=results["interval"] and tuple(results["interval"]), results=results, **figures)
 
 
 def _names(argument: str, given: object) -> list[str]:

@@ -54,9 +54,16 @@ def to_html(results: Json) -> str:
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">\n"""
         f'<meta name="viewport" content="width=device-width"><title>{title}</title>\n<style>{style}</style>\n'
-        f"<header><p>handrail eval</p><h1>{results['accuracy']:.1%}</h1><p>{title}</p></header>\n"
+        f"<header><p>handrail eval</p><h1>{_headline(results)}</h1><p>{title}</p></header>\n"
         f"{''.join(map(_html_section, sections(results, PAGE_ROWS)))}</html>\n"
     )
+
+
+def _headline(results: Json) -> str:
+    if results["scored"]:
+        return f"{results['accuracy']:.1%}"
+    shares = [each["agreement"] for each in results["comparisons"]]
+    return f"{shares[0]:.1%} agreement" if len(shares) == 1 and shares[0] is not None else "Agreement"
 
 
 def _html_section(section: Section) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from handrail.core.json_values import Json
+from handrail.core.json_values import Json, without_fence
 from handrail.core.validation import brief
 from handrail.data.rows import plain
-from handrail.evaluation.examples import Example
+from handrail.evaluation.agreement import MAX_FIELDS, agreement
+from handrail.evaluation.examples import Example, is_traffic
 from handrail.evaluation.matching import Rule, parse_structure, with_types_of
 from handrail.evaluation.own_prompts import OwnPrompts
 from handrail.evaluation.statistics import LEVEL, holm, mcnemar_p_value, wilson_interval
@@ -18,7 +19,6 @@ from handrail.evaluation.trial import Answer, Trial, without_thought
 from handrail.repo.folder import some
 
 MAX_LABELS, MAX_LABEL_LENGTH = 20, 60
-MAX_FIELDS = 200
 OTHER, FAILED = "other", "failed"
 
 
@@ -29,6 +29,7 @@ class _GradedRow:
     number: int
     expected: str | None
     answer: Answer
+    is_scored: bool  # false if the row has no label, and needs none
     right: bool
     is_call: bool  # whether calls of tools are expected
     fields: dict[str, bool]  # if an object is expected, whether each of its fields is right
@@ -37,16 +38,20 @@ class _GradedRow:
 def summarize(examples: Sequence[Example], trials: Sequence[Trial], own: OwnPrompts, rule: Rule) -> Json:
     """Return an evaluation's results: each model's figures, their ranking and comparisons, and every example.
 
-    The first model's figures are repeated at the top level.
+    The first model's figures are repeated at the top level. Figures of quality are of the rows that are scored.
     """
     expected = [None if each.expected is None else without_thought(each.expected).strip() for each in examples]
     graded = [list(map(partial(_grade, rule), examples, expected, trial.answers)) for trial in trials]
     labels = _labels([text for text in expected if text is not None], trials[0], rule)
-    models = [_figures(trial, rows, rule, labels) for trial, rows in zip(trials, graded, strict=True)]
-    ranking, best = _ranking(models, graded)
+    # Without a label, only the replies can show that the task is to write JSON.
+    writes_json = any(_starts_like_json(row.answer) for rows in graded for row in rows if not row.is_scored)
+    figures = partial(_figures, rule, labels, writes_json)
+    models, scored = list(map(figures, trials, graded)), list(map(_scored, graded))
+    ranking, best = _ranking(models, scored) if scored[0] else ([], None)
     own_prompt = None
     if trial := trials[0].with_own_prompt:
-        own_prompt = _figures(trial, list(map(partial(_grade, rule), examples, expected, trial.answers)), rule, labels)
+        own_prompt = figures(trial, list(map(partial(_grade, rule), examples, expected, trial.answers)))
+        own_prompt["agreement"] = agreement(examples, trials[0].answers, trial.answers, rule)["agreement"]
         own_prompt["system_prompt"] = own.system_prompts[0] if own.system_prompts else None
         own_prompt["prompt_template"] = own.markups[0].template if own.markups else None
         own_prompt["instruction"] = own.instruction.removesuffix("\n") or None
@@ -57,7 +62,7 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], own: OwnProm
         "own_prompt": own_prompt,
         "ranking": ranking,
         "best": best,
-        "comparisons": _comparisons(trials, graded),
+        "comparisons": _comparisons(examples, trials, scored, rule),
         "notes": list(_notes(trials, graded, rule, labels)),
         "examples": [
             {"row": each.number, "prompt": each.prompt, "expected": text, "replies": list(map(_reply, rows))}
@@ -74,9 +79,16 @@ def _grade(rule: Rule, example: Example, expected: str | None, answer: Answer) -
         if example.is_untyped:
             expected = as_text(wanted := with_types_of(got, wanted))
         fields = dict(rule.fields(got, wanted))
-    return _GradedRow(
-        example.number, expected, answer, answer.is_right(expected, example.is_call, rule), example.is_call, fields
-    )
+    right = answer.is_right(expected, example.is_call, rule)
+    return _GradedRow(example.number, expected, answer, example.is_scored, right, example.is_call, fields)
+
+
+def _scored(rows: list[_GradedRow]) -> list[_GradedRow]:
+    return [row for row in rows if row.is_scored]
+
+
+def _starts_like_json(answer: Answer) -> bool:
+    return not answer.is_call and without_fence(answer.text).lstrip().startswith(("{", "["))
 
 
 def _reply(row: _GradedRow) -> Json:
@@ -84,7 +96,8 @@ def _reply(row: _GradedRow) -> Json:
     text = None if answer.error else answer.text.strip()
     loss = _mean_loss([answer])
     wrong = [name for name, right in row.fields.items() if not right]
-    return {"text": text, "correct": row.right, "wrong_fields": wrong, "error": answer.error, "loss": loss}
+    correct = row.right if row.is_scored else None
+    return {"text": text, "correct": correct, "wrong_fields": wrong, "error": answer.error, "loss": loss}
 
 
 def _mean_loss(answers: Sequence[Answer]) -> float | None:
@@ -92,16 +105,19 @@ def _mean_loss(answers: Sequence[Answer]) -> float | None:
     return sum(each.loss for each in answers) / tokens if tokens else None
 
 
-def _figures(trial: Trial, rows: list[_GradedRow], rule: Rule, labels: list[str]) -> Json:
-    right, answers = sum(row.right for row in rows), trial.answers
+def _figures(rule: Rule, labels: list[str], writes_json: bool, trial: Trial, rows: list[_GradedRow]) -> Json:
+    right, scored, answers = sum(row.right for row in rows), len(_scored(rows)), trial.answers
     generated = sum(each.tokens for each in answers)
     structured = [row.answer for row in rows if not row.is_call and parse_structure(row.expected or "") is not None]
+    if writes_json:
+        structured += [row.answer for row in rows if not (row.is_scored or row.answer.is_call or row.answer.error)]
     parsed = sum(parse_structure(answer.text) is not None for answer in structured)
     return {
         "model": trial.candidate.name,
-        "accuracy": right / len(rows),
-        "interval": wilson_interval(right, len(rows)),
+        "accuracy": right / scored if scored else None,
+        "interval": wilson_interval(right, scored) if scored else None,
         "rows": len(rows),
+        "scored": scored,
         "correct": right,
         "failed": sum(bool(each.error) for each in answers),
         "cut_off": sum(each.cut_off for each in answers),
@@ -148,7 +164,7 @@ def _labels(expected: list[str], first: Trial, rule: Rule) -> list[str]:
         labels.setdefault(rule.key(text), text.strip())
         if len(labels) > MAX_LABELS or len(text) > MAX_LABEL_LENGTH or parse_structure(text) is not None:
             return []
-    return list(labels.values()) if offered or len(labels) < len(expected) else []
+    return list(labels.values()) if expected and (offered or len(labels) < len(expected)) else []
 
 
 def _confusion(rows: list[_GradedRow], rule: Rule, labels: list[str]) -> Json:
@@ -185,9 +201,7 @@ def _ranking(models: list[Json], graded: list[list[_GradedRow]]) -> tuple[list[s
     A model whose every row failed comes last. There is no winner in a tie, or if the lead is owed to failures.
     """
     accuracy = {model["model"]: model["accuracy"] for model in models}
-    measured = {
-        model["model"]: rows for model, rows in zip(models, graded, strict=True) if model["failed"] < model["rows"]
-    }
+    measured = {model["model"]: rows for model, rows in zip(models, graded, strict=True) if _answered_by_all([rows])}
     shared = _answered_by_all(list(measured.values()))
     wrong, loss = {}, {}
     for place, name in enumerate(measured):
@@ -199,18 +213,21 @@ def _ranking(models: list[Json], graded: list[list[_GradedRow]]) -> tuple[list[s
     return ranked + [name for name in accuracy if name not in measured], ranked[0] if leads and all(leads) else None
 
 
-def _comparisons(trials: Sequence[Trial], graded: list[list[_GradedRow]]) -> list[Json]:
-    """Compare each other model with the first, on the rows that both answered. With none, there is no verdict."""
+def _comparisons(
+    examples: Sequence[Example], trials: Sequence[Trial], scored: list[list[_GradedRow]], rule: Rule
+) -> list[Json]:
+    """Compare each other model with the first, on the rows that both answered. A verdict needs some to be scored."""
     found: list[Json] = []
-    for trial, rows in zip(trials[1:], graded[1:], strict=True):
-        pairs = _answered_by_all([graded[0], rows])
+    for trial, rows in zip(trials[1:], scored[1:], strict=True):
+        pairs = _answered_by_all([scored[0], rows])
         gained = [ours.number for ours, theirs in pairs if theirs.right > ours.right]
         lost = [ours.number for ours, theirs in pairs if theirs.right < ours.right]
         reworded = [a.number for a, b in pairs if a.right == b.right and a.answer.text.strip() != b.answer.text.strip()]
         found.append(
             {
                 "model": trial.candidate.name,
-                "rows": len(pairs),
+                **agreement(examples, trials[0].answers, trial.answers, rule),
+                "scored": len(pairs),
                 "difference": (len(gained) - len(lost)) / len(pairs) if pairs else None,
                 "gained": gained,
                 "lost": lost,
@@ -220,7 +237,7 @@ def _comparisons(trials: Sequence[Trial], graded: list[list[_GradedRow]]) -> lis
                 "verdict": None,
             }
         )
-    tested = [each for each in found if each["rows"]]
+    tested = [each for each in found if each["scored"]]
     for each, adjusted in zip(tested, holm([each["p_value"] for each in tested]), strict=True):
         verdict = "unclear" if adjusted >= LEVEL else "better" if each["difference"] > 0 else "worse"
         each |= {"adjusted_p_value": adjusted, "verdict": verdict}
@@ -229,18 +246,25 @@ def _comparisons(trials: Sequence[Trial], graded: list[list[_GradedRow]]) -> lis
 
 def _notes(trials: Sequence[Trial], graded: list[list[_GradedRow]], rule: Rule, labels: list[str]) -> Iterator[str]:
     """Yield sentences about whatever could make the figures misleading."""
-    first = trials[0]
+    first, scored = trials[0], len(_scored(graded[0]))
+    if scored and is_traffic(first.candidate.job_spec.source):
+        yield (
+            "Only the corrected rows are scored. They are mostly the mistakes of the version that was served, so they "
+            "favour any other version, and above all one that was trained on them."
+        )
     if labels:
         key, count = Counter(rule.key(row.expected) for row in graded[0] if row.expected is not None).most_common(1)[0]
         label = next(label for label in labels if rule.key(label) == key)
-        yield f"Always answering {label!r} would score {count / len(graded[0]):.1%}."
+        yield f"Always answering {label!r} would score {count / scored:.1%}."
     for trial, rows in zip(trials, graded, strict=True):
         findings = [*_about_replies(rows, rule), *(_about_differences(first, trial) if trial is not first else ())]
         yield from (f"{trial.candidate.name}: {text}" if len(trials) > 1 else text for text in findings)
 
 
 def _about_replies(rows: list[_GradedRow], rule: Rule) -> Iterator[str]:
-    wrong = [row for row in rows if not row.right]
+    wrong = [row for row in rows if row.is_scored and not row.right]
+    if count := sum(row.answer.cut_off for row in rows if not row.is_scored):
+        yield f"{count:,} of the replies without a label ran to the limit on tokens. --max-new-tokens raises it."
     if count := sum(row.answer.cut_off for row in wrong):
         yield f"{count:,} of the wrong replies ran to the limit on tokens. If they need more, raise --max-new-tokens."
     if rule is Rule.EXACT and (
@@ -257,7 +281,7 @@ def _about_replies(rows: list[_GradedRow], rule: Rule) -> Iterator[str]:
         )
     if any(row.answer.sampled for row in rows):
         yield "Replies were sampled, so another --seed may give other figures. --temperature 0 takes the likeliest."
-    unscored = sum(not row.answer.loss_tokens and not row.answer.error for row in rows)
+    unscored = sum(not row.answer.loss_tokens and not row.answer.error for row in _scored(rows))
     if unscored and any(row.answer.loss_tokens for row in rows):
         yield f"The loss leaves out {unscored:,} of the rows, whose expected reply is a call or does not fit the model."
 

@@ -14,6 +14,7 @@ from handrail.repo.folder import some
 Tone = Literal["", "good", "bad", "dim"]
 
 TERMINAL_ROWS, PAGE_ROWS = 10, 1000
+_INTERVAL = f"{1 - LEVEL:.0%} interval"
 _SHOWN_SETTING = 400  # characters
 _HEADED_LABELS = 6  # with more labels than this, a confusion matrix numbers its columns to stay narrow
 
@@ -42,11 +43,12 @@ def sections(results: Json, most: int, figures_last: bool = False) -> Iterator[S
     `figures_last` is for a terminal, where the end of the output is what stays in sight.
     """
     models = results["models"]
-    figures = [_summary(results), _own_prompt(results), _verdicts(results)]
+    figures = [_summary(results), _own_prompt(results), _agreement(results), _verdicts(results)]
     figures.append(Section("Notes", sentences=results["notes"]))
     errors = [Cell(f"{name}: {error}", "bad") for name, error in results["not_measured"].items()]
     figures.append(Section("Not measured", sentences=errors))
     breakdowns = [_by_field(models, most * 3), *(_confusion(model, model is models[0]) for model in models)]
+    breakdowns += [_changed_fields(each, most * 3) for each in results["comparisons"] if _has_unscored(results)]
     changes = (_changes(results, place, most) for place in range(1, len(models)))
     rows = [_failures(results, most), *changes, _wrong(results, most)]
     if (prompt := results["first_prompt"]) is not None:
@@ -67,24 +69,60 @@ def _summary(results: Json) -> Section:
     rows = [
         [
             model["model"],
-            Cell(f"{model['accuracy']:.1%}", "good" if model["model"] == results["best"] else ""),
-            Cell("{:.1%}–{:.1%}".format(*model["interval"]), bar=(*model["interval"], model["accuracy"])),
-            f"{model['correct']:,}",
+            *(_accuracy(model, results["best"]) if results["scored"] else ()),
             Cell(f"{model['failed']:,}", "bad" if model["failed"] else "dim"),
             *(_figure(model[key], form) for key, (_, form) in shown.items()),
         ]
         for model in models
     ]
-    header = [
-        "Model",
-        "Accuracy",
-        f"{1 - LEVEL:.0%} interval",
-        "Right",
-        "Failed",
-        *(name for name, _ in shown.values()),
-    ]
+    others = ["Failed", *(name for name, _ in shown.values())]
+    if not results["scored"]:
+        return Section(f"Replies to {_rows(results['rows'])}", ["Model", *others], rows, layout="figures")
     rule = f"A reply is right if {Rule(results['match']).description}. A row that failed counts as wrong."
-    return Section(f"Accuracy on {_rows(results['rows'])}", header, rows, [Cell(rule, "dim")], "figures")
+    title = f"Accuracy on {_rows(results['scored'])}"
+    if _has_unscored(results):
+        title += f" with a label, of {results['rows']:,}"
+    return Section(title, ["Model", "Accuracy", _INTERVAL, "Right", *others], rows, [Cell(rule, "dim")], "figures")
+
+
+def _accuracy(model: Json, best: str | None) -> list[Cell | str]:
+    share = Cell(f"{model['accuracy']:.1%}", "good" if model["model"] == best else "")
+    return [share, _interval(model["accuracy"], *model["interval"]), f"{model['correct']:,}"]
+
+
+def _interval(share: float, low: float, high: float) -> Cell:
+    return Cell(f"{low:.1%}–{high:.1%}", bar=(low, high, share))
+
+
+def _has_unscored(results: Json) -> bool:
+    return bool(results["scored"] < results["rows"])
+
+
+def _agreement(results: Json) -> Section | None:
+    """Return the section on how often the models agree, which is shown if some rows have no label."""
+    if not _has_unscored(results):
+        return None
+    rows: list[list[Cell | str]] = [
+        [
+            each["model"],
+            f"{each['agreement']:.1%}",
+            _interval(each["agreement"], *each["agreement_interval"]),
+            f"{each['rows']:,}",
+            f"{len(each['changed']):,}",
+        ]
+        for each in results["comparisons"]
+        if each["rows"]
+    ]
+    header = ["Model", "Agreement", _INTERVAL, "Both answered", "Changed"]
+    sentence = f"Replies are compared by --match {results['match']}. Agreement does not say which model is better."
+    return Section(f"Agreement with {results['model']}", header, rows, [Cell(sentence, "dim")], "figures")
+
+
+def _changed_fields(comparison: Json, most: int) -> Section:
+    fields = comparison["changed_fields"]
+    rows = [[name, f"{len(own):,}", f"{len(own) / comparison['rows']:.1%}"] for name, own in fields.items()]
+    title = f"Fields that changed with {comparison['model']}"
+    return Section(title, ["Field", "Rows", "Share"], rows[:most], _more(len(rows), most), "figures")
 
 
 def _own_prompt(results: Json) -> Section:
@@ -96,12 +134,18 @@ def _own_prompt(results: Json) -> Section:
     brought = {setting: kind for setting, kind in kinds.items() if own[setting] is not None}
     fix = "run `handrail bundle` with --data" if "instruction" in brought else f"set {' and '.join(brought)}"
     failed = f", and {_rows(own['failed'])} failed" if own["failed"] else ""
-    sentences: list[Cell | str] = [
-        Cell(
+    with_own = f"With the rows' own {' and '.join(brought.values())}"
+    if results["scored"]:
+        effect = Cell(
             f"Callers who send only the question get {results['accuracy']:.1%} from {results['model']}. "
-            f"With the rows' own {' and '.join(brought.values())}, it gets {own['accuracy']:.1%}{failed}.",
+            f"{with_own}, it gets {own['accuracy']:.1%}{failed}.",
             "bad" if own["accuracy"] > results["accuracy"] else "",
-        ),
+        )
+    else:
+        share = _figure(own["agreement"], ".1%")
+        effect = Cell(f"{with_own}, {results['model']} gives the reply that callers get in {share} of rows{failed}.")
+    sentences: list[Cell | str] = [
+        effect,
         *(f"The rows' {kind} is {shorten(own[setting], _SHOWN_SETTING)!r}." for setting, kind in brought.items()),
         f"To give it to callers, {fix}. If your callers send it themselves, give --as-written.",
     ]
@@ -109,17 +153,23 @@ def _own_prompt(results: Json) -> Section:
 
 
 def _verdicts(results: Json) -> Section:
-    sentences = [_verdict(each, results["rows"]) for each in results["comparisons"]]
+    shown = [each for each in results["comparisons"] if results["scored"] or not each["rows"]]
+    sentences = [_verdict(each, results["scored"]) for each in shown]
     if tested := sum(each["verdict"] is not None for each in results["comparisons"]):
         correction = ", with Holm's correction for several models" if tested > 1 else ""
         sentences.append(Cell(f"By McNemar's exact test{correction}.", "dim"))
     return Section(f"Against {results['model']}", sentences=sentences)
 
 
+def no_verdict(comparison: Json) -> str:
+    row = "row with a label" if comparison["rows"] else "row"
+    return f"{comparison['model']} has no verdict, because no {row} was answered by both models."
+
+
 def _verdict(comparison: Json, total: int) -> Cell:
-    name, verdict, compared = comparison["model"], comparison["verdict"], comparison["rows"]
+    name, verdict, compared = comparison["model"], comparison["verdict"], comparison["scored"]
     if verdict is None:
-        return Cell(f"{name} has no verdict, because no row was answered by both models.")
+        return Cell(no_verdict(comparison))
     gained, lost, p = len(comparison["gained"]), len(comparison["lost"]), comparison["adjusted_p_value"]
     scope = f"On the {_rows(compared)} of {total:,} that both models answered, " if compared < total else ""
     counts = f"It fixes {_rows(gained)} and breaks {lost:,}"
@@ -193,27 +243,31 @@ def _changes(results: Json, place: int, most: int) -> Section:
     """
     found = results["comparisons"][place - 1]
     turns = sorted((rank, number) for kind in ("lost", "gained") for rank, number in enumerate(found[kind]))
-    numbers = [*(number for _, number in turns), *found["reworded"]]
-    rows = [_example(results["examples"][number - 1], (0, place)) for number in numbers[:most]]
-    header = ["Row", "Prompt", "Expected", results["model"], found["model"]]
+    numbers = list(dict.fromkeys([*(number for _, number in turns), *found["reworded"], *found["changed"]]))
+    rows = [_example(results, results["examples"][number - 1], (0, place)) for number in numbers[:most]]
+    header = ["Row", "Prompt", *(["Expected"] if results["scored"] else []), results["model"], found["model"]]
     title = f"Rows that changed with {found['model']} ({len(numbers):,})"
     return Section(title, header, rows, _more(len(numbers), most))
 
 
 def _wrong(results: Json, most: int) -> Section:
-    wrong = [each for each in results["examples"] if not (each["replies"][0]["correct"] or each["replies"][0]["error"])]
-    rows = [_example(each, (0,)) for each in wrong[:most]]
+    firsts = ((each, each["replies"][0]) for each in results["examples"])
+    wrong = [each for each, reply in firsts if reply["correct"] is False and not reply["error"]]
+    rows = [_example(results, each, (0,)) for each in wrong[:most]]
     header, alone = ["Row", "Prompt", "Expected", "Reply"], not results["comparisons"]
     title = f"Wrong replies of {results['model']} ({len(wrong):,})"
     return Section(title, header, rows, _more(len(wrong), most), of_terminal=alone)
 
 
-def _example(example: Json, places: Sequence[int]) -> list[Cell | str]:
+def _example(results: Json, example: Json, places: Sequence[int]) -> list[Cell | str]:
     replies = (_reply(example["replies"][place]) for place in places)
-    return [str(example["row"]), example["prompt"], example["expected"] or "", *replies]
+    expected = [example["expected"] or ""] if results["scored"] else []
+    return [str(example["row"]), example["prompt"], *expected, *replies]
 
 
 def _reply(reply: Json) -> Cell:
+    if reply["correct"] is None:
+        return Cell(reply["text"] or "(empty)")
     if reply["correct"]:
         return Cell(f"✓ {reply['text']}", "good")
     if not reply["text"]:

@@ -189,7 +189,8 @@ class Scoring(RowProcessor):
             self._first_row, self.first_prompt = row.number, request.prompt_text
         if service.info.classifier or not self._with_loss or request.num_sequences >= service.settings.max_queue:
             return [request]
-        if (example := self._examples[row.number]).is_call:  # its text is not what the model would write
+        example = self._examples[row.number]
+        if example.is_call or not example.is_scored:  # a call's text is not what the model would write
             return [request]
         scoring = service.prepare_scoring(request, example.expected or "", self._eos_token_id)
         return [request, scoring] if scoring else [request]
