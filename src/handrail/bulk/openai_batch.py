@@ -30,17 +30,23 @@ def _protocols() -> Mapping[str, type[APIRequest]]:
     }
 
 
-def parse(
-    service: "Service", row: Row, adjust: Callable[[Request], Request] = lambda request: request
-) -> tuple[Call, list[Request]]:
-    """Return the call that a row's body makes to its route, and that call's requests. `adjust` is as for `Call`."""
+def find_protocol(row: Row) -> tuple[str, type[APIRequest]]:
+    """Return the route that a row names, and that route's protocol."""
     url = row.url or ""
     url = url if url.startswith("/v1/") else f"/v1{url}"  # Azure's files leave the version out
     if url not in (protocols := _protocols()):
         raise InputError("url", f"should be one of {', '.join(protocols)}; got {brief(row.url)}.")
+    return url, protocols[url]
+
+
+def parse(
+    service: "Service", row: Row, adjust: Callable[[Request], Request] = lambda request: request
+) -> tuple[Call, list[Request]]:
+    """Return the call that a row's body makes to its route, and that call's requests. `adjust` is as for `Call`."""
+    url, protocol = find_protocol(row)
     if service.custom and not any(fnmatchcase(url, pattern) for pattern in service.custom.open_routes):
         raise InputError("url", f"{url} would skip the handler's own __call__. List it in the class's open_routes.")
-    call = Call(service, row.payload, protocols[url], adjust=adjust)
+    call = Call(service, row.payload, protocol, adjust=adjust)
     if (requests := call.parse())[0].stream:
         raise InputError("stream", "is not available in a batch job. Remove it.")
     return call, requests

@@ -60,7 +60,8 @@ def stored_reply(output: RequestOutput) -> Json:
     calls = [
         {"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in output.tool_calls
     ]
-    others = {"reasoning": output.reasoning, "tool_calls": calls, "labels": list(output.labels)}
+    others: Json = {"reasoning": output.reasoning, "tool_calls": calls, "labels": list(output.labels)}
+    others["postprocessed"] = output.postprocessed
     counts = {"prompt_tokens": output.num_prompt_tokens, "generated_tokens": len(output.tokens)}
     return {"text": output.text, **_filled(others), "finish_reason": output.finish_reason, **counts}
 
@@ -84,7 +85,11 @@ def plain_copy(record: Json) -> Json:
 def encode_record(record: Json) -> bytes:
     """Return a record's line, which starts with `SIGNATURE` whatever a hook has done to the record."""
     others = {key: value for key, value in record.items() if key != FORMAT_KEY}
-    text = json.dumps({FORMAT_KEY: FORMAT_VERSION} | others, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    return json_line({FORMAT_KEY: FORMAT_VERSION} | others)
+
+
+def json_line(value: Json) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace") + b"\n"  # half of a surrogate pair gets JSON's own escape
 
 

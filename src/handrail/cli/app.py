@@ -15,6 +15,7 @@ from handrail.cli.bench import bench
 from handrail.cli.bundle import bundle
 from handrail.cli.chat import chat
 from handrail.cli.check import check
+from handrail.cli.dataset import dataset
 from handrail.cli.eval import eval
 from handrail.cli.export import export
 from handrail.cli.generate import generate
@@ -25,7 +26,7 @@ from handrail.core.errors import HandrailError
 from handrail.core.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, chat, check, tune, bundle, export, batch, eval, bench):
+for command in (generate, chat, check, tune, bundle, export, batch, eval, dataset, bench):
     app.command(cls=HelpByGroup, no_args_is_help=True)(command)
 app.command(cls=HelpByGroup)(serve)  # hosts start it with no arguments
 

@@ -1,4 +1,7 @@
-"""Finds the files behind the name of a data set: a file, a folder or a Hub id, with `:SPLIT` if it has several."""
+"""Finds the files behind the name of a data set: a file, a folder or a Hub id, with `:SPLIT` if it has several.
+
+In captures, the name of a model takes the place of a split's.
+"""
 
 import json
 import logging
@@ -9,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from handrail.core.errors import BatchError
 from handrail.core.validation import brief
+from handrail.data.capture_files import find_captures, is_capture, join_captures
 from handrail.data.files.arrow_files import read_features
 from handrail.data.files.base import DataFile, OnJoined, Record, WantedColumns
 from handrail.data.files.kinds import kind_by_name, open_file, read_records
@@ -82,6 +86,8 @@ def open_dataset(data: str | Path, wanted: WantedColumns, for_sample: bool = Fal
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             path = _saved_split(base, path, split, default) if (path / _DICT).is_file() else path
             if not (paths := _saved_files(path)):
+                if captures := find_captures(path):
+                    return DataSet(name, path.absolute(), (join_captures(base, captures, split),))
                 images = _folder_of_images(base, path)
                 _check_no_split(base, split)
                 return images
@@ -100,6 +106,8 @@ def open_dataset(data: str | Path, wanted: WantedColumns, for_sample: bool = Fal
     except OSError as error:
         raise BatchError(f"The input {name} cannot be read: {error.strerror}.") from None
     files = [open_file(*each, _SAMPLE_BYTES if for_sample else None) for each in paths.items()]
+    if is_capture(files[0]):
+        return DataSet(name, path.absolute(), (join_captures(base, files, split),))
     if files[0].kind != "xlsx":
         _check_no_split(base, split)
     files = [_with_sheet(file, wanted, split, default) if file.kind == "xlsx" else file for file in files]

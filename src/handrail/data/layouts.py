@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from handrail.core.errors import InputError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
+from handrail.data.capture_rows import CORRECTION, REQUEST
 from handrail.data.chats import chat_in_cell, history_turns, is_chat, role_of
 from handrail.data.formatted import split_text
 from handrail.data.markup import Markup
@@ -125,10 +126,12 @@ def _text(column: str, cells: Cells, markups: Sequence[Markup]) -> Question:
 
 _REPLIES = ("completion", "chosen", "response", "output", "answer", "solution")
 _NOT_ALONE = ("context", "passage", "choices", "options")
+CAPTURES = Layout("captures", (REQUEST,), (CORRECTION,))
 OPENAI_BATCH = Layout("OpenAI Batch", ("body",), ("custom_id",), needs_answer=True)
 COMPLETION = Layout("prompt and completion", ("prompt",), ("completion",), needs_answer=True, is_plain_text=True)
 TEXT = Layout("text", ("text",), read=_text, is_plain_text=True)
 LAYOUTS = (
+    CAPTURES,
     Layout("messages", ("messages",), _REPLIES),
     Layout("inputs", ("inputs",), _REPLIES),
     COMPLETION,

@@ -14,9 +14,10 @@ from handrail.core.json_values import Json
 from handrail.core.prompt_template import INPUT, field_names
 from handrail.core.settings import Settings
 from handrail.core.validation import brief
+from handrail.data.capture_rows import capture_row
 from handrail.data.chats import chat_in_cell, is_chat
 from handrail.data.draft import Draft
-from handrail.data.layouts import OPENAI_BATCH, TEXT, Cells, Layout, Question, find_layout
+from handrail.data.layouts import CAPTURES, OPENAI_BATCH, TEXT, Cells, Layout, Question, find_layout
 from handrail.data.markup import Markup
 from handrail.data.rows import ADAPTER, MODEL, Row, find_key, folded, parse_value
 from handrail.protocols.handler import PARAMETER_NAMES
@@ -156,6 +157,8 @@ class ColumnMapping:
         keys, layout = _columns(tuple(fields))
         if self.is_openai_batch:
             return _openai_batch_row(number, fields, keys, fault)
+        if layout is CAPTURES and self.by_usual_names and not tabular:
+            return capture_row(number, fields, self.adapter_names, fault)
         if self.adapter_fields:
             adapter = _named_adapter(fields, keys) or self._model_cell(fields, keys)
             if not (adapter or layout):

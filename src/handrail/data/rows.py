@@ -51,10 +51,16 @@ class Row:
     wants_json: bool = False  # the reply will be parsed, so a thought is kept out of it
     instruction: str = ""  # the start of `inputs` that came from the column `instruction`, if an `input` follows it
     may_drop_details: bool = False  # the row's job was begun by a release that ignored `details` for a JSON reply
+    # These three are for a captured request, and hold what a handler's payload cannot.
+    caller_fields: Json | None = None  # the caller's own keys, which hooks get in place of the row's own columns
+    request_options: Json | None = None  # fields of its `Request`
+    chat_options: Json | None = None  # fields of its `Chat`
 
     @property
     def hook_fields(self) -> Json:
         """The row's own columns that hooks get in `fields`. Its answer is left out, as no caller would send that."""
+        if self.caller_fields is not None:
+            return self.caller_fields
         hidden = {EXPECTED_REPLY, self.answer_column, *(find_key(self.own, name) for name in self.withheld)}
         return {name: value for name, value in self.own.items() if name not in hidden}
 

@@ -3,20 +3,21 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from handrail.core.errors import BatchError, InputError
 from handrail.core.json_values import Json
 from handrail.core.prompt import Message
 from handrail.core.validation import brief
+from handrail.data.capture_rows import CAPTURED_REPLY
 from handrail.data.chats import answer_turns, is_chat
 from handrail.data.dataset import open_dataset
 from handrail.data.file_layout import with_file_layout
 from handrail.data.files.base import WantedColumns
 from handrail.data.image_places import place_images
 from handrail.data.images import IMAGE_COLUMNS
-from handrail.data.layouts import TEXT, Layout
+from handrail.data.layouts import CAPTURES, TEXT, Layout
 from handrail.data.mapping import ColumnMapping
 from handrail.data.rows import Row, prompt_key
 from handrail.data.spread import evenly, spread_records
@@ -101,6 +102,13 @@ class _TrainingColumns:
         return f"has the columns {listed}. Give the rows as the trainer got them, with the columns {known}."
 
 
+def _as_exchange(row: Row) -> Row:
+    """Return a captured request as text with some reply, from which its length can be told. It is no label."""
+    if isinstance(fields := row.payload.get("inputs"), dict):
+        row = replace(row, payload=row.payload | {"inputs": "\n".join(map(str, fields.values()))})
+    return replace(row, answer=row.own.get(CAPTURED_REPLY)) if row.answer is None else row
+
+
 def _sample_row(row: Row, fields: Json, layout: Layout) -> SampleRow:
     """Return a row as a conversation. Raise InputError if it is malformed."""
     if row.fault:
@@ -113,6 +121,8 @@ def _sample_row(row: Row, fields: Json, layout: Layout) -> SampleRow:
             problem = "has a column text without markup, beside other columns."
             raise InputError("row", f"{problem} Give the rows as the trainer got them, each with its prompt and reply.")
         raise InputError("row", f"cannot be read: {row.fault}")
+    if layout is CAPTURES:
+        row = _as_exchange(row)
     prompt, parameters = row.payload.get(prompt_key(row.payload)), row.payload.get("parameters")
     parameters = row.payload | (parameters if isinstance(parameters, dict) else {})
     arguments = parameters.get("chat_template_kwargs") or {}

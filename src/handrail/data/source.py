@@ -18,7 +18,7 @@ from handrail.data.dataset import DataSet, open_dataset
 from handrail.data.file_layout import FIRST_ROWS, with_file_layout
 from handrail.data.files.base import DataFile
 from handrail.data.images import ImageFiles
-from handrail.data.layouts import TEXT
+from handrail.data.layouts import CAPTURES, TEXT
 from handrail.data.mapping import ColumnMapping
 from handrail.data.rows import ADAPTER, TOOL_CALLS, Row, folded, optional_keys
 from handrail.protocols.handler import PARAMETER_NAMES
@@ -209,6 +209,7 @@ class _Findings:
         self.is_usable = not row.fault or self.mapping.fits(fields)
         if self.is_usable:
             is_template = isinstance(row.payload.get("inputs"), dict) and bool(self.mapping.fields)
+            is_template = is_template and layout is not CAPTURES
             self.layout = "fields of prompt_template" if is_template else layout.name if layout else None
         elif (fault and not fields) or (layout and layout is not TEXT):
             self.first_fault = self.first_fault or f"is row {row.number:,}: {row.fault}".replace(": row: ", ", which ")

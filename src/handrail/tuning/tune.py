@@ -15,6 +15,7 @@ from handrail.check.training.run import TrainingCheck, TrainingData
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.errors import BatchError, InputError, TuneError
 from handrail.core.faults import free_memory
+from handrail.data.layouts import CAPTURES
 from handrail.data.mapping import ColumnMapping
 from handrail.deploy.standalone import new_folder
 from handrail.evaluation.candidates import find_candidates
@@ -31,6 +32,7 @@ from handrail.tuning.rows import LEAST_ROWS, TuningRows
 
 Format = Literal["int4", "int8"]
 _FORMATS: tuple[Format, ...] = ("int4", "int8")  # the lightest first
+_NOT_TRAINING = "Captures show what callers sent, and not what training saw."
 _HELD_OUT, _HELD_OUT_FOR_A_LIMIT = 100, 500
 
 
@@ -74,7 +76,7 @@ def tune(options: TuneOptions, on_comparison: Callable[[DataReport | str], None]
         rows = TuningRows(
             candidate, options.expected, _HELD_OUT if options.most_lost is None else _HELD_OUT_FOR_A_LIMIT
         )
-        on_comparison(_compare(checkpoint, options))
+        on_comparison(_NOT_TRAINING if job_spec.source.layout == CAPTURES.name else _compare(checkpoint, options))
 
         checkpoint = checkpoint.download()
         with closing(start(checkpoint)) as service:

@@ -1,7 +1,7 @@
 """The types that the readers of all kinds of file share."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -26,6 +26,7 @@ class DataFile:
     encoding: str = "utf-8"
     sheet: str | None = None
     decodes_json: bool = True  # whether values of Arrow's JSON type are parsed, or left as text
+    owner: object = field(default=None, compare=False)  # if the file is temporary, it lasts as long as this object
 
     def __str__(self) -> str:
         return self.name
