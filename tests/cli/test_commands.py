@@ -113,6 +113,9 @@ def test_help_shows_every_own_option_and_a_dozen_settings_and_says_where_the_res
     listed = {name for name, flag in options.items() if re.search(rf"^  {flag}\s", text, re.M)}
     settings = options.keys() & Settings.model_fields.keys()
     assert listed - settings == options.keys() - settings
+    if not settings:  # the command loads no model
+        assert "settings" not in text
+        return
     assert listed & settings == set(SHOWN_SETTINGS[command.name]) and len(listed & settings) <= 12
     assert f"{len(settings - listed)} more settings, which docs/settings.md" in " ".join(text.split())
     assert "cache_tokens" in settings  # the help gives this setting as its example

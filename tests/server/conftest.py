@@ -1,6 +1,7 @@
 import pytest
 
 from handrail.opening.checkpoint import open_checkpoint
+from tests.support import versions
 from tests.support.server import parrot_service, serving, wait_until
 
 
@@ -34,3 +35,14 @@ def service(_shared, parrot):
 @pytest.fixture
 def live(_shared, parrot):
     return _shared[2]
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    return versions.train(tmp_path_factory.mktemp("trained"))
+
+
+@pytest.fixture
+def folder(trained, tmp_path):
+    """A folder with a copy of each version, which the test may change."""
+    return versions.copies(trained, tmp_path)

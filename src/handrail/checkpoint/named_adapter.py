@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,7 +23,7 @@ from handrail.checkpoint.find import find_model
 from handrail.checkpoint.handler_code import HANDLER_FILE, has_own_code
 from handrail.checkpoint.inventory import adapter_places
 from handrail.checkpoint.places import ModelFiles, own_places
-from handrail.checkpoint.run_settings import generation_config
+from handrail.checkpoint.run_settings import generation_config, settings_home
 from handrail.checkpoint.tokenizer import (
     chat_template_in,
     check_vocabulary,
@@ -46,6 +47,10 @@ from handrail.repo.stored import Stored, as_float32
 from handrail.repo.weight_files import adapter_file, trained_files
 
 _ALONE = "Serve it as a model of its own."
+_FULL_WEIGHTS = (
+    "Full weights cannot be loaded into a running server. Serve it as a model of its own on another port, send the "
+    "traffic there, and then stop this server, which finishes its requests first. See docs/versions.md."
+)
 _ROWS_AT_ONCE = 1024
 
 
@@ -86,6 +91,29 @@ def declared_settings(root: Folder, files: ModelFiles, sources: SettingsSources)
     return found
 
 
+def listed_again(served: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with its folder as it is now. A folder keeps its first list of files, which may be gone."""
+    return replace(served, files=replace(served.files, folder=replace(served.files.folder)))
+
+
+def own_values(model: Checkpoint | NamedAdapter) -> Mapping[str, Any]:
+    """Return the settings that a model's own files give it: its handrail.toml, and its trainer's system prompt."""
+    if isinstance(model, Checkpoint):
+        folder, file = model.files.folder, model.sources.file_values
+    else:
+        folder, file = model.folder, _file_values(settings_home(model.folder))
+    return _with_trained_prompt(folder, list(own_places(folder)), file)
+
+
+def _with_trained_prompt(folder: Folder, own: list[Folder], file: Mapping[str, Any]) -> Mapping[str, Any]:
+    trained_with = read_trainer_record(folder).system_prompt if _has_trainer_record(own) else None
+    return {"system_prompt": trained_with, **file} if trained_with else file
+
+
+def _has_trainer_record(places: list[Folder]) -> bool:
+    return any(name in place for place in places for name in ARGUMENT_FILES)
+
+
 def _found(root: Folder) -> Folder:
     """Return the folder with the adapter's weights, which the setting `subfolder` in its own file may name."""
     return find_model(root, _file_values(root).get("subfolder"), [])
@@ -100,14 +128,22 @@ class AdapterReader:
         self._tokenizers: dict[str, Any] = {}  # by the files that decide them, with one copy of those that split alike
         self._with_templates = WeakValueDictionary[tuple[Any, str], Any]()  # copies of those, by their template
         self.bases = BaseMatcher(checkpoint.files.base, checkpoint.layout, checkpoint.settings.trust_remote_code)
+        self._may_be_retrained = False
+
+    def refresh(self) -> None:
+        """Forget what may have changed since the start. The served model's folder may even hold a new adapter now."""
+        self.bases.forget()
+        self._may_be_retrained = True
 
     def read(self, folder: Folder) -> NamedAdapter:
         """Return the adapter in `folder`. Raise LoadError if it needs its own base, tokens or server."""
         served, base = self._checkpoint, str(self._checkpoint.files.base)
         self._check_base_is_bare()
         if not adapter_file(folder):
-            raise LoadError(f"{folder} holds a whole model, and no adapter_model.safetensors. {_ALONE}")
+            raise LoadError(f"{folder} holds a whole model, and no adapter_model.safetensors. {_FULL_WEIGHTS}")
         places = [place for place in own_places(folder) if place not in served.files.places]
+        if self._may_be_retrained and folder == served.files.folder:
+            places = list(own_places(folder))
         file = _file_values(next((place for place in places if FILE_NAME in place), None))
         if file.get("use_adapter") is False:
             raise LoadError(f"{folder} stands for a whole model, as its {FILE_NAME} has use_adapter = false. {_ALONE}")
@@ -204,17 +240,14 @@ class AdapterReader:
         warn_of_unapplied(generation_config(own))
         defaults = generation_values(generation_config(self._places(folder)))
         has_file = any(FILE_NAME in place for place in own)
-        if any(name in place for place in own for name in ARGUMENT_FILES):
-            trained_with = read_trainer_record(folder).system_prompt
-            file = {"system_prompt": trained_with, **file} if trained_with else file
-        elif not has_file and served.settings.system_prompt is not None:
+        if not has_file and not _has_trainer_record(own) and served.settings.system_prompt is not None:
             # Nothing says what it was trained with, so the prompt that the served model's trainer recorded applies too.
             defaults["system_prompt"] = served.settings.system_prompt
-        values = AdapterValues(defaults, file, has_file)
+        values = AdapterValues(defaults, _with_trained_prompt(folder, own, file), has_file)
         return adapter_settings(served.settings, served.sources, served.files.adapter_config is not None, values)
 
     def _places(self, folder: Folder) -> list[Folder]:
-        return adapter_places(self._checkpoint, folder)
+        return adapter_places(listed_again(self._checkpoint), folder)
 
     def _tokenizer(self, folder: Folder, own: list[Folder]) -> Any:
         """Return the tokenizer and chat template that the adapter would get as a model of its own."""

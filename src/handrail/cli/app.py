@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from handrail.cli.admin import load, promote, rollback, unload, versions
 from handrail.cli.batch import batch
 from handrail.cli.bench import bench
 from handrail.cli.bundle import bundle
@@ -29,6 +30,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (generate, chat, check, tune, bundle, export, batch, eval, dataset, bench):
     app.command(cls=HelpByGroup, no_args_is_help=True)(command)
 app.command(cls=HelpByGroup)(serve)  # hosts start it with no arguments
+for command in (versions, load, promote, rollback, unload):
+    app.command(cls=HelpByGroup, no_args_is_help=True)(command)
 
 
 @app.callback(invoke_without_command=True)

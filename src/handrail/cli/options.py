@@ -77,6 +77,8 @@ class HelpByGroup(TyperCommand):
             if sections[title]:
                 with formatter.section(title):
                     formatter.write_dl(sections[title])
+        if not not_shown:
+            return
         with formatter.section("More settings"):
             formatter.write_text(
                 f"This command has flags for {not_shown} more settings, which docs/settings.md in Handrail's repo "

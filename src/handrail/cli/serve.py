@@ -29,7 +29,8 @@ def serve(
 ) -> None:
     """Serve over HTTP.
 
-    It has the handler's, OpenAI's, Anthropic's and TGI's protocols, and a playground.
+    It has the handler's, OpenAI's, Anthropic's and TGI's protocols, and a playground. With HANDRAIL_ADMIN_KEY
+    set, `handrail load` can replace its adapter while it runs. With --capture-dir, it records requests and replies.
 
     \b
     Example:

@@ -1,6 +1,7 @@
 """Helpers that read text and JSON files however an editor saved them, and that write a file atomically."""
 
 import json
+import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -35,10 +36,14 @@ def parse_json(text: str, object_hook: Callable[[dict[str, Any]], Any] | None = 
         raise ValueError(f"{error} without the comments, at {error.doc[error.pos :][:30]!r}") from None
 
 
-def write_atomically(file: Path, data: bytes) -> None:
+def write_atomically(file: Path, data: bytes, durable: bool = False) -> None:
+    """Replace a file in one step. With `durable`, even a loss of power leaves either the old file or the new one."""
     draft = file.with_name(f".{uuid.uuid4().hex}")
     try:
         draft.write_bytes(data)
+        if durable:
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)

@@ -17,3 +17,4 @@ class ModelVersion:
     identity: Identity
     settings: Settings = field(repr=False)
     loaded: Any = field(default=None, repr=False)  # keeps its weights alive, and is only for its service to read
+    has_chat_template: bool = False

@@ -32,6 +32,8 @@ class HookInputs:
     suspects: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # Parses the payload again with the settings of the version that `preprocess` has chosen.
     reparse: "Callable[[ModelVersion], Request] | None" = None
+    # Finds that version by `adapter_id` and `model`, at this call's place in the traffic.
+    find_version: Callable[[str | None, str | None], ModelVersion] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -394,10 +394,26 @@ class ServerSettings(Group):
         description="Refuse to serve without `api_key`, except on SageMaker and Vertex AI. The Docker images set this.",
     )
     admin_key: Annotated[SecretStr | None, OPERATOR_ONLY] = Field(
-        None, min_length=1, description="Turns on the routes that load and unload adapters, which take only this key."
+        None,
+        min_length=1,
+        description="Turns on the routes that change adapters and versions, which take only this key.",
     )
     adapter_sources: Annotated[Strings, OPERATOR_ONLY] = Field(
-        (), description="Where those routes may load from: folders by their absolute paths, and Hub owners by name."
+        (),
+        description="Where those routes may load from: folders by their absolute paths, and Hub owners by name. The "
+        "default is the folder that the served model lies in, or its owner on the Hub.",
+    )
+    versions_file: Annotated[str | None, OPERATOR_ONLY] = Field(
+        None, min_length=1, description="A file that keeps what those routes change, so that it survives a restart."
+    )
+    capture_dir: Annotated[str | None, OPERATOR_ONLY] = Field(
+        None, min_length=1, description="A folder in which to record requests, replies and feedback. Unset: none are."
+    )
+    capture_rate: Annotated[Number, OPERATOR_ONLY] = Field(
+        1, ge=0, le=1, description="The part of the requests that is recorded, from 0 to 1."
+    )
+    capture_max_bytes: Annotated[Integer, OPERATOR_ONLY] = Field(
+        10**9, ge=10**6, description="The most that the recorded files may take. Beyond it, the oldest are deleted."
     )
     cors_origins: Annotated[Strings, OPERATOR_ONLY] = Field(
         (), description="Sites whose pages may call the server, such as `https://app.example`. `*`: any."

@@ -187,6 +187,13 @@ class EndpointHandler:
         """Override this hook with a generator to change a streamed reply piece by piece, in place of `postprocess`."""
         return pieces
 
+    def redact_capture(self, record: dict[str, Any]) -> dict[str, Any] | None:
+        """Override this hook to change each record before a server captures it, or return None to drop the record.
+
+        It gets feedback too. It runs on the thread that writes the records, and a record on which it raises is dropped.
+        """
+        return record
+
     def close(self) -> None:
         """Free the model and its threads. Calls in progress fail."""
         self._close()

@@ -5,14 +5,16 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
+from starlette.responses import Response
 
+from handrail.core import request as core
 from handrail.core.errors import (
     InputError,
 )
@@ -22,8 +24,10 @@ from handrail.core.output import RequestOutput
 from handrail.protocols.base import ErrorFormat, ErrorInfo
 from handrail.server.errors import DeadlineError, find_error_info
 from handrail.server.state import LARGE_BODY, ServerState
+from handrail.service.routing import VersionChoice
 
 T = TypeVar("T")
+Endpoint = Callable[[Request], Awaitable[Response]]
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 SCOPE_KEY = "handrail.context"  # the key of the `RequestContext` in an ASGI scope
 
@@ -33,12 +37,23 @@ logger = logging.getLogger(__name__)
 class RequestContext:
     """The state of one HTTP request, from its arrival until it is logged."""
 
-    def __init__(self, state: ServerState, id: str, errors: ErrorFormat) -> None:
+    def __init__(self, state: ServerState, id: str, errors: ErrorFormat, is_shadow: bool = False) -> None:
         self.state = state
         self.id = id
         self.errors = errors  # the endpoint replaces this on a route that takes several protocols
         self.body: Json = {}
         self.body_size = 0
+        self.choice = VersionChoice(is_shadow)
+        self.generates = False  # whether the route makes replies, and does not only count tokens or change the server
+        # These three are kept so that a candidate in shadow mode can repeat the request.
+        self.endpoint: Endpoint | None = None
+        self.raw_body = b""
+        self.credential = ""
+        self.is_shadow = is_shadow  # whether this is such a repeat, which has no caller
+        self.is_captured = False
+        self.requests: Sequence[core.Request] = ()  # as the caller sent them, before any hook
+        self.custom_payload: Json | None = None  # if it is captured, a copy of what a handler's own `__call__` got
+        self.custom_reply = b""
         self.cleanup = ExitStack()  # its callbacks run when the request ends, in success or failure
         self.status: int | None = None  # set once the response has begun
         self.streaming = False  # whether a stream has begun and not yet ended

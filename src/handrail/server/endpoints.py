@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from copy import deepcopy
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from functools import partial
@@ -21,6 +22,7 @@ from handrail.protocols import handler, openai, tgi
 from handrail.protocols.api import APIRequest
 from handrail.protocols.base import ErrorFormat, GenerationRequest, KeepsAlive, StreamEncoder
 from handrail.server.auth import credential
+from handrail.server.capture import begin_generating
 from handrail.server.context import RequestContext, get_context
 from handrail.server.errors import RouteOffError
 from handrail.server.metrics import MEDIA_TYPE
@@ -59,7 +61,9 @@ async def _answer(call: Call, errors: ErrorFormat, context: RequestContext) -> R
         prepared = preprocessed.prepare()
         return prepared, call.body.stream_encoder(prepared) if prepared[0].request.stream else None
 
-    preprocessed = await _preprocess(context, await context.run_in_thread(call.parse))
+    begin_generating(context)
+    context.requests = await context.run_in_thread(call.parse)
+    preprocessed = await _preprocess(context, context.requests)
     has_images = service.info.takes_images and any(images_in(each.prompt) for each in preprocessed.requests)
     run = partial(context.state.run_in_thread, "images") if has_images else context.run_in_thread
     prepared, encoder = await run(prepare)
@@ -82,7 +86,7 @@ async def _answer(call: Call, errors: ErrorFormat, context: RequestContext) -> R
     return response
 
 
-async def _preprocess(context: RequestContext, requests: list[Request]) -> Preprocessed:
+async def _preprocess(context: RequestContext, requests: Sequence[Request]) -> Preprocessed:
     """Wait for the handler's `preprocess` hook, if there is one, without holding a thread."""
     service = context.state.service
     if started := service.start_preprocess(requests):
@@ -106,6 +110,7 @@ class _Generation:
         context.cleanup.callback(context.state.service.submit(prepared, self._queue.put))
         context.num_submitted = len(prepared)
         context.identity = prepared[0].identity
+        context.choice.note_answering(each.identity for each in prepared)
 
     async def wait(self) -> list[RequestOutput]:
         """Wait for all the replies to finish, and return them in the order of the prompts."""
@@ -145,7 +150,7 @@ class _Generation:
             return None
         whole = self._finished[output.index] = join_outputs(self._parts.pop(output.index))
         self._context.outputs.append(whole)
-        if len(self._finished) == len(self._prepared):
+        if len(self._finished) == len(self._prepared) and not self._context.is_shadow:
             for index, finished in self._finished.items():
                 allowed = self._prepared[index].params.max_new_tokens
                 self._context.state.metrics.count_output(finished, allowed, self.validation_time)
@@ -185,7 +190,7 @@ async def predict(request: HTTPRequest) -> Response:
     if request.query_params and "parameters" not in context.body:  # as in Inference Endpoints' default container
         context.body["parameters"] = dict(request.query_params)
     if custom := state.service.custom:
-        return JSONResponse(await _call_custom(custom, context.body))
+        return await _answer_custom(context, partial(_call_custom, custom, context.body))
     if state.settings.tgi_compat:
         return await generate(tgi.CompatGenerateRequest, request)
     call, context.errors = Call(state.service, context.body), handler.HandlerRequest.errors
@@ -206,9 +211,13 @@ async def predict_instances(request: HTTPRequest) -> Response:
         return await generate(handler.VertexRequest, request)
     context.errors = handler.VertexRequest.errors
     payloads = handler.instance_payloads(context.body, state.settings)
+    return await _answer_custom(context, partial(_call_for_instances, custom, payloads))
+
+
+async def _call_for_instances(custom: CustomCall, payloads: Sequence[Json]) -> Any:
     calls = [asyncio.create_task(_call_custom(custom, payload)) for payload in payloads]
     try:
-        return JSONResponse(handler.to_predictions(await asyncio.gather(*calls)))
+        return handler.to_predictions(await asyncio.gather(*calls))
     finally:
         for call in calls:  # after one fails, nobody waits for the others
             call.cancel()
@@ -234,6 +243,15 @@ def check_open(request: HTTPRequest, *paths: str) -> None:
             f"{paths[-1]} is closed, as it would skip this handler's own __call__. Post the handler's payload to / "
             "instead, or ask the handler's owner to list this route in its open_routes."
         )
+
+
+async def _answer_custom(context: RequestContext, call: Callable[[], Awaitable[Any]]) -> Response:
+    """Answer with what `call` gets from the handler's own `__call__`, which may change the body as it reads it."""
+    begin_generating(context)
+    context.custom_payload = deepcopy(context.body) if context.is_captured else None
+    response = JSONResponse(await call())
+    context.custom_reply = bytes(response.body)
+    return response
 
 
 async def _call_custom(custom: CustomCall, payload: Json) -> Any:
@@ -287,7 +305,7 @@ async def health(request: HTTPRequest) -> Response:
 
 async def metrics(request: HTTPRequest) -> Response:
     state = get_context(request).state
-    return Response(state.metrics.render(state.loaded), media_type=MEDIA_TYPE)
+    return Response(state.metrics.render(state.loaded, state.capture), media_type=MEDIA_TYPE)
 
 
 async def playground(request: HTTPRequest) -> Response:

@@ -24,7 +24,11 @@ class UnauthorizedError(HandrailError):
 
 
 class RouteOffError(HandrailError):
-    """The route is closed, because it needs an admin key and none is set, or would skip the handler's `__call__`."""
+    """The route is closed, because the setting that it needs is not set, or it would skip the handler's `__call__`."""
+
+
+class NotSavedError(HandrailError):
+    """A change to the versions has taken effect, and `versions_file` could not be written."""
 
 
 class DeadlineError(EngineError):
@@ -46,6 +50,7 @@ _ERRORS: Mapping[type[Exception], ErrorInfo] = {
     ClientDisconnect: ErrorInfo(499, "cancelled"),
     ClosedError: ErrorInfo(503, "healthcheck", "unavailable", {"retry-after": "5"}),
     DeadlineError: ErrorInfo(504, "incomplete_generation", "timeout", {"x-should-retry": "false"}),
+    NotSavedError: ErrorInfo(500, "internal", "not_saved", {"x-should-retry": "false"}),
     HookError: ErrorInfo(500, "internal"),
     EngineError: ErrorInfo(424, "generation"),
 }

@@ -98,6 +98,8 @@ def join_host(handler: Callable[..., Any], service: "Service") -> None:
         )
     if settings.api_key:
         logger.warning("api_key guards only Handrail's own routes. Whatever calls this handler must check its callers.")
+    if module and (settings.capture_dir or settings.versions_file):
+        logger.warning("capture_dir and versions_file have no effect, as %s.", obstacle)
     if settings.extend_host:
         logger.warning("Staying a plain handler in spite of extend_host: %s.", obstacle)
 
@@ -110,6 +112,8 @@ def _extend_host(handler: Callable[..., Any], service: "Service", module: str) -
         from handrail.server.mount import mount
 
         mount(sys.modules[module].app, service, is_toolkit=_HOSTS[module] == TOOLKIT)
+    except LoadError:  # a plain handler would serve another version than `versions_file` lists, or capture nothing
+        raise
     except Exception as error:
         return f"{_HOSTS[module]} could not be extended ({type(error).__name__}: {error})"
     logger.info("Added streaming, /v1 and shared batches to %s.", _HOSTS[module])

@@ -14,8 +14,10 @@ from prometheus_client.samples import Sample
 
 from handrail.core.identity import Identity
 from handrail.core.output import RequestOutput
+from handrail.server.version_metrics import VersionMetrics
 
 if TYPE_CHECKING:
+    from handrail.capture.writer import CaptureWriter
     from handrail.engine.engine import EngineStatus
     from handrail.service.interface import Service
 
@@ -43,6 +45,7 @@ class Metrics:
     """
 
     def __init__(self) -> None:
+        self.versions = VersionMetrics()
         self._failures = _counter("tgi_request_failure", "Requests refused, failed or abandoned.", "err")
         self._cached_tokens = _counter("handrail_cached_tokens", "Prompt tokens found in the cache.")
         # Only Handrail's own metrics get more labels. On TGI's they would split the series that dashboards divide.
@@ -101,9 +104,12 @@ class Metrics:
         self._model_requests.labels(name).inc()
         self._model_tokens.labels(name).inc(sum(len(output.tokens) for output in outputs))
 
-    def render(self, service: "Service | None") -> bytes:
+    def render(self, service: "Service | None", capture: "CaptureWriter | None" = None) -> bytes:
         """Return all the metrics in Prometheus' text format. `service` is None while the model is loading."""
-        loaded = (*_engine_metrics(service.engine_status()), *self._models(service.list_models())) if service else ()
+        loaded = list(_capture_metrics(capture)) if capture else []
+        if service:
+            loaded += [*_engine_metrics(service.engine_status()), *self._models(service.list_models())]
+            loaded += self.versions.collect(service.list_rollouts())
         own = _collect(
             self._cached_tokens, self._requests, self._replies, *self._histograms.values(), self._route_seconds
         )
@@ -158,6 +164,14 @@ def _collect(*collectors: Collector) -> Iterator[Metric]:
 
 def _samples(collector: Collector, suffix: str) -> list[Sample]:
     return [sample for family in collector.collect() for sample in family.samples if sample.name.endswith(suffix)]
+
+
+def _capture_metrics(capture: "CaptureWriter") -> Iterator[Metric]:
+    yield CounterMetricFamily("handrail_capture_records", "Records of replies and feedback written.", capture.written)
+    dropped = CounterMetricFamily("handrail_capture_dropped", "Records that were not written.", labels=["reason"])
+    for reason, count in capture.dropped.items():
+        dropped.add_metric([reason], count)
+    yield dropped
 
 
 def _engine_metrics(engine: "EngineStatus") -> Iterator[Metric]:

@@ -19,13 +19,17 @@ from handrail.core.credential import CREDENTIAL, REQUEST_ID
 from handrail.protocols.base import ErrorFormat
 from handrail.server.auth import credential
 from handrail.server.body import parse_json, read_body
+from handrail.server.capture import capture_replies
 from handrail.server.context import SCOPE_KEY, RequestContext, get_context, request_id
 from handrail.server.errors import RouteOffError, UnauthorizedError
 from handrail.server.report import report_request
 from handrail.server.responses import JSONResponse
+from handrail.server.shadow import queue_shadow
 from handrail.server.state import LARGE_BODY, ServerState
+from handrail.service.routing import VERSION_CHOICE
 
 Access = Literal["public", "caller", "admin"]
+VERSION_HEADER = "x-model-fingerprint"
 
 
 def route_middleware(
@@ -40,7 +44,7 @@ def route_middleware(
     if access != "public":
         middleware.append(Middleware(AuthenticationMiddleware, admin=access == "admin"))
     if has_body:
-        middleware.append(Middleware(AdmissionMiddleware))
+        middleware.append(Middleware(AdmissionMiddleware, admin=access == "admin"))
     return middleware
 
 
@@ -54,7 +58,8 @@ async def _handle_error(request: Request, error: Exception) -> JSONResponse:
 class ContextMiddleware:
     """Middleware that creates the request's context and tracks the response as it is sent.
 
-    Afterwards it logs and counts the request, if the route takes a body or the request was refused.
+    Afterwards it logs and counts the request, if the route takes a body or the request was refused. Only
+    then does it capture the replies and queue a shadow, so that neither keeps the caller waiting.
     """
 
     app: ASGIApp
@@ -78,6 +83,8 @@ class ContextMiddleware:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.update(dict.fromkeys(context.errors.id_headers, context.id))
+                if versions := context.choice.identities:
+                    headers[VERSION_HEADER] = ", ".join(version.fingerprint for version in versions)
                 context.status, context.streaming = message["status"], "content-length" not in headers
             elif not message.get("more_body"):
                 context.streaming = False
@@ -89,17 +96,22 @@ class ContextMiddleware:
                 context.fail(ClientDisconnect())
                 context.abort(ClientDisconnect())
 
-        token = REQUEST_ID.set(context.id)
+        token, choice_token = REQUEST_ID.set(context.id), VERSION_CHOICE.set(context.choice)
         try:
             await self.app(scope, receive, send_in_time)
         finally:
             REQUEST_ID.reset(token)
+            VERSION_CHOICE.reset(choice_token)
+            context.choice.release()
             del scope[SCOPE_KEY]  # an idle connection keeps its last scope, and would keep the body and the outputs
         if self.has_body:
             self.state.metrics.count_request(context.error.error_type if context.error else None, context.elapsed)
         # Health probes and metrics scrapes would flood the log. Their 503s are skipped too, as the log has the cause.
         if self.has_body or (context.error and context.error.status != 503):
             report_request(context, scope["method"], self.route)
+        if context.generates and not context.error:
+            capture_replies(context, self.route)
+            queue_shadow(context, self.route, scope["query_string"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,14 +125,14 @@ class AuthenticationMiddleware:
         request = Request(scope)
         settings = get_context(request).state.settings
         if self.admin and settings.admin_key is None:
-            raise RouteOffError("This route is off. The operator turns it on with admin_key and adapter_sources.")
+            raise RouteOffError("This route is off. The operator turns it on with admin_key.")
         keys = [settings.admin_key] if self.admin and settings.admin_key else settings.api_key
         if (caller := credential(request.headers, keys)) is None:
             which = "admin" if self.admin else "API"
             raise UnauthorizedError(
                 f"The {which} key is missing or wrong. Send the header `Authorization: Bearer KEY`."
             )
-        token = CREDENTIAL.set(caller)
+        get_context(request).credential, token = caller, CREDENTIAL.set(caller)
         try:
             await self.app(scope, receive, send)
         finally:
@@ -135,6 +147,7 @@ class AdmissionMiddleware:
     """
 
     app: ASGIApp
+    admin: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -142,7 +155,7 @@ class AdmissionMiddleware:
         try:
             async with context.deadline():
                 body = await read_body(request, context.state.settings)
-                with context.state.admit(context.abort, len(body)), context.cleanup:
+                with context.state.admit(context.abort, len(body), self.admin), context.cleanup:
                     context.cleanup.callback(asyncio.create_task(_watch_disconnect(receive, context)).cancel)
                     await _parse_body(body, context)
                     await self.app(scope, receive, send)
@@ -155,7 +168,7 @@ class AdmissionMiddleware:
 
 
 async def _parse_body(body: bytes, context: RequestContext) -> None:
-    context.body_size = len(body)
+    context.raw_body, context.body_size = body, len(body)
     if len(body) > LARGE_BODY:
         context.body = await context.run_in_thread(lambda: parse_json(body))
     else:

@@ -34,7 +34,7 @@ def mount(app: Any, service: "Service", is_toolkit: bool) -> None:
     async def metrics(_: Request) -> Response:
         theirs = _toolkit_gauges(state) if is_toolkit else generate_latest()
         # The host reads this route without the API key. So if a key is set, the route shows only the host's metrics.
-        ours = b"" if state.settings.api_key else state.metrics.render(service)
+        ours = b"" if state.settings.api_key else state.metrics.render(service, state.capture)
         return Response(theirs + ours, media_type=MEDIA_TYPE)
 
     added: list[BaseRoute] = [Route("/metrics", metrics)]
@@ -57,7 +57,9 @@ def mount(app: Any, service: "Service", is_toolkit: bool) -> None:
 
 def mount_health(app: Any, service: "Service") -> None:
     """Add only the routes that make the host's health checks fail while the service is down."""
-    routes = create_routes(ServerState.from_service(service), os.environ)
+    state = ServerState(service.settings, service.info.name)
+    state.loaded = service  # it is not opened, as these routes neither capture nor change versions
+    routes = create_routes(state, os.environ)
     app.router.routes[:0] = [_WhenDown(route, service) for route in routes if _is_health(route)]
 
 

@@ -64,6 +64,7 @@ def _operation(route: APIRoute, schemas: Mapping[Any, Json], keyed: bool) -> Jso
     responses = {"200": {"description": "OK"} | ({"content": content} if content else {})}
     failures = {503, 401} if guarded else {503}
     failures |= {403} if route.request_model else {404} if "{" in route.path else set()
+    failures |= {403} if route.access == "admin" else set()
     if route.request_model:
         renamed = {} if route.request_model is INVOCATIONS.request_model else route.errors.statuses
         failures |= {renamed.get(status, status) for status in _POST_FAILURES}

@@ -58,6 +58,7 @@ def serve(settings: Settings, load: Callable[[], "Service"], model: str = "") ->
         with running(create_app(state, os.environ), state, listener) as thread:
             service = load()
             last.callback(service.close)
+            last.callback(state.close)
             _on_signal(signals.put)
             state.open(service)
             logger.info("Ready. OpenAI's base URL is %s/v1, and the playground is at %s/playground", address, address)

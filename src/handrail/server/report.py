@@ -3,8 +3,10 @@
 import logging
 
 from handrail.core.json_values import Json
+from handrail.protocols.base import ErrorInfo
 from handrail.server.context import RequestContext
 from handrail.server.logs import log_request, safe_field
+from handrail.server.version_metrics import Outcome
 
 # The log level for each error type. Any other type is a refused request, which is logged as a warning.
 _LEVELS = {"cancelled": logging.INFO, "generation": logging.ERROR, "internal": logging.ERROR}
@@ -40,6 +42,20 @@ def report_request(context: RequestContext, method: str, route: str, path: str |
     context.state.metrics.count_route(route, status, code, reasons, context.elapsed)
     model = context.state.model
     if context.identity:
-        model, fields = context.identity.name, fields | {"digest": context.identity.digest[:12]}
-        context.state.metrics.count_model(model, outputs)
+        context.state.metrics.count_model(context.identity.name, outputs)
+    if context.generates and (versions := context.choice.identities):
+        model = (context.identity or versions[0]).name
+        fields |= {"digest": "/".join(each.digest[:12] for each in versions)}
+        for version in versions:
+            own = (each for each in outputs if (each.model, each.fingerprint) == (version.name, version.fingerprint))
+            tokens = sum(len(output.tokens) for output in own)
+            context.state.metrics.versions.count_request(version, _outcome(error), tokens, context.elapsed)
     log_request(level, model, method, path or route, fields | {"total_ms": round(context.elapsed * 1000)})
+
+
+def _outcome(error: ErrorInfo | None) -> Outcome:
+    if error is None:
+        return "answered"
+    if error.error_type == "cancelled":
+        return "cancelled"
+    return "refused" if error.error_type in ("validation", "overloaded") else "failed"

@@ -1,7 +1,6 @@
 """The table of routes, from which both the router and the OpenAPI document are made."""
 
 import operator
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, Self
@@ -9,14 +8,13 @@ from typing import Any, Self
 from starlette.requests import Request
 from starlette.responses import Response
 
+from handrail.capture.feedback import Feedback
 from handrail.protocols import anthropic, handler, openai, tgi
 from handrail.protocols.api import APIRequest, TokenCount
 from handrail.protocols.base import ErrorFormat, GenerationRequest
-from handrail.server import endpoints, models
-from handrail.server.context import get_context
+from handrail.server import admin, capture, endpoints, models
+from handrail.server.context import Endpoint, get_context
 from handrail.server.middleware import Access
-
-Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +36,18 @@ class APIRoute:
     errors: ErrorFormat = tgi.ERRORS
     access: Access = "caller"  # which key the route needs
     uses_call: bool = False  # whether the endpoint passes the body to a handler's own `__call__`, if there is one
+    has_prompt: bool = True  # whether its body, if it takes one, reaches the model
 
     @property
     def skips_call(self) -> bool:
         """Return whether a caller's body would reach the model without passing through a handler's own `__call__`."""
-        return self.request_model is not None and self.access != "admin" and not self.uses_call
+        return self.request_model is not None and self.has_prompt and not self.uses_call
 
     async def answer(self, request: Request) -> Response:
         """Call the endpoint, unless the route is closed because it would skip a handler's own `__call__`."""
         if self.skips_call:
             endpoints.check_open(request, self.path)
+        get_context(request).endpoint = self.endpoint
         return await self.endpoint(request)
 
     @classmethod
@@ -64,10 +64,13 @@ class APIRoute:
         return cls("POST", path, endpoint, "Count a prompt's tokens", TokenCount, protocol, errors=protocol.errors)
 
     @classmethod
-    def admin(cls, path: str, endpoint: Endpoint, summary: str, request_model: Any) -> Self:
-        """Return a route that needs the admin key, and answers with a model's card."""
+    def for_admin(
+        cls, path: str, endpoint: Endpoint, summary: str, request: Any = None, response: Any = admin.VersionList
+    ) -> Self:
+        """Return a route that needs the admin key. Without a type for its request, it is read with GET."""
+        method = "POST" if request else "GET"
         return cls(
-            "POST", path, endpoint, summary, models.ModelCard, request_model, errors=openai.ERRORS, access="admin"
+            method, path, endpoint, summary, response, request, errors=openai.ERRORS, access="admin", has_prompt=False
         )
 
 
@@ -128,8 +131,26 @@ ROUTES = (
         models.ModelCard,
         errors=openai.ERRORS,
     ),
-    APIRoute.admin("/v1/load_lora_adapter", models.load_adapter, "Load or replace an adapter", models.LoadRequest),
-    APIRoute.admin("/v1/unload_lora_adapter", models.unload_adapter, "Unload an adapter", models.UnloadRequest),
+    APIRoute(
+        "POST",
+        "/v1/feedback",
+        capture.feedback,
+        "Rate or correct a reply",
+        capture.FeedbackReceipt,
+        Feedback,
+        errors=openai.ERRORS,
+        has_prompt=False,
+    ),
+    APIRoute.for_admin("/v1/versions", admin.list_versions, "List each name's versions"),
+    APIRoute.for_admin("/v1/versions/load", admin.load_candidate, "Load a candidate", admin.CandidateRequest),
+    APIRoute.for_admin("/v1/versions/promote", admin.promote, "Give the candidate traffic", admin.PromoteRequest),
+    APIRoute.for_admin("/v1/versions/rollback", admin.roll_back, "Go back a version", admin.RollbackRequest),
+    APIRoute.for_admin(
+        "/v1/load_lora_adapter", admin.load_adapter, "Load or replace an adapter", admin.LoadRequest, models.ModelCard
+    ),
+    APIRoute.for_admin(
+        "/v1/unload_lora_adapter", admin.unload_adapter, "Unload an adapter", admin.UnloadRequest, models.ModelCard
+    ),
     APIRoute("GET", "/info", models.info, "The model, its limits and its load plan", models.Info),
     APIRoute("GET", "/metrics", endpoints.metrics, "Prometheus metrics", str, media_type="text/plain"),
     APIRoute(

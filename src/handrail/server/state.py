@@ -4,24 +4,30 @@ import asyncio
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
+from handrail.capture.writer import CaptureWriter
 from handrail.core.cancellation import run_cancellable
 from handrail.core.errors import ClosedError, OverloadedError
+from handrail.core.rollout import VersionSource
 from handrail.core.settings import Settings
+from handrail.server.idle_queue import IdleQueue
 from handrail.server.metrics import Metrics
 from handrail.server.output_queue import LoopWaker, OutputQueue
+from handrail.server.versions_file import VersionsFile
 from handrail.service.hooks.methods import CUSTOM_CALL_WARNING
 
 if TYPE_CHECKING:
     from handrail.service.interface import Service
 
 T = TypeVar("T")
-Pool = Literal["small", "large", "images", "admin"]
+Pool = Literal["small", "large", "images", "admin", "rollout"]
 Abort = Callable[[Exception], None]
 
 LARGE_BODY = 65_536
@@ -43,6 +49,10 @@ class ServerState:
         self.metrics = Metrics()
         self.started = int(time.time())
         self.loaded: Service | None = None
+        self.default_source = ""  # stands in for `adapter_sources` if that is not set
+        self.versions_file: VersionsFile | None = None
+        self.capture: CaptureWriter | None = None
+        self.shadows = IdleQueue()
         self._waker: LoopWaker | None = None
         self._draining = False
         self._aborts: set[Abort] = set()  # for each request in flight, the function that ends it early
@@ -50,7 +60,8 @@ class ServerState:
         # Large bodies have their own threads, so that they never keep a small request waiting. Requests with images
         # have their own too, because they wait for the vision tower.
         # A user's code runs in none of these pools, so a hook that hangs takes no thread from other requests.
-        self.workers: dict[Pool, int] = {"small": 32, "large": 2, "images": settings.max_batch_size, "admin": 1}
+        self.workers: dict[Pool, int] = {"small": 32, "large": 2, "images": settings.max_batch_size}
+        self.workers |= {"admin": 1, "rollout": 1}  # apart, so that a rollback never waits for a load
         self._pools = {pool: ThreadPoolExecutor(count, f"handrail-{pool}") for pool, count in self.workers.items()}
 
     @classmethod
@@ -62,12 +73,28 @@ class ServerState:
     def open(self, service: "Service") -> None:
         """Start serving a loaded service, and adopt its settings, which include those from the model's own files.
 
-        Any thread may call this.
+        Any thread may call this. It raises LoadError if `versions_file` or `capture_dir` cannot be used.
         """
+        settings = service.settings
+        self.default_source = _source_around(service.list_rollouts()[0].live)
+        if settings.versions_file:
+            self.versions_file = VersionsFile(Path(settings.versions_file), service)
+        if settings.capture_dir:
+            folder = Path(settings.capture_dir).expanduser()
+            self.capture = CaptureWriter(folder, settings.capture_max_bytes, service.redact_capture)
+            weakref.finalize(self, self.capture.close)  # for a host, which tells nobody when it stops
+            logger.info(
+                "%g%% of the requests are recorded in %s, with their replies.", settings.capture_rate * 100, folder
+            )
         service.expect_grammars()
         if service.custom and not service.custom.open_routes:
             logger.warning(CUSTOM_CALL_WARNING)
-        self.settings, self.model, self.loaded = service.settings, service.info.name, service
+        self.settings, self.model, self.loaded = settings, service.info.name, service
+
+    def close(self) -> None:
+        """Write the captures that are still waiting. Call this once the requests have drained."""
+        if self.capture:
+            self.capture.close()
 
     @property
     def service(self) -> "Service":
@@ -80,19 +107,26 @@ class ServerState:
         """Return the number of POST requests that have been read and not yet answered in full."""
         return len(self._aborts)
 
+    def is_idle(self) -> bool:
+        """Return whether no caller is being answered. A host's own routes show only in the engine."""
+        now = self.service.engine_status().scheduler_stats
+        return not (self.in_flight or now.running or now.waiting or self._draining)
+
     def check_health(self) -> None:
         if self._draining:
             raise ClosedError("The server is shutting down. Try again.")
         self.service.check_health()
 
     @contextmanager
-    def admit(self, abort: Abort, body_bytes: int) -> Iterator[None]:
+    def admit(self, abort: Abort, body_bytes: int, is_admin: bool = False) -> Iterator[None]:
         """Count a request as in flight while the block runs, or refuse it if the server is full or not healthy.
 
-        `abort` is called if the request is still running when a drain times out.
+        `abort` is called if the request is still running when a drain times out. The operator's requests pass a full
+        queue, because a bad version may be what has filled it.
         """
         self.check_health()
-        if self.in_flight >= self.settings.max_queue + self.settings.max_batch_size:
+        self.shadows.interrupt()
+        if not is_admin and self.in_flight >= self.settings.max_queue + self.settings.max_batch_size:
             raise OverloadedError(f"The queue is full (max_queue is {self.settings.max_queue}). Try again shortly.")
         if body_bytes > LARGE_BODY and self._body_bytes > MAX_BODY_BYTES_IN_FLIGHT:
             raise OverloadedError("The requests under way hold too many large bodies. Try again shortly.")
@@ -130,8 +164,17 @@ class ServerState:
     def drain(self) -> None:
         """Refuse new requests, and fail any request that outlasts `drain_timeout`. Call this on the event loop."""
         self._draining = True
+        self.shadows.interrupt()
         asyncio.get_running_loop().call_later(self.settings.drain_timeout, self._abort_all)
 
     def _abort_all(self) -> None:
         for abort in list(self._aborts):
             abort(ClosedError("The server shut down before the reply was finished. Try again."))
+
+
+def _source_around(model: VersionSource) -> str:
+    """Return the folder that a model lies in, unless that is the root of the disk, or the model's owner on the Hub."""
+    if model.on_hub:
+        return model.path.partition("/")[0]
+    folder = Path(model.path)
+    return str(folder if folder.parent == folder.parent.parent else folder.parent)

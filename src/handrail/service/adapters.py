@@ -1,25 +1,23 @@
-"""The named adapters that a request may choose, which can be loaded and unloaded while the engine runs."""
+"""The names that a request may choose, and the versions behind each, which can change while the engine runs."""
 
 import logging
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from handrail.checkpoint.checkpoint import SPARE_ADAPTER_BYTES, Checkpoint, NamedAdapter
-from handrail.checkpoint.named_adapter import AdapterReader, find_adapter, find_on_hub
-from handrail.core import faults
-from handrail.core.engine_request import LoadedAdapter
+from handrail.checkpoint.checkpoint import SPARE_ADAPTER_BYTES, Checkpoint
 from handrail.core.errors import InputError, LoadError, UnknownModelError, suggest
 from handrail.core.identity import Identity
 from handrail.core.model_version import ModelVersion
 from handrail.core.resources import available_memory
+from handrail.core.rollout import Role, Rollout, Routing, VersionSource
 from handrail.core.runner import Runner
 from handrail.core.settings import check_adapter_name
 from handrail.core.validation import brief
 from handrail.media.interface import ImageEncoder
-from handrail.repo.folder import Folder, some
-from handrail.service.versions import VersionBuilder
+from handrail.repo.folder import some
+from handrail.service.adapter_loader import AdapterLoader, ServedVersion
 
 # What Hugging Face's clients send as `model` when their user gave none.
 _NO_MODEL = ("", "tgi", "dummy")
@@ -27,124 +25,210 @@ _NO_MODEL = ("", "tgi", "dummy")
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    version: ModelVersion
-    nbytes: int
-
-
 class AdapterRegistry:
-    """The registry of the served model's version and those of its named adapters.
+    """The registry of the served model's name and the named adapters, with the versions of each.
 
-    Each request keeps the version that it was given, so an adapter can be replaced at any time.
+    Each request keeps the version that it was given, so a version can be replaced at any time. `Service` documents the
+    methods.
     """
 
     def __init__(
         self, checkpoint: Checkpoint, runner: Runner, plan: Mapping[str, Any], vision: ImageEncoder | None
     ) -> None:
         settings = checkpoint.settings
-        self._checkpoint, self._runner, self._vision = checkpoint, runner, vision
-        self._reader, self._builder = AdapterReader(checkpoint), VersionBuilder(checkpoint, plan, vision)
-        self._entries: dict[str, _Entry] = {}  # replaced and never changed, so that readers need no lock
-        self._changing = threading.Lock()
+        self._name = settings.served_name or checkpoint.name
+        self._own_names = (self._name, checkpoint.name)
+        self._has_full_weights = checkpoint.files.adapter_config is None
+        self._loader = AdapterLoader(checkpoint, runner, plan, vision)
+        self._started = self._loader.served_model(self._name)
+        # The model that the service was started with. Its weights stay loaded, even while another version is live.
+        self.default = self._started.version
+        # This is replaced and never changed, so that readers need no lock.
+        self._rollouts = {self._name: Rollout(self._name, self._started)}
+        # A load can take minutes, and has a lock of its own so that no rollback waits for it.
+        self._loading, self._changing = threading.Lock(), threading.Lock()
         self._checks_names = bool(settings.adapters or settings.admin_key)
-        self._expects_grammars = False
-        self.default = self._builder.build(settings.served_name or checkpoint.name, None, vision)
-        self._own_names = (self.default.identity.name, checkpoint.name)
-        logger.info("Serving %s, with the digest %s.", self.default.identity.name, self.default.identity.digest)
+        logger.info("Serving %s, with the digest %s.", self._name, self.default.identity.digest)
         spare = available_memory() // 2 if plan.get("device", "cpu") == "cpu" else SPARE_ADAPTER_BYTES
         self._max_bytes = settings.max_adapter_bytes or max(checkpoint.adapter_room, spare)
         for name, found in checkpoint.adapters.items():
-            self._add(name, found)
+            self._check_is_adapter(name)
+            self._put(Rollout(name, self._loader.load(name, found, self._room_check(name))))
 
-    def versions(self) -> list[ModelVersion]:
-        return [self.default, *(entry.version for entry in self._entries.values())]
+    def rollouts(self) -> list[Rollout[VersionSource]]:
+        return list(map(_described, self._rollouts.values()))
 
-    def find(self, adapter_id: str | None, model: str | None) -> ModelVersion:
-        if not adapter_id:
-            return self._choose("model", model or "")
-        if model in self._entries and model != adapter_id:
+    def find(self, adapter_id: str | None, model: str | None, routing: Routing = "live") -> ModelVersion:
+        if adapter_id and model != adapter_id and model != self._name and model in self._rollouts:
             raise InputError("adapter_id", "names one adapter, and model another. Send one of them.")
-        return self._choose("adapter_id", adapter_id)
+        rollout = self._choose("adapter_id", adapter_id) if adapter_id else self._choose("model", model or "")
+        if (candidate := rollout.candidate) is None or routing == "live":
+            return rollout.live.version
+        if routing == "shadow":
+            return (candidate if rollout.shadow else rollout.live).version
+        # Each candidate starts at another place, so that it is not always the same users who try a new version first.
+        start = int(candidate.source.files_digest[:8], 16) / 16**8
+        return (candidate if (routing + start) % 1 < rollout.share else rollout.live).version
 
     def expect_grammars(self) -> None:
         """Prepare each version's vocabulary for grammars now, and that of a later adapter as it loads."""
-        self._expects_grammars = True
-        for version in self.versions():
-            version.loaded.grammars.tokenizer_info()
+        self._loader.expects_grammars = True
+        for rollout in self._rollouts.values():
+            for served in rollout.versions.values():
+                served.version.loaded.grammars.tokenizer_info()
 
     def load(self, name: str, path: str, on_hub: bool = False) -> Identity:
-        """Add or replace an adapter, or raise and change nothing. With `on_hub`, `path` is never taken for a folder."""
-        try:
-            check_adapter_name(name)
-        except ValueError as error:
-            raise InputError("name", str(error)) from None
-        if not path:
-            raise InputError("path", "is empty. Give the adapter's folder or Hub id.")
-        with self._changing:
-            root = Folder(self._checkpoint.files.folder.repo)
-            folder = find_on_hub(path) if on_hub else find_adapter(root, path)
-            self._reader.bases.forget()
-            return self._add(name, self._reader.read(folder))
+        _check_name(name)
+        self._check_is_adapter(name)
+        with self._loading:
+            served = self._loader.load(name, self._loader.read(path, on_hub), self._room_check(name))
+            self._put(Rollout(name, served))
+        return served.version.identity
 
     def unload(self, name: str) -> Identity:
-        with self._changing:
-            if name == self.default.identity.name:
-                raise InputError("name", "is that of the model itself. Only a named adapter can be unloaded.")
-            if (gone := self._entries.get(name)) is None:
+        if name == self._name:
+            raise InputError("name", "is that of the model itself. Only a named adapter can be unloaded.")
+        with self._loading, self._changing:
+            if (gone := self._rollouts.get(name)) is None:
                 raise self._unknown("name", name)
-            self._entries = {other: entry for other, entry in self._entries.items() if other != name}
+            self._rollouts = {other: rollout for other, rollout in self._rollouts.items() if other != name}
         logger.info("Unloaded the adapter %s.", name)
-        return gone.version.identity
+        return gone.live.version.identity
+
+    def load_candidate(self, name: str, path: str, on_hub: bool, share: float, shadow: bool) -> Rollout[VersionSource]:
+        name = self._name if name in self._own_names else name
+        with self._loading:
+            if (before := self._rollouts.get(name)) is None:
+                _check_name(name)
+                if shadow or 0 < share < 1:
+                    raise self._unknown("name", name)
+            kept = [before.live] if before else []
+            served = self._loader.load(name, self._loader.read(path, on_hub), self._room_check(name, kept))
+            if before is None:
+                return self._put(Rollout(name, served))
+            return self._change(name, lambda rollout: self._with_candidate(rollout, served, share, shadow))
+
+    def promote(self, name: str, share: float) -> Rollout[VersionSource]:
+        return self._change(name, lambda rollout: rollout.promoted(share))
+
+    def roll_back(self, name: str) -> Rollout[VersionSource]:
+        return self._change(name, Rollout.rolled_back)
+
+    def restore(self, saved: Rollout[VersionSource]) -> None:
+        name, loaded = saved.name, dict[Role, ServedVersion]()
+        with self._loading:
+            for role, source in saved.versions.items():
+                try:
+                    loaded[role] = self._load_again(name, source, list(loaded.values()))
+                except LoadError as error:
+                    if role == "live":
+                        raise LoadError(f"The live version of {name} cannot be loaded again. {error}") from error
+                    logger.warning("The %s version of %s cannot be loaded again, and is dropped. %s", role, name, error)
+            rollout = Rollout(name, loaded["live"], previous=loaded.get("previous"))
+            if candidate := loaded.get("candidate"):
+                rollout = replace(rollout, candidate=candidate, share=saved.share, shadow=saved.shadow)
+            self._put(rollout)
 
     def close(self) -> None:
-        self._entries = {}
+        self._rollouts = {self._name: Rollout(self._name, self._started)}
 
-    def _choose(self, field: str, name: str) -> ModelVersion:
-        if entry := self._entries.get(name):
-            return entry.version
+    def _load_again(self, name: str, source: VersionSource, kept: Sequence[ServedVersion]) -> ServedVersion:
+        """Return the version with the files that `source` describes, or raise LoadError if they have changed."""
+        now = self._rollouts.get(name)
+        if now and now.live.source.has_same_files(source):  # the service was started with it
+            return now.live
+        changed = LoadError(f"{source.path} no longer holds what it held as version {source.identity.digest[:12]}.")
+        if self._has_full_weights and source.path == self._started.source.path:
+            raise changed
+        served = self._loader.load(name, self._loader.read(source.path, source.on_hub), self._room_check(name, kept))
+        if not served.source.has_same_files(source):
+            raise changed
+        return served
+
+    def _with_candidate(
+        self, rollout: Rollout[ServedVersion], served: ServedVersion, share: float, shadow: bool
+    ) -> Rollout[ServedVersion]:
+        if served.version.identity == rollout.live.version.identity:
+            raise InputError("path", f"holds the version of {rollout.name} that is live already. Give a new one.")
+        rollout = rollout.with_candidate(served, shadow)
+        rollout = rollout.promoted(share) if share else rollout
+        if self._bytes_beside(rollout.name, list(rollout.versions.values())) <= self._max_bytes:
+            return rollout
+        logger.warning("The previous version of %s is dropped to keep within max_adapter_bytes.", rollout.name)
+        return replace(rollout, previous=None)
+
+    def _change(
+        self, name: str, step: Callable[[Rollout[ServedVersion]], Rollout[ServedVersion]]
+    ) -> Rollout[VersionSource]:
+        with self._changing:
+            name = self._name if name in self._own_names else name
+            if name not in self._rollouts:
+                raise self._unknown("name", name)
+            rollout = step(self._rollouts[name])
+            self._rollouts = self._rollouts | {name: rollout}
+        _log(rollout)
+        return _described(rollout)
+
+    def _put(self, rollout: Rollout[ServedVersion]) -> Rollout[VersionSource]:
+        with self._changing:
+            self._rollouts = self._rollouts | {rollout.name: rollout}
+        self._checks_names |= rollout.name != self._name
+        _log(rollout)
+        return _described(rollout)
+
+    def _room_check(self, name: str, kept: Sequence[ServedVersion] = ()) -> Callable[[int], None]:
+        """Return a function that refuses a size which does not fit beside the other names' versions and `kept`."""
+
+        def check(nbytes: int) -> None:
+            if (others := self._bytes_beside(name, kept)) + nbytes > self._max_bytes:
+                raise LoadError(
+                    f"The adapter {name} takes {nbytes / 1e6:,.1f} MB beside the others' {others / 1e6:,.1f}, and the "
+                    f"limit (max_adapter_bytes) is {self._max_bytes / 1e6:,.1f} MB. Unload one, or raise the setting."
+                )
+
+        return check
+
+    def _bytes_beside(self, name: str, kept: Sequence[ServedVersion]) -> int:
+        others = (each for other in self._rollouts.values() if other.name != name for each in other.versions.values())
+        return sum(each.nbytes for each in (*others, *kept))
+
+    def _check_is_adapter(self, name: str) -> None:
         if name in self._own_names:
-            return self.default
-        if field == "model" and (name in _NO_MODEL or not self._checks_names):
-            return self.default
+            raise LoadError(
+                f"{name} is the name of the model itself. Give the adapter another, or replace the model with "
+                "`handrail load`."
+            )
+
+    def _choose(self, field: str, name: str) -> Rollout[ServedVersion]:
+        rollouts = self._rollouts
+        if rollout := rollouts.get(name):
+            return rollout
+        if name in self._own_names or (field == "model" and (name in _NO_MODEL or not self._checks_names)):
+            return rollouts[self._name]
         if not self._checks_names:
             raise InputError(field, f"is {brief(name)}, and no adapters are set up here. Remove it.")
         raise self._unknown(field, name)
 
-    def _add(self, name: str, found: NamedAdapter) -> Identity:
-        if name in self._own_names:
-            raise LoadError(f"{name} is the name of the model itself. Give the adapter another.")
-        vision = self._vision and self._vision.with_adapter(found.folder, found.adapter.config)
-        nbytes = found.adapter.weights.nbytes + (vision.nbytes if vision else 0)
-        others = sum(entry.nbytes for other, entry in self._entries.items() if other != name)
-        if others + nbytes > self._max_bytes:
-            raise LoadError(
-                f"The adapter {name} takes {nbytes / 1e6:,.1f} MB beside the others' {others / 1e6:,.1f}, and the "
-                f"limit (max_adapter_bytes) is {self._max_bytes / 1e6:,.1f} MB. Unload one, or raise the setting."
-            )
-        try:
-            version = self._builder.build(name, found, vision)
-        except LoadError as error:
-            raise LoadError(f"The adapter {name} cannot be served. {error}") from error
-        if self._expects_grammars:
-            version.loaded.grammars.tokenizer_info()
-        try:
-            weights = self._runner.load_adapter(replace(found.adapter))  # a copy, so that nothing it caches is kept
-        except Exception as error:
-            if faults.is_out_of_memory(error):
-                raise LoadError(
-                    f"Memory ran out for the adapter {name}. Unload one, or set max_adapter_bytes to keep more free."
-                ) from error
-            raise
-        loaded = replace(version.loaded, adapter=LoadedAdapter(version.identity, weights))
-        self._entries = self._entries | {name: _Entry(replace(version, loaded=loaded), nbytes)}
-        self._checks_names = True
-        logger.info("Loaded the adapter %s from %s, with the digest %s.", name, found.folder, version.identity.digest)
-        for warning in found.warnings:
-            logger.warning("About the adapter %s: %s", name, warning)
-        return version.identity
-
     def _unknown(self, field: str, name: str) -> UnknownModelError:
-        known = [version.identity.name for version in self.versions()]
+        known = list(self._rollouts)
         hint = suggest(name, known) or f" Choose from {some(known, 8)}."
         return UnknownModelError(field, f"is {brief(name)}, which is not served here.{hint}")
+
+
+def _check_name(name: str) -> None:
+    try:
+        check_adapter_name(name)
+    except ValueError as error:
+        raise InputError("name", str(error)) from None
+
+
+def _described(rollout: Rollout[ServedVersion]) -> Rollout[VersionSource]:
+    return rollout.map(lambda served: served.source)
+
+
+def _log(rollout: Rollout[ServedVersion]) -> None:
+    roles = ", ".join(f"{role} {each.source.identity.digest[:12]}" for role, each in rollout.versions.items())
+    traffic = "is in shadow mode" if rollout.shadow else f"answers {rollout.share * 100:g}% of the requests"
+    logger.info(
+        "The versions of %s: %s.%s", rollout.name, roles, f" The candidate {traffic}." if rollout.candidate else ""
+    )

@@ -17,11 +17,13 @@ from handrail.protocols.classification import protocol_for
 from handrail.protocols.handler import HandlerRequest, VertexRequest, inline_error, instance_payloads, single_prompt
 from handrail.protocols.handler.replies import check_details_fit
 from handrail.service.prepared import PreparedRequest
+from handrail.service.routing import VERSION_CHOICE, VersionChoice, named_user
 
 if TYPE_CHECKING:
     from handrail.service.interface import Service
 
 _Parsed = tuple[GenerationRequest, list[Request]]
+_Find = Callable[[str | None, str | None], ModelVersion]
 # Stands in for the prompt of a payload that has only keys of its own, from which `preprocess` is to make one.
 _NO_PROMPT = "?"
 _NO_STREAM = (
@@ -88,30 +90,28 @@ class _Parser:
 
     def __init__(self, service: "Service", stream: bool | None, adjust: Callable[[Request], Request]) -> None:
         self._service, self._stream, self._adjust = service, stream, adjust
-        self._versions: dict[tuple[str | None, str | None], ModelVersion] = {}
+        self._choice = VERSION_CHOICE.get() or VersionChoice()
         self.settings = service.settings  # those that the latest payload was parsed with
 
     def parse(self, protocol: type[GenerationRequest], payload: Any) -> _Parsed:
         protocol = protocol_for(protocol, self._service.info.classifier)
         if not isinstance(payload, Mapping):
             protocol.parse(payload, self.settings)  # raises the error that says what a payload should be
-        version = self._find(*protocol.version_names(payload))
+        find = partial(self._choice.find, self._service.find_version, named_user(payload))
+        version = self._find(find, *protocol.version_names(payload))
         body, requests = self._parse_as(protocol, payload, version)
         # Only a parsed payload shows a name that stands in an unusual place, such as inside `inputs`.
-        if (named := self._find(requests[0].adapter_id, requests[0].model)) is not version:
+        if (named := self._find(find, requests[0].adapter_id, requests[0].model)) is not version:
             body, requests = self._parse_as(protocol, payload, named)
         if "preprocess" in self._service.hook_names:
             again = cache(partial(self._parse_as, protocol, payload))
-            requests = [_with_reparse(request, again, index) for index, request in enumerate(requests)]
+            requests = [_with_reparse(request, again, find, index) for index, request in enumerate(requests)]
         return body, requests
 
-    def _find(self, adapter_id: str | None, model: str | None) -> ModelVersion | None:
+    def _find(self, find: _Find, adapter_id: str | None, model: str | None) -> ModelVersion | None:
         """Return the version with these names, or None for an unknown name that `preprocess` may still replace."""
-        names = adapter_id, model or None
         try:
-            if names not in self._versions:
-                self._versions[names] = self._service.find_version(*names)
-            return self._versions[names]
+            return find(adapter_id, model)
         except InputError:
             if "preprocess" in self._service.hook_names:
                 return None
@@ -153,17 +153,16 @@ def answer_payload(service: "Service", payload: Any) -> Any:
 
 
 def _hook_inputs(protocol: type[GenerationRequest], payload: Mapping[str, Any], settings: Settings) -> HookInputs:
-    own, metadata = protocol.own_keys(payload, settings), payload.get("metadata")
-    users = [payload.get("user")]
-    if "metadata" not in own and "safety_identifier" not in own:  # as under /v1, where these name the end user too
-        users += [payload.get("safety_identifier"), metadata.get("user_id") if isinstance(metadata, Mapping) else None]
-    user = next((str(each) for each in users if each not in (None, "")), None)
-    return HookInputs(user, {name: payload[name] for name in own}, {name: own[name] for name in own if own[name]})
+    own = protocol.own_keys(payload, settings)
+    user = named_user({name: value for name, value in payload.items() if name not in own})
+    suspects = {name: advice for name, advice in own.items() if advice and (name, payload[name]) != ("store", False)}
+    return HookInputs(user, {name: payload[name] for name in own}, suspects)
 
 
-def _with_reparse(request: Request, parse: Callable[[ModelVersion], _Parsed], index: int) -> Request:
+def _with_reparse(request: Request, parse: Callable[[ModelVersion], _Parsed], find: _Find, index: int) -> Request:
     assert request.hook_inputs
-    return replace(request, hook_inputs=replace(request.hook_inputs, reparse=lambda version: parse(version)[1][index]))
+    inputs = replace(request.hook_inputs, reparse=lambda version: parse(version)[1][index], find_version=find)
+    return replace(request, hook_inputs=inputs)
 
 
 def _without_text(request: Request) -> Request:

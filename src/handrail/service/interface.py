@@ -14,10 +14,12 @@ from typing import Any, Protocol
 from handrail.core.cancellation import check_cancelled
 from handrail.core.classifier import Classifier
 from handrail.core.identity import Identity
+from handrail.core.json_values import Json
 from handrail.core.model_version import ModelVersion
 from handrail.core.output import RequestOutput
 from handrail.core.output_format import Region
 from handrail.core.request import Request
+from handrail.core.rollout import Rollout, Routing, VersionSource
 from handrail.core.settings import Settings
 from handrail.engine.engine import EngineStatus
 from handrail.outputs.processor import Listener
@@ -70,6 +72,7 @@ class Service(Protocol):
     info: ModelInfo
     custom: CustomCall | None
     hook_names: frozenset[str]  # the hooks that the handler defines, such as "preprocess"
+    redact_capture: Callable[[Json], Json | None] | None = None  # the handler's hook for a server's captures
 
     # Answering requests.
 
@@ -147,22 +150,48 @@ class Service(Protocol):
     def chat_regions(self) -> tuple[Region, ...]:
         """Return the regions that mark what is not the answer in a chat reply, such as the served model's thoughts."""
 
-    # Named adapters.
+    # Names and their versions.
 
     def list_models(self) -> list[Identity]:
-        """Return the model itself, and then each named adapter."""
+        """Return the live version of the model itself, and then that of each named adapter."""
 
-    def find_version(self, adapter_id: str | None = None, model: str | None = None) -> ModelVersion:
+    def find_version(
+        self, adapter_id: str | None = None, model: str | None = None, routing: Routing = "live"
+    ) -> ModelVersion:
         """Return the version, with its settings, that now answers a request with these names, or raise InputError.
 
         Put it in the request's `version`, so that the request is answered by the version whose settings parsed it.
         """
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
-        """Serve a folder or a Hub id under `name`. With `on_hub`, `path` is never taken for a folder."""
+        """Serve a folder or a Hub id under `name`, in place of all its versions, or raise and change nothing.
+
+        With `on_hub`, `path` is never taken for a folder.
+        """
 
     def unload_adapter(self, name: str) -> Identity:
         """Stop serving an adapter. The requests that were prepared with it still finish."""
+
+    def list_rollouts(self) -> list[Rollout[VersionSource]]:
+        """Return all the versions of each name, in the order of `list_models`, without waiting."""
+
+    def load_candidate(self, name: str, path: str, on_hub: bool, share: float, shadow: bool) -> Rollout[VersionSource]:
+        """Load an adapter beside the live version of `name`, which may be the model's own, or raise and change nothing.
+
+        It replaces any earlier candidate, and gets `share` as in `promote`. Under a new name, it is live at once.
+        """
+
+    def promote(self, name: str, share: float) -> Rollout[VersionSource]:
+        """Let the candidate answer this share of the name's requests. With a share of 1, it becomes live."""
+
+    def roll_back(self, name: str) -> Rollout[VersionSource]:
+        """Drop the candidate, or if there is none, make the previous version live again. This reads no file."""
+
+    def restore_rollout(self, saved: Rollout[VersionSource]) -> None:
+        """Load a name's versions as an earlier process listed them.
+
+        If a version's files are gone or have changed, raise LoadError for the live one, and drop any other.
+        """
 
     # Operating the service.
 

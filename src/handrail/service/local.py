@@ -17,6 +17,7 @@ from handrail.core.output import RequestOutput
 from handrail.core.output_format import Region
 from handrail.core.prompt import Text, TokenIds
 from handrail.core.request import Request
+from handrail.core.rollout import Rollout, Routing, VersionSource
 from handrail.core.runner import BLOCK_SIZE, DraftModel, Runner
 from handrail.engine.engine import Engine, EngineStatus
 from handrail.media.interface import ImageEncoder
@@ -133,16 +134,33 @@ class LocalService(Service):
         return self.prompter.parser_config.regions
 
     def list_models(self) -> list[Identity]:
-        return [version.identity for version in self._adapters.versions()]
+        return [rollout.live.identity for rollout in self.list_rollouts()]
 
-    def find_version(self, adapter_id: str | None = None, model: str | None = None) -> ModelVersion:
-        return self._adapters.find(adapter_id, model)
+    def find_version(
+        self, adapter_id: str | None = None, model: str | None = None, routing: Routing = "live"
+    ) -> ModelVersion:
+        return self._adapters.find(adapter_id, model, routing)
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
         return self._adapters.load(name, path, on_hub)
 
     def unload_adapter(self, name: str) -> Identity:
         return self._adapters.unload(name)
+
+    def list_rollouts(self) -> list[Rollout[VersionSource]]:
+        return self._adapters.rollouts()
+
+    def load_candidate(self, name: str, path: str, on_hub: bool, share: float, shadow: bool) -> Rollout[VersionSource]:
+        return self._adapters.load_candidate(name, path, on_hub, share, shadow)
+
+    def promote(self, name: str, share: float) -> Rollout[VersionSource]:
+        return self._adapters.promote(name, share)
+
+    def roll_back(self, name: str) -> Rollout[VersionSource]:
+        return self._adapters.roll_back(name)
+
+    def restore_rollout(self, saved: Rollout[VersionSource]) -> None:
+        self._adapters.restore(saved)
 
     def engine_status(self) -> EngineStatus:
         return self.engine.status()

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from handrail.checkpoint.checkpoint import Checkpoint, NamedAdapter
 from handrail.checkpoint.fingerprint import description_digest, load_settings, version_digest
+from handrail.checkpoint.named_adapter import listed_again, own_values
 from handrail.checkpoint.weights import Weights
 from handrail.core.draft_table import DraftTable
 from handrail.core.engine_request import LoadedAdapter
@@ -61,19 +62,22 @@ class VersionBuilder:
         self._vocabularies = WeakValueDictionary[Hashable, Vocabulary]()
         self._compilers = WeakValueDictionary[Hashable, GrammarCompiler]()
 
-    def build(self, name: str, named: NamedAdapter | None, vision: ImageEncoder | None) -> ModelVersion:
+    def build(self, name: str, named: NamedAdapter | None, vision: ImageEncoder | None) -> tuple[ModelVersion, str]:
         """Return the version of a named adapter, still without its weights, or with None that of the served model.
 
-        Raise LoadError if its template or its grammar cannot be used, so that the load fails and not each request.
+        With it comes the digest of its files alone. Raise LoadError if its template or its grammar cannot be used, so
+        that the load fails and not each request.
         """
         checkpoint = self._checkpoint
         own = named or checkpoint
         # The protocols see only the settings, so those must say whether images are really taken.
         settings = own.settings.model_copy(update={"images": vision is not None})
         with ThreadPoolExecutor(1) as pool:  # hashing releases the GIL, so it costs no time beside the templates
-            hashed = pool.submit(self._digest, named, settings, vision)
+            hashed = pool.submit(self._digests, named, settings, vision)
             loaded = self._load(own, settings, vision)
-        return ModelVersion(Identity(name, str(checkpoint.files.base), hashed.result()), settings, loaded)
+        digest, files_digest = hashed.result()
+        identity = Identity(name, str(checkpoint.files.base), digest)
+        return ModelVersion(identity, settings, loaded, loaded.prompter.has_chat_template), files_digest
 
     def _load(self, own: Checkpoint | NamedAdapter, settings: Settings, vision: ImageEncoder | None) -> LoadedVersion:
         prompter, vocab_size = self._prompter(own.tokenizer, settings, vision), self._checkpoint.vocab_size
@@ -103,12 +107,14 @@ class VersionBuilder:
                 logger.warning("%s", warning)
         return prompter
 
-    def _digest(self, named: NamedAdapter | None, settings: Settings, vision: ImageEncoder | None) -> str:
+    def _digests(self, named: NamedAdapter | None, settings: Settings, vision: ImageEncoder | None) -> tuple[str, str]:
         adapter = (named or self._checkpoint).adapter
         parts = (
             adapter.digest() if adapter else None,
             vision.digest if vision else None,
-            description_digest(self._checkpoint, named.folder if named else None),
-            self._load_settings,
+            description_digest(listed_again(self._checkpoint), named.folder if named else None),
         )
-        return version_digest(self._base_digest, parts, settings)
+        return (
+            version_digest(self._base_digest, (*parts, self._load_settings), settings),
+            version_digest(self._base_digest, parts, Settings.model_construct(**own_values(named or self._checkpoint))),
+        )

@@ -42,9 +42,9 @@ EXTRAS = [
 
 
 def bodies():
-    """Yield the path and an example body for each protocol of each route that takes a caller's body."""
+    """Yield the path and an example body for each protocol of each route that takes a prompt."""
     for route in ROUTES:
-        if route.request_model and route.access != "admin":
+        if route.request_model and route.has_prompt:
             for protocol in get_args(route.request_model) or [route.request_model]:
                 example = {key: value for key, value in protocol.example.items() if not re.match("max_|param", key)}
                 yield route.path, example

@@ -40,6 +40,8 @@ def normalize_payload(given: Json, parameter_names: frozenset[str], settings: Se
     has_text = given.get("messages") or (given.get("inputs") and not isinstance(given["inputs"], Mapping))
     beside = set(names) - {*_KEYS, *([INPUT] if has_text else ())}
     fields = with_images | {name: given.pop(name) for name in names if name in beside and name in given}
+    if given.get("store") is False:  # a server reads this, and keeps the request out of its captures
+        del given["store"]
     if fields and not (given.get("inputs") or "messages" in given):
         given["inputs"], fields = fields, {}
     if INPUT in given and not given.keys() & {"inputs", "messages"}:  # as Vertex AI's samples spell it

@@ -71,7 +71,7 @@ class ChoicesRequest(OpenAIRequest):
     n: Positive = 1
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    store: bool = Field(False, description="True is accepted, but nothing is stored.")
+    store: bool = Field(False, description="False keeps the request out of the operator's captures.")
     prediction: Any = None  # a hint, which changes no reply
 
     @field_validator("n")

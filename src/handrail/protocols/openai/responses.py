@@ -89,7 +89,7 @@ class ResponsesRequest(OpenAIRequest):
     top_logprobs: TopCount = 0
     truncation: Literal["auto", "disabled"] = "disabled"
     chat_template_kwargs: TemplateArguments | None = None
-    store: bool = Field(False, description="True is OpenAI's default, and so is accepted. Nothing is stored.")
+    store: bool = Field(False, description="False keeps it out of captures. No response can be fetched later.")
 
     # These fields are accepted and ignored. They only label a request, or configure what Handrail never does: running
     # hosted tools, generating images and padding events.

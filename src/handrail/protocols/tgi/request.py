@@ -50,6 +50,8 @@ class TgiRequest(GenerationRequest):
 
     @classmethod
     def normalize(cls, given: Json, settings: Settings) -> Json:
+        if given.get("store") is False:  # a server reads this, and keeps the request out of its captures
+            del given["store"]
         if settings.tgi_compat:
             given["parameters"] = drop_unknown(given.get("parameters"))
         elif (name := next((name for name in given if name not in _BODY_KEYS), None)) is not None:

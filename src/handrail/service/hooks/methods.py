@@ -11,11 +11,13 @@ from typing import Any, get_args
 
 from handrail.core.cancellation import Cancelled
 from handrail.core.errors import HandrailError, HookError, InputError, LoadError
+from handrail.core.json_values import Json
 from handrail.core.output import ReplyPart
 from handrail.core.validation import brief
 from handrail.protocols.hook_request import HookRequest
 
-HOOKS = ("preprocess", "postprocess", "postprocess_stream")
+_REQUEST_HOOKS = ("preprocess", "postprocess", "postprocess_stream")
+HOOKS = (*_REQUEST_HOOKS, "redact_capture")
 CUSTOM_CALL_WARNING = (
     "The handler has a __call__ of its own, so /v1, /generate and the other routes that would skip it are closed. "
     "Move its code into preprocess and postprocess, which run on every route, or list routes in its open_routes."
@@ -35,6 +37,7 @@ class Hooks:
     preprocess: Callable[[HookRequest], HookRequest | None] | None = None
     postprocess: Callable[[HookRequest, str], Any] | None = None
     postprocess_stream: Callable[[HookRequest, Iterator[str]], Iterable[str]] | None = None
+    redact_capture: Callable[[Json], Json | None] | None = None
     unfiltered: frozenset[str] = frozenset()
     open_routes: tuple[str, ...] = ()
 
@@ -44,12 +47,12 @@ class Hooks:
 
     @property
     def names(self) -> frozenset[str]:
-        """The names of the hooks that are defined. `__call__` is no hook."""
-        return frozenset(name for name in HOOKS if getattr(self, name))
+        """The names of the hooks that are defined and that see requests. `__call__` is no hook."""
+        return frozenset(name for name in _REQUEST_HOOKS if getattr(self, name))
 
     @property
     def is_empty(self) -> bool:
-        return not (self.custom or self.preprocess or self.filters_replies)
+        return not (self.custom or self.preprocess or self.filters_replies or self.redact_capture)
 
 
 def find_hooks(handler: Any, base: type) -> Hooks:

@@ -39,7 +39,7 @@ def preprocess(service: Service, hooks: Hooks, sent: Request, id: str) -> tuple[
                 raise TypeError(f"it should return the request, and returned a {type(shown).__name__}")
             request = with_changes(sent, before, _for_prompt(shown, before, inputs), version.settings)
     if sent.version is None or request.adapter_id != sent.adapter_id:
-        version = service.find_version(request.adapter_id, request.model)
+        version = (inputs.find_version or service.find_version)(request.adapter_id, request.model)
         if inputs.reparse:
             sent, inputs = _reparsed(sent, inputs.reparse(version))
             # What the hook left as it was shown must follow the new parse, and not count as the hook's own change.

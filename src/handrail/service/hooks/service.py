@@ -18,6 +18,7 @@ from handrail.core.model_version import ModelVersion
 from handrail.core.output import ReplyPart
 from handrail.core.output_format import Region
 from handrail.core.request import Request
+from handrail.core.rollout import Rollout, Routing, VersionSource
 from handrail.engine.engine import EngineStatus
 from handrail.media.budget import ImageBudget
 from handrail.outputs.processor import Listener
@@ -30,6 +31,7 @@ from handrail.service.hooks.replies import ReplyPostprocessor
 from handrail.service.hooks.threads import HookThreads, result_of
 from handrail.service.interface import CustomCall, Preprocessed, Service
 from handrail.service.prepared import HookState, PreparedRequest
+from handrail.service.routing import VERSION_CHOICE, VersionChoice, named_user
 
 T = TypeVar("T")
 
@@ -58,6 +60,7 @@ class HookedService(Service):
         self.settings, self.info, self.hook_names = inner.settings, inner.info, hooks.names
         custom = CustomCall(self._call_and_wait, self._start_call, hooks.open_routes, lambda: _caller.get() is self)
         self.custom = custom if hooks.custom else None
+        self.redact_capture = hooks.redact_capture
         self._has_server_calls = False
         settings = inner.settings
         limit = max(MIN_THREADS, 4 * settings.max_batch_size)
@@ -89,6 +92,8 @@ class HookedService(Service):
         """Submit the requests, with their replies passing through the hooks. Hook threads may call `listener` too."""
         if has_generated := _has_generated.get():
             has_generated.set()
+        if choice := VERSION_CHOICE.get():
+            choice.note_answering(each.identity for each in prepared)
         if not (self._hooks.filters_replies or any(each.hook_state and each.hook_state.withheld for each in prepared)):
             return self._inner.submit(prepared, listener)
         replies = ReplyPostprocessor(prepared, self._hooks, self._start, listener)
@@ -112,14 +117,31 @@ class HookedService(Service):
     def list_models(self) -> list[Identity]:
         return self._inner.list_models()
 
-    def find_version(self, adapter_id: str | None = None, model: str | None = None) -> ModelVersion:
-        return self._inner.find_version(adapter_id, model)
+    def find_version(
+        self, adapter_id: str | None = None, model: str | None = None, routing: Routing = "live"
+    ) -> ModelVersion:
+        return self._inner.find_version(adapter_id, model, routing)
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
         return self._inner.load_adapter(name, path, on_hub)
 
     def unload_adapter(self, name: str) -> Identity:
         return self._inner.unload_adapter(name)
+
+    def list_rollouts(self) -> list[Rollout[VersionSource]]:
+        return self._inner.list_rollouts()
+
+    def load_candidate(self, name: str, path: str, on_hub: bool, share: float, shadow: bool) -> Rollout[VersionSource]:
+        return self._inner.load_candidate(name, path, on_hub, share, shadow)
+
+    def promote(self, name: str, share: float) -> Rollout[VersionSource]:
+        return self._inner.promote(name, share)
+
+    def roll_back(self, name: str) -> Rollout[VersionSource]:
+        return self._inner.roll_back(name)
+
+    def restore_rollout(self, saved: Rollout[VersionSource]) -> None:
+        self._inner.restore_rollout(saved)
 
     def engine_status(self) -> EngineStatus:
         return self._inner.engine_status()
@@ -154,12 +176,14 @@ class HookedService(Service):
     def _call(self, payload: Mapping[str, Any]) -> Any:
         """Run the handler's `__call__` on `payload`, in this thread's own context.
 
-        The handler may build a new payload, so the caller's user and cache salt are kept in `CREDENTIAL`.
+        The handler may build a new payload, so the caller's user and cache salt are kept in `CREDENTIAL`, and its
+        place in the traffic in `VERSION_CHOICE`.
         """
         assert self._hooks.custom
         parameters = payload.get("parameters")
         salt = parameters.get("cache_salt") if isinstance(parameters, Mapping) else None
         CREDENTIAL.set(CREDENTIAL.get() + end_user(payload.get("user"), payload.get("cache_salt"), salt))
+        VERSION_CHOICE.set((VERSION_CHOICE.get() or VersionChoice()).for_user(named_user(payload)))
         _caller.set(self)
         _has_generated.set(has_generated := threading.Event())
         with hook_errors("__call__", "payload", has_generated.is_set):

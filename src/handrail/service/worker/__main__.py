@@ -73,7 +73,7 @@ class ServiceWorker:
         if self._service is None:
             return
         with self._status_lock:
-            status = WorkerStatus(self._service.engine_status(), self._service.list_models())
+            status = WorkerStatus(self._service.engine_status(), self._service.list_rollouts())
             if status != self._sent_status:
                 self._channel.send("status", value=status)
                 self._sent_status = status

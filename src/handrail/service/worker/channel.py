@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
-from handrail.core.identity import Identity
+from handrail.core.rollout import Rollout, VersionSource
 from handrail.engine.engine import EngineStatus
 
 # The host's messages have a number. Each but `release` is answered by one `result` or `error` with that number.
@@ -27,7 +27,7 @@ class WorkerStatus:
     """A worker's changing state. The worker sends each change, so that a health check never waits for an answer."""
 
     engine: EngineStatus
-    models: list[Identity]
+    rollouts: list[Rollout[VersionSource]]
 
 
 class Channel:

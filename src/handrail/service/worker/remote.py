@@ -24,6 +24,7 @@ from handrail.core.model_version import ModelVersion
 from handrail.core.output import RequestOutput
 from handrail.core.output_format import Region
 from handrail.core.request import Request
+from handrail.core.rollout import Rollout, Routing, VersionSource
 from handrail.engine.engine import EngineStatus
 from handrail.outputs.processor import Listener
 from handrail.prompts.privacy import VisiblePrompt
@@ -119,17 +120,34 @@ class RemoteService(Service):
         return self._call(LocalService.chat_regions)
 
     def list_models(self) -> list[Identity]:
-        assert self._status
-        return self._status.models
+        return [rollout.live.identity for rollout in self.list_rollouts()]
 
-    def find_version(self, adapter_id: str | None = None, model: str | None = None) -> ModelVersion:
-        return cast(ModelVersion, self._borrow("find_version", (adapter_id, model)))
+    def find_version(
+        self, adapter_id: str | None = None, model: str | None = None, routing: Routing = "live"
+    ) -> ModelVersion:
+        return cast(ModelVersion, self._borrow("find_version", (adapter_id, model, routing)))
 
     def load_adapter(self, name: str, path: str, on_hub: bool = False) -> Identity:
         return self._call(LocalService.load_adapter, name, path, on_hub)
 
     def unload_adapter(self, name: str) -> Identity:
         return self._call(LocalService.unload_adapter, name)
+
+    def list_rollouts(self) -> list[Rollout[VersionSource]]:
+        assert self._status
+        return self._status.rollouts
+
+    def load_candidate(self, name: str, path: str, on_hub: bool, share: float, shadow: bool) -> Rollout[VersionSource]:
+        return self._call(LocalService.load_candidate, name, path, on_hub, share, shadow)
+
+    def promote(self, name: str, share: float) -> Rollout[VersionSource]:
+        return self._call(LocalService.promote, name, share)
+
+    def roll_back(self, name: str) -> Rollout[VersionSource]:
+        return self._call(LocalService.roll_back, name)
+
+    def restore_rollout(self, saved: Rollout[VersionSource]) -> None:
+        self._call(LocalService.restore_rollout, saved)
 
     def engine_status(self) -> EngineStatus:
         assert self._status
