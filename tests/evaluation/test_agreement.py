@@ -14,6 +14,7 @@ from handrail.evaluation.examples import Example
 from handrail.evaluation.matching import Rule
 from handrail.evaluation.trial import Answer
 from tests.support.batch import write_jsonl
+from tests.support.captures import ask, capturing, tell
 from tests.support.uploads import small, upload
 
 pytestmark = pytest.mark.once
@@ -81,6 +82,23 @@ def test_a_missing_label_is_still_a_mistake_in_an_ordinary_file(model, tmp_path)
         "expected: is missing or empty": [blank, "--against", NEW],
     }.items():
         assert cause in str(run(model, *arguments).exception)
+
+
+def test_captures_are_scored_where_they_are_corrected_and_compared_everywhere(model, tmp_path):
+    with capturing(data := tmp_path / "captures") as writer:
+        for id, prompt in enumerate(["a|a", "a|b", "c|d", "e|e"]):
+            ask(writer, str(id), prompt, prompt[0])
+        tell(writer, "1", correction="b")
+        tell(writer, "3", correction="e")
+    results = json.loads(run(model, data, "--against", NEW, "--json").stdout)
+    [compared] = results["comparisons"]
+    assert [(each["rows"], each["scored"], each["accuracy"]) for each in results["models"]] == [(4, 2, 0.5), (4, 2, 1)]
+    assert [compared[key] for key in ("rows", "changed", "scored", "gained", "difference")] == [4, [2, 3], 2, [2], 0.5]
+    shown = run(model, data, "--against", NEW).stdout
+    assert all(text in shown for text in ("on 2 rows with a label, of 4", "Agreement with", "favour any other version"))
+
+    alone = json.loads(run(model, data, "--json").stdout)
+    assert ([each["row"] for each in alone["examples"]], alone["accuracy"]) == ([2, 4], 0.5)
 
 
 def test_python_compares_real_replies_and_shows_what_the_rows_own_prompt_changes(model):

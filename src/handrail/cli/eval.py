@@ -1,11 +1,9 @@
 """`handrail eval`: a model's accuracy on a file of examples."""
 
-import json
-import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,9 +21,10 @@ from handrail.cli.batch import (
     read_schema,
     show_progress,
 )
-from handrail.cli.options import AdapterId, Handler, Model, note, with_settings
+from handrail.cli.options import AdapterId, Handler, note, with_settings
+from handrail.cli.results import Html, ModelOrUrl, check_report_file, print_results, write_report
+from handrail.client.address import is_url
 from handrail.core.errors import BatchError
-from handrail.core.files import write_atomically
 from handrail.core.settings import HandlerSettings, ServerSettings
 
 if TYPE_CHECKING:
@@ -33,21 +32,20 @@ if TYPE_CHECKING:
     from handrail.evaluation.trial import Answer
 
 _AGAINST = (
-    "Compare with a folder or Hub id, folders inside MODEL ('checkpoint-*'), an adapter's name, base, int8, int4 or "
-    "SETTING=VALUE. May be repeated."
+    "Compare with a folder, Hub id or URL, folders inside MODEL ('checkpoint-*'), an adapter's name, base, int8, int4 "
+    "or SETTING=VALUE. May be repeated."
 )
 _EXPECTED = (
     "The column of right replies. Repeated, the columns are the fields of one JSON object. "
     "Unset: expected, completion, or the answer in the data's layout."
 )
-_PIPED_WIDTH = 140
 Expected = Annotated[list[str] | None, typer.Option(metavar="COLUMN", help=_EXPECTED, show_default=False)]
 Match = Annotated[str, typer.Option(metavar="RULE", help="What counts as right: exact, loose, contains or number.")]
 
 
 @with_settings(ServerSettings, HandlerSettings)
 def eval(
-    model: Model,
+    model: ModelOrUrl,
     data: Annotated[str, typer.Argument(metavar="DATA", help=SOURCE_HELP)],
     expected: Expected = None,
     against: Annotated[list[str] | None, typer.Option(metavar="OTHER", help=_AGAINST, show_default=False)] = None,
@@ -56,7 +54,7 @@ def eval(
         str | None, typer.Option(metavar="SHARE", help="Exit with 1 if MODEL's accuracy is below this: 0.9 or 90%.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report to this .html file.")] = None,
+    html: Html = None,
     limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Take only the first N rows.")] = None,
     loss: Annotated[bool, typer.Option(help="Also measure the loss on the expected text.")] = True,
     as_written: Annotated[
@@ -71,6 +69,10 @@ def eval(
     schema: Schema = None,
     seed: Seed = 0,
     handler: Handler = None,
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--api-key", metavar="KEY", help="The key for a URL. With several servers, once for each."),
+    ] = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -82,30 +84,29 @@ def eval(
     Examples:
       handrail eval ./my-model test.csv --expected label
       handrail eval ./my-run test.jsonl --against 'checkpoint-*' --against base --html report.html
+      handrail eval ./my-model-v2 questions.jsonl --against http://localhost:8080
     """
     from handrail.batch.spec import make_job_spec
     from handrail.data.mapping import ColumnMapping
-    from handrail.evaluation.evaluate import evaluate
+    from handrail.evaluation.evaluate import StoredModels, evaluate
+    from handrail.evaluation.report import print_report, to_html
     from handrail.evaluation.sections import no_verdict
+    from handrail.evaluation.servers import WithServers, request_parameters, server_job_spec
 
     rule = parse_rule(match)
     least = None if fail_under is None else parse_fraction("--fail-under", fail_under)
     if html:
-        _check_report_file(html, Path(data))
+        check_report_file(html, Path(data))
     mapping, shape = ColumnMapping(column, template, prompt=prompt), read_schema(schema)
     with redirect_stdout(sys.stderr):  # a handler's own prints would spoil the JSON
-        job_spec = make_job_spec(
-            model,
-            settings,
-            data,
-            mapping,
-            seed,
-            handler,
-            adapter_id=adapter_id,
-            image_column=image_column,
-            image_root=image_root,
-            schema=shape,
-        )
+        reading: dict[str, Any] = {"image_column": image_column, "image_root": image_root, "schema": shape}
+        if not is_url(model):
+            job_spec = make_job_spec(model, settings, data, mapping, seed, handler, adapter_id=adapter_id, **reading)
+        elif handler:
+            raise BatchError("--handler is for a model's files. A server runs the handler that it was started with.")
+        else:
+            job_spec = server_job_spec(model, settings, data, mapping, seed, **reading)
+        models = WithServers(StoredModels(handler is not None), request_parameters(job_spec.settings), keys or ())
         results = evaluate(
             job_spec,
             expected or (),
@@ -117,9 +118,10 @@ def eval(
             as_written=as_written,
             needs_accuracy=least is not None,
             watch=_watch,
+            models=models,
         )
     # The file comes first, because a closed pipe ends the command while it prints.
-    problems = [_write_report(results, html) if html else None, _print_results(results, as_json)]
+    problems = [write_report(to_html(results), html) if html else None, print_results(results, as_json, print_report)]
     if results["failed"] == results["rows"]:
         problems.append("Every row failed, so nothing was measured. The report has the errors.")
     elif least is not None and results["accuracy"] < least:
@@ -133,38 +135,6 @@ def eval(
     ]
     if any(problems):
         raise BatchError("\n".join(filter(None, problems)))
-
-
-def _write_report(results: dict[str, Any], file: Path) -> str | None:
-    """Write the HTML report, and return the cause if that fails."""
-    from handrail.evaluation.report import to_html
-
-    try:
-        write_atomically(file, to_html(results).encode())
-    except OSError as error:
-        return f"Cannot write to {file}: {error.strerror}."
-    note(f"Wrote {file}.")
-    return None
-
-
-def _print_results(results: dict[str, Any], as_json: bool) -> str | None:
-    """Print the results, and return the cause if standard output does not take all of them."""
-    from rich.console import Console
-
-    from handrail.evaluation.report import print_report
-
-    try:
-        if as_json:
-            print(json.dumps(results, indent=2), flush=True)
-        else:
-            print_report(results, Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH))
-    except BrokenPipeError:  # A reader such as `head` has seen enough, and the command ends quietly.
-        raise
-    except OSError as error:
-        with suppress(OSError):
-            sys.stdout.close()  # Otherwise Python tries the same write again as it exits, and prints a traceback.
-        return f"Cannot write the results to standard output: {error.strerror}."
-    return None
 
 
 def parse_rule(match: str) -> "Rule":
@@ -181,17 +151,6 @@ def parse_fraction(flag: str, text: str) -> float:
     if not found or (share := float(found[1] + ("e-2" if found[2] else ""))) > 1:
         raise BatchError(f"{flag} should be from 0 to 1, or a percentage such as 90%; got {text!r}.")
     return share
-
-
-def _check_report_file(file: Path, data: Path) -> None:
-    """Raise BatchError unless `file` is an .html file in a writable folder.
-
-    Requiring that suffix keeps a slip from overwriting the data or one of the model's files.
-    """
-    if file.suffix.lower() not in (".html", ".htm") or (file.exists() and not file.is_file()) or file == data:
-        raise BatchError(f"--html {file} should name a file of its own that ends in .html.")
-    if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
-        raise BatchError(f"--html {file} cannot be written: {file.parent} is not a folder that you may write to.")
 
 
 def _watch(name: str, answers: Iterator["Answer"], total: int) -> Iterator["Answer"]:

@@ -26,7 +26,7 @@ from handrail.service.assembly import plan_for
 
 # The settings that choose among MODEL's own files, and so are not passed on to another model.
 _FILE_SETTINGS = frozenset({"subfolder", "use_adapter", "adapters", "served_name", "draft_model"})
-_KINDS = "a folder, a Hub id, a folder inside MODEL, an adapter's name, base, int8, int4 or SETTING=VALUE"
+_KINDS = "a folder, a Hub id, a URL, a folder inside MODEL, an adapter's name, base, int8, int4 or SETTING=VALUE"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +40,7 @@ class Candidate:
     eos_token_id: int | None
     callers_format: bool  # the settings say that callers send prompts with their markup
     stands_in_for: frozenset[str] = frozenset()  # names of MODEL and its adapters; this model answers their rows itself
+    is_server: bool = False
 
     def ask(self, row: Row) -> Row:
         """Return the row with its `adapter_id` replaced or removed, as this model needs it."""
@@ -67,6 +68,10 @@ def find_candidates(job_spec: JobSpec, adapter_id: str | None, against: Sequence
     for other in candidates:
         if (other.classifier and other.classifier.labels) != (checkpoint.classifier and checkpoint.classifier.labels):
             raise BatchError(f"--against {other.name}: one of the two is a classifier, and the other lacks its labels.")
+    return with_unique_names(candidates)
+
+
+def with_unique_names(candidates: list[Candidate]) -> list[Candidate]:
     seen: Counter[str] = Counter()
     for place, each in enumerate(candidates):  # MODEL may be a folder called base
         seen[each.name] += 1

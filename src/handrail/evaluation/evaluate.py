@@ -2,34 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from handrail.batch.model import JobModel
 from handrail.batch.spec import JobSpec
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief
-from handrail.evaluation.candidates import Candidate, find_candidates
+from handrail.evaluation.candidates import find_candidates
 from handrail.evaluation.examples import Example, is_traffic, read_examples, shown_prompt, with_head_labels, with_rows
 from handrail.evaluation.matching import Rule, last_number
 from handrail.evaluation.own_prompts import OwnPrompts, find_own_prompts
 from handrail.evaluation.results import summarize
-from handrail.evaluation.trial import Model, Trial, Watch, run_trials
+from handrail.evaluation.trial import Models, Trial, Watch, run_trials
 from handrail.repo.folder import some
-
-
-class Models(Protocol):
-    """Where the models of an evaluation come from."""
-
-    @property
-    def has_handler(self) -> bool:
-        """Whether a user's own code may change the replies."""
-
-    def find(self, job_spec: JobSpec, adapter_id: str | None, against: Sequence[str]) -> list[Candidate]:
-        """Return the job's own model, and then those that `against` names."""
-
-    def load(self, job_spec: JobSpec) -> Model:
-        """Return the model for a candidate's job, which the caller closes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,14 +38,13 @@ def evaluate(
     as_written: bool = False,
     needs_accuracy: bool = False,
     watch: Watch = lambda _, answers, __: answers,
-    models: Models | None = None,
+    models: Models,
 ) -> Json:
     """Return the results that `--json` prints.
 
     With `as_written`, callers are taken to send the rows' own prompt, as they did if the rows are captured traffic.
     With `needs_accuracy`, rows without any label are refused even if there are models to compare.
     """
-    models = models or StoredModels(has_handler=job_spec.handler is not None)
     examples = read_examples(job_spec.source, columns, limit, compares=bool(against))
     if rule is Rule.NUMBER:
         examples = _as_stored(examples)

@@ -10,13 +10,15 @@ from handrail.core.errors import BatchError, InputError
 from handrail.core.json_values import Json
 from handrail.core.validation import brief, check_unicode
 from handrail.data.chats import answer_turns
+from handrail.data.layouts import CAPTURES
 from handrail.data.mapping import ColumnMapping
 from handrail.data.rows import Row, find_key, folded
 from handrail.data.source import Source
 from handrail.evaluation.matching import cell_value, parse_structure
-from handrail.evaluation.text import as_text, calls_as_text, shorten
+from handrail.evaluation.text import as_text, calls_as_text
 from handrail.protocols.handler import is_batch
 from handrail.protocols.messages import parse_messages
+from handrail.reports.section import shorten
 
 _USUAL_COLUMNS = ("expected", "completion")
 _SHOWN_PROMPT = 2000  # characters
@@ -83,7 +85,7 @@ def read_examples(source: Source, columns: Sequence[str], limit: int | None, com
 
 def is_traffic(source: Source) -> bool:
     """Return whether the rows are captured requests, which have a label only where somebody corrected the reply."""
-    return (source.layout or "").lower().startswith("capture")
+    return source.layout == CAPTURES.name
 
 
 def example_reader(source: Source, columns: Sequence[str]) -> Callable[[Row], Example]:

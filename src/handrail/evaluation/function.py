@@ -60,13 +60,14 @@ def evaluate(
     schema: "type[BaseModel] | Mapping[str, Any] | None" = None,
     image_root: str | os.PathLike[str] | None = None,
     seed: int = 0,
+    api_key: str | Sequence[str] = (),
     progress: bool | None = None,
     **options: Any,
 ) -> Evaluation:
     """Measure how often a model gives the expected reply. The keywords are the flags of `handrail eval`.
 
-    `model` is a handler, or a folder or Hub id to load. `data` is rows as for `EndpointHandler.map`, or the name of a
-    data set. `options` are the parameters of every request to a handler, or the settings of a model to load.
+    `model` is a handler, a folder or Hub id to load, or a server's URL. `data` is rows as for `EndpointHandler.map`, or
+    the name of a data set. `options` are the settings of a model to load, or else the parameters of every request.
     """
     # These are imported here to keep `import handrail` fast.
     from handrail.batch.spec import JobSpec, make_job_spec
@@ -75,13 +76,15 @@ def evaluate(
     from handrail.bulk.parameters import SharedParameters
     from handrail.bulk.progress import with_progress
     from handrail.bulk.schema import ReplySchema
+    from handrail.client.address import is_url
     from handrail.data.dataset import open_dataset
     from handrail.data.mapping import ColumnMapping
     from handrail.data.source import Source
     from handrail.evaluation import evaluate as run
     from handrail.evaluation.loaded import LoadedModels
     from handrail.evaluation.matching import Rule
-    from handrail.evaluation.trial import check_one_reply
+    from handrail.evaluation.servers import WithServers, request_parameters, server_job_spec
+    from handrail.evaluation.trial import Models, check_one_reply
 
     if not isinstance(model, EndpointHandler | str | os.PathLike):
         raise InputError("model", f"should be an EndpointHandler, a folder or a Hub id; got a {type(model).__name__}.")
@@ -95,11 +98,12 @@ def evaluate(
     with reading.as_input_errors("data"):
         mapping = ColumnMapping(column, template)
         rows = os.fspath(data) if isinstance(data, str | os.PathLike) else reading.open_objects(data, mapping, limit)
-        models = None
+        models: Models = run.StoredModels(has_handler=False)
         if isinstance(model, EndpointHandler):
             (service := model._service).check_health()
             check_not_in_call(service)
-            models = LoadedModels(service, SharedParameters(service, options, reply_schema), seed)
+            shared = SharedParameters(service, options, reply_schema)
+            models, parameters = LoadedModels(service, shared, seed), shared.values
             mapping = reading.mapping_for(service, mapping, adapter_id)
             dataset = open_dataset(rows, mapping) if isinstance(rows, str) else rows
             source = Source.survey(dataset, mapping, reading.image_files(service, dataset, image_root))
@@ -107,9 +111,13 @@ def evaluate(
         else:
             root = None if image_root is None else Path(image_root)
             shape = reply_schema.json_schema if reply_schema else None
-            job_spec = make_job_spec(
-                os.fspath(model), options, rows, mapping, seed, image_root=root, schema=shape, adapter_id=adapter_id
-            )
+            if isinstance(model, str) and is_url(model):
+                job_spec = server_job_spec(model, options, rows, mapping, seed, image_root=root, schema=shape)
+            else:
+                job_spec = make_job_spec(
+                    os.fspath(model), options, rows, mapping, seed, image_root=root, schema=shape, adapter_id=adapter_id
+                )
+            parameters = request_parameters(job_spec.settings)
         results = run.evaluate(
             job_spec,
             columns,
@@ -120,7 +128,7 @@ def evaluate(
             with_loss=loss,
             as_written=as_written,
             watch=lambda name, answers, total: with_progress(answers, total, progress, name),
-            models=models,
+            models=WithServers(models, parameters, _names("api_key", api_key)),
         )
     figures = {name: results[name] for name in ("accuracy", "rows", "correct", "failed", "loss")}
     return Evaluation(interval=results["interval"] and tuple(results["interval"]), results=results, **figures)

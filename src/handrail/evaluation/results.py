@@ -257,7 +257,8 @@ def _notes(trials: Sequence[Trial], graded: list[list[_GradedRow]], rule: Rule, 
         label = next(label for label in labels if rule.key(label) == key)
         yield f"Always answering {label!r} would score {count / scored:.1%}."
     for trial, rows in zip(trials, graded, strict=True):
-        findings = [*_about_replies(rows, rule), *(_about_differences(first, trial) if trial is not first else ())]
+        findings = [*_about_replies(rows, rule), *_about_server(trial)]
+        findings += _about_differences(first, trial) if trial is not first else ()
         yield from (f"{trial.candidate.name}: {text}" if len(trials) > 1 else text for text in findings)
 
 
@@ -298,7 +299,14 @@ def _texts_for_numbers(row: _GradedRow, rule: Rule) -> Iterator[tuple[str, str]]
                 yield name, value
 
 
+def _about_server(trial: Trial) -> Iterator[str]:
+    if len(versions := trial.provenance.get("fingerprints", ())) > 1:
+        yield f"The replies name {len(versions):,} versions ({some(versions)}), so the figures are of a mixture."
+
+
 def _about_differences(first: Trial, other: Trial) -> Iterator[str]:
+    if first.candidate.is_server or other.candidate.is_server:  # a server's weights and settings are not known here
+        return
     ours, theirs = first.provenance["settings"], other.provenance["settings"]
     pairs = [(a.prompt, b.prompt) for a, b in zip(first.answers, other.answers, strict=True) if a.prompt and b.prompt]
     if count := sum(a != b for a, b in pairs):

@@ -2,39 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 from handrail.core.json_values import Json
 from handrail.evaluation.matching import Rule
 from handrail.evaluation.statistics import LEVEL
-from handrail.evaluation.text import shorten
 from handrail.repo.folder import some
-
-Tone = Literal["", "good", "bad", "dim"]
+from handrail.reports.section import Cell, Section, shorten
 
 TERMINAL_ROWS, PAGE_ROWS = 10, 1000
 _INTERVAL = f"{1 - LEVEL:.0%} interval"
 _SHOWN_SETTING = 400  # characters
 _HEADED_LABELS = 6  # with more labels than this, a confusion matrix numbers its columns to stay narrow
-
-
-@dataclass(frozen=True, slots=True)
-class Cell:
-    text: str
-    tone: Tone = ""
-    bar: tuple[float, float, float] | None = None  # an interval's ends, and the value between them
-
-
-@dataclass(frozen=True, slots=True)
-class Section:
-    title: str
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[Cell | str]] = ()
-    sentences: Sequence[Cell | str] = ()
-    # Except in "texts", the columns after the first hold numbers. A "matrix" keeps its columns on a narrow screen.
-    layout: Literal["texts", "figures", "matrix"] = "texts"
-    of_terminal: bool = True  # if false, the section is only on the HTML page, where it starts collapsed
 
 
 def sections(results: Json, most: int, figures_last: bool = False) -> Iterator[Section]:

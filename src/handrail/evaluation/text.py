@@ -1,11 +1,9 @@
-"""Values as text, and long texts shortened for a reader."""
+"""Values and calls of tools as text."""
 
 import json
 from collections.abc import Iterable
 
 from handrail.core.json_values import Json
-
-_GAP = " […] "
 
 
 def as_text(value: object) -> str:
@@ -16,14 +14,3 @@ def calls_as_text(calls: Iterable[tuple[str, Json]]) -> str:
     """Return calls of tools, each a name and its arguments, as a JSON list. Their order has no meaning, so it sorts."""
     ordered = sorted(calls, key=lambda call: json.dumps(call, sort_keys=True).casefold())
     return as_text([{"name": name, "arguments": arguments} for name, arguments in ordered])
-
-
-def shorten(text: str, most: int) -> str:
-    """Cut the middle out of a text of over `most` characters, and mark the gap.
-
-    Both ends stay, because prompts often share a long instruction and differ only after it.
-    """
-    if len(text) <= most:
-        return text
-    half = (most - len(_GAP)) // 2
-    return text[:half] + _GAP + text[-half:]

@@ -83,6 +83,20 @@ class Model(Protocol):
     def close(self) -> None: ...
 
 
+class Models(Protocol):
+    """Where the models of an evaluation come from."""
+
+    @property
+    def has_handler(self) -> bool:
+        """Whether a user's own code may change the replies."""
+
+    def find(self, job_spec: JobSpec, adapter_id: str | None, against: Sequence[str]) -> list[Candidate]:
+        """Return the job's own model, and then those that `against` names."""
+
+    def load(self, job_spec: JobSpec) -> Model:
+        """Return the model for a candidate's job, which the caller closes."""
+
+
 def run_trials(
     candidates: Sequence[Candidate],
     load: Callable[[JobSpec], Model],
