@@ -134,8 +134,8 @@ def test_a_file_cut_anywhere_gives_its_whole_records_and_only_damage_inside_it_i
         (tmp_path / "capture-just-begun.jsonl").write_bytes(second[:length])
         assert answers(tmp_path) == [("A", None, None)]
     assert not caplog.text
-    file.write_bytes(first[:50] + b"\n" + first.replace(b'"request"', b'"lost"') + second)
-    assert len(rows(file)) == 1 and "damaged: 2." in caplog.text
+    file.write_bytes(first[:50] + b"\n" + first.replace(b'"request"', b'"lost"') + second + first[:50] + b"\n")
+    assert len(rows(file)) == 1 and "damaged: 3." in caplog.text
 
 
 def test_copies_and_other_files_in_the_folder_add_no_rows(tmp_path):

@@ -8,7 +8,7 @@ import logging
 import sqlite3
 import tempfile
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
@@ -23,7 +23,7 @@ from handrail.data.capture_rows import CAPTURED_REPLY, CORRECTION, ENDING, RATIN
 from handrail.data.files.base import DataFile, Records
 from handrail.data.files.json_files import read_json, read_json_lines
 from handrail.data.files.kinds import kind_by_name, open_file
-from handrail.data.files.text import MAX_ROW
+from handrail.data.files.text import MAX_ROW, read_lines
 from handrail.data.rows import plain
 from handrail.data.splits import choose_split
 
@@ -132,14 +132,19 @@ def _load(db: sqlite3.Connection, file: DataFile, left_out: Counter[str]) -> Non
             left_out["damaged"] += is_cut
             if not (is_cut := bool(fault)) and (reason := _insert(db, file, record)):
                 left_out[reason] += 1
+        left_out["damaged"] += is_cut and _ends_a_line(file)
     except BatchError:
         if file.path.exists():  # otherwise the server has deleted it since it was listed
             raise
 
 
+def _ends_a_line(file: DataFile) -> bool:
+    return "".join(deque(read_lines(file), maxlen=1)).endswith("\n")
+
+
 def _insert(db: sqlite3.Connection, file: DataFile, record: Json) -> str | None:
     """Store a record unless it is of a shadow reply. Return why it is of no use, if it is not."""
-    if (version := record.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+    if isinstance(version := record.get(FORMAT_KEY), int) and version > FORMAT_VERSION:
         reads = f"and this Handrail reads {FORMAT_VERSION}"
         raise BatchError(f"{file} has captures of format {brief(version)}, {reads}. Upgrade Handrail.")
     with suppress(*_MALFORMED):
