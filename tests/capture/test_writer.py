@@ -9,7 +9,6 @@ import threading
 import time
 import weakref
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -23,7 +22,7 @@ from handrail.core.identity import Identity
 from handrail.core.model_version import ModelVersion
 from handrail.core.output import RequestOutput
 from handrail.core.prompt import Text
-from handrail.core.request import Request
+from handrail.core.request import HookInputs, Request
 from handrail.core.settings import Settings
 from handrail.protocols import anthropic, openai
 from tests.support.captures import add, ask, records, tell
@@ -119,8 +118,10 @@ def test_a_stuck_writer_holds_a_bounded_queue_and_no_weights_and_delays_nobody(t
     with closing(CaptureWriter(tmp_path, LIMIT, lambda record: free.wait() and record, queue_bytes=100_000)) as writer:
         version = ModelVersion(Identity("m", "b", "0"), Settings(), Weights())
         weights = weakref.ref(version.loaded)
-        writer.add_replies("a", "/", [replace(Request(Text("Hi")), version=version)], [RequestOutput()], body_size=9)
-        del version
+        hooks = HookInputs(find_version=lambda *_, found=version: found)
+        request = Request(Text("Hi"), version=version, hook_inputs=hooks)
+        writer.add_replies("a", "/", [request], [RequestOutput()], body_size=9)
+        del version, hooks, request
         gc.collect()
         assert weights() is None
         taken = sum(ask(writer, str(number), "q" * 4000, "a" * 4000) for number in range(100))

@@ -24,7 +24,7 @@ from handrail.core.errors import SettingsError
 from handrail.core.identity import Identity
 from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
-from handrail.core.request import Request
+from handrail.core.request import HookInputs, Request
 
 MIN_BYTES = 1_000_000  # the lowest `max_bytes` that a setting should allow; a record may take a sixteenth of it
 QUEUE_BYTES = 64_000_000
@@ -91,7 +91,7 @@ class CaptureWriter:
 
         def build(index: int, request: Request, output: RequestOutput) -> _Build:
             # A waiting record must keep neither an unloaded adapter's weights nor the reply's tokens in memory.
-            hooks = request.hook_inputs and replace(request.hook_inputs, reparse=None)
+            hooks = request.hook_inputs and HookInputs(request.hook_inputs.user, request.hook_inputs.own_fields)
             request, reply = replace(request, version=None, hook_inputs=hooks), stored_reply(output)
             source = {"route": route, "model": output.model, "fingerprint": output.fingerprint, "shadow": shadow}
             return lambda: new_record(REPLY, id, index, now) | source | _exchange(stored_request(request), reply)
