@@ -1,8 +1,12 @@
-"""Runs the commands of docs/walkthrough.md as they stand in the page, on a tiny model with a random adapter."""
+"""Runs the commands of docs/walkthrough.md as they stand in the page, on a tiny model with a random adapter.
+
+The page's own script really trains the second version.
+"""
 
 import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -17,8 +21,11 @@ import transformers
 from typer.testing import CliRunner
 
 from handrail.cli.app import app
+from tests.support.batch import read_jsonl
+from tests.support.captures import records
 from tests.support.deploy import CHATML, hub_stand_in
 from tests.support.models import small_tokenizer
+from tests.support.training import chat
 from tests.support.uploads import ROWS, small, upload, write_tokenizer
 
 pytestmark = pytest.mark.once
@@ -43,7 +50,7 @@ def save_training_run(root):
 
 @contextmanager
 def server(arguments, root):
-    """Run the server on a free port, and have curl connect to that port in place of the page's."""
+    """Run the server on a free port, have curl connect to that in place of the page's, and yield its address."""
     command = [sys.executable, "-m", "handrail", *arguments]
     environment = os.environ | {"HANDRAIL_PORT": "0"}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
@@ -54,22 +61,37 @@ def server(arguments, root):
                 assert line, log
                 log += line
             (root / ".curlrc").write_text(f'connect-to = "::{ready[1]}"\nnoproxy = "*"\nfail\nmax-time = 60\n')
-            yield
+            yield ready[1]
         finally:
             process.terminate()
 
 
-def run(command, root, servers):
-    """Run one of the page's commands, and return what it prints. A server stays up until `servers` closes."""
-    program, *arguments = shlex.split(command.replace("\\\n", ""))
-    if program == "curl":
-        return subprocess.run([program, *arguments], capture_output=True, text=True, check=True).stdout
-    assert program == "handrail"
-    if arguments[0] == "serve":
-        return servers.enter_context(server(arguments, root))
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == ("\nMismatch " in result.stdout), result.output
-    return result.stdout
+class Terminal:
+    """Runs the page's commands. A server stays up until the next one starts, or until `servers` closes."""
+
+    def __init__(self, root, servers, monkeypatch):
+        self._root, self._servers, self._monkeypatch, self._address = root, servers, monkeypatch, None
+
+    def run(self, command):
+        """Return what the command prints."""
+        match shlex.split(command.replace("\\\n", "")):
+            case ["curl" | "cp", *_] as words:
+                return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+            case ["export", assignment]:
+                self._monkeypatch.setenv(*assignment.split("="))
+            case ["python", script]:
+                runpy.run_path(script)  # in this process, which has imported the libraries already
+            case ["handrail", "serve", *arguments]:
+                self._servers.close()
+                self._address = self._servers.enter_context(server(["serve", *arguments], self._root))
+            case ["handrail", *arguments]:
+                arguments = [self._address if each == "localhost:8080" else each for each in arguments]
+                result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+                assert result.exit_code == ("\nMismatch " in result.stdout), result.output
+                return result.stdout
+            case _:
+                pytest.fail(f"This test cannot run {command}")
+        return None
 
 
 def prompt_in(report):
@@ -77,22 +99,31 @@ def prompt_in(report):
     return "\n".join(re.findall(r"^(?:Prompt {6}| {12})(.*)\\n$", report, re.M)) + "\n"
 
 
-def test_the_walkthrough_leads_from_a_trainers_folder_to_a_reply_with_the_prompt_of_training(tmp_path, monkeypatch):
+def losses(report):
+    """Return the loss of each model in a report of `eval` that has no failed row."""
+    return {name: float(loss) for name, loss in re.findall(r"^(\S+) +[\d.]+% +\S+% +\d+ +0 +([\d.]+)", report, re.M)}
+
+
+def test_the_walkthrough_leads_from_a_trainers_folder_to_a_second_version_and_back(tmp_path, monkeypatch):
+    datasets, _ = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     tokenizer = save_training_run(tmp_path)
     [training_example] = [json.loads(text)["messages"] for language, text in BLOCKS if language == "json"]
 
     def trained_prompt(question):
-        chat = [training_example[0], {"role": "user", "content": question}]
-        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        turns = [training_example[0], *chat(question)]
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CURL_HOME", str(tmp_path))
     monkeypatch.setenv("HF_TOKEN", "hf_write")
     printed = []
-    with ExitStack() as servers:
-        hub = servers.enter_context(hub_stand_in(monkeypatch))
+    with hub_stand_in(monkeypatch) as hub, ExitStack() as servers:
+        terminal = Terminal(tmp_path, servers, monkeypatch)
         for language, text in BLOCKS:
-            if language == "toml":
+            if language in ("toml", "python"):
                 with Path(text.splitlines()[0].removeprefix("# ")).open("a") as file:
                     file.write(text)
             elif language == "json":
@@ -100,15 +131,14 @@ def test_the_walkthrough_leads_from_a_trainers_folder_to_a_reply_with_the_prompt
             elif language == "csv":
                 Path("test.csv").write_text(text)
             elif language == "sh":
-                printed.append(run(text, tmp_path, servers))
-    first_check, bundle, second_check, evaluation, _, reply, completion, _ = printed
+                printed.append(terminal.run(text))
+    first_check, bundle, second_check, evaluation, _, reply, completion, _, *later = printed
 
-    shown = [prompt_in(text) for language, text in BLOCKS if language == "text" and "Prompt " in text]
+    shown = [prompt_in(text) for language, text in BLOCKS if language == "text" and re.search("^Prompt ", text, re.M)]
     assert shown == [prompt_in(first_check), prompt_in(second_check)]
     assert shown[0] != shown[1] == trained_prompt("I was charged twice.")
     assert "Agrees " in second_check
-    scored = re.findall(r"^(\S+) +[\d.]+% +\S+% +\d+ +0 ", evaluation, re.M)  # each with no failed row
-    assert scored == ["./my-run", "base", "checkpoint-20", "system_prompt="]
+    assert list(losses(evaluation)) == ["./my-run", "base", "checkpoint-20", "system_prompt="]
     for report, title in ((first_check, "Mismatch"), (first_check, "Set"), (bundle, "Now set")):
         assert re.search(f"^{title} .*", PAGE, re.M)[0] in report
     assert "Mismatch" not in second_check
@@ -120,3 +150,17 @@ def test_the_walkthrough_leads_from_a_trainers_folder_to_a_reply_with_the_prompt
     assert tomllib.loads(hub.files["handrail.toml"].decode())["system_prompt"] == training_example[0]["content"]
     assert {"adapter_model.safetensors", "handler.py"} <= hub.files.keys()
     assert not [name for name in hub.files if name.startswith(("checkpoint-", "training_args"))]
+
+    _, _, first_reply, _, _, _, _, _, _, _, on_test, on_captures, _, canary, _, promoted, _, rolled_back = later
+    rows = [row["prompt"] + row["completion"] for row in read_jsonl(Path("train-2.jsonl"))]
+    corrections = {"I forgot my password.": "technical", "My card does not work at checkout.": "billing"}
+    assert rows == [training_example, *(chat(*pair, training_example[0]["content"]) for pair in corrections.items())]
+    assert losses(on_test).keys() == {"./my-run-2", "./my-run"}
+    assert losses(on_captures)["./my-run-2"] < losses(on_captures)["./my-run"]
+
+    captured = [each for each in records(Path("captures")) if each["type"] == "reply"]
+    old, new = captured[0]["fingerprint"], captured[3]["fingerprint"]
+    assert old != new and [each["fingerprint"] for each in captured] == [old, old, old, new, old]
+    assert re.search(f"{old[-12:]} +90%", canary) and re.search(f"{new[-12:]} +10%", canary)
+    assert f"x-model-fingerprint: {new}" in promoted and f"x-model-fingerprint: {old}" in rolled_back
+    assert rolled_back.endswith(first_reply) and not promoted.endswith(first_reply)

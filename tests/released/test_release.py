@@ -6,7 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from handrail.bulk.row_requests import parse_row
 from handrail.core.draft_table import START
+from handrail.core.prompt import RawText, Text
+from handrail.core.settings import Settings
+from handrail.data.mapping import ColumnMapping
+from handrail.data.source import Source
 from handrail.deploy.settings_file import choose_settings
 from tests.released import record
 from tests.support.uploads import opened
@@ -99,3 +104,17 @@ def test_a_draft_table_of_format_1_opens_with_its_model(tmp_path):
     table = opened(folder).drafts.table
     assert table.guess(START) == (chr(5), pytest.approx(4 / 4.5))
     assert table.guess(START + chr(5)) == (chr(6), pytest.approx(3 / 4.5))
+
+
+def test_captures_of_format_1_give_their_requests_and_their_labels():
+    rows = list(Source.survey(Path(__file__).parent / "captures/1.jsonl", ColumnMapping()).rows())
+    prompts = [parse_row(Settings(), row)[0].prompt for row in rows]
+    assert prompts[:2] == [
+        Text(text, system_prompt="Sort it.") for text in ("Où est mon colis ?", "Card [card] was charged.")
+    ]
+    chats = [[turn["content"] for turn in chat.messages] for chat in prompts[2:5]]
+    assert chats == [["Say hi."], ["Be brief.", "Name a colour."], ["Find order 7."]]
+    assert (prompts[4].tool_use.choice, prompts[5:]) == ("required", [RawText("Once upon a time")])
+    assert [row.own["rating"] for row in rows] == [None, "bad", "good", None, None, None]
+    assert [row.answer for row in rows[:4]] == [None, "billing", None, {"colour": "blue"}]
+    assert rows[4].answer["tool_calls"][0]["function"] == {"name": "find", "arguments": {"order": 8}}
