@@ -1,11 +1,12 @@
 """Mixed and faulty traffic against a server whose cache is too small for it. Exits with 1 unless the server held up.
 
-usage: python benchmarks/soak.py [MODEL] [--requests 5000] [--callers 64]
+usage: python benchmarks/soak.py [MODEL] [--requests 5000] [--rollout-requests 2000] [--callers 64]
 
 With no MODEL it makes a tiny random Llama: what is on trial is the server and the engine, and more steps try them more.
 The server is a process of its own, on loopback, so the memory measured is its alone. Meanwhile two versions of an
 adapter are swapped, loaded and unloaded, and each answer must be that of the version which its fingerprint names.
-The run fails if a request is lost, or if memory grows by 5%.
+The run fails if a request is lost, or if memory grows by 5%. Then the served model itself gets a canary, and is
+promoted and rolled back under load, as soak_rollouts.py has it.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from soak_rollouts import soak_rollouts
 from soak_traffic import (
     ADMIN_KEY,
     CACHE_TOKENS,
@@ -113,7 +115,7 @@ async def send(port: int, number: int, call: Call, found: Findings) -> None:
         found.faults[f"{call.kind}: {type(error).__name__}"] += 1
         return
     if reply:
-        status, body = reply
+        status, body, _ = reply
         found.statuses[status] += 1
         if fault := fault_in(call, status, body):
             found.faults[f"{call.kind}: {fault}"] += 1
@@ -126,7 +128,7 @@ async def send(port: int, number: int, call: Call, found: Findings) -> None:
 
 async def metrics(port: int) -> dict[str, float]:
     reply = await request(port, Call("metrics", "/metrics", None), "metrics")
-    families = text_string_to_metric_families(reply[1] if reply else "")
+    families = text_string_to_metric_families(reply.body if reply else "")
     return {sample.name: sample.value for family in families for sample in family.samples}
 
 
@@ -195,6 +197,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `handrail serve`, as --name=value.")
     parser.add_argument("model", nargs="?")
     parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--rollout-requests", type=int, default=2000)
     parser.add_argument("--callers", type=int, default=64)
     arguments, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -204,8 +207,9 @@ def main() -> None:
         with server(model, log, [*flags, f"--admin-key={ADMIN_KEY}", f"--adapter-sources={folder}"]) as (process, port):
             began = time.monotonic()
             found, figures = asyncio.run(soak(process, port, arguments.requests, arguments.callers, versions))
+            rollouts = asyncio.run(soak_rollouts(port, versions, arguments.rollout_requests, arguments.callers))
         print(f"{time.monotonic() - began:.0f} s, {figures['handrail_steps_total']:,.0f} steps: {dict(found.kinds)}")
-        results = verdicts(found, figures, text := log.read_text())
+        results = verdicts(found, figures, text := log.read_text()) | rollouts
     for line, passed in results.items():
         print("ok  " if passed else "FAIL", line)
     if (place := text.find("Traceback")) >= 0:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonschema
 
@@ -26,7 +26,13 @@ class Call:
     half: bool = False  # send only half of the body
 
 
-def _call(kind: str, path: str, body: object, **options: Any) -> Call:
+class Reply(NamedTuple):
+    status: int
+    body: str
+    fingerprint: str  # of the version that says it answered
+
+
+def json_call(kind: str, path: str, body: object, **options: Any) -> Call:
     return Call(kind, path, json.dumps(body).encode(), **options)
 
 
@@ -56,29 +62,29 @@ def _bad(chance: random.Random) -> Call:
             Call("bad", "/", b'{"inputs": "cut'),
             Call("bad", CHAT, b"\xff\xfe"),
             Call("bad", "/generate", b"[" * 500),
-            _call("bad", "/", {"inputs": "\ud800"}),
-            _call("bad", "/", {"inputs": "x", "parameters": {"temperature": -1}}),
-            _call("bad", "/generate_stream", {"inputs": "word " * 5000}),
-            _call("bad", "/v1/completions", {"prompt": [10**9]}),
-            _call("bad", CHAT, {"messages": [{"role": "nobody", "content": "x"}]}),
-            _call("bad", "/", {"inputs": "x", "parameters": {"grammar": {"type": "regex", "value": "(("}}}),
+            json_call("bad", "/", {"inputs": "\ud800"}),
+            json_call("bad", "/", {"inputs": "x", "parameters": {"temperature": -1}}),
+            json_call("bad", "/generate_stream", {"inputs": "word " * 5000}),
+            json_call("bad", "/v1/completions", {"prompt": [10**9]}),
+            json_call("bad", CHAT, {"messages": [{"role": "nobody", "content": "x"}]}),
+            json_call("bad", "/", {"inputs": "x", "parameters": {"grammar": {"type": "regex", "value": "(("}}}),
         ]
     )
 
 
-PROBE = _call(
+PROBE = json_call(
     "probe", "/", {"inputs": "Tell me a story.", "parameters": {"temperature": 0.9, "seed": 7, "max_tokens": 24}}
 )
 
 
 def adapter_probe(name: str) -> Call:
     body = {"model": name, "prompt": SYSTEMS[0], "max_tokens": 24, "ignore_eos": True, "temperature": 0}
-    return _call(name, "/v1/completions", body)
+    return json_call(name, "/v1/completions", body)
 
 
 def swap(name: str, path: str | None) -> Call:
     route = "/v1/load_lora_adapter" if path else "/v1/unload_lora_adapter"
-    return _call("swap", route, {"lora_name": name, "lora_path": path})
+    return json_call("swap", route, {"lora_name": name, "lora_path": path})
 
 
 _WEIGHTS = {"plain": 14, "chat": 12, "stream": 26, "schema": 10, "long": 6, "several": 5, "bad": 13, "disconnect": 14}
@@ -91,32 +97,32 @@ def mixed(chance: random.Random) -> Call:
     short = {"max_new_tokens": chance.randint(1, 40)}
     match kind:
         case "plain" if chance.random() < 0.1:  # replies that outgrow the blocks they started with
-            return _call(kind, "/v1/completions", {"prompt": "a", "n": 3, "max_tokens": 70, "ignore_eos": True})
+            return json_call(kind, "/v1/completions", {"prompt": "a", "n": 3, "max_tokens": 70, "ignore_eos": True})
         case "plain":
             extra = chance.choice(({}, {"stop": ["e"]}, {"decoder_input_details": True}, {"repetition_penalty": 1.3}))
-            return _call(kind, "/generate", {"inputs": _text(chance, 1, 12), "parameters": short | extra})
+            return json_call(kind, "/generate", {"inputs": _text(chance, 1, 12), "parameters": short | extra})
         case "chat":
-            return _call(kind, CHAT, _chat(chance, logprobs=chance.random() < 0.3))
+            return json_call(kind, CHAT, _chat(chance, logprobs=chance.random() < 0.3))
         case "stream" if chance.random() < 0.5:
-            return _call(kind, CHAT, _chat(chance, stream=True))
+            return json_call(kind, CHAT, _chat(chance, stream=True))
         case "stream":
-            return _call(kind, "/generate_stream", {"inputs": _text(chance, 1, 12), "parameters": short})
+            return json_call(kind, "/generate_stream", {"inputs": _text(chance, 1, 12), "parameters": short})
         case "schema":
             form = {"type": "json_schema", "json_schema": {"name": "s", "schema": (schema := _schema(chance))}}
-            return _call(kind, CHAT, _chat(chance, response_format=form, max_tokens=300), schema=schema)
+            return json_call(kind, CHAT, _chat(chance, response_format=form, max_tokens=300), schema=schema)
         case "long":
-            return _call(kind, "/", {"inputs": _text(chance, 150, 700), "parameters": short | {"truncate": 900}})
+            return json_call(kind, "/", {"inputs": _text(chance, 150, 700), "parameters": short | {"truncate": 900}})
         case "several":
             parameters = {"max_new_tokens": 6, "temperature": 1, "best_of": chance.randint(1, 2)}
-            return _call(kind, "/", {"inputs": [_text(chance, 1, 6) for _ in range(3)], "parameters": parameters})
+            return json_call(kind, "/", {"inputs": [_text(chance, 1, 6) for _ in range(3)], "parameters": parameters})
         case "disconnect":
             body = _chat(chance, stream=chance.random() < 0.7, max_tokens=200, ignore_eos=True)
-            return _call(kind, CHAT, body, hang_up=chance.choice((0, 0.05, 0.5, 2)), half=chance.random() < 0.1)
+            return json_call(kind, CHAT, body, hang_up=chance.choice((0, 0.05, 0.5, 2)), half=chance.random() < 0.1)
     return _bad(chance)
 
 
-async def request(port: int, call: Call, name: str) -> tuple[int, str] | None:
-    """Send a call, and return the status and the body, or None after hanging up. Raise if the reply breaks off."""
+async def request(port: int, call: Call, name: str) -> Reply | None:
+    """Send a call, and return its reply, or None after hanging up. Raise if the reply breaks off."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         method, body = "GET" if call.body is None else "POST", call.body or b""
@@ -135,13 +141,13 @@ async def request(port: int, call: Call, name: str) -> tuple[int, str] | None:
         writer.close()
 
 
-async def _read(reader: asyncio.StreamReader) -> tuple[int, str]:
+async def _read(reader: asyncio.StreamReader) -> Reply:
     first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().lower().split("\r\n")
     headers = dict(line.split(": ", 1) for line in lines)
     body = await reader.readexactly(int(headers.get("content-length", 0)))
     while "content-length" not in headers and (size := int(await reader.readuntil(b"\r\n"), 16)):
         body += (await reader.readexactly(size + 2))[:-2]
-    return int(first.split()[1]), body.decode()
+    return Reply(int(first.split()[1]), body.decode(), headers.get("x-model-fingerprint", ""))
 
 
 def fault_in(call: Call, status: int, body: str) -> str | None:

@@ -101,6 +101,17 @@ def test_a_base_model_is_replaced_by_an_adapter_and_full_weights_get_advice(fold
         assert live.http.get("/info").json()["has_chat_template"]
 
 
+def test_the_working_directory_is_a_source_unless_it_is_the_root_or_others_are_listed(folder, trained, monkeypatch):
+    with started(folder / "alpha") as live:
+        monkeypatch.chdir(folder.root)
+        assert "adapter_sources" in admin(live, "load", 400, path=trained.root / "bravo")
+        monkeypatch.chdir(trained.root)
+        admin(live, "load", path=trained.root / "bravo")
+        live.state.settings = live.state.settings.model_copy(update={"adapter_sources": ("acme",)})
+        for place in (folder, trained.root):
+            assert "loads from acme" in admin(live, "load", 400, path=place / "gamma")
+
+
 def test_a_version_loads_after_the_first_has_gone_with_files_that_its_base_lacks(folder, trained):
     base = shutil.copytree(trained.root / "base", folder / "base")
     edit_json(base / "tokenizer_config.json", drop=["chat_template"])

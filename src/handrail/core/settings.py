@@ -401,7 +401,7 @@ class ServerSettings(Group):
     adapter_sources: Annotated[Strings, OPERATOR_ONLY] = Field(
         (),
         description="Where those routes may load from: folders by their absolute paths, and Hub owners by name. The "
-        "default is the folder that the served model lies in, or its owner on the Hub.",
+        "default is the working directory, and the served model's parent folder or its owner.",
     )
     versions_file: Annotated[str | None, OPERATOR_ONLY] = Field(
         None, min_length=1, description="A file that keeps what those routes change, so that it survives a restart."

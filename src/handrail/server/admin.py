@@ -148,7 +148,8 @@ def _permitted(path: str, state: ServerState) -> tuple[str, bool]:
 
     A path is returned with its links resolved. A refusal does not reveal whether the path exists.
     """
-    sources = state.settings.adapter_sources or (state.default_source,)
+    assert state.first_version
+    sources = state.settings.adapter_sources or _default_sources(state.first_version)
     folders = [Path(source).resolve() for source in sources if Path(source).is_absolute()]
     owners = {source.casefold() for source in sources if not Path(source).is_absolute()}
     if Path(path).is_absolute() and "\0" not in path:
@@ -160,8 +161,18 @@ def _permitted(path: str, state: ServerState) -> tuple[str, bool]:
     raise InputError(
         "path",
         "is no absolute path in a folder, and no id of a Hub owner, that adapter_sources lists. "
-        f"This server loads from {', '.join(sources)}.",
+        f"This server loads from {', '.join(sources) or 'nowhere'}.",
     )
+
+
+def _default_sources(model: VersionSource) -> list[str]:
+    """Return the working directory, and the model's owner on the Hub or the folder that the model lies in.
+
+    The root of the disk is left out, as that would allow every path.
+    """
+    folders = [Path.cwd(), *([] if model.on_hub else [Path(model.path).parent])]
+    owners = [model.path.partition("/")[0]] if model.on_hub else []
+    return [*(str(folder) for folder in dict.fromkeys(folders) if folder != folder.parent), *owners]
 
 
 def _version_list(state: ServerState, *rollouts: Rollout[VersionSource]) -> Response:

@@ -41,7 +41,7 @@ async def info(request: Request) -> Response:
     default, adapters, settings = live.identity, service.list_models()[1:], live.settings
     facts = Info(
         model_id=default.name,
-        model_sha=service.info.revision,
+        model_sha=service.info.revision if state.first_version and state.first_version.identity == default else None,
         base_model=default.base,
         digest=default.digest,
         adapters={adapter.name: adapter.digest for adapter in adapters},

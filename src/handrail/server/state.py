@@ -49,7 +49,7 @@ class ServerState:
         self.metrics = Metrics()
         self.started = int(time.time())
         self.loaded: Service | None = None
-        self.default_source = ""  # stands in for `adapter_sources` if that is not set
+        self.first_version: VersionSource | None = None  # the model that the command names, even if it is not live
         self.versions_file: VersionsFile | None = None
         self.capture: CaptureWriter | None = None
         self.shadows = IdleQueue()
@@ -76,7 +76,7 @@ class ServerState:
         Any thread may call this. It raises LoadError if `versions_file` or `capture_dir` cannot be used.
         """
         settings = service.settings
-        self.default_source = _source_around(service.list_rollouts()[0].live)
+        self.first_version = service.list_rollouts()[0].live
         if settings.versions_file:
             self.versions_file = VersionsFile(Path(settings.versions_file), service)
         if settings.capture_dir:
@@ -170,11 +170,3 @@ class ServerState:
     def _abort_all(self) -> None:
         for abort in list(self._aborts):
             abort(ClosedError("The server shut down before the reply was finished. Try again."))
-
-
-def _source_around(model: VersionSource) -> str:
-    """Return the folder that a model lies in, unless that is the root of the disk, or the model's owner on the Hub."""
-    if model.on_hub:
-        return model.path.partition("/")[0]
-    folder = Path(model.path)
-    return str(folder if folder.parent == folder.parent.parent else folder.parent)

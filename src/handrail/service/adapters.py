@@ -43,8 +43,10 @@ class AdapterRegistry:
         self._started = self._loader.served_model(self._name)
         # The model that the service was started with. Its weights stay loaded, even while another version is live.
         self.default = self._started.version
-        # This is replaced and never changed, so that readers need no lock.
-        self._rollouts = {self._name: Rollout(self._name, self._started)}
+        # These two are replaced and never changed, so that readers need no lock.
+        self._rollouts: dict[str, Rollout[ServedVersion]] = {}
+        self._sources: dict[str, Rollout[VersionSource]] = {}  # kept ready, as a server reads it for each request
+        self._store(Rollout(self._name, self._started))
         # A load can take minutes, and has a lock of its own so that no rollback waits for it.
         self._loading, self._changing = threading.Lock(), threading.Lock()
         self._checks_names = bool(settings.adapters or settings.admin_key)
@@ -56,7 +58,7 @@ class AdapterRegistry:
             self._put(Rollout(name, self._loader.load(name, found, self._room_check(name))))
 
     def rollouts(self) -> list[Rollout[VersionSource]]:
-        return list(map(_described, self._rollouts.values()))
+        return list(self._sources.values())
 
     def find(self, adapter_id: str | None, model: str | None, routing: Routing = "live") -> ModelVersion:
         if adapter_id and model != adapter_id and model != self._name and model in self._rollouts:
@@ -92,6 +94,7 @@ class AdapterRegistry:
             if (gone := self._rollouts.get(name)) is None:
                 raise self._unknown("name", name)
             self._rollouts = {other: rollout for other, rollout in self._rollouts.items() if other != name}
+            self._sources = {other: self._sources[other] for other in self._rollouts}
         logger.info("Unloaded the adapter %s.", name)
         return gone.live.version.identity
 
@@ -127,10 +130,10 @@ class AdapterRegistry:
             rollout = Rollout(name, loaded["live"], previous=loaded.get("previous"))
             if candidate := loaded.get("candidate"):
                 rollout = replace(rollout, candidate=candidate, share=saved.share, shadow=saved.shadow)
-            self._put(rollout)
+            _logged(self._put(rollout))
 
     def close(self) -> None:
-        self._rollouts = {self._name: Rollout(self._name, self._started)}
+        self._rollouts = {self._name: Rollout(self._name, self._started)}  # frees the adapters' weights
 
     def _load_again(self, name: str, source: VersionSource, kept: Sequence[ServedVersion]) -> ServedVersion:
         """Return the version with the files that `source` describes, or raise LoadError if they have changed."""
@@ -164,17 +167,18 @@ class AdapterRegistry:
             name = self._name if name in self._own_names else name
             if name not in self._rollouts:
                 raise self._unknown("name", name)
-            rollout = step(self._rollouts[name])
-            self._rollouts = self._rollouts | {name: rollout}
-        _log(rollout)
-        return _described(rollout)
+            return _logged(self._store(step(self._rollouts[name])))
 
     def _put(self, rollout: Rollout[ServedVersion]) -> Rollout[VersionSource]:
         with self._changing:
-            self._rollouts = self._rollouts | {rollout.name: rollout}
-        self._checks_names |= rollout.name != self._name
-        _log(rollout)
-        return _described(rollout)
+            self._checks_names |= rollout.name != self._name
+            return self._store(rollout)
+
+    def _store(self, rollout: Rollout[ServedVersion]) -> Rollout[VersionSource]:
+        sources = rollout.map(lambda served: served.source)
+        self._rollouts = self._rollouts | {rollout.name: rollout}
+        self._sources = self._sources | {rollout.name: sources}
+        return sources
 
     def _room_check(self, name: str, kept: Sequence[ServedVersion] = ()) -> Callable[[int], None]:
         """Return a function that refuses a size which does not fit beside the other names' versions and `kept`."""
@@ -222,13 +226,10 @@ def _check_name(name: str) -> None:
         raise InputError("name", str(error)) from None
 
 
-def _described(rollout: Rollout[ServedVersion]) -> Rollout[VersionSource]:
-    return rollout.map(lambda served: served.source)
-
-
-def _log(rollout: Rollout[ServedVersion]) -> None:
-    roles = ", ".join(f"{role} {each.source.identity.digest[:12]}" for role, each in rollout.versions.items())
+def _logged(rollout: Rollout[VersionSource]) -> Rollout[VersionSource]:
+    roles = ", ".join(f"{role} {each.identity.digest[:12]}" for role, each in rollout.versions.items())
     traffic = "is in shadow mode" if rollout.shadow else f"answers {rollout.share * 100:g}% of the requests"
     logger.info(
         "The versions of %s: %s.%s", rollout.name, roles, f" The candidate {traffic}." if rollout.candidate else ""
     )
+    return rollout
