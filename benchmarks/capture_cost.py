@@ -64,14 +64,16 @@ def main() -> None:
         model = arguments.model or tiny_model(Path(folder, "model"))
         # Drafts would make the time of a round depend on its text.
         own = [f"--capture-dir={folder}/captures", "--cache-tokens=8192", "--no-speculation"]
-        with server(model, Path(folder, "log"), [*own, *flags]) as (_, port):
-            with next(Path(folder, "captures").iterdir()).open("rb", buffering=0) as records:
-                ratios, rate = asyncio.run(compare(port, records, arguments.seconds, arguments.tokens))
+        with (
+            server(model, Path(folder, "log"), [*own, *flags]) as (_, port),
+            next(Path(folder, "captures").iterdir()).open("rb", buffering=0) as records,
+        ):
+            ratios, rate = asyncio.run(compare(port, records, arguments.seconds, arguments.tokens))
     # The ranks that lie the root of the count from the middle enclose the true median 95 times in 100.
     ratios.sort()
     ratio, rank = statistics.median(ratios), max(0, int(len(ratios) / 2 - len(ratios) ** 0.5))
     print(f"{rate:,.1f} requests a second without capture, in {4 * len(ratios)} rounds of {CALLERS} callers")
-    print(f"With capture, throughput is {ratio:.2%} of that, and the interval is {ratios[rank]:.2%} to {ratios[-1 - rank]:.2%}.")
+    print(f"With capture, throughput is {ratio:.2%} of that ({ratios[rank]:.2%} to {ratios[-1 - rank]:.2%}).")
     sys.exit(ratio < 1 - MAX_COST)
 
 
