@@ -120,10 +120,10 @@ def highest_rate(options, name, command, data, extra):
     for each in sorted(results["runs"], key=lambda each: each["rate"]):
         tokens = each["tokens_per_second"] * each["seconds"] / max(1, each["answered"])
         p95 = each["total"]["p95"] if each["total"] else float("nan")
-        notes = [*each["problems"], *(["THE CLIENT FELL BEHIND"] if each["client_fell_behind"] else ())]
+        notes = [*(each["problems"] or ["holds"]), *(["the client fell behind"] if each["client_fell_behind"] else ())]
         print(
             f"  {name} at {each['rate']:g}: {each['sent']} sent, {each['repeated']} repeated, {tokens:.1f} tokens, "
-            f"{each['cached_share'] or 0:.0%} cached, p95 {p95:.2f} s. {'; '.join(notes) or 'It holds.'}",
+            f"{each['cached_share'] or 0:.0%} cached, p95 {p95:.2f} s: {'; '.join(notes)}",
             flush=True,
         )
     return results["highest_rate"]
@@ -154,7 +154,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--bits", type=int, nargs="+", choices=PRECISIONS, default=[16, 4])
     parser.add_argument("--max-latency", type=float, default=2)
-    parser.add_argument("--duration", type=float, default=14, help="Seconds of arrivals at each rate.")
+    parser.add_argument("--duration", type=float, default=10, help="Seconds of arrivals at each rate.")
     parser.add_argument("--words", type=int, default=30, help="Words in each passage.")
     parser.add_argument("--tokens", type=int, default=16, help="Tokens in each reply.")
     parser.add_argument("--threads", type=int, default=available_cores())
