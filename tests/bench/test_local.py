@@ -1,11 +1,14 @@
+import json
 import subprocess
 import sys
 from contextlib import closing
 
 import pytest
+from typer.testing import CliRunner
 
 from handrail.bench import local
 from handrail.bench.workloads import GPU_WORKLOADS, SPECULATION_WORKLOADS
+from handrail.cli.app import app
 from handrail.core.errors import EngineError
 from handrail.core.prompt import TokenIds
 from handrail.core.request import Request
@@ -86,3 +89,18 @@ def test_one_text_repeats_and_the_other_has_recurring_words_in_no_order(folder):
 def test_the_measurements_import_neither_llvmlite_nor_xxhash():
     code = "import sys; sys.modules.update(llvmlite=None, xxhash=None); import handrail.bench.local"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_both_commands_end_with_a_report_and_run_without_llvmlite(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
+    monkeypatch.setattr(local, "host_bandwidth", lambda threads: 1e9)  # a GPU's own is measured with torch
+    for command in (["bench", "--rounds", "1"], ["check", "--verify"]):
+        result = CliRunner().invoke(app, [*command, folder])
+        assert result.exit_code == 0 and result.stdout.endswith("```\n")
+        assert "runner packed" in result.stdout.partition("For a bug report:")[2]
+
+
+def test_the_command_fails_after_a_workload_has(folder, monkeypatch):
+    monkeypatch.setattr(local, "time_service", lambda *_: 1 / 0)
+    result = CliRunner().invoke(app, ["bench", folder, "--json", "--runner", "packed"])
+    assert result.exit_code == 1 and "ZeroDivisionError" in json.loads(result.stdout)["figures"]["decode"]["error"]

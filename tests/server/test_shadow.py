@@ -40,20 +40,22 @@ def test_a_shadow_that_agrees_or_fails_is_only_counted(folder):
             return super().__call__({"inputs": payload.pop("inputs"), **payload})[0]["generated_text"]
 
     for cls in (EndpointHandler, Pops):
-        with started(folder / "alpha", cls) as live:
+        with started(folder / "alpha", cls, capture_dir=str(folder / cls.__name__)) as live:
             admin(live, "load", path=folder / "bravo", shadow=True)
             assert ask(live) == ask(live, top_k=3) == "alpha"
             wait_until(lambda: shadows(live) == {"same": 1, "failed": 1})
+        assert sum(record["shadow"] for record in records(folder / cls.__name__)) == 1
 
 
 def test_a_caller_stops_a_shadow_that_holds_the_only_place(folder):
-    (folder / "bravo/handrail.toml").write_text("min_new_tokens = 200\nmax_new_tokens = 200")
+    (folder / "bravo/handrail.toml").write_text(f'system_prompt = "{"x" * 99}"\nmin_new_tokens = 200')
     with started(folder / "alpha", max_batch_size=1, max_queue=1, speculation=False) as live:
-        runner, adapters = live.state.service.engine._runner, []
+        runner, adapters, sizes = live.state.service.engine._runner, [], []
         run = runner.run
 
         def slow_for_the_candidate(works):
             adapters.append(works[0].request.adapter)
+            sizes.append(works[0].size if adapters[-1] else 0)
             time.sleep(0.05 if adapters[-1] else 0)
             return run(works)
 
@@ -63,6 +65,7 @@ def test_a_caller_stops_a_shadow_that_holds_the_only_place(folder):
             assert ask(live) == "alpha"
             wait_until(lambda: adapters[-1])
         assert shadows(live) == {"skipped": 1}
+        assert max(sizes) == 16
         assert sum(map(bool, adapters)) < 200  # no caller has waited for a whole shadow
 
 

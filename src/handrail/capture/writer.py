@@ -100,14 +100,16 @@ class CaptureWriter:
         builds = [build(index, *pair) for index, pair in enumerate(zip(asked, outputs, strict=False))]
         return self._put(builds, body_size + sum(map(_reply_size, outputs)))
 
-    def add_custom(self, id: str, route: str, identity: Identity, payload: Json, reply: Any, *, size: int) -> bool:
+    def add_custom(
+        self, id: str, route: str, identity: Identity, payload: Json, reply: Any, *, size: int, shadow: bool = False
+    ) -> bool:
         """Queue a record of a reply from a handler's own `__call__`, which is stored as it is, with its payload.
 
         `__call__` may change its argument, so give a copy of the payload from before the call. `size` is the bytes of
         the request's body and the response's together.
         """
         now = time.time()
-        source = {"route": route, "model": identity.name, "fingerprint": identity.fingerprint, "shadow": False}
+        source = {"route": route, "model": identity.name, "fingerprint": identity.fingerprint, "shadow": shadow}
         exchange = _exchange({"payload": payload}, {"value": reply})
         return self._put([lambda: new_record(REPLY, id, 0, now) | source | exchange], size)
 

@@ -85,8 +85,8 @@ def bench(
 ) -> None:
     """Measure the model's speed and memory on this machine, or load-test a running server.
 
-    For a model, speculation and the prefix cache are off. With --draft-model, its gain on prose is measured last.
-    The options from --data to --html are for a URL.
+    For a model, speculation and the prefix cache are off. Last, speculation is timed on a GPU, and so is a
+    --draft-model. The options from --data to --html are for a URL.
 
     \b
     Examples:
@@ -171,11 +171,12 @@ def _measure_model(model: str, settings: dict[str, Any], rounds: int, as_json: b
     figures = {}
 
     def show(figure: Figure) -> None:
-        figures[figure.name] = {"value": figure.value, "unit": figure.unit}
+        figures[figure.name] = {"value": figure.value, "unit": figure.unit, "error": figure.error}
         if not as_json:
-            value = "  does not fit the limits" if figure.value is None else f"{figure.value:10,.1f} {figure.unit}"
-            print(f"{figure.title:34}{value}", flush=True)
+            print(figure, flush=True)
 
     about = measure(model, settings, rounds, show)
-    summary = "{model}: {plan}; runner {runner}, {threads} threads".format(**about)
+    summary = "{model}: {plan}; runner {runner}, {threads} threads\n\nFor a bug report:\n{report}".format(**about)
     print(json.dumps(about | {"figures": figures}, indent=2) if as_json else summary)
+    if any(figure["error"] for figure in figures.values()):
+        raise typer.Exit(1)

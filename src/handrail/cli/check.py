@@ -96,6 +96,10 @@ def check(
         print_lines(_outcome(report))
     else:
         print_report(report)
+    if verify and not as_json:
+        from handrail.check.verify_report import verify_report
+
+        print(f"\nFor a bug report:\n{verify_report(report)}")
     if report.fault:
         raise typer.Exit(1)
 

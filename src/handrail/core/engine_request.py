@@ -105,6 +105,7 @@ class EngineRequest:
     eos_token_ids: frozenset[int] = frozenset()
     constraint: Constraint | None = None
     draft_table: DraftTable | None = None  # from `handrail tune`, for the version that answers
+    is_background: bool = False  # no caller waits for it, so its prompt is read in steps that keep nobody waiting
     learns_drafts: bool = False  # its reply teaches a table, from which the same caller's later requests are drafted
 
     # Which scores are returned.

@@ -63,6 +63,7 @@ class Request:
     model: str | None = None  # like `adapter_id`, but any name is accepted if no adapters are configured
     version: ModelVersion | None = None  # the version that answers; if None, those two names choose it in `prepare`
     hook_inputs: HookInputs | None = None
+    is_background: bool = False  # no caller waits for it, as with a shadow
     is_row: bool = False  # it is one of a job's many rows, whose earlier replies give drafts for the later ones
 
     # These two are set once a `preprocess` hook has run, because the hook may have changed the request.

@@ -12,7 +12,7 @@ BLOCK_SIZE = 16
 # The last of a sequence's `token_ids`, while the step before is still sampling it. See `OverlappingRunner`.
 PENDING = -1
 
-# These bound a step's rows of logits, each of which can take 1 MB. The scheduler keeps to them, and the plan counts them.
+# These bound a step's rows of logits, of up to 1 MB each. The scheduler keeps to them, and the plan counts them.
 MAX_SCORED_ROWS = 64  # prompt tokens whose logprobs are wanted
 MAX_DRAFT, MEAN_DRAFT = 15, 4  # drafted tokens of one sequence, and for each sequence of a large step on average
 MAX_DRAFTED_ROWS = 512  # drafts fill a step only up to this many tokens

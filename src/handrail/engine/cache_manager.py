@@ -97,9 +97,8 @@ class CacheManager:
         self.states = SlotPool(capabilities.num_states, snapshots)
         max_idle_blocks = blocks_for(kept) if settings.prefix_cache else 0
         self.blocks = BlockPool(capabilities.num_blocks, max_idle_blocks, attachments=(self.windows, self.states))
-        self.max_sequences = (
-            sequences_with_states(capabilities.num_states) if self._recurrent else capabilities.num_blocks
-        )
+        with_states = sequences_with_states(capabilities.num_states)
+        self.max_sequences = with_states if self._recurrent else capabilities.num_blocks
         self._started: set[Allocation] = set()
 
     def shares(self, request: EngineRequest) -> bool:

@@ -26,6 +26,8 @@ from handrail.engine.pacer import PrefillPacer
 from handrail.engine.sequence import SequenceState
 from handrail.engine.step_times import StepTimes
 
+# The most prompt tokens of a step that no caller waits for, as a caller who arrives must wait for that step.
+_BACKGROUND_PREFILL = 16
 # The most running sequences with `image_inputs`. They take turns, so more would gain no speed, and each has its own
 # cache beside the runner's.
 MAX_IMAGE_SEQUENCES = 4
@@ -213,6 +215,8 @@ class Scheduler:
         if not prefills or not self._capabilities.chunked_prefill:
             return [(sequence, sequence.num_uncomputed_tokens) for sequence in prefills[:1]]
         budget, logprobs_budget = self.pacer.prefill_budget(num_decodes), MAX_SCORED_ROWS
+        if all(sequence.request.is_background for sequence in prefills):
+            budget = min(budget, _BACKGROUND_PREFILL)
         oldest = prefills[0]
         reserved = min(oldest.num_uncomputed_tokens, budget // 4)
         budget -= reserved

@@ -42,10 +42,12 @@ def capture_replies(context: RequestContext, route: str) -> None:
         writer.add_replies(
             context.id, route, context.requests, outputs, body_size=context.body_size, shadow=context.is_shadow
         )
-    elif not context.is_shadow:
+    else:
         identity, reply = (context.choice.identities or context.state.service.list_models())[0], context.custom_reply
         size = context.body_size + len(reply)
-        writer.add_custom(context.id, route, identity, context.custom_payload, json.loads(reply), size=size)
+        writer.add_custom(
+            context.id, route, identity, context.custom_payload, json.loads(reply), size=size, shadow=context.is_shadow
+        )
 
 
 async def feedback(request: Request) -> Response:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from handrail.checkpoint.checkpoint import Checkpoint
@@ -195,6 +196,8 @@ def _draft_model(checkpoint: Checkpoint, target: Runner, drafter: Runner | None)
 
 
 def _estimate(checkpoint: Checkpoint) -> MemoryEstimate:
+    if missing := [package for package in ("llvmlite", "xxhash") if not find_spec(package)]:  # a GPU needs neither
+        return estimate_memory(checkpoint, {}, f"it needs {' and '.join(missing)}, which pip can install")
     from handrail.runners.fused.support import decline_reason, description_of, kv_dtype, weight_bytes
 
     formats: tuple[Quantize, ...] = ("none", "int8", "int4")

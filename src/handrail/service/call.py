@@ -133,6 +133,7 @@ class _Parser:
         elif isinstance(body, HandlerRequest) and not body.stream:  # only then does `reply_format` shape the reply
             check_details_fit(body.params, settings)
         requests = [replace(each, version=version, hook_inputs=inputs) for each in body.to_requests(settings)]
+        requests = [replace(each, is_background=True) for each in requests] if self._choice.is_shadow else requests
         return body, [self._adjust(_without_text(each) if lacks_prompt else each) for each in requests]
 
 

@@ -208,6 +208,7 @@ class InputProcessor:
             eos_token_ids,
             constraint,
             model.loaded.draft_table,
+            is_background=request.is_background,
             learns_drafts=request.is_row or model.settings.learn_drafts,
             num_prompt_top_tokens=request.num_prompt_top_tokens,
             adapter=model.loaded.adapter,

@@ -27,7 +27,7 @@ class VersionChoice:
 
     def __init__(self, shadow: bool = False) -> None:
         self._user: str | None = None  # stands in wherever a payload of this call names no user
-        self._shadow = shadow
+        self.is_shadow = shadow
         self._position = cache(lambda: next(_calls) * _GOLDEN_RATIO % 1)  # taken only by a call that needs one
         self._found: dict[tuple[str | None, str | None, str | None], ModelVersion] = {}
         self._by_name: dict[tuple[str, str | None], ModelVersion] = {}
@@ -63,7 +63,7 @@ class VersionChoice:
         self._by_name.clear()
 
     def _routing_of(self, user: str | None) -> Routing:
-        if self._shadow:
+        if self.is_shadow:
             return "shadow"
         if user:
             return int.from_bytes(hashlib.sha256(user.encode(errors="surrogatepass")).digest()[:6]) / 2**48
