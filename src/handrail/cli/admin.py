@@ -41,7 +41,7 @@ def versions(
     Example:
       handrail versions localhost:8080
     """
-    reply = _call(url, key, "/v1/versions")
+    reply = _call(url, key, "/versions")
     print(json.dumps(reply["data"], indent=2) if as_json else _table(reply["data"]))
 
 
@@ -64,7 +64,7 @@ def load(
     is_folder = adapter.startswith((".", "~")) or (adapter and Path(adapter).is_dir())
     path = str(Path(adapter).expanduser().absolute()) if is_folder else adapter
     body = {"path": path, "name": name, "share": _fraction(share), "shadow": shadow}
-    print(_table(_call(url, key, "/v1/versions/load", body)["data"]))
+    print(_table(_call(url, key, "/versions/load", body)["data"]))
 
 
 def promote(
@@ -79,7 +79,7 @@ def promote(
     Example:
       handrail promote localhost:8080 --share 50%
     """
-    print(_table(_call(url, key, "/v1/versions/promote", {"name": name, "share": _fraction(share)})["data"]))
+    print(_table(_call(url, key, "/versions/promote", {"name": name, "share": _fraction(share)})["data"]))
 
 
 def rollback(url: Url, name: Name = None, key: AdminKey = "") -> None:
@@ -91,7 +91,7 @@ def rollback(url: Url, name: Name = None, key: AdminKey = "") -> None:
     Example:
       handrail rollback localhost:8080
     """
-    print(_table(_call(url, key, "/v1/versions/rollback", {"name": name})["data"]))
+    print(_table(_call(url, key, "/versions/rollback", {"name": name})["data"]))
 
 
 def unload(
@@ -103,12 +103,12 @@ def unload(
     Example:
       handrail unload localhost:8080 acme
     """
-    _call(url, key, "/v1/unload_lora_adapter", {"lora_name": name})
+    _call(url, key, "/unload_lora_adapter", {"lora_name": name})
     print(f"Unloaded {name}.")
 
 
 def _call(url: str, key: str, route: str, body: Json | None = None) -> Json:
-    from handrail.cli.admin_client import call_admin  # imported here, as no other command needs an HTTP client
+    from handrail.client.admin import call_admin  # imported here, as most commands need no HTTP client
 
     return call_admin(url, key, route, body)
 

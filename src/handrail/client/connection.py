@@ -16,7 +16,6 @@ from handrail.reports.section import shorten
 
 MAX_RESPONSE_BYTES = 64_000_000
 TIMEOUT, NO_CONNECTION, BAD_RESPONSE = "timeout", "connection", "bad response"
-_SHOWN_ERROR = 300  # characters
 
 
 class RequestError(Exception):
@@ -30,10 +29,11 @@ class RequestError(Exception):
 class Connections:
     """Sends requests to one address from any number of threads, each over a connection of its own."""
 
-    def __init__(self, address: Address, key: str | None) -> None:
+    def __init__(self, address: Address, key: str | None, shown_error: int = 300) -> None:
+        """A server's error is cut to `shown_error` characters."""
         if key and not (key.isascii() and key.isprintable()):
-            raise BatchError("--api-key has a line break, or another character that a header cannot hold.")
-        self._address, self._key = address, key
+            raise BatchError("The key has a line break, or another character that a header cannot hold.")
+        self._address, self._key, self._shown_error = address, key, shown_error
         self._headers = {"user-agent": f"handrail/{VERSION}", "content-type": "application/json", "connection": "close"}
         self._headers |= {"authorization": f"Bearer {key}"} if key else {}
         self._tls = ssl.create_default_context() if address.scheme == "https" else None
@@ -68,7 +68,7 @@ class Connections:
             case {"error": {"message": found}} | {"error": found} | {"message": found} | {"detail": found}:
                 body = found
         text = " ".join(str(body).split())
-        return shorten(text.replace(self._key, "[key]") if self._key else text, _SHOWN_ERROR)
+        return shorten(text.replace(self._key, "[key]") if self._key else text, self._shown_error)
 
     def close(self) -> None:
         """End the requests that are under way, and any later one, with a RequestError."""
