@@ -50,6 +50,10 @@ def test_a_queue_grows_only_past_saturation_however_generous_the_limit(seed):
     assert [run["problems"] for run in runs] == [[]] * 3 + [["the queue keeps growing"]] * 2
 
 
+def test_a_small_rise_in_a_short_run_is_no_growing_queue():
+    assert summarize_run(60, [Timing(at / 60, 0.02, 0.05 + at / 800) for at in range(180)], Limits(2))["holds"]
+
+
 def test_failures_count_against_a_rate_and_never_flatter_its_percentiles():
     def run(count, error, seconds, limits):
         failed = [Timing(at, seconds, seconds, error=RequestError(error, "No.")) for at in range(count)]

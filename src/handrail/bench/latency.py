@@ -17,6 +17,7 @@ TITLES = {"first_token": "First token", "between_tokens": "Between tokens", "tot
 # A queue grows if latency rises by this many seconds each second, which is about the share by which the rate exceeds
 # the server's capacity, and has risen by this factor, which a batch that is merely filling up seldom does.
 _GROWTH, _GROWTH_FACTOR = 0.05, 1.5
+_LEAST_RISE = 0.5  # seconds. In a short run, one burst of arrivals can cause a smaller rise.
 _FEWEST_FOR_GROWTH = 12
 # The client is behind if its p99 lag is over both of these: seconds, and a share of the median reply's time.
 _LAG_SECONDS, _LAG_SHARE = 0.01, 0.05
@@ -111,4 +112,5 @@ def _grows(timings: Sequence[Timing], figure: str) -> bool:
     thirds = timings[:size], timings[size:-size], timings[-size:]
     early, middle, late = (median(getattr(each, figure) for each in third) for third in thirds)
     elapsed = median(each.arrival for each in thirds[2]) - median(each.arrival for each in thirds[0])
-    return bool(early < middle < late and late > _GROWTH_FACTOR * early and late - early > _GROWTH * elapsed)
+    is_steep = late - early > max(_LEAST_RISE, _GROWTH * elapsed)
+    return bool(early < middle < late and late > _GROWTH_FACTOR * early and is_steep)
