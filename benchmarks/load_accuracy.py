@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.mock_server import END, mock_server, piece
-from handrail.bench.workload import arrival_times
+from handrail.bench.load.traffic import arrival_times
 
 SLOTS, CAPACITY, TOLERANCE = 8, 20, 0.05
 WARM_UPS = 3

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.bench.latency import Limits, percentiles, summarize_run
-from handrail.bench.open_loop import Timing
-from handrail.bench.search import MAX_RUNS, PRECISION, find_highest_rate
-from handrail.bench.workload import arrival_times
+from handrail.bench.load.latency import Limits, percentiles, summarize_run
+from handrail.bench.load.open_loop import Timing
+from handrail.bench.load.search import MAX_RUNS, PRECISION, find_highest_rate
+from handrail.bench.load.traffic import arrival_times
 from handrail.client.connection import TIMEOUT, RequestError
 
 pytestmark = pytest.mark.once

@@ -9,7 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks.mock_server import END, Refusal, event, mock_server, piece
-from handrail.bench import load, open_loop
+from handrail.bench.load import open_loop
+from handrail.bench.load import run as load
 from handrail.cli.app import app
 from tests.support.batch import write_jsonl
 

@@ -26,7 +26,7 @@ from handrail.core.settings import (
 )
 
 if TYPE_CHECKING:
-    from handrail.bench.load import LoadSpec
+    from handrail.bench.load.run import LoadSpec
     from handrail.data.mapping import ColumnMapping
 
 _LARGEST = 1_000_000  # of any rate, count or number of seconds
@@ -98,8 +98,8 @@ def bench(
     if not is_url(model):
         _measure_model(model, settings, rounds, as_json)
         return
-    from handrail.bench.latency import Limits
-    from handrail.bench.load import LoadSpec
+    from handrail.bench.load.latency import Limits
+    from handrail.bench.load.run import LoadSpec
     from handrail.data.mapping import ColumnMapping
 
     address, limits = Address.parse(model), Limits(max_latency, max_first_token)
@@ -144,8 +144,8 @@ def _load_test(
     as_json: bool,
     html: Path | None,
 ) -> None:
-    from handrail.bench.load import load_test
-    from handrail.bench.load_report import print_report, to_html, verdict
+    from handrail.bench.load.report import print_report, to_html, verdict
+    from handrail.bench.load.run import load_test
     from handrail.client.bodies import open_source
     from handrail.client.server import Server
 

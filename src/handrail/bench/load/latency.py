@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from handrail.bench.open_loop import Timing
+from handrail.bench.load.open_loop import Timing
 from handrail.core.json_values import Json
 
 PERCENTILES = (50, 95, 99)

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
-from handrail.bench.latency import LIMITED_PERCENTILE, Limits, rank, summarize_run
-from handrail.bench.open_loop import Timing, send_all, time_request
-from handrail.bench.search import MAX_RUNS, find_highest_rate
-from handrail.bench.workload import Workload, arrival_times
+from handrail.bench.load.latency import LIMITED_PERCENTILE, Limits, rank, summarize_run
+from handrail.bench.load.open_loop import Timing, send_all, time_request
+from handrail.bench.load.search import MAX_RUNS, find_highest_rate
+from handrail.bench.load.traffic import Traffic, arrival_times
 from handrail.client.server import Server
 from handrail.core.errors import BatchError
 from handrail.core.json_values import Json
@@ -47,9 +47,7 @@ class _NoAnswerError(BatchError):
 def load_test(server: Server, source: Source, spec: LoadSpec, progress: Progress = lambda *_: None) -> Json:
     """Return the results that `--json` prints. Raise BatchError if the server answers no request at all."""
     most = spec.count_at(spec.rate) + _WARM_UPS if spec.rate else MAX_RUNS * (spec.requests + _WARM_UPS)
-    test = _LoadTest(
-        server, Workload(source, server, most, spec.seed, spec.parameters, spec.extra_body), spec, progress
-    )
+    test = _LoadTest(server, Traffic(source, server, most, spec.seed, spec.parameters, spec.extra_body), spec, progress)
     alone, stopped = test.warm_up(_WARM_UPS), None
     try:
         if spec.rate:
@@ -71,16 +69,16 @@ def load_test(server: Server, source: Source, spec: LoadSpec, progress: Progress
 
 
 class _LoadTest:
-    def __init__(self, server: Server, workload: Workload, spec: LoadSpec, progress: Progress) -> None:
-        self._server, self._workload, self._spec, self._progress = server, workload, spec, progress
+    def __init__(self, server: Server, traffic: Traffic, spec: LoadSpec, progress: Progress) -> None:
+        self._server, self._traffic, self._spec, self._progress = server, traffic, spec, progress
         self.runs: list[Json] = []
 
     def warm_up(self, wanted: int) -> float:
         """Send up to a few requests, one at a time, until `wanted` are answered. Return the quickest's seconds."""
         seconds, error = list[float](), None
         for _ in range(_WARM_UPS):
-            [post] = posts = self._workload.take(1)
-            self._workload.count_repeats(posts)
+            [post] = posts = self._traffic.take(1)
+            self._traffic.count_repeats(posts)
             timing = time_request(self._server, post, time.perf_counter(), 0, self._spec.timeout)
             seconds += [] if (error := timing.error) else [timing.total]
             if len(seconds) == wanted or timing.timed_out:
@@ -94,7 +92,7 @@ class _LoadTest:
         spec, count = self._spec, self._spec.count_at(rate)
         if self.runs and self.runs[-1]["failed"]:  # the server may still be working on requests that were given up
             self.warm_up(1)
-        posts, late, ended = self._workload.take(count), Counter[str](), 0
+        posts, late, ended = self._traffic.take(count), Counter[str](), 0
 
         def goes_on(timings: list[Timing], ages: list[float]) -> bool:
             """Report progress, and end a search's run as soon as its rate cannot hold, to spare the server."""
@@ -112,6 +110,6 @@ class _LoadTest:
         timings = send_all(self._server, posts, arrival_times(rate, count, spec.seed), spec.timeout, goes_on)
         cores = (time.process_time() - cpu) / (time.perf_counter() - began)
         self._progress(rate, len(timings), count)
-        repeated = self._workload.count_repeats(posts[: len(timings)])
+        repeated = self._traffic.count_repeats(posts[: len(timings)])
         self.runs.append({"planned": count, "repeated": repeated} | summarize_run(rate, timings, spec.limits, cores))
         return bool(self.runs[-1]["holds"])

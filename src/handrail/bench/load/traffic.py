@@ -25,7 +25,7 @@ def arrival_times(rate: float, count: int, seed: int) -> list[float]:
     return [each / whole * count / rate for each in sums]
 
 
-class Workload:
+class Traffic:
     """Up to `most` rows from all over a data set, in a seeded order. No row is given again until all have been.
 
     In a file that is sorted by length, the rows' own order would look like a growing queue.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
-from handrail.bench.chart import Series, draw
-from handrail.bench.latency import LIMITED_PERCENTILE, PERCENTILES, TITLES
+from handrail.bench.load.chart import Series, draw
+from handrail.bench.load.latency import LIMITED_PERCENTILE, PERCENTILES, TITLES
 from handrail.core.json_values import Json
 from handrail.reports.rendering import print_sections, to_page
 from handrail.reports.section import Cell, Section

@@ -1,0 +1,1 @@
+"""`handrail bench URL`, the load test of a running server. Its steps are in `run.py`."""
