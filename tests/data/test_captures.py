@@ -24,7 +24,7 @@ from handrail.protocols import anthropic, openai, tgi
 from handrail.protocols.handler import HandlerRequest
 from tests.support.batch import read_jsonl
 from tests.support.captures import add, ask, capturing, tell
-from tests.support.training import run, save_model
+from tests.support.training import checked, run, save_model
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "find", "parameters": {"type": "object", "properties": {}}}}
@@ -211,3 +211,19 @@ def test_batch_eval_and_tune_take_captures_and_only_corrections_are_scored(tmp_p
     assert report["correct"] == sum(row["generated_text"] == "no" for row in out[:4])
     printed = run("tune", model, "--data", captures, "--out", tmp_path / "tuned").stdout
     assert "Wrote" in printed and "Mismatch" not in printed
+
+
+@pytest.mark.once
+def test_check_counts_the_requests_that_would_be_refused_and_bundle_keeps_the_system_prompt(tmp_path):
+    model, captures = tmp_path / "model", tmp_path / "captures"
+    save_model(model)
+    (model / "handrail.toml").write_text('system_prompt = "Sort it."\nmax_input_tokens = 99\n')
+    with capturing(captures) as writer:
+        ask(writer, "a", "A", "x")
+        add(writer, "b", {"inputs": {"field": "of no template"}}, "x")
+        ask(writer, "c", "Too long. " * 100, "x")
+    report = checked(model, captures, "--generate")
+    assert (report["rows"], report["matching"], report["mismatches"], report["fix"]) == (3, 1, [], {})
+    assert "2 of the sampled requests would be refused. The first is row 2" in report["warnings"][-1]
+    assert "1 of 3 sampled questions are accepted" in run("bundle", model, "--data", captures).stdout
+    assert 'system_prompt = "Sort it."' in (model / "handrail.toml").read_text()

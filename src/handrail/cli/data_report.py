@@ -11,10 +11,12 @@ if TYPE_CHECKING:
 def data_lines(report: "DataReport", is_mended: bool = False) -> Iterator[tuple[str, str]]:
     """Yield the title and the text of each line. `is_mended` says that the report's fix has been made since."""
     from handrail.check.training.setting_text import as_toml
+    from handrail.data.layouts import CAPTURES
 
     yield "Data", f"{report.path}: {report.layout}" + (f", trained with {report.trainer}" if report.trainer else "")
     get, fix_title = ("got", "Now set") if is_mended and report.fix else ("get", "Set")
-    yield "Data", f"{report.matching:,} of {report.rows:,} sampled questions {get} the token ids of training"
+    outcome = "are accepted" if report.layout == CAPTURES.name else f"{get} the token ids of training"
+    yield "Data", f"{report.matching:,} of {report.rows:,} sampled questions {outcome}"
     for text in report.mismatches:
         yield "Mended" if is_mended and text not in report.unmended else "Mismatch", text
     if found := report.first_difference:

@@ -18,12 +18,14 @@ from handrail.check.training.findings import (
 from handrail.check.training.loss import ScoredRow, mean_loss, rows_to_score
 from handrail.check.training.rows import rebuild
 from handrail.check.training.suggestions import ruled_out_replies, suggestions
+from handrail.check.training.traffic import serve_traffic
 from handrail.check.training.trainers import read_trainer
 from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.core.errors import InputError
 from handrail.core.prompt import Chat, Text
 from handrail.core.request import Request
 from handrail.core.validation import brief
+from handrail.data.layouts import CAPTURES
 from handrail.data.sample import SampleRow, read_sample
 from handrail.outputs.detokenizer import Vocabulary
 from handrail.prompts.prompter import Prompter
@@ -60,7 +62,11 @@ class TrainingCheck:
         self._tokenizer, self._settings, self._ends = version.tokenizer, version.settings, version.eos_token_ids
         self._trainer = read_trainer(folder, data.path, data.trainer_config)
         self._sample = read_sample(data.path, SAMPLE_ROWS, self._trainer.convert)
-        self._rebuilt = rebuild(self._tokenizer, self._settings, self._trainer, _within_budget(self._sample.rows))
+        self._rows = rows = _within_budget(self._sample.rows)
+        if self._sample.layout == CAPTURES.name:
+            self._rebuilt = serve_traffic(self._tokenizer, self._settings, rows, self._context_length)
+        else:
+            self._rebuilt = rebuild(self._tokenizer, self._settings, self._trainer, rows)
         self._scored: list[ScoredRow] = []
 
     @property
@@ -78,6 +84,9 @@ class TrainingCheck:
         examples, warnings = rebuilt.examples, list(rebuilt.warnings)
         if self._sample.skipped:
             warnings.append(f"{self._sample.skipped:,} of the sampled rows cannot be read, and were left out.")
+        if self._sample.layout == CAPTURES.name:
+            warnings += ["The handler's hooks were left out."] if skips_hooks or (hooked and hooked.hook_names) else []
+            return DataReport(self._path, CAPTURES.name, None, len(self._rows), len(examples), warnings=warnings)
         if skips_hooks:
             warnings.append("The handler's hooks were left out of the comparison, as the model was not loaded.")
         if hooked and hooked.custom:
