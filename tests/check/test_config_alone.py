@@ -90,3 +90,16 @@ def test_families_that_overflow_get_float32_on_a_t4(family, tmp_path):
     config.save_pretrained(tmp_path)
     plans = [check(tmp_path, "--no-images", hardware=card)["plan"] for card in ("t4", "l4")]
     assert [(plan["device"], plan["dtype"]) for plan in plans] == [("cuda", "float32"), ("cuda", "bfloat16")]
+
+
+def test_rows_that_are_longer_than_the_cache_are_a_warning_or_if_all_are_a_fault(repo, rows):
+    flags = ("--no-generate", "--data", str(rows[0]), "--cache-tokens")
+    some, every = check(repo, *flags, "1024"), check(repo, *flags, "32")
+    assert any("1 of 10 sampled rows are longer" in warning for warning in some["warnings"])
+    assert "10 of 10 sampled rows are longer" in every["fault"]
+    assert any("would be cut" in note for note in every["notes"])
+
+
+def test_a_classifiers_config_is_not_planned_as_a_chat_model(repo, tmp_path):
+    edit_json(config_of(repo, tmp_path / "alone") / "config.json", architectures=["LlamaForSequenceClassification"])
+    assert "is a classifier's" in check(tmp_path / "alone")["fault"]

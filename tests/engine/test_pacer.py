@@ -51,3 +51,14 @@ def test_times_from_load_give_way_to_those_of_real_steps(slowdown):
         return max(0.02, slowdown * tokens / 4000)
 
     assert seconds_for(settled(seconds_for, 2, 2048, at_load)) == pytest.approx(0.2, rel=0.05)
+
+
+@pytest.mark.parametrize("stall", [3, 8, 600])
+def test_one_stalled_step_does_not_keep_the_budget_low(stall):
+    pacer = PrefillPacer(RunnerCapabilities("fake", 10, 2048, step_seconds=list(map(widening, range(2049)))))
+    before = pacer.prefill_budget(1)
+    pacer.record(400, stall, has_prefill=True)
+    assert pacer.prefill_budget(1) < 64
+    for _ in range(3):
+        pacer.record(tokens := pacer.prefill_budget(1) + 1, widening(tokens), has_prefill=True)
+    assert pacer.prefill_budget(1) == pytest.approx(before, rel=0.01)

@@ -259,6 +259,9 @@ def _add_plan(report: Report, checkpoint: Checkpoint, hardware: Hardware) -> Pla
     best = plan.usable[0]
     report.notes += plan.notes
     report.plan, report.ladder = best.as_json(), [option.as_json() for option in plan.options]
+    if best.capacity and best.capacity.tokens < checkpoint.context_length:
+        cut = f"The context would be cut from {checkpoint.context_length:,} tokens to the {best.capacity.tokens:,}"
+        report.notes.append(f"{cut} that the KV cache holds.")
     format_used = "bitsandbytes" if best.needs_bitsandbytes else None if best.fused else best.stored_format
     report.requirements = list(PACKAGES.get(format_used or "", {}).values())
     return plan
@@ -272,6 +275,15 @@ def _add_requests_at_once(report: Report, capacity: Capacity, training: Training
         "longest_tokens": max(lengths),
         "longest_requests": capacity.requests([max(lengths)]),
     }
+    if too_long := sum(length > capacity.tokens for length in lengths):
+        problem = (
+            f"{too_long:,} of {len(lengths):,} sampled rows are longer than the {capacity.tokens:,} tokens that the KV "
+            "cache holds, so such requests would be refused or cut short. Set quantize, raise cache_tokens if it is "
+            "set, or use a machine with more memory."
+        )
+        if too_long == len(lengths):
+            raise LoadError(problem)
+        report.warnings.append(problem)
     if training.has_images:
         report.warnings.append("The rows' lengths leave out their images' tokens, so fewer requests may fit at once.")
 

@@ -8,12 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from handrail.cli.check import print_lines
-from handrail.cli.options import SHOWN_SETTINGS, Handler, Model, with_settings
+from handrail.cli.options import Handler, Model, with_settings
 from handrail.cli.progress import show_stages
 from handrail.core.errors import BatchError
 from handrail.core.settings import ServerSettings
-
-SHOWN_SETTINGS["dataset"] = ("system_prompt", "prompt_template", "chat_template", "prompt_format", "adapters")
 
 _CAPTURES = "The server's folder of captures, with :NAME if several models answered; or one of its files."
 _EXCLUDE = "Leave out the questions of this data set, such as your test file. May be repeated."

@@ -41,6 +41,7 @@ SHOWN_SETTINGS = {
     "eval": (*_ANSWERING, "candidate_labels"),
     "batch": (*_ANSWERING, "overflow"),
     "tune": (*_ANSWERING, "device"),
+    "dataset": ("system_prompt", "prompt_template", "chat_template", "prompt_format", "adapters"),
     "bundle": (*_ANSWERING, "fixed"),
     "export": (*(name for name in _ANSWERING if name != "quantize"), "dtype"),
     "serve": (

@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from operator import attrgetter
 from weakref import WeakValueDictionary
 
@@ -12,6 +13,7 @@ from handrail.engine.cache_keys import CacheKeys
 from handrail.engine.slot_pool import SlotPool
 
 _BY_TOKEN_IDS = attrgetter("token_ids")
+_NO_TOKEN = 1 << 62  # no cache key is as large
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -56,7 +58,7 @@ class BlockPool:
         # Each cache salt has its own tree, so that a cache hit never tells one caller what another sent. A root lives
         # as long as it has children, which refer to it.
         self._roots: WeakValueDictionary[Hashable, Block] = WeakValueDictionary()
-        self._num_created = 0
+        self._num_created, self._hidden = 0, count()
         self._free: list[Block] = []  # a stack, so that memory already touched is used first
         self._idle: OrderedDict[Block, None] = OrderedDict()  # cached and unused, least recently used first
 
@@ -126,6 +128,14 @@ class BlockPool:
             else:
                 block.token_ids, block.parent = content, parent
                 insort(parent.children, block, key=_BY_TOKEN_IDS)
+
+    def hide(self, block: Block) -> None:
+        """Keep any later sequence from finding a cached block, and with it all that follow it in the tree."""
+        if parent := block.parent:
+            length = len(block.token_ids)
+            self._unlink(block)
+            block.token_ids, block.parent = (_NO_TOKEN + next(self._hidden),) * length, parent
+            insort(parent.children, block, key=_BY_TOKEN_IDS)
 
     def _root(self, salt: Hashable) -> Block:
         return self._roots.setdefault(salt, Block(-1))

@@ -44,6 +44,7 @@ class Allocation:
     snapshot_lengths: set[int] = field(default_factory=set)  # where another prompt is likely to branch off
     copy_source: Block | None = None  # a partly matching block, held until the first step has copied it
     window_copy_source: int | None = None
+    first_own_block: Block | None = None  # the first cached block that it has computed since it started
     cache_keys: CacheKeys = field(init=False)
 
     def __post_init__(self) -> None:
@@ -229,6 +230,16 @@ class CacheManager:
         if self._recurrent:
             self._release_states(allocation, keep=computed)
 
+    def discard(self, allocation: Allocation) -> None:
+        """Take what a failed sequence has computed out of the prefix cache.
+
+        If one token overflows, attention spreads its NaN to the tokens before it in the same step.
+        """
+        if block := allocation.first_own_block:
+            if block.parent:  # the snapshots within a block hang on its parent
+                self.states.detach(block.parent)
+            self.blocks.hide(block)
+
     def free(self, allocation: Allocation) -> None:
         """Release all that a sequence holds.
 
@@ -255,7 +266,7 @@ class CacheManager:
         return len(allocation.token_ids) > self._rope_switch
 
     def _resume(self, allocation: Allocation, match: PrefixMatch) -> None:
-        allocation.num_computed_tokens = match.length
+        allocation.num_computed_tokens, allocation.first_own_block = match.length, None
         self._add_blocks(allocation, [self.blocks.hold(block) for block in match.shared])
         allocation.copy_source = match.source and self.blocks.hold(match.source)
         if self._window:
@@ -278,6 +289,8 @@ class CacheManager:
         self.blocks.cache_blocks(
             table, allocation.cache_keys, start, computed, (allocation.cache_scope, allocation.long)
         )
+        if allocation.first_own_block is None or not allocation.first_own_block.parent:  # or a twin has replaced it
+            allocation.first_own_block = table[start // BLOCK_SIZE]
         for place in range(start // BLOCK_SIZE, blocks_for(computed)):
             allocation.block_ids[place] = table[place].id  # the tree may have had a block with the same tokens
             if self._window:

@@ -206,6 +206,7 @@ class Engine:
 
     def _update_from_output(self, sequence: SequenceState, work: Work, output: RunnerOutput, looked_past: bool) -> None:
         if output.error:
+            self._scheduler.cache.discard(sequence.allocation)
             self._finish(sequence, _as_failure(output.error))
             return
         if work.score:

@@ -1,5 +1,6 @@
 """Hands a step to the runner, and keeps one work's failure from failing the others."""
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from typing import cast
 from handrail.core.errors import DeviceLostError
 from handrail.core.runner import LaunchedStep, OverlappingRunner, Runner, RunnerOutput, Work
 from handrail.engine.scheduler import ScheduledBatch
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -31,7 +34,7 @@ class Executor:
     """
 
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self._runner, self._has_failed = runner, False
         self._overlapping = cast(OverlappingRunner, runner) if runner.capabilities.overlaps else None
 
     def launch(self, batch: ScheduledBatch, after: Step | None) -> Step:
@@ -43,8 +46,8 @@ class Executor:
                 step.launched = self._overlapping.launch(works, after.launched if after else None)
         except DeviceLostError:
             raise
-        except Exception:
-            step.launched = None  # `complete` tries again, and reports the failure if it stays
+        except Exception as error:
+            self._drop(step, error)
         return step
 
     def complete(self, step: Step) -> None:
@@ -56,8 +59,8 @@ class Executor:
                 return
         except DeviceLostError:
             raise
-        except Exception:
-            step.launched = None
+        except Exception as error:
+            self._drop(step, error)
         works = [work for sequence, work in step.batch if not sequence.finished]
         began = time.perf_counter()
         outputs = iter(self._run(works) if works else ())
@@ -69,6 +72,13 @@ class Executor:
         """Fill in the step's outputs and its seconds."""
         if step.launched:
             step.outputs, step.seconds = step.launched.wait()
+
+    def _drop(self, step: Step, error: Exception) -> None:
+        """Leave a step that could not be queued to `run`, which reports the failure to its cause if it stays."""
+        step.launched = None
+        if not self._has_failed:
+            logger.warning("A step failed with %s as it was queued. Such steps are run again.", type(error).__name__)
+        self._has_failed = True
 
     def _run(self, works: Sequence[Work]) -> list[RunnerOutput]:
         """Run one step. If it fails, run it again one work at a time, so that only the work at fault fails."""

@@ -24,13 +24,13 @@ class PrefillPacer:
         self._max_batched_tokens = capabilities.max_batched_tokens
         self._timed = capabilities.step_seconds
         self._fixed, self._tokens_per_second = _fit(self._timed) if self._timed else (0.0, 8.0 * self._small_step)
+        self._highest_rate = 2 * self._tokens_per_second
 
     def record(self, num_tokens: int, seconds: float, has_prefill: bool) -> None:
         if self._timed:
             if has_prefill and self._is_large(num_tokens):
-                # A step that was faster than at load says little of the cost for each token, as the fixed cost varies.
-                timed = self._timed[min(num_tokens, self._max_batched_tokens)] - self._fixed
-                self._tokens_per_second = num_tokens / max(seconds - self._fixed, timed / 2)
+                # The fixed cost varies, and a small step may not pay it at all, so a quick step counts only so far.
+                self._tokens_per_second = num_tokens / max(seconds - self._fixed, num_tokens / self._highest_rate)
             return
         rate = num_tokens / max(seconds, 1e-6)
         # A small step's time is mostly that of reading the weights, so its rate counts only if it beats the estimate.

@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import InputError
 from handrail.core.runner import (
+    BLOCK_SIZE,
     MAX_DRAFT,
     MAX_DRAFTED_ROWS,
     MAX_SCORED_ROWS,
@@ -16,7 +17,7 @@ from handrail.core.runner import (
 )
 from handrail.core.sequences import common_length
 from handrail.core.settings import Settings
-from handrail.engine.block_pool import PrefixMatch
+from handrail.engine.block_pool import Block, PrefixMatch
 from handrail.engine.cache_manager import WORTH_SHARING, Allocation, CacheManager
 from handrail.engine.draft_policy import draft_gain, draft_lengths, least_chance
 from handrail.engine.learned_tables import LearnedTables
@@ -61,6 +62,7 @@ class Scheduler:
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self._steps = 0
+        self._unconfirmed: set[Block] = set()  # the blocks of the running step's prompts, which may yet fail
 
     def check(self, request: EngineRequest) -> None:
         """Raise `InputError` if the request has an image that no step has room for. Safe to call from any thread."""
@@ -76,6 +78,7 @@ class Scheduler:
         The device runs steps in order, so later steps may already count on what this one writes, and reuse what it
         releases. A token that it samples is `PENDING` until the engine has the step's outputs.
         """
+        self._unconfirmed = set()
         for sequence, work in batch:
             if sequence.finished:
                 continue
@@ -85,6 +88,8 @@ class Scheduler:
             if work.samples:
                 sequence.token_ids.append(PENDING)
             self.cache.advance(sequence.allocation, work.stop)
+            if work.size > 1:
+                self._unconfirmed.update(sequence.allocation.block_table[work.start // BLOCK_SIZE :])
 
     def make_room(self) -> list[SequenceState]:
         """Give each running sequence room for its next step, and return the sequences that were preempted.
@@ -110,7 +115,7 @@ class Scheduler:
         `ahead` says that a step is still running. No draft can then be made, as the latest tokens are unknown.
         The result may be empty if a newly admitted sequence needs another call of `make_room`.
         """
-        self._admit()
+        self._admit(self._unconfirmed if ahead else set())
         self._steps += 1
         chosen = [sequence for sequence in self.running if not sequence.in_last_step]
         if self._capabilities.step_sequences:
@@ -142,10 +147,11 @@ class Scheduler:
         drafts = self._drafts(fed, ahead)
         return [(sequence, self._work(sequence, size, drafts.get(sequence, _NO_DRAFT))) for sequence, size in fed]
 
-    def _admit(self) -> None:
+    def _admit(self, unconfirmed: set[Block]) -> None:
         """Start waiting sequences in order of arrival.
 
         One that waits for another to compute its prefix is passed over, and so is one beyond `MAX_IMAGE_SEQUENCES`.
+        One whose prefix ends in an `unconfirmed` block waits for the outputs of the step that fills it.
         """
         deferred: list[SequenceState] = []
         while self.waiting and len(self.running) < self._max_running:
@@ -153,7 +159,7 @@ class Scheduler:
             if not _is_computing(sequence.awaited) and not self._waits_for_turn(sequence):
                 match = self.cache.match(sequence.allocation, sequence.num_shareable_tokens)
                 sequence.awaited = self._find_pending_prefix(sequence, match)
-                if not sequence.awaited:
+                if not sequence.awaited and unconfirmed.isdisjoint((*match.shared[-1:], match.source)):
                     if not self._start(sequence, match):
                         break
                     self.running.append(self.waiting.popleft())

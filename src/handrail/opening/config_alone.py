@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from handrail.checkpoint.checkpoint import Checkpoint
+from handrail.checkpoint.classifier import claims_head
 from handrail.checkpoint.config import CheckpointConfig, context_length, read_config
 from handrail.checkpoint.layout import Shape
 from handrail.checkpoint.places import ModelFiles
@@ -60,6 +61,11 @@ def _open(name: str, folder: Folder, sources: SettingsSources) -> Checkpoint:
             f"{folder}/{_FILE} is that of a quantised model, whose size it does not tell. Give the model's folder or "
             "Hub id with --no-generate, which reads only the files' headers. Or give the unquantised model's "
             f"{_FILE} with --quantize."
+        )
+    if claims_head(ModelFiles(folder, folder, None)):
+        raise LoadError(
+            f"{folder}/{_FILE} is a classifier's, whose plan needs its weights. Give the model's folder or Hub id with "
+            f"--no-generate. Or give its base's {_FILE}, which needs a little more memory."
         )
     layout, dtype = layout_of(config, trusted), _stored_dtype(folder, notes)
 

@@ -441,7 +441,7 @@ def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardwa
             cause = "flash-attn is not installed"
         else:
             cause = "it does not take float32" if best.dtype == "float32" else "this family does not support it"
-        yield f"Attention is {best.attention}, not flash attention: {cause}."
+        yield f"Attention is {best.attention}, not flash attention: {cause}. That slows only the runner sequential."
     if estimate.stored_format == "compressed-tensors" and not best.fused:
         yield f"transformers unpacks compressed-tensors' integers to {best.dtype}, so they save no memory or time."
     if best.fused and estimate.stored_integers and best.quantize == "none":

@@ -31,7 +31,11 @@ def open_repo(name: str, revision: str | None = None) -> Repo:
     if name.lower().endswith(".gguf") or _starts_as_gguf(local):
         raise LoadError(f"{name}: {GGUF_ADVICE}")
     if os.path.isfile(local):  # noqa: PTH113
-        raise LoadError(f"{name} is a file. Give the folder that holds the model: {local.parent}")
+        plan = ". To plan from this file alone, run `handrail check` with --hardware."
+        raise LoadError(
+            f"{name} is a file. Give the folder that holds the model: {local.parent}"
+            + (plan if local.name == "config.json" else "")
+        )
     if address := re.fullmatch(r"https://(?:huggingface|hf)\.co/([^/]+/[^/?#]+).*", name):
         raise LoadError(f"{name} is a web address. Give the Hub id: {address[1]}")
     if parts := ID_AND_REVISION.fullmatch(name):

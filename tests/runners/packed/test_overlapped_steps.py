@@ -1,5 +1,6 @@
 """`packed` with a step queued behind another, which feeds it the tokens that the host has not seen yet."""
 
+import copy
 from dataclasses import replace
 from unittest import mock
 
@@ -111,3 +112,20 @@ def test_a_step_is_queued_behind_another_without_reading_anything_back(size):
         first.sample([True] * size)
         assert runner.launch(works, first)
     assert not run.waits
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize(("overlaps", "chunk"), [(True, 512), (True, 40), (False, 40)])
+def test_a_prompt_that_overflows_leaves_no_nan_in_the_prefix_cache(name, overlaps, chunk, monkeypatch):
+    """With chunks of 40, the token that overflows is cached before any logit shows it."""
+    monkeypatch.setattr(OverlapPolicy, "pays", lambda *_: overlaps)
+    monkeypatch.setattr("handrail.engine.pacer.PrefillPacer.prefill_budget", lambda *_: chunk)
+    model = copy.deepcopy(hybrid(name) if name == "qwen3_5_text" else family(name))
+    runner = captured_runner(model, lambda step: step)
+    model.get_output_embeddings().weight = torch.nn.Parameter(model.get_output_embeddings().weight.clone())
+    model.get_input_embeddings().weight.data[1] = torch.inf
+    bad, healthy = asking((*text(35), 1, *text(9, 1))), [asking((*text(35), *text(3, seed))) for seed in range(3)]
+    together = healthy[:1] if chunk == 512 else []
+    (failed, *replies), _ = serve(runner, [bad, *together], healthy[1:], speculation=False)
+    assert "not finite" in str(failed.ending.error)
+    assert_matches(model, replies)

@@ -94,7 +94,14 @@ def test_a_fused_model_with_adapters_replays_rightly_and_has_no_race(tmp_path, m
         assert_each_matches(oracles, serve(runner, requests, speculation=False)[0])
     layers = {"add_and_norm", "activate_and_multiply", "turn_and_store"}
     assert set(launches) == layers | {"attend_split", "merge_splits", "shrink", "expand"}
-    fusions = ("projections", "layers with LoRA", "norms", "activations", "RoPE and cache writes", "residuals")
+    fusions = (
+        "projections",
+        "linear layers that can take adapters",
+        "norms",
+        "activations",
+        "RoPE and cache writes",
+        "residuals",
+    )
     assert in_use == dict.fromkeys(("attention", "LoRA"), ("Triton", None)) | dict.fromkeys(fusions, ("fused", None))
 
 

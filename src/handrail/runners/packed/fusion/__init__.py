@@ -72,7 +72,7 @@ def fuse(model: hf.Model, eager: EagerRunner, reference: Reference, context_leng
 
 def _part_name(fusion: str) -> str:
     """Return a fusion's name among the runner's parts, where "LoRA" alone is the kernel that applies adapters."""
-    return "layers with LoRA" if fusion == "LoRA" else fusion
+    return "linear layers that can take adapters" if fusion == "LoRA" else fusion
 
 
 def _gpu_fusions(packed: PackedModel, lora: Fusion) -> dict[str, Fusion]:
