@@ -93,6 +93,7 @@ def test_families_that_overflow_get_float32_on_a_t4(family, tmp_path):
 
 
 def test_rows_that_are_longer_than_the_cache_are_a_warning_or_if_all_are_a_fault(repo, rows):
+    edit_json(repo / "config.json", max_position_embeddings=8192)
     flags = ("--no-generate", "--data", str(rows[0]), "--cache-tokens")
     some, every = check(repo, *flags, "1024"), check(repo, *flags, "32")
     assert any("1 of 10 sampled rows are longer" in warning for warning in some["warnings"])

@@ -60,6 +60,10 @@ def test_a_version_is_shipped_and_taken_back_with_commands_alone(folder, monkeyp
         run("rollback", url)
         run("load", url, "./gamma", "--name", "acme")
         assert (ask(live), ask(live, model="acme")) == ("alpha", "gamma")
+        run("load", f"{url}#acme", "bravo", "--share", "100%")
+        assert (ask(live), ask(live, model="acme")) == ("alpha", "bravo")
+        with pytest.raises(HandrailError, match="#NAME"):
+            run("rollback", f"{url}#acme", "--name", "support")
         run("unload", url, "acme")
         assert [card["path"] for card in json.loads(run("versions", url, "--json"))] == [str(folder / "alpha")]
         with pytest.raises(HandrailError, match="admin key is missing or wrong"):

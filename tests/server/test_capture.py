@@ -34,6 +34,7 @@ def test_every_route_is_captured_as_its_caller_saw_it_unless_store_is_false(capt
         assert {author(live.post(path, **body, store=False)) for path, body in BODIES} == {"alpha"}
         assert author(live.post("/invocations", instances=["Hello", {"inputs": "Hello", "store": False}]))
         assert live.post("/v1/completions", prompt="Hello", store="false").is_success
+        assert live.post("/?store=false", inputs="Hello", parameters={}).is_success
         assert live.post("/v1/responses/input_tokens", input="Hello").is_success
         assert live.post("/", inputs="Hello", temperature=-1).status_code == 422
     found = records(folder / "out")
@@ -41,6 +42,19 @@ def test_every_route_is_captured_as_its_caller_saw_it_unless_store_is_false(capt
         (reply.headers["x-request-id"], reply.url.path, reply.headers[HEADER], text) for reply in replies
     ]
     assert all("Hello" in json.dumps(it["request"]) and "Secret" not in json.dumps(it) for it in found)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("change", [str, str.upper])
+def test_a_reply_is_marked_as_rewritten_only_if_a_hook_changed_it(capturing, folder, stream, change):
+    class Changes(EndpointHandler):
+        def postprocess_stream(self, request, pieces):
+            yield from map(change, pieces)
+
+    with capturing(Changes) as live:
+        assert live.post("/", inputs="Hello", stream=stream).is_success
+    [record] = records(folder / "out")
+    assert (record["reply"]["text"], "rewritten" in record["reply"]) == (change("alpha"), change is str.upper)
 
 
 def test_each_reply_of_a_call_is_stored_with_its_own_prompt(capturing, folder):
@@ -57,7 +71,7 @@ def test_an_own_call_is_captured_with_the_payload_that_it_got_and_takes_feedback
             return {"answer": super().__call__({"inputs": f"Secret {payload.pop('q')}"})[0]["generated_text"]}
 
     with capturing(Own) as live:
-        reply = live.post("/", q="Hello")
+        reply = live.post("/", q="Hello", cache_salt="salt")
         assert live.post("/v1/feedback", id=reply.headers["x-request-id"], rating="good").is_success
     record, feedback = records(folder / "out")
     assert (record["request"], record["reply"]) == ({"payload": {"q": "Hello"}}, {"value": {"answer": "alpha"}})

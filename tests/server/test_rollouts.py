@@ -274,6 +274,29 @@ def test_a_restart_serves_no_changed_folder_as_the_old_version(folder, file, cap
         pass
 
 
+def test_a_restart_on_another_model_does_not_take_away_the_prompt_that_a_version_had_from_the_first(folder):
+    settings = {"versions_file": str(folder / "versions.json")}
+    (folder / "bravo/handrail.toml").unlink()
+    with started(folder / "alpha", **settings) as live:
+        digest = admin(live, "load", path=folder / "bravo", share=1)["live"]["digest"]
+    with pytest.raises(LoadError, match="bravo would answer otherwise"), started(folder / "bravo", **settings):
+        pass
+    with started(folder / "alpha", **settings) as live:
+        assert cards(live)["live"]["digest"] == digest
+
+
+def test_in_int4_a_version_answers_alike_whichever_model_the_server_began_with(folder, trained):
+    def scores(live):
+        reply = live.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], logprobs=True)
+        return reply.headers["x-model-fingerprint"], reply.json()["choices"][0]["logprobs"]
+
+    with started(folder / "bravo", quantize="int4") as live:
+        alone = scores(live)
+    with started(folder / "alpha", quantize="int4") as live:
+        admin(live, "load", path=folder / "bravo", share=1)
+        assert scores(live) == alone
+
+
 def test_a_file_of_format_1_is_read_and_any_other_file_is_left_alone(folder):
     file = folder / "versions.json"
     with EndpointHandler(folder / "bravo") as handler:

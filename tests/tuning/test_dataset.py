@@ -67,7 +67,7 @@ def test_each_prompt_keeps_its_most_trusted_reply_and_none_that_was_rated_bad(mo
                 tell(writer, str(number), **feedback)
         add(writer, "again", {"messages": chat("liked", system=SYSTEM)}, "own")
         ask(writer, "cut", "cut", "ow", finish_reason="length")
-        ask(writer, "hooked", "hooked", "OWN", postprocessed=True)
+        ask(writer, "hooked", "hooked", "OWN", rewritten=True)
         add(writer, "raw", {"prompt": "raw"}, "own", protocol=openai.CompletionRequest)
     rows, printed = dataset(model, tmp_path)
     assert rows[0] == {"prompt": chat("fixed", system=SYSTEM), "completion": chat(None, '{"a": "é"}')}

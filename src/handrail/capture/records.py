@@ -61,7 +61,7 @@ def stored_reply(output: RequestOutput) -> Json:
         {"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in output.tool_calls
     ]
     others: Json = {"reasoning": output.reasoning, "tool_calls": calls, "labels": list(output.labels)}
-    others["postprocessed"] = output.postprocessed
+    others["rewritten"] = output.rewritten
     counts = {"prompt_tokens": output.num_prompt_tokens, "generated_tokens": len(output.tokens)}
     return {"text": output.text, **_filled(others), "finish_reason": output.finish_reason, **counts}
 

@@ -110,8 +110,12 @@ class CaptureWriter:
         """
         now = time.time()
         source = {"route": route, "model": identity.name, "fingerprint": identity.fingerprint, "shadow": shadow}
-        exchange = _exchange({"payload": payload}, {"value": reply})
-        return self._put([lambda: new_record(REPLY, id, 0, now) | source | exchange], size)
+
+        def build() -> Json:
+            exchange = _exchange({"payload": _without_salt(payload)}, {"value": reply})
+            return new_record(REPLY, id, 0, now) | source | exchange
+
+        return self._put([build], size)
 
     def add_feedback(self, feedback: Feedback, *, body_size: int) -> bool:
         """Queue a record of feedback. Its id is not looked up, as another server may have answered that request."""
@@ -185,6 +189,15 @@ class CaptureWriter:
         if reason not in self._warned or now - self._warned[reason] >= _WARNING_SECONDS:
             self._warned[reason] = now
             logger.warning("Captured records are being dropped (%d so far), as %s.", self.dropped[reason], cause)
+
+
+def _without_salt(payload: Json) -> Json:
+    """Return a payload without `cache_salt`, in any place where a protocol takes it."""
+    kept = {key: value for key, value in payload.items() if key != "cache_salt"}
+    kept |= {key: _without_salt(kept[key]) for key in ("parameters", "inputs") if isinstance(kept.get(key), dict)}
+    if isinstance(instances := kept.get("instances"), list):
+        kept["instances"] = [_without_salt(each) if isinstance(each, dict) else each for each in instances]
+    return kept
 
 
 def _exchange(request: Json, reply: Json) -> Json:

@@ -153,6 +153,7 @@ def _load_test(
         check_report_file(html, Path(data))
     source = open_source(data, mapping, image_column)
     note(source.describe(expected=()))
+    note("Warming the server up. If its replies are long, --max-new-tokens shortens them.")
 
     def progress(rate: float, ended: int, total: int) -> None:
         show(ended, total, f"requests at {rate:g} a second", f"{ended:,} of {total:,} requests at {rate:g} a second.")

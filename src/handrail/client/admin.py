@@ -20,6 +20,10 @@ def call_admin(url: str, key: str, route: str, body: Json | None = None) -> Json
     if not (key := key.strip()):
         raise InputError("--admin-key", f"is missing. Set {ENV_PREFIX}ADMIN_KEY to the key that the server has.")
     address = Address.parse(url)
+    if address.model:  # as `bench` and `eval` read it
+        if not body or (body.get("name") or body.get("lora_name")) not in (None, address.model):
+            raise InputError("URL", "ends in a #NAME that this command cannot use. Remove that part.")
+        body = body | {"name": address.model} if "name" in body else body
     connections, data = Connections(address, key, _SHOWN_ERROR), json.dumps(body).encode() if body else None
     try:
         with connections.request(route, data, time.perf_counter() + _REPLY_SECONDS) as pieces:

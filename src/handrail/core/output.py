@@ -84,6 +84,7 @@ class RequestOutput:
     labels: tuple[Label, ...] = ()  # with candidate_labels or from a classifier, best first
     label_logprobs: tuple[float, ...] = ()  # with candidate_labels: the unscaled logprob of each of `labels`
     postprocessed: bool = False  # if true, `text` is what a hook made of the whole reply
+    rewritten: bool = False  # if true, a hook has changed the reply's text, whole or as it was streamed
     tokens_withheld: bool = False  # if true, `tokens` holds blank tokens, which tell only how many there were
 
     @property

@@ -176,7 +176,7 @@ def _row(record: Json) -> Json:
     else:
         shown = turn
     source = {key: record[key] for key in ("index", "time", "route", "model", "fingerprint")}
-    ending = "postprocessed" if reply.get("postprocessed") else reply.get("finish_reason")
+    ending = "rewritten" if reply.get("rewritten") else reply.get("finish_reason")
     said = {REQUEST: record["request"], CAPTURED_REPLY: shown, ENDING: ending}
     return {"request_id": record["id"], **source, **said}
 

@@ -10,7 +10,7 @@ from handrail.data.rows import ADAPTER, MODEL, Row
 # Columns of the rows that `capture_files.py` joins. Only a correction is an answer, and never the model's own reply.
 REQUEST, CAPTURED_REPLY, CORRECTION = "captured_request", "captured_reply", "correction"
 RATING = "rating"
-ENDING = "captured_ending"  # the captured reply's `finish_reason`, or "postprocessed" if a hook rewrote it
+ENDING = "captured_ending"  # the captured reply's `finish_reason`, or "rewritten" if a hook changed its text
 
 _TOOL_KEYS = ("tools", "tool_choice", "parallel_tool_calls")
 _NOT_ASKED_AGAIN = ("stream", MODEL, ADAPTER)

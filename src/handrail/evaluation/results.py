@@ -43,8 +43,9 @@ def summarize(examples: Sequence[Example], trials: Sequence[Trial], own: OwnProm
     expected = [None if each.expected is None else without_thought(each.expected).strip() for each in examples]
     graded = [list(map(partial(_grade, rule), examples, expected, trial.answers)) for trial in trials]
     labels = _labels([text for text in expected if text is not None], trials[0], rule)
-    # Without a label, only the replies can show that the task is to write JSON.
-    writes_json = any(_starts_like_json(row.answer) for rows in graded for row in rows if not row.is_scored)
+    # Without a label, only the replies can show that the task is to write JSON: half of some model's begin like it.
+    starts = ([_starts_like_json(row.answer) for row in rows if not row.is_scored] for rows in graded)
+    writes_json = any(2 * sum(own) >= len(own) > 0 for own in starts)
     figures = partial(_figures, rule, labels, writes_json)
     models, scored = list(map(figures, trials, graded)), list(map(_scored, graded))
     ranking, best = _ranking(models, scored) if scored[0] else ([], None)

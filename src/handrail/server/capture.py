@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from pydantic import TypeAdapter, ValidationError
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -30,6 +31,11 @@ def begin_generating(context: RequestContext) -> None:
     context.generates = True
     if context.state.capture and not context.is_shadow:
         context.is_captured = _chance.random() < context.state.settings.capture_rate and not _opts_out(context.body)
+
+
+def honour_query(context: RequestContext, query: bytes) -> None:
+    """Keep a request out of the captures if its URL has `store=false`, even where its body's parameters count."""
+    context.is_captured = context.is_captured and not _opts_out(dict(QueryParams(query)))
 
 
 def capture_replies(context: RequestContext, route: str) -> None:

@@ -19,7 +19,7 @@ from handrail.core.credential import CREDENTIAL, REQUEST_ID
 from handrail.protocols.base import ErrorFormat
 from handrail.server.auth import credential
 from handrail.server.body import parse_json, read_body
-from handrail.server.capture import capture_replies
+from handrail.server.capture import capture_replies, honour_query
 from handrail.server.context import SCOPE_KEY, RequestContext, get_context, request_id
 from handrail.server.errors import RouteOffError, UnauthorizedError
 from handrail.server.report import report_request
@@ -110,6 +110,7 @@ class ContextMiddleware:
         if self.has_body or (context.error and context.error.status != 503):
             report_request(context, scope["method"], self.route)
         if context.generates and not context.error:
+            honour_query(context, scope["query_string"])
             capture_replies(context, self.route)
             queue_shadow(context, self.route, scope["query_string"])
 

@@ -3,6 +3,7 @@
 import logging
 import threading
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,7 @@ class _Header(BaseModel):
 class _Saved(_Header):
     """The file's content. It has only the names that the operator has changed, and the settings decide the others."""
 
+    started: VersionSource | None = None  # what the command named, from which a version may have taken settings
     model: Rollout[VersionSource] | None = None  # the served model, whose name may differ at the next start
     adapters: dict[str, Rollout[VersionSource] | None] = {}  # None stands for an adapter that was unloaded
 
@@ -41,14 +43,16 @@ class VersionsFile:
         self._file, self._service = file.expanduser().resolve(), service
         self._lock = threading.Lock()
         self._saved = self._read()
-        try:
-            self._write()  # so that a file which cannot be written stops the start, and not the first promotion
-        except OSError as error:
-            raise SettingsError(f"versions_file {self._file} cannot be written: {error.strerror}.") from None
+        started = service.list_rollouts()[0].live
         try:
             self._restore()
         except LoadError as error:
             raise LoadError(f"{error} Put its files back, or {_START_OVER.format(self._file)}.") from error
+        self._adopt(started)
+        try:
+            self._write()  # so that a file which cannot be written stops the start, and not the first promotion
+        except OSError as error:
+            raise SettingsError(f"versions_file {self._file} cannot be written: {error.strerror}.") from None
 
     def save(self, name: str) -> None:
         """Record the versions that `name` has now."""
@@ -75,6 +79,26 @@ class VersionsFile:
         for rollout in filter(None, (model, *saved.adapters.values())):
             service.restore_rollout(rollout)
             logger.info("The live version of %s is from %s, as %s says.", rollout.name, rollout.live.path, self._file)
+
+    def _adopt(self, started: VersionSource) -> None:
+        """Note the restored versions' digests. Raise LoadError if one has changed with the model that was started."""
+        saved, rollouts = self._saved, {each.name: each for each in self._service.list_rollouts()}
+
+        def restored(name: str, source: VersionSource) -> VersionSource:
+            now = next((each for each in rollouts[name].versions.values() if each.has_same_files(source)), source)
+            if now.identity.digest != source.identity.digest:
+                if saved.started and not saved.started.has_same_files(started):
+                    raise LoadError(
+                        f"{source.path} would answer otherwise than it did as a version of {name}, since the server "
+                        f"was then started with what {saved.started.path} held, whose settings it may have taken. "
+                        f"Start the server as before, or {_START_OVER.format(self._file)}."
+                    )
+                logger.warning("%s has a new digest, as the server's settings have changed.", source.path)
+            return now
+
+        saved.model = saved.model and saved.model.map(partial(restored, self._service.info.name))
+        saved.adapters = {name: each and each.map(partial(restored, name)) for name, each in saved.adapters.items()}
+        saved.started = started
 
     def _read(self) -> _Saved:
         try:

@@ -155,13 +155,11 @@ def test_a_file_s_hash_is_computed_once(repo, monkeypatch):
     assert start(repo)[1]
 
 
-def test_int4_is_rounded_again_for_another_adapter_or_config(tmp_path):
+def test_int4_is_rounded_again_for_another_config_and_not_for_an_adapter(tmp_path):
     upload_adapter(adapter := tmp_path / "adapter", base := tmp_path / "base")
-    assert [start(each, "int4")[1] for each in (base, adapter, adapter)] == [False, False, True]
-    edit_json(adapter / "adapter_config.json", lora_alpha=1)
+    assert [start(each, "int4")[1] for each in (base, adapter)] == [False, True]
     edit_json(base / "config.json", rms_norm_eps=0.1)
-    assert [start(each, "int4")[1] for each in (base, adapter)] == [False, False]
-    assert [start(each)[1] for each in (base, adapter)] == [False, True]  # unrounded weights do not depend on it
+    assert [start(each, "int4")[1] for each in (base, adapter)] == [False, True]
 
 
 def test_a_damaged_cache_is_mended(repo, folder):

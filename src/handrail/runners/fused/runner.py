@@ -107,8 +107,11 @@ class FusedModel:
         self.max_batched_tokens = max_batched_tokens(checkpoint)
         self._disk = DiskCache(checkpoint.settings.disk_cache_bytes)
         with DiskCache.paused(), ThreadPoolExecutor(threads) as executor:
-            self.own_adapter = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
+            own = self.load_adapter(checkpoint.adapter) if checkpoint.adapter else None
+            # The base is rounded without it, so an adapter answers alike whichever one the model was started with.
+            self.own_adapter: FusedAdapter | None = None
             self._load(checkpoint, quantize, executor)
+            self.own_adapter = own
 
     def forward(self, works: Sequence[Work]) -> list[NDArray[np.float32]]:
         """Run one step, and return each work's `logit_rows` rows of logits. The next call overwrites them."""
@@ -131,9 +134,9 @@ class FusedModel:
         """Build the program and its threads, with the weights from the disk cache or else from the checkpoint."""
         config, target, disk = self._config, self._target, self._disk
         sample = calibration_sample(checkpoint.tokenizer, config.vocab_size) if quantize == "int4" else []
-        # Calibration runs the model, so its result also depends on the KV cache's type and on the adapter.
+        # Calibration runs the model, so its result also depends on the KV cache's type.
         recipe = target.key, quantize, sample and (sample, self.cache.dtype)
-        weights = WeightCache(disk, checkpoint, recipe, with_adapter=bool(sample))
+        weights = WeightCache(disk, checkpoint, recipe)
         cached, rows = weights.load(executor.map), self.max_batched_tokens
         self.program = Program(config, self._sources, quantize, target, rows, executor, disk, cached)
         self._decoder = Decoder(config, self.program, self.cache)

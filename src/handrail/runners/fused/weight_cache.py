@@ -35,20 +35,18 @@ class WeightCache:
     """The entry of one checkpoint, packed in the way that `recipe`'s `repr` describes.
 
     Its name has two hashes. The first covers everything but the values in the files, and the second those. So a start
-    does not read the files for their hash unless some entry could be theirs. With `with_adapter`, the checkpoint's own
-    adapter counts too.
+    does not read the files for their hash unless some entry could be theirs.
     """
 
-    def __init__(self, disk: DiskCache, checkpoint: Checkpoint, recipe: object, with_adapter: bool) -> None:
-        adapter = checkpoint.adapter if with_adapter else None
-        named = [*checkpoint.weights.stored.items(), *(adapter.weights.stored.items() if adapter else ())]
+    def __init__(self, disk: DiskCache, checkpoint: Checkpoint, recipe: object) -> None:
+        named = checkpoint.weights.stored.items()
         tensors = [(name, stored.fetch() if stored.fetch else stored) for name, stored in named]
         self._disk, self._stamps = disk, {stored.file: stored.stamp for _, stored in tensors}
         # Some tensors of old pickle files are not a plain range of bytes.
         self._is_usable = bool(disk) and all(stored.offset is not None and stored.stamp for _, stored in tensors)
         numbers = {file: number for number, file in enumerate(self._stamps)}
         places = [(name, numbers[each.file], each.offset, each.shape, each.dtype) for name, each in tensors]
-        configs = checkpoint.model_config, checkpoint.config.quantization, adapter and adapter.config.model_dump_json()
+        configs = checkpoint.model_config, checkpoint.config.quantization
         self._outline = digest(recipe, configs, places) if self._is_usable else ""
 
     def load(self, mapper: Mapper) -> Unpacker | None:

@@ -134,7 +134,8 @@ class ReplyPostprocessor:
             else:
                 text = "".join(self._pieces(shown, iter([output.text])))
         others = tuple(self._whole(name, request, other) for other in output.runners_up)
-        return replace(output, text=text, stop_string="", grammar_prefix="", runners_up=others, postprocessed=True)
+        output = replace(output, postprocessed=True, rewritten=text != output.text)
+        return replace(output, text=text, stop_string="", grammar_prefix="", runners_up=others)
 
     def _pieces(self, request: HookRequest, pieces: Iterator[str]) -> Iterator[str]:
         assert self._hooks.postprocess_stream
@@ -152,19 +153,24 @@ class _Stream:
         # The latest output, held so that the generator's next text can be sent with it.
         self._held: RequestOutput | None = None
         self._final: RequestOutput | None = None
+        self._given: list[str] = []
 
     def run(self, transform: Callable[[Iterator[str]], Iterator[str]]) -> RequestOutput:
         """Run `transform` over the reply's text. Send every output but the last, and return that one."""
+        made = []
         try:
             with suppress(Cancelled), hook_errors("postprocess_stream"):
                 for text in transform(self._texts()):
+                    made.append(text)
                     self._release(text)
         except HandrailError:
             self._stop_early()
             raise
         check_cancelled()
         self._release("")
-        return replace(self._final, text="", stop_string="") if self._final else self._early_ending()
+        if self._final is None:
+            return replace(self._early_ending(), rewritten=True)
+        return replace(self._final, text="", stop_string="", rewritten="".join(made) != "".join(self._given))
 
     def _texts(self) -> Iterator[str]:
         while self._final is None:
@@ -175,6 +181,7 @@ class _Stream:
             if output.finish_reason in ("cancelled", "error"):
                 raise Cancelled
             if output.text:
+                self._given.append(output.text)
                 yield output.text
 
     def _release(self, text: str) -> None:

@@ -24,6 +24,7 @@ from handrail.prompts.turns import as_chat, with_system
 
 _SAMPLE_REPLY = Message(role="assistant", content=REPLY)
 _DIFFERS = "that TRL would tokenise otherwise than the server, as when a caller has typed a control token"
+_NO_TOOLS = "with tools, which the model's own chat template cannot write"
 _RAW = "with a raw prompt, which cannot share a file with chats. For those, give --prompt-format raw"
 
 
@@ -71,10 +72,10 @@ class TrlRows:
         arguments = {**self._settings.chat_template_kwargs, **efforts, **chat.template_arguments}
         use = chat.tool_use
         tools = list(map(tool_json, use.tools)) if use and use.choice != "none" else None
-        if self._encoder.encode(render(template, chat.messages, tools, arguments)) != served.ids:
-            raise UnfitError(_DIFFERS)
         if "tool_calls" in reply and not template.supports.tool_calls:
-            raise UnfitError("with a call of a tool, which the chat template cannot write")
+            raise UnfitError(_NO_TOOLS)
+        if self._encoder.encode(render(template, chat.messages, tools, arguments)) != served.ids:
+            raise UnfitError(_NO_TOOLS if tools and not template.supports.tool_calls else _DIFFERS)
         render(template, [*chat.messages, reply], tools, arguments)  # a template that refuses it would stop TRL
         *asked, answer = map(template.message_format.apply, (*chat.messages, reply))
         # As text, because a data set would give each tool the parameters of all the others.
