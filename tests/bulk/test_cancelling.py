@@ -124,7 +124,7 @@ def test_a_cancellation_that_does_not_wake_the_loop_still_arrives(busy):
 
 
 def short_then_long():
-    return itertools.chain([{"inputs": "Hi", "max_new_tokens": 300}], itertools.repeat("Hi"))
+    return itertools.chain([{"inputs": "Hi", "max_new_tokens": 1500}], itertools.repeat("Hi"))
 
 
 def test_leaving_a_loop_frees_the_engine(busy):

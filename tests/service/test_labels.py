@@ -34,8 +34,8 @@ def expected(model):
 def test_scores_are_those_of_transformers_and_the_prompt_is_computed_once(model, settings, monkeypatch):
     with EndpointHandler(model[2], prompt_format="raw", candidate_labels=LABELS, **settings) as handler:
         engine, steps = handler._service.engine, []
-        run = engine._run
-        monkeypatch.setattr(engine, "_run", lambda works: steps.append(works) or run(works))
+        run = engine._runner.run
+        monkeypatch.setattr(engine._runner, "run", lambda works: steps.append(works) or run(works))
         [reply] = handler({"inputs": PROMPT})
         kept = engine.scheduler_stats.kept_tokens
     scores = expected(model)

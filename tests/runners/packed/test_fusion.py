@@ -221,11 +221,12 @@ def test_a_piece_that_is_slightly_wrong_steps_down_alone(piece, function, lost, 
     oracle = copy.deepcopy(model := adapted(model_of(), target_modules=["v_proj"]))
     replace_lora_layers(model)
     noted = []
-    monkeypatch.setattr("handrail.runners.packed.fusion.record", lambda _, part: noted.append(part))
+    monkeypatch.setattr("handrail.runners.packed.model.PackedModel.record", lambda _, part: noted.append(part))
     assert_served(model, oracle)
     assert f"Stepping down from fused {piece}: it differs from what it replaces by 1.0%" in caplog.text
     [down] = (part for part in noted if part.stepped_down)
-    assert down.name.endswith(piece) and down.in_use == "transformers' own" and "by 1.0%" in down.stepped_down
+    assert down.name == ("linear layers that can take adapters" if piece == "LoRA" else piece)
+    assert down.in_use == "transformers' own" and "by 1.0%" in down.stepped_down
     assert fused_pieces(caplog) == (PIECES | {"LoRA"}) - {piece} - lost
 
 
