@@ -1,6 +1,6 @@
 """Serve a fine-tuned language model as it was uploaded. These names are the whole public Python interface."""
 
-from handrail.core.imports import without_collections
+from handrail.core.garbage import without_collections
 
 with without_collections():
     from handrail.bulk.result import Result

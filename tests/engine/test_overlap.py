@@ -1,5 +1,6 @@
 """The engine on a runner that takes a step while the one before is still running."""
 
+import gc
 import random
 from types import SimpleNamespace
 
@@ -79,3 +80,14 @@ def test_overlap_or_drafts_are_used_as_each_pays(monkeypatch, host_ms, copies, o
         _, [streamer] = run(engine, request_for(prompt, 200))
     assert len(streamer.tokens) == 200
     assert (engine.stats.overlapped_steps > 150, engine.stats.accepted_tokens > 150) == (overlaps, drafts)
+
+
+@pytest.mark.parametrize(("before", "after"), [(700, 20_000), (0, 0), (10**6, 10**6)])
+def test_the_collector_runs_less_often_unless_the_host_has_chosen_so_already(before, after):
+    thresholds = gc.get_threshold()
+    try:
+        gc.set_threshold(before)
+        with engine_on(OverlappingFakeRunner()):
+            assert gc.get_threshold() == (after, *thresholds[1:])
+    finally:
+        gc.set_threshold(*thresholds)

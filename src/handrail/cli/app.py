@@ -24,6 +24,7 @@ from handrail.cli.options import HelpByGroup
 from handrail.cli.serve import serve
 from handrail.cli.tune import tune
 from handrail.core.errors import HandrailError
+from handrail.core.garbage import collect_less_often
 from handrail.core.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -52,7 +53,7 @@ def _start(
 def main() -> None:
     # Importing torch and transformers makes 300,000 lasting objects. Searching them for cycles again and again, and
     # once more at exit, would add about a second to every command.
-    gc.set_threshold(20_000)
+    collect_less_often()
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can write more than the console's encoding holds

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from handrail.core.errors import DeviceLostError
+from handrail.core.garbage import collect_less_often
 from handrail.core.runner import LaunchedStep, OverlappingRunner, Runner, RunnerOutput, Work
 from handrail.engine.scheduler import ScheduledBatch
 
@@ -36,6 +37,8 @@ class Executor:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._has_failed = runner, False
         self._overlapping = cast(OverlappingRunner, runner) if runner.capabilities.overlaps else None
+        if self._overlapping:  # large steps would set off a full collection every few seconds, which takes 0.3 s
+            collect_less_often()
 
     def launch(self, batch: ScheduledBatch, after: Step | None) -> Step:
         """Queue the batch's forward pass behind the step `after`, if the runner can."""

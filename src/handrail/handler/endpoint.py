@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from handrail.bulk.result import Parsed, Result
 from handrail.core.errors import LoadError, OutdatedError
-from handrail.core.imports import without_collections
+from handrail.core.garbage import without_collections
 from handrail.handler.awaiting import iterate_on_thread, run_on_thread
 from handrail.protocols.hook_request import HookRequest
 from handrail.server.hosts import join_host, report_health

@@ -1,8 +1,16 @@
-"""Quicker imports, which are most of a start from the disk cache."""
+"""Less time in the garbage collector, which searches the many lasting objects of torch and transformers in vain."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_THRESHOLD = 20_000  # new objects, which is far more than one step of the engine holds
+
+
+def collect_less_often() -> None:
+    """Raise the collector's first threshold, for the whole process. It stays as it is if it is higher, or 0."""
+    if 0 < gc.get_threshold()[0] < _THRESHOLD:
+        gc.set_threshold(_THRESHOLD)
 
 
 @contextmanager
