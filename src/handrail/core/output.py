@@ -54,7 +54,8 @@ class Timing:
     finished: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+# One is made for every token, and a frozen class would take several times as long. Use `replace` to change it.
+@dataclass(slots=True)
 class RequestOutput:
     """A whole reply or, for a streamed request, the part that one token adds to it.
 

@@ -1,7 +1,7 @@
 """The boundary between the engine, which holds no tensors, and the runners, which do no scheduling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from handrail.core.engine_request import EngineRequest
@@ -26,7 +26,8 @@ def sequences_with_states(num_states: int) -> int:
     return max(1, 3 * num_states // 8)
 
 
-@dataclass(frozen=True, slots=True)
+# This and `RunnerOutput` are made for every token, and a frozen class takes several times as long. Change neither.
+@dataclass(slots=True)
 class Work:
     """One sequence's part of a step: a prefill chunk, a decode, or a decode and a draft to verify.
 
@@ -61,29 +62,20 @@ class Work:
     window_copy: tuple[int, int] | None = None
     state_source: int | None = None
     state_targets: tuple[tuple[int, int], ...] = ()
+    size: int = field(init=False)
+    samples: bool = field(init=False)  # whether the step reaches the end of the sequence, and so yields a token
+    logit_rows: int = field(init=False)  # how many of the last positions fed need logits
+
+    def __post_init__(self) -> None:
+        self.size, self.samples = self.stop - self.start + len(self.draft), self.stop == len(self.token_ids)
+        self.logit_rows = self.size if self.score else 1 + len(self.draft) if self.samples else 0
 
     @property
     def tokens(self) -> list[int]:
         return [*self.token_ids[self.start : self.stop], *self.draft]
 
-    @property
-    def size(self) -> int:
-        return self.stop - self.start + len(self.draft)
 
-    @property
-    def samples(self) -> bool:
-        """Whether the step reaches the end of the sequence, and so yields a token."""
-        return self.stop == len(self.token_ids)
-
-    @property
-    def logit_rows(self) -> int:
-        """How many of the last positions fed need logits."""
-        if self.score:
-            return self.size
-        return 1 + len(self.draft) if self.samples else 0
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RunnerOutput:
     """The result of one `Work`.
 

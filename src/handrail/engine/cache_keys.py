@@ -22,6 +22,8 @@ class CacheKeys:
         return len(self._token_ids)
 
     def __getitem__(self, part: slice) -> list[int]:
+        if not self._images and not self._divisions:
+            return self._token_ids[part]
         start, stop, _ = part.indices(len(self))
         keys = self._token_ids[start:stop]
         for first, end, number in self._images:

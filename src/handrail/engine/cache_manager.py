@@ -295,7 +295,7 @@ class CacheManager:
             allocation.block_ids[place] = table[place].id  # the tree may have had a block with the same tokens
             if self._window:
                 self.windows.attach(allocation.window_blocks[place], table[place])
-        for length in allocation.snapshot_lengths & allocation.next_states.keys():
+        for length in allocation.snapshot_lengths & allocation.next_states.keys() if self._recurrent else ():
             if length <= computed:
                 self._snapshot(allocation, allocation.next_states[length], length)
 
@@ -309,9 +309,9 @@ class CacheManager:
         return max(0, most - len(allocation.window_blocks)) if self.is_paged(allocation.request) else 0
 
     def _allocate_blocks(self, allocation: Allocation, num_tokens: int) -> bool:
-        missing = blocks_for(num_tokens) - len(allocation.block_table)
-        if missing <= 0:
+        if num_tokens <= BLOCK_SIZE * len(allocation.block_table):
             return True
+        missing = blocks_for(num_tokens) - len(allocation.block_table)
         if missing > self.blocks.num_free_blocks:
             return False
         self._add_blocks(allocation, [self.blocks.allocate() for _ in range(missing)])
@@ -325,8 +325,10 @@ class CacheManager:
 
     def _allocate_window(self, allocation: Allocation, size: int) -> int:
         """Allocate window blocks for the next `size` tokens. Return how many of those tokens have a block."""
-        start, slides = allocation.num_computed_tokens, self._window and self.is_paged(allocation.request)
-        for place in range(start // BLOCK_SIZE, blocks_for(start + size)) if slides else ():
+        if not (self._window and self.is_paged(allocation.request)):
+            return size
+        start = allocation.num_computed_tokens
+        for place in range(start // BLOCK_SIZE, blocks_for(start + size)):
             if place not in allocation.window_blocks:
                 if not self.windows.num_free_slots:
                     return max(0, place * BLOCK_SIZE - start)

@@ -83,7 +83,7 @@ class LookupProposer:
 
     def _guesses(self, text: str, reply: str, match: tuple[int, int], forced: str) -> list[_Guess]:
         tables = self._openings if reply == START else self._tables
-        guesses = [(source, *guess) for table, source in tables if (guess := table.guess(reply))]
+        guesses = [(source, *guess) for table, source in tables if (guess := table.guess(reply))] if tables else []
         follower, matched = match
         if matched:
             kind = min(matched, len(_NGRAM_PRIOR)) - 1

@@ -29,6 +29,8 @@ class SequenceState:
         self.request = request
         self.streamer = streamer
         self.token_ids = list(request.prompt_token_ids)
+        self._prompt_length = len(self.token_ids)
+        self._most_tokens = self._prompt_length + request.params.max_new_tokens
         self.allocation = Allocation(id, request, self.token_ids)
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[Token] = []
@@ -50,19 +52,19 @@ class SequenceState:
 
     @property
     def num_output_tokens(self) -> int:
-        return len(self.token_ids) - len(self.request.prompt_token_ids)
+        return len(self.token_ids) - self._prompt_length
 
     @property
     def num_tokens_left(self) -> int:
-        return self.request.params.max_new_tokens - self.num_output_tokens
+        return self._most_tokens - len(self.token_ids)
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        return self.allocation.num_uncomputed_tokens
+        return len(self.token_ids) - self.allocation.num_computed_tokens
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_uncomputed_tokens == 1 and self.num_output_tokens > 0
+        return self._prompt_length <= self.allocation.num_computed_tokens == len(self.token_ids) - 1
 
     @property
     def is_pending(self) -> bool:
@@ -72,7 +74,7 @@ class SequenceState:
     @property
     def needs_prompt_logprobs(self) -> bool:
         """Return whether the prompt's logprobs are still to be computed. A cached prefix would skip them."""
-        return self.request.params.prompt_logprobs and not self.num_output_tokens
+        return len(self.token_ids) == self._prompt_length and self.request.params.prompt_logprobs
 
     @property
     def num_shareable_tokens(self) -> int:

@@ -139,7 +139,7 @@ def test_a_step_is_queued_without_a_wait_and_then_waits_once(monkeypatch):
     monkeypatch.setattr(Mark, "wait", lambda mark: waits.append(mark))
     counts = [work.logit_rows for work in works]
     with Operations() as run, mock.patch.multiple(torch.Tensor, cpu=None, tolist=None, item=None):
-        sampling = DeviceSampling(works, counts, torch.randn(sum(counts), SIZE))
+        sampling = DeviceSampling(works, torch.randn(sum(counts), SIZE), [True] * len(works))
     assert (waits, run.waits) == ([], [])
     assert any(output.tokens for output in sampling.outputs())
     assert waits == [sampling.done]
@@ -148,7 +148,7 @@ def test_a_step_is_queued_without_a_wait_and_then_waits_once(monkeypatch):
 def test_a_skipped_work_leaves_the_others_their_rows_and_its_grammar_as_it_was():
     requests = [replace(request_for((3, 4), 5), constraint=Alternating()) for _ in range(3)]
     works = [replace(step(request), sequence=number) for number, request in enumerate(requests)]
-    sampling = DeviceSampling([works[0], None, works[2]], [1, 1, 1], torch.eye(SIZE)[[4, 6, 8]])
+    sampling = DeviceSampling(works, torch.eye(SIZE)[[4, 6, 8]], [True, False, True])
     assert [[token.id for token in output.tokens] for output in sampling.outputs()] == [[4], [], [8]]
     assert [request.constraint.taken for request in requests] == [[4], [], [8]]
     assert (sampling.sampled.tokens.tolist(), sampling.sampled.rows) == ([4, 8], {0: 0, 2: 1})

@@ -119,12 +119,10 @@ class _LaunchedStep:
 
     def __init__(self, runner: PackedRunner, works: Sequence[Work], began: Mark, logits: torch.Tensor) -> None:
         self._runner, self._works, self._began, self._logits = runner, works, began, [logits]
-        self._counts = [work.logit_rows for work in works]  # a sequence that ends meanwhile would change its count
         self.sampling: DeviceSampling | None = None
 
     def sample(self, wanted: Sequence[bool]) -> None:
-        works = [work if each else None for work, each in zip(self._works, wanted, strict=True)]
-        self.sampling = self._runner.guarded(lambda: DeviceSampling(works, self._counts, self._logits.pop()))
+        self.sampling = self._runner.guarded(lambda: DeviceSampling(self._works, self._logits.pop(), wanted))
 
     def wait(self) -> tuple[list[RunnerOutput], float]:
         assert self.sampling is not None

@@ -45,19 +45,19 @@ class DeviceSampling:
     """
 
     @torch.inference_mode()
-    def __init__(self, works: Sequence[Work | None], counts: Sequence[int], logits: torch.Tensor) -> None:
-        """`logits` has `counts` rows for each work, in order. A work that is None is skipped."""
+    def __init__(self, works: Sequence[Work], logits: torch.Tensor, wanted: Sequence[bool]) -> None:
+        """`logits` has each work's `logit_rows`, in order. A work that is not `wanted` is skipped."""
         device, vocab_size = logits.device, logits.shape[1]
-        self._plans = [_plan(work, vocab_size) if work else None for work in works]
+        self._plans = [_plan(work, vocab_size) if each else None for work, each in zip(works, wanted, strict=True)]
         positions, rows, sampled_rows = list[Position](), dict[int, int](), list[int]()
         scored: list[tuple[int, int]] = []  # a row, and the prompt token that follows it
-        for plan, count, stop in zip(self._plans, counts, accumulate(counts), strict=True):
+        for plan, stop in zip(self._plans, accumulate(work.logit_rows for work in works), strict=True):
             if plan and plan.positions:
                 rows[plan.work.sequence], last_token = len(positions), stop - 1 - len(plan.work.draft)
                 sampled_rows += range(last_token, last_token + len(plan.positions))
                 positions += plan.positions
             if plan and plan.scored:
-                scored += enumerate(plan.scored, stop - count)
+                scored += enumerate(plan.scored, stop - plan.work.logit_rows)
 
         tables = [logits.new_zeros(1, 1, dtype=torch.double)] * 2
         if scored:
@@ -81,7 +81,7 @@ class DeviceSampling:
 
 def sample_on_device(works: Sequence[Work], logits: torch.Tensor) -> list[RunnerOutput]:
     """Sample and score every work on the device. `logits` has each work's `logit_rows`, in order."""
-    return DeviceSampling(works, [work.logit_rows for work in works], logits).outputs()
+    return DeviceSampling(works, logits, [True] * len(works)).outputs()
 
 
 def _plan(work: Work, vocab_size: int) -> _Plan:

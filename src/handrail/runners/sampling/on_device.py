@@ -26,7 +26,7 @@ from handrail.runners.sampling.sampler import (
 from handrail.runners.transfers import upload
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Position:
     """The inputs for sampling one row of logits, which the host prepares while the device is still computing them."""
 
@@ -40,7 +40,7 @@ class Position:
         banned = banned_token_ids(request, token_ids, vocab_size)
         allowed = np.array(request.constraint.allowed()) if request.constraint else None
         # On CUDA an index out of range ends every request, and the process's use of the GPU with them.
-        if any(not 0 <= token < vocab_size for token in (*banned, *request.params.logit_bias)):
+        if (named := [*banned, *request.params.logit_bias]) and not 0 <= min(named) <= max(named) < vocab_size:
             raise IndexError(f"A token id is outside the vocabulary of {vocab_size}.")
         if allowed is not None and allowed.shape != (vocab_size,):
             raise IndexError(f"The grammar's mask does not fit the vocabulary of {vocab_size}.")
