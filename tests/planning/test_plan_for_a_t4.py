@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from handrail.cli.app import app
 from handrail.core.settings import Settings
 from handrail.hf.int8.linear import Int8Linear
+from handrail.planning.footprint import CACHE_TOKENS
 from handrail.planning.memory import kv_cache_room
-from handrail.planning.plan import CACHE_TOKENS
 from tests.support.uploads import write_tokenizer
 
 pytestmark = pytest.mark.once

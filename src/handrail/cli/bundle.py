@@ -103,7 +103,7 @@ def _may_publish(repo: str, tables: list[str]) -> bool:
 
 
 def _commit_lines(commit: "Commit") -> Iterator[tuple[str, str]]:
-    from handrail.planning.plan import size
+    from handrail.planning.option import size
     from handrail.repo.folder import some
 
     upload = commit.upload

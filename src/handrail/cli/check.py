@@ -132,7 +132,7 @@ def print_lines(lines: Iterable[tuple[str, str]]) -> None:
 
 def _findings(report: "Report") -> Iterator[tuple[str, str]]:
     """Yield the titles and texts of what is known before the model is loaded."""
-    from handrail.planning.plan import size
+    from handrail.planning.option import size
 
     if model := report.model:
         yield "Model", model["name"] + (f" at {model['revision'][:12]}" if model["revision"] else "")

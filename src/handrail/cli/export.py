@@ -55,7 +55,7 @@ def export(
 
 
 def _lines(report: "ExportReport", out: Path, as_gguf: bool) -> Iterator[tuple[str, str]]:
-    from handrail.planning.plan import size
+    from handrail.planning.option import size
 
     yield "Wrote", f"{out} ({size(sum(file.stat().st_size for file in out.rglob('*')))})"
     sections = {

@@ -90,7 +90,7 @@ def tune(
 
 
 def _table(result: "TuneResult") -> Iterator[tuple[str, str, str]]:
-    from handrail.planning.plan import size
+    from handrail.planning.option import size
 
     before, after = sides = result.before, result.after
     yield f"On {len(before.answers):,} held-out rows", "Before", "After"

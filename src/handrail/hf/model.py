@@ -26,7 +26,7 @@ from handrail.hf.experts.quantizer import BitsAndBytesWithExperts, Int8Config
 from handrail.hf.four_bit import avoid_unfit_cpu_kernel
 from handrail.hf.int8.linear import use_kernel
 from handrail.hf.int8.quantizer import replace_llm_int8
-from handrail.planning.plan import LoadOption, Quantize
+from handrail.planning.option import LoadOption, Quantize
 from handrail.repo.folder import some
 from handrail.repo.stored import FLOATS
 from handrail.repo.torch_tensors import dtype_name

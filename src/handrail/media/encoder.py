@@ -31,7 +31,7 @@ from handrail.media.cache import LruCache
 from handrail.media.processor import Processed, Processor, RecordingTokenizer
 from handrail.media.tower import Encoding, Tower
 from handrail.media.vision import BaseVision, digest_of, holding, sides_of
-from handrail.planning.plan import LoadOption, size
+from handrail.planning.option import LoadOption, size
 from handrail.prompts.images import Encode, LoadedImage
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.runners.gpu.transformers_model import use_threads

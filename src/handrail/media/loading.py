@@ -4,7 +4,7 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.media.encoder import Vision
 from handrail.media.generic.encoder import GenericVision
 from handrail.media.generic.processor import DelegatingTokenizer, PromptProcessor
-from handrail.planning.plan import LoadOption
+from handrail.planning.option import LoadOption
 
 AnyVision = Vision | GenericVision
 

@@ -25,7 +25,7 @@ from handrail.hf.architecture import Absent, layout_of_model, wrapper_class
 from handrail.hf.model import from_tensors
 from handrail.media.adapter import TowerAdapter, spelled_for
 from handrail.models import facts_of, image_attention
-from handrail.planning.plan import LoadOption
+from handrail.planning.option import LoadOption
 from handrail.repo.stored import FLOATS
 from handrail.runners.gpu.transformers_model import moved
 

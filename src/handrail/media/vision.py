@@ -23,7 +23,7 @@ from handrail.core.resources import available_memory
 from handrail.media.adapter import TowerAdapter, read_tower_adapter
 from handrail.media.files import open_image, read_image
 from handrail.planning.memory import TOWER_WORKING_BYTES
-from handrail.planning.plan import LoadOption, size
+from handrail.planning.option import LoadOption, size
 from handrail.prompts.images import ImageFormat, LoadedImage
 from handrail.repo.folder import Folder
 

@@ -1,101 +1,35 @@
 """Lists the ways to load a model on a machine, best first, from its memory estimate and the settings alone."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Literal
 
 from handrail.checkpoint.draft import draft_settings
 from handrail.core.errors import LoadError, SettingsError
 from handrail.core.settings import Settings
-from handrail.planning.cache_layout import CacheLayout, Capacity
 from handrail.planning.devices import Gpu
+from handrail.planning.footprint import (
+    AMPERE,
+    DTYPE_BYTES,
+    least_cache_bytes,
+    may_capture,
+    step_bytes,
+    torch_weight_bytes,
+    with_capacity,
+)
 from handrail.planning.hardware import PACKAGES, Hardware
 from handrail.planning.memory import (
-    ACTIVATION_BYTES,
-    EXPERT_BITS,
     TOWER_WORKING_BYTES,
     MemoryEstimate,
-    cache_divisor,
     working_bytes,
 )
-from handrail.planning.step_memory import GROUPING_CAPABILITIES, StepBytes, StepMode
+from handrail.planning.option import LoadOption, Quantize
 
-Quantize = Literal["none", "int8", "int4"]
-# An option fits if it leaves room for a cache of this many tokens, unless `cache_tokens` says how many.
-CACHE_TOKENS = 2048
-_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-# NF4 with double quantisation: 4 bits, 8 more for each 64 values, and 32 for each 256 of those.
-_QUANTIZED_BITS = {"int8": 8.01, "int4": 4.127}
-_NF4_CAPABILITY, _TRITON_CAPABILITY, _AMPERE = (6, 0), (7, 0), (8, 0)
+_NF4_CAPABILITY, _TRITON_CAPABILITY = (6, 0), (7, 0)
 _ALL: tuple[Quantize, ...] = ("none", "int8", "int4")
 _UNROUNDED_EXPERTS = "this model is a mixture, and its experts, which hold most of its weights, cannot be rounded"
 _ADD = "Add the line `{}` to requirements.txt, or install it with pip"
-
-
-def size(count: int) -> str:
-    """Format a number of bytes in GB or MB."""
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
-
-
-@dataclass(frozen=True, slots=True)
-class LoadOption:
-    """One way to load a model: its device, type and quantisation, and the memory that it then needs."""
-
-    fused: bool
-    device: Literal["cpu", "cuda", "mps"]
-    gpus: tuple[int, ...]
-    dtype: str
-    # The rounding that is done as the weights are loaded. With a stored format, it chooses `fused`'s integer kernels.
-    quantize: Quantize
-    stored_format: str | None
-    attention: str | None
-    weight_bytes: int
-    need_bytes: int  # the weights, a small cache, and room to work and for named adapters
-    room_bytes: int
-    costs: tuple[str, ...] = ()  # the losses of speed or exactness that no setting asked for
-    obstacle: str | None = None  # why this option cannot be used
-    weight_only_int8: bool = False  # its 8-bit layers are `Int8Linear`, whether rounded at load or stored as LLM.int8
-    graphs: bool = False  # the option allows decoding in CUDA graphs, though the model may still rule them out
-    draft: "LoadOption | None" = None  # how the draft model is loaded; `need_bytes` includes its memory
-    tower_bytes: int | None = None  # part of `need_bytes`; None if the model has no vision tower, 0 if it is left out
-    kv_cache_dtype: str | None = None  # on `fused`; the other runners keep the cache in `dtype`
-    step_bytes: int = ACTIVATION_BYTES  # part of `need_bytes`, on each device
-    capacity: Capacity | None = None  # what its cache will hold; None with an obstacle, or on `sequential`
-
-    def __str__(self) -> str:
-        place = {"cpu": "the CPU", "mps": "the Apple GPU"}.get(self.device) or (
-            f"GPU {self.gpus[0]}" if len(self.gpus) == 1 else f"{len(self.gpus)} GPUs"
-        )
-        ours = {"int8": "8-bit weights", "int4": "4-bit weights"}
-        theirs = {"int8": "bitsandbytes 8-bit", "int4": "bitsandbytes NF4"}
-        how = "as stored" if self.quantize == "none" else f"in {self.quantize.removeprefix('int')}-bit integers"
-        stored = self.stored_format and f"{self.stored_format} {how}"
-        weights = stored or (theirs if self.needs_bitsandbytes else ours).get(self.quantize)
-        cache = f"KV cache in {self.kv_cache_dtype}" if self.kv_cache_dtype in ("float16", "int8") else None
-        draft = "a draft model" if self.draft else None
-        tower = None if self.tower_bytes is None else "the vision tower" if self.tower_bytes else "no vision tower"
-        parts = (f"{self.dtype} on {place}", weights, self.attention or "fused kernels", cache, draft, tower)
-        return ", ".join(filter(None, parts))
-
-    def needs_as_much_as(self, other: "LoadOption") -> bool:
-        """Return whether this option needs at least as much memory as `other`, on the same devices.
-
-        If `other` ran out of memory, this option would too.
-        """
-        return (self.device, self.gpus) == (other.device, other.gpus) and self.need_bytes >= other.need_bytes
-
-    @property
-    def needs_bitsandbytes(self) -> bool:
-        made_at_load = self.quantize != "none" and not self.weight_only_int8
-        return not self.fused and (made_at_load or self.stored_format == "bitsandbytes")
-
-    @property
-    def memory(self) -> str:
-        return f"needs {size(self.need_bytes)} of {size(self.room_bytes)} free"
-
-    def as_json(self) -> dict[str, Any]:
-        return {"summary": str(self)} | {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +73,7 @@ def make_plan(estimate: MemoryEstimate, hardware: Hardware, settings: Settings) 
         options = [each for option in options for each in _draft_options(option, estimate, hardware, settings)]
     if estimate.tower_values:
         options = list(_tower_options(options, estimate))
-    judged = (_with_capacity(_judged(option, hardware, settings), estimate, hardware, settings) for option in options)
+    judged = (with_capacity(_judged(option, hardware, settings), estimate, hardware, settings) for option in options)
     plan = Plan(tuple(judged), tuple(_notes(options, estimate, hardware)), estimate, hardware)
     if not plan.usable:
         raise _nothing_fits(plan, estimate, hardware)
@@ -237,7 +171,7 @@ def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Setting
     stored_llm_int8 = estimate.stored_format == "bitsandbytes" and estimate.stored_bits == 8
     for quantize in choices:
         for gpus in (roomiest, usable) if len(usable) > 1 else (roomiest,):
-            modern = all(hardware.gpus[index].capability >= _AMPERE for index in gpus)
+            modern = all(hardware.gpus[index].capability >= AMPERE for index in gpus)
             dtype = _half(estimate, has_bfloat16=modern) if settings.dtype == "auto" else settings.dtype
             option = _option(estimate, hardware, settings, "cuda", gpus, dtype, quantize)
             if modern and dtype != "float32" and "flash_attn" in hardware.packages:
@@ -246,11 +180,7 @@ def _gpu_options(estimate: MemoryEstimate, hardware: Hardware, settings: Setting
             if in_8_bits and estimate.rewrites_base:  # peft can rewrite LLM.int8's layers, but not `Int8Linear`
                 yield option
             else:
-                yield replace(option, weight_only_int8=in_8_bits, graphs=_may_capture(gpus, settings))
-
-
-def _may_capture(gpus: tuple[int, ...], settings: Settings) -> bool:
-    return len(gpus) == 1 and settings.runner != "sequential"
+                yield replace(option, weight_only_int8=in_8_bits, graphs=may_capture(gpus, settings))
 
 
 def _has_room(gpu: Gpu) -> bool:
@@ -283,7 +213,7 @@ def _option(
     fused: bool = False,
 ) -> LoadOption:
     """Return the option with this device, type and quantisation, which loads through transformers unless `fused`."""
-    weights = estimate.fused_bytes[quantize] if fused else _torch_weight_bytes(estimate, dtype, quantize)
+    weights = estimate.fused_bytes[quantize] if fused else torch_weight_bytes(estimate, dtype, quantize)
     frees = [hardware.gpus[index].free for index in gpus]
     room = sum(frees) if gpus else hardware.mps_memory if device == "mps" else hardware.host_memory
     unasked = quantize != "none" and settings.quantize == "auto"
@@ -294,85 +224,18 @@ def _option(
     option = LoadOption(
         fused, device, gpus, dtype, quantize, estimate.stored_format, attention, weights, 0, room, costs, obstacle
     )
-    step = _step_bytes(option, estimate, hardware, settings).total
+    step = step_bytes(option, estimate, hardware, settings).total
     work = sum(working_bytes(device, free, step) for free in frees or [0])
     return replace(
         option,
-        need_bytes=weights + _least_cache_bytes(option, estimate, hardware, settings) + work,
+        need_bytes=weights + least_cache_bytes(option, estimate, hardware, settings) + work,
         step_bytes=step,
         kv_cache_dtype=estimate.fused_caches[quantize].fused_dtype if fused else None,
     )
 
 
-def _torch_weight_bytes(estimate: MemoryEstimate, dtype: str, quantize: Quantize) -> int:
-    width = _BYTES[dtype]
-    linear = int(estimate.linear_values * _QUANTIZED_BITS.get(quantize, 8 * width) / 8)
-    experts = int(estimate.expert_values * EXPERT_BITS.get(quantize, 8 * width) / 8)
-    return linear + experts + estimate.other_values * width + estimate.fixed_bytes
-
-
 def _rounding_cost(quantize: Quantize) -> str:
     return f"rounds the weights to {quantize.removeprefix('int')} bits, which changes answers"
-
-
-def _gathers(option: LoadOption, hardware: Hardware) -> bool:
-    """Return whether `packed` would give prompts to torch's attention, for want of Triton with tensor cores."""
-    modern = bool(option.gpus) and all(hardware.gpus[index].capability >= _AMPERE for index in option.gpus)
-    return not (modern and "triton" in hardware.packages and option.dtype != "float32")
-
-
-def _step_bytes(option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> StepBytes:
-    if option.device != "cuda" or settings.runner == "sequential":
-        return StepBytes(ACTIVATION_BYTES, 0, 0)
-    groups = option.dtype == "bfloat16" and hardware.gpus[option.gpus[0]].capability[0] in GROUPING_CAPABILITIES
-    mode = StepMode(
-        width=_BYTES[option.dtype],
-        quantized=bool(option.quantize != "none" or option.stored_format),
-        graphs=_may_capture(option.gpus, settings),
-        gathers=_gathers(option, hardware),
-        copies_experts=option.quantize == "none" and not groups,
-    )
-    return estimate.step.step_bytes(settings, estimate.context_length, mode)
-
-
-def _cache_layout(option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> CacheLayout:
-    if option.fused:
-        return estimate.fused_caches[option.quantize]
-    width = _BYTES[option.dtype]
-    layout, gathered = estimate.cache.widened(width), estimate.step.keys_and_values * width
-    if settings.runner == "sequential":
-        return layout
-    return layout.packed(estimate.context_length, gathered if _gathers(option, hardware) else 0)
-
-
-def _least_cache_bytes(option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> int:
-    """Return the room that an option needs for its cache, or for its load if that is more.
-
-    Before the cache exists, transformers holds a stack of experts twice as it joins them to be rounded.
-    """
-    layout = _cache_layout(option, estimate, hardware, settings)
-    tokens = settings.cache_tokens or min(CACHE_TOKENS, estimate.context_length)
-    loading = 0 if option.fused or option.quantize == "none" else 2 * estimate.largest_stack * _BYTES[option.dtype]
-    wanted = layout.bytes_of(layout.least_size(tokens, estimate.context_length, settings.max_batch_size))
-    return max(
-        wanted, cache_divisor(option.device, settings) * layout.fewest_bytes(settings, estimate.context_length), loading
-    )
-
-
-def _with_capacity(option: LoadOption, estimate: MemoryEstimate, hardware: Hardware, settings: Settings) -> LoadOption:
-    """Return the option with what its cache will hold, which is sized as the runner sizes it."""
-    is_sequential = settings.runner == "sequential" or (option.device, settings.runner) == ("mps", "auto")
-    if option.obstacle or is_sequential or not (estimate.cache.token_bytes or estimate.cache.window_token_bytes):
-        return option
-    room = option.room_bytes - option.need_bytes + _least_cache_bytes(option, estimate, hardware, settings)
-    if option.gpus and option.tower_bytes and estimate.generic_images and not settings.cache_tokens:
-        room -= (room + estimate.adapter_room + option.step_bytes - ACTIVATION_BYTES) // 4  # see `spare_gpu_memory`
-    layout = _cache_layout(option, estimate, hardware, settings)
-    try:
-        size = layout.size_for(room // cache_divisor(option.device, settings), settings, estimate.context_length)
-    except LoadError:
-        return replace(option, obstacle="would fit, but leaves too little room for the KV cache")
-    return replace(option, capacity=Capacity.of(size, layout.sliding_window, settings.max_batch_size))
 
 
 def _draft_options(
@@ -391,8 +254,8 @@ def _draft_options(
         own_settings = draft_settings(settings, tokens)
         need = draft.weight_bytes
         if own is not estimate:  # otherwise it shares the cache, and `step_bytes` has its graphs
-            need += _least_cache_bytes(draft, own, hardware, own_settings)
-            need += _step_bytes(draft, own, hardware, own_settings).graphs
+            need += least_cache_bytes(draft, own, hardware, own_settings)
+            need += step_bytes(draft, own, hardware, own_settings).graphs
         draft = replace(draft, need_bytes=need, costs=())
         yield replace(option, draft=_judged(draft, hardware, settings), need_bytes=option.need_bytes + draft.need_bytes)
     yield replace(option, costs=(*option.costs, "leaves out draft_model"))
@@ -402,7 +265,7 @@ def _tower_options(options: list[LoadOption], estimate: MemoryEstimate) -> Itera
     """Yield each option with and without the vision tower. On each device, all that keep the tower come first."""
     for _, group in groupby(options, lambda option: option.device):
         for option in (alike := list(group)):
-            tower = estimate.tower_values * _BYTES[option.dtype] + estimate.tower_fixed_bytes
+            tower = estimate.tower_values * DTYPE_BYTES[option.dtype] + estimate.tower_fixed_bytes
             yield replace(option, tower_bytes=tower, need_bytes=option.need_bytes + tower + TOWER_WORKING_BYTES)
         yield from (replace(option, tower_bytes=0) for option in alike)
 
@@ -435,7 +298,7 @@ def _notes(options: list[LoadOption], estimate: MemoryEstimate, hardware: Hardwa
     if best.device == "cpu" and estimate.fused_declines:
         yield f"The runner fused declines this model: {estimate.fused_declines.rstrip('.')}."
     if best.device == "cuda" and best.attention != "flash_attention_2":
-        if any(hardware.gpus[index].capability < _AMPERE for index in best.gpus):
+        if any(hardware.gpus[index].capability < AMPERE for index in best.gpus):
             cause = "it needs compute capability 8.0"
         elif "flash_attn" not in hardware.packages:
             cause = "flash-attn is not installed"

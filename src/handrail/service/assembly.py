@@ -16,7 +16,8 @@ from handrail.opening.checkpoint import open_checkpoint
 from handrail.planning.cache_layout import CacheSize, fused_layout
 from handrail.planning.hardware import Hardware, this_machine
 from handrail.planning.memory import MemoryEstimate, estimate_memory
-from handrail.planning.plan import LoadOption, Plan, Quantize, make_plan
+from handrail.planning.option import LoadOption, Quantize
+from handrail.planning.plan import Plan, make_plan
 from handrail.prompts.prompter import Prompter
 from handrail.service.local import LocalService
 

@@ -16,7 +16,7 @@ from handrail.core.resources import available_cores
 from handrail.core.terminal import printable
 from handrail.core.version import VERSION
 from handrail.planning.devices import cuda_gpus
-from handrail.planning.plan import size
+from handrail.planning.option import size
 
 _LIBRARIES = {"torch": "torch", "triton": "Triton", "transformers": "transformers", "bitsandbytes": "bitsandbytes"}
 # A library's error may quote a path, an address or a Hub token. This matches a quoted text or a word that has a slash

@@ -12,7 +12,7 @@ from handrail.core.runner import Runner
 from handrail.core.settings import Settings
 from handrail.hf.lora import put_lora
 from handrail.hf.model import load_model
-from handrail.planning.plan import LoadOption
+from handrail.planning.option import LoadOption
 from handrail.runners import UnsupportedError
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.build import build_packed_runner

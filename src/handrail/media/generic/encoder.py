@@ -18,7 +18,7 @@ from handrail.core.resources import available_memory
 from handrail.media.generic.processor import DelegatingTokenizer, PromptProcessor
 from handrail.media.generic.tower import DetachedTower
 from handrail.media.vision import BaseVision, holding
-from handrail.planning.plan import LoadOption, size
+from handrail.planning.option import LoadOption, size
 from handrail.prompts.images import Encode, LoadedImage
 from handrail.prompts.truncation import TokenizedPrompt
 from handrail.runners.sequential.cache_mode import bytes_in

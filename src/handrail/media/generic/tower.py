@@ -15,7 +15,7 @@ from handrail.core.errors import ClosedError
 from handrail.hf.architecture import Absent, empty_model, wrapper_class
 from handrail.media.adapter import TowerAdapter
 from handrail.media.tower import load_tower, tower_class
-from handrail.planning.plan import LoadOption
+from handrail.planning.option import LoadOption
 from handrail.runners.gpu.transformers_model import Swap, swapped
 
 

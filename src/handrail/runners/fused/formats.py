@@ -8,7 +8,7 @@ first half before those of the second, or, where `Target.prefers_one_stream`, ea
 
 from dataclasses import dataclass, replace
 
-from handrail.planning.plan import Quantize
+from handrail.planning.option import Quantize
 from handrail.repo.quantized import INTEGER_GROUP, Coding
 
 HALVES = 2

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from handrail.models.config import Linear, Mixture, ModelConfig
-from handrail.planning.plan import Quantize
+from handrail.planning.option import Quantize
 from handrail.runners.fused.adapter import lora_indices
 from handrail.runners.fused.calibration import input_moments
 from handrail.runners.fused.disk_cache import DiskCache

@@ -18,7 +18,7 @@ from handrail.core.resources import available_cores
 from handrail.core.runner import BLOCK_SIZE, Runner, RunnerCapabilities, RunnerOutput, Work
 from handrail.planning.cache_layout import CacheSize, fused_layout
 from handrail.planning.memory import kv_cache_room
-from handrail.planning.plan import Quantize
+from handrail.planning.option import Quantize
 from handrail.runners.fused.adapter import FusedAdapter, lora_batches
 from handrail.runners.fused.cache import FusedCache
 from handrail.runners.fused.calibration import CALIBRATION_TOKENS, calibration_sample

@@ -11,7 +11,7 @@ from handrail.checkpoint.checkpoint import Checkpoint
 from handrail.checkpoint.expert_names import renamed, stored_apart
 from handrail.checkpoint.quantized import UnknownFormatError, find_quantized, is_spare
 from handrail.models.config import SCORE, ExpertLinear, Linear, ModelConfig, Router
-from handrail.planning.plan import Quantize
+from handrail.planning.option import Quantize
 from handrail.repo.folder import some
 from handrail.repo.quantized import GROUP_SIZES, CodedRows, Coding, QuantizedMatrix
 from handrail.repo.stored import FLOATS, Stored, as_float32, numpy_dtype

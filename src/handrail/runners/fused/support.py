@@ -10,7 +10,7 @@ from handrail.checkpoint.quantized import UnknownFormatError
 from handrail.models import ModelConfig, is_described
 from handrail.models.config import Linear
 from handrail.planning.cache_layout import KvDtype
-from handrail.planning.plan import Quantize
+from handrail.planning.option import Quantize
 from handrail.runners.fused.formats import HALVES
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import row_stride

@@ -10,7 +10,7 @@ from handrail.core.resources import available_memory
 from handrail.core.settings import Settings
 from handrail.models import ModelConfig
 from handrail.planning.devices import cuda_gpus
-from handrail.planning.plan import size
+from handrail.planning.option import size
 
 
 def working_bytes(config: ModelConfig, tokens: int) -> int:
