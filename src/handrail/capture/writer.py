@@ -26,7 +26,6 @@ from handrail.core.json_values import Json
 from handrail.core.output import RequestOutput
 from handrail.core.request import HookInputs, Request
 
-MIN_BYTES = 1_000_000  # the lowest `max_bytes` that a setting should allow; a record may take a sixteenth of it
 QUEUE_BYTES = 64_000_000
 _RECORD_OVERHEAD = 2000  # about what a waiting record takes in memory beside its texts
 _WARNING_SECONDS = 60.0  # the shortest time between two warnings of one kind

@@ -18,6 +18,10 @@ MAX_DRAFT, MEAN_DRAFT = 15, 4  # drafted tokens of one sequence, and for each se
 MAX_DRAFTED_ROWS = 512  # drafts fill a step only up to this many tokens
 
 
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
 def sequences_with_states(num_states: int) -> int:
     """Return how many sequences can run at once with this many slots for recurrent states.
 

@@ -8,7 +8,7 @@ from itertools import count
 from operator import attrgetter
 from weakref import WeakValueDictionary
 
-from handrail.core.runner import BLOCK_SIZE
+from handrail.core.runner import BLOCK_SIZE, blocks_for
 from handrail.engine.cache_keys import CacheKeys
 from handrail.engine.slot_pool import SlotPool
 
@@ -38,10 +38,6 @@ class PrefixMatch:
     shared: list[Block] = field(default_factory=list)
     source: Block | None = None
     length: int = 0
-
-
-def blocks_for(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_SIZE)
 
 
 class BlockPool:

@@ -10,9 +10,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from handrail.core.engine_request import EngineRequest, ImageSpan
-from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work, sequences_with_states
+from handrail.core.runner import BLOCK_SIZE, RunnerCapabilities, Work, blocks_for, sequences_with_states
 from handrail.core.settings import Settings
-from handrail.engine.block_pool import Block, BlockPool, PrefixMatch, blocks_for
+from handrail.engine.block_pool import Block, BlockPool, PrefixMatch
 from handrail.engine.cache_keys import CacheKeys
 from handrail.engine.slot_pool import SlotPool, Tail
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 from handrail.core.errors import LoadError
-from handrail.core.runner import BLOCK_SIZE, sequences_with_states
+from handrail.core.runner import BLOCK_SIZE, blocks_for, sequences_with_states
 from handrail.core.settings import Settings
 from handrail.models.config import Attention, ModelConfig
 
@@ -82,12 +82,12 @@ class CacheLayout:
         """Return the smallest cache that holds sequences with `tokens` tokens in all."""
         states = _MIN_STATES if self.state_bytes else 0
         if not self.window_token_bytes:
-            return CacheSize(_blocks(tokens), 0, states)
+            return CacheSize(blocks_for(tokens), 0, states)
         # A long sequence needs window blocks for few of its tokens, and a short one for all. A quarter suits a mix.
         window = self.sliding_window + BLOCK_SIZE
         share = max(window, tokens // 4, tokens * window // context_length)
         return CacheSize(
-            _blocks(tokens), _blocks(min(tokens, _CHUNK_TOKENS + min(share, max_batch_size * window))), states
+            blocks_for(tokens), blocks_for(min(tokens, _CHUNK_TOKENS + min(share, max_batch_size * window))), states
         )
 
     def fewest_bytes(self, settings: Settings, context_length: int) -> int:
@@ -139,20 +139,16 @@ class Capacity:
 
         They are taken to share no prefix, and all to be at their last token.
         """
-        blocks = [_blocks(length) + 1 for length in lengths]  # a running sequence keeps a block spare
-        counts = [self.sequences, _blocks(self.tokens) * len(blocks) // sum(blocks)]
+        blocks = [blocks_for(length) + 1 for length in lengths]  # a running sequence keeps a block spare
+        counts = [self.sequences, blocks_for(self.tokens) * len(blocks) // sum(blocks)]
         if self.window_tokens:
-            in_window = sum(min(each, _blocks(self.sliding_window) + 2) for each in blocks)
-            counts.append(_blocks(self.window_tokens) * len(blocks) // in_window)
+            in_window = sum(min(each, blocks_for(self.sliding_window) + 2) for each in blocks)
+            counts.append(blocks_for(self.window_tokens) * len(blocks) // in_window)
         return max(min(counts), int(min(lengths) <= self.tokens))
 
 
 def _fewest_tokens(settings: Settings, context_length: int) -> int:
     return settings.cache_tokens or min(_MIN_TOKENS, context_length)
-
-
-def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
 
 
 def padded_head_dim(dtype: KvDtype, head_dim: int) -> int:

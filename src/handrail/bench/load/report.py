@@ -6,6 +6,7 @@ from rich.console import Console
 
 from handrail.bench.load.chart import Series, draw
 from handrail.bench.load.latency import LIMITED_PERCENTILE, PERCENTILES, TITLES
+from handrail.client.connection import TIMEOUT
 from handrail.core.json_values import Json
 from handrail.reports.rendering import print_sections, to_page
 from handrail.reports.section import Cell, Section
@@ -99,7 +100,7 @@ def _notes(results: Json, run: Json) -> Iterator[Cell | str]:
             "Run bench on a machine with a free core, or at a lower rate.",
             "bad",
         )
-    if any(each["error"] == "timeout" for each in run["requests"]):
+    if any(each["error"] == TIMEOUT for each in run["requests"]):
         yield "Requests that timed out count with the time at which they were given up, so the real times are longer."
     if run["repeated"]:
         yield (

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.core.runner import BLOCK_SIZE, Work, blocks_for
 from handrail.models.config import Attention, ModelConfig
 from handrail.planning.cache_layout import CacheSize, KvDtype, fused_layout, page_bytes
 from handrail.runners.fused.memory import reserve
@@ -36,7 +36,7 @@ class FusedCache:
 
     def prepare(self, work: Work) -> None:
         """Check the bounds of the work's blocks and states, as the kernels do not, and make its block copies."""
-        blocks = -(-(work.start + work.size) // BLOCK_SIZE)
+        blocks = blocks_for(work.start + work.size)
         for slots, table, copy in (
             (self.blocks, work.block_table, work.copy),
             (self.window_blocks, work.window_table, work.window_copy),

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 
 from handrail.core.engine_request import EngineRequest
-from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.core.runner import Work, blocks_for
 from handrail.planning.step_memory import GRAPH_ROWS
 from handrail.runners import UnsupportedError
 from handrail.runners.packed import experts
@@ -84,7 +84,7 @@ class GraphRunner:
         rows = max(self._largest, GRAPH_ROWS)
         # All graphs write their logits here, so that none keeps memory of its own in their pool.
         self.output = _logits_like(eager, rows) if output is None else output
-        blocks = 1 + min(rows, sizes[-1]) * -(-context_length // BLOCK_SIZE)
+        blocks = 1 + min(rows, sizes[-1]) * blocks_for(context_length)
         room = head_length(sizes[-1]) + 2 * blocks  # with window blocks
         self._buffer = torch.zeros(room, dtype=torch.long, device=model.devices[0])
         self._tiles = self._buffer.new_zeros(self._largest, 3)

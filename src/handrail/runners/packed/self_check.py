@@ -14,7 +14,7 @@ import torch
 
 from handrail.checkpoint.versions import per_layer
 from handrail.core.engine_request import EngineRequest, ImageSpan
-from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.core.runner import Work, blocks_for
 from handrail.hf.lora import Factors, Layer
 from handrail.runners import SelfCheckError, UnsupportedError
 from handrail.runners.gpu import transformers_model as hf
@@ -221,7 +221,7 @@ def check_kernel(
 def _kernel_error(kernel: AttentionKernel, layer: AttentionLayer, spans: Sequence[tuple[int, int]]) -> float:
     """Return the kernel's largest error on one step, whose works cover the (start, stop) positions in `spans`."""
     chance = torch.Generator().manual_seed(0)
-    blocks = -(-max(stop for _, stop in spans) // BLOCK_SIZE)
+    blocks = blocks_for(max(stop for _, stop in spans))
     text = EngineRequest.from_token_ids([0])
     image = replace(
         text, image_spans=(ImageSpan("", _IMAGE.start, np.zeros((len(_IMAGE), 0), np.float32), None, True),)

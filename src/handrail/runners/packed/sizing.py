@@ -9,7 +9,7 @@ import torch
 
 from handrail.checkpoint.config import CheckpointConfig
 from handrail.core.engine_request import EngineRequest
-from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.core.runner import Work, blocks_for
 from handrail.core.settings import Settings
 from handrail.planning.cache_layout import CacheLayout, CacheSize
 from handrail.planning.memory import ACTIVATION_BYTES, kv_cache_room
@@ -42,7 +42,7 @@ def step_memory(
     """
     base, devices = hf.unwrapped(model), trial.model.devices
     tokens = min(STEP_TOKENS, context_length)
-    text, blocks = (0,) * tokens, range(-(-tokens // BLOCK_SIZE))
+    text, blocks = (0,) * tokens, range(blocks_for(tokens))
     works = [Work(0, EngineRequest.from_token_ids(text), text, 0, tokens, blocks)]
     gathers = not all(trial.kernel.takes(works, devices[0]))
     quantized, copies_experts = getattr(base, "is_quantized", False), trial.model.expert_bytes > 0

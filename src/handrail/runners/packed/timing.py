@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from handrail.core.engine_request import EngineRequest
-from handrail.core.runner import BLOCK_SIZE, Work
+from handrail.core.runner import Work, blocks_for
 from handrail.runners.gpu.reference import Reference
 from handrail.runners.packed.eager import EagerRunner
 from handrail.runners.packed.graphs import SIZES, GraphRunner
@@ -73,7 +73,7 @@ class StepTimer:
         works, used = list[Work](), 0
         for first in range(0, size, length):
             text = self._tokens[first : min(size, first + length)]
-            places = range(used, used := used - (-len(text) // BLOCK_SIZE))
+            places = range(used, used := used + blocks_for(len(text)))
             blocks = [place % cache.spare_block for place in places]
             windows = [place % (cache.spare_window_block or 1) for place in places]
             request = EngineRequest.from_token_ids(text)

@@ -54,11 +54,6 @@ class Position:
         return bool(penalties or params.logit_bias or self.banned) or self.allowed is not None
 
 
-def sampler_bytes(rows: int, vocab_size: int) -> int:
-    """Return an upper bound on the bytes that sampling `rows` rows takes, for its sorts, 64-bit sums and copies."""
-    return max(rows, 64) * vocab_size * 64
-
-
 def sample_positions(logits: torch.Tensor, positions: Sequence[Position]) -> torch.Tensor:
     """Sample a token from each row of `logits`, which may be in 16 bits, and return a table with a row for each.
 

@@ -12,13 +12,13 @@ from handrail.core.engine_request import EngineRequest
 from handrail.core.errors import ClosedError, InputError
 from handrail.core.output import Token
 from handrail.core.runner import (
-    BLOCK_SIZE,
     LaunchedStep,
     OverlappingRunner,
     Runner,
     RunnerCapabilities,
     RunnerOutput,
     Work,
+    blocks_for,
 )
 from handrail.core.settings import Settings
 from handrail.planning.memory import kv_cache_room
@@ -143,7 +143,7 @@ def _capabilities(settings: Settings, context_length: int) -> RunnerCapabilities
     tokens = settings.cache_tokens or _SEQUENCES_WITHOUT_TEXT_RUNNER * context_length
     return RunnerCapabilities(
         name="sequential",
-        num_blocks=-(-tokens // BLOCK_SIZE),
+        num_blocks=blocks_for(tokens),
         max_batched_tokens=MAX_BATCHED_TOKENS,
         step_sequences=1,
         max_sequences=_SEQUENCES_WITHOUT_TEXT_RUNNER,
