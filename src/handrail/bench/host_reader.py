@@ -6,7 +6,9 @@ from concurrent.futures import Executor
 import numpy as np
 
 from handrail.core.resources import available_memory
-from handrail.runners.fused.jit import Code, F32Ptr, Int, Variable, compile_kernel
+from handrail.runners.fused.jit import compile_kernel
+from handrail.runners.fused.language.arguments import F32Ptr, Int
+from handrail.runners.fused.language.code import Code, Variable
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import reserve
 

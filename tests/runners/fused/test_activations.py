@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from handrail.runners.fused.jit import F32Ptr, compile_kernel
+from handrail.runners.fused.jit import compile_kernel
 from handrail.runners.fused.kernels import activations
+from handrail.runners.fused.language.arguments import F32Ptr
 from handrail.runners.fused.machine import Target
 
 

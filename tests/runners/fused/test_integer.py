@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from handrail.runners.fused.formats import GROUP, INT4, INT8
-from handrail.runners.fused.jit import I32, Code, Int, Module, Variable
 from handrail.runners.fused.kernels import ForwardBatch
 from handrail.runners.fused.kernels.forward import Op, ThreadPool
 from handrail.runners.fused.kernels.integer import QuantizeRows
 from handrail.runners.fused.kernels.matmul import Epilogue, Matmul
 from handrail.runners.fused.kernels.tiles import multiply_tile
+from handrail.runners.fused.language.arguments import Int
+from handrail.runners.fused.language.code import Code, Module, Variable
+from handrail.runners.fused.language.values import I32
 from handrail.runners.fused.machine import Target, optimized
 from handrail.runners.fused.memory import Arena
 from handrail.runners.fused.packer import Packer

@@ -7,7 +7,7 @@ import pytest
 from handrail.checkpoint.quantized.blocks import UINT4
 from handrail.repo.quantized import Coding
 from handrail.runners.fused.formats import BFLOAT16, FLOAT16, INT4, coded_format
-from handrail.runners.fused.jit import F32Ptr, Float, Int, Module, Struct, compile_kernel
+from handrail.runners.fused.jit import compile_kernel
 from handrail.runners.fused.kernels.attention import HeadLayout, MergeAttention, PagedAttention
 from handrail.runners.fused.kernels.delta_net import DeltaRule
 from handrail.runners.fused.kernels.experts import Combine, Route
@@ -16,6 +16,8 @@ from handrail.runners.fused.kernels.lora import LoraShrink, expand, shrink
 from handrail.runners.fused.kernels.matmul import Matmul
 from handrail.runners.fused.kernels.rowwise import GatherLogitRows, Normalize, RopeAndCache
 from handrail.runners.fused.kernels.short_conv import GatedConv
+from handrail.runners.fused.language.arguments import F32Ptr, Float, Int, Struct
+from handrail.runners.fused.language.code import Module
 from handrail.runners.fused.machine import Target, optimized
 
 pytestmark = pytest.mark.once

@@ -16,10 +16,11 @@ from handrail.repo.folder import some
 from handrail.repo.stored import Stored, as_float32, numpy_dtype
 from handrail.runners.fused.disk_cache import DiskCache
 from handrail.runners.fused.formats import DTYPES, FLOAT16, FLOAT32, plain_format
-from handrail.runners.fused.jit import Record, compile_kernel
+from handrail.runners.fused.jit import compile_kernel
 from handrail.runners.fused.kernels import LoraBatch, LoraGroup, LoraLayer
 from handrail.runners.fused.kernels.lora import GROUP_ROWS, MAX_PLACES, RANK_BLOCK, expand, shrink
 from handrail.runners.fused.kernels.tiles import panel_width
+from handrail.runners.fused.language.arguments import Record
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import ArraySpec, zeros_together
 from handrail.runners.fused.sources import Sources, Unread

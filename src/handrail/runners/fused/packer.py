@@ -27,11 +27,12 @@ from handrail.runners.fused.formats import (
     WeightFormat,
     plain_format,
 )
-from handrail.runners.fused.jit import Record, compile_kernel
+from handrail.runners.fused.jit import compile_kernel
 from handrail.runners.fused.kernels import coded, tight
 from handrail.runners.fused.kernels.matmul import Panels
 from handrail.runners.fused.kernels.packing import Packing, pack
 from handrail.runners.fused.kernels.tiles import panel_width
+from handrail.runners.fused.language.arguments import Record
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena
 from handrail.runners.fused.sources import Unread, UnreadCodes, UnreadRows

@@ -15,7 +15,6 @@ from handrail.runners.fused.adapter import lora_indices
 from handrail.runners.fused.calibration import input_moments
 from handrail.runners.fused.disk_cache import DiskCache
 from handrail.runners.fused.formats import INT4, WeightFormat
-from handrail.runners.fused.jit import Record
 from handrail.runners.fused.kernels import ALL_ROWS, FIRST_ROUTED_ROWS, LOGIT_ROWS, Band, Kernel, Routing
 from handrail.runners.fused.kernels.coded import ReorderInputs
 from handrail.runners.fused.kernels.embed import Embed
@@ -25,6 +24,7 @@ from handrail.runners.fused.kernels.integer import QuantizeRows
 from handrail.runners.fused.kernels.lora import MAX_PLACES, LoraExpand, LoraShrink
 from handrail.runners.fused.kernels.matmul import Epilogue, Matmul, Panels, task_rows
 from handrail.runners.fused.kernels.tiles import panel_width
+from handrail.runners.fused.language.arguments import Record
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.memory import Arena, row_stride
 from handrail.runners.fused.packer import Matrix, Packer

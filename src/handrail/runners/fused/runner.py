@@ -24,9 +24,9 @@ from handrail.runners.fused.cache import FusedCache
 from handrail.runners.fused.calibration import CALIBRATION_TOKENS, calibration_sample
 from handrail.runners.fused.decoder import Decoder, ImageRows, StepTokens
 from handrail.runners.fused.disk_cache import DiskCache
-from handrail.runners.fused.jit import Record, integers
 from handrail.runners.fused.kernels import ForwardBatch, Segment
 from handrail.runners.fused.kernels.forward import ThreadPool, default_threads
+from handrail.runners.fused.language.arguments import Record, integers
 from handrail.runners.fused.machine import Target
 from handrail.runners.fused.program import Program
 from handrail.runners.fused.sources import Sources

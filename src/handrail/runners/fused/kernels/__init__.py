@@ -7,7 +7,9 @@ and the other tokens of a step decide when a sum is computed, never the order of
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from handrail.runners.fused.jit import BytePtr, Code, F32Ptr, Float, I64Ptr, Int, Struct, Value
+from handrail.runners.fused.language.arguments import BytePtr, F32Ptr, Float, I64Ptr, Int, Struct
+from handrail.runners.fused.language.code import Code
+from handrail.runners.fused.language.values import Value
 
 # The sets of rows that an operation may work on. A mixture's routed rows are `FIRST_ROUTED_ROWS` plus its number.
 ALL_ROWS, LOGIT_ROWS, FIRST_ROUTED_ROWS = range(3)

@@ -2,7 +2,8 @@
 
 import math
 
-from handrail.runners.fused.jit import Code, Value
+from handrail.runners.fused.language.code import Code
+from handrail.runners.fused.language.values import Value
 
 
 def sigmoid(code: Code, x: Value) -> Value:

@@ -11,23 +11,12 @@ from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
 from handrail.planning.cache_layout import KvDtype
-from handrail.runners.fused.jit import (
-    I8,
-    I32,
-    I64,
-    BytePtr,
-    Code,
-    F32Ptr,
-    I64Ptr,
-    Int,
-    Pointer,
-    Struct,
-    Value,
-    Variable,
-)
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Segment
 from handrail.runners.fused.kernels.activations import sigmoid, soft_cap
 from handrail.runners.fused.kernels.pages import CHUNK, CHUNK_BLOCKS, TILE, PageFormat, page_format
+from handrail.runners.fused.language.arguments import BytePtr, F32Ptr, I64Ptr, Int, Struct
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import I8, I32, I64, Pointer, Value
 
 SPAN = 256
 _SEGMENT_QUERIES = 48

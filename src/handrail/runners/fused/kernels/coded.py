@@ -18,24 +18,11 @@ from numpy.typing import NDArray
 from handrail.repo.quantized import CodedRows, Coding
 from handrail.repo.stored import as_float32
 from handrail.runners.fused.formats import HALVES, WeightFormat, decoded_format
-from handrail.runners.fused.jit import (
-    F16,
-    F32,
-    I8,
-    I16,
-    I32,
-    BytePtr,
-    Code,
-    F32Ptr,
-    I32Ptr,
-    Int,
-    Pointer,
-    Struct,
-    Value,
-    Variable,
-)
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Routing
 from handrail.runners.fused.kernels.tiles import VECTORS, panel_width, tile_rows, two_stream_rows
+from handrail.runners.fused.language.arguments import BytePtr, F32Ptr, I32Ptr, Int, Struct
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import F16, F32, I8, I16, I32, Pointer, Value
 from handrail.runners.fused.machine import Target
 
 _STEP = 8  # how many inputs one turn of an inner loop takes

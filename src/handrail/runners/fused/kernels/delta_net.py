@@ -9,10 +9,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from handrail.runners.fused.jit import Code, F32Ptr, Float, Int, Pointer, Struct, Value, Variable
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.kernels.activations import sigmoid, silu, softplus
 from handrail.runners.fused.kernels.rowwise import dot, rms_norm
+from handrail.runners.fused.language.arguments import F32Ptr, Float, Int, Struct
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import Pointer, Value
 
 _PANEL = 4  # vectors in a panel: a strip of a state matrix that stays in the L1 cache for all of a sequence's tokens
 _LINE = 16  # floats in a cache line

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 from handrail.runners.fused.formats import GROUP, HALVES, TIGHT, WeightFormat
-from handrail.runners.fused.jit import F32, I8, I16, I32, I64, Code, F32Ptr, Float, Int, Pointer, Struct, Value
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.kernels.integer import hadamard
 from handrail.runners.fused.kernels.matmul import Panels
 from handrail.runners.fused.kernels.tiles import cell_weights, panel_width
+from handrail.runners.fused.language.arguments import F32Ptr, Float, Int, Struct
+from handrail.runners.fused.language.code import Code
+from handrail.runners.fused.language.values import F32, I8, I16, I32, I64, Pointer, Value
 
 
 @dataclass(frozen=True)

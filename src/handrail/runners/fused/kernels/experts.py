@@ -7,9 +7,11 @@ an expert's weights once for all of its rows, and does not read those of an expe
 from dataclasses import dataclass
 
 from handrail.models.config import ClampedSwiGLU
-from handrail.runners.fused.jit import I64, Code, F32Ptr, Float, Int, Pointer, Struct, Value, Variable
 from handrail.runners.fused.kernels import FIRST_ROUTED_ROWS, ForwardBatch, Kernel, Routing
 from handrail.runners.fused.kernels.activations import sigmoid
+from handrail.runners.fused.language.arguments import F32Ptr, Float, Int, Struct
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import I64, Pointer, Value
 
 _LEAST_EXPONENT = -60.0  # keeps slow subnormal numbers out
 

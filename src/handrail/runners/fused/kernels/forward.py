@@ -12,20 +12,11 @@ import threading
 from collections.abc import Sequence
 
 from handrail.runners.fused.disk_cache import DiskCache
-from handrail.runners.fused.jit import (
-    Code,
-    Compiled,
-    I64Ptr,
-    Int,
-    Pointer,
-    Record,
-    Struct,
-    Value,
-    Variable,
-    compile_kernel,
-    integers,
-)
+from handrail.runners.fused.jit import Compiled, compile_kernel
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
+from handrail.runners.fused.language.arguments import I64Ptr, Int, Record, Struct, integers
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import Pointer, Value
 from handrail.runners.fused.machine import Target
 
 _LINE = 8  # counters in a cache line

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from handrail.runners.fused.formats import GROUP, INT4, WeightFormat
-from handrail.runners.fused.jit import F32, I8, I16, I32, ROUNDER, Code, F32Ptr, Int, Struct, Value
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
+from handrail.runners.fused.language.arguments import F32Ptr, Int, Struct
+from handrail.runners.fused.language.code import ROUNDER, Code
+from handrail.runners.fused.language.values import F32, I8, I16, I32, Value
 from handrail.runners.fused.machine import Target
 
 # A quantized group is a run of 32-bit words: its 32 bytes, its scale, and the initial value of a `Dot`'s sums.

@@ -8,23 +8,11 @@ adapter brings the compiled code for its dtype, so a model without an adapter co
 from dataclasses import dataclass
 
 from handrail.runners.fused.formats import BFLOAT16, FLOAT16, WeightFormat
-from handrail.runners.fused.jit import (
-    F16,
-    F32,
-    I8,
-    I16,
-    I32,
-    Code,
-    F32Ptr,
-    I64Ptr,
-    Int,
-    Pointer,
-    Struct,
-    Value,
-    Variable,
-)
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, LoraBatch, LoraLayer
 from handrail.runners.fused.kernels.tiles import panel_width
+from handrail.runners.fused.language.arguments import F32Ptr, I64Ptr, Int, Struct
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import F16, F32, I8, I16, I32, Pointer, Value
 
 RANK_BLOCK = 4  # ranks of A that are read together
 GROUP_ROWS = 48  # the most rows in a `LoraGroup`

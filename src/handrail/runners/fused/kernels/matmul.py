@@ -4,26 +4,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from handrail.runners.fused.formats import BFLOAT16, GROUP, HALVES, TIGHT, WeightFormat, decoded_format
-from handrail.runners.fused.jit import (
-    I8,
-    I32,
-    BytePtr,
-    Code,
-    F32Ptr,
-    Float,
-    I32Ptr,
-    I64Ptr,
-    Int,
-    Pointer,
-    Struct,
-    Value,
-    Variable,
-)
 from handrail.runners.fused.kernels import ForwardBatch, Kernel, Routing, coded, tight
 from handrail.runners.fused.kernels.activations import gelu, silu
 from handrail.runners.fused.kernels.integer import GROUP_WORDS
 from handrail.runners.fused.kernels.lora import LoraExpand
 from handrail.runners.fused.kernels.tiles import multiply_tile, panel_width, tile_rows, two_stream_rows
+from handrail.runners.fused.language.arguments import BytePtr, F32Ptr, Float, I32Ptr, I64Ptr, Int, Struct
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import I8, I32, Pointer, Value
 from handrail.runners.fused.machine import Target
 
 _SHARED_UNPACKING = 3  # with this many tiles or more, a TIGHT panel is unpacked once for all of them

@@ -4,25 +4,12 @@ Each lane works on one output. A group's scale has a sign, so that its largest w
 """
 
 from handrail.runners.fused.formats import GROUP, HALVES, INT4, TIGHT, WeightFormat
-from handrail.runners.fused.jit import (
-    F32,
-    I16,
-    I32,
-    ROUNDER,
-    BytePtr,
-    Code,
-    F32Ptr,
-    I32Ptr,
-    I64Ptr,
-    Int,
-    Pointer,
-    Struct,
-    Value,
-    Variable,
-)
 from handrail.runners.fused.kernels import tight
 from handrail.runners.fused.kernels.matmul import Panels
 from handrail.runners.fused.kernels.tiles import cell_weights, panel_width
+from handrail.runners.fused.language.arguments import BytePtr, F32Ptr, I32Ptr, I64Ptr, Int, Struct
+from handrail.runners.fused.language.code import ROUNDER, Code, Variable
+from handrail.runners.fused.language.values import F32, I16, I32, Pointer, Value
 
 # Each int4 scale that is tried maps a group's largest weight to a level in this range.
 _REACH = (-6.6, -9.0)

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from handrail.core.runner import BLOCK_SIZE
 from handrail.planning.cache_layout import KvDtype, padded_head_dim, page_bytes
 from handrail.runners.fused.formats import INT8
-from handrail.runners.fused.jit import F16, F32, I8, I32, BytePtr, Code, F32Ptr, I64Ptr, Int, Pointer, Value, Variable
 from handrail.runners.fused.kernels.integer import ByteGrid, dot_for, hadamard, magnitudes
+from handrail.runners.fused.language.arguments import BytePtr, F32Ptr, I64Ptr, Int
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import F16, F32, I8, I32, Pointer, Value
 from handrail.runners.fused.machine import Target
 
 CHUNK = 128

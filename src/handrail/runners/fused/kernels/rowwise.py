@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from handrail.core.runner import BLOCK_SIZE
 from handrail.runners.fused.formats import GROUP
-from handrail.runners.fused.jit import Code, F32Ptr, Float, Int, Pointer, Struct, Value, Variable
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
 from handrail.runners.fused.kernels.activations import soft_cap
 from handrail.runners.fused.kernels.attention import HeadLayout, Pages
+from handrail.runners.fused.language.arguments import F32Ptr, Float, Int, Struct
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import Pointer, Value
 
 _CAP_TASK = 8192  # logits in one task of `SoftCap`
 

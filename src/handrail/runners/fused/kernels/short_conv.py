@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from handrail.runners.fused.jit import Code, F32Ptr, Int, Struct, Value
 from handrail.runners.fused.kernels import ForwardBatch, Kernel
+from handrail.runners.fused.language.arguments import F32Ptr, Int, Struct
+from handrail.runners.fused.language.code import Code
+from handrail.runners.fused.language.values import Value
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from handrail.runners.fused.formats import BFLOAT16, HALVES, TIGHT
-from handrail.runners.fused.jit import F32, I32, I64, BytePtr, Code, I32Ptr, Int, Pointer, Value, Variable
+from handrail.runners.fused.language.arguments import BytePtr, I32Ptr, Int
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import F32, I32, I64, Pointer, Value
 
 FLOOR = 2.0**-15
 EXCEPTION = np.dtype([("input", np.int32), ("column", np.int32), ("weight", np.float32)])  # `weight` is unscaled

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from handrail.runners.fused.formats import BFLOAT16, FLOAT16, GROUP, HALVES, INT4, TIGHT, WeightFormat
-from handrail.runners.fused.jit import F16, F32, I16, I32, BytePtr, Code, F32Ptr, Int, Pointer, Value, Variable
 from handrail.runners.fused.kernels import integer, tight
+from handrail.runners.fused.language.arguments import BytePtr, F32Ptr, Int
+from handrail.runners.fused.language.code import Code, Variable
+from handrail.runners.fused.language.values import F16, F32, I16, I32, Pointer, Value
 from handrail.runners.fused.machine import Target
 
 VECTORS = 2  # vectors in a panel's width
